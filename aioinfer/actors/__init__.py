@@ -1,0 +1,1 @@
+"""The rank processes, and how they talk."""

@@ -1,0 +1,37 @@
+"""The tensors that a forward pass and a sampler read. All are on the rank's device."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The tokens of several sequences, packed end to end and then padded. All int32.
+
+    Shapes depend only on the padded number of tokens, so a CUDA graph can hold a batch. Padding
+    follows the real entries: its tokens have a negative slot, and its sequences have no tokens.
+    """
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens] block * block_size + offset, where the token's key and value go
+    rows: Tensor  # [sequences]
+    starts: Tensor  # [sequences + 1] sequence i has tokens[starts[i] : starts[i + 1]]
+    lengths: Tensor  # [sequences] its context, which ends with those tokens
+    block_table: Tensor  # [all rows, blocks], defined only as far as each row's length
+    block_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """How to draw one token from each line of logits. `rows` indexes the other tensors."""
+
+    rows: Tensor  # int32 [lines]
+    positions: Tensor  # int32 [all rows] where the drawn token will stand
+    noise_keys: Tensor  # int32 [all rows, 2]
+    settings: Tensor  # float32 [all rows, 4] temperature, top-k, top-p, min-p
+    random: bool
+    """Whether any line has a temperature above 0."""
+    filtered: bool
+    """Whether any such line has a top-k above 0, a top-p below 1 or a min-p above 0."""

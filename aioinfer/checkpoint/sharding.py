@@ -1,0 +1,118 @@
+"""Which part of a model each rank holds. Nothing has to divide evenly."""
+
+from dataclasses import dataclass
+
+from aioinfer.checkpoint.spec import ModelSpec
+from aioinfer.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Place:
+    """A rank's place in the group. The ranks of one stage are neighbours."""
+
+    rank: int = 0
+    tensor_size: int = 1
+    stages: int = 1
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor_size * self.stages
+
+    @property
+    def tensor_rank(self) -> int:
+        return self.rank % self.tensor_size
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.tensor_size
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage == self.stages - 1
+
+    @property
+    def reports(self) -> bool:
+        """Every rank of the last stage draws the same tokens, and one of them reports."""
+        return self.is_last_stage and self.tensor_rank == 0
+
+
+@dataclass(frozen=True)
+class Shard:
+    spec: ModelSpec
+    place: Place
+    layers: range
+    heads: range
+    kv_heads: range
+    mlp: range
+    vocab: range
+    """Equally long on every rank, for the all-gather, so it may run past the vocabulary."""
+
+    @property
+    def parameters(self) -> int:
+        """The weights in matrices, which are all but a thousandth of them."""
+        spec, place = self.spec, self.place
+        attention = 2 * (len(self.heads) + len(self.kv_heads)) * spec.head_dim
+        layers = len(self.layers) * (attention + 3 * len(self.mlp))
+        tables = place.is_first_stage + place.is_last_stage
+        if spec.tied_head:
+            tables = min(tables, 1)
+        return (layers + tables * len(self.vocab)) * spec.hidden_size
+
+    @property
+    def kv_values_per_token(self) -> int:
+        return 2 * len(self.layers) * len(self.kv_heads) * self.spec.head_dim
+
+
+def shard_of(spec: ModelSpec, place: Place) -> Shard:
+    if place.tensor_size > spec.heads:
+        raise ConfigError(
+            f"-tp {place.tensor_size} is more than the model's {spec.heads} attention heads. "
+            "Lower it, and use -pp for the other GPUs."
+        )
+    if place.stages > len(spec.layers):
+        raise ConfigError(
+            f"-pp {place.stages} is more than the model's {len(spec.layers)} layers. Lower it."
+        )
+    heads, kv_heads = _split_heads(spec, place.tensor_size)[place.tensor_rank]
+    vocab = -(-spec.vocab_size // place.tensor_size)
+    return Shard(
+        spec=spec,
+        place=place,
+        layers=_split(range(len(spec.layers)), place.stages)[place.stage],
+        heads=heads,
+        kv_heads=kv_heads,
+        mlp=_split_mlp(spec.mlp_size, place.tensor_size)[place.tensor_rank],
+        vocab=range(place.tensor_rank * vocab, (place.tensor_rank + 1) * vocab),
+    )
+
+
+def scaled(units: range, size: int) -> range:
+    return range(units.start * size, units.stop * size)
+
+
+def _split(whole: range, parts: int) -> list[range]:
+    """Near-equal parts, of which the last is never longer than another."""
+    bounds = [-(-len(whole) * part // parts) for part in range(parts + 1)]
+    return [whole[bounds[part] : bounds[part + 1]] for part in range(parts)]
+
+
+def _split_heads(spec: ModelSpec, ranks: int) -> list[tuple[range, range]]:
+    """Each rank's query heads and KV heads. A query head stays with its KV head."""
+    group = spec.heads // spec.kv_heads
+    if ranks <= spec.kv_heads:
+        return [(scaled(kv, group), kv) for kv in _split(range(spec.kv_heads), ranks)]
+    return [
+        (heads, range(kv, kv + 1))
+        for kv, sharers in enumerate(_split(range(ranks), spec.kv_heads))
+        for heads in _split(scaled(range(kv, kv + 1), group), len(sharers))
+    ]
+
+
+def _split_mlp(size: int, ranks: int) -> list[range]:
+    """Cut at multiples of 64 where that is possible: tensor cores want aligned rows."""
+    unit = 64 if size % 64 == 0 and size >= 64 * ranks else 1
+    return [scaled(units, unit) for units in _split(range(size // unit), ranks)]

@@ -1,0 +1,1 @@
+"""Flags to config, and commands. Alone touches signals, systemd, gc, exec and exit."""

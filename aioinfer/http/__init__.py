@@ -1,0 +1,1 @@
+"""The HTTP APIs: wire structs in, wire structs out."""

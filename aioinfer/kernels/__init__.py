@@ -1,0 +1,48 @@
+"""Each operation twice: `reference` in plain torch, and `triton`. Both modules are `Kernels`.
+
+One layer's KV cache is [blocks * block_size, 2, kv_heads, head_dim]: a slot's key, then its value.
+What a kernel returns for padding tokens is undefined, and may be NaN.
+"""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from aioinfer.batch import Batch, Draw
+from aioinfer.checkpoint.spec import AttentionSpec
+
+
+class Attend(Protocol):
+    def __call__(self, queries: Tensor, cache: Tensor, spec: AttentionSpec) -> Tensor:
+        """[tokens, heads, head_dim] in and out. The cache already holds the batch's own keys."""
+
+
+class Kernels(Protocol):
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return the norm of `x + residual`, and that sum. May overwrite `residual`."""
+
+    def rope_and_cache(
+        self,
+        qkv: Tensor,
+        batch: Batch,
+        rotations: Tensor,
+        cache: Tensor,
+        qk_norm: Tensor | None,
+        eps: float,
+    ) -> Tensor:
+        """Normalise and rotate queries and keys, cache keys and values, and return the queries.
+
+        `qkv` is [tokens, heads + 2 * kv_heads, head_dim], and may be overwritten. `rotations` is
+        float32 [positions, 2, head_dim / 2]: cosines, then sines. `qk_norm` is [2, head_dim].
+        """
+
+    def plan_attention(self, batch: Batch) -> Attend:
+        """Do once per step the work that all layers share."""
+
+    def silu_multiply(self, gate_up: Tensor) -> Tensor:
+        """[tokens, 2 * size] to [tokens, size]."""
+
+    def sample(self, logits: Tensor, draw: Draw) -> Tensor:
+        """float32 [lines, vocabulary] to int32 [lines]: valid ids, whatever the logits hold."""

@@ -1,0 +1,10 @@
+"""The kernels in plain torch: the CPU's path, and what the Triton kernels are checked against.
+
+They read lengths on the host, so a CUDA graph cannot hold them.
+"""
+
+from aioinfer.kernels.reference.attention import plan_attention
+from aioinfer.kernels.reference.pointwise import add_rms_norm, rope_and_cache, silu_multiply
+from aioinfer.kernels.reference.sampling import sample
+
+__all__ = ["add_rms_norm", "plan_attention", "rope_and_cache", "sample", "silu_multiply"]

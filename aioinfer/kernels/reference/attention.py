@@ -1,0 +1,108 @@
+"""Paged attention by gathering. Sequences of like size are padded and share one SDPA call."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from aioinfer.batch import Batch
+from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.kernels import Attend
+
+_MAX_GROUP_KEYS = 8192  # bounds the memory that a group gathers, unless one sequence is longer
+_SHORT_CONTEXT = 128  # below this, padding costs less than another call
+
+Ints = NDArray[np.integer]
+
+
+@dataclass(frozen=True, slots=True)
+class _Group:
+    """Padding repeats a sequence's last query and last key, so unwritten slots are never read."""
+
+    tokens: Tensor  # [sequences, queries]
+    slots: Tensor  # [sequences, keys]
+    mask: Tensor | None  # [sequences, 1, queries, keys]; None where every query sees every key
+
+
+def plan_attention(batch: Batch) -> Attend:
+    plans: dict[AttentionSpec, list[_Group]] = {}
+
+    def attend(queries: Tensor, cache: Tensor, spec: AttentionSpec) -> Tensor:
+        if spec not in plans:
+            plans[spec] = list(_groups(batch, spec, queries.dtype))
+        output = queries.new_empty(queries.shape)
+        for group in plans[spec]:
+            output[group.tokens] = _attend(queries[group.tokens], cache, group, spec)
+        return output
+
+    return attend
+
+
+def _attend(queries: Tensor, cache: Tensor, group: _Group, spec: AttentionSpec) -> Tensor:
+    """[sequences, queries, heads, head_dim] in and out."""
+    sequences, count, heads, head_dim = queries.shape
+    kv_heads = cache.shape[2]
+    gathered = cache.index_select(0, group.slots.view(-1))
+    keys, values = gathered.view(sequences, -1, 2, kv_heads, head_dim).permute(2, 0, 3, 1, 4)
+    if spec.soft_cap is not None:
+        keys, values = (x.repeat_interleave(heads // kv_heads, 1) for x in (keys, values))
+        scores = queries.transpose(1, 2).float() @ keys.mT.float()
+        scores = torch.tanh(scores * (spec.scale / spec.soft_cap)) * spec.soft_cap
+        if group.mask is not None:
+            scores += group.mask
+        return (scores.softmax(-1).to(values.dtype) @ values).transpose(1, 2)
+    if count == 1:  # the heads that share a KV head pose as its queries, and read it once
+        folded = queries.view(sequences, kv_heads, -1, head_dim)
+        output = F.scaled_dot_product_attention(folded, keys, values, group.mask, scale=spec.scale)
+        return output.reshape(queries.shape)
+    return F.scaled_dot_product_attention(
+        queries.transpose(1, 2), keys, values, group.mask, scale=spec.scale, enable_gqa=True
+    ).transpose(1, 2)
+
+
+def _groups(batch: Batch, spec: AttentionSpec, dtype: torch.dtype) -> Iterator[_Group]:
+    starts, lengths, rows = (x.cpu().numpy() for x in (batch.starts, batch.lengths, batch.rows))
+    counts = np.diff(starts)
+    first_keys = np.maximum(lengths - counts + 1 - (spec.window or lengths), 0)
+
+    def on_device(array: NDArray[np.generic]) -> Tensor:
+        return torch.from_numpy(array).to(batch.tokens.device)
+
+    for members in _alike(counts, lengths - first_keys):
+        count, length, first_key = (x[members, None] for x in (counts, lengths, first_keys))
+        offsets = np.minimum(np.arange(count.max()), count - 1)
+        key_positions = first_key + np.arange((length - first_key).max())
+        visible = _visible(length - count + offsets, key_positions, length, spec)
+
+        index, offset = np.divmod(np.minimum(key_positions, length - 1), batch.block_size)
+        blocks = batch.block_table[on_device(rows[members, None]), on_device(index)]
+        yield _Group(
+            tokens=on_device(starts[members, None] + offsets),
+            slots=blocks * batch.block_size + on_device(offset),
+            mask=None if visible.all() else torch.where(on_device(visible), 0, -np.inf).to(dtype),
+        )
+
+
+def _alike(counts: Ints, contexts: Ints) -> Iterator[Ints]:
+    """Index the sequences whose queries and keys are within a factor of two of each other's."""
+    query_class = np.frexp(counts - 1)[1]
+    key_class = np.frexp(np.maximum(contexts, _SHORT_CONTEXT) - 1)[1]
+    classes = np.where(counts > 0, query_class * 64 + key_class, -1)
+    for size_class in np.unique(classes[classes >= 0]):
+        members = np.flatnonzero(classes == size_class)
+        most = max(1, _MAX_GROUP_KEYS // int(contexts[members].max()))
+        for start in range(0, len(members), most):
+            yield members[start : start + most]
+
+
+def _visible(queries: Ints, keys: Ints, length: Ints, spec: AttentionSpec) -> NDArray[np.bool_]:
+    """From positions [sequences, queries] and [sequences, keys] to a mask's shape."""
+    queries, keys = queries[:, None, :, None], keys[:, None, None, :]
+    visible = keys <= queries if spec.causal else keys < length[:, None, None]
+    if spec.window is not None:
+        visible = visible & (keys > queries - spec.window) & (keys < queries + spec.window)
+    return visible

@@ -1,0 +1,45 @@
+"""The operations that treat each token by itself."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from aioinfer.batch import Batch
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    residual = x if residual is None else residual.add_(x)
+    return F.rms_norm(residual, weight.shape, weight, eps), residual
+
+
+def rope_and_cache(
+    qkv: Tensor,
+    batch: Batch,
+    rotations: Tensor,
+    cache: Tensor,
+    qk_norm: Tensor | None,
+    eps: float,
+) -> Tensor:
+    tokens, all_heads, head_dim = qkv.shape
+    kv_heads = cache.shape[2]
+    heads = all_heads - 2 * kv_heads
+    if qk_norm is not None:
+        for part, weight in zip(qkv.split([heads, kv_heads, kv_heads], 1), qk_norm, strict=False):
+            part.copy_(F.rms_norm(part, [head_dim], weight, eps))
+
+    first, second = qkv[:, : heads + kv_heads].chunk(2, -1)
+    cos, sin = rotations.index_select(0, batch.positions).chunk(2, 1)
+    rotated_first = (first * cos).addcmul_(second, sin, value=-1)
+    second.copy_((second * cos).addcmul_(first, sin))
+    first.copy_(rotated_first)
+
+    real = int(batch.starts[-1])
+    cache[batch.slots[:real]] = qkv[:, heads:].view(tokens, 2, kv_heads, head_dim)[:real]
+    return qkv[:, :heads]
+
+
+def silu_multiply(gate_up: Tensor) -> Tensor:
+    gate, up = torch.chunk(gate_up, 2, -1)
+    return F.silu(gate).mul_(up)

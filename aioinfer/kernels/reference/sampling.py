@@ -1,0 +1,51 @@
+"""Gumbel-max sampling. The noise is a hash of (key, position, token), so a draw has no state."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aioinfer.batch import Draw
+
+
+def sample(logits: Tensor, draw: Draw) -> Tensor:
+    if not draw.random:
+        return logits.max(-1).indices.int()
+    temperature, top_k, top_p, min_p = draw.settings[draw.rows].chunk(4, 1)
+    greedy = temperature == 0
+    scores = logits / temperature.masked_fill(greedy, 1)
+    if draw.filtered:
+        scores.masked_fill_(scores < _cutoff(scores, top_k, top_p, min_p), -torch.inf)
+    noise = gumbel_noise(draw.noise_keys[draw.rows], draw.positions[draw.rows], logits.shape[1])
+    return scores.add_(noise.masked_fill_(greedy, 0)).max(-1).indices.int()
+
+
+def gumbel_noise(keys: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
+    """int32 [lines, 2] and [lines] to float32 [lines, vocabulary]."""
+    first = _mix(_mix(positions.clone()) ^ keys[:, 0])
+    second = _mix(first + keys[:, 1])
+    tokens = torch.arange(vocabulary, dtype=torch.int32, device=keys.device)
+    bits = _mix(_mix(tokens + first[:, None]).bitwise_xor_(second[:, None]))
+    # Winners come from the small end of `uniform`, where float32 keeps all 31 bits.
+    uniform = (bits & 0x7FFFFFFF).float().add_(0.5).mul_(2**-31).clamp_(max=1 - 2**-24)
+    return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def _mix(x: Tensor) -> Tensor:
+    """MurmurHash3's finaliser, in place. The masks make torch's signed shifts unsigned."""
+    x.bitwise_xor_((x >> 16) & 0xFFFF).mul_(0x85EBCA6B - 2**32)
+    x.bitwise_xor_((x >> 13) & 0x7FFFF).mul_(0xC2B2AE35 - 2**32)
+    return x.bitwise_xor_((x >> 16) & 0xFFFF)
+
+
+def _cutoff(scores: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+    """The lowest score to survive min-p and top-k, then top-p over what is left. Ties survive."""
+    if scores.is_cpu:  # numpy's vectorised sort is many times faster than torch's
+        ordered = torch.from_numpy(np.sort(scores.numpy())).flip(-1)
+    else:
+        ordered = scores.sort(descending=True).values
+    vocabulary = scores.shape[1]
+    kth = torch.where(top_k > 0, top_k, vocabulary).clamp(max=vocabulary).long() - 1
+    floor = torch.maximum(ordered.gather(1, kth), ordered[:, :1] + min_p.log())
+    mass = ordered.masked_fill(ordered < floor, -torch.inf).softmax(-1).cumsum(-1)
+    last = (mass < top_p).sum(-1, keepdim=True).clamp(max=vocabulary - 1)
+    return torch.where(top_p < 1, torch.maximum(ordered.gather(1, last), floor), floor)

@@ -1,0 +1,72 @@
+"""What the engine and the ranks say to each other about a step."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a row's tokens are drawn. The defaults leave the model's distribution as it is."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """The sizes that the scheduler and every rank agree on."""
+
+    max_length: int
+    max_rows: int
+    max_step_tokens: int
+    block_size: int
+    blocks: int
+    stages: int = 1
+
+
+class Admission(Struct, frozen=True, array_like=True):
+    """A sequence takes over a row, replacing all that was in it."""
+
+    row: int
+    prompt: int
+    """The id under which the arena holds the sequence's tokens."""
+    length: int
+    cached: int
+    """How many of those tokens the KV cache already holds."""
+    noise_key: int
+    """64 bits made of the seed and the choice."""
+    sampling: Sampling
+
+
+class Step(Struct, frozen=True, array_like=True, tag=True):
+    """One forward pass, as differences from the last. The byte fields are packed int32."""
+
+    admitted: list[Admission]
+    new_blocks: bytes
+    """[n, 3]: row, index in its block table, block."""
+    new_tokens: bytes
+    """[n, 3]: row, position, token. Stages that do not sample learn of tokens this way."""
+    rows: bytes
+    counts: bytes
+    """How many tokens each of `rows` computes."""
+    sampled: int
+    """So many of `rows`, from the first, reach their end and draw a token."""
+
+
+class StepResult(Struct, frozen=True, array_like=True, tag=True):
+    """Results come in the order of their steps."""
+
+    tokens: list[list[int]]
+    """The tokens that each sampled row drew."""
+
+
+class Ranks(Protocol):
+    """All that the engine knows of the devices."""
+
+    def store(self, tokens: Sequence[int]) -> int | None:
+        """Hold a prompt for the next step and return its id, or None until there is room."""
+
+    def submit(self, step: Step | None) -> None:
+        """Queue a step. None says that no step follows yet, so the last result is due now."""

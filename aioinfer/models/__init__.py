@@ -1,0 +1,1 @@
+"""Sharded layers, the models made of them, and their weights."""
