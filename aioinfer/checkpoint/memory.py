@@ -1,0 +1,63 @@
+"""What a shard will take of a device's memory, known before any weight is read."""
+
+from dataclasses import dataclass
+
+from aioinfer.checkpoint.sharding import Shard
+from aioinfer.checkpoint.spec import ModelSpec
+from aioinfer.config import Config, DType
+from aioinfer.errors import ConfigError
+from aioinfer.messages import Limits
+
+GIB = 1 << 30
+CPU_CACHE_BYTES = GIB
+
+_ALIASES: dict[str, DType] = {"float": "float32", "half": "float16"}
+_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:.2f} GiB" if size >= GIB / 10 else f"{size / 2**20:.2f} MiB"
+
+
+@dataclass(frozen=True)
+class Precision:
+    activations: DType
+    """Also the KV cache's."""
+    packed: bool = False
+    """Matrices are kept in whichever 16-bit format the CPU multiplies fastest."""
+
+    @classmethod
+    def choose(cls, config: Config, spec: ModelSpec, on_gpu: bool) -> "Precision":
+        match config.dtype:
+            case "float" | "half":
+                return cls(_ALIASES[config.dtype])
+            case "auto" if on_gpu:
+                return cls("bfloat16" if spec.dtype == "float32" else spec.dtype)
+            case "auto":
+                return cls("float32", packed=True)
+            case exact:
+                return cls(exact)
+
+    def weight_bytes(self, shard: Shard) -> int:
+        return shard.parameters * (2 if self.packed else _BYTES[self.activations])
+
+    def kv_bytes_per_token(self, shard: Shard) -> int:
+        return shard.kv_values_per_token * _BYTES[self.activations]
+
+
+def wanted_limits(config: Config, spec: ModelSpec, on_gpu: bool) -> Limits:
+    """The sizes that the flags ask for, with a KV cache of one block until memory is measured."""
+    if (config.max_model_len or 0) > spec.max_length:
+        raise ConfigError(
+            f"--max-model-len {config.max_model_len} is more than the {spec.max_length} positions "
+            "that the model was made for. Lower it or leave it out."
+        )
+    step_tokens = config.max_num_batched_tokens or max(2048 if on_gpu else 512, config.max_num_seqs)
+    return Limits(
+        max_length=config.max_model_len or spec.max_length,
+        max_rows=min(config.max_num_seqs, step_tokens),
+        max_step_tokens=step_tokens,
+        block_size=config.block_size,
+        blocks=1,
+        stages=config.pipeline_parallel_size,
+    )

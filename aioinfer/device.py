@@ -1,0 +1,148 @@
+"""All that differs between a CPU and a CUDA device."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from aioinfer.checkpoint.sharding import Place
+from aioinfer.config import Config
+from aioinfer.errors import ConfigError, UnavailableError
+from aioinfer.machine import cpus, nvidia
+
+
+@dataclass(frozen=True, slots=True)
+class Download:
+    """Tensors on their way to the host."""
+
+    tensors: Sequence[Tensor]
+    arrival: Callable[[], None] | None = None
+    """Blocks until they are there. None if they are already."""
+
+    def wait(self) -> Sequence[Tensor]:
+        if self.arrival is not None:
+            self.arrival()
+        return self.tensors
+
+
+class Device:
+    """A CPU, where every operation is done by the time it returns."""
+
+    name = "CPU"
+    has_graphs = False
+
+    def __init__(self) -> None:
+        self.id = torch.device("cpu")
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.id.type != "cpu"
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """Queue a copy of `array`, which may change as soon as this returns."""
+        return torch.from_numpy(array.copy())
+
+    def write(self, target: Tensor, array: NDArray[Any]) -> None:
+        """`upload` into an existing tensor."""
+        target.numpy()[...] = array
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        return Download(tensors)
+
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Record `work` without running it, and return a function that replays it."""
+        raise NotImplementedError(f"{self.name} has no graphs")
+
+    def memory_share(self, fraction: float) -> int:
+        """The bytes that this rank may use in all. A CPU's ranks compete for theirs."""
+        return psutil.virtual_memory().available
+
+    def spare_memory(self, fraction: float, rehearsal: Callable[[], object]) -> int:
+        """What is left of the share while `rehearsal` runs, and while its result lives."""
+        return self.memory_share(fraction)
+
+
+class CudaDevice(Device):
+    has_graphs = True
+
+    # The context, library code and NCCL's buffers are outside torch's count. The card's own count
+    # would include whatever a neighbour allocates meanwhile, so these two are allowances.
+    _CONTEXT_BYTES = 768 << 20
+    _NCCL_BYTES = 768 << 20
+
+    def __init__(self, index: int, *, uses_nccl: bool = False) -> None:
+        self.id = torch.device("cuda", index)
+        torch.cuda.set_device(self.id)
+        self.name = torch.cuda.get_device_name(self.id)
+        self._untracked = self._CONTEXT_BYTES + uses_nccl * self._NCCL_BYTES
+        self._graph_pool = torch.cuda.graph_pool_handle()
+        self._capture_stream = torch.cuda.Stream()
+
+    # torch's pinned allocator does not reuse a buffer until the copy that reads it has run.
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).pin_memory().to(self.id, non_blocking=True)
+
+    def write(self, target: Tensor, array: NDArray[Any]) -> None:
+        target.copy_(torch.from_numpy(array).pin_memory(), non_blocking=True)
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        event = torch.cuda.Event()
+        event.record()
+        return Download(copies, event.synchronize)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread queries events meanwhile, which the global mode forbids.
+        with torch.cuda.graph(
+            graph, self._graph_pool, self._capture_stream, capture_error_mode="thread_local"
+        ):
+            work()
+        return graph.replay
+
+    def memory_share(self, fraction: float) -> int:
+        free, total = torch.cuda.mem_get_info()
+        share = math.floor(total * fraction) - self._untracked
+        return min(share, free + torch.cuda.memory_reserved())
+
+    def spare_memory(self, fraction: float, rehearsal: Callable[[], object]) -> int:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        kept = rehearsal()
+        spare = self.memory_share(fraction) - torch.cuda.max_memory_reserved()
+        del kept
+        self._graph_pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
+        torch.cuda.empty_cache()
+        return spare
+
+
+def open_device(config: Config, place: Place) -> Device:
+    """Call this on the thread that will do the work: torch's settings are per thread."""
+    if config.device == "cpu" or (config.device == "auto" and not nvidia.has_gpu()):
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, cpus.usable_cores() // place.world_size))
+        return Device()
+    if not torch.cuda.is_available():
+        raise nvidia.why_unusable(torch.version.cuda)
+    if (found := torch.cuda.device_count()) < place.world_size:
+        raise ConfigError(
+            f"-tp {place.tensor_size} -pp {place.stages} needs {place.world_size} GPUs, and "
+            f"{found} are visible. Check CUDA_VISIBLE_DEVICES, or ask for fewer."
+        )
+    torch.set_num_threads(1)
+    try:
+        return CudaDevice(place.rank, uses_nccl=place.world_size > 1)
+    except RuntimeError as error:
+        raise UnavailableError(f"GPU {place.rank} cannot be opened: {error}") from error

@@ -1,0 +1,1 @@
+"""What this host has: cores, GPUs, a compiler. Read without torch."""

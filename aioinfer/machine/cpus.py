@@ -1,0 +1,40 @@
+"""The cores that this process may use."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores in the affinity mask, or the cgroup's quota if that is less."""
+    cores = {_core_of(cpu, root) for cpu in os.sched_getaffinity(0)}
+    return max(1, math.floor(min([len(cores), *_quotas(root)])))
+
+
+def _core_of(cpu: int, root: Path) -> str:
+    try:
+        return (root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return str(cpu)
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """In cores, for this process's cgroup and each one above it."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in memberships:
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / up for up in (group, *group.parents)):
+            with suppress(OSError, ValueError):  # no such controller, or no limit
+                if controllers:  # cgroup v1
+                    quota = (folder / "cpu.cfs_quota_us").read_text()
+                    period = (folder / "cpu.cfs_period_us").read_text()
+                else:
+                    quota, period = (folder / "cpu.max").read_text().split()
+                if int(quota) > 0:
+                    yield int(quota) / int(period)

@@ -1,0 +1,134 @@
+"""The layers that families are composed of. Each reads its own slice of the weights when made."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from aioinfer.batch import Batch
+from aioinfer.checkpoint.sharding import Shard, scaled
+from aioinfer.kernels import Attend, Kernels
+from aioinfer.models.collectives import Collectives
+from aioinfer.models.matrices import Format
+from aioinfer.models.weights import Weights
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What it takes to build one rank's layers."""
+
+    shard: Shard
+    weights: Weights
+    format: Format
+    kernels: Kernels
+    collectives: Collectives
+
+
+class Linear:
+    """Every projection: some of the checkpoint's, stacked, and cut for this rank.
+
+    `outputs` gives the rows to take of each. Given `inputs`, it takes only those columns, and
+    sums its result over the stage's ranks.
+    """
+
+    def __init__(
+        self, shop: Workshop, outputs: Mapping[str, range | None], inputs: range | None = None
+    ) -> None:
+        read = shop.weights.read
+        weights = [read(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
+        adds_bias = inputs is None or shop.shard.place.tensor_rank == 0
+        biases = [
+            read(f"{name}.bias", rows)
+            for name, rows in outputs.items()
+            if adds_bias and f"{name}.bias" in shop.weights
+        ]
+        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+        self._matrix = shop.format(weight, torch.cat(biases) if biases else None)
+        self._partial_of = None if inputs is None else shop.collectives
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = self._matrix(x)
+        return y if self._partial_of is None else self._partial_of.sum(y)
+
+
+class Embedding:
+    def __init__(self, shop: Workshop, name: str) -> None:
+        self.table = shop.weights.read(f"{name}.weight", shop.shard.vocab)
+        self._vocab = shop.shard.vocab
+        self._collectives = shop.collectives if shop.shard.place.tensor_size > 1 else None
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        if self._collectives is None:
+            return F.embedding(tokens, self.table)
+        local = tokens - self._vocab.start
+        held = local.clamp(0, len(self._vocab) - 1)
+        x = F.embedding(held, self.table).masked_fill_((held != local)[:, None], 0)
+        return self._collectives.sum(x)
+
+
+class Head:
+    """Hidden states to float32 logits, whole on every rank of the stage."""
+
+    def __init__(self, shop: Workshop, table: Tensor) -> None:
+        self._matrix = shop.format(table, None)
+        self._collectives = shop.collectives
+        self._vocab_size = shop.shard.spec.vocab_size
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        logits = self._collectives.join_columns(self._matrix(hidden))
+        return logits[:, : self._vocab_size].float().contiguous()
+
+
+class RMSNorm:
+    def __init__(self, shop: Workshop, name: str) -> None:
+        self._weight = shop.weights.read(f"{name}.weight")
+        self._eps = shop.shard.spec.norm_eps
+        self._kernels = shop.kernels
+
+    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self._kernels.add_rms_norm(x, residual, self._weight, self._eps)
+
+
+class Attention:
+    def __init__(self, shop: Workshop, name: str, layer: int, rotations: Tensor) -> None:
+        spec = self._model = shop.shard.spec
+        queries = scaled(shop.shard.heads, spec.head_dim)
+        keys = scaled(shop.shard.kv_heads, spec.head_dim)
+        self._qkv = Linear(
+            shop, {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        )
+        self._output = Linear(shop, {f"{name}.o_proj": None}, inputs=queries)
+        self._qk_norm = None
+        if spec.qk_norm:
+            self._qk_norm = torch.stack([shop.weights.read(f"{name}.{x}_norm.weight") for x in "qk"])
+        self._spec = spec.layers[layer]
+        self._rotations = rotations
+        self._kernels = shop.kernels
+
+    def __call__(self, x: Tensor, batch: Batch, attend: Attend, cache: Tensor) -> Tensor:
+        qkv = self._qkv(x).view(x.shape[0], -1, self._model.head_dim)
+        queries = self._kernels.rope_and_cache(
+            qkv, batch, self._rotations, cache, self._qk_norm, self._model.norm_eps
+        )
+        return self._output(attend(queries, cache, self._spec).flatten(1))
+
+
+class GatedMLP:
+    def __init__(self, shop: Workshop, name: str) -> None:
+        units = shop.shard.mlp
+        self._gate_up = Linear(shop, {f"{name}.gate_proj": units, f"{name}.up_proj": units})
+        self._down = Linear(shop, {f"{name}.down_proj": None}, inputs=units)
+        self._kernels = shop.kernels
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._kernels.silu_multiply(self._gate_up(x)))
+
+
+def rotation_table(shop: Workshop, length: int) -> Tensor:
+    """RoPE's cosines and sines, float32 [length, 2, head_dim / 2]."""
+    spec, device = shop.shard.spec, shop.weights.device
+    frequencies = torch.tensor(spec.rope_frequencies, dtype=torch.float32).to(device)
+    angles = torch.outer(torch.arange(length, dtype=torch.float32, device=device), frequencies)
+    return torch.stack([angles.cos(), angles.sin()], 1) * spec.rope_amplitude

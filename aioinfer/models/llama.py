@@ -1,0 +1,66 @@
+"""Llama's decoder. Mistral and the Qwens differ from it only in their `ModelSpec`."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from aioinfer.batch import Batch
+from aioinfer.kernels import Attend
+from aioinfer.models.layers import (
+    Attention,
+    Embedding,
+    GatedMLP,
+    Head,
+    RMSNorm,
+    Workshop,
+    rotation_table,
+)
+
+
+class Block:
+    def __init__(self, shop: Workshop, layer: int, rotations: Tensor) -> None:
+        name = f"layers.{layer}"
+        self._attention_norm = RMSNorm(shop, f"{name}.input_layernorm")
+        self._attention = Attention(shop, f"{name}.self_attn", layer, rotations)
+        self._mlp_norm = RMSNorm(shop, f"{name}.post_attention_layernorm")
+        self._mlp = GatedMLP(shop, f"{name}.mlp")
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, batch: Batch, attend: Attend, cache: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The stream is `x + residual`. The next norm does that sum."""
+        x, residual = self._attention_norm(x, residual)
+        x, residual = self._mlp_norm(self._attention(x, batch, attend, cache), residual)
+        return self._mlp(x), residual
+
+
+class Llama:
+    """One rank's part: only the first stage embeds, and only the last has a head."""
+
+    def __init__(self, shop: Workshop, max_length: int) -> None:
+        self.shard = shard = shop.shard
+        self.dtype = shop.weights.dtype
+        self.kernels = shop.kernels
+        rotations = rotation_table(shop, max_length)
+        self._embed = Embedding(shop, "embed_tokens") if shard.place.is_first_stage else None
+        self._blocks = [Block(shop, layer, rotations) for layer in shard.layers]
+        self._norm = RMSNorm(shop, "norm") if shard.place.is_last_stage else None
+        if shard.place.is_last_stage:
+            if shard.spec.tied_head:
+                table = (self._embed or Embedding(shop, "embed_tokens")).table
+            else:
+                table = shop.weights.read("lm_head.weight", shard.vocab)
+            self.head = Head(shop, table)
+
+    def forward(
+        self, batch: Batch, stream: Tensor, caches: Sequence[Tensor], on_layer: Callable[[], None]
+    ) -> Tensor:
+        """Return [tokens, hidden]. `stream` is the stage before's, and may be overwritten."""
+        x = stream if self._embed is None else self._embed(batch.tokens)
+        residual = None
+        attend = self.kernels.plan_attention(batch)
+        for block, cache in zip(self._blocks, caches, strict=True):
+            x, residual = block(x, residual, batch, attend, cache)
+            on_layer()
+        assert residual is not None
+        return x + residual if self._norm is None else self._norm(x, residual)[0]

@@ -1,0 +1,41 @@
+"""The formats that a weight matrix is kept in. Each is a function from x to x @ weight.T + bias."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Matrix = Callable[[Tensor], Tensor]
+Format = Callable[[Tensor, Tensor | None], Matrix]
+"""Makes a matrix of a weight [outputs, inputs] and a bias, both in the activations' type."""
+
+
+def dense(weight: Tensor, bias: Tensor | None) -> Matrix:
+    return partial(F.linear, weight=weight, bias=bias)
+
+
+def fbgemm_float16(weight: Tensor, bias: Tensor | None) -> Matrix:
+    """Half the bytes to read, and float32 arithmetic. For x86 from AVX2 on."""
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda x: multiply(x, packed)
+
+
+def onednn(weight: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.bfloat16) -> Matrix:
+    """For processors that multiply bfloat16 in hardware."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype))
+    bias = None if bias is None else bias.to(dtype)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: multiply(x.to(dtype), packed, bias, "none", [], "").to(x.dtype)
+
+
+def fastest_on_this_cpu() -> Format:
+    """The best 16-bit format for float32 activations, or float32 itself where there is none."""
+    has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if has_bfloat16 and torch.cpu._is_amx_tile_supported():
+        return onednn
+    if "fbgemm" in torch.backends.quantized.supported_engines and torch.cpu._is_avx2_supported():
+        return fbgemm_float16
+    return onednn if has_bfloat16 else dense

@@ -1,0 +1,60 @@
+"""Reads a rank's slices of a checkpoint, one tensor at a time."""
+
+from collections.abc import Callable
+
+import torch
+import xxhash
+from safetensors import safe_open
+from torch import Tensor
+
+from aioinfer.checkpoint.spec import ModelSpec, TensorIndex
+
+
+class Weights:
+    """Without an index, it makes up random weights of the right shapes."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        index: TensorIndex | None,
+        device: torch.device,
+        dtype: torch.dtype,
+        on_read: Callable[[int], object],
+    ) -> None:
+        self.device = device
+        self.dtype = dtype
+        self._shapes = spec.tensor_shapes()
+        self._index = index
+        self._on_read = on_read
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shapes
+
+    def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Tensor:
+        """Rows past the tensor's end are zeros."""
+        shape = self._shapes[name]
+        spans = [
+            range(size) if span is None else span
+            for span, size in zip((rows, columns), shape, strict=False)
+        ]
+        tensor = torch.zeros([len(span) for span in spans], dtype=self.dtype, device=self.device)
+        spans[0] = range(shape[0])[spans[0].start : spans[0].stop]
+        present = tensor[: len(spans[0])]
+        if self._index is None:
+            _randomize(present, name)
+        elif len(present):
+            stored = self._index[name]
+            # Mapped anew for each tensor, so that pages already copied do not stay resident.
+            with safe_open(stored.file, framework="pt") as file:
+                window = tuple(slice(span.start, span.stop) for span in spans)
+                present.copy_(file.get_slice(stored.key)[window])
+        self._on_read(tensor.numel())
+        return tensor
+
+
+def _randomize(tensor: Tensor, name: str) -> None:
+    if "norm" in name:
+        tensor.fill_(1)
+    elif not tensor.is_meta:
+        seed = xxhash.xxh32_intdigest(name.encode())
+        tensor.uniform_(-0.02, 0.02, generator=torch.Generator(tensor.device).manual_seed(seed))

@@ -1,0 +1,83 @@
+"""The running sequences, one row each, kept on the device from admission to end."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from aioinfer.batch import Draw
+from aioinfer.device import Device
+from aioinfer.messages import Admission, Limits, Step
+
+ReadPrompt = Callable[[int, int], NDArray[np.int32]]
+"""From a prompt's id and length to its tokens."""
+
+
+class Rows:
+    """One more row than sequences can take stands for padding: it is empty and has no blocks."""
+
+    def __init__(self, limits: Limits, device: Device) -> None:
+        self._device = device
+        self.padding = limits.max_rows
+        rows = limits.max_rows + 1
+
+        def table(*columns: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            return torch.empty((rows, *columns), dtype=dtype, device=device.id)
+
+        self.tokens = table(limits.max_length + 1)  # the longest prompt still draws a token
+        self.block_table = table(-(-limits.max_length // limits.block_size))
+        self.computed = table().zero_()
+        """How many of a row's tokens are in the KV cache. Only the device knows for certain."""
+        self._noise_keys = table(2).zero_()
+        self._settings = table(4, dtype=torch.float32).zero_()
+        self.tokens[self.padding].zero_()
+        self.block_table[self.padding].fill_(-1)
+
+        self._random = np.zeros(rows, np.bool_)
+        self._filtered = np.zeros(rows, np.bool_)
+
+    def update(self, step: Step, read_prompt: ReadPrompt) -> None:
+        if step.admitted:
+            self._admit(step.admitted, read_prompt)
+        self._scatter(self.block_table, step.new_blocks)
+        self._scatter(self.tokens, step.new_tokens)
+
+    def draw(self, rows: Tensor, host_rows: NDArray[np.int32]) -> Draw:
+        random, filtered = self._random[host_rows].any(), self._filtered[host_rows].any()
+        return self._draw(rows, bool(random), bool(filtered))
+
+    def every_draw(self, rows: Tensor) -> list[Draw]:
+        return [self._draw(rows, *kind) for kind in [(False, False), (True, False), (True, True)]]
+
+    def append(self, rows: Tensor, tokens: Tensor) -> None:
+        """The next step finds the tokens here, so it need not wait for the host to see them."""
+        self.tokens[rows, self.computed[rows]] = tokens
+
+    def _draw(self, rows: Tensor, random: bool, filtered: bool) -> Draw:
+        return Draw(rows, self.computed, self._noise_keys, self._settings, random, filtered)
+
+    def _admit(self, admitted: Sequence[Admission], read_prompt: ReadPrompt) -> None:
+        settings = []
+        for each in admitted:
+            self._device.write(
+                self.tokens[each.row, : each.length], read_prompt(each.prompt, each.length)
+            )
+            how = each.sampling
+            settings.append((how.temperature, how.top_k, how.top_p, how.min_p))
+            self._random[each.row] = random = how.temperature > 0
+            self._filtered[each.row] = random and (how.top_k > 0 or how.top_p < 1 or how.min_p > 0)
+
+        upload = self._device.upload
+        keys = np.array([[each.noise_key] for each in admitted], np.uint64)
+        rows = upload(np.array([each.row for each in admitted], np.int32))
+        self.computed[rows] = upload(np.array([each.cached for each in admitted], np.int32))
+        self._noise_keys[rows] = upload(keys.view(np.int32))
+        self._settings[rows] = upload(np.array(settings, np.float32))
+
+    def _scatter(self, table: Tensor, packed: bytes) -> None:
+        if packed:
+            entries = np.frombuffer(packed, np.int32).reshape(-1, 3).T.copy()
+            rows, columns, values = self._device.upload(entries)
+            table[rows, columns] = values

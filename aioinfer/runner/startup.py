@@ -1,0 +1,137 @@
+"""From a model's spec to a runner that is ready: nothing compiles or is captured after this."""
+
+import logging
+from dataclasses import dataclass, field
+
+import torch
+from msgspec.structs import replace
+from tqdm import tqdm
+
+from aioinfer.checkpoint.memory import CPU_CACHE_BYTES, Precision, gib, wanted_limits
+from aioinfer.checkpoint.sharding import Shard
+from aioinfer.checkpoint.spec import TensorIndex
+from aioinfer.config import Config
+from aioinfer.device import Device
+from aioinfer.errors import ConfigError
+from aioinfer.kernels import Kernels, reference
+from aioinfer.kernels.selection import load_triton
+from aioinfer.messages import Limits
+from aioinfer.models import matrices
+from aioinfer.models.collectives import Collectives
+from aioinfer.models.layers import Workshop
+from aioinfer.models.llama import Llama
+from aioinfer.models.weights import Weights
+from aioinfer.progress import Progress
+from aioinfer.runner.graphs import buckets
+from aioinfer.runner.runner import Runner
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Startup:
+    """Every rank goes through this together, and they agree on sizes and on any fallback."""
+
+    config: Config
+    shard: Shard
+    device: Device
+    collectives: Collectives
+    progress: Progress = field(default_factory=Progress)
+
+    def __post_init__(self) -> None:
+        spec, on_gpu = self.shard.spec, self.device.is_gpu
+        self._precision = Precision.choose(self.config, spec, on_gpu)
+        self._dtype: torch.dtype = getattr(torch, self._precision.activations)
+        self._wanted = wanted_limits(self.config, spec, on_gpu)
+
+    def run(self, index: TensorIndex | None) -> Runner:
+        model = self._load_model(index, self._choose_kernels())
+        limits = self._fit_cache(model)
+        self.progress.enter("warming up")
+        return self._warm_runner(model, limits, buckets(limits.max_step_tokens))
+
+    def _choose_kernels(self) -> Kernels:
+        wanted = self.config.kernels
+        if wanted == "torch" or (wanted == "auto" and not self.device.is_gpu):
+            return reference
+        self.progress.enter("checking kernels")
+        kernels, problem = load_triton(self.shard, self._dtype, self.device, self.progress.tick)
+        if self.collectives.least(problem is None):
+            return kernels
+        problem = problem or "they failed on another rank"
+        if wanted == "triton":
+            raise ConfigError(f"The Triton kernels cannot be used: {problem}. Try --kernels torch.")
+        log.warning("MUCH SLOWER: using torch's kernels and no graphs, not Triton's: %s", problem)
+        return reference
+
+    def _load_model(self, index: TensorIndex | None, kernels: Kernels) -> Llama:
+        self.progress.enter("loading weights")
+        with tqdm(
+            desc="Loading weights",
+            total=self.shard.parameters,
+            unit="",
+            unit_scale=True,
+            leave=False,
+            disable=None if self.shard.place.rank == 0 else True,  # None: only on a terminal
+        ) as bar:
+
+            def on_read(values: int) -> None:
+                bar.update(values)
+                self.progress.tick()
+
+            shop = Workshop(
+                shard=self.shard,
+                weights=Weights(self.shard.spec, index, self.device.id, self._dtype, on_read),
+                format=matrices.fastest_on_this_cpu() if self._precision.packed else matrices.dense,
+                kernels=kernels,
+                collectives=self.collectives,
+            )
+            return Llama(shop, self._wanted.max_length)
+
+    def _fit_cache(self, model: Llama) -> Limits:
+        config, wanted = self.config, self._wanted
+        per_token = self._precision.kv_bytes_per_token(self.shard)
+        if config.kv_cache_memory_bytes:
+            size, cure = config.kv_cache_memory_bytes, "--kv-cache-memory-bytes"
+        elif self.device.is_gpu:
+            self.progress.enter("measuring memory")
+            largest = buckets(wanted.max_step_tokens)[-1:]
+            size = self.device.spare_memory(
+                config.gpu_memory_utilization, lambda: self._warm_runner(model, wanted, largest)
+            )
+            cure = "--gpu-memory-utilization or -tp"
+        else:
+            asked = (config.max_model_len or 0) + wanted.block_size
+            size, cure = max(CPU_CACHE_BYTES, asked * per_token), "--kv-cache-memory-bytes"
+
+        blocks = self.collectives.least(max(size, 0) // (per_token * wanted.block_size))
+        tokens = blocks * wanted.block_size
+        if tokens < (needed := config.max_model_len or 2):
+            shorter = f", or use --max-model-len {tokens}" if tokens > 1 else ""
+            raise ConfigError(
+                f"The KV cache has room for {tokens} tokens ({gib(tokens * per_token)}), and one "
+                f"sequence needs {needed} ({gib(needed * per_token)}). Raise {cure}{shorter}."
+            )
+        return replace(wanted, blocks=blocks, max_length=min(wanted.max_length, tokens))
+
+    def _warm_runner(self, model: Llama, limits: Limits, sizes: list[int]) -> Runner:
+        runner = Runner(model, limits, self.device, self.collectives, self.progress.tick)
+        if not self.device.is_gpu:
+            return runner
+        for size in {*sizes, limits.max_step_tokens}:
+            runner.rehearse(size)
+        runner.rehearse_sampling(limits.max_rows)
+        if self.device.has_graphs and model.kernels is not reference:
+            self._capture(runner, [] if self.config.enforce_eager else sizes)
+        self.device.synchronize()
+        return runner
+
+    def _capture(self, runner: Runner, sizes: list[int]) -> None:
+        problem = None
+        try:
+            runner.graphs.capture(sizes)
+        except RuntimeError as error:
+            problem = str(error)
+        if not self.collectives.least(problem is None):
+            runner.graphs.discard()
+            log.warning("SLOWER: running without CUDA graphs: %s", problem or "another rank failed")
