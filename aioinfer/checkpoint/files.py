@@ -1,0 +1,53 @@
+"""Reads a checkpoint's files, and says what is wrong with one that cannot be read."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from aioinfer.errors import ConfigError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def read_start(path: Path, size: int = -1) -> bytes:
+    """The first `size` bytes, or all of them."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(size)
+    except FileNotFoundError:
+        state = f"a link to {path.readlink()}, which is missing" if path.is_symlink() else "missing"
+        raise ConfigError(f"{path} is {state}. Download or copy the checkpoint again.") from None
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from error
+    if data.startswith(_LFS_POINTER):
+        raise ConfigError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+        )
+    return data
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Accepts what Windows editors save: a byte order mark, or UTF-16."""
+    data = read_start(path)
+    try:
+        value = orjson.loads(data.decode(json.detect_encoding(data)))
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}. Fix or replace it.") from error
+    if not isinstance(value, dict):
+        raise ConfigError(f"{path} does not hold a JSON object. Fix or replace it.")
+    return value
+
+
+def one_line(error: BaseException) -> str:
+    """A library's message, fit to quote in one of ours."""
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+
+
+def expand(path: str) -> Path:
+    """Absolute, and with `~` understood: no shell expands it in `--model=~/x` or in a unit file."""
+    try:
+        return Path(path).expanduser().absolute()
+    except RuntimeError:  # no such home
+        return Path(path).absolute()

@@ -1,0 +1,183 @@
+"""A model on the Hugging Face Hub, by way of the cache that every Hub client shares."""
+
+import os
+import re
+import shutil
+import sys
+import threading
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import orjson
+from huggingface_hub import HfApi, constants, hf_hub_download
+from huggingface_hub.hf_api import RepoSibling
+from tqdm import tqdm
+
+from aioinfer.checkpoint.files import expand
+from aioinfer.checkpoint.hub_errors import explained
+from aioinfer.checkpoint.memory import gib
+from aioinfer.checkpoint.quiet import silence
+from aioinfer.config import Config
+from aioinfer.errors import ConfigError
+from aioinfer.progress import Progress
+
+_TIMEOUT_SECONDS = 8
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+class HubRepo:
+    """Stays with one commit: the one given, else the one cached, else the Hub's."""
+
+    def __init__(self, config: Config, progress: Progress, commit: str | None = None) -> None:
+        for library in ("huggingface_hub", "httpx", "httpx2"):
+            silence(library)
+        self._name = config.model
+        self._revision = config.revision or "main"
+        self._progress = progress
+        self._cache = expand(config.download_dir or constants.HF_HUB_CACHE)
+        self._root = self._cache / f"models--{self._name.replace('/', '--')}"
+        self._commit = commit or self._cached_commit()
+        self._listing: dict[str, RepoSibling] | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self._root / "snapshots" / (self._commit or self._revision)
+
+    def has(self, name: str) -> bool:
+        return self._commit is not None and os.access(self.folder / name, os.F_OK)
+
+    def remembered_files(self) -> list[str] | None:
+        """What `list_files` last gave for this commit, if it was ever called."""
+        with suppress(OSError, ValueError):
+            names: list[str] = orjson.loads(self._listing_file.read_bytes())
+            return names
+        return None
+
+    def list_files(self) -> Collection[str]:
+        return self._list().keys()
+
+    def fetch(self, names: Collection[str]) -> None:
+        """Download those of `names` that are not in the cache."""
+        if not (missing := [name for name in names if not self.has(name)]):
+            return
+        # Listing fails at once if the Hub is out of reach, where a download would keep trying.
+        listing = self._list()
+        if absent := [name for name in missing if name not in listing]:
+            raise ConfigError(f"{self._name} is incomplete on the Hub: {absent[0]} is missing.")
+        self._progress.enter("downloading")
+        with self._explained(), self._watching_neighbours():
+            self._require_room([listing[name] for name in missing])
+            for name in missing:
+                hf_hub_download(
+                    self._name,
+                    name,
+                    revision=self._commit,
+                    cache_dir=self._cache,
+                    tqdm_class=_ticking_bar(self._progress),
+                )
+                self._progress.tick()
+
+    @property
+    def _listing_file(self) -> Path:
+        return self._root / ".aioinfer" / f"{self._commit}.json"
+
+    def _cached_commit(self) -> str | None:
+        commit = self._revision
+        with suppress(OSError, ValueError):
+            commit = (self._root / "refs" / self._revision).read_text().strip()
+        return commit if _COMMIT.fullmatch(commit) else None
+
+    def _explained(self) -> AbstractContextManager[None]:
+        return explained(self._name, self._commit or self._revision, self._root)
+
+    def _list(self) -> dict[str, RepoSibling]:
+        if self._listing is not None:
+            return self._listing
+        with self._explained():
+            info = HfApi().model_info(
+                self._name,
+                revision=self._commit or self._revision,
+                files_metadata=True,
+                timeout=_TIMEOUT_SECONDS,
+            )
+            if not _COMMIT.fullmatch(info.sha or ""):
+                raise ValueError("its answer names no commit")
+        self._progress.tick()
+        self._listing = {file.rfilename: file for file in info.siblings or ()}
+        with suppress(OSError):  # a read-only cache may hold all that is needed
+            if self._commit is None:
+                self._commit = str(info.sha)
+                _write(self._root / "refs" / self._revision, self._commit.encode())
+            _write(self._listing_file, orjson.dumps(list(self._listing)))
+        return self._listing
+
+    def _require_room(self, files: list[RepoSibling]) -> None:
+        self._root.mkdir(parents=True, exist_ok=True)
+        needed = sum(
+            max(0, file.lfs.size - self._blob_bytes(f"{file.lfs.sha256}*"))
+            for file in files
+            if file.lfs
+        )
+        if needed > (free := shutil.disk_usage(self._root).free):
+            raise ConfigError(
+                f"{self._name} needs {gib(needed)} more in {self._cache}, where {gib(free)} are "
+                "free. Make room on the disk, or pass --download-dir."
+            )
+
+    def _blob_bytes(self, pattern: str) -> int:
+        with suppress(OSError):  # a download ended meanwhile
+            return sum(blob.stat().st_size for blob in self._root.glob(f"blobs/{pattern}"))
+        return 0
+
+    @contextmanager
+    def _watching_neighbours(self) -> Iterator[None]:
+        """Waiting for another process that is fetching the same file counts as progress."""
+        done = threading.Event()
+
+        def watch() -> None:
+            seen = self._blob_bytes("*.incomplete")
+            while not done.wait(0.5):
+                if (size := self._blob_bytes("*.incomplete")) != seen:
+                    seen = size
+                    self._progress.tick()
+
+        watcher = threading.Thread(target=watch, name="download-watcher", daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
+
+
+def _ticking_bar(progress: Progress) -> Any:
+    # tqdm's own lock is a multiprocessing one, which can start the resource tracker.
+    tqdm.set_lock(threading.RLock())
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # no thread that outlives the download
+
+        def __init__(self, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(**options | {"disable": not sys.stderr.isatty(), "leave": False})
+
+        def update(self, n: float | None = 1) -> bool | None:
+            if n:
+                progress.tick()
+            return super().update(n)
+
+    return Bar
+
+
+def _write(path: Path, data: bytes) -> None:
+    """Whole or not at all, since other processes read it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

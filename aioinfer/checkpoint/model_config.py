@@ -1,0 +1,188 @@
+"""Turns config.json into a `ModelSpec`, and refuses whatever would be computed wrongly."""
+
+import copy
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from aioinfer.checkpoint.families import FAMILIES, Family
+from aioinfer.checkpoint.files import one_line
+from aioinfer.checkpoint.quiet import silence
+from aioinfer.checkpoint.spec import AttentionSpec, ModelSpec
+from aioinfer.config import Count
+from aioinfer.errors import ConfigError
+
+_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+_Positive = Annotated[float, Meta(gt=0)]
+
+
+class _UnsupportedError(Exception):
+    """Its message continues "config.json cannot be served: "."""
+
+
+class _Sizes(Struct):
+    """Checked before transformers divides by them, or fills in those of a 7B model."""
+
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Annotated[int, Meta(ge=1, le=4096)]
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Count | None = None
+    rms_norm_eps: _Positive | None = None
+
+
+class _Rope(Struct):
+    rope_type: str
+    rope_theta: _Positive
+    factor: _Positive | None = None
+    original_max_position_embeddings: Count | None = None
+    partial_rotary_factor: float | None = None
+
+
+def read_spec(settings: dict[str, Any], path: Path) -> ModelSpec:
+    """`settings` is the content of the config.json at `path`."""
+    try:
+        family = _family_of(settings)
+        _refuse_variants(settings, family)
+        msgspec.convert(settings, _Sizes)
+        return _spec_of(_parse(settings, family), family)
+    except (_UnsupportedError, msgspec.ValidationError) as error:
+        raise ConfigError(f"{path} cannot be served: {one_line(error)}.") from error
+
+
+def _family_of(settings: dict[str, Any]) -> Family:
+    architectures = msgspec.convert(settings.get("architectures"), list[str] | None)
+    model_type = settings.get("model_type")
+    for family in FAMILIES:
+        names = {family.architecture, family.headless_architecture}
+        if model_type == family.model_type and (not architectures or names & {*architectures}):
+            return family
+    raise _UnsupportedError(
+        f"the architecture {', '.join(architectures or ['(unnamed)'])} with model_type "
+        f"{model_type!r} is not known. The known ones are "
+        + ", ".join(family.architecture for family in FAMILIES)
+    )
+
+
+def _refuse_variants(settings: dict[str, Any], family: Family) -> None:
+    # `quantization` is MLX's name for it.
+    if settings.get("quantization_config") or settings.get("quantization"):
+        raise _UnsupportedError(
+            "it has a quantization_config, and quantized weights are not supported. Use the "
+            "model's 16-bit checkpoint"
+        )
+    if (activation := settings.get("hidden_act", "silu")) not in ("silu", "swish"):
+        raise _UnsupportedError(f"hidden_act is {activation!r}, and only 'silu' is supported")
+    if settings.get("is_causal") is False or settings.get("use_bidirectional_attention"):
+        raise _UnsupportedError("its attention is not causal, so it cannot generate text")
+    headless = settings.get("architectures") == [family.headless_architecture]
+    if headless and not settings.get("tie_word_embeddings"):
+        raise _UnsupportedError(
+            f"{family.headless_architecture} has no output head, so it cannot generate text"
+        )
+
+
+def _parse(settings: dict[str, Any], family: Family) -> Any:
+    """transformers knows each family's defaults, and the older spellings of its settings."""
+    from transformers import CONFIG_MAPPING
+
+    silence("transformers")
+    try:
+        return CONFIG_MAPPING[family.model_type].from_dict(copy.deepcopy(settings))
+    except Exception as error:  # its checks raise all kinds
+        raise _UnsupportedError(f"transformers rejects it: {one_line(error)}") from error
+
+
+def _spec_of(model: Any, family: Family) -> ModelSpec:
+    def switch(value: bool | str) -> bool:
+        return value if isinstance(value, bool) else bool(getattr(model, value))
+
+    heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
+    head_dim = getattr(model, "head_dim", None) or model.hidden_size // heads
+    if heads % kv_heads:
+        raise _UnsupportedError(
+            f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})"
+        )
+    if head_dim % 2 or not 2 <= head_dim <= 4096:
+        raise _UnsupportedError(f"head_dim is {head_dim}, and must be even and from 2 to 4096")
+    rope = msgspec.convert(model.rope_parameters, _Rope)
+    frequencies, amplitude = _rope_frequencies(model, rope, head_dim)
+    dtype = str(model.dtype).removeprefix("torch.")
+    return ModelSpec(
+        vocab_size=model.vocab_size,
+        hidden_size=model.hidden_size,
+        mlp_size=model.intermediate_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        layers=tuple(
+            AttentionSpec(scale=head_dim**-0.5, window=window) for window in _windows(model, family)
+        ),
+        norm_eps=model.rms_norm_eps,
+        rope_frequencies=frequencies,
+        rope_amplitude=amplitude,
+        max_length=_max_length(model, rope),
+        dtype="float16" if dtype == "float16" else "bfloat16" if dtype == "bfloat16" else "float32",
+        qkv_bias=switch(family.qkv_bias),
+        output_bias=switch(family.output_bias),
+        mlp_bias=switch(family.mlp_bias),
+        qk_norm=family.qk_norm,
+        tied_head=model.tie_word_embeddings,
+    )
+
+
+def _windows(model: Any, family: Family) -> list[int | None]:
+    layers = model.num_hidden_layers
+    window = model.sliding_window if family.sliding_window else None
+    if window is not None and window < 1:
+        raise _UnsupportedError(f"sliding_window is {window}, and must be positive or null")
+    windows = {"full_attention": None, "sliding_attention": window}
+    kinds = getattr(model, "layer_types", None) or ["sliding_attention"] * layers
+    if len(kinds) != layers or not all(kind in windows for kind in kinds):
+        raise _UnsupportedError(
+            f"layer_types must be {' or '.join(windows)} for each of the {layers} layers"
+        )
+    return [windows[kind] for kind in kinds]
+
+
+def _rope_frequencies(model: Any, rope: _Rope, head_dim: int) -> tuple[tuple[float, ...], float]:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    if rope.rope_type not in _ROPE_TYPES:
+        raise _UnsupportedError(
+            f"the RoPE type {rope.rope_type!r} is not one of {', '.join(_ROPE_TYPES)}"
+        )
+    if rope.partial_rotary_factor not in (None, 1):
+        raise _UnsupportedError(
+            f"partial_rotary_factor is {rope.partial_rotary_factor}, and only 1 is supported"
+        )
+    if rope.rope_type in ("default", "dynamic"):
+        # Linear scaling by 1 gives the same bits, and spares importing a model's code (seconds).
+        model = copy.copy(model)
+        model.rope_parameters = {"rope_type": "linear", "rope_theta": rope.rope_theta, "factor": 1}
+    try:
+        frequencies, amplitude = ROPE_INIT_FUNCTIONS[model.rope_parameters["rope_type"]](model)
+        values = (*frequencies.tolist(), float(amplitude))
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise _UnsupportedError(f"its RoPE settings are incomplete: {one_line(error)}") from error
+    if len(values) != head_dim // 2 + 1 or not all(0 < value < math.inf for value in values):
+        raise _UnsupportedError(f"its RoPE settings make no sense: {model.rope_parameters}")
+    return values[:-1], values[-1]
+
+
+def _max_length(model: Any, rope: _Rope) -> int:
+    """As vLLM has it, but for `dynamic`, whose frequencies change past the original length."""
+    length = model.max_position_embeddings
+    if rope.rope_type == "yarn" and rope.factor:
+        length = (rope.original_max_position_embeddings or length) * rope.factor
+    elif rope.rope_type == "linear":
+        length *= rope.factor
+    if not 2 <= length <= 2**30:
+        raise _UnsupportedError(f"a context of {length:g} positions makes no sense")
+    return int(length)

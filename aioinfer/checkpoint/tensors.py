@@ -1,0 +1,159 @@
+"""Finds each tensor of a model in its safetensors files, reading little but their headers."""
+
+from collections.abc import Collection
+from fnmatch import fnmatch
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import orjson
+from safetensors import SafetensorError, safe_open
+
+from aioinfer.checkpoint.files import one_line, read_json, read_start
+from aioinfer.checkpoint.spec import ModelSpec, Shape, StoredTensor, TensorIndex
+from aioinfer.errors import ConfigError
+
+SINGLE_FILE = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+_FLOATS = ("F16", "BF16", "F32", "F64")
+_OTHER_FORMATS = {
+    "pytorch_model*.bin": "pickled .bin files, which can run code",
+    "consolidated*": "Mistral's or Meta's own format",
+    "*.gguf": "GGUF",
+}
+
+
+class _Entry(NamedTuple):
+    path: Path
+    key: str
+    shape: Shape
+    dtype: str
+
+
+def entry_files(model: str, names: Collection[str]) -> list[str]:
+    """Of a checkpoint's files, the index of its shards or else the weights themselves."""
+    for name in (SINGLE_FILE, SHARD_INDEX):
+        if name in names:
+            return [name]
+    if shards := sorted(
+        name
+        for name in names
+        if name.endswith(".safetensors")
+        and "/" not in name
+        and not name.startswith(("consolidated", "adapter", "."))
+    ):
+        return shards
+    for pattern, form in _OTHER_FORMATS.items():
+        if any(fnmatch(name, pattern) for name in names):
+            raise ConfigError(
+                f"{model} has its weights only in {form}. Use a checkpoint with {SINGLE_FILE} or "
+                "its shards, as transformers' `save_pretrained` writes them."
+            )
+    raise ConfigError(
+        f"{model} has no weights: neither {SINGLE_FILE} nor {SHARD_INDEX}. To serve random ones, "
+        "pass --load-format dummy."
+    )
+
+
+def needed_shards(index: Path, spec: ModelSpec) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(map(_is_inside, weight_map.values())):
+        raise ConfigError(f"{index} needs a weight_map from tensors to files in its own folder.")
+    files = {key.removeprefix("model."): file for key, file in weight_map.items()}
+    return sorted({files[name] for name in _stored_names(spec, files, index).values()})
+
+
+def index_tensors(folder: Path, files: list[str], spec: ModelSpec) -> TensorIndex:
+    entries: dict[str, _Entry] = {}
+    for file in files:
+        for entry in _read_header(folder / file):
+            if (first := entries.setdefault(entry.key.removeprefix("model."), entry)) is not entry:
+                raise ConfigError(
+                    f"{entry.key} is in both {first.path} and {entry.path}. Remove the stale file."
+                )
+    shapes = spec.tensor_shapes()
+    index = {}
+    for name, stored_name in _stored_names(spec, entries, folder).items():
+        entry = entries[stored_name]
+        _check(entry, shapes[name])
+        index[name] = StoredTensor(str(entry.path), entry.key)
+        bias = name.removesuffix("weight") + "bias"
+        if bias in entries and bias not in shapes:
+            raise ConfigError(
+                f"{entries[bias].path} holds {entries[bias].key}, but config.json describes a "
+                "model without that bias. Use the config.json that the weights were saved with."
+            )
+    if spec.tied_head and {_EMBEDDING, _HEAD} <= entries.keys():
+        _check_tie(entries[_EMBEDDING], entries[_HEAD])
+    return index
+
+
+def _is_inside(file: object) -> bool:
+    if not isinstance(file, str) or "\0" in file:
+        return False
+    return not file.startswith("/") and ".." not in PurePosixPath(file).parts
+
+
+def _stored_names(spec: ModelSpec, present: Collection[str], place: Path) -> dict[str, str]:
+    names = {name: name for name in spec.tensor_shapes()}
+    if spec.tied_head and _EMBEDDING not in present and _HEAD in present:
+        names[_EMBEDDING] = _HEAD
+    if missing := [name for name in names.values() if name not in present]:
+        more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
+        raise ConfigError(
+            f"{place} lacks {', '.join(missing[:3])}{more}, which config.json calls for. A shard "
+            "is missing, or the config is another model's."
+        )
+    return names
+
+
+def _read_header(path: Path) -> list[_Entry]:
+    read_start(path, 64)  # names a file that is missing, unreadable or a pointer
+    try:
+        with safe_open(path, framework="numpy") as file:
+            keys = file.keys()
+            views = {key: file.get_slice(key) for key in keys}
+            return [
+                _Entry(path, key, tuple(view.get_shape()), view.get_dtype())
+                for key, view in views.items()
+            ]
+    except (SafetensorError, OSError) as error:
+        raise ConfigError(
+            f"{path} is truncated or corrupt at {path.stat().st_size:,} bytes "
+            f"({one_line(error)}). Delete {path.resolve()} and download or copy it again."
+        ) from error
+
+
+def _check(entry: _Entry, shape: Shape) -> None:
+    if entry.dtype not in _FLOATS:
+        raise ConfigError(
+            f"{entry.key} in {entry.path} is {entry.dtype}, and quantized weights are not "
+            "supported. Use the model's 16-bit checkpoint."
+        )
+    if entry.shape != shape:
+        raise ConfigError(
+            f"{entry.key} in {entry.path} has the shape {list(entry.shape)}, but config.json calls "
+            f"for {list(shape)}. Use the config.json that the weights were saved with."
+        )
+
+
+def _check_tie(embedding: _Entry, head: _Entry) -> None:
+    """Fine-tuning can train the head apart and leave the config saying that it is tied."""
+    if embedding.dtype == head.dtype and _samples(embedding) != _samples(head):
+        raise ConfigError(
+            f"{head.key} in {head.path} differs from {embedding.key}, but config.json says that "
+            "they are one tensor. Set tie_word_embeddings to false there."
+        )
+
+
+def _samples(entry: _Entry) -> list[bytes]:
+    """Pieces from all over the tensor, as raw bytes because numpy has no bfloat16."""
+    with entry.path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        start, end = orjson.loads(file.read(header_size))[entry.key]["data_offsets"]
+        pieces = []
+        for offset in range(start, end, max(4096, (end - start) // 64)):
+            file.seek(8 + header_size + offset)
+            pieces.append(file.read(min(4096, end - offset)))
+        return pieces
