@@ -161,8 +161,9 @@ def _ticking_bar(progress: Progress) -> Any:
         monitor_interval = 0  # no thread that outlives the download
 
         def __init__(self, **options: Any) -> None:
-            options.pop("name", None)
-            super().__init__(**options | {"disable": not sys.stderr.isatty(), "leave": False})
+            options.pop("name", None)  # the Hub's own option, which tqdm rejects
+            options.update(disable=not sys.stderr.isatty(), leave=False)
+            super().__init__(**options)
 
         def update(self, n: float | None = 1) -> bool | None:
             if n:
