@@ -17,7 +17,7 @@ from huggingface_hub.hf_api import RepoSibling
 from tqdm import tqdm
 
 from aioinfer.checkpoint.files import expand
-from aioinfer.checkpoint.hub_errors import explained
+from aioinfer.checkpoint.hub_errors import explained, token
 from aioinfer.checkpoint.memory import gib
 from aioinfer.checkpoint.quiet import silence
 from aioinfer.config import Config
@@ -76,6 +76,7 @@ class HubRepo:
                     name,
                     revision=self._commit,
                     cache_dir=self._cache,
+                    token=token(),
                     tqdm_class=_ticking_bar(self._progress),
                 )
                 self._progress.tick()
@@ -101,6 +102,7 @@ class HubRepo:
                 self._name,
                 revision=self._commit or self._revision,
                 files_metadata=True,
+                token=token(),
                 timeout=_TIMEOUT_SECONDS,
             )
             if not _COMMIT.fullmatch(info.sha or ""):

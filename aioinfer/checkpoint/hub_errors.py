@@ -15,6 +15,14 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
 
 
+def token() -> str | bool:
+    """False for none. A service's user often has a home that it may not read."""
+    try:
+        return get_token() or False
+    except OSError:
+        return False
+
+
 @contextmanager
 def explained(name: str, revision: str, cache: Path) -> Iterator[None]:
     """`cache` is the model's own folder in the cache."""
@@ -56,8 +64,8 @@ def _explain(error: BaseException, name: str, revision: str, cache: Path) -> Aio
 def _refusal(error: errors.HfHubHTTPError, name: str, revision: str) -> str | None:
     log_in = "set HF_TOKEN or run `hf auth login`"
     if isinstance(error, errors.GatedRepoError):
-        token = "with the account that your token belongs to" if get_token() else f"and {log_in}"
-        return f"{name} is gated. Ask for access at {constants.ENDPOINT}/{name} {token}."
+        how = "with the account that your token belongs to" if token() else f"and {log_in}"
+        return f"{name} is gated. Ask for access at {constants.ENDPOINT}/{name} {how}."
     if isinstance(error, errors.RevisionNotFoundError):
         return (
             f"{name} has no revision {revision!r}. Give --revision one of the branches, tags or "

@@ -23,6 +23,11 @@ class _UnsupportedError(Exception):
     """Its message continues "config.json cannot be served: "."""
 
 
+class _Identity(Struct):
+    model_type: str | None = None
+    architectures: list[str] | None = None
+
+
 class _Sizes(Struct):
     """Checked before transformers divides by them, or fills in those of a 7B model."""
 
@@ -57,8 +62,8 @@ def read_spec(settings: dict[str, Any], path: Path) -> ModelSpec:
 
 
 def _family_of(settings: dict[str, Any]) -> Family:
-    architectures = msgspec.convert(settings.get("architectures"), list[str] | None)
-    model_type = settings.get("model_type")
+    stated = msgspec.convert(settings, _Identity)
+    model_type, architectures = stated.model_type, stated.architectures
     for family in FAMILIES:
         names = {family.architecture, family.headless_architecture}
         if model_type == family.model_type and (not architectures or names & {*architectures}):

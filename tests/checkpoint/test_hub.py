@@ -1,0 +1,323 @@
+"""Downloads, against a mock Hub and once against the real one."""
+
+import errno
+import io
+import os
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from huggingface_hub import constants, file_download, hf_hub_download, scan_cache_dir
+
+from aioinfer.checkpoint import hub as hub_module
+from aioinfer.config import DEFAULT_MODEL
+from aioinfer.errors import ConfigError, UnavailableError
+from aioinfer.progress import Progress
+from tests.checkpoint.folders import edit_json, load
+from tests.checkpoint.mock_hub import NAME, MockHub
+
+SMALL = [
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+]
+
+
+def point_at(url, monkeypatch):
+    """The client reads HF_ENDPOINT once, when it is imported."""
+    monkeypatch.setenv("HF_ENDPOINT", url)
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = MockHub()
+    point_at(hub.url, monkeypatch)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "home/token"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    yield hub
+    hub.stop()
+
+
+def weight_files(folder):
+    return sorted(path.name for path in folder.glob("model*"))
+
+
+def test_downloads_what_is_needed_and_then_nothing(hub, sharded):
+    needed = sorted(SMALL + weight_files(sharded))
+    (sharded / "original").mkdir()
+    for name in ("consolidated.safetensors", "pytorch_model.bin", "vocab.json", "code.py"):
+        (sharded / name).write_text(name)
+    (sharded / "original/config.json").write_text("{}")
+    commit = hub.publish(sharded)
+
+    progress = Progress()
+    first = load(NAME, progress)
+    assert hub.downloads() == needed
+    assert progress.phase == "downloading"
+
+    progress = Progress()
+    assert load(NAME, progress) == first
+    assert hub.requests == []
+    assert progress.phase == "starting"
+
+    cache = scan_cache_dir(constants.HF_HUB_CACHE)  # other programs can use it too
+    assert not cache.warnings
+    assert [repo.refs["main"].commit_hash for repo in cache.repos] == [commit]
+
+    load(NAME, trust_remote_code=True)
+    assert hub.downloads() == ["code.py", "vocab.json"]
+
+
+def test_a_shard_without_needed_tensors_is_left(hub, sharded):
+    edit_json(sharded / "config.json", num_hidden_layers=1)
+    hub.publish(sharded)
+    _, index = load(NAME)
+    used = {stored.file.rsplit("/", 1)[1] for stored in index.values()}
+    assert {name for name in hub.downloads() if name.endswith(".safetensors")} == used
+    assert len(used) < len(list(sharded.glob("*.safetensors")))
+
+
+def test_a_tokenizer_in_older_files(hub, single):
+    (single / "tokenizer.json").rename(single / "tokenizer.model")
+    hub.publish(single)
+    assert (load(NAME)[0].folder / "tokenizer.model").exists()
+
+
+def test_weights_after_a_dummy_run_come_from_the_same_commit(hub, single, sharded):
+    hub.publish(single)
+    assert load(NAME, load_format="dummy")[1] is None
+    assert hub.downloads() == SMALL
+    hub.publish(sharded)
+    load(NAME)
+    assert hub.downloads() == ["model.safetensors"]
+
+
+def test_a_repository_of_only_a_config_is_cached_too(hub, single):
+    for path in single.iterdir():
+        if path.name != "config.json":
+            path.unlink()
+    hub.publish(single)
+    load(NAME, load_format="dummy")
+    assert hub.downloads() == ["config.json"]
+    load(NAME, load_format="dummy")
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("part", ["generation_config.json", "chat_template", "model-00002"])
+def test_an_interrupted_download_completes(hub, sharded, part):
+    hub.publish(sharded)
+    hub.refusals = {part: (403, "")}
+    with pytest.raises(ConfigError, match="refuses access"):
+        load(NAME)
+    hub.refusals = {}
+    load(NAME)
+    assert hub.downloads() == sorted(SMALL + weight_files(sharded))
+
+
+@pytest.mark.parametrize("missing", [[], ["generation_config.json"], SMALL[2:]])
+def test_a_cache_that_another_program_filled(hub, single, missing):
+    hub.publish(single)
+    for name in {*SMALL, "model.safetensors"} - {*missing}:
+        hf_hub_download(NAME, name)
+    hub.downloads()
+    load(NAME)
+    assert bool(hub.requests) == bool(missing)
+    assert hub.downloads() == missing
+
+
+def test_such_a_cache_is_used_when_the_hub_cannot_vouch_for_it(hub, single, caplog):
+    (single / "generation_config.json").unlink()
+    hub.publish(single)
+    for path in single.iterdir():
+        hf_hub_download(NAME, path.name)
+    hub.stop()
+    assert load(NAME)[1]
+    assert "cannot say if files are missing" in caplog.text
+
+
+@pytest.mark.parametrize("by_commit", [False, True])
+def test_revision_and_download_dir(hub, single, sharded, tmp_path, by_commit):
+    hub.publish(sharded)
+    commit = hub.publish(single, "refs/pr/1")
+    settings = {"revision": commit if by_commit else "refs/pr/1", "download_dir": f"{tmp_path}/big"}
+    checkpoint, _ = load(NAME, **settings)
+    assert checkpoint.folder == tmp_path / "big/models--acme--tiny/snapshots" / commit
+    assert "model.safetensors" in hub.downloads()
+    assert not (tmp_path / "cache").exists()
+    load(NAME, **settings)
+    assert hub.requests == []
+
+
+def test_a_refused_model_costs_no_weights(hub, single):
+    edit_json(single / "config.json", quantization_config={"quant_method": "gptq"})
+    hub.publish(single)
+    with pytest.raises(ConfigError, match="quantized"):
+        load(NAME)
+    assert hub.downloads() == SMALL
+
+
+@pytest.mark.parametrize(
+    ("pattern", "renamed", "words"),
+    [
+        ("config.json", "adapter_config.json", "acme/tiny has no config.json. It is an adapter"),
+        ("model-00002*", "other", "incomplete on the Hub: model-00002"),
+        ("model*", "pytorch_model.bin", r"only in pickled \.bin"),
+    ],
+)
+def test_an_incomplete_repository(hub, sharded, pattern, renamed, words):
+    for path in list(sharded.glob(pattern)):
+        path.replace(sharded / renamed)
+    hub.publish(sharded)
+    with pytest.raises(ConfigError, match=words):
+        load(NAME)
+    assert not [name for name in hub.downloads() if name.endswith((".bin", ".safetensors"))]
+
+
+@pytest.mark.parametrize(
+    ("settings", "refusals", "kind", "words"),
+    [
+        ({}, {"resolve": (401, "GatedRepo")}, ConfigError, "is gated.*HF_TOKEN"),
+        ({"model": "acme/tinny"}, {}, ConfigError, "neither a folder nor a model on the Hub"),
+        ({"revision": "v9"}, {}, ConfigError, "no revision 'v9'"),
+        ({}, {"api": (503, "")}, UnavailableError, "out of reach.*503"),
+        ({}, {"api": (429, "")}, UnavailableError, "429"),
+        ({}, {"api": (200, "")}, UnavailableError, "HTTPS_PROXY"),
+    ],
+)
+def test_the_hub_says_no(hub, single, settings, refusals, kind, words):
+    hub.publish(single)
+    hub.refusals = refusals
+    with pytest.raises(kind, match=words) as caught:
+        load(**{"model": NAME} | settings)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.timeout(15)  # the client's own retries would take longer
+@pytest.mark.parametrize("half_cached", [False, True])
+@pytest.mark.parametrize("silent", [False, True])
+def test_unreachable(hub, single, monkeypatch, half_cached, silent):
+    hub.publish(single)
+    if half_cached:
+        load(NAME, load_format="dummy")
+    monkeypatch.setattr(hub_module, "_TIMEOUT_SECONDS", 0.2)
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        if silent:
+            dead.listen()
+        point_at(f"http://127.0.0.1:{dead.getsockname()[1]}", monkeypatch)
+        with pytest.raises(UnavailableError, match=r"127\.0\.0\.1:\d+ is out of reach"):
+            load(NAME)
+
+
+def test_offline_mode(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ConfigError, match="HF_HUB_OFFLINE"):
+        load(NAME)
+    assert hub.requests == []
+
+
+def test_a_disk_that_is_too_small(hub, single):
+    hub.publish(single)
+    hub.claimed_size = 2**60
+    with pytest.raises(ConfigError, match=r"needs .* GiB more.*--download-dir"):
+        load(NAME)
+    assert hub.downloads() == SMALL
+
+
+def test_a_disk_that_fills_up(hub, single, monkeypatch):
+    def write_to_a_full_disk(*arguments, **options):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    hub.publish(single)
+    monkeypatch.setattr(file_download, "http_get", write_to_a_full_disk)
+    with pytest.raises(ConfigError, match="disk filled up"):
+        load(NAME)
+
+
+def test_an_unwritable_cache(hub, single):
+    hub.publish(single)
+    with pytest.raises(ConfigError, match=r"cannot be downloaded to .*may write"):
+        load(NAME, download_dir=str(single / "config.json/cache"))
+
+
+def test_the_token_is_sent_unless_it_cannot_be_read(hub, single, monkeypatch):
+    hub.publish(single)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(single))  # a folder
+    load(NAME, load_format="dummy")
+    assert hub.credentials == {None}
+
+    hub.credentials.clear()
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    load(NAME)
+    assert hub.credentials == {"Bearer made-up"}
+
+
+def test_two_servers_share_a_download_and_both_make_progress(hub, single, monkeypatch):
+    hub.publish(single)
+    load(NAME, load_format="dummy")
+    hub.downloads()
+    hub.seconds_per_piece = 0.25
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1 << 14)
+    idle, both = Progress(), [Progress(), Progress()]
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(lambda progress: load(NAME, progress), both)
+    assert first == second
+    assert hub.downloads() == ["model.safetensors"]
+
+    load(NAME, idle)
+    waiter, fetcher = sorted(progress.ticks - idle.ticks for progress in both)
+    assert fetcher > (single / "model.safetensors").stat().st_size >> 14
+    assert waiter > 4  # three are for listing, starting and ending
+
+
+def test_a_terminal_gets_a_bar(hub, single, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    hub.publish(single)
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    load(NAME)
+    assert "model.safetensors:   0%" in sys.stderr.getvalue()
+
+
+def test_a_fresh_process_stays_light_silent_and_alone(hub, single, tmp_path):
+    edit_json(single / "config.json", pad_token_id=-5)  # which transformers warns of
+    hub.publish(single)
+    script = f"""
+import logging, multiprocessing, sys, psutil
+multiprocessing.set_start_method("forkserver")
+logging.basicConfig(level=logging.INFO)
+import aioinfer.machine.nvidia, aioinfer.machine.toolchain
+from tests.checkpoint.folders import load
+assert not {{"torch", "transformers"}} & sys.modules.keys()
+assert load({NAME!r}, download_dir={str(tmp_path / "fresh")!r})[1]
+assert not psutil.Process().children()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_the_real_default_model():
+    try:
+        checkpoint, index = load(DEFAULT_MODEL)
+    except UnavailableError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+    spec = checkpoint.spec
+    assert (len(spec.layers), spec.heads, spec.kv_heads, spec.max_length) == (30, 9, 3, 8192)
+    assert (spec.tied_head, spec.dtype, checkpoint.eos_token_ids) == (True, "bfloat16", {2})
+    assert index.keys() == spec.tensor_shapes().keys()
+    assert (checkpoint.folder / "tokenizer.json").exists()
