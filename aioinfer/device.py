@@ -1,10 +1,13 @@
 """All that differs between a CPU and a CUDA device."""
 
+import gc
 import math
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import psutil
 import torch
@@ -35,6 +38,7 @@ class Device:
     """A CPU, where every operation is done by the time it returns."""
 
     name = "CPU"
+    backend = "gloo"
     has_graphs = False
 
     def __init__(self) -> None:
@@ -74,29 +78,33 @@ class Device:
 class CudaDevice(Device):
     has_graphs = True
 
-    # The context, library code and NCCL's buffers are outside torch's count. The card's own count
-    # would include whatever a neighbour allocates meanwhile, so these two are allowances.
-    _CONTEXT_BYTES = 768 << 20
+    # What the driver holds is outside torch's count. The card's own count would include whatever
+    # a neighbour allocates meanwhile, so these are allowances.
+    _CONTEXT_BYTES = 768 << 20  # with library code
     _NCCL_BYTES = 768 << 20
+    _LATER_BYTES = 512 << 20  # every bucket's executable graph, and fragments in torch's cache
 
     def __init__(self, index: int, *, uses_nccl: bool = False) -> None:
         self.id = torch.device("cuda", index)
         torch.cuda.set_device(self.id)
         self.name = torch.cuda.get_device_name(self.id)
         self._untracked = self._CONTEXT_BYTES + uses_nccl * self._NCCL_BYTES
-        self._graph_pool = torch.cuda.graph_pool_handle()
-        self._capture_stream = torch.cuda.Stream()
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+        self._failed_graphs: list[torch.cuda.CUDAGraph] = []
+        # The default stream cannot be captured. With one stream for everything, rehearsals make
+        # the cuBLAS workspace that graphs then use, and it does not end up in their pool.
+        torch.cuda.set_stream(torch.cuda.Stream())
 
     # torch's pinned allocator does not reuse a buffer until the copy that reads it has run.
     def upload(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).pin_memory().to(self.id, non_blocking=True)
+        return _pinned(array).to(self.id, non_blocking=True)
 
     def write(self, target: Tensor, array: NDArray[Any]) -> None:
-        target.copy_(torch.from_numpy(array).pin_memory(), non_blocking=True)
+        target.copy_(_pinned(array), non_blocking=True)
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
-        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        event = torch.cuda.Event()
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]  # pinned by torch
+        event = torch.cuda.Event(blocking=True)  # sleeps: the next step is already queued
         event.record()
         return Download(copies, event.synchronize)
 
@@ -104,13 +112,34 @@ class CudaDevice(Device):
         torch.cuda.synchronize()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Not through `torch.cuda.graph`, which empties the allocator's cache for every bucket.
+
+        That is slow, and would hide from `spare_memory` that the cache and the graphs' pool are
+        both held while serving. It also leaves its stream current when a capture fails.
+        """
+        sibling = next(iter(self._graphs), None)  # a pool ends with its last graph
+        pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.pool()
         graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
         # NCCL's watchdog thread queries events meanwhile, which the global mode forbids.
-        with torch.cuda.graph(
-            graph, self._graph_pool, self._capture_stream, capture_error_mode="thread_local"
-        ):
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
             work()
+            graph.capture_end()
+        except BaseException:
+            self._abandon(graph, pool)
+            raise
+        self._graphs.add(graph)
         return graph.replay
+
+    def _abandon(self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+        """Leave the stream and the allocator fit for eager work. Either step may be done already."""
+        if torch.cuda.is_current_stream_capturing():
+            with suppress(RuntimeError):
+                graph.capture_end()
+        with suppress(RuntimeError):  # older torch skips this when the capture is invalid
+            torch._C._cuda_endAllocateToPool(self.id.index, pool)
+        self._failed_graphs.append(graph)  # its pinned allocator may then still refer to the graph
 
     def memory_share(self, fraction: float) -> int:
         free, total = torch.cuda.mem_get_info()
@@ -121,11 +150,19 @@ class CudaDevice(Device):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         kept = rehearsal()
-        spare = self.memory_share(fraction) - torch.cuda.max_memory_reserved()
+        spare = self.memory_share(fraction) - torch.cuda.max_memory_reserved() - self._LATER_BYTES
         del kept
-        self._graph_pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
+        # A runner is a reference cycle, and a graph freed in the midst of a capture would ruin it.
+        gc.collect()
         torch.cuda.empty_cache()
         return spare
+
+
+def _pinned(array: NDArray[Any]) -> Tensor:
+    """A copy. `from_numpy` would warn of an array that is read-only."""
+    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True)
+    tensor.numpy()[...] = array
+    return tensor
 
 
 def open_device(config: Config, place: Place) -> Device:

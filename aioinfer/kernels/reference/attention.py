@@ -65,7 +65,8 @@ def _attend(queries: Tensor, cache: Tensor, group: _Group, spec: AttentionSpec) 
 
 
 def _groups(batch: Batch, spec: AttentionSpec, dtype: torch.dtype) -> Iterator[_Group]:
-    starts, lengths, rows = (x.cpu().numpy() for x in (batch.starts, batch.lengths, batch.rows))
+    fields = batch.starts, batch.lengths, batch.rows
+    starts, lengths, rows = (x.cpu().numpy().astype(np.int64) for x in fields)
     counts = np.diff(starts)
     first_keys = np.maximum(lengths - counts + 1 - (spec.window or lengths), 0)
 

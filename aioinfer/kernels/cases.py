@@ -1,0 +1,80 @@
+"""Made-up inputs for kernels. All that a kernel must not read is NaN, or points to NaN."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from aioinfer.batch import Batch, Draw
+from aioinfer.messages import Sampling
+
+
+class Cases:
+    """Seeded, and made on the host, so that every device gets the same numbers."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
+        self._device = device
+        self._dtype = dtype
+        self._random = np.random.default_rng(seed)
+
+    def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        values = self._random.standard_normal(shape, np.float32)
+        return torch.from_numpy(values).to(self._device, dtype or self._dtype)
+
+    def batch(
+        self,
+        sequences: Sequence[tuple[int, int]],
+        kv_heads: int,
+        head_dim: int,
+        block_size: int = 16,
+        padding: int = 0,
+    ) -> tuple[Batch, Tensor]:
+        """From (new tokens, length) pairs to a batch in scattered blocks, and its KV cache."""
+        counts, lengths = np.array(sequences).T
+        needed = -(-lengths // block_size)
+        blocks = np.split(1 + self._random.permutation(needed.sum()), needed.cumsum()[:-1])
+        rows = self._random.permutation(len(sequences))
+        table = np.zeros((len(rows) + 1, needed.max() + 1), np.int32)  # block 0 is nobody's
+        contexts = []
+        for row, own, length in zip(rows, blocks, lengths, strict=True):
+            table[row, : len(own)] = own
+            contexts.append((own[:, None] * block_size + np.arange(block_size)).ravel()[:length])
+
+        cache = self.normal((needed.sum() + 1) * block_size, 2, kv_heads, head_dim)
+        unused = np.setdiff1d(np.arange(len(cache)), np.concatenate(contexts))
+        cache.index_fill_(0, self._ints(unused).long(), torch.nan)
+
+        def padded(parts: Sequence[ArrayLike], value: int) -> Tensor:
+            return self._ints(np.concatenate([*parts, np.full(padding, value)]))
+
+        positions = [np.arange(length - count, length) for count, length in sequences]
+        batch = Batch(
+            tokens=padded([np.zeros(counts.sum())], 0),
+            positions=padded(positions, 0),
+            slots=padded([slots[new] for slots, new in zip(contexts, positions, strict=True)], -1),
+            rows=padded([rows], len(rows)),
+            starts=padded([[0], counts.cumsum()], counts.sum()),
+            lengths=padded([lengths], 0),
+            block_table=self._ints(table),
+            block_size=block_size,
+        )
+        return batch, cache
+
+    def draw(self, lines: Sequence[Sampling]) -> Draw:
+        rows = self._random.permutation(len(lines))
+        settings = np.empty((len(lines), 4), np.float32)
+        settings[rows] = [(how.temperature, how.top_k, how.top_p, how.min_p) for how in lines]
+        random = [how for how in lines if how.temperature > 0]
+        return Draw(
+            rows=self._ints(rows),
+            positions=self._ints(self._random.integers(0, 100_000, len(lines))),
+            noise_keys=self._ints(self._random.integers(-(2**31), 2**31, (len(lines), 2))),
+            settings=torch.from_numpy(settings).to(self._device),
+            random=bool(random),
+            filtered=any(how.top_k > 0 or how.top_p < 1 or how.min_p > 0 for how in random),
+        )
+
+    def _ints(self, values: ArrayLike) -> Tensor:
+        return torch.from_numpy(np.array(values, np.int32)).to(self._device)

@@ -1,0 +1,87 @@
+"""Loads the Triton kernels, and trusts them only once they match the reference on this device."""
+
+import logging
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from aioinfer.checkpoint.sharding import Shard
+from aioinfer.device import Device
+from aioinfer.errors import ConfigError
+from aioinfer.kernels import Kernels, reference
+from aioinfer.kernels.cases import Cases
+from aioinfer.machine import toolchain
+from aioinfer.messages import Sampling
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+"""Of the error in a value, as a part of that value's size plus one."""
+
+# (new tokens, length): a decode that is split, one that is not, a short chunk and a long one.
+_SEQUENCES = [(1, 300), (1, 5), (3, 40), (37, 150)]
+_CPU = torch.device("cpu")
+
+
+def load_triton(
+    shard: Shard, dtype: torch.dtype, device: Device, on_progress: Callable[[], None]
+) -> tuple[Kernels, str | None]:
+    """Return the kernels, or else the reference and what is wrong with them."""
+    if device.id.type == "cuda":
+        toolchain.require_compiler()
+    elif dtype == torch.bfloat16:
+        raise ConfigError(
+            "On a CPU, Triton's kernels run in its interpreter, which multiplies bfloat16 wrongly. "
+            "Use --dtype float32 or float16, or --kernels torch."
+        )
+    else:
+        log.warning("VERY SLOW: on a CPU, Triton's kernels run in its interpreter, for testing.")
+    try:
+        from aioinfer.kernels import triton
+
+        # The reference runs on the host: on a GPU it would load library code that nothing else uses.
+        wanted = _results(reference, shard, Cases(_CPU, dtype))
+        found = _results(triton, shard, Cases(device.id, dtype))
+        for (name, right), (_, ours) in zip(wanted, found, strict=True):
+            on_progress()
+            tolerance = TOLERANCE.get(right.dtype, 0)
+            if not torch.allclose(ours.cpu(), right, tolerance, tolerance, equal_nan=True):
+                error = (ours.cpu() - right).abs().max()
+                return reference, f"{name} differs from torch's by {error:.3g} on {device.name}"
+    except Exception as error:  # Triton's compiler, ptxas and the driver share no base class
+        return reference, f"{type(error).__name__}: {str(error).strip()}"
+    return triton, None
+
+
+def _results(kernels: Kernels, shard: Shard, cases: Cases) -> Iterator[tuple[str, Tensor]]:
+    """Run each kernel in the variants that this shard uses, so that none is compiled in vain."""
+    spec, heads, kv_heads = shard.spec, len(shard.heads), len(shard.kv_heads)
+    batch, cache = cases.batch(_SEQUENCES, kv_heads, spec.head_dim, padding=2)
+    tokens, real = len(batch.tokens), sum(count for count, _ in _SEQUENCES)
+
+    for residual in None, cases.normal(3, spec.hidden_size):
+        x, weight = cases.normal(3, spec.hidden_size), cases.normal(spec.hidden_size)
+        yield "RMSNorm", torch.stack(kernels.add_rms_norm(x, residual, weight, spec.norm_eps))
+    yield "SiLU", kernels.silu_multiply(cases.normal(3, 2 * len(shard.mlp)))
+
+    attend = kernels.plan_attention(batch)
+    for layer in dict.fromkeys(spec.layers[index] for index in shard.layers):
+        yield "attention", attend(cases.normal(tokens, heads, spec.head_dim), cache, layer)[:real]
+
+    qkv = cases.normal(tokens, heads + 2 * kv_heads, spec.head_dim)
+    angles = cases.normal(max(n for _, n in _SEQUENCES), spec.head_dim // 2, dtype=torch.float32)
+    rotations = torch.stack([angles.cos(), angles.sin()], 1)
+    qk_norm = cases.normal(2, spec.head_dim) * 0.5 if spec.qk_norm else None
+    queries = kernels.rope_and_cache(qkv, batch, rotations, cache, qk_norm, spec.norm_eps)
+    yield "RoPE", queries[:real]
+    yield "the KV cache", cache
+
+    if shard.place.is_last_stage:
+        for lines in (
+            [Sampling(temperature=0)],
+            [Sampling(temperature=0.7)],
+            [Sampling(top_p=0.5), Sampling(temperature=2, top_k=20, min_p=0.01)],
+        ):
+            logits = 3 * cases.normal(len(lines), spec.vocab_size, dtype=torch.float32)
+            yield "a sampled token", kernels.sample(logits, cases.draw(lines))

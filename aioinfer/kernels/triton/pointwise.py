@@ -1,0 +1,131 @@
+"""The operations that treat each token by itself. Each reads and writes its tensors once."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aioinfer.batch import Batch
+from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
+
+_TILE = 1024  # values: 16 bytes for each thread of four warps
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    x = x.contiguous()
+    tokens, size = x.shape
+    normed = torch.empty_like(x)
+    total = x if residual is None else torch.empty_like(x)
+    columns = power_of_two(size)
+    rows = max(1, _TILE // columns)
+    launch(
+        _add_rms_norm, (blocks_of(tokens, rows),),
+        x, x if residual is None else residual.contiguous(), weight, normed, total, tokens, eps,
+        ADD=residual is not None, SIZE=size, ROWS=rows, COLUMNS=columns,
+        num_warps=min(16, max(4, columns // 512)),
+    )  # fmt: skip
+    return normed, total
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _add_rms_norm(
+    x, residual, weight, normed, total, tokens, eps,
+    ADD: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    live = (token < tokens) & (column < SIZE)
+    at = token * SIZE + column
+    scale = tl.load(weight + column, column < SIZE, other=0.0)
+    values = tl.load(x + at, live, other=0.0)
+    if ADD:
+        values += tl.load(residual + at, live, other=0.0)
+        tl.store(total + at, values, live)
+    exact = values.to(tl.float32)
+    exact *= tl.rsqrt(tl.sum(exact * exact, 1)[:, None] / SIZE + eps)
+    tl.store(normed + at, exact * scale.to(tl.float32), live)
+
+
+def rope_and_cache(
+    qkv: Tensor,
+    batch: Batch,
+    rotations: Tensor,
+    cache: Tensor,
+    qk_norm: Tensor | None,
+    eps: float,
+) -> Tensor:
+    tokens, all_heads, head_dim = qkv.shape
+    kv_heads = cache.shape[2]
+    heads = all_heads - 2 * kv_heads
+    queries = qkv.new_empty((tokens, heads, head_dim))
+    columns = power_of_two(head_dim // 2)
+    rows = _TILE // columns
+    launch(
+        _rope_and_cache, (blocks_of(tokens * all_heads, rows),),
+        qkv.contiguous(), batch.positions, batch.slots, rotations, qk_norm, queries, cache,
+        tokens, eps,
+        HEADS=heads, KV_HEADS=kv_heads, HALF=head_dim // 2, ROWS=rows, COLUMNS=columns,
+    )  # fmt: skip
+    return queries
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _rope_and_cache(
+    qkv, positions, slots, rotations, qk_norm, queries, cache, tokens, eps,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A row is one head of one token: a query, a key or a value."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    token, head = row // (HEADS + 2 * KV_HEADS), row % (HEADS + 2 * KV_HEADS)
+    column = tl.arange(0, COLUMNS)[None, :]
+    live = (token < tokens) & (column < HALF)
+    turns = head < HEADS + KV_HEADS
+    position = tl.load(positions + token, token < tokens, other=0).to(tl.int64)
+    slot = tl.load(slots + token, token < tokens, other=-1).to(tl.int64)
+
+    source = qkv + row.to(tl.int64) * (2 * HALF) + column
+    first = tl.load(source, live, other=0.0).to(tl.float32)
+    second = tl.load(source + HALF, live, other=0.0).to(tl.float32)
+    if qk_norm is not None:
+        squares = tl.sum(first * first + second * second, 1)[:, None]
+        scale = tl.where(turns, tl.rsqrt(squares / (2 * HALF) + eps), 1.0)
+        weight = qk_norm + tl.where(head < HEADS, 0, 2 * HALF) + column
+        first *= scale * tl.load(weight, live & turns, other=1.0).to(tl.float32)
+        second *= scale * tl.load(weight + HALF, live & turns, other=1.0).to(tl.float32)
+
+    rotation = rotations + position * (2 * HALF) + column
+    cos = tl.load(rotation, live & turns, other=1.0)
+    sin = tl.load(rotation + HALF, live & turns, other=0.0)
+    turned_first = tl.where(turns, first * cos - second * sin, first)
+    turned_second = tl.where(turns, second * cos + first * sin, second)
+
+    query = queries + (token.to(tl.int64) * HEADS + head) * (2 * HALF) + column
+    tl.store(query, turned_first, live & (head < HEADS))
+    tl.store(query + HALF, turned_second, live & (head < HEADS))
+    entry = cache + (slot * (2 * KV_HEADS) + head - HEADS) * (2 * HALF) + column
+    cached = live & (head >= HEADS) & (slot >= 0)
+    tl.store(entry, turned_first, cached)
+    tl.store(entry + HALF, turned_second, cached)
+
+
+def silu_multiply(gate_up: Tensor) -> Tensor:
+    tokens, size = gate_up.shape[0], gate_up.shape[1] // 2
+    product = gate_up.new_empty((tokens, size))
+    launch(
+        _silu_multiply, (blocks_of(tokens * size, _TILE),),
+        gate_up.contiguous(), product, tokens, SIZE=size, TILE=_TILE,
+    )  # fmt: skip
+    return product
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _silu_multiply(gate_up, product, tokens, SIZE: tl.constexpr, TILE: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    token = at // SIZE
+    source = gate_up + token * SIZE + at
+    gate = tl.load(source, token < tokens, other=0.0).to(tl.float32)
+    up = tl.load(source + SIZE, token < tokens, other=0.0).to(tl.float32)
+    tl.store(product + at, gate / (1.0 + tl.exp(-gate)) * up, token < tokens)

@@ -1,0 +1,41 @@
+"""Compiles a recorded launch for a GPU that need not be there, and reads the result."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+
+import triton
+from triton.compiler import ASTSource
+
+from tests.kernels.dry_run import backend_of
+
+
+@dataclass
+class Binary:
+    registers: int
+    spilled: int
+    """Bytes of stack and local memory."""
+    shared_memory: int
+    ptx: str
+
+
+def compile_launch(launch):
+    backend = backend_of(launch.capability)
+    options, signature, constants, attributes = launch.kernel._pack_args(
+        backend, launch.options, *launch.bind()
+    )
+    source = ASTSource(launch.kernel, signature, constants, attributes)
+    compiled = triton.compile(source, target=backend.target, options=options.__dict__)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    usage = {name: int(size) for name, size in re.findall(r"(\w+):(\d+)", report)}
+    return Binary(
+        registers=usage["REG"],
+        spilled=usage["STACK"] + usage["LOCAL"],
+        shared_memory=compiled.metadata.shared,
+        ptx=compiled.asm["ptx"],
+    )

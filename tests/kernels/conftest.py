@@ -1,0 +1,26 @@
+"""Numerics run on a GPU where there is one, and otherwise in Triton's interpreter."""
+
+import pytest
+import torch
+
+from aioinfer.kernels import reference, triton
+from aioinfer.kernels.cases import Cases
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter's bfloat16 is wrong
+
+
+@pytest.fixture(params=[reference, triton], ids=["reference", "triton"])
+def kernels(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.float32, HALF], ids=str)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def cases(dtype):
+    return Cases(DEVICE, dtype)

@@ -1,0 +1,86 @@
+"""Each operation the slow and obvious way, in float64, one sequence or line at a time."""
+
+import numpy as np
+import torch
+
+from aioinfer.kernels.selection import TOLERANCE
+
+
+def exact(tensor):
+    return tensor.cpu().double()
+
+
+def assert_matches(found, wanted):
+    tolerance = TOLERANCE[found.dtype]
+    torch.testing.assert_close(exact(found), wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def rms_norm(x, weight, eps):
+    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight
+
+
+def rotate(x, angles):
+    """[tokens, heads, head_dim], as complex numbers made of the two halves."""
+    turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles[:, None])
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+def attention(queries, cache, batch, spec):
+    """The real tokens' results."""
+    queries, cache, size = exact(queries), exact(cache), batch.block_size
+    starts, table = batch.starts.tolist(), batch.block_table.tolist()
+    group = queries.shape[1] // cache.shape[2]
+    results = []
+    for i, (row, length) in enumerate(
+        zip(batch.rows.tolist(), batch.lengths.tolist(), strict=True)
+    ):
+        q = queries[starts[i] : starts[i + 1]]
+        slots = [table[row][key // size] * size + key % size for key in range(length)]
+        k, v = cache[slots].repeat_interleave(group, 2).unbind(1)
+        scores = torch.einsum("qhd,khd->hqk", q, k) * spec.scale
+        if spec.soft_cap:
+            scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
+        distance = torch.arange(length - len(q), length)[:, None] - torch.arange(length)
+        if spec.causal:
+            scores[:, distance < 0] = -torch.inf
+        if spec.window:
+            scores[:, distance.abs() >= spec.window] = -torch.inf
+        results.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+    return torch.cat(results)
+
+
+def survivors(logits, how):
+    """Which of a line's tokens may be drawn."""
+    scores = exact(logits).numpy() / how.temperature
+    weights = np.exp(scores - scores.max())
+    kept = weights >= how.min_p
+    if 0 < how.top_k < len(scores):
+        kept &= scores >= np.sort(scores)[-how.top_k]
+    if how.top_p < 1:
+        order = np.argsort(-scores)
+        mass = np.cumsum((weights * kept)[order])
+        kept &= scores >= scores[order[np.searchsorted(mass, how.top_p * mass[-1])]]
+    return kept
+
+
+def gumbel_noise(key, position, vocabulary):
+    def mix(x):
+        for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+            x = (x % 2**32 ^ x % 2**32 >> shift) * factor % 2**32
+        return x
+
+    first = mix(mix(position) ^ key[0] % 2**32)
+    second = mix(first + key[1])
+    bits = mix(mix(np.arange(vocabulary, dtype=np.uint64) + first) ^ second)
+    return -np.log(-np.log1p(-(bits % 2**31 + 0.5) / 2**31))
+
+
+def sample(logits, draw, lines):
+    tokens = []
+    for line, row, how in zip(logits, draw.rows.tolist(), lines, strict=True):
+        scores = exact(line).numpy()
+        if how.temperature > 0:
+            noise = gumbel_noise(draw.noise_keys[row].tolist(), int(draw.positions[row]), len(line))
+            scores = np.where(survivors(line, how), scores / how.temperature + noise, -np.inf)
+        tokens.append(int(scores.argmax()))
+    return tokens

@@ -1,0 +1,141 @@
+from dataclasses import replace
+from typing import get_args, get_type_hints
+
+import numpy as np
+import pytest
+import torch
+
+from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.config import Config
+from aioinfer.kernels import triton
+from aioinfer.kernels.cases import Cases
+from aioinfer.kernels.triton.tile_map import map_tiles
+from tests.kernels import naive
+from tests.kernels.conftest import DEVICE, HALF
+
+# (new tokens, length): decodes split and not, short chunks, a whole prompt, a chunk of a long one.
+MIXED = [(1, 1), (1, 330), (7, 200), (50, 50), (1, 64), (2, 2), (9, 140)]
+
+
+def check(kernels, cases, sequences, heads=4, kv_heads=2, head_dim=16, block_size=16, **how):
+    batch, cache = cases.batch(sequences, kv_heads, head_dim, block_size, padding=3)
+    queries = cases.normal(len(batch.tokens), heads, head_dim)
+    queries[-3:] = torch.nan
+    spec = AttentionSpec(scale=2 * head_dim**-0.5, **how)
+    found = kernels.plan_attention(batch)(queries, cache, spec)[:-3]
+    assert not found.isnan().any()
+    naive.assert_matches(found, naive.attention(queries, cache, batch, spec))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"),
+    [(2, 2, 8), (6, 2, 64), (7, 1, 80), (1, 1, 96), (4, 1, 128), (2, 1, 256), (20, 1, 32)],
+)
+def test_head_shapes(kernels, cases, heads, kv_heads, head_dim):
+    check(kernels, cases, [(1, 150), (5, 30), (21, 40)], heads, kv_heads, head_dim)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {},
+        {"window": 1},
+        {"window": 8},
+        {"window": 150},
+        {"window": 2**40},
+        {"causal": False},
+        {"causal": False, "window": 20},
+        {"soft_cap": 1.5, "window": 100},
+    ],
+    ids=str,
+)
+def test_masks_and_caps(kernels, cases, how):
+    check(kernels, cases, MIXED, **how)
+
+
+@pytest.mark.parametrize("block_size", get_args(get_type_hints(Config)["block_size"]))
+def test_block_sizes(kernels, block_size):
+    check(kernels, Cases(DEVICE, HALF), [(1, 300), (12, 70)], block_size=block_size)
+
+
+def test_a_piece_that_some_rows_cannot_see(kernels, cases):
+    check(kernels, cases, [(8, 129)])
+
+
+def test_more_pieces_than_one_pass_merges(kernels):
+    check(kernels, Cases(DEVICE, HALF), [(2, 2500)], heads=16, kv_heads=1, head_dim=128)
+
+
+def test_layers_with_different_windows_share_a_plan(kernels, cases):
+    batch, cache = cases.batch([(1, 200), (20, 90)], 2, 16)
+    queries, attend = cases.normal(21, 4, 16), kernels.plan_attention(batch)
+    for window in None, 16, None:
+        spec = AttentionSpec(scale=0.5, window=window)
+        naive.assert_matches(
+            attend(queries, cache, spec), naive.attention(queries, cache, batch, spec)
+        )
+
+
+def test_keys_before_the_window_are_not_read(kernels, cases):
+    batch, cache = cases.batch([(1, 300), (20, 300)], 2, 16)
+    queries, spec = cases.normal(21, 4, 16), AttentionSpec(scale=0.5, window=40)
+    wanted = naive.attention(queries, cache, batch, spec)
+    batch.block_table[:, :15] = 0  # a block of NaN
+    naive.assert_matches(kernels.plan_attention(batch)(queries, cache, spec), wanted)
+
+
+def test_slots_past_two_billion_values():
+    cases = Cases(DEVICE, HALF)
+    batch, cache = cases.batch([(1, 20), (10, 10)], 1, 64)
+    queries, spec = cases.normal(11, 2, 64), AttentionSpec(scale=0.125)
+    far = 2**31 // cache[0].numel()
+    large = cache.new_empty((far + len(cache), 2, 1, 64))  # untouched pages cost a CPU nothing
+    large[far:] = cache
+    moved = replace(batch, block_table=batch.block_table + far // 16, slots=batch.slots + far)
+    found = triton.plan_attention(moved)(queries, large, spec)
+    naive.assert_matches(found, naive.attention(queries, cache, batch, spec))
+
+    qkv, rotations = cases.normal(11, 4, 64), cases.normal(20, 2, 32, dtype=torch.float32)
+    triton.rope_and_cache(qkv, moved, rotations, large, None, 0.0)
+    assert torch.equal(large[moved.slots, 1], qkv[:, 3:])
+
+
+def jobs_of(sequences, short_tokens=4, long_tokens=32, shares=99):
+    """Lengths alone, with no cache behind them."""
+    counts, lengths = np.array(sequences).T
+    tokens, rows, starts, lengths = (
+        torch.tensor(np.array(x), dtype=torch.int32, device=DEVICE)
+        for x in (range(counts.sum()), range(len(counts)), [0, *counts.cumsum()], lengths)
+    )
+    batch, _ = Cases(DEVICE, HALF).batch([(1, 1)], 1, 2)
+    batch = replace(batch, tokens=tokens, rows=rows, starts=starts, lengths=lengths)
+    plan = map_tiles(batch, 2**30 - 1, 0, short_tokens, long_tokens, shares)
+    short, long, merges = plan.totals.tolist()
+    assert short <= plan.most_short
+    assert long <= plan.most_long
+    assert merges <= plan.most_merges
+    assert plan.short[:short, 6].lt(plan.most_parts).all()
+    return torch.cat([plan.short[:short], plan.long[:long]]).tolist()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_jobs_fit_their_lists_and_cover_every_key_once(seed):
+    random = np.random.default_rng(seed)
+    counts = random.choice(
+        [[1], [1, 2, 5, 8], [9], [1, 9, 33, 70]][seed % 4], [1, 7, 300][seed % 3]
+    )
+    lengths = counts + (2 ** random.uniform(0, 17, len(counts))).astype(int)
+    positions = np.concatenate([np.arange(n - c, n) for c, n in zip(counts, lengths, strict=True)])
+    seen = np.zeros(counts.sum(), int)
+    for _, token, count, _, first_key, end_key, *_ in jobs_of(
+        list(zip(counts, lengths, strict=True)), [1, 4, 5][seed // 4]
+    ):
+        own = slice(token, token + count)
+        seen[own] += np.maximum(np.minimum(positions[own] + 1, end_key) - first_key, 0)
+    assert seen.tolist() == (positions + 1).tolist()
+
+
+def test_one_long_decode_is_split_whatever_shares_its_batch():
+    jobs = jobs_of([(1, 300)] * 255 + [(1, 100_000), (500, 500)])
+    assert max(end - first for _, _, _, _, first, end, *_ in jobs) < 2000
+    assert sum(row < 255 for row, *_ in jobs) == 255

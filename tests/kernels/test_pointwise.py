@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+from tests.kernels import naive
+from tests.kernels.naive import assert_matches, exact
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(1, 4096), (21, 72), (3, 3584)])
+@pytest.mark.parametrize("adds", [False, True])
+def test_add_rms_norm(kernels, cases, tokens, size, adds):
+    x, weight = 300 * cases.normal(tokens, size), cases.normal(size)  # squares overflow float16
+    residual = cases.normal(tokens, size) if adds else None
+    wanted = exact(x) + exact(residual) if adds else exact(x)
+    normed, total = kernels.add_rms_norm(x, residual, weight, 0.1)
+    assert_matches(total, wanted)
+    assert_matches(normed, naive.rms_norm(wanted, exact(weight), 0.1))
+
+
+def test_a_norm_of_tiny_values_depends_on_eps(kernels, cases):
+    x, weight = 0.01 * cases.normal(2, 64), cases.normal(64)
+    normed, _ = kernels.add_rms_norm(x, None, weight, 1e-4)
+    assert_matches(normed, naive.rms_norm(exact(x), exact(weight), 1e-4))
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(1, 1), (5, 100), (3, 2368)])
+def test_silu_multiply(kernels, cases, tokens, size):
+    gate_up = 3 * cases.normal(tokens, 2 * size)
+    gate_up[0, 0] = -1000
+    gate, up = exact(gate_up).chunk(2, -1)
+    assert_matches(kernels.silu_multiply(gate_up), gate * gate.sigmoid() * up)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "normed"),
+    [(4, 2, 16, False), (7, 1, 80, True), (3, 3, 96, False), (2, 1, 256, True)],
+)
+def test_rope_and_cache(kernels, cases, heads, kv_heads, head_dim, normed):
+    batch, cache = cases.batch([(1, 40), (9, 9), (4, 21)], kv_heads, head_dim, padding=3)
+    qkv = cases.normal(17, heads + 2 * kv_heads, head_dim)
+    qkv[14:] = torch.nan
+    angles = 3 * cases.normal(40, head_dim // 2, dtype=torch.float32)
+    qk_norm = 0.5 * cases.normal(2, head_dim) if normed else None
+
+    q, k, v = exact(qkv[:14]).clone().split([heads, kv_heads, kv_heads], 1)
+    if normed:
+        q, k = (naive.rms_norm(x, w, 0.1) for x, w in zip((q, k), exact(qk_norm), strict=True))
+    q, k = (naive.rotate(x, exact(angles[batch.positions[:14]])) for x in (q, k))
+    wanted = exact(cache)
+    wanted[batch.slots[:14].cpu()] = torch.stack([k, v], 1)
+
+    # A slot of -1 would land just before the cache.
+    guarded = torch.cat([torch.ones_like(cache[:1]), cache])
+    rotations = torch.stack([angles.cos(), angles.sin()], 1)
+    queries = kernels.rope_and_cache(qkv, batch, rotations, guarded[1:], qk_norm, 0.1)
+    assert_matches(queries[:14], q)
+    assert_matches(guarded[1:], wanted)
+    assert guarded[0].eq(1).all()

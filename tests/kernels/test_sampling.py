@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+import torch
+
+from aioinfer.kernels import reference
+from aioinfer.kernels.cases import Cases
+from aioinfer.kernels.triton.cutoff import find_cutoffs
+from aioinfer.messages import Sampling
+from tests.kernels import naive
+from tests.kernels.conftest import DEVICE
+
+GREEDY = [Sampling(temperature=0), Sampling(temperature=0, top_k=5)]
+RANDOM = [Sampling(), Sampling(temperature=1e-5), Sampling(temperature=2)]
+FILTERED = [
+    Sampling(top_k=1),
+    Sampling(top_k=3, temperature=50),
+    Sampling(top_k=200, temperature=50),
+    Sampling(top_k=10**6),
+    Sampling(top_p=0.9),
+    Sampling(top_p=0.3, temperature=20),
+    Sampling(top_p=1e-9),
+    Sampling(top_p=0.5, temperature=1e-5),
+    Sampling(min_p=0.2, temperature=3),
+    Sampling(min_p=1),
+    Sampling(top_k=4, top_p=0.6, temperature=5),
+    Sampling(top_p=0.7, min_p=0.05, temperature=2),
+    Sampling(top_k=40, top_p=0.8, min_p=0.1, temperature=4),
+]
+MIXES = pytest.mark.parametrize(
+    "lines",
+    [GREEDY, GREEDY + RANDOM, GREEDY + RANDOM + FILTERED],
+    ids=["greedy", "random", "filtered"],
+)
+
+
+@pytest.fixture
+def cases():
+    return Cases(DEVICE, torch.float32)
+
+
+@MIXES
+@pytest.mark.parametrize("vocabulary", [7, 259, 4500])
+def test_draws_the_naive_token(kernels, cases, lines, vocabulary):
+    logits, draw = 3 * cases.normal(len(lines), vocabulary), cases.draw(lines)
+    before = logits.clone()
+    tokens = kernels.sample(logits, draw)
+    assert tokens.dtype == torch.int32
+    assert tokens.tolist() == naive.sample(before, draw, lines)
+    assert torch.equal(logits, before)
+
+
+def test_a_real_vocabulary(kernels, cases):
+    lines = [Sampling(temperature=0.7, top_k=20, top_p=0.8)]
+    logits, draw = 3 * cases.normal(1, 151_936), cases.draw(lines)
+    assert kernels.sample(logits, draw).tolist() == naive.sample(logits, draw, lines)
+
+
+@pytest.mark.parametrize("kind", ["smooth", "ties", "masked"])
+def test_the_search_keeps_exactly_the_survivors(cases, kind):
+    logits = 3 * cases.normal(len(FILTERED), 4096)
+    if kind == "ties":
+        logits = logits.round()
+    if kind == "masked":
+        logits[:, 9:] = -torch.inf
+        logits[:, 100] = -1e30
+    peaks = logits.view(len(FILTERED), 32, 4, 32).amax((1, 3))
+    cutoffs = find_cutoffs(logits, peaks, cases.draw(FILTERED)).cpu()
+    for line, cutoff, how in zip(logits.cpu(), cutoffs, FILTERED, strict=True):
+        possible = line.isfinite().numpy()
+        kept = (line / how.temperature >= cutoff).numpy()
+        assert np.array_equal(kept & possible, naive.survivors(line, how) & possible), how
+
+
+def test_the_first_of_equal_logits_is_the_greedy_one(kernels, cases):
+    logits = torch.zeros(2, 3000, device=DEVICE)
+    logits[0, [2999, 96, 40]] = 1
+    assert kernels.sample(logits, cases.draw(GREEDY)).tolist() == [40, 0]
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 3e38])
+@pytest.mark.parametrize("step", [1, 3])
+@MIXES
+def test_any_logits_give_valid_ids(kernels, cases, lines, value, step):
+    logits = cases.normal(len(lines), 50)
+    logits[:, ::step] = value
+    assert all(0 <= token < 50 for token in kernels.sample(logits, cases.draw(lines)).tolist())
+
+
+def test_draws_follow_the_filtered_distribution(cases):
+    """Triton's kernel draws the same tokens, and is too slow to draw so many when interpreted."""
+    how, draws = Sampling(temperature=1.5, top_p=0.9), 40_000
+    logits = 2 * cases.normal(1, 12)
+    tokens = reference.sample(logits.expand(draws, -1), cases.draw([how] * draws))
+    wanted = np.exp(naive.exact(logits[0]).numpy() / 1.5) * naive.survivors(logits[0], how)
+    wanted /= wanted.sum()
+    found = np.bincount(tokens.cpu(), minlength=12) / draws
+    assert (abs(found - wanted) <= 4 * np.sqrt(wanted / draws)).all()
