@@ -1,6 +1,7 @@
 """From a model's spec to a runner that is ready: nothing compiles or is captured after this."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -14,6 +15,7 @@ from aioinfer.config import Config
 from aioinfer.device import Device
 from aioinfer.errors import ConfigError
 from aioinfer.kernels import Kernels, reference
+from aioinfer.kernels.compile_cache import writable_cache
 from aioinfer.kernels.selection import load_triton
 from aioinfer.messages import Limits
 from aioinfer.models import matrices
@@ -45,10 +47,12 @@ class Startup:
         self._wanted = wanted_limits(self.config, spec, on_gpu)
 
     def run(self, index: TensorIndex | None) -> Runner:
-        model = self._load_model(index, self._choose_kernels())
-        limits = self._fit_cache(model)
-        self.progress.enter("warming up")
-        return self._warm_runner(model, limits, buckets(limits.max_step_tokens))
+        compiles = self.device.id.type == "cuda" and self.config.kernels != "torch"
+        with writable_cache() if compiles else nullcontext():
+            model = self._load_model(index, self._choose_kernels())
+            limits = self._fit_cache(model)
+            self.progress.enter("warming up")
+            return self._warm_runner(model, limits, buckets(limits.max_step_tokens))
 
     def _choose_kernels(self) -> Kernels:
         wanted = self.config.kernels
@@ -118,7 +122,8 @@ class Startup:
         runner = Runner(model, limits, self.device, self.collectives, self.progress.tick)
         if not self.device.is_gpu:
             return runner
-        for size in {*sizes, limits.max_step_tokens}:
+        # Largest first, so that the others fit in the memory that torch has then cached.
+        for size in sorted({*sizes, limits.max_step_tokens}, reverse=True):
             runner.rehearse(size)
         runner.rehearse_sampling(limits.max_rows)
         if self.device.has_graphs and model.kernels is not reference:
