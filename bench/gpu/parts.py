@@ -1,0 +1,40 @@
+"""The parts of the benchmark. To add one, write a `run(options)` that yields rows, and list it."""
+
+from msgspec import Struct
+
+from bench.models import LLAMA_8B, TOY, Llama
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    toy: bool = False
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    seconds: float = 0
+    """How long this part has before it is killed."""
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.toy else "cuda"
+
+    @property
+    def model(self) -> Llama:
+        return TOY if self.toy else LLAMA_8B
+
+
+class Part(Struct, frozen=True):
+    name: str
+    function: str
+    """`module:name`. Only the part's own process imports it."""
+    weight: float
+    """Its claim on the time that is left when it starts."""
+    summary: str
+
+
+# The tests come last: their length is the least certain, and they inherit all unused time.
+PARTS = (
+    Part("ceilings", "bench.gpu.ceilings:run", 1, "copy bandwidth and matmul rate"),
+    Part("attention", "bench.gpu.attention:run", 3, "paged attention against SDPA"),
+    Part("kernels", "bench.gpu.kernels:run", 3, "norm, RoPE, SiLU and sampling against torch"),
+    Part("serve", "bench.gpu.serve:run", 7, "a Llama-3.1-8B shape with random weights, over HTTP"),
+    Part("tests", "bench.gpu.suite:run", 5, "the tests of the kernels and of the GPU path"),
+)

@@ -1,0 +1,79 @@
+"""The whole server, over HTTP, with random weights in the shape of Llama-3.1-8B."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from bench.client import Target
+from bench.gpu.parts import Options
+from bench.report import Row
+from bench.server import Server, serve
+from bench.summary import measure, warm_up
+from bench.workloads import Workload
+
+_STREAMS = 512
+
+# Each with its number of runs. The last takes long enough to be steady in one.
+WORKLOADS = {
+    "one stream": (Workload(requests=1, concurrency=1, input_tokens=64, output_tokens=256), 3),
+    "prefill 8k": (Workload(requests=4, concurrency=1, input_tokens=8192, output_tokens=1), 3),
+    "200 in, 200 out, 512 streams": (
+        Workload(requests=3 * _STREAMS, concurrency=_STREAMS, input_tokens=200, output_tokens=200),
+        1,
+    ),
+}
+
+_LATENCIES = ("first_token_p50_ms", "per_token_p50_ms", "chunk_gap_p99_ms")
+
+
+def run(options: Options) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        options.model.save(Path(folder))
+        start = partial(
+            serve,
+            folder,
+            "--load-format=dummy",
+            f"--device={options.device}",
+            f"--max-num-seqs={_STREAMS}",
+            f"--tensor-parallel-size={options.tensor_parallel_size}",
+            f"--pipeline-parallel-size={options.pipeline_parallel_size}",
+            # An empty cache, or the first start would depend on whatever ran before it.
+            env=os.environ | {"TRITON_CACHE_DIR": f"{folder}/triton"},
+            # Give up before the part is killed, while the log can still be shown.
+            patience=0.8 * options.seconds,
+        )
+        with start() as server:
+            yield from _started("first start, compiling", server)
+            known = len(server.fallbacks())
+            target = dataclasses.replace(server.target, timeout=options.seconds / 4)
+            for name, (full, repeats) in WORKLOADS.items():
+                workload = replace(full, vocab_size=options.model.vocab_size)
+                yield _load(name, target, workload.toy() if options.toy else workload, repeats)
+            yield from map(_fell_back, server.fallbacks()[known:])
+        with start() as server:
+            yield from _started("second start", server)
+
+
+def _started(name: str, server: Server) -> Iterator[Row]:
+    """Fallbacks are told at once: a server that is off the fast path may use up the part's time."""
+    yield Row(name, {"ready_s": server.ready_seconds})
+    yield from map(_fell_back, server.fallbacks())
+
+
+def _fell_back(warning: str) -> Row:
+    return Row("fast path", problem=f"the server fell back: {warning}")
+
+
+def _load(name: str, target: Target, workload: Workload, repeats: int) -> Row:
+    if problem := warm_up(target, workload).problem:
+        return Row(name, problem=f"in the warm-up, {problem}")
+    summary = measure(target, workload, repeats)
+    latencies = {key: summary.median[key] for key in _LATENCIES if key in summary.median}
+    figures = {"tokens_per_s": summary.throughput, **latencies}
+    figures["client_cpu_percent"] = summary.median["client_cpu_percent"]
+    return Row(name, figures, summary.problem)

@@ -1,0 +1,78 @@
+"""Llamas that need no download: a config and a tokenizer, served with `--load-format dummy`."""
+
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import asdict
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from bench.report import write_json
+
+
+class Llama(Struct, frozen=True, kw_only=True):
+    """Named as in config.json."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    max_position_embeddings: int
+    dtype: str
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    def save(self, folder: Path) -> None:
+        config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **asdict(self)}
+        write_json(folder / "config.json", config)
+        write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+        _tokenizer(self.vocab_size).save(str(folder / "tokenizer.json"))
+
+
+def _tokenizer(size: int) -> Tokenizer:
+    """The 256 bytes and then made-up words, so that the server pays for real detokenizing."""
+    tokens = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokens += [f"Ġ{number:x}x" for number in range(size - len(tokens))]  # Ġ is a space
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+LLAMA_8B = Llama(
+    vocab_size=128_256,
+    hidden_size=4096,
+    intermediate_size=14_336,
+    num_hidden_layers=32,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    max_position_embeddings=131_072,
+    dtype="bfloat16",
+)
+
+# Stands in for it on a CPU, and can still be split across ranks and stages.
+TOY = Llama(
+    vocab_size=1024,
+    hidden_size=64,
+    intermediate_size=128,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=256,
+    dtype="float32",
+)
+
+# So small that serving it costs almost nothing but HTTP, scheduling and text.
+ONE_LAYER = Llama(
+    vocab_size=259,
+    hidden_size=64,
+    intermediate_size=128,
+    num_hidden_layers=1,
+    num_attention_heads=2,
+    num_key_value_heads=1,
+    max_position_embeddings=512,
+    dtype="float32",
+)

@@ -1,0 +1,100 @@
+"""`python -m bench.gpu` at toy size, so that it works the first time it meets a GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+import torch
+
+from bench.gpu import command
+from bench.gpu.comparison import Case, compare
+from bench.gpu.isolation import ROOT
+from bench.gpu.parts import PARTS, Options, Part
+from bench.gpu.suite import run_tests
+
+
+def bench(*flags, **env):
+    command = [sys.executable, "-m", "bench.gpu", *flags]
+    return subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
+
+
+def test_every_part_runs_at_toy_size(tmp_path):
+    done = bench("--toy", f"--output={tmp_path}/toy.json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads((tmp_path / "toy.json").read_text())
+    assert report["ok"] and report["toy"]
+    assert "NOT GPU figures" in report["machine"]["device"]
+    assert "NOT GPU figures" in done.stdout
+    assert report["machine"]["torch"].startswith(torch.__version__.partition("+")[0])
+
+    parts = {p["name"]: {row["name"]: row["figures"] for row in p["rows"]} for p in report["parts"]}
+    assert list(parts) == [part.name for part in PARTS]
+    assert parts["ceilings"]["copy"]["gb_per_s"] > 0
+    assert (len(parts["attention"]), len(parts["kernels"])) == (3, 6)
+    for name, figures in (parts["attention"] | parts["kernels"]).items():
+        assert figures["speedup"] == pytest.approx(figures["torch_us"] / figures["triton_us"])
+        assert figures["error"] < 1e-4 and figures["ceiling_percent"] > 0
+        assert name in done.stdout
+    assert parts["serve"]["second start"]["ready_s"] > 0
+    assert parts["serve"]["200 in, 200 out, 512 streams"]["tokens_per_s"] > 0
+    assert parts["tests"]["pytest"]["passed"] > 0
+
+
+def test_it_carries_on_past_parts_that_fail(tmp_path, capsys):
+    weights = {"raises": 20, "dies": 20, "hangs": 1, "works": 19, "left_out": 1}
+    parts = [Part(name, f"tests.bench.faulty_parts:{name}", n, "") for name, n in weights.items()]
+    flags = ["--toy", "--time-limit=60", "-tp", "4", "-pp", "2", f"--output={tmp_path}/toy.json"]
+    assert command.main([*flags, "--only", "raises", "dies", "hangs", "works"], parts) == 1
+
+    report = json.loads((tmp_path / "toy.json").read_text())
+    raises, dies, hangs, works = report["parts"]
+    assert not report["ok"]
+    for part, reason in [(raises, "illegal memory"), (dies, "signal 9"), (hangs, "its limit of")]:
+        before, fault = part["rows"]
+        assert not part["ok"] and before["figures"] and reason in fault["problem"]
+    assert works["ok"] and works["rows"][0]["figures"] == {"tp": 4, "pp": 2}
+    assert "Failed: raises, dies, hangs." in capsys.readouterr().out
+    with suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int(hangs["rows"][0]["figures"]["pid"])).status() == "zombie"
+
+
+def test_without_a_gpu_it_says_so(tmp_path):
+    done = bench(f"--output={tmp_path}/gpu.json", CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 2
+    assert "no NVIDIA GPU" in done.stderr and "--toy" in done.stderr
+
+
+def test_a_wrong_kernel_gets_no_figures_and_hides_no_other():
+    right = torch.randn(1000, 16)
+
+    def case(name, kernel):
+        return Case(name, lambda: (lambda: [right, kernel()], lambda: [right, right]), right.nbytes)
+
+    one_line = torch.tensor([500])
+    cases = [
+        case("one line wrong", lambda: right.index_fill(0, one_line, 0)),
+        case("NaN", lambda: right.index_fill(0, one_line, torch.nan)),
+        case("raises", lambda: right[1000]),
+        case("right", right.clone),
+    ]
+    rows = list(compare(Options(toy=True), cases))
+    assert [bool(row.problem) for row in rows] == [True, True, True, False]
+    assert [bool(row.figures) for row in rows] == [False, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("body", "counts", "problem"),
+    [
+        ("assert 1 == 2", {"passed": 0, "failed": 1, "skipped": 0}, "assert 1 == 2"),
+        ("pytest.skip()", {"passed": 0, "failed": 0, "skipped": 1}, "every test was skipped"),
+    ],
+)
+def test_tests_that_fail_or_all_skip_are_a_problem(tmp_path, body, counts, problem):
+    (tmp_path / "test_one.py").write_text(f"import pytest\ndef test_one(): {body}\n")
+    rows = list(run_tests(str(tmp_path)))
+    assert rows[-1].figures == counts
+    assert rows[0].problem == problem
