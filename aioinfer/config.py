@@ -94,6 +94,24 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         int, _between(1, 256), _flag("devices", "Stages that share the layers.", short="-pp")
     ] = 1
 
+    startup_timeout: Annotated[
+        Seconds, _flag("lifecycle", "Seconds without progress that end a start.")
+    ] = 120
+    step_timeout: Annotated[
+        Seconds, _flag("lifecycle", "Seconds without progress that end a running server.")
+    ] = 30
+    shutdown_timeout: Annotated[
+        float,
+        _between(0, 1e6),
+        _flag("lifecycle", "Seconds that running requests get to finish after SIGTERM."),
+    ] = 30
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], _flag("lifecycle", "The least to log.")
+    ] = "info"
+    log_format: Annotated[
+        Literal["text", "json"], _flag("lifecycle", "`json` writes one object on each line.")
+    ] = "text"
+
     @property
     def world_size(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size

@@ -28,3 +28,19 @@ class RequestError(AioinferError):
 
 class NotFoundError(RequestError):
     """The request names a model that is not served."""
+
+
+class ContextLengthError(RequestError):
+    """Clients recognise this error by its code or by its first words."""
+
+    def __init__(self, max_length: int, excess: str, param: str) -> None:
+        super().__init__(
+            f"This model's maximum context length is {max_length} tokens, and {excess}. "
+            "Shorten the prompt or the reply.",
+            param,
+            "context_length_exceeded",
+        )
+
+
+class TransportError(FaultError):
+    """NCCL failed or hung on its first transfers. Another of its transports may work."""

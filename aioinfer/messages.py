@@ -1,6 +1,6 @@
 """What the engine and the ranks say to each other about a step."""
 
-from collections.abc import Sequence
+from array import array
 from typing import Protocol
 
 from msgspec import Struct
@@ -65,8 +65,17 @@ class StepResult(Struct, frozen=True, array_like=True, tag=True):
 class Ranks(Protocol):
     """All that the engine knows of the devices."""
 
-    def store(self, tokens: Sequence[int]) -> int | None:
+    def store(self, tokens: "array[int]") -> int | None:
         """Hold a prompt for the next step and return its id, or None until there is room."""
 
     def submit(self, step: Step | None) -> None:
         """Queue a step. None says that no step follows yet, so the last result is due now."""
+
+
+class StepListener(Protocol):
+    """All that the ranks know of the engine."""
+
+    def on_launch(self) -> None:
+        """A GPU has been given a step, so its thread needs the GIL no more for a while."""
+
+    def on_result(self, result: StepResult) -> None: ...

@@ -1,6 +1,8 @@
 """What a working thread is doing, for an event loop to read. Deadlines run on lack of progress."""
 
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
@@ -11,9 +13,16 @@ class Progress:
     ticks: int = 0
     waiting: bool = False
     """Blocked on other ranks, and so not to blame while one of them is stuck."""
+    on_phase_end: Callable[[str, float], None] | None = None
+    """Told of each phase, and the seconds that it took."""
+    _entered: float = field(default_factory=time.monotonic)
 
     def enter(self, phase: str) -> None:
-        self.phase = phase
+        if phase != self.phase:
+            now = time.monotonic()
+            if self.on_phase_end is not None:
+                self.on_phase_end(self.phase, now - self._entered)
+            self.phase, self._entered = phase, now
         self.ticks += 1
 
     def tick(self) -> None:

@@ -13,6 +13,24 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, math.floor(min([len(cores), *_quotas(root)])))
 
 
+def near(pci_address: str, root: Path = Path("/")) -> set[int]:
+    """The allowed CPUs on a PCI device's NUMA node, or all the allowed ones if it has none."""
+    allowed, local = os.sched_getaffinity(0), set[int]()
+    with suppress(OSError, ValueError):
+        spans = (root / "sys/bus/pci/devices" / pci_address / "local_cpulist").read_text()
+        for span in spans.split(","):
+            first, _, last = span.partition("-")
+            local.update(range(int(first), int(last or first) + 1))
+    return allowed & local or allowed
+
+
+def confine(cpus: set[int]) -> None:
+    """Keep this process's threads, and so the memory that they touch first, on these CPUs."""
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # it has just ended
+            os.sched_setaffinity(int(thread.name), cpus)
+
+
 def _core_of(cpu: int, root: Path) -> str:
     try:
         return (root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()

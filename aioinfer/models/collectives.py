@@ -1,8 +1,9 @@
 """What crosses between ranks as tensors: NCCL on GPUs and gloo on CPUs, through the same calls."""
 
+import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,8 @@ from torch import Tensor
 from aioinfer.checkpoint.sharding import Place
 from aioinfer.device import Device
 from aioinfer.progress import Progress
+
+T = TypeVar("T")
 
 # Rank 0's loop holds the deadlines: it also sees what torch cannot, and knows whom to blame.
 _NEVER = timedelta(days=20)
@@ -30,8 +33,8 @@ class Collectives:
         place = self._place
         self._call(
             dist.init_process_group,
-            "nccl" if self._device.is_gpu else "gloo",
-            store=dist.FileStore(store_file, place.world_size),
+            self._device.backend,
+            store=dist.FileStore(store_file, place.world_size),  # type: ignore[attr-defined]
             rank=place.rank,
             world_size=place.world_size,
             timeout=_NEVER,
@@ -66,9 +69,27 @@ class Collectives:
             return value
         values = torch.tensor([value], device=self._device.id)
         self._call(dist.all_reduce, values, dist.ReduceOp.MIN)
-        return int(self._call(values.item))
+        return int(self.read(values))
 
-    def _call(self, collective: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def read(self, x: Tensor) -> Tensor:
+        """Bring a collective's result to the host. On a GPU, this is where it is waited for."""
+        return self._call(x.cpu)
+
+    def measure(self) -> tuple[float, float]:
+        """A small all-reduce's seconds and a large one's bytes per second, over every rank."""
+
+        def seconds(values: int, repeats: int) -> float:
+            x = torch.zeros(values, device=self._device.id)
+            for _ in range(2):  # the first round warms up
+                start = time.perf_counter()
+                for _ in range(repeats):
+                    self._call(dist.all_reduce, x)
+                self.read(x[:1])
+            return (time.perf_counter() - start) / repeats
+
+        return seconds(1024, 20), (16 << 20) / seconds(4 << 20, 3)
+
+    def _call(self, collective: Callable[..., T], *args: Any, **options: Any) -> T:
         self._progress.waiting = True
         result = collective(*args, **options)
         self._progress.waiting = False  # stays set after an error, which is then a peer's fault

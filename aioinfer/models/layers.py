@@ -102,7 +102,9 @@ class Attention:
         self._output = Linear(shop, {f"{name}.o_proj": None}, inputs=queries)
         self._qk_norm = None
         if spec.qk_norm:
-            self._qk_norm = torch.stack([shop.weights.read(f"{name}.{x}_norm.weight") for x in "qk"])
+            self._qk_norm = torch.stack(
+                [shop.weights.read(f"{name}.{x}_norm.weight") for x in "qk"]
+            )
         self._spec = spec.layers[layer]
         self._rotations = rotations
         self._kernels = shop.kernels

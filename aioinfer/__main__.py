@@ -1,0 +1,3 @@
+from aioinfer.cli.main import main
+
+main()

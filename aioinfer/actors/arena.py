@@ -1,0 +1,83 @@
+"""Prompts in POSIX shared memory: rank 0 writes each once, and every rank reads it there.
+
+The memory loses its name as it is made. Only descriptors hold it, so it goes with the last
+process, however that ends, and needs no resource tracker.
+"""
+
+import _posixshmem
+import mmap
+import os
+import secrets
+from array import array
+from collections import deque
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aioinfer.errors import ConfigError
+
+_TOKEN_BYTES = 4
+
+
+def create_shared_memory() -> int:
+    name = f"/aioinfer-{secrets.token_hex(8)}"
+    try:
+        fd: int = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+    except OSError as error:
+        raise ConfigError(
+            f"No shared memory can be made in /dev/shm: {error.strerror}. Mount a writable tmpfs "
+            "there."
+        ) from None
+    _posixshmem.shm_unlink(name)
+    return fd
+
+
+class ArenaWriter:
+    """A ring. Prompts leave it in the order they came, a step's at a time."""
+
+    def __init__(self, fd: int, tokens: int) -> None:
+        try:  # otherwise a full tmpfs is a SIGBUS, some day
+            os.posix_fallocate(fd, 0, tokens * _TOKEN_BYTES)
+        except OSError as error:
+            raise ConfigError(
+                f"/dev/shm has no room for {tokens * _TOKEN_BYTES >> 10} KiB of prompts: "
+                f"{error.strerror}. Free or enlarge it (in Docker, --shm-size=1g)."
+            ) from None
+        self._memory = mmap.mmap(fd, tokens * _TOKEN_BYTES)
+        self._size = tokens
+        self._head = self._tail = 0  # in tokens since the start, so they never wrap
+        self._step_ends: deque[int] = deque()
+
+    def store(self, tokens: "array[int]") -> int | None:
+        """Return the prompt's id, or None if it has to wait for room."""
+        start, tail = self._head, self._tail
+        if start % self._size + len(tokens) > self._size:  # a prompt is never split
+            start += -start % self._size
+            if tail == self._head:
+                tail = start
+        if start + len(tokens) - tail > self._size:
+            return None
+        self._head, self._tail = start + len(tokens), tail
+        offset = start % self._size * _TOKEN_BYTES
+        self._memory[offset : offset + len(tokens) * _TOKEN_BYTES] = tokens
+        return start
+
+    def end_step(self) -> None:
+        """What was stored since the last call belongs to one step."""
+        self._step_ends.append(self._head)
+
+    def release_step(self) -> None:
+        """Every rank has read the oldest step's prompts."""
+        self._tail = max(self._tail, self._step_ends.popleft())
+
+    def close(self) -> None:
+        self._memory.close()
+
+
+class ArenaReader:
+    def __init__(self, fd: int) -> None:
+        self._tokens = np.frombuffer(mmap.mmap(fd, 0), np.int32)
+
+    def read(self, prompt: int, length: int) -> NDArray[np.int32]:
+        start = prompt % len(self._tokens)
+        return self._tokens[start : start + length]

@@ -1,0 +1,54 @@
+"""Notices that the group has stopped making progress, and works out which rank is to blame."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from aioinfer.actors.protocol import Position
+
+
+class Symptom(StrEnum):
+    SILENT = "not answering (stopped, or stuck holding the GIL)"
+    STUCK = "stuck"
+    WAITING = "waiting for a transfer that does not complete"
+
+
+@dataclass(frozen=True)
+class Stall:
+    seconds: float
+    ranks: Sequence[int]
+    """Those that stopped, and not those waiting for them."""
+    symptom: Symptom
+
+
+class Watch:
+    """Time passes only by `advance`, so a pause of rank 0 itself is held against nobody."""
+
+    def __init__(self, ranks: int) -> None:
+        self.positions = [Position()] * ranks
+        self._silences = [0.0] * ranks
+        self._standstill = 0.0
+
+    def hear(self, rank: int, position: Position) -> None:
+        if position.ticks != self.positions[rank].ticks:
+            self._standstill = 0
+        self.positions[rank] = position
+        self._silences[rank] = 0
+
+    def advance(self, seconds: float, expecting: bool) -> None:
+        """`expecting` says whether the ranks owe an answer. An idle group is never late."""
+        self._silences = [silence + seconds for silence in self._silences]
+        self._standstill = self._standstill + seconds if expecting else 0
+
+    def stall(self, longer_than: float) -> Stall | None:
+        seconds = max(self._standstill, *self._silences)
+        if seconds <= longer_than:
+            return None
+        everyone = range(len(self.positions))
+        silent = [rank for rank in everyone if self._silences[rank] > longer_than / 2]
+        busy = [rank for rank in everyone if self.positions[rank].busy]
+        if silent:
+            return Stall(seconds, silent, Symptom.SILENT)
+        if stuck := [rank for rank in busy if not self.positions[rank].waiting]:
+            return Stall(seconds, stuck, Symptom.STUCK)
+        return Stall(seconds, busy or everyone, Symptom.WAITING)

@@ -1,0 +1,80 @@
+"""Puts a fault into words: the rank, its phase, NCCL's own reason and the likely cure."""
+
+from collections.abc import Sequence
+
+from aioinfer.actors.deadlines import Stall, Symptom, Watch
+from aioinfer.actors.group import Group
+from aioinfer.actors.protocol import Failed
+from aioinfer.actors.transport import likely_cause
+from aioinfer.errors import (
+    AioinferError,
+    ConfigError,
+    FaultError,
+    TransportError,
+    UnavailableError,
+)
+
+_FORESEEN = {kind.__name__: kind for kind in (ConfigError, UnavailableError)}
+
+
+class Diagnosis:
+    def __init__(self, group: Group, watch: Watch) -> None:
+        self._group = group
+        self._watch = watch
+        self.backend = ""
+        self.probing = False
+
+    def describe(self, stall: Stall) -> str:
+        verb = "is" if len(stall.ranks) == 1 else "are"
+        return (
+            f"No progress for {stall.seconds:.0f} s: {self._names(stall.ranks)} {verb} "
+            f"{stall.symptom} while {self._phases(stall.ranks)}."
+        )
+
+    def of_stall(self, stall: Stall, serving: bool) -> AioinferError:
+        flag = "--step-timeout" if serving else "--startup-timeout"
+        if stall.symptom is not Symptom.WAITING:
+            return FaultError(f"{self.describe(stall)} If it is only slow, raise {flag}.")
+        return self._of_transfer(self.describe(stall))
+
+    def of_failure(self, rank: int, failed: Failed) -> AioinferError:
+        if kind := _FORESEEN.get(failed.kind):
+            return kind(f"Rank {rank}: {failed.message}" if rank else failed.message)
+        reason = " ".join(failed.message.split()).rstrip(".")
+        message = (
+            f"{self._names([rank]).capitalize()} failed while {self._phases([rank])}: {reason}."
+        )
+        if failed.position.waiting or self.probing:
+            return self._of_transfer(message)
+        if "out of memory" in reason:
+            message += " Lower --gpu-memory-utilization or --max-num-batched-tokens."
+        return FaultError(message)
+
+    def of_loss(self, rank: int, ending: str) -> AioinferError:
+        message = f"{self._names([rank]).capitalize()} {ending} while {self._phases([rank])}."
+        if "SIGKILL" in ending:
+            message += " If nobody sent that, look for the kernel's OOM killer in `dmesg`."
+        elif "SIGBUS" in ending and self.probing:  # how older NCCLs meet a full /dev/shm
+            return self._of_transfer(f"{message} It may have run out of shared memory.")
+        return FaultError(message)
+
+    def _of_transfer(self, message: str) -> AioinferError:
+        if self.backend != "nccl":
+            return FaultError(message)
+        said: dict[str, int] = {}
+        for rank, log in enumerate(self._group.logs):
+            for warning in log.warnings():
+                said.setdefault(warning, rank)
+        for warning, rank in list(said.items())[:4]:
+            message += f' NCCL on rank {rank} said: "{warning}".'
+        kind = TransportError if self.probing else FaultError
+        return kind(f"{message} {likely_cause(message)}")
+
+    def _names(self, ranks: Sequence[int]) -> str:
+        if len(ranks) > 1:
+            return f"ranks {', '.join(map(str, ranks))}"
+        worker = self._group.workers.get(ranks[0])
+        return f"rank {ranks[0]}" + (f" (pid {worker.pid})" if worker else "")
+
+    def _phases(self, ranks: Sequence[int]) -> str:
+        return " or ".join(dict.fromkeys(self._watch.positions[rank].phase for rank in ranks))

@@ -1,0 +1,201 @@
+"""Rank 0's side of the group's life. Whatever it waits for, it waits under a deadline."""
+
+import asyncio
+import logging
+import threading
+from array import array
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
+
+from aioinfer.actors import protocol
+from aioinfer.actors.arena import ArenaWriter
+from aioinfer.actors.deadlines import Watch
+from aioinfer.actors.diagnosis import Diagnosis
+from aioinfer.actors.group import Group
+from aioinfer.checkpoint.sharding import Place
+from aioinfer.checkpoint.spec import ModelSpec, TensorIndex
+from aioinfer.config import Config
+from aioinfer.errors import AioinferError, FaultError
+from aioinfer.messages import Limits, Step, StepListener, StepResult
+from aioinfer.progress import Progress
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+A = TypeVar("A", bound=protocol.Answer)
+
+_ARENA_TOKENS = 1 << 20
+_ECHO_WAIT = 1.0  # seconds for a death to show, after a peer has complained of its connection
+
+
+class Leader:
+    """Implements `Ranks`. The first fault kills every rank, and becomes the result of `fault`."""
+
+    def __init__(self, config: Config, progress: Progress) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.fault: asyncio.Future[AioinferError] = self._loop.create_future()
+        self.listener: StepListener | None = None
+        self._config = config
+        self._progress = progress
+        self._group = Group(config, self._on_report, self._on_loss)
+        self._watch = Watch(config.world_size)
+        self._diagnosis = Diagnosis(self._group, self._watch)
+        self._arena: ArenaWriter | None = None
+        self._answers: list[asyncio.Future[protocol.Answer]] = []
+        self._steps_in_flight = 0
+        self._in_thread = False
+        self._closed = False
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def positions(self) -> Sequence[protocol.Position]:
+        return self._watch.positions
+
+    @property
+    def problem(self) -> str | None:
+        """Why the group is not healthy, which shows well before a deadline ends it."""
+        if self.fault.done():
+            return str(self.fault.result())
+        stall = self._watch.stall(longer_than=self._timeout / 3)
+        return None if stall is None else self._diagnosis.describe(stall)
+
+    async def open(self) -> list[protocol.Opened]:
+        config = self._config
+        await self._group.start(self._progress, self._on_launch)
+        self._spawn(self._keep_watch())
+        sizes = config.tensor_parallel_size, config.pipeline_parallel_size
+        return await self._ask(protocol.Opened, lambda r: protocol.Open(config, Place(r, *sizes)))
+
+    async def connect(self, backend: str) -> None:
+        if self._config.world_size > 1:
+            self._diagnosis.backend, self._diagnosis.probing = backend, True
+            await self._ask(protocol.Connected, lambda _: protocol.Connect(self._group.store_fd))
+            self._diagnosis.probing = False
+
+    async def measure(self) -> protocol.Measured:
+        return (await self._ask(protocol.Measured, lambda _: protocol.Measure()))[0]
+
+    async def load(self, spec: ModelSpec, tensors: TensorIndex | None) -> Limits:
+        longest = self._config.max_model_len or spec.max_length
+        self._arena = ArenaWriter(self._group.arena_fd, max(_ARENA_TOKENS, longest))
+        load = protocol.Load(spec, tensors, self._group.arena_fd)
+        return (await self._ask(protocol.Loaded, lambda _: load))[0].limits
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        """Rank 0's own blocking work, under the deadline, on a thread that no exit waits for."""
+        result: Future[T] = Future()
+        result.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                result.set_result(work())
+            except BaseException as error:
+                result.set_exception(error)
+
+        threading.Thread(target=run, name="loader", daemon=True).start()
+        self._in_thread = True
+        try:
+            return await self._unless_fault(asyncio.wrap_future(result))
+        finally:
+            self._in_thread = False
+
+    def store(self, tokens: "array[int]") -> int | None:
+        assert self._arena is not None
+        return self._arena.store(tokens)
+
+    def submit(self, step: Step | None) -> None:
+        assert self._arena is not None
+        if step is not None:
+            self._arena.end_step()
+            self._steps_in_flight += 1
+        self._group.broadcast(protocol.Flush() if step is None else step)
+
+    async def close(self) -> None:
+        self._closed = True
+        for task in self._tasks:
+            task.cancel()
+        await self._group.close()
+        if self._arena is not None:
+            self._arena.close()
+
+    @property
+    def _timeout(self) -> float:
+        return self._config.step_timeout if self.listener else self._config.startup_timeout
+
+    async def _ask(self, kind: type[A], work_for: Callable[[int], protocol.Work]) -> list[A]:
+        self._answers = [self._loop.create_future() for _ in range(self._config.world_size)]
+        for rank in reversed(range(self._config.world_size)):
+            self._group.send(rank, work_for(rank))
+        answers = await self._unless_fault(asyncio.gather(*self._answers))
+        self._group.ping()
+        return [answer for answer in answers if isinstance(answer, kind)]
+
+    async def _unless_fault(self, result: asyncio.Future[T]) -> T:
+        await asyncio.wait([result, self.fault], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        if self.fault.done():
+            raise self.fault.result()
+        return result.result()
+
+    async def _keep_watch(self) -> None:
+        config = self._config
+        interval = min(1, config.step_timeout / 10, config.startup_timeout / 10)
+        while (stall := self._watch.stall(longer_than=self._timeout)) is None:
+            self._group.ping()
+            await asyncio.sleep(interval)
+            self._watch.advance(interval, self._steps_in_flight > 0 or self.listener is None)
+        self._fail(self._diagnosis.of_stall(stall, serving=self.listener is not None))
+
+    def _on_report(self, rank: int, report: protocol.Report) -> None:
+        if self._closed or self.fault.done():
+            return
+        match report:
+            case StepResult():
+                self._on_result(report)
+            case protocol.Position():
+                if rank == 0 and self._in_thread:
+                    report = protocol.Position(report.phase, report.ticks, busy=True)
+                self._watch.hear(rank, report)
+            case protocol.Failed():
+                self._watch.hear(rank, report.position)
+                self._spawn(self._blame_failure(rank, report))
+            case _:
+                self._answers[rank].set_result(report)
+
+    def _on_result(self, result: StepResult) -> None:
+        """A result has passed through every rank, so it is also their receipt for the prompts."""
+        assert self._arena is not None and self.listener is not None
+        self._arena.release_step()
+        self._steps_in_flight -= 1
+        try:
+            self.listener.on_result(result)
+        except Exception as error:  # or the loop would log it, and every request would hang
+            log.exception("Unforeseen error in the engine")
+            self._fail(FaultError(f"The engine failed: {type(error).__name__}: {error}"))
+
+    def _on_launch(self) -> None:
+        if self.listener is not None:
+            self.listener.on_launch()
+
+    def _on_loss(self, rank: int, reason: str) -> None:
+        if not self._closed:
+            self._spawn(self._blame_loss(rank, reason))
+
+    async def _blame_loss(self, rank: int, reason: str) -> None:
+        ending = await self._group.workers[rank].end(within=_ECHO_WAIT / 2)
+        self._fail(self._diagnosis.of_loss(rank, ending or reason))
+
+    async def _blame_failure(self, rank: int, failed: protocol.Failed) -> None:
+        if failed.position.waiting:
+            await asyncio.sleep(_ECHO_WAIT)
+        self._fail(self._diagnosis.of_failure(rank, failed))
+
+    def _fail(self, error: AioinferError) -> None:
+        if not self.fault.done():
+            self.fault.set_result(error)
+            self._group.kill()
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

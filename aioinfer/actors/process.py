@@ -1,0 +1,60 @@
+"""A worker's process, as rank 0 holds it."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import aioinfer
+from aioinfer.config import Config
+
+
+class WorkerProcess:
+    """Start it from a thread that lives as long as the server: the worker dies with that thread."""
+
+    def __init__(
+        self, rank: int, config: Config, shared_fds: Sequence[int], environment: Mapping[str, str]
+    ) -> None:
+        self.socket, theirs = socket.socketpair()
+        arguments = [rank, os.getpid(), theirs.fileno(), config.log_level, config.log_format]
+        # Blocked signals stay blocked across exec, until the worker has set them to be ignored.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "aioinfer.cli.worker", *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), *shared_fds],
+                env={**environment, "PYTHONPATH": _python_path(environment)},
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
+        self.pid = self._process.pid
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    async def end(self, within: float) -> str | None:
+        """Reap it and say how it ended, or return None if it has not."""
+        deadline = asyncio.get_running_loop().time() + within
+        while (status := self._process.poll()) is None:
+            if asyncio.get_running_loop().time() > deadline:
+                return None
+            await asyncio.sleep(0.005)
+        if status >= 0:
+            return f"exited with status {status}"
+        name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+        return f"was killed by {name}"
+
+
+def _python_path(environment: Mapping[str, str]) -> str:
+    """Workers must run the code that rank 0 runs, also from a checkout that is not installed."""
+    paths = environment.get("PYTHONPATH", "").split(os.pathsep)
+    home = Path(aioinfer.__file__).parent.parent
+    if home.name not in ("site-packages", "dist-packages"):
+        paths.append(str(home))
+    return os.pathsep.join(filter(None, paths))

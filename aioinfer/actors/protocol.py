@@ -1,0 +1,84 @@
+"""What rank 0 tells every rank, itself included, and what they answer."""
+
+from msgspec import Struct
+
+from aioinfer.checkpoint.sharding import Place
+from aioinfer.checkpoint.spec import ModelSpec, TensorIndex
+from aioinfer.config import Config
+from aioinfer.messages import Limits, Step, StepResult
+
+
+class _Message(Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+class Open(_Message, frozen=True):
+    config: Config
+    place: Place
+
+
+class Opened(_Message, frozen=True):
+    device_name: str
+    is_gpu: bool
+    backend: str
+    memory: int
+    """The bytes that the rank may use."""
+
+
+class Connect(_Message, frozen=True):
+    store_fd: int
+
+
+class Connected(_Message, frozen=True):
+    pass
+
+
+class Measure(_Message, frozen=True):
+    pass
+
+
+class Measured(_Message, frozen=True):
+    """Of an all-reduce over every rank."""
+
+    latency: float
+    bytes_per_second: float
+
+
+class Load(_Message, frozen=True):
+    spec: ModelSpec
+    tensors: TensorIndex | None
+    arena_fd: int
+
+
+class Loaded(_Message, frozen=True):
+    limits: Limits
+
+
+class Flush(_Message, frozen=True):
+    """No step follows yet, so the last one's result is due."""
+
+
+class Ping(_Message, frozen=True):
+    """Answered by a rank's event loop, whatever its device's thread is doing."""
+
+
+class Position(_Message, frozen=True):
+    phase: str = "starting"
+    ticks: int = 0
+    busy: bool = True
+    """It has work in hand."""
+    waiting: bool = False
+    """That work is held up by other ranks."""
+
+
+class Failed(_Message, frozen=True):
+    kind: str
+    """The name of an error in `aioinfer.errors`, or nothing if this was unforeseen."""
+    message: str
+    position: Position
+
+
+Work = Open | Connect | Measure | Load | Step | Flush
+Command = Work | Ping
+Answer = Opened | Connected | Measured | Loaded
+Report = Answer | StepResult | Position | Failed

@@ -1,0 +1,138 @@
+"""A rank's device thread. All of torch runs here, so no event loop waits on a device or a peer."""
+
+import asyncio
+import logging
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from aioinfer.actors import protocol
+from aioinfer.actors.arena import ArenaReader
+from aioinfer.checkpoint.sharding import shard_of
+from aioinfer.errors import AioinferError
+from aioinfer.messages import Step
+from aioinfer.progress import Progress
+
+if TYPE_CHECKING:
+    from aioinfer.runner.runner import PendingResult
+
+log = logging.getLogger(__name__)
+
+
+class Rank:
+    """Made, and sent work, on an event loop. It calls back on that loop."""
+
+    def __init__(
+        self,
+        progress: Progress,
+        on_report: Callable[[protocol.Report], None],
+        on_launch: Callable[[], None] | None = None,
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._progress = progress
+        self._on_report = on_report
+        self._on_launch = on_launch
+        self._inbox: queue.SimpleQueue[protocol.Work | None] = queue.SimpleQueue()
+        self._sent = self._done = 0
+        self._pending: PendingResult | None = None
+        threading.Thread(target=self._run, name="device", daemon=True).start()
+
+    def send(self, work: protocol.Work) -> None:
+        self._sent += 1
+        self._inbox.put(work)
+
+    def stop(self) -> None:
+        """Let the thread end after its present work, which may never be done."""
+        self._inbox.put(None)
+
+    def position(self) -> protocol.Position:
+        progress = self._progress
+        ticks = progress.ticks + len(sys.modules)  # a slow import is progress too
+        return protocol.Position(progress.phase, ticks, self._sent > self._done, progress.waiting)
+
+    def _run(self) -> None:
+        try:
+            self._progress.enter("importing torch")
+            import torch
+
+            with torch.inference_mode():
+                while (work := self._inbox.get()) is not None:
+                    self._do(work)
+                    self._done += 1
+                    self._progress.tick()
+        except AioinferError as error:
+            self._report(protocol.Failed(type(error).__name__, str(error), self.position()))
+        except BaseException as error:
+            if not self._progress.waiting:  # else it is most likely an echo of a peer's death
+                log.exception("Unforeseen error while %s", self._progress.phase)
+            self._report(protocol.Failed("", f"{type(error).__name__}: {error}", self.position()))
+
+    def _do(self, work: protocol.Work) -> None:
+        match work:
+            case Step():
+                self._step(work)
+            case protocol.Flush():
+                self._report_pending()
+            case protocol.Open():
+                self._report(self._open(work))
+            case protocol.Connect():
+                self._report(self._connect(work))
+            case protocol.Measure():
+                self._progress.enter("timing collectives")
+                self._report(protocol.Measured(*self._collectives.measure()))
+            case protocol.Load():
+                self._report(self._load(work))
+
+    def _step(self, step: Step) -> None:
+        """The device has this step to work on while the engine digests the one before."""
+        self._runner.forward(step, self._arena.read)
+        if self._device.is_gpu and self._on_launch is not None:
+            self._loop.call_soon_threadsafe(self._on_launch)
+        self._report_pending()
+        self._pending = self._runner.sample(step)
+        if self._pending.is_ready:
+            self._report_pending()
+
+    def _report_pending(self) -> None:
+        if self._pending is not None:
+            self._progress.waiting = self._place.world_size > 1  # a GPU waits for its peers
+            result, self._pending = self._pending.wait(), None
+            self._progress.waiting = False
+            if self._place.reports:
+                self._report(result)
+
+    def _open(self, work: protocol.Open) -> protocol.Opened:
+        from aioinfer.device import open_device
+        from aioinfer.models.collectives import Collectives
+
+        self._progress.enter("opening the device")
+        self._config, self._place = work.config, work.place
+        self._device = device = open_device(work.config, work.place)
+        self._collectives = Collectives(work.place, device, self._progress)
+        memory = device.memory_share(work.config.gpu_memory_utilization)
+        return protocol.Opened(device.name, device.is_gpu, device.backend, memory)
+
+    def _connect(self, work: protocol.Connect) -> protocol.Connected:
+        from aioinfer.models.probe import probe
+
+        self._progress.enter("connecting ranks")
+        self._collectives.connect(f"/proc/self/fd/{work.store_fd}")
+        probe(self._collectives, self._place, self._device, self._progress)
+        return protocol.Connected()
+
+    def _load(self, work: protocol.Load) -> protocol.Loaded:
+        self._progress.enter("loading weights")
+        from aioinfer.runner.startup import Startup
+
+        shard = shard_of(work.spec, self._place)
+        startup = Startup(self._config, shard, self._device, self._collectives, self._progress)
+        self._runner = startup.run(work.tensors)
+        self._arena = ArenaReader(work.arena_fd)
+        self._progress.enter("serving")
+        return protocol.Loaded(self._runner.limits)
+
+    def _report(self, report: protocol.Report) -> None:
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._on_report, report)

@@ -1,0 +1,97 @@
+"""NCCL's and gloo's settings, NCCL's own account of a failure, and what to try next."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Fallback:
+    variable: str
+    related: tuple[str, ...]
+    """If the user has set one of these, the choice is theirs."""
+    cost: str
+
+
+_FALLBACKS = (
+    Fallback(
+        "NCCL_P2P_DISABLE",
+        ("NCCL_P2P_LEVEL",),
+        "without peer-to-peer. Tensors will pass through host memory, which is a little slower "
+        "than PCIe peer-to-peer and much slower than NVLink",
+    ),
+    Fallback(
+        "NCCL_SHM_DISABLE",
+        (),
+        "without shared memory. Tensors that cannot go peer-to-peer will pass through loopback "
+        "sockets, which makes -tp several times slower and costs -pp little",
+    ),
+)
+
+_CAUSES = (
+    (
+        r"/dev/shm|shared memory|No space left",
+        "/dev/shm is probably too small. Give it 1 GiB (in Docker, --shm-size=1g or --ipc=host).",
+    ),
+    (r"out of memory", "A GPU is probably full. `aioinfer doctor` shows who holds its memory."),
+    (r"Duplicate GPU", "Two ranks share a GPU. Check CUDA_VISIBLE_DEVICES."),
+    (r"ibv_reg_mr|memlock", "Too little memory may be locked. Set LimitMEMLOCK=infinity."),
+    (
+        r"driver version is insufficient",
+        "The NVIDIA driver is older than this build of NCCL needs. Run `aioinfer doctor`.",
+    ),
+    (
+        r"no socket interface|Bootstrap",
+        "NCCL found no network interface. Bring loopback up, or check NCCL_SOCKET_IFNAME.",
+    ),
+    (
+        r"does not complete|wrong values",
+        "PCIe peer-to-peer is probably broken by the IOMMU or by ACS. Run `aioinfer doctor`.",
+    ),
+)
+
+
+class NcclLog:
+    """An anonymous file for one rank's NCCL warnings, which rank 0 can read though it hangs."""
+
+    def __init__(self) -> None:
+        self.fd = os.memfd_create("nccl-log")
+
+    def warnings(self) -> list[str]:
+        size = os.fstat(self.fd).st_size
+        text = os.pread(self.fd, 1 << 16, max(0, size - (1 << 16))).decode(errors="replace")
+        return list(dict.fromkeys(re.findall(r"NCCL WARN (.*\S)", text)))[:4]
+
+
+def rank_environment(environment: Mapping[str, str], log: NcclLog) -> dict[str, str]:
+    """What to add to a rank's environment. It overrides nothing that the user has set."""
+    chosen = _chosen(environment)
+    wanted = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if "NCCL_DEBUG" not in chosen:
+        wanted |= {"NCCL_DEBUG": "WARN", "NCCL_DEBUG_FILE": f"/proc/self/fd/{log.fd}"}
+    return {name: value for name, value in wanted.items() if name not in chosen}
+
+
+def next_fallback(environment: Mapping[str, str]) -> Fallback | None:
+    """An earlier start's fallback is in the environment too, so each is tried once."""
+    chosen = _chosen(environment)
+    return next((f for f in _FALLBACKS if chosen.isdisjoint((f.variable, *f.related))), None)
+
+
+def likely_cause(symptoms: str) -> str:
+    causes = (cause for pattern, cause in _CAUSES if re.search(pattern, symptoms, re.IGNORECASE))
+    return next(causes, "Run `aioinfer doctor`, or start again with NCCL_DEBUG=INFO.")
+
+
+def _chosen(environment: Mapping[str, str]) -> set[str]:
+    """The environment would override NCCL's configuration files, so they count as well."""
+    names = set(environment)
+    own = environment.get("NCCL_CONF_FILE") or f"{environment.get('HOME', '')}/.nccl.conf"
+    for file in (own, "/etc/nccl.conf"):
+        with suppress(OSError):
+            text = Path(file).read_text(errors="replace")
+            names.update(re.findall(r"^(NCCL_\w+)=", text, re.MULTILINE))
+    return names

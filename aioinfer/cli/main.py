@@ -1,0 +1,42 @@
+"""The `aioinfer` command. It imports little until the port is taken."""
+
+import logging
+import os
+import sys
+from typing import NoReturn
+
+from aioinfer.cli import exits, flags
+from aioinfer.cli.listeners import listen
+from aioinfer.cli.logs import configure_logging
+from aioinfer.errors import AioinferError
+
+log = logging.getLogger(__name__)
+
+
+def main() -> NoReturn:
+    exits.hold_stop_signals()
+    environment = dict(os.environ)
+    configure_logging("info", "text")
+    try:
+        invocation = flags.parse(sys.argv[1:])
+        config = invocation.config
+        configure_logging(config.log_level, config.log_format)
+        if invocation.command == "doctor":
+            from aioinfer.cli.doctor import run_doctor
+
+            exits.leave(run_doctor(config, as_json=invocation.json))
+        listeners = listen(config)
+        log.info("Listening on %s", ", ".join(listeners.urls))
+        for notice in invocation.notices:
+            log.info("%s", notice)
+
+        from aioinfer.cli.serve import serve
+
+        serve(config, listeners, environment)
+    except AioinferError as error:
+        log.error("%s", error)
+        exits.leave(exits.code_for(error))
+    except Exception:
+        log.exception("Unforeseen error")
+        exits.leave(os.EX_SOFTWARE)
+    exits.leave(os.EX_OK)

@@ -1,0 +1,30 @@
+"""The program of every rank but 0, which starts it: RANK PARENT_PID FD LOG_LEVEL LOG_FORMAT."""
+
+import os
+import signal
+import socket
+import sys
+from typing import NoReturn
+
+import uvloop
+
+from aioinfer.actors.worker import die_with, work
+from aioinfer.cli import exits, tuning
+from aioinfer.cli.logs import configure_logging
+
+
+def main(rank: str, parent: str, fd: str, log_level: str, log_format: str) -> NoReturn:
+    if not die_with(int(parent)):
+        exits.leave(os.EX_SOFTWARE)
+    for number in exits.STOP_SIGNALS:  # sent to the whole group, they are for rank 0 to act on
+        signal.signal(number, signal.SIG_IGN)
+    exits.release_stop_signals()
+    configure_logging(log_level, log_format, int(rank))
+    leader = socket.socket(fileno=int(fd))
+    leader.set_inheritable(False)
+    uvloop.new_event_loop().run_until_complete(work(leader, tuning.once_ready))
+    exits.leave(os.EX_OK)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

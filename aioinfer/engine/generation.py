@@ -1,0 +1,111 @@
+"""A request under way, as its caller holds it."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Self
+
+from aioinfer.engine.choice import Choice
+from aioinfer.engine.delivery import Delivery
+from aioinfer.engine.request import Delta, Request, Usage
+from aioinfer.engine.scheduler import Scheduler
+from aioinfer.engine.sequence import Sequence
+from aioinfer.errors import AioinferError
+
+
+class Generation:
+    """Iterate for deltas, inside a `with` block: leaving it aborts whatever still runs.
+
+    Tokens pile up in their sequence until they are read, so a slow reader gets fewer and larger
+    deltas, and holds nothing up.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        scheduler: Scheduler,
+        delivery: Delivery,
+        on_close: Callable[["Generation"], None],
+    ) -> None:
+        self.request = request
+        self.choices: list[Choice] = []
+        self._scheduler = scheduler
+        self._delivery = delivery
+        self._on_close = on_close
+        self._unfinished: dict[Sequence, Choice] = {}
+        self._unread: dict[Sequence, None] = {}
+        self._reader: asyncio.Future[None] | None = None
+        self._error: AioinferError | None = None
+
+    def add(self, choice: Choice) -> None:
+        self.choices.append(choice)
+        self._unfinished[choice.sequence] = choice
+        self._scheduler.add(choice.sequence)
+
+    def on_tokens(self, sequence: Sequence) -> None:
+        if not self._unread:
+            if len(sequence.tokens) <= sequence.prompt_length + 1:
+                self._wake()  # a first token is never held back
+            else:
+                self._delivery.add(self._wake)
+        self._unread[sequence] = None
+
+    def fail(self, error: AioinferError) -> None:
+        self._error = error
+        self._abort()
+        self._wake()
+
+    @property
+    def usage(self) -> Usage:
+        """A prompt counts once, however many choices it has."""
+        firsts = [choice.sequence for choice in self.choices[:: self.request.n]]
+        return Usage(
+            prompt_tokens=sum(sequence.prompt_length for sequence in firsts),
+            cached_tokens=sum(sequence.cached_tokens or 0 for sequence in firsts),
+            completion_tokens=sum(choice.delivered for choice in self.choices),
+        )
+
+    async def whole(self) -> list[Delta]:
+        """Wait for the end, and return one delta for each choice, in order."""
+        parts: list[list[Delta]] = [[] for _ in self.choices]
+        async for deltas in self:
+            for delta in deltas:
+                parts[delta.index].append(delta)
+        return [Delta.join(each) for each in parts]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._abort()
+        self._on_close(self)
+        # Sequences point back here, and without the cycle nothing waits for the collector.
+        self.choices, self._unfinished, self._unread = [], {}, {}
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Delta]:
+        if not self._unfinished:
+            raise StopAsyncIteration
+        while not (self._unread or self._error):
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        if self._error:
+            raise self._error
+        unread, self._unread = self._unread, {}
+        return [self._read(sequence) for sequence in unread]
+
+    def _read(self, sequence: Sequence) -> Delta:
+        delta = self._unfinished[sequence].read()
+        if delta.finish_reason:
+            del self._unfinished[sequence]
+            self._scheduler.finish(sequence, delta.finish_reason)  # news to it if by a stop string
+        return delta
+
+    def _abort(self) -> None:
+        for sequence in self._unfinished:
+            self._scheduler.finish(sequence, "abort")
+
+    def _wake(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)

@@ -1,0 +1,53 @@
+"""One prompt and one reply to it, as the scheduler sees them."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from aioinfer.messages import Sampling
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Sequence:
+    tokens: "array[int]"
+    """The prompt, then the tokens that results have confirmed."""
+    max_length: int
+    order: tuple[int, int]
+    """Priority, then arrival. The lowest runs first, and the highest is preempted first."""
+    sampling: Sampling = field(default_factory=Sampling)
+    noise_key: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    cache_key: bytes = b""
+    """Only sequences with equal keys share blocks."""
+    reads_cache: bool = True
+    may_be_chunked: bool = True
+    on_tokens: Callable[["Sequence"], None]
+
+    prompt_length: int = field(init=False)
+    finish_reason: FinishReason | None = None
+    cached_tokens: int | None = None
+    """What the prefix cache saved at the first admission."""
+    row: int | None = None
+    blocks: list[int] = field(default_factory=list)
+    block_hashes: list[int] = field(default_factory=list)
+    published: int = 0
+    """How many of `blocks` have been offered to the prefix cache."""
+    scheduled: int = 0
+    """How many tokens are in the KV cache once all submitted steps have run."""
+    in_flight: int = 0
+    """How many tokens those steps are drawing."""
+    decoding: bool = False
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    def confirm(self, token: int) -> FinishReason | None:
+        """Append a drawn token, and say whether it ends the sequence."""
+        if len(self.tokens) < self.max_length:  # a request may want no token at all
+            self.tokens.append(token)
+            if token in self.stop_tokens:
+                return "stop"
+        return "length" if len(self.tokens) == self.max_length else None

@@ -1,0 +1,55 @@
+"""Every error in OpenAI's shape, with the status that tells a client whether to try again."""
+
+import logging
+
+import msgspec
+from aiohttp import web
+from msgspec import Struct
+
+from aioinfer.errors import AioinferError, NotFoundError, RequestError
+
+log = logging.getLogger(__name__)
+
+
+class ErrorDetail(Struct):
+    message: str
+    type: str
+    param: str | None = None
+    code: str | None = None
+
+
+class ErrorBody(Struct):
+    error: ErrorDetail
+
+
+def describe(error: Exception) -> tuple[int, ErrorBody]:
+    param = code = None
+    match error:
+        case RequestError():
+            status = 404 if isinstance(error, NotFoundError) else 400
+            message, param, code = str(error), error.param, error.code
+        case AioinferError():
+            status, message = 503, str(error)
+        case web.HTTPException():
+            status, message = error.status, error.text or error.reason
+        case _:
+            log.error("Unforeseen error in a request", exc_info=error)
+            status, message = 500, "The server failed on this request. Its log has the cause."
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return status, ErrorBody(ErrorDetail(message, kind, param, code))
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    return web.Response(
+        body=msgspec.json.encode(body), status=status, content_type="application/json"
+    )
+
+
+def error_response(error: Exception) -> web.Response:
+    status, body = describe(error)
+    response = json_response(body, status)
+    if status in (429, 503):
+        response.headers["Retry-After"] = "1"
+    if isinstance(error, web.HTTPMethodNotAllowed):
+        response.headers["Allow"] = error.headers["Allow"]
+    return response

@@ -1,0 +1,72 @@
+"""Whether a request may reach the model now: not before it is ready, and not while it drains."""
+
+import asyncio
+from contextlib import suppress
+from typing import Literal
+
+from msgspec import Struct
+
+from aioinfer.app import App, Model
+from aioinfer.errors import UnavailableError
+
+MAX_HELD = 1024
+
+
+class RankHealth(Struct):
+    rank: int
+    phase: str
+
+
+class Health(Struct, omit_defaults=True):
+    status: Literal["starting", "ready", "draining", "failing"]
+    ranks: list[RankHealth]
+    problem: str | None = None
+
+    def summary(self) -> str:
+        if self.status == "starting":
+            return f"starting: {', '.join(dict.fromkeys(rank.phase for rank in self.ranks))}"
+        return self.problem or self.status
+
+
+class Gate:
+    """`seamless` is for a socket that outlives the server, so that a restart loses no request.
+
+    Requests then wait for the model, and those already accepted are served while it drains.
+    """
+
+    def __init__(self, app: App, seamless: bool) -> None:
+        self._app = app
+        self.seamless = seamless
+        self.draining = False
+        self._settled = asyncio.Event()
+        self._held = 0
+
+    def settle(self) -> None:
+        """The start is over, one way or the other."""
+        self._settled.set()
+
+    def health(self) -> Health:
+        leader = self._app.leader
+        ranks = [RankHealth(rank, at.phase) for rank, at in enumerate(leader.positions)]
+        if problem := leader.problem:
+            return Health("failing", ranks, problem)
+        if self.draining:
+            return Health("draining", ranks)
+        return Health("starting" if self._app.model is None else "ready", ranks)
+
+    async def enter(self) -> Model:
+        if self.seamless and not self._settled.is_set() and self._held < MAX_HELD:
+            self._held += 1
+            try:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._settled.wait(), self._app.config.startup_timeout)
+            finally:
+                self._held -= 1
+        model = self._app.model
+        if self.draining and not (self.seamless and model):
+            raise UnavailableError("The server is shutting down.")
+        if model is None:
+            raise UnavailableError(
+                f"The server is starting: {self._app.leader.positions[0].phase}."
+            )
+        return model

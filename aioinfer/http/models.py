@@ -1,0 +1,42 @@
+"""GET /v1/models."""
+
+from aiohttp import web
+from msgspec import Struct
+
+from aioinfer.app import Model
+from aioinfer.http.errors import json_response
+from aioinfer.http.options import served_name
+
+
+class ModelCard(Struct, kw_only=True):
+    id: str
+    object: str = "model"
+    created: int
+    owned_by: str = "aioinfer"
+    root: str
+    parent: str | None = None
+    max_model_len: int
+
+
+class ModelList(Struct, kw_only=True):
+    object: str = "list"
+    data: list[ModelCard]
+
+
+async def list_all(http: web.Request, model: Model) -> web.Response:
+    return json_response(ModelList(data=[_card(model, name) for name in model.config.model_names]))
+
+
+async def retrieve(http: web.Request, model: Model) -> web.Response:
+    name = http.match_info["id"]
+    served_name(model, name)
+    return json_response(_card(model, name))
+
+
+def _card(model: Model, name: str) -> ModelCard:
+    return ModelCard(
+        id=name,
+        created=model.ready_since,
+        root=model.config.model,
+        max_model_len=model.engine.limits.max_length,
+    )

@@ -1,0 +1,114 @@
+import random
+from array import array
+
+import pytest
+
+from tests.engine.simulation import VOCABULARY, Simulation, unscheduled
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+@pytest.mark.parametrize("block_size", [1, 2, 4])
+def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(block_size, stages):
+    preemptions = hits = 0
+    for seed in range(60):
+        rng = random.Random(seed)
+        capacity = rng.choice([16, 24, 40])
+        rows = rng.randint(1, 6)
+        device = Simulation(
+            block_size=block_size,
+            blocks=capacity // block_size,
+            max_rows=rows,
+            max_step_tokens=rng.randint(rows, 12),
+            stages=stages,
+        )
+        stems = [rng.choices(range(VOCABULARY), k=12) for _ in range(2)]
+        sequences = []
+        for _ in range(150):
+            action = rng.random()
+            if action < 0.25:
+                # Also a whole earlier exchange, as the next turn of a chat is.
+                stem = rng.choice([*stems, *(list(each.tokens[:13]) for each in sequences[-2:])])
+                prompt = stem[: rng.randint(0, 13)] + rng.choices(range(VOCABULARY), k=2)
+                sequences.append(
+                    device.add(
+                        prompt,
+                        rng.randint(0, capacity - len(prompt)),
+                        key=rng.randrange(4),
+                        priority=rng.choice([0, 0, -1]),
+                        stop_tokens=frozenset(rng.choice([(), (), (0,)])),
+                        reads_cache=rng.random() < 0.9,
+                    )
+                )
+            elif action < 0.32 and sequences:
+                device.scheduler.finish(rng.choice(sequences[-6:]), "abort")
+            elif action < 0.36:
+                device.arena_is_full = not device.arena_is_full
+            elif action < 0.45:
+                device.submit()
+            else:
+                device.advance()
+            held = {block for each in device.scheduler.running for block in each.blocks}
+            assert len(held) + device.pool.free == device.limits.blocks, seed
+        device.finish()
+
+        for each in sequences:
+            prompt = each.tokens[: each.prompt_length]
+            expected = unscheduled(prompt, each.noise_key, each.max_length, each.stop_tokens)
+            if each.finish_reason == "abort":
+                expected = expected[: len(each.tokens)]
+            assert list(each.tokens) == expected, seed
+            hits += bool(each.cached_tokens)
+        preemptions += device.scheduler.preemptions
+    assert preemptions > 50 and hits > 50
+
+
+def test_choices_of_one_prompt_prefill_it_once():
+    device = Simulation(blocks=64)
+    choices = [device.add([1] * 41, 1, key=2 * n) for n in range(4)]
+    device.finish()
+    assert [each.cached_tokens for each in choices] == [0, 40, 40, 40]
+    assert device.computed_tokens == 41 + 3
+
+
+def test_a_reply_is_cached_for_the_next_turn_but_not_under_another_key():
+    device = Simulation()
+    first = device.add([1, 2], 11)
+    device.finish()
+    same, other = device.add(first.tokens, 1), device.add(first.tokens, 1, key=1)
+    device.finish()
+    assert (same.cached_tokens, other.cached_tokens) == (12, 0)
+
+
+def test_decodes_come_first_and_prefill_gets_the_rest():
+    device = Simulation(max_step_tokens=8)
+    device.add([1], 20)
+    device.advance()
+    device.add([2] * 30, 1)
+    device.submit()
+    assert list(array("i", device.steps[-1].counts)) == [1, 7]
+
+
+def test_the_youngest_is_preempted():
+    device = Simulation(blocks=4)
+    old, young = device.add([1] * 7, 9), device.add([2] * 7, 9)
+    while not device.scheduler.preemptions:
+        device.advance()
+    assert (device.scheduler.running, device.scheduler.waiting) == ([old], [young])
+
+
+def test_a_sequence_that_may_not_be_chunked_waits_for_a_whole_step():
+    device = Simulation(max_step_tokens=8)
+    device.add([1] * 5, 1)
+    device.add([2] * 6, 1, may_be_chunked=False)
+    device.submit()
+    assert [list(array("i", step.counts)) for step in device.steps] == [[5], [6]]
+
+
+def test_every_pipeline_stage_has_a_batch():
+    device = Simulation(stages=4, max_rows=8, blocks=64)
+    for n in range(8):
+        device.add([n % 3], 20)
+    for _ in range(10):
+        device.advance()
+    device.submit()
+    assert [step.sampled for step in device.steps] == [2, 2, 2, 2]

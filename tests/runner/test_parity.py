@@ -1,0 +1,184 @@
+"""Scheduler and runner together, against transformers in float32."""
+
+import json
+import random
+from array import array
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from aioinfer.checkpoint.load import find_checkpoint, find_weights
+from aioinfer.checkpoint.sharding import Place, shard_of
+from aioinfer.config import Config
+from aioinfer.device import Device
+from aioinfer.engine.blocks import BlockPool
+from aioinfer.engine.scheduler import Scheduler
+from aioinfer.engine.sequence import Sequence
+from aioinfer.messages import Sampling
+from aioinfer.models import matrices
+from aioinfer.models.collectives import Collectives
+from aioinfer.progress import Progress
+from aioinfer.runner.startup import Startup
+from tests import reference
+from tests.tiny import make_checkpoint
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
+
+
+SHORT = {"original_max_position_embeddings": 32}
+FAMILIES = {
+    "llama2": ("llama", {"num_key_value_heads": 4}),
+    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama3": (
+        "llama",
+        {"tie_word_embeddings": True}
+        | rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT),
+    ),
+    "llama-linear": ("llama", rope("linear", factor=4.0)),
+    "mistral": ("mistral", {"sliding_window": 8, "head_dim": 24}),
+    "qwen2": ("qwen2", {"sliding_window": 8, "use_sliding_window": False}),
+    "qwen2-window": (
+        "qwen2",
+        {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 1},
+    ),
+    "qwen2-yarn": ("qwen2", rope("yarn", factor=16.0, **SHORT)),
+    "qwen3": ("qwen3", {"head_dim": 32, "num_key_value_heads": 1}),
+}
+
+
+class Rig:
+    """Runs prompts with overlapped steps, and keeps the log-probabilities behind each token."""
+
+    def __init__(self, model, cache_tokens=None, **flags):
+        config, progress = Config(model=str(model), **{"dtype": "float32", **flags}), Progress()
+        checkpoint = find_checkpoint(config, progress)
+        shard, device = shard_of(checkpoint.spec, Place()), Device()
+        if cache_tokens:
+            size = cache_tokens * shard.kv_values_per_token * 4
+            config = Config(model=str(model), dtype="float32", kv_cache_memory_bytes=size, **flags)
+        startup = Startup(config, shard, device, Collectives(Place(), device, progress))
+        self.runner = startup.run(find_weights(config, checkpoint, progress))
+        if cache_tokens:
+            self.runner.cache.fill_(torch.nan)
+        limits, self._prompts = self.runner.limits, []
+        self.scheduler = Scheduler(limits, BlockPool(limits.blocks, limits.block_size), self._store)
+        head = self.runner._model.head
+
+        def spy(hidden):
+            self._logits = head(hidden)
+            return self._logits
+
+        self.runner._model.head = spy
+
+    def _store(self, tokens):
+        self._prompts.append(np.array(tokens, np.int32))
+        return len(self._prompts) - 1
+
+    def run(self, prompts, count):
+        seen = {
+            Sequence(
+                tokens=array("i", prompt),
+                max_length=len(prompt) + count,
+                order=(0, number),
+                sampling=Sampling(temperature=0),
+                on_tokens=lambda _: None,
+            ): []
+            for number, prompt in enumerate(prompts)
+        }
+        for sequence in seen:
+            self.scheduler.add(sequence)
+        pending = None
+        while (step := self.scheduler.schedule()) or pending:
+            if step:
+                self.runner.forward(step, lambda prompt, _: self._prompts[prompt])
+            if pending:
+                self.scheduler.confirm(pending.wait())
+            pending = step and self.runner.sample(step)
+            for line, sequence in enumerate(self.scheduler.in_flight[-1] if step else []):
+                seen[sequence].append(self._logits[line].log_softmax(-1))
+        return {sequence: torch.stack(lines) for sequence, lines in seen.items()}
+
+
+def assert_equal(outputs, model, tolerance=2e-4):
+    for sequence, logprobs in outputs.items():
+        expected = reference.logprobs(model, list(sequence.tokens))[sequence.prompt_length - 1 : -1]
+        torch.testing.assert_close(logprobs, expected, atol=tolerance, rtol=0)
+        assert list(sequence.tokens[sequence.prompt_length :]) == expected.argmax(-1).tolist()
+
+
+def check_every_way(folder, model, prompts, tolerance=2e-4):
+    rig = Rig(folder)
+    assert_equal(rig.run(prompts[-1:], 12), model, tolerance)  # alone
+    outputs = rig.run(prompts, 12)  # batched, and the last one cached
+    assert_equal(outputs, model, tolerance)
+    assert list(outputs)[-1].cached_tokens == (len(prompts[-1]) - 1) // 16 * 16 > 0
+
+    chunked = {"block_size": 4, "max_num_batched_tokens": 7}
+    assert_equal(Rig(folder, **chunked).run(prompts[-2:], 4), model, tolerance)
+
+    rig = Rig(folder, cache_tokens=max(map(len, prompts[:-1])) + 16, **chunked)
+    assert_equal(rig.run(prompts[:-1], 12), model, tolerance)
+    assert rig.scheduler.preemptions
+
+
+def random_prompts(*lengths):
+    rng = random.Random(0)
+    return [rng.choices(range(256), k=length) for length in lengths]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_tiny_families(name, tmp_path):
+    family, settings = FAMILIES[name]
+    model = make_checkpoint(tmp_path, family, **settings)
+    check_every_way(tmp_path, model, random_prompts(1, 17, 16, 33, 40, 3, 29, 150))
+
+
+def test_rope_theta_at_the_top_level(tmp_path):
+    model = make_checkpoint(tmp_path, **rope("linear", factor=2.0))
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["rope_parameters"]
+    config |= {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 2.0}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_equal(Rig(tmp_path).run(random_prompts(40), 4), model)
+
+
+def test_the_real_model(real_model, real_tokenizer):
+    texts = [
+        "The capital of France is",
+        "def fibonacci(n):\n",
+        "Three things that everyone should know about the sea:",
+        "It was late in the autumn when the first ships came back to the harbour, and nobody in "
+        "the town could remember a year when they had come back so",
+    ]
+    model = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
+    prompts = real_tokenizer(texts).input_ids
+    check_every_way(real_model, model, prompts, tolerance=1e-3)
+
+    errors = []  # of the default: packed 16-bit weights
+    for sequence, logprobs in Rig(real_model, dtype="auto").run(prompts, 12).items():
+        expected = reference.logprobs(model, list(sequence.tokens))[sequence.prompt_length - 1 : -1]
+        errors.append((logprobs - expected).abs().gather(1, expected.topk(5).indices))
+    exact_arithmetic = matrices.fastest_on_this_cpu() is not matrices.onednn
+    assert torch.cat(errors).mean() < (0.001 if exact_arithmetic else 0.05)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_activations_stay_close(dtype, tmp_path):
+    model = make_checkpoint(tmp_path)
+    for sequence, logprobs in Rig(tmp_path, dtype=dtype).run(random_prompts(20, 5), 4).items():
+        expected = reference.logprobs(model, list(sequence.tokens))[sequence.prompt_length - 1 : -1]
+        assert 0 < (logprobs - expected).abs().mean() < (0.02 if dtype == "float16" else 0.15)
+
+
+@pytest.mark.parametrize("bias", [None, torch.arange(48.0)], ids=["plain", "biased"])
+def test_packed_formats_multiply_as_dense_ones_do(bias):
+    weight, x = torch.randn(48, 32).bfloat16().float(), torch.randn(5, 32).bfloat16().float()
+    expected = torch.nn.functional.linear(x, weight, bias)
+    # Packing for oneDNN is the same for every type, and few processors have bfloat16.
+    torch.testing.assert_close(matrices.onednn(weight, bias, torch.float32)(x), expected)
+    fastest = matrices.fastest_on_this_cpu()(weight, bias)
+    torch.testing.assert_close(fastest(x), expected, atol=1e-3, rtol=2**-7)

@@ -1,0 +1,150 @@
+"""Real server processes, started as a user starts them and ended by their pid."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import openai
+import psutil
+
+ROOT = Path(__file__).parent.parent
+
+
+def wait_for(condition, within=60, what="the condition"):
+    deadline = time.monotonic() + within
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {within} s for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Server:
+    def __init__(self, *arguments, env=None, launcher=(), port=0, **options):
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._seen = []
+        self.process = subprocess.Popen(
+            [
+                *launcher,
+                sys.executable,
+                "-m",
+                "aioinfer",
+                *map(str, arguments),
+                "--port",
+                str(port),
+            ],
+            stdout=self._log,
+            stderr=self._log,
+            env={"CUDA_VISIBLE_DEVICES": "", **os.environ, **(env or {})},
+            start_new_session=True,
+            cwd=ROOT,
+            **options,
+        )
+        self.pid = self.process.pid
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in [*self._seen, *self.descendants()]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.kill()
+        self.process.wait()
+        print(self.log)  # pytest shows it if the test failed
+        self._log.close()
+
+    @property
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode()
+
+    @property
+    def url(self):
+        return self.await_log(r"Listening on (https?://[^\s\",]+)")[1]
+
+    @property
+    def port(self):
+        return int(self.url.rpartition(":")[2])
+
+    def await_log(self, pattern, within=120):
+        def look():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, f"ended without logging {pattern!r}:\n{self.log}"
+            return match
+
+        return wait_for(look, within, f"{pattern!r} in the log")
+
+    def ready(self):
+        self.await_log("Ready at")
+        return self
+
+    def wait(self, within=60):
+        return self.process.wait(within)
+
+    def descendants(self):
+        found = psutil.Process(self.pid).children(True) if self.process.poll() is None else []
+        self._seen += found
+        return found
+
+    def worker(self, rank):
+        def find():
+            for child in self.descendants():
+                with suppress(psutil.NoSuchProcess):
+                    if f"aioinfer.cli.worker {rank} " in " ".join(child.cmdline()):
+                        return child
+            return None
+
+        return wait_for(find, what=f"rank {rank}")
+
+    def client(self, kind=openai.OpenAI, **options):
+        return kind(base_url=f"{self.url}/v1", **{"api_key": "none", "max_retries": 0, **options})
+
+    def open(self, path, body=None, headers=None, method=None):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, headers or {}, method=method)
+        try:
+            return urllib.request.urlopen(request, timeout=120)
+        except urllib.error.HTTPError as error:
+            return error
+
+    def call(self, path, body=None, **options):
+        """Return the status and the JSON."""
+        with self.open(path, body, **options) as response:
+            return response.status, json.load(response)
+
+    def complete(self, prompt, **fields):
+        body = {"prompt": prompt, "temperature": 0, "return_token_ids": True, **fields}
+        status, reply = self.call("/v1/completions", body)
+        assert status == 200, reply
+        return reply
+
+    def tokens(self, prompt, **fields):
+        reply = self.complete(prompt, **{"ignore_eos": True, **fields})
+        return [choice["token_ids"] for choice in reply["choices"]]
+
+    def stream(self, path="/v1/completions", **body):
+        """Yield each event's JSON, and check that the stream ends as it should."""
+        with self.open(path, {**body, "stream": True}) as response:
+            assert response.status == 200, response.read()
+            for line in response:
+                if line == b"data: [DONE]\n":
+                    assert response.read() == b"\n"
+                    return
+                if line.strip():
+                    yield json.loads(line.removeprefix(b"data: "))
+        raise AssertionError("the stream was cut off")
