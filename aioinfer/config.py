@@ -13,7 +13,7 @@ def _flag(group: str, description: str, *, short: str | None = None) -> Meta:
     return Meta(description=description, extra={"group": group, "short": short})
 
 
-def _between(low: float, high: float) -> Any:
+def _between(low: int, high: int) -> Meta:
     return Meta(ge=low, le=high)
 
 
@@ -46,6 +46,41 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Count | None,
         _flag("model", "Most tokens in a prompt and its reply. Default: the longest that fits."),
     ] = None
+    hf_overrides: Annotated[
+        dict[str, Any] | None, _flag("model", "A JSON object of values to replace in config.json.")
+    ] = None
+    tokenizer: Annotated[
+        str | None, _flag("model", "The Hub name or folder of another tokenizer to use.")
+    ] = None
+    chat_template: Annotated[
+        str | None, _flag("model", "A Jinja file, or the template itself, to use for chat.")
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any] | None,
+        _flag("model", "A JSON object of template variables, which a request's override."),
+    ] = None
+
+    generation_config: Annotated[
+        str,
+        _flag(
+            "sampling",
+            "Where defaults come from: `auto` is the model's generation_config.json, `vllm` is "
+            "nowhere, and anything else is a folder that holds that file.",
+        ),
+    ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any] | None, _flag("sampling", "A JSON object of defaults to put over those.")
+    ] = None
+    seed: Annotated[
+        Annotated[int, _between(-(2**63), 2**63 - 1)] | None,
+        _flag("sampling", "Makes the seeds of unseeded requests repeat from start to start."),
+    ] = None
+    max_logprobs: Annotated[
+        int, _between(0, 1 << 20), _flag("sampling", "Most alternatives listed for one token.")
+    ] = 20
+    return_tokens_as_token_ids: Annotated[
+        bool, _flag("sampling", "Write tokens in log-probabilities as `token_id:N`.")
+    ] = False
 
     host: Annotated[str, _flag("server", "The address to listen on.")] = "127.0.0.1"
     port: Annotated[
@@ -54,6 +89,48 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     served_model_name: Annotated[
         tuple[str, ...], _flag("server", "Names that requests may use. Default: the model's.")
     ] = ()
+    uds: Annotated[
+        str | None, _flag("server", "A Unix socket to listen on, in place of host and port.")
+    ] = None
+    root_path: Annotated[
+        str | None, _flag("server", "The prefix under which a proxy shows this server.")
+    ] = None
+
+    api_key: Annotated[
+        tuple[str, ...],
+        _flag("access", "Keys that clients must send. Default: AIOINFER_API_KEY or VLLM_API_KEY."),
+    ] = ()
+    allowed_origins: Annotated[tuple[str, ...], _flag("access", "CORS origins.")] = ("*",)
+    allowed_methods: Annotated[tuple[str, ...], _flag("access", "CORS methods.")] = ("*",)
+    allowed_headers: Annotated[tuple[str, ...], _flag("access", "CORS headers.")] = ("*",)
+    allow_credentials: Annotated[bool, _flag("access", "Allow CORS with credentials.")] = False
+    ssl_certfile: Annotated[str | None, _flag("access", "A PEM certificate, for HTTPS.")] = None
+    ssl_keyfile: Annotated[str | None, _flag("access", "Its key, if in another file.")] = None
+    ssl_ca_certs: Annotated[
+        str | None, _flag("access", "The authorities that client certificates are checked against.")
+    ] = None
+    ssl_cert_reqs: Annotated[
+        Literal[0, 1, 2], _flag("access", "Client certificates: none, optional or required.")
+    ] = 0
+    ssl_ciphers: Annotated[str | None, _flag("access", "An OpenSSL cipher list.")] = None
+
+    max_queued_requests: Annotated[
+        int,
+        _between(0, 2**30),
+        _flag("limits", "Sequences accepted beyond --max-num-seqs. More get a 429."),
+    ] = 2048
+    max_queued_tokens: Annotated[
+        Count, _flag("limits", "Prompt tokens that may wait to run. More get a 429.")
+    ] = 1 << 23
+    max_body_bytes: Annotated[
+        Count, _flag("limits", "The largest request body, after decompression.")
+    ] = 16 << 20
+    client_timeout: Annotated[
+        Seconds,
+        _flag(
+            "limits", "Seconds to send a request's headers, to send its body, and to take a reply."
+        ),
+    ] = 75
 
     max_num_seqs: Annotated[
         int, _between(1, 16384), _flag("batching", "Most sequences that run at once.")
@@ -78,6 +155,13 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             "Each rank's KV cache. Default: what is left of the GPU's share; 1 GiB on a CPU.",
         ),
     ] = None
+    enable_prefix_caching: Annotated[
+        bool, _flag("batching", "Reuse the KV cache of prefixes that other requests computed.")
+    ] = True
+    scheduling_policy: Annotated[
+        Literal["fcfs", "priority"],
+        _flag("batching", "`priority` runs requests with a lower `priority` first."),
+    ] = "fcfs"
 
     device: Annotated[
         Literal["auto", "cuda", "cpu"], _flag("devices", "`auto` is CUDA where there is a GPU.")
@@ -102,15 +186,22 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = 30
     shutdown_timeout: Annotated[
         float,
-        _between(0, 1e6),
+        _between(0, 10**6),
         _flag("lifecycle", "Seconds that running requests get to finish after SIGTERM."),
     ] = 30
+
     log_level: Annotated[
-        Literal["debug", "info", "warning", "error"], _flag("lifecycle", "The least to log.")
+        Literal["debug", "info", "warning", "error"], _flag("logs", "The least to log.")
     ] = "info"
     log_format: Annotated[
-        Literal["text", "json"], _flag("lifecycle", "`json` writes one object on each line.")
+        Literal["text", "json"], _flag("logs", "`json` writes one object on each line.")
     ] = "text"
+    disable_access_log: Annotated[bool, _flag("logs", "Log no line for each request.")] = False
+    disable_log_stats: Annotated[bool, _flag("logs", "Log no periodic throughput line.")] = False
+    enable_log_requests: Annotated[
+        bool, _flag("logs", "Add the start of each request's body, prompt and all, to its line.")
+    ] = False
+    max_log_len: Annotated[Count, _flag("logs", "How many bytes of the body that is.")] = 1000
 
     @property
     def world_size(self) -> int:

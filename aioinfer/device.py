@@ -133,7 +133,7 @@ class CudaDevice(Device):
         return graph.replay
 
     def _abandon(self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
-        """Leave the stream and the allocator fit for eager work. Either step may be done already."""
+        """Make the stream and the allocator fit for eager work, unless torch has done so."""
         if torch.cuda.is_current_stream_capturing():
             with suppress(RuntimeError):
                 graph.capture_end()
@@ -180,6 +180,9 @@ def open_device(config: Config, place: Place) -> Device:
         )
     torch.set_num_threads(1)
     try:
+        card: Any = torch.cuda.get_device_properties(place.rank)
+        address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+        cpus.confine(cpus.near(address))
         return CudaDevice(place.rank, uses_nccl=place.world_size > 1)
     except RuntimeError as error:
         raise UnavailableError(f"GPU {place.rank} cannot be opened: {error}") from error
