@@ -14,8 +14,9 @@ from aioinfer.config import Config
 from aioinfer.engine.engine import Engine
 from aioinfer.errors import UnavailableError
 from aioinfer.progress import Progress
+from aioinfer.text.loading import load_tokenizer
 from aioinfer.text.prompts import Prompter
-from aioinfer.text.tokenizer import Tokenizer, load_tokenizer
+from aioinfer.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
