@@ -12,7 +12,6 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
-import openai
 import psutil
 
 ROOT = Path(__file__).parent.parent
@@ -111,7 +110,10 @@ class Server:
 
         return wait_for(find, what=f"rank {rank}")
 
-    def client(self, kind=openai.OpenAI, **options):
+    def client(self, kind=None, **options):
+        import openai  # late: the GPU tests run where no SDK is installed
+
+        kind = kind or openai.OpenAI
         return kind(base_url=f"{self.url}/v1", **{"api_key": "none", "max_retries": 0, **options})
 
     def open(self, path, body=None, headers=None, method=None):
