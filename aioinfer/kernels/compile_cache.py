@@ -33,7 +33,7 @@ def writable_cache() -> Iterator[None]:
 
 
 def _is_writable(folder: Path) -> bool:
-    if not folder.is_absolute() and folder.parts[:1] == ("~",):  # a uid that has no home
+    if folder.parts[:1] == ("~",):  # a uid that has no home
         return False
     try:
         folder.mkdir(parents=True, exist_ok=True)

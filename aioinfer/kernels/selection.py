@@ -40,7 +40,7 @@ def load_triton(
     try:
         from aioinfer.kernels import triton
 
-        # The reference runs on the host: on a GPU it would load library code that nothing else uses.
+        # The reference runs on the host, to keep library code that only it uses off the GPU.
         wanted = _results(reference, shard, Cases(_CPU, dtype))
         found = _results(triton, shard, Cases(device.id, dtype))
         for (name, right), (_, ours) in zip(wanted, found, strict=True):
@@ -80,8 +80,8 @@ def _results(kernels: Kernels, shard: Shard, cases: Cases) -> Iterator[tuple[str
     if shard.place.is_last_stage:
         for lines in (
             [Sampling(temperature=0)],
-            [Sampling(temperature=0.7)],
+            [Sampling(temperature=1.5)],
             [Sampling(top_p=0.5), Sampling(temperature=2, top_k=20, min_p=0.01)],
         ):
-            logits = 3 * cases.normal(len(lines), spec.vocab_size, dtype=torch.float32)
+            logits = cases.normal(len(lines), spec.vocab_size, dtype=torch.float32)
             yield "a sampled token", kernels.sample(logits, cases.draw(lines))

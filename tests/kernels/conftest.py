@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from aioinfer.device import CudaDevice, Device
 from aioinfer.kernels import reference, triton
 from aioinfer.kernels.cases import Cases
+from tests.kernels.driving import Tiny
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
@@ -24,3 +26,13 @@ def dtype(request):
 @pytest.fixture
 def cases(dtype):
     return Cases(DEVICE, dtype)
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return Tiny.make(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def device():
+    return CudaDevice(0) if ON_GPU else Device()

@@ -67,7 +67,7 @@ def test_the_search_keeps_exactly_the_survivors(cases, kind):
     cutoffs = find_cutoffs(logits, peaks, cases.draw(FILTERED)).cpu()
     for line, cutoff, how in zip(logits.cpu(), cutoffs, FILTERED, strict=True):
         possible = line.isfinite().numpy()
-        kept = (line / how.temperature >= cutoff).numpy()
+        kept = (line * torch.tensor(how.temperature).reciprocal() >= cutoff).numpy()
         assert np.array_equal(kept & possible, naive.survivors(line, how) & possible), how
 
 

@@ -54,7 +54,7 @@ def _attend(queries: Tensor, cache: Tensor, group: _Group, spec: AttentionSpec) 
         scores = torch.tanh(scores * (spec.scale / spec.soft_cap)) * spec.soft_cap
         if group.mask is not None:
             scores += group.mask
-        return (scores.softmax(-1).to(values.dtype) @ values).transpose(1, 2)
+        return torch.matmul(scores.softmax(-1).to(values.dtype), values).transpose(1, 2)
     if count == 1:  # the heads that share a KV head pose as its queries, and read it once
         folded = queries.view(sequences, kv_heads, -1, head_dim)
         output = F.scaled_dot_product_attention(folded, keys, values, group.mask, scale=spec.scale)

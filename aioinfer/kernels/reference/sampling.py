@@ -12,7 +12,7 @@ def sample(logits: Tensor, draw: Draw) -> Tensor:
         return logits.max(-1).indices.int()
     temperature, top_k, top_p, min_p = draw.settings[draw.rows].chunk(4, 1)
     greedy = temperature == 0
-    scores = logits / temperature.masked_fill(greedy, 1)
+    scores = logits * temperature.masked_fill(greedy, 1).reciprocal()
     if draw.filtered:
         scores.masked_fill_(scores < _cutoff(scores, top_k, top_p, min_p), -torch.inf)
     noise = gumbel_noise(draw.noise_keys[draw.rows], draw.positions[draw.rows], logits.shape[1])

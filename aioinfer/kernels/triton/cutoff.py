@@ -27,7 +27,8 @@ def find_cutoffs(logits: Tensor, peaks: Tensor, draw: Draw) -> Tensor:
     shared = (draw.rows, draw.settings, peaks, gathered, counts, tails)
     shape = {"SLICES": slices, "BLOCK": power_of_two(slices)}
     launch(_gather, (lines, slices), logits, *shared, VOCAB=logits.shape[1], **shape)
-    launch(_search, (lines,), cutoffs, *shared, **shape, num_warps=16)
+    # Unless it is given a limit, ptxas spills here to fit more programs on a processor.
+    launch(_search, (lines,), cutoffs, *shared, **shape, num_warps=16, maxnreg=128)
     return cutoffs
 
 

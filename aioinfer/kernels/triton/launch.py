@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import triton.language as tl  # noqa: F401
+import triton.language as tl
 from triton import JITFunction
 from triton.language import core  # noqa: F401
 from triton.runtime import interpreter
@@ -26,13 +26,18 @@ def launch(kernel: Any, grid: Grid, *args: Any, **options: Any) -> None:
 
 def interpret(kernel: Any, grid: Grid, *args: Any, **options: Any) -> None:
     """Run the programs one after another, in numpy."""
-    patches = interpreter._patch_lang(interpret)  # of `tl` and `core`, found among our globals
+    patches = interpreter._patch_lang(_call)  # patches `tl` and `core`, found in its globals
+
+    def start(_: object) -> Grid:
+        """Runs after the executor's own patches. Triton 3.6's loop bounds fail under numpy 2.4."""
+        patches.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())
+        return grid
+
     try:
         patches.set_attr(JITFunction, "__call__", _call)
+        executor = interpreter.GridExecutor(_for_numpy(kernel.fn), kernel.arg_names, start)
         with np.errstate(all="ignore"):
-            interpreter.GridExecutor(_for_numpy(kernel.fn), kernel.arg_names, grid)(
-                *args, **options
-            )
+            executor(*args, **options)
     finally:
         patches.restore()
 

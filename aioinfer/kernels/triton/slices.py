@@ -22,4 +22,4 @@ def read_slice(logits, line, part, VOCAB: tl.constexpr, SLICES: tl.constexpr):
 @triton.jit
 def scaled(values, temperature):
     """Rounded exactly, so that every kernel, and torch, gives a token the very same score."""
-    return tl.div_rn(values, tl.where(temperature > 0, temperature, 1.0))
+    return values * tl.div_rn(1.0, temperature)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -37,7 +38,7 @@ class Tiling:
 def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":  # the interpreter pays for every program, so it gets a small one
         return Gpu(processors=4, shared_memory=227 << 10)
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Gpu(found.multi_processor_count, found.shared_memory_per_block_optin)
 
 

@@ -1,0 +1,140 @@
+"""Drives a `Runner` as a rank does, with a scheduler that is just good enough."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from aioinfer.checkpoint.sharding import Place, shard_of
+from aioinfer.checkpoint.spec import StoredTensor
+from aioinfer.config import Config
+from aioinfer.messages import Admission, Sampling, Step
+from aioinfer.models.collectives import Collectives
+from aioinfer.progress import Progress
+from aioinfer.runner.startup import Startup
+from tests.kernels.shapes import TINY
+from tests.tiny import make_checkpoint
+
+GREEDY = Sampling(temperature=0)
+
+
+@dataclass
+class Request:
+    prompt: list[int]
+    wanted: int
+    sampling: Sampling = GREEDY
+
+
+@dataclass
+class _Running:
+    id: int
+    computed: int = 0
+    blocks: list[int] = field(default_factory=list)
+
+
+def requests_of(*lengths, wanted=4, samplings=(GREEDY,)):
+    random = np.random.default_rng(0)
+    return [
+        Request(
+            random.integers(0, 256, length).tolist(), wanted + i % 2, samplings[i % len(samplings)]
+        )
+        for i, length in enumerate(lengths)
+    ]
+
+
+def packed(values):
+    return np.array(values, np.int32).tobytes()
+
+
+def steps_for(requests, limits):
+    """Yield each step, and the requests that it samples. Rows and blocks are used again at once."""
+    waiting, running = list(range(len(requests))), {}
+    free = np.random.default_rng(0).permutation(limits.blocks).tolist()
+    while waiting or running:
+        admitted, new_blocks, entries, budget = [], [], [], limits.max_step_tokens
+        for row in range(limits.max_rows):
+            if waiting and row not in running:
+                running[row] = _Running(id := waiting.pop(0))
+                request = requests[id]
+                admitted.append(
+                    Admission(row, id, len(request.prompt), 0, id + 2**63, request.sampling)
+                )
+        for row, each in list(running.items()):
+            left = max(1, len(requests[each.id].prompt) - each.computed)
+            if count := min(left, budget):
+                budget -= count
+                each.computed += count
+                while len(each.blocks) * limits.block_size < each.computed:
+                    new_blocks.append((row, len(each.blocks), free[-1]))
+                    each.blocks.append(free.pop())
+                entries.append((count < left, row, count, each.id))
+        for row, each in list(running.items()):
+            if each.computed == len(requests[each.id].prompt) + requests[each.id].wanted - 1:
+                free += running.pop(row).blocks
+        unfinished, rows, counts, ids = zip(*sorted(entries), strict=True)
+        sampled = unfinished.count(False)
+        yield (
+            Step(admitted, packed(new_blocks), b"", packed(rows), packed(counts), sampled),
+            ids[:sampled],
+        )
+
+
+def generate(runner, requests, overlap=True):
+    """Return each request's tokens. The order is: forward N+1, wait for N, sample N+1."""
+    replies, pending = [[] for _ in requests], []
+
+    def collect():
+        while pending:
+            result, ids = pending.pop()
+            for id, tokens in zip(ids, result.wait().tokens, strict=True):
+                replies[id] += tokens
+
+    for step, ids in steps_for(requests, runner.limits):
+        runner.forward(step, lambda id, length: np.array(requests[id].prompt, np.int32))
+        collect()
+        pending.append((runner.sample(step), ids))
+        if not overlap:
+            collect()
+    collect()
+    return replies
+
+
+@dataclass
+class Tiny:
+    """A tiny checkpoint, as transformers holds it and as a rank is told of it."""
+
+    model: object
+    spec: object
+    index: dict
+
+    @classmethod
+    def make(cls, folder, family="llama"):
+        window = {"sliding_window": 8} if family == "mistral" else {}
+        model = make_checkpoint(folder, family, **window)
+        spec = replace(
+            TINY,
+            layers=tuple(replace(x, window=window.get("sliding_window")) for x in TINY.layers),
+            qkv_bias=family == "qwen2",
+            qk_norm=family == "qwen3",
+        )
+        file = str(folder / "model.safetensors")
+        index = {
+            name: StoredTensor(file, name if name.startswith("lm_head") else f"model.{name}")
+            for name in spec.tensor_shapes()
+        }
+        return cls(model, spec, index)
+
+    def start(self, device, **settings):
+        small = {"max_num_seqs": 3, "max_num_batched_tokens": 40, "kv_cache_memory_bytes": 1 << 18}
+        return start(self.spec, self.index, device, **{"dtype": "float32"} | small | settings)
+
+    def logits(self, request, reply):
+        """What transformers gives for each token of the reply."""
+        with torch.no_grad():
+            return self.model(torch.tensor([request.prompt + reply[:-1]])).logits[0, -len(reply) :]
+
+
+def start(spec, index, device, **settings):
+    collectives = Collectives(Place(), device, Progress())
+    return Startup(Config(**settings), shard_of(spec, Place()), device, collectives).run(index)

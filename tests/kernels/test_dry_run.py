@@ -1,0 +1,98 @@
+"""The GPU's path at real shapes, on the `meta` device."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+
+from aioinfer.checkpoint.sharding import Place
+from aioinfer.kernels import triton
+from aioinfer.messages import Admission, Sampling, Step
+from tests.kernels.driving import GREEDY, packed
+from tests.kernels.dry_run import recording, start
+from tests.kernels.shapes import LLAMA, REAL
+
+pytestmark = pytest.mark.offline
+
+SAMPLINGS = [GREEDY, Sampling(), Sampling(top_p=0.9)]
+
+
+def run_step(runner, tokens, sequences, sampled, sampling=GREEDY):
+    counts = [1] * (sequences - 1) + [tokens - sequences + 1]
+    admitted = [Admission(row, 0, count, 0, 0, sampling) for row, count in enumerate(counts)]
+    step = Step(
+        admitted, packed([(0, 0, 0)]), b"", packed(range(sequences)), packed(counts), sampled
+    )
+    runner.forward(step, lambda id, length: np.zeros(length, np.int32))
+    runner.sample(step)
+
+
+def assert_warm_up_covers_serving(spec, place=None, **settings):
+    with recording() as recorder:
+        runner = start(spec, place, **settings)
+        warm = {launch.variant for launch in recorder.launches}
+        recorder.launches.clear()
+        recorder.strict = True
+        captured, limits = runner.graphs.sizes, runner.limits
+        runner.graphs.discard()  # so that every size launches, padded to a bucket or not
+
+        # Triton tells apart 1, multiples of 16, and other integers.
+        sizes = {1, 2, 3, 8, 9, 16, 17, 255, 256, 257, 2047, 2049, limits.max_step_tokens}
+        for index, tokens in enumerate(sorted(n for n in sizes if n <= limits.max_step_tokens)):
+            sequences = min(tokens, limits.max_rows)
+            run_step(runner, tokens, sequences, sequences, SAMPLINGS[index % 3])
+        for lines in 0, 1, 3, 16:
+            for sampling in SAMPLINGS if lines <= limits.max_rows else ():
+                run_step(runner, max(lines, 1), max(lines, 1), lines, sampling)
+    assert {launch.variant for launch in recorder.launches} == warm
+    return captured
+
+
+@pytest.mark.parametrize("model", REAL)
+def test_serving_needs_no_new_variant(model):
+    captured = assert_warm_up_covers_serving(REAL[model])
+    assert (captured[0], captured[-1]) == (1, 2048)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"enforce_eager": True, "max_num_batched_tokens": 8191, "max_num_seqs": 1001},
+        {"max_num_batched_tokens": 19, "max_num_seqs": 1, "block_size": 1, "max_model_len": 999},
+    ],
+    ids=["eager-large", "small"],
+)
+def test_odd_limits_need_no_new_variant(settings):
+    captured = assert_warm_up_covers_serving(LLAMA, **settings)
+    assert bool(captured) != settings.get("enforce_eager", False)
+
+
+@pytest.mark.parametrize(
+    "place", [Place(7, tensor_size=8), Place(1, stages=4), Place(3, 2, 2)], ids=str
+)
+def test_a_shard_needs_no_new_variant(place):
+    assert_warm_up_covers_serving(LLAMA, place, max_num_batched_tokens=64)
+
+
+@pytest.mark.parametrize("tokens", [1, 256])
+def test_a_dense_layer_is_ten_launches(tokens):
+    with recording() as recorder:
+        runner = start(LLAMA, max_num_batched_tokens=tokens, enforce_eager=True)
+        recorder.events.clear()
+        run_step(runner, tokens, tokens, tokens)
+    events = [name for name in recorder.events if name != "_unsafe_view"]
+    marks = [index for index, name in enumerate(events) if name == "_silu_multiply"]
+    assert [after - before for before, after in pairwise(marks)] == [10, 10, 10]
+    assert events.count("_map_tiles") == 1
+
+
+def test_the_harness_sees_alignment_and_host_tensors():
+    with recording() as recorder:
+        recorder.strict = True
+        values = torch.empty(65, device="meta")
+        triton.silu_multiply(values[:-1].view(1, 64))
+        triton.silu_multiply(values[1:].view(1, 64))
+        assert len({launch.variant for launch in recorder.launches}) == 2
+        with pytest.raises(AssertionError, match="on the host"):
+            values + torch.ones(())

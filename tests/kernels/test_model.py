@@ -1,0 +1,31 @@
+"""A whole tiny model through the runner, against transformers."""
+
+import pytest
+import torch
+
+from tests.kernels.conftest import HALF
+from tests.kernels.driving import Tiny, generate, requests_of
+
+
+def shortfalls(tiny, device, **settings):
+    """How far each greedy token's logit is below transformers' best."""
+    runner = tiny.start(device, **settings)
+    runner.cache.fill_(torch.nan)
+    requests = requests_of(5, 135, 1, 20)
+    for request, reply in zip(requests, generate(runner, requests), strict=True):
+        assert len(reply) == request.wanted
+        logits = tiny.logits(request, reply)
+        yield from (logits.amax(-1) - logits[range(len(reply)), reply]).tolist()
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_float32_gives_the_tokens_of_transformers(tmp_path, device, family):
+    tiny = Tiny.make(tmp_path, family)
+    assert max(shortfalls(tiny, device, kernels="torch")) == 0
+    assert max(shortfalls(tiny, device, kernels="triton")) == 0
+
+
+def test_16_bits_give_tokens_that_are_nearly_the_best(llama, device):
+    dtype = str(HALF).removeprefix("torch.")
+    most = 64 * torch.finfo(HALF).eps  # a random token's is about 4
+    assert max(shortfalls(llama, device, kernels="triton", dtype=dtype)) < most
