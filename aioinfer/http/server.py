@@ -17,7 +17,7 @@ ModelHandler = Callable[[web.Request, Model], Awaitable[web.StreamResponse]]
 
 MAX_BODY = 16 << 20
 SEND_TIMEOUT = 30  # seconds for a client to take the rest of a finished reply
-_LINGER = 0.25  # seconds for a connection that was just accepted to send its request
+_LINGER = 0.25  # seconds for a connection that was just accepted, or just answered, to send more
 
 
 class Server:
@@ -35,6 +35,7 @@ class Server:
                 web.post("/v1/chat/completions", self._with_model(chat.create)),
             ]
         )
+        routes.on_response_prepare.append(self._close_if_draining)
         self._runner = web.AppRunner(routes, handler_cancellation=True, access_log=None)
 
     async def start(self, listeners: Sequence[socket.socket]) -> None:
@@ -52,9 +53,19 @@ class Server:
             if self.gate.seamless:  # new connections queue in the kernel, for the next server
                 for site in self._sites:
                     await site.stop()
+                await self._until_idle()
                 await asyncio.sleep(_LINGER)
+        await self._until_idle()
+
+    async def _until_idle(self) -> None:
         while self._active:  # noqa: ASYNC110 - an event would cost every request something
             await asyncio.sleep(0.01)
+
+    async def _close_if_draining(self, request: web.Request, response: web.StreamResponse) -> None:
+        """Only with the headers: a client that was not told would send its next request in vain."""
+        if self.gate.draining:
+            response.force_close()
+            response.headers["Connection"] = "close"
 
     @web.middleware
     async def _surround(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -66,8 +77,6 @@ class Server:
                 return web.Response(status=499)  # for nobody: the client has gone
             except Exception as error:
                 response = error_response(error)
-            if self.gate.draining:
-                response.force_close()
             await _finish(request, response)
             return response
         finally:
