@@ -1,0 +1,131 @@
+"""Runs every check in turn, and prints what it finds."""
+
+import math
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+import msgspec
+import psutil
+from tqdm import tqdm
+
+from aioinfer.actors.transport import Fallback, next_fallback
+from aioinfer.cli import exits
+from aioinfer.cli.doctor import host
+from aioinfer.cli.doctor.findings import Finding, Report, Status
+from aioinfer.cli.doctor.gpus import GpuChecks
+from aioinfer.cli.doctor.patience import run_check
+from aioinfer.cli.doctor.rehearsal import Rehearsal
+from aioinfer.config import Config
+from aioinfer.errors import TransportError
+from aioinfer.machine import nvidia
+from aioinfer.machine.smi import Smi
+from aioinfer.progress import Progress
+
+_KEPT = "AIOINFER_DOCTOR_REPORT"  # how the findings so far cross an exec
+_SMI_SECONDS = 30
+_STDOUT, _STDERR = 1, 2
+
+
+def run_doctor(config: Config, *, as_json: bool) -> int:
+    """Return the exit status: 1 if anything would stop the server."""
+    for number in exits.STOP_SIGNALS:
+        signal.signal(number, _interrupt)
+    exits.release_stop_signals()
+    tqdm.set_lock(threading.RLock())  # its own lock can start multiprocessing's tracker
+    return int(not _Examination(config, as_json).run().ok)
+
+
+def _interrupt(number: int, _: object) -> NoReturn:
+    children = psutil.Process().children()
+    for child in children:
+        with suppress(psutil.Error):
+            child.kill()
+    psutil.wait_procs(children, timeout=2)
+    exits.leave(128 + number)
+
+
+class _Examination:
+    def __init__(self, config: Config, as_json: bool) -> None:
+        self._config = config
+        self._as_json = as_json
+        self._progress = Progress()
+        kept = os.environ.pop(_KEPT, None)
+        self._environment = dict(os.environ)  # before the ranks add to it
+        self._report = (
+            msgspec.json.decode(kept, type=Report) if kept else Report.begin(config, os.environ)
+        )
+        # gloo and NCCL write to stdout, from every rank.
+        self._stdout = os.fdopen(os.dup(_STDOUT), "wb")
+        os.dup2(_STDERR, _STDOUT)
+
+    def run(self) -> Report:
+        if not self._report.findings:
+            self._examine_machine()
+        self._rehearse()
+        if self._as_json:
+            self._print(msgspec.json.format(msgspec.json.encode(self._report)).decode() + "\n")
+        else:
+            self._print(f"\n{self._report.verdict()}\n")
+        return self._report
+
+    def _examine_machine(self) -> None:
+        config = self._config
+        on_gpu = config.device == "cuda" or (config.device == "auto" and nvidia.has_gpu())
+        self._check("port", partial(host.port, config))
+        if on_gpu:
+            gpus = GpuChecks(config, Smi(min(_SMI_SECONDS, config.startup_timeout / 3)))
+            self._check("driver", gpus.driver, "warning")
+            self._check("GPU memory", gpus.memory, "warning")
+            self._check("peer access", gpus.peer_access, "warning")
+            self._check("IOMMU", gpus.iommu, "warning")
+            self._check("ACS", gpus.acs, "warning")
+        else:
+            why = "--device cpu was given" if config.device == "cpu" else "No NVIDIA GPU is visible"
+            self._add("driver", Finding("skipped", f"{why}, so the server would run on the CPU."))
+        self._check("shared memory", partial(host.shared_memory, config, on_gpu))
+        self._check("memlock", partial(host.memlock, config, on_gpu), "warning")
+        self._check("C compiler", partial(host.compiler, config, on_gpu))
+
+    def _rehearse(self) -> None:
+        rehearsal = Rehearsal(self._config)
+        # The leader holds this deadline, and can name the rank that misses it.
+        self._add("devices", run_check(rehearsal.open_devices, self._progress, math.inf, "failed"))
+        fallback = next_fallback(self._environment)
+        if fallback and isinstance(rehearsal.error, TransportError):
+            self._start_over(rehearsal.collective(), fallback)
+        self._add("collective", rehearsal.collective())
+        # Not sooner: transformers imports torch, which two threads cannot safely do at once.
+        self._check("model", partial(rehearsal.model, self._progress))
+
+    def _start_over(self, failure: Finding, fallback: Fallback) -> NoReturn:
+        """As the server would. NCCL reads its settings once in a process."""
+        cure = (
+            f"{failure.cure} Meanwhile the server starts over with {fallback.variable}=1, "
+            f"{fallback.cost}. That is tried next."
+        )
+        attempt = sum(check.startswith("transport") for check in self._report.findings) + 1
+        self._add(f"transport {attempt}", Finding("warning", failure.detail, cure))
+        os.dup2(self._stdout.fileno(), _STDOUT)
+        news = {fallback.variable: "1", _KEPT: msgspec.json.encode(self._report).decode()}
+        exits.start_over(self._environment | news, keep=[])
+
+    def _check(self, name: str, check: Callable[[], Finding], on_error: Status = "failed") -> None:
+        self._add(name, run_check(check, self._progress, self._config.startup_timeout, on_error))
+
+    def _add(self, check: str, finding: Finding) -> None:
+        if not self._as_json and self._report.findings.get(check) != finding:
+            self._print(finding.lines(check))
+        self._report.findings[check] = finding
+        self._report.ok &= finding.status != "failed"
+
+    def _print(self, text: str) -> None:
+        try:
+            self._stdout.write(text.encode())
+            self._stdout.flush()
+        except BrokenPipeError:
+            exits.leave(128 + signal.SIGPIPE)

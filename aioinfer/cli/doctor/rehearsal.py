@@ -1,0 +1,79 @@
+"""The server's own start, with the real ranks, up to where it would read weights."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import uvloop
+
+from aioinfer.actors.leader import Leader
+from aioinfer.actors.protocol import Measured, Opened
+from aioinfer.checkpoint.files import expand
+from aioinfer.checkpoint.fit import Fit
+from aioinfer.checkpoint.load import find_checkpoint, find_weights
+from aioinfer.cli.doctor.findings import Finding
+from aioinfer.config import Config
+from aioinfer.errors import AioinferError
+from aioinfer.progress import Progress
+from aioinfer.text.loading import load_tokenizer
+
+
+@dataclass
+class Rehearsal:
+    """How far the ranks got. Run `open_devices` first: it does all of their work."""
+
+    config: Config
+    devices: Sequence[Opened] = field(default_factory=list)
+    measured: Measured | None = None
+    error: AioinferError | None = None
+
+    def open_devices(self) -> Finding:
+        # Never closed: a device's thread that is stuck in NCCL may still call on it.
+        uvloop.new_event_loop().run_until_complete(self._run())
+        if not self.devices:
+            assert self.error is not None
+            return Finding.of_error(self.error)
+        names = ", ".join(dict.fromkeys(device.device_name for device in self.devices))
+        return Finding("ok", f"Each rank opened its device: {len(self.devices)} x {names}.")
+
+    def collective(self) -> Finding:
+        if self.config.world_size == 1:
+            return Finding("skipped", "There is only one rank.")
+        if not self.devices:
+            return Finding("skipped", "The ranks did not start.")
+        if self.measured is None:
+            # These errors end by sending their reader here.
+            detail = re.sub(r" (Run )?`aioinfer doctor`[^.]*\.$", "", str(self.error))
+            cure = "See the findings above, or run again with NCCL_DEBUG=INFO."
+            return Finding("failed", detail, cure)
+        latency, rate = self.measured.latency * 1e6, self.measured.bytes_per_second / 1e9
+        return Finding(
+            "ok",
+            f"{len(self.devices)} ranks exchanged the right values over {self.devices[0].backend}. "
+            f"A small all-reduce takes {latency:,.0f} us, and a large one moves {rate:.3g} GB/s.",
+            figures={"all_reduce_us": latency, "gb_per_s": rate},
+        )
+
+    def model(self, progress: Progress) -> Finding:
+        config = self.config
+        checkpoint = find_checkpoint(config, progress)
+        load_tokenizer(config, checkpoint.folder, checkpoint.spec.vocab_size)
+        if expand(config.model).is_dir():  # where this reads headers, and downloads nothing
+            find_weights(config, checkpoint, progress)
+        if not self.devices:
+            return Finding("skipped", "It is readable, but only the ranks can say whether it fits.")
+        memory = [device.memory for device in self.devices]
+        numbers = Fit(config, checkpoint.spec, memory, self.devices[0].is_gpu).check()
+        return Finding("ok", f"It fits: {numbers}.")
+
+    async def _run(self) -> None:
+        leader = Leader(self.config, Progress())
+        try:
+            self.devices = await leader.open()
+            if self.config.world_size > 1:
+                await leader.connect(self.devices[0].backend)
+                self.measured = await leader.measure()
+        except AioinferError as error:
+            self.error = error
+        finally:
+            await leader.close()
