@@ -12,10 +12,12 @@ class Row(msgspec.Struct, frozen=True):
     """Each key ends with its unit, if it has one."""
     problem: str | None = None
     """Why the row counts as failed."""
+    note: str | None = None
+    """What a reader must know though nothing failed, such as that something did not run."""
 
 
 def table(rows: Sequence[Row]) -> str:
-    """A line for each row that has figures, and then every problem in full."""
+    """A line for each row that has figures, and then every note and problem in full."""
     measured = [row for row in rows if row.figures]
     columns = list(dict.fromkeys(key for row in measured for key in row.figures))
     lines = [["", *columns]] if measured else []
@@ -25,6 +27,7 @@ def table(rows: Sequence[Row]) -> str:
         "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
         for name, *cells in lines
     ]
+    text += [row.note for row in rows if row.note]
     return "\n".join(text + [f"FAILED {row.name}: {row.problem}" for row in rows if row.problem])
 
 

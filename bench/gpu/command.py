@@ -58,6 +58,8 @@ def main(argv: Sequence[str] | None = None, parts: Sequence[Part] = PARTS) -> in
     failed = [outcome.name for outcome in outcomes if not outcome.ok]
     verdict = f"Failed: {', '.join(failed)}" if failed else "Every part passed"
     print(f"\n{verdict}. The figures are in {args.output}")
+    for note in (row.note for outcome in outcomes for row in outcome.rows if row.note):
+        print(note)
     return int(bool(failed))
 
 

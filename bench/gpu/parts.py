@@ -32,9 +32,12 @@ class Part(Struct, frozen=True):
 
 # The tests come last: their length is the least certain, and they inherit all unused time.
 PARTS = (
-    Part("ceilings", "bench.gpu.ceilings:run", 1, "copy bandwidth and matmul rate"),
-    Part("attention", "bench.gpu.attention:run", 3, "paged attention against SDPA"),
-    Part("kernels", "bench.gpu.kernels:run", 3, "norm, RoPE, SiLU and sampling against torch"),
-    Part("serve", "bench.gpu.serve:run", 7, "a Llama-3.1-8B shape with random weights, over HTTP"),
-    Part("tests", "bench.gpu.suite:run", 5, "the tests of the kernels and of the GPU path"),
+    Part("ceilings", "bench.gpu.ceilings:run", 3, "copy bandwidth and matmul rate"),
+    Part("attention", "bench.gpu.attention:run", 8, "paged attention against SDPA"),
+    Part("kernels", "bench.gpu.kernels:run", 8, "norm, RoPE, SiLU and sampling against torch"),
+    Part("serve", "bench.gpu.serve:run", 20, "a Llama-3.1-8B shape with random weights, over HTTP"),
+    Part(
+        "nccl", "bench.gpu.nccl:run", 12, "timed collectives, and two ranks' tokens against one's"
+    ),
+    Part("tests", "bench.gpu.suite:run", 10, "the tests of the kernels and of the GPU path"),
 )

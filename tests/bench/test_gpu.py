@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from bench.gpu import command
+from bench.gpu import command, nccl
 from bench.gpu.comparison import Case, compare
 from bench.gpu.isolation import ROOT
 from bench.gpu.parts import PARTS, Options, Part
@@ -23,7 +23,7 @@ def bench(*flags, **env):
 
 
 def test_every_part_runs_at_toy_size(tmp_path):
-    done = bench("--toy", f"--output={tmp_path}/toy.json")
+    done = bench("--toy", "--time-limit=580", f"--output={tmp_path}/toy.json")
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads((tmp_path / "toy.json").read_text())
     assert report["ok"] and report["toy"]
@@ -42,6 +42,17 @@ def test_every_part_runs_at_toy_size(tmp_path):
     assert parts["serve"]["second start"]["ready_s"] > 0
     assert parts["serve"]["200 in, 200 out, 512 streams"]["tokens_per_s"] > 0
     assert parts["tests"]["pytest"]["passed"] > 0
+    assert parts["nccl"]["pytest"] == {"passed": 3, "failed": 0, "skipped": 0}
+    assert parts["nccl"]["the probe passes and collectives are timed"]["all_reduce_us"] > 0
+    assert done.stdout.splitlines()[-1].startswith("NCCL not run")
+
+
+def test_a_skip_says_that_nccl_was_not_run(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.chdir(ROOT)
+    skip, counts = nccl.run(Options())
+    assert skip.note.startswith("NCCL not run")
+    assert (counts.figures["skipped"], counts.problem) == (3, None)
 
 
 def test_it_carries_on_past_parts_that_fail(tmp_path, capsys):
