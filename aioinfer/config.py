@@ -52,6 +52,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     tokenizer: Annotated[
         str | None, _flag("model", "The Hub name or folder of another tokenizer to use.")
     ] = None
+    tokenizer_revision: Annotated[
+        str | None, _flag("model", "The tokenizer's Hub branch, tag or commit.")
+    ] = None
     chat_template: Annotated[
         str | None, _flag("model", "A Jinja file, or the template itself, to use for chat.")
     ] = None

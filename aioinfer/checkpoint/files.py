@@ -40,6 +40,25 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_text(path: str, flag: str) -> str:
+    """A file that `flag` names, however an editor saved it."""
+    try:
+        return decode(expand(path).read_bytes(), path)
+    except OSError as error:
+        raise ConfigError(f"{flag} {expand(path)} cannot be read: {error.strerror}.") from None
+
+
+def decode(data: bytes, path: str | Path) -> str:
+    """From UTF-8, 16 or 32, with no byte order mark and with Unix line ends."""
+    encoding = json.detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
 def one_line(error: BaseException) -> str:
     """A library's message, fit to quote in one of ours."""
     return " ".join(str(error).split()).rstrip(".") or type(error).__name__

@@ -1,14 +1,20 @@
 """What a checkpoint says about sampling, and about where a reply ends."""
 
+import logging
+import os
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from aioinfer.config import Count
+from aioinfer.checkpoint.files import expand, read_json
+from aioinfer.config import Config, Count
 from aioinfer.errors import ConfigError
 
+log = logging.getLogger(__name__)
+
+FILE = "generation_config.json"
 T = TypeVar("T")
 
 
@@ -27,20 +33,46 @@ class _Sampling(Struct, omit_defaults=True):
     max_new_tokens: Count | None = None
 
 
-def eos_token_ids(settings: dict[str, Any], path: Path, vocab_size: int) -> frozenset[int]:
+def eos_token_ids(settings: dict[str, Any], source: str | Path, vocab_size: int) -> frozenset[int]:
     """Leaves out ids that cannot be drawn, such as the -1 that stands for none."""
-    stated = _convert(settings, _Ending, path).eos_token_id
+    stated = _convert(settings, _Ending, source).eos_token_id
     tokens = [stated] if isinstance(stated, int) else stated or []
     return frozenset(token for token in tokens if 0 <= token < vocab_size)
 
 
-def sampling_defaults(settings: dict[str, Any], path: Path) -> dict[str, float]:
-    defaults: dict[str, float] = msgspec.to_builtins(_convert(settings, _Sampling, path))
+def sampling_defaults(config: Config, own: dict[str, Any], path: Path) -> dict[str, float]:
+    """`own` is the content of the checkpoint's file, at `path`."""
+    settings, overrides = own, config.override_generation_config or {}
+    if config.generation_config == "vllm":
+        settings = {}
+    elif config.generation_config != "auto":
+        path = _named_file(config.generation_config)
+        settings = read_json(path)
+    if unused := [name for name in overrides if name not in _Sampling.__struct_fields__]:
+        log.warning(
+            "--override-generation-config can set only %s, so this has no effect: %s",
+            ", ".join(_Sampling.__struct_fields__),
+            ", ".join(unused),
+        )
+    _convert(overrides, _Sampling, "--override-generation-config")
+    defaults: dict[str, float] = msgspec.to_builtins(
+        _convert(settings | overrides, _Sampling, path)
+    )
     return defaults
 
 
-def _convert(settings: dict[str, Any], kind: type[T], path: Path) -> T:
+def _named_file(name: str) -> Path:
+    for path in (expand(name) / FILE, expand(name)):
+        if os.path.isfile(path):  # noqa: PTH113 (Path's raises where access is denied)
+            return path
+    raise ConfigError(
+        f"--generation-config must be auto, vllm or a folder with a {FILE}, and there is no "
+        f"{expand(name) / FILE}."
+    )
+
+
+def _convert(settings: dict[str, Any], kind: type[T], source: str | Path) -> T:
     try:
         return msgspec.convert(settings, kind, strict=False)  # 40.0 and "40" can only mean 40
     except msgspec.ValidationError as error:
-        raise ConfigError(f"{path} has a bad value: {error}. Fix or remove it.") from error
+        raise ConfigError(f"{source} has a bad value: {error}. Fix or remove it.") from error

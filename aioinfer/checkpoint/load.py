@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
+import msgspec
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from aioinfer.checkpoint import generation_config, tensors
 from aioinfer.checkpoint.files import expand, read_json, read_start
 from aioinfer.checkpoint.hub import HubRepo
-from aioinfer.checkpoint.model_config import read_spec
+from aioinfer.checkpoint.model_config import read_spec, with_overrides
 from aioinfer.checkpoint.spec import ModelSpec, TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError, ConfigError
@@ -24,11 +25,10 @@ from aioinfer.progress import Progress
 log = logging.getLogger(__name__)
 
 _CONFIG = "config.json"
-_GENERATION = "generation_config.json"
+_GENERATION = generation_config.FILE
 _TOKENIZER_CONFIG = "tokenizer_config.json"
-_SMALL_FILES = (
-    _CONFIG,
-    _GENERATION,
+_TOKENIZER_FILES = (
+    _CONFIG,  # whose model_type decides the tokenizer's class
     _TOKENIZER_CONFIG,
     "tokenizer.json",
     "special_tokens_map.json",
@@ -44,29 +44,34 @@ _OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt", "tekken.js
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    """Holds the tokenizer's files, if the checkpoint has any."""
+    tokenizer_folder: Path
+    """The same, unless a flag names another tokenizer."""
     spec: ModelSpec
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, float]
-    """Only those that generation_config.json states, under its names."""
+    """Only those that generation_config.json or a flag states, under that file's names."""
 
 
 def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
     """Everything but the weights."""
-    folder = _local_folder(config.model) or _fetch_small_files(config, progress)
+    other = _other_tokenizer(config)
+    folder = _local_folder(config.model) or _fetch(config, progress, tokenizer=other is None)
     names = _names_in(folder)
     if _CONFIG not in names:
         raise _no_config(str(folder), names)
-    settings = read_json(folder / _CONFIG)
-    generation = read_json(folder / _GENERATION) if _GENERATION in names else {}
-    spec = read_spec(settings, folder / _CONFIG)
+    settings = with_overrides(read_json(folder / _CONFIG), config.hf_overrides or {})
+    source = f"{folder / _CONFIG}{' with --hf-overrides' if config.hf_overrides else ''}"
+    spec = read_spec(settings, source)
+    path = folder / _GENERATION
+    generation = read_json(path) if _GENERATION in names else {}
     progress.tick()
     return Checkpoint(
         folder=folder,
         spec=spec,
-        eos_token_ids=generation_config.eos_token_ids(settings, folder / _CONFIG, spec.vocab_size)
-        | generation_config.eos_token_ids(generation, folder / _GENERATION, spec.vocab_size),
-        sampling_defaults=generation_config.sampling_defaults(generation, folder / _GENERATION),
+        eos_token_ids=generation_config.eos_token_ids(settings, source, spec.vocab_size)
+        | generation_config.eos_token_ids(generation, path, spec.vocab_size),
+        sampling_defaults=generation_config.sampling_defaults(config, generation, path),
+        tokenizer_folder=folder if other is None else _find_tokenizer(other, progress),
     )
 
 
@@ -91,12 +96,29 @@ def find_weights(config: Config, checkpoint: Checkpoint, progress: Progress) -> 
     return index
 
 
-def _local_folder(model: str) -> Path | None:
+def _other_tokenizer(config: Config) -> Config | None:
+    """The settings with the tokenizer in the model's place, if it comes from somewhere else."""
+    name = config.tokenizer or config.model
+    revision = config.tokenizer_revision or (config.revision if name == config.model else None)
+    other = msgspec.structs.replace(config, model=name, revision=revision)
+    return None if other == config else other
+
+
+def _find_tokenizer(config: Config, progress: Progress) -> Path:
+    try:
+        folder = _local_folder(config.model, holding="the tokenizer's files")
+        return folder or _fetch(config, progress, model=False)
+    except ConfigError as error:
+        reason = str(error).replace("--revision", "--tokenizer-revision")
+        raise ConfigError(f"The tokenizer cannot be found. {reason}") from error
+
+
+def _local_folder(model: str, holding: str = _CONFIG) -> Path | None:
     """None if `model` is to be looked for on the Hub."""
     path = expand(model)
     if model and os.access(path, os.F_OK):
         if not path.is_dir():
-            raise ConfigError(f"{model} is a file. Name the folder that holds {_CONFIG}.")
+            raise ConfigError(f"{model} is a file. Name the folder that holds {holding}.")
         return path
     try:
         validate_repo_id(model)
@@ -108,14 +130,17 @@ def _local_folder(model: str) -> Path | None:
     return None
 
 
-def _fetch_small_files(config: Config, progress: Progress) -> Path:
+def _fetch(config: Config, progress: Progress, model: bool = True, tokenizer: bool = True) -> Path:
+    """The small files of a model, of a tokenizer, or of both."""
     repo = HubRepo(config, progress)
     names = repo.remembered_files()
     if names is None:
         # Whatever is in the cache, another program put there.
         has_vocabulary = any(map(repo.has, ("tokenizer.json", "tokenizer.model", "merges.txt")))
-        usable = repo.has(_CONFIG) and (has_vocabulary or config.load_format == "dummy")
-        if usable and has_vocabulary and _looks_whole(repo, config):
+        needs_vocabulary = tokenizer and not (model and config.load_format == "dummy")
+        usable = (repo.has(_CONFIG) or not model) and (has_vocabulary or not needs_vocabulary)
+        whole_tokenizer = has_vocabulary and _looks_whole(repo, config)
+        if usable and (repo.has(_GENERATION) or not model) and (whole_tokenizer or not tokenizer):
             return repo.folder
         try:
             names = list(repo.list_files())
@@ -124,15 +149,19 @@ def _fetch_small_files(config: Config, progress: Progress) -> Path:
                 raise
             log.warning("Using %s as it is: the Hub cannot say if files are missing.", repo.folder)
             return repo.folder
-    if _CONFIG not in names:
+    if model and _CONFIG not in names:
         raise _no_config(config.model, names)
-    patterns = list(_SMALL_FILES)
-    if config.trust_remote_code and any(name.endswith(".py") for name in names):
-        patterns += ["*.py", *_OLDER_VOCABULARIES]
-    elif "tokenizer.json" not in names:
-        patterns += _OLDER_VOCABULARIES
+    patterns = [_CONFIG, _GENERATION] if model else []
+    if tokenizer:
+        patterns += _tokenizer_patterns(config, names)
     repo.fetch([name for name in names if any(_matches(name, pattern) for pattern in patterns)])
     return repo.folder
+
+
+def _tokenizer_patterns(config: Config, names: list[str]) -> tuple[str, ...]:
+    if config.trust_remote_code and any(name.endswith(".py") for name in names):
+        return (*_TOKENIZER_FILES, *_OLDER_VOCABULARIES, "*.py")
+    return _TOKENIZER_FILES + (() if "tokenizer.json" in names else _OLDER_VOCABULARIES)
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -140,7 +169,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _looks_whole(repo: HubRepo, config: Config) -> bool:
-    if not (repo.has(_GENERATION) and repo.has(_TOKENIZER_CONFIG)):
+    if not repo.has(_TOKENIZER_CONFIG):
         return False
     own_code = b'"auto_map"' in read_start(repo.folder / _TOKENIZER_CONFIG)
     return not (own_code and config.trust_remote_code) or any(repo.folder.glob("*.py"))

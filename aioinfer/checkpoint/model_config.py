@@ -2,7 +2,6 @@
 
 import copy
 import math
-from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -16,6 +15,7 @@ from aioinfer.config import Count
 from aioinfer.errors import ConfigError
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+_ROPE_KEYS = ("rope_scaling", "rope_parameters")  # in transformers' order of precedence
 _Positive = Annotated[float, Meta(gt=0)]
 
 
@@ -50,15 +50,40 @@ class _Rope(Struct):
     partial_rotary_factor: float | None = None
 
 
-def read_spec(settings: dict[str, Any], path: Path) -> ModelSpec:
-    """`settings` is the content of the config.json at `path`."""
+def with_overrides(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Replace top-level values.
+
+    RoPE has an older and a newer spelling. Where a file has one and the overrides the other,
+    transformers would drop either the override or the model's `rope_theta`.
+    """
+    merged = settings | overrides
+    if not overrides.keys() & {"rope_theta", *_ROPE_KEYS}:
+        return merged
+    old, new = _rope_in(settings), _rope_in(overrides)
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return merged  # for `read_spec` to refuse
+    removed = not new and overrides.keys() & _ROPE_KEYS
+    rope = dict(new) if removed or new.keys() & {"rope_type", "type"} else old | new
+    thetas = (each.get("rope_theta") for each in (new, overrides, old, settings))
+    if (theta := next((each for each in thetas if each is not None), None)) is not None:
+        rope["rope_theta"] = theta
+    merged.pop("rope_scaling", None)
+    return merged | {"rope_parameters": rope}
+
+
+def _rope_in(settings: dict[str, Any]) -> Any:
+    return next(filter(None, map(settings.get, _ROPE_KEYS)), {})
+
+
+def read_spec(settings: dict[str, Any], source: str) -> ModelSpec:
+    """`settings` is the content of a config.json, which `source` names."""
     try:
         family = _family_of(settings)
         _refuse_variants(settings, family)
         msgspec.convert(settings, _Sizes)
         return _spec_of(_parse(settings, family), family)
     except (_UnsupportedError, msgspec.ValidationError) as error:
-        raise ConfigError(f"{path} cannot be served: {one_line(error)}.") from error
+        raise ConfigError(f"{source} cannot be served: {one_line(error)}.") from error
 
 
 def _family_of(settings: dict[str, Any]) -> Family:

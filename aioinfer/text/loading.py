@@ -1,52 +1,170 @@
-"""Reads a tokenizer from a folder."""
+"""Reads a tokenizer and its chat template, and checks them against the model."""
 
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import jinja2
+import orjson
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
-from aioinfer.checkpoint.files import read_json
+from aioinfer.checkpoint.files import decode, expand, one_line, read_json, read_start, read_text
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
 from aioinfer.text.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_TEXT_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+)
+
 
 def load_tokenizer(config: Config, folder: Path, vocab_size: int) -> Tokenizer:
-    from transformers import AutoConfig, AutoTokenizer
-
-    if not any((folder / name).exists() for name in _VOCABULARY_FILES):
-        if config.load_format == "dummy":
-            return _stand_in(vocab_size)
+    template = None if config.chat_template is None else _given_template(config.chat_template)
+    if any(os.path.lexists(folder / name) for name in _VOCABULARY_FILES):
+        pretrained = _read_pretrained(folder, config.trust_remote_code)
+        _check_size(pretrained.backend_tokenizer, folder, vocab_size)
+    elif config.load_format == "dummy" and config.tokenizer is None:
+        pretrained = _stand_in(vocab_size)
+    else:
         raise ConfigError(
-            f"{config.model} has no tokenizer: none of {', '.join(_VOCABULARY_FILES)}."
+            f"{config.tokenizer or config.model} has no tokenizer: none of "
+            f"{', '.join(_VOCABULARY_FILES)}. Name one with --tokenizer."
         )
-    try:
-        pretrained: Any = AutoTokenizer.from_pretrained(
-            folder,
-            config=AutoConfig.for_model(
-                **read_json(folder / "config.json")
-            ),  # which may have a BOM
-            trust_remote_code=config.trust_remote_code,
-            local_files_only=True,
-        )
-    except Exception as error:  # the loaders raise every type there is, `Exception` included
-        reason = " ".join(str(error).split())
-        if "trust_remote_code" in reason:
-            reason = "it runs its own Python code. If you trust that, add --trust-remote-code."
-        raise ConfigError(f"The tokenizer in {folder} cannot be loaded: {reason}") from error
+    if template is not None:
+        pretrained.chat_template = template
+    elif own := pretrained.chat_template:
+        for name, text in (own if isinstance(own, dict) else {"default": own}).items():
+            source = f"The {name} chat template in {folder}"
+            _compile(text, source, "Fix it, or give another with --chat-template.")
+    return Tokenizer(pretrained)
+
+
+def _read_pretrained(folder: Path, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    files = [folder / name for name in _TEXT_FILES if os.path.lexists(folder / name)]
+    model_config = _model_config(folder)
+    with _as_plain_utf8(folder, files) as readable:
+        try:
+            pretrained = AutoTokenizer.from_pretrained(
+                readable,
+                config=model_config,
+                trust_remote_code=trust_remote_code,
+                local_files_only=True,
+            )
+        except Exception as error:  # the loaders raise every type there is, `Exception` included
+            for path in files:  # and do not say which file is at fault
+                decode(read_start(path), path)
+                if path.suffix == ".json":
+                    read_json(path)
+            reason = one_line(error)
+            if "trust_remote_code" in reason:
+                reason = "it runs its own Python code. If you trust that, add --trust-remote-code"
+            raise ConfigError(f"The tokenizer in {folder} cannot be loaded: {reason}.") from error
     if not hasattr(pretrained, "backend_tokenizer"):
         raise ConfigError(
             f"The tokenizer in {folder} is a {type(pretrained).__name__}, which is not built on "
             "the `tokenizers` library. Use a copy of the model that has a tokenizer.json."
         )
-    return Tokenizer(pretrained)
+    return pretrained
 
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+def _model_config(folder: Path) -> Any:
+    """Only what decides the tokenizer's class: the rest may need --hf-overrides to be valid."""
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    path = folder / "config.json"
+    settings = read_json(path) if os.path.lexists(path) else {}
+    model_type = str(settings.get("model_type"))
+    kind = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
+    model_config = kind()
+    for name in settings.keys() & {"_name_or_path", "model_name", "tokenizer_class"}:
+        setattr(model_config, name, settings[name])
+    return model_config
 
 
-def _stand_in(vocab_size: int) -> Tokenizer:
+@contextmanager
+def _as_plain_utf8(folder: Path, files: list[Path]) -> Iterator[Path]:
+    """transformers fails on a byte order mark in JSON, and puts a template's into every prompt."""
+    marked = [path for path in files if json.detect_encoding(read_start(path, 64)) != "utf-8"]
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="aioinfer-") as copy:
+        for path in folder.iterdir():
+            if path in marked:
+                Path(copy, path.name).write_bytes(decode(read_start(path), path).encode())
+            else:
+                Path(copy, path.name).symlink_to(path.absolute())
+        yield Path(copy)
+
+
+def _check_size(backend: Backend, folder: Path, vocab_size: int) -> None:
+    if (size := backend.get_vocab_size(with_added_tokens=False)) > vocab_size:
+        raise ConfigError(
+            f"The tokenizer in {folder} has {size:,} tokens and the model only {vocab_size:,}, so "
+            "they do not belong together. Name the model's own with --tokenizer."
+        )
+    # Fine-tuning often adds a padding token without a row of weights, and no prompt holds it.
+    added = sorted(backend.get_added_tokens_decoder().items())
+    if beyond := [token.content for id, token in added if id >= vocab_size]:
+        log.warning(
+            "The tokenizer has %d added token(s) past the model's %d, starting with %r. A prompt "
+            "that holds one cannot be served.",
+            len(beyond),
+            vocab_size,
+            beyond[0],
+        )
+
+
+def _given_template(value: str) -> str:
+    if _is_jinja(value) and not os.access(expand(value), os.F_OK):
+        _compile(value, "The template given as --chat-template", "Fix it.")
+        return value
+    text = read_text(value, "--chat-template")
+    with suppress(ValueError, LookupError, TypeError):  # as in tokenizer_config.json
+        text = str(orjson.loads(text)["chat_template"])
+    if not _is_jinja(text):
+        raise ConfigError(f"--chat-template {value} is not a template: it has no {{{{ or {{%.")
+    _compile(text, value, "Fix it.")
+    return text
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def _compile(template: object, source: str, cure: str) -> None:
+    """With transformers' own tags and filters. It keeps the result for the first request."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if not isinstance(template, str):
+        raise ConfigError(f"{source} is not text. {cure}")
+    try:
+        render_jinja_template(conversations=[], chat_template=template)
+    except jinja2.TemplateSyntaxError as error:
+        reason = (error.message or "this is not valid Jinja").rstrip(".")
+        raise ConfigError(f"{source}, line {error.lineno}: {reason}. {cure}") from None
+
+
+def _stand_in(vocab_size: int) -> Any:
     """For dummy weights that come with no tokenizer: bytes, then tokens that spell their id."""
     from transformers import PreTrainedTokenizerFast
 
@@ -56,4 +174,4 @@ def _stand_in(vocab_size: int) -> Tokenizer:
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
-    return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template))
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
