@@ -1,156 +1,182 @@
-"""The command line, generated from `Config`."""
+"""Makes a `Config` of the command line, a `--config` file and the environment."""
 
-import argparse
-import difflib
+import os
 import re
-import typing
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import msgspec
 from msgspec import inspect
 
-from aioinfer import __version__
+from aioinfer.cli import values, vllm_flags
+from aioinfer.cli.options import KEY_FLAG, Arity, Option, Setting, Vocabulary
+from aioinfer.cli.words import CommandLine, read_command_line
 from aioinfer.config import DEFAULT_MODEL, Config
 from aioinfer.errors import ConfigError
 
 _COMMANDS = ("serve", "doctor")
-_DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212"  # what word processors and chats make of -
-_MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+_OWN_FLAGS: dict[str, Arity] = {
+    "config": "one",
+    "help": "switch",
+    "json": "switch",
+    "version": "switch",
+}
+_KEY_VARIABLES = ("AIOINFER_API_KEY", "VLLM_API_KEY")
 
 
 @dataclass(frozen=True)
 class Invocation:
     command: str
-    config: Config
-    notices: list[str]
-    json: bool
+    """`serve`, `doctor`, `help` or `version`."""
+    config: Config = field(default_factory=Config)
+    notices: list[str] = field(default_factory=list)
+    json: bool = False
 
 
-@dataclass(frozen=True)
-class Flag:
-    """One field of `Config`."""
+def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ) -> Invocation:
+    vocabulary = Vocabulary(_OWN_FLAGS)
+    line = read_command_line(arguments, vocabulary)
+    named = line.positionals and line.positionals[0].strip() in _COMMANDS
+    command = line.positionals.pop(0).strip() if named else "serve"
+    given = {setting.name for setting in line.settings}
+    if asked := given & {"help", "version"}:
+        return Invocation(min(asked))
+    if "json" in given and command != "doctor":
+        raise ConfigError("--json is for `aioinfer doctor`. For logs, use --log-format json.")
 
-    field: msgspec.structs.FieldInfo
+    draft = _Draft(vocabulary.options)
+    for setting in _from_files(line, vocabulary):
+        draft.apply(setting)
+    model = _positional_model(line, needed="model" not in {*draft.fields, *given})
+    for setting in (*line.settings, *model):
+        if setting.name not in _OWN_FLAGS:
+            draft.apply(setting)
+    if "api_key" not in draft.fields:
+        draft.fields["api_key"] = _keys_from(environment)
+    return Invocation(command, Config(**draft.fields), draft.notices(), "json" in given)
 
-    @property
-    def name(self) -> str:
-        return "--" + self.field.name.replace("_", "-")
 
-    @property
-    def meta(self) -> msgspec.Meta:
-        meta: msgspec.Meta = typing.get_args(self.field.type)[-1]
-        return meta
+class _Draft:
+    """The fields so far. A later setting wins, and within a JSON object it wins key by key."""
 
-    @property
-    def kind(self) -> inspect.Type:
-        """Without its None."""
-        kind = inspect.type_info(self.field.type)
-        while isinstance(kind, inspect.Metadata | inspect.UnionType):
-            kind = kind.type if isinstance(kind, inspect.Metadata) else kind.types[0]
-        return kind
+    def __init__(self, options: Mapping[str, Option]) -> None:
+        self.fields: dict[str, Any] = {}
+        self._options = options
+        self._foreign: dict[str, Setting] = {}
 
-    @property
-    def help(self) -> str:
-        text, default = self.meta.description or "", self.field.default
-        if isinstance(self.kind, inspect.LiteralType):
-            text += f" One of {', '.join(map(str, self.kind.values))}."
-        return (
-            text
-            if default is None or default is False or default == ()
-            else f"{text} Default: {default}."
-        )
-
-    def convert(self, value: Any) -> Any:
-        plain = value
-        if self.field.name == "max_model_len" and str(value) in ("auto", "-1"):
-            return None
-        if isinstance(self.kind, inspect.IntType) and (
-            size := re.fullmatch(r"(\d{1,18}(?:\.\d+)?)([kmgKMG])", str(value))
-        ):
-            plain = round(float(size[1]) * _MULTIPLES[size[2]])
+    def apply(self, setting: Setting) -> None:
         try:
-            return msgspec.convert(plain, self.field.type, strict=False)
-        except (msgspec.ValidationError, UnicodeError) as error:
-            reason = str(error).replace("`", "").replace(" | null", "").removesuffix(", got str")
-            if isinstance(self.kind, inspect.LiteralType):
-                reason = f"Use one of {', '.join(map(str, self.kind.values))}"
-            raise ConfigError(f"{self.name} cannot be {value!r}. {reason}.") from None
+            self._apply(_unalias(setting))
+        except ValueError as error:
+            raise ConfigError(f"{setting.place}--{setting.name} {error}.") from None
+
+    def notices(self) -> list[str]:
+        """Refuses only now, so that the command line can turn off what a file turns on."""
+        ignored = []
+        for name, setting in self._foreign.items():
+            if (refusal := vllm_flags.refusal_of(name)) is None:
+                ignored.append(f"--{name}")
+            elif not _is_harmless(setting, refusal):
+                unless = f" Only {' or '.join(refusal.harmless)} is accepted."
+                raise ConfigError(
+                    f"{setting.place}--{name} cannot be used: {refusal.reason}."
+                    + (unless if refusal.harmless else "")
+                )
+        notices = [f"These flags of vLLM have no effect here: {', '.join(ignored)}"] * bool(ignored)
+        if "model" not in self.fields:
+            notices.append(f"No model was named, so this serves {DEFAULT_MODEL}")
+        return notices
+
+    def _apply(self, setting: Setting) -> None:
+        if setting.name in _OWN_FLAGS:
+            raise ValueError("can only be given on the command line")
+        if (option := self._options.get(setting.name)) is None:
+            self._foreign[setting.name] = setting
+        elif isinstance(option.kind, inspect.DictType):
+            self.fields[option.field] = option.convert(self._merged(option, setting))
+        elif setting.keys:
+            raise ValueError("does not take JSON, so no dot can follow it")
+        elif setting.value is not None or option.group == "access":  # where a blank is a mistake
+            self.fields[option.field] = option.convert(setting.value)
+
+    def _merged(self, option: Option, setting: Setting) -> dict[str, Any] | None:
+        data, value = self.fields.get(option.field) or {}, setting.value
+        if not setting.keys:
+            stated = option.convert(value)
+            return None if stated is None else data | stated
+        *parents, last = setting.keys
+        inner = data
+        for key in parents:
+            if not isinstance(inner.get(key), dict):
+                inner[key] = {}
+            inner = inner[key]
+        if last.endswith("+"):  # vLLM's way to add to a list
+            last, added = last[:-1], map(values.json_value, values.single(value).split(","))
+            inner[last] = [*(inner[last] if isinstance(inner.get(last), list) else ()), *added]
+        else:
+            inner[last] = values.json_value(value) if isinstance(value, str) else value
+        return data
 
 
-def all_flags() -> list[Flag]:
-    return [Flag(field) for field in msgspec.structs.fields(Config)]
+def _unalias(setting: Setting) -> Setting:
+    name, inverted = setting.name.removeprefix("no-"), setting.name.startswith("no-")
+    alias = vllm_flags.ALIASES.get(name, vllm_flags.Alias(name))
+    value = setting.value
+    if inverted != alias.inverted and value is not None:
+        value = "false" if values.boolean(value) else "true"
+    return replace(setting, name=alias.name, value=value, keys=alias.keys + setting.keys)
 
 
-def parse(arguments: Sequence[str]) -> Invocation:
-    words = [_respell(word) for word in arguments if word.strip()]
-    command = words.pop(0) if words and words[0] in _COMMANDS else "serve"
-    parser = _parser(command)
-    namespace, unknown = parser.parse_known_args(words)
-    _refuse_unknown(unknown, parser)
-    given = vars(namespace)
-    if (
-        "positional" in given
-        and given.setdefault("model", given["positional"]) != given["positional"]
-    ):
-        raise ConfigError(f"Two models are named: {given['positional']!r} and {given['model']!r}.")
-
-    values = {
-        f.field.name: f.convert(given[f.field.name]) for f in all_flags() if f.field.name in given
-    }
-    notices = [] if "model" in values else [f"No model was named, so this serves {DEFAULT_MODEL}"]
-    return Invocation(command, Config(**values), notices, given.get("json", False))
+def _is_harmless(setting: Setting, refusal: vllm_flags.Refusal) -> bool:
+    value = setting.value
+    text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+    off = ("", "none", "{}", "false", "no", "off")
+    return not setting.keys and values.tidy(text).lower() in (*off, *refusal.harmless)
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ConfigError(f"{message[0].upper()}{message[1:]}. See --help.")
+def _from_files(line: CommandLine, vocabulary: Vocabulary) -> list[Setting]:
+    paths = [values.tidy(each.value) for each in line.settings if each.name == "config"]
+    if not paths:
+        return []
+    from aioinfer.cli.config_file import read_config_file  # which imports PyYAML
+
+    return [setting for path in paths for setting in read_config_file(path, vocabulary)]
 
 
-def _parser(command: str) -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="aioinfer",
-        usage="aioinfer [serve | doctor] [MODEL] [flags]",
-        description="Serve a model through OpenAI's API. `doctor` checks that this machine can.",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
-    parser.add_argument("positional", nargs="?", metavar="MODEL", help="The same as --model.")
-    parser.add_argument("--version", action="version", version=f"aioinfer {__version__}")
-    if command == "doctor":
-        parser.add_argument("--json", action="store_true", help="Print the findings as JSON.")
-    groups: dict[str, Any] = {}
-    for flag in all_flags():
-        extra = flag.meta.extra or {}
-        if extra["group"] not in groups:
-            groups[extra["group"]] = parser.add_argument_group(extra["group"])
-        how: dict[str, Any] = {"metavar": "X"}
-        if isinstance(flag.kind, inspect.BoolType):
-            how = {"action": argparse.BooleanOptionalAction}
-        elif isinstance(flag.kind, inspect.VarTupleType):
-            how["nargs"] = "+"
-        names = filter(None, (flag.name, extra["short"]))
-        groups[extra["group"]].add_argument(*names, help=flag.help.replace("%", "%%"), **how)
-    return parser
+def _positional_model(line: CommandLine, needed: bool) -> list[Setting]:
+    if needed and not line.positionals and line.open_lists:
+        line.positionals.append(_swallowed_model(line.open_lists))
+    flagged = [each.value for each in line.settings if each.name == "model"][-1:]
+    models = list(dict.fromkeys(map(values.tidy, line.positionals + flagged)))
+    if len(models) > 1:
+        has_keys = any(each.name == KEY_FLAG for each in line.settings)
+        which = "" if has_keys else f": {models[0]!r} and {models[1]!r}"
+        raise ConfigError(
+            f"Two models are named{which}. Every word that follows no flag is taken for a model."
+        )
+    return [Setting("model", model) for model in line.positionals]
 
 
-def _respell(word: str) -> str:
-    """Flags as they come back from a document: typographic dashes, and underscores."""
-    match = re.fullmatch(rf"\s*([-{_DASHES}]+)([A-Za-z][-\w{_DASHES}]*)(=.*)?\s*", word, re.DOTALL)
-    if match is None:
-        return word
-    name = re.sub(f"[_{_DASHES}]", "-", match[2])
-    return f"{'-' if len(name) <= 2 else '--'}{name}{match[3] or ''}"
-
-
-def _refuse_unknown(words: list[str], parser: argparse.ArgumentParser) -> None:
-    if not words:
-        return
-    name = words[0].partition("=")[0]
-    if not name.startswith("-"):
-        raise ConfigError(f"{name!r} follows no flag, and a model is already named. See --help.")
-    close = difflib.get_close_matches(name, parser._option_string_actions, 1)
+def _swallowed_model(open_lists: list[Setting]) -> str:
+    """Take it back from the end of a list, as in `--served-model-name x owner/model`."""
+    for setting in reversed(open_lists):
+        word = values.tidy(setting.value[-1])
+        # A key can look like a Hub name, and must not be sent to the Hub as one.
+        plausible = setting.name != KEY_FLAG and re.fullmatch(r"[-\w.]+/[-\w.]+|[~.]*/.+", word)
+        if plausible or os.path.isdir(word):  # noqa: PTH112 (Path's raises on a long name)
+            return str(setting.value.pop())
     raise ConfigError(
-        f"There is no flag {name}. " + (f"Did you mean {close[0]}?" if close else "See --help.")
+        f"No model is named, unless it is the last word after --{open_lists[-1].name}, which "
+        "takes several. Put the model first, or give it as --model."
     )
+
+
+def _keys_from(environment: Mapping[str, str]) -> tuple[str, ...]:
+    stated = [name for name in _KEY_VARIABLES if name in environment]
+    if not stated:
+        return ()
+    name = next((name for name in stated if environment[name]), stated[0])
+    try:
+        return values.keys(environment[name])
+    except ValueError as error:
+        raise ConfigError(f"{name} {error}.") from None

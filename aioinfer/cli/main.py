@@ -3,9 +3,11 @@
 import logging
 import os
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
-from aioinfer.cli import exits, flags
+from aioinfer import __version__
+from aioinfer.cli import exits, flags, usage
 from aioinfer.cli.listeners import listen
 from aioinfer.cli.logs import configure_logging
 from aioinfer.errors import AioinferError
@@ -19,6 +21,11 @@ def main() -> NoReturn:
     configure_logging("info", "text")
     try:
         invocation = flags.parse(sys.argv[1:])
+        if invocation.command in ("help", "version"):
+            text = usage.help_text() if invocation.command == "help" else f"aioinfer {__version__}"
+            with suppress(BrokenPipeError):
+                print(text)
+            exits.leave(os.EX_OK)
         config = invocation.config
         configure_logging(config.log_level, config.log_format)
         if invocation.command == "doctor":

@@ -1,0 +1,137 @@
+"""Each field of `Config` as a flag: its name, how many values it takes, and what they mean."""
+
+import difflib
+import re
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+from msgspec import inspect
+
+from aioinfer.cli import values, vllm_flags
+from aioinfer.config import Config
+
+Arity = Literal["switch", "one", "many"]
+
+KEY_FLAG = "api-key"
+_SHORTEST_ABBREVIATION = 4
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A flag as it was given, on the command line or in a file."""
+
+    name: str
+    """In full and without its dashes. It may be one of vLLM's, or start with `no-`."""
+    value: Any
+    """Text or a list of texts. From a file, also None or the data of a mapping."""
+    keys: tuple[str, ...] = ()
+    """Where in a JSON object the value goes, as in `--hf-overrides.a.b`."""
+    place: str = ""
+    """The file and line, to start a message with."""
+
+
+class Option:
+    def __init__(self, field: msgspec.structs.FieldInfo) -> None:
+        meta = typing.get_args(field.type)[-1]
+        self.field = field.name
+        self.name = field.name.replace("_", "-")
+        self.default = field.default
+        self.description: str = meta.description
+        self.group: str = meta.extra["group"]
+        self.short: str | None = meta.extra["short"]
+        self._type = field.type
+        kind = inspect.type_info(field.type)
+        while isinstance(kind, inspect.Metadata | inspect.UnionType):  # leaves out its None
+            kind = kind.type if isinstance(kind, inspect.Metadata) else kind.types[0]
+        self.kind = kind
+
+    @property
+    def arity(self) -> Arity:
+        if isinstance(self.kind, inspect.BoolType):
+            return "switch"
+        return "many" if isinstance(self.kind, inspect.VarTupleType) else "one"
+
+    def convert(self, given: Any) -> Any:
+        """Raise a ValueError that continues "--flag ", and never quotes a key."""
+        value = self._read(given)
+        if isinstance(value, int | float):
+            try:
+                return msgspec.convert(value, self._type)
+            except msgspec.ValidationError as error:
+                bound = re.sub(r".*` ", "", str(error))
+                raise ValueError(f"must be {bound}, and is {given!r}") from None
+        return value
+
+    def _read(self, given: Any) -> Any:
+        if self.name == KEY_FLAG:
+            return values.keys(given)
+        if self.arity == "many":
+            return values.names(given)
+        if isinstance(self.kind, inspect.DictType):
+            return values.json_object(given)
+        if self.arity == "switch":
+            return values.boolean(given)
+        text = values.tidy(values.single(given))
+        meant = vllm_flags.SYNONYMS.get(self.name, {}).get(text.lower(), text)
+        # An unset variable in `--ssl-certfile "$CERT"` must not turn TLS off.
+        if self.default is None and (meant == "None" or (not meant and self.group != "access")):
+            return None
+        match self.kind:
+            case inspect.IntType():
+                return values.integer(meant)
+            case inspect.FloatType():
+                return values.number(meant)
+            case inspect.LiteralType(values=choices):
+                return values.choice(meant, choices)
+        if not meant and self.name != "host":  # where it means every interface
+            raise ValueError("is empty")
+        return given if self.name == "chat-template" and "{" in given else meant
+
+
+class Vocabulary:
+    """Every name that is understood: our own, and those of vLLM."""
+
+    def __init__(self, extras: Mapping[str, Arity]) -> None:
+        self.options = {option.name: option for option in all_options()}
+        self._arities: dict[str, Arity] = {
+            **vllm_flags.arities(),
+            **{name: self._arity_of(alias) for name, alias in vllm_flags.ALIASES.items()},
+            **{name: option.arity for name, option in self.options.items()},
+        }
+        switches = [name for name, arity in self._arities.items() if arity == "switch"]
+        self._arities |= {f"no-{name}": "switch" for name in switches} | dict(extras)
+        self._shorts = {"h": "help", **vllm_flags.SHORTS}
+        self._shorts |= {each.short[1:]: name for name, each in self.options.items() if each.short}
+
+    def arity(self, name: str) -> Arity:
+        return self._arities[name]
+
+    def find(self, name: str) -> str | None:
+        """The full name. As in vLLM, the start of only one name stands for it."""
+        if name in self._arities:
+            return name
+        if name in self._shorts:
+            return self._shorts[name]
+        longer = [each for each in self._arities if each.startswith(name)]
+        return longer[0] if len(longer) == 1 and len(name) >= _SHORTEST_ABBREVIATION else None
+
+    def suggest(self, name: str) -> str:
+        """A sentence for whoever typed `name`."""
+        close = [each for each in self.options if name and each.startswith(name)][:3]
+        close = close or difflib.get_close_matches(name.lower(), self._arities, 1, cutoff=0.7)
+        return f"Did you mean --{' or --'.join(close)}?" if close else "See --help."
+
+    def unknown(self, name: str) -> str:
+        if re.match("api-?key.", name):  # a key that has lost the space before it
+            name = f"{KEY_FLAG}..."
+        return f"There is no flag --{name}. {self.suggest(name)}"
+
+    def _arity_of(self, alias: vllm_flags.Alias) -> Arity:
+        return self.options[alias.name].arity
+
+
+def all_options() -> list[Option]:
+    return [Option(field) for field in msgspec.structs.fields(Config)]
