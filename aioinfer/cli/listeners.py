@@ -1,17 +1,25 @@
 """Takes the port before anything slow happens, or inherits it."""
 
 import errno
+import fcntl
 import os
-import re
 import socket
-from contextlib import suppress
+import stat
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
+from aioinfer.checkpoint.files import expand
+from aioinfer.cli import holders
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError, UnavailableError
 
 _KEPT = "AIOINFER_LISTENER_FD"  # how a listener crosses an exec
 _FIRST_SYSTEMD_FD = 3
+_LONGEST_PATH = 107  # bytes in sockaddr_un, less the final zero
 
 
 @dataclass(frozen=True)
@@ -19,10 +27,11 @@ class Listeners:
     sockets: list[socket.socket]
     activated: bool = False
     """systemd holds them too, and will hand them to the next server."""
+    scheme: str = "http"
 
     @property
     def urls(self) -> list[str]:
-        return [_url(each) for each in self.sockets]
+        return [_url(each, self.scheme) for each in self.sockets]
 
     @property
     def environment(self) -> dict[str, str]:
@@ -31,16 +40,21 @@ class Listeners:
 
 
 def listen(config: Config) -> Listeners:
+    scheme = "https" if config.ssl_certfile else "http"
     pid, count = os.environ.pop("LISTEN_PID", ""), os.environ.pop("LISTEN_FDS", "")
     if pid == str(os.getpid()) and count.isdigit() and int(count):
         fds = range(_FIRST_SYSTEMD_FD, _FIRST_SYSTEMD_FD + int(count))
-        return Listeners([_adopt(fd) for fd in fds], activated=True)
+        return Listeners([_adopt(fd) for fd in fds], activated=True, scheme=scheme)
     if kept := os.environ.pop(_KEPT, ""):
-        return Listeners([_adopt(int(kept))])
-    return Listeners([bind(config)])
+        return Listeners([_adopt(int(kept))], scheme=scheme)
+    return Listeners([bind(config)], scheme=scheme)
 
 
 def bind(config: Config) -> socket.socket:
+    return _bind_port(config) if config.uds is None else _bind_path(config.uds)
+
+
+def _bind_port(config: Config) -> socket.socket:
     """With SO_REUSEADDR, so that a restart binds at once, and listening, or nothing is reserved."""
     host, port = config.host.strip("[]") or "0.0.0.0", config.port
     try:
@@ -53,12 +67,67 @@ def bind(config: Config) -> socket.socket:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise UnavailableError(
-                f"Port {port} on {host} is in use by {_holder(port)}. Stop that, or choose "
-                "another --port."
+                f"Port {port} on {host} is in use by {holders.of_port(port)}. Stop that, or "
+                "choose another --port."
             ) from None
         cure = "Choose a --port from 1024 up." if error.errno == errno.EACCES else "Check --host."
         reason = os.strerror(error.errno or 0)
         raise ConfigError(f"Cannot listen on {host} port {port}: {reason}. {cure}") from None
+
+
+def _bind_path(name: str) -> socket.socket:
+    # A relative path stays so where that is what makes it short enough.
+    path = (
+        expand(name) if len(bytes(expand(name))) <= _LONGEST_PATH or name[0] == "~" else Path(name)
+    )
+    if (length := len(bytes(path))) > _LONGEST_PATH:
+        raise ConfigError(
+            f"--uds {path} is {length} bytes long, and Linux allows a socket's path "
+            f"{_LONGEST_PATH}. Choose a shorter one, such as /run/aioinfer/http.sock."
+        )
+    try:
+        with _turn_in(path.parent):
+            _remove_if_stale(path)
+            return socket.create_server(str(path), family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot listen on {path}: {os.strerror(error.errno or 0)}. Choose a --uds in a folder "
+            "that exists and that this user may write."
+        ) from None
+
+
+@contextmanager
+def _turn_in(folder: Path) -> Iterator[None]:
+    """Or of two servers that start at once, one could take the other's new socket for stale."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # the lock is a help, and no reason to fail or to wait long
+            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, fd)
+            for _ in range(50):
+                with suppress(BlockingIOError):
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.01)
+        yield
+
+
+def _remove_if_stale(path: Path) -> None:
+    try:
+        mode = path.lstat().st_mode
+    except FileNotFoundError:
+        return
+    if not stat.S_ISSOCK(mode):
+        raise ConfigError(f"--uds {path} exists and is not a socket. Move it, or choose another.")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
+        outcome = probe.connect_ex(str(path))
+        pid, _, _ = struct.unpack("3i", probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    if outcome in (errno.ECONNREFUSED, errno.ENOENT):
+        path.unlink(missing_ok=True)
+        return
+    raise UnavailableError(
+        f"The socket {path} is in use by {holders.describe(pid, f'-xlpn src {path}')}. Stop that, "
+        "or choose another --uds."
+    )
 
 
 def _adopt(fd: int) -> socket.socket:
@@ -72,24 +141,9 @@ def _adopt(fd: int) -> socket.socket:
     )
 
 
-def _holder(port: int) -> str:
-    import psutil
-
-    with suppress(psutil.Error):
-        users = [each for each in psutil.net_connections("tcp") if each.laddr[1:] == (port,)]
-        for connection in sorted(users, key=lambda each: each.status != psutil.CONN_LISTEN):
-            if connection.pid is not None:
-                command = " ".join(psutil.Process(connection.pid).cmdline())
-                command = re.sub(
-                    r"(?i)((?:key|token|secret|password)[ =]).*?(?= -|$)", r"\1***", command
-                )
-                return f"pid {connection.pid} ({command[:200]})"
-    return f"a process that this user cannot see (`sudo ss -tlpn sport = {port}` can)"
-
-
-def _url(listener: socket.socket) -> str:
+def _url(listener: socket.socket, scheme: str) -> str:
     address = listener.getsockname()
     if listener.family == socket.AF_UNIX:
         return f"unix:{os.fsdecode(address)}"
     host = f"[{address[0]}]" if listener.family == socket.AF_INET6 else address[0]
-    return f"http://{host}:{address[1]}"
+    return f"{scheme}://{host}:{address[1]}"
