@@ -23,6 +23,8 @@ _PASTED_SPACES = re.compile(r"(?m)^[ \xa0]+|(?<=[:-])\xa0+")
 
 def read_config_file(path: str, vocabulary: Vocabulary) -> list[Setting]:
     text = _PASTED_SPACES.sub(lambda found: " " * len(found[0]), read_text(path, "--config"))
+    if not text.strip():  # what a failed copy leaves; serving on would be without its keys
+        raise ConfigError(f"--config {path} is empty.")
     try:
         return _File(path, vocabulary).settings(yaml.compose(text, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
@@ -40,6 +42,8 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
     problem = re.sub(r" '[^'<]{3,}'", "", problem)
     if r"'\t'" in problem:
         problem = "it has a tab where only spaces are allowed"
+    elif "'`'" in problem:
+        problem = "it has a backtick. Remove the ``` lines of a pasted block, or quote the value"
     lines = sorted({mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark})
     return f"line {' to '.join(map(str, lines))}: this is not valid YAML: {problem}"
 

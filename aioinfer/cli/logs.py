@@ -10,6 +10,7 @@ import orjson
 _SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}
 # So that no text from a user can forge a line or steer a terminal.
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160), 0x2028, 0x2029)}
+_JSON_ESCAPES = {code: f"\\u{code:04x}" for code in _ESCAPES}  # orjson leaves those from 127 up
 
 
 class _Formatter(logging.Formatter):
@@ -28,7 +29,8 @@ class _Formatter(logging.Formatter):
                 "message": record.getMessage().encode(errors="backslashreplace").decode(),
                 **getattr(record, "fields", {}),
             }
-            return orjson.dumps(fields | ({"traceback": trace} if trace else {})).decode()
+            line = orjson.dumps(fields | ({"traceback": trace} if trace else {})).decode()
+            return line.translate(_JSON_ESCAPES)
 
         if self._as == "journal":  # it adds the time itself
             prefix = f"<{_SYSLOG_LEVELS.get(record.levelno, 3)}>"

@@ -102,7 +102,8 @@ class Vocabulary:
             **{name: option.arity for name, option in self.options.items()},
         }
         switches = [name for name, arity in self._arities.items() if arity == "switch"]
-        self._arities |= {f"no-{name}": "switch" for name in switches} | dict(extras)
+        self._arities |= {f"no-{name}": "switch" for name in switches}
+        self._arities |= extras
         self._shorts = {"h": "help", **vllm_flags.SHORTS}
         self._shorts |= {each.short[1:]: name for name, each in self.options.items() if each.short}
 

@@ -1,0 +1,249 @@
+"""Command lines, as vLLM takes them and as people paste them."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from aioinfer import __version__
+from aioinfer.cli import flags, usage, vllm_flags
+from aioinfer.cli.options import all_options
+from aioinfer.config import DEFAULT_MODEL, Config
+from aioinfer.errors import ConfigError
+from tests.servers import ROOT
+
+YARN = {"rope_type": "yarn", "factor": 4.0}
+
+
+def parse(line, **environment):
+    return flags.parse(shlex.split(line) if isinstance(line, str) else line, environment)
+
+
+def refusal(line, **environment):
+    with pytest.raises(ConfigError) as caught:
+        parse(line, **environment)
+    return str(caught.value)
+
+
+def test_a_command_line_of_vllm():
+    invocation = parse(
+        """serve Qwen/Qwen2.5-72B-Instruct --host 0.0.0.0 --port=8001 --tensor_parallel_size 4
+        --swap-space 16 --served-model-name qwen gpt-4 --gpu-memory-utilization .95 -O3
+        --distributed-executor-backend mp --disable-log-requests --kv-cache-dtype auto -dp 1
+        --no-enable-chunked-prefill --cuda-graph-sizes 1 2 4 --trust-remote-code -cc.mode=0"""
+    )
+    assert invocation.config == Config(
+        model="Qwen/Qwen2.5-72B-Instruct",
+        host="0.0.0.0",
+        port=8001,
+        tensor_parallel_size=4,
+        served_model_name=("qwen", "gpt-4"),
+        gpu_memory_utilization=0.95,
+        trust_remote_code=True,
+    )
+    [notice] = invocation.notices
+    assert notice.endswith(
+        ": --swap-space, --optimization-level, --distributed-executor-backend, "
+        "--enable-chunked-prefill, --cuda-graph-sizes, --compilation-config"
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "fields"),
+    [
+        ("--max-model-len 32k", {"max_model_len": 32000}),
+        ("--max-model-len 32K", {"max_model_len": 32768}),
+        ("--max-model-len 25.6k", {"max_model_len": 25600}),
+        ("--max-model-len 8 --max-model-len auto", {}),
+        ("--max-model-len -1", {}),
+        ("--max-logprobs -1", {"max_logprobs": 1 << 20}),
+        ("--kv-cache-memory=2G", {"kv_cache_memory_bytes": 2 << 30}),
+        ("--tensor-parallel 2 --pp 3", {"tensor_parallel_size": 2, "pipeline_parallel_size": 3}),
+        ("--seed -9223372036854775807", {"seed": 1 - 2**63}),
+        ("--seed None --revision ''", {}),
+        ("--host ''", {"host": ""}),
+        ("--block-size 32 --ssl-cert-reqs 2", {"block_size": 32, "ssl_cert_reqs": 2}),
+        ("--no-enable-prefix-caching", {"enable_prefix_caching": False}),
+        ("--enable_prefix_caching=False", {"enable_prefix_caching": False}),
+        ("--enforce-eager True", {"enforce_eager": True}),
+        ("--no-disable-log-requests", {"enable_log_requests": True}),
+        ("--disable-uvicorn-access-log", {"disable_access_log": True}),
+        ("--uvicorn-log-level trace", {"log_level": "debug"}),
+        ("--log-level WARNING", {"log_level": "warning"}),
+        ("""--allowed-origins '["a", "b"]'""", {"allowed_origins": ("a", "b")}),
+        ("--allowed-origins '[]'", {"allowed_origins": ()}),
+        ("--served-model-name 1.10 a_b -- ", {"served_model_name": ("1.10", "a_b")}),
+        ("--chat-template ' {{ a }}\u00a0\u2013b\n'", {"chat_template": " {{ a }}\u00a0\u2013b\n"}),
+        ("\u2013port 1 \u2014max\u2013num\u2011seqs=2", {"port": 1, "max_num_seqs": 2}),
+        ("-\u2013port 1 \u2212tp 2", {"port": 1, "tensor_parallel_size": 2}),
+        ("--port\u00a01\u00a0--revision\u00a0v\u00a0", {"port": 1, "revision": "v"}),
+        ("'--port 1' \\ --revision 'v\r' '\r'", {"port": 1, "revision": "v"}),
+        ("--served-model-name \u201cmy model\u201d", {"served_model_name": ("my model",)}),
+        ("--enable-lora --no-enable-lora -q None --task generate --nnodes 1", {}),
+    ],
+)
+def test_spellings(line, fields):
+    assert parse(f"a/b {line}").config == Config(model="a/b", **fields)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        """--hf-overrides '{"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}'""",
+        """--rope-scaling '{"rope_type":"yarn","factor":4.0}' --hf-overrides {}""",
+        "--hf_overrides.rope_scaling.rope_type yarn --hf-overrides.rope_scaling.factor=4.0",
+        "--rope-scaling \u2018{\u201crope_type\u201d: \u201cyarn\u201d,\u201cfactor\u201d:4}\u2019",
+        """--rope-scaling\u00a0'{"rope_type":\u00a0"yarn",\u00a0"factor":\u00a04}'""",
+    ],
+)
+def test_json(line):
+    assert parse(f"{line} a/b").config == Config(model="a/b", hf_overrides={"rope_scaling": YARN})
+
+
+def test_dotted_values_have_the_type_that_they_spell():
+    line = "--hf-overrides.a False --hf-overrides.b+ 1,x --hf-overrides.b+=null --rope-theta 1e6"
+    assert parse(line).config.hf_overrides == {"a": False, "b": [1, "x", None], "rope_theta": 1e6}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "a/b --served-model-name x",
+        "serve --served-model-name x a/b",
+        "--served-model-name x a/b --swap-space 4",
+        "--served-model-name=x a/b",
+        "--served-model-name x --enable-chunked-prefill a/b",
+        "--served-model-name x --ignore-patterns *.pt a/b",
+        "--model a/b --served-model-name x",
+        "a/b --model a/b --served-model-name x",
+        "serve\u00a0a/b --served-model-name x",
+    ],
+)
+def test_the_model_is_found(line):
+    assert parse(line).config == Config(model="a/b", served_model_name=("x",))
+
+
+def test_the_default_model_is_announced():
+    invocation = parse("doctor --json --served-model-name a/b")
+    assert (invocation.command, invocation.json) == ("doctor", True)
+    assert invocation.config.model == DEFAULT_MODEL and DEFAULT_MODEL in invocation.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--served-model-name x y", "last word after --served-model-name"),
+        ("a/b c/d", "'a/b' and 'c/d'"),
+        ("a/b --model c/d", "Two models"),
+        ("serve ''", "--model is empty"),
+        ("--prot 1", "Did you mean --port?"),
+        ("--max-num 1", "--max-num-seqs or --max-num-batched-tokens"),
+        ("--port", "--port needs a value"),
+        ("--swap-space --port 1", "--swap-space needs a value"),
+        ("--port 70000", "--port must be <= 65535"),
+        ("--port 80.5", "whole number"),
+        ("--seed \u22125", "whole number"),
+        ("--seed 18446744073709551616", "--seed must be <="),
+        ("--step-timeout nan", "must be a number"),
+        ("--gpu-memory-utilization 90", "must be <= 1.0"),
+        ("--dtype fp8", "one of auto, bfloat16"),
+        ("--enforce-eager=maybe", "true or false"),
+        ("--ssl-certfile ''", "--ssl-certfile is empty"),
+        ("--port.a 1", "does not take JSON"),
+        ("--hf-overrides {a:1}", "double quotes inside"),
+        ("--hf-overrides [1]", "takes a JSON object"),
+        ("--hf-overrides" + ".a" * 300 + " 1", "cannot be used"),
+        ("--allowed-origins [1]", "list of strings"),
+        ("--revision \udcff", "not UTF-8"),
+        ("--json", "aioinfer doctor"),
+        ("--enable-lora", "LoRA"),
+        ("-q awq", "--quantization cannot be used"),
+        ("--kv-cache-dtype fp8", "Only auto is accepted"),
+        ("-dp 2", "one server for each replica"),
+        ("--task embed", "only text generation"),
+        ("--speculative-config.method ngram", "speculative"),
+        ("--tool-call-parser hermes", "tool calls"),
+    ],
+)
+def test_refusals(line, message):
+    assert message in refusal(line)
+
+
+@pytest.mark.parametrize(
+    "key", ["-abc_def", "\u2013a\u2014b", "-5", "a=b", "[1]", "None", "32k", "a\u2019", "0012"]
+)
+def test_a_key_is_never_respelt(key):
+    assert parse(["a/b", "--api-key", key, "--port", "1"]).config.api_key == (key,)
+    assert parse([f"--api_key={key}"]).config.api_key == (key,)
+    assert parse("", VLLM_API_KEY=f"{key}\n").config.api_key == (key,)
+
+
+def test_where_keys_come_from(tmp_path):
+    both = {"AIOINFER_API_KEY": "ours", "VLLM_API_KEY": "theirs"}
+    assert parse("a/b --api-key a b", **both).config.api_key == ("a", "b")
+    assert parse("", **both).config.api_key == ("ours",)
+    assert parse(f"--api-key a {tmp_path}").config == Config(model=str(tmp_path), api_key=("a",))
+    assert "VLLM_API_KEY is empty" in refusal("", VLLM_API_KEY="")
+    for line in ("--api-key ''", "--api-key=", "--api-key ' '", "a/b --api-key a ''"):
+        assert "--api-key is empty" in refusal(line)
+    assert "needs a value" in refusal("--api-key --port 1")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--api-key a s3cret/x",
+        "a/b --api-key=a s3cret",
+        "a/b --api-key a -s3cret",
+        "--api-key --s3cret",
+        "--api-keys3cret",
+        "--apikey=s3cret",
+        "--apikey s3cret",
+        "--api-key 's3cret\nx'",
+        "--api-key s3cret\udcff",
+        "--hf-token s3cret",
+    ],
+)
+def test_no_error_shows_a_key(line):
+    assert "s3cret" not in refusal(line)
+
+
+NAMES = [*(each.name for each in all_options()), *vllm_flags.ALIASES, "hf-overrides.a.b+", "no-x"]
+VALUES = ["1", "-1", "1e99", "9" * 25, "2T", "[]", '{"a":1e400}', '{"a":"\\ud800"}', "\udc80", ""]
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(st.sampled_from(NAMES), st.lists(st.sampled_from(VALUES) | st.text(max_size=6), max_size=2))
+def test_what_is_accepted_reaches_the_other_ranks(name, words):
+    try:
+        config = parse([f"--{name}", *words]).config
+    except ConfigError:
+        return
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(config), type=Config) == config
+
+
+def test_no_name_has_two_meanings():
+    tables = [*vllm_flags.IGNORED.values(), *(row.flags for row in vllm_flags.REFUSED)]
+    names = [name for table in tables for name in vllm_flags.names(table)]
+    names += [*vllm_flags.ALIASES, *(option.name for option in all_options())]
+    assert {name for name in names if names.count(name) > 1} == set()
+    assert set(vllm_flags.SHORTS.values()) <= set(names)
+
+
+def test_help_is_whole_and_light():
+    command = [sys.executable, "-X", "importtime", "-m", "aioinfer", "serve"]
+    result = subprocess.run([*command, "--help"], capture_output=True, text=True, check=True)
+    assert all(option.name in result.stdout for option in all_options())
+    assert "--step-timeout SECONDS" in result.stdout
+    assert not re.search(r"\| +(torch|numpy|aiohttp|yaml|huggingface_hub|psutil)\n", result.stderr)
+    result = subprocess.run([*command, "--version"], capture_output=True, text=True, check=True)
+    assert result.stdout == f"aioinfer {__version__}\n"
+
+
+def test_the_page_of_flags_is_current():
+    assert (ROOT / "docs/flags.md").read_text() == usage.markdown(), f"Run: {usage.REGENERATE}"
