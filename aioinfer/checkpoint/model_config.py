@@ -63,7 +63,13 @@ def with_overrides(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return merged  # for `read_spec` to refuse
     removed = not new and overrides.keys() & _ROPE_KEYS
-    rope = dict(new) if removed or new.keys() & {"rope_type", "type"} else old | new
+    typed = new.keys() & {"rope_type", "type"}
+    if "factor" in new and not typed and "factor" not in old:
+        raise ConfigError(
+            "--hf-overrides gives RoPE a factor, which does nothing without a rope_type such as "
+            "'yarn' or 'linear'. Add one."
+        )
+    rope = dict(new) if removed or typed else old | new
     thetas = (each.get("rope_theta") for each in (new, overrides, old, settings))
     if (theta := next((each for each in thetas if each is not None), None)) is not None:
         rope["rope_theta"] = theta

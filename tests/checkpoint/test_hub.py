@@ -321,3 +321,20 @@ def test_the_real_default_model():
     assert (spec.tied_head, spec.dtype, checkpoint.eos_token_ids) == (True, "bfloat16", {2})
     assert index.keys() == spec.tensor_shapes().keys()
     assert (checkpoint.folder / "tokenizer.json").exists()
+
+
+def test_another_tokenizer_brings_only_its_own_files(hub, single):
+    commit = hub.publish(single, ref="v2")
+    checkpoint, _ = load(single, tokenizer=NAME, tokenizer_revision="v2", revision="unrelated")
+    assert (checkpoint.folder, checkpoint.tokenizer_folder.name) == (single, commit)
+    assert hub.downloads() == [name for name in SMALL if name != "generation_config.json"]
+    load(single, tokenizer=NAME, tokenizer_revision="v2")
+    assert hub.requests == []
+    with pytest.raises(ConfigError, match=r"tokenizer cannot be found.*--tokenizer-revision"):
+        load(single, tokenizer=NAME)
+
+
+def test_a_replaced_tokenizer_is_not_downloaded(hub, single):
+    hub.publish(single)
+    assert load(NAME, tokenizer=str(single))[0].tokenizer_folder == single
+    assert hub.downloads() == ["config.json", "generation_config.json", "model.safetensors"]

@@ -1,0 +1,105 @@
+"""Tokenizers and chat templates, from files as people save them."""
+
+import json
+
+import pytest
+
+from aioinfer.config import Config
+from aioinfer.errors import ConfigError
+from aioinfer.text.loading import load_tokenizer
+from tests.tiny import BOS, VOCAB_SIZE, byte_tokenizer
+
+TEMPLATE = "{% for m in messages %}\n\u00ab{{ m.content }}\n{% break %}\n{% endfor %}\n"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path)
+    return tmp_path
+
+
+def load(folder, vocab_size=VOCAB_SIZE, **settings):
+    return load_tokenizer(Config(model=str(folder), **settings), folder, vocab_size)
+
+
+def chat(tokenizer):
+    messages = [{"role": "user", "content": "Hi"}]
+    return tokenizer.pretrained.apply_chat_template(messages, tokenize=False)
+
+
+def test_the_real_tokenizer_is_that_of_transformers(real_model, real_tokenizer):
+    loaded = load(real_model, 49152)
+    assert type(loaded.pretrained) is type(real_tokenizer)
+    assert loaded.backend.to_str() == real_tokenizer.backend_tokenizer.to_str()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_from_windows(folder, encoding):
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    for path in folder.iterdir():
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    tokenizer = load(folder)
+    assert tokenizer.backend.encode("Hi").ids == [BOS, *b"Hi"]
+    assert chat(tokenizer) == "<s>[user]Hi\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("tokenizer.json", b'{"model": ', "tokenizer.json is not valid JSON"),
+        ("tokenizer.json", b"version https://git-lfs", "tokenizer.json is a Git LFS pointer"),
+        ("chat_template.jinja", b"\n\xe9", "chat_template.jinja, line 2: this is not UTF-8"),
+        ("chat_template.jinja", b"a\n{% if %}", "default chat template in .*, line 2: "),
+    ],
+)
+def test_a_broken_file_is_named(folder, name, content, message):
+    (folder / name).write_bytes(content)
+    with pytest.raises(ConfigError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_template_file_replaces_a_broken_one(folder, encoding):
+    (folder / "chat_template.jinja").write_text("{% if %}")
+    (folder / "mine").write_text(TEMPLATE, encoding, newline="\r\n")
+    assert chat(load(folder, chat_template=str(folder / "mine"))) == "\u00abHi\n"
+
+
+def test_a_literal_template_and_one_in_json(folder):
+    (folder / "mine.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    for given in (TEMPLATE, "{#" + "long" * 2000 + "#}" + TEMPLATE, str(folder / "mine.json")):
+        assert chat(load(folder, chat_template=given)) == "\u00abHi\n"
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("absent.jinja", "--chat-template .*absent.jinja cannot be read: No such file"),
+        (".", "Is a directory"),
+        ("empty", "empty is not a template"),
+        ("broken", "broken, line 3: No filter named 'nope'"),
+        ("\n{{ a ", "given as --chat-template, line 2: unexpected end"),
+    ],
+)
+def test_a_template_that_cannot_work(folder, monkeypatch, given, message):
+    monkeypatch.chdir(folder)
+    (folder / "empty").touch()
+    (folder / "broken").write_bytes(b"a\r\nb\r\n{{ c | nope }}")
+    with pytest.raises(ConfigError, match=message):
+        load(folder, chat_template=given)
+
+
+def test_ids_past_the_vocabulary(folder, caplog):
+    load(folder, VOCAB_SIZE)
+    assert "past the model" not in caplog.text
+    load(folder, VOCAB_SIZE - 1)
+    assert "1 added token(s) past the model's 258, starting with '<pad>'" in caplog.text
+    with pytest.raises(ConfigError, match="has 256 tokens and the model only 100"):
+        load(folder, 100)
+
+
+def test_only_dummy_weights_do_without_a_tokenizer(tmp_path):
+    assert chat(load(tmp_path, load_format="dummy", chat_template=TEMPLATE)) == "\u00abHi\n"
+    for settings in ({}, {"load_format": "dummy", "tokenizer": str(tmp_path)}):
+        with pytest.raises(ConfigError, match="has no tokenizer"):
+            load(tmp_path, **settings)
