@@ -55,21 +55,15 @@ class App:
         Fit(config, spec, [each.memory for each in devices], device.is_gpu).check()
         progress.enter("loading the tokenizer")
         tokenizer = await leader.in_thread(
-            lambda: load_tokenizer(config, checkpoint.folder, spec.vocab_size)
+            lambda: load_tokenizer(config, checkpoint.tokenizer_folder, spec.vocab_size)
         )
         await leader.connect(device.backend)
         progress.enter("finding the weights")
         tensors = await leader.in_thread(lambda: find_weights(config, checkpoint, progress))
         limits = await leader.load(spec, tensors)
 
-        engine = leader.listener = Engine(
-            leader,
-            limits,
-            tokenizer,
-            vocab_size=spec.vocab_size,
-            eos_tokens=checkpoint.eos_token_ids | tokenizer.eos_ids,
-            on_gpu=device.is_gpu,
-        )
+        engine = Engine(config, checkpoint, tokenizer, leader, limits, device.is_gpu)
+        leader.listener = engine
         leader.fault.add_done_callback(lambda fault: engine.fail(fault.result()))
         log.info(
             "%d x %s, with a KV cache of %s tokens",

@@ -13,6 +13,10 @@ class UnavailableError(AioinferError):
     """Trouble that may pass: a busy port, a GPU that is not ready, a Hub out of reach."""
 
 
+class OverloadedError(UnavailableError):
+    """The queue is full. The same request may succeed in a moment."""
+
+
 class FaultError(AioinferError):
     """A rank failed or stopped making progress, which ends the whole group."""
 

@@ -5,6 +5,11 @@ from typing import Protocol
 
 from msgspec import Struct
 
+MAX_BIASES = 1536
+"""For one row: its biases and its stop tokens together."""
+LOWEST_LOGPROB = -9999.0
+"""Stands for minus infinity, which JSON lacks."""
+
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a row's tokens are drawn. The defaults leave the model's distribution as it is."""
@@ -13,6 +18,22 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    biases: dict[int, float] = {}
+    allowed_tokens: tuple[int, ...] = ()
+    """Empty allows all."""
+    min_tokens: int = 0
+    stop_tokens: tuple[int, ...] = ()
+    """Those that `min_tokens` rules out until then."""
+    logprobs: int | None = None
+    """Score each drawn token, and list so many alternatives."""
+    prompt_logprobs: int | None = None
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -38,6 +59,12 @@ class Admission(Struct, frozen=True, array_like=True):
     noise_key: int
     """64 bits made of the seed and the choice."""
     sampling: Sampling
+    replied: int = 0
+    """How many of the tokens were drawn, before a preemption."""
+
+    @property
+    def prompt_length(self) -> int:
+        return self.length - self.replied
 
 
 class Step(Struct, frozen=True, array_like=True, tag=True):
@@ -55,11 +82,24 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
     """So many of `rows`, from the first, reach their end and draw a token."""
 
 
+class Score(Struct, frozen=True, array_like=True, gc=False):
+    """How likely the token at one position was."""
+
+    sequence: int
+    """An index into the step's rows."""
+    position: int
+    logprob: float
+    rank: int
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
 class StepResult(Struct, frozen=True, array_like=True, tag=True):
     """Results come in the order of their steps."""
 
     tokens: list[list[int]]
     """The tokens that each sampled row drew."""
+    scores: list[Score] = []
 
 
 class Ranks(Protocol):

@@ -139,6 +139,21 @@ class Server:
         reply = self.complete(prompt, **{"ignore_eos": True, **fields})
         return [choice["token_ids"] for choice in reply["choices"]]
 
+    def metric(self, name, **labels):
+        """The sum of the samples of that name and with those labels."""
+        from prometheus_client.parser import text_string_to_metric_families
+
+        with self.open("/metrics") as response:
+            families = text_string_to_metric_families(response.read().decode())
+        found = [s for family in families for s in family.samples if s.name == name]
+        assert found, name
+        return sum(sample.value for sample in found if labels.items() <= sample.labels.items())
+
+    def await_idle(self):
+        """Until nothing runs or waits, and every block is back."""
+        gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        wait_for(lambda: not any(self.metric(f"vllm:{name}") for name in gauges), 30, "idleness")
+
     def stream(self, path="/v1/completions", **body):
         """Yield each event's JSON, and check that the stream ends as it should."""
         with self.open(path, {**body, "stream": True}) as response:

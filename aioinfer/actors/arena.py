@@ -16,7 +16,11 @@ from numpy.typing import NDArray
 
 from aioinfer.errors import ConfigError
 
-_TOKEN_BYTES = 4
+TOKEN_BYTES = 4
+
+
+def arena_tokens(longest_prompt: int) -> int:
+    return max(1 << 20, longest_prompt)
 
 
 def create_shared_memory() -> int:
@@ -37,13 +41,13 @@ class ArenaWriter:
 
     def __init__(self, fd: int, tokens: int) -> None:
         try:  # otherwise a full tmpfs is a SIGBUS, some day
-            os.posix_fallocate(fd, 0, tokens * _TOKEN_BYTES)
+            os.posix_fallocate(fd, 0, tokens * TOKEN_BYTES)
         except OSError as error:
             raise ConfigError(
-                f"/dev/shm has no room for {tokens * _TOKEN_BYTES >> 10} KiB of prompts: "
+                f"/dev/shm has no room for {tokens * TOKEN_BYTES >> 10} KiB of prompts: "
                 f"{error.strerror}. Free or enlarge it (in Docker, --shm-size=1g)."
             ) from None
-        self._memory = mmap.mmap(fd, tokens * _TOKEN_BYTES)
+        self._memory = mmap.mmap(fd, tokens * TOKEN_BYTES)
         self._size = tokens
         self._head = self._tail = 0  # in tokens since the start, so they never wrap
         self._step_ends: deque[int] = deque()
@@ -58,8 +62,8 @@ class ArenaWriter:
         if start + len(tokens) - tail > self._size:
             return None
         self._head, self._tail = start + len(tokens), tail
-        offset = start % self._size * _TOKEN_BYTES
-        self._memory[offset : offset + len(tokens) * _TOKEN_BYTES] = tokens
+        offset = start % self._size * TOKEN_BYTES
+        self._memory[offset : offset + len(tokens) * TOKEN_BYTES] = tokens
         return start
 
     def end_step(self) -> None:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from aioinfer.actors import protocol
-from aioinfer.actors.arena import ArenaWriter
+from aioinfer.actors.arena import ArenaWriter, arena_tokens
 from aioinfer.actors.deadlines import Watch
 from aioinfer.actors.diagnosis import Diagnosis
 from aioinfer.actors.group import Group
@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 A = TypeVar("A", bound=protocol.Answer)
 
-_ARENA_TOKENS = 1 << 20
 _ECHO_WAIT = 1.0  # seconds for a death to show, after a peer has complained of its connection
 
 
@@ -78,7 +77,7 @@ class Leader:
 
     async def load(self, spec: ModelSpec, tensors: TensorIndex | None) -> Limits:
         longest = self._config.max_model_len or spec.max_length
-        self._arena = ArenaWriter(self._group.arena_fd, max(_ARENA_TOKENS, longest))
+        self._arena = ArenaWriter(self._group.arena_fd, arena_tokens(longest))
         load = protocol.Load(spec, tensors, self._group.arena_fd)
         return (await self._ask(protocol.Loaded, lambda _: load))[0].limits
 

@@ -69,6 +69,8 @@ class Position(_Message, frozen=True):
     """It has work in hand."""
     waiting: bool = False
     """That work is held up by other ranks."""
+    steps: int = 0
+    step_seconds: float = 0
 
 
 class Failed(_Message, frozen=True):

@@ -5,6 +5,7 @@ import logging
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ from aioinfer.messages import Step
 from aioinfer.progress import Progress
 
 if TYPE_CHECKING:
-    from aioinfer.runner.runner import PendingResult
+    from aioinfer.runner.sampler import PendingResult
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,8 @@ class Rank:
         self._on_report = on_report
         self._on_launch = on_launch
         self._inbox: queue.SimpleQueue[protocol.Work | None] = queue.SimpleQueue()
-        self._sent = self._done = 0
+        self._sent = self._done = self._steps = 0
+        self._step_seconds = 0.0
         self._pending: PendingResult | None = None
         threading.Thread(target=self._run, name="device", daemon=True).start()
 
@@ -50,7 +52,10 @@ class Rank:
     def position(self) -> protocol.Position:
         progress = self._progress
         ticks = progress.ticks + len(sys.modules)  # a slow import is progress too
-        return protocol.Position(progress.phase, ticks, self._sent > self._done, progress.waiting)
+        busy = self._sent > self._done
+        return protocol.Position(
+            progress.phase, ticks, busy, progress.waiting, self._steps, self._step_seconds
+        )
 
     def _run(self) -> None:
         try:
@@ -71,10 +76,14 @@ class Rank:
 
     def _do(self, work: protocol.Work) -> None:
         match work:
-            case Step():
-                self._step(work)
-            case protocol.Flush():
-                self._report_pending()
+            case Step() | protocol.Flush():
+                start = time.perf_counter()
+                if isinstance(work, Step):
+                    self._step(work)
+                    self._steps += 1
+                else:
+                    self._report_pending()
+                self._step_seconds += time.perf_counter() - start
             case protocol.Open():
                 self._report(self._open(work))
             case protocol.Connect():

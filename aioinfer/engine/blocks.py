@@ -27,6 +27,10 @@ class BlockPool:
     def free(self) -> int:
         return len(self._blank) + len(self._evictable)
 
+    @property
+    def usage(self) -> float:
+        return 1 - self.free / self.size
+
     def admit(self, sequence: Sequence) -> int | None:
         """Give it blocks for all its tokens, and return how many are cached. None: no room."""
         shared = self._cached_prefix(sequence) if sequence.reads_cache else []

@@ -8,12 +8,18 @@ from aioinfer.text.tokenizer import Tokenizer
 
 
 class Choice:
-    __slots__ = ("_detokenizer", "_index", "_request", "_stops", "delivered", "sequence")
+    """`first` is the first sequence of the same prompt, which scores it for all."""
 
     def __init__(
-        self, index: int, sequence: Sequence, request: Request, tokenizer: Tokenizer
+        self,
+        index: int,
+        sequence: Sequence,
+        first: Sequence,
+        request: Request,
+        tokenizer: Tokenizer,
     ) -> None:
         self.sequence = sequence
+        self._first = first
         self.delivered = 0
         self._index = index
         self._request = request
@@ -37,13 +43,22 @@ class Choice:
                 delta.text += self._detokenizer.flush()
         else:
             self._read_until_stop(delta, spoken, stops)
+        if self._request.sampling.logprobs is not None:
+            start = sequence.prompt_length + self.delivered
+            delta.scores = [sequence.scores.pop(start + n) for n in range(len(delta.tokens))]
+        if delta.is_first and self._request.sampling.prompt_logprobs is not None:
+            delta.prompt_scores = [self._first.scores[n] for n in range(1, sequence.prompt_length)]
         self.delivered += len(delta.tokens)
         return delta
 
     def _read_until_stop(self, delta: Delta, spoken: list[int], stops: StopFinder) -> None:
         """Token by token, so that the result does not depend on how many had piled up."""
         for count, token in enumerate(spoken, 1):
-            delta.text += stops.feed(self._detokenizer.feed(token))
+            text = self._detokenizer.feed(token)
+            if self.delivered + count <= self._request.sampling.min_tokens:
+                delta.text += text
+                continue
+            delta.text += stops.feed(text)
             if stops.found:
                 delta.tokens = delta.tokens[:count]
                 break

@@ -1,21 +1,19 @@
 """Admits requests, and keeps the ranks supplied with steps."""
 
 import asyncio
-import itertools
-import random
 import secrets
-from array import array
 
-from xxhash import xxh3_64_intdigest
-
+from aioinfer.checkpoint.load import Checkpoint
+from aioinfer.config import Config
 from aioinfer.engine.blocks import BlockPool
 from aioinfer.engine.choice import Choice
 from aioinfer.engine.delivery import Delivery
 from aioinfer.engine.generation import Generation
 from aioinfer.engine.request import Request
 from aioinfer.engine.scheduler import Scheduler
-from aioinfer.engine.sequence import Sequence
-from aioinfer.errors import AioinferError
+from aioinfer.engine.sequence_maker import SequenceMaker
+from aioinfer.engine.stats import Stats
+from aioinfer.errors import AioinferError, OverloadedError
 from aioinfer.messages import Limits, Ranks, StepResult
 from aioinfer.text.tokenizer import Tokenizer
 
@@ -27,58 +25,61 @@ class Engine:
 
     def __init__(
         self,
+        config: Config,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
         ranks: Ranks,
         limits: Limits,
-        tokenizer: Tokenizer,
-        *,
-        vocab_size: int,
-        eos_tokens: frozenset[int],
         on_gpu: bool,
     ) -> None:
         self.limits = limits
-        self.vocab_size = vocab_size
+        self.stats = Stats()
         self.pool = BlockPool(limits.blocks, limits.block_size, secrets.randbits(64))
-        self.scheduler = Scheduler(limits, self.pool, ranks.store)
-        self._ranks = ranks
+        self.scheduler = Scheduler(limits, self.pool, ranks.store, self.stats)
+        self._config = config
+        self._vocab_size = checkpoint.spec.vocab_size
         self._tokenizer = tokenizer
-        self._eos_tokens = eos_tokens
+        self._sequences = SequenceMaker(config, checkpoint, tokenizer.eos_ids, limits.max_length)
+        self._ranks = ranks
         self._launch_wait = _LAUNCH_WAIT if on_gpu else 0
         self._depth = max(2, limits.stages)  # one step runs while the next is prepared
         self._delivery = Delivery()
         self._generations: set[Generation] = set()
-        self._arrivals = itertools.count()
-        self._seeds = random.Random()
         self._error: AioinferError | None = None
 
     def generate(self, request: Request) -> Generation:
         """Queue all of the request, or raise and queue none of it."""
-        if self._error:
-            raise self._error
-        request.check(self.vocab_size, self.limits.max_length)
-        generation = Generation(request, self.scheduler, self._delivery, self._generations.remove)
+        request.check(self._vocab_size, self.limits.max_length)
+        self.check_room(request.choices, request.prompt_tokens)
+        families = [self._sequences.make(request, prompt) for prompt in request.prompts]
+        generation = Generation(
+            request, self.scheduler, self._delivery, self.stats, self._generations.remove
+        )
         self._generations.add(generation)
-        stop_tokens = request.stop_token_ids | (set() if request.ignore_eos else self._eos_tokens)
-        for prompt in request.prompts:
-            seed = self._seeds.getrandbits(63) if request.seed is None else request.seed
-            tokens = array("i", prompt)
-            room = self.limits.max_length - len(prompt)
-            # Choices run in order, so all but the first find the prompt in the prefix cache.
-            for number in range(request.n):
-                sequence = Sequence(
-                    tokens=tokens[:],
-                    max_length=len(prompt)
-                    + (room if request.max_tokens is None else request.max_tokens),
-                    order=(request.priority, next(self._arrivals)),
-                    sampling=request.sampling,
-                    noise_key=xxh3_64_intdigest(b"%d %d" % (seed, number)),
-                    stop_tokens=stop_tokens,
-                    cache_key=request.cache_salt.encode(),
-                    on_tokens=generation.on_tokens,
-                )
-                generation.add(Choice(len(generation.choices), sequence, request, self._tokenizer))
+        for family in families:
+            self.stats.count_request(family)
+            for sequence in family:
+                index = len(generation.choices)
+                generation.add(Choice(index, sequence, family[0], request, self._tokenizer))
         # Later in this turn of the loop, so that requests that arrive together share a step.
         asyncio.get_running_loop().call_soon(self._submit_steps)
         return generation
+
+    def check_room(self, sequences: int = 1, tokens: int = 1) -> None:
+        """An idle server takes any valid request, so a retry can always succeed."""
+        if self._error:
+            raise self._error
+        scheduler, config = self.scheduler, self._config
+        present = len(scheduler.running) + len(scheduler.waiting)
+        if present and (
+            present + sequences > self.limits.max_rows + config.max_queued_requests
+            or (scheduler.waiting and scheduler.waiting_tokens + tokens > config.max_queued_tokens)
+        ):
+            raise OverloadedError(
+                f"The queue is full: {len(scheduler.running)} sequences are running, and "
+                f"{len(scheduler.waiting)} of {scheduler.waiting_tokens} tokens are waiting. "
+                "Try again in a moment."
+            )
 
     def fail(self, error: AioinferError) -> None:
         """End every request, present and future, with this error."""

@@ -8,7 +8,8 @@ from aioinfer.engine.choice import Choice
 from aioinfer.engine.delivery import Delivery
 from aioinfer.engine.request import Delta, Request, Usage
 from aioinfer.engine.scheduler import Scheduler
-from aioinfer.engine.sequence import Sequence
+from aioinfer.engine.sequence import FinishReason, Sequence
+from aioinfer.engine.stats import Stats
 from aioinfer.errors import AioinferError
 
 
@@ -24,12 +25,14 @@ class Generation:
         request: Request,
         scheduler: Scheduler,
         delivery: Delivery,
+        stats: Stats,
         on_close: Callable[["Generation"], None],
     ) -> None:
         self.request = request
         self.choices: list[Choice] = []
         self._scheduler = scheduler
         self._delivery = delivery
+        self._stats = stats
         self._on_close = on_close
         self._unfinished: dict[Sequence, Choice] = {}
         self._unread: dict[Sequence, None] = {}
@@ -39,9 +42,10 @@ class Generation:
     def add(self, choice: Choice) -> None:
         self.choices.append(choice)
         self._unfinished[choice.sequence] = choice
+        choice.sequence.on_tokens = self._on_tokens
         self._scheduler.add(choice.sequence)
 
-    def on_tokens(self, sequence: Sequence) -> None:
+    def _on_tokens(self, sequence: Sequence) -> None:
         if not self._unread:
             if len(sequence.tokens) <= sequence.prompt_length + 1:
                 self._wake()  # a first token is never held back
@@ -50,9 +54,10 @@ class Generation:
         self._unread[sequence] = None
 
     def fail(self, error: AioinferError) -> None:
-        self._error = error
-        self._abort()
-        self._wake()
+        if self._unfinished:
+            self._error = error
+            self._abort()
+            self._wake()
 
     @property
     def usage(self) -> Usage:
@@ -77,6 +82,8 @@ class Generation:
 
     def __exit__(self, *_: object) -> None:
         self._abort()
+        if longest := max(choice.delivered for choice in self.choices):
+            self._stats.longest_replies.observe(longest)
         self._on_close(self)
         # Sequences point back here, and without the cycle nothing waits for the collector.
         self.choices, self._unfinished, self._unread = [], {}, {}
@@ -85,7 +92,7 @@ class Generation:
         return self
 
     async def __anext__(self) -> list[Delta]:
-        if not self._unfinished:
+        if not (self._unfinished or self._error):
             raise StopAsyncIteration
         while not (self._unread or self._error):
             self._reader = asyncio.get_running_loop().create_future()
@@ -98,13 +105,17 @@ class Generation:
     def _read(self, sequence: Sequence) -> Delta:
         delta = self._unfinished[sequence].read()
         if delta.finish_reason:
-            del self._unfinished[sequence]
-            self._scheduler.finish(sequence, delta.finish_reason)  # news to it if by a stop string
+            self._finish(sequence, delta.finish_reason)
         return delta
 
     def _abort(self) -> None:
-        for sequence in self._unfinished:
-            self._scheduler.finish(sequence, "abort")
+        for sequence in list(self._unfinished):
+            self._finish(sequence, "abort")
+
+    def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
+        """The scheduler has not yet heard of a stop string, or of an abort."""
+        self._scheduler.finish(sequence, reason)
+        self._stats.count_end(sequence, reason, self._unfinished.pop(sequence).delivered)
 
     def _wake(self) -> None:
         if self._reader is not None and not self._reader.done():

@@ -1,13 +1,18 @@
 """What a caller asks of the engine, and what it gets back."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from aioinfer.engine.sequence import FinishReason
 from aioinfer.errors import ContextLengthError, RequestError
-from aioinfer.messages import Sampling
+from aioinfer.messages import Sampling, Score
+
+# Bounds on the memory that one request can take.
+MAX_CHOICES = 2048
+MAX_PROMPT_TOKENS = 1 << 22
+MAX_LOGPROBS = 1 << 23
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -15,7 +20,7 @@ class Request(Struct, frozen=True, kw_only=True):
     n: int = 1
     """Choices for each prompt."""
     max_tokens: int | None = None
-    """None allows as many as fit."""
+    """None allows as many as fit, or the model's default."""
     sampling: Sampling = Sampling()
     seed: int | None = None
     stop: tuple[str, ...] = ()
@@ -28,17 +33,56 @@ class Request(Struct, frozen=True, kw_only=True):
     prompt_field: str = "prompt"
     """What the caller calls the prompts, for errors to name."""
 
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self.prompts)) * self.n
+
     def check(self, vocab_size: int, max_length: int) -> None:
         """Refuse here all that would fail in a step, or could never finish."""
+        field, how = self.prompt_field, self.sampling
+        check_choices(self.choices, field)
+        reply = max(1, how.min_tokens) if self.max_tokens is None else self.max_tokens
         for prompt in self.prompts:
             if not prompt:
-                raise RequestError("A prompt is empty.", self.prompt_field)
-            reply = 1 if self.max_tokens is None else self.max_tokens
+                raise RequestError("A prompt is empty.", field)
             if len(prompt) + reply > max_length:
                 excess = f"the request needs {len(prompt)} for its prompt and {reply} for the reply"
-                raise ContextLengthError(max_length, excess, self.prompt_field)
-            check_token_ids(prompt, vocab_size, self.prompt_field)
+                raise ContextLengthError(max_length, excess, field)
+        if how.min_tokens > reply:
+            raise RequestError("`min_tokens` is more than `max_tokens`.", "min_tokens")
+        _check_size(self.prompt_tokens, MAX_PROMPT_TOKENS, "prompt tokens (times `n`)", field)
+        _check_size(
+            self._logprobs(max_length),
+            MAX_LOGPROBS,
+            "log-probabilities (`max_tokens` lowers that)",
+            "logprobs",
+        )
+        for prompt in self.prompts:
+            check_token_ids(prompt, vocab_size, field)
         check_token_ids(self.stop_token_ids, vocab_size, "stop_token_ids")
+        check_token_ids(how.biases, vocab_size, "logit_bias")
+        check_token_ids(how.allowed_tokens, vocab_size, "allowed_token_ids")
+
+    def _logprobs(self, max_length: int) -> int:
+        drawn, given = self.sampling.logprobs, self.sampling.prompt_logprobs
+        replies = self.choices * (max_length if self.max_tokens is None else self.max_tokens)
+        scored = ((drawn, replies), (given, self.prompt_tokens))
+        return sum((count + 1) * tokens for count, tokens in scored if count is not None)
+
+
+def check_choices(choices: int, field: str) -> None:
+    _check_size(choices, MAX_CHOICES, "choices (prompts times `n`)", field)
+
+
+def _check_size(size: int, limit: int, what: str, field: str) -> None:
+    if size > limit:
+        raise RequestError(
+            f"The request asks for {size:,} {what}, and the limit is {limit:,}. Split it.", field
+        )
 
 
 def check_token_ids(tokens: Collection[int], vocab_size: int, field: str) -> None:
@@ -61,6 +105,10 @@ class Delta(Struct, gc=False):
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     """The request's stop string or stop token that ended it."""
+    scores: Sequence[Score] = ()
+    """One for each token, if they were asked for."""
+    prompt_scores: Sequence[Score] = ()
+    """Likewise for the prompt from its second token on, in the first delta."""
 
     @staticmethod
     def join(deltas: "list[Delta]") -> "Delta":
@@ -69,6 +117,8 @@ class Delta(Struct, gc=False):
             text="".join(delta.text for delta in deltas),
             tokens=[token for delta in deltas for token in delta.tokens],
             is_first=deltas[0].is_first,
+            scores=[score for delta in deltas for score in delta.scores],
+            prompt_scores=deltas[0].prompt_scores,
         )
 
 

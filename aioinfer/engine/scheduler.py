@@ -1,5 +1,6 @@
 """Decides what each step computes. It never waits, and knows nothing of devices or clients."""
 
+import time
 from array import array
 from bisect import bisect_left, insort
 from collections import deque
@@ -8,6 +9,7 @@ from operator import attrgetter
 
 from aioinfer.engine.blocks import BlockPool
 from aioinfer.engine.sequence import FinishReason, Sequence
+from aioinfer.engine.stats import Stats
 from aioinfer.messages import Admission, Limits, Step, StepResult
 
 _ORDER = attrgetter("order")
@@ -21,7 +23,8 @@ class _Draft:
         self.admitted: list[Admission] = []
         self.new_blocks, self.new_tokens = array("i"), array("i")
         self.rows, self.counts = array("i"), array("i")
-        self.sampled: list[Sequence] = []
+        self.sequences: list[Sequence] = []
+        self.sampled = 0
 
     def finish(self) -> Step:
         return Step(
@@ -30,54 +33,65 @@ class _Draft:
             new_tokens=self.new_tokens.tobytes(),
             rows=self.rows.tobytes(),
             counts=self.counts.tobytes(),
-            sampled=len(self.sampled),
+            sampled=self.sampled,
         )
 
 
 class Scheduler:
     def __init__(
-        self, limits: Limits, pool: BlockPool, store: Callable[["array[int]"], int | None]
+        self,
+        limits: Limits,
+        pool: BlockPool,
+        store: Callable[["array[int]"], int | None],
+        stats: Stats,
     ) -> None:
         self._limits = limits
         self._pool = pool
         self._store = store
+        self._stats = stats
         self._free_rows = list(reversed(range(limits.max_rows)))
         self.waiting: list[Sequence] = []  # both sorted by `order`
         self.running: list[Sequence] = []
         self.in_flight: deque[list[Sequence]] = deque()
-        """For each step without a result yet, the sequences that it samples."""
-        self.preemptions = 0
+        """For each step without a result yet, its sequences."""
+        self.waiting_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_ORDER)
+        self.waiting_tokens += sequence.prompt_length
 
     def finish(self, sequence: Sequence, reason: FinishReason) -> None:
         """End it wherever it is. Tokens still in flight will be dropped."""
         if sequence.finish_reason is None:
             sequence.finish_reason = reason
             if sequence.row is None:
-                _remove(self.waiting, sequence)
+                self._dequeue(sequence)
             else:
                 self._evict(sequence)
 
     def schedule(self) -> Step | None:
         """Spend one step's token budget: on decodes, then on prefills under way, then new ones."""
         draft = _Draft(self._limits.max_step_tokens)
-        preemptions = self.preemptions
+        preemptions = self._stats.preemptions
         self._add_decodes(draft)
         for sequence in self.running:
             if not sequence.decoding and draft.budget:
                 self._add_chunk(draft, sequence)
-        if self.preemptions == preemptions:
+        if self._stats.preemptions == preemptions:
             while self.waiting and draft.budget and self._admit(draft, self.waiting[0]):
                 pass
         if not draft.rows:
             return None
-        self.in_flight.append(draft.sampled)
+        self.in_flight.append(draft.sequences)
+        self._stats.step_sizes.observe(self._limits.max_step_tokens - draft.budget)
         return draft.finish()
 
     def confirm(self, result: StepResult) -> None:
-        for sequence, tokens in zip(self.in_flight.popleft(), result.tokens, strict=True):
+        sequences = self.in_flight.popleft()
+        for score in result.scores:
+            sequences[score.sequence].scores[score.position] = score
+        self._stats.count_step(sequences[: len(result.tokens)], result.tokens)
+        for sequence, tokens in zip(sequences, result.tokens, strict=False):
             sequence.in_flight -= 1
             if sequence.finish_reason is None:
                 for token in tokens:
@@ -108,8 +122,9 @@ class Scheduler:
             sequence.in_flight += 1
             draft.rows.append(row)
             draft.counts.append(1)
-            draft.sampled.append(sequence)
-        draft.budget -= len(draft.rows)
+            draft.sequences.append(sequence)
+        draft.sampled = len(draft.rows)
+        draft.budget -= draft.sampled
 
     def _grow(self, sequence: Sequence) -> bool:
         """Find it one more block, preempting the youngest, which may be the sequence itself."""
@@ -117,7 +132,7 @@ class Scheduler:
             youngest = self.running[-1]
             self._evict(youngest)
             self.add(youngest)
-            self.preemptions += 1
+            self._stats.preemptions += 1
             if youngest is sequence:
                 return False
         self._pool.grow(sequence)
@@ -134,14 +149,22 @@ class Scheduler:
             self._pool.release(sequence)
             return False
 
-        insort(self.running, self.waiting.pop(0), key=_ORDER)
+        self._dequeue(sequence)
+        insort(self.running, sequence, key=_ORDER)
         row = sequence.row = self._free_rows.pop()
         sequence.scheduled = cached
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = cached
+            sequence.cached_tokens, sequence.admitted_at = cached, time.monotonic()
+            self._stats.count_admission(sequence, cached)
         draft.admitted.append(
             Admission(
-                row, prompt, len(sequence.tokens), cached, sequence.noise_key, sequence.sampling
+                row=row,
+                prompt=prompt,
+                length=len(sequence.tokens),
+                cached=cached,
+                noise_key=sequence.noise_key,
+                sampling=sequence.sampling,
+                replied=len(sequence.tokens) - sequence.prompt_length,
             )
         )
         for index, block in enumerate(sequence.blocks):
@@ -156,12 +179,17 @@ class Scheduler:
         draft.budget -= count
         draft.rows.append(sequence.row)
         draft.counts.append(count)
+        draft.sequences.append(sequence)
         sequence.scheduled += count
         self._pool.publish(sequence)
         if sequence.scheduled == len(sequence.tokens):
             sequence.decoding = True
             sequence.in_flight += 1
-            draft.sampled.append(sequence)
+            draft.sampled += 1
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        _remove(self.waiting, sequence)
+        self.waiting_tokens -= sequence.prompt_length
 
     def _evict(self, sequence: Sequence) -> None:
         assert sequence.row is not None

@@ -1,11 +1,12 @@
 """One prompt and one reply to it, as the scheduler sees them."""
 
+import time
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from aioinfer.messages import Sampling
+from aioinfer.messages import Sampling, Score
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -24,7 +25,7 @@ class Sequence:
     """Only sequences with equal keys share blocks."""
     reads_cache: bool = True
     may_be_chunked: bool = True
-    on_tokens: Callable[["Sequence"], None]
+    on_tokens: Callable[["Sequence"], None] = lambda _: None
 
     prompt_length: int = field(init=False)
     finish_reason: FinishReason | None = None
@@ -40,6 +41,13 @@ class Sequence:
     in_flight: int = 0
     """How many tokens those steps are drawing."""
     decoding: bool = False
+    scores: dict[int, Score] = field(default_factory=dict)
+    """By position."""
+
+    arrived_at: float = field(default_factory=time.monotonic)
+    admitted_at: float = 0
+    first_token_at: float = 0
+    last_token_at: float = 0
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)

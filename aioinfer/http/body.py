@@ -1,37 +1,53 @@
-"""A request's JSON body as a struct, or an error that names the field at fault."""
+"""Receives request bodies, within limits on size, time and the memory that all of them take."""
 
-import codecs
-import re
-from typing import TypeVar
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
-import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
-from aioinfer.errors import RequestError
+from aioinfer.config import Config
+from aioinfer.errors import OverloadedError, RequestError
 
-T = TypeVar("T")
-
-
-async def read_body(request: web.Request, kind: type[T]) -> T:
-    return decode(await request.read(), kind)
+_LARGEST_AT_ONCE = 16  # so many bodies of the largest size may be held at one time
 
 
-def decode(body: bytes, kind: type[T]) -> T:
-    body = body.removeprefix(codecs.BOM_UTF8)
-    try:
-        return msgspec.json.decode(body, type=kind)
-    except msgspec.ValidationError as error:
-        raise _invalid(str(error)) from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RequestError(f"The body is not valid JSON: {error}") from None
+class Bodies:
+    def __init__(self, config: Config) -> None:
+        self._largest = config.max_body_bytes
+        self._timeout = config.client_timeout
+        self._room = max(256 << 20, _LARGEST_AT_ONCE * config.max_body_bytes)
 
+    @asynccontextmanager
+    async def receive(self, request: web.Request) -> AsyncIterator[bytearray]:
+        """The body counts against the shared limit until the block ends."""
+        self._check_size(request.content_length or 0)
+        body = bytearray()
+        try:
+            await self._read(request, body)
+            yield body
+        finally:
+            self._room += len(body)
 
-def _invalid(complaint: str) -> RequestError:
-    reason, _, path = complaint.partition(" - at ")
-    missing = re.fullmatch(r"Object missing required field `(\w+)`", reason)
-    parts = [path.strip("`$").removeprefix("."), missing[1] if missing else ""]
-    field = ".".join(filter(None, parts))
-    if not field:
-        return RequestError(f"The body must be a JSON object. {reason[:200]}.")
-    problem = "is required" if missing else f"is invalid: {reason[:200]}"
-    return RequestError(f"`{field}` {problem}.", re.split(r"[.\[]", field)[0])
+    async def _read(self, request: web.Request, body: bytearray) -> None:
+        try:
+            async with asyncio.timeout(self._timeout):
+                while chunk := await request.content.readany():  # already decompressed
+                    self._check_size(len(body) + len(chunk))
+                    if len(chunk) > self._room:
+                        raise OverloadedError("Too many large requests. Try again in a moment.")
+                    body += chunk
+                    self._room -= len(chunk)
+        except TimeoutError:
+            message = f"The body did not arrive within {self._timeout:g} s."
+            raise web.HTTPRequestTimeout(text=message) from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise RequestError(
+                "The body does not match its Content- or Transfer-Encoding."
+            ) from None
+
+    def _check_size(self, size: int) -> None:
+        if size > self._largest:
+            message = f"The body is over the limit of {self._largest:,} bytes (--max-body-bytes)."
+            raise web.HTTPRequestEntityTooLarge(self._largest, size, text=message)

@@ -1,71 +1,58 @@
 """POST /v1/chat/completions."""
 
-from typing import Annotated, Literal
+from typing import Any, Literal
 
 from aiohttp import web
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.structs import astuple
 
 from aioinfer.app import Model
 from aioinfer.engine.request import Delta
 from aioinfer.errors import RequestError
-from aioinfer.http.body import read_body
-from aioinfer.http.options import Options, TokenCount, given, served_name
+from aioinfer.http.conversation import Messages, to_conversation
+from aioinfer.http.exchange import Exchange
+from aioinfer.http.logprobs import ChatLogprobs, LogprobWriter
+from aioinfer.http.options import Count, Options, Short, given, served_name
 from aioinfer.http.reply import Reply, send_reply
-from aioinfer.text.chat import Conversation, Message
-
-MAX_MESSAGES = 8192
-
-
-class ContentPart(Struct):
-    type: str
-    text: str | None = None
-
-
-class InputMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] | None = None
-    name: str | None = None
-
-    def to_message(self) -> Message:
-        role = "system" if self.role == "developer" else self.role
-        if not isinstance(self.content, list):
-            return Message(role, self.content or "", self.name)
-        for part in self.content:
-            if part.type != "text":
-                raise RequestError(
-                    f"`messages` has a part of type {part.type[:40]!r}. Only text is supported.",
-                    "messages",
-                )
-        return Message(role, "\n".join(part.text or "" for part in self.content), self.name)
 
 
 class ChatRequest(Options, kw_only=True):
-    messages: Annotated[list[InputMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    max_completion_tokens: TokenCount | None = None
+    messages: Messages
+    max_completion_tokens: Count | None = None
+    logprobs: bool | None = None
+    top_logprobs: Count | None = None
+    chat_template: Any = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: Short | None = None
+    documents: list[dict[str, str]] | None = None
+
+    def __post_init__(self) -> None:
+        self.max_tokens = given(self.max_completion_tokens, self.max_tokens)
 
 
 class OutputMessage(Struct, gc=False):
-    role: Literal["assistant"] | UnsetType
-    content: str
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: str = ""
 
 
-class WholeChoice(Struct):
+class ChatChoice(Struct):
     index: int
     message: OutputMessage
-    logprobs: None
+    logprobs: ChatLogprobs | None
     finish_reason: str | None
     stop_reason: str | int | None
-    token_ids: list[int] | UnsetType
+    token_ids: list[int] | UnsetType = UNSET
 
 
-class ChunkChoice(Struct, gc=False):
+class ChatChunkChoice(Struct, gc=False):
     index: int
     delta: OutputMessage
-    logprobs: None
+    logprobs: ChatLogprobs | None
     finish_reason: str | None
     stop_reason: str | int | None
-    token_ids: list[int] | UnsetType
+    token_ids: list[int] | UnsetType = UNSET
 
 
 class _Dialect:
@@ -73,35 +60,57 @@ class _Dialect:
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatRequest, prompt: list[int]) -> None:
+    def __init__(self, body: ChatRequest, prompt: list[int], echo: str, model: Model) -> None:
         self._body = body
         self._prompt = prompt
+        self._echo = echo
+        self._writer = LogprobWriter(model, body)
 
-    def chunk_choice(self, delta: Delta) -> ChunkChoice:
-        return ChunkChoice(
+    def chunk_choice(self, delta: Delta) -> ChatChunkChoice:
+        body = self._body
+        if delta.is_first:
+            message = OutputMessage("assistant", self._echo + delta.text)
+        else:
+            message = OutputMessage(UNSET, delta.text)
+        return ChatChunkChoice(
             delta.index,
-            OutputMessage("assistant" if delta.is_first else UNSET, delta.text),
-            None,
+            message,
+            self._writer.chat(delta.tokens, delta.scores) if body.logprobs else None,
             delta.finish_reason,
             delta.stop_reason,
-            delta.tokens if self._body.return_token_ids else UNSET,
+            delta.tokens if body.return_token_ids else UNSET,
         )
 
-    def whole_choice(self, delta: Delta) -> WholeChoice:
-        return WholeChoice(*astuple(self.chunk_choice(delta)))
+    def whole_choice(self, delta: Delta) -> ChatChoice:
+        return ChatChoice(*astuple(self.chunk_choice(delta)))
 
-    def introduce(self, reply: Reply[Struct]) -> None:
+    def introduce(self, reply: Reply[Raw], first: Delta) -> None:
         if self._body.return_token_ids:
             reply.prompt_token_ids = self._prompt
+        if (count := self._body.prompt_logprobs) is not None:
+            reply.prompt_logprobs = self._writer.prompt(self._prompt, first.prompt_scores, count)
 
 
-async def create(http: web.Request, model: Model) -> web.StreamResponse:
-    body = await read_body(http, ChatRequest)
-    name = served_name(model, body.model)
-    conversation = Conversation(messages=[message.to_message() for message in body.messages])
-    # A template writes its own BOS.
-    prompt = await model.prompter.from_conversation(conversation, bool(body.add_special_tokens))
-    max_tokens = given(body.max_completion_tokens, body.max_tokens)
-    request = body.to_request(model, [prompt], max_tokens=max_tokens, prompt_field="messages")
+async def create(exchange: Exchange, model: Model, body: ChatRequest) -> web.StreamResponse:
+    body.check(model, top_logprobs=body.top_logprobs)
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+    conversation = to_conversation(
+        body.messages,
+        body,
+        model.config,
+        reasoning_effort=body.reasoning_effort,
+        documents=body.documents,
+    )
+    prompt = await model.prompter.from_conversation(
+        conversation,
+        bool(body.add_special_tokens),  # a template writes its own BOS
+        body.truncation(model),
+    )
+    logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    request = body.to_request(model, [prompt], "messages", logprobs, body.prompt_logprobs)
+    last = conversation.messages[-1]
+    echo = last.content if body.echo and last.role == "assistant" else ""
     with model.engine.generate(request) as generation:
-        return await send_reply(http, body, generation, _Dialect(body, prompt), name)
+        dialect = _Dialect(body, prompt, echo, model)
+        return await send_reply(exchange, body, generation, dialect, served_name(model, body.model))

@@ -3,74 +3,110 @@
 from typing import Any
 
 from aiohttp import web
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType
 
 from aioinfer.app import Model
-from aioinfer.engine.request import Delta, Request
+from aioinfer.engine.request import Delta, Request, check_choices
 from aioinfer.errors import RequestError
-from aioinfer.http.body import read_body
-from aioinfer.http.options import Options, TokenCount, given, served_name
+from aioinfer.http.exchange import Exchange
+from aioinfer.http.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
+from aioinfer.http.options import Count, Options, given, served_name
 from aioinfer.http.reply import Reply, send_reply
-
-Prompt = str | list[str | int | list[int]]
 
 
 class CompletionRequest(Options, kw_only=True):
-    prompt: Prompt
-    max_tokens: TokenCount | None = 16
+    prompt: str | list[str | int | list[int]]
+    max_tokens: Count | None = 16
+    logprobs: Count | bool | None = None
 
 
-class Choice(Struct, gc=False):
+class TextChoice(Struct, gc=False):
     index: int
     text: str
-    logprobs: None
+    logprobs: TextLogprobs | None
     finish_reason: str | None
     stop_reason: str | int | None
     token_ids: list[int] | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
 
 
 class _Dialect:
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: CompletionRequest, request: Request) -> None:
+    def __init__(
+        self, body: CompletionRequest, request: Request, echoes: list[str], model: Model
+    ) -> None:
         self._body = body
         self._request = request
+        self._echoes = echoes
+        self._writer = LogprobWriter(model, body)
+        self._offsets = [0] * request.choices
 
-    def chunk_choice(self, delta: Delta) -> Choice:
-        choice = Choice(delta.index, delta.text, None, delta.finish_reason, delta.stop_reason)
+    def chunk_choice(self, delta: Delta) -> TextChoice:
+        choice = TextChoice(delta.index, delta.text, None, delta.finish_reason, delta.stop_reason)
+        count = self._request.sampling.logprobs
+        if count is not None:
+            choice.logprobs = TextLogprobs()
+        if delta.is_first:
+            self._add_prompt(choice, delta)
+        if choice.logprobs is not None:
+            self._offsets[delta.index] = self._writer.extend_text(
+                choice.logprobs, delta.tokens, delta.scores, count or 0, self._offsets[delta.index]
+            )
         if self._body.return_token_ids:
             choice.token_ids = delta.tokens
-            if delta.is_first:
-                choice.prompt_token_ids = self._request.prompts[delta.index // self._request.n]
         return choice
 
     whole_choice = chunk_choice
 
-    def introduce(self, reply: Reply[Struct]) -> None:
-        pass
+    def introduce(self, reply: Reply[Raw], first: Delta) -> None:
+        """Each choice has a prompt of its own."""
+
+    def _add_prompt(self, choice: TextChoice, delta: Delta) -> None:
+        body, number = self._body, delta.index // self._request.n
+        prompt = self._request.prompts[number]
+        if body.echo:
+            choice.text = self._echoes[number] + choice.text
+            self._offsets[delta.index] = len(self._echoes[number])
+            if choice.logprobs is not None:
+                scores = [None, *delta.prompt_scores]
+                self._writer.extend_text(choice.logprobs, prompt, scores, body.logprobs or 0, 0)
+        if body.prompt_logprobs is not None:
+            scored = self._writer.prompt(prompt, delta.prompt_scores, body.prompt_logprobs)
+            choice.prompt_logprobs = scored
+        if body.return_token_ids:
+            choice.prompt_token_ids = prompt
 
 
-async def create(http: web.Request, model: Model) -> web.StreamResponse:
-    body = await read_body(http, CompletionRequest)
-    name = served_name(model, body.model)
-    request = body.to_request(model, await _prompts(body, model), max_tokens=body.max_tokens)
-    with model.engine.generate(request) as generation:
-        return await send_reply(http, body, generation, _Dialect(body, request), name)
-
-
-async def _prompts(body: CompletionRequest, model: Model) -> list[list[int]]:
-    """Token ids are taken as they are: no BOS is added to them."""
-    items: list[Any] = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    kinds = set(map(type, items))
-    if kinds == {str}:
-        return await model.prompter.from_texts(items, given(body.add_special_tokens, True))
-    if kinds == {int}:
-        return [items]
-    if kinds == {list}:
-        return items
-    raise RequestError(
-        "`prompt` must be a string, or a list of strings, of token ids, or of lists of token ids.",
-        "prompt",
+async def create(exchange: Exchange, model: Model, body: CompletionRequest) -> web.StreamResponse:
+    logprobs = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
+    body.check(model, logprobs=logprobs)
+    given_prompts = _prompts(body)
+    check_choices(len(given_prompts) * (body.n or 1), "prompt")
+    truncation = body.truncation(model)
+    prompts = await model.prompter.from_prompts(
+        given_prompts, given(body.add_special_tokens, True), truncation
     )
+    counts = [body.prompt_logprobs, logprobs if body.echo else None]
+    prompt_logprobs = max((count for count in counts if count is not None), default=None)
+    request = body.to_request(model, prompts, "prompt", logprobs, prompt_logprobs)
+    with model.engine.generate(request) as generation:
+        echoes: list[Any] = given_prompts
+        if body.echo and (truncation or not isinstance(echoes[0], str)):
+            echoes = await model.prompter.to_texts(prompts, request.skip_special_tokens)
+        dialect = _Dialect(body, request, echoes, model)
+        return await send_reply(exchange, body, generation, dialect, served_name(model, body.model))
+
+
+def _prompts(body: CompletionRequest) -> list[Any]:
+    """All strings, or all lists of token ids."""
+    items = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    kinds = set(map(type, items))
+    if len(kinds) != 1:
+        raise RequestError(
+            "`prompt` must be a string, or a list of strings, of token ids, or of lists of them.",
+            "prompt",
+        )
+    return [items] if int in kinds else items

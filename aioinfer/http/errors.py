@@ -6,9 +6,11 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct
 
-from aioinfer.errors import AioinferError, NotFoundError, RequestError
+from aioinfer.errors import AioinferError, NotFoundError, OverloadedError, RequestError
 
 log = logging.getLogger(__name__)
+
+_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class ErrorDetail(Struct):
@@ -28,14 +30,17 @@ def describe(error: Exception) -> tuple[int, ErrorBody]:
         case RequestError():
             status = 404 if isinstance(error, NotFoundError) else 400
             message, param, code = str(error), error.param, error.code
+        case OverloadedError():
+            status, message, code = 429, str(error), "rate_limit_exceeded"
         case AioinferError():
             status, message = 503, str(error)
         case web.HTTPException():
             status, message = error.status, error.text or error.reason
+            code = "invalid_api_key" if status == 401 else None
         case _:
             log.error("Unforeseen error in a request", exc_info=error)
             status, message = 500, "The server failed on this request. Its log has the cause."
-    kind = "server_error" if status >= 500 else "invalid_request_error"
+    kind = "server_error" if status >= 500 else _KINDS.get(status, "invalid_request_error")
     return status, ErrorBody(ErrorDetail(message, kind, param, code))
 
 
@@ -50,6 +55,8 @@ def error_response(error: Exception) -> web.Response:
     response = json_response(body, status)
     if status in (429, 503):
         response.headers["Retry-After"] = "1"
-    if isinstance(error, web.HTTPMethodNotAllowed):
-        response.headers["Allow"] = error.headers["Allow"]
+    if isinstance(error, web.HTTPException):
+        for name in ("Allow", "WWW-Authenticate"):
+            if name in error.headers:
+                response.headers[name] = error.headers[name]
     return response

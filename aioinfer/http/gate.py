@@ -1,13 +1,14 @@
 """Whether a request may reach the model now: not before it is ready, and not while it drains."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 from msgspec import Struct
 
 from aioinfer.app import App, Model
-from aioinfer.errors import UnavailableError
+from aioinfer.errors import OverloadedError, UnavailableError
 
 MAX_HELD = 1024
 
@@ -40,6 +41,8 @@ class Gate:
         self.draining = False
         self._settled = asyncio.Event()
         self._held = 0
+        self.load = 0
+        """Requests with a body that are being read, prepared or answered."""
 
     def settle(self) -> None:
         """The start is over, one way or the other."""
@@ -70,3 +73,15 @@ class Gate:
                 f"The server is starting: {self._app.leader.positions[0].phase}."
             )
         return model
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        """Bounds also the requests that the engine has yet to see."""
+        config = self._app.config
+        if self.load >= config.max_num_seqs + config.max_queued_requests:
+            raise OverloadedError(f"{self.load} requests are under way. Try again in a moment.")
+        self.load += 1
+        try:
+            yield
+        finally:
+            self.load -= 1

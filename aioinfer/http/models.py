@@ -5,6 +5,7 @@ from msgspec import Struct
 
 from aioinfer.app import Model
 from aioinfer.http.errors import json_response
+from aioinfer.http.exchange import Exchange
 from aioinfer.http.options import served_name
 
 
@@ -23,12 +24,12 @@ class ModelList(Struct, kw_only=True):
     data: list[ModelCard]
 
 
-async def list_all(http: web.Request, model: Model) -> web.Response:
+async def every(exchange: Exchange, model: Model) -> web.Response:
     return json_response(ModelList(data=[_card(model, name) for name in model.config.model_names]))
 
 
-async def retrieve(http: web.Request, model: Model) -> web.Response:
-    name = http.match_info["id"]
+async def one(exchange: Exchange, model: Model) -> web.Response:
+    name = exchange.http.match_info["id"]
     served_name(model, name)
     return json_response(_card(model, name))
 

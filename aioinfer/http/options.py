@@ -1,63 +1,130 @@
 """The request fields that chat and text completions share, and their meaning to the engine."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
 from aioinfer.app import Model
 from aioinfer.engine.request import Request
-from aioinfer.errors import NotFoundError
+from aioinfer.errors import NotFoundError, RequestError
+from aioinfer.http.unsupported import Unsupported
 from aioinfer.messages import Sampling
+from aioinfer.text.prompts import Truncation
 
 T = TypeVar("T")
 
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
-TokenCount = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+CountOrAll = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
-Stop = Annotated[str, Meta(max_length=1024)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-1e300, le=1e300, description="Clamped to between -100 and 100.")]
+Short = Annotated[str, Meta(max_length=1024)]
 
 _LOWEST_TEMPERATURE = 1e-5  # below it, float32 scores overflow and the draw is greedy anyway
 
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
-class Options(Struct, kw_only=True):
+class Options(Unsupported, kw_only=True):
     """Every field may be null, and unknown fields are ignored."""
 
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    max_tokens: TokenCount | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
+    best_of: int | None = None
+    max_tokens: Count | None = None
+    min_tokens: Count | None = None
+
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     top_p: Fraction | None = None
-    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    top_k: CountOrAll | None = None
     min_p: Fraction | None = None
     seed: Int64 | None = None
-    stop: Stop | Annotated[list[Stop], Meta(max_length=64)] | None = None
-    ignore_eos: bool | None = None
-    add_special_tokens: bool | None = None
-    return_token_ids: bool | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    logit_bias: Annotated[dict[int, Bias], Meta(max_length=1024)] | None = None
+    allowed_token_ids: Annotated[list[int], Meta(min_length=1, max_length=1 << 18)] | None = None
 
-    def to_request(self, model: Model, prompts: list[list[int]], **fields: Any) -> Request:
-        defaults = model.checkpoint.sampling_defaults
-        temperature = given(self.temperature, defaults.get("temperature", 1))
+    stop: Short | Annotated[list[Short], Meta(max_length=64)] | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=256)] | None = None
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool | None = None
+    truncate_prompt_tokens: CountOrAll | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    echo: bool | None = None
+    prompt_logprobs: Count | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    priority: Int64 | None = None
+    cache_salt: Short | None = None
+
+    def check(self, model: Model, **alternatives: int | None) -> None:
+        """All that can be refused before tokenizing. The keywords are counts of logprobs."""
+        served_name(model, self.model)
+        self.refuse_unsupported()
+        if self.best_of not in (None, self.n or 1):
+            raise RequestError("`best_of` is not supported. Use `n`.", "best_of")
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError("`truncate_prompt_tokens` cannot be 0.", "truncate_prompt_tokens")
+        for field, count in (alternatives | {"prompt_logprobs": self.prompt_logprobs}).items():
+            if (count or 0) > (most := model.config.max_logprobs):
+                raise RequestError(f"`{field}` is over {most} (--max-logprobs).", field)
+
+    def truncation(self, model: Model) -> Truncation | None:
+        if (keep := self.truncate_prompt_tokens) is None:
+            return None
+        if keep == -1:
+            keep = max(1, model.engine.limits.max_length - given(self.max_tokens, 1))
+        return Truncation(keep, self.truncation_side or "left")
+
+    def to_request(
+        self,
+        model: Model,
+        prompts: list[list[int]],
+        prompt_field: str,
+        logprobs: int | None,
+        prompt_logprobs: int | None,
+    ) -> Request:
+        default = model.checkpoint.sampling_defaults.get
+        temperature = given(self.temperature, default("temperature", 1))
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        biases = (self.logit_bias or {}).items()
         return Request(
             prompts=prompts,
+            prompt_field=prompt_field,
             n=self.n or 1,
+            max_tokens=self.max_tokens,
             sampling=Sampling(
                 temperature=temperature if temperature >= _LOWEST_TEMPERATURE else 0,
-                top_k=max(0, given(self.top_k, int(defaults.get("top_k", 0)))),
-                top_p=given(self.top_p, defaults.get("top_p", 1)),
-                min_p=given(self.min_p, defaults.get("min_p", 0)),
+                top_k=max(0, given(self.top_k, int(default("top_k", 0)))),
+                top_p=given(self.top_p, default("top_p", 1)),
+                min_p=given(self.min_p, default("min_p", 0)),
+                repetition_penalty=given(self.repetition_penalty, default("repetition_penalty", 1)),
+                frequency_penalty=self.frequency_penalty or 0,
+                presence_penalty=self.presence_penalty or 0,
+                biases={token: max(-100, min(bias, 100)) for token, bias in biases},
+                allowed_tokens=tuple(self.allowed_token_ids or ()),
+                min_tokens=self.min_tokens or 0,
+                logprobs=logprobs,
+                prompt_logprobs=prompt_logprobs,
             ),
             seed=self.seed,
             stop=tuple(filter(None, stops)),
+            stop_token_ids=frozenset(self.stop_token_ids or ()),
             ignore_eos=bool(self.ignore_eos),
-            **fields,
+            include_stop=bool(self.include_stop_str_in_output),
+            skip_special_tokens=given(self.skip_special_tokens, True),
+            priority=self.priority or 0,
+            cache_salt=self.cache_salt or "",
         )
 
 
@@ -66,6 +133,7 @@ def given(value: T | None, default: T) -> T:
 
 
 def served_name(model: Model, asked: str | None) -> str:
+    """The name that replies carry."""
     names = model.config.model_names
     if asked and asked not in names:
         raise NotFoundError(

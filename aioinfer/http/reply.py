@@ -1,23 +1,27 @@
 """Sends a generation in OpenAI's envelope, whole or as a stream. An API supplies the choices."""
 
 import asyncio
-import secrets
 import time
 from typing import Generic, Protocol, TypeVar
 
 from aiohttp import web
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from aioinfer.engine.generation import Generation
 from aioinfer.engine.request import Delta
-from aioinfer.http.errors import describe, json_response
+from aioinfer.http.errors import describe
 from aioinfer.http.events import EventStream
+from aioinfer.http.exchange import Exchange
+from aioinfer.http.logprobs import PromptLogprobs
 from aioinfer.http.options import Options, StreamOptions
 
 C = TypeVar("C")
 
 _LAG_PAUSE = 0.05  # seconds in which tokens pile up for a client that lags, to share a chunk
+_MANY_SCORES = 128  # take milliseconds to write out, so that is done off the loop
+_DONE = b"data: [DONE]\n\n"
 
 
 class PromptDetails(Struct):
@@ -47,6 +51,7 @@ class Reply(Struct, Generic[C]):
     choices: list[C]
     usage: Usage | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
 
 
 class Dialect(Protocol):
@@ -58,49 +63,88 @@ class Dialect(Protocol):
 
     def chunk_choice(self, delta: Delta) -> Struct: ...
 
-    def introduce(self, reply: Reply[Struct]) -> None:
+    def introduce(self, reply: Reply[Raw], first: Delta) -> None:
         """Add what is said once: in a whole reply, or in a stream's first chunk."""
 
 
 async def send_reply(
-    http: web.Request, options: Options, generation: Generation, dialect: Dialect, model: str
+    exchange: Exchange, options: Options, generation: Generation, dialect: Dialect, model: str
 ) -> web.StreamResponse:
     kind = dialect.chunk_object if options.stream else dialect.whole_object
-    id = f"{dialect.id_prefix}-{secrets.token_hex(12)}"
-    reply: Reply[Struct] = Reply(id, kind, int(time.time()), model, [])
-    if not options.stream:
-        reply.choices = [dialect.whole_choice(delta) for delta in await generation.whole()]
-        reply.usage = Usage.of(generation)
-        dialect.introduce(reply)
-        return json_response(reply)
-
-    events = EventStream(http)
-    await events.open()
+    reply: Reply[Raw] = Reply(
+        f"{dialect.id_prefix}-{exchange.id}", kind, int(time.time()), model, []
+    )
     try:
-        await _stream(events, reply, generation, dialect, options.stream_options or StreamOptions())
-    except ConnectionError:
-        raise
-    except Exception as error:
-        events.send(b"data: %b\n\ndata: [DONE]\n\n" % encode(describe(error)[1]))
-    return events.response
+        if not options.stream:
+            return await _whole(reply, generation, dialect)
+        events = EventStream(exchange.http)
+        await events.open()
+        try:
+            await _Stream(reply, generation, dialect, options).send_to(events)
+        except ConnectionError:
+            raise
+        except Exception as error:
+            events.send(b"data: %b\n\n%b" % (encode(describe(error)[1]), _DONE))
+        return events.response
+    finally:
+        exchange.usage = generation.usage
 
 
-async def _stream(
-    events: EventStream,
-    reply: Reply[Struct],
-    generation: Generation,
-    dialect: Dialect,
-    options: StreamOptions,
-) -> None:
-    dialect.introduce(reply)
-    async for deltas in generation:
-        chunks = b""
-        for delta in deltas:
-            reply.choices = [dialect.chunk_choice(delta)]
-            chunks += b"data: %b\n\n" % encode(reply)
-            reply.prompt_token_ids = UNSET
-        if not events.send(chunks):
-            await asyncio.sleep(_LAG_PAUSE)
-    reply.choices, reply.usage = [], Usage.of(generation)
-    usage = b"data: %b\n\n" % encode(reply) if options.include_usage else b""
-    events.send(usage + b"data: [DONE]\n\n")
+async def _whole(reply: Reply[Raw], generation: Generation, dialect: Dialect) -> web.Response:
+    deltas = await generation.whole()
+    reply.usage = Usage.of(generation)
+
+    def write() -> bytes:
+        dialect.introduce(reply, deltas[0])
+        reply.choices = [Raw(encode(dialect.whole_choice(delta))) for delta in deltas]
+        return encode(reply)
+
+    body = await asyncio.to_thread(write) if _is_heavy(deltas) else write()
+    return web.Response(body=body, content_type="application/json")
+
+
+class _Stream:
+    def __init__(
+        self, reply: Reply[Raw], generation: Generation, dialect: Dialect, options: Options
+    ) -> None:
+        self._reply = reply
+        self._generation = generation
+        self._dialect = dialect
+        self._options = options.stream_options or StreamOptions()
+        self._introduced = False
+        empty = encode(reply)
+        self._head, self._tail = b"data: " + empty[:-2], empty[-2:] + b"\n\n"  # around `choices`
+
+    async def send_to(self, events: EventStream) -> None:
+        how = self._generation.request.sampling
+        is_scored = how.logprobs is not None or how.prompt_logprobs is not None
+        async for deltas in self._generation:
+            if is_scored and _is_heavy(deltas):
+                chunks = await asyncio.to_thread(self._chunks, deltas)
+            else:
+                chunks = self._chunks(deltas)
+            if not events.send(chunks):
+                await asyncio.sleep(_LAG_PAUSE)
+        last = replace(self._reply, usage=Usage.of(self._generation))
+        events.send(
+            (b"data: %b\n\n" % encode(last) if self._options.include_usage else b"") + _DONE
+        )
+
+    def _chunks(self, deltas: list[Delta]) -> bytes:
+        return b"".join(map(self._chunk, deltas))
+
+    def _chunk(self, delta: Delta) -> bytes:
+        choice = encode(self._dialect.chunk_choice(delta))
+        if self._introduced and not self._options.continuous_usage_stats:
+            return self._head + choice + self._tail
+        chunk = replace(self._reply, choices=[Raw(choice)])
+        if self._options.continuous_usage_stats:
+            chunk.usage = Usage.of(self._generation)
+        if not self._introduced:
+            self._dialect.introduce(chunk, delta)
+            self._introduced = True
+        return b"data: %b\n\n" % encode(chunk)
+
+
+def _is_heavy(deltas: list[Delta]) -> bool:
+    return sum(len(delta.scores) + len(delta.prompt_scores) for delta in deltas) > _MANY_SCORES

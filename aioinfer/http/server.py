@@ -1,47 +1,68 @@
-"""The aiohttp server: its routes, what surrounds every request, and how it stops."""
+"""The aiohttp server: what surrounds every request, and how it stops."""
 
 import asyncio
+import logging
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from aioinfer.app import App, Model
-from aioinfer.http import chat, completions, models
-from aioinfer.http.errors import error_response, json_response
+from aioinfer.app import App
+from aioinfer.http.access import Cors, Keys, tls_context
+from aioinfer.http.body import Bodies
+from aioinfer.http.decoding import decode
+from aioinfer.http.errors import error_response
+from aioinfer.http.exchange import EXCHANGE, Exchange
 from aioinfer.http.gate import Gate
+from aioinfer.http.metrics import Metrics
+from aioinfer.http.openapi import Reference
+from aioinfer.http.routes import Route, all_routes
+from aioinfer.http.status import Status
 
-ModelHandler = Callable[[web.Request, Model], Awaitable[web.StreamResponse]]
-
-MAX_BODY = 16 << 20
-SEND_TIMEOUT = 30  # seconds for a client to take the rest of a finished reply
 _LINGER = 0.25  # seconds for a connection that was just accepted, or just answered, to send more
+_CLIENT_GONE = 499
 
 
 class Server:
     def __init__(self, app: App, seamless: bool) -> None:
         self.gate = Gate(app, seamless)
+        self._config = config = app.config
+        self._tls = tls_context(config)
+        self._keys = Keys(config.api_key)
+        self._cors = Cors(config)
+        self._bodies = Bodies(config)
+        self._metrics = Metrics(app)
         self._active = 0
         self._sites: list[web.SockSite] = []
-        routes = web.Application(middlewares=[self._surround], client_max_size=MAX_BODY)
-        routes.add_routes(
-            [
-                web.get("/health", self._health),
-                web.get("/v1/models", self._with_model(models.list_all)),
-                web.get("/v1/models/{id:.+}", self._with_model(models.retrieve)),
-                web.post("/v1/completions", self._with_model(completions.create)),
-                web.post("/v1/chat/completions", self._with_model(chat.create)),
-            ]
+
+        site = web.Application(middlewares=[self._surround])
+        site.on_response_prepare.append(self._add_headers)
+        root = f"/{config.root_path.strip('/')}".rstrip("/") if config.root_path else ""
+        routes = all_routes(Status(self.gate, self._metrics))
+        routes += Reference(routes, root).routes
+        # A proxy may or may not strip the root path.
+        added = [(prefix + route.path, route) for prefix in {"", root} for route in routes]
+        site.add_routes(web.route(r.method, path, partial(self._handle, r)) for path, r in added)
+        self._public = {path for path, route in added if route.needs == "nothing"}
+        self._runner = web.AppRunner(
+            site,
+            handler_cancellation=True,
+            access_log=None,
+            logger=_protocol_log(),
+            keepalive_timeout=config.client_timeout,  # which also bounds the wait for headers
         )
-        routes.on_response_prepare.append(self._close_if_draining)
-        self._runner = web.AppRunner(routes, handler_cancellation=True, access_log=None)
 
     async def start(self, listeners: Sequence[socket.socket]) -> None:
         await self._runner.setup()
+        self._observer = asyncio.create_task(self._metrics.observe())
         for listener in listeners:  # copies, so that the listeners outlive this server
-            site = web.SockSite(self._runner, listener.dup(), backlog=socket.SOMAXCONN)
+            site = web.SockSite(
+                self._runner, listener.dup(), ssl_context=self._tls, backlog=socket.SOMAXCONN
+            )
             self._sites.append(site)
             await site.start()
 
@@ -61,47 +82,81 @@ class Server:
         while self._active:  # noqa: ASYNC110 - an event would cost every request something
             await asyncio.sleep(0.01)
 
-    async def _close_if_draining(self, request: web.Request, response: web.StreamResponse) -> None:
-        """Only with the headers: a client that was not told would send its next request in vain."""
-        if self.gate.draining:
-            response.force_close()
-            response.headers["Connection"] = "close"
-
     @web.middleware
     async def _surround(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        exchange = request[EXCHANGE] = Exchange(request)
+        public, status = request.path in self._public, _CLIENT_GONE
         self._active += 1
         try:
             try:
-                response = await handler(request)
+                response = await self._admit(request, handler, public)
             except ConnectionError:
-                return web.Response(status=499)  # for nobody: the client has gone
+                return web.Response(status=_CLIENT_GONE)
             except Exception as error:
                 response = error_response(error)
-            await _finish(request, response)
+            status = response.status
+            await _finish(request, response, self._config.client_timeout)
             return response
         finally:
             self._active -= 1
+            quiet = public or self._config.disable_access_log
+            exchange.log(logging.DEBUG if quiet else logging.INFO, status)
 
-    def _with_model(self, handler: ModelHandler) -> Handler:
-        async def handle(request: web.Request) -> web.StreamResponse:
-            return await handler(request, await self.gate.enter())
+    async def _admit(
+        self, request: web.Request, handler: Handler, public: bool
+    ) -> web.StreamResponse:
+        if (preflight := self._cors.preflight(request)) is not None:
+            return preflight
+        if not public:
+            self._keys.check(request)
+        return await handler(request)
 
-        return handle
+    async def _handle(self, route: Route, request: web.Request) -> web.StreamResponse:
+        exchange = request[EXCHANGE]
+        if route.needs in ("nothing", "key"):
+            return await route.handler(exchange)
+        model = await self.gate.enter()
+        if route.body is None:
+            return await route.handler(exchange, model)
+        if route.needs == "room":  # before the body costs anything
+            model.engine.check_room()
+        with self.gate.place():
+            async with self._bodies.receive(request) as body:
+                if self._config.enable_log_requests:
+                    exchange.body = body[: self._config.max_log_len].decode(errors="replace")
+                return await route.handler(exchange, model, await decode(body, route.body))
 
-    async def _health(self, request: web.Request) -> web.Response:
-        health = self.gate.health()
-        return json_response(health, 200 if health.status == "ready" else 503)
+    async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        if exchange := request.get(EXCHANGE):
+            response.headers["X-Request-Id"] = exchange.id
+        self._cors.mark(request, response)
+        if self.gate.draining:  # only here: a client that was not told would send more in vain
+            response.force_close()
+            response.headers["Connection"] = "close"
 
 
-async def _finish(request: web.Request, response: web.StreamResponse) -> None:
+async def _finish(request: web.Request, response: web.StreamResponse, within: float) -> None:
     """Hand all of the reply to the kernel, or drop a client that does not take it."""
     if (transport := request.transport) is None or transport.is_closing():
         return
-    transport.set_write_buffer_limits(0)
+    if not request.secure:  # with no room in its buffer, a TLS transport never resumes
+        transport.set_write_buffer_limits(0)
     try:
         with suppress(ConnectionError):
-            async with asyncio.timeout(SEND_TIMEOUT):
+            async with asyncio.timeout(within):
                 await response.prepare(request)
                 await response.write_eof()
     except TimeoutError:
         transport.abort()
+
+
+def _protocol_log() -> logging.Logger:
+    """aiohttp would log a traceback, with the bytes received, for each malformed request."""
+
+    def is_our_fault(record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+    log = logging.getLogger("aiohttp.server").getChild("aioinfer")
+    log.filters = [is_our_fault]
+    return log

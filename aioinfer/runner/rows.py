@@ -22,10 +22,7 @@ class Rows:
         self._device = device
         self.padding = limits.max_rows
         rows = limits.max_rows + 1
-
-        def table(*columns: int, dtype: torch.dtype = torch.int32) -> Tensor:
-            return torch.empty((rows, *columns), dtype=dtype, device=device.id)
-
+        table = self.table
         self.tokens = table(limits.max_length + 1)  # the longest prompt still draws a token
         self.block_table = table(-(-limits.max_length // limits.block_size))
         self.computed = table().zero_()
@@ -35,14 +32,23 @@ class Rows:
         self.tokens[self.padding].zero_()
         self.block_table[self.padding].fill_(-1)
 
+        self.upper_bounds = np.zeros(rows, np.int32)
+        """On `computed`, for the host. They are exact during a prefill."""
         self._random = np.zeros(rows, np.bool_)
         self._filtered = np.zeros(rows, np.bool_)
+
+    def table(self, *columns: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        """A line for each row, not cleared."""
+        return torch.empty((self.padding + 1, *columns), dtype=dtype, device=self._device.id)
 
     def update(self, step: Step, read_prompt: ReadPrompt) -> None:
         if step.admitted:
             self._admit(step.admitted, read_prompt)
         self._scatter(self.block_table, step.new_blocks)
         self._scatter(self.tokens, step.new_tokens)
+        self.upper_bounds[np.frombuffer(step.rows, np.int32)] += np.frombuffer(
+            step.counts, np.int32
+        )
 
     def draw(self, rows: Tensor, host_rows: NDArray[np.int32]) -> Draw:
         random, filtered = self._random[host_rows].any(), self._filtered[host_rows].any()
@@ -64,6 +70,7 @@ class Rows:
             self._device.write(
                 self.tokens[each.row, : each.length], read_prompt(each.prompt, each.length)
             )
+            self.upper_bounds[each.row] = each.cached
             how = each.sampling
             settings.append((how.temperature, how.top_k, how.top_p, how.min_p))
             self._random[each.row] = random = how.temperature > 0

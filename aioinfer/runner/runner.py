@@ -4,31 +4,18 @@ Neither waits for the device, so the next step can be launched while this one ru
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from aioinfer.device import Device, Download
-from aioinfer.messages import Limits, Step, StepResult
+from aioinfer.device import Device
+from aioinfer.messages import Limits, Step
 from aioinfer.models.collectives import Collectives
 from aioinfer.models.llama import Llama
 from aioinfer.runner.graphs import Graphs
 from aioinfer.runner.inputs import Inputs
 from aioinfer.runner.rows import ReadPrompt, Rows
-
-
-@dataclass(frozen=True, slots=True)
-class PendingResult:
-    download: Download
-
-    @property
-    def is_ready(self) -> bool:
-        return self.download.arrival is None
-
-    def wait(self) -> StepResult:
-        tensors = self.download.wait()
-        return StepResult(tensors[0].tolist() if tensors else [])
+from aioinfer.runner.sampler import PendingResult, Sampler
 
 
 class Runner:
@@ -49,6 +36,9 @@ class Runner:
         self._on_layer = on_layer
         self._rows = Rows(limits, device)
         self._inputs = Inputs(limits, self._rows, device)
+        self._sampler = None
+        if self._place.is_last_stage:
+            self._sampler = Sampler(model, self._rows, self._inputs, device)
 
         shard, spec = model.shard, model.shard.spec
         slots = limits.blocks * limits.block_size
@@ -76,14 +66,9 @@ class Runner:
             self._collectives.send_to_next_stage(self._hidden[:tokens])
 
     def sample(self, step: Step) -> PendingResult:
-        if not (step.sampled and self._place.is_last_stage):
+        if self._sampler is None:
             return PendingResult(self._device.download([]))
-        rows, last_tokens = self._inputs.ends(step.sampled)
-        logits = self._model.head(self._hidden.index_select(0, last_tokens))
-        draw = self._rows.draw(rows, np.frombuffer(step.rows, np.int32, step.sampled))
-        tokens = self._model.kernels.sample(logits, draw)
-        self._rows.append(rows, tokens)
-        return PendingResult(self._device.download([tokens[:, None]]))
+        return self._sampler.sample(step, self._hidden)
 
     def rehearse(self, size: int) -> None:
         """Run a batch of nothing but padding: it compiles and allocates, and changes no row."""
@@ -93,11 +78,8 @@ class Runner:
 
     def rehearse_sampling(self, lines: int) -> None:
         """Likewise for the second phase, in each of its variants."""
-        if self._place.is_last_stage:
-            rows = self._inputs.ends(lines)[0]
-            logits = self._model.head(self._hidden[:lines])
-            for draw in self._rows.every_draw(rows):
-                self._model.kernels.sample(logits, draw)
+        if self._sampler is not None:
+            self._sampler.rehearse(self._hidden[:lines])
 
     def _compute(self, size: int) -> None:
         """What a graph holds: it reads and writes only tensors that outlive it."""

@@ -1,12 +1,18 @@
 """The one conversation type, which every chat-like API translates to, and its rendering."""
 
+import re
 from typing import Any
 
-import jinja2
-from msgspec import Struct
+from msgspec import Struct, json
 
 from aioinfer.errors import RequestError
 from aioinfer.text.tokenizer import Tokenizer
+
+# As keywords of transformers' renderer, these would not reach the template but steer the call.
+_RESERVED = re.compile(
+    r"self|chat_template|conversations?|messages|tools|tokenize|tokenizer_kwargs|return_\w+"
+    r"|add_generation_prompt|continue_final_message|padding|truncation|max_length"
+)
 
 
 class Message(Struct, frozen=True):
@@ -19,17 +25,26 @@ class Conversation(Struct, frozen=True, kw_only=True):
     messages: list[Message]
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    template_arguments: dict[str, Any] = {}
+    variables: dict[str, Any] = {}
+    """More for the template to read."""
 
     @property
     def size(self) -> int:
-        """In characters."""
-        return sum(len(message.content) for message in self.messages)
+        """About how many characters it renders to."""
+        variables = len(json.encode(self.variables)) if self.variables else 0
+        return variables + sum(len(m.content) + len(m.name or "") + 16 for m in self.messages)
 
 
 def render(conversation: Conversation, tokenizer: Tokenizer) -> str:
     if not tokenizer.pretrained.chat_template:
-        raise RequestError("This model has no chat template. Use /v1/completions.", "messages")
+        raise RequestError(
+            "This model has no chat template. Use /v1/completions, or start with --chat-template.",
+            "messages",
+        )
+    for name in filter(_RESERVED.fullmatch, conversation.variables):
+        raise RequestError(
+            f"`chat_template_kwargs` cannot set {name[:40]!r}.", "chat_template_kwargs"
+        )
     messages = [
         {"role": each.role, "content": each.content} | ({"name": each.name} if each.name else {})
         for each in conversation.messages
@@ -40,11 +55,11 @@ def render(conversation: Conversation, tokenizer: Tokenizer) -> str:
             tokenize=False,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
-            **conversation.template_arguments,
+            **conversation.variables,
         )
-    except (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+    except Exception as error:  # a template is a program, and these messages broke it
         raise RequestError(
-            f"The chat template refuses these messages: {error}", "messages"
+            f"The chat template refuses these messages: {str(error)[:500]}", "messages"
         ) from None
     assert isinstance(text, str)
     return text

@@ -1,17 +1,30 @@
-"""Text and conversations to token ids, off the event loop."""
+"""Text and conversations to token ids, and back, off the event loop."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 from aioinfer.errors import ContextLengthError
 from aioinfer.text.chat import Conversation, render
 from aioinfer.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
+S = TypeVar("S", str, list[int])
 
-_SMALL = 32_768  # characters
+_SMALL = 32_768  # characters or tokens
+
+
+@dataclass(frozen=True)
+class Truncation:
+    tokens: int
+    side: Literal["left", "right"]
+    """The side that is cut off."""
+
+    def apply(self, items: S, per_token: int = 1) -> S:
+        keep = self.tokens * per_token
+        return items[-keep:] if self.side == "left" else items[:keep]
 
 
 class Prompter:
@@ -23,36 +36,57 @@ class Prompter:
         self._small = ThreadPoolExecutor(1, "tokenize-small")
         self._large = ThreadPoolExecutor(1, "tokenize-large")
 
-    async def from_texts(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+    async def from_prompts(
+        self, prompts: list[Any], add_special_tokens: bool, truncation: Truncation | None
+    ) -> list[list[int]]:
+        """All strings, or all lists of token ids, to which nothing is added."""
+        if not isinstance(prompts[0], str):
+            return [truncation.apply(ids) for ids in prompts] if truncation else prompts
         return await self._run(
-            sum(map(len, texts)), lambda: self._encode(texts, add_special_tokens, "prompt")
+            sum(map(len, prompts)),
+            lambda: [self._encode(t, add_special_tokens, truncation, "prompt") for t in prompts],
         )
 
     async def from_conversation(
-        self, conversation: Conversation, add_special_tokens: bool
+        self, conversation: Conversation, add_special_tokens: bool, truncation: Truncation | None
     ) -> list[int]:
         def work() -> list[int]:
-            self._refuse_hopeless(conversation.size, "messages")  # templates hold the GIL
             text = render(conversation, self._tokenizer)
-            return self._encode([text], add_special_tokens, "messages")[0]
+            return self._encode(text, add_special_tokens, truncation, "messages")
 
         return await self._run(conversation.size, work)
 
+    async def count_out(self, source: str | Conversation, add_special_tokens: bool) -> list[int]:
+        """Tokens that are not for the model, and so may be more than it can take."""
+
+        def work() -> list[int]:
+            text = source if isinstance(source, str) else render(source, self._tokenizer)
+            return self._tokenizer.encode(text, add_special_tokens)
+
+        return await self._run(len(source) if isinstance(source, str) else source.size, work)
+
+    async def to_texts(self, prompts: list[list[int]], skip_special_tokens: bool) -> list[str]:
+        decode = self._tokenizer.backend.decode_batch  # unlike `decode`, without the GIL
+        return await self._run(sum(map(len, prompts)), lambda: decode(prompts, skip_special_tokens))
+
     def close(self) -> None:
         for thread in (self._small, self._large):
-            thread.shutdown(wait=False, cancel_futures=True)
+            thread.shutdown(wait=False)
 
     def _run(self, size: int, work: Callable[[], T]) -> asyncio.Future[T]:
         thread = self._small if size <= _SMALL else self._large
         return asyncio.get_running_loop().run_in_executor(thread, work)
 
-    def _encode(self, texts: list[str], add_special_tokens: bool, param: str) -> list[list[int]]:
-        self._refuse_hopeless(max(map(len, texts)), param)
-        return self._tokenizer.encode(texts, add_special_tokens)
-
-    def _refuse_hopeless(self, characters: int, param: str) -> None:
-        """Tokenizing megabytes takes seconds, and a hundred times their size in memory."""
-        if characters > _SMALL and characters > self._max_length * self._tokenizer.longest_token:
-            raise ContextLengthError(
-                self._max_length, f"the prompt's {characters} characters make more than that", param
-            )
+    def _encode(
+        self, text: str, add_special_tokens: bool, truncation: Truncation | None, field: str
+    ) -> list[int]:
+        """Megabytes take seconds and much memory to tokenize, so first see what length says."""
+        if len(text) > _SMALL:
+            longest = self._tokenizer.longest_token
+            if truncation:  # with a margin, in which the cut's effect on tokens dies out
+                text = Truncation(truncation.tokens + 64, truncation.side).apply(text, longest)
+            if len(text) > (self._max_length + 64) * longest:
+                excess = f"the prompt's {len(text)} characters make more than that"
+                raise ContextLengthError(self._max_length, excess, field)
+        tokens = self._tokenizer.encode(text, add_special_tokens)
+        return truncation.apply(tokens) if truncation else tokens

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer. Every method blocks, and `encode` does so without the GIL."""
 
+import re
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -7,6 +8,12 @@ from tokenizers import Tokenizer as Backend
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
+
+# A byte-level vocabulary writes printable bytes as themselves, and the rest from U+0100 on.
+_PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(code): byte for code, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)), 256)
+}
 
 
 class Tokenizer:
@@ -18,6 +25,8 @@ class Tokenizer:
         self.backend.no_padding()
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        self._spellings = {id: token.content.encode() for id, token in added.items()}
+        self._is_byte_level = "ByteLevel" in repr(self.backend.decoder)
         eos = pretrained.eos_token_id
         self.eos_ids = frozenset(() if eos is None else (eos,))
 
@@ -26,9 +35,22 @@ class Tokenizer:
         """In characters, which bounds the text that a number of tokens can hold."""
         return max(map(len, self.backend.get_vocab()))
 
-    def encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
-        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-        return [encoding.ids for encoding in encodings]
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        [encoding] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        if (spelling := self._spellings.get(token)) is None:
+            spelling = self._spellings[token] = self._spell(self.backend.id_to_token(token) or "")
+        return spelling
 
     def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
         return str(self.backend.decode(tokens, skip_special_tokens=skip_special_tokens))
+
+    def _spell(self, piece: str) -> bytes:
+        if self._is_byte_level and _BYTE_OF.keys() >= set(piece):
+            return bytes(map(_BYTE_OF.__getitem__, piece))
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\u2581", " ").encode()

@@ -7,6 +7,7 @@ from collections import deque
 from aioinfer.engine.blocks import BlockPool
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
+from aioinfer.engine.stats import Stats
 from aioinfer.messages import Limits, StepResult
 
 VOCABULARY = 3  # so that prefixes coincide all the time
@@ -32,7 +33,8 @@ class Simulation:
         defaults = {"max_rows": 4, "max_step_tokens": 16, "block_size": 4, "blocks": 16}
         self.limits = limits = Limits(max_length=1000, **defaults | sizes)
         self.pool = BlockPool(limits.blocks, limits.block_size)
-        self.scheduler = Scheduler(limits, self.pool, self._store)
+        self.stats = Stats()
+        self.scheduler = Scheduler(limits, self.pool, self._store, self.stats)
         self.arena_is_full = False
         self.steps = deque()
         self.computed_tokens = 0
@@ -49,7 +51,6 @@ class Simulation:
             order=(priority, self._arrivals),
             noise_key=key,
             cache_key=bytes([key % 2]),
-            on_tokens=lambda _: None,
             **options,
         )
         self.scheduler.add(sequence)
@@ -70,7 +71,7 @@ class Simulation:
             self.submit()
             if not self.steps:
                 assert not self.scheduler.waiting and not self.scheduler.running
-                assert self.pool.free == self.limits.blocks
+                assert self.pool.free == self.limits.blocks and not self.scheduler.waiting_tokens
                 return
             self.advance()
         raise AssertionError("no end in sight")

@@ -58,7 +58,7 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
                 expected = expected[: len(each.tokens)]
             assert list(each.tokens) == expected, seed
             hits += bool(each.cached_tokens)
-        preemptions += device.scheduler.preemptions
+        preemptions += device.stats.preemptions
     assert preemptions > 50 and hits > 50
 
 
@@ -91,7 +91,7 @@ def test_decodes_come_first_and_prefill_gets_the_rest():
 def test_the_youngest_is_preempted():
     device = Simulation(blocks=4)
     old, young = device.add([1] * 7, 9), device.add([2] * 7, 9)
-    while not device.scheduler.preemptions:
+    while not device.stats.preemptions:
         device.advance()
     assert (device.scheduler.running, device.scheduler.waiting) == ([old], [young])
 

@@ -16,6 +16,7 @@ from aioinfer.device import Device
 from aioinfer.engine.blocks import BlockPool
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
+from aioinfer.engine.stats import Stats
 from aioinfer.messages import Sampling
 from aioinfer.models import matrices
 from aioinfer.models.collectives import Collectives
@@ -65,7 +66,8 @@ class Rig:
         if cache_tokens:
             self.runner.cache.fill_(torch.nan)
         limits, self._prompts = self.runner.limits, []
-        self.scheduler = Scheduler(limits, BlockPool(limits.blocks, limits.block_size), self._store)
+        pool, self.stats = BlockPool(limits.blocks, limits.block_size), Stats()
+        self.scheduler = Scheduler(limits, pool, self._store, self.stats)
         head = self.runner._model.head
 
         def spy(hidden):
@@ -85,7 +87,6 @@ class Rig:
                 max_length=len(prompt) + count,
                 order=(0, number),
                 sampling=Sampling(temperature=0),
-                on_tokens=lambda _: None,
             ): []
             for number, prompt in enumerate(prompts)
         }
@@ -98,7 +99,9 @@ class Rig:
             if pending:
                 self.scheduler.confirm(pending.wait())
             pending = step and self.runner.sample(step)
-            for line, sequence in enumerate(self.scheduler.in_flight[-1] if step else []):
+            for line, sequence in enumerate(
+                self.scheduler.in_flight[-1][: step.sampled] if step else []
+            ):
                 seen[sequence].append(self._logits[line].log_softmax(-1))
         return {sequence: torch.stack(lines) for sequence, lines in seen.items()}
 
@@ -122,7 +125,7 @@ def check_every_way(folder, model, prompts, tolerance=2e-4):
 
     rig = Rig(folder, cache_tokens=max(map(len, prompts[:-1])) + 16, **chunked)
     assert_equal(rig.run(prompts[:-1], 12), model, tolerance)
-    assert rig.scheduler.preemptions
+    assert rig.stats.preemptions
 
 
 def random_prompts(*lengths):

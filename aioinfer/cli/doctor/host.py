@@ -5,14 +5,13 @@ import resource
 import shutil
 from pathlib import Path
 
-from aioinfer.actors.arena import create_shared_memory
+from aioinfer.actors.arena import TOKEN_BYTES, arena_tokens, create_shared_memory
 from aioinfer.cli.doctor.findings import Finding
 from aioinfer.cli.listeners import bind
 from aioinfer.config import Config
 from aioinfer.machine import toolchain
 
 _MIB = 1 << 20
-_LEAST_ARENA = 4 * _MIB
 # Without peer-to-peer, NCCL takes about 10 MiB for each neighbour, channel and group.
 _NCCL_PER_RANK = 128 * _MIB
 
@@ -25,7 +24,7 @@ def port(config: Config) -> Finding:
 def shared_memory(config: Config, on_gpu: bool) -> Finding:
     os.close(create_shared_memory())
     free = shutil.disk_usage("/dev/shm").free
-    prompts = max(_LEAST_ARENA, 4 * (config.max_model_len or 0))
+    prompts = TOKEN_BYTES * arena_tokens(config.max_model_len or 0)
     detail = f"/dev/shm has {free // _MIB:,} MiB free. Prompts take {prompts // _MIB} MiB"
     nccl = 0
     if on_gpu and config.world_size > 1 and os.environ.get("NCCL_SHM_DISABLE") != "1":

@@ -1,0 +1,77 @@
+"""OpenAI's chat messages, and their translation to a `Conversation`."""
+
+from typing import Annotated, Any, Literal, Protocol
+
+from msgspec import Meta, Struct
+
+from aioinfer.config import Config
+from aioinfer.errors import RequestError
+from aioinfer.http.options import given
+from aioinfer.text.chat import Conversation, Message
+
+
+class ContentPart(Struct):
+    type: str | None = None
+    text: str | None = None
+    refusal: str | None = None
+
+    def to_text(self) -> str:
+        if self.type not in (None, "text", "input_text", "output_text", "refusal"):
+            raise RequestError(
+                f"`messages` has a part of type {str(self.type)[:40]!r}. Only text is supported.",
+                "messages",
+            )
+        if self.text is None and self.refusal is None:
+            raise RequestError("`messages` has a part with no `text`.", "messages")
+        return self.text or self.refusal or ""
+
+
+class InputMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[str | ContentPart] | None = None
+    name: str | None = None
+    tool_calls: Any = None
+    function_call: Any = None
+
+    def to_message(self) -> Message:
+        if self.tool_calls or self.function_call:
+            raise RequestError("`messages` has tool calls, which are not supported.", "messages")
+        parts = self.content if isinstance(self.content, list) else [self.content or ""]
+        text = "\n".join(part if isinstance(part, str) else part.to_text() for part in parts)
+        return Message("system" if self.role == "developer" else self.role, text, self.name)
+
+
+Messages = Annotated[list[InputMessage], Meta(min_length=1, max_length=8192)]
+
+
+class TemplateOptions(Protocol):
+    chat_template: Any
+    chat_template_kwargs: dict[str, Any] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+
+
+def to_conversation(
+    messages: Messages, options: TemplateOptions, config: Config, **variables: Any
+) -> Conversation:
+    if options.chat_template is not None:
+        raise RequestError(
+            "`chat_template` is code, and is not taken from requests. Use --chat-template.",
+            "chat_template",
+        )
+    continues = bool(options.continue_final_message)
+    if continues and options.add_generation_prompt:
+        raise RequestError(
+            "`continue_final_message` and `add_generation_prompt` cannot both be true.",
+            "continue_final_message",
+        )
+    return Conversation(
+        messages=[message.to_message() for message in messages],
+        add_generation_prompt=given(options.add_generation_prompt, not continues),
+        continue_final_message=continues,
+        variables={
+            **(config.default_chat_template_kwargs or {}),
+            **{name: value for name, value in variables.items() if value is not None},
+            **(options.chat_template_kwargs or {}),
+        },
+    )

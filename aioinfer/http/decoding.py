@@ -1,0 +1,101 @@
+"""A JSON body as a struct, or an error that names the field at fault."""
+
+import asyncio
+import codecs
+import json
+import re
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+
+from aioinfer.errors import RequestError
+
+T = TypeVar("T")
+
+MAX_DEPTH = 64
+MAX_CONTAINERS = 1 << 18
+MAX_VALUES = 1 << 22
+_LARGE = 1 << 18  # bytes
+
+
+async def decode(body: bytearray, kind: type[T]) -> T:
+    if len(body) > _LARGE:  # most of the work on it lets go of the GIL
+        return await asyncio.to_thread(_decode, body, kind)
+    return _decode(body, kind)
+
+
+def _decode(body: bytes | bytearray, kind: type[T]) -> T:
+    try:
+        if (encoding := json.detect_encoding(body)) != "utf-8":  # as saved on Windows
+            body = codecs.decode(body, encoding).encode()
+    except UnicodeError:
+        raise RequestError("The body is not JSON in UTF-8.") from None
+    if len(body) > _LARGE or body.count(b"[") + body.count(b"{") > MAX_DEPTH:
+        _Outline(body).check()
+    try:
+        # Not strict, as in vLLM: 64.0 and "64" can only mean 64.
+        return msgspec.json.decode(body, type=kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise _invalid(str(error)) from None
+    except msgspec.DecodeError as error:
+        at = re.search(r"\(byte (\d+)\)", str(error))
+        offset = int(at[1]) if at else len(body)
+        if lone := _lone_surrogate(body):  # which msgspec may take for a body cut short
+            raise _Outline(body).error(lone.start(1), "has half of a surrogate pair") from None
+        raise _Outline(body).error(offset, f"is not valid JSON: {error}") from None
+    except UnicodeDecodeError:
+        offset = len(body.decode(errors="replace").partition("\ufffd")[0].encode())
+        raise _Outline(body).error(offset, "is not UTF-8") from None
+
+
+def _invalid(complaint: str) -> RequestError:
+    reason, _, path = complaint.partition(" - at ")
+    missing = re.fullmatch(r"Object missing required field `(\w+)`", reason)
+    parts = [path.rpartition("$")[2].strip("`."), missing[1] if missing else ""]
+    field = ".".join(filter(None, parts))
+    if not field:
+        return RequestError(f"The body must be a JSON object. {reason[:200]}.")
+    problem = "is required" if missing else f"is invalid: {reason[:200]}"
+    return RequestError(f"`{field}` {problem}.", re.split(r"[.\[]", field)[0])
+
+
+def _lone_surrogate(body: bytes | bytearray) -> re.Match[bytes] | None:
+    high, low = rb"\\ud[89ab]..", rb"\\ud[c-f].."
+    pattern = rb"(%b(?!%b)|(?<!%b)%b)" % (high, low, high, low)
+    return re.search(pattern, bytes(body).replace(b"\\\\", b"__"), re.IGNORECASE)
+
+
+class _Outline:
+    """The brackets and colons outside strings, found without building any object."""
+
+    def __init__(self, body: bytes | bytearray) -> None:
+        self._text = body.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        characters = np.frombuffer(self._text, np.uint8)
+        outside = characters * ~np.logical_xor.accumulate(characters == ord('"'))
+        self._values = np.count_nonzero(outside == ord(","))
+        self._colons = outside == ord(":")
+        outside |= 0x20  # square brackets become curly
+        self._opens, self._closes = outside == ord("{"), outside == ord("}")
+
+    def check(self) -> None:
+        containers = max(np.count_nonzero(self._opens), np.count_nonzero(self._closes))
+        if containers > MAX_CONTAINERS or self._values > MAX_VALUES:
+            raise RequestError(
+                f"The body has over {MAX_CONTAINERS:,} arrays and objects, or over "
+                f"{MAX_VALUES:,} values. Split it."
+            )
+        brackets = np.flatnonzero(self._opens | self._closes)
+        too_deep = np.where(self._opens[brackets], 1, -1).cumsum() > MAX_DEPTH
+        if too_deep.any():
+            offset = int(brackets[too_deep.argmax()])
+            raise self.error(offset, f"is nested more than {MAX_DEPTH} deep")
+
+    def error(self, offset: int, problem: str) -> RequestError:
+        """Blame the top-level field that holds this byte."""
+        change = self._opens[:offset].view(np.int8) - self._closes[:offset].view(np.int8)
+        colons = np.flatnonzero(self._colons[:offset] & (change.cumsum(dtype=np.int8) == 1))
+        end = int(colons[-1]) if len(colons) else 0
+        if key := re.search(rb'"(\w+)"\s*$', self._text[max(0, end - 200) : end]):
+            return RequestError(f"`{key[1].decode()}` {problem}.", key[1].decode())
+        return RequestError(f"The body {problem}.")

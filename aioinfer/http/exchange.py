@@ -1,0 +1,45 @@
+"""One request and its answer: its id, and its line in the log."""
+
+import logging
+import re
+import secrets
+import time
+
+from aiohttp import web
+from msgspec.structs import asdict
+
+from aioinfer.engine.request import Usage
+
+log = logging.getLogger(__name__)
+
+_PLAIN_ID = re.compile(r"[!-~]{1,128}")
+
+
+class Exchange:
+    def __init__(self, http: web.Request) -> None:
+        self.http = http
+        offered = http.headers.get("X-Request-Id", "")
+        self.id = offered if _PLAIN_ID.fullmatch(offered) else secrets.token_hex(16)
+        self.usage: Usage | None = None
+        self.body: str | None = None
+        """Only if prompts are to be logged."""
+        self._start = time.monotonic()
+
+    def log(self, level: int, status: int) -> None:
+        """Without the query, which may hold a secret."""
+        if not log.isEnabledFor(level):
+            return
+        http, seconds = self.http, time.monotonic() - self._start
+        path = http.rel_url.raw_path[:200]
+        line = f"{http.method} {path} {status} in {seconds:.3f} s"
+        fields = {"method": http.method, "path": path, "status": status, "seconds": seconds}
+        details: dict[str, object] = {"client": http.remote or "local", "request_id": self.id}
+        if self.usage is not None:
+            details |= asdict(self.usage)
+        if self.body is not None:
+            details["body"] = self.body
+        line += "".join(f" {name}={value}" for name, value in details.items())
+        log.log(level, "%s", line, extra={"fields": fields | details})
+
+
+EXCHANGE = web.RequestKey("exchange", Exchange)

@@ -1,0 +1,114 @@
+"""Changes to logits that few requests ask for: allowed tokens, biases, a minimum length, penalties.
+
+A row's settings are uploaded once. A step works on just the lines that have any, all together.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from aioinfer.device import Device
+from aioinfer.messages import MAX_BIASES, Admission, Sampling
+from aioinfer.runner.rows import Rows
+
+_LINES = 64  # at a time, which bounds the scratch memory
+_FOR_EVER = 2**31 - 1
+
+
+class Adjustments:
+    def __init__(self, rows: Rows, vocab_size: int, device: Device) -> None:
+        self._rows = rows
+        self._vocab_size = vocab_size
+        self._device = device
+        self._allowed = rows.table(-(-vocab_size // 8), dtype=torch.uint8)  # a bit for each token
+        self._bias_tokens = rows.table(MAX_BIASES)
+        self._bias_values = rows.table(MAX_BIASES, dtype=torch.float32)
+        self._bias_ends = rows.table(MAX_BIASES)  # the position at which a bias lapses
+        self._penalties = rows.table(3, dtype=torch.float32)  # repetition, frequency, presence
+        self._prompt_lengths = rows.table()
+        self._kinds = (self._restrict, self._bias, self._penalize)
+        self._uses = np.zeros((rows.padding + 1, len(self._kinds)), np.bool_)
+
+    def admit(self, admitted: Sequence[Admission]) -> None:
+        for each in admitted:
+            how = each.sampling
+            biased = bool(how.biases or how.min_tokens)
+            self._uses[each.row] = bool(how.allowed_tokens), biased, how.has_penalties
+            if how.allowed_tokens:
+                self._store_allowed(each.row, how.allowed_tokens)
+            if biased:
+                self._store_biases(each)
+            if how.has_penalties:
+                self._store_penalties(each)
+
+    def any_in(self, rows: NDArray[np.int32]) -> bool:
+        return bool(self._uses[rows].any())
+
+    def apply(self, logits: Tensor, rows: NDArray[np.int32]) -> None:
+        """In place. `rows` has each line's row."""
+        for adjust, uses in zip(self._kinds, self._uses[rows].T, strict=True):
+            chosen = np.flatnonzero(uses)
+            for start in range(0, len(chosen), _LINES):
+                some = chosen[start : start + _LINES]
+                lines, their_rows = self._device.upload(np.stack([some, rows[some]]))
+                longest = int(self._rows.upper_bounds[rows[some]].max())
+                logits[lines] = adjust(logits[lines], their_rows, longest)
+
+    def rehearse(self, logits: Tensor) -> None:
+        """Take as much memory as any step can."""
+        row = self._rows.padding
+        everything = Sampling(allowed_tokens=(0,), biases={0: 1}, presence_penalty=1)
+        self.admit([Admission(row, 0, 0, 0, 0, everything)])
+        rows = self._device.upload(np.full(min(_LINES, len(logits)), row))
+        for adjust in self._kinds:
+            adjust(logits[:_LINES].clone(), rows, self._rows.tokens.shape[1])
+
+    def _store_allowed(self, row: int, tokens: Sequence[int]) -> None:
+        allowed = np.zeros(self._vocab_size, np.bool_)
+        allowed[np.array(tokens)] = True
+        self._device.write(self._allowed[row], np.packbits(allowed, bitorder="little"))
+
+    def _store_biases(self, admission: Admission) -> None:
+        """A minimum length is a bias against every stop token, which lapses."""
+        how = admission.sampling
+        earliest_stop = admission.prompt_length + how.min_tokens
+        entries = [(token, bias, _FOR_EVER) for token, bias in how.biases.items()]
+        entries += [(token, -np.inf, earliest_stop) for token in how.stop_tokens]
+        columns = np.zeros((3, MAX_BIASES))
+        columns.T[: len(entries)] = np.reshape(entries, (-1, 3))
+        self._device.write(self._bias_tokens[admission.row], columns[0].astype(np.int32))
+        self._device.write(self._bias_values[admission.row], columns[1].astype(np.float32))
+        self._device.write(self._bias_ends[admission.row], columns[2].astype(np.int32))
+
+    def _store_penalties(self, admission: Admission) -> None:
+        how, row = admission.sampling, admission.row
+        penalties = [how.repetition_penalty, how.frequency_penalty, how.presence_penalty]
+        self._device.write(self._penalties[row], np.array(penalties, np.float32))
+        self._prompt_lengths[row].fill_(admission.prompt_length)
+
+    def _restrict(self, logits: Tensor, rows: Tensor, _: int) -> Tensor:
+        shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
+        bits = (self._allowed[rows, :, None] >> shifts & 1).flatten(1)
+        return logits.masked_fill_(bits[:, : self._vocab_size] == 0, -torch.inf)
+
+    def _bias(self, logits: Tensor, rows: Tensor, _: int) -> Tensor:
+        lapsed = self._rows.computed[rows, None] >= self._bias_ends[rows]
+        values = self._bias_values[rows].masked_fill_(lapsed, 0)
+        return logits.scatter_add_(1, self._bias_tokens[rows].long(), values)
+
+    def _penalize(self, logits: Tensor, rows: Tensor, longest: int) -> Tensor:
+        """Counted afresh from the row's tokens, so there is no state for a preemption to lose."""
+        positions = torch.arange(longest, device=logits.device)
+        present = positions < self._rows.computed[rows, None]
+        replied = present & (positions >= self._prompt_lengths[rows, None])
+        tokens = self._rows.tokens[:, :longest][rows].masked_fill_(~present, 0).long()
+        seen = torch.zeros_like(logits).scatter_add_(1, tokens, present.float()) > 0
+        counts = torch.zeros_like(logits).scatter_add_(1, tokens, replied.float())
+
+        repetition, frequency, presence = self._penalties[rows].chunk(3, 1)
+        damped = torch.where(logits > 0, logits / repetition, logits * repetition)
+        logits = torch.where(seen, damped, logits).addcmul_(counts, frequency, value=-1)
+        return logits.addcmul_(counts.clamp_(max=1), presence, value=-1)

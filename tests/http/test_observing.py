@@ -1,0 +1,126 @@
+"""Metrics, logs and the API's description of itself."""
+
+import json
+import re
+
+import openapi_spec_validator
+import promql_parser
+from jsonschema import Draft202012Validator
+from prometheus_client.parser import text_string_to_metric_families
+
+import aioinfer
+from tests.servers import ROOT, wait_for
+
+
+def test_metrics_count_what_was_served(server):
+    expected = {
+        "vllm:prompt_tokens_total": 2 * 40,
+        "vllm:generation_tokens_total": 2 * 5,
+        "vllm:prefix_cache_queries_total": 2 * 40,
+        "vllm:prefix_cache_hits_total": 32,
+        "vllm:request_success_total": 2,
+        "vllm:time_to_first_token_seconds_count": 2,
+        "vllm:inter_token_latency_seconds_count": 2 * 4,
+        "vllm:time_per_output_token_seconds_count": 2 * 4,
+        "vllm:e2e_request_latency_seconds_count": 2,
+        "vllm:request_prompt_tokens_sum": 2 * 40,
+        "vllm:request_generation_tokens_sum": 2 * 5,
+        "vllm:request_params_n_sum": 2,
+        "vllm:iteration_tokens_total_sum": 40 + 8 + 2 * 4,
+        "vllm:gpu_cache_usage_perc": 0,
+    }
+    server.await_idle()
+    before = {name: server.metric(name, model_name="tiny") for name in expected}
+    server.tokens([201] * 40, n=2, max_tokens=5)
+    assert {n: server.metric(n, model_name="tiny") - before[n] for n in expected} == expected
+    wait_for(lambda: server.metric("aioinfer:rank_step_seconds_sum", rank="0") > 0)
+    wait_for(lambda: server.metric("aioinfer:event_loop_lag_seconds_count") > 0)
+
+
+def test_gauges_and_load_while_a_request_runs(server):
+    stream = server.stream(prompt="a", max_tokens=2000, ignore_eos=True)
+    next(stream)
+    assert server.call("/load")[1] == {"server_load": 1}
+    assert server.metric("vllm:num_requests_running") == 1
+    assert 0 < server.metric("vllm:kv_cache_usage_perc") <= 1
+    stream.close()
+    wait_for(lambda: server.call("/load")[1] == {"server_load": 0})
+
+
+def test_the_dashboard_asks_only_for_what_there_is(server):
+    with server.open("/metrics") as response:
+        families = text_string_to_metric_families(response.read().decode())
+    labels = {sample.name: set(sample.labels) for family in families for sample in family.samples}
+
+    def labels_of(node):
+        """What the expression's series are labelled with."""
+        if isinstance(node, promql_parser.VectorSelector):
+            assert {matcher.name for matcher in node.matchers.matchers} <= labels[node.name]
+            return labels[node.name] | {"instance"}
+        if isinstance(node, promql_parser.MatrixSelector):
+            return labels_of(node.vector_selector)
+        if isinstance(node, promql_parser.AggregateExpr):
+            kept = set(node.modifier.labels if node.modifier else ())
+            assert kept <= labels_of(node.expr)
+            return kept
+        if isinstance(node, promql_parser.BinaryExpr):
+            assert labels_of(node.lhs) == labels_of(node.rhs)
+            return labels_of(node.lhs)
+        inner = labels_of(node.args[-1])
+        assert ("le" in inner) or node.func.name != "histogram_quantile"
+        return inner
+
+    panels = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text())["panels"]
+    targets = [target for panel in panels for target in panel["targets"]]
+    assert len(targets) > 20
+    for target in targets:
+        query = promql_parser.parse(target["expr"].replace("$__rate_interval", "1m"))
+        assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= labels_of(query)
+
+
+def test_a_request_has_an_id_and_one_line_without_its_prompt(server):
+    body = {"prompt": "confidential", "max_tokens": 2, "ignore_eos": True}
+    with server.open("/v1/completions?key=hidden", body, {"X-Request-Id": "abc-1"}) as response:
+        assert response.headers["X-Request-Id"] == "abc-1"
+        assert json.load(response)["id"] == "cmpl-abc-1"
+    server.await_log(r"POST /v1/completions 200 in .* request_id=abc-1 .*completion_tokens=2\n")
+    assert "confidential" not in server.log and "hidden" not in server.log
+    with server.open("/%0Aforged", headers={"X-Request-Id": "a b\xe9"}) as response:
+        assert re.fullmatch("[0-9a-f]{32}", response.headers["X-Request-Id"])
+    server.await_log("GET /%0Aforged 404")
+    server.await_log(r"\d+ prompt and \d+ generated tokens/s")
+
+
+def test_small_routes(server):
+    assert server.call("/version") == (200, {"version": aioinfer.__version__})
+    assert server.call("/ping")[0] == server.call("/ping", b"")[0] == 200
+    assert server.call("/v1/models/alias")[1]["id"] == "alias"
+    assert server.complete("a", model="alias")["model"] == "tiny"
+
+
+def test_openapi_is_valid_and_describes_real_exchanges(server):
+    _, document = server.call("/openapi.json")
+    openapi_spec_validator.validate(document)
+
+    def check(value, content, media="application/json"):
+        Draft202012Validator(document | content["content"][media]["schema"]).validate(value)
+
+    extras = {"max_tokens": 2, "prompt_logprobs": 1, "return_token_ids": True}
+    for path, body in {
+        "/v1/completions": {"prompt": "ab", "logprobs": 1, "echo": True, **extras},
+        "/v1/chat/completions": {"messages": [{"role": "user"}], "logprobs": True, **extras},
+    }.items():
+        operation = document["paths"][path]["post"]
+        check(body, operation["requestBody"])
+        check(server.call(path, body)[1], operation["responses"]["200"])
+        check(server.call(path, {})[1], operation["responses"]["default"])
+        for chunk in server.stream(path, **body):
+            check(chunk, operation["responses"]["200"], "text/event-stream")
+
+
+def test_the_docs_page_needs_nothing_from_elsewhere(server):
+    with server.open("/docs") as response:
+        page = response.read().decode()
+    assert "POST /v1/chat/completions" in page and "repetition_penalty" in page
+    assert "//" not in page and "<script" not in page
+    assert set(re.findall(r"href='#([^']+)", page)) <= set(re.findall(r"id='([^']+)", page))

@@ -1,0 +1,39 @@
+"""Faults put into real server processes from outside, by a `sitecustomize` on their path."""
+
+import os
+from textwrap import dedent
+
+_PRELUDE = """
+import os, sys, time
+argv = sys.orig_argv
+RANK = int(argv[argv.index("aioinfer.cli.worker") + 1]) if "aioinfer.cli.worker" in argv else 0
+
+def before(owner, name):
+    def patch(hook):
+        original = getattr(owner, name)
+        def patched(*args, **options):
+            hook(*args)
+            return original(*args, **options)
+        setattr(owner, name, patched)
+    return patch
+
+def hang():
+    time.sleep(1000)
+
+def pose_as_nccl():
+    import torch.distributed as dist
+    from aioinfer.device import Device
+    Device.backend = "nccl"
+    init = dist.init_process_group
+    dist.init_process_group = lambda _, **options: init("gloo", **options)
+
+def nccl_warns(text):
+    with open(os.environ["NCCL_DEBUG_FILE"], "w") as log:
+        print(f"\\nhost:1:2 [0] misc/shmutils.cc:72 NCCL WARN {text}", file=log)
+"""
+
+
+def inject(folder, code):
+    """Return the environment in which every rank first runs `code`."""
+    (folder / "sitecustomize.py").write_text(_PRELUDE + dedent(code))
+    return {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", ".")])}

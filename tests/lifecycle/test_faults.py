@@ -1,0 +1,191 @@
+"""Ranks that die, stop or hang."""
+
+import os
+import re
+import signal
+import time
+
+import psutil
+import pytest
+
+from tests.lifecycle.faults import inject
+from tests.servers import Server, is_gone, wait_for
+
+ENDLESS = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True}
+
+
+def running_stream(server):
+    stream = server.ready().stream(**ENDLESS)
+    next(stream)
+    return stream
+
+
+def assert_all_gone(processes):
+    wait_for(lambda: all(map(is_gone, processes)), 5, "every rank to go")
+
+
+@pytest.mark.parametrize("moment", ["loading", "idle", "mid-step"])
+def test_killing_rank_0_takes_every_rank_and_frees_the_port(tiny, moment):
+    with Server(tiny.folder, "-pp", 2) as server:
+        worker, port = server.worker(1), server.port
+        stream = running_stream(server) if moment == "mid-step" else None
+        if moment == "idle":
+            server.ready()
+        if moment != "loading":  # it can do nothing about it itself
+            worker.suspend()
+        server.process.kill()
+        server.wait()
+        with Server(tiny.folder, port=port) as again:  # with the stream's connection still open
+            assert again.port == port
+        assert_all_gone([worker])
+        del stream
+
+
+@pytest.mark.parametrize(
+    ("rank", "death"), [(1, signal.SIGKILL), (2, signal.SIGABRT), (3, signal.SIGKILL)]
+)
+def test_a_dead_rank_ends_the_group_and_is_named(tiny, rank, death):
+    with Server(tiny.folder, "-tp", 2, "-pp", 2) as server:
+        stream, workers = running_stream(server), server.descendants()
+        victim = server.worker(rank)
+        victim.send_signal(death)
+        assert server.wait(5) == 70
+        blame = f"Rank {rank} (pid {victim.pid}) was killed by {death.name} while serving"
+        assert blame in list(stream)[-1]["error"]["message"]
+        assert blame in server.log
+        assert server.log.count("ERROR") == 1
+        assert_all_gone(workers)
+
+
+def test_a_rank_that_dies_while_starting_is_named(tiny):
+    with Server(tiny.folder, "-tp", 2) as server:
+        server.worker(1).kill()
+        assert server.wait(10) == 70
+        assert re.search(r"Rank 1 .* was killed by SIGKILL", server.log)
+
+
+def test_a_stopped_rank_fails_health_and_then_the_deadline(tiny):
+    with Server(tiny.folder, "-tp", 3, "--step-timeout", 3) as server:
+        stream, workers = running_stream(server), server.descendants()
+        server.worker(2).suspend()
+        wait_for(lambda: server.call("/health")[0] == 503, 3)
+        assert "rank 2 " in server.call("/health")[1]["problem"]
+        assert server.wait(6) == 70
+        assert re.search(
+            r"rank 2 \(pid \d+\) is not answering", list(stream)[-1]["error"]["message"]
+        )
+        assert_all_gone(workers)
+
+
+def test_a_short_stop_is_survived_and_a_death_beside_a_stop_is_not(tiny):
+    with Server(tiny.folder, "-pp", 3, "--step-timeout", 6) as server:
+        stream, workers = running_stream(server), server.descendants()
+        server.worker(1).suspend()
+        wait_for(lambda: server.call("/health")[0] == 503, 5)
+        server.worker(1).resume()
+        wait_for(lambda: server.call("/health")[0] == 200, 3)
+
+        server.worker(1).suspend()
+        server.worker(2).kill()
+        assert server.wait(5) == 70
+        assert "Rank 2" in list(stream)[-1]["error"]["message"]
+        assert_all_gone(workers)
+
+
+def on_step(rank, action):
+    return f"""
+        from aioinfer.runner.runner import Runner
+        @before(Runner, "forward")
+        def _(*_):
+            if RANK == {rank}:
+                {action}
+    """
+
+
+@pytest.mark.parametrize(
+    ("rank", "action", "blame"),
+    [
+        (0, "hang()", r"rank 0 is stuck while serving"),
+        (1, "hang()", r"rank 1 \(pid \d+\) is stuck while serving"),
+        (1, "1 / 0", r"Rank 1 \(pid \d+\) failed while serving: ZeroDivisionError"),
+    ],
+)
+def test_the_rank_that_stopped_is_blamed_and_not_those_waiting(tiny, tmp_path, rank, action, blame):
+    env = inject(tmp_path, on_step(rank, action))
+    with Server(tiny.folder, "-tp", 2, "--step-timeout", 2, env=env) as server:
+        status, reply = server.ready().call("/v1/completions", {"prompt": "a"})
+        assert status == 503 and re.search(blame, reply["error"]["message"])
+        assert server.wait(5) == 70
+
+
+def test_a_wedged_gil_ends_with_every_stack(tiny, tmp_path):
+    env = inject(tmp_path, on_step(0, "import ctypes; ctypes.PyDLL(None).sleep(1000)"))
+    with Server(tiny.folder, "-tp", 2, "--step-timeout", 1, env=env) as server:
+        worker = server.ready().worker(1)
+        time.sleep(1.5)  # for the watchdog to be set to the step's deadline
+        with pytest.raises(OSError):
+            server.call("/v1/completions", {"prompt": "a"})
+        assert server.wait(5) == 1
+        assert "sitecustomize.py" in server.log
+        assert_all_gone([worker])
+
+
+def test_slow_work_that_progresses_outlasts_both_deadlines(tiny, tmp_path):
+    slow = """
+        from aioinfer.models.llama import Block
+        from aioinfer.models.weights import Weights
+        before(Block, "__call__")(lambda *_: time.sleep(0.7))
+        before(Weights, "read")(lambda *_: time.sleep(0.2))
+    """
+    flags = ["--step-timeout", 2, "--startup-timeout", 5]
+    with Server(tiny.folder, *flags, env=inject(tmp_path, slow)) as server:
+        server.ready()
+        start = time.monotonic()
+        server.complete("a", max_tokens=1)
+        assert time.monotonic() - start > 2
+        assert float(server.await_log(r"Loading weights: ([\d.]+) s")[1]) > 5
+        assert server.call("/health")[0] == 200
+
+
+def test_a_start_that_hangs_names_the_rank_and_the_phase(tiny, tmp_path):
+    stuck = """
+        from aioinfer.models.weights import Weights
+        before(Weights, "read")(lambda *_: RANK == 1 and hang())
+    """
+    with Server(
+        tiny.folder, "-tp", 2, "--startup-timeout", 5, env=inject(tmp_path, stuck)
+    ) as server:
+
+        def phases():
+            status, health = server.call("/health")
+            assert status == 503
+            return [rank["phase"] for rank in health["ranks"]]
+
+        wait_for(lambda: phases() == ["loading weights"] * 2)
+        assert server.call("/v1/completions", {"prompt": "a"})[0] == 503
+        assert server.wait(10) == 70
+        assert re.search(r"rank 1 \(pid \d+\) is stuck while loading weights", server.log)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="a PID namespace needs root")
+@pytest.mark.parametrize(
+    ("target", "number", "code"),
+    [
+        (0, signal.SIGTERM, 0),
+        (0, signal.SIGKILL, None),
+        (1, signal.SIGABRT, 70),
+        (1, signal.SIGSTOP, 70),
+    ],
+)
+def test_as_pid_1(tiny, target, number, code):
+    launcher = ["unshare", "--pid", "--fork", "--mount-proc"]
+    flags = ["-tp", 2, "--step-timeout", 2, "--shutdown-timeout", 0.5]
+    with Server(tiny.folder, *flags, launcher=launcher) as server:
+        stream = running_stream(server)
+        ranks = [psutil.Process(server.pid).children()[0], server.worker(1)]
+        ranks[target].send_signal(number)
+        status = server.wait(6)
+        if code is not None:
+            assert status == code
+            assert "error" in list(stream)[-1]
+        assert_all_gone(ranks)
