@@ -21,6 +21,22 @@ class Batch:
     lengths: Tensor  # [sequences] its context, which ends with those tokens
     block_table: Tensor  # [all rows, blocks], defined only as far as each row's length
     block_size: int
+    adapters: Tensor | None = None  # [tokens] each one's slot, or -1. None if all would be -1
+
+
+@dataclass(frozen=True, slots=True)
+class LowRank:
+    """One `Linear`'s columns of the adapter table, which is [slots, highest rank, all columns].
+
+    Both are views of that table, with contiguous lines that start at multiples of 16 bytes. Lines
+    past an adapter's rank are zeros. A token in slot s gains, in the outputs of stacked part p,
+    `(down[s, :, p] @ x) @ up[s, :, those outputs]`.
+    """
+
+    down: Tensor  # [slots, rank, parts, inputs]
+    up: Tensor  # [slots, rank, outputs], already scaled
+    parts: tuple[int, ...]
+    """How many of the outputs each part has. There are three parts at most."""
 
 
 @dataclass(frozen=True, slots=True)

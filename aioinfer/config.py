@@ -85,6 +85,46 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         bool, _flag("sampling", "Write tokens in log-probabilities as `token_id:N`.")
     ] = False
 
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"],
+        _flag("pooling", "`pooling` leaves out a chat model's head. It embeds either way."),
+    ] = "auto"
+    pooler_config: Annotated[
+        dict[str, Any] | None,
+        _flag("pooling", "A JSON object with `pooling_type` (LAST, MEAN, CLS) or `normalize`."),
+    ] = None
+
+    enable_lora: Annotated[
+        bool, _flag("adapters", "Make room for LoRA adapters. The next two flags imply it.")
+    ] = False
+    lora_modules: Annotated[
+        tuple[str, ...],
+        _flag("adapters", "Adapters to start with, as `name=folder`, `name=hub/name` or JSON."),
+    ] = ()
+    allow_runtime_lora: Annotated[
+        bool,
+        _flag(
+            "adapters",
+            "Let clients load and unload adapters. Default: VLLM_ALLOW_RUNTIME_LORA_UPDATING.",
+        ),
+    ] = False
+    lora_root: Annotated[
+        str | None, _flag("adapters", "The folder that clients' paths start from, and stay in.")
+    ] = None
+    lora_state: Annotated[
+        str | None, _flag("adapters", "A file that keeps clients' adapters over a restart.")
+    ] = None
+    max_loras: Annotated[
+        int, _between(1, 256), _flag("adapters", "Adapters on the device. Others take turns.")
+    ] = 8
+    max_lora_rank: Annotated[
+        int, _between(1, 512), _flag("adapters", "The highest rank that an adapter may have.")
+    ] = 16
+    max_cpu_loras: Annotated[
+        Count | None,
+        _flag("adapters", "Adapters held in host memory. More are paged from disk. Default: all."),
+    ] = None
+
     host: Annotated[str, _flag("server", "The address to listen on.")] = "127.0.0.1"
     port: Annotated[
         int, _between(0, 65535), _flag("server", "The port to listen on; 0 picks a free one.")
@@ -213,3 +253,8 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
+
+    @property
+    def adapter_slots(self) -> int:
+        wanted = self.enable_lora or self.lora_modules or self.allow_runtime_lora
+        return self.max_loras if wanted else 0

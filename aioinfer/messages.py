@@ -1,7 +1,7 @@
 """What the engine and the ranks say to each other about a step."""
 
 from array import array
-from typing import Protocol
+from typing import Literal, Protocol
 
 from msgspec import Struct
 
@@ -9,6 +9,10 @@ MAX_BIASES = 1536
 """For one row: its biases and its stop tokens together."""
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON lacks."""
+SECOND_SEGMENT = 1 << 30
+"""Added to the ids of an encoder's tokens that belong to the second text of a pair."""
+
+Pooling = Literal["last", "mean", "cls"]
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):

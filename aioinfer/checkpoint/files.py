@@ -1,6 +1,7 @@
 """Reads a checkpoint's files, and says what is wrong with one that cannot be read."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -70,3 +71,8 @@ def expand(path: str) -> Path:
         return Path(path).expanduser().absolute()
     except RuntimeError:  # no such home
         return Path(path).absolute()
+
+
+def exists(path: Path) -> bool:
+    """Also False for a name that is too long, or behind a folder that this user cannot enter."""
+    return os.path.exists(path)  # noqa: PTH110

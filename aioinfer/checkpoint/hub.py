@@ -1,6 +1,5 @@
 """A model on the Hugging Face Hub, by way of the cache that every Hub client shares."""
 
-import os
 import re
 import shutil
 import sys
@@ -16,7 +15,7 @@ from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.hf_api import RepoSibling
 from tqdm import tqdm
 
-from aioinfer.checkpoint.files import expand
+from aioinfer.checkpoint.files import exists, expand
 from aioinfer.checkpoint.hub_errors import explained, token
 from aioinfer.checkpoint.memory import gib
 from aioinfer.checkpoint.quiet import silence
@@ -47,7 +46,7 @@ class HubRepo:
         return self._root / "snapshots" / (self._commit or self._revision)
 
     def has(self, name: str) -> bool:
-        return self._commit is not None and os.access(self.folder / name, os.F_OK)
+        return self._commit is not None and exists(self.folder / name)
 
     def remembered_files(self) -> list[str] | None:
         """What `list_files` last gave for this commit, if it was ever called."""

@@ -4,8 +4,7 @@ Both steps block, on the disk or on the network.
 """
 
 import logging
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -14,9 +13,10 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from aioinfer.checkpoint import generation_config, tensors
-from aioinfer.checkpoint.files import expand, read_json, read_start
+from aioinfer.checkpoint.files import exists, expand, read_json, read_start
 from aioinfer.checkpoint.hub import HubRepo
 from aioinfer.checkpoint.model_config import read_spec, with_overrides
+from aioinfer.checkpoint.pooling import Pooler
 from aioinfer.checkpoint.spec import ModelSpec, TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError, ConfigError
@@ -50,6 +50,7 @@ class Checkpoint:
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, float]
     """Only those that generation_config.json or a flag states, under that file's names."""
+    pooler: Pooler = field(default_factory=Pooler)
 
 
 def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
@@ -116,7 +117,7 @@ def _find_tokenizer(config: Config, progress: Progress) -> Path:
 def _local_folder(model: str, holding: str = _CONFIG) -> Path | None:
     """None if `model` is to be looked for on the Hub."""
     path = expand(model)
-    if model and os.access(path, os.F_OK):
+    if model and exists(path):
         if not path.is_dir():
             raise ConfigError(f"{model} is a file. Name the folder that holds {holding}.")
         return path

@@ -113,6 +113,8 @@ class _Run:
         target = [url + route]
         if url.startswith("unix:"):
             target = ["--unix-socket", url.removeprefix("unix:"), f"http://localhost{route}"]
+        if self._config.api_key:
+            target += ["-H", "Authorization: Bearer YOUR_KEY"]
         return shlex.join(["curl", *target, "-d", orjson.dumps(body | {"max_tokens": 32}).decode()])
 
     async def _drain(self) -> None:

@@ -66,15 +66,15 @@ class _Dialect:
         self._echo = echo
         self._writer = LogprobWriter(model, body)
 
+    def opening_choice(self, index: int) -> ChatChunkChoice:
+        """Apart from the first token, whose logprobs OpenAI's SDK would otherwise count twice."""
+        return ChatChunkChoice(index, OutputMessage("assistant", self._echo), None, None, None)
+
     def chunk_choice(self, delta: Delta) -> ChatChunkChoice:
         body = self._body
-        if delta.is_first:
-            message = OutputMessage("assistant", self._echo + delta.text)
-        else:
-            message = OutputMessage(UNSET, delta.text)
         return ChatChunkChoice(
             delta.index,
-            message,
+            OutputMessage(UNSET, delta.text),
             self._writer.chat(delta.tokens, delta.scores) if body.logprobs else None,
             delta.finish_reason,
             delta.stop_reason,
@@ -82,7 +82,9 @@ class _Dialect:
         )
 
     def whole_choice(self, delta: Delta) -> ChatChoice:
-        return ChatChoice(*astuple(self.chunk_choice(delta)))
+        choice = ChatChoice(*astuple(self.chunk_choice(delta)))
+        choice.message = OutputMessage("assistant", self._echo + delta.text)
+        return choice
 
     def introduce(self, reply: Reply[Raw], first: Delta) -> None:
         if self._body.return_token_ids:

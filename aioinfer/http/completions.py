@@ -44,6 +44,9 @@ class _Dialect:
         self._writer = LogprobWriter(model, body)
         self._offsets = [0] * request.choices
 
+    def opening_choice(self, index: int) -> None:
+        return None
+
     def chunk_choice(self, delta: Delta) -> TextChoice:
         choice = TextChoice(delta.index, delta.text, None, delta.finish_reason, delta.stop_reason)
         count = self._request.sampling.logprobs

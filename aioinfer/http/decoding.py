@@ -38,15 +38,20 @@ def _decode(body: bytes | bytearray, kind: type[T]) -> T:
         return msgspec.json.decode(body, type=kind, strict=False)
     except msgspec.ValidationError as error:
         raise _invalid(str(error)) from None
-    except msgspec.DecodeError as error:
-        at = re.search(r"\(byte (\d+)\)", str(error))
-        offset = int(at[1]) if at else len(body)
-        if lone := _lone_surrogate(body):  # which msgspec may take for a body cut short
-            raise _Outline(body).error(lone.start(1), "has half of a surrogate pair") from None
-        raise _Outline(body).error(offset, f"is not valid JSON: {error}") from None
-    except UnicodeDecodeError:
-        offset = len(body.decode(errors="replace").partition("\ufffd")[0].encode())
-        raise _Outline(body).error(offset, "is not UTF-8") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise _malformed(body, str(error)) from None
+
+
+def _malformed(body: bytes | bytearray, complaint: str) -> RequestError:
+    outline = _Outline(body)
+    try:
+        body.decode()
+    except UnicodeDecodeError as error:
+        return outline.error(error.start, "is not UTF-8")
+    if lone := _lone_surrogate(body):  # which msgspec may take for a body cut short
+        return outline.error(lone.start(1), "has half of a surrogate pair")
+    at = re.search(r"\(byte (\d+)\)", complaint)
+    return outline.error(int(at[1]) if at else len(body), f"is not valid JSON: {complaint}")
 
 
 def _invalid(complaint: str) -> RequestError:

@@ -1,8 +1,23 @@
 """Server-sent events, written straight to the transport. A client is never waited for."""
 
+import asyncio
+import socket
+import struct
+from contextlib import suppress
+
 from aiohttp import HttpVersion11, web
 
 MAX_UNREAD = 1 << 20  # bytes, beyond what the kernel buffers
+
+
+def drop(transport: asyncio.Transport) -> None:
+    """With a reset, or the kernel would keep what is unsent for as long as the client stays."""
+    with suppress(OSError):
+        no_linger = struct.pack("ii", 1, 0)
+        transport.get_extra_info("socket").setsockopt(
+            socket.SOL_SOCKET, socket.SO_LINGER, no_linger
+        )
+    transport.abort()
 
 
 class EventStream:
@@ -19,6 +34,8 @@ class EventStream:
                 "X-Accel-Buffering": "no",
             }
         )
+        if not self._chunked:  # only the connection's end can mark the stream's
+            self.response.force_close()
 
     async def open(self) -> None:
         await self.response.prepare(self._request)
@@ -29,7 +46,7 @@ class EventStream:
         if transport.is_closing():
             raise ConnectionResetError
         if (unread := transport.get_write_buffer_size()) > MAX_UNREAD:
-            transport.abort()
+            drop(transport)
             raise ConnectionResetError
         transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
         return not unread

@@ -61,6 +61,9 @@ class Dialect(Protocol):
 
     def whole_choice(self, delta: Delta) -> Struct: ...
 
+    def opening_choice(self, index: int) -> Struct | None:
+        """For a chunk that goes just ahead of a choice's first token."""
+
     def chunk_choice(self, delta: Delta) -> Struct: ...
 
     def introduce(self, reply: Reply[Raw], first: Delta) -> None:
@@ -131,10 +134,14 @@ class _Stream:
         )
 
     def _chunks(self, deltas: list[Delta]) -> bytes:
-        return b"".join(map(self._chunk, deltas))
+        dialect, chunks = self._dialect, []
+        for delta in deltas:
+            if delta.is_first and (opening := dialect.opening_choice(delta.index)):
+                chunks.append(self._chunk(encode(opening), delta))
+            chunks.append(self._chunk(encode(dialect.chunk_choice(delta)), delta))
+        return b"".join(chunks)
 
-    def _chunk(self, delta: Delta) -> bytes:
-        choice = encode(self._dialect.chunk_choice(delta))
+    def _chunk(self, choice: bytes, delta: Delta) -> bytes:
         if self._introduced and not self._options.continuous_usage_stats:
             return self._head + choice + self._tail
         chunk = replace(self._reply, choices=[Raw(choice)])

@@ -16,6 +16,7 @@ from aioinfer.http.access import Cors, Keys, tls_context
 from aioinfer.http.body import Bodies
 from aioinfer.http.decoding import decode
 from aioinfer.http.errors import error_response
+from aioinfer.http.events import drop
 from aioinfer.http.exchange import EXCHANGE, Exchange
 from aioinfer.http.gate import Gate
 from aioinfer.http.metrics import Metrics
@@ -147,7 +148,7 @@ async def _finish(request: web.Request, response: web.StreamResponse, within: fl
                 await response.prepare(request)
                 await response.write_eof()
     except TimeoutError:
-        transport.abort()
+        drop(transport)
 
 
 def _protocol_log() -> logging.Logger:

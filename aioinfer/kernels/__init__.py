@@ -8,13 +8,18 @@ from typing import Protocol
 
 from torch import Tensor
 
-from aioinfer.batch import Batch, Draw
+from aioinfer.batch import Batch, Draw, LowRank
 from aioinfer.checkpoint.spec import AttentionSpec
 
 
 class Attend(Protocol):
     def __call__(self, queries: Tensor, cache: Tensor, spec: AttentionSpec) -> Tensor:
         """[tokens, heads, head_dim] in and out. The cache already holds the batch's own keys."""
+
+
+class Adapt(Protocol):
+    def __call__(self, y: Tensor, x: Tensor, weights: LowRank) -> None:
+        """Add to y [tokens, outputs], in place, what each token's adapter makes of its x."""
 
 
 class Kernels(Protocol):
@@ -40,6 +45,9 @@ class Kernels(Protocol):
 
     def plan_attention(self, batch: Batch) -> Attend:
         """Do once per step the work that all layers share."""
+
+    def plan_adapters(self, slots: Tensor, ranks: Tensor) -> Adapt:
+        """Once per step, from each token's slot (or -1) and each slot's rank. Both are int32."""
 
     def silu_multiply(self, gate_up: Tensor) -> Tensor:
         """[tokens, 2 * size] to [tokens, size]."""

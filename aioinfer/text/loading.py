@@ -14,7 +14,15 @@ import orjson
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
-from aioinfer.checkpoint.files import decode, expand, one_line, read_json, read_start, read_text
+from aioinfer.checkpoint.files import (
+    decode,
+    exists,
+    expand,
+    one_line,
+    read_json,
+    read_start,
+    read_text,
+)
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
 from aioinfer.text.tokenizer import Tokenizer
@@ -135,7 +143,7 @@ def _check_size(backend: Backend, folder: Path, vocab_size: int) -> None:
 
 
 def _given_template(value: str) -> str:
-    if _is_jinja(value) and not os.access(expand(value), os.F_OK):
+    if _is_jinja(value) and not exists(expand(value)):
         _compile(value, "The template given as --chat-template", "Fix it.")
         return value
     text = read_text(value, "--chat-template")

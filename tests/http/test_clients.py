@@ -89,7 +89,7 @@ async def test_a_stream_as_a_plain_client_sees_it(real, version):
     assert {(chunk.id, chunk.usage) for chunk in chunks} == {(last.id, None)}
     for index in (0, 1):
         first, *rest = (c.choices[0].delta for c in chunks if c.choices[0].index == index)
-        assert first.role == "assistant" and first.content
+        assert first.role == "assistant" and rest[0].content
         assert {delta.role for delta in rest} == {None}
 
 

@@ -29,7 +29,7 @@ def test_echo_as_an_evaluation_harness_uses_it(server, tiny, max_tokens):
         assert logprobs["token_logprobs"][0] is logprobs["top_logprobs"][0] is None
         for at in range(1, len(tokens)):
             own, top = logprobs["token_logprobs"][at], logprobs["top_logprobs"][at]
-            assert own == pytest.approx(truth[at - 1, tokens[at]], abs=1e-3)
+            assert own == pytest.approx(truth[at - 1, tokens[at]].item(), abs=1e-3)
             assert own == top[logprobs["tokens"][at]]
             assert max(top, key=top.get) == f"token_id:{truth[at - 1].argmax()}"
 
@@ -54,7 +54,7 @@ def test_prompt_logprobs_in_vllms_shape(server, tiny):
         assert set(map(int, entry)) == {token, *ranking[:2]}
         for id, item in entry.items():
             assert item["rank"] == ranking.index(int(id)) + 1
-            assert item["logprob"] == pytest.approx(truth[int(id)], abs=1e-3)
+            assert item["logprob"] == pytest.approx(truth[int(id)].item(), abs=1e-3)
         assert entry[str(token)]["decoded_token"] == chr(token)
 
 
@@ -69,7 +69,7 @@ def test_an_emoji_over_three_tokens(server):
 
 
 def test_real_tokens_have_their_real_bytes_and_offsets(real):
-    text = "naïve 🦩 café"
+    text = "naïve 🦩 café au"
     [choice] = real.complete(text, echo=True, logprobs=0, max_tokens=3)["choices"]
     names, offsets = choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]
     spelt = [

@@ -15,7 +15,7 @@ PROMPT = [5, 9, 5, 200, 17]
 def expected(model, prompt, count, **how):
     tokens = list(prompt)
     for made in range(count):
-        with torch.inference_mode():
+        with torch.no_grad():
             logits = model(torch.tensor([tokens])).logits[:, -1].clone()
         for token, bias in how.get("logit_bias", {}).items():
             logits[0, token] += bias

@@ -57,7 +57,7 @@ class Rehearsal:
     def model(self, progress: Progress) -> Finding:
         config = self.config
         checkpoint = find_checkpoint(config, progress)
-        load_tokenizer(config, checkpoint.folder, checkpoint.spec.vocab_size)
+        load_tokenizer(config, checkpoint.tokenizer_folder, checkpoint.spec.vocab_size)
         if expand(config.model).is_dir():  # where this reads headers, and downloads nothing
             find_weights(config, checkpoint, progress)
         if not self.devices:
