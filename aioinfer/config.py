@@ -89,9 +89,16 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Literal["auto", "generate", "pooling"],
         _flag("pooling", "`pooling` leaves out a chat model's head. It embeds either way."),
     ] = "auto"
+    convert: Annotated[
+        Literal["auto", "embed", "classify"],
+        _flag("pooling", "`embed` leaves out any head. `classify` insists on a classifier's."),
+    ] = "auto"
     pooler_config: Annotated[
         dict[str, Any] | None,
-        _flag("pooling", "A JSON object with `pooling_type` (LAST, MEAN, CLS) or `normalize`."),
+        _flag(
+            "pooling",
+            "A JSON object with `pooling_type` (LAST, MEAN, CLS), `normalize` or `use_activation`.",
+        ),
     ] = None
 
     enable_lora: Annotated[

@@ -1,6 +1,13 @@
-"""The architectures that are served. Each is Llama's decoder with a few switches."""
+"""The architectures that are served: Llama's decoder with a few switches, and BERT's encoder."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+Head = Literal["tokens", "labels"] | None
+
+
+class UnsupportedError(Exception):
+    """Its message continues "config.json cannot be served: "."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,15 +28,32 @@ class Family:
         return self.name.lower()
 
     @property
-    def architecture(self) -> str:
-        return f"{self.name}ForCausalLM"
+    def heads(self) -> dict[str, Head]:
+        """By architecture. The first is for a config that names none."""
+        return {
+            f"{self.name}ForCausalLM": "tokens",
+            f"{self.name}Model": None,
+            f"{self.name}ForSequenceClassification": "labels",
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderFamily:
+    name: str
+    model_type: str
+    counts_from_padding: bool = False
+    """Whether positions start after the id of the padding token, and not at 0."""
 
     @property
-    def headless_architecture(self) -> str:
-        return f"{self.name}Model"
+    def heads(self) -> dict[str, Head]:
+        return {
+            f"{self.name}Model": None,
+            f"{self.name}ForMaskedLM": None,
+            f"{self.name}ForSequenceClassification": "labels",
+        }
 
 
-FAMILIES = (
+FAMILIES: tuple[Family | EncoderFamily, ...] = (
     Family(
         name="Llama", qkv_bias="attention_bias", output_bias="attention_bias", mlp_bias="mlp_bias"
     ),
@@ -42,4 +66,14 @@ FAMILIES = (
         qk_norm=True,
         sliding_window=True,
     ),
+    EncoderFamily(name="Bert", model_type="bert"),
+    EncoderFamily(name="Roberta", model_type="roberta", counts_from_padding=True),
+    EncoderFamily(name="XLMRoberta", model_type="xlm-roberta", counts_from_padding=True),
 )
+
+BACKBONE_PREFIXES = ("model.", "bert.", "roberta.")
+"""What a model with a head puts before the names of its backbone's tensors."""
+
+
+def without_prefix(key: str) -> str:
+    return key.partition(".")[2] if key.startswith(BACKBONE_PREFIXES) else key

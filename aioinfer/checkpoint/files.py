@@ -2,7 +2,8 @@
 
 import json
 import os
-from pathlib import Path
+import stat
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import orjson
@@ -15,6 +16,8 @@ _LFS_POINTER = b"version https://git-lfs"
 def read_start(path: Path, size: int = -1) -> bytes:
     """The first `size` bytes, or all of them."""
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for its writer
+            raise ConfigError(f"{path} is a folder, a pipe or a device, and must be a file.")
         with path.open("rb") as file:
             data = file.read(size)
     except FileNotFoundError:
@@ -29,16 +32,22 @@ def read_start(path: Path, size: int = -1) -> bytes:
     return data
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Accepts what Windows editors save: a byte order mark, or UTF-16."""
-    data = read_start(path)
-    try:
-        value = orjson.loads(data.decode(json.detect_encoding(data)))
-    except ValueError as error:
-        raise ConfigError(f"{path} is not valid JSON: {error}. Fix or replace it.") from error
+def read_json(path: Path, limit: int | None = None) -> dict[str, Any]:
+    value = read_json_value(path, limit)
     if not isinstance(value, dict):
         raise ConfigError(f"{path} does not hold a JSON object. Fix or replace it.")
     return value
+
+
+def read_json_value(path: Path, limit: int | None = None) -> object:
+    """Accepts what Windows editors save: a byte order mark, or UTF-16. `limit` is in bytes."""
+    data = read_start(path, -1 if limit is None else limit + 1)
+    if limit is not None and len(data) > limit:
+        raise ConfigError(f"{path} is larger than {limit:,} bytes, which no such file needs to be.")
+    try:
+        return orjson.loads(data.decode(json.detect_encoding(data)))
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}. Fix or replace it.") from error
 
 
 def read_text(path: str, flag: str) -> str:
@@ -71,6 +80,13 @@ def expand(path: str) -> Path:
         return Path(path).expanduser().absolute()
     except RuntimeError:  # no such home
         return Path(path).absolute()
+
+
+def is_inside(file: object) -> bool:
+    """Whether a path that a checkpoint states stays within the checkpoint's folder."""
+    if not isinstance(file, str) or "\0" in file:
+        return False
+    return not file.startswith("/") and ".." not in PurePosixPath(file).parts
 
 
 def exists(path: Path) -> bool:

@@ -12,11 +12,12 @@ import msgspec
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from aioinfer.checkpoint import generation_config, tensors
+from aioinfer.checkpoint import generation_config, sentence_files, tensors
 from aioinfer.checkpoint.files import exists, expand, read_json, read_start
 from aioinfer.checkpoint.hub import HubRepo
 from aioinfer.checkpoint.model_config import read_spec, with_overrides
 from aioinfer.checkpoint.pooling import Pooler
+from aioinfer.checkpoint.purpose import settle_purpose
 from aioinfer.checkpoint.spec import ModelSpec, TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError, ConfigError
@@ -37,7 +38,8 @@ _TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
-_OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt", "tekken.json", "*.tiktoken")
+_VOCABULARIES = ("tokenizer.model", "merges.txt", "vocab.txt", "sentencepiece.bpe.model")
+_OLDER_VOCABULARIES = (*_VOCABULARIES, "vocab.json", "tekken.json", "*.tiktoken")
 """tokenizer.json replaces these, except for a checkpoint's own tokenizer code."""
 
 
@@ -62,13 +64,14 @@ def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
         raise _no_config(str(folder), names)
     settings = with_overrides(read_json(folder / _CONFIG), config.hf_overrides or {})
     source = f"{folder / _CONFIG}{' with --hf-overrides' if config.hf_overrides else ''}"
-    spec = read_spec(settings, source)
+    spec, pooler = settle_purpose(config, read_spec(settings, source), settings, folder, source)
     path = folder / _GENERATION
     generation = read_json(path) if _GENERATION in names else {}
     progress.tick()
     return Checkpoint(
         folder=folder,
         spec=spec,
+        pooler=pooler,
         eos_token_ids=generation_config.eos_token_ids(settings, source, spec.vocab_size)
         | generation_config.eos_token_ids(generation, path, spec.vocab_size),
         sampling_defaults=generation_config.sampling_defaults(config, generation, path),
@@ -137,11 +140,11 @@ def _fetch(config: Config, progress: Progress, model: bool = True, tokenizer: bo
     names = repo.remembered_files()
     if names is None:
         # Whatever is in the cache, another program put there.
-        has_vocabulary = any(map(repo.has, ("tokenizer.json", "tokenizer.model", "merges.txt")))
+        has_vocabulary = any(map(repo.has, ("tokenizer.json", *_VOCABULARIES)))
         needs_vocabulary = tokenizer and not (model and config.load_format == "dummy")
         usable = (repo.has(_CONFIG) or not model) and (has_vocabulary or not needs_vocabulary)
         whole_tokenizer = has_vocabulary and _looks_whole(repo, config)
-        if usable and (repo.has(_GENERATION) or not model) and (whole_tokenizer or not tokenizer):
+        if usable and (not model or _has_settings(repo)) and (whole_tokenizer or not tokenizer):
             return repo.folder
         try:
             names = list(repo.list_files())
@@ -152,11 +155,21 @@ def _fetch(config: Config, progress: Progress, model: bool = True, tokenizer: bo
             return repo.folder
     if model and _CONFIG not in names:
         raise _no_config(config.model, names)
-    patterns = [_CONFIG, _GENERATION] if model else []
+    patterns = [_CONFIG, _GENERATION, *sentence_files.FILES] if model else []
     if tokenizer:
         patterns += _tokenizer_patterns(config, names)
     repo.fetch([name for name in names if any(_matches(name, pattern) for pattern in patterns)])
+    if model:
+        repo.fetch([name for name in sentence_files.module_configs(repo.folder) if name in names])
     return repo.folder
+
+
+def _has_settings(repo: HubRepo) -> bool:
+    """Whether the cache has what a chat model, or else an embedder, keeps beside its config."""
+    if repo.has(sentence_files.MODULES):
+        needed = sentence_files.module_configs(repo.folder)
+        return all(map(repo.has, [*needed, sentence_files.BACKBONE]))
+    return repo.has(_GENERATION) and b"ForCausalLM" in read_start(repo.folder / _CONFIG)
 
 
 def _tokenizer_patterns(config: Config, names: list[str]) -> tuple[str, ...]:

@@ -7,20 +7,17 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from aioinfer.checkpoint.families import FAMILIES, Family
+from aioinfer.checkpoint.encoder_config import encoder_spec
+from aioinfer.checkpoint.families import FAMILIES, EncoderFamily, Family, Head, UnsupportedError
 from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.quiet import silence
 from aioinfer.checkpoint.spec import AttentionSpec, ModelSpec
-from aioinfer.config import Count
+from aioinfer.config import Count, DType
 from aioinfer.errors import ConfigError
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")  # in transformers' order of precedence
 _Positive = Annotated[float, Meta(gt=0)]
-
-
-class _UnsupportedError(Exception):
-    """Its message continues "config.json cannot be served: "."""
 
 
 class _Identity(Struct):
@@ -40,6 +37,7 @@ class _Sizes(Struct):
     head_dim: Count | None = None
     max_position_embeddings: Count | None = None
     rms_norm_eps: _Positive | None = None
+    num_labels: Annotated[int, Meta(ge=1, le=2**20)] | None = None
 
 
 class _Rope(Struct):
@@ -84,47 +82,54 @@ def _rope_in(settings: dict[str, Any]) -> Any:
 def read_spec(settings: dict[str, Any], source: str) -> ModelSpec:
     """`settings` is the content of a config.json, which `source` names."""
     try:
-        family = _family_of(settings)
+        family, head = _identify(settings)
         _refuse_variants(settings, family)
         msgspec.convert(settings, _Sizes)
-        return _spec_of(_parse(settings, family), family)
-    except (_UnsupportedError, msgspec.ValidationError) as error:
+        model = _parse(settings, family)
+        if isinstance(family, EncoderFamily):
+            spec = encoder_spec(model, family, _dtype(model))
+        else:
+            spec = _decoder_spec(model, family)
+        labels = model.num_labels if head == "labels" else 0
+        if head == "labels" and not labels:
+            raise UnsupportedError("it is a classifier, and its id2label is empty")
+        return msgspec.structs.replace(spec, head=head, labels=labels)
+    except (UnsupportedError, msgspec.ValidationError) as error:
         raise ConfigError(f"{source} cannot be served: {one_line(error)}.") from error
 
 
-def _family_of(settings: dict[str, Any]) -> Family:
+def _identify(settings: dict[str, Any]) -> tuple[Family | EncoderFamily, Head]:
     stated = msgspec.convert(settings, _Identity)
     model_type, architectures = stated.model_type, stated.architectures
+    known = [next(iter(family.heads)) for family in FAMILIES]
     for family in FAMILIES:
-        names = {family.architecture, family.headless_architecture}
-        if model_type == family.model_type and (not architectures or names & {*architectures}):
-            return family
-    raise _UnsupportedError(
+        if model_type == family.model_type:
+            for name in architectures or family.heads:
+                if name in family.heads:
+                    return family, family.heads[name]
+            known = list(family.heads)
+    raise UnsupportedError(
         f"the architecture {', '.join(architectures or ['(unnamed)'])} with model_type "
-        f"{model_type!r} is not known. The known ones are "
-        + ", ".join(family.architecture for family in FAMILIES)
+        f"{model_type!r} is not known. The known ones include {', '.join(known)}"
     )
 
 
-def _refuse_variants(settings: dict[str, Any], family: Family) -> None:
+def _refuse_variants(settings: dict[str, Any], family: Family | EncoderFamily) -> None:
     # `quantization` is MLX's name for it.
     if settings.get("quantization_config") or settings.get("quantization"):
-        raise _UnsupportedError(
+        raise UnsupportedError(
             "it has a quantization_config, and quantized weights are not supported. Use the "
             "model's 16-bit checkpoint"
         )
+    if isinstance(family, EncoderFamily):
+        return
     if (activation := settings.get("hidden_act", "silu")) not in ("silu", "swish"):
-        raise _UnsupportedError(f"hidden_act is {activation!r}, and only 'silu' is supported")
+        raise UnsupportedError(f"hidden_act is {activation!r}, and only 'silu' is supported")
     if settings.get("is_causal") is False or settings.get("use_bidirectional_attention"):
-        raise _UnsupportedError("its attention is not causal, so it cannot generate text")
-    headless = settings.get("architectures") == [family.headless_architecture]
-    if headless and not settings.get("tie_word_embeddings"):
-        raise _UnsupportedError(
-            f"{family.headless_architecture} has no output head, so it cannot generate text"
-        )
+        raise UnsupportedError("its attention is not causal, as a decoder's must be here")
 
 
-def _parse(settings: dict[str, Any], family: Family) -> Any:
+def _parse(settings: dict[str, Any], family: Family | EncoderFamily) -> Any:
     """transformers knows each family's defaults, and the older spellings of its settings."""
     from transformers import CONFIG_MAPPING
 
@@ -132,24 +137,28 @@ def _parse(settings: dict[str, Any], family: Family) -> Any:
     try:
         return CONFIG_MAPPING[family.model_type].from_dict(copy.deepcopy(settings))
     except Exception as error:  # its checks raise all kinds
-        raise _UnsupportedError(f"transformers rejects it: {one_line(error)}") from error
+        raise UnsupportedError(f"transformers rejects it: {one_line(error)}") from error
 
 
-def _spec_of(model: Any, family: Family) -> ModelSpec:
+def _dtype(model: Any) -> DType:
+    dtype = str(model.dtype).removeprefix("torch.")
+    return "float16" if dtype == "float16" else "bfloat16" if dtype == "bfloat16" else "float32"
+
+
+def _decoder_spec(model: Any, family: Family) -> ModelSpec:
     def switch(value: bool | str) -> bool:
         return value if isinstance(value, bool) else bool(getattr(model, value))
 
     heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
     head_dim = getattr(model, "head_dim", None) or model.hidden_size // heads
     if heads % kv_heads:
-        raise _UnsupportedError(
+        raise UnsupportedError(
             f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})"
         )
     if head_dim % 2 or not 2 <= head_dim <= 4096:
-        raise _UnsupportedError(f"head_dim is {head_dim}, and must be even and from 2 to 4096")
+        raise UnsupportedError(f"head_dim is {head_dim}, and must be even and from 2 to 4096")
     rope = msgspec.convert(model.rope_parameters, _Rope)
     frequencies, amplitude = _rope_frequencies(model, rope, head_dim)
-    dtype = str(model.dtype).removeprefix("torch.")
     return ModelSpec(
         vocab_size=model.vocab_size,
         hidden_size=model.hidden_size,
@@ -164,7 +173,7 @@ def _spec_of(model: Any, family: Family) -> ModelSpec:
         rope_frequencies=frequencies,
         rope_amplitude=amplitude,
         max_length=_max_length(model, rope),
-        dtype="float16" if dtype == "float16" else "bfloat16" if dtype == "bfloat16" else "float32",
+        dtype=_dtype(model),
         qkv_bias=switch(family.qkv_bias),
         output_bias=switch(family.output_bias),
         mlp_bias=switch(family.mlp_bias),
@@ -177,11 +186,11 @@ def _windows(model: Any, family: Family) -> list[int | None]:
     layers = model.num_hidden_layers
     window = model.sliding_window if family.sliding_window else None
     if window is not None and window < 1:
-        raise _UnsupportedError(f"sliding_window is {window}, and must be positive or null")
+        raise UnsupportedError(f"sliding_window is {window}, and must be positive or null")
     windows = {"full_attention": None, "sliding_attention": window}
     kinds = getattr(model, "layer_types", None) or ["sliding_attention"] * layers
     if len(kinds) != layers or not all(kind in windows for kind in kinds):
-        raise _UnsupportedError(
+        raise UnsupportedError(
             f"layer_types must be {' or '.join(windows)} for each of the {layers} layers"
         )
     return [windows[kind] for kind in kinds]
@@ -191,11 +200,11 @@ def _rope_frequencies(model: Any, rope: _Rope, head_dim: int) -> tuple[tuple[flo
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     if rope.rope_type not in _ROPE_TYPES:
-        raise _UnsupportedError(
+        raise UnsupportedError(
             f"the RoPE type {rope.rope_type!r} is not one of {', '.join(_ROPE_TYPES)}"
         )
     if rope.partial_rotary_factor not in (None, 1):
-        raise _UnsupportedError(
+        raise UnsupportedError(
             f"partial_rotary_factor is {rope.partial_rotary_factor}, and only 1 is supported"
         )
     if rope.rope_type in ("default", "dynamic"):
@@ -206,9 +215,9 @@ def _rope_frequencies(model: Any, rope: _Rope, head_dim: int) -> tuple[tuple[flo
         frequencies, amplitude = ROPE_INIT_FUNCTIONS[model.rope_parameters["rope_type"]](model)
         values = (*frequencies.tolist(), float(amplitude))
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-        raise _UnsupportedError(f"its RoPE settings are incomplete: {one_line(error)}") from error
+        raise UnsupportedError(f"its RoPE settings are incomplete: {one_line(error)}") from error
     if len(values) != head_dim // 2 + 1 or not all(0 < value < math.inf for value in values):
-        raise _UnsupportedError(f"its RoPE settings make no sense: {model.rope_parameters}")
+        raise UnsupportedError(f"its RoPE settings make no sense: {model.rope_parameters}")
     return values[:-1], values[-1]
 
 
@@ -220,5 +229,5 @@ def _max_length(model: Any, rope: _Rope) -> int:
     elif rope.rope_type == "linear":
         length *= rope.factor
     if not 2 <= length <= 2**30:
-        raise _UnsupportedError(f"a context of {length:g} positions makes no sense")
+        raise UnsupportedError(f"a context of {length:g} positions makes no sense")
     return int(length)

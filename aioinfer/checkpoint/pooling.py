@@ -5,6 +5,8 @@ from typing import Literal
 
 from aioinfer.messages import Pooling
 
+Activation = Literal["softmax", "sigmoid", "identity"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Pooler:
@@ -13,5 +15,7 @@ class Pooler:
     lowercase: bool = False
     """Texts are put in lower case before they are tokenized."""
     labels: tuple[str, ...] = ()
-    activation: Literal["softmax", "sigmoid", "identity"] = "identity"
+    activation: Activation = "identity"
     """From a classifier's logits to its scores."""
+    padding: int | None = None
+    """A decoder classifies at the last token that is not this one, as in transformers."""

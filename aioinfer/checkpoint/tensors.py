@@ -2,13 +2,14 @@
 
 from collections.abc import Collection
 from fnmatch import fnmatch
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import orjson
 from safetensors import SafetensorError, safe_open
 
-from aioinfer.checkpoint.files import one_line, read_json, read_start
+from aioinfer.checkpoint.families import without_prefix
+from aioinfer.checkpoint.files import is_inside, one_line, read_json, read_start
 from aioinfer.checkpoint.spec import ModelSpec, Shape, StoredTensor, TensorIndex
 from aioinfer.errors import ConfigError
 
@@ -16,7 +17,13 @@ SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
-_FLOATS = ("F16", "BF16", "F32", "F64")
+FLOATS = ("F16", "BF16", "F32", "F64")
+_OTHER_NAMES = {
+    "LayerNorm.gamma": "LayerNorm.weight",  # from the first BERTs
+    "LayerNorm.beta": "LayerNorm.bias",
+    "classifier.out_proj.": "classifier.",  # RoBERTa's
+}
+_POOLER, _ROBERTA_POOLER = "pooler.dense.", "classifier.dense."
 _OTHER_FORMATS = {
     "pytorch_model*.bin": "pickled .bin files, which can run code",
     "consolidated*": "Mistral's or Meta's own format",
@@ -24,7 +31,7 @@ _OTHER_FORMATS = {
 }
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     path: Path
     key: str
     shape: Shape
@@ -58,17 +65,17 @@ def entry_files(model: str, names: Collection[str]) -> list[str]:
 
 def needed_shards(index: Path, spec: ModelSpec) -> list[str]:
     weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(map(_is_inside, weight_map.values())):
+    if not isinstance(weight_map, dict) or not all(map(is_inside, weight_map.values())):
         raise ConfigError(f"{index} needs a weight_map from tensors to files in its own folder.")
-    files = {key.removeprefix("model."): file for key, file in weight_map.items()}
+    files = {_name_of(key): file for key, file in weight_map.items()}
     return sorted({files[name] for name in _stored_names(spec, files, index).values()})
 
 
 def index_tensors(folder: Path, files: list[str], spec: ModelSpec) -> TensorIndex:
-    entries: dict[str, _Entry] = {}
+    entries: dict[str, Entry] = {}
     for file in files:
-        for entry in _read_header(folder / file):
-            if (first := entries.setdefault(entry.key.removeprefix("model."), entry)) is not entry:
+        for entry in read_header(folder / file):
+            if (first := entries.setdefault(_name_of(entry.key), entry)) is not entry:
                 raise ConfigError(
                     f"{entry.key} is in both {first.path} and {entry.path}. Remove the stale file."
                 )
@@ -89,16 +96,21 @@ def index_tensors(folder: Path, files: list[str], spec: ModelSpec) -> TensorInde
     return index
 
 
-def _is_inside(file: object) -> bool:
-    if not isinstance(file, str) or "\0" in file:
-        return False
-    return not file.startswith("/") and ".." not in PurePosixPath(file).parts
+def _name_of(key: str) -> str:
+    """As `ModelSpec.tensor_shapes()` would call it."""
+    name = without_prefix(key)
+    for stored, ours in _OTHER_NAMES.items():
+        name = name.replace(stored, ours)
+    return name
 
 
 def _stored_names(spec: ModelSpec, present: Collection[str], place: Path) -> dict[str, str]:
     names = {name: name for name in spec.tensor_shapes()}
-    if spec.tied_head and _EMBEDDING not in present and _HEAD in present:
+    maybe_tied = spec.tied_head or spec.head != "tokens"
+    if maybe_tied and _EMBEDDING in names and _EMBEDDING not in present and _HEAD in present:
         names[_EMBEDDING] = _HEAD
+    if spec.encoder and spec.encoder.first_position:  # RoBERTa, whose own pooler goes unused
+        names = {name: name.replace(_POOLER, _ROBERTA_POOLER) for name in names}
     if missing := [name for name in names.values() if name not in present]:
         more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
         raise ConfigError(
@@ -108,14 +120,14 @@ def _stored_names(spec: ModelSpec, present: Collection[str], place: Path) -> dic
     return names
 
 
-def _read_header(path: Path) -> list[_Entry]:
+def read_header(path: Path) -> list[Entry]:
     read_start(path, 64)  # names a file that is missing, unreadable or a pointer
     try:
         with safe_open(path, framework="numpy") as file:
             keys = file.keys()
             views = {key: file.get_slice(key) for key in keys}
             return [
-                _Entry(path, key, tuple(view.get_shape()), view.get_dtype())
+                Entry(path, key, tuple(view.get_shape()), view.get_dtype())
                 for key, view in views.items()
             ]
     except (SafetensorError, OSError) as error:
@@ -125,8 +137,8 @@ def _read_header(path: Path) -> list[_Entry]:
         ) from error
 
 
-def _check(entry: _Entry, shape: Shape) -> None:
-    if entry.dtype not in _FLOATS:
+def _check(entry: Entry, shape: Shape) -> None:
+    if entry.dtype not in FLOATS:
         raise ConfigError(
             f"{entry.key} in {entry.path} is {entry.dtype}, and quantized weights are not "
             "supported. Use the model's 16-bit checkpoint."
@@ -138,7 +150,7 @@ def _check(entry: _Entry, shape: Shape) -> None:
         )
 
 
-def _check_tie(embedding: _Entry, head: _Entry) -> None:
+def _check_tie(embedding: Entry, head: Entry) -> None:
     """Fine-tuning can train the head apart and leave the config saying that it is tied."""
     if embedding.dtype == head.dtype and _samples(embedding) != _samples(head):
         raise ConfigError(
@@ -147,7 +159,7 @@ def _check_tie(embedding: _Entry, head: _Entry) -> None:
         )
 
 
-def _samples(entry: _Entry) -> list[bytes]:
+def _samples(entry: Entry) -> list[bytes]:
     """Pieces from all over the tensor, as raw bytes because numpy has no bfloat16."""
     with entry.path.open("rb") as file:
         header_size = int.from_bytes(file.read(8), "little")

@@ -1,0 +1,99 @@
+"""Reads adapter_config.json, and refuses whatever is more than LoRA's two matrices."""
+
+import math
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from aioinfer.checkpoint.files import one_line, read_json
+from aioinfer.checkpoint.patterns import PatternError, look_up
+from aioinfer.config import Count
+from aioinfer.errors import ConfigError
+
+FILE = "adapter_config.json"
+MERGE = "Merge the adapter into the model, and serve that"
+
+_MAX_BYTES = 1 << 20
+_Alpha = Annotated[float, Meta(ge=-1e6, le=1e6)]
+_VARIANTS = {
+    "use_dora": "DoRA",
+    "modules_to_save": "replacing whole modules",
+    "trainable_token_indices": "training single embeddings",
+    "lora_bias": "a trained bias",
+    "alora_invocation_tokens": "activated LoRA",
+    "invocation_string": "activated LoRA",
+    "layer_replication": "layer replication",
+    "target_parameters": "adapting bare parameters",
+}
+_SERVED = {
+    "use_rslora",
+    *(f"{name}_config" for name in ("astra", "corda", "eva", "loftq", "lora_ga")),  # only to start
+    *("megatron_config", "runtime_config"),
+}
+"""PEFT turns a variant on by `use_x` or `x_config`. Any but these may be one, also a future one."""
+_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+"""The other values of `init_lora_weights` take the adapter's start out of the base weights."""
+
+
+class Scaling(NamedTuple):
+    rank: int
+    scale: float
+
+
+class AdapterConfig(Struct):
+    r: Count
+    lora_alpha: _Alpha
+    use_rslora: bool | None = None
+    rank_pattern: dict[str, Count] | None = None
+    alpha_pattern: dict[str, _Alpha] | None = None
+    task_type: str | None = None
+    base_model_name_or_path: str | None = None
+
+    def scalings(self, modules: Collection[str], path: Path) -> dict[str, Scaling]:
+        """`modules` are named as in the model that was trained, since patterns may rely on it."""
+        try:
+            ranks = look_up(self.rank_pattern or {}, modules, self.r)
+            alphas = look_up(self.alpha_pattern or {}, modules, self.lora_alpha)
+        except PatternError as error:
+            raise ConfigError(
+                f"{path} cannot be served: in rank_pattern or alpha_pattern, {error}."
+            ) from None
+        return {
+            module: Scaling(rank, alphas[module] / (math.sqrt(rank) if self.use_rslora else rank))
+            for module, rank in ranks.items()
+        }
+
+
+def read_adapter_config(path: Path) -> AdapterConfig:
+    settings = read_json(path, _MAX_BYTES)
+    if reason := _refusal(settings):
+        raise ConfigError(f"{path} cannot be served: {reason}.")
+    try:
+        return msgspec.convert(settings, AdapterConfig, strict=False)  # 16.0 can only mean 16
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{path} has a bad value: {one_line(error)}. Fix it.") from error
+
+
+def _refusal(settings: dict[str, Any]) -> str | None:
+    kind = settings.get("peft_type", "LORA")
+    if not isinstance(kind, str) or kind.strip().upper() != "LORA":
+        return f"its peft_type is {_shown(kind)}, and only LORA is supported"
+    for name, value in settings.items():
+        switch = name.startswith("use_") or name.endswith("_config")
+        if value and (name in _VARIANTS or (switch and name not in _SERVED)):
+            what = _VARIANTS.get(name, "that variant of LoRA")
+            return f"it sets {name:.80}, and {what} is not supported. {MERGE}"
+    start = settings.get("init_lora_weights", True)
+    if isinstance(start, dict | list) or str(start).lower() not in _PLAIN_STARTS:
+        return (
+            f"init_lora_weights is {_shown(start)}, which changes the base model's weights too. "
+            "Save it again with PEFT's path_initial_model_for_weight_conversion, or merge it"
+        )
+    return None
+
+
+def _shown(value: object) -> str:
+    return "not a name" if isinstance(value, dict | list) else f"{value!r:.80}"

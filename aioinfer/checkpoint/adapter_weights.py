@@ -1,0 +1,74 @@
+"""Lists the tensors in an adapter's file, without reading their values."""
+
+import os
+import zipfile
+from pathlib import Path
+
+from aioinfer.checkpoint.files import one_line, read_start
+from aioinfer.checkpoint.tensors import Entry, read_header
+from aioinfer.errors import ConfigError
+
+FILES = ("adapter_model.safetensors", "adapter_model.bin")
+"""In PEFT's order of preference."""
+
+_MAX_HEADER_BYTES = 4 << 20  # thirty times a 70B model's. Parsing one holds the GIL.
+_DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
+_SAVE_AGAIN = "Save the adapter again with PEFT's `save_pretrained`."
+
+
+def find_weights_file(folder: Path) -> Path:
+    for name in FILES:
+        if os.path.lexists(folder / name):
+            return folder / name
+    raise ConfigError(f"{folder} has neither {' nor '.join(FILES)}. {_SAVE_AGAIN}")
+
+
+def list_tensors(path: Path) -> list[Entry]:
+    start = read_start(path, 64)  # names a file that is missing, not a file, or a pointer
+    if path.suffix == ".bin":
+        return _list_pickled(path)
+    if _MAX_HEADER_BYTES < (size := int.from_bytes(start[:8], "little")) < path.stat().st_size:
+        raise ConfigError(f"{path} has a header of {size:,} bytes, which is no adapter's.")
+    return read_header(path)
+
+
+def _list_pickled(path: Path) -> list[Entry]:
+    import torch
+
+    _check_archive(path)
+    try:
+        tensors = torch.load(path, map_location="meta", weights_only=True)
+    except Exception as error:  # all kinds, and their advice is to let the file run its code
+        raise ConfigError(
+            f"{path} is corrupt, or holds more than tensors and could run code "
+            f"({type(error).__name__}). {_SAVE_AGAIN}"
+        ) from error
+    if not isinstance(tensors, dict) or not all(
+        isinstance(key, str)
+        and isinstance(tensor, torch.Tensor)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        for key, tensor in tensors.items()
+    ):
+        raise ConfigError(f"{path} holds something other than named, dense tensors. {_SAVE_AGAIN}")
+    dtypes = {key: str(tensor.dtype).removeprefix("torch.") for key, tensor in tensors.items()}
+    return [
+        Entry(path, key, tuple(tensors[key].shape), _DTYPES.get(dtype, dtype))
+        for key, dtype in dtypes.items()
+    ]
+
+
+def _check_archive(path: Path) -> None:
+    """torch writes its archives uncompressed, so loading one takes no more than its size."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        raise ConfigError(
+            f"{path} is truncated or corrupt at {path.stat().st_size:,} bytes, or is not what "
+            f"torch.save writes ({one_line(error)}). Copy it again."
+        ) from error
+    for member in members:
+        huge = member.filename.endswith(".pkl") and member.file_size > _MAX_HEADER_BYTES
+        if huge or member.compress_type != zipfile.ZIP_STORED:
+            raise ConfigError(f"{path} is compressed, or has too large a header. {_SAVE_AGAIN}")

@@ -1,0 +1,130 @@
+"""Decides from a checkpoint's files and the flags which head is served, and how it pools."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from aioinfer.checkpoint.families import Head
+from aioinfer.checkpoint.files import one_line
+from aioinfer.checkpoint.pooler_flag import read_pooler_flag
+from aioinfer.checkpoint.pooling import Activation, Pooler
+from aioinfer.checkpoint.sentence_files import SentenceFiles, read_sentence_files
+from aioinfer.checkpoint.spec import ModelSpec
+from aioinfer.config import Config
+from aioinfer.errors import ConfigError
+
+
+class _CrossEncoder(Struct):
+    activation_fn: str | None = None
+
+
+class _Classifier(Struct):
+    id2label: dict[int, str | int | float | bool] | None = None
+    pad_token_id: int | None = None
+    problem_type: (
+        Literal["regression", "single_label_classification", "multi_label_classification"] | None
+    ) = None
+    sentence_transformers: _CrossEncoder | None = None
+    sbert_ce_default_activation_function: str | None = None
+
+
+def settle_purpose(
+    config: Config, spec: ModelSpec, settings: dict[str, Any], folder: Path, source: str
+) -> tuple[ModelSpec, Pooler]:
+    """`spec` has the head that `settings`, the content of the config.json at `source`, names."""
+    flag = read_pooler_flag(config.pooler_config)
+    files = None if config.runner == "generate" else read_sentence_files(folder, flag.method)
+    head = _head(config, spec, embeds=bool(files and files.method), source=source)
+    length = files.max_length if files else None
+    spec = msgspec.structs.replace(
+        spec,
+        head=head,
+        labels=spec.labels if head == "labels" else 0,
+        tied_head=spec.tied_head and head == "tokens",
+        default_length=length if length and length < spec.max_length else None,
+    )
+    pooler = Pooler(
+        method=flag.method or ("cls" if spec.encoder else "last"),
+        lowercase=bool(files and files.lowercase),
+    )
+    if head == "labels":
+        stated = _classifier(settings, source)
+        raw = flag.activate is False
+        return spec, replace(
+            pooler,
+            normalize=False,
+            labels=_labels(stated, spec.labels, source),
+            activation="identity" if raw else _activation(stated, files, spec.labels, source),
+            padding=None if spec.encoder else stated.pad_token_id,
+        )
+    if files and files.method:
+        pooler = replace(pooler, method=files.method, normalize=files.normalize)
+    return spec, pooler if flag.normalize is None else replace(pooler, normalize=flag.normalize)
+
+
+def _head(config: Config, spec: ModelSpec, embeds: bool, source: str) -> Head:
+    if config.runner == "generate":
+        if spec.head == "tokens" or (spec.head is None and spec.tied_head):
+            return "tokens"
+        kind = "an encoder" if spec.encoder else "a classifier" if spec.head else "a bare backbone"
+        raise ConfigError(
+            f"{source} describes {kind}, which cannot generate text. Remove --runner generate "
+            "(or --task generate), or name a chat model."
+        )
+    if config.convert == "classify":
+        if spec.head == "labels":
+            return "labels"
+        raise ConfigError(
+            f"{source} describes a model with no classification head, and none is made from "
+            "another. Name a ...ForSequenceClassification checkpoint, or remove --convert "
+            "(or --task)."
+        )
+    if embeds or config.convert == "embed":
+        return None
+    return None if config.runner == "pooling" and spec.head == "tokens" else spec.head
+
+
+def _classifier(settings: dict[str, Any], source: str) -> _Classifier:
+    try:
+        return msgspec.convert(settings, _Classifier, strict=False, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{source} cannot be served: {one_line(error)}.") from error
+
+
+def _labels(stated: _Classifier, count: int, source: str) -> tuple[str, ...]:
+    if not stated.id2label or len(stated.id2label) != count:  # `num_labels` then overrules it
+        return tuple(f"LABEL_{number}" for number in range(count))
+    if stated.id2label.keys() != {*range(count)}:
+        raise ConfigError(f"{source} cannot be served: id2label must count from 0 to {count - 1}.")
+    return tuple(str(stated.id2label[number]) for number in range(count))
+
+
+def _activation(
+    stated: _Classifier, files: SentenceFiles | None, labels: int, source: str
+) -> Activation:
+    """As in vLLM, the loss that the model was trained with comes before a stated function."""
+    usual: Activation = "softmax" if labels > 1 else "sigmoid"
+    match stated.problem_type:
+        case "regression":
+            return "identity"
+        case "multi_label_classification":
+            return "sigmoid"
+        case "single_label_classification":
+            return usual
+    name = (
+        (files.activation if files else None)
+        or (stated.sentence_transformers or _CrossEncoder()).activation_fn
+        or stated.sbert_ce_default_activation_function
+    )
+    if not name:
+        return usual
+    known: dict[str, Activation] = {"Identity": "identity", "Sigmoid": "sigmoid", "Softmax": usual}
+    if name.startswith("torch.") and (activation := known.get(name.rpartition(".")[2])):
+        return activation
+    raise ConfigError(
+        f"{source} cannot be served: its scores go through {name}, which is not torch's "
+        f"""{", ".join(known)}. For logits, pass --pooler-config '{{"use_activation": false}}'."""
+    )

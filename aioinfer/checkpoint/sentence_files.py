@@ -1,0 +1,212 @@
+"""Reads the files in which sentence-transformers says how a checkpoint embeds."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from aioinfer.checkpoint.files import exists, is_inside, one_line, read_json, read_json_value
+from aioinfer.config import Count
+from aioinfer.errors import ConfigError
+from aioinfer.messages import Pooling
+
+T = TypeVar("T")
+
+MODULES = "modules.json"
+BACKBONE = "sentence_bert_config.json"
+_MODEL = "config_sentence_transformers.json"
+_BACKBONES = (BACKBONE, "sentence_roberta_config.json", "sentence_xlm-roberta_config.json")
+FILES = (MODULES, _MODEL, *_BACKBONES)
+
+_METHODS: dict[str, Pooling] = {"cls": "cls", "mean": "mean", "lasttoken": "last"}
+_OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
+_CHAINS = (["Transformer"], ["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
+_HARMLESS_ARGUMENTS = {
+    *("attn_implementation", "device_map", "dtype", "torch_dtype", "trust_remote_code"),
+    *("model_max_length", "padding_side", "use_fast"),
+}
+_OVERRIDE = """To pool anyway, pass --pooler-config '{"pooling_type": "MEAN"}', or CLS or LAST."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SentenceFiles:
+    method: Pooling | None
+    """None for a cross-encoder, which has no Pooling module."""
+    normalize: bool
+    lowercase: bool
+    max_length: int | None
+    activation: str | None
+    """The name of a class of torch's."""
+
+
+class _Module(Struct):
+    type: str
+    path: str = ""
+
+    @property
+    def kind(self) -> str:
+        """The library's own classes have moved within it. Others keep their full names."""
+        own = self.type.startswith("sentence_transformers.")
+        return self.type.rpartition(".")[2] if own else self.type
+
+
+class _Pooling(Struct):
+    pooling_mode: str | list[str] | None = None
+    include_prompt: bool = True
+
+
+class _Modality(Struct):
+    method_output_name: str | None = None
+
+
+class _Backbone(Struct):
+    max_seq_length: Count | None = None
+    do_lower_case: bool | None = None
+    transformer_task: str = "feature-extraction"
+    modality_config: dict[str, _Modality] = {}
+
+
+class _Model(Struct):
+    prompts: dict[str, str | None] | None = None
+    default_prompt_name: str | None = None
+    truncate_dim: int | None = None
+    activation_fn: str | None = None
+
+
+def module_configs(folder: Path) -> list[str]:
+    """The files that are needed besides `FILES`, which only modules.json can name."""
+    modules = _modules(folder) if exists(folder / MODULES) else []
+    return [_config_of(module) for module in modules if module.kind == "Pooling"]
+
+
+def read_sentence_files(folder: Path, method: Pooling | None) -> SentenceFiles | None:
+    """A `method` from a flag takes the place of the checkpoint's, and of what is wrong with it."""
+    if not (exists(folder / MODULES) or (folder / MODULES).is_symlink()):
+        return None
+    modules = _modules(folder)
+    _check_chain(modules, folder / MODULES)
+    path = next(filter(exists, (folder / name for name in _BACKBONES)), folder / BACKBONE)
+    settings = _optional(path)
+    backbone = _convert(settings, _Backbone, path)
+    model = _convert(_optional(folder / _MODEL), _Model, folder / _MODEL)
+    pools = len(modules) > 1
+    if not pools and backbone.transformer_task != "sequence-classification":
+        raise ConfigError(
+            f"{folder / MODULES} cannot be served: it has no Pooling module, and is not a "
+            "classifier. Use a checkpoint that gives one vector for a text."
+        )
+    _check_arguments(settings, path)
+    if pools and method is None:
+        _check_text(backbone, path)
+        _check_model(model, folder / _MODEL)
+        method = _method(folder / _config_of(modules[1]))
+    return SentenceFiles(
+        method=method if pools else None,
+        normalize=modules[-1].kind == "Normalize",
+        lowercase=bool(backbone.do_lower_case),
+        max_length=backbone.max_seq_length or _tokenizer_limit(folder),
+        activation=model.activation_fn,
+    )
+
+
+def _modules(folder: Path) -> list[_Module]:
+    modules = _convert(read_json_value(folder / MODULES), list[_Module], folder / MODULES)
+    if not all(is_inside(module.path) for module in modules):
+        raise ConfigError(f"{folder / MODULES} has a path outside its own folder. Fix it.")
+    return modules
+
+
+def _config_of(module: _Module) -> str:
+    return str(Path(module.path, "config.json"))
+
+
+def _check_chain(modules: list[_Module], path: Path) -> None:
+    if (kinds := [module.kind for module in modules]) not in _CHAINS:
+        raise ConfigError(
+            f"{path} cannot be served: its modules are {', '.join(kinds) or 'none'}, and only "
+            "Transformer, Pooling and Normalize are computed, in that order. Use another "
+            "checkpoint, or --runner generate to serve a chat model without them."
+        )
+    if Path(modules[0].path) != Path():
+        raise ConfigError(
+            f"{path} has its Transformer in {modules[0].path}, as early sentence-transformers "
+            "saved it. Save it again with a current version."
+        )
+
+
+def _check_arguments(settings: dict[str, Any], path: Path) -> None:
+    """What sentence-transformers would pass on to the model and the tokenizer."""
+    for name, value in settings.items():
+        if name.endswith(("_args", "_kwargs")) and isinstance(value, dict):
+            for key in value:
+                if key not in _HARMLESS_ARGUMENTS and value[key] not in (None, {}):
+                    raise ConfigError(
+                        f"{path} cannot be served: it sets {key} in {name}, which is not applied "
+                        "here and may change the result. Remove it if it does not."
+                    )
+
+
+def _check_text(backbone: _Backbone, path: Path) -> None:
+    text = backbone.modality_config.get("text", _Modality())
+    if "message" in backbone.modality_config:
+        reason = "it puts each text into a chat template, which here is for the client to do"
+    elif text.method_output_name not in (None, "last_hidden_state"):
+        reason = f"it pools {text.method_output_name}, not last_hidden_state"
+    else:
+        return
+    raise ConfigError(f"{path} cannot be served: {reason}. {_OVERRIDE}")
+
+
+def _check_model(model: _Model, path: Path) -> None:
+    if prompt := (model.prompts or {}).get(model.default_prompt_name or ""):
+        reason = f"it puts {prompt!r} before each text, which here is for the client to do"
+    elif model.truncate_dim:
+        reason = "it has a truncate_dim, which here is for the client to send as `dimensions`"
+    else:
+        return
+    raise ConfigError(f"{path} cannot be served: {reason}. {_OVERRIDE}")
+
+
+def _method(path: Path) -> Pooling:
+    settings = read_json(path)
+    stated = _convert(settings, _Pooling, path)
+    modes = [stated.pooling_mode] if isinstance(stated.pooling_mode, str) else stated.pooling_mode
+    if modes is None:
+        switches = {
+            name.removeprefix("pooling_mode_"): value
+            for name, value in settings.items()
+            if name.startswith("pooling_mode_")
+        }
+        if wrong := [name for name, value in switches.items() if value not in (True, False, None)]:
+            raise ConfigError(f"{path} has a bad value: pooling_mode_{wrong[0]} is not a boolean.")
+        modes = [_OLDER_MODES.get(name, name) for name, on in switches.items() if on] or ["mean"]
+    if len(modes) != 1 or modes[0] not in _METHODS:
+        raise ConfigError(
+            f"{path} cannot be served: it pools by {' and '.join(modes) or 'nothing'}, and only "
+            f"one of {', '.join(_METHODS)} is supported. {_OVERRIDE}"
+        )
+    if not stated.include_prompt and modes != ["lasttoken"]:
+        raise ConfigError(
+            f"{path} cannot be served: include_prompt is false, and a request does not say where "
+            f"its prompt ends. {_OVERRIDE}"
+        )
+    return _METHODS[modes[0]]
+
+
+def _tokenizer_limit(folder: Path) -> int | None:
+    """Where newer versions keep `max_seq_length`."""
+    limit = _optional(folder / "tokenizer_config.json").get("model_max_length")
+    return limit if isinstance(limit, int) and limit > 1 else None
+
+
+def _optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if exists(path) else {}
+
+
+def _convert(value: object, kind: type[T], path: Path) -> T:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{path} has a bad value: {one_line(error)}. Fix it.") from error
