@@ -112,7 +112,8 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         bool,
         _flag(
             "adapters",
-            "Let clients load and unload adapters. Default: VLLM_ALLOW_RUNTIME_LORA_UPDATING.",
+            "Let clients load and unload adapters. With one of the two flags above, "
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 does so too.",
         ),
     ] = False
     lora_root: Annotated[

@@ -35,7 +35,7 @@ def named_adapters(config: Config) -> dict[str, str]:
 def _split(value: str) -> tuple[str, str]:
     if value.lstrip().startswith("{"):
         try:
-            module = msgspec.json.decode(value, type=_Module)
+            module = msgspec.json.decode(value, type=_Module, strict=False)
         except (msgspec.DecodeError, ValueError) as error:
             raise ConfigError(f"--lora-modules cannot use {value!r}: {error}. {_FORMS}") from None
         name, source = module.name, module.path

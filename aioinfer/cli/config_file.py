@@ -13,7 +13,7 @@ import yaml
 
 from aioinfer.checkpoint.files import read_text
 from aioinfer.cli import values
-from aioinfer.cli.options import Setting, Vocabulary
+from aioinfer.cli.options import ADAPTERS_FLAG, Setting, Vocabulary
 from aioinfer.cli.words import plain_name
 from aioinfer.errors import ConfigError
 
@@ -65,7 +65,8 @@ class _File:
                 raise self._error(key, self._vocabulary.unknown(plain_name(spelt)))
             if (identity := (name.removeprefix("no-"), *keys)) in settings:
                 raise self._error(key, f"{name} is set for the second time. Remove one of the two.")
-            settings[identity] = Setting(name, self._value(node), tuple(keys), self._place(key))
+            value = self._adapters(node) if name == ADAPTERS_FLAG else self._value(node)
+            settings[identity] = Setting(name, value, tuple(keys), self._place(key))
         return list(settings.values())
 
     def _value(self, node: yaml.Node) -> Any:
@@ -74,6 +75,23 @@ class _File:
         if isinstance(node, yaml.SequenceNode) and all(each.id == "scalar" for each in node.value):
             return [self._text(each) for each in node.value]
         return self._data(node, set())
+
+    def _adapters(self, node: yaml.Node) -> Any:
+        """Texts or mappings of texts, so that an adapter named 1.10 keeps its name."""
+        if isinstance(node, yaml.ScalarNode):
+            return self._value(node)
+        return [
+            self._texts(item) if isinstance(item, yaml.MappingNode) else self._text(item)
+            for item in (node.value if isinstance(node, yaml.SequenceNode) else [node])
+        ]
+
+    def _texts(self, node: yaml.MappingNode) -> dict[str, str | None]:
+        texts: dict[str, str | None] = {}
+        for key, value in node.value:
+            if (name := values.tidy(self._text(key))) in texts:
+                raise self._error(key, f"{name} is set for the second time. Is a `-` missing?")
+            texts[name] = None if value.tag == f"{_TAG}null" else values.tidy(self._text(value))
+        return texts
 
     def _data(self, node: yaml.Node, seen: set[yaml.Node]) -> Any:
         """For a flag that takes JSON, where no field says what type a value has."""

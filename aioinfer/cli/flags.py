@@ -8,6 +8,8 @@ from typing import Any
 
 from msgspec import inspect
 
+from aioinfer.checkpoint.adapter_names import named_adapters
+from aioinfer.checkpoint.pooler_flag import read_pooler_flag
 from aioinfer.cli import values, vllm_flags
 from aioinfer.cli.options import KEY_FLAG, Arity, Option, Setting, Vocabulary
 from aioinfer.cli.words import CommandLine, read_command_line
@@ -22,6 +24,7 @@ _OWN_FLAGS: dict[str, Arity] = {
     "version": "switch",
 }
 _KEY_VARIABLES = ("AIOINFER_API_KEY", "VLLM_API_KEY")
+_RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,30 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ)
             draft.apply(setting)
     if "api_key" not in draft.fields:
         draft.fields["api_key"] = _keys_from(environment)
-    return Invocation(command, Config(**draft.fields), draft.notices(), "json" in given)
+    # People export it for a whole machine, where it must not open a server that has no adapters.
+    if draft.fields.get("enable_lora") or draft.fields.get("lora_modules"):
+        allowed = environment.get(_RUNTIME_LORA_VARIABLE, "").strip().lower() in ("1", "true")
+        draft.fields.setdefault("allow_runtime_lora", allowed)
+    config, notices = Config(**draft.fields), draft.notices()
+    _check_together(config)
+    return Invocation(command, config, notices, "json" in given)
+
+
+def _check_together(config: Config) -> None:
+    """What no flag shows alone, and would otherwise fail only after a download."""
+    named_adapters(config)
+    read_pooler_flag(config.pooler_config)
+    if config.runner == "generate" and config.convert != "auto":
+        raise ConfigError(
+            f"--runner generate and --convert {config.convert} (or the --task that stands for "
+            "one) contradict each other. Remove one: a chat model embeds without either."
+        )
+    for flag, value in (("--lora-root", config.lora_root), ("--lora-state", config.lora_state)):
+        if value is not None and not config.allow_runtime_lora:
+            raise ConfigError(
+                f"{flag} is about adapters that clients load, which is not allowed. Add "
+                f"--allow-runtime-lora, or --enable-lora with {_RUNTIME_LORA_VARIABLE}=1."
+            )
 
 
 class _Draft:
@@ -96,7 +122,7 @@ class _Draft:
             self.fields[option.field] = option.convert(self._merged(option, setting))
         elif setting.keys:
             raise ValueError("does not take JSON, so no dot can follow it")
-        elif setting.value is not None or option.group == "access":  # where a blank is a mistake
+        elif setting.value is not None or option.guards:
             self.fields[option.field] = option.convert(setting.value)
 
     def _merged(self, option: Option, setting: Setting) -> dict[str, Any] | None:
@@ -119,6 +145,10 @@ class _Draft:
 
 
 def _unalias(setting: Setting) -> Setting:
+    if setting.name == "task":
+        task = values.tidy(values.single(setting.value or "auto"))
+        flag, meant = vllm_flags.TASKS[str(values.choice(task, list(vllm_flags.TASKS)))]
+        return replace(setting, name=flag, value=meant)
     name, inverted = setting.name.removeprefix("no-"), setting.name.startswith("no-")
     alias = vllm_flags.ALIASES.get(name, vllm_flags.Alias(name))
     value = setting.value

@@ -16,6 +16,7 @@ from aioinfer.config import Config
 Arity = Literal["switch", "one", "many"]
 
 KEY_FLAG = "api-key"
+ADAPTERS_FLAG = "lora-modules"
 _SHORTEST_ABBREVIATION = 4
 
 
@@ -54,6 +55,11 @@ class Option:
             return "switch"
         return "many" if isinstance(self.kind, inspect.VarTupleType) else "one"
 
+    @property
+    def guards(self) -> bool:
+        """Whether leaving it out opens the server, so that a blank value is a mistake."""
+        return self.group == "access" or self.name == "lora-root"
+
     def convert(self, given: Any) -> Any:
         """Raise a ValueError that continues "--flag ", and never quotes a key."""
         value = self._read(given)
@@ -68,6 +74,8 @@ class Option:
     def _read(self, given: Any) -> Any:
         if self.name == KEY_FLAG:
             return values.keys(given)
+        if self.name == ADAPTERS_FLAG:
+            return values.adapters(given)
         if self.arity == "many":
             return values.names(given)
         if isinstance(self.kind, inspect.DictType):
@@ -77,7 +85,7 @@ class Option:
         text = values.tidy(values.single(given))
         meant = vllm_flags.SYNONYMS.get(self.name, {}).get(text.lower(), text)
         # An unset variable in `--ssl-certfile "$CERT"` must not turn TLS off.
-        if self.default is None and (meant == "None" or (not meant and self.group != "access")):
+        if self.default is None and (meant == "None" or (not meant and not self.guards)):
             return None
         match self.kind:
             case inspect.IntType():

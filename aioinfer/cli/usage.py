@@ -25,6 +25,9 @@ _PLACEHOLDERS = {
     "certs": "FILE",
     "config": "auto|vllm|DIR",
     "keyfile": "FILE",
+    "modules": "ADAPTER",
+    "root": "DIR",
+    "state": "FILE",
     "template": "FILE|TEXT",
     "timeout": "SECONDS",
     "uds": "PATH",
@@ -62,13 +65,16 @@ tensor_parallel_size: 2
 enable-prefix-caching: false
 hf-overrides:
   rope_scaling: {{rope_type: yarn, factor: 4.0, original_max_position_embeddings: 32768}}
+lora-modules:
+  - sql=/srv/adapters/sql
+  - {{name: legal, path: acme/legal-lora}}
 ```
 
 The command line wins over the file, and the file over `AIOINFER_API_KEY` and `VLLM_API_KEY`. The
 file is UTF-8 or UTF-16, and its paths are relative to the working folder. A name set twice is an
-error. A blank value keeps the default, but is an error under Access. Inside a JSON flag's mapping,
-`"4096"` and `"false"` are a number and a boolean even in quotes; to keep them as text, write the
-whole value as a JSON string.
+error. A blank value keeps the default, but is an error under Access and for `lora-root`. Inside a
+JSON flag's mapping, `"4096"` and `"false"` are a number and a boolean even in quotes; to keep them
+as text, write the whole value as a JSON string.
 """
 
 
@@ -97,6 +103,10 @@ def markdown() -> str:
     aliases = [
         (f"`--{name}`", f"`--{'no-' * alias.inverted}{'.'.join((alias.name, *alias.keys))}`")
         for name, alias in vllm_flags.ALIASES.items()
+    ]
+    aliases += [
+        (f"`--task {task}`", f"`--{flag} {value}`")
+        for task, (flag, value) in vllm_flags.TASKS.items()
     ]
     ignored = [(about, _listed(flags)) for about, flags in vllm_flags.IGNORED.items()]
     refused = [

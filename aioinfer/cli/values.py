@@ -74,6 +74,20 @@ def names(given: Any) -> tuple[str, ...]:
     return tuple(items)
 
 
+def adapters(given: Any) -> tuple[str, ...]:
+    """Each as `name=path` or as plain JSON, from words, a JSON list or a file's mappings."""
+    items = given if isinstance(given, list) else [given]
+    if items and isinstance(items[0], str) and tidy(items[0]).startswith("["):
+        items = _json(" ".join(tidy(single(each)) for each in items))
+    texts = []
+    for item in items:
+        if isinstance(item, dict) or tidy(single(item)).startswith("{"):
+            texts.append(orjson.dumps(json_object(item)).decode())
+        else:
+            texts.append(tidy(item))
+    return tuple(texts)
+
+
 def keys(given: Any) -> tuple[str, ...]:
     """As they were written, less the spaces around them, which no header can carry."""
     listed = given if isinstance(given, list) else [given]

@@ -26,12 +26,25 @@ ALIASES = {
     "disable-uvicorn-access-log": Alias("disable-access-log"),
     "max-num-queued-reqs": Alias("max-queued-requests"),
     "max-num-queued-tokens": Alias("max-queued-tokens"),
+    "override-pooler-config": Alias("pooler-config"),
     "rope-scaling": Alias("hf-overrides", ("rope_scaling",)),
     "rope-theta": Alias("hf-overrides", ("rope_theta",)),
     "uvicorn-log-level": Alias("log-level"),
 }
 
+TASKS = {
+    "auto": ("runner", "auto"),
+    "generate": ("runner", "generate"),
+    "embed": ("convert", "embed"),
+    "embedding": ("convert", "embed"),
+    "classify": ("convert", "classify"),
+    "reward": ("convert", "classify"),
+    "score": ("runner", "pooling"),
+}
+"""Each value of `--task`, as the flag and value that it stands for."""
+
 SYNONYMS = {
+    "convert": {"none": "auto", "reward": "classify"},
     "max-model-len": {"auto": "None", "-1": "None"},
     "max-logprobs": {"-1": "1M"},
     "load-format": dict.fromkeys(("hf", "fastsafetensors", "runai_streamer"), "safetensors"),
@@ -82,6 +95,9 @@ IGNORED = {
     "loading": """
         ignore-patterns=... max-parallel-loading-workers= model-loader-extra-config=
         pt-load-map-location= safetensors-load-strategy= use-tqdm-on-load""",
+    "adapters": """
+        default-mm-loras= enable-lora-bias enable-tower-connector-lora fully-sharded-loras
+        lora-dtype= lora-extra-vocab-size= specialize-active-lora""",
     "other kinds of model": """
         all2all-backend= allowed-local-media-path= allowed-media-domains=...
         disable-chunked-mm-input disable-mm-preprocessor-cache enable-eplb enable-expert-parallel
@@ -102,11 +118,8 @@ IGNORED = {
 }
 
 REFUSED = (
-    Refusal(
-        "LoRA adapters are not supported. Merge the adapter into the model",
-        """enable-lora enable-lora-bias fully-sharded-loras lora-dtype= lora-extra-vocab-size=
-        lora-modules=... lora-target-modules=... max-cpu-loras= max-lora-rank= max-loras=""",
-    ),
+    Refusal("an adapter is applied whole", "lora-target-modules=..."),
+    Refusal("all adapters share the model's RoPE", "long-lora-scaling-factors=..."),
     Refusal(
         "quantized weights are not supported. Use the model's 16-bit checkpoint",
         "quantization= quantization-config= quantization-param-path=",
@@ -128,11 +141,6 @@ REFUSED = (
         "enable-reasoning reasoning-config= reasoning-parser= reasoning-parser-plugin=",
     ),
     Refusal("structured outputs are not supported", "structured-outputs-config="),
-    Refusal(
-        "only text generation is supported, not embedding, scoring or classifying",
-        "convert= override-pooler-config= pooler-config= runner= task=",
-        ("auto", "generate"),
-    ),
     Refusal("one server runs on one machine", "nnodes=", ("1",)),
     Refusal(
         "one server runs on one machine",
@@ -194,5 +202,5 @@ def arities() -> dict[str, Literal["switch", "one", "many"]]:
 
 
 def _all_flags() -> Iterator[str]:
-    for flags in (*IGNORED.values(), *(row.flags for row in REFUSED)):
+    for flags in ("task=", *IGNORED.values(), *(row.flags for row in REFUSED)):
         yield from flags.split()
