@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from aioinfer.batch import Batch, Draw
+from aioinfer.batch import Batch, Draw, LowRank
 from aioinfer.messages import Sampling
 
 
@@ -19,8 +19,8 @@ class Cases:
         self._dtype = dtype
         self._random = np.random.default_rng(seed)
 
-    def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        values = self._random.standard_normal(shape, np.float32)
+    def normal(self, *shape: int, dtype: torch.dtype | None = None, scale: float = 1) -> Tensor:
+        values = self._random.standard_normal(shape, np.float32) * scale
         return torch.from_numpy(values).to(self._device, dtype or self._dtype)
 
     def batch(
@@ -44,10 +44,10 @@ class Cases:
 
         cache = self.normal((needed.sum() + 1) * block_size, 2, kv_heads, head_dim)
         unused = np.setdiff1d(np.arange(len(cache)), np.concatenate(contexts))
-        cache.index_fill_(0, self._ints(unused).long(), torch.nan)
+        cache.index_fill_(0, self.ints(unused).long(), torch.nan)
 
         def padded(parts: Sequence[ArrayLike], value: int) -> Tensor:
-            return self._ints(np.concatenate([*parts, np.full(padding, value)]))
+            return self.ints(np.concatenate([*parts, np.full(padding, value)]))
 
         positions = [np.arange(length - count, length) for count, length in sequences]
         batch = Batch(
@@ -57,10 +57,29 @@ class Cases:
             rows=padded([rows], len(rows)),
             starts=padded([[0], counts.cumsum()], counts.sum()),
             lengths=padded([lengths], 0),
-            block_table=self._ints(table),
+            block_table=self.ints(table),
             block_size=block_size,
         )
         return batch, cache
+
+    def low_rank(
+        self, ranks: Sequence[int], most_rank: int, inputs: int, parts: tuple[int, ...]
+    ) -> LowRank:
+        """A slot for each rank, which makes values of about the size of its inputs."""
+        line, outputs = -(-inputs // 8) * 8, sum(parts)
+        first_up = 8 + len(parts) * line
+        table = torch.full(
+            (len(ranks), most_rank, first_up + (outputs // 8 + 1) * 8),
+            torch.nan,
+            dtype=self._dtype,
+            device=self._device,
+        )
+        down = table[:, :, 8:first_up].unflatten(2, (len(parts), line))[..., :inputs].zero_()
+        up = table[:, :, first_up : first_up + outputs].zero_()
+        for slot, rank in enumerate(ranks):
+            down[slot, :rank] = self.normal(rank, len(parts), inputs, scale=inputs**-0.5)
+            up[slot, :rank] = self.normal(rank, outputs, scale=max(rank, 1) ** -0.5)
+        return LowRank(down, up, parts)
 
     def draw(self, lines: Sequence[Sampling]) -> Draw:
         rows = self._random.permutation(len(lines))
@@ -68,13 +87,13 @@ class Cases:
         settings[rows] = [(how.temperature, how.top_k, how.top_p, how.min_p) for how in lines]
         random = [how for how in lines if how.temperature > 0]
         return Draw(
-            rows=self._ints(rows),
-            positions=self._ints(self._random.integers(0, 100_000, len(lines))),
-            noise_keys=self._ints(self._random.integers(-(2**31), 2**31, (len(lines), 2))),
+            rows=self.ints(rows),
+            positions=self.ints(self._random.integers(0, 100_000, len(lines))),
+            noise_keys=self.ints(self._random.integers(-(2**31), 2**31, (len(lines), 2))),
             settings=torch.from_numpy(settings).to(self._device),
             random=bool(random),
             filtered=any(how.top_k > 0 or how.top_p < 1 or how.min_p > 0 for how in random),
         )
 
-    def _ints(self, values: ArrayLike) -> Tensor:
+    def ints(self, values: ArrayLike) -> Tensor:
         return torch.from_numpy(np.array(values, np.int32)).to(self._device)

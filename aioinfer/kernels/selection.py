@@ -21,13 +21,22 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 # (new tokens, length): a decode that is split, one that is not, a short chunk and a long one.
 _SEQUENCES = [(1, 300), (1, 5), (3, 40), (37, 150)]
+_SLOTS = [1, -1, 0, 1] * 17  # slot 1 has more tokens than one program takes
+_RANKS = [3, 40]  # a higher one runs no other code, and is slow on the host
 _CPU = torch.device("cpu")
 
 
 def load_triton(
-    shard: Shard, dtype: torch.dtype, device: Device, on_progress: Callable[[], None]
+    shard: Shard,
+    dtype: torch.dtype,
+    device: Device,
+    on_progress: Callable[[], None],
+    adapter_rank: int = 0,
 ) -> tuple[Kernels, str | None]:
-    """Return the kernels, or else the reference and what is wrong with them."""
+    """Return the kernels, or else the reference and what is wrong with them.
+
+    `adapter_rank` is the highest that an adapter may have, or 0 if adapters are off.
+    """
     if device.id.type == "cuda":
         toolchain.require_compiler()
     elif dtype == torch.bfloat16:
@@ -41,8 +50,8 @@ def load_triton(
         from aioinfer.kernels import triton
 
         # The reference runs on the host, to keep library code that only it uses off the GPU.
-        wanted = _results(reference, shard, Cases(_CPU, dtype))
-        found = _results(triton, shard, Cases(device.id, dtype))
+        wanted = _results(reference, shard, Cases(_CPU, dtype), adapter_rank)
+        found = _results(triton, shard, Cases(device.id, dtype), adapter_rank)
         for (name, right), (_, ours) in zip(wanted, found, strict=True):
             on_progress()
             tolerance = TOLERANCE.get(right.dtype, 0)
@@ -54,7 +63,9 @@ def load_triton(
     return triton, None
 
 
-def _results(kernels: Kernels, shard: Shard, cases: Cases) -> Iterator[tuple[str, Tensor]]:
+def _results(
+    kernels: Kernels, shard: Shard, cases: Cases, adapter_rank: int
+) -> Iterator[tuple[str, Tensor]]:
     """Run each kernel in the variants that this shard uses, so that none is compiled in vain."""
     spec, heads, kv_heads = shard.spec, len(shard.heads), len(shard.kv_heads)
     batch, cache = cases.batch(_SEQUENCES, kv_heads, spec.head_dim, padding=2)
@@ -77,6 +88,9 @@ def _results(kernels: Kernels, shard: Shard, cases: Cases) -> Iterator[tuple[str
     yield "RoPE", queries[:real]
     yield "the KV cache", cache
 
+    if adapter_rank:
+        yield from (("an adapter", y) for y in _adapted(kernels, shard, cases, adapter_rank))
+
     if shard.place.is_last_stage:
         for lines in (
             [Sampling(temperature=0)],
@@ -85,3 +99,19 @@ def _results(kernels: Kernels, shard: Shard, cases: Cases) -> Iterator[tuple[str
         ):
             logits = cases.normal(len(lines), spec.vocab_size, dtype=torch.float32)
             yield "a sampled token", kernels.sample(logits, cases.draw(lines))
+
+
+def _adapted(kernels: Kernels, shard: Shard, cases: Cases, most_rank: int) -> Iterator[Tensor]:
+    hidden, mlp = shard.spec.hidden_size, len(shard.mlp)
+    queries, keys = (len(heads) * shard.spec.head_dim for heads in (shard.heads, shard.kv_heads))
+    ranks = [min(rank, most_rank) for rank in _RANKS]
+    adapt = kernels.plan_adapters(cases.ints(_SLOTS), cases.ints(ranks))
+    for inputs, parts in (
+        (hidden, (queries, keys, keys)),
+        (queries, (hidden,)),
+        (hidden, (mlp, mlp)),
+        (mlp, (hidden,)),
+    ):
+        y, x = cases.normal(len(_SLOTS), sum(parts)), cases.normal(len(_SLOTS), inputs)
+        adapt(y, x, cases.low_rank(ranks, most_rank, inputs, parts))
+        yield y

@@ -35,6 +35,7 @@ PARTS = (
     Part("ceilings", "bench.gpu.ceilings:run", 3, "copy bandwidth and matmul rate"),
     Part("attention", "bench.gpu.attention:run", 8, "paged attention against SDPA"),
     Part("kernels", "bench.gpu.kernels:run", 8, "norm, RoPE, SiLU and sampling against torch"),
+    Part("adapters", "bench.gpu.adapters:run", 6, "LoRA's shrink and expand against torch"),
     Part("serve", "bench.gpu.serve:run", 20, "a Llama-3.1-8B shape with random weights, over HTTP"),
     Part(
         "nccl", "bench.gpu.nccl:run", 12, "timed collectives, and two ranks' tokens against one's"

@@ -100,7 +100,8 @@ def recording(capability=90):
     with (
         patch.object(JITFunction, "run", lambda *args, **more: recorder.launch(*args, **more)),
         patch("aioinfer.kernels.triton.attention.gpu_of", lambda device: GPUS[capability]),
-        patch("aioinfer.runner.startup.load_triton", lambda *args: (triton, None)),
+        patch("aioinfer.kernels.triton.adapters.gpu_of", lambda device: GPUS[capability]),
+        patch("aioinfer.runner.startup.load_triton", lambda *args, **more: (triton, None)),
         recorder,
     ):
         yield recorder

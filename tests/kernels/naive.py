@@ -49,6 +49,16 @@ def attention(queries, cache, batch, spec):
     return torch.cat(results)
 
 
+def adapted(y, x, weights, slots, ranks):
+    y, x, down, up = exact(y).clone(), exact(x), exact(weights.down), exact(weights.up)
+    for token, slot in enumerate(slots):
+        if slot >= 0:
+            lines = slice(ranks[slot])
+            for part, outputs in enumerate(torch.arange(y.shape[1]).split(weights.parts)):
+                y[token, outputs] += (down[slot, lines, part] @ x[token]) @ up[slot, lines, outputs]
+    return y
+
+
 def survivors(logits, how):
     """Which of a line's tokens may be drawn."""
     scores = exact(logits).numpy() / how.temperature

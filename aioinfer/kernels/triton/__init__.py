@@ -1,7 +1,15 @@
 """The kernels in Triton. Grids depend only on shapes, so a CUDA graph can hold every launch."""
 
+from aioinfer.kernels.triton.adapters import plan_adapters
 from aioinfer.kernels.triton.attention import plan_attention
 from aioinfer.kernels.triton.pointwise import add_rms_norm, rope_and_cache, silu_multiply
 from aioinfer.kernels.triton.sampling import sample
 
-__all__ = ["add_rms_norm", "plan_attention", "rope_and_cache", "sample", "silu_multiply"]
+__all__ = [
+    "add_rms_norm",
+    "plan_adapters",
+    "plan_attention",
+    "rope_and_cache",
+    "sample",
+    "silu_multiply",
+]

@@ -1,0 +1,131 @@
+"""Low-rank adapters in two launches: shrink takes x down to the rank, and expand takes it up to y.
+
+With few tokens, shrink splits the inputs among programs, and expand sums their float32 results in
+a fixed order. Both stop at each slot's own rank. Sizes are run-time values, so that a model's
+projections share one compiled variant of each.
+"""
+
+from functools import partial
+from itertools import accumulate
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aioinfer.batch import LowRank
+from aioinfer.kernels import Adapt
+from aioinfer.kernels.triton.adapter_jobs import TOKENS, group_tokens, read_job
+from aioinfer.kernels.triton.launch import blocks_of, launch
+from aioinfer.kernels.triton.tiling import gpu_of
+
+_MOST_SPLITS = 32  # every program of expand sums them all
+_LEAST_STEPS = 2  # tiles of inputs in a split
+_MOST_LINE_PROGRAMS = 4  # the rest is a loop, so that a high limit on rank starts few idle programs
+
+
+def plan_adapters(slots: Tensor, ranks: Tensor) -> Adapt:
+    return partial(_adapt, group_tokens(slots, ranks))
+
+
+def _adapt(jobs: Tensor, y: Tensor, x: Tensor, weights: LowRank) -> None:
+    down, up = weights.down, weights.up
+    tokens, (_, most_rank, parts, inputs) = len(x), down.shape
+    lines = 16 if most_rank <= 16 else 32
+    line_tiles = blocks_of(most_rank, lines)
+    exact = x.dtype == torch.float32  # so without tensor cores, and short of registers
+    depth, columns, warps = (32, 64, 8) if exact else (128, 128, 4)
+    # Strides are passed in units of 16 bytes: Triton itself sees only multiples of 16 values.
+    unit = 16 // x.itemsize
+
+    # Enough splits to fill the GPU even if all tokens share one adapter of a low rank.
+    wanted = blocks_of(2 * gpu_of(x.device).processors, blocks_of(tokens, TOKENS.value) * parts)
+    steps = max(_LEAST_STEPS, blocks_of(inputs, depth * min(wanted, _MOST_SPLITS)))
+    splits = blocks_of(inputs, depth * steps)
+    shrunk = x.new_empty((tokens, parts, splits, line_tiles * lines), dtype=torch.float32)
+    launch(
+        _shrink, (len(jobs) * parts, splits, min(line_tiles, _MOST_LINE_PROGRAMS)),
+        jobs, x.contiguous(), down, shrunk, inputs,
+        parts, steps, line_tiles, *(stride // unit for stride in down.stride()[:3]),
+        UNIT=unit, LINES=lines, DEPTH=depth, num_warps=warps, num_stages=3,
+    )  # fmt: skip
+
+    ends = tuple(accumulate((*weights.parts, 0, 0)))[:3]
+    tiles = sum(blocks_of(size, columns) for size in weights.parts)
+    launch(
+        _expand, (len(jobs) * tiles,),
+        jobs, shrunk, up, y, *ends,
+        tiles, parts, splits, line_tiles, *(stride // unit for stride in up.stride()[:2]),
+        UNIT=unit, LINES=lines, COLUMNS=columns, SPLITS=128 // lines, num_warps=warps, num_stages=1,
+    )  # fmt: skip
+
+
+_VARYING = ["parts", "line_tiles", "slot_stride", "line_stride"]
+
+
+@triton.jit(do_not_specialize=[*_VARYING, "steps", "part_stride"])
+def _shrink(
+    jobs, x, down, shrunk, inputs,
+    parts, steps, line_tiles, slot_stride, line_stride, part_stride,
+    UNIT: tl.constexpr, LINES: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    part, split = tl.program_id(0) % parts, tl.program_id(1)
+    slot, rank, token, real = read_job(jobs, tl.program_id(0) // parts)
+    start = split * steps * DEPTH
+    source = x + token[:, None] * inputs
+    down += (slot * slot_stride + part * part_stride) * UNIT
+    row = (token * parts + part) * tl.num_programs(1) + split
+
+    for tile in range(tl.program_id(2), tl.cdiv(rank, LINES), tl.num_programs(2)):
+        line = tile * LINES + tl.arange(0, LINES)[None, :]
+        lines = down + line.to(tl.int64) * line_stride * UNIT
+        total = tl.zeros([TOKENS, LINES], tl.float32)
+        for step in range(tl.minimum(steps, tl.cdiv(inputs - start, DEPTH))):
+            at = start + step * DEPTH + tl.arange(0, DEPTH)
+            values = tl.load(source + at[None, :], real[:, None] & (at < inputs), other=0.0)
+            weights = tl.load(
+                lines + at[:, None], (line < rank) & (at[:, None] < inputs), other=0.0
+            )
+            total = tl.dot(values, weights, total, input_precision="ieee")
+        tl.store(shrunk + row[:, None] * line_tiles * LINES + line, total, real[:, None])
+
+
+@triton.jit(do_not_specialize=[*_VARYING, "tiles", "splits"])
+def _expand(
+    jobs, shrunk, up, y, first_end, second_end, outputs,
+    tiles, parts, splits, line_tiles, slot_stride, line_stride,
+    UNIT: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr,
+):  # fmt: skip
+    slot, rank, token, real = read_job(jobs, tl.program_id(0) // tiles)
+    if rank > 0:
+        part, start, end = _place(tl.program_id(0) % tiles, first_end, second_end, outputs, COLUMNS)
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        target, live = y + token[:, None] * outputs + column, real[:, None] & (column < end)
+        before = tl.load(target, live, other=0.0)
+        first_row = (token * parts + part) * splits
+
+        total = tl.zeros([TOKENS, COLUMNS], tl.float32)
+        for tile in range(tl.cdiv(rank, LINES)):
+            line = tile * LINES + tl.arange(0, LINES)
+            lines = up + (slot * slot_stride + line[:, None].to(tl.int64) * line_stride) * UNIT
+            weights = tl.load(lines + column, (line[:, None] < rank) & (column < end), other=0.0)
+            values = tl.zeros([TOKENS, LINES], tl.float32)
+            for base in range(0, splits, SPLITS):
+                split = base + tl.arange(0, SPLITS)[:, None, None]
+                at = (first_row[None, :, None] + split) * line_tiles * LINES + line[None, None, :]
+                values += tl.sum(
+                    tl.load(shrunk + at, real[None, :, None] & (split < splits), other=0.0), 0
+                )
+            total = tl.dot(values.to(weights.dtype), weights, total, input_precision="ieee")
+        tl.store(target, before.to(tl.float32) + total, live)
+
+
+@triton.jit
+def _place(tile, first_end, second_end, third_end, COLUMNS: tl.constexpr):
+    """Return a tile's part, its first output, and the end of its part. No tile spans two parts."""
+    second = tile - tl.cdiv(first_end, COLUMNS)
+    third = second - tl.cdiv(second_end - first_end, COLUMNS)
+    start = tl.where(second < 0, tile * COLUMNS, first_end + second * COLUMNS)
+    start = tl.where(third < 0, start, second_end + third * COLUMNS)
+    end = tl.where(second < 0, first_end, tl.where(third < 0, second_end, third_end))
+    return (second >= 0).to(tl.int32) + (third >= 0).to(tl.int32), start, end
