@@ -4,21 +4,35 @@ import logging
 import threading
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
 
 from tqdm import tqdm
 
 from aioinfer.actors.leader import Leader
+from aioinfer.checkpoint.adapter import read_adapter
+from aioinfer.checkpoint.adapter_names import named_adapters
+from aioinfer.checkpoint.adapter_sources import find_adapter
+from aioinfer.checkpoint.files import expand
 from aioinfer.checkpoint.fit import Fit
 from aioinfer.checkpoint.load import Checkpoint, find_checkpoint, find_weights
+from aioinfer.checkpoint.spec import ModelSpec
 from aioinfer.config import Config
+from aioinfer.engine.adapter_changes import AdapterChanges
+from aioinfer.engine.adapter_state import read_state
+from aioinfer.engine.adapters import Adapters
 from aioinfer.engine.engine import Engine
+from aioinfer.engine.vectors import Vectors
 from aioinfer.errors import UnavailableError
+from aioinfer.messages import Limits
 from aioinfer.progress import Progress
 from aioinfer.text.loading import load_tokenizer
 from aioinfer.text.prompts import Prompter
 from aioinfer.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+Task = Literal["generate", "embed", "classify", "score"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +44,16 @@ class Model:
     tokenizer: Tokenizer
     prompter: Prompter
     engine: Engine
+    vectors: Vectors
+    adapter_changes: AdapterChanges
     ready_since: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        spec = self.checkpoint.spec
+        if spec.head == "labels":
+            return ("classify", "score") if spec.labels == 1 else ("classify",)
+        return ("embed", "score") if spec.head is None else ("generate", "embed")
 
 
 class App:
@@ -57,28 +80,25 @@ class App:
         tokenizer = await leader.in_thread(
             lambda: load_tokenizer(config, checkpoint.tokenizer_folder, spec.vocab_size)
         )
+        folders = await leader.in_thread(lambda: self._find_adapters(spec))
         await leader.connect(device.backend)
         progress.enter("finding the weights")
         tensors = await leader.in_thread(lambda: find_weights(config, checkpoint, progress))
         limits = await leader.load(spec, tensors)
 
-        engine = Engine(config, checkpoint, tokenizer, leader, limits, device.is_gpu)
+        adapters = Adapters(config, leader)
+        engine = Engine(config, checkpoint, tokenizer, leader, adapters, limits, device.is_gpu)
         leader.listener = engine
         leader.fault.add_done_callback(lambda fault: engine.fail(fault.result()))
-        log.info(
-            "%d x %s, with a KV cache of %s tokens",
-            config.world_size,
-            device.device_name,
-            f"{limits.blocks * limits.block_size:,}",
-        )
-        if config.max_model_len is None:
-            cut = limits.max_length < spec.max_length
-            why = (
-                f"the longest that fits, of the model's {spec.max_length}" if cut else "the model's"
-            )
-            log.info("Maximum length: %d tokens, %s", limits.max_length, why)
+        _log_sizes(config, spec, limits, device.device_name)
+        for name, source in named_adapters(config).items():
+            adapters.publish(await adapters.prepare(name, source, folders[name]))
+        changes = AdapterChanges(config, adapters)
+        await changes.restore()
+
         prompter = Prompter(tokenizer, limits.max_length)
-        self.model = Model(config, checkpoint, tokenizer, prompter, engine)
+        vectors = Vectors(checkpoint, tokenizer, prompter, engine)
+        self.model = Model(config, checkpoint, tokenizer, prompter, engine, vectors, changes)
         return self.model
 
     async def close(self) -> None:
@@ -86,6 +106,27 @@ class App:
             self.model.engine.fail(UnavailableError("The server is shutting down."))
             self.model.prompter.close()
         await self.leader.close()
+
+    def _find_adapters(self, spec: ModelSpec) -> dict[str, Path]:
+        """A wrong one is refused now, and not after minutes of loading weights."""
+        config, folders = self.config, {}
+        for name, source in named_adapters(config).items():
+            self._progress.enter("finding the adapters")
+            folders[name] = find_adapter(source, config, self._progress)
+            read_adapter(folders[name], spec, config.max_lora_rank)
+        if config.lora_state:
+            read_state(expand(config.lora_state))
+        return folders
+
+
+def _log_sizes(config: Config, spec: ModelSpec, limits: Limits, device: str) -> None:
+    tokens = limits.blocks * limits.block_size
+    cache = f"a KV cache of {tokens:,} tokens" if tokens else "no KV cache"
+    log.info("%d x %s, with %s", config.world_size, device, cache)
+    if config.max_model_len is None:
+        cut = limits.max_length < (full := spec.default_length or spec.max_length)
+        why = f"the longest that fits, of the model's {full}" if cut else "the model's"
+        log.info("Maximum length: %d tokens, %s", limits.max_length, why)
 
 
 def _log_phase(phase: str, seconds: float) -> None:

@@ -59,6 +59,10 @@ class Device:
     def download(self, tensors: Sequence[Tensor]) -> Download:
         return Download(tensors)
 
+    def host_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory that the device can copy from by itself. Any thread may ask for it."""
+        return torch.zeros(shape, dtype=dtype, device=self.id)
+
     def synchronize(self) -> None:
         """Wait for all queued work."""
 
@@ -107,6 +111,10 @@ class CudaDevice(Device):
         event = torch.cuda.Event(blocking=True)  # sleeps: the next step is already queued
         event.record()
         return Download(copies, event.synchronize)
+
+    def host_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        with torch.cuda.device(self.id):  # or another thread would open GPU 0
+            return torch.zeros(shape, dtype=dtype, pin_memory=True)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()

@@ -37,10 +37,15 @@ class NotFoundError(RequestError):
 class ContextLengthError(RequestError):
     """Clients recognise this error by its code or by its first words."""
 
-    def __init__(self, max_length: int, excess: str, param: str) -> None:
+    def __init__(
+        self,
+        max_length: int,
+        excess: str,
+        param: str,
+        cure: str = "Shorten the prompt or the reply",
+    ) -> None:
         super().__init__(
-            f"This model's maximum context length is {max_length} tokens, and {excess}. "
-            "Shorten the prompt or the reply.",
+            f"This model's maximum context length is {max_length} tokens, and {excess}. {cure}.",
             param,
             "context_length_exceeded",
         )

@@ -48,7 +48,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_step_tokens: int
     block_size: int
     blocks: int
+    """0 for an encoder, which has no KV cache."""
     stages: int = 1
+    adapter_slots: int = 0
 
 
 class Admission(Struct, frozen=True, array_like=True):
@@ -65,6 +67,9 @@ class Admission(Struct, frozen=True, array_like=True):
     sampling: Sampling
     replied: int = 0
     """How many of the tokens were drawn, before a preemption."""
+    adapter_slot: int = -1
+    pooling: Pooling | None = None
+    """Its end makes a vector in this way, and draws no token."""
 
     @property
     def prompt_length(self) -> int:
@@ -84,6 +89,8 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
     """How many tokens each of `rows` computes."""
     sampled: int
     """So many of `rows`, from the first, reach their end and draw a token."""
+    swaps: list[tuple[int, int]] = []
+    """Slots, and the ids of the adapters that take them over first."""
 
 
 class Score(Struct, frozen=True, array_like=True, gc=False):
@@ -104,6 +111,10 @@ class StepResult(Struct, frozen=True, array_like=True, tag=True):
     tokens: list[list[int]]
     """The tokens that each sampled row drew."""
     scores: list[Score] = []
+    pooled: list[int] = []
+    """Indexes into the step's rows."""
+    vectors: bytes = b""
+    """float32 [pooled, size]."""
 
 
 class Ranks(Protocol):

@@ -8,10 +8,9 @@ from aioinfer.errors import UnavailableError
 from aioinfer.progress import Progress
 
 
-@pytest.fixture(scope="session")
-def real_model():
-    """The default model's folder."""
-    config = Config(model=DEFAULT_MODEL)
+def downloaded(model):
+    """A real model's folder."""
+    config = Config(model=model)
     try:
         checkpoint = find_checkpoint(config, Progress())
         find_weights(config, checkpoint, Progress())
@@ -20,6 +19,11 @@ def real_model():
             raise
         pytest.skip(str(error))
     return checkpoint.folder
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return downloaded(DEFAULT_MODEL)
 
 
 @pytest.fixture(scope="session")

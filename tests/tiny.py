@@ -13,7 +13,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def make_checkpoint(folder, family="llama", **overrides):
+def make_checkpoint(folder, family="llama", kind=AutoModelForCausalLM, **overrides):
     """Save a model and a byte tokenizer in `folder`, and return the model."""
     settings = {
         "vocab_size": VOCAB_SIZE,
@@ -27,12 +27,12 @@ def make_checkpoint(folder, family="llama", **overrides):
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides))
+    model = kind.from_config(AutoConfig.for_model(family, **settings | overrides))
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            weight.copy_(1 + 0.3 * noise if "norm" in name else 0.2 * noise)
+            weight.copy_(1 + 0.3 * noise if "norm" in name.lower() else 0.2 * noise)
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return model.eval()

@@ -6,6 +6,7 @@ import threading
 from array import array
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import TypeVar
 
 from aioinfer.actors import protocol
@@ -13,10 +14,11 @@ from aioinfer.actors.arena import ArenaWriter, arena_tokens
 from aioinfer.actors.deadlines import Watch
 from aioinfer.actors.diagnosis import Diagnosis
 from aioinfer.actors.group import Group
+from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.sharding import Place
-from aioinfer.checkpoint.spec import ModelSpec, TensorIndex
+from aioinfer.checkpoint.spec import AdapterSpec, ModelSpec, TensorIndex
 from aioinfer.config import Config
-from aioinfer.errors import AioinferError, FaultError
+from aioinfer.errors import AioinferError, ConfigError, FaultError
 from aioinfer.messages import Limits, Step, StepListener, StepResult
 from aioinfer.progress import Progress
 
@@ -42,6 +44,7 @@ class Leader:
         self._diagnosis = Diagnosis(self._group, self._watch)
         self._arena: ArenaWriter | None = None
         self._answers: list[asyncio.Future[protocol.Answer]] = []
+        self._adapter_reads: dict[int, list[asyncio.Future[str | None]]] = {}
         self._steps_in_flight = 0
         self._in_thread = False
         self._closed = False
@@ -76,6 +79,7 @@ class Leader:
         return (await self._ask(protocol.Measured, lambda _: protocol.Measure()))[0]
 
     async def load(self, spec: ModelSpec, tensors: TensorIndex | None) -> Limits:
+        self._spec = spec
         longest = self._config.max_model_len or spec.max_length
         self._arena = ArenaWriter(self._group.arena_fd, arena_tokens(longest))
         load = protocol.Load(spec, tensors, self._group.arena_fd)
@@ -109,6 +113,25 @@ class Leader:
             self._arena.end_step()
             self._steps_in_flight += 1
         self._group.broadcast(protocol.Flush() if step is None else step)
+
+    async def read_adapter(self, id: int, folder: Path) -> AdapterSpec:
+        most = self._config.max_lora_rank
+        adapter = await asyncio.to_thread(read_adapter, folder, self._spec, most)
+        ranks = range(self._config.world_size)
+        reads = self._adapter_reads[id] = [self._loop.create_future() for _ in ranks]
+        self._group.broadcast(protocol.ReadAdapter(id, adapter))
+        try:
+            for problem in filter(None, await self._unless_fault(asyncio.gather(*reads))):
+                raise ConfigError(f"{adapter.file} cannot be loaded: {problem}.")
+        except BaseException:
+            self.drop_adapter(id)
+            raise
+        finally:
+            del self._adapter_reads[id]
+        return adapter
+
+    def drop_adapter(self, id: int) -> None:
+        self._group.broadcast(protocol.DropAdapter(id))
 
     async def close(self) -> None:
         self._closed = True
@@ -155,6 +178,10 @@ class Leader:
                 if rank == 0 and self._in_thread:
                     report = protocol.Position(report.phase, report.ticks, busy=True)
                 self._watch.hear(rank, report)
+            case protocol.AdapterRead() if report.id in self._adapter_reads:
+                self._adapter_reads[report.id][rank].set_result(report.problem)
+            case protocol.AdapterRead():  # too late: the load was given up
+                self.drop_adapter(report.id)
             case protocol.Failed():
                 self._watch.hear(rank, report.position)
                 self._spawn(self._blame_failure(rank, report))

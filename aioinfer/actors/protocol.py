@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from aioinfer.checkpoint.sharding import Place
-from aioinfer.checkpoint.spec import ModelSpec, TensorIndex
+from aioinfer.checkpoint.spec import AdapterSpec, ModelSpec, TensorIndex
 from aioinfer.config import Config
 from aioinfer.messages import Limits, Step, StepResult
 
@@ -54,6 +54,22 @@ class Loaded(_Message, frozen=True):
     limits: Limits
 
 
+class ReadAdapter(_Message, frozen=True):
+    """Done beside the steps, on a thread of its own."""
+
+    id: int
+    adapter: AdapterSpec
+
+
+class AdapterRead(_Message, frozen=True):
+    id: int
+    problem: str | None
+
+
+class DropAdapter(_Message, frozen=True):
+    id: int
+
+
 class Flush(_Message, frozen=True):
     """No step follows yet, so the last one's result is due."""
 
@@ -80,7 +96,7 @@ class Failed(_Message, frozen=True):
     position: Position
 
 
-Work = Open | Connect | Measure | Load | Step | Flush
+Work = Open | Connect | Measure | Load | Step | Flush | ReadAdapter | DropAdapter
 Command = Work | Ping
 Answer = Opened | Connected | Measured | Loaded
-Report = Answer | StepResult | Position | Failed
+Report = Answer | StepResult | AdapterRead | Position | Failed

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 
 from aioinfer.actors import protocol
 from aioinfer.actors.arena import ArenaReader
+from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.sharding import shard_of
 from aioinfer.errors import AioinferError
 from aioinfer.messages import Step
 from aioinfer.progress import Progress
 
 if TYPE_CHECKING:
-    from aioinfer.runner.sampler import PendingResult
+    from aioinfer.runner.pending import PendingResult
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +43,11 @@ class Rank:
         threading.Thread(target=self._run, name="device", daemon=True).start()
 
     def send(self, work: protocol.Work) -> None:
-        self._sent += 1
-        self._inbox.put(work)
+        if isinstance(work, protocol.ReadAdapter):
+            threading.Thread(target=self._read_adapter, args=[work], daemon=True).start()
+        else:
+            self._sent += 1
+            self._inbox.put(work)
 
     def stop(self) -> None:
         """Let the thread end after its present work, which may never be done."""
@@ -93,6 +97,8 @@ class Rank:
                 self._report(protocol.Measured(*self._collectives.measure()))
             case protocol.Load():
                 self._report(self._load(work))
+            case protocol.DropAdapter() if self._runner.adapters:
+                self._runner.adapters.drop(work.id)
 
     def _step(self, step: Step) -> None:
         """The device has this step to work on while the engine digests the one before."""
@@ -141,6 +147,15 @@ class Rank:
         self._arena = ArenaReader(work.arena_fd)
         self._progress.enter("serving")
         return protocol.Loaded(self._runner.limits)
+
+    def _read_adapter(self, work: protocol.ReadAdapter) -> None:
+        problem = None
+        try:
+            assert self._runner.adapters is not None
+            self._runner.adapters.read(work.id, work.adapter)
+        except Exception as error:  # of a file or of memory, and no reason for the group to end
+            problem = one_line(error)
+        self._report(protocol.AdapterRead(work.id, problem))
 
     def _report(self, report: protocol.Report) -> None:
         if not self._loop.is_closed():

@@ -33,6 +33,10 @@ class Fit:
             f"rank {shard.place.rank} has {gib(self._share(self._memory, shard.place))}, its "
             f"weights take {gib(weights)} and a step {gib(self._step_bytes(shard))}"
         )
+        if adapters := self._precision.adapter_bytes(shard, config):
+            numbers += f", beside {gib(adapters)} of adapter slots"
+        if tokens >= needed and self._spec.encoder is not None:
+            return numbers
         if tokens >= needed:
             return f"{numbers}, which leaves room for up to {tokens:,} tokens of KV cache"
 
@@ -41,6 +45,8 @@ class Fit:
             cures.append(f"--max-model-len {1 << ((tokens * 3 // 4).bit_length() - 1)}")
         if self._on_gpu and (size := self._smallest_tensor_size(needed)):
             cures.append(f"-tp {size}")
+        if adapters:
+            cures.append("a lower --max-loras or --max-lora-rank")
         if self._on_gpu and config.gpu_memory_utilization < 0.9:
             cures.append("a higher --gpu-memory-utilization")
         cache = needed * self._precision.kv_bytes_per_token(shard)
@@ -56,8 +62,9 @@ class Fit:
         for rank in range(tensor_size * stages):
             shard = shard_of(self._spec, Place(rank, tensor_size, stages))
             used = self._precision.weight_bytes(shard) + self._step_bytes(shard)
+            used += self._precision.adapter_bytes(shard, self._config)
             spare = self._share(memory, shard.place) - used
-            rooms.append((spare // self._precision.kv_bytes_per_token(shard), shard))
+            rooms.append((spare // max(1, self._precision.kv_bytes_per_token(shard)), shard))
         return min(rooms, key=lambda room: room[0])
 
     def _smallest_tensor_size(self, needed: int) -> int | None:
@@ -76,4 +83,5 @@ class Fit:
         """The largest step's activations and logits."""
         spec, limits = self._spec, self._limits
         activations = limits.max_step_tokens * (4 * spec.hidden_size + 3 * len(shard.mlp)) * 2
-        return activations + shard.place.is_last_stage * limits.max_rows * spec.vocab_size * 6
+        samples = shard.place.is_last_stage and spec.head == "tokens"
+        return activations + samples * limits.max_rows * spec.vocab_size * 6

@@ -41,6 +41,10 @@ class Precision:
     def weight_bytes(self, shard: Shard) -> int:
         return shard.parameters * (2 if self.packed else _BYTES[self.activations])
 
+    def adapter_bytes(self, shard: Shard, config: Config) -> int:
+        lines = config.adapter_slots * config.max_lora_rank
+        return lines * shard.adapter_columns * _BYTES[self.activations]
+
     def kv_bytes_per_token(self, shard: Shard) -> int:
         return shard.kv_values_per_token * _BYTES[self.activations]
 
@@ -53,11 +57,15 @@ def wanted_limits(config: Config, spec: ModelSpec, on_gpu: bool) -> Limits:
             "that the model was made for. Lower it or leave it out."
         )
     step_tokens = config.max_num_batched_tokens or max(2048 if on_gpu else 512, config.max_num_seqs)
+    max_length = config.max_model_len or spec.default_length or spec.max_length
+    if spec.encoder is not None:  # whose texts cannot be chunked
+        step_tokens = max(step_tokens, max_length)
     return Limits(
-        max_length=config.max_model_len or spec.max_length,
+        max_length=max_length,
         max_rows=min(config.max_num_seqs, step_tokens),
         max_step_tokens=step_tokens,
         block_size=config.block_size,
-        blocks=1,
+        blocks=int(spec.encoder is None),
         stages=config.pipeline_parallel_size,
+        adapter_slots=config.adapter_slots,
     )

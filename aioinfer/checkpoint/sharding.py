@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from aioinfer.checkpoint.spec import ModelSpec
 from aioinfer.errors import ConfigError
 
+ALIGNMENT = 8  # values, which are 16 bytes at least
+
 
 @dataclass(frozen=True)
 class Place:
@@ -56,15 +58,24 @@ class Shard:
         """The weights in matrices, which are all but a thousandth of them."""
         spec, place = self.spec, self.place
         attention = 2 * (len(self.heads) + len(self.kv_heads)) * spec.head_dim
-        layers = len(self.layers) * (attention + 3 * len(self.mlp))
-        tables = place.is_first_stage + place.is_last_stage
+        mlp = (3 if spec.encoder is None else 2) * len(self.mlp)
+        tables = place.is_first_stage + (place.is_last_stage and spec.head == "tokens")
         if spec.tied_head:
             tables = min(tables, 1)
-        return (layers + tables * len(self.vocab)) * spec.hidden_size
+        return (len(self.layers) * (attention + mlp) + tables * len(self.vocab)) * spec.hidden_size
 
     @property
     def kv_values_per_token(self) -> int:
+        if self.spec.encoder is not None:
+            return 0
         return 2 * len(self.layers) * len(self.kv_heads) * self.spec.head_dim
+
+    @property
+    def adapter_columns(self) -> int:
+        """The inputs and outputs of every projection, with room to align each."""
+        heads = (len(self.heads) + len(self.kv_heads)) * self.spec.head_dim
+        layer = 7 * self.spec.hidden_size + 2 * heads + 3 * len(self.mlp)
+        return len(self.layers) * (layer // ALIGNMENT + 12) * ALIGNMENT
 
 
 def shard_of(spec: ModelSpec, place: Place) -> Shard:

@@ -13,7 +13,7 @@ import psutil
 import uvloop
 
 from aioinfer.actors.transport import next_fallback
-from aioinfer.app import App
+from aioinfer.app import App, Model
 from aioinfer.cli import exits, heartbeat, tuning
 from aioinfer.cli.listeners import Listeners
 from aioinfer.cli.systemd import Notifier
@@ -106,16 +106,13 @@ class _Run:
 
     def _example(self, url: str) -> str:
         assert self._app.model is not None
-        body: dict[str, object] = {"messages": [{"role": "user", "content": "Hello"}]}
-        route = "/v1/chat/completions"
-        if not self._app.model.tokenizer.pretrained.chat_template:
-            body, route = {"prompt": "Hello"}, "/v1/completions"
+        route, body = _first_request(self._app.model)
         target = [url + route]
         if url.startswith("unix:"):
             target = ["--unix-socket", url.removeprefix("unix:"), f"http://localhost{route}"]
         if self._config.api_key:
             target += ["-H", "Authorization: Bearer YOUR_KEY"]
-        return shlex.join(["curl", *target, "-d", orjson.dumps(body | {"max_tokens": 32}).decode()])
+        return shlex.join(["curl", *target, "-d", orjson.dumps(body).decode()])
 
     async def _drain(self) -> None:
         timeout = self._config.shutdown_timeout
@@ -123,3 +120,12 @@ class _Run:
         self._notifier.notify(STOPPING=1, STATUS="draining", **heartbeat.extension(timeout))
         if not await self._unless_stopped(self._server.drain(), timeout):
             log.warning("Ending the requests that are still running")
+
+
+def _first_request(model: Model) -> tuple[str, dict[str, object]]:
+    if "generate" not in model.tasks:
+        return "/v1/embeddings" if "embed" in model.tasks else "/classify", {"input": "Hello"}
+    if not model.tokenizer.pretrained.chat_template:
+        return "/v1/completions", {"prompt": "Hello", "max_tokens": 32}
+    hello = {"role": "user", "content": "Hello"}
+    return "/v1/chat/completions", {"messages": [hello], "max_tokens": 32}

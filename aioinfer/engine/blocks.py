@@ -29,10 +29,12 @@ class BlockPool:
 
     @property
     def usage(self) -> float:
-        return 1 - self.free / self.size
+        return 1 - self.free / self.size if self.size else 0
 
     def admit(self, sequence: Sequence) -> int | None:
         """Give it blocks for all its tokens, and return how many are cached. None: no room."""
+        if not self.size:  # an encoder's
+            return 0
         shared = self._cached_prefix(sequence) if sequence.reads_cache else []
         missing = -(-len(sequence.tokens) // self._block_size) - len(shared)
         if missing + sum(self._holders[block] == 0 for block in shared) > self.free:
@@ -50,7 +52,7 @@ class BlockPool:
     def publish(self, sequence: Sequence) -> None:
         """Offer the prefix cache each block whose tokens are all confirmed and scheduled."""
         full = min(sequence.scheduled, len(sequence.tokens)) // self._block_size
-        for index in range(sequence.published, full):
+        for index in range(sequence.published, min(full, len(sequence.blocks))):
             block, digest = sequence.blocks[index], self._hash(sequence, index)
             if self._block_of.setdefault(digest, block) == block:
                 self._hash_of[block] = digest

@@ -3,13 +3,18 @@
 import asyncio
 import secrets
 
+import numpy as np
+from numpy.typing import NDArray
+
 from aioinfer.checkpoint.load import Checkpoint
 from aioinfer.config import Config
+from aioinfer.engine.adapters import Adapter, Adapters
 from aioinfer.engine.blocks import BlockPool
 from aioinfer.engine.choice import Choice
 from aioinfer.engine.delivery import Delivery
 from aioinfer.engine.generation import Generation
-from aioinfer.engine.request import Request
+from aioinfer.engine.pooling import PoolingJob
+from aioinfer.engine.request import PoolingRequest, Request
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence_maker import SequenceMaker
 from aioinfer.engine.stats import Stats
@@ -29,10 +34,12 @@ class Engine:
         checkpoint: Checkpoint,
         tokenizer: Tokenizer,
         ranks: Ranks,
+        adapters: Adapters,
         limits: Limits,
         on_gpu: bool,
     ) -> None:
         self.limits = limits
+        self.adapters = adapters
         self.stats = Stats()
         self.pool = BlockPool(limits.blocks, limits.block_size, secrets.randbits(64))
         self.scheduler = Scheduler(limits, self.pool, ranks.store, self.stats)
@@ -44,26 +51,35 @@ class Engine:
         self._launch_wait = _LAUNCH_WAIT if on_gpu else 0
         self._depth = max(2, limits.stages)  # one step runs while the next is prepared
         self._delivery = Delivery()
-        self._generations: set[Generation] = set()
+        self._jobs: dict[Generation | PoolingJob, Adapter | None] = {}
         self._error: AioinferError | None = None
 
     def generate(self, request: Request) -> Generation:
         """Queue all of the request, or raise and queue none of it."""
         request.check(self._vocab_size, self.limits.max_length)
         self.check_room(request.choices, request.prompt_tokens)
-        families = [self._sequences.make(request, prompt) for prompt in request.prompts]
-        generation = Generation(
-            request, self.scheduler, self._delivery, self.stats, self._generations.remove
-        )
-        self._generations.add(generation)
+        adapter = None if request.adapter is None else self.adapters[request.adapter]
+        families = [self._sequences.make(request, prompt, adapter) for prompt in request.prompts]
+        generation = Generation(request, self.scheduler, self._delivery, self.stats, self._close)
         for family in families:
             self.stats.count_request(family)
             for sequence in family:
                 index = len(generation.choices)
                 generation.add(Choice(index, sequence, family[0], request, self._tokenizer))
-        # Later in this turn of the loop, so that requests that arrive together share a step.
-        asyncio.get_running_loop().call_soon(self._submit_steps)
+        self._open(generation, adapter)
         return generation
+
+    async def embed(self, request: PoolingRequest) -> NDArray[np.float32]:
+        """Each prompt's pooled hidden state, or a classifier's logits. Neither is normalised."""
+        request.check(self._vocab_size, self.limits.max_length)
+        self.check_room(len(request.prompts), request.prompt_tokens)
+        adapter = None if request.adapter is None else self.adapters[request.adapter]
+        job = PoolingJob(self._sequences.make_pooled(request, adapter), self.scheduler, self.stats)
+        self._open(job, adapter)
+        try:
+            return await job.vectors()
+        finally:
+            self._close(job)
 
     def check_room(self, sequences: int = 1, tokens: int = 1) -> None:
         """An idle server takes any valid request, so a retry can always succeed."""
@@ -84,8 +100,8 @@ class Engine:
     def fail(self, error: AioinferError) -> None:
         """End every request, present and future, with this error."""
         self._error = error
-        for generation in self._generations:
-            generation.fail(error)
+        for job in self._jobs:
+            job.fail(error)
 
     def on_launch(self) -> None:
         self._delivery.start()
@@ -94,6 +110,16 @@ class Engine:
         self.scheduler.confirm(result)
         submitted = self._submit_steps(answer=True)
         self._delivery.start(within=self._launch_wait if submitted else 0)
+
+    def _open(self, job: Generation | PoolingJob, adapter: Adapter | None) -> None:
+        self._jobs[job] = adapter
+        if adapter is not None:
+            adapter.holders += 1
+        # Later in this turn of the loop, so that requests that arrive together share a step.
+        asyncio.get_running_loop().call_soon(self._submit_steps)
+
+    def _close(self, job: Generation | PoolingJob) -> None:
+        self.adapters.release(self._jobs.pop(job))
 
     def _submit_steps(self, answer: bool = False) -> bool:
         in_flight, submitted = self.scheduler.in_flight, False

@@ -14,6 +14,11 @@ MAX_CHOICES = 2048
 MAX_PROMPT_TOKENS = 1 << 22
 MAX_LOGPROBS = 1 << 23
 
+_TIKTOKEN_HINT = (
+    " LangChain's OpenAIEmbeddings sends tiktoken's ids, unless it is given "
+    "`check_embedding_ctx_length=False`."
+)
+
 
 class Request(Struct, frozen=True, kw_only=True):
     prompts: list[list[int]]
@@ -28,6 +33,7 @@ class Request(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     include_stop: bool = False
     skip_special_tokens: bool = True
+    adapter: str | None = None
     priority: int = 0
     cache_salt: str = ""
     prompt_field: str = "prompt"
@@ -54,8 +60,8 @@ class Request(Struct, frozen=True, kw_only=True):
                 raise ContextLengthError(max_length, excess, field)
         if how.min_tokens > reply:
             raise RequestError("`min_tokens` is more than `max_tokens`.", "min_tokens")
-        _check_size(self.prompt_tokens, MAX_PROMPT_TOKENS, "prompt tokens (times `n`)", field)
-        _check_size(
+        check_size(self.prompt_tokens, MAX_PROMPT_TOKENS, "prompt tokens (times `n`)", field)
+        check_size(
             self._logprobs(max_length),
             MAX_LOGPROBS,
             "log-probabilities (`max_tokens` lowers that)",
@@ -74,22 +80,51 @@ class Request(Struct, frozen=True, kw_only=True):
         return sum((count + 1) * tokens for count, tokens in scored if count is not None)
 
 
+class PoolingRequest(Struct, frozen=True, kw_only=True):
+    prompts: list[list[int]]
+    second_segments: Sequence[int] = ()
+    """For an encoder's pairs: where each prompt's second text starts."""
+    adapter: str | None = None
+    priority: int = 0
+    cache_salt: str = ""
+    prompt_field: str = "input"
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self.prompts))
+
+    def check(self, vocab_size: int, max_length: int) -> None:
+        field = self.prompt_field
+        check_choices(len(self.prompts), field)
+        check_size(self.prompt_tokens, MAX_PROMPT_TOKENS, "tokens", field)
+        for index, prompt in enumerate(self.prompts):
+            if not prompt:
+                raise RequestError(f"Input {index} is empty.", field)
+            check_token_ids(prompt, vocab_size, field, hint=_TIKTOKEN_HINT)
+            if len(prompt) > max_length:
+                cure = "Shorten it, or set `truncate_prompt_tokens` to -1"
+                raise ContextLengthError(
+                    max_length, f"input {index} has {len(prompt)}", field, cure
+                )
+
+
 def check_choices(choices: int, field: str) -> None:
-    _check_size(choices, MAX_CHOICES, "choices (prompts times `n`)", field)
+    check_size(choices, MAX_CHOICES, "results (prompts times `n`)", field)
 
 
-def _check_size(size: int, limit: int, what: str, field: str) -> None:
+def check_size(size: int, limit: int, what: str, field: str) -> None:
     if size > limit:
         raise RequestError(
             f"The request asks for {size:,} {what}, and the limit is {limit:,}. Split it.", field
         )
 
 
-def check_token_ids(tokens: Collection[int], vocab_size: int, field: str) -> None:
+def check_token_ids(tokens: Collection[int], vocab_size: int, field: str, hint: str = "") -> None:
     for token in (min(tokens), max(tokens)) if tokens else ():
         if not 0 <= token < vocab_size:
             raise RequestError(
-                f"`{field}` has token id {token}, and this model's are 0 to {vocab_size - 1}.",
+                f"`{field}` has token id {token}, and this model's are 0 to {vocab_size - 1}."
+                + hint,
                 field,
             )
 

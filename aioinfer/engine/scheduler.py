@@ -8,33 +8,14 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from aioinfer.engine.blocks import BlockPool
+from aioinfer.engine.draft import Draft
 from aioinfer.engine.sequence import FinishReason, Sequence
+from aioinfer.engine.slots import Slots
 from aioinfer.engine.stats import Stats
 from aioinfer.messages import Admission, Limits, Step, StepResult
 
 _ORDER = attrgetter("order")
-
-
-class _Draft:
-    """A step being put together."""
-
-    def __init__(self, budget: int) -> None:
-        self.budget = budget
-        self.admitted: list[Admission] = []
-        self.new_blocks, self.new_tokens = array("i"), array("i")
-        self.rows, self.counts = array("i"), array("i")
-        self.sequences: list[Sequence] = []
-        self.sampled = 0
-
-    def finish(self) -> Step:
-        return Step(
-            admitted=self.admitted,
-            new_blocks=self.new_blocks.tobytes(),
-            new_tokens=self.new_tokens.tobytes(),
-            rows=self.rows.tobytes(),
-            counts=self.counts.tobytes(),
-            sampled=self.sampled,
-        )
+_LOOKAHEAD = 64  # waiting sequences that may be passed over, for want of an adapter's slot
 
 
 class Scheduler:
@@ -49,6 +30,7 @@ class Scheduler:
         self._pool = pool
         self._store = store
         self._stats = stats
+        self._slots = Slots(limits.adapter_slots)
         self._free_rows = list(reversed(range(limits.max_rows)))
         self.waiting: list[Sequence] = []  # both sorted by `order`
         self.running: list[Sequence] = []
@@ -71,20 +53,18 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Spend one step's token budget: on decodes, then on prefills under way, then new ones."""
-        draft = _Draft(self._limits.max_step_tokens)
+        draft = Draft(self._limits.max_step_tokens)
         preemptions = self._stats.preemptions
         self._add_decodes(draft)
         for sequence in self.running:
             if not sequence.decoding and draft.budget:
                 self._add_chunk(draft, sequence)
         if self._stats.preemptions == preemptions:
-            while self.waiting and draft.budget and self._admit(draft, self.waiting[0]):
-                pass
-        if not draft.rows:
-            return None
-        self.in_flight.append(draft.sequences)
-        self._stats.step_sizes.observe(self._limits.max_step_tokens - draft.budget)
-        return draft.finish()
+            self._add_waiting(draft)
+        if step := draft.finish():
+            self.in_flight.append(draft.sequences)
+            self._stats.step_sizes.observe(self._limits.max_step_tokens - draft.budget)
+        return step
 
     def confirm(self, result: StepResult) -> None:
         sequences = self.in_flight.popleft()
@@ -99,8 +79,20 @@ class Scheduler:
                         self.finish(sequence, reason)
                         break
                 sequence.on_tokens(sequence)
+        if result.pooled:
+            self._confirm_vectors([sequences[index] for index in result.pooled], result.vectors)
 
-    def _add_decodes(self, draft: _Draft) -> None:
+    def _confirm_vectors(self, sequences: list[Sequence], vectors: bytes) -> None:
+        self._stats.count_step(sequences, [[]] * len(sequences))
+        size = len(vectors) // len(sequences)
+        for index, sequence in enumerate(sequences):
+            sequence.in_flight -= 1
+            if sequence.finish_reason is None:
+                sequence.vector = vectors[index * size : (index + 1) * size]
+                self.finish(sequence, "stop")
+                sequence.on_tokens(sequence)
+
+    def _add_decodes(self, draft: Draft) -> None:
         block_size, stages = self._limits.block_size, self._limits.stages
         share = -(-len(self.running) // stages)  # so that every stage has a batch to work on
         for sequence in self.running:  # preemption only ever shortens this list from its end
@@ -123,8 +115,7 @@ class Scheduler:
             draft.rows.append(row)
             draft.counts.append(1)
             draft.sequences.append(sequence)
-        draft.sampled = len(draft.rows)
-        draft.budget -= draft.sampled
+        draft.budget -= len(draft.rows)
 
     def _grow(self, sequence: Sequence) -> bool:
         """Find it one more block, preempting the youngest, which may be the sequence itself."""
@@ -138,7 +129,22 @@ class Scheduler:
         self._pool.grow(sequence)
         return True
 
-    def _admit(self, draft: _Draft, sequence: Sequence) -> bool:
+    def _add_waiting(self, draft: Draft) -> None:
+        """In order, but past those whose adapter has no slot.
+
+        So that they cannot starve, the adapter that has had its slot longest then gets no more.
+        """
+        slots, passed = self._slots, 0
+        while draft.budget and passed < min(len(self.waiting), _LOOKAHEAD):
+            sequence = self.waiting[passed]
+            if (adapter := sequence.adapter) is not None and (
+                not slots.has_room_for(adapter) or (passed and adapter == slots.longest_resident)
+            ):
+                passed += 1
+            elif not self._admit(draft, sequence):
+                break
+
+    def _admit(self, draft: Draft, sequence: Sequence) -> bool:
         if not self._free_rows or sequence.in_flight:  # a preempted one has yet to hear a token
             return False
         if not sequence.may_be_chunked and len(sequence.tokens) > draft.budget:
@@ -156,6 +162,7 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens, sequence.admitted_at = cached, time.monotonic()
             self._stats.count_admission(sequence, cached)
+        slot = -1 if sequence.adapter is None else self._slots.take(sequence.adapter, draft.swaps)
         draft.admitted.append(
             Admission(
                 row=row,
@@ -165,6 +172,8 @@ class Scheduler:
                 noise_key=sequence.noise_key,
                 sampling=sequence.sampling,
                 replied=len(sequence.tokens) - sequence.prompt_length,
+                adapter_slot=slot,
+                pooling=sequence.pooling,
             )
         )
         for index, block in enumerate(sequence.blocks):
@@ -172,20 +181,14 @@ class Scheduler:
         self._add_chunk(draft, sequence)
         return True
 
-    def _add_chunk(self, draft: _Draft, sequence: Sequence) -> None:
-        """A chunk that stops short has used up the budget, so it is the last of its step."""
-        assert sequence.row is not None
+    def _add_chunk(self, draft: Draft, sequence: Sequence) -> None:
         count = min(len(sequence.tokens) - sequence.scheduled, draft.budget)
-        draft.budget -= count
-        draft.rows.append(sequence.row)
-        draft.counts.append(count)
-        draft.sequences.append(sequence)
         sequence.scheduled += count
         self._pool.publish(sequence)
         if sequence.scheduled == len(sequence.tokens):
             sequence.decoding = True
             sequence.in_flight += 1
-            draft.sampled += 1
+        draft.add(sequence, count, draws=sequence.decoding and not sequence.pooling)
 
     def _dequeue(self, sequence: Sequence) -> None:
         _remove(self.waiting, sequence)
@@ -195,6 +198,8 @@ class Scheduler:
         assert sequence.row is not None
         _remove(self.running, sequence)
         self._pool.release(sequence)
+        if sequence.adapter is not None:
+            self._slots.release(sequence.adapter)
         self._free_rows.append(sequence.row)
         sequence.row, sequence.scheduled, sequence.decoding = None, 0, False
 

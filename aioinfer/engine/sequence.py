@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from aioinfer.messages import Sampling, Score
+from aioinfer.messages import Pooling, Sampling, Score
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -25,6 +25,9 @@ class Sequence:
     """Only sequences with equal keys share blocks."""
     reads_cache: bool = True
     may_be_chunked: bool = True
+    adapter: int | None = None
+    pooling: Pooling | None = None
+    """It then ends in `vector`, and not in tokens."""
     on_tokens: Callable[["Sequence"], None] = lambda _: None
 
     prompt_length: int = field(init=False)
@@ -43,6 +46,7 @@ class Sequence:
     decoding: bool = False
     scores: dict[int, Score] = field(default_factory=dict)
     """By position."""
+    vector: bytes = b""
 
     arrived_at: float = field(default_factory=time.monotonic)
     admitted_at: float = 0

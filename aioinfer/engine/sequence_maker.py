@@ -9,10 +9,11 @@ from xxhash import xxh3_64_intdigest
 
 from aioinfer.checkpoint.load import Checkpoint
 from aioinfer.config import Config
-from aioinfer.engine.request import Request
+from aioinfer.engine.adapters import Adapter
+from aioinfer.engine.request import PoolingRequest, Request
 from aioinfer.engine.sequence import Sequence
 from aioinfer.errors import RequestError
-from aioinfer.messages import MAX_BIASES, Sampling
+from aioinfer.messages import MAX_BIASES, SECOND_SEGMENT, Sampling
 
 
 class SequenceMaker:
@@ -24,35 +25,67 @@ class SequenceMaker:
         self._default_reply = int(checkpoint.sampling_defaults.get("max_new_tokens", max_length))
         eos = checkpoint.eos_token_ids | tokenizer_eos
         self._eos = frozenset(token for token in eos if token < checkpoint.spec.vocab_size)
+        self._pooler = checkpoint.pooler
+        self._is_encoder = checkpoint.spec.encoder is not None
         self._arrivals = itertools.count()
         self._seeds = random.Random(config.seed)
 
-    def make(self, request: Request, prompt: list[int]) -> list[Sequence]:
+    def make(self, request: Request, prompt: list[int], adapter: Adapter | None) -> list[Sequence]:
         """One for each choice. They run in order, so all but the first find the prompt cached."""
         stop_tokens = request.stop_token_ids | (frozenset() if request.ignore_eos else self._eos)
         sampling = _with_stop_tokens(request.sampling, stop_tokens)
         unscored = replace(sampling, prompt_logprobs=None)
         seed = self._seeds.getrandbits(63) if request.seed is None else request.seed
-        priority = request.priority if self._config.scheduling_policy == "priority" else 0
         reply = request.max_tokens
         if reply is None:
             reply = max(self._default_reply, sampling.min_tokens)
-        tokens, arrivals = array("i", prompt), [next(self._arrivals) for _ in range(request.n)]
-        caching = self._config.enable_prefix_caching
-        cache_key = request.cache_salt.encode() if caching else b"%d" % arrivals[0]
+        tokens, cache_key = array("i", prompt), self._cache_key(request.cache_salt, adapter)
         return [
             Sequence(
                 tokens=tokens[:],
                 max_length=min(len(prompt) + reply, self._max_length),
-                order=(priority, arrival),
+                order=self._order(request.priority),
                 sampling=unscored if choice else sampling,
                 noise_key=xxh3_64_intdigest(b"%d %d" % (seed, choice)),
                 stop_tokens=stop_tokens,
                 cache_key=cache_key,
                 reads_cache=choice > 0 or sampling.prompt_logprobs is None,
+                adapter=adapter.id if adapter else None,
             )
-            for choice, arrival in enumerate(arrivals)
+            for choice in range(request.n)
         ]
+
+    def make_pooled(self, request: PoolingRequest, adapter: Adapter | None) -> list[Sequence]:
+        prompts = [array("i", prompt) for prompt in request.prompts]
+        for tokens in prompts:
+            while len(tokens) > 1 and tokens[-1] == self._pooler.padding:
+                tokens.pop()
+        for tokens, start in zip(prompts, request.second_segments, strict=False):
+            tokens[start:] = array("i", [token + SECOND_SEGMENT for token in tokens[start:]])
+        # Texts of like length then share a step, which a CPU's attention pads least.
+        by_length = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+        orders = {index: self._order(request.priority) for index in by_length}
+        return [
+            Sequence(
+                tokens=tokens,
+                max_length=len(tokens),
+                order=orders[index],
+                cache_key=self._cache_key(request.cache_salt, adapter),
+                reads_cache=self._pooler.method == "last" and not self._is_encoder,
+                may_be_chunked=not self._is_encoder,
+                adapter=adapter.id if adapter else None,
+                pooling=self._pooler.method,
+            )
+            for index, tokens in enumerate(prompts)
+        ]
+
+    def _order(self, priority: int) -> tuple[int, int]:
+        return priority if self._config.scheduling_policy == "priority" else 0, next(self._arrivals)
+
+    def _cache_key(self, salt: str, adapter: Adapter | None) -> bytes:
+        if not self._config.enable_prefix_caching:  # so only one prompt's choices share it
+            return b"%d" % next(self._arrivals)
+        return b"%d %b" % (adapter.id if adapter else 0, salt.encode())
 
 
 def _with_stop_tokens(sampling: Sampling, stop_tokens: frozenset[int]) -> Sampling:

@@ -12,7 +12,7 @@ from aioinfer.errors import RequestError
 from aioinfer.http.conversation import Messages, to_conversation
 from aioinfer.http.exchange import Exchange
 from aioinfer.http.logprobs import ChatLogprobs, LogprobWriter
-from aioinfer.http.options import Count, Options, Short, given, served_name
+from aioinfer.http.options import Count, Options, Short, given
 from aioinfer.http.reply import Reply, send_reply
 
 
@@ -115,4 +115,4 @@ async def create(exchange: Exchange, model: Model, body: ChatRequest) -> web.Str
     echo = last.content if body.echo and last.role == "assistant" else ""
     with model.engine.generate(request) as generation:
         dialect = _Dialect(body, prompt, echo, model)
-        return await send_reply(exchange, body, generation, dialect, served_name(model, body.model))
+        return await send_reply(exchange, body, generation, dialect, model)

@@ -7,15 +7,14 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 
 from aioinfer.app import Model
 from aioinfer.engine.request import Delta, Request, check_choices
-from aioinfer.errors import RequestError
 from aioinfer.http.exchange import Exchange
 from aioinfer.http.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
-from aioinfer.http.options import Count, Options, given, served_name
+from aioinfer.http.options import Count, Options, Prompts, given, prompt_list
 from aioinfer.http.reply import Reply, send_reply
 
 
 class CompletionRequest(Options, kw_only=True):
-    prompt: str | list[str | int | list[int]]
+    prompt: Prompts
     max_tokens: Count | None = 16
     logprobs: Count | bool | None = None
 
@@ -86,7 +85,7 @@ class _Dialect:
 async def create(exchange: Exchange, model: Model, body: CompletionRequest) -> web.StreamResponse:
     logprobs = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
     body.check(model, logprobs=logprobs)
-    given_prompts = _prompts(body)
+    given_prompts = prompt_list(body.prompt, "prompt")
     check_choices(len(given_prompts) * (body.n or 1), "prompt")
     truncation = body.truncation(model)
     prompts = await model.prompter.from_prompts(
@@ -100,16 +99,4 @@ async def create(exchange: Exchange, model: Model, body: CompletionRequest) -> w
         if body.echo and (truncation or not isinstance(echoes[0], str)):
             echoes = await model.prompter.to_texts(prompts, request.skip_special_tokens)
         dialect = _Dialect(body, request, echoes, model)
-        return await send_reply(exchange, body, generation, dialect, served_name(model, body.model))
-
-
-def _prompts(body: CompletionRequest) -> list[Any]:
-    """All strings, or all lists of token ids."""
-    items = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    kinds = set(map(type, items))
-    if len(kinds) != 1:
-        raise RequestError(
-            "`prompt` must be a string, or a list of strings, of token ids, or of lists of them.",
-            "prompt",
-        )
-    return [items] if int in kinds else items
+        return await send_reply(exchange, body, generation, dialect, model)

@@ -12,6 +12,7 @@ from prometheus_client.utils import floatToGoString
 
 from aioinfer.app import App
 from aioinfer.engine.engine import Engine
+from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.stats import Histogram
 
 log = logging.getLogger(__name__)
@@ -103,6 +104,15 @@ class Metrics:
             num_gpu_blocks=str(engine.limits.blocks),
             enable_prefix_caching=str(self._app.config.enable_prefix_caching),
         )
+        if slots := engine.limits.adapter_slots:  # gateways route by it, and take the newest value
+            yield self._gauge(
+                "lora_requests_info",
+                "The adapters in use.",
+                time.time(),
+                max_lora=str(slots),
+                running_lora_adapters=_adapter_names(engine, scheduler.running),
+                waiting_lora_adapters=_adapter_names(engine, scheduler.waiting),
+            )
         ends = Metric("vllm:request_success", "Sequences ended.", "counter")
         for reason, count in stats.ends.items():
             ends.add_sample(f"{ends.name}_total", self._labels | {"finished_reason": reason}, count)
@@ -129,6 +139,11 @@ class Metrics:
         metric.add_sample(f"{name}_count", self._labels, sum(histogram.counts))
         metric.add_sample(f"{name}_sum", self._labels, histogram.sum)
         return metric
+
+
+def _adapter_names(engine: Engine, sequences: list[Sequence]) -> str:
+    ids = {sequence.adapter for sequence in sequences}
+    return ",".join(adapter.name for adapter in engine.adapters if adapter.id in ids)
 
 
 def _log_throughput(engine: Engine, before: tuple[int, int], seconds: float) -> tuple[int, int]:

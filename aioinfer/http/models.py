@@ -25,7 +25,8 @@ class ModelList(Struct, kw_only=True):
 
 
 async def every(exchange: Exchange, model: Model) -> web.Response:
-    return json_response(ModelList(data=[_card(model, name) for name in model.config.model_names]))
+    names = [*model.config.model_names, *(adapter.name for adapter in model.engine.adapters)]
+    return json_response(ModelList(data=[_card(model, name) for name in names]))
 
 
 async def one(exchange: Exchange, model: Model) -> web.Response:
@@ -35,9 +36,11 @@ async def one(exchange: Exchange, model: Model) -> web.Response:
 
 
 def _card(model: Model, name: str) -> ModelCard:
+    adapter = model.engine.adapters.get(name)
     return ModelCard(
         id=name,
-        created=model.ready_since,
-        root=model.config.model,
+        created=adapter.created if adapter else model.ready_since,
+        root=adapter.source if adapter else model.config.model,
+        parent=model.config.model_names[0] if adapter else None,
         max_model_len=model.engine.limits.max_length,
     )

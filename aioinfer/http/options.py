@@ -1,6 +1,6 @@
 """The request fields that chat and text completions share, and their meaning to the engine."""
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -20,6 +20,7 @@ Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-1e300, le=1e300, description="Clamped to between -100 and 100.")]
 Short = Annotated[str, Meta(max_length=1024)]
+Prompts = str | list[str | int | list[int]]
 
 _LOWEST_TEMPERATURE = 1e-5  # below it, float32 scores overflow and the draw is greedy anyway
 
@@ -123,6 +124,7 @@ class Options(Unsupported, kw_only=True):
             ignore_eos=bool(self.ignore_eos),
             include_stop=bool(self.include_stop_str_in_output),
             skip_special_tokens=given(self.skip_special_tokens, True),
+            adapter=adapter_name(model, self.model),
             priority=self.priority or 0,
             cache_salt=self.cache_salt or "",
         )
@@ -134,11 +136,31 @@ def given(value: T | None, default: T) -> T:
 
 def served_name(model: Model, asked: str | None) -> str:
     """The name that replies carry."""
-    names = model.config.model_names
-    if asked and asked not in names:
-        raise NotFoundError(
-            f"The model {asked[:200]!r} is not served here. Use {' or '.join(map(repr, names))}.",
-            "model",
-            "model_not_found",
+    return adapter_name(model, asked) or model.config.model_names[0]
+
+
+def adapter_name(model: Model, asked: str | None) -> str | None:
+    """None for the model itself."""
+    names, adapters = model.config.model_names, model.engine.adapters
+    if not asked or asked in names:
+        return None
+    if asked in adapters:
+        return asked
+    known = " or ".join([*map(repr, names), *["an adapter of /v1/models"] * any(adapters)])
+    raise NotFoundError(
+        f"The model {asked[:200]!r} is not served here. Use {known}.",
+        "model",
+        "model_not_found",
+    )
+
+
+def prompt_list(given: str | list[Any], field: str) -> list[Any]:
+    """All strings, or all lists of token ids."""
+    items = [given] if isinstance(given, str) else given
+    kinds = set(map(type, items))
+    if len(kinds) != 1:
+        raise RequestError(
+            f"`{field}` must be a string, or a list of strings, of token ids, or of lists of them.",
+            field,
         )
-    return names[0]
+    return [items] if int in kinds else items

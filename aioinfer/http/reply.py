@@ -9,6 +9,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.json import encode
 from msgspec.structs import replace
 
+from aioinfer.app import Model
 from aioinfer.engine.generation import Generation
 from aioinfer.engine.request import Delta
 from aioinfer.http.errors import describe
@@ -71,11 +72,12 @@ class Dialect(Protocol):
 
 
 async def send_reply(
-    exchange: Exchange, options: Options, generation: Generation, dialect: Dialect, model: str
+    exchange: Exchange, options: Options, generation: Generation, dialect: Dialect, model: Model
 ) -> web.StreamResponse:
     kind = dialect.chunk_object if options.stream else dialect.whole_object
+    name = generation.request.adapter or model.config.model_names[0]
     reply: Reply[Raw] = Reply(
-        f"{dialect.id_prefix}-{exchange.id}", kind, int(time.time()), model, []
+        f"{dialect.id_prefix}-{exchange.id}", kind, int(time.time()), name, []
     )
     try:
         if not options.stream:

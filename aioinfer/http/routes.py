@@ -1,13 +1,16 @@
 """Every route, once: the router and the OpenAPI document are both made from this table."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from aiohttp import web
 
-from aioinfer.http import chat, completions, models, tokenization
+from aioinfer.app import Model, Task
+from aioinfer.errors import RequestError
+from aioinfer.http import adapters, chat, completions, embeddings, models, scoring, tokenization
 from aioinfer.http.gate import Health
+from aioinfer.http.pooling import InputsRequest, Listing
 from aioinfer.http.reply import Reply
 from aioinfer.http.status import Load, Status, Version
 
@@ -19,55 +22,109 @@ class Route:
     summary: str
     handler: Callable[..., Awaitable[web.StreamResponse]]
     """Takes the exchange, then the model if it `needs` that, then the body if it has one."""
-    needs: Literal["nothing", "key", "model", "room"]
-    """Each includes those before it. `room` is a place in the queue."""
+    needs: Literal["nothing", "key", "model"]
+    """Each includes those before it."""
     reply: Any
     """A struct, or the media type of what is not one."""
     body: Any = None
     chunk: Any = None
     """What each event holds when the reply is streamed."""
+    task: Task | None = None
+    """What it queues for the engine."""
+    aliases: tuple[str, ...] = ()
+
+    def check_task(self, model: Model, routes: "Sequence[Route]") -> None:
+        if self.task not in model.tasks:
+            paths = ", ".join(route.path for route in routes if route.task in model.tasks)
+            raise RequestError(f"This model cannot serve {self.path}. It serves {paths}.", "model")
+
+
+def _post(path: str, summary: str, handler: Any, body: Any, reply: Any, **more: Any) -> Route:
+    return Route("POST", path, summary, handler, "model", reply, body, **more)
 
 
 def all_routes(status: Status) -> list[Route]:
-    text_reply = Reply[completions.TextChoice]
     return [
-        Route(
-            "POST",
+        _post(
             "/v1/chat/completions",
             "Reply to a conversation.",
             chat.create,
-            "room",
-            Reply[chat.ChatChoice],
             chat.ChatRequest,
-            Reply[chat.ChatChunkChoice],
+            Reply[chat.ChatChoice],
+            chunk=Reply[chat.ChatChunkChoice],
+            task="generate",
         ),
-        Route(
-            "POST",
+        _post(
             "/v1/completions",
             "Continue text or token ids, one prompt or several.",
             completions.create,
-            "room",
-            text_reply,
             completions.CompletionRequest,
-            text_reply,
+            Reply[completions.TextChoice],
+            chunk=Reply[completions.TextChoice],
+            task="generate",
         ),
-        Route(
-            "POST",
+        _post(
+            "/v1/embeddings",
+            "Make a vector of each text.",
+            embeddings.create,
+            embeddings.EmbeddingRequest,
+            Listing[embeddings.Embedding],
+            task="embed",
+        ),
+        _post(
+            "/classify",
+            "Score each text's labels.",
+            scoring.classify,
+            InputsRequest,
+            Listing[scoring.Classification],
+            task="classify",
+            aliases=("/v1/classify",),
+        ),
+        _post(
+            "/v1/score",
+            "Score pairs of texts.",
+            scoring.score,
+            scoring.ScoreRequest,
+            Listing[scoring.PairScore],
+            task="score",
+            aliases=("/score",),
+        ),
+        _post(
+            "/v1/rerank",
+            "Order documents by how well they answer a query.",
+            scoring.rerank,
+            scoring.RerankRequest,
+            scoring.Ranking,
+            task="score",
+            aliases=("/rerank", "/v2/rerank"),
+        ),
+        _post(
+            "/v1/load_lora_adapter",
+            "Load an adapter from the server's disk.",
+            adapters.load,
+            adapters.LoadRequest,
+            "text/plain",
+        ),
+        _post(
+            "/v1/unload_lora_adapter",
+            "Unload an adapter. Its running requests finish.",
+            adapters.unload,
+            adapters.UnloadRequest,
+            "text/plain",
+        ),
+        _post(
             "/tokenize",
             "Turn text or a conversation into token ids.",
             tokenization.tokenize,
-            "model",
-            tokenization.Tokenized,
             tokenization.TokenizeRequest,
+            tokenization.Tokenized,
         ),
-        Route(
-            "POST",
+        _post(
             "/detokenize",
             "Turn token ids into text.",
             tokenization.detokenize,
-            "model",
-            tokenization.Detokenized,
             tokenization.DetokenizeRequest,
+            tokenization.Detokenized,
         ),
         Route("GET", "/v1/models", "The names served.", models.every, "model", models.ModelList),
         Route("GET", "/v1/models/{id:.+}", "One of them.", models.one, "model", models.ModelCard),

@@ -43,10 +43,15 @@ class Server:
         site = web.Application(middlewares=[self._surround])
         site.on_response_prepare.append(self._add_headers)
         root = f"/{config.root_path.strip('/')}".rstrip("/") if config.root_path else ""
-        routes = all_routes(Status(self.gate, self._metrics))
+        routes = self._routes = all_routes(Status(self.gate, self._metrics))
         routes += Reference(routes, root).routes
         # A proxy may or may not strip the root path.
-        added = [(prefix + route.path, route) for prefix in {"", root} for route in routes]
+        added = [
+            (prefix + path, route)
+            for prefix in {"", root}
+            for route in routes
+            for path in (route.path, *route.aliases)
+        ]
         site.add_routes(web.route(r.method, path, partial(self._handle, r)) for path, r in added)
         self._public = {path for path, route in added if route.needs == "nothing"}
         self._runner = web.AppRunner(
@@ -119,7 +124,8 @@ class Server:
         model = await self.gate.enter()
         if route.body is None:
             return await route.handler(exchange, model)
-        if route.needs == "room":  # before the body costs anything
+        if route.task is not None:  # before the body costs anything
+            route.check_task(model, self._routes)
             model.engine.check_room()
         with self.gate.place():
             async with self._bodies.receive(request) as body:

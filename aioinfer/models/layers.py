@@ -9,10 +9,20 @@ from torch import Tensor
 
 from aioinfer.batch import Batch
 from aioinfer.checkpoint.sharding import Shard, scaled
-from aioinfer.kernels import Attend, Kernels
+from aioinfer.kernels import Adapt, Attend, Kernels
+from aioinfer.models.adapters import AdapterTable
 from aioinfer.models.collectives import Collectives
-from aioinfer.models.matrices import Format
+from aioinfer.models.matrices import Format, Matrix, dense
 from aioinfer.models.weights import Weights
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """One forward pass: its batch, and the plans that all layers share."""
+
+    batch: Batch
+    attend: Attend
+    adapt: Adapt | None
 
 
 @dataclass(frozen=True)
@@ -24,13 +34,20 @@ class Workshop:
     format: Format
     kernels: Kernels
     collectives: Collectives
+    adapters: AdapterTable | None = None
+
+    def plan(self, batch: Batch) -> Pass:
+        adapt = None
+        if self.adapters is not None and batch.adapters is not None:
+            adapt = self.kernels.plan_adapters(batch.adapters, self.adapters.ranks)
+        return Pass(batch, self.kernels.plan_attention(batch), adapt)
 
 
 class Linear:
     """Every projection: some of the checkpoint's, stacked, and cut for this rank.
 
     `outputs` gives the rows to take of each. Given `inputs`, it takes only those columns, and
-    sums its result over the stage's ranks.
+    sums its result over the stage's ranks. An adapter is cut likewise, so that one sum serves both.
     """
 
     def __init__(
@@ -47,9 +64,12 @@ class Linear:
         weight = weights[0] if len(weights) == 1 else torch.cat(weights)
         self._matrix = shop.format(weight, torch.cat(biases) if biases else None)
         self._partial_of = None if inputs is None else shop.collectives
+        self._low_rank = shop.adapters.reserve(outputs, inputs) if shop.adapters else None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, run: Pass) -> Tensor:
         y = self._matrix(x)
+        if run.adapt is not None and self._low_rank is not None:
+            run.adapt(y, x, self._low_rank)
         return y if self._partial_of is None else self._partial_of.sum(y)
 
 
@@ -109,12 +129,12 @@ class Attention:
         self._rotations = rotations
         self._kernels = shop.kernels
 
-    def __call__(self, x: Tensor, batch: Batch, attend: Attend, cache: Tensor) -> Tensor:
-        qkv = self._qkv(x).view(x.shape[0], -1, self._model.head_dim)
+    def __call__(self, x: Tensor, run: Pass, cache: Tensor) -> Tensor:
+        qkv = self._qkv(x, run).view(x.shape[0], -1, self._model.head_dim)
         queries = self._kernels.rope_and_cache(
-            qkv, batch, self._rotations, cache, self._qk_norm, self._model.norm_eps
+            qkv, run.batch, self._rotations, cache, self._qk_norm, self._model.norm_eps
         )
-        return self._output(attend(queries, cache, self._spec).flatten(1))
+        return self._output(run.attend(queries, cache, self._spec).flatten(1), run)
 
 
 class GatedMLP:
@@ -124,8 +144,14 @@ class GatedMLP:
         self._down = Linear(shop, {f"{name}.down_proj": None}, inputs=units)
         self._kernels = shop.kernels
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._kernels.silu_multiply(self._gate_up(x)))
+    def __call__(self, x: Tensor, run: Pass) -> Tensor:
+        return self._down(self._kernels.silu_multiply(self._gate_up(x, run)), run)
+
+
+def whole_matrix(shop: Workshop, name: str) -> Matrix:
+    """A small one, of which every rank has all."""
+    bias = shop.weights.read(f"{name}.bias") if f"{name}.bias" in shop.weights else None
+    return dense(shop.weights.read(f"{name}.weight"), bias)
 
 
 def rotation_table(shop: Workshop, length: int) -> Tensor:

@@ -53,7 +53,7 @@ class Weights:
 
 
 def _randomize(tensor: Tensor, name: str) -> None:
-    if "norm" in name:
+    if "norm" in name.lower():
         tensor.fill_(1)
     elif not tensor.is_meta:
         seed = xxhash.xxh32_intdigest(name.encode())

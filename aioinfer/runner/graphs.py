@@ -1,4 +1,4 @@
-"""CUDA graphs of the forward pass, one for each bucket of batch sizes."""
+"""CUDA graphs of the forward pass, for each bucket of batch sizes, with and without adapters."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -22,19 +22,21 @@ def buckets(max_tokens: int) -> list[int]:
 
 
 class Graphs:
-    """Runs `work(size)`: by replay where a graph holds that size, and directly otherwise."""
+    """Runs `work(size, adapted)`: by replay where a graph holds that, and directly otherwise."""
 
-    def __init__(self, work: Callable[[int], None], device: Device) -> None:
+    def __init__(self, work: Callable[[int, bool], None], device: Device, adapters: bool) -> None:
         self._work = work
         self._device = device
-        self._replays: dict[int, Callable[[], None]] = {}
+        self._replays: dict[tuple[int, bool], Callable[[], None]] = {}
         self.sizes: list[int] = []
+        self.variants = (True, False) if adapters else (False,)
 
     def capture(self, sizes: list[int]) -> None:
         # Largest first, so that the others fit in its memory.
         self._replays = {
-            size: self._device.capture(partial(self._work, size))
+            (size, adapted): self._device.capture(partial(self._work, size, adapted))
             for size in sorted(sizes, reverse=True)
+            for adapted in self.variants
         }
         self.sizes = sorted(sizes)
 
@@ -45,8 +47,8 @@ class Graphs:
         index = bisect_left(self.sizes, tokens)
         return self.sizes[index] if index < len(self.sizes) else tokens
 
-    def run(self, size: int) -> None:
-        if replay := self._replays.get(size):
+    def run(self, size: int, adapted: bool) -> None:
+        if replay := self._replays.get((size, adapted)):
             replay()
         else:
-            self._work(size)
+            self._work(size, adapted)

@@ -52,7 +52,7 @@ class Inputs:
         host.token_offsets[tokens:size] = 0
         self._device.write(self._buffer, self._staged)
 
-    def advance(self, size: int) -> Batch:
+    def advance(self, size: int, adapted: bool) -> Batch:
         """Move the staged rows past their next tokens, and return those. All on the device."""
         fields, state, block_size = self._fields, self._rows, self._limits.block_size
         sequences = min(size, self._limits.max_rows)
@@ -69,6 +69,7 @@ class Inputs:
             lengths=state.computed[rows],
             block_table=state.block_table,
             block_size=block_size,
+            adapters=state.adapter_slots[token_rows] if adapted else None,
         )
 
     def ends(self, sequences: int) -> tuple[Tensor, Tensor]:

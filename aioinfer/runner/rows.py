@@ -27,6 +27,7 @@ class Rows:
         self.block_table = table(-(-limits.max_length // limits.block_size))
         self.computed = table().zero_()
         """How many of a row's tokens are in the KV cache. Only the device knows for certain."""
+        self.adapter_slots = table().fill_(-1)
         self._noise_keys = table(2).zero_()
         self._settings = table(4, dtype=torch.float32).zero_()
         self.tokens[self.padding].zero_()
@@ -34,6 +35,7 @@ class Rows:
 
         self.upper_bounds = np.zeros(rows, np.int32)
         """On `computed`, for the host. They are exact during a prefill."""
+        self._adapted = np.zeros(rows, np.bool_)
         self._random = np.zeros(rows, np.bool_)
         self._filtered = np.zeros(rows, np.bool_)
 
@@ -49,6 +51,9 @@ class Rows:
         self.upper_bounds[np.frombuffer(step.rows, np.int32)] += np.frombuffer(
             step.counts, np.int32
         )
+
+    def any_adapted(self, rows: NDArray[np.int32]) -> bool:
+        return bool(self._adapted[rows].any())
 
     def draw(self, rows: Tensor, host_rows: NDArray[np.int32]) -> Draw:
         random, filtered = self._random[host_rows].any(), self._filtered[host_rows].any()
@@ -71,6 +76,7 @@ class Rows:
                 self.tokens[each.row, : each.length], read_prompt(each.prompt, each.length)
             )
             self.upper_bounds[each.row] = each.cached
+            self._adapted[each.row] = each.adapter_slot >= 0
             how = each.sampling
             settings.append((how.temperature, how.top_k, how.top_p, how.min_p))
             self._random[each.row] = random = how.temperature > 0
@@ -78,8 +84,10 @@ class Rows:
 
         upload = self._device.upload
         keys = np.array([[each.noise_key] for each in admitted], np.uint64)
-        rows = upload(np.array([each.row for each in admitted], np.int32))
-        self.computed[rows] = upload(np.array([each.cached for each in admitted], np.int32))
+        columns = np.array([(x.row, x.cached, x.adapter_slot) for x in admitted], np.int32)
+        rows, cached, slots = upload(columns.T.copy())
+        self.computed[rows] = cached
+        self.adapter_slots[rows] = slots
         self._noise_keys[rows] = upload(keys.view(np.int32))
         self._settings[rows] = upload(np.array(settings, np.float32))
 

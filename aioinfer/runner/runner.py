@@ -1,4 +1,4 @@
-"""One rank's step, in two phases: `forward` to hidden states, then `sample`.
+"""One rank's step, in two phases: `forward` to hidden states, then `sample` (or pool).
 
 Neither waits for the device, so the next step can be launched while this one runs.
 """
@@ -11,24 +11,29 @@ import torch
 from aioinfer.device import Device
 from aioinfer.messages import Limits, Step
 from aioinfer.models.collectives import Collectives
-from aioinfer.models.llama import Llama
+from aioinfer.models.network import Network
+from aioinfer.runner.adapter_store import AdapterStore
 from aioinfer.runner.graphs import Graphs
 from aioinfer.runner.inputs import Inputs
+from aioinfer.runner.pending import PendingResult
+from aioinfer.runner.pooler import Pooler
 from aioinfer.runner.rows import ReadPrompt, Rows
-from aioinfer.runner.sampler import PendingResult, Sampler
+from aioinfer.runner.sampler import Sampler
 
 
 class Runner:
     def __init__(
         self,
-        model: Llama,
+        model: Network,
         limits: Limits,
         device: Device,
         collectives: Collectives,
         on_layer: Callable[[], None],
+        adapters: AdapterStore | None = None,
     ) -> None:
         self.limits = limits
-        self.graphs = Graphs(self._compute, device)
+        self.adapters = adapters
+        self.graphs = Graphs(self._compute, device, adapters=adapters is not None)
         self._model = model
         self._place = model.shard.place
         self._device = device
@@ -36,9 +41,8 @@ class Runner:
         self._on_layer = on_layer
         self._rows = Rows(limits, device)
         self._inputs = Inputs(limits, self._rows, device)
-        self._sampler = None
-        if self._place.is_last_stage:
-            self._sampler = Sampler(model, self._rows, self._inputs, device)
+        self._sampler = Sampler(model, self._rows, self._inputs, device) if model.head else None
+        self._pooler = Pooler(model, self._rows, device) if self._place.is_last_stage else None
 
         shard, spec = model.shard, model.shard.spec
         slots = limits.blocks * limits.block_size
@@ -54,35 +58,41 @@ class Runner:
         )
 
     def forward(self, step: Step, read_prompt: ReadPrompt) -> None:
-        counts = np.frombuffer(step.counts, np.int32)
+        rows, counts = (np.frombuffer(x, np.int32) for x in (step.rows, step.counts))
         tokens = int(counts.sum())
         size = self.graphs.padded(tokens)
+        for slot, adapter in step.swaps:
+            assert self.adapters is not None
+            self.adapters.swap_in(slot, adapter)
         self._rows.update(step, read_prompt)
-        self._inputs.stage(np.frombuffer(step.rows, np.int32), counts, size)
+        self._inputs.stage(rows, counts, size)
         if not self._place.is_first_stage:
             self._collectives.receive_from_previous_stage(self._hidden[:tokens])
-        self.graphs.run(size)
+        self.graphs.run(size, self._rows.any_adapted(rows))
         if not self._place.is_last_stage:
             self._collectives.send_to_next_stage(self._hidden[:tokens])
 
     def sample(self, step: Step) -> PendingResult:
-        if self._sampler is None:
-            return PendingResult(self._device.download([]))
-        return self._sampler.sample(step, self._hidden)
+        vectors = self._pooler.pool(step, self._hidden) if self._pooler else None
+        tokens, scores = self._sampler.sample(step, self._hidden) if self._sampler else ([], [])
+        return PendingResult(self._device.download(tokens), scores, vectors)
 
     def rehearse(self, size: int) -> None:
         """Run a batch of nothing but padding: it compiles and allocates, and changes no row."""
         nothing = np.empty(0, np.int32)
         self._inputs.stage(nothing, nothing, size)
-        self.graphs.run(size)
+        for adapted in self.graphs.variants:
+            self.graphs.run(size, adapted)
 
     def rehearse_sampling(self, lines: int) -> None:
         """Likewise for the second phase, in each of its variants."""
         if self._sampler is not None:
             self._sampler.rehearse(self._hidden[:lines])
+        if self._pooler is not None:
+            self._pooler.rehearse(self._hidden)
 
-    def _compute(self, size: int) -> None:
+    def _compute(self, size: int, adapted: bool) -> None:
         """What a graph holds: it reads and writes only tensors that outlive it."""
         hidden = self._hidden[:size]
-        batch = self._inputs.advance(size)
+        batch = self._inputs.advance(size, adapted)
         hidden.copy_(self._model.forward(batch, hidden, self._layer_caches, self._on_layer))

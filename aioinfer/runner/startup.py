@@ -19,11 +19,15 @@ from aioinfer.kernels.compile_cache import writable_cache
 from aioinfer.kernels.selection import load_triton
 from aioinfer.messages import Limits
 from aioinfer.models import matrices
+from aioinfer.models.adapters import AdapterTable
+from aioinfer.models.bert import Bert
 from aioinfer.models.collectives import Collectives
 from aioinfer.models.layers import Workshop
 from aioinfer.models.llama import Llama
+from aioinfer.models.network import Network
 from aioinfer.models.weights import Weights
 from aioinfer.progress import Progress
+from aioinfer.runner.adapter_store import AdapterStore
 from aioinfer.runner.graphs import buckets
 from aioinfer.runner.runner import Runner
 
@@ -68,7 +72,7 @@ class Startup:
         log.warning("MUCH SLOWER: using torch's kernels and no graphs, not Triton's: %s", problem)
         return reference
 
-    def _load_model(self, index: TensorIndex | None, kernels: Kernels) -> Llama:
+    def _load_model(self, index: TensorIndex | None, kernels: Kernels) -> Network:
         self.progress.enter("loading weights")
         with tqdm(
             desc="Loading weights",
@@ -89,12 +93,20 @@ class Startup:
                 format=matrices.fastest_on_this_cpu() if self._precision.packed else matrices.dense,
                 kernels=kernels,
                 collectives=self.collectives,
+                adapters=self._adapter_table(),
             )
+            if encoder := self.shard.spec.encoder:
+                return Bert(shop, encoder, self._wanted.max_length)
             return Llama(shop, self._wanted.max_length)
 
-    def _fit_cache(self, model: Llama) -> Limits:
+    def _adapter_table(self) -> AdapterTable | None:
+        slots, rank = self.config.adapter_slots, self.config.max_lora_rank
+        return AdapterTable(self.shard, slots, rank, self._dtype, self.device.id) if slots else None
+
+    def _fit_cache(self, model: Network) -> Limits:
         config, wanted = self.config, self._wanted
-        per_token = self._precision.kv_bytes_per_token(self.shard)
+        if not (per_token := self._precision.kv_bytes_per_token(self.shard)):
+            return wanted
         if config.kv_cache_memory_bytes:
             size, cure = config.kv_cache_memory_bytes, "--kv-cache-memory-bytes"
         elif self.device.is_gpu:
@@ -118,8 +130,10 @@ class Startup:
             )
         return replace(wanted, blocks=blocks, max_length=min(wanted.max_length, tokens))
 
-    def _warm_runner(self, model: Llama, limits: Limits, sizes: list[int]) -> Runner:
-        runner = Runner(model, limits, self.device, self.collectives, self.progress.tick)
+    def _warm_runner(self, model: Network, limits: Limits, sizes: list[int]) -> Runner:
+        table, most = model.adapters, self.config.max_cpu_loras
+        store = AdapterStore(table, self.device, most) if table else None
+        runner = Runner(model, limits, self.device, self.collectives, self.progress.tick, store)
         if not self.device.is_gpu:
             return runner
         # Largest first, so that the others fit in the memory that torch has then cached.

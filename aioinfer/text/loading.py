@@ -61,7 +61,9 @@ def load_tokenizer(config: Config, folder: Path, vocab_size: int) -> Tokenizer:
         for name, text in (own if isinstance(own, dict) else {"default": own}).items():
             source = f"The {name} chat template in {folder}"
             _compile(text, source, "Fix it, or give another with --chat-template.")
-    return Tokenizer(pretrained)
+    settings = folder / "tokenizer_config.json"
+    adds_eos = exists(settings) and read_json(settings).get("add_eos_token") is True
+    return Tokenizer(pretrained, adds_eos)
 
 
 def _read_pretrained(folder: Path, trust_remote_code: bool) -> Any:

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from aioinfer.errors import ContextLengthError
+from aioinfer.errors import ContextLengthError, RequestError
 from aioinfer.text.chat import Conversation, render
+from aioinfer.text.framing import Frame, lengths_within
 from aioinfer.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -24,7 +25,17 @@ class Truncation:
 
     def apply(self, items: S, per_token: int = 1) -> S:
         keep = self.tokens * per_token
-        return items[-keep:] if self.side == "left" else items[:keep]
+        return items[max(0, len(items) - keep) :] if self.side == "left" else items[:keep]
+
+    def inside(self, frame: Frame, texts: list[list[int]]) -> list[list[int]]:
+        """Cut one text or a pair, so that it is short enough with the frame around it."""
+        if (room := self.tokens - frame.size) < len(texts):
+            raise RequestError(
+                f"`truncate_prompt_tokens` leaves no room beside {frame.size} special tokens.",
+                "truncate_prompt_tokens",
+            )
+        lengths = lengths_within(room, *map(len, texts)) if len(texts) == 2 else [room]
+        return [Truncation(n, self.side).apply(x) for n, x in zip(lengths, texts, strict=True)]
 
 
 class Prompter:
@@ -56,6 +67,17 @@ class Prompter:
 
         return await self._run(conversation.size, work)
 
+    async def unframed(
+        self, texts: list[str], truncation: Truncation | None, field: str
+    ) -> list[list[int]]:
+        """With no special tokens, and not yet cut to size."""
+
+        def work() -> list[list[int]]:
+            bounded = [self._bounded(text, truncation, field) for text in texts]
+            return self._tokenizer.encode_all(bounded, add_special_tokens=False)
+
+        return await self._run(sum(map(len, texts)), work)
+
     async def count_out(self, source: str | Conversation, add_special_tokens: bool) -> list[int]:
         """Tokens that are not for the model, and so may be more than it can take."""
 
@@ -64,6 +86,9 @@ class Prompter:
             return self._tokenizer.encode(text, add_special_tokens)
 
         return await self._run(len(source) if isinstance(source, str) else source.size, work)
+
+    async def to_text(self, conversation: Conversation) -> str:
+        return await self._run(conversation.size, lambda: render(conversation, self._tokenizer))
 
     async def to_texts(self, prompts: list[list[int]], skip_special_tokens: bool) -> list[str]:
         decode = self._tokenizer.backend.decode_batch  # unlike `decode`, without the GIL
@@ -80,6 +105,10 @@ class Prompter:
     def _encode(
         self, text: str, add_special_tokens: bool, truncation: Truncation | None, field: str
     ) -> list[int]:
+        tokens = self._tokenizer.encode(self._bounded(text, truncation, field), add_special_tokens)
+        return truncation.apply(tokens) if truncation else tokens
+
+    def _bounded(self, text: str, truncation: Truncation | None, field: str) -> str:
         """Megabytes take seconds and much memory to tokenize, so first see what length says."""
         if len(text) > _SMALL:
             longest = self._tokenizer.longest_token
@@ -88,5 +117,4 @@ class Prompter:
             if len(text) > (self._max_length + 64) * longest:
                 excess = f"the prompt's {len(text)} characters make more than that"
                 raise ContextLengthError(self._max_length, excess, field)
-        tokens = self._tokenizer.encode(text, add_special_tokens)
-        return truncation.apply(tokens) if truncation else tokens
+        return text

@@ -17,8 +17,10 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, pretrained: "PreTrainedTokenizerFast") -> None:
+    def __init__(self, pretrained: "PreTrainedTokenizerFast", adds_eos: bool = False) -> None:
         self.pretrained = pretrained
+        self.adds_eos = adds_eos
+        """tokenizer_config.json says so. An embedder relies on it, and transformers drops it."""
         self.backend: Backend = pretrained.backend_tokenizer
         # tokenizer.json may still hold the settings that it was trained with.
         self.backend.no_truncation()
@@ -36,8 +38,11 @@ class Tokenizer:
         return max(map(len, self.backend.get_vocab()))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        [encoding] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        return self.encode_all([text], add_special_tokens)[0]
+
+    def encode_all(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""

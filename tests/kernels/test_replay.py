@@ -52,8 +52,8 @@ def test_steps_too_large_for_a_graph_mix_with_replays(llama, eager):
 def test_a_frozen_python_value_is_caught(llama, monkeypatch):
     advance = Inputs.advance
 
-    def advance_by_the_hosts_count(self, size):
-        batch = advance(self, size)
+    def advance_by_the_hosts_count(self, size, adapted):
+        batch = advance(self, size, adapted)
         starts = batch.starts.clamp(max=int(self._host.starts[-1]))
         return dataclasses.replace(batch, starts=starts)
 

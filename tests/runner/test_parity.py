@@ -68,13 +68,13 @@ class Rig:
         limits, self._prompts = self.runner.limits, []
         pool, self.stats = BlockPool(limits.blocks, limits.block_size), Stats()
         self.scheduler = Scheduler(limits, pool, self._store, self.stats)
-        head = self.runner._model.head
+        head = self.runner._sampler._head
 
         def spy(hidden):
             self._logits = head(hidden)
             return self._logits
 
-        self.runner._model.head = spy
+        self.runner._sampler._head = spy
 
     def _store(self, tokens):
         self._prompts.append(np.array(tokens, np.int32))

@@ -1,0 +1,50 @@
+"""A request for vectors, under way."""
+
+import asyncio
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aioinfer.engine.scheduler import Scheduler
+from aioinfer.engine.sequence import Sequence
+from aioinfer.engine.stats import Stats
+from aioinfer.errors import AioinferError
+
+
+class PoolingJob:
+    def __init__(self, sequences: list[Sequence], scheduler: Scheduler, stats: Stats) -> None:
+        self._sequences = sequences
+        self._scheduler = scheduler
+        self._stats = stats
+        self._left = len(sequences)
+        self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        for sequence in sequences:
+            sequence.on_tokens = self._on_vector
+            scheduler.add(sequence)
+
+    async def vectors(self) -> NDArray[np.float32]:
+        """[prompts, size]. Cancelling this aborts whatever still runs."""
+        try:
+            await self._done
+            joined = b"".join(sequence.vector for sequence in self._sequences)
+            return np.frombuffer(joined, np.float32).reshape(len(self._sequences), -1)
+        finally:
+            self._abort()
+
+    def fail(self, error: AioinferError) -> None:
+        if not self._done.done():
+            self._done.set_exception(error)
+            self._abort()
+
+    def _on_vector(self, sequence: Sequence) -> None:
+        self._stats.count_end(sequence, "stop", 0)
+        self._left -= 1
+        if not self._left and not self._done.done():
+            self._done.set_result(None)
+
+    def _abort(self) -> None:
+        sequences, self._sequences = self._sequences, []  # which point back here
+        for sequence in sequences:
+            if sequence.finish_reason is None:
+                self._scheduler.finish(sequence, "abort")
+                self._stats.count_end(sequence, "abort", 0)

@@ -1,0 +1,134 @@
+"""From texts to embeddings, and to scores of labels or of pairs, as the checkpoint defines them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aioinfer.checkpoint.load import Checkpoint
+from aioinfer.engine.engine import Engine
+from aioinfer.engine.request import MAX_PROMPT_TOKENS, PoolingRequest, check_choices, check_size
+from aioinfer.errors import RequestError
+from aioinfer.text.framing import Frame
+from aioinfer.text.prompts import Prompter, Truncation
+from aioinfer.text.tokenizer import Tokenizer
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, kw_only=True)
+class How:
+    field: str = "input"
+    """What the caller calls the texts, for errors to name."""
+    adapter: str | None = None
+    truncation: Truncation | None = None
+    add_special_tokens: bool = True
+    activate: bool | None = None
+    """Whether to normalise a vector, or turn logits into scores. None asks the checkpoint."""
+    priority: int = 0
+    cache_salt: str = ""
+
+
+class Vectors:
+    """Inputs are all strings, or all lists of token ids. Each method also counts their tokens."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer, prompter: Prompter, engine: Engine
+    ) -> None:
+        self._spec = checkpoint.spec
+        self._pooler = checkpoint.pooler
+        self._tokenizer = tokenizer
+        self._prompter = prompter
+        self._engine = engine
+
+    async def embed(
+        self, inputs: list[Any], how: How, dimensions: int | None = None
+    ) -> tuple[Floats, int]:
+        if (dimensions or 0) > (size := self._spec.hidden_size):
+            raise RequestError(f"`dimensions` is over this model's {size}.", "dimensions")
+        vectors, tokens = await self._pool(await self._prompts(inputs, how), [], how)
+        vectors = np.ascontiguousarray(vectors[:, :dimensions])
+        normalize = self._pooler.normalize if how.activate is None else how.activate
+        return _unit(vectors) if normalize else vectors, tokens
+
+    async def classify(self, inputs: list[Any], how: How) -> tuple[Floats, int]:
+        logits, tokens = await self._pool(await self._prompts(inputs, how), [], how)
+        return self._activated(logits, how), tokens
+
+    async def score(self, queries: list[str], texts: list[str], how: How) -> tuple[Floats, int]:
+        """One query for all texts, or one for each. An embedder gives their cosines."""
+        if self._spec.head is None:
+            vectors, tokens = await self.embed(queries + texts, how)
+            left, right = np.split(_unit(vectors), [len(queries)])
+            return (left * right).sum(1), tokens
+        check_choices(len(texts), how.field)
+        encoded = await self._encode(queries + texts, how)
+        frame, pairs, size = self._frame(2, how), [], 0
+        for index, text in enumerate(encoded[len(queries) :]):
+            pair = [encoded[index % len(queries)], text]
+            pairs.append(how.truncation.inside(frame, pair) if how.truncation else pair)
+            size += sum(map(len, pairs[-1]))
+            check_size(size, MAX_PROMPT_TOKENS, "tokens or more", how.field)
+        encoder = self._spec.encoder
+        marked = frame.marks_second is not None and encoder is not None and encoder.segments > 1
+        segments = [frame.second_segment(query) for query, _ in pairs if marked]
+        logits, tokens = await self._pool([frame.around(pair) for pair in pairs], segments, how)
+        return self._activated(logits, how)[:, 0], tokens
+
+    async def _prompts(self, inputs: list[Any], how: How) -> list[list[int]]:
+        """Nothing is added to token ids, but those at their ends outlast a truncation."""
+        check_choices(len(inputs), how.field)
+        frame, cut = self._frame(1, how), how.truncation
+        if isinstance(inputs[0], str):
+            framed = [(frame, text) for text in await self._encode(inputs, how)]
+        else:
+            framed = [frame.found_in(tokens) for tokens in inputs]
+        return [own.around(cut.inside(own, [text]) if cut else [text]) for own, text in framed]
+
+    async def _encode(self, texts: list[str], how: How) -> list[list[int]]:
+        texts = [text.lower() for text in texts] if self._pooler.lowercase else texts
+        return await self._prompter.unframed(texts, how.truncation, how.field)
+
+    def _frame(self, texts: int, how: How) -> Frame:
+        if not how.add_special_tokens:
+            return Frame(([],) * (texts + 1))
+        frame, adapter = self._frames[texts - 1], how.adapter
+        if adapter and self._engine.adapters[adapter].on_backbone and self._spec.head == "tokens":
+            # It was trained with an embedder's tokenizer, and this is a chat model's.
+            tokenizer = self._tokenizer.pretrained
+            return frame.between(tokenizer.bos_token_id, tokenizer.eos_token_id)
+        return frame
+
+    @cached_property
+    def _frames(self) -> list[Frame]:
+        return [Frame.of(self._tokenizer, texts) for texts in (1, 2)]
+
+    async def _pool(
+        self, prompts: list[list[int]], segments: list[int], how: How
+    ) -> tuple[Floats, int]:
+        request = PoolingRequest(
+            prompts=prompts,
+            second_segments=segments,
+            adapter=how.adapter,
+            priority=how.priority,
+            cache_salt=how.cache_salt,
+            prompt_field=how.field,
+        )
+        return await self._engine.embed(request), request.prompt_tokens
+
+    def _activated(self, logits: Floats, how: How) -> Floats:
+        if how.activate is False or self._pooler.activation == "identity":
+            return logits
+        if self._pooler.activation == "sigmoid":
+            totals = np.logaddexp(logits, np.float32(0))
+        else:
+            totals = np.logaddexp.reduce(logits, 1, keepdims=True)
+        scores: Floats = np.exp(logits - totals)
+        return scores
+
+
+def _unit(vectors: Floats) -> Floats:
+    units: Floats = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+    return units

@@ -1,0 +1,32 @@
+"""All that the runner knows of a family: one rank's part of the model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from aioinfer.batch import Batch
+from aioinfer.models.layers import Workshop
+from aioinfer.models.matrices import Matrix
+
+
+class Network(ABC):
+    """Only the first stage embeds, and only the last has a head or a classifier."""
+
+    head: Matrix | None = None
+    """From hidden states to the logits of tokens."""
+    classifier: Matrix | None = None
+    """From a pooled hidden state to the logits of labels."""
+
+    def __init__(self, shop: Workshop) -> None:
+        self.shard = shop.shard
+        self.dtype = shop.weights.dtype
+        self.kernels = shop.kernels
+        self.adapters = shop.adapters
+        self._plan = shop.plan
+
+    @abstractmethod
+    def forward(
+        self, batch: Batch, stream: Tensor, caches: Sequence[Tensor], on_layer: Callable[[], None]
+    ) -> Tensor:
+        """Return [tokens, hidden]. `stream` is the stage before's, and may be overwritten."""

@@ -1,0 +1,153 @@
+"""Every kind of model that pools, on one rank and on several, against transformers."""
+
+import base64
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModel, AutoModelForSequenceClassification
+
+from tests.adapters.making import make_adapter
+from tests.servers import Server
+from tests.tiny import BOS, EOS, PAD, make_checkpoint
+
+TEXTS = ["a", "cats and dogs", "long " * 30, "long " * 31]
+FLAGS = ["--dtype", "float32", "--max-num-batched-tokens", 32]
+ENCODER = {"pad_token_id": PAD, "max_position_embeddings": 512}
+
+
+@torch.no_grad()
+def states(model, tokens):
+    return model(torch.tensor([tokens])).last_hidden_state[0]
+
+
+@torch.no_grad()
+def logits(model, tokens):
+    return model(torch.tensor([tokens])).logits[0]
+
+
+def unit(vector):
+    return vector / vector.norm()
+
+
+def embed(server, texts, **fields):
+    status, reply = server.call("/v1/embeddings", {"input": texts, **fields})
+    assert status == 200, reply
+    return [each["embedding"] for each in reply["data"]]
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, torch.stack(expected), atol=2e-4)
+
+
+@pytest.fixture(scope="module")
+def e5(tmp_path_factory):
+    """Headless, and with its EOS only in tokenizer_config.json."""
+    folder = tmp_path_factory.mktemp("e5")
+    model = make_checkpoint(folder, "mistral", AutoModel, sliding_window=8)
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"add_eos_token": True}))
+    with Server(folder, "-tp", 2, *FLAGS) as server:
+        yield model, server.ready()
+
+
+def test_e5_pools_at_eos_also_when_chunked_cached_or_truncated(e5):
+    model, server = e5
+    framed = [[BOS, *text.encode(), EOS] for text in TEXTS]
+    for inputs in TEXTS, framed:
+        assert_close(embed(server, inputs), [unit(states(model, ids)[-1]) for ids in framed])
+        cut = [unit(states(model, [*ids[:-1][:5], EOS])[-1]) for ids in framed]
+        assert_close(embed(server, inputs, truncate_prompt_tokens=6), cut)
+    assert server.metric("vllm:prefix_cache_hits_total") > 0
+    assert_close(embed(server, [1, 2]), [unit(states(model, [1, 2])[-1])])  # nothing is added
+    left = embed(server, "abcdef", truncate_prompt_tokens=4, truncation_side="left")
+    assert_close(left, [unit(states(model, [BOS, *b"ef", EOS])[-1])])
+
+
+def test_dimensions_and_encodings(e5):
+    model, server = e5
+    last = states(model, [BOS, 97, EOS])[-1]
+    assert_close(embed(server, "a", dimensions=5), [unit(last[:5])])
+    assert_close(embed(server, "a", normalize=False), [last])
+    [packed] = embed(server, "a", encoding_format="base64")
+    assert np.array_equal(
+        np.frombuffer(base64.b64decode(packed), "<f4"), np.float32(embed(server, "a")[0])
+    )
+    command = server.await_log(r"Try: (curl .*)")[1]
+    assert b'"embedding"' in subprocess.run(command, shell=True, capture_output=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "complaint"),
+    [
+        ("/v1/embeddings", {}, "`input`"),
+        ("/v1/embeddings", {"input": []}, "`input`"),
+        ("/v1/embeddings", {"input": ["a", [1]]}, "`input`"),
+        ("/v1/embeddings", {"input": [[1], []]}, "Input 1 is empty"),
+        ("/v1/embeddings", {"input": [-1]}, "token id -1"),
+        ("/v1/embeddings", {"input": [2**30]}, "token id"),
+        ("/v1/embeddings", {"input": ["a"] * 2049}, "2,048"),
+        ("/v1/embeddings", {"input": "a" * 5_000_000}, "maximum context length"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 65}, "`dimensions`"),
+        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "no room"),
+        ("/v1/embeddings", {"input": "a", "encoding_format": "int8"}, "`encoding_format`"),
+        ("/score", {"text_1": ["a", "b"], "text_2": "c"}, "`text_1`"),
+        ("/score", {"text_1": "a"}, "`text_2`"),
+        ("/rerank", {"query": "a", "documents": []}, "`documents`"),
+        ("/classify", {"input": "a"}, "It serves /v1/embeddings, /v1/score, /v1/rerank."),
+        ("/v1/completions", {"prompt": "a"}, "It serves /v1/embeddings"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_requests(e5, path, body, complaint):
+    status, reply = e5[1].call(path, body)
+    assert status == 400 and complaint in reply["error"]["message"]
+
+
+def test_a_mean_over_chunks_beside_generation_that_preempts_it(tiny):
+    pool = ["--kv-cache-memory-bytes", 208 * 1024, "--pooler-config", '{"pooling_type": "MEAN"}']
+    expected = [unit(states(tiny.model, [BOS, *text.encode()]).mean(0)) for text in TEXTS]
+    with Server(tiny.folder, *FLAGS, *pool) as server, ThreadPoolExecutor() as threads:
+        alone = server.ready().tokens([[1], [2]], max_tokens=150)
+        beside = threads.submit(server.tokens, [[1], [2]], max_tokens=150)
+        for _ in range(4):
+            assert_close(embed(server, TEXTS), expected)
+        assert beside.result() == alone
+        server.await_idle()
+
+
+@pytest.mark.parametrize(("family", "ranks"), [("bert", "-tp 2 -pp 2"), ("xlm-roberta", "")])
+def test_encoders_with_an_adapter(family, ranks, tmp_path):
+    model = make_checkpoint(tmp_path, family, AutoModel, **ENCODER)
+    targets = r"encoder.*(query|key|value|dense)"
+    adapted = make_adapter(model, tmp_path / "lora", target_modules=targets)
+    modules = ["--lora-modules", f"tuned={tmp_path / 'lora'}"]
+    with Server(tmp_path, *FLAGS, *ranks.split(), *modules) as server:
+        assert "no KV cache" in server.ready().log
+        for name, reference in (None, model), ("tuned", adapted):
+            expected = [unit(states(reference, [BOS, *text.encode()])[0]) for text in TEXTS]
+            assert_close(embed(server, TEXTS, model=name), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("roberta", ENCODER), ("qwen3", {"pad_token_id": EOS})]
+)
+def test_classifiers(family, settings, tmp_path):
+    labels = {0: "bad", 1: "fair", 2: "good"}
+    kind = AutoModelForSequenceClassification
+    model = make_checkpoint(tmp_path, family, kind, id2label=labels, **settings)
+    prompts = [[BOS, *text.encode(), EOS] for text in TEXTS]
+    expected = [logits(model, prompt) for prompt in prompts]
+    with Server(tmp_path, *FLAGS) as server:
+        data = server.ready().call("/classify", {"input": prompts})[1]["data"]
+        assert_close([each["probs"] for each in data], [line.softmax(0) for line in expected])
+        assert [each["label"] for each in data] == [labels[int(x.argmax())] for x in expected]
+        assert server.call("/v1/score", {"text_1": "a", "text_2": "b"})[0] == 400
+
+        # As a reward model is asked.
+        body = {"messages": [{"role": "user", "content": "hi"}], "use_activation": False}
+        [raw] = server.call("/classify", body)[1]["data"]
+        assert_close([raw["probs"]], [logits(model, [BOS, *b"[user]hi\n"])])
