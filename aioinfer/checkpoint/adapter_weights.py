@@ -19,15 +19,16 @@ _SAVE_AGAIN = "Save the adapter again with PEFT's `save_pretrained`."
 def find_weights_file(folder: Path) -> Path:
     for name in FILES:
         if os.path.lexists(folder / name):
+            read_start(folder / name, 64)  # names a broken link, a pipe or a pointer
             return folder / name
     raise ConfigError(f"{folder} has neither {' nor '.join(FILES)}. {_SAVE_AGAIN}")
 
 
 def list_tensors(path: Path) -> list[Entry]:
-    start = read_start(path, 64)  # names a file that is missing, not a file, or a pointer
     if path.suffix == ".bin":
         return _list_pickled(path)
-    if _MAX_HEADER_BYTES < (size := int.from_bytes(start[:8], "little")) < path.stat().st_size:
+    size = int.from_bytes(read_start(path, 8), "little")
+    if _MAX_HEADER_BYTES < size < path.stat().st_size:
         raise ConfigError(f"{path} has a header of {size:,} bytes, which is no adapter's.")
     return read_header(path)
 

@@ -98,10 +98,10 @@ def read_sentence_files(folder: Path, method: Pooling | None) -> SentenceFiles |
             "classifier. Use a checkpoint that gives one vector for a text."
         )
     _check_arguments(settings, path)
-    if pools and method is None:
+    if method is None:
         _check_text(backbone, path)
         _check_model(model, folder / _MODEL)
-        method = _method(folder / _config_of(modules[1]))
+        method = _method(folder / _config_of(modules[1])) if pools else None
     return SentenceFiles(
         method=method if pools else None,
         normalize=modules[-1].kind == "Normalize",
@@ -152,7 +152,7 @@ def _check_text(backbone: _Backbone, path: Path) -> None:
     text = backbone.modality_config.get("text", _Modality())
     if "message" in backbone.modality_config:
         reason = "it puts each text into a chat template, which here is for the client to do"
-    elif text.method_output_name not in (None, "last_hidden_state"):
+    elif text.method_output_name not in (None, "last_hidden_state", "logits"):
         reason = f"it pools {text.method_output_name}, not last_hidden_state"
     else:
         return

@@ -12,10 +12,11 @@ import pytest
 from huggingface_hub import constants, file_download, hf_hub_download, scan_cache_dir
 
 from aioinfer.checkpoint import hub as hub_module
-from aioinfer.config import DEFAULT_MODEL
+from aioinfer.checkpoint.adapter_sources import find_adapter
+from aioinfer.config import DEFAULT_MODEL, Config
 from aioinfer.errors import ConfigError, UnavailableError
 from aioinfer.progress import Progress
-from tests.checkpoint.folders import edit_json, load
+from tests.checkpoint.folders import edit_json, load, write_sentence_files
 from tests.checkpoint.mock_hub import NAME, MockHub
 
 SMALL = [
@@ -338,3 +339,60 @@ def test_a_replaced_tokenizer_is_not_downloaded(hub, single):
     hub.publish(single)
     assert load(NAME, tokenizer=str(single))[0].tokenizer_folder == single
     assert hub.downloads() == ["config.json", "generation_config.json", "model.safetensors"]
+
+
+def test_an_embedders_files_are_fetched_and_then_it_starts_offline(hub, single):
+    write_sentence_files(single, {"pooling_mode": "mean"})
+    (single / "tokenizer.json").rename(single / "vocab.txt")
+    hub.publish(single)
+    first = load(NAME)
+    assert (first[0].spec.head, first[0].pooler.method) == (None, "mean")
+    assert {"1_Pooling/config.json", "sentence_bert_config.json", "vocab.txt"} < {*hub.downloads()}
+    assert load(NAME) == first
+    assert hub.requests == []
+
+
+def test_an_embedder_that_transformers_cached_gets_its_pooling(hub, single):
+    edit_json(single / "config.json", architectures=["LlamaModel"])
+    write_sentence_files(single, {"pooling_mode": "mean"})
+    hub.publish(single)
+    for name in (*SMALL, "model.safetensors"):
+        hf_hub_download(NAME, name)
+    assert load(NAME)[0].pooler.method == "mean"
+
+
+@pytest.mark.parametrize("inner", ["", "lora/"])
+@pytest.mark.parametrize("formats", [["safetensors", "bin"], ["bin"]])
+def test_only_an_adapters_own_files_are_fetched(hub, single, inner, formats):
+    names = [f"{inner}adapter_config.json", *(f"{inner}adapter_model.{each}" for each in formats)]
+    (single / inner).mkdir(exist_ok=True)
+    for name in names:
+        (single / name).write_text(name)
+    hub.publish(single)
+    config = Config(revision="the-models-own")
+    folder = find_adapter(f"{NAME}/{inner}", config, Progress())
+    assert hub.downloads() == names[:2]
+    assert (folder / "adapter_config.json").read_text() == names[0]
+    assert find_adapter(f"{NAME}/{inner}", config, Progress()) == folder
+    assert find_adapter(str(single), config, Progress()) == single
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (NAME, "Did you mean acme/tiny/lora"),
+        (f"{NAME}/lora", "has neither"),
+        ("acme/other", "neither a folder nor a model on the Hub"),
+        ("./adapters/sql", "not a Hub name"),
+        ("sql", "not a Hub name"),
+    ],
+)
+def test_an_adapter_that_is_not_there(hub, single, monkeypatch, source, words):
+    (single / "lora").mkdir()
+    (single / "lora/adapter_config.json").write_text("{}")
+    hub.publish(single)
+    monkeypatch.chdir(single)
+    with pytest.raises(ConfigError, match=f"no adapter at {single / source}.*{words}"):
+        find_adapter(source, Config(), Progress())
+    assert hub.downloads() == []

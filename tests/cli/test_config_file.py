@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from aioinfer.checkpoint.adapter_names import named_adapters
 from aioinfer.cli import flags, usage
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
@@ -126,3 +127,30 @@ def test_the_cause_is_named(parse, content, message):
 def test_a_missing_file(tmp_path):
     with pytest.raises(ConfigError, match=r"--config .*absent cannot be read: No such file"):
         flags.parse(["--config", str(tmp_path / "absent")])
+
+
+@pytest.mark.parametrize(
+    "modules",
+    [
+        "[1.10=/a]",
+        "1.10=/a",
+        "\n  - name: 1.10\n    path: /a\n    base_model_name:\n",
+        "{name: 1.10, path: /a}",
+        """['{"name": "1.10", "path": "/a"}']""",
+    ],
+)
+def test_adapters_in_a_file(parse, modules):
+    assert named_adapters(parse(f"lora_modules: {modules}")) == {"1.10": "/a"}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("lora-modules:\n- name: a\n  path: b\n  name: c\n", "line 4: name is set for the second"),
+        ("lora-modules:\n- sql: /a\n", "unknown field `sql`"),
+        ("allow-runtime-lora: true\nlora-root:\n", "line 2: --lora-root needs a value"),
+    ],
+)
+def test_bad_adapters_in_a_file(parse, text, words):
+    with pytest.raises(ConfigError, match=words):
+        parse(text)

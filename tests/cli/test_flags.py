@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aioinfer import __version__
+from aioinfer.checkpoint.adapter_names import named_adapters
 from aioinfer.cli import flags, usage, vllm_flags
 from aioinfer.cli.options import all_options
 from aioinfer.config import DEFAULT_MODEL, Config
@@ -84,7 +85,13 @@ def test_a_command_line_of_vllm():
         ("--port\u00a01\u00a0--revision\u00a0v\u00a0", {"port": 1, "revision": "v"}),
         ("'--port 1' \\ --revision 'v\r' '\r'", {"port": 1, "revision": "v"}),
         ("--served-model-name \u201cmy model\u201d", {"served_model_name": ("my model",)}),
-        ("--enable-lora --no-enable-lora -q None --task generate --nnodes 1", {}),
+        ("--enable-lora --no-enable-lora -q None --task auto --nnodes 1", {}),
+        ("--task generate --convert none", {"runner": "generate"}),
+        ("--task embed", {"convert": "embed"}),
+        ("--task score", {"runner": "pooling"}),
+        ("--task reward", {"convert": "classify"}),
+        ("--override-pooler-config.normalize false", {"pooler_config": {"normalize": False}}),
+        ("--fully-sharded-loras --lora-dtype float16 --max-lora-rank 64", {"max_lora_rank": 64}),
     ],
 )
 def test_spellings(line, fields):
@@ -161,11 +168,25 @@ def test_the_default_model_is_announced():
         ("--allowed-origins [1]", "list of strings"),
         ("--revision \udcff", "not UTF-8"),
         ("--json", "aioinfer doctor"),
-        ("--enable-lora", "LoRA"),
+        ("--lora-modules /a", "needs a name and a path"),
+        ("--lora-modules a=", "needs a name and a path"),
+        ("""--lora-modules '{"name": "a"}'""", "missing required field `path`"),
+        ("--lora-modules {name:a}", "double quotes inside"),
+        ("a/b --lora-modules x=/1 x=/2", "two adapters named 'x'"),
+        ("a/b --served-model-name x --lora-modules x=/1", "the model's own name"),
+        ("--enable-lora --lora-root /a", "Add --allow-runtime-lora"),
+        ("--enable-lora --lora-state /a", "Add --allow-runtime-lora"),
+        ("--allow-runtime-lora --lora-root ''", "--lora-root is empty"),
+        ("--lora-target-modules q_proj", "applied whole"),
         ("-q awq", "--quantization cannot be used"),
         ("--kv-cache-dtype fp8", "Only auto is accepted"),
         ("-dp 2", "one server for each replica"),
-        ("--task embed", "only text generation"),
+        ("--task transcription", "--task must be one of auto, generate, embed"),
+        ("--task embed --runner generate", "contradict"),
+        ("--pooler-config.pooling_type ALL", "must be LAST, MEAN or CLS"),
+        ("--pooler-config.normalise true", "no key 'normalise'"),
+        ("--pooler-config.normalize 1", "true or false"),
+        ("--pooler-config.dimensions 256", "each request gives its own"),
         ("--speculative-config.method ngram", "speculative"),
         ("--tool-call-parser hermes", "tool calls"),
     ],
@@ -213,7 +234,39 @@ def test_no_error_shows_a_key(line):
     assert "s3cret" not in refusal(line)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "a/b --lora-modules sql=/x=1 law=acme/law",
+        "--lora-modules sql=/x=1 law=acme/law a/b",
+        """a/b --lora-modules sql=/x=1 '{"name":"law","path":"acme/law","base_model_name":"b"}'""",
+        """a/b --lora-modules '["sql=/x=1", {"name": "law", "path": "acme/law"}]'""",
+        "a/b --lora-modules sql=/x=1 "
+        "'{\u201cname\u201d: \u201claw\u201d, \u201cpath\u201d: \u201cacme/law\u201d}'",
+    ],
+)
+def test_adapters(line):
+    config = parse(line).config
+    assert (config.model, named_adapters(config)) == ("a/b", {"sql": "/x=1", "law": "acme/law"})
+
+
+@pytest.mark.parametrize(
+    ("line", "value", "allowed"),
+    [
+        ("--enable-lora", "True", True),
+        ("--lora-modules a=/b --lora-root /", "1", True),
+        ("--enable-lora", "0", False),
+        ("--enable-lora --no-allow-runtime-lora", "1", False),
+        ("--allow-runtime-lora", "0", True),
+        ("", "1", False),
+    ],
+)
+def test_the_variable_allows_loading_only_where_adapters_are_on(line, value, allowed):
+    assert parse(line, VLLM_ALLOW_RUNTIME_LORA_UPDATING=value).config.allow_runtime_lora is allowed
+
+
 NAMES = [*(each.name for each in all_options()), *vllm_flags.ALIASES, "hf-overrides.a.b+", "no-x"]
+NAMES += ["task"]
 VALUES = ["1", "-1", "1e99", "9" * 25, "2T", "[]", '{"a":1e400}', '{"a":"\\ud800"}', "\udc80", ""]
 
 
