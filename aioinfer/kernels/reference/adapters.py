@@ -1,21 +1,54 @@
-"""Low-rank adapters by batched products, which read the table where it lies, and only once.
+"""Low-rank adapters by products that read the table where it lies.
 
-Tokens are gathered by slot. Neighbouring slots of like size are padded and share their products.
+A long span of tokens with one adapter is multiplied in place. Other tokens are gathered by slot,
+and neighbouring slots of like size are padded and share batched products.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from aioinfer.batch import LowRank
 from aioinfer.kernels import Adapt
 
+_LONG_SPAN = 48  # tokens: from here, gathering and scattering cost more than calls of their own
 # Costs, in units of multiplying one token by one line of a slot. Measured on a small model.
 _READING_A_LINE = 12
 _ANOTHER_RUN = 200
+
+
+def plan_adapters(slots: Tensor, ranks: Tensor) -> Adapt:
+    slot_of, rank_of = slots.cpu().numpy(), ranks.cpu().numpy()
+    slot_of = np.where((slot_of >= 0) & (rank_of[slot_of] > 0), slot_of, -1)
+    work: list[Adapt] = []
+    for start, end in pairwise([0, *(np.flatnonzero(np.diff(slot_of)) + 1).tolist(), len(slots)]):
+        if end - start >= _LONG_SPAN and (slot := int(slot_of[start])) >= 0:
+            work.append(partial(_adapt_span, slice(start, end), slot, int(rank_of[slot])))
+            slot_of[start:end] = -1
+    if (slot_of >= 0).any():
+        work.append(_Gathered(slot_of, rank_of.tolist(), slots.device))
+
+    def adapt(y: Tensor, x: Tensor, weights: LowRank) -> None:
+        for some in work:
+            some(y, x, weights)
+
+    return adapt
+
+
+def _adapt_span(
+    tokens: slice, slot: int, rank: int, y: Tensor, x: Tensor, weights: LowRank
+) -> None:
+    inputs, downs = x[tokens], weights.down[slot, :rank].unbind(1)
+    ups, ys = (z.split_with_sizes(weights.parts, 1) for z in (weights.up[slot, :rank], y[tokens]))
+    for down, up, outputs in zip(downs, ups, ys, strict=True):
+        outputs.addmm_(F.linear(inputs, down), up)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,36 +69,6 @@ class _Run:
         return _ANOTHER_RUN + self.slots * self.rank * (_READING_A_LINE + self.tokens)
 
 
-def plan_adapters(slots: Tensor, ranks: Tensor) -> Adapt:
-    slot_of, rank_of = slots.cpu().numpy(), ranks.cpu().numpy()
-    adapted = np.flatnonzero((slot_of >= 0) & (rank_of[slot_of] > 0))
-    if not len(adapted):
-        return lambda y, x, weights: None
-    counts = np.bincount(slot_of[adapted], minlength=len(rank_of))
-    runs = list(_runs(counts.tolist(), rank_of.tolist()))
-
-    first_rows, rows = np.zeros_like(counts), 0
-    for run in runs:
-        first_rows[run.first : run.first + run.slots] = rows + run.tokens * np.arange(run.slots)
-        rows += run.rows
-    by_slot = adapted[np.argsort(slot_of[adapted], kind="stable")]
-    own_rows = np.arange(len(by_slot)) + np.repeat(first_rows - counts.cumsum() + counts, counts)
-    # Rows of padding compute on any token, and nothing reads them. Tokens that have no adapter
-    # read one further row, of zeros.
-    token_of_row, row_of_token = np.full(rows, adapted[0]), np.full(len(slot_of), rows)
-    token_of_row[own_rows], row_of_token[by_slot] = by_slot, own_rows
-    gather, scatter = (torch.from_numpy(x).to(slots.device) for x in (token_of_row, row_of_token))
-    benches: dict[tuple[int, tuple[int, ...]], _Bench] = {}
-
-    def adapt(y: Tensor, x: Tensor, weights: LowRank) -> None:
-        shape = x.shape[1], weights.parts
-        if shape not in benches:
-            benches[shape] = _Bench(runs, x, weights.parts)
-        benches[shape].adapt(y, x, weights, gather, scatter)
-
-    return adapt
-
-
 def _runs(counts: list[int], ranks: list[int]) -> Iterator[_Run]:
     """Join each slot in use to the run before it, if that costs less than a run of its own."""
     run, *others = (_Run(slot, 1, n, ranks[slot]) for slot, n in enumerate(counts) if n)
@@ -80,9 +83,8 @@ def _runs(counts: list[int], ranks: list[int]) -> Iterator[_Run]:
     yield run
 
 
-class _Bench:
-    """Buffers for one shape of `Linear`. Layers share them, as a view costs a fair part of a
-    product this small."""
+class _Buffers:
+    """For one shape of `Linear`. Layers share them, since even views cost much at this size."""
 
     def __init__(self, runs: list[_Run], x: Tensor, parts: tuple[int, ...]) -> None:
         sizes = [run.rows for run in runs]
@@ -91,23 +93,52 @@ class _Bench:
             pairs = zip(runs, rows[: sum(sizes)].split_with_sizes(sizes), strict=True)
             return [own.view(run.slots, run.tokens, -1) for run, own in pairs]
 
-        self._inputs = x.new_empty((sum(sizes), x.shape[1]))
-        # A buffer for each part, since `bmm` is one parallel call only if its result is contiguous.
-        self._gains = [x.new_empty((sum(sizes) + 1, size)) for size in parts]
-        for gains in self._gains:
+        self.inputs = x.new_empty((sum(sizes), x.shape[1]))
+        # One for each part, since `bmm` is one parallel call only if its result is contiguous.
+        self.gains = [x.new_empty((sum(sizes) + 1, size)) for size in parts]
+        for gains in self.gains:
             gains[-1].zero_()
-        inputs = by_run(self._inputs)
-        self._products = [list(zip(runs, inputs, by_run(g), strict=True)) for g in self._gains]
+        inputs = by_run(self.inputs)
+        self.products = [list(zip(runs, inputs, by_run(g), strict=True)) for g in self.gains]
 
-    def adapt(
-        self, y: Tensor, x: Tensor, weights: LowRank, gather: Tensor, scatter: Tensor
+
+class _Gathered:
+    """Rows of padding repeat some token, and nothing reads their results.
+
+    `index_add_` is three times slower than gathering the results and adding them, so every token
+    between the first and the last gains a row: the one of zeros, if it has no other.
+    """
+
+    def __init__(
+        self, slot_of: NDArray[np.integer], ranks: list[int], device: torch.device
     ) -> None:
-        down, up, parts = weights.down, weights.up, weights.parts
+        tokens = np.flatnonzero(slot_of >= 0)
+        counts = np.bincount(slot_of[tokens], minlength=len(ranks))
+        self._runs = list(_runs(counts.tolist(), ranks))
+        firsts, rows = np.zeros_like(counts), 0
+        for run in self._runs:
+            firsts[run.first : run.first + run.slots] = rows + run.tokens * np.arange(run.slots)
+            rows += run.rows
+        by_slot = tokens[np.argsort(slot_of[tokens], kind="stable")]
+        own_rows = np.arange(len(tokens)) + np.repeat(firsts - counts.cumsum() + counts, counts)
+        token_of_row, row_of_token = np.full(rows, tokens[0]), np.full(len(slot_of), rows)
+        token_of_row[own_rows], row_of_token[by_slot] = by_slot, own_rows
+
+        self._tokens = slice(int(tokens[0]), int(tokens[-1]) + 1)
+        self._gather = torch.from_numpy(token_of_row).to(device)
+        self._scatter = torch.from_numpy(row_of_token[self._tokens]).to(device)
+        self._buffers: dict[tuple[int, tuple[int, ...]], _Buffers] = {}
+
+    def __call__(self, y: Tensor, x: Tensor, weights: LowRank) -> None:
+        down, up, parts, width = weights.down, weights.up, weights.parts, x.shape[1]
+        if (buffers := self._buffers.get((width, parts))) is None:
+            buffers = self._buffers[width, parts] = _Buffers(self._runs, x, parts)
         down_slot, down_line, down_part, _ = down.stride()
         up_slot, up_line, _ = up.stride()
-        down_at, up_at, width = int(down.storage_offset()), int(up.storage_offset()), x.shape[1]
-        torch.index_select(x, 0, gather, out=self._inputs)
-        for size, products in zip(parts, self._products, strict=True):
+        down_at, up_at = int(down.storage_offset()), int(up.storage_offset())
+
+        torch.index_select(x, 0, self._gather, out=buffers.inputs)
+        for size, products in zip(parts, buffers.products, strict=True):
             for run, inputs, gains in products:
                 # down[slots, :rank, part].mT and up[slots, :rank, outputs], in one call each
                 shrink = down.as_strided(
@@ -121,5 +152,6 @@ class _Bench:
                 torch.bmm(torch.bmm(inputs, shrink), expand, out=gains)
             down_at += down_part
             up_at += size
-        for outputs, gains in zip(y.split_with_sizes(parts, 1), self._gains, strict=True):
-            outputs.add_(gains.index_select(0, scatter))
+        ys = y[self._tokens].split_with_sizes(parts, 1)
+        for outputs, gains in zip(ys, buffers.gains, strict=True):
+            outputs.add_(gains.index_select(0, self._scatter))
