@@ -52,6 +52,30 @@ def test_two_ranks_as_json_without_secrets_or_weights(tiny, tmp_path):
     assert min(collective["figures"].values()) > 0
 
 
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_no_api_key_shows_in_the_report_or_the_logs(tiny, tmp_path, log_format):
+    """Keys come from every source, and the port is held by a server with one in its command."""
+    (tmp_path / "flags.yaml").write_text("api-key: hunter2-file")
+    env = {"VLLM_API_KEY": "hunter2-vllm", "AIOINFER_API_KEY": "hunter2-own"}
+    flags = [tiny.folder, "--config", tmp_path / "flags.yaml", "--api-key", "hunter2-flag"]
+    flags += ["--log-level", "debug", "--log-format", log_format, "--enable-log-requests"]
+    with Server(*flags, env=env) as server:
+        done = doctor(*flags, "--json", f"--port={server.port}", env=env)
+        server.ready()
+        for key, status in (("hunter2-flag", 200), ("hunter2-wrong", 401)):
+            headers = {"Authorization": f"Bearer {key}"}
+            path = f"/v1/completions?api_key={key}"
+            assert server.call(path, {"prompt": "a"}, headers=headers)[0] == status
+        with socket.create_connection(("127.0.0.1", server.port), 20) as malformed:
+            malformed.sendall(b"GET / HTTP/1.1\r\nAuthorization : Bearer hunter2-flag\r\n\r\n")
+            assert b" 400 " in malformed.recv(100)
+        server.process.terminate()
+        assert server.wait() == 0
+        assert "POST /v1/completions 401" in server.log and "hunter2" not in server.log
+    assert f"pid {server.pid} " in json.loads(done.stdout)["findings"]["port"]["detail"]
+    assert "hunter2" not in done.stdout + done.stderr
+
+
 def test_every_fault_is_told_with_its_cure(tmp_path):
     no_gpu = {"PATH": install(tmp_path, smi_script([gpu(0, used=40000)])), "CC": "no-such-cc"}
     with socket.create_server(("127.0.0.1", 0)) as taken:

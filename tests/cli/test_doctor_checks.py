@@ -3,6 +3,7 @@
 import os
 import resource
 import shutil
+import socket
 import threading
 from types import SimpleNamespace
 
@@ -129,6 +130,17 @@ def test_nvidia_smi_fails_or_hangs(tmp_path, monkeypatch, script, message):
     with pytest.raises(UnavailableError, match=message):
         Smi(1).gpus()
     assert psutil.Process().children() == before
+
+
+def test_a_free_socket_is_not_left_behind_and_a_live_one_is(tmp_path_factory):
+    path = tmp_path_factory.mktemp("uds") / "s"
+    finding = host.port(Config(uds=str(path)))
+    assert (finding.status, finding.detail) == ("ok", f"The socket {path} is free.")
+    assert not list(path.parent.iterdir())
+    with socket.create_server(str(path), family=socket.AF_UNIX):
+        with pytest.raises(UnavailableError, match=f"in use by pid {os.getpid()} "):
+            host.port(Config(uds=str(path)))
+        assert path.is_socket()
 
 
 @pytest.mark.parametrize(

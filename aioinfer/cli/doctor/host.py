@@ -18,7 +18,11 @@ _NCCL_PER_RANK = 128 * _MIB
 
 def port(config: Config) -> Finding:
     with bind(config) as listener:
-        return Finding("ok", f"Port {listener.getsockname()[1]} on {config.host} is free.")
+        address = listener.getsockname()
+        if config.uds is None:
+            return Finding("ok", f"Port {address[1]} on {config.host} is free.")
+        Path(address).unlink()  # while it listens, and so cannot have become a server's
+        return Finding("ok", f"The socket {address} is free.")
 
 
 def shared_memory(config: Config, on_gpu: bool) -> Finding:
