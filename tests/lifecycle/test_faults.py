@@ -4,10 +4,12 @@ import os
 import re
 import signal
 import time
+from contextlib import ExitStack
 
 import psutil
 import pytest
 
+from tests.checkpoint.mock_hub import NAME, MockHub
 from tests.lifecycle.faults import inject
 from tests.servers import Server, is_gone, wait_for
 
@@ -145,6 +147,24 @@ def test_slow_work_that_progresses_outlasts_both_deadlines(tiny, tmp_path):
         assert time.monotonic() - start > 2
         assert float(server.await_log(r"Loading weights: ([\d.]+) s")[1]) > 5
         assert server.call("/health")[0] == 200
+
+
+def test_a_download_outlasts_the_deadline(tiny, tmp_path):
+    hub, weights = MockHub(), (tiny.folder / "model.safetensors").stat().st_size
+    hub.publish(tiny.folder)
+    hub.seconds_per_piece = 8 / (weights >> 15)
+    # The client reports each 10 MiB, which is more than these weights.
+    small_pieces = """
+        from huggingface_hub import constants
+        constants.DOWNLOAD_CHUNK_SIZE = 1 << 14
+    """
+    env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
+    env |= inject(tmp_path, small_pieces) | {"HF_HUB_CACHE": str(tmp_path / "cache")}
+    with ExitStack() as stack:
+        stack.callback(hub.stop)
+        server = stack.enter_context(Server(NAME, "-tp", 2, "--startup-timeout", 5, env=env))
+        assert server.ready().call("/health")[0] == 200
+        assert max(map(float, re.findall(r"Downloading: ([\d.]+) s", server.log))) > 5
 
 
 def test_a_start_that_hangs_names_the_rank_and_the_phase(tiny, tmp_path):

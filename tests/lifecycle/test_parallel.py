@@ -6,13 +6,16 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from tests import reference
+from tests.http.test_sampling import expected
 from tests.servers import Server, is_gone
 from tests.tiny import make_checkpoint
 
 PROMPTS = [[n, *range(n * 9)] for n in range(8)]
 SEEDED = {"temperature": 1.2, "top_p": 0.9, "seed": 3, "max_tokens": 16}
+PENALTIES = {"repetition_penalty": 1.5, "frequency_penalty": 0.7, "presence_penalty": -1.5}
 FLAGS = ["--dtype", "float32", "--max-num-batched-tokens", 24, "--block-size", 4]
 
 
@@ -32,20 +35,37 @@ def awkward(tmp_path_factory):
     )
     with Server(folder, *FLAGS) as one:
         sampled = one.ready().tokens(PROMPTS, **SEEDED)
-    return folder, [reference.greedy(model, prompt, 16) for prompt in PROMPTS], sampled
+    model.folder = folder
+    return model, [reference.greedy(model, prompt, 16) for prompt in PROMPTS], sampled
+
+
+def assert_penalties_and_logprobs(server, model):
+    """Penalties read a row's tokens, and logprobs the whole vocabulary, which no rank holds."""
+    how = {"echo": True, "logprobs": 2, "return_tokens_as_token_ids": True, "ignore_eos": True}
+    choices = server.complete(PROMPTS[:5], max_tokens=10, **how, **PENALTIES)["choices"]
+    for prompt, choice in zip(PROMPTS[:5], choices, strict=True):
+        assert choice["token_ids"] == expected(model, prompt, 10, **PENALTIES)
+        tokens = prompt + choice["token_ids"]
+        truth, ours = reference.logprobs(model, tokens)[:-1], choice["logprobs"]
+        own = truth[torch.arange(len(truth)), tokens[1:]]
+        assert ours["token_logprobs"][1:] == pytest.approx(own.tolist(), abs=1e-3)
+        for top, line in zip(ours["top_logprobs"][1:], truth, strict=True):
+            for token in line.topk(2).indices:
+                assert top[f"token_id:{token}"] == pytest.approx(line[token].item(), abs=1e-3)
 
 
 @pytest.mark.parametrize(("tp", "pp"), [(2, 1), (3, 1), (1, 4), (2, 2)])
 def test_several_ranks_give_one_ranks_tokens(awkward, tp, pp):
-    folder, greedy, sampled = awkward
+    model, greedy, sampled = awkward
     pool = ["--kv-cache-memory-bytes", 96 * 2 * -(-5 // pp) * -(-2 // tp) * 8 * 4]  # 96 tokens
-    with Server(folder, "-tp", tp, "-pp", pp, *FLAGS, *pool) as server:
+    with Server(model.folder, "-tp", tp, "-pp", pp, *FLAGS, *pool) as server:
         server.ready()
         assert "KV cache of 96 tokens" in server.log
         with ThreadPoolExecutor() as threads:
             drawn = threads.submit(server.tokens, PROMPTS, **SEEDED)
             assert server.tokens(PROMPTS, max_tokens=16) == greedy
         assert drawn.result() == sampled
+        assert_penalties_and_logprobs(server, model)
 
         workers = server.descendants()
         assert len(workers) == tp * pp - 1
@@ -72,8 +92,8 @@ def test_the_real_models_three_kv_heads_on_two_ranks(real_model, real_tokenizer)
 
 
 def test_eight_ranks_have_no_tracker_and_leave_nothing_after_sigkill(awkward):
-    folder, greedy, _ = awkward
-    with Server(folder, "-tp", 8, *FLAGS) as server:
+    model, greedy, _ = awkward
+    with Server(model.folder, "-tp", 8, *FLAGS) as server:
         assert server.ready().tokens(PROMPTS[1], max_tokens=4) == [greedy[1][:4]]
         workers = server.descendants()
         assert len(workers) == 7
