@@ -49,13 +49,13 @@ STEPS = {
     "decodes": (scattered(2, 3, 0, 1, 2, 0, 0, 4), [16, 8, 16, 1, 4, 0, 3, 16], 16, 64, (96, 96)),
     "a prefill beside decodes": (scattered(1, 97, 2, 32), [8] * 4, 8, 48, (40,)),
     "whole prompts": (
-        [2, -1, 0, *[1] * 50, *[-1] * 50, 1, 2, *[0] * 60],
+        [2, -1, 0, *[1] * 130, *[-1] * 130, 1, 2, *[0] * 140],
         [3, 8, 5],
         8,
         33,
         (9, 20, 7),
     ),
-    "one prompt": ([1] * 70, [4, 2], 4, 16, (16,)),
+    "one prompt": ([1] * 128, [4, 2], 4, 16, (16,)),
     "uneven shards": (scattered(5, 33), [5, 7], 7, 33, (131, 3, 70)),
     "sizes of one": (scattered(2), [1], 1, 1, (1, 1, 1)),
     "odd ranks": (scattered(2, 1, 3), [33, 50, 17], 50, 300, (20, 12)),
@@ -75,7 +75,7 @@ def test_each_token_gains_from_its_own_adapter(kernels, cases, step):
 
 
 def test_one_plan_serves_many_projections_and_any_strides(kernels, cases):
-    slots, ranks = [*scattered(3, 2), *[0] * 50], [4, 8]
+    slots, ranks = [*scattered(3, 2), *[0] * 130], [4, 8]
     adapt = kernels.plan_adapters(cases.ints(slots), cases.ints(ranks))
     for inputs, parts in (24, (8, 16)), (24, (16, 8)), (40, (8, 16)), (24, (8, 16)):
         y, x, weights = operands(cases, slots, ranks, 8, inputs, parts)

@@ -18,10 +18,10 @@ from torch import Tensor
 from aioinfer.batch import LowRank
 from aioinfer.kernels import Adapt
 
-_LONG_SPAN = 48  # tokens: from here, gathering and scattering cost more than calls of their own
+_LONG_SPAN = 128  # tokens: from here, gathering and scattering cost more than calls of their own
 # Costs, in units of multiplying one token by one line of a slot. Measured on a small model.
 _READING_A_LINE = 12
-_ANOTHER_RUN = 200
+_ANOTHER_RUN = 500
 
 
 def plan_adapters(slots: Tensor, ranks: Tensor) -> Adapt:
