@@ -7,6 +7,7 @@ clock. Only the usage and any error are parsed, once the stream has ended.
 import asyncio
 import random
 from dataclasses import dataclass, field
+from itertools import cycle
 from time import perf_counter, process_time
 
 import aiohttp
@@ -29,6 +30,8 @@ class Target:
     keep_alive: bool = True
     timeout: float = 600
     """Seconds for one whole request."""
+    adapters: tuple[str, ...] = ()
+    """Requests name these in turn, and not the model."""
 
 
 class _PromptDetails(msgspec.Struct):
@@ -92,8 +95,8 @@ async def send(target: Target, workload: Workload) -> Run:
                 run.failures.append(_describe(error, target))
 
     async with _session(target) as session:
-        model = target.model or await _first_model(session, target)
-        bodies = [_body(model, prompt, workload.output_tokens) for prompt in workload.prompts()]
+        names = cycle(target.adapters or [target.model or await _first_model(session, target)])
+        bodies = [_body(next(names), each, workload.output_tokens) for each in workload.prompts()]
         began, cpu_began = perf_counter(), process_time()
         async with asyncio.TaskGroup() as tasks:
             due = began

@@ -71,14 +71,18 @@ def _results(
     batch, cache = cases.batch(_SEQUENCES, kv_heads, spec.head_dim, padding=2)
     tokens, real = len(batch.tokens), sum(count for count, _ in _SEQUENCES)
 
+    attend = kernels.plan_attention(batch)
+    for layer in dict.fromkeys(spec.layers[index] for index in shard.layers):
+        yield "attention", attend(cases.normal(tokens, heads, spec.head_dim), cache, layer)[:real]
+    if adapter_rank:
+        yield from (("an adapter", y) for y in _adapted(kernels, shard, cases, adapter_rank))
+    if spec.encoder is not None:
+        return
+
     for residual in None, cases.normal(3, spec.hidden_size):
         x, weight = cases.normal(3, spec.hidden_size), cases.normal(spec.hidden_size)
         yield "RMSNorm", torch.stack(kernels.add_rms_norm(x, residual, weight, spec.norm_eps))
     yield "SiLU", kernels.silu_multiply(cases.normal(3, 2 * len(shard.mlp)))
-
-    attend = kernels.plan_attention(batch)
-    for layer in dict.fromkeys(spec.layers[index] for index in shard.layers):
-        yield "attention", attend(cases.normal(tokens, heads, spec.head_dim), cache, layer)[:real]
 
     qkv = cases.normal(tokens, heads + 2 * kv_heads, spec.head_dim)
     angles = cases.normal(max(n for _, n in _SEQUENCES), spec.head_dim // 2, dtype=torch.float32)
@@ -88,10 +92,7 @@ def _results(
     yield "RoPE", queries[:real]
     yield "the KV cache", cache
 
-    if adapter_rank:
-        yield from (("an adapter", y) for y in _adapted(kernels, shard, cases, adapter_rank))
-
-    if shard.place.is_last_stage:
+    if shard.place.is_last_stage and spec.head == "tokens":
         for lines in (
             [Sampling(temperature=0)],
             [Sampling(temperature=1.5)],

@@ -63,7 +63,10 @@ class Startup:
         if wanted == "torch" or (wanted == "auto" and not self.device.is_gpu):
             return reference
         self.progress.enter("checking kernels")
-        kernels, problem = load_triton(self.shard, self._dtype, self.device, self.progress.tick)
+        rank = self.config.max_lora_rank if self.config.adapter_slots else 0
+        kernels, problem = load_triton(
+            self.shard, self._dtype, self.device, self.progress.tick, rank
+        )
         if self.collectives.least(problem is None):
             return kernels
         problem = problem or "they failed on another rank"

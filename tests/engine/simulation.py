@@ -17,6 +17,10 @@ def next_token(tokens, key):
     return zlib.crc32(bytes([key, *tokens])) % VOCABULARY
 
 
+def vector_of(tokens):
+    return zlib.crc32(bytes(tokens)).to_bytes(4)
+
+
 def unscheduled(prompt, key, max_length, stop_tokens):
     tokens = list(prompt)
     while len(tokens) < max_length:
@@ -27,7 +31,8 @@ def unscheduled(prompt, key, max_length, stop_tokens):
 
 
 class Simulation:
-    """Steps run late, when their result is asked for. A key's low bit is its cache key."""
+    """Steps run late, when their result is asked for. A key's low bit and its adapter are
+    its cache key."""
 
     def __init__(self, **sizes):
         defaults = {"max_rows": 4, "max_step_tokens": 16, "block_size": 4, "blocks": 16}
@@ -42,15 +47,17 @@ class Simulation:
         self._prompts = []
         self._rows = {}
         self._slots = {}
+        self._adapters = {-1: None}
 
-    def add(self, prompt, new_tokens, key=0, priority=0, **options):
+    def add(self, prompt, new_tokens, key=0, priority=0, adapter=None, **options):
         self._arrivals += 1
         sequence = Sequence(
             tokens=array("i", prompt),
             max_length=len(prompt) + new_tokens,
             order=(priority, self._arrivals),
             noise_key=key,
-            cache_key=bytes([key % 2]),
+            cache_key=bytes([key % 2, adapter or 0]),
+            adapter=adapter,
             **options,
         )
         self.scheduler.add(sequence)
@@ -83,9 +90,11 @@ class Simulation:
         return len(self._prompts) - 1
 
     def _run(self, step):
+        self._adapters |= step.swaps
+        assert max(self._adapters) < self.limits.adapter_slots
         for each in step.admitted:
             tokens = dict(enumerate(self._prompts[each.prompt][: each.length]))
-            self._rows[each.row] = _Row(tokens, each.cached, each.noise_key)
+            self._rows[each.row] = _Row(tokens, each, self._adapters)
         for row, index, block in _triples(step.new_blocks):
             assert 0 <= block < self.limits.blocks
             self._rows[row].blocks[index] = block
@@ -108,10 +117,14 @@ class Simulation:
         drawn = []
         for row in rows[: step.sampled]:
             assert row.computed == len(row.tokens)
-            drawn.append([next_token(row.tokens.values(), row.key)])
+            drawn.append([next_token(row.tokens.values(), row.key + 4 * (row.adapter or 0))])
             if self.limits.stages == 1:  # otherwise the first stage has to be told
                 row.tokens[row.computed] = drawn[-1][0]
-        return StepResult(drawn)
+        pooled = [n for n, row in enumerate(rows) if row.pools and row.computed == len(row.tokens)]
+        assert all(n >= step.sampled for n in pooled)
+        return StepResult(
+            drawn, [], pooled, b"".join(vector_of(rows[n].tokens.values()) for n in pooled)
+        )
 
     def _slot(self, row, position):
         index, offset = divmod(position, self.limits.block_size)
@@ -119,11 +132,17 @@ class Simulation:
 
 
 class _Row:
-    def __init__(self, tokens, computed, key):
-        self.tokens, self.computed, self.key, self.blocks = tokens, computed, key, {}
+    def __init__(self, tokens, admission, adapters):
+        self.tokens, self.computed, self.key = tokens, admission.cached, admission.noise_key
+        self.blocks, self.pools = {}, bool(admission.pooling)
+        self._slot, self._adapters = admission.adapter_slot, adapters
+
+    @property
+    def adapter(self):
+        return self._adapters[self._slot]
 
     def content(self, position):
-        return self.key % 2, [self.tokens[at] for at in range(position + 1)]
+        return self.key % 2, self.adapter, [self.tokens[at] for at in range(position + 1)]
 
 
 def _triples(packed):

@@ -3,7 +3,7 @@ from array import array
 
 import pytest
 
-from tests.engine.simulation import VOCABULARY, Simulation, unscheduled
+from tests.engine.simulation import VOCABULARY, Simulation, unscheduled, vector_of
 
 
 @pytest.mark.parametrize("stages", [1, 3])
@@ -20,6 +20,7 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
             max_rows=rows,
             max_step_tokens=rng.randint(rows, 12),
             stages=stages,
+            adapter_slots=rng.randint(1, 2),
         )
         stems = [rng.choices(range(VOCABULARY), k=12) for _ in range(2)]
         sequences = []
@@ -29,10 +30,13 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
                 # Also a whole earlier exchange, as the next turn of a chat is.
                 stem = rng.choice([*stems, *(list(each.tokens[:13]) for each in sequences[-2:])])
                 prompt = stem[: rng.randint(0, 13)] + rng.choices(range(VOCABULARY), k=2)
+                pools = rng.random() < 0.15
                 sequences.append(
                     device.add(
                         prompt,
-                        rng.randint(0, capacity - len(prompt)),
+                        0 if pools else rng.randint(0, capacity - len(prompt)),
+                        pooling="last" if pools else None,
+                        adapter=rng.choice([None, 1, 2, 3]) if seed % 2 else None,
                         key=rng.randrange(4),
                         priority=rng.choice([0, 0, -1]),
                         stop_tokens=frozenset(rng.choice([(), (), (0,)])),
@@ -53,9 +57,12 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
 
         for each in sequences:
             prompt = each.tokens[: each.prompt_length]
-            expected = unscheduled(prompt, each.noise_key, each.max_length, each.stop_tokens)
+            key = each.noise_key + 4 * (each.adapter or 0)
+            expected = unscheduled(prompt, key, each.max_length, each.stop_tokens)
             if each.finish_reason == "abort":
                 expected = expected[: len(each.tokens)]
+            elif each.pooling:
+                assert each.vector == vector_of(list(prompt)), seed
             assert list(each.tokens) == expected, seed
             hits += bool(each.cached_tokens)
         preemptions += device.stats.preemptions
@@ -112,3 +119,27 @@ def test_every_pipeline_stage_has_a_batch():
         device.advance()
     device.submit()
     assert [step.sampled for step in device.steps] == [2, 2, 2, 2]
+
+
+def test_an_adapter_without_a_slot_neither_starves_nor_holds_up_the_others():
+    device = Simulation(adapter_slots=2, max_rows=16, blocks=256)
+    device.add([1], 10, adapter=1), device.add([1], 10, adapter=2)
+    device.advance()
+    third = device.add([1], 1, adapter=3)
+    plain, resident = device.add([1], 1), device.add([1], 1, adapter=2)
+    for step in range(14):  # the two that have slots are never without work
+        device.add([1], 5, adapter=1), device.add([1], 5, adapter=2)
+        device.advance()
+        if step == 3:
+            assert plain.finish_reason and resident.finish_reason and not third.finish_reason
+    assert third.finish_reason
+
+
+def test_the_least_recently_used_adapter_gives_up_its_slot():
+    device, swaps = Simulation(adapter_slots=2), []
+    for adapter in 1, 2, 1, 3, 1:
+        device.add([1], 1, adapter=adapter)
+        device.submit()
+        swaps += device.steps[-1].swaps
+        device.finish()
+    assert swaps == [(0, 1), (1, 2), (1, 3)]

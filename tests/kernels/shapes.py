@@ -1,6 +1,6 @@
 """Real models' shapes, and a tiny one. Depth changes no kernel, so they have four layers."""
 
-from aioinfer.checkpoint.spec import AttentionSpec, ModelSpec
+from aioinfer.checkpoint.spec import AttentionSpec, EncoderSpec, ModelSpec
 
 
 def spec(vocab, hidden, mlp, heads, kv_heads, head_dim, length, attention=None, depth=4, **more):
@@ -28,4 +28,10 @@ REAL = {
     "Qwen3-4B": spec(151_936, 2560, 9728, 32, 8, 128, 40_960, qk_norm=True, tied_head=True),
     "SmolLM2-135M": spec(49_152, 576, 1536, 9, 3, 64, 8192, tied_head=True),
 }
+BERT = spec(
+    *(30_522, 384, 1536, 12, 12, 32, 512, {"causal": False}),
+    encoder=EncoderSpec(positions=512, segments=2),
+    head="labels",
+    labels=1,
+)
 TINY = spec(259, 64, 96, 4, 2, 16, 512, depth=2)

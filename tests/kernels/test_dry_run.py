@@ -11,16 +11,28 @@ from aioinfer.kernels import triton
 from aioinfer.messages import Admission, Sampling, Step
 from tests.kernels.driving import GREEDY, packed
 from tests.kernels.dry_run import recording, start
-from tests.kernels.shapes import LLAMA, REAL
+from tests.kernels.shapes import BERT, LLAMA, REAL
 
 pytestmark = pytest.mark.offline
 
-SAMPLINGS = [GREEDY, Sampling(), Sampling(top_p=0.9)]
+EVERY_OPTION = Sampling(
+    top_p=0.9,
+    presence_penalty=1,
+    biases={1: 1},
+    allowed_tokens=(1, 2),
+    logprobs=2,
+    prompt_logprobs=1,
+)
+SAMPLINGS = [GREEDY, Sampling(), EVERY_OPTION]
 
 
 def run_step(runner, tokens, sequences, sampled, sampling=GREEDY):
     counts = [1] * (sequences - 1) + [tokens - sequences + 1]
-    admitted = [Admission(row, 0, count, 0, 0, sampling) for row, count in enumerate(counts)]
+    slot = 0 if runner.adapters and tokens % 2 else -1
+    admitted = [
+        Admission(row, 0, count, 0, 0, sampling, 0, slot, "mean" if row >= sampled else None)
+        for row, count in enumerate(counts)
+    ]
     step = Step(
         admitted, packed([(0, 0, 0)]), b"", packed(range(sequences)), packed(counts), sampled
     )
@@ -34,15 +46,15 @@ def assert_warm_up_covers_serving(spec, place=None, **settings):
         warm = {launch.variant for launch in recorder.launches}
         recorder.launches.clear()
         recorder.strict = True
-        captured, limits = runner.graphs.sizes, runner.limits
+        captured, limits, samples = runner.graphs.sizes, runner.limits, spec.head == "tokens"
         runner.graphs.discard()  # so that every size launches, padded to a bucket or not
 
         # Triton tells apart 1, multiples of 16, and other integers.
         sizes = {1, 2, 3, 8, 9, 16, 17, 255, 256, 257, 2047, 2049, limits.max_step_tokens}
         for index, tokens in enumerate(sorted(n for n in sizes if n <= limits.max_step_tokens)):
             sequences = min(tokens, limits.max_rows)
-            run_step(runner, tokens, sequences, sequences, SAMPLINGS[index % 3])
-        for lines in 0, 1, 3, 16:
+            run_step(runner, tokens, sequences, sequences * samples, SAMPLINGS[index % 3])
+        for lines in (0, 1, 3, 16) if samples else ():
             for sampling in SAMPLINGS if lines <= limits.max_rows else ():
                 run_step(runner, max(lines, 1), max(lines, 1), lines, sampling)
     assert {launch.variant for launch in recorder.launches} == warm
@@ -73,6 +85,11 @@ def test_odd_limits_need_no_new_variant(settings):
 )
 def test_a_shard_needs_no_new_variant(place):
     assert_warm_up_covers_serving(LLAMA, place, max_num_batched_tokens=64)
+
+
+@pytest.mark.parametrize("spec", [LLAMA, BERT], ids=["decoder", "encoder"])
+def test_adapters_need_no_new_variant(spec):
+    assert_warm_up_covers_serving(spec, enable_lora=True, max_num_batched_tokens=300)
 
 
 @pytest.mark.parametrize("tokens", [1, 256])

@@ -1,0 +1,11 @@
+from bench import adapters, embeddings
+
+
+def test_the_adapter_benchmark_runs(tiny, capsys):
+    assert adapters.main(["--model", str(tiny.folder), "--toy", "--repeats", "1"]) == 0
+    assert "kept" in capsys.readouterr().out
+
+
+def test_the_embedding_benchmark_runs(tiny, capsys):
+    assert embeddings.main(["--model", str(tiny.folder), "--texts", "5", "--repeats", "1"]) == 0
+    assert "texts_per_s" in capsys.readouterr().out

@@ -1,0 +1,78 @@
+"""Adapters and encoders through Triton's kernels, graphs and overlap, against eager torch."""
+
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+from safetensors.torch import save_file
+
+from aioinfer.checkpoint.spec import AdapterSpec, EncoderSpec, LowRankPair
+from aioinfer.device import Device
+from aioinfer.messages import SECOND_SEGMENT, Admission, Step
+from tests.kernels.driving import GREEDY, packed, start
+from tests.kernels.replaying import ReplayDevice
+from tests.kernels.shapes import TINY
+
+pytestmark = pytest.mark.offline
+
+ENCODER = replace(
+    TINY,
+    kv_heads=4,
+    layers=tuple(replace(layer, causal=False) for layer in TINY.layers),
+    encoder=EncoderSpec(positions=32, segments=2),
+    max_length=32,
+    head=None,
+)
+# Each step's swaps, and its rows' slots. A slot changes hands while the step before is in flight.
+STEPS = [([(0, 1), (1, 2)], [0, -1, 1]), ([], [-1, -1, -1]), ([(0, 2)], [0, 0, -1])]
+LENGTHS = [11, 3, 5]
+
+
+def random_adapter(spec, file, rank):
+    sizes = spec.projections()
+    tensors = {f"{name}.down": torch.randn(rank, size.inputs) for name, size in sizes.items()}
+    tensors |= {f"{name}.up": torch.randn(size.outputs, rank) for name, size in sizes.items()}
+    save_file(tensors, file)
+    pairs = {name: LowRankPair(f"{name}.down", f"{name}.up", 0.02) for name in sizes}
+    stamp = file.stat().st_size, file.stat().st_mtime_ns
+    return AdapterSpec(file=str(file), stamp=stamp, rank=rank, pairs=pairs, on_backbone=False)
+
+
+def launch(runner):
+    def prompt(_, length):
+        tokens = np.arange(length, dtype=np.int32)
+        return tokens + (tokens > 2) * np.int32(SECOND_SEGMENT * (not runner.limits.blocks))
+
+    blocks = packed([(row, 0, row) for row in range(3)])
+    for swaps, slots in STEPS:
+        admitted = [
+            Admission(row, 0, LENGTHS[row], 0, 0, GREEDY, 0, slot, "mean")
+            for row, slot in enumerate(slots)
+        ]
+        step = Step(admitted, blocks, b"", packed(range(3)), packed(LENGTHS), 0, swaps)
+        runner.forward(step, prompt)
+        yield runner.sample(step)
+
+
+@pytest.mark.parametrize("spec", [TINY, ENCODER], ids=["decoder", "encoder"])
+def test_vectors_with_adapters_that_change_slots(spec, tmp_path):
+    adapters = {n: random_adapter(spec, tmp_path / f"{n}.safetensors", 9 // n) for n in (1, 2)}
+    sizes = {"max_num_seqs": 3, "max_num_batched_tokens": 32, "kv_cache_memory_bytes": 1 << 16}
+    sizes |= {"dtype": "float32", "enable_lora": True, "max_loras": 2}
+    eager, device = start(spec, None, Device(), **sizes), ReplayDevice()
+    with device.active():
+        graphed = start(spec, None, device, **sizes)
+        device.synchronize()
+    for runner in eager, graphed:
+        for id, adapter in adapters.items():
+            runner.adapters.read(id, adapter)
+    with device.active():
+        found = list(launch(graphed))
+        device.synchronize()
+    found, expected = (
+        np.array([np.frombuffer(each.wait().vectors, np.float32) for each in results])
+        for results in (found, launch(eager))
+    )
+    assert device.replays == len(STEPS)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert len({line[:4].round(2).tobytes() for line in expected}) == len(STEPS)
