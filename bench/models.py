@@ -1,12 +1,23 @@
-"""Llamas that need no download: a config and a tokenizer, served with `--load-format dummy`."""
+"""Llamas that need no download: a config and a tokenizer, served with `--load-format dummy`.
+
+`folder_of` finds a real model.
+"""
 
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
 from msgspec import Struct
 from msgspec.structs import asdict
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from bench.report import write_json
+
+_FILES = ["config.json", "generation_config.json", "tokenizer*", "*.jinja", "model*.safetensors*"]
+
+
+def folder_of(model: str) -> Path:
+    """A Hub model is fetched now, so that no server is timed while it asks the Hub."""
+    return Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=_FILES))
 
 
 class Llama(Struct, frozen=True, kw_only=True):

@@ -1,0 +1,139 @@
+"""aioinfer over a GPU that exists only as a timeline, on which every step takes the same time.
+
+Only the device and the runner are replaced. So what a real runner costs the host is left out,
+unless `launches` stands in for it.
+"""
+
+import hashlib
+import sys
+import time
+import timeit
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+from unittest.mock import patch
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from aioinfer.checkpoint.memory import wanted_limits
+from aioinfer.messages import Limits, Step, StepResult
+
+if TYPE_CHECKING:
+    from aioinfer.runner.startup import Startup
+
+STEP_SECONDS = 0.015
+LAUNCH_SECONDS = 15e-6
+"""The host's work for one eager launch: half of it holds the GIL, and half does not."""
+
+# `end` is on `time.monotonic`, which processes share. `cpu` is the server's total so far.
+_RECORD = np.dtype([(name, np.float64) for name in ("end", "cpu", "drawn", "context")])
+_MOST_STEPS = 1 << 20
+_HASH_RELEASES_GIL = 2048  # bytes
+
+
+class Simulation(msgspec.Struct, frozen=True, kw_only=True):
+    folder: str
+    """For the files through which the benchmark and the server talk."""
+    cache_tokens: int
+    launches: int = 0
+    """In each step. With none, a step is one graph that is launched at no cost."""
+
+    def prepare(self, text: list[int]) -> list[str]:
+        """Return Python's arguments for a server that draws runs of `text`, and takes flags."""
+        np.save(Path(self.folder, "text.npy"), text)
+        np.memmap(Path(self.folder, "steps"), _RECORD, "w+", shape=_MOST_STEPS).flush()
+        root = str(Path(__file__).parents[1])
+        code = f"import sys; sys.path.insert(0, {root!r}); import {__name__} as gpu; gpu.main()"
+        return ["-c", code, msgspec.json.encode(self).decode()]
+
+    def text(self) -> NDArray[np.int64]:
+        return np.asarray(np.load(Path(self.folder, "text.npy")))
+
+    def steps(self) -> NDArray[np.void]:
+        """A record of each step so far, and zeros after them. Writing one makes no system call."""
+        return np.asarray(np.memmap(Path(self.folder, "steps"), _RECORD, "r+"))
+
+
+@dataclass(frozen=True, slots=True)
+class _Pending:
+    tokens: NDArray[np.int64]
+    end: float
+    is_ready = False
+
+    def wait(self) -> StepResult:
+        time.sleep(max(0, self.end - time.monotonic()))
+        return StepResult(self.tokens[:, None].tolist())
+
+
+class SimulatedRunner:
+    def __init__(self, limits: Limits, simulation: Simulation) -> None:
+        self.limits = limits
+        self._launches = simulation.launches
+        self._text, self._records = simulation.text(), simulation.steps()
+        self._starts = np.zeros(limits.max_rows, np.int64)  # in the text
+        self._lengths = np.zeros(limits.max_rows, np.int64)
+        self._load = _bytes_hashed_in(LAUNCH_SECONDS / 2)
+        self._free_at = 0.0
+        self._steps = 0
+
+    def forward(self, step: Step, read_prompt: object) -> None:
+        for each in step.admitted:
+            self._starts[each.row] = each.noise_key % len(self._text)
+            self._lengths[each.row] = each.cached
+        self._lengths[np.frombuffer(step.rows, np.int32)] += np.frombuffer(step.counts, np.int32)
+        if not self._launches:
+            self._queue(STEP_SECONDS)
+        for _ in range(self._launches):
+            until = time.monotonic() + LAUNCH_SECONDS / 2
+            while time.monotonic() < until:
+                pass
+            hashlib.md5(self._load, usedforsecurity=False)
+            self._queue(STEP_SECONDS / self._launches)
+
+    def sample(self, step: Step) -> _Pending:
+        rows = np.frombuffer(step.rows, np.int32)[: step.sampled]
+        lengths = self._lengths[rows]
+        record = self._free_at, time.process_time(), step.sampled, lengths.sum()
+        self._records[self._steps] = record
+        self._steps += 1
+        return _Pending(self._text[(self._starts[rows] + lengths) % len(self._text)], self._free_at)
+
+    def _queue(self, seconds: float) -> None:
+        """Work starts once it has been launched and the work before it has ended."""
+        self._free_at = max(self._free_at, time.monotonic()) + seconds
+
+
+def _bytes_hashed_in(seconds: float) -> bytes:
+    """Hashing keeps a core busy without the GIL, as a driver does. A sleep would overshoot."""
+    sample = bytes(1 << 16)
+    took = min(timeit.repeat(lambda: hashlib.md5(sample, usedforsecurity=False), number=1))
+    return bytes(max(_HASH_RELEASES_GIL, int(len(sample) * seconds / took)))
+
+
+def main() -> None:
+    # Only the server needs torch.
+    from aioinfer.cli import main as cli
+    from aioinfer.device import Device
+
+    simulation = msgspec.json.decode(sys.argv.pop(1), type=Simulation)
+
+    class SimulatedDevice(Device):
+        name = "simulated GPU"
+        is_gpu = True
+
+        def memory_share(self, fraction: float) -> int:
+            return int((80 << 30) * fraction)
+
+    def run(startup: "Startup", index: object) -> SimulatedRunner:
+        wanted = wanted_limits(startup.config, startup.shard.spec, on_gpu=True)
+        blocks = max(simulation.cache_tokens, wanted.max_length) // wanted.block_size + 1
+        return SimulatedRunner(replace(wanted, blocks=blocks), simulation)
+
+    with (
+        patch("aioinfer.device.open_device", return_value=SimulatedDevice()),
+        patch("aioinfer.runner.startup.Startup.run", run),
+    ):
+        cli.main()
