@@ -41,10 +41,10 @@ class LowRank:
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """How to draw one token from each line of logits. `rows` indexes the other tensors."""
+    """How to draw one token from each line of logits. `rows` indexes the tables."""
 
     rows: Tensor  # int32 [lines]
-    positions: Tensor  # int32 [all rows] where the drawn token will stand
+    positions: Tensor  # int32 [lines] where the drawn token will stand
     noise_keys: Tensor  # int32 [all rows, 2]
     settings: Tensor  # float32 [all rows, 4] temperature, top-k, top-p, min-p
     random: bool

@@ -213,6 +213,10 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Literal["fcfs", "priority"],
         _flag("batching", "`priority` runs requests with a lower `priority` first."),
     ] = "fcfs"
+    speculative_config: Annotated[
+        dict[str, Any] | None,
+        _flag("batching", 'Draft tokens by prompt lookup: `{"method": "ngram"}`.'),
+    ] = None
 
     device: Annotated[
         Literal["auto", "cuda", "cpu"], _flag("devices", "`auto` is CUDA where there is a GPU.")

@@ -40,6 +40,16 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
 
+class Speculation(Struct, frozen=True, kw_only=True):
+    tokens: int
+    """The most that a row drafts at once."""
+    least_match: int
+    longest_match: int
+    step_tokens: int
+    """Drafts fill a step's decodes up to this many."""
+    most_rows: int
+
+
 class Limits(Struct, frozen=True, kw_only=True):
     """The sizes that the scheduler and every rank agree on."""
 
@@ -51,6 +61,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     """0 for an encoder, which has no KV cache."""
     stages: int = 1
     adapter_slots: int = 0
+    speculation: Speculation | None = None
 
 
 class Admission(Struct, frozen=True, array_like=True):
@@ -91,6 +102,12 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
     """So many of `rows`, from the first, reach their end and draw a token."""
     swaps: list[tuple[int, int]] = []
     """Slots, and the ids of the adapters that take them over first."""
+    decodes: int = 0
+    """So many of `rows`, from the first, have no prompt left: all but one token are drafts."""
+    drafting: bool = False
+    """Whether the sampled rows are to draft again."""
+    rewinds: bytes = b""
+    """[n, 2]: row, and how many of its tokens stand. Other stages learn of wrong drafts so."""
 
 
 class Score(Struct, frozen=True, array_like=True, gc=False):
@@ -105,7 +122,7 @@ class Score(Struct, frozen=True, array_like=True, gc=False):
     top_logprobs: list[float]
 
 
-class StepResult(Struct, frozen=True, array_like=True, tag=True):
+class StepResult(Struct, array_like=True, tag=True):
     """Results come in the order of their steps."""
 
     tokens: list[list[int]]
@@ -115,6 +132,10 @@ class StepResult(Struct, frozen=True, array_like=True, tag=True):
     """Indexes into the step's rows."""
     vectors: bytes = b""
     """float32 [pooled, size]."""
+    rejected: list[int] = []
+    """If the step was drafting: how many of each sampled row's drafts were wrong."""
+    drafts: list[list[int]] = []
+    """Likewise, the new drafts that are worth a try."""
 
 
 class Ranks(Protocol):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from aioinfer.checkpoint.sharding import Shard
 from aioinfer.checkpoint.spec import ModelSpec
+from aioinfer.checkpoint.speculation_flag import read_speculation
 from aioinfer.config import Config, DType
 from aioinfer.errors import ConfigError
 from aioinfer.messages import Limits
@@ -68,4 +69,5 @@ def wanted_limits(config: Config, spec: ModelSpec, on_gpu: bool) -> Limits:
         blocks=int(spec.encoder is None),
         stages=config.pipeline_parallel_size,
         adapter_slots=config.adapter_slots,
+        speculation=read_speculation(config, on_gpu),
     )

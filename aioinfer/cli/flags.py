@@ -10,6 +10,7 @@ from msgspec import inspect
 
 from aioinfer.checkpoint.adapter_names import named_adapters
 from aioinfer.checkpoint.pooler_flag import read_pooler_flag
+from aioinfer.checkpoint.speculation_flag import read_speculation
 from aioinfer.cli import values, vllm_flags
 from aioinfer.cli.options import KEY_FLAG, Arity, Option, Setting, Vocabulary
 from aioinfer.cli.words import CommandLine, read_command_line
@@ -69,6 +70,7 @@ def _check_together(config: Config) -> None:
     """What no flag shows alone, and would otherwise fail only after a download."""
     named_adapters(config)
     read_pooler_flag(config.pooler_config)
+    read_speculation(config, on_gpu=False)
     if config.runner == "generate" and config.convert != "auto":
         raise ConfigError(
             f"--runner generate and --convert {config.convert} (or the --task that stands for "

@@ -26,9 +26,16 @@ ALIASES = {
     "disable-uvicorn-access-log": Alias("disable-access-log"),
     "max-num-queued-reqs": Alias("max-queued-requests"),
     "max-num-queued-tokens": Alias("max-queued-tokens"),
+    "ngram-prompt-lookup-max": Alias("speculative-config", ("prompt_lookup_max",)),
+    "ngram-prompt-lookup-min": Alias("speculative-config", ("prompt_lookup_min",)),
+    "num-speculative-tokens": Alias("speculative-config", ("num_speculative_tokens",)),
     "override-pooler-config": Alias("pooler-config"),
     "rope-scaling": Alias("hf-overrides", ("rope_scaling",)),
     "rope-theta": Alias("hf-overrides", ("rope_theta",)),
+    "spec-method": Alias("speculative-config", ("method",)),
+    "spec-model": Alias("speculative-config", ("model",)),
+    "spec-tokens": Alias("speculative-config", ("num_speculative_tokens",)),
+    "speculative-model": Alias("speculative-config", ("model",)),
     "uvicorn-log-level": Alias("log-level"),
 }
 
@@ -125,12 +132,7 @@ REFUSED = (
         "quantization= quantization-config= quantization-param-path=",
     ),
     Refusal("the KV cache has the model's precision", "kv-cache-dtype=", ("auto",)),
-    Refusal(
-        "speculative decoding is not supported",
-        """ngram-prompt-lookup-max= ngram-prompt-lookup-min= num-speculative-tokens= spec-method=
-        spec-model= spec-tokens= speculative-config= speculative-draft-tensor-parallel-size=
-        speculative-model=""",
-    ),
+    Refusal("drafts come from the prompt", "speculative-draft-tensor-parallel-size=", ("1",)),
     Refusal(
         "tool calls are not supported",
         """enable-auto-tool-choice exclude-tools-when-tool-choice-none tool-call-parser=

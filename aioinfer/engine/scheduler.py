@@ -8,9 +8,10 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from aioinfer.engine.blocks import BlockPool
-from aioinfer.engine.draft import Draft
+from aioinfer.engine.plan import Plan
 from aioinfer.engine.sequence import FinishReason, Sequence
 from aioinfer.engine.slots import Slots
+from aioinfer.engine.speculation import drafts_per_row, drafts_to_try, note_outcome
 from aioinfer.engine.stats import Stats
 from aioinfer.messages import Admission, Limits, Step, StepResult
 
@@ -53,23 +54,25 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Spend one step's token budget: on decodes, then on prefills under way, then new ones."""
-        draft = Draft(self._limits.max_step_tokens)
+        plan = Plan(self._limits.max_step_tokens)
         preemptions = self._stats.preemptions
-        self._add_decodes(draft)
+        self._add_decodes(plan)
         for sequence in self.running:
-            if not sequence.decoding and draft.budget:
-                self._add_chunk(draft, sequence)
+            if not sequence.decoding and plan.budget:
+                self._add_chunk(plan, sequence)
         if self._stats.preemptions == preemptions:
-            self._add_waiting(draft)
-        if step := draft.finish():
-            self.in_flight.append(draft.sequences)
-            self._stats.step_sizes.observe(self._limits.max_step_tokens - draft.budget)
+            self._add_waiting(plan)
+        if step := plan.finish():
+            self.in_flight.append(plan.sequences)
+            self._stats.step_sizes.observe(self._limits.max_step_tokens - plan.budget)
         return step
 
     def confirm(self, result: StepResult) -> None:
         sequences = self.in_flight.popleft()
         for score in result.scores:
             sequences[score.sequence].scores[score.position] = score
+        if result.drafts:
+            self._confirm_drafts(sequences, result)
         self._stats.count_step(sequences[: len(result.tokens)], result.tokens)
         for sequence, tokens in zip(sequences, result.tokens, strict=False):
             sequence.in_flight -= 1
@@ -82,6 +85,15 @@ class Scheduler:
         if result.pooled:
             self._confirm_vectors([sequences[index] for index in result.pooled], result.vectors)
 
+    def _confirm_drafts(self, sequences: list[Sequence], result: StepResult) -> None:
+        for index, (tokens, wrong) in enumerate(zip(result.tokens, result.rejected, strict=True)):
+            sequence = sequences[index]
+            sequence.drafts = result.drafts[index]
+            if sequence.row is not None:
+                sequence.scheduled -= wrong
+            note_outcome(sequence, len(tokens) - 1, wrong)
+            self._stats.count_drafts(len(tokens) - 1, wrong)
+
     def _confirm_vectors(self, sequences: list[Sequence], vectors: bytes) -> None:
         self._stats.count_step(sequences, [[]] * len(sequences))
         size = len(vectors) // len(sequences)
@@ -92,62 +104,77 @@ class Scheduler:
                 self.finish(sequence, "stop")
                 sequence.on_tokens(sequence)
 
-    def _add_decodes(self, draft: Draft) -> None:
+    def _add_decodes(self, plan: Plan) -> None:
         block_size, stages = self._limits.block_size, self._limits.stages
         share = -(-len(self.running) // stages)  # so that every stage has a batch to work on
+        most_drafts = drafts_per_row(self._limits, share)
         for sequence in self.running:  # preemption only ever shortens this list from its end
-            if not sequence.decoding or sequence.scheduled + 1 >= sequence.max_length:
-                continue
-            if stages > 1 and (sequence.in_flight or len(draft.rows) == share):
-                continue
             row, position = sequence.row, sequence.scheduled
+            if not sequence.decoding or position + 1 >= sequence.max_length:
+                continue
+            if stages > 1 and (sequence.in_flight or len(plan.rows) == share):
+                continue
+            count, room = 1, len(sequence.blocks) * block_size - position
+            if most_drafts:  # for which nobody is preempted
+                spare = max(0, room + self._pool.free * block_size - 1)
+                count += drafts_to_try(sequence, min(most_drafts, spare))
+            if count > room and not self._grow(plan, sequence, position + count):
+                break
             assert row is not None
-            if position % block_size == 0:
-                if not self._grow(sequence):
-                    break
-                draft.new_blocks.extend((row, position // block_size, sequence.blocks[-1]))
-            elif position % block_size == 1:  # by now the block before is confirmed
-                self._pool.publish(sequence)
             if stages > 1:
-                draft.new_tokens.extend((row, position, sequence.tokens[position]))
-            sequence.scheduled += 1
+                self._tell_stages(plan, sequence, row, count)
+            sequence.scheduled += count
             sequence.in_flight += 1
-            draft.rows.append(row)
-            draft.counts.append(1)
-            draft.sequences.append(sequence)
-        draft.budget -= len(draft.rows)
+            plan.rows.append(row)
+            plan.counts.append(count)
+            plan.sequences.append(sequence)
+        plan.decodes, plan.drafting = len(plan.rows), most_drafts > 0
+        plan.budget -= sum(plan.counts)
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Find it one more block, preempting the youngest, which may be the sequence itself."""
-        while not self._pool.free:
+    def _tell_stages(self, plan: Plan, sequence: Sequence, row: int, count: int) -> None:
+        """Of a row's next tokens, which only the last stage knows."""
+        position = sequence.scheduled
+        for at, token in enumerate([sequence.tokens[position], *sequence.drafts[: count - 1]]):
+            plan.new_tokens.extend((row, position + at, token))
+        if self._limits.speculation:
+            plan.rewinds.extend((row, position))
+
+    def _grow(self, plan: Plan, sequence: Sequence, tokens: int) -> bool:
+        """Find it blocks for so many, preempting the youngest, which may be the sequence itself."""
+        assert sequence.row is not None
+        self._pool.publish(sequence)
+        while (index := len(sequence.blocks)) * self._limits.block_size < tokens:
+            if self._pool.free:
+                self._pool.grow(sequence)
+                plan.new_blocks.extend((sequence.row, index, sequence.blocks[index]))
+                continue
             youngest = self.running[-1]
             self._evict(youngest)
             self.add(youngest)
             self._stats.preemptions += 1
             if youngest is sequence:
                 return False
-        self._pool.grow(sequence)
         return True
 
-    def _add_waiting(self, draft: Draft) -> None:
+    def _add_waiting(self, plan: Plan) -> None:
         """In order, but past those whose adapter has no slot.
 
         So that they cannot starve, the adapter that has had its slot longest then gets no more.
         """
         slots, passed = self._slots, 0
-        while draft.budget and passed < min(len(self.waiting), _LOOKAHEAD):
+        while plan.budget and passed < min(len(self.waiting), _LOOKAHEAD):
             sequence = self.waiting[passed]
             if (adapter := sequence.adapter) is not None and (
                 not slots.has_room_for(adapter) or (passed and adapter == slots.longest_resident)
             ):
                 passed += 1
-            elif not self._admit(draft, sequence):
+            elif not self._admit(plan, sequence):
                 break
 
-    def _admit(self, draft: Draft, sequence: Sequence) -> bool:
+    def _admit(self, plan: Plan, sequence: Sequence) -> bool:
         if not self._free_rows or sequence.in_flight:  # a preempted one has yet to hear a token
             return False
-        if not sequence.may_be_chunked and len(sequence.tokens) > draft.budget:
+        if not sequence.may_be_chunked and len(sequence.tokens) > plan.budget:
             return False
         if (cached := self._pool.admit(sequence)) is None:
             return False
@@ -162,8 +189,8 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens, sequence.admitted_at = cached, time.monotonic()
             self._stats.count_admission(sequence, cached)
-        slot = -1 if sequence.adapter is None else self._slots.take(sequence.adapter, draft.swaps)
-        draft.admitted.append(
+        slot = -1 if sequence.adapter is None else self._slots.take(sequence.adapter, plan.swaps)
+        plan.admitted.append(
             Admission(
                 row=row,
                 prompt=prompt,
@@ -177,18 +204,18 @@ class Scheduler:
             )
         )
         for index, block in enumerate(sequence.blocks):
-            draft.new_blocks.extend((row, index, block))
-        self._add_chunk(draft, sequence)
+            plan.new_blocks.extend((row, index, block))
+        self._add_chunk(plan, sequence)
         return True
 
-    def _add_chunk(self, draft: Draft, sequence: Sequence) -> None:
-        count = min(len(sequence.tokens) - sequence.scheduled, draft.budget)
+    def _add_chunk(self, plan: Plan, sequence: Sequence) -> None:
+        count = min(len(sequence.tokens) - sequence.scheduled, plan.budget)
         sequence.scheduled += count
         self._pool.publish(sequence)
         if sequence.scheduled == len(sequence.tokens):
             sequence.decoding = True
             sequence.in_flight += 1
-        draft.add(sequence, count, draws=sequence.decoding and not sequence.pooling)
+        plan.add(sequence, count, draws=sequence.decoding and not sequence.pooling)
 
     def _dequeue(self, sequence: Sequence) -> None:
         _remove(self.waiting, sequence)

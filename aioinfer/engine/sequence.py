@@ -40,10 +40,14 @@ class Sequence:
     published: int = 0
     """How many of `blocks` have been offered to the prefix cache."""
     scheduled: int = 0
-    """How many tokens are in the KV cache once all submitted steps have run."""
+    """How many tokens, at most, are in the KV cache once all submitted steps have run."""
     in_flight: int = 0
-    """How many tokens those steps are drawing."""
+    """How many of those steps draw for it."""
     decoding: bool = False
+    drafts: list[int] = field(default_factory=list)
+    """Those that its last result found worth a try."""
+    draft_record: float = 0.5
+    """About the share of its recent drafts that were right."""
     scores: dict[int, Score] = field(default_factory=dict)
     """By position."""
     vector: bytes = b""

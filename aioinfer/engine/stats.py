@@ -40,6 +40,7 @@ class Stats:
         self.prompt_tokens = self.generated_tokens = 0
         self.cache_queries = self.cache_hits = 0
         self.preemptions = 0
+        self.drafts = self.drafted_tokens = self.accepted_tokens = 0
         self.ends: dict[FinishReason, int] = {"stop": 0, "length": 0, "abort": 0}
         self.first_token_seconds = Histogram(_FIRST_TOKEN_SECONDS)
         self.token_gap_seconds = Histogram((0.0025, 0.005, 0.0075, *_TOKEN_SECONDS))
@@ -79,6 +80,11 @@ class Stats:
                 self.generated_tokens += len(tokens)
         for since, times in Counter(gaps).items():
             self.token_gap_seconds.observe(now - since, times)
+
+    def count_drafts(self, right: int, wrong: int) -> None:
+        self.drafts += right + wrong > 0
+        self.drafted_tokens += right + wrong
+        self.accepted_tokens += right
 
     def count_end(self, sequence: Sequence, reason: FinishReason, tokens: int) -> None:
         self.ends[reason] += 1

@@ -27,6 +27,9 @@ _COUNTERS = (
     ("preemptions", "Sequences preempted.", "num_preemptions"),
     ("cache_queries", "Tokens looked up.", "prefix_cache_queries", "gpu_prefix_cache_queries"),
     ("cache_hits", "Tokens found.", "prefix_cache_hits", "gpu_prefix_cache_hits"),
+    ("drafts", "Times that a sequence tried drafts.", "spec_decode_num_drafts"),
+    ("drafted_tokens", "Drafted tokens tried.", "spec_decode_num_draft_tokens"),
+    ("accepted_tokens", "Those that were right.", "spec_decode_num_accepted_tokens"),
 )
 _HISTOGRAMS = (
     ("first_token_seconds", "From arrival to the first token.", "time_to_first_token_seconds"),

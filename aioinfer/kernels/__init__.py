@@ -10,6 +10,7 @@ from torch import Tensor
 
 from aioinfer.batch import Batch, Draw, LowRank
 from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.messages import Speculation
 
 
 class Attend(Protocol):
@@ -54,3 +55,11 @@ class Kernels(Protocol):
 
     def sample(self, logits: Tensor, draw: Draw) -> Tensor:
         """float32 [lines, vocabulary] to int32 [lines]: valid ids, whatever the logits hold."""
+
+    def look_up(self, tokens: Tensor, rows: Tensor, ends: Tensor, how: Speculation) -> Tensor:
+        """Draft what followed the longest, and then latest, earlier copy of each row's end.
+
+        `tokens` is the table of all rows, and `ends` [lines] has each one's last position. Drafts
+        are written after it, and returned as int32 [lines, how.tokens]. There, the least match
+        earns one draft and each further token another, and the rest are -1.
+        """

@@ -12,7 +12,7 @@ from aioinfer.errors import ConfigError
 from aioinfer.kernels import Kernels, reference
 from aioinfer.kernels.cases import Cases
 from aioinfer.machine import toolchain
-from aioinfer.messages import Sampling
+from aioinfer.messages import Sampling, Speculation
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ def load_triton(
     device: Device,
     on_progress: Callable[[], None],
     adapter_rank: int = 0,
+    speculation: Speculation | None = None,
 ) -> tuple[Kernels, str | None]:
     """Return the kernels, or else the reference and what is wrong with them.
 
@@ -50,8 +51,8 @@ def load_triton(
         from aioinfer.kernels import triton
 
         # The reference runs on the host, to keep library code that only it uses off the GPU.
-        wanted = _results(reference, shard, Cases(_CPU, dtype), adapter_rank)
-        found = _results(triton, shard, Cases(device.id, dtype), adapter_rank)
+        wanted = _results(reference, shard, Cases(_CPU, dtype), adapter_rank, speculation)
+        found = _results(triton, shard, Cases(device.id, dtype), adapter_rank, speculation)
         for (name, right), (_, ours) in zip(wanted, found, strict=True):
             on_progress()
             tolerance = TOLERANCE.get(right.dtype, 0)
@@ -64,7 +65,7 @@ def load_triton(
 
 
 def _results(
-    kernels: Kernels, shard: Shard, cases: Cases, adapter_rank: int
+    kernels: Kernels, shard: Shard, cases: Cases, adapter_rank: int, speculation: Speculation | None
 ) -> Iterator[tuple[str, Tensor]]:
     """Run each kernel in the variants that this shard uses, so that none is compiled in vain."""
     spec, heads, kv_heads = shard.spec, len(shard.heads), len(shard.kv_heads)
@@ -100,6 +101,12 @@ def _results(
         ):
             logits = cases.normal(len(lines), spec.vocab_size, dtype=torch.float32)
             yield "a sampled token", kernels.sample(logits, cases.draw(lines))
+        if speculation is not None:
+            table = (cases.normal(2, 3000, dtype=torch.float32) > 0).int()
+            yield (
+                "a draft",
+                kernels.look_up(table, cases.ints([1, 0]), cases.ints([2500, 9]), speculation),
+            )
 
 
 def _adapted(kernels: Kernels, shard: Shard, cases: Cases, most_rank: int) -> Iterator[Tensor]:

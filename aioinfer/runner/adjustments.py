@@ -47,15 +47,15 @@ class Adjustments:
     def any_in(self, rows: NDArray[np.int32]) -> bool:
         return bool(self._uses[rows].any())
 
-    def apply(self, logits: Tensor, rows: NDArray[np.int32]) -> None:
-        """In place. `rows` has each line's row."""
+    def apply(self, logits: Tensor, rows: NDArray[np.int32], positions: Tensor) -> None:
+        """In place. Each line draws for one of `rows`, at one of `positions`."""
         for adjust, uses in zip(self._kinds, self._uses[rows].T, strict=True):
             chosen = np.flatnonzero(uses)
             for start in range(0, len(chosen), _LINES):
                 some = chosen[start : start + _LINES]
                 lines, their_rows = self._device.upload(np.stack([some, rows[some]]))
                 longest = int(self._rows.upper_bounds[rows[some]].max())
-                logits[lines] = adjust(logits[lines], their_rows, longest)
+                logits[lines] = adjust(logits[lines], their_rows, positions[lines, None], longest)
 
     def rehearse(self, logits: Tensor) -> None:
         """Take as much memory as any step can."""
@@ -64,7 +64,7 @@ class Adjustments:
         self.admit([Admission(row, 0, 0, 0, 0, everything)])
         rows = self._device.upload(np.full(min(_LINES, len(logits)), row))
         for adjust in self._kinds:
-            adjust(logits[:_LINES].clone(), rows, self._rows.tokens.shape[1])
+            adjust(logits[:_LINES].clone(), rows, rows[:, None], self._rows.tokens.shape[1])
 
     def _store_allowed(self, row: int, tokens: Sequence[int]) -> None:
         allowed = np.zeros(self._vocab_size, np.bool_)
@@ -89,22 +89,23 @@ class Adjustments:
         self._device.write(self._penalties[row], np.array(penalties, np.float32))
         self._prompt_lengths[row].fill_(admission.prompt_length)
 
-    def _restrict(self, logits: Tensor, rows: Tensor, _: int) -> Tensor:
+    def _restrict(self, logits: Tensor, rows: Tensor, _: Tensor, __: int) -> Tensor:
         shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
         bits = (self._allowed[rows, :, None] >> shifts & 1).flatten(1)
         return logits.masked_fill_(bits[:, : self._vocab_size] == 0, -torch.inf)
 
-    def _bias(self, logits: Tensor, rows: Tensor, _: int) -> Tensor:
-        lapsed = self._rows.computed[rows, None] >= self._bias_ends[rows]
+    def _bias(self, logits: Tensor, rows: Tensor, lengths: Tensor, _: int) -> Tensor:
+        lapsed = lengths >= self._bias_ends[rows]
         values = self._bias_values[rows].masked_fill_(lapsed, 0)
         return logits.scatter_add_(1, self._bias_tokens[rows].long(), values)
 
-    def _penalize(self, logits: Tensor, rows: Tensor, longest: int) -> Tensor:
+    def _penalize(self, logits: Tensor, rows: Tensor, lengths: Tensor, longest: int) -> Tensor:
         """Counted afresh from the row's tokens, so there is no state for a preemption to lose."""
-        positions = torch.arange(longest, device=logits.device)
-        present = positions < self._rows.computed[rows, None]
+        tokens = self._rows.tokens[:, :longest][rows]
+        positions = torch.arange(tokens.shape[1], device=logits.device)
+        present = positions < lengths
         replied = present & (positions >= self._prompt_lengths[rows, None])
-        tokens = self._rows.tokens[:, :longest][rows].masked_fill_(~present, 0).long()
+        tokens = tokens.masked_fill_(~present, 0).long()
         seen = torch.zeros_like(logits).scatter_add_(1, tokens, present.float()) > 0
         counts = torch.zeros_like(logits).scatter_add_(1, tokens, replied.float())
 

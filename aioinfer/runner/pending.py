@@ -12,6 +12,7 @@ from aioinfer.runner.scoring import PendingScores
 @dataclass(frozen=True, slots=True)
 class PendingResult:
     tokens: Download
+    """None, or [sampled rows, tokens]. A drafting step adds its right, wrong and new drafts."""
     scores: Sequence[PendingScores] = ()
     vectors: PendingVectors | None = None
 
@@ -20,9 +21,13 @@ class PendingResult:
         return self.tokens.arrival is None
 
     def wait(self) -> StepResult:
-        tokens = [line for tensor in self.tokens.wait() for line in tensor.tolist()]
-        scores = [each for part in self.scores for each in part.wait()]
-        if self.vectors is None:
-            return StepResult(tokens, scores)
-        [vectors] = self.vectors.download.wait()
-        return StepResult(tokens, scores, self.vectors.sequences, vectors.numpy().tobytes())
+        tokens, *of_drafts = [tensor.tolist() for tensor in self.tokens.wait()] or [[]]
+        result = StepResult(tokens, [each for part in self.scores for each in part.wait()])
+        if of_drafts:
+            right, result.rejected, drafts = of_drafts
+            result.tokens = [line[: count + 1] for line, count in zip(tokens, right, strict=True)]
+            result.drafts = [[token for token in line if token >= 0] for line in drafts]
+        if self.vectors is not None:
+            [vectors] = self.vectors.download.wait()
+            result.pooled, result.vectors = self.vectors.sequences, vectors.numpy().tobytes()
+        return result

@@ -23,7 +23,10 @@ class Rows:
         self.padding = limits.max_rows
         rows = limits.max_rows + 1
         table = self.table
-        self.tokens = table(limits.max_length + 1)  # the longest prompt still draws a token
+        drafts = limits.speculation.tokens if limits.speculation else 0
+        self.tokens = table(limits.max_length + 1 + drafts)  # the longest prompt still draws one
+        if drafts:  # a step may try drafts that were never made, and they must be tokens
+            self.tokens.zero_()
         self.block_table = table(-(-limits.max_length // limits.block_size))
         self.computed = table().zero_()
         """How many of a row's tokens are in the KV cache. Only the device knows for certain."""
@@ -48,6 +51,11 @@ class Rows:
             self._admit(step.admitted, read_prompt)
         self._scatter(self.block_table, step.new_blocks)
         self._scatter(self.tokens, step.new_tokens)
+        if step.rewinds:
+            rows, lengths = self._device.upload(
+                np.frombuffer(step.rewinds, np.int32).reshape(-1, 2).T
+            )
+            self.computed[rows] = lengths
         self.upper_bounds[np.frombuffer(step.rows, np.int32)] += np.frombuffer(
             step.counts, np.int32
         )
@@ -55,19 +63,9 @@ class Rows:
     def any_adapted(self, rows: NDArray[np.int32]) -> bool:
         return bool(self._adapted[rows].any())
 
-    def draw(self, rows: Tensor, host_rows: NDArray[np.int32]) -> Draw:
+    def draw(self, rows: Tensor, positions: Tensor, host_rows: NDArray[np.int32]) -> Draw:
         random, filtered = self._random[host_rows].any(), self._filtered[host_rows].any()
-        return self._draw(rows, bool(random), bool(filtered))
-
-    def every_draw(self, rows: Tensor) -> list[Draw]:
-        return [self._draw(rows, *kind) for kind in [(False, False), (True, False), (True, True)]]
-
-    def append(self, rows: Tensor, tokens: Tensor) -> None:
-        """The next step finds the tokens here, so it need not wait for the host to see them."""
-        self.tokens[rows, self.computed[rows]] = tokens
-
-    def _draw(self, rows: Tensor, random: bool, filtered: bool) -> Draw:
-        return Draw(rows, self.computed, self._noise_keys, self._settings, random, filtered)
+        return Draw(rows, positions, self._noise_keys, self._settings, bool(random), bool(filtered))
 
     def _admit(self, admitted: Sequence[Admission], read_prompt: ReadPrompt) -> None:
         settings = []

@@ -41,7 +41,9 @@ class Runner:
         self._on_layer = on_layer
         self._rows = Rows(limits, device)
         self._inputs = Inputs(limits, self._rows, device)
-        self._sampler = Sampler(model, self._rows, self._inputs, device) if model.head else None
+        self._sampler = None
+        if model.head is not None:
+            self._sampler = Sampler(model, limits, self._rows, self._inputs, device)
         self._pooler = Pooler(model, self._rows, device) if self._place.is_last_stage else None
 
         shard, spec = model.shard, model.shard.spec
@@ -84,10 +86,10 @@ class Runner:
         for adapted in self.graphs.variants:
             self.graphs.run(size, adapted)
 
-    def rehearse_sampling(self, lines: int) -> None:
+    def rehearse_sampling(self) -> None:
         """Likewise for the second phase, in each of its variants."""
         if self._sampler is not None:
-            self._sampler.rehearse(self._hidden[:lines])
+            self._sampler.rehearse(self._hidden)
         if self._pooler is not None:
             self._pooler.rehearse(self._hidden)
 

@@ -1,55 +1,86 @@
 """A step's second phase, on the last stage: from hidden states to tokens and their scores."""
 
+from dataclasses import replace
+
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from aioinfer.device import Device
-from aioinfer.messages import Step
+from aioinfer.messages import Limits, Step
 from aioinfer.models.network import Network
 from aioinfer.runner.adjustments import Adjustments
+from aioinfer.runner.drafts import Trial, prompt_lookup
 from aioinfer.runner.inputs import Inputs
 from aioinfer.runner.rows import Rows
 from aioinfer.runner.scoring import LINES, PendingScores, Scoring, score
 
 
 class Sampler:
-    def __init__(self, model: Network, rows: Rows, inputs: Inputs, device: Device) -> None:
+    def __init__(
+        self, model: Network, limits: Limits, rows: Rows, inputs: Inputs, device: Device
+    ) -> None:
         assert model.head is not None
         self._head = model.head
         self._kernels = model.kernels
         self._rows = rows
         self._inputs = inputs
+        self._device = device
         self._adjustments = Adjustments(rows, model.shard.spec.vocab_size, device)
         self._scoring = Scoring(rows, device)
+        how = limits.speculation
+        self._drafter = prompt_lookup(rows, model.kernels, how) if how else None
+        self._most_lines = limits.max_rows + (how.step_tokens if how else 0)
 
     def sample(self, step: Step, hidden: Tensor) -> tuple[list[Tensor], list[PendingScores]]:
-        """Return the tokens [sampled rows, 1], if there are any, and the scores."""
-        adjustments, scoring = self._adjustments, self._scoring
-        adjustments.admit(step.admitted)
+        """Return the tensors that `PendingResult` reads tokens from, and the scores."""
+        state, scoring = self._rows, self._scoring
+        self._adjustments.admit(step.admitted)
         scoring.admit(step.admitted)
-        all_rows, counts = (np.frombuffer(x, np.int32) for x in (step.rows, step.counts))
-        scores = list(scoring.of_prompts(self._head, hidden, all_rows, counts))
+        host_rows, counts = (np.frombuffer(x, np.int32) for x in (step.rows, step.counts))
+        scores = list(scoring.of_prompts(self._head, hidden, host_rows, counts))
         if not step.sampled:
             return [], scores
 
-        host_rows = all_rows[: step.sampled]
+        host_rows, counts = host_rows[: step.sampled], counts[: step.sampled]
         rows, last_tokens = self._inputs.ends(step.sampled)
-        logits = adjusted = self._head(hidden.index_select(0, last_tokens))
-        is_scored = scoring.any_drawn_in(host_rows)
-        if adjustments.any_in(host_rows):
-            adjusted = logits.clone() if is_scored else logits
-            adjustments.apply(adjusted, host_rows)
-        tokens = self._kernels.sample(adjusted, self._rows.draw(rows, host_rows))
-        self._rows.append(rows, tokens)
-        if is_scored:
-            scores += scoring.of_drawn(logits, host_rows)
-        return [tokens[:, None]], scores
+        if not (step.drafting and self._drafter):
+            logits = self._head(hidden.index_select(0, last_tokens))
+            tokens = self._draw(logits, rows, state.computed[rows], host_rows)
+            if scoring.any_drawn_in(host_rows):
+                lines = np.arange(step.sampled)
+                scores += scoring.of_drawn(logits, host_rows, lines, np.zeros_like(lines))
+            return [tokens[:, None]], scores
+
+        trial = Trial(host_rows, counts, step.decodes, self._device)
+        logits, positions = self._head(hidden[trial.tokens]), trial.positions(state)
+        drafted = state.tokens[trial.rows, positions]
+        tokens = self._draw(logits, trial.rows, positions, host_rows[trial.sequences])
+        scores += scoring.of_drawn(logits, host_rows, trial.sequences, trial.behind)
+        outcome, last_tokens = trial.settle(state, tokens, drafted)
+        return [*outcome, self._drafter(rows, hidden, last_tokens)], scores
 
     def rehearse(self, hidden: Tensor) -> None:
         """Compile each variant, and take as much memory as any step can. The rows are padding."""
-        logits = self._head(hidden)
+        logits = self._head(hidden[: self._most_lines])
         adjusted = logits.clone()
         self._adjustments.rehearse(adjusted)
-        for draw in self._rows.every_draw(self._inputs.ends(len(hidden))[0]):
-            tokens = self._kernels.sample(adjusted, draw)
+        host_rows = np.full(len(logits), self._rows.padding, np.int32)
+        rows = self._device.upload(host_rows)
+        draw = self._rows.draw(rows, self._rows.computed[rows], host_rows)
+        for random, filtered in (False, False), (True, False), (True, True):
+            tokens = self._kernels.sample(adjusted, replace(draw, random=random, filtered=filtered))
         score(logits[:1].repeat(LINES, 1), tokens[:1].repeat(LINES), 20)
+        if self._drafter is not None:
+            self._drafter(rows[:1], hidden, draw.positions[:1])
+
+    def _draw(
+        self, logits: Tensor, rows: Tensor, positions: Tensor, host_rows: NDArray[np.int32]
+    ) -> Tensor:
+        """The next step finds the tokens in their rows, so it need not wait for the host."""
+        if self._adjustments.any_in(host_rows):
+            logits = logits.clone() if self._scoring.any_drawn_in(host_rows) else logits
+            self._adjustments.apply(logits, host_rows, positions)
+        tokens = self._kernels.sample(logits, self._rows.draw(rows, positions, host_rows))
+        self._rows.tokens[rows, positions] = tokens
+        return tokens

@@ -51,11 +51,13 @@ class Scoring:
     def any_drawn_in(self, rows: Ints) -> bool:
         return bool(self._drawn[rows].max() > _NONE)
 
-    def of_drawn(self, logits: Tensor, rows: Ints) -> Iterator[PendingScores]:
+    def of_drawn(
+        self, logits: Tensor, rows: Ints, sequences: Ints, behind: Ints
+    ) -> Iterator[PendingScores]:
         """Call it once the tokens drawn from `logits` stand in their rows."""
-        lines = np.flatnonzero(self._drawn[rows] > _NONE)
+        lines = np.flatnonzero(self._drawn[rows[sequences]] > _NONE)
         return self._score(
-            lambda some: logits[some], lines, lines, rows, np.zeros_like(lines), self._drawn
+            lambda some: logits[some], lines, sequences[lines], rows, behind[lines], self._drawn
         )
 
     def of_prompts(

@@ -65,7 +65,7 @@ class Startup:
         self.progress.enter("checking kernels")
         rank = self.config.max_lora_rank if self.config.adapter_slots else 0
         kernels, problem = load_triton(
-            self.shard, self._dtype, self.device, self.progress.tick, rank
+            self.shard, self._dtype, self.device, self.progress.tick, rank, self._wanted.speculation
         )
         if self.collectives.least(problem is None):
             return kernels
@@ -142,7 +142,7 @@ class Startup:
         # Largest first, so that the others fit in the memory that torch has then cached.
         for size in sorted({*sizes, limits.max_step_tokens}, reverse=True):
             runner.rehearse(size)
-        runner.rehearse_sampling(limits.max_rows)
+        runner.rehearse_sampling()
         if self.device.has_graphs and model.kernels is not reference:
             self._capture(runner, [] if self.config.enforce_eager else sizes)
         self.device.synchronize()

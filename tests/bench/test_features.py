@@ -1,4 +1,4 @@
-from bench import adapters, embeddings
+from bench import adapters, embeddings, speculation
 
 
 def test_the_adapter_benchmark_runs(tiny, capsys):
@@ -9,3 +9,8 @@ def test_the_adapter_benchmark_runs(tiny, capsys):
 def test_the_embedding_benchmark_runs(tiny, capsys):
     assert embeddings.main(["--model", str(tiny.folder), "--texts", "5", "--repeats", "1"]) == 0
     assert "texts_per_s" in capsys.readouterr().out
+
+
+def test_the_speculation_benchmark_runs(tiny, capsys):
+    speculation.main(["--model", str(tiny.folder), "--repeats", "1"])  # it may miss its targets
+    assert "copy and edit" in capsys.readouterr().out

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from aioinfer import __version__
 from aioinfer.checkpoint.adapter_names import named_adapters
+from aioinfer.checkpoint.speculation_flag import read_speculation
 from aioinfer.cli import flags, usage, vllm_flags
 from aioinfer.cli.options import all_options
 from aioinfer.config import DEFAULT_MODEL, Config
@@ -187,7 +188,7 @@ def test_the_default_model_is_announced():
         ("--pooler-config.normalise true", "no key 'normalise'"),
         ("--pooler-config.normalize 1", "true or false"),
         ("--pooler-config.dimensions 256", "each request gives its own"),
-        ("--speculative-config.method ngram", "speculative"),
+        ("--speculative-config.method eagle", "speculative"),
         ("--tool-call-parser hermes", "tool calls"),
     ],
 )
@@ -300,3 +301,10 @@ def test_help_is_whole_and_light():
 
 def test_the_page_of_flags_is_current():
     assert (ROOT / "docs/flags.md").read_text() == usage.markdown(), f"Run: {usage.REGENERATE}"
+
+
+def test_vllms_older_flags_for_speculation():
+    line = "--speculative-model [ngram] --num-speculative-tokens 4 --ngram-prompt-lookup-max 2"
+    how = read_speculation(parse(line.split(), {}).config, on_gpu=True)
+    assert (how.tokens, how.least_match) == (4, 2)
+    assert "num_speculative_tokens" in refusal("--spec-method ngram --spec-tokens 0")

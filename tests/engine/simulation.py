@@ -100,6 +100,9 @@ class Simulation:
             self._rows[row].blocks[index] = block
         for row, position, token in _triples(step.new_tokens):
             self._rows[row].tokens[position] = token
+        rewinds = array("i", step.rewinds)
+        for row, length in zip(rewinds[::2], rewinds[1::2], strict=True):
+            self._rows[row].computed = length
 
         numbers, counts = array("i", step.rows), array("i", step.counts)
         assert len(set(numbers)) == len(numbers) and max(numbers) < self.limits.max_rows
@@ -114,17 +117,27 @@ class Simulation:
             for position in range(row.computed):
                 assert self._slots[self._slot(row, position)] == row.content(position)
 
-        drawn = []
-        for row in rows[: step.sampled]:
-            assert row.computed == len(row.tokens)
-            drawn.append([next_token(row.tokens.values(), row.key + 4 * (row.adapter or 0))])
+        drawn, rejected, drafts = [], [], []
+        for number, row in enumerate(rows[: step.sampled]):
+            tried = counts[number] - 1 if number < step.decodes else 0
+            assert step.drafting or not tried
+            own = [row.tokens[at] for at in range(row.computed)]
+            tokens = [row.next_token(own[: len(own) - tried])]
+            while len(tokens) <= tried and tokens[-1] == own[len(tokens) - 1 - tried]:
+                tokens.append(row.next_token(own[: len(own) - tried + len(tokens)]))
+            rejected.append(tried + 1 - len(tokens))
+            ahead = [*own[: row.computed - rejected[-1]], tokens[-1]]
+            for _ in range(3):  # drafts, of which every third is a guess
+                ahead.append(row.next_token(ahead) if len(ahead) % 3 else 0)
             if self.limits.stages == 1:  # otherwise the first stage has to be told
-                row.tokens[row.computed] = drawn[-1][0]
+                row.tokens = dict(enumerate(ahead))
+                row.computed -= rejected[-1]
+            drawn.append(tokens)
+            drafts.append(ahead[-3:])
         pooled = [n for n, row in enumerate(rows) if row.pools and row.computed == len(row.tokens)]
         assert all(n >= step.sampled for n in pooled)
-        return StepResult(
-            drawn, [], pooled, b"".join(vector_of(rows[n].tokens.values()) for n in pooled)
-        )
+        vectors = b"".join(vector_of(rows[n].tokens.values()) for n in pooled)
+        return StepResult(drawn, [], pooled, vectors, *(rejected, drafts) * step.drafting)
 
     def _slot(self, row, position):
         index, offset = divmod(position, self.limits.block_size)
@@ -140,6 +153,9 @@ class _Row:
     @property
     def adapter(self):
         return self._adapters[self._slot]
+
+    def next_token(self, tokens):
+        return next_token(tokens, self.key + 4 * (self.adapter or 0))
 
     def content(self, position):
         return self.key % 2, self.adapter, [self.tokens[at] for at in range(position + 1)]

@@ -3,13 +3,16 @@ from array import array
 
 import pytest
 
+from aioinfer.messages import Speculation
 from tests.engine.simulation import VOCABULARY, Simulation, unscheduled, vector_of
+
+SPECULATION = Speculation(tokens=3, least_match=1, longest_match=1, step_tokens=12, most_rows=4)
 
 
 @pytest.mark.parametrize("stages", [1, 3])
 @pytest.mark.parametrize("block_size", [1, 2, 4])
 def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(block_size, stages):
-    preemptions = hits = 0
+    preemptions = hits = accepted = 0
     for seed in range(60):
         rng = random.Random(seed)
         capacity = rng.choice([16, 24, 40])
@@ -21,6 +24,7 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
             max_step_tokens=rng.randint(rows, 12),
             stages=stages,
             adapter_slots=rng.randint(1, 2),
+            speculation=SPECULATION if seed % 3 == 0 else None,
         )
         stems = [rng.choices(range(VOCABULARY), k=12) for _ in range(2)]
         sequences = []
@@ -66,7 +70,8 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
             assert list(each.tokens) == expected, seed
             hits += bool(each.cached_tokens)
         preemptions += device.stats.preemptions
-    assert preemptions > 50 and hits > 50
+        accepted += device.stats.accepted_tokens
+    assert min(preemptions, hits, accepted) > 50
 
 
 def test_choices_of_one_prompt_prefill_it_once():
@@ -143,3 +148,14 @@ def test_the_least_recently_used_adapter_gives_up_its_slot():
         swaps += device.steps[-1].swaps
         device.finish()
     assert swaps == [(0, 1), (1, 2), (1, 3)]
+
+
+def test_drafts_give_way_to_a_large_batch_and_to_a_poor_record():
+    def drafted(rows, record):
+        device = Simulation(speculation=SPECULATION, max_rows=8, blocks=64)
+        for _ in range(rows):
+            device.add([1], 10, draft_record=record)
+        device.finish()
+        return device.stats.drafted_tokens
+
+    assert drafted(1, 0.5) > 0 == drafted(5, 0.5) == drafted(1, 0.1)

@@ -90,7 +90,9 @@ def sample(logits, draw, lines):
     for line, row, how in zip(logits, draw.rows.tolist(), lines, strict=True):
         scores = exact(line).numpy()
         if how.temperature > 0:
-            noise = gumbel_noise(draw.noise_keys[row].tolist(), int(draw.positions[row]), len(line))
+            noise = gumbel_noise(
+                draw.noise_keys[row].tolist(), int(draw.positions[len(tokens)]), len(line)
+            )
             scores = np.where(survivors(line, how), scores / how.temperature + noise, -np.inf)
         tokens.append(int(scores.argmax()))
     return tokens

@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from aioinfer.checkpoint.sharding import Place
 from aioinfer.kernels import triton
@@ -36,6 +37,8 @@ def run_step(runner, tokens, sequences, sampled, sampling=GREEDY):
     step = Step(
         admitted, packed([(0, 0, 0)]), b"", packed(range(sequences)), packed(counts), sampled
     )
+    if runner.limits.speculation and tokens <= 128:
+        step = replace(step, decodes=sampled, drafting=True)
     runner.forward(step, lambda id, length: np.zeros(length, np.int32))
     runner.sample(step)
 
@@ -90,6 +93,10 @@ def test_a_shard_needs_no_new_variant(place):
 @pytest.mark.parametrize("spec", [LLAMA, BERT], ids=["decoder", "encoder"])
 def test_adapters_need_no_new_variant(spec):
     assert_warm_up_covers_serving(spec, enable_lora=True, max_num_batched_tokens=300)
+
+
+def test_drafts_need_no_new_variant():
+    assert_warm_up_covers_serving(LLAMA, speculative_config={"method": "ngram"}, max_num_seqs=3)
 
 
 @pytest.mark.parametrize("tokens", [1, 256])

@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 from aioinfer.checkpoint.spec import AdapterSpec, EncoderSpec, LowRankPair
 from aioinfer.device import Device
-from aioinfer.messages import SECOND_SEGMENT, Admission, Step
-from tests.kernels.driving import GREEDY, packed, start
+from aioinfer.messages import SECOND_SEGMENT, Admission, Sampling, Step
+from tests.kernels.driving import GREEDY, Request, generate, packed, start
 from tests.kernels.replaying import ReplayDevice
 from tests.kernels.shapes import TINY
 
@@ -76,3 +76,23 @@ def test_vectors_with_adapters_that_change_slots(spec, tmp_path):
     assert device.replays == len(STEPS)
     np.testing.assert_allclose(found, expected, atol=1e-4)
     assert len({line[:4].round(2).tobytes() for line in expected}) == len(STEPS)
+
+
+def test_drafts_tried_in_overlapped_graphs_give_the_plain_tokens(llama):
+    sampling = Sampling(temperature=0.5, allowed_tokens=(1, 2))
+    request = Request([1, 2, 2, 1, 1, 2], 24, sampling)
+    [plain] = generate(llama.start(Device()), [request])
+    admission = Admission(0, 0, 6, 0, 2**63, sampling)
+    blocks, rows = packed([(0, n, n) for n in range(3)]), packed([0])
+    steps = [Step([admission], blocks, b"", rows, packed([6]), 1, drafting=True)]
+    steps += [Step([], b"", b"", rows, packed([4]), 1, decodes=1, drafting=True)] * 5
+    device, pending = ReplayDevice(), []
+    with device.active():
+        how = {"method": "ngram", "prompt_lookup_min": 1}
+        runner = llama.start(device, speculative_config=how, max_num_batched_tokens=8)
+        for step in steps:  # all launched before any result is read
+            runner.forward(step, lambda *_: np.array(request.prompt, np.int32))
+            pending.append(runner.sample(step))
+        device.synchronize()
+    tokens = [token for each in pending for token in each.wait().tokens[0]]
+    assert tokens == plain[: len(tokens)] and len(steps) < len(tokens) < 21

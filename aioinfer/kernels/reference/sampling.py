@@ -15,7 +15,7 @@ def sample(logits: Tensor, draw: Draw) -> Tensor:
     scores = logits * temperature.masked_fill(greedy, 1).reciprocal()
     if draw.filtered:
         scores.masked_fill_(scores < _cutoff(scores, top_k, top_p, min_p), -torch.inf)
-    noise = gumbel_noise(draw.noise_keys[draw.rows], draw.positions[draw.rows], logits.shape[1])
+    noise = gumbel_noise(draw.noise_keys[draw.rows], draw.positions, logits.shape[1])
     return scores.add_(noise.masked_fill_(greedy, 0)).max(-1).indices.int()
 
 

@@ -49,7 +49,7 @@ def _nominate(
             values = scaled(values, temperature)
             if cutoffs is not None:
                 values = tl.where(values < tl.load(cutoffs + line), -float("inf"), values)
-            values += _gumbel_noise(noise_keys + row * 2, tl.load(positions + row), token)
+            values += _gumbel_noise(noise_keys + row * 2, tl.load(positions + line), token)
     score, best = _best(values, token)
     tl.store(scores + line * SLICES + part, score)
     tl.store(ids + line * SLICES + part, best)

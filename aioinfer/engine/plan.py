@@ -6,12 +6,14 @@ from aioinfer.engine.sequence import Sequence
 from aioinfer.messages import Admission, Step
 
 
-class Draft:
+class Plan:
     def __init__(self, budget: int) -> None:
         self.budget = budget
+        self.decodes = 0
+        self.drafting = False
         self.admitted: list[Admission] = []
         self.swaps: list[tuple[int, int]] = []
-        self.new_blocks, self.new_tokens = array("i"), array("i")
+        self.new_blocks, self.new_tokens, self.rewinds = array("i"), array("i"), array("i")
         # Until `finish`, these three have only the sequences that draw a token.
         self.sequences: list[Sequence] = []
         self.rows, self.counts = array("i"), array("i")
@@ -38,6 +40,9 @@ class Draft:
             counts=self.counts.tobytes(),
             sampled=sampled,
             swaps=self.swaps,
+            decodes=self.decodes,
+            drafting=self.drafting,
+            rewinds=self.rewinds.tobytes(),
         )
 
     def _append(self, sequence: Sequence, count: int) -> None:

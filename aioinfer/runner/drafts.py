@@ -1,0 +1,64 @@
+"""Speculation on the device: drafts stand in a row after its last token, until they are tried.
+
+A token's noise depends only on its position. So drawing at every draft's position, and keeping
+the tokens up to the first that differs from its draft, gives what drawing one by one would.
+"""
+
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from aioinfer.device import Device
+from aioinfer.kernels import Kernels
+from aioinfer.messages import Speculation
+from aioinfer.runner.rows import Rows
+
+
+class Drafter(Protocol):
+    def __call__(self, rows: Tensor, hidden: Tensor, lines: Tensor) -> Tensor:
+        """Write drafts into the rows, and return those worth a try, followed by -1s.
+
+        `hidden[lines]` drew the rows' last tokens. A drafter that is a model would read them.
+        """
+
+
+def prompt_lookup(state: Rows, kernels: Kernels, how: Speculation) -> Drafter:
+    def draft(rows: Tensor, hidden: Tensor, lines: Tensor) -> Tensor:
+        return kernels.look_up(state.tokens, rows, state.computed[rows], how)
+
+    return draft
+
+
+class Trial:
+    """One step's lines of logits: one for each sampled row, and one more for each draft."""
+
+    def __init__(
+        self, rows: NDArray[np.int32], counts: NDArray[np.int32], decodes: int, device: Device
+    ) -> None:
+        sizes = np.where(np.arange(len(rows)) < decodes, counts, 1)
+        ends = sizes.cumsum()
+        self.sequences = np.arange(len(rows)).repeat(sizes)
+        self.behind = ends[self.sequences] - 1 - np.arange(ends[-1])
+        """How many of its row's lines follow each line."""
+        tokens = counts.cumsum()[self.sequences] - 1 - self.behind
+        columns = np.array([rows[self.sequences], tokens, self.behind], np.int32)
+        self.rows, self.tokens, self._behind = device.upload(columns)
+        # Each row's lines, with its last one repeated.
+        grid = np.minimum((ends - sizes)[:, None] + np.arange(sizes.max()), ends[:, None] - 1)
+        self._grid = device.upload(grid)
+
+    def positions(self, state: Rows) -> Tensor:
+        return state.computed[self.rows].sub_(self._behind)
+
+    def settle(self, state: Rows, drawn: Tensor, drafted: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Rewind each row to its first wrong draft.
+
+        Return what each drew and how many of its drafts were right and wrong; and its last state.
+        """
+        right = ((drawn == drafted) & (self._behind > 0))[self._grid].cumprod(1).sum(1)
+        last = self._grid[:, 0] + right
+        wrong = self._behind[last]
+        state.computed.index_add_(0, self.rows[last], wrong, alpha=-1)
+        return [drawn[self._grid], right, wrong], self.tokens[last]
