@@ -1,6 +1,7 @@
 """The one conversation type, which every chat-like API translates to, and its rendering."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct, json
@@ -15,14 +16,33 @@ _RESERVED = re.compile(
 )
 
 
+class Tool(Struct, frozen=True, kw_only=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    """A JSON Schema."""
+    strict: bool = False
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str
+    """As a client sent them back, so perhaps not JSON."""
+
+
 class Message(Struct, frozen=True):
     role: str
     content: str
     name: str | None = None
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str | None = None
 
 
 class Conversation(Struct, frozen=True, kw_only=True):
     messages: list[Message]
+    tools: Sequence[Tool] = ()
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: dict[str, Any] = {}
