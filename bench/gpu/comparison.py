@@ -15,7 +15,7 @@ from bench.report import Row
 Call = Callable[[], Sequence[Tensor]]
 
 # Both sides round, so each is allowed several units in the last place.
-_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.int32: 0.0}
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.int32: 0.0}
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +44,8 @@ def _compare(options: Options, case: Case, ceilings: Ceilings) -> Row:
     sets = input_sets(options.device, case.size)
     ours, theirs = zip(*(case.make() for _ in range(sets)), strict=True)
     outputs = list(zip(ours[0](), theirs[0](), strict=True))
-    error = max(_error(*pair) for pair in outputs)
-    tolerance = case.tolerance or _TOLERANCE[outputs[0][1].dtype]
+    error = max(error_of(*pair) for pair in outputs)
+    tolerance = case.tolerance or TOLERANCE[outputs[0][1].dtype]
     if error > tolerance:
         return Row(case.name, problem=f"it differs from torch by {error:.3g}, over {tolerance:g}")
 
@@ -63,7 +63,7 @@ def _compare(options: Options, case: Case, ceilings: Ceilings) -> Row:
     return Row(case.name, figures)
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
+def error_of(actual: Tensor, expected: Tensor) -> float:
     """The share of token ids that differ, or the worst vector's relative error. NaN is infinite."""
     if not expected.is_floating_point():
         return float((actual != expected).float().mean())

@@ -11,6 +11,8 @@ class Options(Struct, frozen=True, kw_only=True):
     pipeline_parallel_size: int = 1
     seconds: float = 0
     """How long this part has before it is killed."""
+    tiles_file: str = ""
+    """Where the sweep writes its winners."""
 
     @property
     def device(self) -> str:
@@ -42,3 +44,6 @@ PARTS = (
     ),
     Part("tests", "bench.gpu.suite:run", 10, "the tests of the kernels and of the GPU path"),
 )
+
+# On request, and alone: it compiles for minutes, and it changes what the other parts measure.
+SWEEP = Part("sweep", "bench.gpu.sweep:run", 1, "attention's tiles, for this architecture")

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from bench.client import Target
+from bench.gpu.checkpoint import write_weights
 from bench.gpu.parts import Options
 from bench.report import Row
 from bench.server import Server, serve
@@ -17,6 +19,7 @@ from bench.summary import measure, warm_up
 from bench.workloads import Workload
 
 _STREAMS = 512
+_START_SECONDS = 30  # kept for the second start, while its weights are written
 
 # Each with its number of runs. The last takes long enough to be steady in one.
 WORKLOADS = {
@@ -32,12 +35,12 @@ _LATENCIES = ("first_token_p50_ms", "per_token_p50_ms", "chunk_gap_p99_ms")
 
 
 def run(options: Options) -> Iterator[Row]:
+    deadline = time.monotonic() + options.seconds
     with tempfile.TemporaryDirectory() as folder:
         options.model.save(Path(folder))
         start = partial(
             serve,
             folder,
-            "--load-format=dummy",
             f"--device={options.device}",
             f"--max-num-seqs={_STREAMS}",
             f"--tensor-parallel-size={options.tensor_parallel_size}",
@@ -47,7 +50,7 @@ def run(options: Options) -> Iterator[Row]:
             # Give up before the part is killed, while the log can still be shown.
             patience=0.8 * options.seconds,
         )
-        with start() as server:
+        with start("--load-format=dummy") as server:
             yield from _started("first start, compiling", server)
             known = len(server.fallbacks())
             target = dataclasses.replace(server.target, timeout=options.seconds / 4)
@@ -55,8 +58,15 @@ def run(options: Options) -> Iterator[Row]:
                 workload = replace(full, vocab_size=options.model.vocab_size)
                 yield _load(name, target, workload.toy() if options.toy else workload, repeats)
             yield from map(_fell_back, server.fallbacks()[known:])
-        with start() as server:
-            yield from _started("second start", server)
+        # A real start reads its weights, here from the page cache.
+        name, flags = "second start", []
+        try:
+            write_weights(options.model, Path(folder), deadline - _START_SECONDS)
+        except OSError as error:
+            yield Row(name, note=f"A start from weight files was not timed: {error}")
+            name, flags = "second start, reading no weights", ["--load-format=dummy"]
+        with start(*flags) as server:
+            yield from _started(name, server)
 
 
 def _started(name: str, server: Server) -> Iterator[Row]:

@@ -4,17 +4,23 @@ import json
 import os
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import psutil
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
-from bench.gpu import command, nccl
+from aioinfer.kernels.triton.tiling import TILES_FILE, read_winners
+from bench.gpu import command, nccl, targets
+from bench.gpu.checkpoint import write_weights
 from bench.gpu.comparison import Case, compare
-from bench.gpu.isolation import ROOT
+from bench.gpu.isolation import ROOT, Outcome
 from bench.gpu.parts import PARTS, Options, Part
 from bench.gpu.suite import run_tests
+from bench.models import TOY
+from bench.report import Row
 
 
 def bench(*flags, **env):
@@ -45,6 +51,61 @@ def test_every_part_runs_at_toy_size(tmp_path):
     assert parts["nccl"]["pytest"] == {"passed": 3, "failed": 0, "skipped": 0}
     assert parts["nccl"]["the probe passes and collectives are timed"]["all_reduce_us"] > 0
     assert done.stdout.splitlines()[-1].startswith("NCCL not run")
+    assert [each["target"] for each in report["targets"]] == [5.9, 15_000, 15, 85, 0.9]
+    assert all(each["measured"] > 0 for each in report["targets"])
+    assert "one H100, toy size on a CPU" in done.stdout
+
+
+def test_targets_are_met_missed_or_not_measured():
+    serve = [
+        Row("one stream", {"per_token_p50_ms": 5.8}),
+        Row("200 in, 200 out, 512 streams", {"tokens_per_s": 16_000}, problem="requests failed"),
+        Row("second start, reading no weights", {"ready_s": 9}),
+    ]
+    attention = [
+        Row("decode 1 x 1k", {"ceiling_percent": 30}),
+        Row("decode 64 x 1k", {"ceiling_percent": 85}),
+        Row("prefill 2k", {"speedup": 0.89}),
+    ]
+    outcomes = [Outcome("attention", True, 1, attention), Outcome("serve", False, 1, serve)]
+    standings = targets.standings(outcomes)
+    assert [each.met for each in standings] == [True, None, None, False, True, False]
+    lines = [" ".join(line.split()) for line in targets.table(standings).splitlines()]
+    assert lines[0] == "one stream: ms a token 5.8 at most 5.9 met"
+    assert lines[1].endswith("at least 15,000 not measured")
+    assert lines[5].endswith("0.89 at least 0.9 missed")
+    assert targets.standings([Outcome("kernels", True, 1, [])]) == []
+
+
+def test_the_written_weights_are_a_whole_checkpoint(tmp_path):
+    TOY.save(tmp_path)
+    with pytest.raises(OSError, match="too little time"):
+        write_weights(TOY, tmp_path, time.monotonic())
+    assert not list(tmp_path.glob("*.safetensors*"))
+    write_weights(TOY, tmp_path, time.monotonic() + 600)
+    _, faults = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(faults.values())
+
+
+def test_the_sweep_runs_at_toy_size(tmp_path):
+    shipped, file = TILES_FILE.read_bytes(), tmp_path / "tiles.json"
+    done = bench("--toy", f"--sweep={file}", f"--output={tmp_path}/toy.json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    [part] = json.loads((tmp_path / "toy.json").read_text())["parts"]
+    assert part["name"] == "sweep"
+    for field in "short", "long", "shares":
+        assert sum(field in row["name"] and bool(row["figures"]) for row in part["rows"]) == 2
+    [winner] = read_winners(file)[0]
+    assert (winner.group, winner.head_dim, winner.card) == (2, 16, "CPU at toy size")
+    assert list(winner.microseconds) == list(winner.reasoned_microseconds) == ["decode", "prefill"]
+    assert TILES_FILE.read_bytes() == shipped
+
+
+@pytest.mark.parametrize("flags", [["--sweep"], [f"--sweep={TILES_FILE}"]])
+def test_a_toy_sweep_may_not_write_to_the_package(flags, capsys):
+    with pytest.raises(SystemExit):
+        command.main(["--toy", *flags])
+    assert "must not go into the package" in capsys.readouterr().err
 
 
 def test_a_skip_says_that_nccl_was_not_run(monkeypatch):

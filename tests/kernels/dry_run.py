@@ -25,11 +25,11 @@ from aioinfer.runner.startup import Startup
 
 # By compute capability: A100, A10, L40S, H100, B200.
 GPUS = {
-    80: Gpu(108, 163 << 10),
-    86: Gpu(72, 99 << 10),
-    89: Gpu(142, 99 << 10),
-    90: Gpu(132, 227 << 10),
-    100: Gpu(148, 227 << 10),
+    80: Gpu(108, 163 << 10, 80),
+    86: Gpu(72, 99 << 10, 86),
+    89: Gpu(142, 99 << 10, 89),
+    90: Gpu(132, 227 << 10, 90),
+    100: Gpu(148, 227 << 10, 100),
 }
 
 
@@ -72,7 +72,7 @@ class Recorder(TorchDispatchMode):
         self.events = []
         """The names of all launches, and of torch's operations that would launch something."""
         self.strict = False
-        """Whether operands on the host are an error. Loading weights needs them."""
+        """Whether operands on the host, and waits, are an error. Start-up needs both."""
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         self._check(operation, (args, kwargs))
@@ -88,6 +88,10 @@ class Recorder(TorchDispatchMode):
         self.launches.append(Launch(kernel, grid, args, options, self.capability))
         self.events.append(kernel.__name__)
 
+    def wait(self, *args):
+        assert not self.strict, "the host waited for the device"
+        return []
+
     def _check(self, operation, operands):
         for operand in tree_leaves(operands) if self.strict else ():
             if isinstance(operand, torch.Tensor) and not operand.is_meta:
@@ -102,6 +106,8 @@ def recording(capability=90):
         patch("aioinfer.kernels.triton.attention.gpu_of", lambda device: GPUS[capability]),
         patch("aioinfer.kernels.triton.adapters.gpu_of", lambda device: GPUS[capability]),
         patch("aioinfer.runner.startup.load_triton", lambda *args, **more: (triton, None)),
+        patch.object(MetaDevice, "synchronize", recorder.wait),
+        patch.object(Download, "wait", recorder.wait),
         recorder,
     ):
         yield recorder

@@ -1,12 +1,21 @@
-"""The sizes of attention's tiles, chosen from the GPU and the shape of a head."""
+"""The sizes of attention's tiles, chosen from the GPU and the shape of a head.
+
+`python -m bench.gpu --sweep` writes the fastest that it finds to `tiles.json`. Whatever is not
+there gets sizes that are reasoned from the GPU's registers and shared memory.
+"""
 
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
+from aioinfer.errors import ConfigError
 from aioinfer.kernels.triton.launch import power_of_two
+
+TILES_FILE = Path(__file__).with_name("tiles.json")
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +23,8 @@ class Gpu:
     processors: int
     shared_memory: int
     """The most bytes that one program may have."""
+    capability: int = 0
+    """Such as 90 for an H100. The interpreter has none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +43,33 @@ class Tiling:
     long: Tile
     dims: int
     """The head's size, padded for the tensor cores."""
+    shares: int = 6
+    """For each processor, so that no short job is so large that the others leave it alone."""
+
+
+@dataclass(frozen=True, slots=True)
+class Winner:
+    """The fastest tiling for one shape of head in 16 bits, and the evidence for it."""
+
+    group: int
+    head_dim: int
+    tiling: Tiling
+    card: str
+    triton: str
+    microseconds: dict[str, float]
+    """For each step that was timed."""
+    reasoned_microseconds: dict[str, float]
+
+
+def read_winners(file: Path) -> dict[int, list[Winner]]:
+    """By compute capability."""
+    try:
+        return msgspec.json.decode(file.read_bytes(), type=dict[int, list[Winner]])
+    except (OSError, msgspec.DecodeError) as error:
+        raise ConfigError(
+            f"The tile sizes in {file} cannot be read: {error}. Restore the file, or write {{}} "
+            "to it to do without measured sizes."
+        ) from error
 
 
 @cache
@@ -39,12 +77,21 @@ def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":  # the interpreter pays for every program, so it gets a small one
         return Gpu(processors=4, shared_memory=227 << 10)
     found: Any = torch.cuda.get_device_properties(device)
-    return Gpu(found.multi_processor_count, found.shared_memory_per_block_optin)
+    capability = 10 * found.major + found.minor
+    return Gpu(found.multi_processor_count, found.shared_memory_per_block_optin, capability)
 
 
 @cache
 def tiling_for(gpu: Gpu, group: int, head_dim: int, dtype: torch.dtype) -> Tiling:
     """`group` is the number of query heads that share a KV head."""
+    if dtype.itemsize == 2:  # bfloat16 and float16 take the same room and the same time
+        for winner in read_winners(TILES_FILE).get(gpu.capability, ()):
+            if (winner.group, winner.head_dim) == (group, head_dim):
+                return winner.tiling
+    return reasoned_tiling(gpu, group, head_dim, dtype)
+
+
+def reasoned_tiling(gpu: Gpu, group: int, head_dim: int, dtype: torch.dtype) -> Tiling:
     dims = max(16, power_of_two(head_dim))
 
     def tile(rows: int, keys: int, warps: int, stages: int) -> Tile:
