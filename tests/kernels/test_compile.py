@@ -1,10 +1,19 @@
 """What start-up launches, through Triton's compiler and ptxas, for GPUs that are not here."""
 
-import pytest
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
 
+import pytest
+import torch
+
+import aioinfer
 from aioinfer.checkpoint.sharding import Place
+from aioinfer.kernels.triton.tiling import TILES_FILE, read_winners
 from tests.kernels.compiling import compile_launch
-from tests.kernels.dry_run import GPUS, recording, start
+from tests.kernels.dry_run import GPUS, MetaDevice, recording, start
 from tests.kernels.shapes import LLAMA, REAL, spec
 
 pytestmark = pytest.mark.offline
@@ -63,3 +72,69 @@ def test_other_types(dtype):
 
 def test_a_shard_with_one_kv_head():
     check(90, LLAMA, place=Place(0, tensor_size=8), only=ATTENTION)
+
+
+def test_measured_tiles_still_fit():
+    """The sweep checked them against the kernel and the Triton of its day."""
+    winners = read_winners(TILES_FILE)
+    for capability in winners.keys() & GPUS.keys():
+        for winner in winners[capability]:
+            shape = spec(32_000, 4096, 14_336, 8 * winner.group, 8, winner.head_dim, 4096)
+            check(capability, shape, only=ATTENTION)
+
+
+START = """
+from triton import knobs
+from aioinfer.kernels.compile_cache import writable_cache
+from tests.kernels.compiling import compile_launch
+from tests.kernels.dry_run import recording, start
+from tests.kernels.shapes import TINY
+
+with recording() as recorder:
+    start(TINY, dtype="bfloat16", max_num_batched_tokens=1)
+knobs.compilation.listener = lambda src, cache_hit, **more: print(src.name, cache_hit)
+with writable_cache():
+    for launch in {launch.variant: launch for launch in recorder.launches}.values():
+        compile_launch(launch)
+"""
+
+
+def test_a_second_start_compiles_nothing(tmp_path):
+    def cache_hits(seed):
+        """Another hash seed shows up a cache key that depends on the order of a set."""
+        env = os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "PYTHONHASHSEED": seed}
+        command = [sys.executable, "-c", START]
+        lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=env, text=True)
+        return {tuple(line.split()) for line in lines.splitlines()}
+
+    compiled = {name for name, hit in cache_hits("1") if hit == "False"}
+    assert compiled >= ATTENTION | STREAMING
+    assert cache_hits("2") == {(name, "True") for name in compiled}
+
+
+def test_nothing_goes_through_torchs_compilers():
+    compilers = re.compile(r"torch\.(compile|jit|export|_dynamo|_inductor)\b|flex_attention")
+    sources = list(Path(aioinfer.__file__).parent.rglob("*.py"))
+    assert sources
+    assert [path for path in sources if compilers.search(path.read_text())] == []
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        torch.Tensor.item,
+        torch.Tensor.tolist,
+        torch.Tensor.cpu,
+        torch.Tensor.nonzero,
+        bool,
+        lambda x: x[x > 0],
+        lambda x: MetaDevice().synchronize(),
+        lambda x: MetaDevice().download([x]).wait(),
+    ],
+)
+def test_a_dry_step_cannot_wait_for_the_device(wait):
+    with recording() as recorder:
+        recorder.strict = True
+        values = torch.empty(1, device="meta")
+        with pytest.raises((RuntimeError, AssertionError), match=r"(?i)meta|data|host waited"):
+            wait(values)
