@@ -1,5 +1,6 @@
 """Assembles a checkpoint, its ranks and the engine. Faults are typed errors, never exits."""
 
+import asyncio
 import logging
 import threading
 import time
@@ -16,6 +17,7 @@ from aioinfer.checkpoint.adapter_sources import find_adapter
 from aioinfer.checkpoint.files import expand
 from aioinfer.checkpoint.fit import Fit
 from aioinfer.checkpoint.load import Checkpoint, find_checkpoint, find_weights
+from aioinfer.checkpoint.read_ahead import read_ahead
 from aioinfer.checkpoint.spec import ModelSpec
 from aioinfer.config import Config
 from aioinfer.engine.adapter_changes import AdapterChanges
@@ -64,10 +66,12 @@ class App:
         self.config = config
         self.model: Model | None = None
         self._progress = Progress(on_phase_end=_log_phase)
+        self._closing = threading.Event()
         self.leader = Leader(config, self._progress)
 
     async def start(self) -> Model:
         config, leader, progress = self.config, self.leader, self._progress
+        threading.Thread(target=read_ahead, args=[config, self._closing], daemon=True).start()
         devices = await leader.open()
         device = devices[0]
 
@@ -76,15 +80,13 @@ class App:
         checkpoint = await leader.in_thread(lambda: find_checkpoint(config, progress))
         spec = checkpoint.spec
         Fit(config, spec, [each.memory for each in devices], device.is_gpu).check()
-        progress.enter("loading the tokenizer")
-        tokenizer = await leader.in_thread(
-            lambda: load_tokenizer(config, checkpoint.tokenizer_folder, spec.vocab_size)
-        )
-        folders = await leader.in_thread(lambda: self._find_adapters(spec))
-        await leader.connect(device.backend)
-        progress.enter("finding the weights")
-        tensors = await leader.in_thread(lambda: find_weights(config, checkpoint, progress))
-        limits = await leader.load(spec, tensors)
+        folder = checkpoint.tokenizer_folder
+        reading = leader.in_thread(lambda: load_tokenizer(config, folder, spec.vocab_size))
+        loading = asyncio.create_task(self._load(checkpoint, device.backend))
+        try:
+            tokenizer, (folders, limits) = await asyncio.gather(reading, loading)
+        finally:
+            loading.cancel()
 
         adapters = Adapters(config, leader)
         engine = Engine(config, checkpoint, tokenizer, leader, adapters, limits, device.is_gpu)
@@ -102,10 +104,19 @@ class App:
         return self.model
 
     async def close(self) -> None:
+        self._closing.set()
         if self.model is not None:
             self.model.engine.fail(UnavailableError("The server is shutting down."))
             self.model.prompter.close()
         await self.leader.close()
+
+    async def _load(self, checkpoint: Checkpoint, backend: str) -> tuple[dict[str, Path], Limits]:
+        config, leader, progress = self.config, self.leader, self._progress
+        folders = await leader.in_thread(lambda: self._find_adapters(checkpoint.spec))
+        await leader.connect(backend)
+        progress.enter("finding the weights")
+        tensors = await leader.in_thread(lambda: find_weights(config, checkpoint, progress))
+        return folders, await leader.load(checkpoint.spec, tensors)
 
     def _find_adapters(self, spec: ModelSpec) -> dict[str, Path]:
         """A wrong one is refused now, and not after minutes of loading weights."""

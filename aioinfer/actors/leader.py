@@ -46,7 +46,7 @@ class Leader:
         self._answers: list[asyncio.Future[protocol.Answer]] = []
         self._adapter_reads: dict[int, list[asyncio.Future[str | None]]] = {}
         self._steps_in_flight = 0
-        self._in_thread = False
+        self._threads = 0
         self._closed = False
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -97,11 +97,11 @@ class Leader:
                 result.set_exception(error)
 
         threading.Thread(target=run, name="loader", daemon=True).start()
-        self._in_thread = True
+        self._threads += 1
         try:
             return await self._unless_fault(asyncio.wrap_future(result))
         finally:
-            self._in_thread = False
+            self._threads -= 1
 
     def store(self, tokens: "array[int]") -> int | None:
         assert self._arena is not None
@@ -175,7 +175,7 @@ class Leader:
             case StepResult():
                 self._on_result(report)
             case protocol.Position():
-                if rank == 0 and self._in_thread:
+                if rank == 0 and self._threads:
                     report = protocol.Position(report.phase, report.ticks, busy=True)
                 self._watch.hear(rank, report)
             case protocol.AdapterRead() if report.id in self._adapter_reads:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from aioinfer import __version__
-from aioinfer.cli import exits, flags, usage
+from aioinfer.cli import exits, flags, tuning, usage
 from aioinfer.cli.listeners import listen
 from aioinfer.cli.logs import configure_logging
 from aioinfer.errors import AioinferError
@@ -37,6 +37,7 @@ def main() -> NoReturn:
         for notice in invocation.notices:
             log.info("%s", notice)
 
+        tuning.before_start()
         from aioinfer.cli.serve import serve
 
         serve(config, listeners, environment)

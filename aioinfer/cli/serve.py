@@ -29,7 +29,6 @@ _LAST_WORDS = 1  # seconds for clients to be told why their requests end
 
 def serve(config: Config, listeners: Listeners, environment: Mapping[str, str]) -> None:
     """Return after a clean stop. `environment` is the one that the process was started with."""
-    tuning.before_start()
     notifier = Notifier()
 
     async def run() -> None:

@@ -7,13 +7,14 @@ from contextlib import suppress
 
 
 def before_start() -> None:
-    """Each stream is a descriptor, and the usual soft limit is 1,024."""
+    gc.disable()  # imports make no garbage, and collections would add a tenth to their time
+    # Each stream is a descriptor, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def once_ready() -> None:
-    gc.collect()
     gc.freeze()  # torch's million objects would make each full collection a visible pause
+    gc.enable()
     sys.setswitchinterval(1e-4)  # the device's thread retakes the GIL after every torch call

@@ -20,6 +20,7 @@ def main(rank: str, parent: str, fd: str, log_level: str, log_format: str) -> No
         signal.signal(number, signal.SIG_IGN)
     exits.release_stop_signals()
     configure_logging(log_level, log_format, int(rank))
+    tuning.before_start()
     leader = socket.socket(fileno=int(fd))
     leader.set_inheritable(False)
     uvloop.new_event_loop().run_until_complete(work(leader, tuning.once_ready))

@@ -42,7 +42,6 @@ class Llama(Network):
         shard = shop.shard
         rotations = rotation_table(shop, max_length)
         self._embed = Embedding(shop, "embed_tokens") if shard.place.is_first_stage else None
-        self._blocks = [Block(shop, layer, rotations) for layer in shard.layers]
         self._norm = RMSNorm(shop, "norm") if shard.place.is_last_stage else None
         if shard.place.is_last_stage and shard.spec.head == "labels":
             self.classifier = whole_matrix(shop, "score")
@@ -51,7 +50,8 @@ class Llama(Network):
                 table = (self._embed or Embedding(shop, "embed_tokens")).table
             else:
                 table = shop.weights.read("lm_head.weight", shard.vocab)
-            self.head = Head(shop, table)
+            self.head = Head(shop, table)  # the largest matrix, so it is packed beside the others
+        self._blocks = [Block(shop, layer, rotations) for layer in shard.layers]
 
     def forward(
         self, batch: Batch, stream: Tensor, caches: Sequence[Tensor], on_layer: Callable[[], None]

@@ -1,6 +1,9 @@
 """The formats that a weight matrix is kept in. Each is a function from x to x @ weight.T + bias."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -39,3 +42,22 @@ def fastest_on_this_cpu() -> Format:
     if "fbgemm" in torch.backends.quantized.supported_engines and torch.cpu._is_avx2_supported():
         return fbgemm_float16
     return onednn if has_bfloat16 else dense
+
+
+@contextmanager
+def on_every_core(format: Format) -> Iterator[Format]:
+    """FBGEMM packs with one thread, ten times slower than weights are read."""
+    cores = torch.get_num_threads()
+    room = threading.Semaphore(cores + 1)  # bounds the unpacked weights that wait
+    packs: list[Future[Matrix]] = []
+
+    def pack(weight: Tensor, bias: Tensor | None) -> Matrix:
+        room.acquire()
+        packs.append(packed := threads.submit(format, weight, bias))
+        packed.add_done_callback(lambda _: room.release())
+        return lambda x: packed.result()(x)
+
+    with ThreadPoolExecutor(cores, "pack") as threads:
+        yield pack
+    for each in packs:
+        each.result()

@@ -77,14 +77,22 @@ class Startup:
 
     def _load_model(self, index: TensorIndex | None, kernels: Kernels) -> Network:
         self.progress.enter("loading weights")
-        with tqdm(
-            desc="Loading weights",
-            total=self.shard.parameters,
-            unit="",
-            unit_scale=True,
-            leave=False,
-            disable=None if self.shard.place.rank == 0 else True,  # None: only on a terminal
-        ) as bar:
+        packing = (
+            matrices.on_every_core(matrices.fastest_on_this_cpu())
+            if self._precision.packed
+            else nullcontext(matrices.dense)
+        )
+        with (
+            packing as format,
+            tqdm(
+                desc="Loading weights",
+                total=self.shard.parameters,
+                unit="",
+                unit_scale=True,
+                leave=False,
+                disable=None if self.shard.place.rank == 0 else True,  # None: only on a terminal
+            ) as bar,
+        ):
 
             def on_read(values: int) -> None:
                 bar.update(values)
@@ -93,7 +101,7 @@ class Startup:
             shop = Workshop(
                 shard=self.shard,
                 weights=Weights(self.shard.spec, index, self.device.id, self._dtype, on_read),
-                format=matrices.fastest_on_this_cpu() if self._precision.packed else matrices.dense,
+                format=format,
                 kernels=kernels,
                 collectives=self.collectives,
                 adapters=self._adapter_table(),

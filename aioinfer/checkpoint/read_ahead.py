@@ -1,0 +1,39 @@
+"""Brings weights that are on the disk into the page cache, while torch is still being imported."""
+
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from aioinfer.checkpoint import tensors
+from aioinfer.checkpoint.files import expand
+from aioinfer.checkpoint.hub import HubRepo
+from aioinfer.config import Config
+from aioinfer.errors import ConfigError
+from aioinfer.progress import Progress
+
+_CHUNK = 64 << 20
+
+
+def read_ahead(config: Config, stop: threading.Event) -> None:
+    """Only a hint, so whatever is wrong is left for the real load to explain."""
+    with suppress(OSError, ValueError, ConfigError), Path(os.devnull).open("wb") as nowhere:
+        room = psutil.virtual_memory().available // 2  # or it would push out what it has read
+        for path in _weight_files(config):
+            with path.open("rb") as file:
+                while room > 0 and not stop.is_set():
+                    if not (sent := os.sendfile(nowhere.fileno(), file.fileno(), None, _CHUNK)):
+                        break
+                    room -= sent
+
+
+def _weight_files(config: Config) -> list[Path]:
+    if config.load_format == "dummy":
+        return []
+    folder = expand(config.model)
+    if not folder.is_dir():
+        folder = HubRepo(config, Progress()).folder
+    names = {path.name for path in folder.iterdir() if path.is_file()} - {tensors.SHARD_INDEX}
+    return [folder / name for name in tensors.entry_files(config.model, names)]
