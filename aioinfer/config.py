@@ -223,7 +223,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = "auto"
     kernels: Annotated[
         Literal["auto", "triton", "torch"],
-        _flag("devices", "`auto` is Triton on a GPU and torch on a CPU."),
+        _flag("devices", "`auto` is Triton on a GPU, and on a CPU, C where there is a compiler."),
     ] = "auto"
     enforce_eager: Annotated[bool, _flag("devices", "Do not use CUDA graphs.")] = False
     tensor_parallel_size: Annotated[

@@ -1,8 +1,8 @@
 """A request under way, as its caller holds it."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Awaitable, Callable
+from typing import Any, Self, TypeVar
 
 from aioinfer.engine.choice import Choice
 from aioinfer.engine.delivery import Delivery
@@ -12,9 +12,11 @@ from aioinfer.engine.sequence import FinishReason, Sequence
 from aioinfer.engine.stats import Stats
 from aioinfer.errors import AioinferError
 
+T = TypeVar("T")
+
 
 class Generation:
-    """Iterate for deltas, inside a `with` block: leaving it aborts whatever still runs.
+    """Iterate or `relay`, inside a `with` block: leaving it aborts whatever still runs.
 
     Tokens pile up in their sequence until they are read, so a slow reader gets fewer and larger
     deltas, and holds nothing up.
@@ -36,7 +38,7 @@ class Generation:
         self._on_close = on_close
         self._unfinished: dict[Sequence, Choice] = {}
         self._unread: dict[Sequence, None] = {}
-        self._reader: asyncio.Future[None] | None = None
+        self._reader: tuple[Callable[[list[Delta]], Any], asyncio.Future[Any]] | None = None
         self._error: AioinferError | None = None
 
     def add(self, choice: Choice) -> None:
@@ -48,7 +50,7 @@ class Generation:
     def _on_tokens(self, sequence: Sequence) -> None:
         if not self._unread:
             if len(sequence.tokens) <= sequence.prompt_length + 1:
-                self._wake()  # a first token is never held back
+                asyncio.get_running_loop().call_soon(self._wake)  # a first token is not held back
             else:
                 self._delivery.add(self._wake)
         self._unread[sequence] = None
@@ -69,12 +71,23 @@ class Generation:
             completion_tokens=sum(choice.delivered for choice in self.choices),
         )
 
+    async def relay(self, take: Callable[[list[Delta]], Awaitable[None] | None]) -> None:
+        """Call `take` with all deltas as they come, which costs half as much as waking a task.
+
+        If it returns an awaitable, tokens pile up until that is done.
+        """
+        while (pause := await self._read_until(take)) is not None:
+            await pause
+
     async def whole(self) -> list[Delta]:
         """Wait for the end, and return one delta for each choice, in order."""
         parts: list[list[Delta]] = [[] for _ in self.choices]
-        async for deltas in self:
+
+        def keep(deltas: list[Delta]) -> None:
             for delta in deltas:
                 parts[delta.index].append(delta)
+
+        await self.relay(keep)
         return [Delta.join(each) for each in parts]
 
     def __enter__(self) -> Self:
@@ -92,15 +105,21 @@ class Generation:
         return self
 
     async def __anext__(self) -> list[Delta]:
-        if not (self._unfinished or self._error):
+        if (deltas := await self._read_until(lambda deltas: deltas)) is None:
             raise StopAsyncIteration
-        while not (self._unread or self._error):
-            self._reader = asyncio.get_running_loop().create_future()
-            await self._reader
-        if self._error:
-            raise self._error
-        unread, self._unread = self._unread, {}
-        return [self._read(sequence) for sequence in unread]
+        return deltas
+
+    async def _read_until(self, take: Callable[[list[Delta]], T | None]) -> T | None:
+        """Return the first thing that `take` returns, or None at the end."""
+        if not (self._unfinished or self._error):
+            return None
+        outcome: asyncio.Future[T | None] = asyncio.get_running_loop().create_future()
+        self._reader = take, outcome
+        self._wake()
+        try:
+            return await outcome
+        finally:
+            self._reader = None
 
     def _read(self, sequence: Sequence) -> Delta:
         delta = self._unfinished[sequence].read()
@@ -118,5 +137,19 @@ class Generation:
         self._stats.count_end(sequence, reason, self._unfinished.pop(sequence).delivered)
 
     def _wake(self) -> None:
-        if self._reader is not None and not self._reader.done():
-            self._reader.set_result(None)
+        if self._reader is None:
+            return
+        take, outcome = self._reader
+        if outcome.done():
+            return
+        if self._error:
+            outcome.set_exception(self._error)
+        elif self._unread:
+            unread, self._unread = self._unread, {}
+            try:
+                taken = take([*map(self._read, unread)])
+            except Exception as error:
+                outcome.set_exception(error)
+            else:
+                if taken is not None or not self._unfinished:
+                    outcome.set_result(taken)

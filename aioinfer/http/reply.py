@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable
 from typing import Generic, Protocol, TypeVar
 
 from aiohttp import web
@@ -123,13 +124,17 @@ class _Stream:
     async def send_to(self, events: EventStream) -> None:
         how = self._generation.request.sampling
         is_scored = how.logprobs is not None or how.prompt_logprobs is not None
-        async for deltas in self._generation:
-            if is_scored and _is_heavy(deltas):
-                chunks = await asyncio.to_thread(self._chunks, deltas)
-            else:
-                chunks = self._chunks(deltas)
-            if not events.send(chunks):
+
+        async def send_slowly(deltas: list[Delta]) -> None:
+            if not events.send(await asyncio.to_thread(self._chunks, deltas)):
                 await asyncio.sleep(_LAG_PAUSE)
+
+        def send(deltas: list[Delta]) -> Awaitable[None] | None:
+            if is_scored and _is_heavy(deltas):
+                return send_slowly(deltas)
+            return None if events.send(self._chunks(deltas)) else asyncio.sleep(_LAG_PAUSE)
+
+        await self._generation.relay(send)
         last = replace(self._reply, usage=Usage.of(self._generation))
         events.send(
             (b"data: %b\n\n" % encode(last) if self._options.include_usage else b"") + _DONE

@@ -1,4 +1,4 @@
-"""Each operation twice: `reference` in plain torch, and `triton`. Both modules are `Kernels`.
+"""Each operation in plain torch (`reference`), in `triton`, and in C for a CPU (`native`).
 
 One layer's KV cache is [blocks * block_size, 2, kv_heads, head_dim]: a slot's key, then its value.
 What a kernel returns for padding tokens is undefined, and may be NaN.
@@ -27,7 +27,7 @@ class Kernels(Protocol):
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        """Return the norm of `x + residual`, and that sum. May overwrite `residual`."""
+        """Return the norm of `x + residual`, and that sum. Given a residual, may overwrite both."""
 
     def rope_and_cache(
         self,

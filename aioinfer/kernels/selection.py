@@ -1,8 +1,10 @@
-"""Loads the Triton kernels, and trusts them only once they match the reference on this device."""
+"""Loads the fast kernels, and trusts them only once they match the reference on this device."""
 
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from aioinfer.device import Device
 from aioinfer.errors import ConfigError
 from aioinfer.kernels import Kernels, reference
 from aioinfer.kernels.cases import Cases
+from aioinfer.kernels.native import Native
 from aioinfer.machine import toolchain
 from aioinfer.messages import Sampling, Speculation
 
@@ -47,12 +50,35 @@ def load_triton(
         )
     else:
         log.warning("VERY SLOW: on a CPU, Triton's kernels run in its interpreter, for testing.")
-    try:
+
+    def load() -> Kernels:
         from aioinfer.kernels import triton
 
+        return triton
+
+    return _checked(load, shard, dtype, device, on_progress, adapter_rank, speculation)
+
+
+def load_native(shard: Shard, device: Device, adapter_rank: int) -> tuple[Kernels, str | None]:
+    """Likewise. They sample as the reference does, so that is not checked."""
+    headless = replace(shard, spec=msgspec.structs.replace(shard.spec, head=None))
+    return _checked(Native, headless, torch.float32, device, lambda: None, adapter_rank, None)
+
+
+def _checked(
+    load: Callable[[], Kernels],
+    shard: Shard,
+    dtype: torch.dtype,
+    device: Device,
+    on_progress: Callable[[], None],
+    adapter_rank: int,
+    speculation: Speculation | None,
+) -> tuple[Kernels, str | None]:
+    try:
+        kernels = load()
         # The reference runs on the host, to keep library code that only it uses off the GPU.
         wanted = _results(reference, shard, Cases(_CPU, dtype), adapter_rank, speculation)
-        found = _results(triton, shard, Cases(device.id, dtype), adapter_rank, speculation)
+        found = _results(kernels, shard, Cases(device.id, dtype), adapter_rank, speculation)
         for (name, right), (_, ours) in zip(wanted, found, strict=True):
             on_progress()
             tolerance = TOLERANCE.get(right.dtype, 0)
@@ -61,7 +87,7 @@ def load_triton(
                 return reference, f"{name} differs from torch's by {error:.3g} on {device.name}"
     except Exception as error:  # Triton's compiler, ptxas and the driver share no base class
         return reference, f"{type(error).__name__}: {str(error).strip()}"
-    return triton, None
+    return kernels, None
 
 
 def _results(

@@ -22,7 +22,7 @@ def dense(weight: Tensor, bias: Tensor | None) -> Matrix:
 def fbgemm_float16(weight: Tensor, bias: Tensor | None) -> Matrix:
     """Half the bytes to read, and float32 arithmetic. For x86 from AVX2 on."""
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default._op  # past Python's slow dispatch
     return lambda x: multiply(x, packed)
 
 

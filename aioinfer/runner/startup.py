@@ -16,7 +16,7 @@ from aioinfer.device import Device
 from aioinfer.errors import ConfigError
 from aioinfer.kernels import Kernels, reference
 from aioinfer.kernels.compile_cache import writable_cache
-from aioinfer.kernels.selection import load_triton
+from aioinfer.kernels.selection import load_native, load_triton
 from aioinfer.messages import Limits
 from aioinfer.models import matrices
 from aioinfer.models.adapters import AdapterTable
@@ -60,10 +60,16 @@ class Startup:
 
     def _choose_kernels(self) -> Kernels:
         wanted = self.config.kernels
-        if wanted == "torch" or (wanted == "auto" and not self.device.is_gpu):
+        on_cpu = wanted == "auto" and not self.device.is_gpu
+        if wanted == "torch" or (on_cpu and self._dtype != torch.float32):
             return reference
         self.progress.enter("checking kernels")
         rank = self.config.max_lora_rank if self.config.adapter_slots else 0
+        if on_cpu:
+            kernels, problem = load_native(self.shard, self.device, rank)
+            if problem:
+                log.warning("SLOWER: using torch's kernels. Ours need gcc (or $CC): %s", problem)
+            return kernels
         kernels, problem = load_triton(
             self.shard, self._dtype, self.device, self.progress.tick, rank, self._wanted.speculation
         )

@@ -6,6 +6,7 @@ import torch
 from aioinfer.device import CudaDevice, Device
 from aioinfer.kernels import reference, triton
 from aioinfer.kernels.cases import Cases
+from aioinfer.kernels.native import Native
 from tests.kernels.driving import Tiny
 
 ON_GPU = torch.cuda.is_available()
@@ -13,9 +14,13 @@ DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter's bfloat16 is wrong
 
 
-@pytest.fixture(params=[reference, triton], ids=["reference", "triton"])
+@pytest.fixture(params=["reference", "triton", "native"])
 def kernels(request):
-    return request.param
+    if request.param != "native":
+        return reference if request.param == "reference" else triton
+    if ON_GPU or request.node.callspec.params.get("dtype", torch.float32) != torch.float32:
+        pytest.skip("the C kernels are for float32 on a CPU")
+    return Native()
 
 
 @pytest.fixture(params=[torch.float32, HALF], ids=str)

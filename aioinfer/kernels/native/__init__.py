@@ -1,0 +1,140 @@
+"""The kernels for a CPU in float32: C where torch's overhead is most of the cost, else torch."""
+
+import ctypes
+from ctypes import c_float, c_int64, c_void_p
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aioinfer.batch import Batch, LowRank
+from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.kernels import Adapt, Attend, reference
+from aioinfer.kernels.native.library import load_library
+
+_LANES = 8
+_EVERY_KEY = 2**30
+_FLOAT_BYTES = 4
+# Each function's pointers, integers and floats, which come in that order.
+_SIGNATURES = {
+    "add_rms_norm": (4, 2, 1),
+    "silu_multiply": (2, 2, 0),
+    "rope_and_cache": (7, 4, 1),
+    "attend": (4, 0, 0),
+    "adapt": (5, 5, 0),
+}
+
+
+def _types(pointers: int, integers: int, floats: int) -> list[type]:
+    return [c_void_p] * pointers + [c_int64] * integers + [c_float] * floats
+
+
+def _struct(*counts: int) -> type[ctypes.Structure]:
+    fields = [(f"field_{index}", kind) for index, kind in enumerate(_types(*counts))]
+    return type("Struct", (ctypes.Structure,), {"_fields_": fields})
+
+
+_Attention, _Adapters = _struct(4, 8, 2), _struct(3, 1, 0)
+
+
+class Native:
+    """Tables, weights and the fields of a batch must be contiguous."""
+
+    sample = staticmethod(reference.sample)
+    look_up = staticmethod(reference.look_up)
+
+    def __init__(self) -> None:
+        self._c = load_library()
+        for name, counts in _SIGNATURES.items():
+            function = getattr(self._c, name)
+            function.argtypes, function.restype = _types(*counts), None
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        x = x.contiguous()
+        if residual is None:
+            normed, total, addend = torch.empty_like(x), x, None
+        else:
+            normed, total, addend = x, residual.contiguous(), x.data_ptr()
+        self._c.add_rms_norm(
+            normed.data_ptr(), total.data_ptr(), addend, weight.data_ptr(), *x.shape, eps
+        )
+        return normed, total
+
+    def silu_multiply(self, gate_up: Tensor) -> Tensor:
+        gate_up = gate_up.contiguous()
+        tokens, both = gate_up.shape
+        product = gate_up.new_empty((tokens, both // 2))
+        self._c.silu_multiply(product.data_ptr(), gate_up.data_ptr(), tokens, both // 2)
+        return product
+
+    def rope_and_cache(
+        self,
+        qkv: Tensor,
+        batch: Batch,
+        rotations: Tensor,
+        cache: Tensor,
+        qk_norm: Tensor | None,
+        eps: float,
+    ) -> Tensor:
+        qkv = qkv.contiguous()
+        (tokens, all_heads, dims), kv_heads = qkv.shape, cache.shape[2]
+        heads = all_heads - 2 * kv_heads
+        queries = qkv.new_empty((tokens, heads, dims))
+        self._c.rope_and_cache(
+            queries.data_ptr(), qkv.data_ptr(), cache.data_ptr(), batch.positions.data_ptr(),
+            batch.slots.data_ptr(), rotations.data_ptr(),
+            None if qk_norm is None else qk_norm.data_ptr(), tokens, heads, kv_heads, dims, eps,
+        )  # fmt: skip
+        return queries
+
+    def plan_attention(self, batch: Batch) -> Attend:
+        plans: dict[AttentionSpec, ctypes.Structure] = {}
+        otherwise = reference.plan_attention(batch)
+
+        def attend(queries: Tensor, cache: Tensor, spec: AttentionSpec) -> Tensor:
+            if (plan := plans.get(spec)) is None:
+                if queries.shape[2] % _LANES:
+                    return otherwise(queries, cache, spec)
+                plan = plans[spec] = _attention(batch, spec, queries.shape[1], *cache.shape[2:])
+            queries = queries.contiguous()
+            output = torch.empty_like(queries)
+            self._c.attend(
+                ctypes.addressof(plan), output.data_ptr(), queries.data_ptr(), cache.data_ptr()
+            )
+            return output
+
+        return attend
+
+    def plan_adapters(self, slots: Tensor, ranks: Tensor) -> Adapt:
+        slot_of = slots.numpy()
+        order = np.argsort(slot_of, kind="stable")[np.count_nonzero(slot_of < 0) :].astype(np.int32)
+        plan = _Adapters(order.ctypes.data, slots.data_ptr(), ranks.data_ptr(), len(order))
+        plan.kept_alive = order, slots, ranks
+
+        def adapt(y: Tensor, x: Tensor, weights: LowRank) -> None:
+            x = x.contiguous()
+            slot_stride, line_stride, part_stride, _ = weights.down.stride()
+            to, down, up = y.data_ptr(), weights.down.data_ptr(), weights.up.data_ptr()
+            for outputs in weights.parts:
+                self._c.adapt(
+                    ctypes.addressof(plan), to, x.data_ptr(), down, up,
+                    slot_stride, line_stride, x.shape[1], outputs, y.shape[1],
+                )  # fmt: skip
+                down += part_stride * _FLOAT_BYTES
+                to, up = to + outputs * _FLOAT_BYTES, up + outputs * _FLOAT_BYTES
+
+        return adapt
+
+
+def _attention(
+    batch: Batch, spec: AttentionSpec, heads: int, kv_heads: int, dims: int
+) -> ctypes.Structure:
+    behind = min(spec.window or _EVERY_KEY, _EVERY_KEY) - 1
+    return _Attention(
+        *(x.data_ptr() for x in (batch.rows, batch.starts, batch.lengths, batch.block_table)),
+        len(batch.rows), batch.block_table.stride(0), batch.block_size.bit_length() - 1,
+        kv_heads, heads // kv_heads, dims, behind, 0 if spec.causal else behind,
+        spec.scale, spec.soft_cap or 0,
+    )  # fmt: skip

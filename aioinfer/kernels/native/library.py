@@ -1,0 +1,43 @@
+"""Compiles kernels.c for this processor, once for all starts, as Triton does for a GPU."""
+
+import ctypes
+import os
+import platform
+import re
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from xxhash import xxh3_128_hexdigest
+
+_SOURCE = Path(__file__).with_name("kernels.c")
+_FLAGS = ("-O3", "-fno-trapping-math", "-fno-math-errno", "-fopenmp", "-fPIC", "-shared")
+_PATIENCE = 60
+
+
+def load_library() -> ctypes.CDLL:
+    """Call it after importing torch, whose OpenMP it then shares. Failures are `OSError`s."""
+    features = re.findall(r"^(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.M)
+    recipe = repr((_SOURCE.read_text(), _FLAGS, features[:1], platform.libc_ver()))
+    name = f"kernels-{xxh3_128_hexdigest(recipe.encode())}.so"
+    with suppress(OSError, RuntimeError):  # no home, or one that cannot be written or run from
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "aioinfer")
+        cache.mkdir(parents=True, exist_ok=True)
+        if not (cache / name).exists():
+            with tempfile.TemporaryDirectory(dir=cache) as draft:
+                _compile(Path(draft, name)).replace(cache / name)
+        return ctypes.CDLL(str(cache / name))
+    with tempfile.TemporaryDirectory(prefix="aioinfer-") as folder:
+        return ctypes.CDLL(str(_compile(Path(folder, name))))
+
+
+def _compile(target: Path) -> Path:
+    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    command = [os.environ.get("CC") or "cc", *_FLAGS, native, str(_SOURCE), "-o", str(target)]
+    try:
+        subprocess.run(command, capture_output=True, check=True, timeout=_PATIENCE)
+    except subprocess.SubprocessError as error:
+        complaint = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
+        raise OSError(f"{command[0]} failed: {complaint[:300] or error}") from None
+    return target
