@@ -85,6 +85,34 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         bool, _flag("sampling", "Write tokens in log-probabilities as `token_id:N`.")
     ] = False
 
+    tool_call_parser: Annotated[
+        Literal[
+            "auto", "hermes", "llama3_json", "llama4_json", "mistral", "qwen3_coder", "qwen3_xml"
+        ],
+        _flag("tools", "How the model writes tool calls. `auto` reads the chat template."),
+    ] = "auto"
+    enable_auto_tool_choice: Annotated[
+        bool, _flag("tools", "Changes nothing: the model may always choose to call a tool.")
+    ] = False
+    exclude_tools_when_tool_choice_none: Annotated[
+        bool, _flag("tools", "Leave the tools out of the prompt when `tool_choice` is `none`.")
+    ] = False
+    enable_reasoning: Annotated[
+        bool, _flag("tools", "Split a think block from the rest of the reply.")
+    ] = True
+    reasoning_parser: Annotated[
+        Literal["auto", "deepseek_r1", "deepseek_v3", "mistral", "qwen3"],
+        _flag("tools", "How the model marks a think block. `auto` reads the chat template."),
+    ] = "auto"
+    structured_outputs_config: Annotated[
+        dict[str, Any] | None,
+        _flag(
+            "tools",
+            "A JSON object with `reasoning_parser`. Its `backend`, `disable_any_whitespace` and "
+            "`disable_fallback` have no effect.",
+        ),
+    ] = None
+
     runner: Annotated[
         Literal["auto", "generate", "pooling"],
         _flag("pooling", "`pooling` leaves out a chat model's head. It embeds either way."),

@@ -16,6 +16,7 @@ from aioinfer.cli.options import KEY_FLAG, Arity, Option, Setting, Vocabulary
 from aioinfer.cli.words import CommandLine, read_command_line
 from aioinfer.config import DEFAULT_MODEL, Config
 from aioinfer.errors import ConfigError
+from aioinfer.text.parser_flags import named_reasoning
 
 _COMMANDS = ("serve", "doctor")
 _OWN_FLAGS: dict[str, Arity] = {
@@ -69,6 +70,7 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ)
 def _check_together(config: Config) -> None:
     """What no flag shows alone, and would otherwise fail only after a download."""
     named_adapters(config)
+    named_reasoning(config)
     read_pooler_flag(config.pooler_config)
     read_speculation(config, on_gpu=False)
     if config.runner == "generate" and config.convert != "auto":

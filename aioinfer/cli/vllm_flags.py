@@ -56,6 +56,8 @@ SYNONYMS = {
     "max-logprobs": {"-1": "1M"},
     "load-format": dict.fromkeys(("hf", "fastsafetensors", "runai_streamer"), "safetensors"),
     "log-level": {"trace": "debug", "warn": "warning", "critical": "error"},
+    "reasoning-parser": {"": "auto", "none": "auto"},
+    "tool-call-parser": {"": "auto", "none": "auto"},
 }
 
 SHORTS = {
@@ -133,16 +135,8 @@ REFUSED = (
     ),
     Refusal("the KV cache has the model's precision", "kv-cache-dtype=", ("auto",)),
     Refusal("drafts come from the prompt", "speculative-draft-tensor-parallel-size=", ("1",)),
-    Refusal(
-        "tool calls are not supported",
-        """enable-auto-tool-choice exclude-tools-when-tool-choice-none tool-call-parser=
-        tool-parser-plugin= tool-server=""",
-    ),
-    Refusal(
-        "reasoning is not split from the reply",
-        "enable-reasoning reasoning-config= reasoning-parser= reasoning-parser-plugin=",
-    ),
-    Refusal("structured outputs are not supported", "structured-outputs-config="),
+    Refusal("clients run their own tools", "tool-server="),
+    Refusal("--reasoning-parser chooses the marks of a think block", "reasoning-config="),
     Refusal("one server runs on one machine", "nnodes=", ("1",)),
     Refusal(
         "one server runs on one machine",
@@ -182,7 +176,8 @@ REFUSED = (
     Refusal(
         "code written for vLLM cannot be loaded",
         """additional-config= io-processor-plugin= logits-processor-pattern= logits-processors=...
-        middleware= scheduler-cls= worker-cls= worker-extension-cls=""",
+        middleware= reasoning-parser-plugin= scheduler-cls= tool-parser-plugin= worker-cls=
+        worker-extension-cls=""",
         ("auto",),
     ),
 )

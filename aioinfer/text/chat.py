@@ -8,6 +8,7 @@ from msgspec import Struct, json
 
 from aioinfer.errors import RequestError
 from aioinfer.text.tokenizer import Tokenizer
+from aioinfer.text.turns import for_template
 
 # As keywords of transformers' renderer, these would not reach the template but steer the call.
 _RESERVED = re.compile(
@@ -51,8 +52,18 @@ class Conversation(Struct, frozen=True, kw_only=True):
     @property
     def size(self) -> int:
         """About how many characters it renders to."""
-        variables = len(json.encode(self.variables)) if self.variables else 0
-        return variables + sum(len(m.content) + len(m.name or "") + 16 for m in self.messages)
+        size = len(json.encode(self.variables)) if self.variables else 0
+        if self.tools:  # with indentation or tags, and instructions on how to call them
+            size += 2 * len(json.encode(self.tools)) + 512
+        longest_call = 0  # a result repeats its call's name and id
+        for message in self.messages:
+            size += len(message.content) + len(message.name or "") + len(message.reasoning) + 16
+            for call in message.tool_calls:
+                size += len(call.id) + len(call.name) + len(call.arguments) + 64
+                longest_call = max(longest_call, len(call.id) + len(call.name))
+            if message.role == "tool":
+                size += longest_call + len(message.tool_call_id or "") + 48
+        return size
 
 
 def render(conversation: Conversation, tokenizer: Tokenizer) -> str:
@@ -65,13 +76,13 @@ def render(conversation: Conversation, tokenizer: Tokenizer) -> str:
         raise RequestError(
             f"`chat_template_kwargs` cannot set {name[:40]!r}.", "chat_template_kwargs"
         )
-    messages = [
-        {"role": each.role, "content": each.content} | ({"name": each.name} if each.name else {})
-        for each in conversation.messages
-    ]
     try:
+        messages, tools = for_template(
+            conversation.messages, conversation.tools, tokenizer.formats.tools, tokenizer.habits
+        )
         text = tokenizer.pretrained.apply_chat_template(
             messages,
+            tools=list(tools) if tools else None,
             tokenize=False,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,

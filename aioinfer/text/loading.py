@@ -25,6 +25,7 @@ from aioinfer.checkpoint.files import (
 )
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
+from aioinfer.text.detection import detect
 from aioinfer.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ def load_tokenizer(config: Config, folder: Path, vocab_size: int) -> Tokenizer:
             _compile(text, source, "Fix it, or give another with --chat-template.")
     settings = folder / "tokenizer_config.json"
     adds_eos = exists(settings) and read_json(settings).get("add_eos_token") is True
-    return Tokenizer(pretrained, adds_eos)
+    return Tokenizer(pretrained, adds_eos, *detect(pretrained, config))
 
 
 def _read_pretrained(folder: Path, trust_remote_code: bool) -> Any:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer as Backend
 
+from aioinfer.text.formats import HERMES, Formats, Habits
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
@@ -17,8 +19,16 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, pretrained: "PreTrainedTokenizerFast", adds_eos: bool = False) -> None:
+    def __init__(
+        self,
+        pretrained: "PreTrainedTokenizerFast",
+        adds_eos: bool = False,
+        formats: Formats | None = None,
+        habits: Habits | None = None,
+    ) -> None:
         self.pretrained = pretrained
+        self.formats = formats or Formats(HERMES, None)
+        self.habits = habits or Habits()
         self.adds_eos = adds_eos
         """tokenizer_config.json says so. An embedder relies on it, and transformers drops it."""
         self.backend: Backend = pretrained.backend_tokenizer
@@ -27,6 +37,11 @@ class Tokenizer:
         self.backend.no_padding()
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        marks = self.formats.tools.marks
+        if reasoning := self.formats.reasoning:
+            marks += (reasoning.opener, reasoning.closer)
+        self.marker_ids = frozenset(id for id in self.special_ids if added[id].content in marks)
+        """The special tokens that a reply's parser has to see."""
         self._spellings = {id: token.content.encode() for id, token in added.items()}
         self._is_byte_level = "ByteLevel" in repr(self.backend.decoder)
         eos = pretrained.eos_token_id

@@ -189,7 +189,12 @@ def test_the_default_model_is_announced():
         ("--pooler-config.normalize 1", "true or false"),
         ("--pooler-config.dimensions 256", "each request gives its own"),
         ("--speculative-config.method eagle", "speculative"),
-        ("--tool-call-parser hermes", "tool calls"),
+        ("--tool-call-parser pythonic", "must be one of auto, hermes, llama3_json"),
+        ("--reasoning-parser granite", "must be one of auto, deepseek_r1"),
+        ("--tool-parser-plugin a.py", "written for vLLM"),
+        ("--structured-outputs-config.reasoning_parser granite", "one of auto, deepseek_r1"),
+        ("--structured-outputs-config.enable_in_reasoning true", "after the think block"),
+        ("--structured-outputs-config.backed xgrammar", "no key 'backed'"),
     ],
 )
 def test_refusals(line, message):

@@ -1,0 +1,65 @@
+"""Collects a reply's events, less the whitespace that only separates its blocks."""
+
+from aioinfer.text.events import Arguments, CallStart, Event, Text, Thought
+from aioinfer.text.reader import SPACES
+
+
+class Output:
+    def __init__(self, single_call: bool, is_thinking: bool) -> None:
+        self.events: list[Event] = []
+        self.is_thinking = is_thinking
+        self.calls = 0
+        self.in_call = False
+        self.done = False
+        self._single_call = single_call
+        self._spaces: list[str] = []
+        self._after_block = False
+
+    def prose(self, text: str) -> None:
+        """Text or thought. Whitespace at its end waits to see whether a block follows."""
+        if self._after_block:
+            text = text.lstrip(SPACES)
+            self._after_block = not text
+        words = text.rstrip(SPACES)
+        spaces = text[len(words) :]
+        if words and not self.done:
+            if self._spaces:
+                words = "".join(self._spaces) + words
+                self._spaces.clear()
+            self.events.append(Thought(words) if self.is_thinking else Text(words))
+        if spaces:
+            self._spaces.append(spaces)
+
+    def flush(self) -> None:
+        """No block follows."""
+        if self._spaces and not self.done and not self.is_thinking:
+            self.events.append(Text("".join(self._spaces)))
+        self._spaces.clear()
+
+    def set_thinking(self, is_thinking: bool) -> None:
+        self.is_thinking = is_thinking
+        self._separate()
+
+    def start_call(self, name: str) -> None:
+        if not self.done:
+            self._separate()
+            self.calls += 1
+            self.in_call = True
+            self.events.append(CallStart(name))
+
+    def arguments(self, text: str) -> None:
+        if not text or self.done:
+            return
+        # One token makes one event. The limit keeps the cost of a whole reply linear.
+        if self.events and isinstance(last := self.events[-1], Arguments) and len(last.text) < 256:
+            self.events[-1] = Arguments(last.text + text)
+        else:
+            self.events.append(Arguments(text))
+
+    def end_call(self) -> None:
+        self.in_call = False
+        self.done = self._single_call
+
+    def _separate(self) -> None:
+        self._spaces.clear()
+        self._after_block = True
