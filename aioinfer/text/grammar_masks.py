@@ -1,0 +1,146 @@
+"""Follows replies through their grammars, and says which tokens may come next."""
+
+import os
+import time
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from aioinfer.text.formats import Formats
+from aioinfer.text.grammar_schemas import brief
+from aioinfer.text.tokenizer import Tokenizer
+
+MASK_SECONDS = 0.02
+OVERRUN_SECONDS = 0.25
+"""How far a grammar's masks may run over, in all. llguidance's own budgets miss ambiguous ones."""
+
+
+class Vocabulary:
+    """A model's tokens as llguidance sees them. Building one blocks.
+
+    It is made from the tokens' bytes, because llguidance holds the GIL five times as long to read
+    a tokenizer.json. Markers count as text even if they are special: that is how replies are read.
+    """
+
+    bos_token_id = None
+
+    def __init__(
+        self, tokenizer: Tokenizer, formats: Formats, size: int, eos_ids: Collection[int]
+    ) -> None:
+        markers = {formats.tools.opener, formats.tools.closer}
+        if formats.reasoning:
+            markers |= {formats.reasoning.opener, formats.reasoning.closer}
+        self.eos_ids = frozenset(eos_ids)
+        self.marker_ids = {
+            token.content: id
+            for id, token in tokenizer.backend.get_added_tokens_decoder().items()
+            if token.content in markers and id < size and id not in self.eos_ids
+        }
+        special = (tokenizer.special_ids - set(self.marker_ids.values())) | self.eos_ids
+        self._tokenizer = tokenizer
+        # These three, and being callable, are what llguidance asks of a tokenizer.
+        self.eos_token_id = min(self.eos_ids)
+        self.special_token_ids = sorted(id for id in special if id < size)
+        # An empty token is never allowed. 0xFF is in no text, and starts llguidance's special ones.
+        self.tokens = [b"" if b"\xff" in x else x for x in map(tokenizer.token_bytes, range(size))]
+        self.native = LLTokenizer(TokenizerWrapper(self), eos_token=sorted(self.eos_ids))
+        self.only_eos = np.zeros(-(-size // 32), "<u4")
+        for id in self.eos_ids:
+            self.only_eos[id // 32] |= 1 << id % 32
+        self.executor = LLExecutor(max(1, min(4, (os.cpu_count() or 1) // 4)))
+
+    def __call__(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+class Grammar:
+    def __init__(self, initial: LLMatcher, vocabulary: Vocabulary) -> None:
+        self.initial = initial
+        self.vocabulary = vocabulary
+        self.spent = False
+        """A reply failed. All share a lexer, which stays broken if it has reached a limit."""
+        self.overrun = 0.0
+
+    def start(self) -> "Matcher":
+        return Matcher(self)
+
+
+class Matcher:
+    """One reply's place in a grammar. Only `fill_masks` touches it."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self.grammar = grammar
+        self.ended = False
+        self.problem: str | None = None
+        self.watched = False
+        """It was in a slow batch, so it is timed alone until it proves quick."""
+        self._native: LLMatcher | None = None
+
+    @property
+    def native(self) -> LLMatcher:
+        if self._native is None:
+            self._native = self.grammar.initial.deep_copy()
+        return self._native
+
+    def charge(self, seconds: float) -> None:
+        self.grammar.overrun = max(0.0, self.grammar.overrun + seconds - MASK_SECONDS)
+        self.watched = seconds > MASK_SECONDS / 2
+        if seconds > MASK_SECONDS and self.grammar.overrun > OVERRUN_SECONDS:
+            self.problem = f"it takes over {MASK_SECONDS * 1000:g} ms for each token"
+
+
+Work = Sequence[tuple[Matcher, Sequence[int]]]
+
+
+def fill_masks(work: Work, vocab_size: int) -> tuple[bytes, dict[int, str]]:
+    """Feed each matcher its new tokens. Returns their masks, and the problems by index.
+
+    Bit t of a mask, little-endian, allows token t. A matcher that has finished or failed allows
+    only EOS. The GIL is dropped for whole batches, since each retaking may have to wait.
+    """
+    if not work:
+        return b"", {}
+    vocabulary = work[0][0].grammar.vocabulary
+    masks = np.empty((len(work), -(-vocab_size // 32)), "<u4")
+    together: list[int] = []
+    alone: list[int] = []
+    for row, (matcher, _) in enumerate(work):
+        if matcher.problem is None:
+            (alone if matcher.watched else together).append(row)
+    began = time.perf_counter()
+    _advance(work, together, masks, vocabulary)
+    if time.perf_counter() - began > MASK_SECONDS + len(together) * 0.001:
+        for row in together:
+            work[row][0].watched = True
+    for row in alone:
+        began = time.thread_time()  # llguidance does a batch of one on this thread
+        _advance(work, [row], masks, vocabulary)
+        work[row][0].charge(time.thread_time() - began)
+    problems = {}
+    for row, (matcher, _) in enumerate(work):
+        if matcher.problem is None and matcher.native.is_error():
+            matcher.problem = brief(matcher.native.get_error())
+        if matcher.problem is not None:
+            problems[row] = matcher.problem
+            matcher.grammar.spent = True
+            masks[row] = vocabulary.only_eos
+    return masks.tobytes(), problems
+
+
+def _advance(
+    work: Work, rows: list[int], masks: NDArray[np.uint32], vocabulary: Vocabulary
+) -> None:
+    if not rows:
+        return
+    feeds = [work[row] for row in rows]
+    for at in range(max(len(tokens) for _, tokens in feeds)):
+        fed = [(m, tokens[at]) for m, tokens in feeds if at < len(tokens) and not m.ended]
+        if fed:
+            vocabulary.executor.consume_token_par([(m.native, token) for m, token in fed])
+        for matcher, token in fed:
+            matcher.ended = token in vocabulary.eos_ids
+    vocabulary.executor.unsafe_compute_mask_ptr(
+        [(work[row][0].native, row) for row in rows], masks.ctypes.data, masks[0].nbytes, len(work)
+    )
