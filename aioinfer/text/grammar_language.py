@@ -203,7 +203,7 @@ class _Writer:
         # As deep as it will be in a call, since llguidance's JSON reader has a limit.
         nested = {"properties": {"": {"allOf": schema["allOf"]}}, "$defs": schema["$defs"]}
         if problem := problem_with(_ANY_OBJECT | nested | {"required": [""]}):
-            raise SchemaError(problem)
+            raise SchemaError(problem.replace("required property ''", "the whole"))
         return schema
 
     def _output(self, output: Output) -> str:

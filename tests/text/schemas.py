@@ -1,4 +1,4 @@
-"""Varied JSON Schemas that must all be enforced, by name."""
+"""Varied JSON Schemas by name, which must all be enforced, and some that cannot be."""
 
 import datetime
 import decimal
@@ -127,3 +127,36 @@ SCHEMAS = {
     )
     | {"$schema": "https://json-schema.org/draft/2020-12/schema"},
 }
+
+
+def chain(length):
+    links = {str(i): array({"$ref": f"#/$defs/{i + 1}"}) for i in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): BOOLEAN}}
+
+
+def backwards(length):
+    """A chain that looks shallow to whoever meets its links from the end."""
+    links = {str(i): {"$ref": f"#/$defs/{i}"} for i in reversed(range(length))}
+    return {"properties": links, "anyOf": [{"$ref": "#/$defs/0"}], "$defs": chain(length)["$defs"]}
+
+
+UNENFORCEABLE = [
+    ("uniqueItems", array(DIGIT, uniqueItems=True)),
+    ("not", {"not": DIGIT}),
+    ("if", {"if": DIGIT, "then": {"const": 1}}),
+    ("contains", {"contains": DIGIT}),
+    ("oneOf", {"oneOf": [DIGIT, {"type": "number"}]}),
+    ("oneOf", {"oneOf": [record(t={"enum": [1, 2]}), record(t={"enum": [2, 3]})]}),
+    ("format", {"type": "string", "format": "isbn"}),
+    ("pattern", {"type": "string", "pattern": "^(?=a)b"}),
+    ("patternProperties", {"patternProperties": {"a": DIGIT, "b": WORD}}),
+    ("propertyNames", {"propertyNames": {"maxLength": 2}}),
+    ("dependentRequired", {"dependentRequired": {"a": ["b"]}}),
+    ("minProperties", {"type": "object", "minProperties": 2}),
+    ("maxProperties", {"properties": {"a": DIGIT, "b": DIGIT}, "maxProperties": 1}),
+    ("const", {"const": 2**60 + 1}),
+    ("minimum", {"type": "integer", "minimum": 5, "maximum": 4}),
+    ("required", {"type": "string", "required": True}),
+    ("$ref", {"$ref": "http://127.0.0.1:1/schema.json"}),
+    ("$ref", {"$ref": "#/$defs/missing"}),
+]
