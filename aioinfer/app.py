@@ -24,10 +24,11 @@ from aioinfer.engine.adapter_changes import AdapterChanges
 from aioinfer.engine.adapter_state import read_state
 from aioinfer.engine.adapters import Adapters
 from aioinfer.engine.engine import Engine
+from aioinfer.engine.shaping import Shaper
 from aioinfer.engine.vectors import Vectors
-from aioinfer.errors import UnavailableError
 from aioinfer.messages import Limits
 from aioinfer.progress import Progress
+from aioinfer.text.grammar import Grammars
 from aioinfer.text.loading import load_tokenizer
 from aioinfer.text.prompts import Prompter
 from aioinfer.text.tokenizer import Tokenizer
@@ -46,6 +47,7 @@ class Model:
     tokenizer: Tokenizer
     prompter: Prompter
     engine: Engine
+    shaper: Shaper
     vectors: Vectors
     adapter_changes: AdapterChanges
     ready_since: int = field(default_factory=lambda: int(time.time()))
@@ -98,15 +100,21 @@ class App:
         changes = AdapterChanges(config, adapters)
         await changes.restore()
 
-        prompter = Prompter(tokenizer, limits.max_length)
+        prompter = Prompter(tokenizer, limits.max_length, config.default_chat_template_kwargs)
+        shaper = Shaper(
+            tokenizer, Grammars(tokenizer, tokenizer.formats, spec.vocab_size, engine.eos_ids)
+        )
         vectors = Vectors(checkpoint, tokenizer, prompter, engine)
-        self.model = Model(config, checkpoint, tokenizer, prompter, engine, vectors, changes)
+        self.model = Model(
+            config, checkpoint, tokenizer, prompter, engine, shaper, vectors, changes
+        )
         return self.model
 
     async def close(self) -> None:
         self._closing.set()
         if self.model is not None:
-            self.model.engine.fail(UnavailableError("The server is shutting down."))
+            self.model.engine.close()
+            self.model.shaper.close()
             self.model.prompter.close()
         await self.leader.close()
 

@@ -108,6 +108,14 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
     """Whether the sampled rows are to draft again."""
     rewinds: bytes = b""
     """[n, 2]: row, and how many of its tokens stand. Other stages learn of wrong drafts so."""
+    masked: list[int] = []
+    """Indexes into `rows`. If there are any, the step's `Masks` follow it."""
+
+
+class Masks(Struct, frozen=True, array_like=True, tag=True):
+    """For each of a step's masked rows, a bit for each token that it may draw."""
+
+    bits: bytes
 
 
 class Score(Struct, frozen=True, array_like=True, gc=False):
@@ -146,6 +154,9 @@ class Ranks(Protocol):
 
     def submit(self, step: Step | None) -> None:
         """Queue a step. None says that no step follows yet, so the last result is due now."""
+
+    def submit_masks(self, masks: Masks) -> None:
+        """In the order of their steps."""
 
 
 class StepListener(Protocol):

@@ -51,7 +51,7 @@ class _IdleRunner:
     def forward(self, step: Step, read_prompt: object) -> None:
         pass
 
-    def sample(self, step: Step) -> "_IdleRunner":
+    def sample(self, step: Step, masks: object) -> "_IdleRunner":
         return self
 
     def wait(self) -> StepResult:

@@ -55,10 +55,11 @@ class Group:
         elif self._own is not None:
             self._own.send(work)
 
-    def broadcast(self, work: protocol.Work) -> None:
-        """The others first: rank 0 is about to wait for them in a collective."""
-        self._tell_workers(work)
-        self.send(0, work)
+    def broadcast(self, work: protocol.Work, first: int = 0) -> None:
+        """To the ranks from `first` on. Rank 0 comes last: it is about to wait for the others."""
+        self._tell_workers(work, first)
+        if not first:
+            self.send(0, work)
 
     def ping(self) -> None:
         self._tell_workers(protocol.Ping())
@@ -80,8 +81,8 @@ class Group:
         for fd in (self.arena_fd, self.store_fd, *(log.fd for log in self.logs)):
             os.close(fd)
 
-    def _tell_workers(self, command: protocol.Command) -> None:
-        if self._channels:
+    def _tell_workers(self, command: protocol.Command, first: int = 0) -> None:
+        if channels := self._channels[max(0, first - 1) :]:
             framed = frame(command)
-            for channel in self._channels:
+            for channel in channels:
                 channel.send(framed)

@@ -19,7 +19,7 @@ from aioinfer.checkpoint.sharding import Place
 from aioinfer.checkpoint.spec import AdapterSpec, ModelSpec, TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError, ConfigError, FaultError
-from aioinfer.messages import Limits, Step, StepListener, StepResult
+from aioinfer.messages import Limits, Masks, Step, StepListener, StepResult
 from aioinfer.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -113,6 +113,11 @@ class Leader:
             self._arena.end_step()
             self._steps_in_flight += 1
         self._group.broadcast(protocol.Flush() if step is None else step)
+
+    def submit_masks(self, masks: Masks) -> None:
+        self._group.broadcast(
+            masks, first=self._config.world_size - self._config.tensor_parallel_size
+        )
 
     async def read_adapter(self, id: int, folder: Path) -> AdapterSpec:
         most = self._config.max_lora_rank

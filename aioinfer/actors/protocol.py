@@ -5,7 +5,7 @@ from msgspec import Struct
 from aioinfer.checkpoint.sharding import Place
 from aioinfer.checkpoint.spec import AdapterSpec, ModelSpec, TensorIndex
 from aioinfer.config import Config
-from aioinfer.messages import Limits, Step, StepResult
+from aioinfer.messages import Limits, Masks, Step, StepResult
 
 
 class _Message(Struct, frozen=True, array_like=True, tag=True):
@@ -96,7 +96,7 @@ class Failed(_Message, frozen=True):
     position: Position
 
 
-Work = Open | Connect | Measure | Load | Step | Flush | ReadAdapter | DropAdapter
+Work = Open | Connect | Measure | Load | Step | Masks | Flush | ReadAdapter | DropAdapter
 Command = Work | Ping
 Answer = Opened | Connected | Measured | Loaded
 Report = Answer | StepResult | AdapterRead | Position | Failed

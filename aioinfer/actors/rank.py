@@ -14,7 +14,7 @@ from aioinfer.actors.arena import ArenaReader
 from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.sharding import shard_of
 from aioinfer.errors import AioinferError
-from aioinfer.messages import Step
+from aioinfer.messages import Masks, Step
 from aioinfer.progress import Progress
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ class Rank:
         self._on_report = on_report
         self._on_launch = on_launch
         self._inbox: queue.SimpleQueue[protocol.Work | None] = queue.SimpleQueue()
+        self._masks: queue.SimpleQueue[Masks | None] = queue.SimpleQueue()  # they overtake steps
         self._sent = self._done = self._steps = 0
         self._step_seconds = 0.0
         self._pending: PendingResult | None = None
@@ -45,6 +46,8 @@ class Rank:
     def send(self, work: protocol.Work) -> None:
         if isinstance(work, protocol.ReadAdapter):
             threading.Thread(target=self._read_adapter, args=[work], daemon=True).start()
+        elif isinstance(work, Masks):
+            self._masks.put(work)
         else:
             self._sent += 1
             self._inbox.put(work)
@@ -52,6 +55,7 @@ class Rank:
     def stop(self) -> None:
         """Let the thread end after its present work, which may never be done."""
         self._inbox.put(None)
+        self._masks.put(None)
 
     def position(self) -> protocol.Position:
         progress = self._progress
@@ -106,7 +110,8 @@ class Rank:
         if self._device.is_gpu and self._on_launch is not None:
             self._loop.call_soon_threadsafe(self._on_launch)
         self._report_pending()
-        self._pending = self._runner.sample(step)
+        masks = self._masks.get() if step.masked and self._place.is_last_stage else None
+        self._pending = self._runner.sample(step, masks)
         if self._pending.is_ready:
             self._report_pending()
 

@@ -115,7 +115,7 @@ def json_object(given: Any) -> dict[str, Any] | None:
 def json_value(text: str) -> Any:
     """What `text` spells, where it has no type of its own: JSON, else itself."""
     text = tidy(single(text))
-    if text.startswith(("{", "[")):
+    if text.startswith(("{", "[")) and text != "[ngram]":  # vLLM's older name for that method
         return _json(text)
     with suppress(ValueError):
         return orjson.loads(text.lower() if text.lower() in ("true", "false") else text)

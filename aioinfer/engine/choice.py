@@ -3,6 +3,8 @@
 from aioinfer.engine.request import Delta, Request
 from aioinfer.engine.sequence import Sequence
 from aioinfer.text.detokenizer import Detokenizer
+from aioinfer.text.events import Arguments, Event
+from aioinfer.text.parser import Parser
 from aioinfer.text.stops import StopFinder
 from aioinfer.text.tokenizer import Tokenizer
 
@@ -21,13 +23,18 @@ class Choice:
         self.sequence = sequence
         self._first = first
         self.delivered = 0
+        self.thought = 0
+        """How many of those tokens were reasoning."""
         self._index = index
         self._request = request
-        self._detokenizer = Detokenizer(tokenizer, sequence.tokens, request.skip_special_tokens)
+        self._parser = request.parser() if request.parser else None
+        self._detokenizer = Detokenizer(
+            tokenizer, sequence.tokens, request.skip_special_tokens, bool(self._parser or request.grammar)
+        )
         self._stops = StopFinder(request.stop, request.include_stop) if request.stop else None
 
     def read(self) -> Delta:
-        sequence, stops = self.sequence, self._stops
+        sequence = self.sequence
         tokens = sequence.tokens[sequence.prompt_length + self.delivered :].tolist()
         delta = Delta(self._index, "", tokens, self.delivered == 0, sequence.finish_reason)
         spoken = tokens
@@ -37,12 +44,12 @@ class Choice:
             if not self._request.include_stop:
                 spoken = tokens[:-1]
 
-        if stops is None:
+        if self._stops is None and self._parser is None:
             delta.text = "".join(map(self._detokenizer.feed, spoken))
             if delta.finish_reason:
                 delta.text += self._detokenizer.flush()
         else:
-            self._read_until_stop(delta, spoken, stops)
+            self._read_one_by_one(delta, spoken)
         if self._request.sampling.logprobs is not None:
             start = sequence.prompt_length + self.delivered
             delta.scores = [sequence.scores.pop(start + n) for n in range(len(delta.tokens))]
@@ -51,19 +58,37 @@ class Choice:
         self.delivered += len(delta.tokens)
         return delta
 
-    def _read_until_stop(self, delta: Delta, spoken: list[int], stops: StopFinder) -> None:
-        """Token by token, so that the result does not depend on how many had piled up."""
+    def _read_one_by_one(self, delta: Delta, spoken: list[int]) -> None:
+        """So that the result does not depend on how many tokens had piled up."""
+        stops, parser = self._stops, self._parser
+        events: list[Event] = []
         for count, token in enumerate(spoken, 1):
             text = self._detokenizer.feed(token)
-            if self.delivered + count <= self._request.sampling.min_tokens:
-                delta.text += text
-                continue
-            delta.text += stops.feed(text)
-            if stops.found:
-                delta.tokens = delta.tokens[:count]
+            if stops and self.delivered + count > self._request.sampling.min_tokens:
+                text = stops.feed(text)
+            delta.text += text
+            if parser:
+                was_thinking = parser.is_thinking
+                events += parser.feed(text)
+                self.thought += was_thinking or parser.is_thinking
+            if (stops and stops.found) or (parser and parser.done):
+                delta.tokens, delta.finish_reason = delta.tokens[:count], "stop"
+                delta.stop_reason = None
                 break
         else:
             if delta.finish_reason:
-                delta.text += stops.feed(self._detokenizer.flush()) + stops.held
-        if stops.found:
+                text = self._detokenizer.flush()
+                text = stops.feed(text) + stops.held if stops else text
+                delta.text += text
+                events += parser.feed(text) if parser else ()
+        if stops and stops.found:
             delta.finish_reason, delta.stop_reason = "stop", stops.found
+        if parser:
+            delta.events = events + _last_events(delta, parser) if delta.finish_reason else events
+
+
+def _last_events(delta: Delta, parser: Parser) -> list[Event]:
+    """Arguments that were cut short stay unfinished, so that nobody takes them for a whole call."""
+    events = parser.finish()
+    delta.called = delta.finish_reason == "stop" and parser.calls > 0 and not parser.in_call
+    return [each for each in events if not (parser.in_call and isinstance(each, Arguments))]

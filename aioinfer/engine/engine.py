@@ -13,12 +13,13 @@ from aioinfer.engine.blocks import BlockPool
 from aioinfer.engine.choice import Choice
 from aioinfer.engine.delivery import Delivery
 from aioinfer.engine.generation import Generation
+from aioinfer.engine.masker import Masker
 from aioinfer.engine.pooling import PoolingJob
 from aioinfer.engine.request import PoolingRequest, Request
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence_maker import SequenceMaker
 from aioinfer.engine.stats import Stats
-from aioinfer.errors import AioinferError, OverloadedError
+from aioinfer.errors import AioinferError, OverloadedError, UnavailableError
 from aioinfer.messages import Limits, Ranks, StepResult
 from aioinfer.text.tokenizer import Tokenizer
 
@@ -47,10 +48,12 @@ class Engine:
         self._vocab_size = checkpoint.spec.vocab_size
         self._tokenizer = tokenizer
         self._sequences = SequenceMaker(config, checkpoint, tokenizer.eos_ids, limits.max_length)
+        self.eos_ids = self._sequences.eos
         self._ranks = ranks
         self._launch_wait = _LAUNCH_WAIT if on_gpu else 0
         self._depth = max(2, limits.stages)  # one step runs while the next is prepared
         self._delivery = Delivery()
+        self._masker = Masker(self._vocab_size, limits.stages, ranks.submit_masks)
         self._jobs: dict[Generation | PoolingJob, Adapter | None] = {}
         self._error: AioinferError | None = None
 
@@ -103,11 +106,16 @@ class Engine:
         for job in self._jobs:
             job.fail(error)
 
+    def close(self) -> None:
+        self.fail(UnavailableError("The server is shutting down."))
+        self._masker.close()
+
     def on_launch(self) -> None:
         self._delivery.start()
 
     def on_result(self, result: StepResult) -> None:
         self.scheduler.confirm(result)
+        self._masker.on_result()
         submitted = self._submit_steps(answer=True)
         self._delivery.start(within=self._launch_wait if submitted else 0)
 
@@ -125,6 +133,7 @@ class Engine:
         in_flight, submitted = self.scheduler.in_flight, False
         while len(in_flight) < self._depth and (step := self.scheduler.schedule()):
             self._ranks.submit(step)
+            self._masker.on_step([in_flight[-1][index] for index in step.masked])
             submitted = True
         # A rank reports a step once it has launched the next, or has heard that there is none.
         if len(in_flight) == 1 and (submitted or answer):

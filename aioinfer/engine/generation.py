@@ -45,6 +45,7 @@ class Generation:
         self.choices.append(choice)
         self._unfinished[choice.sequence] = choice
         choice.sequence.on_tokens = self._on_tokens
+        choice.sequence.on_failure = self.fail
         self._scheduler.add(choice.sequence)
 
     def _on_tokens(self, sequence: Sequence) -> None:
@@ -69,6 +70,7 @@ class Generation:
             prompt_tokens=sum(sequence.prompt_length for sequence in firsts),
             cached_tokens=sum(sequence.cached_tokens or 0 for sequence in firsts),
             completion_tokens=sum(choice.delivered for choice in self.choices),
+            reasoning_tokens=sum(choice.thought for choice in self.choices),
         )
 
     async def relay(self, take: Callable[[list[Delta]], Awaitable[None] | None]) -> None:

@@ -28,6 +28,7 @@ class Plan:
 
     def finish(self) -> Step | None:
         sampled = len(self.rows)
+        masked = [index for index, each in enumerate(self.sequences) if each.matcher is not None]
         for sequence, count in self._silent:
             self._append(sequence, count)
         if not self.rows:
@@ -43,6 +44,7 @@ class Plan:
             decodes=self.decodes,
             drafting=self.drafting,
             rewinds=self.rewinds.tobytes(),
+            masked=masked,
         )
 
     def _append(self, sequence: Sequence, count: int) -> None:

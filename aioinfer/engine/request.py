@@ -1,6 +1,6 @@
 """What a caller asks of the engine, and what it gets back."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -8,6 +8,9 @@ from msgspec.structs import replace
 from aioinfer.engine.sequence import FinishReason
 from aioinfer.errors import ContextLengthError, RequestError
 from aioinfer.messages import Sampling, Score
+from aioinfer.text.events import Event, Text
+from aioinfer.text.grammar import Grammar
+from aioinfer.text.parser import Parser
 
 # Bounds on the memory that one request can take.
 MAX_CHOICES = 2048
@@ -33,6 +36,8 @@ class Request(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     include_stop: bool = False
     skip_special_tokens: bool = True
+    grammar: Grammar | None = None
+    parser: Callable[[], Parser] | None = None
     adapter: str | None = None
     priority: int = 0
     cache_salt: str = ""
@@ -58,6 +63,9 @@ class Request(Struct, frozen=True, kw_only=True):
             if len(prompt) + reply > max_length:
                 excess = f"the request needs {len(prompt)} for its prompt and {reply} for the reply"
                 raise ContextLengthError(max_length, excess, field)
+        if self.grammar is not None and (how.min_tokens or how.allowed_tokens):
+            name = "min_tokens" if how.min_tokens else "allowed_token_ids"
+            raise RequestError(f"`{name}` could leave a grammar no token to draw.", name)
         if how.min_tokens > reply:
             raise RequestError("`min_tokens` is more than `max_tokens`.", "min_tokens")
         check_size(self.prompt_tokens, MAX_PROMPT_TOKENS, "prompt tokens (times `n`)", field)
@@ -144,6 +152,15 @@ class Delta(Struct, gc=False):
     """One for each token, if they were asked for."""
     prompt_scores: Sequence[Score] = ()
     """Likewise for the prompt from its second token on, in the first delta."""
+    events: list[Event] | None = None
+    """What a parser made of the text, if there is one."""
+    called: bool = False
+    """The reply has ended of itself, with whole tool calls."""
+
+    @property
+    def parts(self) -> list[Event]:
+        """Its events, with or without a parser."""
+        return self.events if self.events is not None else [Text(self.text)] * bool(self.text)
 
     @staticmethod
     def join(deltas: "list[Delta]") -> "Delta":
@@ -154,6 +171,7 @@ class Delta(Struct, gc=False):
             is_first=deltas[0].is_first,
             scores=[score for delta in deltas for score in delta.scores],
             prompt_scores=deltas[0].prompt_scores,
+            events=[event for delta in deltas for event in delta.parts],
         )
 
 
@@ -161,3 +179,4 @@ class Usage(Struct, frozen=True):
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int = 0

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from aioinfer.errors import AioinferError
 from aioinfer.messages import Pooling, Sampling, Score
+from aioinfer.text.grammar import Matcher
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -28,6 +30,9 @@ class Sequence:
     adapter: int | None = None
     pooling: Pooling | None = None
     """It then ends in `vector`, and not in tokens."""
+    matcher: Matcher | None = None
+    """Of a grammar. Only the masks' thread may use it."""
+    on_failure: Callable[[AioinferError], None] = lambda _: None
     on_tokens: Callable[["Sequence"], None] = lambda _: None
 
     prompt_length: int = field(init=False)
@@ -44,6 +49,8 @@ class Sequence:
     in_flight: int = 0
     """How many of those steps draw for it."""
     decoding: bool = False
+    matched: int = 0
+    """How many tokens of the reply have been handed to `matcher`."""
     drafts: list[int] = field(default_factory=list)
     """Those that its last result found worth a try."""
     draft_record: float = 0.5

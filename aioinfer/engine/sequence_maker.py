@@ -24,7 +24,7 @@ class SequenceMaker:
         self._max_length = max_length
         self._default_reply = int(checkpoint.sampling_defaults.get("max_new_tokens", max_length))
         eos = checkpoint.eos_token_ids | tokenizer_eos
-        self._eos = frozenset(token for token in eos if token < checkpoint.spec.vocab_size)
+        self.eos = frozenset(token for token in eos if token < checkpoint.spec.vocab_size)
         self._pooler = checkpoint.pooler
         self._is_encoder = checkpoint.spec.encoder is not None
         self._arrivals = itertools.count()
@@ -32,7 +32,8 @@ class SequenceMaker:
 
     def make(self, request: Request, prompt: list[int], adapter: Adapter | None) -> list[Sequence]:
         """One for each choice. They run in order, so all but the first find the prompt cached."""
-        stop_tokens = request.stop_token_ids | (frozenset() if request.ignore_eos else self._eos)
+        endless = request.ignore_eos and request.grammar is None  # after which only EOS can come
+        stop_tokens = request.stop_token_ids | (frozenset() if endless else self.eos)
         sampling = _with_stop_tokens(request.sampling, stop_tokens)
         unscored = replace(sampling, prompt_logprobs=None)
         seed = self._seeds.getrandbits(63) if request.seed is None else request.seed
@@ -50,6 +51,7 @@ class SequenceMaker:
                 stop_tokens=stop_tokens,
                 cache_key=cache_key,
                 reads_cache=choice > 0 or sampling.prompt_logprobs is None,
+                matcher=request.grammar.start() if request.grammar else None,
                 adapter=adapter.id if adapter else None,
             )
             for choice in range(request.n)

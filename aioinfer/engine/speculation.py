@@ -17,7 +17,7 @@ def drafts_per_row(limits: Limits, rows: int) -> int:
 
 def drafts_to_try(sequence: Sequence, most: int) -> int:
     """Its drafts are a step old, and stand for how promising those now on the device are."""
-    if sequence.draft_record < _POOR_RECORD:
+    if sequence.draft_record < _POOR_RECORD or sequence.matcher is not None:
         return 0
     return min(most, len(sequence.drafts), sequence.max_length - sequence.scheduled - 2)
 

@@ -1,5 +1,6 @@
 """POST /v1/chat/completions."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from aiohttp import web
@@ -8,12 +9,17 @@ from msgspec.structs import astuple
 
 from aioinfer.app import Model
 from aioinfer.engine.request import Delta
+from aioinfer.engine.shaping import Shape
 from aioinfer.errors import RequestError
+from aioinfer.http.chatting import chat_request
 from aioinfer.http.conversation import Messages, to_conversation
 from aioinfer.http.exchange import Exchange
 from aioinfer.http.logprobs import ChatLogprobs, LogprobWriter
 from aioinfer.http.options import Count, Options, Short, given
 from aioinfer.http.reply import Reply, send_reply
+from aioinfer.http.tools import Call, Function, NamedToolChoice, Tools, new_call_id
+from aioinfer.text.chat import Tool
+from aioinfer.text.events import Arguments, CallStart, Text, Thought
 
 
 class ChatRequest(Options, kw_only=True):
@@ -21,6 +27,10 @@ class ChatRequest(Options, kw_only=True):
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: Count | None = None
+    tools: Tools | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    include_reasoning: bool | None = None
     chat_template: Any = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
@@ -31,10 +41,25 @@ class ChatRequest(Options, kw_only=True):
     def __post_init__(self) -> None:
         self.max_tokens = given(self.max_completion_tokens, self.max_tokens)
 
+    def shape(self, tools: Sequence[Tool]) -> Shape:
+        (output, field), choice = self.output(), self.tool_choice or "auto"
+        return Shape(
+            output=output,
+            output_field=field,
+            tools=tools,
+            tool_choice="required" if isinstance(choice, NamedToolChoice) else choice,
+            only_tool=choice.function.name if isinstance(choice, NamedToolChoice) else None,
+            parallel_calls=given(self.parallel_tool_calls, True),
+        )
+
 
 class OutputMessage(Struct, gc=False):
     role: Literal["assistant"] | UnsetType = UNSET
-    content: str = ""
+    content: str | UnsetType | None = UNSET
+    reasoning: str | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET
+    """The same, under the name that older clients read."""
+    tool_calls: list[Call] | UnsetType = UNSET
 
 
 class ChatChoice(Struct):
@@ -65,6 +90,7 @@ class _Dialect:
         self._prompt = prompt
         self._echo = echo
         self._writer = LogprobWriter(model, body)
+        self._calls = [0] * (body.n or 1)
 
     def opening_choice(self, index: int) -> ChatChunkChoice:
         """Apart from the first token, whose logprobs OpenAI's SDK would otherwise count twice."""
@@ -74,17 +100,40 @@ class _Dialect:
         body = self._body
         return ChatChunkChoice(
             delta.index,
-            OutputMessage(UNSET, delta.text),
+            OutputMessage(UNSET, delta.text) if delta.events is None else self._message(delta),
             self._writer.chat(delta.tokens, delta.scores) if body.logprobs else None,
-            delta.finish_reason,
+            "tool_calls" if delta.called else delta.finish_reason,
             delta.stop_reason,
             delta.tokens if body.return_token_ids else UNSET,
         )
 
     def whole_choice(self, delta: Delta) -> ChatChoice:
         choice = ChatChoice(*astuple(self.chunk_choice(delta)))
-        choice.message = OutputMessage("assistant", self._echo + delta.text)
+        message = choice.message
+        message.role, message.content = "assistant", self._echo + (message.content or "")
+        for call in message.tool_calls or ():
+            message.content, call.index = message.content or None, UNSET
         return choice
+
+    def _message(self, delta: Delta) -> OutputMessage:
+        text, thought, calls = "", "", list[Call]()
+        for event in delta.parts:
+            match event:
+                case Text():
+                    text += event.text
+                case Thought():
+                    thought += event.text
+                case CallStart():
+                    index, function = self._calls[delta.index], Function(event.name)
+                    calls.append(
+                        Call(index=index, id=new_call_id(), type="function", function=function)
+                    )
+                    self._calls[delta.index] += 1
+                case Arguments():
+                    calls = calls or [Call(index=self._calls[delta.index] - 1, function=Function())]
+                    calls[-1].function.arguments += event.text
+        shown = thought if thought and self._body.include_reasoning is not False else UNSET
+        return OutputMessage(UNSET, text or UNSET, shown, shown, calls or UNSET)
 
     def introduce(self, reply: Reply[Raw], first: Delta) -> None:
         if self._body.return_token_ids:
@@ -100,19 +149,14 @@ async def create(exchange: Exchange, model: Model, body: ChatRequest) -> web.Str
     conversation = to_conversation(
         body.messages,
         body,
-        model.config,
         reasoning_effort=body.reasoning_effort,
         documents=body.documents,
     )
-    prompt = await model.prompter.from_conversation(
-        conversation,
-        bool(body.add_special_tokens),  # a template writes its own BOS
-        body.truncation(model),
-    )
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    request = body.to_request(model, [prompt], "messages", logprobs, body.prompt_logprobs)
+    shape = body.shape(conversation.tools)
+    request = await chat_request(model, conversation, shape, body, logprobs=logprobs)
     last = conversation.messages[-1]
     echo = last.content if body.echo and last.role == "assistant" else ""
     with model.engine.generate(request) as generation:
-        dialect = _Dialect(body, prompt, echo, model)
+        dialect = _Dialect(body, request.prompts[0], echo, model)
         return await send_reply(exchange, body, generation, dialect, model)

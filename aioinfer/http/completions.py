@@ -7,6 +7,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 
 from aioinfer.app import Model
 from aioinfer.engine.request import Delta, Request, check_choices
+from aioinfer.engine.shaping import Shape
 from aioinfer.http.exchange import Exchange
 from aioinfer.http.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
 from aioinfer.http.options import Count, Options, Prompts, given, prompt_list
@@ -94,6 +95,8 @@ async def create(exchange: Exchange, model: Model, body: CompletionRequest) -> w
     counts = [body.prompt_logprobs, logprobs if body.echo else None]
     prompt_logprobs = max((count for count in counts if count is not None), default=None)
     request = body.to_request(model, prompts, "prompt", logprobs, prompt_logprobs)
+    output, field = body.output()
+    request = await model.shaper.for_text(request, Shape(output=output, output_field=field))
     with model.engine.generate(request) as generation:
         echoes: list[Any] = given_prompts
         if body.echo and (truncation or not isinstance(echoes[0], str)):

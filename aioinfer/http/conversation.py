@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Literal, Protocol
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
-from aioinfer.config import Config
 from aioinfer.errors import RequestError
 from aioinfer.http.options import given
-from aioinfer.text.chat import Conversation, Message
+from aioinfer.http.tools import Tools
+from aioinfer.text.chat import Conversation, Message, ToolCall
 
 
 class ContentPart(Struct):
@@ -26,34 +26,57 @@ class ContentPart(Struct):
         return self.text or self.refusal or ""
 
 
+class PastFunction(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class PastCall(Struct):
+    function: PastFunction
+    id: str | None = None
+
+    def to_call(self) -> ToolCall:
+        arguments = self.function.arguments or ""
+        text = arguments if isinstance(arguments, str) else json.encode(arguments).decode()
+        return ToolCall(self.id or "", self.function.name, text)
+
+
 class InputMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[str | ContentPart] | None = None
     name: str | None = None
-    tool_calls: Any = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[PastCall] | None = None
+    tool_call_id: str | None = None
     function_call: Any = None
 
     def to_message(self) -> Message:
-        if self.tool_calls or self.function_call:
-            raise RequestError("`messages` has tool calls, which are not supported.", "messages")
+        if self.function_call:
+            raise RequestError("`messages` has a `function_call`. Use `tool_calls`.", "messages")
         parts = self.content if isinstance(self.content, list) else [self.content or ""]
-        text = "\n".join(part if isinstance(part, str) else part.to_text() for part in parts)
-        return Message("system" if self.role == "developer" else self.role, text, self.name)
+        return Message(
+            role="system" if self.role == "developer" else self.role,
+            content="\n".join(part if isinstance(part, str) else part.to_text() for part in parts),
+            name=self.name,
+            reasoning=self.reasoning or self.reasoning_content or "",
+            tool_calls=[call.to_call() for call in self.tool_calls or ()],
+            tool_call_id=self.tool_call_id,
+        )
 
 
 Messages = Annotated[list[InputMessage], Meta(min_length=1, max_length=8192)]
 
 
 class TemplateOptions(Protocol):
+    tools: Tools | None
     chat_template: Any
     chat_template_kwargs: dict[str, Any] | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None
 
 
-def to_conversation(
-    messages: Messages, options: TemplateOptions, config: Config, **variables: Any
-) -> Conversation:
+def to_conversation(messages: Messages, options: TemplateOptions, **variables: Any) -> Conversation:
     if options.chat_template is not None:
         raise RequestError(
             "`chat_template` is code, and is not taken from requests. Use --chat-template.",
@@ -67,11 +90,9 @@ def to_conversation(
         )
     return Conversation(
         messages=[message.to_message() for message in messages],
+        tools=[tool.to_tool() for tool in options.tools or ()],
         add_generation_prompt=given(options.add_generation_prompt, not continues),
         continue_final_message=continues,
-        variables={
-            **(config.default_chat_template_kwargs or {}),
-            **{name: value for name, value in variables.items() if value is not None},
-            **(options.chat_template_kwargs or {}),
-        },
+        variables={name: value for name, value in variables.items() if value is not None}
+        | (options.chat_template_kwargs or {}),
     )

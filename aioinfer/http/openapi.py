@@ -17,7 +17,7 @@ from aioinfer.http.unsupported import Unsupported
 
 Schema = dict[str, Any]
 
-_REFUSED = (*Unsupported.__struct_fields__, "chat_template", "tool_calls")
+_REFUSED = (*Unsupported.__struct_fields__, "chat_template")
 _STYLE = """
 :root { color-scheme: light dark }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }

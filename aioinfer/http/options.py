@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from aioinfer.app import Model
 from aioinfer.engine.request import Request
 from aioinfer.errors import NotFoundError, RequestError
-from aioinfer.http.unsupported import Unsupported
+from aioinfer.http.structured import Structured
 from aioinfer.messages import Sampling
 from aioinfer.text.prompts import Truncation
 
@@ -30,7 +30,7 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class Options(Unsupported, kw_only=True):
+class Options(Structured, kw_only=True):
     """Every field may be null, and unknown fields are ignored."""
 
     model: str | None = None

@@ -20,6 +20,7 @@ from aioinfer.http.options import (
     given,
     prompt_list,
 )
+from aioinfer.http.tools import Tools
 from aioinfer.text.prompts import Truncation
 
 T = TypeVar("T")
@@ -57,6 +58,7 @@ class InputsRequest(PoolingOptions, kw_only=True):
 
     input: Prompts | None = None
     messages: Messages | None = None
+    tools: Tools | None = None
     chat_template: Any = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
@@ -68,7 +70,7 @@ class InputsRequest(PoolingOptions, kw_only=True):
         if self.input is not None or self.messages is None:
             raise RequestError("Send either `input` or `messages`.", "input")
         self.add_generation_prompt = bool(self.add_generation_prompt)  # nothing is to follow
-        conversation = to_conversation(self.messages, self, model.config)
+        conversation = to_conversation(self.messages, self)
         return [await model.prompter.to_text(conversation)], self.how(model, "messages")
 
 

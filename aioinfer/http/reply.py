@@ -30,18 +30,27 @@ class PromptDetails(Struct):
     cached_tokens: int
 
 
+class CompletionDetails(Struct):
+    reasoning_tokens: int
+
+
 class Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
 
     @classmethod
     def of(cls, generation: Generation) -> "Usage":
         used = generation.usage
         total = used.prompt_tokens + used.completion_tokens
         return cls(
-            used.prompt_tokens, used.completion_tokens, total, PromptDetails(used.cached_tokens)
+            used.prompt_tokens,
+            used.completion_tokens,
+            total,
+            PromptDetails(used.cached_tokens),
+            CompletionDetails(used.reasoning_tokens),
         )
 
 

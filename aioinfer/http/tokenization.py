@@ -13,6 +13,7 @@ from aioinfer.http.conversation import Messages, to_conversation
 from aioinfer.http.errors import json_response
 from aioinfer.http.exchange import Exchange
 from aioinfer.http.options import given, served_name
+from aioinfer.http.tools import Tools
 from aioinfer.http.unsupported import Unsupported
 
 
@@ -24,6 +25,7 @@ class TokenizeRequest(Unsupported, kw_only=True):
     messages: Messages | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
+    tools: Tools | None = None
     chat_template: Any = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
@@ -53,7 +55,7 @@ async def tokenize(exchange: Exchange, model: Model, body: TokenizeRequest) -> w
         adds = given(body.add_special_tokens, True)
         tokens = await model.prompter.count_out(body.prompt, adds)
     elif body.messages is not None and body.prompt is None:
-        conversation = to_conversation(body.messages, body, model.config)
+        conversation = to_conversation(body.messages, body)
         tokens = await model.prompter.count_out(conversation, bool(body.add_special_tokens))
     else:
         raise RequestError("Send either `prompt` or `messages`.", "prompt")

@@ -7,8 +7,6 @@ from msgspec import Struct
 from aioinfer.errors import RequestError
 
 _HARMLESS: dict[str, tuple[Any, ...]] = {
-    "response_format": ({"type": "text"},),
-    "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
 }
@@ -17,15 +15,8 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
 class Unsupported(Struct, kw_only=True):
     """Each is accepted while it asks for nothing."""
 
-    response_format: Any = None
-    structured_outputs: Any = None
     structural_tag: Any = None
-    guided_json: Any = None
-    guided_regex: Any = None
-    guided_choice: Any = None
-    guided_grammar: Any = None
-    tools: Any = None
-    tool_choice: Any = None
+    guided_whitespace_pattern: Any = None
     functions: Any = None
     function_call: Any = None
     web_search_options: Any = None

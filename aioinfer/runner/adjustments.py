@@ -1,4 +1,4 @@
-"""Changes to logits that few requests ask for: allowed tokens, biases, a minimum length, penalties.
+"""Changes to logits that few requests ask for: masks, biases, a minimum length and penalties.
 
 A row's settings are uploaded once. A step works on just the lines that have any, all together.
 """
@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 from aioinfer.device import Device
-from aioinfer.messages import MAX_BIASES, Admission, Sampling
+from aioinfer.messages import MAX_BIASES, Admission, Masks, Sampling
 from aioinfer.runner.rows import Rows
 
 _LINES = 64  # at a time, which bounds the scratch memory
@@ -29,6 +30,8 @@ class Adjustments:
         self._bias_ends = rows.table(MAX_BIASES)  # the position at which a bias lapses
         self._penalties = rows.table(3, dtype=torch.float32)  # repetition, frequency, presence
         self._prompt_lengths = rows.table()
+        bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little")
+        self._byte_biases = device.upload(np.where(bits, 0, -np.inf).astype(np.float32))
         self._kinds = (self._restrict, self._bias, self._penalize)
         self._uses = np.zeros((rows.padding + 1, len(self._kinds)), np.bool_)
 
@@ -56,6 +59,15 @@ class Adjustments:
                 lines, their_rows = self._device.upload(np.stack([some, rows[some]]))
                 longest = int(self._rows.upper_bounds[rows[some]].max())
                 logits[lines] = adjust(logits[lines], their_rows, positions[lines, None], longest)
+
+    def mask(self, logits: Tensor, lines: list[int], masks: Masks) -> None:
+        """In place."""
+        bits = np.frombuffer(masks.bits, np.uint8).reshape(len(lines), -1)
+        for start in range(0, len(lines), _LINES):
+            some, own = (
+                self._device.upload(np.array(x[start : start + _LINES])) for x in (lines, bits)
+            )
+            logits.index_add_(0, some, self._as_biases(own))
 
     def rehearse(self, logits: Tensor) -> None:
         """Take as much memory as any step can."""
@@ -90,9 +102,10 @@ class Adjustments:
         self._prompt_lengths[row].fill_(admission.prompt_length)
 
     def _restrict(self, logits: Tensor, rows: Tensor, _: Tensor, __: int) -> Tensor:
-        shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
-        bits = (self._allowed[rows, :, None] >> shifts & 1).flatten(1)
-        return logits.masked_fill_(bits[:, : self._vocab_size] == 0, -torch.inf)
+        return logits.add_(self._as_biases(self._allowed[rows]))
+
+    def _as_biases(self, bits: Tensor) -> Tensor:
+        return F.embedding(bits.int(), self._byte_biases).flatten(1)[:, : self._vocab_size]
 
     def _bias(self, logits: Tensor, rows: Tensor, lengths: Tensor, _: int) -> Tensor:
         lapsed = lengths >= self._bias_ends[rows]

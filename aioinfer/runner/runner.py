@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from aioinfer.device import Device
-from aioinfer.messages import Limits, Step
+from aioinfer.messages import Limits, Masks, Step
 from aioinfer.models.collectives import Collectives
 from aioinfer.models.network import Network
 from aioinfer.runner.adapter_store import AdapterStore
@@ -74,9 +74,10 @@ class Runner:
         if not self._place.is_last_stage:
             self._collectives.send_to_next_stage(self._hidden[:tokens])
 
-    def sample(self, step: Step) -> PendingResult:
-        vectors = self._pooler.pool(step, self._hidden) if self._pooler else None
-        tokens, scores = self._sampler.sample(step, self._hidden) if self._sampler else ([], [])
+    def sample(self, step: Step, masks: Masks | None = None) -> PendingResult:
+        sampler, hidden = self._sampler, self._hidden
+        vectors = self._pooler.pool(step, hidden) if self._pooler else None
+        tokens, scores = sampler.sample(step, masks, hidden) if sampler else ([], [])
         return PendingResult(self._device.download(tokens), scores, vectors)
 
     def rehearse(self, size: int) -> None:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from aioinfer.device import Device
-from aioinfer.messages import Limits, Step
+from aioinfer.messages import Limits, Masks, Step
 from aioinfer.models.network import Network
 from aioinfer.runner.adjustments import Adjustments
 from aioinfer.runner.drafts import Trial, prompt_lookup
@@ -32,7 +32,9 @@ class Sampler:
         self._drafter = prompt_lookup(rows, model.kernels, how) if how else None
         self._most_lines = limits.max_rows + (how.step_tokens if how else 0)
 
-    def sample(self, step: Step, hidden: Tensor) -> tuple[list[Tensor], list[PendingScores]]:
+    def sample(
+        self, step: Step, masks: Masks | None, hidden: Tensor
+    ) -> tuple[list[Tensor], list[PendingScores]]:
         """Return the tensors that `PendingResult` reads tokens from, and the scores."""
         state, scoring = self._rows, self._scoring
         self._adjustments.admit(step.admitted)
@@ -46,7 +48,7 @@ class Sampler:
         rows, last_tokens = self._inputs.ends(step.sampled)
         if not (step.drafting and self._drafter):
             logits = self._head(hidden.index_select(0, last_tokens))
-            tokens = self._draw(logits, rows, state.computed[rows], host_rows)
+            tokens = self._draw(logits, rows, state.computed[rows], host_rows, masks, step.masked)
             if scoring.any_drawn_in(host_rows):
                 lines = np.arange(step.sampled)
                 scores += scoring.of_drawn(logits, host_rows, lines, np.zeros_like(lines))
@@ -55,7 +57,10 @@ class Sampler:
         trial = Trial(host_rows, counts, step.decodes, self._device)
         logits, positions = self._head(hidden[trial.tokens]), trial.positions(state)
         drafted = state.tokens[trial.rows, positions]
-        tokens = self._draw(logits, trial.rows, positions, host_rows[trial.sequences])
+        masked = np.searchsorted(trial.sequences, step.masked).tolist()  # which have no drafts
+        tokens = self._draw(
+            logits, trial.rows, positions, host_rows[trial.sequences], masks, masked
+        )
         scores += scoring.of_drawn(logits, host_rows, trial.sequences, trial.behind)
         outcome, last_tokens = trial.settle(state, tokens, drafted)
         return [*outcome, self._drafter(rows, hidden, last_tokens)], scores
@@ -75,12 +80,20 @@ class Sampler:
             self._drafter(rows[:1], hidden, draw.positions[:1])
 
     def _draw(
-        self, logits: Tensor, rows: Tensor, positions: Tensor, host_rows: NDArray[np.int32]
+        self,
+        logits: Tensor,
+        rows: Tensor,
+        positions: Tensor,
+        host_rows: NDArray[np.int32],
+        masks: Masks | None,
+        masked: list[int],
     ) -> Tensor:
         """The next step finds the tokens in their rows, so it need not wait for the host."""
-        if self._adjustments.any_in(host_rows):
+        if masks or self._adjustments.any_in(host_rows):
             logits = logits.clone() if self._scoring.any_drawn_in(host_rows) else logits
             self._adjustments.apply(logits, host_rows, positions)
+        if masks:
+            self._adjustments.mask(logits, masked, masks)
         tokens = self._kernels.sample(logits, self._rows.draw(rows, positions, host_rows))
         self._rows.tokens[rows, positions] = tokens
         return tokens

@@ -15,10 +15,16 @@ class Detokenizer:
     __slots__ = ("_held", "_skipped", "_stream", "_tokenizer")
 
     def __init__(
-        self, tokenizer: Tokenizer, before: Sequence[int], skip_special_tokens: bool
+        self,
+        tokenizer: Tokenizer,
+        before: Sequence[int],
+        skip_special_tokens: bool,
+        keep_markers: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        if keep_markers:
+            self._skipped -= tokenizer.marker_ids
         self._held: list[int] = []
         self._stream = self._stream_after(before)
 

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+from msgspec.structs import replace
+
 from aioinfer.errors import ContextLengthError, RequestError
 from aioinfer.text.chat import Conversation, render
 from aioinfer.text.framing import Frame, lengths_within
@@ -41,7 +43,10 @@ class Truncation:
 class Prompter:
     """Large inputs have a thread of their own, so that small ones never queue behind them."""
 
-    def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, max_length: int, variables: dict[str, Any] | None = None
+    ) -> None:
+        self._variables = variables or {}  # the template's, unless a conversation has its own
         self._tokenizer = tokenizer
         self._max_length = max_length
         self._small = ThreadPoolExecutor(1, "tokenize-small")
@@ -62,7 +67,7 @@ class Prompter:
         self, conversation: Conversation, add_special_tokens: bool, truncation: Truncation | None
     ) -> list[int]:
         def work() -> list[int]:
-            text = render(conversation, self._tokenizer)
+            text = self._render(conversation)
             return self._encode(text, add_special_tokens, truncation, "messages")
 
         return await self._run(conversation.size, work)
@@ -82,13 +87,13 @@ class Prompter:
         """Tokens that are not for the model, and so may be more than it can take."""
 
         def work() -> list[int]:
-            text = source if isinstance(source, str) else render(source, self._tokenizer)
+            text = source if isinstance(source, str) else self._render(source)
             return self._tokenizer.encode(text, add_special_tokens)
 
         return await self._run(len(source) if isinstance(source, str) else source.size, work)
 
     async def to_text(self, conversation: Conversation) -> str:
-        return await self._run(conversation.size, lambda: render(conversation, self._tokenizer))
+        return await self._run(conversation.size, lambda: self._render(conversation))
 
     async def to_texts(self, prompts: list[list[int]], skip_special_tokens: bool) -> list[str]:
         decode = self._tokenizer.backend.decode_batch  # unlike `decode`, without the GIL
@@ -101,6 +106,10 @@ class Prompter:
     def _run(self, size: int, work: Callable[[], T]) -> asyncio.Future[T]:
         thread = self._small if size <= _SMALL else self._large
         return asyncio.get_running_loop().run_in_executor(thread, work)
+
+    def _render(self, conversation: Conversation) -> str:
+        variables = self._variables | conversation.variables
+        return render(replace(conversation, variables=variables), self._tokenizer)
 
     def _encode(
         self, text: str, add_special_tokens: bool, truncation: Truncation | None, field: str

@@ -189,7 +189,7 @@ def _with_systems_folded(turns: list[Turn], first_system: bool) -> list[Turn]:
             groups[-1].append(turn)
         else:
             groups.append([turn])
-    folded = []
+    folded: list[Any] = []
     for group in groups:
         own = group[0] if first_system and not folded else {"role": "user"}
         host = next((turn for turn in group if turn["role"] != "system"), own)

@@ -9,6 +9,7 @@ from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.config import Config
 from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
+from aioinfer.kernels.native import Native
 from aioinfer.kernels.triton.tile_map import map_tiles
 from tests.kernels import naive
 from tests.kernels.conftest import DEVICE, HALF
@@ -55,7 +56,11 @@ def test_masks_and_caps(kernels, cases, how):
 
 @pytest.mark.parametrize("block_size", get_args(get_type_hints(Config)["block_size"]))
 def test_block_sizes(kernels, block_size):
-    check(kernels, Cases(DEVICE, HALF), [(1, 300), (12, 70)], block_size=block_size)
+    check(kernels, quick_cases(kernels), [(1, 300), (12, 70)], block_size=block_size)
+
+
+def quick_cases(kernels):
+    return Cases(DEVICE, torch.float32 if isinstance(kernels, Native) else HALF)
 
 
 def test_a_piece_that_some_rows_cannot_see(kernels, cases):
@@ -63,7 +68,7 @@ def test_a_piece_that_some_rows_cannot_see(kernels, cases):
 
 
 def test_more_pieces_than_one_pass_merges(kernels):
-    check(kernels, Cases(DEVICE, HALF), [(2, 2500)], heads=16, kv_heads=1, head_dim=128)
+    check(kernels, quick_cases(kernels), [(2, 2500)], heads=16, kv_heads=1, head_dim=128)
 
 
 def test_layers_with_different_windows_share_a_plan(kernels, cases):

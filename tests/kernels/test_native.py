@@ -28,7 +28,9 @@ def test_a_cache_that_cannot_be_written_is_done_without(cache):
 
 
 @pytest.mark.parametrize("compiler", ["false", "/no/such/cc"])
-def test_without_a_compiler_torch_gives_the_same_tokens(llama, cache, monkeypatch, caplog, compiler):
+def test_without_a_compiler_torch_gives_the_same_tokens(
+    llama, cache, monkeypatch, caplog, compiler
+):
     requests = requests_of(5, 135, 1, 20)
     with monkeypatch.context() as patch:
         patch.setenv("CC", compiler)

@@ -95,7 +95,7 @@ class Native:
 
         def attend(queries: Tensor, cache: Tensor, spec: AttentionSpec) -> Tensor:
             if (plan := plans.get(spec)) is None:
-                if queries.shape[2] % _LANES:
+                if queries.shape[2] % _LANES or queries.dtype != torch.float32:
                     return otherwise(queries, cache, spec)
                 plan = plans[spec] = _attention(batch, spec, queries.shape[1], *cache.shape[2:])
             queries = queries.contiguous()

@@ -1,0 +1,63 @@
+"""Works out which tokens the grammars allow, on a thread, while the forward pass runs."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from aioinfer.engine.sequence import Sequence
+from aioinfer.errors import RequestError
+from aioinfer.messages import Masks
+from aioinfer.text.grammar import fill_masks
+
+
+class Masker:
+    """A step's masks depend on the tokens of the step before, so they follow its result.
+
+    With pipeline stages, a row is in one step at a time, and they need not wait.
+    """
+
+    def __init__(self, vocab_size: int, stages: int, submit: Callable[[Masks], None]) -> None:
+        self._vocab_size = vocab_size
+        self._overlaps = stages == 1
+        self._submit = submit
+        self._steps: deque[list[Sequence]] = deque()  # for each step in flight, its masked ones
+        self._thread = ThreadPoolExecutor(1, "masks")
+
+    def on_step(self, masked: list[Sequence]) -> None:
+        self._steps.append(masked)
+        if masked and (len(self._steps) == 1 or not self._overlaps):
+            self._start(masked)
+
+    def on_result(self) -> None:
+        self._steps.popleft()
+        if self._overlaps and self._steps and self._steps[0]:
+            self._start(self._steps[0])
+
+    def close(self) -> None:
+        self._steps = deque([[] for _ in self._steps])  # results may still come
+        self._thread.shutdown(wait=False)
+
+    def _start(self, sequences: list[Sequence]) -> None:
+        loop, work = asyncio.get_running_loop(), []
+        for each in sequences:
+            assert each.matcher is not None
+            news = each.tokens[each.prompt_length + each.matched :].tolist()
+            each.matched += len(news)
+            work.append((each.matcher, news))
+
+        def finish(bits: bytes, problems: dict[int, str]) -> None:
+            self._submit(Masks(bits))
+            for index, problem in problems.items():
+                if sequences[index].finish_reason is None:
+                    sequences[index].on_failure(RequestError(f"The grammar failed: {problem}"))
+
+        def fill() -> None:
+            try:
+                outcome = fill_masks(work, self._vocab_size)
+            except BaseException as error:  # a panic in Rust. The ranks need masks all the same
+                anything = b"\xff" * (-(-self._vocab_size // 32) * 4 * len(work))
+                outcome = anything, dict.fromkeys(range(len(work)), repr(error))
+            loop.call_soon_threadsafe(finish, *outcome)
+
+        self._thread.submit(fill)
