@@ -143,7 +143,7 @@ class Rank:
         return protocol.Connected()
 
     def _load(self, work: protocol.Load) -> protocol.Loaded:
-        self._progress.enter("loading weights")
+        self._progress.enter("checking kernels")
         from aioinfer.runner.startup import Startup
 
         shard = shard_of(work.spec, self._place)

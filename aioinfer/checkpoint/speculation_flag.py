@@ -19,7 +19,7 @@ _Small = Annotated[int, Meta(ge=1, le=32)]
 class _Flag(Struct, forbid_unknown_fields=True):
     method: str | None = None
     model: str | None = None
-    num_speculative_tokens: _Small = 7
+    num_speculative_tokens: _Small = 5
     prompt_lookup_min: _Small = 3
     prompt_lookup_max: _Small = 16
     disable_by_batch_size: Count | None = None

@@ -29,7 +29,10 @@ class Choice:
         self._request = request
         self._parser = request.parser() if request.parser else None
         self._detokenizer = Detokenizer(
-            tokenizer, sequence.tokens, request.skip_special_tokens, bool(self._parser or request.grammar)
+            tokenizer,
+            sequence.tokens,
+            request.skip_special_tokens,
+            bool(self._parser or request.grammar),
         )
         self._stops = StopFinder(request.stop, request.include_stop) if request.stop else None
 

@@ -62,7 +62,15 @@ def load_triton(
 def load_native(shard: Shard, device: Device, adapter_rank: int) -> tuple[Kernels, str | None]:
     """Likewise. They sample as the reference does, so that is not checked."""
     headless = replace(shard, spec=msgspec.structs.replace(shard.spec, head=None))
-    return _checked(Native, headless, torch.float32, device, lambda: None, adapter_rank, None)
+
+    def load() -> Kernels:
+        kernels, cases = Native(), Cases(_CPU, torch.float32)
+        x, weight = cases.normal(11, 50), cases.normal(45, 50).bfloat16()
+        if not torch.allclose(kernels.matrix(weight, None)(x), x @ weight.float().T, atol=1e-4):
+            raise ArithmeticError("a matrix product differs from torch's")
+        return kernels
+
+    return _checked(load, headless, torch.float32, device, lambda: None, adapter_rank, None)
 
 
 def _checked(

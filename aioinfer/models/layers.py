@@ -76,16 +76,16 @@ class Linear:
 class Embedding:
     def __init__(self, shop: Workshop, name: str) -> None:
         self.table = shop.weights.read(f"{name}.weight", shop.shard.vocab)
-        self._vocab = shop.shard.vocab
+        self._vocab, self._dtype = shop.shard.vocab, shop.weights.dtype
         self._collectives = shop.collectives if shop.shard.place.tensor_size > 1 else None
 
     def __call__(self, tokens: Tensor) -> Tensor:
         if self._collectives is None:
-            return F.embedding(tokens, self.table)
+            return F.embedding(tokens, self.table).to(self._dtype)
         local = tokens - self._vocab.start
         held = local.clamp(0, len(self._vocab) - 1)
         x = F.embedding(held, self.table).masked_fill_((held != local)[:, None], 0)
-        return self._collectives.sum(x)
+        return self._collectives.sum(x.to(self._dtype))
 
 
 class Head:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 Matrix = Callable[[Tensor], Tensor]
 Format = Callable[[Tensor, Tensor | None], Matrix]
-"""Makes a matrix of a weight [outputs, inputs] and a bias, both in the activations' type."""
+"""Makes a matrix of a weight [outputs, inputs] and a bias."""
 
 
 def dense(weight: Tensor, bias: Tensor | None) -> Matrix:
@@ -34,14 +34,17 @@ def onednn(weight: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.bfloa
     return lambda x: multiply(x.to(dtype), packed, bias, "none", [], "").to(x.dtype)
 
 
+def has_amx() -> bool:
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_amx_tile_supported())
+
+
 def fastest_on_this_cpu() -> Format:
-    """The best 16-bit format for float32 activations, or float32 itself where there is none."""
-    has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    if has_bfloat16 and torch.cpu._is_amx_tile_supported():
+    """torch's best 16-bit format for float32 activations, or float32 itself where there is none."""
+    if has_amx():
         return onednn
     if "fbgemm" in torch.backends.quantized.supported_engines and torch.cpu._is_avx2_supported():
         return fbgemm_float16
-    return onednn if has_bfloat16 else dense
+    return onednn if torch.ops.mkldnn._is_mkldnn_bf16_supported() else dense
 
 
 @contextmanager

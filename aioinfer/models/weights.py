@@ -11,7 +11,10 @@ from aioinfer.checkpoint.spec import ModelSpec, TensorIndex
 
 
 class Weights:
-    """Without an index, it makes up random weights of the right shapes."""
+    """Without an index, it makes up random weights of the right shapes.
+
+    The large matrices, which are those that are cut among ranks, may be read in another type.
+    """
 
     def __init__(
         self,
@@ -20,9 +23,11 @@ class Weights:
         device: torch.device,
         dtype: torch.dtype,
         on_read: Callable[[int], object],
+        matrix_dtype: torch.dtype | None = None,
     ) -> None:
         self.device = device
         self.dtype = dtype
+        self._matrix_dtype = matrix_dtype or dtype
         self._shapes = spec.tensor_shapes()
         self._index = index
         self._on_read = on_read
@@ -37,9 +42,12 @@ class Weights:
             range(size) if span is None else span
             for span, size in zip((rows, columns), shape, strict=False)
         ]
-        tensor = torch.zeros([len(span) for span in spans], dtype=self.dtype, device=self.device)
+        is_cut_matrix = len(shape) == 2 and (rows is not None or columns is not None)
+        dtype = self._matrix_dtype if is_cut_matrix else self.dtype
+        tensor = torch.empty([len(span) for span in spans], dtype=dtype, device=self.device)
         spans[0] = range(shape[0])[spans[0].start : spans[0].stop]
         present = tensor[: len(spans[0])]
+        tensor[len(present) :].zero_()
         if self._index is None:
             _randomize(present, name)
         elif len(present):

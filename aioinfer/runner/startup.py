@@ -1,7 +1,7 @@
 """From a model's spec to a runner that is ready: nothing compiles or is captured after this."""
 
 import logging
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -16,6 +16,7 @@ from aioinfer.device import Device
 from aioinfer.errors import ConfigError
 from aioinfer.kernels import Kernels, reference
 from aioinfer.kernels.compile_cache import writable_cache
+from aioinfer.kernels.native import Native
 from aioinfer.kernels.selection import load_native, load_triton
 from aioinfer.messages import Limits
 from aioinfer.models import matrices
@@ -24,6 +25,7 @@ from aioinfer.models.bert import Bert
 from aioinfer.models.collectives import Collectives
 from aioinfer.models.layers import Workshop
 from aioinfer.models.llama import Llama
+from aioinfer.models.matrices import Format
 from aioinfer.models.network import Network
 from aioinfer.models.weights import Weights
 from aioinfer.progress import Progress
@@ -83,11 +85,7 @@ class Startup:
 
     def _load_model(self, index: TensorIndex | None, kernels: Kernels) -> Network:
         self.progress.enter("loading weights")
-        packing = (
-            matrices.on_every_core(matrices.fastest_on_this_cpu())
-            if self._precision.packed
-            else nullcontext(matrices.dense)
-        )
+        packing, matrix_dtype = self._packing(kernels)
         with (
             packing as format,
             tqdm(
@@ -106,7 +104,9 @@ class Startup:
 
             shop = Workshop(
                 shard=self.shard,
-                weights=Weights(self.shard.spec, index, self.device.id, self._dtype, on_read),
+                weights=Weights(
+                    self.shard.spec, index, self.device.id, self._dtype, on_read, matrix_dtype
+                ),
                 format=format,
                 kernels=kernels,
                 collectives=self.collectives,
@@ -115,6 +115,15 @@ class Startup:
             if encoder := self.shard.spec.encoder:
                 return Bert(shop, encoder, self._wanted.max_length)
             return Llama(shop, self._wanted.max_length)
+
+    def _packing(self, kernels: Kernels) -> tuple[AbstractContextManager[Format], torch.dtype]:
+        """The matrices' format, and the type that it wants them in."""
+        if not self._precision.packed:
+            return nullcontext(matrices.dense), self._dtype
+        is_exact = self.shard.spec.dtype == "bfloat16"
+        if isinstance(kernels, Native) and is_exact and not matrices.has_amx():
+            return nullcontext(kernels.matrix), torch.bfloat16
+        return matrices.on_every_core(matrices.fastest_on_this_cpu()), self._dtype
 
     def _adapter_table(self) -> AdapterTable | None:
         slots, rank = self.config.adapter_slots, self.config.max_lora_rank

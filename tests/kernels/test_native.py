@@ -1,6 +1,7 @@
 """How the C kernels are built and kept. Their numerics are tested with the other kernels'."""
 
 import pytest
+import torch
 
 from aioinfer.device import Device
 from aioinfer.kernels import reference
@@ -39,3 +40,14 @@ def test_without_a_compiler_torch_gives_the_same_tokens(
     assert plain._model.kernels is reference and isinstance(native._model.kernels, Native)
     assert "SLOWER" in caplog.text and compiler in caplog.text
     assert generate(plain, requests) == generate(native, requests)
+
+
+@pytest.mark.parametrize("outputs", [1, 16, 33, 200])
+@pytest.mark.parametrize("inputs", [1, 7, 1536])
+def test_products_with_packed_weights(outputs, inputs):
+    weight, bias = torch.randn(outputs, inputs).bfloat16(), torch.randn(outputs)
+    product = Native().matrix(weight, bias)
+    for tokens in [*range(1, 15), 100]:
+        x = torch.randn(inputs, tokens).T
+        expected = torch.nn.functional.linear(x.double(), weight.double(), bias.double())
+        torch.testing.assert_close(product(x), expected.float(), atol=1e-3, rtol=1e-5)

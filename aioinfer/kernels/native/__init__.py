@@ -1,6 +1,7 @@
 """The kernels for a CPU in float32: C where torch's overhead is most of the cost, else torch."""
 
 import ctypes
+from collections.abc import Callable
 from ctypes import c_float, c_int64, c_void_p
 
 import numpy as np
@@ -22,6 +23,8 @@ _SIGNATURES = {
     "rope_and_cache": (7, 4, 1),
     "attend": (4, 0, 0),
     "adapt": (5, 5, 0),
+    "pack": (2, 2, 0),
+    "multiply": (3, 1, 0),
 }
 
 
@@ -34,7 +37,7 @@ def _struct(*counts: int) -> type[ctypes.Structure]:
     return type("Struct", (ctypes.Structure,), {"_fields_": fields})
 
 
-_Attention, _Adapters = _struct(4, 8, 2), _struct(3, 1, 0)
+_Attention, _Adapters, _Matrix = _struct(4, 8, 2), _struct(3, 1, 0), _struct(1, 2, 0)
 
 
 class Native:
@@ -48,6 +51,24 @@ class Native:
         for name, counts in _SIGNATURES.items():
             function = getattr(self._c, name)
             function.argtypes, function.restype = _types(*counts), None
+
+    def matrix(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """A `Format` that keeps weights in bfloat16."""
+        (outputs, inputs), weight = weight.shape, weight.bfloat16().contiguous()
+        panel = c_int64.in_dll(self._c, "panel_outputs").value
+        packed = weight.new_empty((outputs + -outputs % panel, inputs))  # torch aligns to 64 bytes
+        self._c.pack(packed.data_ptr(), weight.data_ptr(), outputs, inputs)
+        plan, multiply = _Matrix(packed.data_ptr(), outputs, inputs), self._c.multiply
+        plan.kept_alive = packed
+
+        def product(x: Tensor) -> Tensor:
+            x = x.contiguous()
+            tokens = x.shape[0]
+            y = x.new_empty((tokens, outputs))
+            multiply(ctypes.addressof(plan), y.data_ptr(), x.data_ptr(), tokens)
+            return y if bias is None else y.add_(bias)
+
+        return product
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float

@@ -1,4 +1,4 @@
-"""Compiles kernels.c for this processor, once for all starts, as Triton does for a GPU."""
+"""Compiles the C kernels for this processor, once for all starts, as Triton does for a GPU."""
 
 import ctypes
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
 
-_SOURCE = Path(__file__).with_name("kernels.c")
+_SOURCES = [Path(__file__).with_name(name) for name in ("kernels.c", "matrix.c")]
 _FLAGS = ("-O3", "-fno-trapping-math", "-fno-math-errno", "-fopenmp", "-fPIC", "-shared")
 _PATIENCE = 60
 
@@ -19,7 +19,9 @@ _PATIENCE = 60
 def load_library() -> ctypes.CDLL:
     """Call it after importing torch, whose OpenMP it then shares. Failures are `OSError`s."""
     features = re.findall(r"^(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.M)
-    recipe = repr((_SOURCE.read_text(), _FLAGS, features[:1], platform.libc_ver()))
+    recipe = repr(
+        ([path.read_text() for path in _SOURCES], _FLAGS, features[:1], platform.libc_ver())
+    )
     name = f"kernels-{xxh3_128_hexdigest(recipe.encode())}.so"
     with suppress(OSError, RuntimeError):  # no home, or one that cannot be written or run from
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "aioinfer")
@@ -34,7 +36,14 @@ def load_library() -> ctypes.CDLL:
 
 def _compile(target: Path) -> Path:
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    command = [os.environ.get("CC") or "cc", *_FLAGS, native, str(_SOURCE), "-o", str(target)]
+    command = [
+        os.environ.get("CC") or "cc",
+        *_FLAGS,
+        native,
+        *map(str, _SOURCES),
+        "-o",
+        str(target),
+    ]
     try:
         subprocess.run(command, capture_output=True, check=True, timeout=_PATIENCE)
     except subprocess.SubprocessError as error:
