@@ -26,8 +26,8 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     biases: dict[int, float] = {}
-    allowed_tokens: tuple[int, ...] = ()
-    """Empty allows all."""
+    allowed_bits: bytes = b""
+    """Bit t, little-endian, allows token t. Empty allows all."""
     min_tokens: int = 0
     stop_tokens: tuple[int, ...] = ()
     """Those that `min_tokens` rules out until then."""

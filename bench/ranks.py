@@ -96,6 +96,7 @@ async def _measure(connected: socket.socket, arena_fd: int, steps: int) -> list[
         spec = find_checkpoint(config, Progress()).spec
     await ask(protocol.Open(config, Place(0, 1, 1)))
     await ask(protocol.Load(spec, None, arena_fd))
+    tuning.before_start()
     tuning.once_ready()
 
     step, rows = _decode_step(), []

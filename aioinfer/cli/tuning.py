@@ -8,6 +8,7 @@ from contextlib import suppress
 
 def before_start() -> None:
     gc.disable()  # imports make no garbage, and collections would add a tenth to their time
+    sys.setswitchinterval(1e-4)  # the device's thread retakes the GIL after every torch call
     # Each stream is a descriptor, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):
@@ -17,4 +18,3 @@ def before_start() -> None:
 def once_ready() -> None:
     gc.freeze()  # torch's million objects would make each full collection a visible pause
     gc.enable()
-    sys.setswitchinterval(1e-4)  # the device's thread retakes the GIL after every torch call

@@ -62,7 +62,7 @@ class Engine:
         request.check(self._vocab_size, self.limits.max_length)
         self.check_room(request.choices, request.prompt_tokens)
         adapter = None if request.adapter is None else self.adapters[request.adapter]
-        families = [self._sequences.make(request, prompt, adapter) for prompt in request.prompts]
+        families = self._sequences.make(request, adapter)
         generation = Generation(request, self.scheduler, self._delivery, self.stats, self._close)
         for family in families:
             self.stats.count_request(family)

@@ -14,6 +14,8 @@ from aioinfer.errors import AioinferError
 
 T = TypeVar("T")
 
+_MOST_PARTS = 64
+
 
 class Generation:
     """Iterate or `relay`, inside a `with` block: leaving it aborts whatever still runs.
@@ -87,7 +89,10 @@ class Generation:
 
         def keep(deltas: list[Delta]) -> None:
             for delta in deltas:
-                parts[delta.index].append(delta)
+                own = parts[delta.index]
+                own.append(delta)
+                if len(own) > _MOST_PARTS + delta.index % _MOST_PARTS:  # not all in the same step
+                    own[:] = [Delta.join(own)]
 
         await self.relay(keep)
         return [Delta.join(each) for each in parts]

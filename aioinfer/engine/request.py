@@ -1,6 +1,7 @@
 """What a caller asks of the engine, and what it gets back."""
 
 from collections.abc import Callable, Collection, Sequence
+from itertools import chain
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from aioinfer.engine.sequence import FinishReason
 from aioinfer.errors import ContextLengthError, RequestError
 from aioinfer.messages import Sampling, Score
-from aioinfer.text.events import Event, Text
+from aioinfer.text.events import Event, Text, merged
 from aioinfer.text.grammar import Grammar
 from aioinfer.text.parser import Parser
 
@@ -30,6 +31,7 @@ class Request(Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None
     """None allows as many as fit, or the model's default."""
     sampling: Sampling = Sampling()
+    allowed_token_ids: Collection[int] = ()
     seed: int | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
@@ -63,7 +65,7 @@ class Request(Struct, frozen=True, kw_only=True):
             if len(prompt) + reply > max_length:
                 excess = f"the request needs {len(prompt)} for its prompt and {reply} for the reply"
                 raise ContextLengthError(max_length, excess, field)
-        if self.grammar is not None and (how.min_tokens or how.allowed_tokens):
+        if self.grammar is not None and (how.min_tokens or self.allowed_token_ids):
             name = "min_tokens" if how.min_tokens else "allowed_token_ids"
             raise RequestError(f"`{name}` could leave a grammar no token to draw.", name)
         if how.min_tokens > reply:
@@ -79,7 +81,7 @@ class Request(Struct, frozen=True, kw_only=True):
             check_token_ids(prompt, vocab_size, field)
         check_token_ids(self.stop_token_ids, vocab_size, "stop_token_ids")
         check_token_ids(how.biases, vocab_size, "logit_bias")
-        check_token_ids(how.allowed_tokens, vocab_size, "allowed_token_ids")
+        check_token_ids(self.allowed_token_ids, vocab_size, "allowed_token_ids")
 
     def _logprobs(self, max_length: int) -> int:
         drawn, given = self.sampling.logprobs, self.sampling.prompt_logprobs
@@ -164,14 +166,17 @@ class Delta(Struct, gc=False):
 
     @staticmethod
     def join(deltas: "list[Delta]") -> "Delta":
+        events = None
+        if deltas[0].events is not None:
+            events = merged(event for delta in deltas for event in delta.parts)
         return replace(
             deltas[-1],
             text="".join(delta.text for delta in deltas),
-            tokens=[token for delta in deltas for token in delta.tokens],
+            tokens=list(chain.from_iterable(delta.tokens for delta in deltas)),
             is_first=deltas[0].is_first,
-            scores=[score for delta in deltas for score in delta.scores],
+            scores=list(chain.from_iterable(delta.scores for delta in deltas)),
             prompt_scores=deltas[0].prompt_scores,
-            events=[event for delta in deltas for event in delta.parts],
+            events=events,
         )
 
 

@@ -17,6 +17,7 @@ from aioinfer.messages import Admission, Limits, Step, StepResult
 
 _ORDER = attrgetter("order")
 _LOOKAHEAD = 64  # waiting sequences that may be passed over, for want of an adapter's slot
+_MOST_ADMITTED = 2048  # in one step, which bounds its frame
 
 
 class Scheduler:
@@ -38,6 +39,7 @@ class Scheduler:
         self.in_flight: deque[list[Sequence]] = deque()
         """For each step without a result yet, its sequences."""
         self.waiting_tokens = 0
+        self._refused: tuple[object, int] = None, 0
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_ORDER)
@@ -168,7 +170,7 @@ class Scheduler:
                 not slots.has_room_for(adapter) or (passed and adapter == slots.longest_resident)
             ):
                 passed += 1
-            elif not self._admit(plan, sequence):
+            elif len(plan.admitted) == _MOST_ADMITTED or not self._admit(plan, sequence):
                 break
 
     def _admit(self, plan: Plan, sequence: Sequence) -> bool:
@@ -176,7 +178,11 @@ class Scheduler:
             return False
         if not sequence.may_be_chunked and len(sequence.tokens) > plan.budget:
             return False
+        refused, free = self._refused  # so that a long prefix is not looked up at every step
+        if sequence.order == refused and self._pool.free <= free:
+            return False
         if (cached := self._pool.admit(sequence)) is None:
+            self._refused = sequence.order, self._pool.free
             return False
         if (prompt := self._store(sequence.tokens)) is None:
             self._pool.release(sequence)

@@ -4,6 +4,7 @@ import itertools
 import random
 from array import array
 
+import numpy as np
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
@@ -30,11 +31,21 @@ class SequenceMaker:
         self._arrivals = itertools.count()
         self._seeds = random.Random(config.seed)
 
-    def make(self, request: Request, prompt: list[int], adapter: Adapter | None) -> list[Sequence]:
-        """One for each choice. They run in order, so all but the first find the prompt cached."""
+    def make(self, request: Request, adapter: Adapter | None) -> list[list[Sequence]]:
+        """For each prompt, its choices. They run in order, so all but the first find it cached."""
         endless = request.ignore_eos and request.grammar is None  # after which only EOS can come
         stop_tokens = request.stop_token_ids | (frozenset() if endless else self.eos)
-        sampling = _with_stop_tokens(request.sampling, stop_tokens)
+        sampling = _sampling(request, stop_tokens)
+        return [self._choices(request, x, adapter, sampling, stop_tokens) for x in request.prompts]
+
+    def _choices(
+        self,
+        request: Request,
+        prompt: list[int],
+        adapter: Adapter | None,
+        sampling: Sampling,
+        stop_tokens: frozenset[int],
+    ) -> list[Sequence]:
         unscored = replace(sampling, prompt_logprobs=None)
         seed = self._seeds.getrandbits(63) if request.seed is None else request.seed
         reply = request.max_tokens
@@ -63,7 +74,7 @@ class SequenceMaker:
             while len(tokens) > 1 and tokens[-1] == self._pooler.padding:
                 tokens.pop()
         for tokens, start in zip(prompts, request.second_segments, strict=False):
-            tokens[start:] = array("i", [token + SECOND_SEGMENT for token in tokens[start:]])
+            np.frombuffer(tokens, np.int32)[start:] += SECOND_SEGMENT
         # Texts of like length then share a step, which a CPU's attention pads least.
         by_length = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         orders = {index: self._order(request.priority) for index in by_length}
@@ -90,10 +101,14 @@ class SequenceMaker:
         return b"%d %b" % (adapter.id if adapter else 0, salt.encode())
 
 
-def _with_stop_tokens(sampling: Sampling, stop_tokens: frozenset[int]) -> Sampling:
+def _sampling(request: Request, stop_tokens: frozenset[int]) -> Sampling:
+    sampling, allowed = request.sampling, request.allowed_token_ids
+    if allowed:
+        bits = np.packbits(np.bincount(list(allowed)) > 0, bitorder="little")
+        sampling = replace(sampling, allowed_bits=bits.tobytes())
     if sampling.min_tokens:
         sampling = replace(sampling, stop_tokens=tuple(stop_tokens))
-        if sampling.allowed_tokens and stop_tokens.issuperset(sampling.allowed_tokens):
+        if allowed and stop_tokens.issuperset(allowed):
             raise RequestError(
                 "`min_tokens` cannot be met: every one of `allowed_token_ids` ends the reply.",
                 "min_tokens",

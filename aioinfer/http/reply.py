@@ -170,4 +170,5 @@ class _Stream:
 
 
 def _is_heavy(deltas: list[Delta]) -> bool:
-    return sum(len(delta.scores) + len(delta.prompt_scores) for delta in deltas) > _MANY_SCORES
+    scores = sum(len(delta.scores) + len(delta.prompt_scores) for delta in deltas)
+    return scores + len(deltas) > _MANY_SCORES

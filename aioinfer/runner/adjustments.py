@@ -39,9 +39,9 @@ class Adjustments:
         for each in admitted:
             how = each.sampling
             biased = bool(how.biases or how.min_tokens)
-            self._uses[each.row] = bool(how.allowed_tokens), biased, how.has_penalties
-            if how.allowed_tokens:
-                self._store_allowed(each.row, how.allowed_tokens)
+            self._uses[each.row] = bool(how.allowed_bits), biased, how.has_penalties
+            if how.allowed_bits:
+                self._store_allowed(each.row, how.allowed_bits)
             if biased:
                 self._store_biases(each)
             if how.has_penalties:
@@ -72,16 +72,15 @@ class Adjustments:
     def rehearse(self, logits: Tensor) -> None:
         """Take as much memory as any step can."""
         row = self._rows.padding
-        everything = Sampling(allowed_tokens=(0,), biases={0: 1}, presence_penalty=1)
+        everything = Sampling(allowed_bits=b"\1", biases={0: 1}, presence_penalty=1)
         self.admit([Admission(row, 0, 0, 0, 0, everything)])
         rows = self._device.upload(np.full(min(_LINES, len(logits)), row))
         for adjust in self._kinds:
             adjust(logits[:_LINES].clone(), rows, rows[:, None], self._rows.tokens.shape[1])
 
-    def _store_allowed(self, row: int, tokens: Sequence[int]) -> None:
-        allowed = np.zeros(self._vocab_size, np.bool_)
-        allowed[np.array(tokens)] = True
-        self._device.write(self._allowed[row], np.packbits(allowed, bitorder="little"))
+    def _store_allowed(self, row: int, bits: bytes) -> None:
+        padded = bits.ljust(self._allowed.shape[1], b"\0")
+        self._device.write(self._allowed[row], np.frombuffer(padded, np.uint8))
 
     def _store_biases(self, admission: Admission) -> None:
         """A minimum length is a bias against every stop token, which lapses."""

@@ -1,5 +1,8 @@
 """What a reply is made of, in order. Every chat-like API is written from these."""
 
+from collections.abc import Iterable
+from itertools import groupby
+
 from msgspec import Struct
 
 
@@ -22,3 +25,14 @@ class Arguments(Struct, frozen=True, gc=False):
 
 
 Event = Text | Thought | CallStart | Arguments
+
+
+def merged(events: Iterable[Event]) -> list[Event]:
+    """Neighbouring pieces of one kind become one."""
+    whole: list[Event] = []
+    for kind, run in groupby(events, type):
+        if kind is CallStart:
+            whole += run
+        else:
+            whole.append(kind("".join(x.text for x in run if not isinstance(x, CallStart))))
+    return whole

@@ -15,6 +15,10 @@ from aioinfer.text.tokenizer import Tokenizer
 MASK_SECONDS = 0.02
 OVERRUN_SECONDS = 0.25
 """How far a grammar's masks may run over, in all. llguidance's own budgets miss ambiguous ones."""
+STEP_SECONDS = 0.25
+"""What slow masks may take of one step. Past eight times that, no more are even tried."""
+_BATCH = 32
+_TOO_SLOW = f"it takes over {MASK_SECONDS * 1000:g} ms for each token, or too long beside others"
 
 
 class Vocabulary:
@@ -88,7 +92,7 @@ class Matcher:
         self.grammar.overrun = max(0.0, self.grammar.overrun + seconds - MASK_SECONDS)
         self.watched = seconds > MASK_SECONDS / 2
         if seconds > MASK_SECONDS and self.grammar.overrun > OVERRUN_SECONDS:
-            self.problem = f"it takes over {MASK_SECONDS * 1000:g} ms for each token"
+            self.problem = _TOO_SLOW
 
 
 Work = Sequence[tuple[Matcher, Sequence[int]]]
@@ -109,15 +113,15 @@ def fill_masks(work: Work, vocab_size: int) -> tuple[bytes, dict[int, str]]:
     for row, (matcher, _) in enumerate(work):
         if matcher.problem is None:
             (alone if matcher.watched else together).append(row)
-    began = time.perf_counter()
-    _advance(work, together, masks, vocabulary)
-    if time.perf_counter() - began > MASK_SECONDS + len(together) * 0.001:
-        for row in together:
-            work[row][0].watched = True
-    for row in alone:
-        began = time.thread_time()  # llguidance does a batch of one on this thread
-        _advance(work, [row], masks, vocabulary)
-        work[row][0].charge(time.thread_time() - began)
+    for start in range(0, len(together), _BATCH):
+        batch, began = together[start : start + _BATCH], time.perf_counter()
+        _advance(work, batch, masks, vocabulary)
+        if time.perf_counter() - began > MASK_SECONDS + len(batch) * 0.001:
+            for row in batch:
+                work[row][0].watched = True
+            alone += together[start + _BATCH :]
+            break
+    _advance_slow(work, alone, masks, vocabulary)
     problems = {}
     for row, (matcher, _) in enumerate(work):
         if matcher.problem is None and matcher.native.is_error():
@@ -127,6 +131,23 @@ def fill_masks(work: Work, vocab_size: int) -> tuple[bytes, dict[int, str]]:
             matcher.grammar.spent = True
             masks[row] = vocabulary.only_eos
     return masks.tobytes(), problems
+
+
+def _advance_slow(
+    work: Work, rows: list[int], masks: NDArray[np.uint32], vocabulary: Vocabulary
+) -> None:
+    """Every stream waits for these, so those that keep them waiting fail."""
+    spent = 0.0
+    for row in rows:
+        matcher = work[row][0]
+        if matcher.grammar.overrun > OVERRUN_SECONDS or spent > 8 * STEP_SECONDS:
+            matcher.problem = _TOO_SLOW
+            continue
+        began = time.thread_time()  # llguidance does a batch of one on this thread
+        _advance(work, [row], masks, vocabulary)
+        matcher.charge(seconds := time.thread_time() - began)
+        if matcher.watched and (spent := spent + seconds) > STEP_SECONDS:
+            matcher.problem = _TOO_SLOW
 
 
 def _advance(

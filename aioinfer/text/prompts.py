@@ -79,7 +79,16 @@ class Prompter:
 
         def work() -> list[list[int]]:
             bounded = [self._bounded(text, truncation, field) for text in texts]
-            return self._tokenizer.encode_all(bounded, add_special_tokens=False)
+            encoded = self._tokenizer.encode_all(bounded, add_special_tokens=False)
+            for index, text in enumerate(texts):
+                # WordPiece drops spaces, and has one token for an unknown word of any length.
+                if (
+                    truncation
+                    and text is not bounded[index]
+                    and len(encoded[index]) <= truncation.tokens
+                ):
+                    encoded[index] = self._tokenizer.encode(text, add_special_tokens=False)
+            return encoded
 
         return await self._run(sum(map(len, texts)), work)
 

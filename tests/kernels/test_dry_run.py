@@ -20,7 +20,7 @@ EVERY_OPTION = Sampling(
     top_p=0.9,
     presence_penalty=1,
     biases={1: 1},
-    allowed_tokens=(1, 2),
+    allowed_bits=b"\6",
     logprobs=2,
     prompt_logprobs=1,
 )

@@ -79,7 +79,7 @@ def test_vectors_with_adapters_that_change_slots(spec, tmp_path):
 
 
 def test_drafts_tried_in_overlapped_graphs_give_the_plain_tokens(llama):
-    sampling = Sampling(temperature=0.5, allowed_tokens=(1, 2))
+    sampling = Sampling(temperature=0.5, allowed_bits=b"\6")
     request = Request([1, 2, 2, 1, 1, 2], 24, sampling)
     [plain] = generate(llama.start(Device()), [request])
     admission = Admission(0, 0, 6, 0, 2**63, sampling)

@@ -15,6 +15,7 @@ TEXTS = [
     "Naïve café owners in 東京 love 🦩.",
     "The tower is 330 metres tall, about the same height as an 81-storey building. " * 9,
     "word " * 2000,
+    " " * 40_000 + "and then some words",
 ]
 
 
@@ -39,7 +40,7 @@ def test_embedders(name, longest):
             np.testing.assert_allclose([x.embedding for x in reply.data], expected, atol=1e-5)
             assert reply.usage.prompt_tokens == inputs.attention_mask.sum()
 
-        status, refusal = server.call("/v1/embeddings", {"input": TEXTS})
+        status, refusal = server.call("/v1/embeddings", {"input": TEXTS[:5]})
         assert (status, refusal["error"]["code"]) == (400, "context_length_exceeded")
         assert f"is {longest} tokens, and input 4" in refusal["error"]["message"]
         _, ranking = server.call("/rerank", {"query": TEXTS[0], "documents": TEXTS[1:4]})
@@ -71,7 +72,7 @@ def test_a_cross_encoder():
         with torch.no_grad():
             return model(**inputs).logits[:, 0].tolist()
 
-    texts = [text for text in TEXTS if text]
+    texts = [text for text in TEXTS[:5] if text]
     with Server(name, "--dtype", "float32") as server:
         for longest in 512, 24, 9:
             body = {"text_1": texts, "text_2": texts[::-1], "truncate_prompt_tokens": longest}

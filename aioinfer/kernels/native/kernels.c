@@ -122,12 +122,16 @@ static void attend_tile(const struct attention *a, float *output, const float *q
         size keys = least(KEYS, end - base);
         const float *entries[KEYS];
         union { lanes all; float each[LANES]; } scores[KEYS], shrink;
-        for (size k = 0; k < keys; k += LANES) {
-            for (size i = k; i < k + LANES; i++) { /* the last key stands in for those past it */
-                size key = base + least(i, keys - 1), mask = (1 << a->block_bits) - 1;
-                size slot = (size)blocks[key >> a->block_bits] << a->block_bits | (key & mask);
-                entries[i] = cache + (slot * 2 * a->kv_heads + kv_head) * dims;
+        for (size k = 0; k < KEYS; k++) { /* the last key stands in for those past it */
+            size key = base + least(k, keys - 1), mask = (1 << a->block_bits) - 1;
+            size slot = (size)blocks[key >> a->block_bits] << a->block_bits | (key & mask);
+            entries[k] = cache + (slot * 2 * a->kv_heads + kv_head) * dims;
+            for (size d = 0; first == 0 && d < dims; d += 16) { /* later tiles find them cached */
+                __builtin_prefetch(entries[k] + d, 0, 2);
+                __builtin_prefetch(entries[k] + a->kv_heads * dims + d, 0, 2);
             }
+        }
+        for (size k = 0; k < keys; k += LANES) {
             lanes sums[LANES] = {0};
             for (size d = 0; d < dims; d++)
                 for (size i = 0; i < LANES; i++) sums[i] += entries[k + i][d] * query[d];
