@@ -23,7 +23,7 @@ from aioinfer.errors import AioinferError, OverloadedError, UnavailableError
 from aioinfer.messages import Limits, Ranks, StepResult
 from aioinfer.text.tokenizer import Tokenizer
 
-_LAUNCH_WAIT = 0.005  # seconds that delivery waits, at most, for a GPU's next launch
+_LAUNCH_WAIT = 0.02  # seconds that delivery waits, at most, for a GPU's next launch
 
 
 class Engine:

@@ -126,6 +126,7 @@ class _Stream:
         self._generation = generation
         self._dialect = dialect
         self._options = options.stream_options or StreamOptions()
+        self._is_bare = not self._options.continuous_usage_stats
         self._introduced = False
         empty = encode(reply)
         self._head, self._tail = b"data: " + empty[:-2], empty[-2:] + b"\n\n"  # around `choices`
@@ -151,6 +152,8 @@ class _Stream:
 
     def _chunks(self, deltas: list[Delta]) -> bytes:
         dialect, chunks = self._dialect, []
+        if len(deltas) == 1 and self._is_bare and not deltas[0].is_first:  # nearly always
+            return b"%b%b%b" % (self._head, encode(dialect.chunk_choice(deltas[0])), self._tail)
         for delta in deltas:
             if delta.is_first and (opening := dialect.opening_choice(delta.index)):
                 chunks.append(self._chunk(encode(opening), delta))
@@ -158,10 +161,10 @@ class _Stream:
         return b"".join(chunks)
 
     def _chunk(self, choice: bytes, delta: Delta) -> bytes:
-        if self._introduced and not self._options.continuous_usage_stats:
+        if self._introduced and self._is_bare:
             return self._head + choice + self._tail
         chunk = replace(self._reply, choices=[Raw(choice)])
-        if self._options.continuous_usage_stats:
+        if not self._is_bare:
             chunk.usage = Usage.of(self._generation)
         if not self._introduced:
             self._dialect.introduce(chunk, delta)

@@ -31,12 +31,17 @@ class Detokenizer:
     def feed(self, token: int) -> str:
         if token in self._skipped:
             return ""
+        tokenizer = self._tokenizer
+        if not self._held and (piece := tokenizer.pieces.get(token)):
+            return piece
         try:
-            text: str | None = self._stream.step(self._tokenizer.backend, token)
+            text: str | None = self._stream.step(tokenizer.backend, token)
         except Exception:  # untyped, when invalid bytes change how earlier ones are decoded
             self._held.append(token)
             return self._restart()
         if text is not None:
+            if tokenizer.has_fixed_pieces and not self._held and _BROKEN not in text:
+                tokenizer.pieces[token] = tokenizer.decode([token])
             self._held.clear()
             return text
         self._held.append(token)

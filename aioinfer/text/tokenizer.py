@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer as Backend
+from tokenizers import decoders
 
 from aioinfer.text.formats import HERMES, Formats, Habits
 
@@ -44,6 +45,10 @@ class Tokenizer:
         """The special tokens that a reply's parser has to see."""
         self._spellings = {id: token.content.encode() for id, token in added.items()}
         self._is_byte_level = "ByteLevel" in repr(self.backend.decoder)
+        self.has_fixed_pieces = isinstance(self.backend.decoder, decoders.ByteLevel)
+        """A token of whole characters has the same text wherever it stands."""
+        self.pieces: dict[int, str] = {}
+        """Those texts, as detokenizers come across them."""
         eos = pretrained.eos_token_id
         self.eos_ids = frozenset(() if eos is None else (eos,))
 
