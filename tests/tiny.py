@@ -58,3 +58,25 @@ def byte_tokenizer():
         pad_token="<pad>",
         chat_template=CHAT_TEMPLATE,
     )
+
+
+def make_scripted(folder, pieces, special=(), template=CHAT_TEMPLATE):
+    """A checkpoint that answers with these distinct pieces, one token each, and then with EOS.
+
+    Its layers do nothing. After a piece comes the next, and after any other token the first.
+    """
+    tokenizer = byte_tokenizer()
+    for piece in pieces:
+        tokenizer.add_tokens(piece, special_tokens=piece in special)
+    ids = tokenizer.convert_tokens_to_ids(pieces)
+    model = make_checkpoint(folder, vocab_size=len(tokenizer), num_hidden_layers=1)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.fill_("norm" in name)
+        table = model.get_input_embeddings().weight
+        table[:, 0] = 1
+        table[ids] = torch.eye(table.shape[1])[1 : len(ids) + 1]
+        model.lm_head.weight[[*ids, EOS]] = 3 * torch.eye(table.shape[1])[: len(ids) + 1]
+    model.save_pretrained(folder)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)

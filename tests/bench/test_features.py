@@ -1,4 +1,4 @@
-from bench import adapters, embeddings, speculation
+from bench import adapters, embeddings, speculation, structured
 
 
 def test_the_adapter_benchmark_runs(tiny, capsys):
@@ -14,3 +14,8 @@ def test_the_embedding_benchmark_runs(tiny, capsys):
 def test_the_speculation_benchmark_runs(tiny, capsys):
     speculation.main(["--model", str(tiny.folder), "--repeats", "1"])  # it may miss its targets
     assert "copy and edit" in capsys.readouterr().out
+
+
+def test_the_structured_output_benchmark_runs(tiny, capsys):
+    structured.main(["--model", str(tiny.folder), "--tokens", "8", "--repeats", "1"])
+    assert "free beside bound" in capsys.readouterr().out

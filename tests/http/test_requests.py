@@ -122,7 +122,7 @@ def nested(depth):
         (CHAT, "top_logprobs", 2),
         (CHAT, "tools", [{"type": "function"}]),
         (CHAT, "tool_choice", "required"),
-        (CHAT, "response_format", {"type": "json_object"}),
+        (CHAT, "response_format", {"type": "json_schema"}),
         (CHAT, "chat_template", "{{ 1 }}"),
         (CHAT, "chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
         (CHAT, "chat_template_kwargs", {"a": nested(70)}),
