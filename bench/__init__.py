@@ -1,1 +1,1 @@
-"""Benchmarks, run from a checkout: `python -m bench.load`, `bench.cpu` and `bench.gpu`."""
+"""Benchmarks, run from a checkout as `python -m bench.NAME`. docs/performance.md lists them."""

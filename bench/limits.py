@@ -106,7 +106,7 @@ def judge(row: Row) -> Row:
 
 def _streams(server: Server, count: int) -> Row:
     """All but --max-num-seqs of them wait their turn, with their headers sent."""
-    workload = Workload(requests=count, concurrency=count, input_tokens=4, output_tokens=8)
+    workload = Workload(requests=count, concurrency=count, input_tokens=4, output_tokens=16)
     print(f"streams: {workload}", flush=True)
 
     def load() -> int:

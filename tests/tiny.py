@@ -69,7 +69,9 @@ def make_scripted(folder, pieces, special=(), template=CHAT_TEMPLATE):
     for piece in pieces:
         tokenizer.add_tokens(piece, special_tokens=piece in special)
     ids = tokenizer.convert_tokens_to_ids(pieces)
-    model = make_checkpoint(folder, vocab_size=len(tokenizer), num_hidden_layers=1)
+    model = make_checkpoint(
+        folder, vocab_size=len(tokenizer), num_hidden_layers=1, max_position_embeddings=2048
+    )
     with torch.no_grad():
         for name, weight in model.named_parameters():
             weight.fill_("norm" in name)

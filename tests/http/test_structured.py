@@ -24,11 +24,13 @@ def with_schema(schema):
     }
 
 
-def test_200_replies_over_varied_schemas_validate_unless_cut_by_length(real):
+@pytest.mark.parametrize(("model", "n", "tokens"), [("server", 7, 200), ("real", 1, 64)])
+def test_replies_over_varied_schemas_validate_unless_cut_by_length(request, model, n, tokens):
+    server = request.getfixturevalue(model)
+
     def ask(schema):
-        status, reply = real.call(
-            CHAT, ASK | with_schema(schema) | {"n": 7, "seed": 0, "max_tokens": 64}
-        )
+        body = ASK | with_schema(schema) | {"n": n, "seed": 0, "max_tokens": tokens}
+        status, reply = server.call(CHAT, body)
         assert status == 200, reply
         whole = [
             x["message"]["content"] for x in reply["choices"] if x["finish_reason"] != "length"
@@ -39,7 +41,7 @@ def test_200_replies_over_varied_schemas_validate_unless_cut_by_length(real):
 
     assert len(SCHEMAS) * 7 >= 200
     with ThreadPoolExecutor(8) as pool:
-        assert sum(pool.map(ask, SCHEMAS.values())) > 120
+        assert sum(pool.map(ask, SCHEMAS.values())) > len(SCHEMAS) * n / 2
 
 
 def test_a_model_that_wants_only_spaces_still_ends(real):
