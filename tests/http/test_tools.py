@@ -88,11 +88,12 @@ def test_with_tool_choice_none_a_call_is_only_text(scripted):
 
 
 @pytest.mark.parametrize(
-    ("start", "thought"), [("<think>", "Hmm, tools."), ("<think></think>", None)]
+    ("start", "parts"),
+    [("<think>", ("Hmm, tools.", "Let me look.")), ("<think></think>", (None, "\n\nLet me look."))],
 )
-def test_the_parser_starts_where_the_prompt_ends(scripted, start, thought):
+def test_the_parser_starts_where_the_prompt_ends(scripted, start, parts):
     [choice] = both_ways(scripted, extra_body={"chat_template_kwargs": {"start": start}}).choices
-    assert summary(choice.message)[:2] == (thought, "Let me look.")
+    assert summary(choice.message)[:2] == parts
 
 
 def test_constraints_begin_after_the_thought(scripted):
