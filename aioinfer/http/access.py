@@ -12,6 +12,7 @@ from aioinfer.config import Config
 from aioinfer.errors import ConfigError
 
 _TOKENS = re.compile(r"[\w!#$%&'*+.^`|~, -]*", re.ASCII)
+_EXPOSED = "X-Request-Id, Request-Id, Retry-After"
 
 
 class Keys:
@@ -23,11 +24,12 @@ class Keys:
         if not self._digests:
             return
         scheme, _, key = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
-        offered = _digest(key.strip())
-        matches = [hmac.compare_digest(offered, digest) for digest in self._digests]
-        if scheme.lower() != "bearer" or not any(matches):
+        keys = (key if scheme.lower() == "bearer" else None, request.headers.get("X-Api-Key"))
+        offered = [_digest(key.strip()) for key in keys if key is not None]
+        matches = [hmac.compare_digest(one, digest) for one in offered for digest in self._digests]
+        if not any(matches):
             raise web.HTTPUnauthorized(
-                text="Send a valid API key, as `Authorization: Bearer KEY`.",
+                text="Send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`.",
                 headers={hdrs.WWW_AUTHENTICATE: "Bearer"},
             )
 
@@ -69,7 +71,7 @@ class Cors:
             response.headers[hdrs.VARY] = hdrs.ORIGIN
         if origin := self._origin(request):
             response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = "*" if everyone else origin
-            response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = "X-Request-Id, Retry-After"
+            response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = _EXPOSED
             if self._credentials:
                 response.headers[hdrs.ACCESS_CONTROL_ALLOW_CREDENTIALS] = "true"
 

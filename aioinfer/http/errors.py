@@ -50,8 +50,8 @@ def json_response(body: object, status: int = 200) -> web.Response:
     )
 
 
-def error_response(error: Exception) -> web.Response:
-    status, body = describe(error)
+def error_response(error: Exception, status: int, body: Struct) -> web.Response:
+    """`status` and `body` describe the error, in the shape of the API that was called."""
     response = json_response(body, status)
     if status in (429, 503):
         response.headers["Retry-After"] = "1"

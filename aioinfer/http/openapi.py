@@ -10,6 +10,7 @@ import msgspec
 from aiohttp import web
 
 from aioinfer import __version__
+from aioinfer.http import messages
 from aioinfer.http.errors import ErrorBody, json_response
 from aioinfer.http.exchange import Exchange
 from aioinfer.http.routes import Route
@@ -17,7 +18,7 @@ from aioinfer.http.unsupported import Unsupported
 
 Schema = dict[str, Any]
 
-_REFUSED = (*Unsupported.__struct_fields__, "chat_template")
+_REFUSED = (*Unsupported.__struct_fields__, "chat_template", "mcp_servers", "container")
 _STYLE = """
 :root { color-scheme: light dark }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
@@ -55,7 +56,7 @@ class Reference:
 
     @cached_property
     def _document(self) -> Schema:
-        named = (kind for r in self._described for kind in (r.body, r.reply, r.chunk, ErrorBody))
+        named = (kind for r in self._described for kind in (r.body, r.reply, r.chunk, _error(r)))
         kinds = [kind for kind in dict.fromkeys(named) if kind and not isinstance(kind, str)]
         references, schemas = msgspec.json.schema_components(
             kinds, ref_template="#/components/schemas/{name}"
@@ -76,7 +77,10 @@ class Reference:
             "paths": paths,
             "components": {
                 "schemas": schemas,
-                "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+                "securitySchemes": {
+                    "key": {"type": "http", "scheme": "bearer"},
+                    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+                },
             },
         }
 
@@ -97,9 +101,14 @@ def _operation(route: Route, references: dict[Any, Schema]) -> Schema:
     if route.body:
         operation["requestBody"] = {"required": True, "content": content(route.body)}
     if route.needs != "nothing":
-        operation["security"] = [{"key": []}, {}]
-        operation["responses"]["default"] = {"description": "Error", "content": content(ErrorBody)}
+        operation["security"] = [{"key": []}, {"x-api-key": []}, {}]
+        error = content(_error(route))
+        operation["responses"]["default"] = {"description": "Error", "content": error}
     return operation
+
+
+def _error(route: Route) -> type[msgspec.Struct]:
+    return messages.MessagesError if route.path.startswith(messages.PATH) else ErrorBody
 
 
 def _html(document: Schema) -> Iterator[str]:

@@ -12,10 +12,11 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from aioinfer.app import App
+from aioinfer.http import messages
 from aioinfer.http.access import Cors, Keys, tls_context
 from aioinfer.http.body import Bodies
 from aioinfer.http.decoding import decode
-from aioinfer.http.errors import error_response
+from aioinfer.http.errors import describe, error_response
 from aioinfer.http.events import drop
 from aioinfer.http.exchange import EXCHANGE, Exchange
 from aioinfer.http.gate import Gate
@@ -44,6 +45,7 @@ class Server:
         site.on_response_prepare.append(self._add_headers)
         root = f"/{config.root_path.strip('/')}".rstrip("/") if config.root_path else ""
         routes = self._routes = all_routes(Status(self.gate, self._metrics))
+        routes += messages.ROUTES
         routes += Reference(routes, root).routes
         # A proxy may or may not strip the root path.
         added = [
@@ -54,6 +56,7 @@ class Server:
         ]
         site.add_routes(web.route(r.method, path, partial(self._handle, r)) for path, r in added)
         self._public = {path for path, route in added if route.needs == "nothing"}
+        self._anthropic_paths = messages.PATH, root + messages.PATH
         self._runner = web.AppRunner(
             site,
             handler_cancellation=True,
@@ -99,7 +102,7 @@ class Server:
             except ConnectionError:
                 return web.Response(status=_CLIENT_GONE)
             except Exception as error:
-                response = error_response(error)
+                response = self._refuse(exchange, error)
             status = response.status
             await _finish(request, response, self._config.client_timeout)
             return response
@@ -107,6 +110,12 @@ class Server:
             self._active -= 1
             quiet = public or self._config.disable_access_log
             exchange.log(logging.DEBUG if quiet else logging.INFO, status)
+
+    def _refuse(self, exchange: Exchange, error: Exception) -> web.Response:
+        """By the path, since a wrong key or method is refused before any route is chosen."""
+        if exchange.http.path.startswith(self._anthropic_paths):
+            return error_response(error, *messages.describe(error, exchange.id))
+        return error_response(error, *describe(error))
 
     async def _admit(
         self, request: web.Request, handler: Handler, public: bool
@@ -136,6 +145,8 @@ class Server:
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         if exchange := request.get(EXCHANGE):
             response.headers["X-Request-Id"] = exchange.id
+            if request.path.startswith(self._anthropic_paths):
+                response.headers["Request-Id"] = exchange.id
         self._cors.mark(request, response)
         if self.gate.draining:  # only here: a client that was not told would send more in vain
             response.force_close()

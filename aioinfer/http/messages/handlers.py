@@ -1,0 +1,74 @@
+"""POST /v1/messages and /v1/messages/count_tokens."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from aiohttp import web
+from msgspec.structs import replace
+
+from aioinfer.app import Model
+from aioinfer.engine.generation import Generation
+from aioinfer.engine.request import Delta
+from aioinfer.http.chatting import chat_request
+from aioinfer.http.errors import json_response
+from aioinfer.http.events import EventStream
+from aioinfer.http.exchange import Exchange
+from aioinfer.http.messages.builder import Builder
+from aioinfer.http.messages.errors import describe
+from aioinfer.http.messages.request import MessagesPrompt, MessagesRequest
+from aioinfer.http.messages.wire import StopReason, TokenCount, framed
+from aioinfer.http.options import served_name
+
+_LAG_PAUSE = 0.05  # seconds in which tokens pile up for a client that lags, to share an event
+
+
+async def create(exchange: Exchange, model: Model, body: MessagesRequest) -> web.StreamResponse:
+    name, conversation = served_name(model, body.model), body.conversation()
+    shape = body.shape(conversation.tools)
+    request = await chat_request(model, conversation, shape, body.options())
+    at_length: StopReason = "max_tokens"
+    room = model.engine.limits.max_length - len(request.prompts[0])
+    if (request.max_tokens or 0) > room:  # agents ask for what their usual model could write
+        request = replace(request, max_tokens=max(room, 1))  # a prompt that leaves none is refused
+        at_length = "model_context_window_exceeded"
+    shows_thoughts = not (body.thinking and body.thinking.display == "omitted")
+    with model.engine.generate(request) as generation:
+        builder = Builder(f"msg_{exchange.id}", name, generation, shows_thoughts, at_length)
+        try:
+            if body.stream:
+                return await _stream(exchange, generation, builder)
+            [delta] = await generation.whole()
+            builder.add(delta)
+            return json_response(builder.message)
+        finally:
+            exchange.usage = generation.usage
+
+
+async def _stream(
+    exchange: Exchange, generation: Generation, builder: Builder
+) -> web.StreamResponse:
+    stream = EventStream(exchange.http)
+
+    def send(deltas: list[Delta]) -> Awaitable[None] | None:
+        events = builder.add(deltas[0])  # an empty chunk would end the stream
+        return asyncio.sleep(_LAG_PAUSE) if events and not stream.send(events) else None
+
+    await stream.open()
+    try:
+        await generation.relay(send)
+    except ConnectionError:
+        raise
+    except Exception as error:
+        stream.send(framed(describe(error, exchange.id)[1]))
+    return stream.response
+
+
+async def count_tokens(exchange: Exchange, model: Model, body: MessagesPrompt) -> web.Response:
+    """Also of a prompt that is too long for the model, which is when a client most needs to ask."""
+    served_name(model, body.model)
+    conversation = body.conversation()
+    shape = body.shape(conversation.tools)
+    if shape.tool_choice == "none" and model.config.exclude_tools_when_tool_choice_none:
+        conversation = replace(conversation, tools=())
+    tokens = await model.prompter.count_out(conversation, add_special_tokens=False)
+    return json_response(TokenCount(len(tokens)))

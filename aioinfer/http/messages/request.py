@@ -1,0 +1,158 @@
+"""Anthropic's request, and the conversation, shape and options that it stands for."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from aioinfer.engine.shaping import Shape
+from aioinfer.errors import RequestError
+from aioinfer.http.messages.turns import Content, MessagesTurn, to_messages
+from aioinfer.http.options import CountOrAll, Fraction, Int64, Options, Short
+from aioinfer.http.tools import MAX_TOOLS, ToolName
+from aioinfer.text.chat import Conversation, Message, Tool
+from aioinfer.text.grammar import JsonSchema
+
+
+class MessagesTool(Struct):
+    type: str | None = None
+    name: ToolName | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def to_tool(self) -> Tool:
+        if self.type not in (None, "custom"):
+            raise RequestError(
+                f"`tools` has one of the type {str(self.type)[:60]!r}. Server tools and those that "
+                "Anthropic defines are not supported. Send tools with an `input_schema`.",
+                "tools",
+            )
+        if self.name is None:
+            raise RequestError("`tools` has one with no `name`.", "tools")
+        return Tool(
+            name=self.name,
+            description=self.description,
+            parameters=self.input_schema,
+            strict=bool(self.strict),
+        )
+
+
+class MessagesToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: ToolName | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class MessagesThinking(Struct):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    display: str | None = None
+
+
+class MessagesFormat(Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class MessagesOutputConfig(Struct):
+    format: MessagesFormat | None = None
+    effort: Short | None = None
+
+
+class MessagesPrompt(Struct, kw_only=True):
+    """Unknown fields, such as `cache_control` and `metadata`, are ignored."""
+
+    model: str | None = None
+    messages: Annotated[list[MessagesTurn], Meta(min_length=1, max_length=8192)]
+    system: Content = None
+    tools: Annotated[list[MessagesTool], Meta(max_length=MAX_TOOLS)] | None = None
+    tool_choice: MessagesToolChoice | None = None
+    thinking: MessagesThinking | None = None
+    output_config: MessagesOutputConfig | None = None
+    output_format: MessagesFormat | None = None
+    """The older place of `output_config.format`."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    mcp_servers: Any = None
+    container: Any = None
+
+    def conversation(self) -> Conversation:
+        for name in "mcp_servers", "container":
+            if getattr(self, name):
+                raise RequestError(f"`{name}` is not supported: no tool runs on the server.", name)
+        messages = to_messages(self.system, self.messages)
+        if messages[-1:] == [Message("assistant", "")]:  # a prefill of nothing
+            messages.pop()
+        if not messages:
+            raise RequestError("`messages` has no content.", "messages")
+        is_prefilled = messages[-1].role == "assistant"
+        if messages[-1].tool_calls:
+            raise RequestError("`messages` ends with a tool_use. Add its tool_result.", "messages")
+        if is_prefilled and self._format()[0]:  # its grammar would start again after the prefill
+            raise RequestError(
+                "An output format cannot follow a prefill. Remove the last turn.", "messages"
+            )
+        return Conversation(
+            messages=messages,
+            tools=[tool.to_tool() for tool in self.tools or ()],
+            add_generation_prompt=not is_prefilled,
+            continue_final_message=is_prefilled,
+            variables=self._variables() | (self.chat_template_kwargs or {}),
+        )
+
+    def shape(self, tools: Sequence[Tool]) -> Shape:
+        choice = self.tool_choice or MessagesToolChoice("auto")
+        if choice.type == "tool" and choice.name is None:
+            raise RequestError("`tool_choice` is of the type tool, and has no name.", "tool_choice")
+        format, field = self._format()
+        return Shape(
+            output=JsonSchema(format.schema) if format else None,
+            output_field=field,
+            tools=tools,
+            tool_choice="required" if choice.type in ("any", "tool") else choice.type,
+            only_tool=choice.name if choice.type == "tool" else None,
+            parallel_calls=not choice.disable_parallel_tool_use,
+        )
+
+    def _format(self) -> tuple[MessagesFormat | None, str]:
+        if not (self.output_config and self.output_config.format):
+            return self.output_format, "output_format"
+        if self.output_format:
+            raise RequestError(
+                "`output_config.format` and `output_format` are both set. Send one.",
+                "output_format",
+            )
+        return self.output_config.format, "output_config.format"
+
+    def _variables(self) -> dict[str, Any]:
+        variables: dict[str, Any] = {}
+        if self.thinking:
+            variables["enable_thinking"] = self.thinking.type != "disabled"
+        if self.output_config and self.output_config.effort:
+            variables["reasoning_effort"] = self.output_config.effort
+        return variables
+
+
+class MessagesRequest(MessagesPrompt, kw_only=True):
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    """A cap, which may be more than fits."""
+    stream: bool | None = None
+    stop_sequences: Annotated[list[Short], Meta(max_length=64)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    top_p: Fraction | None = None
+    top_k: CountOrAll | None = None
+    seed: Int64 | None = None
+    priority: Int64 | None = None
+    cache_salt: Short | None = None
+
+    def options(self) -> Options:
+        return Options(
+            model=self.model,
+            max_tokens=self.max_tokens,
+            stop=self.stop_sequences,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            seed=self.seed,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
+        )
