@@ -1,42 +1,16 @@
 """Every route, once: the router and the OpenAPI document are both made from this table."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-from aiohttp import web
-
-from aioinfer.app import Model, Task
-from aioinfer.errors import RequestError
 from aioinfer.http import adapters, chat, completions, embeddings, models, scoring, tokenization
 from aioinfer.http.gate import Health
 from aioinfer.http.pooling import InputsRequest, Listing
 from aioinfer.http.reply import Reply
+from aioinfer.http.responses import response_routes
+from aioinfer.http.route import Route
 from aioinfer.http.status import Load, Status, Version
 
-
-@dataclass(frozen=True)
-class Route:
-    method: str
-    path: str
-    summary: str
-    handler: Callable[..., Awaitable[web.StreamResponse]]
-    """Takes the exchange, then the model if it `needs` that, then the body if it has one."""
-    needs: Literal["nothing", "key", "model"]
-    """Each includes those before it."""
-    reply: Any
-    """A struct, or the media type of what is not one."""
-    body: Any = None
-    chunk: Any = None
-    """What each event holds when the reply is streamed."""
-    task: Task | None = None
-    """What it queues for the engine."""
-    aliases: tuple[str, ...] = ()
-
-    def check_task(self, model: Model, routes: "Sequence[Route]") -> None:
-        if self.task not in model.tasks:
-            paths = ", ".join(route.path for route in routes if route.task in model.tasks)
-            raise RequestError(f"This model cannot serve {self.path}. It serves {paths}.", "model")
+__all__ = ["Route", "all_routes"]
 
 
 def _post(path: str, summary: str, handler: Any, body: Any, reply: Any, **more: Any) -> Route:
@@ -63,6 +37,7 @@ def all_routes(status: Status) -> list[Route]:
             chunk=Reply[completions.TextChoice],
             task="generate",
         ),
+        *response_routes(),
         _post(
             "/v1/embeddings",
             "Make a vector of each text.",

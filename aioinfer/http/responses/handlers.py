@@ -1,0 +1,156 @@
+"""POST /v1/responses, and GET and DELETE /v1/responses/{id}."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from aiohttp import web
+from msgspec.json import decode, encode
+
+from aioinfer.app import Model
+from aioinfer.engine.generation import Generation
+from aioinfer.engine.request import Delta, Request
+from aioinfer.errors import RequestError
+from aioinfer.http.chatting import chat_request
+from aioinfer.http.errors import json_response
+from aioinfer.http.events import EventStream
+from aioinfer.http.exchange import Exchange
+from aioinfer.http.options import given
+from aioinfer.http.responses.builder import Builder
+from aioinfer.http.responses.items import MAX_ITEMS, ResponseInputItem
+from aioinfer.http.responses.output import Response, ResponseDeleted, ResponseEvent
+from aioinfer.http.responses.request import ResponseRequest
+from aioinfer.http.responses.settings import ResponseReasoningSettings, ResponseTextSettings
+from aioinfer.http.responses.store import Store, Stored, Turn, new_response_id
+from aioinfer.http.route import Route
+
+_LAG_PAUSE = 0.05  # seconds in which tokens pile up for a client that lags, to share an event
+
+
+def response_routes() -> list[Route]:
+    store, one = Store(), "/v1/responses/{id}"
+    return [
+        Route(
+            "POST",
+            "/v1/responses",
+            "Reply to a conversation of items, or continue a stored one.",
+            partial(_create, store),
+            "model",
+            Response,
+            ResponseRequest,
+            chunk=ResponseEvent,
+            task="generate",
+        ),
+        Route("GET", one, "A stored response.", partial(_retrieve, store), "key", Response),
+        Route("DELETE", one, "Forget it.", partial(_delete, store), "key", ResponseDeleted),
+    ]
+
+
+async def _create(
+    store: Store, exchange: Exchange, model: Model, body: ResponseRequest
+) -> web.StreamResponse:
+    body.check(model)
+    asked = _turn(store, body, model.config.max_body_bytes)
+    request = await _request(model, body, asked)
+    builder = Builder(_response(model, body, request), bool(body.stream))
+
+    def keep() -> None:
+        if (response := builder.response).store:
+            turn = Turn(asked.previous, [*asked.items, *map(encode, response.output)])
+            store.add(response.id, Stored(encode(response), turn, len(response.output)))
+
+    with model.engine.generate(request) as generation:
+        try:
+            if body.stream:
+                return await _stream(EventStream(exchange.http), generation, builder, keep)
+            await generation.relay(builder.add)
+            builder.finish(generation.usage)
+            keep()
+            return json_response(builder.response)
+        finally:
+            exchange.usage = generation.usage
+
+
+async def _stream(
+    events: EventStream, generation: Generation, builder: Builder, keep: Callable[[], None]
+) -> web.StreamResponse:
+    def send(deltas: list[Delta]) -> Awaitable[None] | None:
+        builder.add(deltas)
+        written = builder.take_events()  # none while a parser holds text back
+        return None if not written or events.send(written) else asyncio.sleep(_LAG_PAUSE)
+
+    await events.open()
+    events.send(builder.take_events())
+    try:
+        await generation.relay(send)
+    except ConnectionError:
+        raise
+    except Exception as error:
+        builder.fail(error, generation.usage)
+    else:
+        builder.finish(generation.usage)
+        keep()
+    events.send(builder.take_events())
+    return events.response
+
+
+def _turn(store: Store, body: ResponseRequest, max_bytes: int) -> Turn:
+    """With what it names from the store, a conversation is bounded as if all of it was sent."""
+    id = body.previous_response_id
+    previous = store.get(id, "previous_response_id").turn if id else None
+    items = [
+        store.item(item.id or "") if item.type == "item_reference" else encode(item)
+        for item in body.items()
+    ]
+    turn = Turn(previous, items)
+    if turn.chain_items > MAX_ITEMS or turn.chain_bytes > max_bytes:
+        raise RequestError(
+            f"The conversation has {turn.chain_items:,} items in {turn.chain_bytes:,} bytes, and "
+            f"the limits are {MAX_ITEMS:,} and {max_bytes:,} (--max-body-bytes). Start a new one.",
+            "input",
+        )
+    return turn
+
+
+async def _request(model: Model, body: ResponseRequest, turn: Turn) -> Request:
+    items = decode(b"[%b]" % b",".join(turn.chain()), type=list[ResponseInputItem])
+    try:
+        return await chat_request(model, *body.translate(items), body, "input")
+    except RequestError as error:
+        if error.param == "messages":  # as the chat template knows them
+            error.param = "input"
+        raise
+
+
+def _response(model: Model, body: ResponseRequest, request: Request) -> Response:
+    return Response(
+        id=new_response_id(),
+        created_at=int(time.time()),
+        model=request.adapter or model.config.model_names[0],
+        instructions=body.instructions,
+        previous_response_id=body.previous_response_id,
+        store=given(body.store, True),
+        metadata=body.metadata or {},
+        max_output_tokens=body.max_tokens,
+        temperature=request.sampling.temperature,
+        top_p=request.sampling.top_p,
+        tools=body.tools or [],
+        tool_choice=body.tool_choice or "auto",
+        parallel_tool_calls=given(body.parallel_tool_calls, True),
+        text=body.text or ResponseTextSettings(),
+        reasoning=body.reasoning or ResponseReasoningSettings(),
+    )
+
+
+async def _retrieve(store: Store, exchange: Exchange) -> web.Response:
+    if exchange.http.query.get("stream", "").lower() in ("true", "1"):
+        message = "A stored response cannot be streamed again. Leave `stream` out."
+        raise RequestError(message, "stream", "unsupported_parameter")
+    stored = store.get(exchange.http.match_info["id"])
+    return web.Response(body=stored.body, content_type="application/json")
+
+
+async def _delete(store: Store, exchange: Exchange) -> web.Response:
+    store.delete(id := exchange.http.match_info["id"])
+    return json_response(ResponseDeleted(id))

@@ -1,0 +1,132 @@
+"""The items of `input`, and their translation to messages."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from aioinfer.errors import RequestError
+from aioinfer.text.chat import Message, ToolCall
+
+MAX_ITEMS = 8192
+
+_TEXTS = (None, "text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
+_REQUIRED = {
+    "message": ("role",),
+    "reasoning": (),
+    "function_call": ("name",),
+    "function_call_output": ("output",),
+    "item_reference": ("id",),
+}
+
+
+class ResponseInputPart(Struct, omit_defaults=True):
+    type: str | None = None
+    text: str | None = None
+    refusal: str | None = None
+
+    def to_text(self) -> str:
+        if self.type not in _TEXTS:
+            raise _refusal(f"a part of the type {str(self.type)[:40]!r}. Only text is supported")
+        if self.text is None and self.refusal is None:
+            raise _refusal("a part with no `text`")
+        return self.text or self.refusal or ""
+
+
+Content = str | list[str | ResponseInputPart] | None
+
+
+class ResponseInputItem(Struct, omit_defaults=True):
+    """One struct for every type, since a message and a reference may leave theirs out."""
+
+    type: str | None = None
+    id: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Content = None
+    summary: Content = None
+    encrypted_content: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: Content = None
+
+    def __post_init__(self) -> None:
+        if self.type is None:
+            is_reference = self.id and self.role is None and self.content is None
+            self.type = "item_reference" if is_reference else "message"
+
+    def check(self) -> None:
+        if self.type not in _REQUIRED:
+            known = ", ".join(_REQUIRED)
+            raise _refusal(f"an item of the type {str(self.type)[:40]!r}. Supported are {known}")
+        for field in _REQUIRED[self.type]:
+            if getattr(self, field) is None:
+                raise _refusal(f"an item of the type {self.type} with no `{field}`")
+        if self.encrypted_content and not (self.content or self.summary):
+            raise _refusal("reasoning that another server encrypted. Leave that item out")
+
+    @property
+    def is_from_model(self) -> bool:
+        if self.type == "message":
+            return self.role == "assistant"
+        return self.type != "function_call_output"
+
+
+def to_messages(items: Iterable[ResponseInputItem]) -> list[Message]:
+    """The items that the model wrote in one go become one message again."""
+    messages: list[Message] = []
+    call_ids: set[str | None] = {None}  # a result with no id belongs to the next call in order
+    for turn in _turns(items):
+        item = turn[0]
+        if item.is_from_model:
+            messages.append(_from_model(turn))
+            call_ids.update(call.id for call in messages[-1].tool_calls)
+        elif item.type == "message":
+            messages.append(
+                Message("user" if item.role == "user" else "system", _text(item.content))
+            )
+        elif item.call_id in call_ids:
+            messages.append(Message("tool", _text(item.output), tool_call_id=item.call_id))
+        else:
+            raise _refusal(
+                f"an output for {str(item.call_id)[:200]!r}, and no earlier function_call has that "
+                "`call_id`. Send the call too, or `previous_response_id`"
+            )
+    return messages
+
+
+def _turns(items: Iterable[ResponseInputItem]) -> list[list[ResponseInputItem]]:
+    """Text ends a turn unless calls come with it: nothing may part those from their results."""
+    turns: list[list[ResponseInputItem]] = []
+    has_calls = False
+    for item in items:
+        last, is_call = turns[-1][-1] if turns else None, item.type == "function_call"
+        is_open = last and last.is_from_model and (has_calls or is_call or last.type == "reasoning")
+        if is_open and item.is_from_model:
+            turns[-1].append(item)
+            has_calls |= is_call
+        else:
+            turns.append([item])
+            has_calls = is_call
+    return turns
+
+
+def _from_model(turn: Sequence[ResponseInputItem]) -> Message:
+    def joined(kind: str) -> str:
+        return "\n".join(_text(item.content or item.summary) for item in turn if item.type == kind)
+
+    calls = [
+        ToolCall(item.call_id or "", item.name or "", item.arguments or "")
+        for item in turn
+        if item.type == "function_call"
+    ]
+    return Message("assistant", joined("message"), reasoning=joined("reasoning"), tool_calls=calls)
+
+
+def _text(content: Content) -> str:
+    parts = content if isinstance(content, list) else [content or ""]
+    return "\n".join(part if isinstance(part, str) else part.to_text() for part in parts)
+
+
+def _refusal(what: str) -> RequestError:
+    return RequestError(f"`input` has {what}.", "input")

@@ -1,0 +1,147 @@
+"""A response, its items, and the events that stream it."""
+
+from typing import Any, Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from aioinfer.engine.request import Usage
+from aioinfer.http.errors import ErrorDetail
+from aioinfer.http.responses.settings import (
+    ResponseReasoningSettings,
+    ResponseTextSettings,
+    ResponseTool,
+    ResponseToolChoice,
+)
+
+ItemStatus = Literal["in_progress", "completed", "incomplete"]
+
+
+class ResponseOutputText(Struct, tag="output_text"):
+    text: str = ""
+    annotations: list[Any] = []
+    logprobs: list[Any] = []
+
+
+class ResponseReasoningText(Struct, tag="reasoning_text"):
+    text: str = ""
+
+
+Part = ResponseOutputText | ResponseReasoningText
+
+
+class ResponseMessage(Struct, tag="message"):
+    id: str
+    status: ItemStatus = "in_progress"
+    role: Literal["assistant"] = "assistant"
+    content: list[Part] = []
+
+
+class ResponseReasoning(Struct, tag="reasoning"):
+    id: str
+    status: ItemStatus = "in_progress"
+    summary: list[Any] = []
+    content: list[Part] = []
+
+
+class ResponseFunctionCall(Struct, tag="function_call"):
+    id: str
+    call_id: str
+    name: str
+    arguments: str = ""
+    status: ItemStatus = "in_progress"
+
+
+Item = ResponseMessage | ResponseReasoning | ResponseFunctionCall
+
+
+class ResponseInputDetails(Struct):
+    cached_tokens: int
+    cache_write_tokens: int = 0
+    """What OpenAI charges more for. Its SDK requires the field."""
+
+
+class ResponseOutputDetails(Struct):
+    reasoning_tokens: int
+
+
+class ResponseUsage(Struct):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    input_tokens_details: ResponseInputDetails
+    output_tokens_details: ResponseOutputDetails
+
+    @classmethod
+    def of(cls, used: Usage) -> "ResponseUsage":
+        return cls(
+            used.prompt_tokens,
+            used.completion_tokens,
+            used.prompt_tokens + used.completion_tokens,
+            ResponseInputDetails(used.cached_tokens),
+            ResponseOutputDetails(used.reasoning_tokens),
+        )
+
+
+class ResponseIncomplete(Struct):
+    reason: Literal["max_output_tokens"] | None
+
+
+class ResponseFailure(Struct):
+    code: Literal["server_error", "invalid_prompt"]
+    message: str
+
+
+class Response(Struct, kw_only=True):
+    id: str
+    object: Literal["response"] = "response"
+    created_at: int
+    completed_at: int | None = None
+    status: ItemStatus | Literal["failed"] = "in_progress"
+    incomplete_details: ResponseIncomplete | None = None
+    error: ResponseFailure | None = None
+    model: str
+    output: list[Item] = []
+    usage: ResponseUsage | None = None
+
+    instructions: str | None
+    previous_response_id: str | None
+    store: bool
+    metadata: dict[str, str]
+    max_output_tokens: int | None
+    temperature: float
+    top_p: float
+    tools: list[ResponseTool]
+    tool_choice: Literal["auto", "none", "required"] | ResponseToolChoice
+    parallel_tool_calls: bool
+    text: ResponseTextSettings
+    reasoning: ResponseReasoningSettings
+    truncation: Literal["disabled"] = "disabled"
+    background: bool = False
+
+
+class ResponseEvent(Struct, kw_only=True):
+    """Each type has some of the fields."""
+
+    type: str
+    response: Response | UnsetType = UNSET
+    output_index: int | UnsetType = UNSET
+    item: Item | UnsetType = UNSET
+    item_id: str | UnsetType = UNSET
+    content_index: int | UnsetType = UNSET
+    part: Part | UnsetType = UNSET
+    text: str | UnsetType = UNSET
+    logprobs: list[Any] | UnsetType = UNSET
+    name: str | UnsetType = UNSET
+    arguments: str | UnsetType = UNSET
+    code: str | UnsetType | None = UNSET
+    message: str | UnsetType = UNSET
+    param: str | UnsetType | None = UNSET
+    error: ErrorDetail | UnsetType = UNSET
+    sequence_number: int = 0
+    delta: str | UnsetType = UNSET
+
+
+class ResponseDeleted(Struct):
+    id: str
+    object: Literal["response"] = "response"
+    deleted: bool = True

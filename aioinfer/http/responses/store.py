@@ -1,0 +1,118 @@
+"""Finished responses, in memory, for later requests to read and to continue."""
+
+import re
+import secrets
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from aioinfer.errors import NotFoundError
+
+MAX_RESPONSES = 10_000
+MAX_BYTES = 256 << 20
+
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_([0-9]{1,9})")
+_PER_ITEM = 64  # bytes that Python needs around each, about
+_PER_TURN = 256
+
+
+def new_response_id() -> str:
+    """Never the request's id, which a client may choose: to know this one is to have access."""
+    return f"resp_{secrets.token_hex(16)}"
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    """It says where the item is, so that a reference to it needs no index."""
+    return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
+
+
+class Turn:
+    """The items that one request and its reply added, as JSON. A chain shares the earlier ones."""
+
+    __slots__ = ("chain_bytes", "chain_items", "holders", "items", "previous", "size")
+
+    def __init__(self, previous: "Turn | None", items: Sequence[bytes]) -> None:
+        self.previous = previous
+        self.items = items
+        self.size = _PER_TURN + sum(map(len, items)) + _PER_ITEM * len(items)
+        self.chain_bytes: int = self.size + (previous.chain_bytes if previous else 0)
+        self.chain_items: int = len(items) + (previous.chain_items if previous else 0)
+        self.holders = 0
+        """Its own response, while that is stored, and the turns that are held and continue it."""
+
+    def chain(self) -> list[bytes]:
+        """Every item, from the conversation's first."""
+        turns: list[Turn] = [self]
+        while (previous := turns[-1].previous) is not None:
+            turns.append(previous)
+        return [item for turn in reversed(turns) for item in turn.items]
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    body: bytes
+    turn: Turn
+    outputs: int
+    """How many of the turn's items, at its end, are the reply."""
+
+
+class Store:
+    """The least recently used response goes first. Its turn stays while a later one needs it."""
+
+    def __init__(self, max_responses: int = MAX_RESPONSES, max_bytes: int = MAX_BYTES) -> None:
+        self._max_responses = max_responses
+        self._max_bytes = max_bytes
+        self._responses: OrderedDict[str, Stored] = OrderedDict()
+        self.size = 0
+
+    def add(self, id: str, stored: Stored) -> None:
+        if len(stored.body) + stored.turn.chain_bytes > self._max_bytes:
+            return  # it would push out every other, and then itself
+        self._responses[id] = stored
+        self._count(stored, 1)
+        while len(self._responses) > self._max_responses or self.size > self._max_bytes:
+            self._count(self._responses.popitem(last=False)[1], -1)
+
+    def get(self, id: str, field: str | None = None) -> Stored:
+        if (stored := self._use(id)) is None:
+            code = "previous_response_not_found" if field else "response_not_found"
+            raise self._missing(f"The response {id[:200]!r}", field, code)
+        return stored
+
+    def item(self, id: str) -> bytes:
+        """One of a response's output."""
+        if (parts := _ITEM_ID.fullmatch(id)) and (stored := self._use(f"resp_{parts[1]}")):
+            index = int(parts[2])
+            if index < stored.outputs:
+                return stored.turn.items[index - stored.outputs]
+        raise self._missing(f"The item {id[:200]!r}", "input", "item_not_found")
+
+    def delete(self, id: str) -> None:
+        self._count(self.get(id), -1)
+        del self._responses[id]
+
+    def _use(self, id: str) -> Stored | None:
+        if id in self._responses:
+            self._responses.move_to_end(id)
+        return self._responses.get(id)
+
+    def _count(self, stored: Stored, change: int) -> None:
+        """A turn counts from its first holder to its last, and holds the one before it so long."""
+        self.size += change * len(stored.body)
+        turn: Turn | None = stored.turn
+        while turn is not None:
+            was_held = turn.holders > 0
+            turn.holders += change
+            if was_held and turn.holders:
+                return
+            self.size += change * turn.size
+            turn = turn.previous
+
+    def _missing(self, what: str, field: str | None, code: str) -> NotFoundError:
+        return NotFoundError(
+            f"{what} is not stored. This server keeps the {self._max_responses:,} responses last "
+            f"used, in {self._max_bytes / 2**20:g} MiB, until it stops, and none that was deleted, "
+            "did not finish or had `store` false. Send the conversation's items as `input`.",
+            field,
+            code,
+        )

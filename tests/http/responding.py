@@ -1,0 +1,57 @@
+"""Calls /v1/responses through OpenAI's SDK, and checks the order of a stream's events."""
+
+import pytest
+
+PATH = "/v1/responses"
+
+
+def sdk(server):
+    return server.client(_strict_response_validation=True).responses
+
+
+def ask(server, streamed=False, **fields):
+    fields = {"model": "", "temperature": 0, "max_output_tokens": 40} | fields
+    if not streamed:
+        return sdk(server).create(**fields)
+    with sdk(server).stream(**fields) as stream:
+        return replayed(list(stream))
+
+
+def replayed(events):
+    """Check that the events tell of each item, whole and in order, and return the response."""
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    response, rest = events[-1].response, iter(events)
+
+    def expect(kind, event=None, **fields):
+        event = event or next(rest)
+        assert event.type == f"response.{kind}"
+        assert {name: getattr(event, name) for name in fields} == fields
+        return event
+
+    for kind in ("created", "in_progress"):
+        early = expect(kind).response
+        assert (early.id, early.status, early.output) == (response.id, "in_progress", [])
+    for index, item in enumerate(response.output):
+        added = expect("output_item.added", output_index=index).item
+        assert (added.id, added.type, added.status) == (item.id, item.type, "in_progress")
+        place = {"output_index": index, "item_id": item.id}
+        if is_call := item.type == "function_call":
+            assert (added.call_id, added.name, added.arguments) == (item.call_id, item.name, "")
+            topic, field, whole = "function_call_arguments", "arguments", item.arguments
+        else:
+            (part,), place["content_index"] = item.content, 0
+            topic, field, whole = part.type, "text", part.text
+            assert added.content == [] and expect("content_part.added", **place).part.text == ""
+        text = ""
+        while (event := next(rest)).type.endswith(".delta"):
+            text += expect(f"{topic}.delta", event, **place).delta
+        assert text == getattr(expect(f"{topic}.done", event, **place), field) == whole
+        if not is_call:
+            assert expect("content_part.done", **place).part.text == whole
+        assert expect("output_item.done", output_index=index).item.status == item.status
+    expect(response.status)
+    assert list(rest) == []
+    return response
+
+
+both_ways = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
