@@ -3,8 +3,7 @@
 from aioinfer.engine.request import Delta, Request
 from aioinfer.engine.sequence import Sequence
 from aioinfer.text.detokenizer import Detokenizer
-from aioinfer.text.events import Arguments, Event
-from aioinfer.text.parser import Parser
+from aioinfer.text.events import Event
 from aioinfer.text.stops import StopFinder
 from aioinfer.text.tokenizer import Tokenizer
 
@@ -87,11 +86,9 @@ class Choice:
         if stops and stops.found:
             delta.finish_reason, delta.stop_reason = "stop", stops.found
         if parser:
-            delta.events = events + _last_events(delta, parser) if delta.finish_reason else events
-
-
-def _last_events(delta: Delta, parser: Parser) -> list[Event]:
-    """Arguments that were cut short stay unfinished, so that nobody takes them for a whole call."""
-    events = parser.finish()
-    delta.called = delta.finish_reason == "stop" and parser.calls > 0 and not parser.in_call
-    return [each for each in events if not (parser.in_call and isinstance(each, Arguments))]
+            delta.events = events
+            if delta.finish_reason:
+                is_cut = delta.finish_reason == "length" or isinstance(delta.stop_reason, str)
+                events += parser.break_off() if is_cut or parser.in_call else parser.finish()
+                is_whole = delta.finish_reason == "stop" and not parser.in_call
+                delta.called = is_whole and parser.calls > 0

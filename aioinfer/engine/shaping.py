@@ -28,22 +28,24 @@ class Shape:
     tool_choice: Literal["auto", "none", "required"] = "auto"
     only_tool: str | None = None
     """The name of the one to call, once."""
+    allowed: Sequence[str] | None = None
+    """The names of those that may be called. The others stay in the prompt, for its cache."""
     parallel_calls: bool = True
 
     def callable_tools(self) -> Sequence[Tool]:
-        names = [tool.name for tool in self.tools]
-        if len(set(names)) < len(names):
+        by_name = {tool.name: tool for tool in self.tools}
+        if len(by_name) < len(self.tools):
             raise RequestError("Two of `tools` have the same name.", "tools")
-        if self.only_tool is not None:
-            if self.only_tool not in names:
-                message = f"`tool_choice` names {self.only_tool[:200]!r}, which is not in `tools`."
+        names = self.allowed if self.only_tool is None else [self.only_tool]
+        for name in names or ():
+            if name not in by_name:
+                message = f"`tool_choice` names {name[:200]!r}, which is not in `tools`."
                 raise RequestError(message, "tool_choice")
-            return [self.tools[names.index(self.only_tool)]]
-        if self.tool_choice == "required" and not self.tools:
-            raise RequestError(
-                "`tool_choice` requires a call, and there are no `tools`.", "tool_choice"
-            )
-        return () if self.tool_choice == "none" else self.tools
+        tools = self.tools if names is None else [by_name[name] for name in dict.fromkeys(names)]
+        if self.tool_choice == "required" and not tools:
+            message = "`tool_choice` requires a call, and there are no `tools` for it."
+            raise RequestError(message, "tool_choice")
+        return () if self.tool_choice == "none" else tools
 
 
 class Shaper:
@@ -68,7 +70,8 @@ class Shaper:
         forced = shape.only_tool is not None or shape.tool_choice == "required"
         if tools or thinking != "never":
             request = replace(request, parser=partial(Parser, formats, tools, thinking, single))
-        if not (forced or shape.output is not None or any(tool.strict for tool in tools)):
+        is_limited = 0 < len(tools) < len(shape.tools) or any(tool.strict for tool in tools)
+        if not (forced or is_limited or shape.output is not None):
             return request
         constraint = Constraint(
             output=shape.output,

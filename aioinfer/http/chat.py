@@ -11,13 +11,13 @@ from aioinfer.app import Model
 from aioinfer.engine.request import Delta
 from aioinfer.engine.shaping import Shape
 from aioinfer.errors import RequestError
-from aioinfer.http.chatting import chat_request
+from aioinfer.http.chatting import chat_request, effort_variables
 from aioinfer.http.conversation import Messages, to_conversation
 from aioinfer.http.exchange import Exchange
 from aioinfer.http.logprobs import ChatLogprobs, LogprobWriter
 from aioinfer.http.options import Count, Options, Short, given
 from aioinfer.http.reply import Reply, send_reply
-from aioinfer.http.tools import Call, Function, NamedToolChoice, Tools, new_call_id
+from aioinfer.http.tools import Call, Function, ToolChoice, Tools, new_call_id
 from aioinfer.text.chat import Tool
 from aioinfer.text.events import Arguments, CallStart, Text, Thought
 
@@ -28,7 +28,7 @@ class ChatRequest(Options, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: Count | None = None
     tools: Tools | None = None
-    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     include_reasoning: bool | None = None
     chat_template: Any = None
@@ -43,14 +43,14 @@ class ChatRequest(Options, kw_only=True):
 
     def shape(self, tools: Sequence[Tool]) -> Shape:
         (output, field), choice = self.output(), self.tool_choice or "auto"
-        return Shape(
+        shape = Shape(
             output=output,
             output_field=field,
             tools=tools,
-            tool_choice="required" if isinstance(choice, NamedToolChoice) else choice,
-            only_tool=choice.function.name if isinstance(choice, NamedToolChoice) else None,
+            tool_choice=choice if isinstance(choice, str) else "auto",
             parallel_calls=given(self.parallel_tool_calls, True),
         )
+        return shape if isinstance(choice, str) else choice.narrow(shape)
 
 
 class OutputMessage(Struct, gc=False):
@@ -149,8 +149,8 @@ async def create(exchange: Exchange, model: Model, body: ChatRequest) -> web.Str
     conversation = to_conversation(
         body.messages,
         body,
-        reasoning_effort=body.reasoning_effort,
         documents=body.documents,
+        **effort_variables(body.reasoning_effort),
     )
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
     shape = body.shape(conversation.tools)

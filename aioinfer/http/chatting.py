@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from aioinfer.app import Model
 from aioinfer.engine.request import Request
 from aioinfer.engine.shaping import Shape
+from aioinfer.errors import RequestError
 from aioinfer.http.options import Options
 from aioinfer.text.chat import Conversation
 
@@ -18,12 +19,25 @@ async def chat_request(
     logprobs: int | None = None,
 ) -> Request:
     """`field` is what the API calls the conversation."""
-    if shape.tool_choice == "none" and model.config.exclude_tools_when_tool_choice_none:
-        conversation = replace(conversation, tools=())
-    prompt = await model.prompter.from_conversation(
-        conversation,
-        bool(options.add_special_tokens),  # a template writes its own BOS
-        options.truncation(model),
-    )
+    try:
+        prompt = await model.prompter.from_conversation(
+            as_shown(model, conversation, shape),
+            bool(options.add_special_tokens),  # a template writes its own BOS
+            options.truncation(model),
+        )
+    except RequestError as error:
+        error.param = field if error.param == "messages" else error.param
+        raise
     request = options.to_request(model, [prompt], field, logprobs, options.prompt_logprobs)
     return await model.shaper.for_chat(request, shape)
+
+
+def as_shown(model: Model, conversation: Conversation, shape: Shape) -> Conversation:
+    if shape.tool_choice == "none" and model.config.exclude_tools_when_tool_choice_none:
+        return replace(conversation, tools=())
+    return conversation
+
+
+def effort_variables(effort: str | None) -> dict[str, object]:
+    """Most templates know only whether to think, and not how hard."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}

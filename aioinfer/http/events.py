@@ -3,11 +3,13 @@
 import asyncio
 import socket
 import struct
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from aiohttp import HttpVersion11, web
 
 MAX_UNREAD = 1 << 20  # bytes, beyond what the kernel buffers
+_LAG_PAUSE = 0.05  # seconds in which tokens pile up for a client that lags, to share an event
 
 
 def drop(transport: asyncio.Transport) -> None:
@@ -40,13 +42,18 @@ class EventStream:
     async def open(self) -> None:
         await self.response.prepare(self._request)
 
-    def send(self, events: bytes) -> bool:
-        """Return whether the client keeps up. One that has stopped reading is dropped."""
+    def send(self, events: bytes) -> int:
+        """Return the bytes that were still unread. A client that has stopped reading is dropped."""
         transport = self._transport
         if transport.is_closing():
             raise ConnectionResetError
         if (unread := transport.get_write_buffer_size()) > MAX_UNREAD:
             drop(transport)
             raise ConnectionResetError
-        transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
-        return not unread
+        if events:  # an empty chunk would end the stream
+            transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
+        return unread
+
+    def pace(self, events: bytes) -> Awaitable[None] | None:
+        """Send, and return a pause if the client lags."""
+        return asyncio.sleep(_LAG_PAUSE) if self.send(events) else None

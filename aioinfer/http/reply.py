@@ -21,7 +21,6 @@ from aioinfer.http.options import Options, StreamOptions
 
 C = TypeVar("C")
 
-_LAG_PAUSE = 0.05  # seconds in which tokens pile up for a client that lags, to share a chunk
 _MANY_SCORES = 128  # take milliseconds to write out, so that is done off the loop
 _DONE = b"data: [DONE]\n\n"
 
@@ -136,13 +135,13 @@ class _Stream:
         is_scored = how.logprobs is not None or how.prompt_logprobs is not None
 
         async def send_slowly(deltas: list[Delta]) -> None:
-            if not events.send(await asyncio.to_thread(self._chunks, deltas)):
-                await asyncio.sleep(_LAG_PAUSE)
+            if pause := events.pace(await asyncio.to_thread(self._chunks, deltas)):
+                await pause
 
         def send(deltas: list[Delta]) -> Awaitable[None] | None:
             if is_scored and _is_heavy(deltas):
                 return send_slowly(deltas)
-            return None if events.send(self._chunks(deltas)) else asyncio.sleep(_LAG_PAUSE)
+            return events.pace(self._chunks(deltas))
 
         await self._generation.relay(send)
         last = replace(self._reply, usage=Usage.of(self._generation))

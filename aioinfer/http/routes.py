@@ -2,7 +2,16 @@
 
 from typing import Any
 
-from aioinfer.http import adapters, chat, completions, embeddings, models, scoring, tokenization
+from aioinfer.http import (
+    adapters,
+    chat,
+    completions,
+    embeddings,
+    messages,
+    models,
+    scoring,
+    tokenization,
+)
 from aioinfer.http.gate import Health
 from aioinfer.http.pooling import InputsRequest, Listing
 from aioinfer.http.reply import Reply
@@ -38,6 +47,7 @@ def all_routes(status: Status) -> list[Route]:
             task="generate",
         ),
         *response_routes(),
+        *messages.ROUTES,
         _post(
             "/v1/embeddings",
             "Make a vector of each text.",

@@ -45,7 +45,6 @@ class Server:
         site.on_response_prepare.append(self._add_headers)
         root = f"/{config.root_path.strip('/')}".rstrip("/") if config.root_path else ""
         routes = self._routes = all_routes(Status(self.gate, self._metrics))
-        routes += messages.ROUTES
         routes += Reference(routes, root).routes
         # A proxy may or may not strip the root path.
         added = [

@@ -1,10 +1,12 @@
 """OpenAI's tools and tool calls, as chat completions spell them."""
 
 import secrets
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from aioinfer.engine.shaping import Shape
 from aioinfer.errors import RequestError
 from aioinfer.text.chat import Tool
 
@@ -46,9 +48,29 @@ class FunctionName(Struct):
     name: ToolName
 
 
-class NamedToolChoice(Struct):
+class NamedTool(Struct):
     function: FunctionName
-    type: Literal["function"] = "function"
+
+
+class AllowedTools(Struct):
+    tools: list[NamedTool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class ToolChoice(Struct):
+    """One function, or some that are allowed."""
+
+    type: Literal["function", "allowed_tools"] = "function"
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
+
+    def narrow(self, shape: Shape) -> Shape:
+        if self.type == "function" and self.function:
+            return replace(shape, tool_choice="required", only_tool=self.function.name)
+        if self.type == "allowed_tools" and (allowed := self.allowed_tools):
+            names = [tool.function.name for tool in allowed.tools]
+            return replace(shape, tool_choice=allowed.mode, allowed=names)
+        raise RequestError(f"`tool_choice` has no `{self.type}`.", "tool_choice")
 
 
 class Function(Struct, gc=False):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from aioinfer.text.chat import Tool
-from aioinfer.text.events import Event, Text
+from aioinfer.text.events import Arguments, Event, Text
 from aioinfer.text.formats import Formats, ReasoningFormat, Thinking, ToolFormat
 from aioinfer.text.json_calls import read_named_call, read_object_call
 from aioinfer.text.output import Output
@@ -24,6 +24,7 @@ class Parser:
         self._out = Output(single_call, reasoning is not None and thinking == "inside")
         by_name = {tool.name: tool for tool in tools}
         self._reading = _read_reply(self._reader, self._out, reasoning, formats.tools, by_name)
+        self._opener = formats.tools.opener if tools else ""
         self._is_plain = False
 
     @property
@@ -63,6 +64,17 @@ class Parser:
     def finish(self) -> list[Event]:
         self._reader.ended = True
         return self.feed("")
+
+    def break_off(self) -> list[Event]:
+        """End a reply in which a call may have been cut short. No such call is to look whole, or
+        to show as text.
+        """
+        return [
+            event
+            for event in self.finish()
+            if not (isinstance(event, Arguments) and self.in_call)
+            and not (isinstance(event, Text) and self._opener and self._opener in event.text)
+        ]
 
 
 def thinking_at(prompt_tail: str, formats: Formats) -> Thinking:

@@ -83,7 +83,7 @@ def test_a_request_has_an_id_and_one_line_without_its_prompt(server):
     with server.open("/v1/completions?key=hidden", body, {"X-Request-Id": "abc-1"}) as response:
         assert response.headers["X-Request-Id"] == "abc-1"
         assert json.load(response)["id"] == "cmpl-abc-1"
-    server.await_log(r"POST /v1/completions 200 in .* request_id=abc-1 .*completion_tokens=2\n")
+    server.await_log(r"POST /v1/completions 200 in .* request_id=abc-1 .*completion_tokens=2 ")
     assert "confidential" not in server.log and "hidden" not in server.log
     with server.open("/%0Aforged", headers={"X-Request-Id": "a b\xe9"}) as response:
         assert re.fullmatch("[0-9a-f]{32}", response.headers["X-Request-Id"])

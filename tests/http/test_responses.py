@@ -228,9 +228,9 @@ def test_effort_and_tool_settings_reach_the_model(scripted):
     assert kinds(tool_choice="none") == ["reasoning", "message"]
     choice = {"type": "allowed_tools", "tools": [{"type": "function", "name": "clock"}]}
     narrowed = ask(scripted, input="Go", tools=[WEATHER, CLOCK], tool_choice=choice)
-    assert (
-        narrowed.usage.input_tokens == ask(scripted, input="Go", tools=[CLOCK]).usage.input_tokens
-    )
+    free = ask(scripted, input="Go", tools=[WEATHER, CLOCK])
+    assert narrowed.usage.input_tokens == free.usage.input_tokens
+    assert {item.name for item in narrowed.output if item.type == "function_call"} == {"clock"}
 
 
 def test_model_names_an_adapter(scripted):

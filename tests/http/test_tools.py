@@ -73,6 +73,18 @@ def test_a_call_that_is_cut_off_is_length_and_stays_unfinished(scripted):
     )
 
 
+def test_a_call_that_is_cut_off_before_its_name_is_not_shown_as_text(scripted):
+    [choice] = both_ways(scripted, max_tokens=8).choices
+    assert summary(choice.message)[1:] == ("Let me look.", []) and choice.finish_reason == "length"
+
+
+def test_a_tool_that_is_not_allowed_is_not_called(scripted):
+    allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "time"}}]}
+    how = {"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}, "max_tokens": 200}
+    [choice] = both_ways(scripted, parallel_tool_calls=False, **how).choices
+    assert summary(choice.message)[1:] == ("Let me look.", [("time", "{}")])
+
+
 def test_without_parallel_calls_the_first_ends_the_reply(scripted):
     reply = both_ways(scripted, parallel_tool_calls=False)
     assert [name for name, _ in summary(reply.choices[0].message)[2]] == ["weather"]

@@ -4,7 +4,7 @@ from aioinfer.http.messages import handlers
 from aioinfer.http.messages.errors import MessagesError, describe
 from aioinfer.http.messages.request import MessagesPrompt, MessagesRequest
 from aioinfer.http.messages.wire import MessageEvent, MessageReply, TokenCount
-from aioinfer.http.routes import Route
+from aioinfer.http.route import Route
 
 __all__ = ["PATH", "ROUTES", "MessagesError", "describe"]
 

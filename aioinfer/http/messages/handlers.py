@@ -1,15 +1,11 @@
 """POST /v1/messages and /v1/messages/count_tokens."""
 
-import asyncio
-from collections.abc import Awaitable
-
 from aiohttp import web
 from msgspec.structs import replace
 
 from aioinfer.app import Model
 from aioinfer.engine.generation import Generation
-from aioinfer.engine.request import Delta
-from aioinfer.http.chatting import chat_request
+from aioinfer.http.chatting import as_shown, chat_request
 from aioinfer.http.errors import json_response
 from aioinfer.http.events import EventStream
 from aioinfer.http.exchange import Exchange
@@ -18,8 +14,6 @@ from aioinfer.http.messages.errors import describe
 from aioinfer.http.messages.request import MessagesPrompt, MessagesRequest
 from aioinfer.http.messages.wire import StopReason, TokenCount, framed
 from aioinfer.http.options import served_name
-
-_LAG_PAUSE = 0.05  # seconds in which tokens pile up for a client that lags, to share an event
 
 
 async def create(exchange: Exchange, model: Model, body: MessagesRequest) -> web.StreamResponse:
@@ -48,14 +42,9 @@ async def _stream(
     exchange: Exchange, generation: Generation, builder: Builder
 ) -> web.StreamResponse:
     stream = EventStream(exchange.http)
-
-    def send(deltas: list[Delta]) -> Awaitable[None] | None:
-        events = builder.add(deltas[0])  # an empty chunk would end the stream
-        return asyncio.sleep(_LAG_PAUSE) if events and not stream.send(events) else None
-
     await stream.open()
     try:
-        await generation.relay(send)
+        await generation.relay(lambda deltas: stream.pace(builder.add(deltas[0])))
     except ConnectionError:
         raise
     except Exception as error:
@@ -67,8 +56,6 @@ async def count_tokens(exchange: Exchange, model: Model, body: MessagesPrompt) -
     """Also of a prompt that is too long for the model, which is when a client most needs to ask."""
     served_name(model, body.model)
     conversation = body.conversation()
-    shape = body.shape(conversation.tools)
-    if shape.tool_choice == "none" and model.config.exclude_tools_when_tool_choice_none:
-        conversation = replace(conversation, tools=())
+    conversation = as_shown(model, conversation, body.shape(conversation.tools))
     tokens = await model.prompter.count_out(conversation, add_special_tokens=False)
     return json_response(TokenCount(len(tokens)))

@@ -1,6 +1,5 @@
 """POST /v1/responses, and GET and DELETE /v1/responses/{id}."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -24,8 +23,6 @@ from aioinfer.http.responses.request import ResponseRequest
 from aioinfer.http.responses.settings import ResponseReasoningSettings, ResponseTextSettings
 from aioinfer.http.responses.store import Store, Stored, Turn, new_response_id
 from aioinfer.http.route import Route
-
-_LAG_PAUSE = 0.05  # seconds in which tokens pile up for a client that lags, to share an event
 
 
 def response_routes() -> list[Route]:
@@ -77,8 +74,7 @@ async def _stream(
 ) -> web.StreamResponse:
     def send(deltas: list[Delta]) -> Awaitable[None] | None:
         builder.add(deltas)
-        written = builder.take_events()  # none while a parser holds text back
-        return None if not written or events.send(written) else asyncio.sleep(_LAG_PAUSE)
+        return events.pace(builder.take_events())
 
     await events.open()
     events.send(builder.take_events())
@@ -115,12 +111,7 @@ def _turn(store: Store, body: ResponseRequest, max_bytes: int) -> Turn:
 
 async def _request(model: Model, body: ResponseRequest, turn: Turn) -> Request:
     items = decode(b"[%b]" % b",".join(turn.chain()), type=list[ResponseInputItem])
-    try:
-        return await chat_request(model, *body.translate(items), body, "input")
-    except RequestError as error:
-        if error.param == "messages":  # as the chat template knows them
-            error.param = "input"
-        raise
+    return await chat_request(model, *body.translate(items), body, "input")
 
 
 def _response(model: Model, body: ResponseRequest, request: Request) -> Response:

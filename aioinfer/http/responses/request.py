@@ -9,6 +9,7 @@ from msgspec import Meta
 from aioinfer.app import Model
 from aioinfer.engine.shaping import Shape
 from aioinfer.errors import RequestError
+from aioinfer.http.chatting import effort_variables
 from aioinfer.http.options import Count, Options, Short, given
 from aioinfer.http.responses.items import MAX_ITEMS, ResponseInputItem, to_messages
 from aioinfer.http.responses.settings import (
@@ -99,10 +100,8 @@ class ResponseRequest(Options, kw_only=True):
         if isinstance(choice, str):
             shape = replace(shape, tool_choice=choice)
         elif choice.type == "allowed_tools":
-            allowed = choice.allowed(shown)
-            shape = replace(shape, tools=allowed, tool_choice=choice.mode or "auto")
-            if choice.mode == "auto":  # with no grammar, it could call whatever it is shown
-                shown = allowed
+            names = [each.function_name() for each in choice.tools or ()]
+            shape = replace(shape, allowed=names, tool_choice=choice.mode or "auto")
         else:
             shape = replace(shape, tool_choice="required", only_tool=choice.function_name())
         system = [Message("system", self.instructions)] if self.instructions else []
@@ -118,10 +117,7 @@ class ResponseRequest(Options, kw_only=True):
         return ResponseFormat(form.type, schema=form.schema).to_output("text.format"), "text.format"
 
     def _variables(self) -> dict[str, Any]:
-        variables: dict[str, Any] = {}
-        if self.reasoning and (effort := self.reasoning.effort):
-            # Most templates know only whether to think, and not how hard.
-            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        variables = effort_variables(self.reasoning.effort if self.reasoning else None)
         if self.text and self.text.verbosity:
             variables["verbosity"] = self.text.verbosity
         return variables | (self.chat_template_kwargs or {})

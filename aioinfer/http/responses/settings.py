@@ -41,13 +41,6 @@ class ResponseToolChoice(Struct, omit_defaults=True):
     def function_name(self) -> str:
         return _function_name(self.type, self.name, "tool_choice")
 
-    def allowed(self, tools: list[Tool]) -> list[Tool]:
-        names = {each.function_name() for each in self.tools or ()}
-        for name in sorted(names - {tool.name for tool in tools}):
-            message = f"`tool_choice` allows {name!r}, which is not in `tools`."
-            raise RequestError(message, "tool_choice")
-        return [tool for tool in tools if tool.name in names]
-
 
 class ResponseTextFormat(Struct, omit_defaults=True):
     """A schema is enforced whatever `strict` says."""
