@@ -93,7 +93,7 @@ class SimulatedRunner:
             hashlib.md5(self._load, usedforsecurity=False)
             self._queue(STEP_SECONDS / self._launches)
 
-    def sample(self, step: Step, masks: object) -> _Pending:
+    def sample(self, step: Step, masks: object = None) -> _Pending:
         rows = np.frombuffer(step.rows, np.int32)[: step.sampled]
         lengths = self._lengths[rows]
         record = self._free_at, time.process_time(), step.sampled, lengths.sum()

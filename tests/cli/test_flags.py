@@ -310,6 +310,6 @@ def test_the_page_of_flags_is_current():
 
 def test_vllms_older_flags_for_speculation():
     line = "--speculative-model [ngram] --num-speculative-tokens 4 --ngram-prompt-lookup-max 2"
-    how = read_speculation(parse(line), on_gpu=True)
+    how = read_speculation(parse(line).config, on_gpu=True)
     assert (how.tokens, how.least_match) == (4, 2)
     assert "num_speculative_tokens" in refusal("--spec-method ngram --spec-tokens 0")

@@ -62,6 +62,7 @@ def test_usage_counts_cached_tokens(server):
         "completion_tokens": 6,
         "total_tokens": 56,
         "prompt_tokens_details": {"cached_tokens": 0},
+        "completion_tokens_details": {"reasoning_tokens": 0},
     }
     assert second["usage"]["prompt_tokens_details"] == {"cached_tokens": 48}
     assert first["choices"] == second["choices"]
