@@ -71,7 +71,8 @@ async def soak(url: str, count: int, seed: int) -> Counter[str]:
 
 
 async def _request(session: aiohttp.ClientSession, url: str, draw: random.Random) -> str:
-    text = draw.randbytes(draw.randint(1, 16)).hex()
+    # From few enough that the tokenizer's cache of 10,000 words is soon as full as it will get.
+    text = random.Random(draw.randrange(32)).randbytes(draw.randint(1, 16)).hex()
     bodies: dict[str, dict[str, Any]] = {
         "completions": {"prompt": text},
         "chat/completions": {"messages": [{"role": "user", "content": text}]},
