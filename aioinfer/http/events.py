@@ -28,6 +28,8 @@ class EventStream:
             raise ConnectionResetError
         self._request = request
         self._transport = request.transport
+        self._call_soon = asyncio.get_running_loop().call_soon
+        self._unsent = b""
         self._chunked = request.version >= HttpVersion11
         self.response = web.StreamResponse(
             headers={
@@ -42,18 +44,34 @@ class EventStream:
     async def open(self) -> None:
         await self.response.prepare(self._request)
 
-    def send(self, events: bytes) -> int:
-        """Return the bytes that were still unread. A client that has stopped reading is dropped."""
+    def send(self, events: bytes = b"") -> None:
+        """Now, after all that was paced. A stream must end with this."""
+        self._unread()
+        self._unsent += events
+        self._write()
+
+    def pace(self, events: bytes) -> Awaitable[None] | None:
+        """Write in the loop's next turn, and return a pause if the client lags.
+
+        A write leaves the processor's caches cold, so a slice of streams first makes its chunks.
+        """
+        unread = self._unread()
+        self._unsent += events
+        self._call_soon(self._write)
+        return asyncio.sleep(_LAG_PAUSE) if unread else None
+
+    def _unread(self) -> int:
+        """A client that has stopped reading is dropped."""
         transport = self._transport
         if transport.is_closing():
             raise ConnectionResetError
         if (unread := transport.get_write_buffer_size()) > MAX_UNREAD:
             drop(transport)
             raise ConnectionResetError
-        if events:  # an empty chunk would end the stream
-            transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
         return unread
 
-    def pace(self, events: bytes) -> Awaitable[None] | None:
-        """Send, and return a pause if the client lags."""
-        return asyncio.sleep(_LAG_PAUSE) if self.send(events) else None
+    def _write(self) -> None:
+        events, self._unsent = self._unsent, b""
+        if events and not self._transport.is_closing():  # an empty chunk would end the stream
+            chunk = b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events
+            self._transport.write(chunk)

@@ -49,6 +49,8 @@ async def _stream(
         raise
     except Exception as error:
         stream.send(framed(describe(error, exchange.id)[1]))
+    else:
+        stream.send()
     return stream.response
 
 
