@@ -10,6 +10,9 @@ from hypothesis import strategies as st
 
 from aioinfer.http.chat import ChatRequest
 from aioinfer.http.completions import CompletionRequest
+from aioinfer.http.embeddings import EmbeddingRequest
+from aioinfer.http.messages.request import MessagesRequest
+from aioinfer.http.responses.request import ResponseRequest
 from aioinfer.http.tokenization import DetokenizeRequest, TokenizeRequest
 from tests.tiny import BOS
 
@@ -18,6 +21,9 @@ HI = [{"role": "user", "content": "hi"}]
 VALID = {
     CHAT: (ChatRequest, {"messages": HI, "max_tokens": 2}),
     TEXT: (CompletionRequest, {"prompt": "hi", "max_tokens": 2}),
+    "/v1/embeddings": (EmbeddingRequest, {"input": "hi"}),
+    "/v1/responses": (ResponseRequest, {"input": "hi", "max_output_tokens": 2}),
+    "/v1/messages": (MessagesRequest, {"messages": HI, "max_tokens": 2}),
     "/tokenize": (TokenizeRequest, {"prompt": "hi"}),
     "/detokenize": (DetokenizeRequest, {"tokens": [1]}),
 }
@@ -214,13 +220,20 @@ def plausible(kind):
         case info.DictType():
             return st.dictionaries(plausible(kind.key_type), plausible(kind.value_type), max_size=2)
         case info.StructType():
-            return st.fixed_dictionaries({f.name: plausible(f.type) for f in kind.fields})
+            return st.deferred(lambda: plausible_struct(kind))
     return st.none()
+
+
+def plausible_struct(kind):
+    required = {f.encode_name: plausible(f.type) for f in kind.fields if f.required}
+    optional = {f.encode_name: plausible(f.type) for f in kind.fields if not f.required}
+    tag = {kind.tag_field: st.just(kind.tag)} if kind.tag_field else {}
+    return st.fixed_dictionaries(required | tag, optional=optional)
 
 
 @st.composite
 def requests(draw):
-    route = draw(st.sampled_from([CHAT, CHAT, TEXT, TEXT, "/tokenize", "/detokenize"]))
+    route = draw(st.sampled_from([CHAT, TEXT, *VALID]))
     kind, body = VALID[route]
     fields = {f.name: f.type for f in msgspec.inspect.type_info(kind).fields if f.name != "model"}
     names = st.sampled_from(sorted(fields))
@@ -233,16 +246,19 @@ def requests(draw):
 def test_no_body_gets_a_5xx_or_loses_a_block(server):
     statuses = []
 
-    @settings(derandomize=True, max_examples=600, deadline=None, suppress_health_check=HealthCheck)
+    @settings(derandomize=True, max_examples=1200, deadline=None, suppress_health_check=HealthCheck)
     @given(requests())
     def check(request):
         route, body = request
         if body.get("max_tokens") in (None, 257, 258, 259) or body.get("max_completion_tokens"):
             body = body | {"max_tokens": 3, "max_completion_tokens": None}  # for speed alone
+        body |= {"max_output_tokens": 3, "previous_response_id": None}
         with server.open(route, body) as response:
             statuses.append(response.status)
-            assert response.status in (200, 400)
-            assert (b'{"error":' in response.read()) == (response.status == 400)
+            reply = response.read()
+            refers_to_an_item = "item_reference" in json.dumps(body)
+            assert response.status in (200, 400, *[404] * refers_to_an_item), reply
+            assert (b'"error":{' in reply) == (response.status != 200), reply
 
     check()
     assert statuses.count(200) > 100 and statuses.count(400) > 100
