@@ -21,7 +21,7 @@ from aioinfer.checkpoint.read_ahead import read_ahead
 from aioinfer.checkpoint.spec import ModelSpec
 from aioinfer.config import Config
 from aioinfer.engine.adapter_changes import AdapterChanges
-from aioinfer.engine.adapter_state import read_state
+from aioinfer.engine.adapter_state import read_state, write_state
 from aioinfer.engine.adapters import Adapters
 from aioinfer.engine.engine import Engine
 from aioinfer.engine.shaping import Shaper
@@ -133,8 +133,9 @@ class App:
             self._progress.enter("finding the adapters")
             folders[name] = find_adapter(source, config, self._progress)
             read_adapter(folders[name], spec, config.max_lora_rank)
-        if config.lora_state:
-            read_state(expand(config.lora_state))
+        if config.lora_state:  # likewise a file that cannot be read or written
+            state = expand(config.lora_state)
+            write_state(state, read_state(state))
         return folders
 
 

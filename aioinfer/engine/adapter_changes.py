@@ -28,7 +28,6 @@ class AdapterChanges:
         if self._state is None:
             return
         self._folders = read_state(self._state)
-        write_state(self._state, self._folders)  # so that a file which cannot be written shows now
         for name, path in self._folders.items():
             try:
                 self._check_name(name, replace=True)

@@ -203,3 +203,11 @@ def test_adapters_come_back_on_the_same_port_after_sigkill(tiny, root, replies, 
         state.with_name(f".{state.name}.new").mkdir()  # so that the file cannot be replaced
         assert change(second, "load", "unsaved", root / "b")[0] == 503
         assert "unsaved" not in listed(second)
+
+
+@pytest.mark.parametrize(("name", "complaint"), [("bad.json", "Fix it"), ("no/such", "be written")])
+def test_a_bad_state_file_is_refused_before_weights_are_loaded(tiny, tmp_path, name, complaint):
+    (tmp_path / "bad.json").write_text('{"version": 2}')
+    with Server(tiny.folder, "--allow-runtime-lora", "--lora-state", tmp_path / name) as server:
+        assert server.wait() == 78
+        assert complaint in server.log and "KV cache" not in server.log
