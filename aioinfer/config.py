@@ -42,6 +42,17 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             "activations on a CPU.",
         ),
     ] = "auto"
+    quantization: Annotated[
+        Literal[
+            "fp8", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors"
+        ]
+        | None,
+        _flag(
+            "model",
+            "`fp8` quantizes a 16-bit checkpoint as it loads. A quantized one needs no flag.",
+            short="-q",
+        ),
+    ] = None
     max_model_len: Annotated[
         Count | None,
         _flag("model", "Most tokens in a prompt and its reply. Default: the longest that fits."),
@@ -234,6 +245,10 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             "Each rank's KV cache. Default: what is left of the GPU's share; 1 GiB on a CPU.",
         ),
     ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"],
+        _flag("batching", "`fp8` halves the KV cache. `auto` is the model's precision."),
+    ] = "auto"
     enable_prefix_caching: Annotated[
         bool, _flag("batching", "Reuse the KV cache of prefixes that other requests computed.")
     ] = True

@@ -52,7 +52,7 @@ def encoder_spec(model: Any, family: EncoderFamily, dtype: DType) -> ModelSpec:
         head_dim=head_dim,
         layers=(AttentionSpec(scale=head_dim**-0.5, causal=False),) * model.num_hidden_layers,
         norm_eps=stated.layer_norm_eps,
-        rope_frequencies=(),
+        activation=_ACTIVATIONS[stated.hidden_act],
         max_length=max_length,
         dtype=dtype,
         qkv_bias=True,
@@ -62,7 +62,6 @@ def encoder_spec(model: Any, family: EncoderFamily, dtype: DType) -> ModelSpec:
             positions=stated.max_position_embeddings,
             first_position=first,
             segments=stated.type_vocab_size,
-            activation=_ACTIVATIONS[stated.hidden_act],
         ),
     )
 

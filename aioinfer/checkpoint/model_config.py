@@ -11,7 +11,7 @@ from aioinfer.checkpoint.encoder_config import encoder_spec
 from aioinfer.checkpoint.families import FAMILIES, EncoderFamily, Family, Head, UnsupportedError
 from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.quiet import silence
-from aioinfer.checkpoint.spec import AttentionSpec, ModelSpec
+from aioinfer.checkpoint.spec import AttentionSpec, ModelSpec, RopeSpec
 from aioinfer.config import Count, DType
 from aioinfer.errors import ConfigError
 
@@ -170,8 +170,7 @@ def _decoder_spec(model: Any, family: Family) -> ModelSpec:
             AttentionSpec(scale=head_dim**-0.5, window=window) for window in _windows(model, family)
         ),
         norm_eps=model.rms_norm_eps,
-        rope_frequencies=frequencies,
-        rope_amplitude=amplitude,
+        ropes=(RopeSpec(frequencies=frequencies, amplitude=amplitude),),
         max_length=_max_length(model, rope),
         dtype=_dtype(model),
         qkv_bias=switch(family.qkv_bias),

@@ -75,7 +75,6 @@ SHORTS = {
     "ep": "enable-expert-parallel",
     "n": "nnodes",
     "pcp": "prefill-context-parallel-size",
-    "q": "quantization",
     "r": "node-rank",
     "sc": "speculative-config",
 }
@@ -130,10 +129,9 @@ REFUSED = (
     Refusal("an adapter is applied whole", "lora-target-modules=..."),
     Refusal("all adapters share the model's RoPE", "long-lora-scaling-factors=..."),
     Refusal(
-        "quantized weights are not supported. Use the model's 16-bit checkpoint",
-        "quantization= quantization-config= quantization-param-path=",
+        "a checkpoint's config says how it is quantized, and `-q fp8` has no settings",
+        "quantization-config= quantization-param-path=",
     ),
-    Refusal("the KV cache has the model's precision", "kv-cache-dtype=", ("auto",)),
     Refusal("drafts come from the prompt", "speculative-draft-tensor-parallel-size=", ("1",)),
     Refusal("clients run their own tools", "tool-server="),
     Refusal("--reasoning-parser chooses the marks of a think block", "reasoning-config="),

@@ -51,7 +51,7 @@ class Block:
         self._output = Linear(shop, {f"{name}.attention.output.dense": None}, inputs=heads)
         self._attention_norm = _layer_norm(shop, f"{name}.attention.output")
         self._up = Linear(shop, {f"{name}.intermediate.dense": shard.mlp})
-        self._activation = _ACTIVATIONS[encoder.activation]
+        self._activation = _ACTIVATIONS[shard.spec.activation]
         self._down = Linear(shop, {f"{name}.output.dense": None}, inputs=shard.mlp)
         self._mlp_norm = _layer_norm(shop, f"{name}.output")
         self._spec = shard.spec.layers[layer]

@@ -157,6 +157,6 @@ def whole_matrix(shop: Workshop, name: str) -> Matrix:
 def rotation_table(shop: Workshop, length: int) -> Tensor:
     """RoPE's cosines and sines, float32 [length, 2, head_dim / 2]."""
     spec, device = shop.shard.spec, shop.weights.device
-    frequencies = torch.tensor(spec.rope_frequencies, dtype=torch.float32).to(device)
+    frequencies = torch.tensor(spec.ropes[0].frequencies, dtype=torch.float32).to(device)
     angles = torch.outer(torch.arange(length, dtype=torch.float32, device=device), frequencies)
-    return torch.stack([angles.cos(), angles.sin()], 1) * spec.rope_amplitude
+    return torch.stack([angles.cos(), angles.sin()], 1) * spec.ropes[0].amplitude

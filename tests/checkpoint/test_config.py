@@ -80,8 +80,8 @@ def test_the_spec_lists_the_parameters_of_transformers(tmp_path, family, changes
 def test_rope(tmp_path, family, changes, max_length):
     spec = checkpoint_of(tmp_path, model_type=family, **changes).spec
     rotary = reference(tmp_path).model.rotary_emb
-    assert torch.equal(torch.tensor(spec.rope_frequencies), rotary.inv_freq)
-    assert spec.rope_amplitude == rotary.attention_scaling
+    assert torch.equal(torch.tensor(spec.ropes[0].frequencies), rotary.inv_freq)
+    assert spec.ropes[0].amplitude == rotary.attention_scaling
     assert spec.max_length == max_length
 
 

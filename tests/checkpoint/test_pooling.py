@@ -132,7 +132,7 @@ def test_refused_configs(tmp_path, architecture, changes, words):
 
 @pytest.mark.parametrize("name", ["gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu"])
 def test_an_encoders_activation_is_that_of_transformers(tmp_path, name):
-    ours = read(describe(tmp_path, "BertModel", hidden_act=name)).spec.encoder.activation
+    ours = read(describe(tmp_path, "BertModel", hidden_act=name)).spec.activation
     functions = {"gelu": torch.nn.GELU(), "gelu_tanh": torch.nn.GELU("tanh"), "relu": torch.relu}
     points = torch.linspace(-4, 4, 33)
     expected = transformers.activations.ACT2FN[name](points)

@@ -1,6 +1,10 @@
 """Real models' shapes, and a tiny one. Depth changes no kernel, so they have four layers."""
 
-from aioinfer.checkpoint.spec import AttentionSpec, EncoderSpec, ModelSpec
+from aioinfer.checkpoint.spec import AttentionSpec, EncoderSpec, ModelSpec, RopeSpec
+
+
+def rope(turned):
+    return RopeSpec(frequencies=tuple(1e4 ** (-2 * i / turned) for i in range(turned // 2)))
 
 
 def spec(vocab, hidden, mlp, heads, kv_heads, head_dim, length, attention=None, depth=4, **more):
@@ -13,7 +17,7 @@ def spec(vocab, hidden, mlp, heads, kv_heads, head_dim, length, attention=None, 
         head_dim=head_dim,
         layers=(AttentionSpec(scale=head_dim**-0.5, **attention or {}),) * depth,
         norm_eps=1e-6,
-        rope_frequencies=tuple(1e4 ** (-2 * i / head_dim) for i in range(head_dim // 2)),
+        ropes=(rope(head_dim),),
         max_length=length,
         dtype="bfloat16",
         **more,
@@ -31,6 +35,7 @@ REAL = {
 BERT = spec(
     *(30_522, 384, 1536, 12, 12, 32, 512, {"causal": False}),
     encoder=EncoderSpec(positions=512, segments=2),
+    activation="gelu",
     head="labels",
     labels=1,
 )
