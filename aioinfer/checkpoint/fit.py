@@ -82,6 +82,6 @@ class Fit:
     def _step_bytes(self, shard: Shard) -> int:
         """The largest step's activations and logits."""
         spec, limits = self._spec, self._limits
-        activations = limits.max_step_tokens * (4 * spec.hidden_size + 3 * len(shard.mlp)) * 2
+        activations = limits.max_step_tokens * (4 * spec.hidden_size + 3 * shard.widest_mlp) * 2
         samples = shard.place.is_last_stage and spec.head == "tokens"
         return activations + samples * limits.max_rows * spec.vocab_size * 6

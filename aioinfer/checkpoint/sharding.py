@@ -50,19 +50,39 @@ class Shard:
     heads: range
     kv_heads: range
     mlp: range
+    expert_mlp: range
+    """Every rank has all experts, and this part of each, so that all are equally busy."""
+    shared_mlp: range
     vocab: range
     """Equally long on every rank, for the all-gather, so it may run past the vocabulary."""
 
     @property
-    def parameters(self) -> int:
-        """The weights in matrices, which are all but a thousandth of them."""
-        spec, place = self.spec, self.place
+    def layer_parameters(self) -> int:
+        """The weights in the layers' matrices, which are those that may be quantized."""
+        spec = self.spec
         attention = 2 * (len(self.heads) + len(self.kv_heads)) * spec.head_dim
-        mlp = (3 if spec.encoder is None else 2) * len(self.mlp)
+        routed = spec.experts.count * len(self.expert_mlp) if spec.experts else 0
+        units = sum(
+            routed + len(self.shared_mlp) if spec.has_experts(layer) else len(self.mlp)
+            for layer in self.layers
+        )
+        matrices = 2 if spec.encoder or spec.learned_positions else 3
+        return (len(self.layers) * attention + matrices * units) * spec.hidden_size
+
+    @property
+    def parameters(self) -> int:
+        """Those and the vocabulary's, which are all but a thousandth of the weights."""
+        spec, place = self.spec, self.place
         tables = place.is_first_stage + (place.is_last_stage and spec.head == "tokens")
         if spec.tied_head:
             tables = min(tables, 1)
-        return (len(self.layers) * (attention + mlp) + tables * len(self.vocab)) * spec.hidden_size
+        return self.layer_parameters + tables * len(self.vocab) * spec.hidden_size
+
+    @property
+    def widest_mlp(self) -> int:
+        """The most units that one token has in any layer."""
+        chosen = self.spec.experts.chosen if self.spec.experts else 0
+        return max(len(self.mlp), chosen * len(self.expert_mlp) + len(self.shared_mlp))
 
     @property
     def kv_values_per_token(self) -> int:
@@ -74,7 +94,7 @@ class Shard:
     def adapter_columns(self) -> int:
         """The inputs and outputs of every projection, with room to align each."""
         heads = (len(self.heads) + len(self.kv_heads)) * self.spec.head_dim
-        layer = 7 * self.spec.hidden_size + 2 * heads + 3 * len(self.mlp)
+        layer = 7 * self.spec.hidden_size + 2 * heads + 3 * max(len(self.mlp), len(self.shared_mlp))
         return len(self.layers) * (layer // ALIGNMENT + 12) * ALIGNMENT
 
 
@@ -90,13 +110,21 @@ def shard_of(spec: ModelSpec, place: Place) -> Shard:
         )
     heads, kv_heads = _split_heads(spec, place.tensor_size)[place.tensor_rank]
     vocab = -(-spec.vocab_size // place.tensor_size)
+    experts = spec.experts
+    all_sparse = experts is not None and len(experts.layers) == len(spec.layers)
+
+    def own(size: int) -> range:
+        return _split_mlp(size, place.tensor_size)[place.tensor_rank]
+
     return Shard(
         spec=spec,
         place=place,
         layers=_split(range(len(spec.layers)), place.stages)[place.stage],
         heads=heads,
         kv_heads=kv_heads,
-        mlp=_split_mlp(spec.mlp_size, place.tensor_size)[place.tensor_rank],
+        mlp=own(0 if all_sparse else spec.mlp_size),
+        expert_mlp=own(experts.size if experts else 0),
+        shared_mlp=own(experts.shared_size if experts else 0),
         vocab=range(place.tensor_rank * vocab, (place.tensor_rank + 1) * vocab),
     )
 
