@@ -9,7 +9,8 @@ from typing import Protocol
 from torch import Tensor
 
 from aioinfer.batch import Batch, Draw, LowRank
-from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.checkpoint.spec import AttentionSpec, ExpertSpec
+from aioinfer.kernels.quantized import Quantized, Weight
 from aioinfer.messages import Speculation
 
 
@@ -52,6 +53,25 @@ class Kernels(Protocol):
 
     def silu_multiply(self, gate_up: Tensor) -> Tensor:
         """[tokens, 2 * size] to [tokens, size]."""
+
+    def multiply(self, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+        """[tokens, inputs] to [tokens, outputs], as `F.linear` with the dequantized weight."""
+
+    def mix_experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        slots: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        spec: ExpertSpec,
+    ) -> Tensor:
+        """Sum what each token's chosen experts make of it, weighted by the router's `logits`.
+
+        `x` and the result are [tokens, hidden], and `logits` is [tokens, experts]. `slots` is the
+        batch's: -1 marks padding. `gate_up` is [experts, 2 * size, hidden], gates first, and
+        `down` is [experts, hidden, size].
+        """
 
     def sample(self, logits: Tensor, draw: Draw) -> Tensor:
         """float32 [lines, vocabulary] to int32 [lines]: valid ids, whatever the logits hold."""

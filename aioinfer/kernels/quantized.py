@@ -1,25 +1,59 @@
 """The two layouts that quantized matrices are kept in, whatever the checkpoint's own was.
 
-Like a dense weight, each stands for [outputs, inputs], or for [experts, outputs, inputs].
+Like a dense weight, each stands for [outputs, inputs], or for [experts, outputs, inputs], and
+has `weight[expert]` and `nbytes`. Their tensors are contiguous.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+RUN = 32
+"""The 4-bit codes in four words. Rows are padded to whole runs."""
+
+
+class _Tensors:
+    __slots__ = ()
+
+    def __getitem__(self, expert: int) -> Self:
+        return self._with({name: each[expert] for name, each in _tensors(self).items()})
+
+    def to(self, device: torch.device) -> Self:
+        return self._with({name: each.to(device) for name, each in _tensors(self).items()})
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in _tensors(self).values())
+
+    def _with(self, tensors: dict[str, Tensor]) -> Self:
+        return replace(self, **tensors)  # type: ignore[type-var]
 
 
 @dataclass(frozen=True, slots=True)
-class Float8:
+class Float8(_Tensors):
     """The weight is `values * scales`, with each scale repeated over its group of inputs."""
 
     values: Tensor  # float8_e4m3fn [..., outputs, inputs]
-    scales: Tensor  # float32 [..., outputs, groups]
+    scales: Tensor  # float32 [..., outputs, groups], which are equally long
 
 
 @dataclass(frozen=True, slots=True)
-class Int4:
-    """Made by `pack_int4`. Its fields are the kernels' business."""
+class Int4(_Tensors):
+    """Made by `pack_int4`. Its fields are the kernels' business.
+
+    Word t of a run has column 8 * i + 2 * t + h in nibble 4 * h + i. Those eight are what one
+    thread gives a tensor core, and one shift and one mask make two of them 16-bit numbers.
+    """
+
+    words: Tensor  # int32 [..., outputs, 4 * runs]
+    zeros: Tensor  # int32 [..., groups, outputs / 8], eight to a word
+    scales: Tensor  # [..., groups, outputs], in the type they came in
+    order: Tensor | None  # int32 [..., columns]
+    columns: int
 
 
 Quantized = Float8 | Int4
@@ -30,10 +64,62 @@ def pack_int4(codes: Tensor, zeros: Tensor, scales: Tensor, order: Tensor | None
     """Column i of `(codes - zeros) * scales` multiplies input `order[i]`, or else input i.
 
     `codes` is uint8 [outputs, columns], from 0 to 15. `zeros`, likewise, and `scales` are
-    [outputs, groups]. Groups are equally long runs of columns.
+    [outputs, groups]. Groups are equally long runs of columns. `order` may repeat an input.
     """
-    raise NotImplementedError
+    outputs, columns = codes.shape
+    if zeros.shape != scales.shape or len(scales) != outputs or columns % scales.shape[1]:
+        raise ValueError(
+            f"Zeros {list(zeros.shape)} and scales {list(scales.shape)} do not cut "
+            f"codes {list(codes.shape)} into equal groups."
+        )
+    runs = F.pad(codes, (0, -columns % RUN)).view(outputs, -1, 4, 4, 2)
+    return Int4(
+        words=_pack(runs.permute(0, 1, 3, 4, 2).reshape(outputs, -1)),
+        zeros=_pack(F.pad(zeros.T.to(torch.uint8), (0, -outputs % 8))),
+        scales=scales.T.contiguous(),
+        order=None if order is None else order.to(codes.device, torch.int32).contiguous(),
+        columns=columns,
+    )
 
 
 def stack_experts(weights: Sequence[Weight]) -> Weight:
-    raise NotImplementedError
+    first = weights[0]
+    if isinstance(first, Tensor):
+        return torch.stack([each for each in weights if isinstance(each, Tensor)])
+    parts = [_tensors(each) for each in weights]
+    if any(each.keys() != parts[0].keys() for each in parts):
+        raise ValueError("Either all of a layer's experts reorder their inputs, or none does.")
+    return first._with({name: torch.stack([each[name] for each in parts]) for name in parts[0]})
+
+
+def dequantize(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The dense weight. If an order repeats inputs, as many columns of zeros follow the last."""
+    if isinstance(weight, Tensor):
+        return weight.to(dtype)
+    if isinstance(weight, Float8):
+        groups = weight.values.float().unflatten(-1, (weight.scales.shape[-1], -1))
+        return groups.mul_(weight.scales[..., None]).flatten(-2).to(dtype)
+
+    runs = _unpack(weight.words).unflatten(-1, (-1, 4, 2, 4)).movedim(-1, -3)
+    codes, scales = runs.flatten(-4)[..., : weight.columns], weight.scales.mT[..., None]
+    zeros = _unpack(weight.zeros).mT[..., : codes.shape[-2], :, None]
+    dense = codes.float().unflatten(-1, (scales.shape[-2], -1)).sub_(zeros).mul_(scales).flatten(-2)
+    if weight.order is not None:
+        inputs = weight.order.long()[..., None, :].expand_as(dense)
+        dense = torch.zeros_like(dense).scatter_add_(-1, inputs, dense)
+    return dense.to(dtype)
+
+
+def _pack(nibbles: Tensor) -> Tensor:
+    pairs = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+    return pairs.flatten().view(torch.int32).view(len(nibbles), -1)
+
+
+def _unpack(words: Tensor) -> Tensor:
+    pairs = words.view(torch.uint8)
+    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+
+
+def _tensors(weight: Any) -> dict[str, Tensor]:
+    values = {field.name: getattr(weight, field.name) for field in fields(weight)}
+    return {name: value for name, value in values.items() if isinstance(value, Tensor)}

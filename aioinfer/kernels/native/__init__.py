@@ -45,6 +45,8 @@ class Native:
 
     sample = staticmethod(reference.sample)
     look_up = staticmethod(reference.look_up)
+    multiply = staticmethod(reference.multiply)
+    mix_experts = staticmethod(reference.mix_experts)
 
     def __init__(self) -> None:
         self._c = load_library()

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from aioinfer.checkpoint.spec import ExpertSpec
+from aioinfer.kernels.quantized import Weight
 from aioinfer.kernels.reference.pointwise import silu_multiply
+from aioinfer.kernels.reference.quantized import multiply
 
 
 def mix(
@@ -35,9 +36,9 @@ def mix(
 
 
 def mix_experts(
-    x: Tensor, logits: Tensor, slots: Tensor, gate_up: Tensor, down: Tensor, spec: ExpertSpec
+    x: Tensor, logits: Tensor, slots: Tensor, gate_up: Weight, down: Weight, spec: ExpertSpec
 ) -> Tensor:
     def run_expert(expert: int, x: Tensor) -> Tensor:
-        return F.linear(silu_multiply(F.linear(x, gate_up[expert])), down[expert])
+        return multiply(silu_multiply(multiply(x, gate_up[expert], None)), down[expert], None)
 
     return mix(x, logits, slots, run_expert, spec)

@@ -1,5 +1,6 @@
 """The kernels in Triton. Grids depend only on shapes, so a CUDA graph can hold every launch."""
 
+from aioinfer.kernels.reference import mix_experts, multiply
 from aioinfer.kernels.triton.adapters import plan_adapters
 from aioinfer.kernels.triton.attention import plan_attention
 from aioinfer.kernels.triton.lookup import look_up
@@ -9,6 +10,8 @@ from aioinfer.kernels.triton.sampling import sample
 __all__ = [
     "add_rms_norm",
     "look_up",
+    "mix_experts",
+    "multiply",
     "plan_adapters",
     "plan_attention",
     "rope_and_cache",

@@ -1,0 +1,10 @@
+"""Products with a weight that is made dense for the occasion, so that it stays small in memory."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from aioinfer.kernels.quantized import Weight, dequantize
+
+
+def multiply(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    return F.linear(x, dequantize(weight, x.dtype)[:, : x.shape[1]], bias)
