@@ -28,13 +28,16 @@ class Kernels(Protocol):
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        """Return the norm of `x + residual`, and that sum. Given a residual, may overwrite both."""
+        """Return the norm of `x + residual`, and that sum. Given a residual, may overwrite both.
+
+        Here and in `qk_norm`, weights may be float32 where activations are not.
+        """
 
     def rope_and_cache(
         self,
         qkv: Tensor,
         batch: Batch,
-        rotations: Tensor,
+        rotations: Tensor | None,
         cache: Tensor,
         qk_norm: Tensor | None,
         eps: float,
@@ -42,7 +45,8 @@ class Kernels(Protocol):
         """Normalise and rotate queries and keys, cache keys and values, and return the queries.
 
         `qkv` is [tokens, heads + 2 * kv_heads, head_dim], and may be overwritten. `rotations` is
-        float32 [positions, 2, head_dim / 2]: cosines, then sines. `qk_norm` is [2, head_dim].
+        float32 [positions, 2, pairs]: cosines, then sines. A head's value i turns with its value
+        i + pairs, and those from 2 * pairs on stay as they are. `qk_norm` is [2, head_dim].
         """
 
     def plan_attention(self, batch: Batch) -> Attend:
@@ -72,6 +76,9 @@ class Kernels(Protocol):
         batch's: -1 marks padding. `gate_up` is [experts, 2 * size, hidden], gates first, and
         `down` is [experts, hidden, size].
         """
+
+    def gelu_multiply(self, gate_up: Tensor) -> Tensor:
+        """Likewise, with the tanh form of GELU."""
 
     def sample(self, logits: Tensor, draw: Draw) -> Tensor:
         """float32 [lines, vocabulary] to int32 [lines]: valid ids, whatever the logits hold."""

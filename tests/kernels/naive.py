@@ -20,9 +20,11 @@ def rms_norm(x, weight, eps):
 
 
 def rotate(x, angles):
-    """[tokens, heads, head_dim], as complex numbers made of the two halves."""
-    turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles[:, None])
-    return torch.cat([turned.real, turned.imag], -1)
+    """[tokens, heads, head_dim], as complex numbers made of the halves of a head's start."""
+    pairs = angles.shape[1]
+    real, imaginary, rest = x.tensor_split([pairs, 2 * pairs], -1)
+    turned = torch.complex(real, imaginary) * torch.exp(1j * angles[:, None])
+    return torch.cat([turned.real, turned.imag, rest], -1)
 
 
 def attention(queries, cache, batch, spec):

@@ -22,6 +22,16 @@ def test_a_norm_of_tiny_values_depends_on_eps(kernels, cases):
     assert_matches(normed, naive.rms_norm(exact(x), exact(weight), 1e-4))
 
 
+def test_a_float32_weight_is_not_rounded_first(kernels, cases, dtype):
+    x = torch.ones_like(cases.normal(2, 4096))
+    x[:, 1:] *= 2**-10
+    weight = torch.full((4096,), 2.0**17, device=x.device)  # infinite in float16
+    weight[0] = 1
+    normed, _ = kernels.add_rms_norm(x, None, weight, 0.0)
+    assert normed.dtype == dtype
+    assert_matches(normed, naive.rms_norm(exact(x), exact(weight), 0.0))
+
+
 @pytest.mark.parametrize(("tokens", "size"), [(1, 1), (5, 100), (3, 2368)])
 def test_silu_multiply(kernels, cases, tokens, size):
     gate_up = 3 * cases.normal(tokens, 2 * size)
@@ -30,16 +40,34 @@ def test_silu_multiply(kernels, cases, tokens, size):
     assert_matches(kernels.silu_multiply(gate_up), gate * gate.sigmoid() * up)
 
 
+def test_gelu_multiply(kernels, cases):
+    gate_up = 3 * cases.normal(3, 2 * 700)
+    gate_up[0, 0], gate_up[0, 1] = -1000, 1000
+    gate, up = exact(gate_up).chunk(2, -1)
+    tanh = torch.tanh((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3))
+    assert_matches(kernels.gelu_multiply(gate_up), gate * (1 + tanh) / 2 * up)
+
+
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "normed"),
-    [(4, 2, 16, False), (7, 1, 80, True), (3, 3, 96, False), (2, 1, 256, True)],
+    ("heads", "kv_heads", "head_dim", "pairs", "normed"),
+    [
+        (4, 2, 16, 8, None),
+        (7, 1, 80, 40, "as activations"),
+        (3, 3, 96, 48, None),
+        (2, 1, 256, 128, "float32"),
+        (3, 1, 128, 48, None),
+        (2, 2, 20, 3, "float32"),
+        (4, 2, 16, 0, None),
+        (2, 1, 96, 0, "as activations"),
+    ],
 )
-def test_rope_and_cache(kernels, cases, heads, kv_heads, head_dim, normed):
+def test_rope_and_cache(kernels, cases, heads, kv_heads, head_dim, pairs, normed):
     batch, cache = cases.batch([(1, 40), (9, 9), (4, 21)], kv_heads, head_dim, padding=3)
     qkv = cases.normal(17, heads + 2 * kv_heads, head_dim)
     qkv[14:] = torch.nan
-    angles = 3 * cases.normal(40, head_dim // 2, dtype=torch.float32)
-    qk_norm = 0.5 * cases.normal(2, head_dim) if normed else None
+    angles = 3 * cases.normal(40, pairs, dtype=torch.float32)
+    norm_dtype = torch.float32 if normed == "float32" else None
+    qk_norm = 0.5 * cases.normal(2, head_dim, dtype=norm_dtype) if normed else None
 
     q, k, v = exact(qkv[:14]).clone().split([heads, kv_heads, kv_heads], 1)
     if normed:
@@ -50,8 +78,9 @@ def test_rope_and_cache(kernels, cases, heads, kv_heads, head_dim, normed):
 
     # A slot of -1 would land just before the cache.
     guarded = torch.cat([torch.ones_like(cache[:1]), cache])
-    rotations = torch.stack([angles.cos(), angles.sin()], 1)
+    rotations = torch.stack([angles.cos(), angles.sin()], 1) if pairs else None
     queries = kernels.rope_and_cache(qkv, batch, rotations, guarded[1:], qk_norm, 0.1)
+    assert queries.dtype == qkv.dtype
     assert_matches(queries[:14], q)
     assert_matches(guarded[1:], wanted)
     assert guarded[0].eq(1).all()

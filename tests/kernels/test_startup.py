@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from msgspec.structs import replace
 from triton import knobs
 
 from aioinfer.checkpoint.sharding import Place, shard_of
@@ -20,7 +21,7 @@ from tests.kernels import dry_run
 from tests.kernels.conftest import HALF
 from tests.kernels.driving import generate, requests_of
 from tests.kernels.replaying import PretendGpu
-from tests.kernels.shapes import LLAMA, TINY, spec
+from tests.kernels.shapes import LLAMA, TINY, rope, spec
 
 REQUESTS = requests_of(5, 12, wanted=2)
 SMALL = {"max_num_batched_tokens": 8}
@@ -63,6 +64,42 @@ def test_a_faulty_kernel_is_named(monkeypatch, device, kernel, fault, named):
     kernels, problem = load(device)
     assert kernels is reference
     assert problem.startswith(named)
+
+
+def full_rotations_only(qkv, batch, rotations, *rest, rope=triton.rope_and_cache):
+    is_partial = rotations is not None and 2 * rotations.shape[2] < qkv.shape[2]
+    return rope(qkv, batch, None if is_partial else rotations, *rest)
+
+
+def always_rotates(qkv, batch, rotations, *rest, rope=triton.rope_and_cache):
+    return rope(qkv, batch, qkv.new_ones(300, 2, 8) if rotations is None else rotations, *rest)
+
+
+def no_window(batch, plan=triton.plan_attention):
+    return lambda queries, cache, layer: plan(batch)(queries, cache, replace(layer, window=None))
+
+
+def second_layer(**changes):
+    return {"layers": (TINY.layers[0], replace(TINY.layers[1], **changes))}
+
+
+@pytest.mark.parametrize(
+    ("changes", "kernel", "fault", "named"),
+    [
+        ({"activation": "gelu_tanh"}, "gelu_multiply", triton.silu_multiply, "GELU"),
+        (second_layer(window=4096), "plan_attention", no_window, "attention"),
+        (second_layer(rope=None), "rope_and_cache", always_rotates, "RoPE"),
+        (
+            second_layer(rope=1) | {"ropes": (rope(16), rope(12))},
+            "rope_and_cache",
+            full_rotations_only,
+            "RoPE",
+        ),
+    ],
+)
+def test_the_check_covers_what_a_family_uses(monkeypatch, device, changes, kernel, fault, named):
+    monkeypatch.setattr(triton, kernel, fault)
+    assert load(device, replace(TINY, **changes))[1].startswith(f"{named} differs")
 
 
 def test_the_interpreter_refuses_bfloat16():

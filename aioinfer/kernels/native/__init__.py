@@ -1,6 +1,7 @@
 """The kernels for a CPU in float32: C where torch's overhead is most of the cost, else torch."""
 
 import ctypes
+import math
 from collections.abc import Callable
 from ctypes import c_float, c_int64, c_void_p
 
@@ -16,11 +17,12 @@ from aioinfer.kernels.native.library import load_library
 _LANES = 8
 _EVERY_KEY = 2**30
 _FLOAT_BYTES = 4
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 # Each function's pointers, integers and floats, which come in that order.
 _SIGNATURES = {
     "add_rms_norm": (4, 2, 1),
-    "silu_multiply": (2, 2, 0),
-    "rope_and_cache": (7, 4, 1),
+    "gated": (2, 2, 2),
+    "rope_and_cache": (7, 5, 1),
     "attend": (4, 0, 0),
     "adapt": (5, 5, 0),
     "pack": (2, 2, 0),
@@ -86,17 +88,23 @@ class Native:
         return normed, total
 
     def silu_multiply(self, gate_up: Tensor) -> Tensor:
+        return self._gated(gate_up, 1, 0)
+
+    def gelu_multiply(self, gate_up: Tensor) -> Tensor:
+        return self._gated(gate_up, _GELU_SLOPE, 0.044715 * _GELU_SLOPE)
+
+    def _gated(self, gate_up: Tensor, slope: float, bend: float) -> Tensor:
         gate_up = gate_up.contiguous()
         tokens, both = gate_up.shape
         product = gate_up.new_empty((tokens, both // 2))
-        self._c.silu_multiply(product.data_ptr(), gate_up.data_ptr(), tokens, both // 2)
+        self._c.gated(product.data_ptr(), gate_up.data_ptr(), tokens, both // 2, slope, bend)
         return product
 
     def rope_and_cache(
         self,
         qkv: Tensor,
         batch: Batch,
-        rotations: Tensor,
+        rotations: Tensor | None,
         cache: Tensor,
         qk_norm: Tensor | None,
         eps: float,
@@ -107,8 +115,9 @@ class Native:
         queries = qkv.new_empty((tokens, heads, dims))
         self._c.rope_and_cache(
             queries.data_ptr(), qkv.data_ptr(), cache.data_ptr(), batch.positions.data_ptr(),
-            batch.slots.data_ptr(), rotations.data_ptr(),
-            None if qk_norm is None else qk_norm.data_ptr(), tokens, heads, kv_heads, dims, eps,
+            batch.slots.data_ptr(), None if rotations is None else rotations.data_ptr(),
+            None if qk_norm is None else qk_norm.data_ptr(), tokens, heads, kv_heads, dims,
+            0 if rotations is None else rotations.shape[2], eps,
         )  # fmt: skip
         return queries
 

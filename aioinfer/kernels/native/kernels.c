@@ -57,34 +57,39 @@ void add_rms_norm(float *normed, float *total, const float *x, const float *weig
     }
 }
 
-void silu_multiply(float *product, const float *gate_up, size tokens, size width) {
+/* gate * sigmoid(slope * gate + bend * gate^3) * up, which is SiLU or the tanh form of GELU. */
+void gated(float *product, const float *gate_up, size tokens, size width, float slope, float bend) {
+    slope *= -M_LOG2E, bend *= -M_LOG2E;
 #pragma omp parallel for if (tokens * width > SERIAL / 2)
     for (size token = 0; token < tokens; token++) {
         const float *gate = gate_up + 2 * token * width, *up = gate + width;
 #pragma omp simd
-        for (size i = 0; i < width; i++)
-            product[token * width + i] = gate[i] / (1 + power_of_two(gate[i] * -(float)M_LOG2E)) * up[i];
+        for (size i = 0; i < width; i++) {
+            float x = gate[i];
+            product[token * width + i] = x / (1 + power_of_two(x * (slope + bend * x * x))) * up[i];
+        }
     }
 }
 
 void rope_and_cache(float *queries, float *qkv, float *cache, const int32_t *positions,
                     const int32_t *slots, const float *rotations, const float *qk_norm,
-                    size tokens, size heads, size kv_heads, size dims, float eps) {
-    size half = dims / 2, all = heads + 2 * kv_heads;
+                    size tokens, size heads, size kv_heads, size dims, size pairs, float eps) {
+    size all = heads + 2 * kv_heads;
 #pragma omp parallel for if (tokens * all * dims > SERIAL)
     for (size token = 0; token < tokens; token++) {
         if (slots[token] < 0) continue;
-        const float *cosines = rotations + positions[token] * dims, *sines = cosines + half;
+        size cosines = positions[token] * 2 * pairs, sines = cosines + pairs;
         float *entry = cache + slots[token] * 2 * kv_heads * dims, *x = qkv + token * all * dims;
         for (size head = 0; head < heads + kv_heads; head++, x += dims) {
             int is_key = head >= heads;
             float *to = is_key ? entry + (head - heads) * dims : queries + (token * heads + head) * dims;
             if (qk_norm) normalise(x, x, qk_norm + is_key * dims, dims, eps);
 #pragma omp simd
-            for (size i = 0; i < half; i++) {
-                to[i] = x[i] * cosines[i] - x[half + i] * sines[i];
-                to[half + i] = x[half + i] * cosines[i] + x[i] * sines[i];
+            for (size i = 0; i < pairs; i++) {
+                to[i] = x[i] * rotations[cosines + i] - x[pairs + i] * rotations[sines + i];
+                to[pairs + i] = x[pairs + i] * rotations[cosines + i] + x[i] * rotations[sines + i];
             }
+            for (size i = 2 * pairs; i < dims; i++) to[i] = x[i];
         }
         memcpy(entry + kv_heads * dims, x, kv_heads * dims * sizeof(float));
     }

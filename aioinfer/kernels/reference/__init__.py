@@ -7,12 +7,18 @@ from aioinfer.kernels.reference.adapters import plan_adapters
 from aioinfer.kernels.reference.attention import plan_attention
 from aioinfer.kernels.reference.experts import mix_experts
 from aioinfer.kernels.reference.lookup import look_up
-from aioinfer.kernels.reference.pointwise import add_rms_norm, rope_and_cache, silu_multiply
+from aioinfer.kernels.reference.pointwise import (
+    add_rms_norm,
+    gelu_multiply,
+    rope_and_cache,
+    silu_multiply,
+)
 from aioinfer.kernels.reference.quantized import multiply
 from aioinfer.kernels.reference.sampling import sample
 
 __all__ = [
     "add_rms_norm",
+    "gelu_multiply",
     "look_up",
     "mix_experts",
     "multiply",

@@ -11,13 +11,17 @@ def add_rms_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     residual = x if residual is None else residual.add_(x)
-    return F.rms_norm(residual, weight.shape, weight, eps), residual
+    return _rms_norm(residual, weight, eps), residual
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
 
 
 def rope_and_cache(
     qkv: Tensor,
     batch: Batch,
-    rotations: Tensor,
+    rotations: Tensor | None,
     cache: Tensor,
     qk_norm: Tensor | None,
     eps: float,
@@ -27,13 +31,14 @@ def rope_and_cache(
     heads = all_heads - 2 * kv_heads
     if qk_norm is not None:
         for part, weight in zip(qkv.split([heads, kv_heads, kv_heads], 1), qk_norm, strict=False):
-            part.copy_(F.rms_norm(part, [head_dim], weight, eps))
+            part.copy_(_rms_norm(part, weight, eps))
 
-    first, second = qkv[:, : heads + kv_heads].chunk(2, -1)
-    cos, sin = rotations.index_select(0, batch.positions).chunk(2, 1)
-    rotated_first = (first * cos).addcmul_(second, sin, value=-1)
-    second.copy_((second * cos).addcmul_(first, sin))
-    first.copy_(rotated_first)
+    if rotations is not None:
+        first, second = qkv[:, : heads + kv_heads, : 2 * rotations.shape[2]].chunk(2, -1)
+        cos, sin = rotations.index_select(0, batch.positions).chunk(2, 1)
+        rotated_first = (first * cos).addcmul_(second, sin, value=-1)
+        second.copy_((second * cos).addcmul_(first, sin))
+        first.copy_(rotated_first)
 
     real = int(batch.starts[-1])
     cache[batch.slots[:real]] = qkv[:, heads:].view(tokens, 2, kv_heads, head_dim)[:real]
@@ -43,3 +48,8 @@ def rope_and_cache(
 def silu_multiply(gate_up: Tensor) -> Tensor:
     gate, up = torch.chunk(gate_up, 2, -1)
     return F.silu(gate).mul_(up)
+
+
+def gelu_multiply(gate_up: Tensor) -> Tensor:
+    gate, up = torch.chunk(gate_up, 2, -1)
+    return F.gelu(gate, approximate="tanh").mul_(up)

@@ -4,11 +4,17 @@ from aioinfer.kernels.reference import mix_experts, multiply
 from aioinfer.kernels.triton.adapters import plan_adapters
 from aioinfer.kernels.triton.attention import plan_attention
 from aioinfer.kernels.triton.lookup import look_up
-from aioinfer.kernels.triton.pointwise import add_rms_norm, rope_and_cache, silu_multiply
+from aioinfer.kernels.triton.pointwise import (
+    add_rms_norm,
+    gelu_multiply,
+    rope_and_cache,
+    silu_multiply,
+)
 from aioinfer.kernels.triton.sampling import sample
 
 __all__ = [
     "add_rms_norm",
+    "gelu_multiply",
     "look_up",
     "mix_experts",
     "multiply",

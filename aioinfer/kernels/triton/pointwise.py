@@ -1,5 +1,8 @@
 """The operations that treat each token by itself. Each reads and writes its tensors once."""
 
+import math
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -9,6 +12,7 @@ from aioinfer.batch import Batch
 from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
 
 _TILE = 1024  # values: 16 bytes for each thread of four warps
+_GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 
 def add_rms_norm(
@@ -51,7 +55,7 @@ def _add_rms_norm(
 def rope_and_cache(
     qkv: Tensor,
     batch: Batch,
-    rotations: Tensor,
+    rotations: Tensor | None,
     cache: Tensor,
     qk_norm: Tensor | None,
     eps: float,
@@ -66,7 +70,9 @@ def rope_and_cache(
         _rope_and_cache, (blocks_of(tokens * all_heads, rows),),
         qkv.contiguous(), batch.positions, batch.slots, rotations, qk_norm, queries, cache,
         tokens, eps,
-        HEADS=heads, KV_HEADS=kv_heads, HALF=head_dim // 2, ROWS=rows, COLUMNS=columns,
+        HEADS=heads, KV_HEADS=kv_heads, HALF=head_dim // 2,
+        PAIRS=head_dim // 2 if rotations is None else rotations.shape[2],
+        ROWS=rows, COLUMNS=columns,
     )  # fmt: skip
     return queries
 
@@ -74,48 +80,66 @@ def rope_and_cache(
 @triton.jit(do_not_specialize=["tokens"])
 def _rope_and_cache(
     qkv, positions, slots, rotations, qk_norm, queries, cache, tokens, eps,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A row is one head of one token: a query, a key or a value."""
+    """A row is one head of one token: a query, a key or a value. A column is two values."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     token, head = row // (HEADS + 2 * KV_HEADS), row % (HEADS + 2 * KV_HEADS)
     column = tl.arange(0, COLUMNS)[None, :]
     live = (token < tokens) & (column < HALF)
     turns = head < HEADS + KV_HEADS
-    position = tl.load(positions + token, token < tokens, other=0).to(tl.int64)
     slot = tl.load(slots + token, token < tokens, other=-1).to(tl.int64)
 
-    source = qkv + row.to(tl.int64) * (2 * HALF) + column
-    first = tl.load(source, live, other=0.0).to(tl.float32)
-    second = tl.load(source + HALF, live, other=0.0).to(tl.float32)
+    # The values that do not turn are paired up too, in the columns from PAIRS on.
+    one, other = column, column + HALF
+    if PAIRS < HALF:
+        one = column + tl.where(column < PAIRS, 0, PAIRS)
+        other = column + tl.where(column < PAIRS, PAIRS, HALF)
+
+    source = qkv + row.to(tl.int64) * (2 * HALF)
+    first = tl.load(source + one, live, other=0.0).to(tl.float32)
+    second = tl.load(source + other, live, other=0.0).to(tl.float32)
     if qk_norm is not None:
         squares = tl.sum(first * first + second * second, 1)[:, None]
         scale = tl.where(turns, tl.rsqrt(squares / (2 * HALF) + eps), 1.0)
-        weight = qk_norm + tl.where(head < HEADS, 0, 2 * HALF) + column
-        first *= scale * tl.load(weight, live & turns, other=1.0).to(tl.float32)
-        second *= scale * tl.load(weight + HALF, live & turns, other=1.0).to(tl.float32)
+        weight = qk_norm + tl.where(head < HEADS, 0, 2 * HALF)
+        first *= scale * tl.load(weight + one, live & turns, other=1.0).to(tl.float32)
+        second *= scale * tl.load(weight + other, live & turns, other=1.0).to(tl.float32)
 
-    rotation = rotations + position * (2 * HALF) + column
-    cos = tl.load(rotation, live & turns, other=1.0)
-    sin = tl.load(rotation + HALF, live & turns, other=0.0)
-    turned_first = tl.where(turns, first * cos - second * sin, first)
-    turned_second = tl.where(turns, second * cos + first * sin, second)
+    if rotations is not None:
+        position = tl.load(positions + token, token < tokens, other=0).to(tl.int64)
+        rotation = rotations + position * (2 * PAIRS) + column
+        turning = live & turns & (column < PAIRS)
+        cos = tl.load(rotation, turning, other=1.0)
+        sin = tl.load(rotation + PAIRS, turning, other=0.0)
+        first, second = (
+            tl.where(turning, first * cos - second * sin, first),
+            tl.where(turning, second * cos + first * sin, second),
+        )
 
-    query = queries + (token.to(tl.int64) * HEADS + head) * (2 * HALF) + column
-    tl.store(query, turned_first, live & (head < HEADS))
-    tl.store(query + HALF, turned_second, live & (head < HEADS))
-    entry = cache + (slot * (2 * KV_HEADS) + head - HEADS) * (2 * HALF) + column
+    query = queries + (token.to(tl.int64) * HEADS + head) * (2 * HALF)
+    tl.store(query + one, first, live & (head < HEADS))
+    tl.store(query + other, second, live & (head < HEADS))
+    entry = cache + (slot * (2 * KV_HEADS) + head - HEADS) * (2 * HALF)
     cached = live & (head >= HEADS) & (slot >= 0)
-    tl.store(entry, turned_first, cached)
-    tl.store(entry + HALF, turned_second, cached)
+    tl.store(entry + one, first, cached)
+    tl.store(entry + other, second, cached)
 
 
 def silu_multiply(gate_up: Tensor) -> Tensor:
+    return _gated(_silu_multiply, gate_up)
+
+
+def gelu_multiply(gate_up: Tensor) -> Tensor:
+    return _gated(_gelu_multiply, gate_up)
+
+
+def _gated(kernel: Any, gate_up: Tensor) -> Tensor:
     tokens, size = gate_up.shape[0], gate_up.shape[1] // 2
     product = gate_up.new_empty((tokens, size))
     launch(
-        _silu_multiply, (blocks_of(tokens * size, _TILE),),
+        kernel, (blocks_of(tokens * size, _TILE),),
         gate_up.contiguous(), product, tokens, SIZE=size, TILE=_TILE,
     )  # fmt: skip
     return product
@@ -123,9 +147,24 @@ def silu_multiply(gate_up: Tensor) -> Tensor:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _silu_multiply(gate_up, product, tokens, SIZE: tl.constexpr, TILE: tl.constexpr):
+    gate, up, at, live = _gate_and_up(gate_up, tokens, SIZE, TILE)
+    tl.store(product + at, gate / (1.0 + tl.exp(-gate)) * up, live)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _gelu_multiply(gate_up, product, tokens, SIZE: tl.constexpr, TILE: tl.constexpr):
+    """(1 + tanh(x)) / 2 is the sigmoid of 2x."""
+    gate, up, at, live = _gate_and_up(gate_up, tokens, SIZE, TILE)
+    steeper = gate * _GELU_SLOPE * (1.0 + 0.044715 * gate * gate)
+    tl.store(product + at, gate / (1.0 + tl.exp(-steeper)) * up, live)
+
+
+@triton.jit
+def _gate_and_up(gate_up, tokens, SIZE: tl.constexpr, TILE: tl.constexpr):
+    """This program's values, where their products go, and which of them exist."""
     at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     token = at // SIZE
     source = gate_up + token * SIZE + at
     gate = tl.load(source, token < tokens, other=0.0).to(tl.float32)
     up = tl.load(source + SIZE, token < tokens, other=0.0).to(tl.float32)
-    tl.store(product + at, gate / (1.0 + tl.exp(-gate)) * up, token < tokens)
+    return gate, up, at, token < tokens
