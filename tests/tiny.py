@@ -27,7 +27,8 @@ def make_checkpoint(folder, family="llama", kind=AutoModelForCausalLM, **overrid
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
-    model = kind.from_config(AutoConfig.for_model(family, **settings | overrides))
+    config = AutoConfig.for_model(family, **settings | overrides)
+    model = kind.from_config(config, attn_implementation="eager")  # the only one with soft caps
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, weight in model.named_parameters():

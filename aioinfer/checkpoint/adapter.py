@@ -2,21 +2,23 @@
 
 import re
 import stat
+from collections.abc import Container
 from pathlib import Path
 
 from aioinfer.checkpoint import adapter_config
 from aioinfer.checkpoint.adapter_config import MERGE, AdapterConfig, read_adapter_config
 from aioinfer.checkpoint.adapter_weights import find_weights_file, list_tensors
 from aioinfer.checkpoint.families import BACKBONE_PREFIXES, without_prefix
-from aioinfer.checkpoint.spec import AdapterSpec, LowRankPair, ModelSpec, Projection
+from aioinfer.checkpoint.spec import AdapterSpec, LowRankPair, ModelSpec
 from aioinfer.checkpoint.tensors import FLOATS, Entry
 from aioinfer.errors import ConfigError
 
 _KEY = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
 _FOREIGN = {
     r"lora_magnitude_vector": "DoRA is not supported",
-    r"embed_tokens|embeddings|lora_embedding": "an adapter cannot change the embeddings",
+    r"embed_tokens|embeddings|lora_embedding|\.w[tp]e\.": "an adapter cannot change the embeddings",
     r"lm_head|score|classifier|pooler": "an adapter cannot change the head",
+    r"\.(experts|gate|shared_expert_gate)\.": "an adapter cannot change routers or routed experts",
     r"\.bias$": "an adapter cannot change biases",
 }
 _Halves = dict[str, Entry]
@@ -35,7 +37,8 @@ def read_adapter(folder: Path, spec: ModelSpec, max_rank: int) -> AdapterSpec:
     except OSError as error:
         raise ConfigError(f"{error.filename or folder} cannot be read: {error.strerror}.") from None
     projections = spec.projections()
-    modules = _by_module(entries, projections, config)
+    stacks = spec.naming.stacks(projections)
+    modules = _by_module(entries, stacks, config)
     if not modules:
         raise ConfigError(
             f"{file} holds no tensors, which is what saving a sharded model without gathering it "
@@ -44,9 +47,11 @@ def read_adapter(folder: Path, spec: ModelSpec, max_rank: int) -> AdapterSpec:
     scalings = config.scalings(modules, folder / adapter_config.FILE)
     pairs = {}
     for module, halves in modules.items():
-        name, (rank, scale) = without_prefix(module), scalings[module]
-        _check_pair(halves, projections[name], rank, config)
-        pairs[name] = LowRankPair(halves["A"].key, halves["B"].key, scale)
+        parts, (rank, scale) = stacks[without_prefix(module)], scalings[module]
+        inputs = projections[next(iter(parts))].inputs
+        _check_pair(halves, sum(map(len, parts.values())), inputs, rank, config)
+        for name, rows in parts.items():
+            pairs[name] = LowRankPair(halves["A"].key, halves["B"].key, scale, rows.start)
     if (rank := max(each.rank for each in scalings.values())) > max_rank:
         raise ConfigError(
             f"{folder} has rank {rank}, and --max-lora-rank is {max_rank}. Start the server with "
@@ -80,7 +85,7 @@ def _check_folder(folder: Path) -> None:
 
 
 def _by_module(
-    entries: list[Entry], projections: dict[str, Projection], config: AdapterConfig
+    entries: list[Entry], projections: Container[str], config: AdapterConfig
 ) -> dict[str, _Halves]:
     modules: dict[str, _Halves] = {}
     spellings: dict[str, str] = {}
@@ -105,8 +110,10 @@ def _unusable(entry: Entry, is_half: bool, config: AdapterConfig) -> ConfigError
     return ConfigError(f"{start}, which is not a lora_A.weight or a lora_B.weight. {MERGE}.")
 
 
-def _check_pair(halves: _Halves, projection: Projection, rank: int, config: AdapterConfig) -> None:
-    shapes = {"A": (rank, projection.inputs), "B": (projection.outputs, rank)}
+def _check_pair(
+    halves: _Halves, outputs: int, inputs: int, rank: int, config: AdapterConfig
+) -> None:
+    shapes = {"A": (rank, inputs), "B": (outputs, rank)}
     for half, entry in halves.items():
         start, shape = f"{entry.key} in {entry.path}", shapes[half]
         if len(halves) == 1:

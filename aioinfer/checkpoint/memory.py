@@ -30,10 +30,16 @@ class Precision:
     @classmethod
     def choose(cls, config: Config, spec: ModelSpec, on_gpu: bool) -> "Precision":
         match config.dtype:
+            case "half" | "float16" if spec.overflows_float16:
+                raise ConfigError(
+                    f"--dtype {config.dtype} cannot be used: this family's activations overflow "
+                    "float16. Use bfloat16, or leave the flag out."
+                )
             case "float" | "half":
                 return cls(_ALIASES[config.dtype])
             case "auto" if on_gpu:
-                return cls("bfloat16" if spec.dtype == "float32" else spec.dtype)
+                is_half = spec.dtype == "float16" and not spec.overflows_float16
+                return cls("float16" if is_half else "bfloat16")
             case "auto":
                 return cls("float32", packed=True)
             case exact:

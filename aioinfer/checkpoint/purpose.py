@@ -44,7 +44,7 @@ def settle_purpose(
         head=head,
         labels=spec.labels if head == "labels" else 0,
         tied_head=spec.tied_head and head == "tokens",
-        default_length=length if length and length < spec.max_length else None,
+        default_length=length if length and length < spec.max_length else spec.default_length,
     )
     pooler = Pooler(
         method=flag.method or ("cls" if spec.encoder else "last"),

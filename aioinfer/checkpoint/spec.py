@@ -1,5 +1,6 @@
 """A model in plain numbers: all that a rank needs to build it, without transformers."""
 
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Literal, NamedTuple
 
@@ -82,6 +83,15 @@ class Naming(Struct, frozen=True):
 
     def of(self, name: str) -> str:
         return ".".join(self.words.get(word, word) for word in name.split("."))
+
+    def stacks(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, dict[str, range]]:
+        """From each of their names to ours, with the outputs that each of ours has there."""
+        stacks: dict[str, dict[str, range]] = {}
+        for name, (outputs, *_) in shapes.items():
+            parts = stacks.setdefault(self.of(name), {})
+            first = sum(map(len, parts.values()))
+            parts[name] = range(first, first + outputs)
+        return stacks
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):

@@ -80,24 +80,30 @@ def index_tensors(folder: Path, files: list[str], spec: ModelSpec) -> TensorInde
                     f"{entry.key} is in both {first.path} and {entry.path}. Remove the stale file."
                 )
     shapes = spec.tensor_shapes()
+    stacks, matrices = spec.naming.stacks(shapes), spec.matrices()
     index = {}
-    for name, stored_name in _stored_names(spec, entries, folder).items():
-        entry = entries[stored_name]
-        _check(entry, shapes[name])
-        index[name] = StoredTensor(str(entry.path), entry.key)
-        bias = name.removesuffix("weight") + "bias"
-        if bias in entries and bias not in shapes:
+    for stack, stored_name in _stored_names(spec, entries, folder).items():
+        entry, parts = entries[stored_name], stacks[stack]
+        first = next(iter(parts))
+        transposed = spec.naming.transposed and first.removesuffix(".weight") in matrices
+        shape = (sum(map(len, parts.values())), *shapes[first][1:])
+        _check(entry, shape[::-1] if transposed else shape)
+        for name, rows in parts.items():
+            index[name] = StoredTensor(str(entry.path), entry.key, rows.start, transposed)
+        bias = stack.removesuffix("weight") + "bias"
+        if stack.endswith("weight") and bias in entries and bias not in stacks:
             raise ConfigError(
                 f"{entries[bias].path} holds {entries[bias].key}, but config.json describes a "
                 "model without that bias. Use the config.json that the weights were saved with."
             )
-    if spec.tied_head and {_EMBEDDING, _HEAD} <= entries.keys():
-        _check_tie(entries[_EMBEDDING], entries[_HEAD])
+    embedding = spec.naming.of(_EMBEDDING)
+    if spec.tied_head and {embedding, _HEAD} <= entries.keys():
+        _check_tie(entries[embedding], entries[_HEAD])
     return index
 
 
 def _name_of(key: str) -> str:
-    """As `ModelSpec.tensor_shapes()` would call it."""
+    """As `spec.naming` would call it."""
     name = without_prefix(key)
     for stored, ours in _OTHER_NAMES.items():
         name = name.replace(stored, ours)
@@ -105,10 +111,11 @@ def _name_of(key: str) -> str:
 
 
 def _stored_names(spec: ModelSpec, present: Collection[str], place: Path) -> dict[str, str]:
-    names = {name: name for name in spec.tensor_shapes()}
-    maybe_tied = spec.tied_head or spec.head != "tokens"
-    if maybe_tied and _EMBEDDING in names and _EMBEDDING not in present and _HEAD in present:
-        names[_EMBEDDING] = _HEAD
+    """From each tensor that the spec calls for, in its family's words, to the one that holds it."""
+    names = {name: name for name in map(spec.naming.of, spec.tensor_shapes())}
+    embedding, maybe_tied = spec.naming.of(_EMBEDDING), spec.tied_head or spec.head != "tokens"
+    if maybe_tied and embedding in names and embedding not in present and _HEAD in present:
+        names[embedding] = _HEAD
     if spec.encoder and spec.encoder.first_position:  # RoBERTa, whose own pooler goes unused
         names = {name: name.replace(_POOLER, _ROBERTA_POOLER) for name in names}
     if missing := [name for name in names.values() if name not in present]:

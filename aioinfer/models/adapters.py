@@ -56,7 +56,8 @@ class AdapterTable:
         for name in adapter.pairs.keys() & self._shares.keys():
             pair, share = adapter.pairs[name], self._shares[name]
             down = stored[pair.down][:, share.inputs.start : share.inputs.stop]
-            up = stored[pair.up][share.outputs.start : share.outputs.stop].T.float() * pair.scale
+            own = stored[pair.up][pair.first :][share.outputs.start : share.outputs.stop]
+            up = own.T.float() * pair.scale
             for first, values in (share.down, down), (share.up, up):
                 target = lines[: len(values), first : first + values.shape[1]].copy_(values)
                 if not target.isfinite().all():

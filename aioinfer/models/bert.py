@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -12,20 +11,16 @@ from aioinfer.batch import Batch
 from aioinfer.checkpoint.sharding import scaled
 from aioinfer.checkpoint.spec import EncoderSpec
 from aioinfer.messages import SECOND_SEGMENT
-from aioinfer.models.layers import Embedding, Linear, Pass, Workshop, whole_matrix
-from aioinfer.models.matrices import Matrix
+from aioinfer.models.layers import (
+    Embedding,
+    Linear,
+    Pass,
+    PlainMLP,
+    Workshop,
+    layer_norm,
+    whole_matrix,
+)
 from aioinfer.models.network import Network
-
-_ACTIVATIONS: dict[str, Matrix] = {
-    "gelu": torch.ops.aten.gelu_.default,
-    "gelu_tanh": partial(torch.ops.aten.gelu_.default, approximate="tanh"),
-    "relu": torch.relu_,
-}
-
-
-def _layer_norm(shop: Workshop, name: str) -> Matrix:
-    weight, bias = (shop.weights.read(f"{name}.LayerNorm.{part}") for part in ("weight", "bias"))
-    return lambda x: F.layer_norm(x, weight.shape, weight, bias, shop.shard.spec.norm_eps)
 
 
 class Inputs:
@@ -34,7 +29,7 @@ class Inputs:
         positions = shop.weights.read("embeddings.position_embeddings.weight")
         self._positions = positions[encoder.first_position :]
         self._segments = shop.weights.read("embeddings.token_type_embeddings.weight")
-        self._norm = _layer_norm(shop, "embeddings")
+        self._norm = layer_norm(shop, "embeddings.LayerNorm")
 
     def __call__(self, batch: Batch) -> Tensor:
         x = self._words(batch.tokens % SECOND_SEGMENT)
@@ -49,11 +44,9 @@ class Block:
         self._query = Linear(shop, {f"{own}.query": heads})
         self._key_value = Linear(shop, {f"{own}.key": heads, f"{own}.value": heads})
         self._output = Linear(shop, {f"{name}.attention.output.dense": None}, inputs=heads)
-        self._attention_norm = _layer_norm(shop, f"{name}.attention.output")
-        self._up = Linear(shop, {f"{name}.intermediate.dense": shard.mlp})
-        self._activation = _ACTIVATIONS[shard.spec.activation]
-        self._down = Linear(shop, {f"{name}.output.dense": None}, inputs=shard.mlp)
-        self._mlp_norm = _layer_norm(shop, f"{name}.output")
+        self._attention_norm = layer_norm(shop, f"{name}.attention.output.LayerNorm")
+        self._mlp = PlainMLP(shop, f"{name}.intermediate.dense", f"{name}.output.dense")
+        self._mlp_norm = layer_norm(shop, f"{name}.output.LayerNorm")
         self._spec = shard.spec.layers[layer]
         self._heads = (len(shard.heads), shard.spec.head_dim)
 
@@ -62,7 +55,7 @@ class Block:
         keys_and_values = self._key_value(x, run).view(-1, 2, *self._heads)
         attended = run.attend(queries, keys_and_values, self._spec).flatten(1)
         x = self._attention_norm(self._output(attended, run).add_(x))
-        return self._mlp_norm(self._down(self._activation(self._up(x, run)), run).add_(x))
+        return self._mlp_norm(self._mlp(x, run).add_(x))
 
 
 class Bert(Network):

@@ -1,7 +1,8 @@
 """The layers that families are composed of. Each reads its own slice of the weights when made."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,11 +10,18 @@ from torch import Tensor
 
 from aioinfer.batch import Batch
 from aioinfer.checkpoint.sharding import Shard, scaled
+from aioinfer.checkpoint.spec import RopeSpec
 from aioinfer.kernels import Adapt, Attend, Kernels
 from aioinfer.models.adapters import AdapterTable
 from aioinfer.models.collectives import Collectives
 from aioinfer.models.matrices import Format, Matrix, dense
 from aioinfer.models.weights import Weights
+
+_ACTIVATIONS: dict[str, Matrix] = {
+    "gelu": torch.ops.aten.gelu_.default,
+    "gelu_tanh": partial(torch.ops.aten.gelu_.default, approximate="tanh"),
+    "relu": torch.relu_,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,23 +55,26 @@ class Linear:
     """Every projection: some of the checkpoint's, stacked, and cut for this rank.
 
     `outputs` gives the rows to take of each. Given `inputs`, it takes only those columns, and
-    sums its result over the stage's ranks. An adapter is cut likewise, so that one sum serves both.
+    sums its result over the stage's ranks, unless its caller will. An adapter is cut likewise, so
+    that one sum serves both.
     """
 
     def __init__(
-        self, shop: Workshop, outputs: Mapping[str, range | None], inputs: range | None = None
+        self,
+        shop: Workshop,
+        outputs: Mapping[str, range | None],
+        inputs: range | None = None,
+        sums: bool = True,
     ) -> None:
-        read = shop.weights.read
-        weights = [read(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
         adds_bias = inputs is None or shop.shard.place.tensor_rank == 0
         biases = [
-            read(f"{name}.bias", rows)
+            shop.weights.read(f"{name}.bias", rows)
             for name, rows in outputs.items()
             if adds_bias and f"{name}.bias" in shop.weights
         ]
-        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+        weight = shop.weights.matrix(outputs, inputs)
         self._matrix = shop.format(weight, torch.cat(biases) if biases else None)
-        self._partial_of = None if inputs is None else shop.collectives
+        self._partial_of = shop.collectives if sums and inputs is not None else None
         self._low_rank = shop.adapters.reserve(outputs, inputs) if shop.adapters else None
 
     def __call__(self, x: Tensor, run: Pass) -> Tensor:
@@ -94,16 +105,17 @@ class Head:
     def __init__(self, shop: Workshop, table: Tensor) -> None:
         self._matrix = shop.format(table, None)
         self._collectives = shop.collectives
-        self._vocab_size = shop.shard.spec.vocab_size
+        self._vocab_size, self._cap = shop.shard.spec.vocab_size, shop.shard.spec.logit_cap
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = self._collectives.join_columns(self._matrix(hidden))
-        return logits[:, : self._vocab_size].float().contiguous()
+        logits = logits[:, : self._vocab_size].float().contiguous()
+        return logits if self._cap is None else logits.div_(self._cap).tanh_().mul_(self._cap)
 
 
 class RMSNorm:
     def __init__(self, shop: Workshop, name: str) -> None:
-        self._weight = shop.weights.read(f"{name}.weight")
+        self._weight = _norm_weight(shop, name)
         self._eps = shop.shard.spec.norm_eps
         self._kernels = shop.kernels
 
@@ -112,7 +124,7 @@ class RMSNorm:
 
 
 class Attention:
-    def __init__(self, shop: Workshop, name: str, layer: int, rotations: Tensor) -> None:
+    def __init__(self, shop: Workshop, name: str, layer: int, rotations: Sequence[Tensor]) -> None:
         spec = self._model = shop.shard.spec
         queries = scaled(shop.shard.heads, spec.head_dim)
         keys = scaled(shop.shard.kv_heads, spec.head_dim)
@@ -120,13 +132,10 @@ class Attention:
             shop, {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         )
         self._output = Linear(shop, {f"{name}.o_proj": None}, inputs=queries)
-        self._qk_norm = None
-        if spec.qk_norm:
-            self._qk_norm = torch.stack(
-                [shop.weights.read(f"{name}.{x}_norm.weight") for x in "qk"]
-            )
+        norms = (_norm_weight(shop, f"{name}.{x}_norm") for x in "qk")
+        self._qk_norm = torch.stack([*norms]) if spec.qk_norm else None
         self._spec = spec.layers[layer]
-        self._rotations = rotations
+        self._rotations = None if self._spec.rope is None else rotations[self._spec.rope]
         self._kernels = shop.kernels
 
     def __call__(self, x: Tensor, run: Pass, cache: Tensor) -> Tensor:
@@ -138,14 +147,29 @@ class Attention:
 
 
 class GatedMLP:
-    def __init__(self, shop: Workshop, name: str) -> None:
-        units = shop.shard.mlp
+    def __init__(self, shop: Workshop, name: str, units: range, sums: bool = True) -> None:
         self._gate_up = Linear(shop, {f"{name}.gate_proj": units, f"{name}.up_proj": units})
-        self._down = Linear(shop, {f"{name}.down_proj": None}, inputs=units)
-        self._kernels = shop.kernels
+        self._down = Linear(shop, {f"{name}.down_proj": None}, units, sums)
+        is_silu = shop.shard.spec.activation == "silu"
+        self._gate = shop.kernels.silu_multiply if is_silu else shop.kernels.gelu_multiply
 
     def __call__(self, x: Tensor, run: Pass) -> Tensor:
-        return self._down(self._kernels.silu_multiply(self._gate_up(x, run)), run)
+        return self._down(self._gate(self._gate_up(x, run)), run)
+
+
+class PlainMLP:
+    def __init__(self, shop: Workshop, up: str, down: str) -> None:
+        self._up = Linear(shop, {up: shop.shard.mlp})
+        self._down = Linear(shop, {down: None}, inputs=shop.shard.mlp)
+        self._activation = _ACTIVATIONS[shop.shard.spec.activation]
+
+    def __call__(self, x: Tensor, run: Pass) -> Tensor:
+        return self._down(self._activation(self._up(x, run)), run)
+
+
+def layer_norm(shop: Workshop, name: str) -> Matrix:
+    weight, bias = (shop.weights.read(f"{name}.{part}") for part in ("weight", "bias"))
+    return lambda x: F.layer_norm(x, weight.shape, weight, bias, shop.shard.spec.norm_eps)
 
 
 def whole_matrix(shop: Workshop, name: str) -> Matrix:
@@ -154,9 +178,16 @@ def whole_matrix(shop: Workshop, name: str) -> Matrix:
     return dense(shop.weights.read(f"{name}.weight"), bias)
 
 
-def rotation_table(shop: Workshop, length: int) -> Tensor:
-    """RoPE's cosines and sines, float32 [length, 2, head_dim / 2]."""
-    spec, device = shop.shard.spec, shop.weights.device
-    frequencies = torch.tensor(spec.ropes[0].frequencies, dtype=torch.float32).to(device)
+def rotation_table(rope: RopeSpec, length: int, device: torch.device) -> Tensor:
+    """RoPE's cosines and sines, float32 [length, 2, pairs]."""
+    is_long = rope.long_frequencies and length > rope.long_after
+    chosen = rope.long_frequencies if is_long else rope.frequencies
+    frequencies = torch.tensor(chosen, dtype=torch.float32).to(device)
     angles = torch.outer(torch.arange(length, dtype=torch.float32, device=device), frequencies)
-    return torch.stack([angles.cos(), angles.sin()], 1) * spec.ropes[0].amplitude
+    return torch.stack([angles.cos(), angles.sin()], 1) * rope.amplitude
+
+
+def _norm_weight(shop: Workshop, name: str) -> Tensor:
+    """An offset is added in float32: 16 bits would lose most of a small weight."""
+    weight, offset = shop.weights.read(f"{name}.weight"), shop.shard.spec.norm_offset
+    return weight.float() + offset if offset else weight

@@ -1,10 +1,13 @@
-"""Llama's decoder. Mistral and the Qwens differ from it only in their `ModelSpec`."""
+"""Llama's decoder. The families that are rows of data differ from it only in their `ModelSpec`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from aioinfer.batch import Batch
+from aioinfer.models.experts import Experts
 from aioinfer.models.layers import (
     Attention,
     Embedding,
@@ -18,49 +21,83 @@ from aioinfer.models.layers import (
 )
 from aioinfer.models.network import Network
 
+Norm = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
+"""From x and a residual, to the norm of their sum and that sum."""
+MLP = Callable[[Tensor, Pass], Tensor]
 
+
+@dataclass(frozen=True, slots=True)
 class Block:
-    def __init__(self, shop: Workshop, layer: int, rotations: Tensor) -> None:
-        name = f"layers.{layer}"
-        self._attention_norm = RMSNorm(shop, f"{name}.input_layernorm")
-        self._attention = Attention(shop, f"{name}.self_attn", layer, rotations)
-        self._mlp_norm = RMSNorm(shop, f"{name}.post_attention_layernorm")
-        self._mlp = GatedMLP(shop, f"{name}.mlp")
+    attention_norm: Norm
+    attention: Attention
+    mlp_norm: Norm
+    mlp: MLP
+    after_attention: Norm | None = None
+    after_mlp: Norm | None = None
 
     def __call__(
         self, x: Tensor, residual: Tensor | None, run: Pass, cache: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The stream is `x + residual`. The next norm does that sum."""
-        x, residual = self._attention_norm(x, residual)
-        x, residual = self._mlp_norm(self._attention(x, run, cache), residual)
-        return self._mlp(x, run), residual
+        x, residual = self.attention_norm(x, residual)
+        x = self.attention(x, run, cache)
+        if self.after_attention is not None:
+            x, _ = self.after_attention(x, None)
+        x, residual = self.mlp_norm(x, residual)
+        x = self.mlp(x, run)
+        if self.after_mlp is not None:
+            x, _ = self.after_mlp(x, None)
+        return x, residual
 
 
 class Llama(Network):
     def __init__(self, shop: Workshop, max_length: int) -> None:
         super().__init__(shop)
-        shard = shop.shard
-        rotations = rotation_table(shop, max_length)
-        self._embed = Embedding(shop, "embed_tokens") if shard.place.is_first_stage else None
-        self._norm = RMSNorm(shop, "norm") if shard.place.is_last_stage else None
-        if shard.place.is_last_stage and shard.spec.head == "labels":
+        spec, place = shop.shard.spec, shop.shard.place
+        rotations = [rotation_table(rope, max_length, shop.weights.device) for rope in spec.ropes]
+        self._words = Embedding(shop, "embed_tokens") if place.is_first_stage else None
+        self._scale = float(torch.tensor(spec.embedding_scale, dtype=self.dtype))  # as in training
+        self._final_norm = self._norm(shop, "norm") if place.is_last_stage else None
+        if place.is_last_stage and spec.head == "labels":
             self.classifier = whole_matrix(shop, "score")
-        if shard.place.is_last_stage and shard.spec.head == "tokens":
-            if shard.spec.tied_head:
-                table = (self._embed or Embedding(shop, "embed_tokens")).table
+        if place.is_last_stage and spec.head == "tokens":
+            if spec.tied_head:
+                table = (self._words or Embedding(shop, "embed_tokens")).table
             else:
-                table = shop.weights.read("lm_head.weight", shard.vocab)
+                table = shop.weights.read("lm_head.weight", shop.shard.vocab)
             self.head = Head(shop, table)  # the largest matrix, so it is packed beside the others
-        self._blocks = [Block(shop, layer, rotations) for layer in shard.layers]
+        self._blocks = [self._block(shop, layer, rotations) for layer in shop.shard.layers]
 
     def forward(
         self, batch: Batch, stream: Tensor, caches: Sequence[Tensor], on_layer: Callable[[], None]
     ) -> Tensor:
-        x = stream if self._embed is None else self._embed(batch.tokens)
+        x = stream if self._words is None else self._embed(self._words(batch.tokens), batch)
         residual = None
         run = self._plan(batch)
         for block, cache in zip(self._blocks, caches, strict=True):
             x, residual = block(x, residual, run, cache)
             on_layer()
         assert residual is not None
-        return x + residual if self._norm is None else self._norm(x, residual)[0]
+        return x + residual if self._final_norm is None else self._final_norm(x, residual)[0]
+
+    def _embed(self, words: Tensor, batch: Batch) -> Tensor:
+        return words if self._scale == 1 else words.mul_(self._scale)
+
+    def _block(self, shop: Workshop, layer: int, rotations: Sequence[Tensor]) -> Block:
+        def norm(place: str) -> Norm:
+            return self._norm(shop, f"layers.{layer}.{place}_layernorm")
+
+        attention = Attention(shop, f"layers.{layer}.self_attn", layer, rotations)
+        mlp = self._mlp(shop, f"layers.{layer}.mlp", layer)
+        if not shop.shard.spec.sandwich_norms:
+            return Block(norm("input"), attention, norm("post_attention"), mlp)
+        after = norm("post_attention"), norm("post_feedforward")
+        return Block(norm("input"), attention, norm("pre_feedforward"), mlp, *after)
+
+    def _norm(self, shop: Workshop, name: str) -> Norm:
+        return RMSNorm(shop, name)
+
+    def _mlp(self, shop: Workshop, name: str, layer: int) -> MLP:
+        if (experts := shop.shard.spec.experts) and layer in experts.layers:
+            return Experts(shop, name, experts)
+        return GatedMLP(shop, name, shop.shard.mlp)

@@ -1,13 +1,13 @@
 """Reads a rank's slices of a checkpoint, one tensor at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 import xxhash
 from safetensors import safe_open
 from torch import Tensor
 
-from aioinfer.checkpoint.spec import ModelSpec, TensorIndex
+from aioinfer.checkpoint.spec import ModelSpec, StoredTensor, TensorIndex
 
 
 class Weights:
@@ -35,6 +35,11 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._shapes
 
+    def matrix(self, outputs: Mapping[str, range | None], inputs: range | None = None) -> Tensor:
+        """These rows of each of a layer's projections, stacked, and of them these columns."""
+        parts = [self.read(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Tensor:
         """Rows past the tensor's end are zeros."""
         shape = self._shapes[name]
@@ -51,13 +56,18 @@ class Weights:
         if self._index is None:
             _randomize(present, name)
         elif len(present):
-            stored = self._index[name]
-            # Mapped anew for each tensor, so that pages already copied do not stay resident.
-            with safe_open(stored.file, framework="pt") as file:
-                window = tuple(slice(span.start, span.stop) for span in spans)
-                present.copy_(file.get_slice(stored.key)[window])
+            _copy(present, self._index[name], spans)
         self._on_read(tensor.numel())
         return tensor
+
+
+def _copy(target: Tensor, stored: StoredTensor, spans: list[range]) -> None:
+    window = [slice(span.start, span.stop) for span in spans]
+    window[0] = slice(stored.first + spans[0].start, stored.first + spans[0].stop)
+    # Mapped anew for each tensor, so that pages already copied do not stay resident.
+    with safe_open(stored.file, framework="pt") as file:
+        view = file.get_slice(stored.key)
+        target.copy_(view[tuple(window[::-1])].T if stored.transposed else view[tuple(window)])
 
 
 def _randomize(tensor: Tensor, name: str) -> None:

@@ -23,6 +23,7 @@ from aioinfer.models import matrices
 from aioinfer.models.adapters import AdapterTable
 from aioinfer.models.bert import Bert
 from aioinfer.models.collectives import Collectives
+from aioinfer.models.gpt2 import Gpt2
 from aioinfer.models.layers import Workshop
 from aioinfer.models.llama import Llama
 from aioinfer.models.matrices import Format
@@ -114,7 +115,8 @@ class Startup:
             )
             if encoder := self.shard.spec.encoder:
                 return Bert(shop, encoder, self._wanted.max_length)
-            return Llama(shop, self._wanted.max_length)
+            decoder = Gpt2 if self.shard.spec.learned_positions else Llama
+            return decoder(shop, self._wanted.max_length)
 
     def _packing(self, kernels: Kernels) -> tuple[AbstractContextManager[Format], torch.dtype]:
         """The matrices' format, and the type that it wants them in."""

@@ -6,6 +6,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from aioinfer.checkpoint.memory import Precision
+from aioinfer.config import Config
 from aioinfer.errors import ConfigError
 from tests.checkpoint.folders import load
 
@@ -114,8 +116,8 @@ def test_dtype(tmp_path, changes, dtype):
     ("changes", "words"),
     [
         (
-            {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]},
-            "GPT2LMHeadModel.*LlamaForCausalLM, MistralForCausalLM, Qwen2ForCausalLM",
+            {"model_type": "mamba", "architectures": ["MambaForCausalLM"]},
+            "MambaForCausalLM.*LlamaForCausalLM, MistralForCausalLM, Qwen2ForCausalLM",
         ),
         ({"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
         ({"architectures": ["Qwen2ForCausalLM"]}, "with model_type 'llama'"),
@@ -139,6 +141,15 @@ def test_dtype(tmp_path, changes, dtype):
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
         ({"model_type": "mistral", "sliding_window": 0}, "sliding_window"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"model_type": "qwen3_moe", "decoder_sparse_step": 0}, "decoder_sparse_step"),
+        ({"model_type": "qwen2_moe", "num_experts": 10**9}, "num_experts"),
+        ({"model_type": "phi3", "partial_rotary_factor": 0.2}, "partial_rotary_factor"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, ""),
+        ({"model_type": "gemma2", "query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "not causal"),
+        ({"model_type": "gemma3"}, "text_config"),
+        ({"model_type": "gpt2"}, "n_embd"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 3}, "layer_types"),
     ],
 )
@@ -146,6 +157,21 @@ def test_refusals(tmp_path, changes, words):
     with pytest.raises(ConfigError, match=rf"config\.json .*{words}") as caught:
         checkpoint_of(tmp_path, **changes)
     assert "\n" not in str(caught.value)
+
+
+def test_googles_gemma_3_leaves_out_what_transformers_defaults_to(tmp_path):
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    text |= {"sliding_window": 1024, "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
+    settings = {"model_type": "gemma3", "torch_dtype": "bfloat16", "text_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    spec = load(tmp_path, load_format="dummy")[0].spec
+    truth = AutoConfig.from_pretrained(tmp_path).text_config
+    assert (spec.vocab_size, spec.heads) == (truth.vocab_size, truth.num_attention_heads)
+    assert (spec.max_length, spec.dtype, spec.tied_head) == (131072, "bfloat16", True)
+    assert [layer.window for layer in spec.layers[:6]] == [1024] * 5 + [None]
+    assert [spec.ropes[layer.rope].frequencies[0] for layer in spec.layers[4:6]] == [1, 1 / 8]
+    with pytest.raises(ConfigError, match="overflow"):
+        Precision.choose(Config(dtype="half"), spec, on_gpu=True)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,12 @@ from array import array
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
+)
 
 from aioinfer.checkpoint.load import find_checkpoint, find_weights
 from aioinfer.checkpoint.sharding import Place, shard_of
@@ -23,32 +28,9 @@ from aioinfer.models.collectives import Collectives
 from aioinfer.progress import Progress
 from aioinfer.runner.startup import Startup
 from tests import reference
+from tests.conftest import downloaded
+from tests.families import FAMILIES, GEMMA3, UNPADDED, rope
 from tests.tiny import make_checkpoint
-
-
-def rope(kind, **settings):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
-
-
-SHORT = {"original_max_position_embeddings": 32}
-FAMILIES = {
-    "llama2": ("llama", {"num_key_value_heads": 4}),
-    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "llama3": (
-        "llama",
-        {"tie_word_embeddings": True}
-        | rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT),
-    ),
-    "llama-linear": ("llama", rope("linear", factor=4.0)),
-    "mistral": ("mistral", {"sliding_window": 8, "head_dim": 24}),
-    "qwen2": ("qwen2", {"sliding_window": 8, "use_sliding_window": False}),
-    "qwen2-window": (
-        "qwen2",
-        {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 1},
-    ),
-    "qwen2-yarn": ("qwen2", rope("yarn", factor=16.0, **SHORT)),
-    "qwen3": ("qwen3", {"head_dim": 32, "num_key_value_heads": 1}),
-}
 
 
 class Rig:
@@ -138,6 +120,48 @@ def test_tiny_families(name, tmp_path):
     family, settings = FAMILIES[name]
     model = make_checkpoint(tmp_path, family, **settings)
     check_every_way(tmp_path, model, random_prompts(1, 17, 16, 33, 40, 3, 29, 150))
+
+
+@pytest.mark.parametrize("name", ["qwen2-moe", "gemma3", "gpt2"])
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+def test_packed_weights_stay_close(name, stored, tmp_path):
+    family, settings = FAMILIES[name]
+    model = make_checkpoint(tmp_path, family, **settings).to(stored)
+    model.save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    exact_arithmetic = matrices.fastest_on_this_cpu() is not matrices.onednn
+    for sequence, logprobs in Rig(tmp_path, dtype="auto").run(random_prompts(20, 5), 4).items():
+        expected = reference.logprobs(model, list(sequence.tokens))[sequence.prompt_length - 1 : -1]
+        assert (logprobs - expected).abs().median() < (0.001 if exact_arithmetic else 0.1)
+
+
+def test_longrope_follows_the_longest_context(tmp_path):
+    factors = {"short_factor": [1 + n / 8 for n in range(8)], "long_factor": [*range(2, 10)]}
+    settings = UNPADDED | rope("longrope", **factors)
+    model = make_checkpoint(tmp_path, "phi3", original_max_position_embeddings=32, **settings)
+    rig = Rig(tmp_path)
+    assert rig.runner.limits.max_length == 32
+    assert_equal(rig.run(random_prompts(20), 12), model)
+    assert_equal(Rig(tmp_path, max_model_len=512).run(random_prompts(40), 4), model)
+
+
+def test_gemma_out_of_a_multimodal_checkpoint(tmp_path):
+    text = make_checkpoint(tmp_path, "gemma3_text", **GEMMA3)
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "image_size": 32}
+    config = Gemma3Config(text_config=text.config, vision_config=vision, mm_tokens_per_image=4)
+    model = Gemma3ForConditionalGeneration(config).eval()
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    for original in True, False:  # Google's names, and transformers' own
+        model.save_pretrained(tmp_path, save_original_format=original)
+        assert_equal(Rig(tmp_path).run(random_prompts(40, 7), 4), model)
+
+
+def test_the_real_gpt2():
+    folder = downloaded("openai-community/gpt2")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    texts = ["The capital of France is", "It was late in the autumn when the first ships came"]
+    prompts = AutoTokenizer.from_pretrained(folder)(texts).input_ids
+    assert_equal(Rig(folder, max_num_batched_tokens=7).run(prompts, 6), model, tolerance=1e-3)
 
 
 def test_rope_theta_at_the_top_level(tmp_path):

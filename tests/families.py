@@ -1,0 +1,46 @@
+"""One line for each family and each switch that it has: its model_type, and its settings."""
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
+
+
+SHORT = {"original_max_position_embeddings": 32}
+WINDOW = {"sliding_window": 8}
+UNPADDED = {"pad_token_id": None}
+SPARSE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+GEMMA3 = WINDOW | {
+    "query_pre_attn_scalar": 24,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 8.0},
+    },
+}
+FAMILIES = {
+    "llama2": ("llama", {"num_key_value_heads": 4}),
+    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama3": (
+        "llama",
+        {"tie_word_embeddings": True}
+        | rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT),
+    ),
+    "llama-linear": ("llama", rope("linear", factor=4.0)),
+    "mistral": ("mistral", {"sliding_window": 8, "head_dim": 24}),
+    "qwen2": ("qwen2", {"sliding_window": 8, "use_sliding_window": False}),
+    "qwen2-window": (
+        "qwen2",
+        {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 1},
+    ),
+    "qwen2-yarn": ("qwen2", rope("yarn", factor=16.0, **SHORT)),
+    "qwen3": ("qwen3", {"head_dim": 32, "num_key_value_heads": 1}),
+    "phi3": ("phi3", WINDOW | UNPADDED),
+    "phi4-partial": ("phi3", UNPADDED | {"partial_rotary_factor": 0.75}),
+    "smollm3": ("smollm3", UNPADDED | {"no_rope_layers": [1, 0]}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "intermediate_size": 40}),
+    "qwen2-moe": ("qwen2_moe", SPARSE | {"shared_expert_intermediate_size": 40}),
+    "qwen3-moe": ("qwen3_moe", SPARSE | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "gemma2": ("gemma2", WINDOW | {"query_pre_attn_scalar": 4, "attn_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+}
