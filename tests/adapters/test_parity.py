@@ -5,8 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from aioinfer.checkpoint.adapter import read_adapter
+from aioinfer.errors import ConfigError
 from tests import reference
 from tests.adapters.making import make_adapter
+from tests.checkpoint.folders import load
+from tests.families import FAMILIES
 from tests.servers import Server
 from tests.tiny import make_checkpoint
 
@@ -66,6 +70,35 @@ def test_a_mixed_batch_with_fewer_slots_than_adapters_equals_peft(family, ranks)
         ]
         assert len(set(pool.map(check, [*models] * 2))) == len(models)
         assert server.call("/v1/unload_lora_adapter", {"lora_name": "plain"})[0] == 403
+
+
+@pytest.mark.parametrize(
+    ("name", "targets", "ranks"),
+    [
+        ("phi3", "all-linear", "-tp 2"),
+        ("gpt2", "all-linear", "-pp 2"),
+        ("qwen2-moe", r".*(attn|shared_expert)\.\w+_proj", "-tp 2 -pp 2"),
+    ],
+)
+def test_stacked_transposed_and_shared_projections(name, targets, ranks, tmp_path):
+    family, settings = FAMILIES[name]
+    base = make_checkpoint(tmp_path / "base", family, **settings)
+    model = make_adapter(
+        base, tmp_path / "a", target_modules=targets, fan_in_fan_out=name == "gpt2"
+    )
+    flags = [*ranks.split(), "--dtype", "float32", "--lora-modules", f"a={tmp_path / 'a'}"]
+    with Server(tmp_path / "base", *flags) as server:
+        tokens = server.ready().tokens(PROMPTS, model="a", max_tokens=8)
+    assert tokens == [reference.greedy(model, prompt, 8) for prompt in PROMPTS]
+    assert tokens != [reference.greedy(base, prompt, 8) for prompt in PROMPTS]
+
+
+def test_an_adapter_of_a_router_is_refused(tmp_path):
+    family, settings = FAMILIES["qwen2-moe"]
+    base = make_checkpoint(tmp_path, family, **settings)
+    make_adapter(base, tmp_path / "a", target_modules=["shared_expert_gate"])
+    with pytest.raises(ConfigError, match="cannot change routers"):
+        read_adapter(tmp_path / "a", load(tmp_path)[0].spec, 8)
 
 
 def test_a_wrong_adapter_is_refused_before_weights_are_loaded(family):

@@ -36,14 +36,17 @@ from tests.tiny import make_checkpoint
 class Rig:
     """Runs prompts with overlapped steps, and keeps the log-probabilities behind each token."""
 
-    def __init__(self, model, cache_tokens=None, **flags):
+    def __init__(self, model, cache_tokens=None, rank=None, **flags):
+        """`rank` is the place and the collectives of one of several processes that do the same."""
         config, progress = Config(model=str(model), **{"dtype": "float32", **flags}), Progress()
         checkpoint = find_checkpoint(config, progress)
-        shard, device = shard_of(checkpoint.spec, Place()), Device()
+        device = Device()
+        place, collectives = rank or (Place(), Collectives(Place(), device, progress))
+        shard = shard_of(checkpoint.spec, place)
         if cache_tokens:
             size = cache_tokens * shard.kv_values_per_token * 4
             config = Config(model=str(model), dtype="float32", kv_cache_memory_bytes=size, **flags)
-        startup = Startup(config, shard, device, Collectives(Place(), device, progress))
+        startup = Startup(config, shard, device, collectives)
         self.runner = startup.run(find_weights(config, checkpoint, progress))
         if cache_tokens:
             self.runner.cache.fill_(torch.nan)

@@ -1,0 +1,52 @@
+"""Every family at -tp 2. Both ranks run this file, each with a scheduler of its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from transformers import AutoModelForCausalLM
+
+from aioinfer.checkpoint.sharding import Place
+from aioinfer.device import Device
+from aioinfer.models.collectives import Collectives
+from aioinfer.progress import Progress
+from tests.families import FAMILIES
+from tests.runner.test_parity import Rig, assert_equal, random_prompts
+from tests.servers import ROOT
+from tests.tiny import make_checkpoint
+
+
+def test_every_family_equals_transformers(tmp_path):
+    for name, (family, settings) in FAMILIES.items():
+        make_checkpoint(tmp_path / name, family, **settings)
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", __name__, rank, tmp_path],
+            cwd=ROOT,
+            env=environment,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [rank.communicate(timeout=300)[0].split() for rank in ranks] == [[*FAMILIES]] * 2
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def be_rank(place, folder):
+    collectives = Collectives(place, Device(), Progress())
+    collectives.connect(str(folder / "store"))
+    for name in FAMILIES:
+        model = AutoModelForCausalLM.from_pretrained(folder / name, attn_implementation="eager")
+        rig = Rig(folder / name, rank=(place, collectives), max_num_batched_tokens=24)
+        assert_equal(rig.run(random_prompts(3, 40), 4), model)
+        print(name, flush=True)
+
+
+if __name__ == "__main__":
+    be_rank(Place(int(sys.argv[1]), tensor_size=2), Path(sys.argv[2]))
