@@ -141,7 +141,8 @@ class App:
 
 def _log_sizes(config: Config, spec: ModelSpec, limits: Limits, device: str) -> None:
     tokens = limits.blocks * limits.block_size
-    cache = f"a KV cache of {tokens:,} tokens" if tokens else "no KV cache"
+    kind = "" if config.kv_cache_dtype == "auto" else f" in {config.kv_cache_dtype}"
+    cache = f"a KV cache of {tokens:,} tokens{kind}" if tokens else "no KV cache"
     log.info("%d x %s, with %s", config.world_size, device, cache)
     if config.max_model_len is None:
         cut = limits.max_length < (full := spec.default_length or spec.max_length)

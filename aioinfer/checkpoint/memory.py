@@ -1,6 +1,6 @@
 """What a shard will take of a device's memory, known before any weight is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aioinfer.checkpoint.sharding import Shard
 from aioinfer.checkpoint.spec import ModelSpec
@@ -14,6 +14,7 @@ CPU_CACHE_BYTES = GIB
 
 _ALIASES: dict[str, DType] = {"float": "float32", "half": "float16"}
 _BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_FLOAT8 = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
 def gib(size: float) -> str:
@@ -23,12 +24,18 @@ def gib(size: float) -> str:
 @dataclass(frozen=True)
 class Precision:
     activations: DType
-    """Also the KV cache's."""
     packed: bool = False
     """Matrices are kept in whichever 16-bit format the CPU multiplies fastest."""
+    float8_cache: str | None = None
+    """torch's name for the KV cache's type, where that is not the activations'."""
 
     @classmethod
     def choose(cls, config: Config, spec: ModelSpec, on_gpu: bool) -> "Precision":
+        float8 = _FLOAT8.get(config.kv_cache_dtype) if spec.encoder is None else None
+        return replace(cls._of_dtype(config, spec, on_gpu), float8_cache=float8)
+
+    @classmethod
+    def _of_dtype(cls, config: Config, spec: ModelSpec, on_gpu: bool) -> "Precision":
         match config.dtype:
             case "half" | "float16" if spec.overflows_float16:
                 raise ConfigError(
@@ -53,7 +60,7 @@ class Precision:
         return lines * shard.adapter_columns * _BYTES[self.activations]
 
     def kv_bytes_per_token(self, shard: Shard) -> int:
-        return shard.kv_values_per_token * _BYTES[self.activations]
+        return shard.kv_values_per_token * (1 if self.float8_cache else _BYTES[self.activations])
 
 
 def wanted_limits(config: Config, spec: ModelSpec, on_gpu: bool) -> Limits:

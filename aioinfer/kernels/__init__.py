@@ -1,6 +1,7 @@
 """Each operation in plain torch (`reference`), in `triton`, and in C for a CPU (`native`).
 
 One layer's KV cache is [blocks * block_size, 2, kv_heads, head_dim]: a slot's key, then its value.
+It has the activations' type or an 8-bit float's, in which values too large become the largest.
 What a kernel returns for padding tokens is undefined, and may be NaN.
 """
 

@@ -14,9 +14,16 @@ from aioinfer.messages import Sampling
 class Cases:
     """Seeded, and made on the host, so that every device gets the same numbers."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        seed: int = 0,
+        cache_dtype: torch.dtype | None = None,
+    ) -> None:
         self._device = device
         self._dtype = dtype
+        self._cache_dtype = cache_dtype or dtype
         self._random = np.random.default_rng(seed)
 
     def normal(self, *shape: int, dtype: torch.dtype | None = None, scale: float = 1) -> Tensor:
@@ -60,7 +67,7 @@ class Cases:
             block_table=self.ints(table),
             block_size=block_size,
         )
-        return batch, cache
+        return batch, cache.to(self._cache_dtype)
 
     def low_rank(
         self, ranks: Sequence[int], most_rank: int, inputs: int, parts: tuple[int, ...]

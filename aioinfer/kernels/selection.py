@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 """Of the error in a value, as a part of that value's size plus one."""
+# Values that differ by as much may be rounded to neighbours in an 8-bit cache.
+_CACHE_TOLERANCE = {torch.float8_e4m3fn: 1 / 8, torch.float8_e5m2: 1 / 4}
 
 # (new tokens, length): a decode that is split, one that is not, a short chunk and a long one.
 _SEQUENCES = [(1, 300), (1, 5), (3, 40), (37, 150)]
@@ -38,6 +40,7 @@ def load_triton(
     on_progress: Callable[[], None],
     adapter_rank: int = 0,
     speculation: Speculation | None = None,
+    cache_dtype: torch.dtype | None = None,
 ) -> tuple[Kernels, str | None]:
     """Return the kernels, or else the reference and what is wrong with them.
 
@@ -58,11 +61,11 @@ def load_triton(
 
         return triton
 
-    return _checked(load, shard, dtype, device, on_progress, adapter_rank, speculation)
+    return _checked(load, shard, dtype, device, on_progress, adapter_rank, speculation, cache_dtype)
 
 
 def load_native(shard: Shard, device: Device, adapter_rank: int) -> tuple[Kernels, str | None]:
-    """Likewise. They sample as the reference does, so that is not checked."""
+    """Likewise. They leave sampling and 8-bit caches to the reference, so those are not checked."""
     headless = replace(shard, spec=msgspec.structs.replace(shard.spec, head=None))
 
     def load() -> Kernels:
@@ -83,21 +86,31 @@ def _checked(
     on_progress: Callable[[], None],
     adapter_rank: int,
     speculation: Speculation | None,
+    cache_dtype: torch.dtype | None = None,
 ) -> tuple[Kernels, str | None]:
     try:
         kernels = load()
         # The reference runs on the host, to keep library code that only it uses off the GPU.
-        wanted = _results(reference, shard, Cases(_CPU, dtype), adapter_rank, speculation)
-        found = _results(kernels, shard, Cases(device.id, dtype), adapter_rank, speculation)
+        on_host, on_device = (Cases(id, dtype, cache_dtype=cache_dtype) for id in (_CPU, device.id))
+        wanted = _results(reference, shard, on_host, adapter_rank, speculation)
+        found = _results(kernels, shard, on_device, adapter_rank, speculation)
         for (name, right), (_, ours) in zip(wanted, found, strict=True):
             on_progress()
-            tolerance = TOLERANCE.get(right.dtype, 0)
-            if not torch.allclose(ours.cpu(), right, tolerance, tolerance, equal_nan=True):
-                error = (ours.cpu() - right).abs().max()
+            if (error := _difference(ours.cpu(), right)) is not None:
                 return reference, f"{name} differs from torch's by {error:.3g} on {device.name}"
     except Exception as error:  # Triton's compiler, ptxas and the driver share no base class
         return reference, f"{type(error).__name__}: {str(error).strip()}"
     return kernels, None
+
+
+def _difference(ours: Tensor, right: Tensor) -> float | None:
+    """The largest, unless all are within the type's tolerance."""
+    tolerance = TOLERANCE.get(right.dtype, 0)
+    if right.dtype in _CACHE_TOLERANCE:
+        ours, right, tolerance = ours.float(), right.float(), _CACHE_TOLERANCE[right.dtype]
+    if torch.allclose(ours, right, tolerance, tolerance, equal_nan=True):
+        return None
+    return float((ours - right).abs().max())
 
 
 def _results(

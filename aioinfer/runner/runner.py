@@ -30,6 +30,7 @@ class Runner:
         collectives: Collectives,
         on_layer: Callable[[], None],
         adapters: AdapterStore | None = None,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
         self.limits = limits
         self.adapters = adapters
@@ -51,7 +52,7 @@ class Runner:
         # Never cleared, so that a CPU's pages cost nothing until they are used.
         self.cache = torch.empty(
             (len(shard.layers), slots, 2, len(shard.kv_heads), spec.head_dim),
-            dtype=model.dtype,
+            dtype=cache_dtype or model.dtype,
             device=device.id,
         )
         self._layer_caches = self.cache.unbind()

@@ -51,6 +51,9 @@ class Startup:
         spec, on_gpu = self.shard.spec, self.device.is_gpu
         self._precision = Precision.choose(self.config, spec, on_gpu)
         self._dtype: torch.dtype = getattr(torch, self._precision.activations)
+        self._cache_dtype: torch.dtype = getattr(
+            torch, self._precision.float8_cache or self._precision.activations
+        )
         self._wanted = wanted_limits(self.config, spec, on_gpu)
 
     def run(self, index: TensorIndex | None) -> Runner:
@@ -74,8 +77,9 @@ class Startup:
                 log.warning("SLOWER: using torch's kernels. Ours need gcc (or $CC): %s", problem)
             return kernels
         kernels, problem = load_triton(
-            self.shard, self._dtype, self.device, self.progress.tick, rank, self._wanted.speculation
-        )
+            self.shard, self._dtype, self.device, self.progress.tick, rank, self._wanted.speculation,
+            self._cache_dtype,
+        )  # fmt: skip
         if self.collectives.least(problem is None):
             return kernels
         problem = problem or "they failed on another rank"
@@ -161,7 +165,15 @@ class Startup:
     def _warm_runner(self, model: Network, limits: Limits, sizes: list[int]) -> Runner:
         table, most = model.adapters, self.config.max_cpu_loras
         store = AdapterStore(table, self.device, most) if table else None
-        runner = Runner(model, limits, self.device, self.collectives, self.progress.tick, store)
+        runner = Runner(
+            model,
+            limits,
+            self.device,
+            self.collectives,
+            self.progress.tick,
+            store,
+            self._cache_dtype,
+        )
         if not self.device.is_gpu:
             return runner
         # Largest first, so that the others fit in the memory that torch has then cached.

@@ -2,7 +2,7 @@
 
 SDPA has the easier job: its keys are contiguous, and it gets a call for each kind of sequence. The
 kernel reads shuffled blocks, in a batch that is padded as the server pads it. Planning is left out,
-since all of a step's layers share it.
+since all of a step's layers share it. Against an 8-bit cache, SDPA reads the same values in 16 bits.
 """
 
 from collections.abc import Iterator, Sequence
@@ -49,6 +49,8 @@ STEPS = {
     "mixed 32 x 4k + last 480 of 4k": [Group(32, 1, 4096), Group(1, 480, 4096)],
 }
 
+_FLOAT8_STEPS = ["decode 1 x 32k", "decode 256 x 2k", "prefill 2k"]
+
 TOY_STEPS = {
     "decode": [Group(2, 1, 48)],
     "prefill": [Group(1, 32, 32)],
@@ -58,29 +60,38 @@ TOY_STEPS = {
 
 def run(options: Options) -> Iterator[Row]:
     steps = TOY_STEPS if options.toy else STEPS
-    return compare(options, (_case(options, name, groups) for name, groups in steps.items()))
+    cases = [_case(options, name, groups) for name, groups in steps.items()]
+    for name in ["mixed"] if options.toy else _FLOAT8_STEPS:
+        cases.append(_case(options, f"fp8 {name}", steps[name], torch.float8_e4m3fn))
+    return compare(options, cases)
 
 
-def _case(options: Options, name: str, groups: list[Group]) -> Case:
+def _case(
+    options: Options, name: str, groups: list[Group], float8: torch.dtype | None = None
+) -> Case:
     model = options.model
     heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
-    vectors = sum(2 * n * (queries * heads + context * kv_heads) for n, queries, context in groups)
+    dtype = getattr(torch, model.dtype)
+    query_bytes, key_bytes = heads * dtype.itemsize, kv_heads * (float8 or dtype).itemsize
+    size = sum(2 * n * (q * query_bytes + context * key_bytes) for n, q, context in groups)
     pairs = sum(n * (q * context - q * (q - 1) // 2) for n, q, context in groups)  # unmasked ones
     return Case(
         name,
-        partial(_make, options, groups),
-        size=vectors * model.head_dim * getattr(torch, model.dtype).itemsize,
+        partial(_make, options, groups, float8),
+        size=size * model.head_dim,
         flops=4 * pairs * heads * model.head_dim,
     )
 
 
-def _make(options: Options, groups: list[Group]) -> tuple[Call, Call]:
+def _make(options: Options, groups: list[Group], float8: torch.dtype | None) -> tuple[Call, Call]:
     model = options.model
     heads, kv_heads, head_dim = model.num_attention_heads, model.num_key_value_heads, model.head_dim
     batch, slots = paged_batch(options, groups)
     counts = [group.sequences * group.queries for group in groups]
     queries = random(options, sum(counts), heads, head_dim)
     cache = random(options, sum(s.numel() for s in slots), 2, kv_heads, head_dim)
+    stored = cache.to(float8 or cache.dtype)
+    cache = stored.to(cache.dtype)
 
     def by_group(packed: Tensor) -> list[Tensor]:
         """Views of [sequences, heads, queries, head_dim]."""
@@ -94,7 +105,7 @@ def _make(options: Options, groups: list[Group]) -> tuple[Call, Call]:
         (q, *cache[group_slots].permute(2, 0, 3, 1, 4).contiguous())
         for q, group_slots in zip(by_group(queries.clone()), slots, strict=True)
     ]
-    return lambda: by_group(attend(queries, cache, spec)), lambda: [_sdpa(*x) for x in unpaged]
+    return lambda: by_group(attend(queries, stored, spec)), lambda: [_sdpa(*x) for x in unpaged]
 
 
 def _sdpa(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -61,6 +61,12 @@ def test_an_unset_length_only_has_to_be_usable():
     assert "--max-model-len" in refusal(SMALL[0], 16, max_model_len=131_072)
 
 
+def test_an_8_bit_cache_takes_half():
+    assert "KV cache take 16.00 GiB" in refusal(SMALL[0], 25, max_model_len=131_072)
+    assert refusal(SMALL[0], 25, max_model_len=131_072, kv_cache_dtype="fp8") is None
+    assert "take 8.00 GiB" in refusal(SMALL[0], 20, max_model_len=131_072, kv_cache_dtype="fp8")
+
+
 def test_the_rank_with_the_least_room_is_named():
     assert "rank 2 has 20.00 GiB" in refusal(LARGE[0], [39, 39, 20, 39], tp=4)
 

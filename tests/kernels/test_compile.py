@@ -11,6 +11,8 @@ import torch
 
 import aioinfer
 from aioinfer.checkpoint.sharding import Place
+from aioinfer.kernels import triton
+from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.triton.tiling import TILES_FILE, read_winners
 from tests.kernels.compiling import compile_launch
 from tests.kernels.dry_run import GPUS, MetaDevice, recording, start
@@ -26,9 +28,9 @@ SHAPES = REAL | {
 }
 
 
-def check(capability, spec, dtype="bfloat16", place=None, only=None):
+def check(capability, spec, dtype="bfloat16", place=None, only=None, **settings):
     with recording(capability) as recorder:
-        start(spec, place, dtype=dtype, max_num_batched_tokens=1)
+        start(spec, place, dtype=dtype, max_num_batched_tokens=1, **settings)
     launches = {launch.variant: launch for launch in recorder.launches}.values()
     assert {launch.name for launch in launches} >= ATTENTION | STREAMING
     for launch in launches:
@@ -68,6 +70,35 @@ def test_other_heads_on_older_gpus(capability, model):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_other_types(dtype):
     check(86, LLAMA, dtype, only=ATTENTION | {"_add_rms_norm", "_rope_and_cache"})
+
+
+@pytest.mark.parametrize(
+    ("capability", "model", "float8"),
+    [
+        *((capability, "Llama-3.1-8B", "fp8") for capability in GPUS),
+        (86, "SmolLM2-135M", "fp8_e5m2"),
+        (86, "wide-capped", "fp8"),
+        (90, "head-80", "fp8_e5m2"),
+    ],
+)
+def test_an_8_bit_cache(capability, model, float8):
+    check(capability, SHAPES[model], only=ATTENTION | {"_rope_and_cache"}, kv_cache_dtype=float8)
+
+
+def test_gelu_float32_norms_and_partial_or_no_rotation():
+    cases, head = Cases(torch.device("meta"), torch.bfloat16), 128
+    batch, cache = cases.batch([(2, 2)], 8, head)
+    with recording() as recorder:
+        triton.gelu_multiply(cases.normal(2, 2 * 8192))
+        x, weight = cases.normal(2, 3072), cases.normal(3072, dtype=torch.float32)
+        triton.add_rms_norm(x, x, weight, 0.1)
+        qk_norm = cases.normal(2, head, dtype=torch.float32)
+        for rotations in None, cases.normal(2, 2, 48, dtype=torch.float32):
+            triton.rope_and_cache(cases.normal(2, 40, head), batch, rotations, cache, qk_norm, 0.1)
+    assert len(recorder.launches) == 4
+    for binary in map(compile_launch, recorder.launches):
+        assert binary.spilled == 0
+        assert "ld.global.v4" in binary.ptx and "global.b16" not in binary.ptx
 
 
 def test_a_shard_with_one_kv_head():

@@ -120,3 +120,7 @@ def test_the_harness_sees_alignment_and_host_tensors():
         assert len({launch.variant for launch in recorder.launches}) == 2
         with pytest.raises(AssertionError, match="on the host"):
             values + torch.ones(())
+
+
+def test_an_8_bit_cache_needs_no_new_variant():
+    assert assert_warm_up_covers_serving(LLAMA, kv_cache_dtype="fp8", max_num_batched_tokens=32)

@@ -40,6 +40,15 @@ def test_replayed_steps_give_the_eager_tokens_and_cache(llama, eager):
     torch.testing.assert_close(runner.cache, eager[1], rtol=1e-3, atol=1e-3, equal_nan=True)
 
 
+def test_an_8_bit_cache_is_replayed(llama):
+    requests = requests_of(11, 3, wanted=3)
+    settings = {"kv_cache_dtype": "fp8", "max_num_batched_tokens": 4}
+    right = generate(llama.start(Device(), kernels="torch", **settings), requests, overlap=False)
+    device = ReplayDevice()
+    assert replayed(llama, device, requests, **settings)[0] == right
+    assert device.replays > 0
+
+
 def test_steps_too_large_for_a_graph_mix_with_replays(llama, eager):
     device = ReplayDevice()
     with device.active():

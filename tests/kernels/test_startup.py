@@ -191,6 +191,10 @@ class TestMemory:
         assert spare - 16 * self.TOKEN < runner.cache.nbytes <= spare
         assert runner.limits.max_length == 131_072
 
+    def test_an_8_bit_cache_holds_twice_the_tokens(self):
+        runner = self.start(spare := 4096 * self.TOKEN, kv_cache_dtype="fp8")
+        assert (runner.cache.nbytes, runner.limits.max_length) == (spare, 8192)
+
     def test_the_length_shrinks_to_what_fits(self):
         assert self.start(5000 * self.TOKEN).limits.max_length == 4992
 

@@ -109,6 +109,8 @@ class Native:
         qk_norm: Tensor | None,
         eps: float,
     ) -> Tensor:
+        if cache.dtype != torch.float32:
+            return reference.rope_and_cache(qkv, batch, rotations, cache, qk_norm, eps)
         qkv = qkv.contiguous()
         (tokens, all_heads, dims), kv_heads = qkv.shape, cache.shape[2]
         heads = all_heads - 2 * kv_heads
@@ -127,7 +129,7 @@ class Native:
 
         def attend(queries: Tensor, cache: Tensor, spec: AttentionSpec) -> Tensor:
             if (plan := plans.get(spec)) is None:
-                if queries.shape[2] % _LANES or queries.dtype != torch.float32:
+                if queries.shape[2] % _LANES or cache.dtype != torch.float32:
                     return otherwise(queries, cache, spec)
                 plan = plans[spec] = _attention(batch, spec, queries.shape[1], *cache.shape[2:])
             queries = queries.contiguous()

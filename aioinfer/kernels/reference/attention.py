@@ -46,7 +46,7 @@ def _attend(queries: Tensor, cache: Tensor, group: _Group, spec: AttentionSpec) 
     """[sequences, queries, heads, head_dim] in and out."""
     sequences, count, heads, head_dim = queries.shape
     kv_heads = cache.shape[2]
-    gathered = cache.index_select(0, group.slots.view(-1))
+    gathered = cache.index_select(0, group.slots.view(-1)).to(queries.dtype)
     keys, values = gathered.view(sequences, -1, 2, kv_heads, head_dim).permute(2, 0, 3, 1, 4)
     if spec.soft_cap is not None:
         keys, values = (x.repeat_interleave(heads // kv_heads, 1) for x in (keys, values))

@@ -41,7 +41,11 @@ def rope_and_cache(
         first.copy_(rotated_first)
 
     real = int(batch.starts[-1])
-    cache[batch.slots[:real]] = qkv[:, heads:].view(tokens, 2, kv_heads, head_dim)[:real]
+    entries = qkv[:, heads:].view(tokens, 2, kv_heads, head_dim)[:real]
+    if cache.dtype != qkv.dtype:  # torch's own cast may overflow to NaN or infinity
+        largest = torch.finfo(cache.dtype).max
+        entries = entries.clamp(-largest, largest).to(cache.dtype)
+    cache[batch.slots[:real]] = entries
     return qkv[:, :heads]
 
 

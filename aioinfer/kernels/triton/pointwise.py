@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aioinfer.batch import Batch
+from aioinfer.kernels.triton.float8 import as_stored, narrow
 from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
 
 _TILE = 1024  # values: 16 bytes for each thread of four warps
@@ -66,13 +67,14 @@ def rope_and_cache(
     queries = qkv.new_empty((tokens, heads, head_dim))
     columns = power_of_two(head_dim // 2)
     rows = _TILE // columns
+    stored, mantissa = as_stored(cache)
     launch(
         _rope_and_cache, (blocks_of(tokens * all_heads, rows),),
-        qkv.contiguous(), batch.positions, batch.slots, rotations, qk_norm, queries, cache,
+        qkv.contiguous(), batch.positions, batch.slots, rotations, qk_norm, queries, stored,
         tokens, eps,
         HEADS=heads, KV_HEADS=kv_heads, HALF=head_dim // 2,
         PAIRS=head_dim // 2 if rotations is None else rotations.shape[2],
-        ROWS=rows, COLUMNS=columns,
+        ROWS=rows, COLUMNS=columns, FLOAT8=mantissa,
     )  # fmt: skip
     return queries
 
@@ -81,7 +83,7 @@ def rope_and_cache(
 def _rope_and_cache(
     qkv, positions, slots, rotations, qk_norm, queries, cache, tokens, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, FLOAT8: tl.constexpr,
 ):  # fmt: skip
     """A row is one head of one token: a query, a key or a value. A column is two values."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -123,6 +125,8 @@ def _rope_and_cache(
     tl.store(query + other, second, live & (head < HEADS))
     entry = cache + (slot * (2 * KV_HEADS) + head - HEADS) * (2 * HALF)
     cached = live & (head >= HEADS) & (slot >= 0)
+    if FLOAT8 is not None:
+        first, second = narrow(first, FLOAT8), narrow(second, FLOAT8)
     tl.store(entry + one, first, cached)
     tl.store(entry + other, second, cached)
 

@@ -1,0 +1,62 @@
+"""`--kv-cache-dtype`, against transformers with a cache that rounds the same way."""
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+from tests import reference
+from tests.runner.test_parity import Rig, random_prompts
+from tests.servers import Server
+
+
+class RoundingCache(DynamicCache):
+    def __init__(self, float8):
+        super().__init__()
+        self._float8 = float8
+
+    def update(self, keys, values, *args, **more):
+        return super().update(*(x.to(self._float8).float() for x in (keys, values)), *args, **more)
+
+
+@torch.inference_mode()
+def rounded_logprobs(model, tokens, float8):
+    logits = model(torch.tensor([tokens]), cache=RoundingCache(float8)).logits
+    return logits[0].log_softmax(-1)
+
+
+def assert_rounded_alike(ours, rounded, exact):
+    """By the mean, since float32's noise may tip a rare value to its other neighbour."""
+    assert (ours - rounded).abs().mean() < (exact - rounded).abs().mean() / 20
+
+
+@pytest.mark.parametrize(
+    ("flag", "float8", "kernels"),
+    [
+        ("fp8", torch.float8_e4m3fn, "auto"),
+        ("fp8_e5m2", torch.float8_e5m2, "auto"),
+        ("fp8_e4m3", torch.float8_e4m3fn, "triton"),
+    ],
+)
+def test_chunked_and_cached(tiny, flag, float8, kernels):
+    rig = Rig(tiny.folder, kv_cache_dtype=flag, kernels=kernels, max_num_batched_tokens=24)
+    assert rig.runner.cache.dtype == float8
+    prompts = random_prompts(3, 40)
+    outputs = rig.run(prompts, 3) | rig.run(prompts[-1:], 3)
+    assert list(outputs)[-1].cached_tokens == 32
+    for sequence, ours in outputs.items():
+        tokens, lines = list(sequence.tokens), slice(sequence.prompt_length - 1, -1)
+        rounded = rounded_logprobs(tiny, tokens, float8)[lines]
+        assert_rounded_alike(ours, rounded, reference.logprobs(tiny, tokens)[lines])
+
+
+def test_two_ranks_take_a_byte_for_each_value(tiny):
+    size = 96 * 4 * 2 * 16  # tokens, layers, key and value, and one KV head for each rank
+    flags = "--dtype", "float32", "--kv-cache-dtype", "fp8", "--kv-cache-memory-bytes", size
+    [prompt] = random_prompts(60)
+    with Server(tiny.folder, "-tp", 2, *flags) as server:
+        [choice] = server.ready().complete(prompt, max_tokens=1, echo=True, logprobs=0)["choices"]
+        assert "KV cache of 96 tokens in fp8" in server.log
+    ours = torch.tensor(choice["logprobs"]["token_logprobs"][1:60])
+    own = range(59), prompt[1:]
+    rounded = rounded_logprobs(tiny, prompt, torch.float8_e4m3fn)[own]
+    assert_rounded_alike(ours, rounded, reference.logprobs(tiny, prompt)[own])
