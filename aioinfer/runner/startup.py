@@ -77,8 +77,8 @@ class Startup:
                 log.warning("SLOWER: using torch's kernels. Ours need gcc (or $CC): %s", problem)
             return kernels
         kernels, problem = load_triton(
-            self.shard, self._dtype, self.device, self.progress.tick, rank, self._wanted.speculation,
-            self._cache_dtype,
+            self.shard, self._dtype, self.device, self.progress.tick, rank,
+            self._wanted.speculation, self._cache_dtype,
         )  # fmt: skip
         if self.collectives.least(problem is None):
             return kernels

@@ -2,7 +2,7 @@
 
 SDPA has the easier job: its keys are contiguous, and it gets a call for each kind of sequence. The
 kernel reads shuffled blocks, in a batch that is padded as the server pads it. Planning is left out,
-since all of a step's layers share it. Against an 8-bit cache, SDPA reads the same values in 16 bits.
+since all of a step's layers share it. Against an 8-bit cache, SDPA reads its values in 16 bits.
 """
 
 from collections.abc import Iterator, Sequence

@@ -23,7 +23,7 @@ _SAMPLING = {"greedy": (0, 0, 1, 0), "random": (0.8, 0, 1, 0), "top-p": (0.8, 0,
 
 def run(options: Options) -> Iterator[Row]:
     token_counts, line_counts = ([4], [2]) if options.toy else ([1, 256, 2048], [1, 256])
-    cases = [case(options, n) for case in (_norm, _rope, _silu) for n in token_counts]
+    cases = [case(options, n) for case in (_norm, _rope, _silu, _gelu) for n in token_counts]
     cases += [_sample(options, kind, lines) for kind in _SAMPLING for lines in line_counts]
     return compare(options, cases)
 
@@ -81,6 +81,16 @@ def _silu(options: Options, tokens: int) -> Case:
         return lambda: [triton.silu_multiply(gate_up)], lambda: [reference.silu_multiply(gate_up)]
 
     return Case(f"SiLU-multiply x {tokens}", make, _bytes(options, 3 * tokens * width))
+
+
+def _gelu(options: Options, tokens: int) -> Case:
+    width = options.model.intermediate_size
+
+    def make() -> tuple[Call, Call]:
+        gate_up = random(options, tokens, 2 * width)
+        return lambda: [triton.gelu_multiply(gate_up)], lambda: [reference.gelu_multiply(gate_up)]
+
+    return Case(f"GELU-multiply x {tokens}", make, _bytes(options, 3 * tokens * width))
 
 
 def _sample(options: Options, kind: str, lines: int) -> Case:

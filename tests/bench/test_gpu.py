@@ -40,7 +40,7 @@ def test_every_part_runs_at_toy_size(tmp_path):
     parts = {p["name"]: {row["name"]: row["figures"] for row in p["rows"]} for p in report["parts"]}
     assert list(parts) == [part.name for part in PARTS]
     assert parts["ceilings"]["copy"]["gb_per_s"] > 0
-    assert [len(parts[name]) for name in ("attention", "kernels", "adapters")] == [4, 6, 1]
+    assert [len(parts[name]) for name in ("attention", "kernels", "adapters")] == [4, 7, 1]
     for name, figures in (parts["attention"] | parts["kernels"] | parts["adapters"]).items():
         assert figures["speedup"] == pytest.approx(figures["torch_us"] / figures["triton_us"])
         assert figures["error"] < 1e-4 and figures["ceiling_percent"] > 0
