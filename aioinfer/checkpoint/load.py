@@ -18,6 +18,7 @@ from aioinfer.checkpoint.hub import HubRepo
 from aioinfer.checkpoint.model_config import read_spec, with_overrides
 from aioinfer.checkpoint.pooling import Pooler
 from aioinfer.checkpoint.purpose import settle_purpose
+from aioinfer.checkpoint.quantization import with_quantization
 from aioinfer.checkpoint.spec import ModelSpec, TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError, ConfigError
@@ -65,6 +66,7 @@ def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
     settings = with_overrides(read_json(folder / _CONFIG), config.hf_overrides or {})
     source = f"{folder / _CONFIG}{' with --hf-overrides' if config.hf_overrides else ''}"
     spec, pooler = settle_purpose(config, read_spec(settings, source), settings, folder, source)
+    spec = with_quantization(spec, settings, config.quantization, source)
     path = folder / _GENERATION
     generation = read_json(path) if _GENERATION in names else {}
     progress.tick()

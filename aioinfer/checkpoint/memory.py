@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from aioinfer.checkpoint.sharding import Shard
-from aioinfer.checkpoint.spec import ModelSpec
+from aioinfer.checkpoint.spec import ModelSpec, Quantization
 from aioinfer.checkpoint.speculation_flag import read_speculation
 from aioinfer.config import Config, DType
 from aioinfer.errors import ConfigError
@@ -53,7 +53,11 @@ class Precision:
                 return cls(exact)
 
     def weight_bytes(self, shard: Shard) -> int:
-        return shard.parameters * (2 if self.packed else _BYTES[self.activations])
+        dense = 2 if self.packed else _BYTES[self.activations]
+        if (how := shard.spec.quantization) is None:
+            return shard.parameters * dense
+        quantized = shard.quantized_parameters
+        return (shard.parameters - quantized) * dense + int(quantized * _bytes_each(how, shard))
 
     def adapter_bytes(self, shard: Shard, config: Config) -> int:
         lines = config.adapter_slots * config.max_lora_rank
@@ -61,6 +65,19 @@ class Precision:
 
     def kv_bytes_per_token(self, shard: Shard) -> int:
         return shard.kv_values_per_token * (1 if self.float8_cache else _BYTES[self.activations])
+
+
+def _bytes_each(how: Quantization, shard: Shard) -> float:
+    """Of a quantized weight, with its share of a scale and a zero point."""
+    group = how.group or shard.spec.hidden_size
+    if how.kind == "float8":
+        return 1 + 4 / group
+    whole, ranks = (4 + 20 / group) / 8, shard.place.tensor_size
+    if not how.act_order or ranks == 1:
+        return whole
+    # A third of the weights are cut across their groups, whose rests are padded to runs of 32.
+    padded = min(max(group / ranks + 16, 32), group) * ranks / group
+    return (2 * whole + padded * (4 + 20 / 32) / 8) / 3
 
 
 def wanted_limits(config: Config, spec: ModelSpec, on_gpu: bool) -> Limits:

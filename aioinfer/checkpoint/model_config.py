@@ -53,7 +53,6 @@ def read_spec(settings: dict[str, Any], source: str) -> ModelSpec:
     """`settings` is the content of a config.json, which `source` names."""
     try:
         family, head = _identify(settings)
-        _refuse_quantized(settings)
         config = family.parse(settings)
         spec = family.describe(config)
         labels = config.num_labels if head == "labels" else 0
@@ -78,12 +77,3 @@ def _identify(settings: dict[str, Any]) -> tuple[Family, Head]:
         f"the architecture {', '.join(architectures or ['(unnamed)'])} with model_type "
         f"{model_type!r} is not known. The known ones are {', '.join(known)}"
     )
-
-
-def _refuse_quantized(settings: dict[str, Any]) -> None:
-    # `quantization` is MLX's name for it.
-    if settings.get("quantization_config") or settings.get("quantization"):
-        raise UnsupportedError(
-            "it has a quantization_config, and quantized weights are not supported. Use the "
-            "model's 16-bit checkpoint"
-        )

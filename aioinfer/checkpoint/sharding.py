@@ -70,8 +70,23 @@ class Shard:
         return (len(self.layers) * attention + matrices * units) * spec.hidden_size
 
     @property
+    def quantized_parameters(self) -> int:
+        """Those less its share of the matrices that config.json lists as unquantized."""
+        if (how := self.spec.quantization) is None:
+            return 0
+        if not how.skipped:
+            return self.layer_parameters
+        sizes = {
+            name: size.outputs * size.inputs
+            for name, size in self.spec.matrices().items()
+            if int(name.split(".")[1]) in self.layers
+        }
+        kept = sum(size for name, size in sizes.items() if name not in how.skipped)
+        return self.layer_parameters * kept // sum(sizes.values())
+
+    @property
     def parameters(self) -> int:
-        """Those and the vocabulary's, which are all but a thousandth of the weights."""
+        """The layers' and the vocabulary's, which are all but a thousandth of the weights."""
         spec, place = self.spec, self.place
         tables = place.is_first_stage + (place.is_last_stage and spec.head == "tokens")
         if spec.tied_head:
@@ -114,7 +129,8 @@ def shard_of(spec: ModelSpec, place: Place) -> Shard:
     all_sparse = experts is not None and len(experts.layers) == len(spec.layers)
 
     def own(size: int) -> range:
-        return _split_mlp(size, place.tensor_size)[place.tensor_rank]
+        group = spec.quantization.group if spec.quantization else None
+        return _split_mlp(size, place.tensor_size, group)[place.tensor_rank]
 
     return Shard(
         spec=spec,
@@ -151,7 +167,12 @@ def _split_heads(spec: ModelSpec, ranks: int) -> list[tuple[range, range]]:
     ]
 
 
-def _split_mlp(size: int, ranks: int) -> list[range]:
-    """Cut at multiples of 64 where that is possible: tensor cores want aligned rows."""
+def _split_mlp(size: int, ranks: int, group: int | None) -> list[range]:
+    """Cut at multiples of 64 where that is possible: tensor cores want aligned rows.
+
+    A cut through a quantized group doubles the scales, which is worse than being a little uneven.
+    """
     unit = 64 if size % 64 == 0 and size >= 64 * ranks else 1
+    if group and group > unit and size % group == 0 and size >= 16 * group * ranks:
+        unit = group
     return [scaled(units, unit) for units in _split(range(size // unit), ranks)]

@@ -10,6 +10,7 @@ from aioinfer.config import DType
 
 Shape = tuple[int, ...]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Storage = Literal["fp8", "awq", "gptq", "gptq_v2", "pack-quantized"]
 
 _BERT_MATRICES = (
     *(f"attention.self.{name}" for name in ("query", "key", "value")),
@@ -56,6 +57,16 @@ class Quantization(Struct, frozen=True, kw_only=True):
     kind: Literal["float8", "int4"]
     group: int | None = None
     """The inputs that share a scale. None if all of a row's do."""
+    storage: Storage | None = None
+    """None for a 16-bit checkpoint, which is quantized while it loads."""
+    block_rows: int = 1
+    """The outputs that share a stored scale."""
+    symmetric: bool = False
+    """No zero points are stored, since all are 8."""
+    act_order: bool = False
+    """A group's inputs are scattered over the row, and a stored table says where."""
+    skipped: frozenset[str] = frozenset()
+    """The matrices that config.json lists as unquantized. Stored tensors overrule it."""
 
 
 class EncoderSpec(Struct, frozen=True, kw_only=True):

@@ -8,8 +8,10 @@ from typing import NamedTuple
 import orjson
 from safetensors import SafetensorError, safe_open
 
-from aioinfer.checkpoint.families import without_prefix
+from aioinfer.checkpoint.families import UnsupportedError, without_prefix
 from aioinfer.checkpoint.files import is_inside, one_line, read_json, read_start
+from aioinfer.checkpoint.quantization import check_stacks
+from aioinfer.checkpoint.quantized_tensors import layout, stored_parts
 from aioinfer.checkpoint.spec import ModelSpec, Shape, StoredTensor, TensorIndex
 from aioinfer.errors import ConfigError
 
@@ -24,6 +26,10 @@ _OTHER_NAMES = {
     "classifier.out_proj.": "classifier.",  # RoBERTa's
 }
 _POOLER, _ROBERTA_POOLER = "pooler.dense.", "classifier.dense."
+_WHAT_IS_QUANTIZED = (
+    "Only the matrices of attention, MLPs and experts may be quantized, and only as a "
+    "quantization_config in config.json says."
+)
 _OTHER_FORMATS = {
     "pytorch_model*.bin": "pickled .bin files, which can run code",
     "consolidated*": "Mistral's or Meta's own format",
@@ -75,23 +81,31 @@ def index_tensors(folder: Path, files: list[str], spec: ModelSpec) -> TensorInde
     entries: dict[str, Entry] = {}
     for file in files:
         for entry in read_header(folder / file):
-            if (first := entries.setdefault(_name_of(entry.key), entry)) is not entry:
+            if (other := entries.setdefault(_name_of(entry.key), entry)) is not entry:
                 raise ConfigError(
-                    f"{entry.key} is in both {first.path} and {entry.path}. Remove the stale file."
+                    f"{entry.key} is in both {other.path} and {entry.path}. Remove the stale file."
                 )
     shapes = spec.tensor_shapes()
     stacks, matrices = spec.naming.stacks(shapes), spec.matrices()
     index = {}
-    for stack, stored_name in _stored_names(spec, entries, folder).items():
-        entry, parts = entries[stored_name], stacks[stack]
+    stored_names = _stored_names(spec, entries, folder)
+    for stack, stored_name in stored_names.items():
+        module, _, role = stack.rpartition(".")
+        entry, parts = entries[stored_name], stacks.get(stack) or stacks[f"{module}.weight"]
         first = next(iter(parts))
         transposed = spec.naming.transposed and first.removesuffix(".weight") in matrices
         shape = (sum(map(len, parts.values())), *shapes[first][1:])
-        _check(entry, shape[::-1] if transposed else shape)
+        if spec.quantization and role != "bias" and f"{module}.scales" in stored_names:
+            _check(entry, *layout(spec.quantization, role, *shape))
+        else:
+            _check(entry, FLOATS, [shape[::-1] if transposed else shape])
         for name, rows in parts.items():
-            index[name] = StoredTensor(str(entry.path), entry.key, rows.start, transposed)
+            stored = StoredTensor(str(entry.path), entry.key, rows.start, transposed)
+            index[f"{name.rpartition('.')[0]}.{role}"] = stored
         bias = stack.removesuffix("weight") + "bias"
-        if stack.endswith("weight") and bias in entries and bias not in stacks:
+        unasked = stack.endswith("weight") and bias in entries and bias not in stacks
+        # AutoGPTQ gives every matrix a bias, of zeros where the model has none.
+        if unasked and not (spec.quantization and _is_zero(entries[bias])):
             raise ConfigError(
                 f"{entries[bias].path} holds {entries[bias].key}, but config.json describes a "
                 "model without that bias. Use the config.json that the weights were saved with."
@@ -118,13 +132,34 @@ def _stored_names(spec: ModelSpec, present: Collection[str], place: Path) -> dic
         names[embedding] = _HEAD
     if spec.encoder and spec.encoder.first_position:  # RoBERTa, whose own pooler goes unused
         names = {name: name.replace(_POOLER, _ROBERTA_POOLER) for name in names}
+    names |= _quantized_names(spec, present, place)
     if missing := [name for name in names.values() if name not in present]:
+        _refuse_packed(missing, present, place)
         more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
         raise ConfigError(
             f"{place} lacks {', '.join(missing[:3])}{more}, which config.json calls for. A shard "
             "is missing, or the config is another model's."
         )
     return names
+
+
+def _quantized_names(spec: ModelSpec, present: Collection[str], place: Path) -> dict[str, str]:
+    if spec.quantization is None:
+        return {}
+    stored = {name: spec.naming.of(name) for name in spec.matrices()}
+    parts = {name: stored_parts(spec.quantization, name, present) for name in stored.values()}
+    try:
+        check_stacks(stored, {ours for ours, theirs in stored.items() if not parts[theirs]})
+    except UnsupportedError as error:
+        raise ConfigError(f"{place} cannot be served: {error}.") from error
+    return {f"{name}.{role}": part for name in parts for role, part in parts[name].items()}
+
+
+def _refuse_packed(missing: list[str], present: Collection[str], place: Path) -> None:
+    for name in missing:
+        module = name.removesuffix(".weight")
+        if f"{module}.qweight" in present or f"{module}.weight_packed" in present:
+            raise ConfigError(f"{module} in {place} is quantized. {_WHAT_IS_QUANTIZED}")
 
 
 def read_header(path: Path) -> list[Entry]:
@@ -144,16 +179,16 @@ def read_header(path: Path) -> list[Entry]:
         ) from error
 
 
-def _check(entry: Entry, shape: Shape) -> None:
-    if entry.dtype not in FLOATS:
+def _check(entry: Entry, dtypes: tuple[str, ...], shapes: list[Shape]) -> None:
+    if entry.dtype not in dtypes:
         raise ConfigError(
-            f"{entry.key} in {entry.path} is {entry.dtype}, and quantized weights are not "
-            "supported. Use the model's 16-bit checkpoint."
+            f"{entry.key} in {entry.path} is {entry.dtype}, not {' or '.join(dtypes)}. "
+            + _WHAT_IS_QUANTIZED
         )
-    if entry.shape != shape:
+    if entry.shape not in shapes:
         raise ConfigError(
             f"{entry.key} in {entry.path} has the shape {list(entry.shape)}, but config.json calls "
-            f"for {list(shape)}. Use the config.json that the weights were saved with."
+            f"for {list(shapes[0])}. Use the config.json that the weights were saved with."
         )
 
 
@@ -164,6 +199,10 @@ def _check_tie(embedding: Entry, head: Entry) -> None:
             f"{head.key} in {head.path} differs from {embedding.key}, but config.json says that "
             "they are one tensor. Set tie_word_embeddings to false there."
         )
+
+
+def _is_zero(entry: Entry) -> bool:
+    return not any(piece.strip(b"\0") for piece in _samples(entry))
 
 
 def _samples(entry: Entry) -> list[bytes]:

@@ -44,7 +44,7 @@ def _routed(shop: Workshop, name: str, spec: ExpertSpec) -> Mix:
         return lambda x, logits, slots: kernels.mix_experts(x, logits, slots, gate_up, down, spec)
 
     # A CPU's packed formats cannot be stacked, and need not be: it routes on the host anyway.
-    first, second = ([shop.format(each, None) for each in half] for half in (gate_ups, downs))
+    first, second = ([shop.matrix(each, None) for each in half] for half in (gate_ups, downs))
 
     def run_expert(expert: int, x: Tensor) -> Tensor:
         return second[expert](kernels.silu_multiply(first[expert](x)))

@@ -12,6 +12,7 @@ from aioinfer.batch import Batch
 from aioinfer.checkpoint.sharding import Shard, scaled
 from aioinfer.checkpoint.spec import RopeSpec
 from aioinfer.kernels import Adapt, Attend, Kernels
+from aioinfer.kernels.quantized import Weight
 from aioinfer.models.adapters import AdapterTable
 from aioinfer.models.collectives import Collectives
 from aioinfer.models.matrices import Format, Matrix, dense
@@ -44,6 +45,12 @@ class Workshop:
     collectives: Collectives
     adapters: AdapterTable | None = None
 
+    def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
+        if isinstance(weight, Tensor):
+            return self.format(weight, bias)
+        multiply = self.kernels.multiply
+        return lambda x: multiply(x, weight, bias)
+
     def plan(self, batch: Batch) -> Pass:
         adapt = None
         if self.adapters is not None and batch.adapters is not None:
@@ -73,7 +80,7 @@ class Linear:
             if adds_bias and f"{name}.bias" in shop.weights
         ]
         weight = shop.weights.matrix(outputs, inputs)
-        self._matrix = shop.format(weight, torch.cat(biases) if biases else None)
+        self._matrix = shop.matrix(weight, torch.cat(biases) if biases else None)
         self._partial_of = shop.collectives if sums and inputs is not None else None
         self._low_rank = shop.adapters.reserve(outputs, inputs) if shop.adapters else None
 

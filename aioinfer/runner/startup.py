@@ -1,7 +1,7 @@
 """From a model's spec to a runner that is ready: nothing compiles or is captured after this."""
 
 import logging
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -107,20 +107,19 @@ class Startup:
                 bar.update(values)
                 self.progress.tick()
 
+            spec, device = self.shard.spec, self.device.id
             shop = Workshop(
                 shard=self.shard,
-                weights=Weights(
-                    self.shard.spec, index, self.device.id, self._dtype, on_read, matrix_dtype
-                ),
+                weights=Weights(spec, index, device, self._dtype, on_read, matrix_dtype),
                 format=format,
                 kernels=kernels,
                 collectives=self.collectives,
                 adapters=self._adapter_table(),
             )
-            if encoder := self.shard.spec.encoder:
-                return Bert(shop, encoder, self._wanted.max_length)
-            decoder = Gpt2 if self.shard.spec.learned_positions else Llama
-            return decoder(shop, self._wanted.max_length)
+            with closing(shop.weights):
+                if spec.encoder:
+                    return Bert(shop, spec.encoder, self._wanted.max_length)
+                return (Gpt2 if spec.learned_positions else Llama)(shop, self._wanted.max_length)
 
     def _packing(self, kernels: Kernels) -> tuple[AbstractContextManager[Format], torch.dtype]:
         """The matrices' format, and the type that it wants them in."""

@@ -122,7 +122,7 @@ def test_dtype(tmp_path, changes, dtype):
         ({"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
         ({"architectures": ["Qwen2ForCausalLM"]}, "with model_type 'llama'"),
         ({"architectures": "LlamaForCausalLM"}, "architectures"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"hidden_act": "gelu"}, "'gelu'"),
         ({"is_causal": False}, "not causal"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -161,9 +161,9 @@ def test_revision_and_download_dir(hub, single, sharded, tmp_path, by_commit):
 
 
 def test_a_refused_model_costs_no_weights(hub, single):
-    edit_json(single / "config.json", quantization_config={"quant_method": "gptq"})
+    edit_json(single / "config.json", quantization_config={"quant_method": "gptq", "bits": 3})
     hub.publish(single)
-    with pytest.raises(ConfigError, match="quantized"):
+    with pytest.raises(ConfigError, match="bits is 3"):
         load(NAME)
     assert hub.downloads() == SMALL
 

@@ -95,7 +95,7 @@ def test_a_file_of_comments_and_the_documented_one(parse):
         ("\nprot: 1", "line 2: There is no flag --prot. Did you mean --port?"),
         ("port: [1, 2]", "line 1: --port takes a single value"),
         ("port: 8,000", "line 1: --port must be a whole number"),
-        ("quantization: awq", "line 1: --quantization cannot be used"),
+        ("quantization: gguf", "line 1: --quantization must be one of"),
         ("config: other.yaml", "only be given on the command line"),
         ("hf-overrides:\n\ta: 1", "line 2: this is not valid YAML: it has a tab"),
         ("port: 1\n---\nport: 2", "a single document"),

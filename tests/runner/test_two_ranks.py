@@ -1,4 +1,4 @@
-"""Every family at -tp 2. Both ranks run this file, each with a scheduler of its own."""
+"""Every family and format at -tp 2. Both ranks run this file, each with its own scheduler."""
 
 import os
 import subprocess
@@ -12,14 +12,24 @@ from aioinfer.device import Device
 from aioinfer.models.collectives import Collectives
 from aioinfer.progress import Progress
 from tests.families import FAMILIES
+from tests.quantized.models import FORMATS, RICH_FORMATS, make_quantized
 from tests.runner.test_parity import Rig, assert_equal, random_prompts
 from tests.servers import ROOT
 from tests.tiny import make_checkpoint
 
+QUANTIZED = {
+    f"{format}-{family}": (format, family)
+    for format in FORMATS
+    for family in (("phi3", "mixtral") if format in RICH_FORMATS else ("llama",))
+}
+NAMES = [*FAMILIES, *QUANTIZED]
 
-def test_every_family_equals_transformers(tmp_path):
+
+def test_every_family_and_format_equals_transformers(tmp_path):
     for name, (family, settings) in FAMILIES.items():
         make_checkpoint(tmp_path / name, family, **settings)
+    for name, (format, family) in QUANTIZED.items():
+        make_quantized(tmp_path / name, format, family)
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     ranks = [
         subprocess.Popen(
@@ -32,7 +42,7 @@ def test_every_family_equals_transformers(tmp_path):
         for rank in "01"
     ]
     try:
-        assert [rank.communicate(timeout=300)[0].split() for rank in ranks] == [[*FAMILIES]] * 2
+        assert [rank.communicate(timeout=300)[0].split() for rank in ranks] == [NAMES] * 2
     finally:
         for rank in ranks:
             rank.kill()
@@ -41,8 +51,9 @@ def test_every_family_equals_transformers(tmp_path):
 def be_rank(place, folder):
     collectives = Collectives(place, Device(), Progress())
     collectives.connect(str(folder / "store"))
-    for name in FAMILIES:
-        model = AutoModelForCausalLM.from_pretrained(folder / name, attn_implementation="eager")
+    for name in NAMES:
+        dense = folder / name / ("dense" if name in QUANTIZED else "")
+        model = AutoModelForCausalLM.from_pretrained(dense, attn_implementation="eager")
         rig = Rig(folder / name, rank=(place, collectives), max_num_batched_tokens=24)
         assert_equal(rig.run(random_prompts(3, 40), 4), model)
         print(name, flush=True)

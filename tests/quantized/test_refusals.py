@@ -1,0 +1,166 @@
+"""What a quantization_config is taken to mean, and what is refused before a weight is read."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
+
+from aioinfer.checkpoint.quantization import with_quantization
+from aioinfer.checkpoint.sharding import Place, shard_of
+from aioinfer.checkpoint.spec import Quantization
+from aioinfer.errors import ConfigError
+from tests.checkpoint.folders import edit_json, load
+from tests.kernels.shapes import LLAMA, TINY
+from tests.quantized.models import make_quantized, sample_of
+
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+FP8 = {"quant_method": "fp8", "activation_scheme": "static"}
+INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+FLOAT8 = {"num_bits": 8, "type": "float", "strategy": "channel"}
+
+
+def compressed(*weights, format="pack-quantized", targets=("Linear",), inputs=None, **others):
+    groups = {
+        f"group_{number}": {"targets": [*targets], "weights": each, "input_activations": inputs}
+        for number, each in enumerate(weights)
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": format,
+        "config_groups": groups,
+    } | others
+
+
+def read(config, flag=None, spec=TINY):
+    return with_quantization(spec, {"quantization_config": config}, flag, "config.json")
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        (AWQ, ["awq", "awq_marlin", "moe_wna16"]),
+        (GPTQ, ["gptq", "gptq_marlin", "moe_wna16"]),
+        (FP8, ["fp8"]),
+        (compressed(FLOAT8, format="float-quantized", inputs=FLOAT8), ["compressed-tensors"]),
+    ],
+)
+def test_a_flag_that_names_the_checkpoints_method_changes_nothing(config, flags):
+    assert read(config).quantization.storage is not None
+    assert all(read(config, flag) == read(config) for flag in flags)
+
+
+@pytest.mark.parametrize(
+    ("config", "flag", "message"),
+    [
+        (AWQ, "gptq_marlin", "quantized with awq, not with --quantization gptq_marlin"),
+        (GPTQ, "fp8", "quantized with gptq, not with --quantization fp8"),
+        (None, "awq", "no quantization_config, and --quantization awq needs"),
+        ({"quant_method": "bitsandbytes"}, None, "known methods are fp8, awq, gptq, compressed"),
+        ({"bits": 4, "group_size": 64}, None, r"quantized with \(unnamed\)"),
+        ("awq", None, "Expected `object`"),
+        (AWQ | {"version": "gemv"}, None, "version is 'gemv'"),
+        (AWQ | {"zero_point": False}, None, "zero_point is False"),
+        (AWQ | {"group_size": 0}, None, "group_size is 0"),
+        (AWQ | {"group_size": "128"}, None, r"Expected `int`, got `str` - at `\$.group_size`"),
+        (AWQ | {"modules_to_not_convert": ["k_proj"]}, None, "q_proj and .*k_proj is quantized"),
+        (GPTQ | {"bits": 8}, None, "bits is 8, and only 4"),
+        (GPTQ | {"checkpoint_format": "marlin"}, None, "checkpoint_format is 'marlin'"),
+        (GPTQ | {"lm_head": True}, None, "lm_head is True"),
+        (GPTQ | {"dynamic": {"+:.*mlp": {"bits": 8}}}, None, "bits for .*mlp.* is 8"),
+        (GPTQ | {"dynamic": {"-:(": {}}}, None, "not a regular expression"),
+        (FP8 | {"fmt": "e5m2"}, None, "fmt is 'e5m2'"),
+        (FP8 | {"weight_block_size": [128, 0]}, None, "weight_block_size"),
+        (compressed(INT4 | {"num_bits": 8}), None, "quantized to int8 weights,"),
+        (compressed(INT4 | {"type": "float"}), None, "quantized to float4 weights,"),
+        (compressed(INT4, inputs=FLOAT8), None, "int4 weights with float8 activations"),
+        (compressed(INT4, format="marlin-24"), None, "format is 'marlin-24'"),
+        (compressed(INT4, INT4 | {"group_size": 64}), None, "in 2 ways"),
+        (compressed(INT4, sparsity_config={"format": "sparse-24-bitmask"}), None, "sparse-24"),
+        (compressed(INT4, transform_config={"config_groups": {}}), None, "rotations"),
+    ],
+)
+def test_refused_by_the_config(config, flag, message):
+    with pytest.raises(ConfigError, match=message):
+        read(config, flag)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        AWQ | {"modules_to_not_convert": ["gate", "visual", "mlp.down_proj"]},
+        FP8 | {"ignored_layers": [f"model.layers.{n}.mlp.down_proj" for n in (0, 1, 10)]},
+        GPTQ | {"dynamic": {r"-:^model\..*down": {}, "+:.*": {"bits": 4}}},
+        GPTQ | {"modules_in_block_to_quantize": [["self_attn"], ["mlp.gate_proj", "mlp.up_proj"]]},
+        compressed(INT4, ignore=["lm_head", "re:.*mlp.gate$", "re:.*down_proj"]),
+        compressed(INT4, INT4, targets=["re:.*self_attn", "re:.*(gate|up)_proj"]),
+    ],
+)
+def test_lists_of_unquantized_modules(config):
+    assert read(config).quantization.skipped == {f"layers.{n}.mlp.down_proj" for n in (0, 1)}
+
+
+@pytest.mark.parametrize(
+    ("format", "changes", "message"),
+    [
+        ("awq", {"group_size": 16}, r"q_proj.scales .* shape \[2, 64\], .* calls for \[4, 64\]"),
+        (
+            "awq",
+            {"quant_method": "gptq", "format": "gptq"},
+            r"qweight .* shape \[64, 8\], .* calls for \[8, 64\]",
+        ),
+        ("awq", {"quant_method": "fp8"}, "q_proj in .* is quantized. Only"),
+        ("awq", None, "q_proj in .* is quantized. Only"),
+        ("fp8-block", None, "is F8_E4M3, not F16"),
+        ("fp8-block", {"weight_block_size": None}, r"weight_scale_inv .* shape \[2, 2\]"),
+    ],
+)
+def test_tensors_that_the_config_does_not_describe(format, changes, message, tmp_path):
+    make_quantized(tmp_path, format)
+    config = changes and sample_of(format).config | changes
+    edit_json(tmp_path / "config.json", quantization_config=config)
+    with pytest.raises(ConfigError, match=message):
+        load(tmp_path)
+
+
+def test_one_unquantized_expert_is_refused(tmp_path):
+    make_quantized(tmp_path, "awq", "mixtral", unquantized=["experts.2."])
+    with pytest.raises(ConfigError, match=r"only one of .*experts.0.* and .*experts.2"):
+        load(tmp_path)
+
+
+def test_a_matrix_may_be_spread_over_shards(tmp_path):
+    make_quantized(tmp_path, "gptq-act-order")
+    tensors = load_file(single := tmp_path / "model.safetensors")
+    files = {key: f"{key.rpartition('.')[2]}.safetensors" for key in tensors}
+    for file in set(files.values()):
+        save_file({key: tensors[key] for key in files if files[key] == file}, tmp_path / file)
+    single.unlink()
+    (listing := tmp_path / "model.safetensors.index.json").write_text("{}")
+    edit_json(listing, weight_map=files)
+    assert load(tmp_path)[1]["layers.1.mlp.up_proj.groups"].file.endswith("/g_idx.safetensors")
+
+    del files["model.layers.1.mlp.up_proj.qzeros"]
+    edit_json(listing, weight_map=files)
+    with pytest.raises(ConfigError, match=r"lacks layers.1.mlp.up_proj.qzeros, which"):
+        load(tmp_path)
+
+
+def test_the_biases_of_zeros_that_auto_gptq_adds(tmp_path):
+    make_quantized(tmp_path, "gptq-act-order")
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    bias = "model.layers.0.mlp.down_proj.bias"
+    save_file(tensors | {bias: torch.zeros(64, dtype=torch.float16)}, path.with_name("new"))
+    path.with_name("new").replace(path)
+    load(tmp_path)
+    save_file(
+        tensors | {bias: torch.eye(64, dtype=torch.float16)[-1].clone()}, path.with_name("new")
+    )
+    path.with_name("new").replace(path)
+    with pytest.raises(ConfigError, match="a model without that bias"):
+        load(tmp_path)
+
+
+def test_a_wide_mlp_is_cut_between_groups():
+    spec = replace(LLAMA, mlp_size=231 * 128, quantization=Quantization(kind="int4", group=128))
+    assert all(shard_of(spec, Place(rank, 8)).mlp.stop % 128 == 0 for rank in range(8))
