@@ -75,8 +75,9 @@ def _bytes_each(how: Quantization, shard: Shard) -> float:
     whole, ranks = (4 + 20 / group) / 8, shard.place.tensor_size
     if not how.act_order or ranks == 1:
         return whole
-    # A third of the weights are cut across their groups, whose rests are padded to runs of 32.
-    padded = min(max(group / ranks + 16, 32), group) * ranks / group
+    # A third of the weights are cut across their groups, and each part is padded to runs of 32.
+    padding = 31 if shard.spec.experts else 16  # the worst case, or the mean
+    padded = min(max(group / ranks + padding, 32), group) * ranks / group
     return (2 * whole + padded * (4 + 20 / 32) / 8) / 3
 
 

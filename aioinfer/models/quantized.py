@@ -57,7 +57,8 @@ def imitate(how: Quantization, weight: Tensor, cut: Cut) -> Quantized:
         return Float8(rounded.values, rounded.scales.repeat(1, len(_runs(groups))))
     count, step = _group_count(how, cut), 0.02 / 7
     if how.act_order:
-        groups = torch.arange(cut.columns.start, cut.columns.stop) % count
+        shuffled = torch.randperm(cut.inputs, generator=torch.Generator().manual_seed(0))
+        groups = shuffled[_slice(cut.columns)] // (how.group or cut.inputs)
     codes = (weight / step + _MIDDLE).round_().to(torch.uint8)
     zeros = codes.new_full((len(codes), count), _MIDDLE)
     return _pack(how, codes, zeros, torch.full_like(zeros, step, dtype=torch.float16), groups, cut)
