@@ -26,8 +26,9 @@ from aioinfer.engine.adapters import Adapters
 from aioinfer.engine.engine import Engine
 from aioinfer.engine.shaping import Shaper
 from aioinfer.engine.vectors import Vectors
+from aioinfer.errors import AioinferError
 from aioinfer.messages import Limits
-from aioinfer.progress import Progress
+from aioinfer.progress import Progress, log_phase
 from aioinfer.text.grammar import Grammars
 from aioinfer.text.loading import load_tokenizer
 from aioinfer.text.prompts import Prompter
@@ -67,11 +68,26 @@ class App:
         tqdm.set_lock(threading.RLock())  # its own lock can start multiprocessing's tracker
         self.config = config
         self.model: Model | None = None
-        self._progress = Progress(on_phase_end=_log_phase)
+        self._progress = Progress(on_phase_end=log_phase)
         self._closing = threading.Event()
         self.leader = Leader(config, self._progress)
 
     async def start(self) -> Model:
+        try:
+            return await self._start()
+        except AioinferError as error:
+            self.leader.fail(error)  # which tells the other hosts why
+            raise
+
+    async def close(self) -> None:
+        self._closing.set()
+        if self.model is not None:
+            self.model.engine.close()
+            self.model.shaper.close()
+            self.model.prompter.close()
+        await self.leader.close()
+
+    async def _start(self) -> Model:
         config, leader, progress = self.config, self.leader, self._progress
         threading.Thread(target=read_ahead, args=[config, self._closing], daemon=True).start()
         devices = await leader.open()
@@ -110,14 +126,6 @@ class App:
         )
         return self.model
 
-    async def close(self) -> None:
-        self._closing.set()
-        if self.model is not None:
-            self.model.engine.close()
-            self.model.shaper.close()
-            self.model.prompter.close()
-        await self.leader.close()
-
     async def _load(self, checkpoint: Checkpoint, backend: str) -> tuple[dict[str, Path], Limits]:
         config, leader, progress = self.config, self.leader, self._progress
         folders = await leader.in_thread(lambda: self._find_adapters(checkpoint.spec))
@@ -148,12 +156,3 @@ def _log_sizes(config: Config, spec: ModelSpec, limits: Limits, device: str) -> 
         cut = limits.max_length < (full := spec.default_length or spec.max_length)
         why = f"the longest that fits, of the model's {full}" if cut else "the model's"
         log.info("Maximum length: %d tokens, %s", limits.max_length, why)
-
-
-def _log_phase(phase: str, seconds: float) -> None:
-    log.log(
-        logging.INFO if seconds >= 0.05 else logging.DEBUG,
-        "%s: %.1f s",
-        phase.capitalize(),
-        seconds,
-    )

@@ -276,6 +276,20 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         int, _between(1, 256), _flag("devices", "Stages that share the layers.", short="-pp")
     ] = 1
 
+    nnodes: Annotated[
+        int, _between(1, 256), _flag("hosts", "Hosts that share the ranks equally.", short="-n")
+    ] = 1
+    node_rank: Annotated[
+        int, _between(0, 255), _flag("hosts", "This host's number. Host 0 serves HTTP.", short="-r")
+    ] = 0
+    master_addr: Annotated[
+        str, _flag("hosts", "Host 0's address or name on a private network.")
+    ] = "127.0.0.1"
+    master_port: Annotated[
+        int, _between(0, 65535), _flag("hosts", "The port at which the others join host 0.")
+    ] = 29501
+    headless: Annotated[bool, _flag("hosts", "Changes nothing: only host 0 serves HTTP.")] = False
+
     startup_timeout: Annotated[
         Seconds, _flag("lifecycle", "Seconds without progress that end a start.")
     ] = 120
@@ -304,6 +318,13 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def world_size(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def ranks_per_host(self) -> int:
+        return self.world_size // self.nnodes
+
+    def ranks_of(self, host: int) -> range:
+        return range(host * self.ranks_per_host, (host + 1) * self.ranks_per_host)
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -175,22 +175,24 @@ def _pinned(array: NDArray[Any]) -> Tensor:
 
 def open_device(config: Config, place: Place) -> Device:
     """Call this on the thread that will do the work: torch's settings are per thread."""
+    neighbours = config.ranks_per_host
+    index = place.rank % neighbours
     if config.device == "cpu" or (config.device == "auto" and not nvidia.has_gpu()):
         if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, cpus.usable_cores() // place.world_size))
+            torch.set_num_threads(max(1, cpus.usable_cores() // neighbours))
         return Device()
     if not torch.cuda.is_available():
         raise nvidia.why_unusable(torch.version.cuda)
-    if (found := torch.cuda.device_count()) < place.world_size:
+    if (found := torch.cuda.device_count()) < neighbours:
         raise ConfigError(
-            f"-tp {place.tensor_size} -pp {place.stages} needs {place.world_size} GPUs, and "
+            f"-tp {place.tensor_size} -pp {place.stages} needs {neighbours} GPUs here, and "
             f"{found} are visible. Check CUDA_VISIBLE_DEVICES, or ask for fewer."
         )
     torch.set_num_threads(1)
     try:
-        card: Any = torch.cuda.get_device_properties(place.rank)
+        card: Any = torch.cuda.get_device_properties(index)
         address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
         cpus.confine(cpus.near(address))
-        return CudaDevice(place.rank, uses_nccl=place.world_size > 1)
+        return CudaDevice(index, uses_nccl=place.world_size > 1)
     except RuntimeError as error:
-        raise UnavailableError(f"GPU {place.rank} cannot be opened: {error}") from error
+        raise UnavailableError(f"GPU {index} cannot be opened: {error}") from error

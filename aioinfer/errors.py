@@ -53,3 +53,9 @@ class ContextLengthError(RequestError):
 
 class TransportError(FaultError):
     """NCCL failed or hung on its first transfers. Another of its transports may work."""
+
+
+def by_name(name: str) -> type[AioinferError]:
+    """The kind of an error that came from another process."""
+    kinds = (ConfigError, UnavailableError, TransportError)
+    return next((kind for kind in kinds if kind.__name__ == name), FaultError)

@@ -1,8 +1,11 @@
 """What a working thread is doing, for an event loop to read. Deadlines run on lack of progress."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -27,3 +30,12 @@ class Progress:
 
     def tick(self) -> None:
         self.ticks += 1
+
+
+def log_phase(phase: str, seconds: float) -> None:
+    log.log(
+        logging.INFO if seconds >= 0.05 else logging.DEBUG,
+        "%s: %.1f s",
+        phase.capitalize(),
+        seconds,
+    )

@@ -76,7 +76,8 @@ class Server:
 
     @property
     def url(self):
-        return self.await_log(r"Listening on (https?://[^\s\",]+)")[1]
+        """The latest, if a launcher has started it again."""
+        return self.await_log(r"\A(?s:.*)Listening on (https?://[^\s\",]+)")[1]
 
     @property
     def port(self):

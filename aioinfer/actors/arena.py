@@ -1,4 +1,4 @@
-"""Prompts in POSIX shared memory: rank 0 writes each once, and every rank reads it there.
+"""Prompts in POSIX shared memory: a host's first rank writes each once, and all its ranks read it.
 
 The memory loses its name as it is made. Only descriptors hold it, so it goes with the last
 process, however that ends, and needs no resource tracker.
@@ -62,9 +62,13 @@ class ArenaWriter:
         if start + len(tokens) - tail > self._size:
             return None
         self._head, self._tail = start + len(tokens), tail
-        offset = start % self._size * TOKEN_BYTES
-        self._memory[offset : offset + len(tokens) * TOKEN_BYTES] = tokens
+        self.write(start, tokens.tobytes())
         return start
+
+    def write(self, prompt: int, tokens: bytes) -> None:
+        """Other hosts only do this, with the ids that host 0's ring gave out."""
+        offset = prompt % self._size * TOKEN_BYTES
+        self._memory[offset : offset + len(tokens)] = tokens
 
     def end_step(self) -> None:
         """What was stored since the last call belongs to one step."""

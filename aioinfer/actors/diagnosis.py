@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from aioinfer.actors.deadlines import Stall, Symptom, Watch
 from aioinfer.actors.group import Group
+from aioinfer.actors.hosts.cluster import Cluster
 from aioinfer.actors.protocol import Failed
 from aioinfer.actors.transport import likely_cause
+from aioinfer.config import Config
 from aioinfer.errors import (
     AioinferError,
     ConfigError,
@@ -18,17 +20,22 @@ _FORESEEN = {kind.__name__: kind for kind in (ConfigError, UnavailableError)}
 
 
 class Diagnosis:
-    def __init__(self, group: Group, watch: Watch) -> None:
+    def __init__(self, config: Config, group: Group, cluster: Cluster, watch: Watch) -> None:
+        self._config = config
         self._group = group
+        self._cluster = cluster
         self._watch = watch
         self.backend = ""
         self.probing = False
 
     def describe(self, stall: Stall) -> str:
         verb = "is" if len(stall.ranks) == 1 else "are"
+        symptom: str = stall.symptom
+        if symptom is Symptom.SILENT and stall.ranks[-1] not in self._group.ranks:
+            symptom = "not answering (cut off, stopped or powered down)"
         return (
             f"No progress for {stall.seconds:.0f} s: {self._names(stall.ranks)} {verb} "
-            f"{stall.symptom} while {self._phases(stall.ranks)}."
+            f"{symptom} while {self._phases(stall.ranks)}."
         )
 
     def of_stall(self, stall: Stall, serving: bool) -> AioinferError:
@@ -39,11 +46,11 @@ class Diagnosis:
 
     def of_failure(self, rank: int, failed: Failed) -> AioinferError:
         if kind := _FORESEEN.get(failed.kind):
-            return kind(f"Rank {rank}: {failed.message}" if rank else failed.message)
+            return kind(
+                f"Rank {rank}{self._where([rank])}: {failed.message}" if rank else failed.message
+            )
         reason = " ".join(failed.message.split()).rstrip(".")
-        message = (
-            f"{self._names([rank]).capitalize()} failed while {self._phases([rank])}: {reason}."
-        )
+        message = f"Rank {self._one(rank)} failed while {self._phases([rank])}: {reason}."
         if failed.position.waiting or self.probing:
             return self._of_transfer(message)
         if "out of memory" in reason:
@@ -51,7 +58,7 @@ class Diagnosis:
         return FaultError(message)
 
     def of_loss(self, rank: int, ending: str) -> AioinferError:
-        message = f"{self._names([rank]).capitalize()} {ending} while {self._phases([rank])}."
+        message = f"Rank {self._one(rank)} {ending} while {self._phases([rank])}."
         if "SIGKILL" in ending:
             message += " If nobody sent that, look for the kernel's OOM killer in `dmesg`."
         elif "SIGBUS" in ending and self.probing:  # how older NCCLs meet a full /dev/shm
@@ -61,20 +68,24 @@ class Diagnosis:
     def _of_transfer(self, message: str) -> AioinferError:
         if self.backend != "nccl":
             return FaultError(message)
-        said: dict[str, int] = {}
-        for rank, log in enumerate(self._group.logs):
-            for warning in log.warnings():
-                said.setdefault(warning, rank)
-        for warning, rank in list(said.items())[:4]:
-            message += f' NCCL on rank {rank} said: "{warning}".'
+        message += self._group.nccl_warnings()
         kind = TransportError if self.probing else FaultError
         return kind(f"{message} {likely_cause(message)}")
 
     def _names(self, ranks: Sequence[int]) -> str:
-        if len(ranks) > 1:
-            return f"ranks {', '.join(map(str, ranks))}"
-        worker = self._group.workers.get(ranks[0])
-        return f"rank {ranks[0]}" + (f" (pid {worker.pid})" if worker else "")
+        if len(ranks) == 1:
+            return f"rank {self._one(ranks[0])}"
+        return f"ranks {', '.join(map(str, ranks))}{self._where(ranks)}"
+
+    def _one(self, rank: int) -> str:
+        worker = self._group.workers.get(rank)
+        return f"{rank}{f' (pid {worker.pid})' if worker else ''}{self._where([rank])}"
+
+    def _where(self, ranks: Sequence[int]) -> str:
+        if self._config.nnodes == 1:
+            return ""
+        hosts = dict.fromkeys(rank // self._config.ranks_per_host for rank in ranks)
+        return f" on {' and '.join(map(self._cluster.name_of, hosts))}"
 
     def _phases(self, ranks: Sequence[int]) -> str:
         return " or ".join(dict.fromkeys(self._watch.positions[rank].phase for rank in ranks))

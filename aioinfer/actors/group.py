@@ -1,4 +1,4 @@
-"""The ranks of one host, as rank 0 sees them: starts them, talks to them, and ends them."""
+"""The ranks of one host, as its first rank sees them: starts them, talks to them, and ends them."""
 
 import asyncio
 import os
@@ -11,12 +11,16 @@ from aioinfer.actors.channel import Channel, frame
 from aioinfer.actors.process import WorkerProcess
 from aioinfer.actors.rank import Rank
 from aioinfer.actors.transport import NcclLog, rank_environment
+from aioinfer.checkpoint.sharding import Place
 from aioinfer.config import Config
+from aioinfer.messages import Masks
 from aioinfer.progress import Progress
+
+_DEATH_WAIT = 0.5  # seconds from a closed connection until the process can say how it ended
 
 
 class Group:
-    """Rank 0 gets the same messages as the others, in process."""
+    """The first rank gets the same messages as the others, in process."""
 
     def __init__(
         self,
@@ -24,50 +28,71 @@ class Group:
         on_report: Callable[[int, protocol.Report], None],
         on_loss: Callable[[int, str], None],
     ) -> None:
+        """`on_loss` is told how a rank ended, in words that follow its name."""
         self._config = config
         self._on_report = on_report
         self._on_loss = on_loss
         self._own: Rank | None = None
-        self._channels: list[Channel[protocol.Report]] = []
+        self._channels: dict[int, Channel[protocol.Report]] = {}
+        self._inquests: list[asyncio.Task[None]] = []
+        self._killed = False
+        self.ranks = config.ranks_of(config.node_rank)
         self.workers: dict[int, WorkerProcess] = {}
         self.arena_fd = create_shared_memory()
         self.store_fd = os.memfd_create("rendezvous")  # a file that no SIGKILL can leave behind
-        self.logs = [NcclLog() for _ in range(config.world_size)]
+        self.logs = {rank: NcclLog() for rank in self.ranks}
 
-    async def start(self, progress: Progress, on_launch: Callable[[], None]) -> None:
-        for rank, log in enumerate(self.logs[1:], 1):
-            environment = os.environ | rank_environment(os.environ, log)
+    async def start(
+        self, progress: Progress, interface: str, on_launch: Callable[[], None] | None = None
+    ) -> None:
+        """Each rank then opens its device, and reports that. Tensors will pass `interface`."""
+        config, (first, *others) = self._config, self.ranks
+        for rank in others:
+            log = self.logs[rank]
+            environment = os.environ | rank_environment(os.environ, log, interface)
             fds = (self.arena_fd, self.store_fd, log.fd)
-            self.workers[rank] = WorkerProcess(rank, self._config, fds, environment)
-        if self.workers:
-            os.environ.update(rank_environment(os.environ, self.logs[0]))
-        self._own = Rank(progress, partial(self._on_report, 0), on_launch)
+            self.workers[rank] = WorkerProcess(rank, config, fds, environment)
+        if config.world_size > 1:
+            os.environ.update(rank_environment(os.environ, self.logs[first], interface))
+        self._own = Rank(progress, partial(self._on_report, first), on_launch)
+        sizes = config.tensor_parallel_size, config.pipeline_parallel_size
+        self._own.send(protocol.Open(config, Place(first, *sizes)))
         for rank, worker in self.workers.items():
             channel: Channel[protocol.Report] = Channel(
-                protocol.Report, partial(self._on_report, rank), partial(self._on_loss, rank)
+                protocol.Report, partial(self._on_report, rank), partial(self._on_close, rank)
             )
-            self._channels.append(channel)
+            self._channels[rank] = channel
             await channel.open(worker.socket)
+            channel.send(frame(protocol.Open(config, Place(rank, *sizes))))
 
-    def send(self, rank: int, work: protocol.Work) -> None:
-        if rank > 0:
-            self._channels[rank - 1].send(frame(work))
-        elif self._own is not None:
-            self._own.send(work)
+    def broadcast(self, command: protocol.Command) -> None:
+        """The first rank comes last: it is about to wait for the others."""
+        config = self._config
+        samplers = config.world_size - config.tensor_parallel_size
+        lowest = samplers if isinstance(command, Masks) else 0
+        if self.ranks[-1] >= lowest and self._channels:
+            framed = frame(command)
+            for rank, channel in self._channels.items():
+                if rank >= lowest:
+                    channel.send(framed)
+        if self._own is None or self.ranks[0] < lowest:
+            return
+        if isinstance(command, protocol.Ping):
+            self._on_report(self.ranks[0], self._own.position())
+        else:
+            self._own.send(command)
 
-    def broadcast(self, work: protocol.Work, first: int = 0) -> None:
-        """To the ranks from `first` on. Rank 0 comes last: it is about to wait for the others."""
-        self._tell_workers(work, first)
-        if not first:
-            self.send(0, work)
-
-    def ping(self) -> None:
-        self._tell_workers(protocol.Ping())
-        if self._own is not None:
-            self._on_report(0, self._own.position())
+    def nccl_warnings(self) -> str:
+        """Sentences to add to a message."""
+        said: dict[str, int] = {}
+        for rank, log in self.logs.items():
+            for warning in log.warnings():
+                said.setdefault(warning, rank)
+        return "".join(f' NCCL on rank {r} said: "{words}".' for words, r in [*said.items()][:4])
 
     def kill(self) -> None:
         """A worker has nothing to save, and its own way out can hang in NCCL."""
+        self._killed = True
         for worker in self.workers.values():
             worker.kill()
         if self._own is not None:
@@ -75,14 +100,17 @@ class Group:
 
     async def close(self) -> None:
         self.kill()
+        for inquest in self._inquests:
+            inquest.cancel()
         await asyncio.gather(*(worker.end(within=2) for worker in self.workers.values()))
-        for channel in self._channels:
+        for channel in self._channels.values():
             channel.close()
-        for fd in (self.arena_fd, self.store_fd, *(log.fd for log in self.logs)):
+        for fd in (self.arena_fd, self.store_fd, *(log.fd for log in self.logs.values())):
             os.close(fd)
 
-    def _tell_workers(self, command: protocol.Command, first: int = 0) -> None:
-        if channels := self._channels[max(0, first - 1) :]:
-            framed = frame(command)
-            for channel in channels:
-                channel.send(framed)
+    def _on_close(self, rank: int, reason: str) -> None:
+        async def inquire() -> None:
+            self._on_loss(rank, await self.workers[rank].end(within=_DEATH_WAIT) or reason)
+
+        if not self._killed:
+            self._inquests.append(asyncio.create_task(inquire()))

@@ -2,10 +2,8 @@
 
 import asyncio
 import logging
-import threading
 from array import array
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,11 +12,13 @@ from aioinfer.actors.arena import ArenaWriter, arena_tokens
 from aioinfer.actors.deadlines import Watch
 from aioinfer.actors.diagnosis import Diagnosis
 from aioinfer.actors.group import Group
+from aioinfer.actors.hosts.agreement import fingerprint, weights_fingerprint
+from aioinfer.actors.hosts.cluster import Cluster
+from aioinfer.actors.threads import in_daemon
 from aioinfer.checkpoint.adapter import read_adapter
-from aioinfer.checkpoint.sharding import Place
 from aioinfer.checkpoint.spec import AdapterSpec, ModelSpec, TensorIndex
 from aioinfer.config import Config
-from aioinfer.errors import AioinferError, ConfigError, FaultError
+from aioinfer.errors import AioinferError, ConfigError, FaultError, UnavailableError
 from aioinfer.messages import Limits, Masks, Step, StepListener, StepResult
 from aioinfer.progress import Progress
 
@@ -36,12 +36,15 @@ class Leader:
     def __init__(self, config: Config, progress: Progress) -> None:
         self._loop = asyncio.get_running_loop()
         self.fault: asyncio.Future[AioinferError] = self._loop.create_future()
+        self.departure: asyncio.Future[UnavailableError] = self._loop.create_future()
+        """Another host has been told to stop, and waits for the running requests to end."""
         self.listener: StepListener | None = None
         self._config = config
         self._progress = progress
         self._group = Group(config, self._on_report, self._on_loss)
+        self._cluster = Cluster(config, self._on_report, self._on_loss, self.fail, self._on_leaving)
         self._watch = Watch(config.world_size)
-        self._diagnosis = Diagnosis(self._group, self._watch)
+        self._diagnosis = Diagnosis(config, self._group, self._cluster, self._watch)
         self._arena: ArenaWriter | None = None
         self._answers: list[asyncio.Future[protocol.Answer]] = []
         self._adapter_reads: dict[int, list[asyncio.Future[str | None]]] = {}
@@ -63,68 +66,70 @@ class Leader:
         return None if stall is None else self._diagnosis.describe(stall)
 
     async def open(self) -> list[protocol.Opened]:
-        config = self._config
-        await self._group.start(self._progress, self._on_launch)
+        self._expect_answers()
+        if self._config.nnodes > 1:
+            self._watch.hear(0, protocol.Position("waiting for the other hosts"))
+            await self._cluster.gather()
+            if self.fault.done():
+                raise self.fault.result()
+        await self._group.start(self._progress, self._cluster.interface, self._on_launch)
         self._spawn(self._keep_watch())
-        sizes = config.tensor_parallel_size, config.pipeline_parallel_size
-        return await self._ask(protocol.Opened, lambda r: protocol.Open(config, Place(r, *sizes)))
+        return await self._all_answers(protocol.Opened)
 
     async def connect(self, backend: str) -> None:
         if self._config.world_size > 1:
             self._diagnosis.backend, self._diagnosis.probing = backend, True
-            await self._ask(protocol.Connected, lambda _: protocol.Connect(self._group.store_fd))
+            is_local = self._config.nnodes == 1
+            store = (
+                protocol.Connect(self._group.store_fd) if is_local else self._cluster.open_store()
+            )
+            await self._ask(protocol.Connected, store)
             self._diagnosis.probing = False
 
     async def measure(self) -> protocol.Measured:
-        return (await self._ask(protocol.Measured, lambda _: protocol.Measure()))[0]
+        return (await self._ask(protocol.Measured, protocol.Measure()))[0]
 
     async def load(self, spec: ModelSpec, tensors: TensorIndex | None) -> Limits:
         self._spec = spec
         longest = self._config.max_model_len or spec.max_length
         self._arena = ArenaWriter(self._group.arena_fd, arena_tokens(longest))
-        load = protocol.Load(spec, tensors, self._group.arena_fd)
-        return (await self._ask(protocol.Loaded, lambda _: load))[0].limits
+        mark = ""
+        if self._config.nnodes > 1:
+            mark = await self.in_thread(lambda: weights_fingerprint(tensors))
+        load = protocol.Load(spec, tensors, self._group.arena_fd, mark)
+        return (await self._ask(protocol.Loaded, load))[0].limits
 
     async def in_thread(self, work: Callable[[], T]) -> T:
-        """Rank 0's own blocking work, under the deadline, on a thread that no exit waits for."""
-        result: Future[T] = Future()
-        result.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                result.set_result(work())
-            except BaseException as error:
-                result.set_exception(error)
-
-        threading.Thread(target=run, name="loader", daemon=True).start()
+        """Rank 0's own blocking work, under the deadline."""
         self._threads += 1
         try:
-            return await self._unless_fault(asyncio.wrap_future(result))
+            return await self._unless_fault(in_daemon(work))
         finally:
             self._threads -= 1
 
     def store(self, tokens: "array[int]") -> int | None:
         assert self._arena is not None
-        return self._arena.store(tokens)
+        if (prompt := self._arena.store(tokens)) is not None:
+            self._cluster.store(prompt, tokens)
+        return prompt
 
     def submit(self, step: Step | None) -> None:
         assert self._arena is not None
         if step is not None:
             self._arena.end_step()
             self._steps_in_flight += 1
-        self._group.broadcast(protocol.Flush() if step is None else step)
+        self._broadcast(protocol.Flush() if step is None else step)
 
     def submit_masks(self, masks: Masks) -> None:
-        self._group.broadcast(
-            masks, first=self._config.world_size - self._config.tensor_parallel_size
-        )
+        self._broadcast(masks)
 
     async def read_adapter(self, id: int, folder: Path) -> AdapterSpec:
         most = self._config.max_lora_rank
         adapter = await asyncio.to_thread(read_adapter, folder, self._spec, most)
+        mark = await asyncio.to_thread(fingerprint, [adapter.file] * (self._config.nnodes > 1))
         ranks = range(self._config.world_size)
         reads = self._adapter_reads[id] = [self._loop.create_future() for _ in ranks]
-        self._group.broadcast(protocol.ReadAdapter(id, adapter))
+        self._broadcast(protocol.ReadAdapter(id, adapter, mark))
         try:
             for problem in filter(None, await self._unless_fault(asyncio.gather(*reads))):
                 raise ConfigError(f"{adapter.file} cannot be loaded: {problem}.")
@@ -136,12 +141,19 @@ class Leader:
         return adapter
 
     def drop_adapter(self, id: int) -> None:
-        self._group.broadcast(protocol.DropAdapter(id))
+        self._broadcast(protocol.DropAdapter(id))
+
+    def fail(self, error: AioinferError) -> None:
+        if not self.fault.done():
+            self.fault.set_result(error)
+            self._cluster.end(error)
+            self._group.kill()
 
     async def close(self) -> None:
         self._closed = True
         for task in self._tasks:
             task.cancel()
+        await self._cluster.close()  # first, or the others would take our going for a fault
         await self._group.close()
         if self._arena is not None:
             self._arena.close()
@@ -150,12 +162,21 @@ class Leader:
     def _timeout(self) -> float:
         return self._config.step_timeout if self.listener else self._config.startup_timeout
 
-    async def _ask(self, kind: type[A], work_for: Callable[[int], protocol.Work]) -> list[A]:
+    def _broadcast(self, command: protocol.Command) -> None:
+        self._cluster.broadcast(command)
+        self._group.broadcast(command)
+
+    async def _ask(self, kind: type[A], work: protocol.Work) -> list[A]:
+        self._expect_answers()
+        self._broadcast(work)
+        return await self._all_answers(kind)
+
+    def _expect_answers(self) -> None:
         self._answers = [self._loop.create_future() for _ in range(self._config.world_size)]
-        for rank in reversed(range(self._config.world_size)):
-            self._group.send(rank, work_for(rank))
+
+    async def _all_answers(self, kind: type[A]) -> list[A]:
         answers = await self._unless_fault(asyncio.gather(*self._answers))
-        self._group.ping()
+        self._broadcast(protocol.Ping())
         return [answer for answer in answers if isinstance(answer, kind)]
 
     async def _unless_fault(self, result: asyncio.Future[T]) -> T:
@@ -168,10 +189,10 @@ class Leader:
         config = self._config
         interval = min(1, config.step_timeout / 10, config.startup_timeout / 10)
         while (stall := self._watch.stall(longer_than=self._timeout)) is None:
-            self._group.ping()
+            self._broadcast(protocol.Ping())
             await asyncio.sleep(interval)
             self._watch.advance(interval, self._steps_in_flight > 0 or self.listener is None)
-        self._fail(self._diagnosis.of_stall(stall, serving=self.listener is not None))
+        self.fail(self._diagnosis.of_stall(stall, serving=self.listener is not None))
 
     def _on_report(self, rank: int, report: protocol.Report) -> None:
         if self._closed or self.fault.done():
@@ -202,29 +223,27 @@ class Leader:
             self.listener.on_result(result)
         except Exception as error:  # or the loop would log it, and every request would hang
             log.exception("Unforeseen error in the engine")
-            self._fail(FaultError(f"The engine failed: {type(error).__name__}: {error}"))
+            self.fail(FaultError(f"The engine failed: {type(error).__name__}: {error}"))
 
     def _on_launch(self) -> None:
         if self.listener is not None:
             self.listener.on_launch()
 
-    def _on_loss(self, rank: int, reason: str) -> None:
+    def _on_loss(self, rank: int, ending: str) -> None:
         if not self._closed:
-            self._spawn(self._blame_loss(rank, reason))
+            self.fail(self._diagnosis.of_loss(rank, ending))
 
-    async def _blame_loss(self, rank: int, reason: str) -> None:
-        ending = await self._group.workers[rank].end(within=_ECHO_WAIT / 2)
-        self._fail(self._diagnosis.of_loss(rank, ending or reason))
+    def _on_leaving(self, host: str) -> None:
+        error = UnavailableError(f"The group has stopped, because {host} was told to.")
+        if self.listener is None:
+            self.fail(error)
+        elif not self.departure.done():
+            self.departure.set_result(error)
 
     async def _blame_failure(self, rank: int, failed: protocol.Failed) -> None:
         if failed.position.waiting:
             await asyncio.sleep(_ECHO_WAIT)
-        self._fail(self._diagnosis.of_failure(rank, failed))
-
-    def _fail(self, error: AioinferError) -> None:
-        if not self.fault.done():
-            self.fault.set_result(error)
-            self._group.kill()
+        self.fail(self._diagnosis.of_failure(rank, failed))
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         task = self._loop.create_task(work)

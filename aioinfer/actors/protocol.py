@@ -27,6 +27,8 @@ class Opened(_Message, frozen=True):
 
 class Connect(_Message, frozen=True):
     store_fd: int
+    """The file at which the ranks meet, or else rank 0's socket that listens at `address`."""
+    address: tuple[str, int] | None = None
 
 
 class Connected(_Message, frozen=True):
@@ -48,6 +50,8 @@ class Load(_Message, frozen=True):
     spec: ModelSpec
     tensors: TensorIndex | None
     arena_fd: int
+    fingerprint: str = ""
+    """Of the weights' files, for other hosts to compare theirs with."""
 
 
 class Loaded(_Message, frozen=True):
@@ -59,6 +63,7 @@ class ReadAdapter(_Message, frozen=True):
 
     id: int
     adapter: AdapterSpec
+    fingerprint: str = ""
 
 
 class AdapterRead(_Message, frozen=True):
@@ -100,3 +105,47 @@ Work = Open | Connect | Measure | Load | Step | Masks | Flush | ReadAdapter | Dr
 Command = Work | Ping
 Answer = Opened | Connected | Measured | Loaded
 Report = Answer | StepResult | AdapterRead | Position | Failed
+
+
+# Between hosts, each link carries the same commands and reports, and these besides.
+
+
+class Hello(_Message, frozen=True):
+    """A host's first frame. It and `Farewell` keep their form, so that versions can be compared."""
+
+    host: int
+    name: str
+    facts: dict[str, str]
+    """What must be the same on every host."""
+
+
+class Farewell(_Message, frozen=True):
+    """Either side's last frame. A clean stop has no message."""
+
+    kind: str = ""
+    message: str = ""
+
+
+class Prompt(_Message, frozen=True):
+    """For the other host's arena, ahead of the step that names it."""
+
+    id: int
+    tokens: bytes
+
+
+class Relayed(_Message, frozen=True):
+    rank: int
+    report: Report
+
+
+class Lost(_Message, frozen=True):
+    rank: int
+    ending: str
+
+
+class Leaving(_Message, frozen=True):
+    """The host has been told to stop, and stays until the running requests have ended."""
+
+
+ToHost = Command | Prompt | Farewell
+FromHost = Hello | Relayed | Lost | Leaving | Farewell

@@ -138,8 +138,12 @@ class Rank:
         from aioinfer.models.probe import probe
 
         self._progress.enter("connecting ranks")
-        self._collectives.connect(f"/proc/self/fd/{work.store_fd}")
-        probe(self._collectives, self._place, self._device, self._progress)
+        collectives = self._collectives
+        if work.address is None:
+            collectives.connect(collectives.file_store(f"/proc/self/fd/{work.store_fd}"))
+        else:
+            collectives.connect(collectives.tcp_store(work.address, work.store_fd))
+        probe(collectives, self._place, self._device, self._progress)
         return protocol.Connected()
 
     def _load(self, work: protocol.Load) -> protocol.Loaded:

@@ -66,10 +66,13 @@ class NcclLog:
         return list(dict.fromkeys(re.findall(r"NCCL WARN (.*\S)", text)))[:4]
 
 
-def rank_environment(environment: Mapping[str, str], log: NcclLog) -> dict[str, str]:
+def rank_environment(
+    environment: Mapping[str, str], log: NcclLog, interface: str = "lo"
+) -> dict[str, str]:
     """What to add to a rank's environment. It overrides nothing that the user has set."""
     chosen = _chosen(environment)
-    wanted = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    exact = interface if interface == "lo" else f"={interface}"  # to NCCL, eth1 is also eth10
+    wanted = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": exact}
     if "NCCL_DEBUG" not in chosen:
         wanted |= {"NCCL_DEBUG": "WARN", "NCCL_DEBUG_FILE": f"/proc/self/fd/{log.fd}"}
     return {name: value for name, value in wanted.items() if name not in chosen}

@@ -1,4 +1,4 @@
-"""The life of every rank but 0: do as rank 0 says, and die with it."""
+"""The life of every rank but a host's first: do as that one says, and die with it."""
 
 import asyncio
 import ctypes

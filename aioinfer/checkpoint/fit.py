@@ -77,7 +77,9 @@ class Fit:
         return None
 
     def _share(self, memory: Sequence[int], place: Place) -> int:
-        return max(0, memory[place.rank] if self._on_gpu else min(memory) // place.world_size)
+        return max(
+            0, memory[place.rank] if self._on_gpu else min(memory) // self._config.ranks_per_host
+        )
 
     def _step_bytes(self, shard: Shard) -> int:
         """The largest step's activations and logits."""

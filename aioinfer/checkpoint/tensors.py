@@ -92,9 +92,9 @@ def index_tensors(folder: Path, files: list[str], spec: ModelSpec) -> TensorInde
     for stack, stored_name in stored_names.items():
         module, _, role = stack.rpartition(".")
         entry, parts = entries[stored_name], stacks.get(stack) or stacks[f"{module}.weight"]
-        first = next(iter(parts))
-        transposed = spec.naming.transposed and first.removesuffix(".weight") in matrices
-        shape = (sum(map(len, parts.values())), *shapes[first][1:])
+        part = next(iter(parts))
+        transposed = spec.naming.transposed and part.removesuffix(".weight") in matrices
+        shape = (sum(map(len, parts.values())), *shapes[part][1:])
         if spec.quantization and role != "bias" and f"{module}.scales" in stored_names:
             _check(entry, *layout(spec.quantization, role, *shape))
         else:

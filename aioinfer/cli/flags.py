@@ -12,6 +12,7 @@ from aioinfer.checkpoint.adapter_names import named_adapters
 from aioinfer.checkpoint.pooler_flag import read_pooler_flag
 from aioinfer.checkpoint.speculation_flag import read_speculation
 from aioinfer.cli import values, vllm_flags
+from aioinfer.cli.host_flags import adopt_torchrun, check_hosts
 from aioinfer.cli.options import KEY_FLAG, Arity, Option, Setting, Vocabulary
 from aioinfer.cli.words import CommandLine, read_command_line
 from aioinfer.config import DEFAULT_MODEL, Config
@@ -62,6 +63,7 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ)
     if draft.fields.get("enable_lora") or draft.fields.get("lora_modules"):
         allowed = environment.get(_RUNTIME_LORA_VARIABLE, "").strip().lower() in ("1", "true")
         draft.fields.setdefault("allow_runtime_lora", allowed)
+    adopt_torchrun(draft.fields, environment)
     config, notices = Config(**draft.fields), draft.notices()
     _check_together(config)
     return Invocation(command, config, notices, "json" in given)
@@ -69,6 +71,7 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ)
 
 def _check_together(config: Config) -> None:
     """What no flag shows alone, and would otherwise fail only after a download."""
+    check_hosts(config)
     named_adapters(config)
     named_reasoning(config)
     read_pooler_flag(config.pooler_config)

@@ -2,34 +2,41 @@
 
 import asyncio
 import faulthandler
+from collections.abc import Callable
+from typing import NamedTuple
 
-from aioinfer.app import App
 from aioinfer.cli.systemd import Notifier
-from aioinfer.http.gate import Gate
+from aioinfer.config import Config
 
 _MARGIN = 5  # seconds; our own deadline comes first, because it can name the cause
+
+
+class Pulse(NamedTuple):
+    ready: bool
+    ticks: int
+    """Changes for as long as a start makes progress."""
+    status: str
+    failing: bool = False
 
 
 def extension(seconds: float) -> dict[str, object]:
     return {"EXTEND_TIMEOUT_USEC": int((seconds + _MARGIN) * 1e6)}
 
 
-async def beat(app: App, gate: Gate, notifier: Notifier) -> None:
-    config, ticks, status = app.config, 0, ""
+async def beat(config: Config, feel: Callable[[], Pulse], notifier: Notifier) -> None:
+    pulse = Pulse(ready=False, ticks=0, status="")
     while True:
-        timeout = config.startup_timeout if app.model is None else config.step_timeout
+        previous, pulse = pulse, feel()
+        timeout = config.step_timeout if pulse.ready else config.startup_timeout
         # If something holds the GIL for good, a thread in C prints every stack and exits with 1.
         faulthandler.dump_traceback_later(timeout + _MARGIN, exit=True)
 
-        health = gate.health()
         news: dict[str, object] = {}
-        previous, ticks = ticks, sum(position.ticks for position in app.leader.positions)
-        if app.model is None and ticks != previous:
+        if not pulse.ready and pulse.ticks != previous.ticks:
             news |= extension(timeout)
-        if app.model is not None and notifier.watchdog and health.status != "failing":
+        if pulse.ready and notifier.watchdog and not pulse.failing:
             news["WATCHDOG"] = 1
-        previous_status, status = status, health.summary()
-        if status != previous_status:
-            news["STATUS"] = status
+        if pulse.status != previous.status:
+            news["STATUS"] = pulse.status
         notifier.notify(**news)
         await asyncio.sleep(min(1, (notifier.watchdog or 4) / 4))

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from aioinfer import __version__
@@ -32,15 +33,7 @@ def main() -> NoReturn:
             from aioinfer.cli.doctor import run_doctor
 
             exits.leave(run_doctor(config, as_json=invocation.json))
-        listeners = listen(config)
-        log.info("Listening on %s", ", ".join(listeners.urls))
-        for notice in invocation.notices:
-            log.info("%s", notice)
-
-        tuning.before_start()
-        from aioinfer.cli.serve import serve
-
-        serve(config, listeners, environment)
+        _serve(invocation, environment)
     except AioinferError as error:
         log.error("%s", error)
         exits.leave(exits.code_for(error))
@@ -48,3 +41,24 @@ def main() -> NoReturn:
         log.exception("Unforeseen error")
         exits.leave(os.EX_SOFTWARE)
     exits.leave(os.EX_OK)
+
+
+def _serve(invocation: flags.Invocation, environment: dict[str, str]) -> None:
+    config = invocation.config
+    listeners = listen(config) if config.node_rank == 0 else None
+    if listeners:
+        log.info("Listening on %s", ", ".join(listeners.urls))
+    for notice in invocation.notices:
+        log.info("%s", notice)
+
+    tuning.before_start()
+    from aioinfer.cli.running import run
+
+    if listeners:
+        from aioinfer.cli.serve import serve
+
+        run(partial(serve, config, listeners), environment, listeners)
+    else:
+        from aioinfer.cli.follow import follow
+
+        run(partial(follow, config), environment)

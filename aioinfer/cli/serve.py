@@ -4,48 +4,27 @@ import asyncio
 import logging
 import shlex
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable
 from contextlib import suppress
-from typing import Any
 
 import orjson
 import psutil
-import uvloop
 
-from aioinfer.actors.transport import next_fallback
 from aioinfer.app import App, Model
-from aioinfer.cli import exits, heartbeat, tuning
+from aioinfer.cli import heartbeat, tuning
 from aioinfer.cli.listeners import Listeners
+from aioinfer.cli.signals import StopSignals
 from aioinfer.cli.systemd import Notifier
 from aioinfer.config import Config
-from aioinfer.errors import AioinferError, TransportError
 from aioinfer.http.server import Server
 
 log = logging.getLogger(__name__)
 
-_ECHO = 0.1  # seconds; a signal to the group comes again from a parent that forwards it, like make
 _LAST_WORDS = 1  # seconds for clients to be told why their requests end
 
 
-def serve(config: Config, listeners: Listeners, environment: Mapping[str, str]) -> None:
-    """Return after a clean stop. `environment` is the one that the process was started with."""
-    notifier = Notifier()
-
-    async def run() -> None:
-        await _Run(config, listeners, notifier).run()
-
-    try:
-        uvloop.new_event_loop().run_until_complete(run())
-    except AioinferError as error:
-        notifier.notify(STATUS=error)
-        if not (isinstance(error, TransportError) and (fallback := next_fallback(environment))):
-            raise
-        log.error("%s", error)
-        log.warning("Starting over with %s=1, %s.", fallback.variable, fallback.cost)
-        exits.start_over(
-            {**environment, **listeners.environment, fallback.variable: "1"},
-            keep=[each.fileno() for each in listeners.sockets],
-        )
+async def serve(config: Config, listeners: Listeners, notifier: Notifier) -> None:
+    await _Run(config, listeners, notifier).run()
 
 
 class _Run:
@@ -55,40 +34,42 @@ class _Run:
         self._notifier = notifier
         self._app = App(config)
         self._server = Server(self._app, seamless=listeners.activated)
-        self._signals: asyncio.Queue[None] = asyncio.Queue()
-        self._signalled_at = 0.0
+        self._signals = StopSignals()
 
     async def run(self) -> None:
         app, server = self._app, self._server
-        for number in exits.STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
-        exits.release_stop_signals()
         await server.start(self._listeners.sockets)
-        self._heartbeat = asyncio.create_task(heartbeat.beat(app, server.gate, self._notifier))
+        beat = heartbeat.beat(self._config, self._pulse, self._notifier)
+        self._heartbeat = asyncio.create_task(beat)
         try:
             if await self._unless_stopped(app.start()):
                 self._announce()
-                await self._unless_stopped(asyncio.Event().wait())
-                await self._drain()
+                await self._until_stopped()
         finally:
             await app.close()
             with suppress(TimeoutError):
                 await asyncio.wait_for(server.drain(), _LAST_WORDS)
         log.info("Stopped")
 
-    def _on_signal(self) -> None:
-        if time.monotonic() - self._signalled_at > _ECHO:
-            self._signalled_at = time.monotonic()
-            self._signals.put_nowait(None)
+    async def _until_stopped(self) -> None:
+        leader = self._app.leader
+        if await self._unless_stopped(asyncio.shield(leader.departure)):
+            await self._drain()
+            if not self._signals.came:  # only that host was meant, so ours is to be restarted
+                leader.fail(leader.departure.result())
+                raise leader.departure.result()
+        await self._drain()
+
+    def _pulse(self) -> heartbeat.Pulse:
+        app, health = self._app, self._server.gate.health()
+        ticks = sum(position.ticks for position in app.leader.positions)
+        failing = health.status == "failing"
+        return heartbeat.Pulse(app.model is not None, ticks, health.summary(), failing)
 
     async def _unless_stopped(self, work: Awaitable[object], within: float | None = None) -> bool:
         """Return whether `work` ended before a signal or the time limit. A fault is raised."""
-        fault = self._app.leader.fault
-        task, signalled = asyncio.ensure_future(work), asyncio.create_task(self._signals.get())
-        contenders: list[asyncio.Future[Any]] = [task, signalled, fault]
-        await asyncio.wait(contenders, timeout=within, return_when=asyncio.FIRST_COMPLETED)
-        if not signalled.cancel() and task.done():
-            self._signals.put_nowait(None)  # both at once: the signal is for the next wait
+        task, fault = asyncio.ensure_future(work), self._app.leader.fault
+        await self._signals.wait(task, fault, within=within)
         if not task.cancel():
             task.result()
             return True

@@ -73,9 +73,7 @@ SHORTS = {
     "dpp": "data-parallel-rpc-port",
     "dpr": "data-parallel-start-rank",
     "ep": "enable-expert-parallel",
-    "n": "nnodes",
     "pcp": "prefill-context-parallel-size",
-    "r": "node-rank",
     "sc": "speculative-config",
 }
 
@@ -83,7 +81,7 @@ IGNORED = {
     "processes": """
         api-server-count= cpu-distributed-timeout-seconds= data-parallel-backend=
         disable-custom-all-reduce disable-frontend-multiprocessing distributed-executor-backend=
-        distributed-timeout-seconds= engine-use-ray master-addr= master-port= numa-bind
+        distributed-timeout-seconds= engine-use-ray numa-bind
         ray-workers-use-nsight renderer-num-workers= tokenizer-pool-extra-config=
         tokenizer-pool-size= tokenizer-pool-type= worker-use-ray""",
     "memory": """
@@ -135,12 +133,11 @@ REFUSED = (
     Refusal("drafts come from the prompt", "speculative-draft-tensor-parallel-size=", ("1",)),
     Refusal("clients run their own tools", "tool-server="),
     Refusal("--reasoning-parser chooses the marks of a think block", "reasoning-config="),
-    Refusal("one server runs on one machine", "nnodes=", ("1",)),
     Refusal(
-        "one server runs on one machine",
+        "replicas are separate servers, which share nothing",
         """data-parallel-address= data-parallel-external-lb data-parallel-hybrid-lb
-        data-parallel-rank= data-parallel-rpc-port= data-parallel-start-rank= headless
-        kv-events-config= kv-transfer-config= node-rank=""",
+        data-parallel-rank= data-parallel-rpc-port= data-parallel-start-rank=
+        kv-events-config= kv-transfer-config=""",
         ("0",),
     ),
     Refusal(

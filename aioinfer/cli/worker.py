@@ -1,4 +1,4 @@
-"""The program of every rank but 0, which starts it: RANK PARENT_PID FD LOG_LEVEL LOG_FORMAT."""
+"""What a host's first rank starts for each other: RANK PARENT_PID FD LOG_LEVEL LOG_FORMAT."""
 
 import os
 import signal

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from aioinfer.checkpoint.sharding import Place
 from aioinfer.device import Device
@@ -28,19 +29,33 @@ class Collectives:
         self._progress = progress
         self._stage: dist.ProcessGroup | None = None
 
-    def connect(self, store_file: str) -> None:
-        """Meet the other ranks through a file, since a TCP store listens on every interface."""
+    def connect(self, store: Store) -> None:
         place = self._place
         self._call(
             dist.init_process_group,
             self._device.backend,
-            store=dist.FileStore(store_file, place.world_size),  # type: ignore[attr-defined]
+            store=store,
             rank=place.rank,
             world_size=place.world_size,
             timeout=_NEVER,
         )
         if place.stages > 1 and place.tensor_size > 1:
             self._stage, _ = self._call(dist.new_subgroups, place.tensor_size, timeout=_NEVER)
+
+    def file_store(self, path: str) -> Store:
+        """For one host, where nothing then listens."""
+        return FileStore(path, self._place.world_size)
+
+    def tcp_store(self, address: tuple[str, int], listener: int) -> Store:
+        """Rank 0 serves it on `listener`: left to itself, it would listen on every interface."""
+        serves = self._place.rank == 0
+        return self._call(
+            TCPStore,
+            *address,
+            is_master=serves,
+            master_listen_fd=listener if serves else None,
+            timeout=_NEVER,
+        )
 
     def sum(self, x: Tensor) -> Tensor:
         """Add up `x` over the stage's ranks, in place."""

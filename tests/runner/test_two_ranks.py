@@ -50,7 +50,7 @@ def test_every_family_and_format_equals_transformers(tmp_path):
 
 def be_rank(place, folder):
     collectives = Collectives(place, Device(), Progress())
-    collectives.connect(str(folder / "store"))
+    collectives.connect(collectives.file_store(str(folder / "store")))
     for name in NAMES:
         dense = folder / name / ("dense" if name in QUANTIZED else "")
         model = AutoModelForCausalLM.from_pretrained(dense, attn_implementation="eager")

@@ -1,4 +1,4 @@
-"""The architectures that are served. Most are a row of data that says how they differ from Llama."""
+"""The architectures that are served. Most are a row that says how they differ from Llama."""
 
 from aioinfer.checkpoint.families.bert import Bert
 from aioinfer.checkpoint.families.family import Family, Head, UnsupportedError

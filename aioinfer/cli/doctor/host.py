@@ -32,7 +32,7 @@ def shared_memory(config: Config, on_gpu: bool) -> Finding:
     detail = f"/dev/shm has {free // _MIB:,} MiB free. Prompts take {prompts // _MIB} MiB"
     nccl = 0
     if on_gpu and config.world_size > 1 and os.environ.get("NCCL_SHM_DISABLE") != "1":
-        nccl = config.world_size * _NCCL_PER_RANK
+        nccl = config.ranks_per_host * _NCCL_PER_RANK
         detail += f", and NCCL may take about {nccl // _MIB:,} MiB"
     if free >= prompts + nccl:
         return Finding("ok", f"{detail}.")

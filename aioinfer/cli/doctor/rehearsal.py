@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import uvloop
+from msgspec.structs import replace
 
 from aioinfer.actors.leader import Leader
 from aioinfer.actors.protocol import Measured, Opened
@@ -37,7 +38,7 @@ class Rehearsal:
         return Finding("ok", f"Each rank opened its device: {len(self.devices)} x {names}.")
 
     def collective(self) -> Finding:
-        if self.config.world_size == 1:
+        if self.config.ranks_per_host == 1:
             return Finding("skipped", "There is only one rank.")
         if not self.devices:
             return Finding("skipped", "The ranks did not start.")
@@ -62,18 +63,25 @@ class Rehearsal:
             find_weights(config, checkpoint, progress)
         if not self.devices:
             return Finding("skipped", "It is readable, but only the ranks can say whether it fits.")
-        memory = [device.memory for device in self.devices]
+        memory = [device.memory for device in self.devices] * config.nnodes
         numbers = Fit(config, checkpoint.spec, memory, self.devices[0].is_gpu).check()
         return Finding("ok", f"It fits: {numbers}.")
 
     async def _run(self) -> None:
-        leader = Leader(self.config, Progress())
+        leader = Leader(_this_host_alone(self.config), Progress())
         try:
             self.devices = await leader.open()
-            if self.config.world_size > 1:
+            if len(self.devices) > 1:
                 await leader.connect(self.devices[0].backend)
                 self.measured = await leader.measure()
         except AioinferError as error:
             self.error = error
         finally:
             await leader.close()
+
+
+def _this_host_alone(config: Config) -> Config:
+    if config.nnodes == 1:
+        return config
+    sizes = {"tensor_parallel_size": config.ranks_per_host, "pipeline_parallel_size": 1}
+    return replace(config, nnodes=1, node_rank=0, **sizes)

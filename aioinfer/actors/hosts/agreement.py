@@ -1,0 +1,68 @@
+"""What must be the same on every host, and words for what is not."""
+
+import os
+from collections.abc import Iterable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+import xxhash
+from msgspec.structs import asdict
+
+from aioinfer import __version__
+from aioinfer.checkpoint.spec import ModelSpec, TensorIndex
+from aioinfer.config import Config
+
+_FLAGS = """
+    nnodes tensor_parallel_size pipeline_parallel_size load_format dtype quantization max_model_len
+    hf_overrides runner convert max_lora_rank max_num_seqs max_num_batched_tokens block_size
+    kv_cache_dtype speculative_config device kernels enforce_eager startup_timeout step_timeout
+    shutdown_timeout"""
+"""Those that ranks act on together. Folders and amounts of memory may differ."""
+
+_PIECES, _PIECE = 256, 1024
+
+
+def facts_of(config: Config) -> dict[str, str]:
+    values = {f"--{name.replace('_', '-')}": getattr(config, name) for name in _FLAGS.split()}
+    values["the number of adapter slots"] = config.adapter_slots
+    values["whether --kv-cache-memory-bytes is set"] = config.kv_cache_memory_bytes is not None
+    versions = {"aioinfer's version": __version__, "torch's version": version("torch")}
+    return versions | {name: _text(value) for name, value in values.items()}
+
+
+def differences(ours: Mapping[str, str], theirs: Mapping[str, str], host: int) -> str:
+    """Empty if there are none."""
+    return "; ".join(
+        f"{name} is {value} on host 0 and {theirs.get(name, 'unknown')} on host {host}"
+        for name, value in ours.items()
+        if theirs.get(name) != value
+    )
+
+
+def spec_differences(leaders: ModelSpec, own: ModelSpec) -> str:
+    return ", ".join(name for name, value in asdict(own).items() if value != getattr(leaders, name))
+
+
+def weights_fingerprint(tensors: TensorIndex | None) -> str:
+    return fingerprint(sorted({stored.file for stored in (tensors or {}).values()}))
+
+
+def fingerprint(files: Iterable[str]) -> str:
+    """Of pieces from all over each file: enough to tell fine-tunes apart, not to find damage."""
+    digest = xxhash.xxh3_128()
+    for name in files:
+        with Path(name).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            digest.update(size.to_bytes(8))
+            for offset in range(0, size, max(_PIECE, size // _PIECES)):
+                digest.update(os.pread(file.fileno(), _PIECE, offset))
+    return digest.hexdigest()
+
+
+def _text(value: object) -> str:
+    if isinstance(value, dict):
+        return msgspec.json.encode(value, order="sorted").decode()
+    if isinstance(value, float):
+        return f"{value:g}"
+    return "unset" if value is None else str(value)

@@ -1,0 +1,36 @@
+"""Runs a host's part of the server, and starts it over if another NCCL transport may work."""
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+
+import uvloop
+
+from aioinfer.actors.transport import next_fallback
+from aioinfer.cli import exits
+from aioinfer.cli.listeners import Listeners
+from aioinfer.cli.systemd import Notifier
+from aioinfer.errors import AioinferError, TransportError
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    part: Callable[[Notifier], Awaitable[None]],
+    environment: Mapping[str, str],
+    listeners: Listeners | None = None,
+) -> None:
+    """Return after a clean stop. `environment` is the one that the process was started with."""
+    notifier = Notifier()
+    try:
+        uvloop.new_event_loop().run_until_complete(part(notifier))
+    except AioinferError as error:
+        notifier.notify(STATUS=error)
+        if not (isinstance(error, TransportError) and (fallback := next_fallback(environment))):
+            raise
+        log.error("%s", error)
+        log.warning("Starting over with %s=1, %s.", fallback.variable, fallback.cost)
+        inherited, sockets = (listeners.environment, listeners.sockets) if listeners else ({}, ())
+        exits.start_over(
+            {**environment, **inherited, fallback.variable: "1"},
+            keep=[each.fileno() for each in sockets],
+        )
