@@ -80,7 +80,9 @@ def test_a_mixed_batch_with_fewer_slots_than_adapters_equals_peft(family, ranks)
         ("qwen2-moe", ["q_proj", "o_proj"], "-tp 2 -pp 2"),
     ],
 )
-def test_stacked_and_transposed_projections_and_those_beside_experts(name, targets, ranks, tmp_path):
+def test_stacked_and_transposed_projections_and_those_beside_experts(
+    name, targets, ranks, tmp_path
+):
     family, settings = FAMILIES[name]
     base = make_checkpoint(tmp_path / "base", family, **settings)
     model = make_adapter(
