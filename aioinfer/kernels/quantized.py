@@ -51,7 +51,7 @@ class Int4(_Tensors):
 
     words: Tensor  # int32 [..., outputs, 4 * runs]
     zeros: Tensor  # int32 [..., groups, outputs / 8], eight to a word
-    scales: Tensor  # [..., groups, outputs], in the type they came in
+    scales: Tensor  # [..., groups, outputs], in the type they came in, and padded like the zeros
     order: Tensor | None  # int32 [..., columns]
     columns: int
 
@@ -76,7 +76,7 @@ def pack_int4(codes: Tensor, zeros: Tensor, scales: Tensor, order: Tensor | None
     return Int4(
         words=_pack(runs.permute(0, 1, 3, 4, 2).reshape(outputs, -1)),
         zeros=_pack(F.pad(zeros.T.to(torch.uint8), (0, -outputs % 8))),
-        scales=scales.T.contiguous(),
+        scales=F.pad(scales.T, (0, -outputs % 8)).contiguous(),
         order=None if order is None else order.to(codes.device, torch.int32).contiguous(),
         columns=columns,
     )
@@ -97,13 +97,15 @@ def dequantize(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
     if isinstance(weight, Tensor):
         return weight.to(dtype)
     if isinstance(weight, Float8):
-        groups = weight.values.float().unflatten(-1, (weight.scales.shape[-1], -1))
+        groups = weight.values.float().reshape(*weight.scales.shape, -1)
         return groups.mul_(weight.scales[..., None]).flatten(-2).to(dtype)
 
     runs = _unpack(weight.words).unflatten(-1, (-1, 4, 2, 4)).movedim(-1, -3)
-    codes, scales = runs.flatten(-4)[..., : weight.columns], weight.scales.mT[..., None]
-    zeros = _unpack(weight.zeros).mT[..., : codes.shape[-2], :, None]
-    dense = codes.float().unflatten(-1, (scales.shape[-2], -1)).sub_(zeros).mul_(scales).flatten(-2)
+    codes: Tensor = runs.flatten(-4)[..., : weight.columns]
+    zeros, scales = (
+        each.mT[..., : codes.shape[-2], :, None] for each in (_unpack(weight.zeros), weight.scales)
+    )
+    dense = codes.float().reshape(*scales.shape[:-1], -1).sub_(zeros).mul_(scales).flatten(-2)
     if weight.order is not None:
         inputs = weight.order.long()[..., None, :].expand_as(dense)
         dense = torch.zeros_like(dense).scatter_add_(-1, inputs, dense)

@@ -105,6 +105,7 @@ def recording(capability=90):
         patch.object(JITFunction, "run", lambda *args, **more: recorder.launch(*args, **more)),
         patch("aioinfer.kernels.triton.attention.gpu_of", lambda device: GPUS[capability]),
         patch("aioinfer.kernels.triton.adapters.gpu_of", lambda device: GPUS[capability]),
+        patch("aioinfer.kernels.triton.matrices.gpu_of", lambda device: GPUS[capability]),
         patch("aioinfer.runner.startup.load_triton", lambda *args, **more: (triton, None)),
         patch.object(MetaDevice, "synchronize", recorder.wait),
         patch.object(Download, "wait", recorder.wait),

@@ -1,9 +1,10 @@
 """The kernels in Triton. Grids depend only on shapes, so a CUDA graph can hold every launch."""
 
-from aioinfer.kernels.reference import mix_experts, multiply
 from aioinfer.kernels.triton.adapters import plan_adapters
 from aioinfer.kernels.triton.attention import plan_attention
+from aioinfer.kernels.triton.experts import mix_experts
 from aioinfer.kernels.triton.lookup import look_up
+from aioinfer.kernels.triton.matrices import multiply
 from aioinfer.kernels.triton.pointwise import (
     add_rms_norm,
     gelu_multiply,

@@ -1,0 +1,123 @@
+"""Plans and launches products with quantized weights, and with a stack of experts in any format.
+
+With few tokens, the inputs are split among programs, so that every processor reads weights. A
+second launch sums their float32 results in a fixed order.
+"""
+
+from math import gcd
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aioinfer.kernels.quantized import Float8, Int4, Quantized, Weight
+from aioinfer.kernels.triton.activations import reorder, round_to_float8
+from aioinfer.kernels.triton.launch import blocks_of, launch
+from aioinfer.kernels.triton.product import multiply_tiles
+from aioinfer.kernels.triton.routing import Routes
+from aioinfer.kernels.triton.tiling import Gpu, gpu_of
+
+_MOST_SPLITS = 16
+_LEAST_INPUTS = 512  # in a split
+_SUM_TILE = 512
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def multiply(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+    return _multiply(x.contiguous(), weight, bias, None, len(x), may_round=True)
+
+
+def multiply_routed(x: Tensor, stack: Weight, routes: Routes, may_round: bool) -> Tensor:
+    """From a row for each token, or for each pair, to a row for each pair."""
+    # Experts are not equally popular, so tiles are chosen for one that has twice its share.
+    busy = min(len(routes.experts), 2 * routes.experts.numel() // len(routes.counts))
+    return _multiply(x.contiguous(), stack, None, routes, busy, may_round)
+
+
+def _tile_for(gpu: Gpu, rows: int, weight: Weight, dtype: torch.dtype) -> Tile:
+    if dtype == torch.float32:  # exact, so without tensor cores, and short of registers
+        return Tile(16 if rows <= 16 else 64, 64, 32, 8, 2)
+    if rows <= 16:
+        return Tile(16, 64, 256 if isinstance(weight, Int4) and gpu.capability >= 90 else 128, 4, 4)
+    depth = 128 if isinstance(weight, Float8) else 64
+    stages = 3 if gpu.shared_memory < 160 << 10 else 4
+    return Tile(64, 64, depth, 4, stages) if rows <= 64 else Tile(128, 128, depth, 8, 3)
+
+
+def _multiply(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    routes: Routes | None,
+    rows_each: int,
+    may_round: bool,
+) -> Tensor:
+    gpu, dtype = gpu_of(x.device), x.dtype
+    tile = _tile_for(gpu, rows_each, weight, dtype)
+    x_scales = scales = zeros = None
+    group = 0  # a whole row
+    if isinstance(weight, Int4):
+        if weight.order is not None:
+            x = reorder(x, weight.order, routes and routes.experts)
+        values, scales, zeros = weight.words, weight.scales, weight.zeros
+        if scales.shape[-2] > 1:
+            group = weight.columns // scales.shape[-2]
+    elif isinstance(weight, Float8):
+        values, scales = weight.values, weight.scales
+        if scales.shape[-1] > 1:
+            group = values.shape[-1] // scales.shape[-1]
+        if gpu.capability < 89:
+            values = values.view(torch.int8)
+        elif may_round and tile.rows > 64:  # below that, reading the weights takes the longest
+            x, x_scales = round_to_float8(x)
+    else:
+        values = weight
+
+    outputs, inputs = values.shape[-2], x.shape[1]
+    rows = routes.experts.numel() if routes else len(x)
+    jobs = routes.most_jobs(tile.rows) if routes else blocks_of(rows, tile.rows)
+    tiles, steps = blocks_of(outputs, tile.outputs), blocks_of(inputs, tile.depth)
+    if group and isinstance(weight, Float8):  # no step crosses into another group
+        steps = inputs // group * blocks_of(group, tile.depth)
+    resident = gpu.processors * (3 if tile.rows == 16 else 2 if tile.rows == 64 else 1)
+    wanted = max(1, min(resident // (jobs * tiles), _MOST_SPLITS, inputs // _LEAST_INPUTS))
+    splits = blocks_of(steps, blocks_of(steps, wanted))
+
+    y = x.new_empty((rows, outputs), dtype=dtype)
+    parts = x.new_empty((splits, rows, outputs) if splits > 1 else 1, dtype=torch.float32)
+    launch(
+        multiply_tiles, (jobs, tiles, splits),
+        x, x_scales, values, scales, zeros, bias, y, parts,
+        routes and routes.members, routes and routes.counts,
+        rows, len(routes.experts) if routes else 0, rows // len(x), steps, outputs, inputs,
+        EXPERTS=len(routes.counts) if routes else 0, GROUP=group, SPAN=gcd(group, tile.depth),
+        ROWS=tile.rows, OUTPUTS=tile.outputs, DEPTH=tile.depth,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    if splits > 1:
+        launch(
+            _sum_splits, (rows, blocks_of(outputs, _SUM_TILE)), parts, bias, y, splits, outputs,
+            MOST=_MOST_SPLITS, TILE=_SUM_TILE,
+        )  # fmt: skip
+    return y
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _sum_splits(parts, bias, y, splits, outputs, MOST: tl.constexpr, TILE: tl.constexpr):
+    row, at = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    total = tl.zeros([TILE], tl.float32)
+    for split in tl.static_range(MOST):  # unrolled, so that no load awaits another
+        part = parts + (split * tl.num_programs(0) + row) * outputs
+        total += tl.load(part + at, (at < outputs) & (split < splits), other=0.0)
+    if bias is not None:
+        total += tl.load(bias + at, at < outputs, other=0.0).to(tl.float32)
+    tl.store(y + row * outputs + at, total, at < outputs)
