@@ -4,6 +4,7 @@
 """
 
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from msgspec import Struct
@@ -36,11 +37,26 @@ class Llama(Struct, frozen=True, kw_only=True):
     def head_dim(self) -> int:
         return self.hidden_size // self.num_attention_heads
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, **more: Any) -> None:
         config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **asdict(self)}
-        write_json(folder / "config.json", config)
+        write_json(folder / "config.json", config | more)
         write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
         _tokenizer(self.vocab_size).save(str(folder / "tokenizer.json"))
+
+
+class Qwen3Moe(Llama, frozen=True, kw_only=True):
+    num_experts: int
+    num_experts_per_tok: int
+    moe_intermediate_size: int
+    head_size: int
+
+    @property
+    def head_dim(self) -> int:
+        return self.head_size
+
+    def save(self, folder: Path, **more: Any) -> None:
+        family = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
+        super().save(folder, **family, head_dim=self.head_dim, norm_topk_prob=True, **more)
 
 
 def _tokenizer(size: int) -> Tokenizer:
@@ -74,6 +90,24 @@ TOY = Llama(
     num_key_value_heads=2,
     max_position_embeddings=256,
     dtype="float32",
+)
+
+QWEN3_30B_A3B = Qwen3Moe(
+    vocab_size=151_936,
+    hidden_size=2048,
+    intermediate_size=6144,
+    num_hidden_layers=48,
+    num_attention_heads=32,
+    num_key_value_heads=4,
+    max_position_embeddings=40_960,
+    dtype="bfloat16",
+    num_experts=128,
+    num_experts_per_tok=8,
+    moe_intermediate_size=768,
+    head_size=128,
+)
+SPARSE_TOY = Qwen3Moe(
+    **asdict(TOY), num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, head_size=16
 )
 
 # So small that serving it costs almost nothing but HTTP, scheduling and text.

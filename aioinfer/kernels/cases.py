@@ -1,6 +1,7 @@
 """Made-up inputs for kernels. All that a kernel must not read is NaN, or points to NaN."""
 
 from collections.abc import Sequence
+from math import gcd
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from aioinfer.batch import Batch, Draw, LowRank
+from aioinfer.checkpoint.spec import Quantization
+from aioinfer.kernels.quantized import Float8, Quantized, Weight, pack_int4
 from aioinfer.messages import Sampling
 
 
@@ -29,6 +32,39 @@ class Cases:
     def normal(self, *shape: int, dtype: torch.dtype | None = None, scale: float = 1) -> Tensor:
         values = self._random.standard_normal(shape, np.float32) * scale
         return torch.from_numpy(values).to(self._device, dtype or self._dtype)
+
+    def coarse(self, tokens: int, size: int) -> Tensor:
+        """Normal values that rounding to 8 bits, with a scale for each token, leaves unchanged."""
+        values = torch.from_numpy(self._random.standard_normal((tokens, size), np.float32) * 128)
+        values[:, 0] = 448
+        values = values.clamp(-448, 448).to(torch.float8_e4m3fn).float() / 128
+        return values.to(self._device, self._dtype)
+
+    def untied(self, tokens: int, experts: int) -> Tensor:
+        """A router's logits. Among equal ones, the choice would be open."""
+        places = self._random.random((tokens, experts)).argsort(1)
+        return torch.from_numpy(places / -2).to(self._device, self._dtype)
+
+    def weight(self, how: Quantization | None, outputs: int, inputs: int) -> Weight:
+        """It makes values of about the size of its inputs."""
+        if how is None:
+            return self.normal(outputs, inputs, scale=inputs**-0.5)
+        return self.quantized(how, outputs, inputs)
+
+    def quantized(
+        self, how: Quantization, outputs: int, inputs: int, reordered: bool = False
+    ) -> Quantized:
+        shape = outputs, inputs // gcd(how.group or inputs, inputs)
+        scales = torch.from_numpy(self._random.uniform(0.5, 1.5, shape) * inputs**-0.5)
+        if how.kind == "float8":
+            values = torch.from_numpy(self._random.standard_normal((outputs, inputs), np.float32))
+            return Float8(values.to(torch.float8_e4m3fn), scales.float()).to(self._device)
+        codes, zeros = (
+            torch.from_numpy(self._random.integers(0, 16, size, np.uint8))
+            for size in ((outputs, inputs), shape)
+        )
+        order = torch.from_numpy(self._random.permutation(inputs)) if reordered else None
+        return pack_int4(codes, zeros, (scales / 7).to(self._dtype), order).to(self._device)
 
     def batch(
         self,

@@ -14,6 +14,7 @@ from aioinfer.device import Device
 from aioinfer.errors import ConfigError
 from aioinfer.kernels import Kernels, reference
 from aioinfer.kernels.cases import Cases
+from aioinfer.kernels.matrix_cases import matrix_results
 from aioinfer.kernels.native import Native
 from aioinfer.machine import toolchain
 from aioinfer.messages import Sampling, Speculation
@@ -65,8 +66,9 @@ def load_triton(
 
 
 def load_native(shard: Shard, device: Device, adapter_rank: int) -> tuple[Kernels, str | None]:
-    """Likewise. They leave sampling and 8-bit caches to the reference, so those are not checked."""
-    headless = replace(shard, spec=msgspec.structs.replace(shard.spec, head=None))
+    """Likewise. What they leave to the reference is not checked."""
+    spec = msgspec.structs.replace(shard.spec, head=None, experts=None, quantization=None)
+    headless = replace(shard, spec=spec)
 
     def load() -> Kernels:
         kernels, cases = Native(), Cases(_CPU, torch.float32)
@@ -130,6 +132,7 @@ def _results(
     if spec.encoder is not None:
         return
 
+    yield from matrix_results(kernels, shard, cases)
     norm_dtype = torch.float32 if spec.norm_offset else None
     if not spec.learned_positions:
         yield from _norms_and_gate(kernels, shard, cases, norm_dtype)

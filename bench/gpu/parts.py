@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from bench.models import LLAMA_8B, TOY, Llama
+from bench.models import LLAMA_8B, QWEN3_30B_A3B, SPARSE_TOY, TOY, Llama, Qwen3Moe
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -22,6 +22,10 @@ class Options(Struct, frozen=True, kw_only=True):
     def model(self) -> Llama:
         return TOY if self.toy else LLAMA_8B
 
+    @property
+    def sparse_model(self) -> Qwen3Moe:
+        return SPARSE_TOY if self.toy else QWEN3_30B_A3B
+
 
 class Part(Struct, frozen=True):
     name: str
@@ -38,7 +42,9 @@ PARTS = (
     Part("attention", "bench.gpu.attention:run", 8, "paged attention against SDPA"),
     Part("kernels", "bench.gpu.kernels:run", 8, "norm, RoPE, SiLU and sampling against torch"),
     Part("adapters", "bench.gpu.adapters:run", 6, "LoRA's shrink and expand against torch"),
+    Part("matrices", "bench.gpu.matrices:run", 8, "FP8, 4-bit and expert products against torch"),
     Part("serve", "bench.gpu.serve:run", 20, "a Llama-3.1-8B shape with random weights, over HTTP"),
+    Part("formats", "bench.gpu.formats:run", 16, "one stream in FP8, in 4 bits and from experts"),
     Part(
         "nccl", "bench.gpu.nccl:run", 12, "timed collectives, and two ranks' tokens against one's"
     ),

@@ -56,7 +56,7 @@ def run(options: Options) -> Iterator[Row]:
             target = dataclasses.replace(server.target, timeout=options.seconds / 4)
             for name, (full, repeats) in WORKLOADS.items():
                 workload = replace(full, vocab_size=options.model.vocab_size)
-                yield _load(name, target, workload.toy() if options.toy else workload, repeats)
+                yield load(name, target, workload.toy() if options.toy else workload, repeats)
             yield from map(_fell_back, server.fallbacks()[known:])
         # A real start reads its weights, here from the page cache.
         name, flags = "second start", []
@@ -79,7 +79,7 @@ def _fell_back(warning: str) -> Row:
     return Row("fast path", problem=f"the server fell back: {warning}")
 
 
-def _load(name: str, target: Target, workload: Workload, repeats: int) -> Row:
+def load(name: str, target: Target, workload: Workload, repeats: int) -> Row:
     if problem := warm_up(target, workload).problem:
         return Row(name, problem=f"in the warm-up, {problem}")
     summary = measure(target, workload, repeats)

@@ -1,4 +1,4 @@
-"""The targets for Llama-3.1-8B in bfloat16 on one H100, beside what a run measured."""
+"""The targets on one H100, for Llama-3.1-8B in bfloat16 unless named, beside what a run measured."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -26,6 +26,10 @@ _TARGETS = (
     _Target("serve", "second start", "ready_s", "s until ready", 15, at_most=True),
     _Target("attention", "decode*", "ceiling_percent", "attention, % of copy bandwidth", 85),
     _Target("attention", "prefill*", "speedup", "attention, speed over SDPA's", 0.9),
+    _Target("formats", "FP8", "speedup", "one stream, speed over bfloat16's", 1.5),
+    _Target("formats", "4-bit", "speedup", "one stream, speed over bfloat16's", 2),
+    _Target("formats", "experts", "per_token_p50_ms", "Qwen3-30B-A3B, ms a token", 5.5, True),
+    _Target("matrices", "resident*", "excess_percent", "% over the checkpoint", 5, at_most=True),
 )
 
 

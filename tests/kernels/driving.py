@@ -6,13 +6,17 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from aioinfer.checkpoint.files import read_json
+from aioinfer.checkpoint.model_config import read_spec
 from aioinfer.checkpoint.sharding import Place, shard_of
 from aioinfer.checkpoint.spec import StoredTensor
+from aioinfer.checkpoint.tensors import index_tensors
 from aioinfer.config import Config
 from aioinfer.messages import Admission, Sampling, Step
 from aioinfer.models.collectives import Collectives
 from aioinfer.progress import Progress
 from aioinfer.runner.startup import Startup
+from tests.families import FAMILIES
 from tests.kernels.shapes import TINY
 from tests.tiny import make_checkpoint
 
@@ -124,6 +128,13 @@ class Tiny:
             for name in spec.tensor_shapes()
         }
         return cls(model, spec, index)
+
+    @classmethod
+    def of_family(cls, folder, name):
+        family, settings = FAMILIES[name]
+        model = make_checkpoint(folder, family, **settings)
+        spec = read_spec(read_json(folder / "config.json"), name)
+        return cls(model, spec, index_tensors(folder, ["model.safetensors"], spec))
 
     def start(self, device, **settings):
         small = {"max_num_seqs": 3, "max_num_batched_tokens": 40, "kv_cache_memory_bytes": 1 << 18}

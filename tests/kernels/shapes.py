@@ -1,6 +1,6 @@
 """Real models' shapes, and a tiny one. Depth changes no kernel, so they have four layers."""
 
-from aioinfer.checkpoint.spec import AttentionSpec, EncoderSpec, ModelSpec, RopeSpec
+from aioinfer.checkpoint.spec import AttentionSpec, EncoderSpec, ExpertSpec, ModelSpec, RopeSpec
 
 
 def rope(turned):
@@ -32,6 +32,11 @@ REAL = {
     "Qwen3-4B": spec(151_936, 2560, 9728, 32, 8, 128, 40_960, qk_norm=True, tied_head=True),
     "SmolLM2-135M": spec(49_152, 576, 1536, 9, 3, 64, 8192, tied_head=True),
 }
+QWEN3_MOE = spec(
+    *(151_936, 2048, 6144, 32, 4, 128, 40_960),
+    qk_norm=True,
+    experts=ExpertSpec(count=128, chosen=8, size=768, renormalize=True, layers=frozenset(range(4))),
+)
 BERT = spec(
     *(30_522, 384, 1536, 12, 12, 32, 512, {"causal": False}),
     encoder=EncoderSpec(positions=512, segments=2),

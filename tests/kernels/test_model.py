@@ -25,6 +25,11 @@ def test_float32_gives_the_tokens_of_transformers(tmp_path, device, family):
     assert max(shortfalls(tiny, device, kernels="triton")) == 0
 
 
+def test_experts_give_the_tokens_of_transformers(tmp_path, device):
+    tiny = Tiny.of_family(tmp_path, "qwen3-moe")
+    assert max(shortfalls(tiny, device, kernels="triton")) == 0
+
+
 def test_16_bits_give_tokens_that_are_nearly_the_best(llama, device):
     dtype = str(HALF).removeprefix("torch.")
     most = 64 * torch.finfo(HALF).eps  # a random token's is about 4

@@ -50,7 +50,11 @@ def _tile_for(gpu: Gpu, rows: int, weight: Weight, dtype: torch.dtype) -> Tile:
         return Tile(16, 64, 256 if isinstance(weight, Int4) and gpu.capability >= 90 else 128, 4, 4)
     depth = 128 if isinstance(weight, Float8) else 64
     stages = 3 if gpu.shared_memory < 160 << 10 else 4
-    return Tile(64, 64, depth, 4, stages) if rows <= 64 else Tile(128, 128, depth, 8, 3)
+    if rows <= 64:
+        return Tile(64, 64, depth, 4, stages)
+    # Before sm_90 both sides wait in registers, where 8-bit groups also keep a second sum.
+    has_two_sums = isinstance(weight, Float8) and weight.scales.shape[-1] > 1
+    return Tile(128, 64 if has_two_sums and gpu.capability < 90 else 128, depth, 8, 3)
 
 
 def _multiply(

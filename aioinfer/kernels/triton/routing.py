@@ -68,7 +68,7 @@ def _choose_experts(
     token, every = tl.program_id(0), tl.arange(0, BINS)
     is_real = tl.load(slots + token) >= 0
     scores = tl.load(logits + token * COUNT + every, every < COUNT, other=-float("inf"))
-    scores = scores.to(tl.float32)
+    scores = tl.where(scores == scores, scores.to(tl.float32), -float("inf"))
     odds = tl.exp(scores - tl.max(scores, 0))
     # Whatever the logits hold, a token gets distinct experts that exist: `members` relies on it.
     left = tl.where(every < COUNT, tl.where(odds >= 0, odds, 0.0), -1.0)

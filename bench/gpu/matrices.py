@@ -1,0 +1,106 @@
+"""Quantized products and experts, against torch's products with the same weights made dense."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from aioinfer.checkpoint.spec import ExpertSpec, Quantization
+from aioinfer.kernels import reference, triton
+from aioinfer.kernels.cases import Cases
+from aioinfer.kernels.quantized import Quantized, Weight, dequantize, stack_experts
+from bench.gpu.comparison import Call, Case, compare
+from bench.gpu.parts import Options
+from bench.report import Row
+
+# Each with the bits that its most compact checkpoints store for a weight, scales included.
+FORMATS = {
+    "FP8": (Quantization(kind="float8"), 8),
+    "FP8 blocks": (Quantization(kind="float8", group=128), 8),
+    "4-bit": (Quantization(kind="int4", group=128), 4 + 16 / 128),
+}
+_DRAWN_EXPERTS = 5  # the rest are copies, since drawing them is slow
+
+
+def run(options: Options) -> Iterator[Row]:
+    cases = Cases(torch.device(options.device), getattr(torch, options.model.dtype))
+    token_counts = [2] if options.toy else [1, 32, 2048]
+    layers = {name: _layer(options, cases, how) for name, (how, _) in FORMATS.items()}
+    for name, layer in layers.items():
+        stored = sum(dense.numel() for _, dense in layer) * FORMATS[name][1] / 8
+        held = sum(weight.nbytes for weight, _ in layer)
+        yield Row(f"resident {name}", {"excess_percent": 100 * (held / stored - 1)})
+
+    def all_cases() -> Iterator[Case]:
+        for name, layer in layers.items():
+            yield from (_products(cases, name, layer, tokens) for tokens in token_counts)
+        for name in "dense", "FP8 blocks", "4-bit":
+            yield from _experts(options, cases, name, token_counts)
+
+    yield from compare(options, all_cases())
+
+
+def _layer(options: Options, cases: Cases, how: Quantization) -> list[tuple[Quantized, Tensor]]:
+    model = options.model
+    hidden, mlp = model.hidden_size, model.intermediate_size
+    qkv = hidden + 2 * model.num_key_value_heads * model.head_dim
+    shapes = (qkv, hidden), (hidden, hidden), (2 * mlp, hidden), (hidden, mlp)
+    weights = [cases.quantized(how, *shape) for shape in shapes]
+    return [(weight, dequantize(weight, getattr(torch, model.dtype))) for weight in weights]
+
+
+def _products(cases: Cases, name: str, layer: list[tuple[Quantized, Tensor]], tokens: int) -> Case:
+    def make() -> tuple[Call, Call]:
+        """A layer's weights are twice an H100's cache or more, so they need no copies."""
+        xs = [cases.coarse(tokens, dense.shape[1]) for _, dense in layer]
+        return (
+            lambda: [triton.multiply(x, w, None) for x, (w, _) in zip(xs, layer, strict=True)],
+            lambda: [F.linear(x, dense) for x, (_, dense) in zip(xs, layer, strict=True)],
+        )
+
+    size = sum(w.nbytes + tokens * sum(dense.shape) * dense.itemsize for w, dense in layer)
+    flops = 2 * tokens * sum(dense.numel() for _, dense in layer)
+    return Case(f"{name} layer x {tokens}", make, size, flops)
+
+
+def _experts(options: Options, cases: Cases, name: str, token_counts: list[int]) -> Iterator[Case]:
+    model, how = options.sparse_model, FORMATS[name][0] if name in FORMATS else None
+    hidden, size, count = model.hidden_size, model.moe_intermediate_size, model.num_experts
+    spec = ExpertSpec(
+        count=count, chosen=model.num_experts_per_tok, size=size, renormalize=True, layers=frozenset()
+    )
+    stacks: list[Weight] = []
+    for shape in (2 * size, hidden), (hidden, size):
+        some = [cases.weight(how, *shape) for _ in range(_DRAWN_EXPERTS)]
+        stacks.append(stack_experts([some[index % len(some)] for index in range(count)]))
+    gate_up, down = stacks
+    dense = [dequantize(stack, getattr(torch, model.dtype)) for stack in stacks]
+
+    def make(tokens: int) -> tuple[Call, Call]:
+        x, logits = cases.coarse(tokens, hidden), cases.untied(tokens, count)
+        slots = cases.ints(range(tokens))
+        return (
+            lambda: [triton.mix_experts(x, logits, slots, gate_up, down, spec)],
+            lambda: [_run_every_expert(x, logits, dense[0], dense[1], spec.chosen)],
+        )
+
+    for tokens in token_counts:
+        reached = 1 - (1 - spec.chosen / count) ** tokens
+        yield Case(
+            f"{name} experts x {tokens}",
+            partial(make, tokens),
+            size=round(reached * (gate_up.nbytes + down.nbytes)),
+            flops=6 * tokens * spec.chosen * size * hidden,
+        )
+
+
+def _run_every_expert(
+    x: Tensor, logits: Tensor, gate_up: Tensor, down: Tensor, chosen: int
+) -> Tensor:
+    """A graph cannot hold the reference. This is wasteful, so judge by the ceiling instead."""
+    best, experts = logits.topk(chosen)
+    shares = torch.zeros_like(logits).scatter_(1, experts, best.softmax(1))
+    inner = reference.silu_multiply((x @ gate_up.mT).flatten(0, 1)).view(len(down), len(x), -1)
+    return torch.einsum("eth,te->th", inner @ down.mT, shares)

@@ -1,0 +1,194 @@
+"""Quantized products and experts, against float64 on weights that never went through a packer."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from triton.runtime import interpreter
+
+from aioinfer.checkpoint.spec import ExpertSpec
+from aioinfer.kernels import reference, triton
+from aioinfer.kernels.cases import Cases
+from aioinfer.kernels.quantized import Float8, dequantize, pack_int4, stack_experts
+from aioinfer.kernels.triton import matrices
+from aioinfer.kernels.triton.tiling import Gpu
+from tests.kernels.conftest import DEVICE, HALF, ON_GPU
+from tests.kernels.naive import assert_matches, exact
+
+
+@pytest.fixture(params=[reference, triton], ids=["reference", "triton"])
+def kernels(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    """The interpreter otherwise takes the branches of a GPU that has no 8-bit floats."""
+    if not ON_GPU:
+        monkeypatch.setattr(matrices, "gpu_of", lambda device: Gpu(4, 227 << 10, 90))
+        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fp_to_fp", converted)
+
+
+def converted(builder, source, kind, rounding, convert=interpreter.InterpreterBuilder.create_fp_to_fp):
+    """The interpreter's own rounding to 8 bits loses a carry, and makes 64 of 127."""
+    if not kind.scalar.is_fp8():
+        return convert(builder, source, kind, rounding)
+    bits = torch.tensor(source.data).to(torch.float8_e4m3fn).view(torch.uint8)
+    return interpreter.TensorHandle(bits.numpy(), kind.scalar)
+
+
+def int4(outputs, inputs, group, dtype=torch.float16, order=None):
+    """Return the weight, and what it stands for."""
+    columns = inputs if order is None else len(order)
+    codes = torch.randint(16, (outputs, columns), dtype=torch.uint8)
+    zeros = torch.randint(16, (outputs, columns // group), dtype=torch.uint8)
+    scales = ((0.5 + torch.rand(zeros.shape)) / 8 / inputs**0.5).to(dtype)
+    meant = torch.zeros(outputs, inputs, dtype=torch.float64)
+    for column in range(columns):
+        steps = codes[:, column].double() - zeros[:, column // group]
+        meant[:, column if order is None else order[column]] += steps * scales[:, column // group]
+    return pack_int4(codes, zeros, scales, order).to(DEVICE), meant
+
+
+def reordered(outputs, inputs, group):
+    """With a group more than there are inputs, as a rank's share of an act-order matrix has."""
+    order = torch.cat([torch.randperm(inputs), torch.randint(inputs, (group,))])
+    return int4(outputs, inputs, group, order=order)
+
+
+def float8(outputs, inputs, group):
+    values = (100 * torch.randn(outputs, inputs)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    scales = (0.5 + torch.rand(outputs, inputs // group)) / 200 / inputs**0.5
+    return Float8(values, scales).to(DEVICE), values.double() * scales.repeat_interleave(group, 1)
+
+
+def dense(outputs, inputs, dtype):
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).to(DEVICE, dtype)
+    return weight, exact(weight)
+
+
+@pytest.mark.parametrize(
+    ("make", "tokens", "outputs", "inputs", "group"),
+    [
+        (int4, 1, 64, 1664, 128),  # split unevenly
+        (int4, 17, 75, 160, 32),
+        (int4, 130, 136, 72, 72),
+        (int4, 3, 9, 120, 24),
+        (reordered, 5, 16, 128, 64),
+        (float8, 2, 40, 1152, 128),
+        (float8, 1, 24, 1100, 1100),
+        (float8, 33, 75, 96, 48),
+        (float8, 70, 136, 320, 160),
+    ],
+)
+def test_multiply(kernels, cases, make, tokens, outputs, inputs, group):
+    weight, meant = make(outputs, inputs, group)
+    x, bias = cases.coarse(tokens, inputs), cases.normal(outputs) if inputs % 3 else None
+    wanted = exact(x) @ meant.T + (0 if bias is None else exact(bias))
+    assert_matches(kernels.multiply(x, weight, bias), wanted)
+
+
+@pytest.mark.parametrize("scale_type", [torch.bfloat16, torch.float32], ids=str)
+def test_scales_keep_their_type(kernels, cases, hopper, scale_type):
+    weight, meant = int4(11, 384, 128, scale_type)
+    x = cases.normal(2, 384)
+    assert weight.scales.dtype == scale_type
+    assert_matches(kernels.multiply(x, weight, None), exact(x) @ meant.T)
+
+
+def test_every_8_bit_float_is_decoded_exactly(kernels, dtype):
+    values = torch.arange(256, dtype=torch.uint8)
+    values = values.masked_fill(values & 127 == 127, 0).view(16, 16).view(torch.float8_e4m3fn)
+    weight = Float8(values, torch.ones(16, 1)).to(DEVICE)
+    found = kernels.multiply(torch.eye(16, dtype=dtype, device=DEVICE), weight, None)
+    assert torch.equal(exact(found), values.double().T)
+
+
+@pytest.mark.parametrize("group", [128, 256])
+def test_many_tokens_are_rounded_to_8_bits_each_by_its_own_scale(hopper, group):
+    torch.manual_seed(0)
+    (weight, meant), cases = float8(48, 256, group), Cases(DEVICE, HALF)
+    sizes = 2.0 ** (torch.arange(70, device=DEVICE)[:, None] % 14 - 4).to(HALF)
+    x = cases.coarse(70, 256)
+    x[5] = 0
+    assert_matches(triton.multiply(x * sizes, weight, None) / sizes, exact(x) @ meant.T)
+
+    x = cases.normal(70, 256)
+    for tokens, most in (64, 0.01), (70, 0.035):
+        wanted = exact(x[:tokens]) @ meant.T
+        error = exact(triton.multiply(x[:tokens], weight, None)) - wanted
+        assert error.norm() / wanted.norm() < most
+
+
+def experts_spec(count, chosen, renormalize=True):
+    return ExpertSpec(count=count, chosen=chosen, size=0, renormalize=renormalize, layers=frozenset())
+
+
+def stacks(make, count, hidden, size, *more):
+    for shape in (2 * size, hidden), (hidden, size):
+        weights, meant = zip(*(make(*shape, *more) for _ in range(count)), strict=True)
+        yield stack_experts(weights), meant
+
+
+def naive_mix(x, logits, gate_ups, downs, spec):
+    odds = logits.softmax(0).tolist()
+    chosen = sorted(range(spec.count), key=odds.__getitem__)[-spec.chosen :]
+    total = sum(odds[expert] for expert in chosen) if spec.renormalize else 1
+    mixed = 0
+    for expert in chosen:
+        gate, up = (gate_ups[expert] @ x).chunk(2)
+        mixed += odds[expert] / total * downs[expert] @ (F.silu(gate) * up)
+    return mixed
+
+
+@pytest.mark.parametrize(
+    ("make", "tokens", "spec", "hidden"),
+    [
+        (dense, 1, experts_spec(12, 3, renormalize=False), 40),
+        (dense, 350, experts_spec(3, 3), 32),  # each has several jobs, from two blocks of pairs
+        (dense, 1, experts_spec(2, 1), 1024),  # split
+        (float8, 40, experts_spec(5, 2), 64),
+        (float8, 70, experts_spec(2, 1), 64),
+        (int4, 21, experts_spec(9, 2, renormalize=False), 96),
+        (reordered, 6, experts_spec(4, 2), 64),
+    ],
+)
+def test_mix_experts(kernels, cases, dtype, hopper, make, tokens, spec, hidden):
+    more = dtype if make is dense else 32
+    (gate_up, gate_ups), (down, downs) = stacks(make, spec.count, hidden, 32, more)
+    x, logits = cases.coarse(tokens + 2, hidden), cases.untied(tokens + 2, spec.count)
+    x[tokens:], logits[tokens:] = torch.nan, torch.nan
+    found = kernels.mix_experts(x, logits, cases.ints([*range(tokens), -1, -1]), gate_up, down, spec)
+    lines = zip(exact(x[:tokens]), exact(logits[:tokens]), strict=True)
+    wanted = torch.stack([naive_mix(*line, gate_ups, downs, spec) for line in lines])
+    assert_matches(found[:tokens], wanted)
+
+
+def test_a_token_with_broken_logits_spoils_no_other():
+    cases, spec = Cases(DEVICE, HALF), experts_spec(5, 3)
+    (gate_up, gate_ups), (down, downs) = stacks(dense, 5, 32, 16, HALF)
+    x, logits = cases.normal(4, 32), cases.untied(4, 5)
+    logits[0], logits[1], logits[2, 1] = torch.nan, -torch.inf, torch.inf
+    routes = triton.routing.route(logits, cases.ints(range(4)), spec)
+    assert all(len(set(line) & set(range(5))) == 3 for line in routes.experts.tolist())
+    found = triton.mix_experts(x, logits, cases.ints(range(4)), gate_up, down, spec)
+    assert_matches(found[3], naive_mix(exact(x[3]), exact(logits[3]), gate_ups, downs, spec))
+
+
+def test_a_stack_dequantizes_as_its_experts_do():
+    weights, meant = zip(*(int4(5, 48, 16, order=torch.randperm(48)) for _ in "ab"), strict=True)
+    torch.testing.assert_close(exact(dequantize(stack_experts(weights))), torch.stack(meant))
+
+
+@pytest.mark.parametrize("group", [32, 128, 1024])
+def test_4_bits_take_little_more_than_the_smallest_checkpoint(group):
+    """Which is symmetric, so that it stores codes and 16-bit scales, and no zero points."""
+    assert int4(64, 1024, group)[0].nbytes <= 1.03 * 64 * (1024 / 2 + 2 * 1024 / group)
+
+
+def test_unequal_groups_and_unlike_experts_are_refused():
+    codes = torch.zeros(8, 32, dtype=torch.uint8)
+    with pytest.raises(ValueError, match="equal groups"):
+        pack_int4(codes, codes[:, :3], torch.ones(8, 3), None)
+    with pytest.raises(ValueError, match="reorder"):
+        stack_experts([int4(8, 32, 32)[0], reordered(8, 32, 32)[0]])
