@@ -28,7 +28,9 @@ def matrix_results(kernels: Kernels, shard: Shard, cases: Cases) -> Iterator[tup
             x = cases.coarse(rows, inputs) / 4
             yield from (("a quantized product", kernels.multiply(x, weight, b)) for b in biases)
     if spec.experts and any(map(spec.has_experts, shard.layers)):
-        yield from (("a mixture of experts", y) for y in _mixed(kernels, shard, spec.experts, cases))
+        yield from (
+            ("a mixture of experts", y) for y in _mixed(kernels, shard, spec.experts, cases)
+        )
 
 
 def _mixed(kernels: Kernels, shard: Shard, spec: ExpertSpec, cases: Cases) -> Iterator[Tensor]:

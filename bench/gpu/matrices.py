@@ -69,7 +69,11 @@ def _experts(options: Options, cases: Cases, name: str, token_counts: list[int])
     model, how = options.sparse_model, FORMATS[name][0] if name in FORMATS else None
     hidden, size, count = model.hidden_size, model.moe_intermediate_size, model.num_experts
     spec = ExpertSpec(
-        count=count, chosen=model.num_experts_per_tok, size=size, renormalize=True, layers=frozenset()
+        count=count,
+        chosen=model.num_experts_per_tok,
+        size=size,
+        renormalize=True,
+        layers=frozenset(),
     )
     stacks: list[Weight] = []
     for shape in (2 * size, hidden), (hidden, size):

@@ -45,13 +45,27 @@ def test_every_part_runs_at_toy_size(tmp_path):
         assert figures["speedup"] == pytest.approx(figures["torch_us"] / figures["triton_us"])
         assert figures["error"] < 1e-4 and figures["ceiling_percent"] > 0
         assert name in done.stdout
+    products = [figures for name, figures in parts["matrices"].items() if "resident" not in name]
+    assert len(products) == 6 and all(figures["error"] < 1e-4 for figures in products)
     assert parts["serve"]["second start"]["ready_s"] > 0
     assert parts["serve"]["200 in, 200 out, 512 streams"]["tokens_per_s"] > 0
     assert parts["tests"]["pytest"]["passed"] > 0
     assert parts["nccl"]["pytest"] == {"passed": 3, "failed": 0, "skipped": 0}
     assert parts["nccl"]["the probe passes and collectives are timed"]["all_reduce_us"] > 0
     assert done.stdout.splitlines()[-1].startswith("NCCL not run")
-    assert [each["target"] for each in report["targets"]] == [5.9, 15_000, 15, 85, 0.9]
+    assert [each["target"] for each in report["targets"]] == [
+        5.9,
+        15_000,
+        15,
+        85,
+        0.9,
+        1.5,
+        2,
+        5.5,
+        5,
+        5,
+        5,
+    ]
     assert all(each["measured"] > 0 for each in report["targets"])
     assert "one H100, toy size on a CPU" in done.stdout
 

@@ -29,7 +29,9 @@ def hopper(monkeypatch):
         monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fp_to_fp", converted)
 
 
-def converted(builder, source, kind, rounding, convert=interpreter.InterpreterBuilder.create_fp_to_fp):
+def converted(
+    builder, source, kind, rounding, convert=interpreter.InterpreterBuilder.create_fp_to_fp
+):
     """The interpreter's own rounding to 8 bits loses a carry, and makes 64 of 127."""
     if not kind.scalar.is_fp8():
         return convert(builder, source, kind, rounding)
@@ -121,7 +123,9 @@ def test_many_tokens_are_rounded_to_8_bits_each_by_its_own_scale(hopper, group):
 
 
 def experts_spec(count, chosen, renormalize=True):
-    return ExpertSpec(count=count, chosen=chosen, size=0, renormalize=renormalize, layers=frozenset())
+    return ExpertSpec(
+        count=count, chosen=chosen, size=0, renormalize=renormalize, layers=frozenset()
+    )
 
 
 def stacks(make, count, hidden, size, *more):
@@ -158,7 +162,9 @@ def test_mix_experts(kernels, cases, dtype, hopper, make, tokens, spec, hidden):
     (gate_up, gate_ups), (down, downs) = stacks(make, spec.count, hidden, 32, more)
     x, logits = cases.coarse(tokens + 2, hidden), cases.untied(tokens + 2, spec.count)
     x[tokens:], logits[tokens:] = torch.nan, torch.nan
-    found = kernels.mix_experts(x, logits, cases.ints([*range(tokens), -1, -1]), gate_up, down, spec)
+    found = kernels.mix_experts(
+        x, logits, cases.ints([*range(tokens), -1, -1]), gate_up, down, spec
+    )
     lines = zip(exact(x[:tokens]), exact(logits[:tokens]), strict=True)
     wanted = torch.stack([naive_mix(*line, gate_ups, downs, spec) for line in lines])
     assert_matches(found[:tokens], wanted)
