@@ -1,4 +1,4 @@
-"""The targets on one H100, for Llama-3.1-8B in bfloat16 unless named, beside what a run measured."""
+"""The targets on one H100, for Llama-3.1-8B in bfloat16 unless named, beside a run's figures."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase

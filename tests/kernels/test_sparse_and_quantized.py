@@ -38,7 +38,7 @@ def checked_launches(spec, capability, dtype=torch.bfloat16):
         (80, LLAMA, FP8_BLOCKS, torch.bfloat16),
         (80, QWEN3_MOE, None, torch.bfloat16),
         (86, LLAMA, INT4, torch.float16),
-        (86, LLAMA, FP8, torch.float16),
+        (86, QWEN3_MOE, FP8, torch.float16),
         (86, LLAMA, INT4_32, torch.float32),
         (89, QWEN3_MOE, FP8_BLOCKS, torch.bfloat16),
         (90, LLAMA, FP8, torch.bfloat16),

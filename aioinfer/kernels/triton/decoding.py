@@ -14,7 +14,7 @@ def decode_int4(words, zeros, scales, HALF: tl.constexpr):
     DEPTH: tl.constexpr = 8 * words.shape[1]
     SPANS: tl.constexpr = scales.shape[1]
     # The last four bits of 128 in bfloat16, and of 1024 in float16, count in ones.
-    BASE: tl.constexpr = 0x4300 if HALF == tl.bfloat16 else 0x6400
+    BASE: tl.constexpr = 0x4300 if HALF.is_bf16() else 0x6400
     # Joins, unlike a broadcast shift, let Triton keep each word in the thread that multiplies it.
     pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
     pairs = tl.permute(tl.reshape(pairs, [OUTPUTS, DEPTH // 32, 4, 4]), 0, 1, 3, 2)
@@ -33,7 +33,5 @@ def decode_float8(bits, HALF: tl.constexpr):
     bias, which is right for subnormal numbers too.
     """
     wide = bits.to(tl.int16)
-    if HALF == tl.bfloat16:
-        return (wide << 4 & ~0x780F).to(HALF, bitcast=True) * tl.full([], 2.0**120, HALF)
-    else:
-        return (wide << 7 & ~0x407F).to(HALF, bitcast=True) * tl.full([], 2.0**8, HALF)
+    moved = wide << 4 & ~0x780F if HALF.is_bf16() else wide << 7 & ~0x407F
+    return moved.to(HALF, bitcast=True) * tl.full([], 2.0**120 if HALF.is_bf16() else 2.0**8, HALF)

@@ -19,6 +19,7 @@ from aioinfer.kernels.triton.product import multiply_tiles
 from aioinfer.kernels.triton.routing import Routes
 from aioinfer.kernels.triton.tiling import Gpu, gpu_of
 
+_FEW_ROWS = 64  # up to here, reading the weights takes longer than multiplying them
 _MOST_SPLITS = 16
 _LEAST_INPUTS = 512  # in a split
 _SUM_TILE = 512
@@ -43,18 +44,17 @@ def multiply_routed(x: Tensor, stack: Weight, routes: Routes, may_round: bool) -
     return _multiply(x.contiguous(), stack, None, routes, busy, may_round)
 
 
-def _tile_for(gpu: Gpu, rows: int, weight: Weight, dtype: torch.dtype) -> Tile:
-    if dtype == torch.float32:  # exact, so without tensor cores, and short of registers
+def _tile_for(gpu: Gpu, rows: int, weight: Weight, x: Tensor, routed: bool) -> Tile:
+    if x.dtype == torch.float32:  # exact, so without tensor cores, and short of registers
         return Tile(16 if rows <= 16 else 64, 64, 32, 8, 2)
     if rows <= 16:
         return Tile(16, 64, 256 if isinstance(weight, Int4) and gpu.capability >= 90 else 128, 4, 4)
-    depth = 128 if isinstance(weight, Float8) else 64
-    stages = 3 if gpu.shared_memory < 160 << 10 else 4
-    if rows <= 64:
-        return Tile(64, 64, depth, 4, stages)
-    # Before sm_90 both sides wait in registers, where 8-bit groups also keep a second sum.
     has_two_sums = isinstance(weight, Float8) and weight.scales.shape[-1] > 1
-    return Tile(128, 64 if has_two_sums and gpu.capability < 90 else 128, depth, 8, 3)
+    depth = 128 if has_two_sums or x.itemsize == 1 else 64
+    if rows <= _FEW_ROWS:
+        return Tile(64, 64, depth, 4, 3 if gpu.shared_memory < 160 << 10 else 4)
+    would_spill = depth == 128 and (gpu.capability < 90 or (has_two_sums and routed))
+    return Tile(128, 64 if would_spill else 128, depth, 8, 3)
 
 
 def _multiply(
@@ -66,12 +66,11 @@ def _multiply(
     may_round: bool,
 ) -> Tensor:
     gpu, dtype = gpu_of(x.device), x.dtype
-    tile = _tile_for(gpu, rows_each, weight, dtype)
     x_scales = scales = zeros = None
     group = 0  # a whole row
     if isinstance(weight, Int4):
         if weight.order is not None:
-            x = reorder(x, weight.order, routes and routes.experts)
+            x = reorder(x, weight.order, routes.experts if routes else None)
         values, scales, zeros = weight.words, weight.scales, weight.zeros
         if scales.shape[-2] > 1:
             group = weight.columns // scales.shape[-2]
@@ -81,11 +80,12 @@ def _multiply(
             group = values.shape[-1] // scales.shape[-1]
         if gpu.capability < 89:
             values = values.view(torch.int8)
-        elif may_round and tile.rows > 64:  # below that, reading the weights takes the longest
+        elif may_round and rows_each > _FEW_ROWS and dtype != torch.float32:
             x, x_scales = round_to_float8(x)
     else:
         values = weight
 
+    tile = _tile_for(gpu, rows_each, weight, x, routes is not None)
     outputs, inputs = values.shape[-2], x.shape[1]
     rows = routes.experts.numel() if routes else len(x)
     jobs = routes.most_jobs(tile.rows) if routes else blocks_of(rows, tile.rows)

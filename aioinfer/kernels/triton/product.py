@@ -77,10 +77,10 @@ def _float_steps(
             at = step * DEPTH + tl.arange(0, DEPTH)
             inside = at < inputs
         tile = tl.load(weights + at[None, :], inside[None, :], other=0.0)
-        if tile.dtype.is_fp8() and TYPE == tl.bfloat16:
+        if tile.dtype.is_fp8() and TYPE.is_bf16():
             tile = tile.to(tl.float16).to(tl.float32)  # straight to bfloat16 is far slower
         if tile.dtype == tl.int8:
-            tile = decode_float8(tile, tl.bfloat16 if TYPE == tl.bfloat16 else tl.float16)
+            tile = decode_float8(tile, tl.bfloat16 if TYPE.is_bf16() else tl.float16)
         values = tl.load(x + at[:, None], inside[:, None] & real[None, :], other=0.0)
         if GROUP:
             scale = tl.load(scales + line * (inputs // GROUP) + step // EACH)
@@ -112,7 +112,7 @@ def _int4_steps(
         scale = _read_scales(scales + start, output).to(TYPE)
         word = step * (DEPTH // 8) + tl.arange(0, DEPTH // 8)[None, :]
         tile = tl.load(words + word, word < width, other=0)
-        tile = decode_int4(tile, zero, scale, tl.bfloat16 if TYPE == tl.bfloat16 else tl.float16)
+        tile = decode_int4(tile, zero, scale, tl.bfloat16 if TYPE.is_bf16() else tl.float16)
         at = step * DEPTH + tl.arange(0, DEPTH)[:, None]
         values = tl.load(x + at, (at < inputs) & real[None, :], other=0.0)
         total = tl.dot(tile, values, total, input_precision="ieee")
@@ -123,8 +123,9 @@ def _int4_steps(
 def _read_scales(scales, output):
     """In words, since Triton loads nothing narrower ahead of its use."""
     TYPE: tl.constexpr = scales.dtype.element_ty
-    if TYPE == tl.float32:
-        return tl.load(scales + output)
+    if TYPE.is_fp32():
+        found = tl.load(scales + output)
     else:
         both = tl.load(scales.to(tl.pointer_type(tl.int32)) + output // 2)
-        return (both >> output % 2 * 16).to(tl.int16).to(TYPE, bitcast=True)
+        found = (both >> output % 2 * 16).to(tl.int16).to(TYPE, bitcast=True)
+    return found
