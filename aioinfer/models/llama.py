@@ -56,7 +56,8 @@ class Llama(Network):
         spec, place = shop.shard.spec, shop.shard.place
         rotations = [rotation_table(rope, max_length, shop.weights.device) for rope in spec.ropes]
         self._words = Embedding(shop, "embed_tokens") if place.is_first_stage else None
-        self._scale = float(torch.tensor(spec.embedding_scale, dtype=self.dtype))  # as in training
+        # Rounded, as in training.
+        self._scale = torch.tensor([spec.embedding_scale], dtype=self.dtype).tolist()[0]
         self._final_norm = self._norm(shop, "norm") if place.is_last_stage else None
         if place.is_last_stage and spec.head == "labels":
             self.classifier = whole_matrix(shop, "score")

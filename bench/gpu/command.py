@@ -66,7 +66,7 @@ def main(argv: Sequence[str] | None = None, parts: Sequence[Part] = PARTS) -> in
         print(f"\n{outcome.name}: {verdict} in {outcome.seconds:.0f} s{label}")
         print(table(outcome.rows))
     if standings:
-        print(f"\nAgainst the targets for Llama-3.1-8B on one H100{label}")
+        print(f"\nAgainst the targets on one H100{label}")
         print(targets.table(standings))
     failed = [outcome.name for outcome in outcomes if not outcome.ok]
     verdict = f"Failed: {', '.join(failed)}" if failed else "Every part passed"

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from aioinfer.checkpoint.files import read_json
 from aioinfer.checkpoint.model_config import read_spec
+from aioinfer.checkpoint.quantization import with_quantization
 from aioinfer.checkpoint.sharding import Place, shard_of
 from aioinfer.checkpoint.spec import StoredTensor
 from aioinfer.checkpoint.tensors import index_tensors
@@ -132,8 +133,12 @@ class Tiny:
     @classmethod
     def of_family(cls, folder, name):
         family, settings = FAMILIES[name]
-        model = make_checkpoint(folder, family, **settings)
-        spec = read_spec(read_json(folder / "config.json"), name)
+        return cls.saved(folder, make_checkpoint(folder, family, **settings))
+
+    @classmethod
+    def saved(cls, folder, model):
+        settings = read_json(folder / "config.json")
+        spec = with_quantization(read_spec(settings, "tiny"), settings, None, "tiny")
         return cls(model, spec, index_tensors(folder, ["model.safetensors"], spec))
 
     def start(self, device, **settings):

@@ -42,12 +42,16 @@ class ReplayDevice(PretendGpu):
         def launch(*args, **options):
             self._queue.append(partial(interpret, *args, **options))
 
-        def read(*args, read=Weights.read):
-            with _disable_current_modes():  # safetensors needs its tensors at once
-                return read(*args)
+        def at_once(read):
+            def reading(*args):
+                with _disable_current_modes():  # safetensors needs its tensors at once
+                    return read(*args)
+
+            return reading
 
         with (
-            patch.object(Weights, "read", read),
+            patch.object(Weights, "read", at_once(Weights.read)),
+            patch.object(Weights, "matrix", at_once(Weights.matrix)),
             patch("aioinfer.kernels.triton.launch.interpret", launch),
             patch("aioinfer.runner.startup.load_triton", lambda *args: (triton, None)),
             _Deferring(lambda work: self._queue.append(work)),

@@ -5,6 +5,7 @@ import torch
 
 from tests.kernels.conftest import HALF
 from tests.kernels.driving import Tiny, generate, requests_of
+from tests.quantized.models import make_quantized
 
 
 def shortfalls(tiny, device, **settings):
@@ -25,8 +26,9 @@ def test_float32_gives_the_tokens_of_transformers(tmp_path, device, family):
     assert max(shortfalls(tiny, device, kernels="triton")) == 0
 
 
-def test_experts_give_the_tokens_of_transformers(tmp_path, device):
-    tiny = Tiny.of_family(tmp_path, "qwen3-moe")
+@pytest.mark.parametrize(("format", "family"), [("awq", "llama"), ("fp8-block", "mixtral")])
+def test_quantized_weights_give_the_tokens_of_transformers(tmp_path, device, format, family):
+    tiny = Tiny.saved(tmp_path, make_quantized(tmp_path, format, family))
     assert max(shortfalls(tiny, device, kernels="triton")) == 0
 
 

@@ -17,11 +17,13 @@ from tests.kernels.dry_run import GPUS, recording
 from tests.kernels.replaying import ReplayDevice
 from tests.kernels.shapes import LLAMA, QWEN3_MOE, TINY
 from tests.kernels.test_dry_run import assert_warm_up_covers_serving
+from tests.quantized.models import make_quantized
 
 pytestmark = pytest.mark.offline
 
 FP8, FP8_BLOCKS = Quantization(kind="float8"), Quantization(kind="float8", group=128)
 INT4, INT4_32 = Quantization(kind="int4", group=128), Quantization(kind="int4", group=32)
+FEWER_EXPERTS = replace(QWEN3_MOE, experts=replace(QWEN3_MOE.experts, count=16, chosen=2))
 
 
 def checked_launches(spec, capability, dtype=torch.bfloat16):
@@ -62,8 +64,18 @@ def test_products_compile_and_fit(capability, spec, how, dtype):
             assert "e4m3.e4m3" in binary.ptx or "kind::f8f6f4" in binary.ptx
 
 
-def test_experts_need_no_new_variant():
-    assert_warm_up_covers_serving(replace(QWEN3_MOE, layers=QWEN3_MOE.layers[:1]))
+@pytest.mark.parametrize(
+    ("spec", "how"),
+    [
+        (QWEN3_MOE, None),
+        (FEWER_EXPERTS, replace(FP8_BLOCKS, storage="fp8")),
+        (LLAMA, FP8),
+        (LLAMA, replace(INT4, storage="gptq", act_order=True)),
+    ],
+    ids=["experts", "float8-experts", "float8", "int4"],
+)
+def test_serving_needs_no_new_variant(spec, how):
+    assert_warm_up_covers_serving(replace(spec, layers=spec.layers[:1], quantization=how))
 
 
 @pytest.mark.parametrize("how", [None, FP8, INT4], ids=["experts", "float8", "int4"])
@@ -79,9 +91,13 @@ def test_the_self_check_finds_a_wrong_product(how, monkeypatch):
     assert problem.startswith("a quantized product" if how else "a mixture of experts")
 
 
-def test_replayed_experts_give_the_tokens_of_transformers(tmp_path):
-    tiny, device = Tiny.of_family(tmp_path, "qwen2-moe"), ReplayDevice()
-    requests = requests_of(5, 19, 1, wanted=2)
+@pytest.mark.parametrize("format", [None, "gptq-act-order"])
+def test_replayed_experts_give_the_tokens_of_transformers(tmp_path, format):
+    if format:
+        tiny = Tiny.saved(tmp_path, make_quantized(tmp_path, format, "qwen2_moe"))
+    else:
+        tiny = Tiny.of_family(tmp_path, "qwen3-moe")
+    device, requests = ReplayDevice(), requests_of(5, 19, 1, wanted=2)
     with device.active():
         replies = generate(tiny.start(device, max_num_batched_tokens=16), requests)
     assert device.replays > 2
