@@ -62,15 +62,16 @@ class Model:
 
 
 class App:
-    """Make it on the main thread's loop, `start` it, and `close` it whatever happens."""
+    """Make it on a running loop, `start` it, and `close` it whatever happens."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, guest: bool = False) -> None:
+        """A `guest` is embedded in an application, so closing gives back all that it took."""
         tqdm.set_lock(threading.RLock())  # its own lock can start multiprocessing's tracker
         self.config = config
         self.model: Model | None = None
         self._progress = Progress(on_phase_end=log_phase)
         self._closing = threading.Event()
-        self.leader = Leader(config, self._progress)
+        self.leader = Leader(config, self._progress, guest)
 
     async def start(self) -> Model:
         try:

@@ -66,6 +66,10 @@ class Device:
     def synchronize(self) -> None:
         """Wait for all queued work."""
 
+    def release(self) -> None:
+        """Give back the memory of tensors that nothing refers to any more."""
+        gc.collect()  # a runner is a reference cycle
+
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Record `work` without running it, and return a function that replays it."""
         raise NotImplementedError(f"{self.name} has no graphs")
@@ -119,6 +123,10 @@ class CudaDevice(Device):
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
+    def release(self) -> None:
+        super().release()
+        torch.cuda.empty_cache()
+
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Not through `torch.cuda.graph`, which empties the allocator's cache for every bucket.
 
@@ -160,9 +168,7 @@ class CudaDevice(Device):
         kept = rehearsal()
         spare = self.memory_share(fraction) - torch.cuda.max_memory_reserved() - self._LATER_BYTES
         del kept
-        # A runner is a reference cycle, and a graph freed in the midst of a capture would ruin it.
-        gc.collect()
-        torch.cuda.empty_cache()
+        self.release()  # now: a graph freed in the midst of a capture would ruin it
         return spare
 
 
@@ -173,7 +179,7 @@ def _pinned(array: NDArray[Any]) -> Tensor:
     return tensor
 
 
-def open_device(config: Config, place: Place) -> Device:
+def open_device(config: Config, place: Place, guest: bool = False) -> Device:
     """Call this on the thread that will do the work: torch's settings are per thread."""
     neighbours = config.ranks_per_host
     index = place.rank % neighbours
@@ -192,7 +198,10 @@ def open_device(config: Config, place: Place) -> Device:
     try:
         card: Any = torch.cuda.get_device_properties(index)
         address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
-        cpus.confine(cpus.near(address))
+        if guest:
+            os.sched_setaffinity(0, cpus.near(address))  # this thread alone
+        else:
+            cpus.confine(cpus.near(address))
         return CudaDevice(index, uses_nccl=place.world_size > 1)
     except RuntimeError as error:
         raise UnavailableError(f"GPU {index} cannot be opened: {error}") from error

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from aioinfer.errors import UnavailableError
+
 log = logging.getLogger(__name__)
 
 
@@ -18,6 +20,8 @@ class Progress:
     """Blocked on other ranks, and so not to blame while one of them is stuck."""
     on_phase_end: Callable[[str, float], None] | None = None
     """Told of each phase, and the seconds that it took."""
+    stopped: bool = False
+    """Set from outside, to end the work at its next sign of progress."""
     _entered: float = field(default_factory=time.monotonic)
 
     def enter(self, phase: str) -> None:
@@ -26,9 +30,11 @@ class Progress:
             if self.on_phase_end is not None:
                 self.on_phase_end(self.phase, now - self._entered)
             self.phase, self._entered = phase, now
-        self.ticks += 1
+        self.tick()
 
     def tick(self) -> None:
+        if self.stopped:
+            raise UnavailableError(f"Stopped while {self.phase}.")
         self.ticks += 1
 
 

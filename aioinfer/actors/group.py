@@ -1,6 +1,7 @@
 """The ranks of one host, as its first rank sees them: starts them, talks to them, and ends them."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable
 from functools import partial
@@ -10,12 +11,16 @@ from aioinfer.actors.arena import create_shared_memory
 from aioinfer.actors.channel import Channel, frame
 from aioinfer.actors.process import WorkerProcess
 from aioinfer.actors.rank import Rank
+from aioinfer.actors.threads import in_daemon
 from aioinfer.actors.transport import NcclLog, rank_environment
 from aioinfer.checkpoint.sharding import Place
 from aioinfer.config import Config
 from aioinfer.messages import Masks
 from aioinfer.progress import Progress
 
+log = logging.getLogger(__name__)
+
+_RELEASE_WAIT = 20  # seconds; importing torch cannot be interrupted
 _DEATH_WAIT = 0.5  # seconds from a closed connection until the process can say how it ended
 
 
@@ -27,8 +32,14 @@ class Group:
         config: Config,
         on_report: Callable[[int, protocol.Report], None],
         on_loss: Callable[[int, str], None],
+        guest: bool = False,
     ) -> None:
-        """`on_loss` is told how a rank ended, in words that follow its name."""
+        """`on_loss` is told how a rank ended, in words that follow its name.
+
+        A `guest` lives in an application's process, whose exit will not clean up after it.
+        """
+        self._guest = guest
+        self._variables: dict[str, str] = {}
         self._config = config
         self._on_report = on_report
         self._on_loss = on_loss
@@ -48,15 +59,15 @@ class Group:
         """Each rank then opens its device, and reports that. Tensors will pass `interface`."""
         config, (first, *others) = self._config, self.ranks
         for rank in others:
-            log = self.logs[rank]
-            environment = os.environ | rank_environment(os.environ, log, interface)
-            fds = (self.arena_fd, self.store_fd, log.fd)
+            environment = os.environ | rank_environment(os.environ, self.logs[rank], interface)
+            fds = (self.arena_fd, self.store_fd, self.logs[rank].fd)
             self.workers[rank] = WorkerProcess(rank, config, fds, environment)
         if config.world_size > 1:
-            os.environ.update(rank_environment(os.environ, self.logs[first], interface))
+            self._variables = rank_environment(os.environ, self.logs[first], interface)
+            os.environ.update(self._variables)
         self._own = Rank(progress, partial(self._on_report, first), on_launch)
         sizes = config.tensor_parallel_size, config.pipeline_parallel_size
-        self._own.send(protocol.Open(config, Place(first, *sizes)))
+        self._own.send(protocol.Open(config, Place(first, *sizes), self._guest))
         for rank, worker in self.workers.items():
             channel: Channel[protocol.Report] = Channel(
                 protocol.Report, partial(self._on_report, rank), partial(self._on_close, rank)
@@ -85,8 +96,8 @@ class Group:
     def nccl_warnings(self) -> str:
         """Sentences to add to a message."""
         said: dict[str, int] = {}
-        for rank, log in self.logs.items():
-            for warning in log.warnings():
+        for rank, own in self.logs.items():
+            for warning in own.warnings():
                 said.setdefault(warning, rank)
         return "".join(f' NCCL on rank {r} said: "{words}".' for words, r in [*said.items()][:4])
 
@@ -105,7 +116,17 @@ class Group:
         await asyncio.gather(*(worker.end(within=2) for worker in self.workers.values()))
         for channel in self._channels.values():
             channel.close()
-        for fd in (self.arena_fd, self.store_fd, *(log.fd for log in self.logs.values())):
+        for rank in self.workers.keys() - self._channels.keys():  # a start that was cut short
+            self.workers[rank].socket.close()
+        for name in self._variables:
+            os.environ.pop(name, None)
+        if self._guest and self._own is not None:
+            try:
+                await asyncio.wait_for(in_daemon(self._own.release), _RELEASE_WAIT)
+            except TimeoutError:
+                log.warning("The device's thread is stuck, and keeps what it holds until exit.")
+                return
+        for fd in (self.arena_fd, self.store_fd, *(each.fd for each in self.logs.values())):
             os.close(fd)
 
     def _on_close(self, rank: int, reason: str) -> None:

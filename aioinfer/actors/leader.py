@@ -33,7 +33,7 @@ _ECHO_WAIT = 1.0  # seconds for a death to show, after a peer has complained of 
 class Leader:
     """Implements `Ranks`. The first fault kills every rank, and becomes the result of `fault`."""
 
-    def __init__(self, config: Config, progress: Progress) -> None:
+    def __init__(self, config: Config, progress: Progress, guest: bool = False) -> None:
         self._loop = asyncio.get_running_loop()
         self.fault: asyncio.Future[AioinferError] = self._loop.create_future()
         self.departure: asyncio.Future[UnavailableError] = self._loop.create_future()
@@ -41,7 +41,7 @@ class Leader:
         self.listener: StepListener | None = None
         self._config = config
         self._progress = progress
-        self._group = Group(config, self._on_report, self._on_loss)
+        self._group = Group(config, self._on_report, self._on_loss, guest)
         self._cluster = Cluster(config, self._on_report, self._on_loss, self.fail, self._on_leaving)
         self._watch = Watch(config.world_size)
         self._diagnosis = Diagnosis(config, self._group, self._cluster, self._watch)
@@ -101,10 +101,12 @@ class Leader:
 
     async def in_thread(self, work: Callable[[], T]) -> T:
         """Rank 0's own blocking work, under the deadline."""
+        result = in_daemon(work)
         self._threads += 1
         try:
-            return await self._unless_fault(in_daemon(work))
+            return await self._unless_fault(result)
         finally:
+            result.cancel()  # nobody is left to hear how it ends
             self._threads -= 1
 
     def store(self, tokens: "array[int]") -> int | None:

@@ -15,6 +15,8 @@ class _Message(Struct, frozen=True, array_like=True, tag=True):
 class Open(_Message, frozen=True):
     config: Config
     place: Place
+    guest: bool = False
+    """The process is an application's, and not ours to tune."""
 
 
 class Opened(_Message, frozen=True):

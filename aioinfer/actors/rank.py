@@ -7,6 +7,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aioinfer.actors import protocol
@@ -41,7 +43,9 @@ class Rank:
         self._sent = self._done = self._steps = 0
         self._step_seconds = 0.0
         self._pending: PendingResult | None = None
-        threading.Thread(target=self._run, name="device", daemon=True).start()
+        self._opened = False
+        self._thread = threading.Thread(target=self._run, name="device", daemon=True)
+        self._thread.start()
 
     def send(self, work: protocol.Work) -> None:
         if isinstance(work, protocol.ReadAdapter):
@@ -53,9 +57,23 @@ class Rank:
             self._inbox.put(work)
 
     def stop(self) -> None:
-        """Let the thread end after its present work, which may never be done."""
+        """Let the thread end at its next sign of progress, which may never come."""
+        self._progress.stopped = True
         self._inbox.put(None)
         self._masks.put(None)
+
+    def release(self) -> None:
+        """After `stop`, give back the device's memory and the peers' connections. This blocks."""
+        self._thread.join(1)
+        if self._thread.is_alive() and self._opened and self._device.is_gpu:
+            self._collectives.disconnect()  # or it would wait for its dead peers for ever
+        self._thread.join()
+        if self._opened:
+            self._pending = None
+            for held in "_runner", "_arena":
+                vars(self).pop(held, None)
+            self._device.release()  # first: NCCL waits for the graphs that hold its kernels
+            self._collectives.disconnect()
 
     def position(self) -> protocol.Position:
         progress = self._progress
@@ -78,7 +96,7 @@ class Rank:
         except AioinferError as error:
             self._report(protocol.Failed(type(error).__name__, str(error), self.position()))
         except BaseException as error:
-            if not self._progress.waiting:  # else it is most likely an echo of a peer's death
+            if not (self._progress.waiting or self._progress.stopped):  # else only an echo
                 log.exception("Unforeseen error while %s", self._progress.phase)
             self._report(protocol.Failed("", f"{type(error).__name__}: {error}", self.position()))
 
@@ -129,8 +147,9 @@ class Rank:
 
         self._progress.enter("opening the device")
         self._config, self._place = work.config, work.place
-        self._device = device = open_device(work.config, work.place)
+        self._device = device = open_device(work.config, work.place, work.guest)
         self._collectives = Collectives(work.place, device, self._progress)
+        self._opened = True
         memory = device.memory_share(work.config.gpu_memory_utilization)
         return protocol.Opened(device.name, device.is_gpu, device.backend, memory)
 
@@ -140,7 +159,10 @@ class Rank:
         self._progress.enter("connecting ranks")
         collectives = self._collectives
         if work.address is None:
-            collectives.connect(collectives.file_store(f"/proc/self/fd/{work.store_fd}"))
+            # A path that ends with this thread: the store writes to it whenever it is freed, and
+            # by then the descriptor's number may be another file's.
+            own = Path("/proc/thread-self").resolve()
+            collectives.connect(collectives.file_store(f"{own}/fd/{work.store_fd}"))
         else:
             collectives.connect(collectives.tcp_store(work.address, work.store_fd))
         probe(collectives, self._place, self._device, self._progress)
@@ -167,5 +189,5 @@ class Rank:
         self._report(protocol.AdapterRead(work.id, problem))
 
     def _report(self, report: protocol.Report) -> None:
-        if not self._loop.is_closed():
+        with suppress(RuntimeError):  # the loop has been closed
             self._loop.call_soon_threadsafe(self._on_report, report)

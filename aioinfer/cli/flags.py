@@ -8,47 +8,55 @@ from typing import Any
 
 from msgspec import inspect
 
-from aioinfer.checkpoint.adapter_names import named_adapters
-from aioinfer.checkpoint.pooler_flag import read_pooler_flag
-from aioinfer.checkpoint.speculation_flag import read_speculation
 from aioinfer.cli import values, vllm_flags
-from aioinfer.cli.host_flags import adopt_torchrun, check_hosts
 from aioinfer.cli.options import KEY_FLAG, Arity, Option, Setting, Vocabulary
+from aioinfer.cli.torchrun import adopt_torchrun
 from aioinfer.cli.words import CommandLine, read_command_line
 from aioinfer.config import DEFAULT_MODEL, Config
 from aioinfer.errors import ConfigError
-from aioinfer.text.parser_flags import named_reasoning
+from aioinfer.validation import RUNTIME_LORA_VARIABLE, check_together
 
-_COMMANDS = ("serve", "doctor")
+_COMMANDS = {"serve": "serve", "doctor": "doctor", "batch": "batch", "run-batch": "batch"}
+_FILE_FLAGS = ("input-file", "output-file")
 _OWN_FLAGS: dict[str, Arity] = {
     "config": "one",
     "help": "switch",
+    "input-file": "one",
     "json": "switch",
+    "output-file": "one",
     "version": "switch",
 }
 _KEY_VARIABLES = ("AIOINFER_API_KEY", "VLLM_API_KEY")
-_RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 
 @dataclass(frozen=True)
 class Invocation:
     command: str
-    """`serve`, `doctor`, `help` or `version`."""
+    """`serve`, `doctor`, `batch`, `help` or `version`."""
     config: Config = field(default_factory=Config)
     notices: list[str] = field(default_factory=list)
     json: bool = False
+    files: tuple[str, ...] = ()
+    """A batch's input and output."""
 
 
 def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ) -> Invocation:
     vocabulary = Vocabulary(_OWN_FLAGS)
     line = read_command_line(arguments, vocabulary)
     named = line.positionals and line.positionals[0].strip() in _COMMANDS
-    command = line.positionals.pop(0).strip() if named else "serve"
+    command = _COMMANDS[line.positionals.pop(0).strip()] if named else "serve"
     given = {setting.name for setting in line.settings}
     if asked := given & {"help", "version"}:
         return Invocation(min(asked))
     if "json" in given and command != "doctor":
         raise ConfigError("--json is for `aioinfer doctor`. For logs, use --log-format json.")
+    files = {
+        each.name: values.tidy(each.value) for each in line.settings if each.name in _FILE_FLAGS
+    }
+    if command != "batch" and files:
+        raise ConfigError(f"--{min(files)} is for `aioinfer batch`.")
+    if command == "batch" and not all(map(files.get, _FILE_FLAGS)):
+        raise ConfigError("`aioinfer batch` needs -i REQUESTS.jsonl and -o RESULTS.jsonl.")
 
     draft = _Draft(vocabulary.options)
     for setting in _from_files(line, vocabulary):
@@ -61,32 +69,13 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ)
         draft.fields["api_key"] = _keys_from(environment)
     # People export it for a whole machine, where it must not open a server that has no adapters.
     if draft.fields.get("enable_lora") or draft.fields.get("lora_modules"):
-        allowed = environment.get(_RUNTIME_LORA_VARIABLE, "").strip().lower() in ("1", "true")
+        allowed = environment.get(RUNTIME_LORA_VARIABLE, "").strip().lower() in ("1", "true")
         draft.fields.setdefault("allow_runtime_lora", allowed)
     adopt_torchrun(draft.fields, environment)
     config, notices = Config(**draft.fields), draft.notices()
-    _check_together(config)
-    return Invocation(command, config, notices, "json" in given)
-
-
-def _check_together(config: Config) -> None:
-    """What no flag shows alone, and would otherwise fail only after a download."""
-    check_hosts(config)
-    named_adapters(config)
-    named_reasoning(config)
-    read_pooler_flag(config.pooler_config)
-    read_speculation(config, on_gpu=False)
-    if config.runner == "generate" and config.convert != "auto":
-        raise ConfigError(
-            f"--runner generate and --convert {config.convert} (or the --task that stands for "
-            "one) contradict each other. Remove one: a chat model embeds without either."
-        )
-    for flag, value in (("--lora-root", config.lora_root), ("--lora-state", config.lora_state)):
-        if value is not None and not config.allow_runtime_lora:
-            raise ConfigError(
-                f"{flag} is about adapters that clients load, which is not allowed. Add "
-                f"--allow-runtime-lora, or --enable-lora with {_RUNTIME_LORA_VARIABLE}=1."
-            )
+    check_together(config)
+    paths = tuple(files[name] for name in sorted(files))
+    return Invocation(command, config, notices, "json" in given, paths)
 
 
 class _Draft:

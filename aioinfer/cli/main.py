@@ -33,6 +33,8 @@ def main() -> NoReturn:
             from aioinfer.cli.doctor import run_doctor
 
             exits.leave(run_doctor(config, as_json=invocation.json))
+        if invocation.command == "batch" and config.node_rank == 0:
+            exits.leave(_batch(invocation, environment))
         _serve(invocation, environment)
     except AioinferError as error:
         log.error("%s", error)
@@ -62,3 +64,13 @@ def _serve(invocation: flags.Invocation, environment: dict[str, str]) -> None:
         from aioinfer.cli.follow import follow
 
         run(partial(follow, config), environment)
+
+
+def _batch(invocation: flags.Invocation, environment: dict[str, str]) -> int:
+    for notice in invocation.notices:
+        log.info("%s", notice)
+    tuning.before_start()
+    from aioinfer.cli.batch import run_batch
+    from aioinfer.cli.running import run
+
+    return run(lambda _: run_batch(invocation.config, *invocation.files), environment)

@@ -112,7 +112,7 @@ class Vocabulary:
         switches = [name for name, arity in self._arities.items() if arity == "switch"]
         self._arities |= {f"no-{name}": "switch" for name in switches}
         self._arities |= extras
-        self._shorts = {"h": "help", **vllm_flags.SHORTS}
+        self._shorts = {"h": "help", "i": "input-file", "o": "output-file", **vllm_flags.SHORTS}
         self._shorts |= {each.short[1:]: name for name, each in self.options.items() if each.short}
 
     def arity(self, name: str) -> Arity:

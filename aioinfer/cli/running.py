@@ -1,7 +1,8 @@
-"""Runs a host's part of the server, and starts it over if another NCCL transport may work."""
+"""Runs a command's work on a loop, and starts it over if another NCCL transport may work."""
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeVar
 
 import uvloop
 
@@ -13,16 +14,18 @@ from aioinfer.errors import AioinferError, TransportError
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 def run(
-    part: Callable[[Notifier], Awaitable[None]],
+    part: Callable[[Notifier], Awaitable[T]],
     environment: Mapping[str, str],
     listeners: Listeners | None = None,
-) -> None:
+) -> T:
     """Return after a clean stop. `environment` is the one that the process was started with."""
     notifier = Notifier()
     try:
-        uvloop.new_event_loop().run_until_complete(part(notifier))
+        return uvloop.new_event_loop().run_until_complete(part(notifier))
     except AioinferError as error:
         notifier.notify(STATUS=error)
         if not (isinstance(error, TransportError) and (fallback := next_fallback(environment))):

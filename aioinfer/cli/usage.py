@@ -12,11 +12,13 @@ from aioinfer.cli.options import Option, all_options
 
 REGENERATE = "python -m aioinfer.cli.usage > docs/flags.md"
 
-_USAGE = "aioinfer [serve | doctor] [MODEL] [flags]"
+_USAGE = "aioinfer [serve | doctor | batch] [MODEL] [flags]"
 _GENERAL = (
     ("MODEL", "The same as --model."),
     ("--config FILE", "A YAML file of flags, as in `port: 8000`. The command line wins."),
     ("--json", "With `doctor`: print the findings as JSON."),
+    ("--input-file, -i FILE", "With `batch`: requests in OpenAI's batch format."),
+    ("--output-file, -o FILE", "With `batch`: their results. Running it again resumes."),
     ("--version", "Print the version."),
     ("--help, -h", "Print the flags."),
 )

@@ -8,7 +8,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.structs import astuple
 
 from aioinfer.app import Model
-from aioinfer.engine.request import Delta
+from aioinfer.engine.request import Delta, Request
 from aioinfer.engine.shaping import Shape
 from aioinfer.errors import RequestError
 from aioinfer.http.chatting import chat_request, effort_variables
@@ -142,7 +142,7 @@ class _Dialect:
             reply.prompt_logprobs = self._writer.prompt(self._prompt, first.prompt_scores, count)
 
 
-async def create(exchange: Exchange, model: Model, body: ChatRequest) -> web.StreamResponse:
+async def prepare(model: Model, body: ChatRequest) -> Request:
     body.check(model, top_logprobs=body.top_logprobs)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
@@ -154,9 +154,13 @@ async def create(exchange: Exchange, model: Model, body: ChatRequest) -> web.Str
     )
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
     shape = body.shape(conversation.tools)
-    request = await chat_request(model, conversation, shape, body, logprobs=logprobs)
-    last = conversation.messages[-1]
-    echo = last.content if body.echo and last.role == "assistant" else ""
+    return await chat_request(model, conversation, shape, body, logprobs=logprobs)
+
+
+async def create(exchange: Exchange, model: Model, body: ChatRequest) -> web.StreamResponse:
+    request = await prepare(model, body)
+    last = body.messages[-1]
+    echo = last.to_message().content if body.echo and last.role == "assistant" else ""
     with model.engine.generate(request) as generation:
         dialect = _Dialect(body, request.prompts[0], echo, model)
         return await send_reply(exchange, body, generation, dialect, model)

@@ -1,7 +1,5 @@
 """POST /v1/completions."""
 
-from typing import Any
-
 from aiohttp import web
 from msgspec import UNSET, Raw, Struct, UnsetType
 
@@ -83,7 +81,7 @@ class _Dialect:
             choice.prompt_token_ids = prompt
 
 
-async def create(exchange: Exchange, model: Model, body: CompletionRequest) -> web.StreamResponse:
+async def prepare(model: Model, body: CompletionRequest) -> Request:
     logprobs = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
     body.check(model, logprobs=logprobs)
     given_prompts = prompt_list(body.prompt, "prompt")
@@ -96,10 +94,14 @@ async def create(exchange: Exchange, model: Model, body: CompletionRequest) -> w
     prompt_logprobs = max((count for count in counts if count is not None), default=None)
     request = body.to_request(model, prompts, "prompt", logprobs, prompt_logprobs)
     output, field = body.output()
-    request = await model.shaper.for_text(request, Shape(output=output, output_field=field))
+    return await model.shaper.for_text(request, Shape(output=output, output_field=field))
+
+
+async def create(exchange: Exchange, model: Model, body: CompletionRequest) -> web.StreamResponse:
+    request = await prepare(model, body)
     with model.engine.generate(request) as generation:
-        echoes: list[Any] = given_prompts
-        if body.echo and (truncation or not isinstance(echoes[0], str)):
-            echoes = await model.prompter.to_texts(prompts, request.skip_special_tokens)
+        echoes = prompt_list(body.prompt, "prompt") if body.echo else []
+        if echoes and (body.truncation(model) or not isinstance(echoes[0], str)):
+            echoes = await model.prompter.to_texts(request.prompts, request.skip_special_tokens)
         dialect = _Dialect(body, request, echoes, model)
         return await send_reply(exchange, body, generation, dialect, model)

@@ -9,6 +9,7 @@ from aiohttp import web
 from msgspec.structs import asdict
 
 from aioinfer.engine.request import Usage
+from aioinfer.errors import RequestError
 
 log = logging.getLogger(__name__)
 
@@ -16,14 +17,21 @@ _PLAIN_ID = re.compile(r"[!-~]{1,128}")
 
 
 class Exchange:
-    def __init__(self, http: web.Request) -> None:
-        self.http = http
-        offered = http.headers.get("X-Request-Id", "")
+    def __init__(self, http: web.Request | None = None) -> None:
+        """Without `http` it is made in process, and cannot be streamed."""
+        self._http = http
+        offered = "" if http is None else http.headers.get("X-Request-Id", "")
         self.id = offered if _PLAIN_ID.fullmatch(offered) else secrets.token_hex(16)
         self.usage: Usage | None = None
         self.body: str | None = None
         """Only if prompts are to be logged."""
         self._start = time.monotonic()
+
+    @property
+    def http(self) -> web.Request:
+        if self._http is None:
+            raise RequestError("`stream` must be false, since there is no connection.", "stream")
+        return self._http
 
     def log(self, level: int, status: int) -> None:
         """Without the query, which may hold a secret."""

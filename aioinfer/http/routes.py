@@ -19,14 +19,14 @@ from aioinfer.http.responses import response_routes
 from aioinfer.http.route import Route
 from aioinfer.http.status import Load, Status, Version
 
-__all__ = ["Route", "all_routes"]
+__all__ = ["Route", "all_routes", "model_routes"]
 
 
 def _post(path: str, summary: str, handler: Any, body: Any, reply: Any, **more: Any) -> Route:
     return Route("POST", path, summary, handler, "model", reply, body, **more)
 
 
-def all_routes(status: Status) -> list[Route]:
+def model_routes() -> list[Route]:
     return [
         _post(
             "/v1/chat/completions",
@@ -113,6 +113,12 @@ def all_routes(status: Status) -> list[Route]:
         ),
         Route("GET", "/v1/models", "The names served.", models.every, "model", models.ModelList),
         Route("GET", "/v1/models/{id:.+}", "One of them.", models.one, "model", models.ModelCard),
+    ]
+
+
+def all_routes(status: Status) -> list[Route]:
+    return [
+        *model_routes(),
         Route("GET", "/version", "The server's version.", status.version, "key", Version),
         Route("GET", "/load", "How many requests are being served.", status.load, "key", Load),
         Route("GET", "/health", "200 while ready, else 503.", status.health, "nothing", Health),

@@ -1,5 +1,6 @@
 """What crosses between ranks as tensors: NCCL on GPUs and gloo on CPUs, through the same calls."""
 
+import sys
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -12,6 +13,7 @@ from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-de
 
 from aioinfer.checkpoint.sharding import Place
 from aioinfer.device import Device
+from aioinfer.errors import ConfigError
 from aioinfer.progress import Progress
 
 T = TypeVar("T")
@@ -27,10 +29,16 @@ class Collectives:
         self._place = place
         self._device = device
         self._progress = progress
+        self._connected = False
         self._stage: dist.ProcessGroup | None = None
 
     def connect(self, store: Store) -> None:
-        place = self._place
+        place, hook = self._place, sys.excepthook
+        if dist.is_initialized():
+            raise ConfigError(
+                "Several ranks need torch.distributed's default group, and this process already "
+                "has one. Close the model or the group that holds it, or use one rank."
+            )
         self._call(
             dist.init_process_group,
             self._device.backend,
@@ -39,8 +47,20 @@ class Collectives:
             world_size=place.world_size,
             timeout=_NEVER,
         )
+        self._connected, sys.excepthook = True, hook  # torch puts its own there
         if place.stages > 1 and place.tensor_size > 1:
             self._stage, _ = self._call(dist.new_subgroups, place.tensor_size, timeout=_NEVER)
+
+    def disconnect(self) -> None:
+        """From any thread. NCCL's is an abort, which also ends kernels that wait for the dead."""
+        if self._connected:
+            self._connected, self._stage = False, None
+            is_nccl = self._device.backend == "nccl"
+            (
+                dist.distributed_c10d._abort_process_group
+                if is_nccl
+                else dist.destroy_process_group
+            )()
 
     def file_store(self, path: str) -> Store:
         """For one host, where nothing then listens."""

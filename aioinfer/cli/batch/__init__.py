@@ -1,0 +1,109 @@
+"""`aioinfer batch`: runs a file in OpenAI's batch format through the library, and can resume."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import asdict
+from tqdm import tqdm
+
+from aioinfer import library
+from aioinfer.checkpoint.files import expand
+from aioinfer.cli import tuning
+from aioinfer.cli.batch.lines import Line, read_lines
+from aioinfer.cli.batch.results import Results
+from aioinfer.cli.signals import StopSignals
+from aioinfer.config import Config
+from aioinfer.errors import ConfigError, OverloadedError, RequestError, UnavailableError
+
+log = logging.getLogger(__name__)
+
+_MOST_LOGGED = 20
+
+
+async def run_batch(config: Config, requests: str, results: str) -> int:
+    """Return the exit code."""
+    signals = StopSignals()
+    running = asyncio.create_task(_Batch(config, requests, results).run())
+    await signals.wait(running)
+    if running.cancel():
+        await signals.wait(running)
+        raise UnavailableError("Interrupted. Run the same command again to resume.")
+    return running.result()
+
+
+class _Batch:
+    def __init__(self, config: Config, requests: str, results: str) -> None:
+        self._config = config
+        self._requests, self._results = expand(requests), expand(results)
+        self._failures = 0
+
+    async def run(self) -> int:
+        ids, total = await asyncio.to_thread(self._survey)
+        with Results(self._results, ids) as results:
+            if done := len(results.done):
+                log.info("Resuming: %s already has %d of %d results", self._results, done, total)
+            if ids - results.done:
+                async with library.open(**asdict(self._config)) as llm:
+                    tuning.once_ready()
+                    await self._answer_all(llm, results, total)
+            else:
+                for line in self._undone(results):
+                    self._fail(results, line, RequestError(line.problem))
+        log.info("%d of %d requests succeeded: %s", total - self._failures, total, self._results)
+        return os.EX_DATAERR if self._failures else os.EX_OK
+
+    def _survey(self) -> tuple[set[str], int]:
+        """The ids of the lines that may succeed, and the number of all."""
+        ids, total = set(), 0
+        for line in read_lines(self._requests, self._config):
+            total += 1
+            if not line.problem:
+                ids.add(line.id)
+        if not total:
+            raise ConfigError(f"{self._requests} holds no requests.")
+        return ids, total
+
+    def _undone(self, results: Results) -> Iterator[Line]:
+        lines = read_lines(self._requests, self._config)
+        return (line for line in lines if line.problem or line.id not in results.done)
+
+    async def _answer_all(self, llm: library.LLM, results: Results, total: int) -> None:
+        async def work(lines: Iterable[Line]) -> None:
+            for line in lines:
+                try:
+                    results.succeed(line, await _answer(llm, line))
+                except RequestError as error:
+                    self._fail(results, line, error)
+                bar.update()
+
+        shared = self._undone(results)
+        bar = tqdm(total=total, initial=len(results.done), unit="req", smoothing=0.05, disable=None)
+        # Twice as many as can run, so that a freed row never waits for a prompt's tokenizing.
+        workers = [asyncio.create_task(work(shared)) for _ in range(2 * self._config.max_num_seqs)]
+        try:
+            with bar:
+                await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+
+    def _fail(self, results: Results, line: Line, error: RequestError) -> None:
+        results.fail(line, error)
+        self._failures += 1
+        with tqdm.external_write_mode():
+            if self._failures <= _MOST_LOGGED:
+                log.warning("%s, line %d: %s", self._requests, line.number, error)
+            elif self._failures == _MOST_LOGGED + 1:
+                log.warning("More lines have failed. %s lists them all.", self._results)
+
+
+async def _answer(llm: library.LLM, line: Line) -> object:
+    if line.problem:
+        raise RequestError(line.problem)
+    while True:
+        try:
+            return await llm.post(line.url, line.body)
+        except OverloadedError:
+            await asyncio.sleep(0.1)

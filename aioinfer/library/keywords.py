@@ -1,0 +1,76 @@
+"""Python's keyword arguments, as the flags and the request fields that they stand for."""
+
+import difflib
+import os
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from aioinfer.config import Config
+from aioinfer.errors import ConfigError, RequestError
+from aioinfer.http.decoding import decode
+from aioinfer.validation import check_together
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+_OF_THE_WIRE = {"stream", "stream_options", "echo", "return_token_ids", "encoding_format"}
+
+
+def to_config(flags: Mapping[str, Any]) -> Config:
+    defaults = msgspec.structs.asdict(Config())
+    if problem := _unknown(flags, defaults):
+        raise ConfigError(problem)
+    plain = {}
+    for name, value in flags.items():
+        if name == "lora_modules" and isinstance(value, Mapping):
+            value = [
+                msgspec.json.encode({"name": n, "path": str(p)}).decode() for n, p in value.items()
+            ]
+        elif isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        is_lone = isinstance(value, str) and isinstance(defaults[name], tuple)
+        plain[name] = [value] if is_lone else value
+    try:
+        config = msgspec.convert(plain, Config)
+    except msgspec.ValidationError as error:
+        raise ConfigError(
+            re.sub(r"(.*) - at `\$\.(.*)`", r"`\2` is invalid: \1.", str(error))
+        ) from None
+    check_together(config)
+    if config.node_rank:
+        raise ConfigError("Only host 0 can be embedded. On the others, run `aioinfer serve`.")
+    return config
+
+
+async def to_options(kind: type[S], options: Mapping[str, Any]) -> S:
+    """Unlike an HTTP client, a caller is told of a name that means nothing."""
+    if problem := _unknown(options, set(kind.__struct_fields__) - _OF_THE_WIRE):
+        raise RequestError(problem)
+    return await to_body(kind, options)
+
+
+async def to_body(kind: type[S], fields: Mapping[str, Any]) -> S:
+    """By way of JSON, so that the checks and their words are the server's."""
+    try:
+        encoded = msgspec.json.encode(fields, enc_hook=_as_list)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"The request cannot be written as JSON: {error}.") from None
+    return await decode(bytearray(encoded), kind)
+
+
+def _as_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):  # as arrays and tensors of token ids have
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return value.tolist()
+
+
+def _unknown(given: Collection[str], known: Collection[str]) -> str | None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            return f"There is no keyword `{name}`." + "".join(
+                f" Did you mean `{x}`?" for x in close
+            )
+    return None

@@ -1,0 +1,103 @@
+"""A loaded model, as an application calls it. Options are the HTTP API's request fields."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from aiohttp import web
+
+from aioinfer.actors.leader import Leader
+from aioinfer.app import Model, Task
+from aioinfer.engine.request import Request
+from aioinfer.engine.vectors import Floats
+from aioinfer.errors import NotFoundError, RequestError
+from aioinfer.http import chat, completions
+from aioinfer.http.embeddings import EmbeddingRequest
+from aioinfer.http.exchange import Exchange
+from aioinfer.http.routes import model_routes
+from aioinfer.library.keywords import to_body, to_options
+from aioinfer.library.stream import Stream
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+Texts = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
+"""One text or several, each as a string or as token ids."""
+
+
+class LLM:
+    """Made by `aioinfer.open`, for use on that loop. Calls that overlap are batched together."""
+
+    def __init__(self, model: Model, leader: Leader) -> None:
+        self._model = model
+        self._leader = leader
+        self._routes = [route for route in model_routes() if route.body is not None]
+
+    @cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerFast":
+        """transformers' own. It is a copy, since a call that pads or truncates changes it."""
+        return copy.deepcopy(self._model.tokenizer.pretrained)
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens in a prompt and its reply."""
+        return self._model.engine.limits.max_length
+
+    @property
+    def problem(self) -> str | None:
+        """Why the ranks are not healthy, if they are not. For the application's health check."""
+        return self._leader.problem
+
+    def generate(self, prompt: Texts, **options: Any) -> Stream:
+        """Continue a text, with the fields of /v1/completions."""
+
+        async def prepare() -> Request:
+            self._require("generate")
+            body = await to_options(completions.CompletionRequest, {"prompt": prompt, **options})
+            return await completions.prepare(self._model, body)
+
+        return Stream(self._model.engine, prepare)
+
+    def chat(self, messages: str | Sequence[Mapping[str, Any]], **options: Any) -> Stream:
+        """Reply to a user's text or a conversation, with the fields of /v1/chat/completions."""
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+
+        async def prepare() -> Request:
+            self._require("generate")
+            body = await to_options(chat.ChatRequest, {"messages": turns, **options})
+            return await chat.prepare(self._model, body)
+
+        return Stream(self._model.engine, prepare)
+
+    async def embed(self, input: Texts, **options: Any) -> Floats:
+        """float32 [texts, size], with the fields of /v1/embeddings."""
+        self._require("embed")
+        body = await to_options(EmbeddingRequest, {"input": input, **options})
+        vectors, _ = await self._model.vectors.embed(
+            *await body.inputs(self._model), body.dimensions
+        )
+        return vectors
+
+    async def post(self, path: str, body: Mapping[str, Any]) -> Any:
+        """What any of the server's POST routes would answer, unstreamed: to rerank, for one."""
+        route = next((each for each in self._routes if path in (each.path, *each.aliases)), None)
+        if route is None:
+            known = ", ".join(each.path for each in self._routes)
+            raise NotFoundError(f"There is no route {path[:200]!r}. There are {known}.", "url")
+        self._model.engine.check_room()
+        if route.task is not None:
+            route.check_task(self._model, self._routes)
+        try:
+            reply = await route.handler(Exchange(), self._model, await to_body(route.body, body))
+        except web.HTTPClientError as error:
+            raise RequestError(error.text or error.reason) from None
+        assert isinstance(reply, web.Response) and isinstance(reply.body, bytes)
+        return reply.text if route.reply == "text/plain" else msgspec.json.decode(reply.body)
+
+    def _require(self, task: Task) -> None:
+        self._model.engine.check_room()  # which also raises what has ended the model
+        if task not in self._model.tasks:
+            able = " and ".join(self._model.tasks)
+            raise RequestError(f"This model cannot {task}. It can {able}.", "model")

@@ -1,0 +1,33 @@
+"""A model's life inside an application. Nothing here execs, exits or takes a signal."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from aioinfer.actors.transport import next_fallback
+from aioinfer.app import App
+from aioinfer.config import DEFAULT_MODEL
+from aioinfer.errors import TransportError
+from aioinfer.library.keywords import to_config
+from aioinfer.library.llm import LLM
+
+
+@asynccontextmanager
+async def open(model: str | os.PathLike[str] = DEFAULT_MODEL, **flags: Any) -> AsyncIterator[LLM]:
+    """Load a model, and yield it once it is ready. `flags` are those of `aioinfer serve`.
+
+    Leaving the block ends the running requests and the other ranks, and frees the device.
+    """
+    app = App(to_config({"model": model, **flags}), guest=True)
+    try:
+        try:
+            ready = await app.start()
+        except TransportError as error:  # the command would start over, which takes an exec
+            if fallback := next_fallback(os.environ):
+                error.add_note(f"Set {fallback.variable}=1 to run {fallback.cost}.")
+            raise
+        yield LLM(ready, app.leader)
+    finally:
+        await asyncio.shield(app.close())
