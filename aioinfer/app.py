@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from tqdm import tqdm
-
 from aioinfer.actors.leader import Leader
+from aioinfer.bar import avoid_resource_tracker
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter_names import named_adapters
 from aioinfer.checkpoint.adapter_sources import find_adapter
@@ -66,7 +65,7 @@ class App:
 
     def __init__(self, config: Config, guest: bool = False) -> None:
         """A `guest` is embedded in an application, so closing gives back all that it took."""
-        tqdm.set_lock(threading.RLock())  # its own lock can start multiprocessing's tracker
+        avoid_resource_tracker()
         self.config = config
         self.model: Model | None = None
         self._progress = Progress(on_phase_end=log_phase)

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import sys
 import threading
 import uuid
 from collections.abc import Collection, Iterator
@@ -13,8 +12,8 @@ from typing import Any
 import orjson
 from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.hf_api import RepoSibling
-from tqdm import tqdm
 
+from aioinfer.bar import Bar, avoid_resource_tracker
 from aioinfer.checkpoint.files import exists, expand
 from aioinfer.checkpoint.hub_errors import explained, token
 from aioinfer.checkpoint.memory import gib
@@ -155,23 +154,19 @@ class HubRepo:
 
 
 def _ticking_bar(progress: Progress) -> Any:
-    # tqdm's own lock is a multiprocessing one, which can start the resource tracker.
-    tqdm.set_lock(threading.RLock())
+    avoid_resource_tracker()
 
-    class Bar(tqdm):  # type: ignore[type-arg]
-        monitor_interval = 0  # no thread that outlives the download
-
+    class Ticking(Bar):
         def __init__(self, **options: Any) -> None:
             options.pop("name", None)  # the Hub's own option, which tqdm rejects
-            options.update(disable=not sys.stderr.isatty(), leave=False)
-            super().__init__(**options)
+            super().__init__(**options | {"leave": False})
 
         def update(self, n: float | None = 1) -> bool | None:
             if n:
                 progress.tick()
             return super().update(n)
 
-    return Bar
+    return Ticking
 
 
 def _write(path: Path, data: bytes) -> None:

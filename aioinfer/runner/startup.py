@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 from msgspec.structs import replace
-from tqdm import tqdm
 
+from aioinfer.bar import Bar
 from aioinfer.checkpoint.memory import CPU_CACHE_BYTES, Precision, gib, wanted_limits
 from aioinfer.checkpoint.sharding import Shard
 from aioinfer.checkpoint.spec import TensorIndex
@@ -93,13 +93,13 @@ class Startup:
         packing, matrix_dtype = self._packing(kernels)
         with (
             packing as format,
-            tqdm(
+            Bar(
                 desc="Loading weights",
                 total=self.shard.parameters,
                 unit="",
                 unit_scale=True,
                 leave=False,
-                disable=None if self.shard.place.rank == 0 else True,  # None: only on a terminal
+                hidden=self.shard.place.rank > 0,
             ) as bar,
         ):
 

@@ -31,7 +31,7 @@ def belongings():
         "files": sorted(files),
         "threads": sorted(threads),
         "environment": sorted(name for name in os.environ if name.startswith(("NCCL", "GLOO"))),
-        "signals": [repr(signal.getsignal(each)) for each in (signal.SIGINT, signal.SIGTERM)],
+        "signals": [id(signal.getsignal(each)) for each in (signal.SIGINT, signal.SIGTERM)],
         "interpreter": [gc.isenabled(), sys.getswitchinterval(), repr(sys.excepthook)],
         "shared memory": "/dev/shm/aioinfer" in Path("/proc/self/maps").read_text(),
     }

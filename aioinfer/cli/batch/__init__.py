@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import os
+import sys
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import asdict
-from tqdm import tqdm
 
 from aioinfer import library
+from aioinfer.bar import Bar
 from aioinfer.checkpoint.files import expand
 from aioinfer.cli import tuning
 from aioinfer.cli.batch.lines import Line, read_lines
@@ -79,7 +80,7 @@ class _Batch:
                 bar.update()
 
         shared = self._undone(results)
-        bar = tqdm(total=total, initial=len(results.done), unit="req", smoothing=0.05, disable=None)
+        bar = Bar(total=total, initial=len(results.done), unit="req", smoothing=0.05)
         # Twice as many as can run, so that a freed row never waits for a prompt's tokenizing.
         workers = [asyncio.create_task(work(shared)) for _ in range(2 * self._config.max_num_seqs)]
         try:
@@ -92,7 +93,7 @@ class _Batch:
     def _fail(self, results: Results, line: Line, error: RequestError) -> None:
         results.fail(line, error)
         self._failures += 1
-        with tqdm.external_write_mode():
+        with Bar.external_write_mode(sys.stderr):
             if self._failures <= _MOST_LOGGED:
                 log.warning("%s, line %d: %s", self._requests, line.number, error)
             elif self._failures == _MOST_LOGGED + 1:

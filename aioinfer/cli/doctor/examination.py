@@ -3,7 +3,6 @@
 import math
 import os
 import signal
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -11,9 +10,9 @@ from typing import NoReturn
 
 import msgspec
 import psutil
-from tqdm import tqdm
 
 from aioinfer.actors.transport import Fallback, next_fallback
+from aioinfer.bar import avoid_resource_tracker
 from aioinfer.cli import exits
 from aioinfer.cli.doctor import host
 from aioinfer.cli.doctor.findings import Finding, Report, Status
@@ -36,7 +35,7 @@ def run_doctor(config: Config, *, as_json: bool) -> int:
     for number in exits.STOP_SIGNALS:
         signal.signal(number, _interrupt)
     exits.release_stop_signals()
-    tqdm.set_lock(threading.RLock())  # its own lock can start multiprocessing's tracker
+    avoid_resource_tracker()
     return int(not _Examination(config, as_json).run().ok)
 
 
