@@ -11,7 +11,8 @@ class Bar(tqdm):  # type: ignore[type-arg]
     _lock = threading.RLock()  # in place of tqdm's own, for the reason below
 
     def __init__(self, hidden: bool = False, **options: Any) -> None:
-        super().__init__(**options | {"disable": hidden or None})
+        options["disable"] = hidden or None
+        super().__init__(**options)
 
 
 def avoid_resource_tracker() -> None:
