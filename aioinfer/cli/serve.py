@@ -82,7 +82,8 @@ class _Run:
         self._server.gate.settle()
         self._notifier.notify(READY=1, STATUS="ready")
         url, seconds = self._listeners.urls[0], time.time() - psutil.Process().create_time()
-        log.info("Ready at %s in %.1f s. Try: %s", url, seconds, self._example(url))
+        console = "" if url.startswith("unix:") else " Open that in a browser for the console."
+        log.info("Ready at %s in %.1f s.%s Try: %s", url, seconds, console, self._example(url))
 
     def _example(self, url: str) -> str:
         assert self._app.model is not None

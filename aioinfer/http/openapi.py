@@ -25,7 +25,12 @@ body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto
 table { border-collapse: collapse; width: 100% }
 td { border-top: 1px solid #8884; padding: .25rem 1rem .25rem 0; vertical-align: top }
 td:first-child, h3 { font-family: ui-monospace, monospace }
-td:first-child { width: 17rem }
+td:first-child { width: 40% }
+td, h3 { overflow-wrap: anywhere }
+h3 { margin: 2rem 0 .5rem; font-size: 1rem }
+a { color: light-dark(#3558d6, #8ba5ff); text-decoration: none }
+a:hover { text-decoration: underline }
+:target { background: #8883 }
 """
 _BOUNDS = {
     "minimum": "from",
@@ -112,39 +117,46 @@ def _error(route: Route) -> type[msgspec.Struct]:
 
 
 def _html(document: Schema) -> Iterator[str]:
+    schemas = document["components"]["schemas"]
     yield "<!doctype html><html lang=en><meta charset=utf-8><title>aioinfer API</title>"
     yield f"<meta name=viewport content='width=device-width'><style>{_STYLE}</style>"
     yield f"<h1>aioinfer {__version__}</h1><p>Also as <a href=openapi.json>OpenAPI</a>."
-    yield "<h2>Routes</h2>"
-    for path, operations in document["paths"].items():
-        for method, operation in operations.items():
-            yield f"<h3>{method.upper()} {escape(path)}</h3>"
-            yield f"<p>{escape(operation['summary'])}<table>"
-            body = {"description": "Body", "content": {}} | operation.get("requestBody", {})
-            for part in (body, *operation["responses"].values()):
-                for media, content in part["content"].items():
-                    kind = _describe(content.get("schema", {"type": "text"}))
-                    yield f"<tr><td>{part['description']}<td>{kind}, as {media}"
-            yield "</table>"
+    yield "Try the model in the <a href=./>console</a>.<table>"
+    routes = [
+        (escape(method + path), escape(f"{method.upper()} {path}"), operation)
+        for path, operations in document["paths"].items()
+        for method, operation in operations.items()
+    ]
+    for anchor, title, operation in routes:
+        yield f"<tr><td><a href='#{anchor}'>{title}</a><td>{escape(operation['summary'])}"
+    yield "</table><h2>Routes</h2>"
+    for anchor, title, operation in routes:
+        yield f"<h3 id='{anchor}'>{title}</h3><p>{escape(operation['summary'])}<table>"
+        body = {"description": "Body", "content": {}} | operation.get("requestBody", {})
+        for part in (body, *operation["responses"].values()):
+            for media, content in part["content"].items():
+                kind = _describe(content.get("schema", {"type": "text"}), schemas)
+                yield f"<tr><td>{part['description']}<td>{kind}, as {media}"
+        yield "</table>"
     yield "<h2>Types</h2>"
-    for name, schema in sorted(document["components"]["schemas"].items()):
+    for name, schema in sorted(schemas.items(), key=lambda item: item[1]["title"]):
         yield f"<h3 id='{escape(name)}'>{escape(schema['title'])}</h3><table>"
         for field, kind in schema["properties"].items():
             required = ", required" if field in schema["required"] else ""
-            yield f"<tr><td>{escape(field)}<td>{_describe(kind)}{required}"
+            yield f"<tr><td>{escape(field)}<td>{_describe(kind, schemas)}{required}"
         yield "</table>"
 
 
-def _describe(schema: Schema) -> str:
+def _describe(schema: Schema, schemas: Schema) -> str:
     if "$ref" in schema:
-        name = escape(schema["$ref"].rpartition("/")[2])
-        return f"<a href='#{name}'>{name}</a>"
+        name = schema["$ref"].rpartition("/")[2]
+        return f"<a href='#{escape(name)}'>{escape(schemas[name]['title'])}</a>"
     if "anyOf" in schema:
-        return " or ".join(map(_describe, schema["anyOf"]))
+        return " or ".join(_describe(each, schemas) for each in schema["anyOf"])
     if "enum" in schema:
         return " or ".join(f"<code>{escape(str(value))}</code>" for value in schema["enum"])
     text = str(schema.get("type", "anything"))
     if inner := schema.get("items") or schema.get("additionalProperties"):
-        text += f" of [{_describe(inner)}]"
+        text += f" of [{_describe(inner, schemas)}]"
     bounds = [f"{words} {schema[key]:g}" for key, words in _BOUNDS.items() if key in schema]
     return f"{text} ({', '.join(bounds)})" if bounds else text

@@ -15,6 +15,7 @@ from aioinfer.app import App
 from aioinfer.http import messages
 from aioinfer.http.access import Cors, Keys, tls_context
 from aioinfer.http.body import Bodies
+from aioinfer.http.console import Console
 from aioinfer.http.decoding import decode
 from aioinfer.http.errors import describe, error_response
 from aioinfer.http.events import drop
@@ -45,7 +46,7 @@ class Server:
         site.on_response_prepare.append(self._add_headers)
         root = f"/{config.root_path.strip('/')}".rstrip("/") if config.root_path else ""
         routes = self._routes = all_routes(Status(self.gate, self._metrics))
-        routes += Reference(routes, root).routes
+        routes += Reference(routes, root).routes + Console(root).routes
         # A proxy may or may not strip the root path.
         added = [
             (prefix + path, route)

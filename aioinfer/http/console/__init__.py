@@ -1,0 +1,70 @@
+"""GET /: a page to chat with the model and watch the server, joined from the files in here."""
+
+import base64
+import hashlib
+from importlib.resources import files
+from string import Template
+
+from aiohttp import web
+from msgspec import Struct
+
+from aioinfer.app import Model, Task
+from aioinfer.http.errors import json_response
+from aioinfer.http.exchange import Exchange
+from aioinfer.http.route import Route
+
+# In this order they make one script, so each may use what those before it define.
+_SCRIPTS = ("dom", "api", "reply", "chat", "metrics", "plots", "health", "main")
+
+
+class Offer(Struct):
+    """What the page needs to know of the model, and /v1/models does not say."""
+
+    models: list[str]
+    adapters: list[str]
+    tasks: list[Task]
+    has_chat_template: bool
+
+
+class Console:
+    def __init__(self, root_path: str) -> None:
+        style, script = _read("style.css"), "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
+        self._html = Template(_read("page.html")).substitute(style=style, script=script)
+        policy = (
+            "default-src 'none'",
+            f"script-src {_hash(script)}",
+            f"style-src {_hash(style)}",
+            "connect-src 'self'",
+            "img-src data:",  # the icon
+            "base-uri 'none'",
+            "form-action 'none'",
+            "frame-ancestors 'none'",
+            "require-trusted-types-for 'script'",  # the browser then turns no string into markup
+        )
+        self._headers = {"Content-Security-Policy": "; ".join(policy), "Cache-Control": "no-cache"}
+        without_slash = ("",) if root_path else ()
+        self.routes = [
+            Route("GET", "/", "", self._page, "nothing", "text/html", aliases=without_slash),
+            Route("GET", "/console.json", "", _offer, "model", Offer),
+        ]
+
+    async def _page(self, _: Exchange) -> web.Response:
+        return web.Response(text=self._html, content_type="text/html", headers=self._headers)
+
+
+async def _offer(_: Exchange, model: Model) -> web.Response:
+    offer = Offer(
+        models=list(model.config.model_names),
+        adapters=[adapter.name for adapter in model.engine.adapters],
+        tasks=sorted(model.tasks),
+        has_chat_template=bool(model.tokenizer.pretrained.chat_template),
+    )
+    return json_response(offer)
+
+
+def _read(name: str) -> str:
+    return files(__name__).joinpath(name).read_text("utf-8")
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

@@ -1,0 +1,39 @@
+// Polls the server, and hands what it says to the rest.
+
+// Rank 0 renders the metrics on its event loop. So they are read every other tick, unless somebody
+// here is waiting for the model to load or for a reply, and never for a tab that nobody sees.
+const TICK_MS = 1000;
+
+async function readMetrics() {
+  try {
+    const response = await peek("metrics");
+    return response.ok ? parseMetrics(await response.text(), performance.now()) : null;
+  } catch {
+    return null; // the next reading of /health reports it
+  }
+}
+
+async function watch(chat, plots) {
+  let health = { ranks: [] };
+  let before = null;
+  for (let tick = 0; ; tick++) {
+    if (document.hidden) {
+      if (before) plots.add({ time: performance.now() });
+      before = null;
+    } else if (tick % 2 === 0 || !before || chat.running || health.status === "starting") {
+      health = await readHealth(health);
+      const now = health.status === "gone" ? null : await readMetrics();
+      const point = now ? compareMetrics(before, now) : { time: performance.now() };
+      before = now;
+      showHealth(health, point.stepRates);
+      plots.add({ ...point, pools: chat.offer && !chat.offer.tasks.includes("generate") });
+      await chat.follow(health);
+    }
+    await new Promise((resolve) => setTimeout(resolve, TICK_MS));
+  }
+}
+
+byId("docs-link").href = `${BASE}docs`;
+byId("metrics-link").href = `${BASE}metrics`;
+apiKey.recall();
+watch(new Chat(), new Plots());

@@ -1,0 +1,270 @@
+"""The console and /docs, in headless Chromium.
+
+Every test also fails on a request to another origin, a key in a URL, or an error in the browser.
+"""
+
+import json
+import os
+import re
+import shutil
+import time
+from urllib.parse import urlsplit
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from transformers import AutoModel, AutoModelForCausalLM
+
+from tests.adapters.making import make_adapter
+from tests.servers import Server
+from tests.tiny import CHAT_TEMPLATE, make_checkpoint, make_scripted
+
+OFFLINE = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+]
+KEY = "s3cret-key"
+NAME = "<i>scripted</i>"
+THOUGHT = "<u>Hm</u>"
+PROSE = ["<img src=x onerror=alert(1)>", "<script>alert(2)</script> &amp; é"]
+CODE = "<b>x</b>"
+SCRIPT = ["<think>", THOUGHT, "</think>", *PROSE, "\n```html\n", CODE, "\n```"]
+ANSWER = "".join(SCRIPT[3:])
+SOMETHING = re.compile(r"[1-9]")
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if (path := shutil.which("chromium")) is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
+
+
+@pytest.fixture
+def page(browser):
+    urls, errors = [], []
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.set_default_timeout(60_000)
+        page.foreseen = []  # Chromium logs each failed request, also one that the page handles
+        page.on("request", lambda request: urls.append(request.url))
+        page.on("pageerror", lambda error: errors.append(str(error)))
+        page.on("dialog", lambda dialog: (errors.append(dialog.message), dialog.dismiss()))
+        page.on("console", lambda line: line.type == "error" and errors.append(line.text))
+        yield page
+    assert len({urlsplit(url).netloc for url in urls}) == 1
+    assert not [url for url in urls if KEY in url]
+    foreseen = [f"Failed to load resource: .*{cause}" for cause in page.foreseen]
+    assert not [error for error in errors if not any(re.match(each, error) for each in foreseen)]
+
+
+@pytest.fixture(scope="module")
+def scripted(browser, tmp_path_factory):
+    folder, adapter = tmp_path_factory.mktemp("scripted"), tmp_path_factory.mktemp("adapter")
+    make_scripted(folder, SCRIPT, ["<think>", "</think>"], CHAT_TEMPLATE + "{# <think> #}")
+    make_adapter(AutoModelForCausalLM.from_pretrained(folder), adapter, lora_alpha=256)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1 << 16}))
+    flags = "--served-model-name", NAME, "--api-key", KEY, "--root-path", "/llm"
+    with Server(folder, *flags, "--lora-modules", f"tuned={adapter}") as server:
+        yield server.ready()
+
+
+def unlock(page, url):
+    page.foreseen.append("401")
+    page.goto(url)
+    page.get_by_label("API key").fill(KEY)
+    page.keyboard.press("Enter")
+    page.get_by_label("Temperature").fill("0")
+
+
+def send(page, text):
+    """Return the request's body, and the reply on the page."""
+    count = page.locator(".reply").count()
+    page.get_by_label("Message").fill(text)
+    with page.expect_request("**/completions") as sent:
+        page.keyboard.press("Enter")
+    return sent.value.post_data_json, page.locator(".reply").nth(count)
+
+
+def ask(page, text):
+    body, reply = send(page, text)
+    expect(reply).to_have_attribute("aria-busy", "false")
+    return body, reply
+
+
+def fits_a_phone(page):
+    page.set_viewport_size({"width": 360, "height": 640})
+    return page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_the_key_is_asked_for_and_a_keyboard_is_enough(page, scripted):
+    page.foreseen.append("401")
+    page.goto(scripted.url)
+    expect(page.get_by_label("API key")).to_be_focused()
+    expect(page.locator("#ranks")).to_contain_text("serving")
+    page.keyboard.type("wröng ключ\n")
+    expect(page.get_by_text("The server refused that key.")).to_be_visible()
+    page.keyboard.type(f"{KEY}\n")
+    expect(page.get_by_label("Message")).to_be_focused()
+    page.reload()
+    expect(page.get_by_label("Message")).to_be_focused()
+    for key in "a", "Shift+Enter", "b", "Enter":
+        page.keyboard.press(key)
+    assert page.locator(".asked").text_content() == "a\nb"
+    assert scripted.call("/console.json")[0] == 401
+
+
+def test_a_conversation_stays_text(page, scripted):
+    unlock(page, f"{scripted.url}/llm")
+    page.get_by_label("System prompt").fill("Be brief.")
+    _, reply = ask(page, "<h1>Hello</h1>")
+    expect(reply.locator(".thought")).to_have_text(THOUGHT)
+    expect(reply.locator(".answer")).to_have_text("".join(PROSE) + CODE)
+    expect(reply.locator("pre")).to_have_text(CODE)
+    expect(reply.locator("footer")).to_contain_text(f"{NAME} · {len(SCRIPT) + 1} tokens in")
+
+    body, _ = ask(page, "More")
+    assert body["temperature"] == 0
+    assert [(message["role"], message["content"]) for message in body["messages"]] == [
+        ("system", "Be brief."),
+        ("user", "<h1>Hello</h1>"),
+        ("assistant", ANSWER),
+        ("user", "More"),
+    ]
+
+    page.foreseen.append("404")
+    page.locator("option").first.evaluate("option => option.value = '<b>gone</b>'")
+    _, reply = ask(page, "Again")
+    expect(reply.locator(".problem")).to_contain_text("<b>gone</b>")
+    expect(page.get_by_label("Message")).to_have_value("Again")
+    expect(page.locator("#chat").locator("img, script, b, i, u, h1")).to_have_count(0)
+    assert fits_a_phone(page)
+
+    page.get_by_role("button", name="Clear").click()
+    expect(page.get_by_text("Say hello")).to_be_visible()
+    assert len(ask(page, "Anew")[0]["messages"]) == 2
+
+
+def test_an_adapter_answers_behind_a_proxy_that_strips_its_prefix(page, scripted):
+    prefix = f"{scripted.url}/some/proxy/"
+    page.route("**", lambda route: route.abort())
+    page.route(
+        f"{prefix}**",
+        lambda route: route.continue_(url=route.request.url.replace("/some/proxy", "")),
+    )
+    unlock(page, prefix)
+    page.get_by_label("Model").select_option(label="tuned (adapter)")
+    page.get_by_label("Max tokens").fill("12")
+    body, reply = ask(page, "Hello")
+
+    body = {"model": "tuned", "messages": body["messages"], "temperature": 0, "max_tokens": 12}
+    _, direct = scripted.call("/v1/chat/completions", body, headers={"x-api-key": KEY})
+    expected = direct["choices"][0]["message"]["content"].lstrip()
+    assert expected and expected != ANSWER
+    assert reply.locator(".answer").text_content() == expected
+    expect(page.get_by_role("link", name="API")).to_have_attribute("href", f"{prefix}docs")
+
+
+def test_a_reply_streams_and_moves_the_plots_until_it_is_stopped(page, scripted):
+    def endless(route):
+        route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
+
+    page.route("**/completions", endless)
+    unlock(page, f"{scripted.url}/llm/")
+    expect(page.locator("#plot-tokens .value")).to_have_text("0")
+    expect(page.locator("#plot-first-token .value")).to_have_text("\N{EN DASH}")
+    _, reply = send(page, "Go on")
+    expect(reply.locator(".answer")).to_contain_text(PROSE[0])
+    for name in "tokens", "first-token", "queue", "cache":
+        expect(page.locator(f"#plot-{name} .value")).to_have_text(SOMETHING)
+        heights = re.findall(r",([\d.]+)", page.locator(f"#plot-{name} .first").get_attribute("d"))
+        assert min(map(float, heights)) < 100  # which is the axis
+    expect(page.locator("#ranks")).to_contain_text("steps/s")
+
+    page.get_by_role("button", name="Stop").click()
+    expect(reply.locator("footer")).to_contain_text("stopped")
+    scripted.await_idle()
+    assert scripted.metric("vllm:request_success_total", finished_reason="abort") == 1
+    expect(page.locator("#plot-queue .value")).to_have_text("0")
+
+
+def test_a_hidden_tab_asks_for_nothing(page, scripted):
+    page.clock.install()
+    unlock(page, scripted.url)
+    with page.expect_request_finished(lambda request: request.url.endswith("/metrics")):
+        pass
+    page.evaluate("Object.defineProperty(document, 'hidden', {value: true, configurable: true})")
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    for _ in range(10):
+        page.clock.run_for(1000)
+        time.sleep(0.02)
+    assert not asked
+    with page.expect_request("**/health"):
+        page.evaluate("delete document.hidden")
+
+
+def test_from_loading_through_a_base_model_to_the_end(page, tmp_path):
+    make_checkpoint(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    page.foreseen += ["503", "ERR_CONNECTION", "ERR_EMPTY_RESPONSE"]
+    status, ranks = page.get_by_role("status"), page.locator("#ranks li")
+    with Server(tmp_path, "-tp", 2, "--dtype", "float32") as server:
+        worker = server.worker(1)
+        worker.suspend()  # so that loading lasts for as long as the test looks
+        page.goto(server.url)
+        expect(status).to_have_text("Starting")
+        expect(page.get_by_text("The model is loading")).to_be_visible()
+        expect(ranks).to_contain_text(["Rank 0", re.compile("Rank 1(starting|importing torch)")])
+        worker.resume()
+
+        server.ready()
+        expect(page.get_by_text("This model has no chat template")).to_be_visible()
+        expect(status).to_have_text("Ready")
+        expect(page.get_by_label("System prompt")).to_be_hidden()
+        page.get_by_label("Temperature").fill("0")
+        page.get_by_label("Max tokens").fill("8")
+        _, reply = ask(page, "Once")
+        expected = server.complete("Once", max_tokens=8)["choices"][0]["text"]
+        assert reply.locator(".answer").text_content() == expected.lstrip()
+        expect(reply.locator("footer")).to_contain_text("reached the token limit")
+
+        worker.kill()
+        expect(status).to_have_text("Not answering")
+        expect(ranks).to_contain_text(["last seen serving"] * 2)
+        expect(page.get_by_role("button", name="Send")).to_be_disabled()
+
+
+def test_an_embedder_gets_a_request_that_works(page, tmp_path):
+    make_checkpoint(tmp_path, "mistral", AutoModel)
+    with Server(tmp_path, "--served-model-name", "e5") as server:
+        page.goto(server.ready().url)
+        expect(page.get_by_text("e5 makes embeddings")).to_be_visible()
+        expect(page.get_by_label("Message")).to_be_hidden()
+        url, body = re.findall("'(.*?)'", page.locator("#example").text_content())
+        assert server.call(url.removeprefix(server.url), body.encode())[1]["data"][0]["embedding"]
+        page.close()
+
+
+def test_the_page_comes_with_a_strict_policy(page, scripted):
+    page.foreseen.append("401")
+    policy = page.goto(scripted.url).headers["content-security-policy"]
+    assert "default-src 'none'" in policy and "connect-src 'self';" in policy
+    assert "unsafe" not in policy and "require-trusted-types-for 'script'" in policy
+
+
+def test_docs_lead_from_a_route_to_its_fields_and_to_the_console(page, scripted):
+    page.goto(f"{scripted.url}/llm/docs")
+    page.get_by_role("link", name="POST /v1/chat/completions").click()
+    page.locator(":target ~ table").first.get_by_role("link", name="ChatRequest").click()
+    expect(page.locator(":target")).to_be_in_viewport()
+    expect(page.locator(":target + table")).to_contain_text("repetition_penalty")
+    assert fits_a_phone(page)
+
+    page.foreseen.append("401")
+    page.get_by_role("link", name="console", exact=True).click()
+    expect(page).to_have_url(f"{scripted.url}/llm/")
+    expect(page.get_by_role("status")).to_have_text("Ready")
