@@ -1,12 +1,14 @@
 # make serve [MODEL=name-or-folder] [ARGS="--port 8001"]
 # make test [ARGS="-k scheduler"]
 # make lint
+# make wheel          builds dist/aioinfer-*.whl
+# make check-wheel    and serves from it, in a new venv
 #
 # Each first brings .venv up to date. PYTHON=python3.12 picks the interpreter for a new .venv.
 
 BIN := .venv/bin
 
-.PHONY: serve test lint install install-dev
+.PHONY: serve test lint wheel check-wheel install install-dev
 
 # With exec, no shell stands between a signal and the server.
 serve: install
@@ -20,6 +22,14 @@ lint: install-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# setuptools would pack whatever an earlier build left in build/.
+wheel: install
+	rm -rf build dist
+	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir dist .
+
+check-wheel: wheel
+	sh scripts/check-install.sh dist/aioinfer-*.whl
 
 install:
 	@sh scripts/install.sh
