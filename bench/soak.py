@@ -2,7 +2,8 @@
 
 The model is tiny and has dummy weights, so nearly all that the server does is its own work. After
 each of ten rounds it is left to go idle, and measured. The exit status is 1 if a request met
-anything unexpected, or if the second half of the run added a descriptor or 1% of memory.
+anything unexpected, if memory ever passed its level after the first round by 2%, or if the second
+half of the run added a descriptor or 1% of memory.
 """
 
 import argparse
@@ -19,17 +20,18 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
-import psutil
 import uvloop
 
 from bench import flags
 from bench.client import ServerError
+from bench.idle import until_idle
 from bench.models import TOY
 from bench.report import Row, table, write_json
 from bench.server import Server, serve
 
 ROUNDS = 10
-MOST_GROWTH = 0.01
+MOST_GROWTH = 0.02
+MOST_LATE_GROWTH = 0.01
 _CLIENTS = 64
 _ABORTED = 0.15
 _TIMEOUT = aiohttp.ClientTimeout(total=60)
@@ -48,7 +50,6 @@ _EXTRAS: list[dict[str, Any]] = [
     {"logprobs": True},
     {"top_p": 0.9, "presence_penalty": 1},
 ]
-_BUSY = re.compile(r"^vllm:(?:num_requests_\w+|kv_cache_usage_perc)\S* (?!0\.0$)", re.MULTILINE)
 
 
 async def soak(url: str, count: int, seed: int) -> Counter[str]:
@@ -119,12 +120,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def verdict(rounds: Sequence[Row]) -> Row:
-    """The first half is for caches and the allocator's pools to fill."""
+    """The first round is for caches and the allocator's pools to fill."""
+    levels = [row.figures["resident_mb"] for row in rounds]
     middle, last = rounds[(len(rounds) - 1) // 2].figures, rounds[-1].figures
-    growth = last["resident_mb"] / middle["resident_mb"] - 1
+    growth, late = max(levels) / levels[0] - 1, last["resident_mb"] / middle["resident_mb"] - 1
     opened = last["descriptors"] - middle["descriptors"]
-    words = f"the second half changed memory by {growth:+.2%} and descriptors by {opened:+.0f}"
-    if growth >= MOST_GROWTH or opened > 0:
+    words = (
+        f"memory peaked at {growth:+.2%} of its level after the first round, and "
+        f"the second half changed it by {late:+.2%} and descriptors by {opened:+.0f}"
+    )
+    if growth >= MOST_GROWTH or late >= MOST_LATE_GROWTH or opened > 0:
         return Row("levels", problem=words)
     return Row("levels", note=f"They level off: {words}.")
 
@@ -135,7 +140,7 @@ async def _rounds(server: Server, requests: int) -> list[Row]:
         count, began = requests * number // ROUNDS - sent, time.perf_counter()
         outcomes = await soak(server.target.url, count, seed=number)
         seconds, sent = time.perf_counter() - began, sent + count
-        await _until_idle(server)
+        await until_idle(server.target.url, server.process)
         figures = {
             "finished": outcomes.pop("finished", 0),
             "aborted": outcomes.pop("aborted", 0),
@@ -147,24 +152,6 @@ async def _rounds(server: Server, requests: int) -> list[Row]:
         rows.append(Row(f"{sent:,} requests", figures, problem or None))
         print(f"{sent:,} requests: {figures['resident_mb']:.1f} MB resident", flush=True)
     return rows
-
-
-async def _until_idle(server: Server) -> None:
-    """Until no request runs, every block is back, and every connection is closed."""
-    try:
-        async with asyncio.timeout(30):
-            while await _is_busy(server):  # noqa: ASYNC110 - it is another process
-                await asyncio.sleep(0.05)
-    except TimeoutError:
-        raise ServerError("The server was not idle 30 s after its last request") from None
-
-
-async def _is_busy(server: Server) -> bool:
-    async with aiohttp.request("GET", f"{server.target.url}/metrics") as response:
-        metrics = await response.text()
-    await asyncio.sleep(0.05)  # for that connection to close
-    states = {connection.status for connection in server.process.net_connections("tcp")}
-    return bool(_BUSY.search(metrics) or states - {psutil.CONN_LISTEN})
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -56,11 +56,12 @@ def test_a_short_soak(tmp_path):
     assert sum(r["figures"]["finished"] + r["figures"]["aborted"] for r in rounds.values()) == 205
 
 
-def test_only_growth_in_the_second_half_is_a_leak():
+def test_growth_after_the_first_round_is_a_leak():
     def problem(*levels):
         rounds = [Row("", {"resident_mb": mb, "descriptors": fds}) for mb, fds in levels]
         return verdict(rounds).problem
 
-    assert problem((300, 18), (400, 20), (401, 20), (402, 20)) is None
-    assert "+2.00%" in problem((300, 20), (400, 20), (404, 20), (408, 20))
+    assert problem((396, 18), (400, 20), (401, 20), (402, 20)) is None
+    assert "peaked at +2.50%" in problem((400, 20), (405, 20), (410, 20), (405, 20))
+    assert "changed it by +1.50%" in problem((400, 20), (400, 20), (403, 20), (406, 20))
     assert "descriptors by +1" in problem((400, 20), (400, 20), (400, 20), (400, 21))

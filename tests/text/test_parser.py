@@ -3,6 +3,7 @@
 import json
 from itertools import pairwise
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -243,3 +244,52 @@ def test_forced_calls_come_back_whole(form, objects, indent, cuts):
     assert events[::2] == [F] * len(objects)
     assert [json.loads(event.text) for event in events[1::2]] == objects
     assert not state[1]
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(outputs(), st.integers(0, 120), st.booleans())
+def test_a_reply_that_is_broken_off_shows_no_cut_call_as_whole(output, length, single_call):
+    form, text = output
+    parser = Parser(Formats(form, THINK), TOOLS, "may", single_call)
+    events, last = parser.feed(text[:length]), parser.break_off()
+    assert not any(isinstance(event, Text) and form.opener in event.text for event in last)
+    assert not (parser.in_call and any(isinstance(event, Arguments) for event in last))
+    assert sum(isinstance(event, CallStart) for event in events + last) == parser.calls
+    for event in events + last:
+        msgspec.json.encode(event)  # as a response must: half of a surrogate pair would raise
+
+
+WORDS = st.sampled_from(
+    [
+        *("type", "const", "enum", "anyOf", "oneOf", "allOf", "$ref", "properties", "s"),
+        *("string", "null", "integer", "object", "#", "#/properties/s", "#/properties/s/anyOf/0"),
+    ]
+)
+SCHEMAS = st.recursive(
+    WORDS | st.sampled_from([None, True, 1, 0.5]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
+    max_leaves=8,
+)
+BARE = (VALUES.map(json.dumps) | st.lists(PIECES, max_size=3).map("".join)).filter(
+    lambda text: "parameter" not in text and "function" not in text
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(SCHEMAS, BARE, CUTS)
+def test_an_xml_value_survives_any_schema(schema, written, cuts):
+    """It comes back as the text that was written, or as what that text means."""
+    tools = [Tool(name="f", parameters={"properties": {"s": schema}})]
+    (start, arguments), _ = run(cut(xml(s=written), cuts), QWEN_XML, tools)
+    [value] = json.loads(arguments.text).values()
+    assert start == F
+    assert value == written or value == json.loads("null" if written.strip() == "None" else written)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(OBJECTS, min_size=1, max_size=3), st.sampled_from(["", "[CALL_ID]a1"]), CUTS)
+def test_named_calls_come_back_whole(objects, id, cuts):
+    text = "".join(f"[TOOL_CALLS]f{id}[ARGS]{json.dumps(each)}" for each in objects)
+    events, _ = run(cut(text, cuts), MISTRAL)
+    assert events[::2] == [F] * len(objects)
+    assert [json.loads(event.text) for event in events[1::2]] == objects

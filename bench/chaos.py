@@ -1,0 +1,141 @@
+"""Kill, freeze and signal servers under mixed traffic, and check that each ends as promised.
+
+A round starts a server for a tiny model on loopback, deals it faults that it must survive, and
+then one or two that end it. docs/reliability.md has the promises. The exit status is 1 if one was
+broken. The seed fixes each round's layout, faults and requests, but not the machine's timing.
+"""
+
+import argparse
+import asyncio
+import resource
+import signal
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import uvloop
+
+from bench import flags
+from bench.chaos_faults import Fault, draw_plan
+from bench.chaos_questions import prepare
+from bench.chaos_round import Deadlines, Result, Round
+from bench.client import ServerError
+from bench.report import Row, table, write_json
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the servers inherit it
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that they are ended too
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            results = uvloop.run(_play(args, Path(folder)))
+    except ServerError as error:
+        print(error, file=sys.stderr)
+        return 1
+    tables = summarize(results, args.seed)
+    for rows in tables.values():
+        print("\n" + table(rows))
+    if args.output:
+        write_json(args.output, tables)
+    return int(any(row.problem for rows in tables.values() for row in rows))
+
+
+async def _play(args: argparse.Namespace, folder: Path) -> dict[int, Result]:
+    questions, deadlines = await prepare(folder), Deadlines(args.step_timeout, args.slack)
+    numbers, results = iter(args.only or range(1, args.rounds + 1)), {}
+
+    async def job() -> None:
+        for number in numbers:
+            plan = draw_plan(args.seed, number)
+            result = results[number] = await Round(plan, folder, questions, deadlines).play()
+            ending = f"exit {result.codes} in {result.seconds_to_end:.1f} s"
+            print(f"Round {number}, {plan}: {ending}", flush=True)
+            if result.problems:
+                print(f"FAILED {_failure(result, args.seed, number)}", *_ends(result), flush=True)
+
+    async with asyncio.TaskGroup() as jobs:
+        for _ in range(args.jobs):
+            jobs.create_task(job())
+    return results
+
+
+def summarize(results: dict[int, Result], seed: int) -> dict[str, list[Row]]:
+    faults: dict[str, Counter[str]] = defaultdict(Counter)
+    requests: dict[str, Counter[str]] = defaultdict(Counter)
+    endings: dict[str, list[float]] = defaultdict(list)
+    for result in results.values():
+        for fault, is_ready in result.struck:
+            faults[_name(fault)]["serving" if is_ready else "starting"] += 1
+        for outcome in result.outcomes:
+            requests[outcome.kind][outcome.ending] += 1
+        if not result.problems:
+            kinds = sorted(fault.kind.split()[0] for fault in result.plan.last.faults)
+            when = "serving" if result.struck[-1][1] else "starting"
+            endings[f"{' and '.join(kinds)}, {when}"].append(result.seconds_to_end)
+    failures = [
+        Row(f"round {number}", problem=_failure(result, seed, number))
+        for number, result in sorted(results.items())
+        if result.problems
+    ]
+    return {
+        "faults": [Row(name, dict(counts)) for name, counts in sorted(faults.items())],
+        "endings": [
+            Row(name, {"rounds": len(seconds), "slowest_s": max(seconds)})
+            for name, seconds in sorted(endings.items())
+        ],
+        "requests": [Row(name, dict(counts)) for name, counts in sorted(requests.items())],
+        "rounds": [_pressure(list(results.values())), *failures],
+    }
+
+
+def _name(fault: Fault) -> str:
+    effect = "fatal" if fault.is_fatal else "stop" if fault.is_stop else "survived"
+    detail = {"pause": " and SIGCONT", "ignored": " to a worker", "stop group": " to the group"}
+    return f"{effect}: {fault.signal.name}{detail.get(fault.kind, '')}"
+
+
+def _pressure(results: Sequence[Result]) -> Row:
+    """Traffic that never preempted, or never drafted, has not tested what it claims to."""
+    figures = {
+        "rounds": len(results),
+        "preemptions": sum(result.preemptions for result in results),
+        "accepted_drafts": sum(result.accepted_drafts for result in results),
+    }
+    served = any(result.was_measured for result in results)
+    lacking = [name for name, count in figures.items() if served and not count]
+    return Row("all", figures, f"there were no {' and no '.join(lacking)}" if lacking else None)
+
+
+def _failure(result: Result, seed: int, number: int) -> str:
+    again = f"python -m bench.chaos --seed {seed} --only {number}"
+    return "\n  ".join([f"`{again}` repeats it", *list(dict.fromkeys(result.problems))[:8]])
+
+
+def _ends(result: Result) -> list[str]:
+    """Of each host's log, without its lines for requests."""
+    kept = ([line for line in log.splitlines() if "request_id=" not in line] for log in result.logs)
+    return [f"\n  host {host}: {line}" for host, lines in enumerate(kept) for line in lines[-25:]]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m bench.chaos",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add, default = parser.add_argument, "default: %(default)s"
+    add("--seed", type=int, default=1, help=default)
+    add("--rounds", type=flags.count, default=140, help=default)
+    add("--only", type=flags.count, nargs="+", metavar="ROUND", help="play just these")
+    add("--jobs", type=flags.count, default=1, help=f"rounds that run at once; {default}")
+    add("--step-timeout", type=flags.positive, default=10, help=f"a start gets twice; {default}")
+    add("--slack", type=flags.positive, default=15, help=f"seconds past a deadline; {default}")
+    add("--output", type=flags.output_file, help="write the figures here, as JSON")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,81 @@
+"""The promises of docs/reliability.md, as checks of how a round of `bench.chaos` ended."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from signal import SIGKILL
+
+from bench.chaos_faults import Fault, Layout
+from bench.chaos_traffic import Outcome
+
+
+def check_exit(
+    layout: Layout, faults: Sequence[Fault], host: int, code: int, log: str
+) -> Iterator[str]:
+    errors = "\n".join(line for line in log.splitlines() if " ERROR " in line)
+    own = next((fault for fault in faults if fault.rank == layout.firsts[host]), None)
+    stop = next((fault for fault in faults if fault.is_stop), None)
+    blamed = _blames(layout, faults, errors)
+    if own and own.kind == "kill":
+        right = -own.signal
+    elif own and own.kind == "freeze":  # the others have gone by the time that it wakes
+        right = -SIGKILL if layout.hosts == 1 else os.EX_SOFTWARE
+    elif stop and not blamed:  # beside a fault, a stop may be over before that has shown
+        right = os.EX_TEMPFAIL if stop.rank > 0 and stop is not own else os.EX_OK
+    else:
+        right = os.EX_SOFTWARE
+        if not blamed:
+            yield f"host {host} does not name what failed, and says: {errors or 'nothing'}"
+    if code != right:
+        yield f"host {host} exited with {code}, and not with {right}"
+
+
+def check_requests(
+    layout: Layout, faults: Sequence[Fault], struck: float, outcomes: Sequence[Outcome]
+) -> Iterator[str]:
+    """`faults` are those that ended the server, at the time `struck`."""
+    for outcome in outcomes:
+        is_late = outcome.at > struck
+        if not _is_allowed(layout, faults if is_late else (), outcome):
+            when = f"{'after' if is_late else 'before'} the last fault"
+            yield f'{when}, a request ({outcome.kind}) ended as "{outcome.ending}": {outcome.words}'
+
+
+def _is_allowed(layout: Layout, faults: Sequence[Fault], outcome: Outcome) -> bool:
+    words = outcome.words
+    match outcome.ending:
+        case "right" | "left":
+            return True
+        case "503" if words.startswith("The server is starting"):
+            return True
+        case "503" if "shutting down" in words:  # a stream that has begun is not to be told so
+            return bool(faults)
+        case "503" | "error event":
+            return _blames(layout, faults, words) or _hit_rank_0(faults)
+        case "not accepted":
+            return bool(faults)
+        case "cut":
+            return _hit_rank_0(faults)
+        case "wrong" | "hung":
+            return False
+
+
+def _hit_rank_0(faults: Sequence[Fault]) -> bool:
+    """It then tells its clients nothing, or on waking that the other hosts are gone."""
+    return any(fault.is_fatal and fault.rank == 0 for fault in faults)
+
+
+def _blames(layout: Layout, faults: Sequence[Fault], words: str) -> bool:
+    """Of two faults at once, either may be named."""
+    return any(re.search(_blame(layout, fault), words) for fault in faults if fault.is_fatal)
+
+
+def _blame(layout: Layout, fault: Fault) -> str:
+    rank, host = fault.rank, layout.host_of(fault.rank)
+    if fault.kind == "kill":
+        if rank in layout.firsts:
+            return rf"Lost host {host}\b"
+        return rf"Rank {rank} .*was killed by {fault.signal.name}"
+    if rank == 0:
+        return r"Nothing came from host 0\b"
+    return rf"ranks? (\d+, )*{rank}\b.* not answering"

@@ -1,0 +1,219 @@
+"""One round of `bench.chaos`: a server's life under traffic, from its start to the last fault."""
+
+import asyncio
+import math
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import aiohttp
+import psutil
+
+from bench.chaos_checks import check_exit, check_requests
+from bench.chaos_faults import BUSY, STARTING, Blow, Fault, Plan
+from bench.chaos_questions import Question, flags_for
+from bench.chaos_ranks import Ranks, until
+from bench.chaos_traffic import Outcome, Traffic
+from bench.client import ServerError
+from bench.idle import until_idle
+from bench.models import TOY
+
+_POOL = 128  # tokens, which is three requests
+_TOKEN_BYTES = TOY.num_hidden_layers * TOY.num_key_value_heads * TOY.head_dim * 2 * 4
+_ANSWERS = 12  # that must be right after the faults that a server survives
+_FLAGS = (
+    *("--block-size=4", "--max-num-batched-tokens=48", "--max-num-seqs=8"),
+    *("--allow-runtime-lora", "--max-loras=2", "--log-level=debug"),
+    '--speculative-config={"method": "ngram", "prompt_lookup_min": 1}',
+)
+
+
+@dataclass(frozen=True)
+class Deadlines:
+    step: float
+    slack: float
+    """Seconds by which a busy machine may be late."""
+
+    @property
+    def startup(self) -> float:
+        return 2 * self.step
+
+    @property
+    def patience(self) -> float:
+        """For what has no deadline while it makes progress: a start, or a request."""
+        return 6 * (self.step + self.slack)
+
+
+@dataclass
+class Result:
+    plan: Plan
+    struck: list[tuple[Fault, bool]] = field(default_factory=list)
+    """Each with whether the server was ready."""
+    outcomes: list[Outcome] = field(default_factory=list)
+    codes: list[int | None] = field(default_factory=list)
+    seconds_to_end: float = 0
+    was_measured: bool = False
+    """It served under load, and the next two figures were read."""
+    preemptions: float = 0
+    accepted_drafts: float = 0
+    problems: list[str] = field(default_factory=list)
+    logs: list[str] = field(default_factory=list)
+
+
+class Round:
+    def __init__(
+        self, plan: Plan, folder: Path, questions: Sequence[Question], deadlines: Deadlines
+    ) -> None:
+        self._plan = plan
+        self._folder = folder
+        self._questions = questions
+        self._deadlines = deadlines
+        self._ranks = Ranks(plan.layout)
+        self._result = Result(plan)
+        self._ended_at = math.inf
+
+    async def play(self) -> Result:
+        plan, ranks, result = self._plan, self._ranks, self._result
+        with ranks.running(self._arguments()):
+            try:
+                await self._live()
+                result.problems += await self._check_end()
+            except (ServerError, psutil.Error, aiohttp.ClientError) as error:
+                result.problems.append(str(error))
+            result.codes = [host.poll() for host in ranks.hosts]
+            result.logs = [ranks.log(host) for host in range(plan.layout.hosts)]
+        faults = plan.last.faults
+        result.problems += check_requests(plan.layout, faults, self._ended_at, result.outcomes)
+        return result
+
+    def _arguments(self) -> list[str]:
+        folder, deadlines = self._folder, self._deadlines
+        return [
+            *(str(folder), *flags_for(folder), *_FLAGS, f"--lora-root={folder}"),
+            f"--kv-cache-memory-bytes={_POOL * _TOKEN_BYTES // len(self._plan.layout.ranks)}",
+            f"--step-timeout={deadlines.step}",
+            f"--startup-timeout={deadlines.startup}",
+            f"--shutdown-timeout={deadlines.patience}",  # so that a stop must answer all
+        ]
+
+    async def _live(self) -> None:
+        plan, ranks, patience = self._plan, self._ranks, self._deadlines.patience
+        url = (await ranks.logged(r"Listening on (\S+)\s", patience))[1]
+        if plan.layout.hosts > 1:
+            await ranks.logged("Joined by", patience)
+        traffic = Traffic(url, self._questions, plan.seed, patience)
+        self._result.outcomes = traffic.outcomes
+
+        async with traffic.flowing():
+            for blow in plan.survivable:
+                if blow.moment in STARTING:
+                    await self._survive(blow)
+            if plan.last.moment in STARTING:
+                return await self._end()
+            await ranks.logged("Ready at", patience)
+        await self._serve(url, traffic)
+        if plan.last.moment != BUSY:
+            return await self._end()
+        async with traffic.flowing():
+            return await self._end()
+
+    async def _serve(self, url: str, traffic: Traffic) -> None:
+        """Under load and the faults that do no harm, it must answer and keep nothing."""
+        result, deadlines, first = self._result, self._deadlines, await self._ranks.find(0, 0)
+        await until_idle(url, first, deadlines.slack)
+        before = self._descriptors()
+        async with traffic.flowing():
+            for blow in self._plan.survivable:
+                if blow.moment == BUSY:
+                    await self._survive(blow)
+            goal = _answered(traffic) + _ANSWERS
+            await until(
+                lambda: _answered(traffic) >= goal or self._ranks.has_ended(), deadlines.step
+            )
+        metrics = await until_idle(url, first, deadlines.slack)
+        result.was_measured = True
+        result.preemptions = _counter(metrics, "num_preemptions_total")
+        result.accepted_drafts = _counter(metrics, "spec_decode_num_accepted_tokens_total")
+
+        after = self._descriptors()
+        if len(after) != len(self._plan.layout.ranks):
+            result.problems.append(f"there are {len(after)} processes, and not one for each rank")
+        if opened := sum(max(0, count - before.get(pid, count)) for pid, count in after.items()):
+            result.problems.append(f"{opened} more descriptors are open than before the traffic")
+        async with aiohttp.request("GET", f"{url}/health") as health:
+            if health.status != 200:
+                result.problems.append(f"/health has not recovered: {await health.text()}")
+
+    def _descriptors(self) -> dict[int, int]:
+        return {process.pid: process.num_fds() for process in self._ranks.processes()}
+
+    async def _strike(self, blow: Blow) -> list[psutil.Process]:
+        ranks, patience = self._ranks, self._deadlines.patience
+        victims = [await ranks.find(fault.rank, patience) for fault in blow.faults]
+        if blow.moment in STARTING:
+            await ranks.logged(re.escape(blow.moment), patience)
+        await asyncio.sleep(blow.delay)
+        ranks.note_shared_memory()
+        if ranks.has_ended():
+            raise ServerError("The server ended before any fault that should end it")
+        is_ready = "Ready at" in ranks.log()
+        if blow is self._plan.last:
+            self._ended_at = time.monotonic()
+        for fault, victim in zip(blow.faults, victims, strict=True):
+            ranks.strike(fault, victim)
+            self._result.struck.append((fault, is_ready))
+        return victims
+
+    async def _survive(self, blow: Blow) -> None:
+        for fault, victim in zip(blow.faults, await self._strike(blow), strict=True):
+            if fault.kind == "pause":
+                await asyncio.sleep(fault.share * self._deadlines.step)
+                victim.resume()
+
+    async def _end(self) -> None:
+        """A host's first rank cannot act while it is frozen, so we do as its supervisor would."""
+        layout, faults, deadlines = self._plan.layout, self._plan.last.faults, self._deadlines
+        victims = await self._strike(self._plan.last)
+        within, is_ready = deadlines.slack, self._result.struck[-1][1]
+        if any(fault.kind == "freeze" for fault in faults):
+            within += deadlines.step if is_ready else deadlines.startup
+        elif is_ready and any(fault.is_stop for fault in faults):
+            within += deadlines.step  # for the running requests
+        frozen = {
+            layout.host_of(fault.rank): victim
+            for fault, victim in zip(faults, victims, strict=True)
+            if fault.kind == "freeze" and fault.rank in layout.firsts
+        }
+        await self._await_exits([h for h in range(layout.hosts) if h not in frozen], within)
+        self._result.seconds_to_end = time.monotonic() - self._ended_at
+        if len(frozen) == layout.hosts:  # nobody is left to notice
+            await asyncio.sleep(1)
+            frozen.pop(0).kill()
+            await self._await_exits([0], deadlines.slack)
+        for victim in frozen.values():
+            victim.resume()
+        await self._await_exits(list(frozen), deadlines.slack)
+
+    async def _await_exits(self, hosts: Sequence[int], within: float) -> None:
+        def running() -> list[int]:
+            return [host for host in hosts if self._ranks.hosts[host].poll() is None]
+
+        if not await until(lambda: not running(), within):
+            raise ServerError(f"host {running()[0]} still runs {within:g} s after the fault")
+
+    async def _check_end(self) -> list[str]:
+        layout, faults, ranks = self._plan.layout, self._plan.last.faults, self._ranks
+        problems = [f"{each} is left" for each in await ranks.leftovers(self._deadlines.slack / 3)]
+        for host, process in enumerate(ranks.hosts):
+            problems += check_exit(layout, faults, host, process.returncode, ranks.log(host))
+        return problems
+
+
+def _answered(traffic: Traffic) -> int:
+    return sum(each.ending == "right" and each.kind != "bad body" for each in traffic.outcomes)
+
+
+def _counter(metrics: str, name: str) -> float:
+    return sum(map(float, re.findall(rf"^vllm:{name}\S* (\S+)$", metrics, re.MULTILINE)))
