@@ -11,10 +11,10 @@ from typing import Literal
 from aioinfer.actors.leader import Leader
 from aioinfer.bar import avoid_resource_tracker
 from aioinfer.checkpoint.adapter import read_adapter
-from aioinfer.checkpoint.adapter_names import named_adapters
-from aioinfer.checkpoint.adapter_sources import find_adapter
+from aioinfer.checkpoint.adapter.sources import find_adapter
 from aioinfer.checkpoint.files import expand
 from aioinfer.checkpoint.fit import Fit
+from aioinfer.checkpoint.flags.adapters import named_adapters
 from aioinfer.checkpoint.load import Checkpoint, find_checkpoint, find_weights
 from aioinfer.checkpoint.read_ahead import read_ahead
 from aioinfer.checkpoint.spec import ModelSpec

@@ -1,8 +1,8 @@
 """Checks settings against each other. Flag parsing imports this, so it avoids slow imports."""
 
-from aioinfer.checkpoint.adapter_names import named_adapters
-from aioinfer.checkpoint.pooler_flag import read_pooler_flag
-from aioinfer.checkpoint.speculation_flag import read_speculation
+from aioinfer.checkpoint.flags.adapters import named_adapters
+from aioinfer.checkpoint.flags.pooler import read_pooler_flag
+from aioinfer.checkpoint.flags.speculation import read_speculation
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
 from aioinfer.text.parser_flags import named_reasoning

@@ -4,11 +4,14 @@ import json
 import os
 import stat
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import orjson
 
 from aioinfer.errors import ConfigError
+
+T = TypeVar("T")
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -48,6 +51,16 @@ def read_json_value(path: Path, limit: int | None = None) -> object:
         return orjson.loads(data.decode(json.detect_encoding(data)))
     except ValueError as error:
         raise ConfigError(f"{path} is not valid JSON: {error}. Fix or replace it.") from error
+
+
+def convert(value: object, kind: type[T], source: str | Path) -> T:
+    """Settings from a file or a flag, as a struct."""
+    try:
+        return msgspec.convert(value, kind, strict=False)  # 40.0 and "40" can only mean 40
+    except msgspec.ValidationError as error:
+        raise ConfigError(
+            f"{source} has a bad value: {one_line(error)}. Fix or remove it."
+        ) from error
 
 
 def read_text(path: str, flag: str) -> str:

@@ -3,19 +3,18 @@
 import logging
 import os
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
-from aioinfer.checkpoint.files import expand, read_json
+from aioinfer.checkpoint.files import convert, expand, read_json
 from aioinfer.config import Config, Count
 from aioinfer.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
 FILE = "generation_config.json"
-T = TypeVar("T")
 
 
 class _Ending(Struct):
@@ -35,7 +34,7 @@ class _Sampling(Struct, omit_defaults=True):
 
 def eos_token_ids(settings: dict[str, Any], source: str | Path, vocab_size: int) -> frozenset[int]:
     """Leaves out ids that cannot be drawn, such as the -1 that stands for none."""
-    stated = _convert(settings, _Ending, source).eos_token_id
+    stated = convert(settings, _Ending, source).eos_token_id
     tokens = [stated] if isinstance(stated, int) else stated or []
     return frozenset(token for token in tokens if 0 <= token < vocab_size)
 
@@ -54,10 +53,8 @@ def sampling_defaults(config: Config, own: dict[str, Any], path: Path) -> dict[s
             ", ".join(_Sampling.__struct_fields__),
             ", ".join(unused),
         )
-    _convert(overrides, _Sampling, "--override-generation-config")
-    defaults: dict[str, float] = msgspec.to_builtins(
-        _convert(settings | overrides, _Sampling, path)
-    )
+    convert(overrides, _Sampling, "--override-generation-config")
+    defaults: dict[str, float] = msgspec.to_builtins(convert(settings | overrides, _Sampling, path))
     return defaults
 
 
@@ -69,10 +66,3 @@ def _named_file(name: str) -> Path:
         f"--generation-config must be auto, vllm or a folder with a {FILE}, and there is no "
         f"{expand(name) / FILE}."
     )
-
-
-def _convert(settings: dict[str, Any], kind: type[T], source: str | Path) -> T:
-    try:
-        return msgspec.convert(settings, kind, strict=False)  # 40.0 and "40" can only mean 40
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"{source} has a bad value: {error}. Fix or remove it.") from error

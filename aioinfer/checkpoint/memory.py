@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from aioinfer.checkpoint.flags.speculation import read_speculation
 from aioinfer.checkpoint.sharding import Shard
 from aioinfer.checkpoint.spec import ModelSpec, Quantization
-from aioinfer.checkpoint.speculation_flag import read_speculation
 from aioinfer.config import Config, DType
 from aioinfer.errors import ConfigError
 from aioinfer.messages import Limits

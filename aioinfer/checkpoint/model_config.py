@@ -10,12 +10,25 @@ from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.spec import ModelSpec
 from aioinfer.errors import ConfigError
 
+CONFIG_FILE = "config.json"
+
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")  # in transformers' order of precedence
 
 
 class _Identity(Struct):
     model_type: str | None = None
     architectures: list[str] | None = None
+
+
+def no_config(model: str, names: list[str]) -> ConfigError:
+    """For a folder or a Hub repository that has the files `names`."""
+    if "snapshots" in names:
+        hint = "It is a folder of the Hub's cache: name one of its snapshots, or the model itself."
+    elif "adapter_config.json" in names:
+        hint = "It is an adapter: name the model that it was trained on."
+    else:
+        hint = "Name a checkpoint in transformers' format."
+    return ConfigError(f"{model} has no {CONFIG_FILE}. {hint}")
 
 
 def with_overrides(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""PEFT's patterns for the names of modules, which are regular expressions that a client wrote.
+"""Matches the names of modules as PEFT does, against regular expressions that a stranger wrote.
 
 `re` cannot be interrupted and holds the GIL, so it runs only those that cannot backtrack.
 """
@@ -22,7 +22,7 @@ _PLAIN = re.compile(r"\^?(?:[\w.]|\\\.)*\$?")
 
 
 class PatternError(Exception):
-    pass
+    """Says what is wrong with a pattern, as a clause."""
 
 
 def look_up(values: Mapping[str, T], modules: Collection[str], default: T) -> dict[str, T]:

@@ -9,7 +9,7 @@ import psutil
 
 from aioinfer.checkpoint import tensors
 from aioinfer.checkpoint.files import expand
-from aioinfer.checkpoint.hub import HubRepo
+from aioinfer.checkpoint.hub.repo import HubRepo
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
 from aioinfer.progress import Progress

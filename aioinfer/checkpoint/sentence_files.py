@@ -2,17 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import msgspec
 from msgspec import Struct
 
-from aioinfer.checkpoint.files import exists, is_inside, one_line, read_json, read_json_value
+from aioinfer.checkpoint.files import (
+    convert,
+    exists,
+    is_inside,
+    read_json,
+    read_json_value,
+)
 from aioinfer.config import Count
 from aioinfer.errors import ConfigError
 from aioinfer.messages import Pooling
-
-T = TypeVar("T")
 
 MODULES = "modules.json"
 BACKBONE = "sentence_bert_config.json"
@@ -89,8 +92,8 @@ def read_sentence_files(folder: Path, method: Pooling | None) -> SentenceFiles |
     _check_chain(modules, folder / MODULES)
     path = next(filter(exists, (folder / name for name in _BACKBONES)), folder / BACKBONE)
     settings = _optional(path)
-    backbone = _convert(settings, _Backbone, path)
-    model = _convert(_optional(folder / _MODEL), _Model, folder / _MODEL)
+    backbone = convert(settings, _Backbone, path)
+    model = convert(_optional(folder / _MODEL), _Model, folder / _MODEL)
     pools = len(modules) > 1
     if not pools and backbone.transformer_task != "sequence-classification":
         raise ConfigError(
@@ -112,7 +115,7 @@ def read_sentence_files(folder: Path, method: Pooling | None) -> SentenceFiles |
 
 
 def _modules(folder: Path) -> list[_Module]:
-    modules = _convert(read_json_value(folder / MODULES), list[_Module], folder / MODULES)
+    modules = convert(read_json_value(folder / MODULES), list[_Module], folder / MODULES)
     if not all(is_inside(module.path) for module in modules):
         raise ConfigError(f"{folder / MODULES} has a path outside its own folder. Fix it.")
     return modules
@@ -171,7 +174,7 @@ def _check_model(model: _Model, path: Path) -> None:
 
 def _method(path: Path) -> Pooling:
     settings = read_json(path)
-    stated = _convert(settings, _Pooling, path)
+    stated = convert(settings, _Pooling, path)
     modes = [stated.pooling_mode] if isinstance(stated.pooling_mode, str) else stated.pooling_mode
     if modes is None:
         switches = {
@@ -203,10 +206,3 @@ def _tokenizer_limit(folder: Path) -> int | None:
 
 def _optional(path: Path) -> dict[str, Any]:
     return read_json(path) if exists(path) else {}
-
-
-def _convert(value: object, kind: type[T], path: Path) -> T:
-    try:
-        return msgspec.convert(value, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"{path} has a bad value: {one_line(error)}. Fix it.") from error

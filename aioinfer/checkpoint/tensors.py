@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from aioinfer.checkpoint.families import UnsupportedError, without_prefix
 from aioinfer.checkpoint.files import is_inside, one_line, read_json, read_start
 from aioinfer.checkpoint.quantization import check_stacks
-from aioinfer.checkpoint.quantized_tensors import layout, stored_parts
+from aioinfer.checkpoint.quantization.storage import layout, stored_parts
 from aioinfer.checkpoint.spec import ModelSpec, Shape, StoredTensor, TensorIndex
 from aioinfer.errors import ConfigError
 

@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 
+from aioinfer.checkpoint.adapter.settings import CONFIG_FILE
+from aioinfer.checkpoint.adapter.weights import WEIGHT_FILES
 from aioinfer.checkpoint.files import expand
 from aioinfer.config import Config
 from aioinfer.engine.adapter_state import read_state, write_state
@@ -22,6 +24,7 @@ class AdapterChanges:
         self._state = expand(config.lora_state) if config.lora_state else None
         self._folders: dict[str, str] = {}  # what the state file holds
         self._turn = asyncio.Lock()
+        self._under_way: asyncio.Task[None] | None = None  # the loop holds its tasks only weakly
 
     async def restore(self) -> None:
         """An adapter that fails stays in the file, and never keeps the server from starting."""
@@ -94,8 +97,8 @@ class AdapterChanges:
                 raise ConfigError(f"{place} leads out of {root} (--lora-root).")
 
         check(folder)
-        for name in ("config.json", "model.safetensors", "model.bin"):
-            check(folder / f"adapter_{name}")
+        for name in (CONFIG_FILE, *WEIGHT_FILES):
+            check(folder / name)
         return folder
 
     async def _remember(self, folders: dict[str, str]) -> None:

@@ -130,6 +130,7 @@ class Engine:
         self.adapters.release(self._jobs.pop(job))
 
     def _submit_steps(self, answer: bool = False) -> bool:
+        """Return whether there were any. `answer` says that a result has just come."""
         in_flight, submitted = self.scheduler.in_flight, False
         while len(in_flight) < self._depth and (step := self.scheduler.schedule()):
             self._ranks.submit(step)

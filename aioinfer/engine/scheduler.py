@@ -40,6 +40,7 @@ class Scheduler:
         """For each step without a result yet, its sequences."""
         self.waiting_tokens = 0
         self._refused: tuple[object, int] = None, 0
+        """The `order` of the last sequence to find too few blocks, and how many were free."""
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_ORDER)

@@ -59,6 +59,9 @@ class Kernels(Protocol):
     def silu_multiply(self, gate_up: Tensor) -> Tensor:
         """[tokens, 2 * size] to [tokens, size]."""
 
+    def gelu_multiply(self, gate_up: Tensor) -> Tensor:
+        """Likewise, with the tanh form of GELU."""
+
     def multiply(self, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
         """[tokens, inputs] to [tokens, outputs], as `F.linear` with the dequantized weight."""
 
@@ -77,9 +80,6 @@ class Kernels(Protocol):
         batch's: -1 marks padding. `gate_up` is [experts, 2 * size, hidden], gates first, and
         `down` is [experts, hidden, size].
         """
-
-    def gelu_multiply(self, gate_up: Tensor) -> Tensor:
-        """Likewise, with the tanh form of GELU."""
 
     def sample(self, logits: Tensor, draw: Draw) -> Tensor:
         """float32 [lines, vocabulary] to int32 [lines]: valid ids, whatever the logits hold."""

@@ -55,12 +55,10 @@ class Collectives:
         """From any thread. NCCL's is an abort, which also ends kernels that wait for the dead."""
         if self._connected:
             self._connected, self._stage = False, None
-            is_nccl = self._device.backend == "nccl"
-            (
-                dist.distributed_c10d._abort_process_group
-                if is_nccl
-                else dist.destroy_process_group
-            )()
+            if self._device.backend == "nccl":
+                dist.distributed_c10d._abort_process_group()
+            else:
+                dist.destroy_process_group()
 
     def file_store(self, path: str) -> Store:
         """For one host, where nothing then listens."""

@@ -6,7 +6,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from aioinfer.checkpoint.quantized_tensors import ROLES
+from aioinfer.checkpoint.quantization.storage import ROLES
 from aioinfer.checkpoint.spec import ModelSpec, StoredTensor, TensorIndex
 from aioinfer.kernels.quantized import Weight
 from aioinfer.models import quantized

@@ -1,1 +1,1 @@
-"""One rank's step: row state, KV cache, graphs and sampler."""
+"""One rank's step: row state, KV cache, graphs, sampler and pooler."""

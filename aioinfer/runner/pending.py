@@ -12,7 +12,7 @@ from aioinfer.runner.scoring import PendingScores
 @dataclass(frozen=True, slots=True)
 class PendingResult:
     tokens: Download
-    """None, or [sampled rows, tokens]. A drafting step adds its right, wrong and new drafts."""
+    """[sampled rows, tokens], if any. A drafting step adds its right, wrong and new drafts."""
     scores: Sequence[PendingScores] = ()
     vectors: PendingVectors | None = None
 

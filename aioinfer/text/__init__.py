@@ -1,1 +1,1 @@
-"""Between text and tokens: tokenizer, chat templates, detokenizer and stop strings."""
+"""Between text and tokens: tokenizer, chat templates, stop strings, grammars and parsers."""

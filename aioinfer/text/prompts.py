@@ -9,8 +9,9 @@ from typing import Any, Literal, TypeVar
 from msgspec.structs import replace
 
 from aioinfer.errors import ContextLengthError, RequestError
-from aioinfer.text.chat import Conversation, render
+from aioinfer.text.chat import Conversation
 from aioinfer.text.framing import Frame, lengths_within
+from aioinfer.text.rendering import render
 from aioinfer.text.tokenizer import Tokenizer
 
 T = TypeVar("T")

@@ -5,14 +5,12 @@ import json
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import orjson
 
+from aioinfer.text.chat import Message, Tool
 from aioinfer.text.formats import Habits, ToolFormat
-
-if TYPE_CHECKING:
-    from aioinfer.text.chat import Message, Tool
 
 Turn = dict[str, Any]
 
@@ -31,7 +29,7 @@ Its result comes back inside <tool_response></tool_response>."""
 
 
 def for_template(
-    messages: Sequence["Message"], tools: Sequence["Tool"], form: ToolFormat, habits: Habits
+    messages: Sequence[Message], tools: Sequence[Tool], form: ToolFormat, habits: Habits
 ) -> tuple[list[Turn], list[dict[str, Any]] | None]:
     turns = list(_paired(messages, habits.short_ids))
     described = [_described(tool) for tool in tools]
@@ -53,14 +51,14 @@ def for_template(
     return turns, described if described and habits.lists_tools else None
 
 
-def _described(tool: "Tool") -> dict[str, Any]:
+def _described(tool: Tool) -> dict[str, Any]:
     """Templates print or add up what is missing, so nothing is."""
     parameters = tool.parameters or {"type": "object", "properties": {}}
     function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
     return {"type": "function", "function": function}
 
 
-def _paired(messages: Sequence["Message"], short_ids: bool) -> Iterator[Turn]:
+def _paired(messages: Sequence[Message], short_ids: bool) -> Iterator[Turn]:
     """A key that is not needed is left out: some templates only ask whether it is there."""
     names: dict[str, str] = {}
     in_order: deque[str] = deque()  # for results that bear no id

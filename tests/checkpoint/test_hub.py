@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from huggingface_hub import constants, file_download, hf_hub_download, scan_cache_dir
 
-from aioinfer.checkpoint import hub as hub_module
-from aioinfer.checkpoint.adapter_sources import find_adapter
+from aioinfer.checkpoint.adapter.sources import find_adapter
+from aioinfer.checkpoint.hub import repo as hub_module
 from aioinfer.config import DEFAULT_MODEL, Config
 from aioinfer.errors import ConfigError, UnavailableError
 from aioinfer.progress import Progress

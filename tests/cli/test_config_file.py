@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from aioinfer.checkpoint.adapter_names import named_adapters
+from aioinfer.checkpoint.flags.adapters import named_adapters
 from aioinfer.cli import flags, usage
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError

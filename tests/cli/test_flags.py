@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aioinfer import __version__
-from aioinfer.checkpoint.adapter_names import named_adapters
-from aioinfer.checkpoint.speculation_flag import read_speculation
+from aioinfer.checkpoint.flags.adapters import named_adapters
+from aioinfer.checkpoint.flags.speculation import read_speculation
 from aioinfer.cli import flags, usage, vllm_flags
 from aioinfer.cli.options import all_options
 from aioinfer.config import DEFAULT_MODEL, Config

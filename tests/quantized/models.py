@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from aioinfer.checkpoint.quantization import with_quantization
-from aioinfer.checkpoint.quantized_tensors import stored_parts
+from aioinfer.checkpoint.quantization.storage import stored_parts
 from aioinfer.kernels.quantized import dequantize
 from aioinfer.models import quantized
 from tests.checkpoint.folders import edit_json

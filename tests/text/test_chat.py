@@ -8,10 +8,11 @@ import pytest
 from aioinfer.cli.flags import parse
 from aioinfer.config import Config
 from aioinfer.text import formats
-from aioinfer.text.chat import Conversation, Message, Tool, ToolCall, render
+from aioinfer.text.chat import Conversation, Message, Tool, ToolCall
 from aioinfer.text.loading import load_tokenizer
 from aioinfer.text.parser import thinking_at
 from aioinfer.text.parser_flags import REASONING_PARSERS, TOOL_PARSERS
+from aioinfer.text.rendering import render
 from tests.text.templates import CODER, GEMMA, LLAMA, MAGISTRAL, MISTRAL, PLAIN, QWEN, tokenizer_for
 
 FAMILIES = {

@@ -10,8 +10,6 @@ import numpy as np
 import pytest
 
 from aioinfer.errors import RequestError
-from aioinfer.text import grammar as module
-from aioinfer.text import grammar_masks
 from aioinfer.text.chat import Tool
 from aioinfer.text.formats import HERMES, LLAMA, MISTRAL, THINK, Formats
 from aioinfer.text.grammar import (
@@ -22,6 +20,7 @@ from aioinfer.text.grammar import (
     JsonObject,
     JsonSchema,
     Regex,
+    compiler,
     fill_masks,
 )
 from aioinfer.text.tokenizer import Tokenizer
@@ -330,7 +329,7 @@ async def test_only_eos_follows_an_early_eos(small):
 
 
 async def test_a_reply_that_reaches_a_limit_fails_and_the_next_starts_afresh(real, monkeypatch):
-    monkeypatch.setattr(grammar_masks, "OVERRUN_SECONDS", 0.01)
+    monkeypatch.setattr("aioinfer.text.grammar.masks.OVERRUN_SECONDS", 0.01)
     grammar = await real.compile(ContextFree('start: "go" x\nx: x x | /./'))
     matcher, tokens = grammar.start(), real.tokenizer.encode("go", False)
     for _ in range(500):
@@ -344,7 +343,7 @@ async def test_a_reply_that_reaches_a_limit_fails_and_the_next_starts_afresh(rea
 
 
 async def test_equal_requests_share_a_compile_and_the_cache_is_bounded(small, monkeypatch):
-    monkeypatch.setattr(module, "CACHED_GRAMMARS", 2)
+    monkeypatch.setattr(compiler, "CACHED_GRAMMARS", 2)
     leaver, *stayers = [asyncio.create_task(small.compile(OK)) for _ in range(3)]
     await asyncio.sleep(0)
     leaver.cancel()
@@ -358,15 +357,15 @@ async def test_equal_requests_share_a_compile_and_the_cache_is_bounded(small, mo
 
 
 async def test_a_slow_compile_times_out_and_holds_up_no_other(small, monkeypatch):
-    release, translate = threading.Event(), module.translate
+    release, translate = threading.Event(), compiler.translate
 
     def held(constraint, *rest):
         if constraint.output != OK:
             release.wait(30)
         return translate(constraint, *rest)
 
-    monkeypatch.setattr(module, "translate", held)
-    monkeypatch.setattr(module, "COMPILE_SECONDS", 0.5)
+    monkeypatch.setattr(compiler, "translate", held)
+    monkeypatch.setattr(compiler, "COMPILE_SECONDS", 0.5)
     slow = asyncio.create_task(small.compile(Regex("a")))
     await asyncio.sleep(0)
     await small.compile(OK)

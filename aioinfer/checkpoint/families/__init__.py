@@ -67,7 +67,7 @@ BACKBONE_PREFIXES = (
     "bert.",
     "roberta.",
 )
-"""What a model with a head, or with eyes, puts before the names of its backbone's tensors."""
+"""What a model with a head or a vision tower puts before the names of its backbone's tensors."""
 
 
 def without_prefix(key: str) -> str:

@@ -39,6 +39,7 @@ def _struct(*counts: int) -> type[ctypes.Structure]:
     return type("Struct", (ctypes.Structure,), {"_fields_": fields})
 
 
+# The structs of the same names in the C files, whose fields come in that order too.
 _Attention, _Adapters, _Matrix = _struct(4, 8, 2), _struct(3, 1, 0), _struct(1, 2, 0)
 
 

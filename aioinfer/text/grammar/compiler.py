@@ -11,33 +11,12 @@ from llguidance import LLMatcher, LLParserLimits
 
 from aioinfer.errors import RequestError
 from aioinfer.text.formats import Formats
-from aioinfer.text.grammar_language import (
-    Choice,
-    Constraint,
-    ContextFree,
-    JsonObject,
-    JsonSchema,
-    Output,
-    Regex,
-    translate,
-)
-from aioinfer.text.grammar_masks import Grammar, Matcher, Vocabulary, fill_masks
-from aioinfer.text.grammar_schemas import MAX_PROPERTIES, brief
+from aioinfer.text.grammar.constraints import Constraint
+from aioinfer.text.grammar.language import translate
+from aioinfer.text.grammar.masks import Grammar, Vocabulary
+from aioinfer.text.grammar.refusals import brief
+from aioinfer.text.grammar.schemas import MAX_PROPERTIES
 from aioinfer.text.tokenizer import Tokenizer
-
-__all__ = [
-    "Choice",
-    "Constraint",
-    "ContextFree",
-    "Grammar",
-    "Grammars",
-    "JsonObject",
-    "JsonSchema",
-    "Matcher",
-    "Output",
-    "Regex",
-    "fill_masks",
-]
 
 CACHED_GRAMMARS = 64
 COMPILE_SECONDS = 10.0

@@ -3,12 +3,11 @@
 from pathlib import Path
 
 import msgspec
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from aioinfer.checkpoint import adapter_config, adapter_weights
+from aioinfer.checkpoint.adapter.settings import CONFIG_FILE
+from aioinfer.checkpoint.adapter.weights import WEIGHT_FILES
 from aioinfer.checkpoint.files import exists, expand, is_inside
-from aioinfer.checkpoint.hub import HubRepo
+from aioinfer.checkpoint.hub.repo import HubRepo, is_hub_name
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError, ConfigError
 from aioinfer.progress import Progress
@@ -21,7 +20,7 @@ def find_adapter(source: str, config: Config, progress: Progress) -> Path:
         return path
     parts = source.removesuffix("/").split("/")
     name, inner = "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:])
-    if len(parts) < 2 or not (_is_hub_name(name) and is_inside(inner)):
+    if len(parts) < 2 or not (is_hub_name(name) and is_inside(inner)):
         raise ConfigError(
             f"There is no adapter at {path}, and {source!r} is not a Hub name, which has the form "
             "owner/name."
@@ -36,22 +35,14 @@ def find_adapter(source: str, config: Config, progress: Progress) -> Path:
     return repo.folder / inner
 
 
-def _is_hub_name(name: str) -> bool:
-    try:
-        validate_repo_id(name)
-    except HFValidationError:
-        return False
-    return True
-
-
 def _fetch(repo: HubRepo, name: str, inner: str) -> None:
-    settings = inner + adapter_config.FILE
-    weights = [inner + file for file in adapter_weights.FILES]
+    settings = inner + CONFIG_FILE
+    weights = [inner + file for file in WEIGHT_FILES]
     if repo.has(settings) and any(map(repo.has, weights)):
         return
     names = repo.remembered_files() or repo.list_files()
     if settings not in names:
-        others = [each for each in names if f"/{each}".endswith(f"/{adapter_config.FILE}")]
+        others = [each for each in names if f"/{each}".endswith(f"/{CONFIG_FILE}")]
         hint = f" Did you mean {Path(name, others[0]).parent}?" if others else ""
         raise ConfigError(f"{name} has no {settings}.{hint}")
     if not (present := [each for each in weights if each in names]):

@@ -6,9 +6,9 @@ from collections.abc import Container
 import orjson
 
 from aioinfer.text.formats import ARGUMENTS_MARK, ID_MARK
-from aioinfer.text.json_copy import copy_key, copy_string, copy_value
-from aioinfer.text.output import Output
-from aioinfer.text.reader import SPACE, SPACES, Reader, Reading, read_whole
+from aioinfer.text.parser.json_copy import copy_key, copy_string, copy_value
+from aioinfer.text.parser.output import Output
+from aioinfer.text.parser.reader import SPACE, SPACES, Reader, Reading, read_whole
 
 NAME = re.compile(r"[-\w.:/]*")
 

@@ -8,7 +8,7 @@ from aioinfer.checkpoint.files import one_line, read_start
 from aioinfer.checkpoint.tensors import Entry, read_header
 from aioinfer.errors import ConfigError
 
-FILES = ("adapter_model.safetensors", "adapter_model.bin")
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 """In PEFT's order of preference."""
 
 _MAX_HEADER_BYTES = 4 << 20  # thirty times a 70B model's. Parsing one holds the GIL.
@@ -17,11 +17,11 @@ _SAVE_AGAIN = "Save the adapter again with PEFT's `save_pretrained`."
 
 
 def find_weights_file(folder: Path) -> Path:
-    for name in FILES:
+    for name in WEIGHT_FILES:
         if os.path.lexists(folder / name):
             read_start(folder / name, 64)  # names a broken link, a pipe or a pointer
             return folder / name
-    raise ConfigError(f"{folder} has neither {' nor '.join(FILES)}. {_SAVE_AGAIN}")
+    raise ConfigError(f"{folder} has neither {' nor '.join(WEIGHT_FILES)}. {_SAVE_AGAIN}")
 
 
 def list_tensors(path: Path) -> list[Entry]:

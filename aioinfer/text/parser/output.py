@@ -1,7 +1,7 @@
 """Collects a reply's events, less the whitespace that only separates its blocks."""
 
 from aioinfer.text.events import Arguments, CallStart, Event, Text, Thought
-from aioinfer.text.reader import SPACES
+from aioinfer.text.parser.reader import SPACES
 
 
 class Output:

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from aioinfer.text.chat import Tool
 from aioinfer.text.events import Arguments, Event, Text
 from aioinfer.text.formats import Formats, ReasoningFormat, Thinking, ToolFormat
-from aioinfer.text.json_calls import read_named_call, read_object_call
-from aioinfer.text.output import Output
-from aioinfer.text.reader import SPACE, SPACES, Reader, Reading
-from aioinfer.text.xml_calls import FUNCTION, read_xml_call
+from aioinfer.text.parser.json_calls import read_named_call, read_object_call
+from aioinfer.text.parser.output import Output
+from aioinfer.text.parser.reader import SPACE, SPACES, Reader, Reading
+from aioinfer.text.parser.xml_calls import FUNCTION, read_xml_call
 
 _AFTER_CALL = re.compile(f"[{SPACES}}},;]*")
 _LINE_BREAKS = re.compile(r"[\r\n]*")

@@ -5,9 +5,13 @@ import stat
 from collections.abc import Container
 from pathlib import Path
 
-from aioinfer.checkpoint import adapter_config
-from aioinfer.checkpoint.adapter_config import MERGE, AdapterConfig, read_adapter_config
-from aioinfer.checkpoint.adapter_weights import find_weights_file, list_tensors
+from aioinfer.checkpoint.adapter.settings import (
+    CONFIG_FILE,
+    MERGE,
+    AdapterConfig,
+    read_adapter_config,
+)
+from aioinfer.checkpoint.adapter.weights import find_weights_file, list_tensors
 from aioinfer.checkpoint.families import BACKBONE_PREFIXES, without_prefix
 from aioinfer.checkpoint.spec import AdapterSpec, LowRankPair, ModelSpec
 from aioinfer.checkpoint.tensors import FLOATS, Entry
@@ -29,7 +33,7 @@ def read_adapter(folder: Path, spec: ModelSpec, max_rank: int) -> AdapterSpec:
     folder = folder.absolute()
     try:
         _check_folder(folder)
-        config = read_adapter_config(folder / adapter_config.FILE)
+        config = read_adapter_config(folder / CONFIG_FILE)
         file = find_weights_file(folder)
         # Taken first, so that a file that is replaced meanwhile does not pass for this one.
         status = file.stat()
@@ -44,7 +48,7 @@ def read_adapter(folder: Path, spec: ModelSpec, max_rank: int) -> AdapterSpec:
             f"{file} holds no tensors, which is what saving a sharded model without gathering it "
             "leaves. Save the adapter again."
         )
-    scalings = config.scalings(modules, folder / adapter_config.FILE)
+    scalings = config.scalings(modules, folder / CONFIG_FILE)
     pairs = {}
     for module, halves in modules.items():
         parts, (rank, scale) = stacks[without_prefix(module)], scalings[module]
@@ -75,13 +79,13 @@ def _check_folder(folder: Path) -> None:
     except ValueError:  # a null byte or a lone surrogate
         raise ConfigError(f"{str(folder)!r} cannot be the name of a folder.") from None
     if not stat.S_ISDIR(mode):
-        raise ConfigError(f"{folder} is not a folder. Name the one with {adapter_config.FILE}.")
+        raise ConfigError(f"{folder} is not a folder. Name the one with {CONFIG_FILE}.")
     try:
-        (folder / adapter_config.FILE).lstat()
+        (folder / CONFIG_FILE).lstat()
     except FileNotFoundError:
-        inner = next(folder.glob(f"*/{adapter_config.FILE}"), None)
+        inner = next(folder.glob(f"*/{CONFIG_FILE}"), None)
         hint = f"Did you mean {inner.parent}?" if inner else "Name a folder that PEFT saved."
-        raise ConfigError(f"{folder} has no {adapter_config.FILE}. {hint}") from None
+        raise ConfigError(f"{folder} has no {CONFIG_FILE}. {hint}") from None
 
 
 def _by_module(
@@ -126,7 +130,7 @@ def _check_pair(
         if 0 in entry.shape:
             hint = "A sharded model was saved without gathering it. Save the adapter again."
         elif len(entry.shape) == 2 and entry.shape[side] == shape[side]:
-            hint = f"{adapter_config.FILE} gives it rank {rank}: use the one it was saved with."
+            hint = f"{CONFIG_FILE} gives it rank {rank}: use the one it was saved with."
         else:
             hint = _other_base(config)
         raise ConfigError(f"{start} has the shape {list(entry.shape)}, not {list(shape)}. {hint}")

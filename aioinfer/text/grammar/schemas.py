@@ -8,8 +8,14 @@ from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
 
-import orjson
-from llguidance import LLMatcher
+from aioinfer.text.grammar.constraints import Schema
+from aioinfer.text.grammar.refusals import Judge, SchemaError, problem_with
+from aioinfer.text.grammar.scalars import (
+    has_inexact_integer,
+    is_number,
+    number_keywords,
+    string_schemas,
+)
 
 MAX_DEPTH = 100
 """Schemas inside schemas, references included."""
@@ -18,17 +24,13 @@ MAX_REACH = 1000
 MAX_SUBSCHEMAS = 10_000
 MAX_PROPERTIES = 2000
 """Distinct names, since `allOf` may put all in one object, and llguidance recurses over those."""
-MAX_PATTERN_CHARACTERS = 8192
 
-Schema = dict[str, Any]
 Tags = tuple[str, ...] | None
 """If not None, the value must be an object that has these properties."""
 
-_EXACT = 2**53 - 1  # llguidance holds numbers as doubles
 _LONGEST = 2**31 - 1
 _COUNTS = ("maxLength", "maxItems", "maxProperties")
 _COPIED = ("type", "required", "minLength", "minItems", "minProperties")
-_BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 _SINGLE = ("items", "additionalItems", "additionalProperties")
 _UNENFORCED = (
     *("not", "if", "contains", "uniqueItems", "propertyNames", "$dynamicRef", "$recursiveRef"),
@@ -41,21 +43,6 @@ _VACUOUS: dict[str, tuple[Any, ...]] = {
     "unevaluatedItems": (True, {}),
     "unevaluatedProperties": (True, {}),
 }
-_FORMATS = {"date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uri"}
-_ANY_STRING = {"binary", "password", "path", "file-path", "directory-path"}
-_UUIDS = {"uuid": "[0-9a-fA-F]{4}-[0-9a-fA-F]"} | {
-    f"uuid{version}": f"{version}[0-9a-fA-F]{{3}}-[89abAB]" for version in range(1, 9)
-}
-# llguidance has no look-ahead. These start Pydantic's decimals and zod's email addresses.
-_LOOK_AHEADS = {
-    r"(?!^[-+.]*$)": r"[^-+.]",
-    r"(?!\.)": r"^(?:[^.]|$)",
-    r"(?!.*\.\.)": r"^\.?(?:[^.]+\.?)*$",
-}
-
-
-class SchemaError(Exception):
-    """Says why a schema cannot be enforced, as a clause."""
 
 
 def enforceable(schema: Any, strict: bool, tags: Tags = None) -> Schema:
@@ -76,26 +63,11 @@ def enforceable(schema: Any, strict: bool, tags: Tags = None) -> Schema:
     return {"allOf": [root], "$defs": definitions}
 
 
-def problem_with(schema: Schema) -> str:
-    """What llguidance has against a schema, or nothing."""
-    text = orjson.dumps({"grammars": [{"json_schema": schema}]}).decode()
-    return brief(LLMatcher.validate_grammar(text))
-
-
-def brief(error: str) -> str:
-    """llguidance's errors quote the input at length, and some give advice on its own options."""
-    if error.startswith("oneOf constraints"):
-        return "the branches of `oneOf` may overlap (use `anyOf`, or give each a constant tag)"
-    if "regex parse error" in error and "\nerror: " in error:
-        error = error.rpartition("\nerror: ")[2]
-    return error.strip().partition("\n")[0][:300].rstrip(".")
-
-
 class _Rewriter:
     def __init__(self, root: Any, strict: bool) -> None:
         self.definitions: Schema = {}
         self._root = root
-        self._strict = strict
+        self._judge = Judge(strict)
         self._names: dict[tuple[str, Tags], str] = {}
         self._visits = 0
         self._properties: set[str] = set()
@@ -107,30 +79,30 @@ class _Rewriter:
         if isinstance(node, bool):
             return node if tags is None or not node else {"type": "object"}
         if not isinstance(node, dict):
-            self._refuse(f"{at} is not a schema, which is an object or a boolean")
+            self._judge.refuse(f"{at} is not a schema, which is an object or a boolean")
             return True
         if node.get("not") in ({}, True):  # how zod says "never"
             return False
         node = self._with_names_as_properties(node)
         for key in _UNENFORCED:
             if key in node and node[key] not in _VACUOUS.get(key, ()):
-                self._refuse(f"`{key}` at {at} is not supported")
+                self._judge.refuse(f"`{key}` at {at} is not supported")
         if node is not self._root and "$id" in node and node.keys() & {"$defs", "definitions"}:
-            self._refuse(f"`$id` at {at} starts a schema with definitions of its own")
+            self._judge.refuse(f"`$id` at {at} starts a schema with definitions of its own")
         result = {key: node[key] for key in _COPIED if key in node}
         if not isinstance(result.get("required", []), list):
-            self._refuse(f"`required` at {at} is not a list of names")
+            self._judge.refuse(f"`required` at {at} is not a list of names")
             del result["required"]
         self._count(result.get("required", ()))
         for key in _COUNTS:
             if key in node:
-                result[key] = min(node[key], _LONGEST) if _is_number(node[key]) else node[key]
-        result |= self._numbers(node, at) | self._children(node, at, depth + 1)
+                result[key] = min(node[key], _LONGEST) if is_number(node[key]) else node[key]
+        result |= number_keywords(node, at, self._judge) | self._children(node, at, depth + 1)
         self._check_counts(result, at)
         parts = self._combined(node, at, depth + 1, tags)
         if tags is not None and not node.keys() & {"$ref", "anyOf", "oneOf"}:
             parts.append({"type": "object", "required": list(tags)})
-        parts = [*([result] if result else []), *parts, *self._strings(node, at)]
+        parts = [*([result] if result else []), *parts, *string_schemas(node, at, self._judge)]
         return parts[0] if len(parts) == 1 else {"allOf": parts} if parts else True
 
     def _visit(self, depth: int) -> None:
@@ -145,17 +117,6 @@ class _Rewriter:
         if len(self._properties) > MAX_PROPERTIES:
             raise SchemaError(f"`properties` and `required` have over {MAX_PROPERTIES:,} names")
 
-    def _refuse(self, reason: str) -> None:
-        if self._strict:
-            raise SchemaError(reason)
-
-    def _tried(self, kind: str, keywords: Schema, at: str) -> Schema:
-        """Tried alone, because llguidance's errors name neither the keyword nor the place."""
-        if keywords and (problem := problem_with({"type": kind} | keywords)):
-            self._refuse(f"{' with '.join(f'`{key}`' for key in keywords)} at {at}: {problem}")
-            return {}
-        return keywords
-
     def _children(self, node: Schema, at: str, depth: int) -> Schema:
         result: Schema = {}
         for key in ("properties", "patternProperties"):
@@ -166,7 +127,7 @@ class _Rewriter:
                     for name, child in named.items()
                 }
             elif key in node:
-                self._refuse(f"`{key}` at {at} is not an object")
+                self._judge.refuse(f"`{key}` at {at} is not an object")
         for key in (*_SINGLE, "prefixItems"):
             if key == "prefixItems" or (key == "items" and isinstance(node.get(key), list)):
                 if children := self._each(node, key, at, depth):
@@ -174,14 +135,14 @@ class _Rewriter:
             elif key in node:
                 result[key] = self.rewrite(node[key], f"{at}/{key}", depth)
         patterns = dict.fromkeys(result.get("patternProperties", ()), True)
-        if patterns and not self._tried("object", {"patternProperties": patterns}, at):
+        if patterns and not self._judge.tried("object", {"patternProperties": patterns}, at):
             del result["patternProperties"]
             result.pop("additionalProperties", None)
         return result
 
     def _each(self, node: Schema, key: str, at: str, depth: int, tags: Tags = None) -> list[Any]:
         if not isinstance(children := node.get(key, []), list):
-            self._refuse(f"`{key}` at {at} is not a list of schemas")
+            self._judge.refuse(f"`{key}` at {at} is not a list of schemas")
             return []
         return [self.rewrite(x, f"{at}/{key}/{i}", depth, tags) for i, x in enumerate(children)]
 
@@ -195,11 +156,11 @@ class _Rewriter:
             # llguidance takes branches that it sees are disjoint, but does not look behind `$ref`.
             if (tag := self._tag(node["oneOf"], depth)) is not None:
                 tags = tuple(sorted({*(tags or ()), tag}))
-            key = "oneOf" if tag is None and self._strict else "anyOf"
+            key = "oneOf" if tag is None and self._judge.strict else "anyOf"
             parts.append({key: self._each(node, "oneOf", at, depth, tags)})
         for key in ("const", "enum"):
-            if key in node and _has_inexact_integer(node[key]):
-                self._refuse(f"`{key}` at {at} has an integer beyond 2^53")
+            if key in node and has_inexact_integer(node[key]):
+                self._judge.refuse(f"`{key}` at {at} has an integer beyond 2^53")
             elif key in node:
                 self._count(_keys_in(node[key]))
                 parts.append({key: node[key]})
@@ -207,7 +168,7 @@ class _Rewriter:
 
     def _reference(self, reference: Any, at: str, depth: int, tags: Tags) -> Any:
         if (target := self._resolve(reference)) is None:
-            self._refuse(
+            self._judge.refuse(
                 f"`$ref` at {at} does not point into this schema, as '#/$defs/Name' would, "
                 "and nothing is fetched"
             )
@@ -296,47 +257,13 @@ class _Rewriter:
         required = [name for name in result.get("required", ()) if isinstance(name, str)]
         least = result.get("minProperties", 0)
         # A grammar counts a key that is written twice as two.
-        if _is_number(least) and least > len(required) + 1:
-            self._refuse(f"`minProperties` at {at} needs more than one key beyond `required`")
+        if is_number(least) and least > len(required) + 1:
+            self._judge.refuse(f"`minProperties` at {at} needs more than one key beyond `required`")
         shape = {"properties": dict.fromkeys(result.get("properties", ()), True)}
         if problem := problem_with(shape | {"required": required} | {k: result[k] for k in counts}):
-            self._refuse(f"`{counts[0]}` at {at}: {problem}")
+            self._judge.refuse(f"`{counts[0]}` at {at}: {problem}")
             for key in counts:
                 del result[key]
-
-    def _numbers(self, node: Schema, at: str) -> Schema:
-        keywords = {key: node[key] for key in (*_BOUNDS, "multipleOf") if key in node}
-        for key, bound in list(keywords.items()):
-            if _is_number(bound) and abs(bound) > _EXACT:
-                # The limits of int64 and of doubles are common, and may safely move inwards.
-                if key in _BOUNDS and (bound < 0) == (key in _BOUNDS[:2]):
-                    keywords[key] = _EXACT if bound > 0 else -_EXACT
-                else:
-                    self._refuse(f"`{key}` at {at} is beyond 2^53")
-                    del keywords[key]
-        return self._tried("integer" if node.get("type") == "integer" else "number", keywords, at)
-
-    def _strings(self, node: Schema, at: str) -> list[Schema]:
-        parts: list[Schema] = []
-        if "pattern" in node:
-            if len(str(pattern := node["pattern"])) > MAX_PATTERN_CHARACTERS:
-                raise SchemaError(f"`pattern` at {at} is over {MAX_PATTERN_CHARACTERS:,} long")
-            for look_ahead, same in _LOOK_AHEADS.items():
-                if isinstance(pattern, str) and pattern.startswith(f"^{look_ahead}"):
-                    pattern = pattern.replace(look_ahead, "", 1)
-                    parts.append({"pattern": same})
-            parts.append(self._tried("string", {"pattern": pattern}, at))
-        if "format" not in node or "string" not in str(node.get("type", "string")):
-            return parts
-        if (name := str(node["format"])) in _FORMATS:
-            parts.append({"format": name})
-        elif name in _UUIDS:
-            digit = "[0-9a-fA-F]"
-            uuid = f"^{digit}{{8}}-{digit}{{4}}-{_UUIDS[name]}{digit}{{3}}-{digit}{{12}}$"
-            parts.append({"pattern": uuid})
-        elif name not in _ANY_STRING and not parts:  # zod spells out its formats as patterns
-            self._refuse(f"`format` {name[:50]!r} at {at} is not known (give a `pattern` with it)")
-        return parts
 
 
 def _can_end(node: Any, finite: set[str]) -> bool:
@@ -356,17 +283,7 @@ def _can_end(node: Any, finite: set[str]) -> bool:
     return all(_can_end(child, finite) for child in needed)
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
-
-
 def _keys_in(value: Any) -> list[str]:
     if isinstance(value, dict):
         return [*value, *_keys_in(list(value.values()))]
     return [key for item in value for key in _keys_in(item)] if isinstance(value, list) else []
-
-
-def _has_inexact_integer(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_has_inexact_integer, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) and abs(value) > _EXACT

@@ -11,11 +11,13 @@ from typing import Any
 
 import orjson
 from huggingface_hub import HfApi, constants, hf_hub_download
+from huggingface_hub.errors import HFValidationError
 from huggingface_hub.hf_api import RepoSibling
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from aioinfer.bar import Bar, avoid_resource_tracker
 from aioinfer.checkpoint.files import exists, expand
-from aioinfer.checkpoint.hub_errors import explained, token
+from aioinfer.checkpoint.hub.errors import explained, token
 from aioinfer.checkpoint.memory import gib
 from aioinfer.checkpoint.quiet import silence
 from aioinfer.config import Config
@@ -24,6 +26,14 @@ from aioinfer.progress import Progress
 
 _TIMEOUT_SECONDS = 8
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+def is_hub_name(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return True
 
 
 class HubRepo:

@@ -1,4 +1,4 @@
-"""`--lora-modules`. Flag parsing imports this, so it stays clear of slow imports."""
+"""`--lora-modules`, in both of vLLM's forms."""
 
 import msgspec
 from msgspec import Struct
@@ -12,6 +12,7 @@ _FORMS = """Write name=folder, or '{"name": "name", "path": "folder"}'."""
 class _Module(Struct, forbid_unknown_fields=True):
     name: str
     path: str
+    # vLLM's other keys, which change nothing here.
     base_model_name: str | None = None
     is_3d_lora_weight: bool = False
 

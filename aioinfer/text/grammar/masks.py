@@ -9,7 +9,7 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from aioinfer.text.formats import Formats
-from aioinfer.text.grammar_schemas import brief
+from aioinfer.text.grammar.refusals import brief
 from aioinfer.text.tokenizer import Tokenizer
 
 MASK_SECONDS = 0.02

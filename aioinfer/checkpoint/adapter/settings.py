@@ -5,15 +5,14 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-import msgspec
 from msgspec import Meta, Struct
 
-from aioinfer.checkpoint.files import one_line, read_json
+from aioinfer.checkpoint.files import convert, read_json
 from aioinfer.checkpoint.patterns import PatternError, look_up
 from aioinfer.config import Count
 from aioinfer.errors import ConfigError
 
-FILE = "adapter_config.json"
+CONFIG_FILE = "adapter_config.json"
 MERGE = "Merge the adapter into the model, and serve that"
 
 _MAX_BYTES = 1 << 20
@@ -71,10 +70,7 @@ def read_adapter_config(path: Path) -> AdapterConfig:
     settings = read_json(path, _MAX_BYTES)
     if reason := _refusal(settings):
         raise ConfigError(f"{path} cannot be served: {reason}.")
-    try:
-        return msgspec.convert(settings, AdapterConfig, strict=False)  # 16.0 can only mean 16
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"{path} has a bad value: {one_line(error)}. Fix it.") from error
+    return convert(settings, AdapterConfig, path)
 
 
 def _refusal(settings: dict[str, Any]) -> str | None:

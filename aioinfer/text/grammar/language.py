@@ -1,25 +1,29 @@
-"""What a reply must be, and the same in llguidance's terms."""
+"""Writes a constraint in llguidance's terms."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any
 
 import orjson
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
-from msgspec import Struct
 
 from aioinfer.errors import RequestError
 from aioinfer.text.chat import Tool
-from aioinfer.text.formats import Formats, Thinking
-from aioinfer.text.grammar_schemas import (
-    MAX_PATTERN_CHARACTERS,
+from aioinfer.text.formats import Formats
+from aioinfer.text.grammar.constraints import (
+    Choice,
+    Constraint,
+    ContextFree,
+    JsonObject,
+    JsonSchema,
+    Output,
+    Regex,
     Schema,
-    SchemaError,
-    brief,
-    enforceable,
-    problem_with,
 )
+from aioinfer.text.grammar.refusals import SchemaError, brief, problem_with
+from aioinfer.text.grammar.scalars import MAX_PATTERN_CHARACTERS
+from aioinfer.text.grammar.schemas import enforceable
 
 MAX_SCHEMA_BYTES = 512 * 1024
 """All of a request's schemas, without their annotations. Also the size of a list of choices."""
@@ -33,44 +37,6 @@ _ROOMY = {"whitespace_pattern": r"[ ]|\n[ \t]{0,32}"}
 _PLAIN = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
-
-
-class JsonObject(Struct, frozen=True, tag=True):
-    """Any JSON object."""
-
-
-class JsonSchema(Struct, frozen=True, tag=True):
-    schema: Schema | bool
-
-
-class Regex(Struct, frozen=True, tag=True):
-    pattern: str
-
-
-class Choice(Struct, frozen=True, tag=True):
-    options: Sequence[str]
-
-
-class ContextFree(Struct, frozen=True, tag=True):
-    text: str
-    """In Lark, or in GBNF."""
-
-
-Output = JsonObject | JsonSchema | Regex | Choice | ContextFree
-
-
-class Constraint(Struct, frozen=True, kw_only=True):
-    output: Output | None = None
-    tools: Sequence[Tool] = ()
-    tool_choice: Literal["auto", "required"] = "auto"
-    """With "required" and tools, `output` is not used."""
-    single_call: bool = False
-    thinking: Thinking = "never"
-    field: str = "response_format"
-    """Of the request, for errors to name. Those about one tool's schema name `tools`."""
-
-    def refusal(self, reason: str) -> RequestError:
-        return RequestError(f"`{self.field}` cannot be enforced: {reason}.", self.field)
 
 
 def translate(constraint: Constraint, formats: Formats, marker_ids: Mapping[str, int]) -> str:

@@ -7,10 +7,10 @@ from typing import Any
 import orjson
 
 from aioinfer.text.chat import Tool
-from aioinfer.text.json_calls import NAME
-from aioinfer.text.json_copy import WORDS, escaped
-from aioinfer.text.output import Output
-from aioinfer.text.reader import SPACE, Reader, Reading
+from aioinfer.text.parser.json_calls import NAME
+from aioinfer.text.parser.json_copy import WORDS, escaped
+from aioinfer.text.parser.output import Output
+from aioinfer.text.parser.reader import SPACE, Reader, Reading
 
 FUNCTION = "<function="
 
@@ -91,7 +91,7 @@ def _typed(text: str, types: set[str]) -> str:
 
 
 def _types_of(key: str, parameters: dict[str, Any]) -> set[str]:
-    """None at all where any will do. The schema is a client's, and may have any shape."""
+    """Empty where any type will do. The schema is a client's, and may have any shape."""
     if (schema := _within(parameters, ["properties", key])) is None:
         return {"string"}
     types: set[str] = set()

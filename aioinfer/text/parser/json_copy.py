@@ -3,7 +3,7 @@
 import json
 import re
 
-from aioinfer.text.reader import SPACE, Reader, Reading, Write
+from aioinfer.text.parser.reader import SPACE, Reader, Reading, Write
 
 WORDS = {"true": "true", "false": "false", "null": "null"}
 WORDS |= {"True": "true", "False": "false", "None": "null"}

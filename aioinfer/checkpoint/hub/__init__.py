@@ -1,0 +1,1 @@
+"""Downloads from the Hugging Face Hub: only what is needed, and only once."""

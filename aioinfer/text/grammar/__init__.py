@@ -1,0 +1,27 @@
+"""Structured output: a constraint becomes a grammar, and that a mask for each token."""
+
+from aioinfer.text.grammar.compiler import Grammars
+from aioinfer.text.grammar.constraints import (
+    Choice,
+    Constraint,
+    ContextFree,
+    JsonObject,
+    JsonSchema,
+    Output,
+    Regex,
+)
+from aioinfer.text.grammar.masks import Grammar, Matcher, fill_masks
+
+__all__ = [
+    "Choice",
+    "Constraint",
+    "ContextFree",
+    "Grammar",
+    "Grammars",
+    "JsonObject",
+    "JsonSchema",
+    "Matcher",
+    "Output",
+    "Regex",
+    "fill_masks",
+]
