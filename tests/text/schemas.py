@@ -154,6 +154,8 @@ UNENFORCEABLE = [
     ("dependentRequired", {"dependentRequired": {"a": ["b"]}}),
     ("minProperties", {"type": "object", "minProperties": 2}),
     ("maxProperties", {"properties": {"a": DIGIT, "b": DIGIT}, "maxProperties": 1}),
+    ("minProperties", {"type": "object", "minProperties": 2**70}),
+    ("pattern", {"type": "string", "pattern": 2**70}),
     ("const", {"const": 2**60 + 1}),
     ("minimum", {"type": "integer", "minimum": 5, "maximum": 4}),
     ("required", {"type": "string", "required": True}),

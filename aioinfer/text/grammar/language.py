@@ -21,7 +21,7 @@ from aioinfer.text.grammar.constraints import (
     Regex,
     Schema,
 )
-from aioinfer.text.grammar.refusals import SchemaError, brief, problem_with
+from aioinfer.text.grammar.refusals import BEYOND_JSON, SchemaError, brief, problem_with
 from aioinfer.text.grammar.scalars import MAX_PATTERN_CHARACTERS
 from aioinfer.text.grammar.schemas import enforceable
 
@@ -162,7 +162,7 @@ class _Writer:
         try:
             size = len(orjson.dumps(schema))
         except orjson.JSONEncodeError:
-            raise SchemaError("it is nested too deeply, or has a count beyond 64 bits") from None
+            raise SchemaError(BEYOND_JSON) from None
         if size > self._room:
             raise SchemaError(f"a request's schemas may take {MAX_SCHEMA_BYTES:,} bytes in all")
         self._room -= size

@@ -7,6 +7,9 @@ from llguidance import LLMatcher
 
 from aioinfer.text.grammar.constraints import Schema
 
+BEYOND_JSON = "it is nested too deeply, or has a count beyond 64 bits"
+"""Why orjson will not write a schema."""
+
 
 class SchemaError(Exception):
     """Says why a schema cannot be enforced, as a clause."""
@@ -32,7 +35,10 @@ class Judge:
 
 def problem_with(schema: Schema) -> str:
     """What llguidance has against a schema, or nothing."""
-    text = orjson.dumps({"grammars": [{"json_schema": schema}]}).decode()
+    try:
+        text = orjson.dumps({"grammars": [{"json_schema": schema}]}).decode()
+    except orjson.JSONEncodeError:
+        return BEYOND_JSON
     return brief(LLMatcher.validate_grammar(text))
 
 
