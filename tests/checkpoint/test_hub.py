@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -280,6 +281,26 @@ def test_two_servers_share_a_download_and_both_make_progress(hub, single, monkey
     waiter, fetcher = sorted(progress.ticks - idle.ticks for progress in both)
     assert fetcher > (single / "model.safetensors").stat().st_size >> 14
     assert waiter > 4  # three are for listing, starting and ending
+
+
+def test_a_stop_while_a_neighbour_downloads_prints_no_traceback(hub, single, tmp_path, monkeypatch):
+    hub.publish(single)
+    load(NAME, load_format="dummy")
+    progress, uncaught = Progress(), []
+
+    def wait_for_a_neighbour(*_, **__):
+        progress.stopped = True
+        [watcher] = (each for each in threading.enumerate() if each.name == "download-watcher")
+        [blobs] = tmp_path.glob("cache/models--*/blobs")
+        for size in range(100):
+            (blobs / "theirs.incomplete").write_bytes(bytes(size))
+            watcher.join(0.1)
+
+    monkeypatch.setattr(hub_module, "hf_hub_download", wait_for_a_neighbour)
+    monkeypatch.setattr(threading, "excepthook", uncaught.append)
+    with pytest.raises(UnavailableError, match="Stopped while downloading"):
+        load(NAME, progress)
+    assert not uncaught
 
 
 def test_a_terminal_gets_a_bar(hub, single, monkeypatch):

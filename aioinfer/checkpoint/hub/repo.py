@@ -21,7 +21,7 @@ from aioinfer.checkpoint.hub.errors import explained, token
 from aioinfer.checkpoint.memory import gib
 from aioinfer.checkpoint.quiet import silence
 from aioinfer.config import Config
-from aioinfer.errors import ConfigError
+from aioinfer.errors import ConfigError, UnavailableError
 from aioinfer.progress import Progress
 
 _TIMEOUT_SECONDS = 8
@@ -149,10 +149,11 @@ class HubRepo:
 
         def watch() -> None:
             seen = self._blob_bytes("*.incomplete")
-            while not done.wait(0.5):
-                if (size := self._blob_bytes("*.incomplete")) != seen:
-                    seen = size
-                    self._progress.tick()
+            with suppress(UnavailableError):  # a stop, which the thread that fetches reports
+                while not done.wait(0.5):
+                    if (size := self._blob_bytes("*.incomplete")) != seen:
+                        seen = size
+                        self._progress.tick()
 
         watcher = threading.Thread(target=watch, name="download-watcher", daemon=True)
         watcher.start()
