@@ -5,12 +5,8 @@ import stat
 from collections.abc import Container
 from pathlib import Path
 
-from aioinfer.checkpoint.adapter.settings import (
-    CONFIG_FILE,
-    MERGE,
-    AdapterConfig,
-    read_adapter_config,
-)
+from aioinfer.checkpoint.adapter.file_names import CONFIG_FILE
+from aioinfer.checkpoint.adapter.settings import MERGE, AdapterConfig, read_adapter_config
 from aioinfer.checkpoint.adapter.weights import find_weights_file, list_tensors
 from aioinfer.checkpoint.families import BACKBONE_PREFIXES, without_prefix
 from aioinfer.checkpoint.spec import AdapterSpec, LowRankPair, ModelSpec

@@ -12,7 +12,6 @@ from aioinfer.checkpoint.patterns import PatternError, look_up
 from aioinfer.config import Count
 from aioinfer.errors import ConfigError
 
-CONFIG_FILE = "adapter_config.json"
 MERGE = "Merge the adapter into the model, and serve that"
 
 _MAX_BYTES = 1 << 20

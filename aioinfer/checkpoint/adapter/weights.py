@@ -4,12 +4,10 @@ import os
 import zipfile
 from pathlib import Path
 
+from aioinfer.checkpoint.adapter.file_names import WEIGHT_FILES
 from aioinfer.checkpoint.files import one_line, read_start
 from aioinfer.checkpoint.tensors import Entry, read_header
 from aioinfer.errors import ConfigError
-
-WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-"""In PEFT's order of preference."""
 
 _MAX_HEADER_BYTES = 4 << 20  # thirty times a 70B model's. Parsing one holds the GIL.
 _DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
