@@ -15,19 +15,21 @@ def check_exit(
     errors = "\n".join(line for line in log.splitlines() if " ERROR " in line)
     own = next((fault for fault in faults if fault.rank == layout.firsts[host]), None)
     stop = next((fault for fault in faults if fault.is_stop), None)
+    stopped = os.EX_TEMPFAIL if stop and stop.rank > 0 and stop is not own else os.EX_OK
     blamed = _blames(layout, faults, errors)
+    right: list[int] = [os.EX_SOFTWARE]
     if own and own.kind == "kill":
-        right = -own.signal
-    elif own and own.kind == "freeze":  # the others have gone by the time that it wakes
-        right = -SIGKILL if layout.hosts == 1 else os.EX_SOFTWARE
+        right = [-own.signal]
+    elif own and own.kind == "freeze" and layout.hosts == 1:
+        right = [-SIGKILL]
+    elif own and own.kind == "freeze":  # it wakes to find the others gone, and maybe their goodbye
+        right += [stopped] if stop else []
     elif stop and not blamed:  # beside a fault, a stop may be over before that has shown
-        right = os.EX_TEMPFAIL if stop.rank > 0 and stop is not own else os.EX_OK
-    else:
-        right = os.EX_SOFTWARE
-        if not blamed:
-            yield f"host {host} does not name what failed, and says: {errors or 'nothing'}"
-    if code != right:
-        yield f"host {host} exited with {code}, and not with {right}"
+        right = [stopped]
+    elif not blamed:
+        yield f"host {host} does not name what failed, and says: {errors or 'nothing'}"
+    if code not in right:
+        yield f"host {host} exited with {code}, and not with {' or '.join(map(str, right))}"
 
 
 def check_requests(
