@@ -128,7 +128,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add, default = parser.add_argument, "default: %(default)s"
     add("--seed", type=int, default=1, help=default)
-    add("--rounds", type=flags.count, default=140, help=default)
+    add("--rounds", type=flags.count, default=145, help=default)
     add("--only", type=flags.count, nargs="+", metavar="ROUND", help="play just these")
     add("--jobs", type=flags.count, default=1, help=f"rounds that run at once; {default}")
     add("--step-timeout", type=flags.positive, default=10, help=f"a start gets twice; {default}")

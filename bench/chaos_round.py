@@ -79,7 +79,7 @@ class Round:
         with ranks.running(self._arguments()):
             try:
                 await self._live()
-                result.problems += await self._check_end()
+                result.problems.extend(await self._check_end())
             except (ServerError, psutil.Error, aiohttp.ClientError) as error:
                 result.problems.append(str(error))
             result.codes = [host.poll() for host in ranks.hosts]
@@ -160,6 +160,9 @@ class Round:
             raise ServerError("The server ended before any fault that should end it")
         is_ready = "Ready at" in ranks.log()
         if blow is self._plan.last:
+            logs = "".join(map(ranks.log, range(len(ranks.hosts))))
+            if error := re.search(" ERROR .*", logs):
+                self._result.problems.append(f"before the last fault, it logged{error[0]}")
             self._ended_at = time.monotonic()
         for fault, victim in zip(blow.faults, victims, strict=True):
             ranks.strike(fault, victim)

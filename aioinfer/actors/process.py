@@ -1,12 +1,14 @@
 """A worker's process, as rank 0 holds it."""
 
 import asyncio
+import fcntl
 import os
 import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import aioinfer
@@ -20,6 +22,8 @@ class WorkerProcess:
         self, rank: int, config: Config, shared_fds: Sequence[int], environment: Mapping[str, str]
     ) -> None:
         self.socket, theirs = socket.socketpair()
+        lifeline, our_end = os.pipe()
+        self._lifeline = os.fdopen(our_end, "wb")
         arguments = [rank, os.getpid(), theirs.fileno(), config.log_level, config.log_format]
         # Blocked signals stay blocked across exec, until the worker has set them to be ignored.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
@@ -27,16 +31,19 @@ class WorkerProcess:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "aioinfer.cli.worker", *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), *shared_fds],
+                pass_fds=[theirs.fileno(), lifeline, *shared_fds],
                 env={**environment, "PYTHONPATH": _python_path(environment)},
             )
+            _kill_when_cut(lifeline, self._process.pid)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
+            os.close(lifeline)
         self.pid = self._process.pid
 
     def kill(self) -> None:
         self._process.kill()
+        self._lifeline.close()
 
     async def end(self, within: float) -> str | None:
         """Reap it and say how it ended, or return None if it has not."""
@@ -49,6 +56,17 @@ class WorkerProcess:
             return f"exited with status {status}"
         name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
         return f"was killed by {name}"
+
+
+def _kill_when_cut(pipe: int, pid: int) -> None:
+    """Have the kernel kill the worker when the pipe's other end closes, as it does at our death.
+
+    The worker asks for the same, but only after its imports, in which it may be stopped or stuck.
+    """
+    with suppress(OSError):  # a sandbox's kernel may lack this
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, pid)
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _python_path(environment: Mapping[str, str]) -> str:

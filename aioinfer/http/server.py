@@ -169,11 +169,14 @@ async def _finish(request: web.Request, response: web.StreamResponse, within: fl
 
 
 def _protocol_log() -> logging.Logger:
-    """aiohttp would log a traceback, with the bytes received, for each malformed request."""
+    """aiohttp would log a traceback, with the bytes received, for each malformed request, and
+    for each client that leaves before its `100 Continue`."""
 
     def is_our_fault(record: logging.LogRecord) -> bool:
         error = record.exc_info[1] if record.exc_info else None
-        return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+        return not isinstance(
+            error, HttpProcessingError | web.RequestPayloadError | ConnectionError
+        )
 
     log = logging.getLogger("aiohttp.server").getChild("aioinfer")
     log.filters = [is_our_fault]

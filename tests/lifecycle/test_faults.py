@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import time
 from contextlib import ExitStack
 
@@ -41,6 +42,28 @@ def test_killing_rank_0_takes_every_rank_and_frees_the_port(tiny, moment):
             assert again.port == port
         assert_all_gone([worker])
         del stream
+
+
+def test_killing_rank_0_takes_a_worker_that_has_run_none_of_our_code(tiny, tmp_path):
+    env = inject(tmp_path, "if RANK: print('stuck', flush=True); hang()")
+    with Server(tiny.folder, "-pp", 2, env=env) as server:
+        worker = server.worker(1)
+        server.await_log("stuck")
+        server.call("/health")  # so rank 0 is past starting it
+        server.process.kill()
+        assert_all_gone([worker])
+
+
+def test_a_client_that_leaves_before_its_100_continue_is_no_error(tiny):
+    with Server(tiny.folder) as server:
+        address, first = ("127.0.0.1", server.port), psutil.Process(server.pid)
+        first.suspend()
+        with socket.create_connection(address) as client:
+            client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n")
+            client.sendall(b"Expect: 100-continue\r\n\r\n")
+        first.resume()
+        server.call("/health")
+        assert "ERROR" not in server.log
 
 
 @pytest.mark.parametrize(
