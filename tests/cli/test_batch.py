@@ -1,15 +1,18 @@
-"""`aioinfer batch`, as a real process."""
+"""`aioinfer batch`: as a real process, and in this one with a stand-in for the model."""
 
 import json
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 
+from aioinfer.cli.batch import _Batch
 from aioinfer.cli.batch.lines import read_lines
 from aioinfer.cli.batch.results import Results
 from aioinfer.config import Config
-from aioinfer.errors import ConfigError, UnavailableError
+from aioinfer.errors import ConfigError, FaultError, UnavailableError
 from tests import reference
 from tests.servers import Server, wait_for
 
@@ -87,6 +90,46 @@ def test_it_resumes_after_a_signal_and_after_a_kill(tiny, tmp_path):
         (int(each["custom_id"][1:]), each["response"]["body"]["choices"][0]["token_ids"])
         for each in results_in(tmp_path)
     ) == [(n, expected[n % 7]) for n in range(60)]
+
+
+@pytest.fixture
+def answer_with(tmp_path, monkeypatch):
+    """Runs ten lines, too long to be read ahead, and returns the exit code."""
+    lines = [request(n, number=n, padding="a" * 20_000) for n in range(10)]
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))
+    monkeypatch.setattr("aioinfer.cli.tuning.once_ready", lambda: None)
+
+    def run(answer):
+        async def post(url, body):
+            return answer(body["number"])
+
+        llm = SimpleNamespace(post=post)
+        monkeypatch.setattr("aioinfer.library.open", lambda **_: nullcontext(llm))
+        return _Batch(Config(max_num_seqs=1), f"{tmp_path}/in.jsonl", f"{tmp_path}/out.jsonl").run()
+
+    return run
+
+
+async def test_an_unforeseen_error_spoils_only_its_line(answer_with, tmp_path):
+    assert await answer_with(lambda n: 1 / (n - 3)) == 65
+    (failed,) = (each for each in results_in(tmp_path) if each["error"])
+    assert (failed["error"]["line"], failed["response"]["status_code"]) == (4, 500)
+    assert len(results_in(tmp_path)) == 10
+
+
+async def test_a_fault_ends_the_run_and_blames_no_line(answer_with, tmp_path):
+    def answer(n):
+        if n >= 3:
+            raise FaultError("Rank 1 died.")
+
+    with pytest.raises(FaultError):
+        await answer_with(answer)
+    assert [each["error"] for each in results_in(tmp_path)] == [None] * 3
+
+
+async def test_an_input_that_is_cut_short_meanwhile_is_no_success(answer_with, tmp_path):
+    with pytest.raises(UnavailableError, match="changed meanwhile"):
+        await answer_with(lambda _: (tmp_path / "in.jsonl").write_text(""))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

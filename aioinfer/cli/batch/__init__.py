@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 
 from msgspec.structs import asdict
 
@@ -16,7 +17,7 @@ from aioinfer.cli.batch.lines import Line, read_lines
 from aioinfer.cli.batch.results import Results
 from aioinfer.cli.signals import StopSignals
 from aioinfer.config import Config
-from aioinfer.errors import ConfigError, OverloadedError, RequestError, UnavailableError
+from aioinfer.errors import ConfigError, FaultError, OverloadedError, RequestError, UnavailableError
 
 log = logging.getLogger(__name__)
 
@@ -39,47 +40,54 @@ class _Batch:
         self._config = config
         self._requests, self._results = expand(requests), expand(results)
         self._failures = 0
+        self._ids: list[str] = []
+        """Of every line, in order."""
 
     async def run(self) -> int:
-        ids, total = await asyncio.to_thread(self._survey)
-        with Results(self._results, ids) as results:
+        sound = await asyncio.to_thread(self._survey)
+        total = len(self._ids)
+        with Results(self._results, sound) as results:
             if done := len(results.done):
                 log.info("Resuming: %s already has %d of %d results", self._results, done, total)
-            if ids - results.done:
+            if sound - results.done:
                 async with library.open(**asdict(self._config)) as llm:
                     tuning.once_ready()
-                    await self._answer_all(llm, results, total)
+                    await self._answer_all(llm, results)
             else:
-                for line in self._undone(results):
-                    self._fail(results, line, RequestError(line.problem))
+                for line in self._read_again():
+                    if line.problem:
+                        self._fail(results, line, RequestError(line.problem))
         log.info("%d of %d requests succeeded: %s", total - self._failures, total, self._results)
         return os.EX_DATAERR if self._failures else os.EX_OK
 
-    def _survey(self) -> tuple[set[str], int]:
-        """The ids of the lines that may succeed, and the number of all."""
-        ids, total = set(), 0
+    def _survey(self) -> set[str]:
+        """Return the ids of the lines that may succeed."""
+        sound = set()
         for line in read_lines(self._requests, self._config):
-            total += 1
+            self._ids.append(line.id)
             if not line.problem:
-                ids.add(line.id)
-        if not total:
+                sound.add(line.id)
+        if not self._ids:
             raise ConfigError(f"{self._requests} holds no requests.")
-        return ids, total
+        return sound
 
-    def _undone(self, results: Results) -> Iterator[Line]:
-        lines = read_lines(self._requests, self._config)
-        return (line for line in lines if line.problem or line.id not in results.done)
+    def _read_again(self) -> Iterator[Line]:
+        for line, id in zip_longest(read_lines(self._requests, self._config), self._ids):
+            if line is None or line.id != id:
+                raise UnavailableError(
+                    f"{self._requests} changed meanwhile. Run the same command again to resume."
+                )
+            yield line
 
-    async def _answer_all(self, llm: library.LLM, results: Results, total: int) -> None:
+    async def _answer_all(self, llm: library.LLM, results: Results) -> None:
         async def work(lines: Iterable[Line]) -> None:
             for line in lines:
-                try:
-                    results.succeed(line, await _answer(llm, line))
-                except RequestError as error:
-                    self._fail(results, line, error)
-                bar.update()
+                await asyncio.sleep(0)  # or a long stretch of done lines would hold up the loop
+                if line.problem or line.id not in results.done:
+                    await self._settle(llm, results, line)
+                    bar.update()
 
-        shared = self._undone(results)
+        shared, total = self._read_again(), len(self._ids)
         bar = Bar(total=total, initial=len(results.done), unit="req", smoothing=0.05)
         # Twice as many as can run, so that a freed row never waits for a prompt's tokenizing.
         workers = [asyncio.create_task(work(shared)) for _ in range(2 * self._config.max_num_seqs)]
@@ -90,7 +98,17 @@ class _Batch:
             for worker in workers:
                 worker.cancel()
 
-    def _fail(self, results: Results, line: Line, error: RequestError) -> None:
+    async def _settle(self, llm: library.LLM, results: Results, line: Line) -> None:
+        try:
+            body = await _answer(llm, line)
+        except (FaultError, UnavailableError):  # the model has ended
+            raise
+        except Exception as error:  # if unforeseen too, or no run would ever get past this line
+            self._fail(results, line, error)
+        else:
+            results.succeed(line, body)
+
+    def _fail(self, results: Results, line: Line, error: Exception) -> None:
         results.fail(line, error)
         self._failures += 1
         with Bar.external_write_mode(sys.stderr):

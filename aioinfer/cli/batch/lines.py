@@ -57,8 +57,10 @@ def _parse(line: Line, text: str | None) -> Line:
         request = msgspec.json.decode(text, type=_Request)
     except UnicodeError:
         return replace(line, problem="It is not UTF-8.")
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (msgspec.ValidationError, RecursionError) as error:
         return replace(line, problem=f"It is not a batch request: {str(error)[:200]}.")
+    except msgspec.DecodeError as error:
+        return replace(line, problem=f"{error}. Each line must be one whole JSON object.")
     if request.method.upper() != "POST":
         return replace(line, problem="`method` must be POST.")
     if request.url.endswith("_lora_adapter"):

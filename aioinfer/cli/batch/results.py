@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from aioinfer.cli.batch.lines import ID_PREFIX, Line
-from aioinfer.errors import ConfigError, RequestError, UnavailableError
+from aioinfer.errors import ConfigError, UnavailableError
 from aioinfer.http.errors import describe
 
 _START = b'{"id":"' + ID_PREFIX.encode()
@@ -64,9 +64,11 @@ class Results:
     def succeed(self, line: Line, body: object) -> None:
         self._write(_Result(line.id, line.custom_id, _response(line, 200, body), None))
 
-    def fail(self, line: Line, error: RequestError) -> None:
-        response = None if line.problem else _response(line, *describe(error))
-        reason = _Error(error.code or "invalid_request", str(error), line.number)
+    def fail(self, line: Line, error: Exception) -> None:
+        status, body = describe(error)
+        response = None if line.problem else _response(line, status, body)
+        code = body.error.code or ("invalid_request" if status < 500 else "server_error")
+        reason = _Error(code, body.error.message, line.number)
         self._write(_Result(line.id, line.custom_id, response, reason))
 
     def _write(self, result: _Result) -> None:
