@@ -25,7 +25,7 @@ from aioinfer.engine.adapters import Adapters
 from aioinfer.engine.engine import Engine
 from aioinfer.engine.shaping import Shaper
 from aioinfer.engine.vectors import Vectors
-from aioinfer.errors import AioinferError
+from aioinfer.errors import typed
 from aioinfer.messages import Limits
 from aioinfer.progress import Progress, log_phase
 from aioinfer.text.grammar import Grammars
@@ -75,8 +75,8 @@ class App:
     async def start(self) -> Model:
         try:
             return await self._start()
-        except AioinferError as error:
-            self.leader.fail(error)  # which tells the other hosts why
+        except Exception as error:
+            self.leader.fail(typed(error))  # or the other hosts would take it for a clean stop
             raise
 
     async def close(self) -> None:

@@ -55,6 +55,13 @@ class TransportError(FaultError):
     """NCCL failed or hung on its first transfers. Another of its transports may work."""
 
 
+def typed(error: BaseException) -> AioinferError:
+    """What was not foreseen is a fault."""
+    if isinstance(error, AioinferError):
+        return error
+    return FaultError(f"{type(error).__name__}: {error}")
+
+
 def by_name(name: str) -> type[AioinferError]:
     """The kind of an error that came from another process."""
     kinds = (ConfigError, UnavailableError, TransportError)

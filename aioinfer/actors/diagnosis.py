@@ -8,15 +8,7 @@ from aioinfer.actors.hosts.cluster import Cluster
 from aioinfer.actors.protocol import Failed
 from aioinfer.actors.transport import likely_cause
 from aioinfer.config import Config
-from aioinfer.errors import (
-    AioinferError,
-    ConfigError,
-    FaultError,
-    TransportError,
-    UnavailableError,
-)
-
-_FORESEEN = {kind.__name__: kind for kind in (ConfigError, UnavailableError)}
+from aioinfer.errors import AioinferError, FaultError, TransportError, by_name
 
 
 class Diagnosis:
@@ -45,7 +37,8 @@ class Diagnosis:
         return self._of_transfer(self.describe(stall))
 
     def of_failure(self, rank: int, failed: Failed) -> AioinferError:
-        if kind := _FORESEEN.get(failed.kind):
+        kind = by_name(failed.kind)
+        if not issubclass(kind, FaultError):
             return kind(
                 f"Rank {rank}{self._where([rank])}: {failed.message}" if rank else failed.message
             )
@@ -69,8 +62,10 @@ class Diagnosis:
         if self.backend != "nccl":
             return FaultError(message)
         message += self._group.nccl_warnings()
-        kind = TransportError if self.probing else FaultError
-        return kind(f"{message} {likely_cause(message)}")
+        config = self._config
+        # Starting over changes only how the ranks of one host reach each other.
+        kind = TransportError if self.probing and config.ranks_per_host > 1 else FaultError
+        return kind(f"{message} {likely_cause(message, config.nnodes)}")
 
     def _names(self, ranks: Sequence[int]) -> str:
         if len(ranks) == 1:

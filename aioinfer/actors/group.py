@@ -99,7 +99,8 @@ class Group:
         for rank, own in self.logs.items():
             for warning in own.warnings():
                 said.setdefault(warning, rank)
-        return "".join(f' NCCL on rank {r} said: "{words}".' for words, r in [*said.items()][:4])
+        sentences = [f' NCCL on rank {rank} said: "{words}".' for words, rank in said.items()]
+        return "".join(sentences[:4])
 
     def kill(self) -> None:
         """A worker has nothing to save, and its own way out can hang in NCCL."""

@@ -5,14 +5,14 @@ import logging
 from array import array
 from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from aioinfer.actors import protocol
 from aioinfer.actors.arena import ArenaWriter, arena_tokens
 from aioinfer.actors.deadlines import Watch
 from aioinfer.actors.diagnosis import Diagnosis
 from aioinfer.actors.group import Group
-from aioinfer.actors.hosts.agreement import fingerprint, weights_fingerprint
+from aioinfer.actors.hosts.agreement import check_devices, fingerprint, weights_fingerprint
 from aioinfer.actors.hosts.cluster import Cluster
 from aioinfer.actors.threads import in_daemon
 from aioinfer.checkpoint.adapter import read_adapter
@@ -50,7 +50,7 @@ class Leader:
         self._adapter_reads: dict[int, list[asyncio.Future[str | None]]] = {}
         self._steps_in_flight = 0
         self._threads = 0
-        self._closed = False
+        self._closed: asyncio.Future[None] = self._loop.create_future()
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -74,7 +74,9 @@ class Leader:
                 raise self.fault.result()
         await self._group.start(self._progress, self._cluster.interface, self._on_launch)
         self._spawn(self._keep_watch())
-        return await self._all_answers(protocol.Opened)
+        devices = await self._all_answers(protocol.Opened)
+        check_devices(self._config, devices)
+        return devices
 
     async def connect(self, backend: str) -> None:
         if self._config.world_size > 1:
@@ -128,12 +130,15 @@ class Leader:
     async def read_adapter(self, id: int, folder: Path) -> AdapterSpec:
         most = self._config.max_lora_rank
         adapter = await asyncio.to_thread(read_adapter, folder, self._spec, most)
-        mark = await asyncio.to_thread(fingerprint, [adapter.file] * (self._config.nnodes > 1))
+        mark = ""
+        if self._config.nnodes > 1:
+            mark = await asyncio.to_thread(fingerprint, [adapter.file])
         ranks = range(self._config.world_size)
         reads = self._adapter_reads[id] = [self._loop.create_future() for _ in ranks]
         self._broadcast(protocol.ReadAdapter(id, adapter, mark))
         try:
-            for problem in filter(None, await self._unless_fault(asyncio.gather(*reads))):
+            problems = await self._unless_fault(asyncio.gather(*reads))
+            if problem := next(filter(None, problems), None):
                 raise ConfigError(f"{adapter.file} cannot be loaded: {problem}.")
         except BaseException:
             self.drop_adapter(id)
@@ -152,7 +157,7 @@ class Leader:
             self._group.kill()
 
     async def close(self) -> None:
-        self._closed = True
+        self._closed.set_result(None)
         for task in self._tasks:
             task.cancel()
         await self._cluster.close()  # first, or the others would take our going for a fault
@@ -182,9 +187,12 @@ class Leader:
         return [answer for answer in answers if isinstance(answer, kind)]
 
     async def _unless_fault(self, result: asyncio.Future[T]) -> T:
-        await asyncio.wait([result, self.fault], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        endings: list[asyncio.Future[Any]] = [result, self.fault, self._closed]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         if self.fault.done():
             raise self.fault.result()
+        if self._closed.done():
+            raise UnavailableError("The server is shutting down.")
         return result.result()
 
     async def _keep_watch(self) -> None:
@@ -197,7 +205,7 @@ class Leader:
         self.fail(self._diagnosis.of_stall(stall, serving=self.listener is not None))
 
     def _on_report(self, rank: int, report: protocol.Report) -> None:
-        if self._closed or self.fault.done():
+        if self._closed.done() or self.fault.done():
             return
         match report:
             case StepResult():
@@ -232,7 +240,7 @@ class Leader:
             self.listener.on_launch()
 
     def _on_loss(self, rank: int, ending: str) -> None:
-        if not self._closed:
+        if not self._closed.done():
             self.fail(self._diagnosis.of_loss(rank, ending))
 
     def _on_leaving(self, host: str) -> None:

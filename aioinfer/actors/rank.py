@@ -65,14 +65,20 @@ class Rank:
     def release(self) -> None:
         """After `stop`, give back the device's memory and the peers' connections. This blocks."""
         self._thread.join(1)
-        if self._thread.is_alive() and self._opened and self._device.is_gpu:
-            self._collectives.disconnect()  # or it would wait for its dead peers for ever
+        # Only NCCL's abort ends kernels that wait for dead peers, which hold up both our thread
+        # and the freeing of memory. It returns only once the graphs are freed, so it runs beside.
+        abort = None
+        if self._opened and self._device.is_gpu:
+            abort = threading.Thread(target=self._collectives.disconnect, daemon=True)
+            abort.start()
         self._thread.join()
         if self._opened:
             self._pending = None
             for held in "_runner", "_arena":
                 vars(self).pop(held, None)
-            self._device.release()  # first: NCCL waits for the graphs that hold its kernels
+            self._device.release()
+            if abort is not None:
+                abort.join()
             self._collectives.disconnect()
 
     def position(self) -> protocol.Position:

@@ -47,11 +47,15 @@ _CAUSES = (
         r"no socket interface|Bootstrap",
         "NCCL found no network interface. Bring loopback up, or check NCCL_SOCKET_IFNAME.",
     ),
-    (
-        r"does not complete|wrong values",
-        "PCIe peer-to-peer is probably broken by the IOMMU or by ACS. Run `aioinfer doctor`.",
-    ),
 )
+
+# torch's watchdog threads would abort the process, which may be an application's, with no
+# diagnosis. Rank 0's loop notices all that they do.
+_NO_ABORTS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+}
 
 
 class NcclLog:
@@ -72,7 +76,7 @@ def rank_environment(
     """What to add to a rank's environment. It overrides nothing that the user has set."""
     chosen = _chosen(environment)
     exact = interface if interface == "lo" else f"={interface}"  # to NCCL, eth1 is also eth10
-    wanted = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": exact}
+    wanted = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": exact, **_NO_ABORTS}
     if "NCCL_DEBUG" not in chosen:
         wanted |= {"NCCL_DEBUG": "WARN", "NCCL_DEBUG_FILE": f"/proc/self/fd/{log.fd}"}
     return {name: value for name, value in wanted.items() if name not in chosen}
@@ -84,9 +88,18 @@ def next_fallback(environment: Mapping[str, str]) -> Fallback | None:
     return next((f for f in _FALLBACKS if chosen.isdisjoint((f.variable, *f.related))), None)
 
 
-def likely_cause(symptoms: str) -> str:
-    causes = (cause for pattern, cause in _CAUSES if re.search(pattern, symptoms, re.IGNORECASE))
-    return next(causes, "Run `aioinfer doctor`, or start again with NCCL_DEBUG=INFO.")
+def likely_cause(symptoms: str, hosts: int) -> str:
+    for pattern, cause in _CAUSES:
+        if re.search(pattern, symptoms, re.IGNORECASE):
+            return cause
+    if hosts > 1:
+        return (
+            "If `aioinfer doctor` passes on each host, look between them: open the firewall, "
+            "check NCCL_SOCKET_IFNAME, or try NCCL_IB_DISABLE=1."
+        )
+    if re.search("does not complete|wrong values", symptoms):
+        return "PCIe peer-to-peer is probably broken by the IOMMU or by ACS. Run `aioinfer doctor`."
+    return "Run `aioinfer doctor`, or start again with NCCL_DEBUG=INFO."
 
 
 def _chosen(environment: Mapping[str, str]) -> set[str]:

@@ -31,14 +31,15 @@ async def follow(config: Config, notifier: Notifier) -> None:
         log.info("Ready as host %d of %d. Host 0 serves HTTP.", config.node_rank, config.nnodes)
 
     async with asyncio.TaskGroup() as tasks:
-        side = [*map(tasks.create_task, (heartbeat.beat(config, pulse, notifier), announce()))]
+        beating = tasks.create_task(heartbeat.beat(config, pulse, notifier))
+        announcing = tasks.create_task(announce())
         running = asyncio.create_task(deputy.run())
         await signals.wait(running)
         if not running.done() and deputy.ask_to_leave():
             log.info("Staying until host 0 has drained. A second signal stops at once.")
             notifier.notify(STOPPING=1, **heartbeat.extension(config.shutdown_timeout))
             await signals.wait(running, within=config.shutdown_timeout + _MARGIN)
-        for task in (*side, running):
+        for task in (beating, announcing, running):
             task.cancel()
     expected = (asyncio.CancelledError, UnavailableError) if signals.came else ()
     with suppress(*expected):

@@ -53,12 +53,11 @@ class _Run:
 
     async def _until_stopped(self) -> None:
         leader = self._app.leader
-        if await self._unless_stopped(asyncio.shield(leader.departure)):
-            await self._drain()
-            if not self._signals.came:  # only that host was meant, so ours is to be restarted
-                leader.fail(leader.departure.result())
-                raise leader.departure.result()
-        await self._drain()
+        host_left = await self._unless_stopped(asyncio.shield(leader.departure))
+        await self._drain(signals=2 if host_left else 1)  # our own first may be on its way
+        if not self._signals.came:  # only that host was meant, so ours is to be restarted
+            leader.fail(leader.departure.result())
+            raise leader.departure.result()
 
     def _pulse(self) -> heartbeat.Pulse:
         app, health = self._app, self._server.gate.health()
@@ -95,12 +94,16 @@ class _Run:
             target += ["-H", "Authorization: Bearer YOUR_KEY"]
         return shlex.join(["curl", *target, "-d", orjson.dumps(body).decode()])
 
-    async def _drain(self) -> None:
+    async def _drain(self, signals: int) -> None:
+        """Until the requests have ended, the time is up, or that many more signals have come."""
         timeout = self._config.shutdown_timeout
         log.info("Draining for up to %g s. A second signal stops at once.", timeout)
         self._notifier.notify(STOPPING=1, STATUS="draining", **heartbeat.extension(timeout))
-        if not await self._unless_stopped(self._server.drain(), timeout):
-            log.warning("Ending the requests that are still running")
+        deadline = time.monotonic() + timeout
+        for _ in range(signals):
+            if await self._unless_stopped(self._server.drain(), deadline - time.monotonic()):
+                return
+        log.warning("Ending the requests that are still running")
 
 
 def _first_request(model: Model) -> tuple[str, dict[str, object]]:

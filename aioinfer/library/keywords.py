@@ -70,7 +70,6 @@ def _unknown(given: Collection[str], known: Collection[str]) -> str | None:
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
-            return f"There is no keyword `{name}`." + "".join(
-                f" Did you mean `{x}`?" for x in close
-            )
+            hint = f" Did you mean `{close[0]}`?" if close else ""
+            return f"There is no keyword `{name}`.{hint}"
     return None

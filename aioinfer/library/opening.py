@@ -30,4 +30,17 @@ async def open(model: str | os.PathLike[str] = DEFAULT_MODEL, **flags: Any) -> A
             raise
         yield LLM(ready, app.leader)
     finally:
-        await asyncio.shield(app.close())
+        await _despite_cancellation(asyncio.create_task(app.close()))
+
+
+async def _despite_cancellation(closing: asyncio.Task[None]) -> None:
+    """Closing is bounded. Were it left running, the next `open` would find the device taken."""
+    cancellation = None
+    while not closing.done():
+        try:
+            await asyncio.wait([closing])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    closing.result()
+    if cancellation is not None:
+        raise cancellation

@@ -108,6 +108,19 @@ def test_stopping_another_host_drains_first_and_asks_for_a_restart(host):
     assert "because host 1 (" in first.log
 
 
+def test_stopping_every_host_drains_once(host):
+    first, second = host(0), host(1)
+    stream = first.ready().stream(**ENDLESS)
+    next(stream)
+    second.process.terminate()
+    first.await_log("Draining")
+    first.process.terminate()
+    assert all("choices" in next(stream) for _ in range(50))
+    stream.close()
+    assert [first.wait(), second.wait()] == [0, 0]
+    assert first.log.count("Draining") == 1 and "WARNING" not in first.log
+
+
 def test_a_missing_host_is_named(host):
     first, second = (host(number, "-pp", 3, "-n", 3, "--startup-timeout", 6) for number in (0, 1))
     alone = host(1, "--master-port", free_port(), "--startup-timeout", 1)

@@ -1,7 +1,7 @@
 """What must be the same on every host, and words for what is not."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,8 +10,10 @@ import xxhash
 from msgspec.structs import asdict
 
 from aioinfer import __version__
+from aioinfer.actors.protocol import Opened
 from aioinfer.checkpoint.spec import ModelSpec, TensorIndex
 from aioinfer.config import Config
+from aioinfer.errors import ConfigError
 
 _FLAGS = """
     nnodes tensor_parallel_size pipeline_parallel_size load_format dtype quantization max_model_len
@@ -38,6 +40,17 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str], host: int) -
         for name, value in ours.items()
         if theirs.get(name) != value
     )
+
+
+def check_devices(config: Config, devices: Sequence[Opened]) -> None:
+    """`--device auto` may find a GPU on only some hosts, and gloo would wait for NCCL in vain."""
+    for host in range(1, config.nnodes):
+        ours, theirs = devices[0], devices[config.ranks_of(host)[0]]
+        if ours.backend != theirs.backend:
+            raise ConfigError(
+                f"The hosts do not agree: the device is {ours.device_name} on host 0 and "
+                f"{theirs.device_name} on host {host}. Run `aioinfer doctor` where it is the CPU."
+            )
 
 
 def spec_differences(leaders: ModelSpec, own: ModelSpec) -> str:

@@ -88,10 +88,13 @@ class Cluster:
 
     def end(self, error: AioinferError | None) -> None:
         """Every host then stops, and says why in the same words."""
-        if not self._ended:
-            self._ended = True
-            reason = () if error is None else (type(error).__name__, str(error))
-            self.broadcast(protocol.Farewell(*reason))
+        if self._ended:
+            return
+        self._ended = True
+        if error is None:
+            self.broadcast(protocol.Farewell())
+        else:
+            self.broadcast(protocol.Farewell(type(error).__name__, str(error)))
 
     async def close(self) -> None:
         self.end(None)
@@ -104,6 +107,8 @@ class Cluster:
 
     async def _on_proven(self, peer: socket.socket, address: str) -> None:
         self._address = meeting.plain(peer.getsockname())
+        # asyncio's own loop skips this for our listener's sockets, and a step could wait 40 ms.
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         link = _Link(address)
         link.channel = Channel(
             protocol.FromHost, partial(self._on_message, link), partial(self._on_close, link)
@@ -135,8 +140,9 @@ class Cluster:
         else:
             link.ranks = self.config.ranks_of(hello.host)
             self._hosts[hello.host] = link
-            return log.info("Joined by %s", link.name)
-        return self.on_fault(ConfigError(f"The hosts do not agree: {problem}."))
+            log.info("Joined by %s", link.name)
+            return
+        self.on_fault(ConfigError(f"The hosts do not agree: {problem}."))
 
     def _on_close(self, link: _Link, reason: str) -> None:
         link.closed.set()

@@ -125,20 +125,29 @@ class Deputy:
         self._silence = 0
         self.signs_of_life += 1
         match message:
-            case protocol.Prompt() if self._arena is not None:
-                self._arena.write(message.id, message.tokens)
             case protocol.Farewell():
-                self._dismissed.set()
-                text = message.message and message.message + self._group.nccl_warnings()
-                self._end(errors.by_name(message.kind)(text) if text else None)
+                self._on_farewell(message)
+            case _ if self._ended.done():
+                pass
+            case protocol.Prompt():
+                assert self._arena is not None
+                self._arena.write(message.id, message.tokens)
             case protocol.Connect(address=(_, port)):
                 self._group.broadcast(replace(message, address=(self._leader_address, port)))
             case protocol.Load():
                 self._spawn(self._load(message))
             case protocol.ReadAdapter():
                 self._spawn(self._read_adapter(message))
-            case _ if not isinstance(message, protocol.Prompt):
+            case _:
                 self._group.broadcast(message)
+
+    def _on_farewell(self, farewell: protocol.Farewell) -> None:
+        self._dismissed.set()
+        if farewell.message:
+            kind = errors.by_name(farewell.kind)
+            self._end(kind(farewell.message + self._group.nccl_warnings()))
+        else:
+            self._end(None)
 
     def _on_report(self, rank: int, report: protocol.Report) -> None:
         if rank == self._group.ranks[0]:
@@ -173,7 +182,7 @@ class Deputy:
         assert self._files is not None
         try:
             self._group.broadcast(await in_daemon(partial(self._files.result().adapter, leaders)))
-        except (ConfigError, OSError) as error:
+        except Exception as error:  # of a file, and no reason for the group to end
             problem = f"on host {self._config.node_rank}, {one_line(error).rstrip('.')}"
             for rank in self._group.ranks:
                 self._on_report(rank, protocol.AdapterRead(leaders.id, problem))
@@ -183,11 +192,11 @@ class Deputy:
 
         def on_done(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
-            if task.cancelled() or (error := task.exception()) is None:
+            if task.cancelled() or (raised := task.exception()) is None:
                 return
-            if not isinstance(error, AioinferError):
-                log.error("Unforeseen error", exc_info=error)
-                error = FaultError(f"{type(error).__name__}: {error}")
+            if not isinstance(raised, AioinferError):
+                log.error("Unforeseen error", exc_info=raised)
+            error = errors.typed(raised)
             self._link.send(frame(protocol.Farewell(type(error).__name__, str(error))))
             self._end(error)
 

@@ -1,0 +1,123 @@
+"""A leader and a deputy on one loop, linked over loopback, with ranks that only answer."""
+
+import asyncio
+import os
+import socket
+from contextlib import asynccontextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from aioinfer.actors import protocol
+from aioinfer.actors.channel import Channel
+from aioinfer.actors.hosts.deputy import Deputy
+from aioinfer.app import App
+from aioinfer.checkpoint.load import find_checkpoint
+from aioinfer.config import Config
+from aioinfer.errors import ConfigError, FaultError, TransportError, UnavailableError
+from aioinfer.progress import Progress
+from tests.adapters.making import make_adapter
+from tests.hosts.network import SECRET, free_port
+
+
+def unforeseen(*_):
+    raise KeyError("oops")
+
+
+@pytest.fixture
+def hosts(monkeypatch, tiny):
+    """Yields host 0's app, and the task of host 1's deputy."""
+    devices = [protocol.Opened("H100", True, "nccl", 1 << 30)] * 2
+
+    class Rank:
+        def __init__(self, progress, on_report, on_launch):
+            self._report = on_report
+            self.position = protocol.Position
+            self.stop = lambda: None
+
+        def send(self, work):
+            match work:
+                case protocol.Open():
+                    self._report(devices[work.place.rank])
+                case protocol.Connect():
+                    hosts.variables = dict(os.environ)
+                    self._report(protocol.Failed("", "wrong values", protocol.Position()))
+                case protocol.ReadAdapter():
+                    self._report(protocol.AdapterRead(work.id, None))
+
+    @asynccontextmanager
+    async def hosts():
+        flags = {"pipeline_parallel_size": 2, "nnodes": 2, "master_port": free_port()}
+        app = App(Config(model=str(tiny.folder), **flags))
+        deputy = asyncio.create_task(Deputy(Config(node_rank=1, **flags), Progress()).run())
+        try:
+            async with asyncio.timeout(60):
+                yield app, deputy
+        finally:
+            await app.close()
+            await asyncio.gather(deputy, return_exceptions=True)
+
+    hosts.devices, hosts.files = devices, SimpleNamespace()
+    monkeypatch.setattr("aioinfer.actors.group.Rank", Rank)
+    monkeypatch.setattr("aioinfer.actors.hosts.deputy.OwnFiles", lambda *_: hosts.files)
+    for name, value in SECRET.items():
+        monkeypatch.setenv(name, value)
+    return hosts
+
+
+async def test_frames_are_not_held_back_on_asyncios_own_loop(hosts, monkeypatch):
+    prompt, connection_made = [], Channel.connection_made
+
+    def spy(channel, transport):
+        peer = transport.get_extra_info("socket")
+        prompt.append(bool(peer.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)))
+        connection_made(channel, transport)
+
+    monkeypatch.setattr(Channel, "connection_made", spy)
+    async with hosts() as (app, _):
+        await app.leader.open()
+    assert prompt == [True, True]
+
+
+async def test_an_unforeseen_error_on_host_0_is_no_clean_stop_on_the_others(hosts, monkeypatch):
+    monkeypatch.setattr("aioinfer.app.find_checkpoint", unforeseen)
+    async with hosts() as (app, deputy):
+        with pytest.raises(KeyError):
+            await app.start()
+    with pytest.raises(FaultError, match="KeyError: 'oops'"):
+        await deputy
+
+
+async def test_a_host_with_no_gpu_is_named(hosts):
+    hosts.devices[1] = protocol.Opened("CPU", False, "gloo", 1 << 30)
+    async with hosts() as (app, deputy):
+        for ending in app.start(), deputy:
+            with pytest.raises(ConfigError, match="H100 on host 0 and CPU on host 1"):
+                await ending
+
+
+async def test_nccl_failing_between_hosts_blames_the_network_and_does_not_start_over(hosts):
+    async with hosts() as (app, _):
+        await app.leader.open()
+        with pytest.raises(FaultError, match="firewall") as raised:
+            await app.leader.connect("nccl")
+    assert not isinstance(raised.value, TransportError)
+    assert hosts.variables["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
+
+
+async def test_an_adapter_that_another_host_cannot_read_ends_nothing(hosts, tiny, tmp_path):
+    make_adapter(tiny, tmp_path)
+    hosts.files.adapter = unforeseen
+    async with hosts() as (app, deputy):
+        await app.leader.open()
+        app.leader._spec = find_checkpoint(app.config, Progress()).spec
+        with pytest.raises(ConfigError, match=r"on host 1, .*oops"):
+            await app.leader.read_adapter(1, tmp_path)
+        assert app.leader.problem is None and not deputy.done()
+
+        hosts.files.adapter = lambda leaders: leaders
+        assert Path((await app.leader.read_adapter(2, tmp_path)).file).parent == tmp_path
+        cut_short = asyncio.create_task(app.leader.read_adapter(3, tmp_path))
+    with pytest.raises(UnavailableError):
+        await asyncio.wait_for(cut_short, 10)
