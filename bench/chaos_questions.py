@@ -154,7 +154,7 @@ def _confirm(questions: Sequence[Question], models: dict[str, Any], folder: Path
         if "structured_outputs" in body:
             return bool(orjson.loads(answer.choices[0].text).keys() == {"ok", "is"})
         if "seed" in body:
-            return len({choice.text for choice in answer.choices.values()}) == body["n"]
+            return bool(len({choice.text for choice in answer.choices.values()}) == body["n"])
         text = body.get("input") or body.get("prompt") or body["messages"][0]["content"]
         prompt = tokenizer.encode(text).ids
         reply = answer.choices[0].tokens if answer.choices else []
