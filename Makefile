@@ -15,7 +15,7 @@ serve: install
 	@exec $(BIN)/python -m aioinfer $(if $(MODEL),--model "$$MODEL") $(ARGS)
 
 test: install-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .

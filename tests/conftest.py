@@ -5,7 +5,18 @@ import pytest
 from aioinfer.checkpoint.load import find_checkpoint, find_weights
 from aioinfer.config import DEFAULT_MODEL, Config
 from aioinfer.errors import UnavailableError
+from aioinfer.machine import cpus, nvidia
 from aioinfer.progress import Progress
+
+# Before torch is imported. On tiny models, more threads would only spin against the other tests.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since many tests wait. A GPU's tests need all of it."""
+    return 0 if nvidia.has_gpu() else min(cpus.usable_cores() + 1, 8)
 
 
 def downloaded(model):

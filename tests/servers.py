@@ -36,9 +36,9 @@ class Server:
     def __init__(self, *arguments, env=None, launcher=(), port=0, **options):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._seen = []
-        # A folder holds a tiny model. More threads would only spin against the test's clients.
-        is_tiny = any(isinstance(argument, Path) for argument in arguments)
-        threads = {"OMP_NUM_THREADS": "1"} if is_tiny else {}
+        environment = {"CUDA_VISIBLE_DEVICES": "", **os.environ}
+        if not any(isinstance(argument, Path) for argument in arguments):  # so not a tiny model
+            environment.pop("OMP_NUM_THREADS", None)
         self.process = subprocess.Popen(
             [
                 *launcher,
@@ -51,7 +51,7 @@ class Server:
             ],
             stdout=self._log,
             stderr=self._log,
-            env={"CUDA_VISIBLE_DEVICES": "", **threads, **os.environ, **(env or {})},
+            env=environment | (env or {}),
             start_new_session=True,
             cwd=ROOT,
             **options,

@@ -1,16 +1,6 @@
 import pytest
-import torch
 
 from tests.servers import Server
-
-
-@pytest.fixture(scope="package", autouse=True)
-def one_thread():
-    """For the tiny reference model. More would only spin against the servers."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="package")

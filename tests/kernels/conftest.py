@@ -20,6 +20,8 @@ def kernels(request):
         return reference if request.param == "reference" else triton
     if ON_GPU or request.node.callspec.params.get("dtype", torch.float32) != torch.float32:
         pytest.skip("the C kernels are for float32 on a CPU")
+    torch.set_num_threads(2)  # so that their loops are shared out
+    request.addfinalizer(lambda: torch.set_num_threads(1))
     return Native()
 
 

@@ -14,7 +14,7 @@ def test_faults_are_typed_errors_and_nothing_is_left_behind(tiny):
     result = subprocess.run(
         [sys.executable, "-m", "tests.library.host_application", tiny.folder],
         cwd=ROOT,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
         timeout=300,

@@ -30,7 +30,7 @@ def test_every_family_and_format_equals_transformers(tmp_path):
         make_checkpoint(tmp_path / name, family, **settings)
     for name, (format, family) in QUANTIZED.items():
         make_quantized(tmp_path / name, format, family)
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     ranks = [
         subprocess.Popen(
             [sys.executable, "-m", __name__, rank, tmp_path],
