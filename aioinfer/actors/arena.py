@@ -47,7 +47,7 @@ class ArenaWriter:
                 f"/dev/shm has no room for {tokens * TOKEN_BYTES >> 10} KiB of prompts: "
                 f"{error.strerror}. Free or enlarge it (in Docker, --shm-size=1g)."
             ) from None
-        self._memory = mmap.mmap(fd, tokens * TOKEN_BYTES)
+        self._memory = _map(fd)
         self._size = tokens
         self._head = self._tail = 0  # in tokens since the start, so they never wrap
         self._step_ends: deque[int] = deque()
@@ -84,8 +84,13 @@ class ArenaWriter:
 
 class ArenaReader:
     def __init__(self, fd: int) -> None:
-        self._tokens = np.frombuffer(mmap.mmap(fd, 0), np.int32)
+        self._tokens = np.frombuffer(_map(fd), np.int32)
 
     def read(self, prompt: int, length: int) -> NDArray[np.int32]:
         start = prompt % len(self._tokens)
         return self._tokens[start : start + length]
+
+
+def _map(fd: int) -> mmap.mmap:
+    """All at once. Page by page, it would cost requests faults, and look like a leak for hours."""
+    return mmap.mmap(fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
