@@ -1,5 +1,6 @@
 # make serve [MODEL=name-or-folder] [ARGS="--port 8001"]
 # make test [ARGS="-k scheduler"]
+# make test-quick     the part that starts hardly any process
 # make lint
 # make wheel          builds dist/aioinfer-*.whl
 # make check-wheel    and serves from it, in a new venv
@@ -7,8 +8,11 @@
 # Each first brings .venv up to date. PYTHON=python3.12 picks the interpreter for a new .venv.
 
 BIN := .venv/bin
+QUICK := $(addprefix tests/, actors checkpoint engine machine quantized text cli/test_flags.py \
+	cli/test_config_file.py http/test_sampling.py http/test_tools.py kernels/test_pointwise.py \
+	library/test_calls.py runner/test_parity.py) -k "not real"
 
-.PHONY: serve test lint wheel check-wheel install install-dev
+.PHONY: serve test test-quick lint wheel check-wheel install install-dev
 
 # With exec, no shell stands between a signal and the server.
 serve: install
@@ -16,6 +20,9 @@ serve: install
 
 test: install-dev
 	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
+
+test-quick: install-dev
+	$(BIN)/python -m pytest -n auto --dist worksteal $(QUICK) $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Real server processes, started as a user starts them and ended by their pid."""
+"""Real server processes, which are ended by their pid."""
 
 import json
 import os
@@ -13,6 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from tests.forking import Forked
 
 ROOT = Path(__file__).parent.parent
 
@@ -33,29 +35,29 @@ def is_gone(process):
 
 
 class Server:
-    def __init__(self, *arguments, env=None, launcher=(), port=0, **options):
+    def __init__(self, *arguments, env=None, launcher=(), port=0, fresh=False, **options):
+        """A tiny model's is forked, unless it is `fresh` or anything else about its start is."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._seen = []
+        is_tiny = any(isinstance(argument, Path) for argument in arguments)
+        arguments = [*map(str, arguments), "--port", str(port)]
         environment = {"CUDA_VISIBLE_DEVICES": "", **os.environ}
-        if not any(isinstance(argument, Path) for argument in arguments):  # so not a tiny model
+        if not is_tiny:
             environment.pop("OMP_NUM_THREADS", None)
-        self.process = subprocess.Popen(
-            [
-                *launcher,
-                sys.executable,
-                "-m",
-                "aioinfer",
-                *map(str, arguments),
-                "--port",
-                str(port),
-            ],
-            stdout=self._log,
-            stderr=self._log,
-            env=environment | (env or {}),
-            start_new_session=True,
-            cwd=ROOT,
-            **options,
-        )
+        environment |= env or {}
+        acts_on_imports = any(not name.startswith("AIOINFER_") for name in env or {})
+        if is_tiny and not (fresh or launcher or options or acts_on_imports):
+            self.process = Forked(arguments, self._log, environment, ROOT)
+        else:
+            self.process = subprocess.Popen(
+                [*launcher, sys.executable, "-m", "aioinfer", *arguments],
+                stdout=self._log,
+                stderr=self._log,
+                env=environment,
+                start_new_session=True,
+                cwd=ROOT,
+                **options,
+            )
         self.pid = self.process.pid
 
     def __enter__(self):

@@ -35,7 +35,7 @@ ON_ONE_DEVICE = """
     from aioinfer import device
     from aioinfer.checkpoint.sharding import Place
     open_device = device.open_device
-    device.open_device = lambda config, place: open_device(config, Place(0, 1, 1))
+    device.open_device = lambda config, _, guest: open_device(config, Place(0, 1, 1), guest)
 """
 
 

@@ -212,7 +212,7 @@ def test_from_loading_through_a_base_model_to_the_end(page, tmp_path):
     (tmp_path / "chat_template.jinja").unlink()
     page.foreseen += ["503", "ERR_CONNECTION", "ERR_EMPTY_RESPONSE"]
     status, ranks = page.get_by_role("status"), page.locator("#ranks li")
-    with Server(tmp_path, "-tp", 2, "--dtype", "float32") as server:
+    with Server(tmp_path, "-tp", 2, "--dtype", "float32", fresh=True) as server:
         worker = server.worker(1)
         worker.suspend()  # so that loading lasts for as long as the test looks
         page.goto(server.url)

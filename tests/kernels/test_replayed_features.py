@@ -19,6 +19,7 @@ ENCODER = replace(
     TINY,
     kv_heads=4,
     layers=tuple(replace(layer, causal=False) for layer in TINY.layers),
+    activation="gelu",
     encoder=EncoderSpec(positions=32, segments=2),
     max_length=32,
     head=None,

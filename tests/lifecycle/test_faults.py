@@ -29,7 +29,7 @@ def assert_all_gone(processes):
 
 @pytest.mark.parametrize("moment", ["loading", "idle", "mid-step"])
 def test_killing_rank_0_takes_every_rank_and_frees_the_port(tiny, moment):
-    with Server(tiny.folder, "-pp", 2) as server:
+    with Server(tiny.folder, "-pp", 2, fresh=True) as server:
         worker, port = server.worker(1), server.port
         stream = running_stream(server) if moment == "mid-step" else None
         if moment == "idle":
@@ -196,7 +196,7 @@ def test_a_start_that_hangs_names_the_rank_and_the_phase(tiny, tmp_path):
         before(Weights, "read")(lambda *_: RANK == 1 and hang())
     """
     with Server(
-        tiny.folder, "-tp", 2, "--startup-timeout", 5, env=inject(tmp_path, stuck)
+        tiny.folder, "-tp", 2, "--startup-timeout", 10, env=inject(tmp_path, stuck)
     ) as server:
 
         def phases():
@@ -206,7 +206,7 @@ def test_a_start_that_hangs_names_the_rank_and_the_phase(tiny, tmp_path):
 
         wait_for(lambda: phases() == ["loading weights"] * 2)
         assert server.call("/v1/completions", {"prompt": "a"})[0] == 503
-        assert server.wait(10) == 70
+        assert server.wait(15) == 70
         assert re.search(r"rank 1 \(pid \d+\) is stuck while loading weights", server.log)
 
 

@@ -93,7 +93,7 @@ def test_the_real_models_three_kv_heads_on_two_ranks(real_model, real_tokenizer)
 
 def test_eight_ranks_have_no_tracker_and_leave_nothing_after_sigkill(awkward):
     model, greedy, _ = awkward
-    with Server(model.folder, "-tp", 8, *FLAGS) as server:
+    with Server(model.folder, "-tp", 8, *FLAGS, fresh=True) as server:
         assert server.ready().tokens(PROMPTS[1], max_tokens=4) == [greedy[1][:4]]
         workers = server.descendants()
         assert len(workers) == 7

@@ -33,7 +33,7 @@ def test_a_busy_port_names_its_holder_before_anything_heavy_is_imported():
 
 def test_servers_start_together_and_a_loading_one_holds_its_port(tiny):
     with ExitStack() as stack:
-        servers = [stack.enter_context(Server(tiny.folder, "-tp", 2)) for _ in range(2)]
+        servers = [stack.enter_context(Server(tiny.folder, "-tp", 2, fresh=True)) for _ in range(2)]
         with Server(tiny.folder, port=servers[0].port) as second:
             assert second.wait() == 75
             assert f"pid {servers[0].pid} " in second.log

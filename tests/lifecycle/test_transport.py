@@ -46,7 +46,12 @@ def test_a_hang_is_retried_without_peer_to_peer_in_the_same_process(tiny, tmp_pa
         import torch.distributed as dist
         before(dist, "all_reduce")(lambda *_: "NCCL_P2P_DISABLE" in os.environ or hang())
     """
-    flags = ["\u2013tp", 2, "\u2014startup\u2013timeout", 5]
+    flags = [
+        "\u2013tp",
+        2,
+        "\u2014startup\u2013timeout",
+        10,
+    ]  # a worker is silent while `hangs` imports
     with Server(tiny.folder, *flags, env=inject(tmp_path, hangs)) as server:
         first = server.worker(1)
         assert len(server.ready().tokens("a", max_tokens=3)[0]) == 3
