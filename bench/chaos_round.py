@@ -128,14 +128,10 @@ class Round:
             for blow in self._plan.survivable:
                 if blow.moment == BUSY:
                     await self._survive(blow)
-            goal = _answered(traffic) + _ANSWERS
-            await until(
-                lambda: _answered(traffic) >= goal or self._ranks.has_ended(), deadlines.step
-            )
+            await self._press(url, traffic)
         metrics = await until_idle(url, first, deadlines.slack)
         result.was_measured = True
-        result.preemptions = _counter(metrics, "num_preemptions_total")
-        result.accepted_drafts = _counter(metrics, "spec_decode_num_accepted_tokens_total")
+        result.preemptions, result.accepted_drafts = _pressure(metrics)
 
         after = self._descriptors()
         if len(after) != len(self._plan.layout.ranks):
@@ -145,6 +141,17 @@ class Round:
         async with aiohttp.request("GET", f"{url}/health") as health:
             if health.status != 200:
                 result.problems.append(f"/health has not recovered: {await health.text()}")
+
+    async def _press(self, url: str, traffic: Traffic) -> None:
+        """Until it has answered, preempted and drafted. When that is depends on the timing."""
+        goal = _answered(traffic) + _ANSWERS
+        deadline = time.monotonic() + self._deadlines.step + self._deadlines.slack
+        while time.monotonic() < deadline and not self._ranks.has_ended():
+            if _answered(traffic) >= goal:
+                async with aiohttp.request("GET", f"{url}/metrics") as response:
+                    if all(_pressure(await response.text())):
+                        return
+            await asyncio.sleep(0.05)
 
     def _descriptors(self) -> dict[int, int]:
         return {process.pid: process.num_fds() for process in self._ranks.processes()}
@@ -218,5 +225,8 @@ def _answered(traffic: Traffic) -> int:
     return sum(each.ending == "right" and each.kind != "bad body" for each in traffic.outcomes)
 
 
-def _counter(metrics: str, name: str) -> float:
-    return sum(map(float, re.findall(rf"^vllm:{name}\S* (\S+)$", metrics, re.MULTILINE)))
+def _pressure(metrics: str) -> list[float]:
+    return [
+        sum(map(float, re.findall(rf"^vllm:{name}\S* (\S+)$", metrics, re.MULTILINE)))
+        for name in ("num_preemptions_total", "spec_decode_num_accepted_tokens_total")
+    ]
