@@ -52,6 +52,10 @@ class Model:
     adapter_changes: AdapterChanges
     ready_since: int = field(default_factory=lambda: int(time.time()))
 
+    def name_of(self, adapter: str | None) -> str:
+        """The one that replies carry."""
+        return adapter or self.config.model_names[0]
+
     @property
     def tasks(self) -> tuple[Task, ...]:
         spec = self.checkpoint.spec

@@ -327,6 +327,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return range(host * self.ranks_per_host, (host + 1) * self.ranks_per_host)
 
     @property
+    def watch_interval(self) -> float:
+        """Seconds between two looks at a deadline."""
+        return min(1, self.step_timeout / 10, self.startup_timeout / 10)
+
+    @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
 

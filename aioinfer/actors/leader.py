@@ -196,8 +196,7 @@ class Leader:
         return result.result()
 
     async def _keep_watch(self) -> None:
-        config = self._config
-        interval = min(1, config.step_timeout / 10, config.startup_timeout / 10)
+        interval = self._config.watch_interval
         while (stall := self._watch.stall(longer_than=self._timeout)) is None:
             self._broadcast(protocol.Ping())
             await asyncio.sleep(interval)

@@ -85,7 +85,8 @@ def help_text() -> str:
     lines = [
         f"usage: {_USAGE}",
         "",
-        "Serves a model through OpenAI's API. `doctor` checks that this machine can.",
+        "Serves a model through OpenAI's API. `doctor` checks that this machine can, and",
+        "`batch` answers a file of requests with no server.",
     ]
     for title, rows in _groups():
         lines += ["", f"{title}:"]

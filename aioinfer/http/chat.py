@@ -17,9 +17,9 @@ from aioinfer.http.exchange import Exchange
 from aioinfer.http.logprobs import ChatLogprobs, LogprobWriter
 from aioinfer.http.options import Count, Options, Short, given
 from aioinfer.http.reply import Reply, send_reply
-from aioinfer.http.tools import Call, Function, ToolChoice, Tools, new_call_id
+from aioinfer.http.tools import Call, ToolChoice, Tools
 from aioinfer.text.chat import Tool
-from aioinfer.text.events import Arguments, CallStart, Text, Thought
+from aioinfer.text.events import by_kind
 
 
 class ChatRequest(Options, kw_only=True):
@@ -116,24 +116,11 @@ class _Dialect:
         return choice
 
     def _message(self, delta: Delta) -> OutputMessage:
-        text, thought, calls = "", "", list[Call]()
-        for event in delta.parts:
-            match event:
-                case Text():
-                    text += event.text
-                case Thought():
-                    thought += event.text
-                case CallStart():
-                    index, function = self._calls[delta.index], Function(event.name)
-                    calls.append(
-                        Call(index=index, id=new_call_id(), type="function", function=function)
-                    )
-                    self._calls[delta.index] += 1
-                case Arguments():
-                    calls = calls or [Call(index=self._calls[delta.index] - 1, function=Function())]
-                    calls[-1].function.arguments += event.text
+        text, thought, pieces = by_kind(delta.parts, self._calls[delta.index])
+        if pieces:
+            self._calls[delta.index] = pieces[-1].index + 1
         shown = thought if thought and self._body.include_reasoning is not False else UNSET
-        return OutputMessage(UNSET, text or UNSET, shown, shown, calls or UNSET)
+        return OutputMessage(UNSET, text or UNSET, shown, shown, [*map(Call.of, pieces)] or UNSET)
 
     def introduce(self, reply: Reply[Raw], first: Delta) -> None:
         if self._body.return_token_ids:

@@ -10,8 +10,7 @@ from msgspec import Meta, Raw, Struct
 
 from aioinfer.app import Model
 from aioinfer.engine.vectors import Floats
-from aioinfer.http.errors import json_response
-from aioinfer.http.exchange import Exchange
+from aioinfer.http.exchange import Exchange, json_response
 from aioinfer.http.pooling import InputsRequest, listing
 
 _MANY_VALUES = 1 << 15  # take a millisecond to write out, so more are written off the loop

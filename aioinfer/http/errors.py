@@ -2,11 +2,11 @@
 
 import logging
 
-import msgspec
 from aiohttp import web
 from msgspec import Struct
 
 from aioinfer.errors import AioinferError, NotFoundError, OverloadedError, RequestError
+from aioinfer.http.exchange import json_response
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +42,6 @@ def describe(error: Exception) -> tuple[int, ErrorBody]:
             status, message = 500, "The server failed on this request. Its log has the cause."
     kind = "server_error" if status >= 500 else _KINDS.get(status, "invalid_request_error")
     return status, ErrorBody(ErrorDetail(message, kind, param, code))
-
-
-def json_response(body: object, status: int = 200) -> web.Response:
-    return web.Response(
-        body=msgspec.json.encode(body), status=status, content_type="application/json"
-    )
 
 
 def error_response(error: Exception, status: int, body: Struct) -> web.Response:

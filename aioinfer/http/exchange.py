@@ -6,6 +6,7 @@ import secrets
 import time
 
 from aiohttp import web
+from msgspec.json import encode
 from msgspec.structs import asdict
 
 from aioinfer.engine.request import Usage
@@ -51,3 +52,7 @@ class Exchange:
 
 
 EXCHANGE = web.RequestKey("exchange", Exchange)
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    return web.Response(body=encode(body), status=status, content_type="application/json")

@@ -4,8 +4,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from aioinfer.app import Model
-from aioinfer.http.errors import json_response
-from aioinfer.http.exchange import Exchange
+from aioinfer.http.exchange import Exchange, json_response
 from aioinfer.http.options import served_name
 
 

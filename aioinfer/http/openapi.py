@@ -11,9 +11,9 @@ from aiohttp import web
 
 from aioinfer import __version__
 from aioinfer.http import messages
-from aioinfer.http.errors import ErrorBody, json_response
-from aioinfer.http.exchange import Exchange
-from aioinfer.http.routes import Route
+from aioinfer.http.errors import ErrorBody
+from aioinfer.http.exchange import Exchange, json_response
+from aioinfer.http.route import Route
 from aioinfer.http.unsupported import Unsupported
 
 Schema = dict[str, Any]

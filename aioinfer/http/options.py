@@ -135,8 +135,8 @@ def given(value: T | None, default: T) -> T:
 
 
 def served_name(model: Model, asked: str | None) -> str:
-    """The name that replies carry."""
-    return adapter_name(model, asked) or model.config.model_names[0]
+    """Refuses a name that is not served."""
+    return model.name_of(adapter_name(model, asked))
 
 
 def adapter_name(model: Model, asked: str | None) -> str | None:

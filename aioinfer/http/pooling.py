@@ -97,5 +97,5 @@ class Listing(Struct, Generic[T]):
 def listing(
     prefix: str, exchange: Exchange, model: Model, how: How, data: list[T], tokens: int
 ) -> Listing[T]:
-    name, usage = how.adapter or model.config.model_names[0], PoolingUsage.of(exchange, tokens)
+    name, usage = model.name_of(how.adapter), PoolingUsage.of(exchange, tokens)
     return Listing(f"{prefix}-{exchange.id}", "list", int(time.time()), name, data, usage)

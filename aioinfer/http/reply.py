@@ -84,7 +84,7 @@ async def send_reply(
     exchange: Exchange, options: Options, generation: Generation, dialect: Dialect, model: Model
 ) -> web.StreamResponse:
     kind = dialect.chunk_object if options.stream else dialect.whole_object
-    name = generation.request.adapter or model.config.model_names[0]
+    name = model.name_of(generation.request.adapter)
     reply: Reply[Raw] = Reply(
         f"{dialect.id_prefix}-{exchange.id}", kind, int(time.time()), name, []
     )

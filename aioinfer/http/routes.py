@@ -19,8 +19,6 @@ from aioinfer.http.responses import response_routes
 from aioinfer.http.route import Route
 from aioinfer.http.status import Load, Status, Version
 
-__all__ = ["Route", "all_routes", "model_routes"]
-
 
 def _post(path: str, summary: str, handler: Any, body: Any, reply: Any, **more: Any) -> Route:
     return Route("POST", path, summary, handler, "model", reply, body, **more)

@@ -8,8 +8,7 @@ from msgspec import Meta, Struct
 
 from aioinfer.app import Model
 from aioinfer.errors import RequestError
-from aioinfer.http.errors import json_response
-from aioinfer.http.exchange import Exchange
+from aioinfer.http.exchange import Exchange, json_response
 from aioinfer.http.options import Count
 from aioinfer.http.pooling import InputsRequest, PoolingOptions, PoolingUsage, listing
 
@@ -103,5 +102,5 @@ async def rerank(exchange: Exchange, model: Model, body: RerankRequest) -> web.R
         Ranked(index, Document(texts[index]) if echoes else None, float(scores[index]))
         for index in np.argsort(-scores, kind="stable")[: body.top_n or None].tolist()
     ]
-    name, usage = how.adapter or model.config.model_names[0], PoolingUsage.of(exchange, tokens)
+    name, usage = model.name_of(how.adapter), PoolingUsage.of(exchange, tokens)
     return json_response(Ranking(f"rerank-{exchange.id}", name, usage, results))

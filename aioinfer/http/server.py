@@ -23,7 +23,8 @@ from aioinfer.http.exchange import EXCHANGE, Exchange
 from aioinfer.http.gate import Gate
 from aioinfer.http.metrics import Metrics
 from aioinfer.http.openapi import Reference
-from aioinfer.http.routes import Route, all_routes
+from aioinfer.http.route import Route
+from aioinfer.http.routes import all_routes
 from aioinfer.http.status import Status
 
 _LINGER = 0.25  # seconds for a connection that was just accepted, or just answered, to send more

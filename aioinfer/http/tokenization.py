@@ -10,8 +10,7 @@ from aioinfer.app import Model
 from aioinfer.engine.request import check_token_ids
 from aioinfer.errors import RequestError
 from aioinfer.http.conversation import Messages, to_conversation
-from aioinfer.http.errors import json_response
-from aioinfer.http.exchange import Exchange
+from aioinfer.http.exchange import Exchange, json_response
 from aioinfer.http.options import given, served_name
 from aioinfer.http.tools import Tools
 from aioinfer.http.unsupported import Unsupported

@@ -9,6 +9,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from aioinfer.engine.shaping import Shape
 from aioinfer.errors import RequestError
 from aioinfer.text.chat import Tool
+from aioinfer.text.events import CallPiece
 
 MAX_TOOLS = 1024
 
@@ -85,6 +86,13 @@ class Call(Struct, kw_only=True, gc=False):
     id: str | UnsetType = UNSET
     type: Literal["function"] | UnsetType = UNSET
     function: Function
+
+    @classmethod
+    def of(cls, piece: CallPiece) -> "Call":
+        function = Function(piece.name or UNSET, piece.arguments)
+        if not piece.name:
+            return cls(index=piece.index, function=function)
+        return cls(index=piece.index, id=new_call_id(), type="function", function=function)
 
 
 def new_call_id(prefix: str = "call") -> str:

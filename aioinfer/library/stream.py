@@ -6,7 +6,7 @@ from typing import Any
 
 from aioinfer.engine.engine import Engine
 from aioinfer.engine.request import Delta, Request, Usage
-from aioinfer.text.events import Arguments, CallStart, Text, Thought
+from aioinfer.text.events import by_kind
 
 
 @dataclass(slots=True)
@@ -81,25 +81,12 @@ class Stream:
 
 
 def _choice(delta: Delta, earlier_calls: int) -> Choice:
-    text, reasoning, calls = "", "", list[ToolCall]()
-    for event in delta.parts:
-        match event:
-            case Text():
-                text += event.text
-            case Thought():
-                reasoning += event.text
-            case CallStart():
-                calls.append(
-                    ToolCall(calls[-1].index + 1 if calls else earlier_calls, event.name, "")
-                )
-            case Arguments():
-                calls = calls or [ToolCall(earlier_calls - 1, "", "")]
-                calls[-1].arguments += event.text
+    text, reasoning, calls = by_kind(delta.parts, earlier_calls)
     return Choice(
         index=delta.index,
         text=text,
         reasoning=reasoning,
-        tool_calls=calls,
+        tool_calls=[ToolCall(call.index, call.name, call.arguments) for call in calls],
         token_ids=delta.tokens,
         logprobs=[score.logprob for score in delta.scores],
         top_logprobs=[dict(zip(s.top_tokens, s.top_logprobs, strict=True)) for s in delta.scores],

@@ -10,7 +10,7 @@ from torch import Tensor
 from aioinfer.device import Device, Download
 from aioinfer.messages import Admission, Step
 from aioinfer.models.network import Network
-from aioinfer.runner.rows import Rows
+from aioinfer.runner.rows import Rows, rows_and_counts
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class Pooler:
 
     def pool(self, step: Step, hidden: Tensor) -> PendingVectors | None:
         self._admit(step.admitted)
-        rows, counts = (np.frombuffer(x, np.int32) for x in (step.rows, step.counts))
+        rows, counts = rows_and_counts(step)
         if not self._spans[rows[step.sampled :]].any():
             return None
         first, end, lengths = self._spans[rows].T

@@ -15,6 +15,10 @@ ReadPrompt = Callable[[int, int], NDArray[np.int32]]
 """From a prompt's id and length to its tokens."""
 
 
+def rows_and_counts(step: Step) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    return np.frombuffer(step.rows, np.int32), np.frombuffer(step.counts, np.int32)
+
+
 class Rows:
     """One more row than sequences can take stands for padding: it is empty and has no blocks."""
 
@@ -56,9 +60,8 @@ class Rows:
                 np.frombuffer(step.rewinds, np.int32).reshape(-1, 2).T
             )
             self.computed[rows] = lengths
-        self.upper_bounds[np.frombuffer(step.rows, np.int32)] += np.frombuffer(
-            step.counts, np.int32
-        )
+        host_rows, counts = rows_and_counts(step)
+        self.upper_bounds[host_rows] += counts
 
     def any_adapted(self, rows: NDArray[np.int32]) -> bool:
         return bool(self._adapted[rows].any())

@@ -17,7 +17,7 @@ from aioinfer.runner.graphs import Graphs
 from aioinfer.runner.inputs import Inputs
 from aioinfer.runner.pending import PendingResult
 from aioinfer.runner.pooler import Pooler
-from aioinfer.runner.rows import ReadPrompt, Rows
+from aioinfer.runner.rows import ReadPrompt, Rows, rows_and_counts
 from aioinfer.runner.sampler import Sampler
 
 
@@ -61,7 +61,7 @@ class Runner:
         )
 
     def forward(self, step: Step, read_prompt: ReadPrompt) -> None:
-        rows, counts = (np.frombuffer(x, np.int32) for x in (step.rows, step.counts))
+        rows, counts = rows_and_counts(step)
         tokens = int(counts.sum())
         size = self.graphs.padded(tokens)
         for slot, adapter in step.swaps:

@@ -12,7 +12,7 @@ from aioinfer.models.network import Network
 from aioinfer.runner.adjustments import Adjustments
 from aioinfer.runner.drafts import Trial, prompt_lookup
 from aioinfer.runner.inputs import Inputs
-from aioinfer.runner.rows import Rows
+from aioinfer.runner.rows import Rows, rows_and_counts
 from aioinfer.runner.scoring import LINES, PendingScores, Scoring, score
 
 
@@ -39,7 +39,7 @@ class Sampler:
         state, scoring = self._rows, self._scoring
         self._adjustments.admit(step.admitted)
         scoring.admit(step.admitted)
-        host_rows, counts = (np.frombuffer(x, np.int32) for x in (step.rows, step.counts))
+        host_rows, counts = rows_and_counts(step)
         scores = list(scoring.of_prompts(self._head, hidden, host_rows, counts))
         if not step.sampled:
             return [], scores

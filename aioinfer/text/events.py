@@ -27,6 +27,30 @@ class Arguments(Struct, frozen=True, gc=False):
 Event = Text | Thought | CallStart | Arguments
 
 
+class CallPiece(Struct, gc=False):
+    index: int
+    name: str
+    """Empty if the call began in earlier events."""
+    arguments: str = ""
+
+
+def by_kind(events: Iterable[Event], earlier_calls: int) -> tuple[str, str, list[CallPiece]]:
+    """The text, the thought and the calls, for an API that keeps no order between them."""
+    text, thought, calls = "", "", list[CallPiece]()
+    for event in events:
+        match event:
+            case Text():
+                text += event.text
+            case Thought():
+                thought += event.text
+            case CallStart():
+                calls.append(CallPiece(calls[-1].index + 1 if calls else earlier_calls, event.name))
+            case Arguments():
+                calls = calls or [CallPiece(earlier_calls - 1, "")]
+                calls[-1].arguments += event.text
+    return text, thought, calls
+
+
 def merged(events: Iterable[Event]) -> list[Event]:
     """Neighbouring pieces of one kind become one."""
     whole: list[Event] = []

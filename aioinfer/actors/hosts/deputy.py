@@ -84,10 +84,9 @@ class Deputy:
         log.info("Joined %s through %s", self._leader, interface)
         await self._group.start(self._progress, interface)
 
-        interval = min(1, config.step_timeout / 10, config.startup_timeout / 10)
         while self._silence <= self._timeout:  # counted in sleeps: our own pause is not its fault
-            await asyncio.sleep(interval)
-            self._silence += interval
+            await asyncio.sleep(config.watch_interval)
+            self._silence += config.watch_interval
         raise FaultError(
             f"Nothing came from {self._leader} for {self._silence:.0f} s while "
             f"{self._progress.phase}. It is cut off, stopped or powered down."

@@ -9,8 +9,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from aioinfer.app import Model, Task
-from aioinfer.http.errors import json_response
-from aioinfer.http.exchange import Exchange
+from aioinfer.http.exchange import Exchange, json_response
 from aioinfer.http.route import Route
 
 # In this order they make one script, so each may use what those before it define.

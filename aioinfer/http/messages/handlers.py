@@ -6,9 +6,8 @@ from msgspec.structs import replace
 from aioinfer.app import Model
 from aioinfer.engine.generation import Generation
 from aioinfer.http.chatting import as_shown, chat_request
-from aioinfer.http.errors import json_response
 from aioinfer.http.events import EventStream
-from aioinfer.http.exchange import Exchange
+from aioinfer.http.exchange import Exchange, json_response
 from aioinfer.http.messages.builder import Builder
 from aioinfer.http.messages.errors import describe
 from aioinfer.http.messages.request import MessagesPrompt, MessagesRequest

@@ -12,9 +12,8 @@ from aioinfer.engine.generation import Generation
 from aioinfer.engine.request import Delta, Request
 from aioinfer.errors import RequestError
 from aioinfer.http.chatting import chat_request
-from aioinfer.http.errors import json_response
 from aioinfer.http.events import EventStream
-from aioinfer.http.exchange import Exchange
+from aioinfer.http.exchange import Exchange, json_response
 from aioinfer.http.options import given
 from aioinfer.http.responses.builder import Builder
 from aioinfer.http.responses.items import MAX_ITEMS, ResponseInputItem
@@ -118,7 +117,7 @@ def _response(model: Model, body: ResponseRequest, request: Request) -> Response
     return Response(
         id=new_response_id(),
         created_at=int(time.time()),
-        model=request.adapter or model.config.model_names[0],
+        model=model.name_of(request.adapter),
         instructions=body.instructions,
         previous_response_id=body.previous_response_id,
         store=given(body.store, True),
