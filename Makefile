@@ -1,6 +1,7 @@
 # make serve [MODEL=name-or-folder] [ARGS="--port 8001"]
 # make test [ARGS="-k scheduler"]
 # make test-quick     the part that starts hardly any process
+# make test-bench     the benchmarks at toy size, and a short chaos run
 # make lint
 # make wheel          builds dist/aioinfer-*.whl
 # make check-wheel    and serves from it, in a new venv
@@ -8,21 +9,25 @@
 # Each first brings .venv up to date. PYTHON=python3.12 picks the interpreter for a new .venv.
 
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal
 QUICK := $(addprefix tests/, actors checkpoint engine machine quantized text cli/test_flags.py \
 	cli/test_config_file.py http/test_sampling.py http/test_tools.py kernels/test_pointwise.py \
 	library/test_calls.py runner/test_parity.py) -k "not real"
 
-.PHONY: serve test test-quick lint wheel check-wheel install install-dev
+.PHONY: serve test test-quick test-bench lint wheel check-wheel install install-dev
 
 # With exec, no shell stands between a signal and the server.
 serve: install
 	@exec $(BIN)/python -m aioinfer $(if $(MODEL),--model "$$MODEL") $(ARGS)
 
 test: install-dev
-	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
+	$(PYTEST) --ignore tests/bench $(ARGS)
 
 test-quick: install-dev
-	$(BIN)/python -m pytest -n auto --dist worksteal $(QUICK) $(ARGS)
+	$(PYTEST) $(QUICK) $(ARGS)
+
+test-bench: install-dev
+	$(PYTEST) tests/bench $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -17,6 +18,13 @@ os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 def pytest_xdist_auto_num_workers():
     """One more than there are cores, since many tests wait. A GPU's tests need all of it."""
     return 0 if nvidia.has_gpu() else min(cpus.usable_cores() + 1, 8)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """A walk over every library's objects takes seconds, for which a server drops its client."""
+    gc.collect()
+    gc.freeze()
 
 
 def downloaded(model):
