@@ -14,7 +14,6 @@ from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.sources import find_adapter
 from aioinfer.checkpoint.files import expand
 from aioinfer.checkpoint.fit import Fit
-from aioinfer.checkpoint.flags.adapters import named_adapters
 from aioinfer.checkpoint.load import Checkpoint, find_checkpoint, find_weights
 from aioinfer.checkpoint.read_ahead import read_ahead
 from aioinfer.checkpoint.spec import ModelSpec
@@ -26,6 +25,7 @@ from aioinfer.engine.engine import Engine
 from aioinfer.engine.shaping import Shaper
 from aioinfer.engine.vectors import Vectors
 from aioinfer.errors import typed
+from aioinfer.flags.adapters import named_adapters
 from aioinfer.messages import Limits
 from aioinfer.progress import Progress, log_phase
 from aioinfer.text.grammar import Grammars

@@ -15,10 +15,10 @@ class Batch:
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens] block * block_size + offset, where the token's key and value go
+    slot_mapping: Tensor  # [tokens] block * block_size + offset, where the token's key and value go
     rows: Tensor  # [sequences]
-    starts: Tensor  # [sequences + 1] sequence i has tokens[starts[i] : starts[i + 1]]
-    lengths: Tensor  # [sequences] its context, which ends with those tokens
+    query_start_loc: Tensor  # [sequences + 1] where each sequence starts in `tokens`
+    seq_lens: Tensor  # [sequences] its context, which ends with those tokens
     block_table: Tensor  # [all rows, blocks], defined only as far as each row's length
     block_size: int
     adapters: Tensor | None = None  # [tokens] each one's slot, or -1. None if all would be -1
@@ -40,7 +40,7 @@ class LowRank:
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
+class SamplingMetadata:
     """How to draw one token from each line of logits. `rows` indexes the tables."""
 
     rows: Tensor  # int32 [lines]

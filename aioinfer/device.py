@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.checkpoint.sharding import Place
+from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError, UnavailableError
 from aioinfer.machine import cpus, nvidia
@@ -78,8 +78,8 @@ class Device:
         """The bytes that this rank may use in all. A CPU's ranks compete for theirs."""
         return psutil.virtual_memory().available
 
-    def spare_memory(self, fraction: float, rehearsal: Callable[[], object]) -> int:
-        """What is left of the share while `rehearsal` runs, and while its result lives."""
+    def spare_memory(self, fraction: float, dummy_run: Callable[[], object]) -> int:
+        """What is left of the share while `dummy_run` runs, and while its result lives."""
         return self.memory_share(fraction)
 
 
@@ -162,10 +162,10 @@ class CudaDevice(Device):
         share = math.floor(total * fraction) - self._untracked
         return min(share, free + torch.cuda.memory_reserved())
 
-    def spare_memory(self, fraction: float, rehearsal: Callable[[], object]) -> int:
+    def spare_memory(self, fraction: float, dummy_run: Callable[[], object]) -> int:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        kept = rehearsal()
+        kept = dummy_run()
         spare = self.memory_share(fraction) - torch.cuda.max_memory_reserved() - self._LATER_BYTES
         del kept
         self.release()  # now: a graph freed in the midst of a capture would ruin it
@@ -179,10 +179,10 @@ def _pinned(array: NDArray[Any]) -> Tensor:
     return tensor
 
 
-def open_device(config: Config, place: Place, guest: bool = False) -> Device:
+def open_device(config: Config, parallel: ParallelState, guest: bool = False) -> Device:
     """Call this on the thread that will do the work: torch's settings are per thread."""
     neighbours = config.ranks_per_host
-    index = place.rank % neighbours
+    index = parallel.rank % neighbours
     if config.device == "cpu" or (config.device == "auto" and not nvidia.has_gpu()):
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, cpus.usable_cores() // neighbours))
@@ -191,7 +191,7 @@ def open_device(config: Config, place: Place, guest: bool = False) -> Device:
         raise nvidia.why_unusable(torch.version.cuda)
     if (found := torch.cuda.device_count()) < neighbours:
         raise ConfigError(
-            f"-tp {place.tensor_size} -pp {place.stages} needs {neighbours} GPUs here, and "
+            f"-tp {parallel.tp_size} -pp {parallel.pp_size} needs {neighbours} GPUs here, and "
             f"{found} are visible. Check CUDA_VISIBLE_DEVICES, or ask for fewer."
         )
     torch.set_num_threads(1)
@@ -202,6 +202,6 @@ def open_device(config: Config, place: Place, guest: bool = False) -> Device:
             os.sched_setaffinity(0, cpus.near(address))  # this thread alone
         else:
             cpus.confine(cpus.near(address))
-        return CudaDevice(index, uses_nccl=place.world_size > 1)
+        return CudaDevice(index, uses_nccl=parallel.world_size > 1)
     except RuntimeError as error:
         raise UnavailableError(f"GPU {index} cannot be opened: {error}") from error

@@ -118,7 +118,7 @@ class Masks(Struct, frozen=True, array_like=True, tag=True):
     bits: bytes
 
 
-class Score(Struct, frozen=True, array_like=True, gc=False):
+class Logprob(Struct, frozen=True, array_like=True, gc=False):
     """How likely the token at one position was."""
 
     sequence: int
@@ -135,7 +135,7 @@ class StepResult(Struct, array_like=True, tag=True):
 
     tokens: list[list[int]]
     """The tokens that each sampled row drew."""
-    scores: list[Score] = []
+    scores: list[Logprob] = []
     pooled: list[int] = []
     """Indexes into the step's rows."""
     vectors: bytes = b""

@@ -1,10 +1,10 @@
 """Checks settings against each other. Flag parsing imports this, so it avoids slow imports."""
 
-from aioinfer.checkpoint.flags.adapters import named_adapters
-from aioinfer.checkpoint.flags.pooler import read_pooler_flag
-from aioinfer.checkpoint.flags.speculation import read_speculation
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
+from aioinfer.flags.adapters import named_adapters
+from aioinfer.flags.pooler import read_pooler_flag
+from aioinfer.flags.speculation import read_speculation
 from aioinfer.text.parser_flags import named_reasoning
 
 RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"

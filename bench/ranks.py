@@ -24,7 +24,7 @@ from aioinfer.actors import protocol
 from aioinfer.actors.arena import ArenaWriter, create_shared_memory
 from aioinfer.actors.channel import Channel, frame
 from aioinfer.checkpoint.load import find_checkpoint
-from aioinfer.checkpoint.sharding import Place
+from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.cli import tuning, worker
 from aioinfer.config import Config
 from aioinfer.messages import Limits, Step, StepResult
@@ -94,7 +94,7 @@ async def _measure(connected: socket.socket, arena_fd: int, steps: int) -> list[
         TOY.save(Path(folder))
         config = Config(model=folder, device="cpu")
         spec = find_checkpoint(config, Progress()).spec
-    await ask(protocol.Open(config, Place(0, 1, 1)))
+    await ask(protocol.Open(config, ParallelState(0, 1, 1)))
     await ask(protocol.Load(spec, None, arena_fd))
     tuning.before_start()
     tuning.once_ready()

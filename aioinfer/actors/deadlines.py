@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from aioinfer.actors.protocol import Position
+from aioinfer.actors.protocol import Heartbeat
 
 
 class Symptom(StrEnum):
@@ -25,11 +25,11 @@ class Watch:
     """Time passes only by `advance`, so a pause of rank 0 itself is held against nobody."""
 
     def __init__(self, ranks: int) -> None:
-        self.positions = [Position()] * ranks
+        self.positions = [Heartbeat()] * ranks
         self._silences = [0.0] * ranks
         self._standstill = 0.0
 
-    def hear(self, rank: int, position: Position) -> None:
+    def hear(self, rank: int, position: Heartbeat) -> None:
         if position.ticks != self.positions[rank].ticks:
             self._standstill = 0
         self.positions[rank] = position

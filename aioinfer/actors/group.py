@@ -13,7 +13,7 @@ from aioinfer.actors.process import WorkerProcess
 from aioinfer.actors.rank import Rank
 from aioinfer.actors.threads import in_daemon
 from aioinfer.actors.transport import NcclLog, rank_environment
-from aioinfer.checkpoint.sharding import Place
+from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.config import Config
 from aioinfer.messages import Masks
 from aioinfer.progress import Progress
@@ -67,14 +67,14 @@ class Group:
             os.environ.update(self._variables)
         self._own = Rank(progress, partial(self._on_report, first), on_launch)
         sizes = config.tensor_parallel_size, config.pipeline_parallel_size
-        self._own.send(protocol.Open(config, Place(first, *sizes), self._guest))
+        self._own.send(protocol.Open(config, ParallelState(first, *sizes), self._guest))
         for rank, worker in self.workers.items():
             channel: Channel[protocol.Report] = Channel(
                 protocol.Report, partial(self._on_report, rank), partial(self._on_close, rank)
             )
             self._channels[rank] = channel
             await channel.open(worker.socket)
-            channel.send(frame(protocol.Open(config, Place(rank, *sizes))))
+            channel.send(frame(protocol.Open(config, ParallelState(rank, *sizes))))
 
     def broadcast(self, command: protocol.Command) -> None:
         """The first rank comes last: it is about to wait for the others."""

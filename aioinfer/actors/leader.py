@@ -54,7 +54,7 @@ class Leader:
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
-    def positions(self) -> Sequence[protocol.Position]:
+    def positions(self) -> Sequence[protocol.Heartbeat]:
         return self._watch.positions
 
     @property
@@ -68,7 +68,7 @@ class Leader:
     async def open(self) -> list[protocol.Opened]:
         self._expect_answers()
         if self._config.nnodes > 1:
-            self._watch.hear(0, protocol.Position("waiting for the other hosts"))
+            self._watch.hear(0, protocol.Heartbeat("waiting for the other hosts"))
             await self._cluster.gather()
             if self.fault.done():
                 raise self.fault.result()
@@ -209,9 +209,9 @@ class Leader:
         match report:
             case StepResult():
                 self._on_result(report)
-            case protocol.Position():
+            case protocol.Heartbeat():
                 if rank == 0 and self._threads:
-                    report = protocol.Position(report.phase, report.ticks, busy=True)
+                    report = protocol.Heartbeat(report.phase, report.ticks, busy=True)
                 self._watch.hear(rank, report)
             case protocol.AdapterRead() if report.id in self._adapter_reads:
                 self._adapter_reads[report.id][rank].set_result(report.problem)

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from aioinfer.checkpoint.sharding import Place
+from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.checkpoint.spec import AdapterSpec, ModelSpec, TensorIndex
 from aioinfer.config import Config
 from aioinfer.messages import Limits, Masks, Step, StepResult
@@ -14,7 +14,7 @@ class _Message(Struct, frozen=True, array_like=True, tag=True):
 
 class Open(_Message, frozen=True):
     config: Config
-    place: Place
+    parallel: ParallelState
     guest: bool = False
     """The process is an application's, and not ours to tune."""
 
@@ -85,7 +85,7 @@ class Ping(_Message, frozen=True):
     """Answered by a rank's event loop, whatever its device's thread is doing."""
 
 
-class Position(_Message, frozen=True):
+class Heartbeat(_Message, frozen=True):
     phase: str = "starting"
     ticks: int = 0
     busy: bool = True
@@ -100,13 +100,13 @@ class Failed(_Message, frozen=True):
     kind: str
     """The name of an error in `aioinfer.errors`, or nothing if this was unforeseen."""
     message: str
-    position: Position
+    position: Heartbeat
 
 
 Work = Open | Connect | Measure | Load | Step | Masks | Flush | ReadAdapter | DropAdapter
 Command = Work | Ping
 Answer = Opened | Connected | Measured | Loaded
-Report = Answer | StepResult | AdapterRead | Position | Failed
+Report = Answer | StepResult | AdapterRead | Heartbeat | Failed
 
 
 # Between hosts, each link carries the same commands and reports, and these besides.

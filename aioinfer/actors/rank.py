@@ -81,11 +81,11 @@ class Rank:
                 abort.join()
             self._collectives.disconnect()
 
-    def position(self) -> protocol.Position:
+    def position(self) -> protocol.Heartbeat:
         progress = self._progress
         ticks = progress.ticks + len(sys.modules)  # a slow import is progress too
         busy = self._sent > self._done
-        return protocol.Position(
+        return protocol.Heartbeat(
             progress.phase, ticks, busy, progress.waiting, self._steps, self._step_seconds
         )
 
@@ -134,17 +134,17 @@ class Rank:
         if self._device.is_gpu and self._on_launch is not None:
             self._loop.call_soon_threadsafe(self._on_launch)
         self._report_pending()
-        masks = self._masks.get() if step.masked and self._place.is_last_stage else None
+        masks = self._masks.get() if step.masked and self._parallel.is_last_stage else None
         self._pending = self._runner.sample(step, masks)
         if self._pending.is_ready:
             self._report_pending()
 
     def _report_pending(self) -> None:
         if self._pending is not None:
-            self._progress.waiting = self._place.world_size > 1  # a GPU waits for its peers
+            self._progress.waiting = self._parallel.world_size > 1  # a GPU waits for its peers
             result, self._pending = self._pending.wait(), None
             self._progress.waiting = False
-            if self._place.reports:
+            if self._parallel.reports:
                 self._report(result)
 
     def _open(self, work: protocol.Open) -> protocol.Opened:
@@ -152,9 +152,9 @@ class Rank:
         from aioinfer.models.collectives import Collectives
 
         self._progress.enter("opening the device")
-        self._config, self._place = work.config, work.place
-        self._device = device = open_device(work.config, work.place, work.guest)
-        self._collectives = Collectives(work.place, device, self._progress)
+        self._config, self._parallel = work.config, work.parallel
+        self._device = device = open_device(work.config, work.parallel, work.guest)
+        self._collectives = Collectives(work.parallel, device, self._progress)
         self._opened = True
         memory = device.memory_share(work.config.gpu_memory_utilization)
         return protocol.Opened(device.name, device.is_gpu, device.backend, memory)
@@ -171,14 +171,14 @@ class Rank:
             collectives.connect(collectives.file_store(f"{own}/fd/{work.store_fd}"))
         else:
             collectives.connect(collectives.tcp_store(work.address, work.store_fd))
-        probe(collectives, self._place, self._device, self._progress)
+        probe(collectives, self._parallel, self._device, self._progress)
         return protocol.Connected()
 
     def _load(self, work: protocol.Load) -> protocol.Loaded:
         self._progress.enter("checking kernels")
         from aioinfer.runner.startup import Startup
 
-        shard = shard_of(work.spec, self._place)
+        shard = shard_of(work.spec, self._parallel)
         startup = Startup(self._config, shard, self._device, self._collectives, self._progress)
         self._runner = startup.run(work.tensors)
         self._arena = ArenaReader(work.arena_fd)

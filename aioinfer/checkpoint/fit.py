@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from aioinfer.checkpoint.memory import Precision, gib, wanted_limits
-from aioinfer.checkpoint.sharding import Place, Shard, shard_of
+from aioinfer.checkpoint.sharding import ParallelState, Shard, shard_of
 from aioinfer.checkpoint.spec import ModelSpec
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
@@ -30,7 +30,7 @@ class Fit:
         needed = config.max_model_len or min(self._spec.max_length, 256)
         weights = self._precision.weight_bytes(shard)
         numbers = (
-            f"rank {shard.place.rank} has {gib(self._share(self._memory, shard.place))}, its "
+            f"rank {shard.parallel.rank} has {gib(self._share(self._memory, shard.parallel))}, its "
             f"weights take {gib(weights)} and a step {gib(self._step_bytes(shard))}"
         )
         if adapters := self._precision.adapter_bytes(shard, config):
@@ -55,15 +55,15 @@ class Fit:
             f"{gib(cache)}. Try {', or '.join(cures or ['a smaller model'])}."
         )
 
-    def _tightest(self, tensor_size: int, memory: Sequence[int]) -> tuple[int, Shard]:
+    def _tightest(self, tp_size: int, memory: Sequence[int]) -> tuple[int, Shard]:
         """The fewest tokens of KV cache that any rank has room for, and that rank's shard."""
         stages = self._config.pipeline_parallel_size
         rooms = []
-        for rank in range(tensor_size * stages):
-            shard = shard_of(self._spec, Place(rank, tensor_size, stages))
+        for rank in range(tp_size * stages):
+            shard = shard_of(self._spec, ParallelState(rank, tp_size, stages))
             used = self._precision.weight_bytes(shard) + self._step_bytes(shard)
             used += self._precision.adapter_bytes(shard, self._config)
-            spare = self._share(memory, shard.place) - used
+            spare = self._share(memory, shard.parallel) - used
             rooms.append((spare // max(1, self._precision.kv_bytes_per_token(shard)), shard))
         return min(rooms, key=lambda room: room[0])
 
@@ -76,14 +76,14 @@ class Fit:
                     return size
         return None
 
-    def _share(self, memory: Sequence[int], place: Place) -> int:
+    def _share(self, memory: Sequence[int], parallel: ParallelState) -> int:
         return max(
-            0, memory[place.rank] if self._on_gpu else min(memory) // self._config.ranks_per_host
+            0, memory[parallel.rank] if self._on_gpu else min(memory) // self._config.ranks_per_host
         )
 
     def _step_bytes(self, shard: Shard) -> int:
         """The largest step's activations and logits."""
         spec, limits = self._spec, self._limits
         activations = limits.max_step_tokens * (4 * spec.hidden_size + 3 * shard.widest_mlp) * 2
-        samples = shard.place.is_last_stage and spec.head == "tokens"
+        samples = shard.parallel.is_last_stage and spec.head == "tokens"
         return activations + samples * limits.max_rows * spec.vocab_size * 6

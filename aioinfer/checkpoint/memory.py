@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from aioinfer.checkpoint.flags.speculation import read_speculation
 from aioinfer.checkpoint.sharding import Shard
 from aioinfer.checkpoint.spec import ModelSpec, Quantization
 from aioinfer.config import Config, DType
 from aioinfer.errors import ConfigError
+from aioinfer.flags.speculation import read_speculation
 from aioinfer.messages import Limits
 
 GIB = 1 << 30
@@ -72,7 +72,7 @@ def _bytes_each(how: Quantization, shard: Shard) -> float:
     group = how.group or shard.spec.hidden_size
     if how.kind == "float8":
         return 1 + 4 / group
-    whole, ranks = (4 + 20 / group) / 8, shard.place.tensor_size
+    whole, ranks = (4 + 20 / group) / 8, shard.parallel.tp_size
     if not how.act_order or ranks == 1:
         return whole
     # A third of the weights are cut across their groups, and each part is padded to runs of 32.

@@ -9,43 +9,43 @@ ALIGNMENT = 8  # values, which are 16 bytes at least
 
 
 @dataclass(frozen=True)
-class Place:
+class ParallelState:
     """A rank's place in the group. The ranks of one stage are neighbours."""
 
     rank: int = 0
-    tensor_size: int = 1
-    stages: int = 1
+    tp_size: int = 1
+    pp_size: int = 1
 
     @property
     def world_size(self) -> int:
-        return self.tensor_size * self.stages
+        return self.tp_size * self.pp_size
 
     @property
-    def tensor_rank(self) -> int:
-        return self.rank % self.tensor_size
+    def tp_rank(self) -> int:
+        return self.rank % self.tp_size
 
     @property
-    def stage(self) -> int:
-        return self.rank // self.tensor_size
+    def pp_rank(self) -> int:
+        return self.rank // self.tp_size
 
     @property
     def is_first_stage(self) -> bool:
-        return self.stage == 0
+        return self.pp_rank == 0
 
     @property
     def is_last_stage(self) -> bool:
-        return self.stage == self.stages - 1
+        return self.pp_rank == self.pp_size - 1
 
     @property
     def reports(self) -> bool:
         """Every rank of the last stage draws the same tokens, and one of them reports."""
-        return self.is_last_stage and self.tensor_rank == 0
+        return self.is_last_stage and self.tp_rank == 0
 
 
 @dataclass(frozen=True)
 class Shard:
     spec: ModelSpec
-    place: Place
+    parallel: ParallelState
     layers: range
     heads: range
     kv_heads: range
@@ -87,8 +87,8 @@ class Shard:
     @property
     def parameters(self) -> int:
         """The layers' and the vocabulary's, which are all but a thousandth of the weights."""
-        spec, place = self.spec, self.place
-        tables = place.is_first_stage + (place.is_last_stage and spec.head == "tokens")
+        spec, parallel = self.spec, self.parallel
+        tables = parallel.is_first_stage + (parallel.is_last_stage and spec.head == "tokens")
         if spec.tied_head:
             tables = min(tables, 1)
         return self.layer_parameters + tables * len(self.vocab) * spec.hidden_size
@@ -96,8 +96,8 @@ class Shard:
     @property
     def widest_mlp(self) -> int:
         """The most units that one token has in any layer."""
-        chosen = self.spec.experts.chosen if self.spec.experts else 0
-        return max(len(self.mlp), chosen * len(self.expert_mlp) + len(self.shared_mlp))
+        top_k = self.spec.experts.top_k if self.spec.experts else 0
+        return max(len(self.mlp), top_k * len(self.expert_mlp) + len(self.shared_mlp))
 
     @property
     def kv_values_per_token(self) -> int:
@@ -113,35 +113,35 @@ class Shard:
         return len(self.layers) * (layer // ALIGNMENT + 12) * ALIGNMENT
 
 
-def shard_of(spec: ModelSpec, place: Place) -> Shard:
-    if place.tensor_size > spec.heads:
+def shard_of(spec: ModelSpec, parallel: ParallelState) -> Shard:
+    if parallel.tp_size > spec.heads:
         raise ConfigError(
-            f"-tp {place.tensor_size} is more than the model's {spec.heads} attention heads. "
+            f"-tp {parallel.tp_size} is more than the model's {spec.heads} attention heads. "
             "Lower it, and use -pp for the other GPUs."
         )
-    if place.stages > len(spec.layers):
+    if parallel.pp_size > len(spec.layers):
         raise ConfigError(
-            f"-pp {place.stages} is more than the model's {len(spec.layers)} layers. Lower it."
+            f"-pp {parallel.pp_size} is more than the model's {len(spec.layers)} layers. Lower it."
         )
-    heads, kv_heads = _split_heads(spec, place.tensor_size)[place.tensor_rank]
-    vocab = -(-spec.vocab_size // place.tensor_size)
+    heads, kv_heads = _split_heads(spec, parallel.tp_size)[parallel.tp_rank]
+    vocab = -(-spec.vocab_size // parallel.tp_size)
     experts = spec.experts
     all_sparse = experts is not None and len(experts.layers) == len(spec.layers)
 
     def own(size: int) -> range:
         group = spec.quantization.group if spec.quantization else None
-        return _split_mlp(size, place.tensor_size, group)[place.tensor_rank]
+        return _split_mlp(size, parallel.tp_size, group)[parallel.tp_rank]
 
     return Shard(
         spec=spec,
-        place=place,
-        layers=_split(range(len(spec.layers)), place.stages)[place.stage],
+        parallel=parallel,
+        layers=_split(range(len(spec.layers)), parallel.pp_size)[parallel.pp_rank],
         heads=heads,
         kv_heads=kv_heads,
         mlp=own(0 if all_sparse else spec.mlp_size),
         expert_mlp=own(experts.size if experts else 0),
         shared_mlp=own(experts.shared_size if experts else 0),
-        vocab=range(place.tensor_rank * vocab, (place.tensor_rank + 1) * vocab),
+        vocab=range(parallel.tp_rank * vocab, (parallel.tp_rank + 1) * vocab),
     )
 
 

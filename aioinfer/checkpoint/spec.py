@@ -41,7 +41,7 @@ class ExpertSpec(Struct, frozen=True, kw_only=True):
     """A router that picks a few small gated MLPs for each token, in place of one large one."""
 
     count: int
-    chosen: int
+    top_k: int
     size: int
     """What `mlp_size` is to a dense layer."""
     renormalize: bool

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from aioinfer.engine.sequence import FinishReason
 from aioinfer.errors import ContextLengthError, RequestError
-from aioinfer.messages import Sampling, Score
+from aioinfer.messages import Logprob, Sampling
 from aioinfer.text.events import Event, Text, merged
 from aioinfer.text.grammar import Grammar
 from aioinfer.text.parser import Parser
@@ -150,9 +150,9 @@ class Delta(Struct, gc=False):
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     """The request's stop string or stop token that ended it."""
-    scores: Sequence[Score] = ()
+    scores: Sequence[Logprob] = ()
     """One for each token, if they were asked for."""
-    prompt_scores: Sequence[Score] = ()
+    prompt_scores: Sequence[Logprob] = ()
     """Likewise for the prompt from its second token on, in the first delta."""
     events: list[Event] | None = None
     """What a parser made of the text, if there is one."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from aioinfer.errors import AioinferError
-from aioinfer.messages import Pooling, Sampling, Score
+from aioinfer.messages import Logprob, Pooling, Sampling
 from aioinfer.text.grammar import Matcher
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -55,7 +55,7 @@ class Sequence:
     """Those that its last result found worth a try."""
     draft_record: float = 0.5
     """About the share of its recent drafts that were right."""
-    scores: dict[int, Score] = field(default_factory=dict)
+    scores: dict[int, Logprob] = field(default_factory=dict)
     """By position."""
     vector: bytes = b""
 

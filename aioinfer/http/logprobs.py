@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from aioinfer.app import Model
 from aioinfer.http.options import Options, given
-from aioinfer.messages import Score
+from aioinfer.messages import Logprob
 
 
 class Alternative(Struct, gc=False):
@@ -48,7 +48,7 @@ class LogprobWriter:
         skips = given(options.skip_special_tokens, True)
         self._unspoken = model.tokenizer.special_ids if skips else frozenset()
 
-    def chat(self, tokens: Sequence[int], scores: Sequence[Score]) -> ChatLogprobs:
+    def chat(self, tokens: Sequence[int], scores: Sequence[Logprob]) -> ChatLogprobs:
         spell = self._tokenizer.token_bytes
         return ChatLogprobs(
             [
@@ -69,7 +69,7 @@ class LogprobWriter:
         self,
         into: TextLogprobs,
         tokens: Sequence[int],
-        scores: Sequence[Score | None],
+        scores: Sequence[Logprob | None],
         count: int,
         offset: int,
     ) -> int:
@@ -89,7 +89,9 @@ class LogprobWriter:
                 offset += sum(byte >> 6 != 0b10 for byte in self._tokenizer.token_bytes(token))
         return offset
 
-    def prompt(self, tokens: Sequence[int], scores: Sequence[Score], count: int) -> PromptLogprobs:
+    def prompt(
+        self, tokens: Sequence[int], scores: Sequence[Logprob], count: int
+    ) -> PromptLogprobs:
         entries: PromptLogprobs = [None]  # nothing predicts the first token
         for token, score in zip(tokens[1:], scores, strict=True):
             entry = {token: RankedLogprob(score.logprob, score.rank, self._name(token))}

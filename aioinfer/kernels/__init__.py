@@ -9,7 +9,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from aioinfer.batch import Batch, Draw, LowRank
+from aioinfer.batch import Batch, LowRank, SamplingMetadata
 from aioinfer.checkpoint.spec import AttentionSpec, ExpertSpec
 from aioinfer.kernels.quantized import Quantized, Weight
 from aioinfer.messages import Speculation
@@ -38,15 +38,15 @@ class Kernels(Protocol):
         self,
         qkv: Tensor,
         batch: Batch,
-        rotations: Tensor | None,
+        cos_sin_cache: Tensor | None,
         cache: Tensor,
         qk_norm: Tensor | None,
         eps: float,
     ) -> Tensor:
         """Normalise and rotate queries and keys, cache keys and values, and return the queries.
 
-        `qkv` is [tokens, heads + 2 * kv_heads, head_dim], and may be overwritten. `rotations` is
-        float32 [positions, 2, pairs]: cosines, then sines. A head's value i turns with its value
+        `qkv` is [tokens, heads + 2 * kv_heads, head_dim], and may be overwritten. `cos_sin_cache`
+        is float32 [positions, 2, pairs]: cosines, then sines. A head's value i turns with its value
         i + pairs, and those from 2 * pairs on stay as they are. `qk_norm` is [2, head_dim].
         """
 
@@ -65,7 +65,7 @@ class Kernels(Protocol):
     def multiply(self, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
         """[tokens, inputs] to [tokens, outputs], as `F.linear` with the dequantized weight."""
 
-    def mix_experts(
+    def fused_moe(
         self,
         x: Tensor,
         logits: Tensor,
@@ -81,7 +81,7 @@ class Kernels(Protocol):
         `down` is [experts, hidden, size].
         """
 
-    def sample(self, logits: Tensor, draw: Draw) -> Tensor:
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
         """float32 [lines, vocabulary] to int32 [lines]: valid ids, whatever the logits hold."""
 
     def look_up(self, tokens: Tensor, rows: Tensor, ends: Tensor, how: Speculation) -> Tensor:

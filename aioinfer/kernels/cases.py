@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from aioinfer.batch import Batch, Draw, LowRank
+from aioinfer.batch import Batch, LowRank, SamplingMetadata
 from aioinfer.checkpoint.spec import Quantization
 from aioinfer.kernels.quantized import Float8, Quantized, Weight, pack_int4
 from aioinfer.messages import Sampling
@@ -96,10 +96,12 @@ class Cases:
         batch = Batch(
             tokens=padded([np.zeros(counts.sum())], 0),
             positions=padded(positions, 0),
-            slots=padded([slots[new] for slots, new in zip(contexts, positions, strict=True)], -1),
+            slot_mapping=padded(
+                [slots[new] for slots, new in zip(contexts, positions, strict=True)], -1
+            ),
             rows=padded([rows], len(rows)),
-            starts=padded([[0], counts.cumsum()], counts.sum()),
-            lengths=padded([lengths], 0),
+            query_start_loc=padded([[0], counts.cumsum()], counts.sum()),
+            seq_lens=padded([lengths], 0),
             block_table=self.ints(table),
             block_size=block_size,
         )
@@ -124,12 +126,12 @@ class Cases:
             up[slot, :rank] = self.normal(rank, outputs, scale=max(rank, 1) ** -0.5)
         return LowRank(down, up, parts)
 
-    def draw(self, lines: Sequence[Sampling]) -> Draw:
+    def draw(self, lines: Sequence[Sampling]) -> SamplingMetadata:
         rows = self._random.permutation(len(lines))
         settings = np.empty((len(lines), 4), np.float32)
         settings[rows] = [(how.temperature, how.top_k, how.top_p, how.min_p) for how in lines]
         random = [how for how in lines if how.temperature > 0]
-        return Draw(
+        return SamplingMetadata(
             rows=self.ints(rows),
             positions=self.ints(self._random.integers(0, 100_000, len(lines))),
             noise_keys=self.ints(self._random.integers(-(2**31), 2**31, (len(lines), 2))),

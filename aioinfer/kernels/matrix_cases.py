@@ -42,10 +42,10 @@ def _mixed(kernels: Kernels, shard: Shard, spec: ExpertSpec, cases: Cases) -> It
         stacks.append(stack_experts([some[index % len(some)] for index in range(spec.count)]))
     gate_up, down = stacks
     # Only some experts are chosen, since the reference is slow to dequantize each.
-    sparsity = -(-spec.count // (2 * spec.chosen))
+    sparsity = -(-spec.count // (2 * spec.top_k))
     for rows in _ROWS:
         x = cases.coarse(tokens := rows * sparsity, hidden) / 2
         logits = x.new_full((tokens, spec.count), -1e4)
         logits[:, ::sparsity] = cases.untied(tokens, -(-spec.count // sparsity))
         slots = cases.ints([*range(tokens - 1), -1])
-        yield kernels.mix_experts(x, logits, slots, gate_up, down, spec)[:-1]
+        yield kernels.fused_moe(x, logits, slots, gate_up, down, spec)[:-1]

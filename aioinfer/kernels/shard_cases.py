@@ -46,13 +46,13 @@ def kernel_results(
     for pairs in dict.fromkeys(len(rope.frequencies) if rope else 0 for rope in ropes):
         qkv = cases.normal(tokens, heads + 2 * kv_heads, spec.head_dim)
         angles = cases.normal(max(n for _, n in _SEQUENCES), pairs, dtype=torch.float32)
-        rotations = torch.stack([angles.cos(), angles.sin()], 1) if pairs else None
+        cos_sin_cache = torch.stack([angles.cos(), angles.sin()], 1) if pairs else None
         qk_norm = cases.normal(2, spec.head_dim, dtype=norm_dtype) * 0.5 if spec.qk_norm else None
-        queries = kernels.rope_and_cache(qkv, batch, rotations, cache, qk_norm, spec.norm_eps)
+        queries = kernels.rope_and_cache(qkv, batch, cos_sin_cache, cache, qk_norm, spec.norm_eps)
         yield "RoPE", queries[:real]
         yield "the KV cache", cache
 
-    if shard.place.is_last_stage and spec.head == "tokens":
+    if shard.parallel.is_last_stage and spec.head == "tokens":
         for lines in (
             [Sampling(temperature=0)],
             [Sampling(temperature=1.5)],

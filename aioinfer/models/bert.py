@@ -63,11 +63,11 @@ class Bert(Network):
 
     def __init__(self, shop: Workshop, encoder: EncoderSpec, max_length: int) -> None:
         super().__init__(shop)
-        place = shop.shard.place
+        parallel = shop.shard.parallel
         self._max_length = max_length
-        self._inputs = Inputs(shop, encoder) if place.is_first_stage else None
+        self._inputs = Inputs(shop, encoder) if parallel.is_first_stage else None
         self._blocks = [Block(shop, encoder, layer) for layer in shop.shard.layers]
-        if place.is_last_stage and shop.shard.spec.head == "labels":
+        if parallel.is_last_stage and shop.shard.spec.head == "labels":
             inner, outer = whole_matrix(shop, "pooler.dense"), whole_matrix(shop, "classifier")
             self.classifier = lambda x: outer(inner(x).tanh_())
 
@@ -78,7 +78,9 @@ class Bert(Network):
         # Row n of this table is n, n + 1 and so on, for the text that starts at token n.
         numbers = torch.arange(len(x) + self._max_length, dtype=torch.int32, device=x.device)
         table = numbers.unfold(0, self._max_length, 1)
-        run = self._plan(replace(batch, rows=batch.starts[:-1], block_table=table, block_size=1))
+        run = self._plan(
+            replace(batch, rows=batch.query_start_loc[:-1], block_table=table, block_size=1)
+        )
         for block in self._blocks:
             x = block(x, run)
             on_layer()

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from aioinfer.checkpoint.sharding import Place
+from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.device import Device
 from aioinfer.errors import ConfigError
 from aioinfer.progress import Progress
@@ -25,15 +25,15 @@ _NEVER = timedelta(days=20)
 class Collectives:
     """With one rank, every method is free."""
 
-    def __init__(self, place: Place, device: Device, progress: Progress) -> None:
-        self._place = place
+    def __init__(self, parallel: ParallelState, device: Device, progress: Progress) -> None:
+        self._parallel = parallel
         self._device = device
         self._progress = progress
         self._connected = False
         self._stage: dist.ProcessGroup | None = None
 
     def connect(self, store: Store) -> None:
-        place, hook = self._place, sys.excepthook
+        parallel, hook = self._parallel, sys.excepthook
         if dist.is_initialized():
             raise ConfigError(
                 "Several ranks need torch.distributed's default group, and this process already "
@@ -43,13 +43,13 @@ class Collectives:
             dist.init_process_group,
             self._device.backend,
             store=store,
-            rank=place.rank,
-            world_size=place.world_size,
+            rank=parallel.rank,
+            world_size=parallel.world_size,
             timeout=_NEVER,
         )
         self._connected, sys.excepthook = True, hook  # torch puts its own there
-        if place.stages > 1 and place.tensor_size > 1:
-            self._stage, _ = self._call(dist.new_subgroups, place.tensor_size, timeout=_NEVER)
+        if parallel.pp_size > 1 and parallel.tp_size > 1:
+            self._stage, _ = self._call(dist.new_subgroups, parallel.tp_size, timeout=_NEVER)
 
     def disconnect(self) -> None:
         """From any thread. NCCL's is an abort, which also ends kernels that wait for the dead."""
@@ -62,11 +62,11 @@ class Collectives:
 
     def file_store(self, path: str) -> Store:
         """For one host, where nothing then listens."""
-        return FileStore(path, self._place.world_size)
+        return FileStore(path, self._parallel.world_size)
 
     def tcp_store(self, address: tuple[str, int], listener: int) -> Store:
         """Rank 0 serves it on `listener`: left to itself, it would listen on every interface."""
-        serves = self._place.rank == 0
+        serves = self._parallel.rank == 0
         return self._call(
             TCPStore,
             *address,
@@ -75,15 +75,15 @@ class Collectives:
             timeout=_NEVER,
         )
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """Add up `x` over the stage's ranks, in place."""
-        if self._place.tensor_size > 1:
+        if self._parallel.tp_size > 1:
             self._call(dist.all_reduce, x, group=self._stage)
         return x
 
-    def join_columns(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """[lines, columns] on each of the stage's ranks to [lines, all their columns]."""
-        ranks = self._place.tensor_size
+        ranks = self._parallel.tp_size
         if ranks == 1:
             return x
         parts = x.new_empty((ranks, *x.shape))
@@ -91,14 +91,14 @@ class Collectives:
         return parts.transpose(0, 1).flatten(1)
 
     def send_to_next_stage(self, x: Tensor) -> None:
-        self._call(dist.send, x, self._place.rank + self._place.tensor_size)
+        self._call(dist.send, x, self._parallel.rank + self._parallel.tp_size)
 
     def receive_from_previous_stage(self, into: Tensor) -> None:
-        self._call(dist.recv, into, self._place.rank - self._place.tensor_size)
+        self._call(dist.recv, into, self._parallel.rank - self._parallel.tp_size)
 
-    def least(self, value: int) -> int:
+    def all_reduce_min(self, value: int) -> int:
         """Agree with every rank on the smallest of their values."""
-        if self._place.world_size == 1:
+        if self._parallel.world_size == 1:
             return value
         values = torch.tensor([value], device=self._device.id)
         self._call(dist.all_reduce, values, dist.ReduceOp.MIN)

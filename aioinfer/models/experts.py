@@ -27,11 +27,11 @@ class Experts:
         self._collectives = shop.collectives
 
     def __call__(self, x: Tensor, run: Pass) -> Tensor:
-        y = self._mix(x, self._router(x), run.batch.slots)
+        y = self._mix(x, self._router(x), run.batch.slot_mapping)
         if self._shared is not None:
             mlp, gate = self._shared
             y.addcmul_(mlp(x, run), gate(x).sigmoid_())
-        return self._collectives.sum(y)
+        return self._collectives.all_reduce(y)
 
 
 def _routed(shop: Workshop, name: str, spec: ExpertSpec) -> Mix:
@@ -41,7 +41,7 @@ def _routed(shop: Workshop, name: str, spec: ExpertSpec) -> Mix:
     downs = (read({f"{each}.down_proj": None}, units) for each in names)
     if shop.format is dense:
         gate_up, down = stack_experts([*gate_ups]), stack_experts([*downs])
-        return lambda x, logits, slots: kernels.mix_experts(x, logits, slots, gate_up, down, spec)
+        return lambda x, logits, slots: kernels.fused_moe(x, logits, slots, gate_up, down, spec)
 
     # A CPU's packed formats cannot be stacked, and need not be: it routes on the host anyway.
     first, second = ([shop.matrix(each, None) for each in half] for half in (gate_ups, downs))

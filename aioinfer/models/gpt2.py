@@ -11,7 +11,7 @@ from aioinfer.models.llama import MLP, Llama, Norm
 class Gpt2(Llama):
     def __init__(self, shop: Workshop, max_length: int) -> None:
         super().__init__(shop, max_length)
-        if shop.shard.place.is_first_stage:
+        if shop.shard.parallel.is_first_stage:
             self._positions = shop.weights.read("embed_positions.weight")
 
     def _embed(self, words: Tensor, batch: Batch) -> Tensor:

@@ -73,7 +73,7 @@ class Linear:
         inputs: range | None = None,
         sums: bool = True,
     ) -> None:
-        adds_bias = inputs is None or shop.shard.place.tensor_rank == 0
+        adds_bias = inputs is None or shop.shard.parallel.tp_rank == 0
         biases = [
             shop.weights.read(f"{name}.bias", rows)
             for name, rows in outputs.items()
@@ -88,14 +88,14 @@ class Linear:
         y = self._matrix(x)
         if run.adapt is not None and self._low_rank is not None:
             run.adapt(y, x, self._low_rank)
-        return y if self._partial_of is None else self._partial_of.sum(y)
+        return y if self._partial_of is None else self._partial_of.all_reduce(y)
 
 
 class Embedding:
     def __init__(self, shop: Workshop, name: str) -> None:
         self.table = shop.weights.read(f"{name}.weight", shop.shard.vocab)
         self._vocab, self._dtype = shop.shard.vocab, shop.weights.dtype
-        self._collectives = shop.collectives if shop.shard.place.tensor_size > 1 else None
+        self._collectives = shop.collectives if shop.shard.parallel.tp_size > 1 else None
 
     def __call__(self, tokens: Tensor) -> Tensor:
         if self._collectives is None:
@@ -103,7 +103,7 @@ class Embedding:
         local = tokens - self._vocab.start
         held = local.clamp(0, len(self._vocab) - 1)
         x = F.embedding(held, self.table).masked_fill_((held != local)[:, None], 0)
-        return self._collectives.sum(x.to(self._dtype))
+        return self._collectives.all_reduce(x.to(self._dtype))
 
 
 class Head:
@@ -115,7 +115,7 @@ class Head:
         self._vocab_size, self._cap = shop.shard.spec.vocab_size, shop.shard.spec.logit_cap
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        logits = self._collectives.join_columns(self._matrix(hidden))
+        logits = self._collectives.all_gather(self._matrix(hidden))
         logits = logits[:, : self._vocab_size].float().contiguous()
         return logits if self._cap is None else logits.div_(self._cap).tanh_().mul_(self._cap)
 
@@ -131,7 +131,9 @@ class RMSNorm:
 
 
 class Attention:
-    def __init__(self, shop: Workshop, name: str, layer: int, rotations: Sequence[Tensor]) -> None:
+    def __init__(
+        self, shop: Workshop, name: str, layer: int, cos_sin_cache: Sequence[Tensor]
+    ) -> None:
         spec = self._model = shop.shard.spec
         queries = scaled(shop.shard.heads, spec.head_dim)
         keys = scaled(shop.shard.kv_heads, spec.head_dim)
@@ -142,7 +144,7 @@ class Attention:
         norms = (_norm_weight(shop, f"{name}.{x}_norm") for x in "qk")
         self._qk_norm = torch.stack([*norms]) if spec.qk_norm else None
         self._spec = spec.layers[layer]
-        self._rotations = None if self._spec.rope is None else rotations[self._spec.rope]
+        self._rotations = None if self._spec.rope is None else cos_sin_cache[self._spec.rope]
         self._kernels = shop.kernels
 
     def __call__(self, x: Tensor, run: Pass, cache: Tensor) -> Tensor:

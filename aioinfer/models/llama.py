@@ -53,21 +53,23 @@ class Block:
 class Llama(Network):
     def __init__(self, shop: Workshop, max_length: int) -> None:
         super().__init__(shop)
-        spec, place = shop.shard.spec, shop.shard.place
-        rotations = [rotation_table(rope, max_length, shop.weights.device) for rope in spec.ropes]
-        self._words = Embedding(shop, "embed_tokens") if place.is_first_stage else None
+        spec, parallel = shop.shard.spec, shop.shard.parallel
+        cos_sin_cache = [
+            rotation_table(rope, max_length, shop.weights.device) for rope in spec.ropes
+        ]
+        self._words = Embedding(shop, "embed_tokens") if parallel.is_first_stage else None
         # Rounded, as in training.
         self._scale = torch.tensor([spec.embedding_scale], dtype=self.dtype).tolist()[0]
-        self._final_norm = self._norm(shop, "norm") if place.is_last_stage else None
-        if place.is_last_stage and spec.head == "labels":
+        self._final_norm = self._norm(shop, "norm") if parallel.is_last_stage else None
+        if parallel.is_last_stage and spec.head == "labels":
             self.classifier = whole_matrix(shop, "score")
-        if place.is_last_stage and spec.head == "tokens":
+        if parallel.is_last_stage and spec.head == "tokens":
             if spec.tied_head:
                 table = (self._words or Embedding(shop, "embed_tokens")).table
             else:
                 table = shop.weights.read("lm_head.weight", shop.shard.vocab)
             self.head = Head(shop, table)  # the largest matrix, so it is packed beside the others
-        self._blocks = [self._block(shop, layer, rotations) for layer in shop.shard.layers]
+        self._blocks = [self._block(shop, layer, cos_sin_cache) for layer in shop.shard.layers]
 
     def forward(
         self, batch: Batch, stream: Tensor, caches: Sequence[Tensor], on_layer: Callable[[], None]
@@ -84,11 +86,11 @@ class Llama(Network):
     def _embed(self, words: Tensor, batch: Batch) -> Tensor:
         return words if self._scale == 1 else words.mul_(self._scale)
 
-    def _block(self, shop: Workshop, layer: int, rotations: Sequence[Tensor]) -> Block:
+    def _block(self, shop: Workshop, layer: int, cos_sin_cache: Sequence[Tensor]) -> Block:
         def norm(place: str) -> Norm:
             return self._norm(shop, f"layers.{layer}.{place}_layernorm")
 
-        attention = Attention(shop, f"layers.{layer}.self_attn", layer, rotations)
+        attention = Attention(shop, f"layers.{layer}.self_attn", layer, cos_sin_cache)
         mlp = self._mlp(shop, f"layers.{layer}.mlp", layer)
         if not shop.shard.spec.sandwich_norms:
             return Block(norm("input"), attention, norm("post_attention"), mlp)

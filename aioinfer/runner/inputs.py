@@ -10,7 +10,7 @@ from torch import Tensor
 from aioinfer.batch import Batch
 from aioinfer.device import Device
 from aioinfer.messages import Limits
-from aioinfer.runner.rows import Rows
+from aioinfer.runner.request_states import RequestStates
 
 A = TypeVar("A")
 
@@ -25,7 +25,7 @@ class _Fields(NamedTuple, Generic[A]):
 
 
 class Inputs:
-    def __init__(self, limits: Limits, rows: Rows, device: Device) -> None:
+    def __init__(self, limits: Limits, rows: RequestStates, device: Device) -> None:
         self._limits = limits
         self._rows = rows
         self._device = device
@@ -63,10 +63,10 @@ class Inputs:
         return Batch(
             tokens=state.tokens[token_rows, positions],
             positions=positions,
-            slots=torch.add(positions % block_size, blocks, alpha=block_size),
+            slot_mapping=torch.add(positions % block_size, blocks, alpha=block_size),
             rows=rows,
-            starts=fields.starts[: sequences + 1],
-            lengths=state.computed[rows],
+            query_start_loc=fields.starts[: sequences + 1],
+            seq_lens=state.computed[rows],
             block_table=state.block_table,
             block_size=block_size,
             adapters=state.adapter_slots[token_rows] if adapted else None,

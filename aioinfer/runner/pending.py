@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from aioinfer.device import Download
 from aioinfer.messages import StepResult
+from aioinfer.runner.logprobs import PendingScores
 from aioinfer.runner.pooler import PendingVectors
-from aioinfer.runner.scoring import PendingScores
 
 
 @dataclass(frozen=True, slots=True)

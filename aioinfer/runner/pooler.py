@@ -10,7 +10,7 @@ from torch import Tensor
 from aioinfer.device import Device, Download
 from aioinfer.messages import Admission, Step
 from aioinfer.models.network import Network
-from aioinfer.runner.rows import Rows, rows_and_counts
+from aioinfer.runner.request_states import RequestStates, rows_and_counts
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class PendingVectors:
 class Pooler:
     """A row's sum grows chunk by chunk, so a text may be longer than a step."""
 
-    def __init__(self, model: Network, rows: Rows, device: Device) -> None:
+    def __init__(self, model: Network, rows: RequestStates, device: Device) -> None:
         self._model = model
         self._rows = rows
         self._device = device
@@ -50,7 +50,7 @@ class Pooler:
         means = self._sums[upload(rows[done])] / upload((end - first)[done, None])
         return PendingVectors(done.tolist(), self._device.download([self._finish(means)]))
 
-    def rehearse(self, hidden: Tensor) -> None:
+    def dummy_run(self, hidden: Tensor) -> None:
         """Take as much memory as any step can."""
         self._finish(hidden.clone().float()[: len(self._sums)])
 

@@ -9,16 +9,16 @@ from torch import Tensor
 from aioinfer.device import Device
 from aioinfer.messages import Limits, Masks, Step
 from aioinfer.models.network import Network
-from aioinfer.runner.adjustments import Adjustments
-from aioinfer.runner.drafts import Trial, prompt_lookup
 from aioinfer.runner.inputs import Inputs
-from aioinfer.runner.rows import Rows, rows_and_counts
-from aioinfer.runner.scoring import LINES, PendingScores, Scoring, score
+from aioinfer.runner.logits_processor import LogitsProcessor
+from aioinfer.runner.logprobs import LINES, LogprobsComputer, PendingScores, score
+from aioinfer.runner.request_states import RequestStates, rows_and_counts
+from aioinfer.runner.spec_decode import DraftVerifier, prompt_lookup
 
 
 class Sampler:
     def __init__(
-        self, model: Network, limits: Limits, rows: Rows, inputs: Inputs, device: Device
+        self, model: Network, limits: Limits, rows: RequestStates, inputs: Inputs, device: Device
     ) -> None:
         assert model.head is not None
         self._head = model.head
@@ -26,8 +26,8 @@ class Sampler:
         self._rows = rows
         self._inputs = inputs
         self._device = device
-        self._adjustments = Adjustments(rows, model.shard.spec.vocab_size, device)
-        self._scoring = Scoring(rows, device)
+        self._logits_processor = LogitsProcessor(rows, model.shard.spec.vocab_size, device)
+        self._logprobs = LogprobsComputer(rows, device)
         how = limits.speculation
         self._drafter = prompt_lookup(rows, model.kernels, how) if how else None
         self._most_lines = limits.max_rows + (how.step_tokens if how else 0)
@@ -36,8 +36,8 @@ class Sampler:
         self, step: Step, masks: Masks | None, hidden: Tensor
     ) -> tuple[list[Tensor], list[PendingScores]]:
         """Return the tensors that `PendingResult` reads tokens from, and the scores."""
-        state, scoring = self._rows, self._scoring
-        self._adjustments.admit(step.admitted)
+        state, scoring = self._rows, self._logprobs
+        self._logits_processor.admit(step.admitted)
         scoring.admit(step.admitted)
         host_rows, counts = rows_and_counts(step)
         scores = list(scoring.of_prompts(self._head, hidden, host_rows, counts))
@@ -54,22 +54,22 @@ class Sampler:
                 scores += scoring.of_drawn(logits, host_rows, lines, np.zeros_like(lines))
             return [tokens[:, None]], scores
 
-        trial = Trial(host_rows, counts, step.decodes, self._device)
-        logits, positions = self._head(hidden[trial.tokens]), trial.positions(state)
-        drafted = state.tokens[trial.rows, positions]
-        masked = np.searchsorted(trial.sequences, step.masked).tolist()  # which have no drafts
+        verifier = DraftVerifier(host_rows, counts, step.decodes, self._device)
+        logits, positions = self._head(hidden[verifier.tokens]), verifier.positions(state)
+        drafted = state.tokens[verifier.rows, positions]
+        masked = np.searchsorted(verifier.sequences, step.masked).tolist()  # which have no drafts
         tokens = self._draw(
-            logits, trial.rows, positions, host_rows[trial.sequences], masks, masked
+            logits, verifier.rows, positions, host_rows[verifier.sequences], masks, masked
         )
-        scores += scoring.of_drawn(logits, host_rows, trial.sequences, trial.behind)
-        outcome, last_tokens = trial.settle(state, tokens, drafted)
+        scores += scoring.of_drawn(logits, host_rows, verifier.sequences, verifier.behind)
+        outcome, last_tokens = verifier.verify(state, tokens, drafted)
         return [*outcome, self._drafter(rows, hidden, last_tokens)], scores
 
-    def rehearse(self, hidden: Tensor) -> None:
+    def dummy_run(self, hidden: Tensor) -> None:
         """Compile each variant, and take as much memory as any step can. The rows are padding."""
         logits = self._head(hidden[: self._most_lines])
         adjusted = logits.clone()
-        self._adjustments.rehearse(adjusted)
+        self._logits_processor.dummy_run(adjusted)
         host_rows = np.full(len(logits), self._rows.padding, np.int32)
         rows = self._device.upload(host_rows)
         draw = self._rows.draw(rows, self._rows.computed[rows], host_rows)
@@ -89,11 +89,11 @@ class Sampler:
         masked: list[int],
     ) -> Tensor:
         """The next step finds the tokens in their rows, so it need not wait for the host."""
-        if masks or self._adjustments.any_in(host_rows):
-            logits = logits.clone() if self._scoring.any_drawn_in(host_rows) else logits
-            self._adjustments.apply(logits, host_rows, positions)
+        if masks or self._logits_processor.any_in(host_rows):
+            logits = logits.clone() if self._logprobs.any_drawn_in(host_rows) else logits
+            self._logits_processor.apply(logits, host_rows, positions)
         if masks:
-            self._adjustments.mask(logits, masked, masks)
+            self._logits_processor.mask(logits, masked, masks)
         tokens = self._kernels.sample(logits, self._rows.draw(rows, positions, host_rows))
         self._rows.tokens[rows, positions] = tokens
         return tokens

@@ -32,7 +32,7 @@ from aioinfer.models.weights import Weights
 from aioinfer.progress import Progress
 from aioinfer.runner.adapter_store import AdapterStore
 from aioinfer.runner.graphs import buckets
-from aioinfer.runner.runner import Runner
+from aioinfer.runner.model_runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Startup:
         )
         self._wanted = wanted_limits(self.config, spec, on_gpu)
 
-    def run(self, index: TensorIndex | None) -> Runner:
+    def run(self, index: TensorIndex | None) -> ModelRunner:
         compiles = self.device.id.type == "cuda" and self.config.kernels != "torch"
         with writable_cache() if compiles else nullcontext():
             model = self._load_model(index, self._choose_kernels())
@@ -80,7 +80,7 @@ class Startup:
             self.shard, self._dtype, self.device, self.progress.tick, rank,
             self._wanted.speculation, self._cache_dtype,
         )  # fmt: skip
-        if self.collectives.least(problem is None):
+        if self.collectives.all_reduce_min(problem is None):
             return kernels
         problem = problem or "they failed on another rank"
         if wanted == "triton":
@@ -99,7 +99,7 @@ class Startup:
                 unit="",
                 unit_scale=True,
                 leave=False,
-                hidden=self.shard.place.rank > 0,
+                hidden=self.shard.parallel.rank > 0,
             ) as bar,
         ):
 
@@ -151,7 +151,7 @@ class Startup:
             asked = (config.max_model_len or 0) + wanted.block_size
             size, cure = max(CPU_CACHE_BYTES, asked * per_token), "--kv-cache-memory-bytes"
 
-        blocks = self.collectives.least(max(size, 0) // (per_token * wanted.block_size))
+        blocks = self.collectives.all_reduce_min(max(size, 0) // (per_token * wanted.block_size))
         tokens = blocks * wanted.block_size
         if tokens < (needed := config.max_model_len or 2):
             shorter = f", or use --max-model-len {tokens}" if tokens > 1 else ""
@@ -161,10 +161,10 @@ class Startup:
             )
         return replace(wanted, blocks=blocks, max_length=min(wanted.max_length, tokens))
 
-    def _warm_runner(self, model: Network, limits: Limits, sizes: list[int]) -> Runner:
+    def _warm_runner(self, model: Network, limits: Limits, sizes: list[int]) -> ModelRunner:
         table, most = model.adapters, self.config.max_cpu_loras
         store = AdapterStore(table, self.device, most) if table else None
-        runner = Runner(
+        runner = ModelRunner(
             model,
             limits,
             self.device,
@@ -177,19 +177,19 @@ class Startup:
             return runner
         # Largest first, so that the others fit in the memory that torch has then cached.
         for size in sorted({*sizes, limits.max_step_tokens}, reverse=True):
-            runner.rehearse(size)
-        runner.rehearse_sampling()
+            runner.dummy_run(size)
+        runner.dummy_sampler_run()
         if self.device.has_graphs and model.kernels is not reference:
             self._capture(runner, [] if self.config.enforce_eager else sizes)
         self.device.synchronize()
         return runner
 
-    def _capture(self, runner: Runner, sizes: list[int]) -> None:
+    def _capture(self, runner: ModelRunner, sizes: list[int]) -> None:
         problem = None
         try:
             runner.graphs.capture(sizes)
         except RuntimeError as error:
             problem = str(error)
-        if not self.collectives.least(problem is None):
+        if not self.collectives.all_reduce_min(problem is None):
             runner.graphs.discard()
             log.warning("SLOWER: running without CUDA graphs: %s", problem or "another rank failed")

@@ -143,10 +143,12 @@ def paged_batch(options: Options, groups: Sequence[Group]) -> tuple[Batch, list[
     batch = Batch(
         tokens=ints([0] * tokens),
         positions=ints(torch.cat(positions)),
-        slots=ints(torch.cat(new_slots)),
+        slot_mapping=ints(torch.cat(new_slots)),
         rows=ints(torch.arange(len(members) + len(padding))),
-        starts=ints(torch.tensor([0, *(member.queries for member in members), *padding]).cumsum(0)),
-        lengths=ints([*(member.context for member in members), *padding]),
+        query_start_loc=ints(
+            torch.tensor([0, *(member.queries for member in members), *padding]).cumsum(0)
+        ),
+        seq_lens=ints([*(member.context for member in members), *padding]),
         block_table=ints(table),
         block_size=_BLOCK_SIZE,
     )

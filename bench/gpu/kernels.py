@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from aioinfer.batch import Batch, Draw
+from aioinfer.batch import Batch, SamplingMetadata
 from aioinfer.kernels import Kernels, reference, triton
 from bench.gpu.attention import Group, paged_batch
 from bench.gpu.ceilings import random
@@ -53,16 +53,16 @@ def _rope(options: Options, tokens: int) -> Case:
     context = max(tokens, 16)
     batch, _ = paged_batch(options, [Group(1, tokens, context)])
     # The reference reads `starts` on the host, which a graph allows only if it is there already.
-    host_batch = replace(batch, starts=batch.starts.cpu())
+    host_batch = replace(batch, query_start_loc=batch.query_start_loc.cpu())
 
     def make() -> tuple[Call, Call]:
         qkv = random(options, tokens, all_heads, head_dim)
         cache = random(options, context, 2, kv_heads, head_dim)
         angles = 10 * random(options, context, head_dim // 2).float()
-        rotations = torch.stack([angles.cos(), angles.sin()], 1)
+        cos_sin_cache = torch.stack([angles.cos(), angles.sin()], 1)
 
         def call(kernels: Kernels, batch: Batch, qkv: Tensor, cache: Tensor) -> list[Tensor]:
-            return [kernels.rope_and_cache(qkv, batch, rotations, cache, None, _EPS), cache]
+            return [kernels.rope_and_cache(qkv, batch, cos_sin_cache, cache, None, _EPS), cache]
 
         return (
             partial(call, triton, batch, qkv.clone(), cache.clone()),
@@ -96,7 +96,7 @@ def _gelu(options: Options, tokens: int) -> Case:
 def _sample(options: Options, kind: str, lines: int) -> Case:
     vocabulary, device = options.model.vocab_size, options.device
     rows = torch.arange(lines, dtype=torch.int32, device=device)
-    draw = Draw(
+    draw = SamplingMetadata(
         rows=rows,
         positions=rows + 100,
         noise_keys=torch.randint(2**31 - 1, (lines, 2), dtype=torch.int32, device=device),

@@ -70,7 +70,7 @@ def _experts(options: Options, cases: Cases, name: str, token_counts: list[int])
     hidden, size, count = model.hidden_size, model.moe_intermediate_size, model.num_experts
     spec = ExpertSpec(
         count=count,
-        chosen=model.num_experts_per_tok,
+        top_k=model.num_experts_per_tok,
         size=size,
         renormalize=True,
         layers=frozenset(),
@@ -86,17 +86,17 @@ def _experts(options: Options, cases: Cases, name: str, token_counts: list[int])
         x, logits = cases.coarse(tokens, hidden), cases.untied(tokens, count)
         slots = cases.ints(range(tokens))
         return (
-            lambda: [triton.mix_experts(x, logits, slots, gate_up, down, spec)],
-            lambda: [_run_every_expert(x, logits, dense[0], dense[1], spec.chosen)],
+            lambda: [triton.fused_moe(x, logits, slots, gate_up, down, spec)],
+            lambda: [_run_every_expert(x, logits, dense[0], dense[1], spec.top_k)],
         )
 
     for tokens in token_counts:
-        reached = 1 - (1 - spec.chosen / count) ** tokens
+        reached = 1 - (1 - spec.top_k / count) ** tokens
         yield Case(
             f"{name} experts x {tokens}",
             partial(make, tokens),
             size=round(reached * (gate_up.nbytes + down.nbytes)),
-            flops=6 * tokens * spec.chosen * size * hidden,
+            flops=6 * tokens * spec.top_k * size * hidden,
         )
 
 

@@ -5,9 +5,9 @@ import msgspec
 import pytest
 
 from aioinfer.actors.channel import MAX_FRAME, Channel, frame
-from aioinfer.actors.protocol import Failed, Ping, Position, Report
+from aioinfer.actors.protocol import Failed, Heartbeat, Ping, Report
 
-MESSAGES = [Position("a"), Failed("", "é" * 300, Position(ticks=2**40)), Position("b")]
+MESSAGES = [Heartbeat("a"), Failed("", "é" * 300, Heartbeat(ticks=2**40)), Heartbeat("b")]
 
 
 class End:
@@ -42,7 +42,7 @@ async def test_frames_may_be_cut_anywhere():
 
 async def test_sending_never_waits_for_a_peer_that_is_not_reading(pair):
     (sender, theirs), receiver = pair, End()
-    messages = [Position(letter * (4 << 20)) for letter in "ab"] + MESSAGES
+    messages = [Heartbeat(letter * (4 << 20)) for letter in "ab"] + MESSAGES
     for message in messages:
         sender.channel.send(frame(message))
     await receiver.channel.open(theirs.dup())
@@ -69,8 +69,8 @@ def framed(body):
         (frame(Ping()), "sent a malformed frame"),  # a command, and no report
         (framed(b""), "sent a malformed frame"),
         (framed(b"\xc1"), "sent a malformed frame"),
-        (framed(msgspec.msgpack.encode(["Position", 5])), "sent a malformed frame"),
-        (frame(Position("ab")).replace(b"ab", b"\xff\xff"), "sent a malformed frame"),
+        (framed(msgspec.msgpack.encode(["Heartbeat", 5])), "sent a malformed frame"),
+        (frame(Heartbeat("ab")).replace(b"ab", b"\xff\xff"), "sent a malformed frame"),
     ],
     ids=["too large", "another kind", "empty", "not msgpack", "wrong type", "not UTF-8"],
 )

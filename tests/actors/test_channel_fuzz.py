@@ -14,11 +14,11 @@ from aioinfer.actors import protocol as p
 from aioinfer.actors.channel import MAX_FRAME, Channel, frame
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.load import find_checkpoint, find_weights
-from aioinfer.checkpoint.sharding import Place
+from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.config import Config
-from aioinfer.messages import Admission, Limits, Masks, Sampling, Score, Step, StepResult
+from aioinfer.messages import Admission, Limits, Logprob, Masks, Sampling, Step, StepResult
 from aioinfer.progress import Progress
-from tests.adapters.making import make_adapter
+from tests.models.lora.making import make_adapter
 
 KINDS = {"Command": p.Command, "Report": p.Report, "ToHost": p.ToHost, "FromHost": p.FromHost}
 CUTS = st.lists(st.integers(0, 3000), max_size=4)
@@ -41,16 +41,16 @@ def samples(tiny, tmp_path_factory):
     checkpoint = find_checkpoint(config, Progress())
     make_adapter(tiny, folder := tmp_path_factory.mktemp("adapter"), target_modules=["q_proj"])
     sampling = Sampling(biases={1: 2.0}, stop_tokens=(3,), logprobs=1)
-    result = StepResult([[1]], [Score(0, 1, -0.5, 1, [2], [-0.1])])
+    result = StepResult([[1]], [Logprob(0, 1, -0.5, 1, [2], [-0.1])])
     return [
-        p.Open(config, Place(1, 2, 1)),
+        p.Open(config, ParallelState(1, 2, 1)),
         p.Load(checkpoint.spec, find_weights(config, checkpoint, Progress()), 3),
         p.ReadAdapter(1, read_adapter(Path(folder), checkpoint.spec, 16)),
         Step([Admission(0, 0, 5, 0, 7, sampling)], b"", b"", b"1234", b"1234", 1, [(0, 1)]),
         p.Loaded(Limits(max_length=8, max_rows=1, max_step_tokens=8, block_size=4, blocks=2)),
         *(p.Connect(3, ("a", 1)), p.Measure(), Masks(b"1"), p.Flush(), p.DropAdapter(1), p.Ping()),
         *(p.Opened("cpu", False, "gloo", 1), p.Connected(), p.Measured(0.1, 2.0), result),
-        *(p.AdapterRead(1, "no"), p.Position(), p.Failed("", "é", p.Position())),
+        *(p.AdapterRead(1, "no"), p.Heartbeat(), p.Failed("", "é", p.Heartbeat())),
         *(p.Hello(1, "b", {"a": "b"}), p.Farewell("a", "b"), p.Prompt(0, b"1234")),
         *(p.Relayed(1, result), p.Lost(1, "died"), p.Leaving()),
     ]

@@ -3,9 +3,9 @@
 import pytest
 
 from aioinfer.actors.deadlines import Stall, Symptom, Watch
-from aioinfer.actors.protocol import Position
+from aioinfer.actors.protocol import Heartbeat
 
-IDLE, BUSY, WAITING = Position(busy=False), Position(), Position(waiting=True)
+IDLE, BUSY, WAITING = Heartbeat(busy=False), Heartbeat(), Heartbeat(waiting=True)
 SILENT = None
 
 
@@ -39,7 +39,7 @@ def test_those_that_stopped_are_blamed_once_the_time_is_up(positions, ranks, sym
 def test_one_ranks_progress_is_enough_however_long_it_takes():
     watch = Watch(2)
     for ticks in range(1, 50):
-        live(watch, 9, [WAITING, Position(ticks=ticks)])
+        live(watch, 9, [WAITING, Heartbeat(ticks=ticks)])
         assert watch.stall(longer_than=10) is None
 
 
@@ -54,7 +54,7 @@ def test_silence_counts_while_idle_and_while_others_progress():
     for expecting in (False, True):
         watch = Watch(2)
         for ticks in range(11):
-            live(watch, 1, [Position(ticks=ticks), SILENT], expecting)
+            live(watch, 1, [Heartbeat(ticks=ticks), SILENT], expecting)
         assert watch.stall(longer_than=10) == Stall(11, [1], Symptom.SILENT)
         watch.hear(1, IDLE)
         assert watch.stall(longer_than=10) is None

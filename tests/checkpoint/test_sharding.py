@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aioinfer.checkpoint.sharding import Place, shard_of
+from aioinfer.checkpoint.sharding import ParallelState, shard_of
 from aioinfer.errors import ConfigError
 from tests.kernels.shapes import LLAMA, TINY, spec
 
@@ -19,7 +19,7 @@ def splits(draw):
     mlp = draw(st.integers(64, 999) | st.integers(1, 99).map(lambda units: 64 * units))
     model = spec(draw(st.integers(100, 999)), 64, mlp, heads, kv_heads, 8, 16, depth=depth)
     tp, pp = draw(st.integers(1, heads)), draw(st.integers(1, depth))
-    shards = [shard_of(model, Place(rank, tp, pp)) for rank in range(tp * pp)]
+    shards = [shard_of(model, ParallelState(rank, tp, pp)) for rank in range(tp * pp)]
     return model, [shards[stage * tp : (stage + 1) * tp] for stage in range(pp)]
 
 
@@ -35,7 +35,7 @@ def test_shards_tile_the_model(split):
     model, stages = split
     assert joined(stage[0].layers for stage in stages) == [*range(len(model.layers))]
     assert max(len(s[0].layers) for s in stages) - min(len(s[0].layers) for s in stages) <= 1
-    [reporter] = [shard for stage in stages for shard in stage if shard.place.reports]
+    [reporter] = [shard for stage in stages for shard in stage if shard.parallel.reports]
     assert reporter in stages[-1]
     for stage in stages:
         assert len({(shard.layers, len(shard.vocab)) for shard in stage}) == 1
@@ -54,15 +54,18 @@ def test_shards_tile_the_model(split):
 @pytest.mark.parametrize(("tp", "pp"), [(1, 1), (8, 1), (3, 1), (1, 4), (2, 3)])
 def test_the_shards_sizes_add_up_to_the_checkpoints(tp, pp):
     stored = sum(map(math.prod, LLAMA.tensor_shapes().values()))
-    shards = [shard_of(LLAMA, Place(rank, tp, pp)) for rank in range(tp * pp)]
+    shards = [shard_of(LLAMA, ParallelState(rank, tp, pp)) for rank in range(tp * pp)]
     assert sum(shard.parameters for shard in shards) == pytest.approx(stored, rel=1e-4)
     assert all(shard.mlp.start % 64 == 0 for shard in shards)
 
 
 @pytest.mark.parametrize(
-    ("place", "message"),
-    [(Place(0, tensor_size=5), "-tp 5 .* 4 attention heads"), (Place(0, stages=3), "2 layers")],
+    ("parallel", "message"),
+    [
+        (ParallelState(0, tp_size=5), "-tp 5 .* 4 attention heads"),
+        (ParallelState(0, pp_size=3), "2 layers"),
+    ],
 )
-def test_more_ranks_than_parts_are_refused(place, message):
+def test_more_ranks_than_parts_are_refused(parallel, message):
     with pytest.raises(ConfigError, match=message):
-        shard_of(TINY, place)
+        shard_of(TINY, parallel)

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from aioinfer.checkpoint.flags.adapters import named_adapters
 from aioinfer.cli import flags, usage
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
+from aioinfer.flags.adapters import named_adapters
 
 FILE = """\
 # caf\u00e9

@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aioinfer import __version__
-from aioinfer.checkpoint.flags.adapters import named_adapters
-from aioinfer.checkpoint.flags.speculation import read_speculation
 from aioinfer.cli import flags, usage, vllm_flags
 from aioinfer.cli.options import all_options
 from aioinfer.config import DEFAULT_MODEL, Config
 from aioinfer.errors import ConfigError
+from aioinfer.flags.adapters import named_adapters
+from aioinfer.flags.speculation import read_speculation
 from tests.servers import ROOT
 
 YARN = {"rope_type": "yarn", "factor": 4.0}

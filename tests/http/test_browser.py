@@ -14,7 +14,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from transformers import AutoModel, AutoModelForCausalLM
 
-from tests.adapters.making import make_adapter
+from tests.models.lora.making import make_adapter
 from tests.servers import Server
 from tests.tiny import CHAT_TEMPLATE, make_checkpoint, make_scripted
 

@@ -12,7 +12,7 @@ from jsonschema import Draft202012Validator, validate
 
 from aioinfer.http.messages.request import MessagesRequest
 from aioinfer.text.chat import Message, ToolCall
-from tests.adapters.making import make_adapter
+from tests.models.lora.making import make_adapter
 from tests.servers import Server
 from tests.text.templates import QWEN
 from tests.tiny import EOS, VOCAB_SIZE, byte_tokenizer, make_checkpoint

@@ -10,8 +10,8 @@ import pytest
 from jsonschema import Draft202012Validator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.adapters.making import make_adapter
 from tests.http.responding import PATH, ask, both_ways, sdk
+from tests.models.lora.making import make_adapter
 from tests.servers import Server
 from tests.text.templates import QWEN
 from tests.tiny import make_scripted

@@ -1,4 +1,4 @@
-"""Drives a `Runner` as a rank does, with a scheduler that is just good enough."""
+"""Drives a `ModelRunner` as a rank does, with a scheduler that is just good enough."""
 
 from dataclasses import dataclass, field
 
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from aioinfer.checkpoint.files import read_json
 from aioinfer.checkpoint.model_config import read_spec
 from aioinfer.checkpoint.quantization import with_quantization
-from aioinfer.checkpoint.sharding import Place, shard_of
+from aioinfer.checkpoint.sharding import ParallelState, shard_of
 from aioinfer.checkpoint.spec import StoredTensor
 from aioinfer.checkpoint.tensors import index_tensors
 from aioinfer.config import Config
@@ -152,5 +152,7 @@ class Tiny:
 
 
 def start(spec, index, device, **settings):
-    collectives = Collectives(Place(), device, Progress())
-    return Startup(Config(**settings), shard_of(spec, Place()), device, collectives).run(index)
+    collectives = Collectives(ParallelState(), device, Progress())
+    return Startup(Config(**settings), shard_of(spec, ParallelState()), device, collectives).run(
+        index
+    )

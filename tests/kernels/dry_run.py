@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from aioinfer.checkpoint.sharding import Place, shard_of
+from aioinfer.checkpoint.sharding import ParallelState, shard_of
 from aioinfer.config import Config
 from aioinfer.device import Device, Download
 from aioinfer.kernels import triton
@@ -136,22 +136,22 @@ class MetaDevice(Device):
         work()
         return lambda: None
 
-    def spare_memory(self, fraction, rehearsal):
-        rehearsal()
+    def spare_memory(self, fraction, dummy_run):
+        dummy_run()
         return self._spare
 
 
 class AbsentPeers:
     """Stands in for `Collectives`: the right shapes, and peers that agree to anything."""
 
-    def __init__(self, place):
-        self._place = place
+    def __init__(self, parallel):
+        self._parallel = parallel
 
-    def sum(self, x):
+    def all_reduce(self, x):
         return x
 
-    def join_columns(self, x):
-        return x if self._place.tensor_size == 1 else x.repeat(1, self._place.tensor_size)
+    def all_gather(self, x):
+        return x if self._parallel.tp_size == 1 else x.repeat(1, self._parallel.tp_size)
 
     def send_to_next_stage(self, x):
         assert x.is_contiguous()
@@ -159,17 +159,17 @@ class AbsentPeers:
     def receive_from_previous_stage(self, into):
         assert into.is_contiguous()
 
-    def least(self, value):
+    def all_reduce_min(self, value):
         return value
 
 
-def start(spec, place=None, device=None, collectives=None, **settings):
+def start(spec, parallel=None, device=None, collectives=None, **settings):
     """Go through start-up inside `recording`, and return the runner."""
-    place = place or Place()
+    parallel = parallel or ParallelState()
     config = Config(
-        tensor_parallel_size=place.tensor_size, pipeline_parallel_size=place.stages, **settings
+        tensor_parallel_size=parallel.tp_size, pipeline_parallel_size=parallel.pp_size, **settings
     )
-    shard = shard_of(spec, place)
-    return Startup(config, shard, device or MetaDevice(), collectives or AbsentPeers(place)).run(
+    shard = shard_of(spec, parallel)
+    return Startup(config, shard, device or MetaDevice(), collectives or AbsentPeers(parallel)).run(
         None
     )

@@ -30,11 +30,11 @@ def rotate(x, angles):
 def attention(queries, cache, batch, spec):
     """The real tokens' results."""
     queries, cache, size = exact(queries), exact(cache), batch.block_size
-    starts, table = batch.starts.tolist(), batch.block_table.tolist()
+    starts, table = batch.query_start_loc.tolist(), batch.block_table.tolist()
     group = queries.shape[1] // cache.shape[2]
     results = []
     for i, (row, length) in enumerate(
-        zip(batch.rows.tolist(), batch.lengths.tolist(), strict=True)
+        zip(batch.rows.tolist(), batch.seq_lens.tolist(), strict=True)
     ):
         q = queries[starts[i] : starts[i + 1]]
         slots = [table[row][key // size] * size + key % size for key in range(length)]

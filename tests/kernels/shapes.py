@@ -35,7 +35,7 @@ REAL = {
 QWEN3_MOE = spec(
     *(151_936, 2048, 6144, 32, 4, 128, 40_960),
     qk_norm=True,
-    experts=ExpertSpec(count=128, chosen=8, size=768, renormalize=True, layers=frozenset(range(4))),
+    experts=ExpertSpec(count=128, top_k=8, size=768, renormalize=True, layers=frozenset(range(4))),
 )
 BERT = spec(
     *(30_522, 384, 1536, 12, 12, 32, 512, {"causal": False}),

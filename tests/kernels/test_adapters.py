@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from aioinfer.batch import LowRank
-from aioinfer.checkpoint.sharding import Place, shard_of
+from aioinfer.checkpoint.sharding import ParallelState, shard_of
 from aioinfer.kernels import reference, triton
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.selection import load_triton
@@ -131,7 +131,7 @@ def test_torch_pads_little(counts, ranks):
 
 
 def load(device, **more):
-    return load_triton(shard_of(TINY, Place()), HALF, device, lambda: None, **more)
+    return load_triton(shard_of(TINY, ParallelState()), HALF, device, lambda: None, **more)
 
 
 def test_sound_kernels_pass_their_check(device):

@@ -96,13 +96,15 @@ def test_slots_past_two_billion_values():
     far = 2**31 // cache[0].numel()
     large = cache.new_empty((far + len(cache), 2, 1, 64))  # untouched pages cost a CPU nothing
     large[far:] = cache
-    moved = replace(batch, block_table=batch.block_table + far // 16, slots=batch.slots + far)
+    moved = replace(
+        batch, block_table=batch.block_table + far // 16, slot_mapping=batch.slot_mapping + far
+    )
     found = triton.plan_attention(moved)(queries, large, spec)
     naive.assert_matches(found, naive.attention(queries, cache, batch, spec))
 
-    qkv, rotations = cases.normal(11, 4, 64), cases.normal(20, 2, 32, dtype=torch.float32)
-    triton.rope_and_cache(qkv, moved, rotations, large, None, 0.0)
-    assert torch.equal(large[moved.slots, 1], qkv[:, 3:])
+    qkv, cos_sin_cache = cases.normal(11, 4, 64), cases.normal(20, 2, 32, dtype=torch.float32)
+    triton.rope_and_cache(qkv, moved, cos_sin_cache, large, None, 0.0)
+    assert torch.equal(large[moved.slot_mapping, 1], qkv[:, 3:])
 
 
 def jobs_of(sequences, short_tokens=4, long_tokens=32, shares=99):
@@ -113,7 +115,7 @@ def jobs_of(sequences, short_tokens=4, long_tokens=32, shares=99):
         for x in (range(counts.sum()), range(len(counts)), [0, *counts.cumsum()], lengths)
     )
     batch, _ = Cases(DEVICE, HALF).batch([(1, 1)], 1, 2)
-    batch = replace(batch, tokens=tokens, rows=rows, starts=starts, lengths=lengths)
+    batch = replace(batch, tokens=tokens, rows=rows, query_start_loc=starts, seq_lens=lengths)
     plan = map_tiles(batch, 2**30 - 1, 0, short_tokens, long_tokens, shares)
     short, long, merges = plan.totals.tolist()
     assert short <= plan.most_short

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import aioinfer
-from aioinfer.checkpoint.sharding import Place
+from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.triton.tiling import TILES_FILE, read_winners
@@ -28,9 +28,9 @@ SHAPES = REAL | {
 }
 
 
-def check(capability, spec, dtype="bfloat16", place=None, only=None, **settings):
+def check(capability, spec, dtype="bfloat16", parallel=None, only=None, **settings):
     with recording(capability) as recorder:
-        start(spec, place, dtype=dtype, max_num_batched_tokens=1, **settings)
+        start(spec, parallel, dtype=dtype, max_num_batched_tokens=1, **settings)
     launches = {launch.variant: launch for launch in recorder.launches}.values()
     assert {launch.name for launch in launches} >= ATTENTION | STREAMING
     for launch in launches:
@@ -93,8 +93,10 @@ def test_gelu_float32_norms_and_partial_or_no_rotation():
         x, weight = cases.normal(2, 3072), cases.normal(3072, dtype=torch.float32)
         triton.add_rms_norm(x, x, weight, 0.1)
         qk_norm = cases.normal(2, head, dtype=torch.float32)
-        for rotations in None, cases.normal(2, 2, 48, dtype=torch.float32):
-            triton.rope_and_cache(cases.normal(2, 40, head), batch, rotations, cache, qk_norm, 0.1)
+        for cos_sin_cache in None, cases.normal(2, 2, 48, dtype=torch.float32):
+            triton.rope_and_cache(
+                cases.normal(2, 40, head), batch, cos_sin_cache, cache, qk_norm, 0.1
+            )
     assert len(recorder.launches) == 4
     for binary in map(compile_launch, recorder.launches):
         assert binary.spilled == 0
@@ -102,7 +104,7 @@ def test_gelu_float32_norms_and_partial_or_no_rotation():
 
 
 def test_a_shard_with_one_kv_head():
-    check(90, LLAMA, place=Place(0, tensor_size=8), only=ATTENTION)
+    check(90, LLAMA, parallel=ParallelState(0, tp_size=8), only=ATTENTION)
 
 
 def test_measured_tiles_still_fit():

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from aioinfer.checkpoint.fit import Fit
 from aioinfer.checkpoint.memory import GIB
-from aioinfer.checkpoint.sharding import Place
+from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.config import Config
 from aioinfer.device import CudaDevice
 from aioinfer.errors import ConfigError
@@ -77,23 +77,23 @@ def allocator(monkeypatch):
     return allocator
 
 
-def check_fit(model, place, **settings):
-    sizes = {"tensor_parallel_size": place.tensor_size, "pipeline_parallel_size": place.stages}
-    memory = [Card().memory_share(0.9)] * place.world_size
+def check_fit(model, parallel, **settings):
+    sizes = {"tensor_parallel_size": parallel.tp_size, "pipeline_parallel_size": parallel.pp_size}
+    memory = [Card().memory_share(0.9)] * parallel.world_size
     Fit(Config(**sizes, **settings), model, memory, on_gpu=True).check()
 
 
-def deploy(allocator, model, place):
+def deploy(allocator, model, parallel):
     """Start a rank with default flags, and run its largest step within its share of the card."""
-    check_fit(model, place)
+    check_fit(model, parallel)
     with recording(89) as recorder, allocator:
         recorder.launches = deque(maxlen=0)  # a launch that is kept would keep its tensors
-        runner = start(model, place, Card())
+        runner = start(model, parallel, Card())
         runner.graphs.discard()
         recorder.events.clear()
         recorder.strict = True
         run_step(runner, 2048, 256, 256)
-    assert recorder.events.count("_silu_multiply") == len(model.layers) // place.stages
+    assert recorder.events.count("_silu_multiply") == len(model.layers) // parallel.pp_size
     assert 0.85 * CARD < allocator.peak + Card._untracked <= 0.9 * CARD
     return runner
 
@@ -105,18 +105,18 @@ def assert_holds(allocator, runner, parameters):
 
 @pytest.mark.parametrize("rank", [0, 7])
 def test_qwen_1_5_72b_on_eight_cards(allocator, rank):
-    runner = deploy(allocator, QWEN_1_5, Place(rank, tensor_size=8))
+    runner = deploy(allocator, QWEN_1_5, ParallelState(rank, tp_size=8))
     assert_holds(allocator, runner, 72_287_920_128 / 8)
     assert runner.cache.shape[3] == 8  # KV heads
     assert runner.limits.max_length == 32_768
 
 
 def test_qwen_2_5_72b_on_four_cards_shrinks_its_length(allocator):
-    place = Place(0, tensor_size=4)  # the one with the longest part of the MLP
+    parallel = ParallelState(0, tp_size=4)  # the one with the longest part of the MLP
     with pytest.raises(ConfigError, match=r"Try --max-model-len (\d+), or -tp 8\.") as refusal:
-        check_fit(QWEN_2_5, place, max_model_len=131_072)
+        check_fit(QWEN_2_5, parallel, max_model_len=131_072)
     suggested = int(re.search(r"--max-model-len (\d+)", str(refusal.value))[1])
-    runner = deploy(allocator, QWEN_2_5, place)
+    runner = deploy(allocator, QWEN_2_5, parallel)
     assert_holds(allocator, runner, 72_706_203_648 / 4)
     limits = runner.limits
     assert 32_768 <= suggested <= limits.max_length < 131_072
@@ -125,7 +125,7 @@ def test_qwen_2_5_72b_on_four_cards_shrinks_its_length(allocator):
 
 @pytest.mark.parametrize("stage", range(4))
 def test_llama_3_1_8b_in_four_stages(allocator, stage):
-    runner = deploy(allocator, LLAMA_3_1, Place(stage, stages=4))
+    runner = deploy(allocator, LLAMA_3_1, ParallelState(stage, pp_size=4))
     table = 128_256 * 4096
     assert_holds(allocator, runner, (8_030_261_248 - 2 * table) / 4 + table * (stage in (0, 3)))
     assert runner.limits.max_length == 131_072

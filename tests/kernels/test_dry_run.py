@@ -7,7 +7,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from aioinfer.checkpoint.sharding import Place
+from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.kernels import triton
 from aioinfer.messages import Admission, Sampling, Step
 from tests.kernels.driving import GREEDY, packed
@@ -43,9 +43,9 @@ def run_step(runner, tokens, sequences, sampled, sampling=GREEDY):
     runner.sample(step)
 
 
-def assert_warm_up_covers_serving(spec, place=None, **settings):
+def assert_warm_up_covers_serving(spec, parallel=None, **settings):
     with recording() as recorder:
-        runner = start(spec, place, **settings)
+        runner = start(spec, parallel, **settings)
         warm = {launch.variant for launch in recorder.launches}
         recorder.launches.clear()
         recorder.strict = True
@@ -84,10 +84,12 @@ def test_odd_limits_need_no_new_variant(settings):
 
 
 @pytest.mark.parametrize(
-    "place", [Place(7, tensor_size=8), Place(1, stages=4), Place(3, 2, 2)], ids=str
+    "parallel",
+    [ParallelState(7, tp_size=8), ParallelState(1, pp_size=4), ParallelState(3, 2, 2)],
+    ids=str,
 )
-def test_a_shard_needs_no_new_variant(place):
-    assert_warm_up_covers_serving(LLAMA, place, max_num_batched_tokens=64)
+def test_a_shard_needs_no_new_variant(parallel):
+    assert_warm_up_covers_serving(LLAMA, parallel, max_num_batched_tokens=64)
 
 
 @pytest.mark.parametrize("spec", [LLAMA, BERT], ids=["decoder", "encoder"])

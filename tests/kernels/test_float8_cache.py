@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from aioinfer.checkpoint.sharding import Place, shard_of
+from aioinfer.checkpoint.sharding import ParallelState, shard_of
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
@@ -53,7 +53,7 @@ def test_values_are_stored_as_the_nearest_finite_one(kernels, cases, dtype, floa
 
     batch, cache = cases.batch([(8, 8)], 1, 64, padding=1)
     wanted = cache.view(torch.uint8).cpu().long()
-    wanted[batch.slots[:8].cpu()] = nearest_bytes(entries.double(), float8)
+    wanted[batch.slot_mapping[:8].cpu()] = nearest_bytes(entries.double(), float8)
     qkv = cases.normal(9, 3, 64)
     qkv[:8, 1:] = entries[:, :, 0]
     queries = qkv[:8, :1].clone()
@@ -67,7 +67,7 @@ def test_every_byte_is_read_as_its_value(kernels, cases, float8):
     byte = torch.arange(256) % 128 % len(values)
     batch, cache = cases.batch([(1, 1)], 2, 128)
     stored = (byte + 0x80 * (torch.arange(256) // 128)).to(DEVICE, torch.uint8)
-    cache.view(torch.uint8)[int(batch.slots[0]), 1] = stored.view(2, 128)
+    cache.view(torch.uint8)[int(batch.slot_mapping[0]), 1] = stored.view(2, 128)
     queries = 0 * cases.normal(1, 2, 128)
     found = kernels.plan_attention(batch)(queries, cache, AttentionSpec(scale=1.0))
     assert torch.equal(naive.exact(found[0]), values[byte].view(2, 128) * torch.tensor([[1], [-1]]))
@@ -80,11 +80,11 @@ def test_attention(kernels, cases, how):
 
 def test_the_check_at_start_uses_the_caches_type(monkeypatch, device):
     def problem(float8):
-        shard = shard_of(TINY, Place())
+        shard = shard_of(TINY, ParallelState())
         return load_triton(shard, HALF, device, lambda: None, cache_dtype=float8)[1]
 
-    def always_e4m3(qkv, batch, rotations, cache, *rest, rope=triton.rope_and_cache):
-        return rope(qkv, batch, rotations, cache.view(E4M3), *rest)
+    def always_e4m3(qkv, batch, cos_sin_cache, cache, *rest, rope=triton.rope_and_cache):
+        return rope(qkv, batch, cos_sin_cache, cache.view(E4M3), *rest)
 
     monkeypatch.setattr(triton, "rope_and_cache", always_e4m3)
     assert problem(E4M3) is None

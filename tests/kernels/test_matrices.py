@@ -124,7 +124,7 @@ def test_many_tokens_are_rounded_to_8_bits_each_by_its_own_scale(hopper, group):
 
 def experts_spec(count, chosen, renormalize=True):
     return ExpertSpec(
-        count=count, chosen=chosen, size=0, renormalize=renormalize, layers=frozenset()
+        count=count, top_k=chosen, size=0, renormalize=renormalize, layers=frozenset()
     )
 
 
@@ -136,7 +136,7 @@ def stacks(make, count, hidden, size, *more):
 
 def naive_mix(x, logits, gate_ups, downs, spec):
     odds = logits.softmax(0).tolist()
-    chosen = sorted(range(spec.count), key=odds.__getitem__)[-spec.chosen :]
+    chosen = sorted(range(spec.count), key=odds.__getitem__)[-spec.top_k :]
     total = sum(odds[expert] for expert in chosen) if spec.renormalize else 1
     mixed = 0
     for expert in chosen:
@@ -157,14 +157,12 @@ def naive_mix(x, logits, gate_ups, downs, spec):
         (reordered, 6, experts_spec(4, 2), 64),
     ],
 )
-def test_mix_experts(kernels, cases, dtype, hopper, make, tokens, spec, hidden):
+def test_fused_moe(kernels, cases, dtype, hopper, make, tokens, spec, hidden):
     more = dtype if make is dense else 32
     (gate_up, gate_ups), (down, downs) = stacks(make, spec.count, hidden, 32, more)
     x, logits = cases.coarse(tokens + 2, hidden), cases.untied(tokens + 2, spec.count)
     x[tokens:], logits[tokens:] = torch.nan, torch.nan
-    found = kernels.mix_experts(
-        x, logits, cases.ints([*range(tokens), -1, -1]), gate_up, down, spec
-    )
+    found = kernels.fused_moe(x, logits, cases.ints([*range(tokens), -1, -1]), gate_up, down, spec)
     lines = zip(exact(x[:tokens]), exact(logits[:tokens]), strict=True)
     wanted = torch.stack([naive_mix(*line, gate_ups, downs, spec) for line in lines])
     assert_matches(found[:tokens], wanted)
@@ -177,7 +175,7 @@ def test_a_token_with_broken_logits_spoils_no_other():
     logits[0], logits[1], logits[2, 1] = torch.nan, -torch.inf, torch.inf
     routes = triton.routing.route(logits, cases.ints(range(4)), spec)
     assert all(len(set(line) & set(range(5))) == 3 for line in routes.experts.tolist())
-    found = triton.mix_experts(x, logits, cases.ints(range(4)), gate_up, down, spec)
+    found = triton.fused_moe(x, logits, cases.ints(range(4)), gate_up, down, spec)
     assert_matches(found[3], naive_mix(exact(x[3]), exact(logits[3]), gate_ups, downs, spec))
 
 

@@ -5,7 +5,7 @@ import torch
 
 from tests.kernels.conftest import HALF
 from tests.kernels.driving import Tiny, generate, requests_of
-from tests.quantized.models import make_quantized
+from tests.quantization.models import make_quantized
 
 
 def shortfalls(tiny, device, **settings):

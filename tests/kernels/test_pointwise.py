@@ -74,7 +74,7 @@ def test_rope_and_cache(kernels, cases, heads, kv_heads, head_dim, pairs, normed
         q, k = (naive.rms_norm(x, w, 0.1) for x, w in zip((q, k), exact(qk_norm), strict=True))
     q, k = (naive.rotate(x, exact(angles[batch.positions[:14]])) for x in (q, k))
     wanted = exact(cache)
-    wanted[batch.slots[:14].cpu()] = torch.stack([k, v], 1)
+    wanted[batch.slot_mapping[:14].cpu()] = torch.stack([k, v], 1)
 
     # A slot of -1 would land just before the cache.
     guarded = torch.cat([torch.ones_like(cache[:1]), cache])

@@ -63,8 +63,8 @@ def test_a_frozen_python_value_is_caught(llama, monkeypatch):
 
     def advance_by_the_hosts_count(self, size, adapted):
         batch = advance(self, size, adapted)
-        starts = batch.starts.clamp(max=int(self._host.starts[-1]))
-        return dataclasses.replace(batch, starts=starts)
+        starts = batch.query_start_loc.clamp(max=int(self._host.starts[-1]))
+        return dataclasses.replace(batch, query_start_loc=starts)
 
     requests = requests_of(3, wanted=2)
     right = generate(llama.start(Device(), kernels="torch"), requests)

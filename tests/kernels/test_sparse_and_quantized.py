@@ -4,7 +4,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from aioinfer.checkpoint.sharding import Place, shard_of
+from aioinfer.checkpoint.sharding import ParallelState, shard_of
 from aioinfer.checkpoint.spec import Quantization
 from aioinfer.device import Device
 from aioinfer.kernels import triton
@@ -17,20 +17,20 @@ from tests.kernels.dry_run import GPUS, recording
 from tests.kernels.replaying import ReplayDevice
 from tests.kernels.shapes import LLAMA, QWEN3_MOE, TINY
 from tests.kernels.test_dry_run import assert_warm_up_covers_serving
-from tests.quantized.models import make_quantized
+from tests.quantization.models import make_quantized
 
 pytestmark = pytest.mark.offline
 
 FP8, FP8_BLOCKS = Quantization(kind="float8"), Quantization(kind="float8", group=128)
 INT4, INT4_32 = Quantization(kind="int4", group=128), Quantization(kind="int4", group=32)
-FEWER_EXPERTS = replace(QWEN3_MOE, experts=replace(QWEN3_MOE.experts, count=16, chosen=2))
+FEWER_EXPERTS = replace(QWEN3_MOE, experts=replace(QWEN3_MOE.experts, count=16, top_k=2))
 
 
 def checked_launches(spec, capability, dtype=torch.bfloat16):
     """The self-check's, which has every size of tile."""
     with recording(capability) as recorder:
         cases = Cases(torch.device("meta"), dtype)
-        list(matrix_results(triton, shard_of(spec, Place()), cases))
+        list(matrix_results(triton, shard_of(spec, ParallelState()), cases))
     return {launch.variant: launch for launch in recorder.launches}
 
 
@@ -80,11 +80,11 @@ def test_serving_needs_no_new_variant(spec, how):
 
 @pytest.mark.parametrize("how", [None, FP8, INT4], ids=["experts", "float8", "int4"])
 def test_the_self_check_finds_a_wrong_product(how, monkeypatch):
-    few = replace(QWEN3_MOE.experts, count=2, chosen=1, size=16)
-    shard = shard_of(replace(TINY, quantization=how, experts=None if how else few), Place())
+    few = replace(QWEN3_MOE.experts, count=2, top_k=1, size=16)
+    shard = shard_of(replace(TINY, quantization=how, experts=None if how else few), ParallelState())
     assert load_triton(shard, torch.float16, Device(), lambda: None) == (triton, None)
 
-    name = "multiply" if how else "mix_experts"
+    name = "multiply" if how else "fused_moe"
     right = getattr(triton, name)
     monkeypatch.setattr(triton, name, lambda *args: 1.1 * right(*args))
     _, problem = load_triton(shard, torch.float16, Device(), lambda: None)

@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 from triton import knobs
 
-from aioinfer.checkpoint.sharding import Place, shard_of
+from aioinfer.checkpoint.sharding import ParallelState, shard_of
 from aioinfer.device import Device
 from aioinfer.errors import ConfigError
 from aioinfer.kernels import reference, triton
@@ -28,7 +28,7 @@ SMALL = {"max_num_batched_tokens": 8}
 
 
 def load(device, spec=TINY, dtype=torch.float32):
-    return load_triton(shard_of(spec, Place()), dtype, device, lambda: None)
+    return load_triton(shard_of(spec, ParallelState()), dtype, device, lambda: None)
 
 
 def test_sound_kernels_pass_their_check(device):
@@ -40,8 +40,8 @@ def scaled_attention(batch, plan=triton.plan_attention):
     return lambda *args: plan(batch)(*args) * 1.01
 
 
-def no_cache_write(qkv, batch, rotations, cache, *rest, rope=triton.rope_and_cache):
-    return rope(qkv, batch, rotations, cache.clone(), *rest)
+def no_cache_write(qkv, batch, cos_sin_cache, cache, *rest, rope=triton.rope_and_cache):
+    return rope(qkv, batch, cos_sin_cache, cache.clone(), *rest)
 
 
 def no_compile(*args):
@@ -66,13 +66,15 @@ def test_a_faulty_kernel_is_named(monkeypatch, device, kernel, fault, named):
     assert problem.startswith(named)
 
 
-def full_rotations_only(qkv, batch, rotations, *rest, rope=triton.rope_and_cache):
-    is_partial = rotations is not None and 2 * rotations.shape[2] < qkv.shape[2]
-    return rope(qkv, batch, None if is_partial else rotations, *rest)
+def full_rotations_only(qkv, batch, cos_sin_cache, *rest, rope=triton.rope_and_cache):
+    is_partial = cos_sin_cache is not None and 2 * cos_sin_cache.shape[2] < qkv.shape[2]
+    return rope(qkv, batch, None if is_partial else cos_sin_cache, *rest)
 
 
-def always_rotates(qkv, batch, rotations, *rest, rope=triton.rope_and_cache):
-    return rope(qkv, batch, qkv.new_ones(300, 2, 8) if rotations is None else rotations, *rest)
+def always_rotates(qkv, batch, cos_sin_cache, *rest, rope=triton.rope_and_cache):
+    return rope(
+        qkv, batch, qkv.new_ones(300, 2, 8) if cos_sin_cache is None else cos_sin_cache, *rest
+    )
 
 
 def no_window(batch, plan=triton.plan_attention):
@@ -172,7 +174,7 @@ class TestFallbacks:
 
         with dry_run.recording():
             runner = dry_run.start(
-                LLAMA, collectives=Peers(Place()), kv_cache_memory_bytes=1 << 30, **SMALL
+                LLAMA, collectives=Peers(ParallelState()), kv_cache_memory_bytes=1 << 30, **SMALL
             )
         assert (runner.limits.blocks, runner.graphs.sizes) == (1000, [])
         assert "another rank failed" in caplog.text

@@ -10,7 +10,7 @@ import torch
 
 import aioinfer
 from tests import reference
-from tests.adapters.making import make_adapter
+from tests.models.lora.making import make_adapter
 from tests.text.templates import QWEN
 from tests.tiny import make_scripted
 

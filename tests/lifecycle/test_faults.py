@@ -119,7 +119,7 @@ def test_a_short_stop_is_survived_and_a_death_beside_a_stop_is_not(tiny):
 
 def on_step(rank, action):
     return f"""
-        from aioinfer.runner.runner import Runner
+        from aioinfer.runner.model_runner import Runner
         @before(Runner, "forward")
         def _(*_):
             if RANK == {rank}:

@@ -5,7 +5,7 @@ import torch
 from transformers import DynamicCache
 
 from tests import reference
-from tests.runner.test_parity import Rig, random_prompts
+from tests.models.test_parity import Rig, random_prompts
 from tests.servers import Server
 
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from transformers import AutoModelForCausalLM
 
-from aioinfer.checkpoint.sharding import Place
+from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.device import Device
 from aioinfer.models.collectives import Collectives
 from aioinfer.progress import Progress
 from tests.families import FAMILIES
-from tests.quantized.models import FORMATS, RICH_FORMATS, make_quantized
-from tests.runner.test_parity import Rig, assert_equal, random_prompts
+from tests.models.test_parity import Rig, assert_equal, random_prompts
+from tests.quantization.models import FORMATS, RICH_FORMATS, make_quantized
 from tests.servers import ROOT
 from tests.tiny import make_checkpoint
 
@@ -48,16 +48,16 @@ def test_every_family_and_format_equals_transformers(tmp_path):
             rank.kill()
 
 
-def be_rank(place, folder):
-    collectives = Collectives(place, Device(), Progress())
+def be_rank(parallel, folder):
+    collectives = Collectives(parallel, Device(), Progress())
     collectives.connect(collectives.file_store(str(folder / "store")))
     for name in NAMES:
         dense = folder / name / ("dense" if name in QUANTIZED else "")
         model = AutoModelForCausalLM.from_pretrained(dense, attn_implementation="eager")
-        rig = Rig(folder / name, rank=(place, collectives), max_num_batched_tokens=24)
+        rig = Rig(folder / name, rank=(parallel, collectives), max_num_batched_tokens=24)
         assert_equal(rig.run(random_prompts(3, 40), 4), model)
         print(name, flush=True)
 
 
 if __name__ == "__main__":
-    be_rank(Place(int(sys.argv[1]), tensor_size=2), Path(sys.argv[2]))
+    be_rank(ParallelState(int(sys.argv[1]), tp_size=2), Path(sys.argv[2]))

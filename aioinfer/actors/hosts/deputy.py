@@ -154,8 +154,8 @@ class Deputy:
                 case protocol.Opened():  # not sooner: two threads cannot safely import torch
                     self._files = in_daemon(partial(OwnFiles, self._config, self._progress))
                     self._spawn(self._fail_early(self._files))
-                case protocol.Position() if self._files and not self._files.done():
-                    report = protocol.Position("finding the weights", report.ticks, busy=True)
+                case protocol.Heartbeat() if self._files and not self._files.done():
+                    report = protocol.Heartbeat("finding the weights", report.ticks, busy=True)
                 case protocol.Loaded():
                     self.ready.set()
         self._link.send(frame(protocol.Relayed(rank, report)))

@@ -48,7 +48,7 @@ class Experts:
             layers = {n for n in layers if (n + 1) % step == 0} - set(config.mlp_only_layers or ())
         spec = ExpertSpec(
             count=count,
-            chosen=setting(config, "num_experts_per_tok", Annotated[int, Meta(ge=1, le=count)]),
+            top_k=setting(config, "num_experts_per_tok", Annotated[int, Meta(ge=1, le=count)]),
             size=setting(config, self.size, Count),
             renormalize=_is_on(config, self.renormalize),
             layers=frozenset(layers),

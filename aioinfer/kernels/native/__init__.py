@@ -49,7 +49,7 @@ class Native:
     sample = staticmethod(reference.sample)
     look_up = staticmethod(reference.look_up)
     multiply = staticmethod(reference.multiply)
-    mix_experts = staticmethod(reference.mix_experts)
+    fused_moe = staticmethod(reference.fused_moe)
 
     def __init__(self) -> None:
         self._c = load_library()
@@ -105,22 +105,23 @@ class Native:
         self,
         qkv: Tensor,
         batch: Batch,
-        rotations: Tensor | None,
+        cos_sin_cache: Tensor | None,
         cache: Tensor,
         qk_norm: Tensor | None,
         eps: float,
     ) -> Tensor:
         if cache.dtype != torch.float32:
-            return reference.rope_and_cache(qkv, batch, rotations, cache, qk_norm, eps)
+            return reference.rope_and_cache(qkv, batch, cos_sin_cache, cache, qk_norm, eps)
         qkv = qkv.contiguous()
         (tokens, all_heads, dims), kv_heads = qkv.shape, cache.shape[2]
         heads = all_heads - 2 * kv_heads
         queries = qkv.new_empty((tokens, heads, dims))
         self._c.rope_and_cache(
             queries.data_ptr(), qkv.data_ptr(), cache.data_ptr(), batch.positions.data_ptr(),
-            batch.slots.data_ptr(), None if rotations is None else rotations.data_ptr(),
+            batch.slot_mapping.data_ptr(),
+            None if cos_sin_cache is None else cos_sin_cache.data_ptr(),
             None if qk_norm is None else qk_norm.data_ptr(), tokens, heads, kv_heads, dims,
-            0 if rotations is None else rotations.shape[2], eps,
+            0 if cos_sin_cache is None else cos_sin_cache.shape[2], eps,
         )  # fmt: skip
         return queries
 
@@ -167,8 +168,9 @@ def _attention(
     batch: Batch, spec: AttentionSpec, heads: int, kv_heads: int, dims: int
 ) -> ctypes.Structure:
     behind = min(spec.window or _EVERY_KEY, _EVERY_KEY) - 1
+    tables = batch.rows, batch.query_start_loc, batch.seq_lens, batch.block_table
     return _Attention(
-        *(x.data_ptr() for x in (batch.rows, batch.starts, batch.lengths, batch.block_table)),
+        *(x.data_ptr() for x in tables),
         len(batch.rows), batch.block_table.stride(0), batch.block_size.bit_length() - 1,
         kv_heads, heads // kv_heads, dims, behind, 0 if spec.causal else behind,
         spec.scale, spec.soft_cap or 0,

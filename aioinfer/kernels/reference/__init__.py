@@ -5,7 +5,7 @@ They read lengths on the host, so a CUDA graph cannot hold them.
 
 from aioinfer.kernels.reference.adapters import plan_adapters
 from aioinfer.kernels.reference.attention import plan_attention
-from aioinfer.kernels.reference.experts import mix_experts
+from aioinfer.kernels.reference.experts import fused_moe
 from aioinfer.kernels.reference.lookup import look_up
 from aioinfer.kernels.reference.pointwise import (
     add_rms_norm,
@@ -18,9 +18,9 @@ from aioinfer.kernels.reference.sampling import sample
 
 __all__ = [
     "add_rms_norm",
+    "fused_moe",
     "gelu_multiply",
     "look_up",
-    "mix_experts",
     "multiply",
     "plan_adapters",
     "plan_attention",

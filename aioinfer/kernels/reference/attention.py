@@ -65,7 +65,7 @@ def _attend(queries: Tensor, cache: Tensor, group: _Group, spec: AttentionSpec) 
 
 
 def _groups(batch: Batch, spec: AttentionSpec, dtype: torch.dtype) -> Iterator[_Group]:
-    fields = batch.starts, batch.lengths, batch.rows
+    fields = batch.query_start_loc, batch.seq_lens, batch.rows
     starts, lengths, rows = (x.cpu().numpy().astype(np.int64) for x in fields)
     counts = np.diff(starts)
     first_keys = np.maximum(lengths - counts + 1 - (spec.window or lengths), 0)

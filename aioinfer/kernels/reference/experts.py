@@ -19,13 +19,13 @@ def mix(
     spec: ExpertSpec,
 ) -> Tensor:
     real = (slots >= 0).nonzero()[:, 0]
-    shares, experts = logits[real].float().softmax(-1).topk(spec.chosen)
+    shares, experts = logits[real].float().softmax(-1).topk(spec.top_k)
     if spec.renormalize:
         shares /= shares.sum(-1, keepdim=True)
 
     order = experts.flatten().argsort(stable=True)
     counts = experts.flatten().bincount().tolist()
-    tokens, shares = real[order // spec.chosen], shares.view(-1, 1)[order]
+    tokens, shares = real[order // spec.top_k], shares.view(-1, 1)[order]
     mixed = torch.zeros_like(x, dtype=torch.float32)
     for expert, (own, share) in enumerate(
         zip(tokens.split(counts), shares.split(counts), strict=True)
@@ -35,7 +35,7 @@ def mix(
     return mixed.to(x.dtype)
 
 
-def mix_experts(
+def fused_moe(
     x: Tensor, logits: Tensor, slots: Tensor, gate_up: Weight, down: Weight, spec: ExpertSpec
 ) -> Tensor:
     def run_expert(expert: int, x: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def rope_and_cache(
     qkv: Tensor,
     batch: Batch,
-    rotations: Tensor | None,
+    cos_sin_cache: Tensor | None,
     cache: Tensor,
     qk_norm: Tensor | None,
     eps: float,
@@ -33,19 +33,19 @@ def rope_and_cache(
         for part, weight in zip(qkv.split([heads, kv_heads, kv_heads], 1), qk_norm, strict=False):
             part.copy_(_rms_norm(part, weight, eps))
 
-    if rotations is not None:
-        first, second = qkv[:, : heads + kv_heads, : 2 * rotations.shape[2]].chunk(2, -1)
-        cos, sin = rotations.index_select(0, batch.positions).chunk(2, 1)
+    if cos_sin_cache is not None:
+        first, second = qkv[:, : heads + kv_heads, : 2 * cos_sin_cache.shape[2]].chunk(2, -1)
+        cos, sin = cos_sin_cache.index_select(0, batch.positions).chunk(2, 1)
         rotated_first = (first * cos).addcmul_(second, sin, value=-1)
         second.copy_((second * cos).addcmul_(first, sin))
         first.copy_(rotated_first)
 
-    real = int(batch.starts[-1])
+    real = int(batch.query_start_loc[-1])
     entries = qkv[:, heads:].view(tokens, 2, kv_heads, head_dim)[:real]
     if cache.dtype != qkv.dtype:  # torch's own cast may overflow to NaN or infinity
         largest = torch.finfo(cache.dtype).max
         entries = entries.clamp(-largest, largest).to(cache.dtype)
-    cache[batch.slots[:real]] = entries
+    cache[batch.slot_mapping[:real]] = entries
     return qkv[:, :heads]
 
 

@@ -4,18 +4,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aioinfer.batch import Draw
+from aioinfer.batch import SamplingMetadata
 
 
-def sample(logits: Tensor, draw: Draw) -> Tensor:
-    if not draw.random:
+def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+    if not metadata.random:
         return logits.max(-1).indices.int()
-    temperature, top_k, top_p, min_p = draw.settings[draw.rows].chunk(4, 1)
+    temperature, top_k, top_p, min_p = metadata.settings[metadata.rows].chunk(4, 1)
     greedy = temperature == 0
     scores = logits * temperature.masked_fill(greedy, 1).reciprocal()
-    if draw.filtered:
+    if metadata.filtered:
         scores.masked_fill_(scores < _cutoff(scores, top_k, top_p, min_p), -torch.inf)
-    noise = gumbel_noise(draw.noise_keys[draw.rows], draw.positions, logits.shape[1])
+    noise = gumbel_noise(metadata.noise_keys[metadata.rows], metadata.positions, logits.shape[1])
     return scores.add_(noise.masked_fill_(greedy, 0)).max(-1).indices.int()
 
 

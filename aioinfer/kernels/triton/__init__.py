@@ -2,7 +2,7 @@
 
 from aioinfer.kernels.triton.adapters import plan_adapters
 from aioinfer.kernels.triton.attention import plan_attention
-from aioinfer.kernels.triton.experts import mix_experts
+from aioinfer.kernels.triton.experts import fused_moe
 from aioinfer.kernels.triton.lookup import look_up
 from aioinfer.kernels.triton.matrices import multiply
 from aioinfer.kernels.triton.pointwise import (
@@ -15,9 +15,9 @@ from aioinfer.kernels.triton.sampling import sample
 
 __all__ = [
     "add_rms_norm",
+    "fused_moe",
     "gelu_multiply",
     "look_up",
-    "mix_experts",
     "multiply",
     "plan_adapters",
     "plan_attention",

@@ -10,21 +10,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aioinfer.batch import Draw
+from aioinfer.batch import SamplingMetadata
 from aioinfer.kernels.triton.launch import launch, power_of_two
 from aioinfer.kernels.triton.slices import SLICE, read_slice, scaled
 
 _COLUMNS = tl.constexpr(32)
 
 
-def find_cutoffs(logits: Tensor, peaks: Tensor, draw: Draw) -> Tensor:
+def find_cutoffs(logits: Tensor, peaks: Tensor, metadata: SamplingMetadata) -> Tensor:
     """`peaks` is [lines, slices], the highest logit of each. Return [lines]."""
     lines, slices = peaks.shape
     gathered = logits.new_empty((lines, slices, SLICE.value))
     counts = torch.empty_like(peaks, dtype=torch.int32)
     tails = torch.empty_like(peaks)
     cutoffs = logits.new_empty(lines)
-    shared = (draw.rows, draw.settings, peaks, gathered, counts, tails)
+    shared = (metadata.rows, metadata.settings, peaks, gathered, counts, tails)
     shape = {"SLICES": slices, "BLOCK": power_of_two(slices)}
     launch(_gather, (lines, slices), logits, *shared, VOCAB=logits.shape[1], **shape)
     # Unless it is given a limit, ptxas spills here to fit more programs on a processor.

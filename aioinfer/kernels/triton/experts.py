@@ -14,7 +14,7 @@ from aioinfer.kernels.triton.routing import route
 _TILE = 1024
 
 
-def mix_experts(
+def fused_moe(
     x: Tensor, logits: Tensor, slots: Tensor, gate_up: Weight, down: Weight, spec: ExpertSpec
 ) -> Tensor:
     routes = route(logits, slots, spec)
@@ -24,7 +24,7 @@ def mix_experts(
     mixed, (tokens, hidden) = x.new_empty(x.shape), x.shape
     launch(
         _weigh_experts, (tokens, blocks_of(hidden, _TILE)), outputs, routes.shares, mixed, hidden,
-        CHOSEN=spec.chosen, TILE=_TILE,
+        CHOSEN=spec.top_k, TILE=_TILE,
     )  # fmt: skip
     return mixed
 

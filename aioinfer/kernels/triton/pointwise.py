@@ -56,7 +56,7 @@ def _add_rms_norm(
 def rope_and_cache(
     qkv: Tensor,
     batch: Batch,
-    rotations: Tensor | None,
+    cos_sin_cache: Tensor | None,
     cache: Tensor,
     qk_norm: Tensor | None,
     eps: float,
@@ -70,10 +70,10 @@ def rope_and_cache(
     stored, mantissa = as_stored(cache)
     launch(
         _rope_and_cache, (blocks_of(tokens * all_heads, rows),),
-        qkv.contiguous(), batch.positions, batch.slots, rotations, qk_norm, queries, stored,
-        tokens, eps,
+        qkv.contiguous(), batch.positions, batch.slot_mapping, cos_sin_cache, qk_norm,
+        queries, stored, tokens, eps,
         HEADS=heads, KV_HEADS=kv_heads, HALF=head_dim // 2,
-        PAIRS=head_dim // 2 if rotations is None else rotations.shape[2],
+        PAIRS=head_dim // 2 if cos_sin_cache is None else cos_sin_cache.shape[2],
         ROWS=rows, COLUMNS=columns, FLOAT8=mantissa,
     )  # fmt: skip
     return queries
@@ -81,7 +81,7 @@ def rope_and_cache(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _rope_and_cache(
-    qkv, positions, slots, rotations, qk_norm, queries, cache, tokens, eps,
+    qkv, positions, slots, cos_sin_cache, qk_norm, queries, cache, tokens, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, FLOAT8: tl.constexpr,
 ):  # fmt: skip
@@ -109,9 +109,9 @@ def _rope_and_cache(
         first *= scale * tl.load(weight + one, live & turns, other=1.0).to(tl.float32)
         second *= scale * tl.load(weight + other, live & turns, other=1.0).to(tl.float32)
 
-    if rotations is not None:
+    if cos_sin_cache is not None:
         position = tl.load(positions + token, token < tokens, other=0).to(tl.int64)
-        rotation = rotations + position * (2 * PAIRS) + column
+        rotation = cos_sin_cache + position * (2 * PAIRS) + column
         turning = live & turns & (column < PAIRS)
         cos = tl.load(rotation, turning, other=1.0)
         sin = tl.load(rotation + PAIRS, turning, other=0.0)

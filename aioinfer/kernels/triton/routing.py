@@ -30,19 +30,19 @@ class Routes:
 def route(logits: Tensor, slots: Tensor, spec: ExpertSpec) -> Routes:
     tokens = len(logits)
     routes = Routes(
-        experts=slots.new_empty((tokens, spec.chosen)),
-        shares=slots.new_empty((tokens, spec.chosen), dtype=torch.float32),
+        experts=slots.new_empty((tokens, spec.top_k)),
+        shares=slots.new_empty((tokens, spec.top_k), dtype=torch.float32),
         members=slots.new_empty((spec.count, tokens)),
         counts=slots.new_empty(spec.count),
     )
     launch(
         _choose_experts, (tokens,), logits.contiguous(), slots, routes.experts, routes.shares,
-        COUNT=spec.count, BINS=power_of_two(spec.count), CHOSEN=spec.chosen,
+        COUNT=spec.count, BINS=power_of_two(spec.count), CHOSEN=spec.top_k,
         RENORMALIZE=spec.renormalize, num_warps=1,
     )  # fmt: skip
     launch(
         _list_members, (spec.count,), routes.experts, routes.members, routes.counts, tokens,
-        CHOSEN=spec.chosen, BLOCK=1024,
+        CHOSEN=spec.top_k, BLOCK=1024,
     )  # fmt: skip
     return routes
 

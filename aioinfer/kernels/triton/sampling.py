@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aioinfer.batch import Draw
+from aioinfer.batch import SamplingMetadata
 from aioinfer.kernels.triton.cutoff import find_cutoffs
 from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
 from aioinfer.kernels.triton.slices import SLICE, read_slice, scaled
@@ -13,7 +13,7 @@ from aioinfer.kernels.triton.slices import SLICE, read_slice, scaled
 _NO_TOKEN = tl.constexpr(2**31 - 1)
 
 
-def sample(logits: Tensor, draw: Draw) -> Tensor:
+def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     logits = logits.contiguous()
     lines, vocabulary = logits.shape
     slices = blocks_of(vocabulary, SLICE.value)
@@ -23,13 +23,14 @@ def sample(logits: Tensor, draw: Draw) -> Tensor:
     def nominate(random: bool, cutoffs: Tensor | None) -> None:
         launch(
             _nominate, (lines, slices),
-            logits, draw.rows, draw.positions, draw.noise_keys, draw.settings, cutoffs, scores, ids,
+            logits, metadata.rows, metadata.positions, metadata.noise_keys, metadata.settings,
+            cutoffs, scores, ids,
             RANDOM=random, VOCAB=vocabulary, SLICES=slices,
         )  # fmt: skip
 
-    nominate(draw.random and not draw.filtered, None)
-    if draw.filtered:
-        nominate(True, find_cutoffs(logits, scores, draw))
+    nominate(metadata.random and not metadata.filtered, None)
+    if metadata.filtered:
+        nominate(True, find_cutoffs(logits, scores, metadata))
     tokens = ids.new_empty(lines)
     launch(_elect, (lines,), scores, ids, tokens, SLICES=slices, BLOCK=power_of_two(slices))
     return tokens

@@ -59,7 +59,8 @@ def map_tiles(
     )  # fmt: skip
     launch(
         _map_tiles, (1,),
-        batch.rows, batch.starts, batch.lengths, plan.totals, plan.short, plan.long, plan.merges,
+        batch.rows, batch.query_start_loc, batch.seq_lens,
+        plan.totals, plan.short, plan.long, plan.merges,
         sequences, behind, ahead, shares,
         SHORT=short_tokens, LONG=long_tokens, FEW=_FEW_TOKENS,
         LEAST_PIECE=_LEAST_PIECE, MOST_PIECES=_MOST_PIECES, BLOCK=256, num_warps=8,

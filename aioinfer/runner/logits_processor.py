@@ -13,14 +13,14 @@ from torch import Tensor
 
 from aioinfer.device import Device
 from aioinfer.messages import MAX_BIASES, Admission, Masks, Sampling
-from aioinfer.runner.rows import Rows
+from aioinfer.runner.request_states import RequestStates
 
 _LINES = 64  # at a time, which bounds the scratch memory
 _FOR_EVER = 2**31 - 1
 
 
-class Adjustments:
-    def __init__(self, rows: Rows, vocab_size: int, device: Device) -> None:
+class LogitsProcessor:
+    def __init__(self, rows: RequestStates, vocab_size: int, device: Device) -> None:
         self._rows = rows
         self._vocab_size = vocab_size
         self._device = device
@@ -69,7 +69,7 @@ class Adjustments:
             )
             logits.index_add_(0, some, self._as_biases(own))
 
-    def rehearse(self, logits: Tensor) -> None:
+    def dummy_run(self, logits: Tensor) -> None:
         """Take as much memory as any step can."""
         row = self._rows.padding
         everything = Sampling(allowed_bits=b"\1", biases={0: 1}, presence_penalty=1)

@@ -17,8 +17,8 @@ from aioinfer.checkpoint.load import find_checkpoint
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError, FaultError, TransportError, UnavailableError
 from aioinfer.progress import Progress
-from tests.adapters.making import make_adapter
-from tests.hosts.network import SECRET, free_port
+from tests.actors.hosts.network import SECRET, free_port
+from tests.models.lora.making import make_adapter
 
 
 def unforeseen(*_):
@@ -33,16 +33,16 @@ def hosts(monkeypatch, tiny):
     class Rank:
         def __init__(self, progress, on_report, on_launch):
             self._report = on_report
-            self.position = protocol.Position
+            self.position = protocol.Heartbeat
             self.stop = lambda: None
 
         def send(self, work):
             match work:
                 case protocol.Open():
-                    self._report(devices[work.place.rank])
+                    self._report(devices[work.parallel.rank])
                 case protocol.Connect():
                     hosts.variables = dict(os.environ)
-                    self._report(protocol.Failed("", "wrong values", protocol.Position()))
+                    self._report(protocol.Failed("", "wrong values", protocol.Heartbeat()))
                 case protocol.ReadAdapter():
                     self._report(protocol.AdapterRead(work.id, None))
 

@@ -8,9 +8,9 @@ import torch
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.errors import ConfigError
 from tests import reference
-from tests.adapters.making import make_adapter
 from tests.checkpoint.folders import load
 from tests.families import FAMILIES
+from tests.models.lora.making import make_adapter
 from tests.servers import Server
 from tests.tiny import make_checkpoint
 

@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from aioinfer.checkpoint.load import find_checkpoint, find_weights
-from aioinfer.checkpoint.sharding import Place, shard_of
+from aioinfer.checkpoint.sharding import ParallelState, shard_of
 from aioinfer.config import Config
 from aioinfer.device import Device
 from aioinfer.engine.blocks import BlockPool
@@ -41,8 +41,11 @@ class Rig:
         config, progress = Config(model=str(model), **{"dtype": "float32", **flags}), Progress()
         checkpoint = find_checkpoint(config, progress)
         device = Device()
-        place, collectives = rank or (Place(), Collectives(Place(), device, progress))
-        shard = shard_of(checkpoint.spec, place)
+        parallel, collectives = rank or (
+            ParallelState(),
+            Collectives(ParallelState(), device, progress),
+        )
+        shard = shard_of(checkpoint.spec, parallel)
         if cache_tokens:
             size = cache_tokens * shard.kv_values_per_token * 4
             config = Config(model=str(model), dtype="float32", kv_cache_memory_bytes=size, **flags)

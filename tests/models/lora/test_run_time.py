@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel
 
 from tests import reference
-from tests.adapters.making import make_adapter
 from tests.lifecycle.faults import inject
+from tests.models.lora.making import make_adapter
 from tests.servers import Server, wait_for
 from tests.tiny import BOS, EOS
 

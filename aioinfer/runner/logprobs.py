@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from aioinfer.device import Device, Download
-from aioinfer.messages import LOWEST_LOGPROB, Admission, Score
-from aioinfer.runner.rows import Rows
+from aioinfer.messages import LOWEST_LOGPROB, Admission, Logprob
+from aioinfer.runner.request_states import RequestStates
 
 LINES = 64  # at a time, so that no prompt needs a buffer of tokens by vocabulary
 _NONE = -1
@@ -24,16 +24,18 @@ class PendingScores:
     alternatives: list[int]
     download: Download
 
-    def wait(self) -> Iterator[Score]:
+    def wait(self) -> Iterator[Logprob]:
         columns = (tensor.tolist() for tensor in self.download.wait())
         for sequence, count, position, logprob, rank, top_tokens, top_logprobs in zip(
             self.sequences, self.alternatives, *columns, strict=True
         ):
-            yield Score(sequence, position, logprob, rank, top_tokens[:count], top_logprobs[:count])
+            yield Logprob(
+                sequence, position, logprob, rank, top_tokens[:count], top_logprobs[:count]
+            )
 
 
-class Scoring:
-    def __init__(self, rows: Rows, device: Device) -> None:
+class LogprobsComputer:
+    def __init__(self, rows: RequestStates, device: Device) -> None:
         self._rows = rows
         self._device = device
         # For each row: how many alternatives it wants, and its prompt's length if that is scored.

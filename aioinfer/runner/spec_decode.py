@@ -13,7 +13,7 @@ from torch import Tensor
 from aioinfer.device import Device
 from aioinfer.kernels import Kernels
 from aioinfer.messages import Speculation
-from aioinfer.runner.rows import Rows
+from aioinfer.runner.request_states import RequestStates
 
 
 class Drafter(Protocol):
@@ -24,14 +24,14 @@ class Drafter(Protocol):
         """
 
 
-def prompt_lookup(state: Rows, kernels: Kernels, how: Speculation) -> Drafter:
+def prompt_lookup(state: RequestStates, kernels: Kernels, how: Speculation) -> Drafter:
     def draft(rows: Tensor, hidden: Tensor, lines: Tensor) -> Tensor:
         return kernels.look_up(state.tokens, rows, state.computed[rows], how)
 
     return draft
 
 
-class Trial:
+class DraftVerifier:
     """One step's lines of logits: one for each sampled row, and one more for each draft."""
 
     def __init__(
@@ -49,10 +49,12 @@ class Trial:
         grid = np.minimum((ends - sizes)[:, None] + np.arange(sizes.max()), ends[:, None] - 1)
         self._grid = device.upload(grid)
 
-    def positions(self, state: Rows) -> Tensor:
+    def positions(self, state: RequestStates) -> Tensor:
         return state.computed[self.rows].sub_(self._behind)
 
-    def settle(self, state: Rows, drawn: Tensor, drafted: Tensor) -> tuple[list[Tensor], Tensor]:
+    def verify(
+        self, state: RequestStates, drawn: Tensor, drafted: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
         """Rewind each row to its first wrong draft.
 
         Return what each drew and how many of its drafts were right and wrong; and its last state.

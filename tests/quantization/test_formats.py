@@ -10,8 +10,8 @@ from aioinfer.errors import ConfigError
 from aioinfer.kernels.quantized import dequantize, stack_experts
 from aioinfer.models import quantized
 from aioinfer.models.quantized import Cut
-from tests.quantized.make_samples import EXPERT, LAYER, STACKED
-from tests.quantized.models import FORMATS, digest, sample_of
+from tests.quantization.make_samples import EXPERT, LAYER, STACKED
+from tests.quantization.models import FORMATS, digest, sample_of
 
 CPU = torch.device("cpu")
 

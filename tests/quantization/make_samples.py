@@ -6,7 +6,7 @@ library dequantizes it to in float32, where all of this arithmetic is exact or r
     pip install --no-deps --target LIBS autoawq==0.2.7.post3 auto-gptq==0.7.1 gptqmodel==7.7.0 \
         compressed-tensors==0.12.2 frozendict logbar pypcre device-smi threadpoolctl
     pip install --target LIBS pydantic loguru
-    PYTHONPATH=LIBS python -m tests.quantized.make_samples
+    PYTHONPATH=LIBS python -m tests.quantization.make_samples
 
 compressed-tensors is that old because later ones no longer write `actorder: group`.
 """
@@ -20,7 +20,7 @@ from types import SimpleNamespace
 import torch
 from safetensors.torch import save_file
 
-from tests.quantized.models import SAMPLES, digest
+from tests.quantization.models import SAMPLES, digest
 
 GROUP = 32
 # Outputs, inputs, and a seed for the activation order, which matrices with one input share.

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.batch import Draw
+from aioinfer.batch import SamplingMetadata
 from aioinfer.device import Device
 from aioinfer.messages import Admission, Limits, Step
 
@@ -19,7 +19,7 @@ def rows_and_counts(step: Step) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     return np.frombuffer(step.rows, np.int32), np.frombuffer(step.counts, np.int32)
 
 
-class Rows:
+class RequestStates:
     """One more row than sequences can take stands for padding: it is empty and has no blocks."""
 
     def __init__(self, limits: Limits, device: Device) -> None:
@@ -66,9 +66,13 @@ class Rows:
     def any_adapted(self, rows: NDArray[np.int32]) -> bool:
         return bool(self._adapted[rows].any())
 
-    def draw(self, rows: Tensor, positions: Tensor, host_rows: NDArray[np.int32]) -> Draw:
+    def draw(
+        self, rows: Tensor, positions: Tensor, host_rows: NDArray[np.int32]
+    ) -> SamplingMetadata:
         random, filtered = self._random[host_rows].any(), self._filtered[host_rows].any()
-        return Draw(rows, positions, self._noise_keys, self._settings, bool(random), bool(filtered))
+        return SamplingMetadata(
+            rows, positions, self._noise_keys, self._settings, bool(random), bool(filtered)
+        )
 
     def _admit(self, admitted: Sequence[Admission], read_prompt: ReadPrompt) -> None:
         settings = []

@@ -17,11 +17,11 @@ from aioinfer.runner.graphs import Graphs
 from aioinfer.runner.inputs import Inputs
 from aioinfer.runner.pending import PendingResult
 from aioinfer.runner.pooler import Pooler
-from aioinfer.runner.rows import ReadPrompt, Rows, rows_and_counts
+from aioinfer.runner.request_states import ReadPrompt, RequestStates, rows_and_counts
 from aioinfer.runner.sampler import Sampler
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self,
         model: Network,
@@ -36,16 +36,16 @@ class Runner:
         self.adapters = adapters
         self.graphs = Graphs(self._compute, device, adapters=adapters is not None)
         self._model = model
-        self._place = model.shard.place
+        self._parallel = model.shard.parallel
         self._device = device
         self._collectives = collectives
         self._on_layer = on_layer
-        self._rows = Rows(limits, device)
+        self._rows = RequestStates(limits, device)
         self._inputs = Inputs(limits, self._rows, device)
         self._sampler = None
         if model.head is not None:
             self._sampler = Sampler(model, limits, self._rows, self._inputs, device)
-        self._pooler = Pooler(model, self._rows, device) if self._place.is_last_stage else None
+        self._pooler = Pooler(model, self._rows, device) if self._parallel.is_last_stage else None
 
         shard, spec = model.shard, model.shard.spec
         slots = limits.blocks * limits.block_size
@@ -69,10 +69,10 @@ class Runner:
             self.adapters.swap_in(slot, adapter)
         self._rows.update(step, read_prompt)
         self._inputs.stage(rows, counts, size)
-        if not self._place.is_first_stage:
+        if not self._parallel.is_first_stage:
             self._collectives.receive_from_previous_stage(self._hidden[:tokens])
         self.graphs.run(size, self._rows.any_adapted(rows))
-        if not self._place.is_last_stage:
+        if not self._parallel.is_last_stage:
             self._collectives.send_to_next_stage(self._hidden[:tokens])
 
     def sample(self, step: Step, masks: Masks | None = None) -> PendingResult:
@@ -81,19 +81,19 @@ class Runner:
         tokens, scores = sampler.sample(step, masks, hidden) if sampler else ([], [])
         return PendingResult(self._device.download(tokens), scores, vectors)
 
-    def rehearse(self, size: int) -> None:
+    def dummy_run(self, size: int) -> None:
         """Run a batch of nothing but padding: it compiles and allocates, and changes no row."""
         nothing = np.empty(0, np.int32)
         self._inputs.stage(nothing, nothing, size)
         for adapted in self.graphs.variants:
             self.graphs.run(size, adapted)
 
-    def rehearse_sampling(self) -> None:
+    def dummy_sampler_run(self) -> None:
         """Likewise for the second phase, in each of its variants."""
         if self._sampler is not None:
-            self._sampler.rehearse(self._hidden)
+            self._sampler.dummy_run(self._hidden)
         if self._pooler is not None:
-            self._pooler.rehearse(self._hidden)
+            self._pooler.dummy_run(self._hidden)
 
     def _compute(self, size: int, adapted: bool) -> None:
         """What a graph holds: it reads and writes only tensors that outlive it."""

@@ -13,10 +13,10 @@ import psutil
 import pytest
 
 from tests import reference
-from tests.adapters.making import make_adapter
+from tests.actors.hosts.network import SECRET, free_port
 from tests.checkpoint.folders import edit_json
-from tests.hosts.network import SECRET, free_port
 from tests.lifecycle.faults import inject
+from tests.models.lora.making import make_adapter
 from tests.servers import Server, is_gone, wait_for
 from tests.tiny import make_checkpoint
 

@@ -6,12 +6,12 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from aioinfer.checkpoint.quantization import with_quantization
-from aioinfer.checkpoint.sharding import Place, shard_of
+from aioinfer.checkpoint.sharding import ParallelState, shard_of
 from aioinfer.checkpoint.spec import Quantization
 from aioinfer.errors import ConfigError
 from tests.checkpoint.folders import edit_json, load
 from tests.kernels.shapes import LLAMA, TINY
-from tests.quantized.models import make_quantized, sample_of
+from tests.quantization.models import make_quantized, sample_of
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
@@ -163,4 +163,4 @@ def test_the_biases_of_zeros_that_auto_gptq_adds(tmp_path):
 
 def test_a_wide_mlp_is_cut_between_groups():
     spec = replace(LLAMA, mlp_size=231 * 128, quantization=Quantization(kind="int4", group=128))
-    assert all(shard_of(spec, Place(rank, 8)).mlp.stop % 128 == 0 for rank in range(8))
+    assert all(shard_of(spec, ParallelState(rank, 8)).mlp.stop % 128 == 0 for rank in range(8))

@@ -4,7 +4,7 @@ import json
 import time
 
 from tests import reference
-from tests.hosts.network import ADDRESSES, SECRET, two_hosts
+from tests.actors.hosts.network import ADDRESSES, SECRET, two_hosts
 from tests.servers import Server, is_gone
 
 PROMPTS = [[n, *range(n * 19)] for n in range(3)]

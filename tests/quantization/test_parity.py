@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from aioinfer.checkpoint.memory import Precision
-from aioinfer.checkpoint.sharding import Place, shard_of
+from aioinfer.checkpoint.sharding import ParallelState, shard_of
 from aioinfer.kernels.quantized import Float8, Int4
 from aioinfer.models.weights import Weights
 from tests import reference
-from tests.adapters.making import make_adapter
 from tests.checkpoint.folders import load
-from tests.quantized.models import FORMATS, RICH_FORMATS, make_quantized
-from tests.runner.test_parity import Rig, assert_equal, check_every_way, random_prompts
+from tests.models.lora.making import make_adapter
+from tests.models.test_parity import Rig, assert_equal, check_every_way, random_prompts
+from tests.quantization.models import FORMATS, RICH_FORMATS, make_quantized
 from tests.servers import Server
 from tests.tiny import make_checkpoint
 
@@ -88,7 +88,7 @@ def test_random_weights_take_the_room_of_real_ones_and_of_the_estimate(format, t
         sizes.append({name: (type(weight), weight.nbytes) for name, weight in made.items()})
     assert sizes[0] == sizes[1]
 
-    shard = shard_of(load(tmp_path)[0].spec, Place())
+    shard = shard_of(load(tmp_path)[0].spec, ParallelState())
     vocabulary = 4 * (shard.parameters - shard.layer_parameters)
     held = sum(weight.nbytes for weight in made.values())
     assert Precision("float32").weight_bytes(shard) - vocabulary == pytest.approx(held, rel=0.05)

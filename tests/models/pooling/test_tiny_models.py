@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification
 
-from tests.adapters.making import make_adapter
+from tests.models.lora.making import make_adapter
 from tests.servers import Server
 from tests.tiny import BOS, EOS, PAD, make_checkpoint
 
