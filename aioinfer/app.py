@@ -22,7 +22,7 @@ from aioinfer.engine.adapter_changes import AdapterChanges
 from aioinfer.engine.adapter_state import read_state, write_state
 from aioinfer.engine.adapters import Adapters
 from aioinfer.engine.engine import Engine
-from aioinfer.engine.shaping import Shaper
+from aioinfer.engine.structured_outputs import StructuredOutputs
 from aioinfer.engine.vectors import Vectors
 from aioinfer.errors import typed
 from aioinfer.flags.adapters import named_adapters
@@ -47,7 +47,7 @@ class Model:
     tokenizer: Tokenizer
     prompter: Prompter
     engine: Engine
-    shaper: Shaper
+    structured_outputs: StructuredOutputs
     vectors: Vectors
     adapter_changes: AdapterChanges
     ready_since: int = field(default_factory=lambda: int(time.time()))
@@ -87,7 +87,7 @@ class App:
         self._closing.set()
         if self.model is not None:
             self.model.engine.close()
-            self.model.shaper.close()
+            self.model.structured_outputs.close()
             self.model.prompter.close()
         await self.leader.close()
 
@@ -121,12 +121,12 @@ class App:
         await changes.restore()
 
         prompter = Prompter(tokenizer, limits.max_length, config.default_chat_template_kwargs)
-        shaper = Shaper(
+        structured_outputs = StructuredOutputs(
             tokenizer, Grammars(tokenizer, tokenizer.formats, spec.vocab_size, engine.eos_ids)
         )
         vectors = Vectors(checkpoint, tokenizer, prompter, engine)
         self.model = Model(
-            config, checkpoint, tokenizer, prompter, engine, shaper, vectors, changes
+            config, checkpoint, tokenizer, prompter, engine, structured_outputs, vectors, changes
         )
         return self.model
 

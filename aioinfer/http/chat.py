@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 
 from aioinfer.app import Model
 from aioinfer.engine.request import Delta, Request
-from aioinfer.engine.shaping import Shape
+from aioinfer.engine.structured_outputs import OutputSpec
 from aioinfer.errors import RequestError
 from aioinfer.http.chatting import chat_request, effort_variables
 from aioinfer.http.conversation import Messages, to_conversation
@@ -41,16 +41,16 @@ class ChatRequest(Options, kw_only=True):
     def __post_init__(self) -> None:
         self.max_tokens = given(self.max_completion_tokens, self.max_tokens)
 
-    def shape(self, tools: Sequence[Tool]) -> Shape:
+    def output_spec(self, tools: Sequence[Tool]) -> OutputSpec:
         (output, field), choice = self.output(), self.tool_choice or "auto"
-        shape = Shape(
+        output_spec = OutputSpec(
             output=output,
             output_field=field,
             tools=tools,
             tool_choice=choice if isinstance(choice, str) else "auto",
             parallel_calls=given(self.parallel_tool_calls, True),
         )
-        return shape if isinstance(choice, str) else choice.narrow(shape)
+        return output_spec if isinstance(choice, str) else choice.narrow(output_spec)
 
 
 class OutputMessage(Struct, gc=False):
@@ -140,8 +140,8 @@ async def prepare(model: Model, body: ChatRequest) -> Request:
         **effort_variables(body.reasoning_effort),
     )
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    shape = body.shape(conversation.tools)
-    return await chat_request(model, conversation, shape, body, logprobs=logprobs)
+    output_spec = body.output_spec(conversation.tools)
+    return await chat_request(model, conversation, output_spec, body, logprobs=logprobs)
 
 
 async def create(exchange: Exchange, model: Model, body: ChatRequest) -> web.StreamResponse:

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from aioinfer.app import Model
 from aioinfer.engine.request import Request
-from aioinfer.engine.shaping import Shape
+from aioinfer.engine.structured_outputs import OutputSpec
 from aioinfer.errors import RequestError
 from aioinfer.http.options import Options
 from aioinfer.text.chat import Conversation
@@ -13,7 +13,7 @@ from aioinfer.text.chat import Conversation
 async def chat_request(
     model: Model,
     conversation: Conversation,
-    shape: Shape,
+    spec: OutputSpec,
     options: Options,
     field: str = "messages",
     logprobs: int | None = None,
@@ -21,7 +21,7 @@ async def chat_request(
     """`field` is what the API calls the conversation."""
     try:
         prompt = await model.prompter.from_conversation(
-            as_shown(model, conversation, shape),
+            as_shown(model, conversation, spec),
             bool(options.add_special_tokens),  # a template writes its own BOS
             options.truncation(model),
         )
@@ -29,11 +29,11 @@ async def chat_request(
         error.param = field if error.param == "messages" else error.param
         raise
     request = options.to_request(model, [prompt], field, logprobs, options.prompt_logprobs)
-    return await model.shaper.for_chat(request, shape)
+    return await model.structured_outputs.for_chat(request, spec)
 
 
-def as_shown(model: Model, conversation: Conversation, shape: Shape) -> Conversation:
-    if shape.tool_choice == "none" and model.config.exclude_tools_when_tool_choice_none:
+def as_shown(model: Model, conversation: Conversation, spec: OutputSpec) -> Conversation:
+    if spec.tool_choice == "none" and model.config.exclude_tools_when_tool_choice_none:
         return replace(conversation, tools=())
     return conversation
 

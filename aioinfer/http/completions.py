@@ -5,7 +5,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 
 from aioinfer.app import Model
 from aioinfer.engine.request import Delta, Request, check_choices
-from aioinfer.engine.shaping import Shape
+from aioinfer.engine.structured_outputs import OutputSpec
 from aioinfer.http.exchange import Exchange
 from aioinfer.http.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
 from aioinfer.http.options import Count, Options, Prompts, given, prompt_list
@@ -94,7 +94,9 @@ async def prepare(model: Model, body: CompletionRequest) -> Request:
     prompt_logprobs = max((count for count in counts if count is not None), default=None)
     request = body.to_request(model, prompts, "prompt", logprobs, prompt_logprobs)
     output, field = body.output()
-    return await model.shaper.for_text(request, Shape(output=output, output_field=field))
+    return await model.structured_outputs.for_text(
+        request, OutputSpec(output=output, output_field=field)
+    )
 
 
 async def create(exchange: Exchange, model: Model, body: CompletionRequest) -> web.StreamResponse:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from aioinfer.engine.shaping import Shape
+from aioinfer.engine.structured_outputs import OutputSpec
 from aioinfer.errors import RequestError
 from aioinfer.text.chat import Tool
 from aioinfer.text.events import CallPiece
@@ -65,12 +65,12 @@ class ToolChoice(Struct):
     function: FunctionName | None = None
     allowed_tools: AllowedTools | None = None
 
-    def narrow(self, shape: Shape) -> Shape:
+    def narrow(self, spec: OutputSpec) -> OutputSpec:
         if self.type == "function" and self.function:
-            return replace(shape, tool_choice="required", only_tool=self.function.name)
+            return replace(spec, tool_choice="required", only_tool=self.function.name)
         if self.type == "allowed_tools" and (allowed := self.allowed_tools):
             names = [tool.function.name for tool in allowed.tools]
-            return replace(shape, tool_choice=allowed.mode, allowed=names)
+            return replace(spec, tool_choice=allowed.mode, allowed=names)
         raise RequestError(f"`tool_choice` has no `{self.type}`.", "tool_choice")
 
 

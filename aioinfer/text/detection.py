@@ -12,8 +12,8 @@ from aioinfer.text.formats import (
     QWEN_XML,
     THINK,
     Formats,
-    Habits,
     ReasoningFormat,
+    TemplateCapabilities,
     ToolFormat,
 )
 from aioinfer.text.parser_flags import TOOL_PARSERS, named_reasoning
@@ -29,7 +29,7 @@ _FUNCTION = {"name": "probe_tool", "description": "probe-about", "parameters": _
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 
 
-def detect(pretrained: Any, config: Config) -> tuple[Formats, Habits]:
+def detect(pretrained: Any, config: Config) -> tuple[Formats, TemplateCapabilities]:
     templates = pretrained.chat_template or ""
     source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
     tools = TOOL_PARSERS[config.tool_call_parser] or _tool_format(source)
@@ -37,19 +37,21 @@ def detect(pretrained: Any, config: Config) -> tuple[Formats, Habits]:
     template = _Template(pretrained, config.default_chat_template_kwargs or {})
     formats = Formats(tools or HERMES, reasoning if config.enable_reasoning else None)
     if not (prompt := template.render([_USER]) if source else ""):
-        return formats, Habits()
+        return formats, TemplateCapabilities()
 
     ending = prompt.partition(_USER["content"])[2]
     if reasoning:
         ending = ending.partition(reasoning.opener)[0]
     formats = replace(formats, turn_end=ending.strip().partition("\n")[0])
-    habits = Habits(
+    capabilities = TemplateCapabilities(
         first_system="probe-system" in template.render([_SYSTEM, _USER]),
         later_system=_keeps_later_systems(template),
         thinking_blocks=_takes_thinking_blocks(template),
     )
     # A template that teaches a format which cannot be parsed is better not told of the tools.
-    return formats, _with_tool_habits(habits, template, tools) if tools else habits
+    return formats, _with_tool_capabilities(
+        capabilities, template, tools
+    ) if tools else capabilities
 
 
 class _Template:
@@ -97,7 +99,9 @@ def _takes_thinking_blocks(template: _Template) -> bool:
     return MAGISTRAL.opener + "probe-thought" in text
 
 
-def _with_tool_habits(habits: Habits, template: _Template, form: ToolFormat) -> Habits:
+def _with_tool_capabilities(
+    capabilities: TemplateCapabilities, template: _Template, form: ToolFormat
+) -> TemplateCapabilities:
     def shows(ids: list[str], content: str = "") -> bool:
         function = {"name": "probe_tool", "arguments": {"a": "probe-value"}}
         calls = [{"id": id, "type": "function", "function": function} for id in ids]
@@ -107,7 +111,7 @@ def _with_tool_habits(habits: Habits, template: _Template, form: ToolFormat) -> 
         return min(text.count("probe-value"), text.count("probe-result")) >= len(ids)
 
     return replace(
-        habits,
+        capabilities,
         lists_tools="probe-about" in template.render([_USER], _TOOLS),
         writes_calls=shows(["probe0001"]),
         several_calls=shows(["probe0001", "probe0002"]),

@@ -46,7 +46,7 @@ class Formats:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Habits:
+class TemplateCapabilities:
     """What a chat template does by itself. The rest is done for it, or kept from it."""
 
     first_system: bool = True

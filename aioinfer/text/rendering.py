@@ -26,7 +26,10 @@ def render(conversation: Conversation, tokenizer: Tokenizer) -> str:
         )
     try:
         messages, tools = for_template(
-            conversation.messages, conversation.tools, tokenizer.formats.tools, tokenizer.habits
+            conversation.messages,
+            conversation.tools,
+            tokenizer.formats.tools,
+            tokenizer.capabilities,
         )
         text = tokenizer.pretrained.apply_chat_template(
             messages,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders
 
-from aioinfer.text.formats import HERMES, Formats, Habits
+from aioinfer.text.formats import HERMES, Formats, TemplateCapabilities
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -25,11 +25,11 @@ class Tokenizer:
         pretrained: "PreTrainedTokenizerFast",
         adds_eos: bool = False,
         formats: Formats | None = None,
-        habits: Habits | None = None,
+        capabilities: TemplateCapabilities | None = None,
     ) -> None:
         self.pretrained = pretrained
         self.formats = formats or Formats(HERMES, None)
-        self.habits = habits or Habits()
+        self.capabilities = capabilities or TemplateCapabilities()
         self.adds_eos = adds_eos
         """tokenizer_config.json says so. An embedder relies on it, and transformers drops it."""
         self.backend: Backend = pretrained.backend_tokenizer

@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from aioinfer.text.chat import Message, Tool
-from aioinfer.text.formats import Habits, ToolFormat
+from aioinfer.text.formats import TemplateCapabilities, ToolFormat
 
 Turn = dict[str, Any]
 
@@ -29,26 +29,29 @@ Its result comes back inside <tool_response></tool_response>."""
 
 
 def for_template(
-    messages: Sequence[Message], tools: Sequence[Tool], form: ToolFormat, habits: Habits
+    messages: Sequence[Message],
+    tools: Sequence[Tool],
+    form: ToolFormat,
+    capabilities: TemplateCapabilities,
 ) -> tuple[list[Turn], list[dict[str, Any]] | None]:
-    turns = list(_paired(messages, habits.short_ids))
+    turns = list(_paired(messages, capabilities.short_ids))
     described = [_described(tool) for tool in tools]
-    if described and not habits.lists_tools:
+    if described and not capabilities.lists_tools:
         turns = _with_instructions(turns, described, form)
-    if not habits.writes_calls:
+    if not capabilities.writes_calls:
         turns = _with_calls_as_text(turns, form)
-    elif not habits.several_calls:
+    elif not capabilities.several_calls:
         turns = list(_one_call_each(turns))
-    if not (habits.first_system and habits.later_system):
-        turns = _with_systems_folded(turns, habits.first_system)
+    if not (capabilities.first_system and capabilities.later_system):
+        turns = _with_systems_folded(turns, capabilities.first_system)
     for turn in turns:
-        if "tool_calls" in turn and not habits.text_beside_calls:
+        if "tool_calls" in turn and not capabilities.text_beside_calls:
             turn["content"] = ""
-        if "reasoning" in turn and habits.thinking_blocks:
+        if "reasoning" in turn and capabilities.thinking_blocks:
             thought = {"type": "thinking", "thinking": turn.pop("reasoning")}
             turn["content"] = [thought, {"type": "text", "text": turn["content"]}]
             del turn["reasoning_content"]
-    return turns, described if described and habits.lists_tools else None
+    return turns, described if described and capabilities.lists_tools else None
 
 
 def _described(tool: Tool) -> dict[str, Any]:

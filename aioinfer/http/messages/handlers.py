@@ -17,8 +17,8 @@ from aioinfer.http.options import served_name
 
 async def create(exchange: Exchange, model: Model, body: MessagesRequest) -> web.StreamResponse:
     name, conversation = served_name(model, body.model), body.conversation()
-    shape = body.shape(conversation.tools)
-    request = await chat_request(model, conversation, shape, body.options())
+    output_spec = body.output_spec(conversation.tools)
+    request = await chat_request(model, conversation, output_spec, body.options())
     at_length: StopReason = "max_tokens"
     room = model.engine.limits.max_length - len(request.prompts[0])
     if (request.max_tokens or 0) > room:  # agents ask for what their usual model could write
@@ -57,6 +57,6 @@ async def count_tokens(exchange: Exchange, model: Model, body: MessagesPrompt) -
     """Also of a prompt that is too long for the model, which is when a client most needs to ask."""
     served_name(model, body.model)
     conversation = body.conversation()
-    conversation = as_shown(model, conversation, body.shape(conversation.tools))
+    conversation = as_shown(model, conversation, body.output_spec(conversation.tools))
     tokens = await model.prompter.count_out(conversation, add_special_tokens=False)
     return json_response(TokenCount(len(tokens)))

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from aioinfer.engine.shaping import Shape
+from aioinfer.engine.structured_outputs import OutputSpec
 from aioinfer.errors import RequestError
 from aioinfer.http.messages.turns import Content, MessagesTurn, to_messages
 from aioinfer.http.options import CountOrAll, Fraction, Int64, Options, Short
@@ -99,12 +99,12 @@ class MessagesPrompt(Struct, kw_only=True):
             variables=self._variables() | (self.chat_template_kwargs or {}),
         )
 
-    def shape(self, tools: Sequence[Tool]) -> Shape:
+    def output_spec(self, tools: Sequence[Tool]) -> OutputSpec:
         choice = self.tool_choice or MessagesToolChoice("auto")
         if choice.type == "tool" and choice.name is None:
             raise RequestError("`tool_choice` is of the type tool, and has no name.", "tool_choice")
         format, field = self._format()
-        return Shape(
+        return OutputSpec(
             output=JsonSchema(format.schema) if format else None,
             output_field=field,
             tools=tools,

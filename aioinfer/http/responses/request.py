@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from aioinfer.app import Model
-from aioinfer.engine.shaping import Shape
+from aioinfer.engine.structured_outputs import OutputSpec
 from aioinfer.errors import RequestError
 from aioinfer.http.chatting import effort_variables
 from aioinfer.http.options import Count, Options, Short, given
@@ -91,22 +91,22 @@ class ResponseRequest(Options, kw_only=True):
             return [ResponseInputItem(role="user", content=self.input)]
         return self.input or []
 
-    def translate(self, items: Sequence[ResponseInputItem]) -> tuple[Conversation, Shape]:
+    def translate(self, items: Sequence[ResponseInputItem]) -> tuple[Conversation, OutputSpec]:
         """`items` are those of the responses before it and its own, with no reference left."""
         shown = [tool.to_tool() for tool in self.tools or ()]
         (output, field), choice = self._output(), self.tool_choice or "auto"
         parallel = given(self.parallel_tool_calls, True)
-        shape = Shape(output=output, output_field=field, tools=shown, parallel_calls=parallel)
+        spec = OutputSpec(output=output, output_field=field, tools=shown, parallel_calls=parallel)
         if isinstance(choice, str):
-            shape = replace(shape, tool_choice=choice)
+            spec = replace(spec, tool_choice=choice)
         elif choice.type == "allowed_tools":
             names = [each.function_name() for each in choice.tools or ()]
-            shape = replace(shape, allowed=names, tool_choice=choice.mode or "auto")
+            spec = replace(spec, allowed=names, tool_choice=choice.mode or "auto")
         else:
-            shape = replace(shape, tool_choice="required", only_tool=choice.function_name())
+            spec = replace(spec, tool_choice="required", only_tool=choice.function_name())
         system = [Message("system", self.instructions)] if self.instructions else []
         messages = system + to_messages(items)
-        return Conversation(messages=messages, tools=shown, variables=self._variables()), shape
+        return Conversation(messages=messages, tools=shown, variables=self._variables()), spec
 
     def _output(self) -> tuple[Output | None, str]:
         other, field = self.output()

@@ -19,7 +19,7 @@ _TAIL = 1024  # tokens of a prompt, in which a think block that is still open is
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class OutputSpec:
     """What a reply is to be."""
 
     output: Output | None = None
@@ -48,38 +48,38 @@ class Shape:
         return () if self.tool_choice == "none" else tools
 
 
-class Shaper:
+class StructuredOutputs:
     def __init__(self, tokenizer: Tokenizer, grammars: Grammars) -> None:
         self._tokenizer = tokenizer
         self._grammars = grammars
 
-    async def for_text(self, request: Request, shape: Shape) -> Request:
+    async def for_text(self, request: Request, spec: OutputSpec) -> Request:
         """A continuation is not split into parts, and is constrained from its first token."""
-        if shape.output is None:
+        if spec.output is None:
             return request
-        constraint = Constraint(output=shape.output, field=shape.output_field)
+        constraint = Constraint(output=spec.output, field=spec.output_field)
         return replace(request, grammar=await self._grammars.compile(constraint))
 
-    async def for_chat(self, request: Request, shape: Shape) -> Request:
-        formats, tools = self._tokenizer.formats, shape.callable_tools()
+    async def for_chat(self, request: Request, spec: OutputSpec) -> Request:
+        formats, tools = self._tokenizer.formats, spec.callable_tools()
         thinking: Thinking = "never"
         if formats.reasoning is not None:
             tail = request.prompts[0][-_TAIL:]
             thinking = thinking_at(self._tokenizer.decode(tail), formats)
-        single = shape.only_tool is not None or not shape.parallel_calls
-        forced = shape.only_tool is not None or shape.tool_choice == "required"
+        single = spec.only_tool is not None or not spec.parallel_calls
+        forced = spec.only_tool is not None or spec.tool_choice == "required"
         if tools or thinking != "never":
             request = replace(request, parser=partial(Parser, formats, tools, thinking, single))
-        is_limited = 0 < len(tools) < len(shape.tools) or any(tool.strict for tool in tools)
-        if not (forced or is_limited or shape.output is not None):
+        is_limited = 0 < len(tools) < len(spec.tools) or any(tool.strict for tool in tools)
+        if not (forced or is_limited or spec.output is not None):
             return request
         constraint = Constraint(
-            output=shape.output,
+            output=spec.output,
             tools=tools,
             tool_choice="required" if forced else "auto",
             single_call=single,
             thinking=thinking,
-            field="tools" if forced or shape.output is None else shape.output_field,
+            field="tools" if forced or spec.output is None else spec.output_field,
         )
         return replace(request, grammar=await self._grammars.compile(constraint))
 
