@@ -16,8 +16,13 @@ from aioinfer.messages import Speculation
 
 
 class Attend(Protocol):
-    def __call__(self, queries: Tensor, cache: Tensor, spec: AttentionSpec) -> Tensor:
-        """[tokens, heads, head_dim] in and out. The cache already holds the batch's own keys."""
+    def __call__(
+        self, queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
+    ) -> Tensor:
+        """[tokens, heads, head_dim] in and out. The cache already holds the batch's own keys.
+
+        `sinks` is float32 [heads]: a logit that joins each softmax, unscaled, and has no value.
+        """
 
 
 class Adapt(Protocol):

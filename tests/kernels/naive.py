@@ -27,7 +27,7 @@ def rotate(x, angles):
     return torch.cat([turned.real, turned.imag, rest], -1)
 
 
-def attention(queries, cache, batch, spec):
+def attention(queries, cache, batch, spec, sinks=None):
     """The real tokens' results."""
     queries, cache, size = exact(queries), exact(cache), batch.block_size
     starts, table = batch.query_start_loc.tolist(), batch.block_table.tolist()
@@ -47,7 +47,9 @@ def attention(queries, cache, batch, spec):
             scores[:, distance < 0] = -torch.inf
         if spec.window:
             scores[:, distance.abs() >= spec.window] = -torch.inf
-        results.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+        if sinks is not None:
+            scores = torch.cat([scores, exact(sinks)[:, None, None].expand(-1, len(q), 1)], -1)
+        results.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :length], v))
     return torch.cat(results)
 
 

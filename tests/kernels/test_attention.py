@@ -81,6 +81,29 @@ def test_layers_with_different_windows_share_a_plan(kernels, cases):
         )
 
 
+@pytest.mark.parametrize("window", [None, 8])
+def test_a_sink_joins_each_softmax_once(kernels, cases, window):
+    batch, cache = cases.batch([(1, 330), (3, 5), (21, 40)], 2, 16)
+    queries, spec = cases.normal(25, 6, 16), AttentionSpec(scale=0.5, window=window)
+    sinks = torch.tensor([4, -torch.inf, 0, 200, 7, -200], device=DEVICE)
+    found = kernels.plan_attention(batch)(queries, cache, spec, sinks)
+    naive.assert_matches(found, naive.attention(queries, cache, batch, spec, sinks))
+
+
+def test_layers_with_different_heads_share_a_plan(kernels, cases):
+    sequences, spec = [(1, 200), (6, 30), (20, 90)], AttentionSpec(scale=0.25)
+    batch, _ = cases.batch(sequences, 1, 2)
+    attend, slots = kernels.plan_attention(batch), (int(batch.block_table.max()) + 1) * 16
+    for heads, kv_heads, head_dim in (2, 2, 16), (8, 1, 32), (8, 2, 16):
+        queries, cache = (
+            cases.normal(27, heads, head_dim),
+            cases.normal(slots, 2, kv_heads, head_dim),
+        )
+        naive.assert_matches(
+            attend(queries, cache, spec), naive.attention(queries, cache, batch, spec)
+        )
+
+
 def test_keys_before_the_window_are_not_read(kernels, cases):
     batch, cache = cases.batch([(1, 300), (20, 300)], 2, 16)
     queries, spec = cases.normal(21, 4, 16), AttentionSpec(scale=0.5, window=40)

@@ -23,7 +23,7 @@ _SIGNATURES = {
     "add_rms_norm": (4, 2, 1),
     "gated": (2, 2, 2),
     "rope_and_cache": (7, 5, 1),
-    "attend": (4, 0, 0),
+    "attend": (5, 0, 0),
     "adapt": (5, 5, 0),
     "pack": (2, 2, 0),
     "multiply": (3, 1, 0),
@@ -126,19 +126,24 @@ class Native:
         return queries
 
     def plan_attention(self, batch: Batch) -> Attend:
-        plans: dict[AttentionSpec, ctypes.Structure] = {}
+        plans: dict[tuple[AttentionSpec, int, int, int], ctypes.Structure] = {}
         otherwise = reference.plan_attention(batch)
 
-        def attend(queries: Tensor, cache: Tensor, spec: AttentionSpec) -> Tensor:
-            if (plan := plans.get(spec)) is None:
-                if queries.shape[2] % _LANES or cache.dtype != torch.float32:
-                    return otherwise(queries, cache, spec)
-                plan = plans[spec] = _attention(batch, spec, queries.shape[1], *cache.shape[2:])
+        def attend(
+            queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
+        ) -> Tensor:
+            _, heads, dims = queries.shape
+            if dims % _LANES or cache.dtype != torch.float32:
+                return otherwise(queries, cache, spec, sinks)
+            layer = spec, heads, cache.shape[2], dims
+            if (plan := plans.get(layer)) is None:
+                plan = plans[layer] = _attention(batch, *layer)
             queries = queries.contiguous()
             output = torch.empty_like(queries)
             self._c.attend(
-                ctypes.addressof(plan), output.data_ptr(), queries.data_ptr(), cache.data_ptr()
-            )
+                ctypes.addressof(plan), output.data_ptr(), queries.data_ptr(), cache.data_ptr(),
+                None if sinks is None else sinks.data_ptr(),
+            )  # fmt: skip
             return output
 
         return attend

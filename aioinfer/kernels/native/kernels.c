@@ -105,7 +105,8 @@ struct attention {
 /* Up to LANES queries that share a KV head, one in each lane, against all the keys that they see.
  * Keys and values are then only ever broadcast, so they are read where they lie. */
 static void attend_tile(const struct attention *a, float *output, const float *queries,
-                        const float *cache, size sequence, size kv_head, size first, size count) {
+                        const float *cache, const float *sinks, size sequence, size kv_head,
+                        size first, size count) {
     size dims = a->dims, start = a->starts[sequence], length = a->lengths[sequence];
     size cached = length - (a->starts[sequence + 1] - start), offsets[LANES];
     const int32_t *blocks = a->table + a->rows[sequence] * a->table_stride;
@@ -118,7 +119,10 @@ static void attend_tile(const struct attention *a, float *output, const float *q
         offsets[lane] = (((start + token) * a->kv_heads + kv_head) * a->group + row % a->group) * dims;
         first_seen[lane] = cached + token - least(a->behind, cached + token);
         last_seen[lane] = least(cached + token + a->ahead, length - 1);
-        peak[lane] = -1e30f;
+        /* A sink is a first key whose value is zero. */
+        peak[lane] = sinks ? sinks[kv_head * a->group + row % a->group] * M_LOG2E : -1e30f;
+        if (peak[lane] > -1e30f) total[lane] = 1;
+        else peak[lane] = -1e30f;
         for (size d = 0; d < dims; d++) query[d][lane] = queries[offsets[lane] + d] * to_bits;
     }
     memset(result, 0, sizeof result);
@@ -181,8 +185,9 @@ static void attend_tile(const struct attention *a, float *output, const float *q
         for (size d = 0; d < dims; d++) output[offsets[lane] + d] = result[d][lane];
 }
 
-/* `dims` is a multiple of LANES. */
-void attend(const struct attention *a, float *output, const float *queries, const float *cache) {
+/* `dims` is a multiple of LANES. `sinks` may be null. */
+void attend(const struct attention *a, float *output, const float *queries, const float *cache,
+            const float *sinks) {
 #pragma omp parallel
     for (size sequence = 0; sequence < a->sequences; sequence++) {
         size rows = (a->starts[sequence + 1] - a->starts[sequence]) * a->group;
@@ -191,7 +196,8 @@ void attend(const struct attention *a, float *output, const float *queries, cons
 #pragma omp for schedule(dynamic) nowait
         for (size job = 0; job < tiles * a->kv_heads; job++) {
             size first = job % tiles * LANES;
-            attend_tile(a, output, queries, cache, sequence, job / tiles, first, least(LANES, rows - first));
+            attend_tile(a, output, queries, cache, sinks, sequence, job / tiles, first,
+                        least(LANES, rows - first));
         }
     }
 }

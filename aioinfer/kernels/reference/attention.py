@@ -31,30 +31,29 @@ class _Group:
 def plan_attention(batch: Batch) -> Attend:
     plans: dict[AttentionSpec, list[_Group]] = {}
 
-    def attend(queries: Tensor, cache: Tensor, spec: AttentionSpec) -> Tensor:
+    def attend(
+        queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
+    ) -> Tensor:
         if spec not in plans:
             plans[spec] = list(_groups(batch, spec, queries.dtype))
         output = queries.new_empty(queries.shape)
         for group in plans[spec]:
-            output[group.tokens] = _attend(queries[group.tokens], cache, group, spec)
+            output[group.tokens] = _attend(queries[group.tokens], cache, group, spec, sinks)
         return output
 
     return attend
 
 
-def _attend(queries: Tensor, cache: Tensor, group: _Group, spec: AttentionSpec) -> Tensor:
+def _attend(
+    queries: Tensor, cache: Tensor, group: _Group, spec: AttentionSpec, sinks: Tensor | None
+) -> Tensor:
     """[sequences, queries, heads, head_dim] in and out."""
-    sequences, count, heads, head_dim = queries.shape
+    sequences, count, _, head_dim = queries.shape
     kv_heads = cache.shape[2]
     gathered = cache.index_select(0, group.slots.view(-1)).to(queries.dtype)
     keys, values = gathered.view(sequences, -1, 2, kv_heads, head_dim).permute(2, 0, 3, 1, 4)
-    if spec.soft_cap is not None:
-        keys, values = (x.repeat_interleave(heads // kv_heads, 1) for x in (keys, values))
-        scores = queries.transpose(1, 2).float() @ keys.mT.float()
-        scores = torch.tanh(scores * (spec.scale / spec.soft_cap)) * spec.soft_cap
-        if group.mask is not None:
-            scores += group.mask
-        return torch.matmul(scores.softmax(-1).to(values.dtype), values).transpose(1, 2)
+    if spec.soft_cap is not None or sinks is not None:
+        return _attend_eagerly(queries, keys, values, group.mask, spec, sinks)
     if count == 1:  # the heads that share a KV head pose as its queries, and read it once
         folded = queries.view(sequences, kv_heads, -1, head_dim)
         output = F.scaled_dot_product_attention(folded, keys, values, group.mask, scale=spec.scale)
@@ -62,6 +61,31 @@ def _attend(queries: Tensor, cache: Tensor, group: _Group, spec: AttentionSpec) 
     return F.scaled_dot_product_attention(
         queries.transpose(1, 2), keys, values, group.mask, scale=spec.scale, enable_gqa=True
     ).transpose(1, 2)
+
+
+def _attend_eagerly(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    spec: AttentionSpec,
+    sinks: Tensor | None,
+) -> Tensor:
+    """For what SDPA cannot express. The scores are held whole, so it takes one head at a time."""
+    heads, kv_heads = queries.shape[2], keys.shape[1]
+    output = torch.empty_like(queries)
+    for head in range(heads):
+        kv_head = head * kv_heads // heads
+        scores = queries[:, :, head].float() @ keys[:, kv_head].mT.float() * spec.scale
+        if spec.soft_cap is not None:
+            scores = torch.tanh(scores / spec.soft_cap) * spec.soft_cap
+        if mask is not None:
+            scores += mask[:, 0]
+        weights = scores.softmax(-1)
+        if sinks is not None:
+            weights *= torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks[head])
+        output[:, :, head] = weights.to(values.dtype) @ values[:, kv_head]
+    return output
 
 
 def _groups(batch: Batch, spec: AttentionSpec, dtype: torch.dtype) -> Iterator[_Group]:
