@@ -11,8 +11,8 @@
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal
 QUICK := $(addprefix tests/, actors checkpoint engine machine quantization text cli/test_flags.py \
-	cli/test_config_file.py http/test_sampling.py http/test_tools.py kernels/test_pointwise.py \
-	library/test_calls.py models/test_parity.py) -k "not real"
+	cli/test_config_file.py http/completions/test_sampling.py http/completions/test_tools.py \
+	kernels/test_pointwise.py library/test_calls.py models/test_parity.py) -k "not real"
 
 .PHONY: serve test test-quick test-bench lint wheel check-wheel install install-dev
 

@@ -1,1 +1,1 @@
-"""The HTTP APIs: wire structs in, wire structs out."""
+"""The HTTP server. Each API is a folder or a file that translates to and from `core/`."""

@@ -1,11 +1,15 @@
-"""GET /v1/models."""
+"""The names served: /v1/models, and the routes that load and unload LoRA adapters."""
+
+from typing import Annotated
 
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from aioinfer.app import Model
-from aioinfer.http.exchange import Exchange, json_response
-from aioinfer.http.options import served_name
+from aioinfer.http.core.exchange import Exchange, json_response
+from aioinfer.http.core.options import served_name
+
+_PRINTABLE = r"^[^\x00-\x1f\x7f]*$(?!\n)"
 
 
 class ModelCard(Struct, kw_only=True):
@@ -23,12 +27,12 @@ class ModelList(Struct, kw_only=True):
     data: list[ModelCard]
 
 
-async def every(exchange: Exchange, model: Model) -> web.Response:
+async def list_models(exchange: Exchange, model: Model) -> web.Response:
     names = [*model.config.model_names, *(adapter.name for adapter in model.engine.adapters)]
     return json_response(ModelList(data=[_card(model, name) for name in names]))
 
 
-async def one(exchange: Exchange, model: Model) -> web.Response:
+async def retrieve_model(exchange: Exchange, model: Model) -> web.Response:
     name = exchange.http.match_info["id"]
     served_name(model, name)
     return json_response(_card(model, name))
@@ -43,3 +47,35 @@ def _card(model: Model, name: str) -> ModelCard:
         parent=model.config.model_names[0] if adapter else None,
         max_model_len=model.engine.limits.max_length,
     )
+
+
+class UnloadRequest(Struct, kw_only=True):
+    lora_name: Annotated[str, Meta(min_length=1, max_length=256, pattern=_PRINTABLE)]
+
+
+class LoadRequest(UnloadRequest, kw_only=True):
+    lora_path: Annotated[str, Meta(min_length=1, max_length=4096, pattern=_PRINTABLE)]
+    load_inplace: bool | None = None
+
+
+async def load_adapter(exchange: Exchange, model: Model, body: LoadRequest) -> web.Response:
+    _require_permission(model)
+    await model.adapter_changes.load(body.lora_name, body.lora_path, bool(body.load_inplace))
+    return _success(body, "added")
+
+
+async def unload_adapter(exchange: Exchange, model: Model, body: UnloadRequest) -> web.Response:
+    _require_permission(model)
+    await model.adapter_changes.unload(body.lora_name)
+    return _success(body, "removed")
+
+
+def _require_permission(model: Model) -> None:
+    if not model.config.allow_runtime_lora:
+        raise web.HTTPForbidden(text="Adapters can be changed only with --allow-runtime-lora.")
+
+
+def _success(body: UnloadRequest, verb: str) -> web.Response:
+    """In the words that scripts written for vLLM look for."""
+    text = f"Success: LoRA adapter '{body.lora_name}' {verb} successfully."
+    return web.Response(text=text, headers={"X-Content-Type-Options": "nosniff"})

@@ -10,11 +10,11 @@ import msgspec
 from aiohttp import web
 
 from aioinfer import __version__
-from aioinfer.http import messages
-from aioinfer.http.errors import ErrorBody
-from aioinfer.http.exchange import Exchange, json_response
-from aioinfer.http.route import Route
-from aioinfer.http.unsupported import Unsupported
+from aioinfer.http.core.errors import ErrorBody
+from aioinfer.http.core.exchange import Exchange, json_response
+from aioinfer.http.core.options import Unsupported
+from aioinfer.http.messages import output as messages
+from aioinfer.http.routes import Route
 
 Schema = dict[str, Any]
 

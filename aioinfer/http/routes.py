@@ -1,23 +1,51 @@
 """Every route, once: the router and the OpenAPI document are both made from this table."""
 
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
 
-from aioinfer.http import (
-    adapters,
-    chat,
-    completions,
-    embeddings,
-    messages,
-    models,
-    scoring,
-    tokenization,
-)
+from aiohttp import web
+
+from aioinfer.app import Model, Task
+from aioinfer.errors import RequestError
+from aioinfer.http import models, pooling, tokenization
+from aioinfer.http.completions import chat, text
+from aioinfer.http.completions.reply import Reply
 from aioinfer.http.gate import Health
+from aioinfer.http.messages import handlers as messages
+from aioinfer.http.messages.output import MessageEvent, MessageReply, MessagesError, TokenCount
+from aioinfer.http.messages.request import MessagesPrompt, MessagesRequest
 from aioinfer.http.pooling import InputsRequest, Listing
-from aioinfer.http.reply import Reply
-from aioinfer.http.responses import response_routes
-from aioinfer.http.route import Route
+from aioinfer.http.responses import handlers as responses
+from aioinfer.http.responses.output import Response, ResponseDeleted, ResponseEvent
+from aioinfer.http.responses.request import ResponseRequest
+from aioinfer.http.responses.store import Store
 from aioinfer.http.status import Load, Status, Version
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    summary: str
+    handler: Callable[..., Awaitable[web.StreamResponse]]
+    """Takes the exchange, then the model if it `needs` that, then the body if it has one."""
+    needs: Literal["nothing", "key", "model"]
+    """Each includes those before it."""
+    reply: Any
+    """A struct, or the media type of what is not one."""
+    body: Any = None
+    chunk: Any = None
+    """What each event holds when the reply is streamed."""
+    task: Task | None = None
+    """What it queues for the engine."""
+    aliases: tuple[str, ...] = ()
+
+    def check_task(self, model: Model, routes: "Sequence[Route]") -> None:
+        if self.task not in model.tasks:
+            paths = ", ".join(route.path for route in routes if route.task in model.tasks)
+            raise RequestError(f"This model cannot serve {self.path}. It serves {paths}.", "model")
 
 
 def _post(path: str, summary: str, handler: Any, body: Any, reply: Any, **more: Any) -> Route:
@@ -25,6 +53,7 @@ def _post(path: str, summary: str, handler: Any, body: Any, reply: Any, **more: 
 
 
 def model_routes() -> list[Route]:
+    store, stored = Store(), "/v1/responses/{id}"
     return [
         _post(
             "/v1/chat/completions",
@@ -38,61 +67,90 @@ def model_routes() -> list[Route]:
         _post(
             "/v1/completions",
             "Continue text or token ids, one prompt or several.",
-            completions.create,
-            completions.CompletionRequest,
-            Reply[completions.TextChoice],
-            chunk=Reply[completions.TextChoice],
+            text.create,
+            text.CompletionRequest,
+            Reply[text.TextChoice],
+            chunk=Reply[text.TextChoice],
             task="generate",
         ),
-        *response_routes(),
-        *messages.ROUTES,
+        _post(
+            "/v1/responses",
+            "Reply to a conversation of items, or continue a stored one.",
+            partial(responses.create, store),
+            ResponseRequest,
+            Response,
+            chunk=ResponseEvent,
+            task="generate",
+        ),
+        Route(
+            "GET", stored, "A stored response.", partial(responses.retrieve, store), "key", Response
+        ),
+        Route(
+            "DELETE", stored, "Forget it.", partial(responses.delete, store), "key", ResponseDeleted
+        ),
+        _post(
+            "/v1/messages",
+            "Reply to a conversation, as Anthropic's API does.",
+            messages.create,
+            MessagesRequest,
+            MessageReply,
+            chunk=MessageEvent | MessagesError,
+            task="generate",
+        ),
+        _post(
+            "/v1/messages/count_tokens",
+            "Count the tokens of such a conversation.",
+            messages.count_tokens,
+            MessagesPrompt,
+            TokenCount,
+        ),
         _post(
             "/v1/embeddings",
             "Make a vector of each text.",
-            embeddings.create,
-            embeddings.EmbeddingRequest,
-            Listing[embeddings.Embedding],
+            pooling.embed,
+            pooling.EmbeddingRequest,
+            Listing[pooling.Embedding],
             task="embed",
         ),
         _post(
             "/classify",
             "Score each text's labels.",
-            scoring.classify,
+            pooling.classify,
             InputsRequest,
-            Listing[scoring.Classification],
+            Listing[pooling.Classification],
             task="classify",
             aliases=("/v1/classify",),
         ),
         _post(
             "/v1/score",
             "Score pairs of texts.",
-            scoring.score,
-            scoring.ScoreRequest,
-            Listing[scoring.PairScore],
+            pooling.score,
+            pooling.ScoreRequest,
+            Listing[pooling.PairScore],
             task="score",
             aliases=("/score",),
         ),
         _post(
             "/v1/rerank",
             "Order documents by how well they answer a query.",
-            scoring.rerank,
-            scoring.RerankRequest,
-            scoring.Ranking,
+            pooling.rerank,
+            pooling.RerankRequest,
+            pooling.Ranking,
             task="score",
             aliases=("/rerank", "/v2/rerank"),
         ),
         _post(
             "/v1/load_lora_adapter",
             "Load an adapter from the server's disk.",
-            adapters.load,
-            adapters.LoadRequest,
+            models.load_adapter,
+            models.LoadRequest,
             "text/plain",
         ),
         _post(
             "/v1/unload_lora_adapter",
             "Unload an adapter. Its running requests finish.",
-            adapters.unload,
-            adapters.UnloadRequest,
+            models.unload_adapter,
+            models.UnloadRequest,
             "text/plain",
         ),
         _post(
@@ -109,8 +167,17 @@ def model_routes() -> list[Route]:
             tokenization.DetokenizeRequest,
             tokenization.Detokenized,
         ),
-        Route("GET", "/v1/models", "The names served.", models.every, "model", models.ModelList),
-        Route("GET", "/v1/models/{id:.+}", "One of them.", models.one, "model", models.ModelCard),
+        Route(
+            "GET", "/v1/models", "The names served.", models.list_models, "model", models.ModelList
+        ),
+        Route(
+            "GET",
+            "/v1/models/{id:.+}",
+            "One of them.",
+            models.retrieve_model,
+            "model",
+            models.ModelCard,
+        ),
     ]
 
 

@@ -12,19 +12,17 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from aioinfer.app import App
-from aioinfer.http import messages
 from aioinfer.http.access import Cors, Keys, tls_context
-from aioinfer.http.body import Bodies
 from aioinfer.http.console import Console
-from aioinfer.http.decoding import decode
-from aioinfer.http.errors import describe, error_response
-from aioinfer.http.events import drop
-from aioinfer.http.exchange import EXCHANGE, Exchange
+from aioinfer.http.core.body import Bodies, decode
+from aioinfer.http.core.errors import describe, error_response
+from aioinfer.http.core.exchange import EXCHANGE, Exchange
+from aioinfer.http.core.sse import drop
 from aioinfer.http.gate import Gate
+from aioinfer.http.messages import output as messages
 from aioinfer.http.metrics import Metrics
 from aioinfer.http.openapi import Reference
-from aioinfer.http.route import Route
-from aioinfer.http.routes import all_routes
+from aioinfer.http.routes import Route, all_routes
 from aioinfer.http.status import Status
 
 _LINGER = 0.25  # seconds for a connection that was just accepted, or just answered, to send more

@@ -5,7 +5,7 @@ from msgspec import Struct
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from aioinfer import __version__
-from aioinfer.http.exchange import Exchange, json_response
+from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.gate import Gate
 from aioinfer.http.metrics import Metrics
 

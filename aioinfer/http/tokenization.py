@@ -9,11 +9,10 @@ from msgspec import Struct
 from aioinfer.app import Model
 from aioinfer.engine.request import check_token_ids
 from aioinfer.errors import RequestError
-from aioinfer.http.conversation import Messages, to_conversation
-from aioinfer.http.exchange import Exchange, json_response
-from aioinfer.http.options import given, served_name
-from aioinfer.http.tools import Tools
-from aioinfer.http.unsupported import Unsupported
+from aioinfer.http.core.conversation import Messages, to_conversation
+from aioinfer.http.core.exchange import Exchange, json_response
+from aioinfer.http.core.options import Unsupported, given, served_name
+from aioinfer.http.core.tools import Tools
 
 
 class TokenizeRequest(Unsupported, kw_only=True):

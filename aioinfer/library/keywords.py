@@ -10,7 +10,7 @@ import msgspec
 
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError, RequestError
-from aioinfer.http.decoding import decode
+from aioinfer.http.core.body import decode
 from aioinfer.validation import check_together
 
 S = TypeVar("S", bound=msgspec.Struct)

@@ -13,9 +13,9 @@ from aioinfer.app import Model, Task
 from aioinfer.engine.request import Request
 from aioinfer.engine.vectors import Floats
 from aioinfer.errors import NotFoundError, RequestError
-from aioinfer.http import chat, completions
-from aioinfer.http.embeddings import EmbeddingRequest
-from aioinfer.http.exchange import Exchange
+from aioinfer.http.completions import chat, text
+from aioinfer.http.core.exchange import Exchange
+from aioinfer.http.pooling import EmbeddingRequest
 from aioinfer.http.routes import model_routes
 from aioinfer.library.keywords import to_body, to_options
 from aioinfer.library.stream import Stream
@@ -55,8 +55,8 @@ class LLM:
 
         async def prepare() -> Request:
             self._require("generate")
-            body = await to_options(completions.CompletionRequest, {"prompt": prompt, **options})
-            return await completions.prepare(self._model, body)
+            body = await to_options(text.CompletionRequest, {"prompt": prompt, **options})
+            return await text.prepare(self._model, body)
 
         return Stream(self._model.engine, prepare)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests import reference
-from tests.http.test_sampling import expected
+from tests.http.completions.test_sampling import expected
 from tests.servers import Server, is_gone
 from tests.tiny import make_checkpoint
 

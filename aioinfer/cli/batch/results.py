@@ -14,7 +14,7 @@ from msgspec import Raw, Struct
 
 from aioinfer.cli.batch.lines import ID_PREFIX, Line
 from aioinfer.errors import ConfigError, UnavailableError
-from aioinfer.http.errors import describe
+from aioinfer.http.core.errors import describe
 
 _START = b'{"id":"' + ID_PREFIX.encode()
 

@@ -9,8 +9,8 @@ from aiohttp import web
 from msgspec import Struct
 
 from aioinfer.app import Model, Task
-from aioinfer.http.exchange import Exchange, json_response
-from aioinfer.http.route import Route
+from aioinfer.http.core.exchange import Exchange, json_response
+from aioinfer.http.routes import Route
 
 # In this order they make one script, so each may use what those before it define.
 _SCRIPTS = ("dom", "api", "reply", "chat", "metrics", "plots", "health", "main")

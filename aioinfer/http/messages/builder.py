@@ -6,9 +6,9 @@ from msgspec.json import encode
 
 from aioinfer.engine.generation import Generation
 from aioinfer.engine.request import Delta
-from aioinfer.http.messages import wire
-from aioinfer.http.messages.wire import framed
-from aioinfer.http.tools import new_call_id
+from aioinfer.http.core.tools import new_call_id
+from aioinfer.http.messages import output
+from aioinfer.http.messages.output import framed
 from aioinfer.text.events import Arguments, CallStart, Event, Thought
 
 
@@ -19,7 +19,7 @@ class Builder:
         model: str,
         generation: Generation,
         shows_thoughts: bool,
-        at_length: wire.StopReason,
+        at_length: output.StopReason,
     ) -> None:
         self._id = id
         self._model = model
@@ -27,25 +27,25 @@ class Builder:
         self._shows_thoughts = shows_thoughts
         self._at_length = at_length
         self._has_started = False
-        self._content: list[wire.Block] = []
-        self._ending = wire.MessageEnding()
+        self._content: list[output.Block] = []
+        self._ending = output.MessageEnding()
         # The open block: the kind of event that extends it, its text, and its deltas' framing.
-        self._block: wire.Block | None = None
+        self._block: output.Block | None = None
         self._kind: type[Event] | None = None
         self._pieces: list[str] = []
         self._sent = 0
         self._head = self._tail = b""
 
     @property
-    def message(self) -> wire.MessageReply:
+    def message(self) -> output.MessageReply:
         """With the blocks that have ended."""
-        return wire.MessageReply(
+        return output.MessageReply(
             id=self._id,
             model=self._model,
             content=self._content,
             stop_reason=self._ending.stop_reason,
             stop_sequence=self._ending.stop_sequence,
-            usage=wire.MessageUsage.of(self._generation.usage),
+            usage=output.MessageUsage.of(self._generation.usage),
         )
 
     def add(self, delta: Delta) -> bytes:
@@ -53,7 +53,7 @@ class Builder:
         events = []
         if not self._has_started:  # only now is it known how much of the prompt was cached
             self._has_started = True
-            events.append(framed(wire.MessageStart(self.message)))
+            events.append(framed(output.MessageStart(self.message)))
         for part in delta.parts:
             if type(part) is not self._kind:
                 events += self._flush(), self._close(), self._open(part)
@@ -65,18 +65,18 @@ class Builder:
         return b"".join(events)
 
     def _open(self, part: Event) -> bytes:
-        piece: wire.TextPiece | wire.ThinkingPiece | wire.InputPiece
+        piece: output.TextPiece | output.ThinkingPiece | output.InputPiece
         if isinstance(part, CallStart):
-            self._block = wire.ToolUseBlock(new_call_id("toolu"), part.name, Raw(b"{}"))
-            self._kind, piece = Arguments, wire.InputPiece()
+            self._block = output.ToolUseBlock(new_call_id("toolu"), part.name, Raw(b"{}"))
+            self._kind, piece = Arguments, output.InputPiece()
         elif isinstance(part, Thought):
-            self._block, self._kind, piece = wire.ThinkingBlock(), Thought, wire.ThinkingPiece()
+            self._block, self._kind, piece = output.ThinkingBlock(), Thought, output.ThinkingPiece()
         else:
-            self._block, self._kind, piece = wire.TextBlock(), type(part), wire.TextPiece()
+            self._block, self._kind, piece = output.TextBlock(), type(part), output.TextPiece()
         index = len(self._content)
         self._pieces, self._sent = [], 0
-        self._head, _, self._tail = framed(wire.BlockDelta(index, piece)).rpartition(b'""')
-        return framed(wire.BlockStart(index, self._block))
+        self._head, _, self._tail = framed(output.BlockDelta(index, piece)).rpartition(b'""')
+        return framed(output.BlockStart(index, self._block))
 
     def _flush(self) -> bytes:
         """One event for all that has piled up."""
@@ -90,29 +90,29 @@ class Builder:
         match block:
             case None:
                 return b""
-            case wire.TextBlock():
+            case output.TextBlock():
                 block.text = text
-            case wire.ToolUseBlock():
+            case output.ToolUseBlock():
                 block.input = Raw(text)
-            case wire.ThinkingBlock():  # it proves nothing, but clients discard a block without one
+            case output.ThinkingBlock():  # clients discard one with no signature
                 block.thinking, block.signature = text, self._id
-                last = framed(wire.BlockDelta(index, wire.SignaturePiece(block.signature)))
+                last = framed(output.BlockDelta(index, output.SignaturePiece(block.signature)))
         self._content.append(block)
-        return last + framed(wire.BlockStop(index))
+        return last + framed(output.BlockStop(index))
 
     def _end(self, delta: Delta) -> bytes:
         """A call that was cut short is never closed: agents run a tool when its block stops."""
         is_cut = self._kind is Arguments and not (delta.called or _is_json("".join(self._pieces)))
         last = b"" if is_cut else self._close()
         if delta.called:
-            self._ending = wire.MessageEnding("tool_use")
+            self._ending = output.MessageEnding("tool_use")
         elif isinstance(delta.stop_reason, str):
-            self._ending = wire.MessageEnding("stop_sequence", delta.stop_reason)
+            self._ending = output.MessageEnding("stop_sequence", delta.stop_reason)
         else:
             is_long = delta.finish_reason == "length"
-            self._ending = wire.MessageEnding(self._at_length if is_long else "end_turn")
-        change = wire.MessageDelta(self._ending, wire.MessageUsage.of(self._generation.usage))
-        return last + framed(change) + framed(wire.MessageStop())
+            self._ending = output.MessageEnding(self._at_length if is_long else "end_turn")
+        change = output.MessageDelta(self._ending, output.MessageUsage.of(self._generation.usage))
+        return last + framed(change) + framed(output.MessageStop())
 
 
 def _is_json(text: str) -> bool:

@@ -5,14 +5,13 @@ from msgspec.structs import replace
 
 from aioinfer.app import Model
 from aioinfer.engine.generation import Generation
-from aioinfer.http.chatting import as_shown, chat_request
-from aioinfer.http.events import EventStream
-from aioinfer.http.exchange import Exchange, json_response
+from aioinfer.http.core.conversation import as_shown, chat_request
+from aioinfer.http.core.exchange import Exchange, json_response
+from aioinfer.http.core.options import served_name
+from aioinfer.http.core.sse import EventStream
 from aioinfer.http.messages.builder import Builder
-from aioinfer.http.messages.errors import describe
+from aioinfer.http.messages.output import StopReason, TokenCount, describe, framed
 from aioinfer.http.messages.request import MessagesPrompt, MessagesRequest
-from aioinfer.http.messages.wire import StopReason, TokenCount, framed
-from aioinfer.http.options import served_name
 
 
 async def create(exchange: Exchange, model: Model, body: MessagesRequest) -> web.StreamResponse:

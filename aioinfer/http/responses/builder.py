@@ -6,7 +6,8 @@ from typing import Any
 from msgspec.json import encode
 
 from aioinfer.engine.request import Delta, Usage
-from aioinfer.http.errors import describe
+from aioinfer.http.core.errors import describe
+from aioinfer.http.core.tools import new_call_id
 from aioinfer.http.responses.output import (
     Item,
     ItemStatus,
@@ -22,7 +23,6 @@ from aioinfer.http.responses.output import (
     ResponseUsage,
 )
 from aioinfer.http.responses.store import item_id
-from aioinfer.http.tools import new_call_id
 from aioinfer.text.events import Arguments, CallStart, Event, Text, Thought
 
 _TOPICS = {Text: "output_text", Thought: "reasoning_text", Arguments: "function_call_arguments"}

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 from aiohttp import web
 from msgspec.json import decode, encode
@@ -11,39 +10,19 @@ from aioinfer.app import Model
 from aioinfer.engine.generation import Generation
 from aioinfer.engine.request import Delta, Request
 from aioinfer.errors import RequestError
-from aioinfer.http.chatting import chat_request
-from aioinfer.http.events import EventStream
-from aioinfer.http.exchange import Exchange, json_response
-from aioinfer.http.options import given
+from aioinfer.http.core.conversation import chat_request
+from aioinfer.http.core.exchange import Exchange, json_response
+from aioinfer.http.core.options import given
+from aioinfer.http.core.sse import EventStream
 from aioinfer.http.responses.builder import Builder
 from aioinfer.http.responses.items import MAX_ITEMS, ResponseInputItem
-from aioinfer.http.responses.output import Response, ResponseDeleted, ResponseEvent
+from aioinfer.http.responses.output import Response, ResponseDeleted
 from aioinfer.http.responses.request import ResponseRequest
 from aioinfer.http.responses.settings import ResponseReasoningSettings, ResponseTextSettings
 from aioinfer.http.responses.store import Store, Stored, Turn, new_response_id
-from aioinfer.http.route import Route
 
 
-def response_routes() -> list[Route]:
-    store, one = Store(), "/v1/responses/{id}"
-    return [
-        Route(
-            "POST",
-            "/v1/responses",
-            "Reply to a conversation of items, or continue a stored one.",
-            partial(_create, store),
-            "model",
-            Response,
-            ResponseRequest,
-            chunk=ResponseEvent,
-            task="generate",
-        ),
-        Route("GET", one, "A stored response.", partial(_retrieve, store), "key", Response),
-        Route("DELETE", one, "Forget it.", partial(_delete, store), "key", ResponseDeleted),
-    ]
-
-
-async def _create(
+async def create(
     store: Store, exchange: Exchange, model: Model, body: ResponseRequest
 ) -> web.StreamResponse:
     body.check(model)
@@ -133,7 +112,7 @@ def _response(model: Model, body: ResponseRequest, request: Request) -> Response
     )
 
 
-async def _retrieve(store: Store, exchange: Exchange) -> web.Response:
+async def retrieve(store: Store, exchange: Exchange) -> web.Response:
     if exchange.http.query.get("stream", "").lower() in ("true", "1"):
         message = "A stored response cannot be streamed again. Leave `stream` out."
         raise RequestError(message, "stream", "unsupported_parameter")
@@ -141,6 +120,6 @@ async def _retrieve(store: Store, exchange: Exchange) -> web.Response:
     return web.Response(body=stored.body, content_type="application/json")
 
 
-async def _delete(store: Store, exchange: Exchange) -> web.Response:
+async def delete(store: Store, exchange: Exchange) -> web.Response:
     store.delete(id := exchange.http.match_info["id"])
     return json_response(ResponseDeleted(id))

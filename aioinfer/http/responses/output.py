@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from aioinfer.engine.request import Usage
-from aioinfer.http.errors import ErrorDetail
+from aioinfer.http.core.errors import ErrorDetail
 from aioinfer.http.responses.settings import (
     ResponseReasoningSettings,
     ResponseTextSettings,

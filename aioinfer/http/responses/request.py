@@ -9,8 +9,9 @@ from msgspec import Meta
 from aioinfer.app import Model
 from aioinfer.engine.structured_outputs import OutputSpec
 from aioinfer.errors import RequestError
-from aioinfer.http.chatting import effort_variables
-from aioinfer.http.options import Count, Options, Short, given
+from aioinfer.http.core.conversation import effort_variables
+from aioinfer.http.core.options import Count, Options, ResponseFormat, Short, given
+from aioinfer.http.core.tools import MAX_TOOLS
 from aioinfer.http.responses.items import MAX_ITEMS, ResponseInputItem, to_messages
 from aioinfer.http.responses.settings import (
     ResponseReasoningSettings,
@@ -18,8 +19,6 @@ from aioinfer.http.responses.settings import (
     ResponseTool,
     ResponseToolChoice,
 )
-from aioinfer.http.structured import ResponseFormat
-from aioinfer.http.tools import MAX_TOOLS
 from aioinfer.text.chat import Conversation, Message
 from aioinfer.text.grammar import Output
 

@@ -5,8 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from aioinfer.errors import RequestError
-from aioinfer.http.options import Short
-from aioinfer.http.tools import ToolName
+from aioinfer.http.core.options import Short
+from aioinfer.http.core.tools import ToolName
 from aioinfer.text.chat import Tool
 
 

@@ -10,7 +10,7 @@ import pytest
 from jsonschema import Draft202012Validator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.http.responding import PATH, ask, both_ways, sdk
+from tests.http.responses.client import PATH, ask, both_ways, sdk
 from tests.models.lora.making import make_adapter
 from tests.servers import Server
 from tests.text.templates import QWEN

@@ -1,12 +1,16 @@
-"""OpenAI's chat messages, and their translation to a `Conversation`."""
+"""OpenAI's chat messages as a `Conversation`, and any API's `Conversation` as a `Request`."""
 
 from typing import Annotated, Any, Literal, Protocol
 
 from msgspec import Meta, Struct, json
+from msgspec.structs import replace
 
+from aioinfer.app import Model
+from aioinfer.engine.request import Request
+from aioinfer.engine.structured_outputs import OutputSpec
 from aioinfer.errors import RequestError
-from aioinfer.http.options import given
-from aioinfer.http.tools import Tools
+from aioinfer.http.core.options import Options, given
+from aioinfer.http.core.tools import Tools
 from aioinfer.text.chat import Conversation, Message, ToolCall
 
 
@@ -96,3 +100,36 @@ def to_conversation(messages: Messages, options: TemplateOptions, **variables: A
         variables={name: value for name, value in variables.items() if value is not None}
         | (options.chat_template_kwargs or {}),
     )
+
+
+async def chat_request(
+    model: Model,
+    conversation: Conversation,
+    spec: OutputSpec,
+    options: Options,
+    field: str = "messages",
+    logprobs: int | None = None,
+) -> Request:
+    """`field` is what the API calls the conversation."""
+    try:
+        prompt = await model.prompter.from_conversation(
+            as_shown(model, conversation, spec),
+            bool(options.add_special_tokens),  # a template writes its own BOS
+            options.truncation(model),
+        )
+    except RequestError as error:
+        error.param = field if error.param == "messages" else error.param
+        raise
+    request = options.to_request(model, [prompt], field, logprobs, options.prompt_logprobs)
+    return await model.structured_outputs.for_chat(request, spec)
+
+
+def as_shown(model: Model, conversation: Conversation, spec: OutputSpec) -> Conversation:
+    if spec.tool_choice == "none" and model.config.exclude_tools_when_tool_choice_none:
+        return replace(conversation, tools=())
+    return conversation
+
+
+def effort_variables(effort: str | None) -> dict[str, object]:
+    """Most templates know only whether to think, and not how hard."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from aioinfer.app import Model
 from aioinfer.engine.generation import Generation
 from aioinfer.engine.request import Delta
-from aioinfer.http.errors import describe
-from aioinfer.http.events import EventStream
-from aioinfer.http.exchange import Exchange
-from aioinfer.http.logprobs import PromptLogprobs
-from aioinfer.http.options import Options, StreamOptions
+from aioinfer.http.core.errors import describe
+from aioinfer.http.core.exchange import Exchange
+from aioinfer.http.core.logprobs import PromptLogprobs
+from aioinfer.http.core.options import Options, StreamOptions
+from aioinfer.http.core.sse import EventStream
 
 C = TypeVar("C")
 

@@ -6,10 +6,10 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from aioinfer.app import Model
 from aioinfer.engine.request import Delta, Request, check_choices
 from aioinfer.engine.structured_outputs import OutputSpec
-from aioinfer.http.exchange import Exchange
-from aioinfer.http.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
-from aioinfer.http.options import Count, Options, Prompts, given, prompt_list
-from aioinfer.http.reply import Reply, send_reply
+from aioinfer.http.completions.reply import Reply, send_reply
+from aioinfer.http.core.exchange import Exchange
+from aioinfer.http.core.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
+from aioinfer.http.core.options import Count, Options, Prompts, given, prompt_list
 
 
 class CompletionRequest(Options, kw_only=True):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from aioinfer.app import Model
-from aioinfer.http.options import Options, given
+from aioinfer.http.core.options import Options, given
 from aioinfer.messages import Logprob
 
 

@@ -1,4 +1,4 @@
-"""Anthropic's reply, whole and as events."""
+"""Anthropic's reply, whole and as events, and its errors."""
 
 from typing import Literal
 
@@ -6,6 +6,11 @@ from msgspec import Raw, Struct
 from msgspec.json import encode
 
 from aioinfer.engine.request import Usage
+from aioinfer.errors import ContextLengthError
+from aioinfer.http.core import errors
+
+PATH = "/v1/messages"
+"""Every error at or below it has Anthropic's shape."""
 
 StopReason = Literal[
     "end_turn", "tool_use", "stop_sequence", "max_tokens", "model_context_window_exceeded"
@@ -120,3 +125,34 @@ MessageEvent = MessageStart | BlockStart | BlockDelta | BlockStop | MessageDelta
 def framed(event: Struct) -> bytes:
     """Named after its type: the SDKs skip an event that has no name."""
     return b"event: %b\ndata: %b\n\n" % (str(event.__struct_config__.tag).encode(), encode(event))
+
+
+_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",  # inside a stream, only this tells a client to try again
+}
+
+
+class MessagesErrorDetail(Struct):
+    type: str
+    message: str
+
+
+class MessagesError(Struct, tag="error"):
+    error: MessagesErrorDetail
+    request_id: str
+
+
+def describe(error: Exception, request_id: str) -> tuple[int, MessagesError]:
+    status, body = errors.describe(error)
+    message = body.error.message
+    if isinstance(error, ContextLengthError):  # with no code to go by, clients look for these words
+        message = f"prompt is too long: {message}"
+    detail = MessagesErrorDetail(_KINDS.get(status, "invalid_request_error"), message)
+    return status, MessagesError(detail, request_id)

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from aioinfer.http.chat import ChatRequest
-from aioinfer.http.completions import CompletionRequest
-from aioinfer.http.embeddings import EmbeddingRequest
+from aioinfer.http.completions.chat import ChatRequest
+from aioinfer.http.completions.text import CompletionRequest
 from aioinfer.http.messages.request import MessagesRequest
+from aioinfer.http.pooling import EmbeddingRequest
 from aioinfer.http.responses.request import ResponseRequest
 from aioinfer.http.tokenization import DetokenizeRequest, TokenizeRequest
 from tests.tiny import BOS

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from aioinfer.errors import NotFoundError
 from aioinfer.http.responses.store import Store, Stored, Turn
-from tests.http.responding import PATH, ask, both_ways, sdk
+from tests.http.responses.client import PATH, ask, both_ways, sdk
 
 
 def test_a_chain_holds_all_but_the_instructions(server):

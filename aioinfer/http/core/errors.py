@@ -6,7 +6,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from aioinfer.errors import AioinferError, NotFoundError, OverloadedError, RequestError
-from aioinfer.http.exchange import json_response
+from aioinfer.http.core.exchange import json_response
 
 log = logging.getLogger(__name__)
 

@@ -11,13 +11,17 @@ from aioinfer.app import Model
 from aioinfer.engine.request import Delta, Request
 from aioinfer.engine.structured_outputs import OutputSpec
 from aioinfer.errors import RequestError
-from aioinfer.http.chatting import chat_request, effort_variables
-from aioinfer.http.conversation import Messages, to_conversation
-from aioinfer.http.exchange import Exchange
-from aioinfer.http.logprobs import ChatLogprobs, LogprobWriter
-from aioinfer.http.options import Count, Options, Short, given
-from aioinfer.http.reply import Reply, send_reply
-from aioinfer.http.tools import Call, ToolChoice, Tools
+from aioinfer.http.completions.reply import Reply, send_reply
+from aioinfer.http.core.conversation import (
+    Messages,
+    chat_request,
+    effort_variables,
+    to_conversation,
+)
+from aioinfer.http.core.exchange import Exchange
+from aioinfer.http.core.logprobs import ChatLogprobs, LogprobWriter
+from aioinfer.http.core.options import Count, Options, Short, given
+from aioinfer.http.core.tools import Call, ToolChoice, Tools
 from aioinfer.text.chat import Tool
 from aioinfer.text.events import by_kind
 

@@ -1,0 +1,1 @@
+"""What the APIs share: bodies, options, conversations, errors and event streams."""
