@@ -13,8 +13,6 @@ from aioinfer.bar import avoid_resource_tracker
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.sources import find_adapter
 from aioinfer.checkpoint.files import expand
-from aioinfer.checkpoint.fit import Fit
-from aioinfer.checkpoint.load import Checkpoint, find_checkpoint, find_weights
 from aioinfer.checkpoint.read_ahead import read_ahead
 from aioinfer.checkpoint.spec import ModelSpec
 from aioinfer.config import Config
@@ -26,6 +24,9 @@ from aioinfer.engine.structured_outputs import StructuredOutputs
 from aioinfer.engine.vectors import Vectors
 from aioinfer.errors import typed
 from aioinfer.flags.adapters import named_adapters
+from aioinfer.loader import Checkpoint
+from aioinfer.loader.find import find_checkpoint, find_weights
+from aioinfer.loader.fit import Fit
 from aioinfer.messages import Limits
 from aioinfer.progress import Progress, log_phase
 from aioinfer.text.grammar import Grammars

@@ -22,6 +22,17 @@ class Batch:
     block_table: Tensor  # [all rows, blocks], defined only as far as each row's length
     block_size: int
     adapters: Tensor | None = None  # [tokens] each one's slot, or -1. None if all would be -1
+    initial_slots: Tensor | None = None  # [sequences], in a recurrent group alone
+    """The slot of the state that each starts from, or -1 for zeros. `slot_mapping` then has the
+    slot that takes the state after each token, or -1."""
+
+
+@dataclass(frozen=True, slots=True)
+class LayerCache:
+    """The memory that a layer asked for, and the group whose `Batch` finds things in it."""
+
+    group: int
+    tensors: tuple[Tensor, ...]  # each [slots, *the shape in its spec]
 
 
 @dataclass(frozen=True, slots=True)

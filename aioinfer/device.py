@@ -14,10 +14,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError, UnavailableError
 from aioinfer.machine import cpus, nvidia
+from aioinfer.parallel import ParallelState
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from aioinfer.checkpoint.load import find_checkpoint
 from aioinfer.checkpoint.spec import ModelSpec
 from aioinfer.config import DEFAULT_MODEL, Config
+from aioinfer.loader.find import find_checkpoint
 from aioinfer.progress import Progress
 from bench import flags
 from bench.report import Row, table, write_json

@@ -23,11 +23,11 @@ import uvloop
 from aioinfer.actors import protocol
 from aioinfer.actors.arena import ArenaWriter, create_shared_memory
 from aioinfer.actors.channel import Channel, frame
-from aioinfer.checkpoint.load import find_checkpoint
-from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.cli import tuning, worker
 from aioinfer.config import Config
+from aioinfer.loader.find import find_checkpoint
 from aioinfer.messages import Limits, Step, StepResult
+from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
 from bench import flags
 from bench.models import TOY

@@ -3,9 +3,9 @@ import os
 
 import pytest
 
-from aioinfer.checkpoint.load import find_checkpoint, find_weights
 from aioinfer.config import DEFAULT_MODEL, Config
 from aioinfer.errors import UnavailableError
+from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.machine import cpus, nvidia
 from aioinfer.progress import Progress
 

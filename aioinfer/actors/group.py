@@ -13,9 +13,9 @@ from aioinfer.actors.process import WorkerProcess
 from aioinfer.actors.rank import Rank
 from aioinfer.actors.threads import in_daemon
 from aioinfer.actors.transport import NcclLog, rank_environment
-from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.config import Config
 from aioinfer.messages import Masks
+from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
 
 log = logging.getLogger(__name__)

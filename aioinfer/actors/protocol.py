@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.checkpoint.spec import AdapterSpec, ModelSpec, TensorIndex
 from aioinfer.config import Config
 from aioinfer.messages import Limits, Masks, Step, StepResult
+from aioinfer.parallel import ParallelState
 
 
 class _Message(Struct, frozen=True, array_like=True, tag=True):

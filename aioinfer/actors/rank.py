@@ -149,7 +149,7 @@ class Rank:
 
     def _open(self, work: protocol.Open) -> protocol.Opened:
         from aioinfer.device import open_device
-        from aioinfer.models.collectives import Collectives
+        from aioinfer.distributed.collectives import Collectives
 
         self._progress.enter("opening the device")
         self._config, self._parallel = work.config, work.parallel
@@ -160,7 +160,7 @@ class Rank:
         return protocol.Opened(device.name, device.is_gpu, device.backend, memory)
 
     def _connect(self, work: protocol.Connect) -> protocol.Connected:
-        from aioinfer.models.probe import probe
+        from aioinfer.distributed.probe import probe
 
         self._progress.enter("connecting ranks")
         collectives = self._collectives

@@ -6,7 +6,6 @@ import secrets
 import numpy as np
 from numpy.typing import NDArray
 
-from aioinfer.checkpoint.load import Checkpoint
 from aioinfer.config import Config
 from aioinfer.engine.adapters import Adapter, Adapters
 from aioinfer.engine.blocks import BlockPool
@@ -20,6 +19,7 @@ from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence_maker import SequenceMaker
 from aioinfer.engine.stats import Stats
 from aioinfer.errors import AioinferError, OverloadedError, UnavailableError
+from aioinfer.loader import Checkpoint
 from aioinfer.messages import Limits, Ranks, StepResult
 from aioinfer.text.tokenizer import Tokenizer
 

@@ -8,12 +8,12 @@ import numpy as np
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from aioinfer.checkpoint.load import Checkpoint
 from aioinfer.config import Config
 from aioinfer.engine.adapters import Adapter
 from aioinfer.engine.request import PoolingRequest, Request
 from aioinfer.engine.sequence import Sequence
 from aioinfer.errors import RequestError
+from aioinfer.loader import Checkpoint
 from aioinfer.messages import MAX_BIASES, SECOND_SEGMENT, Sampling
 
 

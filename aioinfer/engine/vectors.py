@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aioinfer.checkpoint.load import Checkpoint
 from aioinfer.engine.engine import Engine
 from aioinfer.engine.request import MAX_PROMPT_TOKENS, PoolingRequest, check_choices, check_size
 from aioinfer.errors import RequestError
+from aioinfer.loader import Checkpoint
 from aioinfer.text.framing import Frame
 from aioinfer.text.prompts import Prompter, Truncation
 from aioinfer.text.tokenizer import Tokenizer

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aioinfer.batch import Batch
+from aioinfer.batch import Batch, LayerCache
 from aioinfer.checkpoint.sharding import scaled
 from aioinfer.checkpoint.spec import EncoderSpec
 from aioinfer.messages import SECOND_SEGMENT
 from aioinfer.models.layers import (
     Embedding,
+    ForwardContext,
     Linear,
-    Pass,
     PlainMLP,
     Workshop,
     layer_norm,
@@ -50,12 +50,12 @@ class Block:
         self._spec = shard.spec.layers[layer]
         self._heads = (len(shard.heads), shard.spec.head_dim)
 
-    def __call__(self, x: Tensor, run: Pass) -> Tensor:
-        queries = self._query(x, run).view(-1, *self._heads)
-        keys_and_values = self._key_value(x, run).view(-1, 2, *self._heads)
-        attended = run.attend(queries, keys_and_values, self._spec).flatten(1)
-        x = self._attention_norm(self._output(attended, run).add_(x))
-        return self._mlp_norm(self._mlp(x, run).add_(x))
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        queries = self._query(x, ctx).view(-1, *self._heads)
+        keys_and_values = self._key_value(x, ctx).view(-1, 2, *self._heads)
+        attended = ctx.attends[0](queries, keys_and_values, self._spec).flatten(1)
+        x = self._attention_norm(self._output(attended, ctx).add_(x))
+        return self._mlp_norm(self._mlp(x, ctx).add_(x))
 
 
 class Bert(Network):
@@ -72,16 +72,22 @@ class Bert(Network):
             self.classifier = lambda x: outer(inner(x).tanh_())
 
     def forward(
-        self, batch: Batch, stream: Tensor, caches: Sequence[Tensor], on_layer: Callable[[], None]
+        self,
+        batches: Sequence[Batch],
+        stream: Tensor,
+        caches: Sequence[LayerCache],
+        on_layer: Callable[[], None],
     ) -> Tensor:
+        [batch] = batches
         x = stream if self._inputs is None else self._inputs(batch)
         # Row n of this table is n, n + 1 and so on, for the text that starts at token n.
         numbers = torch.arange(len(x) + self._max_length, dtype=torch.int32, device=x.device)
         table = numbers.unfold(0, self._max_length, 1)
-        run = self._plan(
-            replace(batch, rows=batch.query_start_loc[:-1], block_table=table, block_size=1)
+        ctx = self._context(
+            [replace(batch, rows=batch.query_start_loc[:-1], block_table=table, block_size=1)],
+            caches,
         )
         for block in self._blocks:
-            x = block(x, run)
+            x = block(x, ctx)
             on_layer()
         return x

@@ -7,7 +7,7 @@ from torch import Tensor
 from aioinfer.checkpoint.spec import ExpertSpec
 from aioinfer.kernels.quantized import stack_experts
 from aioinfer.kernels.reference.experts import mix
-from aioinfer.models.layers import GatedMLP, Pass, Workshop, whole_matrix
+from aioinfer.models.layers import ForwardContext, GatedMLP, Workshop, whole_matrix
 from aioinfer.models.matrices import dense
 
 Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -26,11 +26,11 @@ class Experts:
             self._shared = mlp, whole_matrix(shop, f"{name}.shared_expert_gate")
         self._collectives = shop.collectives
 
-    def __call__(self, x: Tensor, run: Pass) -> Tensor:
-        y = self._mix(x, self._router(x), run.batch.slot_mapping)
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        y = self._mix(x, self._router(x), ctx.batches[0].slot_mapping)
         if self._shared is not None:
             mlp, gate = self._shared
-            y.addcmul_(mlp(x, run), gate(x).sigmoid_())
+            y.addcmul_(mlp(x, ctx), gate(x).sigmoid_())
         return self._collectives.all_reduce(y)
 
 

@@ -1,20 +1,21 @@
 """The layers that families are composed of. Each reads its own slice of the weights when made."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aioinfer.batch import Batch
+from aioinfer.batch import Batch, LayerCache
+from aioinfer.cache_specs import CacheSpec, PagedSpec
 from aioinfer.checkpoint.sharding import Shard, scaled
 from aioinfer.checkpoint.spec import RopeSpec
+from aioinfer.distributed.collectives import Collectives
 from aioinfer.kernels import Adapt, Attend, Kernels
 from aioinfer.kernels.quantized import Weight
 from aioinfer.models.adapters import AdapterTable
-from aioinfer.models.collectives import Collectives
 from aioinfer.models.matrices import Format, Matrix, dense
 from aioinfer.models.weights import Weights
 
@@ -26,11 +27,13 @@ _ACTIVATIONS: dict[str, Matrix] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Pass:
-    """One forward pass: its batch, and the plans that all layers share."""
+class ForwardContext:
+    """One forward pass: a batch and a plan for each cache group, and each layer's cache."""
 
-    batch: Batch
-    attend: Attend
+    kernels: Kernels
+    batches: Sequence[Batch]
+    attends: Sequence[Attend]
+    caches: Sequence[LayerCache]
     adapt: Adapt | None
 
 
@@ -45,17 +48,14 @@ class Workshop:
     collectives: Collectives
     adapters: AdapterTable | None = None
 
+    cache_dtype: str = "float32"
+    cache_specs: list[CacheSpec] = field(default_factory=list)
+
     def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
         if isinstance(weight, Tensor):
             return self.format(weight, bias)
         multiply = self.kernels.multiply
         return lambda x: multiply(x, weight, bias)
-
-    def plan(self, batch: Batch) -> Pass:
-        adapt = None
-        if self.adapters is not None and batch.adapters is not None:
-            adapt = self.kernels.plan_adapters(batch.adapters, self.adapters.ranks)
-        return Pass(batch, self.kernels.plan_attention(batch), adapt)
 
 
 class Linear:
@@ -84,10 +84,10 @@ class Linear:
         self._partial_of = shop.collectives if sums and inputs is not None else None
         self._low_rank = shop.adapters.reserve(outputs, inputs) if shop.adapters else None
 
-    def __call__(self, x: Tensor, run: Pass) -> Tensor:
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         y = self._matrix(x)
-        if run.adapt is not None and self._low_rank is not None:
-            run.adapt(y, x, self._low_rank)
+        if ctx.adapt is not None and self._low_rank is not None:
+            ctx.adapt(y, x, self._low_rank)
         return y if self._partial_of is None else self._partial_of.all_reduce(y)
 
 
@@ -145,14 +145,17 @@ class Attention:
         self._qk_norm = torch.stack([*norms]) if spec.qk_norm else None
         self._spec = spec.layers[layer]
         self._rotations = None if self._spec.rope is None else cos_sin_cache[self._spec.rope]
-        self._kernels = shop.kernels
+        self._cache = len(shop.cache_specs)
+        entry = (2, len(shop.shard.kv_heads), spec.head_dim)
+        shop.cache_specs.append(PagedSpec(entry, shop.cache_dtype, self._spec.window))
 
-    def __call__(self, x: Tensor, run: Pass, cache: Tensor) -> Tensor:
-        qkv = self._qkv(x, run).view(x.shape[0], -1, self._model.head_dim)
-        queries = self._kernels.rope_and_cache(
-            qkv, run.batch, self._rotations, cache, self._qk_norm, self._model.norm_eps
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        group, [cache] = ctx.caches[self._cache].group, ctx.caches[self._cache].tensors
+        qkv = self._qkv(x, ctx).view(x.shape[0], -1, self._model.head_dim)
+        queries = ctx.kernels.rope_and_cache(
+            qkv, ctx.batches[group], self._rotations, cache, self._qk_norm, self._model.norm_eps
         )
-        return self._output(run.attend(queries, cache, self._spec).flatten(1), run)
+        return self._output(ctx.attends[group](queries, cache, self._spec).flatten(1), ctx)
 
 
 class GatedMLP:
@@ -162,8 +165,8 @@ class GatedMLP:
         is_silu = shop.shard.spec.activation == "silu"
         self._gate = shop.kernels.silu_multiply if is_silu else shop.kernels.gelu_multiply
 
-    def __call__(self, x: Tensor, run: Pass) -> Tensor:
-        return self._down(self._gate(self._gate_up(x, run)), run)
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        return self._down(self._gate(self._gate_up(x, ctx)), ctx)
 
 
 class PlainMLP:
@@ -172,8 +175,8 @@ class PlainMLP:
         self._down = Linear(shop, {down: None}, inputs=shop.shard.mlp)
         self._activation = _ACTIVATIONS[shop.shard.spec.activation]
 
-    def __call__(self, x: Tensor, run: Pass) -> Tensor:
-        return self._down(self._activation(self._up(x, run)), run)
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        return self._down(self._activation(self._up(x, ctx)), ctx)
 
 
 def layer_norm(shop: Workshop, name: str) -> Matrix:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from aioinfer.batch import Batch
+from aioinfer.batch import Batch, LayerCache
 from aioinfer.models.experts import Experts
 from aioinfer.models.layers import (
     Attention,
     Embedding,
+    ForwardContext,
     GatedMLP,
     Head,
-    Pass,
     RMSNorm,
     Workshop,
     rotation_table,
@@ -23,7 +23,7 @@ from aioinfer.models.network import Network
 
 Norm = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 """From x and a residual, to the norm of their sum and that sum."""
-MLP = Callable[[Tensor, Pass], Tensor]
+MLP = Callable[[Tensor, ForwardContext], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,15 +36,15 @@ class Block:
     after_mlp: Norm | None = None
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, run: Pass, cache: Tensor
+        self, x: Tensor, residual: Tensor | None, ctx: ForwardContext
     ) -> tuple[Tensor, Tensor]:
         """The stream is `x + residual`. The next norm does that sum."""
         x, residual = self.attention_norm(x, residual)
-        x = self.attention(x, run, cache)
+        x = self.attention(x, ctx)
         if self.after_attention is not None:
             x, _ = self.after_attention(x, None)
         x, residual = self.mlp_norm(x, residual)
-        x = self.mlp(x, run)
+        x = self.mlp(x, ctx)
         if self.after_mlp is not None:
             x, _ = self.after_mlp(x, None)
         return x, residual
@@ -72,13 +72,18 @@ class Llama(Network):
         self._blocks = [self._block(shop, layer, cos_sin_cache) for layer in shop.shard.layers]
 
     def forward(
-        self, batch: Batch, stream: Tensor, caches: Sequence[Tensor], on_layer: Callable[[], None]
+        self,
+        batches: Sequence[Batch],
+        stream: Tensor,
+        caches: Sequence[LayerCache],
+        on_layer: Callable[[], None],
     ) -> Tensor:
+        batch = batches[0]
         x = stream if self._words is None else self._embed(self._words(batch.tokens), batch)
         residual = None
-        run = self._plan(batch)
-        for block, cache in zip(self._blocks, caches, strict=True):
-            x, residual = block(x, residual, run, cache)
+        ctx = self._context(batches, caches)
+        for block in self._blocks:
+            x, residual = block(x, residual, ctx)
             on_layer()
         assert residual is not None
         return x + residual if self._final_norm is None else self._final_norm(x, residual)[0]

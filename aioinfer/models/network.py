@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from aioinfer.batch import Batch
-from aioinfer.models.layers import Workshop
+from aioinfer.batch import Batch, LayerCache
+from aioinfer.models.layers import ForwardContext, Workshop
 from aioinfer.models.matrices import Matrix
 
 
@@ -23,10 +23,21 @@ class Network(ABC):
         self.dtype = shop.weights.dtype
         self.kernels = shop.kernels
         self.adapters = shop.adapters
-        self._plan = shop.plan
+        self.cache_specs = shop.cache_specs
 
     @abstractmethod
     def forward(
-        self, batch: Batch, stream: Tensor, caches: Sequence[Tensor], on_layer: Callable[[], None]
+        self,
+        batches: Sequence[Batch],
+        stream: Tensor,
+        caches: Sequence[LayerCache],
+        on_layer: Callable[[], None],
     ) -> Tensor:
         """Return [tokens, hidden]. `stream` is the stage before's, and may be overwritten."""
+
+    def _context(self, batches: Sequence[Batch], caches: Sequence[LayerCache]) -> ForwardContext:
+        kernels, slots, adapt = self.kernels, batches[0].adapters, None
+        if self.adapters is not None and slots is not None:
+            adapt = kernels.plan_adapters(slots, self.adapters.ranks)
+        attends = [kernels.plan_attention(batch) for batch in batches]
+        return ForwardContext(kernels, batches, attends, caches, adapt)

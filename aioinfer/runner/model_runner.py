@@ -8,9 +8,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from aioinfer.batch import LayerCache
 from aioinfer.device import Device
+from aioinfer.distributed.collectives import Collectives
 from aioinfer.messages import Limits, Masks, Step
-from aioinfer.models.collectives import Collectives
 from aioinfer.models.network import Network
 from aioinfer.runner.adapter_store import AdapterStore
 from aioinfer.runner.graphs import Graphs
@@ -55,7 +56,7 @@ class ModelRunner:
             dtype=cache_dtype or model.dtype,
             device=device.id,
         )
-        self._layer_caches = self.cache.unbind()
+        self._layer_caches = [LayerCache(0, (each,)) for each in self.cache.unbind()]
         self._hidden = torch.zeros(
             (limits.max_step_tokens, spec.hidden_size), dtype=model.dtype, device=device.id
         )
@@ -99,4 +100,4 @@ class ModelRunner:
         """What a graph holds: it reads and writes only tensors that outlive it."""
         hidden = self._hidden[:size]
         batch = self._inputs.advance(size, adapted)
-        hidden.copy_(self._model.forward(batch, hidden, self._layer_caches, self._on_layer))
+        hidden.copy_(self._model.forward([batch], hidden, self._layer_caches, self._on_layer))

@@ -13,6 +13,7 @@ from aioinfer.checkpoint.sharding import Shard
 from aioinfer.checkpoint.spec import TensorIndex
 from aioinfer.config import Config
 from aioinfer.device import Device
+from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import ConfigError
 from aioinfer.kernels import Kernels, reference
 from aioinfer.kernels.compile_cache import writable_cache
@@ -22,7 +23,6 @@ from aioinfer.messages import Limits
 from aioinfer.models import matrices
 from aioinfer.models.adapters import AdapterTable
 from aioinfer.models.bert import Bert
-from aioinfer.models.collectives import Collectives
 from aioinfer.models.gpt2 import Gpt2
 from aioinfer.models.layers import Workshop
 from aioinfer.models.llama import Llama
@@ -115,6 +115,7 @@ class Startup:
                 kernels=kernels,
                 collectives=self.collectives,
                 adapters=self._adapter_table(),
+                cache_dtype=self._precision.float8_cache or self._precision.activations,
             )
             with closing(shop.weights):
                 if spec.encoder:

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from aioinfer.actors import protocol as p
 from aioinfer.actors.channel import MAX_FRAME, Channel, frame
 from aioinfer.checkpoint.adapter import read_adapter
-from aioinfer.checkpoint.load import find_checkpoint, find_weights
-from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.config import Config
+from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.messages import Admission, Limits, Logprob, Masks, Sampling, Step, StepResult
+from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
 from tests.models.lora.making import make_adapter
 

@@ -2,8 +2,8 @@
 
 import json
 
-from aioinfer.checkpoint.load import find_checkpoint, find_weights
 from aioinfer.config import Config
+from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.progress import Progress
 
 

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aioinfer.checkpoint.sharding import ParallelState, shard_of
+from aioinfer.checkpoint.sharding import shard_of
 from aioinfer.errors import ConfigError
+from aioinfer.parallel import ParallelState
 from tests.kernels.shapes import LLAMA, TINY, spec
 
 

@@ -33,9 +33,9 @@ FLAGS = [
 ON_ONE_DEVICE = """
     os.environ["NCCL_HOSTID"] = f"aioinfer-test-{RANK}"
     from aioinfer import device
-    from aioinfer.checkpoint.sharding import Place
+    from aioinfer.parallel import ParallelState
     open_device = device.open_device
-    device.open_device = lambda config, _, guest: open_device(config, Place(0, 1, 1), guest)
+    device.open_device = lambda config, _, guest: open_device(config, ParallelState(), guest)
 """
 
 

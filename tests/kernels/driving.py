@@ -7,14 +7,15 @@ import torch
 from msgspec.structs import replace
 
 from aioinfer.checkpoint.files import read_json
-from aioinfer.checkpoint.model_config import read_spec
 from aioinfer.checkpoint.quantization import with_quantization
-from aioinfer.checkpoint.sharding import ParallelState, shard_of
+from aioinfer.checkpoint.sharding import shard_of
 from aioinfer.checkpoint.spec import StoredTensor
 from aioinfer.checkpoint.tensors import index_tensors
 from aioinfer.config import Config
+from aioinfer.distributed.collectives import Collectives
+from aioinfer.loader.model_config import read_spec
 from aioinfer.messages import Admission, Sampling, Step
-from aioinfer.models.collectives import Collectives
+from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
 from aioinfer.runner.startup import Startup
 from tests.families import FAMILIES

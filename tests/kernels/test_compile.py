@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import aioinfer
-from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.triton.tiling import TILES_FILE, read_winners
+from aioinfer.parallel import ParallelState
 from tests.kernels.compiling import compile_launch
 from tests.kernels.dry_run import GPUS, MetaDevice, recording, start
 from tests.kernels.shapes import LLAMA, REAL, spec

@@ -7,9 +7,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.kernels import triton
 from aioinfer.messages import Admission, Sampling, Step
+from aioinfer.parallel import ParallelState
 from tests.kernels.driving import GREEDY, packed
 from tests.kernels.dry_run import recording, start
 from tests.kernels.shapes import BERT, LLAMA, REAL

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from aioinfer.checkpoint.sharding import ParallelState, shard_of
+from aioinfer.checkpoint.sharding import shard_of
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.selection import load_triton
+from aioinfer.parallel import ParallelState
 from tests.kernels import naive
 from tests.kernels.conftest import DEVICE, HALF
 from tests.kernels.shapes import TINY

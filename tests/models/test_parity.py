@@ -14,17 +14,18 @@ from transformers import (
     Gemma3ForConditionalGeneration,
 )
 
-from aioinfer.checkpoint.load import find_checkpoint, find_weights
-from aioinfer.checkpoint.sharding import ParallelState, shard_of
+from aioinfer.checkpoint.sharding import shard_of
 from aioinfer.config import Config
 from aioinfer.device import Device
+from aioinfer.distributed.collectives import Collectives
 from aioinfer.engine.blocks import BlockPool
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.stats import Stats
+from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.messages import Sampling
 from aioinfer.models import matrices
-from aioinfer.models.collectives import Collectives
+from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
 from aioinfer.runner.startup import Startup
 from tests import reference

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from aioinfer.checkpoint.memory import Precision
-from aioinfer.checkpoint.sharding import ParallelState, shard_of
+from aioinfer.checkpoint.sharding import shard_of
 from aioinfer.kernels.quantized import Float8, Int4
 from aioinfer.models.weights import Weights
+from aioinfer.parallel import ParallelState
 from tests import reference
 from tests.checkpoint.folders import load
 from tests.models.lora.making import make_adapter

@@ -6,9 +6,10 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from aioinfer.checkpoint.quantization import with_quantization
-from aioinfer.checkpoint.sharding import ParallelState, shard_of
+from aioinfer.checkpoint.sharding import shard_of
 from aioinfer.checkpoint.spec import Quantization
 from aioinfer.errors import ConfigError
+from aioinfer.parallel import ParallelState
 from tests.checkpoint.folders import edit_json, load
 from tests.kernels.shapes import LLAMA, TINY
 from tests.quantization.models import make_quantized, sample_of

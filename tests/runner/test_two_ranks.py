@@ -7,9 +7,9 @@ from pathlib import Path
 
 from transformers import AutoModelForCausalLM
 
-from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.device import Device
-from aioinfer.models.collectives import Collectives
+from aioinfer.distributed.collectives import Collectives
+from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
 from tests.families import FAMILIES
 from tests.models.test_parity import Rig, assert_equal, random_prompts

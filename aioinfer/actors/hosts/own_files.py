@@ -6,10 +6,10 @@ from aioinfer.actors import protocol
 from aioinfer.actors.hosts import agreement
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.sources import find_adapter
-from aioinfer.checkpoint.load import find_checkpoint, find_weights
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
 from aioinfer.flags.adapters import named_adapters
+from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.progress import Progress
 
 

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from aioinfer.actors.leader import Leader
 from aioinfer.actors.protocol import Measured, Opened
 from aioinfer.checkpoint.files import expand
-from aioinfer.checkpoint.fit import Fit
-from aioinfer.checkpoint.load import find_checkpoint, find_weights
 from aioinfer.cli.doctor.findings import Finding
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError
+from aioinfer.loader.find import find_checkpoint, find_weights
+from aioinfer.loader.fit import Fit
 from aioinfer.progress import Progress
 from aioinfer.text.loading import load_tokenizer
 

@@ -13,9 +13,9 @@ from aioinfer.actors import protocol
 from aioinfer.actors.channel import Channel
 from aioinfer.actors.hosts.deputy import Deputy
 from aioinfer.app import App
-from aioinfer.checkpoint.load import find_checkpoint
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError, FaultError, TransportError, UnavailableError
+from aioinfer.loader.find import find_checkpoint
 from aioinfer.progress import Progress
 from tests.actors.hosts.network import SECRET, free_port
 from tests.models.lora.making import make_adapter

@@ -3,7 +3,6 @@
 Both steps block, on the disk or on the network.
 """
 
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -12,26 +11,14 @@ from aioinfer.checkpoint import generation_config, tensors
 from aioinfer.checkpoint.files import exists, expand, read_json
 from aioinfer.checkpoint.hub.repo import HubRepo, is_hub_name
 from aioinfer.checkpoint.hub.small_files import fetch_small_files
-from aioinfer.checkpoint.model_config import CONFIG_FILE, no_config, read_spec, with_overrides
-from aioinfer.checkpoint.pooling import Pooler
-from aioinfer.checkpoint.purpose import settle_purpose
 from aioinfer.checkpoint.quantization import with_quantization
-from aioinfer.checkpoint.spec import ModelSpec, TensorIndex
+from aioinfer.checkpoint.spec import TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
+from aioinfer.loader import Checkpoint
+from aioinfer.loader.model_config import CONFIG_FILE, no_config, read_spec, with_overrides
+from aioinfer.loader.purpose import settle_purpose
 from aioinfer.progress import Progress
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    folder: Path
-    tokenizer_folder: Path
-    """The same, unless a flag names another tokenizer."""
-    spec: ModelSpec
-    eos_token_ids: frozenset[int]
-    sampling_defaults: dict[str, float]
-    """Only those that generation_config.json or a flag states, under that file's names."""
-    pooler: Pooler = field(default_factory=Pooler)
 
 
 def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:

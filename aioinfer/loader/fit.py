@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from aioinfer.checkpoint.memory import Precision, gib, wanted_limits
-from aioinfer.checkpoint.sharding import ParallelState, Shard, shard_of
+from aioinfer.checkpoint.sharding import Shard, shard_of
 from aioinfer.checkpoint.spec import ModelSpec
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
+from aioinfer.parallel import ParallelState
 
 
 class Fit:

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.device import Device
 from aioinfer.errors import ConfigError
+from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
 
 T = TypeVar("T")

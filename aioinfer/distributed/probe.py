@@ -6,10 +6,10 @@ NCCL connects lazily, and its capability checks can pass where transfers hang or
 import torch
 from torch import Tensor
 
-from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.device import Device
+from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import TransportError
-from aioinfer.models.collectives import Collectives
+from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
 
 _SIZES = (64, 1 << 20)  # NCCL chooses its protocol by size

@@ -1,0 +1,1 @@
+"""What crosses between ranks as tensors."""
