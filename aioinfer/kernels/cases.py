@@ -1,7 +1,7 @@
 """Made-up inputs for kernels. All that a kernel must not read is NaN, or points to NaN."""
 
 from collections.abc import Sequence
-from math import gcd
+from math import gcd, prod
 
 import numpy as np
 import torch
@@ -13,9 +13,11 @@ from aioinfer.checkpoint.spec import Quantization
 from aioinfer.kernels.quantized import Float8, Quantized, Weight, pack_int4
 from aioinfer.messages import Sampling
 
+_PERIOD = 1_000_003  # a prime, so that no two rows of a larger tensor are alike
+
 
 class Cases:
-    """Seeded, and made on the host, so that every device gets the same numbers."""
+    """Seeded, and drawn on the host, so that every device gets the same numbers."""
 
     def __init__(
         self,
@@ -28,17 +30,24 @@ class Cases:
         self._dtype = dtype
         self._cache_dtype = cache_dtype or dtype
         self._random = np.random.default_rng(seed)
+        self.pipelined = device.type != "cpu"
+        """Whether loops load ahead into a ring of buffers, where only a long one shows a race."""
 
     def normal(self, *shape: int, dtype: torch.dtype | None = None, scale: float = 1) -> Tensor:
-        values = self._random.standard_normal(shape, np.float32) * scale
-        return torch.from_numpy(values).to(self._device, dtype or self._dtype)
+        """Drawing is slow, so a large tensor repeats its first million values."""
+        size = prod(shape)
+        drawn = self._random.standard_normal(min(size, _PERIOD), np.float32) * scale
+        values = torch.from_numpy(drawn).to(self._device, dtype or self._dtype)
+        if size > _PERIOD:
+            values = values.repeat(-(-size // _PERIOD))[:size]
+        return values.view(shape)
 
     def coarse(self, tokens: int, size: int) -> Tensor:
         """Normal values that rounding to 8 bits, with a scale for each token, leaves unchanged."""
-        values = torch.from_numpy(self._random.standard_normal((tokens, size), np.float32) * 128)
+        values = self.normal(tokens, size, dtype=torch.float32, scale=128)
         values[:, 0] = 448
         values = values.clamp(-448, 448).to(torch.float8_e4m3fn).float() / 128
-        return values.to(self._device, self._dtype)
+        return values.to(self._dtype)
 
     def untied(self, tokens: int, experts: int) -> Tensor:
         """A router's logits. Among equal ones, the choice would be open."""
@@ -57,10 +66,10 @@ class Cases:
         shape = outputs, inputs // gcd(how.group or inputs, inputs)
         scales = torch.from_numpy(self._random.uniform(0.5, 1.5, shape) * inputs**-0.5)
         if how.kind == "float8":
-            values = torch.from_numpy(self._random.standard_normal((outputs, inputs), np.float32))
+            values = self.normal(outputs, inputs, dtype=torch.float32)
             return Float8(values.to(torch.float8_e4m3fn), scales.float()).to(self._device)
         codes, zeros = (
-            torch.from_numpy(self._random.integers(0, 16, size, np.uint8))
+            torch.from_numpy(self._random.integers(0, 16, size, np.uint8)).to(self._device)
             for size in ((outputs, inputs), shape)
         )
         order = torch.from_numpy(self._random.permutation(inputs)) if reordered else None
@@ -73,8 +82,12 @@ class Cases:
         head_dim: int,
         block_size: int = 16,
         padding: int = 0,
+        copies: int = 1,
     ) -> tuple[Batch, Tensor]:
-        """From (new tokens, length) pairs to a batch in scattered blocks, and its KV cache."""
+        """From (new tokens, length) pairs to a batch in scattered blocks, and its KV cache.
+
+        Each sequence is there `copies` times, in the same blocks.
+        """
         counts, lengths = np.array(sequences).T
         needed = -(-lengths // block_size)
         blocks = np.split(1 + self._random.permutation(needed.sum()), needed.cumsum()[:-1])
@@ -88,6 +101,8 @@ class Cases:
         cache = self.normal((needed.sum() + 1) * block_size, 2, kv_heads, head_dim)
         unused = np.setdiff1d(np.arange(len(cache)), np.concatenate(contexts))
         cache.index_fill_(0, self.ints(unused).long(), torch.nan)
+        sequences, contexts = [*sequences] * copies, contexts * copies
+        counts, lengths = np.array(sequences).T
 
         def padded(parts: Sequence[ArrayLike], value: int) -> Tensor:
             return self.ints(np.concatenate([*parts, np.full(padding, value)]))
@@ -99,7 +114,7 @@ class Cases:
             slot_mapping=padded(
                 [slots[new] for slots, new in zip(contexts, positions, strict=True)], -1
             ),
-            rows=padded([rows], len(rows)),
+            rows=padded([rows] * copies, len(rows)),
             query_start_loc=padded([[0], counts.cumsum()], counts.sum()),
             seq_lens=padded([lengths], 0),
             block_table=self.ints(table),

@@ -1,108 +1,138 @@
-"""Loads the fast kernels, and trusts them only once they match the reference on this device."""
+"""Loads the fast kernels, and trusts each only once it matches the reference on this device."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import cast
 
-import msgspec
 import torch
 from torch import Tensor
 
-from aioinfer.checkpoint.sharding import Shard
 from aioinfer.device import Device
-from aioinfer.errors import ConfigError
+from aioinfer.errors import ConfigError, FaultError
 from aioinfer.kernels import Kernels, reference
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.native import Native
-from aioinfer.kernels.shard_cases import kernel_results
+from aioinfer.kernels.shapes import KernelShape
 from aioinfer.machine import toolchain
-from aioinfer.messages import Speculation
 
 log = logging.getLogger(__name__)
 
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-"""Of the error in a value, as a part of that value's size plus one."""
-# Values that differ by as much may be rounded to neighbours in an 8-bit cache.
-_CACHE_TOLERANCE = {torch.float8_e4m3fn: 1 / 8, torch.float8_e5m2: 1 / 4}
-_CPU = torch.device("cpu")
+KERNELS = tuple(name for name in vars(Kernels) if not name.startswith("_"))
+CAPTURABLE = frozenset(
+    {"add_rms_norm", "silu_multiply", "gelu_multiply", "multiply", "sample", "look_up"}
+)
+"""The kernels whose torch versions leave CUDA graphs possible. The others plan on the host."""
+
+TOLERANCE = {
+    torch.float32: 1e-4,
+    torch.float16: 4e-3,
+    torch.bfloat16: 3e-2,
+    # Values that all but agree may be rounded to neighbours in an 8-bit cache.
+    torch.float8_e4m3fn: 1 / 8,
+    torch.float8_e5m2: 1 / 4,
+}
+"""The norm of a row's error, as a part of the row's own."""
 
 
-def load_triton(
-    shard: Shard,
-    dtype: torch.dtype,
-    device: Device,
-    on_progress: Callable[[], None],
-    adapter_rank: int = 0,
-    speculation: Speculation | None = None,
-    cache_dtype: torch.dtype | None = None,
-) -> tuple[Kernels, str | None]:
-    """Return the kernels, or else the reference and what is wrong with them.
-
-    `adapter_rank` is the highest that an adapter may have, or 0 if adapters are off.
-    """
+def load_triton(device: Device, dtype: torch.dtype) -> Kernels:
     if device.id.type == "cuda":
         toolchain.require_compiler()
-    elif dtype == torch.bfloat16:
+    elif dtype == torch.bfloat16 and device.id.type == "cpu":
         raise ConfigError(
             "On a CPU, Triton's kernels run in its interpreter, which multiplies bfloat16 wrongly. "
             "Use --dtype float32 or float16, or --kernels torch."
         )
-    else:
+    elif not device.is_gpu:
         log.warning("VERY SLOW: on a CPU, Triton's kernels run in its interpreter, for testing.")
+    from aioinfer.kernels import triton
 
-    def load() -> Kernels:
-        from aioinfer.kernels import triton
-
-        return triton
-
-    return _checked(load, shard, dtype, device, on_progress, adapter_rank, speculation, cache_dtype)
+    return triton
 
 
-def load_native(shard: Shard, device: Device, adapter_rank: int) -> tuple[Kernels, str | None]:
-    """Likewise. What they leave to the reference is not checked."""
-    spec = msgspec.structs.replace(shard.spec, head=None, experts=None, quantization=None)
-    headless = replace(shard, spec=spec)
+def load_native() -> Kernels:
+    kernels, cases = Native(), Cases(torch.device("cpu"), torch.float32)
+    x, weight = cases.normal(11, 50), cases.normal(45, 50).bfloat16()
+    if not torch.allclose(kernels.matrix(weight, None)(x), x @ weight.float().T, atol=1e-4):
+        raise ArithmeticError("a matrix product differs from torch's")
+    return kernels
 
-    def load() -> Kernels:
-        kernels, cases = Native(), Cases(_CPU, torch.float32)
-        x, weight = cases.normal(11, 50), cases.normal(45, 50).bfloat16()
-        if not torch.allclose(kernels.matrix(weight, None)(x), x @ weight.float().T, atol=1e-4):
-            raise ArithmeticError("a matrix product differs from torch's")
+
+def with_fallbacks(kernels: Kernels, names: Collection[str]) -> Kernels:
+    """Those kernels, with the reference's in the place of the named ones."""
+    if not names:
         return kernels
-
-    return _checked(load, headless, torch.float32, device, lambda: None, adapter_rank, None)
-
-
-def _checked(
-    load: Callable[[], Kernels],
-    shard: Shard,
-    dtype: torch.dtype,
-    device: Device,
-    on_progress: Callable[[], None],
-    adapter_rank: int,
-    speculation: Speculation | None,
-    cache_dtype: torch.dtype | None = None,
-) -> tuple[Kernels, str | None]:
-    try:
-        kernels = load()
-        # The reference runs on the host, to keep library code that only it uses off the GPU.
-        on_host, on_device = (Cases(id, dtype, cache_dtype=cache_dtype) for id in (_CPU, device.id))
-        wanted = kernel_results(reference, shard, on_host, adapter_rank, speculation)
-        found = kernel_results(kernels, shard, on_device, adapter_rank, speculation)
-        for (name, right), (_, ours) in zip(wanted, found, strict=True):
-            on_progress()
-            if (error := _difference(ours.cpu(), right)) is not None:
-                return reference, f"{name} differs from torch's by {error:.3g} on {device.name}"
-    except Exception as error:  # Triton's compiler, ptxas and the driver share no base class
-        return reference, f"{type(error).__name__}: {str(error).strip()}"
-    return kernels, None
+    chosen = {name: getattr(reference if name in names else kernels, name) for name in KERNELS}
+    return cast(Kernels, SimpleNamespace(**chosen))
 
 
-def _difference(ours: Tensor, right: Tensor) -> float | None:
-    """The largest, unless all are within the type's tolerance."""
-    tolerance = TOLERANCE.get(right.dtype, 0)
-    if right.dtype in _CACHE_TOLERANCE:
-        ours, right, tolerance = ours.float(), right.float(), _CACHE_TOLERANCE[right.dtype]
-    if torch.allclose(ours, right, tolerance, tolerance, equal_nan=True):
+@dataclass(frozen=True)
+class KernelCheck:
+    device: Device
+    dtype: torch.dtype
+    cache_dtype: torch.dtype | None = None
+    on_progress: Callable[[], None] = lambda: None
+
+    def faults(self, kernels: Kernels, shapes: Iterable[KernelShape]) -> dict[str, str]:
+        """What is wrong with each kernel that fails at one of its shapes, by its name."""
+        faults: dict[str, str] = {}
+        for shape in sorted(shapes, key=repr):
+            name = shape.kernel
+            if name in faults or getattr(kernels, name) is getattr(reference, name):
+                continue
+            try:
+                fault = self._difference(kernels, shape)
+            except Exception as error:  # Triton's compiler, ptxas and the driver share no base
+                fault = describe(error)
+            if fault is not None:
+                faults[name] = fault
+                # First, since the next call to a device in trouble may abort or never return.
+                log.warning("The kernel %s failed its check: %s. It ran as %s.", name, fault, shape)
+                require_sound(self.device, f"The kernel {name} failed its check: {fault}")
+        return faults
+
+    def _difference(self, kernels: Kernels, shape: KernelShape) -> str | None:
+        found, wanted = (
+            shape.results(each, Cases(self.device.id, self.dtype, cache_dtype=self.cache_dtype))
+            for each in (kernels, reference)
+        )
+        for ours, right in zip(found, wanted, strict=True):
+            self.on_progress()
+            if (ours.shape, ours.dtype) != (right.shape, right.dtype) or not right.numel():
+                return f"it made {ours.dtype} {[*ours.shape]}, and torch {[*right.shape]}"
+            if not right.is_floating_point():
+                if not torch.equal(ours, right):
+                    return f"it differs from torch's on {self.device.name}"
+                continue
+            # A float32 result of 16-bit inputs is only as exact as those.
+            tolerance = max(TOLERANCE[right.dtype], TOLERANCE[self.dtype])
+            if self.dtype != torch.float32:
+                tolerance = max(tolerance, shape.least_tolerance)
+            if (error := float(row_errors(ours, right).max())) > tolerance:
+                return f"a row differs from torch's by {error:.2%} on {self.device.name}"
         return None
-    return float((ours - right).abs().max())
+
+
+def row_errors(ours: Tensor, right: Tensor) -> Tensor:
+    """The norm of each row's error over the row's own. Infinite where only one has a NaN."""
+    ours, right = ours.float(), right.float()
+    same = (ours == right) | (ours.isnan() & right.isnan())
+    errors = (ours - right).masked_fill_(same, 0).norm(dim=-1)
+    sizes = right.nan_to_num(0, 0, 0).norm(dim=-1).clamp_(min=torch.finfo().tiny)
+    return (errors / sizes).nan_to_num_(torch.inf, torch.inf)
+
+
+def require_sound(device: Device, cause: str) -> None:
+    """An illegal address or a trap is sticky: every later call in this process fails with it."""
+    try:
+        device.synchronize()
+    except RuntimeError as error:
+        raise FaultError(
+            f"{cause}. It left {device.name} unusable to this process, so nothing can fall back. "
+            "Start with --kernels torch."
+        ) from error
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}"

@@ -1,6 +1,5 @@
 """From a model's spec to a runner that is ready: nothing compiles or is captured after this."""
 
-import logging
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
 
@@ -15,10 +14,10 @@ from aioinfer.config import Config
 from aioinfer.device import Device
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import ConfigError
-from aioinfer.kernels import Kernels, reference
+from aioinfer.kernels import Kernels
 from aioinfer.kernels.compile_cache import writable_cache
 from aioinfer.kernels.native import Native
-from aioinfer.kernels.selection import load_native, load_triton
+from aioinfer.kernels.shard_shapes import shapes_of
 from aioinfer.messages import Limits
 from aioinfer.models import matrices
 from aioinfer.models.adapters import AdapterTable
@@ -31,10 +30,9 @@ from aioinfer.models.network import Network
 from aioinfer.models.weights import Weights
 from aioinfer.progress import Progress
 from aioinfer.runner.adapter_store import AdapterStore
+from aioinfer.runner.fallbacks import Fallbacks
 from aioinfer.runner.graphs import buckets
 from aioinfer.runner.model_runner import ModelRunner
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -55,6 +53,7 @@ class Startup:
             torch, self._precision.float8_cache or self._precision.activations
         )
         self._wanted = wanted_limits(self.config, spec, on_gpu)
+        self.fallbacks = Fallbacks(self.config, self.device, self.collectives, self.progress)
 
     def run(self, index: TensorIndex | None) -> ModelRunner:
         compiles = self.device.id.type == "cuda" and self.config.kernels != "torch"
@@ -65,28 +64,9 @@ class Startup:
             return self._warm_runner(model, limits, buckets(limits.max_step_tokens))
 
     def _choose_kernels(self) -> Kernels:
-        wanted = self.config.kernels
-        on_cpu = wanted == "auto" and not self.device.is_gpu
-        if wanted == "torch" or (on_cpu and self._dtype != torch.float32):
-            return reference
-        self.progress.enter("checking kernels")
         rank = self.config.max_lora_rank if self.config.adapter_slots else 0
-        if on_cpu:
-            kernels, problem = load_native(self.shard, self.device, rank)
-            if problem:
-                log.warning("SLOWER: using torch's kernels. Ours need gcc (or $CC): %s", problem)
-            return kernels
-        kernels, problem = load_triton(
-            self.shard, self._dtype, self.device, self.progress.tick, rank,
-            self._wanted.speculation, self._cache_dtype,
-        )  # fmt: skip
-        if self.collectives.all_reduce_min(problem is None):
-            return kernels
-        problem = problem or "they failed on another rank"
-        if wanted == "triton":
-            raise ConfigError(f"The Triton kernels cannot be used: {problem}. Try --kernels torch.")
-        log.warning("MUCH SLOWER: using torch's kernels and no graphs, not Triton's: %s", problem)
-        return reference
+        shapes = shapes_of(self.shard, rank, self._wanted.speculation)
+        return self.fallbacks.choose_kernels(shapes, self._dtype, self._cache_dtype)
 
     def _load_model(self, index: TensorIndex | None, kernels: Kernels) -> Network:
         self.progress.enter("loading weights")
@@ -180,17 +160,6 @@ class Startup:
         for size in sorted({*sizes, limits.max_step_tokens}, reverse=True):
             runner.dummy_run(size)
         runner.dummy_sampler_run()
-        if self.device.has_graphs and model.kernels is not reference:
-            self._capture(runner, [] if self.config.enforce_eager else sizes)
+        self.fallbacks.capture(runner.graphs, sizes)
         self.device.synchronize()
         return runner
-
-    def _capture(self, runner: ModelRunner, sizes: list[int]) -> None:
-        problem = None
-        try:
-            runner.graphs.capture(sizes)
-        except RuntimeError as error:
-            problem = str(error)
-        if not self.collectives.all_reduce_min(problem is None):
-            runner.graphs.discard()
-            log.warning("SLOWER: running without CUDA graphs: %s", problem or "another rank failed")

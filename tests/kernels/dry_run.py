@@ -19,7 +19,7 @@ from triton.runtime.jit import create_function_from_signature
 from aioinfer.checkpoint.sharding import ParallelState, shard_of
 from aioinfer.config import Config
 from aioinfer.device import Device, Download
-from aioinfer.kernels import triton
+from aioinfer.kernels.selection import KernelCheck
 from aioinfer.kernels.triton.tiling import Gpu
 from aioinfer.runner.startup import Startup
 
@@ -106,7 +106,7 @@ def recording(capability=90):
         patch("aioinfer.kernels.triton.attention.gpu_of", lambda device: GPUS[capability]),
         patch("aioinfer.kernels.triton.adapters.gpu_of", lambda device: GPUS[capability]),
         patch("aioinfer.kernels.triton.matrices.gpu_of", lambda device: GPUS[capability]),
-        patch("aioinfer.runner.startup.load_triton", lambda *args, **more: (triton, None)),
+        patch.object(KernelCheck, "faults", lambda *args: {}),
         patch.object(MetaDevice, "synchronize", recorder.wait),
         patch.object(Download, "wait", recorder.wait),
         recorder,

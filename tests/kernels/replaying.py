@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from aioinfer.device import Device, Download
-from aioinfer.kernels import triton
+from aioinfer.kernels.selection import KernelCheck
 from aioinfer.kernels.triton.launch import interpret
 from aioinfer.models.weights import Weights
 
@@ -53,7 +53,7 @@ class ReplayDevice(PretendGpu):
             patch.object(Weights, "read", at_once(Weights.read)),
             patch.object(Weights, "matrix", at_once(Weights.matrix)),
             patch("aioinfer.kernels.triton.launch.interpret", launch),
-            patch("aioinfer.runner.startup.load_triton", lambda *args: (triton, None)),
+            patch.object(KernelCheck, "faults", lambda *args: {}),
             _Deferring(lambda work: self._queue.append(work)),
         ):
             yield self

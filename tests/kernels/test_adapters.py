@@ -8,12 +8,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from aioinfer.batch import LowRank
-from aioinfer.checkpoint.sharding import ParallelState, shard_of
 from aioinfer.kernels import reference, triton
 from aioinfer.kernels.cases import Cases
-from aioinfer.kernels.selection import load_triton
 from aioinfer.kernels.triton.tiling import Gpu
 from tests.kernels import naive
+from tests.kernels.checking import faults, shapes_for
 from tests.kernels.compiling import compile_launch
 from tests.kernels.conftest import DEVICE, HALF
 from tests.kernels.dry_run import GPUS, recording
@@ -130,21 +129,12 @@ def test_torch_pads_little(counts, ranks):
     assert needed <= counter.get_total_flops() <= 1.1 * needed
 
 
-def load(device, **more):
-    return load_triton(shard_of(TINY, ParallelState()), HALF, device, lambda: None, **more)
-
-
-def test_sound_kernels_pass_their_check(device):
-    assert load(device, adapter_rank=40) == (triton, None)
-
-
-def test_a_faulty_kernel_is_named_if_adapters_are_on(device, monkeypatch):
+def test_the_check_at_start_finds_a_dropped_rank(device, monkeypatch):
+    shapes = shapes_for(TINY, {"plan_adapters"}, max_lora_rank=40)
+    assert faults(shapes, device, HALF) == {}
     plan = triton.plan_adapters
     monkeypatch.setattr(triton, "plan_adapters", lambda slots, ranks: plan(slots, ranks - 1))
-    assert load(device) == (triton, None)
-    kernels, problem = load(device, adapter_rank=16)
-    assert kernels is reference
-    assert problem.startswith("an adapter differs")
+    assert "differs" in faults(shapes, device, HALF)["plan_adapters"]
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="the table takes 5 GB")

@@ -3,13 +3,11 @@
 import pytest
 import torch
 
-from aioinfer.checkpoint.sharding import shard_of
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
-from aioinfer.kernels.selection import load_triton
-from aioinfer.parallel import ParallelState
 from tests.kernels import naive
+from tests.kernels.checking import faults, shapes_for
 from tests.kernels.conftest import DEVICE, HALF
 from tests.kernels.shapes import TINY
 from tests.kernels.test_attention import check
@@ -81,12 +79,11 @@ def test_attention(kernels, cases, how):
 
 def test_the_check_at_start_uses_the_caches_type(monkeypatch, device):
     def problem(float8):
-        shard = shard_of(TINY, ParallelState())
-        return load_triton(shard, HALF, device, lambda: None, cache_dtype=float8)[1]
+        return faults(shapes_for(TINY, {"rope_and_cache"}), device, HALF, float8)
 
     def always_e4m3(qkv, batch, cos_sin_cache, cache, *rest, rope=triton.rope_and_cache):
         return rope(qkv, batch, cos_sin_cache, cache.view(E4M3), *rest)
 
     monkeypatch.setattr(triton, "rope_and_cache", always_e4m3)
-    assert problem(E4M3) is None
-    assert problem(E5M2).startswith("the KV cache differs")
+    assert problem(E4M3) == {}
+    assert "differs" in problem(E5M2)["rope_and_cache"]

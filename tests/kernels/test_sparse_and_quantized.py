@@ -4,13 +4,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from aioinfer.checkpoint.sharding import ParallelState, shard_of
 from aioinfer.checkpoint.spec import Quantization
 from aioinfer.device import Device
 from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
-from aioinfer.kernels.matrix_cases import matrix_results
-from aioinfer.kernels.selection import load_triton
+from tests.kernels.checking import faults, shapes_for
 from tests.kernels.compiling import compile_launch
 from tests.kernels.driving import Tiny, generate, requests_of
 from tests.kernels.dry_run import GPUS, recording
@@ -30,7 +28,8 @@ def checked_launches(spec, capability, dtype=torch.bfloat16):
     """The self-check's, which has every size of tile."""
     with recording(capability) as recorder:
         cases = Cases(torch.device("meta"), dtype)
-        list(matrix_results(triton, shard_of(spec, ParallelState()), cases))
+        for shape in shapes_for(spec, {"multiply", "fused_moe"}):
+            list(shape.results(triton, cases))
     return {launch.variant: launch for launch in recorder.launches}
 
 
@@ -81,14 +80,13 @@ def test_serving_needs_no_new_variant(spec, how):
 @pytest.mark.parametrize("how", [None, FP8, INT4], ids=["experts", "float8", "int4"])
 def test_the_self_check_finds_a_wrong_product(how, monkeypatch):
     few = replace(QWEN3_MOE.experts, count=2, top_k=1, size=16)
-    shard = shard_of(replace(TINY, quantization=how, experts=None if how else few), ParallelState())
-    assert load_triton(shard, torch.float16, Device(), lambda: None) == (triton, None)
-
     name = "multiply" if how else "fused_moe"
+    shapes = shapes_for(replace(TINY, quantization=how, experts=None if how else few), {name})
+    assert faults(shapes, Device(), torch.float16) == {}
+
     right = getattr(triton, name)
-    monkeypatch.setattr(triton, name, lambda *args: 1.1 * right(*args))
-    _, problem = load_triton(shard, torch.float16, Device(), lambda: None)
-    assert problem.startswith("a quantized product" if how else "a mixture of experts")
+    monkeypatch.setattr(triton, name, lambda *args: 1.03 * right(*args))
+    assert "differs" in faults(shapes, Device(), torch.float16)[name]
 
 
 @pytest.mark.parametrize("format", [None, "gptq-act-order"])

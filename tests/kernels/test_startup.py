@@ -11,13 +11,14 @@ import torch
 from msgspec.structs import replace
 from triton import knobs
 
-from aioinfer.checkpoint.sharding import ParallelState, shard_of
+from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.device import Device
 from aioinfer.errors import ConfigError
-from aioinfer.kernels import reference, triton
+from aioinfer.kernels import triton
 from aioinfer.kernels.compile_cache import writable_cache
 from aioinfer.kernels.selection import load_triton
 from tests.kernels import dry_run
+from tests.kernels.checking import faults, shapes_for
 from tests.kernels.conftest import HALF
 from tests.kernels.driving import generate, requests_of
 from tests.kernels.replaying import PretendGpu
@@ -27,13 +28,9 @@ REQUESTS = requests_of(5, 12, wanted=2)
 SMALL = {"max_num_batched_tokens": 8}
 
 
-def load(device, spec=TINY, dtype=torch.float32):
-    return load_triton(shard_of(spec, ParallelState()), dtype, device, lambda: None)
-
-
 def test_sound_kernels_pass_their_check(device):
     shape = spec(3000, 2560, 640, 7, 1, 128, 512, {"window": 64}, qk_norm=True)
-    assert load(device, shape, HALF) == (triton, None)
+    assert faults(shapes_for(shape), device, HALF) == {}
 
 
 def scaled_attention(batch, plan=triton.plan_attention):
@@ -51,19 +48,17 @@ def no_compile(*args):
 @pytest.mark.parametrize(
     ("kernel", "fault", "named"),
     [
-        ("add_rms_norm", lambda x, *_: (x, x), "RMSNorm differs"),
-        ("silu_multiply", lambda x: x.chunk(2, 1)[0] * torch.nan, "SiLU differs"),
-        ("plan_attention", scaled_attention, "attention differs"),
-        ("rope_and_cache", no_cache_write, "the KV cache differs"),
-        ("sample", lambda logits, _: logits.argmax(-1).int(), "a sampled token differs"),
+        ("add_rms_norm", lambda x, *_: (x, x), "differs"),
+        ("silu_multiply", lambda x: x.chunk(2, 1)[0] * torch.nan, "differs"),
+        ("plan_attention", scaled_attention, "differs"),
+        ("rope_and_cache", no_cache_write, "differs"),
+        ("sample", lambda logits, _: logits.argmax(-1).int(), "differs"),
         ("silu_multiply", no_compile, "RuntimeError: ptxas fatal"),
     ],
 )
 def test_a_faulty_kernel_is_named(monkeypatch, device, kernel, fault, named):
     monkeypatch.setattr(triton, kernel, fault)
-    kernels, problem = load(device)
-    assert kernels is reference
-    assert problem.startswith(named)
+    assert named in faults(shapes_for(TINY, {kernel}), device, torch.float32)[kernel]
 
 
 def full_rotations_only(qkv, batch, cos_sin_cache, *rest, rope=triton.rope_and_cache):
@@ -78,7 +73,9 @@ def always_rotates(qkv, batch, cos_sin_cache, *rest, rope=triton.rope_and_cache)
 
 
 def no_window(batch, plan=triton.plan_attention):
-    return lambda queries, cache, layer: plan(batch)(queries, cache, replace(layer, window=None))
+    return lambda queries, cache, layer, sinks: plan(batch)(
+        queries, cache, replace(layer, window=None)
+    )
 
 
 def second_layer(**changes):
@@ -86,27 +83,27 @@ def second_layer(**changes):
 
 
 @pytest.mark.parametrize(
-    ("changes", "kernel", "fault", "named"),
+    ("changes", "kernel", "fault"),
     [
-        ({"activation": "gelu_tanh"}, "gelu_multiply", triton.silu_multiply, "GELU"),
-        (second_layer(window=4096), "plan_attention", no_window, "attention"),
-        (second_layer(rope=None), "rope_and_cache", always_rotates, "RoPE"),
+        ({"activation": "gelu_tanh"}, "gelu_multiply", triton.silu_multiply),
+        (second_layer(window=4096), "plan_attention", no_window),
+        (second_layer(rope=None), "rope_and_cache", always_rotates),
         (
             second_layer(rope=1) | {"ropes": (rope(16), rope(12))},
             "rope_and_cache",
             full_rotations_only,
-            "RoPE",
         ),
     ],
 )
-def test_the_check_covers_what_a_family_uses(monkeypatch, device, changes, kernel, fault, named):
+def test_the_check_covers_what_a_family_uses(monkeypatch, device, changes, kernel, fault):
     monkeypatch.setattr(triton, kernel, fault)
-    assert load(device, replace(TINY, **changes))[1].startswith(f"{named} differs")
+    shapes = shapes_for(replace(TINY, **changes), {kernel})
+    assert "differs" in faults(shapes, device, torch.float32)[kernel]
 
 
 def test_the_interpreter_refuses_bfloat16():
     with pytest.raises(ConfigError, match="--dtype float32"):
-        load(Device(), dtype=torch.bfloat16)
+        load_triton(Device(), torch.bfloat16)
 
 
 def test_a_missing_compiler_is_an_error_and_no_fallback(monkeypatch, tmp_path):
@@ -115,7 +112,7 @@ def test_a_missing_compiler_is_an_error_and_no_fallback(monkeypatch, tmp_path):
     device = Device()
     device.id = torch.device("cuda", 0)
     with pytest.raises(ConfigError, match="compiler"):
-        load(device)
+        load_triton(device, torch.float32)
 
 
 @pytest.mark.offline
@@ -141,14 +138,13 @@ class TestFallbacks:
     def test_a_failed_check_falls_back_to_torch(self, llama, right, monkeypatch, caplog):
         monkeypatch.setattr(triton, "silu_multiply", no_compile)
         runner = llama.start(PretendGpu(), **SMALL)
-        assert "MUCH SLOWER" in caplog.text
-        assert "ptxas fatal" in caplog.text
-        assert runner.graphs.sizes == []
+        assert "torch's silu_multiply, not Triton's: RuntimeError: ptxas fatal" in caplog.text
+        assert runner.graphs.sizes == [1, 2, 4, 8]
         assert generate(runner, REQUESTS) == right
 
     def test_a_failed_check_is_an_error_if_triton_was_asked_for(self, llama, monkeypatch):
         monkeypatch.setattr(triton, "silu_multiply", no_compile)
-        with pytest.raises(ConfigError, match=r"ptxas fatal.*--kernels torch"):
+        with pytest.raises(ConfigError, match=r"ptxas fatal.*--kernels auto"):
             llama.start(PretendGpu(), kernels="triton")
 
     def test_a_failed_capture_falls_back_to_eager_steps(self, llama, right, caplog):
@@ -169,7 +165,7 @@ class TestFallbacks:
         class Peers(dry_run.AbsentPeers):
             answers = iter([True, 1000, False])  # its kernels, its blocks and its graphs
 
-            def least(self, value):
+            def all_reduce_min(self, value):
                 return min(value, next(self.answers))
 
         with dry_run.recording():

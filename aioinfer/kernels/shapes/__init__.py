@@ -1,0 +1,35 @@
+"""The sizes at which a rank calls each kernel, and the calls that check it at those sizes.
+
+To add an operation, add a subclass of `KernelShape` to the file for its subject. Layers record the
+shapes that they use, and the start-up check runs whatever has been recorded.
+"""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+from torch import Tensor
+
+from aioinfer.kernels import Kernels
+from aioinfer.kernels.cases import Cases
+
+
+class KernelShape(Struct, frozen=True):
+    """Plain numbers, so that layers which are alike record one shape between them."""
+
+    @property
+    def kernel(self) -> str:
+        """The method of `Kernels` that is checked, and that falls back to torch's if it fails."""
+        raise NotImplementedError
+
+    @property
+    def least_tolerance(self) -> float:
+        """For a kernel whose error in 16 bits may be larger than a few roundings would make it."""
+        return 0.0
+
+    def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
+        """Call the kernel in each variant that serving compiles, on inputs drawn from `cases`.
+
+        Each row of a result (its last dimension) is compared with the reference's by relative
+        norm, and integers exactly. Leave out padding, whose values are undefined.
+        """
+        raise NotImplementedError

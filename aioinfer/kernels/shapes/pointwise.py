@@ -1,0 +1,35 @@
+"""The operations that treat each token by itself."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from aioinfer.kernels import Kernels
+from aioinfer.kernels.cases import Cases
+from aioinfer.kernels.shapes import KernelShape
+
+
+class RMSNormShape(KernelShape, frozen=True, kw_only=True):
+    size: int
+    float32_weight: bool = False
+
+    kernel = "add_rms_norm"
+
+    def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
+        weight = cases.normal(self.size, dtype=torch.float32 if self.float32_weight else None)
+        for residual in None, cases.normal(3, self.size):
+            yield from kernels.add_rms_norm(cases.normal(3, self.size), residual, weight, 1e-6)
+
+
+class ActivationShape(KernelShape, frozen=True, kw_only=True):
+    size: int
+    activation: Literal["silu", "gelu_tanh"]
+
+    @property
+    def kernel(self) -> str:
+        return "silu_multiply" if self.activation == "silu" else "gelu_multiply"
+
+    def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
+        yield getattr(kernels, self.kernel)(cases.normal(3, 2 * self.size))

@@ -1,0 +1,36 @@
+"""Drawing tokens, and drafting them."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from aioinfer.kernels import Kernels
+from aioinfer.kernels.cases import Cases
+from aioinfer.kernels.shapes import KernelShape
+from aioinfer.messages import Sampling, Speculation
+
+
+class SamplingShape(KernelShape, frozen=True, kw_only=True):
+    vocab_size: int
+
+    kernel = "sample"
+
+    def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
+        for lines in (
+            [Sampling(temperature=0)],
+            [Sampling(temperature=1.5)],
+            [Sampling(top_p=0.5), Sampling(temperature=2, top_k=20, min_p=0.01)],
+        ):
+            logits = cases.normal(len(lines), self.vocab_size, dtype=torch.float32)
+            yield kernels.sample(logits, cases.draw(lines))
+
+
+class PromptLookupShape(KernelShape, frozen=True, kw_only=True):
+    speculation: Speculation
+
+    kernel = "look_up"
+
+    def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
+        tokens = (cases.normal(2, 3000, dtype=torch.float32) > 0).int()
+        yield kernels.look_up(tokens, cases.ints([1, 0]), cases.ints([2500, 9]), self.speculation)
