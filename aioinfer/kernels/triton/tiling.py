@@ -26,6 +26,19 @@ class Gpu:
     capability: int = 0
     """Such as 90 for an H100. The interpreter has none."""
 
+    @property
+    def roomy(self) -> bool:
+        """Whether it has an A100's shared memory or more. sm_86, sm_89 and sm_120 have 99 KiB."""
+        return self.shared_memory >= 160 << 10
+
+    @property
+    def has_async_mma(self) -> bool:
+        """Whether tensor cores read their tiles from shared memory (`wgmma`, `tcgen05`).
+
+        sm_120 is newer than both, yet holds tiles in registers as sm_89 does.
+        """
+        return 90 <= self.capability < 120
+
 
 @dataclass(frozen=True, slots=True)
 class Tile:
@@ -103,6 +116,6 @@ def reasoned_tiling(gpu: Gpu, group: int, head_dim: int, dtype: torch.dtype) -> 
     short = tile(16, 64 if dims <= 128 else 32, 4, 5)
     if dims > 128:
         return Tiling(short, tile(64, 32, 8, 3), dims)
-    if dims == 128 and gpu.shared_memory < 160 << 10:
+    if dims == 128 and not gpu.roomy:
         return Tiling(short, tile(128, 32, 8, 5), dims)
     return Tiling(short, tile(128, 64, 8, 5), dims)
