@@ -10,12 +10,12 @@ from signal import SIGKILL, SIGSTOP, SIGTERM
 
 import pytest
 
-from bench.chaos import summarize
-from bench.chaos_checks import check_exit, check_requests
-from bench.chaos_faults import IDLE, STARTING, Blow, Fault, Layout, Plan
-from bench.chaos_questions import prepare
-from bench.chaos_round import Deadlines, Result, Round
-from bench.chaos_traffic import Outcome
+from bench.chaos.checks import check_exit, check_requests
+from bench.chaos.command import summarize
+from bench.chaos.faults import IDLE, STARTING, Blow, Fault, Layout, Plan
+from bench.chaos.questions import prepare
+from bench.chaos.round import Deadlines, Result, Round
+from bench.chaos.traffic import Outcome
 from tests.lifecycle.faults import inject
 from tests.servers import ROOT
 

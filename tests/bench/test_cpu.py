@@ -7,9 +7,9 @@ import sys
 import psutil
 import pytest
 
+from bench import ROOT
 from bench.client import ServerError, Target
-from bench.cpu import process_row, speed_row
-from bench.gpu.isolation import ROOT
+from bench.cpu.command import process_row, speed_row
 from bench.server import Server, serve
 from tests.tiny import make_checkpoint
 

@@ -1,4 +1,4 @@
-from bench import adapters, embeddings, speculation, structured
+from bench.cpu import adapters, embeddings, speculation, structured
 
 
 def test_the_adapter_benchmark_runs(tiny, capsys):

@@ -11,11 +11,11 @@ from itertools import repeat
 import pytest
 
 from aioinfer.messages import Admission, Limits, Sampling, Step
-from bench import crowd, simulated_gpu
+from bench import ROOT
 from bench.client import ServerError
-from bench.gpu.isolation import ROOT
-from bench.host import SCENARIOS, judge
-from bench.simulated_gpu import STEP_SECONDS, SimulatedRunner, Simulation
+from bench.host import crowd, simulated_gpu
+from bench.host.command import SCENARIOS, judge
+from bench.host.simulated_gpu import STEP_SECONDS, SimulatedRunner, Simulation
 from tests.tiny import make_checkpoint
 
 

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from bench.limits import judge
+from bench.chaos.soak import verdict
+from bench.host.limits import judge
 from bench.report import Row
-from bench.soak import verdict
 from tests.servers import ROOT
 from tests.tiny import make_checkpoint
 

@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from bench import accuracy, peers, plot
-from bench.gpu.isolation import ROOT
+from bench import ROOT
+from bench.cpu import accuracy, peers, plot
 from tests.tiny import make_checkpoint
 
 

@@ -2,7 +2,7 @@ import json
 import subprocess
 import sys
 
-from bench.gpu.isolation import ROOT
+from bench import ROOT
 
 
 def test_a_round_trip_is_timed_against_its_target(tmp_path):

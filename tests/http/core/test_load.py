@@ -131,7 +131,7 @@ def test_malformed_http_is_refused_without_a_traceback(small):
 
 async def test_memory_and_descriptors_level_off(tiny):
     """`python -m bench.soak` does the same with 50,000 requests."""
-    from bench.soak import soak
+    from bench.chaos.soak import soak
 
     with Server(tiny.folder, "--kv-cache-memory-bytes", "1M", "--disable-access-log") as server:
         process = psutil.Process(server.ready().pid)

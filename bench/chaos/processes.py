@@ -17,7 +17,7 @@ from typing import IO, TypeVar
 
 import psutil
 
-from bench.chaos_faults import Fault, Layout
+from bench.chaos.faults import Fault, Layout
 from bench.client import ServerError
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import aiohttp
 import orjson
 
-from bench.chaos_questions import ADAPTERS, BASE, Answer, Question
+from bench.chaos.questions import ADAPTERS, BASE, Answer, Question
 
 _CLIENTS = 8
 _CHANGING = "changing"  # the name under which adapters come and go

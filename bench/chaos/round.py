@@ -11,11 +11,11 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from bench.chaos_checks import check_exit, check_requests
-from bench.chaos_faults import BUSY, STARTING, Blow, Fault, Plan
-from bench.chaos_questions import Question, flags_for
-from bench.chaos_ranks import Ranks, until
-from bench.chaos_traffic import Outcome, Traffic
+from bench.chaos.checks import check_exit, check_requests
+from bench.chaos.faults import BUSY, STARTING, Blow, Fault, Plan
+from bench.chaos.processes import Ranks, until
+from bench.chaos.questions import Question, flags_for
+from bench.chaos.traffic import Outcome, Traffic
 from bench.client import ServerError
 from bench.idle import until_idle
 from bench.models import TOY

@@ -23,8 +23,9 @@ from pathlib import Path
 from typing import Literal
 
 from aioinfer.config import DEFAULT_MODEL
-from bench import flags, rivals
+from bench import flags
 from bench.client import ServerError
+from bench.cpu import rivals
 from bench.models import ONE_LAYER, folder_of
 from bench.report import Row, table, write_json
 from bench.server import Server, serve

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from signal import SIGKILL
 
-from bench.chaos_faults import Fault, Layout
-from bench.chaos_traffic import Outcome
+from bench.chaos.faults import Fault, Layout
+from bench.chaos.traffic import Outcome
 
 
 def check_exit(

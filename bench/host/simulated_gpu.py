@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from aioinfer.checkpoint.memory import wanted_limits
 from aioinfer.messages import Limits, Step, StepResult
+from bench import ROOT
 
 if TYPE_CHECKING:
     from aioinfer.runner.startup import Startup
@@ -45,7 +46,7 @@ class Simulation(msgspec.Struct, frozen=True, kw_only=True):
         """Return Python's arguments for a server that draws runs of `text`, and takes flags."""
         np.save(Path(self.folder, "text.npy"), text)
         np.memmap(Path(self.folder, "steps"), _RECORD, "w+", shape=_MOST_STEPS).flush()
-        root = str(Path(__file__).parents[1])
+        root = str(ROOT)
         code = f"import sys; sys.path.insert(0, {root!r}); import {__name__} as gpu; gpu.main()"
         return ["-c", code, msgspec.json.encode(self).decode()]
 

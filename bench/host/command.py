@@ -24,13 +24,14 @@ from tokenizers import Tokenizer
 
 from aioinfer.cli import tuning
 from aioinfer.config import DEFAULT_MODEL
-from bench import crowd, flags
+from bench import flags
 from bench.client import ServerError
+from bench.host import crowd
+from bench.host.simulated_gpu import STEP_SECONDS, Simulation
 from bench.models import folder_of
 from bench.prose import passages
 from bench.report import Row, table, write_json
 from bench.server import serve
-from bench.simulated_gpu import STEP_SECONDS, Simulation
 
 _SETTLE_SECONDS = 2
 _TOKENS_PER_WORD = 2  # more than prose takes
@@ -186,7 +187,3 @@ def _parser() -> argparse.ArgumentParser:
     add("--toy", action="store_true", help="a few short requests, to see that it runs")
     add("--output", type=flags.output_file, help="also write the figures as JSON")
     return parser
-
-
-if __name__ == "__main__":
-    sys.exit(main())

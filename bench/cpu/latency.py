@@ -19,8 +19,9 @@ from safetensors import safe_open
 
 from aioinfer.config import DEFAULT_MODEL
 from aioinfer.machine.cpus import usable_cores
-from bench import accuracy, flags, plot
+from bench import ROOT, flags
 from bench.client import ServerError, Target
+from bench.cpu import accuracy, plot
 from bench.models import folder_of
 from bench.report import Row, table, write_json
 from bench.server import serve
@@ -125,7 +126,7 @@ def _parser() -> argparse.ArgumentParser:
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    add, svg = parser.add_argument, Path(__file__).parents[1] / "docs" / "latency.svg"
+    add, svg = parser.add_argument, ROOT / "docs" / "latency.svg"
     add("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
     add("--part", nargs="+", choices=PARTS, default=PARTS, help="default: all")
     add("--repeats", type=flags.count, default=3, help="runs of each point (default: 3)")

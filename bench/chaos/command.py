@@ -18,9 +18,9 @@ from pathlib import Path
 import uvloop
 
 from bench import flags
-from bench.chaos_faults import Fault, draw_plan
-from bench.chaos_questions import prepare
-from bench.chaos_round import Deadlines, Result, Round
+from bench.chaos.faults import Fault, draw_plan
+from bench.chaos.questions import prepare
+from bench.chaos.round import Deadlines, Result, Round
 from bench.client import ServerError
 from bench.report import Row, table, write_json
 
@@ -135,7 +135,3 @@ def _parser() -> argparse.ArgumentParser:
     add("--slack", type=flags.positive, default=15, help=f"seconds past a deadline; {default}")
     add("--output", type=flags.output_file, help="write the figures here, as JSON")
     return parser
-
-
-if __name__ == "__main__":
-    sys.exit(main())

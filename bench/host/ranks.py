@@ -29,7 +29,7 @@ from aioinfer.loader.find import find_checkpoint
 from aioinfer.messages import Limits, Step, StepResult
 from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
-from bench import flags
+from bench import ROOT, flags
 from bench.models import TOY
 from bench.report import Row, table, write_json
 
@@ -118,12 +118,12 @@ def run(steps: int) -> list[Row]:
     arena_fd = create_shared_memory()
     ArenaWriter(arena_fd, 1).close()
     ours, theirs = socket.socketpair()
-    program = "import sys, bench.ranks; bench.ranks.be_worker(*sys.argv[1:])"
+    program = "import sys, bench.host.ranks as ranks; ranks.be_worker(*sys.argv[1:])"
     arguments = ["1", str(os.getpid()), str(theirs.fileno()), "warning", "text"]
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-c", program, *arguments],
-            cwd=Path(__file__).parents[1],
+            cwd=ROOT,
             pass_fds=[theirs.fileno(), arena_fd],
         )
     try:

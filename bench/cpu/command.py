@@ -178,7 +178,3 @@ def _parser() -> argparse.ArgumentParser:
     add("--toy", action="store_true", help="a few short requests, to see that it runs")
     add("--output", type=flags.output_file, default="bench-cpu.json", help="default: %(default)s")
     return parser
-
-
-if __name__ == "__main__":
-    sys.exit(main())

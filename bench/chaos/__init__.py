@@ -1,0 +1,1 @@
+"""Servers under faults and under long traffic, checked against docs/reliability.md."""

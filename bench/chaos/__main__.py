@@ -1,0 +1,5 @@
+import sys
+
+from bench.chaos.command import main
+
+sys.exit(main())

@@ -1,0 +1,5 @@
+import sys
+
+from bench.cpu.command import main
+
+sys.exit(main())

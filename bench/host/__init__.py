@@ -1,0 +1,1 @@
+"""What serving costs the host: its event loop, its ranks' messages and its limits."""

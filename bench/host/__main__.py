@@ -1,0 +1,5 @@
+import sys
+
+from bench.host.command import main
+
+sys.exit(main())
