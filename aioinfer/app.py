@@ -27,6 +27,7 @@ from aioinfer.flags.adapters import named_adapters
 from aioinfer.loader import Checkpoint
 from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.loader.fit import Fit
+from aioinfer.machine.capability import for_capability, old_gpu_notice
 from aioinfer.messages import Limits
 from aioinfer.progress import Progress, log_phase
 from aioinfer.text.grammar import Grammars
@@ -97,12 +98,15 @@ class App:
         threading.Thread(target=read_ahead, args=[config, self._closing], daemon=True).start()
         devices = await leader.open()
         device = devices[0]
+        if notice := old_gpu_notice(leader.capability):
+            log.warning(notice)
 
         # Not sooner: transformers imports torch, which two threads cannot safely do at once.
         progress.enter("reading the checkpoint")
         checkpoint = await leader.in_thread(lambda: find_checkpoint(config, progress))
         spec = checkpoint.spec
-        Fit(config, spec, [each.memory for each in devices], device.is_gpu).check()
+        settled = for_capability(config, leader.capability, spec.overflows_float16)
+        Fit(settled, spec, [each.memory for each in devices], device.is_gpu).check()
         folder = checkpoint.tokenizer_folder
         reading = leader.in_thread(lambda: load_tokenizer(config, folder, spec.vocab_size))
         loading = asyncio.create_task(self._load(checkpoint, device.backend))

@@ -40,6 +40,8 @@ class Device:
     name = "CPU"
     backend = "gloo"
     has_graphs = False
+    capability: int | None = None
+    """A GPU's compute capability, such as 90 for an H100."""
 
     def __init__(self) -> None:
         self.id = torch.device("cpu")
@@ -96,6 +98,8 @@ class CudaDevice(Device):
         self.id = torch.device("cuda", index)
         torch.cuda.set_device(self.id)
         self.name = torch.cuda.get_device_name(self.id)
+        major, minor = torch.cuda.get_device_capability(self.id)
+        self.capability = 10 * major + minor
         self._untracked = self._CONTEXT_BYTES + uses_nccl * self._NCCL_BYTES
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._failed_graphs: list[torch.cuda.CUDAGraph] = []

@@ -39,6 +39,10 @@ class Leader:
         self.departure: asyncio.Future[UnavailableError] = self._loop.create_future()
         """Another host has been told to stop, and waits for the running requests to end."""
         self.listener: StepListener | None = None
+        self.capability: int | None = None
+        """The lowest compute capability of the ranks' GPUs."""
+        self.fallbacks: list[str] = []
+        """What any rank runs without, having found it faulty at start."""
         self._config = config
         self._progress = progress
         self._group = Group(config, self._on_report, self._on_loss, guest)
@@ -76,6 +80,9 @@ class Leader:
         self._spawn(self._keep_watch())
         devices = await self._all_answers(protocol.Opened)
         check_devices(self._config, devices)
+        self.capability = min(
+            (each.capability for each in devices if each.capability), default=None
+        )
         return devices
 
     async def connect(self, backend: str) -> None:
@@ -98,8 +105,10 @@ class Leader:
         mark = ""
         if self._config.nnodes > 1:
             mark = await self.in_thread(lambda: weights_fingerprint(tensors))
-        load = protocol.Load(spec, tensors, self._group.arena_fd, mark)
-        return (await self._ask(protocol.Loaded, load))[0].limits
+        load = protocol.Load(spec, tensors, self._group.arena_fd, mark, self.capability)
+        answers = await self._ask(protocol.Loaded, load)
+        self.fallbacks = sorted({name for each in answers for name in each.fallbacks})
+        return answers[0].limits
 
     async def in_thread(self, work: Callable[[], T]) -> T:
         """Rank 0's own blocking work, under the deadline."""

@@ -25,6 +25,7 @@ class Opened(_Message, frozen=True):
     backend: str
     memory: int
     """The bytes that the rank may use."""
+    capability: int | None = None
 
 
 class Connect(_Message, frozen=True):
@@ -54,10 +55,14 @@ class Load(_Message, frozen=True):
     arena_fd: int
     fingerprint: str = ""
     """Of the weights' files, for other hosts to compare theirs with."""
+    capability: int | None = None
+    """The lowest of any rank's GPU, since all must compute in one type."""
 
 
 class Loaded(_Message, frozen=True):
     limits: Limits
+    fallbacks: list[str] = []
+    """The kernels that run in torch because ours failed, and `cuda_graphs` if those are lost."""
 
 
 class ReadAdapter(_Message, frozen=True):

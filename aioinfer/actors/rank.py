@@ -16,6 +16,7 @@ from aioinfer.actors.arena import ArenaReader
 from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.sharding import shard_of
 from aioinfer.errors import AioinferError
+from aioinfer.machine.capability import for_capability
 from aioinfer.messages import Masks, Step
 from aioinfer.progress import Progress
 
@@ -157,7 +158,9 @@ class Rank:
         self._collectives = Collectives(work.parallel, device, self._progress)
         self._opened = True
         memory = device.memory_share(work.config.gpu_memory_utilization)
-        return protocol.Opened(device.name, device.is_gpu, device.backend, memory)
+        return protocol.Opened(
+            device.name, device.is_gpu, device.backend, memory, device.capability
+        )
 
     def _connect(self, work: protocol.Connect) -> protocol.Connected:
         from aioinfer.distributed.probe import probe
@@ -179,11 +182,12 @@ class Rank:
         from aioinfer.runner.startup import Startup
 
         shard = shard_of(work.spec, self._parallel)
-        startup = Startup(self._config, shard, self._device, self._collectives, self._progress)
+        config = for_capability(self._config, work.capability, work.spec.overflows_float16)
+        startup = Startup(config, shard, self._device, self._collectives, self._progress)
         self._runner = startup.run(work.tensors)
         self._arena = ArenaReader(work.arena_fd)
         self._progress.enter("serving")
-        return protocol.Loaded(self._runner.limits)
+        return protocol.Loaded(self._runner.limits, list(startup.fallbacks.causes))
 
     def _read_adapter(self, work: protocol.ReadAdapter) -> None:
         problem = None

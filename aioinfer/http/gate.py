@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
@@ -22,6 +23,8 @@ class Health(Struct, omit_defaults=True):
     status: Literal["starting", "ready", "draining", "failing"]
     ranks: list[RankHealth]
     problem: str | None = None
+    fallbacks: list[str] = []
+    """The kernels that run in torch because ours failed, and `cuda_graphs` if those are lost."""
 
     def summary(self) -> str:
         if self.status == "starting":
@@ -51,11 +54,12 @@ class Gate:
     def health(self) -> Health:
         leader = self._app.leader
         ranks = [RankHealth(rank, at.phase) for rank, at in enumerate(leader.positions)]
+        health = partial(Health, ranks=ranks, fallbacks=leader.fallbacks)
         if problem := leader.problem:
-            return Health("failing", ranks, problem)
+            return health("failing", problem=problem)
         if self.draining:
-            return Health("draining", ranks)
-        return Health("starting" if self._app.model is None else "ready", ranks)
+            return health("draining")
+        return health("starting" if self._app.model is None else "ready")
 
     async def enter(self) -> Model:
         if self.seamless and not self._settled.is_set() and self._held < MAX_HELD:

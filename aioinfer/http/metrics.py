@@ -90,6 +90,10 @@ class Metrics:
             steps.add_sample(f"{steps.name}_count", labels, position.steps)
             steps.add_sample(f"{steps.name}_sum", labels, position.step_seconds)
         yield steps
+        fallbacks = Metric("aioinfer:fallback", "1 for what failed its check at start.", "gauge")
+        for name in self._app.leader.fallbacks:
+            fallbacks.add_sample(fallbacks.name, self._labels | {"operation": name}, 1)
+        yield fallbacks
         if self._app.model is not None:
             yield from self._of_engine(self._app.model.engine)
 

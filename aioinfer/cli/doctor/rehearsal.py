@@ -15,6 +15,7 @@ from aioinfer.config import Config
 from aioinfer.errors import AioinferError
 from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.loader.fit import Fit
+from aioinfer.machine.capability import for_capability, old_gpu_notice
 from aioinfer.progress import Progress
 from aioinfer.text.loading import load_tokenizer
 
@@ -25,6 +26,7 @@ class Rehearsal:
 
     config: Config
     devices: Sequence[Opened] = field(default_factory=list)
+    capability: int | None = None
     measured: Measured | None = None
     error: AioinferError | None = None
 
@@ -35,7 +37,10 @@ class Rehearsal:
             assert self.error is not None
             return Finding.of_error(self.error)
         names = ", ".join(dict.fromkeys(device.device_name for device in self.devices))
-        return Finding("ok", f"Each rank opened its device: {len(self.devices)} x {names}.")
+        detail = f"Each rank opened its device: {len(self.devices)} x {names}."
+        if notice := old_gpu_notice(self.capability):
+            return Finding("warning", f"{detail} {notice}", "Use an A100, an A10 or a later GPU.")
+        return Finding("ok", detail)
 
     def collective(self) -> Finding:
         if self.config.ranks_per_host == 1:
@@ -63,6 +68,7 @@ class Rehearsal:
             find_weights(config, checkpoint, progress)
         if not self.devices:
             return Finding("skipped", "It is readable, but only the ranks can say whether it fits.")
+        config = for_capability(config, self.capability, checkpoint.spec.overflows_float16)
         memory = [device.memory for device in self.devices] * config.nnodes
         numbers = Fit(config, checkpoint.spec, memory, self.devices[0].is_gpu).check()
         return Finding("ok", f"It fits: {numbers}.")
@@ -71,6 +77,7 @@ class Rehearsal:
         leader = Leader(_this_host_alone(self.config), Progress())
         try:
             self.devices = await leader.open()
+            self.capability = leader.capability
             if len(self.devices) > 1:
                 await leader.connect(self.devices[0].backend)
                 self.measured = await leader.measure()
