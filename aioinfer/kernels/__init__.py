@@ -10,9 +10,10 @@ from typing import Protocol
 from torch import Tensor
 
 from aioinfer.batch import Batch, LowRank, SamplingMetadata
-from aioinfer.checkpoint.spec import AttentionSpec, ExpertSpec
-from aioinfer.kernels.quantized import Quantized, Weight
+from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.kernels.quantized import ExpertWeights, Quantized
 from aioinfer.messages import Speculation
+from aioinfer.mlp_specs import Activation, Routing
 
 
 class Attend(Protocol):
@@ -61,29 +62,37 @@ class Kernels(Protocol):
     def plan_adapters(self, slots: Tensor, ranks: Tensor) -> Adapt:
         """Once per step, from each token's slot (or -1) and each slot's rank. Both are int32."""
 
-    def silu_multiply(self, gate_up: Tensor) -> Tensor:
-        """[tokens, 2 * size] to [tokens, size]."""
-
-    def gelu_multiply(self, gate_up: Tensor) -> Tensor:
-        """Likewise, with the tanh form of GELU."""
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        """To [tokens, size], from [tokens, 2 * size] with the gates first if it has gates."""
 
     def multiply(self, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
         """[tokens, inputs] to [tokens, outputs], as `F.linear` with the dequantized weight."""
 
+    def route(
+        self,
+        logits: Tensor,
+        routing: Routing,
+        bias: Tensor | None = None,
+        expert_scales: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """From [tokens, experts] to int32 ids and float32 weights, both [tokens, top_k].
+
+        `bias` is added to the scores for the choice alone, and `expert_scales` multiplies the
+        weights. Both are float32 [experts]. Whatever the logits hold, a token's ids are distinct.
+        """
+
     def fused_moe(
         self,
         x: Tensor,
-        logits: Tensor,
+        ids: Tensor,
+        weights: Tensor,
         slots: Tensor,
-        gate_up: Weight,
-        down: Weight,
-        spec: ExpertSpec,
+        experts: ExpertWeights,
+        activation: Activation,
     ) -> Tensor:
-        """Sum what each token's chosen experts make of it, weighted by the router's `logits`.
+        """The weighted sum of what each token's experts make of it, with `route`'s ids and weights.
 
-        `x` and the result are [tokens, hidden], and `logits` is [tokens, experts]. `slots` is the
-        batch's: -1 marks padding. `gate_up` is [experts, 2 * size, hidden], gates first, and
-        `down` is [experts, hidden, size].
+        `x` and the result are [tokens, hidden]. `slots` is the batch's: -1 marks padding.
         """
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:

@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from aioinfer.batch import Batch, LowRank, SamplingMetadata
-from aioinfer.checkpoint.spec import Quantization
-from aioinfer.kernels.quantized import Float8, Quantized, Weight, pack_int4
+from aioinfer.kernels.quantized import Float8, Layout, Quantized, Weight, pack_int4
 from aioinfer.messages import Sampling
 
 _PERIOD = 1_000_003  # a prime, so that no two rows of a larger tensor are alike
@@ -43,9 +42,9 @@ class Cases:
         return values.view(shape)
 
     def coarse(self, tokens: int, size: int) -> Tensor:
-        """Normal values that rounding to 8 bits, with a scale for each token, leaves unchanged."""
+        """Normal values that rounding to 8 bits, by token or by group, leaves unchanged."""
         values = self.normal(tokens, size, dtype=torch.float32, scale=128)
-        values[:, 0] = 448
+        values[:, ::128] = 448
         values = values.clamp(-448, 448).to(torch.float8_e4m3fn).float() / 128
         return values.to(self._dtype)
 
@@ -54,18 +53,18 @@ class Cases:
         places = self._random.random((tokens, experts)).argsort(1)
         return torch.from_numpy(places / -2).to(self._device, self._dtype)
 
-    def weight(self, how: Quantization | None, outputs: int, inputs: int) -> Weight:
+    def weight(self, layout: Layout | None, outputs: int, inputs: int) -> Weight:
         """It makes values of about the size of its inputs."""
-        if how is None:
+        if layout is None:
             return self.normal(outputs, inputs, scale=inputs**-0.5)
-        return self.quantized(how, outputs, inputs)
+        return self.quantized(layout, outputs, inputs)
 
     def quantized(
-        self, how: Quantization, outputs: int, inputs: int, reordered: bool = False
+        self, layout: Layout, outputs: int, inputs: int, reordered: bool = False
     ) -> Quantized:
-        shape = outputs, inputs // gcd(how.group or inputs, inputs)
+        shape = outputs, inputs // gcd(layout.group or inputs, inputs)
         scales = torch.from_numpy(self._random.uniform(0.5, 1.5, shape) * inputs**-0.5)
-        if how.kind == "float8":
+        if layout.kind == "float8":
             values = self.normal(outputs, inputs, dtype=torch.float32)
             return Float8(values.to(torch.float8_e4m3fn), scales.float()).to(self._device)
         codes, zeros = (

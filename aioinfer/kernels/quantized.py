@@ -1,12 +1,12 @@
 """The two layouts that quantized matrices are kept in, whatever the checkpoint's own was.
 
 Like a dense weight, each stands for [outputs, inputs], or for [experts, outputs, inputs], and
-has `weight[expert]` and `nbytes`. Their tensors are contiguous.
+has `len`, `weight[expert]` and `nbytes`. Their tensors are contiguous.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -16,11 +16,22 @@ RUN = 32
 """The 4-bit codes in four words. Rows are padded to whole runs."""
 
 
+class Layout(NamedTuple):
+    """All that the kernels know of a checkpoint's format."""
+
+    kind: Literal["float8", "int4"]
+    group: int | None = None
+    """How many inputs share a scale, or None for a whole row."""
+
+
 class _Tensors:
     __slots__ = ()
 
     def __getitem__(self, expert: int) -> Self:
         return self._with({name: each[expert] for name, each in _tensors(self).items()})
+
+    def __len__(self) -> int:
+        return len(next(iter(_tensors(self).values())))
 
     def to(self, device: torch.device) -> Self:
         return self._with({name: each.to(device) for name, each in _tensors(self).items()})
@@ -58,6 +69,15 @@ class Int4(_Tensors):
 
 Quantized = Float8 | Int4
 Weight = Tensor | Quantized
+
+
+class ExpertWeights(NamedTuple):
+    """A layer's experts, stacked. An activation with no gate has only `size` rows of `gate_up`."""
+
+    gate_up: Weight  # [experts, 2 * size, hidden], gates first
+    down: Weight  # [experts, hidden, size]
+    gate_up_bias: Tensor | None = None  # [experts, 2 * size]
+    down_bias: Tensor | None = None  # [experts, hidden]
 
 
 def pack_int4(codes: Tensor, zeros: Tensor, scales: Tensor, order: Tensor | None) -> Int4:

@@ -20,9 +20,7 @@ from aioinfer.machine import toolchain
 log = logging.getLogger(__name__)
 
 KERNELS = tuple(name for name in vars(Kernels) if not name.startswith("_"))
-CAPTURABLE = frozenset(
-    {"add_rms_norm", "silu_multiply", "gelu_multiply", "multiply", "sample", "look_up"}
-)
+CAPTURABLE = frozenset({"add_rms_norm", "activate", "multiply", "route", "sample", "look_up"})
 """The kernels whose torch versions leave CUDA graphs possible. The others plan on the host."""
 
 TOLERANCE = {

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 
 from aioinfer.checkpoint.sharding import Shard
+from aioinfer.kernels.quantized import Layout
 from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.shapes.attention import AttentionShape, RopeAndCacheShape
 from aioinfer.kernels.shapes.lora import LoRAShape
 from aioinfer.kernels.shapes.pointwise import ActivationShape, RMSNormShape
-from aioinfer.kernels.shapes.products import FusedMoEShape, QuantizedProductShape
+from aioinfer.kernels.shapes.products import FusedMoEShape, QuantizedProductShape, RouteShape
 from aioinfer.kernels.shapes.sampling import PromptLookupShape, SamplingShape
 from aioinfer.messages import Speculation
+from aioinfer.mlp_specs import Activation, Routing
 
 
 def shapes_of(
@@ -35,21 +37,23 @@ def _shapes(shard: Shard, max_rank: int, speculation: Speculation | None) -> Ite
     if spec.encoder is not None:
         return
 
-    if spec.quantization:
+    layout = Layout(how.kind, how.group) if (how := spec.quantization) else None
+    if layout:
         for bias in False, spec.qkv_bias:
-            yield QuantizedProductShape(quant_config=spec.quantization, bias=bias)
+            yield QuantizedProductShape(layout=layout, bias=bias)
     if (experts := spec.experts) and any(map(spec.has_experts, shard.layers)):
+        routing = Routing(top_k=experts.top_k, renormalize=experts.renormalize)
+        yield RouteShape(experts=experts.count, routing=routing)
         yield FusedMoEShape(
-            experts=experts.count,
-            top_k=experts.top_k,
-            renormalize=experts.renormalize,
-            quant_config=spec.quantization,
+            experts=experts.count, top_k=experts.top_k, activation=Activation(), layout=layout
         )
     if not spec.learned_positions:
         yield RMSNormShape(size=spec.hidden_size, float32_weight=bool(spec.norm_offset))
         for size in mlps:
             is_gelu = spec.activation == "gelu_tanh"
-            yield ActivationShape(size=size, activation="gelu_tanh" if is_gelu else "silu")
+            yield ActivationShape(
+                size=size, activation=Activation("gelu_tanh" if is_gelu else "silu")
+            )
     for layer in layers:
         yield RopeAndCacheShape(
             heads=heads,

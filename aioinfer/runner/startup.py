@@ -17,6 +17,7 @@ from aioinfer.errors import ConfigError
 from aioinfer.kernels import Kernels
 from aioinfer.kernels.compile_cache import writable_cache
 from aioinfer.kernels.native import Native
+from aioinfer.kernels.previous import WithPreviousNames
 from aioinfer.kernels.shard_shapes import shapes_of
 from aioinfer.messages import Limits
 from aioinfer.models import matrices
@@ -58,7 +59,8 @@ class Startup:
     def run(self, index: TensorIndex | None) -> ModelRunner:
         compiles = self.device.id.type == "cuda" and self.config.kernels != "torch"
         with writable_cache() if compiles else nullcontext():
-            model = self._load_model(index, self._choose_kernels())
+            model = self._load_model(index, kernels := self._choose_kernels())
+            model.kernels = kernels  # goes with WithPreviousNames
             limits = self._fit_cache(model)
             self.progress.enter("warming up")
             return self._warm_runner(model, limits, buckets(limits.max_step_tokens))
@@ -92,7 +94,7 @@ class Startup:
                 shard=self.shard,
                 weights=Weights(spec, index, device, self._dtype, on_read, matrix_dtype),
                 format=format,
-                kernels=kernels,
+                kernels=WithPreviousNames(kernels),
                 collectives=self.collectives,
                 adapters=self._adapter_table(),
                 cache_dtype=self._precision.float8_cache or self._precision.activations,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from aioinfer.batch import Batch, SamplingMetadata
 from aioinfer.kernels import Kernels, reference, triton
+from aioinfer.mlp_specs import Activation
 from bench.gpu.attention import Group, paged_batch
 from bench.gpu.ceilings import random
 from bench.gpu.comparison import Call, Case, compare
@@ -17,13 +18,15 @@ from bench.report import Row
 
 _EPS = 1e-5
 
+_GATES = {"SiLU": Activation("silu"), "GELU": Activation("gelu_tanh")}
 # Temperature, top-k, top-p and min-p.
 _SAMPLING = {"greedy": (0, 0, 1, 0), "random": (0.8, 0, 1, 0), "top-p": (0.8, 0, 0.9, 0)}
 
 
 def run(options: Options) -> Iterator[Row]:
     token_counts, line_counts = ([4], [2]) if options.toy else ([1, 256, 2048], [1, 256])
-    cases = [case(options, n) for case in (_norm, _rope, _silu, _gelu) for n in token_counts]
+    cases = [case(options, n) for case in (_norm, _rope) for n in token_counts]
+    cases += [_gated(options, n, *each) for each in _GATES.items() for n in token_counts]
     cases += [_sample(options, kind, lines) for kind in _SAMPLING for lines in line_counts]
     return compare(options, cases)
 
@@ -73,24 +76,17 @@ def _rope(options: Options, tokens: int) -> Case:
     return Case(f"RoPE + cache x {tokens}", make, size)
 
 
-def _silu(options: Options, tokens: int) -> Case:
+def _gated(options: Options, tokens: int, name: str, activation: Activation) -> Case:
     width = options.model.intermediate_size
 
     def make() -> tuple[Call, Call]:
         gate_up = random(options, tokens, 2 * width)
-        return lambda: [triton.silu_multiply(gate_up)], lambda: [reference.silu_multiply(gate_up)]
+        return (
+            lambda: [triton.activate(gate_up, activation)],
+            lambda: [reference.activate(gate_up, activation)],
+        )
 
-    return Case(f"SiLU-multiply x {tokens}", make, _bytes(options, 3 * tokens * width))
-
-
-def _gelu(options: Options, tokens: int) -> Case:
-    width = options.model.intermediate_size
-
-    def make() -> tuple[Call, Call]:
-        gate_up = random(options, tokens, 2 * width)
-        return lambda: [triton.gelu_multiply(gate_up)], lambda: [reference.gelu_multiply(gate_up)]
-
-    return Case(f"GELU-multiply x {tokens}", make, _bytes(options, 3 * tokens * width))
+    return Case(f"{name}-multiply x {tokens}", make, _bytes(options, 3 * tokens * width))
 
 
 def _sample(options: Options, kind: str, lines: int) -> Case:

@@ -7,19 +7,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aioinfer.checkpoint.spec import ExpertSpec, Quantization
 from aioinfer.kernels import reference, triton
 from aioinfer.kernels.cases import Cases
-from aioinfer.kernels.quantized import Quantized, Weight, dequantize, stack_experts
+from aioinfer.kernels.quantized import (
+    ExpertWeights,
+    Layout,
+    Quantized,
+    Weight,
+    dequantize,
+    stack_experts,
+)
+from aioinfer.mlp_specs import Activation, Routing
 from bench.gpu.comparison import Call, Case, compare
 from bench.gpu.parts import Options
 from bench.report import Row
 
 # Each with the bits that its most compact checkpoints store for a weight, scales included.
 FORMATS = {
-    "FP8": (Quantization(kind="float8"), 8),
-    "FP8 blocks": (Quantization(kind="float8", group=128), 8),
-    "4-bit": (Quantization(kind="int4", group=128), 4 + 16 / 128),
+    "FP8": (Layout("float8"), 8),
+    "FP8 blocks": (Layout("float8", group=128), 8),
+    "4-bit": (Layout("int4", group=128), 4 + 16 / 128),
 }
 _DRAWN_EXPERTS = 5  # the rest are copies, since drawing them is slow
 
@@ -42,7 +49,7 @@ def run(options: Options) -> Iterator[Row]:
     yield from compare(options, all_cases())
 
 
-def _layer(options: Options, cases: Cases, how: Quantization) -> list[tuple[Quantized, Tensor]]:
+def _layer(options: Options, cases: Cases, how: Layout) -> list[tuple[Quantized, Tensor]]:
     model = options.model
     hidden, mlp = model.hidden_size, model.intermediate_size
     qkv = hidden + 2 * model.num_key_value_heads * model.head_dim
@@ -68,43 +75,39 @@ def _products(cases: Cases, name: str, layer: list[tuple[Quantized, Tensor]], to
 def _experts(options: Options, cases: Cases, name: str, token_counts: list[int]) -> Iterator[Case]:
     model, how = options.sparse_model, FORMATS[name][0] if name in FORMATS else None
     hidden, size, count = model.hidden_size, model.moe_intermediate_size, model.num_experts
-    spec = ExpertSpec(
-        count=count,
-        top_k=model.num_experts_per_tok,
-        size=size,
-        renormalize=True,
-        layers=frozenset(),
-    )
+    routing = Routing(top_k=model.num_experts_per_tok)
     stacks: list[Weight] = []
     for shape in (2 * size, hidden), (hidden, size):
         some = [cases.weight(how, *shape) for _ in range(_DRAWN_EXPERTS)]
         stacks.append(stack_experts([some[index % len(some)] for index in range(count)]))
-    gate_up, down = stacks
+    experts = ExpertWeights(stacks[0], stacks[1])
     dense = [dequantize(stack, getattr(torch, model.dtype)) for stack in stacks]
 
     def make(tokens: int) -> tuple[Call, Call]:
         x, logits = cases.coarse(tokens, hidden), cases.untied(tokens, count)
         slots = cases.ints(range(tokens))
         return (
-            lambda: [triton.fused_moe(x, logits, slots, gate_up, down, spec)],
-            lambda: [_run_every_expert(x, logits, dense[0], dense[1], spec.top_k)],
+            lambda: [
+                triton.fused_moe(x, *triton.route(logits, routing), slots, experts, Activation())
+            ],
+            lambda: [_run_every_expert(x, logits, dense[0], dense[1], routing.top_k)],
         )
 
     for tokens in token_counts:
-        reached = 1 - (1 - spec.top_k / count) ** tokens
+        reached = 1 - (1 - routing.top_k / count) ** tokens
         yield Case(
             f"{name} experts x {tokens}",
             partial(make, tokens),
-            size=round(reached * (gate_up.nbytes + down.nbytes)),
-            flops=6 * tokens * spec.top_k * size * hidden,
+            size=round(reached * sum(stack.nbytes for stack in stacks)),
+            flops=6 * tokens * routing.top_k * size * hidden,
         )
 
 
 def _run_every_expert(
-    x: Tensor, logits: Tensor, gate_up: Tensor, down: Tensor, chosen: int
+    x: Tensor, logits: Tensor, gate_up: Tensor, down: Tensor, top_k: int
 ) -> Tensor:
     """A graph cannot hold the reference. This is wasteful, so judge by the ceiling instead."""
-    best, experts = logits.topk(chosen)
+    best, experts = logits.topk(top_k)
     shares = torch.zeros_like(logits).scatter_(1, experts, best.softmax(1))
-    inner = reference.silu_multiply((x @ gate_up.mT).flatten(0, 1)).view(len(down), len(x), -1)
+    inner = reference.activate(x @ gate_up.mT, Activation())
     return torch.einsum("eth,te->th", inner @ down.mT, shares)

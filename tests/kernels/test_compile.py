@@ -13,6 +13,7 @@ import aioinfer
 from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.triton.tiling import TILES_FILE, read_winners
+from aioinfer.mlp_specs import Activation
 from aioinfer.parallel import ParallelState
 from tests.kernels.compiling import compile_launch
 from tests.kernels.dry_run import GPUS, MetaDevice, recording, start
@@ -21,7 +22,7 @@ from tests.kernels.shapes import LLAMA, REAL, spec
 pytestmark = pytest.mark.offline
 
 ATTENTION = {"_short_jobs", "_long_jobs"}
-STREAMING = {"_add_rms_norm", "_rope_and_cache", "_silu_multiply", "_nominate", "_gather"}
+STREAMING = {"_add_rms_norm", "_rope_and_cache", "_activate", "_nominate", "_gather"}
 SHAPES = REAL | {
     "wide-capped": spec(262_144, 3072, 24_576, 16, 8, 256, 8192, {"soft_cap": 50.0}),
     "head-80": spec(32_000, 2560, 6912, 32, 32, 80, 4096),
@@ -89,7 +90,8 @@ def test_gelu_float32_norms_and_partial_or_no_rotation():
     cases, head = Cases(torch.device("meta"), torch.bfloat16), 128
     batch, cache = cases.batch([(2, 2)], 8, head)
     with recording() as recorder:
-        triton.gelu_multiply(cases.normal(2, 2 * 8192))
+        for kind in "gelu_tanh", "swiglu_oai", "relu2":
+            triton.activate(cases.normal(2, 2 * 8192), Activation(kind))
         x, weight = cases.normal(2, 3072), cases.normal(3072, dtype=torch.float32)
         triton.add_rms_norm(x, x, weight, 0.1)
         qk_norm = cases.normal(2, head, dtype=torch.float32)
@@ -119,6 +121,7 @@ def test_measured_tiles_still_fit():
 START = """
 from triton import knobs
 from aioinfer.kernels.compile_cache import writable_cache
+from aioinfer.mlp_specs import Activation
 from tests.kernels.compiling import compile_launch
 from tests.kernels.dry_run import recording, start
 from tests.kernels.shapes import TINY

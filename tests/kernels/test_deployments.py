@@ -93,7 +93,7 @@ def deploy(allocator, model, parallel):
         recorder.events.clear()
         recorder.strict = True
         run_step(runner, 2048, 256, 256)
-    assert recorder.events.count("_silu_multiply") == len(model.layers) // parallel.pp_size
+    assert recorder.events.count("_activate") == len(model.layers) // parallel.pp_size
     assert 0.85 * CARD < allocator.peak + Card._untracked <= 0.9 * CARD
     return runner
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from aioinfer.kernels import triton
 from aioinfer.messages import Admission, Sampling, Step
+from aioinfer.mlp_specs import Activation
 from aioinfer.parallel import ParallelState
 from tests.kernels.driving import GREEDY, packed
 from tests.kernels.dry_run import recording, start
@@ -108,7 +109,7 @@ def test_a_dense_layer_is_ten_launches(tokens):
         recorder.events.clear()
         run_step(runner, tokens, tokens, tokens)
     events = [name for name in recorder.events if name != "_unsafe_view"]
-    marks = [index for index, name in enumerate(events) if name == "_silu_multiply"]
+    marks = [index for index, name in enumerate(events) if name == "_activate"]
     assert [after - before for before, after in pairwise(marks)] == [10, 10, 10]
     assert events.count("_map_tiles") == 1
 
@@ -117,8 +118,8 @@ def test_the_harness_sees_alignment_and_host_tensors():
     with recording() as recorder:
         recorder.strict = True
         values = torch.empty(65, device="meta")
-        triton.silu_multiply(values[:-1].view(1, 64))
-        triton.silu_multiply(values[1:].view(1, 64))
+        triton.activate(values[:-1].view(1, 64), Activation())
+        triton.activate(values[1:].view(1, 64), Activation())
         assert len({launch.variant for launch in recorder.launches}) == 2
         with pytest.raises(AssertionError, match="on the host"):
             values + torch.ones(())

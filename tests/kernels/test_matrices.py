@@ -2,15 +2,14 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from triton.runtime import interpreter
 
-from aioinfer.checkpoint.spec import ExpertSpec
 from aioinfer.kernels import reference, triton
 from aioinfer.kernels.cases import Cases
-from aioinfer.kernels.quantized import Float8, dequantize, pack_int4, stack_experts
+from aioinfer.kernels.quantized import ExpertWeights, Float8, dequantize, pack_int4, stack_experts
 from aioinfer.kernels.triton import matrices
 from aioinfer.kernels.triton.tiling import Gpu
+from aioinfer.mlp_specs import Activation
 from tests.kernels.conftest import DEVICE, HALF, ON_GPU
 from tests.kernels.naive import assert_matches, exact
 
@@ -122,61 +121,50 @@ def test_many_tokens_are_rounded_to_8_bits_each_by_its_own_scale(hopper, group):
         assert error.norm() / wanted.norm() < most
 
 
-def experts_spec(count, chosen, renormalize=True):
-    return ExpertSpec(
-        count=count, top_k=chosen, size=0, renormalize=renormalize, layers=frozenset()
-    )
-
-
-def stacks(make, count, hidden, size, *more):
-    for shape in (2 * size, hidden), (hidden, size):
+def stacks(make, count, hidden, size, gated, *more):
+    for shape in ((2 if gated else 1) * size, hidden), (hidden, size):
         weights, meant = zip(*(make(*shape, *more) for _ in range(count)), strict=True)
-        yield stack_experts(weights), meant
+        yield stack_experts(weights), torch.stack(meant)
 
 
-def naive_mix(x, logits, gate_ups, downs, spec):
-    odds = logits.softmax(0).tolist()
-    chosen = sorted(range(spec.count), key=odds.__getitem__)[-spec.top_k :]
-    total = sum(odds[expert] for expert in chosen) if spec.renormalize else 1
+def naive_moe(x, ids, weights, experts, activation):
+    """One token, by `experts` in float64."""
     mixed = 0
-    for expert in chosen:
-        gate, up = (gate_ups[expert] @ x).chunk(2)
-        mixed += odds[expert] / total * downs[expert] @ (F.silu(gate) * up)
+    for expert, weight in zip(ids.tolist(), weights.tolist(), strict=True):
+        gate_up, down, gate_up_bias, down_bias = (0 if t is None else t[expert] for t in experts)
+        inner = reference.activate(gate_up @ x + gate_up_bias, activation)
+        mixed += weight * (down @ inner + down_bias)
     return mixed
 
 
 @pytest.mark.parametrize(
-    ("make", "tokens", "spec", "hidden"),
+    ("make", "tokens", "count", "top_k", "hidden", "kind", "biased"),
     [
-        (dense, 1, experts_spec(12, 3, renormalize=False), 40),
-        (dense, 350, experts_spec(3, 3), 32),  # each has several jobs, from two blocks of pairs
-        (dense, 1, experts_spec(2, 1), 1024),  # split
-        (float8, 40, experts_spec(5, 2), 64),
-        (float8, 70, experts_spec(2, 1), 64),
-        (int4, 21, experts_spec(9, 2, renormalize=False), 96),
-        (reordered, 6, experts_spec(4, 2), 64),
+        (dense, 1, 12, 3, 40, "silu", False),
+        (dense, 350, 3, 3, 32, "silu", False),  # each has several jobs, from two blocks of pairs
+        (dense, 1, 2, 1, 1024, "swiglu_oai", True),  # split
+        (dense, 2, 512, 2, 16, "relu2", False),
+        (float8, 40, 5, 2, 64, "gelu_tanh", False),
+        (float8, 70, 2, 1, 64, "silu", True),
+        (int4, 21, 9, 2, 96, "swiglu_oai", True),
+        (reordered, 6, 4, 2, 64, "silu", False),
     ],
 )
-def test_fused_moe(kernels, cases, dtype, hopper, make, tokens, spec, hidden):
-    more = dtype if make is dense else 32
-    (gate_up, gate_ups), (down, downs) = stacks(make, spec.count, hidden, 32, more)
-    x, logits = cases.coarse(tokens + 2, hidden), cases.untied(tokens + 2, spec.count)
-    x[tokens:], logits[tokens:] = torch.nan, torch.nan
-    found = kernels.fused_moe(x, logits, cases.ints([*range(tokens), -1, -1]), gate_up, down, spec)
-    lines = zip(exact(x[:tokens]), exact(logits[:tokens]), strict=True)
-    wanted = torch.stack([naive_mix(*line, gate_ups, downs, spec) for line in lines])
+def test_fused_moe(kernels, cases, dtype, hopper, make, tokens, count, top_k, hidden, kind, biased):
+    more, activation = dtype if make is dense else 32, Activation(kind)
+    stacked, meant = zip(*stacks(make, count, hidden, 32, activation.gated, more), strict=True)
+    biases = [cases.normal(*each.shape[:2]) / 2 for each in meant] if biased else []
+    x = cases.coarse(tokens + 2, hidden)
+    ids = cases.ints(torch.rand(tokens + 2, count).argsort()[:, :top_k].tolist())
+    weights = torch.rand(ids.shape, device=DEVICE)
+    x[tokens:], weights[tokens:] = torch.nan, torch.nan
+    slots = cases.ints([*range(tokens), -1, -1])
+    found = kernels.fused_moe(x, ids, weights, slots, ExpertWeights(*stacked, *biases), activation)
+
+    exactly = ExpertWeights(*meant, *map(exact, biases))
+    lines = zip(exact(x[:tokens]), ids, weights, strict=False)
+    wanted = torch.stack([naive_moe(*line, exactly, activation) for line in lines])
     assert_matches(found[:tokens], wanted)
-
-
-def test_a_token_with_broken_logits_spoils_no_other():
-    cases, spec = Cases(DEVICE, HALF), experts_spec(5, 3)
-    (gate_up, gate_ups), (down, downs) = stacks(dense, 5, 32, 16, HALF)
-    x, logits = cases.normal(4, 32), cases.untied(4, 5)
-    logits[0], logits[1], logits[2, 1] = torch.nan, -torch.inf, torch.inf
-    routes = triton.routing.route(logits, cases.ints(range(4)), spec)
-    assert all(len(set(line) & set(range(5))) == 3 for line in routes.experts.tolist())
-    found = triton.fused_moe(x, logits, cases.ints(range(4)), gate_up, down, spec)
-    assert_matches(found[3], naive_mix(exact(x[3]), exact(logits[3]), gate_ups, downs, spec))
 
 
 def test_a_stack_dequantizes_as_its_experts_do():

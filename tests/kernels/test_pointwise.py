@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from aioinfer.mlp_specs import Activation
 from tests.kernels import naive
 from tests.kernels.naive import assert_matches, exact
 
@@ -32,20 +33,31 @@ def test_a_float32_weight_is_not_rounded_first(kernels, cases, dtype):
     assert_matches(normed, naive.rms_norm(exact(x), exact(weight), 0.0))
 
 
-@pytest.mark.parametrize(("tokens", "size"), [(1, 1), (5, 100), (3, 2368)])
-def test_silu_multiply(kernels, cases, tokens, size):
-    gate_up = 3 * cases.normal(tokens, 2 * size)
-    gate_up[0, 0] = -1000
-    gate, up = exact(gate_up).chunk(2, -1)
-    assert_matches(kernels.silu_multiply(gate_up), gate * gate.sigmoid() * up)
+def gelu(x):
+    return x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
 
 
-def test_gelu_multiply(kernels, cases):
-    gate_up = 3 * cases.normal(3, 2 * 700)
-    gate_up[0, 0], gate_up[0, 1] = -1000, 1000
-    gate, up = exact(gate_up).chunk(2, -1)
-    tanh = torch.tanh((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3))
-    assert_matches(kernels.gelu_multiply(gate_up), gate * (1 + tanh) / 2 * up)
+def swiglu_oai(gate, up):
+    gate, up = torch.where(gate > 4, 4, gate), torch.where(up.abs() > 4, 4 * up.sign(), up)
+    return gate / (1 + torch.exp(-1.5 * gate)) * (up + 1)
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(2, 1), (5, 100), (3, 2368)])
+@pytest.mark.parametrize(
+    ("activation", "formula"),
+    [
+        (Activation("silu"), lambda gate, up: gate * gate.sigmoid() * up),
+        (Activation("gelu_tanh"), lambda gate, up: gelu(gate) * up),
+        (Activation("swiglu_oai", alpha=1.5, limit=4), swiglu_oai),
+        (Activation("relu2"), lambda up: (up > 0) * up * up),
+    ],
+    ids=["silu", "gelu_tanh", "swiglu_oai", "relu2"],
+)
+def test_activate(kernels, cases, activation, formula, tokens, size):
+    parts = 2 if activation.gated else 1
+    x = 3 * cases.normal(tokens, parts * size)
+    x[0, 0], x[1, 0] = -1000, 200
+    assert_matches(kernels.activate(x, activation), formula(*exact(x).chunk(parts, -1)))
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def checked_launches(spec, capability, dtype=torch.bfloat16):
     """The self-check's, which has every size of tile."""
     with recording(capability) as recorder:
         cases = Cases(torch.device("meta"), dtype)
-        for shape in shapes_for(spec, {"multiply", "fused_moe"}):
+        for shape in shapes_for(spec, {"multiply", "route", "fused_moe"}):
             list(shape.results(triton, cases))
     return {launch.variant: launch for launch in recorder.launches}
 

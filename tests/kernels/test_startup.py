@@ -17,6 +17,7 @@ from aioinfer.errors import ConfigError
 from aioinfer.kernels import triton
 from aioinfer.kernels.compile_cache import writable_cache
 from aioinfer.kernels.selection import load_triton
+from aioinfer.mlp_specs import Activation
 from tests.kernels import dry_run
 from tests.kernels.checking import faults, shapes_for
 from tests.kernels.conftest import HALF
@@ -49,11 +50,11 @@ def no_compile(*args):
     ("kernel", "fault", "named"),
     [
         ("add_rms_norm", lambda x, *_: (x, x), "differs"),
-        ("silu_multiply", lambda x: x.chunk(2, 1)[0] * torch.nan, "differs"),
+        ("activate", lambda x, _: x.chunk(2, 1)[0] * torch.nan, "differs"),
         ("plan_attention", scaled_attention, "differs"),
         ("rope_and_cache", no_cache_write, "differs"),
         ("sample", lambda logits, _: logits.argmax(-1).int(), "differs"),
-        ("silu_multiply", no_compile, "RuntimeError: ptxas fatal"),
+        ("activate", no_compile, "RuntimeError: ptxas fatal"),
     ],
 )
 def test_a_faulty_kernel_is_named(monkeypatch, device, kernel, fault, named):
@@ -85,7 +86,11 @@ def second_layer(**changes):
 @pytest.mark.parametrize(
     ("changes", "kernel", "fault"),
     [
-        ({"activation": "gelu_tanh"}, "gelu_multiply", triton.silu_multiply),
+        (
+            {"activation": "gelu_tanh"},
+            "activate",
+            lambda x, _, right=triton.activate: right(x, Activation()),
+        ),
         (second_layer(window=4096), "plan_attention", no_window),
         (second_layer(rope=None), "rope_and_cache", always_rotates),
         (
@@ -136,14 +141,14 @@ class TestFallbacks:
         return generate(llama.start(Device(), kernels="torch"), REQUESTS)
 
     def test_a_failed_check_falls_back_to_torch(self, llama, right, monkeypatch, caplog):
-        monkeypatch.setattr(triton, "silu_multiply", no_compile)
+        monkeypatch.setattr(triton, "activate", no_compile)
         runner = llama.start(PretendGpu(), **SMALL)
-        assert "torch's silu_multiply, not Triton's: RuntimeError: ptxas fatal" in caplog.text
+        assert "torch's activate, not Triton's: RuntimeError: ptxas fatal" in caplog.text
         assert runner.graphs.sizes == [1, 2, 4, 8]
         assert generate(runner, REQUESTS) == right
 
     def test_a_failed_check_is_an_error_if_triton_was_asked_for(self, llama, monkeypatch):
-        monkeypatch.setattr(triton, "silu_multiply", no_compile)
+        monkeypatch.setattr(triton, "activate", no_compile)
         with pytest.raises(ConfigError, match=r"ptxas fatal.*--kernels auto"):
             llama.start(PretendGpu(), kernels="triton")
 

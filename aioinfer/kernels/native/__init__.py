@@ -13,11 +13,14 @@ from aioinfer.batch import Batch, LowRank
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import Adapt, Attend, reference
 from aioinfer.kernels.native.library import load_library
+from aioinfer.mlp_specs import Activation
 
 _LANES = 8
 _EVERY_KEY = 2**30
 _FLOAT_BYTES = 4
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+# The slope and the bend of each activation that `gated` computes.
+_GATES = {"silu": (1, 0), "gelu_tanh": (_GELU_SLOPE, 0.044715 * _GELU_SLOPE)}
 # Each function's pointers, integers and floats, which come in that order.
 _SIGNATURES = {
     "add_rms_norm": (4, 2, 1),
@@ -49,6 +52,7 @@ class Native:
     sample = staticmethod(reference.sample)
     look_up = staticmethod(reference.look_up)
     multiply = staticmethod(reference.multiply)
+    route = staticmethod(reference.route)
     fused_moe = staticmethod(reference.fused_moe)
 
     def __init__(self) -> None:
@@ -88,18 +92,14 @@ class Native:
         )
         return normed, total
 
-    def silu_multiply(self, gate_up: Tensor) -> Tensor:
-        return self._gated(gate_up, 1, 0)
-
-    def gelu_multiply(self, gate_up: Tensor) -> Tensor:
-        return self._gated(gate_up, _GELU_SLOPE, 0.044715 * _GELU_SLOPE)
-
-    def _gated(self, gate_up: Tensor, slope: float, bend: float) -> Tensor:
-        gate_up = gate_up.contiguous()
-        tokens, both = gate_up.shape
-        product = gate_up.new_empty((tokens, both // 2))
-        self._c.gated(product.data_ptr(), gate_up.data_ptr(), tokens, both // 2, slope, bend)
-        return product
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        if activation.kind not in _GATES:
+            return reference.activate(x, activation)
+        x = x.contiguous()
+        tokens, size = x.shape[0], x.shape[1] // 2
+        y = x.new_empty((tokens, size))
+        self._c.gated(y.data_ptr(), x.data_ptr(), tokens, size, *_GATES[activation.kind])
+        return y
 
     def rope_and_cache(
         self,

@@ -5,26 +5,25 @@ They read lengths on the host, so a CUDA graph cannot hold them.
 
 from aioinfer.kernels.reference.adapters import plan_adapters
 from aioinfer.kernels.reference.attention import plan_attention
-from aioinfer.kernels.reference.experts import fused_moe
+from aioinfer.kernels.reference.experts import fused_moe, route
 from aioinfer.kernels.reference.lookup import look_up
 from aioinfer.kernels.reference.pointwise import (
+    activate,
     add_rms_norm,
-    gelu_multiply,
     rope_and_cache,
-    silu_multiply,
 )
 from aioinfer.kernels.reference.quantized import multiply
 from aioinfer.kernels.reference.sampling import sample
 
 __all__ = [
+    "activate",
     "add_rms_norm",
     "fused_moe",
-    "gelu_multiply",
     "look_up",
     "multiply",
     "plan_adapters",
     "plan_attention",
     "rope_and_cache",
+    "route",
     "sample",
-    "silu_multiply",
 ]

@@ -1,44 +1,77 @@
-"""A mixture of experts that runs only the chosen ones, each once, on the tokens that chose it."""
+"""Routing, and a mixture of experts that runs each chosen one once, on the tokens that chose it."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from aioinfer.checkpoint.spec import ExpertSpec
-from aioinfer.kernels.quantized import Weight
-from aioinfer.kernels.reference.pointwise import silu_multiply
+from aioinfer.kernels.quantized import ExpertWeights
+from aioinfer.kernels.reference.pointwise import activate
 from aioinfer.kernels.reference.quantized import multiply
+from aioinfer.mlp_specs import Activation, Routing
+
+
+def route(
+    logits: Tensor,
+    routing: Routing,
+    bias: Tensor | None = None,
+    expert_scales: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    logits = logits.float()
+    scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+    merits = scores if bias is None else scores + bias
+    if routing.top_groups < routing.groups:
+        grouped = merits.unflatten(1, (routing.groups, -1))
+        of_groups = grouped.topk(1 if bias is None else 2).values.sum(-1)
+        worst = of_groups.topk(routing.groups - routing.top_groups, largest=False).indices
+        merits = grouped.scatter(1, worst[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf)
+    ids = merits.flatten(1).topk(routing.top_k).indices
+    weights = scores.gather(1, ids)
+    if routing.renormalize:
+        weights /= weights.sum(-1, keepdim=True) + 1e-20  # sigmoids may all be zero
+    if expert_scales is not None:
+        weights *= expert_scales[ids]
+    return ids.int(), weights.mul_(routing.scale)
 
 
 def mix(
     x: Tensor,
-    logits: Tensor,
+    ids: Tensor,
+    weights: Tensor,
     slots: Tensor,
     run_expert: Callable[[int, Tensor], Tensor],
-    spec: ExpertSpec,
 ) -> Tensor:
+    """`fused_moe` for experts in any form, such as a CPU's packed matrices."""
+    if callable(slots):  # as `models/` still calls it; this goes with kernels/previous.py
+        routing = Routing(top_k=run_expert.top_k, renormalize=run_expert.renormalize)
+        return mix(x, *route(ids, routing), weights, slots)
     real = (slots >= 0).nonzero()[:, 0]
-    shares, experts = logits[real].float().softmax(-1).topk(spec.top_k)
-    if spec.renormalize:
-        shares /= shares.sum(-1, keepdim=True)
-
-    order = experts.flatten().argsort(stable=True)
-    counts = experts.flatten().bincount().tolist()
-    tokens, shares = real[order // spec.top_k], shares.view(-1, 1)[order]
+    experts = ids[real].flatten()
+    order, counts = experts.argsort(stable=True), experts.bincount().tolist()
+    tokens, weights = real[order // ids.shape[1]], weights[real].view(-1, 1)[order]
     mixed = torch.zeros_like(x, dtype=torch.float32)
-    for expert, (own, share) in enumerate(
-        zip(tokens.split(counts), shares.split(counts), strict=True)
+    for expert, (own, weight) in enumerate(
+        zip(tokens.split(counts), weights.split(counts), strict=True)
     ):
         if len(own):
-            mixed.index_add_(0, own, run_expert(expert, x[own]) * share)
+            mixed.index_add_(0, own, run_expert(expert, x[own]) * weight)
     return mixed.to(x.dtype)
 
 
 def fused_moe(
-    x: Tensor, logits: Tensor, slots: Tensor, gate_up: Weight, down: Weight, spec: ExpertSpec
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    slots: Tensor,
+    experts: ExpertWeights,
+    activation: Activation,
 ) -> Tensor:
     def run_expert(expert: int, x: Tensor) -> Tensor:
-        return multiply(silu_multiply(multiply(x, gate_up[expert], None)), down[expert], None)
+        gate_up_bias, down_bias = (
+            None if bias is None else bias[expert]
+            for bias in (experts.gate_up_bias, experts.down_bias)
+        )
+        inner = activate(multiply(x, experts.gate_up[expert], gate_up_bias), activation)
+        return multiply(inner, experts.down[expert], down_bias)
 
-    return mix(x, logits, slots, run_expert, spec)
+    return mix(x, ids, weights, slots, run_expert)

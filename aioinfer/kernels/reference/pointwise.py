@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aioinfer.batch import Batch
+from aioinfer.mlp_specs import Activation
 
 
 def add_rms_norm(
@@ -49,11 +50,12 @@ def rope_and_cache(
     return qkv[:, :heads]
 
 
-def silu_multiply(gate_up: Tensor) -> Tensor:
-    gate, up = torch.chunk(gate_up, 2, -1)
-    return F.silu(gate).mul_(up)
-
-
-def gelu_multiply(gate_up: Tensor) -> Tensor:
-    gate, up = torch.chunk(gate_up, 2, -1)
-    return F.gelu(gate, approximate="tanh").mul_(up)
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    if activation.kind == "relu2":
+        return F.relu(x).square_()
+    gate, up = x.chunk(2, -1)
+    if activation.kind == "swiglu_oai":
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+        return (gate * activation.alpha).sigmoid_().mul_(gate).mul_(up + 1)
+    gate = F.silu(gate) if activation.kind == "silu" else F.gelu(gate, approximate="tanh")
+    return gate.mul_(up)

@@ -1,7 +1,6 @@
 """The operations that treat each token by itself."""
 
 from collections.abc import Iterator
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from aioinfer.kernels import Kernels
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.shapes import KernelShape
+from aioinfer.mlp_specs import Activation
 
 
 class RMSNormShape(KernelShape, frozen=True, kw_only=True):
@@ -25,11 +25,11 @@ class RMSNormShape(KernelShape, frozen=True, kw_only=True):
 
 class ActivationShape(KernelShape, frozen=True, kw_only=True):
     size: int
-    activation: Literal["silu", "gelu_tanh"]
+    activation: Activation
 
-    @property
-    def kernel(self) -> str:
-        return "silu_multiply" if self.activation == "silu" else "gelu_multiply"
+    kernel = "activate"
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
-        yield getattr(kernels, self.kernel)(cases.normal(3, 2 * self.size))
+        inputs = 2 * self.size if self.activation.gated else self.size
+        x = cases.normal(3, inputs, scale=4)  # large enough to be clamped
+        yield kernels.activate(x, self.activation)

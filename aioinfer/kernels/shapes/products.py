@@ -5,13 +5,14 @@ Sizes are run-time values, so made-up matrices run the same compiled code as the
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
-from aioinfer.checkpoint.spec import ExpertSpec, Quantization
 from aioinfer.kernels import Kernels
 from aioinfer.kernels.cases import Cases
-from aioinfer.kernels.quantized import Weight, stack_experts
+from aioinfer.kernels.quantized import ExpertWeights, Layout, Weight, stack_experts
 from aioinfer.kernels.shapes import KernelShape
+from aioinfer.mlp_specs import Activation, Routing
 
 _ROWS = (3, 40, 70)  # one for each size of tile
 _DEEP = 6 * 256  # inputs for six steps of the deepest tile
@@ -21,36 +22,58 @@ _FLOAT8_SUMS = 2e-2  # an H100 adds 8-bit products with about 14 bits
 
 
 class QuantizedProductShape(KernelShape, frozen=True, kw_only=True):
-    quant_config: Quantization
+    layout: Layout
     bias: bool = False
 
     kernel = "multiply"
 
     @property
     def least_tolerance(self) -> float:
-        return _FLOAT8_SUMS if self.quant_config.kind == "float8" else 0.0
+        return _FLOAT8_SUMS if self.layout.kind == "float8" else 0.0
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
         inputs, outputs = _MOST_SPLITS * _DEEP if cases.pipelined else 256, 80
         bias = cases.normal(outputs) if self.bias else None
         # With few inputs, one program takes a whole row, and adds the bias itself.
         for size in dict.fromkeys([inputs, 256]):
-            weight = cases.quantized(self.quant_config, outputs, size, reordered=True)
+            weight = cases.quantized(self.layout, outputs, size, reordered=True)
             for rows in _ROWS:
                 yield kernels.multiply(cases.coarse(rows, size), weight, bias)
+
+
+class RouteShape(KernelShape, frozen=True, kw_only=True):
+    experts: int
+    routing: Routing
+    bias: bool = False
+    expert_scales: bool = False
+    float32_logits: bool = False
+
+    kernel = "route"
+
+    def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
+        logits = cases.untied(5, self.experts)
+        bias, scales = (cases.normal(self.experts, dtype=torch.float32) for _ in range(2))
+        yield from kernels.route(
+            logits.float() if self.float32_logits else logits,
+            self.routing,
+            bias if self.bias else None,
+            scales if self.expert_scales else None,
+        )
 
 
 class FusedMoEShape(KernelShape, frozen=True, kw_only=True):
     experts: int
     top_k: int
-    renormalize: bool
-    quant_config: Quantization | None = None
+    activation: Activation
+    layout: Layout | None = None
+    gate_up_bias: bool = False
+    down_bias: bool = False
 
     kernel = "fused_moe"
 
     @property
     def least_tolerance(self) -> float:
-        is_float8 = self.quant_config is not None and self.quant_config.kind == "float8"
+        is_float8 = self.layout is not None and self.layout.kind == "float8"
         return 2 * _FLOAT8_SUMS if is_float8 else 0.0
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
@@ -63,24 +86,23 @@ class FusedMoEShape(KernelShape, frozen=True, kw_only=True):
         yield from self._mixed(kernels, cases, 256, deep)
 
     def _mixed(self, kernels: Kernels, cases: Cases, hidden: int, size: int) -> Iterator[Tensor]:
-        gate_up, down = self._stack(cases, 2 * size, hidden), self._stack(cases, hidden, size)
-        spec = ExpertSpec(
-            count=self.experts,
-            top_k=self.top_k,
-            size=size,
-            renormalize=self.renormalize,
-            layers=frozenset(),
+        inner = 2 * size if self.activation.gated else size
+        experts = ExpertWeights(
+            self._stack(cases, inner, hidden),
+            self._stack(cases, hidden, size),
+            cases.normal(self.experts, inner) if self.gate_up_bias else None,
+            cases.normal(self.experts, hidden) if self.down_bias else None,
         )
         # Only some experts are chosen, since the reference is slow to dequantize each.
         sparsity = -(-self.experts // (2 * self.top_k))
         for rows in _ROWS:
             x = cases.coarse(tokens := rows * sparsity, hidden)
-            logits = x.new_full((tokens, self.experts), -1e4)
-            logits[:, ::sparsity] = cases.untied(tokens, -(-self.experts // sparsity))
+            best, ids = cases.untied(tokens, -(-self.experts // sparsity)).topk(self.top_k)
+            ids, weights = ids.int() * sparsity, best.float().softmax(1)
             slots = cases.ints([*range(tokens - 1), -1])
-            yield kernels.fused_moe(x, logits, slots, gate_up, down, spec)[:-1]
+            yield kernels.fused_moe(x, ids, weights, slots, experts, self.activation)[:-1]
 
     def _stack(self, cases: Cases, outputs: int, inputs: int) -> Weight:
         distinct = min(self.experts, _DISTINCT_EXPERTS)
-        some = [cases.weight(self.quant_config, outputs, inputs) for _ in range(distinct)]
+        some = [cases.weight(self.layout, outputs, inputs) for _ in range(distinct)]
         return stack_experts([some[index % distinct] for index in range(self.experts)])

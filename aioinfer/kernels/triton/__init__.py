@@ -6,22 +6,22 @@ from aioinfer.kernels.triton.experts import fused_moe
 from aioinfer.kernels.triton.lookup import look_up
 from aioinfer.kernels.triton.matrices import multiply
 from aioinfer.kernels.triton.pointwise import (
+    activate,
     add_rms_norm,
-    gelu_multiply,
     rope_and_cache,
-    silu_multiply,
 )
+from aioinfer.kernels.triton.routing import route
 from aioinfer.kernels.triton.sampling import sample
 
 __all__ = [
+    "activate",
     "add_rms_norm",
     "fused_moe",
-    "gelu_multiply",
     "look_up",
     "multiply",
     "plan_adapters",
     "plan_attention",
     "rope_and_cache",
+    "route",
     "sample",
-    "silu_multiply",
 ]

@@ -16,7 +16,7 @@ from aioinfer.kernels.quantized import Float8, Int4, Quantized, Weight
 from aioinfer.kernels.triton.activations import reorder, round_to_float8
 from aioinfer.kernels.triton.launch import blocks_of, launch
 from aioinfer.kernels.triton.product import multiply_tiles
-from aioinfer.kernels.triton.routing import Routes
+from aioinfer.kernels.triton.routing import Pairs
 from aioinfer.kernels.triton.tiling import Gpu, gpu_of
 
 _FEW_ROWS = 64  # up to here, reading the weights takes longer than multiplying them
@@ -37,11 +37,13 @@ def multiply(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
     return _multiply(x.contiguous(), weight, bias, None, len(x), may_round=True)
 
 
-def multiply_routed(x: Tensor, stack: Weight, routes: Routes, may_round: bool) -> Tensor:
+def multiply_routed(
+    x: Tensor, stack: Weight, bias: Tensor | None, pairs: Pairs, may_round: bool
+) -> Tensor:
     """From a row for each token, or for each pair, to a row for each pair."""
     # Experts are not equally popular, so tiles are chosen for one that has twice its share.
-    busy = min(len(routes.experts), 2 * routes.experts.numel() // len(routes.counts))
-    return _multiply(x.contiguous(), stack, None, routes, busy, may_round)
+    busy = min(len(pairs.ids), 2 * pairs.ids.numel() // len(pairs.counts))
+    return _multiply(x.contiguous(), stack, bias, pairs, busy, may_round)
 
 
 def _tile_for(gpu: Gpu, rows: int, weight: Weight, x: Tensor, routed: bool) -> Tile:
@@ -61,7 +63,7 @@ def _multiply(
     x: Tensor,
     weight: Weight,
     bias: Tensor | None,
-    routes: Routes | None,
+    pairs: Pairs | None,
     rows_each: int,
     may_round: bool,
 ) -> Tensor:
@@ -70,7 +72,7 @@ def _multiply(
     group = 0  # a whole row
     if isinstance(weight, Int4):
         if weight.order is not None:
-            x = reorder(x, weight.order, routes.experts if routes else None)
+            x = reorder(x, weight.order, pairs.ids if pairs else None)
         values, scales, zeros = weight.words, weight.scales, weight.zeros
         if scales.shape[-2] > 1:
             group = weight.columns // scales.shape[-2]
@@ -85,10 +87,10 @@ def _multiply(
     else:
         values = weight
 
-    tile = _tile_for(gpu, rows_each, weight, x, routes is not None)
+    tile = _tile_for(gpu, rows_each, weight, x, pairs is not None)
     outputs, inputs = values.shape[-2], x.shape[1]
-    rows = routes.experts.numel() if routes else len(x)
-    jobs = routes.most_jobs(tile.rows) if routes else blocks_of(rows, tile.rows)
+    rows = pairs.ids.numel() if pairs else len(x)
+    jobs = pairs.most_jobs(tile.rows) if pairs else blocks_of(rows, tile.rows)
     tiles, steps = blocks_of(outputs, tile.outputs), blocks_of(inputs, tile.depth)
     if group and isinstance(weight, Float8):  # no step crosses into another group
         steps = inputs // group * blocks_of(group, tile.depth)
@@ -101,27 +103,25 @@ def _multiply(
     launch(
         multiply_tiles, (jobs, tiles, splits),
         x, x_scales, values, scales, zeros, bias, y, parts,
-        routes and routes.members, routes and routes.counts,
-        rows, len(routes.experts) if routes else 0, rows // len(x), steps, outputs, inputs,
-        EXPERTS=len(routes.counts) if routes else 0, GROUP=group, SPAN=gcd(group, tile.depth),
+        pairs and pairs.members, pairs and pairs.counts,
+        rows, len(pairs.ids) if pairs else 0, rows // len(x), steps, outputs, inputs,
+        EXPERTS=len(pairs.counts) if pairs else 0, GROUP=group, SPAN=gcd(group, tile.depth),
         ROWS=tile.rows, OUTPUTS=tile.outputs, DEPTH=tile.depth,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if splits > 1:
         launch(
-            _sum_splits, (rows, blocks_of(outputs, _SUM_TILE)), parts, bias, y, splits, outputs,
+            _sum_splits, (rows, blocks_of(outputs, _SUM_TILE)), parts, y, splits, outputs,
             MOST=_MOST_SPLITS, TILE=_SUM_TILE,
         )  # fmt: skip
     return y
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _sum_splits(parts, bias, y, splits, outputs, MOST: tl.constexpr, TILE: tl.constexpr):
+def _sum_splits(parts, y, splits, outputs, MOST: tl.constexpr, TILE: tl.constexpr):
     row, at = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
     total = tl.zeros([TILE], tl.float32)
     for split in tl.static_range(MOST):  # unrolled, so that no load awaits another
         part = parts + (split * tl.num_programs(0) + row) * outputs
         total += tl.load(part + at, (at < outputs) & (split < splits), other=0.0)
-    if bias is not None:
-        total += tl.load(bias + at, at < outputs, other=0.0).to(tl.float32)
     tl.store(y + row * outputs + at, total, at < outputs)

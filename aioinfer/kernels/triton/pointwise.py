@@ -1,7 +1,6 @@
 """The operations that treat each token by itself. Each reads and writes its tensors once."""
 
 import math
-from typing import Any
 
 import torch
 import triton
@@ -11,6 +10,7 @@ from torch import Tensor
 from aioinfer.batch import Batch
 from aioinfer.kernels.triton.float8 import as_stored, narrow
 from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
+from aioinfer.mlp_specs import Activation
 
 _TILE = 1024  # values: 16 bytes for each thread of four warps
 _GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
@@ -131,44 +131,35 @@ def _rope_and_cache(
     tl.store(entry + other, second, cached)
 
 
-def silu_multiply(gate_up: Tensor) -> Tensor:
-    return _gated(_silu_multiply, gate_up)
-
-
-def gelu_multiply(gate_up: Tensor) -> Tensor:
-    return _gated(_gelu_multiply, gate_up)
-
-
-def _gated(kernel: Any, gate_up: Tensor) -> Tensor:
-    tokens, size = gate_up.shape[0], gate_up.shape[1] // 2
-    product = gate_up.new_empty((tokens, size))
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    tokens, size = x.shape[0], x.shape[1] // (2 if activation.gated else 1)
+    y = x.new_empty((tokens, size))
     launch(
-        kernel, (blocks_of(tokens * size, _TILE),),
-        gate_up.contiguous(), product, tokens, SIZE=size, TILE=_TILE,
+        _activate, (blocks_of(tokens * size, _TILE),), x.contiguous(), y, tokens,
+        float(activation.alpha), float(activation.limit),
+        KIND=activation.kind, SIZE=size, TILE=_TILE,
     )  # fmt: skip
-    return product
+    return y
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _silu_multiply(gate_up, product, tokens, SIZE: tl.constexpr, TILE: tl.constexpr):
-    gate, up, at, live = _gate_and_up(gate_up, tokens, SIZE, TILE)
-    tl.store(product + at, gate / (1.0 + tl.exp(-gate)) * up, live)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _gelu_multiply(gate_up, product, tokens, SIZE: tl.constexpr, TILE: tl.constexpr):
-    """(1 + tanh(x)) / 2 is the sigmoid of 2x."""
-    gate, up, at, live = _gate_and_up(gate_up, tokens, SIZE, TILE)
-    steeper = gate * _GELU_SLOPE * (1.0 + 0.044715 * gate * gate)
-    tl.store(product + at, gate / (1.0 + tl.exp(-steeper)) * up, live)
-
-
-@triton.jit
-def _gate_and_up(gate_up, tokens, SIZE: tl.constexpr, TILE: tl.constexpr):
-    """This program's values, where their products go, and which of them exist."""
+def _activate(
+    x, y, tokens, alpha, limit, KIND: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr
+):
     at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     token = at // SIZE
-    source = gate_up + token * SIZE + at
-    gate = tl.load(source, token < tokens, other=0.0).to(tl.float32)
-    up = tl.load(source + SIZE, token < tokens, other=0.0).to(tl.float32)
-    return gate, up, at, token < tokens
+    live = token < tokens
+    if KIND == "relu2":
+        up = tl.maximum(tl.load(x + at, live, other=0.0).to(tl.float32), 0.0)
+        tl.store(y + at, up * up, live)
+    else:
+        gate = tl.load(x + token * SIZE + at, live, other=0.0).to(tl.float32)
+        up = tl.load(x + token * SIZE + at + SIZE, live, other=0.0).to(tl.float32)
+        if KIND == "gelu_tanh":  # (1 + tanh(x)) / 2 is the sigmoid of 2x
+            logit = gate * _GELU_SLOPE * (1.0 + 0.044715 * gate * gate)
+        elif KIND == "swiglu_oai":
+            gate, up = tl.minimum(gate, limit), tl.minimum(tl.maximum(up, -limit), limit) + 1.0
+            logit = alpha * gate
+        else:
+            logit = gate
+        tl.store(y + at, gate / (1.0 + tl.exp(-logit)) * up, live)

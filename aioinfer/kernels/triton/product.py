@@ -48,13 +48,14 @@ def multiply_tiles(
         )
     if x_scales is not None:
         total *= tl.load(x_scales + source, real, other=0.0)[None, :]
+    if bias is not None:
+        once = (output < outputs) & (split == 0)
+        total += tl.load(bias + expert * outputs + output, once, other=0.0).to(tl.float32)[:, None]
 
     live = (output < outputs)[:, None] & real[None, :]
     if splits > 1:
         tl.store(parts + (split * rows + row[None, :]) * outputs + output[:, None], total, live)
     else:
-        if bias is not None:
-            total += tl.load(bias + output, output < outputs, other=0.0).to(tl.float32)[:, None]
         tl.store(y + row[None, :].to(tl.int64) * outputs + output[:, None], total, live)
 
 

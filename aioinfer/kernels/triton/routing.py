@@ -1,6 +1,6 @@
 """Chooses each token's experts and lists each expert's tokens, all on the device.
 
-A pair is one token with one of its experts, and has the number `token * chosen + choice`.
+A pair is one token with one of its experts, and has the number `token * top_k + choice`.
 """
 
 from dataclasses import dataclass
@@ -10,41 +10,55 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aioinfer.checkpoint.spec import ExpertSpec
 from aioinfer.kernels.triton.launch import launch, power_of_two
+from aioinfer.mlp_specs import Routing
+
+_NEVER = tl.constexpr(-float("inf"))
+_WORST = tl.constexpr(-1e30)  # of an expert that exists
 
 
 @dataclass(frozen=True, slots=True)
-class Routes:
-    experts: Tensor  # int32 [tokens, chosen], or -1 for padding
-    shares: Tensor  # float32 [tokens, chosen]
+class Pairs:
+    """A step's pairs, sorted by expert. Those of padding tokens are left out."""
+
+    ids: Tensor  # int32 [tokens, top_k]
     members: Tensor  # int32 [experts, tokens]: each one's pairs, in order
     counts: Tensor  # int32 [experts]
 
     def most_jobs(self, rows: int) -> int:
         """That any batch of this shape could need, if a job is up to `rows` pairs of one expert."""
-        used = min(self.experts.numel(), len(self.counts))
-        return used + (self.experts.numel() - used) // rows
+        used = min(self.ids.numel(), len(self.counts))
+        return used + (self.ids.numel() - used) // rows
 
 
-def route(logits: Tensor, slots: Tensor, spec: ExpertSpec) -> Routes:
-    tokens = len(logits)
-    routes = Routes(
-        experts=slots.new_empty((tokens, spec.top_k)),
-        shares=slots.new_empty((tokens, spec.top_k), dtype=torch.float32),
-        members=slots.new_empty((spec.count, tokens)),
-        counts=slots.new_empty(spec.count),
-    )
+def route(
+    logits: Tensor,
+    routing: Routing,
+    bias: Tensor | None = None,
+    expert_scales: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    tokens, count = logits.shape
+    ids = logits.new_empty((tokens, routing.top_k), dtype=torch.int32)
+    weights = torch.empty_like(ids, dtype=torch.float32)
+    groups = routing.groups if routing.top_groups < routing.groups else 1
     launch(
-        _choose_experts, (tokens,), logits.contiguous(), slots, routes.experts, routes.shares,
-        COUNT=spec.count, BINS=power_of_two(spec.count), CHOSEN=spec.top_k,
-        RENORMALIZE=spec.renormalize, num_warps=1,
+        _route, (tokens,), logits.contiguous(), bias, expert_scales, ids, weights,
+        float(routing.scale),
+        GROUPS=groups, EACH=count // groups, TOP_GROUPS=routing.top_groups, TOP_K=routing.top_k,
+        GROUP_BINS=power_of_two(groups), BINS=power_of_two(count // groups),
+        SOFTMAX=routing.scoring == "softmax", RENORMALIZE=routing.renormalize, num_warps=1,
     )  # fmt: skip
+    return ids, weights
+
+
+def sort_pairs(ids: Tensor, slots: Tensor, experts: int) -> Pairs:
+    tokens, top_k = ids.shape
+    pairs = Pairs(ids, members=ids.new_empty((experts, tokens)), counts=ids.new_empty(experts))
     launch(
-        _list_members, (spec.count,), routes.experts, routes.members, routes.counts, tokens,
-        CHOSEN=spec.top_k, BLOCK=1024,
+        _sort_pairs, (experts,), ids, slots, pairs.members, pairs.counts, tokens,
+        TOP_K=top_k, BLOCK=1024,
     )  # fmt: skip
-    return routes
+    return pairs
 
 
 @triton.jit
@@ -60,34 +74,68 @@ def find_job(members, counts, job, tokens, COUNT: tl.constexpr, ROWS: tl.constex
     return expert, tl.load(members + expert * tokens + place, real, other=0), real
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots"])
-def _choose_experts(
-    logits, slots, experts, shares,
-    COUNT: tl.constexpr, BINS: tl.constexpr, CHOSEN: tl.constexpr, RENORMALIZE: tl.constexpr,
+@triton.jit
+def _route(
+    logits, bias, expert_scales, ids, weights, scale,
+    GROUPS: tl.constexpr, EACH: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
+    GROUP_BINS: tl.constexpr, BINS: tl.constexpr, SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
 ):  # fmt: skip
-    token, every = tl.program_id(0), tl.arange(0, BINS)
-    is_real = tl.load(slots + token) >= 0
-    scores = tl.load(logits + token * COUNT + every, every < COUNT, other=-float("inf"))
-    scores = tl.where(scores == scores, scores.to(tl.float32), -float("inf"))
-    odds = tl.exp(scores - tl.max(scores, 0))
+    """A program takes one token, with each group of experts padded to `BINS`."""
+    token, place = tl.program_id(0), tl.arange(0, GROUP_BINS * BINS)
+    expert = place // BINS * EACH + place % BINS
+    exists = (place // BINS < GROUPS) & (place % BINS < EACH)
+    line = tl.load(logits + token * (GROUPS * EACH) + expert, exists, other=_NEVER).to(tl.float32)
+    line = tl.where(line == line, line, _NEVER)
+    if SOFTMAX:
+        scores = tl.exp(line - tl.max(line, 0))
+        scores /= tl.sum(scores, 0)
+    else:
+        scores = 1.0 / (1.0 + tl.exp(-line))
+
+    merits = scores
+    if bias is not None:
+        merits += tl.load(bias + expert, exists, other=0.0)
     # Whatever the logits hold, a token gets distinct experts that exist: `members` relies on it.
-    left = tl.where(every < COUNT, tl.where(odds >= 0, odds, 0.0), -1.0)
-    choices = tl.full([BINS], -1, tl.int32)
-    for choice in range(CHOSEN):
-        best = every == tl.min(tl.where(left == tl.max(left, 0), every, BINS), 0)
-        choices, left = tl.where(best, choice, choices), tl.where(best, -1.0, left)
+    merits = tl.where(exists, tl.where(merits > _WORST, merits, _WORST), _NEVER)
+    if GROUPS > 1:
+        grouped = tl.reshape(merits, [GROUP_BINS, BINS])
+        of_groups = tl.max(grouped, 1)
+        if bias is not None:
+            within = tl.arange(0, BINS)[None, :]
+            first = tl.min(tl.where(grouped == of_groups[:, None], within, BINS), 1)
+            of_groups += tl.max(tl.where(within == first[:, None], _NEVER, grouped), 1)
+        kept = _ranks(of_groups, TOP_GROUPS) >= 0
+        merits = tl.reshape(tl.where(kept[:, None], grouped, _NEVER), [GROUP_BINS * BINS])
 
-    total = tl.sum(tl.where(choices >= 0, odds, 0.0) if RENORMALIZE else odds, 0)
-    tl.store(experts + token * CHOSEN + choices, tl.where(is_real, every, -1), choices >= 0)
-    tl.store(shares + token * CHOSEN + choices, odds / total, choices >= 0)
+    choice = _ranks(merits, TOP_K)
+    chosen = choice >= 0
+    if RENORMALIZE:
+        scores /= tl.sum(tl.where(chosen, scores, 0.0), 0) + 1e-20  # sigmoids may all be zero
+    if expert_scales is not None:
+        scores *= tl.load(expert_scales + expert, exists, other=0.0)
+    tl.store(ids + token * TOP_K + choice, expert, chosen)
+    tl.store(weights + token * TOP_K + choice, scores * scale, chosen)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _list_members(experts, members, counts, tokens, CHOSEN: tl.constexpr, BLOCK: tl.constexpr):
+@triton.jit
+def _ranks(values, BEST: tl.constexpr):
+    """0 for the largest, 1 for the next, and -1 past the `BEST`. The first of equals wins."""
+    SIZE: tl.constexpr = values.shape[0]
+    every, ranks = tl.arange(0, SIZE), tl.full([SIZE], -1, tl.int32)
+    for rank in range(BEST):
+        best = every == tl.min(tl.where(values == tl.max(values, 0), every, SIZE), 0)
+        ranks, values = tl.where(best, rank, ranks), tl.where(best, _NEVER, values)
+    return ranks
+
+
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots"])
+def _sort_pairs(ids, slots, members, counts, tokens, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
     expert, count = tl.program_id(0), 0
-    for base in range(0, tokens * CHOSEN, BLOCK):
+    for base in range(0, tokens * TOP_K, BLOCK):
         pair = base + tl.arange(0, BLOCK)
-        mine = tl.load(experts + pair, pair < tokens * CHOSEN, other=-1) == expert
+        inside = pair < tokens * TOP_K
+        real = tl.load(slots + pair // TOP_K, inside, other=-1) >= 0
+        mine = real & (tl.load(ids + pair, inside, other=-1) == expert)
         place = count + tl.cumsum(mine.to(tl.int32), 0) - 1
         tl.store(members + expert * tokens + place, pair, mine)
         count += tl.sum(mine.to(tl.int32), 0)
