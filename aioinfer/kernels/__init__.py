@@ -12,6 +12,7 @@ from torch import Tensor
 from aioinfer.batch import Batch, LowRank, SamplingMetadata
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels.quantized import ExpertWeights, Quantized
+from aioinfer.kernels.recurrence import ScanInputs
 from aioinfer.messages import Speculation
 from aioinfer.mlp_specs import Activation, Routing
 
@@ -24,6 +25,20 @@ class Attend(Protocol):
 
         `sinks` is float32 [heads]: a logit that joins each softmax, unscaled, and has no value.
         """
+
+
+class Convolve(Protocol):
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> Tensor:
+        """The SiLU of each channel's causal convolution: [tokens, channels] in and out.
+
+        `weight` [4, channels] and `bias` are float32. `state` is [slots, 3, channels]: a sequence's
+        last inputs, oldest first. Tokens and slots may lie at any stride.
+        """
+
+
+class Scan(Protocol):
+    def __call__(self, inputs: ScanInputs, state: Tensor) -> Tensor:
+        """Return the shape of the values. `state` is float32 [slots, heads, value_dim, key_dim]."""
 
 
 class Adapt(Protocol):
@@ -58,6 +73,20 @@ class Kernels(Protocol):
 
     def plan_attention(self, batch: Batch) -> Attend:
         """Do once per step the work that all layers share."""
+
+    def plan_causal_conv1d(self, batch: Batch) -> Convolve:
+        """Once per step, from a recurrent group's batch."""
+
+    def plan_scan(self, batch: Batch) -> Scan:
+        """Likewise. No sequence may start from a slot that another writes in the same step."""
+
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool
+    ) -> Tensor:
+        """Normalise each group of x, and multiply by the SiLU of `gate` before or after that.
+
+        Both are [tokens, groups * size], and `weight` is float32 [groups, size].
+        """
 
     def plan_adapters(self, slots: Tensor, ranks: Tensor) -> Adapt:
         """Once per step, from each token's slot (or -1) and each slot's rank. Both are int32."""

@@ -54,6 +54,9 @@ class Native:
     multiply = staticmethod(reference.multiply)
     route = staticmethod(reference.route)
     fused_moe = staticmethod(reference.fused_moe)
+    plan_causal_conv1d = staticmethod(reference.plan_causal_conv1d)
+    plan_scan = staticmethod(reference.plan_scan)
+    gated_rms_norm = staticmethod(reference.gated_rms_norm)
 
     def __init__(self) -> None:
         self._c = load_library()

@@ -13,16 +13,20 @@ from aioinfer.kernels.reference.pointwise import (
     rope_and_cache,
 )
 from aioinfer.kernels.reference.quantized import multiply
+from aioinfer.kernels.reference.recurrence import gated_rms_norm, plan_causal_conv1d, plan_scan
 from aioinfer.kernels.reference.sampling import sample
 
 __all__ = [
     "activate",
     "add_rms_norm",
     "fused_moe",
+    "gated_rms_norm",
     "look_up",
     "multiply",
     "plan_adapters",
     "plan_attention",
+    "plan_causal_conv1d",
+    "plan_scan",
     "rope_and_cache",
     "route",
     "sample",

@@ -2,6 +2,7 @@
 
 from aioinfer.kernels.triton.adapters import plan_adapters
 from aioinfer.kernels.triton.attention import plan_attention
+from aioinfer.kernels.triton.conv import plan_causal_conv1d
 from aioinfer.kernels.triton.experts import fused_moe
 from aioinfer.kernels.triton.lookup import look_up
 from aioinfer.kernels.triton.matrices import multiply
@@ -12,15 +13,19 @@ from aioinfer.kernels.triton.pointwise import (
 )
 from aioinfer.kernels.triton.routing import route
 from aioinfer.kernels.triton.sampling import sample
+from aioinfer.kernels.triton.scan import gated_rms_norm, plan_scan
 
 __all__ = [
     "activate",
     "add_rms_norm",
     "fused_moe",
+    "gated_rms_norm",
     "look_up",
     "multiply",
     "plan_adapters",
     "plan_attention",
+    "plan_causal_conv1d",
+    "plan_scan",
     "rope_and_cache",
     "route",
     "sample",

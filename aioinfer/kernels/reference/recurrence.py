@@ -1,0 +1,181 @@
+"""The layers with a state: their convolution, their scan and their gated norm.
+
+Short sequences of equal length take their steps together. A long one is cut into chunks, within
+which the recurrence is a few matrix products.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from aioinfer.batch import Batch
+from aioinfer.kernels import Convolve, Scan
+from aioinfer.kernels.recurrence import CONV_WIDTH, L2_EPS, SHORT, ScanInputs
+
+_CHUNK = 64
+_MOST_TOGETHER = 16  # sequences, which bounds the memory of the states that are gathered
+_HISTORY = CONV_WIDTH - 1
+
+
+class _Sequences:
+    """A batch's real sequences, on the host."""
+
+    def __init__(self, batch: Batch) -> None:
+        assert batch.initial_slots is not None
+        fields = batch.query_start_loc, batch.initial_slots, batch.slot_mapping
+        starts, initial, slots = (x.cpu().numpy().astype(np.int64) for x in fields)
+        real = np.flatnonzero(np.diff(starts))
+        self.starts, self.counts, self.initial = starts[real], np.diff(starts)[real], initial[real]
+        self.slots = slots[: starts[-1]]
+        self._device = batch.tokens.device
+
+    def on_device(self, index: ArrayLike) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(index)).to(self._device)
+
+
+def _initial(state: Tensor, slots: Tensor) -> Tensor:
+    """A copy of those slots, with zeros for -1."""
+    return state.index_select(0, slots.clamp(min=0)).index_fill_(0, (slots < 0).nonzero()[:, 0], 0)
+
+
+def plan_causal_conv1d(batch: Batch) -> Convolve:
+    host = _Sequences(batch)
+    # Each token's taps, as rows of the sequences' histories followed by all tokens.
+    sequence = np.arange(len(host.counts)).repeat(host.counts)[:, None]
+    token = np.arange(len(sequence))[:, None] + np.arange(-_HISTORY, 1)
+    offset = token - host.starts[sequence]
+    in_history, in_step = (sequence + 1) * _HISTORY + offset, len(host.counts) * _HISTORY + token
+    rows = np.where(offset < 0, in_history, in_step)
+    kept = host.slots >= 0
+    taps, initial, slots, histories = map(
+        host.on_device, (rows.T, host.initial, host.slots[kept], rows[kept, 1:])
+    )
+
+    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> Tensor:
+        inputs = torch.cat([_initial(state, initial).flatten(0, 1), x])
+        state[slots] = inputs[histories]
+        total = x.new_zeros(x.shape, dtype=torch.float32)
+        for tap, factor in zip(taps, weight, strict=True):
+            total[: len(tap)].addcmul_(inputs.index_select(0, tap), factor)
+        return F.silu(total if bias is None else total.add_(bias), inplace=True).to(x.dtype)
+
+    return convolve
+
+
+class _Terms(NamedTuple):
+    """In float32, as [..., heads, tokens, size]. Each head has its own copy of its key head."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    log_decay: Tensor  # of size 1
+    gain: Tensor  # of size 1: dt, or sigmoid(beta)
+
+
+class _Group(NamedTuple):
+    tokens: Tensor  # [sequences, count]
+    initial: Tensor  # [sequences]
+    writes: list[tuple[Tensor, Tensor]]
+    """For each step, the sequences whose state is kept after it, and their slots."""
+
+
+def plan_scan(batch: Batch) -> Scan:
+    host = _Sequences(batch)
+    groups = [_group(host, members) for members in _alike(host.counts)]
+
+    def scan(inputs: ScanInputs, state: Tensor) -> Tensor:
+        output = inputs.values.new_zeros(inputs.values.shape)
+        delta_rule = inputs.beta is not None
+        for tokens, initial, writes in groups:
+            terms, current = _terms(inputs, tokens), _initial(state, initial)
+            stepper = _token_steps if tokens.shape[1] <= SHORT else _chunk_steps
+            steps, results = stepper(terms, current, delta_rule), []
+            for result, (kept, slots) in zip(steps, writes, strict=True):
+                results.append(result)
+                if len(slots):
+                    state[slots] = current if len(kept) == len(current) else current[kept]
+            read = torch.cat(results, 2)
+            if inputs.D is not None:
+                read.addcmul_(terms.values, inputs.D[:, None, None])
+            output[tokens] = read.transpose(1, 2).to(output.dtype)
+        return output
+
+    return scan
+
+
+def _alike(counts: NDArray[np.int64]) -> Iterator[NDArray[np.intp]]:
+    for count in np.unique(counts):
+        members, most = np.flatnonzero(counts == count), _MOST_TOGETHER if count <= SHORT else 1
+        for start in range(0, len(members), most):
+            yield members[start : start + most]
+
+
+def _group(host: _Sequences, members: NDArray[np.intp]) -> _Group:
+    count = host.counts[members[0]]
+    tokens, size = host.starts[members, None] + np.arange(count), 1 if count <= SHORT else _CHUNK
+    step_ends = np.minimum(np.arange(0, count, size) + size, count) - 1
+    writes = [
+        (host.on_device(np.flatnonzero(slots >= 0)), host.on_device(slots[slots >= 0]))
+        for slots in host.slots[tokens[:, step_ends].T]
+    ]
+    return _Group(host.on_device(tokens), host.on_device(host.initial[members]), writes)
+
+
+def _terms(inputs: ScanInputs, tokens: Tensor) -> _Terms:
+    queries, keys, values, dt = (x[tokens].float() for x in inputs[:4])
+    gain = dt = F.softplus(dt + inputs.dt_bias)
+    if inputs.beta is not None:
+        gain = inputs.beta[tokens].float().sigmoid()
+        queries, keys = _unit(queries) * keys.shape[-1] ** -0.5, _unit(keys)
+    sharing = values.shape[2] // keys.shape[2]
+    return _Terms(
+        *(x.transpose(1, 2).repeat_interleave(sharing, 1) for x in (queries, keys)),
+        *(x.transpose(1, 2) for x in (values, (dt * inputs.A)[..., None], gain[..., None])),
+    )
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPS)
+
+
+def _token_steps(terms: _Terms, state: Tensor, delta_rule: bool) -> Iterator[Tensor]:
+    """Yield each token's output, with `state` moved past it in place."""
+    for query, key, value, log_decay, gain in zip(*(x.split(1, 2) for x in terms), strict=True):
+        state *= log_decay.exp()
+        update = gain * (value - key @ state.mT if delta_rule else value)
+        yield query @ state.addcmul_(update.mT, key).mT
+
+
+def _chunk_steps(terms: _Terms, state: Tensor, delta_rule: bool) -> Iterator[Tensor]:
+    """Yield each chunk's outputs, with `state` moved past it in place."""
+    chunks = zip(*(x.split(_CHUNK, 2) for x in terms), strict=True)
+    for queries, keys, values, log_decay, gain in chunks:
+        since_start = log_decay.cumsum(2)
+        between = (since_start - since_start.mT).tril_().exp_().tril_()  # [later, earlier]
+        decay = since_start.exp()
+        if delta_rule:  # each update corrects for those before it, which is a triangular system
+            updates = torch.linalg.solve_triangular(
+                (keys @ keys.mT).mul_(between).mul_(gain),
+                gain * (values - decay * (keys @ state.mT)),
+                upper=False,
+                unitriangular=True,
+            )
+        else:
+            updates = gain * values
+        output = decay * (queries @ state.mT) + (queries @ keys.mT).mul_(between) @ updates
+        state.mul_(decay[:, :, -1:]).add_((updates * between[:, :, -1:].mT).mT @ keys)
+        yield output
+
+
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool) -> Tensor:
+    exact, opened = x.float(), F.silu(gate.float())
+    if gate_first:
+        exact = exact * opened
+    normed = F.rms_norm(exact.unflatten(1, weight.shape), weight.shape[1:], eps=eps)
+    normed = normed.mul_(weight).flatten(1)
+    return (normed if gate_first else normed.mul_(opened)).to(x.dtype)

@@ -1,0 +1,285 @@
+"""The scans of Mamba-2 and Gated DeltaNet, and the gated norm after them.
+
+Short sequences go token by token, with their state in registers. Long ones take two launches. The
+first works out, for all chunks at once, whatever does not depend on the state. The second carries
+the state through a sequence's chunks, each of which is then a few matrix products:
+
+    updates = solve @ (values - key_reads * keys @ S.T)     (under the delta rule; else the values)
+    outputs = query_reads * queries @ S.T + mix @ updates
+    S       = decay * S + (writes * updates).T @ keys
+
+Norms, gains and decays are folded into those matrices and vectors, so queries and keys reach the
+tensor cores as they are stored, with no further rounding.
+"""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aioinfer.batch import Batch
+from aioinfer.kernels import Scan
+from aioinfer.kernels.recurrence import L2_EPS, SHORT, ScanInputs
+from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
+from aioinfer.kernels.triton.sequence_jobs import Jobs, count_jobs, list_jobs, read_job
+
+_ROWS = 32  # of a head's state for each program, so that one sequence fills the GPU
+_SHORT_PROGRAMS = 128  # more would mostly be spare ones, in a step of prefills
+_NORM_TILE = 1024
+_L2_EPS = tl.constexpr(L2_EPS)
+# These are read one value at a time, so where they lie need not make another variant.
+_GATES, _GATE_STRIDES = ["dt", "dt_bias", "A", "D", "beta"], ["dt_stride", "beta_stride"]
+
+
+def plan_scan(batch: Batch) -> Scan:
+    short, long = list_jobs(batch, longest=SHORT), list_jobs(batch, shortest=SHORT + 1)
+
+    @cache
+    def chunks_of(size: int) -> Jobs:
+        return list_jobs(batch, shortest=SHORT + 1, size=size)
+
+    def scan(inputs: ScanInputs, state: Tensor) -> Tensor:
+        queries, keys, values, dt, dt_bias, A, D, beta = inputs
+        tokens, heads, value_dim = values.shape
+        _, key_heads, key_dim = keys.shape
+        output = values.new_empty(values.shape)
+        rows = min(_ROWS, max(16, power_of_two(value_dim)))
+        parts = blocks_of(value_dim, rows)
+        gates = dt, dt_bias, A, D, beta, dt.stride(0), 0 if beta is None else beta.stride(0)
+        carried = values, state, output, batch.slot_mapping, values.stride(0), state.stride(0)
+        keyed = queries, keys, queries.stride(0), keys.stride(0)
+        shape = {
+            "HEADS": heads, "SHARING": heads // key_heads,
+            "KEY_DIM": key_dim, "DIMS": max(16, power_of_two(key_dim)),
+        }  # fmt: skip
+        launch(
+            _scan_tokens, (parts, heads, min(short.most, _SHORT_PROGRAMS)),
+            short.table, *keyed, *gates, *carried, **shape, VALUE_DIM=value_dim, ROWS=rows,
+        )  # fmt: skip
+        if not long.most:
+            return output
+
+        # Exact products use no tensor cores, and many more registers.
+        size, stages = (16, 1) if values.dtype == torch.float32 else (64, 2)
+        chunks = chunks_of(size)
+        mix = values.new_empty((heads, tokens, size))
+        solve = None if beta is None else torch.empty_like(mix)
+        factors = values.new_empty((heads, tokens, 4), dtype=torch.float32)
+        prepared = solve, mix, factors, tokens
+        launch(
+            _prepare_chunks, (chunks.most, heads),
+            chunks.table, *keyed, *gates, *prepared, **shape, CHUNK=size, num_warps=8,
+        )  # fmt: skip
+        launch(
+            _scan_chunks, (parts, heads, long.most),
+            long.table, *keyed, *prepared, *carried, **shape,
+            VALUE_DIM=value_dim, ROWS=rows, CHUNK=size, num_warps=8, num_stages=stages,
+        )  # fmt: skip
+        return output
+
+    return scan
+
+
+@triton.jit(do_not_specialize=_GATE_STRIDES, do_not_specialize_on_alignment=_GATES)
+def _scan_tokens(
+    jobs, queries, keys, query_stride, key_stride, dt, dt_bias, A, D, beta, dt_stride, beta_stride,
+    values, state, output, slot_mapping, value_stride, slot_stride,
+    HEADS: tl.constexpr, SHARING: tl.constexpr, KEY_DIM: tl.constexpr, DIMS: tl.constexpr,
+    VALUE_DIM: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    head = tl.program_id(1)
+    row, dim = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DIMS)[None, :]
+    in_key, in_value = head // SHARING * KEY_DIM + dim, head * VALUE_DIM + row
+    states, live = state + in_value * KEY_DIM + dim, (row < VALUE_DIM) & (dim < KEY_DIM)
+    for job in tl.range(tl.program_id(2), count_jobs(jobs), tl.num_programs(2), num_stages=1):
+        first, count, _, _, initial = read_job(jobs, job)
+        S = tl.load(states + initial * slot_stride, live & (initial >= 0), other=0.0)
+        tl.debug_barrier()  # the slot that was read may be written
+        for index in tl.range(0, count, num_stages=1):
+            token = first + index
+            q = tl.load(queries + token * query_stride + in_key, dim < KEY_DIM, other=0.0)
+            k = tl.load(keys + token * key_stride + in_key, dim < KEY_DIM, other=0.0)
+            v = tl.load(values + token * value_stride + in_value, row < VALUE_DIM, other=0.0)
+            q, k, v = q.to(tl.float32), k.to(tl.float32), v.to(tl.float32)
+            slot = tl.load(slot_mapping + token).to(tl.int64)
+            log_decay, gain = _gates(dt, dt_bias, A, beta, dt_stride, beta_stride, token, head)
+
+            S *= tl.exp(log_decay)
+            if beta is None:
+                S += gain * v * k
+            else:
+                q *= _inverse_lengths(q)[:, None] * KEY_DIM**-0.5
+                k *= _inverse_lengths(k)[:, None]
+                S += gain * (v - tl.sum(S * k, 1)[:, None]) * k
+            read = tl.sum(S * q, 1)[:, None]
+            if D is not None:
+                read += tl.load(D + head) * v
+            tl.store(output + token * (HEADS * VALUE_DIM) + in_value, read, row < VALUE_DIM)
+            tl.store(states + slot * slot_stride, S, live & (slot >= 0))
+
+
+@triton.jit
+def _gates(dt, dt_bias, A, beta, dt_stride, beta_stride, token, head):
+    """Return the logarithm of the state's decay, and the factor of the update."""
+    raw = tl.load(dt + token * dt_stride + head).to(tl.float32) + tl.load(dt_bias + head)
+    gain = tl.maximum(raw, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(raw)))  # softplus
+    log_decay = gain * tl.load(A + head)
+    if beta is not None:
+        gain = 1.0 / (1.0 + tl.exp(-tl.load(beta + token * beta_stride + head).to(tl.float32)))
+    return log_decay, gain
+
+
+@triton.jit
+def _inverse_lengths(x):
+    exact = x.to(tl.float32)
+    return tl.rsqrt(tl.sum(exact * exact, 1) + _L2_EPS)
+
+
+@triton.jit(do_not_specialize=["tokens", *_GATE_STRIDES], do_not_specialize_on_alignment=_GATES)
+def _prepare_chunks(
+    jobs, queries, keys, query_stride, key_stride, dt, dt_bias, A, D, beta, dt_stride, beta_stride,
+    solve, mix, factors, tokens,
+    HEADS: tl.constexpr, SHARING: tl.constexpr, KEY_DIM: tl.constexpr, DIMS: tl.constexpr,
+    CHUNK: tl.constexpr,
+):  # fmt: skip
+    if tl.program_id(0) < count_jobs(jobs):
+        first, count, _, _, _ = read_job(jobs, tl.program_id(0))
+        head, index, dim = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, DIMS)[None, :]
+        # The last token stands in for those past it, which are given no effect.
+        token, real = first + tl.minimum(index, count - 1), index < count
+        in_key = head // SHARING * KEY_DIM + dim
+        q = tl.load(queries + token[:, None] * query_stride + in_key, dim < KEY_DIM, other=0.0)
+        k = tl.load(keys + token[:, None] * key_stride + in_key, dim < KEY_DIM, other=0.0)
+        log_decay, gain = _gates(dt, dt_bias, A, beta, dt_stride, beta_stride, token, head)
+        log_decay = tl.where(real, log_decay, 0.0)
+        since_start, whole = tl.cumsum(log_decay, 0), tl.sum(log_decay, 0)
+        later, earlier = index[:, None], index[None, :]
+        between = tl.exp(tl.where(later >= earlier, since_start[:, None] - since_start, -1e30))
+
+        line = head.to(tl.int64) * tokens + first + index
+        square = line[:, None] * CHUNK + earlier
+        if beta is None:
+            query_scale, key_scale = tl.full([CHUNK], 1.0, tl.float32), gain
+        else:
+            query_scale, key_scale = _inverse_lengths(q) * KEY_DIM**-0.5, _inverse_lengths(k)
+        mixed = tl.dot(q, tl.trans(k), input_precision="ieee")
+        mixed *= between * query_scale[:, None] * key_scale
+        if D is not None:
+            mixed += tl.where(later == earlier, tl.load(D + head), 0.0)
+        tl.store(mix + square, mixed, real[:, None])
+        tl.store(factors + 4 * line, tl.exp(since_start) * query_scale, real)
+        tl.store(factors + 4 * line + 1, tl.exp(since_start) * key_scale, real)
+        tl.store(factors + 4 * line + 2, tl.exp(whole - since_start) * key_scale, real)
+        tl.store(factors + 4 * line + 3, tl.exp(since_start), real)
+
+        if beta is not None:
+            overlaps = tl.dot(k, tl.trans(k), input_precision="ieee")
+            overlaps *= between * (gain * key_scale)[:, None] * key_scale
+            # No entry exceeds 1, so float16 has the range, and three more bits than bfloat16.
+            if k.dtype != tl.float32:
+                overlaps = overlaps.to(tl.float16)
+            tl.store(solve + square, _invert(overlaps, CHUNK) * gain, real[:, None])
+
+
+@triton.jit
+def _invert(lower, SIZE: tl.constexpr):
+    """The inverse of the identity plus the part of `lower` below its diagonal.
+
+    Each round joins the inverses P and Q of two neighbouring blocks on the diagonal, by putting
+    -Q @ C @ P where `lower` has the block C. Summing the powers of `lower` would take as many
+    products, and cancels badly when keys are alike.
+    """
+    row, column = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
+    apart = tl.where(row > column, row ^ column, 0)  # its highest bit is the size of their blocks
+    inverse = (tl.where(row == column, 1.0, 0.0) - tl.where(apart == 1, lower, 0.0)).to(lower.dtype)
+    block = 2
+    while block < SIZE:
+        corners = tl.where((apart >= block) & (apart < 2 * block), lower, 0.0).to(lower.dtype)
+        partial = tl.dot(inverse, corners, input_precision="ieee").to(lower.dtype)
+        inverse -= tl.dot(partial, inverse, input_precision="ieee").to(lower.dtype)
+        block *= 2
+    return inverse
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _scan_chunks(
+    jobs, queries, keys, query_stride, key_stride, solve, mix, factors, tokens,
+    values, state, output, slot_mapping, value_stride, slot_stride,
+    HEADS: tl.constexpr, SHARING: tl.constexpr, KEY_DIM: tl.constexpr, DIMS: tl.constexpr,
+    VALUE_DIM: tl.constexpr, ROWS: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
+    if tl.program_id(2) < count_jobs(jobs):
+        first, count, _, _, initial = read_job(jobs, tl.program_id(2))
+        head, dim = tl.program_id(1), tl.arange(0, DIMS)
+        row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
+        in_key, in_value = head // SHARING * KEY_DIM + dim[None, :], head * VALUE_DIM + row
+        states = state + in_value * KEY_DIM + dim[:, None]  # transposed
+        live = (row < VALUE_DIM) & (dim[:, None] < KEY_DIM)
+        S = tl.load(states + initial * slot_stride, live & (initial >= 0), other=0.0)
+        tl.debug_barrier()  # the slot that was read may be written
+
+        index, first_line = tl.arange(0, CHUNK)[:, None], head.to(tl.int64) * tokens + first
+        for done in range(0, count, CHUNK):
+            token, line = first + done + index, first_line + done + index
+            real = done + index < count
+            keyed, valued = real & (dim[None, :] < KEY_DIM), real & (row < VALUE_DIM)
+            square = line * CHUNK + tl.arange(0, CHUNK)[None, :]
+            q = tl.load(queries + token * query_stride + in_key, keyed, other=0.0)
+            k = tl.load(keys + token * key_stride + in_key, keyed, other=0.0)
+            updates = tl.load(values + token * value_stride + in_value, valued, other=0.0)
+            rounded = S.to(k.dtype)
+            if solve is not None:
+                key_reads = tl.load(factors + 4 * line + 1, real, other=0.0)
+                errors = updates - key_reads * tl.dot(k, rounded, input_precision="ieee")
+                solver = tl.load(solve + square, real, other=0.0)
+                updates = tl.dot(solver, errors.to(k.dtype), input_precision="ieee")
+
+            query_reads = tl.load(factors + 4 * line, real, other=0.0)
+            read = query_reads * tl.dot(q, rounded, input_precision="ieee")
+            mixer = tl.load(mix + square, real, other=0.0)
+            read = tl.dot(mixer, updates.to(k.dtype), read, input_precision="ieee")
+            tl.store(output + token * (HEADS * VALUE_DIM) + in_value, read, valued)
+
+            writes = tl.load(factors + 4 * line + 2, real, other=0.0)
+            S *= tl.load(factors + 4 * (first_line + tl.minimum(done + CHUNK, count) - 1) + 3)
+            S = tl.dot(tl.trans(k), (writes * updates).to(k.dtype), S, input_precision="ieee")
+
+        final = tl.load(slot_mapping + first + count - 1).to(tl.int64)
+        tl.store(states + final * slot_stride, S, live & (final >= 0))
+
+
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool) -> Tensor:
+    (groups, size), normed = weight.shape, x.new_empty(x.shape)
+    columns = power_of_two(size)
+    rows = max(1, _NORM_TILE // columns)
+    launch(
+        _gated_rms_norm, (blocks_of(len(x) * groups, rows),),
+        x.contiguous(), gate, weight, normed, len(x), eps,
+        GATE_STRIDE=gate.stride(0), GATE_FIRST=gate_first,
+        GROUPS=groups, SIZE=size, ROWS=rows, COLUMNS=columns,
+    )  # fmt: skip
+    return normed
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _gated_rms_norm(
+    x, gate, weight, normed, tokens, eps,
+    GATE_STRIDE: tl.constexpr, GATE_FIRST: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A row is one group of one token."""
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)
+    token, channel = (row // GROUPS).to(tl.int64), row % GROUPS * SIZE + column[None, :]
+    live = (token < tokens) & (column[None, :] < SIZE)
+    exact = tl.load(x + token * (GROUPS * SIZE) + channel, live, other=0.0).to(tl.float32)
+    opened = tl.load(gate + token * GATE_STRIDE + channel, live, other=0.0).to(tl.float32)
+    opened /= 1.0 + tl.exp(-opened)
+    if GATE_FIRST:
+        exact *= opened
+    exact *= tl.rsqrt(tl.sum(exact * exact, 1)[:, None] / SIZE + eps)
+    exact *= tl.load(weight + channel, live).to(tl.float32)
+    if not GATE_FIRST:
+        exact *= opened
+    tl.store(normed + token * (GROUPS * SIZE) + channel, exact, live)

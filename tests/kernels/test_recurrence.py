@@ -1,0 +1,215 @@
+"""The kernels of the layers with a state, against transformers' own torch functions."""
+
+import inspect
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers.models.nemotron_h import modeling_nemotron_h
+from transformers.models.qwen3_5 import modeling_qwen3_5
+
+from aioinfer.kernels import reference, triton
+from aioinfer.kernels.cases import Cases
+from aioinfer.kernels.selection import TOLERANCE, row_errors
+from aioinfer.kernels.shapes.recurrence import (
+    CausalConvShape,
+    GatedRMSNormShape,
+    ScanShape,
+    recurrent_batch,
+    states,
+)
+from aioinfer.kernels.triton.sequence_jobs import list_jobs
+from tests.kernels.compiling import compile_launch
+from tests.kernels.conftest import DEVICE
+from tests.kernels.dry_run import GPUS, recording
+
+# Both sides of each boundary: short and long, and a whole number of chunks.
+RAGGED = [
+    (1, "own"),
+    (16, "own"),
+    (17, "own"),
+    (1, "fresh"),
+    (3, "other"),
+    (3, "own"),
+    (64, "fresh"),
+    (65, "other"),
+]
+PADDING = 3
+
+
+@pytest.fixture(params=[reference, triton], ids=["reference", "triton"])
+def kernels(request):
+    return request.param
+
+
+def strided(state):
+    """The same values, with other bytes between the slots."""
+    return torch.stack([state, torch.full_like(state, torch.nan)], 1)[:, 0]
+
+
+def assert_close(ours, right, dtype):
+    assert row_errors(ours.cpu().flatten(1), right.flatten(1)).max() <= TOLERANCE[dtype]
+
+
+def check(batch, before, after, output, continuation):
+    """`continuation(tokens, state)` is their outputs and the state after them, on the host."""
+    expected = before.cpu().clone()
+    spans = pairwise(batch.query_start_loc.tolist())
+    for (start, end), initial in zip(spans, batch.initial_slots.tolist(), strict=True):
+        state = before[initial].cpu() if initial >= 0 else torch.zeros_like(expected[0])
+        for token, slot in enumerate(batch.slot_mapping[start:end].tolist(), start):
+            if slot >= 0 or token == end - 1:
+                outputs, new_state = continuation(slice(start, token + 1), state)
+                assert_close(output[start : token + 1], outputs, output.dtype)
+            if slot >= 0:
+                expected[slot] = new_state
+    assert_close(after, expected, output.dtype)
+
+
+@pytest.mark.parametrize(("channels", "biased"), [(40, False), (1100, True)])
+def test_the_convolution(kernels, cases, channels, biased):
+    batch, filled = recurrent_batch(cases, RAGGED[: 5 if biased else None], PADDING)
+    batch.slot_mapping[2:5] = -1
+    x = cases.normal(len(batch.tokens), channels + 8)[:, 8:]
+    x[-PADDING:] = torch.nan
+    weight = cases.normal(4, channels, dtype=torch.float32)
+    bias = cases.normal(channels, dtype=torch.float32) if biased else None
+    before = states(cases, filled, 3, channels)
+    output = kernels.plan_causal_conv1d(batch)(x, weight, bias, after := strided(before))
+
+    def continuation(tokens, state):
+        inputs = torch.cat([state, x[tokens].cpu()])
+        taps, offset = weight.cpu().T[:, None], bias.cpu() if biased else None
+        return F.silu(F.conv1d(inputs.T.float(), taps, offset, groups=channels)).T, inputs[-3:]
+
+    check(batch, before, after, output, continuation)
+
+
+def on_host(inputs, tokens):
+    """As a batch of one in float32, with a copy of its key head for each head."""
+    q, k, v, dt = (x[None, tokens].float().cpu() for x in inputs[:4])
+    q, k = (x.repeat_interleave(v.shape[2] // k.shape[2], 2) for x in (q, k))
+    return q, k, v, F.softplus(dt + inputs.dt_bias.cpu()), inputs.A.cpu()
+
+
+def delta_rule(inputs, tokens, state):
+    q, k, v, dt, A = on_host(inputs, tokens)
+    outputs, state = inspect.unwrap(modeling_qwen3_5.torch_recurrent_gated_delta_rule)(
+        q, k, v, g=A * dt, beta=inputs.beta[None, tokens].float().cpu().sigmoid(),
+        initial_state=state.mT[None], output_final_state=True, use_qk_l2norm_in_kernel=True,
+    )  # fmt: skip
+    return outputs[0], state[0].mT
+
+
+def mamba(inputs, tokens, state):
+    C, B, x, dt, A = on_host(inputs, tokens)
+    outputs, state = inspect.unwrap(modeling_nemotron_h.mamba2_chunk_scan)(
+        x, dt, A, B, C, 8, D=inputs.D.cpu(), initial_states=state[None], return_final_states=True
+    )
+    return outputs[0], state[0]
+
+
+def check_scan(kernels, cases, shape, batch, filled, inputs):
+    before = states(cases, filled, shape.heads, shape.value_dim, shape.key_dim, dtype=torch.float32)
+    output = kernels.plan_scan(batch)(inputs, after := strided(before))
+    rule = delta_rule if shape.delta_rule else mamba
+    check(batch, before, after, output, lambda tokens, state: rule(inputs, tokens, state))
+
+
+@pytest.mark.parametrize("delta", [True, False], ids=["delta", "mamba"])
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "key_dim", "value_dim", "sequences"),
+    [(1, 1, 24, 40, RAGGED), (4, 2, 8, 8, [(2, "own"), (18, "own")])],
+    ids=["ragged", "shared-keys"],
+)
+def test_the_scan(kernels, cases, delta, heads, key_heads, key_dim, value_dim, sequences):
+    shape = ScanShape(
+        heads=heads, key_heads=key_heads, key_dim=key_dim, value_dim=value_dim, delta_rule=delta
+    )
+    batch, filled = recurrent_batch(cases, sequences, PADDING)
+    batch.slot_mapping[[0, -PADDING - 1]] = -1  # a short and a long one that keep no state
+    inputs = shape.inputs(cases, len(batch.tokens))
+    for x in inputs[:4]:
+        x[-PADDING:] = torch.nan
+    check_scan(kernels, cases, shape, batch, filled, inputs)
+
+
+@pytest.mark.parametrize("rate", [1e-6, 30])
+def test_one_key_repeated_with_no_decay_or_with_a_steep_one(kernels, cases, rate):
+    """The first is the worst case for the triangular solve, and the second could overflow."""
+    shape = ScanShape(heads=1, key_heads=1, key_dim=16, value_dim=16, delta_rule=True)
+    batch, filled = recurrent_batch(cases, [(70, "own")])
+    inputs = shape.inputs(cases, 70)
+    for x in inputs.keys, inputs.queries:
+        x[1:] = x[0]
+    inputs.beta.fill_(6)
+    inputs.A.fill_(-rate)
+    check_scan(kernels, cases, shape, batch, filled, inputs)
+
+
+def test_more_decodes_than_programs(kernels, monkeypatch):
+    monkeypatch.setattr("aioinfer.kernels.triton.scan._SHORT_PROGRAMS", 4)
+    cases = Cases(DEVICE, torch.float32)
+    shape = ScanShape(heads=1, key_heads=1, key_dim=16, value_dim=16, delta_rule=True)
+    batch, filled = recurrent_batch(cases, [(1, "own")] * 18)
+    check_scan(kernels, cases, shape, batch, filled, shape.inputs(cases, 18))
+
+
+def test_jobs_fill_their_table_and_span_blocks_of_sequences():
+    batch, _ = recurrent_batch(Cases(DEVICE, torch.float32), [(17, "fresh")] * 260)
+    jobs = list_jobs(batch, size=16)
+    assert jobs.table[0, 0] == jobs.most == 520
+    pieces = [[17 * index + 16 * part, 16 - 15 * part] for index in range(260) for part in (0, 1)]
+    assert jobs.table[1:, :2].tolist() == pieces
+
+
+@pytest.mark.parametrize("gate_first", [False, True], ids=["delta", "mamba"])
+def test_the_gated_norm(kernels, cases, dtype, gate_first):
+    x, gate = cases.normal(9, 3 * 40), cases.normal(9, 200)[:, 16:136]
+    weight = cases.normal(3, 40, dtype=torch.float32)
+    ours = kernels.gated_rms_norm(x, gate, weight, 0.1, gate_first)
+    x, gate, weight = (each.float().cpu() for each in (x, gate, weight))
+    if gate_first:
+        right = F.rms_norm((x * F.silu(gate)).view(9, 3, 40), [40], eps=0.1)
+    else:
+        right = modeling_qwen3_5.Qwen3_5RMSNormGated(40, 0.1)(x.view(9, 3, 40), gate.view(9, 3, 40))
+    assert_close(ours, right.detach() * weight, dtype)
+
+
+QWEN3_5_27B = [
+    CausalConvShape(channels=10_240, stride=16_384),
+    ScanShape(heads=48, key_heads=16, key_dim=128, value_dim=128, delta_rule=True),
+    GatedRMSNormShape(groups=48, size=128, gate_stride=16_384, gate_first=False),
+]
+NEMOTRON_3_NANO = [
+    CausalConvShape(channels=6144, stride=10_304, bias=True),
+    ScanShape(heads=64, key_heads=8, key_dim=128, value_dim=64, delta_rule=False),
+    GatedRMSNormShape(groups=8, size=512, gate_stride=10_304, gate_first=True),
+]
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(
+    ("capability", "shapes", "dtype"),
+    [
+        *(pytest.param(gpu, QWEN3_5_27B, torch.bfloat16, id=f"qwen-{gpu}") for gpu in GPUS),
+        *(pytest.param(gpu, NEMOTRON_3_NANO, torch.bfloat16, id=f"nano-{gpu}") for gpu in (86, 90)),
+        pytest.param(86, QWEN3_5_27B, torch.float32, id="qwen-86-float32"),
+    ],
+)
+def test_real_shapes_compile_without_spills(capability, shapes, dtype):
+    with recording(capability) as recorder:
+        for shape in shapes:
+            list(shape.results(triton, Cases(torch.device("meta"), dtype)))
+    launches = {launch.variant: launch for launch in recorder.launches}.values()
+    assert len(launches) == 6
+    for launch in launches:
+        binary, name = compile_launch(launch), launch.name
+        assert binary.spilled == 0, name
+        assert binary.shared_memory <= GPUS[capability].shared_memory, name
+        assert "tf32" not in binary.ptx, name
+        if name != "_list_jobs":
+            assert "ld.global.v4" in binary.ptx or "cp.async.cg" in binary.ptx, name
+        if name.endswith("_chunks") and dtype != torch.float32:
+            assert "mma" in binary.ptx, name
