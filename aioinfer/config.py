@@ -269,6 +269,14 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         _flag("devices", "`auto` is Triton on a GPU, and on a CPU, C where there is a compiler."),
     ] = "auto"
     enforce_eager: Annotated[bool, _flag("devices", "Do not use CUDA graphs.")] = False
+    enable_torch_symm_mem: Annotated[
+        bool,
+        _flag(
+            "devices",
+            "With -tp, add up small tensors in torch's symmetric memory, if a probe at start finds "
+            "that right and faster than NCCL. Untried on GPUs.",
+        ),
+    ] = False
     tensor_parallel_size: Annotated[
         int, _between(1, 256), _flag("devices", "Ranks that share each layer.", short="-tp")
     ] = 1

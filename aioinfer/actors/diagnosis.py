@@ -6,7 +6,7 @@ from aioinfer.actors.deadlines import Stall, Symptom, Watch
 from aioinfer.actors.group import Group
 from aioinfer.actors.hosts.cluster import Cluster
 from aioinfer.actors.protocol import Failed
-from aioinfer.actors.transport import likely_cause
+from aioinfer.actors.transport import likely_cause, quote_warnings
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError, FaultError, TransportError, by_name
 
@@ -61,7 +61,7 @@ class Diagnosis:
     def _of_transfer(self, message: str) -> AioinferError:
         if self.backend != "nccl":
             return FaultError(message)
-        message += self._group.nccl_warnings()
+        message += quote_warnings(self._group.logs)
         config = self._config
         # Starting over changes only how the ranks of one host reach each other.
         kind = TransportError if self.probing and config.ranks_per_host > 1 else FaultError

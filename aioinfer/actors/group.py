@@ -93,15 +93,6 @@ class Group:
         else:
             self._own.send(command)
 
-    def nccl_warnings(self) -> str:
-        """Sentences to add to a message."""
-        said: dict[str, int] = {}
-        for rank, own in self.logs.items():
-            for warning in own.warnings():
-                said.setdefault(warning, rank)
-        sentences = [f' NCCL on rank {rank} said: "{words}".' for words, rank in said.items()]
-        return "".join(sentences[:4])
-
     def kill(self) -> None:
         """A worker has nothing to save, and its own way out can hang in NCCL."""
         self._killed = True

@@ -43,6 +43,7 @@ class Leader:
         """The lowest compute capability of the ranks' GPUs."""
         self.fallbacks: list[str] = []
         """What any rank runs without, having found it faulty at start."""
+        self.connected = protocol.Connected()
         self._config = config
         self._progress = progress
         self._group = Group(config, self._on_report, self._on_loss, guest)
@@ -92,8 +93,10 @@ class Leader:
             store = (
                 protocol.Connect(self._group.store_fd) if is_local else self._cluster.open_store()
             )
-            await self._ask(protocol.Connected, store)
+            self.connected = (await self._ask(protocol.Connected, store))[0]
             self._diagnosis.probing = False
+            if report := self.connected.symm_mem_report:
+                log.log(logging.INFO if self.connected.uses_symm_mem else logging.WARNING, report)
 
     async def measure(self) -> protocol.Measured:
         return (await self._ask(protocol.Measured, protocol.Measure()))[0]

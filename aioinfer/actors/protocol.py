@@ -35,7 +35,9 @@ class Connect(_Message, frozen=True):
 
 
 class Connected(_Message, frozen=True):
-    pass
+    uses_symm_mem: bool = False
+    symm_mem_report: str = ""
+    """Its timings, or why it is not used. Empty unless it was asked for."""
 
 
 class Measure(_Message, frozen=True):

@@ -163,7 +163,7 @@ class Rank:
         )
 
     def _connect(self, work: protocol.Connect) -> protocol.Connected:
-        from aioinfer.distributed.probe import probe
+        from aioinfer.distributed.probe import SymmMemProbe, probe
 
         self._progress.enter("connecting ranks")
         collectives = self._collectives
@@ -175,7 +175,10 @@ class Rank:
         else:
             collectives.connect(collectives.tcp_store(work.address, work.store_fd))
         probe(collectives, self._parallel, self._device, self._progress)
-        return protocol.Connected()
+        if not self._config.enable_torch_symm_mem:
+            return protocol.Connected()
+        symm_mem = SymmMemProbe(self._config, collectives, self._parallel, self._device)
+        return protocol.Connected(*symm_mem.run(self._progress))
 
     def _load(self, work: protocol.Load) -> protocol.Loaded:
         self._progress.enter("checking kernels")

@@ -11,20 +11,40 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Fallback:
     variable: str
+    value: str
     related: tuple[str, ...]
     """If the user has set one of these, the choice is theirs."""
     cost: str
+    symptom: str = ""
+    """A pattern that the failure's message must hold."""
 
+    def __str__(self) -> str:
+        return f"{self.variable}={self.value}"
+
+
+_SYMM_MEM = r"probing symmetric memory"
+_NVLS = r"\bNVLS|multicast"  # older NCCLs say it only by their source file, transport/nvls.cc
 
 _FALLBACKS = (
+    Fallback("AIOINFER_SYMM_MEM", "0", (), "without symmetric memory", _SYMM_MEM),
+    Fallback(
+        "NCCL_NVLS_ENABLE",
+        "0",
+        (),
+        "without NVLink SHARP. Tensors still pass over NVLink, and large all-reduces are a "
+        "little slower",
+        _NVLS,
+    ),
     Fallback(
         "NCCL_P2P_DISABLE",
+        "1",
         ("NCCL_P2P_LEVEL",),
         "without peer-to-peer. Tensors will pass through host memory, which is a little slower "
         "than PCIe peer-to-peer and much slower than NVLink",
     ),
     Fallback(
         "NCCL_SHM_DISABLE",
+        "1",
         (),
         "without shared memory. Tensors that cannot go peer-to-peer will pass through loopback "
         "sockets, which makes -tp several times slower and costs -pp little",
@@ -32,6 +52,12 @@ _FALLBACKS = (
 )
 
 _CAUSES = (
+    (_SYMM_MEM, "NCCL itself works, so leave out --enable-torch-symm-mem."),
+    (
+        _NVLS,
+        "NVLink SHARP (NVLS) cannot be set up, which is usually the fault of NVIDIA's Fabric "
+        "Manager. Check `systemctl status nvidia-fabricmanager`.",
+    ),
     (
         r"/dev/shm|shared memory|No space left",
         "/dev/shm is probably too small. Give it 1 GiB (in Docker, --shm-size=1g or --ipc=host).",
@@ -57,6 +83,15 @@ _NO_ABORTS = {
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
 }
 
+_NCCL_SETTINGS = {
+    # Its health service would answer anyone on the host at the fixed port 28028.
+    "NCCL_RAS_ENABLE": "0",
+    # Or an algorithm would connect at its first use: after the probe, and beyond its fallbacks.
+    "NCCL_RUNTIME_CONNECT": "0",
+    # Or a capture would register buffers with the peers, and hang if it failed on one of them.
+    "NCCL_GRAPH_REGISTER": "0",
+}
+
 
 class NcclLog:
     """An anonymous file for one rank's NCCL warnings, which rank 0 can read though it hangs."""
@@ -64,10 +99,22 @@ class NcclLog:
     def __init__(self) -> None:
         self.fd = os.memfd_create("nccl-log")
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> dict[str, str]:
+        """From NCCL's words to the place in its source that they come from."""
         size = os.fstat(self.fd).st_size
         text = os.pread(self.fd, 1 << 16, max(0, size - (1 << 16))).decode(errors="replace")
-        return list(dict.fromkeys(re.findall(r"NCCL WARN (.*\S)", text)))[:4]
+        found = re.findall(r"(?:(\S+:\d+) (?:\(\S+\) )?)?NCCL WARN (.*\S)", text)
+        return {words: place for place, words in found}
+
+
+def quote_warnings(logs: Mapping[int, NcclLog]) -> str:
+    """A few sentences to add to a message. Those that name a known cause come first."""
+    sentences: dict[str, str] = {}
+    for rank, log in logs.items():
+        for words, place in log.warnings().items():
+            source = f" ({place})" if place else ""
+            sentences.setdefault(words, f' NCCL on rank {rank} said: "{words}"{source}.')
+    return "".join(sorted(sentences.values(), key=lambda each: not _known_cause(each))[:4])
 
 
 def rank_environment(
@@ -76,22 +123,26 @@ def rank_environment(
     """What to add to a rank's environment. It overrides nothing that the user has set."""
     chosen = _chosen(environment)
     exact = interface if interface == "lo" else f"={interface}"  # to NCCL, eth1 is also eth10
-    wanted = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": exact, **_NO_ABORTS}
+    wanted = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": exact}
+    wanted |= _NO_ABORTS | _NCCL_SETTINGS
     if "NCCL_DEBUG" not in chosen:
         wanted |= {"NCCL_DEBUG": "WARN", "NCCL_DEBUG_FILE": f"/proc/self/fd/{log.fd}"}
     return {name: value for name, value in wanted.items() if name not in chosen}
 
 
-def next_fallback(environment: Mapping[str, str]) -> Fallback | None:
+def next_fallback(environment: Mapping[str, str], symptoms: str) -> Fallback | None:
     """An earlier start's fallback is in the environment too, so each is tried once."""
     chosen = _chosen(environment)
-    return next((f for f in _FALLBACKS if chosen.isdisjoint((f.variable, *f.related))), None)
+    for fallback in _FALLBACKS:
+        is_open = chosen.isdisjoint((fallback.variable, *fallback.related))
+        if is_open and re.search(fallback.symptom, symptoms, re.IGNORECASE):
+            return fallback
+    return None
 
 
 def likely_cause(symptoms: str, hosts: int) -> str:
-    for pattern, cause in _CAUSES:
-        if re.search(pattern, symptoms, re.IGNORECASE):
-            return cause
+    if cause := _known_cause(symptoms):
+        return cause
     if hosts > 1:
         return (
             "If `aioinfer doctor` passes on each host, look between them: open the firewall, "
@@ -100,6 +151,11 @@ def likely_cause(symptoms: str, hosts: int) -> str:
     if re.search("does not complete|wrong values", symptoms):
         return "PCIe peer-to-peer is probably broken by the IOMMU or by ACS. Run `aioinfer doctor`."
     return "Run `aioinfer doctor`, or start again with NCCL_DEBUG=INFO."
+
+
+def _known_cause(symptoms: str) -> str | None:
+    causes = (cause for pattern, cause in _CAUSES if re.search(pattern, symptoms, re.IGNORECASE))
+    return next(causes, None)
 
 
 def _chosen(environment: Mapping[str, str]) -> set[str]:

@@ -28,12 +28,13 @@ def run(
         return uvloop.new_event_loop().run_until_complete(part(notifier))
     except AioinferError as error:
         notifier.notify(STATUS=error)
-        if not (isinstance(error, TransportError) and (fallback := next_fallback(environment))):
+        fallback = next_fallback(environment, str(error))
+        if not (isinstance(error, TransportError) and fallback):
             raise
         log.error("%s", error)
-        log.warning("Starting over with %s=1, %s.", fallback.variable, fallback.cost)
+        log.warning("Starting over with %s, %s.", fallback, fallback.cost)
         inherited, sockets = (listeners.environment, listeners.sockets) if listeners else ({}, ())
         exits.start_over(
-            {**environment, **inherited, fallback.variable: "1"},
+            {**environment, **inherited, fallback.variable: fallback.value},
             keep=[each.fileno() for each in sockets],
         )

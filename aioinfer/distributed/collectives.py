@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from aioinfer.device import Device
+from aioinfer.distributed.symm_mem import SymmMemAllReduce
 from aioinfer.errors import ConfigError
 from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
@@ -23,7 +24,13 @@ _NEVER = timedelta(days=20)
 
 
 class Collectives:
-    """With one rank, every method is free."""
+    """With one rank, every method is free.
+
+    A CUDA graph may hold `all_reduce` and `all_gather`: torch launches them on the current stream,
+    and keeps captured work from its watchdog. They must have run once before, since torch makes a
+    communicator at its first use. Transfers between stages use a stream of their own, outside
+    any graph.
+    """
 
     def __init__(self, parallel: ParallelState, device: Device, progress: Progress) -> None:
         self._parallel = parallel
@@ -31,6 +38,7 @@ class Collectives:
         self._progress = progress
         self._connected = False
         self._stage: dist.ProcessGroup | None = None
+        self.symm_mem: SymmMemAllReduce | None = None
 
     def connect(self, store: Store) -> None:
         parallel, hook = self._parallel, sys.excepthook
@@ -54,14 +62,14 @@ class Collectives:
     def disconnect(self) -> None:
         """From any thread. NCCL's is an abort, which also ends kernels that wait for the dead."""
         if self._connected:
-            self._connected, self._stage = False, None
+            self._connected, self._stage, self.symm_mem = False, None, None
             if self._device.backend == "nccl":
                 dist.distributed_c10d._abort_process_group()
             else:
                 dist.destroy_process_group()
 
     def file_store(self, path: str) -> Store:
-        """For one host, where nothing then listens."""
+        """For one host, where it takes no port."""
         return FileStore(path, self._parallel.world_size)
 
     def tcp_store(self, address: tuple[str, int], listener: int) -> Store:
@@ -75,9 +83,17 @@ class Collectives:
             timeout=_NEVER,
         )
 
+    @property
+    def tp_group_name(self) -> str:
+        group = self._stage or dist.group.WORLD
+        assert group is not None
+        return group.group_name
+
     def all_reduce(self, x: Tensor) -> Tensor:
         """Add up `x` over the stage's ranks, in place."""
-        if self._parallel.tp_size > 1:
+        if self.symm_mem and (in_symmetric_memory := self.symm_mem.bind(x)):
+            self._call(in_symmetric_memory)
+        elif self._parallel.tp_size > 1:
             self._call(dist.all_reduce, x, group=self._stage)
         return x
 

@@ -25,8 +25,8 @@ async def open(model: str | os.PathLike[str] = DEFAULT_MODEL, **flags: Any) -> A
         try:
             ready = await app.start()
         except TransportError as error:  # the command would start over, which takes an exec
-            if fallback := next_fallback(os.environ):
-                error.add_note(f"Set {fallback.variable}=1 to run {fallback.cost}.")
+            if fallback := next_fallback(os.environ, str(error)):
+                error.add_note(f"Set {fallback} to run {fallback.cost}.")
             raise
         yield LLM(ready, app.leader)
     finally:

@@ -27,9 +27,9 @@ def pose_as_nccl():
     init = dist.init_process_group
     dist.init_process_group = lambda _, **options: init("gloo", **options)
 
-def nccl_warns(text):
+def nccl_warns(text, place="misc/shmutils.cc:72"):
     with open(os.environ["NCCL_DEBUG_FILE"], "w") as log:
-        print(f"\\nhost:1:2 [0] misc/shmutils.cc:72 NCCL WARN {text}", file=log)
+        print(f"\\nhost:1:2 [0] {place} NCCL WARN {text}", file=log)
 """
 
 

@@ -31,6 +31,23 @@ def test_a_small_dev_shm_is_explained_and_worked_around(tiny, tmp_path):
         assert "Traceback" not in server.log
 
 
+def test_trouble_with_nvls_is_retried_without_it_and_keeps_peer_to_peer(tiny, tmp_path):
+    no_fabric_manager = """
+        pose_as_nccl()
+        import torch.distributed as dist
+        @before(dist, "all_reduce")
+        def _(*_):
+            assert os.environ["NCCL_RAS_ENABLE"] == os.environ["NCCL_GRAPH_REGISTER"] == "0"
+            if RANK == 1 and os.environ.get("NCCL_NVLS_ENABLE") != "0":
+                nccl_warns("Cuda failure 1 'invalid argument'", "transport/nvls.cc:254")
+                raise RuntimeError("NCCL error: unhandled cuda error")
+    """
+    with Server(tiny.folder, "-tp", 2, env=inject(tmp_path, no_fabric_manager)) as server:
+        assert len(server.ready().tokens("a", max_tokens=3)[0]) == 3
+        assert re.findall(r"Starting over with (\S+),", server.log) == ["NCCL_NVLS_ENABLE=0"]
+        assert "nvidia-fabricmanager" in server.log
+
+
 def test_the_users_settings_stand_and_the_exit_code_is_not_0(tiny, tmp_path):
     (tmp_path / "nccl.conf").write_text("NCCL_P2P_DISABLE=0\n")
     env = inject(tmp_path, NO_SHARED_MEMORY.replace("RANK == 2", "RANK == 0"))

@@ -17,6 +17,7 @@ from aioinfer.actors.group import Group
 from aioinfer.actors.hosts import agreement, handshake, meeting
 from aioinfer.actors.hosts.own_files import OwnFiles
 from aioinfer.actors.threads import in_daemon
+from aioinfer.actors.transport import quote_warnings
 from aioinfer.checkpoint.files import one_line
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError, ConfigError, FaultError, UnavailableError
@@ -144,7 +145,7 @@ class Deputy:
         self._dismissed.set()
         if farewell.message:
             kind = errors.by_name(farewell.kind)
-            self._end(kind(farewell.message + self._group.nccl_warnings()))
+            self._end(kind(farewell.message + quote_warnings(self._group.logs)))
         else:
             self._end(None)
 

@@ -94,23 +94,26 @@ class _Examination:
         rehearsal = Rehearsal(self._config)
         # The leader holds this deadline, and can name the rank that misses it.
         self._add("devices", run_check(rehearsal.open_devices, self._progress, math.inf, "failed"))
-        fallback = next_fallback(self._environment)
+        fallback = next_fallback(self._environment, str(rehearsal.error))
         if fallback and isinstance(rehearsal.error, TransportError):
             self._start_over(rehearsal.collective(), fallback)
         self._add("collective", rehearsal.collective())
+        if self._config.enable_torch_symm_mem:
+            self._add("symm-mem", rehearsal.symm_mem())
         # Not sooner: transformers imports torch, which two threads cannot safely do at once.
         self._check("model", partial(rehearsal.model, self._progress))
 
     def _start_over(self, failure: Finding, fallback: Fallback) -> NoReturn:
         """As the server would. NCCL reads its settings once in a process."""
         cure = (
-            f"{failure.cure} Meanwhile the server starts over with {fallback.variable}=1, "
+            f"{failure.cure} Meanwhile the server starts over with {fallback}, "
             f"{fallback.cost}. That is tried next."
         )
         attempt = sum(check.startswith("transport") for check in self._report.findings) + 1
         self._add(f"transport {attempt}", Finding("warning", failure.detail, cure))
         os.dup2(self._stdout.fileno(), _STDOUT)
-        news = {fallback.variable: "1", _KEPT: msgspec.json.encode(self._report).decode()}
+        kept = msgspec.json.encode(self._report).decode()
+        news = {fallback.variable: fallback.value, _KEPT: kept}
         exits.start_over(self._environment | news, keep=[])
 
     def _check(self, name: str, check: Callable[[], Finding], on_error: Status = "failed") -> None:

@@ -8,7 +8,7 @@ import uvloop
 from msgspec.structs import replace
 
 from aioinfer.actors.leader import Leader
-from aioinfer.actors.protocol import Measured, Opened
+from aioinfer.actors.protocol import Connected, Measured, Opened
 from aioinfer.checkpoint.files import expand
 from aioinfer.cli.doctor.findings import Finding
 from aioinfer.config import Config
@@ -27,6 +27,7 @@ class Rehearsal:
     config: Config
     devices: Sequence[Opened] = field(default_factory=list)
     capability: int | None = None
+    connected: Connected = field(default_factory=Connected)
     measured: Measured | None = None
     error: AioinferError | None = None
 
@@ -60,6 +61,13 @@ class Rehearsal:
             figures={"all_reduce_us": latency, "gb_per_s": rate},
         )
 
+    def symm_mem(self) -> Finding:
+        if not (report := self.connected.symm_mem_report):
+            return Finding("skipped", "It takes several ranks that have connected.")
+        if self.connected.uses_symm_mem:
+            return Finding("ok", report)
+        return Finding("warning", report, "Leave out --enable-torch-symm-mem.")
+
     def model(self, progress: Progress) -> Finding:
         config = self.config
         checkpoint = find_checkpoint(config, progress)
@@ -80,6 +88,7 @@ class Rehearsal:
             self.capability = leader.capability
             if len(self.devices) > 1:
                 await leader.connect(self.devices[0].backend)
+                self.connected = leader.connected
                 self.measured = await leader.measure()
         except AioinferError as error:
             self.error = error
