@@ -52,10 +52,11 @@ def _steps(*names: str) -> dict[str, list[Group]]:
 
 
 _DECODES = _steps("decode 1 x 1k", "decode 1 x 32k", "decode 64 x 1k", "decode 256 x 320")
-# Merges run in the long jobs' launch, so its tile also costs a decode some time.
-_PREFILLS = _steps("prefill 8 x 256", "prefill 2k", "decode 1 x 1k") | {
+# A step of many decodes launches the long jobs' empty grid, so that tile costs it some time too.
+_PREFILLS = _steps("prefill 8 x 256", "prefill 2k", "decode 64 x 1k") | {
     "prefill last 1k of 8k": [Group(1, 1024, 8192)]
 }
+_TURNS = {f"turn {new} on 32k": [Group(1, new, 32768)] for new in (32, 128, 544)}
 _SHORT = [(32, 2), (64, 2), (32, 4), (64, 4), (128, 4)]  # keys and warps
 _LONG = [(64, 64, 4), (64, 128, 4), (128, 32, 4), (128, 32, 8), (128, 64, 8), (128, 128, 8)]
 
@@ -63,6 +64,7 @@ STAGES = (
     Stage("short", [Tile(16, *tile, stages) for tile in _SHORT for stages in (3, 5)], _DECODES),
     Stage("long", [Tile(*tile, stages) for tile in _LONG for stages in (3, 5)], _PREFILLS),
     Stage("shares", [1, 2, 3, 4, 6, 8, 12], _DECODES),
+    Stage("long_shares", [1, 2, 3, 4, 6], _TURNS),
 )
 
 _TOY_SHAPES = (Shape(2, 1, 16),)
@@ -124,12 +126,14 @@ def tune(
             reason = str(fault).strip().rpartition("\n")[2][:200]
             yield Row(name, note=f"Skipped {name}: {type(fault).__name__}: {reason}")
             continue
+        if tiling == start:
+            spills = trials.spills()
         if error > tolerance:
             problem = f"it differs from torch by {error:.3g}, over {tolerance:g}"
             if tiling == start:
                 raise ArithmeticError(f"{name} is the size to beat, and {problem}")
             yield Row(name, problem=problem)
-        elif tiling != start and trials.spills(stage.field):
+        elif trials.spills() > spills:
             yield Row(name, note=f"Skipped {name}: it spills registers")
         else:
             mean = times[tiling] = geometric_mean(trials.microseconds(tiling, stage.steps).values())

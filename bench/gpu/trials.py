@@ -21,10 +21,8 @@ from bench.gpu.timing import input_sets, seconds_per_call
 
 # (new tokens, length). The timed steps are all whole tiles, which would hide a wrong edge.
 _RAGGED = [(1, 5), (3, 140), (21, 40)]
-_LONG_RAGGED = [(1, 5001), (8, 129), (301, 777)]  # too slow for the interpreter
+_LONG_RAGGED = [(1, 5001), (8, 129), (301, 777), (45, 9001)]  # too slow for the interpreter
 _WINDOW = 30
-
-_KERNELS = {"short": attention._short_jobs, "long": attention._long_jobs}
 
 
 class Shape(NamedTuple):
@@ -76,8 +74,7 @@ class Trials:
 
     def error(self, tiling: Tiling) -> float:
         """The worst on any input. Raises whatever Triton does if the tiling does not compile."""
-        for kernel in _KERNELS.values():
-            kernel.device_caches.clear()  # so that `spills` sees only this tiling's variants
+        attention._paged_attention.device_caches.clear()  # so that `spills` sees only this tiling
         errors = []
         for batch, inputs, expected in self._checks:
             output = attention.plan_attention(batch, tiling)(*inputs)
@@ -85,12 +82,12 @@ class Trials:
             output.fill_(torch.nan)  # or the next tiling may find the right answer in its memory
         return max(errors)
 
-    def spills(self, field: str) -> bool:
-        """Whether the kernel that this field tiles did so in the last call of `error`."""
-        if field not in _KERNELS or self._device == "cpu":
-            return False
-        variants, *_ = _KERNELS[field].device_caches[torch.cuda.current_device()]
-        return bool(max(variant.n_spills for variant in variants.values()))
+    def spills(self) -> int:
+        """The registers that both tiles spilled in the last call of `error`."""
+        if self._device == "cpu":
+            return 0
+        variants, *_ = attention._paged_attention.device_caches[torch.cuda.current_device()]
+        return sum(variant.n_spills for variant in variants.values())
 
     def microseconds(self, tiling: Tiling, steps: Iterable[str]) -> dict[str, float]:
         times = {}

@@ -5,10 +5,13 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 
+import torch
 import triton
 from triton.compiler import ASTSource
 
-from tests.kernels.dry_run import backend_of
+from aioinfer.kernels import triton as kernels
+from aioinfer.kernels.cases import Cases
+from tests.kernels.dry_run import GPUS, backend_of, recording
 
 
 @dataclass
@@ -39,3 +42,18 @@ def compile_launch(launch):
         shared_memory=compiled.metadata.shared,
         ptx=compiled.asm["ptx"],
     )
+
+
+def launches_of(shape, capability, dtype=torch.bfloat16, cache_dtype=None):
+    """One launch of each variant that a `KernelShape` runs."""
+    with recording(capability) as recorder:
+        list(shape.results(kernels, Cases(torch.device("meta"), dtype, cache_dtype=cache_dtype)))
+    return list({launch.variant: launch for launch in recorder.launches}.values())
+
+
+def assert_fits(launch):
+    binary = compile_launch(launch)
+    assert binary.spilled == 0, f"{launch.name} spills"
+    room = GPUS[launch.capability].shared_memory
+    assert binary.shared_memory <= room, f"{launch.name} needs too much shared memory"
+    return binary

@@ -23,13 +23,14 @@ from aioinfer.kernels.selection import KernelCheck
 from aioinfer.kernels.triton.tiling import Gpu
 from aioinfer.runner.startup import Startup
 
-# By compute capability: A100, A10, L40S, H100, B200.
+# By compute capability: A100, A10, L40S, H100, B200, RTX PRO 6000.
 GPUS = {
     80: Gpu(108, 163 << 10, 80),
     86: Gpu(72, 99 << 10, 86),
     89: Gpu(142, 99 << 10, 89),
     90: Gpu(132, 227 << 10, 90),
     100: Gpu(148, 227 << 10, 100),
+    120: Gpu(188, 99 << 10, 120),
 }
 
 

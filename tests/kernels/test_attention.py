@@ -10,7 +10,7 @@ from aioinfer.config import Config
 from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.native import Native
-from aioinfer.kernels.triton.tile_map import map_tiles
+from aioinfer.kernels.triton.tile_map import Cut, map_tiles
 from tests.kernels import naive
 from tests.kernels.conftest import DEVICE, HALF
 
@@ -30,7 +30,17 @@ def check(kernels, cases, sequences, heads=4, kv_heads=2, head_dim=16, block_siz
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim"),
-    [(2, 2, 8), (6, 2, 64), (7, 1, 80), (1, 1, 96), (4, 1, 128), (2, 1, 256), (20, 1, 32)],
+    [
+        (2, 2, 8),
+        (6, 2, 64),
+        (7, 1, 80),
+        (1, 1, 96),
+        (4, 1, 128),
+        (2, 1, 256),
+        (20, 1, 32),
+        (8, 1, 512),
+        (24, 1, 256),
+    ],
 )
 def test_head_shapes(kernels, cases, heads, kv_heads, head_dim):
     check(kernels, cases, [(1, 150), (5, 30), (21, 40)], heads, kv_heads, head_dim)
@@ -69,6 +79,16 @@ def test_a_piece_that_some_rows_cannot_see(kernels, cases):
 
 def test_more_pieces_than_one_pass_merges(kernels):
     check(kernels, quick_cases(kernels), [(2, 2500)], heads=16, kv_heads=1, head_dim=128)
+
+
+@pytest.mark.parametrize("how", [{}, {"window": 2100}, {"causal": False}], ids=str)
+def test_long_jobs_that_are_split(kernels, how):
+    check(kernels, quick_cases(kernels), [(19, 2200), (1, 150), (9, 12)], 8, 1, **how)
+
+
+def test_more_jobs_than_programs(kernels):
+    """The interpreter's grid has four programs for each of three shares of a KV head."""
+    check(kernels, quick_cases(kernels), [(1, 3 + n) for n in range(14)], 8, 8)
 
 
 def test_layers_with_different_windows_share_a_plan(kernels, cases):
@@ -130,7 +150,7 @@ def test_slots_past_two_billion_values():
     assert torch.equal(large[moved.slot_mapping, 1], qkv[:, 3:])
 
 
-def jobs_of(sequences, short_tokens=4, long_tokens=32, shares=99):
+def map_of(sequences, short_tokens=4, long_tokens=32, window=2**30):
     """Lengths alone, with no cache behind them."""
     counts, lengths = np.array(sequences).T
     tokens, rows, starts, lengths = (
@@ -139,33 +159,64 @@ def jobs_of(sequences, short_tokens=4, long_tokens=32, shares=99):
     )
     batch, _ = Cases(DEVICE, HALF).batch([(1, 1)], 1, 2)
     batch = replace(batch, tokens=tokens, rows=rows, query_start_loc=starts, seq_lens=lengths)
-    plan = map_tiles(batch, 2**30 - 1, 0, short_tokens, long_tokens, shares)
-    short, long, merges = plan.totals.tolist()
-    assert short <= plan.most_short
-    assert long <= plan.most_long
-    assert merges <= plan.most_merges
-    assert plan.short[:short, 6].lt(plan.most_parts).all()
-    return torch.cat([plan.short[:short], plan.long[:long]]).tolist()
+    cut = Cut(window - 1, 0, short_tokens, long_tokens, short_shares=99, long_shares=49)
+    return map_tiles(batch, cut)
+
+
+def entries(jobs):
+    assert jobs[0, 0] < len(jobs)
+    return jobs[1 : 1 + jobs[0, 0]].tolist()
+
+
+def jobs_of(sequences):
+    plan = map_of(sequences)
+    return entries(plan.short) + entries(plan.long)
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_jobs_fit_their_lists_and_cover_every_key_once(seed):
-    random = np.random.default_rng(seed)
+    random, window = np.random.default_rng(seed), 5000 if seed % 5 == 1 else 2**30
     counts = random.choice(
         [[1], [1, 2, 5, 8], [9], [1, 9, 33, 70]][seed % 4], [1, 7, 300][seed % 3]
     )
     lengths = counts + (2 ** random.uniform(0, 17, len(counts))).astype(int)
+    lengths[0] = 2**20
     positions = np.concatenate([np.arange(n - c, n) for c, n in zip(counts, lengths, strict=True)])
-    seen = np.zeros(counts.sum(), int)
-    for _, token, count, _, first_key, end_key, *_ in jobs_of(
-        list(zip(counts, lengths, strict=True)), [1, 4, 5][seed // 4]
-    ):
+    plan = map_of(list(zip(counts, lengths, strict=True)), [1, 4, 5][seed // 4], window=window)
+
+    seen, written = np.zeros(counts.sum(), int), []
+    for _, token, count, _, first_key, end_key, part, _ in entries(plan.short) + entries(plan.long):
         own = slice(token, token + count)
-        seen[own] += np.maximum(np.minimum(positions[own] + 1, end_key) - first_key, 0)
-    assert seen.tolist() == (positions + 1).tolist()
+        first = np.maximum(positions[own] + 1 - window, first_key)
+        seen[own] += np.maximum(np.minimum(positions[own] + 1, end_key) - first, 0)
+        written += [(part + i, token + i) for i in range(count) if part >= 0]
+    assert seen.tolist() == np.minimum(positions + 1, window).tolist()
+
+    merged = [
+        (part + piece * stride + i, token + i)
+        for token, count, pieces, part, stride, *_ in entries(plan.merges)
+        for piece in range(pieces)
+        for i in range(count)
+    ]
+    assert sorted(merged) == sorted(written)
+    assert sorted(part for part, _ in written) == list(range(len(written)))
+    assert len(written) <= plan.partial_tokens
 
 
 def test_one_long_decode_is_split_whatever_shares_its_batch():
     jobs = jobs_of([(1, 300)] * 255 + [(1, 100_000), (500, 500)])
     assert max(end - first for _, _, _, _, first, end, *_ in jobs) < 2000
     assert sum(row < 255 for row, *_ in jobs) == 255
+
+
+@pytest.mark.parametrize("new", [9, 32, 100, 300, 544])
+def test_a_short_turn_on_a_long_context_fills_the_card(new):
+    """These are the shares of an H100, whose 132 processors each take a job and one of 8 heads."""
+    sizes = [end - first for _, _, _, _, first, end, *_ in jobs_of([(new, 32_768)])]
+    assert len(sizes) * 8 >= 132
+    assert max(sizes) < 1.5 * np.mean(sizes)
+
+
+def test_a_prompt_with_tiles_enough_is_not_split():
+    plan = map_of([(2048, 32_768)])
+    assert (len(entries(plan.long)), entries(plan.merges)) == (64, [])

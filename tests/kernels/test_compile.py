@@ -10,18 +10,22 @@ import pytest
 import torch
 
 import aioinfer
+from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
-from aioinfer.kernels.triton.tiling import TILES_FILE, read_winners
+from aioinfer.kernels.shapes.attention import AttentionShape
+from aioinfer.kernels.triton import tiling
+from aioinfer.kernels.triton.tiling import Tile, Tiling, Winner, read_winners
 from aioinfer.mlp_specs import Activation
 from aioinfer.parallel import ParallelState
-from tests.kernels.compiling import compile_launch
+from bench.report import write_json
+from tests.kernels.compiling import assert_fits, compile_launch, launches_of
 from tests.kernels.dry_run import GPUS, MetaDevice, recording, start
 from tests.kernels.shapes import LLAMA, REAL, spec
 
 pytestmark = pytest.mark.offline
 
-ATTENTION = {"_short_jobs", "_long_jobs"}
+ATTENTION = {"_paged_attention", "_merge_pieces"}
 STREAMING = {"_add_rms_norm", "_rope_and_cache", "_activate", "_nominate", "_gather"}
 SHAPES = REAL | {
     "wide-capped": spec(262_144, 3072, 24_576, 16, 8, 256, 8192, {"soft_cap": 50.0}),
@@ -31,20 +35,19 @@ SHAPES = REAL | {
 
 def check(capability, spec, dtype="bfloat16", parallel=None, only=None, **settings):
     with recording(capability) as recorder:
-        start(spec, parallel, dtype=dtype, max_num_batched_tokens=1, **settings)
+        start(spec, parallel, dtype=dtype, max_num_batched_tokens=9, **settings)
     launches = {launch.variant: launch for launch in recorder.launches}.values()
     assert {launch.name for launch in launches} >= ATTENTION | STREAMING
+    assert sum(launch.name == "_paged_attention" for launch in launches) >= 2, "short and long"
     for launch in launches:
         if only and launch.name not in only:
             continue
-        binary, name = compile_launch(launch), launch.name
-        assert binary.spilled == 0, name
-        assert binary.shared_memory <= GPUS[capability].shared_memory, name
+        binary, name = assert_fits(launch), launch.name
         if name in STREAMING:
             assert "ld.global.v4" in binary.ptx, f"{name} has no 16-byte loads"
-        if name in ATTENTION and dtype != "float32":
+        if name == "_paged_attention" and dtype != "float32":
             assert "cp.async.cg" in binary.ptx, f"{name} does not load keys ahead, 16 bytes at once"
-            fastest = {90: "wgmma", 100: "tcgen05.mma"} if name == "_long_jobs" else {}
+            fastest = {90: "wgmma", 100: "tcgen05.mma"} if launch.options["ROWS"] > 16 else {}
             assert fastest.get(capability, "mma.sync") in binary.ptx, name
         if dtype == "float32":
             assert "tf32" not in binary.ptx, name
@@ -109,13 +112,51 @@ def test_a_shard_with_one_kv_head():
     check(90, LLAMA, parallel=ParallelState(0, tp_size=8), only=ATTENTION)
 
 
-def test_measured_tiles_still_fit():
-    """The sweep checked them against the kernel and the Triton of its day."""
-    winners = read_winners(TILES_FILE)
+@pytest.mark.parametrize(
+    ("capability", "heads", "kv_heads", "head_dim", "sinks"),
+    [
+        *((capability, 32, 4, 512, False) for capability in GPUS),  # Gemma 4's global layers
+        (120, 32, 16, 256, False),
+        (90, 64, 8, 64, True),  # gpt-oss
+    ],
+)
+def test_wide_heads_and_sinks(capability, heads, kv_heads, head_dim, sinks):
+    shape = AttentionShape(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        spec=AttentionSpec(scale=1.0),
+        sinks=sinks,
+    )
+    launches = [launch for launch in launches_of(shape, capability) if launch.name in ATTENTION]
+    assert len(launches) == 3
+    for launch in launches:
+        assert_fits(launch)
+
+
+def test_measured_tiles_still_fit(tmp_path, monkeypatch, request):
+    """The sweep checked them against the kernel and the Triton of its day.
+
+    An entry that cannot fit joins the shipped ones, so that the check is tried while they are few.
+    """
+    oversized = Tiling(Tile(16, 128, 4, 5), Tile(128, 32, 8, 5), dims=128)
+    winners = read_winners(tiling.TILES_FILE)
+    winners.setdefault(86, []).append(Winner(11, 128, oversized, "", "", {}, {}))
+    write_json(tmp_path / "tiles.json", winners)
+    monkeypatch.setattr(tiling, "TILES_FILE", tmp_path / "tiles.json")
+    request.addfinalizer(tiling.tiling_for.cache_clear)
+
+    unfit = set()
     for capability in winners.keys() & GPUS.keys():
         for winner in winners[capability]:
-            shape = spec(32_000, 4096, 14_336, 8 * winner.group, 8, winner.head_dim, 4096)
-            check(capability, shape, only=ATTENTION)
+            heads = {"heads": 8 * winner.group, "kv_heads": 8, "head_dim": winner.head_dim}
+            for launch in launches_of(
+                AttentionShape(**heads, spec=AttentionSpec(scale=1.0)), capability
+            ):
+                binary = compile_launch(launch)
+                if binary.spilled or binary.shared_memory > GPUS[capability].shared_memory:
+                    unfit.add((capability, winner.tiling))
+    assert unfit == {(86, oversized)}
 
 
 START = """

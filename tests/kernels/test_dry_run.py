@@ -102,15 +102,16 @@ def test_drafts_need_no_new_variant():
     assert_warm_up_covers_serving(LLAMA, speculative_config={"method": "ngram"}, max_num_seqs=3)
 
 
-@pytest.mark.parametrize("tokens", [1, 256])
-def test_a_dense_layer_is_ten_launches(tokens):
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 10), (8, 10), (256, 11)])
+def test_the_launches_of_a_dense_layer(tokens, launches):
+    """The eleventh is for attention's long jobs, which a step of eight tokens cannot have."""
     with recording() as recorder:
         runner = start(LLAMA, max_num_batched_tokens=tokens, enforce_eager=True)
         recorder.events.clear()
         run_step(runner, tokens, tokens, tokens)
     events = [name for name in recorder.events if name != "_unsafe_view"]
     marks = [index for index, name in enumerate(events) if name == "_activate"]
-    assert [after - before for before, after in pairwise(marks)] == [10, 10, 10]
+    assert [after - before for before, after in pairwise(marks)] == [launches] * 3
     assert events.count("_map_tiles") == 1
 
 

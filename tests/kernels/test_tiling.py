@@ -21,7 +21,7 @@ from tests.kernels.shapes import LLAMA
 
 pytestmark = pytest.mark.offline
 
-MEASURED = Tiling(Tile(16, 32, 2, 3), Tile(64, 128, 4, 3), dims=128, shares=2)
+MEASURED = Tiling(Tile(16, 32, 2, 3), Tile(64, 128, 4, 3), dims=128, shares=2, long_shares=5)
 WINNER = Winner(4, 128, MEASURED, "a card", "3.7.1", {"decode": 1.0}, {"decode": 2.0})
 
 
@@ -56,12 +56,15 @@ def test_only_the_measured_architecture_and_shape_get_a_winner(file):
 
 def test_a_server_launches_the_winner(file):
     with recording(90) as recorder:
-        start(LLAMA, max_num_batched_tokens=1)
-    launches = {launch.name: launch for launch in recorder.launches}
-    for name, tile in ("_short_jobs", MEASURED.short), ("_long_jobs", MEASURED.long):
-        options = launches[name].options
-        assert Tile(*(options[key] for key in ("ROWS", "KEYS", "num_warps", "num_stages"))) == tile
-    assert launches["_map_tiles"].args[-1] == 2 * 132 // 8
+        start(LLAMA, max_num_batched_tokens=9)
+    tiles = {
+        Tile(*(launch.options[key] for key in ("ROWS", "KEYS", "num_warps", "num_stages")))
+        for launch in recorder.launches
+        if launch.name == "_paged_attention"
+    }
+    assert tiles == {MEASURED.short, MEASURED.long}
+    shares = {launch.args[-2:] for launch in recorder.launches if launch.name == "_map_tiles"}
+    assert shares == {(2 * 132 // 8, 5 * 132 // 8)}
 
 
 @pytest.mark.parametrize("text", ["", '{"90": [{"group": 4}]}', '{"sm_90": []}', None])
@@ -85,7 +88,7 @@ class Scripted:
             raise RuntimeError("out of resource: shared memory")
         return math.inf if self.last in self.wrong else 0.0
 
-    def spills(self, field):
+    def spills(self):
         return self.last in self.spilling
 
     def microseconds(self, tiling, steps):
@@ -126,7 +129,7 @@ def test_trials_see_a_wrong_window(monkeypatch):
     sizes, real = replace(MEASURED, dims=16), attention.map_tiles
     assert trials.error(sizes) < 4e-3
     monkeypatch.setattr(
-        attention, "map_tiles", lambda batch, behind, *rest: real(batch, behind - 1, *rest)
+        attention, "map_tiles", lambda batch, cut: real(batch, replace(cut, behind=cut.behind - 1))
     )
     assert trials.error(sizes) > 3e-2
 

@@ -17,6 +17,7 @@ _WINDOW = 100  # a longer one runs the same code, and would hide none of those k
 # Few sequences are split into pieces of a tile or two. So many keep a GPU busy without that, and
 # each program then runs over six tiles of up to 128 keys.
 DEEP, DEEP_COPIES = [(1, 800), (3, 790), (12, 810)], 512
+SHORT_TURN = [(20, 2100)]  # a long job that is split
 
 
 class AttentionShape(KernelShape, frozen=True, kw_only=True):
@@ -33,6 +34,7 @@ class AttentionShape(KernelShape, frozen=True, kw_only=True):
         yield self._attend(kernels, cases, RAGGED, 1, window)
         if cases.pipelined:
             yield self._attend(kernels, cases, DEEP, DEEP_COPIES, None)
+            yield self._attend(kernels, cases, SHORT_TURN, 1, None)
 
     def _attend(
         self,

@@ -1,8 +1,9 @@
 """Cuts a step's attention into jobs, on the device, once for all layers.
 
-A job is some consecutive tokens of one sequence against a range of its keys. A sequence of many
-tokens makes long jobs. One of few tokens makes short jobs, and if it holds more than a fair share
-of the step's keys, they are split into pieces, whose partial results a merge job then joins.
+A job is some consecutive tokens of one sequence against a range of its keys. A sequence with few
+new tokens makes short jobs, and any other makes long jobs, which have a taller tile. If a sequence
+holds more than a fair share of its kind's work, its keys are split into pieces (flash decoding).
+Each piece writes a partial result, and merge jobs join those.
 """
 
 from dataclasses import dataclass
@@ -15,90 +16,98 @@ from aioinfer.batch import Batch
 from aioinfer.kernels.triton.launch import blocks_of, launch
 
 _FIELDS = tl.constexpr(8)
-_FEW_TOKENS = 8
-_LEAST_PIECE = 128  # keys: below this, a merge costs more than the split saves
-_MOST_PIECES = 128  # of one sequence, since one program merges them
+_FEW_TOKENS = tl.constexpr(8)
+_MOST_PIECES = tl.constexpr(128)  # of one sequence, since one program merges a head's
+# In keys. Below these, writing and merging a partial result costs more than the split saves.
+_LEAST_SHORT_PIECE = tl.constexpr(128)
+_LEAST_LONG_PIECE = tl.constexpr(1024)
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """All that a step's jobs depend on besides its batch. Layers that agree on it share them."""
+
+    behind: int
+    ahead: int
+    """A query sees keys from `behind` positions before it to `ahead` after it."""
+    short_tokens: int
+    long_tokens: int
+    """The most that a job of each kind holds."""
+    short_shares: int
+    long_shares: int
+    """How many fair shares each kind's work is divided into."""
 
 
 @dataclass(frozen=True, slots=True)
 class TileMap:
-    """Each list is as long as any batch of this shape could need."""
+    """Each list is [1 + jobs, fields], with room for any batch of this shape.
 
-    totals: Tensor  # [3] how many entries of each list below are real
-    short: Tensor  # [jobs, fields]
+    Its first value is the number of real jobs.
+    """
+
+    short: Tensor
     long: Tensor
     merges: Tensor
-    most_short: int
-    most_long: int
-    most_merges: int
-    most_parts: int
-    """Partial results. Each piece of a split job writes one."""
+    partial_tokens: int
+    """Room for the partial results. A piece writes one for each token of its sequence."""
 
 
-def map_tiles(
-    batch: Batch, behind: int, ahead: int, short_tokens: int, long_tokens: int, shares: int
-) -> TileMap:
-    """A query sees keys from `behind` positions before it to `ahead` after it.
+def map_tiles(batch: Batch, cut: Cut) -> TileMap:
+    tokens, sequences, few = len(batch.tokens), len(batch.rows), _FEW_TOKENS.value
+    short = min(tokens, sequences * blocks_of(few, cut.short_tokens))
+    # A split short job has fewer pieces than its fair shares plus one, and at least one share.
+    merges = min(short, cut.short_shares)
+    partial_tokens = (merges + cut.short_shares) * min(cut.short_tokens, few, tokens)
+    short += cut.short_shares
 
-    Jobs hold at most `short_tokens` or `long_tokens`. A fair share is one in `shares`.
-    """
-    tokens, sequences = len(batch.tokens), len(batch.rows)
-    unsplit = min(tokens, sequences * blocks_of(_FEW_TOKENS, short_tokens))
-    long_sequences = min(sequences, tokens // (_FEW_TOKENS + 1))
-    most_long = long_sequences and long_sequences + (tokens - long_sequences) // long_tokens
-    # Only jobs above a fair share are split, and each into fewer pieces than its shares plus one.
-    most_merges = min(unsplit, shares)
-    most_short = unsplit + shares
+    long = 0
+    if long_sequences := min(sequences, tokens // (few + 1)):
+        # A split long job has no more pieces than fair shares, and at least two of them.
+        long = long_sequences + (tokens - long_sequences) // cut.long_tokens + cut.long_shares
+        merges += cut.long_shares // 2 * blocks_of(cut.long_tokens, cut.short_tokens)
+        partial_tokens += cut.long_shares * min(cut.long_tokens, tokens)
 
-    def jobs(most: int) -> Tensor:
-        return batch.rows.new_empty((max(most, 1), _FIELDS.value))
-
-    plan = TileMap(
-        batch.rows.new_empty(3), jobs(most_short), jobs(most_long), jobs(most_merges),
-        most_short, most_long, most_merges, most_parts=most_merges + shares,
-    )  # fmt: skip
+    lists = [batch.rows.new_empty((1 + most, _FIELDS.value)) for most in (short, long, merges)]
     launch(
         _map_tiles, (1,),
-        batch.rows, batch.query_start_loc, batch.seq_lens,
-        plan.totals, plan.short, plan.long, plan.merges,
-        sequences, behind, ahead, shares,
-        SHORT=short_tokens, LONG=long_tokens, FEW=_FEW_TOKENS,
-        LEAST_PIECE=_LEAST_PIECE, MOST_PIECES=_MOST_PIECES, BLOCK=256, num_warps=8,
+        batch.rows, batch.query_start_loc, batch.seq_lens, *lists,
+        sequences, cut.behind, cut.ahead, cut.short_shares, cut.long_shares,
+        SHORT=cut.short_tokens, LONG=cut.long_tokens, BLOCK=256, num_warps=8,
     )  # fmt: skip
-    return plan
+    return TileMap(lists[0], lists[1], lists[2], partial_tokens)
 
 
 @triton.jit
 def read_job(jobs, index):
     """Return its row, first token, tokens, first position, first key, end of keys, and part.
 
-    The part is where its partial result goes, or negative if it writes the output itself. A merge
-    job has the first of its parts there, and the number of its pieces in place of the end of keys.
+    The part is where its first token's partial result goes, or negative if it writes the output.
     """
-    job = jobs + index * _FIELDS
+    job = jobs + (1 + index) * _FIELDS
     row, token, count = tl.load(job), tl.load(job + 1), tl.load(job + 2)
     return row, token, count, tl.load(job + 3), tl.load(job + 4), tl.load(job + 5), tl.load(job + 6)
 
 
 @triton.jit
-def _write_jobs(jobs, index, live, row, token, count, position, first_key, end_key, part):
-    job = jobs + index * _FIELDS
-    tl.store(job, row, live)
-    tl.store(job + 1, token, live)
-    tl.store(job + 2, count, live)
-    tl.store(job + 3, position, live)
-    tl.store(job + 4, first_key, live)
-    tl.store(job + 5, end_key, live)
-    tl.store(job + 6, part, live)
+def read_merge(merges, index):
+    """Return its first token, tokens, pieces, first part, and the step between pieces' parts."""
+    job = merges + (1 + index) * _FIELDS
+    return tl.load(job), tl.load(job + 1), tl.load(job + 2), tl.load(job + 3), tl.load(job + 4)
+
+
+@triton.jit
+def _write(jobs, index, live, fields):
+    for field in tl.static_range(len(fields)):
+        tl.store(jobs + (1 + index) * _FIELDS + field, fields[field], live)
 
 
 @triton.jit
 def _read_sequences(starts, lengths, index, sequences, behind):
-    """Return their first tokens, numbers of tokens, lengths, and the first keys that they see."""
+    """Return their first tokens, numbers of tokens, lengths, and how many keys they see."""
     start = tl.load(starts + index, index < sequences, other=0)
     count = tl.load(starts + index + 1, index < sequences, other=0) - start
     length = tl.load(lengths + index, count > 0, other=0)
-    return start, count, length, tl.maximum(length - count - behind, 0)
+    return start, count, length, length - tl.maximum(length - count - behind, 0)
 
 
 @triton.jit
@@ -107,63 +116,74 @@ def _places(sizes, used):
     return used + tl.cumsum(sizes, 0) - sizes, used + tl.sum(sizes, 0)
 
 
-@triton.jit(do_not_specialize=["sequences", "behind", "ahead", "shares"])
+@triton.jit
+def _fair_share(work, shares, least):
+    return tl.maximum(tl.minimum(tl.cdiv(tl.sum(work, 0), shares), 2**30).to(tl.int32), least)
+
+
+@triton.jit(do_not_specialize=["sequences", "behind", "ahead", "short_shares", "long_shares"])
 def _map_tiles(
-    rows, starts, lengths, totals, short, long, merges, sequences, behind, ahead, shares,
-    SHORT: tl.constexpr, LONG: tl.constexpr, FEW: tl.constexpr,
-    LEAST_PIECE: tl.constexpr, MOST_PIECES: tl.constexpr, BLOCK: tl.constexpr,
+    rows, starts, lengths, short, long, merges, sequences, behind, ahead, short_shares, long_shares,
+    SHORT: tl.constexpr, LONG: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    work = tl.zeros([BLOCK], tl.int64)
+    short_work, long_work = tl.zeros([BLOCK], tl.int64), tl.zeros([BLOCK], tl.int64)
     for base in range(0, sequences, BLOCK):
         index = base + tl.arange(0, BLOCK)
-        start, count, length, first_key = _read_sequences(starts, lengths, index, sequences, behind)
-        work += tl.where(count <= FEW, tl.cdiv(count, SHORT), 0).to(tl.int64) * (length - first_key)
-    fair = tl.minimum(tl.cdiv(tl.sum(work, 0), shares), 2**30).to(tl.int32)
-    fair = tl.maximum(fair, LEAST_PIECE)
+        start, count, length, keys = _read_sequences(starts, lengths, index, sequences, behind)
+        short_work += tl.where(count <= _FEW_TOKENS, tl.cdiv(count, SHORT), 0).to(tl.int64) * keys
+        long_work += tl.where(count > _FEW_TOKENS, tl.cdiv(count, LONG), 0).to(tl.int64) * keys
+    short_share = _fair_share(short_work, short_shares, _LEAST_SHORT_PIECE)
+    long_share = _fair_share(long_work, long_shares, _LEAST_LONG_PIECE)
 
     shorts, longs, merged, parts = 0, 0, 0, 0
     for base in range(0, sequences, BLOCK):
         index = base + tl.arange(0, BLOCK)
-        start, count, length, first_key = _read_sequences(starts, lengths, index, sequences, behind)
+        start, count, length, keys = _read_sequences(starts, lengths, index, sequences, behind)
         row = tl.load(rows + index, count > 0, other=0)
-        position = length - count
+        is_short = count <= _FEW_TOKENS
+        # A processor holds one long job at a time, so one piece too many would cost a whole wave.
+        pieces = tl.where(is_short, tl.cdiv(keys, short_share), keys // long_share)
+        pieces = tl.minimum(tl.maximum(pieces, 1), _MOST_PIECES)
+        split_tokens = tl.where(pieces > 1, count, 0)
+        part, parts = _places(split_tokens * pieces, parts)
 
-        # Equal pieces, each a whole number of key tiles.
-        keys = tl.maximum(length - first_key, 1)
-        piece = tl.cdiv(tl.cdiv(keys, tl.minimum(tl.cdiv(keys, fair), MOST_PIECES)), 64) * 64
-        pieces = tl.cdiv(keys, piece)
-        tiles = tl.where(count <= FEW, tl.cdiv(count, SHORT), 0)
-        split_tiles = tl.where(pieces > 1, tiles, 0)
-        first_job, shorts = _places(tiles * pieces, shorts)
-        first_merge, merged = _places(split_tiles, merged)
-        first_part, parts = _places(split_tiles * pieces, parts)
-        for job in range(tl.max(tiles * pieces, 0)):
-            done = job // pieces * SHORT
-            key = first_key + job % pieces * piece
-            _write_jobs(
-                short, first_job + job, job < tiles * pieces,
-                row, start + done, tl.minimum(count - done, SHORT), position + done,
-                key, tl.minimum(key + piece, length), tl.where(pieces > 1, first_part + job, -1),
-            )  # fmt: skip
-        for job in range(tl.max(split_tiles, 0)):
-            done = job * SHORT
-            _write_jobs(
-                merges, first_merge + job, job < split_tiles,
-                row, start + done, tl.minimum(count - done, SHORT), 0,
-                0, pieces, first_part + job * pieces,
-            )  # fmt: skip
+        few, many = tl.where(is_short, count, 0), tl.where(is_short, 0, count)
+        shorts = _add_jobs(
+            short, shorts, row, start, few, length, pieces, part, behind, ahead, SHORT
+        )
+        longs = _add_jobs(long, longs, row, start, many, length, pieces, part, behind, ahead, LONG)
 
-        tiles = tl.where(count > FEW, tl.cdiv(count, LONG), 0)
-        first_job, longs = _places(tiles, longs)
-        for job in range(tl.max(tiles, 0)):
-            done = (tiles - 1 - job) * LONG  # the last tile sees the most keys, so it starts first
-            held = tl.minimum(count - done, LONG)
-            _write_jobs(
-                long, first_job + job, job < tiles,
-                row, start + done, held, position + done, tl.maximum(position + done - behind, 0),
-                tl.minimum(position + done + held + ahead, length), -1,
-            )  # fmt: skip
+        tiles = tl.cdiv(split_tokens, SHORT)
+        first, merged = _places(tiles, merged)
+        for tile in range(tl.max(tiles, 0)):
+            done = tile * SHORT
+            fields = start + done, tl.minimum(count - done, SHORT), pieces, part + done, count
+            _write(merges, first + tile, tile < tiles, fields)
 
-    tl.store(totals, shorts)
-    tl.store(totals + 1, longs)
-    tl.store(totals + 2, merged)
+    tl.store(short, shorts)
+    tl.store(long, longs)
+    tl.store(merges, merged)
+
+
+@triton.jit
+def _add_jobs(
+    jobs, used, row, start, count, length, pieces, part, behind, ahead, TOKENS: tl.constexpr
+):
+    """Write a job for each tile and piece of each sequence. Return the list's new length."""
+    tiles = tl.cdiv(count, TOKENS)
+    first, used = _places(tiles * pieces, used)
+    for job in range(tl.max(tiles * pieces, 0)):
+        # Neighbours read the same keys, from L2. The last tile sees the most, so it starts first.
+        piece, tile = job // tl.maximum(tiles, 1), tiles - 1 - job % tl.maximum(tiles, 1)
+        done = tile * TOKENS
+        held, position = tl.minimum(count - done, TOKENS), length - count + done
+        first_key = tl.maximum(position - behind, 0)
+        end_key = tl.minimum(position + held + ahead, length)
+        size = tl.cdiv(end_key - first_key, pieces * 64) * 64  # whole tiles of keys
+        first_key += piece * size
+        fields = (
+            row, start + done, held, position, first_key, tl.minimum(first_key + size, end_key),
+            tl.where(pieces > 1, part + piece * count + done, -1),
+        )  # fmt: skip
+        _write(jobs, first + job, job < tiles * pieces, fields)
+    return used

@@ -58,6 +58,8 @@ class Tiling:
     """The head's size, padded for the tensor cores."""
     shares: int = 6
     """For each processor, so that no short job is so large that the others leave it alone."""
+    long_shares: int = 3
+    """Likewise for long jobs, of which a processor holds one at a time."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,18 +96,36 @@ def gpu_of(device: torch.device) -> Gpu:
     return Gpu(found.multi_processor_count, found.shared_memory_per_block_optin, capability)
 
 
+def padded(size: int) -> int:
+    """As the tensor cores need it."""
+    return max(16, power_of_two(size))
+
+
 @cache
-def tiling_for(gpu: Gpu, group: int, head_dim: int, dtype: torch.dtype) -> Tiling:
-    """`group` is the number of query heads that share a KV head."""
-    if dtype.itemsize == 2:  # bfloat16 and float16 take the same room and the same time
+def group_size(sharing: int, head_dim: int) -> int:
+    """Of the query heads that share a KV head, how many one program takes."""
+    most = 16 if head_dim > 128 else 64
+    return max(size for size in range(1, most + 1) if sharing % size == 0)
+
+
+@cache
+def tiling_for(
+    gpu: Gpu, group: int, head_dim: int, dtype: torch.dtype, rope_dim: int = 0
+) -> Tiling:
+    """`group` is a `group_size`. Only a latent has a `rope_dim`, which follows its `head_dim`."""
+    if (
+        dtype.itemsize == 2 and not rope_dim
+    ):  # bfloat16 and float16 take the same room and the same time
         for winner in read_winners(TILES_FILE).get(gpu.capability, ()):
             if (winner.group, winner.head_dim) == (group, head_dim):
                 return winner.tiling
-    return reasoned_tiling(gpu, group, head_dim, dtype)
+    return reasoned_tiling(gpu, group, head_dim, dtype, rope_dim)
 
 
-def reasoned_tiling(gpu: Gpu, group: int, head_dim: int, dtype: torch.dtype) -> Tiling:
-    dims = max(16, power_of_two(head_dim))
+def reasoned_tiling(
+    gpu: Gpu, group: int, head_dim: int, dtype: torch.dtype, rope_dim: int = 0
+) -> Tiling:
+    dims = padded(head_dim)
 
     def tile(rows: int, keys: int, warps: int, stages: int) -> Tile:
         return Tile(max(rows, power_of_two(group)), keys, warps, stages)
@@ -113,6 +133,12 @@ def reasoned_tiling(gpu: Gpu, group: int, head_dim: int, dtype: torch.dtype) -> 
     if dtype == torch.float32:  # exact, so without tensor cores, and short of registers
         keys = 32 if dims <= 64 else 16
         return Tiling(tile(16, keys, 8, 2), tile(32 if dims <= 64 else 16, keys, 8, 2), dims)
+    if dims > 256:  # a row of the result is 2 KiB of registers, and a key 1 KiB of shared memory
+        keys = 32 if rope_dim else 16  # a latent is held once, as both key and value
+        long = tile(32, keys, 8, 3)
+        if gpu.roomy and gpu.capability < 100 and dtype.itemsize == 2:  # the others would spill
+            long = tile(64, 32, 8, 5 if rope_dim else 3)
+        return Tiling(tile(16, keys * 2 // dtype.itemsize, 8, 5), long, dims)
     short = tile(16, 64 if dims <= 128 else 32, 4, 5)
     if dims > 128:
         return Tiling(short, tile(64, 32, 8, 3), dims)
