@@ -42,6 +42,7 @@ PARTS = (
     Part("attention", "bench.gpu.attention:run", 8, "paged attention against SDPA"),
     Part("kernels", "bench.gpu.kernels:run", 8, "norm, RoPE, SiLU and sampling against torch"),
     Part("adapters", "bench.gpu.adapters:run", 6, "LoRA's shrink and expand against torch"),
+    Part("recurrence", "bench.gpu.recurrence:run", 6, "DeltaNet and Mamba-2 against torch"),
     Part("matrices", "bench.gpu.matrices:run", 8, "FP8, 4-bit and expert products against torch"),
     Part("serve", "bench.gpu.serve:run", 20, "a Llama-3.1-8B shape with random weights, over HTTP"),
     Part("formats", "bench.gpu.formats:run", 16, "one stream in FP8, in 4 bits and from experts"),

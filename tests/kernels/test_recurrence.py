@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
+from msgspec.structs import replace
 from transformers.models.nemotron_h import modeling_nemotron_h
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
@@ -20,6 +21,7 @@ from aioinfer.kernels.shapes.recurrence import (
     states,
 )
 from aioinfer.kernels.triton.sequence_jobs import list_jobs
+from tests.kernels.checking import faults
 from tests.kernels.compiling import compile_launch
 from tests.kernels.conftest import DEVICE
 from tests.kernels.dry_run import GPUS, recording
@@ -41,6 +43,12 @@ PADDING = 3
 @pytest.fixture(params=[reference, triton], ids=["reference", "triton"])
 def kernels(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def chunks_as_on_an_h100(monkeypatch):
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr("aioinfer.kernels.triton.scan.gpu_of", lambda device: GPUS[90])
 
 
 def strided(state):
@@ -149,7 +157,7 @@ def test_one_key_repeated_with_no_decay_or_with_a_steep_one(kernels, cases, rate
 
 
 def test_more_decodes_than_programs(kernels, monkeypatch):
-    monkeypatch.setattr("aioinfer.kernels.triton.scan._SHORT_PROGRAMS", 4)
+    monkeypatch.setattr("aioinfer.kernels.triton.scan._SHORT_PROGRAMS", 8)
     cases = Cases(DEVICE, torch.float32)
     shape = ScanShape(heads=1, key_heads=1, key_dim=16, value_dim=16, delta_rule=True)
     batch, filled = recurrent_batch(cases, [(1, "own")] * 18)
@@ -189,6 +197,16 @@ NEMOTRON_3_NANO = [
 ]
 
 
+@pytest.mark.parametrize("shapes", [QWEN3_5_27B, NEMOTRON_3_NANO], ids=["qwen", "nano"])
+def test_the_start_up_check_passes(monkeypatch, device, dtype, shapes):
+    monkeypatch.undo()  # so that the interpreter runs the chunks of older GPUs too
+    if not device.is_gpu:
+        conv, scan, norm = shapes
+        small = replace(scan, heads=2, key_heads=1, value_dim=16)
+        shapes = [replace(conv, channels=48), small, replace(norm, groups=2)]
+    assert faults(shapes, device, dtype) == {}
+
+
 @pytest.mark.offline
 @pytest.mark.parametrize(
     ("capability", "shapes", "dtype"),
@@ -198,7 +216,8 @@ NEMOTRON_3_NANO = [
         pytest.param(86, QWEN3_5_27B, torch.float32, id="qwen-86-float32"),
     ],
 )
-def test_real_shapes_compile_without_spills(capability, shapes, dtype):
+def test_real_shapes_compile_without_spills(monkeypatch, capability, shapes, dtype):
+    monkeypatch.setattr("aioinfer.kernels.triton.scan.gpu_of", lambda device: GPUS[capability])
     with recording(capability) as recorder:
         for shape in shapes:
             list(shape.results(triton, Cases(torch.device("meta"), dtype)))

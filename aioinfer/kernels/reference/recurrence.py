@@ -22,6 +22,14 @@ _MOST_TOGETHER = 16  # sequences, which bounds the memory of the states that are
 _HISTORY = CONV_WIDTH - 1
 
 
+class _Initial(NamedTuple):
+    slots: Tensor
+    fresh: Tensor  # which of those stand in for a state of zeros
+
+    def read(self, state: Tensor) -> Tensor:
+        return state.index_select(0, self.slots).index_fill_(0, self.fresh, 0)
+
+
 class _Sequences:
     """A batch's real sequences, on the host."""
 
@@ -30,17 +38,16 @@ class _Sequences:
         fields = batch.query_start_loc, batch.initial_slots, batch.slot_mapping
         starts, initial, slots = (x.cpu().numpy().astype(np.int64) for x in fields)
         real = np.flatnonzero(np.diff(starts))
-        self.starts, self.counts, self.initial = starts[real], np.diff(starts)[real], initial[real]
+        self.starts, self.counts, self._initial = starts[real], np.diff(starts)[real], initial[real]
         self.slots = slots[: starts[-1]]
         self._device = batch.tokens.device
 
     def on_device(self, index: ArrayLike) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(index)).to(self._device)
 
-
-def _initial(state: Tensor, slots: Tensor) -> Tensor:
-    """A copy of those slots, with zeros for -1."""
-    return state.index_select(0, slots.clamp(min=0)).index_fill_(0, (slots < 0).nonzero()[:, 0], 0)
+    def initial(self, members: NDArray[np.intp] | slice) -> _Initial:
+        slots = self._initial[members]
+        return _Initial(self.on_device(slots.clip(0)), self.on_device(np.flatnonzero(slots < 0)))
 
 
 def plan_causal_conv1d(batch: Batch) -> Convolve:
@@ -52,12 +59,11 @@ def plan_causal_conv1d(batch: Batch) -> Convolve:
     in_history, in_step = (sequence + 1) * _HISTORY + offset, len(host.counts) * _HISTORY + token
     rows = np.where(offset < 0, in_history, in_step)
     kept = host.slots >= 0
-    taps, initial, slots, histories = map(
-        host.on_device, (rows.T, host.initial, host.slots[kept], rows[kept, 1:])
-    )
+    taps, slots, histories = map(host.on_device, (rows.T, host.slots[kept], rows[kept, 1:]))
+    initial = host.initial(slice(None))
 
     def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> Tensor:
-        inputs = torch.cat([_initial(state, initial).flatten(0, 1), x])
+        inputs = torch.cat([initial.read(state).flatten(0, 1), x])
         state[slots] = inputs[histories]
         total = x.new_zeros(x.shape, dtype=torch.float32)
         for tap, factor in zip(taps, weight, strict=True):
@@ -79,7 +85,7 @@ class _Terms(NamedTuple):
 
 class _Group(NamedTuple):
     tokens: Tensor  # [sequences, count]
-    initial: Tensor  # [sequences]
+    initial: _Initial
     writes: list[tuple[Tensor, Tensor]]
     """For each step, the sequences whose state is kept after it, and their slots."""
 
@@ -92,7 +98,7 @@ def plan_scan(batch: Batch) -> Scan:
         output = inputs.values.new_zeros(inputs.values.shape)
         delta_rule = inputs.beta is not None
         for tokens, initial, writes in groups:
-            terms, current = _terms(inputs, tokens), _initial(state, initial)
+            terms, current = _terms(inputs, tokens), initial.read(state)
             stepper = _token_steps if tokens.shape[1] <= SHORT else _chunk_steps
             steps, results = stepper(terms, current, delta_rule), []
             for result, (kept, slots) in zip(steps, writes, strict=True):
@@ -123,7 +129,7 @@ def _group(host: _Sequences, members: NDArray[np.intp]) -> _Group:
         (host.on_device(np.flatnonzero(slots >= 0)), host.on_device(slots[slots >= 0]))
         for slots in host.slots[tokens[:, step_ends].T]
     ]
-    return _Group(host.on_device(tokens), host.on_device(host.initial[members]), writes)
+    return _Group(host.on_device(tokens), host.initial(members), writes)
 
 
 def _terms(inputs: ScanInputs, tokens: Tensor) -> _Terms:

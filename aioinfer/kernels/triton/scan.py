@@ -9,7 +9,8 @@ the state through a sequence's chunks, each of which is then a few matrix produc
     S       = decay * S + (writes * updates).T @ keys
 
 Norms, gains and decays are folded into those matrices and vectors, so queries and keys reach the
-tensor cores as they are stored, with no further rounding.
+tensor cores as they are stored, with no further rounding. A program holds only a few rows of one
+head's state, so that a single sequence fills the GPU.
 """
 
 from functools import cache
@@ -24,9 +25,10 @@ from aioinfer.kernels import Scan
 from aioinfer.kernels.recurrence import L2_EPS, SHORT, ScanInputs
 from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
 from aioinfer.kernels.triton.sequence_jobs import Jobs, count_jobs, list_jobs, read_job
+from aioinfer.kernels.triton.tiling import Gpu, gpu_of
 
-_ROWS = 32  # of a head's state for each program, so that one sequence fills the GPU
-_SHORT_PROGRAMS = 128  # more would mostly be spare ones, in a step of prefills
+_SHORT_ROWS = 8  # for one warp, whose sums then need no shared memory and no barrier
+_SHORT_PROGRAMS = 16_384  # a few waves. In a step of prefills, nearly all are spare
 _NORM_TILE = 1024
 _L2_EPS = tl.constexpr(L2_EPS)
 # These are read one value at a time, so where they lie need not make another variant.
@@ -45,8 +47,6 @@ def plan_scan(batch: Batch) -> Scan:
         tokens, heads, value_dim = values.shape
         _, key_heads, key_dim = keys.shape
         output = values.new_empty(values.shape)
-        rows = min(_ROWS, max(16, power_of_two(value_dim)))
-        parts = blocks_of(value_dim, rows)
         gates = dt, dt_bias, A, D, beta, dt.stride(0), 0 if beta is None else beta.stride(0)
         carried = values, state, output, batch.slot_mapping, values.stride(0), state.stride(0)
         keyed = queries, keys, queries.stride(0), keys.stride(0)
@@ -54,15 +54,16 @@ def plan_scan(batch: Batch) -> Scan:
             "HEADS": heads, "SHARING": heads // key_heads,
             "KEY_DIM": key_dim, "DIMS": max(16, power_of_two(key_dim)),
         }  # fmt: skip
+        parts = blocks_of(value_dim, _SHORT_ROWS)
+        at_once = min(short.most, blocks_of(_SHORT_PROGRAMS, parts * heads))
         launch(
-            _scan_tokens, (parts, heads, min(short.most, _SHORT_PROGRAMS)),
-            short.table, *keyed, *gates, *carried, **shape, VALUE_DIM=value_dim, ROWS=rows,
+            _scan_tokens, (parts, heads, at_once), short.table, *keyed, *gates, *carried, **shape,
+            VALUE_DIM=value_dim, ROWS=_SHORT_ROWS, num_warps=1,
         )  # fmt: skip
         if not long.most:
             return output
 
-        # Exact products use no tensor cores, and many more registers.
-        size, stages = (16, 1) if values.dtype == torch.float32 else (64, 2)
+        size, rows, warps, stages = _chunk_tile(gpu_of(values.device), values.dtype)
         chunks = chunks_of(size)
         mix = values.new_empty((heads, tokens, size))
         solve = None if beta is None else torch.empty_like(mix)
@@ -70,16 +71,23 @@ def plan_scan(batch: Batch) -> Scan:
         prepared = solve, mix, factors, tokens
         launch(
             _prepare_chunks, (chunks.most, heads),
-            chunks.table, *keyed, *gates, *prepared, **shape, CHUNK=size, num_warps=8,
+            chunks.table, *keyed, *gates, *prepared, **shape, CHUNK=size, num_warps=warps,
         )  # fmt: skip
         launch(
-            _scan_chunks, (parts, heads, long.most),
+            _scan_chunks, (blocks_of(value_dim, rows), heads, long.most),
             long.table, *keyed, *prepared, *carried, **shape,
-            VALUE_DIM=value_dim, ROWS=rows, CHUNK=size, num_warps=8, num_stages=stages,
+            VALUE_DIM=value_dim, ROWS=rows, CHUNK=size, num_warps=warps, num_stages=stages,
         )  # fmt: skip
         return output
 
     return scan
+
+
+def _chunk_tile(gpu: Gpu, dtype: torch.dtype) -> tuple[int, int, int, int]:
+    """Tokens, rows of the state, warps and stages: the most that registers have room for."""
+    if dtype == torch.float32:  # exact, so without tensor cores
+        return 16, 16, 8, 1
+    return 64 if gpu.has_async_mma else 32, 32, 4, 2
 
 
 @triton.jit(do_not_specialize=_GATE_STRIDES, do_not_specialize_on_alignment=_GATES)
@@ -150,25 +158,25 @@ def _prepare_chunks(
         # The last token stands in for those past it, which are given no effect.
         token, real = first + tl.minimum(index, count - 1), index < count
         in_key = head // SHARING * KEY_DIM + dim
-        q = tl.load(queries + token[:, None] * query_stride + in_key, dim < KEY_DIM, other=0.0)
         k = tl.load(keys + token[:, None] * key_stride + in_key, dim < KEY_DIM, other=0.0)
         log_decay, gain = _gates(dt, dt_bias, A, beta, dt_stride, beta_stride, token, head)
         log_decay = tl.where(real, log_decay, 0.0)
         since_start, whole = tl.cumsum(log_decay, 0), tl.sum(log_decay, 0)
         later, earlier = index[:, None], index[None, :]
         between = tl.exp(tl.where(later >= earlier, since_start[:, None] - since_start, -1e30))
+        key_scale = gain if beta is None else _inverse_lengths(k)
+        between *= key_scale[None, :]
 
-        line = head.to(tl.int64) * tokens + first + index
-        square = line[:, None] * CHUNK + earlier
-        if beta is None:
-            query_scale, key_scale = tl.full([CHUNK], 1.0, tl.float32), gain
-        else:
-            query_scale, key_scale = _inverse_lengths(q) * KEY_DIM**-0.5, _inverse_lengths(k)
-        mixed = tl.dot(q, tl.trans(k), input_precision="ieee")
-        mixed *= between * query_scale[:, None] * key_scale
+        first_line, square = head.to(tl.int64) * tokens + first, later * CHUNK + earlier
+        line = first_line + index
+        q = tl.load(queries + token[:, None] * query_stride + in_key, dim < KEY_DIM, other=0.0)
+        query_scale = tl.full([CHUNK], 1.0, tl.float32)
+        if beta is not None:
+            query_scale = _inverse_lengths(q) * KEY_DIM**-0.5
+        mixed = tl.dot(q, tl.trans(k), input_precision="ieee") * between * query_scale[:, None]
         if D is not None:
             mixed += tl.where(later == earlier, tl.load(D + head), 0.0)
-        tl.store(mix + square, mixed, real[:, None])
+        tl.store(mix + first_line * CHUNK + square, mixed, real[:, None])
         tl.store(factors + 4 * line, tl.exp(since_start) * query_scale, real)
         tl.store(factors + 4 * line + 1, tl.exp(since_start) * key_scale, real)
         tl.store(factors + 4 * line + 2, tl.exp(whole - since_start) * key_scale, real)
@@ -176,11 +184,12 @@ def _prepare_chunks(
 
         if beta is not None:
             overlaps = tl.dot(k, tl.trans(k), input_precision="ieee")
-            overlaps *= between * (gain * key_scale)[:, None] * key_scale
+            overlaps *= between * (gain * key_scale)[:, None]
             # No entry exceeds 1, so float16 has the range, and three more bits than bfloat16.
             if k.dtype != tl.float32:
                 overlaps = overlaps.to(tl.float16)
-            tl.store(solve + square, _invert(overlaps, CHUNK) * gain, real[:, None])
+            solver = _invert(overlaps, CHUNK) * gain
+            tl.store(solve + first_line * CHUNK + square, solver, real[:, None])
 
 
 @triton.jit
