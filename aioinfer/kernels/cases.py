@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from aioinfer.batch import Batch, LowRank, SamplingMetadata
-from aioinfer.kernels.quantized import Float8, Layout, Quantized, Weight, pack_int4
+from aioinfer.kernels.quantized import Float8, Layout, Quantized, Weight, pack_float4, pack_int4
 from aioinfer.messages import Sampling
 
 _PERIOD = 1_000_003  # a prime, so that no two rows of a larger tensor are alike
@@ -71,6 +71,12 @@ class Cases:
             torch.from_numpy(self._random.integers(0, 16, size, np.uint8)).to(self._device)
             for size in ((outputs, inputs), shape)
         )
+        if layout.kind == "mxfp4":
+            exponents = (scales**3 * inputs / 3).log2().round() + 127
+            return pack_float4(codes, exponents.to(self._device, torch.uint8), None)
+        if layout.kind == "nvfp4":
+            stored = (scales * inputs**0.5 * 64).to(torch.float8_e4m3fn).to(self._device)
+            return pack_float4(codes, stored, (scales[:, 0] / 192).to(self._device))
         order = torch.from_numpy(self._random.permutation(inputs)) if reordered else None
         return pack_int4(codes, zeros, (scales / 7).to(self._dtype), order).to(self._device)
 

@@ -1,4 +1,4 @@
-"""The two layouts that quantized matrices are kept in, whatever the checkpoint's own was.
+"""The three layouts that quantized matrices are kept in, whatever the checkpoint's own was.
 
 Like a dense weight, each stands for [outputs, inputs], or for [experts, outputs, inputs], and
 has `len`, `weight[expert]` and `nbytes`. Their tensors are contiguous.
@@ -14,12 +14,14 @@ from torch import Tensor
 
 RUN = 32
 """The 4-bit codes in four words. Rows are padded to whole runs."""
+SCRATCH_BYTES = 256 << 20
+"""The most of a 4-bit weight that a large step on a GPU makes dense at once."""
 
 
 class Layout(NamedTuple):
     """All that the kernels know of a checkpoint's format."""
 
-    kind: Literal["float8", "int4"]
+    kind: Literal["float8", "int4", "mxfp4", "nvfp4"]
     group: int | None = None
     """How many inputs share a scale, or None for a whole row."""
 
@@ -67,7 +69,21 @@ class Int4(_Tensors):
     columns: int
 
 
-Quantized = Float8 | Int4
+@dataclass(frozen=True, slots=True)
+class Float4(_Tensors):
+    """Made by `pack_float4`: e2m1 codes, ordered as `Int4`'s, and a byte of scale for each group.
+
+    MXFP4's bytes are exponents of two (e8m0). NVFP4's are e4m3, and each row has a further scale.
+    """
+
+    words: Tensor  # int32 [..., outputs, 4 * runs]
+    scales: Tensor  # int32 [..., groups / 4, outputs], with four groups' bytes in a word
+    row_scales: Tensor | None  # float32 [..., outputs], for NVFP4
+    columns: int
+    group: int
+
+
+Quantized = Float8 | Int4 | Float4
 Weight = Tensor | Quantized
 
 
@@ -92,13 +108,33 @@ def pack_int4(codes: Tensor, zeros: Tensor, scales: Tensor, order: Tensor | None
             f"Zeros {list(zeros.shape)} and scales {list(scales.shape)} do not cut "
             f"codes {list(codes.shape)} into equal groups."
         )
-    runs = F.pad(codes, (0, -columns % RUN)).view(outputs, -1, 4, 4, 2)
     return Int4(
-        words=_pack(runs.permute(0, 1, 3, 4, 2).reshape(outputs, -1)),
+        words=_pack_runs(codes),
         zeros=_pack(F.pad(zeros.T.to(torch.uint8), (0, -outputs % 8))),
         scales=F.pad(scales.T, (0, -outputs % 8)).contiguous(),
         order=None if order is None else order.to(codes.device, torch.int32).contiguous(),
         columns=columns,
+    )
+
+
+def pack_float4(codes: Tensor, scales: Tensor, row_scales: Tensor | None) -> Float4:
+    """`codes` is uint8 [outputs, columns], and `scales` has the bytes of [outputs, groups].
+
+    A group's length is a power of two, up to 32. `row_scales` [outputs] makes it NVFP4.
+    """
+    (outputs, columns), groups = codes.shape, scales.shape[1]
+    if len(scales) != outputs or columns % groups or RUN % (columns // groups):
+        raise ValueError(
+            f"Scales {list(scales.shape)} do not cut codes {list(codes.shape)} into equal groups "
+            f"that divide {RUN}."
+        )
+    padded = F.pad(scales.view(torch.uint8), (0, -groups % 4))
+    return Float4(
+        words=_pack_runs(codes),
+        scales=padded.flatten().view(torch.int32).view(outputs, -1).T.contiguous(),
+        row_scales=None if row_scales is None else row_scales.float().contiguous(),
+        columns=columns,
+        group=columns // groups,
     )
 
 
@@ -119,9 +155,10 @@ def dequantize(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
     if isinstance(weight, Float8):
         groups = weight.values.float().reshape(*weight.scales.shape, -1)
         return groups.mul_(weight.scales[..., None]).flatten(-2).to(dtype)
+    codes = _unpack_runs(weight.words)[..., : weight.columns]
+    if isinstance(weight, Float4):
+        return _dequantize_float4(codes, weight).to(dtype)
 
-    runs = _unpack(weight.words).unflatten(-1, (-1, 4, 2, 4)).movedim(-1, -3)
-    codes: Tensor = runs.flatten(-4)[..., : weight.columns]
     zeros, scales = (
         each.mT[..., : codes.shape[-2], :, None] for each in (_unpack(weight.zeros), weight.scales)
     )
@@ -130,6 +167,29 @@ def dequantize(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
         inputs = weight.order.long()[..., None, :].expand_as(dense)
         dense = torch.zeros_like(dense).scatter_add_(-1, inputs, dense)
     return dense.to(dtype)
+
+
+def _dequantize_float4(codes: Tensor, weight: Float4) -> Tensor:
+    # In float16's highest bits, an e2m1 number is 2 ** 14 times too small.
+    wide = codes.short()
+    values = ((wide & 7) << 9 | (wide & 8) << 12).view(torch.float16).float().mul_(2**14)
+    stored = weight.scales.mT.flatten().view(torch.uint8).view(*codes.shape[:-1], -1)
+    stored = stored[..., : weight.columns // weight.group]
+    if weight.row_scales is None:
+        scales = stored.view(torch.float8_e8m0fnu).float()
+    else:
+        scales = stored.view(torch.float8_e4m3fn).float() * weight.row_scales[..., None]
+    return values.reshape(*scales.shape, -1).mul_(scales[..., None]).flatten(-2)
+
+
+def _pack_runs(codes: Tensor) -> Tensor:
+    runs = F.pad(codes, (0, -codes.shape[1] % RUN)).view(len(codes), -1, 4, 4, 2)
+    return _pack(runs.permute(0, 1, 3, 4, 2).reshape(len(codes), -1))
+
+
+def _unpack_runs(words: Tensor) -> Tensor:
+    runs: Tensor = _unpack(words).unflatten(-1, (-1, 4, 2, 4)).movedim(-1, -3)
+    return runs.flatten(-4)
 
 
 def _pack(nibbles: Tensor) -> Tensor:

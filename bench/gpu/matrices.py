@@ -27,13 +27,15 @@ FORMATS = {
     "FP8": (Layout("float8"), 8),
     "FP8 blocks": (Layout("float8", group=128), 8),
     "4-bit": (Layout("int4", group=128), 4 + 16 / 128),
+    "MXFP4": (Layout("mxfp4", 32), 4 + 8 / 32),
+    "NVFP4": (Layout("nvfp4", 16), 4 + 8 / 16),
 }
 _DRAWN_EXPERTS = 5  # the rest are copies, since drawing them is slow
 
 
 def run(options: Options) -> Iterator[Row]:
     cases = Cases(torch.device(options.device), getattr(torch, options.model.dtype))
-    token_counts = [2] if options.toy else [1, 32, 2048]
+    token_counts = [2] if options.toy else [1, 32, 256, 2048]
     layers = {name: _layer(options, cases, how) for name, (how, _) in FORMATS.items()}
     for name, layer in layers.items():
         stored = sum(dense.numel() for _, dense in layer) * FORMATS[name][1] / 8
@@ -43,7 +45,7 @@ def run(options: Options) -> Iterator[Row]:
     def all_cases() -> Iterator[Case]:
         for name, layer in layers.items():
             yield from (_products(cases, name, layer, tokens) for tokens in token_counts)
-        for name in "dense", "FP8 blocks", "4-bit":
+        for name in "dense", "FP8 blocks", "4-bit", "MXFP4", "NVFP4":
             yield from _experts(options, cases, name, token_counts)
 
     yield from compare(options, all_cases())

@@ -6,8 +6,15 @@ from triton.runtime import interpreter
 
 from aioinfer.kernels import reference, triton
 from aioinfer.kernels.cases import Cases
-from aioinfer.kernels.quantized import ExpertWeights, Float8, dequantize, pack_int4, stack_experts
-from aioinfer.kernels.triton import matrices
+from aioinfer.kernels.quantized import (
+    ExpertWeights,
+    Float8,
+    dequantize,
+    pack_float4,
+    pack_int4,
+    stack_experts,
+)
+from aioinfer.kernels.triton import cublas, matrices
 from aioinfer.kernels.triton.tiling import Gpu
 from aioinfer.mlp_specs import Activation
 from tests.kernels.conftest import DEVICE, HALF, ON_GPU
@@ -63,6 +70,24 @@ def float8(outputs, inputs, group):
     return Float8(values, scales).to(DEVICE), values.double() * scales.repeat_interleave(group, 1)
 
 
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()
+
+
+def mxfp4(outputs, inputs, group):
+    codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8)
+    exponents = torch.randint(-9, -5, (outputs, inputs // group))
+    meant = E2M1[codes.long()] * 2.0 ** exponents.repeat_interleave(group, 1)
+    return pack_float4(codes, (exponents + 127).byte(), None).to(DEVICE), meant
+
+
+def nvfp4(outputs, inputs, group):
+    codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8)
+    scales = (448 * torch.rand(outputs, inputs // group) ** 4).to(torch.float8_e4m3fn)
+    row_scales = (0.5 + torch.rand(outputs)) / 800 / inputs**0.5
+    meant = E2M1[codes.long()] * scales.double().repeat_interleave(group, 1) * row_scales[:, None]
+    return pack_float4(codes, scales, row_scales).to(DEVICE), meant
+
+
 def dense(outputs, inputs, dtype):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(DEVICE, dtype)
     return weight, exact(weight)
@@ -76,6 +101,12 @@ def dense(outputs, inputs, dtype):
         (int4, 130, 136, 72, 72),
         (int4, 3, 9, 120, 24),
         (reordered, 5, 16, 128, 64),
+        (float8, 1100, 136, 32, 32),  # a band of jobs and part of another
+        (mxfp4, 1, 70, 1120, 32),
+        (mxfp4, 70, 9, 96, 32),
+        (mxfp4, 2, 9, 24, 8),  # a rank's cut through a group
+        (nvfp4, 3, 70, 1104, 16),
+        (nvfp4, 20, 9, 80, 16),
         (float8, 2, 40, 1152, 128),
         (float8, 1, 24, 1100, 1100),
         (float8, 33, 75, 96, 48),
@@ -103,6 +134,58 @@ def test_every_8_bit_float_is_decoded_exactly(kernels, dtype):
     weight = Float8(values, torch.ones(16, 1)).to(DEVICE)
     found = kernels.multiply(torch.eye(16, dtype=dtype, device=DEVICE), weight, None)
     assert torch.equal(exact(found), values.double().T)
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
+def test_every_4_bit_float_is_decoded_exactly_under_every_scale(kernels, dtype, kind):
+    codes = (torch.arange(32) * 7 % 16).byte()
+    if kind == "mxfp4":  # those that float16 can hold
+        stored, row_scales = torch.arange(127 - 23, 127 + 14).byte(), None
+        scales = 2.0 ** (stored.double() - 127)
+    else:
+        stored, row_scales = torch.arange(127).byte(), torch.ones(127)
+        scales = stored.view(torch.float8_e4m3fn).double()
+    weight = pack_float4(codes.repeat(len(stored), 1), stored[:, None], row_scales).to(DEVICE)
+    found = kernels.multiply(torch.eye(32, dtype=dtype, device=DEVICE), weight, None)
+    assert torch.equal(exact(found), E2M1[codes.long(), None] * scales)
+
+
+@pytest.mark.parametrize(("make", "group"), [(int4, 32), (reordered, 32), (mxfp4, 32), (nvfp4, 16)])
+def test_a_large_step_dequantizes_4_bits_a_part_at_a_time(monkeypatch, make, group):
+    monkeypatch.setattr(matrices, "multiply_tiles", None)
+    monkeypatch.setattr(cublas, "SCRATCH_BYTES", 256 * 320 * 2)
+    (weight, meant), cases = make(600, 288, group), Cases(DEVICE, HALF)
+    x, bias = cases.normal(513, 288), cases.normal(600)
+    assert_matches(triton.multiply(x, weight, bias), exact(x) @ meant.T + exact(bias))
+
+
+def scaled_mm(a, b, a_scales, b_scales, bias=None, out_dtype=None, use_fast_accum=False):
+    """What `torch._scaled_mm` computes on a GPU, and the operands that it and cuBLAS accept."""
+    (rows, inputs), outputs, groups = a.shape, b.shape[1], a_scales.shape[1]
+    assert a.dtype == b.dtype == torch.float8_e4m3fn and a.is_contiguous() and b.T.is_contiguous()
+    assert a_scales.dtype == b_scales.dtype == torch.float32 and inputs % 16 == outputs % 16 == 0
+    assert (a_scales.shape, b_scales.shape) == ((rows, groups), (groups, outputs))
+    assert a_scales.T.is_contiguous() and b_scales.is_contiguous()
+    if groups > 1:
+        assert inputs == 128 * groups and rows % 4 == 0 and not use_fast_accum
+    a = a.double() * a_scales.repeat_interleave(inputs // groups, 1)
+    b = b.double() * b_scales.repeat_interleave(inputs // groups, 0)
+    return (a @ b + (0 if bias is None else bias)).to(out_dtype)
+
+
+@pytest.mark.parametrize("group", [128, 384], ids=["blocks", "rows"])
+def test_a_large_step_in_8_bits_goes_through_torch(monkeypatch, hopper, group):
+    (weight, meant), cases = float8(48, 384, group), Cases(DEVICE, HALF)
+    tokens = 259 if ON_GPU else 7
+    x, bias = cases.coarse(tokens, 384), cases.normal(48)
+    x[1], x[2] = x[1] / 16, 0
+    if group == 128:
+        x[3, :128] /= 32
+    if not ON_GPU:
+        monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    elif not cublas.suits(x, weight, matrices.gpu_of(DEVICE)):
+        pytest.skip("torch has no such product on this GPU")
+    assert_matches(cublas.multiply(x, weight, bias), exact(x) @ meant.T + exact(bias))
 
 
 @pytest.mark.parametrize("group", [128, 256])
@@ -147,6 +230,8 @@ def naive_moe(x, ids, weights, experts, activation):
         (float8, 40, 5, 2, 64, "gelu_tanh", False),
         (float8, 70, 2, 1, 64, "silu", True),
         (int4, 21, 9, 2, 96, "swiglu_oai", True),
+        (mxfp4, 21, 4, 2, 96, "swiglu_oai", True),
+        (nvfp4, 3, 5, 2, 96, "silu", False),
         (reordered, 6, 4, 2, 64, "silu", False),
     ],
 )
@@ -167,8 +252,11 @@ def test_fused_moe(kernels, cases, dtype, hopper, make, tokens, count, top_k, hi
     assert_matches(found[:tokens], wanted)
 
 
-def test_a_stack_dequantizes_as_its_experts_do():
-    weights, meant = zip(*(int4(5, 48, 16, order=torch.randperm(48)) for _ in "ab"), strict=True)
+@pytest.mark.parametrize(
+    "make", [lambda *sizes: int4(*sizes, order=torch.randperm(48)), mxfp4, nvfp4]
+)
+def test_a_stack_dequantizes_as_its_experts_do(make):
+    weights, meant = zip(*(make(5, 48, 16) for _ in "ab"), strict=True)
     torch.testing.assert_close(exact(dequantize(stack_experts(weights))), torch.stack(meant))
 
 
@@ -182,5 +270,7 @@ def test_unequal_groups_and_unlike_experts_are_refused():
     codes = torch.zeros(8, 32, dtype=torch.uint8)
     with pytest.raises(ValueError, match="equal groups"):
         pack_int4(codes, codes[:, :3], torch.ones(8, 3), None)
+    with pytest.raises(ValueError, match="divide 32"):
+        pack_float4(codes[:, :24], codes[:, :1], None)
     with pytest.raises(ValueError, match="reorder"):
         stack_experts([int4(8, 32, 32)[0], reordered(8, 32, 32)[0]])

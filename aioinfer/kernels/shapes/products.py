@@ -15,6 +15,7 @@ from aioinfer.kernels.shapes import KernelShape
 from aioinfer.mlp_specs import Activation, Routing
 
 _ROWS = (3, 40, 70)  # one for each size of tile
+_LARGE_STEP = 515  # rows that go through torch, and that cuBLAS needs padded
 _DEEP = 6 * 256  # inputs for six steps of the deepest tile
 _MOST_SPLITS = 16  # programs that share a row's inputs
 _DISTINCT_EXPERTS = 7  # the rest are copies, since drawing them is slow
@@ -37,7 +38,7 @@ class QuantizedProductShape(KernelShape, frozen=True, kw_only=True):
         # With few inputs, one program takes a whole row, and adds the bias itself.
         for size in dict.fromkeys([inputs, 256]):
             weight = cases.quantized(self.layout, outputs, size, reordered=True)
-            for rows in _ROWS:
+            for rows in *_ROWS, _LARGE_STEP:
                 yield kernels.multiply(cases.coarse(rows, size), weight, bias)
 
 

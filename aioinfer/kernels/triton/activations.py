@@ -19,6 +19,21 @@ def round_to_float8(x: Tensor) -> tuple[Tensor, Tensor]:
     return values, scales
 
 
+def round_groups_to_float8(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    """With scales [tokens, groups] as cuBLAS wants them: by columns, each a multiple of 16 bytes.
+
+    So both results have up to three more rows than x, which hold anything.
+    """
+    (tokens, inputs), rows = x.shape, 4 * blocks_of(len(x), 4)
+    values = x.new_empty((rows, inputs), dtype=torch.float8_e4m3fn)
+    scales = x.new_empty((inputs // group, rows), dtype=torch.float32)
+    launch(
+        _round_groups_to_float8, (tokens, blocks_of(inputs, _TILE)), x, values, scales,
+        rows, inputs, GROUP=group, GROUPS=_TILE // group,
+    )  # fmt: skip
+    return values, scales.T
+
+
 def reorder(x: Tensor, order: Tensor, experts: Tensor | None) -> Tensor:
     """With `experts`, each has its own order, and the result has a row for each pair."""
     rows, columns = len(x) if experts is None else experts.numel(), order.shape[-1]
@@ -46,10 +61,22 @@ def _round_to_float8(x, values, scales, inputs, TILE: tl.constexpr):
         tl.store(values + token * inputs + at, (some / scale).to(tl.float8e4nv), at < inputs)
 
 
+@triton.jit(do_not_specialize=["rows"])
+def _round_groups_to_float8(
+    x, values, scales, rows, inputs, GROUP: tl.constexpr, GROUPS: tl.constexpr
+):
+    token, group = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
+    at = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    some = tl.load(x + token * inputs + at, at < inputs, other=0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(some), 1), 1e-20) / _LARGEST
+    tl.store(scales + group * rows + token, scale, group * GROUP < inputs)
+    tl.store(values + token * inputs + at, (some / scale[:, None]).to(tl.float8e4nv), at < inputs)
+
+
 @triton.jit(do_not_specialize=["repeats"])
 def _reorder(x, order, experts, ordered, inputs, columns, repeats, TILE: tl.constexpr):
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     if experts is not None:
-        order += tl.maximum(tl.load(experts + row), 0) * columns
+        order += tl.load(experts + row) * columns
     source = x + row // repeats * inputs + tl.load(order + at, at < columns, other=0)
     tl.store(ordered + row * columns + at, tl.load(source), at < columns)

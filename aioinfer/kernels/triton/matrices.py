@@ -13,7 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from aioinfer.kernels.quantized import Float8, Int4, Quantized, Weight
+from aioinfer.kernels.triton import cublas
 from aioinfer.kernels.triton.activations import reorder, round_to_float8
+from aioinfer.kernels.triton.decoding import Operands, operands_of
 from aioinfer.kernels.triton.launch import blocks_of, launch
 from aioinfer.kernels.triton.product import multiply_tiles
 from aioinfer.kernels.triton.routing import Pairs
@@ -34,7 +36,10 @@ class Tile(NamedTuple):
 
 
 def multiply(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
-    return _multiply(x.contiguous(), weight, bias, None, len(x), may_round=True)
+    x = _in_order(x, weight, None)
+    if cublas.suits(x, weight, gpu_of(x.device)):
+        return cublas.multiply(x, weight, bias)
+    return _multiply(x, weight, bias, None, len(x), may_round=True)
 
 
 def multiply_routed(
@@ -43,19 +48,25 @@ def multiply_routed(
     """From a row for each token, or for each pair, to a row for each pair."""
     # Experts are not equally popular, so tiles are chosen for one that has twice its share.
     busy = min(len(pairs.ids), 2 * pairs.ids.numel() // len(pairs.counts))
-    return _multiply(x.contiguous(), stack, bias, pairs, busy, may_round)
+    return _multiply(_in_order(x, stack, pairs.ids), stack, bias, pairs, busy, may_round)
 
 
-def _tile_for(gpu: Gpu, rows: int, weight: Weight, x: Tensor, routed: bool) -> Tile:
+def _in_order(x: Tensor, weight: Weight, ids: Tensor | None) -> Tensor:
+    if isinstance(weight, Int4) and weight.order is not None:
+        return reorder(x.contiguous(), weight.order, ids)
+    return x.contiguous()
+
+
+def _tile_for(gpu: Gpu, rows: int, weight: Operands, x: Tensor, routed: bool) -> Tile:
     if x.dtype == torch.float32:  # exact, so without tensor cores, and short of registers
         return Tile(16 if rows <= 16 else 64, 64, 32, 8, 2)
     if rows <= 16:
-        return Tile(16, 64, 256 if isinstance(weight, Int4) and gpu.capability >= 90 else 128, 4, 4)
-    has_two_sums = isinstance(weight, Float8) and weight.scales.shape[-1] > 1
+        return Tile(16, 64, 256 if weight.kind != "float" and gpu.has_async_mma else 128, 4, 4)
+    has_two_sums = weight.kind == "float" and weight.group > 0
     depth = 128 if has_two_sums or x.itemsize == 1 else 64
     if rows <= _FEW_ROWS:
-        return Tile(64, 64, depth, 4, 3 if gpu.shared_memory < 160 << 10 else 4)
-    would_spill = depth == 128 and (gpu.capability < 90 or (has_two_sums and routed))
+        return Tile(64, 64, depth, 4, 4 if gpu.roomy else 3)
+    would_spill = depth == 128 and (not gpu.has_async_mma or (has_two_sums and routed))
     return Tile(128, 64 if would_spill else 128, depth, 8, 3)
 
 
@@ -67,27 +78,15 @@ def _multiply(
     rows_each: int,
     may_round: bool,
 ) -> Tensor:
-    gpu, dtype = gpu_of(x.device), x.dtype
-    x_scales = scales = zeros = None
-    group = 0  # a whole row
-    if isinstance(weight, Int4):
-        if weight.order is not None:
-            x = reorder(x, weight.order, pairs.ids if pairs else None)
-        values, scales, zeros = weight.words, weight.scales, weight.zeros
-        if scales.shape[-2] > 1:
-            group = weight.columns // scales.shape[-2]
-    elif isinstance(weight, Float8):
-        values, scales = weight.values, weight.scales
-        if scales.shape[-1] > 1:
-            group = values.shape[-1] // scales.shape[-1]
+    gpu, dtype, x_scales = gpu_of(x.device), x.dtype, None
+    values, scales, zeros, row_scales, group, kind = operands = operands_of(weight)
+    if isinstance(weight, Float8):
         if gpu.capability < 89:
             values = values.view(torch.int8)
         elif may_round and rows_each > _FEW_ROWS and dtype != torch.float32:
             x, x_scales = round_to_float8(x)
-    else:
-        values = weight
 
-    tile = _tile_for(gpu, rows_each, weight, x, pairs is not None)
+    tile = _tile_for(gpu, rows_each, operands, x, pairs is not None)
     outputs, inputs = values.shape[-2], x.shape[1]
     rows = pairs.ids.numel() if pairs else len(x)
     jobs = pairs.most_jobs(tile.rows) if pairs else blocks_of(rows, tile.rows)
@@ -101,12 +100,12 @@ def _multiply(
     y = x.new_empty((rows, outputs), dtype=dtype)
     parts = x.new_empty((splits, rows, outputs) if splits > 1 else 1, dtype=torch.float32)
     launch(
-        multiply_tiles, (jobs, tiles, splits),
-        x, x_scales, values, scales, zeros, bias, y, parts,
+        multiply_tiles, (jobs * tiles, splits),
+        x, x_scales, values, scales, zeros, row_scales, bias, y, parts,
         pairs and pairs.members, pairs and pairs.counts,
         rows, len(pairs.ids) if pairs else 0, rows // len(x), steps, outputs, inputs,
-        EXPERTS=len(pairs.counts) if pairs else 0, GROUP=group, SPAN=gcd(group, tile.depth),
-        ROWS=tile.rows, OUTPUTS=tile.outputs, DEPTH=tile.depth,
+        EXPERTS=len(pairs.counts) if pairs else 0, KIND=kind, GROUP=group,
+        SPAN=gcd(group, tile.depth), ROWS=tile.rows, OUTPUTS=tile.outputs, DEPTH=tile.depth,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if splits > 1:

@@ -8,44 +8,56 @@ values, so that a model's projections share their compiled variants.
 import triton
 import triton.language as tl
 
-from aioinfer.kernels.triton.decoding import decode_float8, decode_int4
+from aioinfer.kernels.triton.decoding import decode_float8, load_4bit
 from aioinfer.kernels.triton.routing import find_job
+
+_BAND = tl.constexpr(8)  # jobs that cross the outputs together, so that L2 keeps their inputs
 
 
 @triton.jit(do_not_specialize=["rows", "tokens", "repeats", "steps"])
 def multiply_tiles(
-    x, x_scales, weights, scales, zeros, bias, y, parts, members, counts,
+    x, x_scales, weights, scales, zeros, row_scales, bias, y, parts, members, counts,
     rows, tokens, repeats, steps, outputs, inputs,
-    EXPERTS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
+    EXPERTS: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """A program takes `ROWS` rows of y, `OUTPUTS` outputs, and its share of the steps.
+    """A program takes a job of `ROWS` rows of y, a tile of `OUTPUTS`, and its share of the steps.
 
-    `repeats` rows of y read one row of x. `GROUP` is 0 if a row of weights has one scale.
+    `repeats` rows of y read one row of x. The weight is given as its `Operands`.
     """
+    program, tiles = tl.program_id(0), tl.cdiv(outputs, OUTPUTS)
+    jobs = tl.num_programs(0) // tiles
+    job, tile = tl.swizzle2d(program // tiles, program % tiles, jobs, tiles, _BAND)
     if EXPERTS:
-        expert, row, real = find_job(members, counts, tl.program_id(0), tokens, EXPERTS, ROWS)
+        expert, row, real = find_job(members, counts, job, tokens, EXPERTS, ROWS)
         if expert == EXPERTS:
             return
         expert, source = expert.to(tl.int64), row // repeats
     else:
-        row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+        row = job * ROWS + tl.arange(0, ROWS)
         expert, source, real = 0, row, row < rows
     x += source[None, :].to(tl.int64) * inputs
-    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    split, splits = tl.program_id(2), tl.num_programs(2)
+    output = tile * OUTPUTS + tl.arange(0, OUTPUTS)
+    read = tl.minimum(output, outputs - 1)
+    split, splits = tl.program_id(1), tl.num_programs(1)
     first = split * tl.cdiv(steps, splits)
     last = tl.minimum(first + tl.cdiv(steps, splits), steps)
 
-    if zeros is not None:
-        total = _int4_steps(
-            x, real, weights, scales, zeros, expert, output, outputs, inputs, first, last,
-            GROUP, SPAN, DEPTH,
-        )  # fmt: skip
+    if KIND == "float":
+        line = expert * outputs + read
+        total = _float_steps(x, real, weights, scales, line, inputs, first, last, GROUP, DEPTH)
     else:
-        total = _float_steps(
-            x, real, weights, scales, expert, output, outputs, inputs, first, last, GROUP, DEPTH
-        )
+        total = tl.zeros([OUTPUTS, ROWS], tl.float32)
+        for step in range(first, last):
+            decoded = load_4bit(
+                weights, scales, zeros, expert, read[:, None], step, outputs, inputs,
+                x.dtype.element_ty, KIND, GROUP, SPAN, DEPTH,
+            )  # fmt: skip
+            at = step * DEPTH + tl.arange(0, DEPTH)[:, None]
+            values = tl.load(x + at, (at < inputs) & real[None, :], other=0.0)
+            total = tl.dot(decoded, values, total, input_precision="ieee")
+    if row_scales is not None:
+        total *= tl.load(row_scales + expert * outputs + read)[:, None]
     if x_scales is not None:
         total *= tl.load(x_scales + source, real, other=0.0)[None, :]
     if bias is not None:
@@ -61,14 +73,12 @@ def multiply_tiles(
 
 @triton.jit
 def _float_steps(
-    x, real, weights, scales, expert, output, outputs, inputs, first, last,
-    GROUP: tl.constexpr, DEPTH: tl.constexpr,
+    x, real, weights, scales, line, inputs, first, last, GROUP: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Scales multiply sums, which are far fewer than weights."""
     TYPE: tl.constexpr = x.dtype.element_ty
-    line = expert * outputs + tl.minimum(output, outputs - 1)
     weights += line[:, None].to(tl.int64) * inputs
-    total = tl.zeros([output.shape[0], real.shape[0]], tl.float32)
+    total = tl.zeros([line.shape[0], real.shape[0]], tl.float32)
     for step in range(first, last):
         if GROUP:
             EACH: tl.constexpr = (GROUP + DEPTH - 1) // DEPTH
@@ -88,45 +98,24 @@ def _float_steps(
             total += tl.dot(tile.to(TYPE), values, input_precision="ieee") * scale[:, None]
         else:
             total = tl.dot(tile.to(TYPE), values, total, input_precision="ieee")
-    if scales is not None and not GROUP:
-        total *= tl.load(scales + line)[:, None]
     return total
 
 
-@triton.jit
-def _int4_steps(
-    x, real, words, scales, zeros, expert, output, outputs, inputs, first, last,
-    GROUP: tl.constexpr, SPAN: tl.constexpr, DEPTH: tl.constexpr,
+@triton.jit(do_not_specialize=["first", "last"])
+def dequantize_tiles(
+    words, scales, zeros, row_scales, dense, first, last, outputs, inputs,
+    KIND: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """`SPAN` divides both `DEPTH` and `GROUP`, so that many columns always share a scale."""
-    TYPE: tl.constexpr = x.dtype.element_ty
-    groups, width = inputs // GROUP if GROUP else 1, tl.cdiv(inputs, 32) * 4
-    output, line = tl.minimum(output, outputs - 1)[:, None], tl.cdiv(outputs, 8) * 8
-    words += (expert * outputs + output).to(tl.int64) * width
-    spans = SPAN * tl.arange(0, DEPTH // SPAN)[None, :]
-
-    total = tl.zeros([output.shape[0], real.shape[0]], tl.float32)
-    for step in range(first, last):
-        group = tl.minimum((step * DEPTH + spans) // GROUP, groups - 1) if GROUP else 0
-        start = (expert * groups + group) * line
-        zero = tl.load(zeros + start // 8 + output // 8) >> output % 8 * 4 & 15
-        scale = _read_scales(scales + start, output).to(TYPE)
-        word = step * (DEPTH // 8) + tl.arange(0, DEPTH // 8)[None, :]
-        tile = tl.load(words + word, word < width, other=0)
-        tile = decode_int4(tile, zero, scale, tl.bfloat16 if TYPE.is_bf16() else tl.float16)
-        at = step * DEPTH + tl.arange(0, DEPTH)[:, None]
-        values = tl.load(x + at, (at < inputs) & real[None, :], other=0.0)
-        total = tl.dot(tile, values, total, input_precision="ieee")
-    return total
-
-
-@triton.jit
-def _read_scales(scales, output):
-    """In words, since Triton loads nothing narrower ahead of its use."""
-    TYPE: tl.constexpr = scales.dtype.element_ty
-    if TYPE.is_fp32():
-        found = tl.load(scales + output)
-    else:
-        both = tl.load(scales.to(tl.pointer_type(tl.int32)) + output // 2)
-        found = (both >> output % 2 * 16).to(tl.int16).to(TYPE, bitcast=True)
-    return found
+    """Writes the rows of a 4-bit weight from `first` up to `last`, for another's product."""
+    step, row = tl.program_id(0), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    read = tl.minimum(first + row, last - 1)
+    tile = load_4bit(
+        words, scales, zeros, 0, read[:, None], step, outputs, inputs,
+        dense.dtype.element_ty, KIND, GROUP, SPAN, DEPTH,
+    )  # fmt: skip
+    if row_scales is not None:
+        tile *= tl.load(row_scales + read)[:, None]
+    at = step * DEPTH + tl.arange(0, DEPTH)[None, :]
+    live = (first + row < last)[:, None] & (at < inputs)
+    tl.store(dense + row[:, None] * inputs + at, tile, live)

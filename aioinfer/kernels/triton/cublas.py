@@ -1,0 +1,72 @@
+"""Quantized products of many tokens, through torch to cuBLAS or CUTLASS.
+
+Arithmetic bounds such a step, and those libraries are tuned for it on each card. The conditions
+below are those of `_scaled_mm` in torch's aten/src/ATen/native/cuda/ScaledBlas.cpp.
+"""
+
+from math import gcd
+
+import torch
+from torch import Tensor
+
+from aioinfer.kernels.quantized import SCRATCH_BYTES, Float4, Float8, Int4, Quantized
+from aioinfer.kernels.triton.activations import round_groups_to_float8, round_to_float8
+from aioinfer.kernels.triton.decoding import operands_of
+from aioinfer.kernels.triton.launch import blocks_of, launch
+from aioinfer.kernels.triton.product import dequantize_tiles
+from aioinfer.kernels.triton.tiling import Gpu
+
+_FLOAT8_ROWS = 256  # about where an H100 takes as long to multiply weights as to read them
+_DEQUANTIZED_ROWS = 512  # enough to pay for writing the dense weight
+_BLOCK = 128
+_OUTPUTS, _DEPTH = 32, 256  # of a tile that is dequantized
+_ALIGNED = 256  # outputs: a part of a weight is whole tiles of cuBLAS's
+_CUDA = torch.version.cuda
+_HAS_BLOCK_SCALES = _CUDA is None or tuple(map(int, _CUDA.split("."))) >= (12, 9)
+
+
+def suits(x: Tensor, weight: Quantized, gpu: Gpu) -> bool:
+    if x.dtype == torch.float32:
+        return False
+    if not isinstance(weight, Float8):
+        return len(x) >= _DEQUANTIZED_ROWS
+    (outputs, inputs), groups = weight.values.shape, weight.scales.shape[1]
+    if len(x) < _FLOAT8_ROWS or outputs % 16 or inputs % 16:
+        return False
+    if groups == 1:  # asked for float16, torch 2.11's CUTLASS kernel still writes bfloat16
+        return gpu.capability >= 89 and x.dtype == torch.bfloat16
+    return gpu.capability == 90 and inputs == groups * _BLOCK and _HAS_BLOCK_SCALES
+
+
+def multiply(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+    """`x` is contiguous, and in the order of the weight's columns."""
+    if not isinstance(weight, Float8):
+        y = _multiply_dequantized(x, weight)
+    elif weight.scales.shape[1] == 1:
+        values, scales = round_to_float8(x)
+        return torch._scaled_mm(
+            values, weight.values.T, scales[:, None], weight.scales.T, bias,
+            out_dtype=x.dtype, use_fast_accum=True,
+        )  # fmt: skip
+    else:  # as 1 x 128 blocks, since a rank's part need not start where a 128 x 128 one does
+        values, scales = round_groups_to_float8(x, _BLOCK)
+        by_group = weight.scales.T.contiguous()
+        y = torch._scaled_mm(values, weight.values.T, scales, by_group, out_dtype=x.dtype)[: len(x)]
+    return y if bias is None else y.add_(bias)
+
+
+def _multiply_dequantized(x: Tensor, weight: Int4 | Float4) -> Tensor:
+    words, scales, zeros, row_scales, group, kind = operands_of(weight)
+    outputs, inputs = len(words), x.shape[1]
+    most = max(1, SCRATCH_BYTES // (inputs * x.itemsize * _ALIGNED)) * _ALIGNED
+    each = blocks_of(outputs, blocks_of(outputs, most) * _ALIGNED) * _ALIGNED
+    y, dense = x.new_empty((len(x), outputs)), x.new_empty((min(each, outputs), inputs))
+    for first in range(0, outputs, each):
+        last = min(first + each, outputs)
+        launch(
+            dequantize_tiles, (blocks_of(inputs, _DEPTH), blocks_of(last - first, _OUTPUTS)),
+            words, scales, zeros, row_scales, dense, first, last, outputs, inputs,
+            KIND=kind, GROUP=group, SPAN=gcd(group, _DEPTH), OUTPUTS=_OUTPUTS, DEPTH=_DEPTH,
+        )  # fmt: skip
+        torch.mm(x, dense[: last - first].T, out=y[:, first:last])
+    return y
