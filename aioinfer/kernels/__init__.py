@@ -11,6 +11,7 @@ from torch import Tensor
 
 from aioinfer.batch import Batch, LowRank, SamplingMetadata
 from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.kernels.mla import AttendLatent, Parts, Select
 from aioinfer.kernels.quantized import ExpertWeights, Quantized
 from aioinfer.kernels.recurrence import ScanInputs
 from aioinfer.messages import Speculation
@@ -73,6 +74,29 @@ class Kernels(Protocol):
 
     def plan_attention(self, batch: Batch) -> Attend:
         """Do once per step the work that all layers share."""
+
+    def rope_and_cache_latent(
+        self,
+        queries: Parts,
+        keys: Parts,
+        batch: Batch,
+        cos_sin_cache: Tensor,
+        cache: Tensor,
+        norm: Tensor | None,
+        eps: float,
+        interleaved: bool,
+    ) -> Tensor:
+        """Rotate the `rope` parts, cache the keys, and return the queries, with parts joined.
+
+        `norm` weighs an RMSNorm of `keys.nope`. Interleaved pairs are neighbours; either way, the
+        rotated pairs' first values come out before their second ones.
+        """
+
+    def plan_latent_attention(self, batch: Batch) -> AttendLatent:
+        """Once per step, from the batch of the latents' cache group."""
+
+    def plan_indexer(self, batch: Batch) -> Select:
+        """Likewise, from that of the indexers' keys."""
 
     def plan_causal_conv1d(self, batch: Batch) -> Convolve:
         """Once per step, from a recurrent group's batch."""

@@ -7,6 +7,11 @@ from aioinfer.kernels.reference.adapters import plan_adapters
 from aioinfer.kernels.reference.attention import plan_attention
 from aioinfer.kernels.reference.experts import fused_moe, route
 from aioinfer.kernels.reference.lookup import look_up
+from aioinfer.kernels.reference.mla import (
+    plan_indexer,
+    plan_latent_attention,
+    rope_and_cache_latent,
+)
 from aioinfer.kernels.reference.pointwise import (
     activate,
     add_rms_norm,
@@ -26,8 +31,11 @@ __all__ = [
     "plan_adapters",
     "plan_attention",
     "plan_causal_conv1d",
+    "plan_indexer",
+    "plan_latent_attention",
     "plan_scan",
     "rope_and_cache",
+    "rope_and_cache_latent",
     "route",
     "sample",
 ]

@@ -29,37 +29,62 @@ class _Group:
 
 
 def plan_attention(batch: Batch) -> Attend:
-    plans: dict[AttentionSpec, list[_Group]] = {}
+    attention = PagedAttention(batch)
 
     def attend(
         queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
     ) -> Tensor:
-        if spec not in plans:
-            plans[spec] = list(_groups(batch, spec, queries.dtype))
-        output = queries.new_empty(queries.shape)
-        for group in plans[spec]:
-            output[group.tokens] = _attend(queries[group.tokens], cache, group, spec, sinks)
-        return output
+        return attention.run(queries, cache, spec, sinks, queries.shape[2])
 
     return attend
 
 
+class PagedAttention:
+    """One step's attention, for layers of any shape."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._groups: dict[AttentionSpec, list[_Group]] = {}
+
+    def run(
+        self, queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None, size: int
+    ) -> Tensor:
+        """`size` is a value's. If queries are longer, the cache holds latents."""
+        if spec not in self._groups:
+            self._groups[spec] = list(_groups(self._batch, spec, queries.dtype))
+        output = queries.new_empty((*queries.shape[:2], size))
+        for group in self._groups[spec]:
+            entries = cache.index_select(0, group.slots.view(-1)).to(queries.dtype)
+            entries = entries.unflatten(0, group.slots.shape)
+            if size < queries.shape[2]:
+                keys, values = entries[:, None], entries[:, None, :, :size]
+            else:
+                keys, values = entries.permute(2, 0, 3, 1, 4)
+            own = queries[group.tokens]
+            output[group.tokens] = _attend(own, keys, values, group.mask, spec, sinks)
+        return output
+
+
 def _attend(
-    queries: Tensor, cache: Tensor, group: _Group, spec: AttentionSpec, sinks: Tensor | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    spec: AttentionSpec,
+    sinks: Tensor | None,
 ) -> Tensor:
-    """[sequences, queries, heads, head_dim] in and out."""
-    sequences, count, _, head_dim = queries.shape
-    kv_heads = cache.shape[2]
-    gathered = cache.index_select(0, group.slots.view(-1)).to(queries.dtype)
-    keys, values = gathered.view(sequences, -1, 2, kv_heads, head_dim).permute(2, 0, 3, 1, 4)
-    if spec.soft_cap is not None or sinks is not None:
-        return _attend_eagerly(queries, keys, values, group.mask, spec, sinks)
+    """[sequences, queries, heads, size] in and out, against [sequences, kv_heads, keys, size]."""
+    sequences, count, heads, head_dim = queries.shape
+    kv_heads = keys.shape[1]
+    # Given a latent, SDPA would copy it for each head.
+    if spec.soft_cap is not None or sinks is not None or (count > 1 and keys.shape != values.shape):
+        return _attend_eagerly(queries, keys, values, mask, spec, sinks)
     if count == 1:  # the heads that share a KV head pose as its queries, and read it once
         folded = queries.view(sequences, kv_heads, -1, head_dim)
-        output = F.scaled_dot_product_attention(folded, keys, values, group.mask, scale=spec.scale)
-        return output.reshape(queries.shape)
+        output = F.scaled_dot_product_attention(folded, keys, values, mask, scale=spec.scale)
+        return output.reshape(sequences, 1, heads, -1)
     return F.scaled_dot_product_attention(
-        queries.transpose(1, 2), keys, values, group.mask, scale=spec.scale, enable_gqa=True
+        queries.transpose(1, 2), keys, values, mask, scale=spec.scale, enable_gqa=True
     ).transpose(1, 2)
 
 
@@ -73,7 +98,7 @@ def _attend_eagerly(
 ) -> Tensor:
     """For what SDPA cannot express. The scores are held whole, so it takes one head at a time."""
     heads, kv_heads = queries.shape[2], keys.shape[1]
-    output = torch.empty_like(queries)
+    output = queries.new_empty((*queries.shape[:3], values.shape[3]))
     for head in range(heads):
         kv_head = head * kv_heads // heads
         scores = queries[:, :, head].float() @ keys[:, kv_head].mT.float() * spec.scale

@@ -4,8 +4,10 @@ from aioinfer.kernels.triton.adapters import plan_adapters
 from aioinfer.kernels.triton.attention import plan_attention
 from aioinfer.kernels.triton.conv import plan_causal_conv1d
 from aioinfer.kernels.triton.experts import fused_moe
+from aioinfer.kernels.triton.indexer import plan_indexer
 from aioinfer.kernels.triton.lookup import look_up
 from aioinfer.kernels.triton.matrices import multiply
+from aioinfer.kernels.triton.mla import plan_latent_attention, rope_and_cache_latent
 from aioinfer.kernels.triton.pointwise import (
     activate,
     add_rms_norm,
@@ -25,8 +27,11 @@ __all__ = [
     "plan_adapters",
     "plan_attention",
     "plan_causal_conv1d",
+    "plan_indexer",
+    "plan_latent_attention",
     "plan_scan",
     "rope_and_cache",
+    "rope_and_cache_latent",
     "route",
     "sample",
 ]

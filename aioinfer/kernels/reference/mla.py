@@ -1,0 +1,99 @@
+"""Latent attention, and the indexer that chooses the keys for its sparse form."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from aioinfer.batch import Batch
+from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.kernels.mla import AttendLatent, Parts, Select
+from aioinfer.kernels.reference.attention import PagedAttention
+
+_MOST_SCORES = 1 << 25  # that the indexer holds at once, over all its heads
+
+
+def rope_and_cache_latent(
+    queries: Parts,
+    keys: Parts,
+    batch: Batch,
+    cos_sin_cache: Tensor,
+    cache: Tensor,
+    norm: Tensor | None,
+    eps: float,
+    interleaved: bool,
+) -> Tensor:
+    cos, sin = cos_sin_cache.index_select(0, batch.positions).chunk(2, 1)
+
+    def rotated(x: Tensor) -> Tensor:
+        first, second = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+    latent = keys.nope.float()
+    if norm is not None:
+        latent = F.rms_norm(latent, norm.shape, norm.float(), eps)
+    real = int(batch.query_start_loc[-1])
+    entries = torch.cat([latent, rotated(keys.rope[:, None])[:, 0]], -1)[:real]
+    largest = torch.finfo(cache.dtype).max  # torch's own cast may overflow to NaN or infinity
+    cache[batch.slot_mapping[:real]] = entries.clamp_(-largest, largest).to(cache.dtype)
+    return torch.cat([queries.nope, rotated(queries.rope).to(queries.rope.dtype)], -1)
+
+
+def plan_latent_attention(batch: Batch) -> AttendLatent:
+    dense = PagedAttention(batch)
+
+    def attend(
+        queries: Tensor,
+        cache: Tensor,
+        scale: float,
+        latent_dim: int,
+        selected: Tensor | None = None,
+    ) -> Tensor:
+        # While no token has more keys than it may choose, each chooses all.
+        if selected is None or int(batch.seq_lens.max()) <= selected.shape[1]:
+            attention = dense
+        else:
+            attention = PagedAttention(_one_sequence_a_token(batch, selected))
+        return attention.run(queries, cache, AttentionSpec(scale=scale), None, latent_dim)
+
+    return attend
+
+
+def _one_sequence_a_token(batch: Batch, selected: Tensor) -> Batch:
+    """Sparse attention as dense: a token's context is the keys that it chose, in blocks of one."""
+    real, size = int(batch.query_start_loc[-1]), batch.block_size
+    rows = batch.rows.repeat_interleave(batch.query_start_loc.diff())
+    positions = torch.minimum(selected[:real], batch.positions[:real, None])
+    slots = batch.block_table[rows[:, None], positions // size] * size + positions % size
+    starts = torch.arange(real + 1, dtype=torch.int32, device=slots.device)
+    lengths = (batch.positions[:real] + 1).clamp(max=selected.shape[1])
+    return Batch(
+        batch.tokens, batch.positions, batch.slot_mapping, starts[:-1], starts, lengths, slots, 1
+    )
+
+
+def plan_indexer(batch: Batch) -> Select:
+    spans = pairwise(batch.query_start_loc.tolist())
+    sequences = list(zip(spans, batch.rows.tolist(), batch.seq_lens.tolist(), strict=True))
+    device, size = batch.tokens.device, batch.block_size
+
+    def select(queries: Tensor, weights: Tensor, cache: Tensor, top_k: int) -> Tensor:
+        tokens, heads, _ = queries.shape
+        selected = torch.arange(top_k, dtype=torch.int32, device=device).repeat(tokens, 1)
+        for (start, end), row, length in sequences:
+            first = max(start, end - length + top_k)  # the first token that has a choice
+            if first >= end:
+                continue
+            latest_first = torch.arange(length - 1, -1, -1, device=device)
+            slots = batch.block_table[row, latest_first // size] * size + latest_first % size
+            keys = cache.index_select(0, slots).float()
+            step = max(1, _MOST_SCORES // (heads * length))
+            for own in (slice(at, min(at + step, end)) for at in range(first, end, step)):
+                scores = (weights[own, None] @ (queries[own].float() @ keys.T).relu_())[:, 0]
+                scores.masked_fill_(latest_first > batch.positions[own, None], -torch.inf)
+                best = scores.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
+                selected[own] = latest_first[best].sort().values
+        return selected
+
+    return select

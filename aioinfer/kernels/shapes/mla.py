@@ -1,0 +1,97 @@
+"""Latent attention, the kernel that fills its cache, and the indexer of its sparse form."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from aioinfer.batch import Batch
+from aioinfer.kernels import Kernels
+from aioinfer.kernels.cases import Cases
+from aioinfer.kernels.mla import Parts
+from aioinfer.kernels.shapes import KernelShape
+from aioinfer.kernels.shapes.attention import DEEP, RAGGED, SHORT_TURN
+
+_DEEP_COPIES = 128  # fewer than for other heads, since a program takes at most 16 of these
+
+
+def latent_batch(
+    cases: Cases, sequences: list[tuple[int, int]], size: int, copies: int = 1
+) -> tuple[Batch, Tensor]:
+    """With two tokens of padding, and a cache of [slots, size]."""
+    batch, cache = cases.batch(sequences, 1, size // 2, padding=2, copies=copies)
+    return batch, cache.flatten(1)
+
+
+class LatentAttentionShape(KernelShape, frozen=True, kw_only=True):
+    heads: int
+    latent_dim: int
+    rope_dim: int
+    top_k: int | None = None
+
+    kernel = "plan_latent_attention"
+
+    def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
+        if self.top_k is not None:
+            yield self._attend(kernels, cases, [(1, 5), (9, self.top_k + 7)])
+        else:
+            yield self._attend(kernels, cases, RAGGED)
+        if cases.pipelined:
+            yield self._attend(kernels, cases, DEEP, _DEEP_COPIES)
+            yield self._attend(kernels, cases, SHORT_TURN)
+
+    def _attend(
+        self, kernels: Kernels, cases: Cases, sequences: list[tuple[int, int]], copies: int = 1
+    ) -> Tensor:
+        size = self.latent_dim + self.rope_dim
+        batch, cache = latent_batch(cases, sequences, size, copies)
+        queries, selected = cases.normal(len(batch.tokens), self.heads, size), None
+        if self.top_k is not None:  # the latest keys
+            skipped = (batch.positions[:, None] + 1 - self.top_k).clamp(min=0)
+            selected = skipped + cases.ints(range(self.top_k))
+        attend = kernels.plan_latent_attention(batch)
+        return attend(queries, cache, size**-0.5, self.latent_dim, selected)[:-2]
+
+
+class RopeAndCacheLatentShape(KernelShape, frozen=True, kw_only=True):
+    heads: int
+    nope_dim: int
+    rope_dim: int
+    interleaved: bool
+    indexer: bool = False
+    """An indexer's keys come normalised, and its cache has the activations' type."""
+
+    kernel = "rope_and_cache_latent"
+
+    def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
+        sizes = [self.nope_dim, self.rope_dim]
+        batch, cache = latent_batch(cases, [(1, 300), (5, 7)], sum(sizes))
+        queries = cases.normal(len(batch.tokens), self.heads, sum(sizes))
+        keys = cases.normal(len(batch.tokens), sum(sizes))
+        cache = cache.to(keys.dtype) if self.indexer else cache
+        norm = None if self.indexer else cases.normal(self.nope_dim)
+        angles = cases.normal(300, self.rope_dim // 2, dtype=torch.float32)
+        yield kernels.rope_and_cache_latent(
+            Parts(*queries.split(sizes, -1)), Parts(*keys.split(sizes, -1)), batch,
+            torch.stack([angles.cos(), angles.sin()], 1), cache, norm, 1e-6, self.interleaved,
+        )[:-2]  # fmt: skip
+        yield cache
+
+
+class IndexerShape(KernelShape, frozen=True, kw_only=True):
+    heads: int
+    head_dim: int
+    top_k: int
+
+    kernel = "plan_indexer"
+
+    def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
+        """Inputs are small whole numbers, so that scores are exact and the choice is not open."""
+        sequences = [(1, 3), (1, self.top_k + 70), (3, self.top_k + 2)]
+        if cases.pipelined:  # six of the picker's blocks, and too many tokens to deal out keys
+            sequences += [(1, self.top_k + 6 * 4096), (600, self.top_k + 700)]
+        batch, cache = latent_batch(cases, sequences, self.head_dim)
+        queries = cases.normal(len(batch.tokens), self.heads, self.head_dim).round()
+        weights = cases.normal(len(batch.tokens), self.heads, dtype=torch.float32).round()
+        cache = cache.to(queries.dtype).round()
+        yield kernels.plan_indexer(batch)(queries, weights, cache, self.top_k)[:-2]

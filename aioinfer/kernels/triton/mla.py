@@ -1,0 +1,169 @@
+"""Latent attention: the kernel that fills its cache, and its plan for the paged attention kernel.
+
+Sparse attention runs that kernel too. Each token poses as a sequence of its own, in blocks of one
+token, whose row of the block table lists the slots that the indexer chose for it.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aioinfer.batch import Batch
+from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.kernels.mla import AttendLatent, Parts
+from aioinfer.kernels.triton.attention import PagedAttention, slots_of
+from aioinfer.kernels.triton.float8 import as_stored, narrow
+from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
+
+_HEADS = 8  # that a program rotates
+
+
+def rope_and_cache_latent(
+    queries: Parts,
+    keys: Parts,
+    batch: Batch,
+    cos_sin_cache: Tensor,
+    cache: Tensor,
+    norm: Tensor | None,
+    eps: float,
+    interleaved: bool,
+) -> Tensor:
+    (tokens, heads, nope_dim), pairs = queries.nope.shape, cos_sin_cache.shape[2]
+    joined = queries.nope.new_empty((tokens, heads, nope_dim + 2 * pairs))
+    stored, mantissa = as_stored(cache)
+    launch(
+        _rope_and_cache_latent, (tokens, blocks_of(heads, _HEADS)),
+        *queries, *keys, batch.positions, batch.slot_mapping, cos_sin_cache, norm, joined, stored,
+        *queries.nope.stride()[:2], *queries.rope.stride()[:2],
+        keys.nope.stride(0), keys.rope.stride(0), eps,
+        HEADS=heads, ROWS=_HEADS, NOPE_DIM=nope_dim, NOPE_DIMS=power_of_two(nope_dim),
+        PAIRS=pairs, COLUMNS=power_of_two(pairs), INTERLEAVED=interleaved, FLOAT8=mantissa,
+    )  # fmt: skip
+    return joined
+
+
+@triton.jit
+def _rope_and_cache_latent(
+    q_nope, q_rope, k_nope, k_rope, positions, slots, cos_sin_cache, norm, joined, cache,
+    nope_token_stride, nope_head_stride, rope_token_stride, rope_head_stride,
+    k_nope_stride, k_rope_stride, eps,
+    HEADS: tl.constexpr, ROWS: tl.constexpr, NOPE_DIM: tl.constexpr, NOPE_DIMS: tl.constexpr,
+    PAIRS: tl.constexpr, COLUMNS: tl.constexpr, INTERLEAVED: tl.constexpr, FLOAT8: tl.constexpr,
+):  # fmt: skip
+    """A program takes some heads of one token. The token's first program caches its key too."""
+    token = tl.program_id(0).to(tl.int64)
+    dim, pair = tl.arange(0, NOPE_DIMS)[None, :], tl.arange(0, COLUMNS)[None, :]
+    rotation = cos_sin_cache + tl.load(positions + token).to(tl.int64) * (2 * PAIRS) + pair
+    cos, sin = tl.load(rotation, pair < PAIRS), tl.load(rotation + PAIRS, pair < PAIRS)
+
+    head = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    query = joined + (token * HEADS + head) * (NOPE_DIM + 2 * PAIRS)
+    copied, turned = (head < HEADS) & (dim < NOPE_DIM), (head < HEADS) & (pair < PAIRS)
+    source = q_nope + token * nope_token_stride + head * nope_head_stride
+    tl.store(query + dim, tl.load(source + dim, copied), copied)
+    source = q_rope + token * rope_token_stride + head * rope_head_stride
+    first, second = _rotated(source, pair, turned, cos, sin, PAIRS, INTERLEAVED)
+    tl.store(query + NOPE_DIM + pair, first, turned)
+    tl.store(query + NOPE_DIM + PAIRS + pair, second, turned)
+
+    slot = tl.load(slots + token).to(tl.int64)
+    if (tl.program_id(1) == 0) & (slot >= 0):
+        latent = tl.load(k_nope + token * k_nope_stride + dim, dim < NOPE_DIM, other=0.0)
+        latent = latent.to(tl.float32)
+        if norm is not None:
+            latent *= tl.rsqrt(tl.sum(latent * latent, 1)[:, None] / NOPE_DIM + eps)
+            latent *= tl.load(norm + dim, dim < NOPE_DIM).to(tl.float32)
+        key = k_rope + token * k_rope_stride
+        one, other = _rotated(key, pair, pair < PAIRS, cos, sin, PAIRS, INTERLEAVED)
+        entry = cache + slot * (NOPE_DIM + 2 * PAIRS)
+        _store(entry + dim, latent, dim < NOPE_DIM, FLOAT8)
+        _store(entry + NOPE_DIM + pair, one, pair < PAIRS, FLOAT8)
+        _store(entry + NOPE_DIM + PAIRS + pair, other, pair < PAIRS, FLOAT8)
+
+
+@triton.jit
+def _rotated(source, pair, live, cos, sin, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr):
+    at = source + (2 * pair if INTERLEAVED else pair)
+    first = tl.load(at, live).to(tl.float32)
+    second = tl.load(at + (1 if INTERLEAVED else PAIRS), live).to(tl.float32)
+    return first * cos - second * sin, second * cos + first * sin
+
+
+@triton.jit
+def _store(to, values, live, FLOAT8: tl.constexpr):
+    if FLOAT8 is not None:
+        values = narrow(values, FLOAT8)
+    tl.store(to, values, live)
+
+
+def plan_latent_attention(batch: Batch) -> AttendLatent:
+    return _LatentAttention(batch)
+
+
+class _LatentAttention:
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._selected: Tensor | None = None
+        self._attention = PagedAttention(batch)
+        """For the last selection, which the layers that share an indexer pass again."""
+
+    def __call__(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        scale: float,
+        latent_dim: int,
+        selected: Tensor | None = None,
+    ) -> Tensor:
+        if selected is not self._selected:
+            batch = (
+                self._batch if selected is None else _one_sequence_a_token(self._batch, selected)
+            )
+            self._selected, self._attention = selected, PagedAttention(batch)
+        return self._attention.run(queries, cache, AttentionSpec(scale=scale), None, 1, latent_dim)
+
+
+def _one_sequence_a_token(batch: Batch, selected: Tensor) -> Batch:
+    tokens, top_k = selected.shape
+    slots = torch.empty_like(selected)
+    rows, starts, lengths = (selected.new_empty(size) for size in (tokens, tokens + 1, tokens))
+    launch(
+        _list_selected_slots, (tokens,),
+        selected, batch.positions, batch.rows, batch.query_start_loc, batch.block_table,
+        slots, rows, starts, lengths,
+        len(batch.rows), batch.block_table.stride(0), batch.block_size.bit_length() - 1,
+        TOP_K=top_k, BLOCK=power_of_two(top_k),
+    )  # fmt: skip
+    return Batch(batch.tokens, batch.positions, batch.slot_mapping, rows, starts, lengths, slots, 1)
+
+
+@triton.jit(do_not_specialize=["sequences", "table_stride", "block_bits"])
+def _list_selected_slots(
+    selected, positions, rows, starts, table, slots, new_rows, new_starts, new_lengths,
+    sequences, table_stride, block_bits, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    token, real = tl.program_id(0), tl.load(starts + sequences)
+    length = tl.minimum(tl.load(positions + token) + 1, TOP_K)
+    tl.store(new_rows + token, token)
+    tl.store(new_lengths + token, length)
+    tl.store(new_starts + token + 1, tl.minimum(token + 1, real))
+    if token == 0:
+        tl.store(new_starts, 0)
+    if token < real:
+        blocks = table + row_of(token, rows, starts, sequences) * table_stride
+        choice = tl.arange(0, BLOCK)
+        at = token.to(tl.int64) * TOP_K + choice
+        chosen = tl.load(selected + at, choice < length, other=0)
+        tl.store(slots + at, slots_of(blocks, chosen, block_bits), choice < TOP_K)
+
+
+@triton.jit
+def row_of(token, rows, starts, sequences):
+    """The block table's row for a token that is not padding."""
+    ended = 0
+    for base in range(0, sequences, 1024):
+        index = base + tl.arange(0, 1024)
+        ends = tl.load(starts + 1 + index, index < sequences, other=token + 1)
+        ended += tl.sum((ends <= token).to(tl.int32), 0)
+    return tl.load(rows + ended).to(tl.int64)
