@@ -14,7 +14,6 @@ from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.sources import find_adapter
 from aioinfer.checkpoint.files import expand
 from aioinfer.checkpoint.read_ahead import read_ahead
-from aioinfer.checkpoint.spec import ModelSpec
 from aioinfer.config import Config
 from aioinfer.engine.adapter_changes import AdapterChanges
 from aioinfer.engine.adapter_state import read_state, write_state
@@ -25,8 +24,7 @@ from aioinfer.engine.vectors import Vectors
 from aioinfer.errors import typed
 from aioinfer.flags.adapters import named_adapters
 from aioinfer.loader import Checkpoint
-from aioinfer.loader.find import find_checkpoint, find_weights
-from aioinfer.loader.fit import Fit
+from aioinfer.loader.find import check_fit, find_checkpoint, find_weights
 from aioinfer.machine.capability import for_capability, old_gpu_notice
 from aioinfer.messages import Limits
 from aioinfer.progress import Progress, log_phase
@@ -106,7 +104,8 @@ class App:
         checkpoint = await leader.in_thread(lambda: find_checkpoint(config, progress))
         spec = checkpoint.spec
         settled = for_capability(config, leader.capability, spec.overflows_float16)
-        Fit(settled, spec, [each.memory for each in devices], device.is_gpu).check()
+        memory = [each.memory for each in devices]
+        await leader.in_thread(lambda: check_fit(settled, checkpoint, memory, device.is_gpu))
         folder = checkpoint.tokenizer_folder
         reading = leader.in_thread(lambda: load_tokenizer(config, folder, spec.vocab_size))
         loading = asyncio.create_task(self._load(checkpoint, device.backend))
@@ -119,7 +118,7 @@ class App:
         engine = Engine(config, checkpoint, tokenizer, leader, adapters, limits, device.is_gpu)
         leader.listener = engine
         leader.fault.add_done_callback(lambda fault: engine.fail(fault.result()))
-        _log_sizes(config, spec, limits, device.device_name)
+        _log_sizes(config, checkpoint, limits, device.device_name)
         for name, source in named_adapters(config).items():
             adapters.publish(await adapters.prepare(name, source, folders[name]))
         changes = AdapterChanges(config, adapters)
@@ -137,26 +136,27 @@ class App:
 
     async def _load(self, checkpoint: Checkpoint, backend: str) -> tuple[dict[str, Path], Limits]:
         config, leader, progress = self.config, self.leader, self._progress
-        folders = await leader.in_thread(lambda: self._find_adapters(checkpoint.spec))
+        folders = await leader.in_thread(lambda: self._find_adapters(checkpoint))
         await leader.connect(backend)
         progress.enter("finding the weights")
         tensors = await leader.in_thread(lambda: find_weights(config, checkpoint, progress))
-        return folders, await leader.load(checkpoint.spec, tensors)
+        return folders, await leader.load(checkpoint, tensors)
 
-    def _find_adapters(self, spec: ModelSpec) -> dict[str, Path]:
+    def _find_adapters(self, checkpoint: Checkpoint) -> dict[str, Path]:
         """A wrong one is refused now, and not after minutes of loading weights."""
         config, folders = self.config, {}
         for name, source in named_adapters(config).items():
             self._progress.enter("finding the adapters")
             folders[name] = find_adapter(source, config, self._progress)
-            read_adapter(folders[name], spec, config.max_lora_rank)
+            read_adapter(folders[name], checkpoint.projections, config.max_lora_rank)
         if config.lora_state:  # likewise a file that cannot be read or written
             state = expand(config.lora_state)
             write_state(state, read_state(state))
         return folders
 
 
-def _log_sizes(config: Config, spec: ModelSpec, limits: Limits, device: str) -> None:
+def _log_sizes(config: Config, checkpoint: Checkpoint, limits: Limits, device: str) -> None:
+    spec = checkpoint.spec
     tokens = limits.blocks * limits.block_size
     kind = "" if config.kv_cache_dtype == "auto" else f" in {config.kv_cache_dtype}"
     cache = f"a KV cache of {tokens:,} tokens{kind}" if tokens else "no KV cache"

@@ -4,7 +4,7 @@ from math import prod
 
 from msgspec import Struct
 
-ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
+from aioinfer.units import ITEM_BYTES
 
 
 class PagedSpec(Struct, frozen=True, tag="paged"):

@@ -65,6 +65,10 @@ class Device:
         """Memory that the device can copy from by itself. Any thread may ask for it."""
         return torch.zeros(shape, dtype=dtype, device=self.id)
 
+    def host_copy(self, source: Tensor, dtype: torch.dtype) -> Tensor:
+        """Likewise, with the values of a tensor on the host."""
+        return source.to(dtype, copy=True)
+
     def synchronize(self) -> None:
         """Wait for all queued work."""
 
@@ -123,6 +127,10 @@ class CudaDevice(Device):
     def host_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         with torch.cuda.device(self.id):  # or another thread would open GPU 0
             return torch.zeros(shape, dtype=dtype, pin_memory=True)
+
+    def host_copy(self, source: Tensor, dtype: torch.dtype) -> Tensor:
+        with torch.cuda.device(self.id):
+            return torch.empty(source.shape, dtype=dtype, pin_memory=True).copy_(source)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()

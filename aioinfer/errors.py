@@ -9,6 +9,10 @@ class ConfigError(AioinferError):
     """The flags, the checkpoint or the machine are wrong. Starting again will not help."""
 
 
+class UnsupportedError(Exception):
+    """A model that would be computed wrongly. The message continues "X cannot be served: "."""
+
+
 class UnavailableError(AioinferError):
     """Trouble that may pass: a busy port, a GPU that is not ready, a Hub out of reach."""
 

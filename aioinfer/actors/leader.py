@@ -16,9 +16,11 @@ from aioinfer.actors.hosts.agreement import check_devices, fingerprint, weights_
 from aioinfer.actors.hosts.cluster import Cluster
 from aioinfer.actors.threads import in_daemon
 from aioinfer.checkpoint.adapter import read_adapter
-from aioinfer.checkpoint.spec import AdapterSpec, ModelSpec, TensorIndex
+from aioinfer.checkpoint.adapter.spec import AdapterSpec
+from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError, ConfigError, FaultError, UnavailableError
+from aioinfer.loader import Checkpoint
 from aioinfer.messages import Limits, Masks, Step, StepListener, StepResult
 from aioinfer.progress import Progress
 
@@ -101,14 +103,16 @@ class Leader:
     async def measure(self) -> protocol.Measured:
         return (await self._ask(protocol.Measured, protocol.Measure()))[0]
 
-    async def load(self, spec: ModelSpec, tensors: TensorIndex | None) -> Limits:
-        self._spec = spec
-        longest = self._config.max_model_len or spec.max_length
+    async def load(self, checkpoint: Checkpoint, tensors: TensorIndex | None) -> Limits:
+        self._projections = checkpoint.projections
+        longest = self._config.max_model_len or checkpoint.spec.max_length
         self._arena = ArenaWriter(self._group.arena_fd, arena_tokens(longest))
         mark = ""
         if self._config.nnodes > 1:
             mark = await self.in_thread(lambda: weights_fingerprint(tensors))
-        load = protocol.Load(spec, tensors, self._group.arena_fd, mark, self.capability)
+        load = protocol.Load(
+            checkpoint.encoded_spec, tensors, self._group.arena_fd, mark, self.capability
+        )
         answers = await self._ask(protocol.Loaded, load)
         self.fallbacks = sorted({name for each in answers for name in each.fallbacks})
         return answers[0].limits
@@ -141,7 +145,7 @@ class Leader:
 
     async def read_adapter(self, id: int, folder: Path) -> AdapterSpec:
         most = self._config.max_lora_rank
-        adapter = await asyncio.to_thread(read_adapter, folder, self._spec, most)
+        adapter = await asyncio.to_thread(read_adapter, folder, self._projections, most)
         mark = ""
         if self._config.nnodes > 1:
             mark = await asyncio.to_thread(fingerprint, [adapter.file])

@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-from aioinfer.checkpoint.spec import AdapterSpec, ModelSpec, TensorIndex
+from aioinfer.checkpoint.adapter.spec import AdapterSpec
+from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
 from aioinfer.messages import Limits, Masks, Step, StepResult
 from aioinfer.parallel import ParallelState
@@ -52,7 +53,8 @@ class Measured(_Message, frozen=True):
 
 
 class Load(_Message, frozen=True):
-    spec: ModelSpec
+    spec: bytes
+    """`Checkpoint.encoded_spec`."""
     tensors: TensorIndex | None
     arena_fd: int
     fingerprint: str = ""

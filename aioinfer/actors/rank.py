@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 from aioinfer.actors import protocol
 from aioinfer.actors.arena import ArenaReader
 from aioinfer.checkpoint.files import one_line
-from aioinfer.checkpoint.sharding import shard_of
 from aioinfer.errors import AioinferError
 from aioinfer.machine.capability import for_capability
 from aioinfer.messages import Masks, Step
@@ -182,11 +181,14 @@ class Rank:
 
     def _load(self, work: protocol.Load) -> protocol.Loaded:
         self._progress.enter("checking kernels")
+        from aioinfer.models.registry import decode_spec
         from aioinfer.runner.startup import Startup
 
-        shard = shard_of(work.spec, self._parallel)
-        config = for_capability(self._config, work.capability, work.spec.overflows_float16)
-        startup = Startup(config, shard, self._device, self._collectives, self._progress)
+        spec = decode_spec(work.spec)
+        config = for_capability(self._config, work.capability, spec.overflows_float16)
+        startup = Startup(
+            config, spec, self._parallel, self._device, self._collectives, self._progress
+        )
         self._runner = startup.run(work.tensors)
         self._arena = ArenaReader(work.arena_fd)
         self._progress.enter("serving")

@@ -13,7 +13,20 @@ from aioinfer.errors import ConfigError
 
 T = TypeVar("T")
 
+CONFIG_FILE = "config.json"
+
 _LFS_POINTER = b"version https://git-lfs"
+
+
+def no_config(model: str, names: list[str]) -> ConfigError:
+    """For a folder or a Hub repository that has the files `names`."""
+    if "snapshots" in names:
+        hint = "It is a folder of the Hub's cache: name one of its snapshots, or the model itself."
+    elif "adapter_config.json" in names:
+        hint = "It is an adapter: name the model that it was trained on."
+    else:
+        hint = "Name a checkpoint in transformers' format."
+    return ConfigError(f"{model} has no {CONFIG_FILE}. {hint}")
 
 
 def read_start(path: Path, size: int = -1) -> bytes:

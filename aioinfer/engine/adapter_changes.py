@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 
-from aioinfer.checkpoint.adapter.file_names import CONFIG_FILE, WEIGHT_FILES
+from aioinfer.checkpoint.adapter.spec import CONFIG_FILE, WEIGHT_FILES
 from aioinfer.checkpoint.files import expand
 from aioinfer.config import Config
 from aioinfer.engine.adapter_state import read_state, write_state

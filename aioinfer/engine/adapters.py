@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from aioinfer.checkpoint.spec import AdapterSpec
+from aioinfer.checkpoint.adapter.spec import AdapterSpec
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError, NotFoundError, UnavailableError
 

@@ -27,7 +27,7 @@ class SequenceMaker:
         eos = checkpoint.eos_token_ids | tokenizer_eos
         self.eos = frozenset(token for token in eos if token < checkpoint.spec.vocab_size)
         self._pooler = checkpoint.pooler
-        self._is_encoder = checkpoint.spec.encoder is not None
+        self._is_encoder = checkpoint.spec.encoder
         self._arrivals = itertools.count()
         self._seeds = random.Random(config.seed)
 

@@ -1,28 +1,30 @@
 """Finds a checkpoint in two steps, so that a model is refused before its weights are fetched.
 
-Both steps block, on the disk or on the network.
+Both steps block, on the disk or on the network. They import torch, and importing this does not.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from aioinfer.checkpoint import generation_config, tensors
-from aioinfer.checkpoint.files import exists, expand, read_json
+from aioinfer.checkpoint.files import CONFIG_FILE, exists, expand, no_config, read_json
 from aioinfer.checkpoint.hub.repo import HubRepo, is_hub_name
 from aioinfer.checkpoint.hub.small_files import fetch_small_files
-from aioinfer.checkpoint.quantization import with_quantization
-from aioinfer.checkpoint.spec import TensorIndex
+from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
 from aioinfer.loader import Checkpoint
-from aioinfer.loader.model_config import CONFIG_FILE, no_config, read_spec, with_overrides
-from aioinfer.loader.purpose import settle_purpose
 from aioinfer.progress import Progress
 
 
 def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
     """Everything but the weights."""
+    from aioinfer.loader.model_config import read_spec, with_overrides, with_quantization
+    from aioinfer.loader.purpose import settle_purpose
+    from aioinfer.models.registry import manifest_of
+
     other = _other_tokenizer(config)
     local = _local_folder(config.model)
     folder = local or fetch_small_files(config, progress, tokenizer=other is None)
@@ -39,6 +41,7 @@ def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
     return Checkpoint(
         folder=folder,
         spec=spec,
+        projections=manifest_of(spec).adaptable,
         pooler=pooler,
         eos_token_ids=generation_config.eos_token_ids(settings, source, spec.vocab_size)
         | generation_config.eos_token_ids(generation, path, spec.vocab_size),
@@ -47,8 +50,17 @@ def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
     )
 
 
+def check_fit(config: Config, checkpoint: Checkpoint, memory: Sequence[int], on_gpu: bool) -> str:
+    """Given each rank's `memory`, return the numbers, or raise them."""
+    from aioinfer.loader.fit import Fit
+
+    return Fit(config, checkpoint.spec, memory, on_gpu).check()
+
+
 def find_weights(config: Config, checkpoint: Checkpoint, progress: Progress) -> TensorIndex | None:
     """Where every tensor is, checked against the spec. None stands for random weights."""
+    from aioinfer.loader.index import index_tensors, needed_shards
+
     if config.load_format == "dummy":
         return None
     folder = checkpoint.folder
@@ -59,11 +71,11 @@ def find_weights(config: Config, checkpoint: Checkpoint, progress: Progress) -> 
     files = tensors.entry_files(config.model, names)
     if repo:
         repo.fetch(files)
-    if files == [tensors.SHARD_INDEX]:
-        files = tensors.needed_shards(folder / tensors.SHARD_INDEX, checkpoint.spec)
+    if listed := files == [tensors.SHARD_INDEX]:
+        files = needed_shards(folder / tensors.SHARD_INDEX, checkpoint.spec)
         if repo:
             repo.fetch(files)
-    index = tensors.index_tensors(folder, files, checkpoint.spec)
+    index = index_tensors(folder, files, checkpoint.spec, listed)
     progress.tick()
     return index
 

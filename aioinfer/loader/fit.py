@@ -1,13 +1,33 @@
 """Refuses a model that cannot fit before any of it is read, and says what would."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from aioinfer.checkpoint.memory import Precision, gib, wanted_limits
-from aioinfer.checkpoint.sharding import Shard, shard_of
-from aioinfer.checkpoint.spec import ModelSpec
+from aioinfer.cache_specs import PagedSpec
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
+from aioinfer.layers.lora import columns_for
+from aioinfer.loader.memory import Precision, wanted_limits
+from aioinfer.models.network import ModelSpec
+from aioinfer.models.registry import manifest_of
 from aioinfer.parallel import ParallelState
+from aioinfer.units import GIB, ITEM_BYTES, gib
+
+
+class _Budget(NamedTuple):
+    """A rank's bytes."""
+
+    rank: int
+    memory: int
+    weights: int
+    step: int
+    adapters: int
+    per_token: int
+
+    @property
+    def tokens(self) -> int:
+        """Of KV cache, that the rest leaves room for."""
+        return (self.memory - self.weights - self.step - self.adapters) // max(1, self.per_token)
 
 
 class Fit:
@@ -27,16 +47,15 @@ class Fit:
     def check(self) -> str:
         """Return the numbers, or raise them."""
         config = self._config
-        tokens, shard = self._tightest(config.tensor_parallel_size, self._memory)
-        needed = config.max_model_len or min(self._spec.max_length, 256)
-        weights = self._precision.weight_bytes(shard)
+        budget = self._tightest(config.tensor_parallel_size, self._memory)
+        tokens, needed = budget.tokens, config.max_model_len or min(self._spec.max_length, 256)
         numbers = (
-            f"rank {shard.parallel.rank} has {gib(self._share(self._memory, shard.parallel))}, its "
-            f"weights take {gib(weights)} and a step {gib(self._step_bytes(shard))}"
+            f"rank {budget.rank} has {gib(budget.memory)}, its weights take {gib(budget.weights)} "
+            f"and a step {gib(budget.step)}"
         )
-        if adapters := self._precision.adapter_bytes(shard, config):
+        if adapters := budget.adapters:
             numbers += f", beside {gib(adapters)} of adapter slots"
-        if tokens >= needed and self._spec.encoder is not None:
+        if tokens >= needed and self._spec.encoder:
             return numbers
         if tokens >= needed:
             return f"{numbers}, which leaves room for up to {tokens:,} tokens of KV cache"
@@ -50,41 +69,44 @@ class Fit:
             cures.append("a lower --max-loras or --max-lora-rank")
         if self._on_gpu and config.gpu_memory_utilization < 0.9:
             cures.append("a higher --gpu-memory-utilization")
-        cache = needed * self._precision.kv_bytes_per_token(shard)
+        cache = needed * budget.per_token
         raise ConfigError(
             f"The model does not fit: {numbers}, and {needed} tokens of KV cache take "
             f"{gib(cache)}. Try {', or '.join(cures or ['a smaller model'])}."
         )
 
-    def _tightest(self, tp_size: int, memory: Sequence[int]) -> tuple[int, Shard]:
-        """The fewest tokens of KV cache that any rank has room for, and that rank's shard."""
+    def _tightest(self, tp_size: int, memory: Sequence[int]) -> _Budget:
         stages = self._config.pipeline_parallel_size
-        rooms = []
-        for rank in range(tp_size * stages):
-            shard = shard_of(self._spec, ParallelState(rank, tp_size, stages))
-            used = self._precision.weight_bytes(shard) + self._step_bytes(shard)
-            used += self._precision.adapter_bytes(shard, self._config)
-            spare = self._share(memory, shard.parallel) - used
-            rooms.append((spare // max(1, self._precision.kv_bytes_per_token(shard)), shard))
-        return min(rooms, key=lambda room: room[0])
+        ranks = (ParallelState(rank, tp_size, stages) for rank in range(tp_size * stages))
+        return min((self._budget(each, memory) for each in ranks), key=lambda each: each.tokens)
 
     def _smallest_tensor_size(self, needed: int) -> int | None:
         stages = self._config.pipeline_parallel_size
         for size in (2, 4, 8, 16, 32, 64):
-            if self._config.tensor_parallel_size < size <= self._spec.heads:
-                memory = [max(self._memory) - (1 << 30)] * (size * stages)  # less NCCL's buffers
-                if self._tightest(size, memory)[0] >= needed:
+            memory = [max(self._memory) - GIB] * (size * stages)  # less NCCL's buffers
+            try:
+                if size > self._config.tensor_parallel_size and (
+                    self._tightest(size, memory).tokens >= needed
+                ):
                     return size
+            except ConfigError:  # the model cannot be cut so finely
+                break
         return None
 
-    def _share(self, memory: Sequence[int], parallel: ParallelState) -> int:
-        return max(
-            0, memory[parallel.rank] if self._on_gpu else min(memory) // self._config.ranks_per_host
+    def _budget(self, parallel: ParallelState, memory: Sequence[int]) -> _Budget:
+        config, spec, limits, precision = self._config, self._spec, self._limits, self._precision
+        manifest = manifest_of(spec, parallel, precision.activations, precision.cache)
+        own = memory[parallel.rank] if self._on_gpu else min(memory) // config.ranks_per_host
+        # The largest step's activations, in 16 bits, and its logits in 16 and in 32.
+        step = limits.max_step_tokens * (8 * spec.hidden_size + 3 * manifest.widest)
+        if parallel.is_last_stage and spec.head == "tokens":
+            step += limits.max_rows * spec.vocab_size * 6
+        adapter_line = sum(map(columns_for, manifest.linears)) * ITEM_BYTES[precision.activations]
+        return _Budget(
+            rank=parallel.rank,
+            memory=max(0, own),
+            weights=precision.weight_bytes(manifest),
+            step=step,
+            adapters=config.adapter_slots * config.max_lora_rank * adapter_line,
+            per_token=sum(each.nbytes for each in manifest.caches if isinstance(each, PagedSpec)),
         )
-
-    def _step_bytes(self, shard: Shard) -> int:
-        """The largest step's activations and logits."""
-        spec, limits = self._spec, self._limits
-        activations = limits.max_step_tokens * (4 * spec.hidden_size + 3 * shard.widest_mlp) * 2
-        samples = shard.parallel.is_last_stage and spec.head == "tokens"
-        return activations + samples * limits.max_rows * spec.vocab_size * 6

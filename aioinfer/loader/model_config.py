@@ -5,12 +5,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from aioinfer.checkpoint.families import FAMILIES, Family, Head, UnsupportedError
 from aioinfer.checkpoint.files import one_line
-from aioinfer.checkpoint.spec import ModelSpec
-from aioinfer.errors import ConfigError
-
-CONFIG_FILE = "config.json"
+from aioinfer.checkpoint.patterns import PatternError
+from aioinfer.errors import ConfigError, UnsupportedError
+from aioinfer.models.family import Family
+from aioinfer.models.network import Head, ModelSpec
+from aioinfer.models.registry import FAMILIES, manifest_of
+from aioinfer.quantization import read_quant_config, stated_in
 
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")  # in transformers' order of precedence
 
@@ -18,17 +19,6 @@ _ROPE_KEYS = ("rope_scaling", "rope_parameters")  # in transformers' order of pr
 class _Identity(Struct):
     model_type: str | None = None
     architectures: list[str] | None = None
-
-
-def no_config(model: str, names: list[str]) -> ConfigError:
-    """For a folder or a Hub repository that has the files `names`."""
-    if "snapshots" in names:
-        hint = "It is a folder of the Hub's cache: name one of its snapshots, or the model itself."
-    elif "adapter_config.json" in names:
-        hint = "It is an adapter: name the model that it was trained on."
-    else:
-        hint = "Name a checkpoint in transformers' format."
-    return ConfigError(f"{model} has no {CONFIG_FILE}. {hint}")
 
 
 def with_overrides(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -67,7 +57,7 @@ def read_spec(settings: dict[str, Any], source: str) -> ModelSpec:
     try:
         family, head = _identify(settings)
         config = family.parse(settings)
-        spec = family.describe(config)
+        spec: ModelSpec = family.describe(config)
         labels = config.num_labels if head == "labels" else 0
         if head == "labels" and not labels:
             raise UnsupportedError("it is a classifier, and its id2label is empty")
@@ -76,16 +66,34 @@ def read_spec(settings: dict[str, Any], source: str) -> ModelSpec:
         raise ConfigError(f"{source} cannot be served: {one_line(error)}.") from error
 
 
-def _identify(settings: dict[str, Any]) -> tuple[Family, Head]:
+def with_quantization(
+    spec: ModelSpec, settings: dict[str, Any], flag: str | None, source: str
+) -> ModelSpec:
+    """Likewise. `flag` is --quantization."""
+    if (stated := stated_in(settings)) is None and flag is None:
+        return spec
+    try:
+        if not FAMILIES[spec.model_type].QUANTIZABLE:
+            raise UnsupportedError("encoders and GPT-2 are not served quantized")
+        quant_config = read_quant_config(stated, flag, manifest_of(spec).matrices.values())
+        spec = msgspec.structs.replace(spec, quantization=quant_config)
+        manifest_of(spec)  # which refuses matrices of two formats that are multiplied as one
+        return spec
+    except (UnsupportedError, PatternError) as error:
+        raise ConfigError(f"{source} cannot be served: {one_line(error)}.") from error
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"The quantization_config in {source} is wrong: {error}.") from error
+
+
+def _identify(settings: dict[str, Any]) -> tuple[Family[Any], Head]:
     stated = msgspec.convert(settings, _Identity)
     model_type, architectures = stated.model_type, stated.architectures
-    known = [next(iter(family.heads)) for family in FAMILIES]
-    for family in FAMILIES:
-        if model_type == family.model_type:
-            for name in architectures or family.heads:
-                if name in family.heads:
-                    return family, family.heads[name]
-            known = list(family.heads)
+    known = [next(iter(family.heads)) for family in FAMILIES.values()]
+    if family := FAMILIES.get(model_type or ""):
+        for name in architectures or family.heads:
+            if name in family.heads:
+                return family, family.heads[name]
+        known = list(family.heads)
     raise UnsupportedError(
         f"the architecture {', '.join(architectures or ['(unnamed)'])} with model_type "
         f"{model_type!r} is not known. The known ones are {', '.join(known)}"

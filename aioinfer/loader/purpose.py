@@ -7,14 +7,13 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from aioinfer.checkpoint.families import Head
 from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.pooling import Activation, Pooler
 from aioinfer.checkpoint.sentence_files import SentenceFiles, read_sentence_files
-from aioinfer.checkpoint.spec import ModelSpec
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
 from aioinfer.flags.pooler import read_pooler_flag
+from aioinfer.models.network import Head, ModelSpec
 
 
 class _CrossEncoder(Struct):

@@ -1,1 +1,1 @@
-"""Sharded layers, the models made of them, and their weights."""
+"""The families, each in one file that holds its config and its layer."""

@@ -1,111 +1,236 @@
-"""Llama's decoder. The families that are rows of data differ from it only in their `ModelSpec`."""
+"""Llama's decoder, with the switches that turn it into most other families."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Annotated, Any, ClassVar
 
-import torch
-from torch import Tensor
+import msgspec
+from msgspec import Meta, Struct
 
-from aioinfer.batch import Batch, LayerCache
-from aioinfer.models.experts import Experts
-from aioinfer.models.layers import (
-    Attention,
-    Embedding,
-    ForwardContext,
-    GatedMLP,
-    Head,
-    RMSNorm,
-    Workshop,
-    rotation_table,
-    whole_matrix,
-)
-from aioinfer.models.network import Network
+from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.config import Count
+from aioinfer.errors import UnsupportedError
+from aioinfer.layers.attention import Attention, QKNorm, SelfAttention
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import Module
+from aioinfer.layers.linear import QKVParallelLinear, RowParallelLinear, replicated
+from aioinfer.layers.mlp import MLP, MLP_NAMES
+from aioinfer.layers.moe import ExpertStorage, FusedMoE, Router, SparseMLP
+from aioinfer.layers.norm import RMSNorm
+from aioinfer.layers.rope import RopeSpec
+from aioinfer.mlp_specs import Activation, Routing
+from aioinfer.models.decoder import DecoderLayer, DecoderModel, Layer
+from aioinfer.models.family import Family
+from aioinfer.models.hf_config import Rope, activation, dtype, read_rope, setting
+from aioinfer.models.network import ModelSpec, Network
 
-Norm = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
-"""From x and a residual, to the norm of their sum and that sum."""
-MLP = Callable[[Tensor, ForwardContext], Tensor]
-
-
-@dataclass(frozen=True, slots=True)
-class Block:
-    attention_norm: Norm
-    attention: Attention
-    mlp_norm: Norm
-    mlp: MLP
-    after_attention: Norm | None = None
-    after_mlp: Norm | None = None
-
-    def __call__(
-        self, x: Tensor, residual: Tensor | None, ctx: ForwardContext
-    ) -> tuple[Tensor, Tensor]:
-        """The stream is `x + residual`. The next norm does that sum."""
-        x, residual = self.attention_norm(x, residual)
-        x = self.attention(x, ctx)
-        if self.after_attention is not None:
-            x, _ = self.after_attention(x, None)
-        x, residual = self.mlp_norm(x, residual)
-        x = self.mlp(x, ctx)
-        if self.after_mlp is not None:
-            x, _ = self.after_mlp(x, None)
-        return x, residual
+Switch = bool | str
+"""Fixed, or the name of the setting in config.json that holds it."""
 
 
-class Llama(Network):
-    def __init__(self, shop: Workshop, max_length: int) -> None:
-        super().__init__(shop)
-        spec, parallel = shop.shard.spec, shop.shard.parallel
-        cos_sin_cache = [
-            rotation_table(rope, max_length, shop.weights.device) for rope in spec.ropes
-        ]
-        self._words = Embedding(shop, "embed_tokens") if parallel.is_first_stage else None
-        # Rounded, as in training.
-        self._scale = torch.tensor([spec.embedding_scale], dtype=self.dtype).tolist()[0]
-        self._final_norm = self._norm(shop, "norm") if parallel.is_last_stage else None
-        if parallel.is_last_stage and spec.head == "labels":
-            self.classifier = whole_matrix(shop, "score")
-        if parallel.is_last_stage and spec.head == "tokens":
-            if spec.tied_head:
-                table = (self._words or Embedding(shop, "embed_tokens")).table
-            else:
-                table = shop.weights.read("lm_head.weight", shop.shard.vocab)
-            self.head = Head(shop, table)  # the largest matrix, so it is packed beside the others
-        self._blocks = [self._block(shop, layer, cos_sin_cache) for layer in shop.shard.layers]
+class MoESpec(Struct, frozen=True, kw_only=True):
+    count: int
+    size: int
+    """What `mlp_size` is to a dense layer."""
+    routing: Routing
+    layers: frozenset[int]
+    shared_size: int = 0
+    """Of an expert that every token goes through."""
 
-    def forward(
-        self,
-        batches: Sequence[Batch],
-        stream: Tensor,
-        caches: Sequence[LayerCache],
-        on_layer: Callable[[], None],
-    ) -> Tensor:
-        batch = batches[0]
-        x = stream if self._words is None else self._embed(self._words(batch.tokens), batch)
-        residual = None
-        ctx = self._context(batches, caches)
-        for block in self._blocks:
-            x, residual = block(x, residual, ctx)
-            on_layer()
-        assert residual is not None
-        return x + residual if self._final_norm is None else self._final_norm(x, residual)[0]
 
-    def _embed(self, words: Tensor, batch: Batch) -> Tensor:
-        return words if self._scale == 1 else words.mul_(self._scale)
+class LlamaSpec(ModelSpec, frozen=True, kw_only=True):
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    layers: tuple[AttentionSpec, ...]
+    ropes: tuple[RopeSpec, ...]
+    norm_eps: float
+    norm_offset: float = 0.0
+    """Added to every norm's stored weights."""
+    activation: Activation = Activation()
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    experts: MoESpec | None = None
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None
 
-    def _block(self, shop: Workshop, layer: int, cos_sin_cache: Sequence[Tensor]) -> Block:
-        def norm(place: str) -> Norm:
-            return self._norm(shop, f"layers.{layer}.{place}_layernorm")
+    def rope_of(self, index: int) -> RopeSpec | None:
+        return None if (rope := self.layers[index].rope) is None else self.ropes[rope]
 
-        attention = Attention(shop, f"layers.{layer}.self_attn", layer, cos_sin_cache)
-        mlp = self._mlp(shop, f"layers.{layer}.mlp", layer)
-        if not shop.shard.spec.sandwich_norms:
-            return Block(norm("input"), attention, norm("post_attention"), mlp)
-        after = norm("post_attention"), norm("post_feedforward")
-        return Block(norm("input"), attention, norm("pre_feedforward"), mlp, *after)
 
-    def _norm(self, shop: Workshop, name: str) -> Norm:
-        return RMSNorm(shop, name)
+@dataclass(frozen=True)
+class Experts:
+    """The names of a family's settings for them."""
 
-    def _mlp(self, shop: Workshop, name: str, layer: int) -> MLP:
-        if (experts := shop.shard.spec.experts) and layer in experts.layers:
-            return Experts(shop, name, experts)
-        return GatedMLP(shop, name, shop.shard.mlp)
+    count: str = "num_experts"
+    _: KW_ONLY
+    size: str = "moe_intermediate_size"
+    renormalize: Switch = "norm_topk_prob"
+    shared_size: str | None = None
+    interleaved: bool = False
+    """Whether `decoder_sparse_step` and `mlp_only_layers` may leave some layers dense."""
+
+    def describe(self, config: Any) -> MoESpec | None:
+        count = setting(config, self.count, Annotated[int, Meta(ge=1, le=1024)])
+        top_k = setting(config, "num_experts_per_tok", Annotated[int, Meta(ge=1, le=count)])
+        layers = set(range(config.num_hidden_layers))
+        if self.interleaved:
+            step = setting(config, "decoder_sparse_step", Count)
+            layers = {n for n in layers if (n + 1) % step == 0} - set(config.mlp_only_layers or ())
+        spec = MoESpec(
+            count=count,
+            size=setting(config, self.size, Count),
+            routing=Routing(top_k=top_k, renormalize=_is_on(config, self.renormalize)),
+            layers=frozenset(layers),
+            shared_size=setting(config, self.shared_size, Count) if self.shared_size else 0,
+        )
+        return spec if layers else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Llama(Family[LlamaSpec]):
+    attention_bias: Switch = False
+    qkv_bias: Switch = False
+    """Like `attention_bias`, but not for the output."""
+    mlp_bias: Switch = False
+    qk_norm: bool = False
+    sliding_window: bool = False
+    """Whether `sliding_window` means anything. Configs of other families carry stray ones."""
+    partial_rope: bool = False
+    rope_layers: str | None = None
+    """The setting that says for each layer whether it has RoPE. Without one, all have."""
+    experts: Experts | None = None
+    fused: bool = False
+    """The checkpoint stacks its projections as `qkv_proj` and `gate_up_proj`."""
+    mixtral_names: bool = False
+
+    Spec: ClassVar[type[ModelSpec]] = LlamaSpec
+
+    def build(self, b: Builder, spec: LlamaSpec) -> Network:
+        layer, norm = partial(self.layer, spec), partial(self.norm, spec)
+        depth = len(spec.layers)
+        return DecoderModel(b, spec, depth, layer, norm, spec.embedding_scale, spec.logit_cap)
+
+    def layer(self, spec: LlamaSpec, b: Builder, index: int) -> Layer:
+        return DecoderLayer(
+            self.norm(spec, b / "input_layernorm"),
+            self.attention(spec, b / "self_attn", index),
+            self.norm(spec, b / "post_attention_layernorm"),
+            self.mlp(spec, b, index),
+        )
+
+    def norm(self, spec: LlamaSpec, b: Builder) -> RMSNorm:
+        return RMSNorm(b, spec.hidden_size, spec.norm_eps, spec.norm_offset)
+
+    def attention(self, spec: LlamaSpec, b: Builder, index: int) -> Module:
+        hidden, head_dim = spec.hidden_size, spec.head_dim
+        heads = b.split_heads(spec.heads, spec.kv_heads)
+        names = ["qkv_proj"] * 3 if self.fused else ["q_proj", "k_proj", "v_proj"]
+        qk_norm = (
+            QKNorm.read(b, head_dim, spec.norm_eps, spec.norm_offset) if spec.qk_norm else None
+        )
+        return SelfAttention(
+            QKVParallelLinear(b, hidden, heads, head_dim, spec.qkv_bias, names),
+            Attention(b, heads, head_dim, spec.layers[index], spec.rope_of(index), qk_norm),
+            RowParallelLinear(b, "o_proj", heads.queries.times(head_dim), hidden, spec.output_bias),
+        )
+
+    def mlp(self, spec: LlamaSpec, b: Builder, index: int) -> Module:
+        """`b` is the layer's."""
+        hidden, moe, act = spec.hidden_size, spec.experts, spec.activation
+        if moe is None or index not in moe.layers:
+            names = ("gate_up_proj", "gate_up_proj", "down_proj") if self.fused else MLP_NAMES
+            return MLP(b / "mlp", hidden, spec.mlp_size, act, spec.mlp_bias, names)
+
+        if self.mixtral_names and not b.has("mlp.gate.weight"):
+            b, storage = b / "block_sparse_moe", ExpertStorage(names=("w1", "w3", "w2"))
+        else:
+            b, storage = b / "mlp", ExpertStorage()
+        router = Router(b / "gate", hidden, moe.count, moe.routing)
+        experts = FusedMoE(
+            b / "experts", hidden, moe.size, moe.count, moe.routing.top_k, act, storage
+        )
+        if not moe.shared_size:
+            return SparseMLP(b.collectives, router, experts)
+        shared = MLP(b / "shared_expert", hidden, moe.shared_size, act, reduce=False)
+        gate = replicated(b / "shared_expert_gate", hidden, 1)
+        return SparseMLP(b.collectives, router, experts, shared, gate)
+
+    def describe(self, config: Any) -> LlamaSpec:
+        bidirectional = getattr(config, "use_bidirectional_attention", False)
+        if bidirectional or getattr(config, "is_causal", True) is False:
+            raise UnsupportedError("its attention is not causal, as a decoder's must be here")
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+        if heads % kv_heads:
+            raise UnsupportedError(
+                f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads "
+                f"({kv_heads})"
+            )
+        if head_dim % 2 or not 2 <= head_dim <= 4096:
+            raise UnsupportedError(f"head_dim is {head_dim}, and must be even and from 2 to 4096")
+        windows = self._windows(config)
+        ropes, rope_of_layer = self._ropes(config, head_dim)
+        max_length = self._max_length(config)
+        return LlamaSpec(
+            model_type=self.model_type,
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            mlp_size=config.intermediate_size,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            layers=tuple(
+                AttentionSpec(scale=head_dim**-0.5, window=window, rope=rope)
+                for window, rope in zip(windows, rope_of_layer, strict=True)
+            ),
+            norm_eps=config.rms_norm_eps,
+            ropes=ropes,
+            max_length=max_length,
+            default_length=min(ropes[0].long_after, max_length) or None,
+            dtype=dtype(config),
+            activation=self._activation(config),
+            qkv_bias=_is_on(config, self.attention_bias) or _is_on(config, self.qkv_bias),
+            output_bias=_is_on(config, self.attention_bias),
+            mlp_bias=_is_on(config, self.mlp_bias),
+            qk_norm=self.qk_norm,
+            tied_head=config.tie_word_embeddings,
+            experts=self.experts.describe(config) if self.experts else None,
+        )
+
+    def _activation(self, config: Any) -> Activation:
+        activation(config, "hidden_act", "silu")
+        return Activation("silu")
+
+    def _max_length(self, config: Any) -> int:
+        rope = msgspec.convert(config.rope_parameters, Rope)
+        return rope.max_length(config.max_position_embeddings)
+
+    def _ropes(self, config: Any, head_dim: int) -> tuple[tuple[RopeSpec, ...], list[int | None]]:
+        """The distinct ones, and each layer's."""
+        layers = config.num_hidden_layers
+        rope = read_rope(config, config.rope_parameters, head_dim, self.partial_rope)
+        if self.rope_layers is None:
+            return (rope,), [0] * layers
+        has_rope = setting(config, self.rope_layers, Annotated[list[int], Meta(min_length=layers)])
+        return (rope,), [0 if has else None for has in has_rope[:layers]]
+
+    def _windows(self, config: Any) -> list[int | None]:
+        layers = config.num_hidden_layers
+        window = config.sliding_window if self.sliding_window else None
+        windows = {"full_attention": None, "sliding_attention": window}
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
+        if len(kinds) != layers or not all(kind in windows for kind in kinds):
+            raise UnsupportedError(
+                f"layer_types must be {' or '.join(windows)} for each of the {layers} layers"
+            )
+        if window is not None and window < 1 and "sliding_attention" in kinds:
+            raise UnsupportedError(f"sliding_window is {window}, and must be positive or null")
+        return [windows[kind] for kind in kinds]
+
+
+def _is_on(config: Any, switch: Switch) -> bool:
+    return switch if isinstance(switch, bool) else bool(getattr(config, switch))

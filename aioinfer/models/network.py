@@ -1,29 +1,61 @@
-"""All that the runner knows of a family: one rank's part of the model."""
+"""All that the rest of the server knows of a model: a few facts, and one rank's part of it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Literal
 
+from msgspec import Struct
 from torch import Tensor
 
 from aioinfer.batch import Batch, LayerCache
-from aioinfer.models.layers import ForwardContext, Workshop
-from aioinfer.models.matrices import Matrix
+from aioinfer.config import DType
+from aioinfer.kernels import Kernels, reference
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext
+from aioinfer.layers.matrices import Matrix
+from aioinfer.quantization import QuantConfig
+
+Head = Literal["tokens", "labels"] | None
+
+
+class ModelSpec(Struct, frozen=True, kw_only=True):
+    """A model in plain numbers, to which each family adds its own. Workers need no transformers."""
+
+    model_type: str
+    """Its family's, in the registry."""
+    vocab_size: int
+    hidden_size: int
+    max_length: int
+    dtype: DType
+    default_length: int | None = None
+    """The longest context unless a flag says otherwise, where that is less than `max_length`."""
+    overflows_float16: bool = False
+    tied_head: bool = False
+    head: Head = "tokens"
+    labels: int = 0
+    encoder: bool = False
+    """Tokens see those after them too, so a text is computed whole and nothing is cached."""
+    segments: int = 0
+    """BERT's token types."""
+    quantization: QuantConfig | None = None
 
 
 class Network(ABC):
     """Only the first stage embeds, and only the last has a head or a classifier."""
 
+    kernels: Kernels = reference
+    """Layers take them from here at every step, so they can be replaced after loading."""
     head: Matrix | None = None
     """From hidden states to the logits of tokens."""
     classifier: Matrix | None = None
     """From a pooled hidden state to the logits of labels."""
 
-    def __init__(self, shop: Workshop) -> None:
-        self.shard = shop.shard
-        self.dtype = shop.weights.dtype
-        self.kernels = shop.kernels
-        self.adapters = shop.adapters
-        self.cache_specs = shop.cache_specs
+    def __init__(self, b: Builder, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.parallel = b.parallel
+        self.dtype = b.dtype
+        self.adapters = b.adapters
+        self.cache_specs = b.manifest.caches
 
     @abstractmethod
     def forward(
@@ -35,9 +67,8 @@ class Network(ABC):
     ) -> Tensor:
         """Return [tokens, hidden]. `stream` is the stage before's, and may be overwritten."""
 
-    def _context(self, batches: Sequence[Batch], caches: Sequence[LayerCache]) -> ForwardContext:
+    def context(self, batches: Sequence[Batch], caches: Sequence[LayerCache]) -> ForwardContext:
         kernels, slots, adapt = self.kernels, batches[0].adapters, None
         if self.adapters is not None and slots is not None:
             adapt = kernels.plan_adapters(slots, self.adapters.ranks)
-        attends = [kernels.plan_attention(batch) for batch in batches]
-        return ForwardContext(kernels, batches, attends, caches, adapt)
+        return ForwardContext(kernels, batches, caches, adapt, {})

@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from aioinfer.checkpoint.spec import AdapterSpec
+from aioinfer.checkpoint.adapter.spec import AdapterSpec
 from aioinfer.device import Device
-from aioinfer.models.adapters import AdapterTable
+from aioinfer.layers.lora import AdapterTable
 
 
 class AdapterStore:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from aioinfer.batch import LayerCache
+from aioinfer.cache_specs import PagedSpec
 from aioinfer.device import Device
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.messages import Limits, Masks, Step
@@ -37,7 +38,7 @@ class ModelRunner:
         self.adapters = adapters
         self.graphs = Graphs(self._compute, device, adapters=adapters is not None)
         self._model = model
-        self._parallel = model.shard.parallel
+        self._parallel = model.parallel
         self._device = device
         self._collectives = collectives
         self._on_layer = on_layer
@@ -48,11 +49,11 @@ class ModelRunner:
             self._sampler = Sampler(model, limits, self._rows, self._inputs, device)
         self._pooler = Pooler(model, self._rows, device) if self._parallel.is_last_stage else None
 
-        shard, spec = model.shard, model.shard.spec
+        spec, caches = model.spec, [x for x in model.cache_specs if isinstance(x, PagedSpec)]
         slots = limits.blocks * limits.block_size
         # Never cleared, so that a CPU's pages cost nothing until they are used.
         self.cache = torch.empty(
-            (len(shard.layers), slots, 2, len(shard.kv_heads), spec.head_dim),
+            (len(caches), slots, *(caches[0].shape if caches else ())),
             dtype=cache_dtype or model.dtype,
             device=device.id,
         )

@@ -26,7 +26,7 @@ class Pooler:
         self._model = model
         self._rows = rows
         self._device = device
-        self._sums = rows.table(model.shard.spec.hidden_size, dtype=torch.float32)
+        self._sums = rows.table(model.spec.hidden_size, dtype=torch.float32)
         # For each row: the positions that count, from and before, and its length. Or zeros.
         self._spans = np.zeros((rows.padding + 1, 3), np.int32)
 

@@ -26,7 +26,7 @@ class Sampler:
         self._rows = rows
         self._inputs = inputs
         self._device = device
-        self._logits_processor = LogitsProcessor(rows, model.shard.spec.vocab_size, device)
+        self._logits_processor = LogitsProcessor(rows, model.spec.vocab_size, device)
         self._logprobs = LogprobsComputer(rows, device)
         how = limits.speculation
         self._drafter = prompt_lookup(rows, model.kernels, how) if how else None

@@ -7,9 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from aioinfer.bar import Bar
-from aioinfer.checkpoint.memory import CPU_CACHE_BYTES, Precision, gib, wanted_limits
-from aioinfer.checkpoint.sharding import Shard
-from aioinfer.checkpoint.spec import TensorIndex
+from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
 from aioinfer.device import Device
 from aioinfer.distributed.collectives import Collectives
@@ -17,23 +15,25 @@ from aioinfer.errors import ConfigError
 from aioinfer.kernels import Kernels
 from aioinfer.kernels.compile_cache import writable_cache
 from aioinfer.kernels.native import Native
-from aioinfer.kernels.previous import WithPreviousNames
-from aioinfer.kernels.shard_shapes import shapes_of
+from aioinfer.kernels.shapes import KernelShape
+from aioinfer.kernels.shapes.sampling import PromptLookupShape, SamplingShape
+from aioinfer.layers import matrices
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.lora import AdapterTable, lora_shapes
+from aioinfer.layers.manifest import Manifest
+from aioinfer.layers.matrices import Packing
+from aioinfer.layers.weights import Weights
+from aioinfer.loader.memory import CPU_CACHE_BYTES, Precision, wanted_limits
 from aioinfer.messages import Limits
-from aioinfer.models import matrices
-from aioinfer.models.adapters import AdapterTable
-from aioinfer.models.bert import Bert
-from aioinfer.models.gpt2 import Gpt2
-from aioinfer.models.layers import Workshop
-from aioinfer.models.llama import Llama
-from aioinfer.models.matrices import Format
-from aioinfer.models.network import Network
-from aioinfer.models.weights import Weights
+from aioinfer.models.network import ModelSpec, Network
+from aioinfer.models.registry import FAMILIES, manifest_of
+from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
 from aioinfer.runner.adapter_store import AdapterStore
 from aioinfer.runner.fallbacks import Fallbacks
 from aioinfer.runner.graphs import buckets
 from aioinfer.runner.model_runner import ModelRunner
+from aioinfer.units import gib
 
 
 @dataclass
@@ -41,47 +41,54 @@ class Startup:
     """Every rank goes through this together, and they agree on sizes and on any fallback."""
 
     config: Config
-    shard: Shard
+    spec: ModelSpec
+    parallel: ParallelState
     device: Device
     collectives: Collectives
     progress: Progress = field(default_factory=Progress)
 
     def __post_init__(self) -> None:
-        spec, on_gpu = self.shard.spec, self.device.is_gpu
+        spec, on_gpu = self.spec, self.device.is_gpu
         self._precision = Precision.choose(self.config, spec, on_gpu)
         self._dtype: torch.dtype = getattr(torch, self._precision.activations)
-        self._cache_dtype: torch.dtype = getattr(
-            torch, self._precision.float8_cache or self._precision.activations
-        )
+        self._cache_dtype: torch.dtype = getattr(torch, self._precision.cache)
         self._wanted = wanted_limits(self.config, spec, on_gpu)
         self.fallbacks = Fallbacks(self.config, self.device, self.collectives, self.progress)
 
     def run(self, index: TensorIndex | None) -> ModelRunner:
         compiles = self.device.id.type == "cuda" and self.config.kernels != "torch"
         with writable_cache() if compiles else nullcontext():
-            model = self._load_model(index, kernels := self._choose_kernels())
-            model.kernels = kernels  # goes with WithPreviousNames
+            types = self._precision.activations, self._precision.cache
+            manifest = manifest_of(self.spec, self.parallel, *types, stored=index)
+            model = self._load_model(manifest, index, self._choose_kernels(manifest))
             limits = self._fit_cache(model)
             self.progress.enter("warming up")
             return self._warm_runner(model, limits, buckets(limits.max_step_tokens))
 
-    def _choose_kernels(self) -> Kernels:
-        rank = self.config.max_lora_rank if self.config.adapter_slots else 0
-        shapes = shapes_of(self.shard, rank, self._wanted.speculation)
+    def _choose_kernels(self, manifest: Manifest) -> Kernels:
+        shapes: set[KernelShape] = set(manifest.kernels)
+        if self.config.adapter_slots:
+            shapes |= lora_shapes(manifest.linears, self.config.max_lora_rank)
+        if self.parallel.is_last_stage and self.spec.head == "tokens":
+            shapes.add(SamplingShape(vocab_size=self.spec.vocab_size))
+            if self._wanted.speculation is not None:
+                shapes.add(PromptLookupShape(speculation=self._wanted.speculation))
         return self.fallbacks.choose_kernels(shapes, self._dtype, self._cache_dtype)
 
-    def _load_model(self, index: TensorIndex | None, kernels: Kernels) -> Network:
+    def _load_model(
+        self, manifest: Manifest, index: TensorIndex | None, kernels: Kernels
+    ) -> Network:
         self.progress.enter("loading weights")
         packing, matrix_dtype = self._packing(kernels)
         with (
-            packing as format,
+            packing as pack,
             Bar(
                 desc="Loading weights",
-                total=self.shard.parameters,
+                total=manifest.parameters,
                 unit="",
                 unit_scale=True,
                 leave=False,
-                hidden=self.shard.parallel.rank > 0,
+                hidden=self.parallel.rank > 0,
             ) as bar,
         ):
 
@@ -89,37 +96,41 @@ class Startup:
                 bar.update(values)
                 self.progress.tick()
 
-            spec, device = self.shard.spec, self.device.id
-            shop = Workshop(
-                shard=self.shard,
-                weights=Weights(spec, index, device, self._dtype, on_read, matrix_dtype),
-                format=format,
-                kernels=WithPreviousNames(kernels),
-                collectives=self.collectives,
-                adapters=self._adapter_table(),
-                cache_dtype=self._precision.float8_cache or self._precision.activations,
-            )
-            with closing(shop.weights):
-                if spec.encoder:
-                    return Bert(shop, spec.encoder, self._wanted.max_length)
-                return (Gpt2 if spec.learned_positions else Llama)(shop, self._wanted.max_length)
+            with closing(Weights(index, self.device, matrix_dtype, on_read)) as weights:
+                b = Builder(
+                    parallel=self.parallel,
+                    collectives=self.collectives,
+                    dtype_name=self._precision.activations,
+                    cache_dtype=self._precision.cache,
+                    max_length=self._wanted.max_length,
+                    quant_config=self.spec.quantization,
+                    stored=index,
+                    weights=weights,
+                    pack=pack,
+                    adapters=self._adapter_table(manifest),
+                )
+                model = FAMILIES[self.spec.model_type].build(b, self.spec)
+        model.kernels = kernels
+        return model
 
-    def _packing(self, kernels: Kernels) -> tuple[AbstractContextManager[Format], torch.dtype]:
-        """The matrices' format, and the type that it wants them in."""
+    def _packing(self, kernels: Kernels) -> tuple[AbstractContextManager[Packing], torch.dtype]:
+        """How unquantized matrices are kept, and the type that they are read in."""
         if not self._precision.packed:
             return nullcontext(matrices.dense), self._dtype
-        is_exact = self.shard.spec.dtype == "bfloat16"
+        is_exact = self.spec.dtype == "bfloat16"
         if isinstance(kernels, Native) and is_exact and not matrices.has_amx():
             return nullcontext(kernels.matrix), torch.bfloat16
         return matrices.on_every_core(matrices.fastest_on_this_cpu()), self._dtype
 
-    def _adapter_table(self) -> AdapterTable | None:
+    def _adapter_table(self, manifest: Manifest) -> AdapterTable | None:
         slots, rank = self.config.adapter_slots, self.config.max_lora_rank
-        return AdapterTable(self.shard, slots, rank, self._dtype, self.device.id) if slots else None
+        if not slots:
+            return None
+        return AdapterTable(manifest.linears, slots, rank, self._dtype, self.device.id)
 
     def _fit_cache(self, model: Network) -> Limits:
         config, wanted = self.config, self._wanted
-        if not (per_token := self._precision.kv_bytes_per_token(self.shard)):
+        if not (per_token := sum(each.nbytes for each in model.cache_specs)):
             return wanted
         if config.kv_cache_memory_bytes:
             size, cure = config.kv_cache_memory_bytes, "--kv-cache-memory-bytes"

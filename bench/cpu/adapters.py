@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from aioinfer.checkpoint.spec import ModelSpec
 from aioinfer.config import DEFAULT_MODEL, Config
 from aioinfer.loader.find import find_checkpoint
 from aioinfer.progress import Progress
@@ -35,11 +34,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--toy", action="store_true", help="only see that it runs")
     args = parser.parse_args(argv)
     workload = WORKLOADS["batch"].toy() if args.toy else WORKLOADS["batch"]
-    spec = find_checkpoint(Config(model=args.model), Progress()).spec
+    projections = find_checkpoint(Config(model=args.model), Progress()).projections
     names = tuple(f"adapter-{number}" for number in range(ADAPTERS))
 
     with tempfile.TemporaryDirectory() as folder:
-        modules = [f"{name}={_save_adapter(Path(folder, name), spec)}" for name in names]
+        modules = [f"{name}={_save_adapter(Path(folder, name), projections)}" for name in names]
         with serve(args.model, "--lora-modules", *modules) as server:
             targets = server.target, replace(server.target, adapters=names)
             warm_up(targets[1], workload)
@@ -53,9 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     return int(problem is not None)
 
 
-def _save_adapter(folder: Path, spec: ModelSpec) -> Path:
+def _save_adapter(folder: Path, projections: dict[str, tuple[int, int]]) -> Path:
     random, tensors = np.random.default_rng(), {}
-    for name, (outputs, inputs, _) in spec.projections().items():
+    for name, (outputs, inputs) in projections.items():
         for half, shape in ("A", (RANK, inputs)), ("B", (outputs, RANK)):
             key = f"base_model.model.model.{name}.lora_{half}.weight"
             tensors[key] = 0.01 * random.standard_normal(shape, np.float32)

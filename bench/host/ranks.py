@@ -93,7 +93,7 @@ async def _measure(connected: socket.socket, arena_fd: int, steps: int) -> list[
     with tempfile.TemporaryDirectory() as folder:
         TOY.save(Path(folder))
         config = Config(model=folder, device="cpu")
-        spec = find_checkpoint(config, Progress()).spec
+        spec = find_checkpoint(config, Progress()).encoded_spec
     await ask(protocol.Open(config, ParallelState(0, 1, 1)))
     await ask(protocol.Load(spec, None, arena_fd))
     tuning.before_start()

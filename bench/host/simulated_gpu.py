@@ -18,7 +18,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from aioinfer.checkpoint.memory import wanted_limits
+from aioinfer.loader.memory import wanted_limits
 from aioinfer.messages import Limits, Step, StepResult
 from bench import ROOT
 
@@ -129,7 +129,7 @@ def main() -> None:
             return int((80 << 30) * fraction)
 
     def run(startup: "Startup", index: object) -> SimulatedRunner:
-        wanted = wanted_limits(startup.config, startup.shard.spec, on_gpu=True)
+        wanted = wanted_limits(startup.config, startup.spec, on_gpu=True)
         blocks = max(simulation.cache_tokens, wanted.max_length) // wanted.block_size + 1
         return SimulatedRunner(replace(wanted, blocks=blocks), simulation)
 

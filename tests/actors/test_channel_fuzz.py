@@ -44,8 +44,8 @@ def samples(tiny, tmp_path_factory):
     result = StepResult([[1]], [Logprob(0, 1, -0.5, 1, [2], [-0.1])])
     return [
         p.Open(config, ParallelState(1, 2, 1)),
-        p.Load(checkpoint.spec, find_weights(config, checkpoint, Progress()), 3),
-        p.ReadAdapter(1, read_adapter(Path(folder), checkpoint.spec, 16)),
+        p.Load(checkpoint.encoded_spec, find_weights(config, checkpoint, Progress()), 3),
+        p.ReadAdapter(1, read_adapter(Path(folder), checkpoint.projections, 16)),
         Step([Admission(0, 0, 5, 0, 7, sampling)], b"", b"", b"1234", b"1234", 1, [(0, 1)]),
         p.Loaded(Limits(max_length=8, max_rows=1, max_step_tokens=8, block_size=4, blocks=2)),
         *(p.Connect(3, ("a", 1)), p.Measure(), Masks(b"1"), p.Flush(), p.DropAdapter(1), p.Ping()),

@@ -31,8 +31,8 @@ def model(originals):
 
 
 @pytest.fixture(scope="module")
-def spec(originals):
-    return load(originals / "single")[0].spec
+def projections(originals):
+    return load(originals / "single")[0].projections
 
 
 @pytest.fixture
@@ -59,9 +59,9 @@ def assert_same_change(adapter, adapted, backbone):
         torch.testing.assert_close(pair.scale * tensors[pair.up] @ tensors[pair.down], expected)
 
 
-def refusal(folder, spec, max_rank=16):
+def refusal(folder, projections, max_rank=16):
     with pytest.raises(ConfigError) as caught:
-        read_adapter(folder, spec, max_rank)
+        read_adapter(folder, projections, max_rank)
     assert str(folder.absolute()) in str(caught.value)
     assert "\n" not in str(caught.value)
     return str(caught.value)
@@ -80,9 +80,9 @@ def refusal(folder, spec, max_rank=16):
         ({"init_lora_weights": "orthogonal"}, 4),
     ],
 )
-def test_an_adapter_changes_the_weights_as_in_peft(model, spec, tmp_path, settings, rank):
+def test_an_adapter_changes_the_weights_as_in_peft(model, projections, tmp_path, settings, rank):
     adapted = train(model, tmp_path, **settings)
-    adapter = read_adapter(tmp_path, spec, rank)
+    adapter = read_adapter(tmp_path, projections, rank)
     assert_same_change(adapter, adapted, adapted.get_base_model().model)
     status = Path(adapter.file).stat()
     assert adapter.stamp == (status.st_size, status.st_mtime_ns)
@@ -90,9 +90,9 @@ def test_an_adapter_changes_the_weights_as_in_peft(model, spec, tmp_path, settin
 
 
 @pytest.mark.parametrize("task", ["FEATURE_EXTRACTION", None])
-def test_one_trained_on_the_backbone_maps_onto_the_chat_model(model, spec, tmp_path, task):
+def test_one_trained_on_the_backbone_maps_onto_the_chat_model(model, projections, tmp_path, task):
     adapted = train(model.model, tmp_path, task_type=task, alpha_pattern={"^layers.0.*": 1})
-    adapter = read_adapter(tmp_path, spec, 16)
+    adapter = read_adapter(tmp_path, projections, 16)
     assert_same_change(adapter, adapted, adapted.get_base_model())
     assert adapter.on_backbone
 
@@ -101,13 +101,13 @@ def test_an_encoders_adapter(tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
     model = BertForSequenceClassification(BertConfig(vocab_size=9, num_hidden_layers=1, **sizes))
     model.save_pretrained(tmp_path)
-    spec = load(tmp_path)[0].spec
+    projections = load(tmp_path)[0].projections
     adapted = train(model, tmp_path / "a", target_modules=r".*encoder.*(query|key|value|dense)")
-    adapter = read_adapter(tmp_path / "a", spec, 4)
-    assert adapter.pairs.keys() == spec.projections().keys()
+    adapter = read_adapter(tmp_path / "a", projections, 4)
+    assert adapter.pairs.keys() == projections.keys()
     assert_same_change(adapter, adapted, adapted.get_base_model().bert)
     train(model, tmp_path / "b", target_modules=["dense"])
-    assert "pooler.dense" in refusal(tmp_path / "b", spec)
+    assert "pooler.dense" in refusal(tmp_path / "b", projections)
 
 
 @pytest.mark.parametrize(
@@ -126,14 +126,14 @@ def test_an_encoders_adapter(tmp_path):
         ({"rank_pattern": {"q_proj": 17}}, "rank 17, and --max-lora-rank is 16"),
     ],
 )
-def test_what_is_more_than_lora(model, spec, tmp_path, settings, words):
+def test_what_is_more_than_lora(model, projections, tmp_path, settings, words):
     train(model, tmp_path, **settings)
-    assert words in refusal(tmp_path, spec)
+    assert words in refusal(tmp_path, projections)
 
 
-def test_another_kind_of_adapter(model, spec, tmp_path):
+def test_another_kind_of_adapter(model, projections, tmp_path):
     get_peft_model(copy.deepcopy(model), IA3Config()).save_pretrained(tmp_path)
-    assert "peft_type is 'IA3'" in refusal(tmp_path, spec)
+    assert "peft_type is 'IA3'" in refusal(tmp_path, projections)
 
 
 @pytest.mark.parametrize(
@@ -152,9 +152,9 @@ def test_another_kind_of_adapter(model, spec, tmp_path):
         ({"alpha_pattern": {"(" * 40 + "a" + ")+" * 40: 4}}, "repeats too much"),
     ],
 )
-def test_a_bad_config(folder, spec, changes, words):
+def test_a_bad_config(folder, projections, changes, words):
     edit_json(folder / CONFIG, **changes)
-    assert words in refusal(folder, spec)
+    assert words in refusal(folder, projections)
 
 
 @pytest.mark.parametrize(
@@ -171,24 +171,24 @@ def test_a_bad_config(folder, spec, changes, words):
         ({"base_model.model.model.norm.weight": torch.zeros(1)}, "not a lora_A.weight"),
     ],
 )
-def test_every_tensor_is_used_or_the_adapter_is_refused(folder, spec, changes, words):
+def test_every_tensor_is_used_or_the_adapter_is_refused(folder, projections, changes, words):
     tensors = {key: value.clone() for key, value in load_file(folder / WEIGHTS).items()} | changes
     save_file({key: value for key, value in tensors.items() if value is not None}, folder / WEIGHTS)
-    assert words in refusal(folder, spec)
+    assert words in refusal(folder, projections)
 
 
-def test_wrong_paths(folder, spec, monkeypatch):
+def test_wrong_paths(folder, projections, monkeypatch):
     monkeypatch.chdir(folder.parent)
-    assert "does not exist" in refusal(Path("typo"), spec)
-    assert "is not a folder" in refusal(folder / WEIGHTS, spec)
-    assert f"Did you mean {folder}?" in refusal(folder.parent, spec)
-    assert "too long" in refusal(Path("x" * 300), spec)
+    assert "does not exist" in refusal(Path("typo"), projections)
+    assert "is not a folder" in refusal(folder / WEIGHTS, projections)
+    assert f"Did you mean {folder}?" in refusal(folder.parent, projections)
+    assert "too long" in refusal(Path("x" * 300), projections)
     with pytest.raises(ConfigError, match="cannot be the name"):
-        read_adapter(Path("a\0b"), spec, 16)
+        read_adapter(Path("a\0b"), projections, 16)
     (folder / WEIGHTS).unlink()
-    assert "has neither" in refusal(folder, spec)
+    assert "has neither" in refusal(folder, projections)
     save_file({}, folder / WEIGHTS)
-    assert "holds no tensors" in refusal(folder, spec)
+    assert "holds no tensors" in refusal(folder, projections)
 
 
 @pytest.mark.parametrize("name", [CONFIG, WEIGHTS, PICKLED])
@@ -203,33 +203,33 @@ def test_wrong_paths(folder, spec, monkeypatch):
         (lambda path, data: path.write_text("version https://git-lfs.github.com/spec/v1"), "LFS"),
     ],
 )
-def test_a_broken_file_is_named(model, spec, tmp_path, name, spoil, words):
+def test_a_broken_file_is_named(model, projections, tmp_path, name, spoil, words):
     train(model, tmp_path, pickled=name == PICKLED)
     data = (tmp_path / name).read_bytes()
     (tmp_path / name).unlink()
     spoil(tmp_path / name, data)
-    assert re.search(f"{name} .*({words})", refusal(tmp_path, spec))
+    assert re.search(f"{name} .*({words})", refusal(tmp_path, projections))
 
 
-def test_a_pickle_runs_no_code_and_holds_only_tensors(folder, spec):
+def test_a_pickle_runs_no_code_and_holds_only_tensors(folder, projections):
     class MakesFolder:
         def __reduce__(self):
             return os.mkdir, (str(folder / "made"),)
 
     (folder / WEIGHTS).unlink()
     torch.save({DOWN: MakesFolder()}, folder / PICKLED)
-    assert "could run code" in refusal(folder, spec)
+    assert "could run code" in refusal(folder, projections)
     assert not (folder / "made").exists()
     torch.save({"state_dict": {DOWN: torch.zeros(1)}}, folder / PICKLED)
-    assert "other than named, dense tensors" in refusal(folder, spec)
+    assert "other than named, dense tensors" in refusal(folder, projections)
     with zipfile.ZipFile(folder / PICKLED, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("archive/data.pkl", bytes(1000))
-    assert "is compressed" in refusal(folder, spec)
+    assert "is compressed" in refusal(folder, projections)
 
 
-def test_a_config_saved_on_windows_in_a_folder_of_links(folder, spec, tmp_path):
-    expected = read_adapter(folder, spec, 4).pairs
+def test_a_config_saved_on_windows_in_a_folder_of_links(folder, projections, tmp_path):
+    expected = read_adapter(folder, projections, 4).pairs
     text = (folder / CONFIG).read_text()
     (folder / CONFIG).write_text(text, encoding="utf-16", newline="\r\n")
     links = shutil.copytree(folder, tmp_path / "links", copy_function=os.symlink)
-    assert read_adapter(links, spec, 4).pairs == expected
+    assert read_adapter(links, projections, 4).pairs == expected

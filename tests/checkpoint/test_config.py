@@ -6,9 +6,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from aioinfer.checkpoint.memory import Precision
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
+from aioinfer.loader.memory import Precision
+from aioinfer.models.registry import manifest_of
 from tests.checkpoint.folders import load
 
 LLAMA = {
@@ -54,10 +55,10 @@ def reference(folder):
         {"mlp_bias": True, "rms_norm_eps": 1e-5, "num_key_value_heads": 4},
     ],
 )
-def test_the_spec_lists_the_parameters_of_transformers(tmp_path, family, changes):
+def test_the_manifest_lists_the_parameters_of_transformers(tmp_path, family, changes):
     spec = checkpoint_of(tmp_path, model_type=family, **changes).spec
     model = reference(tmp_path)
-    assert spec.tensor_shapes() == {
+    assert {name: each.shapes[0] for name, each in manifest_of(spec).tensors.items()} == {
         name.removeprefix("model."): weight.shape for name, weight in model.named_parameters()
     }
     assert spec.norm_eps == model.model.norm.variance_epsilon

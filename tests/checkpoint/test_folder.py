@@ -1,5 +1,6 @@
 """Weights in a folder: the layouts that load, and the damage that is named."""
 
+import json
 import shutil
 
 import pytest
@@ -73,10 +74,24 @@ def test_a_tied_head_under_either_name(single, tensors, names):
     assert_loads(single, tensors)
 
 
-def test_a_head_that_is_said_to_be_tied_and_is_not(single):
-    edit_json(single / "config.json", tie_word_embeddings=True)
-    with pytest.raises(ConfigError, match="Set tie_word_embeddings to false"):
-        load(single)
+@pytest.mark.parametrize("layout", ["single", "sharded"])
+def test_a_head_that_is_said_to_be_tied_and_is_not(layout, tensors, request, caplog):
+    folder = request.getfixturevalue(layout)
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert_loads(folder, tensors)
+    assert "holds another. Using that one." in caplog.text
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_tensor_that_nothing_reads_is_named_once(single, tensors, listed, caplog):
+    extra = {"model.layers.1.mlp.gain": torch.ones(3), "model.rotary_emb.inv_freq": torch.ones(8)}
+    (single / "model.safetensors").unlink()
+    save_file(tensors | extra, single / "a.safetensors")
+    if listed:
+        weight_map = dict.fromkeys(tensors | extra, "a.safetensors")
+        (single / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    assert_loads(single, tensors)
+    assert caplog.text.count("holds layers.1.mlp.gain, which no layer of this model reads") == 1
 
 
 @pytest.mark.parametrize(

@@ -66,9 +66,9 @@ def test_the_index_finds_the_parameters_of_transformers(
     checkpoint, index = load(tmp_path)
     spec = checkpoint.spec
     assert (spec.head, spec.labels) == (head, 3 if head else 0)
-    assert (spec.encoder and spec.encoder.first_position) == first_position
+    assert getattr(spec, "first_position", None) == first_position
     assert spec.max_length == 66 - (first_position or 0)
-    assert {layer.causal for layer in spec.layers} == {first_position is None}
+    assert spec.encoder == (first_position is not None)
     assert checkpoint.pooler.method == ("last" if first_position is None else "cls")
     assert checkpoint.pooler.normalize == (head is None)
 
@@ -80,7 +80,7 @@ def test_the_index_finds_the_parameters_of_transformers(
     elif first_position == 0:
         expected |= model.classifier.named_parameters("classifier")
     else:
-        expected |= model.classifier.dense.named_parameters("pooler.dense")
+        expected |= model.classifier.dense.named_parameters("classifier.dense")
         expected |= model.classifier.out_proj.named_parameters("classifier")
     assert index.keys() == expected.keys()
     for name, stored in index.items():

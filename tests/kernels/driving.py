@@ -4,22 +4,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 
 from aioinfer.checkpoint.files import read_json
-from aioinfer.checkpoint.quantization import with_quantization
-from aioinfer.checkpoint.sharding import shard_of
-from aioinfer.checkpoint.spec import StoredTensor
-from aioinfer.checkpoint.tensors import index_tensors
 from aioinfer.config import Config
 from aioinfer.distributed.collectives import Collectives
-from aioinfer.loader.model_config import read_spec
+from aioinfer.loader.index import index_tensors
+from aioinfer.loader.model_config import read_spec, with_quantization
 from aioinfer.messages import Admission, Sampling, Step
 from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
 from aioinfer.runner.startup import Startup
 from tests.families import FAMILIES
-from tests.kernels.shapes import TINY
 from tests.tiny import make_checkpoint
 
 GREEDY = Sampling(temperature=0)
@@ -117,19 +112,7 @@ class Tiny:
     @classmethod
     def make(cls, folder, family="llama"):
         window = {"sliding_window": 8} if family == "mistral" else {}
-        model = make_checkpoint(folder, family, **window)
-        spec = replace(
-            TINY,
-            layers=tuple(replace(x, window=window.get("sliding_window")) for x in TINY.layers),
-            qkv_bias=family == "qwen2",
-            qk_norm=family == "qwen3",
-        )
-        file = str(folder / "model.safetensors")
-        index = {
-            name: StoredTensor(file, name if name.startswith("lm_head") else f"model.{name}")
-            for name in spec.tensor_shapes()
-        }
-        return cls(model, spec, index)
+        return cls.saved(folder, make_checkpoint(folder, family, **window))
 
     @classmethod
     def of_family(cls, folder, name):
@@ -154,6 +137,4 @@ class Tiny:
 
 def start(spec, index, device, **settings):
     collectives = Collectives(ParallelState(), device, Progress())
-    return Startup(Config(**settings), shard_of(spec, ParallelState()), device, collectives).run(
-        index
-    )
+    return Startup(Config(**settings), spec, ParallelState(), device, collectives).run(index)

@@ -16,11 +16,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from aioinfer.checkpoint.sharding import ParallelState, shard_of
 from aioinfer.config import Config
 from aioinfer.device import Device, Download
 from aioinfer.kernels.selection import KernelCheck
 from aioinfer.kernels.triton.tiling import Gpu
+from aioinfer.parallel import ParallelState
 from aioinfer.runner.startup import Startup
 
 # By compute capability: A100, A10, L40S, H100, B200, RTX PRO 6000.
@@ -170,7 +170,6 @@ def start(spec, parallel=None, device=None, collectives=None, **settings):
     config = Config(
         tensor_parallel_size=parallel.tp_size, pipeline_parallel_size=parallel.pp_size, **settings
     )
-    shard = shard_of(spec, parallel)
-    return Startup(config, shard, device or MetaDevice(), collectives or AbsentPeers(parallel)).run(
-        None
-    )
+    return Startup(
+        config, spec, parallel, device or MetaDevice(), collectives or AbsentPeers(parallel)
+    ).run(None)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from aioinfer.device import Device, Download
 from aioinfer.kernels.selection import KernelCheck
 from aioinfer.kernels.triton.launch import interpret
-from aioinfer.models.weights import Weights
+from aioinfer.layers.weights import Weights
 
 
 def poison(tensor):

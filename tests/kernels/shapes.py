@@ -1,6 +1,10 @@
 """Real models' shapes, and a tiny one. Depth changes no kernel, so they have four layers."""
 
-from aioinfer.checkpoint.spec import AttentionSpec, EncoderSpec, ExpertSpec, ModelSpec, RopeSpec
+from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.layers.rope import RopeSpec
+from aioinfer.mlp_specs import Routing
+from aioinfer.models.bert import BertSpec
+from aioinfer.models.llama import LlamaSpec, MoESpec
 
 
 def rope(turned):
@@ -8,7 +12,8 @@ def rope(turned):
 
 
 def spec(vocab, hidden, mlp, heads, kv_heads, head_dim, length, attention=None, depth=4, **more):
-    return ModelSpec(
+    return LlamaSpec(
+        model_type="llama",
         vocab_size=vocab,
         hidden_size=hidden,
         mlp_size=mlp,
@@ -35,13 +40,23 @@ REAL = {
 QWEN3_MOE = spec(
     *(151_936, 2048, 6144, 32, 4, 128, 40_960),
     qk_norm=True,
-    experts=ExpertSpec(count=128, top_k=8, size=768, renormalize=True, layers=frozenset(range(4))),
+    experts=MoESpec(count=128, size=768, routing=Routing(top_k=8), layers=frozenset(range(4))),
 )
-BERT = spec(
-    *(30_522, 384, 1536, 12, 12, 32, 512, {"causal": False}),
-    encoder=EncoderSpec(positions=512, segments=2),
-    activation="gelu",
+BERT = BertSpec(
+    model_type="bert",
+    vocab_size=30_522,
+    hidden_size=384,
+    max_length=512,
+    dtype="bfloat16",
     head="labels",
     labels=1,
+    encoder=True,
+    segments=2,
+    depth=4,
+    mlp_size=1536,
+    heads=12,
+    head_dim=32,
+    norm_eps=1e-6,
+    activation="gelu",
 )
 TINY = spec(259, 64, 96, 4, 2, 16, 512, depth=2)

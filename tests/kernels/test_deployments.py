@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from aioinfer.checkpoint.memory import GIB
 from aioinfer.config import Config
 from aioinfer.device import CudaDevice
 from aioinfer.errors import ConfigError
 from aioinfer.loader.fit import Fit
 from aioinfer.parallel import ParallelState
+from aioinfer.units import GIB
 from tests.kernels.dry_run import MetaDevice, recording, start
 from tests.kernels.shapes import LLAMA, spec
 from tests.kernels.test_dry_run import run_step

@@ -6,23 +6,27 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import save_file
 
-from aioinfer.checkpoint.spec import AdapterSpec, EncoderSpec, LowRankPair
+from aioinfer.checkpoint.adapter.spec import AdapterSpec, LowRankPair
 from aioinfer.device import Device
 from aioinfer.messages import SECOND_SEGMENT, Admission, Sampling, Step
+from aioinfer.models.registry import manifest_of
 from tests.kernels.driving import GREEDY, Request, generate, packed, start
 from tests.kernels.replaying import ReplayDevice
-from tests.kernels.shapes import TINY
+from tests.kernels.shapes import BERT, TINY
 
 pytestmark = pytest.mark.offline
 
 ENCODER = replace(
-    TINY,
-    kv_heads=4,
-    layers=tuple(replace(layer, causal=False) for layer in TINY.layers),
-    activation="gelu",
-    encoder=EncoderSpec(positions=32, segments=2),
+    BERT,
+    vocab_size=259,
+    hidden_size=64,
+    depth=2,
+    mlp_size=96,
+    heads=4,
+    head_dim=16,
     max_length=32,
     head=None,
+    labels=0,
 )
 # Each step's swaps, and its rows' slots. A slot changes hands while the step before is in flight.
 STEPS = [([(0, 1), (1, 2)], [0, -1, 1]), ([], [-1, -1, -1]), ([(0, 2)], [0, 0, -1])]
@@ -30,9 +34,9 @@ LENGTHS = [11, 3, 5]
 
 
 def random_adapter(spec, file, rank):
-    sizes = spec.projections()
-    tensors = {f"{name}.down": torch.randn(rank, size.inputs) for name, size in sizes.items()}
-    tensors |= {f"{name}.up": torch.randn(size.outputs, rank) for name, size in sizes.items()}
+    sizes = manifest_of(spec).adaptable
+    tensors = {f"{name}.down": torch.randn(rank, size[1]) for name, size in sizes.items()}
+    tensors |= {f"{name}.up": torch.randn(size[0], rank) for name, size in sizes.items()}
     save_file(tensors, file)
     pairs = {name: LowRankPair(f"{name}.down", f"{name}.up", 0.02) for name in sizes}
     stamp = file.stat().st_size, file.stat().st_mtime_ns

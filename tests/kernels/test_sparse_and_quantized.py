@@ -4,10 +4,13 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from aioinfer.checkpoint.spec import Quantization
 from aioinfer.device import Device
 from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
+from aioinfer.mlp_specs import Routing
+from aioinfer.quantization import QuantConfig
+from aioinfer.quantization.fp8 import Fp8
+from aioinfer.quantization.gptq import Gptq
 from tests.kernels.checking import faults, shapes_for
 from tests.kernels.compiling import compile_launch
 from tests.kernels.driving import Tiny, generate, requests_of
@@ -19,9 +22,11 @@ from tests.quantization.models import make_quantized
 
 pytestmark = pytest.mark.offline
 
-FP8, FP8_BLOCKS = Quantization(kind="float8"), Quantization(kind="float8", group=128)
-INT4, INT4_32 = Quantization(kind="int4", group=128), Quantization(kind="int4", group=32)
-FEWER_EXPERTS = replace(QWEN3_MOE, experts=replace(QWEN3_MOE.experts, count=16, top_k=2))
+FP8, FP8_BLOCKS = QuantConfig(Fp8()), QuantConfig(Fp8(group=128))
+INT4, INT4_32 = QuantConfig(Gptq(group=128)), QuantConfig(Gptq(group=32))
+FEWER_EXPERTS = replace(
+    QWEN3_MOE, experts=replace(QWEN3_MOE.experts, count=16, routing=Routing(top_k=2))
+)
 
 
 def checked_launches(spec, capability, dtype=torch.bfloat16):
@@ -59,7 +64,12 @@ def test_products_compile_and_fit(capability, spec, how, dtype):
         if rows and dtype != torch.float32:
             assert "cp.async.cg" in binary.ptx, "weights are not loaded ahead, 16 bytes at once"
             assert {90: "wgmma", 100: "tcgen05.mma"}.get(capability, "mma.sync") in binary.ptx
-        if rows == 128 and spec is LLAMA and how.kind == "float8" and capability >= 89:
+        if (
+            rows == 128
+            and spec is LLAMA
+            and how.format.layout.kind == "float8"
+            and capability >= 89
+        ):
             assert "e4m3.e4m3" in binary.ptx or "kind::f8f6f4" in binary.ptx
 
 
@@ -67,9 +77,9 @@ def test_products_compile_and_fit(capability, spec, how, dtype):
     ("spec", "how"),
     [
         (QWEN3_MOE, None),
-        (FEWER_EXPERTS, replace(FP8_BLOCKS, storage="fp8")),
+        (FEWER_EXPERTS, FP8_BLOCKS),
         (LLAMA, FP8),
-        (LLAMA, replace(INT4, storage="gptq", act_order=True)),
+        (LLAMA, QuantConfig(Gptq(group=128, act_order=True))),
     ],
     ids=["experts", "float8-experts", "float8", "int4"],
 )
@@ -79,7 +89,7 @@ def test_serving_needs_no_new_variant(spec, how):
 
 @pytest.mark.parametrize("how", [None, FP8, INT4], ids=["experts", "float8", "int4"])
 def test_the_self_check_finds_a_wrong_product(how, monkeypatch):
-    few = replace(QWEN3_MOE.experts, count=2, top_k=1, size=16)
+    few = replace(QWEN3_MOE.experts, count=2, routing=Routing(top_k=1), size=16)
     name = "multiply" if how else "fused_moe"
     shapes = shapes_for(replace(TINY, quantization=how, experts=None if how else few), {name})
     assert faults(shapes, Device(), torch.float16) == {}

@@ -11,13 +11,13 @@ import torch
 from msgspec.structs import replace
 from triton import knobs
 
-from aioinfer.checkpoint.sharding import ParallelState
 from aioinfer.device import Device
 from aioinfer.errors import ConfigError
 from aioinfer.kernels import triton
 from aioinfer.kernels.compile_cache import writable_cache
 from aioinfer.kernels.selection import load_triton
 from aioinfer.mlp_specs import Activation
+from aioinfer.parallel import ParallelState
 from tests.kernels import dry_run
 from tests.kernels.checking import faults, shapes_for
 from tests.kernels.conftest import HALF

@@ -157,10 +157,11 @@ def test_a_wedged_gil_ends_with_every_stack(tiny, tmp_path):
 
 def test_slow_work_that_progresses_outlasts_both_deadlines(tiny, tmp_path):
     slow = """
-        from aioinfer.models.llama import Block
-        from aioinfer.models.weights import Weights
-        before(Block, "__call__")(lambda *_: time.sleep(0.7))
-        before(Weights, "read")(lambda *_: time.sleep(0.2))
+        from aioinfer.models.decoder import DecoderLayer
+        from aioinfer.layers.weights import Weights
+        before(DecoderLayer, "__call__")(lambda *_: time.sleep(0.7))
+        before(Weights, "read")(lambda *_: time.sleep(0.25))
+        before(Weights, "matrix")(lambda *_: time.sleep(0.25))
     """
     flags = ["--step-timeout", 2, "--startup-timeout", 5]
     with Server(tiny.folder, *flags, env=inject(tmp_path, slow)) as server:
@@ -192,7 +193,7 @@ def test_a_download_outlasts_the_deadline(tiny, tmp_path):
 
 def test_a_start_that_hangs_names_the_rank_and_the_phase(tiny, tmp_path):
     stuck = """
-        from aioinfer.models.weights import Weights
+        from aioinfer.layers.weights import Weights
         before(Weights, "read")(lambda *_: RANK == 1 and hang())
     """
     with Server(

@@ -14,7 +14,6 @@ from transformers import (
     Gemma3ForConditionalGeneration,
 )
 
-from aioinfer.checkpoint.sharding import shard_of
 from aioinfer.config import Config
 from aioinfer.device import Device
 from aioinfer.distributed.collectives import Collectives
@@ -22,9 +21,10 @@ from aioinfer.engine.blocks import BlockPool
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.stats import Stats
+from aioinfer.layers import matrices
 from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.messages import Sampling
-from aioinfer.models import matrices
+from aioinfer.models.registry import manifest_of
 from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
 from aioinfer.runner.startup import Startup
@@ -46,11 +46,12 @@ class Rig:
             ParallelState(),
             Collectives(ParallelState(), device, progress),
         )
-        shard = shard_of(checkpoint.spec, parallel)
         if cache_tokens:
-            size = cache_tokens * shard.kv_values_per_token * 4
+            size = cache_tokens * sum(
+                x.nbytes for x in manifest_of(checkpoint.spec, parallel).caches
+            )
             config = Config(model=str(model), dtype="float32", kv_cache_memory_bytes=size, **flags)
-        startup = Startup(config, shard, device, collectives)
+        startup = Startup(config, checkpoint.spec, parallel, device, collectives)
         self.runner = startup.run(find_weights(config, checkpoint, progress))
         if cache_tokens:
             self.runner.cache.fill_(torch.nan)

@@ -10,10 +10,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from aioinfer.checkpoint.quantization import with_quantization
-from aioinfer.checkpoint.quantization.storage import stored_parts
 from aioinfer.kernels.quantized import dequantize
-from aioinfer.models import quantized
+from aioinfer.loader.model_config import with_quantization
+from aioinfer.quantization.format import Cut, Piece, StoredMatrix
 from tests.checkpoint.folders import edit_json
 from tests.kernels.shapes import TINY
 from tests.tiny import make_checkpoint
@@ -49,19 +48,19 @@ class Sample:
             about = json.loads(file.metadata()["about"])
         self.config, self.digests, self.tensors = about["config"], about["digests"], load_file(path)
         spec = with_quantization(TINY, {"quantization_config": self.config}, None, format)
-        self.how = spec.quantization
+        self.format = spec.quantization.format
 
     def piece(self, matrix, rows):
-        parts = stored_parts(self.how, matrix, self.tensors)
-        return quantized.Piece(matrix, {role: self.tensors[k] for role, k in parts.items()}, rows)
+        suffixes = self.format.tensors(StoredMatrix(matrix, 8, 8), self.tensors)
+        return Piece(matrix, {x: self.tensors[f"{matrix}.{x}"] for x in suffixes}, rows)
 
     def read(self, matrix, rows, cut):
-        return quantized.read(self.how, [self.piece(matrix, rows)], cut, torch.device("cpu"))
+        return self.format.load([self.piece(matrix, rows)], cut, torch.clone)
 
     def dense(self, matrix, shape):
         """Our dequantization, which is bit for bit the library's."""
         outputs, inputs = shape
-        dense = dequantize(self.read(matrix, range(outputs), quantized.Cut(range(inputs), inputs)))
+        dense = dequantize(self.read(matrix, range(outputs), Cut(range(inputs), inputs)))
         assert digest(dense) == self.digests[matrix]
         return dense
 

@@ -5,15 +5,13 @@ import itertools
 import pytest
 import torch
 
-from aioinfer.checkpoint.spec import Quantization
 from aioinfer.errors import ConfigError
 from aioinfer.kernels.quantized import dequantize, stack_experts
-from aioinfer.models import quantized
-from aioinfer.models.quantized import Cut
+from aioinfer.quantization.format import Cut, Piece
+from aioinfer.quantization.fp8 import Fp8, to_float8
+from aioinfer.quantization.gptq import Gptq
 from tests.quantization.make_samples import EXPERT, LAYER, STACKED
 from tests.quantization.models import FORMATS, digest, sample_of
-
-CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -37,23 +35,25 @@ def test_a_cut_anywhere_is_that_part_of_the_whole(format):
         [False, True],
     ):
         cut = Cut(range(left, right), 96, fixed_width)
-        part = dequantize(sample.read("down_proj", range(top, bottom), cut))
-        assert part[:, : right - left].equal(whole[top:bottom, left:right])
+        weight = sample.read("down_proj", range(top, bottom), cut)
+        if top % 8 == 0 and (fixed_width or not getattr(sample.format, "act_order", False)):
+            assert sample.format.nbytes(bottom - top, cut) == weight.nbytes
+        assert dequantize(weight)[:, : right - left].equal(whole[top:bottom, left:right])
 
 
 def test_experts_with_different_orders_are_padded_alike():
-    how = Quantization(kind="int4", storage="gptq_v2", group=128, act_order=True)
+    format = Gptq(v2=True, group=128, act_order=True)
     random, weights = torch.Generator().manual_seed(0), []
     for _ in range(8):
         tensors = {
-            "weight": torch.randint(2**31, (64, 8), dtype=torch.int32, generator=random),
-            "zeros": torch.randint(2**31, (4, 1), dtype=torch.int32, generator=random),
+            "qweight": torch.randint(2**31, (64, 8), dtype=torch.int32, generator=random),
+            "qzeros": torch.randint(2**31, (4, 1), dtype=torch.int32, generator=random),
             "scales": torch.rand(4, 8, generator=random),
-            "groups": torch.randperm(512, generator=random) // 128,
+            "g_idx": torch.randperm(512, generator=random) // 128,
         }
-        pieces = [quantized.Piece("w2", tensors, range(8))]
+        pieces = [Piece("w2", tensors, range(8))]
         cuts = Cut(range(512), 512), Cut(range(256), 512), Cut(range(256), 512, fixed_width=True)
-        weights.append([quantized.read(how, pieces, cut, CPU) for cut in cuts])
+        weights.append([format.load(pieces, cut, torch.clone) for cut in cuts])
     wholes, tight, padded = zip(*weights, strict=True)
     assert len({each.columns for each in tight}) > 1
     expected = dequantize(stack_experts(wholes))[..., :256]
@@ -61,16 +61,16 @@ def test_experts_with_different_orders_are_padded_alike():
 
 
 def test_a_last_block_may_be_short():
-    how = Quantization(kind="float8", storage="fp8", group=32, block_rows=16)
+    format = Fp8(group=32, block_rows=16)
     values, grid = torch.randn(40, 80).to(torch.float8_e4m3fn), torch.rand(3, 3)
-    piece = quantized.Piece("m", {"weight": values, "scales": grid}, range(40))
+    piece = Piece("m", {"weight": values, "weight_scale": grid}, range(40))
     expected = values.float() * torch.kron(grid, torch.ones(16, 32))[:40, :80]
-    assert dequantize(quantized.read(how, [piece], Cut(range(80), 80), CPU)).equal(expected)
+    assert dequantize(format.load([piece], Cut(range(80), 80), torch.clone)).equal(expected)
 
 
 def test_rounding_to_float8_keeps_four_bits_of_every_row():
     weight = torch.randn(6, 64) * torch.tensor([0, 1e-6, 1e-2, 1, 1e3, 1e6])[:, None]
-    error = (dequantize(quantized.to_float8(weight)) - weight).abs()
+    error = (dequantize(to_float8(weight)) - weight).abs()
     assert (error <= weight.abs() / 16 + weight.abs().amax(1, keepdim=True) / 448 / 1024).all()
 
 
@@ -87,7 +87,7 @@ def test_rounding_to_float8_keeps_four_bits_of_every_row():
 def test_a_wrong_order_is_refused(format, change, message):
     sample = sample_of(format)
     right, wrong = (sample.piece(matrix, range(32)) for matrix in ("k_proj", "v_proj"))
-    wrong.tensors["groups"] = change(wrong.tensors["groups"])
+    wrong.tensors["g_idx"] = change(wrong.tensors["g_idx"])
     pieces = [right, wrong] if "differently" in message else [wrong]
     with pytest.raises(ConfigError, match=message):
-        quantized.read(sample.how, pieces, Cut(range(64), 64), CPU)
+        sample.format.load(pieces, Cut(range(64), 64), torch.clone)

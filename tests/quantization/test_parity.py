@@ -3,11 +3,9 @@
 import pytest
 import torch
 
-from aioinfer.checkpoint.memory import Precision
-from aioinfer.checkpoint.sharding import shard_of
 from aioinfer.kernels.quantized import Float8, Int4
-from aioinfer.models.weights import Weights
-from aioinfer.parallel import ParallelState
+from aioinfer.layers.weights import Weights
+from aioinfer.models.registry import manifest_of
 from tests import reference
 from tests.checkpoint.folders import load
 from tests.models.lora.making import make_adapter
@@ -22,8 +20,8 @@ def made(monkeypatch):
     """Every weight that a layer was given, by the name of its first projection."""
     weights, matrix = {}, Weights.matrix
 
-    def spy(self, outputs, inputs=None):
-        weights[next(iter(outputs))] = weight = matrix(self, outputs, inputs)
+    def spy(self, projection, *rest):
+        weights[projection.parts[0].matrix.name] = weight = matrix(self, projection, *rest)
         return weight
 
     monkeypatch.setattr(Weights, "matrix", spy)
@@ -89,10 +87,8 @@ def test_random_weights_take_the_room_of_real_ones_and_of_the_estimate(format, t
         sizes.append({name: (type(weight), weight.nbytes) for name, weight in made.items()})
     assert sizes[0] == sizes[1]
 
-    shard = shard_of(load(tmp_path)[0].spec, ParallelState())
-    vocabulary = 4 * (shard.parameters - shard.layer_parameters)
-    held = sum(weight.nbytes for weight in made.values())
-    assert Precision("float32").weight_bytes(shard) - vocabulary == pytest.approx(held, rel=0.05)
+    held = sum(each.nbytes for each in made.values() if not isinstance(each, torch.Tensor))
+    assert manifest_of(load(tmp_path)[0].spec).quantized_bytes == held
 
 
 def test_an_adapter_over_four_ranks(tmp_path):

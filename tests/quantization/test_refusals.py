@@ -2,16 +2,13 @@
 
 import pytest
 import torch
-from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from aioinfer.checkpoint.quantization import with_quantization
-from aioinfer.checkpoint.sharding import shard_of
-from aioinfer.checkpoint.spec import Quantization
 from aioinfer.errors import ConfigError
-from aioinfer.parallel import ParallelState
+from aioinfer.loader.model_config import with_quantization
+from aioinfer.quantization.fp8 import OnlineFp8
 from tests.checkpoint.folders import edit_json, load
-from tests.kernels.shapes import LLAMA, TINY
+from tests.kernels.shapes import TINY
 from tests.quantization.models import make_quantized, sample_of
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}
@@ -47,7 +44,7 @@ def read(config, flag=None, spec=TINY):
     ],
 )
 def test_a_flag_that_names_the_checkpoints_method_changes_nothing(config, flags):
-    assert read(config).quantization.storage is not None
+    assert not isinstance(read(config).quantization.format, OnlineFp8)
     assert all(read(config, flag) == read(config) for flag in flags)
 
 
@@ -139,7 +136,7 @@ def test_a_matrix_may_be_spread_over_shards(tmp_path):
     single.unlink()
     (listing := tmp_path / "model.safetensors.index.json").write_text("{}")
     edit_json(listing, weight_map=files)
-    assert load(tmp_path)[1]["layers.1.mlp.up_proj.groups"].file.endswith("/g_idx.safetensors")
+    assert load(tmp_path)[1]["layers.1.mlp.up_proj.g_idx"].file.endswith("/g_idx.safetensors")
 
     del files["model.layers.1.mlp.up_proj.qzeros"]
     edit_json(listing, weight_map=files)
@@ -160,8 +157,3 @@ def test_the_biases_of_zeros_that_auto_gptq_adds(tmp_path):
     path.with_name("new").replace(path)
     with pytest.raises(ConfigError, match="a model without that bias"):
         load(tmp_path)
-
-
-def test_a_wide_mlp_is_cut_between_groups():
-    spec = replace(LLAMA, mlp_size=231 * 128, quantization=Quantization(kind="int4", group=128))
-    assert all(shard_of(spec, ParallelState(rank, 8)).mlp.stop % 128 == 0 for rank in range(8))

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import msgspec
 import xxhash
-from msgspec.structs import asdict
 
 from aioinfer import __version__
 from aioinfer.actors.protocol import Opened
-from aioinfer.checkpoint.spec import ModelSpec, TensorIndex
+from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
 
@@ -53,8 +52,9 @@ def check_devices(config: Config, devices: Sequence[Opened]) -> None:
             )
 
 
-def spec_differences(leaders: ModelSpec, own: ModelSpec) -> str:
-    return ", ".join(name for name, value in asdict(own).items() if value != getattr(leaders, name))
+def spec_differences(leaders: bytes, own: bytes) -> str:
+    theirs, ours = (msgspec.msgpack.decode(spec) for spec in (leaders, own))
+    return ", ".join(name for name, value in ours.items() if value != theirs.get(name))
 
 
 def weights_fingerprint(tensors: TensorIndex | None) -> str:

@@ -173,8 +173,9 @@ class Deputy:
 
     async def _load(self, leaders: protocol.Load) -> None:
         assert self._files is not None
-        load = (await self._files).model(leaders, self._group.arena_fd)
-        longest = self._config.max_model_len or load.spec.max_length
+        files = await self._files
+        load = files.model(leaders, self._group.arena_fd)
+        longest = self._config.max_model_len or files.max_length
         self._arena = ArenaWriter(self._group.arena_fd, arena_tokens(longest))
         self._group.broadcast(load)
 

@@ -21,7 +21,9 @@ class OwnFiles:
         checkpoint = find_checkpoint(config, progress)
         for source in named_adapters(config).values():
             find_adapter(source, config, progress)
-        self._folder, self._spec = checkpoint.folder, checkpoint.spec
+        self._folder, self._spec = checkpoint.folder, checkpoint.encoded_spec
+        self.max_length = checkpoint.spec.max_length
+        self._projections = checkpoint.projections
         self._tensors = find_weights(config, checkpoint, progress)
         self._fingerprint = agreement.weights_fingerprint(self._tensors)
 
@@ -39,7 +41,7 @@ class OwnFiles:
 
     def adapter(self, leaders: protocol.ReadAdapter) -> protocol.ReadAdapter:
         folder = Path(leaders.adapter.file).parent
-        own = read_adapter(folder, self._spec, self._config.max_lora_rank)
+        own = read_adapter(folder, self._projections, self._config.max_lora_rank)
         is_same = agreement.fingerprint([own.file]) == leaders.fingerprint
         if not is_same or own.pairs != leaders.adapter.pairs:
             raise ConfigError(f"{folder} holds another adapter than on host 0")

@@ -2,15 +2,13 @@
 
 import re
 import stat
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from pathlib import Path
 
-from aioinfer.checkpoint.adapter.file_names import CONFIG_FILE
 from aioinfer.checkpoint.adapter.settings import MERGE, AdapterConfig, read_adapter_config
+from aioinfer.checkpoint.adapter.spec import CONFIG_FILE, AdapterSpec, LowRankPair
 from aioinfer.checkpoint.adapter.weights import find_weights_file, list_tensors
-from aioinfer.checkpoint.families import BACKBONE_PREFIXES, without_prefix
-from aioinfer.checkpoint.spec import AdapterSpec, LowRankPair, ModelSpec
-from aioinfer.checkpoint.tensors import FLOATS, Entry
+from aioinfer.checkpoint.tensors import BACKBONE_PREFIXES, FLOATS, Entry, without_prefix
 from aioinfer.errors import ConfigError
 
 _KEY = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
@@ -18,14 +16,16 @@ _FOREIGN = {
     r"lora_magnitude_vector": "DoRA is not supported",
     r"embed_tokens|embeddings|lora_embedding|\.w[tp]e\.": "an adapter cannot change the embeddings",
     r"lm_head|score|classifier|pooler": "an adapter cannot change the head",
-    r"\.(experts|gate|shared_expert_gate)\.": "an adapter cannot change routers or routed experts",
+    r"\.(experts|router|\w*gate)\.": "an adapter cannot change routers or routed experts",
     r"\.bias$": "an adapter cannot change biases",
 }
 _Halves = dict[str, Entry]
 
 
-def read_adapter(folder: Path, spec: ModelSpec, max_rank: int) -> AdapterSpec:
-    """Blocks on the disk."""
+def read_adapter(
+    folder: Path, projections: Mapping[str, tuple[int, int]], max_rank: int
+) -> AdapterSpec:
+    """`projections` has the outputs and inputs of what may be adapted. Blocks on the disk."""
     folder = folder.absolute()
     try:
         _check_folder(folder)
@@ -36,9 +36,7 @@ def read_adapter(folder: Path, spec: ModelSpec, max_rank: int) -> AdapterSpec:
         entries = list_tensors(file)
     except OSError as error:
         raise ConfigError(f"{error.filename or folder} cannot be read: {error.strerror}.") from None
-    projections = spec.projections()
-    stacks = spec.naming.stacks(projections)
-    modules = _by_module(entries, stacks, config)
+    modules = _by_module(entries, projections, config)
     if not modules:
         raise ConfigError(
             f"{file} holds no tensors, which is what saving a sharded model without gathering it "
@@ -47,11 +45,9 @@ def read_adapter(folder: Path, spec: ModelSpec, max_rank: int) -> AdapterSpec:
     scalings = config.scalings(modules, folder / CONFIG_FILE)
     pairs = {}
     for module, halves in modules.items():
-        parts, (rank, scale) = stacks[without_prefix(module)], scalings[module]
-        inputs = projections[next(iter(parts))].inputs
-        _check_pair(halves, sum(map(len, parts.values())), inputs, rank, config)
-        for name, rows in parts.items():
-            pairs[name] = LowRankPair(halves["A"].key, halves["B"].key, scale, rows.start)
+        name, (rank, scale) = without_prefix(module), scalings[module]
+        _check_pair(halves, *projections[name], rank, config)
+        pairs[name] = LowRankPair(halves["A"].key, halves["B"].key, scale)
     if (rank := max(each.rank for each in scalings.values())) > max_rank:
         raise ConfigError(
             f"{folder} has rank {rank}, and --max-lora-rank is {max_rank}. Start the server with "

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from aioinfer.checkpoint.adapter.file_names import CONFIG_FILE, WEIGHT_FILES
+from aioinfer.checkpoint.adapter.spec import CONFIG_FILE, WEIGHT_FILES
 from aioinfer.checkpoint.files import exists, expand, is_inside
 from aioinfer.checkpoint.hub.repo import HubRepo, is_hub_name
 from aioinfer.config import Config

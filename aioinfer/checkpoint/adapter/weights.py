@@ -4,7 +4,7 @@ import os
 import zipfile
 from pathlib import Path
 
-from aioinfer.checkpoint.adapter.file_names import WEIGHT_FILES
+from aioinfer.checkpoint.adapter.spec import WEIGHT_FILES
 from aioinfer.checkpoint.files import one_line, read_start
 from aioinfer.checkpoint.tensors import Entry, read_header
 from aioinfer.errors import ConfigError

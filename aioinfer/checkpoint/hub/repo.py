@@ -18,11 +18,11 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from aioinfer.bar import Bar, avoid_resource_tracker
 from aioinfer.checkpoint.files import exists, expand
 from aioinfer.checkpoint.hub.errors import explained, token
-from aioinfer.checkpoint.memory import gib
 from aioinfer.checkpoint.quiet import silence
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError, UnavailableError
 from aioinfer.progress import Progress
+from aioinfer.units import gib
 
 _TIMEOUT_SECONDS = 8
 _COMMIT = re.compile(r"[0-9a-f]{40}")

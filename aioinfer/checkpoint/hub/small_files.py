@@ -5,11 +5,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from aioinfer.checkpoint import generation_config, sentence_files
-from aioinfer.checkpoint.files import read_start
+from aioinfer.checkpoint.files import CONFIG_FILE, no_config, read_start
 from aioinfer.checkpoint.hub.repo import HubRepo
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError
-from aioinfer.loader.model_config import CONFIG_FILE, no_config
 from aioinfer.progress import Progress
 
 log = logging.getLogger(__name__)

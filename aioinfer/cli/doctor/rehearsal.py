@@ -13,8 +13,7 @@ from aioinfer.checkpoint.files import expand
 from aioinfer.cli.doctor.findings import Finding
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError
-from aioinfer.loader.find import find_checkpoint, find_weights
-from aioinfer.loader.fit import Fit
+from aioinfer.loader.find import check_fit, find_checkpoint, find_weights
 from aioinfer.machine.capability import for_capability, old_gpu_notice
 from aioinfer.progress import Progress
 from aioinfer.text.loading import load_tokenizer
@@ -78,7 +77,7 @@ class Rehearsal:
             return Finding("skipped", "It is readable, but only the ranks can say whether it fits.")
         config = for_capability(config, self.capability, checkpoint.spec.overflows_float16)
         memory = [device.memory for device in self.devices] * config.nnodes
-        numbers = Fit(config, checkpoint.spec, memory, self.devices[0].is_gpu).check()
+        numbers = check_fit(config, checkpoint, memory, self.devices[0].is_gpu)
         return Finding("ok", f"It fits: {numbers}.")
 
     async def _run(self) -> None:

@@ -42,9 +42,6 @@ def mix(
     run_expert: Callable[[int, Tensor], Tensor],
 ) -> Tensor:
     """`fused_moe` for experts in any form, such as a CPU's packed matrices."""
-    if callable(slots):  # as `models/` still calls it; this goes with kernels/previous.py
-        routing = Routing(top_k=run_expert.top_k, renormalize=run_expert.renormalize)
-        return mix(x, *route(ids, routing), weights, slots)
     real = (slots >= 0).nonzero()[:, 0]
     experts = ids[real].flatten()
     order, counts = experts.argsort(stable=True), experts.bincount().tolist()

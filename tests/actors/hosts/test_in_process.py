@@ -111,7 +111,7 @@ async def test_an_adapter_that_another_host_cannot_read_ends_nothing(hosts, tiny
     hosts.files.adapter = unforeseen
     async with hosts() as (app, deputy):
         await app.leader.open()
-        app.leader._spec = find_checkpoint(app.config, Progress()).spec
+        app.leader._projections = find_checkpoint(app.config, Progress()).projections
         with pytest.raises(ConfigError, match=r"on host 1, .*oops"):
             await app.leader.read_adapter(1, tmp_path)
         assert app.leader.problem is None and not deputy.done()

@@ -100,7 +100,7 @@ def test_an_adapter_of_a_router_is_refused(tmp_path):
     base = make_checkpoint(tmp_path, family, **settings)
     make_adapter(base, tmp_path / "a", target_modules=["shared_expert_gate"])
     with pytest.raises(ConfigError, match="cannot change routers"):
-        read_adapter(tmp_path / "a", load(tmp_path)[0].spec, 8)
+        read_adapter(tmp_path / "a", load(tmp_path)[0].projections, 8)
 
 
 def test_a_wrong_adapter_is_refused_before_weights_are_loaded(family):

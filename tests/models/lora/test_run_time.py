@@ -19,7 +19,7 @@ from tests.tiny import BOS, EOS
 
 PROMPT = list(range(40))
 HOLD_READS = """
-from aioinfer.models.adapters import AdapterTable
+from aioinfer.layers.lora import AdapterTable
 
 @before(AdapterTable, "lay_out")
 def hold(table, adapter, *_):

@@ -1,4 +1,4 @@
-"""The formats that a weight matrix is kept in. Each is a function from x to x @ weight.T + bias."""
+"""How an unquantized matrix is kept. Each is a function from x to x @ weight.T + bias."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Matrix = Callable[[Tensor], Tensor]
-Format = Callable[[Tensor, Tensor | None], Matrix]
+Packing = Callable[[Tensor, Tensor | None], Matrix]
 """Makes a matrix of a weight [outputs, inputs] and a bias."""
 
 
@@ -38,7 +38,7 @@ def has_amx() -> bool:
     return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_amx_tile_supported())
 
 
-def fastest_on_this_cpu() -> Format:
+def fastest_on_this_cpu() -> Packing:
     """torch's best 16-bit format for float32 activations, or float32 itself where there is none."""
     if has_amx():
         return onednn
@@ -48,7 +48,7 @@ def fastest_on_this_cpu() -> Format:
 
 
 @contextmanager
-def on_every_core(format: Format) -> Iterator[Format]:
+def on_every_core(packing: Packing) -> Iterator[Packing]:
     """FBGEMM packs with one thread, ten times slower than weights are read."""
     cores = torch.get_num_threads()
     room = threading.Semaphore(cores + 1)  # bounds the unpacked weights that wait
@@ -56,7 +56,7 @@ def on_every_core(format: Format) -> Iterator[Format]:
 
     def pack(weight: Tensor, bias: Tensor | None) -> Matrix:
         room.acquire()
-        packs.append(packed := threads.submit(format, weight, bias))
+        packs.append(packed := threads.submit(packing, weight, bias))
         packed.add_done_callback(lambda _: room.release())
         return lambda x: packed.result()(x)
 

@@ -4,22 +4,32 @@ from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
+from torch import Tensor
 
-from aioinfer.checkpoint.families.family import (
-    Head,
-    Positive,
-    UnsupportedError,
-    activation,
-    parse,
-    setting,
-)
-from aioinfer.checkpoint.families.llama import Llama, Switch
-from aioinfer.checkpoint.families.rope import read_rope
-from aioinfer.checkpoint.spec import Activation, ModelSpec, RopeSpec
+from aioinfer.errors import UnsupportedError
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext, Module
+from aioinfer.layers.norm import Norm
+from aioinfer.layers.rope import RopeSpec
+from aioinfer.mlp_specs import Activation
+from aioinfer.models.decoder import DecoderLayer, Layer
+from aioinfer.models.hf_config import Positive, activation, parse, read_rope, setting, text_settings
+from aioinfer.models.llama import Llama, LlamaSpec, Switch
 
 _KINDS = ("full_attention", "sliding_attention")
 _LEFT_OUT = {"vocab_size": 262208, "num_attention_heads": 8}
 """Google's text_config omits the sizes that equal transformers' defaults."""
+
+
+@dataclass(frozen=True, slots=True)
+class Normed:
+    """A module with a norm after it."""
+
+    module: Module
+    norm: Norm
+
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        return self.norm(self.module(x, ctx), None, ctx)[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,15 +38,31 @@ class Gemma(Llama):
     sliding_window: bool = True
     soft_cap: str | None = None
     """The setting that caps attention's scores."""
+    ignored: tuple[str, ...] = ("vision_tower.*", "multi_modal_projector.*")
 
-    def describe(self, config: Any) -> ModelSpec:
+    def layer(self, spec: LlamaSpec, b: Builder, index: int) -> Layer:
+        def norm(place: str) -> Norm:
+            return self.norm(spec, b / f"{place}_layernorm")
+
+        return DecoderLayer(
+            norm("input"),
+            Normed(self.attention(spec, b / "self_attn", index), norm("post_attention")),
+            norm("pre_feedforward"),
+            Normed(self.mlp(spec, b, index), norm("post_feedforward")),
+        )
+
+    def parse(self, settings: dict[str, Any]) -> Any:
+        if not self.multimodal:
+            return super().parse(settings)
+        return parse(_LEFT_OUT | text_settings(settings), "gemma3_text")
+
+    def describe(self, config: Any) -> LlamaSpec:
         spec = super().describe(config)
         scale = setting(config, "query_pre_attn_scalar", Positive) ** -0.5
         cap = setting(config, self.soft_cap, Positive | None) if self.soft_cap else None
         return replace(
             spec,
             layers=tuple(replace(layer, scale=scale, soft_cap=cap) for layer in spec.layers),
-            sandwich_norms=True,
             norm_offset=1.0,
             embedding_scale=spec.hidden_size**0.5,
             logit_cap=setting(config, "final_logit_softcapping", Positive | None),
@@ -44,7 +70,8 @@ class Gemma(Llama):
         )
 
     def _activation(self, config: Any) -> Activation:
-        return activation(config, "hidden_activation", "gelu_tanh")
+        activation(config, "hidden_activation", "gelu_tanh")
+        return Activation("gelu_tanh")
 
     def _max_length(self, config: Any) -> int:
         return int(config.max_position_embeddings)  # which already counts RoPE's scaling
@@ -57,17 +84,3 @@ class Gemma(Llama):
             raise UnsupportedError(f"rope_parameters must hold only {' and '.join(_KINDS)}")
         ropes = tuple(read_rope(config, stated[kind], head_dim, partial=False) for kind in _KINDS)
         return ropes, [_KINDS.index(kind) for kind in config.layer_types]
-
-
-class Gemma3WithVision(Gemma):
-    """Only its language model is read."""
-
-    @property
-    def heads(self) -> dict[str, Head]:
-        return {name: head for name, head in super().heads.items() if head == "tokens"}
-
-    def parse(self, settings: dict[str, Any]) -> Any:
-        if not isinstance(text := settings.get("text_config"), dict):
-            raise UnsupportedError("it has no text_config")
-        shared = settings.keys() & {"dtype", "torch_dtype", "tie_word_embeddings"}
-        return parse(_LEFT_OUT | text | {name: settings[name] for name in shared}, "gemma3_text")

@@ -1,24 +1,22 @@
-"""What a shard will take of a device's memory, known before any weight is read."""
+"""The types and sizes that a rank works with, known before any weight is read."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from aioinfer.checkpoint.sharding import Shard
-from aioinfer.checkpoint.spec import ModelSpec, Quantization
 from aioinfer.config import Config, DType
 from aioinfer.errors import ConfigError
 from aioinfer.flags.speculation import read_speculation
 from aioinfer.messages import Limits
+from aioinfer.units import GIB, ITEM_BYTES
 
-GIB = 1 << 30
+if TYPE_CHECKING:  # or this would import torch
+    from aioinfer.layers.manifest import Manifest
+    from aioinfer.models.network import ModelSpec
+
 CPU_CACHE_BYTES = GIB
 
 _ALIASES: dict[str, DType] = {"float": "float32", "half": "float16"}
-_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _FLOAT8 = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
-
-
-def gib(size: float) -> str:
-    return f"{size / GIB:.2f} GiB" if size >= GIB / 10 else f"{size / 2**20:.2f} MiB"
 
 
 @dataclass(frozen=True)
@@ -30,12 +28,12 @@ class Precision:
     """torch's name for the KV cache's type, where that is not the activations'."""
 
     @classmethod
-    def choose(cls, config: Config, spec: ModelSpec, on_gpu: bool) -> "Precision":
-        float8 = _FLOAT8.get(config.kv_cache_dtype) if spec.encoder is None else None
+    def choose(cls, config: Config, spec: "ModelSpec", on_gpu: bool) -> "Precision":
+        float8 = _FLOAT8.get(config.kv_cache_dtype) if not spec.encoder else None
         return replace(cls._of_dtype(config, spec, on_gpu), float8_cache=float8)
 
     @classmethod
-    def _of_dtype(cls, config: Config, spec: ModelSpec, on_gpu: bool) -> "Precision":
+    def _of_dtype(cls, config: Config, spec: "ModelSpec", on_gpu: bool) -> "Precision":
         match config.dtype:
             case "half" | "float16" if spec.overflows_float16:
                 raise ConfigError(
@@ -52,36 +50,18 @@ class Precision:
             case exact:
                 return cls(exact)
 
-    def weight_bytes(self, shard: Shard) -> int:
-        dense = 2 if self.packed else _BYTES[self.activations]
-        if (how := shard.spec.quantization) is None:
-            return shard.parameters * dense
-        quantized = shard.quantized_parameters
-        return (shard.parameters - quantized) * dense + int(quantized * _bytes_each(how, shard))
+    @property
+    def cache(self) -> str:
+        return self.float8_cache or self.activations
 
-    def adapter_bytes(self, shard: Shard, config: Config) -> int:
-        lines = config.adapter_slots * config.max_lora_rank
-        return lines * shard.adapter_columns * _BYTES[self.activations]
-
-    def kv_bytes_per_token(self, shard: Shard) -> int:
-        return shard.kv_values_per_token * (1 if self.float8_cache else _BYTES[self.activations])
+    def weight_bytes(self, manifest: "Manifest") -> int:
+        each = 2 if self.packed else ITEM_BYTES[self.activations]
+        return (
+            manifest.parameters - manifest.quantized_parameters
+        ) * each + manifest.quantized_bytes
 
 
-def _bytes_each(how: Quantization, shard: Shard) -> float:
-    """Of a quantized weight, with its share of a scale and a zero point."""
-    group = how.group or shard.spec.hidden_size
-    if how.kind == "float8":
-        return 1 + 4 / group
-    whole, ranks = (4 + 20 / group) / 8, shard.parallel.tp_size
-    if not how.act_order or ranks == 1:
-        return whole
-    # A third of the weights are cut across their groups, and each part is padded to runs of 32.
-    padding = 31 if shard.spec.experts else 16  # the worst case, or the mean
-    padded = min(max(group / ranks + padding, 32), group) * ranks / group
-    return (2 * whole + padded * (4 + 20 / 32) / 8) / 3
-
-
-def wanted_limits(config: Config, spec: ModelSpec, on_gpu: bool) -> Limits:
+def wanted_limits(config: Config, spec: "ModelSpec", on_gpu: bool) -> Limits:
     """The sizes that the flags ask for, with a KV cache of one block until memory is measured."""
     if (config.max_model_len or 0) > spec.max_length:
         raise ConfigError(
@@ -90,14 +70,14 @@ def wanted_limits(config: Config, spec: ModelSpec, on_gpu: bool) -> Limits:
         )
     step_tokens = config.max_num_batched_tokens or max(2048 if on_gpu else 512, config.max_num_seqs)
     max_length = config.max_model_len or spec.default_length or spec.max_length
-    if spec.encoder is not None:  # whose texts cannot be chunked
+    if spec.encoder:  # whose texts cannot be chunked
         step_tokens = max(step_tokens, max_length)
     return Limits(
         max_length=max_length,
         max_rows=min(config.max_num_seqs, step_tokens),
         max_step_tokens=step_tokens,
         block_size=config.block_size,
-        blocks=int(spec.encoder is None),
+        blocks=int(not spec.encoder),
         stages=config.pipeline_parallel_size,
         adapter_slots=config.adapter_slots,
         speculation=read_speculation(config, on_gpu),

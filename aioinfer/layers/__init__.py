@@ -1,0 +1,1 @@
+"""What families are composed of. A layer reads its own slice of the weights as it is made."""

@@ -1,0 +1,101 @@
+"""Paged attention for decoders, and attention within whole texts for encoders."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from aioinfer.batch import Batch
+from aioinfer.cache_specs import PagedSpec
+from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.kernels.shapes.attention import AttentionShape, RopeAndCacheShape
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext, Module
+from aioinfer.layers.norm import norm_weight
+from aioinfer.layers.rope import RopeSpec
+from aioinfer.parallel import Heads
+
+
+@dataclass(frozen=True, slots=True)
+class QKNorm:
+    """An RMSNorm of each query head and each key head, before RoPE."""
+
+    weights: Tensor  # [2, head_dim]
+    eps: float
+
+    @classmethod
+    def read(cls, b: Builder, head_dim: int, eps: float, offset: float = 0.0) -> "QKNorm":
+        weights = [norm_weight(b / name, head_dim, offset) for name in ("q_norm", "k_norm")]
+        return cls(torch.stack(weights), eps)
+
+
+class Attention:
+    """From each token's queries, keys and values, side by side, to what its heads attend to."""
+
+    def __init__(
+        self,
+        b: Builder,
+        heads: Heads,
+        head_dim: int,
+        spec: AttentionSpec,
+        rope: RopeSpec | None = None,
+        qk_norm: QKNorm | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        """`sinks` has a float32 logit for each of the rank's heads, which joins its softmax."""
+        queries, kv = len(heads.queries.own), len(heads.kv.own)
+        self.cache = b.cache(PagedSpec((2, kv, head_dim), b.cache_dtype, spec.window))
+        self._spec, self._head_dim, self._sinks = spec, head_dim, sinks
+        self._cos_sin_cache = None if rope is None else b.rope(rope)
+        self._qk_norm = (None, 0.0) if qk_norm is None else (qk_norm.weights, qk_norm.eps)
+        b.uses(
+            AttentionShape(
+                heads=queries, kv_heads=kv, head_dim=head_dim, spec=spec, sinks=sinks is not None
+            ),
+            RopeAndCacheShape(
+                heads=queries,
+                kv_heads=kv,
+                head_dim=head_dim,
+                rotary_dim=0 if rope is None else 2 * len(rope.frequencies),
+                qk_norm=qk_norm is not None,
+                float32_norm=qk_norm is not None and qk_norm.weights.dtype != b.dtype,
+            ),
+        )
+
+    def __call__(self, qkv: Tensor, ctx: ForwardContext) -> Tensor:
+        own = ctx.caches[self.cache]
+        [cache], qkv = own.tensors, qkv.view(qkv.shape[0], -1, self._head_dim)
+        queries = ctx.kernels.rope_and_cache(
+            qkv, ctx.batches[own.group], self._cos_sin_cache, cache, *self._qk_norm
+        )
+        return ctx.attend(own.group)(queries, cache, self._spec, self._sinks).flatten(1)
+
+
+@dataclass(frozen=True, slots=True)
+class SelfAttention:
+    qkv_proj: Module
+    attn: Module
+    o_proj: Module
+
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        return self.o_proj(self.attn(self.qkv_proj(x, ctx), ctx), ctx)
+
+
+class EncoderAttention:
+    """It keeps nothing. A step holds whole texts, whose keys and values pose as a cache."""
+
+    def __init__(self, b: Builder, heads: Heads, head_dim: int, spec: AttentionSpec) -> None:
+        queries, kv = len(heads.queries.own), len(heads.kv.own)
+        self._spec, self._queries, self._kv = spec, (queries, head_dim), (2, kv, head_dim)
+        b.uses(AttentionShape(heads=queries, kv_heads=kv, head_dim=head_dim, spec=spec))
+
+    def __call__(self, queries: Tensor, keys_and_values: Tensor, ctx: ForwardContext) -> Tensor:
+        queries, cache = queries.view(-1, *self._queries), keys_and_values.view(-1, *self._kv)
+        return ctx.attend(0)(queries, cache, self._spec).flatten(1)
+
+    @staticmethod
+    def batch_of(batch: Batch, max_length: int) -> Batch:
+        """With blocks of one token. Row n is n, n + 1 and so on, for the text that starts at n."""
+        count, device = len(batch.tokens) + max_length, batch.tokens.device
+        table = torch.arange(count, dtype=torch.int32, device=device).unfold(0, max_length, 1)
+        return replace(batch, rows=batch.query_start_loc[:-1], block_table=table, block_size=1)

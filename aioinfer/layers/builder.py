@@ -1,0 +1,197 @@
+"""Gives layers their weights, caches and shares of the model, and notes all in a manifest.
+
+A builder with no `weights` only notes. Its matrices are then on the `meta` device, so a family is
+built in milliseconds, and the same code both describes a model and loads it.
+"""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+
+import torch
+from torch import Tensor
+
+from aioinfer.cache_specs import CacheSpec
+from aioinfer.checkpoint.tensors import FLOATS, TensorSpec
+from aioinfer.distributed.collectives import Collectives
+from aioinfer.errors import UnsupportedError
+from aioinfer.kernels.quantized import Weight
+from aioinfer.kernels.shapes import KernelShape
+from aioinfer.layers.lora import AdapterTable
+from aioinfer.layers.manifest import Manifest, Part, Projection
+from aioinfer.layers.matrices import Packing, dense
+from aioinfer.layers.rope import RopeSpec, cos_sin_cache
+from aioinfer.layers.weights import Weights
+from aioinfer.parallel import Heads, ParallelState, Split
+from aioinfer.quantization import QuantConfig
+from aioinfer.quantization.format import Cut, Format, StoredMatrix
+
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Builder:
+    """`b / "mlp"` is the builder for the tensors whose names go on with `mlp.`."""
+
+    parallel: ParallelState
+    collectives: Collectives
+    dtype_name: str
+    """The activations' type, as torch and cache specs name it."""
+    cache_dtype: str
+    max_length: int
+    quant_config: QuantConfig | None = None
+    stored: Container[str] | None = None
+    """The names of the checkpoint's tensors, where they are known."""
+    weights: Weights | None = None
+    pack: Packing = dense
+    adapters: AdapterTable | None = None
+    manifest: Manifest = field(default_factory=Manifest)
+    prefix: str = ""
+    _ropes: dict[RopeSpec, Tensor] = field(default_factory=dict)
+
+    def __truediv__(self, word: str | int) -> "Builder":
+        return replace(self, prefix=self.name(str(word)))
+
+    def name(self, word: str) -> str:
+        return f"{self.prefix}.{word}" if self.prefix else word
+
+    def has(self, word: str) -> bool:
+        """Whether that tensor is known to be stored. Ask only of one that is then read."""
+        return self.stored is not None and self.name(word) in self.stored
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype_name)
+        return dtype
+
+    def split(self, units: int) -> Split:
+        group = self.quant_config.format.group if self.quant_config else None
+        return self.parallel.split_units(units, group)
+
+    def split_heads(self, heads: int, kv_heads: int) -> Heads:
+        return self.parallel.split_heads(heads, kv_heads)
+
+    def cache(self, spec: CacheSpec) -> int:
+        """Ask for a cache, and get its index in `ForwardContext.caches`."""
+        self.manifest.caches.append(spec)
+        return len(self.manifest.caches) - 1
+
+    def uses(self, *shapes: KernelShape) -> None:
+        """Have these calls checked at start-up."""
+        self.manifest.kernels.update(shapes)
+
+    def rope(self, spec: RopeSpec) -> Tensor:
+        """Its cosines and sines, which the layers share."""
+        if self.weights is None:
+            return torch.empty((self.max_length, 2, len(spec.frequencies)), device=_META)
+        if spec not in self._ropes:
+            self._ropes[spec] = cos_sin_cache(spec, self.max_length, self.weights.device)
+        return self._ropes[spec]
+
+    def param(self, word: str, *shape: int | Split, dtype: torch.dtype | None = None) -> Tensor:
+        """A small tensor, which is never quantized, cut along each dimension that is a `Split`.
+
+        With no weights it is on the CPU, and unset: arithmetic on `meta` imports torch's compiler.
+        """
+        name, spans = self._note(word, shape)
+        if self.weights is None:
+            return torch.empty([*map(len, spans)], dtype=dtype or self.dtype)
+        return self.weights.read(name, spans, dtype or self.dtype)
+
+    def table(self, word: str, *shape: int | Split) -> Tensor:
+        """Likewise a large one, in the matrices' type. Rows past its end are zeros."""
+        name, spans = self._note(word, shape)
+        if self.weights is None:
+            return torch.empty([*map(len, spans)], dtype=self.dtype, device=_META)
+        return self.weights.read(name, spans, self.weights.matrix_dtype)
+
+    def matrix(self, projection: Projection) -> tuple[Weight, Format | None]:
+        """The rank's part of a linear layer, and the format that it is quantized in, if any."""
+        format = self._note_matrices([projection])
+        self._count(projection, format, 1, 1)
+        self.manifest.linears.append(projection)
+        if self.weights is None:
+            return torch.empty((projection.rows, len(projection.columns)), device=_META), format
+        return self.weights.matrix(projection, format), format
+
+    def experts(
+        self, projection_of: Callable[[int], Projection], count: int, top_k: int
+    ) -> tuple[Callable[[int], Weight] | None, Format | None]:
+        """Likewise for one product of a layer's experts. Each is read when it is asked for."""
+        first = projection_of(0)
+        stored_apart = self.stored is not None and not first.parts[0].matrix.experts
+        format = self._note_matrices([*map(projection_of, range(count if stored_apart else 1))])
+        self._count(first, format, count, top_k)
+        if (weights := self.weights) is None:
+            return None, format
+        return lambda expert: weights.matrix(projection_of(expert), format, expert), format
+
+    def projection(
+        self,
+        outputs: Sequence[tuple[str, Split]],
+        inputs: Split,
+        transposed: bool = False,
+        experts: int = 0,
+    ) -> Projection:
+        """Outputs that are given under one name follow one another in that stored matrix."""
+        parts, first = [], dict.fromkeys((word for word, _ in outputs), 0)
+        for word, (size, own) in outputs:
+            whole = sum(split.size for other, split in outputs if other == word)
+            matrix = StoredMatrix(self.name(word), whole, inputs.size, transposed, experts)
+            rows = range(first[word] + own.start, first[word] + own.stop, own.step)
+            parts.append(Part(matrix, rows))
+            first[word] += size
+        return Projection(tuple(parts), inputs.own)
+
+    def bias(self, projection: Projection) -> Tensor:
+        """For the projection's rows: [rows], or [experts, rows] if they are stored stacked."""
+        root = replace(self, prefix="")
+        biases = [
+            root.param(matrix.key("bias"), *_leading(matrix), Split(matrix.outputs, rows))
+            for matrix, rows in projection.parts
+        ]
+        return torch.cat(biases, -1)
+
+    def _note(self, word: str, shape: Sequence[int | Split]) -> tuple[str, list[range]]:
+        splits = [Split.whole(each) if isinstance(each, int) else each for each in shape]
+        name, spans = self.name(word), [split.own for split in splits]
+        self.manifest.tensors[name] = TensorSpec(FLOATS, (tuple(split.size for split in splits),))
+        self.manifest.parameters += prod(map(len, spans))
+        return name, spans
+
+    def _note_matrices(self, projections: Sequence[Projection]) -> Format | None:
+        """Matrices that are multiplied as one must have one format."""
+        quant_config, stored = self.quant_config, self.stored
+        formats = {
+            matrix: quant_config.format_of(matrix, stored) if quant_config else None
+            for projection in projections
+            for matrix, _ in projection.parts
+        }
+        first = next(iter(formats))
+        for matrix, format in formats.items():
+            if format != formats[first]:
+                raise UnsupportedError(
+                    f"only one of {first.name} and {matrix.name} is quantized, and they are "
+                    "multiplied as one"
+                )
+            self.manifest.matrices[matrix.name] = matrix
+            tensors = format.tensors(matrix, stored or ()) if format else matrix.unquantized()
+            for suffix, (dtypes, shapes) in tensors.items():
+                stacked = tuple((*_leading(matrix), *shape) for shape in shapes)
+                self.manifest.tensors[matrix.key(suffix)] = TensorSpec(dtypes, stacked)
+        return formats[first]
+
+    def _count(self, projection: Projection, format: Format | None, copies: int, used: int) -> None:
+        """The rank holds so many `copies` of this size, of which a token goes through `used`."""
+        manifest, rows = self.manifest, projection.rows
+        parameters = copies * rows * len(projection.columns)
+        manifest.parameters += parameters
+        manifest.widest = max(manifest.widest, used * rows)
+        if format is not None:
+            cut = Cut(projection.columns, projection.inputs, fixed_width=copies > 1)
+            manifest.quantized_parameters += parameters
+            manifest.quantized_bytes += copies * format.nbytes(rows, cut)
+
+
+def _leading(matrix: StoredMatrix) -> tuple[int, ...]:
+    return (matrix.experts,) if matrix.experts else ()

@@ -1,0 +1,101 @@
+"""Projections, cut among a stage's ranks as in Megatron: by outputs, and then by inputs."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from aioinfer.kernels.shapes.products import QuantizedProductShape
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext
+from aioinfer.layers.manifest import Projection
+from aioinfer.layers.matrices import Matrix, dense
+from aioinfer.parallel import Heads, Split
+
+
+class Linear:
+    """It may be quantized, and adapted. An adapter is cut as the matrix is."""
+
+    def __init__(self, b: Builder, projection: Projection, bias: Tensor | None) -> None:
+        weight, format = b.matrix(projection)
+        if isinstance(weight, Tensor):
+            self._matrix, self._quantized = b.pack(weight, bias), None
+        else:
+            self._quantized = weight, bias
+        if format is not None:
+            b.uses(QuantizedProductShape(layout=format.layout, bias=bias is not None))
+        self._low_rank = b.adapters.low_rank(projection) if b.adapters else None
+
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        quantized = self._quantized
+        y = self._matrix(x) if quantized is None else ctx.kernels.multiply(x, *quantized)
+        if ctx.adapt is not None and self._low_rank is not None:
+            ctx.adapt(y, x, self._low_rank)
+        return y
+
+
+class ColumnParallelLinear(Linear):
+    """The rank's outputs of up to three projections, side by side. An `int` is every rank's.
+
+    Outputs under one name follow one another in that stored matrix, as in Phi's `qkv_proj`.
+    """
+
+    def __init__(
+        self,
+        b: Builder,
+        inputs: int,
+        *outputs: tuple[str, int | Split],
+        bias: bool = False,
+        transposed: bool = False,
+    ) -> None:
+        splits = [(name, Split.whole(x) if isinstance(x, int) else x) for name, x in outputs]
+        projection = b.projection(splits, Split.whole(inputs), transposed)
+        super().__init__(b, projection, b.bias(projection) if bias else None)
+
+
+class QKVParallelLinear(ColumnParallelLinear):
+    def __init__(
+        self,
+        b: Builder,
+        inputs: int,
+        heads: Heads,
+        head_dim: int,
+        bias: bool = False,
+        names: Sequence[str] = ("q_proj", "k_proj", "v_proj"),
+        transposed: bool = False,
+    ) -> None:
+        sizes = (each.times(head_dim) for each in (heads.queries, heads.kv, heads.kv))
+        super().__init__(
+            b, inputs, *zip(names, sizes, strict=True), bias=bias, transposed=transposed
+        )
+
+
+class RowParallelLinear(Linear):
+    """From the rank's inputs to all outputs, summed over the stage unless the caller will."""
+
+    def __init__(
+        self,
+        b: Builder,
+        name: str,
+        inputs: Split,
+        outputs: int,
+        bias: bool = False,
+        reduce: bool = True,
+        transposed: bool = False,
+    ) -> None:
+        projection = b.projection([(name, Split.whole(outputs))], inputs, transposed)
+        adds_bias = bias and b.parallel.tp_rank == 0
+        super().__init__(b, projection, b.bias(projection) if adds_bias else None)
+        self._collectives = b.collectives if reduce and b.parallel.tp_size > 1 else None
+
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        y = super().__call__(x, ctx)
+        return y if self._collectives is None else self._collectives.all_reduce(y)
+
+
+def replicated(
+    b: Builder, inputs: int, outputs: int, bias: bool = False, dtype: torch.dtype | None = None
+) -> Matrix:
+    """A small matrix, such as a router's: whole on every rank, and never quantized or adapted."""
+    weight = b.param("weight", outputs, inputs, dtype=dtype)
+    return dense(weight, b.param("bias", outputs, dtype=dtype) if bias else None)

@@ -1,0 +1,83 @@
+"""A rank's part of the LoRA adapters on the device: one table, so that a swap is one copy.
+
+Line r of a slot holds line r of every projection's down matrix, and column r of its up matrix.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from aioinfer.batch import LowRank
+from aioinfer.checkpoint.adapter.spec import AdapterSpec
+from aioinfer.kernels.shapes.lora import LoRAShape
+from aioinfer.layers.manifest import Projection
+from aioinfer.quantization.format import window
+
+_ALIGNMENT = 8  # values, which are 16 bytes at least
+
+
+class AdapterTable:
+    """Each linear layer has columns for its parts' down matrices, and then for their up ones."""
+
+    def __init__(
+        self,
+        linears: Sequence[Projection],
+        slots: int,
+        rank: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        *starts, columns = accumulate(map(columns_for, linears), initial=0)
+        self.values = torch.zeros((slots, rank, columns), dtype=dtype, device=device)
+        self.ranks = torch.zeros(slots, dtype=torch.int32, device=device)
+        self._starts = dict(zip(linears, starts, strict=True))
+
+    def low_rank(self, linear: Projection) -> LowRank:
+        down, up = self._views(self.values, linear)
+        return LowRank(down, up, tuple(len(part.rows) for part in linear.parts))
+
+    def lay_out(self, adapter: AdapterSpec, stored: Mapping[str, Tensor], lines: Tensor) -> None:
+        """Fill zeros [the adapter's rank, columns] as a slot would hold the adapter."""
+        for linear in self._starts:
+            downs, ups = self._views(lines, linear)
+            ups_by_part = ups.split([len(part.rows) for part in linear.parts], -1)
+            for (matrix, rows), down, up in zip(
+                linear.parts, downs.unbind(1), ups_by_part, strict=True
+            ):
+                if pair := adapter.pairs.get(matrix.name):
+                    _fill(down, stored[pair.down][:, window(linear.columns)], matrix.name)
+                    _fill(up, stored[pair.up][window(rows)].T.float() * pair.scale, matrix.name)
+
+    def swap_in(self, slot: int, lines: Tensor) -> None:
+        self.values[slot, : len(lines)].copy_(lines, non_blocking=True)
+        self.values[slot, len(lines) :].zero_()
+        self.ranks[slot].fill_(len(lines))
+
+    def _views(self, table: Tensor, linear: Projection) -> tuple[Tensor, Tensor]:
+        """[..., parts, inputs] and [..., outputs]."""
+        first, inputs = self._starts[linear], len(linear.columns)
+        middle = first + len(linear.parts) * _aligned(inputs)
+        downs = table[..., first:middle].unflatten(-1, (len(linear.parts), -1))
+        return downs[..., :inputs], table[..., middle : middle + linear.rows]
+
+
+def columns_for(linear: Projection) -> int:
+    return len(linear.parts) * _aligned(len(linear.columns)) + _aligned(linear.rows)
+
+
+def lora_shapes(linears: Iterable[Projection], max_rank: int) -> set[LoRAShape]:
+    return {
+        LoRAShape(inputs=len(columns), parts=tuple(len(x.rows) for x in parts), max_rank=max_rank)
+        for parts, columns in linears
+    }
+
+
+def _fill(target: Tensor, values: Tensor, name: str) -> None:
+    if not target[: len(values)].copy_(values).isfinite().all():
+        raise ValueError(f"{name} has values that are not finite in {target.dtype}")
+
+
+def _aligned(columns: int) -> int:
+    return -(-columns // _ALIGNMENT) * _ALIGNMENT

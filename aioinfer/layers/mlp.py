@@ -1,0 +1,72 @@
+"""A layer's dense MLP, whose units are cut among a stage's ranks."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from aioinfer.kernels.shapes.pointwise import ActivationShape
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext
+from aioinfer.layers.linear import ColumnParallelLinear, RowParallelLinear
+from aioinfer.layers.matrices import Matrix
+from aioinfer.mlp_specs import Activation
+
+MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
+
+PlainActivation = Literal["gelu", "gelu_tanh", "relu"]
+PLAIN_ACTIVATIONS: dict[PlainActivation, Matrix] = {
+    "gelu": torch.ops.aten.gelu_.default,
+    "gelu_tanh": partial(torch.ops.aten.gelu_.default, approximate="tanh"),
+    "relu": torch.relu_,
+}
+
+
+class MLP:
+    """Llama's. For an activation with no gate, `names` has only the last two."""
+
+    def __init__(
+        self,
+        b: Builder,
+        hidden_size: int,
+        size: int,
+        activation: Activation,
+        bias: bool = False,
+        names: Sequence[str] = MLP_NAMES,
+        reduce: bool = True,
+    ) -> None:
+        units, (*ups, down) = b.split(size), names
+        self._up = ColumnParallelLinear(b, hidden_size, *((up, units) for up in ups), bias=bias)
+        self._down = RowParallelLinear(b, down, units, hidden_size, bias, reduce)
+        self._activation = activation
+        b.uses(ActivationShape(size=len(units.own), activation=activation))
+
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        return self._down(ctx.kernels.activate(self._up(x, ctx), self._activation), ctx)
+
+
+class PlainMLP:
+    """BERT's and GPT-2's: biases, no gate, and torch's own activation."""
+
+    def __init__(
+        self,
+        b: Builder,
+        hidden_size: int,
+        size: int,
+        activation: PlainActivation,
+        names: tuple[str, str],
+        transposed: bool = False,
+    ) -> None:
+        units, (up, down) = b.split(size), names
+        self._up = ColumnParallelLinear(
+            b, hidden_size, (up, units), bias=True, transposed=transposed
+        )
+        self._down = RowParallelLinear(
+            b, down, units, hidden_size, bias=True, transposed=transposed
+        )
+        self._activate = PLAIN_ACTIVATIONS[activation]
+
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        return self._down(self._activate(self._up(x, ctx)), ctx)

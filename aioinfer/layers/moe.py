@@ -1,0 +1,167 @@
+"""A mixture of experts. Every rank routes alike and has a part of each, so all are equally busy."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from aioinfer.distributed.collectives import Collectives
+from aioinfer.kernels.quantized import ExpertWeights, Weight, stack_experts
+from aioinfer.kernels.reference.experts import mix
+from aioinfer.kernels.shapes.pointwise import ActivationShape
+from aioinfer.kernels.shapes.products import FusedMoEShape, RouteShape
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext, Module
+from aioinfer.layers.linear import replicated
+from aioinfer.layers.manifest import Part, Projection
+from aioinfer.layers.matrices import Matrix, dense
+from aioinfer.layers.mlp import MLP_NAMES
+from aioinfer.mlp_specs import Activation, Routing
+from aioinfer.parallel import Split
+
+
+class Router:
+    """From tokens to the ids of their experts and those experts' weights."""
+
+    def __init__(
+        self,
+        b: Builder,
+        hidden_size: int,
+        experts: int,
+        routing: Routing,
+        bias: bool = False,
+        float32: bool = False,
+        selection_bias: Tensor | None = None,
+        expert_scales: Tensor | None = None,
+    ) -> None:
+        self._dtype = torch.float32 if float32 else b.dtype
+        self._logits = replicated(b, hidden_size, experts, bias, self._dtype)
+        self._settings = routing, selection_bias, expert_scales
+        b.uses(
+            RouteShape(
+                experts=experts,
+                routing=routing,
+                bias=selection_bias is not None,
+                expert_scales=expert_scales is not None,
+                float32_logits=float32,
+            )
+        )
+
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
+        return ctx.kernels.route(self._logits(x.to(self._dtype)), *self._settings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertStorage:
+    """Each expert is stored apart, as an MLP is, unless the checkpoint has them stacked."""
+
+    names: Sequence[str] = MLP_NAMES
+    stacked: bool = False
+    """They always are, as `gate_up_proj` and `down_proj`. The switches below are for that form."""
+    transposed: bool = False
+    interleaved: bool = False
+    """Gates are the even outputs, and not the first half."""
+    bias: bool = False
+
+    def projections(
+        self, b: Builder, count: int, hidden: Split, units: Split
+    ) -> tuple[Callable[[int], Projection], Callable[[int], Projection]]:
+        """From an expert to its first product, and to its second."""
+        *ups, down = self.names
+        stack = "gate_up_proj" if len(ups) == 2 else "up_proj"
+        if not (self.stacked or b.has(stack)):
+            return (
+                lambda expert: b.projection([(f"{expert}.{up}", units) for up in ups], hidden),
+                lambda expert: b.projection([(f"{expert}.{down}", hidden)], units),
+            )
+        first = b.projection([(stack, units)] * len(ups), hidden, self.transposed, count)
+        if self.interleaved:
+            matrix, own = first.parts[0].matrix, units.times(2).own
+            first = first._replace(parts=(Part(matrix, own[::2]), Part(matrix, own[1::2])))
+        second = b.projection([("down_proj", hidden)], units, self.transposed, count)
+        return lambda _: first, lambda _: second
+
+
+class FusedMoE:
+    """The routed experts. Their result is this rank's part of a sum."""
+
+    def __init__(
+        self,
+        b: Builder,
+        hidden_size: int,
+        size: int,
+        count: int,
+        top_k: int,
+        activation: Activation,
+        storage: ExpertStorage | None = None,
+    ) -> None:
+        storage, units = storage or ExpertStorage(), b.split(size)
+        first, second = storage.projections(b, count, Split.whole(hidden_size), units)
+        read_first, first_format = b.experts(first, count, top_k)
+        read_second, second_format = b.experts(second, count, 1)
+        first_bias = b.bias(first(0)) if storage.bias else None
+        second_bias = b.bias(second(0)) if storage.bias and b.parallel.tp_rank == 0 else None
+        for format in first_format, second_format:
+            b.uses(
+                FusedMoEShape(
+                    experts=count,
+                    top_k=top_k,
+                    activation=activation,
+                    layout=format.layout if format else None,
+                    gate_up_bias=first_bias is not None,
+                    down_bias=second_bias is not None,
+                )
+            )
+        b.uses(ActivationShape(size=len(units.own), activation=activation))
+
+        self._activation = activation
+        self._packed: list[list[Matrix]] = []
+        if read_first is None or read_second is None:
+            return
+        if b.pack is dense or first_format or second_format:
+            stacks = (
+                stack_experts([*map(read, range(count))]) for read in (read_first, read_second)
+            )
+            self._experts = ExpertWeights(next(stacks), next(stacks), first_bias, second_bias)
+        else:  # A CPU's packed matrices cannot be stacked, and need not be: it routes on the host.
+            self._packed = [
+                [_packed(b, read(e), None if bias is None else bias[e]) for e in range(count)]
+                for read, bias in ((read_first, first_bias), (read_second, second_bias))
+            ]
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, ctx: ForwardContext) -> Tensor:
+        kernels, slots = ctx.kernels, ctx.batches[0].slot_mapping
+        if not self._packed:
+            return kernels.fused_moe(x, ids, weights, slots, self._experts, self._activation)
+        first, second = self._packed
+
+        def run_expert(expert: int, x: Tensor) -> Tensor:
+            return second[expert](kernels.activate(first[expert](x), self._activation))
+
+        return mix(x, ids, weights, slots, run_expert)
+
+
+def _packed(b: Builder, weight: Weight, bias: Tensor | None) -> Matrix:
+    assert isinstance(weight, Tensor)
+    return b.pack(weight, bias)
+
+
+@dataclass(frozen=True, slots=True)
+class SparseMLP:
+    """In the place of a layer's MLP. One all-reduce serves the routed and the shared experts."""
+
+    collectives: Collectives
+    router: Router
+    experts: FusedMoE
+    shared_expert: Module | None = None
+    """Made with `reduce=False`."""
+    shared_gate: Matrix | None = None
+
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        y = self.experts(x, *self.router(x, ctx), ctx)
+        if self.shared_expert is not None and self.shared_gate is not None:
+            y.addcmul_(self.shared_expert(x, ctx), self.shared_gate(x).sigmoid_())
+        elif self.shared_expert is not None:
+            y += self.shared_expert(x, ctx)
+        return self.collectives.all_reduce(y)

@@ -1,0 +1,23 @@
+"""Rotary position embeddings, as plain numbers and as the table that kernels read."""
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+
+class RopeSpec(Struct, frozen=True, kw_only=True):
+    frequencies: tuple[float, ...]
+    """In radians per position, with any scaling applied. Each turns two of a head's values."""
+    amplitude: float = 1.0
+    long_frequencies: tuple[float, ...] = ()
+    """LongRoPE's, for a server whose contexts may be longer than `long_after`."""
+    long_after: int = 0
+
+
+def cos_sin_cache(rope: RopeSpec, length: int, device: torch.device) -> Tensor:
+    """float32 [length, 2, pairs]."""
+    is_long = rope.long_frequencies and length > rope.long_after
+    chosen = rope.long_frequencies if is_long else rope.frequencies
+    frequencies = torch.tensor(chosen, dtype=torch.float32).to(device)
+    angles = torch.outer(torch.arange(length, dtype=torch.float32, device=device), frequencies)
+    return torch.stack([angles.cos(), angles.sin()], 1) * rope.amplitude

@@ -1,0 +1,170 @@
+"""Holds a checkpoint's tensors against those that its model's layers ask for."""
+
+import logging
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from aioinfer.checkpoint.files import exists, one_line
+from aioinfer.checkpoint.tensors import (
+    Entry,
+    StoredTensor,
+    TensorIndex,
+    TensorSpec,
+    read_header,
+    read_weight_map,
+    samples,
+)
+from aioinfer.errors import ConfigError, UnsupportedError
+from aioinfer.models.network import ModelSpec
+from aioinfer.models.registry import FAMILIES, manifest_of
+from aioinfer.quantization import UNUSED_TENSORS
+
+log = logging.getLogger(__name__)
+
+_HEAD = "lm_head.weight"
+_BUFFERS = ("*.inv_freq", "*.position_ids")
+_OTHER_HEADS = ("lm_head.*", "score.*", "classifier.*")  # where a flag has chosen another, or none
+_WHAT_IS_QUANTIZED = (
+    "Only the matrices of attention, MLPs and experts may be quantized, and only as a "
+    "quantization_config in config.json says."
+)
+
+
+def needed_shards(index: Path, spec: ModelSpec) -> list[str]:
+    """From the listing alone, so that a wrong checkpoint is refused before it is fetched."""
+    family = FAMILIES[spec.model_type]
+    files = {family.tensor_name(key): file for key, file in read_weight_map(index).items()}
+    stored = _Names(spec, files)
+    needed = stored.needed(index)
+    _report_unread(spec, stored.unread(needed), index)
+    shards = {files[stored.source(name)] for name in needed}
+    if stored.has_second_head and exists(index.parent / files[_HEAD]):
+        shards.add(files[_HEAD])  # to be compared. Almost all are copies, and not worth a download
+    return sorted(shards)
+
+
+def index_tensors(
+    folder: Path, files: list[str], spec: ModelSpec, listed: bool = False
+) -> TensorIndex:
+    """If the files are `listed`, they come from `needed_shards`, which has named what is unread."""
+    entries = _read_headers(folder, files, spec)
+    stored = _Names(spec, entries)
+    if stored.has_second_head and _differ(entries[stored.embedding], entries[_HEAD]):
+        log.warning(
+            "config.json ties the head to the embedding, but %s holds another. Using that one.",
+            entries[_HEAD].path,
+        )
+        stored.present.add(_HEAD)
+    needed = stored.needed(folder)
+    index = {}
+    for name, expected in needed.items():
+        _check(entry := entries[stored.source(name)], expected)
+        index[name] = StoredTensor(str(entry.path), entry.key)
+    unread = stored.unread(needed)
+    for name in _stray_biases(unread, needed):
+        # AutoGPTQ gives every matrix a bias, of zeros where the model has none.
+        if not spec.quantization or any(piece.strip(b"\0") for piece in samples(entries[name])):
+            raise ConfigError(
+                f"{entries[name].path} holds {entries[name].key}, but config.json describes a "
+                "model without that bias. Use the config.json that the weights were saved with."
+            )
+    if not listed:
+        _report_unread(spec, unread, folder)
+    return index
+
+
+class _Names:
+    """The stored tensors as the layers see them. A tied head may be under either name, or both."""
+
+    def __init__(self, spec: ModelSpec, names: Collection[str]) -> None:
+        self._spec = spec
+        self.embedding = FAMILIES[spec.model_type].EMBEDDING
+        self.present = set(names)
+        self.has_second_head = spec.tied_head and {self.embedding, _HEAD} <= self.present
+        self._head_embeds = False
+        if (spec.tied_head or spec.head != "tokens") and _HEAD in names:
+            self._head_embeds = self.embedding not in names
+            self.present = self.present - {_HEAD} | {self.embedding}
+
+    def source(self, name: str) -> str:
+        return _HEAD if name == self.embedding and self._head_embeds else name
+
+    def needed(self, place: Path) -> dict[str, TensorSpec]:
+        try:
+            needed = manifest_of(self._spec, stored=self.present).tensors
+        except UnsupportedError as error:
+            raise ConfigError(f"{place} cannot be served: {one_line(error)}.") from error
+        if missing := [name for name in needed if name not in self.present]:
+            for module in (name.removesuffix(".weight") for name in missing):
+                if {f"{module}.qweight", f"{module}.weight_packed"} & self.present:
+                    raise ConfigError(f"{module} in {place} is quantized. {_WHAT_IS_QUANTIZED}")
+            raise ConfigError(
+                f"{place} lacks {_some(missing)}, which config.json calls for. A shard is "
+                "missing, or the config is another model's."
+            )
+        return needed
+
+    def unread(self, needed: Collection[str]) -> list[str]:
+        """Leaving out those that are expected to be."""
+        spec = self._spec
+        ignored = (*_BUFFERS, *_OTHER_HEADS, *FAMILIES[spec.model_type].ignored)
+        ignored += UNUSED_TENSORS if spec.quantization else ()
+        return sorted(
+            name
+            for name in self.present.difference(needed, [self.embedding])
+            if not any(fnmatchcase(name, pattern) for pattern in ignored)
+            or _stray_biases([name], needed)
+        )
+
+
+def _read_headers(folder: Path, files: list[str], spec: ModelSpec) -> dict[str, Entry]:
+    name_of, entries = FAMILIES[spec.model_type].tensor_name, dict[str, Entry]()
+    for file in files:
+        for entry in read_header(folder / file):
+            if (other := entries.setdefault(name_of(entry.key), entry)) is not entry:
+                raise ConfigError(
+                    f"{entry.key} is in both {other.path} and {entry.path}. Remove the stale file."
+                )
+    return entries
+
+
+def _stray_biases(unread: Iterable[str], needed: Collection[str]) -> list[str]:
+    """Of layers that are read, and that the config says have none."""
+    modules = (name.removesuffix("bias") for name in unread if name.endswith(".bias"))
+    suffixes = ("weight", "qweight", "weight_packed")
+    return [f"{each}bias" for each in modules if any(each + x in needed for x in suffixes)]
+
+
+def _report_unread(spec: ModelSpec, unread: list[str], place: Path) -> None:
+    if spec.quantization:  # whose biases are judged by their values
+        unread = [name for name in unread if not name.endswith(".bias")]
+    if not unread:
+        return
+    problem = f"{place} holds {_some(unread)}, which no layer of this model reads"
+    if not FAMILIES[spec.model_type].lenient:
+        raise ConfigError(f"{problem}. Its results would be wrong, or the config is another's.")
+    log.warning("%s.", problem)
+
+
+def _check(entry: Entry, expected: TensorSpec) -> None:
+    if entry.dtype not in expected.dtypes:
+        raise ConfigError(
+            f"{entry.key} in {entry.path} is {entry.dtype}, not {' or '.join(expected.dtypes)}. "
+            + _WHAT_IS_QUANTIZED
+        )
+    if entry.shape not in expected.shapes:
+        raise ConfigError(
+            f"{entry.key} in {entry.path} has the shape {list(entry.shape)}, but config.json calls "
+            f"for {list(expected.shapes[0])}. Use the config.json that the weights were saved with."
+        )
+
+
+def _differ(embedding: Entry, head: Entry) -> bool:
+    """Fine-tuning can train the head apart and leave the config saying that it is tied."""
+    return embedding.dtype == head.dtype and samples(embedding) != samples(head)
+
+
+def _some(names: list[str]) -> str:
+    shown = ", ".join(name if name.isprintable() else repr(name) for name in names[:3])
+    return shown + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,94 @@
+"""What all decoders share: the embedding, the layers of a pipeline stage, and the head."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from aioinfer.batch import Batch, LayerCache
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext, Module
+from aioinfer.layers.embedding import ParallelLMHead, VocabParallelEmbedding
+from aioinfer.layers.linear import replicated
+from aioinfer.layers.norm import Norm
+from aioinfer.models.network import ModelSpec, Network
+
+Layer = Callable[[Tensor, Tensor | None, ForwardContext], tuple[Tensor, Tensor]]
+"""The stream is `x + residual`, before a layer and after it. The next norm does that sum."""
+
+
+@dataclass(frozen=True, slots=True)
+class DecoderLayer:
+    input_norm: Norm
+    attention: Module
+    mlp_norm: Norm
+    mlp: Module
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, ctx: ForwardContext
+    ) -> tuple[Tensor, Tensor]:
+        x, residual = self.input_norm(x, residual, ctx)
+        x, residual = self.mlp_norm(self.attention(x, ctx), residual, ctx)
+        return self.mlp(x, ctx), residual
+
+
+class DecoderModel(Network):
+    EMBEDDING, LAYERS, NORM = "embed_tokens", "layers", "norm"
+
+    def __init__(
+        self,
+        b: Builder,
+        spec: ModelSpec,
+        depth: int,
+        layer: Callable[[Builder, int], Layer],
+        norm: Callable[[Builder], Norm],
+        embedding_scale: float = 1.0,
+        logit_cap: float | None = None,
+    ) -> None:
+        """`layer` makes the one with an index, and `norm` the last norm."""
+        super().__init__(b, spec)
+        parallel = b.parallel
+        self._words = self._embedding(b) if parallel.is_first_stage else None
+        self._scale = torch.tensor(embedding_scale, dtype=b.dtype).item()  # rounded, as in training
+        self._norm = norm(b / self.NORM) if parallel.is_last_stage else None
+        if parallel.is_last_stage and spec.head == "labels":
+            self.classifier = replicated(b / "score", spec.hidden_size, spec.labels)
+        if parallel.is_last_stage and spec.head == "tokens":
+            # The largest matrix comes first, so that a CPU packs it beside the others.
+            head = ParallelLMHead(b, self._head_table(b), spec.vocab_size, logit_cap)
+            self.head = lambda hidden: head(hidden, self.kernels)
+        self.layers = [layer(b / self.LAYERS / n, n) for n in parallel.own_layers(depth)]
+
+    def forward(
+        self,
+        batches: Sequence[Batch],
+        stream: Tensor,
+        caches: Sequence[LayerCache],
+        on_layer: Callable[[], None],
+    ) -> Tensor:
+        ctx, residual = self.context(batches, caches), None
+        x = self.embed(batches[0]) if self.parallel.is_first_stage else stream
+        for layer in self.layers:
+            x, residual = layer(x, residual, ctx)
+            on_layer()
+        assert residual is not None
+        return x + residual if self._norm is None else self._norm(x, residual, ctx)[0]
+
+    def embed(self, batch: Batch) -> Tensor:
+        assert self._words is not None
+        words = self._words(batch.tokens)
+        return words if self._scale == 1 else words.mul_(self._scale)
+
+    def _embedding(self, b: Builder) -> VocabParallelEmbedding:
+        return VocabParallelEmbedding(
+            b / self.EMBEDDING, self.spec.vocab_size, self.spec.hidden_size
+        )
+
+    def _head_table(self, b: Builder) -> Tensor:
+        """A stored head overrules a config that ties it, as in transformers."""
+        spec = self.spec
+        if spec.tied_head and not b.has("lm_head.weight"):
+            return (self._words or self._embedding(b)).table
+        vocabulary = b.parallel.split_vocabulary(spec.vocab_size)
+        return b.table("lm_head.weight", vocabulary, spec.hidden_size)

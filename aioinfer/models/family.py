@@ -1,0 +1,63 @@
+"""What every family does: it turns config.json into a spec, and a spec into a rank's layers."""
+
+from abc import ABC, abstractmethod
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from aioinfer.checkpoint.tensors import without_prefix
+from aioinfer.layers.builder import Builder
+from aioinfer.models import hf_config
+from aioinfer.models.network import Head, ModelSpec, Network
+
+S = TypeVar("S", bound=ModelSpec)
+
+
+@dataclass(frozen=True)
+class Family(ABC, Generic[S]):
+    name: str
+    """What its classes in transformers start with."""
+    model_type: str
+    _: KW_ONLY
+    generator: str | None = None
+    """Its class that generates text, if that is not `...ForCausalLM`."""
+    multimodal: bool = False
+    """Its language model is described by `text_config`, and nothing else is read."""
+    ignored: tuple[str, ...] = ()
+    """Shell patterns for the stored tensors that are left unread on purpose."""
+    lenient: bool = False
+    """Any other unread tensor is a warning and no error, since such checkpoints have loaded."""
+
+    Spec: ClassVar[type[ModelSpec]]
+    """What `describe` returns, and a worker decodes."""
+    EMBEDDING: ClassVar[str] = "embed_tokens.weight"
+    """What a tied head is tied to."""
+    QUANTIZABLE: ClassVar[bool] = True
+
+    @property
+    def heads(self) -> dict[str, Head]:
+        """By architecture. The first is for a config that names none."""
+        if self.multimodal:
+            return {self.generator or f"{self.name}ForConditionalGeneration": "tokens"}
+        return {
+            self.generator or f"{self.name}ForCausalLM": "tokens",
+            f"{self.name}Model": None,
+            f"{self.name}ForSequenceClassification": "labels",
+        }
+
+    def parse(self, settings: dict[str, Any]) -> Any:
+        """The content of config.json, as transformers' config of the language model."""
+        if not self.multimodal:
+            return hf_config.parse(settings, self.model_type)
+        text = hf_config.text_settings(settings)
+        return hf_config.parse(text, text.get("model_type", f"{self.model_type}_text"))
+
+    def tensor_name(self, key: str) -> str:
+        """What the layers call a stored tensor."""
+        return without_prefix(key)
+
+    @abstractmethod
+    def describe(self, config: Any) -> S:
+        """Everything but the head and the quantization, from what `parse` returned."""
+
+    @abstractmethod
+    def build(self, b: Builder, spec: S) -> Network: ...

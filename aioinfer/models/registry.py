@@ -1,0 +1,99 @@
+"""The architectures that are served. Most are a row that says how they differ from Llama."""
+
+from collections.abc import Container
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from aioinfer.device import Device
+from aioinfer.distributed.collectives import Collectives
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.manifest import Manifest
+from aioinfer.models.bert import Bert
+from aioinfer.models.family import Family
+from aioinfer.models.gemma import Gemma
+from aioinfer.models.gpt2 import Gpt2
+from aioinfer.models.llama import Experts, Llama
+from aioinfer.models.network import ModelSpec
+from aioinfer.parallel import ParallelState
+from aioinfer.progress import Progress
+
+_LENIENT: tuple[Family[Any], ...] = (
+    Llama("Llama", "llama", attention_bias="attention_bias", mlp_bias="mlp_bias"),
+    Llama("Mistral", "mistral", sliding_window=True),
+    Llama("Qwen2", "qwen2", qkv_bias=True, sliding_window=True),
+    Llama("Qwen3", "qwen3", attention_bias="attention_bias", qk_norm=True, sliding_window=True),
+    Llama("Phi3", "phi3", sliding_window=True, partial_rope=True, fused=True),
+    Llama(
+        "SmolLM3",
+        "smollm3",
+        attention_bias="attention_bias",
+        mlp_bias="mlp_bias",
+        sliding_window=True,
+        rope_layers="no_rope_layers",  # which, despite its name, has a 1 for a layer with RoPE
+    ),
+    Llama(
+        "Mixtral",
+        "mixtral",
+        sliding_window=True,
+        experts=Experts("num_local_experts", size="intermediate_size", renormalize=True),
+        mixtral_names=True,
+    ),
+    Llama(
+        "Qwen2Moe",
+        "qwen2_moe",
+        qkv_bias="qkv_bias",
+        sliding_window=True,
+        experts=Experts(shared_size="shared_expert_intermediate_size", interleaved=True),
+    ),
+    Llama(
+        "Qwen3Moe",
+        "qwen3_moe",
+        attention_bias="attention_bias",
+        qk_norm=True,
+        sliding_window=True,
+        experts=Experts(interleaved=True),
+    ),
+    Gemma("Gemma2", "gemma2", soft_cap="attn_logit_softcapping"),
+    Gemma("Gemma3Text", "gemma3_text", generator="Gemma3ForCausalLM", qk_norm=True),
+    Gemma("Gemma3", "gemma3", multimodal=True, qk_norm=True),
+    Gpt2("GPT2", "gpt2", generator="GPT2LMHeadModel"),
+    Bert("Bert", "bert"),
+    Bert("Roberta", "roberta", counts_from_padding=True),
+    Bert("XLMRoberta", "xlm-roberta", counts_from_padding=True),
+)
+_STRICT: tuple[Family[Any], ...] = ()
+
+FAMILIES: dict[str, Family[Any]] = {
+    family.model_type: family
+    for family in (*(replace(each, lenient=True) for each in _LENIENT), *_STRICT)
+}
+
+
+def decode_spec(encoded: bytes) -> ModelSpec:
+    """From msgpack, as its family's own kind."""
+    model_type = msgspec.msgpack.decode(encoded, type=ModelSpec).model_type
+    return msgspec.msgpack.decode(encoded, type=FAMILIES[model_type].Spec)
+
+
+def manifest_of(
+    spec: ModelSpec,
+    parallel: ParallelState | None = None,
+    dtype: str = "float32",
+    cache_dtype: str | None = None,
+    stored: Container[str] | None = None,
+) -> Manifest:
+    """Build a rank's part, or else the whole model, with no weights."""
+    parallel = parallel or ParallelState()
+    b = Builder(
+        parallel=parallel,
+        collectives=Collectives(parallel, Device(), Progress()),
+        dtype_name=dtype,
+        cache_dtype=cache_dtype or dtype,
+        max_length=spec.max_length,
+        quant_config=spec.quantization,
+        stored=stored,
+    )
+    FAMILIES[spec.model_type].build(b, spec)
+    return b.manifest

@@ -1,0 +1,103 @@
+"""8-bit floats with a scale for each tensor, row or block, stored so or rounded while loading."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import msgspec
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from aioinfer.checkpoint.tensors import TensorSpec
+from aioinfer.config import Count
+from aioinfer.kernels.quantized import Float8, Layout
+from aioinfer.quantization.format import (
+    SCALES,
+    Cut,
+    Format,
+    Piece,
+    Stated,
+    StoredMatrix,
+    Upload,
+    one_of,
+    require,
+    window,
+)
+
+_FLOAT8 = torch.float8_e4m3fn
+_SCALE_NAMES = ("weight_scale_inv", "weight_scale")  # both multiply, despite the name
+
+
+class _Config(Struct):
+    fmt: str = "e4m3"
+    scale_fmt: str | None = None
+    weight_block_size: tuple[Count, Count] | None = None
+    ignored_layers: list[str] | None = None
+    modules_to_not_convert: list[str] | None = None
+
+
+def parse(settings: Any) -> Stated:
+    config = msgspec.convert(settings, _Config)
+    require("fmt", config.fmt, "e4m3")
+    require("scale_fmt", config.scale_fmt or "float", "float")
+    rows, group = config.weight_block_size or (1, None)
+    skip = (config.ignored_layers or []) + (config.modules_to_not_convert or [])
+    return Stated(Fp8(group=group, block_rows=rows), skip)
+
+
+class Fp8(Format, frozen=True, kw_only=True):
+    block_rows: int = 1
+    """The outputs that share a stored scale."""
+
+    @property
+    def layout(self) -> Layout:
+        return Layout("float8", self.group)
+
+    def tensors(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
+        if not (scales := next((x for x in _SCALE_NAMES if matrix.key(x) in stored), None)):
+            return {}
+        grid = (-(-matrix.outputs // self.block_rows), self.group_count(matrix.inputs))
+        per_channel = [(matrix.outputs,)] if self.group is None else []
+        return {
+            "weight": one_of(("F8_E4M3",), (matrix.outputs, matrix.inputs)),
+            scales: one_of(SCALES, grid, *per_channel, (), (1,), (1, 1)),
+        }
+
+    def load(self, pieces: Sequence[Piece], cut: Cut, upload: Upload) -> Float8:
+        runs, values, scales = self.runs(cut), [], []
+        for _, tensors, rows in pieces:
+            values.append(
+                upload(tensors["weight"][window(rows), window(cut.columns)].view(torch.uint8))
+            )
+            grid = next(tensors[name] for name in _SCALE_NAMES if name in tensors).float()
+            if grid.numel() == 1:
+                scales.append(grid.reshape(1, 1).expand(len(rows), len(runs)))
+            else:
+                blocks = torch.arange(rows.start, rows.stop, rows.step) // self.block_rows
+                scales.append(grid.view(len(grid), -1)[blocks[:, None], runs])
+        return Float8(torch.cat(values).view(_FLOAT8), upload(torch.cat(scales)))
+
+    def imitate(self, weight: Tensor, cut: Cut) -> Float8:
+        rounded = to_float8(weight)
+        return Float8(rounded.values, rounded.scales.repeat(1, len(self.runs(cut))))
+
+    def nbytes(self, rows: int, cut: Cut) -> int:
+        return rows * (len(cut.columns) + 4 * len(cut.columns) // self.run_length(cut))
+
+
+class OnlineFp8(Fp8, frozen=True, kw_only=True):
+    """`-q fp8`: a 16-bit checkpoint, rounded while it loads."""
+
+    def tensors(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
+        return matrix.unquantized()
+
+    def load(self, pieces: Sequence[Piece], cut: Cut, upload: Upload) -> Float8:
+        parts = (each.tensors["weight"][window(each.rows), window(cut.columns)] for each in pieces)
+        return to_float8(torch.cat([*map(upload, parts)]))
+
+
+def to_float8(weight: Tensor) -> Float8:
+    """With one scale for each row."""
+    weight = weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    scales = (weight.abs().amax(1, keepdim=True) / torch.finfo(_FLOAT8).max).clamp_(min=1e-30)
+    return Float8(weight.div_(scales).to(_FLOAT8), scales)

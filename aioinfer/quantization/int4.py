@@ -1,0 +1,134 @@
+"""What the formats of 4-bit integers share: groups with a scale and a zero point, in any order."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, ClassVar
+
+import torch
+from msgspec import Meta
+from torch import Tensor
+
+from aioinfer.errors import ConfigError, UnsupportedError
+from aioinfer.kernels.quantized import RUN, Int4, Layout, pack_int4
+from aioinfer.quantization.format import Cut, Format, Piece, StoredMatrix, Upload, window
+
+MIDDLE = 8
+"""The zero point of a symmetric grid."""
+
+GroupSize = Annotated[int, Meta(ge=-1)]
+
+
+def group_of(size: int | None) -> int | None:
+    if size is None or size == -1:
+        return None
+    if size == 0 or size % 8:
+        raise UnsupportedError(f"its group_size is {size}, and must be -1 or a multiple of 8")
+    return size
+
+
+class Int4Format(Format, frozen=True, kw_only=True):
+    act_order: bool = False
+    """A group's inputs are scattered over the row, and a stored table says where."""
+
+    ORDER: ClassVar[str] = "g_idx"
+    """That table's suffix."""
+
+    @property
+    def layout(self) -> Layout:
+        return Layout("int4", self.group)
+
+    def read(self, piece: Piece, columns: range, upload: Upload) -> tuple[Tensor, Tensor, Tensor]:
+        """Codes [rows, columns], and zeros and scales [rows, all of the matrix's groups]."""
+        raise NotImplementedError
+
+    def unpack(self, words: Tensor, wanted: range, upload: Upload) -> Tensor:
+        """Each word holds eight neighbours along the last axis."""
+        words = upload(words[:, wanted.start // 8 : -(-wanted.stop // 8)])
+        pairs = words.contiguous().flatten().view(torch.uint8)
+        codes = self.in_order(torch.stack([pairs & 15, pairs >> 4], -1))
+        return codes.reshape(len(words), -1).narrow(1, wanted.start % 8, len(wanted))
+
+    def in_order(self, nibbles: Tensor) -> Tensor:
+        """Most formats have the first of a word's eight in its lowest bits, and so on."""
+        return nibbles
+
+    def load(self, pieces: Sequence[Piece], cut: Cut, upload: Upload) -> Int4:
+        parts = zip(*(self.read(piece, cut.columns, upload) for piece in pieces), strict=True)
+        codes, zeros, scales = map(torch.cat, parts)
+        return self._pack(codes, zeros, scales, self._stored_groups(pieces, cut), cut)
+
+    def imitate(self, weight: Tensor, cut: Cut) -> Int4:
+        shuffled = torch.randperm(cut.inputs, generator=torch.Generator().manual_seed(0))
+        groups, step = shuffled[window(cut.columns)] // (self.group or cut.inputs), 0.02 / 7
+        codes = (weight / step + MIDDLE).round_().to(torch.uint8)
+        zeros = codes.new_full((len(codes), self.group_count(cut.inputs)), MIDDLE)
+        scales = torch.full_like(zeros, step, dtype=torch.float16)
+        return self._pack(codes, zeros, scales, groups, cut)
+
+    def nbytes(self, rows: int, cut: Cut) -> int:
+        columns, run, order = len(cut.columns), self.run_length(cut), 0
+        if self.act_order:
+            run, most = self._padded_runs(cut)
+            columns = run * most if cut.fixed_width else (columns + run * most) // 2  # on average
+            order = 4 * columns
+        return rows * (-(-columns // RUN) * RUN + 5 * (columns // run)) // 2 + order
+
+    def check(self, matrix: StoredMatrix) -> None:
+        if matrix.outputs % 8 or matrix.inputs % 8:
+            raise UnsupportedError(
+                f"{matrix.name} is {matrix.outputs} by {matrix.inputs}, and 4-bit matrices need "
+                "multiples of 8"
+            )
+
+    def _stored_groups(self, pieces: Sequence[Piece], cut: Cut) -> Tensor:
+        """The group of each column."""
+        size = self.group or cut.inputs
+        in_order = torch.arange(cut.columns.start, cut.columns.stop) // size
+        tables = (piece.tensors.get(self.ORDER) for piece in pieces)
+        groups, *others = (in_order if x is None else x[window(cut.columns)].long() for x in tables)
+        if not all(map(groups.equal, others)):
+            raise ConfigError(
+                f"{' and '.join(piece.name for piece in pieces)} are multiplied as one, but their "
+                "g_idx tensors order the inputs differently. Use a checkpoint without act-order."
+            )
+        exist = groups.min() >= 0 and groups.max() < self.group_count(cut.inputs)
+        if not exist or groups.bincount().max() > size:
+            raise ConfigError(
+                f"The g_idx of {pieces[0].name} does not fit the group_size in config.json. Use "
+                "the config.json that the weights were saved with."
+            )
+        if not self.act_order and not groups.equal(in_order):
+            raise ConfigError(
+                f"The g_idx of {pieces[0].name} reorders its inputs. Set desc_act to true and "
+                "static_groups to false in the quantization_config of config.json."
+            )
+        return groups
+
+    def _padded_runs(self, cut: Cut) -> tuple[int, int]:
+        """Under act-order: how long runs are, and how many there can be at most."""
+        size, count = self.group or cut.inputs, self.group_count(cut.inputs)
+        run = size if len(cut.columns) == size * count else math.gcd(size, RUN)
+        return run, min((len(cut.columns) + count * (run - 1)) // run, count * size // run)
+
+    def _pack(self, codes: Tensor, zeros: Tensor, scales: Tensor, groups: Tensor, cut: Cut) -> Int4:
+        device = codes.device
+        if not self.act_order:
+            runs = self.runs(cut).to(device)
+            return pack_int4(codes, zeros[:, runs], scales[:, runs], None)
+
+        # Sorted by group. A rank has only some of each group's inputs, so those are padded to
+        # whole runs, with columns whose codes equal their zero points.
+        run, most = self._padded_runs(cut)
+        members = groups.bincount(minlength=self.group_count(cut.inputs))
+        lengths = (members + run - 1) // run
+        if cut.fixed_width:
+            lengths[-1] += most - lengths.sum()
+        runs = torch.repeat_interleave(lengths).to(device)
+        padding = lengths * run - members
+        ranked, inputs = groups.sort(stable=True)
+        places = torch.arange(len(groups)) + (padding.cumsum(0) - padding)[ranked]
+
+        order = torch.zeros(len(runs) * run, dtype=torch.int64).index_copy_(0, places, inputs)
+        padded = zeros[:, runs].repeat_interleave(run, 1)
+        padded[:, places.to(device)] = codes[:, inputs.to(device)]
+        return pack_int4(padded, zeros[:, runs], scales[:, runs], order)
