@@ -185,6 +185,14 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     root_path: Annotated[
         str | None, _flag("server", "The prefix under which a proxy shows this server.")
     ] = None
+    sse_keep_alive_interval: Annotated[
+        float,
+        _between(0, 10**6),
+        _flag("server", "Seconds of silence after which a stream gets a comment. 0 is never."),
+    ] = 0
+    enable_force_include_usage: Annotated[
+        bool, _flag("server", "Put usage in every chunk of a completion's stream, asked or not.")
+    ] = False
 
     api_key: Annotated[
         tuple[str, ...],
@@ -215,6 +223,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_body_bytes: Annotated[
         Count, _flag("limits", "The largest request body, after decompression.")
     ] = 16 << 20
+    responses_store_bytes: Annotated[
+        int,
+        _between(0, 2**50),
+        _flag("limits", "Memory for the responses that /v1/responses stores. 0 stores none."),
+    ] = 256 << 20
     client_timeout: Annotated[
         Seconds,
         _flag(

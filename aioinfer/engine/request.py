@@ -156,6 +156,8 @@ class Delta(Struct, gc=False):
     """Likewise for the prompt from its second token on, in the first delta."""
     events: list[Event] | None = None
     """What a parser made of the text, if there is one."""
+    text_tokens: Sequence[int] | None = None
+    """With a parser, the indices of the tokens that were read as text: no thought, call or mark."""
     called: bool = False
     """The reply has ended of itself, with whole tool calls."""
 

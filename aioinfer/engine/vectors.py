@@ -19,11 +19,14 @@ Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, kw_only=True)
-class How:
+class PoolingParams:
     field: str = "input"
     """What the caller calls the texts, for errors to name."""
     adapter: str | None = None
     truncation: Truncation | None = None
+    max_query_tokens: int | None = None
+    max_document_tokens: int | None = None
+    """With these two, each side of a scored pair is cut before `truncation` applies."""
     add_special_tokens: bool = True
     activate: bool | None = None
     """Whether to normalise a vector, or turn logits into scores. None asks the checkpoint."""
@@ -44,57 +47,67 @@ class Vectors:
         self._engine = engine
 
     async def embed(
-        self, inputs: list[Any], how: How, dimensions: int | None = None
+        self, inputs: list[Any], params: PoolingParams, dimensions: int | None = None
     ) -> tuple[Floats, int]:
         if (dimensions or 0) > (size := self._spec.hidden_size):
             raise RequestError(f"`dimensions` is over this model's {size}.", "dimensions")
-        vectors, tokens = await self._pool(await self._prompts(inputs, how), [], how)
+        vectors, tokens = await self._pool(await self._prompts(inputs, params), [], params)
         vectors = np.ascontiguousarray(vectors[:, :dimensions])
-        normalize = self._pooler.normalize if how.activate is None else how.activate
+        normalize = self._pooler.normalize if params.activate is None else params.activate
         return _unit(vectors) if normalize else vectors, tokens
 
-    async def classify(self, inputs: list[Any], how: How) -> tuple[Floats, int]:
-        logits, tokens = await self._pool(await self._prompts(inputs, how), [], how)
-        return self._activated(logits, how), tokens
+    async def classify(self, inputs: list[Any], params: PoolingParams) -> tuple[Floats, int]:
+        logits, tokens = await self._pool(await self._prompts(inputs, params), [], params)
+        return self._activated(logits, params), tokens
 
-    async def score(self, queries: list[str], texts: list[str], how: How) -> tuple[Floats, int]:
+    async def score(
+        self, queries: list[str], texts: list[str], params: PoolingParams
+    ) -> tuple[Floats, int]:
         """One query for all texts, or one for each. An embedder gives their cosines."""
+        check_choices(len(texts), params.field)
+        encoded = await self._encode(queries, params, params.max_query_tokens)
+        encoded += await self._encode(texts, params, params.max_document_tokens)
         if self._spec.head is None:
-            vectors, tokens = await self.embed(queries + texts, how)
+            frame = self._frame(1, params)
+            prompts = [_framed(frame, text, params.truncation) for text in encoded]
+            vectors, tokens = await self._pool(prompts, [], params)
             left, right = np.split(_unit(vectors), [len(queries)])
             return (left * right).sum(1), tokens
-        check_choices(len(texts), how.field)
-        encoded = await self._encode(queries + texts, how)
-        frame, pairs, size = self._frame(2, how), [], 0
+        frame, pairs, size = self._frame(2, params), [], 0
         for index, text in enumerate(encoded[len(queries) :]):
             pair = [encoded[index % len(queries)], text]
-            pairs.append(how.truncation.inside(frame, pair) if how.truncation else pair)
+            pairs.append(params.truncation.inside(frame, pair) if params.truncation else pair)
             size += sum(map(len, pairs[-1]))
-            check_size(size, MAX_PROMPT_TOKENS, "tokens or more", how.field)
+            check_size(size, MAX_PROMPT_TOKENS, "tokens or more", params.field)
         encoder = self._spec.encoder
         marked = frame.marks_second is not None and encoder is not None and encoder.segments > 1
         segments = [frame.second_segment(query) for query, _ in pairs if marked]
-        logits, tokens = await self._pool([frame.around(pair) for pair in pairs], segments, how)
-        return self._activated(logits, how)[:, 0], tokens
+        logits, tokens = await self._pool([frame.around(pair) for pair in pairs], segments, params)
+        return self._activated(logits, params)[:, 0], tokens
 
-    async def _prompts(self, inputs: list[Any], how: How) -> list[list[int]]:
+    async def _prompts(self, inputs: list[Any], params: PoolingParams) -> list[list[int]]:
         """Nothing is added to token ids, but those at their ends outlast a truncation."""
-        check_choices(len(inputs), how.field)
-        frame, cut = self._frame(1, how), how.truncation
+        check_choices(len(inputs), params.field)
+        frame = self._frame(1, params)
         if isinstance(inputs[0], str):
-            framed = [(frame, text) for text in await self._encode(inputs, how)]
+            framed = [(frame, text) for text in await self._encode(inputs, params)]
         else:
             framed = [frame.found_in(tokens) for tokens in inputs]
-        return [own.around(cut.inside(own, [text]) if cut else [text]) for own, text in framed]
+        return [_framed(own, text, params.truncation) for own, text in framed]
 
-    async def _encode(self, texts: list[str], how: How) -> list[list[int]]:
+    async def _encode(
+        self, texts: list[str], params: PoolingParams, longest: int | None = None
+    ) -> list[list[int]]:
         texts = [text.lower() for text in texts] if self._pooler.lowercase else texts
-        return await self._prompter.unframed(texts, how.truncation, how.field)
+        if not longest:
+            return await self._prompter.unframed(texts, params.truncation, params.field)
+        cut = Truncation(longest, "right")
+        return [*map(cut.apply, await self._prompter.unframed(texts, cut, params.field))]
 
-    def _frame(self, texts: int, how: How) -> Frame:
-        if not how.add_special_tokens:
+    def _frame(self, texts: int, params: PoolingParams) -> Frame:
+        if not params.add_special_tokens:
             return Frame(([],) * (texts + 1))
-        frame, adapter = self._frames[texts - 1], how.adapter
+        frame, adapter = self._frames[texts - 1], params.adapter
         if adapter and self._engine.adapters[adapter].on_backbone and self._spec.head == "tokens":
             # It was trained with an embedder's tokenizer, and this is a chat model's.
             tokenizer = self._tokenizer.pretrained
@@ -106,20 +119,20 @@ class Vectors:
         return [Frame.of(self._tokenizer, texts) for texts in (1, 2)]
 
     async def _pool(
-        self, prompts: list[list[int]], segments: list[int], how: How
+        self, prompts: list[list[int]], segments: list[int], params: PoolingParams
     ) -> tuple[Floats, int]:
         request = PoolingRequest(
             prompts=prompts,
             second_segments=segments,
-            adapter=how.adapter,
-            priority=how.priority,
-            cache_salt=how.cache_salt,
-            prompt_field=how.field,
+            adapter=params.adapter,
+            priority=params.priority,
+            cache_salt=params.cache_salt,
+            prompt_field=params.field,
         )
         return await self._engine.embed(request), request.prompt_tokens
 
-    def _activated(self, logits: Floats, how: How) -> Floats:
-        if how.activate is False or self._pooler.activation == "identity":
+    def _activated(self, logits: Floats, params: PoolingParams) -> Floats:
+        if params.activate is False or self._pooler.activation == "identity":
             return logits
         if self._pooler.activation == "sigmoid":
             totals = np.logaddexp(logits, np.float32(0))
@@ -127,6 +140,10 @@ class Vectors:
             totals = np.logaddexp.reduce(logits, 1, keepdims=True)
         scores: Floats = np.exp(logits - totals)
         return scores
+
+
+def _framed(frame: Frame, text: list[int], truncation: Truncation | None) -> list[int]:
+    return frame.around(truncation.inside(frame, [text]) if truncation else [text])
 
 
 def _unit(vectors: Floats) -> Floats:

@@ -12,13 +12,12 @@ from aiohttp import web
 from aioinfer import __version__
 from aioinfer.http.core.errors import ErrorBody
 from aioinfer.http.core.exchange import Exchange, json_response
-from aioinfer.http.core.options import Unsupported
+from aioinfer.http.core.unsupported import REFUSAL
 from aioinfer.http.messages import output as messages
 from aioinfer.http.routes import Route
 
 Schema = dict[str, Any]
 
-_REFUSED = (*Unsupported.__struct_fields__, "chat_template", "mcp_servers", "container")
 _STYLE = """
 :root { color-scheme: light dark }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
@@ -66,9 +65,6 @@ class Reference:
         references, schemas = msgspec.json.schema_components(
             kinds, ref_template="#/components/schemas/{name}"
         )
-        for schema in schemas.values():
-            for name in _REFUSED:
-                schema["properties"].pop(name, None)
         paths: Schema = {}
         for route in self._described:
             operations = paths.setdefault(re.sub(r":[^}]*", "", route.path), {})
@@ -151,6 +147,8 @@ def _describe(schema: Schema, schemas: Schema) -> str:
     if "$ref" in schema:
         name = schema["$ref"].rpartition("/")[2]
         return f"<a href='#{escape(name)}'>{escape(schemas[name]['title'])}</a>"
+    if schema.get("description") == REFUSAL:
+        return "not supported"
     if "anyOf" in schema:
         return " or ".join(_describe(each, schemas) for each in schema["anyOf"])
     if "enum" in schema:

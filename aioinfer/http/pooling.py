@@ -1,8 +1,10 @@
-"""The routes of pooling models: /v1/embeddings, /classify, /v1/score and /v1/rerank."""
+"""The routes of pooling models: /v1/embeddings, /classify, /pooling, /v1/score and /v1/rerank."""
 
 import asyncio
 import time
 from base64 import b64encode
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import numpy as np
@@ -12,7 +14,7 @@ from msgspec import Meta, Raw, Struct
 
 from aioinfer.app import Model
 from aioinfer.engine.request import Usage
-from aioinfer.engine.vectors import Floats, How
+from aioinfer.engine.vectors import Floats, PoolingParams
 from aioinfer.errors import RequestError
 from aioinfer.http.core.conversation import Messages, to_conversation
 from aioinfer.http.core.exchange import Exchange, json_response
@@ -27,6 +29,7 @@ from aioinfer.http.core.options import (
     prompt_list,
 )
 from aioinfer.http.core.tools import Tools
+from aioinfer.http.core.unsupported import Refused
 from aioinfer.text.prompts import Truncation
 
 T = TypeVar("T")
@@ -45,13 +48,15 @@ class PoolingOptions(Struct, kw_only=True):
     normalize: bool | None = None
     priority: Int64 | None = None
     cache_salt: Short | None = None
+    request_id: Short | None = None
+    padding: Refused = None
 
-    def how(self, model: Model, field: str) -> How:
+    def params(self, model: Model, field: str) -> PoolingParams:
         truncation, longest = None, model.engine.limits.max_length
         if (keep := self.truncate_prompt_tokens) is not None:
             keep = longest if keep == -1 else min(keep, longest)
             truncation = Truncation(keep, self.truncation_side or "right")
-        return How(
+        return PoolingParams(
             field=field,
             adapter=adapter_name(model, self.model),
             truncation=truncation,
@@ -68,19 +73,19 @@ class InputsRequest(PoolingOptions, kw_only=True):
     input: Prompts | None = None
     messages: Messages | None = None
     tools: Tools | None = None
-    chat_template: Any = None
+    chat_template: Refused = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    async def inputs(self, model: Model) -> tuple[list[Any], How]:
+    async def inputs(self, model: Model) -> tuple[list[Any], PoolingParams]:
         if self.input is not None and self.messages is None:
-            return prompt_list(self.input, "input"), self.how(model, "input")
+            return prompt_list(self.input, "input"), self.params(model, "input")
         if self.input is not None or self.messages is None:
             raise RequestError("Send either `input` or `messages`.", "input")
         self.add_generation_prompt = bool(self.add_generation_prompt)  # nothing is to follow
         conversation = to_conversation(self.messages, self)
-        return [await model.prompter.to_text(conversation)], self.how(model, "messages")
+        return [await model.prompter.to_text(conversation)], self.params(model, "messages")
 
 
 class PoolingUsage(Struct):
@@ -104,9 +109,9 @@ class Listing(Struct, Generic[T]):
 
 
 def listing(
-    prefix: str, exchange: Exchange, model: Model, how: How, data: list[T], tokens: int
+    prefix: str, exchange: Exchange, model: Model, params: PoolingParams, data: list[T], tokens: int
 ) -> Listing[T]:
-    name, usage = model.name_of(how.adapter), PoolingUsage.of(exchange, tokens)
+    name, usage = model.name_of(params.adapter), PoolingUsage.of(exchange, tokens)
     return Listing(f"{prefix}-{exchange.id}", "list", int(time.time()), name, data, usage)
 
 
@@ -123,14 +128,53 @@ class Embedding(Struct, gc=False):
     embedding: list[float] | str
 
 
+class PoolingRequest(EmbeddingRequest, kw_only=True):
+    task: Literal["embed", "classify"] | None = None
+    """There is no output for each token, so vLLM's `token_embed` and `token_classify` fail."""
+
+
+class Pooled(Struct, gc=False):
+    index: int
+    object: str
+    data: list[float] | str
+
+
 async def embed(exchange: Exchange, model: Model, body: EmbeddingRequest) -> web.Response:
-    inputs, how = await body.inputs(model)
-    vectors, tokens = await model.vectors.embed(inputs, how, body.dimensions)
+    inputs, params = await body.inputs(model)
+    vectors, tokens = await model.vectors.embed(inputs, params, body.dimensions)
+    reply: Listing[Embedding] = listing("embd", exchange, model, params, [], tokens)
+    return await _with_vectors(reply, Embedding, "embedding", vectors, body)
+
+
+async def pool(exchange: Exchange, model: Model, body: PoolingRequest) -> web.Response:
+    """An embedder's vectors, or a classifier's scores."""
+    task = "classify" if "classify" in model.tasks else "embed"
+    if body.task not in (None, task):
+        raise RequestError(f"This model cannot {body.task}. Its `task` is {task}.", "task")
+    model.engine.check_room()
+    inputs, params = await body.inputs(model)
+    if task == "embed":
+        vectors, tokens = await model.vectors.embed(inputs, params, body.dimensions)
+    elif body.dimensions:
+        raise RequestError("`dimensions` cannot shorten a classifier's scores.", "dimensions")
+    else:
+        vectors, tokens = await model.vectors.classify(inputs, params)
+    reply: Listing[Pooled] = listing("pool", exchange, model, params, [], tokens)
+    return await _with_vectors(reply, Pooled, "pooling", vectors, body)
+
+
+async def _with_vectors(
+    reply: Listing[T],
+    entry: Callable[[int, str, Any], T],
+    kind: str,
+    vectors: Floats,
+    body: EmbeddingRequest,
+) -> web.Response:
     write = _as_base64 if body.encoding_format == "base64" else _as_floats
 
     def respond() -> web.Response:
-        data = [Embedding(index, "embedding", write(each)) for index, each in enumerate(vectors)]
-        return json_response(listing("embd", exchange, model, how, data, tokens))
+        reply.data = [entry(index, kind, write(each)) for index, each in enumerate(vectors)]
+        return json_response(reply)
 
     return await asyncio.to_thread(respond) if vectors.size > _MANY_VALUES else respond()
 
@@ -151,7 +195,21 @@ class Classification(Struct):
     num_classes: int
 
 
-class ScoreRequest(PoolingOptions, kw_only=True):
+class PairOptions(PoolingOptions, kw_only=True):
+    max_tokens_per_query: Count | None = None
+    max_tokens_per_doc: Count | None = None
+    instruction: Refused = None
+    chat_template_kwargs: Refused = None
+
+    def params(self, model: Model, field: str) -> PoolingParams:
+        return replace(
+            super().params(model, field),
+            max_query_tokens=self.max_tokens_per_query,
+            max_document_tokens=self.max_tokens_per_doc,
+        )
+
+
+class ScoreRequest(PairOptions, kw_only=True):
     """Each of the two sides has had several names."""
 
     queries: Texts | None = None
@@ -180,9 +238,9 @@ class Document(Struct):
     text: str
 
 
-class RerankRequest(PoolingOptions, kw_only=True):
+class RerankRequest(PairOptions, kw_only=True):
     query: str
-    documents: Annotated[list[str | Document], Meta(min_length=1)]
+    documents: str | Annotated[list[str | Document], Meta(min_length=1)]
     top_n: Count | None = None
     return_documents: bool | None = None
 
@@ -201,14 +259,14 @@ class Ranking(Struct):
 
 
 async def classify(exchange: Exchange, model: Model, body: InputsRequest) -> web.Response:
-    inputs, how = await body.inputs(model)
-    scores, tokens = await model.vectors.classify(inputs, how)
+    inputs, params = await body.inputs(model)
+    scores, tokens = await model.vectors.classify(inputs, params)
     labels = model.checkpoint.pooler.labels
     data = [
         Classification(index, labels[line.argmax()], line.tolist(), len(labels))
         for index, line in enumerate(scores)
     ]
-    return json_response(listing("classify", exchange, model, how, data, tokens))
+    return json_response(listing("classify", exchange, model, params, data, tokens))
 
 
 async def score(exchange: Exchange, model: Model, body: ScoreRequest) -> web.Response:
@@ -216,20 +274,21 @@ async def score(exchange: Exchange, model: Model, body: ScoreRequest) -> web.Res
     second, texts = body.side("text_2", "documents", "items", "data_2")
     if len(queries) not in (1, len(texts)):
         raise RequestError(f"`{first}` must be one text, or as many as `{second}`.", first)
-    how = body.how(model, second)
-    scores, tokens = await model.vectors.score(queries, texts, how)
+    params = body.params(model, second)
+    scores, tokens = await model.vectors.score(queries, texts, params)
     data = [PairScore(index, "score", value) for index, value in enumerate(scores.tolist())]
-    return json_response(listing("score", exchange, model, how, data, tokens))
+    return json_response(listing("score", exchange, model, params, data, tokens))
 
 
 async def rerank(exchange: Exchange, model: Model, body: RerankRequest) -> web.Response:
-    how = body.how(model, "documents")
-    texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    scores, tokens = await model.vectors.score([body.query], texts, how)
+    params = body.params(model, "documents")
+    documents = [body.documents] if isinstance(body.documents, str) else body.documents
+    texts = [each if isinstance(each, str) else each.text for each in documents]
+    scores, tokens = await model.vectors.score([body.query], texts, params)
     echoes = body.return_documents is not False
     results = [
         Ranked(index, Document(texts[index]) if echoes else None, float(scores[index]))
         for index in np.argsort(-scores, kind="stable")[: body.top_n or None].tolist()
     ]
-    name, usage = model.name_of(how.adapter), PoolingUsage.of(exchange, tokens)
+    name, usage = model.name_of(params.adapter), PoolingUsage.of(exchange, tokens)
     return json_response(Ranking(f"rerank-{exchange.id}", name, usage, results))

@@ -6,22 +6,42 @@ from functools import partial
 from typing import Any, Literal
 
 from aiohttp import web
+from msgspec import Raw
+from msgspec.json import encode
 
 from aioinfer.app import Model, Task
+from aioinfer.config import Config
 from aioinfer.errors import RequestError
 from aioinfer.http import models, pooling, tokenization
 from aioinfer.http.completions import chat, text
 from aioinfer.http.completions.reply import Reply
+from aioinfer.http.core.body import decode
+from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.gate import Health
 from aioinfer.http.messages import handlers as messages
 from aioinfer.http.messages.output import MessageEvent, MessageReply, MessagesError, TokenCount
 from aioinfer.http.messages.request import MessagesPrompt, MessagesRequest
 from aioinfer.http.pooling import InputsRequest, Listing
 from aioinfer.http.responses import handlers as responses
-from aioinfer.http.responses.output import Response, ResponseDeleted, ResponseEvent
+from aioinfer.http.responses.output import (
+    Response,
+    ResponseDeleted,
+    ResponseEvent,
+    ResponseInputTokens,
+)
 from aioinfer.http.responses.request import ResponseRequest
 from aioinfer.http.responses.store import Store
 from aioinfer.http.status import Load, Status, Version
+
+_INVOCATIONS = {
+    "/v1/chat/completions": ("messages",),
+    "/v1/completions": ("prompt",),
+    "/v1/embeddings": ("input", "messages"),
+    "/classify": ("input", "messages"),
+    "/v1/rerank": ("query",),
+    "/v1/score": ("text_1", "queries", "data_1"),
+}
+"""The routes that /invocations tries, in vLLM's order, and the fields that choose each."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +72,8 @@ def _post(path: str, summary: str, handler: Any, body: Any, reply: Any, **more: 
     return Route("POST", path, summary, handler, "model", reply, body, **more)
 
 
-def model_routes() -> list[Route]:
-    store, stored = Store(), "/v1/responses/{id}"
+def model_routes(config: Config) -> list[Route]:
+    store, stored = Store(config.responses_store_bytes), "/v1/responses/{id}"
     return [
         _post(
             "/v1/chat/completions",
@@ -82,6 +102,13 @@ def model_routes() -> list[Route]:
             chunk=ResponseEvent,
             task="generate",
         ),
+        _post(
+            "/v1/responses/input_tokens",
+            "Count the tokens of such a conversation.",
+            partial(responses.count, store),
+            ResponseRequest,
+            ResponseInputTokens,
+        ),
         Route(
             "GET", stored, "A stored response.", partial(responses.retrieve, store), "key", Response
         ),
@@ -100,7 +127,7 @@ def model_routes() -> list[Route]:
         _post(
             "/v1/messages/count_tokens",
             "Count the tokens of such a conversation.",
-            messages.count_tokens,
+            messages.count,
             MessagesPrompt,
             TokenCount,
         ),
@@ -120,6 +147,13 @@ def model_routes() -> list[Route]:
             Listing[pooling.Classification],
             task="classify",
             aliases=("/v1/classify",),
+        ),
+        _post(
+            "/pooling",
+            "Make each text's vector or scores, whichever the model gives.",
+            pooling.pool,
+            pooling.PoolingRequest,
+            Listing[pooling.Pooled],
         ),
         _post(
             "/v1/score",
@@ -168,6 +202,14 @@ def model_routes() -> list[Route]:
             tokenization.Detokenized,
         ),
         Route(
+            "GET",
+            "/tokenizer_info",
+            "The tokenizer's settings and chat template.",
+            tokenization.tokenizer_info,
+            "model",
+            "application/json",
+        ),
+        Route(
             "GET", "/v1/models", "The names served.", models.list_models, "model", models.ModelList
         ),
         Route(
@@ -181,9 +223,17 @@ def model_routes() -> list[Route]:
     ]
 
 
-def all_routes(status: Status) -> list[Route]:
+def all_routes(config: Config, status: Status) -> list[Route]:
+    routes = model_routes(config)
     return [
-        *model_routes(),
+        *routes,
+        _post(
+            "/invocations",
+            "For SageMaker: whichever route the body's fields are meant for.",
+            partial(_invoke, routes),
+            dict[str, Raw],
+            "application/json",
+        ),
         Route("GET", "/version", "The server's version.", status.version, "key", Version),
         Route("GET", "/load", "How many requests are being served.", status.load, "key", Load),
         Route("GET", "/health", "200 while ready, else 503.", status.health, "nothing", Health),
@@ -191,3 +241,20 @@ def all_routes(status: Status) -> list[Route]:
         Route("POST", "/ping", "The same as /health.", status.health, "nothing", Health),
         Route("GET", "/metrics", "For Prometheus.", status.metrics, "nothing", "text/plain"),
     ]
+
+
+async def _invoke(
+    routes: Sequence[Route], exchange: Exchange, model: Model, body: dict[str, Raw]
+) -> web.StreamResponse:
+    model.engine.check_room()
+    if adapter := exchange.http.headers.get("X-Amzn-SageMaker-Adapter-Identifier"):
+        body["model"] = Raw(encode(adapter.encode(errors="replace").decode()))
+    served = {route.path: route for route in routes if route.task in model.tasks}
+    choices = [
+        (f, served[path]) for path, own in _INVOCATIONS.items() if path in served for f in own
+    ]
+    for field, route in choices:
+        if field in body and body[field] != Raw(b"null"):
+            return await route.handler(exchange, model, await decode(encode(body), route.body))
+    names = "`, `".join(dict.fromkeys(field for field, _ in choices))
+    raise RequestError(f"The body must have one of `{names}`, for this model.")

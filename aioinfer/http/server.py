@@ -44,7 +44,7 @@ class Server:
         site = web.Application(middlewares=[self._surround])
         site.on_response_prepare.append(self._add_headers)
         root = f"/{config.root_path.strip('/')}".rstrip("/") if config.root_path else ""
-        routes = self._routes = all_routes(Status(self.gate, self._metrics))
+        routes = self._routes = all_routes(config, Status(self.gate, self._metrics))
         routes += Reference(routes, root).routes + Console(root).routes
         # A proxy may or may not strip the root path.
         added = [
@@ -112,6 +112,7 @@ class Server:
 
     def _refuse(self, exchange: Exchange, error: Exception) -> web.Response:
         """By the path, since a wrong key or method is refused before any route is chosen."""
+        exchange.refused(error)
         if exchange.http.path.startswith(self._anthropic_paths):
             return error_response(error, *messages.describe(error, exchange.id))
         return error_response(error, *describe(error))
@@ -139,7 +140,9 @@ class Server:
             async with self._bodies.receive(request) as body:
                 if self._config.enable_log_requests:
                     exchange.body = body[: self._config.max_log_len].decode(errors="replace")
-                return await route.handler(exchange, model, await decode(body, route.body))
+                decoded = await decode(body, route.body)
+                exchange.adopt_id(getattr(decoded, "request_id", None))
+                return await route.handler(exchange, model, decoded)
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         if exchange := request.get(EXCHANGE):

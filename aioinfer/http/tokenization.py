@@ -1,21 +1,24 @@
-"""POST /tokenize and /detokenize."""
+"""POST /tokenize and /detokenize, and GET /tokenizer_info."""
 
 import asyncio
 from typing import Any
 
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from aioinfer.app import Model
 from aioinfer.engine.request import check_token_ids
 from aioinfer.errors import RequestError
-from aioinfer.http.core.conversation import Messages, to_conversation
+from aioinfer.http.core.conversation import Messages, effort_variables, to_conversation
 from aioinfer.http.core.exchange import Exchange, json_response
-from aioinfer.http.core.options import Unsupported, given, served_name
+from aioinfer.http.core.options import Short, given, served_name
 from aioinfer.http.core.tools import Tools
+from aioinfer.http.core.unsupported import Refused
+
+_NOT_SETTINGS = ("token", "vocab", "merges")  # the Hub's credential, and megabytes
 
 
-class TokenizeRequest(Unsupported, kw_only=True):
+class TokenizeRequest(Struct, kw_only=True):
     """Either `prompt` or `messages`."""
 
     model: str | None = None
@@ -24,7 +27,9 @@ class TokenizeRequest(Unsupported, kw_only=True):
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
     tools: Tools | None = None
-    chat_template: Any = None
+    reasoning_effort: Short | None = None
+    documents: list[dict[str, str]] | None = None
+    chat_template: Refused = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -48,12 +53,12 @@ class Detokenized(Struct):
 
 async def tokenize(exchange: Exchange, model: Model, body: TokenizeRequest) -> web.Response:
     served_name(model, body.model)
-    body.refuse_unsupported()
     if body.prompt is not None and body.messages is None:
         adds = given(body.add_special_tokens, True)
         tokens = await model.prompter.count_out(body.prompt, adds)
     elif body.messages is not None and body.prompt is None:
-        conversation = to_conversation(body.messages, body)
+        variables = effort_variables(body.reasoning_effort)
+        conversation = to_conversation(body.messages, body, documents=body.documents, **variables)
         tokens = await model.prompter.count_out(conversation, bool(body.add_special_tokens))
     else:
         raise RequestError("Send either `prompt` or `messages`.", "prompt")
@@ -69,3 +74,18 @@ async def detokenize(exchange: Exchange, model: Model, body: DetokenizeRequest) 
     check_token_ids(body.tokens, model.checkpoint.spec.vocab_size, "tokens")
     [text] = await model.prompter.to_texts([body.tokens], skip_special_tokens=False)
     return json_response(Detokenized(text))
+
+
+async def tokenizer_info(exchange: Exchange, model: Model) -> web.Response:
+    """tokenizer_config.json as transformers read it, with the template that is in use."""
+    pretrained = model.tokenizer.pretrained
+    settings = {
+        name: value
+        for name, value in pretrained.init_kwargs.items()
+        if not name.endswith(("_file", "_path", "_dir")) and name not in _NOT_SETTINGS
+    }
+    settings |= {
+        "tokenizer_class": type(pretrained).__name__,
+        "chat_template": pretrained.chat_template,
+    }
+    return json_response(to_builtins(settings, enc_hook=str))  # an AddedToken becomes its text

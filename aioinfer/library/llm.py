@@ -33,7 +33,7 @@ class LLM:
     def __init__(self, model: Model, leader: Leader) -> None:
         self._model = model
         self._leader = leader
-        self._routes = [route for route in model_routes() if route.body is not None]
+        self._routes = [route for route in model_routes(model.config) if route.body is not None]
 
     @cached_property
     def tokenizer(self) -> "PreTrainedTokenizerFast":

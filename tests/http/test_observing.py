@@ -5,6 +5,7 @@ import re
 
 import openapi_spec_validator
 import promql_parser
+import pytest
 from jsonschema import Draft202012Validator
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -89,6 +90,30 @@ def test_a_request_has_an_id_and_one_line_without_its_prompt(server):
         assert re.fullmatch("[0-9a-f]{32}", response.headers["X-Request-Id"])
     server.await_log("GET /%0Aforged 404")
     server.await_log(r"\d+ prompt and \d+ generated tokens/s")
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ({"model": 'it\'s "secret"'}, "param=model reason=The model '...' is not served here"),
+        ({"messages": [{"role": "secret"}]}, "param=messages reason=`messages[0].role` is invalid"),
+        ({"guided_regex": "(secret"}, "reason=`guided_regex` cannot be enforced"),
+        ({"messages": [{"role": "user", "content": "secret" * 9000}]}, "maximum context length"),
+        ({"tool_choice": {"function": {"name": "a: secret"}}}, "names '...', which is not in"),
+    ],
+)
+def test_a_refusals_line_says_why_without_the_users_text(server, body, reason):
+    body = {"messages": [{"role": "user", "content": "secret"}]} | body
+    with server.open("/v1/chat/completions", body) as response:
+        line = server.await_log(f".*request_id={response.headers['X-Request-Id']}.*")[0]
+    assert reason in line and "secret" not in line
+
+
+def test_the_id_of_a_stored_response_is_not_logged(server):
+    id = server.call("/v1/responses", {"input": "a", "max_output_tokens": 1})[1]["id"]
+    assert server.call(f"/v1/responses/{id}")[0] == 200
+    server.await_log(r"GET /v1/responses/resp_\.\.\. 200")
+    assert id not in server.log
 
 
 def test_small_routes(server):

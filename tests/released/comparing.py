@@ -4,6 +4,8 @@ import math
 
 _VARYING = {"created", "created_at", "completed_at", "id", "item_id", "request_id", "version"}
 _WORDING = {"message"}
+_CORRECTED = {"text_offset"}  # the release's missed their tokens after an invalid byte
+_WAS_REFUSED = "Not supported"
 _WIDER = {"integer": "number"}
 _LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems")
 _UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
@@ -24,7 +26,7 @@ def lost_values(old, new, where="$", key=None):
 
 
 def _is_same(old, new, key):
-    if key in _VARYING | _WORDING:
+    if key in _VARYING | _WORDING | _CORRECTED:
         return type(old) is type(new)
     if isinstance(old, float) and isinstance(new, float):
         return math.isclose(old, new, abs_tol=1e-4)
@@ -78,7 +80,8 @@ class Schemas:
                 continue
             if is_request and "default" in field and field["default"] != kept.get("default"):
                 yield f"{where}.{name} has the default {kept.get('default')!r} now"
-            yield from self._lost(field, kept, f"{where}.{name}", is_request)
+            if not field.get("description", "").startswith(_WAS_REFUSED):  # it may gain a type
+                yield from self._lost(field, kept, f"{where}.{name}", is_request)
 
 
 def _alternatives(schema, components):

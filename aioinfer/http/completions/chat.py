@@ -22,6 +22,7 @@ from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.logprobs import ChatLogprobs, LogprobWriter
 from aioinfer.http.core.options import Count, Options, Short, given
 from aioinfer.http.core.tools import Call, ToolChoice, Tools
+from aioinfer.http.core.unsupported import Refused
 from aioinfer.text.chat import Tool
 from aioinfer.text.events import by_kind
 
@@ -35,12 +36,13 @@ class ChatRequest(Options, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     include_reasoning: bool | None = None
-    chat_template: Any = None
+    chat_template: Refused = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     reasoning_effort: Short | None = None
     documents: list[dict[str, str]] | None = None
+    return_prompt_text: bool | None = None
 
     def __post_init__(self) -> None:
         self.max_tokens = given(self.max_completion_tokens, self.max_tokens)
@@ -60,10 +62,11 @@ class ChatRequest(Options, kw_only=True):
 class OutputMessage(Struct, gc=False):
     role: Literal["assistant"] | UnsetType = UNSET
     content: str | UnsetType | None = UNSET
-    reasoning: str | UnsetType = UNSET
-    reasoning_content: str | UnsetType = UNSET
+    reasoning: str | UnsetType | None = UNSET
+    reasoning_content: str | UnsetType | None = UNSET
     """The same, under the name that older clients read."""
     tool_calls: list[Call] | UnsetType = UNSET
+    refusal: UnsetType | None = UNSET
 
 
 class ChatChoice(Struct):
@@ -72,7 +75,7 @@ class ChatChoice(Struct):
     logprobs: ChatLogprobs | None
     finish_reason: str | None
     stop_reason: str | int | None
-    token_ids: list[int] | UnsetType = UNSET
+    token_ids: list[int] | None = None
 
 
 class ChatChunkChoice(Struct, gc=False):
@@ -89,10 +92,14 @@ class _Dialect:
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatRequest, prompt: list[int], echo: str, model: Model) -> None:
+    def __init__(
+        self, body: ChatRequest, prompt: list[int], prompt_text: str | None, model: Model
+    ) -> None:
         self._body = body
         self._prompt = prompt
-        self._echo = echo
+        self._prompt_text = prompt_text
+        last = body.messages[-1]
+        self._echo = last.to_message().content if body.echo and last.role == "assistant" else ""
         self._writer = LogprobWriter(model, body)
         self._calls = [0] * (body.n or 1)
 
@@ -112,8 +119,12 @@ class _Dialect:
         )
 
     def whole_choice(self, delta: Delta) -> ChatChoice:
+        """What a chunk leaves out is null here: an SDK raises on an extra field that is absent."""
         choice = ChatChoice(*astuple(self.chunk_choice(delta)))
+        choice.token_ids = delta.tokens if self._body.return_token_ids else None
         message = choice.message
+        message.reasoning = message.reasoning_content = message.reasoning or None
+        message.refusal = None
         message.role, message.content = "assistant", self._echo + (message.content or "")
         for call in message.tool_calls or ():
             message.content, call.index = message.content or None, UNSET
@@ -127,8 +138,8 @@ class _Dialect:
         return OutputMessage(UNSET, text or UNSET, shown, shown, [*map(Call.of, pieces)] or UNSET)
 
     def introduce(self, reply: Reply[Raw], first: Delta) -> None:
-        if self._body.return_token_ids:
-            reply.prompt_token_ids = self._prompt
+        reply.prompt_token_ids = self._prompt if self._body.return_token_ids else None
+        reply.prompt_text, reply.prompt_logprobs = self._prompt_text, None
         if (count := self._body.prompt_logprobs) is not None:
             reply.prompt_logprobs = self._writer.prompt(self._prompt, first.prompt_scores, count)
 
@@ -150,8 +161,9 @@ async def prepare(model: Model, body: ChatRequest) -> Request:
 
 async def create(exchange: Exchange, model: Model, body: ChatRequest) -> web.StreamResponse:
     request = await prepare(model, body)
-    last = body.messages[-1]
-    echo = last.to_message().content if body.echo and last.role == "assistant" else ""
+    prompt_text = None
+    if body.return_prompt_text:
+        [prompt_text] = await model.prompter.to_texts(request.prompts, skip_special_tokens=False)
     with model.engine.generate(request) as generation:
-        dialect = _Dialect(body, request.prompts[0], echo, model)
+        dialect = _Dialect(body, request.prompts[0], prompt_text, model)
         return await send_reply(exchange, body, generation, dialect, model)

@@ -11,6 +11,7 @@ from msgspec.json import encode
 from msgspec.structs import replace
 
 from aioinfer.app import Model
+from aioinfer.engine import request
 from aioinfer.engine.generation import Generation
 from aioinfer.engine.request import Delta
 from aioinfer.http.core.errors import describe
@@ -41,8 +42,7 @@ class Usage(Struct):
     completion_tokens_details: CompletionDetails
 
     @classmethod
-    def of(cls, generation: Generation) -> "Usage":
-        used = generation.usage
+    def of(cls, used: request.Usage) -> "Usage":
         total = used.prompt_tokens + used.completion_tokens
         return cls(
             used.prompt_tokens,
@@ -60,8 +60,9 @@ class Reply(Struct, Generic[C]):
     model: str
     choices: list[C]
     usage: Usage | UnsetType = UNSET
-    prompt_token_ids: list[int] | UnsetType = UNSET
-    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType | None = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
+    prompt_text: str | UnsetType | None = UNSET
 
 
 class Dialect(Protocol):
@@ -91,14 +92,17 @@ async def send_reply(
     try:
         if not options.stream:
             return await _whole(reply, generation, dialect)
-        events = EventStream(exchange.http)
-        await events.open()
-        try:
-            await _Stream(reply, generation, dialect, options).send_to(events)
-        except ConnectionError:
-            raise
-        except Exception as error:
-            events.send(b"data: %b\n\n%b" % (encode(describe(error)[1]), _DONE))
+        usage = options.stream_options or StreamOptions()
+        if model.config.enable_force_include_usage:
+            usage = StreamOptions(include_usage=True, continuous_usage_stats=True)
+        async with EventStream(exchange.http, model.config.sse_keep_alive_interval) as events:
+            try:
+                await _Stream(reply, generation, dialect, usage).send_to(events)
+            except ConnectionError:
+                raise
+            except Exception as error:
+                exchange.refused(error)
+                events.send(b"data: %b\n\n%b" % (encode(describe(error)[1]), _DONE))
         return events.response
     finally:
         exchange.usage = generation.usage
@@ -106,7 +110,7 @@ async def send_reply(
 
 async def _whole(reply: Reply[Raw], generation: Generation, dialect: Dialect) -> web.Response:
     deltas = await generation.whole()
-    reply.usage = Usage.of(generation)
+    reply.usage = Usage.of(generation.usage)
 
     def write() -> bytes:
         dialect.introduce(reply, deltas[0])
@@ -119,20 +123,23 @@ async def _whole(reply: Reply[Raw], generation: Generation, dialect: Dialect) ->
 
 class _Stream:
     def __init__(
-        self, reply: Reply[Raw], generation: Generation, dialect: Dialect, options: Options
+        self, reply: Reply[Raw], generation: Generation, dialect: Dialect, options: StreamOptions
     ) -> None:
         self._reply = reply
         self._generation = generation
         self._dialect = dialect
-        self._options = options.stream_options or StreamOptions()
+        self._options = options
         self._is_bare = not self._options.continuous_usage_stats
         self._introduced = False
+        # The generation's own counts include deltas whose chunks are yet to be made.
+        self._sent_tokens = 0
+        self._sent_thoughts: dict[int, int] = {}
         empty = encode(reply)
         self._head, self._tail = b"data: " + empty[:-2], empty[-2:] + b"\n\n"  # around `choices`
 
     async def send_to(self, events: EventStream) -> None:
-        how = self._generation.request.sampling
-        is_scored = how.logprobs is not None or how.prompt_logprobs is not None
+        sampling = self._generation.request.sampling
+        is_scored = sampling.logprobs is not None or sampling.prompt_logprobs is not None
 
         async def send_slowly(deltas: list[Delta]) -> None:
             if pause := events.pace(await asyncio.to_thread(self._chunks, deltas)):
@@ -144,7 +151,7 @@ class _Stream:
             return events.pace(self._chunks(deltas))
 
         await self._generation.relay(send)
-        last = replace(self._reply, usage=Usage.of(self._generation))
+        last = replace(self._reply, usage=Usage.of(self._generation.usage))
         events.send(
             (b"data: %b\n\n" % encode(last) if self._options.include_usage else b"") + _DONE
         )
@@ -156,6 +163,9 @@ class _Stream:
         for delta in deltas:
             if delta.is_first and (opening := dialect.opening_choice(delta.index)):
                 chunks.append(self._chunk(encode(opening), delta))
+            if not self._is_bare:
+                self._sent_tokens += len(delta.tokens)
+                self._sent_thoughts[delta.index] = self._generation.choices[delta.index].thought
             chunks.append(self._chunk(encode(dialect.chunk_choice(delta)), delta))
         return b"".join(chunks)
 
@@ -164,7 +174,12 @@ class _Stream:
             return self._head + choice + self._tail
         chunk = replace(self._reply, choices=[Raw(choice)])
         if not self._is_bare:
-            chunk.usage = Usage.of(self._generation)
+            used = replace(
+                self._generation.usage,
+                completion_tokens=self._sent_tokens,
+                reasoning_tokens=sum(self._sent_thoughts.values()),
+            )
+            chunk.usage = Usage.of(used)
         if not self._introduced:
             self._dialect.introduce(chunk, delta)
             self._introduced = True

@@ -1,11 +1,14 @@
 """POST /v1/completions."""
 
+from collections.abc import Iterator
+
 from aiohttp import web
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from aioinfer.app import Model
 from aioinfer.engine.request import Delta, Request, check_choices
 from aioinfer.engine.structured_outputs import OutputSpec
+from aioinfer.http.completions.offsets import DecodedOffsets, encoded_offsets
 from aioinfer.http.completions.reply import Reply, send_reply
 from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
@@ -17,6 +20,11 @@ class CompletionRequest(Options, kw_only=True):
     max_tokens: Count | None = 16
     logprobs: Count | bool | None = None
 
+    def is_whole_text(self) -> bool:
+        """Whether the model is given just the text that was sent, so that it is its own echo."""
+        is_text = isinstance(self.prompt, str) or isinstance(self.prompt[0], str)
+        return is_text and self.truncate_prompt_tokens is None
+
 
 class TextChoice(Struct, gc=False):
     index: int
@@ -24,9 +32,9 @@ class TextChoice(Struct, gc=False):
     logprobs: TextLogprobs | None
     finish_reason: str | None
     stop_reason: str | int | None
-    token_ids: list[int] | UnsetType = UNSET
-    prompt_token_ids: list[int] | UnsetType = UNSET
-    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    token_ids: list[int] | UnsetType | None = UNSET
+    prompt_token_ids: list[int] | UnsetType | None = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
 
 
 class _Dialect:
@@ -39,8 +47,10 @@ class _Dialect:
         self._body = body
         self._request = request
         self._echoes = echoes
+        self._echoes_sent_text = body.echo and body.is_whole_text()
+        self._tokenizer = model.tokenizer
         self._writer = LogprobWriter(model, body)
-        self._offsets = [0] * request.choices
+        self._offsets: dict[int, DecodedOffsets] = {}
 
     def opening_choice(self, index: int) -> None:
         return None
@@ -53,32 +63,46 @@ class _Dialect:
         if delta.is_first:
             self._add_prompt(choice, delta)
         if choice.logprobs is not None:
-            self._offsets[delta.index] = self._writer.extend_text(
-                choice.logprobs, delta.tokens, delta.scores, count or 0, self._offsets[delta.index]
+            offsets = map(self._offsets[delta.index].feed, delta.tokens)
+            self._writer.extend_text(
+                choice.logprobs, delta.tokens, delta.scores, offsets, count or 0
             )
         if self._body.return_token_ids:
             choice.token_ids = delta.tokens
         return choice
 
-    whole_choice = chunk_choice
+    def whole_choice(self, delta: Delta) -> TextChoice:
+        choice = self.chunk_choice(delta)
+        if not self._body.return_token_ids:
+            choice.token_ids = None
+        return choice
 
     def introduce(self, reply: Reply[Raw], first: Delta) -> None:
         """Each choice has a prompt of its own."""
 
     def _add_prompt(self, choice: TextChoice, delta: Delta) -> None:
+        """What was not asked for is null: an SDK raises on an extra field that is absent."""
         body, number = self._body, delta.index // self._request.n
-        prompt = self._request.prompts[number]
-        if body.echo:
-            choice.text = self._echoes[number] + choice.text
-            self._offsets[delta.index] = len(self._echoes[number])
-            if choice.logprobs is not None:
-                scores = [None, *delta.prompt_scores]
-                self._writer.extend_text(choice.logprobs, prompt, scores, body.logprobs or 0, 0)
+        prompt, echo = self._request.prompts[number], self._echoes[number] if body.echo else ""
+        choice.text = echo + choice.text
+        choice.prompt_token_ids = prompt if body.return_token_ids else None
+        choice.prompt_logprobs = None
         if body.prompt_logprobs is not None:
             scored = self._writer.prompt(prompt, delta.prompt_scores, body.prompt_logprobs)
             choice.prompt_logprobs = scored
-        if body.return_token_ids:
-            choice.prompt_token_ids = prompt
+        if choice.logprobs is None:
+            return
+        skips = self._request.skip_special_tokens
+        self._offsets[delta.index] = DecodedOffsets(self._tokenizer, prompt, skips, len(echo))
+        if body.echo:
+            scores, offsets = [None, *delta.prompt_scores], self._echo_offsets(prompt, echo)
+            self._writer.extend_text(choice.logprobs, prompt, scores, offsets, body.logprobs or 0)
+
+    def _echo_offsets(self, prompt: list[int], echo: str) -> Iterator[int]:
+        if self._echoes_sent_text:
+            adds = given(self._body.add_special_tokens, True)
+            return encoded_offsets(self._tokenizer, echo, adds)
+        return map(DecodedOffsets(self._tokenizer, (), False, 0).feed, prompt)
 
 
 async def prepare(model: Model, body: CompletionRequest) -> Request:
@@ -103,7 +127,7 @@ async def create(exchange: Exchange, model: Model, body: CompletionRequest) -> w
     request = await prepare(model, body)
     with model.engine.generate(request) as generation:
         echoes = prompt_list(body.prompt, "prompt") if body.echo else []
-        if echoes and (body.truncation(model) or not isinstance(echoes[0], str)):
-            echoes = await model.prompter.to_texts(request.prompts, request.skip_special_tokens)
+        if echoes and not body.is_whole_text():
+            echoes = await model.prompter.to_texts(request.prompts, skip_special_tokens=False)
         dialect = _Dialect(body, request, echoes, model)
         return await send_reply(exchange, body, generation, dialect, model)

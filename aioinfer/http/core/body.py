@@ -15,6 +15,7 @@ from aiohttp.http import HttpProcessingError
 
 from aioinfer.config import Config
 from aioinfer.errors import OverloadedError, RequestError
+from aioinfer.http.core.unsupported import refuse_unsupported
 
 T = TypeVar("T")
 
@@ -65,7 +66,7 @@ class Bodies:
             raise web.HTTPRequestEntityTooLarge(self._largest, size, text=message)
 
 
-async def decode(body: bytearray, kind: type[T]) -> T:
+async def decode(body: bytes | bytearray, kind: type[T]) -> T:
     if len(body) > _LARGE:  # most of the work on it lets go of the GIL
         return await asyncio.to_thread(_decode, body, kind)
     return _decode(body, kind)
@@ -81,11 +82,14 @@ def _decode(body: bytes | bytearray, kind: type[T]) -> T:
         _Outline(body).check()
     try:
         # Not strict, as in vLLM: 64.0 and "64" can only mean 64.
-        return msgspec.json.decode(body, type=kind, strict=False)
+        decoded = msgspec.json.decode(body, type=kind, strict=False)
     except msgspec.ValidationError as error:
         raise _invalid(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise _malformed(body, str(error)) from None
+    if isinstance(decoded, msgspec.Struct):
+        refuse_unsupported(decoded)
+    return decoded
 
 
 def _malformed(body: bytes | bytearray, complaint: str) -> RequestError:

@@ -1,5 +1,6 @@
 """OpenAI's chat messages as a `Conversation`, and any API's `Conversation` as a `Request`."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Protocol
 
 from msgspec import Meta, Struct, json
@@ -18,6 +19,12 @@ class ContentPart(Struct):
     type: str | None = None
     text: str | None = None
     refusal: str | None = None
+    thinking: "str | list[ContentPart] | None" = None
+    """Anthropic's is a string, and Mistral's a list of text parts."""
+
+    @property
+    def is_thought(self) -> bool:
+        return self.type in ("thinking", "redacted_thinking")
 
     def to_text(self) -> str:
         if self.type not in (None, "text", "input_text", "output_text", "refusal"):
@@ -28,6 +35,12 @@ class ContentPart(Struct):
         if self.text is None and self.refusal is None:
             raise RequestError("`messages` has a part with no `text`.", "messages")
         return self.text or self.refusal or ""
+
+
+def _text(content: str | Sequence[str | ContentPart]) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part if isinstance(part, str) else part.to_text() for part in content)
 
 
 class PastFunction(Struct):
@@ -59,11 +72,16 @@ class InputMessage(Struct):
         if self.function_call:
             raise RequestError("`messages` has a `function_call`. Use `tool_calls`.", "messages")
         parts = self.content if isinstance(self.content, list) else [self.content or ""]
+        thoughts = []
+        if self.role == "assistant":  # a redacted thought has no `thinking`, and is left out
+            thoughts = [part for part in parts if isinstance(part, ContentPart) and part.is_thought]
+            parts = [part for part in parts if isinstance(part, str) or not part.is_thought]
+        thought = "\n".join(_text(part.thinking) for part in thoughts if part.thinking)
         return Message(
             role="system" if self.role == "developer" else self.role,
-            content="\n".join(part if isinstance(part, str) else part.to_text() for part in parts),
+            content=_text(parts),
             name=self.name,
-            reasoning=self.reasoning or self.reasoning_content or "",
+            reasoning=self.reasoning or self.reasoning_content or thought,
             tool_calls=[call.to_call() for call in self.tool_calls or ()],
             tool_call_id=self.tool_call_id,
         )
@@ -74,18 +92,12 @@ Messages = Annotated[list[InputMessage], Meta(min_length=1, max_length=8192)]
 
 class TemplateOptions(Protocol):
     tools: Tools | None
-    chat_template: Any
     chat_template_kwargs: dict[str, Any] | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None
 
 
 def to_conversation(messages: Messages, options: TemplateOptions, **variables: Any) -> Conversation:
-    if options.chat_template is not None:
-        raise RequestError(
-            "`chat_template` is code, and is not taken from requests. Use --chat-template.",
-            "chat_template",
-        )
     continues = bool(options.continue_final_message)
     if continues and options.add_generation_prompt:
         raise RequestError(
@@ -113,7 +125,7 @@ async def chat_request(
     """`field` is what the API calls the conversation."""
     try:
         prompt = await model.prompter.from_conversation(
-            as_shown(model, conversation, spec),
+            _as_shown(model, conversation, spec),
             bool(options.add_special_tokens),  # a template writes its own BOS
             options.truncation(model),
         )
@@ -124,7 +136,7 @@ async def chat_request(
     return await model.structured_outputs.for_chat(request, spec)
 
 
-def as_shown(model: Model, conversation: Conversation, spec: OutputSpec) -> Conversation:
+def _as_shown(model: Model, conversation: Conversation, spec: OutputSpec) -> Conversation:
     if spec.tool_choice == "none" and model.config.exclude_tools_when_tool_choice_none:
         return replace(conversation, tools=())
     return conversation
@@ -133,3 +145,9 @@ def as_shown(model: Model, conversation: Conversation, spec: OutputSpec) -> Conv
 def effort_variables(effort: str | None) -> dict[str, object]:
     """Most templates know only whether to think, and not how hard."""
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+
+
+async def count_tokens(model: Model, conversation: Conversation, spec: OutputSpec) -> int:
+    """Also of a prompt that is too long for the model, which is when a client most needs to ask."""
+    shown = _as_shown(model, conversation, spec)
+    return len(await model.prompter.count_out(shown, add_special_tokens=False))

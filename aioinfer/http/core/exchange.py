@@ -10,11 +10,13 @@ from msgspec.json import encode
 from msgspec.structs import asdict
 
 from aioinfer.engine.request import Usage
-from aioinfer.errors import RequestError
+from aioinfer.errors import AioinferError, RequestError
 
 log = logging.getLogger(__name__)
 
 _PLAIN_ID = re.compile(r"[!-~]{1,128}")
+_RESPONSE_ID = re.compile(r"resp_[0-9a-f]+")  # which grants access to a stored response
+_QUOTED = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1).)*(?:\1|$)""", re.DOTALL)
 
 
 class Exchange:
@@ -22,10 +24,12 @@ class Exchange:
         """Without `http` it is made in process, and cannot be streamed."""
         self._http = http
         offered = "" if http is None else http.headers.get("X-Request-Id", "")
-        self.id = offered if _PLAIN_ID.fullmatch(offered) else secrets.token_hex(16)
+        self._is_named = bool(_PLAIN_ID.fullmatch(offered))
+        self.id = offered if self._is_named else secrets.token_hex(16)
         self.usage: Usage | None = None
         self.body: str | None = None
         """Only if prompts are to be logged."""
+        self._refusal: dict[str, str] = {}
         self._start = time.monotonic()
 
     @property
@@ -34,17 +38,37 @@ class Exchange:
             raise RequestError("`stream` must be false, since there is no connection.", "stream")
         return self._http
 
+    def adopt_id(self, offered: str | None) -> None:
+        """The body's `request_id`. As in vLLM, the header wins."""
+        if offered and not self._is_named and _PLAIN_ID.fullmatch(offered):
+            self.id = offered
+
+    def refused(self, error: Exception) -> None:
+        """Keep the reason for the log, without the user's text.
+
+        A `RequestError` shows such text only in quotes or after a colon, so those parts go.
+        """
+        if isinstance(error, RequestError):
+            reason = _QUOTED.sub("'...'", str(error)).partition(": ")[0]
+            self._refusal = {"param": error.param} if error.param else {}
+        elif isinstance(error, web.HTTPException):
+            reason = error.text or error.reason
+        else:
+            reason = str(error) if isinstance(error, AioinferError) else type(error).__name__
+        self._refusal["reason"] = reason[:300]
+
     def log(self, level: int, status: int) -> None:
         """Without the query, which may hold a secret."""
         if not log.isEnabledFor(level):
             return
         http, seconds = self.http, time.monotonic() - self._start
-        path = http.rel_url.raw_path[:200]
+        path = _RESPONSE_ID.sub("resp_...", http.rel_url.raw_path[:200])
         line = f"{http.method} {path} {status} in {seconds:.3f} s"
         fields = {"method": http.method, "path": path, "status": status, "seconds": seconds}
         details: dict[str, object] = {"client": http.remote or "local", "request_id": self.id}
         if self.usage is not None:
             details |= asdict(self.usage)
+        details |= self._refusal
         if self.body is not None:
             details["body"] = self.body
         line += "".join(f" {name}={value}" for name, value in details.items())

@@ -1,6 +1,6 @@
-"""Scores in the three shapes that clients know: chat's, text completion's and vLLM's."""
+"""Log-probabilities in the three shapes that clients know: chat's, text completion's and vLLM's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
@@ -21,6 +21,7 @@ class TokenLogprob(Alternative, gc=False):
 
 class ChatLogprobs(Struct):
     content: list[TokenLogprob]
+    refusal: None = None
 
 
 class TextLogprobs(Struct):
@@ -45,8 +46,6 @@ class LogprobWriter:
         self._as_ids = given(
             options.return_tokens_as_token_ids, model.config.return_tokens_as_token_ids
         )
-        skips = given(options.skip_special_tokens, True)
-        self._unspoken = model.tokenizer.special_ids if skips else frozenset()
 
     def chat(self, tokens: Sequence[int], scores: Sequence[Logprob]) -> ChatLogprobs:
         spell = self._tokenizer.token_bytes
@@ -70,10 +69,11 @@ class LogprobWriter:
         into: TextLogprobs,
         tokens: Sequence[int],
         scores: Sequence[Logprob | None],
+        offsets: Iterable[int],
         count: int,
-        offset: int,
-    ) -> int:
-        """List `count` alternatives, and the token itself. Return the offset after the last."""
+    ) -> None:
+        """List `count` alternatives, and the token itself."""
+        into.text_offset += offsets
         for token, score in zip(tokens, scores, strict=True):
             top: dict[str, float] | None = None
             if score is not None:
@@ -84,10 +84,6 @@ class LogprobWriter:
             into.tokens.append(self._name(token))
             into.token_logprobs.append(None if score is None else score.logprob)
             into.top_logprobs.append(top)
-            into.text_offset.append(offset)
-            if token not in self._unspoken:  # a character counts where its first byte is
-                offset += sum(byte >> 6 != 0b10 for byte in self._tokenizer.token_bytes(token))
-        return offset
 
     def prompt(
         self, tokens: Sequence[int], scores: Sequence[Logprob], count: int

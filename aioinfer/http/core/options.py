@@ -8,43 +8,31 @@ from msgspec import Meta, Struct, field
 from aioinfer.app import Model
 from aioinfer.engine.request import Request
 from aioinfer.errors import NotFoundError, RequestError
+from aioinfer.http.core.unsupported import Extensions, Refused, unsupported
 from aioinfer.messages import Sampling
 from aioinfer.text.grammar import Choice, ContextFree, JsonObject, JsonSchema, Output, Regex
 from aioinfer.text.prompts import Truncation
 
 T = TypeVar("T")
 
-_HARMLESS: dict[str, tuple[Any, ...]] = {
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-}
-
-
-class Unsupported(Struct, kw_only=True):
-    """Fields that would change the result, so each is refused unless it asks for nothing."""
-
-    structural_tag: Any = None
-    guided_whitespace_pattern: Any = None
-    functions: Any = None
-    function_call: Any = None
-    web_search_options: Any = None
-    modalities: Any = None
-    audio: Any = None
-    suffix: Any = None
-    prompt_embeds: Any = None
-    use_beam_search: Any = None
-    bad_words: Any = None
-    logits_processors: Any = None
-
-    def refuse_unsupported(self) -> None:
-        for name in Unsupported.__struct_fields__:
-            value = getattr(self, name)
-            if value and value not in _HARMLESS.get(name, ()):
-                raise RequestError(f"`{name}` is not supported.", name, "unsupported_parameter")
-
-
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+CountOrAll = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-1e300, le=1e300, description="Clamped to between -100 and 100.")]
+Short = Annotated[str, Meta(max_length=1024)]
+Prompts = str | list[str | int | list[int]]
 Schema = dict[str, Any] | bool
 Choices = Annotated[list[str], Meta(min_length=1)]
+
+_LOWEST_TEMPERATURE = 1e-5  # below it, float32 scores overflow and the draw is greedy anyway
+_UNSUPPORTED_KEYS = (
+    "structural_tag",
+    "whitespace_pattern",
+    "disable_any_whitespace",
+    "disable_additional_properties",
+)
 
 
 class NamedSchema(Struct):
@@ -78,10 +66,11 @@ class StructuredOutputs(Struct):
     json_object: bool | None = None
     structural_tag: Any = None
     whitespace_pattern: Any = None
+    disable_any_whitespace: bool | None = None
     disable_additional_properties: bool | None = None
 
 
-class Structured(Unsupported, kw_only=True):
+class Structured(Extensions, kw_only=True):
     """The fields that ask for structured output: OpenAI's, vLLM's, and vLLM's older ones."""
 
     response_format: ResponseFormat | None = None
@@ -90,15 +79,15 @@ class Structured(Unsupported, kw_only=True):
     guided_regex: str | None = None
     guided_choice: Choices | None = None
     guided_grammar: str | None = None
+    guided_whitespace_pattern: Refused = None
+    structural_tag: Refused = None
 
     def output(self) -> tuple[Output | None, str]:
         """What is asked for, and by which field."""
         new, name = self.structured_outputs or StructuredOutputs(), "structured_outputs"
-        for key in "structural_tag", "whitespace_pattern", "disable_additional_properties":
+        for key in _UNSUPPORTED_KEYS:
             if getattr(new, key):
-                raise RequestError(
-                    f"`{name}.{key}` is not supported.", name, "unsupported_parameter"
-                )
+                raise unsupported(f"{name}.{key}", "Leave it out.")
         asked: list[tuple[Output, str]] = [(JsonObject(), name)] if new.json_object else []
         if self.response_format and (output := self.response_format.to_output("response_format")):
             asked.append((output, "response_format"))
@@ -130,18 +119,6 @@ def _schema(value: object, name: str) -> object:
     if not isinstance(value, dict | bool):
         raise RequestError(f"`{name}` is not a JSON Schema.", name)
     return value
-
-
-Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
-Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
-CountOrAll = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
-Fraction = Annotated[float, Meta(ge=0, le=1)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Bias = Annotated[float, Meta(ge=-1e300, le=1e300, description="Clamped to between -100 and 100.")]
-Short = Annotated[str, Meta(max_length=1024)]
-Prompts = str | list[str | int | list[int]]
-
-_LOWEST_TEMPERATURE = 1e-5  # below it, float32 scores overflow and the draw is greedy anyway
 
 
 class StreamOptions(Struct):
@@ -186,11 +163,25 @@ class Options(Structured, kw_only=True):
     return_tokens_as_token_ids: bool | None = None
     priority: Int64 | None = None
     cache_salt: Short | None = None
+    request_id: Short | None = None
+
+    functions: Refused = None
+    function_call: Refused = None
+    web_search_options: Refused = None
+    modalities: Refused = None
+    audio: Refused = None
+    suffix: Refused = None
+    prompt_embeds: Refused = None
+    use_beam_search: Refused = None
+    bad_words: Refused = None
+    logits_processors: Refused = None
+    logprob_token_ids: Refused = None
+    repetition_detection: Refused = None
+    return_weight_versions: Refused = None
 
     def check(self, model: Model, **alternatives: int | None) -> None:
         """All that can be refused before tokenizing. The keywords are counts of logprobs."""
         served_name(model, self.model)
-        self.refuse_unsupported()
         if self.best_of not in (None, self.n or 1):
             raise RequestError("`best_of` is not supported. Use `n`.", "best_of")
         if self.truncate_prompt_tokens == 0:

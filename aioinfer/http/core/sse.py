@@ -5,6 +5,7 @@ import socket
 import struct
 from collections.abc import Awaitable
 from contextlib import suppress
+from typing import Self
 
 from aiohttp import HttpVersion11, web
 
@@ -23,12 +24,17 @@ def drop(transport: asyncio.Transport) -> None:
 
 
 class EventStream:
-    def __init__(self, request: web.Request) -> None:
+    """Use it in `async with`. `keep_alive` is the most seconds of silence, or 0 for any."""
+
+    def __init__(self, request: web.Request, keep_alive: float) -> None:
         if request.transport is None:
             raise ConnectionResetError
         self._request = request
         self._transport = request.transport
-        self._call_soon = asyncio.get_running_loop().call_soon
+        self._loop = asyncio.get_running_loop()
+        self._keep_alive = keep_alive
+        self._timer: asyncio.TimerHandle | None = None
+        self._written_at = 0.0
         self._unsent = b""
         self._chunked = request.version >= HttpVersion11
         self.response = web.StreamResponse(
@@ -41,8 +47,15 @@ class EventStream:
         if not self._chunked:  # only the connection's end can mark the stream's
             self.response.force_close()
 
-    async def open(self) -> None:
+    async def __aenter__(self) -> Self:
         await self.response.prepare(self._request)
+        if self._keep_alive:
+            self._timer = self._loop.call_later(self._keep_alive, self._break_silence)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._timer:
+            self._timer.cancel()
 
     def send(self, events: bytes = b"") -> None:
         """Now, after all that was paced. A stream must end with this."""
@@ -57,7 +70,7 @@ class EventStream:
         """
         unread = self._unread()
         self._unsent += events
-        self._call_soon(self._write)
+        self._loop.call_soon(self._write)
         return asyncio.sleep(_LAG_PAUSE) if unread else None
 
     def _unread(self) -> int:
@@ -75,3 +88,15 @@ class EventStream:
         if events and not self._transport.is_closing():  # an empty chunk would end the stream
             chunk = b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events
             self._transport.write(chunk)
+            if self._keep_alive:
+                self._written_at = self._loop.time()
+
+    def _break_silence(self) -> None:
+        """With a comment, which clients skip. Proxies close a connection that stays quiet."""
+        left = self._written_at + self._keep_alive - self._loop.time()
+        if left <= 0:
+            left = self._keep_alive
+            if not self._transport.get_write_buffer_size():
+                self._unsent += b": keep-alive\n\n"
+                self._write()
+        self._timer = self._loop.call_later(left, self._break_silence)

@@ -9,6 +9,7 @@ from aioinfer.engine.request import Delta
 from aioinfer.http.core.tools import new_call_id
 from aioinfer.http.messages import output
 from aioinfer.http.messages.output import framed
+from aioinfer.http.messages.turns import signature_of
 from aioinfer.text.events import Arguments, CallStart, Event, Thought
 
 
@@ -81,7 +82,7 @@ class Builder:
     def _flush(self) -> bytes:
         """One event for all that has piled up."""
         if self._kind is Thought and not self._shows_thoughts:
-            self._pieces.clear()
+            return b""
         text, self._sent = "".join(self._pieces[self._sent :]), len(self._pieces)
         return self._head + encode(text) + self._tail if text else b""
 
@@ -95,7 +96,9 @@ class Builder:
             case output.ToolUseBlock():
                 block.input = Raw(text)
             case output.ThinkingBlock():  # clients discard one with no signature
-                block.thinking, block.signature = text, self._id
+                shown = self._shows_thoughts
+                block.thinking = text if shown else ""
+                block.signature = self._id if shown else signature_of(text)
                 last = framed(output.BlockDelta(index, output.SignaturePiece(block.signature)))
         self._content.append(block)
         return last + framed(output.BlockStop(index))

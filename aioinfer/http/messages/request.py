@@ -1,118 +1,20 @@
-"""Anthropic's request: its turns and blocks as a `Conversation`, and its settings as options."""
+"""Anthropic's request: the conversation, output and options that it stands for."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, json
+from msgspec import Meta, Struct
 
 from aioinfer.engine.structured_outputs import OutputSpec
 from aioinfer.errors import RequestError
-from aioinfer.http.core.options import CountOrAll, Fraction, Int64, Options, Short
+from aioinfer.http.core.options import Count, CountOrAll, Fraction, Int64, Options, Short
 from aioinfer.http.core.tools import MAX_TOOLS, ToolName
-from aioinfer.text.chat import Conversation, Message, Tool, ToolCall
+from aioinfer.http.core.unsupported import Extensions, Refused
+from aioinfer.http.messages.turns import Content, MessagesTurn, to_messages
+from aioinfer.text.chat import Conversation, Message, Tool
 from aioinfer.text.grammar import JsonSchema
 
-# Claude Code's first block differs in every request, and would spoil the prefix cache.
-_BILLING = "x-anthropic-billing-header"
-_TYPES = {
-    "system": ("text",),
-    "user": ("text", "tool_result"),
-    "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
-}
-
-
-class TurnBlock(Struct):
-    """One struct for every type, so that one that is not supported can be refused in words."""
-
-    type: str
-    text: str | None = None
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: dict[str, Any] | None = None
-    tool_use_id: str | None = None
-    content: "str | list[TurnBlock] | dict[str, Any] | None" = None
-    is_error: bool | None = None
-    status: str | None = None
-
-
-Content = str | list[TurnBlock] | None
-
-
-class MessagesTurn(Struct):
-    role: Literal["system", "user", "assistant"]
-    content: Content = None
-
-
-def to_messages(system: Content, turns: Sequence[MessagesTurn]) -> list[Message]:
-    """Turns in a row with the same role are one turn. A system turn stays where it is."""
-    if isinstance(system, list) and system and (system[0].text or "").startswith(_BILLING):
-        system = system[1:]
-    instructions = _text(_blocks(system, _TYPES["system"], "system", "`system`"), "system")
-    messages = [Message("system", instructions)] if instructions else []
-    for role, run in groupby(turns, lambda turn: turn.role):
-        place = f"A turn of the {role}"
-        blocks = [b for turn in run for b in _blocks(turn.content, _TYPES[role], "messages", place)]
-        if role == "assistant":
-            messages.append(_assistant(blocks))
-        elif role == "user":
-            messages += _user(blocks)
-        elif text := _text(blocks):
-            messages.append(Message("system", text))
-    return messages
-
-
-def _assistant(blocks: list[TurnBlock]) -> Message:
-    """A redacted thought is left out: only its maker can read it."""
-    thoughts = [block.thinking for block in blocks if block.type == "thinking" and block.thinking]
-    calls = tuple(
-        ToolCall(
-            block.id or "",
-            _required(block.name, block, "name"),
-            json.encode(block.input or {}).decode(),
-        )
-        for block in blocks
-        if block.type == "tool_use"
-    )
-    return Message("assistant", _text(blocks), reasoning="\n".join(thoughts), tool_calls=calls)
-
-
-def _user(blocks: list[TurnBlock]) -> Iterator[Message]:
-    """Results come first, since templates look for them right after their calls."""
-    results = [block for block in blocks if block.type == "tool_result"]
-    for result in results:
-        if isinstance(result.content, dict):
-            raise RequestError("A tool_result's `content` must be a string or a list.", "messages")
-        text = _text(_blocks(result.content, ("text",), "messages", "A tool_result"))
-        failed = result.is_error or result.status == "failed"  # for which no template has a key
-        yield Message("tool", f"Error: {text}" if failed else text, tool_call_id=result.tool_use_id)
-    if (text := _text(blocks)) or not results:
-        yield Message("user", text)
-
-
-def _blocks(content: Content, types: Sequence[str], field: str, place: str) -> list[TurnBlock]:
-    if not isinstance(content, list):
-        return [TurnBlock("text", content)] if content else []
-    for block in content:
-        if block.type not in types:
-            raise RequestError(
-                f"{place} has a block of the type {block.type[:60]!r}, which is not supported "
-                f"there. Send only these: {', '.join(types)}.",
-                field,
-            )
-    return content
-
-
-def _text(blocks: list[TurnBlock], field: str = "messages") -> str:
-    texts = (_required(b.text, b, "text", field) for b in blocks if b.type == "text")
-    return "\n".join(filter(None, texts))
-
-
-def _required(value: str | None, block: TurnBlock, key: str, field: str = "messages") -> str:
-    if value is None:
-        raise RequestError(f"`{field}` has a {block.type} block with no `{key}`.", field)
-    return value
+_HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor")
+"""How the types of the tools that Anthropic's servers run begin."""
 
 
 class MessagesTool(Struct):
@@ -121,12 +23,17 @@ class MessagesTool(Struct):
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
+
+    @property
+    def is_hosted(self) -> bool:
+        return (self.type or "").startswith(_HOSTED)
 
     def to_tool(self) -> Tool:
         if self.type not in (None, "custom"):
             raise RequestError(
-                f"`tools` has one of the type {str(self.type)[:60]!r}. Server tools and those that "
-                "Anthropic defines are not supported. Send tools with an `input_schema`.",
+                f"`tools` has one of the type {str(self.type)[:60]!r}, whose schema only "
+                "Anthropic's models know. Send it with an `input_schema`, and no `type`.",
                 "tools",
             )
         if self.name is None:
@@ -160,7 +67,7 @@ class MessagesOutputConfig(Struct):
     effort: Short | None = None
 
 
-class MessagesPrompt(Struct, kw_only=True):
+class MessagesPrompt(Extensions, kw_only=True):
     """Unknown fields, such as `cache_control` and `metadata`, are ignored."""
 
     model: str | None = None
@@ -173,14 +80,12 @@ class MessagesPrompt(Struct, kw_only=True):
     output_format: MessagesFormat | None = None
     """The older place of `output_config.format`."""
     chat_template_kwargs: dict[str, Any] | None = None
-    mcp_servers: Any = None
-    container: Any = None
+    mcp_servers: Refused = None
+    container: Refused = None
 
     def conversation(self) -> Conversation:
-        for name in "mcp_servers", "container":
-            if getattr(self, name):
-                raise RequestError(f"`{name}` is not supported: no tool runs on the server.", name)
-        messages = to_messages(self.system, self.messages)
+        deferred = self._deferred()
+        messages = to_messages(self.system, self.messages, deferred)
         if messages[-1:] == [Message("assistant", "")]:  # a prefill of nothing
             messages.pop()
         if not messages:
@@ -194,25 +99,40 @@ class MessagesPrompt(Struct, kw_only=True):
             )
         return Conversation(
             messages=messages,
-            tools=[tool.to_tool() for tool in self.tools or ()],
+            tools=[tool for tool in self._callable() if tool.name not in deferred],
             add_generation_prompt=not is_prefilled,
             continue_final_message=is_prefilled,
             variables=self._variables() | (self.chat_template_kwargs or {}),
         )
 
-    def output_spec(self, tools: Sequence[Tool]) -> OutputSpec:
+    def output_spec(self) -> OutputSpec:
         choice = self.tool_choice or MessagesToolChoice("auto")
         if choice.type == "tool" and choice.name is None:
             raise RequestError("`tool_choice` is of the type tool, and has no name.", "tool_choice")
+        if choice.name and any(t.is_hosted and t.name == choice.name for t in self.tools or ()):
+            message = "`tool_choice` forces a hosted tool, and no tool runs on this server."
+            raise RequestError(message, "tool_choice")
         format, field = self._format()
         return OutputSpec(
             output=JsonSchema(format.schema) if format else None,
             output_field=field,
-            tools=tools,
+            tools=self._callable(),
             tool_choice="required" if choice.type in ("any", "tool") else choice.type,
             only_tool=choice.name if choice.type == "tool" else None,
             parallel_calls=not choice.disable_parallel_tool_use,
         )
+
+    def _callable(self) -> list[Tool]:
+        return [tool.to_tool() for tool in self.tools or () if not tool.is_hosted]
+
+    def _deferred(self) -> dict[str, Tool]:
+        """None is held back if the client has no tool of its own by which to find it."""
+        tools = self.tools or []
+        has_hosted_search = any((tool.type or "").startswith("tool_search") for tool in tools)
+        own = [tool for tool in tools if not tool.is_hosted]
+        if has_hosted_search or all(tool.defer_loading for tool in own):
+            return {}
+        return {tool.name or "": tool.to_tool() for tool in own if tool.defer_loading}
 
     def _format(self) -> tuple[MessagesFormat | None, str]:
         if not (self.output_config and self.output_config.format):
@@ -236,6 +156,7 @@ class MessagesPrompt(Struct, kw_only=True):
 class MessagesRequest(MessagesPrompt, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
     """A cap, which may be more than fits."""
+    min_tokens: Count | None = None
     stream: bool | None = None
     stop_sequences: Annotated[list[Short], Meta(max_length=64)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
@@ -249,6 +170,7 @@ class MessagesRequest(MessagesPrompt, kw_only=True):
         return Options(
             model=self.model,
             max_tokens=self.max_tokens,
+            min_tokens=self.min_tokens,
             stop=self.stop_sequences,
             temperature=self.temperature,
             top_p=self.top_p,

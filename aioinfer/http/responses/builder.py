@@ -3,15 +3,18 @@
 import time
 from typing import Any
 
+from msgspec import UNSET
 from msgspec.json import encode
 
 from aioinfer.engine.request import Delta, Usage
 from aioinfer.http.core.errors import describe
+from aioinfer.http.core.logprobs import LogprobWriter, TokenLogprob
 from aioinfer.http.core.tools import new_call_id
 from aioinfer.http.responses.output import (
     Item,
     ItemStatus,
     Response,
+    ResponseCustomToolCall,
     ResponseEvent,
     ResponseFailure,
     ResponseFunctionCall,
@@ -22,25 +25,41 @@ from aioinfer.http.responses.output import (
     ResponseReasoningText,
     ResponseUsage,
 )
+from aioinfer.http.responses.request import ResponseRequest
 from aioinfer.http.responses.store import item_id
+from aioinfer.http.responses.tools import CustomInput, Toolset
 from aioinfer.text.events import Arguments, CallStart, Event, Text, Thought
 
-_TOPICS = {Text: "output_text", Thought: "reasoning_text", Arguments: "function_call_arguments"}
+_TOPICS = {
+    ResponseMessage: "output_text",
+    ResponseReasoning: "reasoning_text",
+    ResponseFunctionCall: "function_call_arguments",
+    ResponseCustomToolCall: "custom_tool_call_input",
+}
 
 
 class Builder:
     """A reply that is not streamed is built in the same way, and its events are not written."""
 
-    def __init__(self, response: Response, streamed: bool) -> None:
+    def __init__(
+        self, response: Response, body: ResponseRequest, toolset: Toolset, writer: LogprobWriter
+    ) -> None:
         self.response = response
-        self._streamed = streamed
+        self._streamed = bool(body.stream)
+        self._hides_thoughts = body.include_reasoning is False
+        self._toolset = toolset
+        self._writer = writer
         self._events: list[bytes] = []
         self._number = 0
         self._is_cut = self._called = False
+        self._unplaced: list[TokenLogprob] = []
+        """Of tokens whose text has yet to come, as a part of a character's has."""
         # Of the item that is open, which is the last:
         self._takes: type[Text | Thought | Arguments] | None = None
+        self._custom: CustomInput | None = None
         self._pieces: list[str] = []
-        self._told = 0
+        self._logprobs: list[TokenLogprob] = []
+        self._sent_pieces = self._sent_logprobs = 0
         self._delta_head = b""
         self._emit("response.created", response=response)
         self._emit("response.in_progress", response=response)
@@ -51,14 +70,13 @@ class Builder:
 
     def add(self, deltas: list[Delta]) -> None:
         for delta in deltas:
+            if delta.scores:
+                self._unplaced += self._text_logprobs(delta)
             for part in delta.parts:
-                if type(part) is not self._takes:
-                    self._open(part)
-                if not isinstance(part, CallStart):
-                    self._pieces.append(part.text)
+                self._add_part(part)
             if delta.finish_reason:
                 self._is_cut, self._called = delta.finish_reason != "stop", delta.called
-        self._tell_pieces()
+        self._send_pieces()
 
     def finish(self, usage: Usage) -> None:
         response = self.response
@@ -91,68 +109,102 @@ class Builder:
         self._emit("error", error=detail, **flat)
         self._emit("response.failed", response=response)
 
+    def _text_logprobs(self, delta: Delta) -> list[TokenLogprob]:
+        """Thoughts, calls and the token that ends a reply are no part of its text."""
+        indices = delta.text_tokens
+        if indices is None:
+            has_end = delta.finish_reason == "stop" and not isinstance(delta.stop_reason, str)
+            indices = range(len(delta.tokens) - has_end)
+        tokens, scores = [delta.tokens[n] for n in indices], [delta.scores[n] for n in indices]
+        return self._writer.chat(tokens, scores).content
+
+    def _add_part(self, part: Event) -> None:
+        if self._hides_thoughts and isinstance(part, Thought):
+            return
+        if type(part) is not self._takes:
+            self._open(part)
+        if not isinstance(part, CallStart):
+            self._pieces.append(self._custom.feed(part.text) if self._custom else part.text)
+        if self._unplaced and isinstance(part, Text):
+            self._logprobs += self._unplaced
+            self._unplaced = []
+
     def _open(self, first: Event) -> None:
         self._close("completed")
         response, index = self.response, len(self.response.output)
         item: Item
         if isinstance(first, CallStart):
-            id, self._takes = item_id("fc", response.id, index), Arguments
-            item = ResponseFunctionCall(id, new_call_id(), first.name)
+            callee, self._takes = self._toolset.callee(first.name), Arguments
+            kind = ResponseCustomToolCall if callee.is_custom else ResponseFunctionCall
+            id = item_id("ctc" if callee.is_custom else "fc", response.id, index)
+            item = kind(id, new_call_id(), callee.name, namespace=callee.namespace or UNSET)
+            self._custom = CustomInput() if callee.is_custom else None
         elif isinstance(first, Thought):
             item, self._takes = ResponseReasoning(item_id("rs", response.id, index)), Thought
         else:
             item, self._takes = ResponseMessage(item_id("msg", response.id, index)), Text
         response.output.append(item)
         self._emit("response.output_item.added", output_index=index, item=item)
-        if not isinstance(item, ResponseFunctionCall):
+        if isinstance(item, ResponseMessage | ResponseReasoning):
             item.content = [
                 ResponseOutputText() if self._takes is Text else ResponseReasoningText()
             ]
             self._emit("response.content_part.added", **self._place(), part=item.content[0])
         # All that the item's deltas have in common is encoded once.
-        event = ResponseEvent(type=f"response.{_TOPICS[self._takes]}.delta", **self._about_text())
+        event = ResponseEvent(type=f"response.{_TOPICS[type(item)]}.delta", **self._place())
         self._delta_head = _framed(event).rpartition(b'"sequence_number"')[0]
 
-    def _tell_pieces(self) -> None:
+    def _send_pieces(self) -> None:
         """Tokens that piled up share an event."""
-        if self._streamed and self._told < len(self._pieces):
-            text, self._told = "".join(self._pieces[self._told :]), len(self._pieces)
-            self._events.append(
-                b'%b"sequence_number":%d,"delta":%b}\n\n'
-                % (self._delta_head, self._number, encode(text))
-            )
-            self._number += 1
+        if not (self._streamed and (text := "".join(self._pieces[self._sent_pieces :]))):
+            return
+        logprobs = self._logprobs[self._sent_logprobs :]
+        self._sent_pieces, self._sent_logprobs = len(self._pieces), len(self._logprobs)
+        scored = b',"logprobs":%b' % encode(logprobs) if self._takes is Text else b""
+        self._events.append(
+            b'%b"sequence_number":%d,"delta":%b%b}\n\n'
+            % (self._delta_head, self._number, encode(text), scored)
+        )
+        self._number += 1
 
     def _close(self, status: ItemStatus) -> None:
         if self._takes is None:
             return
-        self._tell_pieces()
-        item, done = self._fill(status), f"response.{_TOPICS[self._takes]}.done"
+        if self._custom:
+            self._pieces.append(self._custom.finish())
+        self._send_pieces()
+        item, place = self._fill(status), self._place()
+        done = f"response.{_TOPICS[type(item)]}.done"
         if isinstance(item, ResponseFunctionCall):
-            self._emit(done, **self._place(), name=item.name, arguments=item.arguments)
+            self._emit(done, **place, name=item.name, arguments=item.arguments)
+        elif isinstance(item, ResponseCustomToolCall):
+            self._emit(done, **place, input=item.input)
         else:
-            self._emit(done, **self._about_text(), text=item.content[0].text)
-            self._emit("response.content_part.done", **self._place(), part=item.content[0])
-        index = len(self.response.output) - 1
-        self._emit("response.output_item.done", output_index=index, item=item)
-        self._takes, self._pieces, self._told = None, [], 0
+            logprobs = self._logprobs if self._takes is Text else UNSET
+            self._emit(done, **place, text=item.content[0].text, logprobs=logprobs)
+            self._emit("response.content_part.done", **place, part=item.content[0])
+        self._emit("response.output_item.done", output_index=place["output_index"], item=item)
+        self._takes, self._custom, self._pieces, self._logprobs = None, None, [], []
+        self._sent_pieces = self._sent_logprobs = 0
 
     def _fill(self, status: ItemStatus) -> Item:
         item, text = self.response.output[-1], "".join(self._pieces)
         item.status = status
-        if isinstance(item, ResponseFunctionCall):
-            item.arguments = text
-        else:
-            item.content[0].text = text
+        match item:
+            case ResponseFunctionCall():
+                item.arguments = text
+            case ResponseCustomToolCall():
+                item.input = text
+            case ResponseReasoning():
+                item.content = [ResponseReasoningText(text)]
+            case ResponseMessage():
+                item.content = [ResponseOutputText(text, logprobs=self._logprobs)]
         return item
 
     def _place(self) -> dict[str, Any]:
         output = self.response.output
         place = {"output_index": len(output) - 1, "item_id": output[-1].id}
         return place if self._takes is Arguments else place | {"content_index": 0}
-
-    def _about_text(self) -> dict[str, Any]:
-        return self._place() | ({"logprobs": []} if self._takes is Text else {})
 
     def _emit(self, kind: str, **fields: Any) -> None:
         if self._streamed:

@@ -1,4 +1,4 @@
-"""POST /v1/responses, and GET and DELETE /v1/responses/{id}."""
+"""POST /v1/responses and /v1/responses/input_tokens, and GET and DELETE /v1/responses/{id}."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -10,15 +10,21 @@ from aioinfer.app import Model
 from aioinfer.engine.generation import Generation
 from aioinfer.engine.request import Delta, Request
 from aioinfer.errors import RequestError
-from aioinfer.http.core.conversation import chat_request
+from aioinfer.http.core.conversation import chat_request, count_tokens
 from aioinfer.http.core.exchange import Exchange, json_response
+from aioinfer.http.core.logprobs import LogprobWriter
 from aioinfer.http.core.options import given
 from aioinfer.http.core.sse import EventStream
 from aioinfer.http.responses.builder import Builder
 from aioinfer.http.responses.items import MAX_ITEMS, ResponseInputItem
-from aioinfer.http.responses.output import Response, ResponseDeleted
+from aioinfer.http.responses.output import (
+    Response,
+    ResponseDeleted,
+    ResponseInputTokens,
+    ResponseReasoningSettings,
+    ResponseTextSettings,
+)
 from aioinfer.http.responses.request import ResponseRequest
-from aioinfer.http.responses.settings import ResponseReasoningSettings, ResponseTextSettings
 from aioinfer.http.responses.store import Store, Stored, Turn, new_response_id
 
 
@@ -27,18 +33,23 @@ async def create(
 ) -> web.StreamResponse:
     body.check(model)
     asked = _turn(store, body, model.config.max_body_bytes)
-    request = await _request(model, body, asked)
-    builder = Builder(_response(model, body, request), bool(body.stream))
+    conversation, spec, toolset = body.translate(_items(asked))
+    request = await chat_request(model, conversation, spec, body, "input", body.logprobs())
+    if request.parser and body.logprobs() is not None:
+        raise RequestError("Log-probabilities cannot come with tools or reasoning.", "include")
+    builder = Builder(_response(model, body, request), body, toolset, LogprobWriter(model, body))
 
     def keep() -> None:
         if (response := builder.response).store:
-            turn = Turn(asked.previous, [*asked.items, *map(encode, response.output)])
+            # As input items, they lose their log-probabilities.
+            items = decode(encode(response.output), type=list[ResponseInputItem])
+            turn = Turn(asked.previous, [*asked.items, *map(encode, items)])
             store.add(response.id, Stored(encode(response), turn, len(response.output)))
 
     with model.engine.generate(request) as generation:
         try:
             if body.stream:
-                return await _stream(EventStream(exchange.http), generation, builder, keep)
+                return await _stream(exchange, model, generation, builder, keep)
             await generation.relay(builder.add)
             builder.finish(generation.usage)
             keep()
@@ -48,25 +59,38 @@ async def create(
 
 
 async def _stream(
-    events: EventStream, generation: Generation, builder: Builder, keep: Callable[[], None]
+    exchange: Exchange,
+    model: Model,
+    generation: Generation,
+    builder: Builder,
+    keep: Callable[[], None],
 ) -> web.StreamResponse:
     def send(deltas: list[Delta]) -> Awaitable[None] | None:
         builder.add(deltas)
         return events.pace(builder.take_events())
 
-    await events.open()
-    events.send(builder.take_events())
-    try:
-        await generation.relay(send)
-    except ConnectionError:
-        raise
-    except Exception as error:
-        builder.fail(error, generation.usage)
-    else:
-        builder.finish(generation.usage)
-        keep()
-    events.send(builder.take_events())
+    async with EventStream(exchange.http, model.config.sse_keep_alive_interval) as events:
+        events.send(builder.take_events())
+        try:
+            await generation.relay(send)
+        except ConnectionError:
+            raise
+        except Exception as error:
+            exchange.refused(error)
+            builder.fail(error, generation.usage)
+        else:
+            builder.finish(generation.usage)
+            keep()
+        events.send(builder.take_events())
     return events.response
+
+
+async def count(
+    store: Store, exchange: Exchange, model: Model, body: ResponseRequest
+) -> web.Response:
+    body.check(model)
+    conversation, spec, _ = body.translate(_items(_turn(store, body, model.config.max_body_bytes)))
+    return json_response(ResponseInputTokens(await count_tokens(model, conversation, spec)))
 
 
 def _turn(store: Store, body: ResponseRequest, max_bytes: int) -> Turn:
@@ -87,9 +111,8 @@ def _turn(store: Store, body: ResponseRequest, max_bytes: int) -> Turn:
     return turn
 
 
-async def _request(model: Model, body: ResponseRequest, turn: Turn) -> Request:
-    items = decode(b"[%b]" % b",".join(turn.chain()), type=list[ResponseInputItem])
-    return await chat_request(model, *body.translate(items), body, "input")
+def _items(turn: Turn) -> list[ResponseInputItem]:
+    return decode(b"[%b]" % b",".join(turn.chain()), type=list[ResponseInputItem])
 
 
 def _response(model: Model, body: ResponseRequest, request: Request) -> Response:
@@ -99,12 +122,13 @@ def _response(model: Model, body: ResponseRequest, request: Request) -> Response
         model=model.name_of(request.adapter),
         instructions=body.instructions,
         previous_response_id=body.previous_response_id,
-        store=given(body.store, True),
+        store=given(body.store, True) and model.config.responses_store_bytes > 0,
         metadata=body.metadata or {},
         max_output_tokens=body.max_tokens,
         temperature=request.sampling.temperature,
         top_p=request.sampling.top_p,
-        tools=body.tools or [],
+        top_logprobs=body.top_logprobs or 0,
+        tools=[tool for tool in body.tools or () if not tool.is_hosted],
         tool_choice=body.tool_choice or "auto",
         parallel_tool_calls=given(body.parallel_tool_calls, True),
         text=body.text or ResponseTextSettings(),

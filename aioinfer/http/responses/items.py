@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from aioinfer.errors import RequestError
+from aioinfer.http.responses.tools import ResponseTools, custom_arguments, function_name
 from aioinfer.text.chat import Message, ToolCall
 
 MAX_ITEMS = 8192
@@ -16,8 +17,12 @@ _REQUIRED = {
     "reasoning": (),
     "function_call": ("name",),
     "function_call_output": ("output",),
+    "custom_tool_call": ("name", "input"),
+    "custom_tool_call_output": ("output",),
+    "additional_tools": ("tools",),
     "item_reference": ("id",),
 }
+_CALLS = ("function_call", "custom_tool_call")
 
 
 class ResponseInputPart(Struct, omit_defaults=True):
@@ -49,6 +54,9 @@ class ResponseInputItem(Struct, omit_defaults=True):
     name: str | None = None
     arguments: str | None = None
     output: Content = None
+    namespace: str | None = None
+    input: str | None = None
+    tools: ResponseTools | None = None
 
     def __post_init__(self) -> None:
         if self.type is None:
@@ -69,14 +77,21 @@ class ResponseInputItem(Struct, omit_defaults=True):
     def is_from_model(self) -> bool:
         if self.type == "message":
             return self.role == "assistant"
-        return self.type != "function_call_output"
+        return self.type in ("reasoning", *_CALLS)
+
+    def to_call(self) -> ToolCall:
+        is_custom = self.type == "custom_tool_call"
+        arguments = custom_arguments(self.input or "") if is_custom else self.arguments or ""
+        return ToolCall(
+            self.call_id or "", function_name(self.name or "", self.namespace), arguments
+        )
 
 
 def to_messages(items: Iterable[ResponseInputItem]) -> list[Message]:
     """The items that the model wrote in one go become one message again."""
     messages: list[Message] = []
     call_ids: set[str | None] = {None}  # a result with no id belongs to the next call in order
-    for turn in _turns(items):
+    for turn in _turns(item for item in items if item.type != "additional_tools"):
         item = turn[0]
         if item.is_from_model:
             messages.append(_from_model(turn))
@@ -100,7 +115,7 @@ def _turns(items: Iterable[ResponseInputItem]) -> list[list[ResponseInputItem]]:
     turns: list[list[ResponseInputItem]] = []
     has_calls = False
     for item in items:
-        last, is_call = turns[-1][-1] if turns else None, item.type == "function_call"
+        last, is_call = turns[-1][-1] if turns else None, item.type in _CALLS
         is_open = last and last.is_from_model and (has_calls or is_call or last.type == "reasoning")
         if is_open and item.is_from_model:
             turns[-1].append(item)
@@ -115,11 +130,7 @@ def _from_model(turn: Sequence[ResponseInputItem]) -> Message:
     def joined(kind: str) -> str:
         return "\n".join(_text(item.content or item.summary) for item in turn if item.type == kind)
 
-    calls = [
-        ToolCall(item.call_id or "", item.name or "", item.arguments or "")
-        for item in turn
-        if item.type == "function_call"
-    ]
+    calls = [item.to_call() for item in turn if item.type in _CALLS]
     return Message("assistant", joined("message"), reasoning=joined("reasoning"), tool_calls=calls)
 
 

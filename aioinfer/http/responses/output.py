@@ -1,4 +1,4 @@
-"""A response, its items, and the events that stream it."""
+"""A response, its items, the settings that it repeats, and the events that stream it."""
 
 from typing import Any, Literal
 
@@ -6,20 +6,43 @@ from msgspec import UNSET, Struct, UnsetType
 
 from aioinfer.engine.request import Usage
 from aioinfer.http.core.errors import ErrorDetail
-from aioinfer.http.responses.settings import (
-    ResponseReasoningSettings,
-    ResponseTextSettings,
-    ResponseTool,
-    ResponseToolChoice,
-)
+from aioinfer.http.core.logprobs import TokenLogprob
+from aioinfer.http.core.options import Short
+from aioinfer.http.responses.tools import ResponseTool, ResponseToolChoice
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
+
+
+class ResponseTextFormat(Struct, omit_defaults=True):
+    """A schema is enforced whatever `strict` says."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    description: str | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.type == "json_schema":  # clients expect a name in the response
+            self.name = self.name or "response"
+
+
+class ResponseTextSettings(Struct):
+    format: ResponseTextFormat | None = None
+    verbosity: Short | None = None
+
+    def __post_init__(self) -> None:
+        self.format = self.format or ResponseTextFormat("text")
+
+
+class ResponseReasoningSettings(Struct):
+    effort: Short | None = None
 
 
 class ResponseOutputText(Struct, tag="output_text"):
     text: str = ""
     annotations: list[Any] = []
-    logprobs: list[Any] = []
+    logprobs: list[TokenLogprob] = []
 
 
 class ResponseReasoningText(Struct, tag="reasoning_text"):
@@ -49,9 +72,19 @@ class ResponseFunctionCall(Struct, tag="function_call"):
     name: str
     arguments: str = ""
     status: ItemStatus = "in_progress"
+    namespace: str | UnsetType = UNSET
 
 
-Item = ResponseMessage | ResponseReasoning | ResponseFunctionCall
+class ResponseCustomToolCall(Struct, tag="custom_tool_call"):
+    id: str
+    call_id: str
+    name: str
+    input: str = ""
+    status: ItemStatus = "in_progress"
+    namespace: str | UnsetType = UNSET
+
+
+Item = ResponseMessage | ResponseReasoning | ResponseFunctionCall | ResponseCustomToolCall
 
 
 class ResponseInputDetails(Struct):
@@ -110,6 +143,7 @@ class Response(Struct, kw_only=True):
     max_output_tokens: int | None
     temperature: float
     top_p: float
+    top_logprobs: int
     tools: list[ResponseTool]
     tool_choice: Literal["auto", "none", "required"] | ResponseToolChoice
     parallel_tool_calls: bool
@@ -130,9 +164,10 @@ class ResponseEvent(Struct, kw_only=True):
     content_index: int | UnsetType = UNSET
     part: Part | UnsetType = UNSET
     text: str | UnsetType = UNSET
-    logprobs: list[Any] | UnsetType = UNSET
+    logprobs: list[TokenLogprob] | UnsetType = UNSET
     name: str | UnsetType = UNSET
     arguments: str | UnsetType = UNSET
+    input: str | UnsetType = UNSET
     code: str | UnsetType | None = UNSET
     message: str | UnsetType = UNSET
     param: str | UnsetType | None = UNSET
@@ -145,3 +180,8 @@ class ResponseDeleted(Struct):
     id: str
     object: Literal["response"] = "response"
     deleted: bool = True
+
+
+class ResponseInputTokens(Struct):
+    input_tokens: int
+    object: Literal["response.input_tokens"] = "response.input_tokens"

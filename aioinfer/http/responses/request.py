@@ -1,7 +1,6 @@
-"""The body of POST /v1/responses, and the conversation and the shape of reply that it asks for."""
+"""The body of POST /v1/responses, and the conversation and the output that it asks for."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -11,14 +10,10 @@ from aioinfer.engine.structured_outputs import OutputSpec
 from aioinfer.errors import RequestError
 from aioinfer.http.core.conversation import effort_variables
 from aioinfer.http.core.options import Count, Options, ResponseFormat, Short, given
-from aioinfer.http.core.tools import MAX_TOOLS
+from aioinfer.http.core.unsupported import Refused, unsupported
 from aioinfer.http.responses.items import MAX_ITEMS, ResponseInputItem, to_messages
-from aioinfer.http.responses.settings import (
-    ResponseReasoningSettings,
-    ResponseTextSettings,
-    ResponseTool,
-    ResponseToolChoice,
-)
+from aioinfer.http.responses.output import ResponseReasoningSettings, ResponseTextSettings
+from aioinfer.http.responses.tools import ResponseToolChoice, ResponseTools, Toolset
 from aioinfer.text.chat import Conversation, Message
 from aioinfer.text.grammar import Output
 
@@ -26,21 +21,9 @@ Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]],
     Meta(max_length=16),
 ]
-Refused = Annotated[Any, Meta(description="Not supported: refused unless it asks for nothing.")]
 
 _LOGPROBS = "message.output_text.logprobs"
 _USE_CHAT = "Use /v1/chat/completions."
-_REFUSED = {
-    "background": "Wait for the reply, or stream it.",
-    "conversation": "Use `previous_response_id`.",
-    "prompt": "Send `instructions` and `input`.",
-    "context_management": "Shorten `input` instead.",
-    "moderation": "Leave it out.",
-    "chat_template": "Use --chat-template.",
-    "top_logprobs": _USE_CHAT,
-    "return_token_ids": _USE_CHAT,
-    "echo": _USE_CHAT,
-}
 
 
 class ResponseRequest(Options, kw_only=True):
@@ -50,13 +33,15 @@ class ResponseRequest(Options, kw_only=True):
     store: bool | None = None
     metadata: Metadata | None = None
     max_output_tokens: Count | None = None
-    tools: Annotated[list[ResponseTool], Meta(max_length=MAX_TOOLS)] | None = None
+    tools: ResponseTools | None = None
     tool_choice: Literal["auto", "none", "required"] | ResponseToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: ResponseTextSettings | None = None
     reasoning: ResponseReasoningSettings | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     include: list[str] | None = None
+    top_logprobs: Count | None = None
+    include_reasoning: bool | None = None
 
     background: Refused = None
     conversation: Refused = None
@@ -64,22 +49,23 @@ class ResponseRequest(Options, kw_only=True):
     context_management: Refused = None
     moderation: Refused = None
     chat_template: Refused = None
-    top_logprobs: Refused = None
+    enable_response_messages: Refused = None
+    previous_input_messages: Refused = None
 
     def __post_init__(self) -> None:
         self.max_tokens = given(self.max_output_tokens, self.max_tokens)
 
     def check(self, model: Model, **alternatives: int | None) -> None:
-        for name, cure in _REFUSED.items():
-            if getattr(self, name):
-                raise _unsupported(f"`{name}`", name, cure)
-        if self.prompt_logprobs is not None:
-            raise _unsupported("`prompt_logprobs`", "prompt_logprobs", _USE_CHAT)
-        if self.n not in (None, 1):
-            raise _unsupported("`n` above 1", "n", _USE_CHAT)
-        if _LOGPROBS in (self.include or ()):
-            raise _unsupported(f"`include` with {_LOGPROBS}", "include", _USE_CHAT)
-        super().check(model, **alternatives)
+        only_in_chat = {
+            "return_token_ids": self.return_token_ids,
+            "echo": self.echo,
+            "prompt_logprobs": self.prompt_logprobs is not None,
+            "n": self.n not in (None, 1),
+        }
+        for name, is_asked in only_in_chat.items():
+            if is_asked:
+                raise unsupported(name, _USE_CHAT)
+        super().check(model, top_logprobs=self.top_logprobs, **alternatives)
         if self.input in (None, []) and not (self.previous_response_id or self.instructions):
             raise RequestError("`input` is required, and cannot be an empty list.", "input")
         for item in self.items():
@@ -90,22 +76,36 @@ class ResponseRequest(Options, kw_only=True):
             return [ResponseInputItem(role="user", content=self.input)]
         return self.input or []
 
-    def translate(self, items: Sequence[ResponseInputItem]) -> tuple[Conversation, OutputSpec]:
+    def logprobs(self) -> int | None:
+        """How many alternatives each token of the text lists, if it is scored."""
+        is_scored = self.top_logprobs or _LOGPROBS in (self.include or ())
+        return self.top_logprobs or 0 if is_scored else None
+
+    def translate(
+        self, items: Sequence[ResponseInputItem]
+    ) -> tuple[Conversation, OutputSpec, Toolset]:
         """`items` are those of the responses before it and its own, with no reference left."""
-        shown = [tool.to_tool() for tool in self.tools or ()]
+        added = (t for item in items if item.type == "additional_tools" for t in item.tools or ())
+        toolset = Toolset(self.tools or (), added)
         (output, field), choice = self._output(), self.tool_choice or "auto"
-        parallel = given(self.parallel_tool_calls, True)
-        spec = OutputSpec(output=output, output_field=field, tools=shown, parallel_calls=parallel)
-        if isinstance(choice, str):
-            spec = replace(spec, tool_choice=choice)
-        elif choice.type == "allowed_tools":
-            names = [each.function_name() for each in choice.tools or ()]
-            spec = replace(spec, allowed=names, tool_choice=choice.mode or "auto")
-        else:
-            spec = replace(spec, tool_choice="required", only_tool=choice.function_name())
+        spec = OutputSpec(
+            output=output,
+            output_field=field,
+            tools=toolset.functions,
+            tool_choice=choice if isinstance(choice, str) else "auto",
+            parallel_calls=given(self.parallel_tool_calls, True),
+        )
         system = [Message("system", self.instructions)] if self.instructions else []
-        messages = system + to_messages(items)
-        return Conversation(messages=messages, tools=shown, variables=self._variables()), spec
+        conversation = Conversation(
+            messages=system + to_messages(items),
+            tools=toolset.functions,
+            variables=self._variables(),
+        )
+        return (
+            conversation,
+            spec if isinstance(choice, str) else toolset.narrow(spec, choice),
+            toolset,
+        )
 
     def _output(self) -> tuple[Output | None, str]:
         other, field = self.output()
@@ -120,8 +120,3 @@ class ResponseRequest(Options, kw_only=True):
         if self.text and self.text.verbosity:
             variables["verbosity"] = self.text.verbosity
         return variables | (self.chat_template_kwargs or {})
-
-
-def _unsupported(what: str, field: str, cure: str) -> RequestError:
-    message = f"{what} is not supported in /v1/responses. {cure}"
-    return RequestError(message, field, "unsupported_parameter")

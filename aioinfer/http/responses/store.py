@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from aioinfer.errors import NotFoundError
 
 MAX_RESPONSES = 10_000
-MAX_BYTES = 256 << 20
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_([0-9]{1,9})")
 _PER_ITEM = 64  # bytes that Python needs around each, about
@@ -29,7 +28,7 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
 class Turn:
     """The items that one request and its reply added, as JSON. A chain shares the earlier ones."""
 
-    __slots__ = ("chain_bytes", "chain_items", "holders", "items", "previous", "size")
+    __slots__ = ("chain_bytes", "chain_items", "items", "previous", "ref_count", "size")
 
     def __init__(self, previous: "Turn | None", items: Sequence[bytes]) -> None:
         self.previous = previous
@@ -37,8 +36,8 @@ class Turn:
         self.size = _PER_TURN + sum(map(len, items)) + _PER_ITEM * len(items)
         self.chain_bytes: int = self.size + (previous.chain_bytes if previous else 0)
         self.chain_items: int = len(items) + (previous.chain_items if previous else 0)
-        self.holders = 0
-        """Its own response, while that is stored, and the turns that are held and continue it."""
+        self.ref_count = 0
+        """Its own response, while that is stored, and the kept turns that continue it."""
 
     def chain(self) -> list[bytes]:
         """Every item, from the conversation's first."""
@@ -59,7 +58,7 @@ class Stored:
 class Store:
     """The least recently used response goes first. Its turn stays while a later one needs it."""
 
-    def __init__(self, max_responses: int = MAX_RESPONSES, max_bytes: int = MAX_BYTES) -> None:
+    def __init__(self, max_bytes: int, max_responses: int = MAX_RESPONSES) -> None:
         self._max_responses = max_responses
         self._max_bytes = max_bytes
         self._responses: OrderedDict[str, Stored] = OrderedDict()
@@ -97,22 +96,24 @@ class Store:
         return self._responses.get(id)
 
     def _count(self, stored: Stored, change: int) -> None:
-        """A turn counts from its first holder to its last, and holds the one before it so long."""
+        """A turn counts while anything refers to it, and so long it refers to the one before."""
         self.size += change * len(stored.body)
         turn: Turn | None = stored.turn
         while turn is not None:
-            was_held = turn.holders > 0
-            turn.holders += change
-            if was_held and turn.holders:
+            was_held = turn.ref_count > 0
+            turn.ref_count += change
+            if was_held and turn.ref_count:
                 return
             self.size += change * turn.size
             turn = turn.previous
 
     def _missing(self, what: str, field: str | None, code: str) -> NotFoundError:
-        return NotFoundError(
-            f"{what} is not stored. This server keeps the {self._max_responses:,} responses last "
-            f"used, in {self._max_bytes / 2**20:g} MiB, until it stops, and none that was deleted, "
-            "did not finish or had `store` false. Send the conversation's items as `input`.",
-            field,
-            code,
+        kept = (
+            f"This server keeps the {self._max_responses:,} responses last used, in "
+            f"{self._max_bytes / 2**20:g} MiB, until it stops, and none that was deleted, did not "
+            "finish or had `store` false"
+            if self._max_bytes
+            else "This server keeps no responses (--responses-store-bytes 0)"
         )
+        message = f"{what} is not stored. {kept}. Send the conversation's items as `input`."
+        return NotFoundError(message, field, code)

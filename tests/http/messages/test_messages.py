@@ -27,6 +27,7 @@ CITY = {
 }
 WEATHER = {"name": "weather", "description": "The weather in a city.", "input_schema": CITY}
 CLOCK = {"name": "clock", "input_schema": {"type": "object", "additionalProperties": False}}
+SEARCH = {"type": "web_search_20250305", "name": "web_search", "max_uses": 3}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
 
 # Each is one token, and the scripted model follows it with the next.
@@ -380,7 +381,8 @@ FORMAT = {"type": "json_schema", "schema": CITY}
         ({"messages": [assistant("")]}, "no content"),
         ({"messages": []}, "`messages` is invalid"),
         ({"system": [IMAGE]}, "`system` has a block"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "Server tools"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "an `input_schema`"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "hosted"),
         ({"tools": [{"input_schema": CITY}]}, "no `name`"),
         ({"mcp_servers": [{"name": "a"}]}, "`mcp_servers` is not supported"),
         ({"tool_choice": {"type": "tool"}}, "has no name"),

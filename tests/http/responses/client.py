@@ -35,16 +35,26 @@ def replayed(events):
         added = expect("output_item.added", output_index=index).item
         assert (added.id, added.type, added.status) == (item.id, item.type, "in_progress")
         place = {"output_index": index, "item_id": item.id}
-        if is_call := item.type == "function_call":
-            assert (added.call_id, added.name, added.arguments) == (item.call_id, item.name, "")
-            topic, field, whole = "function_call_arguments", "arguments", item.arguments
+        if is_call := item.type.endswith("_call"):
+            field = "arguments" if item.type == "function_call" else "input"
+            topic, whole = f"{item.type}_{field}", getattr(item, field)
+            assert (added.call_id, added.name, getattr(added, field)) == (
+                item.call_id,
+                item.name,
+                "",
+            )
+            assert added.namespace == item.namespace
         else:
             (part,), place["content_index"] = item.content, 0
             topic, field, whole = part.type, "text", part.text
             assert added.content == [] and expect("content_part.added", **place).part.text == ""
-        text = ""
+        text, scores = "", []
         while (event := next(rest)).type.endswith(".delta"):
             text += expect(f"{topic}.delta", event, **place).delta
+            scores += [each.logprob for each in getattr(event, "logprobs", ())]
+        if item.type == "message":
+            assert scores == [each.logprob for each in event.logprobs]
+            assert scores == [each.logprob for each in part.logprobs]
         assert text == getattr(expect(f"{topic}.done", event, **place), field) == whole
         if not is_call:
             assert expect("content_part.done", **place).part.text == whole

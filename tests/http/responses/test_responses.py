@@ -30,6 +30,7 @@ WEATHER = {
     "strict": True,
 }
 CLOCK = {"type": "function", "name": "clock", "description": "The time.", "parameters": None}
+LOGPROBS = "message.output_text.logprobs"
 CALL = ["<tool_call>", '{"name": "weather", "arguments": {"city": ', '"Oslo"}}', "</tool_call>"]
 AGAIN = ['\n<tool_call>{"name": "clock", ', '"arguments": {}}</tool_call>']
 SCRIPT = ["<think>", "Hm", "m…", "</think>", "Sure", " thing", *CALL, *AGAIN]
@@ -233,6 +234,33 @@ def test_effort_and_tool_settings_reach_the_model(scripted):
     assert {item.name for item in narrowed.output if item.type == "function_call"} == {"clock"}
 
 
+@both_ways
+def test_logprobs_equal_chats(server, streamed):
+    fields = {"top_logprobs": 2, "extra_body": {"ignore_eos": True}}
+    response = ask(server, streamed, input="Hi", include=[LOGPROBS], **fields)
+    chat = server.client().chat.completions.create(
+        model="",
+        messages=[{"role": "user", "content": "Hi"}],
+        temperature=0,
+        max_tokens=40,
+        logprobs=True,
+        **fields,
+    )
+    ours, theirs = response.output[0].content[0].logprobs, chat.choices[0].logprobs.content
+    assert len(ours) > 30 and response.top_logprobs == 2
+    for own, other in zip(ours, theirs, strict=False):  # less an unfinished character
+        assert (own.token, own.bytes) == (other.token, other.bytes)
+        assert own.logprob == pytest.approx(other.logprob, abs=1e-3)
+        assert [x.token for x in own.top_logprobs] == [x.token for x in other.top_logprobs]
+
+
+@both_ways
+def later_logprobs_are_of_the_text_alone(scripted, streamed):
+    response = ask(scripted, streamed, input="Go", tools=[WEATHER, CLOCK], include=[LOGPROBS])
+    scored = response.output[1].content[0].logprobs
+    assert [(each.token, each.top_logprobs) for each in scored] == [("Sure", []), (" thing", [])]
+
+
 def test_model_names_an_adapter(scripted):
     fields = {"model": "tuned", "extra_body": {"ignore_eos": True}}
     response = ask(scripted, input="Go", reasoning={"effort": "none"}, **fields)
@@ -277,8 +305,9 @@ def user_part(part):
         ),
         ({"input": "a" * 5000}, "input", "maximum context length"),
         ({"input": "a" * 500_000}, "input", "maximum context length"),
-        ({"tools": [{"type": "web_search"}]}, "tools", "'web_search'"),
-        ({"tools": [{"type": "custom", "name": "a"}]}, "tools", "'custom'"),
+        ({"tools": [{"type": "local_shell"}]}, "tools", "'local_shell'"),
+        ({"tools": [{"type": "fuction", "name": "a"}]}, "tools", "'fuction'"),
+        ({"tools": [{"type": "custom"}]}, "tools", "no `name` beside"),
         ({"tools": [as_chat(CLOCK)]}, "tools", "no `name` beside"),
         ({"tool_choice": "required"}, "tool_choice", "no `tools`"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "'file_search'"),
@@ -295,8 +324,7 @@ def user_part(part):
         ({"conversation": "conv_1"}, "conversation", "previous_response_id"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt", "not supported"),
         ({"context_management": [{"type": "compaction"}]}, "context_management", "not supported"),
-        ({"include": ["message.output_text.logprobs"]}, "include", "not supported"),
-        ({"top_logprobs": 2}, "top_logprobs", "not supported"),
+        ({"top_logprobs": 21}, "top_logprobs", "--max-logprobs"),
         ({"prompt_logprobs": 0}, "prompt_logprobs", "not supported"),
         ({"n": 2}, "n", "not supported"),
         ({"metadata": {"a": "b" * 513}}, "metadata", "512"),

@@ -53,7 +53,7 @@ def stored(previous=None, size=1000):
 
 
 def test_the_least_recently_used_response_goes_first():
-    for store in (Store(max_responses=2), Store(max_bytes=3000)):
+    for store in (Store(1 << 20, max_responses=2), Store(max_bytes=3000)):
         store.add("a", first := stored())
         store.add("b", stored())
         store.get("a")
@@ -66,7 +66,7 @@ def test_the_least_recently_used_response_goes_first():
 
 
 def test_a_long_chain_takes_linear_memory_and_outlives_its_first_responses():
-    store, last = Store(max_responses=10), None
+    store, last = Store(1 << 28, max_responses=10), None
     for number in range(5000):
         store.add(str(number), last := stored(last))
     assert len(store.get("4999").turn.chain()) == 5000

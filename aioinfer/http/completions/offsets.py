@@ -1,0 +1,47 @@
+"""Where each token starts in a completion's text, in characters."""
+
+from collections.abc import Iterator, Sequence
+
+from aioinfer.text.detokenizer import Detokenizer
+from aioinfer.text.tokenizer import Tokenizer
+
+
+class DecodedOffsets:
+    """In text that is decoded from the tokens. It follows `before`, and starts at `start`."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, before: Sequence[int], skip_special_tokens: bool, start: int
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer, before, skip_special_tokens)
+        self._end = start
+        self._held = b""
+        """The bytes of tokens that have no text yet, since it would end in a broken character."""
+
+    def feed(self, token: int) -> int:
+        own = self._tokenizer.token_bytes(token)
+        start = self._end
+        if self._held:  # its first byte continues their last character, or starts the next
+            start += len((self._held + own[:1]).decode(errors="replace")) - 1
+        if text := self._detokenizer.feed(token):
+            self._end, self._held = self._end + len(text), b""
+            if text.endswith(whole := own.decode(errors="replace")):
+                return self._end - len(whole)
+        elif token not in self._tokenizer.special_ids:
+            self._held += own
+        return start
+
+
+def encoded_offsets(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Iterator[int]:
+    """In the text as it was sent, which a normalizer or an added BOS makes unlike the tokens'."""
+    [encoding] = tokenizer.backend.encode_batch([text], add_special_tokens=add_special_tokens)
+    covered = 0
+    for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+        if end == 0:  # it was added, and stands for no text
+            yield covered
+            continue
+        # Some tokenizers report a token's span without its leading spaces.
+        own = tokenizer.token_bytes(token)
+        spaces = " " * (len(own) - len(own.lstrip(b" ")))
+        yield start - len(spaces) if text.endswith(spaces, covered, start) else start
+        covered = end

@@ -1,0 +1,64 @@
+"""Fields of OpenAI's, Anthropic's and vLLM's that would change the result, and that we lack.
+
+A body's field of the type `Refused` is a 400, unless its value asks for nothing.
+"""
+
+from functools import cache
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+from msgspec.structs import fields
+
+from aioinfer.errors import RequestError
+
+REFUSAL = "Not supported: refused unless it asks for nothing."
+Refused = Annotated[Any, Meta(description=REFUSAL)]
+
+_HARMLESS: dict[str, tuple[Any, ...]] = {
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "padding": ("do_not_pad",),
+    "repetition_detection": ({"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0},),
+}
+_CURES = {
+    "background": "Wait for the reply, or stream it.",
+    "chat_template": "A template is code. Use --chat-template.",
+    "container": "No tool runs on the server.",
+    "context_management": "Shorten `input` instead.",
+    "conversation": "Use `previous_response_id`.",
+    "function_call": "Use `tool_choice`.",
+    "functions": "Use `tools`.",
+    "instruction": "Write it into the query.",
+    "kv_transfer_params": "Prefill and decode are not disaggregated.",
+    "logprob_token_ids": "Ask for the likeliest alternatives instead.",
+    "mcp_servers": "No tool runs on the server.",
+    "previous_input_messages": "Send them as `input`.",
+    "prompt": "Send `instructions` and `input`.",
+    "repetition_detection": "Bound the reply by `max_tokens`.",
+}
+
+
+class Extensions(Struct, kw_only=True):
+    """What vLLM adds to every API that generates."""
+
+    kv_transfer_params: Refused = None
+    ec_transfer_params: Refused = None
+    vllm_xargs: Refused = None
+    watermarking: Refused = None
+
+
+def refuse_unsupported(body: Struct) -> None:
+    for name in _refused_fields(type(body)):
+        value = getattr(body, name)
+        if value and value not in _HARMLESS.get(name, ()):
+            raise unsupported(name, _CURES.get(name, "Leave it out."))
+
+
+def unsupported(name: str, cure: str) -> RequestError:
+    field = name.partition(".")[0]
+    return RequestError(f"`{name}` is not supported. {cure}", field, "unsupported_parameter")
+
+
+@cache
+def _refused_fields(kind: type[Struct]) -> list[str]:
+    return [field.name for field in fields(kind) if field.type == Refused]

@@ -1,0 +1,177 @@
+"""Anthropic's turns and content blocks, and their translation to `Message`s."""
+
+from base64 import b64decode, b64encode
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any, Literal
+
+from msgspec import Struct, json
+
+from aioinfer.errors import RequestError
+from aioinfer.text.chat import Message, Tool, ToolCall
+
+# Claude Code's first block differs in every request, and would spoil the prefix cache.
+_BILLING = "x-anthropic-billing-header"
+_SIGNED_THOUGHT = "thought:"
+_READABLE = ("text", "document", "search_result")
+_TYPES = {
+    "system": ("text",),
+    "user": (*_READABLE, "tool_result"),
+    "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
+}
+
+
+class DocumentSource(Struct):
+    type: str | None = None
+    data: str | None = None
+    content: "str | list[TurnBlock] | None" = None
+
+
+class TurnBlock(Struct):
+    """One struct for every type, so that one that is not supported can be refused in words."""
+
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: dict[str, Any] | None = None
+    tool_use_id: str | None = None
+    content: "str | list[TurnBlock] | dict[str, Any] | None" = None
+    is_error: bool | None = None
+    status: str | None = None
+    signature: str | None = None
+    tool_name: str | None = None
+    title: str | None = None
+    context: str | None = None
+    source: DocumentSource | str | None = None
+
+
+Content = str | list[TurnBlock] | None
+
+
+class MessagesTurn(Struct):
+    role: Literal["system", "user", "assistant"]
+    content: Content = None
+
+
+def signature_of(thought: str) -> str:
+    """A thought that is not shown travels in its signature, so that the next prompt has it."""
+    return _SIGNED_THOUGHT + b64encode(thought.encode()).decode()
+
+
+def to_messages(
+    system: Content, turns: Sequence[MessagesTurn], deferred: Mapping[str, Tool]
+) -> list[Message]:
+    """Turns in a row with the same role are one turn. A system turn stays where it is.
+
+    So does a deferred tool, which is described where it is first referred to. The prompt before
+    that place is then unchanged, and still hits the prefix cache.
+    """
+    undescribed = dict(deferred)
+    if isinstance(system, list) and system and (system[0].text or "").startswith(_BILLING):
+        system = system[1:]
+    instructions = _text(_blocks(system, _TYPES["system"], "system", "`system`"), "system")
+    messages = [Message("system", instructions)] if instructions else []
+    for role, run in groupby(turns, lambda turn: turn.role):
+        place = f"A turn of the {role}"
+        blocks = [b for turn in run for b in _blocks(turn.content, _TYPES[role], "messages", place)]
+        if role == "assistant":
+            messages.append(_assistant(blocks))
+        elif role == "user":
+            messages += _user(blocks, undescribed)
+        elif text := _text(blocks):
+            messages.append(Message("system", text))
+    return messages
+
+
+def _assistant(blocks: list[TurnBlock]) -> Message:
+    """A redacted thought is left out: only its maker can read it."""
+    thoughts = filter(None, (_thought(block) for block in blocks if block.type == "thinking"))
+    calls = tuple(
+        ToolCall(
+            block.id or "",
+            _required(block.name, block, "name"),
+            json.encode(block.input or {}).decode(),
+        )
+        for block in blocks
+        if block.type == "tool_use"
+    )
+    return Message("assistant", _text(blocks), reasoning="\n".join(thoughts), tool_calls=calls)
+
+
+def _thought(block: TurnBlock) -> str:
+    signature = block.signature or ""
+    if block.thinking or not signature.startswith(_SIGNED_THOUGHT):
+        return block.thinking or ""
+    try:
+        return b64decode(signature.removeprefix(_SIGNED_THOUGHT), validate=True).decode()
+    except ValueError:
+        raise RequestError("A thinking block's `signature` was changed.", "messages") from None
+
+
+def _user(blocks: list[TurnBlock], undescribed: dict[str, Tool]) -> Iterator[Message]:
+    """Results come first, since templates look for them right after their calls."""
+    results = [block for block in blocks if block.type == "tool_result"]
+    for result in results:
+        if isinstance(result.content, dict):
+            raise RequestError("A tool_result's `content` must be a string or a list.", "messages")
+        parts = _blocks(result.content, (*_READABLE, "tool_reference"), "messages", "A tool_result")
+        text = _text([_loaded(b, undescribed) if b.type == "tool_reference" else b for b in parts])
+        failed = result.is_error or result.status == "failed"  # for which no template has a key
+        yield Message("tool", f"Error: {text}" if failed else text, tool_call_id=result.tool_use_id)
+    if (text := _text(blocks)) or not results:
+        yield Message("user", text)
+
+
+def _loaded(reference: TurnBlock, undescribed: dict[str, Tool]) -> TurnBlock:
+    name = _required(reference.tool_name, reference, "tool_name")
+    text = f"The tool {name} can now be called."
+    if tool := undescribed.pop(name, None):
+        described = {"name": name, "description": tool.description, "parameters": tool.parameters}
+        text += f"\n{json.encode(described).decode()}"
+    return TurnBlock("text", text)
+
+
+def _blocks(content: Content, types: Sequence[str], field: str, place: str) -> list[TurnBlock]:
+    if not isinstance(content, list):
+        return [TurnBlock("text", content)] if content else []
+    for block in content:
+        if block.type not in types:
+            raise RequestError(
+                f"{place} has a block of the type {block.type[:60]!r}, which is not supported "
+                f"there. Send only these: {', '.join(types)}.",
+                field,
+            )
+    return content
+
+
+def _text(blocks: list[TurnBlock], field: str = "messages") -> str:
+    texts = (
+        _required(block.text, block, "text", field) if block.type == "text" else _document(block)
+        for block in blocks
+        if block.type in _READABLE
+    )
+    return "\n".join(filter(None, texts))
+
+
+def _document(block: TurnBlock) -> str:
+    """A document or a search result, under the lines that say what it is."""
+    source, address = block.source, None
+    if isinstance(source, str) and not isinstance(block.content, dict):
+        content, address = block.content, source
+    elif isinstance(source, DocumentSource) and source.type in ("text", "content"):
+        content = source.data if source.type == "text" else source.content
+    else:
+        raise RequestError(
+            f"A {block.type!r} block's `source` must be text. PDFs, files and URLs are not read.",
+            "messages",
+        )
+    text = _text(_blocks(content, ("text",), "messages", f"A {block.type}"))
+    return "\n".join(filter(None, (block.title, address, block.context, text)))
+
+
+def _required(value: str | None, block: TurnBlock, key: str, field: str = "messages") -> str:
+    if value is None:
+        raise RequestError(f"`{field}` has a {block.type} block with no `{key}`.", field)
+    return value

@@ -1,0 +1,219 @@
+"""The Responses API's tools, as the plain functions that models are trained on.
+
+A namespace's member is the function `namespace__name`. A custom tool, which takes free text, is a
+function of one string. A hosted tool is left out, since no tool runs on this server.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+import orjson
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from aioinfer.engine.structured_outputs import OutputSpec
+from aioinfer.errors import RequestError
+from aioinfer.http.core.tools import MAX_TOOLS, ToolName
+from aioinfer.text.chat import Tool
+
+_CALLABLE = ("function", "custom")
+_RUN_BY_CLIENTS = ("apply_patch", "computer", "local_shell", "shell")
+"""Only OpenAI's models know their schemas. A client would wait in vain if one were left out."""
+_DEFAULT_NAMESPACE = "functions"
+
+
+class ResponseToolFormat(Struct, omit_defaults=True):
+    """A custom tool's grammar is shown to the model, and is not enforced."""
+
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+
+class ResponseTool(Struct):
+    type: str = "function"
+    name: ToolName | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | UnsetType | None = None
+    strict: bool | UnsetType | None = None
+    format: ResponseToolFormat | UnsetType | None = UNSET
+    tools: "list[ResponseTool] | UnsetType | None" = UNSET
+
+    def __post_init__(self) -> None:
+        """The response repeats it, with the fields that OpenAI's schema gives its type."""
+        self.format, self.tools = self.format or UNSET, self.tools or UNSET
+        if self.type != "function":
+            self.description, self.parameters, self.strict = self.description or "", UNSET, UNSET
+        if self.type == "namespace":
+            self.tools = self.tools or []
+
+    @property
+    def is_hosted(self) -> bool:
+        """By having no name, since OpenAI keeps adding types."""
+        return self.name is None and not self.type.startswith(
+            (*_CALLABLE, "namespace", *_RUN_BY_CLIENTS)
+        )
+
+
+ResponseTools = Annotated[list[ResponseTool], Meta(max_length=MAX_TOOLS)]
+
+
+class ResponseToolChoice(Struct, omit_defaults=True):
+    """A `function` or a `custom` has a name. `allowed_tools` has a mode, and a list of those."""
+
+    type: str
+    name: ToolName | None = None
+    namespace: ToolName | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: "list[ResponseToolChoice] | None" = None
+
+    def __post_init__(self) -> None:
+        if self.type == "allowed_tools":
+            self.mode, self.tools = self.mode or "auto", self.tools or []
+
+
+@dataclass(frozen=True)
+class Callee:
+    """A tool as its client knows it, and the function that stands for it."""
+
+    name: str
+    namespace: str | None
+    is_custom: bool
+    function: Tool
+
+
+class Toolset:
+    def __init__(self, tools: Iterable[ResponseTool], added: Iterable[ResponseTool] = ()) -> None:
+        """`added` are those of `additional_tools` items, which may define a tool anew."""
+        listed = [*_callees(tools)]
+        self._callees = {each.function.name: each for each in listed}
+        if len(self._callees) < len(listed):
+            raise RequestError("Two of `tools` have the same name.", "tools")
+        self._callees |= {each.function.name: each for each in _callees(added)}
+        if len(self._callees) > MAX_TOOLS:
+            raise RequestError(f"`tools` has over {MAX_TOOLS}, with its namespaces'.", "tools")
+        self.functions = [each.function for each in self._callees.values()]
+
+    def callee(self, function_name: str) -> Callee:
+        """A model may leave the namespace out, or make a name up."""
+        if callee := self._callees.get(function_name):
+            return callee
+        namesakes = [each for each in self._callees.values() if each.name == function_name]
+        if len(namesakes) == 1:
+            return namesakes[0]
+        return Callee(function_name, None, False, Tool(name=function_name))
+
+    def narrow(self, spec: OutputSpec, choice: ResponseToolChoice) -> OutputSpec:
+        if choice.type == "allowed_tools":
+            names = [name for each in choice.tools or () for name in self._named_by(each)]
+            return replace(spec, allowed=names, tool_choice=choice.mode or "auto")
+        if choice.type == "namespace":
+            return replace(spec, allowed=self._named_by(choice), tool_choice="required")
+        if choice.type not in _CALLABLE:
+            raise RequestError(
+                f"`tool_choice` forces a tool of the type {choice.type[:40]!r}, and no tool runs "
+                "on this server. Choose a function or a custom tool.",
+                "tool_choice",
+            )
+        return replace(spec, only_tool=self._named_by(choice)[0], tool_choice="required")
+
+    def _named_by(self, choice: ResponseToolChoice) -> list[str]:
+        if choice.type == "namespace":
+            return [name for name, each in self._callees.items() if each.namespace == choice.name]
+        if choice.type not in _CALLABLE:
+            return []
+        name = function_name(_name_of(choice, "tool_choice"), choice.namespace)
+        return [self.callee(name).function.name]
+
+
+def function_name(name: str, namespace: str | None) -> str:
+    if namespace in (None, "", _DEFAULT_NAMESPACE):
+        return name
+    return f"{namespace}__{name}"
+
+
+def _callees(tools: Iterable[ResponseTool]) -> Iterator[Callee]:
+    for tool in tools:
+        if tool.type == "namespace":
+            namespace = _name_of(tool, "tools")
+            for index, member in enumerate(tool.tools or ()):  # the first tells what they share
+                yield _callee(member, namespace, None if index else tool.description)
+        elif not tool.is_hosted:
+            yield _callee(tool, None, None)
+
+
+def _callee(tool: ResponseTool, namespace: str | None, preface: str | None) -> Callee:
+    if tool.type not in _CALLABLE:
+        raise RequestError(
+            f"`tools` has a tool of the type {tool.type[:40]!r}, which is not supported. Send it "
+            "as a function, with its `parameters`.",
+            "tools",
+        )
+    name, is_custom = _name_of(tool, "tools"), tool.type == "custom"
+    function = Tool(
+        name=function_name(name, namespace),
+        description="\n\n".join(filter(None, (preface, tool.description))) or None,
+        parameters=_one_string(tool) if is_custom else tool.parameters or None,
+        strict=bool(tool.strict),
+    )
+    return Callee(name, namespace, is_custom, function)
+
+
+def _name_of(tool: ResponseTool | ResponseToolChoice, field: str) -> str:
+    if tool.name is None:
+        raise RequestError(f"`{field}` has a {tool.type} with no `name` beside its `type`.", field)
+    return tool.name
+
+
+def _one_string(tool: ResponseTool) -> dict[str, Any]:
+    about = "The tool's whole input, as plain text."
+    if (form := tool.format) and form.definition:
+        about += f" It must match this {form.syntax or 'lark'} grammar:\n{form.definition}"
+    text = {"type": "string", "description": about}
+    return {"type": "object", "properties": {"input": text}, "required": ["input"]}
+
+
+def custom_arguments(text: str) -> str:
+    return json.dumps({"input": text}, ensure_ascii=False)
+
+
+class CustomInput:
+    """Reads a custom tool's text out of `{"input": "..."}`, as the pieces of that arrive."""
+
+    _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+    _LONGEST_OPENING = 256
+    _WHOLE_CHARACTERS = re.compile(
+        r"""(?: [^"\\]+ | \\["\\/bfnrt]
+              | \\u[dD][89abAB][0-9a-fA-F]{2} (?: \\u[0-9a-fA-F]{4} | (?=[^\\]|\\[^u]) )
+              | \\u(?![dD][89abAB])[0-9a-fA-F]{4} )*""",
+        re.VERBOSE,
+    )
+
+    def __init__(self) -> None:
+        self._unread = ""
+        self._is_inside = False
+
+    def feed(self, piece: str) -> str:
+        self._unread += piece
+        if not self._is_inside:
+            if not (opening := self._OPENING.match(self._unread, 0, self._LONGEST_OPENING)):
+                return ""
+            self._unread, self._is_inside = self._unread[opening.end() :], True
+        run = self._WHOLE_CHARACTERS.match(self._unread)
+        assert run
+        self._unread = self._unread[run.end() :]
+        text: str = json.loads(f'"{run[0]}"', strict=False)
+        return text.encode(errors="replace").decode()  # which mends half of a surrogate pair
+
+    def finish(self) -> str:
+        """Of arguments in another form: their `input`, their only string, or else all of them."""
+        if self._is_inside:
+            return ""
+        try:
+            arguments = orjson.loads(self._unread)
+        except orjson.JSONDecodeError:
+            return self._unread
+        values = [*arguments.values()] if "input" not in arguments else [arguments["input"]]
+        return values[0] if len(values) == 1 and isinstance(values[0], str) else self._unread
