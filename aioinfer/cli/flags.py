@@ -2,15 +2,18 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from msgspec import inspect
 
 from aioinfer.cli import values, vllm_flags
-from aioinfer.cli.options import KEY_FLAG, Arity, Option, Setting, Vocabulary
+from aioinfer.cli.options import KEY_FLAG, Option, Setting, Vocabulary
 from aioinfer.cli.torchrun import adopt_torchrun
+from aioinfer.cli.vllm_flags import Arity, ForeignFlag
 from aioinfer.cli.words import CommandLine, read_command_line
 from aioinfer.config import DEFAULT_MODEL, Config
 from aioinfer.errors import ConfigError
@@ -38,15 +41,18 @@ class Invocation:
     json: bool = False
     files: tuple[str, ...] = ()
     """A batch's input and output."""
+    warnings: list[str] = field(default_factory=list)
+    """One for each flag that asks for a feature that is missing."""
 
 
 def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ) -> Invocation:
+    _refuse_other_command(arguments)
     vocabulary = Vocabulary(_OWN_FLAGS)
     line = read_command_line(arguments, vocabulary)
     named = line.positionals and line.positionals[0].strip() in _COMMANDS
     command = _COMMANDS[line.positionals.pop(0).strip()] if named else "serve"
     given = {setting.name for setting in line.settings}
-    if asked := given & {"help", "version"}:
+    if (asked := given & {"help", "version"}) and not line.unknown:
         return Invocation(min(asked))
     if "json" in given and command != "doctor":
         raise ConfigError("--json is for `aioinfer doctor`. For logs, use --log-format json.")
@@ -58,10 +64,12 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ)
     if command == "batch" and not all(map(files.get, _FILE_FLAGS)):
         raise ConfigError("`aioinfer batch` needs -i REQUESTS.jsonl and -o RESULTS.jsonl.")
 
-    draft = _Draft(vocabulary.options)
+    draft = _Draft(vocabulary, line.unknown)
     for setting in _from_files(line, vocabulary):
         draft.apply(setting)
-    model = _positional_model(line, needed="model" not in {*draft.fields, *given})
+    model: list[Setting] = []
+    with draft.noting_errors():
+        model = _positional_model(line, needed="model" not in {*draft.fields, *given})
     for setting in (*line.settings, *model):
         if setting.name not in _OWN_FLAGS:
             draft.apply(setting)
@@ -72,49 +80,95 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ)
         allowed = environment.get(RUNTIME_LORA_VARIABLE, "").strip().lower() in ("1", "true")
         draft.fields.setdefault("allow_runtime_lora", allowed)
     adopt_torchrun(draft.fields, environment)
-    config, notices = Config(**draft.fields), draft.notices()
-    check_together(config)
+    config = draft.finish()
     paths = tuple(files[name] for name in sorted(files))
-    return Invocation(command, config, notices, "json" in given, paths)
+    return Invocation(command, config, draft.notices, "json" in given, paths, draft.warnings)
+
+
+def _refuse_other_command(arguments: Sequence[str]) -> None:
+    word = arguments[0].strip() if arguments else ""
+    if (advice := vllm_flags.OTHER_COMMANDS.get(word)) and not Path(word, "config.json").exists():
+        raise ConfigError(
+            f"There is no `aioinfer {word}`: the commands are serve, doctor and batch. {advice}."
+        )
 
 
 class _Draft:
     """The fields so far. A later setting wins, and within a JSON object it wins key by key."""
 
-    def __init__(self, options: Mapping[str, Option]) -> None:
+    def __init__(self, vocabulary: Vocabulary, problems: Sequence[str]) -> None:
         self.fields: dict[str, Any] = {}
-        self._options = options
-        self._foreign: dict[str, Setting] = {}
+        self.notices: list[str] = []
+        self.warnings: list[str] = []
+        self._options = vocabulary.options
+        self._foreign = vocabulary.foreign
+        self._problems = [*problems]
+        self._latest: dict[str, Setting] = {}
 
     def apply(self, setting: Setting) -> None:
         try:
             self._apply(_unalias(setting))
         except ValueError as error:
-            raise ConfigError(f"{setting.place}--{setting.name} {error}.") from None
+            self._problems.append(f"{setting.place}--{setting.name} {error}.")
 
-    def notices(self) -> list[str]:
-        """Refuses only now, so that the command line can turn off what a file turns on."""
-        ignored = []
-        for name, setting in self._foreign.items():
-            if (refusal := vllm_flags.refusal_of(name)) is None:
-                ignored.append(f"--{name}")
-            elif not _is_harmless(setting, refusal):
-                unless = f" Only {' or '.join(refusal.harmless)} is accepted."
-                raise ConfigError(
-                    f"{setting.place}--{name} cannot be used: {refusal.reason}."
-                    + (unless if refusal.harmless else "")
-                )
-        notices = [f"These flags of vLLM have no effect here: {', '.join(ignored)}"] * bool(ignored)
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            self._problems.append(str(error))
+
+    def finish(self) -> Config:
+        """Raise every problem at once, so that a long command line takes one round to mend."""
+        config = Config(**self.fields)
+        self._judge_foreign_flags()
+        with self.noting_errors():
+            check_together(config)
+        if self._problems:
+            raise ConfigError(" ".join(self._problems))
+        if mistral := [
+            f"--{name}"
+            for name, setting in self._latest.items()
+            if name in vllm_flags.MISTRAL_FLAGS and _text(setting) == "mistral"
+        ]:
+            self.notices.append(
+                f"Mistral's own files are not read ({', '.join(mistral)}), so this starts from "
+                "the config.json, tokenizer and weights that are published for transformers"
+            )
         if "model" not in self.fields:
-            notices.append(f"No model was named, so this serves {DEFAULT_MODEL}")
-        return notices
+            self.notices.append(f"No model was named, so this serves {DEFAULT_MODEL}")
+        return config
+
+    def _judge_foreign_flags(self) -> None:
+        """Only at the end, so that the command line can turn off what a file turns on."""
+        ignored = []
+        for name, setting in self._latest.items():
+            if name in self._options:
+                continue
+            flag = self._foreign[name]
+            if flag.verdict == "ignored":
+                ignored.append(f"--{name}")
+            elif _is_harmless(setting, flag):
+                continue
+            elif flag.verdict == "missing":
+                self.warnings.append(
+                    f"--{name} is not supported, and has no effect: {flag.reason}."
+                )
+            else:
+                unless = f" Only {' or '.join(flag.harmless)} is accepted." if flag.harmless else ""
+                self._problems.append(
+                    f"{setting.place}--{name} cannot be used: {flag.reason}.{unless}"
+                )
+        if ignored:
+            self.notices.append(f"These flags of vLLM have no effect here: {', '.join(ignored)}")
 
     def _apply(self, setting: Setting) -> None:
         if setting.name in _OWN_FLAGS:
             raise ValueError("can only be given on the command line")
+        self._latest[setting.name] = setting
         if (option := self._options.get(setting.name)) is None:
-            self._foreign[setting.name] = setting
-        elif isinstance(option.kind, inspect.DictType):
+            return
+        if isinstance(option.kind, inspect.DictType):
             self.fields[option.field] = option.convert(self._merged(option, setting))
         elif setting.keys:
             raise ValueError("does not take JSON, so no dot can follow it")
@@ -153,11 +207,17 @@ def _unalias(setting: Setting) -> Setting:
     return replace(setting, name=alias.name, value=value, keys=alias.keys + setting.keys)
 
 
-def _is_harmless(setting: Setting, refusal: vllm_flags.Refusal) -> bool:
+def _is_harmless(setting: Setting, flag: ForeignFlag) -> bool:
+    text = _text(setting)
+    if flag.name == "limit-mm-per-prompt":  # which text-only servers set to zeros
+        return not re.search("[1-9]", text)
+    off = ("", "none", "{}", "[]", "false", "no", "off", *["0"] * (flag.arity == "switch"))
+    return not setting.keys and (text in off or text.removesuffix(".0") in flag.harmless)
+
+
+def _text(setting: Setting) -> str:
     value = setting.value
-    text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
-    off = ("", "none", "{}", "false", "no", "off")
-    return not setting.keys and values.tidy(text).lower() in (*off, *refusal.harmless)
+    return values.tidy(" ".join(map(str, value)) if isinstance(value, list) else str(value)).lower()
 
 
 def _from_files(line: CommandLine, vocabulary: Vocabulary) -> list[Setting]:

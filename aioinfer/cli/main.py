@@ -32,7 +32,7 @@ def main() -> NoReturn:
         if invocation.command == "doctor":
             from aioinfer.cli.doctor import run_doctor
 
-            exits.leave(run_doctor(config, as_json=invocation.json))
+            exits.leave(run_doctor(config, invocation.warnings, as_json=invocation.json))
         if invocation.command == "batch" and config.node_rank == 0:
             exits.leave(_batch(invocation, environment))
         _serve(invocation, environment)
@@ -50,8 +50,7 @@ def _serve(invocation: flags.Invocation, environment: dict[str, str]) -> None:
     listeners = listen(config) if config.node_rank == 0 else None
     if listeners:
         log.info("Listening on %s", ", ".join(listeners.urls))
-    for notice in invocation.notices:
-        log.info("%s", notice)
+    _announce(invocation)
 
     tuning.before_start()
     from aioinfer.cli.running import run
@@ -67,10 +66,16 @@ def _serve(invocation: flags.Invocation, environment: dict[str, str]) -> None:
 
 
 def _batch(invocation: flags.Invocation, environment: dict[str, str]) -> int:
-    for notice in invocation.notices:
-        log.info("%s", notice)
+    _announce(invocation)
     tuning.before_start()
     from aioinfer.cli.batch import run_batch
     from aioinfer.cli.running import run
 
     return run(lambda _: run_batch(invocation.config, *invocation.files), environment)
+
+
+def _announce(invocation: flags.Invocation) -> None:
+    for notice in invocation.notices:
+        log.info("%s", notice)
+    for warning in invocation.warnings:
+        log.warning("%s", warning)

@@ -5,15 +5,14 @@ import re
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import inspect
 
 from aioinfer.cli import values, vllm_flags
+from aioinfer.cli.vllm_flags import Arity
 from aioinfer.config import Config
-
-Arity = Literal["switch", "one", "many"]
 
 KEY_FLAG = "api-key"
 ADAPTERS_FLAG = "lora-modules"
@@ -104,8 +103,10 @@ class Vocabulary:
 
     def __init__(self, extras: Mapping[str, Arity]) -> None:
         self.options = {option.name: option for option in all_options()}
+        self.foreign = {flag.name: flag for flag in vllm_flags.foreign_flags()}
         self._arities: dict[str, Arity] = {
-            **vllm_flags.arities(),
+            "task": "one",
+            **{name: flag.arity for name, flag in self.foreign.items()},
             **{name: self._arity_of(alias) for name, alias in vllm_flags.ALIASES.items()},
             **{name: option.arity for name, option in self.options.items()},
         }
@@ -119,13 +120,20 @@ class Vocabulary:
         return self._arities[name]
 
     def find(self, name: str) -> str | None:
-        """The full name. As in vLLM, the start of only one name stands for it."""
+        """The full name. As in vLLM, the start of only one name stands for it.
+
+        Flags that work come first, so that learning more of vLLM's spoils no abbreviation.
+        """
         if name in self._arities:
             return name
         if name in self._shorts:
             return self._shorts[name]
-        longer = [each for each in self._arities if each.startswith(name)]
-        return longer[0] if len(longer) == 1 and len(name) >= _SHORTEST_ABBREVIATION else None
+        longer = sorted(each for each in self._arities if each.startswith(name))
+        if not longer or len(name) < _SHORTEST_ABBREVIATION:
+            return None
+        if working := [each for each in longer if each.removeprefix("no-") not in self.foreign]:
+            return working[0] if len(working) == 1 else None
+        return longer[0] if longer[-1].startswith(longer[0]) else None
 
     def suggest(self, name: str) -> str:
         """A sentence for whoever typed `name`."""

@@ -3,7 +3,7 @@
 import itertools
 import shutil
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import inspect
 
@@ -26,6 +26,7 @@ _PLACEHOLDERS = {
     "certfile": "FILE",
     "certs": "FILE",
     "config": "auto|vllm|DIR",
+    "interval": "SECONDS",
     "keyfile": "FILE",
     "modules": "ADAPTER",
     "root": "DIR",
@@ -111,14 +112,17 @@ def markdown() -> str:
         (f"`--task {task}`", f"`--{flag} {value}`")
         for task, (flag, value) in vllm_flags.TASKS.items()
     ]
-    ignored = [(about, _listed(flags)) for about, flags in vllm_flags.IGNORED.items()]
-    refused = [
-        (_listed(row.flags), row.reason, ", ".join(f"`{each}`" for each in row.harmless))
-        for row in vllm_flags.REFUSED
-    ]
     lines += _table("## vLLM's other names", ("Flag", "The same as"), aliases)
-    lines += _table("## vLLM's flags that have no effect", ("About", "Flags"), ignored)
-    lines += _table("## vLLM's flags that are refused", ("Flags", "Why", "Accepted"), refused)
+    for verdict, heading, columns in (
+        ("ignored", "have no effect", ("About", "Flags")),
+        ("missing", "ask for a missing feature, and get a warning", ("Here", "Flags")),
+        ("refused", "are refused", ("Why", "Flags, and the values that are accepted")),
+    ):
+        flags = [flag for flag in vllm_flags.foreign_flags() if flag.verdict == verdict]
+        rows = [
+            (reason, _listed(run)) for reason, run in itertools.groupby(flags, lambda f: f.reason)
+        ]
+        lines += _table(f"## vLLM's flags that {heading}", columns, rows)
     return "\n".join(lines)
 
 
@@ -156,8 +160,11 @@ def _meaning(option: Option) -> str:
     return f"{option.description} Default: `{'on' if default is True else default}`."
 
 
-def _listed(flags: str) -> str:
-    return ", ".join(f"`--{name}`" for name in vllm_flags.names(flags))
+def _listed(flags: Iterable[vllm_flags.ForeignFlag]) -> str:
+    return ", ".join(
+        f"`--{flag.name}`" + (f" ({', '.join(flag.harmless)})" if flag.harmless else "")
+        for flag in flags
+    )
 
 
 def _table(heading: str, columns: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> list[str]:

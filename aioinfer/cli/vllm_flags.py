@@ -1,10 +1,10 @@
-"""vLLM's flags that are not fields of `Config`: other names, ignored ones and refused ones.
+"""vLLM's flags that are not fields of `Config`: other names, and ignored, missing and refused ones.
 
-The tables write `name` for a switch, `name=` for a flag with one value and `name=...` for one
-with several. When a feature arrives, give `Config` its fields and delete its row.
+The tables write `name` for a switch, `name=` for a flag with one value and `name=...` for one with
+several. `name=a|b` lists the values that ask for what happens anyway, as `None` and a switch that
+is off always do. When a feature arrives, give `Config` its fields and delete its row.
 """
 
-from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 
@@ -14,14 +14,8 @@ class Alias(NamedTuple):
     inverted: bool = False
 
 
-class Refusal(NamedTuple):
-    reason: str
-    flags: str
-    harmless: tuple[str, ...] = ()
-    """Values that ask for what happens anyway. So do `None`, and a switch that is off."""
-
-
 ALIASES = {
+    "device-memory-utilization": Alias("gpu-memory-utilization"),
     "disable-log-requests": Alias("enable-log-requests", inverted=True),
     "disable-uvicorn-access-log": Alias("disable-access-log"),
     "max-num-queued-reqs": Alias("max-queued-requests"),
@@ -54,7 +48,9 @@ SYNONYMS = {
     "convert": {"none": "auto", "reward": "classify"},
     "max-model-len": {"auto": "None", "-1": "None"},
     "max-logprobs": {"-1": "1M"},
-    "load-format": dict.fromkeys(("hf", "fastsafetensors", "runai_streamer"), "safetensors"),
+    "load-format": dict.fromkeys(
+        ("hf", "fastsafetensors", "instanttensor", "mistral", "runai_streamer"), "safetensors"
+    ),
     "log-level": {"trace": "debug", "warn": "warning", "critical": "error"},
     "reasoning-parser": {"": "auto", "none": "auto"},
     "tool-call-parser": {"": "auto", "none": "auto"},
@@ -65,11 +61,16 @@ SHORTS = {
     "ac": "attention-config",
     "asc": "api-server-count",
     "cc": "compilation-config",
+    "dc": "diffusion-config",
     "dcp": "decode-context-parallel-size",
     "dp": "data-parallel-size",
     "dpa": "data-parallel-address",
     "dpb": "data-parallel-backend",
+    "dpe": "data-parallel-external-lb",
+    "dph": "data-parallel-hybrid-lb",
     "dpl": "data-parallel-size-local",
+    "dpm": "data-parallel-multi-port-external-lb",
+    "dpn": "data-parallel-rank",
     "dpp": "data-parallel-rpc-port",
     "dpr": "data-parallel-start-rank",
     "ep": "enable-expert-parallel",
@@ -77,122 +78,212 @@ SHORTS = {
     "sc": "speculative-config",
 }
 
+OTHER_COMMANDS = {
+    "bench": "vLLM's `vllm bench serve` can measure this server. Ours are in the source's bench/",
+    "chat": "The server has a chat page at /, and `vllm chat` can talk to it",
+    "collect-env": "`aioinfer doctor --json` describes the machine",
+    "complete": "Send a request to /v1/completions, as `vllm complete` does",
+    "download-kernels": "Kernels are compiled at the first start",
+    "launch": "Prompts are rendered by the server that answers them",
+    "preload": "Weights are read at each start",
+    "snapshot": "A running server cannot be saved",
+}
+"""vLLM's commands that are not here, and what to do instead."""
+
+MISTRAL_FLAGS = ("config-format", "load-format", "tokenizer-mode")
+"""With `mistral`, they ask for Mistral's own files. Its repositories have the usual ones too."""
+
 IGNORED = {
+    "what is always on": """
+        async-scheduling enable-chunked-prefill enable-offline-docs enable-prompt-tokens-details
+        enable-request-id-headers enable-server-load-tracking enable-tokenizer-info-endpoint
+        language-model-only numa-bind scheduler-reserve-full-isl""",
     "processes": """
-        api-server-count= cpu-distributed-timeout-seconds= data-parallel-backend=
-        disable-custom-all-reduce disable-frontend-multiprocessing distributed-executor-backend=
-        distributed-timeout-seconds= engine-use-ray numa-bind
-        ray-workers-use-nsight renderer-num-workers= tokenizer-pool-extra-config=
-        tokenizer-pool-size= tokenizer-pool-type= worker-use-ray""",
+        api-server-count= cpu-distributed-timeout-seconds= disable-custom-all-reduce
+        disable-frontend-multiprocessing distributed-executor-backend= distributed-timeout-seconds=
+        enable-shm-tensor-arena engine-use-ray fail-on-environ-validation ray-workers-use-nsight
+        renderer-num-workers= tokenizer-pool-extra-config= tokenizer-pool-size=
+        tokenizer-pool-type= watchdog-config= worker-use-ray""",
     "memory": """
-        calculate-kv-scales cpu-offload-gb= disable-hybrid-kv-cache-manager enable-cumem-allocator
-        enable-sleep-mode kv-offloading-backend= kv-offloading-size= num-gpu-blocks-override=
-        preemption-mode= prefix-caching-hash-algo= swap-space= use-v2-block-manager""",
+        disable-hybrid-kv-cache-manager enable-cumem-allocator enable-extensible-kv-cache
+        kv-sharing-fast-prefill preemption-mode= prefix-cache-retention-interval=
+        prefix-caching-hash-algo= prefix-match-unit= swa-bounded-replay swap-space=
+        use-v2-block-manager watermark=""",
     "scheduling": """
-        async-scheduling disable-async-output-proc enable-chunked-prefill enable-dbo
-        long-prefill-token-threshold= max-long-partial-prefills= max-num-partial-prefills=
-        multi-step-stream-outputs num-lookahead-slots= num-scheduler-steps= performance-mode=
-        scheduler-delay-factor= stream-interval=""",
+        async-scheduling-depth= cache-aware-admission-threshold= cache-aware-admission-window=
+        dbo-decode-token-threshold= dbo-prefill-token-threshold= dbo-schedule=
+        disable-async-output-proc enable-dbo long-prefill-token-threshold=
+        long-prefill-token-threshold-adaptive max-long-partial-prefills= max-num-partial-prefills=
+        max-num-scheduled-tokens= multi-step-stream-outputs num-lookahead-slots=
+        num-scheduler-steps= performance-mode= pp-microbatch-min-tokens= prefill-schedule-interval=
+        scheduler-delay-factor= stream-interval= ubatch-size=""",
     "kernels": """
         attention-backend= attention-config= compilation-config= cuda-graph-sizes=...
-        cudagraph-capture-sizes=... disable-cascade-attn enable-flashinfer-autotune kernel-config=
-        linear-backend= max-context-len-to-capture= max-cudagraph-capture-size=
-        max-seq-len-to-capture= model-impl= optimization-level=""",
+        cudagraph-capture-sizes=... disable-cascade-attn enable-batch-sharded-sampling
+        enable-flash-late-interaction enable-flashinfer-autotune enable-hc-sp engram-config=
+        guided-decoding-backend= ir-op-priority= jit-monitor-mode= jit-monitor-verbose
+        kernel-config= linear-backend= max-context-len-to-capture= max-cudagraph-capture-size=
+        max-seq-len-to-capture= model-impl= monokernel optimization-level=
+        sparse-indexer-topk-backend= use-fp64-gumbel""",
     "loading": """
-        ignore-patterns=... max-parallel-loading-workers= model-loader-extra-config=
-        pt-load-map-location= safetensors-load-strategy= use-tqdm-on-load""",
+        allow-deprecated-quantization ignore-patterns=... max-parallel-loading-workers=
+        model-loader-extra-config= pt-load-map-location= safetensors-load-strategy=
+        safetensors-prefetch-block-size= safetensors-prefetch-num-threads=
+        shuffle-safetensors-files use-tqdm-on-load""",
     "adapters": """
-        default-mm-loras= enable-lora-bias enable-tower-connector-lora fully-sharded-loras
-        lora-dtype= lora-extra-vocab-size= specialize-active-lora""",
-    "other kinds of model": """
-        all2all-backend= allowed-local-media-path= allowed-media-domains=...
-        disable-chunked-mm-input disable-mm-preprocessor-cache enable-eplb enable-expert-parallel
-        eplb-config= interleave-mm-strings language-model-only limit-mm-per-prompt=
-        mamba-cache-dtype= mamba-cache-mode= mamba-ssm-cache-dtype= media-io-kwargs=
-        mm-encoder-tp-mode= mm-processor-cache-gb= mm-processor-cache-type= mm-processor-kwargs=
-        moe-backend= skip-mm-profiling""",
-    "HTTP": """
-        disable-fastapi-docs enable-offline-docs enable-prompt-tokens-details
-        enable-request-id-headers enable-server-load-tracking enable-ssl-refresh
-        enable-tokenizer-info-endpoint guided-decoding-backend= h11-max-header-count=
-        h11-max-incomplete-event-size=""",
-    "logs and traces": """
-        aggregate-engine-logging collect-detailed-traces=... cudagraph-metrics
-        disable-access-log-for-endpoints= enable-log-deltas enable-log-outputs enable-mfu-metrics
-        kv-cache-metrics kv-cache-metrics-sample= log-config-file= log-error-stack logging-config=
-        otlp-traces-endpoint= profiler-config= show-hidden-metrics-for-version=""",
+        enable-lora-bias fully-sharded-loras lora-dtype= lora-extra-vocab-size=
+        lora-split-k-reduction= max-expert-lora-rank= max-lora-cls-labels=
+        specialize-active-lora""",
+    "experts": """
+        all2all-backend= enable-ep-weight-filter eplb-config= expert-placement-strategy=
+        moe-backend=""",
+    "recurrent layers": """
+        enable-mamba-cache-stochastic-rounding enable-mamba-shared-prefix-checkpoint
+        gdn-prefill-backend= kda-decode-backend= kda-prefill-backend= mamba-backend=
+        mamba-block-size= mamba-cache-dtype= mamba-cache-mode= mamba-cache-philox-rounds=
+        mamba-prefill-backend= mamba-ssm-cache-dtype= mamba-ssu-algorithm= replayssm-buffer-len=
+        use-replayssm""",
+    "images, audio and video": """
+        disable-chunked-mm-input disable-mm-preprocessor-cache ec-manager-config=
+        encoder-cache-size= interleave-mm-strings media-io-kwargs= mm-device-do-normalize
+        mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path=
+        mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-path= mm-encoder-tp-mode=
+        mm-hasher-algorithm= mm-ipc-gpu-memory-gb= mm-processor-cache-gb= mm-processor-cache-type=
+        mm-processor-device= mm-processor-kwargs= mm-shm-cache-buffer-name=
+        mm-shm-cache-max-object-size-mb= mm-tensor-ipc= skip-mm-profiling trust-request-mm-kwargs
+        video-pruning-method= video-pruning-rate=""",
+    "details of a feature that is missing or refused": """
+        cohere-format= cohere-is-reasoning-model collect-detailed-traces=...
+        cp-kv-cache-interleave-size= cpu-offload-params=... data-parallel-address=
+        data-parallel-backend= data-parallel-coordinator-startup-timeout-seconds=
+        data-parallel-rpc-port= data-parallel-supervisor-port= dcp-comm-backend=
+        dcp-kv-cache-interleave-size= dcp-q-replicate disable-nccl-for-dp-synchronization
+        dp-supervisor-probe-failure-threshold= dp-supervisor-probe-interval-s=
+        dp-supervisor-probe-timeout-s= dp-sync-interval= elastic-ep-max-dp-size= enable-log-deltas
+        enable-nccl-comm-suspend kv-cache-metrics-sample= kv-offloading-backend=
+        max-async-kv-loads-per-step= max-num-inflight-kv-loads= offload-backend=
+        offload-num-in-group= offload-params=... offload-prefetch-step= sleep-mode-backend=
+        sleep-mode-offload-cudagraph sleep-preserve-parameter-names=...""",
+    "HTTP and logs": """
+        aggregate-engine-logging disable-access-log-for-endpoints= h11-max-header-count=
+        h11-max-incomplete-event-size= log-error-stack show-hidden-metrics-for-version=""",
+}
+"""They tune what is not here, or ask for what happens anyway. One notice names them."""
+
+MISSING = {
+    "there is no /sleep or /wake_up, and the GPU's memory stays taken": "enable-sleep-mode",
+    "all weights stay on the device, and must fit there": "cpu-offload-gb=0 offload-group-size=0",
+    "the KV cache is not offloaded to the host": "kv-offloading-size=0",
+    "--kv-cache-memory-bytes sizes the KV cache": "num-gpu-blocks-override=",
+    "an FP8 KV cache's scales are not calibrated": "calculate-kv-scales",
+    "--max-num-seqs is the one limit on running sequences": "max-num-active-seqs=",
+    "each rank runs on its GPU's NUMA node": "numa-bind-cpus=... numa-bind-nodes=...",
+    "every rank holds a slice of every expert": """
+        enable-elastic-ep enable-eplb enable-expert-parallel""",
+    "a rank's fault ends the server, for systemd to restart": """
+        enable-fault-tolerance fault-tolerance-config=""",
+    "weights cannot be replaced while the server runs": "weight-transfer-config=",
+    "only text is read, and a request with an image, audio or video gets a 400": """
+        allowed-local-media-path= allowed-media-domains=... default-mm-loras= enable-mm-embeds
+        enable-tower-connector-lora limit-mm-per-prompt= mm-tensor-refs-config=""",
+    "an adapter of embeddings, of the head or of experts is refused": """
+        enable-lora-embedding-modules enable-mixed-moe-lora-format enable-moe-shared-loras""",
+    "only a tool's own `strict` and `tool_choice` constrain a call": "tool-strict-level=auto",
+    "disabled thinking sets `enable_thinking`, and no effort": """
+        anthropic-disabled-thinking-effort=auto""",
+    "replies have no such field": """
+        aux-output-config= enable-per-request-metrics enable-return-routed-experts
+        fingerprint-mode=none fingerprint-value= per-request-spec-decode-metrics=none
+        return-sampling-mask""",
+    "requests cannot force a reply's tokens": "enable-trace-replay",
+    "there is no /render, /derender or /inference/v1/generate": "enable-scale-out",
+    "only HTTP is served": "grpc-port=",
+    "--max-body-bytes is the limit on /tokenize": "max-tokenize-tokens=",
+    "/docs and /openapi.json are always served": "disable-fastapi-docs",
+    "a new certificate takes a restart": "enable-ssl-refresh",
+    "no traces or profiles are made": """
+        enable-layerwise-nvtx-tracing otlp-traces-endpoint= profiler-config=""",
+    "/metrics has a fixed set of metrics and buckets": """
+        cudagraph-metrics custom-histogram-buckets= enable-mfu-metrics kv-cache-metrics""",
+    "replies and steps are never logged": "enable-log-outputs enable-logging-iteration-details",
+    "--log-level and --log-format set up the log": "log-config-file= logging-config=",
+}
+"""They ask for a feature that is not here, and replies are right without it. Each is a warning."""
+
+REFUSED = {
+    "an adapter is applied whole": "lora-target-modules=...",
+    "all adapters share the model's RoPE": "long-lora-scaling-factors=...",
+    "a checkpoint's config says how it is quantized, and `-q fp8` has no settings": """
+        quantization-config= quantization-param-path=""",
+    "every layer's KV cache has the same type": "kv-cache-dtype-skip-layers=...",
+    "drafts come from the prompt": "speculative-draft-tensor-parallel-size=1",
+    "clients run their own tools": "tool-server=",
+    "--reasoning-parser chooses the marks of a think block": "reasoning-config=",
+    "a request's effort reaches the template as it was sent": "reasoning-effort-map=",
+    "no cache is sent to or taken from another server, so prefill cannot be disaggregated": """
+        ec-transfer-config= kv-transfer-config=""",
+    "cache events are not published": "ec-events-config= kv-events-config=",
+    "data parallelism is not supported. Start one server for each replica": """
+        data-parallel-external-lb data-parallel-hybrid-lb data-parallel-multi-port-external-lb
+        data-parallel-rank=0 data-parallel-size=1 data-parallel-size-local=1
+        data-parallel-start-rank=0""",
+    "context parallelism is not supported": """
+        decode-context-parallel-size=1 prefill-context-parallel-size=1""",
+    "CUDA_VISIBLE_DEVICES chooses the GPUs": "device-ids=...",
+    "every user can read a command line. Set HF_TOKEN": "hf-token=",
+    "only transformers' formats are read": """
+        config-format=auto|hf|mistral tokenizer-mode=auto|hf|slow|mistral""",
+    "the checkpoint's config.json is read. Change it by --hf-overrides": "hf-config-path=",
+    "a tokenizer's code comes from its own revision": "code-revision=main",
+    "the tokenizer is always loaded": "skip-tokenizer-init tokens-only",
+    "a model's window is always kept": "disable-sliding-window",
+    "prompts are text or token ids": "enable-prompt-embeds mm-encoder-only",
+    "diffusion models are not supported": "diffusion-config=",
+    "a request rules tokens out, by `logit_bias` or `allowed_token_ids`": "masked-token-ids=...",
+    "log-probabilities are the model's own": "logprobs-mode=raw_logprobs",
+    "templates get content as text": "chat-template-content-format=auto|string",
+    "replies have the role `assistant`": "response-role=assistant",
+    "requests cannot bring a template. Use --chat-template": "trust-request-chat-template",
+    "replies carry no watermark": "watermark-config=",
+    "only HTTP is served, by the server that runs the model": """
+        grpc headless-client-handshake-address=""",
+    "a running server cannot be saved and restored": "checkpoint-prepare-on-startup",
+    "code written for vLLM cannot be loaded": """
+        additional-config= io-processor-plugin= logits-processor-pattern= logits-processors=...
+        middleware= model-class-overrides= reasoning-parser-plugin= scheduler-cls=auto
+        tool-parser-plugin= worker-cls=auto worker-extension-cls=""",
+}
+"""Going on without them would give other results, or other service, than was asked for."""
+
+Arity = Literal["switch", "one", "many"]
+Verdict = Literal["ignored", "missing", "refused"]
+
+_TABLES: dict[Verdict, dict[str, str]] = {
+    "ignored": IGNORED,
+    "missing": MISSING,
+    "refused": REFUSED,
 }
 
-REFUSED = (
-    Refusal("an adapter is applied whole", "lora-target-modules=..."),
-    Refusal("all adapters share the model's RoPE", "long-lora-scaling-factors=..."),
-    Refusal(
-        "a checkpoint's config says how it is quantized, and `-q fp8` has no settings",
-        "quantization-config= quantization-param-path=",
-    ),
-    Refusal("drafts come from the prompt", "speculative-draft-tensor-parallel-size=", ("1",)),
-    Refusal("clients run their own tools", "tool-server="),
-    Refusal("--reasoning-parser chooses the marks of a think block", "reasoning-config="),
-    Refusal(
-        "replicas are separate servers, which share nothing",
-        """data-parallel-address= data-parallel-external-lb data-parallel-hybrid-lb
-        data-parallel-rank= data-parallel-rpc-port= data-parallel-start-rank=
-        kv-events-config= kv-transfer-config=""",
-        ("0",),
-    ),
-    Refusal(
-        "data parallelism is not supported. Start one server for each replica",
-        "data-parallel-size= data-parallel-size-local=",
-        ("1",),
-    ),
-    Refusal(
-        "context parallelism is not supported",
-        "decode-context-parallel-size= prefill-context-parallel-size=",
-        ("1",),
-    ),
-    Refusal("CUDA_VISIBLE_DEVICES chooses the GPUs", "device-ids=..."),
-    Refusal("every user can read a command line. Set HF_TOKEN", "hf-token="),
-    Refusal(
-        "only transformers' formats are read",
-        "config-format= tokenizer-mode=",
-        ("auto", "hf", "slow"),
-    ),
-    Refusal("the checkpoint's config.json is read. Change it by --hf-overrides", "hf-config-path="),
-    Refusal("a tokenizer's code comes from its own revision", "code-revision=", ("main",)),
-    Refusal("the tokenizer is always loaded", "skip-tokenizer-init tokens-only"),
-    Refusal("a model's window is always kept", "disable-sliding-window"),
-    Refusal("prompts are text or token ids", "enable-prompt-embeds"),
-    Refusal("log-probabilities are the model's own", "logprobs-mode=", ("raw_logprobs",)),
-    Refusal("replies have the role `assistant`", "response-role=", ("assistant",)),
-    Refusal("templates get content as text", "chat-template-content-format=", ("auto", "string")),
-    Refusal("requests cannot bring a template. Use --chat-template", "trust-request-chat-template"),
-    Refusal("a stream reports usage if `stream_options` asks", "enable-force-include-usage"),
-    Refusal("replies carry no watermark", "watermark-config="),
-    Refusal(
-        "code written for vLLM cannot be loaded",
-        """additional-config= io-processor-plugin= logits-processor-pattern= logits-processors=...
-        middleware= reasoning-parser-plugin= scheduler-cls= tool-parser-plugin= worker-cls=
-        worker-extension-cls=""",
-        ("auto",),
-    ),
-)
+
+class ForeignFlag(NamedTuple):
+    name: str
+    arity: Arity
+    harmless: tuple[str, ...]
+    verdict: Verdict
+    reason: str
 
 
-def names(flags: str) -> list[str]:
-    return [flag.partition("=")[0] for flag in flags.split()]
+def foreign_flags() -> list[ForeignFlag]:
+    return [
+        ForeignFlag(*_read(flag), verdict, reason)
+        for verdict, table in _TABLES.items()
+        for reason, flags in table.items()
+        for flag in flags.split()
+    ]
 
 
-def refusal_of(name: str) -> Refusal | None:
-    return next((row for row in REFUSED if name in names(row.flags)), None)
-
-
-def arities() -> dict[str, Literal["switch", "one", "many"]]:
-    return {
-        flag.partition("=")[0]: "many" if "..." in flag else "one" if "=" in flag else "switch"
-        for flag in _all_flags()
-    }
-
-
-def _all_flags() -> Iterator[str]:
-    for flags in ("task=", *IGNORED.values(), *(row.flags for row in REFUSED)):
-        yield from flags.split()
+def _read(flag: str) -> tuple[str, Arity, tuple[str, ...]]:
+    name, equals, values = flag.partition("=")
+    if values == "...":
+        return name, "many", ()
+    return name, "one" if equals else "switch", tuple(filter(None, values.split("|")))

@@ -28,6 +28,8 @@ class CommandLine:
     positionals: list[str] = field(default_factory=list)
     open_lists: list[Setting] = field(default_factory=list)
     """Those whose last value may have been meant as a positional."""
+    unknown: list[str] = field(default_factory=list)
+    """A complaint about each name that is no flag."""
 
 
 def plain_name(name: str) -> str:
@@ -58,7 +60,8 @@ class _Reader:
 
     def _read_flag(self, flag: re.Match[str]) -> None:
         if (name := self._name_of(flag)) is None:
-            raise self._unknown(plain_name(flag["name"]))
+            self._skip_unknown(plain_name(flag["name"]))
+            return
         arity, value = self._vocabulary.arity(name), flag["value"]
         keys = tuple(flag["keys"].split(".")[1:]) if flag["keys"] else ()
         if re.fullmatch(r"O\d", flag["name"]):
@@ -123,13 +126,20 @@ class _Reader:
         name = plain_name(flag["name"])
         return self._vocabulary.find("O" if re.fullmatch(r"O\d", name) else name)
 
-    def _unknown(self, name: str) -> ConfigError:
-        if self._line.settings and self._line.settings[-1].name == KEY_FLAG:
-            return ConfigError(
-                f"The word after the value of --{KEY_FLAG} is not a flag, and is not shown in "
-                f"case it is a key. {self._vocabulary.suggest(name)}"
-            )
-        return ConfigError(self._vocabulary.unknown(name))
+    def _skip_unknown(self, name: str) -> None:
+        """And its values, of which it may have any number. Near a key, no more words are shown."""
+        follows_key = bool(self._line.settings) and self._line.settings[-1].name == KEY_FLAG
+        self._line.unknown.append(
+            f"The word after the value of --{KEY_FLAG} is not a flag, and is not shown in case it "
+            f"is a key. {self._vocabulary.suggest(name)}"
+            if follows_key
+            else self._vocabulary.unknown(name)
+        )
+        is_near_key = follows_key or re.search("key|token", name)
+        while self._words and not self._is_known(self._words[0]):
+            if self._words[0].startswith("--") and not is_near_key:
+                break
+            self._words.popleft()
 
 
 def _is_debris(word: str) -> bool:

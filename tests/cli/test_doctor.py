@@ -38,7 +38,8 @@ def test_two_ranks_as_json_without_secrets_or_weights(tiny, tmp_path):
         before(Rank, "_load")(lambda *_: os.abort())
     """
     secrets = {"HF_TOKEN": "hunter2", "NCCL_PLUGIN_TOKEN": "hunter2", "NCCL_ALGO": "Ring"}
-    done = doctor(tiny.folder, "-tp", 2, "--json", env=inject(tmp_path, noisy) | secrets)
+    flags = "-tp", 2, "--json", "--cpu-offload-gb", 8
+    done = doctor(tiny.folder, *flags, env=inject(tmp_path, noisy) | secrets)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
     assert "own words" in done.stderr and "hunter2" not in done.stdout + done.stderr
@@ -47,6 +48,8 @@ def test_two_ranks_as_json_without_secrets_or_weights(tiny, tmp_path):
     assert "NCCL_SOCKET_IFNAME" not in report["environment"]  # ours, not the user's
     for check in ("port", "shared memory", "devices", "collective", "model"):
         assert statuses(report)[check] == "ok"
+    assert statuses(report)["flags"] == "warning"
+    assert "--cpu-offload-gb is not supported" in report["findings"]["flags"]["detail"]
     collective = report["findings"]["collective"]
     assert "2 ranks" in collective["detail"] and "gloo" in collective["detail"]
     assert min(collective["figures"].values()) > 0

@@ -87,6 +87,9 @@ def test_a_command_line_of_vllm():
         ("'--port 1' \\ --revision 'v\r' '\r'", {"port": 1, "revision": "v"}),
         ("--served-model-name \u201cmy model\u201d", {"served_model_name": ("my model",)}),
         ("--enable-lora --no-enable-lora -q None --task auto --nnodes 1", {}),
+        ("--device-memory-utilization .5", {"gpu_memory_utilization": 0.5}),
+        ("--max-num-s 4 --async", {"max_num_seqs": 4}),
+        ("-dp 1 --data-parallel-rpc-port 13345 --no-grpc", {}),
         ("--task generate --convert none", {"runner": "generate"}),
         ("--task embed", {"convert": "embed"}),
         ("--task score", {"runner": "pooling"}),
@@ -201,6 +204,45 @@ def test_refusals(line, message):
     assert message in refusal(line)
 
 
+def test_every_problem_is_told_at_once_with_its_own_reason():
+    message = refusal(
+        """a/b -dp 2 --kv-transfer-config '{"kv_connector": "NixlConnector"}' --no-such x -y
+        --nor-this -q bitsandbytes --enable-prompt-embeds --speculative-config.method eagle"""
+    )
+    for words in (
+        "one server for each replica. Only 1 is accepted.",
+        "--kv-transfer-config cannot be used: no cache is sent",
+        "There is no flag --no-such.",
+        "There is no flag --nor-this.",
+        "--quantization must be one of",
+        "prompts are text or token ids",
+        "--speculative-config",
+    ):
+        assert words in message
+    assert message.count("Only") == 1 and "Two models" not in message
+
+
+def test_vllms_other_commands_are_not_taken_for_models():
+    assert "no `aioinfer bench`" in refusal("bench serve --dataset-name random")
+    assert parse("serve bench").config.model == "bench"
+
+
+def test_a_missing_feature_is_a_warning_unless_it_is_off():
+    line = "a/b --enable-sleep-mode --cpu-offload-gb 8 --limit-mm-per-prompt.image 2"
+    invocation = parse(line)
+    assert [each.split()[0] for each in invocation.warnings] == re.findall(r"--[-a-z]+", line)
+    assert invocation.notices == []
+    line += """ --no-enable-sleep-mode --cpu-offload-gb 0.0 --limit-mm-per-prompt '{"image":0}'"""
+    assert parse(line).warnings == []
+
+
+def test_mistrals_flags_start_from_the_usual_files():
+    invocation = parse("a/b --load-format mistral --config_format mistral --tokenizer-mode mistral")
+    assert invocation.config == Config(model="a/b", load_format="safetensors")
+    [notice] = invocation.notices
+    assert "--load-format, --config-format, --tokenizer-mode" in notice
+
+
 @pytest.mark.parametrize(
     "key", ["-abc_def", "\u2013a\u2014b", "-5", "a=b", "[1]", "None", "32k", "a\u2019", "0012"]
 )
@@ -231,6 +273,7 @@ def test_where_keys_come_from(tmp_path):
         "--api-keys3cret",
         "--apikey=s3cret",
         "--apikey s3cret",
+        "--apikey --s3cret",
         "--api-key 's3cret\nx'",
         "--api-key s3cret\udcff",
         "--hf-token s3cret",
@@ -287,8 +330,7 @@ def test_what_is_accepted_reaches_the_other_ranks(name, words):
 
 
 def test_no_name_has_two_meanings():
-    tables = [*vllm_flags.IGNORED.values(), *(row.flags for row in vllm_flags.REFUSED)]
-    names = [name for table in tables for name in vllm_flags.names(table)]
+    names = [flag.name for flag in vllm_flags.foreign_flags()]
     names += [*vllm_flags.ALIASES, *(option.name for option in all_options())]
     assert {name for name in names if names.count(name) > 1} == set()
     assert set(vllm_flags.SHORTS.values()) <= set(names)

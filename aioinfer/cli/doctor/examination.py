@@ -3,7 +3,7 @@
 import math
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NoReturn
@@ -30,13 +30,13 @@ _SMI_SECONDS = 30
 _STDOUT, _STDERR = 1, 2
 
 
-def run_doctor(config: Config, *, as_json: bool) -> int:
+def run_doctor(config: Config, flag_warnings: Sequence[str], *, as_json: bool) -> int:
     """Return the exit status: 1 if anything would stop the server."""
     for number in exits.STOP_SIGNALS:
         signal.signal(number, _interrupt)
     exits.release_stop_signals()
     avoid_resource_tracker()
-    return int(not _Examination(config, as_json).run().ok)
+    return int(not _Examination(config, as_json).run(flag_warnings).ok)
 
 
 def _interrupt(number: int, _: object) -> NoReturn:
@@ -62,8 +62,10 @@ class _Examination:
         self._stdout = os.fdopen(os.dup(_STDOUT), "wb")
         os.dup2(_STDERR, _STDOUT)
 
-    def run(self) -> Report:
+    def run(self, flag_warnings: Sequence[str]) -> Report:
         if not self._report.findings:
+            if flag_warnings:
+                self._add("flags", Finding("warning", " ".join(flag_warnings)))
             self._examine_machine()
         self._rehearse()
         if self._as_json:
