@@ -42,6 +42,14 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             "activations on a CPU.",
         ),
     ] = "auto"
+    model_impl: Annotated[
+        Literal["auto", "vllm", "transformers"],
+        _flag(
+            "model",
+            "Whose layers run the model. `vllm` is aioinfer's own, and `auto` takes transformers' "
+            "for an architecture that aioinfer lacks.",
+        ),
+    ] = "auto"
     quantization: Annotated[
         Literal[
             "fp8", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors"

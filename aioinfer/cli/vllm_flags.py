@@ -123,7 +123,7 @@ IGNORED = {
         enable-flash-late-interaction enable-flashinfer-autotune enable-hc-sp engram-config=
         guided-decoding-backend= ir-op-priority= jit-monitor-mode= jit-monitor-verbose
         kernel-config= linear-backend= max-context-len-to-capture= max-cudagraph-capture-size=
-        max-seq-len-to-capture= model-impl= monokernel optimization-level=
+        max-seq-len-to-capture= monokernel optimization-level=
         sparse-indexer-topk-backend= use-fp64-gumbel""",
     "loading": """
         allow-deprecated-quantization ignore-patterns=... max-parallel-loading-workers=
