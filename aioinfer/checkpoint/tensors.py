@@ -21,6 +21,7 @@ BACKBONE_PREFIXES = (
     "language_model.model.",
     "language_model.",
     "model.",
+    "backbone.",
     "transformer.",
     "bert.",
     "roberta.",

@@ -4,7 +4,7 @@ Line r of a slot holds line r of every projection's down matrix, and column r of
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
@@ -36,19 +36,20 @@ class AdapterTable:
 
     def low_rank(self, linear: Projection) -> LowRank:
         down, up = self._views(self.values, linear)
-        return LowRank(down, up, tuple(len(part.rows) for part in linear.parts))
+        return LowRank(down, up, _part_sizes(linear))
 
     def lay_out(self, adapter: AdapterSpec, stored: Mapping[str, Tensor], lines: Tensor) -> None:
         """Fill zeros [the adapter's rank, columns] as a slot would hold the adapter."""
         for linear in self._starts:
             downs, ups = self._views(lines, linear)
-            ups_by_part = ups.split([len(part.rows) for part in linear.parts], -1)
-            for (matrix, rows), down, up in zip(
-                linear.parts, downs.unbind(1), ups_by_part, strict=True
+            ups_by_part = ups.split(list(_part_sizes(linear)), -1)
+            for (name, spans), down, up in zip(
+                _parts(linear), downs.unbind(1), ups_by_part, strict=True
             ):
-                if pair := adapter.pairs.get(matrix.name):
-                    _fill(down, stored[pair.down][:, window(linear.columns)], matrix.name)
-                    _fill(up, stored[pair.up][window(rows)].T.float() * pair.scale, matrix.name)
+                if pair := adapter.pairs.get(name):
+                    rows = torch.cat([stored[pair.up][window(span)] for span in spans])
+                    _fill(down, stored[pair.down][:, window(linear.columns)], name)
+                    _fill(up, rows.T.float() * pair.scale, name)
 
     def swap_in(self, slot: int, lines: Tensor) -> None:
         self.values[slot, : len(lines)].copy_(lines, non_blocking=True)
@@ -57,21 +58,31 @@ class AdapterTable:
 
     def _views(self, table: Tensor, linear: Projection) -> tuple[Tensor, Tensor]:
         """[..., parts, inputs] and [..., outputs]."""
-        first, inputs = self._starts[linear], len(linear.columns)
-        middle = first + len(linear.parts) * _aligned(inputs)
-        downs = table[..., first:middle].unflatten(-1, (len(linear.parts), -1))
+        first, inputs, parts = self._starts[linear], len(linear.columns), len(_parts(linear))
+        middle = first + parts * _aligned(inputs)
+        downs = table[..., first:middle].unflatten(-1, (parts, -1))
         return downs[..., :inputs], table[..., middle : middle + linear.rows]
 
 
 def columns_for(linear: Projection) -> int:
-    return len(linear.parts) * _aligned(len(linear.columns)) + _aligned(linear.rows)
+    return len(_parts(linear)) * _aligned(len(linear.columns)) + _aligned(linear.rows)
 
 
 def lora_shapes(linears: Iterable[Projection], max_rank: int) -> set[LoRAShape]:
     return {
-        LoRAShape(inputs=len(columns), parts=tuple(len(x.rows) for x in parts), max_rank=max_rank)
-        for parts, columns in linears
+        LoRAShape(inputs=len(linear.columns), parts=_part_sizes(linear), max_rank=max_rank)
+        for linear in linears
     }
+
+
+def _parts(linear: Projection) -> list[tuple[str, list[range]]]:
+    """Neighbouring rows of one stored matrix share its down matrix, so they make one part."""
+    runs = groupby(linear.parts, lambda part: part.matrix.name)
+    return [(name, [part.rows for part in run]) for name, run in runs]
+
+
+def _part_sizes(linear: Projection) -> tuple[int, ...]:
+    return tuple(sum(map(len, spans)) for _, spans in _parts(linear))
 
 
 def _fill(target: Tensor, values: Tensor, name: str) -> None:
