@@ -1,12 +1,15 @@
 """What every layer is given in a forward pass, beside its input."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
 from aioinfer.batch import Batch, LayerCache
 from aioinfer.kernels import Adapt, Attend, Kernels
+
+Plan = TypeVar("Plan")
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,13 +20,18 @@ class ForwardContext:
     caches: Sequence[LayerCache]
     """By the indices that `Builder.cache` gave."""
     adapt: Adapt | None
-    _attends: dict[int, Attend]
+    _plans: dict[tuple[object, int], Any]
+    shared: dict[str, Tensor] = field(default_factory=dict)
+    """What a layer leaves for later ones, such as the keys that an indexer selected."""
+
+    def plan(self, backend: Callable[[Batch], Plan], group: int) -> Plan:
+        """What one of the kernels' `plan_` methods makes of a group, once for all its layers."""
+        if (backend, group) not in self._plans:
+            self._plans[backend, group] = backend(self.batches[group])
+        return cast(Plan, self._plans[backend, group])
 
     def attend(self, group: int) -> Attend:
-        """That group's attention backend, planned once for all its layers."""
-        if group not in self._attends:
-            self._attends[group] = self.kernels.plan_attention(self.batches[group])
-        return self._attends[group]
+        return self.plan(self.kernels.plan_attention, group)
 
 
 Module = Callable[[Tensor, ForwardContext], Tensor]

@@ -68,12 +68,25 @@ class DecoderModel(Network):
         on_layer: Callable[[], None],
     ) -> Tensor:
         ctx, residual = self.context(batches, caches), None
-        x = self.embed(batches[0]) if self.parallel.is_first_stage else stream
+        x = (
+            self.embed(batches[0])
+            if self.parallel.is_first_stage
+            else self.from_stream(stream, ctx)
+        )
         for layer in self.layers:
             x, residual = layer(x, residual, ctx)
             on_layer()
         assert residual is not None
-        return x + residual if self._norm is None else self._norm(x, residual, ctx)[0]
+        if self._norm is None:
+            return self.to_stream(x + residual, ctx)
+        return self._norm(x, residual, ctx)[0]
+
+    def to_stream(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        """What the next stage gets. A family that adds to it sets `stream_size`."""
+        return x
+
+    def from_stream(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
+        return stream
 
     def embed(self, batch: Batch) -> Tensor:
         assert self._words is not None

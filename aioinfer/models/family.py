@@ -51,6 +51,10 @@ class Family(ABC, Generic[S]):
         text = hf_config.text_settings(settings)
         return hf_config.parse(text, text.get("model_type", f"{self.model_type}_text"))
 
+    def unread(self, spec: S) -> tuple[str, ...]:
+        """`ignored`, and whatever patterns depend on the config, such as a drafter's layers."""
+        return self.ignored
+
     def tensor_name(self, key: str) -> str:
         """What the layers call a stored tensor."""
         return without_prefix(key)
