@@ -79,8 +79,7 @@ class Vectors:
             pairs.append(params.truncation.inside(frame, pair) if params.truncation else pair)
             size += sum(map(len, pairs[-1]))
             check_size(size, MAX_PROMPT_TOKENS, "tokens or more", params.field)
-        encoder = self._spec.encoder
-        marked = frame.marks_second is not None and encoder is not None and encoder.segments > 1
+        marked = frame.marks_second is not None and self._spec.segments > 1
         segments = [frame.second_segment(query) for query, _ in pairs if marked]
         logits, tokens = await self._pool([frame.around(pair) for pair in pairs], segments, params)
         return self._activated(logits, params)[:, 0], tokens
