@@ -14,6 +14,8 @@ class Row(msgspec.Struct, frozen=True):
     """Why the row counts as failed."""
     note: str | None = None
     """What a reader must know though nothing failed, such as that something did not run."""
+    detail: str | None = None
+    """For the JSON alone, such as a traceback."""
 
 
 def table(rows: Sequence[Row]) -> str:

@@ -14,6 +14,8 @@ class Workload(Struct, frozen=True, kw_only=True):
     """Poisson arrivals a second. None sends a request as soon as there is room for it."""
     vocab_size: int = 256
     """Prompts draw on the ids below this."""
+    shared_tokens: int = 0
+    """How many tokens at their start are the same in all of one run's prompts."""
 
     def __str__(self) -> str:
         pace = f" at {self.rate:g} a second" if self.rate else ""
@@ -30,9 +32,9 @@ class Workload(Struct, frozen=True, kw_only=True):
     def prompts(self) -> list[list[int]]:
         """Unseeded on purpose: a second run against one server must not hit its prefix cache."""
         shape = (self.requests, self.input_tokens)
-        prompts: list[list[int]] = (
-            np.random.default_rng().integers(0, self.vocab_size, shape).tolist()
-        )
+        tokens = np.random.default_rng().integers(0, self.vocab_size, shape)
+        tokens[:, : self.shared_tokens] = tokens[0, : self.shared_tokens]
+        prompts: list[list[int]] = tokens.tolist()
         return prompts
 
     def warm_up(self) -> "Workload":

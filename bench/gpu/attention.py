@@ -23,7 +23,7 @@ from bench.gpu.parts import Options
 from bench.report import Row
 
 _BLOCK_SIZE = 16
-_MAX_ROWS = 256
+_MAX_ROWS = 1024  # --max-num-seqs on an H100
 
 
 class Group(NamedTuple):
@@ -39,12 +39,17 @@ STEPS = {
     "decode 1 x 32k": [Group(1, 1, 32768)],
     "decode 16 x 4k": [Group(16, 1, 4096)],
     "decode 64 x 1k": [Group(64, 1, 1024)],
+    "decode 256 x 256": [Group(256, 1, 256)],
+    "decode 512 x 256": [Group(512, 1, 256)],
     "decode 256 x 320": [Group(256, 1, 320)],
     "decode 256 x 2k": [Group(256, 1, 2048)],
     "prefill 8 x 256": [Group(8, 256, 256)],
     "prefill 2k": [Group(1, 2048, 2048)],
     "prefill 8k": [Group(1, 8192, 8192)],
+    "prefill 16k": [Group(1, 16384, 16384)],
     "prefill last 2k of 32k": [Group(1, 2048, 32768)],
+    **{f"turn {new} on 32k": [Group(1, new, 32768)] for new in (32, 128, 544)},
+    "mixed 64 x 1k + turn 128 on 32k": [Group(64, 1, 1024), Group(1, 128, 32768)],
     "mixed 128 x 1k + prefill 1920": [Group(128, 1, 1024), Group(1, 1920, 1920)],
     "mixed 32 x 4k + last 480 of 4k": [Group(32, 1, 4096), Group(1, 480, 4096)],
 }
@@ -125,7 +130,8 @@ def paged_batch(options: Options, groups: Sequence[Group]) -> tuple[Batch, list[
     members = [group for group in groups for _ in range(group.sequences)]
     tokens = sum(member.queries for member in members)
     padding = [0] * (min(tokens, _MAX_ROWS) - len(members))
-    table = torch.zeros(_MAX_ROWS, options.model.max_position_embeddings // _BLOCK_SIZE).long()
+    columns = options.model.max_position_embeddings // _BLOCK_SIZE
+    table = torch.zeros(len(members) + len(padding), columns, dtype=torch.int32)
     sizes = [group.sequences * group.context // _BLOCK_SIZE for group in groups]
     slots, new_slots, positions, row = [], [], [], 0
     for group, blocks in zip(groups, torch.randperm(sum(sizes)).split(sizes), strict=True):

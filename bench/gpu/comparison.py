@@ -32,7 +32,7 @@ class Case:
 
 def compare(options: Options, cases: Iterable[Case]) -> Iterator[Row]:
     ceilings = measure_ceilings(options)
-    for case in cases:
+    for case in (case for case in cases if case.name not in options.done):
         try:
             yield _compare(options, case, ceilings)
         except Exception as error:  # one kernel that does not compile must not hide the others

@@ -12,4 +12,4 @@ def run(options: Options) -> Iterator[Row]:
     env = os.environ | {"AIOINFER_TEST_OVER_GLOO": "1" if options.toy else ""}
     if options.toy:
         yield Row("NCCL", note="NCCL not run: at toy size the ranks use gloo")
-    yield from run_tests(NCCL_TESTS, env=env, tell_skips=True)
+    yield from run_tests(NCCL_TESTS, done=options.done, env=env, tell_skips=True)

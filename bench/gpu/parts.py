@@ -1,5 +1,7 @@
 """The parts of the benchmark. To add one, write a `run(options)` that yields rows, and list it."""
 
+import math
+
 from msgspec import Struct
 
 from bench.models import LLAMA_8B, QWEN3_30B_A3B, SPARSE_TOY, TOY, Llama, Qwen3Moe
@@ -11,6 +13,8 @@ class Options(Struct, frozen=True, kw_only=True):
     pipeline_parallel_size: int = 1
     seconds: float = 0
     """How long this part has before it is killed."""
+    done: frozenset[str] = frozenset()
+    """The rows that an earlier command made, which a part may leave out."""
     tiles_file: str = ""
     """Where the sweep writes its winners."""
 
@@ -31,26 +35,28 @@ class Part(Struct, frozen=True):
     name: str
     function: str
     """`module:name`. Only the part's own process imports it."""
-    weight: float
-    """Its claim on the time that is left when it starts."""
+    seconds: float
+    """After which it counts as hung. It should take about half of that."""
     summary: str
 
 
-# The tests come last: their length is the least certain, and they inherit all unused time.
+# What is right comes before what is fast, and the server before its kernels.
 PARTS = (
-    Part("ceilings", "bench.gpu.ceilings:run", 3, "copy bandwidth and matmul rate"),
-    Part("attention", "bench.gpu.attention:run", 8, "paged attention against SDPA"),
-    Part("kernels", "bench.gpu.kernels:run", 8, "norm, RoPE, SiLU and sampling against torch"),
-    Part("adapters", "bench.gpu.adapters:run", 6, "LoRA's shrink and expand against torch"),
-    Part("recurrence", "bench.gpu.recurrence:run", 6, "DeltaNet and Mamba-2 against torch"),
-    Part("matrices", "bench.gpu.matrices:run", 8, "FP8, 4-bit and expert products against torch"),
-    Part("serve", "bench.gpu.serve:run", 20, "a Llama-3.1-8B shape with random weights, over HTTP"),
-    Part("formats", "bench.gpu.formats:run", 16, "one stream in FP8, in 4 bits and from experts"),
+    Part("tests", "bench.gpu.suite:run", 360, "the tests of the kernels and of the GPU path"),
+    Part("parity", "bench.gpu.parity:run", 150, "two served layers against transformers"),
+    Part("memory", "bench.gpu.suite:run_memory_tests", 120, "a server's share of the card"),
+    Part("nccl", "bench.gpu.nccl:run", 240, "timed collectives, and two ranks against one"),
     Part(
-        "nccl", "bench.gpu.nccl:run", 12, "timed collectives, and two ranks' tokens against one's"
+        "serve", "bench.gpu.serve:run", 270, "Llama-3.1-8B's shape over HTTP, with random weights"
     ),
-    Part("tests", "bench.gpu.suite:run", 10, "the tests of the kernels and of the GPU path"),
+    Part("ceilings", "bench.gpu.ceilings:run", 40, "copy bandwidth and matmul rate"),
+    Part("attention", "bench.gpu.attention:run", 90, "paged attention against SDPA"),
+    Part("formats", "bench.gpu.formats:run", 240, "one stream in FP8, in 4 bits and from experts"),
+    Part("matrices", "bench.gpu.matrices:run", 120, "quantized and expert products against torch"),
+    Part("kernels", "bench.gpu.kernels:run", 60, "norm, RoPE, SiLU and sampling against torch"),
+    Part("recurrence", "bench.gpu.recurrence:run", 90, "DeltaNet and Mamba-2 against torch"),
+    Part("adapters", "bench.gpu.adapters:run", 60, "LoRA's shrink and expand against torch"),
 )
 
 # On request, and alone: it compiles for minutes, and it changes what the other parts measure.
-SWEEP = Part("sweep", "bench.gpu.sweep:run", 1, "attention's tiles, for this architecture")
+SWEEP = Part("sweep", "bench.gpu.sweep:run", math.inf, "attention's tiles, for this architecture")

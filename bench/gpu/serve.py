@@ -2,15 +2,17 @@
 
 import dataclasses
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+import uvloop
 from msgspec.structs import replace
 
-from bench.client import Target
+from bench.client import Target, send
 from bench.gpu.checkpoint import write_weights
 from bench.gpu.parts import Options
 from bench.report import Row
@@ -57,7 +59,8 @@ def run(options: Options) -> Iterator[Row]:
             for name, (full, repeats) in WORKLOADS.items():
                 workload = replace(full, vocab_size=options.model.vocab_size)
                 yield load(name, target, workload.toy() if options.toy else workload, repeats)
-            yield from map(_fell_back, server.fallbacks()[known:])
+            yield _short_turn(options, target)
+            yield from map(fell_back, server.fallbacks()[known:])
         # A real start reads its weights, here from the page cache.
         name, flags = "second start", []
         try:
@@ -69,13 +72,34 @@ def run(options: Options) -> Iterator[Row]:
             yield from _started(name, server)
 
 
+def _short_turn(options: Options, target: Target) -> Row:
+    """An agent's every turn: a few new tokens after a long context that is cached."""
+    name, (context, new) = "turn of 128 on a cached 32k", (64, 8) if options.toy else (32768, 128)
+    turn = Workload(
+        requests=6,
+        concurrency=1,
+        input_tokens=context + new,
+        shared_tokens=context,
+        output_tokens=1,
+        vocab_size=options.model.vocab_size,
+    )
+    run = uvloop.run(send(target, turn))
+    if run.failures:
+        return Row(name, problem=run.failures[0])
+    _, *turns = run.replies  # the first fills the cache
+    if (cached := min(reply.usage.cached_tokens for reply in turns)) < context:
+        return Row(name, problem=f"only {cached} tokens were cached")
+    seconds = statistics.median(reply.arrivals[0] for reply in turns)
+    return Row(name, {"first_token_p50_ms": 1000 * seconds})
+
+
 def _started(name: str, server: Server) -> Iterator[Row]:
     """Fallbacks are told at once: a server that is off the fast path may use up the part's time."""
     yield Row(name, {"ready_s": server.ready_seconds})
-    yield from map(_fell_back, server.fallbacks())
+    yield from map(fell_back, server.fallbacks())
 
 
-def _fell_back(warning: str) -> Row:
+def fell_back(warning: str) -> Row:
     return Row("fast path", problem=f"the server fell back: {warning}")
 
 

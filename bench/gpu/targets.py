@@ -20,12 +20,29 @@ class _Target(NamedTuple):
     at_most: bool = False
 
 
+FLASH_ATTENTION_3_US = {
+    "decode 1 x 1k": 13.6,
+    "decode 1 x 32k": 67.7,
+    "decode 256 x 256": 130,
+    "decode 512 x 256": 223,
+    "prefill 2k": 89,
+    "prefill 8k": 912,
+    "prefill 16k": 3310,
+}
+"""One layer of 32 and 8 heads of 128 on an H100, as NVIDIA measured it for aiconfigurator."""
+
 _TARGETS = (
     _Target("serve", "one stream", "per_token_p50_ms", "ms a token", 5.9, at_most=True),
-    _Target("serve", "200 in, 200 out, 512 streams", "tokens_per_s", "output tokens/s", 15_000),
+    _Target("serve", "200 in, 200 out, 512 streams", "tokens_per_s", "output tokens/s", 17_000),
     _Target("serve", "second start", "ready_s", "s until ready", 15, at_most=True),
-    _Target("attention", "decode*", "ceiling_percent", "attention, % of copy bandwidth", 85),
-    _Target("attention", "prefill*", "speedup", "attention, speed over SDPA's", 0.9),
+    *(
+        _Target("attention", step, "triton_us", f"us, {times}x FA3's", round(times * us, 1), True)
+        for step, us in FLASH_ATTENTION_3_US.items()
+        for times in [1.1 if step.startswith("decode") else 1.3]
+    ),
+    # 6 ms for 32 layers, the upper end of what vLLM is estimated to take.
+    _Target("attention", "turn 32 on 32k", "triton_us", "us", 187, at_most=True),
+    _Target("attention", "turn 128 on 32k", "triton_us", "us", 187, at_most=True),
     _Target("formats", "FP8", "speedup", "one stream, speed over bfloat16's", 1.5),
     _Target("formats", "4-bit", "speedup", "one stream, speed over bfloat16's", 2),
     _Target("formats", "experts", "per_token_p50_ms", "Qwen3-30B-A3B, ms a token", 5.5, True),

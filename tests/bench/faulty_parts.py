@@ -20,9 +20,18 @@ def dies(options):
 
 
 def hangs(options):
-    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
+    sleeper = [sys.executable, "-c", "import time; time.sleep(60)"]
+    child = subprocess.Popen(sleeper, start_new_session=True)
     yield Row("before", {"pid": child.pid})
     time.sleep(60)
+
+
+def slow(options):
+    """The second row comes only in a command that need not make the first."""
+    if "first" not in options.done:
+        yield Row("first", {"pid": os.getpid()})
+        time.sleep(60)
+    yield Row("second", {"pid": os.getpid()})
 
 
 def works(options):

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
@@ -13,14 +15,18 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from aioinfer.kernels.triton.tiling import TILES_FILE, read_winners
-from bench.gpu import command, nccl, targets
+from bench import ROOT
+from bench.gpu import command, nccl, targets, wheels
+from bench.gpu.attention import STEPS
 from bench.gpu.checkpoint import write_weights
 from bench.gpu.comparison import Case, compare
-from bench.gpu.isolation import ROOT, Outcome
+from bench.gpu.isolation import Outcome
+from bench.gpu.parity import Reply, judge
 from bench.gpu.parts import PARTS, Options, Part
 from bench.gpu.suite import run_tests
 from bench.models import TOY
 from bench.report import Row
+from tests.servers import wait_for
 
 
 def bench(*flags, **env):
@@ -28,8 +34,9 @@ def bench(*flags, **env):
     return subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
 
 
+@pytest.mark.timeout(1600)
 def test_every_part_runs_at_toy_size(tmp_path):
-    done = bench("--toy", "--time-limit=580", f"--output={tmp_path}/toy.json")
+    done = bench("--toy", "--time-limit=1500", f"--output={tmp_path}/toy.json")
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads((tmp_path / "toy.json").read_text())
     assert report["ok"] and report["toy"]
@@ -50,23 +57,13 @@ def test_every_part_runs_at_toy_size(tmp_path):
     assert parts["serve"]["second start"]["ready_s"] > 0
     assert parts["serve"]["200 in, 200 out, 512 streams"]["tokens_per_s"] > 0
     assert parts["tests"]["pytest"]["passed"] > 0
-    assert parts["nccl"]["pytest"] == {"passed": 3, "failed": 0, "skipped": 0}
-    assert parts["nccl"]["the probe passes and collectives are timed"]["all_reduce_us"] > 0
+    assert parts["nccl"]["pytest"] == {"passed": 4, "failed": 0, "skipped": 0}
+    assert next(x for name, x in parts["nccl"].items() if "timed" in name)["all_reduce_us"] > 0
     assert done.stdout.splitlines()[-1].startswith("NCCL not run")
-    assert [each["target"] for each in report["targets"]] == [
-        5.9,
-        15_000,
-        15,
-        85,
-        0.9,
-        1.5,
-        2,
-        5.5,
-        5,
-        5,
-        5,
-    ]
-    assert all(each["measured"] > 0 for each in report["targets"])
+    assert parts["serve"]["turn of 128 on a cached 32k"]["first_token_p50_ms"] > 0
+    assert len(parts["parity"]) == 3 and all(x["error"] < 1e-4 for x in parts["parity"].values())
+    unmeasured = {each["name"].split()[0] for each in report["targets"] if not each["measured"]}
+    assert unmeasured == {"decode", "prefill", "turn"}  # attention's toy steps are others
     assert "one H100, toy size on a CPU" in done.stdout
 
 
@@ -77,17 +74,18 @@ def test_targets_are_met_missed_or_not_measured():
         Row("second start, reading no weights", {"ready_s": 9}),
     ]
     attention = [
-        Row("decode 1 x 1k", {"ceiling_percent": 30}),
-        Row("decode 64 x 1k", {"ceiling_percent": 85}),
-        Row("prefill 2k", {"speedup": 0.89}),
+        Row("decode 1 x 1k", {"triton_us": 15.1}),
+        Row("decode 1 x 32k", {"triton_us": 74.4}),
+        Row("prefill 2k", {"triton_us": 115}),
     ]
     outcomes = [Outcome("attention", True, 1, attention), Outcome("serve", False, 1, serve)]
     standings = targets.standings(outcomes)
-    assert [each.met for each in standings] == [True, None, None, False, True, False]
+    assert [each.met for each in standings[:8]] == [True, None, None, False, True, None, None, True]
     lines = [" ".join(line.split()) for line in targets.table(standings).splitlines()]
     assert lines[0] == "one stream: ms a token 5.8 at most 5.9 met"
-    assert lines[1].endswith("at least 15,000 not measured")
-    assert lines[5].endswith("0.89 at least 0.9 missed")
+    assert lines[1].endswith("at least 17,000 not measured")
+    assert lines[3] == "decode 1 x 1k: us, 1.1x FA3's 15.1 at most 15 missed"
+    assert {each.name.partition(":")[0] for each in standings[3:]} <= {*STEPS}
     assert targets.standings([Outcome("kernels", True, 1, [])]) == []
 
 
@@ -124,16 +122,18 @@ def test_a_toy_sweep_may_not_write_to_the_package(flags, capsys):
 
 def test_a_skip_says_that_nccl_was_not_run(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.chdir(ROOT)
-    skip, counts = nccl.run(Options())
+    *_, skip, counts = nccl.run(Options())
     assert skip.note.startswith("NCCL not run")
-    assert (counts.figures["skipped"], counts.problem) == (3, None)
+    assert (counts.figures["skipped"], counts.problem) == (4, None)
+
+
+def faulty(**limits):
+    return [Part(name, f"tests.bench.faulty_parts:{name}", n, "") for name, n in limits.items()]
 
 
 def test_it_carries_on_past_parts_that_fail(tmp_path, capsys):
-    weights = {"raises": 20, "dies": 20, "hangs": 1, "works": 19, "left_out": 1}
-    parts = [Part(name, f"tests.bench.faulty_parts:{name}", n, "") for name, n in weights.items()]
-    flags = ["--toy", "--time-limit=60", "-tp", "4", "-pp", "2", f"--output={tmp_path}/toy.json"]
+    parts = faulty(raises=60, dies=60, hangs=4, works=60, left_out=60)
+    flags = ["--toy", "-tp", "4", "-pp", "2", f"--output={tmp_path}/toy.json"]
     assert command.main([*flags, "--only", "raises", "dies", "hangs", "works"], parts) == 1
 
     report = json.loads((tmp_path / "toy.json").read_text())
@@ -146,6 +146,60 @@ def test_it_carries_on_past_parts_that_fail(tmp_path, capsys):
     assert "Failed: raises, dies, hangs." in capsys.readouterr().out
     with suppress(psutil.NoSuchProcess):
         assert psutil.Process(int(hangs["rows"][0]["figures"]["pid"])).status() == "zombie"
+
+
+def test_a_second_command_does_what_the_first_left(tmp_path, capsys):
+    parts, first, second = faulty(raises=60, slow=60, works=60), tmp_path / "1", tmp_path / "2"
+    flags = ["--toy", f"--output={first}"]
+    assert command.main([*flags, "--only", "raises"], parts) == 1
+    assert command.main([*flags, "--resume", "--time-limit=4"], parts) == 1
+    before = json.loads(first.read_text())
+    assert before["left"] == ["slow", "works", "raises"]
+    capsys.readouterr()
+
+    assert command.main(["--toy", f"--resume={first}", f"--output={second}"], parts) == 1
+    assert re.findall(r"Running (\w+)", capsys.readouterr().err) == ["slow", "works", "raises"]
+    after = json.loads(second.read_text())
+    raises, slow, works = after["parts"]
+    assert not after["left"] and slow["ok"] and works["ok"] and len(raises["rows"]) == 2
+    assert [row["name"] for row in slow["rows"]] == ["first", "second"]
+    assert slow["rows"][0] == before["parts"][1]["rows"][0]
+
+    command.main(["--toy", "--resume", f"--output={second}"], parts)
+    assert re.findall(r"Running (\w+)", capsys.readouterr().err) == ["raises"]
+    with pytest.raises(SystemExit):
+        command.main([*flags, "--resume", "-tp", "2"], parts)
+    assert "another --toy, -tp or -pp" in capsys.readouterr().err
+
+
+def test_a_row_is_in_the_report_while_its_part_still_runs(tmp_path):
+    file = tmp_path / "toy.json"
+    with ThreadPoolExecutor() as pool:
+        flags = ["--toy", "--time-limit=8", f"--output={file}"]
+        status = pool.submit(command.main, flags, faulty(slow=60))
+        wait_for(lambda: file.exists() and '"first"' in file.read_text())
+        assert not status.done()
+    assert status.result() == 75
+
+
+def test_a_served_model_that_is_off_fails_its_parity():
+    torch.manual_seed(0)
+    exact = torch.randn(48, 1000).log_softmax(-1)
+
+    def problem(noise, tokens):
+        ours = exact[range(48), tokens] + noise * torch.randn(48)
+        reply = Reply([], tokens.tolist(), ours.tolist())
+        return judge("", reply, exact + 0.01 * torch.randn(48, 1000), exact).problem
+
+    assert problem(0.01, exact.argmax(1)) is None
+    assert "mean error" in problem(0.05, exact.argmax(1))
+    assert "mean error is nan" in problem(torch.nan, exact.argmax(1))
+    assert "below_best" in problem(0.01, exact.topk(2).indices[:, 1])
+
+
+def test_the_wheels_are_those_that_a_machine_with_torch_lacks():
+    assert {"msgspec", "llguidance", "pytest-xdist"} <= {*wheels.requirements()}
+    assert {"torch", "triton", "transformers", "numpy"}.isdisjoint(wheels.requirements())
 
 
 def test_without_a_gpu_it_says_so(tmp_path):
@@ -183,4 +237,26 @@ def test_tests_that_fail_or_all_skip_are_a_problem(tmp_path, body, counts, probl
     (tmp_path / "test_one.py").write_text(f"import pytest\ndef test_one(): {body}\n")
     rows = list(run_tests(str(tmp_path)))
     assert rows[-1].figures == counts
-    assert rows[0].problem == problem
+    assert next(row.problem for row in rows if row.problem) == problem
+
+
+def test_results_come_as_tests_end_and_outlive_a_workers_crash(tmp_path):
+    (tmp_path / "test_one.py").write_text(
+        f"""
+import os, pathlib, time
+def test_first(): pass
+def test_waits_for_the_first_to_be_heard():
+    while not pathlib.Path({str(tmp_path / "heard")!r}).exists(): time.sleep(0.05)
+def test_crashes(): os._exit(1)
+def test_done_before(): assert False
+def test_last(record_property): record_property("us", 3)
+"""
+    )
+    rows = run_tests(
+        str(tmp_path), f"--rootdir={tmp_path}", workers=1, done=["test_one.py::test_done_before"]
+    )
+    assert next(rows) == Row("test_one.py::test_first")
+    (tmp_path / "heard").touch()
+    _, crashed, last, counts = rows
+    assert "crashed" in crashed.problem and last.figures == {"us": 3}
+    assert counts.figures == {"passed": 3, "failed": 1, "skipped": 0, "done_earlier": 1}

@@ -109,6 +109,7 @@ def test_the_probe_passes_and_collectives_are_timed(machine, findings, record_pr
         record_property(name, value)
 
 
-@pytest.mark.parametrize("flag", ["-tp", "-pp"])
-def test_two_ranks_give_one_ranks_tokens(tokens_of, one_ranks_tokens, flag):
-    assert tokens_of(flag, 2) == one_ranks_tokens
+@pytest.mark.parametrize("flags", ["-tp 2", "-pp 2", "-tp 2 --enable-torch-symm-mem"])
+def test_two_ranks_give_one_ranks_tokens(tokens_of, one_ranks_tokens, flags):
+    """On one GPU, torch refuses symmetric memory, and the ranks must go on without it."""
+    assert tokens_of(*flags.split()) == one_ranks_tokens
