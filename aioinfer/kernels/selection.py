@@ -20,7 +20,18 @@ from aioinfer.machine import toolchain
 log = logging.getLogger(__name__)
 
 KERNELS = tuple(name for name in vars(Kernels) if not name.startswith("_"))
-CAPTURABLE = frozenset({"add_rms_norm", "activate", "multiply", "route", "sample", "look_up"})
+CAPTURABLE = frozenset(
+    {
+        "activate",
+        "add_rms_norm",
+        "gated_rms_norm",
+        "look_up",
+        "multiply",
+        "rope_and_cache",
+        "route",
+        "sample",
+    }
+)
 """The kernels whose torch versions leave CUDA graphs possible. The others plan on the host."""
 
 TOLERANCE = {
@@ -32,6 +43,8 @@ TOLERANCE = {
     torch.float8_e5m2: 1 / 4,
 }
 """The norm of a row's error, as a part of the row's own."""
+LOGITS_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
+"""Likewise for a token's `centered` logits, after the roundings of a whole model."""
 
 
 def load_triton(device: Device, dtype: torch.dtype) -> Kernels:
@@ -119,6 +132,12 @@ def row_errors(ours: Tensor, right: Tensor) -> Tensor:
     errors = (ours - right).masked_fill_(same, 0).norm(dim=-1)
     sizes = right.nan_to_num(0, 0, 0).norm(dim=-1).clamp_(min=torch.finfo().tiny)
     return (errors / sizes).nan_to_num_(torch.inf, torch.inf)
+
+
+def centered(logits: Tensor) -> Tensor:
+    """Their mean changes no probability, and may be large enough to hide an error."""
+    logits = logits.float()
+    return logits - logits.mean(-1, keepdim=True)
 
 
 def require_sound(device: Device, cause: str) -> None:

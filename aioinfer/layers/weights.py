@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,8 +34,9 @@ class Weights:
     ) -> None:
         self.device = device.id
         self.matrix_dtype = matrix_dtype
+        self.folder = Path(next(iter(index.values())).file).parent if index else None
         self._index = index
-        self._on_read = on_read
+        self.on_read = on_read
         self._files = _Files()
         self._staging = _Staging(device) if device.is_gpu else None
 
@@ -49,7 +51,7 @@ class Weights:
             source = self._view(name)[tuple(map(window, spans))]
             self._copy(tensor[: len(source)], source)
             tensor[len(source) :].zero_()
-        self._on_read(tensor.numel())
+        self.on_read(tensor.numel())
         return tensor
 
     def matrix(
@@ -68,7 +70,7 @@ class Weights:
                 tensors = {suffix: self._of_matrix(matrix, suffix, expert) for suffix in suffixes}
                 pieces.append(Piece(matrix.name, tensors, rows))
             weight = format.load(pieces, cut, self._upload)
-        self._on_read(projection.rows * len(projection.columns))
+        self.on_read(projection.rows * len(projection.columns))
         return weight
 
     def close(self) -> None:

@@ -46,7 +46,7 @@ class Precision:
                 is_half = spec.dtype == "float16" and not spec.overflows_float16
                 return cls("float16" if is_half else "bfloat16")
             case "auto":
-                return cls("float32", packed=True)
+                return cls("float32", packed=not spec.via_transformers)
             case exact:
                 return cls(exact)
 

@@ -16,6 +16,7 @@ from aioinfer.layers.matrices import Matrix
 from aioinfer.quantization import QuantConfig
 
 Head = Literal["tokens", "labels"] | None
+TRANSFORMERS = "transformers"
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
@@ -39,6 +40,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     """BERT's token types."""
     quantization: QuantConfig | None = None
 
+    @property
+    def via_transformers(self) -> bool:
+        """Its layers are transformers', which load their own weights and cannot be captured."""
+        return self.model_type == TRANSFORMERS
+
 
 class Network(ABC):
     """Only the first stage embeds, and only the last has a head or a classifier."""
@@ -52,6 +58,8 @@ class Network(ABC):
 
     def __init__(self, b: Builder, spec: ModelSpec) -> None:
         self.spec = spec
+        self.stream_size = spec.hidden_size
+        """How many values of each token pass from one pipeline stage to the next."""
         self.parallel = b.parallel
         self.dtype = b.dtype
         self.adapters = b.adapters

@@ -41,13 +41,27 @@ def rope_and_cache(
         second.copy_((second * cos).addcmul_(first, sin))
         first.copy_(rotated_first)
 
-    real = int(batch.query_start_loc[-1])
-    entries = qkv[:, heads:].view(tokens, 2, kv_heads, head_dim)[:real]
+    entries = qkv[:, heads:].view(tokens, 2, kv_heads, head_dim)
     if cache.dtype != qkv.dtype:  # torch's own cast may overflow to NaN or infinity
         largest = torch.finfo(cache.dtype).max
-        entries = entries.clamp(-largest, largest).to(cache.dtype)
-    cache[batch.slot_mapping[:real]] = entries
+        entries = entries.clamp(-largest, largest).to(cache.dtype).view(torch.uint8)
+        cache = cache.view(torch.uint8)
+    write_slots(cache, batch.slot_mapping, entries)
     return qkv[:, :heads]
+
+
+def write_slots(cache: Tensor, slots: Tensor, entries: Tensor) -> None:
+    """`cache[slots] = entries`, leaving out padding.
+
+    Counting the padding would wait for the device, which a CUDA graph cannot. So it repeats one
+    real token's write. If there is none, it writes back what the first slot holds.
+    """
+    highest, token = slots.max(0, keepdim=True)
+    slot = highest.clamp(min=0)
+    lines = (-1, *[1] * (entries.dim() - 1))
+    repeated = torch.where(highest.view(lines) < 0, cache[slot], entries[token])
+    real = slots >= 0
+    cache[torch.where(real, slots, slot)] = torch.where(real.view(lines), entries, repeated)
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
