@@ -1,6 +1,7 @@
 # make serve [MODEL=name-or-folder] [ARGS="--port 8001"]
 # make test [ARGS="-k scheduler"]
 # make test-quick     the part that starts hardly any process
+# make test-slow      compiling for GPUs, interpreted kernels and long lifecycles
 # make test-bench     the benchmarks at toy size, and a short chaos run
 # make lint
 # make wheel          builds dist/aioinfer-*.whl
@@ -14,17 +15,20 @@ QUICK := $(addprefix tests/, actors checkpoint engine machine quantization text 
 	cli/test_config_file.py http/completions/test_sampling.py http/completions/test_tools.py \
 	kernels/test_pointwise.py library/test_calls.py models/test_parity.py) -k "not real"
 
-.PHONY: serve test test-quick test-bench lint wheel check-wheel install install-dev
+.PHONY: serve test test-quick test-slow test-bench lint wheel check-wheel install install-dev
 
 # With exec, no shell stands between a signal and the server.
 serve: install
 	@exec $(BIN)/python -m aioinfer $(if $(MODEL),--model "$$MODEL") $(ARGS)
 
 test: install-dev
-	$(PYTEST) --ignore tests/bench $(ARGS)
+	$(PYTEST) --ignore tests/bench -m "not slow and not offline" $(ARGS)
+
+test-slow: install-dev
+	$(PYTEST) --ignore tests/bench -m "slow or offline" $(ARGS)
 
 test-quick: install-dev
-	$(PYTEST) $(QUICK) $(ARGS)
+	$(PYTEST) $(QUICK) -m "not slow and not offline" $(ARGS)
 
 test-bench: install-dev
 	$(PYTEST) tests/bench $(ARGS)
