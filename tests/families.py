@@ -42,5 +42,11 @@ FAMILIES = {
     "qwen3-moe": ("qwen3_moe", SPARSE | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
     "gemma2": ("gemma2", WINDOW | {"query_pre_attn_scalar": 4, "attn_logit_softcapping": 2.0}),
     "gemma3": ("gemma3_text", GEMMA3),
+    "gpt-oss": (
+        "gpt_oss",
+        WINDOW
+        | {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 40}
+        | rope("yarn", factor=16.0, beta_fast=32.0, beta_slow=1.0, truncate=False, **SHORT),
+    ),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 }

@@ -14,6 +14,7 @@ from aioinfer.models.bert import Bert
 from aioinfer.models.family import Family
 from aioinfer.models.gemma import Gemma
 from aioinfer.models.gpt2 import Gpt2
+from aioinfer.models.gpt_oss import GptOss
 from aioinfer.models.llama import Experts, Llama
 from aioinfer.models.network import ModelSpec
 from aioinfer.parallel import ParallelState
@@ -63,7 +64,7 @@ _LENIENT: tuple[Family[Any], ...] = (
     Bert("Roberta", "roberta", counts_from_padding=True),
     Bert("XLMRoberta", "xlm-roberta", counts_from_padding=True),
 )
-_STRICT: tuple[Family[Any], ...] = ()
+_STRICT: tuple[Family[Any], ...] = (GptOss("GptOss", "gpt_oss"),)
 
 FAMILIES: dict[str, Family[Any]] = {
     family.model_type: family
