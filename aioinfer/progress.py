@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from aioinfer.errors import UnavailableError
@@ -12,7 +13,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class Progress:
-    """Written by one thread and read by another, so it needs no lock."""
+    """It needs no lock: a reader asks only whether the ticks have changed."""
 
     phase: str = "starting"
     ticks: int = 0
@@ -21,7 +22,7 @@ class Progress:
     on_phase_end: Callable[[str, float], None] | None = None
     """Told of each phase, and the seconds that it took."""
     stopped: bool = False
-    """Set from outside, to end the work at its next sign of progress."""
+    _cleanups: list[Callable[[], None]] = field(default_factory=list)
     _entered: float = field(default_factory=time.monotonic)
 
     def enter(self, phase: str) -> None:
@@ -36,6 +37,21 @@ class Progress:
         if self.stopped:
             raise UnavailableError(f"Stopped while {self.phase}.")
         self.ticks += 1
+
+    def stop(self) -> None:
+        """From another thread. The work ends at its next sign of progress."""
+        self.stopped = True
+        for cleanup in self._cleanups.copy():
+            cleanup()
+
+    @contextmanager
+    def on_stop(self, cleanup: Callable[[], None]) -> Iterator[None]:
+        """For what must be undone at once, since the process may exit before the work ends."""
+        self._cleanups.append(cleanup)
+        try:
+            yield
+        finally:
+            self._cleanups.remove(cleanup)
 
 
 def log_phase(phase: str, seconds: float) -> None:

@@ -58,7 +58,7 @@ class Rank:
 
     def stop(self) -> None:
         """Let the thread end at its next sign of progress, which may never come."""
-        self._progress.stopped = True
+        self._progress.stop()
         self._inbox.put(None)
         self._masks.put(None)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -21,10 +22,13 @@ class MockHub(ThreadingHTTPServer):
         """From a part of a path to the status and error code that it gets."""
         self.claimed_size = None
         self.seconds_per_piece = 0
+        self.hash = hashlib.sha1
+        self.limited = {}
+        """From a part of a path to the time until which it gets 429."""
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def publish(self, folder, ref="main"):
-        commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
+        commit = self.hash(str(len(self.commits)).encode()).hexdigest()
         paths = [path for path in folder.rglob("*") if path.is_file()]
         self.commits[commit] = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
         self.refs[ref] = commit
@@ -50,10 +54,13 @@ class Handler(BaseHTTPRequestHandler):
         for part, refusal in hub.refusals.items():
             if part in path:
                 return self.refuse(*refusal)
-        if path.startswith(f"/api/models/{NAME}/revision/"):
+        for part, end in hub.limited.items():
+            if part in path and (left := math.ceil(end - time.monotonic())) > 0:
+                return self.answer(429, {"RateLimit": f'"resolvers";r=0;t={left}'}, b"")
+        if path.startswith((f"/api/models/{NAME}/revision/", f"/api/models/{NAME}/tree/")):
             revision, name = path.rsplit("/", 1)[1], None
         elif path.startswith(f"/{NAME}/resolve/"):
-            revision, name = path.split("/", 5)[4:]
+            revision, name = map(unquote, path.split("/", 5)[4:])
         elif NAME in path or path.startswith("/api/models/"):
             return self.refuse(401, "RepoNotFound")
         else:
@@ -61,6 +68,12 @@ class Handler(BaseHTTPRequestHandler):
         commit = hub.refs.get(unquote(revision), revision)
         if (files := hub.commits.get(commit)) is None:
             return self.refuse(404, "RevisionNotFound")
+        if name is None and "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": self.oid(data)}
+                for name, data in files.items()
+            ]
+            return self.answer(200, {}, json.dumps(tree).encode())
         if name is None:
             siblings = [self.describe(*file) for file in files.items()]
             listing = {"id": NAME, "sha": commit, "siblings": siblings}
@@ -71,6 +84,9 @@ class Handler(BaseHTTPRequestHandler):
         return self.answer(200, headers, files[name])
 
     do_HEAD = do_GET
+
+    def oid(self, data):
+        return hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
 
     def describe(self, name, data):
         size = self.server.claimed_size or len(data)

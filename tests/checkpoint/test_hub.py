@@ -1,12 +1,16 @@
 """Downloads, against a mock Hub and once against the real one."""
 
 import errno
+import fcntl
+import hashlib
 import io
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,6 +23,7 @@ from aioinfer.errors import ConfigError, UnavailableError
 from aioinfer.progress import Progress
 from tests.checkpoint.folders import edit_json, load, write_sentence_files
 from tests.checkpoint.mock_hub import NAME, MockHub
+from tests.servers import Server, wait_for
 
 SMALL = [
     "chat_template.jinja",
@@ -193,7 +198,9 @@ def test_an_incomplete_repository(hub, sharded, pattern, renamed, words):
         ({"model": "acme/tinny"}, {}, ConfigError, "neither a folder nor a model on the Hub"),
         ({"revision": "v9"}, {}, ConfigError, "no revision 'v9'"),
         ({}, {"api": (503, "")}, UnavailableError, "out of reach.*503"),
-        ({}, {"api": (429, "")}, UnavailableError, "429"),
+        ({}, {"api": (429, "")}, UnavailableError, r"too many requests \(HTTP 429.*HF_TOKEN"),
+        ({}, {"api": (402, "")}, ConfigError, r"until a bill is paid \(HTTP 402"),
+        ({}, {"tree": (403, "")}, ConfigError, "refuses access"),
         ({}, {"api": (200, "")}, UnavailableError, "HTTPS_PROXY"),
     ],
 )
@@ -265,6 +272,109 @@ def test_the_token_is_sent_unless_it_cannot_be_read(hub, single, monkeypatch):
     assert hub.credentials == {"Bearer made-up"}
 
 
+def test_the_token_is_withheld_if_the_user_says_so(hub, single, monkeypatch):
+    hub.publish(single)
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    load(NAME)
+    assert hub.credentials == {None}
+
+
+def test_a_commit_of_64_digits(hub, single):
+    hub.hash = hashlib.sha256
+    commit = hub.publish(single)
+    assert load(NAME)[0].folder.name == commit and len(commit) == 64
+    hub.downloads()
+    load(NAME)
+    load(NAME, revision=commit)
+    assert hub.requests == []
+
+
+def test_a_file_whose_name_looks_like_a_pattern(hub, single):
+    for name in "a[1].py", "a1.py":
+        (single / name).write_text(name)
+    hub.publish(single)
+    hub_module.HubRepo(Config(model=NAME), Progress()).fetch(["a[1].py"])
+    assert hub.downloads() == ["a[1].py"]
+
+
+def test_shards_come_side_by_side(hub, sharded, monkeypatch):
+    hub.publish(sharded)
+    together, http_get = threading.Barrier(2, timeout=60), file_download.http_get
+
+    def get(url, *arguments, **options):
+        if "model-00001" in url or "model-00002" in url:
+            together.wait()
+        return http_get(url, *arguments, **options)
+
+    monkeypatch.setattr(file_download, "http_get", get)
+    assert load(NAME)[1]
+
+
+def test_files_that_the_client_passes_over_are_an_error(hub, single):
+    hub.publish(single)
+    for name in SMALL:
+        hf_hub_download(NAME, name)
+    hub.refusals = {"tree": (403, "")}
+    with pytest.raises(UnavailableError, match=r"did not deliver model\.safetensors"):
+        load(NAME)
+
+
+def test_a_rate_limit_is_logged_and_waited_out_as_progress(hub, single, caplog, capfd):
+    hub.publish(single)
+    load(NAME, load_format="dummy")
+    hub.limited, progress = {"resolve": time.monotonic() + 3}, Progress()
+    with ThreadPoolExecutor() as pool:
+        loading = pool.submit(load, NAME, progress)
+        wait_for(lambda: "asks for a wait of" in caplog.text)
+        ticks, requests = progress.ticks, len(hub.requests)
+        wait_for(lambda: progress.ticks > ticks)
+        assert len(hub.requests) == requests
+        assert loading.result()[1]
+    assert capfd.readouterr().err == ""  # where the client would write its own words
+
+
+def test_a_rate_limit_on_the_listing_says_when_to_come_back(hub):
+    hub.limited = {"api": time.monotonic() + 200}
+    with pytest.raises(UnavailableError, match=r"HTTP 429\)\. Try again in (200|1\d\d) s"):
+        load(NAME)
+
+
+def test_a_server_that_is_stopped_leaves_no_partial_file_of_its_own(hub, single, tmp_path):
+    hub.publish(single)
+    load(NAME, load_format="dummy")
+    [blobs] = tmp_path.glob("cache/*/blobs")
+    (theirs := blobs / "other.1.incomplete").touch()
+    hub.seconds_per_piece = 30
+    with Server(NAME, "--download-dir", str(tmp_path / "cache")) as server:
+        wait_for(lambda: len(list(blobs.glob("*.incomplete"))) == 2, 120)
+        server.process.terminate()
+        assert server.wait() == 0
+    assert list(blobs.glob("*.incomplete")) == [theirs]
+
+
+@pytest.mark.parametrize("partial", ["abandoned", "recent", "under way"])
+def test_only_a_download_that_is_under_way_counts_as_room(
+    hub, single, tmp_path, monkeypatch, partial
+):
+    hub.publish(single)
+    load(NAME, load_format="dummy")
+    weights = (single / "model.safetensors").read_bytes()
+    [root], name = tmp_path.glob("cache/models--*"), hashlib.sha256(weights).hexdigest()
+    (file := root / f"blobs/{name}.0123abcd.incomplete").write_bytes(weights[:-10])
+    if partial != "recent":
+        os.utime(file, (0, 0))
+    usage = shutil.disk_usage(root)._replace(free=100)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(hub_module, "snapshot_download", lambda *_, **__: None)
+    with (root.parent / ".locks" / root.name / f"{name}.lock").open("w") as lock:
+        if partial == "under way":
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(Exception, match="not deliver" if partial == "under way" else "room"):
+            load(NAME)
+    assert file.exists() == (partial != "abandoned")
+
+
 def test_two_servers_share_a_download_and_both_make_progress(hub, single, monkeypatch):
     hub.publish(single)
     load(NAME, load_format="dummy")
@@ -289,14 +399,15 @@ def test_a_stop_while_a_neighbour_downloads_prints_no_traceback(hub, single, tmp
     progress, uncaught = Progress(), []
 
     def wait_for_a_neighbour(*_, **__):
-        progress.stopped = True
+        progress.stop()
         [watcher] = (each for each in threading.enumerate() if each.name == "download-watcher")
         [blobs] = tmp_path.glob("cache/models--*/blobs")
         for size in range(100):
-            (blobs / "theirs.incomplete").write_bytes(bytes(size))
+            (blobs / "theirs.1.incomplete").write_bytes(bytes(size))
             watcher.join(0.1)
+        progress.tick()
 
-    monkeypatch.setattr(hub_module, "hf_hub_download", wait_for_a_neighbour)
+    monkeypatch.setattr(hub_module, "snapshot_download", wait_for_a_neighbour)
     monkeypatch.setattr(threading, "excepthook", uncaught.append)
     with pytest.raises(UnavailableError, match="Stopped while downloading"):
         load(NAME, progress)
@@ -311,7 +422,7 @@ def test_a_terminal_gets_a_bar(hub, single, monkeypatch):
     hub.publish(single)
     monkeypatch.setattr(sys, "stderr", Terminal())
     load(NAME)
-    assert "model.safetensors:   0%" in sys.stderr.getvalue()
+    assert "Downloading bytes" in sys.stderr.getvalue()
 
 
 def test_a_fresh_process_stays_light_silent_and_alone(hub, single, tmp_path):
@@ -368,7 +479,8 @@ def test_an_embedders_files_are_fetched_and_then_it_starts_offline(hub, single):
     hub.publish(single)
     first = load(NAME)
     assert (first[0].spec.head, first[0].pooler.method) == (None, "mean")
-    assert {"1_Pooling/config.json", "sentence_bert_config.json", "vocab.txt"} < {*hub.downloads()}
+    assert {"1_Pooling/config.json", "vocab.txt"} < {*hub.downloads()}
+    assert (first[0].folder / "sentence_bert_config.json").exists()
     assert load(NAME) == first
     assert hub.requests == []
 

@@ -2,11 +2,13 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import constants, errors, get_token
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import get_token_to_send  # type: ignore[attr-defined]
 
 from aioinfer.checkpoint.files import one_line
 from aioinfer.errors import AioinferError, ConfigError, UnavailableError
@@ -18,7 +20,7 @@ _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXI
 def token() -> str | bool:
     """False for none. A service's user often has a home that it may not read."""
     try:
-        return get_token() or False
+        return get_token_to_send(None) or False
     except OSError:
         return False
 
@@ -39,6 +41,13 @@ def _explain(error: BaseException, name: str, revision: str, cache: Path) -> Aio
         error = error.__cause__ or error
     if isinstance(error, errors.HfHubHTTPError) and (refusal := _refusal(error, name, revision)):
         return ConfigError(refusal)
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 429:
+        wait = re.search(r"Retry after (\d+) seconds", str(error))
+        cure = "" if token() else " With HF_TOKEN set, its limit is higher."
+        return UnavailableError(
+            f"{name} has to be downloaded, and the Hub has had too many requests (HTTP 429). "
+            f"Try again in {f'{wait[1]} s' if wait else 'a few minutes'}.{cure}"
+        )
     if isinstance(error, errors.OfflineModeIsEnabled):
         return ConfigError(
             f"{name} is not wholly in {cache.parent}, and HF_HUB_OFFLINE forbids downloading it. "
@@ -76,6 +85,11 @@ def _refusal(error: errors.HfHubHTTPError, name: str, revision: str) -> str | No
         return (
             f"{name} is neither a folder nor a model on the Hub. Check the spelling; if the model "
             f"is private, {log_in}."
+        )
+    if status == 402:
+        return (
+            f"The Hub withholds {name} until a bill is paid (HTTP 402). Check the billing of the "
+            "account that owns it, and of the one that your token belongs to."
         )
     if status in (401, 403):
         return (

@@ -1,31 +1,30 @@
 """A model on the Hugging Face Hub, by way of the cache that every Hub client shares."""
 
+import glob
 import re
 import shutil
-import threading
 import uuid
-from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Collection
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any
 
 import orjson
-from huggingface_hub import HfApi, constants, hf_hub_download
+from huggingface_hub import HfApi, constants, snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from aioinfer.bar import Bar, avoid_resource_tracker
 from aioinfer.checkpoint.files import exists, expand
+from aioinfer.checkpoint.hub.download import Blobs, tracked
 from aioinfer.checkpoint.hub.errors import explained, token
 from aioinfer.checkpoint.quiet import silence
 from aioinfer.config import Config
-from aioinfer.errors import ConfigError, UnavailableError
+from aioinfer.errors import ConfigError
 from aioinfer.progress import Progress
 from aioinfer.units import gib
 
 _TIMEOUT_SECONDS = 8
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+_COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
 def is_hub_name(name: str) -> bool:
@@ -47,6 +46,7 @@ class HubRepo:
         self._progress = progress
         self._cache = expand(config.download_dir or constants.HF_HUB_CACHE)
         self._root = self._cache / f"models--{self._name.replace('/', '--')}"
+        self._blobs = Blobs(self._root)
         self._commit = commit or self._cached_commit()
         self._listing: dict[str, RepoSibling] | None = None
 
@@ -76,18 +76,19 @@ class HubRepo:
         if absent := [name for name in missing if name not in listing]:
             raise ConfigError(f"{self._name} is incomplete on the Hub: {absent[0]} is missing.")
         self._progress.enter("downloading")
-        with self._explained(), self._watching_neighbours():
+        with self._explained(), tracked(self._blobs, self._progress) as bar:
             self._require_room([listing[name] for name in missing])
-            for name in missing:
-                hf_hub_download(
-                    self._name,
-                    name,
-                    revision=self._commit,
-                    cache_dir=self._cache,
-                    token=token(),
-                    tqdm_class=_ticking_bar(self._progress),
-                )
-                self._progress.tick()
+            snapshot_download(
+                self._name,
+                revision=self._commit,
+                cache_dir=self._cache,
+                allow_patterns=[glob.escape(name) for name in missing],
+                token=token(),
+                tqdm_class=bar,
+            )
+            # It settles for what is cached if its own listing fails.
+            if left := [name for name in missing if not self.has(name)]:
+                raise ValueError(f"it did not deliver {left[0]}")
 
     @property
     def _listing_file(self) -> Path:
@@ -126,58 +127,15 @@ class HubRepo:
 
     def _require_room(self, files: list[RepoSibling]) -> None:
         self._root.mkdir(parents=True, exist_ok=True)
-        needed = sum(
-            max(0, file.lfs.size - self._blob_bytes(f"{file.lfs.sha256}*"))
-            for file in files
-            if file.lfs
-        )
+        large = [file.lfs for file in files if file.lfs]
+        for file in large:
+            self._blobs.remove_abandoned(file.sha256)
+        needed = sum(max(0, file.size - self._blobs.bytes_present(file.sha256)) for file in large)
         if needed > (free := shutil.disk_usage(self._root).free):
             raise ConfigError(
                 f"{self._name} needs {gib(needed)} more in {self._cache}, where {gib(free)} are "
                 "free. Make room on the disk, or pass --download-dir."
             )
-
-    def _blob_bytes(self, pattern: str) -> int:
-        with suppress(OSError):  # a download ended meanwhile
-            return sum(blob.stat().st_size for blob in self._root.glob(f"blobs/{pattern}"))
-        return 0
-
-    @contextmanager
-    def _watching_neighbours(self) -> Iterator[None]:
-        """Waiting for another process that is fetching the same file counts as progress."""
-        done = threading.Event()
-
-        def watch() -> None:
-            seen = self._blob_bytes("*.incomplete")
-            with suppress(UnavailableError):  # a stop, which the thread that fetches reports
-                while not done.wait(0.5):
-                    if (size := self._blob_bytes("*.incomplete")) != seen:
-                        seen = size
-                        self._progress.tick()
-
-        watcher = threading.Thread(target=watch, name="download-watcher", daemon=True)
-        watcher.start()
-        try:
-            yield
-        finally:
-            done.set()
-            watcher.join()
-
-
-def _ticking_bar(progress: Progress) -> Any:
-    avoid_resource_tracker()
-
-    class Ticking(Bar):
-        def __init__(self, **options: Any) -> None:
-            options.pop("name", None)  # the Hub's own option, which tqdm rejects
-            super().__init__(**options | {"leave": False})
-
-        def update(self, n: float | None = 1) -> bool | None:
-            if n:
-                progress.tick()
-            return super().update(n)
-
-    return Ticking
 
 
 def _write(path: Path, data: bytes) -> None:
