@@ -14,6 +14,8 @@ from aioinfer.errors import ConfigError
 T = TypeVar("T")
 
 CONFIG_FILE = "config.json"
+QUANT_CONFIG_FILE = "hf_quant_config.json"
+"""Where ModelOpt says how it quantized, if config.json does not."""
 
 _LFS_POINTER = b"version https://git-lfs"
 

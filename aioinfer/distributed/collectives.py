@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 # Rank 0's loop holds the deadlines: it also sees what torch cannot, and knows whom to blame.
 _NEVER = timedelta(days=20)
+# torch 2.13 renamed it. Given a list instead, NCCL would gather into a buffer and copy each part.
+_all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class Collectives:
@@ -103,7 +105,7 @@ class Collectives:
         if ranks == 1:
             return x
         parts = x.new_empty((ranks, *x.shape))
-        self._call(dist.all_gather, list(parts.unbind()), x, group=self._stage)
+        self._call(_all_gather_single, parts.flatten(0, 1), x.contiguous(), group=self._stage)
         return parts.transpose(0, 1).flatten(1)
 
     def send_to_next_stage(self, x: Tensor) -> None:

@@ -17,6 +17,7 @@ from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import UnsupportedError
 from aioinfer.kernels.quantized import Weight
 from aioinfer.kernels.shapes import KernelShape
+from aioinfer.kernels.shapes.products import QuantizedProductShape
 from aioinfer.layers.lora import AdapterTable
 from aioinfer.layers.manifest import Manifest, Part, Projection
 from aioinfer.layers.matrices import Packing, dense
@@ -24,7 +25,7 @@ from aioinfer.layers.rope import RopeSpec, cos_sin_cache
 from aioinfer.layers.weights import Weights
 from aioinfer.parallel import Heads, ParallelState, Split
 from aioinfer.quantization import QuantConfig
-from aioinfer.quantization.format import Cut, Format, StoredMatrix
+from aioinfer.quantization.format import HEAD, Cut, Format, StoredMatrix
 
 _META = torch.device("meta")
 
@@ -113,6 +114,19 @@ class Builder:
         if self.weights is None:
             return torch.empty((projection.rows, len(projection.columns)), device=_META), format
         return self.weights.matrix(projection, format), format
+
+    def head(self, vocabulary: Split, inputs: int) -> Weight:
+        """The rank's rows of `lm_head`. Quantized, it lacks any that lie past the end."""
+        matrix, own = StoredMatrix(HEAD, vocabulary.size, inputs), vocabulary.own
+        if not (format := self.quant_config and self.quant_config.format_of(matrix, self.stored)):
+            return self.table(matrix.key("weight"), vocabulary, inputs)
+        rows = range(own.start, min(own.stop, vocabulary.size))
+        projection = Projection((Part(matrix, rows),), range(inputs))
+        self._count(projection, self._note_matrices([projection]), 1, 0)
+        self.uses(QuantizedProductShape(layout=format.layout))
+        if self.weights is None:
+            return torch.empty((len(rows), inputs), device=_META)
+        return self.weights.matrix(projection, format)
 
     def experts(
         self, projection_of: Callable[[int], Projection], count: int, top_k: int

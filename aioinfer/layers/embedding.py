@@ -1,9 +1,11 @@
 """The two ends of a language model, whose vocabulary is cut among a stage's ranks."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from aioinfer.kernels import Kernels
+from aioinfer.kernels.quantized import Quantized, Weight
 from aioinfer.layers.builder import Builder
 
 
@@ -26,12 +28,22 @@ class VocabParallelEmbedding:
 class ParallelLMHead:
     """Hidden states to float32 logits, whole on every rank of the stage."""
 
-    def __init__(self, b: Builder, table: Tensor, vocab_size: int, soft_cap: float | None) -> None:
-        self._matrix = b.pack(table, None)
+    def __init__(self, b: Builder, weight: Weight, vocab_size: int, soft_cap: float | None) -> None:
+        self._quantized: Quantized | None = None
+        if not isinstance(weight, Tensor):
+            self._quantized = weight
+        elif weight.is_cpu or weight.dtype == torch.float32:
+            self._matrix = b.pack(weight, None)
+        else:  # cuBLAS sums in float32 anyway, so this saves a rounding and a pass over the logits
+            self._matrix = lambda x: torch.mm(x, weight.T, out_dtype=torch.float32)
+        self._missing = len(b.parallel.split_vocabulary(vocab_size).own) - len(weight)
         self._collectives = b.collectives
         self._vocab_size, self._cap = vocab_size, soft_cap
 
     def __call__(self, hidden: Tensor, kernels: Kernels) -> Tensor:
-        logits = self._collectives.all_gather(self._matrix(hidden))
-        logits = logits[:, : self._vocab_size].float().contiguous()
+        weight = self._quantized
+        own = self._matrix(hidden) if weight is None else kernels.multiply(hidden, weight, None)
+        if self._missing:
+            own = F.pad(own, (0, self._missing))
+        logits = self._collectives.all_gather(own)[:, : self._vocab_size].float().contiguous()
         return logits if self._cap is None else logits.div_(self._cap).tanh_().mul_(self._cap)

@@ -9,7 +9,14 @@ from pathlib import Path
 import msgspec
 
 from aioinfer.checkpoint import generation_config, tensors
-from aioinfer.checkpoint.files import CONFIG_FILE, exists, expand, no_config, read_json
+from aioinfer.checkpoint.files import (
+    CONFIG_FILE,
+    QUANT_CONFIG_FILE,
+    exists,
+    expand,
+    no_config,
+    read_json,
+)
 from aioinfer.checkpoint.hub.repo import HubRepo, is_hub_name
 from aioinfer.checkpoint.hub.small_files import fetch_small_files
 from aioinfer.checkpoint.tensors import TensorIndex
@@ -24,6 +31,7 @@ def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
     from aioinfer.loader.model_config import read_spec, with_overrides, with_quantization
     from aioinfer.loader.purpose import settle_purpose
     from aioinfer.models.registry import manifest_of
+    from aioinfer.quantization import modelopt, stated_in
 
     other = _other_tokenizer(config)
     local = _local_folder(config.model)
@@ -34,7 +42,13 @@ def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
     settings = with_overrides(read_json(folder / CONFIG_FILE), config.hf_overrides or {})
     source = f"{folder / CONFIG_FILE}{' with --hf-overrides' if config.hf_overrides else ''}"
     spec, pooler = settle_purpose(config, read_spec(settings, source), settings, folder, source)
-    spec = with_quantization(spec, settings, config.quantization, source)
+    if QUANT_CONFIG_FILE in names and stated_in(settings) is None:
+        stated = modelopt.from_sidecar(read_json(sidecar := folder / QUANT_CONFIG_FILE))
+        spec = with_quantization(
+            spec, {"quantization_config": stated}, config.quantization, str(sidecar)
+        )
+    else:
+        spec = with_quantization(spec, settings, config.quantization, source)
     path = folder / generation_config.FILE
     generation = read_json(path) if generation_config.FILE in names else {}
     progress.tick()

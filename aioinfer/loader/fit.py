@@ -6,6 +6,9 @@ from typing import NamedTuple
 from aioinfer.cache_specs import PagedSpec
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
+from aioinfer.kernels.quantized import SCRATCH_BYTES
+from aioinfer.kernels.shapes import KernelShape
+from aioinfer.kernels.shapes.products import QuantizedProductShape
 from aioinfer.layers.lora import columns_for
 from aioinfer.loader.memory import Precision, wanted_limits
 from aioinfer.models.network import ModelSpec
@@ -101,6 +104,8 @@ class Fit:
         step = limits.max_step_tokens * (8 * spec.hidden_size + 3 * manifest.widest)
         if parallel.is_last_stage and spec.head == "tokens":
             step += limits.max_rows * spec.vocab_size * 6
+        if self._on_gpu and any(map(_is_dequantized, manifest.kernels)):
+            step += min(SCRATCH_BYTES, 2 * manifest.widest * spec.hidden_size)
         adapter_line = sum(map(columns_for, manifest.linears)) * ITEM_BYTES[precision.activations]
         return _Budget(
             rank=parallel.rank,
@@ -110,3 +115,8 @@ class Fit:
             adapters=config.adapter_slots * config.max_lora_rank * adapter_line,
             per_token=sum(each.nbytes for each in manifest.caches if isinstance(each, PagedSpec)),
         )
+
+
+def _is_dequantized(shape: KernelShape) -> bool:
+    """A large step makes a 4-bit weight dense for cuBLAS."""
+    return isinstance(shape, QuantizedProductShape) and shape.layout.kind != "float8"

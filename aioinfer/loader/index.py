@@ -26,7 +26,7 @@ _HEAD = "lm_head.weight"
 _BUFFERS = ("*.inv_freq", "*.position_ids")
 _OTHER_HEADS = ("lm_head.*", "score.*", "classifier.*")  # where a flag has chosen another, or none
 _WHAT_IS_QUANTIZED = (
-    "Only the matrices of attention, MLPs and experts may be quantized, and only as a "
+    "Only the matrices of attention, MLPs, experts and the head may be quantized, and only as a "
     "quantization_config in config.json says."
 )
 
@@ -39,8 +39,11 @@ def needed_shards(index: Path, spec: ModelSpec) -> list[str]:
     needed = stored.needed(index)
     _report_unread(spec, stored.unread(needed), index)
     shards = {files[stored.source(name)] for name in needed}
-    if stored.has_second_head and exists(index.parent / files[_HEAD]):
-        shards.add(files[_HEAD])  # to be compared. Almost all are copies, and not worth a download
+    if stored.has_second_head:
+        # To be compared. Almost all are copies, so a start that needs no network gets none for it.
+        is_here = [exists(index.parent / shard) for shard in (files[_HEAD], *shards)]
+        if is_here[0] or not all(is_here[1:]):
+            shards.add(files[_HEAD])
     return sorted(shards)
 
 
@@ -108,7 +111,7 @@ class _Names:
     def unread(self, needed: Collection[str]) -> list[str]:
         """Leaving out those that are expected to be."""
         spec = self._spec
-        ignored = (*_BUFFERS, *_OTHER_HEADS, *FAMILIES[spec.model_type].ignored)
+        ignored = (*_BUFFERS, *_OTHER_HEADS, *FAMILIES[spec.model_type].unread(spec))
         ignored += UNUSED_TENSORS if spec.quantization else ()
         return sorted(
             name

@@ -73,9 +73,10 @@ def with_quantization(
     if (stated := stated_in(settings)) is None and flag is None:
         return spec
     try:
-        if not FAMILIES[spec.model_type].QUANTIZABLE:
+        if not (family := FAMILIES[spec.model_type]).QUANTIZABLE:
             raise UnsupportedError("encoders and GPT-2 are not served quantized")
-        quant_config = read_quant_config(stated, flag, manifest_of(spec).matrices.values())
+        matrices = manifest_of(spec).matrices.values()
+        quant_config = read_quant_config(stated, flag, matrices, family.tensor_name)
         spec = msgspec.structs.replace(spec, quantization=quant_config)
         manifest_of(spec)  # which refuses matrices of two formats that are multiplied as one
         return spec

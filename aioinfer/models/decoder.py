@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from aioinfer.batch import Batch, LayerCache
+from aioinfer.kernels.quantized import Weight
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.embedding import ParallelLMHead, VocabParallelEmbedding
@@ -56,7 +57,7 @@ class DecoderModel(Network):
             self.classifier = replicated(b / "score", spec.hidden_size, spec.labels)
         if parallel.is_last_stage and spec.head == "tokens":
             # The largest matrix comes first, so that a CPU packs it beside the others.
-            head = ParallelLMHead(b, self._head_table(b), spec.vocab_size, logit_cap)
+            head = ParallelLMHead(b, self._head_weight(b), spec.vocab_size, logit_cap)
             self.head = lambda hidden: head(hidden, self.kernels)
         self.layers = [layer(b / self.LAYERS / n, n) for n in parallel.own_layers(depth)]
 
@@ -98,10 +99,9 @@ class DecoderModel(Network):
             b / self.EMBEDDING, self.spec.vocab_size, self.spec.hidden_size
         )
 
-    def _head_table(self, b: Builder) -> Tensor:
+    def _head_weight(self, b: Builder) -> Weight:
         """A stored head overrules a config that ties it, as in transformers."""
         spec = self.spec
         if spec.tied_head and not b.has("lm_head.weight"):
             return (self._words or self._embedding(b)).table
-        vocabulary = b.parallel.split_vocabulary(spec.vocab_size)
-        return b.table("lm_head.weight", vocabulary, spec.hidden_size)
+        return b.head(b.parallel.split_vocabulary(spec.vocab_size), spec.hidden_size)

@@ -1,5 +1,7 @@
 """Which format each matrix has, from a quantization_config or `-q fp8`. A format is one module."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Sequence
 from typing import Any, cast
 
@@ -7,42 +9,79 @@ import msgspec
 from msgspec import Struct
 
 from aioinfer.checkpoint.patterns import look_up
-from aioinfer.checkpoint.tensors import without_prefix
 from aioinfer.errors import UnsupportedError
-from aioinfer.quantization import awq, compressed_tensors, fp8, gptq
-from aioinfer.quantization.format import Format, Stated, StoredMatrix
+from aioinfer.quantization import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
+from aioinfer.quantization.format import HEAD, Format, Stated, StoredMatrix
 
-AnyFormat = fp8.Fp8 | fp8.OnlineFp8 | awq.Awq | gptq.Gptq | compressed_tensors.PackQuantized
+AnyFormat = (
+    fp8.Fp8
+    | fp8.OnlineFp8
+    | awq.Awq
+    | gptq.Gptq
+    | compressed_tensors.PackQuantized
+    | compressed_tensors.PackedFp4
+    | modelopt.ModelOptFp4
+    | mxfp4.Mxfp4
+)
 
 _METHODS: dict[str, Callable[[Any], Stated]] = {
     "fp8": fp8.parse,
     "awq": awq.parse,
     "gptq": gptq.parse,
     "compressed-tensors": compressed_tensors.parse,
+    "modelopt": modelopt.parse,
+    "mxfp4": mxfp4.parse,
 }
-_FLAGS = {"awq_marlin": ("awq",), "gptq_marlin": ("gptq",), "moe_wna16": ("awq", "gptq")}
+_ALIASES = {
+    "awq_marlin": ("awq",),
+    "gptq_marlin": ("gptq",),
+    "moe_wna16": ("awq", "gptq"),
+    "modelopt_fp4": ("modelopt",),
+    "modelopt_mixed": ("modelopt",),
+}
 """vLLM's names for its kernels, and the methods that each of them reads."""
 # `quantization` is MLX's name for it, and `compression_config` compressed-tensors' former one.
 _KEYS = ("quantization_config", "compression_config", "quantization")
+_EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 
-UNUSED_TENSORS = ("*.input_scale", "*.input_zero_point", "*.weight_shape", "*_scale_ub")
-"""Stored beside quantized matrices, and of no use: activations are scaled as they come."""
+UNUSED_TENSORS = (
+    *("*.input_scale", "*.input_global_scale", "*.input_zero_point", "*.activation_scale"),
+    *("*.weight_shape", "*.[qkv]_scale", "*.[qkv]_zero_point", "*.prob_scale", "*_scale_ub"),
+)
+"""Stored beside quantized matrices, and of no use: activations are scaled as they come.
+
+Attention reads `k_scale` and `v_scale` where it has keys and values to scale.
+"""
 
 
 class _Method(Struct):
     quant_method: str = "(unnamed)"
+    quant_algo: str | None = None
+
+    @property
+    def name(self) -> str:
+        """Some of ModelOpt's versions name only their algorithm."""
+        method = self.quant_method.lower()
+        is_modelopt = method.startswith("modelopt") or (self.quant_algo and method not in _METHODS)
+        return "modelopt" if is_modelopt else method
 
 
 class QuantConfig(Struct, frozen=True):
     format: AnyFormat
     skipped: frozenset[str] = frozenset()
-    """The matrices that config.json lists as unquantized."""
+    """The matrices that config.json lists as unquantized. Expert 0 stands for all."""
+    others: tuple[tuple[AnyFormat, frozenset[str]], ...] = ()
+    """Likewise those that have another format."""
+    head: AnyFormat | None = None
 
     def format_of(self, matrix: StoredMatrix, stored: Container[str] | None) -> Format | None:
         """None if it is unquantized. Once the `stored` tensors are known, they overrule lists."""
-        if stored is None:
-            return None if matrix.name in self.skipped else self.format
-        return self.format if self.format.tensors(matrix, stored) else None
+        name = _EXPERT.sub("0", matrix.name)
+        usual = self.head if name == HEAD else self.format
+        format = next((other for other, names in self.others if name in names), usual)
+        if format is None or stored is None:
+            return None if name in self.skipped else format
+        return format if format.tensors(matrix, stored) else None
 
 
 def stated_in(settings: dict[str, Any]) -> Any:
@@ -53,8 +92,12 @@ def stated_in(settings: dict[str, Any]) -> Any:
 
 
 def read_quant_config(
-    stated: Any, flag: str | None, matrices: Collection[StoredMatrix]
+    stated: Any,
+    flag: str | None,
+    matrices: Collection[StoredMatrix],
+    tensor_name: Callable[[str], str],
 ) -> QuantConfig:
+    """`tensor_name` is the family's, which says what its layers call a module."""
     if stated is None:
         if flag != "fp8":
             raise UnsupportedError(
@@ -62,33 +105,51 @@ def read_quant_config(
                 "in that format. Only fp8 quantizes while loading"
             )
         return QuantConfig(fp8.OnlineFp8())
-    method = msgspec.convert(stated, _Method).quant_method.lower()
+    method = msgspec.convert(stated, _Method).name
     if method not in _METHODS:
         raise UnsupportedError(
             f"it is quantized with {method}, and the known methods are {', '.join(_METHODS)}"
         )
-    if flag is not None and method not in _FLAGS.get(flag, (flag,)):
+    if flag is not None and method not in _ALIASES.get(flag, (flag,)):
         raise UnsupportedError(
             f"it is quantized with {method}, not with --quantization {flag}. Leave the flag out"
         )
-    format, skip, only = _METHODS[method](stated)
+    usual, skip, only, named = _METHODS[method](stated)
     names = {matrix.name for matrix in matrices}
-    skipped = _listed(names, skip)
-    if only is not None:
-        skipped |= names - _listed(names, only)
+    wanted = (names | {HEAD}) - _listed(names | {HEAD}, skip, tensor_name)
+    formats = dict.fromkeys(
+        wanted - {HEAD} if only is None else _listed(wanted - {HEAD}, only, tensor_name), usual
+    )
+    for format, entries in reversed(named):  # so that the first to name a module decides
+        formats |= dict.fromkeys(_listed(wanted, entries, tensor_name), format)
+    head = formats.pop(HEAD, None)
+    others = defaultdict(set)
     for matrix in matrices:
-        if matrix.name not in skipped:
-            format.check(matrix)
-    return QuantConfig(cast(AnyFormat, format), frozenset(skipped))
+        if matrix.name in formats:
+            formats[matrix.name].check(matrix)
+            others[cast(AnyFormat, formats[matrix.name])].add(matrix.name)
+    return QuantConfig(
+        format=cast(AnyFormat, usual),
+        skipped=frozenset(names - formats.keys()),
+        others=tuple((each, frozenset(own)) for each, own in others.items() if each != usual),
+        head=cast(AnyFormat | None, head),
+    )
 
 
-def _listed(names: Collection[str], entries: Sequence[str]) -> set[str]:
-    """An entry is `re:` and a pattern, or else whole words from anywhere in a module's name."""
-    if not entries:
-        return set()
-    patterns = {f"(?:{entry[3:]}).*": True for entry in entries if entry.startswith("re:")}
+def _listed(
+    names: Collection[str], entries: Sequence[str], tensor_name: Callable[[str], str]
+) -> set[str]:
+    """An entry is `re:` and a pattern, a name with `*`, or whole words from anywhere in a name."""
+    patterns, phrases = {}, set()
+    for entry in entries:
+        if entry.startswith("re:"):
+            patterns[f"(?:{entry[3:]}).*"] = True
+        elif "*" in entry:
+            glob = ".*".join(map(re.escape, tensor_name(entry).split("*")))
+            patterns[rf"^model\.{glob}(\..*)?"] = True
+        else:
+            phrases.add(tensor_name(entry).strip("."))
     matched = look_up(patterns, {f"model.{name}" for name in names}, False)
-    phrases = {without_prefix(entry).strip(".") for entry in entries}
     return {name for name in names if matched[f"model.{name}"] or phrases & _phrases(name)}
 
 

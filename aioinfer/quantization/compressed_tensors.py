@@ -1,7 +1,7 @@
-"""llm-compressor's schemes. Its FP8 is stored as any other is, and its W4A16 in its own way."""
+"""llm-compressor's schemes. Its FP8 is stored as any other is, and its 4 bits in its own ways."""
 
 from collections.abc import Container
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Struct
@@ -11,6 +11,7 @@ from aioinfer.checkpoint.tensors import TensorSpec
 from aioinfer.config import Count
 from aioinfer.errors import UnsupportedError
 from aioinfer.quantization.format import (
+    HEAD,
     SCALES,
     Format,
     Piece,
@@ -21,8 +22,22 @@ from aioinfer.quantization.format import (
     require,
     window,
 )
+from aioinfer.quantization.fp4 import MXFP4_GROUP, NVFP4_GROUP, Fp4Format
 from aioinfer.quantization.fp8 import Fp8
 from aioinfer.quantization.int4 import MIDDLE, GroupSize, Int4Format, group_of
+
+_SCHEMES = (
+    "int4 weights",
+    "float8 weights",
+    "float8 weights with float8 activations",
+    "float4 weights",
+    "float4 weights with float4 activations",
+    "float4 weights with float8 activations",
+)
+_FP4_GROUPS: dict[str, Literal[16, 32]] = {
+    "nvfp4-pack-quantized": NVFP4_GROUP,
+    "mxfp4-pack-quantized": MXFP4_GROUP,
+}
 
 
 class _Numbers(Struct):
@@ -60,14 +75,18 @@ def parse(settings: Any) -> Stated:
     require("the format of sparsity_config", sparsity.format, "dense")
     if config.transform_config:
         raise UnsupportedError("its quantized weights need the rotations of a transform_config")
-    schemes = config.config_groups.values()
-    found = {_format_of(scheme, scheme.format or config.format) for scheme in schemes}
-    if len(found) != 1:
-        raise UnsupportedError(
-            f"its config_groups quantize weights in {len(found)} ways, and one is supported"
-        )
-    targets = [target for scheme in schemes for target in scheme.targets]
-    return Stated(found.pop(), config.ignore or [], None if "Linear" in targets else targets)
+    everywhere, named = set(), []
+    for scheme in config.config_groups.values():
+        format = _format_of(scheme, scheme.format or config.format)
+        named.append((format, [target for target in scheme.targets if target != "Linear"]))
+        if "Linear" in scheme.targets:
+            everywhere.add(format)
+    if len(everywhere) > 1 or not named:
+        raise UnsupportedError(f"its config_groups quantize all layers in {len(everywhere)} ways")
+    if not everywhere:
+        return Stated(named[0][0], config.ignore or [], only=[], named=named)
+    format = everywhere.pop()
+    return Stated(format, config.ignore or [], named=[*named, (format, [HEAD])])
 
 
 def _format_of(scheme: _Scheme, layout: str) -> Format:
@@ -77,12 +96,17 @@ def _format_of(scheme: _Scheme, layout: str) -> Format:
         for what, numbers in (("weights", weights), ("activations", inputs))
         if numbers is not None
     )
-    known = ("float8 weights", "float8 weights with float8 activations", "int4 weights")
-    if weights is None or name not in known:
+    if weights is None or name not in _SCHEMES:
         raise UnsupportedError(
-            f"it is quantized to {name or 'nothing'}, and of compressed-tensors' schemes only FP8 "
-            "and W4A16 are supported"
+            f"it is quantized to {name or 'nothing'}, and of compressed-tensors' schemes only FP8, "
+            "W4A16, NVFP4 and MXFP4 are supported"
         )
+    if name.startswith("float4"):
+        require("format", layout, *_FP4_GROUPS)
+        require("group_size", weights.group_size, _FP4_GROUPS[layout])
+        require("symmetric", weights.symmetric, True)
+        require("actorder", weights.actorder or "static", "static", "weight")
+        return PackedFp4(group=_FP4_GROUPS[layout])
     group = group_of(weights.group_size)
     strategy = weights.strategy or ("group" if group else "channel")
     if weights.type == "int":
@@ -126,3 +150,16 @@ class PackQuantized(Int4Format, frozen=True, kw_only=True):
         if self.symmetric:
             return codes, codes.new_full(scales.shape, MIDDLE), scales
         return codes, self.unpack(tensors["weight_zero_point"].T, rows, upload).T, scales
+
+
+class PackedFp4(Fp4Format, frozen=True, kw_only=True):
+    def tensors(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
+        if matrix.key("weight") in stored:
+            return {}
+        return self.stored_as(matrix, "weight_packed", "weight_scale", "weight_global_scale")
+
+    def read(self, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        return tensors["weight_packed"], tensors["weight_scale"]
+
+    def global_scale(self, tensors: dict[str, Tensor]) -> Tensor:
+        return tensors["weight_global_scale"].float().reciprocal()  # this library divides by it

@@ -12,6 +12,7 @@ from aioinfer.checkpoint.tensors import FLOATS, Shape, TensorSpec
 from aioinfer.errors import UnsupportedError
 from aioinfer.kernels.quantized import Layout, Quantized
 
+HEAD = "lm_head"
 SCALES = ("F16", "BF16", "F32")
 
 Upload = Callable[[Tensor], Tensor]
@@ -107,6 +108,9 @@ class Stated(NamedTuple):
     skip: Sequence[str] = ()
     only: Sequence[str] | None = None
     """If it lists the quantized modules, no others are."""
+    named: Sequence[tuple[Format, Sequence[str]]] = ()
+    """Modules with a format of their own, which `only` need not list. The head is quantized only
+    if it is among them."""
 
 
 def one_of(dtypes: tuple[str, ...], *shapes: Shape) -> TensorSpec:

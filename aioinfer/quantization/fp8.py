@@ -38,8 +38,8 @@ class _Config(Struct):
 
 def parse(settings: Any) -> Stated:
     config = msgspec.convert(settings, _Config)
-    require("fmt", config.fmt, "e4m3")
-    require("scale_fmt", config.scale_fmt or "float", "float")
+    require("fmt", config.fmt, "e4m3", "float8_e4m3fn")
+    require("scale_fmt", config.scale_fmt or "float", "float", "ue8m0")
     rows, group = config.weight_block_size or (1, None)
     skip = (config.ignored_layers or []) + (config.modules_to_not_convert or [])
     return Stated(Fp8(group=group, block_rows=rows), skip)
@@ -57,10 +57,11 @@ class Fp8(Format, frozen=True, kw_only=True):
         if not (scales := next((x for x in _SCALE_NAMES if matrix.key(x) in stored), None)):
             return {}
         grid = (-(-matrix.outputs // self.block_rows), self.group_count(matrix.inputs))
-        per_channel = [(matrix.outputs,)] if self.group is None else []
+        # ModelOpt leaves a dimension of 1 after each of the grid's.
+        others = [(matrix.outputs,)] if self.group is None else [(grid[0], 1, grid[1], 1)]
         return {
             "weight": one_of(("F8_E4M3",), (matrix.outputs, matrix.inputs)),
-            scales: one_of(SCALES, grid, *per_channel, (), (1,), (1, 1)),
+            scales: one_of((*SCALES, "F8_E8M0"), grid, *others, (), (1,), (1, 1)),
         }
 
     def load(self, pieces: Sequence[Piece], cut: Cut, upload: Upload) -> Float8:

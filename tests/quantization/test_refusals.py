@@ -70,7 +70,7 @@ def test_a_flag_that_names_the_checkpoints_method_changes_nothing(config, flags)
         (FP8 | {"fmt": "e5m2"}, None, "fmt is 'e5m2'"),
         (FP8 | {"weight_block_size": [128, 0]}, None, "weight_block_size"),
         (compressed(INT4 | {"num_bits": 8}), None, "quantized to int8 weights,"),
-        (compressed(INT4 | {"type": "float"}), None, "quantized to float4 weights,"),
+        (compressed(INT4 | {"type": "float"}), None, "format is 'pack-quantized'"),
         (compressed(INT4, inputs=FLOAT8), None, "int4 weights with float8 activations"),
         (compressed(INT4, format="marlin-24"), None, "format is 'marlin-24'"),
         (compressed(INT4, INT4 | {"group_size": 64}), None, "in 2 ways"),

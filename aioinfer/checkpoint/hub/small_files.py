@@ -5,7 +5,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from aioinfer.checkpoint import generation_config, sentence_files
-from aioinfer.checkpoint.files import CONFIG_FILE, no_config, read_start
+from aioinfer.checkpoint.files import (
+    CONFIG_FILE,
+    QUANT_CONFIG_FILE,
+    no_config,
+    read_json,
+    read_start,
+)
 from aioinfer.checkpoint.hub.repo import HubRepo
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError
@@ -58,7 +64,13 @@ def fetch_small_files(
     repo.fetch([name for name in names if any(_matches(name, pattern) for pattern in patterns)])
     if model:
         repo.fetch([name for name in sentence_files.module_configs(repo.folder) if name in names])
+        if QUANT_CONFIG_FILE in names and not _names_quantization(repo):
+            repo.fetch([QUANT_CONFIG_FILE])
     return repo.folder
+
+
+def _names_quantization(repo: HubRepo) -> bool:
+    return bool(read_json(repo.folder / CONFIG_FILE).get("quantization_config"))
 
 
 def _has_settings(repo: HubRepo) -> bool:

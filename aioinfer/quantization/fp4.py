@@ -1,0 +1,103 @@
+"""What the formats of 4-bit floats share: e2m1 codes, and a byte of scale for each small group.
+
+MXFP4 has a power of two for every 32 inputs. NVFP4 has an e4m3 number for every 16, and a float32
+for the whole matrix. Libraries differ only in what they call those tensors.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Final, Literal
+
+import torch
+from torch import Tensor
+
+from aioinfer.checkpoint.tensors import TensorSpec
+from aioinfer.errors import UnsupportedError
+from aioinfer.kernels.quantized import RUN, Float4, Layout, pack_float4
+from aioinfer.quantization.format import (
+    SCALES,
+    Cut,
+    Format,
+    Piece,
+    StoredMatrix,
+    Upload,
+    one_of,
+    window,
+)
+
+MXFP4_GROUP: Final = 32
+NVFP4_GROUP: Final = 16
+
+_E8M0_256TH, _E4M3_ONE = 127 - 8, 0x38
+
+
+class Fp4Format(Format, frozen=True, kw_only=True):
+    group: Literal[16, 32]
+
+    @property
+    def is_nvfp4(self) -> bool:
+        return self.group == NVFP4_GROUP
+
+    @property
+    def layout(self) -> Layout:
+        return Layout("nvfp4" if self.is_nvfp4 else "mxfp4", self.group)
+
+    def read(self, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The bytes [outputs, inputs / 2], each with its first code low, and the groups' scales."""
+        raise NotImplementedError
+
+    def global_scale(self, tensors: dict[str, Tensor]) -> Tensor:
+        """What multiplies all of an NVFP4 matrix."""
+        raise NotImplementedError
+
+    def stored_as(
+        self, matrix: StoredMatrix, codes: str, scales: str, global_scale: str
+    ) -> dict[str, TensorSpec]:
+        """For `tensors`, given their suffixes."""
+        grid = (matrix.outputs, self.group_count(matrix.inputs))
+        tensors = {codes: one_of(("U8",), (matrix.outputs, matrix.inputs // 2))}
+        if not self.is_nvfp4:
+            return tensors | {scales: one_of(("U8", "F8_E8M0"), grid)}
+        return tensors | {
+            scales: one_of(("F8_E4M3",), grid),
+            global_scale: one_of(SCALES, (), (1,)),
+        }
+
+    def load(self, pieces: Sequence[Piece], cut: Cut, upload: Upload) -> Float4:
+        columns, runs = cut.columns, self.runs(cut)
+        pairs, scales, row_scales = [], [], []
+        for _, tensors, rows in pieces:
+            packed, grid = self.read(tensors)
+            pairs.append(upload(packed[window(rows), columns.start // 2 : (columns.stop + 1) // 2]))
+            scales.append(upload(grid.view(torch.uint8)[window(rows)].index_select(1, runs)))
+            if self.is_nvfp4:  # for each row, since the pieces' need not be equal
+                row_scales.append(self.global_scale(tensors).reshape(1).expand(len(rows)))
+        both = torch.cat(pairs)
+        codes = torch.stack([both & 15, both >> 4], -1).flatten(1)
+        return pack_float4(
+            codes.narrow(1, columns.start % 2, len(columns)),
+            torch.cat(scales),
+            upload(torch.cat(row_scales)) if row_scales else None,
+        )
+
+    def imitate(self, weight: Tensor, cut: Cut) -> Float4:
+        codes = (weight * 400 + 8).clamp_(0, 15).to(torch.uint8)
+        scale = _E4M3_ONE if self.is_nvfp4 else _E8M0_256TH
+        scales = codes.new_full((len(codes), len(self.runs(cut))), scale)
+        row_scales = weight.new_full((len(codes),), 1 / 256) if self.is_nvfp4 else None
+        return pack_float4(codes, scales, row_scales)
+
+    def nbytes(self, rows: int, cut: Cut) -> int:
+        columns = len(cut.columns)
+        words = -(-columns // RUN) * 4 + -(-columns // self.run_length(cut) // 4) + self.is_nvfp4
+        return rows * words * 4
+
+    def check(self, matrix: StoredMatrix) -> None:
+        if matrix.inputs % self.group:
+            raise UnsupportedError(
+                f"{matrix.name} has {matrix.inputs} inputs, and {self.layout.kind.upper()} needs "
+                f"a multiple of {self.group}"
+            )
+
+    def run_length(self, cut: Cut) -> int:
+        return math.gcd(super().run_length(cut), self.group)

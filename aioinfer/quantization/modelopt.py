@@ -1,0 +1,85 @@
+"""NVIDIA's Model Optimizer: FP8, NVFP4 and MXFP4, or a mixture that is listed layer by layer.
+
+Older checkpoints say so only in hf_quant_config.json, which has its own words for the same things.
+"""
+
+from collections import defaultdict
+from collections.abc import Container
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from torch import Tensor
+
+from aioinfer.checkpoint.tensors import TensorSpec
+from aioinfer.config import Count
+from aioinfer.errors import UnsupportedError
+from aioinfer.quantization.format import HEAD, Format, Stated, StoredMatrix, require
+from aioinfer.quantization.fp4 import MXFP4_GROUP, NVFP4_GROUP, Fp4Format
+from aioinfer.quantization.fp8 import Fp8
+
+_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
+# Of each three, the weights are alike. Activations are not rounded to 4 bits here.
+_NVFP4 = ("NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8")
+_MXFP4 = ("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8")
+
+
+class _Algorithm(Struct):
+    quant_algo: str | None = None
+    group_size: Count | None = None
+
+
+class _Config(_Algorithm):
+    quantization: "_Config | None" = None
+    """hf_quant_config.json has everything in here."""
+    exclude_modules: list[str] | None = None
+    ignore: list[str] | None = None
+    quantized_layers: dict[str, _Algorithm] = {}
+
+
+def from_sidecar(settings: dict[str, Any]) -> dict[str, Any] | None:
+    """From hf_quant_config.json to a quantization_config, unless only the KV cache is quantized."""
+    inner = settings.get("quantization")
+    if isinstance(inner, dict) and inner.get("quant_algo") is None:
+        return None
+    return settings | {"quant_method": "modelopt"}
+
+
+def parse(settings: Any) -> Stated:
+    config = msgspec.convert(settings, _Config)
+    config = config.quantization or config
+    skip = (config.exclude_modules or []) + (config.ignore or [])
+    if config.quant_algo != "MIXED_PRECISION":
+        format = _format_of(config)
+        return Stated(format, skip, named=[(format, [HEAD])])
+    layers = defaultdict(list)
+    for name, algorithm in config.quantized_layers.items():
+        layers[_format_of(algorithm)].append(name)
+    if not layers:
+        raise UnsupportedError("it is of mixed precision, and lists no quantized_layers")
+    return Stated(next(iter(layers)), skip, only=[], named=[*layers.items()])
+
+
+def _format_of(algorithm: _Algorithm) -> Format:
+    name, size = algorithm.quant_algo, algorithm.group_size
+    require("quant_algo", name, *_FP8, *_NVFP4, *_MXFP4)
+    if name == "FP8_PB_WO":
+        return Fp8(group=size or 128, block_rows=size or 128)
+    if name in _FP8:
+        return Fp8()
+    format = ModelOptFp4(group=NVFP4_GROUP if name in _NVFP4 else MXFP4_GROUP)
+    require(f"the group_size of {name}", size or format.group, format.group)
+    return format
+
+
+class ModelOptFp4(Fp4Format, frozen=True, kw_only=True):
+    def tensors(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
+        if matrix.key("weight") in stored and matrix.key("weight_scale") not in stored:
+            return {}
+        return self.stored_as(matrix, "weight", "weight_scale", "weight_scale_2")
+
+    def read(self, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        return tensors["weight"], tensors["weight_scale"]
+
+    def global_scale(self, tensors: dict[str, Tensor]) -> Tensor:
+        return tensors["weight_scale_2"].float()
