@@ -15,10 +15,8 @@ from aioinfer.checkpoint.adapter.sources import find_adapter
 from aioinfer.checkpoint.files import expand
 from aioinfer.checkpoint.read_ahead import read_ahead
 from aioinfer.config import Config
-from aioinfer.engine.adapter_changes import AdapterChanges
-from aioinfer.engine.adapter_state import read_state, write_state
-from aioinfer.engine.adapters import Adapters
 from aioinfer.engine.engine import Engine
+from aioinfer.engine.lora import AdapterChanges, Adapters, read_state, write_state
 from aioinfer.engine.structured_outputs import StructuredOutputs
 from aioinfer.engine.vectors import Vectors
 from aioinfer.errors import typed
@@ -157,7 +155,7 @@ class App:
 
 def _log_sizes(config: Config, checkpoint: Checkpoint, limits: Limits, device: str) -> None:
     spec = checkpoint.spec
-    tokens = limits.blocks * limits.block_size
+    tokens = limits.cache_tokens
     kind = "" if config.kv_cache_dtype == "auto" else f" in {config.kv_cache_dtype}"
     cache = f"a KV cache of {tokens:,} tokens{kind}" if tokens else "no KV cache"
     log.info("%d x %s, with %s", config.world_size, device, cache)

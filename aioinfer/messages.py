@@ -11,6 +11,8 @@ LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON lacks."""
 SECOND_SEGMENT = 1 << 30
 """Added to the ids of an encoder's tokens that belong to the second text of a pair."""
+MAX_STATES = 16
+"""The recurrent states that one decode can keep: its token's, and its drafts'."""
 
 Pooling = Literal["last", "mean", "cls"]
 
@@ -50,6 +52,15 @@ class Speculation(Struct, frozen=True, kw_only=True):
     most_rows: int
 
 
+class CacheGroup(Struct, frozen=True, kw_only=True):
+    """The layers, on all ranks, that keep the same tokens, and so share a block table."""
+
+    window: int | None = None
+    recurrent: bool = False
+    """A block then holds a state, and not the entries of `block_size` tokens."""
+    blocks_per_page: int = 1
+
+
 class Limits(Struct, frozen=True, kw_only=True):
     """The sizes that the scheduler and every rank agree on."""
 
@@ -58,10 +69,38 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_step_tokens: int
     block_size: int
     blocks: int
-    """0 for an encoder, which has no KV cache."""
+    """The KV cache's pages, each a block if there is one group. An encoder has none."""
+    groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    """Full attention's comes first, and the recurrent one last."""
     stages: int = 1
     adapter_slots: int = 0
     speculation: Speculation | None = None
+
+    @property
+    def first_state_column(self) -> int:
+        """In a block table, a recurrent group's working states follow the columns of tokens."""
+        return -(-self.max_length // (4 * self.block_size)) * 4  # tables stay 16-byte aligned
+
+    @property
+    def table_columns(self) -> int:
+        return self.first_state_column + MAX_STATES * self.groups[-1].recurrent
+
+    @property
+    def cache_tokens(self) -> int:
+        """What the cache would hold if the first group had all of it."""
+        return self.blocks * self.groups[0].blocks_per_page * self.block_size
+
+    def window_blocks(self, group: int) -> int:
+        """How many blocks back the first token of a block reads."""
+        return -(-((self.groups[group].window or self.max_length) - 1) // self.block_size)
+
+    def peak_blocks(self, group: int, tokens: int, cached: int = 0) -> int:
+        """The most that a sequence holds at once, on its way from `cached` blocks to `tokens`."""
+        if self.groups[group].recurrent:
+            return 3  # the working state, a snapshot being read, and one being written
+        size, behind = self.block_size, self.window_blocks(group)
+        step = -(-(size - 1 + self.max_step_tokens) // size)
+        return min(-(-tokens // size) - max(0, cached - behind), behind + step)
 
 
 class Admission(Struct, frozen=True, array_like=True):
@@ -92,7 +131,7 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
 
     admitted: list[Admission]
     new_blocks: bytes
-    """[n, 3]: row, index in its block table, block."""
+    """[n, 3]: row, column, block. The groups' tables stand side by side, `table_columns` each."""
     new_tokens: bytes
     """[n, 3]: row, position, token. Stages that do not sample learn of tokens this way."""
     rows: bytes
@@ -110,6 +149,8 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
     """[n, 2]: row, and how many of its tokens stand. Other stages learn of wrong drafts so."""
     masked: list[int] = []
     """Indexes into `rows`. If there are any, the step's `Masks` follow it."""
+    copies: bytes = b""
+    """[n, 3]: group, source block, target block. They come first, one after another."""
 
 
 class Masks(Struct, frozen=True, array_like=True, tag=True):

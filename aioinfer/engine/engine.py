@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aioinfer.config import Config
-from aioinfer.engine.adapters import Adapter, Adapters
-from aioinfer.engine.blocks import BlockPool
 from aioinfer.engine.choice import Choice
 from aioinfer.engine.delivery import Delivery
 from aioinfer.engine.generation import Generation
+from aioinfer.engine.kv_cache.manager import KVCacheManager
+from aioinfer.engine.lora import Adapter, Adapters
 from aioinfer.engine.masker import Masker
 from aioinfer.engine.pooling import PoolingJob
 from aioinfer.engine.request import PoolingRequest, Request
@@ -42,8 +42,9 @@ class Engine:
         self.limits = limits
         self.adapters = adapters
         self.stats = Stats()
-        self.pool = BlockPool(limits.blocks, limits.block_size, secrets.randbits(64))
-        self.scheduler = Scheduler(limits, self.pool, ranks.store, self.stats)
+        self.kv_cache = KVCacheManager(limits, secrets.randbits(64))
+        self.pool = self.kv_cache.pool
+        self.scheduler = Scheduler(limits, self.kv_cache, ranks.store, self.stats)
         self._config = config
         self._vocab_size = checkpoint.spec.vocab_size
         self._tokenizer = tokenizer
@@ -122,7 +123,7 @@ class Engine:
     def _open(self, job: Generation | PoolingJob, adapter: Adapter | None) -> None:
         self._jobs[job] = adapter
         if adapter is not None:
-            adapter.holders += 1
+            adapter.ref_count += 1
         # Later in this turn of the loop, so that requests that arrive together share a step.
         asyncio.get_running_loop().call_soon(self._submit_steps)
 

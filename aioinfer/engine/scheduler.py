@@ -1,4 +1,7 @@
-"""Decides what each step computes. It never waits, and knows nothing of devices or clients."""
+"""Continuous batching: decides what each step computes.
+
+It never waits, and knows nothing of devices or clients.
+"""
 
 import time
 from array import array
@@ -7,40 +10,93 @@ from collections import deque
 from collections.abc import Callable
 from operator import attrgetter
 
-from aioinfer.engine.blocks import BlockPool
-from aioinfer.engine.plan import Plan
+from aioinfer.engine.kv_cache.manager import KVCacheManager, PrefixHit
+from aioinfer.engine.lora import AdapterSlots
 from aioinfer.engine.sequence import FinishReason, Sequence
-from aioinfer.engine.slots import Slots
-from aioinfer.engine.speculation import drafts_per_row, drafts_to_try, note_outcome
 from aioinfer.engine.stats import Stats
-from aioinfer.messages import Admission, Limits, Step, StepResult
+from aioinfer.messages import MAX_STATES, Admission, Limits, Step, StepResult
 
 _ORDER = attrgetter("order")
-_LOOKAHEAD = 64  # waiting sequences that may be passed over, for want of an adapter's slot
+_LOOKAHEAD = 64  # waiting sequences that may be passed over in one step
 _MOST_ADMITTED = 2048  # in one step, which bounds its frame
+
+_POOR_ACCEPTANCE = 0.25  # below this, a sequence tries no drafts
+_ACCEPTANCE_DECAY = 0.75
+_ACCEPTANCE_RECOVERY = 0.005  # for each step without drafts, so that it tries again
+
+
+class _StepBuilder:
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.decodes = 0
+        self.drafting = False
+        self.admitted: list[Admission] = []
+        self.swaps: list[tuple[int, int]] = []
+        self.new_tokens, self.rewinds = array("i"), array("i")
+        # Until `build`, these three have only the sequences that draw a token.
+        self.sequences: list[Sequence] = []
+        self.rows, self.counts = array("i"), array("i")
+        self._unsampled: list[tuple[Sequence, int]] = []
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.rows or self._unsampled)
+
+    def add(self, sequence: Sequence, count: int, draws: bool) -> None:
+        self.budget -= count
+        if draws:
+            self._append(sequence, count)
+        else:
+            self._unsampled.append((sequence, count))
+
+    def build(self, new_blocks: bytes, copies: bytes) -> Step:
+        sampled = len(self.rows)
+        masked = [index for index, each in enumerate(self.sequences) if each.matcher is not None]
+        for sequence, count in self._unsampled:
+            self._append(sequence, count)
+        return Step(
+            admitted=self.admitted,
+            new_blocks=new_blocks,
+            new_tokens=self.new_tokens.tobytes(),
+            rows=self.rows.tobytes(),
+            counts=self.counts.tobytes(),
+            sampled=sampled,
+            swaps=self.swaps,
+            decodes=self.decodes,
+            drafting=self.drafting,
+            rewinds=self.rewinds.tobytes(),
+            masked=masked,
+            copies=copies,
+        )
+
+    def _append(self, sequence: Sequence, count: int) -> None:
+        assert sequence.row is not None
+        self.sequences.append(sequence)
+        self.rows.append(sequence.row)
+        self.counts.append(count)
 
 
 class Scheduler:
     def __init__(
         self,
         limits: Limits,
-        pool: BlockPool,
+        kv_cache: KVCacheManager,
         store: Callable[["array[int]"], int | None],
         stats: Stats,
     ) -> None:
         self._limits = limits
-        self._pool = pool
+        self._kv_cache = kv_cache
         self._store = store
         self._stats = stats
-        self._slots = Slots(limits.adapter_slots)
+        self._slots = AdapterSlots(limits.adapter_slots)
         self._free_rows = list(reversed(range(limits.max_rows)))
         self.waiting: list[Sequence] = []  # both sorted by `order`
         self.running: list[Sequence] = []
         self.in_flight: deque[list[Sequence]] = deque()
         """For each step without a result yet, its sequences."""
         self.waiting_tokens = 0
-        self._refused: tuple[object, int] = None, 0
-        """The `order` of the last sequence to find too few blocks, and how many were free."""
+        self._refused: tuple[object, float] = None, 0
+        """The `order` of the last sequence to find too little room, and the cache's usage then."""
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_ORDER)
@@ -57,18 +113,18 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Spend one step's token budget: on decodes, then on prefills under way, then new ones."""
-        plan = Plan(self._limits.max_step_tokens)
+        step = _StepBuilder(self._limits.max_step_tokens)
         preemptions = self._stats.preemptions
-        self._add_decodes(plan)
-        for sequence in self.running:
-            if not sequence.decoding and plan.budget:
-                self._add_chunk(plan, sequence)
-        if self._stats.preemptions == preemptions:
-            self._add_waiting(plan)
-        if step := plan.finish():
-            self.in_flight.append(plan.sequences)
-            self._stats.step_sizes.observe(self._limits.max_step_tokens - plan.budget)
-        return step
+        self._add_decodes(step)
+        has_room = self._add_prefills(step) and self._stats.preemptions == preemptions
+        if has_room or not self.running:  # the states of its drafts can crowd out a lone sequence
+            self._add_waiting(step)
+        if step.is_empty:
+            return None
+        built = step.build(*self._kv_cache.end_step())
+        self.in_flight.append(step.sequences)
+        self._stats.step_sizes.observe(sum(step.counts))
+        return built
 
     def confirm(self, result: StepResult) -> None:
         sequences = self.in_flight.popleft()
@@ -94,7 +150,7 @@ class Scheduler:
             sequence.drafts = result.drafts[index]
             if sequence.row is not None:
                 sequence.scheduled -= wrong
-            note_outcome(sequence, len(tokens) - 1, wrong)
+            _update_acceptance(sequence, len(tokens) - 1, wrong)
             self._stats.count_drafts(len(tokens) - 1, wrong)
 
     def _confirm_vectors(self, sequences: list[Sequence], vectors: bytes) -> None:
@@ -107,97 +163,109 @@ class Scheduler:
                 self.finish(sequence, "stop")
                 sequence.on_tokens(sequence)
 
-    def _add_decodes(self, plan: Plan) -> None:
-        block_size, stages = self._limits.block_size, self._limits.stages
+    def _add_decodes(self, step: _StepBuilder) -> None:
+        stages, allocate = self._limits.stages, self._kv_cache.allocate
         share = -(-len(self.running) // stages)  # so that every stage has a batch to work on
-        most_drafts = drafts_per_row(self._limits, share)
+        most_drafts = _drafts_per_row(self._limits, share)
         for sequence in self.running:  # preemption only ever shortens this list from its end
             row, position = sequence.row, sequence.scheduled
             if not sequence.decoding or position + 1 >= sequence.max_length:
                 continue
-            if stages > 1 and (sequence.in_flight or len(plan.rows) == share):
+            if stages > 1 and (sequence.in_flight or len(step.rows) == share):
                 continue
-            count, room = 1, len(sequence.blocks) * block_size - position
+            count = 1
             if most_drafts:  # for which nobody is preempted
-                spare = max(0, room + self._pool.free * block_size - 1)
-                count += drafts_to_try(sequence, min(most_drafts, spare))
-            if count > room and not self._grow(plan, sequence, position + count):
+                count += _drafts_to_try(sequence, most_drafts)
+                while count > 1 and not allocate(sequence, count):
+                    count -= 1
+            if position >= sequence.capacity and count == 1 and not self._grow(sequence):
                 break
             assert row is not None
             if stages > 1:
-                self._tell_stages(plan, sequence, row, count)
+                self._send_tokens(step, sequence, row, count)
             sequence.scheduled += count
             sequence.in_flight += 1
-            plan.rows.append(row)
-            plan.counts.append(count)
-            plan.sequences.append(sequence)
-        plan.decodes, plan.drafting = len(plan.rows), most_drafts > 0
-        plan.budget -= sum(plan.counts)
+            step.rows.append(row)
+            step.counts.append(count)
+            step.sequences.append(sequence)
+        step.decodes, step.drafting = len(step.rows), most_drafts > 0
+        step.budget -= sum(step.counts)
 
-    def _tell_stages(self, plan: Plan, sequence: Sequence, row: int, count: int) -> None:
-        """Of a row's next tokens, which only the last stage knows."""
+    def _send_tokens(self, step: _StepBuilder, sequence: Sequence, row: int, count: int) -> None:
+        """Give every pipeline stage a row's next tokens, which only the last one has drawn."""
         position = sequence.scheduled
         for at, token in enumerate([sequence.tokens[position], *sequence.drafts[: count - 1]]):
-            plan.new_tokens.extend((row, position + at, token))
+            step.new_tokens.extend((row, position + at, token))
         if self._limits.speculation:
-            plan.rewinds.extend((row, position))
+            step.rewinds.extend((row, position))
 
-    def _grow(self, plan: Plan, sequence: Sequence, tokens: int) -> bool:
-        """Find it blocks for so many, preempting the youngest, which may be the sequence itself."""
-        assert sequence.row is not None
-        self._pool.publish(sequence)
-        while (index := len(sequence.blocks)) * self._limits.block_size < tokens:
-            if self._pool.free:
-                self._pool.grow(sequence)
-                plan.new_blocks.extend((sequence.row, index, sequence.blocks[index]))
-                continue
-            youngest = self.running[-1]
-            self._evict(youngest)
-            self.add(youngest)
-            self._stats.preemptions += 1
-            if youngest is sequence:
+    def _grow(self, sequence: Sequence) -> bool:
+        """Find room for one more token, preempting the youngest, which may be itself."""
+        while not self._kv_cache.allocate(sequence, 1):
+            if self._preempt_youngest() is sequence:
                 return False
         return True
 
-    def _add_waiting(self, plan: Plan) -> None:
-        """In order, but past those whose adapter has no slot.
+    def _add_prefills(self, step: _StepBuilder) -> bool:
+        """Return False if one has to wait for room, which no new sequence may then take.
 
-        So that they cannot starve, the adapter that has had its slot longest then gets no more.
+        Only a sliding window can lack room here. It waits while anything else runs, and preempts
+        when nothing does. Any one sequence fits an empty cache, so there is no deadlock.
         """
-        slots, passed = self._slots, 0
-        while plan.budget and passed < min(len(self.waiting), _LOOKAHEAD):
+        for sequence in self.running:
+            while not sequence.decoding and step.budget and not self._add_chunk(step, sequence):
+                if self.in_flight or not step.is_empty or self._preempt_youngest() is sequence:
+                    return False
+        return True
+
+    def _add_waiting(self, step: _StepBuilder) -> None:
+        """In order, but past those whose adapter has no slot, or whose prefix this step computes.
+
+        So that the first kind cannot starve, the adapter that has had its slot longest then gets
+        no more sequences.
+        """
+        slots, passed, lacks_slot = self._slots, 0, False
+        while step.budget and passed < min(len(self.waiting), _LOOKAHEAD):
             sequence = self.waiting[passed]
             if (adapter := sequence.adapter) is not None and (
-                not slots.has_room_for(adapter) or (passed and adapter == slots.longest_resident)
+                not slots.has_room_for(adapter)
+                or (lacks_slot and adapter == slots.longest_resident)
             ):
+                passed, lacks_slot = passed + 1, True
+            elif not self._may_admit(step, sequence):
+                break
+            elif not (hit := self._kv_cache.find_hit(sequence)).is_ready:
                 passed += 1
-            elif len(plan.admitted) == _MOST_ADMITTED or not self._admit(plan, sequence):
+            elif not self._admit(step, hit):
                 break
 
-    def _admit(self, plan: Plan, sequence: Sequence) -> bool:
-        if not self._free_rows or sequence.in_flight:  # a preempted one has yet to hear a token
+    def _may_admit(self, step: _StepBuilder, sequence: Sequence) -> bool:
+        if not self._free_rows or len(step.admitted) == _MOST_ADMITTED:
             return False
-        if not sequence.may_be_chunked and len(sequence.tokens) > plan.budget:
+        if sequence.in_flight:  # it was preempted, and its last token has yet to arrive
             return False
-        refused, free = self._refused  # so that a long prefix is not looked up at every step
-        if sequence.order == refused and self._pool.free <= free:
+        if not sequence.may_be_chunked and len(sequence.tokens) > step.budget:
             return False
-        if (cached := self._pool.admit(sequence)) is None:
-            self._refused = sequence.order, self._pool.free
+        refused, usage = self._refused  # so that a long prefix is not looked up at every step
+        return sequence.order != refused or self._kv_cache.pool.usage < usage
+
+    def _admit(self, step: _StepBuilder, hit: PrefixHit) -> bool:
+        sequence = hit.sequence
+        if not self._kv_cache.has_room(hit):
+            self._refused = sequence.order, self._kv_cache.pool.usage
             return False
         if (prompt := self._store(sequence.tokens)) is None:
-            self._pool.release(sequence)
             return False
 
         self._dequeue(sequence)
         insort(self.running, sequence, key=_ORDER)
         row = sequence.row = self._free_rows.pop()
-        sequence.scheduled = cached
+        sequence.scheduled = cached = self._kv_cache.admit(hit)
         if sequence.cached_tokens is None:
             sequence.cached_tokens, sequence.admitted_at = cached, time.monotonic()
             self._stats.count_admission(sequence, cached)
-        slot = -1 if sequence.adapter is None else self._slots.take(sequence.adapter, plan.swaps)
-        plan.admitted.append(
+        slot = -1 if sequence.adapter is None else self._slots.take(sequence.adapter, step.swaps)
+        step.admitted.append(
             Admission(
                 row=row,
                 prompt=prompt,
@@ -210,19 +278,31 @@ class Scheduler:
                 pooling=sequence.pooling,
             )
         )
-        for index, block in enumerate(sequence.blocks):
-            plan.new_blocks.extend((row, index, block))
-        self._add_chunk(plan, sequence)
+        has_room = self._add_chunk(step, sequence)
+        assert has_room
         return True
 
-    def _add_chunk(self, plan: Plan, sequence: Sequence) -> None:
-        count = min(len(sequence.tokens) - sequence.scheduled, plan.budget)
+    def _add_chunk(self, step: _StepBuilder, sequence: Sequence) -> bool:
+        kv_cache, left = self._kv_cache, len(sequence.tokens) - sequence.scheduled
+        count = kv_cache.chunk_size(sequence, min(left, step.budget))
+        if not kv_cache.allocate(sequence, count):
+            return False
         sequence.scheduled += count
-        self._pool.publish(sequence)
-        if sequence.scheduled == len(sequence.tokens):
+        kv_cache.cache_full_blocks(sequence)
+        if count == left:
             sequence.decoding = True
             sequence.in_flight += 1
-        plan.add(sequence, count, draws=sequence.decoding and not sequence.pooling)
+        step.add(sequence, count, draws=sequence.decoding and not sequence.pooling)
+        if count < left and step.budget < self._limits.block_size:
+            step.budget = 0  # too little to start another prompt for, which would take its memory
+        return True
+
+    def _preempt_youngest(self) -> Sequence:
+        youngest = self.running[-1]
+        self._evict(youngest)
+        self.add(youngest)
+        self._stats.preemptions += 1
+        return youngest
 
     def _dequeue(self, sequence: Sequence) -> None:
         _remove(self.waiting, sequence)
@@ -231,7 +311,7 @@ class Scheduler:
     def _evict(self, sequence: Sequence) -> None:
         assert sequence.row is not None
         _remove(self.running, sequence)
-        self._pool.release(sequence)
+        self._kv_cache.release(sequence)
         if sequence.adapter is not None:
             self._slots.release(sequence.adapter)
         self._free_rows.append(sequence.row)
@@ -240,3 +320,27 @@ class Scheduler:
 
 def _remove(queue: list[Sequence], sequence: Sequence) -> None:
     del queue[bisect_left(queue, sequence.order, key=_ORDER)]
+
+
+def _drafts_per_row(limits: Limits, rows: int) -> int:
+    """Fewer as the batch grows, since drafts are cheap only while a step is bound by memory."""
+    speculation = limits.speculation
+    if speculation is None or rows > speculation.most_rows:
+        return 0
+    tokens = min(speculation.step_tokens, limits.max_step_tokens) // max(rows, 1)
+    return max(0, (min(tokens, MAX_STATES) if limits.groups[-1].recurrent else tokens) - 1)
+
+
+def _drafts_to_try(sequence: Sequence, most: int) -> int:
+    """Its drafts are a step old, and stand for how promising those now on the device are."""
+    if sequence.acceptance_rate < _POOR_ACCEPTANCE or sequence.matcher is not None:
+        return 0
+    return min(most, len(sequence.drafts), sequence.max_length - sequence.scheduled - 2)
+
+
+def _update_acceptance(sequence: Sequence, accepted: int, rejected: int) -> None:
+    if accepted + rejected:
+        change = accepted / (accepted + rejected) - sequence.acceptance_rate
+        sequence.acceptance_rate += (1 - _ACCEPTANCE_DECAY) * change
+    elif sequence.acceptance_rate < _POOR_ACCEPTANCE:
+        sequence.acceptance_rate += _ACCEPTANCE_RECOVERY

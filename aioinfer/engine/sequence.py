@@ -26,6 +26,8 @@ class Sequence:
     cache_key: bytes = b""
     """Only sequences with equal keys share blocks."""
     reads_cache: bool = True
+    may_be_reused: bool = True
+    """Whether another sequence can have its key. If not, its state is worth no snapshot."""
     may_be_chunked: bool = True
     adapter: int | None = None
     pooling: Pooling | None = None
@@ -40,10 +42,9 @@ class Sequence:
     cached_tokens: int | None = None
     """What the prefix cache saved at the first admission."""
     row: int | None = None
-    blocks: list[int] = field(default_factory=list)
     block_hashes: list[int] = field(default_factory=list)
-    published: int = 0
-    """How many of `blocks` have been offered to the prefix cache."""
+    capacity: int = 0
+    """Up to so many tokens, it decodes with the blocks that it has."""
     scheduled: int = 0
     """How many tokens, at most, are in the KV cache once all submitted steps have run."""
     in_flight: int = 0
@@ -53,7 +54,7 @@ class Sequence:
     """How many tokens of the reply have been handed to `matcher`."""
     drafts: list[int] = field(default_factory=list)
     """Those that its last result found worth a try."""
-    draft_record: float = 0.5
+    acceptance_rate: float = 0.5
     """About the share of its recent drafts that were right."""
     scores: dict[int, Logprob] = field(default_factory=dict)
     """By position."""

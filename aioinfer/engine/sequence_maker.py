@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from aioinfer.config import Config
-from aioinfer.engine.adapters import Adapter
+from aioinfer.engine.lora import Adapter
 from aioinfer.engine.request import PoolingRequest, Request
 from aioinfer.engine.sequence import Sequence
 from aioinfer.errors import RequestError
@@ -62,6 +62,7 @@ class SequenceMaker:
                 stop_tokens=stop_tokens,
                 cache_key=cache_key,
                 reads_cache=choice > 0 or sampling.prompt_logprobs is None,
+                may_be_reused=self._config.enable_prefix_caching or request.n > 1,
                 matcher=request.grammar.start() if request.grammar else None,
                 adapter=adapter.id if adapter else None,
             )
@@ -85,6 +86,7 @@ class SequenceMaker:
                 order=orders[index],
                 cache_key=self._cache_key(request.cache_salt, adapter),
                 reads_cache=self._pooler.method == "last" and not self._is_encoder,
+                may_be_reused=self._config.enable_prefix_caching,
                 may_be_chunked=not self._is_encoder,
                 adapter=adapter.id if adapter else None,
                 pooling=self._pooler.method,

@@ -8,18 +8,16 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from aioinfer.batch import LayerCache
-from aioinfer.cache_specs import PagedSpec
 from aioinfer.device import Device
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.messages import Limits, Masks, Step
 from aioinfer.models.network import Network
 from aioinfer.runner.adapter_store import AdapterStore
 from aioinfer.runner.graphs import Graphs
-from aioinfer.runner.inputs import Inputs
+from aioinfer.runner.kv_cache import KVCache
 from aioinfer.runner.pending import PendingResult
 from aioinfer.runner.pooler import Pooler
-from aioinfer.runner.request_states import ReadPrompt, RequestStates, rows_and_counts
+from aioinfer.runner.request_states import InputBuffers, ReadPrompt, RequestStates, rows_and_counts
 from aioinfer.runner.sampler import Sampler
 
 
@@ -32,7 +30,6 @@ class ModelRunner:
         collectives: Collectives,
         on_layer: Callable[[], None],
         adapters: AdapterStore | None = None,
-        cache_dtype: torch.dtype | None = None,
     ) -> None:
         self.limits = limits
         self.adapters = adapters
@@ -43,24 +40,19 @@ class ModelRunner:
         self._collectives = collectives
         self._on_layer = on_layer
         self._rows = RequestStates(limits, device)
-        self._inputs = Inputs(limits, self._rows, device)
+        self._kv_cache = KVCache(model.cache_specs, limits, device)
+        self.cache = self._kv_cache.memory
+        self._inputs = InputBuffers(limits, self._rows, self._kv_cache, device)
         self._sampler = None
         if model.head is not None:
             self._sampler = Sampler(model, limits, self._rows, self._inputs, device)
         self._pooler = Pooler(model, self._rows, device) if self._parallel.is_last_stage else None
 
-        spec, caches = model.spec, [x for x in model.cache_specs if isinstance(x, PagedSpec)]
-        slots = limits.blocks * limits.block_size
-        # Never cleared, so that a CPU's pages cost nothing until they are used.
-        self.cache = torch.empty(
-            (len(caches), slots, *(caches[0].shape if caches else ())),
-            dtype=cache_dtype or model.dtype,
-            device=device.id,
+        # What passes between pipeline stages. It starts with the hidden states.
+        self._stream = torch.zeros(
+            (limits.max_step_tokens, model.stream_size), dtype=model.dtype, device=device.id
         )
-        self._layer_caches = [LayerCache(0, (each,)) for each in self.cache.unbind()]
-        self._hidden = torch.zeros(
-            (limits.max_step_tokens, spec.hidden_size), dtype=model.dtype, device=device.id
-        )
+        self._hidden = self._stream[:, : model.spec.hidden_size]
 
     def forward(self, step: Step, read_prompt: ReadPrompt) -> None:
         rows, counts = rows_and_counts(step)
@@ -70,12 +62,13 @@ class ModelRunner:
             assert self.adapters is not None
             self.adapters.swap_in(slot, adapter)
         self._rows.update(step, read_prompt)
-        self._inputs.stage(rows, counts, size)
+        self._kv_cache.update(step)
+        self._inputs.stage(rows, counts, step.decodes, size)
         if not self._parallel.is_first_stage:
-            self._collectives.receive_from_previous_stage(self._hidden[:tokens])
+            self._collectives.receive_from_previous_stage(self._stream[:tokens])
         self.graphs.run(size, self._rows.any_adapted(rows))
         if not self._parallel.is_last_stage:
-            self._collectives.send_to_next_stage(self._hidden[:tokens])
+            self._collectives.send_to_next_stage(self._stream[:tokens])
 
     def sample(self, step: Step, masks: Masks | None = None) -> PendingResult:
         sampler, hidden = self._sampler, self._hidden
@@ -86,7 +79,7 @@ class ModelRunner:
     def dummy_run(self, size: int) -> None:
         """Run a batch of nothing but padding: it compiles and allocates, and changes no row."""
         nothing = np.empty(0, np.int32)
-        self._inputs.stage(nothing, nothing, size)
+        self._inputs.stage(nothing, nothing, 0, size)
         for adapted in self.graphs.variants:
             self.graphs.run(size, adapted)
 
@@ -99,6 +92,7 @@ class ModelRunner:
 
     def _compute(self, size: int, adapted: bool) -> None:
         """What a graph holds: it reads and writes only tensors that outlive it."""
-        hidden = self._hidden[:size]
-        batch = self._inputs.advance(size, adapted)
-        hidden.copy_(self._model.forward([batch], hidden, self._layer_caches, self._on_layer))
+        stream = self._stream[:size]
+        batches = self._inputs.advance(size, adapted)
+        output = self._model.forward(batches, stream, self._kv_cache.layers, self._on_layer)
+        stream[:, : output.shape[1]].copy_(output)

@@ -1,15 +1,22 @@
-"""The running sequences, one row each, kept on the device from admission to end."""
+"""The running sequences, one row each, kept on the device from admission to end.
+
+A step only names rows and counts. `InputBuffers` turns those into batches, on the device.
+"""
 
 from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.batch import SamplingMetadata
+from aioinfer.batch import Batch, SamplingMetadata
 from aioinfer.device import Device
 from aioinfer.messages import Admission, Limits, Step
+from aioinfer.runner.kv_cache import KVCache
+
+A = TypeVar("A")
 
 ReadPrompt = Callable[[int, int], NDArray[np.int32]]
 """From a prompt's id and length to its tokens."""
@@ -20,7 +27,7 @@ def rows_and_counts(step: Step) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
 
 
 class RequestStates:
-    """One more row than sequences can take stands for padding: it is empty and has no blocks."""
+    """One more row than sequences can take stands for padding: it is always empty."""
 
     def __init__(self, limits: Limits, device: Device) -> None:
         self._device = device
@@ -31,14 +38,12 @@ class RequestStates:
         self.tokens = table(limits.max_length + 1 + drafts)  # the longest prompt still draws one
         if drafts:  # a step may try drafts that were never made, and they must be tokens
             self.tokens.zero_()
-        self.block_table = table(-(-limits.max_length // limits.block_size))
         self.computed = table().zero_()
         """How many of a row's tokens are in the KV cache. Only the device knows for certain."""
         self.adapter_slots = table().fill_(-1)
         self._noise_keys = table(2).zero_()
         self._settings = table(4, dtype=torch.float32).zero_()
         self.tokens[self.padding].zero_()
-        self.block_table[self.padding].fill_(-1)
 
         self.upper_bounds = np.zeros(rows, np.int32)
         """On `computed`, for the host. They are exact during a prefill."""
@@ -47,14 +52,16 @@ class RequestStates:
         self._filtered = np.zeros(rows, np.bool_)
 
     def table(self, *columns: int, dtype: torch.dtype = torch.int32) -> Tensor:
-        """A line for each row, not cleared."""
+        """An entry for each row, not cleared."""
         return torch.empty((self.padding + 1, *columns), dtype=dtype, device=self._device.id)
 
     def update(self, step: Step, read_prompt: ReadPrompt) -> None:
         if step.admitted:
             self._admit(step.admitted, read_prompt)
-        self._scatter(self.block_table, step.new_blocks)
-        self._scatter(self.tokens, step.new_tokens)
+        if step.new_tokens:
+            entries = np.frombuffer(step.new_tokens, np.int32).reshape(-1, 3).T.copy()
+            rows, positions, tokens = self._device.upload(entries)
+            self.tokens[rows, positions] = tokens
         if step.rewinds:
             rows, lengths = self._device.upload(
                 np.frombuffer(step.rewinds, np.int32).reshape(-1, 2).T
@@ -66,7 +73,7 @@ class RequestStates:
     def any_adapted(self, rows: NDArray[np.int32]) -> bool:
         return bool(self._adapted[rows].any())
 
-    def draw(
+    def sampling_metadata(
         self, rows: Tensor, positions: Tensor, host_rows: NDArray[np.int32]
     ) -> SamplingMetadata:
         random, filtered = self._random[host_rows].any(), self._filtered[host_rows].any()
@@ -82,10 +89,11 @@ class RequestStates:
             )
             self.upper_bounds[each.row] = each.cached
             self._adapted[each.row] = each.adapter_slot >= 0
-            how = each.sampling
-            settings.append((how.temperature, how.top_k, how.top_p, how.min_p))
-            self._random[each.row] = random = how.temperature > 0
-            self._filtered[each.row] = random and (how.top_k > 0 or how.top_p < 1 or how.min_p > 0)
+            params = each.sampling
+            settings.append((params.temperature, params.top_k, params.top_p, params.min_p))
+            filters = params.top_k > 0 or params.top_p < 1 or params.min_p > 0
+            self._random[each.row] = random = params.temperature > 0
+            self._filtered[each.row] = random and filters
 
         upload = self._device.upload
         keys = np.array([[each.noise_key] for each in admitted], np.uint64)
@@ -96,8 +104,95 @@ class RequestStates:
         self._noise_keys[rows] = upload(keys.view(np.int32))
         self._settings[rows] = upload(np.array(settings, np.float32))
 
-    def _scatter(self, table: Tensor, packed: bytes) -> None:
-        if packed:
-            entries = np.frombuffer(packed, np.int32).reshape(-1, 3).T.copy()
-            rows, columns, values = self._device.upload(entries)
-            table[rows, columns] = values
+
+class _Fields(NamedTuple, Generic[A]):
+    rows: A  # [sequences]
+    counts: A  # [sequences]
+    query_start_loc: A  # [sequences + 1]
+    logits_indices: A  # [sequences] where each one's last token is
+    token_rows: A  # [tokens]
+    token_offsets: A  # [tokens] counted from the row's first token of this step
+    token_states: A  # [tokens] the working state that each one writes. Negative: none
+
+
+class InputBuffers:
+    """A step's inputs pass through one fixed buffer, which graphs can read."""
+
+    def __init__(
+        self, limits: Limits, rows: RequestStates, kv_cache: KVCache, device: Device
+    ) -> None:
+        self._limits = limits
+        self._rows = rows
+        self._kv_cache = kv_cache
+        self._device = device
+        tokens = limits.max_step_tokens
+        sizes = [limits.max_rows + 1] * 4 + [tokens, tokens, tokens * kv_cache.has_states]
+        sizes = [-(-size // 4) * 4 for size in sizes]  # Triton recompiles unless 16-byte aligned
+        self._staged = np.zeros(sum(sizes), np.int32)
+        self._buffer = torch.zeros(sum(sizes), dtype=torch.int32, device=device.id)
+        self._host = _Fields(*np.split(self._staged, np.cumsum(sizes[:-1])))
+        self._fields = _Fields(*self._buffer.split(sizes))
+
+    def stage(
+        self, rows: NDArray[np.int32], counts: NDArray[np.int32], decodes: int, size: int
+    ) -> None:
+        """Upload a step, padded to `size` tokens."""
+        host, sequences = self._host, len(rows)
+        starts = host.query_start_loc
+        host.rows[:sequences] = rows
+        host.rows[sequences:] = self._rows.padding
+        host.counts[:sequences] = counts
+        host.counts[sequences:] = 0
+        np.cumsum(host.counts[:-1], out=starts[1:])
+        host.logits_indices[:sequences] = starts[1 : sequences + 1] - 1
+        tokens = starts[sequences]
+        host.token_rows[:tokens] = rows.repeat(counts)
+        host.token_rows[tokens:size] = self._rows.padding
+        host.token_offsets[:tokens] = np.arange(tokens) - starts[:sequences].repeat(counts)
+        host.token_offsets[tokens:size] = 0
+        if self._kv_cache.has_states:  # a decode keeps every token's, and a chunk only its last's
+            chunks = counts[decodes:]
+            host.token_states[:size] = host.token_offsets[:size]
+            host.token_states[starts[decodes] : tokens] -= (chunks - 1).repeat(chunks)
+        self._device.write(self._buffer, self._staged)
+
+    def advance(self, size: int, adapted: bool) -> list[Batch]:
+        """Move the staged rows past their next tokens, and return those, for each block table."""
+        fields, state, kv_cache = self._fields, self._rows, self._kv_cache
+        sequences, block_size = min(size, self._limits.max_rows), self._limits.block_size
+        rows, token_rows = fields.rows[:sequences], fields.token_rows[:size]
+        positions = state.computed[token_rows] + fields.token_offsets[:size]
+        columns, offsets = positions // block_size, positions % block_size
+        slots: list[tuple[Tensor, Tensor | None]] = [
+            (torch.add(offsets, table[token_rows, columns], alpha=block_size), None)
+            for table in kv_cache.block_tables[: -1 if kv_cache.has_states else None]
+        ]
+        if kv_cache.has_states:
+            initial = kv_cache.initial_slots(rows, state.computed[rows])
+            final = kv_cache.advance_states(token_rows, positions, fields.token_states[:size])
+            slots.append((final, initial))
+        state.computed.index_add_(0, rows, fields.counts[:sequences])
+
+        tokens, seq_lens = state.tokens[token_rows, positions], state.computed[rows]
+        adapters = state.adapter_slots[token_rows] if adapted else None
+        return [
+            Batch(
+                tokens=tokens,
+                positions=positions,
+                slot_mapping=slot_mapping,
+                rows=rows,
+                query_start_loc=fields.query_start_loc[: sequences + 1],
+                seq_lens=seq_lens,
+                block_table=table,
+                block_size=block_size,
+                adapters=adapters,
+                initial_slots=initial_slots,
+            )
+            for table, (slot_mapping, initial_slots) in zip(
+                kv_cache.block_tables, slots, strict=True
+            )
+        ]
+
+    def sampled(self, sequences: int) -> tuple[Tensor, Tensor]:
+        """The first staged sequences' rows and logits indices."""
+        return self._fields.rows[:sequences], self._fields.logits_indices[:sequences]

@@ -9,16 +9,20 @@ from torch import Tensor
 from aioinfer.device import Device
 from aioinfer.messages import Limits, Masks, Step
 from aioinfer.models.network import Network
-from aioinfer.runner.inputs import Inputs
 from aioinfer.runner.logits_processor import LogitsProcessor
 from aioinfer.runner.logprobs import LINES, LogprobsComputer, PendingScores, score
-from aioinfer.runner.request_states import RequestStates, rows_and_counts
+from aioinfer.runner.request_states import InputBuffers, RequestStates, rows_and_counts
 from aioinfer.runner.spec_decode import DraftVerifier, prompt_lookup
 
 
 class Sampler:
     def __init__(
-        self, model: Network, limits: Limits, rows: RequestStates, inputs: Inputs, device: Device
+        self,
+        model: Network,
+        limits: Limits,
+        rows: RequestStates,
+        inputs: InputBuffers,
+        device: Device,
     ) -> None:
         assert model.head is not None
         self._head = model.head
@@ -28,9 +32,9 @@ class Sampler:
         self._device = device
         self._logits_processor = LogitsProcessor(rows, model.spec.vocab_size, device)
         self._logprobs = LogprobsComputer(rows, device)
-        how = limits.speculation
-        self._drafter = prompt_lookup(rows, model.kernels, how) if how else None
-        self._most_lines = limits.max_rows + (how.step_tokens if how else 0)
+        speculation = limits.speculation
+        self._drafter = prompt_lookup(rows, model.kernels, speculation) if speculation else None
+        self._most_lines = limits.max_rows + (speculation.step_tokens if speculation else 0)
 
     def sample(
         self, step: Step, masks: Masks | None, hidden: Tensor
@@ -45,9 +49,9 @@ class Sampler:
             return [], scores
 
         host_rows, counts = host_rows[: step.sampled], counts[: step.sampled]
-        rows, last_tokens = self._inputs.ends(step.sampled)
+        rows, logits_indices = self._inputs.sampled(step.sampled)
         if not (step.drafting and self._drafter):
-            logits = self._head(hidden.index_select(0, last_tokens))
+            logits = self._head(hidden.index_select(0, logits_indices))
             tokens = self._draw(logits, rows, state.computed[rows], host_rows, masks, step.masked)
             if scoring.any_drawn_in(host_rows):
                 lines = np.arange(step.sampled)
@@ -62,8 +66,8 @@ class Sampler:
             logits, verifier.rows, positions, host_rows[verifier.sequences], masks, masked
         )
         scores += scoring.of_drawn(logits, host_rows, verifier.sequences, verifier.behind)
-        outcome, last_tokens = verifier.verify(state, tokens, drafted)
-        return [*outcome, self._drafter(rows, hidden, last_tokens)], scores
+        outcome, logits_indices = verifier.verify(state, tokens, drafted)
+        return [*outcome, self._drafter(rows, hidden, logits_indices)], scores
 
     def dummy_run(self, hidden: Tensor) -> None:
         """Compile each variant, and take as much memory as any step can. The rows are padding."""
@@ -72,12 +76,14 @@ class Sampler:
         self._logits_processor.dummy_run(adjusted)
         host_rows = np.full(len(logits), self._rows.padding, np.int32)
         rows = self._device.upload(host_rows)
-        draw = self._rows.draw(rows, self._rows.computed[rows], host_rows)
+        metadata = self._rows.sampling_metadata(rows, self._rows.computed[rows], host_rows)
         for random, filtered in (False, False), (True, False), (True, True):
-            tokens = self._kernels.sample(adjusted, replace(draw, random=random, filtered=filtered))
+            tokens = self._kernels.sample(
+                adjusted, replace(metadata, random=random, filtered=filtered)
+            )
         score(logits[:1].repeat(LINES, 1), tokens[:1].repeat(LINES), 20)
         if self._drafter is not None:
-            self._drafter(rows[:1], hidden, draw.positions[:1])
+            self._drafter(rows[:1], hidden, metadata.positions[:1])
 
     def _draw(
         self,
@@ -94,6 +100,8 @@ class Sampler:
             self._logits_processor.apply(logits, host_rows, positions)
         if masks:
             self._logits_processor.mask(logits, masked, masks)
-        tokens = self._kernels.sample(logits, self._rows.draw(rows, positions, host_rows))
+        tokens = self._kernels.sample(
+            logits, self._rows.sampling_metadata(rows, positions, host_rows)
+        )
         self._rows.tokens[rows, positions] = tokens
         return tokens

@@ -2,16 +2,15 @@
 
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
-from msgspec.structs import replace
 
 from aioinfer.bar import Bar
 from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
 from aioinfer.device import Device
 from aioinfer.distributed.collectives import Collectives
-from aioinfer.errors import ConfigError
 from aioinfer.kernels import Kernels
 from aioinfer.kernels.compile_cache import writable_cache
 from aioinfer.kernels.native import Native
@@ -23,17 +22,17 @@ from aioinfer.layers.lora import AdapterTable, lora_shapes
 from aioinfer.layers.manifest import Manifest
 from aioinfer.layers.matrices import Packing
 from aioinfer.layers.weights import Weights
-from aioinfer.loader.memory import CPU_CACHE_BYTES, Precision, wanted_limits
+from aioinfer.loader.memory import Precision, wanted_limits
 from aioinfer.messages import Limits
 from aioinfer.models.network import ModelSpec, Network
 from aioinfer.models.registry import FAMILIES, manifest_of
 from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
 from aioinfer.runner.adapter_store import AdapterStore
+from aioinfer.runner.cache_sizing import CacheSizing
 from aioinfer.runner.fallbacks import Fallbacks
 from aioinfer.runner.graphs import buckets
 from aioinfer.runner.model_runner import ModelRunner
-from aioinfer.units import gib
 
 
 @dataclass
@@ -61,7 +60,10 @@ class Startup:
             types = self._precision.activations, self._precision.cache
             manifest = manifest_of(self.spec, self.parallel, *types, stored=index)
             model = self._load_model(manifest, index, self._choose_kernels(manifest))
-            limits = self._fit_cache(model)
+            sizing = CacheSizing(
+                self.config, self.spec, self.parallel, model.cache_specs, self.device, self._wanted
+            )
+            limits = sizing.fit(self.collectives, partial(self._spare_memory, model))
             self.progress.enter("warming up")
             return self._warm_runner(model, limits, buckets(limits.max_step_tokens))
 
@@ -128,44 +130,18 @@ class Startup:
             return None
         return AdapterTable(manifest.linears, slots, rank, self._dtype, self.device.id)
 
-    def _fit_cache(self, model: Network) -> Limits:
-        config, wanted = self.config, self._wanted
-        if not (per_token := sum(each.nbytes for each in model.cache_specs)):
-            return wanted
-        if config.kv_cache_memory_bytes:
-            size, cure = config.kv_cache_memory_bytes, "--kv-cache-memory-bytes"
-        elif self.device.is_gpu:
-            self.progress.enter("measuring memory")
-            largest = buckets(wanted.max_step_tokens)[-1:]
-            size = self.device.spare_memory(
-                config.gpu_memory_utilization, lambda: self._warm_runner(model, wanted, largest)
-            )
-            cure = "--gpu-memory-utilization or -tp"
-        else:
-            asked = (config.max_model_len or 0) + wanted.block_size
-            size, cure = max(CPU_CACHE_BYTES, asked * per_token), "--kv-cache-memory-bytes"
-
-        blocks = self.collectives.all_reduce_min(max(size, 0) // (per_token * wanted.block_size))
-        tokens = blocks * wanted.block_size
-        if tokens < (needed := config.max_model_len or 2):
-            shorter = f", or use --max-model-len {tokens}" if tokens > 1 else ""
-            raise ConfigError(
-                f"The KV cache has room for {tokens} tokens ({gib(tokens * per_token)}), and one "
-                f"sequence needs {needed} ({gib(needed * per_token)}). Raise {cure}{shorter}."
-            )
-        return replace(wanted, blocks=blocks, max_length=min(wanted.max_length, tokens))
+    def _spare_memory(self, model: Network, limits: Limits) -> int:
+        self.progress.enter("measuring memory")
+        largest = buckets(limits.max_step_tokens)[-1:]
+        return self.device.spare_memory(
+            self.config.gpu_memory_utilization, lambda: self._warm_runner(model, limits, largest)
+        )
 
     def _warm_runner(self, model: Network, limits: Limits, sizes: list[int]) -> ModelRunner:
         table, most = model.adapters, self.config.max_cpu_loras
         store = AdapterStore(table, self.device, most) if table else None
         runner = ModelRunner(
-            model,
-            limits,
-            self.device,
-            self.collectives,
-            self.progress.tick,
-            store,
-            self._cache_dtype,
+            model, limits, self.device, self.collectives, self.progress.tick, store
         )
         if not self.device.is_gpu:
             return runner

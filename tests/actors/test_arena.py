@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from aioinfer.actors.arena import ArenaReader, ArenaWriter, create_shared_memory
-from aioinfer.engine.blocks import BlockPool
+from aioinfer.engine.kv_cache.manager import KVCacheManager
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.stats import Stats
@@ -57,9 +57,10 @@ def test_the_ring_never_overwrites_a_prompt_that_a_step_holds(fd, seed):
 
 
 def test_a_full_arena_makes_requests_wait_and_holds_no_blocks_for_them(fd):
-    writer, reader, pool = ArenaWriter(fd, SIZE), ArenaReader(fd), BlockPool(100, 4)
+    writer, reader = ArenaWriter(fd, SIZE), ArenaReader(fd)
     limits = Limits(max_length=SIZE, max_rows=8, max_step_tokens=512, block_size=4, blocks=100)
-    scheduler = Scheduler(limits, pool, writer.store, Stats())
+    kv_cache = KVCacheManager(limits)
+    scheduler = Scheduler(limits, kv_cache, writer.store, Stats())
     prompts = [tokens(60, 1000), tokens(60, 2000), tokens(60, 3000)]
     for arrival, prompt in enumerate(prompts):
         scheduler.add(
@@ -69,8 +70,8 @@ def test_a_full_arena_makes_requests_wait_and_holds_no_blocks_for_them(fd):
         [admitted] = scheduler.schedule().admitted
         writer.end_step()
         assert scheduler.schedule() is None
-        assert (len(scheduler.waiting), pool.free) == (2 - index, 85)
+        assert (len(scheduler.waiting), kv_cache.pool.usage) == (2 - index, 0.15)
         assert reader.read(admitted.prompt, admitted.length).tolist() == prompt.tolist()
         writer.release_step()
         scheduler.confirm(StepResult([[7]]))
-    assert pool.free == 100
+    assert kv_cache.pool.usage == 0

@@ -77,8 +77,8 @@ def test_a_server_that_lies_and_litters_fails(problems):
 
 def test_a_server_that_keeps_a_block_fails(problems):
     breakage = """
-        from aioinfer.engine.blocks import BlockPool
-        before(BlockPool, "admit")(lambda pool, _: pool.free == pool.size and pool._take())
+        from aioinfer.engine.kv_cache.manager import KVCacheManager
+        before(KVCacheManager, "admit")(lambda self, _: self.pool.usage or self.pool.allocate(0, 0))
     """
     found = problems(breakage, Layout(), Blow(IDLE, 0, (KILL_0,)), Deadlines(30, 3))
     assert "kv_cache_usage_perc is 0.03" in found

@@ -1,14 +1,14 @@
-"""A device that computes nothing, but knows what every slot of the KV cache holds."""
+"""A device that computes nothing, but knows what every page of every kind of cache holds."""
 
 import zlib
 from array import array
 from collections import deque
 
-from aioinfer.engine.blocks import BlockPool
+from aioinfer.engine.kv_cache.manager import KVCacheManager
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.stats import Stats
-from aioinfer.messages import Limits, StepResult
+from aioinfer.messages import MAX_STATES, Limits, StepResult
 
 VOCABULARY = 3  # so that prefixes coincide all the time
 
@@ -36,17 +36,18 @@ class Simulation:
 
     def __init__(self, **sizes):
         defaults = {"max_rows": 4, "max_step_tokens": 16, "block_size": 4, "blocks": 16}
-        self.limits = limits = Limits(max_length=1000, **defaults | sizes)
-        self.pool = BlockPool(limits.blocks, limits.block_size)
+        self.limits = limits = Limits(**{"max_length": 1000} | defaults | sizes)
+        self.kv_cache = KVCacheManager(limits)
+        self.pool = self.kv_cache.pool
         self.stats = Stats()
-        self.scheduler = Scheduler(limits, self.pool, self._store, self.stats)
+        self.scheduler = Scheduler(limits, self.kv_cache, self._store, self.stats)
         self.arena_is_full = False
         self.steps = deque()
-        self.computed_tokens = 0
+        self.computed_tokens = self.copies = 0
         self._arrivals = 0
         self._prompts = []
         self._rows = {}
-        self._slots = {}
+        self._memory = _Memory(limits)
         self._adapters = {-1: None}
 
     def add(self, prompt, new_tokens, key=0, priority=0, adapter=None, **options):
@@ -63,6 +64,12 @@ class Simulation:
         self.scheduler.add(sequence)
         return sequence
 
+    @property
+    def held_pages(self):
+        tables = [table for each in self.scheduler.running for table in self.kv_cache._tables[each]]
+        blocks = {(x.group, x.id) for table in tables for x in table.blocks.values()}
+        return sum(1 / self.limits.groups[group].blocks_per_page for group, _ in blocks)
+
     def submit(self):
         while len(self.steps) < max(2, self.limits.stages) and (step := self.scheduler.schedule()):
             self.steps.append(step)
@@ -78,7 +85,7 @@ class Simulation:
             self.submit()
             if not self.steps:
                 assert not self.scheduler.waiting and not self.scheduler.running
-                assert self.pool.free == self.limits.blocks and not self.scheduler.waiting_tokens
+                assert not self.pool.usage and not self.scheduler.waiting_tokens
                 return
             self.advance()
         raise AssertionError("no end in sight")
@@ -92,12 +99,14 @@ class Simulation:
     def _run(self, step):
         self._adapters |= step.swaps
         assert max(self._adapters) < self.limits.adapter_slots
+        for group, source, target in _triples(step.copies):
+            self._memory.copy(group, source, target)
+            self.copies += 1
         for each in step.admitted:
             tokens = dict(enumerate(self._prompts[each.prompt][: each.length]))
             self._rows[each.row] = _Row(tokens, each, self._adapters)
-        for row, index, block in _triples(step.new_blocks):
-            assert 0 <= block < self.limits.blocks
-            self._rows[row].blocks[index] = block
+        for row, column, block in _triples(step.new_blocks):
+            self._rows[row].blocks[divmod(column, self.limits.table_columns)] = block
         for row, position, token in _triples(step.new_tokens):
             self._rows[row].tokens[position] = token
         rewinds = array("i", step.rewinds)
@@ -108,14 +117,14 @@ class Simulation:
         assert len(set(numbers)) == len(numbers) and max(numbers) < self.limits.max_rows
         assert min(counts) > 0 and sum(counts) <= self.limits.max_step_tokens
         rows = [self._rows[number] for number in numbers]
-        for row, count in zip(rows, counts, strict=True):  # as in a layer: write all, then read
-            for position in range(row.computed, row.computed + count):
-                self._slots[self._slot(row, position)] = row.content(position)
+        for index, group in enumerate(self.limits.groups):
+            if group.recurrent:
+                self._recur(index, rows, counts, step.decodes)
+            else:
+                self._attend(index, group.window or self.limits.max_length, rows, counts)
+        for row, count in zip(rows, counts, strict=True):
             row.computed += count
             self.computed_tokens += count
-        for row in rows:
-            for position in range(row.computed):
-                assert self._slots[self._slot(row, position)] == row.content(position)
 
         drawn, rejected, drafts = [], [], []
         for number, row in enumerate(rows[: step.sampled]):
@@ -139,15 +148,69 @@ class Simulation:
         vectors = b"".join(vector_of(rows[n].tokens.values()) for n in pooled)
         return StepResult(drawn, [], pooled, vectors, *(rejected, drafts) * step.drafting)
 
-    def _slot(self, row, position):
-        index, offset = divmod(position, self.limits.block_size)
-        return row.blocks[index], offset
+    def _attend(self, group, window, rows, counts):
+        """As in a layer: write all, then read."""
+
+        def entry(row, position):
+            column, offset = divmod(position, self.limits.block_size)
+            return self._memory.block(group, row.blocks[group, column]), offset
+
+        for row, count in zip(rows, counts, strict=True):
+            for position in range(row.computed, row.computed + count):
+                block, offset = entry(row, position)
+                block[offset] = row.content(position)
+        for row, count in zip(rows, counts, strict=True):
+            for position in range(max(0, row.computed - window + 1), row.computed + count):
+                block, offset = entry(row, position)
+                assert block.get(offset) == row.content(position)
+
+    def _recur(self, group, rows, counts, decodes):
+        """As in a kernel, where rows run in any order: none may touch what another writes."""
+        size, reads, writes = self.limits.block_size, [], {}
+
+        def slot(row, tokens):
+            if tokens % size == 0 and (group, tokens // size - 1) in row.blocks:
+                return row.blocks[group, tokens // size - 1]
+            return row.blocks[group, self.limits.first_state_column + tokens - row.first_state_end]
+
+        for number, (row, count) in enumerate(zip(rows, counts, strict=True)):
+            if row.computed:
+                reads.append((start := slot(row, row.computed), row))
+                assert self._memory.block(group, start) == {"state": row.content(row.computed - 1)}
+            row.first_state_end = row.computed + (1 if number < decodes else count)
+            assert row.computed + count - row.first_state_end < MAX_STATES
+            for tokens in range(row.first_state_end, row.computed + count + 1):
+                assert slot(row, tokens) not in writes
+                writes[slot(row, tokens)] = row, row.content(tokens - 1)
+        assert all(writes[start][0] is row for start, row in reads if start in writes)
+        for target, (_, state) in writes.items():
+            self._memory.block(group, target)["state"] = state
+
+
+class _Memory:
+    """Groups lay pages out differently, so one that touches another's page ruins all of it."""
+
+    def __init__(self, limits):
+        self._limits, self._pages = limits, {}
+
+    def block(self, group, id):
+        page, place = divmod(id, self._limits.groups[group].blocks_per_page)
+        assert 0 <= page < self._limits.blocks
+        if self._pages.get(page, [None])[0] != group:
+            self._pages[page] = group, {}
+        return self._pages[page][1].setdefault(place, {})
+
+    def copy(self, group, source, target):
+        contents = dict(self.block(group, source))
+        self.block(group, target).clear()
+        self.block(group, target).update(contents)
 
 
 class _Row:
     def __init__(self, tokens, admission, adapters):
         self.tokens, self.computed, self.key = tokens, admission.cached, admission.noise_key
         self.blocks, self.pools = {}, bool(admission.pooling)
+        self.first_state_end = None
         self._slot, self._adapters = admission.adapter_slot, adapters
 
     @property
@@ -158,7 +221,7 @@ class _Row:
         return next_token(tokens, self.key + 4 * (self.adapter or 0))
 
     def content(self, position):
-        return self.key % 2, self.adapter, [self.tokens[at] for at in range(position + 1)]
+        return self.key % 2, self.adapter, bytes(map(self.tokens.get, range(position + 1)))
 
 
 def _triples(packed):

@@ -3,25 +3,43 @@ from array import array
 
 import pytest
 
-from aioinfer.messages import Speculation
+from aioinfer.cache_layout import pages_needed
+from aioinfer.messages import CacheGroup, Limits, Speculation
 from tests.engine.simulation import VOCABULARY, Simulation, unscheduled, vector_of
 
 SPECULATION = Speculation(tokens=3, least_match=1, longest_match=1, step_tokens=12, most_rows=4)
+KINDS = ["full", "window", "full window", "full window window", "full state", "full window state"]
+
+
+def random_groups(kinds, rng):
+    return tuple(
+        CacheGroup(
+            window=rng.randint(1, 9) if kind == "window" else None,
+            recurrent=kind == "state",
+            blocks_per_page=rng.choice([1, 1, 2, 5]) if " " in kinds else 1,
+        )
+        for kind in kinds.split()
+    )
 
 
 @pytest.mark.parametrize("stages", [1, 3])
-@pytest.mark.parametrize("block_size", [1, 2, 4])
-def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(block_size, stages):
-    preemptions = hits = accepted = 0
-    for seed in range(60):
+@pytest.mark.parametrize("kinds", [*KINDS, "state"])
+def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(kinds, stages):
+    preemptions = hits = accepted = copies = 0
+    for seed in range(45):
         rng = random.Random(seed)
         capacity = rng.choice([16, 24, 40])
         rows = rng.randint(1, 6)
+        sizes = {
+            "max_length": capacity,
+            "block_size": rng.choice([1, 2, 4]),
+            "groups": random_groups(kinds, rng),
+            "max_rows": rows,
+            "max_step_tokens": rng.randint(rows, 12),
+        }
         device = Simulation(
-            block_size=block_size,
-            blocks=capacity // block_size,
-            max_rows=rows,
-            max_step_tokens=rng.randint(rows, 12),
+            **sizes,
+            blocks=pages_needed(Limits(**sizes, blocks=0), capacity) + rng.choice([0, 0, 3]),
             stages=stages,
             adapter_slots=rng.randint(1, 2),
             speculation=SPECULATION if seed % 3 == 0 else None,
@@ -33,7 +51,8 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
             if action < 0.25:
                 # Also a whole earlier exchange, as the next turn of a chat is.
                 stem = rng.choice([*stems, *(list(each.tokens[:13]) for each in sequences[-2:])])
-                prompt = stem[: rng.randint(0, 13)] + rng.choices(range(VOCABULARY), k=2)
+                own = rng.choice([2, 2, rng.randint(1, capacity - 13)])
+                prompt = stem[: rng.randint(0, 13)] + rng.choices(range(VOCABULARY), k=own)
                 pools = rng.random() < 0.15
                 sequences.append(
                     device.add(
@@ -45,6 +64,7 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
                         priority=rng.choice([0, 0, -1]),
                         stop_tokens=frozenset(rng.choice([(), (), (0,)])),
                         reads_cache=rng.random() < 0.9,
+                        may_be_reused=rng.random() < 0.9,
                     )
                 )
             elif action < 0.32 and sequences:
@@ -55,8 +75,7 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
                 device.submit()
             else:
                 device.advance()
-            held = {block for each in device.scheduler.running for block in each.blocks}
-            assert len(held) + device.pool.free == device.limits.blocks, seed
+            assert abs(device.pool.usage * device.limits.blocks - device.held_pages) < 1e-9, seed
         device.finish()
 
         for each in sequences:
@@ -71,7 +90,10 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
             hits += bool(each.cached_tokens)
         preemptions += device.stats.preemptions
         accepted += device.stats.accepted_tokens
-    assert min(preemptions, hits, accepted) > 50
+        copies += device.copies
+    assert min(hits, accepted) > 25
+    assert preemptions > 10 or kinds == "state"  # which never grows
+    assert (copies > 25) == (" " in kinds)
 
 
 def test_choices_of_one_prompt_prefill_it_once():
@@ -154,7 +176,7 @@ def test_drafts_give_way_to_a_large_batch_and_to_a_poor_record():
     def drafted(rows, record):
         device = Simulation(speculation=SPECULATION, max_rows=8, blocks=64)
         for _ in range(rows):
-            device.add([1], 10, draft_record=record)
+            device.add([1], 10, acceptance_rate=record)
         device.finish()
         return device.stats.drafted_tokens
 

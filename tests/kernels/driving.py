@@ -31,7 +31,7 @@ class Request:
 class _Running:
     id: int
     computed: int = 0
-    blocks: list[int] = field(default_factory=list)
+    blocks: dict[int, list[int]] = field(default_factory=dict)  # by group
 
 
 def requests_of(*lengths, wanted=4, samplings=(GREEDY,)):
@@ -51,7 +51,20 @@ def packed(values):
 def steps_for(requests, limits):
     """Yield each step, and the requests that it samples. Rows and blocks are used again at once."""
     waiting, running = list(range(len(requests))), {}
-    free = np.random.default_rng(0).permutation(limits.blocks).tolist()
+    pages = np.random.default_rng(0).permutation(limits.blocks).tolist()
+    free = [[] for _ in limits.groups]
+
+    def grow(row, each):
+        for index, group in enumerate(limits.groups):
+            blocks, per_page = each.blocks.setdefault(index, []), group.blocks_per_page
+            first = index * limits.table_columns + group.recurrent * limits.first_state_column
+            while len(blocks) * limits.block_size < (1 if group.recurrent else each.computed):
+                if not free[index]:
+                    free[index] += [pages[-1] * per_page + place for place in range(per_page)]
+                    pages.pop()
+                yield row, first + len(blocks), free[index][-1]
+                blocks.append(free[index].pop())
+
     while waiting or running:
         admitted, new_blocks, entries, budget = [], [], [], limits.max_step_tokens
         for row in range(limits.max_rows):
@@ -66,13 +79,12 @@ def steps_for(requests, limits):
             if count := min(left, budget):
                 budget -= count
                 each.computed += count
-                while len(each.blocks) * limits.block_size < each.computed:
-                    new_blocks.append((row, len(each.blocks), free[-1]))
-                    each.blocks.append(free.pop())
+                new_blocks += grow(row, each)
                 entries.append((count < left, row, count, each.id))
         for row, each in list(running.items()):
             if each.computed == len(requests[each.id].prompt) + requests[each.id].wanted - 1:
-                free += running.pop(row).blocks
+                for index, blocks in running.pop(row).blocks.items():
+                    free[index] += blocks
         unfinished, rows, counts, ids = zip(*sorted(entries), strict=True)
         sampled = unfinished.count(False)
         yield (

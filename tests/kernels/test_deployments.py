@@ -107,7 +107,7 @@ def assert_holds(allocator, runner, parameters):
 def test_qwen_1_5_72b_on_eight_cards(allocator, rank):
     runner = deploy(allocator, QWEN_1_5, ParallelState(rank, tp_size=8))
     assert_holds(allocator, runner, 72_287_920_128 / 8)
-    assert runner.cache.shape[3] == 8  # KV heads
+    assert runner._kv_cache.layers[0].tensors[0].shape[2] == 8  # KV heads
     assert runner.limits.max_length == 32_768
 
 

@@ -7,7 +7,7 @@ import torch
 
 from aioinfer.device import Device
 from aioinfer.messages import Sampling
-from aioinfer.runner.inputs import Inputs
+from aioinfer.runner.request_states import InputBuffers
 from tests.kernels.driving import GREEDY, generate, requests_of
 from tests.kernels.replaying import ReplayDevice
 
@@ -59,16 +59,16 @@ def test_steps_too_large_for_a_graph_mix_with_replays(llama, eager):
 
 
 def test_a_frozen_python_value_is_caught(llama, monkeypatch):
-    advance = Inputs.advance
+    advance = InputBuffers.advance
 
     def advance_by_the_hosts_count(self, size, adapted):
-        batch = advance(self, size, adapted)
-        starts = batch.query_start_loc.clamp(max=int(self._host.starts[-1]))
-        return dataclasses.replace(batch, query_start_loc=starts)
+        [batch] = advance(self, size, adapted)
+        starts = batch.query_start_loc.clamp(max=int(self._host.query_start_loc[-1]))
+        return [dataclasses.replace(batch, query_start_loc=starts)]
 
     requests = requests_of(3, wanted=2)
     right = generate(llama.start(Device(), kernels="torch"), requests)
-    monkeypatch.setattr(Inputs, "advance", advance_by_the_hosts_count)
+    monkeypatch.setattr(InputBuffers, "advance", advance_by_the_hosts_count)
     small = {"max_num_batched_tokens": 4}
     assert replayed(llama, ReplayDevice(), requests, enforce_eager=True, **small)[0] == right
     assert replayed(llama, ReplayDevice(), requests, **small)[0] != right

@@ -17,16 +17,18 @@ from transformers import (
 from aioinfer.config import Config
 from aioinfer.device import Device
 from aioinfer.distributed.collectives import Collectives
-from aioinfer.engine.blocks import BlockPool
+from aioinfer.engine.kv_cache.manager import KVCacheManager
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.stats import Stats
 from aioinfer.layers import matrices
 from aioinfer.loader.find import find_checkpoint, find_weights
+from aioinfer.loader.memory import wanted_limits
 from aioinfer.messages import Sampling
 from aioinfer.models.registry import manifest_of
 from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
+from aioinfer.runner.cache_sizing import CacheSizing
 from aioinfer.runner.startup import Startup
 from tests import reference
 from tests.conftest import downloaded
@@ -47,17 +49,18 @@ class Rig:
             Collectives(ParallelState(), device, progress),
         )
         if cache_tokens:
-            size = cache_tokens * sum(
-                x.nbytes for x in manifest_of(checkpoint.spec, parallel).caches
-            )
+            spec = checkpoint.spec
+            caches, wanted = manifest_of(spec, parallel).caches, wanted_limits(config, spec, False)
+            sizing = CacheSizing(config, spec, parallel, caches, device, wanted)
+            size = sizing.bytes_for(cache_tokens)
             config = Config(model=str(model), dtype="float32", kv_cache_memory_bytes=size, **flags)
         startup = Startup(config, checkpoint.spec, parallel, device, collectives)
         self.runner = startup.run(find_weights(config, checkpoint, progress))
         if cache_tokens:
             self.runner.cache.fill_(torch.nan)
         limits, self._prompts = self.runner.limits, []
-        pool, self.stats = BlockPool(limits.blocks, limits.block_size), Stats()
-        self.scheduler = Scheduler(limits, pool, self._store, self.stats)
+        self.stats = Stats()
+        self.scheduler = Scheduler(limits, KVCacheManager(limits), self._store, self.stats)
         head = self.runner._sampler._head
 
         def spy(hidden):

@@ -1,0 +1,164 @@
+"""Sorts the layers' caches into groups, and lays those out in pages. It needs no torch.
+
+The scheduler numbers a group's blocks by page, and every rank has the same number of pages. How
+large a page is, and what lies where in it, depends on the layers and heads that the rank holds.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from math import lcm, prod
+
+from msgspec.structs import replace
+
+from aioinfer.cache_specs import CacheSpec, PagedSpec
+from aioinfer.messages import CacheGroup, Limits
+from aioinfer.units import ITEM_BYTES
+
+_ALIGNMENT = 16  # bytes: kernels are compiled for tensors that start at multiples of it
+_MOST_PADDING = 0.05  # of a page, whichever group has it
+_MOST_SLOTS = 2**31 - 1
+
+
+def group_caches(ranks: Sequence[Sequence[CacheSpec]], limits: Limits) -> Limits:
+    """Given every rank's specs, make a group of full attention, of each window, and of states."""
+    kinds = {_kind(spec, limits.max_length) for specs in ranks for spec in specs}
+    order = sorted(kinds, key=lambda kind: (kind.recurrent, kind.window or 0))
+    return _with_groups(ranks, limits, order) if kinds else limits
+
+
+def size_cache(
+    ranks: Sequence[Sequence[CacheSpec]], limits: Limits, pages_of: Callable[[Limits], int]
+) -> Limits:
+    """Add the pages that `pages_of` finds room for, and lower the length to what they hold."""
+
+    def sized(limits: Limits) -> Limits:
+        limits = replace(limits, blocks=pages_of(limits))
+        lengths = range(1, limits.max_length + 1)
+        longest = bisect_right(lengths, limits.blocks, key=lambda n: pages_needed(limits, n))
+        return replace(limits, max_length=longest)
+
+    grouped = sized(limits)
+    if grouped.max_length == limits.max_length or not any(x.window for x in limits.groups):
+        return grouped
+    # A cache that is hardly larger than the window loses more to padding than it gains by freeing.
+    unwindowed = [CacheGroup(), *(group for group in limits.groups if group.recurrent)]
+    whole = sized(_with_groups(ranks, limits, unwindowed))
+    return whole if whole.max_length > grouped.max_length else grouped
+
+
+def pages_needed(limits: Limits, tokens: int) -> int:
+    """By a sequence of that length, at its peak."""
+    return sum(
+        -(-limits.peak_blocks(index, tokens) // group.blocks_per_page)
+        for index, group in enumerate(limits.groups)
+    )
+
+
+def lone_blocks(limits: Limits, tokens: int) -> Iterator[tuple[int, int, int]]:
+    """`Step.new_blocks` for a sequence in row 0 that has the cache to itself, with no scheduler."""
+    page = 0
+    for index, group in enumerate(limits.groups):
+        first, count = page * group.blocks_per_page, limits.peak_blocks(index, tokens)
+        columns = range(-(-tokens // limits.block_size))
+        for column in [limits.first_state_column] if group.recurrent else columns:
+            yield 0, index * limits.table_columns + column, first + column % count
+        page += -(-count // group.blocks_per_page)
+
+
+@dataclass
+class Lane:
+    """The layers of one group that find a block by the same number, and so share a `Batch`.
+
+    A layer's tensor is a view that starts at its part of the first page and runs through all the
+    others. The numbers thus skip from page to page, by a stride that depends on the entries' size.
+    """
+
+    group: int
+    block_bytes: int
+    """Of one layer's entries, or of all the layers' states."""
+    offsets: dict[int, int] = field(default_factory=dict)
+    """By the index of its spec, where each layer starts in a page, or in a state."""
+
+
+class CacheLayout:
+    """One rank's. A single paged group is laid out flat: one lane, with each layer in one piece."""
+
+    def __init__(self, specs: Sequence[CacheSpec], limits: Limits) -> None:
+        groups = limits.groups
+        self.is_flat = len(groups) == 1 and not groups[0].recurrent
+        lanes: dict[tuple[int, int], Lane] = {}
+        used = [0] * len(groups)
+        # By size, so that a lane's layers are evenly spaced.
+        for index, spec in sorted(enumerate(specs), key=lambda each: each[1].nbytes):
+            group, size = _group_of(spec, groups), _block_bytes(spec, limits)
+            is_paged = isinstance(spec, PagedSpec)
+            key = group, size if is_paged and not self.is_flat else 0
+            lane = lanes.setdefault(key, Lane(group, size))
+            lane.offsets[index] = used[group]
+            if not is_paged:
+                lane.block_bytes = used[group] = used[group] + size
+            elif self.is_flat:
+                used[group] += aligned(size * limits.blocks)
+            else:
+                used[group] += aligned(size * groups[group].blocks_per_page)
+        self.lanes = [lanes[key] for key in sorted(lanes)]
+
+        self.most_pages = _MOST_SLOTS // limits.block_size
+        if self.is_flat:
+            self.page_bytes = sum(_block_bytes(spec, limits) for spec in specs)
+            self.nbytes = used[0]
+            return
+        states = groups[-1].blocks_per_page if groups[-1].recurrent else 1
+        used[-1] *= states
+        paged = [lane.block_bytes for lane in self.lanes if not groups[lane.group].recurrent]
+        self.page_bytes = aligned(max(used), lcm(_ALIGNMENT * states, *paged))
+        self.nbytes = self.page_bytes * limits.blocks
+        self.most_pages //= max((self.page_bytes // size for size in paged), default=1)
+
+    def pages_in(self, nbytes: int) -> int:
+        pages = max(nbytes, 0) // self.page_bytes if self.page_bytes else self.most_pages
+        return min(pages, self.most_pages)
+
+
+def aligned(nbytes: int, unit: int = _ALIGNMENT) -> int:
+    return -(-nbytes // unit) * unit
+
+
+def _kind(spec: CacheSpec, max_length: int) -> CacheGroup:
+    if not isinstance(spec, PagedSpec):
+        return CacheGroup(recurrent=True)
+    return CacheGroup(window=spec.window if (spec.window or max_length) < max_length else None)
+
+
+def _group_of(spec: CacheSpec, groups: Sequence[CacheGroup]) -> int:
+    """A window with no group of its own is kept whole."""
+    if not isinstance(spec, PagedSpec):
+        return len(groups) - 1
+    return next((index for index, group in enumerate(groups) if group.window == spec.window), 0)
+
+
+def _block_bytes(spec: CacheSpec, limits: Limits) -> int:
+    if isinstance(spec, PagedSpec):
+        return spec.nbytes * limits.block_size
+    return sum(aligned(prod(shape) * ITEM_BYTES[dtype]) for shape, dtype in spec.tensors)
+
+
+def _with_groups(
+    ranks: Sequence[Sequence[CacheSpec]], limits: Limits, groups: Sequence[CacheGroup]
+) -> Limits:
+    """A page is the fewest blocks of the largest kind that every other kind nearly fills."""
+    sizes = [
+        max(
+            sum(_block_bytes(spec, limits) for spec in specs if _group_of(spec, groups) == group)
+            for specs in ranks
+        )
+        for group in range(len(groups))
+    ]
+    page = max(sizes)
+    while any(page % size > _MOST_PADDING * page for size in sizes):
+        page += max(sizes)
+    sized = (
+        replace(x, blocks_per_page=page // size) for x, size in zip(groups, sizes, strict=True)
+    )
+    return replace(limits, groups=tuple(sized))

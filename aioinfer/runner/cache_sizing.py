@@ -1,0 +1,79 @@
+"""How much memory the KV cache gets, and so how long a sequence may be. All ranks agree on it."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from aioinfer.cache_layout import CacheLayout, group_caches, pages_needed, size_cache
+from aioinfer.cache_specs import CacheSpec
+from aioinfer.config import Config
+from aioinfer.device import Device
+from aioinfer.distributed.collectives import Collectives
+from aioinfer.errors import ConfigError
+from aioinfer.loader.memory import CPU_CACHE_BYTES, Precision
+from aioinfer.messages import Limits
+from aioinfer.models.network import ModelSpec
+from aioinfer.models.registry import manifest_of
+from aioinfer.parallel import ParallelState
+from aioinfer.units import gib
+
+
+class CacheSizing:
+    def __init__(
+        self,
+        config: Config,
+        spec: ModelSpec,
+        parallel: ParallelState,
+        specs: Sequence[CacheSpec],
+        device: Device,
+        wanted: Limits,
+    ) -> None:
+        """`specs` are this rank's. The groups follow from those of each stage's first rank."""
+        self._config = config
+        self._device = device
+        self._specs = specs
+        precision = Precision.choose(config, spec, device.is_gpu)
+        self._stages = [
+            specs
+            if first == parallel
+            else manifest_of(spec, first, precision.activations, precision.cache).caches
+            for rank in range(0, parallel.world_size, parallel.tp_size)
+            for first in [ParallelState(rank, parallel.tp_size, parallel.pp_size)]
+        ]
+        self._wanted = group_caches(self._stages, wanted)
+
+    def holding(self, tokens: int) -> Limits:
+        """With just enough pages for one sequence of so many tokens, at most."""
+        limits = replace(self._wanted, max_length=min(tokens, self._wanted.max_length))
+        return replace(limits, blocks=limits.blocks and pages_needed(limits, limits.max_length))
+
+    def fit(self, collectives: Collectives, spare_memory: Callable[[Limits], int]) -> Limits:
+        """`spare_memory` measures what a GPU has left while a runner with those limits works."""
+        config, wanted, cure = self._config, self._wanted, "--kv-cache-memory-bytes"
+        if not wanted.blocks:
+            return wanted
+        if config.kv_cache_memory_bytes:
+            nbytes = config.kv_cache_memory_bytes
+        elif self._device.is_gpu:
+            nbytes, cure = spare_memory(wanted), "--gpu-memory-utilization or -tp"
+        else:
+            asked = (config.max_model_len or 0) + wanted.block_size
+            nbytes = max(CPU_CACHE_BYTES, self.bytes_for(asked))
+
+        def pages_of(limits: Limits) -> int:
+            return collectives.all_reduce_min(CacheLayout(self._specs, limits).pages_in(nbytes))
+
+        limits = size_cache(self._stages, wanted, pages_of)
+        if (tokens := limits.max_length) < (needed := config.max_model_len or 2):
+            held = limits.blocks * CacheLayout(self._specs, limits).page_bytes
+            shorter = f", or use --max-model-len {tokens}" if tokens > 1 else ""
+            raise ConfigError(
+                f"The KV cache has room for {tokens} tokens ({gib(held)}), and one sequence needs "
+                f"{needed} ({gib(self.bytes_for(needed))}). Raise {cure}{shorter}."
+            )
+        return limits
+
+    def bytes_for(self, tokens: int) -> int:
+        """On this rank, for one sequence of that length."""
+        limits = self._wanted
+        return pages_needed(limits, tokens) * CacheLayout(self._specs, limits).page_bytes

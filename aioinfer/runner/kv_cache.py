@@ -1,0 +1,160 @@
+"""A rank's KV cache and recurrent states, and the block tables that lead to them."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from aioinfer.batch import LayerCache
+from aioinfer.cache_layout import CacheLayout, Lane, aligned
+from aioinfer.cache_specs import CacheSpec, PagedSpec, StateSpec
+from aioinfer.device import Device
+from aioinfer.messages import MAX_STATES, Limits, Step
+from aioinfer.units import ITEM_BYTES
+
+_Blocks = TypeVar("_Blocks", int, NDArray[np.int32])
+
+_COPY_BYTES = 32 << 20  # moved at once, through memory that is not the cache's
+
+
+class KVCache:
+    """`block_tables` has one for each `Batch`. The first is always paged, and marks the padding."""
+
+    def __init__(self, specs: Sequence[CacheSpec], limits: Limits, device: Device) -> None:
+        self._limits = limits
+        self._device = device
+        self._layout = layout = CacheLayout(specs, limits)
+        paged = [spec for spec in specs if isinstance(spec, PagedSpec)]
+        # Never cleared, so that a CPU's pages cost nothing until they are used.
+        self._bytes = torch.empty(layout.nbytes, dtype=torch.uint8, device=device.id)
+        self.memory = self._bytes.view(getattr(torch, paged[0].dtype if paged else "float32"))
+
+        self._lanes = dict(enumerate(layout.lanes, start=int(not paged)))
+        rows, lanes = limits.max_rows + 1, len(self._lanes) + (not paged)
+        self._tables = self._bytes.new_empty(
+            (rows, lanes * limits.table_columns), dtype=torch.int32
+        )
+        self.block_tables = list(self._tables.split(limits.table_columns, 1))
+        if not paged:
+            self.block_tables[0].zero_()
+        self._tables[-1].fill_(-1)
+        self.has_states = len(paged) < len(specs)
+        """Their table is then the last."""
+        self._first_state_ends = self._tables.new_zeros(rows)
+        """How many of a row's tokens its first working state has seen. The next has one more."""
+
+        layers = {
+            index: LayerCache(batch, tuple(self._tensors(specs[index], lane, offset)))
+            for batch, lane in self._lanes.items()
+            for index, offset in lane.offsets.items()
+        }
+        self.layers = [layers[index] for index in range(len(specs))]
+
+    def update(self, step: Step) -> None:
+        if step.copies:
+            for group, sources, targets in self._independent_copies(step.copies):
+                self._copy(group, sources, targets)
+        if self.has_states and step.admitted:  # a column is a snapshot only if it is said to be
+            rows = self._device.upload(np.array([each.row for each in step.admitted]))
+            self.block_tables[-1].index_fill_(0, rows, -1)
+        if step.new_blocks and self._lanes:
+            entries = np.frombuffer(step.new_blocks, np.int32).reshape(-1, 3).T.copy()
+            entries = entries if self._layout.is_flat else self._for_lanes(entries)
+            rows, columns, blocks = self._device.upload(entries)
+            self._tables[rows, columns] = blocks
+
+    def initial_slots(self, rows: Tensor, computed: Tensor) -> Tensor:
+        """Where the rows' states are. After drafts, only the device knows which one stands."""
+        working = (computed - self._first_state_ends[rows]).clamp_(0, MAX_STATES - 1)
+        return self._state_slots(rows, computed, working).masked_fill_(computed == 0, -1)
+
+    def advance_states(self, token_rows: Tensor, positions: Tensor, working: Tensor) -> Tensor:
+        """Return where the state after each token goes: that working state, or none if negative."""
+        ends = positions + 1
+        self._first_state_ends[token_rows] = ends - working  # the same for all of a row's tokens
+        slots = self._state_slots(token_rows, ends, working.clamp(min=0))
+        return slots.masked_fill_(working < 0, -1)
+
+    def _state_slots(self, rows: Tensor, tokens: Tensor, working: Tensor) -> Tensor:
+        """The state after so many tokens is in a snapshot, if they end a column that has one."""
+        table, size = self.block_tables[-1], self._limits.block_size
+        snapshots = table[rows, (tokens - 1) // size]
+        others = table[:, self._limits.first_state_column :][rows, working]
+        return torch.where((tokens % size == 0) & (snapshots >= 0), snapshots, others)
+
+    def _tensors(self, spec: CacheSpec, lane: Lane, offset: int) -> Iterator[Tensor]:
+        limits, layout = self._limits, self._layout
+        if isinstance(spec, StateSpec):
+            for shape, dtype in spec.tensors:
+                size = prod(shape) * ITEM_BYTES[dtype]
+                states = self._states()[:, offset : offset + size]
+                yield states.view(getattr(torch, dtype)).unflatten(1, shape)
+                offset += aligned(size)
+            return
+        blocks = limits.blocks
+        if not layout.is_flat:
+            blocks = self._renumber(lane, blocks * self._per_page(lane) - 1) + 1
+        entries = self._bytes[offset : offset + blocks * limits.block_size * spec.nbytes]
+        yield entries.view(getattr(torch, spec.dtype)).view(-1, *spec.shape)
+
+    def _states(self) -> Tensor:
+        """[slots, bytes]"""
+        return self._bytes.view(self._limits.blocks * self._limits.groups[-1].blocks_per_page, -1)
+
+    def _per_page(self, lane: Lane) -> int:
+        return self._limits.groups[lane.group].blocks_per_page
+
+    def _renumber(self, lane: Lane, blocks: _Blocks) -> _Blocks:
+        """From the scheduler's numbers to those that index the lane's tensors."""
+        if self._limits.groups[lane.group].recurrent:
+            return blocks
+        per_page = self._per_page(lane)
+        return (
+            blocks // per_page * (self._layout.page_bytes // lane.block_bytes) + blocks % per_page
+        )
+
+    def _for_lanes(self, entries: NDArray[np.int32]) -> NDArray[np.int32]:
+        width, parts = self._limits.table_columns, []
+        for batch, lane in self._lanes.items():
+            rows, columns, blocks = entries[:, entries[1] // width == lane.group]
+            parts.append([rows, batch * width + columns % width, self._renumber(lane, blocks)])
+        return np.concatenate(parts, 1, dtype=np.int32)
+
+    def _independent_copies(self, packed: bytes) -> Iterator[tuple[int, list[int], list[int]]]:
+        """Runs of one group's copies in which none uses a block that another has written."""
+        current, run = -1, dict[int, int]()
+        for group, source, target in np.frombuffer(packed, np.int32).reshape(-1, 3).tolist():
+            nbytes = (
+                len(run) * self._layout.page_bytes // self._limits.groups[group].blocks_per_page
+            )
+            if run and (group != current or source in run or target in run or nbytes > _COPY_BYTES):
+                yield current, list(run.values()), list(run)
+                run = {}
+            current, run[target] = group, source
+        yield current, list(run.values()), list(run)
+
+    def _copy(self, group: int, sources: list[int], targets: list[int]) -> None:
+        per_page = self._limits.groups[group].blocks_per_page
+        places = self._device.upload(np.array(np.divmod([sources, targets], per_page)))
+        (from_page, to_page), (from_place, to_place) = places
+        for lane in self._lanes.values():
+            if lane.group == group:
+                blocks = self._blocks(lane)
+                blocks[to_page, to_place] = blocks[from_page, from_place]
+
+    def _blocks(self, lane: Lane) -> Tensor:
+        """[pages, blocks in a page, ...]. Wide elements are copied faster."""
+        pages, per_page, size = self._limits.blocks, self._per_page(lane), lane.block_bytes
+        if self._limits.groups[lane.group].recurrent:
+            blocks = self._states().view(pages, per_page, -1)
+        else:
+            blocks = self._bytes.as_strided(
+                (pages, per_page, len(lane.offsets), size),
+                (self._layout.page_bytes, size, aligned(size * per_page), 1),
+                min(lane.offsets.values()),
+            )
+        return blocks if size % 8 else blocks.view(torch.int64)
