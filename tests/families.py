@@ -48,5 +48,17 @@ FAMILIES = {
         | {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 40}
         | rope("yarn", factor=16.0, beta_fast=32.0, beta_slow=1.0, truncate=False, **SHORT),
     ),
+    "ministral": ("ministral", WINDOW | {"layer_types": ["full_attention", "sliding_attention"]}),
+    "ministral3": (
+        "ministral3",
+        rope(
+            "yarn", factor=16.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.5, **SHORT
+        ),
+    ),
+    "minimax": (
+        "minimax_m2",
+        {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 40}
+        | rope("default", partial_rotary_factor=0.5),
+    ),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 }

@@ -34,6 +34,9 @@ def make_checkpoint(folder, family="llama", kind=AutoModelForCausalLM, **overrid
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
             weight.copy_(1 + 0.3 * noise if "norm" in name.lower() else 0.2 * noise)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("correction_bias", "layer_scalar")):
+                buffer.add_(0.1 * torch.randn(buffer.shape, generator=generator))
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return model.eval()

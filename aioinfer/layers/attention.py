@@ -41,10 +41,15 @@ class Attention:
         rope: RopeSpec | None = None,
         qk_norm: QKNorm | None = None,
         sinks: Tensor | None = None,
+        cache: int | None = None,
     ) -> None:
-        """`sinks` has a float32 logit for each of the rank's heads, which joins its softmax."""
+        """`sinks` has a float32 logit for each of the rank's heads, which joins its softmax.
+
+        `cache` is another layer's, for one that has none of its own.
+        """
         queries, kv = len(heads.queries.own), len(heads.kv.own)
-        self.cache = b.cache(PagedSpec((2, kv, head_dim), b.cache_dtype, spec.window))
+        paged = PagedSpec((2, kv, head_dim), b.cache_dtype, spec.window)
+        self.cache = b.cache(paged) if cache is None else cache
         self._spec, self._head_dim, self._sinks = spec, head_dim, sinks
         self._cos_sin_cache = None if rope is None else b.rope(rope)
         self._qk_norm = (None, 0.0) if qk_norm is None else (qk_norm.weights, qk_norm.eps)

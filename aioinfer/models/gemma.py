@@ -16,7 +16,7 @@ from aioinfer.models.decoder import DecoderLayer, Layer
 from aioinfer.models.hf_config import Positive, activation, parse, read_rope, setting, text_settings
 from aioinfer.models.llama import Llama, LlamaSpec, Switch
 
-_KINDS = ("full_attention", "sliding_attention")
+KINDS = ("full_attention", "sliding_attention")
 _LEFT_OUT = {"vocab_size": 262208, "num_attention_heads": 8}
 """Google's text_config omits the sizes that equal transformers' defaults."""
 
@@ -78,9 +78,9 @@ class Gemma(Llama):
 
     def _ropes(self, config: Any, head_dim: int) -> tuple[tuple[RopeSpec, ...], list[int | None]]:
         stated = config.rope_parameters
-        if not stated.keys() & _KINDS:
+        if not stated.keys() & KINDS:
             return super()._ropes(config, head_dim)
-        if stated.keys() != {*_KINDS}:
-            raise UnsupportedError(f"rope_parameters must hold only {' and '.join(_KINDS)}")
-        ropes = tuple(read_rope(config, stated[kind], head_dim, partial=False) for kind in _KINDS)
-        return ropes, [_KINDS.index(kind) for kind in config.layer_types]
+        if stated.keys() != {*KINDS}:
+            raise UnsupportedError(f"rope_parameters must hold only {' and '.join(KINDS)}")
+        ropes = tuple(read_rope(config, stated[kind], head_dim, partial=False) for kind in KINDS)
+        return ropes, [KINDS.index(kind) for kind in config.layer_types]

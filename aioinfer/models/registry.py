@@ -16,6 +16,8 @@ from aioinfer.models.gemma import Gemma
 from aioinfer.models.gpt2 import Gpt2
 from aioinfer.models.gpt_oss import GptOss
 from aioinfer.models.llama import Experts, Llama
+from aioinfer.models.minimax import MiniMaxM2
+from aioinfer.models.mistral3 import Mistral3
 from aioinfer.models.network import ModelSpec
 from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
@@ -64,7 +66,13 @@ _LENIENT: tuple[Family[Any], ...] = (
     Bert("Roberta", "roberta", counts_from_padding=True),
     Bert("XLMRoberta", "xlm-roberta", counts_from_padding=True),
 )
-_STRICT: tuple[Family[Any], ...] = (GptOss("GptOss", "gpt_oss"),)
+_STRICT: tuple[Family[Any], ...] = (
+    GptOss("GptOss", "gpt_oss"),
+    Llama("Ministral", "ministral", sliding_window=True),
+    Mistral3("Ministral3", "ministral3"),
+    Mistral3("Mistral3", "mistral3", multimodal=True),
+    MiniMaxM2("MiniMaxM2", "minimax_m2"),
+)
 
 FAMILIES: dict[str, Family[Any]] = {
     family.model_type: family

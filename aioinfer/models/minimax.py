@@ -1,0 +1,82 @@
+"""MiniMax-M2: one norm over all query heads and one over all keys, and experts under a sigmoid."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from aioinfer.layers.attention import Attention, SelfAttention
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext, Module
+from aioinfer.layers.linear import QKVParallelLinear, RowParallelLinear
+from aioinfer.layers.moe import ExpertStorage, FusedMoE, Router, SparseMLP
+from aioinfer.models.llama import Experts, Llama, LlamaSpec
+from aioinfer.parallel import Heads, ParallelState
+
+_EXPERTS = Experts("num_local_experts", size="intermediate_size", renormalize=True)
+
+
+class NormedQKV:
+    """A norm spans the ranks of a stage, so they first sum their parts of its mean square."""
+
+    def __init__(self, b: Builder, spec: LlamaSpec, heads: Heads) -> None:
+        self._qkv_proj = QKVParallelLinear(b, spec.hidden_size, heads, spec.head_dim)
+        queries, keys = (each.times(spec.head_dim) for each in heads)
+        weights = (
+            b.param(f"{name}_norm.weight", split, dtype=torch.float32)
+            for name, split in (("q", queries), ("k", keys))
+        )
+        self._weights = torch.block_diag(*weights)  # [2, queries and keys]
+        ranks = (ParallelState(rank, b.parallel.tp_size) for rank in range(b.parallel.tp_size))
+        copies = sum(rank.split_heads(spec.heads, spec.kv_heads).kv == heads.kv for rank in ranks)
+        self._means = torch.zeros_like(self._weights).T.contiguous()
+        self._means[: len(queries.own), 0] = 1 / queries.size
+        self._means[len(queries.own) :, 1] = 1 / (keys.size * copies)
+        self._collectives, self._eps = b.collectives, spec.norm_eps
+
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        qkv = self._qkv_proj(x, ctx)
+        normed = qkv[:, : len(self._means)]
+        squares = self._collectives.all_reduce(normed.float().square() @ self._means)
+        normed.mul_(squares.add_(self._eps).rsqrt_() @ self._weights)
+        return qkv
+
+
+@dataclass(frozen=True, kw_only=True)
+class MiniMaxM2(Llama):
+    partial_rope: bool = True
+    experts: Experts | None = _EXPERTS
+    ignored: tuple[str, ...] = ("mtp.*",)
+
+    def attention(self, spec: LlamaSpec, b: Builder, index: int) -> Module:
+        heads = b.split_heads(spec.heads, spec.kv_heads)
+        return SelfAttention(
+            NormedQKV(b, spec, heads),
+            Attention(b, heads, spec.head_dim, spec.layers[index], spec.rope_of(index)),
+            RowParallelLinear(b, "o_proj", heads.queries.times(spec.head_dim), spec.hidden_size),
+        )
+
+    def mlp(self, spec: LlamaSpec, b: Builder, index: int) -> Module:
+        assert spec.experts is not None
+        hidden, moe = spec.hidden_size, spec.experts
+        b = b / ("mlp" if b.has("mlp.gate.weight") else "block_sparse_moe")
+        bias = b.param("e_score_correction_bias", moe.count, dtype=torch.float32)
+        routing, storage = (
+            replace(moe.routing, scoring="sigmoid"),
+            ExpertStorage(names=("w1", "w3", "w2")),
+        )
+        sizes = hidden, moe.size, moe.count, routing.top_k
+        return SparseMLP(
+            b.collectives,
+            Router(b / "gate", hidden, moe.count, routing, float32=True, selection_bias=bias),
+            FusedMoE(b / "experts", *sizes, spec.activation, storage),
+        )
+
+    def parse(self, settings: dict[str, Any]) -> Any:
+        """Not every version of transformers reads `rotary_dim`, which is what is published."""
+        turned, head_dim = settings.get("rotary_dim"), settings.get("head_dim")
+        if isinstance(turned, int) and isinstance(head_dim, int) and head_dim:
+            settings = {"partial_rotary_factor": turned / head_dim} | settings
+        return super().parse(settings)

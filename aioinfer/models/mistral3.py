@@ -1,0 +1,81 @@
+"""Mistral 3, with Ministral and Devstral: Llama whose queries grow past the trained length."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import msgspec
+import torch
+from msgspec import Struct
+from msgspec.structs import asdict
+from torch import Tensor
+
+from aioinfer.config import Count
+from aioinfer.errors import UnsupportedError
+from aioinfer.layers.attention import SelfAttention
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext, Module
+from aioinfer.models.hf_config import parse, text_settings
+from aioinfer.models.llama import Llama, LlamaSpec
+from aioinfer.models.network import ModelSpec
+
+_TEXT_MODELS = ("mistral", "ministral3")
+
+
+class Temperature(Struct, frozen=True):
+    """Llama 4's: a query is scaled by 1 + beta * log(1 + the trained lengths before it)."""
+
+    beta: float = msgspec.field(default=0.0, name="llama_4_scaling_beta")
+    length: Count = msgspec.field(default=1, name="original_max_position_embeddings")
+
+
+class Mistral3Spec(LlamaSpec, frozen=True, kw_only=True):
+    temperature: Temperature
+
+
+@dataclass(frozen=True, slots=True)
+class ScaledQueries:
+    """Before RoPE, which only turns them."""
+
+    qkv_proj: Module
+    queries: int
+    temperature: Temperature
+
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        if "query scale" not in ctx.shared:
+            lengths = ctx.batches[0].positions[:, None] // self.temperature.length
+            ctx.shared["query scale"] = 1 + self.temperature.beta * torch.log1p(lengths)
+        qkv = self.qkv_proj(x, ctx)
+        qkv[:, : self.queries].mul_(ctx.shared["query scale"])
+        return qkv
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mistral3(Llama):
+    sliding_window: bool = True
+    ignored: tuple[str, ...] = ("vision_tower.*", "multi_modal_projector.*")
+
+    Spec: ClassVar[type[ModelSpec]] = Mistral3Spec
+
+    def attention(self, spec: LlamaSpec, b: Builder, index: int) -> Module:
+        plain = super().attention(spec, b, index)
+        assert isinstance(spec, Mistral3Spec) and isinstance(plain, SelfAttention)
+        if not spec.temperature.beta or b.max_length <= spec.temperature.length:
+            return plain
+        queries = len(b.split_heads(spec.heads, spec.kv_heads).queries.own) * spec.head_dim
+        scaled = ScaledQueries(plain.qkv_proj, queries, spec.temperature)
+        return SelfAttention(scaled, plain.attn, plain.o_proj)
+
+    def parse(self, settings: dict[str, Any]) -> Any:
+        if not self.multimodal:
+            return super().parse(settings)
+        text = text_settings(settings)
+        if (model_type := text.get("model_type", "mistral")) not in _TEXT_MODELS:
+            raise UnsupportedError(
+                f"its language model is {model_type!r}, and not {' or '.join(_TEXT_MODELS)}"
+            )
+        return parse(text, model_type)
+
+    def describe(self, config: Any) -> Mistral3Spec:
+        spec = super().describe(config)
+        stated = config.rope_parameters if config.model_type == "ministral3" else {}
+        return Mistral3Spec(**asdict(spec), temperature=msgspec.convert(stated, Temperature))
