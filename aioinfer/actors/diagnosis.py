@@ -2,21 +2,23 @@
 
 from collections.abc import Sequence
 
-from aioinfer.actors.deadlines import Stall, Symptom, Watch
-from aioinfer.actors.group import Group
 from aioinfer.actors.hosts.cluster import Cluster
 from aioinfer.actors.protocol import Failed
 from aioinfer.actors.transport import likely_cause, quote_warnings
+from aioinfer.actors.watchdog import Stall, Symptom, Watchdog
+from aioinfer.actors.worker_group import WorkerGroup
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError, FaultError, TransportError, by_name
 
 
 class Diagnosis:
-    def __init__(self, config: Config, group: Group, cluster: Cluster, watch: Watch) -> None:
+    def __init__(
+        self, config: Config, group: WorkerGroup, cluster: Cluster, watchdog: Watchdog
+    ) -> None:
         self._config = config
         self._group = group
         self._cluster = cluster
-        self._watch = watch
+        self._watchdog = watchdog
         self.backend = ""
         self.probing = False
 
@@ -44,13 +46,13 @@ class Diagnosis:
             )
         reason = " ".join(failed.message.split()).rstrip(".")
         message = f"Rank {self._one(rank)} failed while {self._phases([rank])}: {reason}."
-        if failed.position.waiting or self.probing:
+        if failed.heartbeat.waiting or self.probing:
             return self._of_transfer(message)
         if "out of memory" in reason:
             message += " Lower --gpu-memory-utilization or --max-num-batched-tokens."
         return FaultError(message)
 
-    def of_loss(self, rank: int, ending: str) -> AioinferError:
+    def of_exit(self, rank: int, ending: str) -> AioinferError:
         message = f"Rank {self._one(rank)} {ending} while {self._phases([rank])}."
         if "SIGKILL" in ending:
             message += " If nobody sent that, look for the kernel's OOM killer in `dmesg`."
@@ -83,4 +85,4 @@ class Diagnosis:
         return f" on {' and '.join(map(self._cluster.name_of, hosts))}"
 
     def _phases(self, ranks: Sequence[int]) -> str:
-        return " or ".join(dict.fromkeys(self._watch.positions[rank].phase for rank in ranks))
+        return " or ".join(dict.fromkeys(self._watchdog.heartbeats[rank].phase for rank in ranks))

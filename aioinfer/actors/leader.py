@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 from aioinfer.actors import protocol
 from aioinfer.actors.arena import ArenaWriter, arena_tokens
-from aioinfer.actors.deadlines import Watch
 from aioinfer.actors.diagnosis import Diagnosis
-from aioinfer.actors.group import Group
 from aioinfer.actors.hosts.agreement import check_devices, fingerprint, weights_fingerprint
 from aioinfer.actors.hosts.cluster import Cluster
 from aioinfer.actors.threads import in_daemon
+from aioinfer.actors.watchdog import Watchdog
+from aioinfer.actors.worker_group import WorkerGroup
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.spec import AdapterSpec
 from aioinfer.checkpoint.tensors import TensorIndex
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 A = TypeVar("A", bound=protocol.Answer)
 
-_ECHO_WAIT = 1.0  # seconds for a death to show, after a peer has complained of its connection
+_PEER_DEATH_WAIT = 1.0  # seconds for a death to show, after a peer has complained of its connection
 
 
 class Leader:
@@ -48,10 +48,10 @@ class Leader:
         self.connected = protocol.Connected()
         self._config = config
         self._progress = progress
-        self._group = Group(config, self._on_report, self._on_loss, guest)
-        self._cluster = Cluster(config, self._on_report, self._on_loss, self.fail, self._on_leaving)
-        self._watch = Watch(config.world_size)
-        self._diagnosis = Diagnosis(config, self._group, self._cluster, self._watch)
+        self._group = WorkerGroup(config, self._on_report, self._on_exit, guest)
+        self._cluster = Cluster(config, self._on_report, self._on_exit, self.fail, self._on_leaving)
+        self._watchdog = Watchdog(config.world_size)
+        self._diagnosis = Diagnosis(config, self._group, self._cluster, self._watchdog)
         self._arena: ArenaWriter | None = None
         self._answers: list[asyncio.Future[protocol.Answer]] = []
         self._adapter_reads: dict[int, list[asyncio.Future[str | None]]] = {}
@@ -61,21 +61,21 @@ class Leader:
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
-    def positions(self) -> Sequence[protocol.Heartbeat]:
-        return self._watch.positions
+    def heartbeats(self) -> Sequence[protocol.Heartbeat]:
+        return self._watchdog.heartbeats
 
     @property
     def problem(self) -> str | None:
         """Why the group is not healthy, which shows well before a deadline ends it."""
         if self.fault.done():
             return str(self.fault.result())
-        stall = self._watch.stall(longer_than=self._timeout / 3)
+        stall = self._watchdog.stall(longer_than=self._timeout / 3)
         return None if stall is None else self._diagnosis.describe(stall)
 
     async def open(self) -> list[protocol.Opened]:
         self._expect_answers()
         if self._config.nnodes > 1:
-            self._watch.hear(0, protocol.Heartbeat("waiting for the other hosts"))
+            self._watchdog.record(0, protocol.Heartbeat("waiting for the other hosts"))
             await self._cluster.gather()
             if self.fault.done():
                 raise self.fault.result()
@@ -213,10 +213,10 @@ class Leader:
 
     async def _keep_watch(self) -> None:
         interval = self._config.watch_interval
-        while (stall := self._watch.stall(longer_than=self._timeout)) is None:
+        while (stall := self._watchdog.stall(longer_than=self._timeout)) is None:
             self._broadcast(protocol.Ping())
             await asyncio.sleep(interval)
-            self._watch.advance(interval, self._steps_in_flight > 0 or self.listener is None)
+            self._watchdog.advance(interval, self._steps_in_flight > 0 or self.listener is None)
         self.fail(self._diagnosis.of_stall(stall, serving=self.listener is not None))
 
     def _on_report(self, rank: int, report: protocol.Report) -> None:
@@ -228,13 +228,13 @@ class Leader:
             case protocol.Heartbeat():
                 if rank == 0 and self._threads:
                     report = protocol.Heartbeat(report.phase, report.ticks, busy=True)
-                self._watch.hear(rank, report)
+                self._watchdog.record(rank, report)
             case protocol.AdapterRead() if report.id in self._adapter_reads:
                 self._adapter_reads[report.id][rank].set_result(report.problem)
             case protocol.AdapterRead():  # too late: the load was given up
                 self.drop_adapter(report.id)
             case protocol.Failed():
-                self._watch.hear(rank, report.position)
+                self._watchdog.record(rank, report.heartbeat)
                 self._spawn(self._blame_failure(rank, report))
             case _:
                 self._answers[rank].set_result(report)
@@ -254,9 +254,9 @@ class Leader:
         if self.listener is not None:
             self.listener.on_launch()
 
-    def _on_loss(self, rank: int, ending: str) -> None:
+    def _on_exit(self, rank: int, ending: str) -> None:
         if not self._closed.done():
-            self.fail(self._diagnosis.of_loss(rank, ending))
+            self.fail(self._diagnosis.of_exit(rank, ending))
 
     def _on_leaving(self, host: str) -> None:
         error = UnavailableError(f"The group has stopped, because {host} was told to.")
@@ -266,8 +266,8 @@ class Leader:
             self.departure.set_result(error)
 
     async def _blame_failure(self, rank: int, failed: protocol.Failed) -> None:
-        if failed.position.waiting:
-            await asyncio.sleep(_ECHO_WAIT)
+        if failed.heartbeat.waiting:
+            await asyncio.sleep(_PEER_DEATH_WAIT)
         self.fail(self._diagnosis.of_failure(rank, failed))
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:

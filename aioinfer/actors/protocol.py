@@ -109,7 +109,7 @@ class Failed(_Message, frozen=True):
     kind: str
     """The name of an error in `aioinfer.errors`, or nothing if this was unforeseen."""
     message: str
-    position: Heartbeat
+    heartbeat: Heartbeat
 
 
 Work = Open | Connect | Measure | Load | Step | Masks | Flush | ReadAdapter | DropAdapter

@@ -81,7 +81,7 @@ class Rank:
                 abort.join()
             self._collectives.disconnect()
 
-    def position(self) -> protocol.Heartbeat:
+    def heartbeat(self) -> protocol.Heartbeat:
         progress = self._progress
         ticks = progress.ticks + len(sys.modules)  # a slow import is progress too
         busy = self._sent > self._done
@@ -100,11 +100,11 @@ class Rank:
                     self._done += 1
                     self._progress.tick()
         except AioinferError as error:
-            self._report(protocol.Failed(type(error).__name__, str(error), self.position()))
+            self._report(protocol.Failed(type(error).__name__, str(error), self.heartbeat()))
         except BaseException as error:
             if not (self._progress.waiting or self._progress.stopped):  # else only an echo
                 log.exception("Unforeseen error while %s", self._progress.phase)
-            self._report(protocol.Failed("", f"{type(error).__name__}: {error}", self.position()))
+            self._report(protocol.Failed("", f"{type(error).__name__}: {error}", self.heartbeat()))
 
     def _do(self, work: protocol.Work) -> None:
         match work:

@@ -27,7 +27,7 @@ async def work(connected: socket.socket, on_ready: Callable[[], None]) -> None:
 
     def on_command(command: protocol.Command) -> None:
         if isinstance(command, protocol.Ping):
-            on_report(rank.position())
+            on_report(rank.heartbeat())
         else:
             rank.send(command)
 

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import re
 import socket
 import stat
 import struct
@@ -13,13 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aioinfer.checkpoint.files import expand
-from aioinfer.cli import holders
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError, UnavailableError
 
 _KEPT = "AIOINFER_LISTENER_FD"  # how a listener crosses an exec
 _FIRST_SYSTEMD_FD = 3
 _LONGEST_PATH = 107  # bytes in sockaddr_un, less the final zero
+_SECRET_NAME = re.compile(r"(?i)(.*?(?:keys?|api.ke?|token|secret|passw(?:or)?d|pass))(=.*)?")
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def _bind_port(config: Config) -> socket.socket:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise UnavailableError(
-                f"Port {port} on {host} is in use by {holders.of_port(port)}. Stop that, or "
+                f"Port {port} on {host} is in use by {_port_holder(port)}. Stop that, or "
                 "choose another --port."
             ) from None
         cure = "Choose a --port from 1024 up." if error.errno == errno.EACCES else "Check --host."
@@ -125,7 +126,7 @@ def _remove_if_stale(path: Path) -> None:
         path.unlink(missing_ok=True)
         return
     raise UnavailableError(
-        f"The socket {path} is in use by {holders.describe(pid, f'-xlpn src {path}')}. Stop that, "
+        f"The socket {path} is in use by {_describe_holder(pid, f'-xlpn src {path}')}. Stop that, "
         "or choose another --uds."
     )
 
@@ -147,3 +148,39 @@ def _url(listener: socket.socket, scheme: str) -> str:
         return f"unix:{os.fsdecode(address)}"
     host = f"[{address[0]}]" if listener.family == socket.AF_INET6 else address[0]
     return f"{scheme}://{host}:{address[1]}"
+
+
+def _port_holder(port: int) -> str:
+    import psutil
+
+    pids = []
+    with suppress(psutil.Error):
+        users = [each for each in psutil.net_connections("tcp") if each.laddr[1:] == (port,)]
+        users.sort(key=lambda each: each.status != psutil.CONN_LISTEN)
+        pids = [each.pid for each in users if each.pid]
+    return _describe_holder(pids[0] if pids else 0, f"-tlpn sport = {port}")
+
+
+def _describe_holder(pid: int, ss_query: str) -> str:
+    """With no secret of its command line. `pid` is 0 where the kernel does not tell."""
+    import psutil
+
+    with suppress(psutil.Error):
+        if pid:
+            return f"pid {pid} ({_masked(psutil.Process(pid).cmdline())[:200]})"
+    return f"a process that this user cannot see (`sudo ss {ss_query}` can)"
+
+
+def _masked(command: list[str]) -> str:
+    """Hide all from a word such as `--api-key` to the next long flag, and passwords in URLs."""
+    shown, hiding, due = [], False, False
+    for word in " ".join(command).split():  # one argument may be a whole command, as for `sh -c`
+        if due or (hiding and not word.startswith("--")):
+            due = False
+        elif secret := _SECRET_NAME.fullmatch(word):
+            shown.append(f"{secret[1]}{'=' if secret[2] else ' '}***")
+            hiding, due = True, not secret[2]
+        else:
+            shown.append(re.sub(r"://[^/]*@", "://***@", word))
+            hiding = False
+    return " ".join(shown)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NoReturn
 
 from aioinfer import __version__
-from aioinfer.cli import exits, flags, tuning, usage
+from aioinfer.cli import flags, process, usage
 from aioinfer.cli.listeners import listen
 from aioinfer.cli.logs import configure_logging
 from aioinfer.errors import AioinferError
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def main() -> NoReturn:
-    exits.hold_stop_signals()
+    process.hold_stop_signals()
     environment = dict(os.environ)
     configure_logging("info", "text")
     try:
@@ -26,23 +26,23 @@ def main() -> NoReturn:
             text = usage.help_text() if invocation.command == "help" else f"aioinfer {__version__}"
             with suppress(BrokenPipeError):
                 print(text)
-            exits.leave(os.EX_OK)
+            process.exit_now(os.EX_OK)
         config = invocation.config
         configure_logging(config.log_level, config.log_format)
         if invocation.command == "doctor":
             from aioinfer.cli.doctor import run_doctor
 
-            exits.leave(run_doctor(config, invocation.warnings, as_json=invocation.json))
+            process.exit_now(run_doctor(config, invocation.warnings, as_json=invocation.json))
         if invocation.command == "batch" and config.node_rank == 0:
-            exits.leave(_batch(invocation, environment))
+            process.exit_now(_batch(invocation, environment))
         _serve(invocation, environment)
     except AioinferError as error:
         log.error("%s", error)
-        exits.leave(exits.code_for(error))
+        process.exit_now(process.exit_code(error))
     except Exception:
         log.exception("Unforeseen error")
-        exits.leave(os.EX_SOFTWARE)
-    exits.leave(os.EX_OK)
+        process.exit_now(os.EX_SOFTWARE)
+    process.exit_now(os.EX_OK)
 
 
 def _serve(invocation: flags.Invocation, environment: dict[str, str]) -> None:
@@ -52,26 +52,23 @@ def _serve(invocation: flags.Invocation, environment: dict[str, str]) -> None:
         log.info("Listening on %s", ", ".join(listeners.urls))
     _announce(invocation)
 
-    tuning.before_start()
-    from aioinfer.cli.running import run
-
+    process.tune_for_start()
     if listeners:
         from aioinfer.cli.serve import serve
 
-        run(partial(serve, config, listeners), environment, listeners)
+        process.run(partial(serve, config, listeners), environment, listeners)
     else:
-        from aioinfer.cli.follow import follow
+        from aioinfer.cli.headless import run_headless
 
-        run(partial(follow, config), environment)
+        process.run(partial(run_headless, config), environment)
 
 
 def _batch(invocation: flags.Invocation, environment: dict[str, str]) -> int:
     _announce(invocation)
-    tuning.before_start()
+    process.tune_for_start()
     from aioinfer.cli.batch import run_batch
-    from aioinfer.cli.running import run
 
-    return run(lambda _: run_batch(invocation.config, *invocation.files), environment)
+    return process.run(lambda _: run_batch(invocation.config, *invocation.files), environment)
 
 
 def _announce(invocation: flags.Invocation) -> None:

@@ -11,16 +11,15 @@ import orjson
 import psutil
 
 from aioinfer.app import App, Model
-from aioinfer.cli import heartbeat, tuning
+from aioinfer.cli import process, systemd
 from aioinfer.cli.listeners import Listeners
-from aioinfer.cli.signals import StopSignals
 from aioinfer.cli.systemd import Notifier
 from aioinfer.config import Config
 from aioinfer.http.server import Server
 
 log = logging.getLogger(__name__)
 
-_LAST_WORDS = 1  # seconds for clients to be told why their requests end
+_FINAL_DRAIN = 1  # seconds for clients to be told why their requests end
 
 
 async def serve(config: Config, listeners: Listeners, notifier: Notifier) -> None:
@@ -34,12 +33,12 @@ class _Run:
         self._notifier = notifier
         self._app = App(config)
         self._server = Server(self._app, seamless=listeners.activated)
-        self._signals = StopSignals()
+        self._signals = process.StopSignals()
 
     async def run(self) -> None:
         app, server = self._app, self._server
         await server.start(self._listeners.sockets)
-        beat = heartbeat.beat(self._config, self._pulse, self._notifier)
+        beat = systemd.heartbeat(self._config, self._liveness, self._notifier)
         self._heartbeat = asyncio.create_task(beat)
         try:
             if await self._unless_stopped(app.start()):
@@ -48,7 +47,7 @@ class _Run:
         finally:
             await app.close()
             with suppress(TimeoutError):
-                await asyncio.wait_for(server.drain(), _LAST_WORDS)
+                await asyncio.wait_for(server.drain(), _FINAL_DRAIN)
         log.info("Stopped")
 
     async def _until_stopped(self) -> None:
@@ -59,11 +58,11 @@ class _Run:
             leader.fail(leader.departure.result())
             raise leader.departure.result()
 
-    def _pulse(self) -> heartbeat.Pulse:
+    def _liveness(self) -> systemd.Liveness:
         app, health = self._app, self._server.gate.health()
-        ticks = sum(position.ticks for position in app.leader.positions)
+        ticks = sum(heartbeat.ticks for heartbeat in app.leader.heartbeats)
         failing = health.status == "failing"
-        return heartbeat.Pulse(app.model is not None, ticks, health.summary(), failing)
+        return systemd.Liveness(app.model is not None, ticks, health.summary(), failing)
 
     async def _unless_stopped(self, work: Awaitable[object], within: float | None = None) -> bool:
         """Return whether `work` ended before a signal or the time limit. A fault is raised."""
@@ -77,7 +76,7 @@ class _Run:
         return False
 
     def _announce(self) -> None:
-        tuning.once_ready()
+        process.tune_for_serving()
         self._server.gate.settle()
         self._notifier.notify(READY=1, STATUS="ready")
         url, seconds = self._listeners.urls[0], time.time() - psutil.Process().create_time()
@@ -98,7 +97,7 @@ class _Run:
         """Until the requests have ended, the time is up, or that many more signals have come."""
         timeout = self._config.shutdown_timeout
         log.info("Draining for up to %g s. A second signal stops at once.", timeout)
-        self._notifier.notify(STOPPING=1, STATUS="draining", **heartbeat.extension(timeout))
+        self._notifier.notify(STOPPING=1, STATUS="draining", **systemd.extend_timeout(timeout))
         deadline = time.monotonic() + timeout
         for _ in range(signals):
             if await self._unless_stopped(self._server.drain(), deadline - time.monotonic()):

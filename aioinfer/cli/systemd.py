@@ -1,11 +1,21 @@
-"""systemd's notification protocol. Outside systemd it does nothing."""
+"""systemd's notifications, and the heartbeat that feeds its watchdog and faulthandler's."""
 
+import asyncio
+import faulthandler
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
+
+from aioinfer.config import Config
+
+_MARGIN = 5  # seconds; our own deadline comes first, because it can name the cause
 
 
 class Notifier:
+    """Outside systemd it does nothing."""
+
     def __init__(self) -> None:
         # Taken out of the environment, so that no rank speaks for the service.
         self._address = os.environ.pop("NOTIFY_SOCKET", "")
@@ -23,3 +33,35 @@ class Notifier:
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
             message = "\n".join(lines).encode(errors="replace")
             sender.sendto(message, socket.MSG_DONTWAIT, self._address)
+
+
+class Liveness(NamedTuple):
+    ready: bool
+    ticks: int
+    """Changes for as long as a start makes progress."""
+    status: str
+    failing: bool = False
+
+
+def extend_timeout(seconds: float) -> dict[str, object]:
+    return {"EXTEND_TIMEOUT_USEC": int((seconds + _MARGIN) * 1e6)}
+
+
+async def heartbeat(config: Config, probe: Callable[[], Liveness], notifier: Notifier) -> None:
+    """Tell both watchdogs that all is well, for only as long as it is."""
+    liveness = Liveness(ready=False, ticks=0, status="")
+    while True:
+        previous, liveness = liveness, probe()
+        timeout = config.step_timeout if liveness.ready else config.startup_timeout
+        # If something holds the GIL for good, a thread in C prints every stack and exits with 1.
+        faulthandler.dump_traceback_later(timeout + _MARGIN, exit=True)
+
+        news: dict[str, object] = {}
+        if not liveness.ready and liveness.ticks != previous.ticks:
+            news |= extend_timeout(timeout)
+        if liveness.ready and notifier.watchdog and not liveness.failing:
+            news["WATCHDOG"] = 1
+        if liveness.status != previous.status:
+            news["STATUS"] = liveness.status
+        notifier.notify(**news)
+        await asyncio.sleep(min(1, (notifier.watchdog or 4) / 4))

@@ -53,7 +53,7 @@ class Gate:
 
     def health(self) -> Health:
         leader = self._app.leader
-        ranks = [RankHealth(rank, at.phase) for rank, at in enumerate(leader.positions)]
+        ranks = [RankHealth(rank, at.phase) for rank, at in enumerate(leader.heartbeats)]
         health = partial(Health, ranks=ranks, fallbacks=leader.fallbacks)
         if problem := leader.problem:
             return health("failing", problem=problem)
@@ -74,7 +74,7 @@ class Gate:
             raise UnavailableError("The server is shutting down.")
         if model is None:
             raise UnavailableError(
-                f"The server is starting: {self._app.leader.positions[0].phase}."
+                f"The server is starting: {self._app.leader.heartbeats[0].phase}."
             )
         return model
 

@@ -85,10 +85,10 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         yield self._histogram("aioinfer:event_loop_lag_seconds", "On rank 0.", self._lag)
         steps = Metric("aioinfer:rank_step_seconds", "Time that a rank spent on steps.", "summary")
-        for rank, position in enumerate(self._app.leader.positions):
+        for rank, heartbeat in enumerate(self._app.leader.heartbeats):
             labels = self._labels | {"rank": str(rank)}
-            steps.add_sample(f"{steps.name}_count", labels, position.steps)
-            steps.add_sample(f"{steps.name}_sum", labels, position.step_seconds)
+            steps.add_sample(f"{steps.name}_count", labels, heartbeat.steps)
+            steps.add_sample(f"{steps.name}_sum", labels, heartbeat.step_seconds)
         yield steps
         fallbacks = Metric("aioinfer:fallback", "1 for what failed its check at start.", "gauge")
         for name in self._app.leader.fallbacks:

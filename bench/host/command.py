@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from aioinfer.cli import tuning
+from aioinfer.cli.process import tune_for_start
 from aioinfer.config import DEFAULT_MODEL
 from bench import flags
 from bench.client import ServerError
@@ -90,7 +90,7 @@ COMPARISONS = [("long", "short"), ("queued", "steady")]
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    tuning.before_start()  # a socket for each stream
+    tune_for_start()  # a socket for each stream
     gc.disable()  # a pause here would look like a gap in the server's streams
     model = folder_of(args.model)
     text = Tokenizer.from_file(str(model / "tokenizer.json")).encode(

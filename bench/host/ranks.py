@@ -23,7 +23,8 @@ import uvloop
 from aioinfer.actors import protocol
 from aioinfer.actors.arena import ArenaWriter, create_shared_memory
 from aioinfer.actors.channel import Channel, frame
-from aioinfer.cli import tuning, worker
+from aioinfer.cli import worker
+from aioinfer.cli.process import tune_for_serving, tune_for_start
 from aioinfer.config import Config
 from aioinfer.loader.find import find_checkpoint
 from aioinfer.messages import Limits, Step, StepResult
@@ -96,8 +97,8 @@ async def _measure(connected: socket.socket, arena_fd: int, steps: int) -> list[
         spec = find_checkpoint(config, Progress()).encoded_spec
     await ask(protocol.Open(config, ParallelState(0, 1, 1)))
     await ask(protocol.Load(spec, None, arena_fd))
-    tuning.before_start()
-    tuning.once_ready()
+    tune_for_start()
+    tune_for_serving()
 
     step, rows = _decode_step(), []
     for _ in range(100):

@@ -57,12 +57,12 @@ def test_a_server_that_lies_and_litters_fails(problems):
         if RANK == 0:
             import subprocess
             from aioinfer.actors.diagnosis import Diagnosis
-            from aioinfer.cli import exits
+            from aioinfer.cli import process
             from aioinfer.engine.engine import Engine
             sys.argv[:] = [each.replace("/first", "/second") for each in sys.argv]
             litter, orphan = open("{litter}", "w"), subprocess.Popen(["sleep", "600"])
             before(Engine, "generate")(lambda *_: os.dup(1))
-            exits.code_for = lambda _: 0
+            process.exit_code = lambda _: 0
             Diagnosis._one = lambda *_: "0"
     """
     try:
@@ -85,7 +85,7 @@ def test_a_server_that_keeps_a_block_fails(problems):
 
 
 def test_a_server_that_misses_its_deadline_fails(problems):
-    breakage = "from aioinfer.actors.deadlines import Watch; Watch.advance = lambda *_: None"
+    breakage = "from aioinfer.actors.watchdog import Watchdog as W; W.advance = lambda *_: None"
     found = problems(breakage, TWO, Blow(STARTING[0], 0, (FREEZE,)), Deadlines(0.5, 2))
     assert "host 0 still runs 3 s after the fault" in found
 

@@ -97,7 +97,7 @@ def answer_with(tmp_path, monkeypatch):
     """Runs ten lines, too long to be read ahead, and returns the exit code."""
     lines = [request(n, number=n, padding="a" * 20_000) for n in range(10)]
     (tmp_path / "in.jsonl").write_text("\n".join(lines))
-    monkeypatch.setattr("aioinfer.cli.tuning.once_ready", lambda: None)
+    monkeypatch.setattr("aioinfer.cli.process.tune_for_serving", lambda: None)
 
     def run(answer):
         async def post(url, body):

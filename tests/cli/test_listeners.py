@@ -25,7 +25,7 @@ HOLDER = """if True:
 """
 RESTARTER = """if True:
     import os, sys
-    from aioinfer.cli import exits, listeners
+    from aioinfer.cli import listeners, process
     from aioinfer.config import Config
     taken = listeners.listen(Config(uds=sys.argv[1]))
     if "AGAIN" in os.environ:
@@ -34,7 +34,7 @@ RESTARTER = """if True:
         print(flush=True)
         sys.stdin.readline()
         environment = os.environ | taken.environment | {"AGAIN": ""}
-        exits.start_over(environment, [taken.sockets[0].fileno()])
+        process.reexec(environment, [taken.sockets[0].fileno()])
 """
 
 

@@ -12,8 +12,7 @@ from functools import partial
 from aioinfer import errors
 from aioinfer.actors import protocol
 from aioinfer.actors.channel import Channel, frame
-from aioinfer.actors.hosts import agreement, handshake, meeting
-from aioinfer.actors.hosts.door import Door
+from aioinfer.actors.hosts import agreement, handshake, rendezvous
 from aioinfer.actors.threads import in_daemon
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError, ConfigError, FaultError, UnavailableError
@@ -21,7 +20,7 @@ from aioinfer.errors import AioinferError, ConfigError, FaultError, UnavailableE
 log = logging.getLogger(__name__)
 
 _POLL = 0.05  # seconds
-_LAST_WORDS = 1  # seconds for a host to read our farewell and hang up
+_FAREWELL_WAIT = 1  # seconds for a host to read our farewell and hang up
 
 
 @dataclass
@@ -37,7 +36,7 @@ class _Link:
 class Cluster:
     config: Config
     on_report: Callable[[int, protocol.Report], None]
-    on_loss: Callable[[int, str], None]
+    on_exit: Callable[[int, str], None]
     on_fault: Callable[[AioinferError], None]
     on_leaving: Callable[[str], None]
 
@@ -50,7 +49,7 @@ class Cluster:
 
     @property
     def interface(self) -> str:
-        return meeting.interface_with(self._address) if self._hosts else "lo"
+        return rendezvous.interface_with(self._address) if self._hosts else "lo"
 
     def name_of(self, host: int) -> str:
         return self._hosts[host].name if host in self._hosts else f"host {host}"
@@ -58,7 +57,9 @@ class Cluster:
     async def gather(self) -> None:
         """Return once every host has joined. The port is closed from then on."""
         config, secret = self.config, handshake.read_secret()
-        door = Door(await in_daemon(partial(meeting.open_door, config)), secret, self._on_proven)
+        acceptor = rendezvous.Acceptor(
+            await in_daemon(partial(rendezvous.open_port, config)), secret, self._on_authenticated
+        )
         log.info("Waiting for the other hosts at %s:%d", config.master_addr, config.master_port)
         try:
             for _ in range(round(config.startup_timeout / _POLL)):
@@ -67,12 +68,12 @@ class Cluster:
                 self.broadcast(protocol.Ping())
                 await asyncio.sleep(_POLL)
         finally:
-            await door.close()
-        raise self._missing(door.last_refused)
+            await acceptor.close()
+        raise self._missing(acceptor.last_refused)
 
     def open_store(self) -> protocol.Connect:
         """torch's store gets a free port, so that only one has to be agreed on."""
-        listener = meeting.listen(self.config, 0)
+        listener = rendezvous.listen(self.config, 0)
         address = self._address, listener.getsockname()[1]
         return protocol.Connect(listener.detach(), address)
 
@@ -99,14 +100,14 @@ class Cluster:
     async def close(self) -> None:
         self.end(None)
         with suppress(TimeoutError):  # closing first would reset what is still on its way
-            async with asyncio.timeout(_LAST_WORDS):
+            async with asyncio.timeout(_FAREWELL_WAIT):
                 for link in self._links:
                     await link.closed.wait()
         for link in self._links:
             link.channel.close()
 
-    async def _on_proven(self, peer: socket.socket, address: str) -> None:
-        self._address = meeting.plain(peer.getsockname())
+    async def _on_authenticated(self, peer: socket.socket, address: str) -> None:
+        self._address = rendezvous.ip_of(peer.getsockname())
         # asyncio's own loop skips this for our listener's sockets, and a step could wait 40 ms.
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         link = _Link(address)
@@ -121,7 +122,7 @@ class Cluster:
             case protocol.Relayed() if message.rank in link.ranks:
                 self.on_report(message.rank, message.report)
             case protocol.Lost() if message.rank in link.ranks:
-                self.on_loss(message.rank, message.ending)
+                self.on_exit(message.rank, message.ending)
             case protocol.Hello() if not link.ranks:
                 self._on_hello(link, message)
             case protocol.Leaving():

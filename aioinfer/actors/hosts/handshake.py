@@ -12,7 +12,7 @@ import socket
 from aioinfer.errors import ConfigError
 
 VARIABLE = "AIOINFER_CLUSTER_SECRET"
-PATIENCE = 5  # seconds
+TIMEOUT = 5  # seconds
 
 _SHORTEST = 16
 _GREETING = b"aioinfer link 1\n"
@@ -37,7 +37,7 @@ def read_secret() -> bytes:
 async def admit(peer: socket.socket, secret: bytes) -> None:
     """Host 0's side. It proves nothing to a peer that has not, so a stranger learns nothing."""
     send = asyncio.get_running_loop().sock_sendall
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(TIMEOUT):
         await send(peer, _GREETING + (ours := secrets.token_bytes(_SIZE)))
         nonces = ours + await _receive(peer, _SIZE)
         if not hmac.compare_digest(await _receive(peer, _SIZE), _proof(secret, b"join", nonces)):
@@ -47,7 +47,7 @@ async def admit(peer: socket.socket, secret: bytes) -> None:
 
 
 async def join(peer: socket.socket, secret: bytes) -> None:
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(TIMEOUT):
         if await _receive(peer, len(_GREETING)) != _GREETING:
             raise ConnectionError("another program answers there")
         ours = secrets.token_bytes(_SIZE)

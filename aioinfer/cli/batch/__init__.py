@@ -12,10 +12,9 @@ from msgspec.structs import asdict
 from aioinfer import library
 from aioinfer.bar import Bar
 from aioinfer.checkpoint.files import expand
-from aioinfer.cli import tuning
+from aioinfer.cli import process
 from aioinfer.cli.batch.lines import Line, read_lines
 from aioinfer.cli.batch.results import Results
-from aioinfer.cli.signals import StopSignals
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError, FaultError, OverloadedError, RequestError, UnavailableError
 
@@ -26,7 +25,7 @@ _MOST_LOGGED = 20
 
 async def run_batch(config: Config, requests: str, results: str) -> int:
     """Return the exit code."""
-    signals = StopSignals()
+    signals = process.StopSignals()
     running = asyncio.create_task(_Batch(config, requests, results).run())
     await signals.wait(running)
     if running.cancel():
@@ -51,7 +50,7 @@ class _Batch:
                 log.info("Resuming: %s already has %d of %d results", self._results, done, total)
             if sound - results.done:
                 async with library.open(**asdict(self._config)) as llm:
-                    tuning.once_ready()
+                    process.tune_for_serving()
                     await self._answer_all(llm, results)
             else:
                 for line in self._read_again():

@@ -13,12 +13,12 @@ import psutil
 
 from aioinfer.actors.transport import Fallback, next_fallback
 from aioinfer.bar import avoid_resource_tracker
-from aioinfer.cli import exits
+from aioinfer.cli import process
 from aioinfer.cli.doctor import host
+from aioinfer.cli.doctor.dry_run import DryRun
 from aioinfer.cli.doctor.findings import Finding, Report, Status
 from aioinfer.cli.doctor.gpus import GpuChecks
 from aioinfer.cli.doctor.patience import run_check
-from aioinfer.cli.doctor.rehearsal import Rehearsal
 from aioinfer.config import Config
 from aioinfer.errors import TransportError
 from aioinfer.machine import nvidia
@@ -32,9 +32,9 @@ _STDOUT, _STDERR = 1, 2
 
 def run_doctor(config: Config, flag_warnings: Sequence[str], *, as_json: bool) -> int:
     """Return the exit status: 1 if anything would stop the server."""
-    for number in exits.STOP_SIGNALS:
+    for number in process.STOP_SIGNALS:
         signal.signal(number, _interrupt)
-    exits.release_stop_signals()
+    process.release_stop_signals()
     avoid_resource_tracker()
     return int(not _Examination(config, as_json).run(flag_warnings).ok)
 
@@ -45,7 +45,7 @@ def _interrupt(number: int, _: object) -> NoReturn:
         with suppress(psutil.Error):
             child.kill()
     psutil.wait_procs(children, timeout=2)
-    exits.leave(128 + number)
+    process.exit_now(128 + number)
 
 
 class _Examination:
@@ -93,17 +93,17 @@ class _Examination:
         self._check("C compiler", partial(host.compiler, config, on_gpu))
 
     def _rehearse(self) -> None:
-        rehearsal = Rehearsal(self._config)
+        dry_run = DryRun(self._config)
         # The leader holds this deadline, and can name the rank that misses it.
-        self._add("devices", run_check(rehearsal.open_devices, self._progress, math.inf, "failed"))
-        fallback = next_fallback(self._environment, str(rehearsal.error))
-        if fallback and isinstance(rehearsal.error, TransportError):
-            self._start_over(rehearsal.collective(), fallback)
-        self._add("collective", rehearsal.collective())
+        self._add("devices", run_check(dry_run.open_devices, self._progress, math.inf, "failed"))
+        fallback = next_fallback(self._environment, str(dry_run.error))
+        if fallback and isinstance(dry_run.error, TransportError):
+            self._start_over(dry_run.collective(), fallback)
+        self._add("collective", dry_run.collective())
         if self._config.enable_torch_symm_mem:
-            self._add("symm-mem", rehearsal.symm_mem())
+            self._add("symm-mem", dry_run.symm_mem())
         # Not sooner: transformers imports torch, which two threads cannot safely do at once.
-        self._check("model", partial(rehearsal.model, self._progress))
+        self._check("model", partial(dry_run.model, self._progress))
 
     def _start_over(self, failure: Finding, fallback: Fallback) -> NoReturn:
         """As the server would. NCCL reads its settings once in a process."""
@@ -116,7 +116,7 @@ class _Examination:
         os.dup2(self._stdout.fileno(), _STDOUT)
         kept = msgspec.json.encode(self._report).decode()
         news = {fallback.variable: fallback.value, _KEPT: kept}
-        exits.start_over(self._environment | news, keep=[])
+        process.reexec(self._environment | news, keep=[])
 
     def _check(self, name: str, check: Callable[[], Finding], on_error: Status = "failed") -> None:
         self._add(name, run_check(check, self._progress, self._config.startup_timeout, on_error))
@@ -132,4 +132,4 @@ class _Examination:
             self._stdout.write(text.encode())
             self._stdout.flush()
         except BrokenPipeError:
-            exits.leave(128 + signal.SIGPIPE)
+            process.exit_now(128 + signal.SIGPIPE)

@@ -1,4 +1,4 @@
-"""A leader and a deputy on one loop, linked over loopback, with ranks that only answer."""
+"""A leader and a follower on one loop, linked over loopback, with ranks that only answer."""
 
 import asyncio
 import os
@@ -11,7 +11,7 @@ import pytest
 
 from aioinfer.actors import protocol
 from aioinfer.actors.channel import Channel
-from aioinfer.actors.hosts.deputy import Deputy
+from aioinfer.actors.hosts.follower import Follower
 from aioinfer.app import App
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError, FaultError, TransportError, UnavailableError
@@ -27,13 +27,13 @@ def unforeseen(*_):
 
 @pytest.fixture
 def hosts(monkeypatch, tiny):
-    """Yields host 0's app, and the task of host 1's deputy."""
+    """Yields host 0's app, and the task of host 1's follower."""
     devices = [protocol.Opened("H100", True, "nccl", 1 << 30)] * 2
 
     class Rank:
         def __init__(self, progress, on_report, on_launch):
             self._report = on_report
-            self.position = protocol.Heartbeat
+            self.heartbeat = protocol.Heartbeat
             self.stop = lambda: None
 
         def send(self, work):
@@ -50,17 +50,17 @@ def hosts(monkeypatch, tiny):
     async def hosts():
         flags = {"pipeline_parallel_size": 2, "nnodes": 2, "master_port": free_port()}
         app = App(Config(model=str(tiny.folder), **flags))
-        deputy = asyncio.create_task(Deputy(Config(node_rank=1, **flags), Progress()).run())
+        follower = asyncio.create_task(Follower(Config(node_rank=1, **flags), Progress()).run())
         try:
             async with asyncio.timeout(60):
-                yield app, deputy
+                yield app, follower
         finally:
             await app.close()
-            await asyncio.gather(deputy, return_exceptions=True)
+            await asyncio.gather(follower, return_exceptions=True)
 
     hosts.devices, hosts.files = devices, SimpleNamespace()
-    monkeypatch.setattr("aioinfer.actors.group.Rank", Rank)
-    monkeypatch.setattr("aioinfer.actors.hosts.deputy.OwnFiles", lambda *_: hosts.files)
+    monkeypatch.setattr("aioinfer.actors.worker_group.Rank", Rank)
+    monkeypatch.setattr("aioinfer.actors.hosts.follower.LocalFiles", lambda *_: hosts.files)
     for name, value in SECRET.items():
         monkeypatch.setenv(name, value)
     return hosts
@@ -82,17 +82,17 @@ async def test_frames_are_not_held_back_on_asyncios_own_loop(hosts, monkeypatch)
 
 async def test_an_unforeseen_error_on_host_0_is_no_clean_stop_on_the_others(hosts, monkeypatch):
     monkeypatch.setattr("aioinfer.app.find_checkpoint", unforeseen)
-    async with hosts() as (app, deputy):
+    async with hosts() as (app, follower):
         with pytest.raises(KeyError):
             await app.start()
     with pytest.raises(FaultError, match="KeyError: 'oops'"):
-        await deputy
+        await follower
 
 
 async def test_a_host_with_no_gpu_is_named(hosts):
     hosts.devices[1] = protocol.Opened("CPU", False, "gloo", 1 << 30)
-    async with hosts() as (app, deputy):
-        for ending in app.start(), deputy:
+    async with hosts() as (app, follower):
+        for ending in app.start(), follower:
             with pytest.raises(ConfigError, match="H100 on host 0 and CPU on host 1"):
                 await ending
 
@@ -109,12 +109,12 @@ async def test_nccl_failing_between_hosts_blames_the_network_and_does_not_start_
 async def test_an_adapter_that_another_host_cannot_read_ends_nothing(hosts, tiny, tmp_path):
     make_adapter(tiny, tmp_path)
     hosts.files.adapter = unforeseen
-    async with hosts() as (app, deputy):
+    async with hosts() as (app, follower):
         await app.leader.open()
         app.leader._projections = find_checkpoint(app.config, Progress()).projections
         with pytest.raises(ConfigError, match=r"on host 1, .*oops"):
             await app.leader.read_adapter(1, tmp_path)
-        assert app.leader.problem is None and not deputy.done()
+        assert app.leader.problem is None and not follower.done()
 
         hosts.files.adapter = lambda leaders: leaders
         assert Path((await app.leader.read_adapter(2, tmp_path)).file).parent == tmp_path

@@ -24,17 +24,17 @@ _RELEASE_WAIT = 20  # seconds; importing torch cannot be interrupted
 _DEATH_WAIT = 0.5  # seconds from a closed connection until the process can say how it ended
 
 
-class Group:
+class WorkerGroup:
     """The first rank gets the same messages as the others, in process."""
 
     def __init__(
         self,
         config: Config,
         on_report: Callable[[int, protocol.Report], None],
-        on_loss: Callable[[int, str], None],
+        on_exit: Callable[[int, str], None],
         guest: bool = False,
     ) -> None:
-        """`on_loss` is told how a rank ended, in words that follow its name.
+        """`on_exit` is told how a rank ended, in words that follow its name.
 
         A `guest` lives in an application's process, whose exit will not clean up after it.
         """
@@ -42,10 +42,10 @@ class Group:
         self._variables: dict[str, str] = {}
         self._config = config
         self._on_report = on_report
-        self._on_loss = on_loss
+        self._on_exit = on_exit
         self._own: Rank | None = None
         self._channels: dict[int, Channel[protocol.Report]] = {}
-        self._inquests: list[asyncio.Task[None]] = []
+        self._reapers: list[asyncio.Task[None]] = []
         self._killed = False
         self.ranks = config.ranks_of(config.node_rank)
         self.workers: dict[int, WorkerProcess] = {}
@@ -89,7 +89,7 @@ class Group:
         if self._own is None or self.ranks[0] < lowest:
             return
         if isinstance(command, protocol.Ping):
-            self._on_report(self.ranks[0], self._own.position())
+            self._on_report(self.ranks[0], self._own.heartbeat())
         else:
             self._own.send(command)
 
@@ -103,8 +103,8 @@ class Group:
 
     async def close(self) -> None:
         self.kill()
-        for inquest in self._inquests:
-            inquest.cancel()
+        for reaper in self._reapers:
+            reaper.cancel()
         await asyncio.gather(*(worker.end(within=2) for worker in self.workers.values()))
         for channel in self._channels.values():
             channel.close()
@@ -122,8 +122,8 @@ class Group:
             os.close(fd)
 
     def _on_close(self, rank: int, reason: str) -> None:
-        async def inquire() -> None:
-            self._on_loss(rank, await self.workers[rank].end(within=_DEATH_WAIT) or reason)
+        async def reap() -> None:
+            self._on_exit(rank, await self.workers[rank].end(within=_DEATH_WAIT) or reason)
 
         if not self._killed:
-            self._inquests.append(asyncio.create_task(inquire()))
+            self._reapers.append(asyncio.create_task(reap()))

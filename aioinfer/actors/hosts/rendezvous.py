@@ -1,19 +1,72 @@
 """Where hosts find each other: at --master-port, or at a port posted in torchrun's store."""
 
+import asyncio
 import errno
 import ipaddress
 import os
 import socket
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from typing import Any
 
 import psutil
 
-from aioinfer.actors.hosts.handshake import PATIENCE
+from aioinfer.actors.hosts import handshake
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError, UnavailableError
 
 _KEY = "aioinfer/port"
+_MOST_WAITING = 64
+
+
+class Acceptor:
+    """Host 0's port while hosts are joining. Whatever else connects is dropped."""
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        secret: bytes,
+        on_authenticated: Callable[[socket.socket, str], Awaitable[None]],
+    ) -> None:
+        self._listener = listener
+        self._secret = secret
+        self._on_authenticated = on_authenticated
+        self._waiting: dict[asyncio.Task[None], None] = {}  # oldest first
+        self._accepting = asyncio.create_task(self._accept())
+        self.last_refused: str | None = None
+        """The address of the last peer that tried a wrong secret."""
+
+    async def close(self) -> None:
+        tasks = [self._accepting, *self._waiting]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        self._listener.close()
+
+    async def _accept(self) -> None:
+        while True:
+            try:
+                peer, address = await asyncio.get_running_loop().sock_accept(self._listener)
+            except OSError:  # the peer has gone already, or descriptors have run out
+                await asyncio.sleep(0.05)
+                continue
+            if len(self._waiting) >= _MOST_WAITING:  # idlers cannot keep a real host out
+                next(iter(self._waiting)).cancel()
+            task = asyncio.create_task(self._examine(peer, ip_of(address)))
+            self._waiting[task] = None
+            task.add_done_callback(self._waiting.pop)
+            await asyncio.sleep(0)  # so that it has taken charge of its socket
+
+    async def _examine(self, peer: socket.socket, address: str) -> None:
+        with peer:
+            try:
+                await handshake.admit(peer, self._secret)
+            except handshake.WrongSecretError:
+                self.last_refused = address
+            except OSError:
+                pass
+            else:
+                await self._on_authenticated(peer.dup(), address)
 
 
 def listen(config: Config, port: int) -> socket.socket:
@@ -39,16 +92,16 @@ def listen(config: Config, port: int) -> socket.socket:
     return listener
 
 
-def open_door(config: Config) -> socket.socket:
+def open_port(config: Config) -> socket.socket:
     """Host 0's listener. This blocks."""
     if not _torchrun_holds_the_port():
         return listen(config, config.master_port)
-    store, door = _torchrun_store(config), listen(config, 0)
-    store.set(_KEY, str(door.getsockname()[1]))
-    return door
+    store, listener = _torchrun_store(config), listen(config, 0)
+    store.set(_KEY, str(listener.getsockname()[1]))
+    return listener
 
 
-def dial(config: Config) -> socket.socket:
+def connect(config: Config) -> socket.socket:
     """One try at that listener. This blocks, and raises OSError."""
     port = config.master_port
     if _torchrun_holds_the_port():
@@ -56,12 +109,12 @@ def dial(config: Config) -> socket.socket:
             port = int(_torchrun_store(config).get(_KEY))
         except (RuntimeError, UnavailableError):
             raise ConnectionError("it has posted no port in torchrun's store") from None
-    peer = socket.create_connection((config.master_addr, port), PATIENCE)
+    peer = socket.create_connection((config.master_addr, port), handshake.TIMEOUT)
     peer.setblocking(False)
     return peer
 
 
-def plain(address: tuple[Any, ...]) -> str:
+def ip_of(address: tuple[Any, ...]) -> str:
     """Of a socket's end. A listener for both IP versions disguises IPv4's."""
     return str(address[0]).removeprefix("::ffff:")
 
@@ -82,6 +135,8 @@ def _torchrun_store(config: Config) -> Any:
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     try:
-        return TCPStore(config.master_addr, config.master_port, timeout=timedelta(seconds=PATIENCE))
+        return TCPStore(
+            config.master_addr, config.master_port, timeout=timedelta(seconds=handshake.TIMEOUT)
+        )
     except RuntimeError as error:
         raise UnavailableError(f"torchrun's store cannot be reached: {error}") from None

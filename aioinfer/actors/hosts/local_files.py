@@ -13,7 +13,7 @@ from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.progress import Progress
 
 
-class OwnFiles:
+class LocalFiles:
     """Making one blocks, on the disk or on the network, as `adapter` does."""
 
     def __init__(self, config: Config, progress: Progress) -> None:

@@ -21,18 +21,18 @@ class Stall:
     symptom: Symptom
 
 
-class Watch:
+class Watchdog:
     """Time passes only by `advance`, so a pause of rank 0 itself is held against nobody."""
 
     def __init__(self, ranks: int) -> None:
-        self.positions = [Heartbeat()] * ranks
+        self.heartbeats = [Heartbeat()] * ranks
         self._silences = [0.0] * ranks
         self._standstill = 0.0
 
-    def hear(self, rank: int, position: Heartbeat) -> None:
-        if position.ticks != self.positions[rank].ticks:
+    def record(self, rank: int, heartbeat: Heartbeat) -> None:
+        if heartbeat.ticks != self.heartbeats[rank].ticks:
             self._standstill = 0
-        self.positions[rank] = position
+        self.heartbeats[rank] = heartbeat
         self._silences[rank] = 0
 
     def advance(self, seconds: float, expecting: bool) -> None:
@@ -44,11 +44,11 @@ class Watch:
         seconds = max(self._standstill, *self._silences)
         if seconds <= longer_than:
             return None
-        everyone = range(len(self.positions))
+        everyone = range(len(self.heartbeats))
         silent = [rank for rank in everyone if self._silences[rank] > longer_than / 2]
-        busy = [rank for rank in everyone if self.positions[rank].busy]
+        busy = [rank for rank in everyone if self.heartbeats[rank].busy]
         if silent:
             return Stall(seconds, silent, Symptom.SILENT)
-        if stuck := [rank for rank in busy if not self.positions[rank].waiting]:
+        if stuck := [rank for rank in busy if not self.heartbeats[rank].waiting]:
             return Stall(seconds, stuck, Symptom.STUCK)
         return Stall(seconds, busy or everyone, Symptom.WAITING)

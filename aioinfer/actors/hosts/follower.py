@@ -13,11 +13,11 @@ from aioinfer import errors
 from aioinfer.actors import protocol
 from aioinfer.actors.arena import ArenaWriter, arena_tokens
 from aioinfer.actors.channel import Channel, frame
-from aioinfer.actors.group import Group
-from aioinfer.actors.hosts import agreement, handshake, meeting
-from aioinfer.actors.hosts.own_files import OwnFiles
+from aioinfer.actors.hosts import agreement, handshake, rendezvous
+from aioinfer.actors.hosts.local_files import LocalFiles
 from aioinfer.actors.threads import in_daemon
 from aioinfer.actors.transport import quote_warnings
+from aioinfer.actors.worker_group import WorkerGroup
 from aioinfer.checkpoint.files import one_line
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError, ConfigError, FaultError, UnavailableError
@@ -26,11 +26,11 @@ from aioinfer.progress import Progress
 log = logging.getLogger(__name__)
 
 _RETRY = 0.2  # seconds
-_LAST_WORDS = 1  # seconds for host 0 to read our farewell and answer it
+_FAREWELL_WAIT = 1  # seconds for host 0 to read our farewell and answer it
 
 
-class Deputy:
-    """Host 0 holds the deadlines of all ranks. A deputy holds one, on host 0's silence."""
+class Follower:
+    """Host 0 holds the deadlines of all ranks. A follower holds one, on host 0's silence."""
 
     def __init__(self, config: Config, progress: Progress) -> None:
         self._config = config
@@ -39,13 +39,13 @@ class Deputy:
         """Counts host 0's frames, and our tries to reach it."""
         self.ready = asyncio.Event()
         self._leader = f"host 0 ({config.master_addr})"
-        self._group = Group(config, self._on_report, self._on_loss)
+        self._group = WorkerGroup(config, self._on_report, self._on_exit)
         self._link: Channel[protocol.ToHost] = Channel(
             protocol.ToHost, self._on_message, self._on_close
         )
         self._ended: asyncio.Future[AioinferError | None] = asyncio.Future()
         self._dismissed = asyncio.Event()
-        self._files: asyncio.Future[OwnFiles] | None = None
+        self._files: asyncio.Future[LocalFiles] | None = None
         self._arena: ArenaWriter | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._silence = 0.0
@@ -62,7 +62,7 @@ class Deputy:
                 task.cancel()
             if self._joined:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._dismissed.wait(), _LAST_WORDS)
+                    await asyncio.wait_for(self._dismissed.wait(), _FAREWELL_WAIT)
             self._link.close()
             await self._group.close()
             if self._arena is not None:
@@ -76,8 +76,8 @@ class Deputy:
     async def _serve(self) -> None:
         config = self._config
         peer = await self._join()
-        self._leader_address = meeting.plain(peer.getpeername())
-        interface = meeting.interface_with(meeting.plain(peer.getsockname()))
+        self._leader_address = rendezvous.ip_of(peer.getpeername())
+        interface = rendezvous.interface_with(rendezvous.ip_of(peer.getsockname()))
         hello = protocol.Hello(config.node_rank, socket.gethostname(), agreement.facts_of(config))
         await self._link.open(peer)
         self._link.send(frame(hello))
@@ -104,7 +104,7 @@ class Deputy:
             async with asyncio.timeout(config.startup_timeout):
                 while True:
                     try:
-                        with await in_daemon(partial(meeting.dial, config)) as peer:
+                        with await in_daemon(partial(rendezvous.connect, config)) as peer:
                             await handshake.join(peer, secret)
                             return peer.dup()
                     except handshake.WrongSecretError:
@@ -153,7 +153,7 @@ class Deputy:
         if rank == self._group.ranks[0]:
             match report:
                 case protocol.Opened():  # not sooner: two threads cannot safely import torch
-                    self._files = in_daemon(partial(OwnFiles, self._config, self._progress))
+                    self._files = in_daemon(partial(LocalFiles, self._config, self._progress))
                     self._spawn(self._fail_early(self._files))
                 case protocol.Heartbeat() if self._files and not self._files.done():
                     report = protocol.Heartbeat("finding the weights", report.ticks, busy=True)
@@ -161,14 +161,14 @@ class Deputy:
                     self.ready.set()
         self._link.send(frame(protocol.Relayed(rank, report)))
 
-    def _on_loss(self, rank: int, ending: str) -> None:
+    def _on_exit(self, rank: int, ending: str) -> None:
         self._link.send(frame(protocol.Lost(rank, ending)))
 
     def _on_close(self, reason: str) -> None:
         self._dismissed.set()
         self._end(FaultError(f"Lost {self._leader}: it {reason}. Its own log may say why."))
 
-    async def _fail_early(self, files: asyncio.Future[OwnFiles]) -> None:
+    async def _fail_early(self, files: asyncio.Future[LocalFiles]) -> None:
         await files
 
     async def _load(self, leaders: protocol.Load) -> None:

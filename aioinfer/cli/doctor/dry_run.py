@@ -20,7 +20,7 @@ from aioinfer.text.loading import load_tokenizer
 
 
 @dataclass
-class Rehearsal:
+class DryRun:
     """How far the ranks got. Run `open_devices` first: it does all of their work."""
 
     config: Config
