@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
+from msgspec.structs import replace as replace_fields
 from torch import Tensor
 
 from aioinfer.batch import Batch
@@ -53,6 +54,17 @@ class Attention:
         self._spec, self._head_dim, self._sinks = spec, head_dim, sinks
         self._cos_sin_cache = None if rope is None else b.rope(rope)
         self._qk_norm = (None, 0.0) if qk_norm is None else (qk_norm.weights, qk_norm.eps)
+        self._factors: Tensor | None = None
+        k_scale, self._v_scale = b.kv_scales(self.cache, heads.kv.size)
+        if b.weights is not None and (k_scale, self._v_scale) != (1, 1):
+            # The cache holds keys and values over their scales. A norm would undo an earlier one.
+            self._spec = replace_fields(spec, scale=spec.scale * k_scale)
+            factors = [1.0] * queries + [1 / k_scale] * kv + [1 / self._v_scale] * kv
+            if qk_norm is not None:
+                factors[queries : queries + kv] = [1.0] * kv
+                weights = torch.stack([qk_norm.weights[0], qk_norm.weights[1] / k_scale])
+                self._qk_norm = weights, qk_norm.eps
+            self._factors = torch.tensor(factors, dtype=b.dtype, device=b.weights.device)[:, None]
         b.uses(
             AttentionShape(
                 heads=queries, kv_heads=kv, head_dim=head_dim, spec=spec, sinks=sinks is not None
@@ -70,10 +82,13 @@ class Attention:
     def __call__(self, qkv: Tensor, ctx: ForwardContext) -> Tensor:
         own = ctx.caches[self.cache]
         [cache], qkv = own.tensors, qkv.view(qkv.shape[0], -1, self._head_dim)
+        if self._factors is not None:
+            qkv = qkv * self._factors
         queries = ctx.kernels.rope_and_cache(
             qkv, ctx.batches[own.group], self._cos_sin_cache, cache, *self._qk_norm
         )
-        return ctx.attend(own.group)(queries, cache, self._spec, self._sinks).flatten(1)
+        output = ctx.attend(own.group)(queries, cache, self._spec, self._sinks).flatten(1)
+        return output if self._v_scale == 1 else output.mul_(self._v_scale)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ built in milliseconds, and the same code both describes a model and loads it.
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
-from math import prod
+from math import ceil, inf, log2, prod
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ from aioinfer.quantization import QuantConfig
 from aioinfer.quantization.format import HEAD, Cut, Format, StoredMatrix
 
 _META = torch.device("meta")
+_LEAST_KV_SCALE = 2**-15  # below it, a scale was never calibrated, and its inverse is no float16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,7 @@ class Builder:
     manifest: Manifest = field(default_factory=Manifest)
     prefix: str = ""
     _ropes: dict[RopeSpec, Tensor] = field(default_factory=dict)
+    _kv_scales: dict[int, tuple[float, float]] = field(default_factory=dict)
 
     def __truediv__(self, word: str | int) -> "Builder":
         return replace(self, prefix=self.name(str(word)))
@@ -76,6 +78,27 @@ class Builder:
         """Ask for a cache, and get its index in `ForwardContext.caches`."""
         self.manifest.caches.append(spec)
         return len(self.manifest.caches) - 1
+
+    def kv_scales(self, cache: int, kv_heads: int) -> tuple[float, float]:
+        """What divides the keys and the values in a cache. Its first layer's are the ones read."""
+        if cache not in self._kv_scales:
+            self._kv_scales[cache] = self._kv_scale("k", kv_heads), self._kv_scale("v", kv_heads)
+        return self._kv_scales[cache]
+
+    def _kv_scale(self, part: str, kv_heads: int) -> float:
+        """A checkpoint calibrates it for e4m3. It is rounded up to a power of two.
+
+        Dividing by that is exact, and costs a floating-point cache none of its precision.
+        """
+        words = f"{part}_scale", f"{part}_proj.{part}_scale", f"attn.{part}_scale", "kv_scale"
+        if (word := next(filter(self.has, words), None)) is None:
+            return 1.0
+        shapes = ((), *((heads, *[1] * ones) for heads in (1, kv_heads) for ones in range(3)))
+        self.manifest.tensors[self.name(word)] = TensorSpec(FLOATS, shapes)
+        if self.weights is None or self.cache_dtype != "float8_e4m3fn":
+            return 1.0
+        scale = self.weights.largest(self.name(word))
+        return 2.0 ** ceil(log2(scale)) if _LEAST_KV_SCALE <= scale < inf else 1.0
 
     def uses(self, *shapes: KernelShape) -> None:
         """Have these calls checked at start-up."""

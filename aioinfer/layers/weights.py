@@ -54,6 +54,10 @@ class Weights:
         self.on_read(tensor.numel())
         return tensor
 
+    def largest(self, name: str) -> float:
+        """Of a stored tensor's values."""
+        return float(self._view(name).max())
+
     def matrix(
         self, projection: Projection, format: Format | None, expert: int | None = None
     ) -> Weight:

@@ -46,7 +46,8 @@ _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 
 UNUSED_TENSORS = (
     *("*.input_scale", "*.input_global_scale", "*.input_zero_point", "*.activation_scale"),
-    *("*.weight_shape", "*.[qkv]_scale", "*.[qkv]_zero_point", "*.prob_scale", "*_scale_ub"),
+    *("*.weight_shape", "*.[qkv]_scale", "*.kv_scale", "*.[qkv]_zero_point", "*.prob_scale"),
+    "*_scale_ub",
 )
 """Stored beside quantized matrices, and of no use: activations are scaled as they come.
 

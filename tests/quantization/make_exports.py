@@ -41,7 +41,7 @@ def modelopt(model, folder, recipes):
             if rule["quantizer_name"] in ("*weight_quantizer", "*input_quantizer"):
                 rules.append(rule | {"quantizer_name": modules + rule["quantizer_name"]})
     mtq.quantize(model, copy.deepcopy({"quant_cfg": rules, "algorithm": "max"}), calibrate)
-    export_hf_checkpoint(model, export_dir=folder)
+    export_hf_checkpoint(model, torch.bfloat16, folder)
 
     tensors, dense = load_file(folder / "model.safetensors"), {}
     for name in modules_with("weight_scale", tensors):
