@@ -1,0 +1,201 @@
+"""Multi-head latent attention (MLA), and the indexer that makes it sparse (DeepSeek's DSA).
+
+A token's keys and values are linear in one small latent, which is all that is cached, beside one
+rotary key that the heads share. Attention runs on the latents themselves: each head's key matrix is
+absorbed into its query, and its value matrix is applied to its result. So prefill and decode take
+one path, which a CUDA graph can hold in any mix.
+"""
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from aioinfer.cache_specs import PagedSpec
+from aioinfer.kernels.mla import Parts
+from aioinfer.kernels.quantized import dequantize
+from aioinfer.kernels.shapes.mla import IndexerShape, LatentAttentionShape, RopeAndCacheLatentShape
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext
+from aioinfer.layers.linear import ColumnParallelLinear, RowParallelLinear
+from aioinfer.layers.norm import LayerNorm, RMSNorm, norm_weight
+from aioinfer.layers.rope import RopeSpec
+from aioinfer.parallel import Split
+
+SELECTED = "selected"
+"""In `ForwardContext.shared`: the positions that the latest indexer chose for each token."""
+
+_EPS = 1e-6  # of the norms within attention, whatever `rms_norm_eps` is, as in transformers
+
+
+class IndexerSpec(Struct, frozen=True, kw_only=True):
+    heads: int
+    head_dim: int
+    top_k: int
+    interleaved: bool
+    layers: frozenset[int]
+    """Those that have an indexer. Each other layer uses the choice of the last before it."""
+
+
+class MLASpec(Struct, frozen=True, kw_only=True):
+    heads: int
+    query_rank: int | None
+    """None if queries come straight from the hidden state."""
+    latent_dim: int
+    nope_dim: int
+    """Of a head's query and key, beside their rotary part."""
+    value_dim: int
+    scale: float
+    rope: RopeSpec
+    interleaved: bool
+    """Whether the values that RoPE turns together are neighbours."""
+    bias: bool = False
+    indexer: IndexerSpec | None = None
+
+    @property
+    def rope_dim(self) -> int:
+        return 2 * len(self.rope.frequencies)
+
+
+class LatentAttention:
+    """Heads are cut among a stage's ranks. Each rank computes and caches the whole latent."""
+
+    def __init__(self, b: Builder, hidden: int, spec: MLASpec, index: int) -> None:
+        heads = b.split_heads(spec.heads, 1).queries
+        queries = heads.times(spec.nope_dim + spec.rope_dim)
+        latents = "kv_a_proj_with_mqa", spec.latent_dim + spec.rope_dim
+        if rank := spec.query_rank:
+            self._down = ColumnParallelLinear(b, hidden, ("q_a_proj", rank), latents, bias=spec.bias)
+            self._q_norm = RMSNorm(b / "q_a_layernorm", rank, _EPS)
+            self._q_proj = ColumnParallelLinear(b, rank, ("q_b_proj", queries))
+        else:
+            self._down = ColumnParallelLinear(b, hidden, latents, bias=spec.bias)
+            self._q_proj = ColumnParallelLinear(b, hidden, ("q_proj", queries))
+        self._latent_norm = norm_weight(b / "kv_a_layernorm", spec.latent_dim)
+        self._kv_b_proj = _AbsorbedProjection(b, spec, heads)
+        self._o_proj = RowParallelLinear(b, "o_proj", heads.times(spec.value_dim), hidden, spec.bias)
+
+        self._spec, self._cos_sin_cache = spec, b.rope(spec.rope)
+        self._cache = b.cache(PagedSpec((spec.latent_dim + spec.rope_dim,), b.cache_dtype))
+        self._indexer = None
+        if spec.indexer is not None and index in spec.indexer.layers:
+            self._indexer = Indexer(b / "indexer", hidden, spec, spec.indexer)
+        b.uses(
+            RopeAndCacheLatentShape(
+                heads=len(heads.own),
+                nope_dim=spec.latent_dim,
+                rope_dim=spec.rope_dim,
+                interleaved=spec.interleaved,
+            ),
+            LatentAttentionShape(
+                heads=len(heads.own),
+                latent_dim=spec.latent_dim,
+                rope_dim=spec.rope_dim,
+                top_k=spec.indexer.top_k if spec.indexer else None,
+            ),
+        )
+
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        spec, own = self._spec, ctx.caches[self._cache]
+        [cache], sizes = own.tensors, [spec.query_rank or 0, spec.latent_dim, spec.rope_dim]
+        q_latent, latent, k_rope = self._down(x, ctx).split(sizes, -1)
+        q_latent = self._q_norm(q_latent, None, ctx)[0] if spec.query_rank else x
+        if self._indexer is not None:
+            ctx.shared[SELECTED] = self._indexer(x, q_latent, ctx)
+
+        queries = self._q_proj(q_latent, ctx).view(len(x), -1, spec.nope_dim + spec.rope_dim)
+        q_nope, q_rope = queries.split([spec.nope_dim, spec.rope_dim], -1)
+        queries = ctx.kernels.rope_and_cache_latent(
+            Parts(self._kv_b_proj.absorb_keys(q_nope, ctx), q_rope), Parts(latent, k_rope),
+            ctx.batches[own.group], self._cos_sin_cache, cache,
+            self._latent_norm, _EPS, spec.interleaved,
+        )  # fmt: skip
+        attend = ctx.plan(ctx.kernels.plan_latent_attention, own.group)
+        attended = attend(queries, cache, spec.scale, spec.latent_dim, ctx.shared.get(SELECTED))
+        return self._o_proj(self._kv_b_proj.to_values(attended, ctx).flatten(1), ctx)
+
+
+class _AbsorbedProjection:
+    """`kv_b_proj`, as a key matrix and a value matrix for each head. Both take [tokens, heads, size].
+
+    It is dequantized, since no quantized kernel multiplies by a transposed matrix, head by head.
+    """
+
+    def __init__(self, b: Builder, spec: MLASpec, heads: Split) -> None:
+        sizes = [spec.nope_dim, spec.value_dim]
+        outputs, inputs = heads.times(sum(sizes)), Split.whole(spec.latent_dim)
+        projection = b.projection([("kv_b_proj", outputs)], inputs)
+        stored, _ = b.matrix(projection)
+        if b.weights is None:
+            return
+        weight = dequantize(stored, b.dtype)[:, : spec.latent_dim].contiguous()
+        self._keys, self._values = weight.view(len(heads.own), sum(sizes), -1).split(sizes, 1)
+        if b.adapters is not None:
+            low_rank = b.adapters.low_rank(projection)
+            self._down = low_rank.down[:, :, 0].flatten(0, 1)  # [every slot's lines, latent_dim]
+            ups = low_rank.up.flatten(0, 1).unflatten(1, (len(heads.own), -1)).transpose(0, 1)
+            self._key_up, self._value_up = ups.split(sizes, -1)
+            self._slots, self._rank = low_rank.up.shape[:2]
+
+    def absorb_keys(self, queries: Tensor, ctx: ForwardContext) -> Tensor:
+        by_head = queries.transpose(0, 1)
+        absorbed = by_head @ self._keys
+        if ctx.adapt is not None:
+            absorbed += self._own_lines(by_head @ self._key_up.mT, ctx) @ self._down
+        return absorbed.transpose(0, 1)
+
+    def to_values(self, latents: Tensor, ctx: ForwardContext) -> Tensor:
+        by_head = latents.transpose(0, 1)
+        values = by_head @ self._values.mT
+        if ctx.adapt is not None:
+            values += self._own_lines(by_head @ self._down.T, ctx) @ self._value_up
+        return values.transpose(0, 1)
+
+    def _own_lines(self, products: Tensor, ctx: ForwardContext) -> Tensor:
+        """Of [heads, tokens, lines], which every adapter's lines made, keep each token's own."""
+        slots = ctx.batches[0].adapters
+        assert slots is not None
+        others = slots[:, None] != torch.arange(self._slots, device=slots.device)
+        by_slot = products.unflatten(-1, (self._slots, self._rank))
+        return by_slot.masked_fill_(others[..., None], 0).flatten(-2)
+
+
+class Indexer:
+    """Scores a token's context with a few small heads, and picks the keys that it attends to.
+
+    Every rank has all of it, and so makes the same choice.
+    """
+
+    def __init__(self, b: Builder, hidden: int, mla: MLASpec, spec: IndexerSpec) -> None:
+        heads, head_dim = spec.heads, spec.head_dim
+        self._wq_b = ColumnParallelLinear(b, mla.query_rank or hidden, ("wq_b", heads * head_dim))
+        self._wk = ColumnParallelLinear(b, hidden, ("wk", head_dim))
+        self._k_norm = LayerNorm(b / "k_norm", head_dim, _EPS)
+        self._weights_proj = ColumnParallelLinear(b, hidden, ("weights_proj", heads))
+        self._spec, self._rope_dim, self._cos_sin_cache = spec, mla.rope_dim, b.rope(mla.rope)
+        self._cache = b.cache(PagedSpec((head_dim,), b.dtype_name))
+        b.uses(
+            RopeAndCacheLatentShape(
+                heads=heads,
+                nope_dim=head_dim - mla.rope_dim,
+                rope_dim=mla.rope_dim,
+                interleaved=spec.interleaved,
+                indexer=True,
+            ),
+            IndexerShape(heads=heads, head_dim=head_dim, top_k=spec.top_k),
+        )
+
+    def __call__(self, x: Tensor, q_latent: Tensor, ctx: ForwardContext) -> Tensor:
+        """Scores are left unscaled, since a positive factor changes no choice."""
+        spec, own = self._spec, ctx.caches[self._cache]
+        [cache] = own.tensors
+        queries = self._wq_b(q_latent, ctx).view(len(x), spec.heads, spec.head_dim)
+        keys, _ = self._k_norm(self._wk(x, ctx), None, ctx)
+        queries = ctx.kernels.rope_and_cache_latent(
+            self._parts(queries), self._parts(keys), ctx.batches[own.group], self._cos_sin_cache,
+            cache, None, 0.0, spec.interleaved,
+        )  # fmt: skip
+        select = ctx.plan(ctx.kernels.plan_indexer, own.group)
+        return select(queries, self._weights_proj(x, ctx).float(), cache, spec.top_k)
+
+    def _parts(self, x: Tensor) -> Parts:
+        return Parts(nope=x[..., self._rope_dim :], rope=x[..., : self._rope_dim])
