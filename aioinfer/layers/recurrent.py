@@ -1,0 +1,120 @@
+"""What Gated DeltaNet and Mamba-2 share between their projections: convolution, scan and norm."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from msgspec import Struct
+from torch import Tensor
+
+from aioinfer.cache_specs import StateSpec
+from aioinfer.errors import UnsupportedError
+from aioinfer.kernels.recurrence import CONV_WIDTH, ScanInputs
+from aioinfer.kernels.shapes.recurrence import CausalConvShape, GatedRMSNormShape, ScanShape
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext
+from aioinfer.parallel import Heads
+
+_LARGEST_KEY = 256
+
+
+class RecurrentSpec(Struct, frozen=True, kw_only=True):
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    norm_eps: float
+
+    def check(self) -> None:
+        if self.heads % self.key_heads:
+            raise UnsupportedError(
+                f"its recurrent layers' {self.heads} heads cannot share {self.key_heads} key heads "
+                "evenly"
+            )
+        if self.conv_width > CONV_WIDTH:
+            raise UnsupportedError(
+                f"its convolutions are {self.conv_width} wide, and at most {CONV_WIDTH} is served"
+            )
+        if self.key_dim > _LARGEST_KEY:
+            raise UnsupportedError(
+                f"its recurrent layers' keys have {self.key_dim} values, and at most "
+                f"{_LARGEST_KEY} are served"
+            )
+
+
+class Recurrence:
+    """From each token's queries, keys, values and gates, side by side, to its heads' outputs."""
+
+    def __init__(
+        self,
+        b: Builder,
+        spec: RecurrentSpec,
+        heads: Heads,
+        *,
+        stride: int,
+        conv_channels: Sequence[range],
+        conv_bias: bool,
+        norm_weight: Tensor,
+        delta_rule: bool,
+    ) -> None:
+        """`stride` is the width of the projection that comes before. `conv_channels` says where
+        the rank's queries, keys and values are in the stored convolution."""
+        own, own_keys = len(heads.queries.own), len(heads.kv.own)
+        self._spec, self._norm_weight, self._gate_first = spec, norm_weight, not delta_rule
+        self._sizes = [own_keys * spec.key_dim] * 2 + [own * spec.value_dim]
+        channels = sum(self._sizes)
+        conv_state = (CONV_WIDTH - 1, channels), b.dtype_name
+        scan_state = (own, spec.value_dim, spec.key_dim), "float32"
+        self._cache = b.cache(StateSpec((conv_state, scan_state)))
+
+        def conv_param(word: str, *shape: int) -> Tensor:
+            stored = 2 * spec.key_heads * spec.key_dim + spec.heads * spec.value_dim
+            whole = b.param(f"conv1d.{word}", stored, *shape, dtype=torch.float32)
+            return torch.cat([whole[span.start : span.stop] for span in conv_channels])
+
+        def head_param(word: str) -> Tensor:
+            return b.param(word, heads.queries, dtype=torch.float32)
+
+        taps = conv_param("weight", 1, spec.conv_width)[:, 0]
+        self._conv = (
+            F.pad(taps, (CONV_WIDTH - spec.conv_width, 0)).T.contiguous(),
+            conv_param("bias") if conv_bias else None,
+        )
+        self._dt_bias, self._A = head_param("dt_bias"), -head_param("A_log").exp()
+        self._D = None if delta_rule else head_param("D")
+        groups, size = norm_weight.shape
+        b.uses(
+            CausalConvShape(channels=channels, stride=stride, bias=conv_bias),
+            ScanShape(
+                heads=own,
+                key_heads=own_keys,
+                key_dim=spec.key_dim,
+                value_dim=spec.value_dim,
+                delta_rule=delta_rule,
+            ),
+            GatedRMSNormShape(
+                groups=groups, size=size, gate_stride=stride, gate_first=self._gate_first
+            ),
+        )
+
+    def __call__(
+        self, qkvz: Tensor, dt: Tensor, beta: Tensor | None, ctx: ForwardContext
+    ) -> Tensor:
+        spec, kernels, own = self._spec, ctx.kernels, ctx.caches[self._cache]
+        conv_state, scan_state = own.tensors
+        qkv, gate = qkvz.split([sum(self._sizes), self._sizes[2]], 1)
+        qkv = ctx.plan(kernels.plan_causal_conv1d, own.group)(qkv, *self._conv, conv_state)
+        queries, keys, values = qkv.split(self._sizes, 1)
+        inputs = ScanInputs(
+            queries.unflatten(1, (-1, spec.key_dim)),
+            keys.unflatten(1, (-1, spec.key_dim)),
+            values.unflatten(1, (-1, spec.value_dim)),
+            dt,
+            self._dt_bias,
+            self._A,
+            self._D,
+            beta,
+        )
+        x = ctx.plan(kernels.plan_scan, own.group)(inputs, scan_state).flatten(1)
+        return kernels.gated_rms_norm(x, gate, self._norm_weight, spec.norm_eps, self._gate_first)

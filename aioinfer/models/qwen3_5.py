@@ -1,0 +1,114 @@
+"""Qwen3-Next, and Qwen3.5 and later: Qwen3 with Gated DeltaNet in most layers, and gated attention
+in the others.
+
+Their M-RoPE gives text the same position on all three axes, which makes it plain RoPE.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
+from msgspec import Meta
+from msgspec.structs import asdict
+from torch import Tensor
+
+from aioinfer.config import Count
+from aioinfer.errors import UnsupportedError
+from aioinfer.layers.attention import Attention, QKNorm
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext, Module
+from aioinfer.layers.gated_delta import GatedDeltaNet
+from aioinfer.layers.linear import ColumnParallelLinear, RowParallelLinear
+from aioinfer.layers.recurrent import RecurrentSpec
+from aioinfer.models.decoder import DecoderLayer, Layer
+from aioinfer.models.hf_config import activation, parse, setting, text_settings
+from aioinfer.models.llama import Llama, LlamaSpec, Switch
+from aioinfer.models.network import ModelSpec
+
+_Kind = Literal["linear_attention", "full_attention"]
+
+
+class Qwen3_5Spec(LlamaSpec, frozen=True, kw_only=True):
+    linear: RecurrentSpec
+    linear_layers: frozenset[int]
+
+
+class GatedAttention:
+    """`q_proj` gives each head its query, and then a gate for its output."""
+
+    def __init__(self, b: Builder, spec: LlamaSpec, index: int) -> None:
+        hidden, head_dim = spec.hidden_size, spec.head_dim
+        heads = b.split_heads(spec.heads, spec.kv_heads)
+        queries, kv = heads.queries.times(head_dim), heads.kv.times(head_dim)
+        outputs = ("q_proj", queries.times(2)), ("k_proj", kv), ("v_proj", kv)
+        qk_norm = QKNorm.read(b, head_dim, spec.norm_eps, spec.norm_offset)
+        self._qkv_proj = ColumnParallelLinear(b, hidden, *outputs, bias=spec.qkv_bias)
+        self._attn = Attention(b, heads, head_dim, spec.layers[index], spec.rope_of(index), qk_norm)
+        self._o_proj = RowParallelLinear(b, "o_proj", queries, hidden, spec.output_bias)
+        self._head_dim, self._paired = head_dim, 2 * len(heads.queries.own)
+
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        heads, paired = self._qkv_proj(x, ctx).unflatten(1, (-1, self._head_dim)), self._paired
+        qkv = torch.cat([heads[:, :paired:2], heads[:, paired:]], 1)
+        gates = heads[:, 1:paired:2].sigmoid().flatten(1)
+        return self._o_proj(gates.mul_(self._attn(qkv, ctx)), ctx)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen3_5(Llama):
+    attention_bias: Switch = "attention_bias"
+    partial_rope: bool = True
+    interleaved: bool = False
+    """The checkpoint has Qwen3-Next's `in_proj_qkvz` and `in_proj_ba`."""
+    ignored: tuple[str, ...] = ("mtp.*", "visual.*")
+
+    Spec: ClassVar[type[ModelSpec]] = Qwen3_5Spec
+
+    def layer(self, spec: LlamaSpec, b: Builder, index: int) -> Layer:
+        assert isinstance(spec, Qwen3_5Spec)
+        mixer: Module
+        if index in spec.linear_layers:
+            mixer = GatedDeltaNet(
+                b / "linear_attn", spec.hidden_size, spec.linear, self.interleaved
+            )
+        else:
+            mixer = GatedAttention(b / "self_attn", spec, index)
+        return DecoderLayer(
+            self.norm(spec, b / "input_layernorm"),
+            mixer,
+            self.norm(spec, b / "post_attention_layernorm"),
+            self.mlp(spec, b, index),
+        )
+
+    def parse(self, settings: dict[str, Any]) -> Any:
+        text = text_settings(settings) if self.multimodal else settings
+        if self.experts and not self.experts.interleaved:  # no layer is dense, so none is stated
+            text = text | {"intermediate_size": 1}
+        return parse(text, f"{self.model_type}_text" if self.multimodal else self.model_type)
+
+    def describe(self, config: Any) -> Qwen3_5Spec:
+        # transformers would ignore these two, and compute another model.
+        if not getattr(config, "attn_output_gate", True):
+            raise UnsupportedError("attn_output_gate is off, and only gated attention is served")
+        if getattr(config, "output_gate_type", None) is not None:
+            activation(config, "output_gate_type", "silu")
+        depth = config.num_hidden_layers
+        one_each = Annotated[list[_Kind], Meta(min_length=depth, max_length=depth)]
+        kinds = setting(config, "layer_types", one_each)
+        linear = RecurrentSpec(
+            heads=setting(config, "linear_num_value_heads", Count),
+            key_heads=setting(config, "linear_num_key_heads", Count),
+            key_dim=setting(config, "linear_key_head_dim", Count),
+            value_dim=setting(config, "linear_value_head_dim", Count),
+            conv_width=setting(config, "linear_conv_kernel_dim", Count),
+            norm_eps=config.rms_norm_eps,
+        )
+        linear.check()
+        return Qwen3_5Spec(
+            **asdict(super().describe(config)) | {"norm_offset": 1.0},
+            linear=linear,
+            linear_layers=frozenset(n for n in range(depth) if kinds[n] == "linear_attention"),
+        )
+
+    def _windows(self, config: Any) -> list[int | None]:
+        return [None for _ in range(config.num_hidden_layers)]
