@@ -28,7 +28,8 @@ from aioinfer.progress import Progress
 
 def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
     """Everything but the weights."""
-    from aioinfer.loader.model_config import read_spec, with_overrides, with_quantization
+    from aioinfer.loader.model_config import with_overrides, with_quantization
+    from aioinfer.loader.model_impl import choose_spec
     from aioinfer.loader.purpose import settle_purpose
     from aioinfer.models.registry import manifest_of
     from aioinfer.quantization import modelopt, stated_in
@@ -41,7 +42,8 @@ def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
         raise no_config(str(folder), names)
     settings = with_overrides(read_json(folder / CONFIG_FILE), config.hf_overrides or {})
     source = f"{folder / CONFIG_FILE}{' with --hf-overrides' if config.hf_overrides else ''}"
-    spec, pooler = settle_purpose(config, read_spec(settings, source), settings, folder, source)
+    spec = choose_spec(config, settings, source)
+    spec, pooler = settle_purpose(config, spec, settings, folder, source)
     if QUANT_CONFIG_FILE in names and stated_in(settings) is None:
         stated = modelopt.from_sidecar(read_json(sidecar := folder / QUANT_CONFIG_FILE))
         spec = with_quantization(

@@ -35,6 +35,8 @@ def needed_shards(index: Path, spec: ModelSpec) -> list[str]:
     """From the listing alone, so that a wrong checkpoint is refused before it is fetched."""
     family = FAMILIES[spec.model_type]
     files = {family.tensor_name(key): file for key, file in read_weight_map(index).items()}
+    if spec.via_transformers:
+        return sorted({*files.values()})
     stored = _Names(spec, files)
     needed = stored.needed(index)
     _report_unread(spec, stored.unread(needed), index)
@@ -52,6 +54,8 @@ def index_tensors(
 ) -> TensorIndex:
     """If the files are `listed`, they come from `needed_shards`, which has named what is unread."""
     entries = _read_headers(folder, files, spec)
+    if spec.via_transformers:  # which renames tensors by its own rules, and judges them as it loads
+        return {name: StoredTensor(str(entry.path), entry.key) for name, entry in entries.items()}
     stored = _Names(spec, entries)
     if stored.has_second_head and _differ(entries[stored.embedding], entries[_HEAD]):
         log.warning(

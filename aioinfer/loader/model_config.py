@@ -9,7 +9,7 @@ from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.patterns import PatternError
 from aioinfer.errors import ConfigError, UnsupportedError
 from aioinfer.models.family import Family
-from aioinfer.models.network import Head, ModelSpec
+from aioinfer.models.network import TRANSFORMERS, Head, ModelSpec
 from aioinfer.models.registry import FAMILIES, manifest_of
 from aioinfer.quantization import read_quant_config, stated_in
 
@@ -89,8 +89,9 @@ def with_quantization(
 def _identify(settings: dict[str, Any]) -> tuple[Family[Any], Head]:
     stated = msgspec.convert(settings, _Identity)
     model_type, architectures = stated.model_type, stated.architectures
-    known = [next(iter(family.heads)) for family in FAMILIES.values()]
-    if family := FAMILIES.get(model_type or ""):
+    ours = {name: family for name, family in FAMILIES.items() if name != TRANSFORMERS}
+    known = [next(iter(family.heads)) for family in ours.values()]
+    if family := ours.get(model_type or ""):
         for name in architectures or family.heads:
             if name in family.heads:
                 return family, family.heads[name]

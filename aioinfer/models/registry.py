@@ -19,6 +19,7 @@ from aioinfer.models.llama import Experts, Llama
 from aioinfer.models.minimax import MiniMaxM2
 from aioinfer.models.mistral3 import Mistral3
 from aioinfer.models.network import ModelSpec
+from aioinfer.models.transformers_backend import Transformers
 from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
 
@@ -76,7 +77,7 @@ _STRICT: tuple[Family[Any], ...] = (
 
 FAMILIES: dict[str, Family[Any]] = {
     family.model_type: family
-    for family in (*(replace(each, lenient=True) for each in _LENIENT), *_STRICT)
+    for family in (*(replace(each, lenient=True) for each in _LENIENT), *_STRICT, Transformers())
 }
 
 

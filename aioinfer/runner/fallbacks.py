@@ -38,13 +38,24 @@ class Fallbacks:
 
     @property
     def kernels(self) -> Kernels:
-        return selection.with_fallbacks(self._fast, self.causes.keys() - {GRAPHS})
+        return self.kernels_without(())
+
+    @property
+    def uses_triton(self) -> bool:
+        """For any operation. All ranks give the same answer."""
+        asked = self._config.kernels
+        is_tried = asked == "triton" or (asked == "auto" and self._device.is_gpu)
+        return is_tried and not self.causes.keys() >= {*KERNELS}
 
     @property
     def wants_graphs(self) -> bool:
         config = self._config
         is_eager = config.enforce_eager or config.kernels == "torch" or GRAPHS in self.causes
         return self._device.has_graphs and not is_eager
+
+    def kernels_without(self, names: Collection[str]) -> Kernels:
+        """Those in use, if the named ones fell back too."""
+        return selection.with_fallbacks(self._fast, {*self.causes, *names} - {GRAPHS})
 
     def choose_kernels(
         self, shapes: Collection[KernelShape], dtype: torch.dtype, cache_dtype: torch.dtype
