@@ -8,6 +8,19 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 DType = Literal["float32", "float16", "bfloat16"]
 
+# vLLM's names, which text/parser_flags.py gives their formats.
+ToolParser = Literal[
+    "auto", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "functionary", "gemma4",
+    "glm45", "glm47", "granite", "granite4", "hermes", "kimi_k2", "lfm2", "llama3_json",
+    "llama4_json", "llama4_pythonic", "mimo", "minicpm5", "minimax_m2", "mistral", "openai",
+    "phi4_mini_json", "pythonic", "qwen3_coder", "qwen3_xml", "seed_oss",
+]  # fmt: skip
+ReasoningParser = Literal[
+    "auto", "deepseek_r1", "deepseek_v3", "deepseek_v4", "gemma4", "glm45", "glm47", "granite",
+    "kimi_k2", "mimo", "minimax_m2", "mistral", "nemotron_v3", "olmo3", "openai_gptoss", "qwen3",
+    "seed_oss",
+]  # fmt: skip
+
 
 def _flag(group: str, description: str, *, short: str | None = None) -> Meta:
     return Meta(description=description, extra={"group": group, "short": short})
@@ -77,6 +90,14 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     chat_template: Annotated[
         str | None, _flag("model", "A Jinja file, or the template itself, to use for chat.")
     ] = None
+    chat_template_content_format: Annotated[
+        Literal["auto", "string", "openai"],
+        _flag(
+            "model",
+            "Whether the template gets a message's content as text or as a list of parts. `auto` "
+            "is text, unless the template cannot show that.",
+        ),
+    ] = "auto"
     default_chat_template_kwargs: Annotated[
         dict[str, Any] | None,
         _flag("model", "A JSON object of template variables, which a request's override."),
@@ -105,9 +126,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = False
 
     tool_call_parser: Annotated[
-        Literal[
-            "auto", "hermes", "llama3_json", "llama4_json", "mistral", "qwen3_coder", "qwen3_xml"
-        ],
+        ToolParser,
         _flag("tools", "How the model writes tool calls. `auto` reads the chat template."),
     ] = "auto"
     enable_auto_tool_choice: Annotated[
@@ -120,7 +139,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         bool, _flag("tools", "Split a think block from the rest of the reply.")
     ] = True
     reasoning_parser: Annotated[
-        Literal["auto", "deepseek_r1", "deepseek_v3", "mistral", "qwen3"],
+        ReasoningParser,
         _flag("tools", "How the model marks a think block. `auto` reads the chat template."),
     ] = "auto"
     structured_outputs_config: Annotated[

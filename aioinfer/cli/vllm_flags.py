@@ -241,7 +241,6 @@ REFUSED = {
     "diffusion models are not supported": "diffusion-config=",
     "a request rules tokens out, by `logit_bias` or `allowed_token_ids`": "masked-token-ids=...",
     "log-probabilities are the model's own": "logprobs-mode=raw_logprobs",
-    "templates get content as text": "chat-template-content-format=auto|string",
     "replies have the role `assistant`": "response-role=assistant",
     "requests cannot bring a template. Use --chat-template": "trust-request-chat-template",
     "replies carry no watermark": "watermark-config=",

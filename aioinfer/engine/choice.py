@@ -3,7 +3,7 @@
 from aioinfer.engine.request import Delta, Request
 from aioinfer.engine.sequence import Sequence
 from aioinfer.text.detokenizer import Detokenizer
-from aioinfer.text.events import Event
+from aioinfer.text.events import Text
 from aioinfer.text.stops import StopFinder
 from aioinfer.text.tokenizer import Tokenizer
 
@@ -26,14 +26,14 @@ class Choice:
         """How many of those tokens were reasoning."""
         self._index = index
         self._request = request
-        self._parser = request.parser() if request.parser else None
+        self._stops = StopFinder(request.stop, request.include_stop) if request.stop else None
+        self._parser = request.parser(self._stops) if request.parser else None
         self._detokenizer = Detokenizer(
             tokenizer,
             sequence.tokens,
             request.skip_special_tokens,
             bool(self._parser or request.grammar),
         )
-        self._stops = StopFinder(request.stop, request.include_stop) if request.stop else None
 
     def read(self) -> Delta:
         sequence = self.sequence
@@ -63,32 +63,40 @@ class Choice:
     def _read_one_by_one(self, delta: Delta, spoken: list[int]) -> None:
         """So that the result does not depend on how many tokens had piled up."""
         stops, parser = self._stops, self._parser
-        events: list[Event] = []
-        for count, token in enumerate(spoken, 1):
-            text = self._detokenizer.feed(token)
-            if stops and self.delivered + count > self._request.sampling.min_tokens:
-                text = stops.feed(text)
-            delta.text += text
-            if parser:
-                was_thinking = parser.is_thinking
-                events += parser.feed(text)
-                self.thought += was_thinking or parser.is_thinking
+        text_tokens: list[int] = []
+        if parser:
+            delta.events, delta.text_tokens = [], text_tokens
+        for at, token in enumerate(spoken):
+            if stops:
+                stops.is_active = self.delivered + at >= self._request.sampling.min_tokens
+            if self._add(delta, self._detokenizer.feed(token)):
+                text_tokens.append(at)
             if (stops and stops.found) or (parser and parser.done):
-                delta.tokens, delta.finish_reason = delta.tokens[:count], "stop"
+                delta.tokens, delta.finish_reason = delta.tokens[: at + 1], "stop"
                 delta.stop_reason = None
                 break
         else:
-            if delta.finish_reason:
-                text = self._detokenizer.flush()
-                text = stops.feed(text) + stops.held if stops else text
-                delta.text += text
-                events += parser.feed(text) if parser else ()
+            if not delta.finish_reason:
+                return
+            self._add(delta, self._detokenizer.flush(), is_last=True)
+        if parser:
+            assert delta.events is not None
+            is_cut = delta.finish_reason == "length" or (stops and stops.found)
+            delta.events += parser.break_off() if is_cut or parser.in_call else parser.finish()
         if stops and stops.found:
             delta.finish_reason, delta.stop_reason = "stop", stops.found
         if parser:
-            delta.events = events
-            if delta.finish_reason:
-                is_cut = delta.finish_reason == "length" or isinstance(delta.stop_reason, str)
-                events += parser.break_off() if is_cut or parser.in_call else parser.finish()
-                is_whole = delta.finish_reason == "stop" and not parser.in_call
-                delta.called = is_whole and parser.calls > 0
+            delta.called = delta.finish_reason == "stop" and parser.calls > 0 and not parser.in_call
+
+    def _add(self, delta: Delta, text: str, is_last: bool = False) -> bool:
+        """Return whether a parser took it for the answer's text."""
+        if (parser := self._parser) is None:
+            assert self._stops
+            delta.text += self._stops.feed(text, is_last)
+            return False
+        assert delta.events is not None
+        was_thinking, was_in_text = parser.is_thinking, parser.in_text
+        events = parser.feed(text)
+        delta.events += events
+        self.thought += not is_last and (was_thinking or parser.is_thinking)
+        return (was_in_text and parser.in_text) or any(isinstance(x, Text) for x in events)

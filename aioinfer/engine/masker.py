@@ -1,4 +1,4 @@
-"""Works out which tokens the grammars allow, on a thread, while the forward pass runs."""
+"""Works out which tokens grammars and budgets allow, on a thread, while the forward pass runs."""
 
 import asyncio
 from collections import deque
@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from aioinfer.engine.sequence import Sequence
 from aioinfer.errors import RequestError
 from aioinfer.messages import Masks
-from aioinfer.text.grammar import fill_masks
+from aioinfer.text.grammar import Matcher, fill_masks
+
+_Masked = list[tuple[Sequence, Matcher]]
 
 
 class Masker:
@@ -21,10 +23,11 @@ class Masker:
         self._vocab_size = vocab_size
         self._overlaps = stages == 1
         self._submit = submit
-        self._steps: deque[list[Sequence]] = deque()  # for each step in flight, its masked ones
+        self._steps: deque[_Masked] = deque()  # for each step in flight
         self._thread = ThreadPoolExecutor(1, "masks")
 
-    def on_step(self, masked: list[Sequence]) -> None:
+    def on_step(self, sequences: list[Sequence]) -> None:
+        masked = [(each, each.matcher) for each in sequences if each.matcher is not None]
         self._steps.append(masked)
         if masked and (len(self._steps) == 1 or not self._overlaps):
             self._start(masked)
@@ -38,19 +41,20 @@ class Masker:
         self._steps = deque([[] for _ in self._steps])  # results may still come
         self._thread.shutdown(wait=False)
 
-    def _start(self, sequences: list[Sequence]) -> None:
+    def _start(self, masked: _Masked) -> None:
         loop, work = asyncio.get_running_loop(), []
-        for each in sequences:
-            assert each.matcher is not None
+        for each, matcher in masked:
             news = each.tokens[each.prompt_length + each.matched :].tolist()
             each.matched += len(news)
-            work.append((each.matcher, news))
+            work.append((matcher, news))
 
         def finish(bits: bytes, problems: dict[int, str]) -> None:
             self._submit(Masks(bits))
-            for index, problem in problems.items():
-                if sequences[index].finish_reason is None:
-                    sequences[index].on_failure(RequestError(f"The grammar failed: {problem}"))
+            for index, (each, matcher) in enumerate(masked):
+                if index in problems and each.finish_reason is None:
+                    each.on_failure(RequestError(f"The grammar failed: {problems[index]}"))
+                elif matcher.is_over:  # so its later steps wait for no mask, and may have drafts
+                    each.matcher = None
 
         def fill() -> None:
             try:

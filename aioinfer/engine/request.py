@@ -1,7 +1,7 @@
 """What a caller asks of the engine, and what it gets back."""
 
 from collections.abc import Callable, Collection, Sequence
-from itertools import chain
+from itertools import accumulate, chain
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,8 +10,9 @@ from aioinfer.engine.sequence import FinishReason
 from aioinfer.errors import ContextLengthError, RequestError
 from aioinfer.messages import Logprob, Sampling
 from aioinfer.text.events import Event, Text, merged
-from aioinfer.text.grammar import Grammar
+from aioinfer.text.grammar import Grammar, Matcher, ThinkingBudget
 from aioinfer.text.parser import Parser
+from aioinfer.text.stops import StopFinder
 
 # Bounds on the memory that one request can take.
 MAX_CHOICES = 2048
@@ -39,7 +40,8 @@ class Request(Struct, frozen=True, kw_only=True):
     include_stop: bool = False
     skip_special_tokens: bool = True
     grammar: Grammar | None = None
-    parser: Callable[[], Parser] | None = None
+    thinking_budget: ThinkingBudget | None = None
+    parser: Callable[[StopFinder | None], Parser] | None = None
     adapter: str | None = None
     priority: int = 0
     cache_salt: str = ""
@@ -53,6 +55,10 @@ class Request(Struct, frozen=True, kw_only=True):
     @property
     def prompt_tokens(self) -> int:
         return sum(map(len, self.prompts)) * self.n
+
+    def new_matcher(self) -> Matcher | None:
+        is_limited = self.grammar or self.thinking_budget
+        return Matcher(self.grammar, self.thinking_budget) if is_limited else None
 
     def check(self, vocab_size: int, max_length: int) -> None:
         """Refuse here all that would fail in a step, or could never finish."""
@@ -68,6 +74,9 @@ class Request(Struct, frozen=True, kw_only=True):
         if self.grammar is not None and (how.min_tokens or self.allowed_token_ids):
             name = "min_tokens" if how.min_tokens else "allowed_token_ids"
             raise RequestError(f"`{name}` could leave a grammar no token to draw.", name)
+        if self.thinking_budget is not None and self.allowed_token_ids:
+            message = "`allowed_token_ids` could leave no token with which to end the thought."
+            raise RequestError(message, "allowed_token_ids")
         if how.min_tokens > reply:
             raise RequestError("`min_tokens` is more than `max_tokens`.", "min_tokens")
         check_size(self.prompt_tokens, MAX_PROMPT_TOKENS, "prompt tokens (times `n`)", field)
@@ -168,9 +177,12 @@ class Delta(Struct, gc=False):
 
     @staticmethod
     def join(deltas: "list[Delta]") -> "Delta":
-        events = None
+        events = text_tokens = None
         if deltas[0].events is not None:
             events = merged(event for delta in deltas for event in delta.parts)
+            starts = accumulate((len(delta.tokens) for delta in deltas), initial=0)
+            pairs = zip(deltas, starts, strict=False)
+            text_tokens = [start + at for delta, start in pairs for at in delta.text_tokens or ()]
         return replace(
             deltas[-1],
             text="".join(delta.text for delta in deltas),
@@ -179,6 +191,7 @@ class Delta(Struct, gc=False):
             scores=list(chain.from_iterable(delta.scores for delta in deltas)),
             prompt_scores=deltas[0].prompt_scores,
             events=events,
+            text_tokens=text_tokens,
         )
 
 

@@ -11,8 +11,8 @@ from aioinfer.engine.request import Request
 from aioinfer.errors import RequestError
 from aioinfer.text.chat import Tool
 from aioinfer.text.formats import Thinking
-from aioinfer.text.grammar import Constraint, Grammars, Output
-from aioinfer.text.parser import Parser, thinking_at
+from aioinfer.text.grammar import Constraint, Grammars, Output, ThinkingBudget
+from aioinfer.text.parser import Parser, ReplyFormat, thinking_at
 from aioinfer.text.tokenizer import Tokenizer
 
 _TAIL = 1024  # tokens of a prompt, in which a think block that is still open is looked for
@@ -31,6 +31,10 @@ class OutputSpec:
     allowed: Sequence[str] | None = None
     """The names of those that may be called. The others stay in the prompt, for its cache."""
     parallel_calls: bool = True
+    thinking_token_budget: int | None = None
+    """After so many tokens, a thought is closed for the model."""
+    prefill: str = ""
+    """The text of a last message that the reply continues."""
 
     def callable_tools(self) -> Sequence[Tool]:
         by_name = {tool.name: tool for tool in self.tools}
@@ -57,21 +61,25 @@ class StructuredOutputs:
         """A continuation is not split into parts, and is constrained from its first token."""
         if spec.output is None:
             return request
-        constraint = Constraint(output=spec.output, field=spec.output_field)
+        constraint = Constraint(output=spec.output, field=spec.output_field, is_continuation=True)
         return replace(request, grammar=await self._grammars.compile(constraint))
 
     async def for_chat(self, request: Request, spec: OutputSpec) -> Request:
         formats, tools = self._tokenizer.formats, spec.callable_tools()
-        thinking: Thinking = "never"
-        if formats.reasoning is not None:
-            tail = request.prompts[0][-_TAIL:]
-            thinking = thinking_at(self._tokenizer.decode(tail), formats)
+        thinking, prefill = self._start_of_reply(request.prompts[0], spec.prefill)
         single = spec.only_tool is not None or not spec.parallel_calls
         forced = spec.only_tool is not None or spec.tool_choice == "required"
-        if tools or thinking != "never":
-            request = replace(request, parser=partial(Parser, formats, tools, thinking, single))
         is_limited = 0 < len(tools) < len(spec.tools) or any(tool.strict for tool in tools)
-        if not (forced or is_limited or spec.output is not None):
+        has_grammar = forced or is_limited or spec.output is not None
+        budget = None
+        if (tokens := spec.thinking_token_budget) is not None:
+            budget = ThinkingBudget.of(tokens, self._tokenizer, formats, thinking, bool(tools))
+        # A budget could end the thought inside a string of a call that a grammar then keeps whole.
+        calls_in_thought = not (budget and has_grammar)
+        reply = ReplyFormat(formats, tools, thinking, single, forced, calls_in_thought)
+        parser = None if reply.is_plain else partial(Parser, reply)
+        request = replace(request, parser=parser, thinking_budget=budget)
+        if not has_grammar:
             return request
         constraint = Constraint(
             output=spec.output,
@@ -79,9 +87,25 @@ class StructuredOutputs:
             tool_choice="required" if forced else "auto",
             single_call=single,
             thinking=thinking,
+            calls_in_thought=calls_in_thought,
+            prefill="" if forced or spec.output is None else prefill,
             field="tools" if forced or spec.output is None else spec.output_field,
         )
         return replace(request, grammar=await self._grammars.compile(constraint))
 
     def close(self) -> None:
         self._grammars.close()
+
+    def _start_of_reply(self, prompt: list[int], prefill: str) -> tuple[Thinking, str]:
+        """Where the prompt leaves the thinking, and what it has of the answer."""
+        formats = self._tokenizer.formats
+        if not (prefill or formats.reasoning or formats.has_channels):
+            return "never", ""
+        tail = self._tokenizer.decode(prompt[-_TAIL:])
+        if (thinking := thinking_at(tail, formats)) == "inside":
+            return thinking, ""
+        if formats.reasoning and formats.reasoning.closer in prefill:
+            prefill = prefill.partition(formats.reasoning.closer)[2].lstrip()
+        if not tail[-1:].isspace():  # many templates trim a message
+            prefill = prefill.rstrip()
+        return "never" if prefill.strip() else thinking, prefill

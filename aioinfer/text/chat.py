@@ -39,6 +39,11 @@ class Conversation(Struct, frozen=True, kw_only=True):
     """More for the template to read."""
 
     @property
+    def prefill(self) -> str:
+        """The beginning of the reply, where the client has written it."""
+        return self.messages[-1].content if self.continue_final_message and self.messages else ""
+
+    @property
     def size(self) -> int:
         """About how many characters it renders to."""
         size = len(json.encode(self.variables)) if self.variables else 0

@@ -2,32 +2,57 @@
 
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
-from aioinfer.text.formats import (
-    HERMES,
-    LLAMA,
-    MAGISTRAL,
-    MISTRAL,
-    QWEN_XML,
-    THINK,
-    ReasoningFormat,
-    ToolFormat,
-)
+from aioinfer.text import formats
+from aioinfer.text.formats import ReasoningFormat, ToolFormat
 
-TOOL_PARSERS: dict[str, ToolFormat | None] = {
-    "auto": None,
-    "hermes": HERMES,
-    "llama3_json": LLAMA,
-    "llama4_json": LLAMA,
-    "mistral": MISTRAL,
-    "qwen3_coder": QWEN_XML,
-    "qwen3_xml": QWEN_XML,
+# Where a name stands for several formats, the chat template decides, or else the first is taken.
+TOOL_PARSERS: dict[str, tuple[ToolFormat, ...]] = {
+    "auto": (),
+    "deepseek_v3": (formats.DEEPSEEK_V3,),
+    "deepseek_v31": (formats.DEEPSEEK_V31,),
+    "deepseek_v32": (formats.DEEPSEEK_V32,),
+    "deepseek_v4": (formats.DEEPSEEK_V4,),
+    "functionary": (formats.FUNCTIONARY,),
+    "gemma4": (formats.GEMMA_4,),
+    "glm45": (formats.GLM_45, formats.GLM_47),
+    "glm47": (formats.GLM_47, formats.GLM_45),
+    "granite": (formats.GRANITE,),
+    "granite4": (formats.HERMES,),
+    "hermes": (formats.HERMES,),
+    "kimi_k2": (formats.KIMI,),
+    "lfm2": (formats.LFM,),
+    "llama3_json": (formats.LLAMA,),
+    "llama4_json": (formats.LLAMA,),
+    "llama4_pythonic": (formats.PYTHONIC,),
+    "mimo": (formats.QWEN_XML,),
+    "minicpm5": (formats.MINICPM,),
+    "minimax_m2": (formats.MINIMAX,),
+    "mistral": (formats.MISTRAL, formats.MISTRAL_ARGS, formats.MISTRAL_CALL_ID),
+    "openai": (formats.HARMONY,),
+    "phi4_mini_json": (formats.PHI_4_MINI,),
+    "pythonic": (formats.PYTHONIC,),
+    "qwen3_coder": (formats.QWEN_XML,),
+    "qwen3_xml": (formats.QWEN_XML,),
+    "seed_oss": (formats.SEED_OSS,),
 }
-REASONING_PARSERS: dict[str, ReasoningFormat | None] = {
-    "auto": None,
-    "deepseek_r1": THINK,
-    "deepseek_v3": THINK,
-    "mistral": MAGISTRAL,
-    "qwen3": THINK,
+REASONING_PARSERS: dict[str, tuple[ReasoningFormat, ...]] = {
+    "auto": (),
+    "deepseek_r1": (formats.THINK,),
+    "deepseek_v3": (formats.THINK,),
+    "deepseek_v4": (formats.THINK,),
+    "gemma4": (formats.GEMMA_THOUGHT,),
+    "glm45": (formats.THINK,),
+    "glm47": (formats.THINK,),
+    "granite": (formats.GRANITE_THOUGHT, formats.THINK),
+    "kimi_k2": (formats.THINK,),
+    "mimo": (formats.THINK,),
+    "minimax_m2": (formats.THINK,),
+    "mistral": (formats.MAGISTRAL,),
+    "nemotron_v3": (formats.THINK,),
+    "olmo3": (formats.THINK,),
+    "openai_gptoss": (formats.ANALYSIS,),
+    "qwen3": (formats.THINK,),
+    "seed_oss": (formats.SEED_THINK,),
 }
 
 _FLAG = "--structured-outputs-config"
@@ -39,8 +64,8 @@ _REFUSED = {
 }
 
 
-def named_reasoning(config: Config) -> ReasoningFormat | None:
-    """None leaves the choice to the chat template. As in vLLM, the flag wins over the JSON."""
+def named_reasoning(config: Config) -> tuple[ReasoningFormat, ...]:
+    """Nothing leaves the choice to the template. As in vLLM, the flag wins over the JSON."""
     stated = config.structured_outputs_config or {}
     for key, value in stated.items():
         if key in _REFUSED:

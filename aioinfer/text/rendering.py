@@ -33,7 +33,7 @@ def render(conversation: Conversation, tokenizer: Tokenizer) -> str:
         )
         text = tokenizer.pretrained.apply_chat_template(
             messages,
-            tools=list(tools) if tools else None,
+            tools=tools,
             tokenize=False,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders
 
-from aioinfer.text.formats import HERMES, Formats, TemplateCapabilities
+from aioinfer.text.formats import CALL, HERMES, RETURN, Formats
+from aioinfer.text.turns import TemplateCapabilities
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -38,10 +39,8 @@ class Tokenizer:
         self.backend.no_padding()
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
-        marks = self.formats.tools.marks
-        if reasoning := self.formats.reasoning:
-            marks += (reasoning.opener, reasoning.closer)
-        self.marker_ids = frozenset(id for id in self.special_ids if added[id].content in marks)
+        has_mark = self.formats.has_mark
+        self.marker_ids = frozenset(id for id in self.special_ids if has_mark(added[id].content))
         """The special tokens that a reply's parser has to see."""
         self._spellings = {id: token.content.encode() for id, token in added.items()}
         self._is_byte_level = "ByteLevel" in repr(self.backend.decoder)
@@ -49,8 +48,10 @@ class Tokenizer:
         """A token of whole characters has the same text wherever it stands."""
         self.pieces: dict[int, str] = {}
         """Those texts, as detokenizers come across them."""
-        eos = pretrained.eos_token_id
-        self.eos_ids = frozenset(() if eos is None else (eos,))
+        # The first generation configs of gpt-oss did not end a reply after a call.
+        ends = (CALL, RETURN) if self.formats.has_channels else ()
+        eos_ids = (pretrained.eos_token_id, *map(self.backend.token_to_id, ends))
+        self.eos_ids = frozenset(id for id in eos_ids if id is not None)
 
     @cached_property
     def longest_token(self) -> int:

@@ -1,21 +1,25 @@
 """Rewrites a conversation into the messages and tools that its chat template can take."""
 
 import hashlib
-import json
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Literal
 
 import orjson
 
 from aioinfer.text.chat import Message, Tool
-from aioinfer.text.formats import TemplateCapabilities, ToolFormat
+from aioinfer.text.formats import JSON, ToolFormat
 
 Turn = dict[str, Any]
 
 _JOINED_AFTER_SYSTEM = (("system", "user"), ("system", "tool"), ("user", "user"))
 """The role that began a turn, and one that shares it when a system message came just before."""
+
+_FILLERS = {"user": "", "assistant": "OK."}
+"""For a turn that a template demands, and the conversation lacks. Some refuse an empty answer."""
 
 _INSTRUCTIONS = """\
 You can call these functions, each described in JSON:
@@ -24,81 +28,139 @@ You can call these functions, each described in JSON:
 </tools>
 
 To call one, reply in this form:
-{example}
-Its result comes back inside <tool_response></tool_response>."""
+{example}"""
+_ABOUT_RESULTS = "\nIts result comes back inside <tool_response></tool_response>."
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateCapabilities:
+    """What a chat template does by itself. The rest is done for it, or kept from it."""
+
+    content_as_parts: bool = False
+    needs_tool_list: bool = False
+    """It fails on None, which is what transformers gives it for no tools."""
+
+    first_system: bool = True
+    later_system: bool = True
+    """It shows a system message where it stands, also one that is not the first message."""
+    system_in_last_user: bool = False
+    """It puts the system message before the user's last words, but only if nothing follows them."""
+    any_order: bool = True
+    """Or else users and answers must alternate, starting with a user."""
+    empty_answers: bool = True
+    without_user: bool = True
+
+    thought_as: Literal["reasoning", "thinking", "block"] = "reasoning"
+    """The key of a message where it looks for reasoning, or a block of `content`."""
+    thought_beside_text: bool = True
+    """In a turn with calls."""
+
+    tools_as: Literal["argument", "system_key", "text"] = "text"
+    needs_properties: bool = False
+    writes_calls: bool = False
+    writes_results: bool = False
+    results_without_calls: bool = True
+    several_calls: bool = True
+    text_beside_calls: bool = True
+    arguments_as_text: bool = False
+    ids: Literal["any", "short", "indexed"] = "any"
+    """Nine letters and digits for Mistral, and `functions.name:0` for Kimi."""
 
 
 def for_template(
-    messages: Sequence[Message],
-    tools: Sequence[Tool],
-    form: ToolFormat,
-    capabilities: TemplateCapabilities,
-) -> tuple[list[Turn], list[dict[str, Any]] | None]:
-    turns = list(_paired(messages, capabilities.short_ids))
-    described = [_described(tool) for tool in tools]
-    if described and not capabilities.lists_tools:
-        turns = _with_instructions(turns, described, form)
-    if not capabilities.writes_calls:
-        turns = _with_calls_as_text(turns, form)
-    elif not capabilities.several_calls:
+    messages: Sequence[Message], tools: Sequence[Tool], form: ToolFormat, can: TemplateCapabilities
+) -> tuple[list[Turn], list[Any] | None]:
+    """A turn's rewriting depends on no later turn, so a longer conversation has the same prefix."""
+    turns = list(_paired(messages, can))
+    described = [_described(tool, can.needs_properties) for tool in tools]
+    if described and can.tools_as == "text":
+        turns = _with_instructions(turns, described, form, can.writes_results)
+    if can.writes_calls and not can.several_calls:
         turns = list(_one_call_each(turns))
-    if not (capabilities.first_system and capabilities.later_system):
-        turns = _with_systems_folded(turns, capabilities.first_system)
-    for turn in turns:
-        if "tool_calls" in turn and not capabilities.text_beside_calls:
-            turn["content"] = ""
-        if "reasoning" in turn and capabilities.thinking_blocks:
-            thought = {"type": "thinking", "thinking": turn.pop("reasoning")}
-            turn["content"] = [thought, {"type": "text", "text": turn["content"]}]
-            del turn["reasoning_content"]
-    return turns, described if described and capabilities.lists_tools else None
+    turns = _with_results_as_text(turns, can)
+    if not can.writes_calls:
+        turns = [_with_calls_as_text(turn, form) for turn in turns]
+    if not (can.first_system and can.later_system):
+        turns = _with_systems_folded(turns, can.first_system)
+    turns = _in_strict_order(turns, can)
+    if can.system_in_last_user:
+        turns = _with_system_in_last_user(turns)
+    if described and can.tools_as == "system_key":
+        turns = _with_system(turns)
+        turns[0]["tools"] = JSON.spell([tool["function"] for tool in described])
+    turns = [as_template_takes(turn, can) for turn in turns]
+    if described and can.tools_as == "argument":
+        return turns, described
+    return turns, [] if can.needs_tool_list else None
 
 
-def _described(tool: Tool) -> dict[str, Any]:
+def as_template_takes(turn: Turn, can: TemplateCapabilities) -> Turn:
+    """Puts a turn's text and its `reasoning` where the template looks for them."""
+    turn = turn.copy()
+    thought = turn.pop("reasoning", "")
+    if "tool_calls" in turn and thought and turn["content"] and not can.thought_beside_text:
+        thought, turn["content"] = f"{thought}\n\n{turn['content']}", ""
+    if "tool_calls" in turn and not can.text_beside_calls:
+        turn["content"] = ""
+    parts = [{"type": "text", "text": turn["content"]}]
+    if can.content_as_parts and turn["role"] != "tool":
+        turn["content"] = parts
+    if thought and can.thought_as == "block":
+        turn["content"] = [{"type": "thinking", "thinking": thought}, *parts]
+    elif thought:
+        turn["reasoning_content"] = turn[can.thought_as] = thought
+    return turn
+
+
+def _described(tool: Tool, needs_properties: bool) -> dict[str, Any]:
     """Templates print or add up what is missing, so nothing is."""
     parameters = tool.parameters or {"type": "object", "properties": {}}
+    if needs_properties and "properties" not in parameters:
+        parameters = parameters | {"properties": {}}
     function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
     return {"type": "function", "function": function}
 
 
-def _paired(messages: Sequence[Message], short_ids: bool) -> Iterator[Turn]:
+def _paired(messages: Sequence[Message], can: TemplateCapabilities) -> Iterator[Turn]:
     """A key that is not needed is left out: some templates only ask whether it is there."""
-    names: dict[str, str] = {}
+    calls: dict[str, tuple[str, str]] = {}  # by the client's id, the template's id and the name
     in_order: deque[str] = deque()  # for results that bear no id
+    numbers = count()
     for index, message in enumerate(messages):
         turn: Turn = {"role": message.role, "content": message.content}
         if message.name:
             turn["name"] = message.name
         if message.reasoning:
-            turn["reasoning"] = turn["reasoning_content"] = message.reasoning
+            turn["reasoning"] = message.reasoning
         if message.tool_calls:
             turn["tool_calls"] = []
             in_order.clear()
         for number, call in enumerate(message.tool_calls):
             id = call.id or f"call_{index}_{number}"
-            names[id] = call.name
+            calls[id] = _shown_id(id, call.name, next(numbers), can.ids), call.name
             in_order.append(id)
-            function = {"name": call.name, "arguments": _as_object(call.arguments)}
+            arguments = (
+                _as_text(call.arguments) if can.arguments_as_text else _as_object(call.arguments)
+            )
+            function = {"name": call.name, "arguments": arguments}
             turn["tool_calls"].append(
-                {
-                    "id": _shortened(id) if short_ids else id,
-                    "type": "function",
-                    "function": function,
-                }
+                {"id": calls[id][0], "type": "function", "function": function}
             )
         if message.role == "tool":
             next_id = in_order.popleft() if in_order else ""
             id = message.tool_call_id or next_id
-            turn["tool_call_id"] = _shortened(id) if short_ids else id
-            turn.setdefault("name", names.get(id, ""))
+            turn["tool_call_id"], name = calls.get(id) or (_shown_id(id, "", 0, can.ids), "")
+            turn.setdefault("name", name)
         yield turn
 
 
-def _shortened(id: str) -> str:
-    """It depends on the id alone, so that every request of a conversation has the same prefix."""
-    if re.fullmatch("[A-Za-z0-9]{9}", id):
-        return id
-    return hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9]
+def _shown_id(id: str, name: str, number: int, kind: str) -> str:
+    """It depends on nothing later, so that every request of a conversation has the same prefix."""
+    if kind == "short" and not re.fullmatch("[A-Za-z0-9]{9}", id):
+        return hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9]
+    if kind == "indexed" and name and id.rpartition(":")[0] != f"functions.{name}":
+        return f"functions.{name}:{number}"
+    return id
 
 
 def _as_object(arguments: str) -> dict[str, Any]:
@@ -111,45 +173,52 @@ def _as_object(arguments: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _with_instructions(turns: list[Turn], tools: list[Any], form: ToolFormat) -> list[Turn]:
-    example = {"name": "function_name", "arguments": {"argument_name": "value"}}
+def _as_text(arguments: str) -> str:
+    """As the model wrote them, if they are an object."""
+    value = _as_object(arguments)
+    return arguments if value and arguments.lstrip().startswith("{") else JSON.spell(value)
+
+
+def _with_system(turns: list[Turn]) -> list[Turn]:
+    has_one = turns and turns[0]["role"] == "system"
+    return turns if has_one else [{"role": "system", "content": ""}, *turns]
+
+
+def _with_instructions(
+    turns: list[Turn], tools: list[Any], form: ToolFormat, writes_results: bool
+) -> list[Turn]:
     text = _INSTRUCTIONS.format(
-        tools="\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools),
-        example=_spelled([example], form),
+        tools="\n".join(map(JSON.spell, tools)),
+        example=form.spell([("function_name", {"argument_name": "value"})]),
     )
-    if turns and turns[0]["role"] == "system":
-        return [_merged([turns[0], {"content": text}], turns[0]), *turns[1:]]
-    return [{"role": "system", "content": text}, *turns]
+    system, *rest = _with_system(turns)
+    instructions = {"content": text if writes_results else text + _ABOUT_RESULTS}
+    return [_merged([system, instructions], system), *rest]
 
 
-def _spelled(functions: list[Any], form: ToolFormat) -> str:
-    calls = [
-        json.dumps({"name": f["name"], form.arguments_key: f["arguments"]}, ensure_ascii=False)
-        for f in functions
-    ]
-    if form.listed:
-        return f"{form.opener}[{', '.join(calls)}]"
-    if form.bare:
-        return "; ".join(calls)
-    return "\n".join(f"{form.opener}\n{call}\n{form.closer}" for call in calls)
+def _with_calls_as_text(turn: Turn, form: ToolFormat) -> Turn:
+    if calls := [call["function"] for call in turn.pop("tool_calls", ())]:
+        text = form.spell((call["name"], call["arguments"]) for call in calls)
+        return _merged([turn, {"content": text}], turn, "\n")
+    return turn
 
 
-def _with_calls_as_text(turns: list[Turn], form: ToolFormat) -> list[Turn]:
-    """Results share a user's turn with what follows them, as roles may have to alternate."""
+def _with_results_as_text(turns: list[Turn], can: TemplateCapabilities) -> list[Turn]:
+    """Those that the template would not show. They share a user's turn with what follows them."""
     groups: list[list[Turn]] = []
-    after_result = False
+    after_call = after_text = False
     for turn in turns:
-        if calls := turn.pop("tool_calls", None):
-            text = _spelled([call["function"] for call in calls], form)
-            turn["content"] = f"{turn['content']}\n{text}" if turn["content"] else text
-        if is_result := turn["role"] == "tool":
+        is_shown = can.writes_results and (after_call or can.results_without_calls)
+        if as_text := turn["role"] == "tool" and not is_shown:
             text = f"<tool_response>\n{turn['content']}\n</tool_response>"
             turn = {"role": "user", "content": text}
-        if after_result and turn["role"] == "user":
+        if after_text and turn["role"] == "user":
             groups[-1].append(turn)
         else:
             groups.append([turn])
-        after_result = is_result
+        after_text = as_text
+        if turn["role"] == "assistant":
+            after_call = "tool_calls" in turn
     return [_merged(group, group[0], "\n") for group in groups]
 
 
@@ -196,6 +265,41 @@ def _with_systems_folded(turns: list[Turn], first_system: bool) -> list[Turn]:
         host = next((turn for turn in group if turn["role"] != "system"), own)
         folded.append(_merged(group, host))
     return folded
+
+
+def _in_strict_order(turns: list[Turn], can: TemplateCapabilities) -> list[Turn]:
+    """Templates that demand alternation do not count calls and their results."""
+    if not can.empty_answers:
+        turns = [x for x in turns if x["role"] != "assistant" or x["content"] or "tool_calls" in x]
+    if not (can.without_user or any(turn["role"] == "user" for turn in turns)):
+        at = int(bool(turns) and turns[0]["role"] == "system")
+        turns = [*turns[:at], {"role": "user", "content": _FILLERS["user"]}, *turns[at:]]
+    if can.any_order:
+        return turns
+    groups: list[list[Turn]] = []
+    due, is_open = "user", False
+    for turn in turns:
+        is_counted = turn["role"] in _FILLERS and "tool_calls" not in turn
+        if is_counted and turn["role"] != due and is_open:
+            groups[-1].append(turn)
+            continue
+        if is_counted and turn["role"] != due:
+            groups.append([{"role": due, "content": _FILLERS[due]}])
+        elif is_counted:
+            due = "assistant" if due == "user" else "user"
+        groups.append([turn])
+        is_open = is_counted
+    return [_merged(group, group[0]) for group in groups]
+
+
+def _with_system_in_last_user(turns: list[Turn]) -> list[Turn]:
+    """Where mistral-common puts it."""
+    users = [at for at, turn in enumerate(turns) if turn["role"] == "user"]
+    if not users or turns[0]["role"] != "system" or turns[-1]["role"] == "user":
+        return turns
+    last = turns[users[-1]]
+    turns[users[-1]] = last | {"content": f"{turns[0]['content']}\n\n{last['content']}"}
+    return turns[1:]
 
 
 def _merged(group: list[Turn], host: Turn, gap: str = "\n\n") -> Turn:

@@ -21,8 +21,8 @@ FAMILIES = {
     "qwen": (QWEN, formats.HERMES, formats.THINK),
     "coder": (CODER, formats.QWEN_XML, None),
     "llama": (LLAMA, formats.LLAMA, None),
-    "mistral": (MISTRAL, formats.MISTRAL, None),
-    "magistral": (MAGISTRAL, formats.MISTRAL, formats.MAGISTRAL),
+    "mistral": (MISTRAL, formats.MISTRAL_CALL_ID, None),
+    "magistral": (MAGISTRAL, formats.MISTRAL_CALL_ID, formats.MAGISTRAL),
     "named": ({"default": PLAIN, "tool_use": CODER}, formats.QWEN_XML, None),
 }
 TOOLS = [Tool(name="weather", description="Tells the weather"), Tool(name="clock")]

@@ -194,7 +194,7 @@ async def test_constraints_begin_after_a_thought(make):
 
 
 def written(form, *calls):
-    texts = [json.dumps({"name": name, form.arguments_key: value}) for name, value in calls]
+    texts = [json.dumps({"name": name, form.object_keys[1]: value}) for name, value in calls]
     if form is HERMES:
         return "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in texts)
     return "; ".join(texts) if form is LLAMA else f"[TOOL_CALLS][{', '.join(texts)}]"
@@ -206,10 +206,19 @@ async def test_calls(make, form):
     one = written(form, ("set", {"n": 1}))
     two = written(form, ("set_pet", {"pet": {"kind": "cat"}}), ("ping", {}))
     wrong = written(form, ("set", {"n": 10}))
-    opener = form.opener if form.bare else ""
+    opener = "<|python_tag|>" if form.bare else ""
+    modes = {
+        "required": {"tool_choice": "required"},
+        "single": {"tool_choice": "required", "single_call": True},
+        "auto": {},
+        "auto single": {"single_call": True},
+        "output": {"output": OK},
+    }
     replies = {
         one: {"required", "single", "auto", "auto single", "output"},
-        f"<think>{wrong}</think>\n\n{one}": {"required", "single", "auto", "auto single", "output"},
+        f"<think>{opener}{wrong}</think>\n\n{one}": {"required", "single", "output"},
+        f"<think>So {opener}{one}</think>\n\n{one}": {*modes},
+        f"<think>So {opener}{one}\n": {"auto", "auto single"},
         two: {"required", "auto", "output"},
         f"Let me see. {opener}{one}": {"auto", "auto single"},
         "Hello <b>": {"auto", "auto single"},
@@ -220,13 +229,6 @@ async def test_calls(make, form):
         f"<think>a</think>\n{wrong}": set(),
         written(form, ("set", {"n": 1}), ("other", {})): set(),
         one[:-1]: set(),
-    }
-    modes = {
-        "required": {"tool_choice": "required"},
-        "single": {"tool_choice": "required", "single_call": True},
-        "auto": {},
-        "auto single": {"single_call": True},
-        "output": {"output": OK},
     }
     for mode, fields in modes.items():
         grammar = await model.compile(tools=TOOLS, thinking="may", **fields)
@@ -243,7 +245,9 @@ async def test_a_forced_marker_is_its_token():
 
 
 @pytest.mark.parametrize(("keyword", "part"), UNENFORCEABLE)
-async def test_what_cannot_be_enforced_is_named_unless_the_tool_is_lax(small, keyword, part):
+async def test_what_cannot_be_enforced_is_named_unless_the_tool_is_lax_or_optional(
+    small, keyword, part
+):
     schema = record(n=DIGIT, part=part) | {
         "x-guidance": {"lenient": True, "coerce_one_of": True},
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -251,8 +255,12 @@ async def test_what_cannot_be_enforced_is_named_unless_the_tool_is_lax(small, ke
     with pytest.raises(RequestError, match=f"`guided_json`.*`{re.escape(keyword)}`") as caught:
         await small.compile(JsonSchema(schema), field="guided_json")
     assert caught.value.param == "guided_json"
+    strict = Tool(name="f", parameters=schema, strict=True)
     with pytest.raises(RequestError, match=f"`tools`.*'f'.*`{re.escape(keyword)}`"):
-        await small.compile(tools=[Tool(name="f", parameters=schema, strict=True)])
+        await small.compile(tools=[strict], tool_choice="required")
+    optional = await small.compile(tools=[strict])
+    assert not small.admits(optional, written(HERMES, ("f", {"n": 10, "part": 1})))
+    assert small.admits(optional, "No call.")
     lax = await small.compile(
         tools=[Tool(name="f", parameters=schema)], tool_choice="required", single_call=True
     )

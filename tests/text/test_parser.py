@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from aioinfer.text.chat import Tool
 from aioinfer.text.events import Arguments, CallStart, Text, Thought
 from aioinfer.text.formats import HERMES, LLAMA, MAGISTRAL, MISTRAL, QWEN_XML, THINK, Formats
-from aioinfer.text.parser import Parser
+from aioinfer.text.parser import Parser, ReplyFormat
 
 PROPERTIES = {
     "s": {"type": "string"},
@@ -38,7 +38,7 @@ def merged(events):
 
 
 def run(pieces, form, tools=TOOLS, thinking="may", single_call=False, reasoning=THINK):
-    parser = Parser(Formats(form, reasoning), tools, thinking, single_call)
+    parser = Parser(ReplyFormat(Formats(form, reasoning), tools, thinking, single_call))
     events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish()
     return merged(events), (parser.calls, parser.in_call, parser.done, parser.is_thinking)
 
@@ -150,7 +150,7 @@ def test_xml_values_take_the_schema_s_type(key, written, expected):
     ],
 )
 def test_arguments_stream_and_a_cut_shows(form, start):
-    parser = Parser(Formats(form, None), TOOLS, "never")
+    parser = Parser(ReplyFormat(Formats(form, None), TOOLS, "never"))
     assert parser.feed(start) == [F, Arguments('{"s": "ab')]
     assert parser.feed("c") == [Arguments("c")]
     assert parser.finish() == [Arguments('"}')]
@@ -170,7 +170,7 @@ def test_thinking_starts_where_the_prompt_left_it():
 
 
 def test_is_thinking_follows_the_tokens():
-    parser = Parser(Formats(HERMES, THINK), [], "may")
+    parser = Parser(ReplyFormat(Formats(HERMES, THINK), [], "may"))
     tokens = {"<think>": True, "\n": True, "a": True, "</think>": False, "b": False}
     for token, expected in tokens.items():
         parser.feed(token)
@@ -204,10 +204,10 @@ def cut(text, cuts):
 
 
 def as_forced(form, objects, indent=None):
-    calls = [json.dumps({"name": "f", form.arguments_key: each}, indent=indent) for each in objects]
-    if form.listed:
-        return f"{form.opener}[{','.join(calls)}]"
-    return ";".join(calls) if form.bare else "".join(form.opener + c + form.closer for c in calls)
+    calls = [json.dumps({"name": "f", form.object_keys[1]: x}, indent=indent) for x in objects]
+    if form is MISTRAL:
+        return f"[TOOL_CALLS][{','.join(calls)}]"
+    return ";".join(calls) if form is LLAMA else "".join(map(hermes, calls))
 
 
 @st.composite
@@ -250,9 +250,10 @@ def test_forced_calls_come_back_whole(form, objects, indent, cuts):
 @given(outputs(), st.integers(0, 120), st.booleans())
 def test_a_reply_that_is_broken_off_shows_no_cut_call_as_whole(output, length, single_call):
     form, text = output
-    parser = Parser(Formats(form, THINK), TOOLS, "may", single_call)
+    parser = Parser(ReplyFormat(Formats(form, THINK), TOOLS, "may", single_call))
+    opener = form.opener or form.variants[0].opener
     events, last = parser.feed(text[:length]), parser.break_off()
-    assert not any(isinstance(event, Text) and form.opener in event.text for event in last)
+    assert not any(isinstance(event, Text) and opener in event.text for event in last)
     assert not (parser.in_call and any(isinstance(event, Arguments) for event in last))
     assert sum(isinstance(event, CallStart) for event in events + last) == parser.calls
     for event in events + last:

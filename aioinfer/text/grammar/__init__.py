@@ -1,5 +1,6 @@
 """Structured output: a constraint becomes a grammar, and that a mask for each token."""
 
+from aioinfer.text.grammar.budget import ThinkingBudget
 from aioinfer.text.grammar.compiler import Grammars
 from aioinfer.text.grammar.constraints import (
     Choice,
@@ -23,5 +24,6 @@ __all__ = [
     "Matcher",
     "Output",
     "Regex",
+    "ThinkingBudget",
     "fill_masks",
 ]

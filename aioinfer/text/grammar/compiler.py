@@ -1,6 +1,7 @@
 """Compiles constraints into grammars, off the event loop, and remembers them."""
 
 import asyncio
+import re
 from collections import OrderedDict
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +12,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from aioinfer.errors import RequestError
 from aioinfer.text.formats import Formats
-from aioinfer.text.grammar.constraints import Constraint
+from aioinfer.text.grammar.constraints import Constraint, JsonObject, JsonSchema
 from aioinfer.text.grammar.language import translate
 from aioinfer.text.grammar.masks import Grammar, Vocabulary
 from aioinfer.text.grammar.refusals import brief
@@ -25,6 +26,7 @@ MAX_CONSTRAINT_BYTES = 4 * 1024 * 1024
 """As JSON, with all descriptions."""
 
 _SMALL = 16 * 1024
+_BRACKET_ON_NEW_LINE = re.compile(r"(?m)^[ \t]*([{\[])")
 
 
 class Grammars:
@@ -101,6 +103,8 @@ class Grammars:
         # Each optional property of an object takes four items.
         limits = LLParserLimits(max_items_in_row=5 * MAX_PROPERTIES, verbose_errors=False)
         initial = LLMatcher(vocabulary.native, text, log_level=0, limits=limits)
+        if constraint.prefill:
+            _continue(initial, constraint, vocabulary)
         # Some grammars fail only at the first mask, which is also the slowest.
         initial.compute_bitmask()
         if initial.is_error():
@@ -108,6 +112,18 @@ class Grammars:
         if warnings := initial.get_grammar_warnings():
             raise constraint.refusal(brief(warnings[0]))
         return Grammar(initial, vocabulary)
+
+
+def _continue(matcher: LLMatcher, constraint: Constraint, vocabulary: Vocabulary) -> None:
+    """A prefill that does not begin the output is a lead-in, such as a code fence."""
+    prefill = constraint.prefill
+    is_json = isinstance(constraint.output, JsonObject | JsonSchema)
+    bracket = _BRACKET_ON_NEW_LINE.search(prefill) if is_json else None
+    tokens = vocabulary.native.greedy_tokenize(prefill[bracket.start(1) :] if bracket else prefill)
+    if matcher.validate_tokens(tokens) == len(tokens):
+        matcher.consume_tokens(tokens)
+    elif bracket and not prefill[: bracket.start(1)].strip() and not matcher.is_error():
+        raise constraint.refusal("the message to be continued begins JSON that cannot fit it")
 
 
 def _is_stale(task: asyncio.Task[Grammar | RequestError]) -> bool:

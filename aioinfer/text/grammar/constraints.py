@@ -43,6 +43,12 @@ class Constraint(Struct, frozen=True, kw_only=True):
     """With "required" and tools, `output` is not used."""
     single_call: bool = False
     thinking: Thinking = "never"
+    calls_in_thought: bool = True
+    """A call that starts in the thought is enforced like any other, and may end the reply."""
+    is_continuation: bool = False
+    """The reply is not a chat's, and has none of the model's marks."""
+    prefill: str = ""
+    """What the prompt has of the answer. The output goes on from there, if it has begun."""
     field: str = "response_format"
     """Of the request, for errors to name. Those about one tool's schema name `tools`."""
 

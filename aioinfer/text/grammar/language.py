@@ -1,16 +1,13 @@
-"""Writes a constraint in llguidance's terms."""
+"""Writes a constraint in llguidance's terms: a thought, and then text, an output or calls."""
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
-import orjson
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from aioinfer.errors import RequestError
-from aioinfer.text.chat import Tool
-from aioinfer.text.formats import Formats
+from aioinfer.text.formats import CHANNEL, END, HARMONY, MESSAGE, START, Formats, ToolFormat
+from aioinfer.text.grammar.calls import ANY_OBJECT, PLAIN, CallWriter, checked_schema
 from aioinfer.text.grammar.constraints import (
     Choice,
     Constraint,
@@ -19,24 +16,17 @@ from aioinfer.text.grammar.constraints import (
     JsonSchema,
     Output,
     Regex,
-    Schema,
 )
-from aioinfer.text.grammar.refusals import BEYOND_JSON, SchemaError, brief, problem_with
+from aioinfer.text.grammar.lark import MAX_SCHEMA_BYTES, Lark, one_of, quoted
+from aioinfer.text.grammar.refusals import SchemaError, brief
 from aioinfer.text.grammar.scalars import MAX_PATTERN_CHARACTERS
-from aioinfer.text.grammar.schemas import enforceable
 
-MAX_SCHEMA_BYTES = 512 * 1024
-"""All of a request's schemas, without their annotations. Also the size of a list of choices."""
 MAX_GRAMMAR_CHARACTERS = 64 * 1024
 MAX_RULES_AND_GROUPS = 2000
 """llguidance follows a chain of terminals on the native stack, which ends the process if full."""
 
 # One space, or one new line and its indent: a model that loves spaces must still move on.
 _ROOMY = {"whitespace_pattern": r"[ ]|\n[ \t]{0,32}"}
-# As chat templates write calls.
-_PLAIN = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ANY_OBJECT = {"type": "object"}
-_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
 def translate(constraint: Constraint, formats: Formats, marker_ids: Mapping[str, int]) -> str:
@@ -48,156 +38,123 @@ def translate(constraint: Constraint, formats: Formats, marker_ids: Mapping[str,
 
 
 class _Writer:
-    """Writes a Lark grammar, and the grammars that it refers to with @.
-
-    The lexer takes the longest match and never goes back, so free text excludes whatever another
-    rule could start with, and a `lazy` rule wins as soon as it matches.
-    """
-
     def __init__(self, constraint: Constraint, formats: Formats, ids: Mapping[str, int]) -> None:
         self._constraint = constraint
-        self._format = formats.tools
+        self._formats = formats
         self._reasoning = None if constraint.thinking == "never" else formats.reasoning
-        self._ids = ids
-        # Forcing would call back into Python, for the tokens of text that has no alternative.
-        self._rules = ['%llguidance {"no_forcing": true}', "ANY: /(?s:.*)/", r"SPACE: /\s*/"]
-        self._parts: list[dict[str, Any]] = []
-        self._room = MAX_SCHEMA_BYTES
+        self._lark = Lark(ids)
+        self._is_forced = bool(constraint.tools) and constraint.tool_choice == "required"
+        # Two grammars can both start with "{" only if they skip the same whitespace.
+        is_shared = formats.tools.bare and constraint.output is not None and not self._is_forced
+        self._calls = CallWriter(self._lark, constraint, _ROOMY if is_shared else PLAIN)
 
     def write(self) -> str:
         constraint = self._constraint
-        if constraint.tools and constraint.tool_choice == "required":
-            self._start(self._calls(_PLAIN))
-        elif constraint.output is None:
-            self._start_freely()
-        else:
-            reply = self._output(constraint.output)
-            if constraint.tools:
-                # Two grammars can both start with "{" only if they skip the same whitespace.
-                reply += f" | {self._calls(_ROOMY if self._format.bare else _PLAIN)}"
-            self._start(reply)
-        top = {"lark_grammar": "\n".join(self._rules)}
-        return orjson.dumps({"grammars": [top, *self._parts]}).decode()
+        if self._formats.has_channels and not constraint.is_continuation:
+            return self._lark.write(self._messages())
+        if constraint.output is None and not self._is_forced:
+            return self._lark.write(self._free_reply())
+        replies = [] if constraint.output is None or self._is_forced else [self._answer()]
+        if constraint.tools:
+            replies.append(self._calls.whole(self._formats.tools))
+        thought = ""
+        if self._reasoning:
+            thought = rf"{self._thought_to(self._reasoning.closer, '')} /\n{{1,2}}/?"
+            thought = f"({thought})?" if constraint.thinking == "may" else thought
+        return self._lark.write(f"{thought} ({' | '.join(replies)})")
 
-    def _start(self, reply: str) -> None:
-        self._rules.append(f"start: {self._thought('')} ({reply})")
-
-    def _thought(self, indent: str) -> str:
-        if self._reasoning is None:
-            return ""
+    def _thought_to(self, mark: str, indent: str) -> str:
+        assert self._reasoning
         may = self._constraint.thinking == "may"
-        opener = f"{indent} {_quoted(self._reasoning.opener)}" if may else ""
-        self._rules.append(f"thought[lazy]: {opener} ANY {_quoted(self._reasoning.closer)}")
-        thought = "thought" if indent else r"thought /\n{1,2}/?"
-        return f"({thought})?" if may else thought
+        opener = f"{indent} {quoted(self._reasoning.opener)}" if may else ""
+        return self._lark.lazy(f"{opener} ANY {quoted(mark)}")
 
-    def _start_freely(self) -> None:
-        marks, tools = self._format, self._constraint.tools
-        starts = ['"{"'] if tools and marks.bare else []
-        if self._reasoning and self._constraint.thinking == "may":
-            starts.append(_quoted(self._reasoning.opener))
-        free = f"ANY & ~(SPACE ({' | '.join(starts)}) ANY)" if starts else "ANY"
-        self._rules.append(f"TEXT: {free}")
-        reply = "TEXT"
-        if tools:
-            calls = self._calls(_PLAIN)
-            self._rules.append(f"lead[lazy]: TEXT {_quoted(marks.opener)}")
-            if self._constraint.single_call or marks.bare or marks.listed:
-                reply += " | lead opened"
-            else:
-                self._rules.append(f"next[lazy]: ANY {_quoted(marks.opener)}")
-                reply += " | lead opened (next opened)* ANY"
-            if marks.bare:
-                self._rules.append(r"BLANK: /\s+/")
-                reply += f" | BLANK? {calls}"
-        self._rules.append(f"start: {self._thought('SPACE')} ({reply})")
+    def _answer(self) -> str:
+        assert self._constraint.output
+        output = self._output(self._constraint.output)
+        if (marks := self._formats.answer) is None or self._constraint.is_continuation:
+            return output
+        return f"{output} | {self._lark.literal(marks[0])} {output} {self._lark.literal(marks[1])}"
 
-    def _calls(self, style: Mapping[str, Any]) -> str:
-        """Defines `opened`, which follows an opener, and returns a reply that is only calls."""
-        marks, single = self._format, self._constraint.single_call
-        # Strict tools come first, so that the others cannot use up their room.
-        tools = sorted(self._constraint.tools, key=lambda tool: not tool.strict)
-        calls = [self._part("json_schema", self._call(t) | {"x-guidance": style}) for t in tools]
-        self._rules.append(f"call: {' | '.join(calls)}")
-        separator = '", "' if marks.listed else '"; "'
-        body = "call"
-        if not single and (marks.listed or marks.bare):
-            body += f" ({separator} call)*"
-        if marks.listed:
-            body = f'" "? "[" {body} "]"'
-        if marks.closer:
-            body = rf'"\n" {body} "\n" {self._marker(marks.closer)}'
-        self._rules.append(f"opened: {body}")
-        if marks.bare:
-            return "opened"
-        block = f"{self._marker(marks.opener)} opened"
-        return block if single or marks.listed else rf'{block} ("\n" {block})*'
+    def _free_reply(self) -> str:
+        """Any text, in which whatever the parser would take for a call has to be a good one."""
+        lark, constraint, reasoning = self._lark, self._constraint, self._reasoning
+        forms = self._formats.tools.forms if constraint.tools else ()
+        bare = [form for form in forms if form.bare]
+        starts = [form.head[:1] or "{" for form in bare]
+        if reasoning and constraint.thinking == "may":
+            starts.append(reasoning.opener)
+        text = lark.terminal(f"ANY & ~(SPACE {one_of(starts)} ANY)" if starts else "ANY")
+        # Of forms that open alike, the first is the model's own.
+        marked = {form.opener: form for form in reversed(forms) if form.opener}
+        replies = [text, *(f"BLANK? {self._calls.whole(form)}" for form in bare)]
+        for opener, form in marked.items():
+            calls = f"{lark.lazy(f'{text} {quoted(opener)}')} {self._calls.after_opener(form)}"
+            replies.append(f"{calls} {more} ANY" if (more := self._more(form, marked)) else calls)
+        reply = lark.rule(*replies)
+        if not reasoning:
+            return reply
 
-    def _marker(self, text: str) -> str:
-        """As its token if it has one, since the model has never seen it spelled out."""
-        return f"<[{self._ids[text]}]>" if text in self._ids else _quoted(text)
+        starts = [f"{self._thought_to(reasoning.closer, 'SPACE')} {reply}"]
+        if constraint.thinking == "may":
+            starts.append(reply)
+        closed = lark.lazy(f"ANY {quoted(reasoning.closer)}")
+        for opener, form in marked.items() if constraint.calls_in_thought else ():
+            calls = f"{self._thought_to(opener, 'SPACE')} {self._calls.after_opener(form)}"
+            more = self._more(form, marked) or self._any_calls(marked)
+            starts.append(f"{calls} {more} ({closed} {reply} | BLANK?)")
+        return " | ".join(starts)
 
-    def _call(self, tool: Tool) -> Schema:
-        try:
-            given = _NO_ARGUMENTS if tool.parameters is None else tool.parameters
-            arguments = self._schema(given, tool.strict, tags=())
-        except (SchemaError, RecursionError) as error:
-            if tool.strict:
-                raise RequestError(
-                    f"In `tools`, the parameters of {tool.name[:100]!r} cannot be enforced: "
-                    f"{error}. Change the schema, or turn `strict` off.",
-                    "tools",
-                ) from None
-            arguments = dict(_ANY_OBJECT)
-        definitions = arguments.pop("$defs", {})
-        properties = {"name": {"const": tool.name}, self._format.arguments_key: arguments}
-        return _NO_ARGUMENTS | {
-            "properties": properties,
-            "required": list(properties),
-            "$defs": definitions,
-        }
+    def _more(self, first: ToolFormat, marked: Mapping[str, ToolFormat]) -> str:
+        return "" if self._constraint.single_call or first.has_section else self._any_calls(marked)
 
-    def _schema(self, given: Any, strict: bool, tags: tuple[str, ...] | None = None) -> Schema:
-        schema = enforceable(given, strict, tags)
-        try:
-            size = len(orjson.dumps(schema))
-        except orjson.JSONEncodeError:
-            raise SchemaError(BEYOND_JSON) from None
-        if size > self._room:
-            raise SchemaError(f"a request's schemas may take {MAX_SCHEMA_BYTES:,} bytes in all")
-        self._room -= size
-        # As deep as it will be in a call, since llguidance's JSON reader has a limit.
-        nested = {"properties": {"": {"allOf": schema["allOf"]}}, "$defs": schema["$defs"]}
-        if problem := problem_with(_ANY_OBJECT | nested | {"required": [""]}):
-            raise SchemaError(problem.replace("required property ''", "the whole"))
-        return schema
+    def _any_calls(self, marked: Mapping[str, ToolFormat]) -> str:
+        calls = (
+            f"{self._lark.lazy(f'ANY {quoted(opener)}')} {self._calls.after_opener(form)}"
+            for opener, form in marked.items()
+        )
+        return f"({' | '.join(calls)})*"
+
+    def _messages(self) -> str:
+        """gpt-oss may think, and then it answers, or calls after a few words to the user."""
+        lark, constraint = self._lark, self._constraint
+        body = f"{lark.lazy(f'ANY {quoted(END)}')} {lark.literal(START)}"
+        thought, words, answer = (
+            lark.literal(CHANNEL + channel + MESSAGE)
+            for channel in ("analysis", "commentary", "final")
+        )
+        calls = [self._calls.message(form) for form in HARMONY.forms if constraint.tools]
+        # A header after the answer would start a call that nothing holds to its schema.
+        text = lark.terminal(f"ANY & ~(ANY {one_of((END, START, CHANNEL))} ANY)")
+        if constraint.output is not None:
+            text = self._output(constraint.output)
+        if constraint.thinking == "never":  # the prompt has begun the answer
+            return f"{lark.literal(END + START)} {lark.rule(*calls)}" if self._is_forced else text
+        replies = calls if self._is_forced else [f"{answer} {text}", *calls]
+        if calls and not self._is_forced:
+            replies.append(f"{words} {body} {lark.rule(*replies)}")
+        start = body if constraint.thinking == "inside" else f"({thought} {body})?"
+        return f"{start} {lark.rule(*replies)}"
 
     def _output(self, output: Output) -> str:
         match output:
             case JsonObject():
-                return self._part("json_schema", _ANY_OBJECT | {"x-guidance": _ROOMY})
+                return self._lark.part("json_schema", ANY_OBJECT | {"x-guidance": _ROOMY})
             case JsonSchema(schema):
-                rewritten = self._schema(schema, strict=True)
-                return self._part("json_schema", rewritten | {"x-guidance": _ROOMY})
+                rewritten = checked_schema(self._lark, schema, strict=True)
+                return self._lark.part("json_schema", rewritten | {"x-guidance": _ROOMY})
             case Regex(pattern):
                 pattern = regex_to_lark(_bounded(pattern, MAX_PATTERN_CHARACTERS), "d") or "(?:)"
-                return self._part("lark_grammar", f"start: /{pattern}/")
+                return self._lark.part("lark_grammar", f"start: /{pattern}/")
             case Choice(options):
                 if not options:
                     raise SchemaError("there is nothing to choose from")
-                text = _bounded(" | ".join(map(_quoted, options)), MAX_SCHEMA_BYTES)
-                return self._part("lark_grammar", f"start: CHOICE\nCHOICE: {text}")
+                text = _bounded(" | ".join(map(quoted, options)), MAX_SCHEMA_BYTES)
+                return self._lark.part("lark_grammar", f"start: CHOICE\nCHOICE: {text}")
             case ContextFree(text):
-                return self._part("lark_grammar", _as_lark(_bounded(text, MAX_GRAMMAR_CHARACTERS)))
-
-    def _part(self, kind: str, grammar: str | Schema) -> str:
-        name = f"part{len(self._parts)}"
-        self._parts.append({"name": name, kind: grammar})
-        return f"@{name}"
-
-
-def _quoted(text: str) -> str:
-    return orjson.dumps(text).decode().replace("\x7f", r"\u007f")
+                return self._lark.part(
+                    "lark_grammar", _as_lark(_bounded(text, MAX_GRAMMAR_CHARACTERS))
+                )
 
 
 def _bounded(text: str, limit: int) -> str:

@@ -2,13 +2,14 @@
 
 import os
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from aioinfer.text.formats import Formats
+from aioinfer.text.grammar.budget import ThinkingBudget, ThoughtCounter
 from aioinfer.text.grammar.refusals import brief
 from aioinfer.text.tokenizer import Tokenizer
 
@@ -33,14 +34,11 @@ class Vocabulary:
     def __init__(
         self, tokenizer: Tokenizer, formats: Formats, size: int, eos_ids: Collection[int]
     ) -> None:
-        markers = {formats.tools.opener, formats.tools.closer}
-        if formats.reasoning:
-            markers |= {formats.reasoning.opener, formats.reasoning.closer}
         self.eos_ids = frozenset(eos_ids)
         self.marker_ids = {
             token.content: id
             for id, token in tokenizer.backend.get_added_tokens_decoder().items()
-            if token.content in markers and id < size and id not in self.eos_ids
+            if id < size and id not in self.eos_ids and formats.has_mark(token.content)
         }
         special = (tokenizer.special_ids - set(self.marker_ids.values())) | self.eos_ids
         self._tokenizer = tokenizer
@@ -71,8 +69,8 @@ class Grammar:
         return Matcher(self)
 
 
-class Matcher:
-    """One reply's place in a grammar. Only `fill_masks` touches it."""
+class _GrammarState:
+    """One reply's place in a grammar."""
 
     def __init__(self, grammar: Grammar) -> None:
         self.grammar = grammar
@@ -95,24 +93,54 @@ class Matcher:
             self.problem = _TOO_SLOW
 
 
-Work = Sequence[tuple[Matcher, Sequence[int]]]
+_Work = Mapping[int, tuple[_GrammarState, Sequence[int]]]
+"""By row, with the new tokens."""
 
 
-def fill_masks(work: Work, vocab_size: int) -> tuple[bytes, dict[int, str]]:
+class Matcher:
+    """What limits one reply's tokens. Only `fill_masks` changes it."""
+
+    def __init__(self, grammar: Grammar | None, budget: ThinkingBudget | None = None) -> None:
+        self.state = _GrammarState(grammar) if grammar else None
+        self.counter = ThoughtCounter(budget) if budget else None
+
+    @property
+    def is_over(self) -> bool:
+        """It allows every token from here on."""
+        return self.state is None and (self.counter is None or self.counter.is_over)
+
+
+def fill_masks(
+    work: Sequence[tuple[Matcher, Sequence[int]]], vocab_size: int
+) -> tuple[bytes, dict[int, str]]:
     """Feed each matcher its new tokens. Returns their masks, and the problems by index.
 
-    Bit t of a mask, little-endian, allows token t. A matcher that has finished or failed allows
-    only EOS. The GIL is dropped for whole batches, since each retaking may have to wait.
+    Bit t of a mask, little-endian, allows token t. A grammar that has finished or failed allows
+    only EOS.
     """
-    if not work:
-        return b"", {}
-    vocabulary = work[0][0].grammar.vocabulary
-    masks = np.empty((len(work), -(-vocab_size // 32)), "<u4")
+    masks = np.full((len(work), -(-vocab_size // 32)), 0xFFFFFFFF, "<u4")
+    grammars = {row: (x.state, tokens) for row, (x, tokens) in enumerate(work) if x.state}
+    problems = _follow_grammars(grammars, masks) if grammars else {}
+    for mask, (matcher, tokens) in zip(masks, work, strict=True):
+        if counter := matcher.counter:
+            for token in tokens:
+                counter.feed(token)
+            # A grammar does not let a thought end in the middle of a character.
+            if due := [token for token in counter.due() if mask[token // 32] >> token % 32 & 1]:
+                mask[:] = 0
+                for token in due:
+                    mask[token // 32] |= 1 << token % 32
+    return masks.tobytes(), problems
+
+
+def _follow_grammars(work: _Work, masks: NDArray[np.uint32]) -> dict[int, str]:
+    """The GIL is dropped for whole batches, since each retaking may have to wait."""
+    vocabulary = next(iter(work.values()))[0].grammar.vocabulary
     together: list[int] = []
     alone: list[int] = []
-    for row, (matcher, _) in enumerate(work):
-        if matcher.problem is None:
-            (alone if matcher.watched else together).append(row)
+    for row, (state, _) in work.items():
+        if state.problem is None:
+            (alone if state.watched else together).append(row)
     for start in range(0, len(together), _BATCH):
         batch, began = together[start : start + _BATCH], time.perf_counter()
         _advance(work, batch, masks, vocabulary)
@@ -123,45 +151,47 @@ def fill_masks(work: Work, vocab_size: int) -> tuple[bytes, dict[int, str]]:
             break
     _advance_slow(work, alone, masks, vocabulary)
     problems = {}
-    for row, (matcher, _) in enumerate(work):
-        if matcher.problem is None and matcher.native.is_error():
-            matcher.problem = brief(matcher.native.get_error())
-        if matcher.problem is not None:
-            problems[row] = matcher.problem
-            matcher.grammar.spent = True
+    for row, (state, _) in work.items():
+        if state.problem is None and state.native.is_error():
+            state.problem = brief(state.native.get_error())
+        if state.problem is not None:
+            problems[row] = state.problem
+            state.grammar.spent = True
             masks[row] = vocabulary.only_eos
-    return masks.tobytes(), problems
+    return problems
 
 
 def _advance_slow(
-    work: Work, rows: list[int], masks: NDArray[np.uint32], vocabulary: Vocabulary
+    work: _Work, rows: list[int], masks: NDArray[np.uint32], vocabulary: Vocabulary
 ) -> None:
     """Every stream waits for these, so those that keep them waiting fail."""
     spent = 0.0
     for row in rows:
-        matcher = work[row][0]
-        if matcher.grammar.overrun > OVERRUN_SECONDS or spent > 8 * STEP_SECONDS:
-            matcher.problem = _TOO_SLOW
+        state = work[row][0]
+        if state.grammar.overrun > OVERRUN_SECONDS or spent > 8 * STEP_SECONDS:
+            state.problem = _TOO_SLOW
             continue
         began = time.thread_time()  # llguidance does a batch of one on this thread
         _advance(work, [row], masks, vocabulary)
-        matcher.charge(seconds := time.thread_time() - began)
-        if matcher.watched and (spent := spent + seconds) > STEP_SECONDS:
-            matcher.problem = _TOO_SLOW
+        state.charge(seconds := time.thread_time() - began)
+        if state.watched and (spent := spent + seconds) > STEP_SECONDS:
+            state.problem = _TOO_SLOW
 
 
 def _advance(
-    work: Work, rows: list[int], masks: NDArray[np.uint32], vocabulary: Vocabulary
+    work: _Work, rows: list[int], masks: NDArray[np.uint32], vocabulary: Vocabulary
 ) -> None:
     if not rows:
         return
     feeds = [work[row] for row in rows]
     for at in range(max(len(tokens) for _, tokens in feeds)):
-        fed = [(m, tokens[at]) for m, tokens in feeds if at < len(tokens) and not m.ended]
+        fed = [
+            (state, tokens[at]) for state, tokens in feeds if at < len(tokens) and not state.ended
+        ]
         if fed:
-            vocabulary.executor.consume_token_par([(m.native, token) for m, token in fed])
-        for matcher, token in fed:
-            matcher.ended = token in vocabulary.eos_ids
+            vocabulary.executor.consume_token_par([(state.native, token) for state, token in fed])
+        for state, token in fed:
+            state.ended = token in vocabulary.eos_ids
     vocabulary.executor.unsafe_compute_mask_ptr(
-        [(work[row][0].native, row) for row in rows], masks.ctypes.data, masks[0].nbytes, len(work)
+        [(work[row][0].native, row) for row in rows], masks.ctypes.data, masks[0].nbytes, len(masks)
     )

@@ -17,7 +17,7 @@ _UUIDS = {"uuid": "[0-9a-fA-F]{4}-[0-9a-fA-F]"} | {
 # llguidance has no look-ahead. These start Pydantic's decimals and zod's email addresses.
 _LOOK_AHEADS = {
     r"(?!^[-+.]*$)": r"[^-+.]",
-    r"(?!\.)": r"^(?:[^.]|$)",
+    r"(?!\.)": r"^[^.]|^$",
     r"(?!.*\.\.)": r"^\.?(?:[^.]+\.?)*$",
 }
 

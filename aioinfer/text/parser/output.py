@@ -10,10 +10,25 @@ class Output:
         self.is_thinking = is_thinking
         self.calls = 0
         self.in_call = False
+        self.in_marks = False
+        """In what stands around a call or a message."""
         self.done = False
         self._single_call = single_call
         self._spaces: list[str] = []
         self._after_block = False
+
+    @property
+    def in_text(self) -> bool:
+        return not (self.is_thinking or self.in_marks or self._after_block)
+
+    def aside(self) -> "Output":
+        """For what may yet prove to be something else."""
+        return Output(self._single_call, is_thinking=False)
+
+    def adopt(self, aside: "Output") -> None:
+        self.set_thinking(False)
+        self.events += aside.events
+        self.calls, self.done = aside.calls, aside.done
 
     def prose(self, text: str) -> None:
         """Text or thought. Whitespace at its end waits to see whether a block follows."""

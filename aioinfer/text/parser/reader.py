@@ -5,9 +5,13 @@ built from them therefore cannot tell how the text was split.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
+
+from aioinfer.text.formats import words_of
+from aioinfer.text.stops import StopFinder
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -18,29 +22,65 @@ SPACE = re.compile(f"[{SPACES}]*")
 
 
 class Reader:
-    __slots__ = ("_at", "_kept", "_kept_from", "_text", "ended")
+    __slots__ = ("_at", "_keepers", "_past", "_start", "_stops", "_text", "ended", "is_cut")
 
     def __init__(self) -> None:
         self.ended = False
+        self.is_cut = False
+        """It ended before its time, so a mark's beginning at its end is taken for that mark's."""
         self._text = ""
-        self._at = 0
-        self._kept: list[str] | None = None
-        self._kept_from = 0
+        self._start = 0  # of `_text`, in all the text
+        self._at = 0  # in `_text`
+        self._past: list[str] = []
+        self._keepers = 0
+        self._stops: StopFinder | None = None
+
+    @property
+    def position(self) -> int:
+        return self._start + self._at
+
+    @property
+    def is_cut_here(self) -> bool:
+        return self.is_cut and self._at == len(self._text)
 
     def add(self, text: str) -> None:
-        if self._kept is not None:
-            self._kept.append(self._text[self._kept_from : self._at])
-            self._kept_from = 0
+        if self._stops:
+            text = self._stops.feed(text, self.ended)
+        if self._keepers:
+            self._past.append(self._text[: self._at])
         self._text = self._text[self._at :] + text
+        self._start += self._at
         self._at = 0
 
-    def keep(self) -> None:
-        """Remember what is read from here on, in case it is not what it seems."""
-        self._kept, self._kept_from = [], self._at
+    def stop_at(self, stops: StopFinder | None) -> None:
+        """All that is not yet read goes through `stops` first."""
+        if stops and not self._stops:
+            self._stops = stops
+            self._text = self._text[: self._at] + stops.feed(self._text[self._at :], self.ended)
 
-    def release(self) -> str:
-        kept, self._kept = self._kept, None
-        return "" if kept is None else "".join(kept) + self._text[self._kept_from : self._at]
+    @contextmanager
+    def keeping(self) -> Iterator[int]:
+        """Gives the position, to which one may `rewind` inside the block."""
+        self._keepers += 1
+        try:
+            yield self.position
+        finally:
+            self._keepers -= 1
+            if not self._keepers:
+                self._past.clear()
+
+    def rewind(self, position: int) -> None:
+        pieces = [self._text]
+        while self._start > position:
+            pieces.append(self._past.pop())
+            self._start -= len(pieces[-1])
+        self._text = "".join(reversed(pieces))
+        self._at = position - self._start
+
+    def take_to(self, position: int) -> str:
+        """After a `rewind` from there."""
+        start, self._at = self._at, position - self._start
+        return self._text[start : self._at]
 
     def take_rest(self) -> str:
         """All that has come so far."""
@@ -63,7 +103,17 @@ class Reader:
     def take(self, mark: str) -> Reading[bool]:
         if found := (yield from self.sees(mark)):
             self._at += len(mark)
+        elif self.is_cut and mark.startswith(self._text[self._at : self._at + len(mark)]):
+            self._at = len(self._text)
         return found
+
+    def take_words(self, text: str) -> Reading[bool]:
+        """A pattern's text, whatever whitespace stands before each of its words."""
+        for word in words_of(text):
+            yield from self.span(SPACE)
+            if not (yield from self.take(word)):
+                return False
+        return True
 
     def copy(self, run: re.Pattern[str], write: Write) -> Reading[None]:
         """`run` is a class of characters with a star."""
@@ -86,7 +136,7 @@ class Reader:
         search = _whole_or_cut(marks).search
         while True:
             match = search(self._text, self._at)
-            if match and self.ended and match[0] not in marks:
+            if match and self.ended and not self.is_cut and match[0] not in marks:
                 match = None
             stop = match.start() if match else len(self._text)
             write(self._text[self._at : stop])
@@ -94,8 +144,14 @@ class Reader:
             if match and match[0] in marks:
                 return match[0]
             if self.ended:
+                self._at = len(self._text)
                 return ""
             yield
+
+    def span_until(self, marks: tuple[str, ...]) -> Reading[tuple[str, str]]:
+        pieces: list[str] = []
+        mark = yield from self.copy_until(marks, pieces.append)
+        return "".join(pieces), mark
 
 
 def read_whole(text: str, read: Callable[[Reader], Reading[T]]) -> T:
