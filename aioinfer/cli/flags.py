@@ -17,6 +17,7 @@ from aioinfer.cli.vllm_flags import Arity, ForeignFlag
 from aioinfer.cli.words import CommandLine, read_command_line
 from aioinfer.config import DEFAULT_MODEL, Config
 from aioinfer.errors import ConfigError
+from aioinfer.flags.traces import read_collector
 from aioinfer.validation import RUNTIME_LORA_VARIABLE, check_together
 
 _COMMANDS = {"serve": "serve", "doctor": "doctor", "batch": "batch", "run-batch": "batch"}
@@ -79,6 +80,10 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ)
     if draft.fields.get("enable_lora") or draft.fields.get("lora_modules"):
         allowed = environment.get(RUNTIME_LORA_VARIABLE, "").strip().lower() in ("1", "true")
         draft.fields.setdefault("allow_runtime_lora", allowed)
+    if environment.get("VLLM_SERVER_DEV_MODE", "").strip() == "1":
+        draft.fields.setdefault("allow_reset_prefix_cache", True)
+    with draft.noting_errors():
+        draft.check_traces(environment)
     adopt_torchrun(draft.fields, environment)
     config = draft.finish()
     paths = tuple(files[name] for name in sorted(files))
@@ -117,6 +122,15 @@ class _Draft:
             yield
         except ConfigError as error:
             self._problems.append(str(error))
+
+    def check_traces(self, environment: Mapping[str, str]) -> None:
+        endpoint = self.fields.get("otlp_traces_endpoint")
+        if endpoint and not read_collector(endpoint, environment).is_installed():
+            del self.fields["otlp_traces_endpoint"]
+            self.warnings.append(
+                "--otlp-traces-endpoint has no effect, since OpenTelemetry's SDK or its OTLP "
+                "exporter is missing. Install the extra aioinfer[otel]."
+            )
 
     def finish(self) -> Config:
         """Raise every problem at once, so that a long command line takes one round to mend."""

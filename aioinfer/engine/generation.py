@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, Self, TypeVar
 
+from msgspec import Struct
+
 from aioinfer.engine.choice import Choice
 from aioinfer.engine.delivery import Delivery
 from aioinfer.engine.request import Delta, Request, Usage
@@ -15,6 +17,20 @@ from aioinfer.errors import AioinferError
 T = TypeVar("T")
 
 _MOST_PARTS = 64
+
+
+class Summary(Struct, frozen=True, gc=False):
+    """What a trace tells of a generation. Times are `time.monotonic`'s, and 0 if not reached."""
+
+    adapter: str | None
+    n: int
+    max_tokens: int
+    temperature: float
+    top_p: float
+    arrived_at: float
+    admitted_at: float
+    first_token_at: float
+    last_token_at: float
 
 
 class Generation:
@@ -73,6 +89,22 @@ class Generation:
             cached_tokens=sum(sequence.cached_tokens or 0 for sequence in firsts),
             completion_tokens=sum(choice.delivered for choice in self.choices),
             reasoning_tokens=sum(choice.thought for choice in self.choices),
+        )
+
+    @property
+    def summary(self) -> Summary:
+        """Choices are admitted in order, so the first is also the first to get a token."""
+        request, first = self.request, self.choices[0].sequence
+        return Summary(
+            request.adapter,
+            request.n,
+            first.max_length - first.prompt_length,
+            request.sampling.temperature,
+            request.sampling.top_p,
+            first.arrived_at,
+            first.admitted_at,
+            first.first_token_at,
+            max(choice.sequence.last_token_at for choice in self.choices),
         )
 
     async def relay(self, take: Callable[[list[Delta]], Awaitable[None] | None]) -> None:

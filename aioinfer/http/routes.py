@@ -31,7 +31,7 @@ from aioinfer.http.responses.output import (
 )
 from aioinfer.http.responses.request import ResponseRequest
 from aioinfer.http.responses.store import Store
-from aioinfer.http.status import Load, Status, Version
+from aioinfer.http.status import Load, Reset, Status, Version, reset_prefix_cache
 
 _INVOCATIONS = {
     "/v1/chat/completions": ("messages",),
@@ -234,9 +234,17 @@ def all_routes(config: Config, status: Status) -> list[Route]:
             dict[str, Raw],
             "application/json",
         ),
+        _post(
+            "/reset_prefix_cache",
+            "Forget every cached prefix, if --allow-reset-prefix-cache is given.",
+            reset_prefix_cache,
+            None,
+            Reset,
+        ),
         Route("GET", "/version", "The server's version.", status.version, "key", Version),
         Route("GET", "/load", "How many requests are being served.", status.load, "key", Load),
         Route("GET", "/health", "200 while ready, else 503.", status.health, "nothing", Health),
+        Route("GET", "/live", "The same, but always 200.", status.live, "nothing", Health),
         Route("GET", "/ping", "The same as /health.", status.health, "nothing", Health),
         Route("POST", "/ping", "The same as /health.", status.health, "nothing", Health),
         Route("GET", "/metrics", "For Prometheus.", status.metrics, "nothing", "text/plain"),

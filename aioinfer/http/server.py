@@ -38,6 +38,11 @@ class Server:
         self._cors = Cors(config)
         self._bodies = Bodies(config)
         self._metrics = Metrics(app)
+        self._tracer = None
+        if config.otlp_traces_endpoint:
+            from aioinfer.http.traces import Tracer  # which imports an optional extra
+
+            self._tracer = Tracer(config)
         self._active = 0
         self._sites: list[web.SockSite] = []
 
@@ -86,6 +91,10 @@ class Server:
                 await asyncio.sleep(_LINGER)
         await self._until_idle()
 
+    async def close(self) -> None:
+        if self._tracer:
+            await self._tracer.close()
+
     async def _until_idle(self) -> None:
         while self._active:  # noqa: ASYNC110 - an event would cost every request something
             await asyncio.sleep(0.01)
@@ -107,6 +116,8 @@ class Server:
             return response
         finally:
             self._active -= 1
+            if self._tracer and not public:
+                exchange.trace_id = self._tracer.record(exchange, status)
             quiet = public or self._config.disable_access_log
             exchange.log(logging.DEBUG if quiet else logging.INFO, status)
 

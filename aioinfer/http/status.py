@@ -5,6 +5,8 @@ from msgspec import Struct
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from aioinfer import __version__
+from aioinfer.app import Model
+from aioinfer.errors import NotFoundError
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.gate import Gate
 from aioinfer.http.metrics import Metrics
@@ -18,6 +20,18 @@ class Load(Struct):
     server_load: int
 
 
+class Reset(Struct):
+    success: bool = True
+
+
+async def reset_prefix_cache(_: Exchange, model: Model) -> web.Response:
+    """Off unless asked for, since any client could then slow all the others."""
+    if not model.config.allow_reset_prefix_cache:
+        raise NotFoundError("This route is off. Start the server with --allow-reset-prefix-cache.")
+    model.engine.reset_prefix_cache()
+    return json_response(Reset())
+
+
 class Status:
     def __init__(self, gate: Gate, metrics: Metrics) -> None:
         self._gate = gate
@@ -26,6 +40,10 @@ class Status:
     async def health(self, _: Exchange) -> web.Response:
         health = self._gate.health()
         return json_response(health, 200 if health.status == "ready" else 503)
+
+    async def live(self, _: Exchange) -> web.Response:
+        """For a supervisor that kills what fails its probe. Our deadlines end a stuck server."""
+        return json_response(self._gate.health())
 
     async def version(self, _: Exchange) -> web.Response:
         return json_response(Version(__version__))

@@ -105,7 +105,7 @@ async def send_reply(
                 events.send(b"data: %b\n\n%b" % (encode(describe(error)[1]), _DONE))
         return events.response
     finally:
-        exchange.usage = generation.usage
+        exchange.served(generation)
 
 
 async def _whole(reply: Reply[Raw], generation: Generation, dialect: Dialect) -> web.Response:

@@ -9,6 +9,7 @@ from aiohttp import web
 from msgspec.json import encode
 from msgspec.structs import asdict
 
+from aioinfer.engine.generation import Generation, Summary
 from aioinfer.engine.request import Usage
 from aioinfer.errors import AioinferError, RequestError
 
@@ -27,10 +28,13 @@ class Exchange:
         self._is_named = bool(_PLAIN_ID.fullmatch(offered))
         self.id = offered if self._is_named else secrets.token_hex(16)
         self.usage: Usage | None = None
+        self.summary: Summary | None = None
+        self.error_type: str | None = None
+        self.trace_id: str | None = None
         self.body: str | None = None
         """Only if prompts are to be logged."""
         self._refusal: dict[str, str] = {}
-        self._start = time.monotonic()
+        self.start = time.monotonic()
 
     @property
     def http(self) -> web.Request:
@@ -43,29 +47,36 @@ class Exchange:
         if offered and not self._is_named and _PLAIN_ID.fullmatch(offered):
             self.id = offered
 
+    def served(self, generation: Generation) -> None:
+        """Keep its figures, for the log and the trace, and not its tokens."""
+        self.usage, self.summary = generation.usage, generation.summary
+
     def refused(self, error: Exception) -> None:
         """Keep the reason for the log, without the user's text.
 
         A `RequestError` shows such text only in quotes or after a colon, so those parts go.
         """
+        self.error_type = type(error).__name__
         if isinstance(error, RequestError):
             reason = _QUOTED.sub("'...'", str(error)).partition(": ")[0]
             self._refusal = {"param": error.param} if error.param else {}
         elif isinstance(error, web.HTTPException):
             reason = error.text or error.reason
         else:
-            reason = str(error) if isinstance(error, AioinferError) else type(error).__name__
+            reason = str(error) if isinstance(error, AioinferError) else self.error_type
         self._refusal["reason"] = reason[:300]
 
     def log(self, level: int, status: int) -> None:
         """Without the query, which may hold a secret."""
         if not log.isEnabledFor(level):
             return
-        http, seconds = self.http, time.monotonic() - self._start
+        http, seconds = self.http, time.monotonic() - self.start
         path = _RESPONSE_ID.sub("resp_...", http.rel_url.raw_path[:200])
         line = f"{http.method} {path} {status} in {seconds:.3f} s"
         fields = {"method": http.method, "path": path, "status": status, "seconds": seconds}
         details: dict[str, object] = {"client": http.remote or "local", "request_id": self.id}
+        if self.trace_id is not None:
+            details["trace_id"] = self.trace_id
         if self.usage is not None:
             details |= asdict(self.usage)
         details |= self._refusal

@@ -32,7 +32,7 @@ async def create(exchange: Exchange, model: Model, body: MessagesRequest) -> web
             builder.add(delta)
             return json_response(builder.message)
         finally:
-            exchange.usage = generation.usage
+            exchange.served(generation)
 
 
 async def _stream(

@@ -90,7 +90,7 @@ class Builder:
         if is_whole:
             response.completed_at = int(time.time())
         else:
-            reason = ResponseIncomplete("max_output_tokens" if self._is_cut else None)
+            reason = ResponseIncomplete("max_output_tokens" if self._is_cut else UNSET)
             response.incomplete_details = reason
         self._emit(f"response.{status}", response=response)
 

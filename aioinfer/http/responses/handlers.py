@@ -55,7 +55,7 @@ async def create(
             keep()
             return json_response(builder.response)
         finally:
-            exchange.usage = generation.usage
+            exchange.served(generation)
 
 
 async def _stream(

@@ -116,7 +116,7 @@ class ResponseUsage(Struct):
 
 
 class ResponseIncomplete(Struct):
-    reason: Literal["max_output_tokens"] | None
+    reason: Literal["max_output_tokens"] | UnsetType | None = UNSET
 
 
 class ResponseFailure(Struct):
@@ -134,7 +134,7 @@ class Response(Struct, kw_only=True):
     error: ResponseFailure | None = None
     model: str
     output: list[Item] = []
-    usage: ResponseUsage | None = None
+    usage: ResponseUsage | UnsetType | None = UNSET
 
     instructions: str | None
     previous_response_id: str | None

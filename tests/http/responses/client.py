@@ -31,6 +31,7 @@ def replayed(events):
     for kind in ("created", "in_progress"):
         early = expect(kind).response
         assert (early.id, early.status, early.output) == (response.id, "in_progress", [])
+        assert "usage" not in early.to_dict()  # for which OpenAI's schema has no null
     for index, item in enumerate(response.output):
         added = expect("output_item.added", output_index=index).item
         assert (added.id, added.type, added.status) == (item.id, item.type, "in_progress")

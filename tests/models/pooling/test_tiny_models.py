@@ -67,6 +67,19 @@ def test_e5_pools_at_eos_also_when_chunked_cached_or_truncated(e5):
     assert_close(left, [unit(states(model, [BOS, *b"ef", EOS])[-1])])
 
 
+def test_each_side_of_a_pair_is_cut_to_its_own_limit(e5):
+    model, server = e5
+    body = {"query": "cats and dogs", "documents": ["long " * 9000, "ab"]}
+    assert server.call("/v2/rerank", body)[1]["error"]["code"] == "context_length_exceeded"
+    _, reply = server.call(
+        "/v2/rerank", body | {"max_tokens_per_query": 4, "max_tokens_per_doc": 7}
+    )
+    query, *texts = (unit(states(model, [BOS, *x, EOS])[-1]) for x in (b"cats", b"long lo", b"ab"))
+    results = sorted(reply["results"], key=lambda each: each["index"])
+    assert_close([each["relevance_score"] for each in results], [query @ text for text in texts])
+    assert results[0]["document"]["text"] == body["documents"][0]
+
+
 def test_dimensions_and_encodings(e5):
     model, server = e5
     last = states(model, [BOS, 97, EOS])[-1]
@@ -146,6 +159,9 @@ def test_classifiers(family, settings, tmp_path):
         assert_close([each["probs"] for each in data], [line.softmax(0) for line in expected])
         assert [each["label"] for each in data] == [labels[int(x.argmax())] for x in expected]
         assert server.call("/v1/score", {"text_1": "a", "text_2": "b"})[0] == 400
+        for path, key in ("/pooling", "data"), ("/invocations", "probs"):
+            data = server.call(path, {"input": prompts})[1]["data"]
+            assert_close([each[key] for each in data], [line.softmax(0) for line in expected])
 
         # As a reward model is asked.
         body = {"messages": [{"role": "user", "content": "hi"}], "use_activation": False}
