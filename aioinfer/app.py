@@ -14,6 +14,7 @@ from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.sources import find_adapter
 from aioinfer.checkpoint.files import expand
 from aioinfer.checkpoint.read_ahead import read_ahead
+from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
 from aioinfer.engine.engine import Engine
 from aioinfer.engine.lora import AdapterChanges, Adapters, read_state, write_state
@@ -22,6 +23,7 @@ from aioinfer.engine.vectors import Vectors
 from aioinfer.errors import typed
 from aioinfer.flags.adapters import named_adapters
 from aioinfer.loader import Checkpoint
+from aioinfer.loader.answers import read_answers
 from aioinfer.loader.find import check_fit, find_checkpoint, find_weights
 from aioinfer.machine.capability import for_capability, old_gpu_notice
 from aioinfer.messages import Limits
@@ -59,7 +61,9 @@ class Model:
         spec = self.checkpoint.spec
         if spec.head == "labels":
             return ("classify", "score") if spec.labels == 1 else ("classify",)
-        return ("embed", "score") if spec.head is None else ("generate", "embed")
+        if spec.head is None:
+            return "embed", "score"
+        return ("generate", "embed", "score") if self.vectors.answers else ("generate", "embed")
 
 
 class App:
@@ -108,9 +112,12 @@ class App:
         reading = leader.in_thread(lambda: load_tokenizer(config, folder, spec.vocab_size))
         loading = asyncio.create_task(self._load(checkpoint, device.backend))
         try:
-            tokenizer, (folders, limits) = await asyncio.gather(reading, loading)
+            tokenizer, (folders, tensors, limits) = await asyncio.gather(reading, loading)
         finally:
             loading.cancel()
+        answers = await leader.in_thread(
+            lambda: read_answers(checkpoint, tokenizer.backend, tensors)
+        )
 
         adapters = Adapters(config, leader)
         engine = Engine(config, checkpoint, tokenizer, leader, adapters, limits, device.is_gpu)
@@ -126,19 +133,21 @@ class App:
         structured_outputs = StructuredOutputs(
             tokenizer, Grammars(tokenizer, tokenizer.formats, spec.vocab_size, engine.eos_ids)
         )
-        vectors = Vectors(checkpoint, tokenizer, prompter, engine)
+        vectors = Vectors(checkpoint, tokenizer, prompter, engine, answers)
         self.model = Model(
             config, checkpoint, tokenizer, prompter, engine, structured_outputs, vectors, changes
         )
         return self.model
 
-    async def _load(self, checkpoint: Checkpoint, backend: str) -> tuple[dict[str, Path], Limits]:
+    async def _load(
+        self, checkpoint: Checkpoint, backend: str
+    ) -> tuple[dict[str, Path], TensorIndex | None, Limits]:
         config, leader, progress = self.config, self.leader, self._progress
         folders = await leader.in_thread(lambda: self._find_adapters(checkpoint))
         await leader.connect(backend)
         progress.enter("finding the weights")
         tensors = await leader.in_thread(lambda: find_weights(config, checkpoint, progress))
-        return folders, await leader.load(checkpoint, tensors)
+        return folders, tensors, await leader.load(checkpoint, tensors)
 
     def _find_adapters(self, checkpoint: Checkpoint) -> dict[str, Path]:
         """A wrong one is refused now, and not after minutes of loading weights."""

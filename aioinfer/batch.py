@@ -1,7 +1,8 @@
 """The tensors that a forward pass and a sampler read. All are on the rank's device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 
@@ -25,6 +26,21 @@ class Batch:
     initial_slots: Tensor | None = None  # [sequences], in a recurrent group alone
     """The slot of the state that each starts from, or -1 for zeros. `slot_mapping` then has the
     slot that takes the state after each token, or -1."""
+
+    def of_whole_texts(self, max_length: int) -> "Batch":
+        """For a cache that holds just this step's tokens, in their order and in blocks of one.
+
+        Row n of the block table is n, n + 1 and so on, for the text that starts at n.
+        """
+        count = len(self.tokens)
+        slots = torch.arange(count + max_length, dtype=torch.int32, device=self.tokens.device)
+        return replace(
+            self,
+            slot_mapping=slots[:count],
+            rows=self.query_start_loc[:-1],
+            block_table=slots.unfold(0, max_length, 1),
+            block_size=1,
+        )
 
 
 @dataclass(frozen=True, slots=True)

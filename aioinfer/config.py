@@ -221,6 +221,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         bool, _flag("server", "Put usage in every chunk of a completion's stream, asked or not.")
     ] = False
 
+    allow_reset_prefix_cache: Annotated[
+        bool,
+        _flag("server", "Let clients POST /reset_prefix_cache. So does VLLM_SERVER_DEV_MODE=1."),
+    ] = False
+
     api_key: Annotated[
         tuple[str, ...],
         _flag("access", "Keys that clients must send. Default: AIOINFER_API_KEY or VLLM_API_KEY."),
@@ -263,11 +268,15 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = 75
 
     max_num_seqs: Annotated[
-        int, _between(1, 16384), _flag("batching", "Most sequences that run at once.")
-    ] = 256
+        Annotated[int, _between(1, 16384)] | None,
+        _flag("batching", "Most sequences that run at once. Default: 256, or 1024 on a large GPU."),
+    ] = None
     max_num_batched_tokens: Annotated[
         Count | None,
-        _flag("batching", "Most tokens in one step. Default: 2048 on a GPU, 512 on a CPU."),
+        _flag(
+            "batching",
+            "Most tokens in one step. Default: 512 on a CPU, 2048 on a GPU, 8192 on a large one.",
+        ),
     ] = None
     block_size: Annotated[
         Literal[1, 2, 4, 8, 16, 32, 64, 128, 256],
@@ -361,6 +370,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     enable_log_requests: Annotated[
         bool, _flag("logs", "Add the start of each request's body, prompt and all, to its line.")
     ] = False
+    otlp_traces_endpoint: Annotated[
+        str | None, _flag("logs", "An OpenTelemetry collector, to get a span for each request.")
+    ] = None
     max_log_len: Annotated[Count, _flag("logs", "How many bytes of the body that is.")] = 1000
 
     @property

@@ -42,6 +42,8 @@ class Device:
     has_graphs = False
     capability: int | None = None
     """A GPU's compute capability, such as 90 for an H100."""
+    is_large = False
+    """It has the memory and the arithmetic for larger steps. An A100 lacks the second."""
 
     def __init__(self) -> None:
         self.id = torch.device("cpu")
@@ -104,10 +106,11 @@ class CudaDevice(Device):
         self.name = torch.cuda.get_device_name(self.id)
         major, minor = torch.cuda.get_device_capability(self.id)
         self.capability = 10 * major + minor
+        self.is_large = major >= 9 and torch.cuda.mem_get_info()[1] >= 70 << 30
         self._untracked = self._CONTEXT_BYTES + uses_nccl * self._NCCL_BYTES
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._failed_graphs: list[torch.cuda.CUDAGraph] = []
-        # The default stream cannot be captured. With one stream for everything, rehearsals make
+        # The default stream cannot be captured. With one stream for everything, dummy runs make
         # the cuBLAS workspace that graphs then use, and it does not end up in their pool.
         torch.cuda.set_stream(torch.cuda.Stream())
 

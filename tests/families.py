@@ -17,6 +17,40 @@ GEMMA3 = WINDOW | {
         "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 8.0},
     },
 }
+GEMMA4 = WINDOW | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 30.0,
+    "hidden_size_per_layer_input": 0,
+    "vocab_size_per_layer_input": 259,
+}
+DEEPSEEK_MOE = {
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.5,
+}
+LATENT = DEEPSEEK_MOE | {
+    "num_key_value_heads": 4,
+    "head_dim": 8,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+}
+DEEPSEEK = (
+    LATENT
+    | {"n_group": 4, "topk_group": 2}
+    | rope("yarn", factor=16.0, mscale=1.0, mscale_all_dim=1.0, **SHORT)
+)
+# Enough heads that no key scores 0 with all of them: ties may be broken either way.
+INDEXER = {"index_n_heads": 32, "index_head_dim": 16, "index_topk": 12}
 FAMILIES = {
     "llama2": ("llama", {"num_key_value_heads": 4}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -59,6 +93,33 @@ FAMILIES = {
         "minimax_m2",
         {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 40}
         | rope("default", partial_rotary_factor=0.5),
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        GEMMA4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
+        | {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24},
+    ),
+    "gemma4-small": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 16},
+    ),
+    "deepseek-v3": ("deepseek_v3", DEEPSEEK),
+    "deepseek-v3.2": ("deepseek_v32", DEEPSEEK | INDEXER),
+    "glm4.5": (
+        "glm4_moe",
+        DEEPSEEK_MOE
+        | {"attention_bias": True, "use_qk_norm": True}
+        | rope("default", partial_rotary_factor=0.5),
+    ),
+    "glm4.7-flash": ("glm4_moe_lite", LATENT),
+    "glm5": (
+        "glm_moe_dsa",
+        LATENT
+        | INDEXER
+        | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "shared", "full"]},
     ),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 }

@@ -3,14 +3,35 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from aioinfer.messages import Pooling
 
 Activation = Literal["softmax", "sigmoid", "identity"]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    """A small layer over pooled vectors. Rank 0 computes it on the host."""
+
+    weight: Floats  # [outputs, inputs]
+    bias: Floats | None = None
+    tanh: bool = False
+
+    def __call__(self, vectors: Floats) -> Floats:
+        outputs: Floats = vectors @ self.weight.T
+        if self.bias is not None:
+            outputs += self.bias
+        return np.tanh(outputs) if self.tanh else outputs
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pooler:
     method: Pooling = "last"
+    dense: tuple[Dense, ...] = ()
+    """What an embedding goes through before it is normalized."""
     normalize: bool = True
     lowercase: bool = False
     """Texts are put in lower case before they are tokenized."""
@@ -19,3 +40,7 @@ class Pooler:
     """From a classifier's logits to its scores."""
     padding: int | None = None
     """A decoder classifies at the last token that is not this one, as in transformers."""
+    answers: tuple[str, ...] = ()
+    """A language model scores a pair by the last of these tokens' logit, less any other's."""
+    qwen3_prompt: bool = False
+    """It is asked about the pair in Qwen3-Reranker's words."""

@@ -1,18 +1,23 @@
 """Reads the files in which sentence-transformers says how a checkpoint embeds."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
+from safetensors import SafetensorError, safe_open
 
 from aioinfer.checkpoint.files import (
     convert,
     exists,
     is_inside,
+    one_line,
     read_json,
     read_json_value,
 )
+from aioinfer.checkpoint.pooling import Dense
+from aioinfer.checkpoint.tensors import SINGLE_FILE
 from aioinfer.config import Count
 from aioinfer.errors import ConfigError
 from aioinfer.messages import Pooling
@@ -25,7 +30,8 @@ FILES = (MODULES, _MODEL, *_BACKBONES)
 
 _METHODS: dict[str, Pooling] = {"cls": "cls", "mean": "mean", "lasttoken": "last"}
 _OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
-_CHAINS = (["Transformer"], ["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
+_CHAIN = re.compile("Transformer(, LogitScore|, Pooling(, Dense)*(, Normalize)?)?")
+_DENSE_ACTIVATIONS = {"torch.nn.modules.linear.Identity", "torch.nn.modules.activation.Tanh"}
 _HARMLESS_ARGUMENTS = {
     *("attn_implementation", "device_map", "dtype", "torch_dtype", "trust_remote_code"),
     *("model_max_length", "padding_side", "use_fast"),
@@ -37,6 +43,7 @@ _OVERRIDE = """To pool anyway, pass --pooler-config '{"pooling_type": "MEAN"}', 
 class SentenceFiles:
     method: Pooling | None
     """None for a cross-encoder, which has no Pooling module."""
+    dense: tuple[Dense, ...]
     normalize: bool
     lowercase: bool
     max_length: int | None
@@ -60,6 +67,16 @@ class _Pooling(Struct):
     include_prompt: bool = True
 
 
+class _Dense(Struct):
+    in_features: Count
+    out_features: Count
+    bias: bool = True
+    activation_function: str = "torch.nn.modules.activation.Tanh"
+    module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
+    module_output_name: Literal["sentence_embedding"] | None = None
+    use_residual: bool = False
+
+
 class _Modality(Struct):
     method_output_name: str | None = None
 
@@ -78,10 +95,11 @@ class _Model(Struct):
     activation_fn: str | None = None
 
 
-def module_configs(folder: Path) -> list[str]:
+def module_files(folder: Path) -> list[str]:
     """The files that are needed besides `FILES`, which only modules.json can name."""
     modules = _modules(folder) if exists(folder / MODULES) else []
-    return [_config_of(module) for module in modules if module.kind == "Pooling"]
+    configs = [_config_of(module) for module in modules if module.kind in ("Pooling", "Dense")]
+    return configs + [str(Path(x.path, SINGLE_FILE)) for x in modules if x.kind == "Dense"]
 
 
 def read_sentence_files(folder: Path, method: Pooling | None) -> SentenceFiles | None:
@@ -94,6 +112,8 @@ def read_sentence_files(folder: Path, method: Pooling | None) -> SentenceFiles |
     settings = _optional(path)
     backbone = convert(settings, _Backbone, path)
     model = convert(_optional(folder / _MODEL), _Model, folder / _MODEL)
+    if modules[-1].kind == "LogitScore":
+        return None  # a language model that is asked about each pair, which needs no such file
     pools = len(modules) > 1
     if not pools and backbone.transformer_task != "sequence-classification":
         raise ConfigError(
@@ -107,6 +127,7 @@ def read_sentence_files(folder: Path, method: Pooling | None) -> SentenceFiles |
         method = _method(folder / _config_of(modules[1])) if pools else None
     return SentenceFiles(
         method=method if pools else None,
+        dense=tuple(_dense(folder / each.path) for each in modules if each.kind == "Dense"),
         normalize=modules[-1].kind == "Normalize",
         lowercase=bool(backbone.do_lower_case),
         max_length=backbone.max_seq_length or _tokenizer_limit(folder),
@@ -126,10 +147,10 @@ def _config_of(module: _Module) -> str:
 
 
 def _check_chain(modules: list[_Module], path: Path) -> None:
-    if (kinds := [module.kind for module in modules]) not in _CHAINS:
+    if not _CHAIN.fullmatch(kinds := ", ".join(module.kind for module in modules)):
         raise ConfigError(
-            f"{path} cannot be served: its modules are {', '.join(kinds) or 'none'}, and only "
-            "Transformer, Pooling and Normalize are computed, in that order. Use another "
+            f"{path} cannot be served: its modules are {kinds or 'none'}, and only "
+            "Transformer, Pooling, Dense and Normalize are computed, in that order. Use another "
             "checkpoint, or --runner generate to serve a chat model without them."
         )
     if Path(modules[0].path) != Path():
@@ -196,6 +217,29 @@ def _method(path: Path) -> Pooling:
             f"its prompt ends. {_OVERRIDE}"
         )
     return _METHODS[modes[0]]
+
+
+def _dense(folder: Path) -> Dense:
+    path, file = folder / "config.json", folder / SINGLE_FILE
+    stated = convert(read_json(path), _Dense, path)
+    if stated.use_residual or stated.activation_function not in _DENSE_ACTIVATIONS:
+        feature = "a residual" if stated.use_residual else stated.activation_function
+        raise ConfigError(f"{path} cannot be served: it has {feature}, and only Tanh is applied.")
+    try:
+        with safe_open(file, framework="pt") as stored:  # numpy has no bfloat16
+            weight, *bias = (
+                stored.get_tensor(f"linear.{name}").float().numpy().copy()
+                for name in ("weight", "bias")[: 1 + stated.bias]
+            )
+    except (SafetensorError, OSError) as error:
+        raise ConfigError(
+            f"{file} cannot be read ({one_line(error)}). A Dense module needs its weights as "
+            "safetensors: save the checkpoint again with a current sentence-transformers."
+        ) from error
+    shape = stated.out_features, stated.in_features
+    if weight.shape != shape or any(each.shape != shape[:1] for each in bias):
+        raise ConfigError(f"{file} holds a matrix of {weight.shape}, and {path} calls for {shape}.")
+    return Dense(weight, next(iter(bias), None), stated.activation_function.endswith("Tanh"))
 
 
 def _tokenizer_limit(folder: Path) -> int | None:

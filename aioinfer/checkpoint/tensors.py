@@ -25,6 +25,10 @@ BACKBONE_PREFIXES = (
     "transformer.",
     "bert.",
     "roberta.",
+    "distilbert.transformer.",
+    "distilbert.",
+    "mpnet.",
+    "nomic_bert.",
 )
 """What a model with a head or a vision tower puts before the names of its backbone's tensors."""
 

@@ -48,6 +48,7 @@ class _Run:
             await app.close()
             with suppress(TimeoutError):
                 await asyncio.wait_for(server.drain(), _FINAL_DRAIN)
+            await server.close()
         log.info("Stopped")
 
     async def _until_stopped(self) -> None:

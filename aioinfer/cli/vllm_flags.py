@@ -201,8 +201,7 @@ MISSING = {
     "--max-body-bytes is the limit on /tokenize": "max-tokenize-tokens=",
     "/docs and /openapi.json are always served": "disable-fastapi-docs",
     "a new certificate takes a restart": "enable-ssl-refresh",
-    "no traces or profiles are made": """
-        enable-layerwise-nvtx-tracing otlp-traces-endpoint= profiler-config=""",
+    "no profiles are made": "enable-layerwise-nvtx-tracing profiler-config=",
     "/metrics has a fixed set of metrics and buckets": """
         cudagraph-metrics custom-histogram-buckets= enable-mfu-metrics kv-cache-metrics""",
     "replies and steps are never logged": "enable-log-outputs enable-logging-iteration-details",

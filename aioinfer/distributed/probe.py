@@ -137,7 +137,7 @@ class SymmMemProbe:
         self._agree(None if self._collectives.read(is_same) else "its sums differ between ranks")
 
     def _of_every_rank(self, x: Tensor) -> Tensor:
-        return self._collectives.all_gather(x).unflatten(1, (self._tp_size, -1))
+        return self._collectives.all_gather(x).view(len(x), self._tp_size, -1)
 
     def _nanoseconds(self, size: int) -> int:
         """Of one all-reduce, on the slowest rank."""

@@ -101,6 +101,9 @@ class Engine:
                 "Try again in a moment."
             )
 
+    def reset_prefix_cache(self) -> None:
+        self.kv_cache.reset_prefix_cache()
+
     def fail(self, error: AioinferError) -> None:
         """End every request, present and future, with this error."""
         self._error = error

@@ -1,21 +1,21 @@
 """From texts to embeddings, and to scores of labels or of pairs, as the checkpoint defines them."""
 
+import asyncio
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from aioinfer.checkpoint.pooling import Dense, Floats
 from aioinfer.engine.engine import Engine
 from aioinfer.engine.request import MAX_PROMPT_TOKENS, PoolingRequest, check_choices, check_size
 from aioinfer.errors import RequestError
 from aioinfer.loader import Checkpoint
 from aioinfer.text.framing import Frame
 from aioinfer.text.prompts import Prompter, Truncation
+from aioinfer.text.reranking import RerankPrompt, is_written_out
 from aioinfer.text.tokenizer import Tokenizer
-
-Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +27,8 @@ class PoolingParams:
     max_query_tokens: int | None = None
     max_document_tokens: int | None = None
     """With these two, each side of a scored pair is cut before `truncation` applies."""
+    instruction: str | None = None
+    """What Qwen3-Reranker is to judge a pair by."""
     add_special_tokens: bool = True
     activate: bool | None = None
     """Whether to normalise a vector, or turn logits into scores. None asks the checkpoint."""
@@ -38,8 +40,15 @@ class Vectors:
     """Inputs are all strings, or all lists of token ids. Each method also counts their tokens."""
 
     def __init__(
-        self, checkpoint: Checkpoint, tokenizer: Tokenizer, prompter: Prompter, engine: Engine
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        prompter: Prompter,
+        engine: Engine,
+        answers: Dense | None = None,
     ) -> None:
+        self.answers = answers
+        """From a language model's last state to its score for a pair, if it reranks."""
         self._spec = checkpoint.spec
         self._pooler = checkpoint.pooler
         self._tokenizer = tokenizer
@@ -49,7 +58,8 @@ class Vectors:
     async def embed(
         self, inputs: list[Any], params: PoolingParams, dimensions: int | None = None
     ) -> tuple[Floats, int]:
-        if (dimensions or 0) > (size := self._spec.hidden_size):
+        dense = self._pooler.dense
+        if (dimensions or 0) > (size := len(dense[-1].weight) if dense else self._spec.hidden_size):
             raise RequestError(f"`dimensions` is over this model's {size}.", "dimensions")
         vectors, tokens = await self._pool(await self._prompts(inputs, params), [], params)
         vectors = np.ascontiguousarray(vectors[:, :dimensions])
@@ -65,15 +75,13 @@ class Vectors:
     ) -> tuple[Floats, int]:
         """One query for all texts, or one for each. An embedder gives their cosines."""
         check_choices(len(texts), params.field)
-        encoded = await self._encode(queries, params, params.max_query_tokens)
-        encoded += await self._encode(texts, params, params.max_document_tokens)
+        frame, encoded = await self._sides(queries, texts, params)
         if self._spec.head is None:
-            frame = self._frame(1, params)
             prompts = [_framed(frame, text, params.truncation) for text in encoded]
             vectors, tokens = await self._pool(prompts, [], params)
             left, right = np.split(_unit(vectors), [len(queries)])
             return (left * right).sum(1), tokens
-        frame, pairs, size = self._frame(2, params), [], 0
+        pairs, size = [], 0
         for index, text in enumerate(encoded[len(queries) :]):
             pair = [encoded[index % len(queries)], text]
             pairs.append(params.truncation.inside(frame, pair) if params.truncation else pair)
@@ -82,7 +90,25 @@ class Vectors:
         marked = frame.marks_second is not None and self._spec.segments > 1
         segments = [frame.second_segment(query) for query, _ in pairs if marked]
         logits, tokens = await self._pool([frame.around(pair) for pair in pairs], segments, params)
+        logits = logits if self.answers is None else self.answers(logits)
         return self._activated(logits, params)[:, 0], tokens
+
+    async def _sides(
+        self, queries: list[str], texts: list[str], params: PoolingParams
+    ) -> tuple[Frame, list[list[int]]]:
+        """What stands around them, and the tokens of the queries and then of the texts."""
+        frame = self._frame(1 if self._spec.head is None else 2, params)
+        longest = [params.max_query_tokens, params.max_document_tokens]
+        if self._pooler.qwen3_prompt and not is_written_out(queries[0]):
+            prompt = RerankPrompt(self._tokenizer, params.instruction)
+            labels = await self._encode([prompt.query(""), prompt.document("")], params)
+            longest = [most and most + len(x) for most, x in zip(longest, labels, strict=True)]
+            queries, texts = [*map(prompt.query, queries)], [*map(prompt.document, texts)]
+            frame = prompt.frame
+        elif params.instruction:
+            raise RequestError("`instruction` has no place in this model's prompt.", "instruction")
+        encoded = await self._encode(queries, params, longest[0])
+        return frame, encoded + await self._encode(texts, params, longest[1])
 
     async def _prompts(self, inputs: list[Any], params: PoolingParams) -> list[list[int]]:
         """Nothing is added to token ids, but those at their ends outlast a truncation."""
@@ -128,7 +154,10 @@ class Vectors:
             cache_salt=params.cache_salt,
             prompt_field=params.field,
         )
-        return await self._engine.embed(request), request.prompt_tokens
+        vectors = await self._engine.embed(request)
+        for layer in self._pooler.dense:
+            vectors = await asyncio.to_thread(layer, vectors)
+        return vectors, request.prompt_tokens
 
     def _activated(self, logits: Floats, params: PoolingParams) -> Floats:
         if params.activate is False or self._pooler.activation == "identity":

@@ -79,10 +79,9 @@ class Gate:
         return model
 
     @contextmanager
-    def place(self) -> Iterator[None]:
+    def place(self, model: Model) -> Iterator[None]:
         """Bounds also the requests that the engine has yet to see."""
-        config = self._app.config
-        if self.load >= config.max_num_seqs + config.max_queued_requests:
+        if self.load >= model.engine.limits.max_rows + model.config.max_queued_requests:
             raise OverloadedError(f"{self.load} requests are under way. Try again in a moment.")
         self.load += 1
         try:

@@ -13,8 +13,9 @@ from aiohttp import web
 from msgspec import Meta, Raw, Struct
 
 from aioinfer.app import Model
+from aioinfer.checkpoint.pooling import Floats
 from aioinfer.engine.request import Usage
-from aioinfer.engine.vectors import Floats, PoolingParams
+from aioinfer.engine.vectors import PoolingParams
 from aioinfer.errors import RequestError
 from aioinfer.http.core.conversation import Messages, to_conversation
 from aioinfer.http.core.exchange import Exchange, json_response
@@ -198,7 +199,7 @@ class Classification(Struct):
 class PairOptions(PoolingOptions, kw_only=True):
     max_tokens_per_query: Count | None = None
     max_tokens_per_doc: Count | None = None
-    instruction: Refused = None
+    instruction: str | None = None
     chat_template_kwargs: Refused = None
 
     def params(self, model: Model, field: str) -> PoolingParams:
@@ -206,6 +207,7 @@ class PairOptions(PoolingOptions, kw_only=True):
             super().params(model, field),
             max_query_tokens=self.max_tokens_per_query,
             max_document_tokens=self.max_tokens_per_doc,
+            instruction=self.instruction,
         )
 
 

@@ -147,7 +147,7 @@ class Server:
         if route.task is not None:  # before the body costs anything
             route.check_task(model, self._routes)
             model.engine.check_room()
-        with self.gate.place():
+        with self.gate.place(model):
             async with self._bodies.receive(request) as body:
                 if self._config.enable_log_requests:
                     exchange.body = body[: self._config.max_log_len].decode(errors="replace")

@@ -75,7 +75,7 @@ class Tracer:
             attributes,
             start_time=end - int(seconds * 1e9),
         )
-        # By OpenTelemetry's conventions, a 4xx is no error of the server's. A stream fails with 200.
+        # To OpenTelemetry, a 4xx is no error of the server's. A stream fails with 200.
         if exchange.error_type and not 400 <= status < 500:
             span.set_status(StatusCode.ERROR)
         span.end(end)

@@ -131,7 +131,7 @@ def row_errors(ours: Tensor, right: Tensor) -> Tensor:
     same = (ours == right) | (ours.isnan() & right.isnan())
     errors = (ours - right).masked_fill_(same, 0).norm(dim=-1)
     sizes = right.nan_to_num(0, 0, 0).norm(dim=-1).clamp_(min=torch.finfo().tiny)
-    return (errors / sizes).nan_to_num_(torch.inf, torch.inf)
+    return torch.nan_to_num(errors / sizes, torch.inf, torch.inf)
 
 
 def centered(logits: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
-"""Paged attention for decoders, and attention within whole texts for encoders."""
+"""Paged attention. An encoder's keys and values last for one layer, in a cache of their own."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
-from msgspec.structs import replace as replace_fields
+from msgspec.structs import replace
 from torch import Tensor
 
-from aioinfer.batch import Batch
+from aioinfer.batch import LayerCache
 from aioinfer.cache_specs import PagedSpec
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels.shapes.attention import AttentionShape, RopeAndCacheShape
@@ -49,16 +49,19 @@ class Attention:
         `cache` is another layer's, for one that has none of its own.
         """
         queries, kv = len(heads.queries.own), len(heads.kv.own)
-        paged = PagedSpec((2, kv, head_dim), b.cache_dtype, spec.window)
-        self.cache = b.cache(paged) if cache is None else cache
+        self._entry = 2, kv, head_dim
+        if cache is None and spec.causal:
+            cache = b.cache(PagedSpec(self._entry, b.cache_dtype, spec.window))
+        self.cache = cache
         self._spec, self._head_dim, self._sinks = spec, head_dim, sinks
         self._cos_sin_cache = None if rope is None else b.rope(rope)
         self._qk_norm = (None, 0.0) if qk_norm is None else (qk_norm.weights, qk_norm.eps)
         self._factors: Tensor | None = None
-        k_scale, self._v_scale = b.kv_scales(self.cache, heads.kv.size)
+        k_scale, v_scale = (1.0, 1.0) if cache is None else b.kv_scales(cache, heads.kv.size)
+        self._v_scale = v_scale
         if b.weights is not None and (k_scale, self._v_scale) != (1, 1):
             # The cache holds keys and values over their scales. A norm would undo an earlier one.
-            self._spec = replace_fields(spec, scale=spec.scale * k_scale)
+            self._spec = replace(spec, scale=spec.scale * k_scale)
             factors = [1.0] * queries + [1 / k_scale] * kv + [1 / self._v_scale] * kv
             if qk_norm is not None:
                 factors[queries : queries + kv] = [1.0] * kv
@@ -80,7 +83,10 @@ class Attention:
         )
 
     def __call__(self, qkv: Tensor, ctx: ForwardContext) -> Tensor:
-        own = ctx.caches[self.cache]
+        if self.cache is None:
+            own = LayerCache(0, (qkv.new_empty((len(qkv), *self._entry)),))
+        else:
+            own = ctx.caches[self.cache]
         [cache], qkv = own.tensors, qkv.view(qkv.shape[0], -1, self._head_dim)
         if self._factors is not None:
             qkv = qkv * self._factors
@@ -99,23 +105,3 @@ class SelfAttention:
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         return self.o_proj(self.attn(self.qkv_proj(x, ctx), ctx), ctx)
-
-
-class EncoderAttention:
-    """It keeps nothing. A step holds whole texts, whose keys and values pose as a cache."""
-
-    def __init__(self, b: Builder, heads: Heads, head_dim: int, spec: AttentionSpec) -> None:
-        queries, kv = len(heads.queries.own), len(heads.kv.own)
-        self._spec, self._queries, self._kv = spec, (queries, head_dim), (2, kv, head_dim)
-        b.uses(AttentionShape(heads=queries, kv_heads=kv, head_dim=head_dim, spec=spec))
-
-    def __call__(self, queries: Tensor, keys_and_values: Tensor, ctx: ForwardContext) -> Tensor:
-        queries, cache = queries.view(-1, *self._queries), keys_and_values.view(-1, *self._kv)
-        return ctx.attend(0)(queries, cache, self._spec).flatten(1)
-
-    @staticmethod
-    def batch_of(batch: Batch, max_length: int) -> Batch:
-        """With blocks of one token. Row n is n, n + 1 and so on, for the text that starts at n."""
-        count, device = len(batch.tokens) + max_length, batch.tokens.device
-        table = torch.arange(count, dtype=torch.int32, device=device).unfold(0, max_length, 1)
-        return replace(batch, rows=batch.query_start_loc[:-1], block_table=table, block_size=1)

@@ -7,10 +7,11 @@ from torch import Tensor
 from aioinfer.kernels import Kernels
 from aioinfer.kernels.quantized import Quantized, Weight
 from aioinfer.layers.builder import Builder
+from aioinfer.parallel import Split
 
 
 class VocabParallelEmbedding:
-    def __init__(self, b: Builder, vocab_size: int, hidden_size: int) -> None:
+    def __init__(self, b: Builder, vocab_size: int, hidden_size: int | Split) -> None:
         vocabulary = b.parallel.split_vocabulary(vocab_size)
         self.table = b.table("weight", vocabulary, hidden_size)
         self._own, self._dtype = vocabulary.own, b.dtype

@@ -64,7 +64,9 @@ class LatentAttention:
         queries = heads.times(spec.nope_dim + spec.rope_dim)
         latents = "kv_a_proj_with_mqa", spec.latent_dim + spec.rope_dim
         if rank := spec.query_rank:
-            self._down = ColumnParallelLinear(b, hidden, ("q_a_proj", rank), latents, bias=spec.bias)
+            self._down = ColumnParallelLinear(
+                b, hidden, ("q_a_proj", rank), latents, bias=spec.bias
+            )
             self._q_norm = RMSNorm(b / "q_a_layernorm", rank, _EPS)
             self._q_proj = ColumnParallelLinear(b, rank, ("q_b_proj", queries))
         else:
@@ -72,7 +74,9 @@ class LatentAttention:
             self._q_proj = ColumnParallelLinear(b, hidden, ("q_proj", queries))
         self._latent_norm = norm_weight(b / "kv_a_layernorm", spec.latent_dim)
         self._kv_b_proj = _AbsorbedProjection(b, spec, heads)
-        self._o_proj = RowParallelLinear(b, "o_proj", heads.times(spec.value_dim), hidden, spec.bias)
+        self._o_proj = RowParallelLinear(
+            b, "o_proj", heads.times(spec.value_dim), hidden, spec.bias
+        )
 
         self._spec, self._cos_sin_cache = spec, b.rope(spec.rope)
         self._cache = b.cache(PagedSpec((spec.latent_dim + spec.rope_dim,), b.cache_dtype))
@@ -115,7 +119,7 @@ class LatentAttention:
 
 
 class _AbsorbedProjection:
-    """`kv_b_proj`, as a key matrix and a value matrix for each head. Both take [tokens, heads, size].
+    """`kv_b_proj`, as a key and a value matrix for each head. Both take [tokens, heads, size].
 
     It is dequantized, since no quantized kernel multiplies by a transposed matrix, head by head.
     """
@@ -138,14 +142,14 @@ class _AbsorbedProjection:
 
     def absorb_keys(self, queries: Tensor, ctx: ForwardContext) -> Tensor:
         by_head = queries.transpose(0, 1)
-        absorbed = by_head @ self._keys
+        absorbed = torch.matmul(by_head, self._keys)
         if ctx.adapt is not None:
             absorbed += self._own_lines(by_head @ self._key_up.mT, ctx) @ self._down
         return absorbed.transpose(0, 1)
 
     def to_values(self, latents: Tensor, ctx: ForwardContext) -> Tensor:
         by_head = latents.transpose(0, 1)
-        values = by_head @ self._values.mT
+        values = torch.matmul(by_head, self._values.mT)
         if ctx.adapt is not None:
             values += self._own_lines(by_head @ self._down.T, ctx) @ self._value_up
         return values.transpose(0, 1)
@@ -155,7 +159,7 @@ class _AbsorbedProjection:
         slots = ctx.batches[0].adapters
         assert slots is not None
         others = slots[:, None] != torch.arange(self._slots, device=slots.device)
-        by_slot = products.unflatten(-1, (self._slots, self._rank))
+        by_slot = torch.unflatten(products, -1, (self._slots, self._rank))
         return by_slot.masked_fill_(others[..., None], 0).flatten(-2)
 
 

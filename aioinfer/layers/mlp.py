@@ -16,11 +16,12 @@ from aioinfer.mlp_specs import Activation
 
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
-PlainActivation = Literal["gelu", "gelu_tanh", "relu"]
+PlainActivation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 PLAIN_ACTIVATIONS: dict[PlainActivation, Matrix] = {
     "gelu": torch.ops.aten.gelu_.default,
     "gelu_tanh": partial(torch.ops.aten.gelu_.default, approximate="tanh"),
     "relu": torch.relu_,
+    "silu": torch.ops.aten.silu_.default,
 }
 
 

@@ -10,8 +10,8 @@ from aiohttp import web
 
 from aioinfer.actors.leader import Leader
 from aioinfer.app import Model, Task
+from aioinfer.checkpoint.pooling import Floats
 from aioinfer.engine.request import Request
-from aioinfer.engine.vectors import Floats
 from aioinfer.errors import NotFoundError, RequestError
 from aioinfer.http.completions import chat, text
 from aioinfer.http.core.exchange import Exchange
@@ -44,6 +44,11 @@ class LLM:
     def max_length(self) -> int:
         """The most tokens in a prompt and its reply."""
         return self._model.engine.limits.max_length
+
+    @property
+    def max_num_seqs(self) -> int:
+        """The most sequences that run at once. More wait their turn."""
+        return self._model.engine.limits.max_rows
 
     @property
     def problem(self) -> str | None:

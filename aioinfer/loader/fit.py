@@ -1,16 +1,18 @@
 """Refuses a model that cannot fit before any of it is read, and says what would."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from aioinfer.cache_specs import PagedSpec
+from aioinfer.cache_specs import CacheSpec, PagedSpec
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
 from aioinfer.kernels.quantized import SCRATCH_BYTES
 from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.shapes.products import QuantizedProductShape
 from aioinfer.layers.lora import columns_for
-from aioinfer.loader.memory import Precision, wanted_limits
+from aioinfer.loader.memory import Precision, step_bytes, wanted_limits
+from aioinfer.messages import Limits
 from aioinfer.models.network import ModelSpec
 from aioinfer.models.registry import manifest_of
 from aioinfer.parallel import ParallelState
@@ -25,12 +27,28 @@ class _Budget(NamedTuple):
     weights: int
     step: int
     adapters: int
-    per_token: int
+    caches: Sequence[CacheSpec]
+    limits: Limits
 
     @property
     def tokens(self) -> int:
-        """Of KV cache, that the rest leaves room for."""
-        return (self.memory - self.weights - self.step - self.adapters) // max(1, self.per_token)
+        """Of KV cache, that the rest leaves room for: in the longest sequences, or else in one."""
+        room, longest = (
+            self.memory - self.weights - self.step - self.adapters,
+            self.limits.max_length,
+        )
+        if room >= (each := self.cache_bytes(longest)):
+            return room * longest // max(1, each)
+        return bisect_right(range(1, longest + 1), room, key=self.cache_bytes)
+
+    def cache_bytes(self, tokens: int) -> int:
+        """Of one sequence. A window holds a step's tokens too, and a state has two snapshots."""
+        return sum(
+            each.nbytes * min(tokens, (each.window or tokens) + self.limits.max_step_tokens)
+            if isinstance(each, PagedSpec)
+            else each.nbytes * 3
+            for each in self.caches
+        )
 
 
 class Fit:
@@ -72,7 +90,7 @@ class Fit:
             cures.append("a lower --max-loras or --max-lora-rank")
         if self._on_gpu and config.gpu_memory_utilization < 0.9:
             cures.append("a higher --gpu-memory-utilization")
-        cache = needed * budget.per_token
+        cache = budget.cache_bytes(needed)
         raise ConfigError(
             f"The model does not fit: {numbers}, and {needed} tokens of KV cache take "
             f"{gib(cache)}. Try {', or '.join(cures or ['a smaller model'])}."
@@ -81,7 +99,7 @@ class Fit:
     def _tightest(self, tp_size: int, memory: Sequence[int]) -> _Budget:
         stages = self._config.pipeline_parallel_size
         ranks = (ParallelState(rank, tp_size, stages) for rank in range(tp_size * stages))
-        return min((self._budget(each, memory) for each in ranks), key=lambda each: each.tokens)
+        return min((self._budget(each, memory) for each in ranks), key=_tightness)
 
     def _smallest_tensor_size(self, needed: int) -> int | None:
         stages = self._config.pipeline_parallel_size
@@ -100,10 +118,7 @@ class Fit:
         config, spec, limits, precision = self._config, self._spec, self._limits, self._precision
         manifest = manifest_of(spec, parallel, precision.activations, precision.cache)
         own = memory[parallel.rank] if self._on_gpu else min(memory) // config.ranks_per_host
-        # The largest step's activations, in 16 bits, and its logits in 16 and in 32.
-        step = limits.max_step_tokens * (8 * spec.hidden_size + 3 * manifest.widest)
-        if parallel.is_last_stage and spec.head == "tokens":
-            step += limits.max_rows * spec.vocab_size * 6
+        step = step_bytes(limits, spec, manifest, parallel.is_last_stage and spec.head == "tokens")
         if self._on_gpu and any(map(_is_dequantized, manifest.kernels)):
             step += min(SCRATCH_BYTES, 2 * manifest.widest * spec.hidden_size)
         adapter_line = sum(map(columns_for, manifest.linears)) * ITEM_BYTES[precision.activations]
@@ -113,8 +128,13 @@ class Fit:
             weights=precision.weight_bytes(manifest),
             step=step,
             adapters=config.adapter_slots * config.max_lora_rank * adapter_line,
-            per_token=sum(each.nbytes for each in manifest.caches if isinstance(each, PagedSpec)),
+            caches=manifest.caches,
+            limits=limits,
         )
+
+
+def _tightness(budget: _Budget) -> tuple[int, int]:
+    return budget.tokens, budget.memory - budget.weights
 
 
 def _is_dequantized(shape: KernelShape) -> bool:

@@ -61,20 +61,25 @@ class Precision:
         ) * each + manifest.quantized_bytes
 
 
-def wanted_limits(config: Config, spec: "ModelSpec", on_gpu: bool) -> Limits:
-    """The sizes that the flags ask for, with a KV cache of one block until memory is measured."""
+def wanted_limits(config: Config, spec: "ModelSpec", on_gpu: bool, large: bool = False) -> Limits:
+    """The sizes that the flags ask for, with a KV cache of one block until memory is measured.
+
+    `large` takes the defaults of a GPU that `is_large`.
+    """
     if (config.max_model_len or 0) > spec.max_length:
         raise ConfigError(
             f"--max-model-len {config.max_model_len} is more than the {spec.max_length} positions "
             "that the model was made for. Lower it or leave it out."
         )
-    step_tokens = config.max_num_batched_tokens or max(2048 if on_gpu else 512, config.max_num_seqs)
+    rows, step_tokens = (1024, 8192) if large else (256, 2048) if on_gpu else (256, 512)
+    rows = config.max_num_seqs or rows
+    step_tokens = config.max_num_batched_tokens or max(step_tokens, rows)
     max_length = config.max_model_len or spec.default_length or spec.max_length
     if spec.encoder:  # whose texts cannot be chunked
         step_tokens = max(step_tokens, max_length)
     return Limits(
         max_length=max_length,
-        max_rows=min(config.max_num_seqs, step_tokens),
+        max_rows=min(rows, step_tokens),
         max_step_tokens=step_tokens,
         block_size=config.block_size,
         blocks=int(not spec.encoder),
@@ -82,3 +87,9 @@ def wanted_limits(config: Config, spec: "ModelSpec", on_gpu: bool) -> Limits:
         adapter_slots=config.adapter_slots,
         speculation=read_speculation(config, on_gpu),
     )
+
+
+def step_bytes(limits: Limits, spec: "ModelSpec", manifest: "Manifest", samples: bool) -> int:
+    """An estimate: the largest step's activations, in 16 bits, and its logits in 16 and in 32."""
+    activations = limits.max_step_tokens * (8 * spec.hidden_size + 3 * manifest.widest)
+    return activations + limits.max_rows * spec.vocab_size * 6 * samples

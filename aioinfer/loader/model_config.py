@@ -58,6 +58,10 @@ def read_spec(settings: dict[str, Any], source: str) -> ModelSpec:
         family, head = _identify(settings)
         config = family.parse(settings)
         spec: ModelSpec = family.describe(config)
+        if getattr(config, "is_causal", True) is False and not spec.encoder:
+            raise UnsupportedError("is_causal is false, and this family attends only backwards")
+        if spec.encoder and head == "tokens":
+            head = None
         labels = config.num_labels if head == "labels" else 0
         if head == "labels" and not labels:
             raise UnsupportedError("it is a classifier, and its id2label is empty")
@@ -90,13 +94,13 @@ def _identify(settings: dict[str, Any]) -> tuple[Family[Any], Head]:
     stated = msgspec.convert(settings, _Identity)
     model_type, architectures = stated.model_type, stated.architectures
     ours = {name: family for name, family in FAMILIES.items() if name != TRANSFORMERS}
-    known = [next(iter(family.heads)) for family in ours.values()]
+    known = "docs/models.md lists the families"
     if family := ours.get(model_type or ""):
         for name in architectures or family.heads:
             if name in family.heads:
                 return family, family.heads[name]
-        known = list(family.heads)
+        known = f"Those of that type are {', '.join(family.heads)}"
     raise UnsupportedError(
         f"the architecture {', '.join(architectures or ['(unnamed)'])} with model_type "
-        f"{model_type!r} is not known. The known ones are {', '.join(known)}"
+        f"{model_type!r} is not known. {known}"
     )

@@ -1,19 +1,23 @@
 """Decides from a checkpoint's files and the flags which head is served, and how it pools."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from aioinfer.checkpoint.files import one_line
-from aioinfer.checkpoint.pooling import Activation, Pooler
+from aioinfer.checkpoint.files import convert, one_line
+from aioinfer.checkpoint.pooling import Activation, Dense, Pooler
 from aioinfer.checkpoint.sentence_files import SentenceFiles, read_sentence_files
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
 from aioinfer.flags.pooler import read_pooler_flag
 from aioinfer.models.network import Head, ModelSpec
+from aioinfer.models.registry import FAMILIES
+
+log = logging.getLogger(__name__)
 
 
 class _CrossEncoder(Struct):
@@ -30,13 +34,23 @@ class _Classifier(Struct):
     sbert_ce_default_activation_function: str | None = None
 
 
+class _Answers(Struct):
+    """vLLM's settings for a language model that reranks."""
+
+    classifier_from_token: Annotated[tuple[str, ...], Meta(max_length=2)] | None = None
+
+
 def settle_purpose(
     config: Config, spec: ModelSpec, settings: dict[str, Any], folder: Path, source: str
 ) -> tuple[ModelSpec, Pooler]:
     """`spec` has the head that `settings`, the content of the config.json at `source`, names."""
     flag = read_pooler_flag(config.pooler_config)
     files = None if config.runner == "generate" else read_sentence_files(folder, flag.method)
-    head = _head(config, spec, embeds=bool(files and files.method), source=source)
+    answers = convert(settings, _Answers, source).classifier_from_token
+    if answers and not spec.encoder:
+        head: Head = "tokens"
+    else:
+        head = _head(config, spec, embeds=bool(files and files.method), source=source)
     length = files.max_length if files else None
     spec = msgspec.structs.replace(
         spec,
@@ -46,9 +60,15 @@ def settle_purpose(
         default_length=length if length and length < spec.max_length else spec.default_length,
     )
     pooler = Pooler(
-        method=flag.method or ("cls" if spec.encoder else "last"),
+        method=flag.method or FAMILIES[spec.model_type].pooling(spec),
         lowercase=bool(files and files.lowercase),
     )
+    if head == "tokens":
+        # Nothing in Qwen3-Reranker's files sets it apart from a chat model of its family.
+        is_qwen3 = spec.model_type == "qwen3"
+        answers = answers or (("no", "yes") if is_qwen3 else ())
+        activation: Activation = "sigmoid" if answers and flag.activate is not False else "identity"
+        pooler = replace(pooler, answers=answers, qwen3_prompt=is_qwen3, activation=activation)
     if head == "labels":
         stated = _classifier(settings, source)
         raw = flag.activate is False
@@ -60,13 +80,19 @@ def settle_purpose(
             padding=None if spec.encoder else stated.pad_token_id,
         )
     if files and files.method:
-        pooler = replace(pooler, method=files.method, normalize=files.normalize)
+        _check_widths(spec.hidden_size, files.dense, folder)
+        pooler = replace(pooler, method=files.method, dense=files.dense, normalize=files.normalize)
+        if not spec.encoder and "auto_map" in settings and "is_causal" not in settings:
+            log.warning(
+                "This embedder has code of its own, which is not run. If that attends in both "
+                """directions, pass --hf-overrides '{"is_causal": false}'."""
+            )
     return spec, pooler if flag.normalize is None else replace(pooler, normalize=flag.normalize)
 
 
 def _head(config: Config, spec: ModelSpec, embeds: bool, source: str) -> Head:
     if config.runner == "generate":
-        if spec.head == "tokens" or (spec.head is None and spec.tied_head):
+        if spec.head == "tokens" or (spec.head is None and spec.tied_head and not spec.encoder):
             return "tokens"
         kind = "an encoder" if spec.encoder else "a classifier" if spec.head else "a bare backbone"
         raise ConfigError(
@@ -84,6 +110,16 @@ def _head(config: Config, spec: ModelSpec, embeds: bool, source: str) -> Head:
     if embeds or config.convert == "embed":
         return None
     return None if config.runner == "pooling" and spec.head == "tokens" else spec.head
+
+
+def _check_widths(width: int, layers: tuple[Dense, ...], folder: Path) -> None:
+    for layer in layers:
+        outputs, inputs = layer.weight.shape
+        if inputs != width:
+            raise ConfigError(
+                f"{folder} cannot be served: a Dense module takes {inputs} values, not {width}."
+            )
+        width = outputs
 
 
 def _classifier(settings: dict[str, Any], source: str) -> _Classifier:

@@ -1,152 +1,125 @@
-"""BERT and RoBERTa, which are encoders."""
+"""BERT, RoBERTa and DistilBERT: one encoder under several sets of names."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
+import torch
 import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
 
-from aioinfer.batch import Batch, LayerCache
+from aioinfer.batch import Batch
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.config import Count
 from aioinfer.errors import UnsupportedError
-from aioinfer.layers.attention import EncoderAttention
+from aioinfer.layers.attention import Attention, SelfAttention
 from aioinfer.layers.builder import Builder
-from aioinfer.layers.context import ForwardContext
+from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.embedding import VocabParallelEmbedding
-from aioinfer.layers.linear import ColumnParallelLinear, RowParallelLinear, replicated
+from aioinfer.layers.linear import QKVParallelLinear, RowParallelLinear, replicated
+from aioinfer.layers.matrices import Matrix
 from aioinfer.layers.mlp import PLAIN_ACTIVATIONS, PlainActivation, PlainMLP
 from aioinfer.layers.norm import LayerNorm
 from aioinfer.messages import SECOND_SEGMENT
-from aioinfer.models.family import Family
-from aioinfer.models.hf_config import Positive, activation, dtype, even_head_dim
-from aioinfer.models.network import Head, ModelSpec, Network
+from aioinfer.models.encoder import Embed, Encoder, EncoderSpec, PostNormLayer
+from aioinfer.models.hf_config import Layers, Positive, activation, dtype, even_head_dim, parse
+from aioinfer.models.network import ModelSpec
+from aioinfer.parallel import Heads
 
 
-class BertSpec(ModelSpec, frozen=True, kw_only=True):
-    depth: int
-    mlp_size: int
-    heads: int
-    head_dim: int
-    norm_eps: float
+class BertSpec(EncoderSpec, frozen=True, kw_only=True):
     activation: PlainActivation
     first_position: int = 0
     """The line of the position table that a text starts at."""
 
 
+class Names(NamedTuple):
+    layers: str = "encoder.layer"
+    qkv: tuple[str, ...] = ("attention.self.query", "attention.self.key", "attention.self.value")
+    output: str = "attention.output.dense"
+    attention_norm: str = "attention.output.LayerNorm"
+    mlp: tuple[str, str] = ("intermediate.dense", "output.dense")
+    mlp_norm: str = "output.LayerNorm"
+    pooler: str = "pooler.dense"
+
+
 class Embeddings:
-    def __init__(self, b: Builder, spec: BertSpec) -> None:
+    """Of words, of segments if the model has any, and of positions unless it has RoPE."""
+
+    def __init__(self, b: Builder, spec: BertSpec, norm: Builder, positions: bool = True) -> None:
         hidden, first = spec.hidden_size, spec.first_position
         self._words = VocabParallelEmbedding(b / "word_embeddings", spec.vocab_size, hidden)
-        positions = b.param("position_embeddings.weight", first + spec.max_length, hidden)
-        self._positions = positions[first:]
-        self._segments = b.param("token_type_embeddings.weight", spec.segments, hidden)
-        self._norm = LayerNorm(b / "LayerNorm", hidden, spec.norm_eps)
+        self._segments = self._positions = None
+        if spec.segments:
+            self._segments = b.param("token_type_embeddings.weight", spec.segments, hidden)
+        if positions:
+            table = b.param("position_embeddings.weight", first + spec.max_length, hidden)
+            self._positions = table[first:]
+        self._norm = LayerNorm(norm, hidden, spec.norm_eps)
 
     def __call__(self, batch: Batch, ctx: ForwardContext) -> Tensor:
         x = self._words(batch.tokens % SECOND_SEGMENT)
-        x += F.embedding(batch.tokens // SECOND_SEGMENT, self._segments)
-        return self._norm(F.embedding(batch.positions, self._positions), x, ctx)[0]
-
-
-class Layer:
-    def __init__(self, b: Builder, spec: BertSpec) -> None:
-        hidden, heads = spec.hidden_size, b.split_heads(spec.heads, spec.heads)
-        own, values = b / "attention.self", heads.queries.times(spec.head_dim)
-        attention = AttentionSpec(scale=spec.head_dim**-0.5, causal=False)
-        self._query = ColumnParallelLinear(own, hidden, ("query", values), bias=True)
-        self._key_value = ColumnParallelLinear(
-            own, hidden, ("key", values), ("value", values), bias=True
-        )
-        self._attention = EncoderAttention(b, heads, spec.head_dim, attention)
-        self._output = RowParallelLinear(b, "attention.output.dense", values, hidden, bias=True)
-        self._attention_norm = LayerNorm(b / "attention.output.LayerNorm", hidden, spec.norm_eps)
-        names = "intermediate.dense", "output.dense"
-        self._mlp = PlainMLP(b, hidden, spec.mlp_size, spec.activation, names)
-        self._mlp_norm = LayerNorm(b / "output.LayerNorm", hidden, spec.norm_eps)
-
-    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        attended = self._attention(self._query(x, ctx), self._key_value(x, ctx), ctx)
-        x, _ = self._attention_norm(x, self._output(attended, ctx), ctx)
-        return self._mlp_norm(x, self._mlp(x, ctx), ctx)[0]
-
-
-class BertModel(Network):
-    def __init__(self, b: Builder, spec: BertSpec, pooler: str) -> None:
-        super().__init__(b, spec)
-        parallel, hidden = b.parallel, spec.hidden_size
-        self._max_length = b.max_length
-        self._embeddings = Embeddings(b / "embeddings", spec) if parallel.is_first_stage else None
-        self._layers = [
-            Layer(b / "encoder.layer" / n, spec) for n in parallel.own_layers(spec.depth)
-        ]
-        if parallel.is_last_stage and spec.head == "labels":
-            inner = replicated(b / pooler, hidden, hidden, bias=True)
-            outer = replicated(b / "classifier", hidden, spec.labels, bias=True)
-            self.classifier = lambda x: outer(inner(x).tanh_())
-
-    def forward(
-        self,
-        batches: Sequence[Batch],
-        stream: Tensor,
-        caches: Sequence[LayerCache],
-        on_layer: Callable[[], None],
-    ) -> Tensor:
-        batch = EncoderAttention.batch_of(batches[0], self._max_length)
-        ctx = self.context([batch], caches)
-        x = stream if self._embeddings is None else self._embeddings(batch, ctx)
-        for layer in self._layers:
-            x = layer(x, ctx)
-            on_layer()
-        return x
+        if self._segments is not None:
+            x += F.embedding(batch.tokens // SECOND_SEGMENT, self._segments)
+        if self._positions is not None:
+            x += F.embedding(batch.positions, self._positions)
+        return self._norm(x, None, ctx)[0]
 
 
 class _Settings(Struct):
     layer_norm_eps: Positive
     max_position_embeddings: Count
-    type_vocab_size: Count
     pad_token_id: int | None
+    type_vocab_size: Count | None = None
     is_decoder: bool = False
     add_cross_attention: bool = False
     position_embedding_type: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bert(Family[BertSpec]):
-    counts_from_padding: bool = False
-    """Whether positions start after the id of the padding token, and not at 0."""
-
+class Bert(Encoder[BertSpec]):
     ignored: tuple[str, ...] = ("cls.*", "pooler.*")
 
     Spec: ClassVar[type[ModelSpec]] = BertSpec
-    QUANTIZABLE: ClassVar[bool] = False
+    NAMES: ClassVar[Names] = Names()
 
-    @property
-    def heads(self) -> dict[str, Head]:
-        return {
-            f"{self.name}Model": None,
-            f"{self.name}ForMaskedLM": None,
-            f"{self.name}ForSequenceClassification": "labels",
-        }
+    def embeddings(self, spec: BertSpec, b: Builder) -> Embed:
+        return Embeddings(b / "embeddings", spec, b / "embeddings.LayerNorm")
+
+    def layer(self, spec: BertSpec, b: Builder, index: int) -> Module:
+        names, hidden, heads = self.NAMES, spec.hidden_size, b.split_heads(spec.heads, spec.heads)
+        attention, values = self.attention(spec, b, heads), heads.queries.times(spec.head_dim)
+        b = b / names.layers / index
+        return PostNormLayer(
+            SelfAttention(
+                QKVParallelLinear(b, hidden, heads, spec.head_dim, bias=True, names=names.qkv),
+                attention,
+                RowParallelLinear(b, names.output, values, hidden, bias=True),
+            ),
+            LayerNorm(b / names.attention_norm, hidden, spec.norm_eps),
+            PlainMLP(b, hidden, spec.mlp_size, spec.activation, names.mlp),
+            LayerNorm(b / names.mlp_norm, hidden, spec.norm_eps),
+        )
+
+    def attention(self, spec: BertSpec, b: Builder, heads: Heads) -> Module:
+        scale = spec.head_dim**-0.5
+        return Attention(b, heads, spec.head_dim, AttentionSpec(scale=scale, causal=False))
+
+    def classifier(self, spec: BertSpec, b: Builder, activate: Matrix = torch.tanh_) -> Matrix:
+        inner = replicated(b / self.NAMES.pooler, spec.hidden_size, spec.hidden_size, bias=True)
+        outer = replicated(b / "classifier", spec.hidden_size, spec.labels, bias=True)
+        return lambda x: outer(activate(inner(x)))
 
     def tensor_name(self, key: str) -> str:
         """The first BERTs have other words for a norm's tensors, and RoBERTa for its classifier."""
         name = super().tensor_name(key).replace("classifier.out_proj.", "classifier.")
         return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
-    def build(self, b: Builder, spec: BertSpec) -> Network:
-        return BertModel(
-            b, spec, "classifier.dense" if self.counts_from_padding else "pooler.dense"
-        )
-
     def describe(self, config: Any) -> BertSpec:
         stated = msgspec.convert(config, _Settings, from_attributes=True)
         _refuse_variants(stated)
-        head_dim = even_head_dim(config)
-        first = _first_position(stated) if self.counts_from_padding else 0
+        head_dim, first = even_head_dim(config), self.first_position(stated.pad_token_id)
         if (length := stated.max_position_embeddings - first) < 2:
             raise UnsupportedError(f"max_position_embeddings leaves {length} positions for a text")
         return BertSpec(
@@ -155,8 +128,7 @@ class Bert(Family[BertSpec]):
             hidden_size=config.hidden_size,
             max_length=length,
             dtype=dtype(config),
-            encoder=True,
-            segments=stated.type_vocab_size,
+            segments=stated.type_vocab_size or 0,
             depth=config.num_hidden_layers,
             mlp_size=config.intermediate_size,
             heads=config.num_attention_heads,
@@ -165,6 +137,52 @@ class Bert(Family[BertSpec]):
             activation=activation(config, "hidden_act", *PLAIN_ACTIVATIONS),
             first_position=first,
         )
+
+    def first_position(self, padding: int | None) -> int:
+        return 0
+
+
+class Roberta(Bert):
+    NAMES = Names(pooler="classifier.dense")
+
+    def first_position(self, padding: int | None) -> int:
+        if padding is None or padding < 0:
+            raise UnsupportedError(
+                f"pad_token_id is {padding}, and this family counts its positions from it"
+            )
+        return padding + 1
+
+
+class _DistilledSizes(Struct):
+    vocab_size: Count
+    dim: Count
+    hidden_dim: Count
+    n_layers: Layers
+    n_heads: Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistilBert(Bert):
+    ignored: tuple[str, ...] = ("vocab_*", "pre_classifier.*")
+
+    NAMES = Names(
+        layers="layer",
+        qkv=("attention.q_lin", "attention.k_lin", "attention.v_lin"),
+        output="attention.out_lin",
+        attention_norm="sa_layer_norm",
+        mlp=("ffn.lin1", "ffn.lin2"),
+        mlp_norm="output_layer_norm",
+        pooler="pre_classifier",
+    )
+
+    def classifier(self, spec: BertSpec, b: Builder, activate: Matrix = torch.relu_) -> Matrix:
+        return super().classifier(spec, b, activate)
+
+    def parse(self, settings: dict[str, Any]) -> Any:
+        config = parse(settings, self.model_type, _DistilledSizes)
+        config.intermediate_size, config.hidden_act = config.hidden_dim, config.activation
+        config.layer_norm_eps, config.type_vocab_size = 1e-12, None
+        return config
 
 
 def _refuse_variants(stated: _Settings) -> None:
@@ -177,11 +195,3 @@ def _refuse_variants(stated: _Settings) -> None:
         raise UnsupportedError(
             "it sets is_decoder or add_cross_attention, and this family is served as an encoder"
         )
-
-
-def _first_position(stated: _Settings) -> int:
-    if stated.pad_token_id is None or stated.pad_token_id < 0:
-        raise UnsupportedError(
-            f"pad_token_id is {stated.pad_token_id}, and this family counts its positions from it"
-        )
-    return stated.pad_token_id + 1

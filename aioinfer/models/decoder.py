@@ -69,11 +69,7 @@ class DecoderModel(Network):
         on_layer: Callable[[], None],
     ) -> Tensor:
         ctx, residual = self.context(batches, caches), None
-        x = (
-            self.embed(batches[0])
-            if self.parallel.is_first_stage
-            else self.from_stream(stream, ctx)
-        )
+        x = self.from_tokens(ctx) if self.parallel.is_first_stage else self.from_stream(stream, ctx)
         for layer in self.layers:
             x, residual = layer(x, residual, ctx)
             on_layer()
@@ -89,9 +85,9 @@ class DecoderModel(Network):
     def from_stream(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
         return stream
 
-    def embed(self, batch: Batch) -> Tensor:
+    def from_tokens(self, ctx: ForwardContext) -> Tensor:
         assert self._words is not None
-        words = self._words(batch.tokens)
+        words = self._words(ctx.batches[0].tokens)
         return words if self._scale == 1 else words.mul_(self._scale)
 
     def _embedding(self, b: Builder) -> VocabParallelEmbedding:

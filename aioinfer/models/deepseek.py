@@ -54,7 +54,8 @@ class DeepseekMoESpec(Struct, frozen=True, kw_only=True):
         groups = setting(config, "n_group", Count)
         if count % groups or (groups > 1 and count < 2 * groups):
             raise UnsupportedError(
-                f"n_group ({groups}) must divide n_routed_experts ({count}) into groups of 2 or more"
+                f"n_group ({groups}) must divide n_routed_experts ({count}) into groups of 2 "
+                "or more"
             )
         top_groups = setting(config, "topk_group", Annotated[int, Meta(ge=1, le=groups)])
         choosable = Annotated[int, Meta(ge=1, le=count // groups * top_groups)]

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from aioinfer.checkpoint.tensors import without_prefix
 from aioinfer.layers.builder import Builder
+from aioinfer.messages import Pooling
 from aioinfer.models import hf_config
 from aioinfer.models.network import Head, ModelSpec, Network
 
@@ -54,6 +55,10 @@ class Family(ABC, Generic[S]):
     def unread(self, spec: S) -> tuple[str, ...]:
         """`ignored`, and whatever patterns depend on the config, such as a drafter's layers."""
         return self.ignored
+
+    def pooling(self, spec: S) -> Pooling:
+        """How a text becomes a vector, unless the checkpoint's files or a flag say otherwise."""
+        return "mean" if spec.encoder else "last"
 
     def tensor_name(self, key: str) -> str:
         """What the layers call a stored tensor."""

@@ -52,9 +52,12 @@ class Gemma(Llama):
         )
 
     def parse(self, settings: dict[str, Any]) -> Any:
-        if not self.multimodal:
-            return super().parse(settings)
-        return parse(_LEFT_OUT | text_settings(settings), "gemma3_text")
+        if self.multimodal:
+            return parse(_LEFT_OUT | text_settings(settings), "gemma3_text")
+        config = super().parse(settings)
+        if settings.get("use_bidirectional_attention") and settings.get("sliding_window"):
+            config.sliding_window = settings["sliding_window"] // 2  # versions round differently
+        return config
 
     def describe(self, config: Any) -> LlamaSpec:
         spec = super().describe(config)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import Module
@@ -38,7 +38,7 @@ class Glm4Moe(Llama):
         # GLM-4.5V has no QK norm, whatever its config says.
         qk_norm = not self.multimodal and config.use_qk_norm
         return Glm4MoeSpec(
-            **asdict(super().describe(config)) | {"qk_norm": qk_norm},
+            **asdict(replace(super().describe(config), qk_norm=qk_norm)),
             moe=DeepseekMoESpec.read(config),
             mtp_tensors=mtp_tensors(config),
         )

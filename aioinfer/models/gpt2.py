@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
 
-from aioinfer.batch import Batch
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.config import Count
 from aioinfer.errors import UnsupportedError
 from aioinfer.layers.attention import Attention, SelfAttention
 from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.linear import QKVParallelLinear, RowParallelLinear
 from aioinfer.layers.mlp import PLAIN_ACTIVATIONS, PlainActivation, PlainMLP
 from aioinfer.layers.norm import LayerNorm
@@ -66,8 +66,8 @@ class Gpt2Model(DecoderModel):
         if b.parallel.is_first_stage:
             self._positions = b.param("wpe.weight", spec.max_length, spec.hidden_size)
 
-    def embed(self, batch: Batch) -> Tensor:
-        return super().embed(batch).add_(F.embedding(batch.positions, self._positions))
+    def from_tokens(self, ctx: ForwardContext) -> Tensor:
+        return super().from_tokens(ctx).add_(F.embedding(ctx.batches[0].positions, self._positions))
 
 
 class _Sizes(Struct):

@@ -161,8 +161,7 @@ class Llama(Family[LlamaSpec]):
 
     def describe(self, config: Any) -> LlamaSpec:
         bidirectional = getattr(config, "use_bidirectional_attention", False)
-        if bidirectional or getattr(config, "is_causal", True) is False:
-            raise UnsupportedError("its attention is not causal, as a decoder's must be here")
+        causal = not bidirectional and getattr(config, "is_causal", True) is not False
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         if heads % kv_heads:
@@ -172,7 +171,8 @@ class Llama(Family[LlamaSpec]):
             )
         if head_dim % 2 or not 2 <= head_dim <= 4096:
             raise UnsupportedError(f"head_dim is {head_dim}, and must be even and from 2 to 4096")
-        windows = self._windows(config)
+        # Both ways, transformers' window is a radius, and includes the key at that distance.
+        windows = [each and each + (not causal) for each in self._windows(config)]
         ropes, rope_of_layer = self._ropes(config, head_dim)
         max_length = self._max_length(config)
         return LlamaSpec(
@@ -184,7 +184,7 @@ class Llama(Family[LlamaSpec]):
             kv_heads=kv_heads,
             head_dim=head_dim,
             layers=tuple(
-                AttentionSpec(scale=head_dim**-0.5, window=window, rope=rope)
+                AttentionSpec(scale=head_dim**-0.5, causal=causal, window=window, rope=rope)
                 for window, rope in zip(windows, rope_of_layer, strict=True)
             ),
             norm_eps=config.rms_norm_eps,
@@ -192,6 +192,7 @@ class Llama(Family[LlamaSpec]):
             max_length=max_length,
             default_length=min(ropes[0].long_after, max_length) or None,
             dtype=dtype(config),
+            encoder=not causal,
             activation=self._activation(config),
             qkv_bias=_is_on(config, self.attention_bias) or _is_on(config, self.qkv_bias),
             output_bias=_is_on(config, self.attention_bias),

@@ -64,6 +64,7 @@ class Network(ABC):
         self.dtype = b.dtype
         self.adapters = b.adapters
         self.cache_specs = b.manifest.caches
+        self._max_length = b.max_length
 
     @abstractmethod
     def forward(
@@ -77,6 +78,8 @@ class Network(ABC):
 
     def context(self, batches: Sequence[Batch], caches: Sequence[LayerCache]) -> ForwardContext:
         kernels, slots, adapt = self.kernels, batches[0].adapters, None
+        if self.spec.encoder:
+            batches = [batches[0].of_whole_texts(self._max_length)]
         if self.adapters is not None and slots is not None:
             adapt = kernels.plan_adapters(slots, self.adapters.ranks)
         return ForwardContext(kernels, batches, caches, adapt, {})

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from msgspec import Meta
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from torch import Tensor
 
 from aioinfer.config import Count
@@ -105,7 +105,7 @@ class Qwen3_5(Llama):
         )
         linear.check()
         return Qwen3_5Spec(
-            **asdict(super().describe(config)) | {"norm_offset": 1.0},
+            **asdict(replace(super().describe(config), norm_offset=1.0, encoder=False)),
             linear=linear,
             linear_layers=frozenset(n for n in range(depth) if kinds[n] == "linear_attention"),
         )

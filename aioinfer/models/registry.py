@@ -10,15 +10,23 @@ from aioinfer.device import Device
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.manifest import Manifest
-from aioinfer.models.bert import Bert
+from aioinfer.models.bert import Bert, DistilBert, Roberta
+from aioinfer.models.deepseek import Deepseek
 from aioinfer.models.family import Family
 from aioinfer.models.gemma import Gemma
+from aioinfer.models.gemma4 import Gemma4
+from aioinfer.models.glm4_moe import Glm4Moe
 from aioinfer.models.gpt2 import Gpt2
 from aioinfer.models.gpt_oss import GptOss
 from aioinfer.models.llama import Experts, Llama
 from aioinfer.models.minimax import MiniMaxM2
 from aioinfer.models.mistral3 import Mistral3
+from aioinfer.models.modernbert import ModernBert
+from aioinfer.models.mpnet import MPNet
+from aioinfer.models.nemotron_h import NemotronH
 from aioinfer.models.network import ModelSpec
+from aioinfer.models.nomic import NomicBert
+from aioinfer.models.qwen3_5 import Qwen3_5
 from aioinfer.models.transformers_backend import Transformers
 from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
@@ -64,15 +72,52 @@ _LENIENT: tuple[Family[Any], ...] = (
     Gemma("Gemma3", "gemma3", multimodal=True, qk_norm=True),
     Gpt2("GPT2", "gpt2", generator="GPT2LMHeadModel"),
     Bert("Bert", "bert"),
-    Bert("Roberta", "roberta", counts_from_padding=True),
-    Bert("XLMRoberta", "xlm-roberta", counts_from_padding=True),
+    Roberta("Roberta", "roberta"),
+    Roberta("XLMRoberta", "xlm-roberta"),
 )
+_QWEN3_5_EXPERTS = Experts(renormalize=True, shared_size="shared_expert_intermediate_size")
 _STRICT: tuple[Family[Any], ...] = (
     GptOss("GptOss", "gpt_oss"),
     Llama("Ministral", "ministral", sliding_window=True),
     Mistral3("Ministral3", "ministral3"),
     Mistral3("Mistral3", "mistral3", multimodal=True),
     MiniMaxM2("MiniMaxM2", "minimax_m2"),
+    Qwen3_5("Qwen3_5", "qwen3_5", multimodal=True),
+    Qwen3_5("Qwen3_5Text", "qwen3_5_text", generator="Qwen3_5ForCausalLM"),
+    Qwen3_5("Qwen3_5Moe", "qwen3_5_moe", multimodal=True, experts=_QWEN3_5_EXPERTS),
+    Qwen3_5(
+        "Qwen3_5MoeText",
+        "qwen3_5_moe_text",
+        generator="Qwen3_5MoeForCausalLM",
+        experts=_QWEN3_5_EXPERTS,
+    ),
+    Qwen3_5(
+        "Qwen3Next",
+        "qwen3_next",
+        interleaved=True,
+        experts=Experts(shared_size="shared_expert_intermediate_size", interleaved=True),
+    ),
+    Gemma4("Gemma4", "gemma4", multimodal=True),
+    Gemma4("Gemma4Text", "gemma4_text", generator="Gemma4ForCausalLM"),
+    Deepseek("DeepseekV3", "deepseek_v3"),
+    Deepseek("DeepseekV32", "deepseek_v32", indexer="halves"),
+    Deepseek("DeepseekV3", "kimi_k2", config_type="deepseek_v3"),
+    Deepseek(
+        "KimiK25",
+        "kimi_k25",
+        multimodal=True,
+        config_type="deepseek_v3",
+        ignored=("vision_tower.*", "mm_projector.*"),
+    ),
+    Glm4Moe("Glm4Moe", "glm4_moe"),
+    Glm4Moe("Glm4vMoe", "glm4v_moe", multimodal=True, ignored=("visual.*",)),
+    Deepseek("Glm4MoeLite", "glm4_moe_lite"),
+    Deepseek("GlmMoeDsa", "glm_moe_dsa", indexer="interleaved"),
+    NemotronH("NemotronH", "nemotron_h"),
+    DistilBert("DistilBert", "distilbert"),
+    ModernBert("ModernBert", "modernbert"),
+    MPNet("MPNet", "mpnet"),
+    NomicBert("NomicBert", "nomic_bert"),
 )
 
 FAMILIES: dict[str, Family[Any]] = {

@@ -65,13 +65,16 @@ class CacheSizing:
 
         limits = size_cache(self._stages, wanted, pages_of)
         if (tokens := limits.max_length) < (needed := config.max_model_len or 2):
-            held = limits.blocks * CacheLayout(self._specs, limits).page_bytes
+            held = self.bytes_of(limits)
             shorter = f", or use --max-model-len {tokens}" if tokens > 1 else ""
             raise ConfigError(
                 f"The KV cache has room for {tokens} tokens ({gib(held)}), and one sequence needs "
                 f"{needed} ({gib(self.bytes_for(needed))}). Raise {cure}{shorter}."
             )
         return limits
+
+    def bytes_of(self, limits: Limits) -> int:
+        return limits.blocks * CacheLayout(self._specs, limits).page_bytes
 
     def bytes_for(self, tokens: int) -> int:
         """On this rank, for one sequence of that length."""

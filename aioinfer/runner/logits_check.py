@@ -141,7 +141,7 @@ class LogitsCheck:
 
 
 def _step_ends(parts: Sequence[tuple[int, int]], length: int, limits: Limits) -> list[int]:
-    ends, start = [], 0
+    ends, start = list[int](), 0
     for tokens, each in parts:
         ends += range(start, start + tokens, min(each, limits.max_step_tokens))
         start += tokens

@@ -52,7 +52,7 @@ class ModelRunner:
         self._stream = torch.zeros(
             (limits.max_step_tokens, model.stream_size), dtype=model.dtype, device=device.id
         )
-        self._hidden = self._stream[:, : model.spec.hidden_size]
+        self.hidden = self._stream[:, : model.spec.hidden_size]
 
     def forward(self, step: Step, read_prompt: ReadPrompt) -> None:
         rows, counts = rows_and_counts(step)
@@ -71,7 +71,7 @@ class ModelRunner:
             self._collectives.send_to_next_stage(self._stream[:tokens])
 
     def sample(self, step: Step, masks: Masks | None = None) -> PendingResult:
-        sampler, hidden = self._sampler, self._hidden
+        sampler, hidden = self._sampler, self.hidden
         vectors = self._pooler.pool(step, hidden) if self._pooler else None
         tokens, scores = sampler.sample(step, masks, hidden) if sampler else ([], [])
         return PendingResult(self._device.download(tokens), scores, vectors)
@@ -86,9 +86,9 @@ class ModelRunner:
     def dummy_sampler_run(self) -> None:
         """Likewise for the second phase, in each of its variants."""
         if self._sampler is not None:
-            self._sampler.dummy_run(self._hidden)
+            self._sampler.dummy_run(self.hidden)
         if self._pooler is not None:
-            self._pooler.dummy_run(self._hidden)
+            self._pooler.dummy_run(self.hidden)
 
     def _compute(self, size: int, adapted: bool) -> None:
         """What a graph holds: it reads and writes only tensors that outlive it."""

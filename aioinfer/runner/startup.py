@@ -1,6 +1,6 @@
 """From a model's spec to a runner that is ready: nothing compiles or is captured after this."""
 
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,6 +11,7 @@ from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
 from aioinfer.device import Device
 from aioinfer.distributed.collectives import Collectives
+from aioinfer.errors import ConfigError
 from aioinfer.kernels import Kernels
 from aioinfer.kernels.compile_cache import writable_cache
 from aioinfer.kernels.native import Native
@@ -22,17 +23,22 @@ from aioinfer.layers.lora import AdapterTable, lora_shapes
 from aioinfer.layers.manifest import Manifest
 from aioinfer.layers.matrices import Packing
 from aioinfer.layers.weights import Weights
-from aioinfer.loader.memory import Precision, wanted_limits
+from aioinfer.loader.memory import Precision, step_bytes, wanted_limits
 from aioinfer.messages import Limits
 from aioinfer.models.network import ModelSpec, Network
 from aioinfer.models.registry import FAMILIES, manifest_of
 from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
+from aioinfer.runner import logits_check
 from aioinfer.runner.adapter_store import AdapterStore
 from aioinfer.runner.cache_sizing import CacheSizing
 from aioinfer.runner.fallbacks import Fallbacks
 from aioinfer.runner.graphs import buckets
+from aioinfer.runner.logits_check import LogitsCheck
 from aioinfer.runner.model_runner import ModelRunner
+
+_STEP_MARGIN = 4  # over an estimate, so that measuring a larger step cannot run out of memory
+_LEAST_CACHE = 0.6
 
 
 @dataclass
@@ -60,12 +66,51 @@ class Startup:
             types = self._precision.activations, self._precision.cache
             manifest = manifest_of(self.spec, self.parallel, *types, stored=index)
             model = self._load_model(manifest, index, self._choose_kernels(manifest))
-            sizing = CacheSizing(
-                self.config, self.spec, self.parallel, model.cache_specs, self.device, self._wanted
-            )
-            limits = sizing.fit(self.collectives, partial(self._spare_memory, model))
+            check = self._check_logits(model, manifest)
+            limits = self._choose_limits(model, manifest)
             self.progress.enter("warming up")
-            return self._warm_runner(model, limits, buckets(limits.max_step_tokens))
+            runner = self._warm_runner(model, limits, buckets(limits.max_step_tokens))
+            if check is not None:
+                check.of_graphs(runner)
+            return runner
+
+    def _check_logits(self, model: Network, manifest: Manifest) -> LogitsCheck | None:
+        """transformers' layers have had a check of their own, and run without graphs."""
+        if self.spec.via_transformers:
+            self.fallbacks.drop_graphs("transformers' layers cannot be captured")
+        if self.spec.via_transformers or not self.fallbacks.uses_triton:
+            return None
+        self.progress.enter("checking logits")
+        check = LogitsCheck(model, self.fallbacks, manifest.kernels, self._cache_dtype)
+        limits = self._sizing(model, self._wanted).holding(logits_check.LENGTH)
+        check.of_kernels(
+            ModelRunner(model, limits, self.device, self.collectives, self.progress.tick)
+        )
+        self.device.release()
+        return check
+
+    def _choose_limits(self, model: Network, manifest: Manifest) -> Limits:
+        """A large GPU's defaults are taken if they cost no context, and little of the cache."""
+        config, measure = self.config, partial(self._spare_memory, model)
+        sizing = self._sizing(model, self._wanted)
+        limits = sizing.fit(self.collectives, measure)
+        larger = wanted_limits(config, self.spec, self.device.is_gpu, large=True)
+        if larger == self._wanted or config.kv_cache_memory_bytes or not self.device.is_gpu:
+            return limits
+        step = step_bytes(larger, self.spec, manifest, samples=model.head is not None)
+        has_room = sizing.bytes_of(limits) >= _STEP_MARGIN * step
+        if not self.fallbacks.on_every_rank(self.device.is_large and has_room):
+            return limits
+        with suppress(ConfigError):  # --max-model-len no longer fits
+            larger = self._sizing(model, larger).fit(self.collectives, measure)
+            keeps_cache = larger.cache_tokens >= _LEAST_CACHE * limits.cache_tokens
+            if keeps_cache and larger.max_length == limits.max_length:
+                return larger
+        return limits
+
+    def _sizing(self, model: Network, wanted: Limits) -> CacheSizing:
+        specs = model.cache_specs
+        return CacheSizing(self.config, self.spec, self.parallel, specs, self.device, wanted)
 
     def _choose_kernels(self, manifest: Manifest) -> Kernels:
         shapes: set[KernelShape] = set(manifest.kernels)

@@ -240,7 +240,7 @@ def test_other_pooling_is_refused_unless_the_flag_replaces_it(tmp_path, file, ch
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"after": ("Dense", "Normalize")}, "Transformer, Pooling, Dense, Normalize"),
+        ({"after": ("Normalize", "Dense")}, "Transformer, Pooling, Normalize, Dense"),
         ({"tokenizer_args": {"add_eos_token": True}}, "add_eos_token in tokenizer_args"),
         ({"max_seq_length": 0}, "max_seq_length"),
     ],

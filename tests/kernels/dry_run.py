@@ -108,6 +108,7 @@ def recording(capability=90):
         patch("aioinfer.kernels.triton.adapters.gpu_of", lambda device: GPUS[capability]),
         patch("aioinfer.kernels.triton.matrices.gpu_of", lambda device: GPUS[capability]),
         patch.object(KernelCheck, "faults", lambda *args: {}),
+        patch.object(Startup, "_check_logits", lambda *args: None),
         patch.object(MetaDevice, "synchronize", recorder.wait),
         patch.object(Download, "wait", recorder.wait),
         recorder,

@@ -12,6 +12,7 @@ from aioinfer.device import Device, Download
 from aioinfer.kernels.selection import KernelCheck
 from aioinfer.kernels.triton.launch import interpret
 from aioinfer.layers.weights import Weights
+from aioinfer.runner.startup import Startup
 
 
 def poison(tensor):
@@ -54,6 +55,7 @@ class ReplayDevice(PretendGpu):
             patch.object(Weights, "matrix", at_once(Weights.matrix)),
             patch("aioinfer.kernels.triton.launch.interpret", launch),
             patch.object(KernelCheck, "faults", lambda *args: {}),
+            patch.object(Startup, "_check_logits", lambda *args: None),
             _Deferring(lambda work: self._queue.append(work)),
         ):
             yield self

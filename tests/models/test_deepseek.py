@@ -68,7 +68,10 @@ def test_stages_and_adapters_equal_transformers_and_peft(name, flags, tmp_path):
             assert logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
         return tuple(choice["token_ids"])
 
-    with Server(tmp_path / "base", *flags.split(), *modules) as server, ThreadPoolExecutor() as pool:
+    with (
+        Server(tmp_path / "base", *flags.split(), *modules) as server,
+        ThreadPoolExecutor() as pool,
+    ):
         server.ready()
         assert len(set(pool.map(check, models))) == len(models)
 

@@ -63,7 +63,7 @@ def fetch_small_files(
         patterns += _tokenizer_patterns(config, names)
     repo.fetch([name for name in names if any(_matches(name, pattern) for pattern in patterns)])
     if model:
-        repo.fetch([name for name in sentence_files.module_configs(repo.folder) if name in names])
+        repo.fetch([name for name in sentence_files.module_files(repo.folder) if name in names])
         if QUANT_CONFIG_FILE in names and not _names_quantization(repo):
             repo.fetch([QUANT_CONFIG_FILE])
     return repo.folder
@@ -76,7 +76,7 @@ def _names_quantization(repo: HubRepo) -> bool:
 def _has_settings(repo: HubRepo) -> bool:
     """Whether the cache has what a chat model, or else an embedder, keeps beside its config."""
     if repo.has(sentence_files.MODULES):
-        needed = sentence_files.module_configs(repo.folder)
+        needed = sentence_files.module_files(repo.folder)
         return all(map(repo.has, [*needed, sentence_files.BACKBONE]))
     return repo.has(generation_config.FILE) and b"ForCausalLM" in read_start(
         repo.folder / CONFIG_FILE

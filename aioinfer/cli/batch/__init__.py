@@ -89,7 +89,7 @@ class _Batch:
         shared, total = self._read_again(), len(self._ids)
         bar = Bar(total=total, initial=len(results.done), unit="req", smoothing=0.05)
         # Twice as many as can run, so that a freed row never waits for a prompt's tokenizing.
-        workers = [asyncio.create_task(work(shared)) for _ in range(2 * self._config.max_num_seqs)]
+        workers = [asyncio.create_task(work(shared)) for _ in range(2 * llm.max_num_seqs)]
         try:
             with bar:
                 await asyncio.gather(*workers)

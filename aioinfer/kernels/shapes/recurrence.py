@@ -96,7 +96,8 @@ class ScanShape(KernelShape, frozen=True, kw_only=True):
         dt, beta = cases.normal(tokens, 2 * self.heads).chunk(2, 1)
         dt_bias, log_rates, D = (cases.normal(self.heads, dtype=torch.float32) for _ in range(3))
         return ScanInputs(
-            *(x.add_(0.5).unflatten(1, (self.key_heads, -1)) for x in (queries, keys)),
+            queries.add_(0.5).unflatten(1, (self.key_heads, -1)),
+            keys.add_(0.5).unflatten(1, (self.key_heads, -1)),
             values.unflatten(1, (self.heads, -1)),
             dt,
             dt_bias,

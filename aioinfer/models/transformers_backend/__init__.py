@@ -179,7 +179,7 @@ def _as_unsupported() -> Iterator[None]:
 def _parse(settings: dict[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING
 
-    if (model_type := settings.get("model_type")) not in CONFIG_MAPPING:
+    if (model_type := settings.get("model_type", "")) not in CONFIG_MAPPING:
         raise UnsupportedError(
             "the installed transformers does not know it, and a checkpoint's own code is never run"
         )
@@ -257,7 +257,7 @@ def _load(spec: TransformersSpec, weights: Weights, dtype: torch.dtype) -> Any:
 
 def _take_over_temperatures(model: nn.Module) -> set[nn.Module]:
     """Llama 4's layers without RoPE scale a query by its place in the step, not in its sequence."""
-    tuned = {
+    tuned: set[Any] = {
         module
         for module in model.modules()
         if getattr(module, "attn_temperature_tuning", False) and not module.use_rope

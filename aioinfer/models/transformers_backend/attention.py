@@ -104,7 +104,11 @@ class PagedAttention:
         self.call = call
         reach = call.spec.window or call.chunk
         self._cache = b.cache(PagedSpec((2, call.kv_heads, call.head_dim), b.cache_dtype, reach))
-        sizes = {"heads": call.heads, "kv_heads": call.kv_heads, "head_dim": call.head_dim}
+        sizes: dict[str, Any] = {
+            "heads": call.heads,
+            "kv_heads": call.kv_heads,
+            "head_dim": call.head_dim,
+        }
         b.uses(
             AttentionShape(**sizes, spec=call.spec, sinks=call.sinks),
             RopeAndCacheShape(**sizes, rotary_dim=0),
@@ -123,9 +127,10 @@ class PagedAttention:
         )
         if call.chunk is None:
             attend = ctx.attend(own.group)
-        elif (attend := chunked.get((own.group, call.chunk))) is None:
-            attend = ctx.kernels.plan_attention(_by_chunk(batch, call.chunk))
-            chunked[own.group, call.chunk] = attend
+        else:
+            if (key := (own.group, call.chunk)) not in chunked:
+                chunked[key] = ctx.kernels.plan_attention(_by_chunk(batch, call.chunk))
+            attend = chunked[key]
         sinks = None if given.sinks is None else given.sinks.float()
         return attend(queries, cache, call.spec, sinks)[
             None, ..., : given.value.shape[3]

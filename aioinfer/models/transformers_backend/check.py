@@ -67,7 +67,10 @@ class Check:
         noise = _error(own := self._eager(tokens, 0, None), self._eager(tokens, 0, None))
         if _error(own, self._eager(tokens, 0, 0)) > _NOISE_MARGIN * noise:
             raise UnsupportedError("its positions do not start at 0")
-        if _error(self._eager(tokens, far, far), self._eager(tokens, 0, far)) > _NOISE_MARGIN * noise:
+        if (
+            _error(self._eager(tokens, far, far), self._eager(tokens, 0, far))
+            > _NOISE_MARGIN * noise
+        ):
             raise UnsupportedError("it counts positions for itself, whatever it is told")
 
     def require_separate_tokens(self) -> None:

@@ -54,7 +54,8 @@ def trace(model: Any) -> Trace:
 
     inner = (each for each in model.named_modules() if isinstance(each[1], PreTrainedModel))
     names = {module: name for name, module in inner if name}
-    with ExitStack() as stack, torch.no_grad(), _ZerosForMeta(), handled_by(attend):
+    zeros = _ZerosForMeta()  # type: ignore[no-untyped-call]
+    with ExitStack() as stack, torch.no_grad(), zeros, handled_by(attend):
         for module in names:
             stack.enter_context(module.register_forward_hook(note_backbone))
         tokens = torch.arange(_TOKENS)

@@ -101,7 +101,7 @@ class _Writer:
         return self._lark.part("json_schema", schema | {"x-guidance": COMPACT_OR_NOT})
 
     def _standalone(self, nodes: Sequence[Any]) -> Schema:
-        schema = {"allOf": [True, *nodes]}
+        schema: Schema = {"allOf": [True, *nodes]}
         if b'"$ref"' in (text := orjson.dumps(schema)):
             text = orjson.dumps(schema := schema | {"$defs": self._definitions})
         self._lark.spend(1 + len(text) // 32)

@@ -101,7 +101,9 @@ def make_multimodal(folder, name):
     model.lm_head.load_state_dict(text.lm_head.state_dict())
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
-    save_file(model.state_dict() | {"mtp.fc.weight": torch.ones(2, 2)}, folder / "model.safetensors")
+    save_file(
+        model.state_dict() | {"mtp.fc.weight": torch.ones(2, 2)}, folder / "model.safetensors"
+    )
     return model
 
 

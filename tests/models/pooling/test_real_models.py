@@ -9,6 +9,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 from tests.conftest import downloaded
 from tests.servers import Server
 
+MEAN = '{"pooling_type": "MEAN"}'
 TEXTS = [
     "query: How tall is the Eiffel Tower?",
     "",
@@ -57,6 +58,34 @@ def test_embedders(name, longest):
         np.testing.assert_allclose(langchain.embed_query(TEXTS[0]), expected[0], atol=1e-5)
         _, refusal = server.call("/v1/embeddings", {"input": [[100_000]]})
         assert "check_embedding_ctx_length=False" in refusal["error"]["message"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["answerdotai/ModernBERT-base", "sentence-transformers/all-mpnet-base-v2"]
+)
+def test_larger_encoders(name):
+    folder, texts = downloaded(name), [*TEXTS[:4], TEXTS[3] * 2]  # past ModernBERT's window
+    inputs = AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")
+    with torch.no_grad():
+        states = AutoModel.from_pretrained(folder)(**inputs).last_hidden_state
+    expected = torch.nn.functional.normalize((states * inputs.attention_mask[..., None]).sum(1))
+    with Server(name, "--dtype", "float32", "--pooler-config", MEAN) as server:
+        _, reply = server.ready().call("/v1/embeddings", {"input": texts, "normalize": True})
+        np.testing.assert_allclose([x["embedding"] for x in reply["data"]], expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_sentiment_classifier():
+    folder = downloaded(name := "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    texts = ["A joy from start to end.", "I want my two hours back.", *TEXTS[:3]]
+    inputs = AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")
+    with torch.no_grad():
+        expected = AutoModelForSequenceClassification.from_pretrained(folder)(**inputs).logits
+    with Server(name, "--dtype", "float32") as server:
+        _, reply = server.ready().call("/classify", {"input": texts, "use_activation": False})
+        np.testing.assert_allclose([x["probs"] for x in reply["data"]], expected, atol=1e-4)
+        assert [each["label"] for each in reply["data"][:2]] == ["POSITIVE", "NEGATIVE"]
 
 
 def test_a_cross_encoder():

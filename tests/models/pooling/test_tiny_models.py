@@ -8,11 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
+from tokenizers import processors
 from transformers import AutoModel, AutoModelForSequenceClassification
 
+from aioinfer.errors import ConfigError
+from tests.checkpoint.folders import edit_json, load, write_sentence_files
+from tests.families import GEMMA3
 from tests.models.lora.making import make_adapter
 from tests.servers import Server
-from tests.tiny import BOS, EOS, PAD, make_checkpoint
+from tests.tiny import BOS, EOS, PAD, byte_tokenizer, make_checkpoint
 
 TEXTS = ["a", "cats and dogs", "long " * 30, "long " * 31]
 FLAGS = ["--dtype", "float32", "--max-num-batched-tokens", 32]
@@ -167,3 +172,105 @@ def test_classifiers(family, settings, tmp_path):
         body = {"messages": [{"role": "user", "content": "hi"}], "use_activation": False}
         [raw] = server.call("/classify", body)[1]["data"]
         assert_close([raw["probs"]], [logits(model, [BOS, *b"[user]hi\n"])])
+
+
+BOTH_WAYS = {
+    "distilbert": {"hidden_dim": 96},
+    "mpnet": {"pad_token_id": 1},
+    "nomic_bert": {"num_key_value_heads": 4},
+    "modernbert": {"num_hidden_layers": 4, "local_attention": 16, "classifier_pooling": "mean"},
+    "qwen2": {"is_causal": False},
+    "mistral": {"is_causal": False, "sliding_window": 8},
+    "gemma3_text": GEMMA3 | {"use_bidirectional_attention": True},
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        *((family, "") for family in BOTH_WAYS),
+        *(pytest.param(each, "-tp 2 -pp 2", marks=pytest.mark.slow) for each in BOTH_WAYS),
+        *(pytest.param(each, "--kernels triton", marks=pytest.mark.slow) for each in BOTH_WAYS),
+    ],
+)
+def test_models_that_attend_both_ways(family, flags, tmp_path):
+    model = make_checkpoint(tmp_path, family, AutoModel, **ENCODER | BOTH_WAYS[family])
+    write_sentence_files(tmp_path, {"pooling_mode": "mean"})
+    texts = TEXTS[:3] if "triton" in flags else [*TEXTS, "longer " * 50]
+    expected = [unit(states(model, [BOS, *text.encode()]).mean(0)) for text in texts]
+    with Server(tmp_path, *FLAGS, *flags.split()) as server:
+        assert_close(embed(server.ready(), texts), expected)
+        assert server.call("/v1/completions", {"prompt": "a"})[0] == 400
+
+
+@pytest.mark.parametrize("family", ["distilbert", "mpnet", "modernbert"])
+def test_more_encoders_classify(family, tmp_path):
+    kind = AutoModelForSequenceClassification
+    model = make_checkpoint(tmp_path, family, kind, **ENCODER | BOTH_WAYS[family])
+    expected = [logits(model, [BOS, *text.encode()]).softmax(0) for text in TEXTS]
+    with Server(tmp_path, *FLAGS) as server:
+        data = server.ready().call("/classify", {"input": TEXTS})[1]["data"]
+        assert_close([each["probs"] for each in data], expected)
+
+
+def test_dense_modules_follow_the_pooling(tmp_path):
+    model = make_checkpoint(tmp_path, "bert", AutoModel, **ENCODER)
+    write_sentence_files(tmp_path, {"pooling_mode": "mean"}, ("Dense", "Dense", "Normalize"))
+    wide, narrow = torch.nn.Linear(64, 80), torch.nn.Linear(80, 70, bias=False)
+    identity = {"activation_function": "torch.nn.modules.linear.Identity", "bias": False}
+    for place, layer, settings in (2, wide, {}), (3, narrow, identity):
+        (folder := tmp_path / f"{place}_Dense").mkdir()
+        sizes = {"in_features": layer.in_features, "out_features": layer.out_features}
+        (folder / "config.json").write_text(json.dumps(sizes | settings))
+        save_file(layer.state_dict(prefix="linear."), folder / "model.safetensors")
+    with torch.no_grad():
+        means = [states(model, [BOS, *text.encode()]).mean(0) for text in TEXTS]
+        expected = [narrow(wide(mean).tanh()) for mean in means]
+    with Server(tmp_path, *FLAGS) as server:
+        assert_close(embed(server.ready(), TEXTS), [*map(unit, expected)])
+        assert_close(embed(server, TEXTS, dimensions=66), [unit(each[:66]) for each in expected])
+
+    edit_json(tmp_path / "3_Dense/config.json", in_features=64)
+    with pytest.raises(ConfigError, match=r"3_Dense.*calls for \(70, 64\)"):
+        load(tmp_path)
+    (tmp_path / "2_Dense/model.safetensors").unlink()
+    with pytest.raises(ConfigError, match="needs its weights as safetensors"):
+        load(tmp_path)
+
+
+VLLMS_OVERRIDE = {
+    "architectures": ["Qwen3ForSequenceClassification"],
+    "classifier_from_token": ["no", "yes"],
+    "is_original_qwen3_reranker": True,
+}
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--runner", "pooling", "--hf-overrides", json.dumps(VLLMS_OVERRIDE)]]
+)
+def test_qwen3_reranker_scores_as_its_model_card_does(flags, tmp_path):
+    model = make_checkpoint(tmp_path, "qwen3", vocab_size=261, tie_word_embeddings=not flags)
+    (tokenizer := byte_tokenizer()).add_tokens(["no", "yes"])
+    tokenizer.backend_tokenizer.post_processor = processors.ByteLevel()  # Qwen's adds nothing
+    tokenizer.save_pretrained(tmp_path)
+    before = (
+        "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query "
+        'and the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+        "<|im_start|>user\n<Instruct>: {}\n<Query>: cats?\n"
+    )
+    after = "<Document>: {}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    usual = "Given a web search query, retrieve relevant passages that answer the query"
+
+    def check(instruction, texts, **body):
+        prompts = [tokenizer.encode(before.format(instruction) + after.format(x)) for x in texts]
+        expected = [logits(model, each)[-1, -2:].softmax(0)[1] for each in prompts]
+        results = server.call("/v1/rerank", {"query": "cats?", "documents": TEXTS[:2]} | body)[1]
+        results = sorted(results["results"], key=lambda each: each["index"])
+        assert_close([each["relevance_score"] for each in results], expected)
+
+    with Server(tmp_path, *FLAGS, *flags) as server:
+        server.ready()
+        check(usual, TEXTS[:2])
+        check("Find pets", TEXTS[:2], instruction="Find pets")
+        check(usual, ["a", "cats"], max_tokens_per_doc=4)
+        check("Mine", ["b"], query=before.format("Mine"), documents=[after.format("b")])

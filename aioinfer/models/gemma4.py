@@ -1,0 +1,350 @@
+"""Gemma 4: heads sized by layer, K as V, experts beside the MLP, shared KV and per-layer inputs."""
+
+import copy
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+import torch
+import torch.nn.functional as F
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+from torch import Tensor
+
+from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.config import Count
+from aioinfer.errors import UnsupportedError
+from aioinfer.layers.attention import Attention, QKNorm
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext
+from aioinfer.layers.embedding import VocabParallelEmbedding
+from aioinfer.layers.linear import ColumnParallelLinear, RowParallelLinear
+from aioinfer.layers.mlp import MLP
+from aioinfer.layers.moe import FusedMoE, Router
+from aioinfer.layers.norm import RMSNorm, norm_weight
+from aioinfer.layers.rope import RopeSpec
+from aioinfer.mlp_specs import Activation, Routing
+from aioinfer.models.decoder import DecoderModel
+from aioinfer.models.family import Family
+from aioinfer.models.gemma import KINDS, Normed
+from aioinfer.models.hf_config import Positive, activation, dtype, read_rope, setting
+from aioinfer.models.llama import MoESpec
+from aioinfer.models.network import ModelSpec, Network
+from aioinfer.parallel import Split
+
+_GELU = Activation("gelu_tanh")
+
+
+class Kind(Struct, frozen=True, kw_only=True):
+    """What the windowed layers have in common, or the global ones."""
+
+    attention: AttentionSpec
+    rope: RopeSpec
+    kv_heads: int
+    head_dim: int
+    k_is_v: bool
+
+
+class Gemma4Spec(ModelSpec, frozen=True, kw_only=True):
+    kinds: dict[str, Kind]
+    layers: tuple[str, ...]
+    heads: int
+    mlp_size: int
+    norm_eps: float
+    bias: bool
+    logit_cap: float | None
+    experts: MoESpec | None
+    first_sharer: int
+    """From this layer on, each reads the keys and values of the last of its kind before here."""
+    sharers_mlp_size: int
+    layer_input_size: int
+    """Of an embedding that each layer has of its own, or 0."""
+
+    def kv_owner(self, index: int) -> int:
+        if index < self.first_sharer:
+            return index
+        return max(n for n in range(self.first_sharer) if self.layers[n] == self.layers[index])
+
+    @property
+    def shared_kinds(self) -> list[str]:
+        return sorted({*self.layers[self.first_sharer :]})
+
+
+def _norm(spec: Gemma4Spec, b: Builder) -> RMSNorm:
+    return RMSNorm(b, spec.hidden_size, spec.norm_eps)
+
+
+class SelfAttention:
+    """A sharer is given its owner's keys and values, and stores them again where those are.
+
+    That is little work, and lets a stage without the owner keep a copy in a cache of its own.
+    """
+
+    def __init__(
+        self, spec: Gemma4Spec, layers: Builder, index: int, caches: dict[int, int | None]
+    ) -> None:
+        """`caches` has this stage's so far, by their owners' indices."""
+        self._name, owner = spec.layers[index], spec.kv_owner(index)
+        kind, b = spec.kinds[self._name], layers / index / "self_attn"
+        heads = b.split_heads(spec.heads, kind.kv_heads)
+        queries, kv = (each.times(kind.head_dim) for each in heads)
+        self._borrows = owner != index
+        self._lends = not self._borrows and owner in map(
+            spec.kv_owner, range(spec.first_sharer, len(spec.layers))
+        )
+        names = () if self._borrows else ("k_proj",) if kind.k_is_v else ("k_proj", "v_proj")
+        outputs = ("q_proj", queries), *((name, kv) for name in names)
+        self._qkv_proj = ColumnParallelLinear(b, spec.hidden_size, *outputs, bias=spec.bias)
+        norms = b / "q_norm", layers / owner / "self_attn.k_norm"
+        qk_norm = QKNorm(torch.stack([norm_weight(x, kind.head_dim) for x in norms]), spec.norm_eps)
+        self._attn = Attention(
+            b, heads, kind.head_dim, kind.attention, kind.rope, qk_norm, cache=caches.get(owner)
+        )
+        caches[owner] = self._attn.cache
+        self._o_proj = RowParallelLinear(b, "o_proj", queries, spec.hidden_size, spec.bias)
+        self._queries, self._kv = len(queries.own), len(kv.own)
+        self._head_dim, self._eps = kind.head_dim, spec.norm_eps
+
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        y = self._qkv_proj(x, ctx)
+        if self._borrows:
+            qkv = torch.cat([y, ctx.shared[self._name]], 1)
+        else:
+            values = y[:, -self._kv :].unflatten(1, (-1, self._head_dim))
+            values = F.rms_norm(values, [self._head_dim], eps=self._eps).flatten(1)
+            qkv = torch.cat([y[:, : self._queries + self._kv], values], 1)
+        if self._lends:
+            ctx.shared[self._name] = qkv[:, self._queries :].clone()  # RoPE may work in place
+        return self._o_proj(self._attn(qkv, ctx), ctx)
+
+
+class Experts:
+    """They work beside the dense MLP, and each of the two has its own norms."""
+
+    def __init__(self, spec: Gemma4Spec, moe: MoESpec, b: Builder) -> None:
+        hidden, router = spec.hidden_size, b / "router"
+        self._router_scale, self._eps = router.param("scale", hidden) * hidden**-0.5, spec.norm_eps
+        scales = router.param("per_expert_scale", moe.count, dtype=torch.float32)
+        self._router = Router(router / "proj", hidden, moe.count, moe.routing, expert_scales=scales)
+        self._before = _norm(spec, b / "pre_feedforward_layernorm_2")
+        self._experts = FusedMoE(
+            b / "experts", hidden, moe.size, moe.count, moe.routing.top_k, _GELU
+        )
+        self._after = _norm(spec, b / "post_feedforward_layernorm_2")
+        self._after_dense = _norm(spec, b / "post_feedforward_layernorm_1")
+        self._collectives = b.collectives
+
+    def __call__(self, dense: Tensor, stream: Tensor, ctx: ForwardContext) -> Tensor:
+        for_router, _ = ctx.kernels.add_rms_norm(stream, None, self._router_scale, self._eps)
+        y = self._experts(self._before(stream, None, ctx)[0], *self._router(for_router, ctx), ctx)
+        y, _ = self._after(self._collectives.all_reduce(y), None, ctx)
+        return y.add_(self._after_dense(dense, None, ctx)[0])
+
+
+class Layer:
+    def __init__(
+        self, spec: Gemma4Spec, layers: Builder, index: int, caches: dict[int, int | None]
+    ) -> None:
+        b, hidden = layers / index, spec.hidden_size
+        attention = SelfAttention(spec, layers, index, caches)
+        self._input_norm = _norm(spec, b / "input_layernorm")
+        self._attention = Normed(attention, _norm(spec, b / "post_attention_layernorm"))
+        self._mlp_norm = _norm(spec, b / "pre_feedforward_layernorm")
+        size = spec.mlp_size if index < spec.first_sharer else spec.sharers_mlp_size
+        self._mlp = MLP(b / "mlp", hidden, size, _GELU)
+        self._experts = None if spec.experts is None else Experts(spec, spec.experts, b)
+        self._after_mlp = _norm(spec, b / "post_feedforward_layernorm")
+        self._scalar = b.param("layer_scalar", 1)
+        self._input = None
+        if size := spec.layer_input_size:
+            self._input = f"input {index}"
+            self._gate = ColumnParallelLinear(b, hidden, ("per_layer_input_gate", size))
+            self._projection = Normed(
+                ColumnParallelLinear(b, size, ("per_layer_projection", hidden)),
+                _norm(spec, b / "post_per_layer_input_norm"),
+            )
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, ctx: ForwardContext
+    ) -> tuple[Tensor, Tensor]:
+        x, residual = self._input_norm(x, residual, ctx)
+        x, residual = self._mlp_norm(self._attention(x, ctx), residual, ctx)
+        x = self._mlp(x, ctx)
+        if self._experts is not None:
+            x = self._experts(x, residual, ctx)
+        x, _ = self._after_mlp(x, None, ctx)
+        if self._input is not None:
+            gate = F.gelu(self._gate(residual.add_(x), ctx), approximate="tanh")
+            x = self._projection(gate.mul_(ctx.shared[self._input]), ctx)
+        return x.mul_(self._scalar), residual.mul_(self._scalar)
+
+
+class LayerInputs:
+    """For each layer of a stage: its own embedding of a token, plus a projection of the usual."""
+
+    def __init__(self, spec: Gemma4Spec, b: Builder) -> None:
+        self._layers = b.parallel.own_layers(len(spec.layers))
+        size = spec.layer_input_size
+        own = Split(len(spec.layers), self._layers).times(size)
+        self._words = VocabParallelEmbedding(b / "embed_tokens_per_layer", spec.vocab_size, own)
+        self._project = b.pack(
+            b.table("per_layer_model_projection.weight", own, spec.hidden_size), None
+        )
+        self._norm = RMSNorm(b / "per_layer_projection_norm", size, spec.norm_eps)
+        self._size, self._hidden_size = size, spec.hidden_size
+
+    def share(self, words: Tensor, ctx: ForwardContext) -> None:
+        projected = self._project(words).mul_(self._hidden_size**-0.5)
+        inputs, _ = self._norm(projected.view(-1, self._size), None, ctx)
+        own = self._words(ctx.batches[0].tokens).view_as(inputs)
+        inputs = inputs.add_(own, alpha=self._size**0.5).mul_(0.5**0.5)
+        for index, each in zip(
+            self._layers, inputs.view(len(words), -1, self._size).unbind(1), strict=True
+        ):
+            ctx.shared[f"input {index}"] = each
+
+
+class Gemma4Model(DecoderModel):
+    """Between stages, the embeddings and the shared keys and values travel beside x."""
+
+    def __init__(self, b: Builder, spec: Gemma4Spec) -> None:
+        caches: dict[int, int | None] = {}
+
+        def layer(_: Builder, index: int) -> Layer:
+            return Layer(spec, b / self.LAYERS, index, caches)
+
+        depth, hidden = len(spec.layers), spec.hidden_size
+        super().__init__(b, spec, depth, layer, partial(_norm, spec), hidden**0.5, spec.logit_cap)
+        self._inputs = LayerInputs(spec, b) if spec.layer_input_size else None
+        self._carried = {"words": hidden} if self._inputs else {}
+        for name in spec.shared_kinds:
+            kind = spec.kinds[name]
+            self._carried[name] = (
+                2 * len(b.split_heads(spec.heads, kind.kv_heads).kv.own) * kind.head_dim
+            )
+        self.stream_size = hidden + sum(self._carried.values())
+
+    def from_tokens(self, ctx: ForwardContext) -> Tensor:
+        x = super().from_tokens(ctx)
+        if self._inputs is not None:
+            ctx.shared["words"] = x.clone()  # x becomes the residual, which is added to in place
+            self._inputs.share(x, ctx)
+        return x
+
+    def to_stream(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        carried = (
+            ctx.shared[name] if name in ctx.shared else x.new_zeros(len(x), size)
+            for name, size in self._carried.items()
+        )
+        return torch.cat([x, *carried], 1)
+
+    def from_stream(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
+        x, *carried = torch.split(stream, [self.spec.hidden_size, *self._carried.values()], 1)
+        ctx.shared.update(zip(self._carried, carried, strict=True))
+        if self._inputs is not None:
+            self._inputs.share(ctx.shared["words"].contiguous(), ctx)
+        return x.contiguous()
+
+
+class _Settings(Struct):
+    num_hidden_layers: Count
+    layer_types: list[str]
+    sliding_window: Count
+    num_kv_shared_layers: Annotated[int, Meta(ge=0)]
+    hidden_size_per_layer_input: Annotated[int, Meta(ge=0)] | None
+    final_logit_softcapping: Positive | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemma4(Family[Gemma4Spec]):
+    ignored: tuple[str, ...] = ("vision_*", "embed_vision.*", "audio_*", "embed_audio.*")
+
+    Spec: ClassVar[type[ModelSpec]] = Gemma4Spec
+
+    def build(self, b: Builder, spec: Gemma4Spec) -> Network:
+        return Gemma4Model(b, spec)
+
+    def unread(self, spec: Gemma4Spec) -> tuple[str, ...]:
+        """Checkpoints hold projections for the layers that share another's keys and values."""
+        sharers = range(spec.first_sharer, len(spec.layers))
+        return (*self.ignored, *(f"layers.{index}.self_attn.[kv]_*" for index in sharers))
+
+    def describe(self, config: Any) -> Gemma4Spec:
+        stated = msgspec.convert(config, _Settings, from_attributes=True)
+        layers, depth = tuple(stated.layer_types), stated.num_hidden_layers
+        first_sharer = depth - stated.num_kv_shared_layers
+        if config.use_bidirectional_attention == "all":
+            raise UnsupportedError("its attention is not causal, as a decoder's must be here")
+        if len(layers) != depth or not {*layers} <= {*KINDS}:
+            raise UnsupportedError(f"layer_types must be {' or '.join(KINDS)} for each layer")
+        if first_sharer < 1 or {*layers} != {*layers[:first_sharer]}:
+            raise UnsupportedError("num_kv_shared_layers leaves a layer with no keys to share")
+        if (
+            stated.hidden_size_per_layer_input
+            and config.vocab_size_per_layer_input != config.vocab_size
+        ):
+            raise UnsupportedError("vocab_size_per_layer_input is not the vocab_size")
+        activation(config, "hidden_activation", "gelu_tanh")
+        return Gemma4Spec(
+            model_type=self.model_type,
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            max_length=config.max_position_embeddings,
+            dtype=dtype(config),
+            overflows_float16=True,
+            tied_head=config.tie_word_embeddings,
+            kinds={name: _kind(config, name, stated.sliding_window) for name in sorted({*layers})},
+            layers=layers,
+            heads=config.num_attention_heads,
+            mlp_size=config.intermediate_size,
+            norm_eps=config.rms_norm_eps,
+            bias=config.attention_bias,
+            logit_cap=stated.final_logit_softcapping,
+            experts=_experts(config) if config.enable_moe_block else None,
+            first_sharer=first_sharer,
+            sharers_mlp_size=config.intermediate_size * (2 if config.use_double_wide_mlp else 1),
+            layer_input_size=stated.hidden_size_per_layer_input or 0,
+        )
+
+
+def _kind(config: Any, name: str, window: int) -> Kind:
+    own = [config.per_layer_config[n] for n, each in enumerate(config.layer_types) if each == name]
+    sizes = {(setting(x, "num_key_value_heads", Count), setting(x, "head_dim", Count)) for x in own}
+    (kv_heads, head_dim), *others = sizes
+    if others or head_dim % 2 or config.num_attention_heads % kv_heads:
+        raise UnsupportedError(f"the heads of its {name} layers make no sense: {sorted(sizes)}")
+    is_global = name == "full_attention"
+    return Kind(
+        attention=AttentionSpec(scale=1.0, window=None if is_global else window),
+        rope=_rope(copy.copy(own[0]), config.rope_parameters.get(name), head_dim),
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        k_is_v=is_global and config.attention_k_eq_v,
+    )
+
+
+def _rope(config: Any, stated: Any, head_dim: int) -> RopeSpec:
+    """Proportional RoPE has a whole head's frequencies, of which the slowest are zero."""
+    stated = msgspec.convert(stated, dict[str, Any])
+    if stated.get("rope_type") != "proportional":
+        return read_rope(config, stated, head_dim, partial=False)
+    share = msgspec.convert(
+        stated.pop("partial_rotary_factor", 1), Annotated[float, Meta(gt=0, le=1)]
+    )
+    rope = read_rope(
+        config, {"factor": 1} | stated | {"rope_type": "linear"}, head_dim, partial=False
+    )
+    turning = rope.frequencies[: int(share * head_dim // 2)]
+    return replace(rope, frequencies=turning + (0.0,) * (head_dim // 2 - len(turning)))
+
+
+def _experts(config: Any) -> MoESpec:
+    count = setting(config, "num_experts", Annotated[int, Meta(ge=1, le=1024)])
+    top_k = setting(config, "top_k_experts", Annotated[int, Meta(ge=1, le=count)])
+    return MoESpec(
+        count=count,
+        size=setting(config, "moe_intermediate_size", Count),
+        routing=Routing(top_k=top_k),
+        layers=frozenset(range(config.num_hidden_layers)),
+    )

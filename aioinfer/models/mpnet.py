@@ -1,0 +1,85 @@
+"""MPNet: BERT with a learned bias on attention's scores, by the distance from query to key."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from msgspec.structs import replace
+from torch import Tensor
+
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext, Module
+from aioinfer.models.bert import Bert, BertSpec, Names
+from aioinfer.parallel import Heads
+
+_BUCKETS, _FARTHEST = 32, 128
+_CHUNK = 256
+
+
+def _buckets() -> Tensor:
+    """T5's, from -_FARTHEST to _FARTHEST: exact for near keys, and logarithmic for the others."""
+    offsets, exact = torch.arange(-_FARTHEST, _FARTHEST + 1), _BUCKETS // 4
+    distances = offsets.abs()
+    far = torch.log(distances.clamp(min=exact) / exact) / math.log(_FARTHEST / exact) * exact
+    either_side = (distances.clamp(max=exact) + far.long()).clamp(max=2 * exact - 1)
+    return either_side + (offsets > 0) * (_BUCKETS // 2)
+
+
+class BiasedAttention:
+    """The paged kernels take no bias, so torch attends, for a chunk of the step at a time.
+
+    A chunk meets every key that one text could reach, and other texts' keys are masked. No shape
+    then depends on the texts' lengths, so a CUDA graph can hold it.
+    """
+
+    def __init__(self, b: Builder, spec: BertSpec, heads: Heads) -> None:
+        table = b.param("encoder.relative_attention_bias.weight", _BUCKETS, heads.queries)
+        self._biases = table[_buckets()].T  # [heads, offsets]
+        self._head_dim, self._reach = spec.head_dim, b.max_length - 1
+
+    def __call__(self, qkv: Tensor, ctx: ForwardContext) -> Tensor:
+        count = len(qkv)
+        reach = min(self._reach, count - 1)
+        if "bias" not in ctx.shared:
+            ctx.shared.update(self._plan(count, reach, ctx.batches[0].query_start_loc))
+        bias, texts = ctx.shared["bias"], ctx.shared["texts"]
+        queries, keys, values = qkv.view(1, count, 3, -1, self._head_dim).permute(2, 0, 3, 1, 4)
+        chunks = []
+        for start in range(0, count, _CHUNK):
+            own = slice(start, min(start + _CHUNK, count))
+            seen = slice(max(start - reach, 0), min(own.stop + reach, count))
+            columns = slice(seen.start - start + reach, seen.stop - start + reach)
+            same_text = texts[own, None] == texts[seen]
+            mask = torch.where(same_text, bias[None, :, : own.stop - start, columns], -math.inf)
+            inputs = queries[:, :, own], keys[:, :, seen], values[:, :, seen]
+            chunks.append(F.scaled_dot_product_attention(*inputs, mask)[0].transpose(0, 1))
+        return torch.cat(chunks).flatten(1)
+
+    def _plan(self, count: int, reach: int, starts: Tensor) -> dict[str, Tensor]:
+        """Each token's text, and the bias [heads, queries, keys] that all chunks have."""
+        size = min(_CHUNK, count)
+        tokens = torch.arange(count + 2 * reach, dtype=starts.dtype, device=starts.device)
+        offsets = tokens[: size + 2 * reach] - reach - tokens[:size, None]
+        return {
+            "bias": self._biases[:, offsets.clamp(-_FARTHEST, _FARTHEST) + _FARTHEST],
+            "texts": torch.bucketize(tokens[:count], starts, right=True),
+        }
+
+
+class MPNet(Bert):
+    NAMES = Names(
+        qkv=("attention.attn.q", "attention.attn.k", "attention.attn.v"),
+        output="attention.attn.o",
+        attention_norm="attention.LayerNorm",
+        pooler="classifier.dense",
+    )
+
+    def attention(self, spec: BertSpec, b: Builder, heads: Heads) -> Module:
+        return BiasedAttention(b, spec, heads)
+
+    def describe(self, config: Any) -> BertSpec:
+        return replace(super().describe(config), segments=0)
+
+    def first_position(self, padding: int | None) -> int:
+        return 2  # after a padding id that is fixed, whatever the config says
