@@ -121,6 +121,13 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_logprobs: Annotated[
         int, _between(0, 1 << 20), _flag("sampling", "Most alternatives listed for one token.")
     ] = 20
+    logprobs_mode: Annotated[
+        Literal["raw_logprobs", "processed_logprobs"],
+        _flag(
+            "sampling",
+            "`processed_logprobs` scores a reply after penalties, masks, temperature and filters.",
+        ),
+    ] = "raw_logprobs"
     return_tokens_as_token_ids: Annotated[
         bool, _flag("sampling", "Write tokens in log-probabilities as `token_id:N`.")
     ] = False
@@ -295,7 +302,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         ),
     ] = None
     kv_cache_dtype: Annotated[
-        Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"],
+        Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16"],
         _flag("batching", "`fp8` halves the KV cache. `auto` is the model's precision."),
     ] = "auto"
     enable_prefix_caching: Annotated[

@@ -75,6 +75,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     stages: int = 1
     adapter_slots: int = 0
     speculation: Speculation | None = None
+    processed_logprobs: bool = False
+    """Drawn tokens are scored by the distribution that they were drawn from."""
 
     @property
     def first_state_column(self) -> int:

@@ -1,6 +1,5 @@
 """Reads a checkpoint's files, and says what is wrong with one that cannot be read."""
 
-import json
 import os
 import stat
 from pathlib import Path, PurePosixPath
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 import orjson
 
+from aioinfer.encoding import to_utf8
 from aioinfer.errors import ConfigError
 
 T = TypeVar("T")
@@ -16,6 +16,11 @@ T = TypeVar("T")
 CONFIG_FILE = "config.json"
 QUANT_CONFIG_FILE = "hf_quant_config.json"
 """Where ModelOpt says how it quantized, if config.json does not."""
+VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.model", "tekken.json", "tiktoken.model"),
+    *("sentencepiece.bpe.model", "spiece.model", "vocab.json", "vocab.txt"),
+)
+"""Any one of these is what transformers makes a tokenizer from."""
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -63,7 +68,7 @@ def read_json_value(path: Path, limit: int | None = None) -> object:
     if limit is not None and len(data) > limit:
         raise ConfigError(f"{path} is larger than {limit:,} bytes, which no such file needs to be.")
     try:
-        return orjson.loads(data.decode(json.detect_encoding(data)))
+        return orjson.loads(to_utf8(data))
     except ValueError as error:
         raise ConfigError(f"{path} is not valid JSON: {error}. Fix or replace it.") from error
 
@@ -88,11 +93,10 @@ def read_text(path: str, flag: str) -> str:
 
 def decode(data: bytes, path: str | Path) -> str:
     """From UTF-8, 16 or 32, with no byte order mark and with Unix line ends."""
-    encoding = json.detect_encoding(data)
     try:
-        text = data.decode(encoding)
+        text = to_utf8(data).decode()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 

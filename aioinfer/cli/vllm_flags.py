@@ -239,7 +239,6 @@ REFUSED = {
     "prompts are text or token ids": "enable-prompt-embeds mm-encoder-only",
     "diffusion models are not supported": "diffusion-config=",
     "a request rules tokens out, by `logit_bias` or `allowed_token_ids`": "masked-token-ids=...",
-    "log-probabilities are the model's own": "logprobs-mode=raw_logprobs",
     "replies have the role `assistant`": "response-role=assistant",
     "requests cannot bring a template. Use --chat-template": "trust-request-chat-template",
     "replies carry no watermark": "watermark-config=",

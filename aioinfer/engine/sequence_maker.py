@@ -63,7 +63,7 @@ class SequenceMaker:
                 cache_key=cache_key,
                 reads_cache=choice > 0 or sampling.prompt_logprobs is None,
                 may_be_reused=self._config.enable_prefix_caching or request.n > 1,
-                matcher=request.grammar.start() if request.grammar else None,
+                matcher=request.new_matcher(),
                 adapter=adapter.id if adapter else None,
             )
             for choice in range(request.n)

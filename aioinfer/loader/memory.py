@@ -24,13 +24,14 @@ class Precision:
     activations: DType
     packed: bool = False
     """Matrices are kept in whichever 16-bit format the CPU multiplies fastest."""
-    float8_cache: str | None = None
-    """torch's name for the KV cache's type, where that is not the activations'."""
+    stated_cache: str | None = None
+    """torch's name for the KV cache's type, if a flag sets it."""
 
     @classmethod
     def choose(cls, config: Config, spec: "ModelSpec", on_gpu: bool) -> "Precision":
-        float8 = _FLOAT8.get(config.kv_cache_dtype) if not spec.encoder else None
-        return replace(cls._of_dtype(config, spec, on_gpu), float8_cache=float8)
+        stated = config.kv_cache_dtype
+        cache = None if spec.encoder or stated == "auto" else _FLOAT8.get(stated, stated)
+        return replace(cls._of_dtype(config, spec, on_gpu), stated_cache=cache)
 
     @classmethod
     def _of_dtype(cls, config: Config, spec: "ModelSpec", on_gpu: bool) -> "Precision":
@@ -52,7 +53,7 @@ class Precision:
 
     @property
     def cache(self) -> str:
-        return self.float8_cache or self.activations
+        return self.stated_cache or self.activations
 
     def weight_bytes(self, manifest: "Manifest") -> int:
         each = 2 if self.packed else ITEM_BYTES[self.activations]
@@ -86,6 +87,7 @@ def wanted_limits(config: Config, spec: "ModelSpec", on_gpu: bool, large: bool =
         stages=config.pipeline_parallel_size,
         adapter_slots=config.adapter_slots,
         speculation=read_speculation(config, on_gpu),
+        processed_logprobs=config.logprobs_mode == "processed_logprobs",
     )
 
 

@@ -49,8 +49,8 @@ class LogitsCheck:
         self._fallbacks = fallbacks
         self._used = {shape.kernel for shape in shapes}
         rounds = model.dtype != torch.float32 and any(shape.least_tolerance for shape in shapes)
-        is_float8 = rounds or cache_dtype.itemsize == 1
-        self._tolerance = _FLOAT8_TOLERANCE if is_float8 else LOGITS_TOLERANCE[model.dtype]
+        of_cache = LOGITS_TOLERANCE.get(cache_dtype, _FLOAT8_TOLERANCE)
+        self._tolerance = max(LOGITS_TOLERANCE[model.dtype], of_cache, rounds * _FLOAT8_TOLERANCE)
         self._wanted: Tensor | None = None
 
     def of_kernels(self, runner: ModelRunner) -> None:

@@ -1,4 +1,4 @@
-"""Log-probabilities of tokens that stand in a row, drawn or given, before any adjustment."""
+"""Log-probabilities of tokens that stand in a row, drawn or given."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

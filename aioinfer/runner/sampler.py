@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from aioinfer.device import Device
+from aioinfer.kernels.reference.sampling import tempered
 from aioinfer.messages import Limits, Masks, Step
 from aioinfer.models.network import Network
 from aioinfer.runner.logits_processor import LogitsProcessor
@@ -32,6 +33,7 @@ class Sampler:
         self._device = device
         self._logits_processor = LogitsProcessor(rows, model.spec.vocab_size, device)
         self._logprobs = LogprobsComputer(rows, device)
+        self._scores_processed = limits.processed_logprobs
         speculation = limits.speculation
         self._drafter = prompt_lookup(rows, model.kernels, speculation) if speculation else None
         self._most_lines = limits.max_rows + (speculation.step_tokens if speculation else 0)
@@ -52,7 +54,8 @@ class Sampler:
         rows, logits_indices = self._inputs.sampled(step.sampled)
         if not (step.drafting and self._drafter):
             logits = self._head(hidden.index_select(0, logits_indices))
-            tokens = self._draw(logits, rows, state.computed[rows], host_rows, masks, step.masked)
+            positions = state.computed[rows]
+            tokens, logits = self._draw(logits, rows, positions, host_rows, masks, step.masked)
             if scoring.any_drawn_in(host_rows):
                 lines = np.arange(step.sampled)
                 scores += scoring.of_drawn(logits, host_rows, lines, np.zeros_like(lines))
@@ -62,7 +65,7 @@ class Sampler:
         logits, positions = self._head(hidden[verifier.tokens]), verifier.positions(state)
         drafted = state.tokens[verifier.rows, positions]
         masked = np.searchsorted(verifier.sequences, step.masked).tolist()  # which have no drafts
-        tokens = self._draw(
+        tokens, logits = self._draw(
             logits, verifier.rows, positions, host_rows[verifier.sequences], masks, masked
         )
         scores += scoring.of_drawn(logits, host_rows, verifier.sequences, verifier.behind)
@@ -81,6 +84,8 @@ class Sampler:
             tokens = self._kernels.sample(
                 adjusted, replace(metadata, random=random, filtered=filtered)
             )
+        if self._scores_processed:
+            tempered(adjusted, replace(metadata, filtered=True))
         score(logits[:1].repeat(LINES, 1), tokens[:1].repeat(LINES), 20)
         if self._drafter is not None:
             self._drafter(rows[:1], hidden, metadata.positions[:1])
@@ -93,15 +98,19 @@ class Sampler:
         host_rows: NDArray[np.int32],
         masks: Masks | None,
         masked: list[int],
-    ) -> Tensor:
-        """The next step finds the tokens in their rows, so it need not wait for the host."""
+    ) -> tuple[Tensor, Tensor]:
+        """Return the tokens, and the logits to score them by.
+
+        The next step finds the tokens in their rows, so it need not wait for the host.
+        """
+        raw = logits
         if masks or self._logits_processor.any_in(host_rows):
             logits = logits.clone() if self._logprobs.any_drawn_in(host_rows) else logits
             self._logits_processor.apply(logits, host_rows, positions)
         if masks:
             self._logits_processor.mask(logits, masked, masks)
-        tokens = self._kernels.sample(
-            logits, self._rows.sampling_metadata(rows, positions, host_rows)
-        )
-        self._rows.tokens[rows, positions] = tokens
-        return tokens
+        metadata = self._rows.sampling_metadata(rows, positions, host_rows)
+        self._rows.tokens[rows, positions] = tokens = self._kernels.sample(logits, metadata)
+        if self._scores_processed and self._logprobs.any_drawn_in(host_rows):
+            return tokens, tempered(logits, metadata)
+        return tokens, raw

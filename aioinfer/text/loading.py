@@ -1,11 +1,12 @@
 """Reads a tokenizer and its chat template, and checks them against the model."""
 
-import json
+import io
 import logging
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
 from aioinfer.checkpoint.files import (
+    VOCABULARIES,
     decode,
     exists,
     expand,
@@ -24,13 +26,20 @@ from aioinfer.checkpoint.files import (
     read_text,
 )
 from aioinfer.config import Config
+from aioinfer.encoding import open_text
 from aioinfer.errors import ConfigError
 from aioinfer.text.detection import detect
 from aioinfer.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_OLD_TEMPLATE_FILE = "chat_template.json"
+_CONVERTERS = {
+    "sentencepiece": "sentencepiece",
+    "google.protobuf": "protobuf",
+    "tiktoken": "tiktoken",
+}
+"""The modules with which transformers reads a `.model` file, and their packages."""
 _TEXT_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -46,7 +55,7 @@ _TEXT_FILES = (
 
 def load_tokenizer(config: Config, folder: Path, vocab_size: int) -> Tokenizer:
     template = None if config.chat_template is None else _given_template(config.chat_template)
-    if any(os.path.lexists(folder / name) for name in _VOCABULARY_FILES):
+    if any(os.path.lexists(folder / name) for name in VOCABULARIES):
         pretrained = _read_pretrained(folder, config.trust_remote_code)
         _check_size(pretrained.backend_tokenizer, folder, vocab_size)
     elif config.load_format == "dummy" and config.tokenizer is None:
@@ -54,8 +63,10 @@ def load_tokenizer(config: Config, folder: Path, vocab_size: int) -> Tokenizer:
     else:
         raise ConfigError(
             f"{config.tokenizer or config.model} has no tokenizer: none of "
-            f"{', '.join(_VOCABULARY_FILES)}. Name one with --tokenizer."
+            f"{', '.join(VOCABULARIES)}. Name one with --tokenizer."
         )
+    if not pretrained.chat_template and exists(folder / _OLD_TEMPLATE_FILE):
+        pretrained.chat_template = read_json(folder / _OLD_TEMPLATE_FILE).get("chat_template")
     if template is not None:
         pretrained.chat_template = template
     elif own := pretrained.chat_template:
@@ -79,6 +90,7 @@ def _read_pretrained(folder: Path, trust_remote_code: bool) -> Any:
                 config=model_config,
                 trust_remote_code=trust_remote_code,
                 local_files_only=True,
+                mistral_format=False,  # mistral-common's tokenizer is not built on `tokenizers`
             )
         except Exception as error:  # the loaders raise every type there is, `Exception` included
             for path in files:  # and do not say which file is at fault
@@ -88,6 +100,8 @@ def _read_pretrained(folder: Path, trust_remote_code: bool) -> Any:
             reason = one_line(error)
             if "trust_remote_code" in reason:
                 reason = "it runs its own Python code. If you trust that, add --trust-remote-code"
+            elif missing := _missing_converters(folder):
+                reason = f"it has no tokenizer.json. To convert it, run `pip install {missing}`"
             raise ConfigError(f"The tokenizer in {folder} cannot be loaded: {reason}.") from error
     if not hasattr(pretrained, "backend_tokenizer"):
         raise ConfigError(
@@ -95,6 +109,20 @@ def _read_pretrained(folder: Path, trust_remote_code: bool) -> Any:
             "the `tokenizers` library. Use a copy of the model that has a tokenizer.json."
         )
     return pretrained
+
+
+def _missing_converters(folder: Path) -> str:
+    if exists(folder / "tokenizer.json") or not any(folder.glob("*.model")):
+        return ""
+    return " ".join(package for module, package in _CONVERTERS.items() if not _imports(module))
+
+
+def _imports(module: str) -> bool:
+    try:
+        import_module(module)
+    except ImportError:
+        return False
+    return True
 
 
 def _model_config(folder: Path) -> Any:
@@ -114,7 +142,7 @@ def _model_config(folder: Path) -> Any:
 @contextmanager
 def _as_plain_utf8(folder: Path, files: list[Path]) -> Iterator[Path]:
     """transformers fails on a byte order mark in JSON, and puts a template's into every prompt."""
-    marked = [path for path in files if json.detect_encoding(read_start(path, 64)) != "utf-8"]
+    marked = [path for path in files if not _is_plain(path)]
     if not marked:
         yield folder
         return
@@ -125,6 +153,10 @@ def _as_plain_utf8(folder: Path, files: list[Path]) -> Iterator[Path]:
             else:
                 Path(copy, path.name).symlink_to(path.absolute())
         yield Path(copy)
+
+
+def _is_plain(path: Path) -> bool:
+    return open_text(io.BytesIO(read_start(path, 64))).encoding == "utf-8"
 
 
 def _check_size(backend: Backend, folder: Path, vocab_size: int) -> None:

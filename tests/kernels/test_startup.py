@@ -18,6 +18,7 @@ from aioinfer.kernels.compile_cache import writable_cache
 from aioinfer.kernels.selection import load_triton
 from aioinfer.mlp_specs import Activation
 from aioinfer.parallel import ParallelState
+from aioinfer.runner.startup import Startup
 from tests.kernels import dry_run
 from tests.kernels.checking import faults, shapes_for
 from tests.kernels.conftest import HALF
@@ -208,6 +209,28 @@ class TestMemory:
     def test_weights_that_leave_nothing_are_refused(self):
         with pytest.raises(ConfigError, match="room for 0 tokens"):
             self.start(-(10**9))
+
+    @pytest.mark.parametrize(
+        ("spare", "per_token", "taken"),
+        [
+            (60 << 30, 1 << 20, (1024, 8192)),
+            (60 << 30, 4 << 20, (256, 2048)),  # the larger step would take half of the cache
+            (1 << 30, 1 << 10, (256, 2048)),  # or shorten the context
+        ],
+    )
+    def test_a_large_card_takes_larger_steps_if_they_cost_little(
+        self, spare, per_token, taken, monkeypatch
+    ):
+        monkeypatch.setattr(dry_run.MetaDevice, "is_large", True)
+        monkeypatch.setattr(
+            Startup,
+            "_spare_memory",
+            lambda _, model, limits: spare - per_token * limits.max_step_tokens,
+        )
+        with dry_run.recording():
+            runner = dry_run.start(LLAMA)
+        assert (runner.limits.max_rows, runner.limits.max_step_tokens) == taken
+        assert runner.graphs.sizes[-1] == taken[1]
 
     def test_a_given_size_wins(self):
         assert self.start(0, kv_cache_memory_bytes=1 << 30).cache.nbytes == 1 << 30

@@ -1,6 +1,8 @@
 """The families whose layers are not Llama's, as real servers run them, against transformers."""
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from tests import reference
 from tests.families import FAMILIES
@@ -37,3 +39,14 @@ def test_it_equals_transformers(name, flags, tmp_path):
     """At -pp 2, the layers of `gemma4-small` and `glm5` use what the stage before has made."""
     family, settings = FAMILIES[name]
     check_served(tmp_path, make_checkpoint(tmp_path, family, **settings), *flags.split())
+
+
+def test_the_real_model_through_tritons_kernels(real_model, real_tokenizer):
+    model = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
+    prompt = real_tokenizer("The capital of France is").input_ids
+    with Server("--kernels", "triton", "--dtype", "float32", "--max-model-len", 16) as server:
+        server.await_log("Ready at", within=900)
+        [choice] = server.complete(prompt, max_tokens=3, logprobs=0)["choices"]
+    best = reference.logprobs(model, prompt + choice["token_ids"][:-1])[-3:].max(1)
+    assert choice["token_ids"] == best.indices.tolist()
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(best.values.tolist(), abs=1e-3)

@@ -1,6 +1,8 @@
 """Tokenizers and chat templates, from files as people save them."""
 
 import json
+import sys
+from base64 import b64encode
 
 import pytest
 
@@ -103,3 +105,57 @@ def test_only_dummy_weights_do_without_a_tokenizer(tmp_path):
     for settings in ({}, {"load_format": "dummy", "tokenizer": str(tmp_path)}):
         with pytest.raises(ConfigError, match="has no tokenizer"):
             load(tmp_path, **settings)
+
+
+@pytest.fixture
+def sentencepiece_only(tmp_path):
+    import sentencepiece
+
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["the sea is the sea", "these seas see the east"]),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=20,
+            minloglevel=2,
+        )
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    return sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
+
+
+def test_a_tokenizer_that_is_only_sentencepieces(sentencepiece_only, tmp_path):
+    ours = load(tmp_path).backend.encode("the east sea", add_special_tokens=False)
+    assert ours.ids == sentencepiece_only.encode("the east sea")
+
+
+@pytest.mark.usefixtures("sentencepiece_only")
+def test_the_package_that_it_needs_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    monkeypatch.setitem(sys.modules, "google.protobuf", None)
+    (tmp_path / "tokenizer.model").write_bytes(b"\n\x0e")  # as unreadable as it then is
+    with pytest.raises(ConfigError, match="`pip install sentencepiece protobuf`"):
+        load(tmp_path)
+
+
+def test_a_tokenizer_that_is_only_tekkens(tmp_path):
+    words = [bytes([byte]) for byte in range(256)] + [b"Hi"]
+    marks = ["<unk>", "<s>", "</s>", "<pad>"]
+    tekken = {
+        "config": {"pattern": r"\w+|\W", "version": "v7"}
+        | {"default_vocab_size": 261, "default_num_special_tokens": 4},
+        "vocab": [{"rank": n, "token_bytes": b64encode(x).decode()} for n, x in enumerate(words)],
+        "special_tokens": [
+            {"rank": n, "token_str": mark, "is_control": True} for n, mark in enumerate(marks)
+        ],
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
+    backend = load(tmp_path, 261).backend
+    assert backend.encode("Hi!", add_special_tokens=False).ids == [4 + 256, 4 + ord("!")]
+
+
+def test_a_processors_template(folder):
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    assert chat(load(folder)) == "\u00abHi\n"

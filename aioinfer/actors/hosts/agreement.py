@@ -18,7 +18,7 @@ _FLAGS = """
     nnodes tensor_parallel_size pipeline_parallel_size load_format dtype quantization max_model_len
     hf_overrides runner convert max_lora_rank max_num_seqs max_num_batched_tokens block_size
     kv_cache_dtype speculative_config device kernels enforce_eager startup_timeout step_timeout
-    shutdown_timeout enable_torch_symm_mem"""
+    shutdown_timeout enable_torch_symm_mem logprobs_mode model_impl"""
 """Those that ranks act on together. Folders and amounts of memory may differ."""
 
 _PIECES, _PIECE = 256, 1024

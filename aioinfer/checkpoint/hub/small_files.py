@@ -8,6 +8,7 @@ from aioinfer.checkpoint import generation_config, sentence_files
 from aioinfer.checkpoint.files import (
     CONFIG_FILE,
     QUANT_CONFIG_FILE,
+    VOCABULARIES,
     no_config,
     read_json,
     read_start,
@@ -30,8 +31,7 @@ _TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
-_VOCABULARIES = ("tokenizer.model", "merges.txt", "vocab.txt", "sentencepiece.bpe.model")
-_OLDER_VOCABULARIES = (*_VOCABULARIES, "vocab.json", "tekken.json", "*.tiktoken")
+_OLDER_VOCABULARIES = (*VOCABULARIES, "merges.txt", "*.tiktoken")
 """tokenizer.json replaces these, except for a checkpoint's own tokenizer code."""
 
 
@@ -42,8 +42,8 @@ def fetch_small_files(
     repo = HubRepo(config, progress)
     names = repo.remembered_files()
     if names is None:
-        # Whatever is in the cache, another program put there.
-        has_vocabulary = any(map(repo.has, ("tokenizer.json", *_VOCABULARIES)))
+        # Whatever is in the cache, another program put there. vocab.json is half of a vocabulary.
+        has_vocabulary = any(map(repo.has, {*VOCABULARIES, "merges.txt"} - {"vocab.json"}))
         needs_vocabulary = tokenizer and not (model and config.load_format == "dummy")
         usable = (repo.has(CONFIG_FILE) or not model) and (has_vocabulary or not needs_vocabulary)
         whole_tokenizer = has_vocabulary and _looks_whole(repo, config)

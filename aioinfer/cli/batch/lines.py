@@ -1,6 +1,5 @@
 """Reads a batch's requests, a line at a time. A bad line spoils only itself."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +9,7 @@ import msgspec
 import xxhash
 
 from aioinfer.config import Config
+from aioinfer.encoding import open_text
 from aioinfer.errors import ConfigError
 
 ID_PREFIX = "batch_req_"
@@ -73,10 +73,7 @@ def _texts(path: Path, longest: int) -> Iterator[str | None]:
     try:
         if path.exists() and not path.is_file():
             raise ConfigError(f"{path} is not a file, and a batch reads its requests twice.")
-        with path.open("rb") as start:
-            encoding = json.detect_encoding(start.read(4))
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-        with path.open(encoding=encoding, errors=errors) as file:
+        with path.open("rb") as raw, open_text(raw) as file:
             while text := file.readline(longest + 1):
                 if len(text) <= longest or text.endswith("\n"):
                     yield text.lstrip("\ufeff").strip()

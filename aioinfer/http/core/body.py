@@ -1,8 +1,6 @@
 """Receives a JSON body, within limits on size, time and memory, and decodes it into a struct."""
 
 import asyncio
-import codecs
-import json
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,6 +12,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from aioinfer.config import Config
+from aioinfer.encoding import to_utf8
 from aioinfer.errors import OverloadedError, RequestError
 from aioinfer.http.core.unsupported import refuse_unsupported
 
@@ -74,8 +73,7 @@ async def decode(body: bytes | bytearray, kind: type[T]) -> T:
 
 def _decode(body: bytes | bytearray, kind: type[T]) -> T:
     try:
-        if (encoding := json.detect_encoding(body)) != "utf-8":  # as saved on Windows
-            body = codecs.decode(body, encoding).encode()
+        body = to_utf8(body)
     except UnicodeError:
         raise RequestError("The body is not JSON in UTF-8.") from None
     if len(body) > _LARGE or body.count(b"[") + body.count(b"{") > MAX_DEPTH:

@@ -1,5 +1,6 @@
 """OpenAI's chat messages as a `Conversation`, and any API's `Conversation` as a `Request`."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Protocol
 
@@ -133,6 +134,8 @@ async def chat_request(
         error.param = field if error.param == "messages" else error.param
         raise
     request = options.to_request(model, [prompt], field, logprobs, options.prompt_logprobs)
+    budget = None if options.thinking_token_budget == -1 else options.thinking_token_budget
+    spec = dataclasses.replace(spec, thinking_token_budget=budget, prefill=conversation.prefill)
     return await model.structured_outputs.for_chat(request, spec)
 
 

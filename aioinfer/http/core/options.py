@@ -148,6 +148,8 @@ class Options(Structured, kw_only=True):
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=1024)] | None = None
     allowed_token_ids: Annotated[list[int], Meta(min_length=1, max_length=1 << 18)] | None = None
 
+    thinking_token_budget: CountOrAll | None = None
+
     stop: Short | Annotated[list[Short], Meta(max_length=64)] | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=256)] | None = None
     include_stop_str_in_output: bool | None = None

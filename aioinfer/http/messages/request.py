@@ -55,6 +55,7 @@ class MessagesToolChoice(Struct):
 class MessagesThinking(Struct):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     display: str | None = None
+    budget_tokens: Count | None = None
 
 
 class MessagesFormat(Struct):
@@ -93,10 +94,6 @@ class MessagesPrompt(Extensions, kw_only=True):
         is_prefilled = messages[-1].role == "assistant"
         if messages[-1].tool_calls:
             raise RequestError("`messages` ends with a tool_use. Add its tool_result.", "messages")
-        if is_prefilled and self._format()[0]:  # its grammar would start again after the prefill
-            raise RequestError(
-                "An output format cannot follow a prefill. Remove the last turn.", "messages"
-            )
         return Conversation(
             messages=messages,
             tools=[tool for tool in self._callable() if tool.name not in deferred],
@@ -171,6 +168,7 @@ class MessagesRequest(MessagesPrompt, kw_only=True):
             model=self.model,
             max_tokens=self.max_tokens,
             min_tokens=self.min_tokens,
+            thinking_token_budget=self.thinking.budget_tokens if self.thinking else None,
             stop=self.stop_sequences,
             temperature=self.temperature,
             top_p=self.top_p,

@@ -35,8 +35,6 @@ async def create(
     asked = _turn(store, body, model.config.max_body_bytes)
     conversation, spec, toolset = body.translate(_items(asked))
     request = await chat_request(model, conversation, spec, body, "input", body.logprobs())
-    if request.parser and body.logprobs() is not None:
-        raise RequestError("Log-probabilities cannot come with tools or reasoning.", "include")
     builder = Builder(_response(model, body, request), body, toolset, LogprobWriter(model, body))
 
     def keep() -> None:

@@ -10,13 +10,20 @@ from aioinfer.batch import SamplingMetadata
 def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     if not metadata.random:
         return logits.max(-1).indices.int()
+    greedy = metadata.settings[metadata.rows, :1] == 0
+    noise = gumbel_noise(metadata.noise_keys[metadata.rows], metadata.positions, logits.shape[1])
+    return tempered(logits, metadata).add_(noise.masked_fill_(greedy, 0)).max(-1).indices.int()
+
+
+def tempered(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+    """The logits that tokens are drawn by. Those of a greedy line stay as they are."""
     temperature, top_k, top_p, min_p = metadata.settings[metadata.rows].chunk(4, 1)
     greedy = temperature == 0
     scores = logits * temperature.masked_fill(greedy, 1).reciprocal()
     if metadata.filtered:
-        scores.masked_fill_(scores < _cutoff(scores, top_k, top_p, min_p), -torch.inf)
-    noise = gumbel_noise(metadata.noise_keys[metadata.rows], metadata.positions, logits.shape[1])
-    return scores.add_(noise.masked_fill_(greedy, 0)).max(-1).indices.int()
+        cutoff = _cutoff(scores, top_k, top_p, min_p).masked_fill_(greedy, -torch.inf)
+        scores.masked_fill_(scores < cutoff, -torch.inf)
+    return scores
 
 
 def gumbel_noise(keys: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
