@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import pytest
 
+from tests import reference
 from tests.servers import Server
 from tests.tiny import CHAT_TEMPLATE
 
@@ -130,3 +131,12 @@ def test_invocations_choose_a_route_by_the_body(server):
     assert "`messages`, `prompt`, `input`" in server.call("/invocations", {})[1]["error"]["message"]
     headers = {"X-Amzn-SageMaker-Adapter-Identifier": "absent"}
     assert server.call("/invocations", GENERATING[TEXT], headers=headers)[0] == 404
+
+
+def test_processed_logprobs_are_those_that_tokens_are_drawn_by(tiny):
+    flags = "--logprobs-mode", "processed_logprobs", "--dtype", "float32"
+    with Server(tiny.folder, *flags) as server:
+        reply = server.ready().complete([1, 2, 3], max_tokens=1, logprobs=0, temperature=2, top_k=4)
+    [choice], best = reply["choices"], reference.logprobs(tiny, [1, 2, 3])[-1].topk(4)
+    right = (best.values / 2).log_softmax(0)[best.indices.tolist().index(choice["token_ids"][0])]
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx([right.item()], abs=1e-4)

@@ -186,3 +186,29 @@ def test_where_a_prompt_leaves_the_thinking(typed, begun, enabled, expected):
     )
     assert thinking_at(text, tokenizer_for(QWEN).formats) == expected
     assert thinking_at(text, tokenizer_for(PLAIN).formats) == "never"
+
+
+OLD_MISTRAL = (
+    "{% set system = messages[0].content if messages[0].role == 'system' %}"
+    "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+    "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('alternate') }}"
+    "{% endif %}{% endfor %}{{ tools | tojson if tools }}{% for m in messages %}"
+    "{% if m.role == 'user' %}[INST]{{ system ~ '\n\n' if system and loop.last }}{{ m.content }}"
+    "{% elif m.tool_calls %}[TOOL_CALLS] {{ m.tool_calls | map(attribute='function') | list"
+    " | tojson }}{% elif m.role != 'system' %}{{ m.content }}{% endif %}{% endfor %}"
+)
+
+
+def test_a_system_prompt_outlasts_a_tool_result():
+    assert "[INST]Be brief\n\nHi" in rendered(OLD_MISTRAL, LOOP, TOOLS)
+
+
+def test_a_user_may_follow_a_tool_result_in_a_strict_template():
+    text = rendered(OLD_MISTRAL, [*LOOP, Message("user", "Thanks")], TOOLS)
+    assert text.endswith("[INST]Be brief\n\nThanks") and "rain" in text
+
+
+def test_a_template_that_needs_a_list_of_tools():
+    template = "{% for tool in tools %}{{ tool | tojson }}{% endfor %}" + PLAIN
+    assert "Tells the weather" in rendered(template, LOOP[:2], TOOLS)
+    assert "Hi" in rendered(template, LOOP[:2])

@@ -4,10 +4,14 @@ import re
 import subprocess
 import sys
 import threading
+import time
 
 import jsonschema
 import numpy as np
+import psutil
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from aioinfer.errors import RequestError
 from aioinfer.text.chat import Tool
@@ -381,6 +385,66 @@ async def test_a_slow_compile_times_out_and_holds_up_no_other(small, monkeypatch
         await slow
     release.set()
     assert small.admits(await small.compile(Regex("a")), "a")
+
+
+async def test_time_in_the_queue_is_not_counted(small, monkeypatch):
+    translate = compiler.translate
+    monkeypatch.setattr(compiler, "translate", lambda *args: time.sleep(1) or translate(*args))
+    monkeypatch.setattr(compiler, "COMPILE_SECONDS", 2.5)
+    grammars = await asyncio.gather(*(small.compile(Regex("a" * n)) for n in range(1, 14)))
+    assert small.admits(grammars[-1], "a" * 13)
+
+
+async def test_the_cache_is_bounded_in_bytes(small, monkeypatch):
+    monkeypatch.setattr(compiler, "CACHED_BYTES", 3000)
+    first, _, last = [await small.compile(Regex(letter * 1000)) for letter in "abc"]
+    assert await small.compile(Regex("c" * 1000)) is last
+    assert await small.compile(Regex("a" * 1000)) is not first
+
+
+async def test_a_grammar_that_runs_away_is_refused_and_leaves_nothing_running(small):
+    bomb = f"start: A\nA: {'B ' * 40}\nB: {'C ' * 40}\nC: {'D ' * 40}\nD: /a*/"
+    children = psutil.Process().children()
+    with pytest.raises(RequestError, match="expands too far"):
+        await small.compile(ContextFree(bomb))
+    assert psutil.Process().children() == children
+
+
+STRINGS = st.fixed_dictionaries(
+    {"type": st.just("string")},
+    optional={
+        "pattern": st.sampled_from([r"^(\w+\s?){20,40}$", r"^(\d{1,3}\.){3}\d$", "^[a-c]+$", "b"]),
+        "minLength": st.integers(0, 9),
+        "maxLength": st.integers(0, 60),
+    },
+)
+NUMBERS = st.fixed_dictionaries(
+    {"type": st.sampled_from(["integer", "number"])},
+    optional=dict.fromkeys(("minimum", "exclusiveMaximum"), st.integers(-20, 20))
+    | {"multipleOf": st.sampled_from([3, 0.5])},
+)
+COMBINED = st.recursive(
+    STRINGS | NUMBERS,
+    lambda inner: st.one_of(
+        st.builds(lambda item: {"type": "array", "items": item, "maxItems": 2}, inner),
+        st.builds(record, a=inner, b=inner),
+        st.dictionaries(
+            st.sampled_from(["anyOf", "allOf"]), st.lists(inner, min_size=1, max_size=2), min_size=1
+        ),
+    ),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=60, derandomize=True, database=None, deadline=None)
+@given(schema=COMBINED)
+def test_combined_keywords_are_enforced_to_the_end_or_refused_on_arrival(real, schema):
+    try:
+        grammar = asyncio.run(real.compile(JsonSchema(schema)))
+    except RequestError as error:
+        assert "`response_format` cannot be enforced" in str(error)
+    else:
+        validate(json.loads(real.walk(grammar, seed=0)), schema)
 
 
 def test_importing_loads_no_torch():
