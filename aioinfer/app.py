@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -25,8 +26,10 @@ from aioinfer.flags.adapters import named_adapters
 from aioinfer.loader import Checkpoint
 from aioinfer.loader.answers import read_answers
 from aioinfer.loader.find import check_fit, find_checkpoint, find_weights
+from aioinfer.loader.vision import seeing_if_possible
 from aioinfer.machine.capability import for_capability, old_gpu_notice
 from aioinfer.messages import Limits
+from aioinfer.multimodal.prompts import ChatPrompter
 from aioinfer.progress import Progress, log_phase
 from aioinfer.text.grammar import Grammars
 from aioinfer.text.loading import load_tokenizer
@@ -46,6 +49,7 @@ class Model:
     checkpoint: Checkpoint
     tokenizer: Tokenizer
     prompter: Prompter
+    chats: ChatPrompter
     engine: Engine
     structured_outputs: StructuredOutputs
     vectors: Vectors
@@ -91,6 +95,7 @@ class App:
             self.model.engine.close()
             self.model.structured_outputs.close()
             self.model.prompter.close()
+            self.model.chats.close()
         await self.leader.close()
 
     async def _start(self) -> Model:
@@ -107,12 +112,15 @@ class App:
         spec = checkpoint.spec
         settled = for_capability(config, leader.capability, spec.overflows_float16)
         memory = [each.memory for each in devices]
-        await leader.in_thread(lambda: check_fit(settled, checkpoint, memory, device.is_gpu))
+        fits = partial(check_fit, settled, memory=memory, on_gpu=device.is_gpu)
+        checkpoint, _ = await leader.in_thread(lambda: seeing_if_possible(checkpoint, fits))
         folder = checkpoint.tokenizer_folder
         reading = leader.in_thread(lambda: load_tokenizer(config, folder, spec.vocab_size))
         loading = asyncio.create_task(self._load(checkpoint, device.backend))
         try:
-            tokenizer, (folders, tensors, limits) = await asyncio.gather(reading, loading)
+            tokenizer, (checkpoint, folders, tensors, limits) = await asyncio.gather(
+                reading, loading
+            )
         finally:
             loading.cancel()
         answers = await leader.in_thread(
@@ -134,20 +142,30 @@ class App:
             tokenizer, Grammars(tokenizer, tokenizer.formats, spec.vocab_size, engine.eos_ids)
         )
         vectors = Vectors(checkpoint, tokenizer, prompter, engine, answers)
+        chats = ChatPrompter(config, checkpoint, tokenizer, prompter, limits)
         self.model = Model(
-            config, checkpoint, tokenizer, prompter, engine, structured_outputs, vectors, changes
+            config,
+            checkpoint,
+            tokenizer,
+            prompter,
+            chats,
+            engine,
+            structured_outputs,
+            vectors,
+            changes,
         )
         return self.model
 
     async def _load(
         self, checkpoint: Checkpoint, backend: str
-    ) -> tuple[dict[str, Path], TensorIndex | None, Limits]:
+    ) -> tuple[Checkpoint, dict[str, Path], TensorIndex | None, Limits]:
         config, leader, progress = self.config, self.leader, self._progress
         folders = await leader.in_thread(lambda: self._find_adapters(checkpoint))
         await leader.connect(backend)
         progress.enter("finding the weights")
-        tensors = await leader.in_thread(lambda: find_weights(config, checkpoint, progress))
-        return folders, tensors, await leader.load(checkpoint, tensors)
+        find = partial(find_weights, config, progress=progress)
+        served, tensors = await leader.in_thread(lambda: seeing_if_possible(checkpoint, find))
+        return served, folders, tensors, await leader.load(served, tensors)
 
     def _find_adapters(self, checkpoint: Checkpoint) -> dict[str, Path]:
         """A wrong one is refused now, and not after minutes of loading weights."""

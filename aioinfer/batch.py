@@ -1,9 +1,29 @@
 """The tensors that a forward pass and a sampler read. All are on the rank's device."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class ImageBatch:
+    """What the images among a step's tokens add to it. For text, all of it is zeros."""
+
+    is_image: Tensor  # bool [tokens, 1]
+    features: Tensor | None  # [tokens, a hidden state for each layer that takes one], first stage
+    rope_offsets: Tensor | None  # [tokens, 3] M-RoPE's time, height and width, less the position
+    spans: "Spans | None" = None
+
+
+class Spans(NamedTuple):
+    """Images whose tokens see each other, each as a sequence that ends with it."""
+
+    tokens: Tensor  # int64 [their tokens] indexes into the step's
+    rows: Tensor
+    query_start_loc: Tensor
+    seq_lens: Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +46,18 @@ class Batch:
     initial_slots: Tensor | None = None  # [sequences], in a recurrent group alone
     """The slot of the state that each starts from, or -1 for zeros. `slot_mapping` then has the
     slot that takes the state after each token, or -1."""
+    images: ImageBatch | None = None
+
+    def of_spans(self, spans: Spans) -> "Batch":
+        return replace(
+            self,
+            tokens=self.tokens[spans.tokens],
+            positions=self.positions[spans.tokens],
+            slot_mapping=self.slot_mapping[spans.tokens],
+            rows=spans.rows,
+            query_start_loc=spans.query_start_loc,
+            seq_lens=spans.seq_lens,
+        )
 
     def of_whole_texts(self, max_length: int) -> "Batch":
         """For a cache that holds just this step's tokens, in their order and in blocks of one.

@@ -158,6 +158,28 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         ),
     ] = None
 
+    language_model_only: Annotated[
+        bool, _flag("images", "Leave out a model's vision tower, and serve text alone.")
+    ] = False
+    omit_images: Annotated[
+        bool,
+        _flag("images", "If the model cannot see, put a note in an image's place, and not a 400."),
+    ] = False
+    limit_mm_per_prompt: Annotated[
+        dict[str, Any] | None,
+        _flag("images", 'The most images in a request, as in `{"image": 4}`. Default: 999.'),
+    ] = None
+    mm_processor_kwargs: Annotated[
+        dict[str, Any] | None,
+        _flag("images", "A JSON object of the image processor's settings, such as `max_pixels`."),
+    ] = None
+    allowed_media_domains: Annotated[
+        tuple[str, ...], _flag("images", "The hosts that images may be fetched from.")
+    ] = ()
+    allowed_local_media_path: Annotated[
+        str | None, _flag("images", "The folder that `file:` URLs may read from.")
+    ] = None
+
     runner: Annotated[
         Literal["auto", "generate", "pooling"],
         _flag("pooling", "`pooling` leaves out a chat model's head. It embeds either way."),

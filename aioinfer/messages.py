@@ -13,6 +13,8 @@ SECOND_SEGMENT = 1 << 30
 """Added to the ids of an encoder's tokens that belong to the second text of a pair."""
 MAX_STATES = 16
 """The recurrent states that one decode can keep: its token's, and its drafts'."""
+ENCODER_CACHE_TOKENS = 16384
+"""The tokens whose features a rank keeps from its vision tower, and so the most of one crop."""
 
 Pooling = Literal["last", "mean", "cls"]
 
@@ -122,10 +124,43 @@ class Admission(Struct, frozen=True, array_like=True):
     adapter_slot: int = -1
     pooling: Pooling | None = None
     """Its end makes a vector in this way, and draws no token."""
+    grids: list[tuple[int, int, int]] = []
+    """For M-RoPE: where each image starts, and its rows and columns of tokens."""
 
     @property
     def prompt_length(self) -> int:
         return self.length - self.replied
+
+
+class Pixels(Struct, frozen=True, array_like=True):
+    """A piece of what the tower reads for one crop. With the last, the crop is encoded."""
+
+    crop: int
+    prompt: int
+    """The id under which the arena holds the piece."""
+    length: int
+    """In the arena's words of four bytes."""
+    is_first: bool
+    is_last: bool
+
+
+class Placement(Struct, frozen=True, array_like=True):
+    """A run of a row's tokens that take a crop's features in place of their embeddings."""
+
+    row: int
+    offset: int
+    """From the row's first token of this step."""
+    count: int
+    crop: int
+    first: int
+    """Of the crop's features."""
+
+
+class ImageWork(Struct, frozen=True, array_like=True):
+    freed: list[int] = []
+    """Crops whose features are dropped first."""
+    pixels: list[Pixels] = []
+    placements: list[Placement] = []
 
 
 class Step(Struct, frozen=True, array_like=True, tag=True):
@@ -153,6 +188,8 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
     """Indexes into `rows`. If there are any, the step's `Masks` follow it."""
     copies: bytes = b""
     """[n, 3]: group, source block, target block. They come first, one after another."""
+    images: ImageWork | None = None
+    """A step that only brings pixels has no rows."""
 
 
 class Masks(Struct, frozen=True, array_like=True, tag=True):

@@ -1,4 +1,4 @@
-"""Prompts in POSIX shared memory: a host's first rank writes each once, and all its ranks read it.
+"""Prompts and pixels in POSIX shared memory, which a host's first rank writes and all read.
 
 The memory loses its name as it is made. Only descriptors hold it, so it goes with the last
 process, however that ends, and needs no resource tracker.
@@ -19,8 +19,9 @@ from aioinfer.errors import ConfigError
 TOKEN_BYTES = 4
 
 
-def arena_tokens(longest_prompt: int) -> int:
-    return max(1 << 20, longest_prompt)
+def arena_tokens(longest_prompt: int, has_images: bool = False) -> int:
+    """4 MiB, or 32 if pixels pass through it too: half of a container's /dev/shm."""
+    return max(8 << 20 if has_images else 1 << 20, longest_prompt)
 
 
 def create_shared_memory() -> int:

@@ -106,12 +106,13 @@ class Leader:
     async def load(self, checkpoint: Checkpoint, tensors: TensorIndex | None) -> Limits:
         self._projections = checkpoint.projections
         longest = self._config.max_model_len or checkpoint.spec.max_length
-        self._arena = ArenaWriter(self._group.arena_fd, arena_tokens(longest))
+        size = arena_tokens(longest, checkpoint.spec.vision is not None)
+        self._arena = ArenaWriter(self._group.arena_fd, size)
         mark = ""
         if self._config.nnodes > 1:
             mark = await self.in_thread(lambda: weights_fingerprint(tensors))
         load = protocol.Load(
-            checkpoint.encoded_spec, tensors, self._group.arena_fd, mark, self.capability
+            checkpoint.encoded_spec, tensors, self._group.arena_fd, mark, self.capability, size
         )
         answers = await self._ask(protocol.Loaded, load)
         self.fallbacks = sorted({name for each in answers for name in each.fallbacks})

@@ -61,6 +61,7 @@ class Load(_Message, frozen=True):
     """Of the weights' files, for other hosts to compare theirs with."""
     capability: int | None = None
     """The lowest of any rank's GPU, since all must compute in one type."""
+    arena_tokens: int = 0
 
 
 class Loaded(_Message, frozen=True):

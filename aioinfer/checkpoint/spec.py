@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+_EVERY_KEY = 2**30
+
 
 class AttentionSpec(Struct, frozen=True, kw_only=True):
     scale: float
@@ -11,3 +13,14 @@ class AttentionSpec(Struct, frozen=True, kw_only=True):
     soft_cap: float | None = None
     rope: int | None = 0
     """Which of the model's `ropes` turns its queries and keys, if any does."""
+    whole_images: bool = False
+    """An image's tokens also see the rest of that image, however far ahead."""
+
+    @property
+    def behind(self) -> int:
+        """How many keys before its own a query sees."""
+        return min(self.window or _EVERY_KEY, _EVERY_KEY) - 1
+
+    @property
+    def ahead(self) -> int:
+        return 0 if self.causal else _EVERY_KEY - 1 if self.whole_images else self.behind

@@ -75,6 +75,8 @@ class Option:
             return values.keys(given)
         if self.name == ADAPTERS_FLAG:
             return values.adapters(given)
+        if self.name == "limit-mm-per-prompt":
+            return values.counts(given)
         if self.arity == "many":
             return values.names(given)
         if isinstance(self.kind, inspect.DictType):

@@ -112,6 +112,13 @@ def json_object(given: Any) -> dict[str, Any] | None:
     return given
 
 
+def counts(given: Any) -> dict[str, Any] | None:
+    """A JSON object, or vLLM's older `image=4,video=0`."""
+    if isinstance(given, str) and re.fullmatch(r"(\s*\w+\s*=\s*\d+\s*,?)+", given):
+        return dict(re.findall(r"(\w+)\s*=\s*(\d+)", given))
+    return json_object(given)
+
+
 def json_value(text: str) -> Any:
     """What `text` spells, where it has no type of its own: JSON, else itself."""
     text = tidy(single(text))

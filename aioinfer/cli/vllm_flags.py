@@ -97,7 +97,7 @@ IGNORED = {
     "what is always on": """
         async-scheduling enable-chunked-prefill enable-offline-docs enable-prompt-tokens-details
         enable-request-id-headers enable-server-load-tracking enable-tokenizer-info-endpoint
-        language-model-only numa-bind scheduler-reserve-full-isl""",
+        numa-bind scheduler-reserve-full-isl""",
     "processes": """
         api-server-count= cpu-distributed-timeout-seconds= disable-custom-all-reduce
         disable-frontend-multiprocessing distributed-executor-backend= distributed-timeout-seconds=
@@ -149,7 +149,7 @@ IGNORED = {
         mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path=
         mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-path= mm-encoder-tp-mode=
         mm-hasher-algorithm= mm-ipc-gpu-memory-gb= mm-processor-cache-gb= mm-processor-cache-type=
-        mm-processor-device= mm-processor-kwargs= mm-shm-cache-buffer-name=
+        mm-processor-device= mm-shm-cache-buffer-name=
         mm-shm-cache-max-object-size-mb= mm-tensor-ipc= skip-mm-profiling trust-request-mm-kwargs
         video-pruning-method= video-pruning-rate=""",
     "details of a feature that is missing or refused": """
@@ -183,9 +183,8 @@ MISSING = {
     "a rank's fault ends the server, for systemd to restart": """
         enable-fault-tolerance fault-tolerance-config=""",
     "weights cannot be replaced while the server runs": "weight-transfer-config=",
-    "only text is read, and a request with an image, audio or video gets a 400": """
-        allowed-local-media-path= allowed-media-domains=... default-mm-loras= enable-mm-embeds
-        enable-tower-connector-lora limit-mm-per-prompt= mm-tensor-refs-config=""",
+    "an image is sent as its file, and the tower takes no adapter": """
+        default-mm-loras= enable-mm-embeds enable-tower-connector-lora mm-tensor-refs-config=""",
     "an adapter of embeddings, of the head or of experts is refused": """
         enable-lora-embedding-modules enable-mixed-moe-lora-format enable-moe-shared-loras""",
     "only a tool's own `strict` and `tool_choice` constrain a call": "tool-strict-level=auto",

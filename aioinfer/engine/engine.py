@@ -24,6 +24,7 @@ from aioinfer.messages import Limits, Ranks, StepResult
 from aioinfer.text.tokenizer import Tokenizer
 
 _LAUNCH_WAIT = 0.02  # seconds that delivery waits, at most, for a GPU's next launch
+_MOST_PIXEL_BYTES = 4 << 30  # of the requests under way, which keep them in case of a preemption
 
 
 class Engine:
@@ -62,6 +63,8 @@ class Engine:
         """Queue all of the request, or raise and queue none of it."""
         request.check(self._vocab_size, self.limits.max_length)
         self.check_room(request.choices, request.prompt_tokens)
+        if request.images:
+            self._check_pixels(request)
         adapter = None if request.adapter is None else self.adapters[request.adapter]
         families = self._sequences.make(request, adapter)
         generation = Generation(request, self.scheduler, self._delivery, self.stats, self._close)
@@ -122,6 +125,11 @@ class Engine:
         self._masker.on_result()
         submitted = self._submit_steps(answer=True)
         self._delivery.start(within=self._launch_wait if submitted else 0)
+
+    def _check_pixels(self, request: Request) -> None:
+        held = sum(job.request.pixel_bytes for job in self._jobs if isinstance(job, Generation))
+        if held and held + request.pixel_bytes > _MOST_PIXEL_BYTES:
+            raise OverloadedError("The queue is full of images. Try again in a moment.")
 
     def _open(self, job: Generation | PoolingJob, adapter: Adapter | None) -> None:
         self._jobs[job] = adapter

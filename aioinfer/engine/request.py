@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from aioinfer.engine.sequence import FinishReason
 from aioinfer.errors import ContextLengthError, RequestError
 from aioinfer.messages import Logprob, Sampling
+from aioinfer.multimodal.crops import ImageSpan
 from aioinfer.text.events import Event, Text, merged
 from aioinfer.text.grammar import Grammar, Matcher, ThinkingBudget
 from aioinfer.text.parser import Parser
@@ -27,6 +28,8 @@ _TIKTOKEN_HINT = (
 
 class Request(Struct, frozen=True, kw_only=True):
     prompts: list[list[int]]
+    images: tuple[ImageSpan, ...] = ()
+    """Of a lone prompt, in order."""
     n: int = 1
     """Choices for each prompt."""
     max_tokens: int | None = None
@@ -55,6 +58,10 @@ class Request(Struct, frozen=True, kw_only=True):
     @property
     def prompt_tokens(self) -> int:
         return sum(map(len, self.prompts)) * self.n
+
+    @property
+    def pixel_bytes(self) -> int:
+        return sum({span.crop.digest: len(span.crop.inputs) for span in self.images}.values())
 
     def new_matcher(self) -> Matcher | None:
         is_limited = self.grammar or self.thinking_budget

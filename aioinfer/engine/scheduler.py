@@ -10,11 +10,12 @@ from collections import deque
 from collections.abc import Callable
 from operator import attrgetter
 
+from aioinfer.engine.encoder_cache import EncoderCache
 from aioinfer.engine.kv_cache.manager import KVCacheManager, PrefixHit
 from aioinfer.engine.lora import AdapterSlots
 from aioinfer.engine.sequence import FinishReason, Sequence
 from aioinfer.engine.stats import Stats
-from aioinfer.messages import MAX_STATES, Admission, Limits, Step, StepResult
+from aioinfer.messages import MAX_STATES, Admission, ImageWork, Limits, Step, StepResult
 
 _ORDER = attrgetter("order")
 _LOOKAHEAD = 64  # waiting sequences that may be passed over in one step
@@ -30,6 +31,7 @@ class _StepBuilder:
         self.budget = budget
         self.decodes = 0
         self.drafting = False
+        self.awaits_images = False
         self.admitted: list[Admission] = []
         self.swaps: list[tuple[int, int]] = []
         self.new_tokens, self.rewinds = array("i"), array("i")
@@ -40,7 +42,7 @@ class _StepBuilder:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.rows or self._unsampled)
+        return not (self.rows or self._unsampled or self.admitted)
 
     def add(self, sequence: Sequence, count: int, draws: bool) -> None:
         self.budget -= count
@@ -49,7 +51,7 @@ class _StepBuilder:
         else:
             self._unsampled.append((sequence, count))
 
-    def build(self, new_blocks: bytes, copies: bytes) -> Step:
+    def build(self, new_blocks: bytes, copies: bytes, images: ImageWork | None) -> Step:
         sampled = len(self.rows)
         masked = [index for index, each in enumerate(self.sequences) if each.matcher is not None]
         for sequence, count in self._unsampled:
@@ -67,6 +69,7 @@ class _StepBuilder:
             rewinds=self.rewinds.tobytes(),
             masked=masked,
             copies=copies,
+            images=images,
         )
 
     def _append(self, sequence: Sequence, count: int) -> None:
@@ -89,6 +92,7 @@ class Scheduler:
         self._store = store
         self._stats = stats
         self._slots = AdapterSlots(limits.adapter_slots)
+        self._images = EncoderCache(store, limits.max_step_tokens)
         self._free_rows = list(reversed(range(limits.max_rows)))
         self.waiting: list[Sequence] = []  # both sorted by `order`
         self.running: list[Sequence] = []
@@ -115,13 +119,14 @@ class Scheduler:
         """Spend one step's token budget: on decodes, then on prefills under way, then new ones."""
         step = _StepBuilder(self._limits.max_step_tokens)
         preemptions = self._stats.preemptions
+        self._images.begin_step()
         self._add_decodes(step)
         has_room = self._add_prefills(step) and self._stats.preemptions == preemptions
         if has_room or not self.running:  # the states of its drafts can crowd out a lone sequence
             self._add_waiting(step)
-        if step.is_empty:
+        if step.is_empty and not self._images.has_work:
             return None
-        built = step.build(*self._kv_cache.end_step())
+        built = step.build(*self._kv_cache.end_step(), self._images.end_step())
         self.in_flight.append(step.sequences)
         self._stats.step_sizes.observe(sum(step.counts))
         return built
@@ -232,6 +237,8 @@ class Scheduler:
                 or (lacks_slot and adapter == slots.longest_resident)
             ):
                 passed, lacks_slot = passed + 1, True
+            elif sequence.images and step.awaits_images:  # it may share the prefix that waits
+                passed += 1
             elif not self._may_admit(step, sequence):
                 break
             elif not (hit := self._kv_cache.find_hit(sequence)).is_ready:
@@ -276,6 +283,7 @@ class Scheduler:
                 replied=len(sequence.tokens) - sequence.prompt_length,
                 adapter_slot=slot,
                 pooling=sequence.pooling,
+                grids=[(x.start, *x.crop.grid) for x in sequence.images if not x.first],
             )
         )
         has_room = self._add_chunk(step, sequence)
@@ -285,8 +293,17 @@ class Scheduler:
     def _add_chunk(self, step: _StepBuilder, sequence: Sequence) -> bool:
         kv_cache, left = self._kv_cache, len(sequence.tokens) - sequence.scheduled
         count = kv_cache.chunk_size(sequence, min(left, step.budget))
+        if sequence.images:
+            most, count = count, self._images.ready_tokens(sequence, count)
+            step.awaits_images |= count < most
+            if count < most and sequence.images[0].crop.is_whole:
+                step.budget = count  # or later prompts could keep the budget too small for it
+            if not count:
+                return True
         if not kv_cache.allocate(sequence, count):
             return False
+        if sequence.images:
+            self._images.place(sequence, count)
         sequence.scheduled += count
         kv_cache.cache_full_blocks(sequence)
         if count == left:

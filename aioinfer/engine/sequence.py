@@ -8,6 +8,7 @@ from typing import Literal
 
 from aioinfer.errors import AioinferError
 from aioinfer.messages import Logprob, Pooling, Sampling
+from aioinfer.multimodal.crops import ImageSpan
 from aioinfer.text.grammar import Matcher
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -30,6 +31,7 @@ class Sequence:
     """Whether another sequence can have its key. If not, its state is worth no snapshot."""
     may_be_chunked: bool = True
     adapter: int | None = None
+    images: tuple[ImageSpan, ...] = ()
     pooling: Pooling | None = None
     """It then ends in `vector`, and not in tokens."""
     matcher: Matcher | None = None

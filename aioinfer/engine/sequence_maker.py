@@ -64,6 +64,7 @@ class SequenceMaker:
                 reads_cache=choice > 0 or sampling.prompt_logprobs is None,
                 may_be_reused=self._config.enable_prefix_caching or request.n > 1,
                 matcher=request.new_matcher(),
+                images=request.images,
                 adapter=adapter.id if adapter else None,
             )
             for choice in range(request.n)

@@ -59,7 +59,7 @@ async def tokenize(exchange: Exchange, model: Model, body: TokenizeRequest) -> w
     elif body.messages is not None and body.prompt is None:
         variables = effort_variables(body.reasoning_effort)
         conversation = to_conversation(body.messages, body, documents=body.documents, **variables)
-        tokens = await model.prompter.count_out(conversation, bool(body.add_special_tokens))
+        tokens = await model.chats.count_out(conversation, bool(body.add_special_tokens))
     else:
         raise RequestError("Send either `prompt` or `messages`.", "prompt")
     reply = Tokenized(len(tokens), model.engine.limits.max_length, tokens)

@@ -1,12 +1,13 @@
 """Paged attention. An encoder's keys and values last for one layer, in a cache of their own."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from aioinfer.batch import LayerCache
+from aioinfer.batch import Batch, LayerCache
 from aioinfer.cache_specs import PagedSpec
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels.shapes.attention import AttentionShape, RopeAndCacheShape
@@ -55,6 +56,9 @@ class Attention:
         self.cache = cache
         self._spec, self._head_dim, self._sinks = spec, head_dim, sinks
         self._cos_sin_cache = None if rope is None else b.rope(rope)
+        self._axes = None
+        if rope is not None and rope.axes and b.weights is not None:
+            self._axes = torch.tensor(rope.axes, device=b.weights.device)
         self._qk_norm = (None, 0.0) if qk_norm is None else (qk_norm.weights, qk_norm.eps)
         self._factors: Tensor | None = None
         k_scale, v_scale = (1.0, 1.0) if cache is None else b.kv_scales(cache, heads.kv.size)
@@ -90,11 +94,26 @@ class Attention:
         [cache], qkv = own.tensors, qkv.view(qkv.shape[0], -1, self._head_dim)
         if self._factors is not None:
             qkv = qkv * self._factors
-        queries = ctx.kernels.rope_and_cache(
-            qkv, ctx.batches[own.group], self._cos_sin_cache, cache, *self._qk_norm
-        )
-        output = ctx.attend(own.group)(queries, cache, self._spec, self._sinks).flatten(1)
+        batch, cos_sin = self._rotations(ctx.batches[own.group], ctx)
+        queries = ctx.kernels.rope_and_cache(qkv, batch, cos_sin, cache, *self._qk_norm)
+        output = ctx.attend(own.group)(queries, cache, self._spec, self._sinks)
+        if self._spec.whole_images and batch.images and (spans := batch.images.spans):
+            both_ways = replace(self._spec, causal=False)
+            attend = ctx.attend_within_images(own.group)
+            output[spans.tokens] = attend(queries[spans.tokens], cache, both_ways, self._sinks)
+        output = output.flatten(1)
         return output if self._v_scale == 1 else output.mul_(self._v_scale)
+
+    def _rotations(self, batch: Batch, ctx: ForwardContext) -> tuple[Batch, Tensor | None]:
+        """M-RoPE makes a table of just this step's tokens, once for all layers."""
+        table, images = self._cos_sin_cache, batch.images
+        if table is None or self._axes is None or images is None or images.rope_offsets is None:
+            return batch, table
+        if "m-rope" not in ctx.shared:
+            positions = batch.positions[:, None] + images.rope_offsets[:, self._axes]
+            ctx.shared["m-rope"] = table.gather(0, positions.long()[:, None].expand(-1, 2, -1))
+            ctx.shared["lines"] = torch.arange(len(positions), device=table.device).int()
+        return dataclasses.replace(batch, positions=ctx.shared["lines"]), ctx.shared["m-rope"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from aioinfer.kernels import Adapt, Attend, Kernels
 Plan = TypeVar("Plan")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class ForwardContext:
     kernels: Kernels
     batches: Sequence[Batch]
@@ -32,6 +32,13 @@ class ForwardContext:
 
     def attend(self, group: int) -> Attend:
         return self.plan(self.kernels.plan_attention, group)
+
+    def attend_within_images(self, group: int) -> Attend:
+        return self.plan(self._plan_spans, group)
+
+    def _plan_spans(self, batch: Batch) -> Attend:
+        assert batch.images and batch.images.spans
+        return self.kernels.plan_attention(batch.of_spans(batch.images.spans))
 
 
 Module = Callable[[Tensor, ForwardContext], Tensor]

@@ -12,6 +12,8 @@ class RopeSpec(Struct, frozen=True, kw_only=True):
     long_frequencies: tuple[float, ...] = ()
     """LongRoPE's, for a server whose contexts may be longer than `long_after`."""
     long_after: int = 0
+    axes: tuple[int, ...] = ()
+    """M-RoPE's: whether each frequency counts time (0), an image's rows (1) or its columns (2)."""
 
 
 def cos_sin_cache(rope: RopeSpec, length: int, device: torch.device) -> Tensor:

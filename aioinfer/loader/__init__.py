@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -24,6 +24,8 @@ class Checkpoint:
     sampling_defaults: dict[str, float]
     """Only those that generation_config.json or a flag states, under that file's names."""
     pooler: Pooler = field(default_factory=Pooler)
+    image_processor: Any = None
+    """transformers', if the spec has a tower."""
 
     @property
     def encoded_spec(self) -> bytes:

@@ -23,6 +23,7 @@ from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
 from aioinfer.loader import Checkpoint
+from aioinfer.loader.vision import with_vision
 from aioinfer.progress import Progress
 
 
@@ -54,7 +55,7 @@ def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
     path = folder / generation_config.FILE
     generation = read_json(path) if generation_config.FILE in names else {}
     progress.tick()
-    return Checkpoint(
+    checkpoint = Checkpoint(
         folder=folder,
         spec=spec,
         projections=manifest_of(spec).adaptable,
@@ -64,6 +65,8 @@ def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
         sampling_defaults=generation_config.sampling_defaults(config, generation, path),
         tokenizer_folder=folder if other is None else _find_tokenizer(other, progress),
     )
+    repo = None if local else HubRepo(config, progress, commit=folder.name)
+    return with_vision(config, checkpoint, settings, repo)
 
 
 def check_fit(config: Config, checkpoint: Checkpoint, memory: Sequence[int], on_gpu: bool) -> str:

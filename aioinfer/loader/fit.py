@@ -119,6 +119,7 @@ class Fit:
         manifest = manifest_of(spec, parallel, precision.activations, precision.cache)
         own = memory[parallel.rank] if self._on_gpu else min(memory) // config.ranks_per_host
         step = step_bytes(limits, spec, manifest, parallel.is_last_stage and spec.head == "tokens")
+        step += precision.image_bytes(spec, limits) * parallel.is_first_stage
         if self._on_gpu and any(map(_is_dequantized, manifest.kernels)):
             step += min(SCRATCH_BYTES, 2 * manifest.widest * spec.hidden_size)
         adapter_line = sum(map(columns_for, manifest.linears)) * ITEM_BYTES[precision.activations]

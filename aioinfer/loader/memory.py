@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from aioinfer.config import Config, DType
 from aioinfer.errors import ConfigError
 from aioinfer.flags.speculation import read_speculation
-from aioinfer.messages import Limits
+from aioinfer.messages import ENCODER_CACHE_TOKENS, Limits
 from aioinfer.units import GIB, ITEM_BYTES
 
 if TYPE_CHECKING:  # or this would import torch
@@ -60,6 +60,14 @@ class Precision:
         return (
             manifest.parameters - manifest.quantized_parameters
         ) * each + manifest.quantized_bytes
+
+    def image_bytes(self, spec: "ModelSpec", limits: Limits) -> int:
+        """An estimate for a rank with a tower: its cached features, and its largest crop's work."""
+        if (vision := spec.vision) is None:
+            return 0
+        cached = ENCODER_CACHE_TOKENS * vision.depth * spec.hidden_size
+        work = min(vision.most_tokens, limits.max_length) * vision.values_per_token
+        return (cached + work) * ITEM_BYTES[self.activations]
 
 
 def wanted_limits(config: Config, spec: "ModelSpec", on_gpu: bool, large: bool = False) -> Limits:

@@ -13,6 +13,7 @@ from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from aioinfer.layers.linear import replicated
 from aioinfer.layers.norm import Norm
+from aioinfer.layers.tower import Tower
 from aioinfer.models.network import ModelSpec, Network
 
 Layer = Callable[[Tensor, Tensor | None, ForwardContext], tuple[Tensor, Tensor]]
@@ -60,6 +61,8 @@ class DecoderModel(Network):
             head = ParallelLMHead(b, self._head_weight(b), spec.vocab_size, logit_cap)
             self.head = lambda hidden: head(hidden, self.kernels)
         self.layers = [layer(b / self.LAYERS / n, n) for n in parallel.own_layers(depth)]
+        if spec.vision is not None and parallel.is_first_stage:
+            self.tower = Tower(b, spec.vision)
 
     def forward(
         self,
@@ -87,8 +90,11 @@ class DecoderModel(Network):
 
     def from_tokens(self, ctx: ForwardContext) -> Tensor:
         assert self._words is not None
-        words = self._words(ctx.batches[0].tokens)
-        return words if self._scale == 1 else words.mul_(self._scale)
+        words, images = self._words(ctx.batches[0].tokens), ctx.batches[0].images
+        words = words if self._scale == 1 else words.mul_(self._scale)
+        if images is None or images.features is None:
+            return words
+        return torch.where(images.is_image, images.features[:, : words.shape[1]], words)
 
     def _embedding(self, b: Builder) -> VocabParallelEmbedding:
         return VocabParallelEmbedding(

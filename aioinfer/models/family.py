@@ -9,6 +9,7 @@ from aioinfer.layers.builder import Builder
 from aioinfer.messages import Pooling
 from aioinfer.models import hf_config
 from aioinfer.models.network import Head, ModelSpec, Network
+from aioinfer.models.vision import Vision
 
 S = TypeVar("S", bound=ModelSpec)
 
@@ -22,7 +23,8 @@ class Family(ABC, Generic[S]):
     generator: str | None = None
     """Its class that generates text, if that is not `...ForCausalLM`."""
     multimodal: bool = False
-    """Its language model is described by `text_config`, and nothing else is read."""
+    """Its language model is described by `text_config`."""
+    vision: type[Vision] | None = None
     ignored: tuple[str, ...] = ()
     """Shell patterns for the stored tensors that are left unread on purpose."""
     lenient: bool = False

@@ -15,6 +15,7 @@ from aioinfer.mlp_specs import Activation
 from aioinfer.models.decoder import DecoderLayer, Layer
 from aioinfer.models.hf_config import Positive, activation, parse, read_rope, setting, text_settings
 from aioinfer.models.llama import Llama, LlamaSpec, Switch
+from aioinfer.models.vision import Cut, Process, Vision
 
 KINDS = ("full_attention", "sliding_attention")
 _LEFT_OUT = {"vocab_size": 262208, "num_attention_heads": 8}
@@ -30,6 +31,27 @@ class Normed:
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         return self.norm(self.module(x, ctx), None, ctx)[0]
+
+
+class Gemma3Vision(Vision):
+    MODULES = ("vision_tower", "multi_modal_projector")
+    PROCESSOR = "Gemma3ImageProcessorPil"
+    whole_images = True
+
+    @property
+    def placeholder(self) -> str:
+        return self.token(self.config.boi_token_id)
+
+    @property
+    def largest(self) -> tuple[int, int]:
+        tokens, tower = self.config.mm_tokens_per_image, self.config.vision_config
+        return tokens, (tower.image_size // tower.patch_size) ** 2 // tokens
+
+    def expand(self, process: Process) -> tuple[str, list[Cut]]:
+        tokens, end = self.config.mm_tokens_per_image, self.token(self.config.eoi_token_id)
+        [pixels] = process(do_pan_and_scan=False)["pixel_values"]
+        text = f"\n\n{self.placeholder}{self.image_token * tokens}{end}\n\n"
+        return text, [Cut({"pixel_values": pixels[None]}, 1, tokens)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +73,9 @@ class Gemma(Llama):
             Normed(self.mlp(spec, b, index), norm("post_feedforward")),
         )
 
+    def tensor_name(self, key: str) -> str:
+        return super().tensor_name(key).replace("vision_tower.vision_model.", "vision_tower.")
+
     def parse(self, settings: dict[str, Any]) -> Any:
         if self.multimodal:
             return parse(_LEFT_OUT | text_settings(settings), "gemma3_text")
@@ -63,9 +88,10 @@ class Gemma(Llama):
         spec = super().describe(config)
         scale = setting(config, "query_pre_attn_scalar", Positive) ** -0.5
         cap = setting(config, self.soft_cap, Positive | None) if self.soft_cap else None
+        changes = {"scale": scale, "soft_cap": cap, "whole_images": self.multimodal}
         return replace(
             spec,
-            layers=tuple(replace(layer, scale=scale, soft_cap=cap) for layer in spec.layers),
+            layers=tuple(replace(layer, **changes) for layer in spec.layers),
             norm_offset=1.0,
             embedding_scale=spec.hidden_size**0.5,
             logit_cap=setting(config, "final_logit_softcapping", Positive | None),

@@ -1,15 +1,18 @@
 """Gemma 4: heads sized by layer, K as V, experts beside the MLP, shared KV and per-layer inputs."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, ClassVar
 
 import msgspec
+import numpy as np
 import torch
 import torch.nn.functional as F
 from msgspec import Meta, Struct
 from msgspec.structs import replace
+from numpy.typing import NDArray
 from torch import Tensor
 
 from aioinfer.checkpoint.spec import AttentionSpec
@@ -31,6 +34,7 @@ from aioinfer.models.gemma import KINDS, Normed
 from aioinfer.models.hf_config import Positive, activation, dtype, read_rope, setting
 from aioinfer.models.llama import MoESpec
 from aioinfer.models.network import ModelSpec, Network
+from aioinfer.models.vision import Cut, Process, Vision
 from aioinfer.parallel import Split
 
 _GELU = Activation("gelu_tanh")
@@ -60,6 +64,8 @@ class Gemma4Spec(ModelSpec, frozen=True, kw_only=True):
     sharers_mlp_size: int
     layer_input_size: int
     """Of an embedding that each layer has of its own, or 0."""
+    pad_token: int
+    """An image's tokens take those embeddings from this one."""
 
     def kv_owner(self, index: int) -> int:
         if index < self.first_sharer:
@@ -192,12 +198,15 @@ class LayerInputs:
             b.table("per_layer_model_projection.weight", own, spec.hidden_size), None
         )
         self._norm = RMSNorm(b / "per_layer_projection_norm", size, spec.norm_eps)
-        self._size, self._hidden_size = size, spec.hidden_size
+        self._size, self._hidden_size, self._pad_token = size, spec.hidden_size, spec.pad_token
 
     def share(self, words: Tensor, ctx: ForwardContext) -> None:
         projected = self._project(words).mul_(self._hidden_size**-0.5)
         inputs, _ = self._norm(projected.view(-1, self._size), None, ctx)
-        own = self._words(ctx.batches[0].tokens).view_as(inputs)
+        tokens, images = ctx.batches[0].tokens, ctx.batches[0].images
+        if images is not None:
+            tokens = tokens.masked_fill(images.is_image[:, 0], self._pad_token)
+        own = self._words(tokens).view_as(inputs)
         inputs = inputs.add_(own, alpha=self._size**0.5).mul_(0.5**0.5)
         for index, each in zip(
             self._layers, inputs.view(len(words), -1, self._size).unbind(1), strict=True
@@ -256,6 +265,28 @@ class _Settings(Struct):
     final_logit_softcapping: Positive | None
 
 
+class Gemma4Vision(Vision):
+    MODULES = ("vision_tower", "embed_vision")
+    PROCESSOR = "Gemma4ImageProcessorPil"
+
+    def __init__(self, config: Any, token: Callable[[int], str] = str) -> None:
+        super().__init__(config, token)
+        self.whole_images = config.text_config.use_bidirectional_attention == "vision"
+
+    @property
+    def largest(self) -> tuple[int, int]:
+        return 1120, self.config.vision_config.pooling_kernel_size**2
+
+    def expand(self, process: Process) -> tuple[str, list[Cut]]:
+        inputs = dict(process())
+        [tokens] = inputs.pop("num_soft_tokens_per_image")
+        ends = map(self.token, (self.config.boi_token_id, self.config.eoi_token_id))
+        return (self.image_token * tokens).join(ends), [Cut(inputs, 1, tokens)]
+
+    def by_channel(self, values: NDArray[np.float32], pixels: NDArray[Any]) -> NDArray[np.float32]:
+        return np.tile(values, pixels.shape[-1] // 3)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Gemma4(Family[Gemma4Spec]):
     ignored: tuple[str, ...] = ("vision_*", "embed_vision.*", "audio_*", "embed_audio.*")
@@ -305,6 +336,7 @@ class Gemma4(Family[Gemma4Spec]):
             first_sharer=first_sharer,
             sharers_mlp_size=config.intermediate_size * (2 if config.use_double_wide_mlp else 1),
             layer_input_size=stated.hidden_size_per_layer_input or 0,
+            pad_token=config.pad_token_id or 0,
         )
 
 
@@ -316,7 +348,11 @@ def _kind(config: Any, name: str, window: int) -> Kind:
         raise UnsupportedError(f"the heads of its {name} layers make no sense: {sorted(sizes)}")
     is_global = name == "full_attention"
     return Kind(
-        attention=AttentionSpec(scale=1.0, window=None if is_global else window),
+        attention=AttentionSpec(
+            scale=1.0,
+            window=None if is_global else window,
+            whole_images=not is_global and config.use_bidirectional_attention == "vision",
+        ),
         rope=_rope(copy.copy(own[0]), config.rope_parameters.get(name), head_dim),
         kv_heads=kv_heads,
         head_dim=head_dim,

@@ -17,6 +17,7 @@ from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.models.hf_config import parse, text_settings
 from aioinfer.models.llama import Llama, LlamaSpec
 from aioinfer.models.network import ModelSpec
+from aioinfer.models.vision import Cut, Process, Vision
 
 _TEXT_MODELS = ("mistral", "ministral3")
 
@@ -47,6 +48,27 @@ class ScaledQueries:
         qkv = self.qkv_proj(x, ctx)
         qkv[:, : self.queries].mul_(ctx.shared["query scale"])
         return qkv
+
+
+class PixtralVision(Vision):
+    MODULES = ("vision_tower", "multi_modal_projector")
+    PROCESSOR = "PixtralImageProcessorPil"
+
+    @property
+    def _pixels_per_token(self) -> int:
+        return int(self.config.vision_config.patch_size * self.config.spatial_merge_size)
+
+    @property
+    def largest(self) -> tuple[int, int]:
+        side = self.config.vision_config.image_size // self._pixels_per_token
+        return side**2, self.config.spatial_merge_size**2
+
+    def expand(self, process: Process) -> tuple[str, list[Cut]]:
+        [pixels] = process(patch_size=self._pixels_per_token, do_pad=False)["pixel_values"]
+        rows, columns = (side // self._pixels_per_token for side in pixels.shape[1:])
+        text = "[IMG_BREAK]".join([self.image_token * columns] * rows) + "[IMG_END]"
+        inputs = {"pixel_values": pixels[None], "image_sizes": [pixels.shape[1:]]}
+        return text, [Cut(inputs, rows, columns)]
 
 
 @dataclass(frozen=True, kw_only=True)

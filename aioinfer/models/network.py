@@ -13,6 +13,7 @@ from aioinfer.kernels import Kernels, reference
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.matrices import Matrix
+from aioinfer.layers.tower import Tower, VisionSpec
 from aioinfer.quantization import QuantConfig
 
 Head = Literal["tokens", "labels"] | None
@@ -39,6 +40,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     segments: int = 0
     """BERT's token types."""
     quantization: QuantConfig | None = None
+    vision: VisionSpec | None = None
 
     @property
     def via_transformers(self) -> bool:
@@ -55,6 +57,7 @@ class Network(ABC):
     """From hidden states to the logits of tokens."""
     classifier: Matrix | None = None
     """From a pooled hidden state to the logits of labels."""
+    tower: Tower | None = None
 
     def __init__(self, b: Builder, spec: ModelSpec) -> None:
         self.spec = spec

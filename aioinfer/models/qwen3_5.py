@@ -1,7 +1,5 @@
 """Qwen3-Next, and Qwen3.5 and later: Qwen3 with Gated DeltaNet in most layers, and gated attention
 in the others.
-
-Their M-RoPE gives text the same position on all three axes, which makes it plain RoPE.
 """
 
 from dataclasses import dataclass
@@ -24,6 +22,7 @@ from aioinfer.models.decoder import DecoderLayer, Layer
 from aioinfer.models.hf_config import activation, parse, setting, text_settings
 from aioinfer.models.llama import Llama, LlamaSpec, Switch
 from aioinfer.models.network import ModelSpec
+from aioinfer.models.qwen_vl import with_mrope
 
 _Kind = Literal["linear_attention", "full_attention"]
 
@@ -104,8 +103,9 @@ class Qwen3_5(Llama):
             norm_eps=config.rms_norm_eps,
         )
         linear.check()
+        spec = replace(super().describe(config), norm_offset=1.0, encoder=False)
         return Qwen3_5Spec(
-            **asdict(replace(super().describe(config), norm_offset=1.0, encoder=False)),
+            **asdict(with_mrope(spec, config, [11, 11, 10], True) if self.vision else spec),
             linear=linear,
             linear_layers=frozenset(n for n in range(depth) if kinds[n] == "linear_attention"),
         )

@@ -13,20 +13,22 @@ from aioinfer.layers.manifest import Manifest
 from aioinfer.models.bert import Bert, DistilBert, Roberta
 from aioinfer.models.deepseek import Deepseek
 from aioinfer.models.family import Family
-from aioinfer.models.gemma import Gemma
-from aioinfer.models.gemma4 import Gemma4
+from aioinfer.models.gemma import Gemma, Gemma3Vision
+from aioinfer.models.gemma4 import Gemma4, Gemma4Vision
 from aioinfer.models.glm4_moe import Glm4Moe
 from aioinfer.models.gpt2 import Gpt2
 from aioinfer.models.gpt_oss import GptOss
+from aioinfer.models.idefics3 import Idefics3
 from aioinfer.models.llama import Experts, Llama
 from aioinfer.models.minimax import MiniMaxM2
-from aioinfer.models.mistral3 import Mistral3
+from aioinfer.models.mistral3 import Mistral3, PixtralVision
 from aioinfer.models.modernbert import ModernBert
 from aioinfer.models.mpnet import MPNet
 from aioinfer.models.nemotron_h import NemotronH
 from aioinfer.models.network import ModelSpec
 from aioinfer.models.nomic import NomicBert
 from aioinfer.models.qwen3_5 import Qwen3_5
+from aioinfer.models.qwen_vl import QwenVision, QwenVL
 from aioinfer.models.transformers_backend import Transformers
 from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
@@ -69,7 +71,7 @@ _LENIENT: tuple[Family[Any], ...] = (
     ),
     Gemma("Gemma2", "gemma2", soft_cap="attn_logit_softcapping"),
     Gemma("Gemma3Text", "gemma3_text", generator="Gemma3ForCausalLM", qk_norm=True),
-    Gemma("Gemma3", "gemma3", multimodal=True, qk_norm=True),
+    Gemma("Gemma3", "gemma3", multimodal=True, qk_norm=True, vision=Gemma3Vision),
     Gpt2("GPT2", "gpt2", generator="GPT2LMHeadModel"),
     Bert("Bert", "bert"),
     Roberta("Roberta", "roberta"),
@@ -80,11 +82,13 @@ _STRICT: tuple[Family[Any], ...] = (
     GptOss("GptOss", "gpt_oss"),
     Llama("Ministral", "ministral", sliding_window=True),
     Mistral3("Ministral3", "ministral3"),
-    Mistral3("Mistral3", "mistral3", multimodal=True),
+    Mistral3("Mistral3", "mistral3", multimodal=True, vision=PixtralVision),
     MiniMaxM2("MiniMaxM2", "minimax_m2"),
-    Qwen3_5("Qwen3_5", "qwen3_5", multimodal=True),
+    Qwen3_5("Qwen3_5", "qwen3_5", multimodal=True, vision=QwenVision),
     Qwen3_5("Qwen3_5Text", "qwen3_5_text", generator="Qwen3_5ForCausalLM"),
-    Qwen3_5("Qwen3_5Moe", "qwen3_5_moe", multimodal=True, experts=_QWEN3_5_EXPERTS),
+    Qwen3_5(
+        "Qwen3_5Moe", "qwen3_5_moe", multimodal=True, vision=QwenVision, experts=_QWEN3_5_EXPERTS
+    ),
     Qwen3_5(
         "Qwen3_5MoeText",
         "qwen3_5_moe_text",
@@ -97,7 +101,7 @@ _STRICT: tuple[Family[Any], ...] = (
         interleaved=True,
         experts=Experts(shared_size="shared_expert_intermediate_size", interleaved=True),
     ),
-    Gemma4("Gemma4", "gemma4", multimodal=True),
+    Gemma4("Gemma4", "gemma4", multimodal=True, vision=Gemma4Vision),
     Gemma4("Gemma4Text", "gemma4_text", generator="Gemma4ForCausalLM"),
     Deepseek("DeepseekV3", "deepseek_v3"),
     Deepseek("DeepseekV32", "deepseek_v32", indexer="halves"),
@@ -113,6 +117,10 @@ _STRICT: tuple[Family[Any], ...] = (
     Glm4Moe("Glm4vMoe", "glm4v_moe", multimodal=True, ignored=("visual.*",)),
     Deepseek("Glm4MoeLite", "glm4_moe_lite"),
     Deepseek("GlmMoeDsa", "glm_moe_dsa", indexer="interleaved"),
+    Idefics3("Idefics3", "idefics3"),
+    Idefics3("SmolVLM", "smolvlm"),
+    QwenVL("Qwen2_5_VL", "qwen2_5_vl", qkv_bias=True, sliding_window=True),
+    QwenVL("Qwen3VL", "qwen3_vl", attention_bias="attention_bias", qk_norm=True, interleaved=True),
     NemotronH("NemotronH", "nemotron_h"),
     DistilBert("DistilBert", "distilbert"),
     ModernBert("ModernBert", "modernbert"),

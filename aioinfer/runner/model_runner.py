@@ -14,6 +14,7 @@ from aioinfer.messages import Limits, Masks, Step
 from aioinfer.models.network import Network
 from aioinfer.runner.adapter_store import AdapterStore
 from aioinfer.runner.graphs import Graphs
+from aioinfer.runner.image_inputs import ImageInputs
 from aioinfer.runner.kv_cache import KVCache
 from aioinfer.runner.pending import PendingResult
 from aioinfer.runner.pooler import Pooler
@@ -43,6 +44,8 @@ class ModelRunner:
         self._kv_cache = KVCache(model.cache_specs, limits, device)
         self.cache = self._kv_cache.memory
         self._inputs = InputBuffers(limits, self._rows, self._kv_cache, device)
+        vision = model.spec.vision
+        self._images = vision and ImageInputs(model, vision, limits, device, on_layer)
         self._sampler = None
         if model.head is not None:
             self._sampler = Sampler(model, limits, self._rows, self._inputs, device)
@@ -56,7 +59,8 @@ class ModelRunner:
 
     def forward(self, step: Step, read_prompt: ReadPrompt) -> None:
         rows, counts = rows_and_counts(step)
-        tokens = int(counts.sum())
+        # A step with no rows still runs, so that its result has passed through every rank.
+        tokens = max(1, int(counts.sum()))
         size = self.graphs.padded(tokens)
         for slot, adapter in step.swaps:
             assert self.adapters is not None
@@ -64,9 +68,12 @@ class ModelRunner:
         self._rows.update(step, read_prompt)
         self._kv_cache.update(step)
         self._inputs.stage(rows, counts, step.decodes, size)
+        if self._images:
+            self._images.stage(step, self._rows.upper_bounds, read_prompt)
         if not self._parallel.is_first_stage:
             self._collectives.receive_from_previous_stage(self._stream[:tokens])
-        self.graphs.run(size, self._rows.any_adapted(rows))
+        run = self._compute if self._images and self._images.spans else self.graphs.run
+        run(size, self._rows.any_adapted(rows))
         if not self._parallel.is_last_stage:
             self._collectives.send_to_next_stage(self._stream[:tokens])
 
@@ -93,6 +100,6 @@ class ModelRunner:
     def _compute(self, size: int, adapted: bool) -> None:
         """What a graph holds: it reads and writes only tensors that outlive it."""
         stream = self._stream[:size]
-        batches = self._inputs.advance(size, adapted)
+        batches = self._inputs.advance(size, adapted, self._images and self._images.batch(size))
         output = self._model.forward(batches, stream, self._kv_cache.layers, self._on_layer)
         stream[:, : output.shape[1]].copy_(output)

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.batch import Batch, SamplingMetadata
+from aioinfer.batch import Batch, ImageBatch, SamplingMetadata
 from aioinfer.device import Device
 from aioinfer.messages import Admission, Limits, Step
 from aioinfer.runner.kv_cache import KVCache
@@ -156,7 +156,7 @@ class InputBuffers:
             host.token_states[starts[decodes] : tokens] -= (chunks - 1).repeat(chunks)
         self._device.write(self._buffer, self._staged)
 
-    def advance(self, size: int, adapted: bool) -> list[Batch]:
+    def advance(self, size: int, adapted: bool, images: ImageBatch | None) -> list[Batch]:
         """Move the staged rows past their next tokens, and return those, for each block table."""
         fields, state, kv_cache = self._fields, self._rows, self._kv_cache
         sequences, block_size = min(size, self._limits.max_rows), self._limits.block_size
@@ -187,6 +187,7 @@ class InputBuffers:
                 block_size=block_size,
                 adapters=adapters,
                 initial_slots=initial_slots,
+                images=images,
             )
             for table, (slot_mapping, initial_slots) in zip(
                 kv_cache.block_tables, slots, strict=True

@@ -178,9 +178,10 @@ class Startup:
     def _spare_memory(self, model: Network, limits: Limits) -> int:
         self.progress.enter("measuring memory")
         largest = buckets(limits.max_step_tokens)[-1:]
-        return self.device.spare_memory(
+        spare = self.device.spare_memory(
             self.config.gpu_memory_utilization, lambda: self._warm_runner(model, limits, largest)
         )
+        return spare - (self._precision.image_bytes(self.spec, limits) if model.tower else 0)
 
     def _warm_runner(self, model: Network, limits: Limits, sizes: list[int]) -> ModelRunner:
         table, most = model.adapters, self.config.max_cpu_loras

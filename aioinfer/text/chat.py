@@ -1,9 +1,11 @@
 """The one conversation type, which every chat-like API translates to."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from typing import Any, Self
 
 from msgspec import Struct, json
+from msgspec.structs import replace
 
 
 class Tool(Struct, frozen=True, kw_only=True):
@@ -21,6 +23,12 @@ class ToolCall(Struct, frozen=True):
     """As a client sent them back, so perhaps not JSON."""
 
 
+class Image(Struct, frozen=True):
+    url: str
+    at: int = 0
+    """Where it stands in its message's text."""
+
+
 class Message(Struct, frozen=True):
     role: str
     content: str
@@ -28,6 +36,26 @@ class Message(Struct, frozen=True):
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str | None = None
+    images: Sequence[Image] = ()
+
+    @classmethod
+    def of(cls, role: str, parts: Iterable[str | Image], **fields: Any) -> Self:
+        """Texts that follow one another get a line each."""
+        texts, images, size = [], [], 0
+        for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+            if is_text:
+                texts.append("\n".join(map(str, run)))
+                size += len(texts[-1])
+            else:
+                images += (Image(each.url, size) for each in run if isinstance(each, Image))
+        return cls(role, "".join(texts), images=tuple(images), **fields)
+
+    def with_images_as(self, text_of: Callable[[Image], str]) -> Self:
+        parts, start = list[str](), 0
+        for image in self.images:
+            parts += self.content[start : image.at], text_of(image)
+            start = image.at
+        return replace(self, content="".join([*parts, self.content[start:]]), images=())
 
 
 class Conversation(Struct, frozen=True, kw_only=True):
@@ -37,6 +65,10 @@ class Conversation(Struct, frozen=True, kw_only=True):
     continue_final_message: bool = False
     variables: dict[str, Any] = {}
     """More for the template to read."""
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages for image in message.images]
 
     @property
     def prefill(self) -> str:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from aioinfer.errors import ContextLengthError, RequestError
 from aioinfer.text.chat import Conversation
 from aioinfer.text.framing import Frame, lengths_within
-from aioinfer.text.rendering import render
+from aioinfer.text.rendering import render, render_around_images
 from aioinfer.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -105,6 +106,13 @@ class Prompter:
     async def to_text(self, conversation: Conversation) -> str:
         return await self._run(conversation.size, lambda: self._render(conversation))
 
+    async def around_images(
+        self, conversation: Conversation, placeholder: str, mark: str
+    ) -> tuple[list[str], list[int]]:
+        shown, tokenizer = self._with_defaults(conversation), self._tokenizer
+        work = partial(render_around_images, shown, tokenizer, placeholder, mark)
+        return await self._run(conversation.size, work)
+
     async def to_texts(self, prompts: list[list[int]], skip_special_tokens: bool) -> list[str]:
         decode = self._tokenizer.backend.decode_batch  # unlike `decode`, without the GIL
         return await self._run(sum(map(len, prompts)), lambda: decode(prompts, skip_special_tokens))
@@ -118,8 +126,10 @@ class Prompter:
         return asyncio.get_running_loop().run_in_executor(thread, work)
 
     def _render(self, conversation: Conversation) -> str:
-        variables = self._variables | conversation.variables
-        return render(replace(conversation, variables=variables), self._tokenizer)
+        return render(self._with_defaults(conversation), self._tokenizer)
+
+    def _with_defaults(self, conversation: Conversation) -> Conversation:
+        return replace(conversation, variables=self._variables | conversation.variables)
 
     def _encode(
         self, text: str, add_special_tokens: bool, truncation: Truncation | None, field: str

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from aioinfer import errors
 from aioinfer.actors import protocol
-from aioinfer.actors.arena import ArenaWriter, arena_tokens
+from aioinfer.actors.arena import ArenaWriter
 from aioinfer.actors.channel import Channel, frame
 from aioinfer.actors.hosts import agreement, handshake, rendezvous
 from aioinfer.actors.hosts.local_files import LocalFiles
@@ -175,8 +175,7 @@ class Follower:
         assert self._files is not None
         files = await self._files
         load = files.model(leaders, self._group.arena_fd)
-        longest = self._config.max_model_len or files.max_length
-        self._arena = ArenaWriter(self._group.arena_fd, arena_tokens(longest))
+        self._arena = ArenaWriter(self._group.arena_fd, load.arena_tokens)
         self._group.broadcast(load)
 
     async def _read_adapter(self, leaders: protocol.ReadAdapter) -> None:

@@ -1,15 +1,21 @@
 """A host reads its own copies of the model and the adapters, once it knows them for host 0's."""
 
+from functools import partial
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from aioinfer.actors import protocol
 from aioinfer.actors.hosts import agreement
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.sources import find_adapter
+from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
 from aioinfer.flags.adapters import named_adapters
+from aioinfer.loader import Checkpoint
 from aioinfer.loader.find import find_checkpoint, find_weights
+from aioinfer.loader.vision import seeing_if_possible, without_vision
 from aioinfer.progress import Progress
 
 
@@ -21,19 +27,22 @@ class LocalFiles:
         checkpoint = find_checkpoint(config, progress)
         for source in named_adapters(config).values():
             find_adapter(source, config, progress)
-        self._folder, self._spec = checkpoint.folder, checkpoint.encoded_spec
-        self.max_length = checkpoint.spec.max_length
-        self._projections = checkpoint.projections
-        self._tensors = find_weights(config, checkpoint, progress)
-        self._fingerprint = agreement.weights_fingerprint(self._tensors)
+        self._folder, self._projections = checkpoint.folder, checkpoint.projections
+        find = partial(find_weights, config, progress=progress)
+        checkpoint, tensors = seeing_if_possible(checkpoint, find)
+        self._loads = [_load_of(checkpoint, tensors)]
+        if checkpoint.spec.vision is not None:  # for which host 0 may have found no room
+            blind = without_vision(checkpoint)
+            self._loads.append(_load_of(blind, find(blind)))
 
     def model(self, leaders: protocol.Load, arena_fd: int) -> protocol.Load:
-        if differing := agreement.spec_differences(leaders.spec, self._spec):
+        own = next((each for each in self._loads if each.spec == leaders.spec), self._loads[0])
+        if differing := agreement.spec_differences(leaders.spec, own.spec):
             problem = f"its config differs in {differing}"
-        elif leaders.fingerprint != self._fingerprint:
+        elif leaders.fingerprint != own.fingerprint:
             problem = "its weights differ"
         else:
-            return protocol.Load(self._spec, self._tensors, arena_fd)
+            return replace(leaders, tensors=own.tensors, arena_fd=arena_fd)
         raise ConfigError(
             f"{self._folder} is not host 0's checkpoint: {problem}. Give every host the same "
             "files, or the same --revision."
@@ -46,3 +55,8 @@ class LocalFiles:
         if not is_same or own.pairs != leaders.adapter.pairs:
             raise ConfigError(f"{folder} holds another adapter than on host 0")
         return protocol.ReadAdapter(leaders.id, own)
+
+
+def _load_of(checkpoint: Checkpoint, tensors: TensorIndex | None) -> protocol.Load:
+    fingerprint = agreement.weights_fingerprint(tensors)
+    return protocol.Load(checkpoint.encoded_spec, tensors, -1, fingerprint)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import uvloop
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from aioinfer.cli.doctor.findings import Finding
 from aioinfer.config import Config
 from aioinfer.errors import AioinferError
 from aioinfer.loader.find import check_fit, find_checkpoint, find_weights
+from aioinfer.loader.vision import seeing_if_possible
 from aioinfer.machine.capability import for_capability, old_gpu_notice
 from aioinfer.progress import Progress
 from aioinfer.text.loading import load_tokenizer
@@ -72,12 +74,14 @@ class DryRun:
         checkpoint = find_checkpoint(config, progress)
         load_tokenizer(config, checkpoint.tokenizer_folder, checkpoint.spec.vocab_size)
         if expand(config.model).is_dir():  # where this reads headers, and downloads nothing
-            find_weights(config, checkpoint, progress)
+            find = partial(find_weights, config, progress=progress)
+            checkpoint, _ = seeing_if_possible(checkpoint, find)
         if not self.devices:
             return Finding("skipped", "It is readable, but only the ranks can say whether it fits.")
         config = for_capability(config, self.capability, checkpoint.spec.overflows_float16)
         memory = [device.memory for device in self.devices] * config.nnodes
-        numbers = check_fit(config, checkpoint, memory, self.devices[0].is_gpu)
+        fits = partial(check_fit, config, memory=memory, on_gpu=self.devices[0].is_gpu)
+        _, numbers = seeing_if_possible(checkpoint, fits)
         return Finding("ok", f"It fits: {numbers}.")
 
     async def _run(self) -> None:

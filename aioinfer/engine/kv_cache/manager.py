@@ -11,6 +11,7 @@ from aioinfer.engine.kv_cache.groups import BlockTable, RecurrentTable, SlidingW
 from aioinfer.engine.kv_cache.pool import Block, BlockPool
 from aioinfer.engine.sequence import Sequence
 from aioinfer.messages import CacheGroup, Limits
+from aioinfer.multimodal.crops import spans_within
 
 # A chat template may end a prompt with a few tokens, such as an opened think block, that the next
 # turn's prompt leaves out.
@@ -144,12 +145,15 @@ class KVCacheManager:
         return new_blocks.tobytes(), copies.tobytes()
 
     def _hash(self, sequence: Sequence, column: int) -> int:
-        """Stands for the sequence's key and all its tokens to the end of that block."""
+        """Stands for the sequence's key and all its tokens and images to the end of that block."""
         hashes, size = sequence.block_hashes, self._block_size
         while (known := len(hashes)) <= column:
             parent = hashes[-1] if hashes else xxh3_128_intdigest(sequence.cache_key, self._secret)
-            tokens = sequence.tokens[known * size : (known + 1) * size]
-            hashes.append(xxh3_128_intdigest(parent.to_bytes(16) + tokens.tobytes(), self._secret))
+            content = sequence.tokens[known * size : (known + 1) * size].tobytes()
+            if sequence.images:  # whose tokens are the same for every image
+                spans = spans_within(sequence.images, known * size, (known + 1) * size)
+                content += b"".join(b"%d %b" % (span.start, span.crop.digest) for span in spans)
+            hashes.append(xxh3_128_intdigest(parent.to_bytes(16) + content, self._secret))
         return hashes[column]
 
 

@@ -13,7 +13,11 @@ from aioinfer.engine.structured_outputs import OutputSpec
 from aioinfer.errors import RequestError
 from aioinfer.http.core.options import Options, given
 from aioinfer.http.core.tools import Tools
-from aioinfer.text.chat import Conversation, Message, ToolCall
+from aioinfer.text.chat import Conversation, Image, Message, ToolCall
+
+
+class ImageUrl(Struct):
+    url: str
 
 
 class ContentPart(Struct):
@@ -22,15 +26,24 @@ class ContentPart(Struct):
     refusal: str | None = None
     thinking: "str | list[ContentPart] | None" = None
     """Anthropic's is a string, and Mistral's a list of text parts."""
+    image_url: ImageUrl | str | None = None
 
     @property
     def is_thought(self) -> bool:
         return self.type in ("thinking", "redacted_thinking")
 
+    def to_part(self) -> str | Image:
+        if self.type not in ("image_url", "input_image") and (self.type or not self.image_url):
+            return self.to_text()
+        if not (url := self.image_url):
+            raise RequestError("`messages` has an image part with no `image_url`.", "messages")
+        return Image(url if isinstance(url, str) else url.url)
+
     def to_text(self) -> str:
         if self.type not in (None, "text", "input_text", "output_text", "refusal"):
             raise RequestError(
-                f"`messages` has a part of type {str(self.type)[:40]!r}. Only text is supported.",
+                f"`messages` has a part of type {str(self.type)[:40]!r}. Only text and images are "
+                "supported, and no video, audio or files.",
                 "messages",
             )
         if self.text is None and self.refusal is None:
@@ -78,9 +91,9 @@ class InputMessage(Struct):
             thoughts = [part for part in parts if isinstance(part, ContentPart) and part.is_thought]
             parts = [part for part in parts if isinstance(part, str) or not part.is_thought]
         thought = "\n".join(_text(part.thinking) for part in thoughts if part.thinking)
-        return Message(
-            role="system" if self.role == "developer" else self.role,
-            content=_text(parts),
+        return Message.of(
+            "system" if self.role == "developer" else self.role,
+            (part if isinstance(part, str) else part.to_part() for part in parts),
             name=self.name,
             reasoning=self.reasoning or self.reasoning_content or thought,
             tool_calls=[call.to_call() for call in self.tool_calls or ()],
@@ -125,7 +138,7 @@ async def chat_request(
 ) -> Request:
     """`field` is what the API calls the conversation."""
     try:
-        prompt = await model.prompter.from_conversation(
+        prompt = await model.chats.prompt(
             _as_shown(model, conversation, spec),
             bool(options.add_special_tokens),  # a template writes its own BOS
             options.truncation(model),
@@ -133,7 +146,8 @@ async def chat_request(
     except RequestError as error:
         error.param = field if error.param == "messages" else error.param
         raise
-    request = options.to_request(model, [prompt], field, logprobs, options.prompt_logprobs)
+    request = options.to_request(model, [prompt.tokens], field, logprobs, options.prompt_logprobs)
+    request = replace(request, images=prompt.images)
     budget = None if options.thinking_token_budget == -1 else options.thinking_token_budget
     spec = dataclasses.replace(spec, thinking_token_budget=budget, prefill=conversation.prefill)
     return await model.structured_outputs.for_chat(request, spec)
@@ -153,4 +167,4 @@ def effort_variables(effort: str | None) -> dict[str, object]:
 async def count_tokens(model: Model, conversation: Conversation, spec: OutputSpec) -> int:
     """Also of a prompt that is too long for the model, which is when a client most needs to ask."""
     shown = _as_shown(model, conversation, spec)
-    return len(await model.prompter.count_out(shown, add_special_tokens=False))
+    return len(await model.chats.count_out(shown, add_special_tokens=False))

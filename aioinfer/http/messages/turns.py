@@ -1,14 +1,14 @@
 """Anthropic's turns and content blocks, and their translation to `Message`s."""
 
 from base64 import b64decode, b64encode
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Struct, json
 
 from aioinfer.errors import RequestError
-from aioinfer.text.chat import Message, Tool, ToolCall
+from aioinfer.text.chat import Image, Message, Tool, ToolCall
 
 # Claude Code's first block differs in every request, and would spoil the prefix cache.
 _BILLING = "x-anthropic-billing-header"
@@ -16,7 +16,7 @@ _SIGNED_THOUGHT = "thought:"
 _READABLE = ("text", "document", "search_result")
 _TYPES = {
     "system": ("text",),
-    "user": (*_READABLE, "tool_result"),
+    "user": (*_READABLE, "image", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
 
@@ -24,6 +24,7 @@ _TYPES = {
 class DocumentSource(Struct):
     type: str | None = None
     data: str | None = None
+    url: str | None = None
     content: "str | list[TurnBlock] | None" = None
 
 
@@ -116,12 +117,28 @@ def _user(blocks: list[TurnBlock], undescribed: dict[str, Tool]) -> Iterator[Mes
     for result in results:
         if isinstance(result.content, dict):
             raise RequestError("A tool_result's `content` must be a string or a list.", "messages")
-        parts = _blocks(result.content, (*_READABLE, "tool_reference"), "messages", "A tool_result")
-        text = _text([_loaded(b, undescribed) if b.type == "tool_reference" else b for b in parts])
-        failed = result.is_error or result.status == "failed"  # for which no template has a key
-        yield Message("tool", f"Error: {text}" if failed else text, tool_call_id=result.tool_use_id)
-    if (text := _text(blocks)) or not results:
-        yield Message("user", text)
+        types = *_READABLE, "image", "tool_reference"
+        inner = _blocks(result.content, types, "messages", "A tool_result")
+        parts = _parts(_loaded(b, undescribed) if b.type == "tool_reference" else b for b in inner)
+        if result.is_error or result.status == "failed":  # for which no template has a key
+            first = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+            parts.insert(0, f"Error: {first}")
+        yield Message.of("tool", parts, tool_call_id=result.tool_use_id)
+    if (parts := _parts(blocks)) or not results:
+        yield Message.of("user", parts)
+
+
+def _parts(blocks: Iterable[TurnBlock]) -> list[str | Image]:
+    return [*filter(None, (_image(b) if b.type == "image" else _text([b]) for b in blocks))]
+
+
+def _image(block: TurnBlock) -> Image:
+    match block.source:
+        case DocumentSource(type="base64", data=str(data)):
+            return Image(f"data:;base64,{data}")
+        case DocumentSource(type="url", url=str(url)):
+            return Image(url)
+    raise RequestError("An image's `source` must be `base64` with `data`, or a `url`.", "messages")
 
 
 def _loaded(reference: TurnBlock, undescribed: dict[str, Tool]) -> TurnBlock:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from aioinfer.errors import RequestError
 from aioinfer.http.responses.tools import ResponseTools, custom_arguments, function_name
-from aioinfer.text.chat import Message, ToolCall
+from aioinfer.text.chat import Image, Message, ToolCall
 
 MAX_ITEMS = 8192
 
@@ -29,10 +29,20 @@ class ResponseInputPart(Struct, omit_defaults=True):
     type: str | None = None
     text: str | None = None
     refusal: str | None = None
+    image_url: str | None = None
+
+    def to_part(self) -> str | Image:
+        if self.type != "input_image":
+            return self.to_text()
+        if not self.image_url:
+            raise _refusal("an image with no `image_url`. No files are stored for a `file_id`")
+        return Image(self.image_url)
 
     def to_text(self) -> str:
         if self.type not in _TEXTS:
-            raise _refusal(f"a part of the type {str(self.type)[:40]!r}. Only text is supported")
+            raise _refusal(
+                f"a part of the type {str(self.type)[:40]!r}. Only text and images are supported"
+            )
         if self.text is None and self.refusal is None:
             raise _refusal("a part with no `text`")
         return self.text or self.refusal or ""
@@ -98,10 +108,10 @@ def to_messages(items: Iterable[ResponseInputItem]) -> list[Message]:
             call_ids.update(call.id for call in messages[-1].tool_calls)
         elif item.type == "message":
             messages.append(
-                Message("user" if item.role == "user" else "system", _text(item.content))
+                Message.of("user" if item.role == "user" else "system", _parts(item.content))
             )
         elif item.call_id in call_ids:
-            messages.append(Message("tool", _text(item.output), tool_call_id=item.call_id))
+            messages.append(Message.of("tool", _parts(item.output), tool_call_id=item.call_id))
         else:
             raise _refusal(
                 f"an output for {str(item.call_id)[:200]!r}, and no earlier function_call has that "
@@ -137,6 +147,11 @@ def _from_model(turn: Sequence[ResponseInputItem]) -> Message:
 def _text(content: Content) -> str:
     parts = content if isinstance(content, list) else [content or ""]
     return "\n".join(part if isinstance(part, str) else part.to_text() for part in parts)
+
+
+def _parts(content: Content) -> list[str | Image]:
+    parts = content if isinstance(content, list) else [content or ""]
+    return [part if isinstance(part, str) else part.to_part() for part in parts]
 
 
 def _refusal(what: str) -> RequestError:

@@ -16,7 +16,6 @@ from aioinfer.kernels.native.library import load_library
 from aioinfer.mlp_specs import Activation
 
 _LANES = 8
-_EVERY_KEY = 2**30
 _FLOAT_BYTES = 4
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 # The slope and the bend of each activation that `gated` computes.
@@ -178,11 +177,10 @@ class Native:
 def _attention(
     batch: Batch, spec: AttentionSpec, heads: int, kv_heads: int, dims: int
 ) -> ctypes.Structure:
-    behind = min(spec.window or _EVERY_KEY, _EVERY_KEY) - 1
     tables = batch.rows, batch.query_start_loc, batch.seq_lens, batch.block_table
     return _Attention(
         *(x.data_ptr() for x in tables),
         len(batch.rows), batch.block_table.stride(0), batch.block_size.bit_length() - 1,
-        kv_heads, heads // kv_heads, dims, behind, 0 if spec.causal else behind,
+        kv_heads, heads // kv_heads, dims, spec.behind, spec.ahead,
         spec.scale, spec.soft_cap or 0,
     )  # fmt: skip

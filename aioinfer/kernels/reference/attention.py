@@ -154,5 +154,5 @@ def _visible(queries: Ints, keys: Ints, length: Ints, spec: AttentionSpec) -> ND
     queries, keys = queries[:, None, :, None], keys[:, None, None, :]
     visible = keys <= queries if spec.causal else keys < length[:, None, None]
     if spec.window is not None:
-        visible = visible & (keys > queries - spec.window) & (keys < queries + spec.window)
+        visible = visible & (keys > queries - spec.window) & (keys <= queries + spec.ahead)
     return visible

@@ -1,0 +1,79 @@
+"""A vision tower: transformers' own modules, on weights that are read as all others are."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from aioinfer.checkpoint.quiet import silence
+from aioinfer.layers.builder import Builder
+
+
+class VisionSpec(Struct, frozen=True, kw_only=True):
+    settings: bytes
+    """All of config.json."""
+    modules: tuple[str, ...]
+    """Of transformers' model, those that `get_image_features` runs."""
+    tensors: dict[str, tuple[str, tuple[int, ...]]]
+    """By the modules' own names: the name that each is stored under, and its shape."""
+    depth: int
+    """How many features a token gets: one as its embedding, and one after each first layer."""
+    mrope: bool
+    whole_images: bool
+    most_tokens: int
+    """Of one crop."""
+    values_per_token: int
+    """An estimate of the tower's activations."""
+
+
+def config_of(settings: bytes) -> Any:
+    from transformers import CONFIG_MAPPING
+
+    silence("transformers")
+    stated = msgspec.json.decode(settings)
+    stated.pop("quantization_config", None)
+    return CONFIG_MAPPING[stated["model_type"]].from_dict(stated)
+
+
+def without_weights(config: Any, dtype: torch.dtype) -> Any:
+    """transformers' whole model, on the `meta` device."""
+    from transformers import AutoModel
+
+    with torch.device("meta"):
+        return AutoModel.from_config(config, dtype=dtype).eval()
+
+
+class Tower:
+    """Each rank of the first stage has all of it, and runs it outside any graph."""
+
+    def __init__(self, b: Builder, spec: VisionSpec) -> None:
+        weights = {key: b.param(name, *shape) for key, (name, shape) in spec.tensors.items()}
+        self._dtype = b.dtype
+        self._on_block: Callable[[], None] = lambda: None
+        if b.weights is not None:
+            self._model = self._load(spec, weights, b.weights.device)
+
+    def __call__(self, inputs: Mapping[str, Tensor], on_block: Callable[[], None]) -> Tensor:
+        """From a `Crop`'s inputs, on the device, to [tokens, depth * hidden]."""
+        self._on_block, inputs = on_block, dict(inputs)
+        pixels = torch.addcmul(inputs.pop("shift"), inputs["pixel_values"], inputs.pop("scale"))
+        output = self._model.get_image_features(**inputs | {"pixel_values": pixels.to(self._dtype)})
+        depths = output.pooler_output, *(getattr(output, "deepstack_features", None) or ())
+        joined = (each if isinstance(each, Tensor) else torch.cat([*each]) for each in depths)
+        return torch.cat([each.flatten(0, -2) for each in joined], 1)
+
+    def _load(self, spec: VisionSpec, weights: dict[str, Tensor], device: torch.device) -> Any:
+        model = without_weights(config_of(spec.settings), self._dtype)
+        for part in (each for name in spec.modules for each in getattr(model, name).modules()):
+            for name, buffer in part.named_buffers(recurse=False):
+                setattr(part, name, torch.empty_like(buffer, device=device))
+            part._is_hf_initialized = False
+            if isinstance(part, torch.nn.ModuleList):  # a large image may outlast a deadline
+                for block in part:
+                    block.register_forward_hook(lambda *_: self._on_block())
+        model.initialize_weights()  # which fills the buffers that are not stored
+        model.load_state_dict(weights, strict=False, assign=True)
+        return model

@@ -1,0 +1,110 @@
+"""Adds a checkpoint's vision tower to its spec. A model whose tower cannot be had serves text."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from aioinfer.checkpoint.files import exists, one_line, read_json
+from aioinfer.checkpoint.hub.repo import HubRepo
+from aioinfer.config import Config
+from aioinfer.errors import ConfigError, UnavailableError
+from aioinfer.flags.images import most_images
+from aioinfer.loader import Checkpoint
+
+if TYPE_CHECKING:
+    from aioinfer.models.network import ModelSpec
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_FILES = ("processor_config.json", "preprocessor_config.json")
+
+
+def with_vision(
+    config: Config, checkpoint: Checkpoint, settings: dict[str, Any], repo: HubRepo | None
+) -> Checkpoint:
+    """`settings` is the content of config.json."""
+    from aioinfer.models.registry import FAMILIES
+
+    spec = checkpoint.spec
+    if not (FAMILIES[spec.model_type].vision and spec.head == "tokens" and most_images(config)):
+        return checkpoint
+    try:
+        if repo and not any(map(repo.has, _FILES)):
+            listed = repo.remembered_files() or repo.list_files()
+            repo.fetch([name for name in _FILES if name in listed])
+        stated = _processor_settings(checkpoint.folder) | (config.mm_processor_kwargs or {})
+        spec, processor = _describe(spec, settings, stated)
+    except (ConfigError, UnavailableError) as error:
+        _warn(error)
+        return checkpoint
+    return dataclasses.replace(checkpoint, spec=spec, image_processor=processor)
+
+
+def without_vision(checkpoint: Checkpoint) -> Checkpoint:
+    spec = msgspec.structs.replace(checkpoint.spec, vision=None)
+    return dataclasses.replace(checkpoint, spec=spec, image_processor=None)
+
+
+def seeing_if_possible(
+    checkpoint: Checkpoint, step: Callable[[Checkpoint], T]
+) -> tuple[Checkpoint, T]:
+    """Take a step of the start, and again without the tower if it fails with one."""
+    try:
+        return checkpoint, step(checkpoint)
+    except (ConfigError, UnavailableError) as error:
+        if checkpoint.spec.vision is None:
+            raise
+        result = step(blind := without_vision(checkpoint))
+        _warn(error)
+        return blind, result
+
+
+def _warn(error: Exception) -> None:
+    log.warning("Serving text alone, as --language-model-only would. With images: %s", error)
+
+
+def _processor_settings(folder: Path) -> dict[str, Any]:
+    newer, older = (folder / name for name in _FILES)
+    nested = read_json(newer).get("image_processor") if exists(newer) else None
+    return nested if isinstance(nested, dict) else read_json(older)
+
+
+def _describe(
+    spec: "ModelSpec", settings: dict[str, Any], stated: dict[str, Any]
+) -> tuple["ModelSpec", Any]:
+    import torch
+    import transformers
+
+    from aioinfer.layers.tower import VisionSpec, config_of, without_weights
+    from aioinfer.models.registry import FAMILIES
+
+    family, encoded = FAMILIES[spec.model_type], msgspec.json.encode(settings)
+    assert family.vision is not None
+    try:
+        vision = family.vision(config := config_of(encoded))
+        stored = without_weights(config, torch.float32).state_dict()
+        processor = getattr(transformers, vision.PROCESSOR).from_dict(stated)
+        (tokens, patches), tower = vision.largest, config.vision_config
+    except Exception as error:  # transformers' checks raise all kinds
+        raise ConfigError(f"transformers rejects the tower: {one_line(error)}.") from error
+    described = VisionSpec(
+        settings=encoded,
+        modules=vision.MODULES,
+        tensors={
+            key: (family.tensor_name(key), tuple(tensor.shape))
+            for key, tensor in stored.items()
+            if key.partition(".")[0] in vision.MODULES
+        },
+        depth=vision.depth,
+        mrope=vision.MROPE,
+        whole_images=vision.whole_images,
+        most_tokens=tokens,
+        values_per_token=patches * (8 * tower.hidden_size + 3 * tower.intermediate_size),
+    )
+    return msgspec.structs.replace(spec, vision=described), processor

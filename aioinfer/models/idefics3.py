@@ -1,0 +1,45 @@
+"""SmolVLM and Idefics 3: Llama that sees an image as a grid of tiles, and then as a whole."""
+
+from dataclasses import dataclass
+
+from aioinfer.models.llama import Llama, Switch
+from aioinfer.models.vision import Cut, Process, Vision
+
+_AROUND = "<fake_token_around_image>"
+
+
+class Idefics3Vision(Vision):
+    MODULES = ("vision_model", "connector")
+    PROCESSOR = "Idefics3ImageProcessorPil"
+
+    @property
+    def _side(self) -> int:
+        tower = self.config.vision_config
+        return int(tower.image_size // tower.patch_size // self.config.scale_factor)
+
+    @property
+    def largest(self) -> tuple[int, int]:
+        return self._side**2, self.config.scale_factor**2
+
+    def expand(self, process: Process) -> tuple[str, list[Cut]]:
+        made, side = process(return_row_col_info=True, do_pad=False), self._side
+        [[rows]], [[columns]], tile = made["rows"], made["cols"], self.image_token * side**2
+        lines = (
+            "".join(f"{_AROUND}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
+            for row in range(rows)
+        )
+        grid = "\n".join(lines) + "\n\n" if rows else ""
+        cuts = [Cut({"pixel_values": x[None, None]}, side, side) for x in made["pixel_values"][0]]
+        return f"{grid}{_AROUND}<global-img>{tile}{_AROUND}", cuts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Idefics3(Llama):
+    multimodal: bool = True
+    vision: type[Vision] | None = Idefics3Vision
+    attention_bias: Switch = "attention_bias"
+    mlp_bias: Switch = "mlp_bias"
+    ignored: tuple[str, ...] = ("vision_model.*", "connector.*")
+
+    def tensor_name(self, key: str) -> str:
+        return super().tensor_name(key).removeprefix("text_model.")

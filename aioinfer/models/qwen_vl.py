@@ -1,0 +1,126 @@
+"""Qwen2.5-VL and Qwen3-VL: Qwen with M-RoPE, where later layers may get an image's features too."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+import torch
+from msgspec import Meta
+from msgspec.structs import replace
+from numpy.typing import NDArray
+from torch import Tensor
+
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext
+from aioinfer.messages import ENCODER_CACHE_TOKENS
+from aioinfer.models.decoder import DecoderModel, Layer
+from aioinfer.models.hf_config import parse, text_settings
+from aioinfer.models.llama import Llama, LlamaSpec
+from aioinfer.models.network import Network
+from aioinfer.models.vision import Cut, Process, Vision
+
+_Sections = Annotated[list[Annotated[int, Meta(ge=0, le=4096)]], Meta(min_length=3, max_length=3)]
+
+
+class QwenVision(Vision):
+    MODULES = ("visual",)
+    PROCESSOR = "Qwen2VLImageProcessorPil"
+    MROPE = True
+
+    def __init__(self, config: Any, token: Callable[[int], str] = str) -> None:
+        super().__init__(config, token)
+        self.depth = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
+        self._merge: int = config.vision_config.spatial_merge_size
+
+    @property
+    def mark(self) -> str:
+        ends = self.config.vision_start_token_id, self.config.vision_end_token_id
+        return self.image_token.join(map(self.token, ends))
+
+    @property
+    def largest(self) -> tuple[int, int]:
+        return ENCODER_CACHE_TOKENS, self._merge**2
+
+    def expand(self, process: Process) -> tuple[str, list[Cut]]:
+        made = process()
+        rows, columns = (int(side) // self._merge for side in made["image_grid_thw"][0, 1:])
+        return self.image_token * (rows * columns), [Cut(dict(made), rows, columns)]
+
+    def by_channel(self, values: NDArray[np.float32], pixels: NDArray[Any]) -> NDArray[np.float32]:
+        return values.repeat(pixels.shape[-1] // 3)
+
+
+def with_mrope(spec: LlamaSpec, config: Any, default: list[int], interleaved: bool) -> LlamaSpec:
+    """`default` is what transformers takes for a config that states no sections."""
+    sections = msgspec.convert(config.rope_parameters.get("mrope_section", default), _Sections)
+    pairs = range(len(spec.ropes[0].frequencies))
+    if interleaved:
+        axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in pairs]
+    else:
+        axes = [(pair >= sections[0]) + (pair >= sections[0] + sections[1]) for pair in pairs]
+    return replace(spec, ropes=(replace(spec.ropes[0], axes=tuple(axes)),))
+
+
+@dataclass(frozen=True, slots=True)
+class _WithFeatures:
+    """A layer that adds its own part of the images' features to its output."""
+
+    layer: Layer
+    index: int
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, ctx: ForwardContext
+    ) -> tuple[Tensor, Tensor]:
+        x, residual = self.layer(x, residual, ctx)
+        return x.add_(ctx.shared["deepstack"].split(x.shape[1], 1)[self.index]), residual
+
+
+class DeepstackModel(DecoderModel):
+    """The features travel beside x, if a stage after the first has such a layer."""
+
+    def __init__(self, b: Builder, spec: LlamaSpec, family: Llama, layers: int) -> None:
+        def layer(b: Builder, index: int) -> Layer:
+            plain = family.layer(spec, b, index)
+            return _WithFeatures(plain, index) if index < layers else plain
+
+        super().__init__(b, spec, len(spec.layers), layer, partial(family.norm, spec))
+        self._carries = len(spec.layers) // b.parallel.pp_size < layers
+        self.stream_size *= 1 + layers * self._carries
+
+    def from_tokens(self, ctx: ForwardContext) -> Tensor:
+        images = ctx.batches[0].images
+        assert images is not None and images.features is not None
+        ctx.shared["deepstack"] = images.features[:, self.spec.hidden_size :]
+        return super().from_tokens(ctx)
+
+    def to_stream(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        return torch.cat([x, ctx.shared["deepstack"]], 1) if self._carries else x
+
+    def from_stream(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
+        ctx.shared["deepstack"] = stream[:, self.spec.hidden_size :]
+        return stream[:, : self.spec.hidden_size].contiguous()
+
+
+@dataclass(frozen=True, kw_only=True)
+class QwenVL(Llama):
+    multimodal: bool = True
+    vision: type[Vision] | None = QwenVision
+    ignored: tuple[str, ...] = ("visual.*",)
+    interleaved: bool = False
+    """M-RoPE's three axes take turns among the frequencies."""
+
+    def build(self, b: Builder, spec: LlamaSpec) -> Network:
+        if spec.vision is None or spec.vision.depth == 1:
+            return super().build(b, spec)
+        return DeepstackModel(b, spec, self, spec.vision.depth - 1)
+
+    def parse(self, settings: dict[str, Any]) -> Any:
+        text = text_settings(settings) if "text_config" in settings else settings
+        return parse(text, f"{self.model_type}_text")
+
+    def describe(self, config: Any) -> LlamaSpec:
+        default = [24, 20, 20] if self.interleaved else [16, 24, 24]
+        return with_mrope(super().describe(config), config, default, self.interleaved)

@@ -1,0 +1,66 @@
+"""What a family that sees says of itself: its tower's modules, and how an image becomes tokens."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Process = Callable[..., Any]
+"""transformers' image processor, bound to one image. It resizes and cuts, and does not scale."""
+
+
+class Cut(NamedTuple):
+    """A part of an image that the tower encodes by itself."""
+
+    inputs: dict[str, Any]
+    """The arguments of `get_image_features`."""
+    rows: int
+    columns: int
+
+
+class Vision(ABC):
+    MODULES: ClassVar[tuple[str, ...]]
+    """Those of transformers' model that its `get_image_features` runs."""
+    PROCESSOR: ClassVar[str]
+    """transformers' image processor that is built on Pillow."""
+    MROPE: ClassVar[bool] = False
+
+    depth = 1
+    """How many features a token gets: one as its embedding, and one after each first layer."""
+    whole_images = False
+    """Some layers attend both ways within an image, so no chunk may end inside one."""
+
+    def __init__(self, config: Any, token: Callable[[int], str] = str) -> None:
+        """`config` is transformers' whole one, and `token` gives an id's text."""
+        self.config = config
+        self.token = token
+
+    @property
+    def image_token(self) -> str:
+        """Stands where a feature goes."""
+        return self.token(self.config.image_token_id)
+
+    @property
+    def placeholder(self) -> str:
+        """What `expand` replaces in a rendered prompt."""
+        return self.image_token
+
+    @property
+    def mark(self) -> str:
+        """What a chat template writes for an image, with the placeholder in it."""
+        return self.placeholder
+
+    @property
+    @abstractmethod
+    def largest(self) -> tuple[int, int]:
+        """The most tokens of a cut, and the tower's patches for each of them."""
+
+    @abstractmethod
+    def expand(self, process: Process) -> tuple[str, list[Cut]]:
+        """The text for the placeholder, and the cuts whose features its image tokens take."""
+
+    def by_channel(self, values: NDArray[np.float32], pixels: NDArray[Any]) -> NDArray[np.float32]:
+        """Three values, for red, green and blue, so that they broadcast against a cut's pixels."""
+        return values[:, None, None]

@@ -1,0 +1,105 @@
+"""An image's bytes, from the URL that a request gives. Hosts and folders have to be allowed."""
+
+import asyncio
+import binascii
+import os
+import stat
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import unquote, unquote_to_bytes
+
+import aiohttp
+from yarl import URL
+
+from aioinfer.checkpoint.files import expand
+from aioinfer.config import Config
+
+B = TypeVar("B", bytes, bytearray)
+
+MAX_BYTES = 32 << 20
+FETCH_SECONDS = 10
+_MOST_REDIRECTS = 5
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+class ImageError(Exception):
+    """Continues "Image 3 ", and quotes the user's text."""
+
+
+class Sources:
+    def __init__(self, config: Config) -> None:
+        self._hosts = {host.lower() for host in config.allowed_media_domains}
+        folder = config.allowed_local_media_path
+        self._folder = Path(os.path.realpath(expand(folder))) if folder else None
+
+    async def read(self, url: str) -> bytes:
+        match url[:6].partition(":")[0].lower():
+            case "data":
+                return await asyncio.to_thread(_from_data, url)
+            case "file":
+                return await asyncio.to_thread(self._from_file, url)
+            case "http" | "https":
+                return await self._from_host(url)
+        raise ImageError("must be a `data:`, `http:`, `https:` or `file:` URL")
+
+    def _from_file(self, url: str) -> bytes:
+        refusal = "is a file that is not under --allowed-local-media-path"
+        try:
+            path = Path(os.path.realpath(unquote(URL(url).raw_path)))
+            if self._folder is None or not path.is_relative_to(self._folder):
+                raise ImageError(refusal)
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise ImageError("is not a regular file")
+            with path.open("rb") as file:
+                return _bounded(file.read(MAX_BYTES + 1))
+        except ValueError:
+            raise ImageError(refusal) from None
+        except OSError as error:
+            raise ImageError(f"cannot be read ({error.strerror})") from None
+
+    async def _from_host(self, url: str) -> bytes:
+        try:
+            async with asyncio.timeout(FETCH_SECONDS), aiohttp.ClientSession() as session:
+                return await self._follow(session, URL(url))
+        except TimeoutError:
+            raise ImageError(f"was not fetched within {FETCH_SECONDS} s") from None
+        except (aiohttp.ClientError, ValueError) as error:
+            raise ImageError(f"cannot be fetched ({type(error).__name__})") from None
+
+    async def _follow(self, session: aiohttp.ClientSession, url: URL) -> bytes:
+        for _ in range(_MOST_REDIRECTS + 1):
+            if (url.host or "").lower() not in self._hosts:
+                raise ImageError(
+                    f"is on {(url.host or '')[:100]!r}, which is not in --allowed-media-domains. "
+                    "Send it as a `data:` URL"
+                )
+            async with session.get(url, allow_redirects=False) as reply:
+                if 300 <= reply.status < 400 and "Location" in reply.headers:
+                    url = url.join(URL(reply.headers["Location"]))
+                    continue
+                if reply.status != 200:
+                    raise ImageError(f"cannot be fetched (status {reply.status})")
+                data = bytearray()
+                async for chunk in reply.content.iter_any():
+                    data += chunk
+                    _bounded(data)
+                return bytes(data)
+        raise ImageError(f"is behind more than {_MOST_REDIRECTS} redirects")
+
+
+def _from_data(url: str) -> bytes:
+    """The media type is not asked: clients often get it wrong, and the bytes say what they are."""
+    head, _, body = url.partition(",")
+    data = unquote_to_bytes(body.encode(errors="replace"))
+    if head.lower().endswith(";base64"):
+        try:
+            data = binascii.a2b_base64(data.translate(_URL_SAFE) + b"==")
+        except binascii.Error:
+            raise ImageError("is not valid base64") from None
+    return _bounded(data)
+
+
+def _bounded(data: B) -> B:
+    if len(data) > MAX_BYTES:
+        raise ImageError(f"is larger than {MAX_BYTES >> 20} MiB")
+    return data

@@ -1,0 +1,156 @@
+"""A step's images on one rank: pixels come in pieces, and features go into fixed buffers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.numpy import load
+from torch import Tensor
+
+from aioinfer.batch import ImageBatch, Spans
+from aioinfer.device import Device
+from aioinfer.layers.tower import VisionSpec
+from aioinfer.messages import ImageWork, Limits, Pixels, Placement, Step
+from aioinfer.models.network import Network
+from aioinfer.runner.request_states import ReadPrompt, rows_and_counts
+
+
+class ImageInputs:
+    """The buffers hold zeros unless a step has images, so text costs the host nothing."""
+
+    def __init__(
+        self,
+        model: Network,
+        vision: VisionSpec,
+        limits: Limits,
+        device: Device,
+        on_progress: Callable[[], None],
+    ) -> None:
+        def zeros(columns: int, dtype: torch.dtype) -> Tensor:
+            return torch.zeros((limits.max_step_tokens, columns), dtype=dtype, device=device.id)
+
+        self._tower, self._vision = model.tower, vision
+        self._device = device
+        self._on_progress = on_progress
+        width = vision.depth * model.spec.hidden_size
+        self._buffers = ImageBatch(
+            is_image=zeros(1, torch.bool),
+            features=zeros(width, model.dtype) if model.tower else None,
+            rope_offsets=zeros(3, torch.int32) if vision.mrope else None,
+        )
+        self._written: list[Tensor] = []
+        self._arriving = bytearray()
+        self._features: dict[int, Tensor] = {}  # by crop
+        self._rope_offsets: dict[int, NDArray[np.int32]] = {}  # by row
+        self.spans: Spans | None = None
+        """A step that has any runs without a graph."""
+
+    def stage(self, step: Step, ends: NDArray[np.int32], read: ReadPrompt) -> None:
+        """`ends` has each row's length after this step."""
+        while self._written:
+            self._written.pop().zero_()
+        self.spans = None
+        for each in step.admitted:
+            self._rope_offsets.pop(each.row, None)
+            if each.grids and self._vision.mrope:
+                self._rope_offsets[each.row] = rope_offsets(each.grids)
+        if not (step.images or self._rope_offsets):
+            return
+        rows, counts = rows_and_counts(step)
+        firsts = dict(zip(rows.tolist(), (counts.cumsum() - counts).tolist(), strict=True))
+        starts = dict(zip(rows.tolist(), (ends[rows] - counts).tolist(), strict=True))
+        if self._rope_offsets.keys() & firsts.keys():
+            self._write_offsets(rows, counts, firsts, starts)
+        if step.images:
+            self._encode(step.images, read)
+            self._place(step.images.placements, firsts)
+            if self._vision.whole_images and step.images.placements:
+                self.spans = self._spans(step.images.placements, firsts, starts)
+
+    def batch(self, size: int) -> ImageBatch:
+        whole = self._buffers
+        return replace(
+            whole,
+            is_image=whole.is_image[:size],
+            features=None if whole.features is None else whole.features[:size],
+            rope_offsets=None if whole.rope_offsets is None else whole.rope_offsets[:size],
+            spans=self.spans,
+        )
+
+    def _encode(self, work: ImageWork, read: ReadPrompt) -> None:
+        if self._tower is None:
+            return
+        for crop in work.freed:
+            del self._features[crop]
+        for piece in work.pixels:
+            if inputs := self._receive(piece, read):
+                self._features[piece.crop] = self._tower(inputs, self._on_progress)
+
+    def _receive(self, piece: Pixels, read: ReadPrompt) -> dict[str, Tensor] | None:
+        if piece.is_first:  # and one that was given up is forgotten
+            self._arriving.clear()
+        self._arriving += read(piece.prompt, piece.length).data
+        if not piece.is_last:
+            return None
+        arrays, self._arriving = load(bytes(self._arriving)), bytearray()
+        arrays.pop("padding")
+        return {name: self._device.upload(array) for name, array in arrays.items()}
+
+    def _place(self, placements: Sequence[Placement], firsts: dict[int, int]) -> None:
+        is_image, features = self._buffers.is_image, self._buffers.features
+        for each in placements:
+            first = firsts[each.row] + each.offset
+            self._written.append(is_image[first : first + each.count].fill_(True))
+            if features is not None:
+                own = self._features[each.crop][each.first : each.first + each.count]
+                self._written.append(features[first : first + each.count].copy_(own))
+
+    def _write_offsets(
+        self,
+        rows: NDArray[np.int32],
+        counts: NDArray[np.int32],
+        firsts: dict[int, int],
+        starts: dict[int, int],
+    ) -> None:
+        assert self._buffers.rope_offsets is not None
+        offsets = np.zeros((counts.sum(), 3), np.int32)
+        for row, count in zip(rows.tolist(), counts.tolist(), strict=True):
+            if (own := self._rope_offsets.get(row)) is not None:
+                positions = np.arange(count) + starts[row]
+                offsets[firsts[row] :][:count] = own.take(positions, 0, mode="clip")
+        self._written.append(self._buffers.rope_offsets[: len(offsets)])
+        self._device.write(self._written[-1], offsets)
+
+    def _spans(
+        self, placements: Sequence[Placement], firsts: dict[int, int], starts: dict[int, int]
+    ) -> Spans:
+        def upload(values: object) -> Tensor:
+            return self._device.upload(np.array(values, np.int32))
+
+        tokens = [np.arange(x.count) + firsts[x.row] + x.offset for x in placements]
+        return Spans(
+            tokens=self._device.upload(np.concatenate(tokens)),
+            rows=upload([x.row for x in placements]),
+            query_start_loc=upload(np.cumsum([0, *(x.count for x in placements)])),
+            seq_lens=upload([starts[x.row] + x.offset + x.count for x in placements]),
+        )
+
+
+def rope_offsets(grids: Sequence[tuple[int, int, int]]) -> NDArray[np.int32]:
+    """[positions, 3], to the token after the last image, whose offset all later ones share.
+
+    An image's tokens count its rows and columns from where it starts, and text goes on after the
+    longer of those.
+    """
+    start, rows, columns = grids[-1]
+    offsets, shift = np.zeros((start + rows * columns + 1, 3), np.int32), 0
+    ends = [*(start for start, _, _ in grids[1:]), len(offsets)]
+    for (start, rows, columns), end in zip(grids, ends, strict=True):
+        tokens = np.arange(rows * columns)
+        places = np.stack([np.zeros_like(tokens), *divmod(tokens, columns)], 1)
+        offsets[start : start + len(tokens)] = shift + places - tokens[:, None]
+        shift += max(rows, columns) - len(tokens)
+        offsets[start + len(tokens) : end] = shift
+    return offsets

@@ -1,0 +1,174 @@
+"""Tiny models that see, with their published switches, and what transformers makes of images."""
+
+import base64
+import io
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from tests.families import GEMMA3, GEMMA4, rope
+from tests.models.hybrid.making import QWEN3_5
+from tests.tiny import BOS, EOS, byte_tokenizer
+
+IMAGE, START, END = 259, 260, 261
+TOKENS = ["<image>", "<start>", "<end>", "[IMG_BREAK]", "[IMG_END]", "<fake_token_around_image>"]
+TEXT = {
+    "vocab_size": 259 + len(TOKENS),
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 1024,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": 258,
+}
+TOWER = {"hidden_size": 32, "intermediate_size": 48, "patch_size": 4}
+LAYERS = {"num_hidden_layers": 2, "num_attention_heads": 2}
+QWEN_TOWER = TOWER | {"depth": 3, "num_heads": 2, "out_hidden_size": 64}
+QWEN_IDS = {"image_token_id": IMAGE, "vision_start_token_id": START, "vision_end_token_id": END}
+QWEN_PIXELS = {"patch_size": 4, "size": {"shortest_edge": 256, "longest_edge": 4096}}
+
+
+@dataclass
+class Seeing:
+    kind: str
+    text: dict
+    tower: dict
+    processor: str
+    pixels: dict
+    mark: str = "<image>"
+    whole: dict = field(default_factory=dict)
+    call: dict = field(default_factory=dict)
+
+
+def qwen(kind, text, tower):
+    tower = QWEN_TOWER | tower
+    return Seeing(kind, text, tower, "Qwen2VL", QWEN_PIXELS, "<start><image><end>", QWEN_IDS)
+
+
+def gemma4(text):
+    return Seeing(
+        "Gemma4",
+        GEMMA4 | {"vocab_size_per_layer_input": TEXT["vocab_size"]} | text,
+        TOWER | LAYERS | {"num_key_value_heads": 2, "head_dim": 16, "standardize": True},
+        "Gemma4",
+        {"patch_size": 4, "max_soft_tokens": 70},
+        whole={"image_token_id": IMAGE, "boi_token_id": START, "eoi_token_id": END},
+    )
+
+
+SEEING = {
+    "smolvlm": Seeing(
+        "Idefics3",
+        {"model_type": "llama"},
+        TOWER | LAYERS | {"image_size": 16},
+        "Idefics3",
+        {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}},
+        whole={"image_token_id": IMAGE, "scale_factor": 2, "pad_token_id": 258},
+    ),
+    "qwen2.5-vl": qwen(
+        "Qwen2_5_VL",
+        rope("default", mrope_section=[2, 3, 3]),
+        {"window_size": 16, "fullatt_block_indexes": [1]},
+    ),
+    "qwen3-vl": qwen(
+        "Qwen3VL",
+        rope("default", mrope_section=[4, 2, 2], mrope_interleaved=True),
+        {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16},
+    ),
+    "qwen3.5": qwen("Qwen3_5", QWEN3_5, {"num_position_embeddings": 16}),
+    "gemma3": Seeing(
+        "Gemma3",
+        GEMMA3,
+        TOWER | LAYERS | {"image_size": 32, "vision_use_head": False},
+        "Gemma3",
+        {"size": {"height": 32, "width": 32}},
+        "<start>",
+        {"mm_tokens_per_image": 16, "image_token_index": IMAGE}
+        | {"boi_token_index": START, "eoi_token_index": END},
+    ),
+    "gemma4": gemma4({"use_bidirectional_attention": "vision"}),
+    "gemma4-small": gemma4({"hidden_size_per_layer_input": 16, "num_kv_shared_layers": 2}),
+    "mistral3": Seeing(
+        "Mistral3",
+        {"model_type": "mistral", "sliding_window": None},
+        TOWER | LAYERS | {"model_type": "pixtral", "image_size": 48, "head_dim": 16},
+        "Pixtral",
+        {"size": {"longest_edge": 48}, "patch_size": {"height": 4, "width": 4}},
+        whole={"image_token_index": IMAGE},
+        call={"patch_size": 8},
+    ),
+}
+
+
+def template(mark):
+    return (
+        "{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}{% else %}"
+        f"{{% for p in m.content %}}{{{{ p.text if p.type == 'text' else '{mark}' }}}}"
+        "{% endfor %}{% endif %}{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
+    )
+
+
+class SeeingModel:
+    def __init__(self, folder, name):
+        self.folder, self._how = folder, (how := SEEING[name])
+        config = getattr(transformers, f"{how.kind}Config")(
+            text_config=TEXT | how.text, vision_config=dict(how.tower), **how.whole
+        )
+        model = self.model = getattr(transformers, f"{how.kind}ForConditionalGeneration")(config)
+        generator = torch.Generator().manual_seed(0)
+        with torch.no_grad():
+            for key, weight in model.eval().state_dict().items():
+                is_scale = "norm" in key or key.endswith(("scalar", "std_scale"))
+                noise = torch.randn(weight.shape, generator=generator)
+                weight.copy_(1 + 0.3 * noise if is_scale else 0.2 * noise)
+        model.save_pretrained(folder)
+        self.processor = getattr(transformers, f"{how.processor}ImageProcessorPil")(**how.pixels)
+        self.processor.save_pretrained(folder)
+        self.tokenizer = byte_tokenizer()
+        self.tokenizer.add_tokens(TOKENS, special_tokens=True)
+        self.tokenizer.chat_template = template(how.mark)
+        self.tokenizer.save_pretrained(folder)
+
+    @torch.inference_mode()
+    def logprobs(self, tokens, images):
+        """[tokens, vocabulary]. transformers checks that the images fill their tokens."""
+        inputs = dict(self.processor(images, return_tensors="pt", **self._how.call))
+        for unused in "num_crops", "num_soft_tokens_per_image":
+            inputs.pop(unused, None)
+        ids = torch.tensor([tokens])
+        if self._how.kind not in ("Idefics3", "Mistral3"):
+            types = "token_type_ids" if self._how.kind == "Gemma3" else "mm_token_type_ids"
+            inputs[types] = (ids == IMAGE).int()
+        return self.model(ids, **inputs).logits[0].log_softmax(-1)
+
+
+def picture(width, height, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), "u1"))
+
+
+def saved(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def data_url(image):
+    data = image if isinstance(image, bytes) else saved(image)
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def user(*parts):
+    """Of texts and pictures."""
+    content = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image_url", "image_url": {"url": data_url(part)}}
+        for part in parts
+    ]
+    return {"role": "user", "content": content}
