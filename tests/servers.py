@@ -102,7 +102,9 @@ class Server:
         return self.process.wait(within)
 
     def descendants(self):
-        found = psutil.Process(self.pid).children(True) if self.process.poll() is None else []
+        found = []
+        with suppress(psutil.NoSuchProcess):  # it may end at any moment
+            found = psutil.Process(self.pid).children(True) if self.process.poll() is None else []
         self._seen += found
         return found
 

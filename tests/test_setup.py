@@ -100,7 +100,8 @@ def test_serve_installs_then_passes_its_arguments(machine):
 def test_installs_only_when_out_of_date(machine):
     assert machine.make("serve") == ["-m", "aioinfer"]
     command = " ".join(machine.make("test", "ARGS=-x"))
-    assert command == "-m pytest -n auto --dist worksteal --ignore tests/bench -x"
+    markers = "-m not slow and not offline"
+    assert command == f"-m pytest -n auto --dist worksteal --ignore tests/bench {markers} -x"
     assert machine.installs[1].endswith(".[dev]")
     os.utime(machine.project / "pyproject.toml")
     machine.make("serve")

@@ -131,7 +131,8 @@ def read_rope(config: Any, parameters: dict[str, Any], head_dim: int, partial: b
         # Linear scaling by 1 gives the same bits, and spares importing a model's code (seconds).
         parameters = parameters | {"rope_type": "linear", "factor": 1}
     config = copy.copy(config)
-    vars(config)["rope_parameters"] = dict(parameters)  # a class may insist on one for each layer
+    # Past the class's checks, which may insist on one for each kind of layer.
+    vars(config).update(rope_parameters=dict(parameters), standardize_rope_params=lambda: None)
 
     frequencies, amplitude = _frequencies(config, pairs)
     if rope.rope_type != "longrope":

@@ -111,7 +111,7 @@ def test_a_classifier_without_its_head_is_refused(tmp_path):
     [
         ("BertModel", {"position_embedding_type": "relative_key"}, "'relative_key'"),
         ("BertModel", {"is_decoder": True}, "is_decoder"),
-        ("BertModel", {"hidden_act": "silu"}, "'silu'"),
+        ("BertModel", {"hidden_act": "mish"}, "'mish'"),
         ("BertModel", {"num_attention_heads": 3}, "multiple"),
         ("BertModel", {"type_vocab_size": 0}, "type_vocab_size"),
         ("BertModel", {"quantization_config": {"bits": 8}}, "quantized"),

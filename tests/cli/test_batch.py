@@ -103,7 +103,7 @@ def answer_with(tmp_path, monkeypatch):
         async def post(url, body):
             return answer(body["number"])
 
-        llm = SimpleNamespace(post=post)
+        llm = SimpleNamespace(post=post, max_num_seqs=256)
         monkeypatch.setattr("aioinfer.library.open", lambda **_: nullcontext(llm))
         return _Batch(Config(max_num_seqs=1), f"{tmp_path}/in.jsonl", f"{tmp_path}/out.jsonl").run()
 

@@ -228,11 +228,11 @@ def test_vllms_other_commands_are_not_taken_for_models():
 
 
 def test_a_missing_feature_is_a_warning_unless_it_is_off():
-    line = "a/b --enable-sleep-mode --cpu-offload-gb 8 --limit-mm-per-prompt.image 2"
+    line = "a/b --enable-sleep-mode --cpu-offload-gb 8 --profiler-config.profiler torch"
     invocation = parse(line)
     assert [each.split()[0] for each in invocation.warnings] == re.findall(r"--[-a-z]+", line)
     assert invocation.notices == []
-    line += """ --no-enable-sleep-mode --cpu-offload-gb 0.0 --limit-mm-per-prompt '{"image":0}'"""
+    line += """ --no-enable-sleep-mode --cpu-offload-gb 0.0 """
     assert parse(line).warnings == []
 
 

@@ -88,7 +88,7 @@ def second_layer(**changes):
     ("changes", "kernel", "fault"),
     [
         (
-            {"activation": "gelu_tanh"},
+            {"activation": Activation("gelu_tanh")},
             "activate",
             lambda x, _, right=triton.activate: right(x, Activation()),
         ),

@@ -119,8 +119,8 @@ def test_a_short_stop_is_survived_and_a_death_beside_a_stop_is_not(tiny):
 
 def on_step(rank, action):
     return f"""
-        from aioinfer.runner.model_runner import Runner
-        @before(Runner, "forward")
+        from aioinfer.runner.model_runner import ModelRunner
+        @before(ModelRunner, "forward")
         def _(*_):
             if RANK == {rank}:
                 {action}

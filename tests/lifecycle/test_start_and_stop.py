@@ -15,8 +15,8 @@ from tests.servers import ROOT, Server, is_gone
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounts and other users need root")
 
 SLOW_STEPS = """
-    from aioinfer.runner.model_runner import Runner
-    before(Runner, "forward")(lambda *_: time.sleep(0.05))
+    from aioinfer.runner.model_runner import ModelRunner
+    before(ModelRunner, "forward")(lambda *_: time.sleep(0.05))
 """
 
 

@@ -56,7 +56,7 @@ def spec_of(folder, **flags):
 @pytest.mark.parametrize("model_type", OTHERS)
 def test_a_model_that_we_lack_equals_itself(tmp_path, caplog, model_type):
     model = make_checkpoint(tmp_path, model_type, **OTHERS[model_type])
-    check_every_way(tmp_path, model, random_prompts(5, 1, 33, 70))
+    check_every_way(tmp_path, model, random_prompts(1, 17, 16, 33, 40, 3, 29, 70))
     assert "runs on transformers' layers" in caplog.text
 
 
@@ -144,7 +144,7 @@ def mixes_tokens(self, x, forward=Olmo2MLP.forward):
     return forward(self, x + 1e-3 * x.roll(1, 1))
 
 
-def counts_for_itself(self, x, positions, forward=Olmo2RotaryEmbedding.forward):
+def counts_for_itself(self, x, position_ids, forward=Olmo2RotaryEmbedding.forward):
     return forward(self, x, torch.arange(x.shape[1])[None])
 
 

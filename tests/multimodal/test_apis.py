@@ -1,6 +1,8 @@
 """Images in each API, and a model that is served without its tower."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +11,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import aioinfer
+from tests.actors.hosts.network import SECRET, free_port
 from tests.conftest import downloaded
+from tests.lifecycle.faults import inject
 from tests.multimodal.making import IMAGE, SeeingModel, data_url, picture, user
 from tests.multimodal.test_families import TALL, WIDE, ask
 from tests.servers import Server
@@ -154,11 +158,21 @@ def test_a_checkpoint_whose_tower_is_not_whole_serves_text(tmp_path, lacking):
 
 @pytest.mark.slow
 def test_pixels_that_outgrow_the_arena_reach_another_host_in_pieces(tmp_path):
-    from tests.actors.hosts.test_loopback import hosts
-
-    model = SeeingModel(tmp_path, "gemma3")
-    with hosts(tmp_path, "-tp", 2, "--dtype", "float32") as (server, _):
-        ask(server.ready(), model, [WIDE, TALL])
+    model = SeeingModel(tmp_path, "qwen3-vl")
+    small = """
+        from aioinfer.actors import leader
+        from aioinfer.engine import encoder_cache
+        leader.arena_tokens = lambda *_: 1024
+        encoder_cache.PIECE_BYTES, encoder_cache.ENCODER_CACHE_TOKENS = 1500, 30
+    """
+    flags = tmp_path, "-tp", 2, "--nnodes", 2, "--master-port", free_port(), "--dtype", "float32"
+    with (
+        Server(*flags, env=SECRET | inject(tmp_path, small)) as server,
+        Server(*flags, "--node-rank", 1, env=SECRET),
+        ThreadPoolExecutor(2) as clients,
+    ):
+        server.ready()
+        list(clients.map(partial(ask, server, model), [[WIDE, TALL], [TALL, WIDE]] * 2))
 
 
 @pytest.mark.slow

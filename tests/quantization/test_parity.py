@@ -78,7 +78,7 @@ def test_quantizing_while_loading(tmp_path, made):
 @pytest.mark.parametrize("format", [*RICH_FORMATS, "compressed-fp8-channel"])
 def test_random_weights_take_the_room_of_real_ones_and_of_the_estimate(format, tmp_path, made):
     family = "mixtral" if format in RICH_FORMATS else "llama"
-    left = {"ignore": ["re:.*o_proj"], "dynamic": {"-:.*o_proj": {}}}
+    left = {"ignore": ["re:.*o_proj", "lm_head"], "dynamic": {"-:.*o_proj": {}}}
     make_quantized(tmp_path, format, family, ["o_proj"], modules_to_not_convert=["o_proj"], **left)
     sizes = []
     for load_format in "auto", "dummy":

@@ -161,6 +161,8 @@ class _ReplyReader:
                 out.set_thinking(False)
             elif (text := (yield from self._read_calls(mark, out))) and not reader.is_cut_here:
                 out.prose(text)
+            elif text:  # a call that was cut off, which the whitespace before it goes with
+                out.set_thinking(False)
         if not marks:
             yield from reader.copy(SPACE, out.prose)
         out.flush()

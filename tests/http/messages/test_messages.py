@@ -369,9 +369,9 @@ FORMAT = {"type": "json_schema", "schema": CITY}
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"messages": [user([IMAGE])]}, "'image', which is not supported"),
+        ({"messages": [user([IMAGE])]}, "served for text alone"),
         ({"messages": [user([{"type": "document", "source": {}}])]}, "'document'"),
-        ({"messages": [user([{"type": "tool_result", "content": [IMAGE]}])]}, "'image'"),
+        ({"messages": [user([{"type": "tool_result", "content": [IMAGE]}])]}, "text alone"),
         ({"messages": [user([{"type": "tool_result", "content": {}}])]}, "a string or a list"),
         ({"messages": [assistant([{"type": "web_fetch_tool_result", "content": {}}])]}, "web_f"),
         ({"messages": [user([{"type": "tool_use", "name": "f"}])]}, "A turn of the user"),
@@ -387,7 +387,6 @@ FORMAT = {"type": "json_schema", "schema": CITY}
         ({"mcp_servers": [{"name": "a"}]}, "`mcp_servers` is not supported"),
         ({"tool_choice": {"type": "tool"}}, "has no name"),
         ({"output_format": FORMAT, "output_config": {"format": FORMAT}}, "Send one"),
-        ({"output_format": FORMAT, "messages": [user("a"), assistant("{")]}, "a prefill"),
     ],
 )
 def test_what_cannot_be_served_is_a_clear_400(scripted, fields, words):
@@ -397,9 +396,10 @@ def test_what_cannot_be_served_is_a_clear_400(scripted, fields, words):
 
 def test_what_cannot_be_enforced_names_its_field(scripted):
     schema = {"type": "array", "uniqueItems": True}
+    strict = WEATHER | {"input_schema": CITY | {"not": CITY}, "strict": True}
     for fields, words in (
         ({"output_config": {"format": FORMAT | {"schema": schema}}}, "`output_config.format`"),
-        ({"tools": [WEATHER | {"input_schema": CITY | {"not": CITY}, "strict": True}]}, "strict"),
+        ({"tools": [strict], "tool_choice": {"type": "any"}}, "strict"),
         ({"tools": [CLOCK], "tool_choice": {"type": "tool", "name": "f"}}, "`tool_choice`"),
     ):
         assert words in refusal(scripted, 400, "invalid_request_error", HELLO | fields)

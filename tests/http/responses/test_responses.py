@@ -290,7 +290,7 @@ def user_part(part):
     [
         ({"input": None}, "input", "required"),
         ({"input": []}, "input", "required"),
-        (user_part({"type": "input_image", "image_url": "data:,"}), "input", "'input_image'"),
+        (user_part({"type": "input_image", "image_url": "data:,"}), "input", "text alone"),
         (user_part({"type": "input_file", "file_id": "f"}), "input", "'input_file'"),
         (user_part({"type": "input_audio"}), "input", "'input_audio'"),
         (user_part({"type": "input_text"}), "input", "no `text`"),

@@ -261,7 +261,7 @@ def test_qwen3_reranker_scores_as_its_model_card_does(flags, tmp_path):
     after = "<Document>: {}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
     usual = "Given a web search query, retrieve relevant passages that answer the query"
 
-    def check(instruction, texts, **body):
+    def check(instruction, texts, /, **body):
         prompts = [tokenizer.encode(before.format(instruction) + after.format(x)) for x in texts]
         expected = [logits(model, each)[-1, -2:].softmax(0)[1] for each in prompts]
         results = server.call("/v1/rerank", {"query": "cats?", "documents": TEXTS[:2]} | body)[1]
