@@ -387,6 +387,14 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         _between(0, 10**6),
         _flag("lifecycle", "Seconds that running requests get to finish after SIGTERM."),
     ] = 30
+    max_restarts: Annotated[
+        int,
+        _between(0, 10**6),
+        _flag("lifecycle", "Times that failed workers are replaced, with no request lost."),
+    ] = 0
+    restart_window: Annotated[
+        Seconds, _flag("lifecycle", "Seconds after which a restart no longer counts.")
+    ] = 3600
 
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], _flag("logs", "The least to log.")
@@ -419,6 +427,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def watch_interval(self) -> float:
         """Seconds between two looks at a deadline."""
         return min(1, self.step_timeout / 10, self.startup_timeout / 10)
+
+    @property
+    def keep_alive(self) -> float:
+        """A stream's longest silence, or 0 for any. A restart must not look like a dead server."""
+        return self.sse_keep_alive_interval or float(self.max_restarts > 0)
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """What the engine and the ranks say to each other about a step."""
 
 from array import array
+from collections.abc import Mapping
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -246,3 +247,9 @@ class StepListener(Protocol):
         """A GPU has been given a step, so its thread needs the GIL no more for a while."""
 
     def on_result(self, result: StepResult) -> None: ...
+
+    def on_restart(self) -> None:
+        """The ranks have lost all steps, rows and blocks, and take no step until `on_resume`."""
+
+    def on_resume(self, lost_adapters: Mapping[int, str]) -> None:
+        """With the adapters that could not be read again, and why."""

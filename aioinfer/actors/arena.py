@@ -79,6 +79,11 @@ class ArenaWriter:
         """Every rank has read the oldest step's prompts."""
         self._tail = max(self._tail, self._step_ends.popleft())
 
+    def clear(self) -> None:
+        """No rank will read what is stored."""
+        self._tail = self._head
+        self._step_ends.clear()
+
     def close(self) -> None:
         self._memory.close()
 

@@ -2,24 +2,29 @@
 
 import asyncio
 import logging
+import time
 from array import array
 from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from aioinfer.actors import protocol
+from aioinfer.actors.adapter_reads import RESTARTED, AdapterReads
 from aioinfer.actors.arena import ArenaWriter, arena_tokens
 from aioinfer.actors.diagnosis import Diagnosis
 from aioinfer.actors.hosts.agreement import check_devices, fingerprint, weights_fingerprint
 from aioinfer.actors.hosts.cluster import Cluster
+from aioinfer.actors.restarts import Restarts
 from aioinfer.actors.threads import in_daemon
-from aioinfer.actors.watchdog import Watchdog
+from aioinfer.actors.watchdog import Symptom, Watchdog
 from aioinfer.actors.worker_group import WorkerGroup
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.spec import AdapterSpec
 from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
-from aioinfer.errors import AioinferError, ConfigError, FaultError, UnavailableError
+from aioinfer.errors import AioinferError, ConfigError, FaultError, UnavailableError, typed
 from aioinfer.loader import Checkpoint
 from aioinfer.messages import Limits, Masks, Step, StepListener, StepResult
 from aioinfer.progress import Progress
@@ -33,7 +38,7 @@ _PEER_DEATH_WAIT = 1.0  # seconds for a death to show, after a peer has complain
 
 
 class Leader:
-    """Implements `Ranks`. The first fault kills every rank, and becomes the result of `fault`."""
+    """Implements `Ranks`. A fault that no restart cures ends all ranks, and settles `fault`."""
 
     def __init__(self, config: Config, progress: Progress, guest: bool = False) -> None:
         self._loop = asyncio.get_running_loop()
@@ -46,6 +51,10 @@ class Leader:
         self.fallbacks: list[str] = []
         """What any rank runs without, having found it faulty at start."""
         self.connected = protocol.Connected()
+        self.restarts = Restarts(config)
+        self.recovering_from: AioinferError | None = None
+        self._blamed: Sequence[int] = ()
+        self._recovery: asyncio.Task[None] | None = None
         self._config = config
         self._progress = progress
         self._group = WorkerGroup(config, self._on_report, self._on_exit, guest)
@@ -54,7 +63,7 @@ class Leader:
         self._diagnosis = Diagnosis(config, self._group, self._cluster, self._watchdog)
         self._arena: ArenaWriter | None = None
         self._answers: list[asyncio.Future[protocol.Answer]] = []
-        self._adapter_reads: dict[int, list[asyncio.Future[str | None]]] = {}
+        self._adapters = AdapterReads(config.world_size, self._broadcast)
         self._steps_in_flight = 0
         self._threads = 0
         self._closed: asyncio.Future[None] = self._loop.create_future()
@@ -71,6 +80,14 @@ class Leader:
             return str(self.fault.result())
         stall = self._watchdog.stall(longer_than=self._timeout / 3)
         return None if stall is None else self._diagnosis.describe(stall)
+
+    @property
+    def blamed(self) -> Sequence[int]:
+        """The ranks at fault, and not those that wait for them."""
+        if self.fault.done() or self.recovering_from:
+            return self._blamed
+        stall = self._watchdog.stall(longer_than=self._timeout / 3)
+        return () if stall is None else stall.ranks
 
     async def open(self) -> list[protocol.Opened]:
         self._expect_answers()
@@ -114,9 +131,9 @@ class Leader:
         load = protocol.Load(
             checkpoint.encoded_spec, tensors, self._group.arena_fd, mark, self.capability, size
         )
-        answers = await self._ask(protocol.Loaded, load)
-        self.fallbacks = sorted({name for each in answers for name in each.fallbacks})
-        return answers[0].limits
+        limits = await self._load(load)
+        self._reload = replace(load, limits=limits)
+        return limits
 
     async def in_thread(self, work: Callable[[], T]) -> T:
         """Rank 0's own blocking work, under the deadline."""
@@ -150,22 +167,23 @@ class Leader:
         mark = ""
         if self._config.nnodes > 1:
             mark = await asyncio.to_thread(fingerprint, [adapter.file])
-        ranks = range(self._config.world_size)
-        reads = self._adapter_reads[id] = [self._loop.create_future() for _ in ranks]
-        self._broadcast(protocol.ReadAdapter(id, adapter, mark))
-        try:
-            problems = await self._unless_fault(asyncio.gather(*reads))
-            if problem := next(filter(None, problems), None):
-                raise ConfigError(f"{adapter.file} cannot be loaded: {problem}.")
-        except BaseException:
-            self.drop_adapter(id)
-            raise
-        finally:
-            del self._adapter_reads[id]
+        work = protocol.ReadAdapter(id, adapter, mark)
+        problem: str | None = RESTARTED
+        while problem == RESTARTED:
+            while self._recovery is not None and not self._recovery.done():
+                await asyncio.wait([self._recovery])
+            reading = self._loop.create_task(self._adapters.read(work))
+            try:
+                problem = await self._unless_fault(reading)
+            finally:
+                reading.cancel()
+        if problem:
+            raise ConfigError(f"{adapter.file} cannot be loaded: {problem}.")
+        self._adapters.keep(work)
         return adapter
 
     def drop_adapter(self, id: int) -> None:
-        self._broadcast(protocol.DropAdapter(id))
+        self._adapters.drop(id)
 
     def fail(self, error: AioinferError) -> None:
         if not self.fault.done():
@@ -184,7 +202,16 @@ class Leader:
 
     @property
     def _timeout(self) -> float:
-        return self._config.step_timeout if self.listener else self._config.startup_timeout
+        return self._config.step_timeout if self._is_serving else self._config.startup_timeout
+
+    @property
+    def _is_serving(self) -> bool:
+        return self.listener is not None and self.recovering_from is None
+
+    async def _load(self, load: protocol.Load) -> Limits:
+        answers = await self._ask(protocol.Loaded, load)
+        self.fallbacks = sorted({name for each in answers for name in each.fallbacks})
+        return answers[0].limits
 
     def _broadcast(self, command: protocol.Command) -> None:
         self._cluster.broadcast(command)
@@ -214,11 +241,56 @@ class Leader:
 
     async def _keep_watch(self) -> None:
         interval = self._config.watch_interval
-        while (stall := self._watchdog.stall(longer_than=self._timeout)) is None:
+        while not self.fault.done():
             self._broadcast(protocol.Ping())
             await asyncio.sleep(interval)
-            self._watchdog.advance(interval, self._steps_in_flight > 0 or self.listener is None)
-        self.fail(self._diagnosis.of_stall(stall, serving=self.listener is not None))
+            self._watchdog.advance(interval, self._steps_in_flight > 0 or not self._is_serving)
+            if stall := self._watchdog.stall(longer_than=self._timeout):
+                error = self._diagnosis.of_stall(stall, self._is_serving)
+                if self.recovering_from:
+                    self.fail(FaultError(f"The restart has failed. {error}"))
+                else:
+                    self._on_fault(error, () if stall.symptom is Symptom.WAITING else stall.ranks)
+
+    def _on_fault(self, error: AioinferError, blamed: Sequence[int]) -> None:
+        """Only workers can be replaced, and only on one host."""
+        if self.fault.done():
+            return None
+        self._blamed = blamed
+        if self.listener is None or 0 in blamed or self._config.nnodes > 1:
+            return self.fail(error)
+        if not self.restarts.take():
+            return self.fail(type(error)(self.restarts.explain(error)))
+        log.error("%s Replacing the workers.", error)
+        if self.recovering_from is None:
+            self.listener.on_restart()
+        self.recovering_from, self._steps_in_flight = error, 0
+        self._group.interrupt()
+        self._adapters.interrupt()
+        self._watchdog.reset()
+        self._expect_answers()
+        if self._recovery is not None:
+            self._recovery.cancel()
+        self._recovery = self._spawn(self._recover())
+        return None
+
+    async def _recover(self) -> None:
+        assert self._arena is not None and self.listener is not None
+        began = time.monotonic()
+        try:
+            await self._group.replace_workers()
+            devices = await self._all_answers(protocol.Opened)
+            self._group.forget_old_stores()
+            await self.connect(devices[0].backend)
+            await self._load(self._reload)
+            lost_adapters = await self._adapters.read_again()
+        except Exception as error:
+            self.fail(typed(error))
+            return
+        log.info("Recovered in %.1f s", time.monotonic() - began)
+        self._arena.clear()
+        self.recovering_from, self._blamed = None, ()
+        self.listener.on_resume(lost_adapters)
 
     def _on_report(self, rank: int, report: protocol.Report) -> None:
         if self._closed.done() or self.fault.done():
@@ -230,13 +302,11 @@ class Leader:
                 if rank == 0 and self._threads:
                     report = protocol.Heartbeat(report.phase, report.ticks, busy=True)
                 self._watchdog.record(rank, report)
-            case protocol.AdapterRead() if report.id in self._adapter_reads:
-                self._adapter_reads[report.id][rank].set_result(report.problem)
-            case protocol.AdapterRead():  # too late: the load was given up
-                self.drop_adapter(report.id)
+            case protocol.AdapterRead():
+                self._adapters.on_report(rank, report)
             case protocol.Failed():
                 self._watchdog.record(rank, report.heartbeat)
-                self._spawn(self._blame_failure(rank, report))
+                self._spawn(self._blame_failure(rank, report, self.restarts.total))
             case _:
                 self._answers[rank].set_result(report)
 
@@ -257,7 +327,7 @@ class Leader:
 
     def _on_exit(self, rank: int, ending: str) -> None:
         if not self._closed.done():
-            self.fail(self._diagnosis.of_exit(rank, ending))
+            self._on_fault(self._diagnosis.of_exit(rank, ending), [rank])
 
     def _on_leaving(self, host: str) -> None:
         error = UnavailableError(f"The group has stopped, because {host} was told to.")
@@ -266,12 +336,14 @@ class Leader:
         elif not self.departure.done():
             self.departure.set_result(error)
 
-    async def _blame_failure(self, rank: int, failed: protocol.Failed) -> None:
-        if failed.heartbeat.waiting:
+    async def _blame_failure(self, rank: int, failed: protocol.Failed, restarts: int) -> None:
+        if is_echo := failed.heartbeat.waiting:
             await asyncio.sleep(_PEER_DEATH_WAIT)
-        self.fail(self._diagnosis.of_failure(rank, failed))
+        if restarts == self.restarts.total:  # or its cause has been dealt with
+            self._on_fault(self._diagnosis.of_failure(rank, failed), () if is_echo else [rank])
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         task = self._loop.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task

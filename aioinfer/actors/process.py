@@ -14,6 +14,8 @@ from pathlib import Path
 import aioinfer
 from aioinfer.config import Config
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 
 class WorkerProcess:
     """Start it from a thread that lives as long as the server: the worker dies with that thread."""
@@ -26,7 +28,7 @@ class WorkerProcess:
         self._lifeline = os.fdopen(our_end, "wb")
         arguments = [rank, os.getpid(), theirs.fileno(), config.log_level, config.log_format]
         # Blocked signals stay blocked across exec, until the worker has set them to be ignored.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "aioinfer.cli.worker", *map(str, arguments)],
@@ -40,8 +42,10 @@ class WorkerProcess:
             theirs.close()
             os.close(lifeline)
         self.pid = self._process.pid
+        self.was_killed = False
 
     def kill(self) -> None:
+        self.was_killed = True
         self._process.kill()
         self._lifeline.close()
 

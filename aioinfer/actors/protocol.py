@@ -20,6 +20,12 @@ class Open(_Message, frozen=True):
     """The process is an application's, and not ours to tune."""
 
 
+class Reopen(_Message, frozen=True):
+    """For rank 0, whose peers have been replaced. It keeps its weights, and answers `Opened`."""
+
+    epoch: int
+
+
 class Opened(_Message, frozen=True):
     device_name: str
     is_gpu: bool
@@ -62,6 +68,8 @@ class Load(_Message, frozen=True):
     capability: int | None = None
     """The lowest of any rank's GPU, since all must compute in one type."""
     arena_tokens: int = 0
+    limits: Limits | None = None
+    """After a restart, the sizes that the engine already works with."""
 
 
 class Loaded(_Message, frozen=True):
@@ -113,7 +121,7 @@ class Failed(_Message, frozen=True):
     heartbeat: Heartbeat
 
 
-Work = Open | Connect | Measure | Load | Step | Masks | Flush | ReadAdapter | DropAdapter
+Work = Open | Reopen | Connect | Measure | Load | Step | Masks | Flush | ReadAdapter | DropAdapter
 Command = Work | Ping
 Answer = Opened | Connected | Measured | Loaded
 Report = Answer | StepResult | AdapterRead | Heartbeat | Failed

@@ -20,6 +20,7 @@ from aioinfer.messages import Masks, Step
 from aioinfer.progress import Progress
 
 if TYPE_CHECKING:
+    from aioinfer.models.network import Network
     from aioinfer.runner.pending import PendingResult
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,10 @@ class Rank:
         self._step_seconds = 0.0
         self._pending: PendingResult | None = None
         self._opened = False
+        self._next: protocol.Work | None = None
+        self._epoch = self._working_epoch = 0  # until they are equal, work and reports are void
+        self._model: Network | None = None
+        self._abort: threading.Thread | None = None
         self._thread = threading.Thread(target=self._run, name="device", daemon=True)
         self._thread.start()
 
@@ -56,6 +61,13 @@ class Rank:
             self._sent += 1
             self._inbox.put(work)
 
+    def reopen(self) -> None:
+        """Its peers have been killed. Drop all that it was sent, and get ready for new ones."""
+        self._epoch += 1
+        self._masks.put(None)
+        self._start_abort()
+        self.send(protocol.Reopen(self._epoch))
+
     def stop(self) -> None:
         """Let the thread end at its next sign of progress, which may never come."""
         self._progress.stop()
@@ -65,21 +77,11 @@ class Rank:
     def release(self) -> None:
         """After `stop`, give back the device's memory and the peers' connections. This blocks."""
         self._thread.join(1)
-        # Only NCCL's abort ends kernels that wait for dead peers, which hold up both our thread
-        # and the freeing of memory. It returns only once the graphs are freed, so it runs beside.
-        abort = None
-        if self._opened and self._device.is_gpu:
-            abort = threading.Thread(target=self._collectives.disconnect, daemon=True)
-            abort.start()
+        self._start_abort()
         self._thread.join()
         if self._opened:
-            self._pending = None
-            for held in "_runner", "_arena":
-                vars(self).pop(held, None)
-            self._device.release()
-            if abort is not None:
-                abort.join()
-            self._collectives.disconnect()
+            self._model = None
+            self._disconnect()
 
     def heartbeat(self) -> protocol.Heartbeat:
         progress = self._progress
@@ -89,22 +91,58 @@ class Rank:
             progress.phase, ticks, busy, progress.waiting, self._steps, self._step_seconds
         )
 
+    def _start_abort(self) -> None:
+        """Only NCCL's abort ends kernels that wait for dead peers, and so frees our thread.
+
+        It returns only once the graphs are freed, so it runs beside.
+        """
+        if self._opened and self._device.is_gpu and not (self._abort and self._abort.is_alive()):
+            self._abort = threading.Thread(target=self._collectives.disconnect, daemon=True)
+            self._abort.start()
+
+    def _disconnect(self) -> None:
+        self._pending = None
+        for held in "_runner", "_arena":
+            vars(self).pop(held, None)
+        self._device.release()
+        if self._abort is not None:
+            self._abort.join()
+        self._collectives.disconnect()
+
     def _run(self) -> None:
+        """A rank that has failed does nothing more, unless it is reopened."""
+        while not self._attempt():
+            while not isinstance(work := self._inbox.get(), protocol.Reopen):
+                if work is None:
+                    return
+                self._done += 1
+            self._next = work
+
+    def _attempt(self) -> bool:
+        """Work until `stop`, or report a failure and return False."""
         try:
-            self._progress.enter("importing torch")
+            if not self._opened:
+                self._progress.enter("importing torch")
             import torch
 
             with torch.inference_mode():
-                while (work := self._inbox.get()) is not None:
-                    self._do(work)
+                while (work := self._next or self._inbox.get()) is not None:
+                    self._next = None
+                    if isinstance(work, protocol.Reopen):
+                        self._working_epoch = work.epoch
+                    if self._working_epoch == self._epoch:
+                        self._do(work)
                     self._done += 1
                     self._progress.tick()
+            return True
         except AioinferError as error:
             self._report(protocol.Failed(type(error).__name__, str(error), self.heartbeat()))
         except BaseException as error:
             if not (self._progress.waiting or self._progress.stopped):  # else only an echo
                 log.exception("Unforeseen error while %s", self._progress.phase)
             self._report(protocol.Failed("", f"{type(error).__name__}: {error}", self.heartbeat()))
+        self._done += 1
+        return self._progress.stopped
 
     def _do(self, work: protocol.Work) -> None:
         match work:
@@ -118,6 +156,8 @@ class Rank:
                 self._step_seconds += time.perf_counter() - start
             case protocol.Open():
                 self._report(self._open(work))
+            case protocol.Reopen():
+                self._report(self._reopen())
             case protocol.Connect():
                 self._report(self._connect(work))
             case protocol.Measure():
@@ -125,7 +165,7 @@ class Rank:
                 self._report(protocol.Measured(*self._collectives.measure()))
             case protocol.Load():
                 self._report(self._load(work))
-            case protocol.DropAdapter() if self._runner.adapters:
+            case protocol.DropAdapter() if hasattr(self, "_runner") and self._runner.adapters:
                 self._runner.adapters.drop(work.id)
 
     def _step(self, step: Step) -> None:
@@ -156,7 +196,20 @@ class Rank:
         self._device = device = open_device(work.config, work.parallel, work.guest)
         self._collectives = Collectives(work.parallel, device, self._progress)
         self._opened = True
-        memory = device.memory_share(work.config.gpu_memory_utilization)
+        return self._describe_device()
+
+    def _reopen(self) -> protocol.Opened:
+        self._progress.waiting = False
+        self._progress.enter("leaving the old group")
+        self._masks = queue.SimpleQueue()
+        self._disconnect()
+        self._device.synchronize()  # which raises if this device is the one that failed
+        self._progress.enter("waiting for the new ranks")
+        return self._describe_device()
+
+    def _describe_device(self) -> protocol.Opened:
+        device = self._device
+        memory = device.memory_share(self._config.gpu_memory_utilization)
         return protocol.Opened(
             device.name, device.is_gpu, device.backend, memory, device.capability
         )
@@ -189,7 +242,8 @@ class Rank:
         startup = Startup(
             config, spec, self._parallel, self._device, self._collectives, self._progress
         )
-        self._runner = startup.run(work.tensors)
+        self._runner = startup.run(work.tensors, work.limits, self._model)
+        self._model = self._runner.model
         self._arena = ArenaReader(work.arena_fd)
         self._progress.enter("serving")
         return protocol.Loaded(self._runner.limits, list(startup.fallbacks.causes))
@@ -205,4 +259,8 @@ class Rank:
 
     def _report(self, report: protocol.Report) -> None:
         with suppress(RuntimeError):  # the loop has been closed
-            self._loop.call_soon_threadsafe(self._on_report, report)
+            self._loop.call_soon_threadsafe(self._deliver, report, self._working_epoch)
+
+    def _deliver(self, report: protocol.Report, epoch: int) -> None:
+        if epoch == self._epoch:
+            self._on_report(report)

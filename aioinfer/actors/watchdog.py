@@ -29,6 +29,11 @@ class Watchdog:
         self._silences = [0.0] * ranks
         self._standstill = 0.0
 
+    def reset(self) -> None:
+        """For ranks that start anew."""
+        self.heartbeats = [Heartbeat()] * len(self.heartbeats)
+        self._silences, self._standstill = [0.0] * len(self.heartbeats), 0
+
     def record(self, rank: int, heartbeat: Heartbeat) -> None:
         if heartbeat.ticks != self.heartbeats[rank].ticks:
             self._standstill = 0

@@ -46,7 +46,8 @@ class WorkerGroup:
         self._own: Rank | None = None
         self._channels: dict[int, Channel[protocol.Report]] = {}
         self._reapers: list[asyncio.Task[None]] = []
-        self._killed = False
+        self._interface = ""
+        self._old_stores: list[int] = []
         self.ranks = config.ranks_of(config.node_rank)
         self.workers: dict[int, WorkerProcess] = {}
         self.arena_fd = create_shared_memory()
@@ -57,24 +58,33 @@ class WorkerGroup:
         self, progress: Progress, interface: str, on_launch: Callable[[], None] | None = None
     ) -> None:
         """Each rank then opens its device, and reports that. Tensors will pass `interface`."""
-        config, (first, *others) = self._config, self.ranks
-        for rank in others:
-            environment = os.environ | rank_environment(os.environ, self.logs[rank], interface)
-            fds = (self.arena_fd, self.store_fd, self.logs[rank].fd)
-            self.workers[rank] = WorkerProcess(rank, config, fds, environment)
+        config, first, self._interface = self._config, self.ranks[0], interface
+        self._spawn_workers()
         if config.world_size > 1:
             self._variables = rank_environment(os.environ, self.logs[first], interface)
             os.environ.update(self._variables)
         self._own = Rank(progress, partial(self._on_report, first), on_launch)
-        sizes = config.tensor_parallel_size, config.pipeline_parallel_size
-        self._own.send(protocol.Open(config, ParallelState(first, *sizes), self._guest))
-        for rank, worker in self.workers.items():
-            channel: Channel[protocol.Report] = Channel(
-                protocol.Report, partial(self._on_report, rank), partial(self._on_close, rank)
-            )
-            self._channels[rank] = channel
-            await channel.open(worker.socket)
-            channel.send(frame(protocol.Open(config, ParallelState(rank, *sizes))))
+        self._own.send(protocol.Open(config, self._place_of(first), self._guest))
+        await self._open_workers()
+
+    def interrupt(self) -> None:
+        """Kill the workers, and hear no more of them or of the first rank's work so far."""
+        assert self._own is not None
+        self._kill_workers()
+        self._own.reopen()
+
+    async def replace_workers(self) -> None:
+        """After `interrupt`. As at `start`, each rank then reports its device."""
+        await self._reap_workers(within=_RELEASE_WAIT)  # until then they hold their GPUs' memory
+        self._old_stores.append(self.store_fd)
+        self.store_fd = os.memfd_create("rendezvous")
+        self._spawn_workers()
+        await self._open_workers()
+
+    def forget_old_stores(self) -> None:
+        """Once the first rank has left its old group, whose store writes to its file to the end."""
+        while self._old_stores:
+            os.close(self._old_stores.pop())
 
     def broadcast(self, command: protocol.Command) -> None:
         """The first rank comes last: it is about to wait for the others."""
@@ -94,22 +104,13 @@ class WorkerGroup:
             self._own.send(command)
 
     def kill(self) -> None:
-        """A worker has nothing to save, and its own way out can hang in NCCL."""
-        self._killed = True
-        for worker in self.workers.values():
-            worker.kill()
+        self._kill_workers()
         if self._own is not None:
             self._own.stop()
 
     async def close(self) -> None:
         self.kill()
-        for reaper in self._reapers:
-            reaper.cancel()
-        await asyncio.gather(*(worker.end(within=2) for worker in self.workers.values()))
-        for channel in self._channels.values():
-            channel.close()
-        for rank in self.workers.keys() - self._channels.keys():  # a start that was cut short
-            self.workers[rank].socket.close()
+        await self._reap_workers(within=2)
         for name in self._variables:
             os.environ.pop(name, None)
         if self._guest and self._own is not None:
@@ -118,12 +119,53 @@ class WorkerGroup:
             except TimeoutError:
                 log.warning("The device's thread is stuck, and keeps what it holds until exit.")
                 return
+        self.forget_old_stores()
         for fd in (self.arena_fd, self.store_fd, *(each.fd for each in self.logs.values())):
             os.close(fd)
 
-    def _on_close(self, rank: int, reason: str) -> None:
-        async def reap() -> None:
-            self._on_exit(rank, await self.workers[rank].end(within=_DEATH_WAIT) or reason)
+    def _place_of(self, rank: int) -> ParallelState:
+        config = self._config
+        return ParallelState(rank, config.tensor_parallel_size, config.pipeline_parallel_size)
 
-        if not self._killed:
+    def _spawn_workers(self) -> None:
+        inherited = {name: os.environ[name] for name in os.environ.keys() - self._variables}
+        for rank in self.ranks[1:]:
+            environment = inherited | rank_environment(inherited, self.logs[rank], self._interface)
+            fds = (self.arena_fd, self.store_fd, self.logs[rank].fd)
+            self.workers[rank] = WorkerProcess(rank, self._config, fds, environment)
+
+    async def _open_workers(self) -> None:
+        for rank, worker in self.workers.items():
+            channel: Channel[protocol.Report] = Channel(
+                protocol.Report,
+                partial(self._on_message, rank, worker),
+                partial(self._on_close, rank, worker),
+            )
+            self._channels[rank] = channel
+            await channel.open(worker.socket)
+            channel.send(frame(protocol.Open(self._config, self._place_of(rank))))
+
+    def _kill_workers(self) -> None:
+        """A worker has nothing to save, and its own way out can hang in NCCL."""
+        for worker in self.workers.values():
+            worker.kill()
+        while self._reapers:
+            self._reapers.pop().cancel()
+
+    async def _reap_workers(self, within: float) -> None:
+        await asyncio.gather(*(worker.end(within) for worker in self.workers.values()))
+        for rank in self.workers.keys() - self._channels.keys():  # a start that was cut short
+            self.workers[rank].socket.close()
+        while self._channels:
+            self._channels.popitem()[1].close()
+
+    def _on_message(self, rank: int, worker: WorkerProcess, report: protocol.Report) -> None:
+        if not worker.was_killed:
+            self._on_report(rank, report)
+
+    def _on_close(self, rank: int, worker: WorkerProcess, reason: str) -> None:
+        async def reap() -> None:
+            self._on_exit(rank, await worker.end(within=_DEATH_WAIT) or reason)
+
+        if not worker.was_killed:
             self._reapers.append(asyncio.create_task(reap()))

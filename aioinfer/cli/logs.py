@@ -2,11 +2,15 @@
 
 import logging
 import os
+import select
 import sys
+import threading
 from datetime import UTC, datetime
 
 import orjson
 
+_MOST_UNWRITTEN = 1 << 20  # bytes
+_WARNING_WAIT, _EXIT_WAIT = 0.05, 1.0
 _SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}
 # So that no text from a user can forge a line or steer a terminal.
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160), 0x2028, 0x2029)}
@@ -43,14 +47,86 @@ class _Formatter(logging.Formatter):
         return "\n".join(prefix + line.translate(_ESCAPES) for line in lines)
 
 
+class _Writer(logging.Handler):
+    """Writes on a thread of its own, so that a reader who has stopped holds up nothing."""
+
+    def __init__(self, fd: int) -> None:
+        super().__init__()
+        self._fd = fd
+        self._changed = threading.Condition()
+        self._unwritten = bytearray()
+        self._dropped = 0
+        self._is_open, self._is_stuck = True, False
+        threading.Thread(target=self._write, name="log", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = self._line(record)
+        with self._changed:
+            if len(self._unwritten) > _MOST_UNWRITTEN:
+                self._dropped += 1
+            else:
+                self._unwritten += line
+                self._changed.notify_all()
+        if record.levelno >= logging.WARNING:  # a crash may be next
+            self._wait(_WARNING_WAIT)
+
+    def flush(self) -> None:
+        self._is_stuck = False
+        self._wait(_EXIT_WAIT)
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_open = False
+            self._changed.notify_all()
+        super().close()
+
+    def _line(self, record: logging.LogRecord) -> bytes:
+        return f"{self.format(record)}\n".encode(errors="backslashreplace")
+
+    def _wait(self, seconds: float) -> None:
+        with self._changed:
+            if not self._is_stuck:
+                self._is_stuck = not self._changed.wait_for(lambda: not self._unwritten, seconds)
+
+    def _write(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._unwritten or not self._is_open)
+                if not self._unwritten:
+                    return
+                # Whole lines, in pieces that a pipe does not mix with another rank's.
+                size = self._unwritten.rfind(b"\n", 0, select.PIPE_BUF) + 1
+                piece = self._unwritten[: size or self._unwritten.index(b"\n") + 1]
+            try:
+                written = os.write(self._fd, piece)
+            except OSError:  # there is nowhere to say so
+                written = len(piece)
+            with self._changed:
+                del self._unwritten[:written]
+                if self._dropped and not self._unwritten:
+                    words = f"{self._dropped} lines were dropped, since the log was not being read."
+                    note = {"msg": words, "levelno": logging.WARNING, "levelname": "WARNING"}
+                    self._unwritten += self._line(logging.makeLogRecord(note))
+                    self._dropped = 0
+                self._is_stuck &= bool(self._unwritten)
+                self._changed.notify_all()
+
+
 def configure_logging(level: str, style: str, rank: int = 0) -> None:
-    handler = logging.StreamHandler()
+    handler = _Writer(2)
     handler.setFormatter(
         _Formatter("journal" if style == "text" and _to_journal() else style, rank)
     )
+    flush_logs()
     logging.basicConfig(handlers=[handler], level=max(logging.WARNING, _number(level)), force=True)
     logging.getLogger("aioinfer").setLevel(_number(level))
     logging.captureWarnings(True)
+
+
+def flush_logs() -> None:
+    """Before an exit or an exec. It gives up on a reader who has stopped."""
+    for handler in logging.getLogger().handlers:
+        handler.flush()
 
 
 def _number(level: str) -> int:

@@ -14,8 +14,10 @@ from typing import Any, NoReturn, TypeVar
 
 import uvloop
 
+from aioinfer.actors.process import STOP_SIGNALS
 from aioinfer.actors.transport import next_fallback
 from aioinfer.cli.listeners import Listeners
+from aioinfer.cli.logs import flush_logs
 from aioinfer.cli.systemd import Notifier
 from aioinfer.errors import AioinferError, ConfigError, TransportError, UnavailableError
 
@@ -23,7 +25,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ECHO = 0.1  # seconds; a signal to the group comes again from a parent that forwards it, like make
 
 
@@ -60,7 +61,8 @@ class StopSignals:
         self._queue: asyncio.Queue[None] = asyncio.Queue()
         self._last = 0.0
         for number in STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # by nohup
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         release_stop_signals()
 
     @property
@@ -126,6 +128,7 @@ def reexec(environment: Mapping[str, str], keep: list[int]) -> NoReturn:
 
 
 def _flush() -> None:
+    flush_logs()
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError):
             stream.flush()

@@ -180,7 +180,7 @@ MISSING = {
     "each rank runs on its GPU's NUMA node": "numa-bind-cpus=... numa-bind-nodes=...",
     "every rank holds a slice of every expert": """
         enable-elastic-ep enable-eplb enable-expert-parallel""",
-    "a rank's fault ends the server, for systemd to restart": """
+    "--max-restarts is what replaces a failed rank": """
         enable-fault-tolerance fault-tolerance-config=""",
     "weights cannot be replaced while the server runs": "weight-transfer-config=",
     "an image is sent as its file, and the tower takes no adapter": """

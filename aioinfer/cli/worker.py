@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import uvloop
 
+from aioinfer.actors.process import STOP_SIGNALS
 from aioinfer.actors.worker import die_with, work
 from aioinfer.cli import process
 from aioinfer.cli.logs import configure_logging
@@ -16,7 +17,7 @@ from aioinfer.cli.logs import configure_logging
 def main(rank: str, parent: str, fd: str, log_level: str, log_format: str) -> NoReturn:
     if not die_with(int(parent)):
         process.exit_now(os.EX_SOFTWARE)
-    for number in process.STOP_SIGNALS:  # sent to the whole group, they are for rank 0 to act on
+    for number in STOP_SIGNALS:  # sent to the whole group, they are for rank 0 to act on
         signal.signal(number, signal.SIG_IGN)
     process.release_stop_signals()
     configure_logging(log_level, log_format, int(rank))

@@ -1,7 +1,9 @@
 """Admits requests, and keeps the ranks supplied with steps."""
 
 import asyncio
+import logging
 import secrets
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +20,20 @@ from aioinfer.engine.request import PoolingRequest, Request
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence_maker import SequenceMaker
 from aioinfer.engine.stats import Stats
-from aioinfer.errors import AioinferError, OverloadedError, UnavailableError
+from aioinfer.errors import (
+    AioinferError,
+    NotFoundError,
+    OverloadedError,
+    RequestError,
+    UnavailableError,
+)
 from aioinfer.loader import Checkpoint
 from aioinfer.messages import Limits, Ranks, StepResult
 from aioinfer.text.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
+
+_KILLS = "This request made a rank fail three times, the last of them while it ran alone."
 _LAUNCH_WAIT = 0.02  # seconds that delivery waits, at most, for a GPU's next launch
 _MOST_PIXEL_BYTES = 4 << 30  # of the requests under way, which keep them in case of a preemption
 
@@ -58,6 +69,7 @@ class Engine:
         self._masker = Masker(self._vocab_size, limits.stages, ranks.submit_masks)
         self._jobs: dict[Generation | PoolingJob, Adapter | None] = {}
         self._error: AioinferError | None = None
+        self._is_paused = False
 
     def generate(self, request: Request) -> Generation:
         """Queue all of the request, or raise and queue none of it."""
@@ -126,6 +138,24 @@ class Engine:
         submitted = self._submit_steps(answer=True)
         self._delivery.start(within=self._launch_wait if submitted else 0)
 
+    def on_restart(self) -> None:
+        """Sampling is stateless, so each sequence goes on as it would after a preemption."""
+        self._is_paused = True
+        self._masker.reset()
+        self._delivery.start()
+        for culprit in self.scheduler.restart():
+            culprit.on_failure(RequestError(_KILLS, code="rank_failure"))
+
+    def on_resume(self, lost_adapters: Mapping[int, str]) -> None:
+        for job, adapter in list(self._jobs.items()):
+            if adapter is not None and adapter.id in lost_adapters:
+                job.fail(NotFoundError(f"The adapter {adapter.name!r} was lost in a restart."))
+        for adapter in [each for each in self.adapters if each.id in lost_adapters]:
+            log.error("The adapter %r is lost: %s", adapter.name, lost_adapters[adapter.id])
+            self.adapters.withdraw(adapter.name)
+        self._is_paused = False
+        self._submit_steps()
+
     def _check_pixels(self, request: Request) -> None:
         held = sum(job.request.pixel_bytes for job in self._jobs if isinstance(job, Generation))
         if held and held + request.pixel_bytes > _MOST_PIXEL_BYTES:
@@ -143,6 +173,8 @@ class Engine:
 
     def _submit_steps(self, answer: bool = False) -> bool:
         """Return whether there were any. `answer` says that a result has just come."""
+        if self._is_paused:
+            return False
         in_flight, submitted = self.scheduler.in_flight, False
         while len(in_flight) < self._depth and (step := self.scheduler.schedule()):
             self._ranks.submit(step)

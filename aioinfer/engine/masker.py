@@ -24,6 +24,7 @@ class Masker:
         self._overlaps = stages == 1
         self._submit = submit
         self._steps: deque[_Masked] = deque()  # for each step in flight
+        self._epoch = 0
         self._thread = ThreadPoolExecutor(1, "masks")
 
     def on_step(self, sequences: list[Sequence]) -> None:
@@ -37,19 +38,25 @@ class Masker:
         if self._overlaps and self._steps and self._steps[0]:
             self._start(self._steps[0])
 
+    def reset(self) -> None:
+        """The steps in flight are lost, so masks that are still being made go nowhere."""
+        self._steps.clear()
+        self._epoch += 1
+
     def close(self) -> None:
         self._steps = deque([[] for _ in self._steps])  # results may still come
         self._thread.shutdown(wait=False)
 
     def _start(self, masked: _Masked) -> None:
-        loop, work = asyncio.get_running_loop(), []
+        loop, epoch, work = asyncio.get_running_loop(), self._epoch, []
         for each, matcher in masked:
             news = each.tokens[each.prompt_length + each.matched :].tolist()
             each.matched += len(news)
             work.append((matcher, news))
 
         def finish(bits: bytes, problems: dict[int, str]) -> None:
-            self._submit(Masks(bits))
+            if epoch == self._epoch:
+                self._submit(Masks(bits))
             for index, (each, matcher) in enumerate(masked):
                 if index in problems and each.finish_reason is None:
                     each.on_failure(RequestError(f"The grammar failed: {problems[index]}"))

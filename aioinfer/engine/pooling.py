@@ -20,6 +20,7 @@ class PoolingJob:
         self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         for sequence in sequences:
             sequence.on_tokens = self._on_vector
+            sequence.on_failure = self.fail
             scheduler.add(sequence)
 
     async def vectors(self) -> NDArray[np.float32]:

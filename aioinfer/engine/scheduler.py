@@ -8,75 +8,24 @@ from array import array
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Callable
+from math import inf
 from operator import attrgetter
 
+from aioinfer.engine import drafts
 from aioinfer.engine.encoder_cache import EncoderCache
 from aioinfer.engine.kv_cache.manager import KVCacheManager, PrefixHit
 from aioinfer.engine.lora import AdapterSlots
 from aioinfer.engine.sequence import FinishReason, Sequence
 from aioinfer.engine.stats import Stats
-from aioinfer.messages import MAX_STATES, Admission, ImageWork, Limits, Step, StepResult
+from aioinfer.engine.step_builder import StepBuilder
+from aioinfer.messages import Admission, Limits, Step, StepResult
 
 _ORDER = attrgetter("order")
 _LOOKAHEAD = 64  # waiting sequences that may be passed over in one step
 _MOST_ADMITTED = 2048  # in one step, which bounds its frame
 
-_POOR_ACCEPTANCE = 0.25  # below this, a sequence tries no drafts
-_ACCEPTANCE_DECAY = 0.75
-_ACCEPTANCE_RECOVERY = 0.005  # for each step without drafts, so that it tries again
-
-
-class _StepBuilder:
-    def __init__(self, budget: int) -> None:
-        self.budget = budget
-        self.decodes = 0
-        self.drafting = False
-        self.awaits_images = False
-        self.admitted: list[Admission] = []
-        self.swaps: list[tuple[int, int]] = []
-        self.new_tokens, self.rewinds = array("i"), array("i")
-        # Until `build`, these three have only the sequences that draw a token.
-        self.sequences: list[Sequence] = []
-        self.rows, self.counts = array("i"), array("i")
-        self._unsampled: list[tuple[Sequence, int]] = []
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.rows or self._unsampled or self.admitted)
-
-    def add(self, sequence: Sequence, count: int, draws: bool) -> None:
-        self.budget -= count
-        if draws:
-            self._append(sequence, count)
-        else:
-            self._unsampled.append((sequence, count))
-
-    def build(self, new_blocks: bytes, copies: bytes, images: ImageWork | None) -> Step:
-        sampled = len(self.rows)
-        masked = [index for index, each in enumerate(self.sequences) if each.matcher is not None]
-        for sequence, count in self._unsampled:
-            self._append(sequence, count)
-        return Step(
-            admitted=self.admitted,
-            new_blocks=new_blocks,
-            new_tokens=self.new_tokens.tobytes(),
-            rows=self.rows.tobytes(),
-            counts=self.counts.tobytes(),
-            sampled=sampled,
-            swaps=self.swaps,
-            decodes=self.decodes,
-            drafting=self.drafting,
-            rewinds=self.rewinds.tobytes(),
-            masked=masked,
-            copies=copies,
-            images=images,
-        )
-
-    def _append(self, sequence: Sequence, count: int) -> None:
-        assert sequence.row is not None
-        self.sequences.append(sequence)
-        self.rows.append(sequence.row)
-        self.counts.append(count)
+_TRIAL_TOKENS = 16  # that a suspect has to add alone
+_MOST_SHORT = 8  # waiting prompts that are asked whether they are short
 
 
 class Scheduler:
@@ -115,15 +64,40 @@ class Scheduler:
             else:
                 self._evict(sequence)
 
+    def restart(self) -> list[Sequence]:
+        """Forget all that the ranks held. Return the suspects that have now failed them alone."""
+        culprits = [sequence for sequence in self.running if sequence.is_suspect]
+        while self.in_flight:
+            for sequence in self.in_flight.popleft():
+                sequence.in_flight = 0
+        for sequence in self.running[::-1]:
+            self._evict(sequence)
+            self.add(sequence)
+            sequence.faults += 1
+            if sequence.faults % 2 == 0:
+                sequence.alone_until = len(sequence.tokens) + _TRIAL_TOKENS
+        self._kv_cache.clear()
+        self._slots = AdapterSlots(self._limits.adapter_slots)
+        self._images = EncoderCache(self._store, self._limits.max_step_tokens)
+        self._refused = None, 0
+        return culprits
+
     def schedule(self) -> Step | None:
         """Spend one step's token budget: on decodes, then on prefills under way, then new ones."""
-        step = _StepBuilder(self._limits.max_step_tokens)
+        step = StepBuilder(self._limits.max_step_tokens)
+        self._make_way()
         preemptions = self._stats.preemptions
         self._images.begin_step()
         self._add_decodes(step)
-        has_room = self._add_prefills(step) and self._stats.preemptions == preemptions
+        prefills = [sequence for sequence in self.running if not sequence.decoding]
+        urgent = self.waiting[0].order[0] if self.waiting else inf
+        outranked = [sequence for sequence in prefills if sequence.order[0] > urgent]
+        has_room = self._add_prefills(step, prefills[: len(prefills) - len(outranked)])
+        has_room &= self._stats.preemptions == preemptions
         if has_room or not self.running:  # the states of its drafts can crowd out a lone sequence
             self._add_waiting(step)
+        if has_room:
+            self._add_prefills(step, outranked)
         if step.is_empty and not self._images.has_work:
             return None
         built = step.build(*self._kv_cache.end_step(), self._images.end_step())
@@ -155,7 +129,7 @@ class Scheduler:
             sequence.drafts = result.drafts[index]
             if sequence.row is not None:
                 sequence.scheduled -= wrong
-            _update_acceptance(sequence, len(tokens) - 1, wrong)
+            drafts.update_acceptance(sequence, len(tokens) - 1, wrong)
             self._stats.count_drafts(len(tokens) - 1, wrong)
 
     def _confirm_vectors(self, sequences: list[Sequence], vectors: bytes) -> None:
@@ -168,10 +142,10 @@ class Scheduler:
                 self.finish(sequence, "stop")
                 sequence.on_tokens(sequence)
 
-    def _add_decodes(self, step: _StepBuilder) -> None:
+    def _add_decodes(self, step: StepBuilder) -> None:
         stages, allocate = self._limits.stages, self._kv_cache.allocate
         share = -(-len(self.running) // stages)  # so that every stage has a batch to work on
-        most_drafts = _drafts_per_row(self._limits, share)
+        most_drafts = drafts.per_row(self._limits, share)
         for sequence in self.running:  # preemption only ever shortens this list from its end
             row, position = sequence.row, sequence.scheduled
             if not sequence.decoding or position + 1 >= sequence.max_length:
@@ -180,7 +154,7 @@ class Scheduler:
                 continue
             count = 1
             if most_drafts:  # for which nobody is preempted
-                count += _drafts_to_try(sequence, most_drafts)
+                count += drafts.to_try(sequence, most_drafts)
                 while count > 1 and not allocate(sequence, count):
                     count -= 1
             if position >= sequence.capacity and count == 1 and not self._grow(sequence):
@@ -196,7 +170,7 @@ class Scheduler:
         step.decodes, step.drafting = len(step.rows), most_drafts > 0
         step.budget -= sum(step.counts)
 
-    def _send_tokens(self, step: _StepBuilder, sequence: Sequence, row: int, count: int) -> None:
+    def _send_tokens(self, step: StepBuilder, sequence: Sequence, row: int, count: int) -> None:
         """Give every pipeline stage a row's next tokens, which only the last one has drawn."""
         position = sequence.scheduled
         for at, token in enumerate([sequence.tokens[position], *sequence.drafts[: count - 1]]):
@@ -211,26 +185,59 @@ class Scheduler:
                 return False
         return True
 
-    def _add_prefills(self, step: _StepBuilder) -> bool:
+    def _make_way(self) -> None:
+        """Preempt sequences of a lower priority until the first that waits has a row and blocks."""
+        while (
+            self.waiting and self.running and self.running[-1].order[0] > self.waiting[0].order[0]
+        ):
+            first = self.waiting[0]
+            if self._free_rows and self._kv_cache.has_room(self._kv_cache.find_hit(first)):
+                return
+            self._preempt_youngest()
+
+    def _add_prefills(self, step: StepBuilder, prefills: list[Sequence]) -> bool:
         """Return False if one has to wait for room, which no new sequence may then take.
 
         Only a sliding window can lack room here. It waits while anything else runs, and preempts
         when nothing does. Any one sequence fits an empty cache, so there is no deadlock.
         """
-        for sequence in self.running:
-            while not sequence.decoding and step.budget and not self._add_chunk(step, sequence):
+        for index, sequence in enumerate(prefills):
+            left = len(sequence.tokens) - sequence.scheduled
+            if sequence.row is None or not step.budget or (step.is_shared and left > step.budget):
+                continue
+            spared = 0
+            if left > step.budget and not (sequence.images and sequence.images[0].crop.is_whole):
+                spared = self._short_tokens(prefills[index + 1 :], step.budget // 2)
+            step.budget -= spared
+            while not self._add_chunk(step, sequence):
                 if self.in_flight or not step.is_empty or self._preempt_youngest() is sequence:
                     return False
+            step.budget += spared
+            step.is_shared |= spared > 0
         return True
 
-    def _add_waiting(self, step: _StepBuilder) -> None:
+    def _short_tokens(self, prefills: list[Sequence], most: int) -> int:
+        """Those of the prompts behind a long one that could end in this step, if it made room."""
+        needs = [len(sequence.tokens) - sequence.scheduled for sequence in prefills]
+        for sequence in self.waiting[: min(_MOST_SHORT, len(self._free_rows))]:
+            if self._kv_cache.has_room(hit := self._kv_cache.find_hit(sequence)):
+                needs.append(self._uncached(hit))
+        total = 0
+        for need in needs:
+            total += need if total + need <= most else 0
+        return total
+
+    def _uncached(self, hit: PrefixHit) -> int:
+        return len(hit.sequence.tokens) - hit.blocks * self._limits.block_size
+
+    def _add_waiting(self, step: StepBuilder) -> None:
         """In order, but past those whose adapter has no slot, or whose prefix this step computes.
 
         So that the first kind cannot starve, the adapter that has had its slot longest then gets
-        no more sequences.
+        no more sequences. What a long prefill has spared goes only to prompts that end within it.
         """
-        slots, passed, lacks_slot = self._slots, 0, False
-        while step.budget and passed < min(len(self.waiting), _LOOKAHEAD):
+        slots, passed, lacks_slot, looks = self._slots, 0, False, _LOOKAHEAD
+        while step.budget and looks and passed < len(self.waiting):
             sequence = self.waiting[passed]
             if (adapter := sequence.adapter) is not None and (
                 not slots.has_room_for(adapter)
@@ -241,13 +248,17 @@ class Scheduler:
                 passed += 1
             elif not self._may_admit(step, sequence):
                 break
-            elif not (hit := self._kv_cache.find_hit(sequence)).is_ready:
-                passed += 1
+            elif not (hit := self._kv_cache.find_hit(sequence)).is_ready or (
+                step.is_shared and self._uncached(hit) > step.budget
+            ):
+                passed, looks = passed + 1, looks - 1
             elif not self._admit(step, hit):
                 break
 
-    def _may_admit(self, step: _StepBuilder, sequence: Sequence) -> bool:
+    def _may_admit(self, step: StepBuilder, sequence: Sequence) -> bool:
         if not self._free_rows or len(step.admitted) == _MOST_ADMITTED:
+            return False
+        if self.running and (sequence.is_suspect or self.running[0].is_suspect):
             return False
         if sequence.in_flight:  # it was preempted, and its last token has yet to arrive
             return False
@@ -256,7 +267,7 @@ class Scheduler:
         refused, usage = self._refused  # so that a long prefix is not looked up at every step
         return sequence.order != refused or self._kv_cache.pool.usage < usage
 
-    def _admit(self, step: _StepBuilder, hit: PrefixHit) -> bool:
+    def _admit(self, step: StepBuilder, hit: PrefixHit) -> bool:
         sequence = hit.sequence
         if not self._kv_cache.has_room(hit):
             self._refused = sequence.order, self._kv_cache.pool.usage
@@ -290,7 +301,7 @@ class Scheduler:
         assert has_room
         return True
 
-    def _add_chunk(self, step: _StepBuilder, sequence: Sequence) -> bool:
+    def _add_chunk(self, step: StepBuilder, sequence: Sequence) -> bool:
         kv_cache, left = self._kv_cache, len(sequence.tokens) - sequence.scheduled
         count = kv_cache.chunk_size(sequence, min(left, step.budget))
         if sequence.images:
@@ -337,27 +348,3 @@ class Scheduler:
 
 def _remove(queue: list[Sequence], sequence: Sequence) -> None:
     del queue[bisect_left(queue, sequence.order, key=_ORDER)]
-
-
-def _drafts_per_row(limits: Limits, rows: int) -> int:
-    """Fewer as the batch grows, since drafts are cheap only while a step is bound by memory."""
-    speculation = limits.speculation
-    if speculation is None or rows > speculation.most_rows:
-        return 0
-    tokens = min(speculation.step_tokens, limits.max_step_tokens) // max(rows, 1)
-    return max(0, (min(tokens, MAX_STATES) if limits.groups[-1].recurrent else tokens) - 1)
-
-
-def _drafts_to_try(sequence: Sequence, most: int) -> int:
-    """Its drafts are a step old, and stand for how promising those now on the device are."""
-    if sequence.acceptance_rate < _POOR_ACCEPTANCE or sequence.matcher is not None:
-        return 0
-    return min(most, len(sequence.drafts), sequence.max_length - sequence.scheduled - 2)
-
-
-def _update_acceptance(sequence: Sequence, accepted: int, rejected: int) -> None:
-    if accepted + rejected:
-        change = accepted / (accepted + rejected) - sequence.acceptance_rate
-        sequence.acceptance_rate += (1 - _ACCEPTANCE_DECAY) * change
-    elif sequence.acceptance_rate < _POOR_ACCEPTANCE:
-        sequence.acceptance_rate += _ACCEPTANCE_RECOVERY

@@ -61,6 +61,10 @@ class Sequence:
     scores: dict[int, Logprob] = field(default_factory=dict)
     """By position."""
     vector: bytes = b""
+    faults: int = 0
+    """The ranks' failures that it was running at."""
+    alone_until: int = 0
+    """While it is shorter than this, it is suspected of causing them, and shares no step."""
 
     arrived_at: float = field(default_factory=time.monotonic)
     admitted_at: float = 0
@@ -69,6 +73,10 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+
+    @property
+    def is_suspect(self) -> bool:
+        return len(self.tokens) < self.alone_until
 
     def confirm(self, token: int) -> FinishReason | None:
         """Append a drawn token, and say whether it ends the sequence."""

@@ -94,6 +94,9 @@ class Metrics:
         for name in self._app.leader.fallbacks:
             fallbacks.add_sample(fallbacks.name, self._labels | {"operation": name}, 1)
         yield fallbacks
+        restarts = Metric("aioinfer:restarts", "Times that failed ranks were replaced.", "counter")
+        restarts.add_sample(f"{restarts.name}_total", self._labels, self._app.leader.restarts.total)
+        yield restarts
         if self._app.model is not None:
             yield from self._of_engine(self._app.model.engine)
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import os
+import resource
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
@@ -24,6 +26,8 @@ from aioinfer.http.metrics import Metrics
 from aioinfer.http.openapi import Reference
 from aioinfer.http.routes import Route, all_routes
 from aioinfer.http.status import Status
+
+log = logging.getLogger(__name__)
 
 _LINGER = 0.25  # seconds for a connection that was just accepted, or just answered, to send more
 _CLIENT_GONE = 499
@@ -72,6 +76,7 @@ class Server:
     async def start(self, listeners: Sequence[socket.socket]) -> None:
         await self._runner.setup()
         self._observer = asyncio.create_task(self._metrics.observe())
+        self._descriptor_watch = asyncio.create_task(_warn_of_descriptors())
         for listener in listeners:  # copies, so that the listeners outlive this server
             site = web.SockSite(
                 self._runner, listener.dup(), ssl_context=self._tls, backlog=socket.SOMAXCONN
@@ -181,6 +186,19 @@ async def _finish(request: web.Request, response: web.StreamResponse, within: fl
         drop(transport)
 
 
+async def _warn_of_descriptors() -> None:
+    """Once. libuv closes the connections that it has no descriptor for, and says nothing."""
+    with suppress(OSError):
+        while True:
+            os.close(os.eventfd(0))
+            await asyncio.sleep(0.5)
+    log.warning(
+        "All %d file descriptors are in use, so new connections are being closed. Raise the hard "
+        "limit: LimitNOFILE= in a unit, or `ulimit -n`.",
+        resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+    )
+
+
 def _protocol_log() -> logging.Logger:
     """aiohttp would log a traceback, with the bytes received, for each malformed request, and
     for each client that leaves before its `100 Continue`."""
@@ -191,6 +209,6 @@ def _protocol_log() -> logging.Logger:
             error, HttpProcessingError | web.RequestPayloadError | ConnectionError
         )
 
-    log = logging.getLogger("aiohttp.server").getChild("aioinfer")
-    log.filters = [is_our_fault]
-    return log
+    filtered = logging.getLogger("aiohttp.server").getChild("aioinfer")
+    filtered.filters = [is_our_fault]
+    return filtered

@@ -53,7 +53,8 @@ class LLM:
     @property
     def problem(self) -> str | None:
         """Why the ranks are not healthy, if they are not. For the application's health check."""
-        return self._leader.problem
+        fault = self._leader.recovering_from
+        return self._leader.problem or (f"Recovering: {fault}" if fault else None)
 
     def generate(self, prompt: Texts, **options: Any) -> Stream:
         """Continue a text, with the fields of /v1/completions."""

@@ -35,7 +35,7 @@ class ModelRunner:
         self.limits = limits
         self.adapters = adapters
         self.graphs = Graphs(self._compute, device, adapters=adapters is not None)
-        self._model = model
+        self.model = model
         self._parallel = model.parallel
         self._device = device
         self._collectives = collectives
@@ -101,5 +101,5 @@ class ModelRunner:
         """What a graph holds: it reads and writes only tensors that outlive it."""
         stream = self._stream[:size]
         batches = self._inputs.advance(size, adapted, self._images and self._images.batch(size))
-        output = self._model.forward(batches, stream, self._kv_cache.layers, self._on_layer)
+        output = self.model.forward(batches, stream, self._kv_cache.layers, self._on_layer)
         stream[:, : output.shape[1]].copy_(output)

@@ -60,14 +60,19 @@ class Startup:
         self._wanted = wanted_limits(self.config, spec, on_gpu)
         self.fallbacks = Fallbacks(self.config, self.device, self.collectives, self.progress)
 
-    def run(self, index: TensorIndex | None) -> ModelRunner:
+    def run(
+        self, index: TensorIndex | None, limits: Limits | None = None, model: Network | None = None
+    ) -> ModelRunner:
+        """After a restart the `limits` are given, and on rank 0 the `model` that it has kept."""
         compiles = self.device.id.type == "cuda" and self.config.kernels != "torch"
         with writable_cache() if compiles else nullcontext():
             types = self._precision.activations, self._precision.cache
             manifest = manifest_of(self.spec, self.parallel, *types, stored=index)
-            model = self._load_model(manifest, index, self._choose_kernels(manifest))
+            kernels = self._choose_kernels(manifest)
+            model = model or self._load_model(manifest, index, kernels)
+            model.kernels = kernels
             check = self._check_logits(model, manifest)
-            limits = self._choose_limits(model, manifest)
+            limits = limits or self._choose_limits(model, manifest)
             self.progress.enter("warming up")
             runner = self._warm_runner(model, limits, buckets(limits.max_step_tokens))
             if check is not None:
@@ -156,9 +161,7 @@ class Startup:
                     pack=pack,
                     adapters=self._adapter_table(manifest),
                 )
-                model = FAMILIES[self.spec.model_type].build(b, self.spec)
-        model.kernels = kernels
-        return model
+                return FAMILIES[self.spec.model_type].build(b, self.spec)
 
     def _packing(self, kernels: Kernels) -> tuple[AbstractContextManager[Packing], torch.dtype]:
         """How unquantized matrices are kept, and the type that they are read in."""

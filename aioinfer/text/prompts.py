@@ -19,6 +19,9 @@ T = TypeVar("T")
 S = TypeVar("S", str, list[int])
 
 _SMALL = 32_768  # characters or tokens
+_SLICE = 1 << 16  # characters
+_MARGIN = 64  # tokens, in which a cut's effect dies out
+_MOST_COUNTED = 1 << 19  # tokens, or the model's length if that is more
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,8 @@ class Truncation:
     side: Literal["left", "right"]
     """The side that is cut off."""
 
-    def apply(self, items: S, per_token: int = 1) -> S:
-        keep = self.tokens * per_token
+    def apply(self, items: S) -> S:
+        keep = self.tokens
         return items[max(0, len(items) - keep) :] if self.side == "left" else items[:keep]
 
     def inside(self, frame: Frame, texts: list[list[int]]) -> list[list[int]]:
@@ -43,7 +46,7 @@ class Truncation:
 
 
 class Prompter:
-    """Large inputs have a thread of their own, so that small ones never queue behind them."""
+    """Large inputs have threads of their own, so that small ones never queue behind them."""
 
     def __init__(
         self, tokenizer: Tokenizer, max_length: int, variables: dict[str, Any] | None = None
@@ -52,7 +55,8 @@ class Prompter:
         self._tokenizer = tokenizer
         self._max_length = max_length
         self._small = ThreadPoolExecutor(1, "tokenize-small")
-        self._large = ThreadPoolExecutor(1, "tokenize-large")
+        self._large = ThreadPoolExecutor(2, "tokenize-large")
+        self._counting = ThreadPoolExecutor(1, "tokenize-count")  # which may be larger still
 
     async def from_prompts(
         self, prompts: list[Any], add_special_tokens: bool, truncation: Truncation | None
@@ -99,9 +103,14 @@ class Prompter:
 
         def work() -> list[int]:
             text = source if isinstance(source, str) else self._render(source)
+            if self._cut_past(text, most := max(_MOST_COUNTED, self._max_length), "right"):
+                field = "prompt" if isinstance(source, str) else "messages"
+                raise RequestError(f"No more than {most:,} tokens are counted. Split it.", field)
             return self._tokenizer.encode(text, add_special_tokens)
 
-        return await self._run(len(source) if isinstance(source, str) else source.size, work)
+        size = len(source) if isinstance(source, str) else source.size
+        thread = self._small if size <= _SMALL else self._counting
+        return await asyncio.get_running_loop().run_in_executor(thread, work)
 
     async def to_text(self, conversation: Conversation) -> str:
         return await self._run(conversation.size, lambda: self._render(conversation))
@@ -118,7 +127,7 @@ class Prompter:
         return await self._run(sum(map(len, prompts)), lambda: decode(prompts, skip_special_tokens))
 
     def close(self) -> None:
-        for thread in (self._small, self._large):
+        for thread in (self._small, self._large, self._counting):
             thread.shutdown(wait=False)
 
     def _run(self, size: int, work: Callable[[], T]) -> asyncio.Future[T]:
@@ -138,12 +147,25 @@ class Prompter:
         return truncation.apply(tokens) if truncation else tokens
 
     def _bounded(self, text: str, truncation: Truncation | None, field: str) -> str:
-        """Megabytes take seconds and much memory to tokenize, so first see what length says."""
-        if len(text) > _SMALL:
-            longest = self._tokenizer.longest_token
-            if truncation:  # with a margin, in which the cut's effect on tokens dies out
-                text = Truncation(truncation.tokens + 64, truncation.side).apply(text, longest)
-            if len(text) > (self._max_length + 64) * longest:
-                excess = f"the prompt's {len(text)} characters make more than that"
-                raise ContextLengthError(self._max_length, excess, field)
+        """Megabytes take seconds and much memory to tokenize, so take no more than can matter."""
+        if len(text) <= _SMALL:
+            return text
+        if truncation and truncation.tokens <= self._max_length:
+            return self._cut_past(text, truncation.tokens, truncation.side) or text
+        is_hopeless = len(text) > (self._max_length + _MARGIN) * self._tokenizer.longest_token
+        if is_hopeless or self._cut_past(text, self._max_length, "right"):
+            excess = f"the prompt's {len(text)} characters make more than that"
+            raise ContextLengthError(self._max_length, excess, field)
         return text
+
+    def _cut_past(self, text: str, tokens: int, side: Literal["left", "right"]) -> str | None:
+        """A part that has well over so many tokens, found a slice at a time. Else nothing."""
+        if len(text) <= 4 * tokens:  # as any ordinary text that fits is, which then costs no more
+            return None
+        found = 0
+        for size in range(_SLICE, len(text), _SLICE):
+            start = len(text) - size if side == "left" else size - _SLICE
+            found += len(self._tokenizer.encode(text[start : start + _SLICE], False)) - _MARGIN
+            if found > tokens:
+                return Truncation(size, side).apply(text)
+        return None

@@ -3,13 +3,44 @@
 from collections.abc import Sequence
 
 
+class _Stop:
+    """Knuth, Morris and Pratt's search, whose table grows only as far as the text has matched."""
+
+    __slots__ = ("_borders", "matched", "text")
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.matched = 0
+        """How much of it the text so far ends with."""
+        self._borders = [0, 0]  # for each length, its longest proper prefix that is a suffix too
+
+    def end_in(self, text: str) -> int | None:
+        """Where its first match ends."""
+        at = 0 if self.matched else text.find(self.text[0])
+        while 0 <= at < len(text):
+            self.matched = self._after(self.matched, text[at])
+            at += 1
+            if self.matched == len(self.text):
+                return at
+            if self.matched == len(self._borders):
+                self._borders.append(self._after(self._borders[-1], self.text[self.matched - 1]))
+            if not self.matched:
+                at = text.find(self.text[0], at)
+        return None
+
+    def _after(self, matched: int, character: str) -> int:
+        while matched and self.text[matched] != character:
+            matched = self._borders[matched]
+        return matched + (self.text[matched] == character)
+
+
 class StopFinder:
     """However the text is cut, the same text is let through and the same stop is found."""
 
     __slots__ = ("_include", "_stops", "found", "held", "is_active")
 
     def __init__(self, stops: Sequence[str], include: bool) -> None:
-        self._stops = stops
+        self._stops = [*map(_Stop, stops)]
         self._include = include
         self.held = ""
         """Text that may yet become a stop."""
@@ -21,19 +52,16 @@ class StopFinder:
         """Return the text that is now certain."""
         if not self.is_active:
             return text
+        before, stops = len(self.held), self._stops
+        matches = [(before + end, -len(x.text)) for x in stops if (end := x.end_in(text))]
         text = self.held + text
-        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if matches or is_last:
+            for stop in stops:
+                stop.matched = 0
         if matches:
-            end, start = min(matches)
-            self.found, self.held = text[start:end], ""
-            return text[: end if self._include else start]
-        certain = len(text) if is_last else min(_start_of_partial(text, x) for x in self._stops)
+            end, back = min(matches)
+            self.found, self.held = text[end + back : end], ""
+            return text[: end if self._include else end + back]
+        certain = len(text) - max(stop.matched for stop in stops)
         self.held = text[certain:]
         return text[:certain]
-
-
-def _start_of_partial(text: str, stop: str) -> int:
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)

@@ -161,3 +161,19 @@ def test_an_output_that_is_not_this_batchs_is_left_alone(tmp_path):
     path.unlink()
     with Results(path, set()), pytest.raises(UnavailableError), Results(path, set()):
         pass
+
+
+async def test_a_line_that_finds_the_queue_full_waits_for_another_to_end(answer_with):
+    running, tries = set(), []
+
+    async def answer(n):
+        tries.append(n)
+        if running:
+            raise OverloadedError("The queue is full.")
+        running.add(n)
+        await asyncio.sleep(0.3)
+        running.clear()
+        return {}
+
+    assert await answer_with(answer) == 0
+    assert max(map(tries.count, tries)) == 2

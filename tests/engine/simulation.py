@@ -79,6 +79,13 @@ class Simulation:
         if self.steps:
             self.scheduler.confirm(self._run(self.steps.popleft()))
 
+    def restart(self):
+        """The device loses everything, its steps too. Return the sequences that are blamed."""
+        self.steps.clear()
+        self._rows, self._memory = {}, _Memory(self.limits)
+        self._adapters = {-1: None}
+        return self.scheduler.restart()
+
     def finish(self):
         self.arena_is_full = False
         for _ in range(20_000):

@@ -71,6 +71,8 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
                 device.scheduler.finish(rng.choice(sequences[-6:]), "abort")
             elif action < 0.36:
                 device.arena_is_full = not device.arena_is_full
+            elif action < 0.375 and seed % 4 == 0:
+                device.restart()
             elif action < 0.45:
                 device.submit()
             else:
@@ -181,3 +183,55 @@ def test_drafts_give_way_to_a_large_batch_and_to_a_poor_record():
         return device.stats.drafted_tokens
 
     assert drafted(1, 0.5) > 0 == drafted(5, 0.5) == drafted(1, 0.1)
+
+
+@pytest.mark.parametrize("cached", [0, 200])
+def test_a_short_prompt_shares_steps_with_a_long_one(cached):
+    device = Simulation(blocks=512)
+    device.add([2] * cached + [0], 1)
+    device.finish()
+    long = device.add([1] * 400, 1)
+    device.advance()
+    other, short = device.add([0] * 300, 1), device.add([2] * (cached + 5), 1)
+    for _ in range(3):
+        device.advance()
+    assert short.finish_reason and long.scheduled < 80 and not other.scheduled
+
+
+@pytest.mark.parametrize("lacking", [{}, {"max_rows": 1}, {"blocks": 110}])
+def test_an_urgent_prompt_runs_within_a_few_steps(lacking):
+    device = Simulation(**{"blocks": 512} | lacking)
+    long = device.add([1] * 400, 1, priority=10)
+    device.advance()
+    urgent = device.add([2] * 48, 1, priority=-10)
+    for _ in range(5):
+        device.advance()
+    assert urgent.finish_reason and not long.finish_reason
+    assert device.stats.preemptions == bool(lacking)
+    device.finish()
+
+
+def test_many_choices_that_await_a_slot_hold_up_nobody():
+    device = Simulation(adapter_slots=1, blocks=256)
+    device.add([1], 50, adapter=1)
+    device.advance()
+    for _ in range(200):
+        device.add([1], 1, adapter=2)
+    plain = device.add([1], 1)
+    for _ in range(3):
+        device.advance()
+    assert plain.finish_reason
+
+
+def test_what_ran_at_two_faults_runs_alone_and_is_blamed_for_a_third():
+    device = Simulation(blocks=256)
+    first, second = device.add([1], 100), device.add([2], 100)
+    for _ in range(2):
+        device.advance()
+        assert device.restart() == []
+    while len(first.tokens) < 10:
+        device.advance()
+        assert device.scheduler.running == [first]
+    while second not in device.scheduler.running:  # the first is cleared, and ends
+        device.advance()
+    assert device.restart() == [second]

@@ -129,14 +129,16 @@ def test_harmonys_channels():
 @pytest.mark.parametrize("form", TOOL_FORMATS, ids=lambda form: form.name)
 async def test_a_forced_call_is_in_the_models_own_syntax_and_fits_its_schema(form):
     model = bytes_with("text", form)
-    grammar = await model.compile(tools=TOOLS, tool_choice="required", single_call=True)
+    thinking = "may" if form is formats.HARMONY else "never"  # whose answer has then not begun
+    grammar = await model.compile(
+        tools=TOOLS, tool_choice="required", single_call=True, thinking=thinking
+    )
     for seed in range(8):
         reply = model.walk(grammar, seed)
-        _, text, [(name, arguments)] = parsed([reply], Formats(form, None), "never")
+        _, text, [(name, arguments)] = parsed([reply], Formats(form, None), thinking)
         assert (text, name) == ("", "weather") and form.opener in reply
         jsonschema.validate(arguments, SCHEMA)
     for days, fits in (3, True), ("x", False):
-        written = form.variants[0] if form is formats.HARMONY else form  # as the model has it
-        call = written.spell([("weather", ARGUMENTS | {"days": days})])
+        call = form.spell([("weather", ARGUMENTS | {"days": days})])
         assert model.admits(grammar, call.removesuffix(formats.CALL)) == fits  # which is an EOS
     model.grammars.close()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
@@ -39,6 +40,7 @@ class _Batch:
         self._config = config
         self._requests, self._results = expand(requests), expand(results)
         self._failures = 0
+        self._turned_away: deque[asyncio.Event] = deque()
         self._ids: list[str] = []
         """Of every line, in order."""
 
@@ -99,7 +101,7 @@ class _Batch:
 
     async def _settle(self, llm: library.LLM, results: Results, line: Line) -> None:
         try:
-            body = await _answer(llm, line)
+            body = await self._answer(llm, line)
         except (FaultError, UnavailableError):  # the model has ended
             raise
         except Exception as error:  # if unforeseen too, or no run would ever get past this line
@@ -116,12 +118,18 @@ class _Batch:
             elif self._failures == _MOST_LOGGED + 1:
                 log.warning("More lines have failed. %s lists them all.", self._results)
 
-
-async def _answer(llm: library.LLM, line: Line) -> object:
-    if line.problem:
-        raise RequestError(line.problem)
-    while True:
-        try:
-            return await llm.post(line.url, line.body)
-        except OverloadedError:
-            await asyncio.sleep(0.1)
+    async def _answer(self, llm: library.LLM, line: Line) -> object:
+        """An idle engine takes any line, so one that is turned away has another to wait for."""
+        if line.problem:
+            raise RequestError(line.problem)
+        while True:
+            is_refused = False
+            try:
+                return await llm.post(line.url, line.body)
+            except OverloadedError:
+                is_refused = True
+            finally:
+                if not is_refused and self._turned_away:
+                    self._turned_away.popleft().set()
+            self._turned_away.append(room := asyncio.Event())
+            await room.wait()

@@ -123,6 +123,11 @@ class KVCacheManager:
         self._secret = xxh3_128_intdigest(b"", self._secret) >> 64
         self.pool.evict_all()
 
+    def clear(self) -> None:
+        """The ranks have lost every block. No sequence may hold any."""
+        self.pool.evict_all()
+        self._new_blocks, self.pool.moves = [], []
+
     def end_step(self) -> tuple[bytes, bytes]:
         """Return `Step.new_blocks` and `Step.copies`."""
         new_blocks, copies = array("i"), array("i")

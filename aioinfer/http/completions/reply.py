@@ -95,7 +95,7 @@ async def send_reply(
         usage = options.stream_options or StreamOptions()
         if model.config.enable_force_include_usage:
             usage = StreamOptions(include_usage=True, continuous_usage_stats=True)
-        async with EventStream(exchange.http, model.config.sse_keep_alive_interval) as events:
+        async with EventStream(exchange.http, model.config.keep_alive) as events:
             try:
                 await _Stream(reply, generation, dialect, usage).send_to(events)
             except ConnectionError:

@@ -38,7 +38,7 @@ async def create(exchange: Exchange, model: Model, body: MessagesRequest) -> web
 async def _stream(
     exchange: Exchange, model: Model, generation: Generation, builder: Builder
 ) -> web.StreamResponse:
-    async with EventStream(exchange.http, model.config.sse_keep_alive_interval) as stream:
+    async with EventStream(exchange.http, model.config.keep_alive) as stream:
         try:
             await generation.relay(lambda deltas: stream.pace(builder.add(deltas[0])))
         except ConnectionError:

@@ -67,7 +67,7 @@ async def _stream(
         builder.add(deltas)
         return events.pace(builder.take_events())
 
-    async with EventStream(exchange.http, model.config.sse_keep_alive_interval) as events:
+    async with EventStream(exchange.http, model.config.keep_alive) as events:
         events.send(builder.take_events())
         try:
             await generation.relay(send)

@@ -9,7 +9,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 _SOURCES = [Path(__file__).with_name(name) for name in ("kernels.c", "matrix.c")]
 _FLAGS = ("-O3", "-fno-trapping-math", "-fno-math-errno", "-fopenmp", "-fPIC", "-shared")
@@ -26,12 +26,20 @@ def load_library() -> ctypes.CDLL:
     with suppress(OSError, RuntimeError):  # no home, or one that cannot be written or run from
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "aioinfer")
         cache.mkdir(parents=True, exist_ok=True)
-        if not (cache / name).exists():
+        if not _is_whole(cache / name):
             with tempfile.TemporaryDirectory(dir=cache) as draft:
-                _compile(Path(draft, name)).replace(cache / name)
+                code = (built := _compile(Path(draft, name))).read_bytes()
+                built.write_bytes(code + xxh3_128_digest(code))
+                built.replace(cache / name)
         return ctypes.CDLL(str(cache / name))
     with tempfile.TemporaryDirectory(prefix="aioinfer-") as folder:
         return ctypes.CDLL(str(_compile(Path(folder, name))))
+
+
+def _is_whole(path: Path) -> bool:
+    """It ends with its own digest. Loading one that a crash has cut short would be a SIGBUS."""
+    stored = path.read_bytes() if path.exists() else b""
+    return stored[-16:] == xxh3_128_digest(stored[:-16])
 
 
 def _compile(target: Path) -> Path:
