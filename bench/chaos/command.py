@@ -3,10 +3,14 @@
 A round starts a server for a tiny model on loopback, deals it faults that it must survive, and
 then one or two that end it. docs/reliability.md has the promises. The exit status is 1 if one was
 broken. The seed fixes each round's layout, faults and requests, but not the machine's timing.
+
+With --restarts N, servers run with --max-restarts instead, one for each kind of cache and layout.
+Their workers are killed or frozen N times in all, and no request may be lost or changed.
 """
 
 import argparse
 import asyncio
+import math
 import resource
 import signal
 import sys
@@ -19,7 +23,8 @@ import uvloop
 
 from bench import flags
 from bench.chaos.faults import Fault, draw_plan
-from bench.chaos.questions import prepare
+from bench.chaos.questions import KINDS, prepare
+from bench.chaos.recovery import LAYOUTS, Life
 from bench.chaos.round import Deadlines, Result, Round
 from bench.client import ServerError
 from bench.report import Row, table, write_json
@@ -31,11 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that they are ended too
     try:
         with tempfile.TemporaryDirectory() as folder:
-            results = uvloop.run(_play(args, Path(folder)))
+            play = _play_restarts if args.restarts else _play_rounds
+            tables = uvloop.run(play(args, Path(folder)))
     except ServerError as error:
         print(error, file=sys.stderr)
         return 1
-    tables = summarize(results, args.seed)
     for rows in tables.values():
         print("\n" + table(rows))
     if args.output:
@@ -43,7 +48,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     return int(any(row.problem for rows in tables.values() for row in rows))
 
 
-async def _play(args: argparse.Namespace, folder: Path) -> dict[int, Result]:
+async def _play_restarts(args: argparse.Namespace, folder: Path) -> dict[str, list[Row]]:
+    deadlines, room = Deadlines(args.step_timeout, args.slack), asyncio.Semaphore(args.jobs)
+    faults, lives = math.ceil(args.restarts / len(args.kinds) / len(LAYOUTS)), []
+    for kind in args.kinds:
+        (folder / kind).mkdir()
+        questions = await prepare(folder / kind, kind)
+        lives += [
+            Life(folder / kind, questions, layout, deadlines, faults, f"{args.seed}{kind}{layout}")
+            for layout in LAYOUTS
+        ]
+
+    async def play(life: Life) -> Row:
+        async with room:
+            row = await life.play()
+        print(f"{row.name}: {row.problem or 'no request was harmed'}", flush=True)
+        return row
+
+    return {"restarts": await asyncio.gather(*map(play, lives))}
+
+
+async def _play_rounds(args: argparse.Namespace, folder: Path) -> dict[str, list[Row]]:
     questions, deadlines = await prepare(folder), Deadlines(args.step_timeout, args.slack)
     numbers, results = iter(args.only or range(1, args.rounds + 1)), {}
 
@@ -59,7 +84,7 @@ async def _play(args: argparse.Namespace, folder: Path) -> dict[int, Result]:
     async with asyncio.TaskGroup() as jobs:
         for _ in range(args.jobs):
             jobs.create_task(job())
-    return results
+    return summarize(results, args.seed)
 
 
 def summarize(results: dict[int, Result], seed: int) -> dict[str, list[Row]]:
@@ -130,6 +155,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=1, help=default)
     add("--rounds", type=flags.count, default=145, help=default)
     add("--only", type=flags.count, nargs="+", metavar="ROUND", help="play just these")
+    add(
+        "--restarts",
+        type=flags.count,
+        metavar="N",
+        help="recover from N faults, in place of rounds",
+    )
+    add("--kinds", nargs="+", choices=KINDS, default=[*KINDS], help="for --restarts; default: all")
     add("--jobs", type=flags.count, default=1, help=f"rounds that run at once; {default}")
     add("--step-timeout", type=flags.positive, default=10, help=f"a start gets twice; {default}")
     add("--slack", type=flags.positive, default=15, help=f"seconds past a deadline; {default}")

@@ -16,6 +16,7 @@ from typing import Any
 import aiohttp
 import numpy as np
 import orjson
+from msgspec.structs import asdict
 
 from bench.client import ServerError
 from bench.models import TOY
@@ -23,6 +24,35 @@ from bench.server import serve
 
 BASE = "base"
 ADAPTERS = ("first", "second")
+# One model for each kind of cache, as changes to `TOY`.
+KINDS: dict[str, dict[str, Any]] = {
+    "full": {"model_type": "llama"},
+    "windowed": {
+        "model_type": "gemma3_text",
+        "head_dim": 16,
+        "sliding_window": 8,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "recurrent": {
+        "model_type": "qwen3_5_text",
+        "head_dim": 16,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    },
+    "latent": {
+        "model_type": "deepseek_v3",
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 2,
+        "q_lora_rank": 48,
+        "kv_lora_rank": 32,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 16,
+    },
+}
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 _SCHEMA = {
     "type": "object",
@@ -78,9 +108,9 @@ def flags_for(folder: Path) -> list[str]:
     ]
 
 
-async def prepare(folder: Path) -> list[Question]:
+async def prepare(folder: Path, kind: str = "full") -> list[Question]:
     """Save the model in `folder`, and each adapter in a folder of its name there."""
-    models, questions = _save_models(folder), _questions()
+    models, questions = _save_models(folder, kind), _questions()
     env = {**os.environ, "OMP_NUM_THREADS": "1"}
     with serve(str(folder), *flags_for(folder), "--kv-cache-memory-bytes=8M", env=env) as server:
         async with aiohttp.ClientSession(server.target.url) as session:
@@ -117,7 +147,7 @@ def _questions() -> list[Question]:
     return questions
 
 
-def _save_models(folder: Path) -> dict[str, Any]:
+def _save_models(folder: Path, kind: str) -> dict[str, Any]:
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -133,7 +163,8 @@ def _save_models(folder: Path) -> dict[str, Any]:
     disable_progress_bar()
     generator = torch.Generator().manual_seed(0)
     TOY.save(folder)
-    config = AutoConfig.from_pretrained(folder, bos_token_id=None, eos_token_id=TOY.vocab_size - 1)
+    marks = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": TOY.vocab_size - 1}
+    config = AutoConfig.for_model(**asdict(TOY) | marks | KINDS[kind])
     models = {BASE: scramble(AutoModelForCausalLM.from_config(config), "")}
     models[BASE].save_pretrained(folder)
     for name in ADAPTERS:

@@ -12,7 +12,7 @@ import aiohttp
 import psutil
 
 from bench.chaos.checks import check_exit, check_requests
-from bench.chaos.faults import BUSY, STARTING, Blow, Fault, Plan
+from bench.chaos.faults import BUSY, STARTING, Blow, Fault, Layout, Plan
 from bench.chaos.processes import Ranks, until
 from bench.chaos.questions import Question, flags_for
 from bench.chaos.traffic import Outcome, Traffic
@@ -76,7 +76,7 @@ class Round:
 
     async def play(self) -> Result:
         plan, ranks, result = self._plan, self._ranks, self._result
-        with ranks.running(self._arguments()):
+        with ranks.running(arguments(self._folder, plan.layout, self._deadlines)):
             try:
                 await self._live()
                 result.problems.extend(await self._check_end())
@@ -87,16 +87,6 @@ class Round:
         faults = plan.last.faults
         result.problems += check_requests(plan.layout, faults, self._ended_at, result.outcomes)
         return result
-
-    def _arguments(self) -> list[str]:
-        folder, deadlines = self._folder, self._deadlines
-        return [
-            *(str(folder), *flags_for(folder), *_FLAGS, f"--lora-root={folder}"),
-            f"--kv-cache-memory-bytes={_POOL * _TOKEN_BYTES // len(self._plan.layout.ranks)}",
-            f"--step-timeout={deadlines.step}",
-            f"--startup-timeout={deadlines.startup}",
-            f"--shutdown-timeout={deadlines.patience}",  # so that a stop must answer all
-        ]
 
     async def _live(self) -> None:
         plan, ranks, patience = self._plan, self._ranks, self._deadlines.patience
@@ -131,7 +121,7 @@ class Round:
             await self._press(url, traffic)
         metrics = await until_idle(url, first, deadlines.slack)
         result.was_measured = True
-        result.preemptions, result.accepted_drafts = _pressure(metrics)
+        result.preemptions, result.accepted_drafts = pressure(metrics)
 
         after = self._descriptors()
         if len(after) != len(self._plan.layout.ranks):
@@ -144,12 +134,12 @@ class Round:
 
     async def _press(self, url: str, traffic: Traffic) -> None:
         """Until it has answered, preempted and drafted. When that is depends on the timing."""
-        goal = _answered(traffic) + _ANSWERS
+        goal = traffic.answered + _ANSWERS
         deadline = time.monotonic() + self._deadlines.step + self._deadlines.slack
         while time.monotonic() < deadline and not self._ranks.has_ended():
-            if _answered(traffic) >= goal:
+            if traffic.answered >= goal:
                 async with aiohttp.request("GET", f"{url}/metrics") as response:
-                    if all(_pressure(await response.text())):
+                    if all(pressure(await response.text())):
                         return
             await asyncio.sleep(0.05)
 
@@ -221,11 +211,18 @@ class Round:
         return problems
 
 
-def _answered(traffic: Traffic) -> int:
-    return sum(each.ending == "right" and each.kind != "bad body" for each in traffic.outcomes)
+def arguments(folder: Path, layout: Layout, deadlines: Deadlines, pool: int = _POOL) -> list[str]:
+    return [
+        *(str(folder), *flags_for(folder), *_FLAGS, f"--lora-root={folder}"),
+        f"--kv-cache-memory-bytes={pool * _TOKEN_BYTES // len(layout.ranks)}",
+        f"--step-timeout={deadlines.step}",
+        f"--startup-timeout={deadlines.startup}",
+        f"--shutdown-timeout={deadlines.patience}",  # so that a stop must answer all
+    ]
 
 
-def _pressure(metrics: str) -> list[float]:
+def pressure(metrics: str) -> list[float]:
+    """Preemptions, and accepted drafts."""
     return [
         sum(map(float, re.findall(rf"^vllm:{name}\S* (\S+)$", metrics, re.MULTILINE)))
         for name in ("num_preemptions_total", "spec_decode_num_accepted_tokens_total")

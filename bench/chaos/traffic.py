@@ -46,6 +46,10 @@ class Traffic:
         self._patience = patience
         self._flowing = False
 
+    @property
+    def answered(self) -> int:
+        return sum(each.ending == "right" and each.kind != "bad body" for each in self.outcomes)
+
     @asynccontextmanager
     async def flowing(self) -> AsyncIterator[None]:
         """Leaving it waits for the requests that are under way, unless something was raised."""
@@ -162,9 +166,10 @@ def _read(status: int, reply: bytes, judge: Judge) -> tuple[Ending, str]:
 
 
 def _events(reply: bytes) -> list[dict[str, Any]]:
-    if not reply.startswith(b"data: "):
+    if not reply.startswith((b"data: ", b":")):
         return [orjson.loads(reply)]
-    *events, last = (line.removeprefix(b"data: ") for line in reply.split(b"\n") if line)
+    lines = (line for line in reply.split(b"\n") if line and not line.startswith(b":"))
+    *events, last = (line.removeprefix(b"data: ") for line in lines)
     if last != b"[DONE]":
         raise ValueError("the stream has no end")
     return [orjson.loads(event) for event in events]

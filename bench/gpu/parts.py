@@ -45,7 +45,7 @@ PARTS = (
     Part("tests", "bench.gpu.suite:run", 360, "the tests of the kernels and of the GPU path"),
     Part("parity", "bench.gpu.parity:run", 150, "two served layers against transformers"),
     Part("memory", "bench.gpu.suite:run_memory_tests", 120, "a server's share of the card"),
-    Part("nccl", "bench.gpu.nccl:run", 240, "timed collectives, and two ranks against one"),
+    Part("nccl", "bench.gpu.nccl:run", 330, "timed collectives, two ranks against one, restarts"),
     Part(
         "serve", "bench.gpu.serve:run", 270, "Llama-3.1-8B's shape over HTTP, with random weights"
     ),

@@ -35,6 +35,14 @@ def test_a_short_run(tmp_path):
     assert sum(counts.get("right", 0) for counts in figures["requests"].values()) > 12
 
 
+def test_a_short_run_with_restarts(tmp_path):
+    flags = f"--restarts 4 --kinds recurrent --jobs 2 --output {tmp_path}/out.json".split()
+    subprocess.run([sys.executable, "-m", "bench.chaos", *flags], cwd=ROOT, check=True)
+    lives = [row["figures"] for row in json.loads((tmp_path / "out.json").read_text())["restarts"]]
+    assert sum(each["kills"] + each["freezes"] for each in lives) == 4
+    assert all(each["answered"] >= 60 for each in lives)
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chaos")

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-COMMANDS = """adapters agents chaos cpu embeddings host latency limits load peers ranks soak
-    speculation structured"""
+COMMANDS = """adapters agents chaos cpu embeddings host images latency limits load neighbours
+    peers ranks soak speculation structured"""
 
 
 @pytest.mark.parametrize("name", COMMANDS.split())

@@ -1,5 +1,7 @@
 """`aioinfer batch`: as a real process, and in this one with a stand-in for the model."""
 
+import asyncio
+import inspect
 import json
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -12,7 +14,7 @@ from aioinfer.cli.batch import _Batch
 from aioinfer.cli.batch.lines import read_lines
 from aioinfer.cli.batch.results import Results
 from aioinfer.config import Config
-from aioinfer.errors import ConfigError, FaultError, UnavailableError
+from aioinfer.errors import ConfigError, FaultError, OverloadedError, UnavailableError
 from tests import reference
 from tests.servers import Server, wait_for
 
@@ -101,7 +103,8 @@ def answer_with(tmp_path, monkeypatch):
 
     def run(answer):
         async def post(url, body):
-            return answer(body["number"])
+            reply = answer(body["number"])
+            return await reply if inspect.isawaitable(reply) else reply
 
         llm = SimpleNamespace(post=post, max_num_seqs=256)
         monkeypatch.setattr("aioinfer.library.open", lambda **_: nullcontext(llm))

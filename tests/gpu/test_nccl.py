@@ -6,6 +6,7 @@ loopback sockets. With AIOINFER_TEST_OVER_GLOO=1 the same tests run on the CPU, 
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -113,3 +114,14 @@ def test_the_probe_passes_and_collectives_are_timed(machine, findings, record_pr
 def test_two_ranks_give_one_ranks_tokens(tokens_of, one_ranks_tokens, flags):
     """On one GPU, torch refuses symmetric memory, and the ranks must go on without it."""
     assert tokens_of(*flags.split()) == one_ranks_tokens
+
+
+@pytest.mark.parametrize("harm", ["kill", "suspend"])
+def test_a_restart_changes_no_token(machine, tiny, one_ranks_tokens, record_property, harm):
+    """Rank 0 is left inside a collective, which it has to abort."""
+    flags = "-tp=2", "--max-restarts=1", "--step-timeout=5"
+    with Server(tiny.folder, *FLAGS, *flags, env=machine.env) as server:
+        getattr(server.ready().worker(1), harm)()
+        assert server.tokens(PROMPTS, max_tokens=16) == one_ranks_tokens[0]
+        record_property(f"{harm}_pause_s", float(re.search(r"Recovered in (\S+) s", server.log)[1]))
+        assert "SLOWER" not in server.log

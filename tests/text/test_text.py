@@ -80,3 +80,9 @@ def test_stops_do_not_depend_on_how_text_is_cut(parts, stops, include):
             break
         assert any(stop.startswith(finder.held) for stop in stops)
     assert output + finder.held == expected
+
+
+def test_a_long_stop_is_found_after_a_longer_run_of_its_first_character():
+    finder = StopFinder(["-" * 1023 + "x", *(f"-{n:01023}" for n in range(63))], include=False)
+    assert "".join(finder.feed("---") for _ in range(1000)) == "-" * (3000 - 1023)
+    assert (finder.feed("xy"), finder.found) == ("", "-" * 1023 + "x")
