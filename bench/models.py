@@ -39,9 +39,7 @@ class Llama(Struct, frozen=True, kw_only=True):
 
     def save(self, folder: Path, **more: Any) -> None:
         config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **asdict(self)}
-        write_json(folder / "config.json", config | more)
-        write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
-        _tokenizer(self.vocab_size).save(str(folder / "tokenizer.json"))
+        save_checkpoint(folder, config | more)
 
 
 class Qwen3Moe(Llama, frozen=True, kw_only=True):
@@ -57,6 +55,13 @@ class Qwen3Moe(Llama, frozen=True, kw_only=True):
     def save(self, folder: Path, **more: Any) -> None:
         family = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
         super().save(folder, **family, head_dim=self.head_dim, norm_topk_prob=True, **more)
+
+
+def save_checkpoint(folder: Path, config: dict[str, Any]) -> None:
+    """All but the weights."""
+    write_json(folder / "config.json", config)
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+    _tokenizer(config["vocab_size"]).save(str(folder / "tokenizer.json"))
 
 
 def _tokenizer(size: int) -> Tokenizer:

@@ -159,7 +159,7 @@ def _parser() -> argparse.ArgumentParser:
         "--restarts",
         type=flags.count,
         metavar="N",
-        help="recover from N faults, in place of rounds",
+        help="recover from N faults instead",
     )
     add("--kinds", nargs="+", choices=KINDS, default=[*KINDS], help="for --restarts; default: all")
     add("--jobs", type=flags.count, default=1, help=f"rounds that run at once; {default}")

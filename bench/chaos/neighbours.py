@@ -53,7 +53,8 @@ def _ordinary() -> Iterator[Call]:
 
 
 def _heavy(words: int) -> dict[str, list[Call]]:
-    rules = [f"{outer}: {f'{inner} ' * 40}" for outer, inner in pairwise("ABCD")]
+    rules = ["start: A", "D: /a*/", *(f"{a}: {f'{b} ' * 40}" for a, b in pairwise("ABCD"))]
+    wide = " | ".join(f"/{n}a+/" for n in range(5500))
     enums = ({"enum": [f"{n}-{value}" for value in range(20_000)]} for n in range(24))
     stops = ["-" * 1023 + "x", *(f"-{n:01023}" for n in range(63))]
     dashes = {"structured_outputs": {"regex": "-{4000}"}, "max_tokens": 32, "n": 8}
@@ -61,10 +62,8 @@ def _heavy(words: int) -> dict[str, list[Call]]:
     url = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
     return {
-        "a grammar that explodes": [
-            _constrained(grammar="\n".join(["start: A", *rules, "D: /a*/"]))
-        ],
-        "a grammar of 60 KB": [_constrained(regex="|".join(f"{n}a+" for n in range(9000)))],
+        "a grammar that explodes": [_constrained(grammar="\n".join(rules))],
+        "a grammar of 60 KB": [_constrained(grammar=f"start: {wide}")],
         "24 enums of 20,000": [_constrained(json=each) for each in enums],
         "15 MB to tokenize": [_call("/tokenize", prompt="a b " * 3_700_000)],
         "15 MB of prompt": [_call(_TEXT, prompt="a b " * 3_700_000)],

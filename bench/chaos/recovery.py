@@ -75,7 +75,7 @@ class Life:
                     await self._strike(ranks, draw)
                 await self._await_answers(ranks, traffic)
             metrics = await until_idle(url, await ranks.find(0, 0), self.deadlines.slack)
-            holdings.append(await _holdings(ranks))
+            holdings.append(_holdings(ranks))
         self._figures["preemptions"], self._figures["accepted_drafts"] = pressure(metrics)
         self._judge_requests(traffic)
         self._judge_holdings(*holdings)
@@ -124,8 +124,8 @@ class Life:
             self._problems.append(f"rank 0 went from {first} to {last}")
 
 
-async def _holdings(ranks: Ranks) -> _Holdings:
-    first = await ranks.find(0, 0)
+def _holdings(ranks: Ranks) -> _Holdings:
+    first = psutil.Process(ranks.hosts[0].pid)
     # Python's pools add threads as the load asks, so only those of the backend are counted.
     names = (each.read_text() for each in Path(f"/proc/{first.pid}/task").glob("*/comm"))
     threads = sum("gloo" in name for name in names)

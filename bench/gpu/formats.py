@@ -33,15 +33,18 @@ def run(options: Options) -> Iterator[Row]:
 
 
 def _one_stream(options: Options, name: str, model: Llama, **config: Any) -> Row:
-    workload = replace(WORKLOADS["one stream"][0], vocab_size=model.vocab_size)
-    # Small limits, so that a start compiles and captures little.
-    flags = "--max-num-seqs=1", "--max-num-batched-tokens=16", "--load-format=dummy"
     with tempfile.TemporaryDirectory() as folder:
         model.save(Path(folder), **config)
-        with serve(
-            folder, f"--device={options.device}", *flags, patience=0.8 * options.seconds
-        ) as server:
-            if warnings := server.fallbacks():
-                return Row(name, problem=f"the server fell back: {warnings[0]}")
-            target = dataclasses.replace(server.target, timeout=options.seconds / 4)
-            return load(name, target, workload.toy() if options.toy else workload, 1)
+        return one_stream(options, name, folder, model.vocab_size)
+
+
+def one_stream(options: Options, name: str, folder: str, vocab_size: int) -> Row:
+    workload = replace(WORKLOADS["one stream"][0], vocab_size=vocab_size)
+    # Small limits, so that a start compiles and captures little.
+    flags = "--max-num-seqs=1", "--max-num-batched-tokens=16", "--load-format=dummy"
+    patience = 0.8 * options.seconds
+    with serve(folder, f"--device={options.device}", *flags, patience=patience) as server:
+        if warnings := server.fallbacks():
+            return Row(name, problem=f"the server fell back: {warnings[0]}")
+        target = dataclasses.replace(server.target, timeout=options.seconds / 4)
+        return load(name, target, workload.toy() if options.toy else workload, 1)

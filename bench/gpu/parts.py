@@ -52,9 +52,11 @@ PARTS = (
     Part("ceilings", "bench.gpu.ceilings:run", 40, "copy bandwidth and matmul rate"),
     Part("attention", "bench.gpu.attention:run", 90, "paged attention against SDPA"),
     Part("formats", "bench.gpu.formats:run", 240, "one stream in FP8, in 4 bits and from experts"),
+    Part("families", "bench.gpu.families:run", 300, "one stream from Qwen3.5, 3.6 and gpt-oss"),
     Part("matrices", "bench.gpu.matrices:run", 120, "quantized and expert products against torch"),
     Part("kernels", "bench.gpu.kernels:run", 60, "norm, RoPE, SiLU and sampling against torch"),
     Part("recurrence", "bench.gpu.recurrence:run", 90, "DeltaNet and Mamba-2 against torch"),
+    Part("latent", "bench.gpu.latent:run", 90, "latent attention and its indexer against torch"),
     Part("adapters", "bench.gpu.adapters:run", 60, "LoRA's shrink and expand against torch"),
 )
 

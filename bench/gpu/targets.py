@@ -46,6 +46,10 @@ _TARGETS = (
     _Target("formats", "FP8", "speedup", "one stream, speed over bfloat16's", 1.5),
     _Target("formats", "4-bit", "speedup", "one stream, speed over bfloat16's", 2),
     _Target("formats", "experts", "per_token_p50_ms", "Qwen3-30B-A3B, ms a token", 5.5, True),
+    *(
+        _Target("families", name, "ceiling_percent", "% of the bandwidth's limit", share)
+        for name, share in {"Qwen3.5-27B": 80, "Qwen3.6-35B-A3B": 60, "gpt-oss-20b": 60}.items()
+    ),
     _Target("matrices", "resident*", "excess_percent", "% over the checkpoint", 5, at_most=True),
 )
 
