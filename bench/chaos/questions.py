@@ -30,6 +30,7 @@ KINDS: dict[str, dict[str, Any]] = {
     "windowed": {
         "model_type": "gemma3_text",
         "head_dim": 16,
+        "tie_word_embeddings": False,  # or it would only repeat a token
         "sliding_window": 8,
         "layer_types": ["sliding_attention", "full_attention"],
     },
@@ -53,6 +54,7 @@ KINDS: dict[str, dict[str, Any]] = {
         "v_head_dim": 16,
     },
 }
+_NEWLINE = "198"
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 _SCHEMA = {
     "type": "object",
@@ -134,6 +136,7 @@ def _questions() -> list[Question]:
         plain = short | {"prompt": text}
         chat = short | {"messages": [{"role": "user", "content": text[:8] + text}]}
         schema = {"structured_outputs": {"json": _SCHEMA}, "max_tokens": 80}
+        schema["logit_bias"] = {_NEWLINE: -100}  # or indents could take all 80
         sampled = {"n": 3, "temperature": 0.8, "top_p": 0.95, "seed": draw.getrandbits(32)}
         few = {"allowed_token_ids": [64, 65, 66], "max_tokens": 24}  # it repeats, so drafts hit
         questions += [
@@ -167,8 +170,10 @@ def _save_models(folder: Path, kind: str) -> dict[str, Any]:
     config = AutoConfig.for_model(**asdict(TOY) | marks | KINDS[kind])
     models = {BASE: scramble(AutoModelForCausalLM.from_config(config), "")}
     models[BASE].save_pretrained(folder)
+    # PEFT takes any MLP of DeepSeek's for experts.
+    targets = ["q_b_proj", "kv_a_proj_with_mqa", "o_proj"] if kind == "latent" else "all-linear"
     for name in ADAPTERS:
-        lora = LoraConfig(r=4, target_modules="all-linear")
+        lora = LoraConfig(r=4, target_modules=targets)
         models[name] = scramble(get_peft_model(copy.deepcopy(models[BASE]), lora), "lora_")
         models[name].save_pretrained(folder / name)
     return models

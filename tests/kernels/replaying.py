@@ -11,13 +11,25 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from aioinfer.device import Device, Download
 from aioinfer.kernels.selection import KernelCheck
 from aioinfer.kernels.triton.launch import interpret
-from aioinfer.layers.weights import Weights
+from aioinfer.models.registry import manifest_of
 from aioinfer.runner.startup import Startup
 
 
 def poison(tensor):
     """What memory holds before it is written. No index survives this integer."""
+    if tensor.dtype == torch.uint8:  # the KV cache, in which these bytes are NaN
+        return tensor.fill_(255)
     return tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).min)
+
+
+def at_once(function):
+    """Out of every dispatch mode's sight. Building a model reads values, and may."""
+
+    def unseen(*args, **options):
+        with _disable_current_modes():
+            return function(*args, **options)
+
+    return unseen
 
 
 class PretendGpu(Device):
@@ -43,16 +55,9 @@ class ReplayDevice(PretendGpu):
         def launch(*args, **options):
             self._queue.append(partial(interpret, *args, **options))
 
-        def at_once(read):
-            def reading(*args):
-                with _disable_current_modes():  # safetensors needs its tensors at once
-                    return read(*args)
-
-            return reading
-
         with (
-            patch.object(Weights, "read", at_once(Weights.read)),
-            patch.object(Weights, "matrix", at_once(Weights.matrix)),
+            patch.object(Startup, "_load_model", at_once(Startup._load_model)),
+            patch("aioinfer.runner.startup.manifest_of", at_once(manifest_of)),
             patch("aioinfer.kernels.triton.launch.interpret", launch),
             patch.object(KernelCheck, "faults", lambda *args: {}),
             patch.object(Startup, "_check_logits", lambda *args: None),

@@ -38,7 +38,8 @@ def check(capability, spec, dtype="bfloat16", parallel=None, only=None, **settin
         start(spec, parallel, dtype=dtype, max_num_batched_tokens=9, **settings)
     launches = {launch.variant: launch for launch in recorder.launches}.values()
     assert {launch.name for launch in launches} >= ATTENTION | STREAMING
-    assert sum(launch.name == "_paged_attention" for launch in launches) >= 2, "short and long"
+    tiles = 1 if dtype == "float32" else 2  # short and long, which in float32 are alike
+    assert sum(launch.name == "_paged_attention" for launch in launches) >= tiles
     for launch in launches:
         if only and launch.name not in only:
             continue
@@ -102,7 +103,7 @@ def test_gelu_float32_norms_and_partial_or_no_rotation():
             triton.rope_and_cache(
                 cases.normal(2, 40, head), batch, cos_sin_cache, cache, qk_norm, 0.1
             )
-    assert len(recorder.launches) == 4
+    assert len(recorder.launches) == 6
     for binary in map(compile_launch, recorder.launches):
         assert binary.spilled == 0
         assert "ld.global.v4" in binary.ptx and "global.b16" not in binary.ptx

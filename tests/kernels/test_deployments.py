@@ -14,9 +14,11 @@ from aioinfer.config import Config
 from aioinfer.device import CudaDevice
 from aioinfer.errors import ConfigError
 from aioinfer.loader.fit import Fit
+from aioinfer.models.registry import manifest_of
 from aioinfer.parallel import ParallelState
 from aioinfer.units import GIB
 from tests.kernels.dry_run import MetaDevice, recording, start
+from tests.kernels.replaying import at_once
 from tests.kernels.shapes import LLAMA, spec
 from tests.kernels.test_dry_run import run_step
 
@@ -74,6 +76,8 @@ def allocator(monkeypatch):
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", allocator.reset_peak)
     # The sizes between these are in test_dry_run.py, and depth changes nothing about them.
     monkeypatch.setattr("aioinfer.runner.startup.buckets", lambda most: [1, most])
+    for module in "startup", "cache_sizing":  # a manifest's tensors are on `meta` on a GPU too
+        monkeypatch.setattr(f"aioinfer.runner.{module}.manifest_of", at_once(manifest_of))
     return allocator
 
 

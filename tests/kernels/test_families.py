@@ -1,6 +1,7 @@
 """The newer families at real widths: the dry run, and all that it launches through the compiler."""
 
 import pytest
+from transformers import AutoConfig
 
 from aioinfer.parallel import ParallelState
 from bench.gpu.families import CONFIGS, spec_of
@@ -11,12 +12,18 @@ from tests.kernels.test_dry_run import assert_warm_up_covers_serving
 pytestmark = pytest.mark.offline
 
 SHALLOW = {"num_hidden_layers": 4, "dtype": "bfloat16"}
-# What is not stated is transformers' default, which is a published model's.
+
+
+def default(model_type, **settings):
+    """transformers' defaults are a published model's."""
+    return AutoConfig.for_model(model_type, **settings).to_dict() | {"dtype": "bfloat16"}
+
+
 WIDTHS = {
     **{name: (config | SHALLOW, 1) for name, config in CONFIGS.items()},
-    "DeepSeek-V3.2": ({"model_type": "deepseek_v32"} | SHALLOW, 8),
-    "Gemma-4": ({"model_type": "gemma4_text"} | SHALLOW, 1),
-    "Nemotron-H": ({"model_type": "nemotron_h", "hybrid_override_pattern": "ME*-"} | SHALLOW, 1),
+    "DeepSeek-V3.2": (default("deepseek_v32", num_hidden_layers=4), 8),
+    "Gemma-4": (default("gemma4_text", num_hidden_layers=6), 1),
+    "Nemotron-H": (default("nemotron_h", hybrid_override_pattern="ME*-"), 1),
 }
 
 

@@ -61,8 +61,8 @@ def test_steps_too_large_for_a_graph_mix_with_replays(llama, eager):
 def test_a_frozen_python_value_is_caught(llama, monkeypatch):
     advance = InputBuffers.advance
 
-    def advance_by_the_hosts_count(self, size, adapted):
-        [batch] = advance(self, size, adapted)
+    def advance_by_the_hosts_count(self, *args):
+        [batch] = advance(self, *args)
         starts = batch.query_start_loc.clamp(max=int(self._host.query_start_loc[-1]))
         return [dataclasses.replace(batch, query_start_loc=starts)]
 

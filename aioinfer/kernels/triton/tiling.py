@@ -113,9 +113,7 @@ def tiling_for(
     gpu: Gpu, group: int, head_dim: int, dtype: torch.dtype, rope_dim: int = 0
 ) -> Tiling:
     """`group` is a `group_size`. Only a latent has a `rope_dim`, which follows its `head_dim`."""
-    if (
-        dtype.itemsize == 2 and not rope_dim
-    ):  # bfloat16 and float16 take the same room and the same time
+    if dtype.itemsize == 2 and not rope_dim:  # bfloat16 and float16 take the same room and time
         for winner in read_winners(TILES_FILE).get(gpu.capability, ()):
             if (winner.group, winner.head_dim) == (group, head_dim):
                 return winner.tiling
@@ -142,6 +140,7 @@ def reasoned_tiling(
     short = tile(16, 64 if dims <= 128 else 32, 4, 5)
     if dims > 128:
         return Tiling(short, tile(64, 32, 8, 3), dims)
-    if dims == 128 and not gpu.roomy:
+    widens_by_shifts = dtype.itemsize == 1 and gpu.capability == 80  # which takes more registers
+    if dims == 128 and (widens_by_shifts or not gpu.roomy):
         return Tiling(short, tile(128, 32, 8, 5), dims)
     return Tiling(short, tile(128, 64, 8, 5), dims)

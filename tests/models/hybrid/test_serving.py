@@ -126,7 +126,8 @@ def test_drafts_and_preemption(model):
 
 def targets_of(model):
     """All that PEFT will adapt. It refuses Mamba's `out_proj`, and takes any MLP for experts."""
-    names = {name.rpartition(".")[2] for name, _ in model.named_modules() if "proj" in name}
+    linears = (name for name, module in model.named_modules() if hasattr(module, "in_features"))
+    names = {name.rpartition(".")[2] for name in linears if "proj" in name}
     if model.config.model_type == "nemotron_h":
         names.remove("out_proj")
     if hasattr(model.config, "moe_intermediate_size"):
