@@ -1,13 +1,15 @@
 """A rank's device thread. All of torch runs here, so no event loop waits on a device or a peer."""
 
 import asyncio
+import ctypes
+import gc
 import logging
 import queue
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -192,7 +194,7 @@ class Rank:
         from aioinfer.distributed.collectives import Collectives
 
         self._progress.enter("opening the device")
-        self._config, self._parallel = work.config, work.parallel
+        self._config, self._parallel, self._is_guest = work.config, work.parallel, work.guest
         self._device = device = open_device(work.config, work.parallel, work.guest)
         self._collectives = Collectives(work.parallel, device, self._progress)
         self._opened = True
@@ -202,7 +204,8 @@ class Rank:
         self._progress.waiting = False
         self._progress.enter("leaving the old group")
         self._masks = queue.SimpleQueue()
-        self._disconnect()
+        with nullcontext() if self._is_guest else _thawed():
+            self._disconnect()
         self._device.synchronize()  # which raises if this device is the one that failed
         self._progress.enter("waiting for the new ranks")
         return self._describe_device()
@@ -245,6 +248,7 @@ class Rank:
         self._runner = startup.run(work.tensors, work.limits, self._model)
         self._model = self._runner.model
         self._arena = ArenaReader(work.arena_fd)
+        ctypes.CDLL(None).malloc_trim(0)  # or the heap keeps the probe's and the checks' buffers
         self._progress.enter("serving")
         return protocol.Loaded(self._runner.limits, list(startup.fallbacks.causes))
 
@@ -264,3 +268,13 @@ class Rank:
     def _deliver(self, report: protocol.Report, epoch: int) -> None:
         if epoch == self._epoch:
             self._on_report(report)
+
+
+@contextmanager
+def _thawed() -> Iterator[None]:
+    """A server freezes all that its start made, and the old runner would keep its KV cache."""
+    gc.unfreeze()
+    try:
+        yield
+    finally:
+        gc.freeze()

@@ -92,6 +92,15 @@ def test_a_killed_and_then_a_frozen_worker_change_no_reply(tiny, tmp_path, ranks
         assert server.wait() == 0
 
 
+def test_the_old_kv_cache_is_given_back(tiny):
+    with Server(tiny.folder, *FLAGS, "-pp", 2, "--kv-cache-memory-bytes", "2G") as server:
+        first = psutil.Process(server.ready().pid)
+        before = first.memory_info().data
+        server.worker(1).kill()
+        await_recovery(server, 1)
+        assert first.memory_info().data < before + 1e9
+
+
 def test_images_and_recurrent_states_are_computed_again(tmp_path):
     SeeingModel(tmp_path, "qwen3.5")
     requests = [(CHAT, LONG | {"messages": [user(picture(56, 30), "Say")], "n": 2})]
