@@ -6,6 +6,7 @@
 # make lint
 # make wheel          builds dist/aioinfer-*.whl
 # make check-wheel    and serves from it, in a new venv
+# make check-lowest   likewise, with the lowest versions of the dependencies
 #
 # Each first brings .venv up to date. PYTHON=python3.12 picks the interpreter for a new .venv.
 
@@ -15,7 +16,7 @@ QUICK := $(addprefix tests/, actors checkpoint engine machine quantization text 
 	cli/test_config_file.py http/completions/test_sampling.py http/completions/test_tools.py \
 	kernels/test_pointwise.py library/test_calls.py models/test_parity.py) -k "not real"
 
-.PHONY: serve test test-quick test-slow test-bench lint wheel check-wheel install install-dev
+.PHONY: serve test test-quick test-slow test-bench lint wheel check-wheel check-lowest install install-dev
 
 # With exec, no shell stands between a signal and the server.
 serve: install
@@ -46,6 +47,9 @@ wheel: install
 
 check-wheel: wheel
 	sh scripts/check-install.sh dist/aioinfer-*.whl
+
+check-lowest: wheel
+	LOWEST=1 sh scripts/check-install.sh dist/aioinfer-*.whl
 
 install:
 	@sh scripts/install.sh

@@ -3,7 +3,7 @@
 import io
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from aioinfer.multimodal.sources import ImageError
 
@@ -25,7 +25,7 @@ def decode(data: bytes) -> Image.Image:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert("RGB")
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ImageError("is not a PNG, JPEG, WebP or GIF file") from None
     except Image.DecompressionBombError:
         raise ImageError(_TOO_LARGE) from None

@@ -116,7 +116,7 @@ class ChatPrompter:
         texts, order = await self._prompter.around_images(
             conversation, vision.placeholder, vision.mark
         )
-        parts, runs = [], list[Crop | int]()
+        parts, runs = list[str](), list[Crop | int]()
         for text, index in zip(texts, order, strict=False):
             parts += text, images[index].text
             runs += text.count(vision.image_token), *images[index].crops

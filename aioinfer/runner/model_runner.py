@@ -100,6 +100,7 @@ class ModelRunner:
     def _compute(self, size: int, adapted: bool) -> None:
         """What a graph holds: it reads and writes only tensors that outlive it."""
         stream = self._stream[:size]
-        batches = self._inputs.advance(size, adapted, self._images and self._images.batch(size))
+        images = self._images.batch(size) if self._images else None
+        batches = self._inputs.advance(size, adapted, images)
         output = self.model.forward(batches, stream, self._kv_cache.layers, self._on_layer)
         stream[:, : output.shape[1]].copy_(output)

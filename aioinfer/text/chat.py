@@ -41,7 +41,7 @@ class Message(Struct, frozen=True):
     @classmethod
     def of(cls, role: str, parts: Iterable[str | Image], **fields: Any) -> Self:
         """Texts that follow one another get a line each."""
-        texts, images, size = [], [], 0
+        texts, images, size = [], list[Image](), 0
         for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
             if is_text:
                 texts.append("\n".join(map(str, run)))

@@ -55,7 +55,7 @@ class Literals:
 
     def spell(self, value: Any, outermost: bool = True) -> str:
         if isinstance(value, dict):
-            opener, closer = self.brackets if outermost else ("{", "}")
+            opener, closer = tuple(self.brackets if outermost else "{}")
             members = (self.key(k, outermost) + self.spell(value[k], False) for k in value)
             return opener + self.comma.join(members) + closer
         if isinstance(value, list):

@@ -42,7 +42,8 @@ class Ranks:
 
     @contextmanager
     def running(self, arguments: Sequence[str]) -> Iterator[None]:
-        env = {**os.environ, "OMP_NUM_THREADS": "1"}
+        # With one heap, resident memory is what is held, and not what each thread once had.
+        env = {**os.environ, "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
         env["AIOINFER_CLUSTER_SECRET"] = secrets.token_hex(16)
         with socket.create_server(("127.0.0.1", 0)) as free:
             meeting = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]

@@ -167,7 +167,8 @@ def _save_models(folder: Path, kind: str) -> dict[str, Any]:
     generator = torch.Generator().manual_seed(0)
     TOY.save(folder)
     marks = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": TOY.vocab_size - 1}
-    config = AutoConfig.for_model(**asdict(TOY) | marks | KINDS[kind])
+    settings: dict[str, Any] = asdict(TOY) | marks | KINDS[kind]
+    config = AutoConfig.for_model(**settings)
     models = {BASE: scramble(AutoModelForCausalLM.from_config(config), "")}
     models[BASE].save_pretrained(folder)
     # PEFT takes any MLP of DeepSeek's for experts.

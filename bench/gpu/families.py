@@ -41,7 +41,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     | {"num_local_experts": 32, "num_experts_per_tok": 4, "intermediate_size": 2880}
     | {"quantization_config": {"quant_method": "mxfp4"}},
 }
-_TOY_SIZES = {
+_TOY_SIZES: dict[str, Any] = {
     "vocab_size": TOY.vocab_size,
     "num_hidden_layers": 4,
     "hidden_size": 64,

@@ -145,7 +145,13 @@ def test_a_free_socket_is_not_left_behind_and_a_live_one_is(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("mebibytes", "on_gpu", "status"),
-    [(64, False, "ok"), (64, True, "warning"), (1, False, "failed"), (1024, True, "ok")],
+    [
+        (64, False, "ok"),
+        (64, True, "warning"),
+        (16, False, "warning"),
+        (1, False, "failed"),
+        (1024, True, "ok"),
+    ],
 )
 def test_dev_shm(monkeypatch, mebibytes, on_gpu, status):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=mebibytes << 20))

@@ -11,6 +11,7 @@ from typing import NoReturn
 import msgspec
 import psutil
 
+from aioinfer.actors.process import STOP_SIGNALS
 from aioinfer.actors.transport import Fallback, next_fallback
 from aioinfer.bar import avoid_resource_tracker
 from aioinfer.cli import process
@@ -32,7 +33,7 @@ _STDOUT, _STDERR = 1, 2
 
 def run_doctor(config: Config, flag_warnings: Sequence[str], *, as_json: bool) -> int:
     """Return the exit status: 1 if anything would stop the server."""
-    for number in process.STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, _interrupt)
     process.release_stop_signals()
     avoid_resource_tracker()

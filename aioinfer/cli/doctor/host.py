@@ -30,11 +30,12 @@ def shared_memory(config: Config, on_gpu: bool) -> Finding:
     free = shutil.disk_usage("/dev/shm").free
     prompts = TOKEN_BYTES * arena_tokens(config.max_model_len or 0)
     detail = f"/dev/shm has {free // _MIB:,} MiB free. Prompts take {prompts // _MIB} MiB"
-    nccl = 0
+    nccl, pixels = 0, TOKEN_BYTES * arena_tokens(config.max_model_len or 0, has_images=True)
+    detail += f" ({pixels // _MIB} MiB for a model that sees)"
     if on_gpu and config.world_size > 1 and os.environ.get("NCCL_SHM_DISABLE") != "1":
         nccl = config.ranks_per_host * _NCCL_PER_RANK
         detail += f", and NCCL may take about {nccl // _MIB:,} MiB"
-    if free >= prompts + nccl:
+    if free >= pixels + nccl:
         return Finding("ok", f"{detail}.")
     size = f"{(prompts + nccl >> 30) + 1}g"
     cure = f"Run `mount -o remount,size={size} /dev/shm`, or in Docker pass --shm-size={size}."
