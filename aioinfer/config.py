@@ -304,7 +304,8 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Count | None,
         _flag(
             "batching",
-            "Most tokens in one step. Default: 512 on a CPU, 2048 on a GPU, 8192 on a large one.",
+            "Most tokens in one step. Default: 512 on a CPU, 2048 on a GPU, 8192 on a large one, "
+            "and fewer for a long prompt if running streams would wait over 0.2 s.",
         ),
     ] = None
     block_size: Annotated[

@@ -15,6 +15,7 @@ from aioinfer.engine.generation import Generation
 from aioinfer.engine.kv_cache.manager import KVCacheManager
 from aioinfer.engine.lora import Adapter, Adapters
 from aioinfer.engine.masker import Masker
+from aioinfer.engine.pace import PrefillPace
 from aioinfer.engine.pooling import PoolingJob
 from aioinfer.engine.request import PoolingRequest, Request
 from aioinfer.engine.scheduler import Scheduler
@@ -56,7 +57,8 @@ class Engine:
         self.stats = Stats()
         self.kv_cache = KVCacheManager(limits, secrets.randbits(64))
         self.pool = self.kv_cache.pool
-        self.scheduler = Scheduler(limits, self.kv_cache, ranks.store, self.stats)
+        pace = None if config.max_num_batched_tokens else PrefillPace(limits.max_step_tokens)
+        self.scheduler = Scheduler(limits, self.kv_cache, ranks.store, self.stats, pace)
         self._config = config
         self._vocab_size = checkpoint.spec.vocab_size
         self._tokenizer = tokenizer

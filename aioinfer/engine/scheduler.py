@@ -15,6 +15,7 @@ from aioinfer.engine import drafts
 from aioinfer.engine.encoder_cache import EncoderCache
 from aioinfer.engine.kv_cache.manager import KVCacheManager, PrefixHit
 from aioinfer.engine.lora import AdapterSlots
+from aioinfer.engine.pace import PrefillPace
 from aioinfer.engine.sequence import FinishReason, Sequence
 from aioinfer.engine.stats import Stats
 from aioinfer.engine.step_builder import StepBuilder
@@ -35,11 +36,13 @@ class Scheduler:
         kv_cache: KVCacheManager,
         store: Callable[["array[int]"], int | None],
         stats: Stats,
+        pace: PrefillPace | None = None,
     ) -> None:
         self._limits = limits
         self._kv_cache = kv_cache
         self._store = store
         self._stats = stats
+        self._pace = pace
         self._slots = AdapterSlots(limits.adapter_slots)
         self._images = EncoderCache(store, limits.max_step_tokens)
         self._free_rows = list(reversed(range(limits.max_rows)))
@@ -80,6 +83,8 @@ class Scheduler:
         self._slots = AdapterSlots(self._limits.adapter_slots)
         self._images = EncoderCache(self._store, self._limits.max_step_tokens)
         self._refused = None, 0
+        if self._pace:
+            self._pace.on_restart()
         return culprits
 
     def schedule(self) -> Step | None:
@@ -90,6 +95,8 @@ class Scheduler:
         self._images.begin_step()
         self._add_decodes(step)
         prefills = [sequence for sequence in self.running if not sequence.decoding]
+        if self._pace and len(prefills) < len(self.running):
+            step.long_budget = self._pace.tokens
         urgent = self.waiting[0].order[0] if self.waiting else inf
         outranked = [sequence for sequence in prefills if sequence.order[0] > urgent]
         has_room = self._add_prefills(step, prefills[: len(prefills) - len(outranked)])
@@ -103,10 +110,14 @@ class Scheduler:
         built = step.build(*self._kv_cache.end_step(), self._images.end_step())
         self.in_flight.append(step.sequences)
         self._stats.step_sizes.observe(sum(step.counts))
+        if self._pace:
+            self._pace.on_step(sum(step.counts[step.decodes :]))
         return built
 
     def confirm(self, result: StepResult) -> None:
         sequences = self.in_flight.popleft()
+        if self._pace:
+            self._pace.on_result()
         for score in result.scores:
             sequences[score.sequence].scores[score.position] = score
         if result.drafts:
@@ -205,6 +216,8 @@ class Scheduler:
             left = len(sequence.tokens) - sequence.scheduled
             if sequence.row is None or not step.budget or (step.is_shared and left > step.budget):
                 continue
+            if not step.long_budget and self._is_long(sequence, sequence.prefill_start):
+                continue
             spared = 0
             if left > step.budget and not (sequence.images and sequence.images[0].crop.is_whole):
                 spared = self._short_tokens(prefills[index + 1 :], step.budget // 2)
@@ -227,6 +240,18 @@ class Scheduler:
             total += need if total + need <= most else 0
         return total
 
+    def _is_long(self, sequence: Sequence, cached: int) -> bool:
+        """Whether its chunks are paced. Images are not: the tower has a budget of its own."""
+        is_long = len(sequence.tokens) - cached > self._limits.max_step_tokens // 2
+        return is_long and sequence.may_be_chunked and not sequence.images
+
+    def _must_wait(self, step: StepBuilder, hit: PrefixHit) -> bool:
+        """What a long prefill has left of a step goes only to short prompts."""
+        if step.is_shared and self._uncached(hit) > step.budget:
+            return True
+        cached = hit.blocks * self._limits.block_size
+        return not step.long_budget and self._is_long(hit.sequence, cached)
+
     def _uncached(self, hit: PrefixHit) -> int:
         return len(hit.sequence.tokens) - hit.blocks * self._limits.block_size
 
@@ -234,9 +259,10 @@ class Scheduler:
         """In order, but past those whose adapter has no slot, or whose prefix this step computes.
 
         So that the first kind cannot starve, the adapter that has had its slot longest then gets
-        no more sequences. What a long prefill has spared goes only to prompts that end within it.
+        no more sequences.
         """
         slots, passed, lacks_slot, looks = self._slots, 0, False, _LOOKAHEAD
+        find_hit = self._kv_cache.find_hit
         while step.budget and looks and passed < len(self.waiting):
             sequence = self.waiting[passed]
             if (adapter := sequence.adapter) is not None and (
@@ -248,9 +274,7 @@ class Scheduler:
                 passed += 1
             elif not self._may_admit(step, sequence):
                 break
-            elif not (hit := self._kv_cache.find_hit(sequence)).is_ready or (
-                step.is_shared and self._uncached(hit) > step.budget
-            ):
+            elif not (hit := find_hit(sequence)).is_ready or self._must_wait(step, hit):
                 passed, looks = passed + 1, looks - 1
             elif not self._admit(step, hit):
                 break
@@ -278,7 +302,7 @@ class Scheduler:
         self._dequeue(sequence)
         insort(self.running, sequence, key=_ORDER)
         row = sequence.row = self._free_rows.pop()
-        sequence.scheduled = cached = self._kv_cache.admit(hit)
+        sequence.scheduled = sequence.prefill_start = cached = self._kv_cache.admit(hit)
         if sequence.cached_tokens is None:
             sequence.cached_tokens, sequence.admitted_at = cached, time.monotonic()
             self._stats.count_admission(sequence, cached)
@@ -303,7 +327,9 @@ class Scheduler:
 
     def _add_chunk(self, step: StepBuilder, sequence: Sequence) -> bool:
         kv_cache, left = self._kv_cache, len(sequence.tokens) - sequence.scheduled
-        count = kv_cache.chunk_size(sequence, min(left, step.budget))
+        is_long = self._is_long(sequence, sequence.prefill_start)
+        most = min(left, step.budget, step.long_budget if is_long else left)
+        count = kv_cache.chunk_size(sequence, most)
         if sequence.images:
             most, count = count, self._images.ready_tokens(sequence, count)
             step.awaits_images |= count < most
@@ -321,8 +347,10 @@ class Scheduler:
             sequence.decoding = True
             sequence.in_flight += 1
         step.add(sequence, count, draws=sequence.decoding and not sequence.pooling)
-        if count < left and step.budget < self._limits.block_size:
-            step.budget = 0  # too little to start another prompt for, which would take its memory
+        step.long_budget -= count * is_long
+        if count < left:  # a remnant is too little to start a prompt for, which would take memory
+            step.budget *= step.budget >= self._limits.block_size
+            step.long_budget *= step.long_budget >= self._limits.block_size
         return True
 
     def _preempt_youngest(self) -> Sequence:

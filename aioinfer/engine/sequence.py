@@ -47,6 +47,8 @@ class Sequence:
     block_hashes: list[int] = field(default_factory=list)
     capacity: int = 0
     """Up to so many tokens, it decodes with the blocks that it has."""
+    prefill_start: int = 0
+    """How many tokens the prefix cache held when it was last admitted."""
     scheduled: int = 0
     """How many tokens, at most, are in the KV cache once all submitted steps have run."""
     in_flight: int = 0

@@ -9,6 +9,8 @@ from aioinfer.messages import Admission, ImageWork, Step
 class StepBuilder:
     def __init__(self, budget: int) -> None:
         self.budget = budget
+        self.long_budget = budget
+        """The part of it that long prompts may take."""
         self.decodes = 0
         self.drafting = False
         self.awaits_images = False

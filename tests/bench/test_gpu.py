@@ -53,7 +53,7 @@ def test_every_part_runs_at_toy_size(tmp_path):
         assert figures["error"] < 1e-4 and figures["ceiling_percent"] > 0
         assert name in done.stdout
     products = [figures for name, figures in parts["matrices"].items() if "resident" not in name]
-    assert len(products) == 6 and all(figures["error"] < 1e-4 for figures in products)
+    assert len(products) == 10 and all(figures["error"] < 1e-4 for figures in products)
     assert parts["serve"]["second start"]["ready_s"] > 0
     assert parts["serve"]["200 in, 200 out, 512 streams"]["tokens_per_s"] > 0
     assert parts["tests"]["pytest"]["passed"] > 0

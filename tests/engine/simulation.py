@@ -34,13 +34,13 @@ class Simulation:
     """Steps run late, when their result is asked for. A key's low bit and its adapter are
     its cache key."""
 
-    def __init__(self, **sizes):
+    def __init__(self, pace=None, **sizes):
         defaults = {"max_rows": 4, "max_step_tokens": 16, "block_size": 4, "blocks": 16}
         self.limits = limits = Limits(**{"max_length": 1000} | defaults | sizes)
         self.kv_cache = KVCacheManager(limits)
         self.pool = self.kv_cache.pool
         self.stats = Stats()
-        self.scheduler = Scheduler(limits, self.kv_cache, self._store, self.stats)
+        self.scheduler = Scheduler(limits, self.kv_cache, self._store, self.stats, pace)
         self.arena_is_full = False
         self.steps = deque()
         self.computed_tokens = self.copies = 0

@@ -1,9 +1,11 @@
+import itertools
 import random
 from array import array
 
 import pytest
 
 from aioinfer.cache_layout import pages_needed
+from aioinfer.engine.pace import STEP_SECONDS, PrefillPace
 from aioinfer.messages import CacheGroup, Limits, Speculation
 from tests.engine.simulation import VOCABULARY, Simulation, unscheduled, vector_of
 
@@ -37,8 +39,10 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
             "max_rows": rows,
             "max_step_tokens": rng.randint(rows, 12),
         }
+        clock = itertools.accumulate(map(random.Random(seed).expovariate, itertools.repeat(4)))
         device = Simulation(
             **sizes,
+            pace=PrefillPace(sizes["max_step_tokens"], clock.__next__) if seed % 5 < 2 else None,
             blocks=pages_needed(Limits(**sizes, blocks=0), capacity) + rng.choice([0, 0, 3]),
             stages=stages,
             adapter_slots=rng.randint(1, 2),
@@ -196,6 +200,22 @@ def test_a_short_prompt_shares_steps_with_a_long_one(cached):
     for _ in range(3):
         device.advance()
     assert short.finish_reason and long.scheduled < 80 and not other.scheduled
+
+
+@pytest.mark.parametrize("token_seconds", [0.0001, 0.002, 0.005])
+def test_a_long_prompt_gets_what_fits_in_a_step_while_others_decode(token_seconds):
+    pace = PrefillPace(160, lambda: device.computed_tokens * token_seconds)
+    device = Simulation(pace, max_step_tokens=160, blocks=1024)
+    stream = device.add([2], 14)
+    device.advance()
+    longs, sizes = [device.add([n] * 900, 1) for n in (0, 1)], []
+    while not all(each.finish_reason for each in longs):
+        before = device.computed_tokens
+        device.advance()
+        sizes.append((stream.finish_reason is None, device.computed_tokens - before))
+    fitting = min(STEP_SECONDS / token_seconds, 160)
+    assert 0.9 * fitting <= max(size for decodes, size in sizes if decodes) <= fitting + 1
+    assert max(size for _, size in sizes) == 160
 
 
 @pytest.mark.parametrize("lacking", [{}, {"max_rows": 1}, {"blocks": 110}])
