@@ -24,8 +24,6 @@ from aioinfer.messages import Admission, Limits, Step, StepResult
 _ORDER = attrgetter("order")
 _LOOKAHEAD = 64  # waiting sequences that may be passed over in one step
 _MOST_ADMITTED = 2048  # in one step, which bounds its frame
-
-_TRIAL_TOKENS = 16  # that a suspect has to add alone
 _MOST_SHORT = 8  # waiting prompts that are asked whether they are short
 
 
@@ -51,12 +49,16 @@ class Scheduler:
         self.in_flight: deque[list[Sequence]] = deque()
         """For each step without a result yet, its sequences."""
         self.waiting_tokens = 0
+        self._suspects: list[Sequence] = []
+        """Those of the waiting that are due to run alone. They go first."""
         self._refused: tuple[object, float] = None, 0
         """The `order` of the last sequence to find too little room, and the cache's usage then."""
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_ORDER)
         self.waiting_tokens += sequence.prompt_length
+        if sequence.is_suspect:
+            insort(self._suspects, sequence, key=_ORDER)
 
     def finish(self, sequence: Sequence, reason: FinishReason) -> None:
         """End it wherever it is. Tokens still in flight will be dropped."""
@@ -75,10 +77,10 @@ class Scheduler:
                 sequence.in_flight = 0
         for sequence in self.running[::-1]:
             self._evict(sequence)
-            self.add(sequence)
             sequence.faults += 1
             if sequence.faults % 2 == 0:
-                sequence.alone_until = len(sequence.tokens) + _TRIAL_TOKENS
+                sequence.suspect()
+            self.add(sequence)
         self._kv_cache.clear()
         self._slots = AdapterSlots(self._limits.adapter_slots)
         self._images = EncoderCache(self._store, self._limits.max_step_tokens)
@@ -197,7 +199,11 @@ class Scheduler:
         return True
 
     def _make_way(self) -> None:
-        """Preempt sequences of a lower priority until the first that waits has a row and blocks."""
+        """Preempt all for a suspect, or those of a lower priority until the first has room."""
+        if self.running and self.running[0].is_suspect:
+            return
+        while self._suspects and self.running:
+            self._preempt_youngest()
         while (
             self.waiting and self.running and self.running[-1].order[0] > self.waiting[0].order[0]
         ):
@@ -262,9 +268,9 @@ class Scheduler:
         no more sequences.
         """
         slots, passed, lacks_slot, looks = self._slots, 0, False, _LOOKAHEAD
-        find_hit = self._kv_cache.find_hit
-        while step.budget and looks and passed < len(self.waiting):
-            sequence = self.waiting[passed]
+        find_hit, queue = self._kv_cache.find_hit, self._suspects or self.waiting
+        while step.budget and looks and passed < len(queue):
+            sequence = queue[passed]
             if (adapter := sequence.adapter) is not None and (
                 not slots.has_room_for(adapter)
                 or (lacks_slot and adapter == slots.longest_resident)
@@ -362,6 +368,8 @@ class Scheduler:
 
     def _dequeue(self, sequence: Sequence) -> None:
         _remove(self.waiting, sequence)
+        if self._suspects and sequence in self._suspects:
+            self._suspects.remove(sequence)
         self.waiting_tokens -= sequence.prompt_length
 
     def _evict(self, sequence: Sequence) -> None:

@@ -13,6 +13,9 @@ from aioinfer.text.grammar import Matcher
 
 FinishReason = Literal["stop", "length", "abort"]
 
+TRIAL_TOKENS = 16
+"""That a sequence has to add alone, once it is suspected of making ranks fail."""
+
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Sequence:
@@ -79,6 +82,9 @@ class Sequence:
     @property
     def is_suspect(self) -> bool:
         return len(self.tokens) < self.alone_until
+
+    def suspect(self) -> None:
+        self.alone_until = len(self.tokens) + TRIAL_TOKENS
 
     def confirm(self, token: int) -> FinishReason | None:
         """Append a drawn token, and say whether it ends the sequence."""

@@ -252,6 +252,18 @@ def test_what_ran_at_two_faults_runs_alone_and_is_blamed_for_a_third():
     while len(first.tokens) < 10:
         device.advance()
         assert device.scheduler.running == [first]
-    while second not in device.scheduler.running:  # the first is cleared, and ends
+    while second not in device.scheduler.running:
         device.advance()
+    assert device.scheduler.running == [second] and len(first.tokens) < 30
     assert device.restart() == [second]
+
+
+def test_suspects_share_steps_again_after_their_trials():
+    device = Simulation(blocks=256)
+    sequences = [device.add([token], 200) for token in range(4)]
+    for _ in range(2):
+        device.advance()
+        device.restart()
+    for _ in range(100):
+        device.advance()
+    assert device.scheduler.running == sequences
