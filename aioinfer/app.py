@@ -1,38 +1,29 @@
 """Assembles a checkpoint, its ranks and the engine. Faults are typed errors, never exits."""
 
-import asyncio
 import logging
 import threading
 import time
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
 from typing import Literal
 
-from aioinfer.actors.leader import Leader
 from aioinfer.bar import avoid_resource_tracker
-from aioinfer.checkpoint.adapter import read_adapter
-from aioinfer.checkpoint.adapter.sources import find_adapter
-from aioinfer.checkpoint.files import expand
 from aioinfer.checkpoint.read_ahead import read_ahead
-from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
-from aioinfer.engine.engine import Engine
-from aioinfer.engine.lora import AdapterChanges, Adapters, read_state, write_state
+from aioinfer.engine.client import EngineClient
+from aioinfer.engine.lora import AdapterChanges
 from aioinfer.engine.structured_outputs import StructuredOutputs
 from aioinfer.engine.vectors import Vectors
 from aioinfer.errors import typed
 from aioinfer.flags.adapters import named_adapters
 from aioinfer.loader import Checkpoint
-from aioinfer.loader.answers import read_answers
-from aioinfer.loader.find import check_fit, find_checkpoint, find_weights
-from aioinfer.loader.vision import seeing_if_possible
-from aioinfer.machine.capability import for_capability, old_gpu_notice
+from aioinfer.machine.capability import old_gpu_notice
 from aioinfer.messages import Limits
 from aioinfer.multimodal.prompts import ChatPrompter
 from aioinfer.progress import Progress, log_phase
-from aioinfer.text.grammar import Grammars
-from aioinfer.text.loading import load_tokenizer
+from aioinfer.replicas.core import EngineCore, Loaded
+from aioinfer.replicas.health import Health, Status, health_of
+from aioinfer.replicas.protocol import ReplicaState
+from aioinfer.replicas.supervisor import Supervisor
 from aioinfer.text.prompts import Prompter
 from aioinfer.text.tokenizer import Tokenizer
 
@@ -50,7 +41,7 @@ class Model:
     tokenizer: Tokenizer
     prompter: Prompter
     chats: ChatPrompter
-    engine: Engine
+    engine: EngineClient
     structured_outputs: StructuredOutputs
     vectors: Vectors
     adapter_changes: AdapterChanges
@@ -78,9 +69,11 @@ class App:
         avoid_resource_tracker()
         self.config = config
         self.model: Model | None = None
-        self._progress = Progress(on_phase_end=log_phase)
         self._closing = threading.Event()
-        self.leader = Leader(config, self._progress, guest)
+        self._core = EngineCore(config, Progress(on_phase_end=log_phase), guest)
+        self._supervisor = Supervisor(config, self._core) if config.data_parallel_size > 1 else None
+        self.leader = self._core.leader
+        """Of rank 0's replica. Its `fault` is the whole server's."""
 
     async def start(self) -> Model:
         try:
@@ -89,95 +82,68 @@ class App:
             self.leader.fail(typed(error))  # or the other hosts would take it for a clean stop
             raise
 
+    def states(self) -> list[ReplicaState]:
+        """Those of other processes may be a second old, unless you `refresh` them."""
+        replicas = self._supervisor.replicas if self._supervisor else [self._core]
+        return [replica.state() for replica in replicas]
+
+    async def refresh(self) -> None:
+        if self._supervisor:
+            await self._supervisor.refresh()
+
+    def health(self, draining: bool = False) -> Health:
+        can_heal = bool(self.model and self.config.max_restarts) and not self.leader.fault.done()
+        well: Status = "draining" if draining else "ready" if self.model else "starting"
+        return health_of(self.states(), well, can_heal)
+
     async def close(self) -> None:
         self._closing.set()
         if self.model is not None:
-            self.model.engine.close()
-            self.model.structured_outputs.close()
             self.model.prompter.close()
             self.model.chats.close()
-        await self.leader.close()
+        if self._supervisor:
+            await self._supervisor.close()
+        await self._core.close()
 
     async def _start(self) -> Model:
-        config, leader, progress = self.config, self.leader, self._progress
+        config = self.config
         threading.Thread(target=read_ahead, args=[config, self._closing], daemon=True).start()
-        devices = await leader.open()
-        device = devices[0]
-        if notice := old_gpu_notice(leader.capability):
-            log.warning(notice)
+        loaded, engine = await self._start_replicas()
+        checkpoint, tokenizer, limits = loaded.checkpoint, loaded.tokenizer, engine.limits
+        _log_sizes(config, checkpoint, limits, self._core.devices[0].device_name)
 
-        # Not sooner: transformers imports torch, which two threads cannot safely do at once.
-        progress.enter("reading the checkpoint")
-        checkpoint = await leader.in_thread(lambda: find_checkpoint(config, progress))
-        spec = checkpoint.spec
-        settled = for_capability(config, leader.capability, spec.overflows_float16)
-        memory = [each.memory for each in devices]
-        fits = partial(check_fit, settled, memory=memory, on_gpu=device.is_gpu)
-        checkpoint, _ = await leader.in_thread(lambda: seeing_if_possible(checkpoint, fits))
-        folder = checkpoint.tokenizer_folder
-        reading = leader.in_thread(lambda: load_tokenizer(config, folder, spec.vocab_size))
-        loading = asyncio.create_task(self._load(checkpoint, device.backend))
-        try:
-            tokenizer, (checkpoint, folders, tensors, limits) = await asyncio.gather(
-                reading, loading
-            )
-        finally:
-            loading.cancel()
-        answers = await leader.in_thread(
-            lambda: read_answers(checkpoint, tokenizer.backend, tensors)
-        )
-
-        adapters = Adapters(config, leader)
-        engine = Engine(config, checkpoint, tokenizer, leader, adapters, limits, device.is_gpu)
-        leader.listener = engine
-        leader.fault.add_done_callback(lambda fault: engine.fail(fault.result()))
-        _log_sizes(config, checkpoint, limits, device.device_name)
+        adapters = engine.adapters
         for name, source in named_adapters(config).items():
-            adapters.publish(await adapters.prepare(name, source, folders[name]))
+            adapters.publish(await adapters.prepare(name, source, loaded.adapter_folders[name]))
         changes = AdapterChanges(config, adapters)
         await changes.restore()
 
         prompter = Prompter(tokenizer, limits.max_length, config.default_chat_template_kwargs)
-        structured_outputs = StructuredOutputs(
-            tokenizer, Grammars(tokenizer, tokenizer.formats, spec.vocab_size, engine.eos_ids)
-        )
-        vectors = Vectors(checkpoint, tokenizer, prompter, engine, answers)
-        chats = ChatPrompter(config, checkpoint, tokenizer, prompter, limits)
         self.model = Model(
             config,
             checkpoint,
             tokenizer,
             prompter,
-            chats,
+            ChatPrompter(config, checkpoint, tokenizer, prompter, limits),
             engine,
-            structured_outputs,
-            vectors,
+            loaded.structured_outputs,
+            Vectors(checkpoint, tokenizer, prompter, engine, loaded.answers),
             changes,
         )
         return self.model
 
-    async def _load(
-        self, checkpoint: Checkpoint, backend: str
-    ) -> tuple[Checkpoint, dict[str, Path], TensorIndex | None, Limits]:
-        config, leader, progress = self.config, self.leader, self._progress
-        folders = await leader.in_thread(lambda: self._find_adapters(checkpoint))
-        await leader.connect(backend)
-        progress.enter("finding the weights")
-        find = partial(find_weights, config, progress=progress)
-        served, tensors = await leader.in_thread(lambda: seeing_if_possible(checkpoint, find))
-        return served, folders, tensors, await leader.load(served, tensors)
-
-    def _find_adapters(self, checkpoint: Checkpoint) -> dict[str, Path]:
-        """A wrong one is refused now, and not after minutes of loading weights."""
-        config, folders = self.config, {}
-        for name, source in named_adapters(config).items():
-            self._progress.enter("finding the adapters")
-            folders[name] = find_adapter(source, config, self._progress)
-            read_adapter(folders[name], checkpoint.projections, config.max_lora_rank)
-        if config.lora_state:  # likewise a file that cannot be read or written
-            state = expand(config.lora_state)
-            write_state(state, read_state(state))
-        return folders
+    async def _start_replicas(self) -> tuple[Loaded, EngineClient]:
+        core, supervisor = self._core, self._supervisor
+        if supervisor:
+            await supervisor.open()
+        await core.open()
+        if notice := old_gpu_notice(self.leader.capability):
+            log.warning(notice)
+        if supervisor is None:
+            loaded = await core.load(self.config)
+            return loaded, loaded.engine
+        loaded = await core.load(self.config, supervisor.on_found)
+        return loaded, await supervisor.join(loaded)
 
 
 def _log_sizes(config: Config, checkpoint: Checkpoint, limits: Limits, device: str) -> None:
@@ -185,7 +151,8 @@ def _log_sizes(config: Config, checkpoint: Checkpoint, limits: Limits, device: s
     tokens = limits.cache_tokens
     kind = "" if config.kv_cache_dtype == "auto" else f" in {config.kv_cache_dtype}"
     cache = f"a KV cache of {tokens:,} tokens{kind}" if tokens else "no KV cache"
-    log.info("%d x %s, with %s", config.world_size, device, cache)
+    replicas = f"{config.data_parallel_size} replicas of " * (config.data_parallel_size > 1)
+    log.info("%s%d x %s, with %s", replicas, config.world_size, device, cache)
     if config.max_model_len is None:
         cut = limits.max_length < (full := spec.default_length or spec.max_length)
         why = f"the longest that fits, of the model's {full}" if cut else "the model's"

@@ -362,6 +362,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pipeline_parallel_size: Annotated[
         int, _between(1, 256), _flag("devices", "Stages that share the layers.", short="-pp")
     ] = 1
+    data_parallel_size: Annotated[
+        int,
+        _between(1, 256),
+        _flag("devices", "Replicas behind one port, each with -tp x -pp ranks.", short="-dp"),
+    ] = 1
 
     nnodes: Annotated[
         int, _between(1, 256), _flag("hosts", "Hosts that share the ranks equally.", short="-n")
@@ -415,11 +420,16 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def world_size(self) -> int:
+        """The ranks of one replica."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def ranks_per_host(self) -> int:
         return self.world_size // self.nnodes
+
+    @property
+    def devices_per_host(self) -> int:
+        return self.ranks_per_host * self.data_parallel_size
 
     def ranks_of(self, host: int) -> range:
         return range(host * self.ranks_per_host, (host + 1) * self.ranks_per_host)

@@ -196,8 +196,8 @@ def _pinned(array: NDArray[Any]) -> Tensor:
 
 def open_device(config: Config, parallel: ParallelState, guest: bool = False) -> Device:
     """Call this on the thread that will do the work: torch's settings are per thread."""
-    neighbours = config.ranks_per_host
-    index = parallel.rank % neighbours
+    neighbours = config.devices_per_host
+    index = parallel.global_rank % neighbours
     if config.device == "cpu" or (config.device == "auto" and not nvidia.has_gpu()):
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, cpus.usable_cores() // neighbours))
@@ -205,9 +205,10 @@ def open_device(config: Config, parallel: ParallelState, guest: bool = False) ->
     if not torch.cuda.is_available():
         raise nvidia.why_unusable(torch.version.cuda)
     if (found := torch.cuda.device_count()) < neighbours:
+        replicas = f"-dp {config.data_parallel_size} " * (config.data_parallel_size > 1)
         raise ConfigError(
-            f"-tp {parallel.tp_size} -pp {parallel.pp_size} needs {neighbours} GPUs here, and "
-            f"{found} are visible. Check CUDA_VISIBLE_DEVICES, or ask for fewer."
+            f"{replicas}-tp {parallel.tp_size} -pp {parallel.pp_size} needs {neighbours} GPUs "
+            f"here, and {found} are visible. Check CUDA_VISIBLE_DEVICES, or ask for fewer."
         )
     torch.set_num_threads(1)
     try:

@@ -33,10 +33,16 @@ class ParallelState:
     rank: int = 0
     tp_size: int = 1
     pp_size: int = 1
+    dp_rank: int = 0
+    """Its replica. Each has a group of its own, in which `rank` counts from 0."""
 
     @property
     def world_size(self) -> int:
         return self.tp_size * self.pp_size
+
+    @property
+    def global_rank(self) -> int:
+        return self.dp_rank * self.world_size + self.rank
 
     @property
     def tp_rank(self) -> int:

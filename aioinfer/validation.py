@@ -34,6 +34,11 @@ def check_together(config: Config) -> None:
 
 def _check_hosts(config: Config) -> None:
     hosts = config.nnodes
+    if hosts > 1 and config.data_parallel_size > 1:
+        raise ConfigError(
+            "-dp is for the GPUs of one host, and cannot be combined with --nnodes. Start a "
+            "server on each host, behind a router."
+        )
     if config.node_rank >= hosts:
         raise ConfigError(
             f"--node-rank {config.node_rank} needs --nnodes {config.node_rank + 1} or more: hosts "

@@ -22,8 +22,13 @@ class Channel(asyncio.Protocol, Generic[T]):
     """Sending never waits. A frame that is not a `kind` closes the channel."""
 
     def __init__(
-        self, kind: Any, on_message: Callable[[T], None], on_close: Callable[[str], None]
+        self,
+        kind: Any,
+        on_message: Callable[[T], None],
+        on_close: Callable[[str], None],
+        max_frame: int = MAX_FRAME,
     ) -> None:
+        self._max_frame = max_frame
         self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(kind)
         self._on_message = on_message
         self._on_close = on_close
@@ -53,7 +58,7 @@ class Channel(asyncio.Protocol, Generic[T]):
         buffer += data
         while len(buffer) >= _PREFIX:
             size = int.from_bytes(buffer[:_PREFIX])
-            if size > MAX_FRAME:
+            if size > self._max_frame:
                 return self._refuse(f"a frame of {size} bytes")
             if len(buffer) < _PREFIX + size:
                 break

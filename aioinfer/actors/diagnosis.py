@@ -39,10 +39,12 @@ class Diagnosis:
         return self._of_transfer(self.describe(stall))
 
     def of_failure(self, rank: int, failed: Failed) -> AioinferError:
-        kind = by_name(failed.kind)
+        kind, number = by_name(failed.kind), self._number(rank)
         if not issubclass(kind, FaultError):
             return kind(
-                f"Rank {rank}{self._where([rank])}: {failed.message}" if rank else failed.message
+                f"Rank {number}{self._where([rank])}: {failed.message}"
+                if number
+                else failed.message
             )
         reason = " ".join(failed.message.split()).rstrip(".")
         message = f"Rank {self._one(rank)} failed while {self._phases([rank])}: {reason}."
@@ -72,11 +74,16 @@ class Diagnosis:
     def _names(self, ranks: Sequence[int]) -> str:
         if len(ranks) == 1:
             return f"rank {self._one(ranks[0])}"
-        return f"ranks {', '.join(map(str, ranks))}{self._where(ranks)}"
+        return f"ranks {', '.join(str(self._number(rank)) for rank in ranks)}{self._where(ranks)}"
 
     def _one(self, rank: int) -> str:
         worker = self._group.workers.get(rank)
-        return f"{rank}{f' (pid {worker.pid})' if worker else ''}{self._where([rank])}"
+        return (
+            f"{self._number(rank)}{f' (pid {worker.pid})' if worker else ''}{self._where([rank])}"
+        )
+
+    def _number(self, rank: int) -> int:
+        return self._group.place_of(rank).global_rank
 
     def _where(self, ranks: Sequence[int]) -> str:
         if self._config.nnodes == 1:

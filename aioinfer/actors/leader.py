@@ -40,7 +40,9 @@ _PEER_DEATH_WAIT = 1.0  # seconds for a death to show, after a peer has complain
 class Leader:
     """Implements `Ranks`. A fault that no restart cures ends all ranks, and settles `fault`."""
 
-    def __init__(self, config: Config, progress: Progress, guest: bool = False) -> None:
+    def __init__(
+        self, config: Config, progress: Progress, guest: bool = False, replica: int = 0
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self.fault: asyncio.Future[AioinferError] = self._loop.create_future()
         self.departure: asyncio.Future[UnavailableError] = self._loop.create_future()
@@ -52,12 +54,17 @@ class Leader:
         """What any rank runs without, having found it faulty at start."""
         self.connected = protocol.Connected()
         self.restarts = Restarts(config)
+        """The whole server's allowance, on which other replicas draw too."""
+        self.epoch = 0
+        """How often this group has been restarted."""
         self.recovering_from: AioinferError | None = None
+        self.on_recovery: Callable[[], None] = lambda: None
+        """Told when `recovering_from` has changed."""
         self._blamed: Sequence[int] = ()
         self._recovery: asyncio.Task[None] | None = None
         self._config = config
         self._progress = progress
-        self._group = WorkerGroup(config, self._on_report, self._on_exit, guest)
+        self._group = WorkerGroup(config, self._on_report, self._on_exit, guest, replica)
         self._cluster = Cluster(config, self._on_report, self._on_exit, self.fail, self._on_leaving)
         self._watchdog = Watchdog(config.world_size)
         self._diagnosis = Diagnosis(config, self._group, self._cluster, self._watchdog)
@@ -72,6 +79,10 @@ class Leader:
     @property
     def heartbeats(self) -> Sequence[protocol.Heartbeat]:
         return self._watchdog.heartbeats
+
+    @property
+    def worker_pids(self) -> list[int]:
+        return [worker.pid for worker in self._group.workers.values()]
 
     @property
     def problem(self) -> str | None:
@@ -265,6 +276,7 @@ class Leader:
         if self.recovering_from is None:
             self.listener.on_restart()
         self.recovering_from, self._steps_in_flight = error, 0
+        self.epoch += 1
         self._group.interrupt()
         self._adapters.interrupt()
         self._watchdog.reset()
@@ -272,6 +284,7 @@ class Leader:
         if self._recovery is not None:
             self._recovery.cancel()
         self._recovery = self._spawn(self._recover())
+        self.on_recovery()
         return None
 
     async def _recover(self) -> None:
@@ -291,6 +304,7 @@ class Leader:
         self._arena.clear()
         self.recovering_from, self._blamed = None, ()
         self.listener.on_resume(lost_adapters)
+        self.on_recovery()
 
     def _on_report(self, rank: int, report: protocol.Report) -> None:
         if self._closed.done() or self.fault.done():
@@ -306,7 +320,7 @@ class Leader:
                 self._adapters.on_report(rank, report)
             case protocol.Failed():
                 self._watchdog.record(rank, report.heartbeat)
-                self._spawn(self._blame_failure(rank, report, self.restarts.total))
+                self._spawn(self._blame_failure(rank, report, self.epoch))
             case _:
                 self._answers[rank].set_result(report)
 
@@ -336,10 +350,10 @@ class Leader:
         elif not self.departure.done():
             self.departure.set_result(error)
 
-    async def _blame_failure(self, rank: int, failed: protocol.Failed, restarts: int) -> None:
+    async def _blame_failure(self, rank: int, failed: protocol.Failed, epoch: int) -> None:
         if is_echo := failed.heartbeat.waiting:
             await asyncio.sleep(_PEER_DEATH_WAIT)
-        if restarts == self.restarts.total:  # or its cause has been dealt with
+        if epoch == self.epoch:  # or its cause has been dealt with
             self._on_fault(self._diagnosis.of_failure(rank, failed), () if is_echo else [rank])
 
     def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import aioinfer
 from aioinfer.config import Config
@@ -21,12 +22,18 @@ class WorkerProcess:
     """Start it from a thread that lives as long as the server: the worker dies with that thread."""
 
     def __init__(
-        self, rank: int, config: Config, shared_fds: Sequence[int], environment: Mapping[str, str]
+        self,
+        rank: int,
+        config: Config,
+        shared_fds: Sequence[int],
+        environment: Mapping[str, str],
+        cpus: set[int],
+        role: Literal["rank", "replica"] = "rank",
     ) -> None:
         self.socket, theirs = socket.socketpair()
         lifeline, our_end = os.pipe()
         self._lifeline = os.fdopen(our_end, "wb")
-        arguments = [rank, os.getpid(), theirs.fileno(), config.log_level, config.log_format]
+        arguments = [rank, os.getpid(), theirs.fileno(), config.log_level, config.log_format, role]
         # Blocked signals stay blocked across exec, until the worker has set them to be ignored.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
@@ -37,6 +44,8 @@ class WorkerProcess:
                 env={**environment, "PYTHONPATH": _python_path(environment)},
             )
             _kill_when_cut(lifeline, self._process.pid)
+            with suppress(OSError):  # the cgroup has lost them meanwhile
+                os.sched_setaffinity(self._process.pid, cpus)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()

@@ -33,12 +33,15 @@ class WorkerGroup:
         on_report: Callable[[int, protocol.Report], None],
         on_exit: Callable[[int, str], None],
         guest: bool = False,
+        replica: int = 0,
     ) -> None:
         """`on_exit` is told how a rank ended, in words that follow its name.
 
         A `guest` lives in an application's process, whose exit will not clean up after it.
         """
         self._guest = guest
+        self._replica = replica
+        self._cpus = os.sched_getaffinity(0)  # before the first rank keeps to those near its GPU
         self._variables: dict[str, str] = {}
         self._config = config
         self._on_report = on_report
@@ -64,7 +67,7 @@ class WorkerGroup:
             self._variables = rank_environment(os.environ, self.logs[first], interface)
             os.environ.update(self._variables)
         self._own = Rank(progress, partial(self._on_report, first), on_launch)
-        self._own.send(protocol.Open(config, self._place_of(first), self._guest))
+        self._own.send(protocol.Open(config, self.place_of(first), self._guest))
         await self._open_workers()
 
     def interrupt(self) -> None:
@@ -123,16 +126,17 @@ class WorkerGroup:
         for fd in (self.arena_fd, self.store_fd, *(each.fd for each in self.logs.values())):
             os.close(fd)
 
-    def _place_of(self, rank: int) -> ParallelState:
-        config = self._config
-        return ParallelState(rank, config.tensor_parallel_size, config.pipeline_parallel_size)
+    def place_of(self, rank: int) -> ParallelState:
+        sizes = self._config.tensor_parallel_size, self._config.pipeline_parallel_size
+        return ParallelState(rank, *sizes, self._replica)
 
     def _spawn_workers(self) -> None:
         inherited = {name: os.environ[name] for name in os.environ.keys() - self._variables}
         for rank in self.ranks[1:]:
             environment = inherited | rank_environment(inherited, self.logs[rank], self._interface)
             fds = (self.arena_fd, self.store_fd, self.logs[rank].fd)
-            self.workers[rank] = WorkerProcess(rank, self._config, fds, environment)
+            number = self.place_of(rank).global_rank
+            self.workers[rank] = WorkerProcess(number, self._config, fds, environment, self._cpus)
 
     async def _open_workers(self) -> None:
         for rank, worker in self.workers.items():
@@ -143,7 +147,7 @@ class WorkerGroup:
             )
             self._channels[rank] = channel
             await channel.open(worker.socket)
-            channel.send(frame(protocol.Open(self._config, self._place_of(rank))))
+            channel.send(frame(protocol.Open(self._config, self.place_of(rank))))
 
     def _kill_workers(self) -> None:
         """A worker has nothing to save, and its own way out can hang in NCCL."""

@@ -61,7 +61,7 @@ class _Run:
 
     def _liveness(self) -> systemd.Liveness:
         app, health = self._app, self._server.gate.health()
-        ticks = sum(heartbeat.ticks for heartbeat in app.leader.heartbeats)
+        ticks = sum(beat.ticks for state in app.states() for beat in state.heartbeats)
         failing = health.status == "failing"
         return systemd.Liveness(app.model is not None, ticks, health.summary(), failing)
 

@@ -63,7 +63,6 @@ SHORTS = {
     "cc": "compilation-config",
     "dc": "diffusion-config",
     "dcp": "decode-context-parallel-size",
-    "dp": "data-parallel-size",
     "dpa": "data-parallel-address",
     "dpb": "data-parallel-backend",
     "dpe": "data-parallel-external-lb",
@@ -221,10 +220,9 @@ REFUSED = {
     "no cache is sent to or taken from another server, so prefill cannot be disaggregated": """
         ec-transfer-config= kv-transfer-config=""",
     "cache events are not published": "ec-events-config= kv-events-config=",
-    "data parallelism is not supported. Start one server for each replica": """
+    "-dp starts all replicas on one host, behind one port. Past that, use a router": """
         data-parallel-external-lb data-parallel-hybrid-lb data-parallel-multi-port-external-lb
-        data-parallel-rank=0 data-parallel-size=1 data-parallel-size-local=1
-        data-parallel-start-rank=0""",
+        data-parallel-rank=0 data-parallel-size-local=1 data-parallel-start-rank=0""",
     "context parallelism is not supported": """
         decode-context-parallel-size=1 prefill-context-parallel-size=1""",
     "CUDA_VISIBLE_DEVICES chooses the GPUs": "device-ids=...",

@@ -1,4 +1,4 @@
-"""What a host's first rank starts for each other: RANK PARENT_PID FD LOG_LEVEL LOG_FORMAT."""
+"""Every process but a host's first: RANK PARENT_PID FD LOG_LEVEL LOG_FORMAT ROLE."""
 
 import os
 import signal
@@ -8,14 +8,14 @@ from typing import NoReturn
 
 import uvloop
 
+from aioinfer.actors import worker
 from aioinfer.actors.process import STOP_SIGNALS
-from aioinfer.actors.worker import die_with, work
 from aioinfer.cli import process
 from aioinfer.cli.logs import configure_logging
 
 
-def main(rank: str, parent: str, fd: str, log_level: str, log_format: str) -> NoReturn:
-    if not die_with(int(parent)):
+def main(rank: str, parent: str, fd: str, log_level: str, log_format: str, role: str) -> NoReturn:
+    if not worker.die_with(int(parent)):
         process.exit_now(os.EX_SOFTWARE)
     for number in STOP_SIGNALS:  # sent to the whole group, they are for rank 0 to act on
         signal.signal(number, signal.SIG_IGN)
@@ -24,7 +24,13 @@ def main(rank: str, parent: str, fd: str, log_level: str, log_format: str) -> No
     process.tune_for_start()
     leader = socket.socket(fileno=int(fd))
     leader.set_inheritable(False)
-    uvloop.new_event_loop().run_until_complete(work(leader, process.tune_for_serving))
+    if role == "replica":
+        from aioinfer.replicas import actor  # with the engine, which no other rank needs
+
+        life = actor.serve(leader, process.tune_for_serving)
+    else:
+        life = worker.work(leader, process.tune_for_serving)
+    uvloop.new_event_loop().run_until_complete(life)
     process.exit_now(os.EX_OK)
 
 

@@ -9,7 +9,7 @@ from aioinfer.text.tokenizer import Tokenizer
 
 
 class Choice:
-    """`first` is the first sequence of the same prompt, which scores it for all."""
+    """`first` is the first of the prompt's sequences to run, which scores it for all."""
 
     def __init__(
         self,
@@ -35,7 +35,23 @@ class Choice:
             bool(self._parser or request.grammar),
         )
 
+    def resume(self, reply: list[int]) -> None:
+        """Take up a reply that another replica began, and whose text has been sent."""
+        self.sequence.tokens.extend(reply)
+        self._read_text()
+        self.delivered = len(reply)
+
     def read(self) -> Delta:
+        sequence, delta = self.sequence, self._read_text()
+        if self._request.sampling.logprobs is not None:
+            start = sequence.prompt_length + self.delivered
+            delta.scores = [sequence.scores.pop(start + n) for n in range(len(delta.tokens))]
+        if delta.is_first and self._request.sampling.prompt_logprobs is not None:
+            delta.prompt_scores = [self._first.scores[n] for n in range(1, sequence.prompt_length)]
+        self.delivered += len(delta.tokens)
+        return delta
+
+    def _read_text(self) -> Delta:
         sequence = self.sequence
         tokens = sequence.tokens[sequence.prompt_length + self.delivered :].tolist()
         delta = Delta(self._index, "", tokens, self.delivered == 0, sequence.finish_reason)
@@ -52,12 +68,7 @@ class Choice:
                 delta.text += self._detokenizer.flush()
         else:
             self._read_one_by_one(delta, spoken)
-        if self._request.sampling.logprobs is not None:
-            start = sequence.prompt_length + self.delivered
-            delta.scores = [sequence.scores.pop(start + n) for n in range(len(delta.tokens))]
-        if delta.is_first and self._request.sampling.prompt_logprobs is not None:
-            delta.prompt_scores = [self._first.scores[n] for n in range(1, sequence.prompt_length)]
-        self.delivered += len(delta.tokens)
+            delta.thought = self.thought
         return delta
 
     def _read_one_by_one(self, delta: Delta, spoken: list[int]) -> None:

@@ -10,22 +10,22 @@ from numpy.typing import NDArray
 
 from aioinfer.config import Config
 from aioinfer.engine.choice import Choice
+from aioinfer.engine.client import Backlog, EngineClient, rank_failure
 from aioinfer.engine.delivery import Delivery
-from aioinfer.engine.generation import Generation
 from aioinfer.engine.kv_cache.manager import KVCacheManager
+from aioinfer.engine.local_generation import LocalGeneration
 from aioinfer.engine.lora import Adapter, Adapters
 from aioinfer.engine.masker import Masker
 from aioinfer.engine.pace import PrefillPace
 from aioinfer.engine.pooling import PoolingJob
-from aioinfer.engine.request import PoolingRequest, Request
+from aioinfer.engine.request import Handover, PoolingRequest, Request
 from aioinfer.engine.scheduler import Scheduler
+from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.sequence_maker import SequenceMaker
-from aioinfer.engine.stats import Stats
+from aioinfer.engine.stats import EngineState, Stats
 from aioinfer.errors import (
     AioinferError,
     NotFoundError,
-    OverloadedError,
-    RequestError,
     UnavailableError,
 )
 from aioinfer.loader import Checkpoint
@@ -34,14 +34,10 @@ from aioinfer.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_KILLS = "This request made a rank fail three times, the last of them while it ran alone."
 _LAUNCH_WAIT = 0.02  # seconds that delivery waits, at most, for a GPU's next launch
-_MOST_PIXEL_BYTES = 4 << 30  # of the requests under way, which keep them in case of a preemption
 
 
-class Engine:
-    """Lives on the event loop, and never waits there."""
-
+class Engine(EngineClient):
     def __init__(
         self,
         config: Config,
@@ -52,77 +48,73 @@ class Engine:
         limits: Limits,
         on_gpu: bool,
     ) -> None:
-        self.limits = limits
-        self.adapters = adapters
-        self.stats = Stats()
-        self.kv_cache = KVCacheManager(limits, secrets.randbits(64))
-        self.pool = self.kv_cache.pool
+        sequences = SequenceMaker(config, checkpoint, tokenizer.eos_ids, limits.max_length)
+        super().__init__(config, limits, sequences, adapters)
+        self.eos_ids = sequences.eos
+        self._stats = Stats()
+        self._kv_cache = KVCacheManager(limits, secrets.randbits(64))
         pace = None if config.max_num_batched_tokens else PrefillPace(limits.max_step_tokens)
-        self.scheduler = Scheduler(limits, self.kv_cache, ranks.store, self.stats, pace)
-        self._config = config
-        self._vocab_size = checkpoint.spec.vocab_size
+        self._scheduler = Scheduler(limits, self._kv_cache, ranks.store, self._stats, pace)
         self._tokenizer = tokenizer
-        self._sequences = SequenceMaker(config, checkpoint, tokenizer.eos_ids, limits.max_length)
-        self.eos_ids = self._sequences.eos
         self._ranks = ranks
         self._launch_wait = _LAUNCH_WAIT if on_gpu else 0
         self._depth = max(2, limits.stages)  # one step runs while the next is prepared
         self._delivery = Delivery()
-        self._masker = Masker(self._vocab_size, limits.stages, ranks.submit_masks)
-        self._jobs: dict[Generation | PoolingJob, Adapter | None] = {}
-        self._error: AioinferError | None = None
+        self._masker = Masker(checkpoint.spec.vocab_size, limits.stages, ranks.submit_masks)
+        self._jobs: dict[LocalGeneration | PoolingJob, Adapter | None] = {}
         self._is_paused = False
 
-    def generate(self, request: Request) -> Generation:
-        """Queue all of the request, or raise and queue none of it."""
-        request.check(self._vocab_size, self.limits.max_length)
-        self.check_room(request.choices, request.prompt_tokens)
-        if request.images:
-            self._check_pixels(request)
-        adapter = None if request.adapter is None else self.adapters[request.adapter]
-        families = self._sequences.make(request, adapter)
-        generation = Generation(request, self.scheduler, self._delivery, self.stats, self._close)
-        for family in families:
-            self.stats.count_request(family)
+    def generate(self, request: Request, handover: Handover | None = None) -> LocalGeneration:
+        """With a `handover`, it has been admitted already."""
+        handover = handover or self._admit(request)
+        adapter, choices = self._adapter_of(request), list[Choice]()
+        for family in self._sequences.make(request, adapter, handover):
+            self._stats.count_request(family)
+            first = next((each for each in family if not each.finish_reason), family[0])
             for sequence in family:
-                index = len(generation.choices)
-                generation.add(Choice(index, sequence, family[0], request, self._tokenizer))
+                choices.append(Choice(len(choices), sequence, first, request, self._tokenizer))
+        for choice, reply in zip(choices, handover.replies, strict=False):
+            if reply:
+                choice.resume(reply)
+        for choice in choices if handover.is_suspect else ():
+            choice.sequence.suspect()
+        generation = LocalGeneration(
+            request, choices, self._scheduler, self._delivery, self._stats, self._close
+        )
         self._open(generation, adapter)
         return generation
 
-    async def embed(self, request: PoolingRequest) -> NDArray[np.float32]:
-        """Each prompt's pooled hidden state, or a classifier's logits. Neither is normalised."""
-        request.check(self._vocab_size, self.limits.max_length)
-        self.check_room(len(request.prompts), request.prompt_tokens)
-        adapter = None if request.adapter is None else self.adapters[request.adapter]
-        job = PoolingJob(self._sequences.make_pooled(request, adapter), self.scheduler, self.stats)
+    async def embed(
+        self, request: PoolingRequest, handover: Handover | None = None
+    ) -> NDArray[np.float32]:
+        handover = handover or self._admit(request)
+        adapter = self._adapter_of(request)
+        sequences = self._sequences.make_pooled(request, adapter)
+        for sequence in sequences if handover.is_suspect else ():
+            sequence.suspect()
+        job = PoolingJob(request, sequences, self._scheduler, self._stats)
         self._open(job, adapter)
         try:
             return await job.vectors()
         finally:
             self._close(job)
 
-    def check_room(self, sequences: int = 1, tokens: int = 1) -> None:
-        """An idle server takes any valid request, so a retry can always succeed."""
-        if self._error:
-            raise self._error
-        scheduler, config = self.scheduler, self._config
-        present = len(scheduler.running) + len(scheduler.waiting)
-        if present and (
-            present + sequences > self.limits.max_rows + config.max_queued_requests
-            or (scheduler.waiting and scheduler.waiting_tokens + tokens > config.max_queued_tokens)
-        ):
-            raise OverloadedError(
-                f"The queue is full: {len(scheduler.running)} sequences are running, and "
-                f"{len(scheduler.waiting)} of {scheduler.waiting_tokens} tokens are waiting. "
-                "Try again in a moment."
-            )
+    def state(self) -> EngineState:
+        running, waiting = self._scheduler.running, self._scheduler.waiting
+        return EngineState(
+            self.limits,
+            self._stats,
+            len(running),
+            len(waiting),
+            self._kv_cache.pool.usage,
+            self._adapter_names(running),
+            self._adapter_names(waiting),
+        )
 
     def reset_prefix_cache(self) -> None:
-        self.kv_cache.reset_prefix_cache()
+        self._kv_cache.reset_prefix_cache()
 
     def fail(self, error: AioinferError) -> None:
-        """End every request, present and future, with this error."""
         self._error = error
         for job in self._jobs:
             job.fail(error)
@@ -135,7 +127,7 @@ class Engine:
         self._delivery.start()
 
     def on_result(self, result: StepResult) -> None:
-        self.scheduler.confirm(result)
+        self._scheduler.confirm(result)
         self._masker.on_result()
         submitted = self._submit_steps(answer=True)
         self._delivery.start(within=self._launch_wait if submitted else 0)
@@ -145,8 +137,8 @@ class Engine:
         self._is_paused = True
         self._masker.reset()
         self._delivery.start()
-        for culprit in self.scheduler.restart():
-            culprit.on_failure(RequestError(_KILLS, code="rank_failure"))
+        for culprit in self._scheduler.restart():
+            culprit.on_failure(rank_failure())
 
     def on_resume(self, lost_adapters: Mapping[int, str]) -> None:
         for job, adapter in list(self._jobs.items()):
@@ -158,27 +150,29 @@ class Engine:
         self._is_paused = False
         self._submit_steps()
 
-    def _check_pixels(self, request: Request) -> None:
-        held = sum(job.request.pixel_bytes for job in self._jobs if isinstance(job, Generation))
-        if held and held + request.pixel_bytes > _MOST_PIXEL_BYTES:
-            raise OverloadedError("The queue is full of images. Try again in a moment.")
+    def _backlog(self) -> Backlog:
+        scheduler = self._scheduler
+        return Backlog(len(scheduler.running), len(scheduler.waiting), scheduler.waiting_tokens)
 
-    def _open(self, job: Generation | PoolingJob, adapter: Adapter | None) -> None:
+    def _adapter_names(self, sequences: list[Sequence]) -> list[str]:
+        ids = {sequence.adapter for sequence in sequences} if self.limits.adapter_slots else set()
+        return [adapter.name for adapter in self.adapters if adapter.id in ids]
+
+    def _open(self, job: LocalGeneration | PoolingJob, adapter: Adapter | None) -> None:
         self._jobs[job] = adapter
-        if adapter is not None:
-            adapter.ref_count += 1
+        self._hold(job.request, adapter)
         # Later in this turn of the loop, so that requests that arrive together share a step.
         asyncio.get_running_loop().call_soon(self._submit_steps)
 
-    def _close(self, job: Generation | PoolingJob) -> None:
-        self.adapters.release(self._jobs.pop(job))
+    def _close(self, job: LocalGeneration | PoolingJob) -> None:
+        self._let_go(job.request, self._jobs.pop(job))
 
     def _submit_steps(self, answer: bool = False) -> bool:
         """Return whether there were any. `answer` says that a result has just come."""
         if self._is_paused:
             return False
-        in_flight, submitted = self.scheduler.in_flight, False
-        while len(in_flight) < self._depth and (step := self.scheduler.schedule()):
+        in_flight, submitted = self._scheduler.in_flight, False
+        while len(in_flight) < self._depth and (step := self._scheduler.schedule()):
             self._ranks.submit(step)
             self._masker.on_step([in_flight[-1][index] for index in step.masked])
             submitted = True

@@ -5,6 +5,7 @@ import asyncio
 import numpy as np
 from numpy.typing import NDArray
 
+from aioinfer.engine.request import PoolingRequest
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.stats import Stats
@@ -12,7 +13,10 @@ from aioinfer.errors import AioinferError
 
 
 class PoolingJob:
-    def __init__(self, sequences: list[Sequence], scheduler: Scheduler, stats: Stats) -> None:
+    def __init__(
+        self, request: PoolingRequest, sequences: list[Sequence], scheduler: Scheduler, stats: Stats
+    ) -> None:
+        self.request = request
         self._sequences = sequences
         self._scheduler = scheduler
         self._stats = stats

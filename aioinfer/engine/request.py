@@ -1,7 +1,9 @@
 """What a caller asks of the engine, and what it gets back."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, chain
+from typing import Literal, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,8 +12,9 @@ from aioinfer.engine.sequence import FinishReason
 from aioinfer.errors import ContextLengthError, RequestError
 from aioinfer.messages import Logprob, Sampling
 from aioinfer.multimodal.crops import ImageSpan
+from aioinfer.text.chat import Tool
 from aioinfer.text.events import Event, Text, merged
-from aioinfer.text.grammar import Grammar, Matcher, ThinkingBudget
+from aioinfer.text.grammar import Grammar, Matcher, Output, ThinkingBudget
 from aioinfer.text.parser import Parser
 from aioinfer.text.stops import StopFinder
 
@@ -24,6 +27,40 @@ _TIKTOKEN_HINT = (
     " LangChain's OpenAIEmbeddings sends tiktoken's ids, unless it is given "
     "`check_embedding_ctx_length=False`."
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputSpec:
+    """What a reply is to be."""
+
+    output: Output | None = None
+    output_field: str = "response_format"
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    only_tool: str | None = None
+    """The name of the one to call, once."""
+    allowed: Sequence[str] | None = None
+    """The names of those that may be called. The others stay in the prompt, for its cache."""
+    parallel_calls: bool = True
+    thinking_token_budget: int | None = None
+    """After so many tokens, a thought is closed for the model."""
+    prefill: str = ""
+    """The text of a last message that the reply continues."""
+
+    def callable_tools(self) -> Sequence[Tool]:
+        by_name = {tool.name: tool for tool in self.tools}
+        if len(by_name) < len(self.tools):
+            raise RequestError("Two of `tools` have the same name.", "tools")
+        names = self.allowed if self.only_tool is None else [self.only_tool]
+        for name in names or ():
+            if name not in by_name:
+                message = f"`tool_choice` names {name[:200]!r}, which is not in `tools`."
+                raise RequestError(message, "tool_choice")
+        tools = self.tools if names is None else [by_name[name] for name in dict.fromkeys(names)]
+        if self.tool_choice == "required" and not tools:
+            message = "`tool_choice` requires a call, and there are no `tools` for it."
+            raise RequestError(message, "tool_choice")
+        return () if self.tool_choice == "none" else tools
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -42,9 +79,12 @@ class Request(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     include_stop: bool = False
     skip_special_tokens: bool = True
+    output_spec: OutputSpec | None = None
+    """What the next three were made from."""
     grammar: Grammar | None = None
     thinking_budget: ThinkingBudget | None = None
     parser: Callable[[StopFinder | None], Parser] | None = None
+    is_chat: bool = False
     adapter: str | None = None
     priority: int = 0
     cache_salt: str = ""
@@ -62,6 +102,10 @@ class Request(Struct, frozen=True, kw_only=True):
     @property
     def pixel_bytes(self) -> int:
         return sum({span.crop.digest: len(span.crop.inputs) for span in self.images}.values())
+
+    def portable(self) -> Self:
+        """Without what cannot be sent to another process as JSON."""
+        return replace(self, images=(), grammar=None, thinking_budget=None, parser=None)
 
     def new_matcher(self) -> Matcher | None:
         is_limited = self.grammar or self.thinking_budget
@@ -116,8 +160,16 @@ class PoolingRequest(Struct, frozen=True, kw_only=True):
     prompt_field: str = "input"
 
     @property
+    def choices(self) -> int:
+        return len(self.prompts)
+
+    @property
     def prompt_tokens(self) -> int:
         return sum(map(len, self.prompts))
+
+    @property
+    def pixel_bytes(self) -> int:
+        return 0
 
     def check(self, vocab_size: int, max_length: int) -> None:
         field = self.prompt_field
@@ -132,6 +184,18 @@ class PoolingRequest(Struct, frozen=True, kw_only=True):
                 raise ContextLengthError(
                     max_length, f"input {index} has {len(prompt)}", field, cure
                 )
+
+
+class Handover(Struct, frozen=True, array_like=True):
+    """With a request, all that any replica needs to give the same reply, or the rest of it."""
+
+    max_length: int
+    seeds: Sequence[int] = ()
+    """One for each prompt, if the request has none."""
+    replies: Sequence[list[int] | None] = ()
+    """What each choice has said so far, or None if it has ended. Empty at the start."""
+    is_suspect: bool = False
+    """Of making ranks fail, so it is first to run alone."""
 
 
 def check_choices(choices: int, field: str) -> None:
@@ -155,7 +219,7 @@ def check_token_ids(tokens: Collection[int], vocab_size: int, field: str, hint: 
             )
 
 
-class Delta(Struct, gc=False):
+class Delta(Struct, array_like=True, gc=False):
     """What one choice has produced since its last delta."""
 
     index: int
@@ -176,6 +240,8 @@ class Delta(Struct, gc=False):
     """With a parser, the indices of the tokens that were read as text: no thought, call or mark."""
     called: bool = False
     """The reply has ended of itself, with whole tool calls."""
+    thought: int = 0
+    """How many of all the choice's tokens so far were reasoning."""
 
     @property
     def parts(self) -> list[Event]:
@@ -200,6 +266,13 @@ class Delta(Struct, gc=False):
             events=events,
             text_tokens=text_tokens,
         )
+
+    @staticmethod
+    def join_by_choice(deltas: "list[Delta]") -> "list[Delta]":
+        runs: dict[int, list[Delta]] = {}
+        for delta in deltas:
+            runs.setdefault(delta.index, []).append(delta)
+        return [run[0] if len(run) == 1 else Delta.join(run) for run in runs.values()]
 
 
 class Usage(Struct, frozen=True):

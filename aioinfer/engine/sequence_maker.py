@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from aioinfer.config import Config
 from aioinfer.engine.lora import Adapter
-from aioinfer.engine.request import PoolingRequest, Request
+from aioinfer.engine.request import Handover, PoolingRequest, Request
 from aioinfer.engine.sequence import Sequence
 from aioinfer.errors import RequestError
 from aioinfer.loader import Checkpoint
@@ -23,6 +23,7 @@ class SequenceMaker:
     ) -> None:
         self._config = config
         self._max_length = max_length
+        self._vocab_size = checkpoint.spec.vocab_size
         self._default_reply = int(checkpoint.sampling_defaults.get("max_new_tokens", max_length))
         eos = checkpoint.eos_token_ids | tokenizer_eos
         self.eos = frozenset(token for token in eos if token < checkpoint.spec.vocab_size)
@@ -31,44 +32,54 @@ class SequenceMaker:
         self._arrivals = itertools.count()
         self._seeds = random.Random(config.seed)
 
-    def make(self, request: Request, adapter: Adapter | None) -> list[list[Sequence]]:
-        """For each prompt, its choices. They run in order, so all but the first find it cached."""
-        endless = request.ignore_eos and request.grammar is None  # after which only EOS can come
-        stop_tokens = request.stop_token_ids | (frozenset() if endless else self.eos)
-        sampling = _sampling(request, stop_tokens)
-        return [self._choices(request, x, adapter, sampling, stop_tokens) for x in request.prompts]
+    def begin(self, request: Request | PoolingRequest) -> Handover:
+        """Refuse what cannot be served, and settle all that is left to chance."""
+        request.check(self._vocab_size, self._max_length)
+        if isinstance(request, PoolingRequest):
+            return Handover(self._max_length)
+        _check_stop_tokens(request, self._stop_tokens(request))
+        unseeded = request.prompts if request.seed is None else ()
+        return Handover(self._max_length, [self._seeds.getrandbits(63) for _ in unseeded])
 
-    def _choices(
-        self,
-        request: Request,
-        prompt: list[int],
-        adapter: Adapter | None,
-        sampling: Sampling,
-        stop_tokens: frozenset[int],
-    ) -> list[Sequence]:
-        unscored = replace(sampling, prompt_logprobs=None)
-        seed = self._seeds.getrandbits(63) if request.seed is None else request.seed
+    def max_length(self, request: Request, prompt: list[int], handover: Handover) -> int:
         reply = request.max_tokens
         if reply is None:
-            reply = max(self._default_reply, sampling.min_tokens)
-        tokens, cache_key = array("i", prompt), self._cache_key(request.cache_salt, adapter)
-        return [
-            Sequence(
-                tokens=tokens[:],
-                max_length=min(len(prompt) + reply, self._max_length),
-                order=self._order(request.priority),
-                sampling=unscored if choice else sampling,
-                noise_key=xxh3_64_intdigest(b"%d %d" % (seed, choice)),
-                stop_tokens=stop_tokens,
-                cache_key=cache_key,
-                reads_cache=choice > 0 or sampling.prompt_logprobs is None,
-                may_be_reused=self._config.enable_prefix_caching or request.n > 1,
-                matcher=request.new_matcher(),
-                images=request.images,
-                adapter=adapter.id if adapter else None,
-            )
-            for choice in range(request.n)
-        ]
+            reply = max(self._default_reply, request.sampling.min_tokens)
+        return min(len(prompt) + reply, handover.max_length)
+
+    def make(
+        self, request: Request, adapter: Adapter | None, handover: Handover
+    ) -> list[list[Sequence]]:
+        """For each prompt, its choices. They run in order, so all but the first find it cached."""
+        stop_tokens, families = self._stop_tokens(request), []
+        sampling = _sampling(request, stop_tokens)
+        unscored = replace(sampling, prompt_logprobs=None)
+        for at, prompt in enumerate(request.prompts):
+            seed = handover.seeds[at] if request.seed is None else request.seed
+            tokens, cache_key = array("i", prompt), self._cache_key(request.cache_salt, adapter)
+            replies = handover.replies[at * request.n : (at + 1) * request.n]
+            ended = {choice for choice, reply in enumerate(replies) if reply is None}
+            first = min(set(range(request.n)) - ended, default=0)
+            family = [
+                Sequence(
+                    tokens=tokens[:],
+                    max_length=self.max_length(request, prompt, handover),
+                    order=self._order(request.priority),
+                    sampling=sampling if choice == first else unscored,
+                    noise_key=xxh3_64_intdigest(b"%d %d" % (seed, choice)),
+                    stop_tokens=stop_tokens,
+                    cache_key=cache_key,
+                    reads_cache=choice != first or sampling.prompt_logprobs is None,
+                    may_be_reused=self._config.enable_prefix_caching or request.n > 1,
+                    matcher=request.new_matcher(),
+                    images=request.images,
+                    adapter=adapter.id if adapter else None,
+                    finish_reason="stop" if choice in ended else None,
+                )
+                for choice in range(request.n)
+            ]
+            families.append(family)
+        return families
 
     def make_pooled(self, request: PoolingRequest, adapter: Adapter | None) -> list[Sequence]:
         prompts = [array("i", prompt) for prompt in request.prompts]
@@ -95,6 +106,10 @@ class SequenceMaker:
             for index, tokens in enumerate(prompts)
         ]
 
+    def _stop_tokens(self, request: Request) -> frozenset[int]:
+        endless = request.ignore_eos and request.grammar is None  # after which only EOS can come
+        return request.stop_token_ids | (frozenset() if endless else self.eos)
+
     def _order(self, priority: int) -> tuple[int, int]:
         return priority if self._config.scheduling_policy == "priority" else 0, next(self._arrivals)
 
@@ -109,13 +124,15 @@ def _sampling(request: Request, stop_tokens: frozenset[int]) -> Sampling:
     if allowed:
         bits = np.packbits(np.bincount(list(allowed)) > 0, bitorder="little")
         sampling = replace(sampling, allowed_bits=bits.tobytes())
-    if sampling.min_tokens:
-        sampling = replace(sampling, stop_tokens=tuple(stop_tokens))
-        if allowed and stop_tokens.issuperset(allowed):
-            raise RequestError(
-                "`min_tokens` cannot be met: every one of `allowed_token_ids` ends the reply.",
-                "min_tokens",
-            )
-    if len(sampling.biases) + len(sampling.stop_tokens) > MAX_BIASES:
+    return replace(sampling, stop_tokens=tuple(stop_tokens)) if sampling.min_tokens else sampling
+
+
+def _check_stop_tokens(request: Request, stop_tokens: frozenset[int]) -> None:
+    banned = stop_tokens if request.sampling.min_tokens else frozenset()
+    if request.allowed_token_ids and banned.issuperset(request.allowed_token_ids):
+        raise RequestError(
+            "`min_tokens` cannot be met: every one of `allowed_token_ids` ends the reply.",
+            "min_tokens",
+        )
+    if len(request.sampling.biases) + len(banned) > MAX_BIASES:
         raise RequestError(f"`logit_bias` and stop tokens come to over {MAX_BIASES}.", "logit_bias")
-    return sampling

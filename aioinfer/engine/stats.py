@@ -3,8 +3,12 @@
 import time
 from bisect import bisect_left
 from collections import Counter
+from typing import Any, get_args
+
+from msgspec import Struct, field
 
 from aioinfer.engine.sequence import FinishReason, Sequence
+from aioinfer.messages import Limits
 
 # vLLM's bounds, so that quantiles compare and recording rules find their `le`.
 _FIRST_TOKEN_SECONDS = (
@@ -12,6 +16,7 @@ _FIRST_TOKEN_SECONDS = (
     *(20, 40, 80, 160, 640, 2560),
 )
 _TOKEN_SECONDS = (
+    *(0.0025, 0.005, 0.0075),
     *(0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10),
     *(20, 40, 80),
 )
@@ -22,40 +27,51 @@ _REQUEST_SECONDS = (
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 
 
-class Histogram:
+class Histogram(Struct, array_like=True):
     """Unlike prometheus-client's, it can count one value for a whole batch at once."""
 
-    def __init__(self, bounds: tuple[float, ...]) -> None:
-        self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
-        self.sum = 0.0
+    bounds: tuple[float, ...]
+    counts: list[int] = []
+    sum: float = 0
+
+    def __post_init__(self) -> None:
+        self.counts = self.counts or [0] * (len(self.bounds) + 1)
 
     def observe(self, value: float, times: int = 1) -> None:
         self.counts[bisect_left(self.bounds, value)] += times
         self.sum += value * times
 
 
-class Stats:
-    def __init__(self) -> None:
-        self.prompt_tokens = self.generated_tokens = 0
-        self.cache_queries = self.cache_hits = 0
-        self.preemptions = 0
-        self.drafts = self.drafted_tokens = self.accepted_tokens = 0
-        self.ends: dict[FinishReason, int] = {"stop": 0, "length": 0, "abort": 0}
-        self.first_token_seconds = Histogram(_FIRST_TOKEN_SECONDS)
-        self.token_gap_seconds = Histogram((0.0025, 0.005, 0.0075, *_TOKEN_SECONDS))
-        self.mean_token_seconds = Histogram(self.token_gap_seconds.bounds)
-        self.total_seconds = Histogram(_REQUEST_SECONDS)
-        self.queue_seconds = Histogram(_REQUEST_SECONDS)
-        self.inference_seconds = Histogram(_REQUEST_SECONDS)
-        self.prefill_seconds = Histogram(_REQUEST_SECONDS)
-        self.decode_seconds = Histogram(_REQUEST_SECONDS)
-        self.prompt_sizes = Histogram(_TOKENS)
-        self.reply_sizes = Histogram(_TOKENS)
-        self.longest_replies = Histogram(_TOKENS)
-        self.reply_limits = Histogram(_TOKENS)
-        self.choices = Histogram((1, 2, 5, 10, 20))
-        self.step_sizes = Histogram((1, *(2**power for power in range(3, 15))))
+def _histogram(*bounds: float) -> Any:
+    return field(default_factory=lambda: Histogram(bounds))
+
+
+class Stats(Struct, array_like=True):
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    cache_queries: int = 0
+    cache_hits: int = 0
+    preemptions: int = 0
+    drafts: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    ends: dict[FinishReason, int] = field(
+        default_factory=lambda: dict.fromkeys(get_args(FinishReason), 0)
+    )
+    first_token_seconds: Histogram = _histogram(*_FIRST_TOKEN_SECONDS)
+    token_gap_seconds: Histogram = _histogram(*_TOKEN_SECONDS)
+    mean_token_seconds: Histogram = _histogram(*_TOKEN_SECONDS)
+    total_seconds: Histogram = _histogram(*_REQUEST_SECONDS)
+    queue_seconds: Histogram = _histogram(*_REQUEST_SECONDS)
+    inference_seconds: Histogram = _histogram(*_REQUEST_SECONDS)
+    prefill_seconds: Histogram = _histogram(*_REQUEST_SECONDS)
+    decode_seconds: Histogram = _histogram(*_REQUEST_SECONDS)
+    prompt_sizes: Histogram = _histogram(*_TOKENS)
+    reply_sizes: Histogram = _histogram(*_TOKENS)
+    longest_replies: Histogram = _histogram(*_TOKENS)
+    reply_limits: Histogram = _histogram(*_TOKENS)
+    choices: Histogram = _histogram(1, 2, 5, 10, 20)
+    step_sizes: Histogram = _histogram(1, *(2**power for power in range(3, 15)))
 
     def count_request(self, choices: list[Sequence]) -> None:
         self.choices.observe(len(choices))
@@ -104,3 +120,15 @@ class Stats:
             self.mean_token_seconds.observe((last - first) / (tokens - 1))
         self.prompt_sizes.observe(sequence.prompt_length)
         self.reply_sizes.observe(tokens)
+
+
+class EngineState(Struct, array_like=True):
+    """All that metrics show of an engine."""
+
+    limits: Limits
+    stats: Stats
+    running: int
+    waiting: int
+    kv_cache_usage: float
+    running_adapters: list[str]
+    waiting_adapters: list[str]

@@ -1,55 +1,16 @@
 """Gives a request the grammar and the parser that its caller's wishes call for."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 from msgspec.structs import replace
 
-from aioinfer.engine.request import Request
-from aioinfer.errors import RequestError
-from aioinfer.text.chat import Tool
+from aioinfer.engine.request import OutputSpec, Request
 from aioinfer.text.formats import Thinking
-from aioinfer.text.grammar import Constraint, Grammars, Output, ThinkingBudget
+from aioinfer.text.grammar import Constraint, Grammars, ThinkingBudget
 from aioinfer.text.parser import Parser, ReplyFormat, thinking_at
 from aioinfer.text.tokenizer import Tokenizer
 
 _TAIL = 1024  # tokens of a prompt, in which a think block that is still open is looked for
-
-
-@dataclass(frozen=True, kw_only=True)
-class OutputSpec:
-    """What a reply is to be."""
-
-    output: Output | None = None
-    output_field: str = "response_format"
-    tools: Sequence[Tool] = ()
-    tool_choice: Literal["auto", "none", "required"] = "auto"
-    only_tool: str | None = None
-    """The name of the one to call, once."""
-    allowed: Sequence[str] | None = None
-    """The names of those that may be called. The others stay in the prompt, for its cache."""
-    parallel_calls: bool = True
-    thinking_token_budget: int | None = None
-    """After so many tokens, a thought is closed for the model."""
-    prefill: str = ""
-    """The text of a last message that the reply continues."""
-
-    def callable_tools(self) -> Sequence[Tool]:
-        by_name = {tool.name: tool for tool in self.tools}
-        if len(by_name) < len(self.tools):
-            raise RequestError("Two of `tools` have the same name.", "tools")
-        names = self.allowed if self.only_tool is None else [self.only_tool]
-        for name in names or ():
-            if name not in by_name:
-                message = f"`tool_choice` names {name[:200]!r}, which is not in `tools`."
-                raise RequestError(message, "tool_choice")
-        tools = self.tools if names is None else [by_name[name] for name in dict.fromkeys(names)]
-        if self.tool_choice == "required" and not tools:
-            message = "`tool_choice` requires a call, and there are no `tools` for it."
-            raise RequestError(message, "tool_choice")
-        return () if self.tool_choice == "none" else tools
 
 
 class StructuredOutputs:
@@ -62,7 +23,7 @@ class StructuredOutputs:
         if spec.output is None:
             return request
         constraint = Constraint(output=spec.output, field=spec.output_field, is_continuation=True)
-        return replace(request, grammar=await self._grammars.compile(constraint))
+        return replace(request, output_spec=spec, grammar=await self._grammars.compile(constraint))
 
     async def for_chat(self, request: Request, spec: OutputSpec) -> Request:
         formats, tools = self._tokenizer.formats, spec.callable_tools()
@@ -78,7 +39,9 @@ class StructuredOutputs:
         calls_in_thought = not (budget and has_grammar)
         reply = ReplyFormat(formats, tools, thinking, single, forced, calls_in_thought)
         parser = None if reply.is_plain else partial(Parser, reply)
-        request = replace(request, parser=parser, thinking_budget=budget)
+        request = replace(
+            request, output_spec=spec, is_chat=True, parser=parser, thinking_budget=budget
+        )
         if not has_grammar:
             return request
         constraint = Constraint(
@@ -92,6 +55,12 @@ class StructuredOutputs:
             field="tools" if forced or spec.output is None else spec.output_field,
         )
         return replace(request, grammar=await self._grammars.compile(constraint))
+
+    async def restore(self, request: Request) -> Request:
+        """The inverse of `Request.portable`."""
+        if (spec := request.output_spec) is None:
+            return request
+        return await (self.for_chat if request.is_chat else self.for_text)(request, spec)
 
     def close(self) -> None:
         self._grammars.close()

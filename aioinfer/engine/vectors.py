@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from aioinfer.checkpoint.pooling import Dense, Floats
-from aioinfer.engine.engine import Engine
+from aioinfer.engine.client import EngineClient
 from aioinfer.engine.request import MAX_PROMPT_TOKENS, PoolingRequest, check_choices, check_size
 from aioinfer.errors import RequestError
 from aioinfer.loader import Checkpoint
@@ -44,7 +44,7 @@ class Vectors:
         checkpoint: Checkpoint,
         tokenizer: Tokenizer,
         prompter: Prompter,
-        engine: Engine,
+        engine: EngineClient,
         answers: Dense | None = None,
     ) -> None:
         self.answers = answers

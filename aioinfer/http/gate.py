@@ -3,38 +3,12 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Literal
-
-from msgspec import Struct
 
 from aioinfer.app import App, Model
 from aioinfer.errors import OverloadedError, UnavailableError
+from aioinfer.replicas.health import Health
 
 MAX_HELD = 1024
-
-
-class RankHealth(Struct):
-    rank: int
-    phase: str
-
-
-class Health(Struct, omit_defaults=True):
-    status: Literal["starting", "ready", "recovering", "draining", "failing"]
-    ranks: list[RankHealth]
-    problem: str | None = None
-    fallbacks: list[str] = []
-    """The kernels that run in torch because ours failed, and `cuda_graphs` if those are lost."""
-    at_fault: list[int] = []
-    """The ranks that the problem is blamed on."""
-    restarts: int = 0
-
-    def summary(self) -> str:
-        if self.status == "starting":
-            return f"starting: {', '.join(dict.fromkeys(rank.phase for rank in self.ranks))}"
-        if self.status == "recovering":
-            return f"recovering: {self.problem}"
-        return self.problem or self.status
 
 
 class Gate:
@@ -57,22 +31,7 @@ class Gate:
         self._settled.set()
 
     def health(self) -> Health:
-        leader = self._app.leader
-        ranks = [RankHealth(rank, at.phase) for rank, at in enumerate(leader.heartbeats)]
-        health = partial(
-            Health,
-            ranks=ranks,
-            fallbacks=leader.fallbacks,
-            at_fault=list(leader.blamed),
-            restarts=leader.restarts.total,
-        )
-        if problem := leader.problem:
-            return health("failing", problem=problem)
-        if leader.recovering_from:
-            return health("recovering", problem=str(leader.recovering_from))
-        if self.draining:
-            return health("draining")
-        return health("starting" if self._app.model is None else "ready")
+        return self._app.health(self.draining)
 
     async def enter(self) -> Model:
         if self.seamless and not self._settled.is_set() and self._held < MAX_HELD:

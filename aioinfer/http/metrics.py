@@ -11,9 +11,9 @@ from prometheus_client.core import Metric
 from prometheus_client.utils import floatToGoString
 
 from aioinfer.app import App
-from aioinfer.engine.engine import Engine
-from aioinfer.engine.sequence import Sequence
-from aioinfer.engine.stats import Histogram
+from aioinfer.engine.lora import Adapters
+from aioinfer.engine.stats import EngineState, Histogram
+from aioinfer.replicas.protocol import ReplicaState
 
 log = logging.getLogger(__name__)
 
@@ -59,115 +59,141 @@ class Metrics:
 
     def __init__(self, app: App) -> None:
         self._app = app
-        self._labels = {"model_name": app.config.model_names[0], "engine": "0"}
         self._lag = Histogram((0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1))
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
-    def render(self) -> bytes:
+    async def render(self) -> bytes:
+        await self._app.refresh()
         return generate_latest(self._registry)
 
     async def observe(self) -> None:
         """Measure the event loop's lag, and log throughput while there is any."""
-        since, totals = time.monotonic(), (0, 0)
+        since, totals = time.monotonic(), dict[int, tuple[int, int]]()
         while True:
             due = time.monotonic() + _LAG_INTERVAL
             await asyncio.sleep(_LAG_INTERVAL)
             now = time.monotonic()
-            if (model := self._app.model) is None:
+            if self._app.model is None:
                 since = now
                 continue
             self._lag.observe(max(0, now - due))
             if now - since >= _LOG_INTERVAL and not self._app.config.disable_log_stats:
-                totals, since = _log_throughput(model.engine, totals, now - since), now
+                _log_throughput(self._app.states(), totals, now - since)
+                since = now
 
     def collect(self) -> Iterator[Metric]:
-        yield self._histogram("aioinfer:event_loop_lag_seconds", "On rank 0.", self._lag)
+        """A family has the samples of every replica, under its `engine` label."""
+        families: dict[str, Metric] = {}
+        for index, state in enumerate(self._app.states()):
+            labels = {"model_name": self._app.config.model_names[0], "engine": str(index)}
+            for metric in self._of_replica(index, state):
+                samples = [each._replace(labels=labels | each.labels) for each in metric.samples]
+                metric.samples = []
+                families.setdefault(metric.name, metric).samples += samples
+        yield from families.values()
+
+    def _of_replica(self, index: int, state: ReplicaState) -> Iterator[Metric]:
+        if index == 0:
+            yield _histogram("aioinfer:event_loop_lag_seconds", "On rank 0.", self._lag)
         steps = Metric("aioinfer:rank_step_seconds", "Time that a rank spent on steps.", "summary")
-        for rank, heartbeat in enumerate(self._app.leader.heartbeats):
-            labels = self._labels | {"rank": str(rank)}
-            steps.add_sample(f"{steps.name}_count", labels, heartbeat.steps)
-            steps.add_sample(f"{steps.name}_sum", labels, heartbeat.step_seconds)
+        for rank, heartbeat in enumerate(state.heartbeats, index * len(state.heartbeats)):
+            steps.add_sample(f"{steps.name}_count", {"rank": str(rank)}, heartbeat.steps)
+            steps.add_sample(f"{steps.name}_sum", {"rank": str(rank)}, heartbeat.step_seconds)
         yield steps
         fallbacks = Metric("aioinfer:fallback", "1 for what failed its check at start.", "gauge")
-        for name in self._app.leader.fallbacks:
-            fallbacks.add_sample(fallbacks.name, self._labels | {"operation": name}, 1)
+        for name in state.fallbacks:
+            fallbacks.add_sample(fallbacks.name, {"operation": name}, 1)
         yield fallbacks
-        restarts = Metric("aioinfer:restarts", "Times that failed ranks were replaced.", "counter")
-        restarts.add_sample(f"{restarts.name}_total", self._labels, self._app.leader.restarts.total)
-        yield restarts
-        if self._app.model is not None:
-            yield from self._of_engine(self._app.model.engine)
+        yield _counter(
+            "aioinfer:restarts", "Times that failed ranks were replaced.", state.restarts
+        )
+        if self._app.model is not None and state.engine is not None:
+            yield from self._of_engine(state.engine, self._app.model.engine.adapters)
 
-    def _of_engine(self, engine: Engine) -> Iterator[Metric]:
-        scheduler, stats = engine.scheduler, engine.stats
-        yield self._gauge("num_requests_running", "Sequences running.", len(scheduler.running))
-        yield self._gauge("num_requests_waiting", "Sequences waiting.", len(scheduler.waiting))
+    def _of_engine(self, engine: EngineState, adapters: Adapters) -> Iterator[Metric]:
+        config, limits, stats = self._app.config, engine.limits, engine.stats
+
+        def names(theirs: list[str]) -> str:
+            """A replica knows an adapter by its id."""
+            if config.data_parallel_size > 1:
+                theirs = [adapter.name for adapter in adapters if str(adapter.id) in theirs]
+            return ",".join(theirs)
+
+        yield _gauge("num_requests_running", "Sequences running.", engine.running)
+        yield _gauge("num_requests_waiting", "Sequences waiting.", engine.waiting)
         for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
-            yield self._gauge(name, "Share of the KV cache in use, from 0 to 1.", engine.pool.usage)
-        yield self._gauge(
+            yield _gauge(name, "Share of the KV cache in use, from 0 to 1.", engine.kv_cache_usage)
+        yield _gauge(
             "cache_config_info",
             "The KV cache's settings.",
             1,
-            block_size=str(engine.limits.block_size),
-            num_gpu_blocks=str(engine.limits.blocks),
-            enable_prefix_caching=str(self._app.config.enable_prefix_caching),
+            block_size=str(limits.block_size),
+            num_gpu_blocks=str(limits.blocks),
+            enable_prefix_caching=str(config.enable_prefix_caching),
         )
-        if slots := engine.limits.adapter_slots:  # gateways route by it, and take the newest value
-            yield self._gauge(
+        if slots := limits.adapter_slots:  # gateways route by it, and take the newest value
+            yield _gauge(
                 "lora_requests_info",
                 "The adapters in use.",
                 time.time(),
                 max_lora=str(slots),
-                running_lora_adapters=_adapter_names(engine, scheduler.running),
-                waiting_lora_adapters=_adapter_names(engine, scheduler.waiting),
+                running_lora_adapters=names(engine.running_adapters),
+                waiting_lora_adapters=names(engine.waiting_adapters),
             )
         ends = Metric("vllm:request_success", "Sequences ended.", "counter")
         for reason, count in stats.ends.items():
-            ends.add_sample(f"{ends.name}_total", self._labels | {"finished_reason": reason}, count)
+            ends.add_sample(f"{ends.name}_total", {"finished_reason": reason}, count)
         yield ends
-        for field, meaning, *names in _COUNTERS:
-            for name in names:
-                counter = Metric(f"vllm:{name}", meaning, "counter")
-                counter.add_sample(f"vllm:{name}_total", self._labels, getattr(stats, field))
-                yield counter
-        for field, meaning, *names in _HISTOGRAMS:
-            for name in names:
-                yield self._histogram(f"vllm:{name}", meaning, getattr(stats, field))
-
-    def _gauge(self, name: str, meaning: str, value: float, **labels: str) -> Metric:
-        gauge = Metric(f"vllm:{name}", meaning, "gauge")
-        gauge.add_sample(gauge.name, self._labels | labels, value)
-        return gauge
-
-    def _histogram(self, name: str, meaning: str, histogram: Histogram) -> Metric:
-        metric = Metric(name, meaning, "histogram")
-        bounds = map(floatToGoString, (*histogram.bounds, float("inf")))
-        for bound, count in zip(bounds, accumulate(histogram.counts), strict=True):
-            metric.add_sample(f"{name}_bucket", self._labels | {"le": bound}, count)
-        metric.add_sample(f"{name}_count", self._labels, sum(histogram.counts))
-        metric.add_sample(f"{name}_sum", self._labels, histogram.sum)
-        return metric
+        for field, meaning, *spellings in _COUNTERS:
+            for name in spellings:
+                yield _counter(f"vllm:{name}", meaning, getattr(stats, field))
+        for field, meaning, *spellings in _HISTOGRAMS:
+            for name in spellings:
+                yield _histogram(f"vllm:{name}", meaning, getattr(stats, field))
 
 
-def _adapter_names(engine: Engine, sequences: list[Sequence]) -> str:
-    ids = {sequence.adapter for sequence in sequences}
-    return ",".join(adapter.name for adapter in engine.adapters if adapter.id in ids)
+def _counter(name: str, meaning: str, value: float) -> Metric:
+    counter = Metric(name, meaning, "counter")
+    counter.add_sample(f"{name}_total", {}, value)
+    return counter
 
 
-def _log_throughput(engine: Engine, before: tuple[int, int], seconds: float) -> tuple[int, int]:
-    stats, scheduler = engine.stats, engine.scheduler
-    totals = stats.prompt_tokens, stats.generated_tokens
-    if totals != before or scheduler.running:
-        log.info(
-            "%.0f prompt and %.0f generated tokens/s, %d running, %d waiting, KV cache %.0f%% "
-            "used, %.0f%% of prompt tokens cached",
-            (totals[0] - before[0]) / seconds,
-            (totals[1] - before[1]) / seconds,
-            len(scheduler.running),
-            len(scheduler.waiting),
-            100 * engine.pool.usage,
-            100 * stats.cache_hits / max(1, stats.cache_queries),
-        )
-    return totals
+def _gauge(name: str, meaning: str, value: float, **labels: str) -> Metric:
+    gauge = Metric(f"vllm:{name}", meaning, "gauge")
+    gauge.add_sample(gauge.name, labels, value)
+    return gauge
+
+
+def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
+    metric = Metric(name, meaning, "histogram")
+    bounds = map(floatToGoString, (*histogram.bounds, float("inf")))
+    for bound, count in zip(bounds, accumulate(histogram.counts), strict=True):
+        metric.add_sample(f"{name}_bucket", {"le": bound}, count)
+    metric.add_sample(f"{name}_count", {}, sum(histogram.counts))
+    metric.add_sample(f"{name}_sum", {}, histogram.sum)
+    return metric
+
+
+def _log_throughput(
+    states: list[ReplicaState], totals: dict[int, tuple[int, int]], seconds: float
+) -> None:
+    """Bring `totals` up to date. A replica that has started again counts from 0."""
+    for index, state in enumerate(states):
+        if (engine := state.engine) is None:
+            continue
+        stats, before = engine.stats, totals.get(index, (0, 0))
+        now = totals[index] = stats.prompt_tokens, stats.generated_tokens
+        if now != before or engine.running:
+            log.info(
+                "%s%.0f prompt and %.0f generated tokens/s, %d running, %d waiting, KV cache "
+                "%.0f%% used, %.0f%% of prompt tokens cached",
+                f"Replica {index}: " * (len(states) > 1),
+                max(0, now[0] - before[0]) / seconds,
+                max(0, now[1] - before[1]) / seconds,
+                engine.running,
+                engine.waiting,
+                100 * engine.kv_cache_usage,
+                100 * stats.cache_hits / max(1, stats.cache_queries),
+            )

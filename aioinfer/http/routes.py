@@ -17,7 +17,6 @@ from aioinfer.http.completions import chat, text
 from aioinfer.http.completions.reply import Reply
 from aioinfer.http.core.body import decode
 from aioinfer.http.core.exchange import Exchange
-from aioinfer.http.gate import Health
 from aioinfer.http.messages import handlers as messages
 from aioinfer.http.messages.output import MessageEvent, MessageReply, MessagesError, TokenCount
 from aioinfer.http.messages.request import MessagesPrompt, MessagesRequest
@@ -32,6 +31,7 @@ from aioinfer.http.responses.output import (
 from aioinfer.http.responses.request import ResponseRequest
 from aioinfer.http.responses.store import Store
 from aioinfer.http.status import Load, Reset, Status, Version, reset_prefix_cache
+from aioinfer.replicas.health import Health
 
 _INVOCATIONS = {
     "/v1/chat/completions": ("messages",),

@@ -53,4 +53,4 @@ class Status:
 
     async def metrics(self, _: Exchange) -> web.Response:
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        return web.Response(body=self._metrics.render(), headers=headers)
+        return web.Response(body=await self._metrics.render(), headers=headers)

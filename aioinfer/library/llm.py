@@ -1,14 +1,13 @@
 """A loaded model, as an application calls it. Options are the HTTP API's request fields."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 from aiohttp import web
 
-from aioinfer.actors.leader import Leader
 from aioinfer.app import Model, Task
 from aioinfer.checkpoint.pooling import Floats
 from aioinfer.engine.request import Request
@@ -19,6 +18,7 @@ from aioinfer.http.pooling import EmbeddingRequest
 from aioinfer.http.routes import model_routes
 from aioinfer.library.keywords import to_body, to_options
 from aioinfer.library.stream import Stream
+from aioinfer.replicas.health import Health
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -30,9 +30,9 @@ Texts = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 class LLM:
     """Made by `aioinfer.open`, for use on that loop. Calls that overlap are batched together."""
 
-    def __init__(self, model: Model, leader: Leader) -> None:
+    def __init__(self, model: Model, health: Callable[[], Health]) -> None:
         self._model = model
-        self._leader = leader
+        self._health = health
         self._routes = [route for route in model_routes(model.config) if route.body is not None]
 
     @cached_property
@@ -53,8 +53,10 @@ class LLM:
     @property
     def problem(self) -> str | None:
         """Why the ranks are not healthy, if they are not. For the application's health check."""
-        fault = self._leader.recovering_from
-        return self._leader.problem or (f"Recovering: {fault}" if fault else None)
+        health = self._health()
+        if health.status == "recovering":
+            return f"Recovering: {health.problem}"
+        return health.problem if health.status == "failing" else None
 
     def generate(self, prompt: Texts, **options: Any) -> Stream:
         """Continue a text, with the fields of /v1/completions."""

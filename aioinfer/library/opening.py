@@ -28,7 +28,7 @@ async def open(model: str | os.PathLike[str] = DEFAULT_MODEL, **flags: Any) -> A
             if fallback := next_fallback(os.environ, str(error)):
                 error.add_note(f"Set {fallback} to run {fallback.cost}.")
             raise
-        yield LLM(ready, app.leader)
+        yield LLM(ready, app.health)
     finally:
         await _despite_cancellation(asyncio.create_task(app.close()))
 

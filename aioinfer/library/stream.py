@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Seque
 from dataclasses import dataclass
 from typing import Any
 
-from aioinfer.engine.engine import Engine
+from aioinfer.engine.client import EngineClient
 from aioinfer.engine.request import Delta, Request, Usage
 from aioinfer.text.events import by_kind
 
@@ -52,7 +52,7 @@ class Reply:
 class Stream:
     """`async for` it, or `await` it. The request starts then, and is aborted if that is left."""
 
-    def __init__(self, engine: Engine, prepare: Callable[[], Awaitable[Request]]) -> None:
+    def __init__(self, engine: EngineClient, prepare: Callable[[], Awaitable[Request]]) -> None:
         self._engine = engine
         self._prepare = prepare
         self.usage: Usage | None = None

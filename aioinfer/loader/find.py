@@ -69,6 +69,18 @@ def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
     return with_vision(config, checkpoint, settings, repo)
 
 
+def pinned(config: Config, checkpoint: Checkpoint) -> Config:
+    """Settings that find this very checkpoint again, wherever its branch has moved since."""
+    config = msgspec.structs.replace(config, language_model_only=checkpoint.spec.vision is None)
+    if (other := _other_tokenizer(config)) and not _local_folder(other.model):
+        config = msgspec.structs.replace(
+            config, tokenizer_revision=checkpoint.tokenizer_folder.name
+        )
+    if _local_folder(config.model):
+        return config
+    return msgspec.structs.replace(config, revision=checkpoint.folder.name)
+
+
 def check_fit(config: Config, checkpoint: Checkpoint, memory: Sequence[int], on_gpu: bool) -> str:
     """Given each rank's `memory`, return the numbers, or raise them."""
     from aioinfer.loader.fit import Fit

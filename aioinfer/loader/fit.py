@@ -117,7 +117,7 @@ class Fit:
     def _budget(self, parallel: ParallelState, memory: Sequence[int]) -> _Budget:
         config, spec, limits, precision = self._config, self._spec, self._limits, self._precision
         manifest = manifest_of(spec, parallel, precision.activations, precision.cache)
-        own = memory[parallel.rank] if self._on_gpu else min(memory) // config.ranks_per_host
+        own = memory[parallel.rank] if self._on_gpu else min(memory) // config.devices_per_host
         step = step_bytes(limits, spec, manifest, parallel.is_last_stage and spec.head == "tokens")
         step += precision.image_bytes(spec, limits) * parallel.is_first_stage
         if self._on_gpu and any(map(_is_dequantized, manifest.kernels)):

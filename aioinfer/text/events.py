@@ -6,19 +6,23 @@ from itertools import groupby
 from msgspec import Struct
 
 
-class Text(Struct, frozen=True, gc=False):
+class _Event(Struct, frozen=True, gc=False, array_like=True, tag=True):
+    pass
+
+
+class Text(_Event, frozen=True):
     text: str
 
 
-class Thought(Struct, frozen=True, gc=False):
+class Thought(_Event, frozen=True):
     text: str
 
 
-class CallStart(Struct, frozen=True, gc=False):
+class CallStart(_Event, frozen=True):
     name: str
 
 
-class Arguments(Struct, frozen=True, gc=False):
+class Arguments(_Event, frozen=True):
     """A piece of the latest call's JSON object."""
 
     text: str

@@ -120,7 +120,7 @@ def run(steps: int) -> list[Row]:
     ArenaWriter(arena_fd, 1).close()
     ours, theirs = socket.socketpair()
     program = "import sys, bench.host.ranks as ranks; ranks.be_worker(*sys.argv[1:])"
-    arguments = ["1", str(os.getpid()), str(theirs.fileno()), "warning", "text"]
+    arguments = ["1", str(os.getpid()), str(theirs.fileno()), "warning", "text", "rank"]
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-c", program, *arguments],

@@ -128,7 +128,7 @@ def main() -> None:
         def memory_share(self, fraction: float) -> int:
             return int((80 << 30) * fraction)
 
-    def run(startup: "Startup", index: object) -> SimulatedRunner:
+    def run(startup: "Startup", *_: object) -> SimulatedRunner:
         wanted = wanted_limits(startup.config, startup.spec, on_gpu=True)
         blocks = max(simulation.cache_tokens, wanted.max_length) // wanted.block_size + 1
         return SimulatedRunner(replace(wanted, blocks=blocks), simulation)

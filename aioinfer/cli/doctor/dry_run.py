@@ -46,7 +46,8 @@ class DryRun:
 
     def collective(self) -> Finding:
         if self.config.ranks_per_host == 1:
-            return Finding("skipped", "There is only one rank.")
+            whose = "Each replica has" if self.config.data_parallel_size > 1 else "There is"
+            return Finding("skipped", f"{whose} only one rank.")
         if not self.devices:
             return Finding("skipped", "The ranks did not start.")
         if self.measured is None:
@@ -80,6 +81,8 @@ class DryRun:
             return Finding("skipped", "It is readable, but only the ranks can say whether it fits.")
         config = for_capability(config, self.capability, checkpoint.spec.overflows_float16)
         memory = [device.memory for device in self.devices] * config.nnodes
+        size = config.world_size
+        memory = [min(memory[rank::size]) for rank in range(size)]  # of any replica
         fits = partial(check_fit, config, memory=memory, on_gpu=self.devices[0].is_gpu)
         _, numbers = seeing_if_possible(checkpoint, fits)
         return Finding("ok", f"It fits: {numbers}.")
@@ -89,7 +92,7 @@ class DryRun:
         try:
             self.devices = await leader.open()
             self.capability = leader.capability
-            if len(self.devices) > 1:
+            if self.config.ranks_per_host > 1:
                 await leader.connect(self.devices[0].backend)
                 self.connected = leader.connected
                 self.measured = await leader.measure()
@@ -100,7 +103,8 @@ class DryRun:
 
 
 def _this_host_alone(config: Config) -> Config:
-    if config.nnodes == 1:
+    """With a rank on every device that the server would use here, all in one group."""
+    if config.nnodes == config.data_parallel_size == 1:
         return config
-    sizes = {"tensor_parallel_size": config.ranks_per_host, "pipeline_parallel_size": 1}
-    return replace(config, nnodes=1, node_rank=0, **sizes)
+    sizes = {"tensor_parallel_size": config.devices_per_host, "pipeline_parallel_size": 1}
+    return replace(config, nnodes=1, node_rank=0, data_parallel_size=1, **sizes)

@@ -40,16 +40,16 @@ class GpuChecks:
         gpus, setting = self._smi.gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
         if not gpus:
             return Finding("warning", "nvidia-smi lists no GPU.", "Look for NVRM in `dmesg`.")
-        self._used = visible(gpus, setting)[: self._config.ranks_per_host]
+        self._used = visible(gpus, setting)[: self._config.devices_per_host]
         cards = Counter(gpu.name for gpu in gpus)
         listing = ", ".join(f"{count} x {name}" for name, count in cards.items())
         detail = f"Driver {gpus[0].driver}, with {listing}."
         if (setting or "").startswith("MIG-"):
             return Finding("ok", f"{detail} CUDA_VISIBLE_DEVICES names a MIG instance.")
-        if len(self._used) < self._config.ranks_per_host:
+        if len(self._used) < self._config.devices_per_host:
             return Finding(
                 "warning",
-                f"{detail} The ranks need {self._config.ranks_per_host}, "
+                f"{detail} The ranks need {self._config.devices_per_host}, "
                 f"and see {len(self._used)}.",
                 "Check CUDA_VISIBLE_DEVICES against `nvidia-smi -L`, or lower -tp or -pp.",
             )

@@ -28,12 +28,13 @@ def port(config: Config) -> Finding:
 def shared_memory(config: Config, on_gpu: bool) -> Finding:
     os.close(create_shared_memory())
     free = shutil.disk_usage("/dev/shm").free
-    prompts = TOKEN_BYTES * arena_tokens(config.max_model_len or 0)
+    token_bytes = TOKEN_BYTES * config.data_parallel_size  # each replica has an arena
+    prompts = token_bytes * arena_tokens(config.max_model_len or 0)
     detail = f"/dev/shm has {free // _MIB:,} MiB free. Prompts take {prompts // _MIB} MiB"
-    nccl, pixels = 0, TOKEN_BYTES * arena_tokens(config.max_model_len or 0, has_images=True)
+    nccl, pixels = 0, token_bytes * arena_tokens(config.max_model_len or 0, has_images=True)
     detail += f" ({pixels // _MIB} MiB for a model that sees)"
     if on_gpu and config.world_size > 1 and os.environ.get("NCCL_SHM_DISABLE") != "1":
-        nccl = config.ranks_per_host * _NCCL_PER_RANK
+        nccl = config.devices_per_host * _NCCL_PER_RANK
         detail += f", and NCCL may take about {nccl // _MIB:,} MiB"
     if free >= pixels + nccl:
         return Finding("ok", f"{detail}.")

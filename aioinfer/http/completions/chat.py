@@ -8,8 +8,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.structs import astuple
 
 from aioinfer.app import Model
-from aioinfer.engine.request import Delta, Request
-from aioinfer.engine.structured_outputs import OutputSpec
+from aioinfer.engine.request import Delta, OutputSpec, Request
 from aioinfer.errors import RequestError
 from aioinfer.http.completions.reply import Reply, send_reply
 from aioinfer.http.core.conversation import (

@@ -165,7 +165,7 @@ class _Stream:
                 chunks.append(self._chunk(encode(opening), delta))
             if not self._is_bare:
                 self._sent_tokens += len(delta.tokens)
-                self._sent_thoughts[delta.index] = self._generation.choices[delta.index].thought
+                self._sent_thoughts[delta.index] = delta.thought
             chunks.append(self._chunk(encode(dialect.chunk_choice(delta)), delta))
         return b"".join(chunks)
 

@@ -6,8 +6,7 @@ from aiohttp import web
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from aioinfer.app import Model
-from aioinfer.engine.request import Delta, Request, check_choices
-from aioinfer.engine.structured_outputs import OutputSpec
+from aioinfer.engine.request import Delta, OutputSpec, Request, check_choices
 from aioinfer.http.completions.offsets import DecodedOffsets, encoded_offsets
 from aioinfer.http.completions.reply import Reply, send_reply
 from aioinfer.http.core.exchange import Exchange

@@ -8,8 +8,7 @@ from msgspec import Meta, Struct, json
 from msgspec.structs import replace
 
 from aioinfer.app import Model
-from aioinfer.engine.request import Request
-from aioinfer.engine.structured_outputs import OutputSpec
+from aioinfer.engine.request import OutputSpec, Request
 from aioinfer.errors import RequestError
 from aioinfer.http.core.options import Options, given
 from aioinfer.http.core.tools import Tools

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from aioinfer.engine.structured_outputs import OutputSpec
+from aioinfer.engine.request import OutputSpec
 from aioinfer.errors import RequestError
 from aioinfer.text.chat import Tool
 from aioinfer.text.events import CallPiece

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from aioinfer.engine.structured_outputs import OutputSpec
+from aioinfer.engine.request import OutputSpec
 from aioinfer.errors import RequestError
 from aioinfer.http.core.options import Count, CountOrAll, Fraction, Int64, Options, Short
 from aioinfer.http.core.tools import MAX_TOOLS, ToolName

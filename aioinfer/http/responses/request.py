@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from aioinfer.app import Model
-from aioinfer.engine.structured_outputs import OutputSpec
+from aioinfer.engine.request import OutputSpec
 from aioinfer.errors import RequestError
 from aioinfer.http.core.conversation import effort_variables
 from aioinfer.http.core.options import Count, Options, ResponseFormat, Short, given

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 import orjson
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from aioinfer.engine.structured_outputs import OutputSpec
+from aioinfer.engine.request import OutputSpec
 from aioinfer.errors import RequestError
 from aioinfer.http.core.tools import MAX_TOOLS, ToolName
 from aioinfer.text.chat import Tool

@@ -1,0 +1,94 @@
+"""What the APIs know of an engine, or of several replicas that act as one."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aioinfer.config import Config
+from aioinfer.engine.generation import Generation
+from aioinfer.engine.lora import Adapter, Adapters
+from aioinfer.engine.request import Handover, PoolingRequest, Request
+from aioinfer.engine.sequence_maker import SequenceMaker
+from aioinfer.errors import AioinferError, OverloadedError, RequestError
+from aioinfer.messages import Limits
+
+_MOST_PIXEL_BYTES = 4 << 30  # of the requests under way, which keep them in case of a preemption
+
+
+class Backlog(NamedTuple):
+    running: int
+    waiting: int
+    waiting_tokens: int
+
+
+class EngineClient(ABC):
+    """Lives on the event loop, and never waits there."""
+
+    def __init__(
+        self, config: Config, limits: Limits, sequences: SequenceMaker, adapters: Adapters
+    ) -> None:
+        self.limits = limits
+        self.adapters = adapters
+        self._config = config
+        self._sequences = sequences
+        self._error: AioinferError | None = None
+        self._pixel_bytes = 0
+
+    @abstractmethod
+    def generate(self, request: Request) -> Generation:
+        """Queue all of the request, or raise and queue none of it."""
+
+    @abstractmethod
+    async def embed(self, request: PoolingRequest) -> NDArray[np.float32]:
+        """Each prompt's pooled hidden state, or a classifier's logits. Neither is normalised."""
+
+    @abstractmethod
+    def reset_prefix_cache(self) -> None: ...
+
+    @abstractmethod
+    def fail(self, error: AioinferError) -> None:
+        """End every request, present and future, with this error."""
+
+    @abstractmethod
+    def _backlog(self) -> Backlog: ...
+
+    def check_room(self, sequences: int = 1, tokens: int = 1) -> None:
+        """An idle server takes any valid request, so a retry can always succeed."""
+        if self._error:
+            raise self._error
+        config, (running, waiting, waiting_tokens) = self._config, self._backlog()
+        if running + waiting and (
+            running + waiting + sequences > self.limits.max_rows + config.max_queued_requests
+            or (waiting and waiting_tokens + tokens > config.max_queued_tokens)
+        ):
+            raise OverloadedError(
+                f"The queue is full: {running} sequences are running, and "
+                f"{waiting} of {waiting_tokens} tokens are waiting. Try again in a moment."
+            )
+
+    def _admit(self, request: Request | PoolingRequest) -> Handover:
+        handover = self._sequences.begin(request)
+        self.check_room(request.choices, request.prompt_tokens)
+        pixels, held = request.pixel_bytes, self._pixel_bytes
+        if pixels and held and held + pixels > _MOST_PIXEL_BYTES:
+            raise OverloadedError("The queue is full of images. Try again in a moment.")
+        return handover
+
+    def _adapter_of(self, request: Request | PoolingRequest) -> Adapter | None:
+        return None if request.adapter is None else self.adapters[request.adapter]
+
+    def _hold(self, request: Request | PoolingRequest, adapter: Adapter | None) -> None:
+        self._pixel_bytes += request.pixel_bytes
+        if adapter is not None:
+            adapter.ref_count += 1
+
+    def _let_go(self, request: Request | PoolingRequest, adapter: Adapter | None) -> None:
+        self._pixel_bytes -= request.pixel_bytes
+        self.adapters.release(adapter)
+
+
+def rank_failure() -> RequestError:
+    message = "This request made a rank fail three times, the last of them while it ran alone."
+    return RequestError(message, code="rank_failure")

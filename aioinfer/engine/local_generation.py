@@ -1,0 +1,97 @@
+"""A generation whose sequences are in this process's scheduler."""
+
+import asyncio
+from collections.abc import Callable
+
+from aioinfer.engine.choice import Choice
+from aioinfer.engine.delivery import Delivery
+from aioinfer.engine.generation import Generation, Summary
+from aioinfer.engine.request import Delta, Request, Usage
+from aioinfer.engine.scheduler import Scheduler
+from aioinfer.engine.sequence import FinishReason, Sequence
+from aioinfer.engine.stats import Stats
+
+
+class LocalGeneration(Generation):
+    def __init__(
+        self,
+        request: Request,
+        choices: list[Choice],
+        scheduler: Scheduler,
+        delivery: Delivery,
+        stats: Stats,
+        on_close: Callable[["LocalGeneration"], None],
+    ) -> None:
+        """Queue the choices, but for those that ended on another replica."""
+        super().__init__(request)
+        self._choices = choices
+        self._scheduler = scheduler
+        self._delivery = delivery
+        self._stats = stats
+        self._on_close = on_close
+        self._unfinished: dict[Sequence, Choice] = {
+            choice.sequence: choice for choice in choices if not choice.sequence.finish_reason
+        }
+        self._unread: dict[Sequence, None] = {}
+        for sequence in self._unfinished:
+            sequence.on_tokens, sequence.on_failure = self._on_tokens, self.fail
+            scheduler.add(sequence)
+
+    @property
+    def usage(self) -> Usage:
+        firsts = [choice.sequence for choice in self._choices[:: self.request.n]]
+        return Usage(
+            prompt_tokens=sum(sequence.prompt_length for sequence in firsts),
+            cached_tokens=sum(sequence.cached_tokens or 0 for sequence in firsts),
+            completion_tokens=sum(choice.delivered for choice in self._choices),
+            reasoning_tokens=sum(choice.thought for choice in self._choices),
+        )
+
+    @property
+    def summary(self) -> Summary:
+        """Choices are admitted in order, so the first is also the first to get a token."""
+        request, first = self.request, self._choices[0].sequence
+        return Summary(
+            request.adapter,
+            request.n,
+            first.max_length - first.prompt_length,
+            request.sampling.temperature,
+            request.sampling.top_p,
+            first.arrived_at,
+            first.admitted_at,
+            first.first_token_at,
+            max(choice.sequence.last_token_at for choice in self._choices),
+        )
+
+    def __exit__(self, *_: object) -> None:
+        self._abort()
+        if longest := max(choice.delivered for choice in self._choices):
+            self._stats.longest_replies.observe(longest)
+        self._on_close(self)
+        # Sequences point back here, and without the cycle nothing waits for the collector.
+        self._choices, self._unfinished, self._unread = [], {}, {}
+
+    def _on_tokens(self, sequence: Sequence) -> None:
+        if not self._unread:
+            if len(sequence.tokens) <= sequence.prompt_length + 1:
+                asyncio.get_running_loop().call_soon(self._wake)  # a first token is not held back
+            else:
+                self._delivery.add(self._wake)
+        self._unread[sequence] = None
+
+    def _read(self) -> list[Delta]:
+        unread, self._unread, deltas = self._unread, {}, []
+        for sequence in unread:
+            deltas.append(delta := self._unfinished[sequence].read())
+            if delta.finish_reason:
+                self._finish(sequence, delta.finish_reason)
+        return deltas
+
+    def _abort(self) -> None:
+        for sequence in list(self._unfinished):
+            self._finish(sequence, "abort")
+
+    def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
+        """The scheduler has not yet heard of a stop string, or of an abort."""
+        self._scheduler.finish(sequence, reason)
+        self._stats.count_end(sequence, reason, self._unfinished.pop(sequence).delivered)

@@ -1,0 +1,1 @@
+"""A replica is an engine and its ranks. With `-dp`, rank 0 routes requests to several."""

@@ -1,0 +1,70 @@
+"""How the server is, from how its replicas are."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from aioinfer.replicas.protocol import ReplicaState
+
+Status = Literal["starting", "ready", "recovering", "draining", "failing"]
+
+
+class RankHealth(Struct):
+    rank: int
+    phase: str
+
+
+class ReplicaHealth(Struct):
+    replica: int
+    status: Status
+    ranks: list[int]
+    restarts: int
+
+
+class Health(Struct, omit_defaults=True):
+    status: Status
+    ranks: list[RankHealth]
+    problem: str | None = None
+    fallbacks: list[str] = []
+    """The kernels that run in torch because ours failed, and `cuda_graphs` if those are lost."""
+    at_fault: list[int] = []
+    """The ranks that the problem is blamed on."""
+    restarts: int = 0
+    replicas: list[ReplicaHealth] = []
+    """If there are several."""
+
+    def summary(self) -> str:
+        if self.status == "starting":
+            return f"starting: {', '.join(dict.fromkeys(rank.phase for rank in self.ranks))}"
+        if self.status in ("ready", "recovering") and self.problem:
+            return f"{self.status}: {self.problem}"
+        return self.problem or self.status
+
+
+def health_of(states: Sequence[ReplicaState], otherwise: Status, can_heal: bool) -> Health:
+    """`otherwise` is the status if all is well. If it `can_heal`, one good replica is enough."""
+    size = len(states[0].heartbeats)
+    replicas = [
+        ReplicaHealth(
+            at, _status(state, otherwise), [*range(at * size, (at + 1) * size)], state.restarts
+        )
+        for at, state in enumerate(states)
+    ]
+    order: list[Status] = ["failing", "recovering", otherwise]
+    status = (max if can_heal else min)((each.status for each in replicas), key=order.index)
+    problems = [each.problem for each in states] + [each.recovering_from for each in states]
+    beats = (beat for state in states for beat in state.heartbeats)
+    return Health(
+        status,
+        [RankHealth(rank, beat.phase) for rank, beat in enumerate(beats)],
+        next(filter(None, problems), None),
+        sorted({name for state in states for name in state.fallbacks}),
+        [at * size + rank for at, state in enumerate(states) for rank in state.blamed],
+        sum(state.restarts for state in states),
+        replicas if len(replicas) > 1 else [],
+    )
+
+
+def _status(state: ReplicaState, otherwise: Status) -> Status:
+    return "failing" if state.problem else "recovering" if state.recovering_from else otherwise
