@@ -23,10 +23,11 @@ class Layout:
     tensor: int = 1
     stages: int = 1
     hosts: int = 1
+    replicas: int = 1
 
     @property
     def ranks(self) -> range:
-        return range(self.tensor * self.stages)
+        return range(self.tensor * self.stages * self.replicas)
 
     @property
     def firsts(self) -> range:
@@ -37,7 +38,8 @@ class Layout:
         return rank * self.hosts // len(self.ranks)
 
     def __str__(self) -> str:
-        return f"-tp {self.tensor} -pp {self.stages} --nnodes {self.hosts}"
+        more = f"-dp {self.replicas}" if self.replicas > 1 else f"--nnodes {self.hosts}"
+        return f"-tp {self.tensor} -pp {self.stages} {more}"
 
 
 @dataclass(frozen=True)

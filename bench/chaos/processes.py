@@ -86,7 +86,7 @@ class Ranks:
 
         def worker() -> psutil.Process | None:
             name = f"aioinfer.cli.worker {rank} "
-            return next((each for each in first.children() if name in _command(each)), None)
+            return next((x for x in first.children(recursive=True) if name in _command(x)), None)
 
         if process := first if rank in self.layout.firsts else await until(worker, within):
             return process

@@ -22,7 +22,7 @@ from bench.client import ServerError
 from bench.idle import until_idle
 from bench.report import Row
 
-LAYOUTS = (Layout(tensor=2), Layout(stages=2))
+LAYOUTS = (Layout(tensor=2), Layout(stages=2), Layout(replicas=2), Layout(stages=2, replicas=2))
 _POOL = 256  # tokens of the plain model, in which the others must fit one request too
 _ANSWERS = 20  # between faults, so that no request is blamed for being present at three
 _MOST_GROWTH = 0.05  # of rank 0's memory, from the first restart to the last

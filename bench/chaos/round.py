@@ -214,7 +214,7 @@ class Round:
 def arguments(folder: Path, layout: Layout, deadlines: Deadlines, pool: int = _POOL) -> list[str]:
     return [
         *(str(folder), *flags_for(folder), *_FLAGS, f"--lora-root={folder}"),
-        f"--kv-cache-memory-bytes={pool * _TOKEN_BYTES // len(layout.ranks)}",
+        f"--kv-cache-memory-bytes={pool * _TOKEN_BYTES // (layout.tensor * layout.stages)}",
         f"--step-timeout={deadlines.step}",
         f"--startup-timeout={deadlines.startup}",
         f"--shutdown-timeout={deadlines.patience}",  # so that a stop must answer all

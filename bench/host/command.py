@@ -45,6 +45,7 @@ class Scenario(Struct, frozen=True, kw_only=True):
     reply_tokens: tuple[int, int] = (50, 350)
     launches: int = 0
     step_tokens: int = 2048
+    routed: bool = False
     least: dict[str, float] = {}
     most: dict[str, float] = {}
 
@@ -81,11 +82,14 @@ SCENARIOS = {
         least={"busy_percent": 95},
     ),
     "many": Scenario(about="1,024 streams", running=1024, step_tokens=4096),
+    "routed": Scenario(about="`steady` on another replica, with rank 0's CPU time", routed=True),
+    "routed-many": Scenario(about="likewise `many`", running=1024, step_tokens=4096, routed=True),
     "queued": Scenario(about="256 streams, and 2,000 requests waiting", waiting=2000),
     "short": replace(_DECODING, about="256 streams decode short contexts", prompt_words=(20, 20)),
     "long": replace(_DECODING, about="256 streams decode long contexts", prompt_words=(2400, 2400)),
 }
-COMPARISONS = [("long", "short"), ("queued", "steady")]
+COMPARISONS = [("long", "short"), ("queued", "steady"), ("routed", "steady")]
+_MOST_ROUTED = 1 / 3  # of what a token of rank 0's own costs it
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -131,8 +135,14 @@ def _measure(
     longest = _TOKENS_PER_WORD * scenario.prompt_words[1] + scenario.reply_tokens[1]
     sizes = f"--max-num-seqs={running}", f"--max-num-batched-tokens={scenario.step_tokens}"
     with tempfile.TemporaryDirectory() as folder:
-        gpu = Simulation(folder=folder, cache_tokens=running * longest, launches=scenario.launches)
-        with serve(str(model), "--load-format=dummy", *sizes, program=gpu.prepare(text)) as server:
+        gpu = Simulation(
+            folder=folder,
+            cache_tokens=running * longest,
+            launches=scenario.launches,
+            routed=scenario.routed,
+        )
+        options = "--load-format=dummy", *sizes, f"-dp={1 + scenario.routed}"
+        with serve(str(model), *options, program=gpu.prepare(text)) as server:
             print(f"{name}: {scenario.about}. The server's pid is {server.process.pid}", flush=True)
             streams, settle = running + scenario.waiting, min(_SETTLE_SECONDS, seconds / 2)
             window = uvloop.run(
@@ -173,7 +183,7 @@ def _growth(cpu_per_step: dict[str, float]) -> list[Row]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    named = "".join(f"\n  {name:8} {scenario.about}" for name, scenario in SCENARIOS.items())
+    named = "".join(f"\n  {name:12} {scenario.about}" for name, scenario in SCENARIOS.items())
     parser = argparse.ArgumentParser(
         "python -m bench.host",
         description=__doc__,

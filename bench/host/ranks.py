@@ -46,6 +46,7 @@ class _IdleRunner:
     """It is also its own pending result."""
 
     limits = Limits(max_length=2, max_rows=ROWS, max_step_tokens=ROWS, block_size=1, blocks=1)
+    model = None
     is_ready = True
     _result = StepResult([[100_000 + row] for row in range(ROWS)])
 

@@ -5,16 +5,19 @@ unless `launches` stands in for it.
 """
 
 import hashlib
+import subprocess
 import sys
 import time
 import timeit
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import msgspec
 import numpy as np
+import psutil
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
@@ -41,6 +44,8 @@ class Simulation(msgspec.Struct, frozen=True, kw_only=True):
     cache_tokens: int
     launches: int = 0
     """In each step. With none, a step is one graph that is launched at no cost."""
+    routed: bool = False
+    """All requests go to a second replica, and the CPU time that is recorded is rank 0's."""
 
     def prepare(self, text: list[int]) -> list[str]:
         """Return Python's arguments for a server that draws runs of `text`, and takes flags."""
@@ -70,6 +75,8 @@ class _Pending:
 
 
 class SimulatedRunner:
+    model = None
+
     def __init__(self, limits: Limits, simulation: Simulation) -> None:
         self.limits = limits
         self._launches = simulation.launches
@@ -79,6 +86,7 @@ class SimulatedRunner:
         self._load = _bytes_hashed_in(LAUNCH_SECONDS / 2)
         self._free_at = 0.0
         self._steps = 0
+        self._rank_0 = psutil.Process().parent() if simulation.routed else None
 
     def forward(self, step: Step, read_prompt: object) -> None:
         for each in step.admitted:
@@ -97,7 +105,8 @@ class SimulatedRunner:
     def sample(self, step: Step, masks: object = None) -> _Pending:
         rows = np.frombuffer(step.rows, np.int32)[: step.sampled]
         lengths = self._lengths[rows]
-        record = self._free_at, time.process_time(), step.sampled, lengths.sum()
+        cpu = sum(self._rank_0.cpu_times()[:2]) if self._rank_0 else time.process_time()
+        record = self._free_at, cpu, step.sampled, lengths.sum()
         self._records[self._steps] = record
         self._steps += 1
         return _Pending(self._text[(self._starts[rows] + lengths) % len(self._text)], self._free_at)
@@ -117,9 +126,18 @@ def _bytes_hashed_in(seconds: float) -> bytes:
 def main() -> None:
     # Only the server needs torch.
     from aioinfer.cli import main as cli
+    from aioinfer.cli import worker
     from aioinfer.device import Device
+    from aioinfer.replicas.policy import CacheAwarePolicy
 
+    program = sys.orig_argv[:4]
     simulation = msgspec.json.decode(sys.argv.pop(1), type=Simulation)
+    popen, choose = subprocess.Popen, CacheAwarePolicy.choose
+
+    def spawn(command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+        if worker.__name__ in command:
+            command = [*program, *command[command.index(worker.__name__) :]]
+        return popen(command, **options)
 
     class SimulatedDevice(Device):
         name = "simulated GPU"
@@ -136,5 +154,9 @@ def main() -> None:
     with (
         patch("aioinfer.device.open_device", return_value=SimulatedDevice()),
         patch("aioinfer.runner.startup.Startup.run", run),
+        patch.object(subprocess, "Popen", spawn) if simulation.routed else nullcontext(),
+        patch.object(CacheAwarePolicy, "choose", lambda self, x, _: choose(self, x, {1: 0})),
     ):
+        if sys.argv[1] == worker.__name__:
+            worker.main(*sys.argv[2:])
         cli.main()

@@ -124,7 +124,7 @@ def test_conversations_keep_their_cache_and_share_the_work(single, double):
 
         def turn(number, words):
             prompts[number] += words
-            prompts[number] += server.tokens(prompts[number], max_tokens=4)[0]
+            prompts[number] += server.tokens(prompts[number], max_tokens=24)[0]
 
         with ThreadPoolExecutor(16) as clients:
             for _ in range(3):
