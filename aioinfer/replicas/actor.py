@@ -109,7 +109,11 @@ class ReplicaActor:
             self._is_sending = True
             self._loop.call_soon(self._flush)
 
-    def _flush(self) -> None:
+    def _flush(self, seen: int = 0) -> None:
+        """After a turn of the loop that adds no stream, so that a step's tokens share a frame."""
+        if len(self._outbox) > seen:
+            self._loop.call_soon(self._flush, len(self._outbox))
+            return
         updates, self._outbox = list(self._outbox.values()), {}
         self._is_sending = bool(updates)
         if updates:

@@ -89,7 +89,6 @@ SCENARIOS = {
     "long": replace(_DECODING, about="256 streams decode long contexts", prompt_words=(2400, 2400)),
 }
 COMPARISONS = [("long", "short"), ("queued", "steady"), ("routed", "steady")]
-_MOST_ROUTED = 1 / 3  # of what a token of rank 0's own costs it
 
 
 def main(argv: Sequence[str] | None = None) -> int:
