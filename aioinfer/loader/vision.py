@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -79,7 +80,6 @@ def _describe(
     spec: "ModelSpec", settings: dict[str, Any], stated: dict[str, Any]
 ) -> tuple["ModelSpec", Any]:
     import torch
-    import transformers
 
     from aioinfer.layers.tower import VisionSpec, config_of, without_weights
     from aioinfer.models.registry import FAMILIES
@@ -89,7 +89,10 @@ def _describe(
     try:
         vision = family.vision(config := config_of(encoded))
         stored = without_weights(config, torch.float32).state_dict()
-        processor = getattr(transformers, vision.PROCESSOR).from_dict(stated)
+        # From its own module: the top level of transformers 5.17 thinks that one needs torchvision.
+        model, kind = vision.PROCESSOR
+        module = import_module(f"transformers.models.{model}.image_processing_pil_{model}")
+        processor = getattr(module, kind).from_dict(stated)
         (tokens, patches), tower = vision.largest, config.vision_config
     except Exception as error:  # transformers' checks raise all kinds
         raise ConfigError(f"transformers rejects the tower: {one_line(error)}.") from error

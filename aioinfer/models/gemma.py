@@ -35,7 +35,7 @@ class Normed:
 
 class Gemma3Vision(Vision):
     MODULES = ("vision_tower", "multi_modal_projector")
-    PROCESSOR = "Gemma3ImageProcessorPil"
+    PROCESSOR = "gemma3", "Gemma3ImageProcessorPil"
     whole_images = True
 
     @property

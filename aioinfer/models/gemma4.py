@@ -267,7 +267,7 @@ class _Settings(Struct):
 
 class Gemma4Vision(Vision):
     MODULES = ("vision_tower", "embed_vision")
-    PROCESSOR = "Gemma4ImageProcessorPil"
+    PROCESSOR = "gemma4", "Gemma4ImageProcessorPil"
 
     def __init__(self, config: Any, token: Callable[[int], str] = str) -> None:
         super().__init__(config, token)

@@ -10,7 +10,7 @@ _AROUND = "<fake_token_around_image>"
 
 class Idefics3Vision(Vision):
     MODULES = ("vision_model", "connector")
-    PROCESSOR = "Idefics3ImageProcessorPil"
+    PROCESSOR = "idefics3", "Idefics3ImageProcessorPil"
 
     @property
     def _side(self) -> int:

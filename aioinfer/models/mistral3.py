@@ -52,7 +52,7 @@ class ScaledQueries:
 
 class PixtralVision(Vision):
     MODULES = ("vision_tower", "multi_modal_projector")
-    PROCESSOR = "PixtralImageProcessorPil"
+    PROCESSOR = "pixtral", "PixtralImageProcessorPil"
 
     @property
     def _pixels_per_token(self) -> int:

@@ -27,7 +27,7 @@ _Sections = Annotated[list[Annotated[int, Meta(ge=0, le=4096)]], Meta(min_length
 
 class QwenVision(Vision):
     MODULES = ("visual",)
-    PROCESSOR = "Qwen2VLImageProcessorPil"
+    PROCESSOR = "qwen2_vl", "Qwen2VLImageProcessorPil"
     MROPE = True
 
     def __init__(self, config: Any, token: Callable[[int], str] = str) -> None:

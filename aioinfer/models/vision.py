@@ -23,8 +23,8 @@ class Cut(NamedTuple):
 class Vision(ABC):
     MODULES: ClassVar[tuple[str, ...]]
     """Those of transformers' model that its `get_image_features` runs."""
-    PROCESSOR: ClassVar[str]
-    """transformers' image processor that is built on Pillow."""
+    PROCESSOR: ClassVar[tuple[str, str]]
+    """Of transformers' image processor that is built on Pillow: its model, and its class."""
     MROPE: ClassVar[bool] = False
 
     depth = 1

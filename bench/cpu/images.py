@@ -31,7 +31,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 name, images = json.load(sys.stdin)
 processor, seconds = AutoProcessor.from_pretrained(name), []
-model = AutoModelForImageTextToText.from_pretrained(name, dtype="auto")
+model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
 turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is it?"}]}
 for image in images:
     began = time.perf_counter()
@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m bench.images", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--peer", help="a Python that has transformers and torchvision")
-    parser.add_argument("--size", type=_size, default=(1280, 640), help="default: 1280x640")
+    parser.add_argument("--size", type=_size, default=(1280, 320), help="default: 1280x320")
     parser.add_argument("--repeats", type=flags.count, default=3)
     args = parser.parse_args(argv)
     photos = (_photo(seed, args.size) for seed in count())
