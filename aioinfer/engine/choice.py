@@ -63,7 +63,8 @@ class Choice:
                 spoken = tokens[:-1]
 
         if self._stops is None and self._parser is None:
-            delta.text = "".join(map(self._detokenizer.feed, spoken))
+            feed = self._detokenizer.feed
+            delta.text = feed(spoken[0]) if len(spoken) == 1 else "".join(map(feed, spoken))
             if delta.finish_reason:
                 delta.text += self._detokenizer.flush()
         else:

@@ -19,7 +19,7 @@ from aioinfer.http.console import Console
 from aioinfer.http.core.body import Bodies, decode
 from aioinfer.http.core.errors import describe, error_response
 from aioinfer.http.core.exchange import EXCHANGE, Exchange
-from aioinfer.http.core.sse import drop
+from aioinfer.http.core.sse import WRITE_QUEUE, WriteQueue, drop
 from aioinfer.http.gate import Gate
 from aioinfer.http.messages import output as messages
 from aioinfer.http.metrics import Metrics
@@ -51,6 +51,7 @@ class Server:
         self._sites: list[web.SockSite] = []
 
         site = web.Application(middlewares=[self._surround])
+        site[WRITE_QUEUE] = WriteQueue()
         site.on_response_prepare.append(self._add_headers)
         root = f"/{config.root_path.strip('/')}".rstrip("/") if config.root_path else ""
         routes = self._routes = all_routes(config, Status(self.gate, self._metrics))

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import struct
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Self
 
@@ -23,6 +23,26 @@ def drop(transport: asyncio.Transport) -> None:
     transport.abort()
 
 
+class WriteQueue:
+    """A write leaves the processor's caches cold, so a slice of streams first makes its chunks."""
+
+    def __init__(self) -> None:
+        self._due: list[Callable[[], None]] = []
+
+    def add(self, write: Callable[[], None]) -> None:
+        if not self._due:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._due.append(write)
+
+    def _flush(self) -> None:
+        due, self._due = self._due, []
+        for write in due:
+            write()
+
+
+WRITE_QUEUE = web.AppKey("write_queue", WriteQueue)
+
+
 class EventStream:
     """Use it in `async with`. `keep_alive` is the most seconds of silence, or 0 for any."""
 
@@ -31,6 +51,7 @@ class EventStream:
             raise ConnectionResetError
         self._request = request
         self._transport = request.transport
+        self._writes = request.app[WRITE_QUEUE]
         self._loop = asyncio.get_running_loop()
         self._keep_alive = keep_alive
         self._timer: asyncio.TimerHandle | None = None
@@ -64,13 +85,10 @@ class EventStream:
         self._write()
 
     def pace(self, events: bytes) -> Awaitable[None] | None:
-        """Write in the loop's next turn, and return a pause if the client lags.
-
-        A write leaves the processor's caches cold, so a slice of streams first makes its chunks.
-        """
+        """Write in the loop's next turn, and return a pause if the client lags."""
         unread = self._unread()
         self._unsent += events
-        self._loop.call_soon(self._write)
+        self._writes.add(self._write)
         return asyncio.sleep(_LAG_PAUSE) if unread else None
 
     def _unread(self) -> int:
