@@ -238,6 +238,31 @@ def test_from_loading_through_a_base_model_to_the_end(page, tmp_path):
         expect(page.get_by_role("button", name="Send")).to_be_disabled()
 
 
+@pytest.mark.slow
+def test_the_plots_cover_all_replicas_and_only_the_rank_at_fault_is_red(page, tiny):
+    page.foreseen.append("503")
+    with Server(tiny.folder, "-dp", 2, "-pp", 2, "--max-restarts", 2) as server:
+        page.goto(server.ready().url)
+        streams = [server.stream(prompt="a", max_tokens=30_000, ignore_eos=True) for _ in range(2)]
+        assert all(map(next, streams))
+        expect(page.locator("#plot-queue .value")).to_have_text("2")
+        for stream in streams:
+            stream.close()
+
+        server.worker(3).kill()
+        dots = page.locator("#ranks .dot")
+        expect(dots).to_have_class(["dot ready", "dot ready", "dot recovering", "dot failing"])
+        expect(page.locator("#problem")).to_contain_text("Rank 3")
+        expect(page.get_by_role("status")).to_have_text("Ready")
+        expect(dots).to_have_class(["dot ready"] * 4)
+
+        server.worker(1).kill()
+        server.worker(2).kill()
+        expect(page.get_by_role("status")).to_have_text("Recovering")
+        expect(page.get_by_role("status")).to_have_text("Ready")
+        page.close()
+
+
 def test_an_embedder_gets_a_request_that_works(page, tmp_path):
     make_checkpoint(tmp_path, "mistral", AutoModel)
     with Server(tmp_path, "--served-model-name", "e5") as server:

@@ -3,6 +3,7 @@
 const STATUSES = {
   starting: "Starting",
   ready: "Ready",
+  recovering: "Recovering",
   draining: "Draining",
   failing: "Failing",
   gone: "Not answering",
@@ -18,14 +19,19 @@ async function readHealth(last) {
   return { ...last, status: "gone", since };
 }
 
-function showHealth({ status, ranks, problem, since }, stepRates = []) {
+function showHealth(health, stepRates = []) {
+  const { status, ranks, problem, since, at_fault: atFault = [], replicas = [] } = health;
   byId("status").className = `dot ${status}`;
   setText(byId("status"), STATUSES[status]);
   const silence = since && `No answer since ${since}.`;
   setText(byId("problem"), [silence, problem].filter(Boolean).join("\n"));
 
   const row = ({ rank, phase }) => {
-    const state = status === "starting" && phase === "serving" ? "ready" : status;
+    const replica = replicas.find((each) => each.ranks.includes(rank));
+    let state = since ? "" : (replica?.status ?? status);
+    if (state === "starting" && phase === "serving") state = "ready";
+    if (atFault.includes(rank)) state = "failing";
+    else if (state === "failing") state = ""; // it only waits for the rank at fault
     const rate = stepRates[rank];
     const work = rate > 0 ? `${formatNumber(rate)} steps/s` : rate === 0 ? "idle" : "";
     return element(
@@ -33,7 +39,7 @@ function showHealth({ status, ranks, problem, since }, stepRates = []) {
       "",
       element("span", `dot ${state}`, `Rank ${rank}`),
       element("span", "phase", since ? `last seen ${phase}` : phase),
-      element("span", "detail", status === "ready" ? work : ""),
+      element("span", "detail", state === "ready" ? work : ""),
     );
   };
   byId("ranks").replaceChildren(...ranks.map(row));

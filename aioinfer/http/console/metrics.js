@@ -3,16 +3,17 @@
 function parseMetrics(text, time) {
   const samples = [...text.matchAll(/^([\w:]+)(?:\{(.*)\})? (\S+)$/gm)];
   const all = (name) => samples.filter((sample) => sample[1] === name).map((sample) => +sample[3]);
-  const one = (name) => all(`vllm:${name}`)[0];
+  const replicas = all("vllm:kv_cache_usage_perc").length;
+  const total = (name) => (replicas ? all(`vllm:${name}`).reduce((sum, each) => sum + each) : NaN);
   return {
     time,
-    generated: one("generation_tokens_total"),
-    prompt: one("prompt_tokens_total"),
-    firstTokens: one("time_to_first_token_seconds_count"),
-    firstTokenSeconds: one("time_to_first_token_seconds_sum"),
-    running: one("num_requests_running"),
-    waiting: one("num_requests_waiting"),
-    cache: one("kv_cache_usage_perc"),
+    generated: total("generation_tokens_total"),
+    prompt: total("prompt_tokens_total"),
+    firstTokens: total("time_to_first_token_seconds_count"),
+    firstTokenSeconds: total("time_to_first_token_seconds_sum"),
+    running: total("num_requests_running"),
+    waiting: total("num_requests_waiting"),
+    cache: total("kv_cache_usage_perc") / replicas,
     steps: all("aioinfer:rank_step_seconds_count"),
   };
 }
