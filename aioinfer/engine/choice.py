@@ -9,18 +9,10 @@ from aioinfer.text.tokenizer import Tokenizer
 
 
 class Choice:
-    """`first` is the first of the prompt's sequences to run, which scores it for all."""
-
     def __init__(
-        self,
-        index: int,
-        sequence: Sequence,
-        first: Sequence,
-        request: Request,
-        tokenizer: Tokenizer,
+        self, index: int, sequence: Sequence, request: Request, tokenizer: Tokenizer
     ) -> None:
         self.sequence = sequence
-        self._first = first
         self.delivered = 0
         self.thought = 0
         """How many of those tokens were reasoning."""
@@ -47,7 +39,8 @@ class Choice:
             start = sequence.prompt_length + self.delivered
             delta.scores = [sequence.scores.pop(start + n) for n in range(len(delta.tokens))]
         if delta.is_first and self._request.sampling.prompt_logprobs is not None:
-            delta.prompt_scores = [self._first.scores[n] for n in range(1, sequence.prompt_length)]
+            scores = (sequence.parent or sequence).scores
+            delta.prompt_scores = [scores[n] for n in range(1, sequence.prompt_length)]
         self.delivered += len(delta.tokens)
         return delta
 

@@ -70,9 +70,8 @@ class Engine(EngineClient):
         adapter, choices = self._adapter_of(request), list[Choice]()
         for family in self._sequences.make(request, adapter, handover):
             self._stats.count_request(family)
-            first = next((each for each in family if not each.finish_reason), family[0])
             for sequence in family:
-                choices.append(Choice(len(choices), sequence, first, request, self._tokenizer))
+                choices.append(Choice(len(choices), sequence, request, self._tokenizer))
         for choice, reply in zip(choices, handover.replies, strict=False):
             if reply:
                 choice.resume(reply)

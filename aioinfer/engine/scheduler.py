@@ -239,6 +239,8 @@ class Scheduler:
         """Those of the prompts behind a long one that could end in this step, if it made room."""
         needs = [len(sequence.tokens) - sequence.scheduled for sequence in prefills]
         for sequence in self.waiting[: min(_MOST_SHORT, len(self._free_rows))]:
+            if sequence.awaits_parent:
+                continue
             if self._kv_cache.has_room(hit := self._kv_cache.find_hit(sequence)):
                 needs.append(self._uncached(hit))
         total = 0
@@ -276,8 +278,8 @@ class Scheduler:
                 or (lacks_slot and adapter == slots.longest_resident)
             ):
                 passed, lacks_slot = passed + 1, True
-            elif sequence.images and step.awaits_images:  # it may share the prefix that waits
-                passed += 1
+            elif sequence.awaits_parent or (sequence.images and step.awaits_images):
+                passed += 1  # its prefix is, or may be, under way
             elif not self._may_admit(step, sequence):
                 break
             elif not (hit := find_hit(sequence)).is_ready or self._must_wait(step, hit):

@@ -34,6 +34,8 @@ class Sequence:
     """Whether another sequence can have its key. If not, its state is worth no snapshot."""
     may_be_chunked: bool = True
     adapter: int | None = None
+    parent: "Sequence | None" = None
+    """An earlier choice of the same prompt, which computes and scores that prompt for all."""
     images: tuple[ImageSpan, ...] = ()
     pooling: Pooling | None = None
     """It then ends in `vector`, and not in tokens."""
@@ -78,6 +80,13 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+
+    @property
+    def awaits_parent(self) -> bool:
+        parent = self.parent
+        return bool(
+            parent and not (parent.decoding or parent.first_token_at or parent.finish_reason)
+        )
 
     @property
     def is_suspect(self) -> bool:

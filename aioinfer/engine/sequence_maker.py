@@ -78,6 +78,8 @@ class SequenceMaker:
                 )
                 for choice in range(request.n)
             ]
+            for sequence in family[first + 1 :]:
+                sequence.parent = family[first]
             families.append(family)
         return families
 

@@ -202,6 +202,18 @@ def test_a_short_prompt_shares_steps_with_a_long_one(cached):
     assert short.finish_reason and long.scheduled < 80 and not other.scheduled
 
 
+def test_a_choice_that_finds_its_prompt_cached_does_not_pass_the_one_that_scores_it():
+    device = Simulation(blocks=512)
+    device.add([1] * 100, 1)
+    device.finish()
+    first = device.add([1] * 100, 1, reads_cache=False)
+    second = device.add([1] * 100, 1, parent=first)
+    device.advance()
+    assert first.scheduled == 2 * device.limits.max_step_tokens
+    device.finish()
+    assert 0 < first.first_token_at <= second.first_token_at
+
+
 @pytest.mark.parametrize("token_seconds", [0.0001, 0.002, 0.005])
 def test_a_long_prompt_gets_what_fits_in_a_step_while_others_decode(token_seconds):
     pace = PrefillPace(160, lambda: device.computed_tokens * token_seconds)
