@@ -52,7 +52,7 @@ def samples(tiny, tmp_path_factory):
         *(p.Opened("cpu", False, "gloo", 1), p.Connected(), p.Measured(0.1, 2.0), result),
         *(p.AdapterRead(1, "no"), p.Heartbeat(), p.Failed("", "é", p.Heartbeat())),
         *(p.Hello(1, "b", {"a": "b"}), p.Farewell("a", "b"), p.Prompt(0, b"1234")),
-        *(p.Relayed(1, result), p.Lost(1, "died"), p.Leaving()),
+        *(p.Relayed(1, result), p.Lost(1, "died"), p.Leaving(), p.Reopen(1)),
     ]
 
 

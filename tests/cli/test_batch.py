@@ -106,7 +106,7 @@ def answer_with(tmp_path, monkeypatch):
             reply = answer(body["number"])
             return await reply if inspect.isawaitable(reply) else reply
 
-        llm = SimpleNamespace(post=post, max_num_seqs=256)
+        llm = SimpleNamespace(post=post, max_num_seqs=1)
         monkeypatch.setattr("aioinfer.library.open", lambda **_: nullcontext(llm))
         return _Batch(Config(max_num_seqs=1), f"{tmp_path}/in.jsonl", f"{tmp_path}/out.jsonl").run()
 

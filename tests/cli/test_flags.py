@@ -184,7 +184,7 @@ def test_the_default_model_is_announced():
         ("--lora-target-modules q_proj", "applied whole"),
         ("-q bitsandbytes", "--quantization must be one of"),
         ("--kv-cache-dtype nvfp4", "--kv-cache-dtype must be one of"),
-        ("-dp 2", "one server for each replica"),
+        ("--data-parallel-rank 2", "use a router. Only 0 is accepted."),
         ("--task transcription", "--task must be one of auto, generate, embed"),
         ("--task embed --runner generate", "contradict"),
         ("--pooler-config.pooling_type ALL", "must be LAST, MEAN or CLS"),
@@ -206,11 +206,12 @@ def test_refusals(line, message):
 
 def test_every_problem_is_told_at_once_with_its_own_reason():
     message = refusal(
-        """a/b -dp 2 --kv-transfer-config '{"kv_connector": "NixlConnector"}' --no-such x -y
+        """a/b --data-parallel-rank 2
+        --kv-transfer-config '{"kv_connector": "NixlConnector"}' --no-such x -y
         --nor-this -q bitsandbytes --enable-prompt-embeds --speculative-config.method eagle"""
     )
     for words in (
-        "one server for each replica. Only 1 is accepted.",
+        "use a router. Only 0 is accepted.",
         "--kv-transfer-config cannot be used: no cache is sent",
         "There is no flag --no-such.",
         "There is no flag --nor-this.",
@@ -233,7 +234,7 @@ def test_a_missing_feature_is_a_warning_unless_it_is_off():
     assert [each.split()[0] for each in invocation.warnings] == re.findall(r"--[-a-z]+", line)
     assert invocation.notices == []
     line += """ --no-enable-sleep-mode --cpu-offload-gb 0.0 """
-    assert parse(line).warnings == []
+    assert [each.split()[0] for each in parse(line).warnings] == ["--profiler-config"]
 
 
 def test_mistrals_flags_start_from_the_usual_files():

@@ -37,7 +37,7 @@ def test_without_a_compiler_torch_gives_the_same_tokens(
         patch.setenv("CC", compiler)
         plain = llama.start(Device())
     native = llama.start(Device())
-    assert plain._model.kernels is reference and isinstance(native._model.kernels, Native)
+    assert plain.model.kernels is reference and isinstance(native.model.kernels, Native)
     assert "SLOWER" in caplog.text and compiler in caplog.text
     assert generate(plain, requests) == generate(native, requests)
 

@@ -28,9 +28,13 @@ def rounded_logprobs(model, tokens, float8, scales=(1, 1)):
     return logits[0].log_softmax(-1)
 
 
-def assert_rounded_alike(ours, rounded, exact):
-    """By the mean, since float32's noise may tip a rare value to its other neighbour."""
-    assert (ours - rounded).abs().mean() < (exact - rounded).abs().mean() / 20
+def assert_rounded_alike(ours, rounded, exact, stored=None):
+    """By the mean, since float32's noise may tip a rare value to its other neighbour.
+
+    On float16's finer grid it tips one in a thousand, which makes a tenth of the rounding's error.
+    """
+    closer = 5 if stored is torch.float16 else 20
+    assert (ours - rounded).abs().mean() < (exact - rounded).abs().mean() / closer
 
 
 @pytest.mark.parametrize(
@@ -52,7 +56,7 @@ def test_chunked_and_cached(tiny, flag, float8, kernels):
     for sequence, ours in outputs.items():
         tokens, lines = list(sequence.tokens), slice(sequence.prompt_length - 1, -1)
         rounded = rounded_logprobs(tiny, tokens, float8)[lines]
-        assert_rounded_alike(ours, rounded, reference.logprobs(tiny, tokens)[lines])
+        assert_rounded_alike(ours, rounded, reference.logprobs(tiny, tokens)[lines], float8)
 
 
 def test_two_ranks_take_a_byte_for_each_value(tiny):

@@ -15,7 +15,8 @@ from aioinfer.text.parser import Parser, ReplyFormat
 from aioinfer.text.rendering import render
 from tests.text.schemas import DIGIT, record
 from tests.text.templates import PLAIN, tokenizer_for
-from tests.text.test_grammar import bytes_with
+from tests.text.test_grammar import Model
+from tests.tiny import EOS, PAD, byte_tokenizer
 
 SCHEMA = record(city={"type": "string", "maxLength": 6}, days=DIGIT)
 TOOLS = [Tool(name="weather", description="Tells it.", parameters=SCHEMA, strict=True)]
@@ -128,14 +129,17 @@ def test_harmonys_channels():
 
 @pytest.mark.parametrize("form", TOOL_FORMATS, ids=lambda form: form.name)
 async def test_a_forced_call_is_in_the_models_own_syntax_and_fits_its_schema(form):
-    model = bytes_with("text", form)
+    pretrained = byte_tokenizer()
+    pretrained.add_tokens([formats.END])  # or a random walk would never leave Harmony's thought
+    model, end = Model(pretrained, [EOS, PAD], form), len(pretrained) - 1
     thinking = "may" if form is formats.HARMONY else "never"  # whose answer has then not begun
+    favourite, reasoning = (end, formats.ANALYSIS) if form is formats.HARMONY else (None, None)
     grammar = await model.compile(
         tools=TOOLS, tool_choice="required", single_call=True, thinking=thinking
     )
     for seed in range(8):
-        reply = model.walk(grammar, seed)
-        _, text, [(name, arguments)] = parsed([reply], Formats(form, None), thinking)
+        reply = model.walk(grammar, seed, favourite)
+        _, text, [(name, arguments)] = parsed([reply], Formats(form, reasoning), thinking)
         assert (text, name) == ("", "weather") and form.opener in reply
         jsonschema.validate(arguments, SCHEMA)
     for days, fits in (3, True), ("x", False):

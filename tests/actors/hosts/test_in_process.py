@@ -81,7 +81,7 @@ async def test_frames_are_not_held_back_on_asyncios_own_loop(hosts, monkeypatch)
 
 
 async def test_an_unforeseen_error_on_host_0_is_no_clean_stop_on_the_others(hosts, monkeypatch):
-    monkeypatch.setattr("aioinfer.app.find_checkpoint", unforeseen)
+    monkeypatch.setattr("aioinfer.replicas.core.find_checkpoint", unforeseen)
     async with hosts() as (app, follower):
         with pytest.raises(KeyError):
             await app.start()
