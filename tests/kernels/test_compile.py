@@ -117,6 +117,7 @@ def test_a_shard_with_one_kv_head():
     ("capability", "heads", "kv_heads", "head_dim", "sinks"),
     [
         *((capability, 32, 4, 512, False) for capability in GPUS),  # Gemma 4's global layers
+        *((90, heads, kv_heads, 512, False) for heads, kv_heads in [(16, 2), (8, 2), (8, 1)]),
         (120, 32, 16, 256, False),
         (90, 64, 8, 64, True),  # gpt-oss
     ],

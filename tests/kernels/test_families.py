@@ -15,15 +15,26 @@ SHALLOW = {"num_hidden_layers": 4, "dtype": "bfloat16"}
 
 
 def default(model_type, **settings):
-    """transformers' defaults are a published model's."""
+    """With transformers' defaults, which are mostly a published model's."""
     return AutoConfig.for_model(model_type, **settings).to_dict() | {"dtype": "bfloat16"}
 
 
+NEMOTRON_NANO = {
+    "hybrid_override_pattern": "ME*-",
+    "hidden_size": 2688,
+    "intermediate_size": 1856,
+    "mamba_num_heads": 64,
+    "num_key_value_heads": 2,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+}
 WIDTHS = {
     **{name: (config | SHALLOW, 1) for name, config in CONFIGS.items()},
     "DeepSeek-V3.2": (default("deepseek_v32", num_hidden_layers=4), 8),
     "Gemma-4": (default("gemma4_text", num_hidden_layers=6), 1),
-    "Nemotron-H": (default("nemotron_h", hybrid_override_pattern="ME*-"), 1),
+    "Nemotron-H": (default("nemotron_h", **NEMOTRON_NANO), 1),
 }
 
 

@@ -134,7 +134,8 @@ def reasoned_tiling(
     if dims > 256:  # a row of the result is 2 KiB of registers, and a key 1 KiB of shared memory
         keys = 32 if rope_dim else 16  # a latent is held once, as both key and value
         long = tile(32, keys, 8, 3)
-        if gpu.roomy and gpu.capability < 100 and dtype.itemsize == 2:  # the others would spill
+        has_registers = gpu.capability < 100 and dtype.itemsize == 2 and (rope_dim or group >= 4)
+        if gpu.roomy and has_registers:
             long = tile(64, 32, 8, 5 if rope_dim else 3)
         return Tiling(tile(16, keys * 2 // dtype.itemsize, 8, 5), long, dims)
     short = tile(16, 64 if dims <= 128 else 32, 4, 5)
