@@ -91,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--requests", type=flags.count, help="requests in a run")
     add("--concurrency", type=flags.count, help="most requests at once (with --rate: no limit)")
     add("--input-tokens", type=flags.count, help="tokens in each prompt")
+    add("--shared-tokens", type=flags.count, help="of those, how many all prompts start with")
     add("--output-tokens", type=flags.count, help="tokens in each reply")
     add("--rate", type=flags.positive, help="Poisson arrivals a second")
     add("--vocab-size", type=flags.count, help="prompts use the ids below this (default: 256)")

@@ -57,7 +57,7 @@ def test_every_part_runs_at_toy_size(tmp_path):
     assert parts["serve"]["second start"]["ready_s"] > 0
     assert parts["serve"]["200 in, 200 out, 512 streams"]["tokens_per_s"] > 0
     assert parts["tests"]["pytest"]["passed"] > 0
-    assert parts["nccl"]["pytest"] == {"passed": 4, "failed": 0, "skipped": 0}
+    assert parts["nccl"]["pytest"] == {"passed": 6, "failed": 0, "skipped": 0}
     assert next(x for name, x in parts["nccl"].items() if "timed" in name)["all_reduce_us"] > 0
     assert done.stdout.splitlines()[-1].startswith("NCCL not run")
     assert parts["serve"]["turn of 128 on a cached 32k"]["first_token_p50_ms"] > 0
@@ -124,7 +124,7 @@ def test_a_skip_says_that_nccl_was_not_run(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     *_, skip, counts = nccl.run(Options())
     assert skip.note.startswith("NCCL not run")
-    assert (counts.figures["skipped"], counts.problem) == (4, None)
+    assert (counts.figures["skipped"], counts.problem) == (6, None)
 
 
 def faulty(**limits):

@@ -241,7 +241,7 @@ def test_from_loading_through_a_base_model_to_the_end(page, tmp_path):
 @pytest.mark.slow
 def test_the_plots_cover_all_replicas_and_only_the_rank_at_fault_is_red(page, tiny):
     page.foreseen.append("503")
-    with Server(tiny.folder, "-dp", 2, "-pp", 2, "--max-restarts", 2) as server:
+    with Server(tiny.folder, "-dp", 2, "-pp", 2, "--max-restarts", 3) as server:
         page.goto(server.ready().url)
         streams = [server.stream(prompt="a", max_tokens=30_000, ignore_eos=True) for _ in range(2)]
         assert all(map(next, streams))
