@@ -17,6 +17,9 @@ def before(owner, name):
         setattr(owner, name, patched)
     return patch
 
+def say(line):
+    os.write(1, f"{line}\\n".encode())  # print writes in pieces, between which the log can fall
+
 def hang():
     time.sleep(1000)
 

@@ -45,7 +45,7 @@ def test_killing_rank_0_takes_every_rank_and_frees_the_port(tiny, moment):
 
 
 def test_killing_rank_0_takes_a_worker_that_has_run_none_of_our_code(tiny, tmp_path):
-    env = inject(tmp_path, "if RANK: print('stuck', flush=True); hang()")
+    env = inject(tmp_path, "if RANK: say('stuck'); hang()")
     with Server(tiny.folder, "-pp", 2, env=env) as server:
         worker = server.worker(1)
         server.await_log("stuck")

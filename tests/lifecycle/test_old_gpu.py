@@ -14,8 +14,7 @@ ONE_IS_OLD = """
     from aioinfer.device import Device
     Device.capability = 75 if RANK == int(os.environ["OLD_RANK"]) else 90
     from aioinfer.runner.model_runner import ModelRunner
-    before(ModelRunner, "__init__")(lambda _, model, *rest: print(RANK, "has", model.dtype))
-    sys.stdout.reconfigure(line_buffering=True)
+    before(ModelRunner, "__init__")(lambda _, model, *rest: say(f"{RANK} has {model.dtype}"))
 """
 
 

@@ -86,7 +86,7 @@ def test_sigterm_in_each_phase_of_the_start(tiny, tmp_path, phase):
         @before(Progress, "enter")
         def _(progress, phase):
             if phase == {phase!r} and RANK == 0:
-                print("reached", flush=True)
+                say("reached")
                 if threading.current_thread() is not threading.main_thread():
                     hang()
     """
