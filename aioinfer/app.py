@@ -151,6 +151,8 @@ def _log_sizes(config: Config, checkpoint: Checkpoint, limits: Limits, device: s
     tokens = limits.cache_tokens
     kind = "" if config.kv_cache_dtype == "auto" else f" in {config.kv_cache_dtype}"
     cache = f"a KV cache of {tokens:,} tokens{kind}" if tokens else "no KV cache"
+    if limits.host_pages:
+        cache += f", and {tokens * limits.host_pages // limits.blocks:,} in host memory"
     replicas = f"{config.data_parallel_size} replicas of " * (config.data_parallel_size > 1)
     log.info("%s%d x %s, with %s", replicas, config.world_size, device, cache)
     if config.max_model_len is None:

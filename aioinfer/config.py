@@ -324,6 +324,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             "Each rank's KV cache. Default: what is left of the GPU's share; 1 GiB on a CPU.",
         ),
     ] = None
+    kv_offloading_size: Annotated[
+        float,
+        _between(0, 2**20),
+        _flag("batching", "GiB of host memory for prefixes that leave a replica's KV cache."),
+    ] = 0
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16"],
         _flag("batching", "`fp8` halves the KV cache. `auto` is the model's precision."),
@@ -447,6 +452,10 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
+
+    @property
+    def offloads(self) -> bool:
+        return bool(self.kv_offloading_size) and self.enable_prefix_caching
 
     @property
     def adapter_slots(self) -> int:

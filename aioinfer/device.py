@@ -34,6 +34,27 @@ class Download:
         return self.tensors
 
 
+class Fence:
+    """The end of some work on the side stream. A CPU has done it already."""
+
+    def is_done(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        """Have all work that is queued from now on wait for it. The host does not."""
+
+
+class _CudaFence(Fence):
+    def __init__(self, event: torch.cuda.Event) -> None:
+        self._event = event
+
+    def is_done(self) -> bool:
+        return self._event.query()
+
+    def wait(self) -> None:
+        torch.cuda.current_stream().wait_event(self._event)
+
+
 class Device:
     """A CPU, where every operation is done by the time it returns."""
 
@@ -70,6 +91,11 @@ class Device:
     def host_copy(self, source: Tensor, dtype: torch.dtype) -> Tensor:
         """Likewise, with the values of a tensor on the host."""
         return source.to(dtype, copy=True)
+
+    def beside(self, work: Callable[[], None]) -> Fence:
+        """Queue `work` on a side stream, after all that is queued. Later steps overlap it."""
+        work()
+        return Fence()
 
     def synchronize(self) -> None:
         """Wait for all queued work."""
@@ -113,6 +139,7 @@ class CudaDevice(Device):
         # The default stream cannot be captured. With one stream for everything, dummy runs make
         # the cuBLAS workspace that graphs then use, and it does not end up in their pool.
         torch.cuda.set_stream(torch.cuda.Stream())
+        self._side = torch.cuda.Stream()
 
     # torch's pinned allocator does not reuse a buffer until the copy that reads it has run.
     def upload(self, array: NDArray[Any]) -> Tensor:
@@ -134,6 +161,12 @@ class CudaDevice(Device):
     def host_copy(self, source: Tensor, dtype: torch.dtype) -> Tensor:
         with torch.cuda.device(self.id):
             return torch.empty(source.shape, dtype=dtype, pin_memory=True).copy_(source)
+
+    def beside(self, work: Callable[[], None]) -> Fence:
+        self._side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._side):
+            work()
+        return _CudaFence(self._side.record_event())
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()

@@ -73,6 +73,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     block_size: int
     blocks: int
     """The KV cache's pages, each a block if there is one group. An encoder has none."""
+    host_pages: int = 0
+    """As many more in the host's memory, for offloaded blocks."""
     groups: tuple[CacheGroup, ...] = (CacheGroup(),)
     """Full attention's comes first, and the recurrent one last."""
     stages: int = 1
@@ -164,6 +166,19 @@ class ImageWork(Struct, frozen=True, array_like=True):
     placements: list[Placement] = []
 
 
+class Transfers(Struct, frozen=True, array_like=True):
+    """Copies between the KV cache and the host's memory. They run in order, beside the steps."""
+
+    stores: bytes
+    """[n, 3]: group, block, host block. They read the blocks as the step before left them."""
+    loads: bytes
+    """Likewise. They follow the step's `copies`."""
+    number: int
+    """Of the stores. The loads have the next."""
+    awaited: int
+    """The step needs all transfers up to this number to have ended."""
+
+
 class Step(Struct, frozen=True, array_like=True, tag=True):
     """One forward pass, as differences from the last. The byte fields are packed int32."""
 
@@ -191,6 +206,7 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
     """[n, 3]: group, source block, target block. They come first, one after another."""
     images: ImageWork | None = None
     """A step that only brings pixels has no rows."""
+    transfers: Transfers | None = None
 
 
 class Masks(Struct, frozen=True, array_like=True, tag=True):
@@ -225,6 +241,8 @@ class StepResult(Struct, array_like=True, tag=True):
     """If the step was drafting: how many of each sampled row's drafts were wrong."""
     drafts: list[list[int]] = []
     """Likewise, the new drafts that are worth a try."""
+    transferred: int = 0
+    """On the reporting rank, all `Transfers` up to this number have ended."""
 
 
 class Ranks(Protocol):

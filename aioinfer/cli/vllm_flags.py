@@ -172,7 +172,6 @@ IGNORED = {
 MISSING = {
     "there is no /sleep or /wake_up, and the GPU's memory stays taken": "enable-sleep-mode",
     "all weights stay on the device, and must fit there": "cpu-offload-gb=0 offload-group-size=0",
-    "the KV cache is not offloaded to the host": "kv-offloading-size=0",
     "--kv-cache-memory-bytes sizes the KV cache": "num-gpu-blocks-override=",
     "an FP8 KV cache's scales are not calibrated": "calculate-kv-scales",
     "--max-num-seqs is the one limit on running sequences": "max-num-active-seqs=",

@@ -49,6 +49,7 @@ class Scheduler:
         self.in_flight: deque[list[Sequence]] = deque()
         """For each step without a result yet, its sequences."""
         self.waiting_tokens = 0
+        self._transferred = 0
         self._suspects: list[Sequence] = []
         """Those of the waiting that are due to run alone. They go first."""
         self._refused: tuple[object, float] = None, 0
@@ -111,13 +112,13 @@ class Scheduler:
             return None
         built = step.build(*self._kv_cache.end_step(), self._images.end_step())
         self.in_flight.append(step.sequences)
-        self._stats.step_sizes.observe(sum(step.counts))
+        self._stats.count_submission(built, sum(step.counts))
         if self._pace:
             self._pace.on_step(sum(step.counts[step.decodes :]))
         return built
 
     def confirm(self, result: StepResult) -> None:
-        sequences = self.in_flight.popleft()
+        sequences, self._transferred = self.in_flight.popleft(), result.transferred
         if self._pace:
             self._pace.on_result()
         for score in result.scores:
@@ -335,6 +336,8 @@ class Scheduler:
 
     def _add_chunk(self, step: StepBuilder, sequence: Sequence) -> bool:
         kv_cache, left = self._kv_cache, len(sequence.tokens) - sequence.scheduled
+        if sequence.awaited > self._transferred and step.decodes:  # which need not wait with it
+            return kv_cache.allocate(sequence, 0)
         is_long = self._is_long(sequence, sequence.prefill_start)
         most = min(left, step.budget, step.long_budget if is_long else left)
         count = kv_cache.chunk_size(sequence, most)
@@ -349,6 +352,7 @@ class Scheduler:
             return False
         if sequence.images:
             self._images.place(sequence, count)
+        kv_cache.pool.awaited, sequence.awaited = max(kv_cache.pool.awaited, sequence.awaited), 0
         sequence.scheduled += count
         kv_cache.cache_full_blocks(sequence)
         if count == left:
@@ -382,6 +386,7 @@ class Scheduler:
             self._slots.release(sequence.adapter)
         self._free_rows.append(sequence.row)
         sequence.row, sequence.scheduled, sequence.decoding = None, 0, False
+        sequence.awaited = 0
 
 
 def _remove(queue: list[Sequence], sequence: Sequence) -> None:

@@ -54,6 +54,8 @@ class Sequence:
     """Up to so many tokens, it decodes with the blocks that it has."""
     prefill_start: int = 0
     """How many tokens the prefix cache held when it was last admitted."""
+    awaited: int = 0
+    """The transfer that brings the last of them from the host, until a step has waited for it."""
     scheduled: int = 0
     """How many tokens, at most, are in the KV cache once all submitted steps have run."""
     in_flight: int = 0

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from msgspec import Struct, field
 
 from aioinfer.engine.sequence import FinishReason, Sequence
-from aioinfer.messages import Limits
+from aioinfer.messages import Limits, Step
 
 # vLLM's bounds, so that quantiles compare and recording rules find their `le`.
 _FIRST_TOKEN_SECONDS = (
@@ -25,6 +25,7 @@ _REQUEST_SECONDS = (
     *(1920, 7680),
 )
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+_TRIPLE = 12  # bytes
 
 
 class Histogram(Struct, array_like=True):
@@ -55,6 +56,8 @@ class Stats(Struct, array_like=True):
     drafts: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    stored_blocks: int = 0
+    loaded_blocks: int = 0
     ends: dict[FinishReason, int] = field(
         default_factory=lambda: dict.fromkeys(get_args(FinishReason), 0)
     )
@@ -81,6 +84,12 @@ class Stats(Struct, array_like=True):
         if sequence.reads_cache:
             self.cache_queries += sequence.prompt_length
             self.cache_hits += cached
+
+    def count_submission(self, step: Step, tokens: int) -> None:
+        self.step_sizes.observe(tokens)
+        if step.transfers:
+            self.stored_blocks += len(step.transfers.stores) // _TRIPLE
+            self.loaded_blocks += len(step.transfers.loads) // _TRIPLE
 
     def count_step(self, sequences: list[Sequence], drawn: list[list[int]]) -> None:
         now, gaps = time.monotonic(), list[float]()

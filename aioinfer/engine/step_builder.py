@@ -3,7 +3,7 @@
 from array import array
 
 from aioinfer.engine.sequence import Sequence
-from aioinfer.messages import Admission, ImageWork, Step
+from aioinfer.messages import Admission, ImageWork, Step, Transfers
 
 
 class StepBuilder:
@@ -35,7 +35,13 @@ class StepBuilder:
         else:
             self._unsampled.append((sequence, count))
 
-    def build(self, new_blocks: bytes, copies: bytes, images: ImageWork | None) -> Step:
+    def build(
+        self,
+        new_blocks: bytes,
+        copies: bytes,
+        transfers: Transfers | None,
+        images: ImageWork | None,
+    ) -> Step:
         sampled = len(self.rows)
         masked = [index for index, each in enumerate(self.sequences) if each.matcher is not None]
         for sequence, count in self._unsampled:
@@ -54,6 +60,7 @@ class StepBuilder:
             masked=masked,
             copies=copies,
             images=images,
+            transfers=transfers,
         )
 
     def _append(self, sequence: Sequence, count: int) -> None:

@@ -142,6 +142,9 @@ class Metrics:
                 running_lora_adapters=names(engine.running_adapters),
                 waiting_lora_adapters=names(engine.waiting_adapters),
             )
+        if limits.host_pages:
+            yield _counter("aioinfer:kv_blocks_stored", "Copied to the host.", stats.stored_blocks)
+            yield _counter("aioinfer:kv_blocks_loaded", "Copied from it.", stats.loaded_blocks)
         ends = Metric("vllm:request_success", "Sequences ended.", "counter")
         for reason, count in stats.ends.items():
             ends.add_sample(f"{ends.name}_total", {"finished_reason": reason}, count)

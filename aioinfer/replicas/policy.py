@@ -23,7 +23,8 @@ _BRANCHES_PER_COPY = 8  # after which it gets one, however idle its holders are
 class CacheAwarePolicy:
     def __init__(self, replicas: int, limits: Limits, has_prefix_cache: bool) -> None:
         self._block_size = limits.block_size
-        self._capacity = limits.cache_tokens // limits.block_size * has_prefix_cache
+        pages = max(limits.blocks, limits.host_pages) * has_prefix_cache
+        self._capacity = pages * limits.groups[0].blocks_per_page
         self._blocks: list[OrderedDict[int, int]] = [OrderedDict() for _ in range(replicas)]
         """By hash, least recently used first: how many prompts' longest match ended there."""
         self._routed = [0] * replicas

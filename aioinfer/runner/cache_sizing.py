@@ -1,7 +1,9 @@
 """How much memory the KV cache gets, and so how long a sequence may be. All ranks agree on it."""
 
+import logging
 from collections.abc import Callable, Sequence
 
+import psutil
 from msgspec.structs import replace
 
 from aioinfer.cache_layout import CacheLayout, group_caches, pages_needed, size_cache
@@ -15,7 +17,11 @@ from aioinfer.messages import Limits
 from aioinfer.models.network import ModelSpec
 from aioinfer.models.registry import manifest_of
 from aioinfer.parallel import ParallelState
-from aioinfer.units import gib
+from aioinfer.units import GIB, gib
+
+log = logging.getLogger(__name__)
+
+_HOST_SHARE = 0.8  # of the memory that is available, since pinned memory cannot be swapped
 
 
 class CacheSizing:
@@ -72,6 +78,22 @@ class CacheSizing:
                 f"{needed} ({gib(self.bytes_for(needed))}). Raise {cure}{shorter}."
             )
         return limits
+
+    def with_host_pages(self, limits: Limits, collectives: Collectives) -> Limits:
+        """The ranks share --kv-offloading-size equally."""
+        config = self._config
+        if not (config.offloads and limits.blocks):
+            return limits
+        asked = int(config.kv_offloading_size * GIB) // config.world_size
+        most = int(_HOST_SHARE * psutil.virtual_memory().available) // config.devices_per_host
+        if asked > most:
+            log.warning(
+                "--kv-offloading-size asks for %s on each rank, and the host has %s to spare.",
+                gib(asked),
+                gib(most),
+            )
+        pages = CacheLayout(self._specs, limits).pages_in(min(asked, most))
+        return replace(limits, host_pages=collectives.all_reduce_min(pages))
 
     def bytes_of(self, limits: Limits) -> int:
         return limits.blocks * CacheLayout(self._specs, limits).page_bytes

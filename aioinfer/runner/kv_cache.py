@@ -1,6 +1,7 @@
 """A rank's KV cache and recurrent states, and the block tables that lead to them."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from math import prod
 from typing import TypeVar
 
@@ -18,7 +19,7 @@ from aioinfer.units import ITEM_BYTES
 
 _Blocks = TypeVar("_Blocks", int, NDArray[np.int32])
 
-_COPY_BYTES = 32 << 20  # moved at once, through memory that is not the cache's
+COPY_BYTES = 32 << 20  # moved at once, through memory that is not the cache's
 
 
 class KVCache:
@@ -27,7 +28,9 @@ class KVCache:
     def __init__(self, specs: Sequence[CacheSpec], limits: Limits, device: Device) -> None:
         self._limits = limits
         self._device = device
+        self._specs = specs
         self._layout = layout = CacheLayout(specs, limits)
+        self.page_bytes = layout.page_bytes
         paged = [spec for spec in specs if isinstance(spec, PagedSpec)]
         # Never cleared, so that a CPU's pages cost nothing until they are used.
         self._bytes = torch.empty(layout.nbytes, dtype=torch.uint8, device=device.id)
@@ -66,6 +69,24 @@ class KVCache:
             entries = entries if self._layout.is_flat else self._for_lanes(entries)
             rows, columns, blocks = self._device.upload(entries)
             self._tables[rows, columns] = blocks
+
+    def blocks_of(self, group: int) -> list[Tensor]:
+        """Views that hold all of a group's blocks between them: [pages, blocks in a page, ...]."""
+        lanes = [lane for lane in self._lanes.values() if lane.group == group]
+        if not self._layout.is_flat:
+            return [self._blocks(lane) for lane in lanes]
+        views, pages = [], self._limits.blocks
+        for lane in lanes:  # whose layers are in the order of their sizes
+            for nbytes, run in groupby(lane.offsets, lambda index: self._specs[index].nbytes):
+                size, layers = nbytes * self._limits.block_size, list(run)
+                shape, strides = (
+                    (pages, 1, len(layers), size),
+                    (size, size, aligned(size * pages), 1),
+                )
+                views.append(
+                    _widened(self._bytes.as_strided(shape, strides, lane.offsets[layers[0]]))
+                )
+        return views
 
     def initial_slots(self, rows: Tensor, computed: Tensor) -> Tensor:
         """Where the rows' states are. After drafts, only the device knows which one stands."""
@@ -131,7 +152,7 @@ class KVCache:
             nbytes = (
                 len(run) * self._layout.page_bytes // self._limits.groups[group].blocks_per_page
             )
-            if run and (group != current or source in run or target in run or nbytes > _COPY_BYTES):
+            if run and (group != current or source in run or target in run or nbytes > COPY_BYTES):
                 yield current, list(run.values()), list(run)
                 run = {}
             current, run[target] = group, source
@@ -141,13 +162,10 @@ class KVCache:
         per_page = self._limits.groups[group].blocks_per_page
         places = self._device.upload(np.array(np.divmod([sources, targets], per_page)))
         (from_page, to_page), (from_place, to_place) = places
-        for lane in self._lanes.values():
-            if lane.group == group:
-                blocks = self._blocks(lane)
-                blocks[to_page, to_place] = blocks[from_page, from_place]
+        for blocks in self.blocks_of(group):
+            blocks[to_page, to_place] = blocks[from_page, from_place]
 
     def _blocks(self, lane: Lane) -> Tensor:
-        """[pages, blocks in a page, ...]. Wide elements are copied faster."""
         pages, per_page, size = self._limits.blocks, self._per_page(lane), lane.block_bytes
         if self._limits.groups[lane.group].recurrent:
             blocks = self._states().view(pages, per_page, -1)
@@ -157,4 +175,9 @@ class KVCache:
                 (self._layout.page_bytes, size, aligned(size * per_page), 1),
                 min(lane.offsets.values()),
             )
-        return blocks if size % 8 else blocks.view(torch.int64)
+        return _widened(blocks)
+
+
+def _widened(blocks: Tensor) -> Tensor:
+    """Wide elements are copied faster."""
+    return blocks if blocks.shape[-1] % 8 else blocks.view(torch.int64)

@@ -4,6 +4,7 @@ Neither waits for the device, so the next step can be launched while this one ru
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from aioinfer.messages import Limits, Masks, Step
 from aioinfer.models.network import Network
 from aioinfer.runner.adapter_store import AdapterStore
 from aioinfer.runner.graphs import Graphs
+from aioinfer.runner.host_cache import HostCache
 from aioinfer.runner.image_inputs import ImageInputs
 from aioinfer.runner.kv_cache import KVCache
 from aioinfer.runner.pending import PendingResult
@@ -43,6 +45,9 @@ class ModelRunner:
         self._rows = RequestStates(limits, device)
         self._kv_cache = KVCache(model.cache_specs, limits, device)
         self.cache = self._kv_cache.memory
+        self._host_cache = None
+        if limits.host_pages:
+            self._host_cache = HostCache(self._kv_cache, limits, device, on_layer)
         self._inputs = InputBuffers(limits, self._rows, self._kv_cache, device)
         vision = model.spec.vision
         self._images = vision and ImageInputs(model, vision, limits, device, on_layer)
@@ -66,7 +71,9 @@ class ModelRunner:
             assert self.adapters is not None
             self.adapters.swap_in(slot, adapter)
         self._rows.update(step, read_prompt)
-        self._kv_cache.update(step)
+        host, transfers = self._host_cache, step.transfers
+        with host.around_copies(transfers) if host and transfers else nullcontext():
+            self._kv_cache.update(step)
         self._inputs.stage(rows, counts, step.decodes, size)
         if self._images:
             self._images.stage(step, self._rows.upper_bounds, read_prompt)
@@ -81,7 +88,7 @@ class ModelRunner:
         sampler, hidden = self._sampler, self.hidden
         vectors = self._pooler.pool(step, hidden) if self._pooler else None
         tokens, scores = sampler.sample(step, masks, hidden) if sampler else ([], [])
-        return PendingResult(self._device.download(tokens), scores, vectors)
+        return PendingResult(self._device.download(tokens), scores, vectors, self._host_cache)
 
     def dummy_run(self, size: int) -> None:
         """Run a batch of nothing but padding: it compiles and allocates, and changes no row."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from aioinfer.device import Download
 from aioinfer.messages import StepResult
+from aioinfer.runner.host_cache import HostCache
 from aioinfer.runner.logprobs import PendingScores
 from aioinfer.runner.pooler import PendingVectors
 
@@ -15,6 +16,7 @@ class PendingResult:
     """[sampled rows, tokens], if any. A drafting step adds its right, wrong and new drafts."""
     scores: Sequence[PendingScores] = ()
     vectors: PendingVectors | None = None
+    host_cache: HostCache | None = None
 
     @property
     def is_ready(self) -> bool:
@@ -30,4 +32,6 @@ class PendingResult:
         if self.vectors is not None:
             [vectors] = self.vectors.download.wait()
             result.pooled, result.vectors = self.vectors.sequences, vectors.numpy().tobytes()
+        if self.host_cache is not None:
+            result.transferred = self.host_cache.transferred()
         return result

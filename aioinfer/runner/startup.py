@@ -72,7 +72,9 @@ class Startup:
             model = model or self._load_model(manifest, index, kernels)
             model.kernels = kernels
             check = self._check_logits(model, manifest)
-            limits = limits or self._choose_limits(model, manifest)
+            if limits is None:
+                limits = self._choose_limits(model, manifest)
+                limits = self._sizing(model, limits).with_host_pages(limits, self.collectives)
             self.progress.enter("warming up")
             runner = self._warm_runner(model, limits, buckets(limits.max_step_tokens))
             if check is not None:

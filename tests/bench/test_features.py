@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.cpu import adapters, embeddings, speculation, structured
+from bench.cpu import adapters, embeddings, offload, speculation, structured
 
 
 @pytest.fixture
@@ -43,3 +43,10 @@ def test_structured_outputs_are_judged_against_free_ones(run, monkeypatch, targe
     monkeypatch.setattr(structured, "TARGET", target)
     code, rows = run(structured, "--tokens", "8")
     assert (code, rows["free"].figures["kept"]) == (verdict, 1)
+
+
+def test_offloading_is_judged_with_and_without_reuse(run, monkeypatch):
+    monkeypatch.setattr(offload, "GAIN", 1e9)
+    monkeypatch.setattr(offload, "LOSS", 0)
+    code, rows = run(offload, "--cache", "300K", "--host", "0.01")
+    assert (code, [name for name, row in rows.items() if row.problem]) == (1, ["conversations"])

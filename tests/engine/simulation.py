@@ -1,5 +1,6 @@
 """A device that computes nothing, but knows what every page of every kind of cache holds."""
 
+import random
 import zlib
 from array import array
 from collections import deque
@@ -49,6 +50,8 @@ class Simulation:
         self._rows = {}
         self._memory = _Memory(limits)
         self._adapters = {-1: None}
+        self._host, self._side_stream = _Memory(limits, limits.host_pages), deque()
+        self._transferred, self._lateness = 0, random.Random(0)
 
     def add(self, prompt, new_tokens, key=0, priority=0, adapter=None, **options):
         self._arrivals += 1
@@ -84,6 +87,7 @@ class Simulation:
         self.steps.clear()
         self._rows, self._memory = {}, _Memory(self.limits)
         self._adapters = {-1: None}
+        self._host, self._side_stream = _Memory(self.limits, self.limits.host_pages), deque()
         return self.scheduler.restart()
 
     def finish(self):
@@ -106,9 +110,15 @@ class Simulation:
     def _run(self, step):
         self._adapters |= step.swaps
         assert max(self._adapters) < self.limits.adapter_slots
+        if transfers := step.transfers:
+            self._side_stream.append((transfers.number, transfers.stores))
+            self._transfer(transfers.awaited)
         for group, source, target in _triples(step.copies):
             self._memory.copy(group, source, target)
             self.copies += 1
+        if transfers:
+            self._side_stream.append((transfers.number + 1, transfers.loads))
+            self._transfer(transfers.awaited)
         for each in step.admitted:
             tokens = dict(enumerate(self._prompts[each.prompt][: each.length]))
             self._rows[each.row] = _Row(tokens, each, self._adapters)
@@ -153,7 +163,24 @@ class Simulation:
         pooled = [n for n, row in enumerate(rows) if row.pools and row.computed == len(row.tokens)]
         assert all(n >= step.sampled for n in pooled)
         vectors = b"".join(vector_of(rows[n].tokens.values()) for n in pooled)
-        return StepResult(drawn, [], pooled, vectors, *(rejected, drafts) * step.drafting)
+        result = StepResult(drawn, [], pooled, vectors, *(rejected, drafts) * step.drafting)
+        self._transfer(0)
+        lags = self._side_stream and self._lateness.random() < 0.2  # behind the rank that reports
+        result.transferred = self._side_stream[-1][0] if lags else self._transferred
+        return result
+
+    def _transfer(self, awaited):
+        """At any time, but in order, and no later than they are waited for."""
+        queue = self._side_stream
+        while queue and (queue[0][0] <= awaited or self._lateness.random() < 0.1):
+            self._transferred, packed = queue.popleft()
+            entries = list(_triples(packed))
+            for group, block, place in self._lateness.sample(entries, len(entries)):
+                source, target = self._memory.block(group, block), self._host.block(group, place)
+                if self._transferred % 2:
+                    source, target = target, source
+                target.clear()
+                target.update(source)
 
     def _attend(self, group, window, rows, counts):
         """As in a layer: write all, then read."""
@@ -197,12 +224,12 @@ class Simulation:
 class _Memory:
     """Groups lay pages out differently, so one that touches another's page ruins all of it."""
 
-    def __init__(self, limits):
-        self._limits, self._pages = limits, {}
+    def __init__(self, limits, size=None):
+        self._limits, self._pages, self._size = limits, {}, size or limits.blocks
 
     def block(self, group, id):
         page, place = divmod(id, self._limits.groups[group].blocks_per_page)
-        assert 0 <= page < self._limits.blocks
+        assert 0 <= page < self._size
         if self._pages.get(page, [None])[0] != group:
             self._pages[page] = group, {}
         return self._pages[page][1].setdefault(place, {})

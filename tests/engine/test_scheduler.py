@@ -24,10 +24,12 @@ def random_groups(kinds, rng):
     )
 
 
-@pytest.mark.parametrize("stages", [1, 3])
+@pytest.mark.parametrize(("stages", "offloads"), [(1, False), (3, False), (1, True), (2, True)])
 @pytest.mark.parametrize("kinds", [*KINDS, "state"])
-def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(kinds, stages):
-    preemptions = hits = accepted = copies = 0
+def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
+    kinds, stages, offloads
+):
+    preemptions = hits = accepted = copies = loads = 0
     for seed in range(45):
         rng = random.Random(seed)
         capacity = rng.choice([16, 24, 40])
@@ -44,6 +46,7 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
             **sizes,
             pace=PrefillPace(sizes["max_step_tokens"], clock.__next__) if seed % 5 < 2 else None,
             blocks=pages_needed(Limits(**sizes, blocks=0), capacity) + rng.choice([0, 0, 3]),
+            host_pages=[2, 7, 40][seed // 3 % 3] * offloads,
             stages=stages,
             adapter_slots=rng.randint(1, 2),
             speculation=SPECULATION if seed % 3 == 0 else None,
@@ -97,6 +100,8 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
         preemptions += device.stats.preemptions
         accepted += device.stats.accepted_tokens
         copies += device.copies
+        loads += device.stats.loaded_blocks
+    assert (loads > 25) == offloads
     assert min(hits, accepted) > 25
     assert preemptions > 10 or kinds == "state"  # which never grows
     assert (copies > 25) == (" " in kinds)
@@ -117,6 +122,40 @@ def test_a_reply_is_cached_for_the_next_turn_but_not_under_another_key():
     same, other = device.add(first.tokens, 1), device.add(first.tokens, 1, key=1)
     device.finish()
     assert (same.cached_tokens, other.cached_tokens) == (12, 0)
+
+
+@pytest.mark.parametrize("kinds", KINDS)
+def test_conversations_that_outgrow_the_device_come_back_from_the_host(kinds):
+    groups = random_groups(kinds, random.Random(1))
+    sizes = {"max_length": 120, "block_size": 4, "max_rows": 4, "max_step_tokens": 16}
+    blocks = pages_needed(Limits(**sizes, groups=groups, blocks=0), 120)
+    device = Simulation(**sizes, groups=groups, blocks=blocks, host_pages=1000)
+    rng = random.Random(0)
+    firsts = [device.add(rng.choices(range(VOCABULARY), k=80), 9) for _ in range(12)]
+    device.finish()
+    seconds = [device.add([*each.tokens, 1, 2], 5) for each in firsts]
+    device.finish()
+    assert [each.cached_tokens for each in seconds] == [88] * 12
+    assert device.stats.loaded_blocks >= 12
+
+
+def test_decodes_do_not_wait_for_another_sequences_blocks():
+    device = Simulation(blocks=32, host_pages=100)
+    for token in 0, 1:
+        device.add([token] * 120, 1)
+        device.finish()
+    for _ in range(50):  # in which the last stores end
+        device.add([2], 1)
+        device.finish()
+    device.add([2], 10)
+    device.advance()
+    device.advance()
+    returning = device.add([0] * 81, 1)
+    device.submit()
+    transfers = device.steps[-1].transfers
+    assert transfers.loads and transfers.awaited < transfers.number
+    assert returning.cached_tokens == returning.scheduled == 80
+    device.finish()
 
 
 def test_decodes_come_first_and_prefill_gets_the_rest():

@@ -6,7 +6,7 @@ unless they are said to be in tokens.
 
 from collections.abc import Callable, Collection
 
-from aioinfer.engine.kv_cache.pool import Block, BlockPool
+from aioinfer.engine.kv_cache.pool import ON_HOST, Block, BlockPool
 from aioinfer.messages import Limits
 
 BlockHash = Callable[[int], int]
@@ -55,9 +55,16 @@ class BlockTable:
     def admit(self, hit: int, tokens: int, reuse_points: Collection[int]) -> None:
         """`reuse_points` are the prefixes that later prompts are likely to resume from."""
         for block in self.blocks.values():
-            self._pool.acquire(block)
+            if block.id != ON_HOST:
+                self._pool.acquire(block)
         self._end = self._offered = hit
         self._prompt_tokens, self._reuse_points = tokens, reuse_points
+
+    def restore(self) -> None:
+        """Fetch what the host has of the hit, once every group holds what the device has."""
+        for column, block in self.blocks.items():
+            if block.id == ON_HOST:
+                self.blocks[column] = self._pool.restore(block)
 
     def chunk_end(self, start: int, end: int) -> int:
         """Where a chunk of the prompt should stop, if it may reach `end`. All in tokens."""
@@ -83,9 +90,10 @@ class BlockTable:
     def release(self) -> None:
         for block in reversed(self.blocks.values()):  # a prefix outlasts its continuations
             self._pool.release(block)
+            self._pool.offload(block)
 
     def _cached(self, column: int) -> Block | None:
-        return self._pool.cached(self._group, self._hash_of(column))
+        return self._pool.cached(self._group, column, self._hash_of(column))
 
     def _allocate(self, column: int) -> Block:
         block = self.blocks[column] = self._pool.allocate(self._group, column)
@@ -131,6 +139,7 @@ class SlidingWindowTable(BlockTable):
             self._pool.release(block := self.blocks.pop(column))
             if any(point - self._tail <= column < point for point in self._reuse_points):
                 self._kept.append(block)
+                self._pool.offload(block)
             else:
                 self._pool.evict_first(block)
 
@@ -138,6 +147,7 @@ class SlidingWindowTable(BlockTable):
         super().release()
         for block in reversed(self._kept):
             self._pool.evict_last(block)
+            self._pool.offload(block)
 
 
 class RecurrentTable(BlockTable):
@@ -211,6 +221,7 @@ class RecurrentTable(BlockTable):
             self._pool.release(block := self.blocks.pop(column))
             if column + 1 in self._reuse_points:
                 self._kept.append(block)
+                self._pool.offload(block)
                 continue
             if self._latest is not None:
                 self._pool.evict_first(self._latest)
@@ -220,6 +231,7 @@ class RecurrentTable(BlockTable):
         super().release()
         for block in filter(None, [self._latest, *reversed(self._kept)]):
             self._pool.evict_last(block)
+            self._pool.offload(block)
 
     def _states_of(self, start: int, end: int) -> int:
         """How many states the step of these tokens yields."""

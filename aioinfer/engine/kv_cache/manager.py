@@ -10,7 +10,7 @@ from xxhash import xxh3_128_intdigest
 from aioinfer.engine.kv_cache.groups import BlockTable, RecurrentTable, SlidingWindowTable
 from aioinfer.engine.kv_cache.pool import Block, BlockPool
 from aioinfer.engine.sequence import Sequence
-from aioinfer.messages import CacheGroup, Limits
+from aioinfer.messages import CacheGroup, Limits, Transfers
 from aioinfer.multimodal.crops import spans_within
 
 # A chat template may end a prompt with a few tokens, such as an opened think block, that the next
@@ -38,7 +38,7 @@ class PrefixHit:
 class KVCacheManager:
     def __init__(self, limits: Limits, secret: int = 0) -> None:
         groups = limits.groups if limits.blocks else ()
-        self.pool = BlockPool(limits.blocks, (group.blocks_per_page for group in groups))
+        self.pool = BlockPool(limits.blocks, [x.blocks_per_page for x in groups], limits.host_pages)
         self._limits = limits
         self._block_size = limits.block_size
         self._table_columns = limits.table_columns
@@ -76,6 +76,11 @@ class KVCacheManager:
             reuse_points = {hit.blocks, hit.branch_point, *(n // self._block_size for n in ends)}
         for table in hit.tables:
             table.admit(hit.blocks, tokens, reuse_points)
+        for table in hit.tables:
+            if self._limits.host_pages:
+                table.restore()
+                loads = (block.loaded_by for block in table.blocks.values())
+                sequence.awaited = max([sequence.awaited, *loads])
             self._new_blocks.append((sequence, list(table.blocks.values())))
         self._tables[sequence] = hit.tables
         return hit.blocks * self._block_size
@@ -126,10 +131,11 @@ class KVCacheManager:
     def clear(self) -> None:
         """The ranks have lost every block. No sequence may hold any."""
         self.pool.evict_all()
-        self._new_blocks, self.pool.moves = [], []
+        self.pool.end_step()
+        self._new_blocks = []
 
-    def end_step(self) -> tuple[bytes, bytes]:
-        """Return `Step.new_blocks` and `Step.copies`."""
+    def end_step(self) -> tuple[bytes, bytes, Transfers | None]:
+        """Return a step's `new_blocks`, `copies` and `transfers`."""
         new_blocks, copies = array("i"), array("i")
         for block, source, target in self.pool.moves:
             copies.extend((block.group, source, target))
@@ -145,9 +151,8 @@ class KVCacheManager:
             assert sequence.row is not None
             for block in blocks:
                 new_blocks.extend((sequence.row, block.group * width + block.column, block.id))
-        self._new_blocks, self.pool.moves = [], []
-        self.pool.step += 1
-        return new_blocks.tobytes(), copies.tobytes()
+        self._new_blocks = []
+        return new_blocks.tobytes(), copies.tobytes(), self.pool.end_step()
 
     def _hash(self, sequence: Sequence, column: int) -> int:
         """Stands for the sequence's key and all its tokens and images to the end of that block."""

@@ -7,12 +7,22 @@ and all groups' cached blocks compete in one order of eviction.
 
 Steps run in the order they are scheduled. So a block can be shared as soon as the step that fills
 it is scheduled, and moved or reused while a step that reads it is still in flight.
+
+With offloading, a block that is worth keeping is copied to the host as soon as it is released, and
+not when it is evicted. The copy has then nearly always ended before a step needs its memory.
 """
 
+from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from msgspec import Struct
+
+from aioinfer.engine.kv_cache.offload import HostPool
+from aioinfer.messages import Transfers
+
+ON_HOST = -1
+"""The id of a block that is not on the device, until `restore` gives it one."""
 
 
 class Block(Struct, eq=False, gc=False):
@@ -26,6 +36,9 @@ class Block(Struct, eq=False, gc=False):
     ref_count: int = 1
     hash: int | None = None
     """Under which the prefix cache has it."""
+    loaded_by: int = 0
+    """The number of the transfer that brought it from the host, if one did."""
+    stored_by: int = 0
 
 
 class _Share:
@@ -40,14 +53,19 @@ class _Share:
 
 
 class BlockPool:
-    def __init__(self, pages: int, blocks_per_page: Iterable[int]) -> None:
-        self.step = 0
+    def __init__(self, pages: int, blocks_per_page: Sequence[int], host_pages: int = 0) -> None:
+        self.step = 1
+        self.awaited = 0
+        """The last transfer that the step being planned has to wait for."""
         self.moves: list[tuple[Block, int, int]] = []
         """Since the last step, in order: a block, the id that it left, and the one that it took."""
         self._pages = pages
         self._blank_pages = list(reversed(range(pages)))
         self._shares = [_Share(count) for count in blocks_per_page]
         self._evictable: OrderedDict[Block, None] = OrderedDict()  # the first is the next to go
+        self._host = HostPool(host_pages, blocks_per_page) if host_pages else None
+        self._stores: list[Block] = []
+        self._loads: list[tuple[Block, int]] = []  # with their ids on the host
 
     @property
     def usage(self) -> float:
@@ -74,6 +92,25 @@ class BlockPool:
         share.held += 1
         return block
 
+    def restore(self, offloaded: Block) -> Block:
+        """Allocate a block, and have it filled from the host."""
+        group, hash = offloaded.group, offloaded.hash
+        assert self._host is not None and hash is not None
+        block = self.allocate(group, offloaded.column)
+        self.cache(block, hash)
+        block.loaded_by = 2 * self.step + 1
+        self._loads.append((block, self._host.read(group, hash)))
+        return block
+
+    def offload(self, block: Block) -> None:
+        """Have the host keep it too, if nothing holds it and a step has filled it."""
+        if self._host is None or block not in self._evictable or block.step == self.step:
+            return
+        assert block.hash is not None
+        if not self._host.touch(block.group, block.hash):
+            block.stored_by = 2 * self.step
+            self._stores.append(block)
+
     def acquire(self, block: Block) -> None:
         """Hold a block that the prefix cache has."""
         if not block.ref_count:
@@ -91,8 +128,11 @@ class BlockPool:
             else:
                 self._evictable[block] = None
 
-    def cached(self, group: int, hash: int) -> Block | None:
-        return self._shares[group].by_hash.get(hash)
+    def cached(self, group: int, column: int, hash: int) -> Block | None:
+        block = self._shares[group].by_hash.get(hash)
+        if block is None and self._host is not None and self._host.has(group, hash):
+            return Block(group, ON_HOST, column, step=0, ref_count=0, hash=hash)
+        return block
 
     def cache(self, block: Block, hash: int) -> None:
         """It replaces an idle twin, which would be evicted sooner than the blocks that follow."""
@@ -114,9 +154,41 @@ class BlockPool:
     def evict_all(self) -> None:
         for block in list(self._evictable):
             self._evict(block)
+        if self._host is not None:
+            self._host.clear()
+            self._stores.clear()
+
+    def end_step(self) -> Transfers | None:
+        transfers = self._transfers(self._host) if self._host else None
+        self.moves, self._stores, self._loads, self.awaited = [], [], [], 0
+        self.step += 1
+        return transfers
+
+    def _transfers(self, host: HostPool) -> Transfers | None:
+        stores, loads = array("i"), array("i")
+        origins = {block: source for block, source, _ in reversed(self.moves)}
+        for block in self._stores:
+            assert block.hash is not None
+            if (place := host.write(block.group, block.hash)) is not None:
+                stores.extend((block.group, origins.get(block, block.id), place))
+                if block in origins:  # it is read from the place that it has left
+                    self._leave(block)
+        for block, place in self._loads:
+            if block.ref_count or block in self._evictable:  # or it has been evicted again
+                loads.extend((block.group, block.id, place))
+        host.end_step()
+        if not (stores or loads or self.awaited):
+            return None
+        return Transfers(stores.tobytes(), loads.tobytes(), 2 * self.step, self.awaited)
+
+    def _leave(self, block: Block) -> None:
+        """Its memory will be written, which must not overtake a transfer."""
+        self.awaited = max(self.awaited, block.loaded_by, block.stored_by)
 
     def _evict(self, block: Block) -> None:
         assert block.hash is not None
+        if self._host is not None:
+            self._leave(block)
         share = self._shares[block.group]
         del self._evictable[block], share.by_hash[block.hash]
         share.blank[block.id] = None
@@ -145,6 +217,7 @@ class BlockPool:
             elif id != last:
                 in_the_way.append(share.by_id[id])
         for block in in_the_way:
+            self._leave(block)
             source, block.id = block.id, share.blank.popitem()[0]
             share.by_id[block.id] = block
             self.moves.append((block, source, block.id))
