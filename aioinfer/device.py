@@ -49,7 +49,7 @@ class _CudaFence(Fence):
         self._event = event
 
     def is_done(self) -> bool:
-        return self._event.query()
+        return bool(self._event.query())
 
     def wait(self) -> None:
         torch.cuda.current_stream().wait_event(self._event)
