@@ -342,7 +342,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = "fcfs"
     speculative_config: Annotated[
         dict[str, Any] | None,
-        _flag("batching", 'Draft tokens by prompt lookup: `{"method": "ngram"}`.'),
+        _flag(
+            "batching", 'Speculative decoding, such as `{"method": "mtp"}` or `{"model": DRAFTER}`.'
+        ),
     ] = None
 
     device: Annotated[

@@ -45,6 +45,20 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
 
+class DraftSpec(Struct, frozen=True, kw_only=True):
+    """A learned drafter."""
+
+    method: Literal["draft_model", "mtp", "eagle3"]
+    max_length: int
+    """It drafts for no longer sequence."""
+    cost: float = 0.0
+    """An estimate for one draft, as a share of the target's step."""
+    taps: tuple[int, ...] = ()
+    """The target's layers whose inputs EAGLE-3 reads."""
+    encoded_spec: bytes = b""
+    """Its `ModelSpec`, if it is a checkpoint of its own."""
+
+
 class Speculation(Struct, frozen=True, kw_only=True):
     tokens: int
     """The most that a row drafts at once."""
@@ -53,6 +67,8 @@ class Speculation(Struct, frozen=True, kw_only=True):
     step_tokens: int
     """Drafts fill a step's decodes up to this many."""
     most_rows: int
+    drafter: DraftSpec | None = None
+    """Without one, drafts are looked up in the sequence."""
 
 
 class CacheGroup(Struct, frozen=True, kw_only=True):
@@ -179,6 +195,17 @@ class Transfers(Struct, frozen=True, array_like=True):
     """The step needs all transfers up to this number to have ended."""
 
 
+class DraftPlan(Struct, frozen=True, array_like=True):
+    """What a learned drafter does once a step has drawn its tokens."""
+
+    tokens: int
+    sequences: list[int]
+    """Indexes into the step's rows. Each of them drafts so many tokens."""
+    reads: bytes = b""
+    """[n, 3]: row, start, count. What a draft model computes first, with those rows in front. A
+    start of -1 is the token before the one just drawn, whose place only the device knows."""
+
+
 class Step(Struct, frozen=True, array_like=True, tag=True):
     """One forward pass, as differences from the last. The byte fields are packed int32."""
 
@@ -207,12 +234,16 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
     images: ImageWork | None = None
     """A step that only brings pixels has no rows."""
     transfers: Transfers | None = None
+    draft_plan: DraftPlan | None = None
 
 
 class Masks(Struct, frozen=True, array_like=True, tag=True):
     """For each of a step's masked rows, a bit for each token that it may draw."""
 
     bits: bytes
+    drafts: list[int] = []
+    """How many of each row's drafts the grammar allows, if any row has some. The masks after them
+    follow the row's own."""
 
 
 class Logprob(Struct, frozen=True, array_like=True, gc=False):

@@ -5,7 +5,7 @@ from aioinfer.errors import ConfigError
 from aioinfer.flags.adapters import named_adapters
 from aioinfer.flags.images import most_images
 from aioinfer.flags.pooler import read_pooler_flag
-from aioinfer.flags.speculation import read_speculation
+from aioinfer.flags.speculation import read_speculation_flag
 from aioinfer.text.parser_flags import named_reasoning
 
 RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
@@ -18,7 +18,7 @@ def check_together(config: Config) -> None:
     named_adapters(config)
     named_reasoning(config)
     read_pooler_flag(config.pooler_config)
-    read_speculation(config, on_gpu=False)
+    read_speculation_flag(config)
     if config.runner == "generate" and config.convert != "auto":
         raise ConfigError(
             f"--runner generate and --convert {config.convert} (or the --task that stands for "

@@ -63,6 +63,8 @@ class StoredTensor(Struct, frozen=True, array_like=True):
 
 TensorIndex = dict[str, StoredTensor]
 """Where each tensor that the model reads is stored."""
+DRAFTER = "drafter/"
+"""In an index, this comes before the names of a drafter that is a checkpoint of its own."""
 
 
 def without_prefix(key: str) -> str:

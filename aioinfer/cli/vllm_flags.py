@@ -212,7 +212,7 @@ REFUSED = {
     "a checkpoint's config says how it is quantized, and `-q fp8` has no settings": """
         quantization-config= quantization-param-path=""",
     "every layer's KV cache has the same type": "kv-cache-dtype-skip-layers=...",
-    "drafts come from the prompt": "speculative-draft-tensor-parallel-size=1",
+    "a drafter is cut as its target is": "speculative-draft-tensor-parallel-size=1",
     "clients run their own tools": "tool-server=",
     "--reasoning-parser chooses the marks of a think block": "reasoning-config=",
     "a request's effort reaches the template as it was sent": "reasoning-effort-map=",

@@ -173,7 +173,7 @@ class Engine(EngineClient):
         in_flight, submitted = self._scheduler.in_flight, False
         while len(in_flight) < self._depth and (step := self._scheduler.schedule()):
             self._ranks.submit(step)
-            self._masker.on_step([in_flight[-1][index] for index in step.masked])
+            self._masker.on_step(step, in_flight[-1])
             submitted = True
         # A rank reports a step once it has launched the next, or has heard that there is none.
         if len(in_flight) == 1 and (submitted or answer):

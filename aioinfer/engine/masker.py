@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from aioinfer.engine.sequence import Sequence
 from aioinfer.errors import RequestError
-from aioinfer.messages import Masks
-from aioinfer.text.grammar import Matcher, fill_masks
+from aioinfer.messages import Masks, Step
+from aioinfer.text.grammar import Matcher, fill_masks, mask_drafts
 
-_Masked = list[tuple[Sequence, Matcher]]
+_Masked = list[tuple[Sequence, Matcher, int]]
+"""With the number of drafts that the step tries."""
 
 
 class Masker:
@@ -27,8 +28,13 @@ class Masker:
         self._epoch = 0
         self._thread = ThreadPoolExecutor(1, "masks")
 
-    def on_step(self, sequences: list[Sequence]) -> None:
-        masked = [(each, each.matcher) for each in sequences if each.matcher is not None]
+    def on_step(self, step: Step, sequences: list[Sequence]) -> None:
+        counts = memoryview(step.counts).cast("i")
+        masked = [
+            (sequences[index], matcher, counts[index] - 1 if index < step.decodes else 0)
+            for index in step.masked
+            if (matcher := sequences[index].matcher) is not None
+        ]
         self._steps.append(masked)
         if masked and (len(self._steps) == 1 or not self._overlaps):
             self._start(masked)
@@ -49,26 +55,31 @@ class Masker:
 
     def _start(self, masked: _Masked) -> None:
         loop, epoch, work = asyncio.get_running_loop(), self._epoch, []
-        for each, matcher in masked:
+        drafts = [each.drafts[:tried] for each, _, tried in masked]
+        for each, matcher, _ in masked:
             news = each.tokens[each.prompt_length + each.matched :].tolist()
             each.matched += len(news)
             work.append((matcher, news))
 
-        def finish(bits: bytes, problems: dict[int, str]) -> None:
+        def finish(masks: Masks, problems: dict[int, str]) -> None:
             if epoch == self._epoch:
-                self._submit(Masks(bits))
-            for index, (each, matcher) in enumerate(masked):
+                self._submit(masks)
+            for index, (each, matcher, _) in enumerate(masked):
                 if index in problems and each.finish_reason is None:
                     each.on_failure(RequestError(f"The grammar failed: {problems[index]}"))
-                elif matcher.is_over:  # so its later steps wait for no mask, and may have drafts
+                elif matcher.is_over:  # so its later steps wait for no mask
                     each.matcher = None
 
         def fill() -> None:
             try:
-                outcome = fill_masks(work, self._vocab_size)
+                bits, problems = fill_masks(work, self._vocab_size)
+                masks = Masks(bits)
+                if any(drafts):
+                    matchers = [matcher for matcher, _ in work]
+                    masks = Masks(*mask_drafts(matchers, bits, drafts, self._vocab_size))
             except BaseException as error:  # a panic in Rust. The ranks need masks all the same
                 anything = b"\xff" * (-(-self._vocab_size // 32) * 4 * len(work))
-                outcome = anything, dict.fromkeys(range(len(work)), repr(error))
-            loop.call_soon_threadsafe(finish, *outcome)
+                masks, problems = Masks(anything), dict.fromkeys(range(len(work)), repr(error))
+            loop.call_soon_threadsafe(finish, masks, problems)
 
         self._thread.submit(fill)

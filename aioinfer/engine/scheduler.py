@@ -11,7 +11,7 @@ from collections.abc import Callable
 from math import inf
 from operator import attrgetter
 
-from aioinfer.engine import drafts
+from aioinfer.engine.drafts import DraftPolicy, draft_policy
 from aioinfer.engine.encoder_cache import EncoderCache
 from aioinfer.engine.kv_cache.manager import KVCacheManager, PrefixHit
 from aioinfer.engine.lora import AdapterSlots
@@ -41,6 +41,7 @@ class Scheduler:
         self._store = store
         self._stats = stats
         self._pace = pace
+        self._drafts = draft_policy(limits, kv_cache)
         self._slots = AdapterSlots(limits.adapter_slots)
         self._images = EncoderCache(store, limits.max_step_tokens)
         self._free_rows = list(reversed(range(limits.max_rows)))
@@ -110,6 +111,8 @@ class Scheduler:
             self._add_prefills(step, outranked)
         if step.is_empty and not self._images.has_work:
             return None
+        if self._drafts:
+            step.draft_plan = self._drafts.plan(step)
         built = step.build(*self._kv_cache.end_step(), self._images.end_step())
         self.in_flight.append(step.sequences)
         self._stats.count_submission(built, sum(step.counts))
@@ -123,8 +126,8 @@ class Scheduler:
             self._pace.on_result()
         for score in result.scores:
             sequences[score.sequence].scores[score.position] = score
-        if result.drafts:
-            self._confirm_drafts(sequences, result)
+        if self._drafts:
+            self._confirm_drafts(self._drafts, sequences, result)
         self._stats.count_step(sequences[: len(result.tokens)], result.tokens)
         for sequence, tokens in zip(sequences, result.tokens, strict=False):
             sequence.in_flight -= 1
@@ -137,13 +140,19 @@ class Scheduler:
         if result.pooled:
             self._confirm_vectors([sequences[index] for index in result.pooled], result.vectors)
 
-    def _confirm_drafts(self, sequences: list[Sequence], result: StepResult) -> None:
+    def _confirm_drafts(
+        self, policy: DraftPolicy, sequences: list[Sequence], result: StepResult
+    ) -> None:
+        if not result.drafts:
+            for sequence in sequences:
+                sequence.drafts = []
+            return
         for index, (tokens, wrong) in enumerate(zip(result.tokens, result.rejected, strict=True)):
             sequence = sequences[index]
             sequence.drafts = result.drafts[index]
             if sequence.row is not None:
                 sequence.scheduled -= wrong
-            drafts.update_acceptance(sequence, len(tokens) - 1, wrong)
+            policy.on_verified(sequence, len(tokens) - 1, wrong)
             self._stats.count_drafts(len(tokens) - 1, wrong)
 
     def _confirm_vectors(self, sequences: list[Sequence], vectors: bytes) -> None:
@@ -159,7 +168,8 @@ class Scheduler:
     def _add_decodes(self, step: StepBuilder) -> None:
         stages, allocate = self._limits.stages, self._kv_cache.allocate
         share = -(-len(self.running) // stages)  # so that every stage has a batch to work on
-        most_drafts = drafts.per_row(self._limits, share)
+        drafts = self._drafts
+        most_drafts = drafts.per_row(share) if drafts else 0
         for sequence in self.running:  # preemption only ever shortens this list from its end
             row, position = sequence.row, sequence.scheduled
             if not sequence.decoding or position + 1 >= sequence.max_length:
@@ -167,7 +177,7 @@ class Scheduler:
             if stages > 1 and (sequence.in_flight or len(step.rows) == share):
                 continue
             count = 1
-            if most_drafts:  # for which nobody is preempted
+            if drafts and most_drafts:  # for which nobody is preempted
                 count += drafts.to_try(sequence, most_drafts)
                 while count > 1 and not allocate(sequence, count):
                     count -= 1
@@ -386,7 +396,7 @@ class Scheduler:
             self._slots.release(sequence.adapter)
         self._free_rows.append(sequence.row)
         sequence.row, sequence.scheduled, sequence.decoding = None, 0, False
-        sequence.awaited = 0
+        sequence.awaited = sequence.drafted = 0
 
 
 def _remove(queue: list[Sequence], sequence: Sequence) -> None:

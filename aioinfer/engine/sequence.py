@@ -65,6 +65,10 @@ class Sequence:
     """How many tokens of the reply have been handed to `matcher`."""
     drafts: list[int] = field(default_factory=list)
     """Those that its last result found worth a try."""
+    drafted: int = 0
+    """How many a learned drafter makes for it in its latest step."""
+    followed: int = 0
+    """How many of its tokens, at least, a draft model has computed once all steps have run."""
     acceptance_rate: float = 0.5
     """About the share of its recent drafts that were right."""
     scores: dict[int, Logprob] = field(default_factory=dict)

@@ -41,6 +41,11 @@ class SequenceMaker:
         unseeded = request.prompts if request.seed is None else ()
         return Handover(self._max_length, [self._seeds.getrandbits(63) for _ in unseeded])
 
+    def _noise_key(self, seed: int, choice: int) -> int:
+        """The token whose id is a key's high half would get the largest noise at every position."""
+        key = xxh3_64_intdigest(b"%d %d" % (seed, choice))
+        return key if key >> 32 >= self._vocab_size else key | 1 << 63
+
     def max_length(self, request: Request, prompt: list[int], handover: Handover) -> int:
         reply = request.max_tokens
         if reply is None:
@@ -66,7 +71,7 @@ class SequenceMaker:
                     max_length=self.max_length(request, prompt, handover),
                     order=self._order(request.priority),
                     sampling=sampling if choice == first else unscored,
-                    noise_key=xxh3_64_intdigest(b"%d %d" % (seed, choice)),
+                    noise_key=self._noise_key(seed, choice),
                     stop_tokens=stop_tokens,
                     cache_key=cache_key,
                     reads_cache=choice != first or sampling.prompt_logprobs is None,

@@ -3,7 +3,7 @@
 from array import array
 
 from aioinfer.engine.sequence import Sequence
-from aioinfer.messages import Admission, ImageWork, Step, Transfers
+from aioinfer.messages import Admission, DraftPlan, ImageWork, Step, Transfers
 
 
 class StepBuilder:
@@ -13,6 +13,7 @@ class StepBuilder:
         """The part of it that long prompts may take."""
         self.decodes = 0
         self.drafting = False
+        self.draft_plan: DraftPlan | None = None
         self.awaits_images = False
         self.is_shared = False
         """A long prefill has left some of the budget to short prompts."""
@@ -22,18 +23,18 @@ class StepBuilder:
         # Until `build`, these three have only the sequences that draw a token.
         self.sequences: list[Sequence] = []
         self.rows, self.counts = array("i"), array("i")
-        self._unsampled: list[tuple[Sequence, int]] = []
+        self.unsampled: list[tuple[Sequence, int]] = []
 
     @property
     def is_empty(self) -> bool:
-        return not (self.rows or self._unsampled or self.admitted)
+        return not (self.rows or self.unsampled or self.admitted)
 
     def add(self, sequence: Sequence, count: int, draws: bool) -> None:
         self.budget -= count
         if draws:
             self._append(sequence, count)
         else:
-            self._unsampled.append((sequence, count))
+            self.unsampled.append((sequence, count))
 
     def build(
         self,
@@ -44,7 +45,7 @@ class StepBuilder:
     ) -> Step:
         sampled = len(self.rows)
         masked = [index for index, each in enumerate(self.sequences) if each.matcher is not None]
-        for sequence, count in self._unsampled:
+        for sequence, count in self.unsampled:
             self._append(sequence, count)
         return Step(
             admitted=self.admitted,
@@ -61,6 +62,7 @@ class StepBuilder:
             copies=copies,
             images=images,
             transfers=transfers,
+            draft_plan=self.draft_plan,
         )
 
     def _append(self, sequence: Sequence, count: int) -> None:

@@ -4,7 +4,7 @@ A builder with no `weights` only notes. Its matrices are then on the `meta` devi
 built in milliseconds, and the same code both describes a model and loads it.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil, inf, log2, prod
 
@@ -42,7 +42,7 @@ class Builder:
     cache_dtype: str
     max_length: int
     quant_config: QuantConfig | None = None
-    stored: Container[str] | None = None
+    stored: Collection[str] | None = None
     """The names of the checkpoint's tensors, where they are known."""
     weights: Weights | None = None
     pack: Packing = dense
@@ -54,6 +54,19 @@ class Builder:
 
     def __truediv__(self, word: str | int) -> "Builder":
         return replace(self, prefix=self.name(str(word)))
+
+    def for_drafter(self) -> "Builder":
+        """All of it is on this stage. Its caches join the target's, and no adapter changes it."""
+        parallel, target = self.parallel, self.manifest
+        target.drafter = Manifest(caches=target.caches, kernels=target.kernels)
+        whole = replace(parallel, rank=parallel.tp_rank, pp_size=1)
+        return replace(self, parallel=whole, adapters=None, manifest=target.drafter)
+
+    def within(self, prefix: str, quant_config: QuantConfig | None) -> "Builder":
+        """For another checkpoint, whose tensors the index has under that prefix."""
+        names = {name.removeprefix(prefix) for name in self.stored or () if name.startswith(prefix)}
+        weights = self.weights and self.weights.within(prefix)
+        return replace(self, quant_config=quant_config, stored=names or None, weights=weights)
 
     def name(self, word: str) -> str:
         return f"{self.prefix}.{word}" if self.prefix else word
@@ -128,6 +141,13 @@ class Builder:
         if self.weights is None:
             return torch.empty([*map(len, spans)], dtype=self.dtype, device=_META)
         return self.weights.read(name, spans, self.weights.matrix_dtype)
+
+    def integers(self, word: str, size: int) -> Tensor:
+        """As int64. They are zeros unless they are read from a checkpoint."""
+        self.manifest.tensors[self.name(word)] = TensorSpec(("I64", "I32"), ((size,),))
+        if self.weights is None:
+            return torch.zeros(size, dtype=torch.int64)
+        return self.weights.read(self.name(word), [range(size)], torch.int64)
 
     def matrix(self, projection: Projection) -> tuple[Weight, Format | None]:
         """The rank's part of a linear layer, and the format that it is quantized in, if any."""
@@ -224,10 +244,12 @@ class Builder:
         parameters = copies * rows * len(projection.columns)
         manifest.parameters += parameters
         manifest.widest = max(manifest.widest, used * rows)
+        nbytes = 2 * rows * len(projection.columns)
         if format is not None:
-            cut = Cut(projection.columns, projection.inputs, fixed_width=copies > 1)
+            nbytes = format.nbytes(rows, Cut(projection.columns, projection.inputs, copies > 1))
             manifest.quantized_parameters += parameters
-            manifest.quantized_bytes += copies * format.nbytes(rows, cut)
+            manifest.quantized_bytes += copies * nbytes
+        manifest.active_bytes += used * nbytes
 
 
 def _leading(matrix: StoredMatrix) -> tuple[int, ...]:

@@ -46,6 +46,10 @@ class Manifest:
     quantized_bytes: int = 0
     widest: int = 0
     """The most outputs that one token has in any layer."""
+    active_bytes: int = 0
+    """Of the matrices that one token goes through before the head, in 16 bits if unquantized."""
+    drafter: "Manifest | None" = None
+    """Its caches, kernels and parameters count here too."""
 
     @property
     def adaptable(self) -> dict[str, tuple[int, int]]:

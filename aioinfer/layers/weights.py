@@ -1,5 +1,6 @@
 """Reads a rank's slices of a checkpoint, one tensor at a time, and brings them to its device."""
 
+import copy
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -39,6 +40,16 @@ class Weights:
         self.on_read = on_read
         self._files = _Files()
         self._staging = _Staging(device) if device.is_gpu else None
+
+    def within(self, prefix: str) -> "Weights":
+        """Those whose names start so, by the rest of their names. Closing this closes them."""
+        part = copy.copy(self)
+        part._index = self._index and {
+            name.removeprefix(prefix): stored
+            for name, stored in self._index.items()
+            if name.startswith(prefix)
+        }
+        return part
 
     def read(self, name: str, spans: Sequence[range], dtype: torch.dtype) -> Tensor:
         """Rows past the stored tensor's end are zeros."""
@@ -176,6 +187,8 @@ class _Staging:
 def _randomize(tensor: Tensor, name: str) -> None:
     if tensor.dim() == 1 and name.endswith("weight"):  # a norm's
         tensor.fill_(1)
+    elif not tensor.is_floating_point():
+        tensor.zero_()
     elif not tensor.is_meta:
         seed = xxhash.xxh32_intdigest(name.encode())
         tensor.uniform_(-0.02, 0.02, generator=torch.Generator(tensor.device).manual_seed(seed))

@@ -26,6 +26,8 @@ class Checkpoint:
     pooler: Pooler = field(default_factory=Pooler)
     image_processor: Any = None
     """transformers', if the spec has a tower."""
+    drafter: "tuple[Path, ModelSpec] | None" = None
+    """Its folder and spec, if it is a checkpoint of its own."""
 
     @property
     def encoded_spec(self) -> bytes:

@@ -5,6 +5,7 @@ Both steps block, on the disk or on the network. They import torch, and importin
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -19,16 +20,21 @@ from aioinfer.checkpoint.files import (
 )
 from aioinfer.checkpoint.hub.repo import HubRepo, is_hub_name
 from aioinfer.checkpoint.hub.small_files import fetch_small_files
-from aioinfer.checkpoint.tensors import TensorIndex
+from aioinfer.checkpoint.tensors import DRAFTER, TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
+from aioinfer.flags.speculation import SpeculationFlag, read_speculation_flag
 from aioinfer.loader import Checkpoint
 from aioinfer.loader.vision import with_vision
 from aioinfer.progress import Progress
 
+if TYPE_CHECKING:
+    from aioinfer.models.network import ModelSpec
+
 
 def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
     """Everything but the weights."""
+    from aioinfer.loader.drafter import with_draft_cost, with_drafter
     from aioinfer.loader.model_config import with_overrides, with_quantization
     from aioinfer.loader.model_impl import choose_spec
     from aioinfer.loader.purpose import settle_purpose
@@ -45,6 +51,11 @@ def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
     source = f"{folder / CONFIG_FILE}{' with --hf-overrides' if config.hf_overrides else ''}"
     spec = choose_spec(config, settings, source)
     spec, pooler = settle_purpose(config, spec, settings, folder, source)
+    flag = read_speculation_flag(config)
+    drafter = _find_drafter(config, flag, progress) if flag and flag.model else None
+    drafter_spec = drafter[1] if drafter else None
+    if flag and flag.method != "ngram":
+        spec = with_drafter(config, flag, spec, settings, drafter_spec)
     if QUANT_CONFIG_FILE in names and stated_in(settings) is None:
         stated = modelopt.from_sidecar(read_json(sidecar := folder / QUANT_CONFIG_FILE))
         spec = with_quantization(
@@ -52,6 +63,8 @@ def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
         )
     else:
         spec = with_quantization(spec, settings, config.quantization, source)
+    if spec.drafter is not None:
+        spec = with_draft_cost(spec, drafter_spec)
     path = folder / generation_config.FILE
     generation = read_json(path) if generation_config.FILE in names else {}
     progress.tick()
@@ -64,6 +77,7 @@ def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
         | generation_config.eos_token_ids(generation, path, spec.vocab_size),
         sampling_defaults=generation_config.sampling_defaults(config, generation, path),
         tokenizer_folder=folder if other is None else _find_tokenizer(other, progress),
+        drafter=drafter,
     )
     repo = None if local else HubRepo(config, progress, commit=folder.name)
     return with_vision(config, checkpoint, settings, repo)
@@ -76,6 +90,10 @@ def pinned(config: Config, checkpoint: Checkpoint) -> Config:
         config = msgspec.structs.replace(
             config, tokenizer_revision=checkpoint.tokenizer_folder.name
         )
+    flag = read_speculation_flag(config)
+    if flag and checkpoint.drafter and not _local_folder(_of_drafter(config, flag).model):
+        stated = {**(config.speculative_config or {}), "revision": checkpoint.drafter[0].name}
+        config = msgspec.structs.replace(config, speculative_config=stated)
     if _local_folder(config.model):
         return config
     return msgspec.structs.replace(config, revision=checkpoint.folder.name)
@@ -90,11 +108,18 @@ def check_fit(config: Config, checkpoint: Checkpoint, memory: Sequence[int], on_
 
 def find_weights(config: Config, checkpoint: Checkpoint, progress: Progress) -> TensorIndex | None:
     """Where every tensor is, checked against the spec. None stands for random weights."""
-    from aioinfer.loader.index import index_tensors, needed_shards
-
     if config.load_format == "dummy":
         return None
-    folder = checkpoint.folder
+    index = _index_of(config, checkpoint.folder, checkpoint.spec, progress)
+    if checkpoint.drafter and (flag := read_speculation_flag(config)):
+        own = _index_of(_of_drafter(config, flag), *checkpoint.drafter, progress)
+        index |= {DRAFTER + name: stored for name, stored in own.items()}
+    return index
+
+
+def _index_of(config: Config, folder: Path, spec: "ModelSpec", progress: Progress) -> TensorIndex:
+    from aioinfer.loader.index import index_tensors, needed_shards
+
     names = _names_in(folder)
     repo = None if _local_folder(config.model) else HubRepo(config, progress, commit=folder.name)
     if repo and not (repo.has(tensors.SINGLE_FILE) or repo.has(tensors.SHARD_INDEX)):
@@ -103,12 +128,33 @@ def find_weights(config: Config, checkpoint: Checkpoint, progress: Progress) -> 
     if repo:
         repo.fetch(files)
     if listed := files == [tensors.SHARD_INDEX]:
-        files = needed_shards(folder / tensors.SHARD_INDEX, checkpoint.spec)
+        files = needed_shards(folder / tensors.SHARD_INDEX, spec)
         if repo:
             repo.fetch(files)
-    index = index_tensors(folder, files, checkpoint.spec, listed)
+    index = index_tensors(folder, files, spec, listed)
     progress.tick()
     return index
+
+
+def _of_drafter(config: Config, flag: SpeculationFlag) -> Config:
+    """The settings with the drafter in the model's place."""
+    return msgspec.structs.replace(config, model=flag.model, revision=flag.revision)
+
+
+def _find_drafter(
+    config: Config, flag: SpeculationFlag, progress: Progress
+) -> "tuple[Path, ModelSpec]":
+    from aioinfer.loader.drafter import read_drafter_spec
+
+    config = _of_drafter(config, flag)
+    try:
+        folder = _local_folder(config.model) or fetch_small_files(config, progress, tokenizer=False)
+        if CONFIG_FILE not in (names := _names_in(folder)):
+            raise no_config(str(folder), names)
+    except ConfigError as error:
+        raise ConfigError(f"The drafter cannot be found. {error}") from error
+    source = folder / CONFIG_FILE
+    return folder, read_drafter_spec(flag, read_json(source), str(source))
 
 
 def _other_tokenizer(config: Config) -> Config | None:

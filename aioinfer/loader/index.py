@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from aioinfer.checkpoint.files import exists, one_line
 from aioinfer.checkpoint.tensors import (
     Entry,
@@ -106,6 +108,12 @@ class _Names:
             for module in (name.removesuffix(".weight") for name in missing):
                 if {f"{module}.qweight", f"{module}.weight_packed"} & self.present:
                     raise ConfigError(f"{module} in {place} is quantized. {_WHAT_IS_QUANTIZED}")
+            alone = manifest_of(replace(self._spec, drafter=None), stored=self.present)
+            if alone.tensors.keys().isdisjoint(missing):
+                raise ConfigError(
+                    f"{place} lacks {_some(missing)}, so it has no MTP module. Choose another "
+                    "method in --speculative-config."
+                )
             raise ConfigError(
                 f"{place} lacks {_some(missing)}, which config.json calls for. A shard is "
                 "missing, or the config is another model's."

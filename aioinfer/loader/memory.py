@@ -94,7 +94,7 @@ def wanted_limits(config: Config, spec: "ModelSpec", on_gpu: bool, large: bool =
         blocks=int(not spec.encoder),
         stages=config.pipeline_parallel_size,
         adapter_slots=config.adapter_slots,
-        speculation=read_speculation(config, on_gpu),
+        speculation=read_speculation(config, on_gpu, spec.drafter),
         processed_logprobs=config.logprobs_mode == "processed_logprobs",
     )
 

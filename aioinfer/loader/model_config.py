@@ -8,6 +8,7 @@ from msgspec import Struct
 from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.patterns import PatternError
 from aioinfer.errors import ConfigError, UnsupportedError
+from aioinfer.models.eagle3 import EAGLE3
 from aioinfer.models.family import Family
 from aioinfer.models.network import TRANSFORMERS, Head, ModelSpec
 from aioinfer.models.registry import FAMILIES, manifest_of
@@ -93,7 +94,7 @@ def with_quantization(
 def _identify(settings: dict[str, Any]) -> tuple[Family[Any], Head]:
     stated = msgspec.convert(settings, _Identity)
     model_type, architectures = stated.model_type, stated.architectures
-    ours = {name: family for name, family in FAMILIES.items() if name != TRANSFORMERS}
+    ours = {name: family for name, family in FAMILIES.items() if name not in (TRANSFORMERS, EAGLE3)}
     known = "docs/models.md lists the families"
     if family := ours.get(model_type or ""):
         for name in architectures or family.heads:

@@ -63,6 +63,7 @@ class DecoderModel(Network):
         self.layers = [layer(b / self.LAYERS / n, n) for n in parallel.own_layers(depth)]
         if spec.vision is not None and parallel.is_first_stage:
             self.tower = Tower(b, spec.vision)
+        self._taps = spec.drafter.taps if spec.drafter else ()
 
     def forward(
         self,
@@ -73,13 +74,17 @@ class DecoderModel(Network):
     ) -> Tensor:
         ctx, residual = self.context(batches, caches), None
         x = self.from_tokens(ctx) if self.parallel.is_first_stage else self.from_stream(stream, ctx)
-        for layer in self.layers:
+        tapped = []
+        for index, layer in enumerate(self.layers):
+            if index in self._taps:
+                tapped.append(x.clone() if residual is None else x + residual)
             x, residual = layer(x, residual, ctx)
             on_layer()
         assert residual is not None
         if self._norm is None:
             return self.to_stream(x + residual, ctx)
-        return self._norm(x, residual, ctx)[0]
+        hidden, _ = self._norm(x, residual, ctx)
+        return torch.cat([hidden, *tapped], 1) if tapped else hidden
 
     def to_stream(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         """What the next stage gets. A family that adds to it sets `stream_size`."""
@@ -96,6 +101,10 @@ class DecoderModel(Network):
             return words
         return torch.where(images.is_image, images.features[:, : words.shape[1]], words)
 
+    def words(self, b: Builder) -> VocabParallelEmbedding:
+        """The embedding. A stage after the first has to read it."""
+        return self._words or self._embedding(b)
+
     def _embedding(self, b: Builder) -> VocabParallelEmbedding:
         return VocabParallelEmbedding(
             b / self.EMBEDDING, self.spec.vocab_size, self.spec.hidden_size
@@ -105,5 +114,5 @@ class DecoderModel(Network):
         """A stored head overrules a config that ties it, as in transformers."""
         spec = self.spec
         if spec.tied_head and not b.has("lm_head.weight"):
-            return (self._words or self._embedding(b)).table
+            return self.words(b).table
         return b.head(b.parallel.split_vocabulary(spec.vocab_size), spec.hidden_size)

@@ -6,6 +6,7 @@ attention, and GLM-5 may share one indexer among several layers.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -24,6 +25,7 @@ from aioinfer.layers.norm import RMSNorm
 from aioinfer.mlp_specs import Activation, Routing
 from aioinfer.models import hf_config
 from aioinfer.models.decoder import DecoderLayer, DecoderModel, Layer
+from aioinfer.models.draft_head import MtpNames, MultiTokenPredictor
 from aioinfer.models.family import Family
 from aioinfer.models.hf_config import Positive, Rope, activation, dtype, read_rope, setting
 from aioinfer.models.network import ModelSpec, Network
@@ -102,25 +104,30 @@ class DeepseekSpec(ModelSpec, frozen=True, kw_only=True):
     norm_eps: float
 
 
+def _norm(spec: DeepseekSpec, b: Builder) -> RMSNorm:
+    return RMSNorm(b, spec.hidden_size, spec.norm_eps)
+
+
+def _layer(spec: DeepseekSpec, b: Builder, index: int, is_sparse: bool) -> Layer:
+    hidden = spec.hidden_size
+    return DecoderLayer(
+        _norm(spec, b / "input_layernorm"),
+        LatentAttention(b / "self_attn", hidden, spec.attention, index),
+        _norm(spec, b / "post_attention_layernorm"),
+        spec.experts.build(b / "mlp", hidden)
+        if is_sparse
+        else MLP(b / "mlp", hidden, spec.mlp_size, Activation("silu")),
+    )
+
+
 class DeepseekModel(DecoderModel):
     """Where layers share an indexer, its latest choice goes to the next stage with the stream."""
 
     def __init__(self, b: Builder, spec: DeepseekSpec) -> None:
-        def norm(b: Builder) -> RMSNorm:
-            return RMSNorm(b, spec.hidden_size, spec.norm_eps)
-
         def layer(b: Builder, index: int) -> Layer:
-            hidden = spec.hidden_size
-            return DecoderLayer(
-                norm(b / "input_layernorm"),
-                LatentAttention(b / "self_attn", hidden, spec.attention, index),
-                norm(b / "post_attention_layernorm"),
-                spec.experts.build(b / "mlp", hidden)
-                if index in spec.experts.layers
-                else MLP(b / "mlp", hidden, spec.mlp_size, Activation("silu")),
-            )
+            return _layer(spec, b, index, is_sparse=index in spec.experts.layers)
 
-        super().__init__(b, spec, spec.depth, layer, norm)
+        super().__init__(b, spec, spec.depth, layer, partial(_norm, spec))
         indexer = spec.attention.indexer
         if indexer is not None and len(indexer.layers) < spec.depth and b.parallel.pp_size > 1:
             self.stream_size += indexer.top_k * torch.int32.itemsize // b.dtype.itemsize
@@ -149,6 +156,11 @@ class Deepseek(Family[DeepseekSpec]):
 
     def build(self, b: Builder, spec: DeepseekSpec) -> Network:
         return DeepseekModel(b, spec)
+
+    def mtp(self, b: Builder, spec: DeepseekSpec) -> Network:
+        b = b / "layers" / spec.depth
+        layer = _layer(spec, b, 0, is_sparse=True)  # like the first, it shares no indexer
+        return MultiTokenPredictor(b, spec, MtpNames(), layer, partial(_norm, spec))
 
     def parse(self, settings: dict[str, Any]) -> Any:
         text = hf_config.text_settings(settings) if self.multimodal else settings

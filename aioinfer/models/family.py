@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 from aioinfer.checkpoint.tensors import without_prefix
+from aioinfer.errors import UnsupportedError
 from aioinfer.layers.builder import Builder
 from aioinfer.messages import Pooling
 from aioinfer.models import hf_config
@@ -65,6 +66,10 @@ class Family(ABC, Generic[S]):
     def tensor_name(self, key: str) -> str:
         """What the layers call a stored tensor."""
         return without_prefix(key)
+
+    def mtp(self, b: Builder, spec: S) -> Network:
+        """The module for multi-token prediction that its checkpoints hold."""
+        raise UnsupportedError(f"MTP is not served for {self.model_type}")
 
     @abstractmethod
     def describe(self, config: Any) -> S:

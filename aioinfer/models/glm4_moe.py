@@ -1,6 +1,7 @@
 """GLM-4.5 to 4.7: Llama's attention with RoPE on half of each head, and DeepSeek's experts."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from msgspec.structs import asdict, replace
@@ -8,8 +9,9 @@ from msgspec.structs import asdict, replace
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import Module
 from aioinfer.models.deepseek import DeepseekMoESpec, mtp_tensors
+from aioinfer.models.draft_head import MtpNames, MultiTokenPredictor
 from aioinfer.models.llama import Llama, LlamaSpec, Switch
-from aioinfer.models.network import ModelSpec
+from aioinfer.models.network import ModelSpec, Network
 
 
 class Glm4MoeSpec(LlamaSpec, frozen=True, kw_only=True):
@@ -29,6 +31,13 @@ class Glm4Moe(Llama):
         if index in spec.moe.layers:
             return spec.moe.build(b / "mlp", spec.hidden_size)
         return super().mlp(spec, b, index)
+
+    def mtp(self, b: Builder, spec: LlamaSpec) -> Network:
+        assert isinstance(spec, Glm4MoeSpec)
+        b, last = b / "layers" / len(spec.layers), len(spec.layers) - 1
+        sparse = replace(spec, moe=replace(spec.moe, layers=frozenset([last])))
+        layer = self.layer(sparse, b, last)
+        return MultiTokenPredictor(b, spec, MtpNames(), layer, partial(self.norm, spec))
 
     def unread(self, spec: LlamaSpec) -> tuple[str, ...]:
         assert isinstance(spec, Glm4MoeSpec)

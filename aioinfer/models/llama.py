@@ -126,6 +126,9 @@ class Llama(Family[LlamaSpec]):
         return RMSNorm(b, spec.hidden_size, spec.norm_eps, spec.norm_offset)
 
     def attention(self, spec: LlamaSpec, b: Builder, index: int) -> Module:
+        return self.self_attention(spec, b, index, spec.hidden_size)
+
+    def self_attention(self, spec: LlamaSpec, b: Builder, index: int, inputs: int) -> Module:
         hidden, head_dim = spec.hidden_size, spec.head_dim
         heads = b.split_heads(spec.heads, spec.kv_heads)
         names = ["qkv_proj"] * 3 if self.fused else ["q_proj", "k_proj", "v_proj"]
@@ -133,7 +136,7 @@ class Llama(Family[LlamaSpec]):
             QKNorm.read(b, head_dim, spec.norm_eps, spec.norm_offset) if spec.qk_norm else None
         )
         return SelfAttention(
-            QKVParallelLinear(b, hidden, heads, head_dim, spec.qkv_bias, names),
+            QKVParallelLinear(b, inputs, heads, head_dim, spec.qkv_bias, names),
             Attention(b, heads, head_dim, spec.layers[index], spec.rope_of(index), qk_norm),
             RowParallelLinear(b, "o_proj", heads.queries.times(head_dim), hidden, spec.output_bias),
         )

@@ -14,6 +14,7 @@ from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.matrices import Matrix
 from aioinfer.layers.tower import Tower, VisionSpec
+from aioinfer.messages import DraftSpec
 from aioinfer.quantization import QuantConfig
 
 Head = Literal["tokens", "labels"] | None
@@ -41,6 +42,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     """BERT's token types."""
     quantization: QuantConfig | None = None
     vision: VisionSpec | None = None
+    drafter: DraftSpec | None = None
 
     @property
     def via_transformers(self) -> bool:
@@ -51,13 +53,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 class Network(ABC):
     """Only the first stage embeds, and only the last has a head or a classifier."""
 
-    kernels: Kernels = reference
-    """Layers take them from here at every step, so they can be replaced after loading."""
     head: Matrix | None = None
     """From hidden states to the logits of tokens."""
     classifier: Matrix | None = None
     """From a pooled hidden state to the logits of labels."""
     tower: Tower | None = None
+    drafter: "Network | None" = None
 
     def __init__(self, b: Builder, spec: ModelSpec) -> None:
         self.spec = spec
@@ -68,6 +69,18 @@ class Network(ABC):
         self.adapters = b.adapters
         self.cache_specs = b.manifest.caches
         self._max_length = b.max_length
+        self._kernels: Kernels = reference
+
+    @property
+    def kernels(self) -> Kernels:
+        """Layers take them from here at every step, so they can be replaced after loading."""
+        return self._kernels
+
+    @kernels.setter
+    def kernels(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        if self.drafter is not None:
+            self.drafter.kernels = kernels
 
     @abstractmethod
     def forward(

@@ -3,6 +3,7 @@ in the others.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
@@ -19,12 +20,14 @@ from aioinfer.layers.gated_delta import GatedDeltaNet
 from aioinfer.layers.linear import ColumnParallelLinear, RowParallelLinear
 from aioinfer.layers.recurrent import RecurrentSpec
 from aioinfer.models.decoder import DecoderLayer, Layer
+from aioinfer.models.draft_head import MtpNames, MultiTokenPredictor
 from aioinfer.models.hf_config import activation, parse, setting, text_settings
 from aioinfer.models.llama import Llama, LlamaSpec, Switch
-from aioinfer.models.network import ModelSpec
+from aioinfer.models.network import ModelSpec, Network
 from aioinfer.models.qwen_vl import with_mrope
 
 _Kind = Literal["linear_attention", "full_attention"]
+_MTP_NAMES = MtpNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
 
 
 class Qwen3_5Spec(LlamaSpec, frozen=True, kw_only=True):
@@ -78,6 +81,12 @@ class Qwen3_5(Llama):
             self.norm(spec, b / "post_attention_layernorm"),
             self.mlp(spec, b, index),
         )
+
+    def mtp(self, b: Builder, spec: LlamaSpec) -> Network:
+        assert isinstance(spec, Qwen3_5Spec)
+        attending = replace(spec, linear_layers=frozenset())
+        layer = self.layer(attending, b / "mtp.layers.0", len(spec.layers) - 1)
+        return MultiTokenPredictor(b / "mtp", spec, _MTP_NAMES, layer, partial(self.norm, spec))
 
     def parse(self, settings: dict[str, Any]) -> Any:
         text = text_settings(settings) if self.multimodal else settings

@@ -1,17 +1,24 @@
 """The architectures that are served. Most are a row that says how they differ from Llama."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
+from aioinfer.cache_specs import PagedSpec
+from aioinfer.checkpoint.tensors import DRAFTER
 from aioinfer.device import Device
 from aioinfer.distributed.collectives import Collectives
+from aioinfer.errors import UnsupportedError
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.manifest import Manifest
+from aioinfer.messages import DraftSpec
 from aioinfer.models.bert import Bert, DistilBert, Roberta
+from aioinfer.models.decoder import DecoderModel
 from aioinfer.models.deepseek import Deepseek
+from aioinfer.models.draft_head import DraftHead
+from aioinfer.models.eagle3 import EAGLE3, Eagle3
 from aioinfer.models.family import Family
 from aioinfer.models.gemma import Gemma, Gemma3Vision
 from aioinfer.models.gemma4 import Gemma4, Gemma4Vision
@@ -25,7 +32,7 @@ from aioinfer.models.mistral3 import Mistral3, PixtralVision
 from aioinfer.models.modernbert import ModernBert
 from aioinfer.models.mpnet import MPNet
 from aioinfer.models.nemotron_h import NemotronH
-from aioinfer.models.network import ModelSpec
+from aioinfer.models.network import ModelSpec, Network
 from aioinfer.models.nomic import NomicBert
 from aioinfer.models.qwen3_5 import Qwen3_5
 from aioinfer.models.qwen_vl import QwenVision, QwenVL
@@ -126,6 +133,7 @@ _STRICT: tuple[Family[Any], ...] = (
     ModernBert("ModernBert", "modernbert"),
     MPNet("MPNet", "mpnet"),
     NomicBert("NomicBert", "nomic_bert"),
+    Eagle3("Eagle3", EAGLE3),
 )
 
 FAMILIES: dict[str, Family[Any]] = {
@@ -140,12 +148,44 @@ def decode_spec(encoded: bytes) -> ModelSpec:
     return msgspec.msgpack.decode(encoded, type=FAMILIES[model_type].Spec)
 
 
+def build(b: Builder, spec: ModelSpec) -> Network:
+    """A rank's part of the model, and on the last stage its drafter."""
+    model = FAMILIES[spec.model_type].build(b, spec)
+    if spec.drafter is not None and b.parallel.is_last_stage:
+        model.drafter = _build_drafter(b, model, spec.drafter)
+        model.stream_size = max(model.stream_size, spec.hidden_size * (1 + len(spec.drafter.taps)))
+    return model
+
+
+def _build_drafter(b: Builder, target: Network, how: DraftSpec) -> Network:
+    own, manifest, first_cache = b.for_drafter(), b.manifest, len(b.manifest.caches)
+    if how.encoded_spec:
+        spec = decode_spec(how.encoded_spec)
+        drafter = FAMILIES[spec.model_type].build(own.within(DRAFTER, spec.quantization), spec)
+    else:
+        drafter = FAMILIES[target.spec.model_type].mtp(own, target.spec)
+        manifest.tensors |= own.manifest.tensors
+        manifest.matrices |= own.manifest.matrices
+    if isinstance(drafter, DraftHead):
+        assert isinstance(target, DecoderModel)
+        drafter.borrow(target, b)
+    manifest.parameters += own.manifest.parameters
+    manifest.quantized_parameters += own.manifest.quantized_parameters
+    manifest.quantized_bytes += own.manifest.quantized_bytes
+    # It runs behind the target and ahead of it, so it cannot share a window or a state.
+    for index, cache in enumerate(manifest.caches[first_cache:], first_cache):
+        if not isinstance(cache, PagedSpec):
+            raise UnsupportedError("a draft model cannot have recurrent layers")
+        manifest.caches[index] = PagedSpec(cache.shape, cache.dtype)
+    return drafter
+
+
 def manifest_of(
     spec: ModelSpec,
     parallel: ParallelState | None = None,
     dtype: str = "float32",
     cache_dtype: str | None = None,
-    stored: Container[str] | None = None,
+    stored: Collection[str] | None = None,
 ) -> Manifest:
     """Build a rank's part, or else the whole model, with no weights."""
     parallel = parallel or ParallelState()
@@ -158,5 +198,5 @@ def manifest_of(
         quant_config=spec.quantization,
         stored=stored,
     )
-    FAMILIES[spec.model_type].build(b, spec)
+    build(b, spec)
     return b.manifest

@@ -94,7 +94,7 @@ class Fallbacks:
         if on_host := [name for name in failed if name not in CAPTURABLE]:
             self.drop_graphs(f"torch's {on_host[0]} plans its work on the host")
 
-    def capture(self, graphs: Graphs, sizes: list[int]) -> None:
+    def capture(self, graphs: Graphs[bool], sizes: list[int]) -> None:
         if not self.wants_graphs:
             return
         problem = None

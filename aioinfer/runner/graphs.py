@@ -1,10 +1,13 @@
-"""CUDA graphs of the forward pass, for each bucket of batch sizes, with and without adapters."""
+"""CUDA graphs of some work, such as the forward pass, for each bucket of batch sizes."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, Generic, TypeVar
 
 from aioinfer.device import Device
+
+V = TypeVar("V")
 
 # Padding is nearly free while a step is bound by memory, and costs at most an eighth after that.
 _BUCKETS = (
@@ -23,34 +26,52 @@ def buckets(max_tokens: int) -> list[int]:
     return [*(size for size in _BUCKETS if size < largest), largest]
 
 
-class Graphs:
-    """Runs `work(size, adapted)`: by replay where a graph holds that, and directly otherwise."""
+class Graphs(Generic[V]):
+    """Runs `work(size, variant)`: by replay where a graph holds that, and directly otherwise."""
 
-    def __init__(self, work: Callable[[int, bool], None], device: Device, adapters: bool) -> None:
+    def __init__(
+        self,
+        work: Callable[[int, V], None],
+        device: Device,
+        variants: Sequence[V],
+        largest: int = _BUCKETS[-1],
+    ) -> None:
         self._work = work
         self._device = device
-        self._replays: dict[tuple[int, bool], Callable[[], None]] = {}
+        self._replays: dict[tuple[int, V], Callable[[], None]] = {}
         self.sizes: list[int] = []
-        self.variants = (True, False) if adapters else (False,)
+        self.variants = variants
+        self.largest = largest
+        self.followers: Sequence[Graphs[Any]] = ()
+        """They are captured and discarded with these."""
 
     def capture(self, sizes: list[int]) -> None:
+        own = sorted({min(size, self.largest) for size in sizes})
         # Largest first, so that the others fit in its memory.
         self._replays = {
-            (size, adapted): self._device.capture(partial(self._work, size, adapted))
-            for size in sorted(sizes, reverse=True)
-            for adapted in self.variants
+            (size, variant): self._device.capture(partial(self._work, size, variant))
+            for size in reversed(own)
+            for variant in self.variants
         }
-        self.sizes = sorted(sizes)
+        self.sizes = own
+        for follower in self.followers:
+            follower.capture(sizes)
 
     def discard(self) -> None:
         self._replays, self.sizes = {}, []
+        for follower in self.followers:
+            follower.discard()
 
     def padded(self, tokens: int) -> int:
         index = bisect_left(self.sizes, tokens)
         return self.sizes[index] if index < len(self.sizes) else tokens
 
-    def run(self, size: int, adapted: bool) -> None:
-        if replay := self._replays.get((size, adapted)):
+    def run(self, size: int, variant: V) -> None:
+        if replay := self._replays.get((size, variant)):
             replay()
         else:
-            self._work(size, adapted)
+            self._work(size, variant)
+
+    def run_variants(self, size: int) -> None:
+        for variant in self.variants:
+            self.run(size, variant)

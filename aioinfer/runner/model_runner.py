@@ -14,6 +14,7 @@ from aioinfer.distributed.collectives import Collectives
 from aioinfer.messages import Limits, Masks, Step
 from aioinfer.models.network import Network
 from aioinfer.runner.adapter_store import AdapterStore
+from aioinfer.runner.drafter import LearnedDrafter
 from aioinfer.runner.graphs import Graphs
 from aioinfer.runner.host_cache import HostCache
 from aioinfer.runner.image_inputs import ImageInputs
@@ -36,7 +37,7 @@ class ModelRunner:
     ) -> None:
         self.limits = limits
         self.adapters = adapters
-        self.graphs = Graphs(self._compute, device, adapters=adapters is not None)
+        self.graphs = Graphs(self._compute, device, (True, False) if adapters else (False,))
         self.model = model
         self._parallel = model.parallel
         self._device = device
@@ -51,9 +52,6 @@ class ModelRunner:
         self._inputs = InputBuffers(limits, self._rows, self._kv_cache, device)
         vision = model.spec.vision
         self._images = vision and ImageInputs(model, vision, limits, device, on_layer)
-        self._sampler = None
-        if model.head is not None:
-            self._sampler = Sampler(model, limits, self._rows, self._inputs, device)
         self._pooler = Pooler(model, self._rows, device) if self._parallel.is_last_stage else None
 
         # What passes between pipeline stages. It starts with the hidden states.
@@ -61,6 +59,14 @@ class ModelRunner:
             (limits.max_step_tokens, model.stream_size), dtype=model.dtype, device=device.id
         )
         self.hidden = self._stream[:, : model.spec.hidden_size]
+        self._drafter = self._sampler = None
+        if model.drafter is not None:
+            self._drafter = LearnedDrafter(
+                model, self._stream, limits, self._rows, self._kv_cache, device, on_layer
+            )
+            self.graphs.followers = self._drafter.graphs
+        if model.head is not None:
+            self._sampler = Sampler(model, limits, self._rows, self._inputs, device, self._drafter)
 
     def forward(self, step: Step, read_prompt: ReadPrompt) -> None:
         rows, counts = rows_and_counts(step)
@@ -71,6 +77,8 @@ class ModelRunner:
             assert self.adapters is not None
             self.adapters.swap_in(slot, adapter)
         self._rows.update(step, read_prompt)
+        if self._drafter:
+            self._drafter.begin_step()
         host, transfers = self._host_cache, step.transfers
         with host.around_copies(transfers) if host and transfers else nullcontext():
             self._kv_cache.update(step)
@@ -94,8 +102,9 @@ class ModelRunner:
         """Run a batch of nothing but padding: it compiles and allocates, and changes no row."""
         nothing = np.empty(0, np.int32)
         self._inputs.stage(nothing, nothing, 0, size)
-        for adapted in self.graphs.variants:
-            self.graphs.run(size, adapted)
+        self.graphs.run_variants(size)
+        if self._drafter:
+            self._drafter.dummy_run(size)
 
     def dummy_sampler_run(self) -> None:
         """Likewise for the second phase, in each of its variants."""

@@ -22,6 +22,16 @@ ReadPrompt = Callable[[int, int], NDArray[np.int32]]
 """From a prompt's id and length to its tokens."""
 
 
+class Draw(NamedTuple):
+    """The work that some rows' settings call for. See `SamplingMetadata`."""
+
+    random: bool
+    filtered: bool
+
+
+DRAWS = Draw(False, False), Draw(True, False), Draw(True, True)
+
+
 def rows_and_counts(step: Step) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     return np.frombuffer(step.rows, np.int32), np.frombuffer(step.counts, np.int32)
 
@@ -73,13 +83,11 @@ class RequestStates:
     def any_adapted(self, rows: NDArray[np.int32]) -> bool:
         return bool(self._adapted[rows].any())
 
-    def sampling_metadata(
-        self, rows: Tensor, positions: Tensor, host_rows: NDArray[np.int32]
-    ) -> SamplingMetadata:
-        random, filtered = self._random[host_rows].any(), self._filtered[host_rows].any()
-        return SamplingMetadata(
-            rows, positions, self._noise_keys, self._settings, bool(random), bool(filtered)
-        )
+    def draw_of(self, rows: NDArray[np.int32]) -> Draw:
+        return Draw(bool(self._random[rows].any()), bool(self._filtered[rows].any()))
+
+    def sampling_metadata(self, rows: Tensor, positions: Tensor, draw: Draw) -> SamplingMetadata:
+        return SamplingMetadata(rows, positions, self._noise_keys, self._settings, *draw)
 
     def _admit(self, admitted: Sequence[Admission], read_prompt: ReadPrompt) -> None:
         settings = []
@@ -119,14 +127,27 @@ class InputBuffers:
     """A step's inputs pass through one fixed buffer, which graphs can read."""
 
     def __init__(
-        self, limits: Limits, rows: RequestStates, kv_cache: KVCache, device: Device
+        self,
+        limits: Limits,
+        rows: RequestStates,
+        kv_cache: KVCache,
+        device: Device,
+        cursor: Tensor | None = None,
+        shift: int = 0,
     ) -> None:
+        """A drafter has a `cursor` in place of `rows.computed`, and no recurrent state.
+
+        Its tokens are those that stand `shift` places after their positions.
+        """
+        self._computed = rows.computed if cursor is None else cursor
+        self._has_states = kv_cache.has_states and cursor is None
+        self._shift = shift
         self._limits = limits
         self._rows = rows
         self._kv_cache = kv_cache
         self._device = device
         tokens = limits.max_step_tokens
-        sizes = [limits.max_rows + 1] * 4 + [tokens, tokens, tokens * kv_cache.has_states]
+        sizes = [limits.max_rows + 1] * 4 + [tokens, tokens, tokens * self._has_states]
         sizes = [-(-size // 4) * 4 for size in sizes]  # Triton recompiles unless 16-byte aligned
         self._staged = np.zeros(sum(sizes), np.int32)
         self._buffer = torch.zeros(sum(sizes), dtype=torch.int32, device=device.id)
@@ -150,7 +171,7 @@ class InputBuffers:
         host.token_rows[tokens:size] = self._rows.padding
         host.token_offsets[:tokens] = np.arange(tokens) - starts[:sequences].repeat(counts)
         host.token_offsets[tokens:size] = 0
-        if self._kv_cache.has_states:  # a decode keeps every token's, and a chunk only its last's
+        if self._has_states:  # a decode keeps every token's, and a chunk only its last's
             chunks = counts[decodes:]
             host.token_states[:size] = host.token_offsets[:size]
             host.token_states[starts[decodes] : tokens] -= (chunks - 1).repeat(chunks)
@@ -161,19 +182,22 @@ class InputBuffers:
         fields, state, kv_cache = self._fields, self._rows, self._kv_cache
         sequences, block_size = min(size, self._limits.max_rows), self._limits.block_size
         rows, token_rows = fields.rows[:sequences], fields.token_rows[:size]
-        positions = state.computed[token_rows] + fields.token_offsets[:size]
+        positions = self._computed[token_rows] + fields.token_offsets[:size]
         columns, offsets = positions // block_size, positions % block_size
         slots: list[tuple[Tensor, Tensor | None]] = [
             (torch.add(offsets, table[token_rows, columns], alpha=block_size), None)
             for table in kv_cache.block_tables[: -1 if kv_cache.has_states else None]
         ]
-        if kv_cache.has_states:
-            initial = kv_cache.initial_slots(rows, state.computed[rows])
+        if self._has_states:
+            initial = kv_cache.initial_slots(rows, self._computed[rows])
             final = kv_cache.advance_states(token_rows, positions, fields.token_states[:size])
             slots.append((final, initial))
-        state.computed.index_add_(0, rows, fields.counts[:sequences])
+        self._computed.index_add_(0, rows, fields.counts[:sequences])
 
-        tokens, seq_lens = state.tokens[token_rows, positions], state.computed[rows]
+        tokens, seq_lens = (
+            state.tokens[:, self._shift :][token_rows, positions],
+            self._computed[rows],
+        )
         adapters = state.adapter_slots[token_rows] if adapted else None
         return [
             Batch(
@@ -190,9 +214,13 @@ class InputBuffers:
                 images=images,
             )
             for table, (slot_mapping, initial_slots) in zip(
-                kv_cache.block_tables, slots, strict=True
+                kv_cache.block_tables, slots, strict=False
             )
         ]
+
+    def token_rows(self, size: int) -> Tensor:
+        rows: Tensor = self._fields.token_rows[:size]
+        return rows
 
     def sampled(self, sequences: int) -> tuple[Tensor, Tensor]:
         """The first staged sequences' rows and logits indices."""

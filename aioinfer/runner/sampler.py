@@ -1,7 +1,5 @@
 """A step's second phase, on the last stage: from hidden states to tokens and their scores."""
 
-from dataclasses import replace
-
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
@@ -12,8 +10,8 @@ from aioinfer.messages import Limits, Masks, Step
 from aioinfer.models.network import Network
 from aioinfer.runner.logits_processor import LogitsProcessor
 from aioinfer.runner.logprobs import LINES, LogprobsComputer, PendingScores, score
-from aioinfer.runner.request_states import InputBuffers, RequestStates, rows_and_counts
-from aioinfer.runner.spec_decode import DraftVerifier, prompt_lookup
+from aioinfer.runner.request_states import DRAWS, InputBuffers, RequestStates, rows_and_counts
+from aioinfer.runner.spec_decode import Drafter, DraftVerifier, PromptLookup
 
 
 class Sampler:
@@ -24,6 +22,7 @@ class Sampler:
         rows: RequestStates,
         inputs: InputBuffers,
         device: Device,
+        drafter: Drafter | None,
     ) -> None:
         assert model.head is not None
         self._head = model.head
@@ -35,7 +34,9 @@ class Sampler:
         self._logprobs = LogprobsComputer(rows, device)
         self._scores_processed = limits.processed_logprobs
         speculation = limits.speculation
-        self._drafter = prompt_lookup(rows, model.kernels, speculation) if speculation else None
+        if speculation and not drafter:
+            drafter = PromptLookup(rows, model.kernels, speculation)
+        self._drafter = drafter
         self._most_lines = limits.max_rows + (speculation.step_tokens if speculation else 0)
 
     def sample(
@@ -47,30 +48,36 @@ class Sampler:
         scoring.admit(step.admitted)
         host_rows, counts = rows_and_counts(step)
         scores = list(scoring.of_prompts(self._head, hidden, host_rows, counts))
+        drafter = self._drafter
         if not step.sampled:
+            if drafter:
+                drafter.follow(step)
             return [], scores
 
         host_rows, counts = host_rows[: step.sampled], counts[: step.sampled]
         rows, logits_indices = self._inputs.sampled(step.sampled)
-        if not (step.drafting and self._drafter):
+        if not (step.drafting and drafter):
             logits = self._head(hidden.index_select(0, logits_indices))
             positions = state.computed[rows]
             tokens, logits = self._draw(logits, rows, positions, host_rows, masks, step.masked)
             if scoring.any_drawn_in(host_rows):
                 lines = np.arange(step.sampled)
                 scores += scoring.of_drawn(logits, host_rows, lines, np.zeros_like(lines))
+            if drafter:
+                drafter.follow(step)
             return [tokens[:, None]], scores
 
         verifier = DraftVerifier(host_rows, counts, step.decodes, self._device)
         logits, positions = self._head(hidden[verifier.tokens]), verifier.positions(state)
         drafted = state.tokens[verifier.rows, positions]
-        masked = np.searchsorted(verifier.sequences, step.masked).tolist()  # which have no drafts
+        masked = verifier.mask(step.masked, masks, drafted) if masks else []
         tokens, logits = self._draw(
             logits, verifier.rows, positions, host_rows[verifier.sequences], masks, masked
         )
         scores += scoring.of_drawn(logits, host_rows, verifier.sequences, verifier.behind)
         outcome, logits_indices = verifier.verify(state, tokens, drafted)
-        return [*outcome, self._drafter(rows, hidden, logits_indices)], scores
+        drafter.follow(step)
+        return [*outcome, drafter.draft(step, rows, logits_indices)], scores
 
     def dummy_run(self, hidden: Tensor) -> None:
         """Compile each variant, and take as much memory as any step can. The rows are padding."""
@@ -79,16 +86,14 @@ class Sampler:
         self._logits_processor.dummy_run(adjusted)
         host_rows = np.full(len(logits), self._rows.padding, np.int32)
         rows = self._device.upload(host_rows)
-        metadata = self._rows.sampling_metadata(rows, self._rows.computed[rows], host_rows)
-        for random, filtered in (False, False), (True, False), (True, True):
-            tokens = self._kernels.sample(
-                adjusted, replace(metadata, random=random, filtered=filtered)
-            )
+        for draw in DRAWS:
+            metadata = self._rows.sampling_metadata(rows, self._rows.computed[rows], draw)
+            tokens = self._kernels.sample(adjusted, metadata)
         if self._scores_processed:
-            tempered(adjusted, replace(metadata, filtered=True))
+            tempered(adjusted, metadata)
         score(logits[:1].repeat(LINES, 1), tokens[:1].repeat(LINES), 20)
         if self._drafter is not None:
-            self._drafter(rows[:1], hidden, metadata.positions[:1])
+            self._drafter.draft(Step([], b"", b"", b"", b"", 0), rows[:1], metadata.positions[:1])
 
     def _draw(
         self,
@@ -109,7 +114,7 @@ class Sampler:
             self._logits_processor.apply(logits, host_rows, positions)
         if masks:
             self._logits_processor.mask(logits, masked, masks)
-        metadata = self._rows.sampling_metadata(rows, positions, host_rows)
+        metadata = self._rows.sampling_metadata(rows, positions, self._rows.draw_of(host_rows))
         self._rows.tokens[rows, positions] = tokens = self._kernels.sample(logits, metadata)
         if self._scores_processed and self._logprobs.any_drawn_in(host_rows):
             return tokens, tempered(logits, metadata)

@@ -4,6 +4,7 @@ A token's noise depends only on its position. So drawing at every draft's positi
 the tokens up to the first that differs from its draft, gives what drawing one by one would.
 """
 
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -12,23 +13,32 @@ from torch import Tensor
 
 from aioinfer.device import Device
 from aioinfer.kernels import Kernels
-from aioinfer.messages import Speculation
+from aioinfer.messages import Masks, Speculation, Step
 from aioinfer.runner.request_states import RequestStates
 
 
 class Drafter(Protocol):
-    def __call__(self, rows: Tensor, hidden: Tensor, lines: Tensor) -> Tensor:
-        """Write drafts into the rows, and return those worth a try, followed by -1s.
+    def follow(self, step: Step) -> None:
+        """After every step, once its tokens stand in their rows."""
 
-        `hidden[lines]` drew the rows' last tokens. A drafter that is a model would read them.
+    def draft(self, step: Step, rows: Tensor, lines: Tensor) -> Tensor:
+        """Write drafts into the sampled rows, and return those worth a try, followed by -1s.
+
+        Those `lines` of the step's hidden states drew the rows' last tokens.
         """
 
 
-def prompt_lookup(state: RequestStates, kernels: Kernels, how: Speculation) -> Drafter:
-    def draft(rows: Tensor, hidden: Tensor, lines: Tensor) -> Tensor:
-        return kernels.look_up(state.tokens, rows, state.computed[rows], how)
+@dataclass(frozen=True)
+class PromptLookup:
+    state: RequestStates
+    kernels: Kernels
+    how: Speculation
 
-    return draft
+    def follow(self, step: Step) -> None:
+        pass
+
+    def draft(self, step: Step, rows: Tensor, lines: Tensor) -> Tensor:
+        return self.kernels.look_up(self.state.tokens, rows, self.state.computed[rows], self.how)
 
 
 class DraftVerifier:
@@ -48,6 +58,16 @@ class DraftVerifier:
         # Each row's lines, with its last one repeated.
         grid = np.minimum((ends - sizes)[:, None] + np.arange(sizes.max()), ends[:, None] - 1)
         self._grid = device.upload(grid)
+        self._device = device
+
+    def mask(self, sequences: list[int], masks: Masks, drafted: Tensor) -> list[int]:
+        """Return the lines that have masks. A draft with no mask after it is made a wrong one."""
+        firsts = np.searchsorted(self.sequences, sequences)
+        lasts = firsts + (masks.drafts or 0)
+        drafted.index_fill_(0, self._device.upload(lasts), -1)
+        return [
+            x for first, last in zip(firsts, lasts, strict=True) for x in range(first, last + 1)
+        ]
 
     def positions(self, state: RequestStates) -> Tensor:
         return state.computed[self.rows].sub_(self._behind)

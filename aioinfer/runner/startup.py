@@ -26,7 +26,7 @@ from aioinfer.layers.weights import Weights
 from aioinfer.loader.memory import Precision, step_bytes, wanted_limits
 from aioinfer.messages import Limits
 from aioinfer.models.network import ModelSpec, Network
-from aioinfer.models.registry import FAMILIES, manifest_of
+from aioinfer.models.registry import build, manifest_of
 from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
 from aioinfer.runner import logits_check
@@ -125,7 +125,7 @@ class Startup:
             shapes |= lora_shapes(manifest.linears, self.config.max_lora_rank)
         if self.parallel.is_last_stage and self.spec.head == "tokens":
             shapes.add(SamplingShape(vocab_size=self.spec.vocab_size))
-            if self._wanted.speculation is not None:
+            if self._wanted.speculation is not None and self.spec.drafter is None:
                 shapes.add(PromptLookupShape(speculation=self._wanted.speculation))
         return self.fallbacks.choose_kernels(shapes, self._dtype, self._cache_dtype)
 
@@ -163,7 +163,7 @@ class Startup:
                     pack=pack,
                     adapters=self._adapter_table(manifest),
                 )
-                return FAMILIES[self.spec.model_type].build(b, self.spec)
+                return build(b, self.spec)
 
     def _packing(self, kernels: Kernels) -> tuple[AbstractContextManager[Packing], torch.dtype]:
         """How unquantized matrices are kept, and the type that they are read in."""

@@ -1,4 +1,6 @@
-"""What prompt lookup gains where a reply copies its prompt, and what it costs where none does.
+"""What drafts gain where a reply copies its prompt, and what they cost where none does.
+
+They come from prompt lookup, or from --drafter, for which there are no targets.
 
 Two servers stand side by side, with and without drafts, and take each workload in turn. Replies
 are greedy unless said otherwise, and rates include the prompt's time.
@@ -14,6 +16,10 @@ import time
 import urllib.request
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from prometheus_client.parser import text_string_to_metric_families
 
 from aioinfer.config import DEFAULT_MODEL
 from bench import flags
@@ -44,18 +50,34 @@ def _workloads() -> dict[str, tuple[float, list[dict[str, Any]]]]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m bench.speculation", description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--drafter", help="a draft model or an EAGLE-3 drafter")
     parser.add_argument("--repeats", type=flags.count, default=3)
     args = parser.parse_args(argv)
     common, rows = (args.model, "--no-enable-prefix-caching"), []
-    with serve(*common) as plain, serve(*common, "-sc", '{"method": "ngram"}') as drafting:
+    how = json.dumps({"model": args.drafter} if args.drafter else {"method": "ngram"})
+    with serve(*common) as plain, serve(*common, "-sc", how) as drafting:
         for name, (least, bodies) in _workloads().items():
+            earlier = _counts(drafting.target.url)
             rates = [_rate(x.target.url, bodies) for x in [plain, drafting] * args.repeats]
             before, after = statistics.median(rates[::2]), statistics.median(rates[1::2])
             figures = {"plain_tokens_per_s": before, "tokens_per_s": after, "ratio": after / before}
-            problem = f"the target is {least}" if after < least * before else None
+            tokens, tried, right = _counts(drafting.target.url) - earlier
+            figures["accepted_percent"] = 100 * right / max(tried, 1)
+            figures["tokens_per_pass"] = tokens / (tokens - right)
+            is_missed = after < least * before and not args.drafter
+            problem = f"the target is {least}" if is_missed else None
             rows.append(Row(name, figures, problem))
     print(table(rows))
     return int(any(row.problem for row in rows))
+
+
+def _counts(url: str) -> NDArray[np.float64]:
+    """The tokens generated so far, the drafts tried, and those that were right."""
+    with urllib.request.urlopen(f"{url}/metrics", timeout=60) as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+    values = {sample.name: sample.value for family in families for sample in family.samples}
+    names = "generation", "spec_decode_num_draft", "spec_decode_num_accepted"
+    return np.array([values[f"vllm:{name}_tokens_total"] for name in names])
 
 
 def _rate(url: str, bodies: list[dict[str, Any]]) -> float:

@@ -46,6 +46,7 @@ class Scenario(Struct, frozen=True, kw_only=True):
     launches: int = 0
     step_tokens: int = 2048
     routed: bool = False
+    drafts: bool = False
     least: dict[str, float] = {}
     most: dict[str, float] = {}
 
@@ -74,14 +75,23 @@ SCENARIOS = {
     "steady": Scenario(
         about="256 streams",
         least={"busy_percent": 97},
-        most={"cpu_us_per_token": 45, "gap_p99_ms": 30},
+        most={"cpu_us_per_token": 35, "gap_p99_ms": 30},
     ),
     "eager": Scenario(
         about="256 streams, and 320 launches a step that each let go of the GIL",
         launches=320,
         least={"busy_percent": 95},
     ),
-    "many": Scenario(about="1,024 streams", running=1024, step_tokens=4096),
+    "many": Scenario(
+        about="1,024 streams",
+        running=1024,
+        step_tokens=4096,
+        least={"busy_percent": 95},
+        most={"gap_p99_ms": 150},
+    ),
+    "drafts": Scenario(about="`steady` with a draft model", drafts=True),
+    "one": Scenario(about="one stream", running=1),
+    "one-drafts": Scenario(about="one stream with a draft model", running=1, drafts=True),
     "routed": Scenario(about="`steady` on another replica, with rank 0's CPU time", routed=True),
     "routed-many": Scenario(about="likewise `many`", running=1024, step_tokens=4096, routed=True),
     "queued": Scenario(about="256 streams, and 2,000 requests waiting", waiting=2000),
@@ -89,6 +99,7 @@ SCENARIOS = {
     "long": replace(_DECODING, about="256 streams decode long contexts", prompt_words=(2400, 2400)),
 }
 COMPARISONS = [("long", "short"), ("queued", "steady"), ("routed", "steady")]
+LEAST_GAINS = {("one-drafts", "one"): 1.8, ("drafts", "steady"): 0.97}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -112,10 +123,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         rows.append(judge(name, scenario, figures))
         gc.collect()
     growth = _growth({row.name: row.figures["cpu_ms_per_step"] for row in rows})
-    print("\n" + "\n\n".join(table(group) for group in (rows, growth) if group))
+    gains = _gains({row.name: row.figures["tokens_per_s"] for row in rows}, args.toy)
+    print("\n" + "\n\n".join(table(group) for group in (rows, growth, gains) if group))
     if args.output:
-        write_json(args.output, {"toy": args.toy, "rows": rows + growth})
-    return int(any(row.problem for row in rows))
+        write_json(args.output, {"toy": args.toy, "rows": rows + growth + gains})
+    return int(any(row.problem for row in rows + gains))
 
 
 def judge(name: str, scenario: Scenario, figures: dict[str, float]) -> Row:
@@ -141,7 +153,8 @@ def _measure(
             routed=scenario.routed,
         )
         options = "--load-format=dummy", *sizes, f"-dp={1 + scenario.routed}"
-        with serve(str(model), *options, program=gpu.prepare(text)) as server:
+        drafts = ["--spec-method=ngram"] * scenario.drafts  # which the simulation replaces
+        with serve(str(model), *options, *drafts, program=gpu.prepare(text)) as server:
             print(f"{name}: {scenario.about}. The server's pid is {server.process.pid}", flush=True)
             streams, settle = running + scenario.waiting, min(_SETTLE_SECONDS, seconds / 2)
             window = uvloop.run(
@@ -159,7 +172,7 @@ def _figures(window: crowd.Window, steps: NDArray[np.void]) -> dict[str, float]:
     span, cpu = np.ptp(steps["end"]), np.ptp(steps["cpu"])
     seconds, (p50, p99) = window.ended - window.began, np.percentile(window.gaps, (50, 99))
     figures = {
-        "busy_percent": 100 * count * STEP_SECONDS / span,
+        "busy_percent": 100 * np.ptp(steps["busy"]) / span,
         "cpu_us_per_token": 1e6 * cpu / tokens,
         "cpu_ms_per_step": 1e3 * cpu / count,
         "gap_p50_ms": 1e3 * p50,
@@ -179,6 +192,16 @@ def _growth(cpu_per_step: dict[str, float]) -> list[Row]:
         for more, less in COMPARISONS
         if more in cpu_per_step and less in cpu_per_step
     ]
+
+
+def _gains(rates: dict[str, float], toy: bool) -> list[Row]:
+    rows = []
+    for (faster, plain), least in LEAST_GAINS.items():
+        if faster in rates and plain in rates:
+            ratio = rates[faster] / rates[plain]
+            problem = f"the target is at least {least}" if ratio < least and not toy else None
+            rows.append(Row(f"{faster} / {plain}", {"tokens_per_s_ratio": ratio}, problem))
+    return rows
 
 
 def _parser() -> argparse.ArgumentParser:

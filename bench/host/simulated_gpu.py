@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from aioinfer.loader.memory import wanted_limits
-from aioinfer.messages import Limits, Step, StepResult
+from aioinfer.messages import DraftSpec, Limits, Step, StepResult
 from bench import ROOT
 
 if TYPE_CHECKING:
@@ -31,9 +31,11 @@ if TYPE_CHECKING:
 STEP_SECONDS = 0.015
 LAUNCH_SECONDS = 15e-6
 """The host's work for one eager launch: half of it holds the GIL, and half does not."""
+DRAFT_COST, ACCEPTANCE = 0.1, 0.7
+"""Of its draft model: a pass's share of a step, and how often a draft is right."""
 
 # `end` is on `time.monotonic`, which processes share. `cpu` is the server's total so far.
-_RECORD = np.dtype([(name, np.float64) for name in ("end", "cpu", "drawn", "context")])
+_RECORD = np.dtype([(name, np.float64) for name in ("end", "cpu", "drawn", "context", "busy")])
 _MOST_STEPS = 1 << 20
 _HASH_RELEASES_GIL = 2048  # bytes
 
@@ -67,11 +69,17 @@ class Simulation(msgspec.Struct, frozen=True, kw_only=True):
 class _Pending:
     tokens: NDArray[np.int64]
     end: float
+    outcome: tuple[list[int], list[int], list[list[int]]] | None = None
+    """Of a step that drafts: each row's right drafts, its wrong ones, and its new ones."""
     is_ready = False
 
     def wait(self) -> StepResult:
         time.sleep(max(0, self.end - time.monotonic()))
-        return StepResult(self.tokens[:, None].tolist())
+        if self.outcome is None:
+            return StepResult(self.tokens.tolist())
+        right, wrong, drafts = self.outcome
+        tokens = [line[: n + 1] for line, n in zip(self.tokens.tolist(), right, strict=True)]
+        return StepResult(tokens, rejected=wrong, drafts=drafts)
 
 
 class SimulatedRunner:
@@ -84,7 +92,8 @@ class SimulatedRunner:
         self._starts = np.zeros(limits.max_rows, np.int64)  # in the text
         self._lengths = np.zeros(limits.max_rows, np.int64)
         self._load = _bytes_hashed_in(LAUNCH_SECONDS / 2)
-        self._free_at = 0.0
+        self._free_at = self._busy = 0.0
+        self._random = np.random.default_rng(0)
         self._steps = 0
         self._rank_0 = psutil.Process().parent() if simulation.routed else None
 
@@ -104,16 +113,27 @@ class SimulatedRunner:
 
     def sample(self, step: Step, masks: object = None) -> _Pending:
         rows = np.frombuffer(step.rows, np.int32)[: step.sampled]
-        lengths = self._lengths[rows]
+        places, outcome, drawn = self._starts[rows] + self._lengths[rows], None, step.sampled
+        if step.drafting and step.sampled:
+            tried = np.frombuffer(step.counts, np.int32)[: step.sampled] - 1
+            tried[step.decodes :] = 0
+            right = np.minimum(self._random.geometric(1 - ACCEPTANCE, len(rows)) - 1, tried)
+            self._lengths[rows] -= tried - right
+            places, drawn = places - tried, drawn + right.sum()
+            outcome = right.tolist(), (tried - right).tolist(), [[] for _ in rows]
+        if (plan := step.draft_plan) and plan.reads:
+            self._queue(DRAFT_COST * STEP_SECONDS * (plan.tokens if plan.sequences else 1))
         cpu = sum(self._rank_0.cpu_times()[:2]) if self._rank_0 else time.process_time()
-        record = self._free_at, cpu, step.sampled, lengths.sum()
+        record = self._free_at, cpu, drawn, self._lengths[rows].sum(), self._busy
         self._records[self._steps] = record
         self._steps += 1
-        return _Pending(self._text[(self._starts[rows] + lengths) % len(self._text)], self._free_at)
+        places = places[:, None] + np.arange(1 + max(outcome[0]) if outcome else 1)
+        return _Pending(self._text[places % len(self._text)], self._free_at, outcome)
 
     def _queue(self, seconds: float) -> None:
         """Work starts once it has been launched and the work before it has ended."""
         self._free_at = max(self._free_at, time.monotonic()) + seconds
+        self._busy += seconds
 
 
 def _bytes_hashed_in(seconds: float) -> bytes:
@@ -147,7 +167,8 @@ def main() -> None:
             return int((80 << 30) * fraction)
 
     def run(startup: "Startup", *_: object) -> SimulatedRunner:
-        wanted = wanted_limits(startup.config, startup.spec, on_gpu=True)
+        drafter = DraftSpec(method="draft_model", max_length=1 << 30, cost=DRAFT_COST)
+        wanted = wanted_limits(startup.config, replace(startup.spec, drafter=drafter), on_gpu=True)
         blocks = max(simulation.cache_tokens, wanted.max_length) // wanted.block_size + 1
         return SimulatedRunner(replace(wanted, blocks=blocks), simulation)
 

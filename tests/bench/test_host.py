@@ -34,10 +34,10 @@ def test_it_runs_at_toy_size(tmp_path):
 
 
 def test_a_missed_target_is_a_problem():
-    steady, met = SCENARIOS["steady"], {"busy_percent": 97, "cpu_us_per_token": 45, "gap_p99_ms": 9}
+    steady, met = SCENARIOS["steady"], {"busy_percent": 97, "cpu_us_per_token": 35, "gap_p99_ms": 9}
     assert judge("", steady, met).problem is None
     assert "at least 97" in judge("", steady, met | {"busy_percent": 96.9}).problem
-    assert "at most 45" in judge("", steady, met | {"cpu_us_per_token": 46}).problem
+    assert "at most 35" in judge("", steady, met | {"cpu_us_per_token": 36}).problem
 
 
 def run_steps(folder, count, launches=0):

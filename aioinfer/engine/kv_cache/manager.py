@@ -3,7 +3,8 @@
 from array import array
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
+from itertools import cycle, takewhile
+from operator import attrgetter
 
 from xxhash import xxh3_128_intdigest
 
@@ -83,6 +84,9 @@ class KVCacheManager:
                 sequence.awaited = max([sequence.awaited, *loads])
             self._new_blocks.append((sequence, list(table.blocks.values())))
         self._tables[sequence] = hit.tables
+        if self._limits.speculation and hit.tables:
+            blocks = takewhile(attrgetter("is_followed"), hit.tables[0].blocks.values())
+            sequence.followed = self._block_size * sum(1 for _ in blocks)
         return hit.blocks * self._block_size
 
     def chunk_size(self, sequence: Sequence, most: int) -> int:
@@ -111,6 +115,22 @@ class KVCacheManager:
             capacity = min(capacity, table.capacity)
         sequence.capacity = capacity
         return True
+
+    def reserve(self, sequence: Sequence, count: int) -> bool:
+        """Find blocks for a drafter to run so far ahead. All its layers are in the first group."""
+        tables, start = self._tables[sequence], sequence.scheduled
+        if missing := tables[0].missing(start, start + count):
+            if not self.pool.has_room([missing] + [0] * (len(tables) - 1)):
+                return False
+            self._new_blocks.append((sequence, tables[0].allocate(start, start + count, missing)))
+        return True
+
+    def follow(self, sequence: Sequence, end: int) -> None:
+        """A draft model computes its tokens up to there, which a later hit is spared."""
+        blocks, size = self._tables[sequence][0].blocks, self._block_size
+        for column in range(sequence.followed // size, end // size):
+            blocks[column].is_followed = True
+        sequence.followed = max(sequence.followed, end)
 
     def cache_full_blocks(self, sequence: Sequence) -> None:
         """Offer the prefix cache each block whose tokens are all confirmed and scheduled."""

@@ -39,6 +39,8 @@ class Block(Struct, eq=False, gc=False):
     loaded_by: int = 0
     """The number of the transfer that brought it from the host, if one did."""
     stored_by: int = 0
+    is_followed: bool = False
+    """It also holds a draft model's keys and values."""
 
 
 class _Share:

@@ -11,7 +11,7 @@ from aioinfer.text.grammar.constraints import (
     Output,
     Regex,
 )
-from aioinfer.text.grammar.masks import Grammar, Matcher, fill_masks
+from aioinfer.text.grammar.masks import Grammar, Matcher, fill_masks, mask_drafts
 
 __all__ = [
     "Choice",
@@ -26,4 +26,5 @@ __all__ = [
     "Regex",
     "ThinkingBudget",
     "fill_masks",
+    "mask_drafts",
 ]

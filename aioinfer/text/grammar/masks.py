@@ -1,5 +1,6 @@
 """Follows replies through their grammars, and says which tokens may come next."""
 
+import copy
 import os
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -86,6 +87,11 @@ class _GrammarState:
             self._native = self.grammar.initial.deep_copy()
         return self._native
 
+    def fork(self) -> "_GrammarState":
+        fork = copy.copy(self)
+        fork._native = self.native.deep_copy()
+        return fork
+
     def charge(self, seconds: float) -> None:
         self.grammar.overrun = max(0.0, self.grammar.overrun + seconds - MASK_SECONDS)
         self.watched = seconds > MASK_SECONDS / 2
@@ -109,6 +115,14 @@ class Matcher:
         """It allows every token from here on."""
         return self.state is None and (self.counter is None or self.counter.is_over)
 
+    def fork(self) -> "Matcher | None":
+        """One that can be fed drafts. A slow or failed grammar has none."""
+        state, fork = self.state, Matcher(None)
+        if state is not None and (state.watched or state.problem):
+            return None
+        fork.state, fork.counter = state and state.fork(), copy.copy(self.counter)
+        return fork
+
 
 def fill_masks(
     work: Sequence[tuple[Matcher, Sequence[int]]], vocab_size: int
@@ -131,6 +145,27 @@ def fill_masks(
                 for token in due:
                     mask[token // 32] |= 1 << token % 32
     return masks.tobytes(), problems
+
+
+def mask_drafts(
+    matchers: Sequence[Matcher], bits: bytes, drafts: Sequence[Sequence[int]], vocab_size: int
+) -> tuple[bytes, list[int]]:
+    """Put after each of the masks in `bits` one for each draft, as far as the drafts are allowed.
+
+    Also return how many that is for each matcher. The matchers stay as they are.
+    """
+    size = len(bits) // len(matchers)
+    masks = [[bits[start : start + size]] for start in range(0, len(bits), size)]
+    forks = {row: x for row, each in enumerate(matchers) if drafts[row] and (x := each.fork())}
+    for at in range(max(map(len, drafts))):
+        tokens = {row: drafts[row][at] for row in forks if at < len(drafts[row])}
+        rows = [row for row, token in tokens.items() if masks[row][at][token // 8] >> token % 8 & 1]
+        bits, problems = fill_masks([(forks[row], [tokens[row]]) for row in rows], vocab_size)
+        for index, row in enumerate(rows):
+            if index not in problems:
+                masks[row].append(bits[index * size : (index + 1) * size])
+        forks = {row: forks[row] for row in rows if len(masks[row]) > at + 1}
+    return b"".join(mask for own in masks for mask in own), [len(own) - 1 for own in masks]
 
 
 def _follow_grammars(work: _Work, masks: NDArray[np.uint32]) -> dict[int, str]:

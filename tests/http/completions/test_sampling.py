@@ -141,3 +141,8 @@ def test_a_salt_keeps_the_prefix_cache_apart(server):
 
     salts = ["a", "b", None, "a"]
     assert [cached(cache_salt=salt) for salt in salts] == [0, 0, 0, 32]
+
+
+def test_a_seed_whose_hash_starts_with_a_token_id_does_not_repeat_that_token(server):
+    [reply] = server.tokens(PROMPT, temperature=1, max_tokens=20, seed=2769647, ignore_eos=True)
+    assert len(set(reply)) > 5

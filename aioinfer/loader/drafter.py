@@ -1,0 +1,106 @@
+"""Holds a learned drafter against its target, and estimates what a draft costs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from aioinfer.checkpoint.files import one_line
+from aioinfer.config import Config
+from aioinfer.errors import ConfigError, UnsupportedError
+from aioinfer.flags.speculation import SpeculationFlag
+from aioinfer.loader.model_config import read_spec, with_quantization
+from aioinfer.messages import DraftSpec
+from aioinfer.models.eagle3 import EAGLE3, Eagle3, Eagle3Spec
+from aioinfer.models.network import ModelSpec
+from aioinfer.models.registry import FAMILIES, manifest_of
+
+_MOST_PADDING = 1024  # by which the vocabularies of models with one tokenizer may differ
+_LAUNCH_SHARE = 0.2  # of a step's time goes by its layers, and the rest by its weights' bytes
+
+
+def read_drafter_spec(flag: SpeculationFlag, settings: dict[str, Any], source: str) -> ModelSpec:
+    """`settings` is the content of the drafter's config.json, which `source` names."""
+    is_eagle3 = Eagle3.describes(settings)
+    if flag.method == ("draft_model" if is_eagle3 else EAGLE3):
+        kind = "an EAGLE-3 drafter" if is_eagle3 else "no EAGLE-3 drafter"
+        raise ConfigError(f"{source} describes {kind}. Leave the method {flag.method} out.")
+    if is_eagle3:
+        with _refusing(f"{source} cannot be served"):
+            spec: ModelSpec = FAMILIES[EAGLE3].describe(FAMILIES[EAGLE3].parse(settings))
+    else:
+        spec = read_spec(settings, source)
+    return with_quantization(spec, settings, flag.quantization, source)
+
+
+def with_drafter(
+    config: Config,
+    flag: SpeculationFlag,
+    target: ModelSpec,
+    settings: dict[str, Any],
+    drafter: ModelSpec | None,
+) -> ModelSpec:
+    """`settings` are the target's. With no `drafter`, its own MTP module drafts."""
+    with _refusing("--speculative-config cannot be used"):
+        if target.head != "tokens" or (drafter and drafter.head != "tokens"):
+            raise UnsupportedError("both the model and its drafter must generate text")
+        longest = flag.max_model_len or target.max_length
+        if drafter is None:
+            how = DraftSpec(method="mtp", max_length=longest)
+        elif abs(drafter.vocab_size - target.vocab_size) > _MOST_PADDING:
+            raise UnsupportedError(
+                f"the drafter has {drafter.vocab_size} tokens and the model {target.vocab_size}, "
+                "so they do not share a tokenizer"
+            )
+        elif isinstance(drafter, Eagle3Spec):
+            taps = _taps(config, drafter, target, settings)
+            how = DraftSpec(method="eagle3", max_length=longest, taps=taps)
+        else:
+            how = DraftSpec(method="draft_model", max_length=min(longest, drafter.max_length))
+        if drafter is not None:
+            how = replace(how, encoded_spec=msgspec.msgpack.encode(drafter, order="deterministic"))
+        manifest_of(target := replace(target, drafter=how))  # which refuses what cannot be built
+        return target
+
+
+def with_draft_cost(target: ModelSpec, drafter: ModelSpec | None) -> ModelSpec:
+    """A small batch's step reads each active weight once, and launches each layer's kernels."""
+    manifest, alone = manifest_of(target), manifest_of(replace(target, drafter=None))
+    assert target.drafter is not None and manifest.drafter is not None
+    own = drafter or target
+    drawn = own.eagle3.draft_vocab_size if isinstance(own, Eagle3Spec) else None
+    reads = manifest.drafter.active_bytes + 2 * (drawn or own.vocab_size) * own.hidden_size
+    weights = reads / (alone.active_bytes + 2 * target.vocab_size * target.hidden_size)
+    layers = len(manifest.caches) / len(alone.caches) - 1
+    cost = round((1 - _LAUNCH_SHARE) * weights + _LAUNCH_SHARE * layers, 4)
+    return replace(target, drafter=replace(target.drafter, cost=cost))
+
+
+def _taps(
+    config: Config, drafter: Eagle3Spec, target: ModelSpec, settings: dict[str, Any]
+) -> tuple[int, ...]:
+    if target.via_transformers or config.pipeline_parallel_size > 1:
+        raise UnsupportedError("EAGLE-3 reads the states of aioinfer's own layers, without -pp")
+    if {drafter.target_size, drafter.hidden_size} != {target.hidden_size}:
+        raise UnsupportedError(
+            f"the drafter was trained for hidden states of {drafter.target_size} values, and "
+            f"the model's have {target.hidden_size}"
+        )
+    depth = FAMILIES[target.model_type].parse(settings).num_hidden_layers
+    taps = drafter.eagle3.taps(depth)
+    if len({*taps} & {*range(depth)}) < len(taps):
+        raise UnsupportedError(
+            f"the drafter reads the layers {list(taps)}, which are not distinct ones of the "
+            f"model's {depth}"
+        )
+    return taps
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (UnsupportedError, msgspec.ValidationError) as error:
+        raise ConfigError(f"{what}: {one_line(error)}.") from error

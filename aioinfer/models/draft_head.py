@@ -1,0 +1,80 @@
+"""Drafters of a layer or so, which continue their target's hidden states."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aioinfer.batch import Batch, LayerCache
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext
+from aioinfer.layers.embedding import VocabParallelEmbedding
+from aioinfer.layers.linear import ColumnParallelLinear
+from aioinfer.layers.norm import Norm
+from aioinfer.models.decoder import DecoderModel, Layer
+from aioinfer.models.network import ModelSpec, Network
+
+
+class DraftHead(Network):
+    """At position p it reads a hidden state of p and the token at p + 1, and predicts p + 2.
+
+    That state is `features` of the target's, or its own last output where the target has none yet.
+    """
+
+    _words: VocabParallelEmbedding | None = None
+
+    def borrow(self, target: DecoderModel, b: Builder) -> None:
+        """Take the embedding and the head, if it has none of its own. `b` is the target's."""
+        self._words = self._words or target.words(b)
+        self.head = self.head or target.head
+
+    def features(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
+        """From what the target's last stage returned."""
+        return stream[:, : self.spec.hidden_size].clone(memory_format=torch.contiguous_format)
+
+    def forward(
+        self,
+        batches: Sequence[Batch],
+        stream: Tensor,
+        caches: Sequence[LayerCache],
+        on_layer: Callable[[], None],
+    ) -> Tensor:
+        assert self._words is not None
+        return self.extend(stream, self._words(batches[0].tokens), self.context(batches, caches))
+
+    @abstractmethod
+    def extend(self, hidden: Tensor, words: Tensor, ctx: ForwardContext) -> Tensor: ...
+
+
+class MtpNames(NamedTuple):
+    embedding_norm: str = "enorm"
+    hidden_norm: str = "hnorm"
+    projection: str = "eh_proj"
+    last_norm: str = "shared_head.norm"
+
+
+class MultiTokenPredictor(DraftHead):
+    """DeepSeek V3's MTP module. A checkpoint's first one makes every draft."""
+
+    def __init__(
+        self,
+        b: Builder,
+        spec: ModelSpec,
+        names: MtpNames,
+        layer: Layer,
+        norm: Callable[[Builder], Norm],
+    ) -> None:
+        super().__init__(b, spec)
+        size = spec.hidden_size
+        self._embedding_norm = norm(b / names.embedding_norm)
+        self._hidden_norm = norm(b / names.hidden_norm)
+        self._projection = ColumnParallelLinear(b, 2 * size, (names.projection, size))
+        self._layer, self._last_norm = layer, norm(b / names.last_norm)
+
+    def extend(self, hidden: Tensor, words: Tensor, ctx: ForwardContext) -> Tensor:
+        words, _ = self._embedding_norm(words, None, ctx)
+        hidden, _ = self._hidden_norm(hidden, None, ctx)
+        x, residual = self._layer(self._projection(torch.cat([words, hidden], 1), ctx), None, ctx)
+        return self._last_norm(x, residual, ctx)[0]

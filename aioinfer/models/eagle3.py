@@ -1,0 +1,172 @@
+"""EAGLE-3 drafters, as the speculators library saves them and as the method's authors do."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+import torch
+from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
+from torch import Tensor
+
+from aioinfer.config import Count
+from aioinfer.errors import ConfigError
+from aioinfer.layers.builder import Builder
+from aioinfer.layers.context import ForwardContext
+from aioinfer.layers.embedding import ParallelLMHead, VocabParallelEmbedding
+from aioinfer.layers.linear import ColumnParallelLinear
+from aioinfer.layers.norm import RMSNorm
+from aioinfer.models import hf_config
+from aioinfer.models.draft_head import DraftHead
+from aioinfer.models.llama import Llama, LlamaSpec, Switch
+from aioinfer.models.network import Head, ModelSpec, Network
+
+EAGLE3 = "eagle3"
+_TAPS = 3
+
+_Layers = Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(min_length=1, max_length=16)]
+
+
+class Eagle3Settings(Struct, frozen=True, kw_only=True):
+    """Under their names in config.json."""
+
+    speculators_model_type: Literal["eagle3"] = "eagle3"
+    draft_vocab_size: Count | None = None
+    target_hidden_size: Count | None = None
+    eagle_aux_hidden_state_layer_ids: _Layers | None = None
+    use_aux_hidden_state: Literal[True] = True
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+
+    def taps(self, depth: int) -> tuple[int, ...]:
+        """For a target of so many layers."""
+        return self.eagle_aux_hidden_state_layer_ids or (2, depth // 2, depth - 3)
+
+
+class Eagle3Spec(LlamaSpec, frozen=True, kw_only=True):
+    eagle3: Eagle3Settings
+
+    @property
+    def target_size(self) -> int:
+        return self.eagle3.target_hidden_size or self.hidden_size
+
+
+class Eagle3Model(DraftHead):
+    def __init__(self, b: Builder, spec: Eagle3Spec, family: Llama) -> None:
+        super().__init__(b, spec)
+        how, hidden, eps = spec.eagle3, spec.hidden_size, spec.norm_eps
+        self._how, self._target_size = how, spec.target_size
+        if b.has("embed_tokens.weight"):
+            self._words = VocabParallelEmbedding(b / "embed_tokens", spec.vocab_size, hidden)
+
+        taps = len(how.eagle_aux_hidden_state_layer_ids or ()) or _TAPS
+        self._tapped = tapped = taps * spec.target_size
+        self._input_norm = RMSNorm(b / "input_norm", tapped, eps) if how.norm_before_fc else None
+        self._tap_norms = [
+            RMSNorm(b / "fc_norm" / n, spec.target_size, eps) for n in range(taps * how.fc_norm)
+        ]
+        self._fc = ColumnParallelLinear(b, tapped, ("fc", hidden))
+
+        first = b / "layers" / 0
+        self._words_norm = family.norm(spec, first / "input_layernorm")
+        self._hidden_norm = family.norm(spec, first / "hidden_norm")
+        self._attention = family.self_attention(spec, first / "self_attn", 0, 2 * hidden)
+        self._mlp_norm = family.norm(spec, first / "post_attention_layernorm")
+        self._mlp = family.mlp(spec, first, 0)
+        self._layers = [family.layer(spec, b / "layers" / n, n) for n in range(1, len(spec.layers))]
+        self._norm = family.norm(spec, b / "norm")
+
+        size = how.draft_vocab_size or spec.vocab_size
+        weight = b.head(b.parallel.split_vocabulary(size), hidden)
+        self._lm_head = ParallelLMHead(b, weight, size, None)
+        self._token_ids = _token_ids(b, size, spec.vocab_size) if size < spec.vocab_size else None
+        self.head = self._logits
+
+    def features(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
+        size = self._target_size
+        x = stream[:, size : size + self._tapped].contiguous()
+        if self._input_norm is not None:
+            x, _ = self._input_norm(x, None, ctx)
+        if self._tap_norms:
+            parts = zip(self._tap_norms, x.split(size, 1), strict=True)
+            x = torch.cat([norm(part.contiguous(), None, ctx)[0] for norm, part in parts], 1)
+        return self._fc(x, ctx)
+
+    def extend(self, hidden: Tensor, words: Tensor, ctx: ForwardContext) -> Tensor:
+        words, _ = self._words_norm(words, None, ctx)
+        normed, _ = self._hidden_norm(hidden, None, ctx)
+        x = self._attention(torch.cat([words, normed], 1), ctx)
+        x, residual = self._mlp_norm(x, normed if self._how.norm_before_residual else hidden, ctx)
+        x = self._mlp(x, ctx)
+        for layer in self._layers:
+            x, residual = layer(x, residual, ctx)
+        return self._norm(x, residual, ctx)[0] if self._how.norm_output else x + residual
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        """Over the target's vocabulary, so that each token meets the target's noise for it."""
+        if not self._how.norm_output:
+            hidden, _ = self._norm(hidden, None, ForwardContext(self.kernels, (), (), None, {}))
+        logits = self._lm_head(hidden, self.kernels)
+        if self._token_ids is None:
+            return logits
+        whole = logits.new_full((len(logits), self.spec.vocab_size), -torch.inf)
+        return whole.index_copy_(1, self._token_ids, logits)
+
+
+def _token_ids(b: Builder, size: int, vocab_size: int) -> Tensor:
+    """`d2t` has the distance from each of the drafter's tokens to the target's."""
+    ids = b.integers("d2t", size)
+    ids += torch.arange(size, device=ids.device)
+    if int(ids.min()) < 0 or int(ids.max()) >= vocab_size:
+        raise ConfigError(f"The drafter's d2t names tokens outside a vocabulary of {vocab_size}.")
+    return ids
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eagle3(Llama):
+    attention_bias: Switch = "attention_bias"
+    ignored: tuple[str, ...] = ("t2d", "d2t", "verifier_*")
+
+    Spec: ClassVar[type[ModelSpec]] = Eagle3Spec
+
+    @staticmethod
+    def describes(settings: dict[str, Any]) -> bool:
+        """Whether a config.json is such a drafter's, or another of the speculators library."""
+        marks = {"speculators_model_type", "draft_vocab_size", "eagle_config"}
+        return bool(settings.keys() & marks) or "Eagle3" in str(settings.get("architectures"))
+
+    @property
+    def heads(self) -> dict[str, Head]:
+        return {}  # it cannot be served alone
+
+    def build(self, b: Builder, spec: LlamaSpec) -> Network:
+        assert isinstance(spec, Eagle3Spec)
+        return Eagle3Model(b, spec, self)
+
+    def tensor_name(self, key: str) -> str:
+        return super().tensor_name(key).replace("midlayer.", "layers.0.")
+
+    def parse(self, settings: dict[str, Any]) -> Any:
+        nested = msgspec.convert(settings, _Nested)
+        layer = nested.transformer_layer_config or settings
+        own = msgspec.convert(settings | (nested.eagle_config or {}), Eagle3Settings)
+        config = hf_config.parse(layer, msgspec.convert(layer, _Layer).model_type)
+        config.eagle3 = own
+        return config
+
+    def describe(self, config: Any) -> Eagle3Spec:
+        spec = replace(
+            super().describe(config), qk_norm=config.model_type == "qwen3", tied_head=False
+        )
+        return Eagle3Spec(**asdict(spec), eagle3=config.eagle3)
+
+
+class _Nested(Struct):
+    transformer_layer_config: dict[str, Any] | None = None
+    eagle_config: dict[str, Any] | None = None
+
+
+class _Layer(Struct):
+    model_type: Literal["llama", "qwen3"] = "llama"
