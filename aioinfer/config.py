@@ -354,7 +354,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Literal["auto", "triton", "torch"],
         _flag("devices", "`auto` is Triton on a GPU, and on a CPU, C where there is a compiler."),
     ] = "auto"
-    enforce_eager: Annotated[bool, _flag("devices", "Do not use CUDA graphs.")] = False
+    enforce_eager: Annotated[
+        bool, _flag("devices", "Do not use CUDA graphs, or tapes on a CPU.")
+    ] = False
     enable_torch_symm_mem: Annotated[
         bool,
         _flag(

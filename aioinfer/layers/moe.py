@@ -119,12 +119,13 @@ class FusedMoE:
         self._packed: list[list[Matrix]] = []
         if read_first is None or read_second is None:
             return
-        if b.pack is dense or first_format or second_format:
+        is_bfloat16 = b.weights is not None and b.weights.matrix_dtype == torch.bfloat16
+        if b.pack is dense or is_bfloat16 or first_format or second_format:
             stacks = (
                 stack_experts([*map(read, range(count))]) for read in (read_first, read_second)
             )
             self._experts = ExpertWeights(next(stacks), next(stacks), first_bias, second_bias)
-        else:  # A CPU's packed matrices cannot be stacked, and need not be: it routes on the host.
+        else:  # torch's packed matrices cannot be stacked, and need not be: it routes on the host.
             self._packed = [
                 [_packed(b, read(e), None if bias is None else bias[e]) for e in range(count)]
                 for read, bias in ((read_first, first_bias), (read_second, second_bias))

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from aioinfer.device import Device
+from aioinfer.kernels.native.tape import Recorder
 
 V = TypeVar("V")
 
@@ -19,6 +20,7 @@ _BUCKETS = (
     *range(2048, 4096, 256),
     *range(4096, 8193, 512),
 )
+_LARGEST_TAPE = 16
 
 
 def buckets(max_tokens: int) -> list[int]:
@@ -42,6 +44,7 @@ class Graphs(Generic[V]):
         self.sizes: list[int] = []
         self.variants = variants
         self.largest = largest
+        self._record: Recorder | None = None
         self.followers: Sequence[Graphs[Any]] = ()
         """They are captured and discarded with these."""
 
@@ -57,6 +60,12 @@ class Graphs(Generic[V]):
         for follower in self.followers:
             follower.capture(sizes)
 
+    def use_tapes(self) -> None:
+        """On a CPU, where padding is not free: record each small size when it first runs."""
+        self._record = Recorder()
+        for follower in self.followers:
+            follower.use_tapes()
+
     def discard(self) -> None:
         self._replays, self.sizes = {}, []
         for follower in self.followers:
@@ -69,6 +78,8 @@ class Graphs(Generic[V]):
     def run(self, size: int, variant: V) -> None:
         if replay := self._replays.get((size, variant)):
             replay()
+        elif self._record is not None and size <= _LARGEST_TAPE:
+            self._replays[size, variant] = self._record(partial(self._work, size, variant))
         else:
             self._work(size, variant)
 

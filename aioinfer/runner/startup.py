@@ -195,6 +195,9 @@ class Startup:
             model, limits, self.device, self.collectives, self.progress.tick, store
         )
         if not self.device.is_gpu:
+            is_eager = self.config.enforce_eager or self.spec.via_transformers
+            if isinstance(model.kernels, Native) and self.parallel.tp_size == 1 and not is_eager:
+                runner.graphs.use_tapes()
             return runner
         # Largest first, so that the others fit in the memory that torch has then cached.
         for size in sorted({*sizes, limits.max_step_tokens}, reverse=True):

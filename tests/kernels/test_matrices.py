@@ -21,10 +21,9 @@ from tests.kernels.conftest import DEVICE, HALF, ON_GPU
 from tests.kernels.naive import assert_matches, exact
 
 
-@pytest.fixture(params=[reference, triton], ids=["reference", "triton"])
-def kernels(request):
+@pytest.fixture(autouse=True)
+def seeded():
     torch.manual_seed(0)
-    return request.param
 
 
 @pytest.fixture
@@ -107,6 +106,9 @@ def dense(outputs, inputs, dtype):
         (mxfp4, 2, 9, 24, 8),  # a rank's cut through a group
         (nvfp4, 3, 70, 1104, 16),
         (nvfp4, 20, 9, 80, 16),
+        (nvfp4, 1, 50, 208, 16),
+        (int4, 1, 30, 120, 24),
+        (float8, 1, 5, 30, 6),
         (float8, 2, 40, 1152, 128),
         (float8, 1, 24, 1100, 1100),
         (float8, 33, 75, 96, 48),

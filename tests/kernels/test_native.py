@@ -1,4 +1,8 @@
-"""How the C kernels are built and kept. Their numerics are tested with the other kernels'."""
+"""How the C kernels are built, kept and replayed. Their numerics are tested with the others'."""
+
+import platform
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,7 +11,14 @@ from aioinfer.device import Device
 from aioinfer.kernels import reference
 from aioinfer.kernels.native import Native
 from aioinfer.kernels.native.library import load_library
-from tests.kernels.driving import generate, requests_of
+from aioinfer.kernels.native.tape import Recorder
+from aioinfer.kernels.quantized import ExpertWeights, Layout
+from aioinfer.kernels.selection import KernelCheck, load_native
+from aioinfer.kernels.shapes.products import FusedMoEShape, QuantizedProductShape
+from aioinfer.mlp_specs import Activation
+from aioinfer.models.registry import manifest_of
+from tests.kernels.driving import Tiny, generate, requests_of
+from tests.models.hybrid.making import make_hybrid
 
 
 @pytest.fixture
@@ -51,3 +62,66 @@ def test_products_with_packed_weights(outputs, inputs):
         x = torch.randn(inputs, tokens).T
         expected = torch.nn.functional.linear(x.double(), weight.double(), bias.double())
         torch.testing.assert_close(product(x), expected.float(), atol=1e-3, rtol=1e-5)
+
+
+def test_experts_in_bfloat16():
+    experts = ExpertWeights(torch.randn(5, 66, 47).bfloat16(), torch.randn(5, 47, 33).bfloat16())
+    for tokens in 1, 9:
+        x, ids = torch.randn(tokens, 47), torch.rand(tokens, 5).argsort()[:, :2].int()
+        args = x, ids, torch.rand(tokens, 2), torch.arange(tokens), experts, Activation()
+        expected = reference.fused_moe(*args)
+        torch.testing.assert_close(Native().fused_moe(*args), expected, atol=1e-3, rtol=1e-4)
+
+
+LAYOUTS = [("float8", 128), ("int4", 128), ("int4", 16), ("mxfp4", 32), ("nvfp4", 16)]
+# With the feature that a processor needs for it. Any can run AVX-512's sizes in narrower vectors.
+BUILDS = [
+    ("gcc", "-march=x86-64", "sse2"),
+    ("gcc", "-march=x86-64-v3", "avx2"),
+    ("gcc", "-march=x86-64-v4", "avx512vl"),
+    ("gcc", "-march=native -DLANES=16", "sse2"),
+    ("clang", "-march=native", "sse2"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("compiler", "flags", "feature"), BUILDS)
+def test_every_instruction_set_and_compiler(cache, tmp_path, monkeypatch, compiler, flags, feature):
+    if platform.machine() != "x86_64" or feature not in Path("/proc/cpuinfo").read_text().split():
+        pytest.skip(f"this processor lacks {feature}")
+    if not shutil.which(compiler):
+        pytest.skip(f"there is no {compiler}")
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setenv("AIOINFER_CFLAGS", flags)
+    shapes = manifest_of(Tiny.saved(tmp_path, make_hybrid(tmp_path, "qwen3-next")).spec).kernels
+    for layout in map(Layout._make, LAYOUTS):
+        shapes.add(QuantizedProductShape(layout=layout, bias=True))
+        shapes.add(FusedMoEShape(experts=4, top_k=2, activation=Activation(), layout=layout))
+    assert KernelCheck(Device(), torch.float32).faults(load_native(), shapes) == {}
+    test_products_with_packed_weights(33, 1536)
+    test_experts_in_bfloat16()
+
+
+def test_a_tape_makes_the_calls_again_without_the_python():
+    kernels, x, weight = Native(), torch.randn(2, 16), torch.randn(16)
+    output, runs = torch.empty(2, 8), []
+
+    def work():
+        runs.append(None)
+        normed, _ = kernels.add_rms_norm(x * 2, None, weight, 1e-6)
+        output.copy_(kernels.activate(normed.view(2, 16).add_(1), Activation()))
+
+    replay = Recorder()(work)
+    x.normal_()
+    replay()
+    normed = torch.nn.functional.rms_norm(x * 2, [16], weight, 1e-6) + 1
+    torch.testing.assert_close(output, reference.activate(normed, Activation()))
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize("read", [int, torch.Tensor.tolist, torch.Tensor.numpy, bool])
+def test_work_that_reads_values_gets_no_tape(read):
+    def work():
+        read(torch.ones(1))
+
+    assert Recorder()(work) is work

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from transformers.models.nemotron_h import modeling_nemotron_h
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from aioinfer.kernels import reference, triton
+from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.selection import TOLERANCE, row_errors
 from aioinfer.kernels.shapes.recurrence import (
@@ -38,11 +38,6 @@ RAGGED = [
     (65, "other"),
 ]
 PADDING = 3
-
-
-@pytest.fixture(params=[reference, triton], ids=["reference", "triton"])
-def kernels(request):
-    return request.param
 
 
 @pytest.fixture(autouse=True)

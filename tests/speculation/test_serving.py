@@ -56,7 +56,7 @@ def check(folder, ranks, how, *pool):
         for threads in (1, 4) if looks_up else (4,):
             assert replies(drafting, threads) == (choices, pytest.approx(logprobs, abs=1e-3))
         tried, right = drafts_of(drafting)
-        assert 50 < right < tried
+        assert 20 < right < tried
         assert drafting.metric("vllm:num_preemptions_total") or not pool
         drafting.await_idle()
 

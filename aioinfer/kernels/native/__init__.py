@@ -1,9 +1,7 @@
 """The kernels for a CPU in float32: C where torch's overhead is most of the cost, else torch."""
 
-import ctypes
 import math
 from collections.abc import Callable
-from ctypes import c_float, c_int64, c_void_p
 
 import numpy as np
 import torch
@@ -11,38 +9,18 @@ from torch import Tensor
 
 from aioinfer.batch import Batch, LowRank
 from aioinfer.checkpoint.spec import AttentionSpec
-from aioinfer.kernels import Adapt, Attend, reference
-from aioinfer.kernels.native.library import load_library
+from aioinfer.kernels import Adapt, Attend, Convolve, Scan, reference
+from aioinfer.kernels.native import stacked
+from aioinfer.kernels.native.binding import address, bind, struct
+from aioinfer.kernels.quantized import ExpertWeights, Quantized, Weight
+from aioinfer.kernels.recurrence import L2_EPS, ScanInputs
 from aioinfer.mlp_specs import Activation
 
-_LANES = 8
+_HEAD_MULTIPLE = 8
 _FLOAT_BYTES = 4
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 # The slope and the bend of each activation that `gated` computes.
 _GATES = {"silu": (1, 0), "gelu_tanh": (_GELU_SLOPE, 0.044715 * _GELU_SLOPE)}
-# Each function's pointers, integers and floats, which come in that order.
-_SIGNATURES = {
-    "add_rms_norm": (4, 2, 1),
-    "gated": (2, 2, 2),
-    "rope_and_cache": (7, 5, 1),
-    "attend": (5, 0, 0),
-    "adapt": (5, 5, 0),
-    "pack": (2, 2, 0),
-    "multiply": (3, 1, 0),
-}
-
-
-def _types(pointers: int, integers: int, floats: int) -> list[type]:
-    return [c_void_p] * pointers + [c_int64] * integers + [c_float] * floats
-
-
-def _struct(*counts: int) -> type[ctypes.Structure]:
-    fields = [(f"field_{index}", kind) for index, kind in enumerate(_types(*counts))]
-    return type("Struct", (ctypes.Structure,), {"_fields_": fields})
-
-
-# The structs of the same names in the C files, whose fields come in that order too.
-_Attention, _Adapters, _Matrix = _struct(4, 8, 2), _struct(3, 1, 0), _struct(1, 2, 0)
 
 
 class Native:
@@ -50,39 +28,70 @@ class Native:
 
     sample = staticmethod(reference.sample)
     look_up = staticmethod(reference.look_up)
-    multiply = staticmethod(reference.multiply)
     route = staticmethod(reference.route)
-    fused_moe = staticmethod(reference.fused_moe)
     rope_and_cache_latent = staticmethod(reference.rope_and_cache_latent)
     plan_latent_attention = staticmethod(reference.plan_latent_attention)
     plan_indexer = staticmethod(reference.plan_indexer)
-    plan_causal_conv1d = staticmethod(reference.plan_causal_conv1d)
-    plan_scan = staticmethod(reference.plan_scan)
     gated_rms_norm = staticmethod(reference.gated_rms_norm)
 
     def __init__(self) -> None:
-        self._c = load_library()
-        for name, counts in _SIGNATURES.items():
-            function = getattr(self._c, name)
-            function.argtypes, function.restype = _types(*counts), None
+        self._c = bind()
 
     def matrix(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         """A `Format` that keeps weights in bfloat16."""
         (outputs, inputs), weight = weight.shape, weight.bfloat16().contiguous()
-        panel = c_int64.in_dll(self._c, "panel_outputs").value
+        panel = 2 * self._c.lanes
         packed = weight.new_empty((outputs + -outputs % panel, inputs))  # torch aligns to 64 bytes
         self._c.pack(packed.data_ptr(), weight.data_ptr(), outputs, inputs)
-        plan, multiply = _Matrix(packed.data_ptr(), outputs, inputs), self._c.multiply
-        plan.kept_alive = packed
+        plan, multiply = struct("matrix", packed, outputs, inputs), self._c.multiply
 
         def product(x: Tensor) -> Tensor:
             x = x.contiguous()
             tokens = x.shape[0]
             y = x.new_empty((tokens, outputs))
-            multiply(ctypes.addressof(plan), y.data_ptr(), x.data_ptr(), tokens)
+            multiply(plan, y.data_ptr(), x.data_ptr(), tokens)
             return y if bias is None else y.add_(bias)
 
         return product
+
+    def multiply(self, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+        y = self._multiply_stack(x, weight, bias)
+        return reference.multiply(x, weight, bias) if y is None else y
+
+    def fused_moe(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        slots: Tensor,
+        experts: ExpertWeights,
+        activation: Activation,
+    ) -> Tensor:
+        pairs = ids.contiguous().view(-1)
+        y = self._multiply_stack(x, experts.gate_up, experts.gate_up_bias, pairs)
+        if y is not None:
+            inner = self.activate(y, activation)
+            y = self._multiply_stack(inner, experts.down, experts.down_bias, pairs)
+        if y is None:
+            return reference.fused_moe(x, ids, weights, slots, experts, activation)
+        return torch.bmm(weights[:, None], y.view(*ids.shape, -1))[:, 0]
+
+    def _multiply_stack(
+        self, x: Tensor, weight: Weight, bias: Tensor | None, ids: Tensor | None = None
+    ) -> Tensor | None:
+        """For each of `ids`, that expert's product with its token, which several may share."""
+        if (described := stacked.describe(weight)) is None:
+            return None
+        (plan, outputs, columns), x = described, x.contiguous()
+        tokens, inputs = x.shape
+        lines = tokens if ids is None else ids.shape[0]
+        y, scratch = (
+            x.new_empty((lines, outputs)),
+            x.new_empty((lines, columns + 8 * self._c.lanes)),
+        )
+        tensors = map(address, (y, x, ids, bias, scratch))
+        self._c.multiply_stack(plan, *tensors, lines, lines // tokens, inputs)
+        return y
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
@@ -123,41 +132,65 @@ class Native:
         queries = qkv.new_empty((tokens, heads, dims))
         self._c.rope_and_cache(
             queries.data_ptr(), qkv.data_ptr(), cache.data_ptr(), batch.positions.data_ptr(),
-            batch.slot_mapping.data_ptr(),
-            None if cos_sin_cache is None else cos_sin_cache.data_ptr(),
-            None if qk_norm is None else qk_norm.data_ptr(), tokens, heads, kv_heads, dims,
+            batch.slot_mapping.data_ptr(), address(cos_sin_cache), address(qk_norm),
+            tokens, heads, kv_heads, dims,
             0 if cos_sin_cache is None else cos_sin_cache.shape[2], eps,
         )  # fmt: skip
         return queries
 
     def plan_attention(self, batch: Batch) -> Attend:
-        plans: dict[tuple[AttentionSpec, int, int, int], ctypes.Structure] = {}
+        plans: dict[tuple[AttentionSpec, int, int, int], object] = {}
         otherwise = reference.plan_attention(batch)
 
         def attend(
             queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
         ) -> Tensor:
             _, heads, dims = queries.shape
-            if dims % _LANES or cache.dtype != torch.float32:
+            if dims % _HEAD_MULTIPLE or cache.dtype != torch.float32:
                 return otherwise(queries, cache, spec, sinks)
             layer = spec, heads, cache.shape[2], dims
             if (plan := plans.get(layer)) is None:
                 plan = plans[layer] = _attention(batch, *layer)
             queries = queries.contiguous()
             output = torch.empty_like(queries)
-            self._c.attend(
-                ctypes.addressof(plan), output.data_ptr(), queries.data_ptr(), cache.data_ptr(),
-                None if sinks is None else sinks.data_ptr(),
-            )  # fmt: skip
+            self._c.attend(plan, *map(address, (output, queries, cache, sinks)))
             return output
 
         return attend
 
+    def plan_causal_conv1d(self, batch: Batch) -> Convolve:
+        sequences = _sequences(batch)
+
+        def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> Tensor:
+            x, y = _by_token(x), x.new_empty(x.shape)
+            tensors = map(address, (y, x, weight, bias, state))
+            self._c.convolve(sequences, *tensors, x.shape[1], x.stride(0), state.stride(0))
+            return y
+
+        return convolve
+
+    def plan_scan(self, batch: Batch) -> Scan:
+        sequences = _sequences(batch)
+
+        def scan(inputs: ScanInputs, state: Tensor) -> Tensor:
+            queries, keys, values, dt = map(_by_token, inputs[:4])
+            beta = None if inputs.beta is None else _by_token(inputs.beta)
+            strides = (0 if x is None else x.stride(0) for x in (queries, keys, values, dt, beta))
+            plan = struct(
+                "scan", queries, keys, values, dt, inputs.dt_bias, inputs.A, inputs.D, beta,
+                *strides, state.stride(0), values.shape[1], *keys.shape[1:], values.shape[2],
+                L2_EPS,
+            )  # fmt: skip
+            output = values.new_empty(values.shape)
+            self._c.scan(sequences, plan, output.data_ptr(), state.data_ptr())
+            return output
+
+        return scan
+
     def plan_adapters(self, slots: Tensor, ranks: Tensor) -> Adapt:
         slot_of = slots.numpy()
         order = np.argsort(slot_of, kind="stable")[np.count_nonzero(slot_of < 0) :].astype(np.int32)
-        plan = _Adapters(order.ctypes.data, slots.data_ptr(), ranks.data_ptr(), len(order))
-        plan.kept_alive = order, slots, ranks
+        plan = struct("adapters", torch.from_numpy(order), slots, ranks, len(order))
 
         def adapt(y: Tensor, x: Tensor, weights: LowRank) -> None:
             x = x.contiguous()
@@ -165,7 +198,7 @@ class Native:
             to, down, up = y.data_ptr(), weights.down.data_ptr(), weights.up.data_ptr()
             for outputs in weights.parts:
                 self._c.adapt(
-                    ctypes.addressof(plan), to, x.data_ptr(), down, up,
+                    plan, to, x.data_ptr(), down, up,
                     slot_stride, line_stride, x.shape[1], outputs, y.shape[1],
                 )  # fmt: skip
                 down += part_stride * _FLOAT_BYTES
@@ -174,13 +207,20 @@ class Native:
         return adapt
 
 
-def _attention(
-    batch: Batch, spec: AttentionSpec, heads: int, kv_heads: int, dims: int
-) -> ctypes.Structure:
-    tables = batch.rows, batch.query_start_loc, batch.seq_lens, batch.block_table
-    return _Attention(
-        *(x.data_ptr() for x in tables),
+def _attention(batch: Batch, spec: AttentionSpec, heads: int, kv_heads: int, dims: int) -> object:
+    return struct(
+        "attention", batch.rows, batch.query_start_loc, batch.seq_lens, batch.block_table,
         len(batch.rows), batch.block_table.stride(0), batch.block_size.bit_length() - 1,
         kv_heads, heads // kv_heads, dims, spec.behind, spec.ahead,
         spec.scale, spec.soft_cap or 0,
     )  # fmt: skip
+
+
+def _sequences(batch: Batch) -> object:
+    tables = batch.query_start_loc, batch.initial_slots, batch.slot_mapping
+    return struct("sequences", *tables, len(batch.rows))
+
+
+def _by_token(x: Tensor) -> Tensor:
+    """Only its tokens may lie apart."""
+    return x if x[:1].is_contiguous() else x.contiguous()

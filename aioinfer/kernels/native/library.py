@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import re
+import shlex
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -11,8 +12,16 @@ from pathlib import Path
 
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
-_SOURCES = [Path(__file__).with_name(name) for name in ("kernels.c", "matrix.c")]
-_FLAGS = ("-O3", "-fno-trapping-math", "-fno-math-errno", "-fopenmp", "-fPIC", "-shared")
+_FILES = sorted(Path(__file__).parent.glob("*.[ch]"))
+_FLAGS = (
+    "-O3",
+    "-fno-trapping-math",
+    "-fno-math-errno",
+    "-ffp-contract=fast",
+    "-fopenmp",
+    "-fPIC",
+    "-shared",
+)
 _PATIENCE = 60
 
 
@@ -20,7 +29,13 @@ def load_library() -> ctypes.CDLL:
     """Call it after importing torch, whose OpenMP it then shares. Failures are `OSError`s."""
     features = re.findall(r"^(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.M)
     recipe = repr(
-        ([path.read_text() for path in _SOURCES], _FLAGS, features[:1], platform.libc_ver())
+        (
+            [path.read_text() for path in _FILES],
+            _FLAGS,
+            _own_flags(),
+            features[:1],
+            platform.libc_ver(),
+        )
     )
     name = f"kernels-{xxh3_128_hexdigest(recipe.encode())}.so"
     with suppress(OSError, RuntimeError):  # no home, or one that cannot be written or run from
@@ -42,15 +57,21 @@ def _is_whole(path: Path) -> bool:
     return stored[-16:] == xxh3_128_digest(stored[:-16])
 
 
-def _compile(target: Path) -> Path:
+def _own_flags() -> list[str]:
+    """This processor's, unless the user's choose the instructions."""
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    return shlex.split(os.environ.get("AIOINFER_CFLAGS", native))
+
+
+def _compile(target: Path) -> Path:
     command = [
         os.environ.get("CC") or "cc",
         *_FLAGS,
-        native,
-        *map(str, _SOURCES),
+        *_own_flags(),
+        *(str(path) for path in _FILES if path.suffix == ".c"),
         "-o",
         str(target),
+        "-lm",
     ]
     try:
         subprocess.run(command, capture_output=True, check=True, timeout=_PATIENCE)

@@ -4,23 +4,13 @@
  * output of each half of the panel, so a shift and a mask make two vectors of floats.
  */
 
-#include <stdint.h>
-#include <string.h>
+#include "common.h"
 
-#ifdef __AVX512F__
-#define LANES 16
-#else
-#define LANES 8
-#endif
 #define PANEL (2 * LANES)
-#define TILE 6              /* tokens at a time: with the weights, their sums fill 16 registers */
-#define CACHED (256 << 10)  /* bytes of x that every panel passes over */
+#define TILE (LANES == 16 ? 12 : 6) /* tokens at a time, whose sums take most of the registers */
+#define CACHED (256 << 10)          /* bytes of x that every panel passes over */
 
-typedef int64_t size;
-typedef float floats __attribute__((vector_size(4 * LANES)));
-typedef uint32_t words __attribute__((vector_size(4 * LANES)));
-
-const size panel_outputs = PANEL;
+const size lanes = LANES;
 
 /* Outputs past the last repeat it, and are never stored. */
 void pack(words *packed, const uint16_t *weight, size outputs, size inputs) {
@@ -43,7 +33,7 @@ struct matrix {
 };
 
 /* It also fetches `ahead`, by `pace` bytes for each input, so that memory works meanwhile. */
-static inline __attribute__((always_inline)) void multiply_tile(
+INLINE void multiply_tile(
     const struct matrix *m, float *y, const float *x, size first, size tokens, const char *ahead, size pace) {
     size inputs = m->inputs, width = m->outputs - first;
     const words *panel = m->packed + first / PANEL * inputs;
@@ -78,6 +68,9 @@ void multiply(const struct matrix *m, float *y, const float *x, size tokens) {
 #define OF(n) \
     case n: multiply_tile(m, y + from * m->outputs, x + from * m->inputs, first, n, ahead, pace); break;
                     OF(1) OF(2) OF(3) OF(4) OF(5) OF(6)
+#if LANES == 16
+                    OF(7) OF(8) OF(9) OF(10) OF(11) OF(12)
+#endif
                 }
             }
         }

@@ -1,0 +1,81 @@
+/* The convolution and the scan of recurrence.py, token by token. A head's state stays in the cache. */
+
+#include "common.h"
+
+#define HISTORY 3
+#define CHANNELS 256 /* in a job */
+
+struct sequences {
+    const int32_t *starts, *initial, *slots;
+    size count;
+};
+
+void convolve(const struct sequences *s, float *y, const float *x, const float *weight,
+              const float *bias, float *state, size channels, size x_stride, size state_stride) {
+#pragma omp parallel for collapse(2) schedule(dynamic) if (s->starts[s->count] * channels > SERIAL)
+    for (size sequence = 0; sequence < s->count; sequence++)
+        for (size first = 0; first < channels; first += CHANNELS) {
+            size count = least(CHANNELS, channels - first), initial = s->initial[sequence];
+            float seen[HISTORY][CHANNELS] = {0};
+            for (size i = 0; i < HISTORY && initial >= 0; i++)
+                memcpy(seen[i], state + initial * state_stride + i * channels + first, count * sizeof(float));
+            for (size token = s->starts[sequence]; token < s->starts[sequence + 1]; token++) {
+                const float *own = x + token * x_stride + first, *taps = weight + first;
+                float *to = y + token * channels + first;
+                for (size c = 0; c < count; c++) to[c] = bias ? bias[first + c] : 0;
+#pragma omp simd
+                for (size c = 0; c < count; c++) {
+                    float sum = to[c] + seen[0][c] * taps[c] + seen[1][c] * taps[channels + c] +
+                                seen[2][c] * taps[2 * channels + c] + own[c] * taps[3 * channels + c];
+                    seen[0][c] = seen[1][c], seen[1][c] = seen[2][c], seen[2][c] = own[c];
+                    to[c] = sum / (1 + power_of_two(sum * (float)-M_LOG2E));
+                }
+                for (size i = 0, slot = s->slots[token]; i < HISTORY && slot >= 0; i++)
+                    memcpy(state + slot * state_stride + i * channels + first, seen[i], count * sizeof(float));
+            }
+        }
+}
+
+/* As `ScanInputs`, with the strides from one token to the next. */
+struct scan {
+    const float *queries, *keys, *values, *dt, *dt_bias, *A, *D, *beta;
+    size query_stride, key_stride, value_stride, dt_stride, beta_stride, state_stride;
+    size heads, key_heads, key_dim, value_dim;
+    float l2_eps;
+};
+
+static void scan_token(const struct scan *a, float *output, float *state, size token, size head) {
+    size dims = a->key_dim, shared = head / (a->heads / a->key_heads) * dims;
+    const float *query = a->queries + token * a->query_stride + shared;
+    const float *key = a->keys + token * a->key_stride + shared;
+    const float *value = a->values + token * a->value_stride + head * a->value_dim;
+    float dt = a->dt[token * a->dt_stride + head] + a->dt_bias[head], query_scale = 1, key_scale = 1;
+    dt = dt > 20 ? dt : log1pf(expf(dt));
+    float decay = expf(a->A[head] * dt), gain = dt;
+    if (a->beta) {
+        gain = 1 / (1 + expf(-a->beta[token * a->beta_stride + head]));
+        query_scale = 1 / sqrtf((dot(query, query, dims) + a->l2_eps) * dims);
+        key_scale = 1 / sqrtf(dot(key, key, dims) + a->l2_eps);
+    }
+    for (size v = 0; v < a->value_dim; v++, state += dims) {
+        float predicted = a->beta ? decay * key_scale * dot(state, key, dims) : 0;
+        float update = gain * (value[v] - predicted) * key_scale;
+        for (size d = 0; d < dims; d++) state[d] = decay * state[d] + update * key[d];
+        output[v] = query_scale * dot(state, query, dims) + (a->D ? a->D[head] * value[v] : 0);
+    }
+}
+
+void scan(const struct sequences *s, const struct scan *a, float *output, float *states) {
+    size values = a->value_dim * a->key_dim;
+#pragma omp parallel for collapse(2) schedule(dynamic)
+    for (size sequence = 0; sequence < s->count; sequence++)
+        for (size head = 0; head < a->heads; head++) {
+            float state[values], *own = states + head * values;
+            if (s->initial[sequence] < 0) memset(state, 0, sizeof state);
+            else memcpy(state, own + s->initial[sequence] * a->state_stride, sizeof state);
+            for (size token = s->starts[sequence]; token < s->starts[sequence + 1]; token++) {
+                scan_token(a, output + (token * a->heads + head) * a->value_dim, state, token, head);
+                if (s->slots[token] >= 0) memcpy(own + s->slots[token] * a->state_stride, state, sizeof state);
+            }
+        }
+}
