@@ -5,7 +5,7 @@ import logging
 import os
 import resource
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -16,6 +16,7 @@ from aiohttp.typedefs import Handler
 from aioinfer.app import App
 from aioinfer.http.access import Cors, Keys, tls_context
 from aioinfer.http.console import Console
+from aioinfer.http.console.feed import HealthFeed
 from aioinfer.http.core.body import Bodies, decode
 from aioinfer.http.core.errors import describe, error_response
 from aioinfer.http.core.exchange import EXCHANGE, Exchange
@@ -23,7 +24,7 @@ from aioinfer.http.core.sse import WRITE_QUEUE, WriteQueue, drop
 from aioinfer.http.gate import Gate
 from aioinfer.http.messages import output as messages
 from aioinfer.http.metrics import Metrics
-from aioinfer.http.openapi import Reference
+from aioinfer.http.reference import Reference
 from aioinfer.http.routes import Route, all_routes
 from aioinfer.http.status import Status
 
@@ -42,6 +43,7 @@ class Server:
         self._cors = Cors(config)
         self._bodies = Bodies(config)
         self._metrics = Metrics(app)
+        self._feed = HealthFeed(self.gate, config.keep_alive)
         self._tracer = None
         if config.otlp_traces_endpoint:
             from aioinfer.http.traces import Tracer  # which imports an optional extra
@@ -55,7 +57,7 @@ class Server:
         site.on_response_prepare.append(self._add_headers)
         root = f"/{config.root_path.strip('/')}".rstrip("/") if config.root_path else ""
         routes = self._routes = all_routes(config, Status(self.gate, self._metrics))
-        routes += Reference(routes, root).routes + Console(root).routes
+        routes += Reference(routes, root, app).routes + Console(root, self._feed).routes
         # A proxy may or may not strip the root path.
         added = [
             (prefix + path, route)
@@ -98,12 +100,14 @@ class Server:
         await self._until_idle()
 
     async def close(self) -> None:
+        self._feed.close()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(_until(lambda: not self._feed.listeners), _LINGER)
         if self._tracer:
             await self._tracer.close()
 
     async def _until_idle(self) -> None:
-        while self._active:  # noqa: ASYNC110 - an event would cost every request something
-            await asyncio.sleep(0.01)
+        await _until(lambda: self._active <= self._feed.listeners)
 
     @web.middleware
     async def _surround(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -170,6 +174,11 @@ class Server:
         if self.gate.draining:  # only here: a client that was not told would send more in vain
             response.force_close()
             response.headers["Connection"] = "close"
+
+
+async def _until(holds: Callable[[], bool]) -> None:
+    while not holds():  # noqa: ASYNC110 - an event would cost every request something
+        await asyncio.sleep(0.01)
 
 
 async def _finish(request: web.Request, response: web.StreamResponse, within: float) -> None:

@@ -33,7 +33,7 @@ from bench.summary import measure, warm_up
 from bench.workloads import WORKLOADS, Workload
 
 OURS, VLLM, LLAMA_CPP = SERVERS = ("aioinfer", "vllm", "llama.cpp")
-LEAST_RATIO = {"single": 0.8, "batch": 1.15, "prefill": 1.0, "streams": 3.0}
+LEAST_RATIO = {"single": 1.1, "batch": 1.5, "prefill": 1.1, "streams": 4.0}
 LEAST_READY_RATIO = 4
 MOST_SECONDS_OVER_IMPORTS = 2
 _IMPORTS = "import os, torch; from transformers import AutoTokenizer; os._exit(0)"

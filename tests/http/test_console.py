@@ -15,6 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 from transformers import AutoModel, AutoModelForCausalLM
 
 from tests.models.lora.making import make_adapter
+from tests.multimodal.making import SeeingModel, data_url, picture
 from tests.servers import Server
 from tests.tiny import CHAT_TEMPLATE, make_checkpoint, make_scripted
 
@@ -54,7 +55,7 @@ def page(browser):
         page.on("dialog", lambda dialog: (errors.append(dialog.message), dialog.dismiss()))
         page.on("console", lambda line: line.type == "error" and errors.append(line.text))
         yield page
-    assert len({urlsplit(url).netloc for url in urls}) == 1
+    assert len({urlsplit(url).netloc for url in urls if not url.startswith("data:")}) == 1
     assert not [url for url in urls if KEY in url]
     foreseen = [f"Failed to load resource: .*{cause}" for cause in page.foreseen]
     assert not [error for error in errors if not any(re.match(each, error) for each in foreseen)]
@@ -233,9 +234,107 @@ def test_from_loading_through_a_base_model_to_the_end(page, tmp_path):
         expect(reply.locator("footer")).to_contain_text("reached the token limit")
 
         worker.kill()
-        expect(status).to_have_text("Not answering")
-        expect(ranks).to_contain_text(["last seen serving"] * 2)
+        expect(status).to_have_text("Stopped by a fault")
+        expect(page.locator("#problem")).to_contain_text("Rank 1")
+        expect(page.locator("#ranks .dot")).to_have_class(["dot ", "dot failing"])
         expect(page.get_by_role("button", name="Send")).to_be_disabled()
+        assert fits_a_phone(page)
+        expect(page.locator("#problem")).to_be_in_viewport(ratio=1)
+        expect(page.get_by_text("The server takes no requests")).to_be_in_viewport()
+
+
+def test_hidden_tabs_hear_of_a_frozen_rank_over_one_connection(page, tiny):
+    page.foreseen += ["503", "ERR_CONNECTION", "ERR_EMPTY_RESPONSE"]
+    page.context.add_init_script("Object.defineProperty(document, 'hidden', {value: true})")
+    with Server(tiny.folder, "-tp", 2, "--step-timeout", 5) as server:
+        tabs = [page, *(page.context.new_page() for _ in range(7))]  # past a browser's six
+        for tab in tabs:
+            tab.goto(server.ready().url)
+            expect(tab.get_by_role("status")).to_have_text("Ready")
+        tabs.pop().close(run_before_unload=True)
+        server.worker(1).suspend()
+        for tab in tabs:
+            expect(tab.locator("#problem")).to_contain_text("rank 1")
+            expect(tab.locator("#ranks .dot")).to_have_class(["dot ", "dot failing"])
+            expect(tab).to_have_title(re.compile("⚠"))
+
+
+def test_a_double_click_sends_once_and_a_stopped_message_leaves_the_page(page, scripted):
+    unlock(page, scripted.url)
+    held = []
+    page.route("**/completions", lambda route: held.append(route))
+    page.get_by_label("Message").fill("One")
+    with page.expect_request("**/completions"):
+        page.get_by_role("button", name="Send").dblclick()
+    expect(page.get_by_role("button", name="Stop")).to_be_visible()
+    page.unroute("**/completions")
+    expect(page.locator(".reply footer")).to_contain_text("tokens in")
+    assert len(held) == 1
+
+    page.route("**/completions", lambda route: held.append(route))
+    send(page, "Two")
+    page.keyboard.press("Escape")
+    expect(page.get_by_label("Message")).to_have_value("Two")
+    page.unroute("**/completions")
+    page.get_by_label("Message").fill("Three")
+    with page.expect_request("**/completions") as sent:
+        page.keyboard.press("Enter")
+    asked = [x["content"] for x in sent.value.post_data_json["messages"] if x["role"] == "user"]
+    assert asked == page.locator(".asked").all_text_contents() == ["One", "Three"]
+    expect(page.locator(".reply")).to_have_count(2)
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "prose"),
+    [
+        ("```c++\nint a;\n```\nThen:\n```python\nb = 1\n```", ["int a;", "b = 1"], "Then:"),
+        ("1. Run\n   ```sh\n   ls\n     -l\n   ```\n2. End", ["ls\n  -l"], "1. Run2. End"),
+        ("So:\r\n~~~\r\na\r\n\r\nb", ["a\n\nb"], "So:"),
+        ("````md\n```\na\n```\n````\n```b``` c", ["```\na\n```"], "```b``` c"),
+    ],
+)
+def test_fences(page, scripted, text, code, prose):
+    chunk = json.dumps({"choices": [{"delta": {"content": text}}]})
+    page.route("**/completions", lambda x: x.fulfill(body=f"data: {chunk}\n\ndata: [DONE]\n\n"))
+    unlock(page, scripted.url)
+    answer = ask(page, "Code")[1].locator(".answer")
+    assert answer.locator("pre").all_text_contents() == code
+    texts = "x => [...x.childNodes].map(each => each.data ?? '').join('')"
+    assert answer.evaluate(texts) == prose
+
+
+def test_a_conversation_outlives_the_links_and_hides_no_request_for_a_key(page, scripted):
+    unlock(page, scripted.url)
+    ask(page, "Hello")
+    for name in "API", "Metrics":
+        with page.expect_popup():
+            page.get_by_role("link", name=name).click()
+    page.route("**/completions", lambda route: route.fulfill(status=401))
+    ask(page, "More")
+    expect(page.get_by_text("This server needs an API key")).to_be_in_viewport()
+    expect(page.locator(".asked")).to_have_text(["Hello"])
+
+
+def test_a_full_conversation_offers_a_way_on_beside_the_servers_figures(page, tmp_path):
+    make_scripted(tmp_path, ["Yes", "!"])
+    page.foreseen.append("400")
+    flags = "--max-model-len", 128, "--spec-method", "ngram"
+    with Server(tmp_path, *flags, env={"CC": "false", "XDG_CACHE_HOME": str(tmp_path)}) as server:
+        page.goto(server.ready().url)
+        page.get_by_label("Temperature").fill("0")
+        for turn in range(4):
+            _, reply = ask(page, f"Message number {turn}")
+        expect(reply).to_contain_text("The conversation is full: the model's context is 128")
+        page.get_by_role("button", name="Forget the older half and send").click()
+        expect(page.locator(".asked")).to_have_text(["Message number 2", "Message number 3"])
+        expect(page.locator(".answer")).to_have_text(["Yes!"] * 2)
+
+        page.get_by_role("button", name="Clear").click()
+        expect(ask(page, "a" * 200)[1]).to_contain_text("Shorten the prompt")
+        server.complete("ab" * 9, max_tokens=30, logit_bias={97: 100})
+        facts = r"Prefix cache hits[\d.]+%Drafts accepted[\d.]+%Fell back to torch.*plan_attention"
+        expect(page.locator("#facts")).to_have_text(re.compile(facts))
+        page.close()
 
 
 @pytest.mark.slow
@@ -255,11 +354,43 @@ def test_the_plots_cover_all_replicas_and_only_the_rank_at_fault_is_red(page, ti
         expect(page.locator("#problem")).to_contain_text("Rank 3")
         expect(page.get_by_role("status")).to_have_text("Ready")
         expect(dots).to_have_class(["dot ready"] * 4)
+        expect(page.locator("#facts")).to_contain_text("Replicas ready2 of 2Restarts1")
 
         server.worker(1).kill()
         server.worker(2).kill()
         expect(page.get_by_role("status")).to_have_text("Recovering")
         expect(page.get_by_role("status")).to_have_text("Ready")
+        page.close()
+
+
+PASTE = """async url => {
+    const bytes = Uint8Array.from(atob(url.split(",")[1]), (letter) => letter.charCodeAt());
+    const clipboardData = new DataTransfer();
+    clipboardData.items.add(new File([bytes], "a.png", {type: "image/png"}));
+    document.getElementById("prompt").dispatchEvent(new ClipboardEvent("paste", {clipboardData}));
+}"""
+
+
+def test_images_are_attached_pasted_and_removed(page, tmp_path):
+    first, second = picture(40, 24), picture(24, 40)
+    first.save(tmp_path / "a.png")
+    with Server(SeeingModel(tmp_path, "qwen2.5-vl").folder) as server:
+        page.goto(server.ready().url)
+        page.get_by_label("Max tokens").fill("2")
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Image").click()
+        chooser.value.set_files([tmp_path / "a.png", tmp_path / "a.png", tmp_path / "config.json"])
+        expect(page.get_by_text("config.json is no PNG")).to_be_visible()
+        page.get_by_label("Remove this image").first.click()
+        page.evaluate(PASTE, data_url(second))
+        expect(page.locator("#attached img")).to_have_count(2)
+        body, reply = ask(page, "Compare")
+        *images, text = body["messages"][0]["content"]
+        assert [x["image_url"]["url"] for x in images] == [data_url(first), data_url(second)]
+        assert text["text"] == "Compare"
+        expect(reply.locator("footer")).to_contain_text("tokens in")
+        expect(page.locator(".asked img")).to_have_count(2)
+        assert fits_a_phone(page)
         page.close()
 
 
@@ -284,9 +415,10 @@ def test_the_page_comes_with_a_strict_policy(page, scripted):
 def test_docs_lead_from_a_route_to_its_fields_and_to_the_console(page, scripted):
     page.goto(f"{scripted.url}/llm/docs")
     page.get_by_role("link", name="POST /v1/chat/completions").click()
-    page.locator(":target ~ table").first.get_by_role("link", name="ChatRequest").click()
+    expect(page.locator(":target ~ table").first).to_contain_text("repetition_penalty")
+    page.locator(":target ~ table").first.get_by_role("link", name="InputMessage").click()
     expect(page.locator(":target")).to_be_in_viewport()
-    expect(page.locator(":target + table")).to_contain_text("repetition_penalty")
+    expect(page.locator(":target + table")).to_contain_text("tool_call_id")
     assert fits_a_phone(page)
 
     page.foreseen.append("401")

@@ -9,11 +9,13 @@ from aiohttp import web
 from msgspec import Struct
 
 from aioinfer.app import Model, Task
+from aioinfer.flags.images import most_images
+from aioinfer.http.console.feed import HealthFeed
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.routes import Route
 
 # In this order they make one script, so each may use what those before it define.
-_SCRIPTS = ("dom", "api", "reply", "chat", "metrics", "plots", "health", "main")
+_SCRIPTS = ("dom", "api", "reply", "images", "chat", "metrics", "plots", "health", "main")
 
 
 class Offer(Struct):
@@ -23,10 +25,12 @@ class Offer(Struct):
     adapters: list[str]
     tasks: list[Task]
     has_chat_template: bool
+    max_length: int
+    max_images: int
 
 
 class Console:
-    def __init__(self, root_path: str) -> None:
+    def __init__(self, root_path: str, feed: HealthFeed) -> None:
         style, script = _read("style.css"), "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
         self._html = Template(_read("page.html")).substitute(style=style, script=script)
         policy = (
@@ -34,7 +38,7 @@ class Console:
             f"script-src {_hash(script)}",
             f"style-src {_hash(style)}",
             "connect-src 'self'",
-            "img-src data:",  # the icon
+            "img-src data:",  # the icon, and attached images
             "base-uri 'none'",
             "form-action 'none'",
             "frame-ancestors 'none'",
@@ -45,6 +49,7 @@ class Console:
         self.routes = [
             Route("GET", "/", "", self._page, "nothing", "text/html", aliases=without_slash),
             Route("GET", "/console.json", "", _offer, "model", Offer),
+            Route("GET", "/console.events", "", feed.listen, "nothing", "text/event-stream"),
         ]
 
     async def _page(self, _: Exchange) -> web.Response:
@@ -57,6 +62,8 @@ async def _offer(_: Exchange, model: Model) -> web.Response:
         adapters=[adapter.name for adapter in model.engine.adapters],
         tasks=sorted(model.tasks),
         has_chat_template=bool(model.tokenizer.pretrained.chat_template),
+        max_length=model.engine.limits.max_length,
+        max_images=most_images(model.config) if model.chats.sees else 0,
     )
     return json_response(offer)
 

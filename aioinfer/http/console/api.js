@@ -5,6 +5,7 @@ const BASE = location.origin + location.pathname.replace(/\/?$/, "/");
 const PATIENCE_MS = 5000;
 
 class KeyRefused extends Error {}
+class TooLong extends Error {}
 
 /** It outlives a reload but not the tab. A browser that blocks storage throws on any use of it. */
 const apiKey = {
@@ -35,7 +36,8 @@ async function call(path, options = { signal: AbortSignal.timeout(PATIENCE_MS) }
   if (response.ok) return response;
   if (response.status === 401) throw new KeyRefused("The server needs a valid API key.");
   const body = await response.json().catch(() => null); // a proxy's errors are not JSON
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+  const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
+  throw body?.error?.code === "context_length_exceeded" ? new TooLong(message) : new Error(message);
 }
 
 /** Yields the JSON of each server-sent event. */
@@ -55,4 +57,34 @@ async function* stream(path, fields, signal) {
     }
   }
   throw new Error("The connection closed before the reply ended.");
+}
+
+/**
+ * What the server says of its health, unasked. A browser has only six connections to it, so the
+ * newest tab listens for all. Returns a function that mends the connection if a proxy has refused it.
+ */
+function listenForHealth(onHealth) {
+  const tabs = new BroadcastChannel(BASE);
+  const age = Date.now() + Math.random();
+  let source = null;
+  const listen = () => {
+    source?.close();
+    source = new EventSource(`${BASE}console.events`);
+    source.onmessage = ({ data }) => {
+      tabs.postMessage({ health: data });
+      onHealth(JSON.parse(data));
+    };
+    tabs.postMessage({ listener: age });
+  };
+  tabs.onmessage = ({ data }) => {
+    if (data.health) onHealth(JSON.parse(data.health));
+    else if (data.left) listen();
+    else if (data.listener > age) source = source?.close();
+  };
+  addEventListener("pageshow", listen);
+  addEventListener("pagehide", () => {
+    if (source) tabs.postMessage({ left: true });
+    source = source?.close();
+  });
+  return () => source?.readyState === EventSource.CLOSED && listen();
 }

@@ -13,7 +13,11 @@ class Chat {
   /** Stops the reply that is under way, if there is one. */
   running = null;
   #ready = false;
+  /** The turns on the page, which are those that the next request holds. */
   #history = [];
+  /** What became of a message that got no answer. It is back in the box. */
+  #unanswered = null;
+  #attachments = new Attachments();
 
   constructor() {
     const onSubmit = (id, action) =>
@@ -23,6 +27,8 @@ class Chat {
       });
     onSubmit("settings", () => byId("prompt").focus());
     onSubmit("composer", () => (this.running ? this.running.abort() : this.#send()));
+    // The first click has made it the Stop button.
+    byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
     onSubmit("unlock", () => {
       apiKey.keep(byId("key").value.trim());
       byId("key").value = "";
@@ -100,6 +106,8 @@ class Chat {
     const keys = "Enter sends, Shift+Enter starts a line, and Esc stops a reply.";
     const base = "This model has no chat template, so it continues what you write.";
     this.#welcome(chats ? "Say hello" : "Start a text", chats ? keys : `${base} ${keys}`);
+    byId("welcome").className = "greeting";
+    this.#attachments.allow(chats ? offer.max_images : 0);
     this.#showButton();
     if (wasHidden) byId("prompt").focus();
   }
@@ -116,6 +124,7 @@ class Chat {
   }
 
   #welcome(title, text, example = "") {
+    byId("welcome").className = "";
     setText(byId("welcome-title"), title);
     setText(byId("welcome-text"), text);
     setText(byId("example"), example);
@@ -127,45 +136,79 @@ class Chat {
     byId("send").disabled = !this.running && !this.offer;
   }
 
-  #request(prompt) {
+  #request(prompt, images) {
     const number = (id) => (byId(id).value === "" ? undefined : byId(id).valueAsNumber);
     const fields = { model: byId("model").value, temperature: number("temperature") };
     const limit = number("max-tokens");
     if (!this.offer.has_chat_template) {
       return ["v1/completions", { ...fields, prompt, max_tokens: limit ?? COMPLETION_TOKENS }];
     }
-    const messages = [...this.#history, { role: "user", content: prompt }];
+    const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+    const content = images.length ? [...parts, { type: "text", text: prompt }] : prompt;
+    const messages = [...this.#history.flatMap((turn) => turn.messages), { role: "user", content }];
     const system = byId("system").value;
     if (system.trim()) messages.unshift({ role: "system", content: system });
     return ["v1/chat/completions", { ...fields, messages, max_tokens: limit }];
   }
 
   async #send() {
-    const prompt = byId("prompt").value;
-    if (this.running || !this.offer || !prompt.trim()) return;
+    const [prompt, images] = [byId("prompt").value, this.#attachments.urls];
+    if (this.running || !this.offer || !(prompt.trim() || images.length)) return;
     if (!byId("settings").reportValidity()) return;
-    const [path, fields] = this.#request(prompt);
-    const reply = new Reply(fields.model);
+    const [path, fields] = this.#request(prompt, images);
+    const asked = element("p", "asked", ...images.map(thumbnail), prompt);
+    const reply = new Reply(fields.model, this.offer.max_length);
     const history = this.#history; // Clear replaces it, and this turn must not enter the new one
     byId("prompt").value = "";
     byId("prompt").focus();
-    byId("turns").append(element("p", "asked", prompt), reply.node);
+    this.#attachments.show([]);
+    this.#unanswered?.remove();
+    byId("turns").append(asked, reply.node);
     byId("scroller").scrollTop = byId("scroller").scrollHeight;
     this.running = new AbortController();
     this.#showButton();
+    let failure = null;
     try {
       for await (const chunk of stream(path, fields, this.running.signal)) reply.add(chunk);
     } catch (error) {
-      reply.fail(error);
-      if (error.name !== "AbortError" && !reply.text) byId("prompt").value ||= prompt;
+      failure = error;
+      if (error instanceof TooLong && history.length) this.#offerRoom(reply);
+      else reply.fail(error);
       if (error instanceof KeyRefused) this.#lock();
     }
-    if (reply.text) {
-      history.push({ role: "user", content: prompt }, { role: "assistant", content: reply.text });
+    if (failure && !reply.text) {
+      if (history === this.#history) this.#takeBack(prompt, images);
+      asked.remove();
+      this.#unanswered = reply.node;
+    } else if (fields.messages) {
+      const messages = [fields.messages.at(-1), { role: "assistant", content: reply.text }];
+      history.push({ messages, nodes: [asked, reply.node] });
     }
     reply.end();
     this.running = null;
     this.#showButton();
+  }
+
+  #takeBack(prompt, images) {
+    byId("prompt").value = [prompt, byId("prompt").value].filter(Boolean).join("\n");
+    this.#attachments.show([...images, ...this.#attachments.urls]);
+  }
+
+  #offerRoom(reply) {
+    const forgetting = (label, count) => {
+      const button = element("button", "", label);
+      button.addEventListener("click", () => {
+        for (const turn of this.#history.splice(0, count)) turn.nodes.forEach((node) => node.remove());
+        this.#send();
+      });
+      return button;
+    };
+    const turns = this.#history.length;
+    const ways = [forgetting("Send in a new conversation", turns)];
+    if (turns > 1) ways.unshift(forgetting("Forget the older half and send", Math.ceil(turns / 2)));
+    const limit = formatNumber(this.offer?.max_length ?? NaN);
+    reply.fail(new Error(`The conversation is full: the model's context is ${limit} tokens.`));
+    reply.node.append(element("div", "ways", ...ways));
   }
 }
 

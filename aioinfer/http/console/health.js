@@ -9,22 +9,39 @@ const STATUSES = {
   gone: "Not answering",
 };
 
+const ENDINGS = { failing: "Stopped by a fault", draining: "Shut down" };
+
 /** A server that has gone keeps its last words, which may be all there is to say why. */
-async function readHealth(last) {
+async function readHealth(lastWords) {
   try {
     const health = await (await peek("health")).json();
     if (health.status in STATUSES && health.ranks) return health;
   } catch {} // no connection, no answer in time, or a proxy's error page
+  const last = lastWords();
   const since = last.since ?? new Date().toLocaleTimeString();
-  return { ...last, status: "gone", since };
+  return { ...last, status: "gone", since, ending: last.ending ?? ENDINGS[last.status] };
 }
 
-function showHealth(health, stepRates = []) {
+function showHealth(health, { stepRates = [], hitRate, acceptance } = {}) {
   const { status, ranks, problem, since, at_fault: atFault = [], replicas = [] } = health;
   byId("status").className = `dot ${status}`;
-  setText(byId("status"), STATUSES[status]);
+  setText(byId("status"), health.ending ?? STATUSES[status]);
   const silence = since && `No answer since ${since}.`;
-  setText(byId("problem"), [silence, problem].filter(Boolean).join("\n"));
+  setText(byId("problem"), [problem, silence].filter(Boolean).join("\n"));
+  document.title = (problem ? "⚠ " : "") + document.title.replace("⚠ ", "");
+
+  const ready = replicas.filter((each) => each.status === "ready").length;
+  const percent = (share) => Number.isFinite(share) && `${formatNumber(share * 100)}%`;
+  const facts = {
+    "Replicas ready": !since && replicas.length && `${ready} of ${replicas.length}`,
+    Restarts: health.restarts && formatNumber(health.restarts),
+    "Prefix cache hits": percent(hitRate),
+    "Drafts accepted": percent(acceptance),
+    "Fell back to torch": health.fallbacks?.join(", "),
+  };
+  const known = Object.entries(facts).filter(([, value]) => value);
+  const terms = ([name, value]) => [element("dt", "", name), element("dd", "", value)];
+  byId("facts").replaceChildren(...known.flatMap(terms));
 
   const row = ({ rank, phase }) => {
     const replica = replicas.find((each) => each.ranks.includes(rank));
@@ -32,13 +49,14 @@ function showHealth(health, stepRates = []) {
     if (state === "starting" && phase === "serving") state = "ready";
     if (atFault.includes(rank)) state = "failing";
     else if (state === "failing") state = ""; // it only waits for the rank at fault
+    const place = replica ? `replica ${replica.replica}, ` : "";
     const rate = stepRates[rank];
     const work = rate > 0 ? `${formatNumber(rate)} steps/s` : rate === 0 ? "idle" : "";
     return element(
       "li",
       "",
       element("span", `dot ${state}`, `Rank ${rank}`),
-      element("span", "phase", since ? `last seen ${phase}` : phase),
+      element("span", "phase", place + (since ? `last seen ${phase}` : phase)),
       element("span", "detail", state === "ready" ? work : ""),
     );
   };

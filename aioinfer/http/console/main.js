@@ -15,17 +15,25 @@ async function readMetrics() {
 
 async function watch(chat, plots) {
   let health = { ranks: [] };
+  let told = null; // and not yet outdated by a reading that began after it
   let before = null;
+  const mend = listenForHealth((news) => {
+    showHealth((health = told = news), before ?? {});
+    if (news.status !== "ready") chat.follow(news);
+  });
   for (let tick = 0; ; tick++) {
     if (document.hidden) {
       if (before) plots.add({ time: performance.now() });
       before = null;
     } else if (tick % 2 === 0 || !before || chat.running || health.status === "starting") {
-      health = await readHealth(health);
+      told = null;
+      const read = await readHealth(() => health);
+      health = read.status === "gone" ? read : (told ?? read);
       const now = health.status === "gone" ? null : await readMetrics();
       const point = now ? compareMetrics(before, now) : { time: performance.now() };
-      before = now;
-      showHealth(health, point.stepRates);
+      before = now && point;
+      if (now) mend();
+      showHealth(health, point);
       plots.add({ ...point, pools: chat.offer && !chat.offer.tasks.includes("generate") });
       await chat.follow(health);
     }

@@ -14,6 +14,9 @@ function parseMetrics(text, time) {
     running: total("num_requests_running"),
     waiting: total("num_requests_waiting"),
     cache: total("kv_cache_usage_perc") / replicas,
+    hitRate: total("prefix_cache_hits_total") / total("prefix_cache_queries_total"),
+    acceptance:
+      total("spec_decode_num_accepted_tokens_total") / total("spec_decode_num_draft_tokens_total"),
     steps: all("aioinfer:rank_step_seconds_count"),
   };
 }

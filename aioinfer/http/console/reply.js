@@ -1,6 +1,22 @@
 // One reply on the page, as it grows.
 
-const FENCED_CODE = /\n*^```\w*\n([^]*?)\n```$\n*/m;
+const OPENING_FENCE = /^([ \t]*)(`{3,}(?=[^`]*$)|~{3,})/;
+
+/** Prose, code, prose and so on. As in Markdown, a fence that is never closed runs to the end. */
+function splitAtFences(text) {
+  const parts = [[]];
+  let open = null;
+  for (const line of text.split(/\r?\n/)) {
+    const bare = line.trim();
+    if (!open && (open = OPENING_FENCE.exec(line))) parts.push([]);
+    else if (!open) parts.at(-1).push(line);
+    else if (bare.startsWith(open[2]) && !bare.replaceAll(open[2][0], "")) {
+      open = null;
+      parts.push([]);
+    } else parts.at(-1).push(line.slice(Math.min(open[1].length, line.search(/\S|$/))));
+  }
+  return parts.map((lines) => lines.join("\n"));
+}
 
 class Reply {
   #thought = element("p", "thought");
@@ -13,7 +29,8 @@ class Reply {
   text = "";
   node = element("article", "reply", this.#reasoning, this.#answer);
 
-  constructor(model) {
+  constructor(model, maxLength) {
+    this.maxLength = maxLength;
     this.model = model;
     this.#reasoning.hidden = true;
     this.node.setAttribute("aria-busy", "true");
@@ -34,6 +51,7 @@ class Reply {
     }
     if (choice?.finish_reason === "length") this.#ending = "reached the token limit";
     if (usage) this.#tokens = usage.completion_tokens;
+    if (this.#ending && usage?.total_tokens >= this.maxLength) this.#ending = "filled the context";
   }
 
   fail(error) {
@@ -53,8 +71,9 @@ class Reply {
       this.#ending,
     ];
     this.node.append(element("footer", "", facts.filter(Boolean).join(" · ")));
-    const parts = this.text.split(FENCED_CODE); // every second one is code
-    const nodes = parts.map((part, index) => (index % 2 ? element("pre", "", part) : part));
+    const parts = splitAtFences(this.text);
+    const prose = (part) => (parts.length > 1 ? part.replace(/^\n+/, "").trimEnd() : this.text);
+    const nodes = parts.map((part, index) => (index % 2 ? element("pre", "", part) : prose(part)));
     this.#answer.replaceChildren(...nodes);
     this.node.setAttribute("aria-busy", "false");
   }

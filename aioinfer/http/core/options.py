@@ -27,7 +27,7 @@ Schema = dict[str, Any] | bool
 Choices = Annotated[list[str], Meta(min_length=1)]
 
 _LOWEST_TEMPERATURE = 1e-5  # below it, float32 scores overflow and the draw is greedy anyway
-_UNSUPPORTED_KEYS = (
+UNSUPPORTED_KEYS = (
     "structural_tag",
     "whitespace_pattern",
     "disable_any_whitespace",
@@ -85,7 +85,7 @@ class Structured(Extensions, kw_only=True):
     def output(self) -> tuple[Output | None, str]:
         """What is asked for, and by which field."""
         new, name = self.structured_outputs or StructuredOutputs(), "structured_outputs"
-        for key in _UNSUPPORTED_KEYS:
+        for key in UNSUPPORTED_KEYS:
             if getattr(new, key):
                 raise unsupported(f"{name}.{key}", "Leave it out.")
         asked: list[tuple[Output, str]] = [(JsonObject(), name)] if new.json_object else []

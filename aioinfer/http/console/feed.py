@@ -1,0 +1,45 @@
+"""Tells open pages how the server is. After a fault, the port closes before their next poll."""
+
+import asyncio
+from contextlib import suppress
+
+from aiohttp import web
+from msgspec.json import encode
+
+from aioinfer.errors import OverloadedError
+from aioinfer.http.core.exchange import Exchange
+from aioinfer.http.core.sse import EventStream
+from aioinfer.http.gate import Gate
+
+_MOST_LISTENERS = 64  # a browser has one for all its tabs, and they need no key
+_INTERVAL = 0.25  # seconds
+
+
+class HealthFeed:
+    def __init__(self, gate: Gate, keep_alive: float) -> None:
+        self._gate = gate
+        self._keep_alive = keep_alive
+        self._closed = asyncio.Event()
+        self.listeners = 0
+
+    async def listen(self, exchange: Exchange) -> web.StreamResponse:
+        """An event has the body of /health, whenever that has changed."""
+        if self.listeners == _MOST_LISTENERS:
+            raise OverloadedError(f"{_MOST_LISTENERS} consoles are open already.")
+        self.listeners += 1
+        try:
+            async with EventStream(exchange.http, self._keep_alive) as events:
+                told = None
+                while True:
+                    if (health := self._gate.health()) != told:
+                        events.send(b"data: %b\n\n" % encode(told := health))
+                    if self._closed.is_set():
+                        return events.response
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._closed.wait(), _INTERVAL)
+        finally:
+            self.listeners -= 1
+
+    def close(self) -> None:
+        """Each stream then ends with the server's last words."""
+        self._closed.set()

@@ -1,0 +1,23 @@
+"""A body that works, for each route that takes one."""
+
+_CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
+_TEXT = {"input": "Hello"}
+
+EXAMPLES: dict[str, object] = {
+    "/v1/chat/completions": _CHAT | {"max_tokens": 32},
+    "/v1/completions": {"prompt": "The capital of France is", "max_tokens": 8},
+    "/v1/responses": _TEXT | {"max_output_tokens": 32},
+    "/v1/responses/input_tokens": _TEXT,
+    "/v1/messages": _CHAT | {"max_tokens": 32},
+    "/v1/messages/count_tokens": _CHAT,
+    "/v1/embeddings": {"input": ["Hello", "Goodbye"]},
+    "/classify": _TEXT,
+    "/pooling": _TEXT,
+    "/v1/score": {"queries": "Who wrote Emma?", "documents": ["Jane Austen", "Paris"]},
+    "/v1/rerank": {"query": "Who wrote Emma?", "documents": ["Paris", "Jane Austen"]},
+    "/v1/load_lora_adapter": {"lora_name": "sql", "lora_path": "/path/to/adapter"},
+    "/v1/unload_lora_adapter": {"lora_name": "sql"},
+    "/tokenize": {"prompt": "Hello"},
+    "/detokenize": {"tokens": [72, 105]},
+    "/invocations": _CHAT | {"max_tokens": 32},
+}

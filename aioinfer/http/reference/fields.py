@@ -1,0 +1,159 @@
+"""What each field of a request means, its default, and its limit on the running server."""
+
+from typing import NamedTuple
+
+from aioinfer.app import Model
+from aioinfer.config import Config
+from aioinfer.http.core.options import UNSUPPORTED_KEYS
+
+
+class Field(NamedTuple):
+    meaning: str
+    default: str = ""
+    """A name in braces stands for the model's own."""
+
+
+# In the order that they are shown in. `Struct.field` overrules the plain name.
+_FIELDS = {
+    "input": Field("Text or token ids, or a list of either. Send this or `messages`."),
+    "prompt": Field("Text or token ids, or a list of either."),
+    "messages": Field("The conversation so far, oldest first."),
+    "ResponseRequest.input": Field(
+        "A user's text, or a list of items such as messages and tool outputs."
+    ),
+    "TokenizeRequest.prompt": Field("The text. Send this or `messages`."),
+    "tokens": Field("The token ids."),
+    "query": Field("What the documents are judged against."),
+    "queries": Field("One text for all documents, or one for each."),
+    "documents": Field("The texts to score."),
+    "ChatRequest.documents TokenizeRequest.documents": Field(
+        "Passages for a chat template that takes them."
+    ),
+    "text_1 data_1": Field("Another name for `queries`."),
+    "text_2 data_2 items": Field("Another name for `documents`."),
+    "lora_name": Field("The name that requests give as their `model`."),
+    "lora_path": Field("The adapter's folder on the server."),
+    "load_inplace": Field("Replace an adapter that has this name.", "false"),
+    "model": Field("A served name, or an adapter's.", "{model}"),
+    "system instructions": Field("The system prompt."),
+    "previous_response_id": Field("A stored response to continue."),
+    "max_tokens max_output_tokens": Field("The most tokens in each reply.", "{max_tokens}"),
+    "CompletionRequest.max_tokens": Field("The most tokens in each reply.", "16"),
+    "max_completion_tokens": Field("OpenAI's newer name for `max_tokens`, which it overrules."),
+    "min_tokens": Field("Nothing ends the reply sooner.", "0"),
+    "stream": Field("Send the reply as server-sent events.", "false"),
+    "stream_options": Field("Whether a stream also reports its usage."),
+    "temperature": Field("How random the draw is. 0 takes the likeliest token.", "{temperature}"),
+    "top_p": Field("Draw from the likeliest tokens that add up to this probability.", "{top_p}"),
+    "top_k": Field("Draw from so many of the likeliest tokens. 0 and -1 keep all.", "{top_k}"),
+    "min_p": Field("Drop tokens that are less likely than this share of the likeliest.", "{min_p}"),
+    "seed": Field("Makes the draw repeatable.", "random"),
+    "n": Field("The number of replies to each prompt.", "1"),
+    "stop stop_sequences": Field("Strings that end the reply."),
+    "tools": Field("The functions that the model may call."),
+    "tool_choice": Field(
+        "Whether the model may, must or must not call a tool, or which one.", "auto"
+    ),
+    "parallel_tool_calls": Field("Whether one reply may hold several calls.", "true"),
+    "response_format text output_config": Field(
+        "Makes the reply JSON, or JSON that follows a schema."
+    ),
+    "output_format": Field("The older place of `output_config.format`."),
+    "structured_outputs": Field("Binds the reply to a schema, a regex, a choice or a grammar."),
+    "guided_json guided_regex guided_choice guided_grammar": Field(
+        "An older form of `structured_outputs`."
+    ),
+    "reasoning_effort reasoning thinking": Field(
+        "Whether and how hard the model thinks, if its template can tell it."
+    ),
+    "thinking_token_budget": Field("The think block is closed after so many tokens.", "no limit"),
+    "include_reasoning": Field("Whether the reply holds the model's reasoning.", "true"),
+    "presence_penalty": Field("Lowers each token that the reply already has.", "0"),
+    "frequency_penalty": Field("Lowers each token by how often the reply has it.", "0"),
+    "repetition_penalty": Field(
+        "Above 1, lowers the tokens of the prompt and the reply.", "{repetition_penalty}"
+    ),
+    "logit_bias": Field("From token ids to what is added to their logits, up to 100 either way."),
+    "allowed_token_ids": Field("The only tokens that may be drawn.", "all"),
+    "stop_token_ids": Field("Tokens that end the reply."),
+    "include_stop_str_in_output": Field("Keep the string or token that ended the reply.", "false"),
+    "ignore_eos": Field("Go on past the model's end-of-sequence tokens.", "false"),
+    "logprobs": Field("Return each token's log-probability.", "false"),
+    "CompletionRequest.logprobs": Field(
+        "Return each token's log-probability, with so many alternatives."
+    ),
+    "top_logprobs": Field("The alternatives to list for each token.", "0"),
+    "prompt_logprobs": Field("Score the prompt's tokens too, with so many alternatives."),
+    "include": Field("With `message.output_text.logprobs`, return log-probabilities."),
+    "echo": Field(
+        "Put the prompt, or in chat the message being continued, before the reply.", "false"
+    ),
+    "store": Field("Keep the response in memory, for `previous_response_id`.", "true"),
+    "metadata": Field("Your own labels, which are returned as they came."),
+    "chat_template_kwargs": Field("Variables for the chat template, such as `enable_thinking`."),
+    "add_generation_prompt": Field(
+        "End the prompt with the start of an assistant's turn.", "true, but false for pooling"
+    ),
+    "continue_final_message": Field("Continue the last message instead of answering it.", "false"),
+    "add_special_tokens": Field(
+        "Let the tokenizer add tokens such as BOS.", "true, but false for `messages`"
+    ),
+    "skip_special_tokens": Field("Leave special tokens out of the reply's text.", "true"),
+    "truncate_prompt_tokens": Field("Keep so many of the prompt's tokens. -1 keeps what fits."),
+    "truncation_side": Field("The side that truncation cuts.", "left, but right for pooling"),
+    "max_tokens_per_query max_tokens_per_doc": Field("Cut each such text to so many tokens."),
+    "instruction": Field("The task, for a reranker that takes one."),
+    "top_n": Field("Return only so many of the best documents.", "all"),
+    "return_documents": Field("Repeat each document's text in the ranking.", "true"),
+    "encoding_format": Field("Vectors as lists of numbers, or as base64.", "float"),
+    "dimensions": Field("Keep so many of each vector's first values.", "all"),
+    "embed_dtype endianness": Field("The form of base64 vectors, which are little-endian float32."),
+    "task": Field("Whether vectors or scores of labels are wanted.", "the model's"),
+    "use_activation activation normalize": Field(
+        "Whether scores get their activation, and vectors a length of 1.", "the model's"
+    ),
+    "return_token_ids": Field("Also return the token ids of the prompt and the reply.", "false"),
+    "return_tokens_as_token_ids": Field(
+        "In log-probabilities, write tokens as `token_id:N`.", "false"
+    ),
+    "return_token_strs": Field("Also return each token's spelling.", "false"),
+    "return_prompt_text": Field("Also return the prompt as the template rendered it.", "false"),
+    "priority": Field("Lower runs first, under --scheduling-policy priority.", "0"),
+    "cache_salt": Field("Only requests with the same salt share cached prefixes."),
+    "request_id": Field("Names the request in its reply and in the log.", "random"),
+}
+FIELDS = {name: field for names, field in _FIELDS.items() for name in names.split()}
+
+_SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+_LENGTHS = "max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens"
+_REFUSED_BY_VALUE = {
+    "best_of",
+    *(f"ResponseRequest.{x}" for x in ("n", "echo", "prompt_logprobs", "return_token_ids")),
+    *(f"StructuredOutputs.{x}" for x in UNSUPPORTED_KEYS),
+    "InputMessage.function_call",
+}
+
+
+def key_of(struct: str, field: str) -> str:
+    return own if (own := f"{struct}.{field}") in FIELDS else field
+
+
+def is_refused(struct: str, field: str) -> bool:
+    """Beside those of the type `Refused`."""
+    return bool({field, f"{struct}.{field}"} & _REFUSED_BY_VALUE)
+
+
+def defaults_of(config: Config, model: Model | None) -> dict[str, object]:
+    stated = model.checkpoint.sampling_defaults if model else {}
+    defaults: dict[str, object] = {
+        name: f"{stated.get(name, usual):g}" if model else "the model's"
+        for name, usual in _SAMPLING.items()
+    }
+    reply = int(stated.get("max_new_tokens", 0)) or "all that fit"
+    return defaults | {"model": config.model_names[0], "max_tokens": reply}
+
+
+def maxima_of(config: Config, model: Model | None) -> dict[str, int]:
+    """Where the server enforces less than the field's type admits."""
+    maxima = dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs"), config.max_logprobs)
+    return maxima | (dict.fromkeys(_LENGTHS, model.engine.limits.max_length) if model else {})
