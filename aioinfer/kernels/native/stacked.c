@@ -52,7 +52,11 @@ INLINE floats pick(floats table, ints indices) {
 INLINE floats decode(int kind, words block, size n, ints zeros) {
     if (kind == FLOAT32) return (floats)block;
     if (kind == BFLOAT16) return (floats)(block << 16 * !n & 0xFFFF0000);
-    if (kind == FLOAT8) return (floats)((words)((ints)(block << (24 - 8 * n)) >> 4) & 0x87F00000);
+    if (kind == FLOAT8) { /* by halves of words, so that two weights share the first shifts */
+        typedef int16_t halves __attribute__((vector_size(sizeof(words))));
+        words pair = (words)((halves)(block << 8 * !(n % 2)) >> 4);
+        return (floats)(pair << 16 * !(n / 2) & 0x87F00000);
+    }
     words codes = block >> 4 * (n % 2 * 4 + n / 2);
     if (has_zeros(kind)) return __builtin_convertvector((ints)(codes & 15) - zeros, floats);
     /* e2m1 by table. Each entry is xored with its index, which the sign's shift then undoes. */
@@ -66,7 +70,7 @@ INLINE floats decode(int kind, words block, size n, ints zeros) {
 /* How each block finds its scales among a row's. */
 struct place {
     ints offsets[4]; /* for each part, from `first` */
-    size first;
+    int32_t first, is_uniform; /* whether all of them are 0 */
 };
 
 struct row {
@@ -89,8 +93,14 @@ INLINE floats pass(int kind, const struct row *row, const struct place *places, 
         for (size part = 0; part < parts; part++) {
             floats scale = (floats){0} + 1, partial;
             ints zeros = {0}, offsets = places[at].offsets[part];
-            if (kind >= FLOAT8) scale = pick(*(const floats *)(row->scales + places[at].first), offsets);
-            if (has_zeros(kind)) zeros = (ints)pick(*(const floats *)(row->zeros + places[at].first), offsets);
+            const float *scales = row->scales + places[at].first, *own_zeros = row->zeros + places[at].first;
+            if (kind >= FLOAT8 && parts == 1 && places[at].is_uniform) {
+                scale *= *scales;
+                if (has_zeros(kind)) zeros += *(const int32_t __attribute__((may_alias)) *)own_zeros;
+            } else if (kind >= FLOAT8) {
+                scale = pick(*(const floats *)scales, offsets);
+                if (has_zeros(kind)) zeros = (ints)pick(*(const floats *)own_zeros, offsets);
+            }
 #pragma GCC unroll 8
             for (size i = 0; i < each / parts; i++) {
                 size n = part * each / parts + i;
@@ -142,6 +152,7 @@ static void locate(const struct stack *m, struct place *places, size blocks) {
                 uint32_t column = least(column_of(kind, at * LANES + lane, part * each / parts), m->columns - 1);
                 places[at].offsets[part][lane] = column / (uint32_t)group - first;
             }
+        places[at].is_uniform = !places[at].offsets[parts - 1][LANES - 1];
     }
 }
 
