@@ -42,6 +42,7 @@ def tune_for_start() -> None:
 
 def tune_for_serving() -> None:
     gc.freeze()  # torch's million objects would make each full collection a visible pause
+    gc.set_threshold(10_000)  # above what a large step holds at once, so that it causes none
     gc.enable()
 
 

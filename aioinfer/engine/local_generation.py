@@ -77,11 +77,12 @@ class LocalGeneration(Generation):
                 asyncio.get_running_loop().call_soon(self._wake)  # a first token is not held back
             else:
                 self._delivery.add(self._wake)
-        self._unread[sequence] = None
+        self._unread[sequence], sequence.is_unread = None, True
 
     def _read(self) -> list[Delta]:
         unread, self._unread, deltas = self._unread, {}, []
         for sequence in unread:
+            sequence.is_unread = False
             deltas.append(delta := self._unfinished[sequence].read())
             if delta.finish_reason:
                 self._finish(sequence, delta.finish_reason)

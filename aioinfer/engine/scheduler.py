@@ -131,11 +131,16 @@ class Scheduler:
         self._stats.count_step(sequences[: len(result.tokens)], result.tokens)
         for sequence, tokens in zip(sequences, result.tokens, strict=False):
             sequence.in_flight -= 1
-            if sequence.finish_reason is None:
-                for token in tokens:
-                    if reason := sequence.confirm(token):
-                        self.finish(sequence, reason)
-                        break
+            if sequence.finish_reason is not None:
+                continue
+            own = sequence.tokens
+            for token in tokens:
+                if len(own) + 1 < sequence.max_length and token not in sequence.stop_tokens:
+                    own.append(token)  # as nearly always, and a call would double the cost
+                elif reason := sequence.confirm(token):
+                    self.finish(sequence, reason)
+                    break
+            if not sequence.is_unread:
                 sequence.on_tokens(sequence)
         if result.pooled:
             self._confirm_vectors([sequences[index] for index in result.pooled], result.vectors)

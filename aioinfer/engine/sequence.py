@@ -43,6 +43,8 @@ class Sequence:
     """Of a grammar. Only the masks' thread may use it."""
     on_failure: Callable[[AioinferError], None] = lambda _: None
     on_tokens: Callable[["Sequence"], None] = lambda _: None
+    is_unread: bool = False
+    """Its reader knows of new tokens already, and needs no `on_tokens`."""
 
     prompt_length: int = field(init=False)
     finish_reason: FinishReason | None = None
