@@ -67,6 +67,8 @@ class Speculation(Struct, frozen=True, kw_only=True):
     step_tokens: int
     """Drafts fill a step's decodes up to this many."""
     most_rows: int
+    token_cost: float = 0.0
+    """An estimate for each of them, as a share of a step."""
     drafter: DraftSpec | None = None
     """Without one, drafts are looked up in the sequence."""
 

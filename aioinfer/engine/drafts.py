@@ -13,7 +13,6 @@ _ACCEPTANCE_RECOVERY = 0.005  # for each step without drafts, so that it tries a
 
 _PRIOR_ACCEPTANCE, _PRIOR_TRIALS = 0.7, 8
 _MEMORY = 0.99  # what a step keeps of a learned drafter's record, so the prior returns in time
-_FULL_STEP_COST = 0.25  # what a step takes longer with all the tokens that drafts may fill
 
 
 class DraftPolicy:
@@ -65,7 +64,7 @@ class LearnedDraftPolicy(DraftPolicy):
     def per_row(self, rows: int) -> int:
         """The length that gives the most tokens for the time."""
         rate = (self._right + _PRIOR_ACCEPTANCE * _PRIOR_TRIALS) / (self._trials + _PRIOR_TRIALS)
-        each = self._cost + _FULL_STEP_COST * rows / self._how.step_tokens
+        each = self._cost + rows * self._how.token_cost
         lengths = range(min(super().per_row(rows), self._how.tokens) + 1)
         return max(lengths, key=lambda n: (1 - rate ** (n + 1)) / (1 + n * each))
 

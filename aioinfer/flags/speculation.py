@@ -18,6 +18,7 @@ _IGNORED = """
     draft_sample_method draft_tensor_parallel_size moe_backend use_local_argmax_reduction"""
 # Up to so many tokens, a step costs little more than reading the weights.
 _CHEAP_TOKENS_GPU, _CHEAP_TOKENS_CPU = 128, 16
+_TOKEN_COST_GPU, _TOKEN_COST_CPU = 0.002, 0.125
 
 _Small = Annotated[int, Meta(ge=1, le=32)]
 
@@ -79,5 +80,6 @@ def read_speculation(
         longest_match=max(flag.prompt_lookup_max, least + tokens),
         step_tokens=max(step_tokens, tokens + 1),
         most_rows=flag.disable_by_batch_size or step_tokens,
+        token_cost=_TOKEN_COST_GPU if on_gpu else _TOKEN_COST_CPU,
         drafter=drafter,
     )

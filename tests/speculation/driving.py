@@ -46,6 +46,8 @@ class Driver:
             spec, index, device or Device(), speculative_config=speculation, **settings
         )
         limits, self.stats, self._prompts = self.runner.limits, Stats(), []
+        if limits.speculation:
+            limits = replace(limits, speculation=replace(limits.speculation, token_cost=0))
         self.scheduler = Scheduler(limits, KVCacheManager(limits), self._store, self.stats)
         self.steps, self.drafts, self._logits = [], [], []
 
