@@ -123,8 +123,10 @@ def _speeds(starter: _Starter) -> tuple[list[Row], list[Row]]:
             with starter.start(who, purpose) as server:
                 for name in names:
                     workload = WORKLOADS[name].toy() if args.toy else WORKLOADS[name]
-                    rates[name][who] = rate = _rate(server, workload, args.repeats)
-                    print(f"{who}, {name}: {rate:,.1f} tokens/s", flush=True)
+                    runs = _rates(server, workload, args.repeats)
+                    rates[name][who] = rate = statistics.median(runs)
+                    span = f"{min(runs):,.1f} to {max(runs):,.1f}"
+                    print(f"{who}, {name}: {rate:,.1f} tokens/s, from {span}", flush=True)
                 gb = server.peak_resident_bytes() / 1e9
                 figures = {"ready_s": server.ready_seconds, "peak_resident_gb": gb}
                 processes.append(Row(who if purpose == "model" else f"{who}, streams", figures))
@@ -132,13 +134,13 @@ def _speeds(starter: _Starter) -> tuple[list[Row], list[Row]]:
     return [speed_row(name, each, targets.get(name)) for name, each in rates.items()], processes
 
 
-def _rate(server: Server, workload: Workload, repeats: int) -> float:
+def _rates(server: Server, workload: Workload, repeats: int) -> list[float]:
     """A ratio means nothing unless both sides did all of the work."""
     if problem := warm_up(server.target, workload).problem:
         raise ServerError(problem)
     if (summary := measure(server.target, workload, repeats)).problem:
         raise ServerError(summary.problem)
-    return summary.throughput
+    return [run[f"{workload.counted}_tokens_per_s"] for run in summary.runs]
 
 
 def _starts(starter: _Starter) -> list[Row]:
