@@ -59,7 +59,8 @@ def spec_differences(leaders: bytes, own: bytes) -> str:
 
 
 def weights_fingerprint(tensors: TensorIndex | None) -> str:
-    return fingerprint(sorted({stored.file for stored in (tensors or {}).values()}))
+    """In the order of their tensors, since two folders may sort differently on each host."""
+    return fingerprint(dict.fromkeys(stored.file for _, stored in sorted((tensors or {}).items())))
 
 
 def fingerprint(files: Iterable[str]) -> str:
