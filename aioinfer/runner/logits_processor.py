@@ -17,6 +17,7 @@ from aioinfer.runner.request_states import RequestStates
 
 _LINES = 64  # at a time, which bounds the scratch memory
 _FOR_EVER = 2**31 - 1
+_LEAST_PENALTY = 1e-20  # a smaller one makes a logit infinite, and then a mask makes it NaN
 
 
 class LogitsProcessor:
@@ -96,7 +97,8 @@ class LogitsProcessor:
 
     def _store_penalties(self, admission: Admission) -> None:
         how, row = admission.sampling, admission.row
-        penalties = [how.repetition_penalty, how.frequency_penalty, how.presence_penalty]
+        repetition = max(how.repetition_penalty, _LEAST_PENALTY)
+        penalties = [repetition, how.frequency_penalty, how.presence_penalty]
         self._device.write(self._penalties[row], np.array(penalties, np.float32))
         self._prompt_lengths[row].fill_(admission.prompt_length)
 

@@ -39,6 +39,9 @@ _RECORD = np.dtype([(name, np.float64) for name in ("end", "cpu", "drawn", "cont
 _MOST_STEPS = 1 << 20
 _HASH_RELEASES_GIL = 2048  # bytes
 
+_Outcome = tuple[list[int], list[int], list[list[int]]]
+"""Of a step that drafts: each row's right drafts, its wrong ones, and its new ones."""
+
 
 class Simulation(msgspec.Struct, frozen=True, kw_only=True):
     folder: str
@@ -69,8 +72,7 @@ class Simulation(msgspec.Struct, frozen=True, kw_only=True):
 class _Pending:
     tokens: NDArray[np.int64]
     end: float
-    outcome: tuple[list[int], list[int], list[list[int]]] | None = None
-    """Of a step that drafts: each row's right drafts, its wrong ones, and its new ones."""
+    outcome: _Outcome | None = None
     is_ready = False
 
     def wait(self) -> StepResult:
@@ -113,7 +115,8 @@ class SimulatedRunner:
 
     def sample(self, step: Step, masks: object = None) -> _Pending:
         rows = np.frombuffer(step.rows, np.int32)[: step.sampled]
-        places, outcome, drawn = self._starts[rows] + self._lengths[rows], None, step.sampled
+        places, drawn = self._starts[rows] + self._lengths[rows], step.sampled
+        outcome: _Outcome | None = None
         if step.drafting and step.sampled:
             tried = np.frombuffer(step.counts, np.int32)[: step.sampled] - 1
             tried[step.decodes :] = 0

@@ -143,7 +143,7 @@ class Simulation:
             row.computed += count
             self.computed_tokens += count
 
-        drawn, rejected, drafts = [], [], []
+        drawn, rejected, drafts, aheads = [], [], [], {}
         for number, row in enumerate(rows[: step.sampled]):
             tried = counts[number] - 1 if number < step.decodes else 0
             assert step.drafting or not tried
@@ -160,6 +160,9 @@ class Simulation:
                 row.computed -= rejected[-1]
             drawn.append(tokens)
             drafts.append(ahead[-3:])
+            aheads[row] = ahead
+        if self.limits.speculation and self.limits.speculation.drafter:
+            drafts = self._run_draft_model(step.draft_plan, rows[: step.sampled], aheads)
         pooled = [n for n, row in enumerate(rows) if row.pools and row.computed == len(row.tokens)]
         assert all(n >= step.sampled for n in pooled)
         vectors = b"".join(vector_of(rows[n].tokens.values()) for n in pooled)
@@ -168,6 +171,36 @@ class Simulation:
         lags = self._side_stream and self._lateness.random() < 0.2  # behind the rank that reports
         result.transferred = self._side_stream[-1][0] if lags else self._transferred
         return result
+
+    def _run_draft_model(self, plan, sampled, aheads):
+        """Its entries lie beside the first group's. An `ahead` is a row's tokens and 3 drafts."""
+
+        def entry(row, position):
+            column, offset = divmod(position, self.limits.block_size)
+            tokens = aheads.get(row) or [row.tokens[at] for at in range(position + 1)]
+            content = row.key % 2, row.adapter, tokens[: position + 1]
+            return self._memory.block(0, row.blocks[0, column]), ("draft", offset), content
+
+        def write(row, positions):
+            for position in positions:
+                block, place, content = entry(row, position)
+                block[place] = content
+
+        drafts, ends = [[] for _ in sampled], []
+        for number, start, count in _triples(plan.reads if plan else b""):
+            row = self._rows[number]
+            start = len(aheads[row]) - 5 if start < 0 else start
+            write(row, range(start, start + count))
+            ends.append((row, start + count))
+        assert not ends or sum(array("i", plan.reads)[2::3]) <= self.limits.max_step_tokens
+        for row, end in ends:
+            for block, place, content in (entry(row, position) for position in range(end)):
+                assert block.get(place) == content
+        for index, (row, end) in zip(plan.sequences if plan else (), ends, strict=False):
+            assert row is sampled[index] and end == len(aheads[row]) - 3
+            write(row, range(end, end + plan.tokens - 1))
+            drafts[index] = aheads[row][end : end + plan.tokens]
+        return drafts
 
     def _transfer(self, awaited):
         """At any time, but in order, and no later than they are waited for."""

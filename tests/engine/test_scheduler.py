@@ -3,13 +3,15 @@ import random
 from array import array
 
 import pytest
+from msgspec.structs import replace
 
 from aioinfer.cache_layout import pages_needed
 from aioinfer.engine.pace import STEP_SECONDS, PrefillPace
-from aioinfer.messages import CacheGroup, Limits, Speculation
+from aioinfer.messages import CacheGroup, DraftSpec, Limits, Speculation
 from tests.engine.simulation import VOCABULARY, Simulation, unscheduled, vector_of
 
 SPECULATION = Speculation(tokens=3, least_match=1, longest_match=1, step_tokens=12, most_rows=4)
+DRAFT_MODEL = replace(SPECULATION, drafter=DraftSpec(method="draft_model", max_length=30, cost=0.1))
 KINDS = ["full", "window", "full window", "full window window", "full state", "full window state"]
 
 
@@ -49,7 +51,7 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
             host_pages=[2, 7, 40][seed // 3 % 3] * offloads,
             stages=stages,
             adapter_slots=rng.randint(1, 2),
-            speculation=SPECULATION if seed % 3 == 0 else None,
+            speculation=[SPECULATION, DRAFT_MODEL if "full" in kinds else None, None][seed % 3],
         )
         stems = [rng.choices(range(VOCABULARY), k=12) for _ in range(2)]
         sequences = []
@@ -215,6 +217,18 @@ def test_the_least_recently_used_adapter_gives_up_its_slot():
         swaps += device.steps[-1].swaps
         device.finish()
     assert swaps == [(0, 1), (1, 2), (1, 3)]
+
+
+@pytest.mark.parametrize(
+    ("cost", "rows", "length"), [(0.1, 1, 3), (0.4, 1, 2), (0.8, 1, 0), (0, 4, 2)]
+)
+def test_a_learned_drafter_makes_as_many_as_pay(cost, rows, length):
+    how = replace(DRAFT_MODEL, drafter=replace(DRAFT_MODEL.drafter, cost=cost))
+    device = Simulation(speculation=how, blocks=64)
+    for _ in range(rows):
+        device.add([1], 10)
+    plan = device.scheduler.schedule().draft_plan
+    assert (plan.tokens if plan else 0) == length
 
 
 def test_drafts_give_way_to_a_large_batch_and_to_a_poor_record():

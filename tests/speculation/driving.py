@@ -51,11 +51,6 @@ class Driver:
         self.scheduler = Scheduler(limits, KVCacheManager(limits), self._store, self.stats)
         self.steps, self.drafts, self._logits = [], [], []
 
-    def record_logits(self):
-        drafter = self.runner.model.drafter
-        head = drafter.head
-        drafter.head = lambda hidden: self._logits.append(head(hidden)) or self._logits[-1]
-
     def generate(self, prompts, new_tokens=24, sampling=HOT):
         sequences = [
             Sequence(
@@ -91,6 +86,16 @@ class Driver:
     def _store(self, tokens):
         self._prompts.append(list(tokens))
         return len(self._prompts) - 1
+
+
+class Recording(Driver):
+    """It keeps the drafter's logits, which a tape would compute out of its sight."""
+
+    def __init__(self, folder, speculation):
+        super().__init__(folder, speculation, enforce_eager=True)
+        drafter = self.runner.model.drafter
+        head = drafter.head
+        drafter.head = lambda hidden: self._logits.append(head(hidden)) or self._logits[-1]
 
 
 def prompts_of(*lengths):

@@ -5,7 +5,7 @@ import torch
 
 from tests.kernels.driving import GREEDY
 from tests.kernels.replaying import ReplayDevice
-from tests.speculation.driving import Driver, prompts_of
+from tests.speculation.driving import Driver, Recording, prompts_of
 from tests.speculation.making import (
     EAGLE_PROMPT,
     EAGLES,
@@ -24,8 +24,7 @@ PROMPTS = prompts_of(21, 3, 9, 1)
 @pytest.mark.parametrize("name", MTP_FAMILIES)
 def test_mtp_gives_transformers_logits_and_changes_no_token(tmp_path, name):
     make_mtp(tmp_path, name)
-    reference, driver = MtpReference(tmp_path), Driver(tmp_path, MTP)
-    driver.record_logits()
+    reference, driver = MtpReference(tmp_path), Recording(tmp_path, MTP)
     assert driver.generate(PROMPTS) == Driver(tmp_path).generate(PROMPTS)
     assert 10 < driver.stats.accepted_tokens < driver.stats.drafted_tokens
     for each in driver.drafts[::3]:
@@ -37,8 +36,7 @@ def test_mtp_gives_transformers_logits_and_changes_no_token(tmp_path, name):
 def test_eagle3_gives_the_logits_of_the_speculators_library(tmp_path, name):
     make_eagle_target(target := tmp_path / "target")
     expected = write_eagle(tmp_path, name)
-    driver = Driver(target, {"model": str(tmp_path), "num_speculative_tokens": 3})
-    driver.record_logits()
+    driver = Recording(target, {"model": str(tmp_path), "num_speculative_tokens": 3})
     driver.generate([EAGLE_PROMPT], 8, GREEDY)
     torch.testing.assert_close(driver.drafts[0].logits, expected, atol=2e-3, rtol=0)
     assert driver.generate(PROMPTS) == Driver(target).generate(PROMPTS)
@@ -50,8 +48,7 @@ def test_eagle3_gives_the_logits_of_the_speculators_library(tmp_path, name):
 )
 def test_a_draft_model_gives_its_own_logits(tiny, tmp_path, family, settings):
     model = make_checkpoint(tmp_path, family, hidden_size=32, **settings)
-    driver = Driver(tiny.folder, {"model": str(tmp_path), "num_speculative_tokens": 3})
-    driver.record_logits()
+    driver = Recording(tiny.folder, {"model": str(tmp_path), "num_speculative_tokens": 3})
     assert driver.generate(PROMPTS) == Driver(tiny.folder).generate(PROMPTS)
     assert 10 < driver.stats.accepted_tokens < driver.stats.drafted_tokens
     for each in driver.drafts:

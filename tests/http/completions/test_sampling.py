@@ -146,3 +146,8 @@ def test_a_salt_keeps_the_prefix_cache_apart(server):
 def test_a_seed_whose_hash_starts_with_a_token_id_does_not_repeat_that_token(server):
     [reply] = server.tokens(PROMPT, temperature=1, max_tokens=20, seed=2769647, ignore_eos=True)
     assert len(set(reply)) > 5
+
+
+def test_a_tiny_repetition_penalty_lifts_no_token_over_a_mask(server):
+    reply = server.complete("hi", repetition_penalty=1e-300, guided_choice=["ab"], max_tokens=5)
+    assert reply["choices"][0]["text"] == "ab"
