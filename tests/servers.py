@@ -95,7 +95,7 @@ class Server:
         return wait_for(look, within, f"{pattern!r} in the log")
 
     def ready(self):
-        self.await_log("Ready at")
+        self.await_log("Ready at", within=360)  # Triton's interpreter takes minutes on an old core
         return self
 
     def wait(self, within=60):

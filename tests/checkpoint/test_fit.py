@@ -33,7 +33,11 @@ def least_gib(model, parameters, tp, pp, tokens):
     return 2 * (parameters + cache) / (tp * pp) / GIB
 
 
-@pytest.mark.parametrize(("model", "parameters"), [SMALL, LARGE], ids=["8B", "72B"])
+@pytest.mark.parametrize(
+    ("model", "parameters"),
+    [SMALL, pytest.param(*LARGE, marks=pytest.mark.slow)],
+    ids=["8B", "72B"],
+)
 def test_every_suggestion_fits(model, parameters):
     tried = set()
     for gib, tp, pp, length in product((10, 21, 39, 71), (1, 2, 4), (1, 2), (8192, 131_072)):

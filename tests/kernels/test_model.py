@@ -26,6 +26,7 @@ def test_float32_gives_the_tokens_of_transformers(tmp_path, device, family):
     assert max(shortfalls(tiny, device, kernels="triton")) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "family"), [("awq", "llama"), ("fp8-block", "mixtral")])
 def test_quantized_weights_give_the_tokens_of_transformers(tmp_path, device, format, family):
     tiny = Tiny.saved(tmp_path, make_quantized(tmp_path, format, family))

@@ -18,20 +18,23 @@ REQUESTS = [
     {"logit_bias": {65: 100}, "stop": "A" * 29},
     {"logit_bias": {65: 100}, "max_tokens": 17},
     {"temperature": 1, "seed": 2},
-    {"temperature": 6, "seed": 3, "n": 2},
-    {"temperature": 6, "seed": 4, "structured_outputs": {"regex": "([^a-z]{3}[a-z]){40}"}},
     {"structured_outputs": {"regex": "(ABC){20}[0-9]{9}"}, "ignore_eos": False},
+]
+# The noise that a drafter shares makes most of its drafts right. Otherwise it is soon given up.
+HOT = [
+    {"temperature": 20, "seed": 3, "n": 2},
+    {"temperature": 20, "seed": 4, "structured_outputs": {"regex": "([^a-z]{9}[a-z]){20}"}},
 ]
 
 
-def replies(server, threads):
+def replies(server, threads, requests=REQUESTS):
     """The choices, and apart from them their log-probabilities."""
 
     def ask(fields):
         return server.complete("ABCABCAAB" * 3, **{"max_tokens": 90, "ignore_eos": True} | fields)
 
     with ThreadPoolExecutor(threads) as pool:
-        choices = [choice for reply in pool.map(ask, REQUESTS) for choice in reply["choices"]]
+        choices = [choice for reply in pool.map(ask, requests) for choice in reply["choices"]]
     scored = filter(None, [choice.pop("logprobs") for choice in choices])
     return choices, [value for each in scored for value in each["token_logprobs"][1:]]
 
@@ -48,20 +51,22 @@ def check(folder, ranks, how, *pool):
     with Server(folder, *flags.split(), *pool, "-sc", json.dumps(how)) as drafting:
         with Server(folder, "--dtype", "float32") as plain:
             choices, logprobs = replies(plain.ready(), 1)
+            hot = replies(plain, 1, HOT)
         grammar = {"regex": "(ABC){20}" if looks_up else "[^a-z]{80}"}
         drafting.ready().complete(
-            "ABCABC", max_tokens=60, structured_outputs=grammar, temperature=6, seed=5
+            "ABCABC", max_tokens=60, structured_outputs=grammar, temperature=20, seed=5
         )
         assert drafts_of(drafting)[1] > 5
+        assert replies(drafting, 1, HOT) == hot
         for threads in (1, 4) if looks_up else (4,):
             assert replies(drafting, threads) == (choices, pytest.approx(logprobs, abs=1e-3))
         tried, right = drafts_of(drafting)
-        assert 20 < right < tried
+        assert 50 < right < tried
         assert drafting.metric("vllm:num_preemptions_total") or not pool
         drafting.await_idle()
 
 
-@pytest.mark.parametrize("ranks", ["", "-tp 2 -pp 2"])
+@pytest.mark.parametrize("ranks", ["", pytest.param("-tp 2 -pp 2", marks=pytest.mark.slow)])
 def test_prompt_lookup_changes_no_reply(tiny, ranks):
     pool = "--kv-cache-memory-bytes", "48K" if ranks else "192K"
     check(tiny.folder, ranks, {"method": "ngram", "prompt_lookup_min": 1}, *pool)
