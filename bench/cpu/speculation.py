@@ -62,8 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             before, after = statistics.median(rates[::2]), statistics.median(rates[1::2])
             figures = {"plain_tokens_per_s": before, "tokens_per_s": after, "ratio": after / before}
             tokens, tried, right = _counts(drafting.target.url) - earlier
-            figures["accepted_percent"] = 100 * right / max(tried, 1)
             figures["tokens_per_pass"] = tokens / (tokens - right)
+            figures |= {"accepted_percent": 100 * right / tried} if right else {}
             is_missed = after < least * before and not args.drafter
             problem = f"the target is {least}" if is_missed else None
             rows.append(Row(name, figures, problem))

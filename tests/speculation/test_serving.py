@@ -89,7 +89,7 @@ def test_a_learned_drafter_changes_no_reply(tmp_path, method, ranks):
     else:
         make_eagle_target(target)
     if method == "eagle3":
-        write_eagle(tmp_path, "llama")
+        write_eagle(tmp_path, "qwen3")  # which can draft every token
     if method == "draft_model":
         make_checkpoint(tmp_path, num_hidden_layers=1, hidden_size=8, intermediate_size=8)
     check(target, ranks, how)
