@@ -22,8 +22,9 @@ REQUESTS = [
 ]
 # The noise that a drafter shares makes most of its drafts right. Otherwise it is soon given up.
 HOT = [
-    {"temperature": 20, "seed": 3, "n": 2},
+    {"temperature": 20, "seed": 3, "max_tokens": 200},
     {"temperature": 20, "seed": 4, "structured_outputs": {"regex": "([^a-z]{9}[a-z]){20}"}},
+    {"structured_outputs": {"regex": "(ABC){20}"}},
 ]
 
 
@@ -51,13 +52,11 @@ def check(folder, ranks, how, *pool):
     with Server(folder, *flags.split(), *pool, "-sc", json.dumps(how)) as drafting:
         with Server(folder, "--dtype", "float32") as plain:
             choices, logprobs = replies(plain.ready(), 1)
-            hot = replies(plain, 1, HOT)
-        grammar = {"regex": "(ABC){20}" if looks_up else "[^a-z]{80}"}
-        drafting.ready().complete(
-            "ABCABC", max_tokens=60, structured_outputs=grammar, temperature=20, seed=5
-        )
-        assert drafts_of(drafting)[1] > 5
-        assert replies(drafting, 1, HOT) == hot
+            hot, _ = replies(plain, 1, HOT)
+        assert replies(drafting.ready(), 1, HOT[:1]) == (hot[:1], [])
+        _, free = drafts_of(drafting)
+        assert replies(drafting, 1, HOT[1:]) == (hot[1:], [])
+        assert drafts_of(drafting)[1] > free + 5
         for threads in (1, 4) if looks_up else (4,):
             assert replies(drafting, threads) == (choices, pytest.approx(logprobs, abs=1e-3))
         tried, right = drafts_of(drafting)
