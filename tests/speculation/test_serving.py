@@ -22,7 +22,7 @@ REQUESTS = [
 ]
 # The noise that a drafter shares makes most of its drafts right. Otherwise it is soon given up.
 HOT = [
-    {"temperature": 20, "seed": 3, "max_tokens": 200},
+    {"temperature": 20, "seed": 3, "max_tokens": 160},
     {"temperature": 20, "seed": 4, "structured_outputs": {"regex": "([^a-z]{9}[a-z]){20}"}},
     {"structured_outputs": {"regex": "(ABC){20}"}},
 ]

@@ -26,9 +26,6 @@ _FIELDS = {
     "query": Field("What the documents are judged against."),
     "queries": Field("One text for all documents, or one for each."),
     "documents": Field("The texts to score."),
-    "ChatRequest.documents TokenizeRequest.documents": Field(
-        "Passages for a chat template that takes them."
-    ),
     "text_1 data_1": Field("Another name for `queries`."),
     "text_2 data_2 items": Field("Another name for `documents`."),
     "lora_name": Field("The name that requests give as their `model`."),
@@ -90,6 +87,9 @@ _FIELDS = {
     ),
     "store": Field("Keep the response in memory, for `previous_response_id`.", "true"),
     "metadata": Field("Your own labels, which are returned as they came."),
+    "ChatRequest.documents TokenizeRequest.documents": Field(
+        "Passages for a chat template that takes them."
+    ),
     "chat_template_kwargs": Field("Variables for the chat template, such as `enable_thinking`."),
     "add_generation_prompt": Field(
         "End the prompt with the start of an assistant's turn.", "true, but false for pooling"

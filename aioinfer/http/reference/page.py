@@ -122,8 +122,9 @@ class _Page:
 
     def _request(self, schema: Schema) -> Iterator[str]:
         order, fields = list(FIELDS), _fields(schema)
-        for name in sorted(fields, key=lambda x: (x not in schema["required"], order.index(x))):
-            meaning, default = FIELDS[key_of(schema["title"], name)]
+        keys = {name: key_of(schema["title"], name) for name in fields}
+        for name in sorted(keys, key=lambda x: (x not in schema["required"], order.index(keys[x]))):
+            meaning, default = FIELDS[keys[name]]
             facts = [self._describe(fields[name], self._maxima.get(name))]
             facts += ["<b>required</b>"] * (name in schema["required"])
             facts += [f"default: {_marked(default.format_map(self._defaults))}"] * bool(default)
