@@ -7,7 +7,7 @@ from unittest.mock import Mock
 
 import msgspec
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from aioinfer.actors import protocol as p
@@ -18,6 +18,7 @@ from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.messages import Admission, Limits, Logprob, Masks, Sampling, Step, StepResult
 from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
+from tests.fuzz import fuzz
 from tests.models.lora.making import make_adapter
 
 KINDS = {"Command": p.Command, "Report": p.Report, "ToHost": p.ToHost, "FromHost": p.FromHost}
@@ -32,7 +33,6 @@ VALUES = st.recursive(
 # Headers that promise 4 GiB, nesting that would overflow a stack, and a byte that means nothing.
 TRAPS = [bytes([code]) + b"\xff" * 4 for code in b"\xc6\xc9\xdb\xdd\xdf"]
 TRAPS += [b"\x91" * 100_000, b"\x81\x00" * 100_000, b"\x81\x90", b"\x81\x80", b"\xc1"]
-fuzz = settings(derandomize=True, deadline=None, max_examples=150)
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +101,7 @@ def test_a_link_carries_each_message_of_its_kind_and_no_other(samples, name):
 
 
 @pytest.mark.parametrize("name", KINDS)
-@fuzz
+@fuzz(150)
 @given(st.data(), CUTS)
 def test_a_damaged_frame_is_a_message_or_the_last(samples, name, data, cuts):
     kind = KINDS[name]
@@ -116,7 +116,7 @@ def test_a_damaged_frame_is_a_message_or_the_last(samples, name, data, cuts):
         assert not hear(kind, frame(heard[1]))[1]  # a host relays what it hears
 
 
-@fuzz
+@fuzz(150)
 @given(st.sampled_from(list(KINDS.values())), st.binary(min_size=4, max_size=40), CUTS)
 def test_noise_is_awaited_or_refused_by_its_length(kind, noise, cuts):
     heard, reasons = hear(kind, noise, cuts)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -10,6 +10,7 @@ from aioinfer.errors import ConfigError
 from aioinfer.loader.model_config import read_spec
 from aioinfer.models.registry import manifest_of
 from aioinfer.parallel import ParallelState
+from tests.fuzz import fuzz
 from tests.kernels.shapes import TINY
 
 
@@ -19,7 +20,7 @@ def joined(parts):
     return [item for part in parts for item in part]
 
 
-@settings(max_examples=200, derandomize=True, database=None, deadline=None)
+@fuzz(200)
 @given(st.integers(1, 8), st.integers(1, 7), st.integers(1, 9), st.data())
 def test_the_ranks_tile_the_model(kv_heads, group, depth, data):
     heads, vocabulary = kv_heads * group, data.draw(st.integers(100, 999))

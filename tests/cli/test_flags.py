@@ -7,7 +7,7 @@ import sys
 
 import msgspec
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from aioinfer import __version__
@@ -17,6 +17,7 @@ from aioinfer.config import DEFAULT_MODEL, Config
 from aioinfer.errors import ConfigError
 from aioinfer.flags.adapters import named_adapters
 from aioinfer.flags.speculation import read_speculation
+from tests.fuzz import fuzz
 from tests.servers import ROOT
 
 YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -320,7 +321,7 @@ NAMES += ["task"]
 VALUES = ["1", "-1", "1e99", "9" * 25, "2T", "[]", '{"a":1e400}', '{"a":"\\ud800"}', "\udc80", ""]
 
 
-@settings(max_examples=400, derandomize=True, deadline=None)
+@fuzz(400)
 @given(st.sampled_from(NAMES), st.lists(st.sampled_from(VALUES) | st.text(max_size=6), max_size=2))
 def test_what_is_accepted_reaches_the_other_ranks(name, words):
     try:

@@ -10,7 +10,7 @@ import jsonschema
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from aioinfer.errors import RequestError
@@ -28,6 +28,7 @@ from aioinfer.text.grammar import (
     fill_masks,
 )
 from aioinfer.text.tokenizer import Tokenizer
+from tests.fuzz import fuzz
 from tests.text.schemas import BOOLEAN, DIGIT, SCHEMAS, UNENFORCEABLE, backwards, chain, record
 from tests.tiny import EOS, PAD, byte_tokenizer
 
@@ -436,7 +437,7 @@ COMBINED = st.recursive(
 )
 
 
-@settings(max_examples=60, derandomize=True, database=None, deadline=None)
+@fuzz(60)
 @given(schema=COMBINED)
 def test_combined_keywords_are_enforced_to_the_end_or_refused_on_arrival(real, schema):
     try:

@@ -5,13 +5,14 @@ from itertools import pairwise
 
 import msgspec
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from aioinfer.text.chat import Tool
 from aioinfer.text.events import Arguments, CallStart, Text, Thought
 from aioinfer.text.formats import HERMES, LLAMA, MAGISTRAL, MISTRAL, QWEN_XML, THINK, Formats
 from aioinfer.text.parser import Parser, ReplyFormat
+from tests.fuzz import fuzz
 
 PROPERTIES = {
     "s": {"type": "string"},
@@ -222,7 +223,7 @@ def outputs(draw):
     return form, text
 
 
-@settings(derandomize=True, deadline=None, max_examples=500)
+@fuzz(500)
 @given(outputs(), CUTS, st.sampled_from(["may", "inside", "never"]), st.booleans(), st.booleans())
 def test_any_split_of_any_output_parses_the_same(output, cuts, thinking, single_call, has_tools):
     form, text = output
@@ -237,7 +238,7 @@ def test_any_split_of_any_output_parses_the_same(output, cuts, thinking, single_
         assert "".join(event.text for event in events) == text
 
 
-@settings(derandomize=True, deadline=None)
+@fuzz()
 @given(FORMS, st.lists(OBJECTS, min_size=1, max_size=3), st.sampled_from([None, 1]), CUTS)
 def test_forced_calls_come_back_whole(form, objects, indent, cuts):
     events, state = run(cut(as_forced(form, objects, indent), cuts), form)
@@ -246,7 +247,7 @@ def test_forced_calls_come_back_whole(form, objects, indent, cuts):
     assert not state[1]
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
+@fuzz(200)
 @given(outputs(), st.integers(0, 120), st.booleans())
 def test_a_reply_that_is_broken_off_shows_no_cut_call_as_whole(output, length, single_call):
     form, text = output
@@ -276,7 +277,7 @@ BARE = (VALUES.map(json.dumps) | st.lists(PIECES, max_size=3).map("".join)).filt
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
+@fuzz(200)
 @given(SCHEMAS, BARE, CUTS)
 def test_an_xml_value_survives_any_schema(schema, written, cuts):
     """It comes back as the text that was written, or as what that text means."""
@@ -287,7 +288,7 @@ def test_an_xml_value_survives_any_schema(schema, written, cuts):
     assert value == written or value == json.loads("null" if written.strip() == "None" else written)
 
 
-@settings(derandomize=True, deadline=None)
+@fuzz()
 @given(st.lists(OBJECTS, min_size=1, max_size=3), st.sampled_from(["", "[CALL_ID]a1"]), CUTS)
 def test_named_calls_come_back_whole(objects, id, cuts):
     text = "".join(f"[TOOL_CALLS]f{id}[ARGS]{json.dumps(each)}" for each in objects)

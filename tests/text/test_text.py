@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models
@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from aioinfer.text.detokenizer import Detokenizer
 from aioinfer.text.stops import StopFinder
 from aioinfer.text.tokenizer import Tokenizer
+from tests.fuzz import fuzz
 from tests.tiny import BOS, EOS, byte_tokenizer
 
 BYTES = Tokenizer(byte_tokenizer())
@@ -28,7 +29,7 @@ def pieces():
     return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend))
 
 
-@settings(derandomize=True, deadline=None)
+@fuzz()
 @given(st.text(min_size=1), st.text(st.characters(codec="utf-8", exclude_characters="\ufffd")))
 def test_any_text_comes_back_whole(prompt, text):
     assert "".join(detokenize(BYTES, list(prompt.encode()), text.encode())) == text
@@ -61,7 +62,7 @@ def test_invalid_fallback_bytes_do_not_end_a_stream(pieces):
     assert text.startswith("é") and text.endswith(" two one")
 
 
-@settings(derandomize=True, max_examples=500)
+@fuzz(500)
 @given(
     st.lists(st.text("ab", max_size=4)),
     st.lists(st.text("ab", min_size=1, max_size=5), min_size=1, max_size=3),

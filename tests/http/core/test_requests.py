@@ -5,7 +5,7 @@ import json
 
 import msgspec
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from aioinfer.http.completions.chat import ChatRequest
@@ -14,6 +14,7 @@ from aioinfer.http.messages.request import MessagesRequest
 from aioinfer.http.pooling import EmbeddingRequest
 from aioinfer.http.responses.request import ResponseRequest
 from aioinfer.http.tokenization import DetokenizeRequest, TokenizeRequest
+from tests.fuzz import fuzz
 from tests.tiny import BOS
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -246,8 +247,9 @@ def requests(draw):
 def test_no_body_gets_a_5xx_or_loses_a_block(server):
     statuses = []
 
-    @settings(derandomize=True, max_examples=1200, deadline=None, suppress_health_check=HealthCheck)
+    @fuzz(1200)
     @given(requests())
+    @example(("/v1/responses", {"input": [{"id": "0"}]}))
     def check(request):
         route, body = request
         if body.get("max_tokens") in (None, 257, 258, 259) or body.get("max_completion_tokens"):
@@ -256,8 +258,13 @@ def test_no_body_gets_a_5xx_or_loses_a_block(server):
         with server.open(route, body) as response:
             statuses.append(response.status)
             reply = response.read()
-            refers_to_an_item = "item_reference" in json.dumps(body)
-            assert response.status in (200, 400, *[404] * refers_to_an_item), reply
+            if response.status == 404:  # a reference needs no `type`, so any item's id may be one
+                error = json.loads(reply)["error"]
+                ids = [repr(item.get("id")) for item in body["input"]]
+                assert error["code"] == "item_not_found", reply
+                assert any(f"The item {id} is not" in error["message"] for id in ids), reply
+            else:
+                assert response.status in (200, 400), reply
             assert (b'"error":{' in reply) == (response.status != 200), reply
 
     check()

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from aioinfer.errors import NotFoundError
 from aioinfer.http.responses.store import Store, Stored, Turn
+from tests.fuzz import fuzz
 from tests.http.responses.client import PATH, ask, both_ways, sdk
 
 
@@ -76,6 +77,7 @@ def test_a_long_chain_takes_linear_memory_and_outlives_its_first_responses():
     assert store.size == 0
 
 
+@fuzz()
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 3000), st.booleans()), max_size=40))
 def test_the_store_counts_exactly_what_it_keeps_alive(steps):
     """A request may continue a response that goes while the request runs."""

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from aioinfer.http.responses.tools import CustomInput
+from tests.fuzz import fuzz
 from tests.http.responses.client import PATH, ask, both_ways, sdk
 from tests.servers import Server
 from tests.text.templates import QWEN
@@ -202,6 +203,7 @@ def read_input(arguments, size):
     return "".join(pieces), reader.finish()
 
 
+@fuzz()
 @given(st.text(), st.booleans(), st.sampled_from([None, 1]), st.integers(1, 9))
 def test_a_custom_input_streams_however_it_is_split(text, as_ascii, indent, size):
     arguments = json.dumps({"input": text, "more": "x"}, ensure_ascii=as_ascii, indent=indent)
