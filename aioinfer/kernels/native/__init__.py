@@ -85,10 +85,8 @@ class Native:
         (plan, outputs, columns), x = described, x.contiguous()
         tokens, inputs = x.shape
         lines = tokens if ids is None else ids.shape[0]
-        y, scratch = (
-            x.new_empty((lines, outputs)),
-            x.new_empty((lines, columns + 8 * self._c.lanes)),
-        )
+        y = x.new_empty((lines, outputs))
+        scratch = x.new_empty((lines, 3 * columns // 2 + 16 * self._c.lanes))
         tensors = map(address, (y, x, ids, bias, scratch))
         self._c.multiply_stack(plan, *tensors, lines, lines // tokens, inputs)
         return y

@@ -11,6 +11,8 @@
 #define CHUNK 24                    /* rows in a job */
 #define ROWS (LANES == 16 ? 4 : 3)  /* by TOKENS sums fit the registers */
 #define TOKENS (LANES == 16 ? 6 : 4)
+#define ABREAST 2                   /* rows that one token meets at once */
+#define AHEAD 4096                  /* bytes of weights that are fetched before their turn */
 #define CACHED (256 << 10)          /* bytes of x that every job passes over */
 
 enum kind { FLOAT32, BFLOAT16, FLOAT8, INT4, FLOAT4, SMALL_INT4, SMALL_FLOAT4 };
@@ -45,11 +47,18 @@ INLINE floats pick(floats table, ints indices) {
 #endif
 }
 
-/* The nth weight of each word. An e4m3 keeps its exponent's bits, and so is 2 ** 120 too small:
- * x makes up for most of that, and the scales for the rest. */
-#define FLOAT8_X_GAIN 0x1p96f
+INLINE size nibble_of(size n) { return n % 2 * 4 + n / 2; }
+
+/* What `decode` leaves for x to make up for, to save instructions. An integer stays where it lies
+ * in its word. An e4m3 keeps its exponent's bits, and so is 2 ** 120 too small, which is more than
+ * x can take: the scales have the rest. */
 #define FLOAT8_SCALE_GAIN 0x1p24f
-INLINE floats decode(int kind, words block, size n, ints zeros) {
+INLINE float gain_of(int kind, size n) {
+    return kind == FLOAT8 ? 0x1p96f : has_zeros(kind) ? 1.0f / (1 << nibble_of(n) % 7 * 4) : 1;
+}
+
+/* The nth weight of each word, over its gain. */
+INLINE floats decode(int kind, words block, size n) {
     if (kind == FLOAT32) return (floats)block;
     if (kind == BFLOAT16) return (floats)(block << 16 * !n & 0xFFFF0000);
     if (kind == FLOAT8) { /* by halves of words, so that two weights share the first shifts */
@@ -57,8 +66,12 @@ INLINE floats decode(int kind, words block, size n, ints zeros) {
         words pair = (words)((halves)(block << 8 * !(n % 2)) >> 4);
         return (floats)(pair << 16 * !(n / 2) & 0x87F00000);
     }
-    words codes = block >> 4 * (n % 2 * 4 + n / 2);
-    if (has_zeros(kind)) return __builtin_convertvector((ints)(codes & 15) - zeros, floats);
+    size shift = 4 * nibble_of(n);
+    if (has_zeros(kind)) { /* the last nibble alone is moved, since it would give a sign */
+        size kept = shift % 28;
+        return __builtin_convertvector((ints)(block >> (shift - kept)) & 15 << kept, floats);
+    }
+    words codes = block >> shift;
     /* e2m1 by table. Each entry is xored with its index, which the sign's shift then undoes. */
     static const float magnitudes[8] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
     floats table;
@@ -78,68 +91,126 @@ struct row {
     const float *scales, *zeros;
 };
 
-/* With x, return the row's product with it. Without, write its weights to `dense`. */
-INLINE floats pass(int kind, const struct row *row, const struct place *places, size bytes,
-                   const floats *x, floats *dense) {
-    size each = weights_in(kind), parts = parts_of(kind), blocks = (bytes + sizeof(words) - 1) / sizeof(words);
-    floats sum = {0};
-    for (size at = 0; at < blocks; at++) {
-        words block = {0};
-        const uint8_t *from = row->weights + at * sizeof block;
-        __builtin_prefetch(from + 2048, 0, 2);
-        if (__builtin_expect((at + 1) * sizeof block <= bytes, 1)) block = *(const words *)from;
-        else for (size i = 0; i < bytes % sizeof block; i++) ((uint8_t *)&block)[i] = from[i];
-#pragma GCC unroll 4
-        for (size part = 0; part < parts; part++) {
-            floats scale = (floats){0} + 1, partial;
-            ints zeros = {0}, offsets = places[at].offsets[part];
-            const float *scales = row->scales + places[at].first, *own_zeros = row->zeros + places[at].first;
-            if (kind >= FLOAT8 && parts == 1 && places[at].is_uniform) {
-                scale *= *scales;
-                if (has_zeros(kind)) zeros += *(const int32_t __attribute__((may_alias)) *)own_zeros;
-            } else if (kind >= FLOAT8) {
-                scale = pick(*(const floats *)scales, offsets);
-                if (has_zeros(kind)) zeros = (ints)pick(*(const floats *)own_zeros, offsets);
-            }
-#pragma GCC unroll 8
-            for (size i = 0; i < each / parts; i++) {
-                size n = part * each / parts + i;
-                floats weights = decode(kind, block, n, zeros);
-                if (!x) dense[at * each + n] = weights * (kind == FLOAT8 ? FLOAT8_X_GAIN : 1) * scale;
-                else partial = i ? partial + weights * x[at * each + n] : weights * x[at * each + n];
-            }
-            if (x) sum += partial * scale;
-        }
-    }
-    return sum;
+INLINE size blocks_of(const struct stack *m) { return (m->row_bytes + sizeof(words) - 1) / sizeof(words); }
+
+/* Of a block of x. Where weights have zeros, each part is followed by minus its sum. */
+INLINE size vectors_in(int kind, int is_alone) {
+    return weights_in(kind) + (is_alone && has_zeros(kind) ? parts_of(kind) : 0);
 }
 
-INLINE float as_float(uint32_t bits) { return (union { uint32_t bits; float real; }){bits}.real; }
+__attribute__((noinline)) static words read_end(const uint8_t *from, size bytes) {
+    words block = {0};
+    memcpy(&block, from, bytes);
+    return block;
+}
 
-/* For `count` rows, as floats that lie `stride` apart. Zeros stay integers. */
-static void gather_scales(const struct stack *m, size expert, size first, size count, float *scales,
-                          float *zeros, size stride) {
+INLINE words read_block(const uint8_t *from, size bytes) {
+    __builtin_prefetch(from + AHEAD, 0, 2);
+    if (__builtin_expect(bytes >= (size)sizeof(words), 1)) return *(const words *)from;
+    return read_end(from, bytes);
+}
+
+/* Each lane's scale or zero, from those of its row. */
+INLINE floats spread(const float *of_groups, const struct place *place, size part, int is_uniform) {
+    if (is_uniform) return of_groups[place->first] - (floats){0};
+    return pick(*(const floats *)(of_groups + place->first), place->offsets[part]);
+}
+
+INLINE void decode_row(int kind, floats *dense, const struct row *row, const struct place *places, size bytes) {
+    size each = weights_in(kind) / parts_of(kind);
+    for (size at = 0; at < bytes; at += sizeof(words), places++) {
+        words block = read_block(row->weights + at, bytes - at);
+#pragma GCC unroll 4
+        for (size part = 0; part < parts_of(kind); part++) {
+            floats zero = {0}, scale = zero + 1;
+            if (kind >= FLOAT8) scale = spread(row->scales, places, part, places->is_uniform);
+            if (has_zeros(kind)) zero = spread(row->zeros, places, part, places->is_uniform);
+#pragma GCC unroll 8
+            for (size n = part * each; n < (part + 1) * each; n++)
+                *dense++ = (decode(kind, block, n) * gain_of(kind, n) - zero) * scale;
+        }
+    }
+}
+
+INLINE void add_block(int kind, floats *sums, const struct row *rows, size at, size bytes, const floats *x,
+                      const struct place *place, int is_uniform) {
+    size each = weights_in(kind) / parts_of(kind);
+    words blocks[ABREAST];
+    for (size r = 0; r < ABREAST; r++) blocks[r] = read_block(rows[r].weights + at, bytes);
+#pragma GCC unroll 4
+    for (size part = 0; part < parts_of(kind); part++) {
+        floats partial[ABREAST];
+#pragma GCC unroll 8
+        for (size i = 0; i < each; i++, x++)
+#pragma GCC unroll 4
+            for (size r = 0; r < ABREAST; r++) {
+                floats product = decode(kind, blocks[r], part * each + i) * *x;
+                if (i) partial[r] += product;
+                else partial[r] = product;
+            }
+#pragma GCC unroll 4
+        for (size r = 0; r < ABREAST; r++) {
+            if (has_zeros(kind)) partial[r] += spread(rows[r].zeros, place, part, is_uniform) * *x;
+            if (kind >= FLOAT8) partial[r] *= spread(rows[r].scales, place, part, is_uniform);
+            sums[r] += partial[r];
+        }
+        x += has_zeros(kind);
+    }
+}
+
+/* One token by ABREAST rows. A single row's additions would each wait for the one before. */
+INLINE void multiply_rows(int kind, float *y, const struct row *rows, const struct place *place, size bytes,
+                          const floats *x) {
+    floats sums[ABREAST] = {0};
+    size at = 0;
+    for (; at + (size)sizeof(words) <= bytes; at += sizeof(words), place++, x += vectors_in(kind, 1))
+        if (parts_of(kind) == 1 && place->is_uniform) add_block(kind, sums, rows, at, sizeof(words), x, place, 1);
+        else add_block(kind, sums, rows, at, sizeof(words), x, place, 0);
+    if (at < bytes) add_block(kind, sums, rows, at, bytes - at, x, place, 0);
+    for (size r = 0; r < ABREAST; r++) y[r] = total(sums[r]);
+}
+
+typedef float eight_floats __attribute__((vector_size(32), aligned(4), may_alias));
+typedef uint32_t eight_words __attribute__((vector_size(32)));
+
+/* Those of eight rows, from the one `at`. */
+INLINE eight_floats int4_scales(const struct stack *m, size at) {
+    if (m->scale_type == SINGLE) return *(const eight_floats *)((const float *)m->scales + at);
+    eight_words bits;
+    for (size n = 0; n < 8; n++) bits[n] = ((const uint16_t *)m->scales)[at + n];
+    if (m->scale_type == BRAIN) return (eight_floats)(bits << 16);
+    return (eight_floats)((bits & 0x7FFF) << 13 | bits >> 15 << 31) * 0x1p112f;
+}
+
+/* For `count` rows, as floats that lie `stride` apart. */
+static void gather_scales(const struct stack *m, size expert, size first, size count, float *restrict scales,
+                          float *restrict zeros, size stride) {
     size groups = m->groups, outputs = m->outputs, padded = (outputs + 7) / 8 * 8;
     if (m->kind == FLOAT8) {
         const float *own = (const float *)m->scales + (expert * outputs + first) * groups;
         for (size n = 0; n < count; n++)
             for (size g = 0; g < groups; g++) scales[n * stride + g] = own[n * groups + g] * FLOAT8_SCALE_GAIN;
     } else if (has_zeros(m->kind)) {
-        for (size g = 0; g < groups; g++)
-            for (size n = 0, at = (expert * groups + g) * padded + first; n < count; n++, at++) {
-                uint32_t bits = m->scale_type == SINGLE ? ((const uint32_t *)m->scales)[at] : ((const uint16_t *)m->scales)[at];
-                float scale = as_float(m->scale_type == BRAIN ? bits << 16 : bits);
-                if (m->scale_type == HALF) scale = as_float((bits & 0x7FFF) << 13 | bits >> 15 << 31) * 0x1p112f;
-                scales[n * stride + g] = scale;
-                zeros[n * stride + g] = as_float(m->zeros[at / 8] >> at % 8 * 4 & 15);
+        static const float values[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+        for (size g = 0; g < groups; g++) {
+            size at = (expert * groups + g) * padded + first;
+            __builtin_prefetch((const char *)m->scales + (at + 2 * CHUNK) * (m->scale_type == SINGLE ? 4 : 2), 0, 2);
+            __builtin_prefetch(m->zeros + (at + 2 * CHUNK) / 8, 0, 2);
+            for (size n = 0; n < count; n += 8, at += 8) {
+                eight_floats scale = int4_scales(m, at);
+                uint32_t codes = m->zeros[at >> 3];
+                for (size i = 0; i < 8; i++, codes >>= 4)
+                    scales[(n + i) * stride + g] = scale[i], zeros[(n + i) * stride + g] = values[codes & 15];
             }
+        }
     } else if (m->byte_scales) {
         size quads = (groups + 3) / 4;
-        for (size quad = 0; quad < quads; quad++)
-            for (size n = 0; n < count; n++) {
-                const uint8_t *bytes = (const uint8_t *)m->scales + 4 * ((expert * quads + quad) * outputs + first + n);
-                for (size g = 0; g < 4; g++) scales[n * stride + 4 * quad + g] = m->byte_scales[bytes[g]];
-            }
+        for (size quad = 0; quad < quads; quad++) {
+            const uint8_t *bytes = (const uint8_t *)m->scales + 4 * ((expert * quads + quad) * outputs + first);
+            __builtin_prefetch(bytes + 4 * CHUNK + 32, 0, 2), __builtin_prefetch(bytes + 8 * CHUNK, 0, 2);
+            for (size n = 0; n < count; n++)
+                for (size g = 0; g < 4; g++) scales[n * stride + 4 * quad + g] = m->byte_scales[*bytes++];
+        }
     }
 }
 
@@ -156,34 +227,54 @@ static void locate(const struct stack *m, struct place *places, size blocks) {
     }
 }
 
-INLINE void reorder(int kind, const struct stack *m, size expert, float *to, const float *x,
-                    size inputs, size blocks, float gain) {
-    const int32_t *order = m->order ? m->order + expert * m->columns : 0;
-    for (size at = 0; at < blocks; at++)
-        for (size n = 0; n < weights_in(kind); n++)
-            for (size lane = 0; lane < LANES; lane++) {
-                size column = column_of(kind, at * LANES + lane, n);
-                size input = column >= m->columns ? inputs : order ? order[column] : column;
-                *to++ = input < inputs ? x[input] * gain : 0;
-            }
+/* What `count` columns multiply, from the one `first`. Padding gets zeros. */
+__attribute__((noinline)) static void gather_inputs(const struct stack *m, const int32_t *order, float *to,
+                                                    const float *x, size inputs, size first, size count) {
+    for (size column = first; column < first + count; column++) {
+        size input = column >= m->columns ? inputs : order ? order[column] : column;
+        *to++ = input < inputs ? x[input] : 0;
+    }
 }
 
-INLINE void multiply_tile(size tokens, float (*sums)[CHUNK], const floats *x, const floats *dense, size vectors) {
+INLINE void reorder(int kind, const struct stack *m, size expert, floats *to, const float *x,
+                    size inputs, int is_alone) {
+    const int32_t *order = m->order ? m->order + expert * m->columns : 0;
+    size each = weights_in(kind) / parts_of(kind), width = weights_in(kind) * LANES;
+    for (size first = 0; first < m->columns; first += width) {
+        float gathered[8 * LANES];
+        int is_in_place = !order && first + width <= least(inputs, m->columns);
+        if (!is_in_place) gather_inputs(m, order, gathered, x, inputs, first, width);
+        const float *block = is_in_place ? x + first : gathered;
+        for (size part = 0; part < parts_of(kind); part++) {
+            floats sum = {0}, values = {0};
+            for (size n = part * each; n < (part + 1) * each; n++) {
+                for (size lane = 0; lane < LANES; lane++) values[lane] = block[column_of(kind, lane, n)];
+                *to++ = values * (is_alone ? gain_of(kind, n) : 1);
+                sum += values;
+            }
+            if (is_alone && has_zeros(kind)) *to++ = -sum;
+        }
+    }
+}
+
+INLINE void multiply_tile(size tokens, float (*sums)[CHUNK], const floats *x, const floats *dense,
+                          size vectors, size x_stride) {
     floats tile[TOKENS][ROWS] = {0};
     for (size i = 0; i < vectors; i++)
 #pragma GCC unroll 6
         for (size t = 0; t < tokens; t++)
 #pragma GCC unroll 4
-            for (size n = 0; n < ROWS; n++) tile[t][n] += x[t * vectors + i] * dense[n * vectors + i];
+            for (size n = 0; n < ROWS; n++) tile[t][n] += x[t * x_stride + i] * dense[n * vectors + i];
     for (size t = 0; t < tokens; t++)
         for (size n = 0; n < ROWS; n++) sums[t][n] = total(tile[t][n]);
 }
 
-static void multiply_dense(size tokens, float (*sums)[CHUNK], const floats *x, const floats *dense, size vectors) {
+static void multiply_dense(size tokens, float (*sums)[CHUNK], const floats *x, const floats *dense,
+                           size vectors, size x_stride) {
     size t = 0;
-    for (; t + TOKENS <= tokens; t += TOKENS) multiply_tile(TOKENS, sums + t, x + t * vectors, dense, vectors);
-    for (; t + 2 <= tokens; t += 2) multiply_tile(2, sums + t, x + t * vectors, dense, vectors);
-    if (t < tokens) multiply_tile(1, sums + t, x + t * vectors, dense, vectors);
+    for (; t + TOKENS <= tokens; t += TOKENS) multiply_tile(TOKENS, sums + t, x + t * x_stride, dense, vectors, x_stride);
+    for (; t + 2 <= tokens; t += 2) multiply_tile(2, sums + t, x + t * x_stride, dense, vectors, x_stride);
+    if (t < tokens) multiply_tile(1, sums + t, x + t * x_stride, dense, vectors, x_stride);
 }
 
 /* So that each kind has loops of its own. */
@@ -201,34 +292,30 @@ static void multiply_dense(size tokens, float (*sums)[CHUNK], const floats *x, c
 /* Some rows of one expert by some of its tokens. */
 static void multiply_chunk(const struct stack *m, const struct place *places, size expert, size first,
                            size count, float (*sums)[CHUNK], const floats *restrict x, size tokens,
-                           int is_alone, size vectors) {
-    size stride = m->groups + LANES + 3;
+                           int is_alone, size x_stride) {
+    size stride = m->groups + LANES + 3, vectors = blocks_of(m) * weights_in(m->kind);
     float scales[CHUNK * stride], zeros[CHUNK * stride];
     floats dense[is_alone ? 1 : ROWS * vectors] __attribute__((aligned(64)));
-    if (!x) __builtin_unreachable();
+    struct row rows[CHUNK];
     gather_scales(m, expert, first, count, scales, zeros, stride);
-    for (size n = 0; n < count; n++) {
-        struct row row = {m->weights + (expert * m->outputs + first + n) * m->row_bytes, scales + n * stride, zeros + n * stride};
-        if (is_alone) {
-            BY_KIND(sums[0][n] = total(pass(kind, &row, places, m->row_bytes, x, 0)))
-            continue;
-        }
-        BY_KIND(pass(kind, &row, places, m->row_bytes, 0, dense + n % ROWS * vectors))
-        if (n % ROWS == ROWS - 1 || n == count - 1) /* rows past the last are stale, and not stored */
-            multiply_dense(tokens, (float(*)[CHUNK])(sums[0] + n / ROWS * ROWS), x, dense, vectors);
+    for (size n = 0; n < CHUNK; n++) { /* rows past the last repeat it, and are not stored */
+        size own = least(n, count - 1);
+        rows[n] = (struct row){m->weights + (expert * m->outputs + first + own) * m->row_bytes, scales + own * stride, zeros + own * stride};
+    }
+    for (size n = 0; n < count && is_alone; n += ABREAST)
+        BY_KIND(multiply_rows(kind, sums[0] + n, rows + n, places, m->row_bytes, x))
+    for (size n = 0; n < count && !is_alone; n += ROWS) {
+#pragma GCC unroll 1
+        for (size r = 0; r < ROWS; r++) BY_KIND(decode_row(kind, dense + r * vectors, rows + n + r, places, m->row_bytes))
+        multiply_dense(tokens, (float(*)[CHUNK])(sums[0] + n), x, dense, vectors, x_stride);
     }
 }
 
-/* The floats of scratch memory that a line takes. */
-static size scratch_size(const struct stack *m) {
-    return (m->row_bytes + sizeof(words) - 1) / sizeof(words) * weights_in(m->kind) * LANES;
-}
-
 /* Line i of y is expert `ids[i]`'s product with line `i / fanout` of x. `ids` and `bias` may be null.
- * `scratch` has, for each line, a float for each column of whole blocks, and one more. */
+ * `scratch` has, for each line, three floats for every two columns of whole blocks, and one more. */
 void multiply_stack(const struct stack *m, float *y, const float *x, const int32_t *ids,
                     const float *bias, float *scratch, size lines, size fanout, size inputs) {
-    size width = scratch_size(m), blocks = width / LANES / weights_in(m->kind), outputs = m->outputs;
+    size blocks = blocks_of(m), width = blocks * vectors_in(m->kind, 1) * LANES, outputs = m->outputs;
     size most = (CACHED / (width * sizeof(float) * TOKENS) + 1) * TOKENS;
     struct place places[blocks];
     int32_t starts[m->experts + 2], *sorted = (int32_t *)(scratch + lines * width);
@@ -243,8 +330,7 @@ void multiply_stack(const struct stack *m, float *y, const float *x, const int32
 #pragma omp for
         for (size at = 0; at < lines; at++) {
             size expert = ids ? ids[sorted[at]] : 0, is_alone = starts[expert + 1] - starts[expert] == 1;
-            float gain = is_alone && m->kind == FLOAT8 ? FLOAT8_X_GAIN : 1;
-            BY_KIND(reorder(kind, m, expert, scratch + at * width, x + sorted[at] / fanout * inputs, inputs, blocks, gain))
+            BY_KIND(reorder(kind, m, expert, (floats *)(scratch + at * width), x + sorted[at] / fanout * inputs, inputs, is_alone))
         }
         for (size expert = 0; expert < m->experts; expert++)
             for (size start = starts[expert], end = starts[expert + 1]; start < end; start += most) {
