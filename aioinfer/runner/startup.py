@@ -170,7 +170,7 @@ class Startup:
         if not self._precision.packed:
             return nullcontext(matrices.dense), self._dtype
         is_exact = self.spec.dtype == "bfloat16"
-        if isinstance(kernels, Native) and is_exact and not matrices.has_amx():
+        if isinstance(kernels, Native) and is_exact:
             return nullcontext(kernels.matrix), torch.bfloat16
         return matrices.on_every_core(matrices.fastest_on_this_cpu()), self._dtype
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from aioinfer.batch import Batch, LowRank
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import Adapt, Attend, Convolve, Scan, reference
-from aioinfer.kernels.native import stacked
+from aioinfer.kernels.native import packed, stacked
 from aioinfer.kernels.native.binding import address, bind, struct
 from aioinfer.kernels.quantized import ExpertWeights, Quantized, Weight
 from aioinfer.kernels.recurrence import L2_EPS, ScanInputs
@@ -38,21 +38,10 @@ class Native:
         self._c = bind()
 
     def matrix(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        """A `Format` that keeps weights in bfloat16."""
-        (outputs, inputs), weight = weight.shape, weight.bfloat16().contiguous()
-        panel = 2 * self._c.lanes
-        packed = weight.new_empty((outputs + -outputs % panel, inputs))  # torch aligns to 64 bytes
-        self._c.pack(packed.data_ptr(), weight.data_ptr(), outputs, inputs)
-        plan, multiply = struct("matrix", packed, outputs, inputs), self._c.multiply
-
-        def product(x: Tensor) -> Tensor:
-            x = x.contiguous()
-            tokens = x.shape[0]
-            y = x.new_empty((tokens, outputs))
-            multiply(plan, y.data_ptr(), x.data_ptr(), tokens)
-            return y if bias is None else y.add_(bias)
-
-        return product
+        """A `Packing` that keeps weights in bfloat16."""
+        pack = packed.in_tiles if self._c.has_amx else packed.in_panels
+        product = pack(self._c, weight.bfloat16().contiguous())
+        return product if bias is None else lambda x: product(x).add_(bias)
 
     def multiply(self, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
         y = self._multiply_stack(x, weight, bias)

@@ -6,6 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from aioinfer.kernels.native.library import load_library
@@ -24,6 +25,7 @@ _FUNCTIONS = {
     "convolve": (6, 3, 0),
     "scan": (4, 0, 0),
 }
+_AMX_FUNCTIONS = {"pack_tiles": (2, 2, 0), "multiply_tiles": (4, 1, 0)}
 _STRUCTS = {
     "attention": (4, 8, 2),
     "adapters": (3, 1, 0),
@@ -47,10 +49,11 @@ _CLASSES = {
 
 
 def bind() -> Any:
-    """The functions by name, and `lanes`: the floats in a vector."""
+    """The functions by name, `lanes` (the floats in a vector) and `has_amx`."""
     library = load_library()
-    bound = SimpleNamespace(lanes=c_int64.in_dll(library, "lanes").value)
-    for name, counts in _FUNCTIONS.items():
+    has_amx = hasattr(library, "multiply_tiles") and torch.cpu._init_amx()  # Linux must grant it
+    bound = SimpleNamespace(lanes=c_int64.in_dll(library, "lanes").value, has_amx=has_amx)
+    for name, counts in (_FUNCTIONS | _AMX_FUNCTIONS if has_amx else _FUNCTIONS).items():
         function = getattr(library, name)
         function.argtypes, function.restype = _types(*counts), None
         setattr(bound, name, partial(call, function))

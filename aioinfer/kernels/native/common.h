@@ -19,7 +19,18 @@ typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 
+struct matrix {
+    const words *packed;
+    size outputs, inputs;
+};
+
 INLINE size least(size a, size b) { return a < b ? a : b; }
+
+/* As many of `count` as there is room for. A constant count makes the usual case a few moves. */
+INLINE void store_floats(float *to, const void *from, size room, size count) {
+    if (room >= count) memcpy(to, from, count * sizeof(float));
+    else memcpy(to, from, room * sizeof(float));
+}
 
 /* To one unit in the last place, in a form that vectorises. It is 0 from -127 down. */
 INLINE float power_of_two(float x) {

@@ -27,11 +27,6 @@ void pack(words *packed, const uint16_t *weight, size outputs, size inputs) {
     }
 }
 
-struct matrix {
-    const words *packed;
-    size outputs, inputs;
-};
-
 /* It also fetches `ahead`, by `pace` bytes for each input, so that memory works meanwhile. */
 INLINE void multiply_tile(
     const struct matrix *m, float *y, const float *x, size first, size tokens, const char *ahead, size pace) {
@@ -46,8 +41,7 @@ INLINE void multiply_tile(
     }
     for (size t = 0; t < tokens; t++) {
         floats both[2] = {low[t], high[t]};
-        if (width >= PANEL) memcpy(y + t * m->outputs + first, both, sizeof both);
-        else memcpy(y + t * m->outputs + first, both, width * sizeof(float));
+        store_floats(y + t * m->outputs + first, both, width, PANEL);
     }
 }
 
