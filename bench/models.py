@@ -6,19 +6,24 @@
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from msgspec import Struct
 from msgspec.structs import asdict
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from aioinfer.config import Config
+from aioinfer.loader.find import find_checkpoint, find_weights
+from aioinfer.progress import Progress
 from bench.report import write_json
-
-_FILES = ["config.json", "generation_config.json", "tokenizer*", "*.jinja", "model*.safetensors*"]
 
 
 def folder_of(model: str) -> Path:
     """A Hub model is fetched now, so that no server is timed while it asks the Hub."""
-    return Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=_FILES))
+    if Path(model).is_dir():
+        return Path(model)
+    config = Config(model=model)
+    checkpoint = find_checkpoint(config, Progress())
+    find_weights(config, checkpoint, Progress())
+    return checkpoint.folder
 
 
 class Llama(Struct, frozen=True, kw_only=True):

@@ -16,6 +16,8 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.refs = {}, {}
+        self.listed_as = {}
+        """From a ref to the commit that its listing names, which a mirror may not have."""
         self.requests = []
         self.credentials = set()
         self.refusals = {}
@@ -76,7 +78,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(200, {}, json.dumps(tree).encode())
         if name is None:
             siblings = [self.describe(*file) for file in files.items()]
-            listing = {"id": NAME, "sha": commit, "siblings": siblings}
+            listing = {"id": NAME, "sha": hub.listed_as.get(revision, commit), "siblings": siblings}
             return self.answer(200, {}, json.dumps(listing).encode())
         if name not in files:
             return self.refuse(404, "EntryNotFound")

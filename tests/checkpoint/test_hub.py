@@ -110,6 +110,19 @@ def test_weights_after_a_dummy_run_come_from_the_same_commit(hub, single, sharde
     assert hub.downloads() == ["model.safetensors"]
 
 
+@pytest.mark.parametrize("tried_before", [False, True])
+def test_a_mirror_that_lists_a_commit_which_it_lacks(hub, single, tmp_path, tried_before):
+    commit = hub.publish(single)
+    hub.listed_as = {"main": "f" * 40}
+    if tried_before:
+        hub.refusals = {"resolve": (503, "")}
+        with pytest.raises((ConfigError, UnavailableError)):
+            load(NAME)
+        hub.refusals = {}
+    assert load(NAME)[0].folder.name == commit
+    assert (tmp_path / "cache/models--acme--tiny/refs/main").read_text() == commit
+
+
 def test_a_repository_of_only_a_config_is_cached_too(hub, single):
     for path in single.iterdir():
         if path.name != "config.json":

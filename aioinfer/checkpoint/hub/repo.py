@@ -9,12 +9,12 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import orjson
-from huggingface_hub import HfApi, constants, snapshot_download
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.hf_api import RepoSibling
+from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_url, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.hf_api import ModelInfo, RepoSibling
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from aioinfer.checkpoint.files import exists, expand
+from aioinfer.checkpoint.files import CONFIG_FILE, exists, expand
 from aioinfer.checkpoint.hub.download import Blobs, tracked
 from aioinfer.checkpoint.hub.errors import explained, token
 from aioinfer.checkpoint.quiet import silence
@@ -95,9 +95,11 @@ class HubRepo:
         return self._root / ".aioinfer" / f"{self._commit}.json"
 
     def _cached_commit(self) -> str | None:
+        """A branch stays at its commit only once something has come from it."""
         commit = self._revision
         with suppress(OSError, ValueError):
-            commit = (self._root / "refs" / self._revision).read_text().strip()
+            pinned = (self._root / "refs" / self._revision).read_text().strip()
+            commit = pinned if (self._root / "snapshots" / pinned).is_dir() else commit
         return commit if _COMMIT.fullmatch(commit) else None
 
     def _explained(self) -> AbstractContextManager[None]:
@@ -107,15 +109,9 @@ class HubRepo:
         if self._listing is not None:
             return self._listing
         with self._explained():
-            info = HfApi().model_info(
-                self._name,
-                revision=self._commit or self._revision,
-                files_metadata=True,
-                token=token(),
-                timeout=_TIMEOUT_SECONDS,
-            )
-            if not _COMMIT.fullmatch(info.sha or ""):
-                raise ValueError("its answer names no commit")
+            info = self._info(self._commit or self._revision)
+            if self._commit is None:
+                info = self._as_served(info)
         self._progress.tick()
         self._listing = {file.rfilename: file for file in info.siblings or ()}
         with suppress(OSError):  # a read-only cache may hold all that is needed
@@ -124,6 +120,30 @@ class HubRepo:
                 _write(self._root / "refs" / self._revision, self._commit.encode())
             _write(self._listing_file, orjson.dumps(list(self._listing)))
         return self._listing
+
+    def _info(self, revision: str) -> ModelInfo:
+        info = HfApi().model_info(
+            self._name,
+            revision=revision,
+            files_metadata=True,
+            token=token(),
+            timeout=_TIMEOUT_SECONDS,
+        )
+        if not _COMMIT.fullmatch(info.sha or ""):
+            raise ValueError("its answer names no commit")
+        return info
+
+    def _as_served(self, info: ModelInfo) -> ModelInfo:
+        """A mirror caches listings and files apart, so it may list a commit that it lacks."""
+        if not (names := [file.rfilename for file in info.siblings or ()]):
+            return info
+        name = CONFIG_FILE if CONFIG_FILE in names else names[0]
+        url = hf_hub_url(self._name, name, revision=self._revision)
+        with suppress(HfHubHTTPError):  # the download will meet it too, and explain it or wait
+            commit = get_hf_file_metadata(url, token(), _TIMEOUT_SECONDS).commit_hash
+            if commit and commit != info.sha:
+                return self._info(commit)
+        return info
 
     def _require_room(self, files: list[RepoSibling]) -> None:
         self._root.mkdir(parents=True, exist_ok=True)
