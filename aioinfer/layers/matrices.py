@@ -27,21 +27,15 @@ def fbgemm_float16(weight: Tensor, bias: Tensor | None) -> Matrix:
 
 
 def onednn(weight: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.bfloat16) -> Matrix:
-    """For processors that multiply bfloat16 in hardware."""
+    """For Arm processors that multiply bfloat16 in hardware. It rounds x to 8 bits."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype))
     bias = None if bias is None else bias.to(dtype)
     multiply = torch.ops.mkldnn._linear_pointwise.default
     return lambda x: multiply(x.to(dtype), packed, bias, "none", [], "").to(x.dtype)
 
 
-def has_amx() -> bool:
-    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_amx_tile_supported())
-
-
 def fastest_on_this_cpu() -> Packing:
     """torch's best 16-bit format for float32 activations, or float32 itself where there is none."""
-    if has_amx():
-        return onednn
     if "fbgemm" in torch.backends.quantized.supported_engines and torch.cpu._is_avx2_supported():
         return fbgemm_float16
     return onednn if torch.ops.mkldnn._is_mkldnn_bf16_supported() else dense

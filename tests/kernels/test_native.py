@@ -10,6 +10,7 @@ import torch
 from aioinfer.device import Device
 from aioinfer.kernels import reference
 from aioinfer.kernels.native import Native
+from aioinfer.kernels.native.binding import bind
 from aioinfer.kernels.native.library import load_library
 from aioinfer.kernels.native.tape import Recorder
 from aioinfer.kernels.quantized import ExpertWeights, Layout
@@ -58,10 +59,16 @@ def test_without_a_compiler_torch_gives_the_same_tokens(
 def test_products_with_packed_weights(outputs, inputs):
     weight, bias = torch.randn(outputs, inputs).bfloat16(), torch.randn(outputs)
     product = Native().matrix(weight, bias)
-    for tokens in [*range(1, 15), 100]:
+    for tokens in [*range(18), 32, 33, 49, 200]:
         x = torch.randn(inputs, tokens).T
         expected = torch.nn.functional.linear(x.double(), weight.double(), bias.double())
         torch.testing.assert_close(product(x), expected.float(), atol=1e-3, rtol=1e-5)
+
+
+def test_products_where_linux_refuses_amx(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: False)
+    assert not bind().has_amx
+    test_products_with_packed_weights(33, 7)
 
 
 def test_experts_in_bfloat16():
@@ -79,6 +86,7 @@ BUILDS = [
     ("gcc", "-march=x86-64", "sse2"),
     ("gcc", "-march=x86-64-v3", "avx2"),
     ("gcc", "-march=x86-64-v4", "avx512vl"),
+    ("gcc", "-march=sapphirerapids", "amx_bf16"),
     ("gcc", "-march=native -DLANES=16", "sse2"),
     ("clang", "-march=native", "sse2"),
 ]
