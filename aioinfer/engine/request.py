@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Literal, Self
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from aioinfer.engine.sequence import FinishReason
 from aioinfer.errors import ContextLengthError, RequestError
+from aioinfer.fairness import CLIENT, Client
 from aioinfer.messages import Logprob, Sampling
 from aioinfer.multimodal.crops import ImageSpan
 from aioinfer.text.chat import Tool
@@ -70,7 +71,7 @@ class Request(Struct, frozen=True, kw_only=True):
     n: int = 1
     """Choices for each prompt."""
     max_tokens: int | None = None
-    """None allows as many as fit, or the model's default."""
+    """Cut to what fits beside the prompt. None allows as many as fit, or the model's default."""
     sampling: Sampling = Sampling()
     allowed_token_ids: Collection[int] = ()
     seed: int | None = None
@@ -88,6 +89,7 @@ class Request(Struct, frozen=True, kw_only=True):
     adapter: str | None = None
     priority: int = 0
     cache_salt: str = ""
+    client: Client = field(default_factory=CLIENT.get)
     prompt_field: str = "prompt"
     """What the caller calls the prompts, for errors to name."""
 
@@ -115,7 +117,9 @@ class Request(Struct, frozen=True, kw_only=True):
         """Refuse here all that would fail in a step, or could never finish."""
         field, how = self.prompt_field, self.sampling
         check_choices(self.choices, field)
-        reply = max(1, how.min_tokens) if self.max_tokens is None else self.max_tokens
+        if self.max_tokens is not None and how.min_tokens > self.max_tokens:
+            raise RequestError("`min_tokens` is more than `max_tokens`.", "min_tokens")
+        reply = 0 if self.max_tokens == 0 else max(1, how.min_tokens)
         for prompt in self.prompts:
             if not prompt:
                 raise RequestError("A prompt is empty.", field)
@@ -128,8 +132,6 @@ class Request(Struct, frozen=True, kw_only=True):
         if self.thinking_budget is not None and self.allowed_token_ids:
             message = "`allowed_token_ids` could leave no token with which to end the thought."
             raise RequestError(message, "allowed_token_ids")
-        if how.min_tokens > reply:
-            raise RequestError("`min_tokens` is more than `max_tokens`.", "min_tokens")
         check_size(self.prompt_tokens, MAX_PROMPT_TOKENS, "prompt tokens (times `n`)", field)
         check_size(
             self._logprobs(max_length),
@@ -145,7 +147,8 @@ class Request(Struct, frozen=True, kw_only=True):
 
     def _logprobs(self, max_length: int) -> int:
         drawn, given = self.sampling.logprobs, self.sampling.prompt_logprobs
-        replies = self.choices * (max_length if self.max_tokens is None else self.max_tokens)
+        longest = max_length if self.max_tokens is None else min(self.max_tokens, max_length)
+        replies = self.choices * longest
         scored = ((drawn, replies), (given, self.prompt_tokens))
         return sum((count + 1) * tokens for count, tokens in scored if count is not None)
 
@@ -157,6 +160,7 @@ class PoolingRequest(Struct, frozen=True, kw_only=True):
     adapter: str | None = None
     priority: int = 0
     cache_salt: str = ""
+    client: Client = field(default_factory=CLIENT.get)
     prompt_field: str = "input"
 
     @property

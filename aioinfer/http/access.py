@@ -40,7 +40,7 @@ def _digest(key: str) -> bytes:
 
 class Cors:
     def __init__(self, config: Config) -> None:
-        self._origins = config.allowed_origins
+        self._origins = ("*",) if config.allowed_origins is None else config.allowed_origins
         self._methods = [method.upper() for method in config.allowed_methods]
         self._headers = [name.lower() for name in (*config.allowed_headers, "content-type")]
         self._credentials = config.allow_credentials

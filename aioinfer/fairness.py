@@ -1,0 +1,112 @@
+"""Who a request is from, and the means to keep one client from taking all of a shared resource."""
+
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import partial
+from threading import Lock
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+T = TypeVar("T")
+
+
+class Client(Struct, frozen=True):
+    name: str = ""
+    """What shares are counted by: the API key if the server has several, or else the address."""
+    key: str = ""
+    """A label for the client's API key, which is not the secret itself."""
+    cache_scope: str = ""
+    """Part of every cache's keys, since a hit tells a client what another has sent."""
+    data_parallel_rank: int | None = None
+    """The replica that the client asked for."""
+
+
+CLIENT: ContextVar[Client] = ContextVar("client", default=Client())  # noqa: B039 - it is frozen
+"""The server sets this in each request's task. All callers of the library are one client."""
+
+
+class Shares:
+    """How much of a limited resource each client holds.
+
+    A lone client may use the whole limit. What it holds beyond half does not count against other
+    clients, so they always find room, and the total stays within 1.5 times the limit.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.total = 0
+        self._limit = limit
+        self._held: Counter[str] = Counter()
+
+    def add(self, client: str, amount: int) -> None:
+        """A negative amount gives it back."""
+        self.total += amount
+        self._held[client] += amount
+        if not self._held[client]:
+            del self._held[client]
+
+    def has_room(self, client: str, amount: int, used: int | None = None) -> bool:
+        """`used` is the part of the total that counts towards the limit, if not all of it does."""
+        used = self.total if used is None else used
+        if used + amount <= self._limit:
+            return True
+        largest = max((held for name, held in self._held.items() if name != client), default=0)
+        return used + amount - max(0, min(largest, used) - self._limit // 2) <= self._limit
+
+
+class FairExecutor(Executor):
+    """A thread pool at which clients take turns, so that none waits behind another's backlog."""
+
+    def __init__(self, threads: int, name: str) -> None:
+        self._threads = ThreadPoolExecutor(threads, name)
+        self._lock = Lock()
+        self._turns: deque[str] = deque()
+        self._queues: dict[str, dict[Future[Any], Callable[[], Any]]] = {}
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        client, future = CLIENT.get().name, Future[T]()
+        with self._lock:
+            self._threads.submit(self._run_next)
+            if client not in self._queues:
+                self._queues[client] = {}
+                self._turns.append(client)
+            self._queues[client][future] = partial(fn, *args, **kwargs)
+        future.add_done_callback(partial(self._forget, client))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        with self._lock:
+            queued = [future for queue in self._queues.values() for future in queue]
+        for future in queued if cancel_futures else ():
+            future.cancel()
+        self._threads.shutdown(wait)
+
+    def _forget(self, client: str, future: Future[Any]) -> None:
+        """Free a cancelled job's input at once, or clients that leave could pile up any amount."""
+        with self._lock:
+            self._queues.get(client, {}).pop(future, None)
+
+    def _take(self) -> tuple[Future[Any], Callable[[], Any]] | None:
+        with self._lock:
+            while self._turns:
+                client = self._turns.popleft()
+                if queue := self._queues[client]:
+                    self._turns.append(client)
+                    future = next(iter(queue))
+                    return future, queue.pop(future)
+                del self._queues[client]
+        return None
+
+    def _run_next(self) -> None:
+        if (job := self._take()) is None:
+            return
+        future, work = job
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+            finally:
+                del job, future, work  # an error's traceback holds this frame
