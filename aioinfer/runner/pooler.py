@@ -41,8 +41,6 @@ class Pooler:
         positions = np.arange(len(owners)) + (computed - counts.cumsum())[owners]
         lines = np.flatnonzero((first[owners] <= positions) & (positions < end[owners]))
         upload = self._device.upload
-        if fresh := [each.row for each in step.admitted if each.pooling]:
-            self._sums.index_fill_(0, upload(np.array(fresh)), 0)
         self._sums.index_add_(0, upload(rows[owners[lines]]), hidden[upload(lines)].float())
 
         if not len(done := np.flatnonzero(computed == lengths)):
@@ -59,6 +57,9 @@ class Pooler:
             end = each.length
             spans = {"last": (end - 1, end, end), "mean": (0, end, end), "cls": (0, 1, end)}
             self._spans[each.row] = spans[each.pooling] if each.pooling else 0
+        # A row may compute nothing in the step that admits it, as while its blocks are loading.
+        if fresh := [each.row for each in admitted if each.pooling]:
+            self._sums.index_fill_(0, self._device.upload(np.array(fresh)), 0)
 
     def _finish(self, means: Tensor) -> Tensor:
         if (classify := self._model.classifier) is None:
