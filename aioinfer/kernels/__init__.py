@@ -12,7 +12,7 @@ from torch import Tensor
 from aioinfer.batch import Batch, LowRank, SamplingMetadata
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels.mla import AttendLatent, Parts, Select
-from aioinfer.kernels.quantized import ExpertWeights, Quantized
+from aioinfer.kernels.quantized import ExpertWeights, Weight
 from aioinfer.kernels.recurrence import ScanInputs
 from aioinfer.messages import Speculation
 from aioinfer.mlp_specs import Activation, Routing
@@ -118,7 +118,7 @@ class Kernels(Protocol):
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         """To [tokens, size], from [tokens, 2 * size] with the gates first if it has gates."""
 
-    def multiply(self, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+    def multiply(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         """[tokens, inputs] to [tokens, outputs], as `F.linear` with the dequantized weight."""
 
     def route(

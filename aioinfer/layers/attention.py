@@ -72,19 +72,18 @@ class Attention:
                 weights = torch.stack([qk_norm.weights[0], qk_norm.weights[1] / k_scale])
                 self._qk_norm = weights, qk_norm.eps
             self._factors = torch.tensor(factors, dtype=b.dtype, device=b.weights.device)[:, None]
-        b.uses(
-            AttentionShape(
-                heads=queries, kv_heads=kv, head_dim=head_dim, spec=spec, sinks=sinks is not None
-            ),
-            RopeAndCacheShape(
-                heads=queries,
-                kv_heads=kv,
-                head_dim=head_dim,
-                rotary_dim=0 if rope is None else 2 * len(rope.frequencies),
-                qk_norm=qk_norm is not None,
-                float32_norm=qk_norm is not None and qk_norm.weights.dtype != b.dtype,
-            ),
+        self._attention_shape = AttentionShape(
+            heads=queries, kv_heads=kv, head_dim=head_dim, spec=spec, sinks=sinks is not None
         )
+        self._rope_shape = RopeAndCacheShape(
+            heads=queries,
+            kv_heads=kv,
+            head_dim=head_dim,
+            rotary_dim=0 if rope is None else 2 * len(rope.frequencies),
+            qk_norm=qk_norm is not None,
+            float32_norm=qk_norm is not None and qk_norm.weights.dtype != b.dtype,
+        )
+        b.uses(self._attention_shape, self._rope_shape)
 
     def __call__(self, qkv: Tensor, ctx: ForwardContext) -> Tensor:
         if self.cache is None:
@@ -95,11 +94,13 @@ class Attention:
         if self._factors is not None:
             qkv = qkv * self._factors
         batch, cos_sin = self._rotations(ctx.batches[own.group], ctx)
-        queries = ctx.kernels.rope_and_cache(qkv, batch, cos_sin, cache, *self._qk_norm)
-        output = ctx.attend(own.group)(queries, cache, self._spec, self._sinks)
+        rope_and_cache = ctx.kernels[self._rope_shape].rope_and_cache
+        queries = rope_and_cache(qkv, batch, cos_sin, cache, *self._qk_norm)
+        attend = ctx.attend(self._attention_shape, own.group)
+        output = attend(queries, cache, self._spec, self._sinks)
         if self._spec.whole_images and batch.images and (spans := batch.images.spans):
             both_ways = replace(self._spec, causal=False)
-            attend = ctx.attend_within_images(own.group)
+            attend = ctx.attend_within_images(self._attention_shape, own.group)
             output[spans.tokens] = attend(queries[spans.tokens], cache, both_ways, self._sinks)
         output = output.flatten(1)
         return output if self._v_scale == 1 else output.mul_(self._v_scale)

@@ -166,7 +166,9 @@ class Builder:
         rows = range(own.start, min(own.stop, vocabulary.size))
         projection = Projection((Part(matrix, rows),), range(inputs))
         self._count(projection, self._note_matrices([projection]), 1, 0)
-        self.uses(QuantizedProductShape(layout=format.layout))
+        shape = QuantizedProductShape(layout=format.layout, outputs=len(rows), inputs=inputs)
+        self.manifest.quantized_head = shape
+        self.uses(shape)
         if self.weights is None:
             return torch.empty((len(rows), inputs), device=_META)
         return self.weights.matrix(projection, format)

@@ -7,19 +7,22 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 
 from aioinfer.batch import Batch, LayerCache
-from aioinfer.kernels import Adapt, Attend, Kernels
+from aioinfer.kernels import Adapt, Attend
+from aioinfer.kernels.shapes import KernelShape
+from aioinfer.kernels.table import KernelTable
 
 Plan = TypeVar("Plan")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ForwardContext:
-    kernels: Kernels
+    kernels: KernelTable
     batches: Sequence[Batch]
     """One for each cache group. They differ only in where things are cached."""
     caches: Sequence[LayerCache]
     """By the indices that `Builder.cache` gave."""
-    adapt: Adapt | None
+    adapt: Callable[[KernelShape], Adapt] | None
+    """From a projection's `LoRAShape` to its adapter kernel. None in a step with no adapters."""
     _plans: dict[tuple[object, int], Any]
     shared: dict[str, Tensor] = field(default_factory=dict)
     """What a layer leaves for later ones, such as the keys that an indexer selected."""
@@ -30,15 +33,15 @@ class ForwardContext:
             self._plans[backend, group] = backend(self.batches[group])
         return cast(Plan, self._plans[backend, group])
 
-    def attend(self, group: int) -> Attend:
-        return self.plan(self.kernels.plan_attention, group)
+    def attend(self, shape: KernelShape, group: int) -> Attend:
+        return self.plan(self.kernels[shape].plan_attention, group)
 
-    def attend_within_images(self, group: int) -> Attend:
-        return self.plan(self._plan_spans, group)
-
-    def _plan_spans(self, batch: Batch) -> Attend:
+    def attend_within_images(self, shape: KernelShape, group: int) -> Attend:
+        batch, backend = self.batches[group], self.kernels[shape].plan_attention
         assert batch.images and batch.images.spans
-        return self.kernels.plan_attention(batch.of_spans(batch.images.spans))
+        if (key := ((backend, "images"), group)) not in self._plans:
+            self._plans[key] = backend(batch.of_spans(batch.images.spans))
+        return cast(Attend, self._plans[key])
 
 
 Module = Callable[[Tensor, ForwardContext], Tensor]

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aioinfer.kernels import Kernels
 from aioinfer.kernels.quantized import Quantized, Weight
+from aioinfer.kernels.table import KernelTable
 from aioinfer.layers.builder import Builder
 from aioinfer.parallel import Split
 
@@ -32,7 +32,9 @@ class ParallelLMHead:
     def __init__(self, b: Builder, weight: Weight, vocab_size: int, soft_cap: float | None) -> None:
         self._quantized: Quantized | None = None
         if not isinstance(weight, Tensor):
+            assert b.manifest.quantized_head is not None
             self._quantized = weight
+            self._shape = b.manifest.quantized_head
         elif weight.is_cpu or weight.dtype == torch.float32:
             self._matrix = b.pack(weight, None)
         else:  # cuBLAS sums in float32 anyway, so this saves a rounding and a pass over the logits
@@ -41,9 +43,11 @@ class ParallelLMHead:
         self._collectives = b.collectives
         self._vocab_size, self._cap = vocab_size, soft_cap
 
-    def __call__(self, hidden: Tensor, kernels: Kernels) -> Tensor:
-        weight = self._quantized
-        own = self._matrix(hidden) if weight is None else kernels.multiply(hidden, weight, None)
+    def __call__(self, hidden: Tensor, kernels: KernelTable) -> Tensor:
+        if self._quantized is None:
+            own = self._matrix(hidden)
+        else:
+            own = kernels[self._shape].multiply(hidden, self._quantized, None)
         if self._missing:
             own = F.pad(own, (0, self._missing))
         logits = self._collectives.all_gather(own)[:, : self._vocab_size].float().contiguous()

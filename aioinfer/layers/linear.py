@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from aioinfer.kernels.shapes.products import QuantizedProductShape
+from aioinfer.kernels.quantized import Weight
+from aioinfer.kernels.shapes.products import product_shape
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
+from aioinfer.layers.lora import lora_shapes
 from aioinfer.layers.manifest import Projection
 from aioinfer.layers.matrices import Matrix, dense
 from aioinfer.parallel import Heads, Split
@@ -18,19 +20,28 @@ class Linear:
 
     def __init__(self, b: Builder, projection: Projection, bias: Tensor | None) -> None:
         weight, format = b.matrix(projection)
-        if isinstance(weight, Tensor):
-            self._matrix, self._quantized = b.pack(weight, bias), None
-        else:
-            self._quantized = weight, bias
-        if format is not None:
-            b.uses(QuantizedProductShape(layout=format.layout, bias=bias is not None))
-        self._low_rank = b.adapters.low_rank(projection) if b.adapters else None
+        self._weight: Weight | None = weight
+        self._bias = bias
+        layout = format.layout if format else None
+        self._shape = product_shape(
+            layout, projection.rows, len(projection.columns), bias is not None
+        )
+        b.uses(self._shape)
+        if isinstance(weight, Tensor) and b.pack is not dense:
+            self._weight = None
+            self._packed = b.pack(weight, bias)
+        self._low_rank = None
+        if b.adapters is not None:
+            self._low_rank = b.adapters.low_rank(projection)
+            [self._lora_shape] = lora_shapes([projection], self._low_rank.up.shape[1])
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        quantized = self._quantized
-        y = self._matrix(x) if quantized is None else ctx.kernels.multiply(x, *quantized)
+        if self._weight is None:
+            y = self._packed(x)
+        else:
+            y = ctx.kernels[self._shape].multiply(x, self._weight, self._bias)
         if ctx.adapt is not None and self._low_rank is not None:
-            ctx.adapt(y, x, self._low_rank)
+            ctx.adapt(self._lora_shape)(y, x, self._low_rank)
         return y
 
 

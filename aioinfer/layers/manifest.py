@@ -40,6 +40,8 @@ class Manifest:
     """What every token goes through, which is what an adapter may change."""
     caches: list[CacheSpec] = field(default_factory=list)
     kernels: set[KernelShape] = field(default_factory=set)
+    quantized_head: KernelShape | None = None
+    """The product of `lm_head`, if that is quantized."""
     parameters: int = 0
     """This rank's, as are the sizes below."""
     quantized_parameters: int = 0

@@ -42,10 +42,12 @@ class MLP:
         self._up = ColumnParallelLinear(b, hidden_size, *((up, units) for up in ups), bias=bias)
         self._down = RowParallelLinear(b, down, units, hidden_size, bias, reduce)
         self._activation = activation
-        b.uses(ActivationShape(size=len(units.own), activation=activation))
+        self._shape = ActivationShape(size=len(units.own), activation=activation)
+        b.uses(self._shape)
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        return self._down(ctx.kernels.activate(self._up(x, ctx), self._activation), ctx)
+        activate = ctx.kernels[self._shape].activate
+        return self._down(activate(self._up(x, ctx), self._activation), ctx)
 
 
 class PlainMLP:

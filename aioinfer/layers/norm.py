@@ -22,12 +22,13 @@ def norm_weight(b: Builder, size: int, offset: float = 0.0) -> Tensor:
 class RMSNorm:
     def __init__(self, b: Builder, size: int, eps: float, offset: float = 0.0) -> None:
         self._weight, self._eps = norm_weight(b, size, offset), eps
-        b.uses(RMSNormShape(size=size, float32_weight=bool(offset)))
+        self._shape = RMSNormShape(size=size, float32_weight=bool(offset))
+        b.uses(self._shape)
 
     def __call__(
         self, x: Tensor, residual: Tensor | None, ctx: ForwardContext
     ) -> tuple[Tensor, Tensor]:
-        return ctx.kernels.add_rms_norm(x, residual, self._weight, self._eps)
+        return ctx.kernels[self._shape].add_rms_norm(x, residual, self._weight, self._eps)
 
 
 class LayerNorm:

@@ -84,19 +84,18 @@ class Recurrence:
         self._dt_bias, self._A = head_param("dt_bias"), -head_param("A_log").exp()
         self._D = None if delta_rule else head_param("D")
         groups, size = norm_weight.shape
-        b.uses(
-            CausalConvShape(channels=channels, stride=stride, bias=conv_bias),
-            ScanShape(
-                heads=own,
-                key_heads=own_keys,
-                key_dim=spec.key_dim,
-                value_dim=spec.value_dim,
-                delta_rule=delta_rule,
-            ),
-            GatedRMSNormShape(
-                groups=groups, size=size, gate_stride=stride, gate_first=self._gate_first
-            ),
+        self._conv_shape = CausalConvShape(channels=channels, stride=stride, bias=conv_bias)
+        self._scan_shape = ScanShape(
+            heads=own,
+            key_heads=own_keys,
+            key_dim=spec.key_dim,
+            value_dim=spec.value_dim,
+            delta_rule=delta_rule,
         )
+        self._norm_shape = GatedRMSNormShape(
+            groups=groups, size=size, gate_stride=stride, gate_first=self._gate_first
+        )
+        b.uses(self._conv_shape, self._scan_shape, self._norm_shape)
 
     def __call__(
         self, qkvz: Tensor, dt: Tensor, beta: Tensor | None, ctx: ForwardContext
@@ -104,7 +103,8 @@ class Recurrence:
         spec, kernels, own = self._spec, ctx.kernels, ctx.caches[self._cache]
         conv_state, scan_state = own.tensors
         qkv, gate = qkvz.split([sum(self._sizes), self._sizes[2]], 1)
-        qkv = ctx.plan(kernels.plan_causal_conv1d, own.group)(qkv, *self._conv, conv_state)
+        convolve = ctx.plan(kernels[self._conv_shape].plan_causal_conv1d, own.group)
+        qkv = convolve(qkv, *self._conv, conv_state)
         queries, keys, values = qkv.split(self._sizes, 1)
         inputs = ScanInputs(
             queries.unflatten(1, (-1, spec.key_dim)),
@@ -116,5 +116,7 @@ class Recurrence:
             self._D,
             beta,
         )
-        x = ctx.plan(kernels.plan_scan, own.group)(inputs, scan_state).flatten(1)
-        return kernels.gated_rms_norm(x, gate, self._norm_weight, spec.norm_eps, self._gate_first)
+        scan = ctx.plan(kernels[self._scan_shape].plan_scan, own.group)
+        x = scan(inputs, scan_state).flatten(1)
+        gated_rms_norm = kernels[self._norm_shape].gated_rms_norm
+        return gated_rms_norm(x, gate, self._norm_weight, spec.norm_eps, self._gate_first)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
@@ -9,7 +10,9 @@ from torch import Tensor
 
 from aioinfer.batch import Batch, LayerCache
 from aioinfer.config import DType
-from aioinfer.kernels import Kernels, reference
+from aioinfer.kernels import Adapt, reference
+from aioinfer.kernels.shapes import KernelShape
+from aioinfer.kernels.table import KernelTable, UniformTable
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.matrices import Matrix
@@ -69,15 +72,15 @@ class Network(ABC):
         self.adapters = b.adapters
         self.cache_specs = b.manifest.caches
         self._max_length = b.max_length
-        self._kernels: Kernels = reference
+        self._kernels: KernelTable = UniformTable(reference)
 
     @property
-    def kernels(self) -> Kernels:
+    def kernels(self) -> KernelTable:
         """Layers take them from here at every step, so they can be replaced after loading."""
         return self._kernels
 
     @kernels.setter
-    def kernels(self, kernels: Kernels) -> None:
+    def kernels(self, kernels: KernelTable) -> None:
         self._kernels = kernels
         if self.drafter is not None:
             self.drafter.kernels = kernels
@@ -93,9 +96,19 @@ class Network(ABC):
         """Return [tokens, hidden]. `stream` is the stage before's, and may be overwritten."""
 
     def context(self, batches: Sequence[Batch], caches: Sequence[LayerCache]) -> ForwardContext:
-        kernels, slots, adapt = self.kernels, batches[0].adapters, None
+        slots = batches[0].adapters
         if self.spec.encoder:
             batches = [batches[0].of_whole_texts(self._max_length)]
+        adapt = None
         if self.adapters is not None and slots is not None:
-            adapt = kernels.plan_adapters(slots, self.adapters.ranks)
-        return ForwardContext(kernels, batches, caches, adapt, {})
+            adapt = partial(self._plan_adapters, {}, slots, self.adapters.ranks)
+        return ForwardContext(self.kernels, batches, caches, adapt, {})
+
+    def _plan_adapters(
+        self, plans: dict[object, Adapt], slots: Tensor, ranks: Tensor, shape: KernelShape
+    ) -> Adapt:
+        """Projections whose shapes have the same kernel share one plan in a step."""
+        backend = self.kernels[shape].plan_adapters
+        if backend not in plans:
+            plans[backend] = backend(slots, ranks)
+        return plans[backend]

@@ -19,6 +19,7 @@ from aioinfer.errors import FaultError
 from aioinfer.kernels import Kernels, reference
 from aioinfer.kernels.selection import KERNELS, LOGITS_TOLERANCE, centered, row_errors
 from aioinfer.kernels.shapes import KernelShape
+from aioinfer.kernels.table import UniformTable
 from aioinfer.messages import Admission, Limits, Sampling, Step
 from aioinfer.models.network import Network
 from aioinfer.runner.fallbacks import Fallbacks
@@ -61,10 +62,10 @@ class LogitsCheck:
         model, fallbacks = self._model, self._fallbacks
 
         def error_with(kernels: Kernels) -> float:
-            model.kernels = kernels
+            model.kernels = UniformTable(kernels)
             return self._error(runner)
 
-        model.kernels = reference
+        model.kernels = UniformTable(reference)
         if (wanted := self._logits(runner, [(LENGTH, LENGTH)])) is not None:
             if wanted.isfinite().all():
                 self._wanted = wanted.cpu()
@@ -91,7 +92,7 @@ class LogitsCheck:
                 error = 0
         # Padding changes the rounding, and what passed narrowly must not then fail by chance.
         self._tolerance = max(self._tolerance, 2 * error)
-        model.kernels = fallbacks.kernels
+        model.kernels = UniformTable(fallbacks.kernels)
 
     def of_graphs(self, runner: ModelRunner) -> None:
         """On the runner that will serve, which thereby also loads the code that requests need."""

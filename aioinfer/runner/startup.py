@@ -17,6 +17,7 @@ from aioinfer.kernels.compile_cache import writable_cache
 from aioinfer.kernels.native import Native
 from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.shapes.sampling import PromptLookupShape, SamplingShape
+from aioinfer.kernels.table import UniformTable
 from aioinfer.layers import matrices
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.lora import AdapterTable, lora_shapes
@@ -70,7 +71,7 @@ class Startup:
             manifest = manifest_of(self.spec, self.parallel, *types, stored=index)
             kernels = self._choose_kernels(manifest)
             model = model or self._load_model(manifest, index, kernels)
-            model.kernels = kernels
+            model.kernels = UniformTable(kernels)
             check = self._check_logits(model, manifest)
             if limits is None:
                 limits = self._choose_limits(model, manifest)
@@ -196,7 +197,11 @@ class Startup:
         )
         if not self.device.is_gpu:
             is_eager = self.config.enforce_eager or self.spec.via_transformers
-            if isinstance(model.kernels, Native) and self.parallel.tp_size == 1 and not is_eager:
+            if (
+                isinstance(self.fallbacks.kernels, Native)
+                and self.parallel.tp_size == 1
+                and not is_eager
+            ):
                 runner.graphs.use_tapes()
             return runner
         # Largest first, so that the others fit in the memory that torch has then cached.

@@ -13,7 +13,7 @@ from aioinfer.kernels import Kernels
 from aioinfer.kernels.cases import Cases
 
 
-class KernelShape(Struct, frozen=True):
+class KernelShape(Struct, frozen=True, cache_hash=True):
     """Plain numbers, so that layers which are alike record one shape between them."""
 
     @property

@@ -1,9 +1,11 @@
-"""Products with quantized weights, and with experts.
+"""Products with dense and quantized weights, and with experts.
 
-Sizes are run-time values, so made-up matrices run the same compiled code as the model's own.
+Sizes are run-time values in Triton, so small made-up matrices run the same compiled code as the
+model's own. cuBLAS picks its kernel by the sizes, so a GPU multiplies the real ones too.
 """
 
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -16,14 +18,32 @@ from aioinfer.mlp_specs import Activation, Routing
 
 _ROWS = (3, 40, 70)  # one for each size of tile
 _LARGE_STEP = 515  # rows that go through torch, and that cuBLAS needs padded
+_FEW_OUTPUTS = 80
+_FEW_INPUTS = 256
 _DEEP = 6 * 256  # inputs for six steps of the deepest tile
 _MOST_SPLITS = 16  # programs that share a row's inputs
 _DISTINCT_EXPERTS = 7  # the rest are copies, since drawing them is slow
 _FLOAT8_SUMS = 2e-2  # an H100 adds 8-bit products with about 14 bits
 
 
+class DenseProductShape(KernelShape, frozen=True, kw_only=True):
+    outputs: int
+    inputs: int
+    bias: bool = False
+
+    kernel = "multiply"
+
+    def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
+        weight = cases.weight(None, self.outputs, self.inputs)
+        bias = cases.normal(self.outputs) if self.bias else None
+        for rows in _ROWS:
+            yield kernels.multiply(cases.normal(rows, self.inputs), weight, bias)
+
+
 class QuantizedProductShape(KernelShape, frozen=True, kw_only=True):
     layout: Layout
+    outputs: int = _FEW_OUTPUTS
+    inputs: int = _FEW_INPUTS
     bias: bool = False
 
     kernel = "multiply"
@@ -33,13 +53,21 @@ class QuantizedProductShape(KernelShape, frozen=True, kw_only=True):
         return _FLOAT8_SUMS if self.layout.kind == "float8" else 0.0
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
-        inputs, outputs = _MOST_SPLITS * _DEEP if cases.pipelined else 256, 80
-        bias = cases.normal(outputs) if self.bias else None
         # With few inputs, one program takes a whole row, and adds the bias itself.
-        for size in dict.fromkeys([inputs, 256]):
-            weight = cases.quantized(self.layout, outputs, size, reordered=True)
+        sizes = [(_FEW_OUTPUTS, _FEW_INPUTS)]
+        if cases.pipelined:
+            sizes += [(_FEW_OUTPUTS, _MOST_SPLITS * _DEEP), (self.outputs, self.inputs)]
+        for outputs, inputs in dict.fromkeys(sizes):
+            weight = cases.quantized(self.layout, outputs, inputs, reordered=True)
+            bias = cases.normal(outputs) if self.bias else None
             for rows in *_ROWS, _LARGE_STEP:
-                yield kernels.multiply(cases.coarse(rows, size), weight, bias)
+                yield kernels.multiply(cases.coarse(rows, inputs), weight, bias)
+
+
+def product_shape(layout: Layout | None, outputs: int, inputs: int, bias: bool) -> KernelShape:
+    if layout is None:
+        return DenseProductShape(outputs=outputs, inputs=inputs, bias=bias)
+    return QuantizedProductShape(layout=layout, outputs=outputs, inputs=inputs, bias=bias)
 
 
 class RouteShape(KernelShape, frozen=True, kw_only=True):
@@ -67,6 +95,7 @@ class FusedMoEShape(KernelShape, frozen=True, kw_only=True):
     top_k: int
     activation: Activation
     layout: Layout | None = None
+    down_layout: Layout | Literal["same"] | None = "same"
     gate_up_bias: bool = False
     down_bias: bool = False
 
@@ -74,8 +103,12 @@ class FusedMoEShape(KernelShape, frozen=True, kw_only=True):
 
     @property
     def least_tolerance(self) -> float:
-        is_float8 = self.layout is not None and self.layout.kind == "float8"
+        is_float8 = any(layout and layout.kind == "float8" for layout in self._layouts)
         return 2 * _FLOAT8_SUMS if is_float8 else 0.0
+
+    @property
+    def _layouts(self) -> tuple[Layout | None, Layout | None]:
+        return self.layout, self.layout if self.down_layout == "same" else self.down_layout
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
         if not cases.pipelined:
@@ -88,9 +121,10 @@ class FusedMoEShape(KernelShape, frozen=True, kw_only=True):
 
     def _mixed(self, kernels: Kernels, cases: Cases, hidden: int, size: int) -> Iterator[Tensor]:
         inner = 2 * size if self.activation.gated else size
+        gate_up_layout, down_layout = self._layouts
         experts = ExpertWeights(
-            self._stack(cases, inner, hidden),
-            self._stack(cases, hidden, size),
+            self._stack(cases, gate_up_layout, inner, hidden),
+            self._stack(cases, down_layout, hidden, size),
             cases.normal(self.experts, inner) if self.gate_up_bias else None,
             cases.normal(self.experts, hidden) if self.down_bias else None,
         )
@@ -103,7 +137,7 @@ class FusedMoEShape(KernelShape, frozen=True, kw_only=True):
             slots = cases.ints([*range(tokens - 1), -1])
             yield kernels.fused_moe(x, ids, weights, slots, experts, self.activation)[:-1]
 
-    def _stack(self, cases: Cases, outputs: int, inputs: int) -> Weight:
+    def _stack(self, cases: Cases, layout: Layout | None, outputs: int, inputs: int) -> Weight:
         distinct = min(self.experts, _DISTINCT_EXPERTS)
-        some = [cases.weight(self.layout, outputs, inputs) for _ in range(distinct)]
+        some = [cases.weight(layout, outputs, inputs) for _ in range(distinct)]
         return stack_experts([some[index % distinct] for index in range(self.experts)])

@@ -109,27 +109,27 @@ class PagedAttention:
             "kv_heads": call.kv_heads,
             "head_dim": call.head_dim,
         }
-        b.uses(
-            AttentionShape(**sizes, spec=call.spec, sinks=call.sinks),
-            RopeAndCacheShape(**sizes, rotary_dim=0),
-        )
+        self._shape = AttentionShape(**sizes, spec=call.spec, sinks=call.sinks)
+        self._rope_shape = RopeAndCacheShape(**sizes, rotary_dim=0)
+        b.uses(self._shape, self._rope_shape)
 
     def __call__(
-        self, given: Arguments, ctx: ForwardContext, chunked: dict[tuple[int, int], Attend]
+        self, given: Arguments, ctx: ForwardContext, chunked: dict[object, Attend]
     ) -> Tensor:
         """`chunked` keeps a step's plans for the layers that follow."""
         call, own = self.call, ctx.caches[self._cache]
         [cache], batch = own.tensors, ctx.batches[own.group]
         parts = (x[0].transpose(0, 1) for x in (given.query, given.key, given.value))
         qkv = torch.cat([F.pad(x, (0, call.head_dim - x.shape[2])) for x in parts], 1)
-        queries = ctx.kernels.rope_and_cache(
+        queries = ctx.kernels[self._rope_shape].rope_and_cache(
             qkv.to(given.value.dtype), batch, None, cache, None, 0.0
         )
         if call.chunk is None:
-            attend = ctx.attend(own.group)
+            attend = ctx.attend(self._shape, own.group)
         else:
-            if (key := (own.group, call.chunk)) not in chunked:
-                chunked[key] = ctx.kernels.plan_attention(_by_chunk(batch, call.chunk))
+            backend = ctx.kernels[self._shape].plan_attention
+            if (key := (backend, own.group, call.chunk)) not in chunked:
+                chunked[key] = backend(_by_chunk(batch, call.chunk))
             attend = chunked[key]
         sinks = None if given.sinks is None else given.sinks.float()
         return attend(queries, cache, call.spec, sinks)[
