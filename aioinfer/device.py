@@ -129,6 +129,9 @@ class CudaDevice(Device):
     def __init__(self, index: int, *, uses_nccl: bool = False) -> None:
         self.id = torch.device("cuda", index)
         torch.cuda.set_device(self.id)
+        # torch prefers cuDNN's attention on Hopper and later. It builds a plan for each new shape,
+        # which would stall every stream at each new image size. The switch is process-wide.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.name = torch.cuda.get_device_name(self.id)
         major, minor = torch.cuda.get_device_capability(self.id)
         self.capability = 10 * major + minor
