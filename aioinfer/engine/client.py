@@ -12,6 +12,7 @@ from aioinfer.engine.lora import Adapter, Adapters
 from aioinfer.engine.request import Handover, PoolingRequest, Request
 from aioinfer.engine.sequence_maker import SequenceMaker
 from aioinfer.errors import AioinferError, OverloadedError, RequestError
+from aioinfer.fairness import CLIENT, Shares
 from aioinfer.messages import Limits
 
 _MOST_PIXEL_BYTES = 4 << 30  # of the requests under way, which keep them in case of a preemption
@@ -35,6 +36,8 @@ class EngineClient(ABC):
         self._sequences = sequences
         self._error: AioinferError | None = None
         self._pixel_bytes = 0
+        self._sequence_shares = Shares(limits.max_rows + config.max_queued_requests)
+        self._token_shares = Shares(config.max_queued_tokens)
 
     @abstractmethod
     def generate(self, request: Request) -> Generation:
@@ -58,10 +61,11 @@ class EngineClient(ABC):
         """An idle server takes any valid request, so a retry can always succeed."""
         if self._error:
             raise self._error
-        config, (running, waiting, waiting_tokens) = self._config, self._backlog()
+        running, waiting, waiting_tokens = self._backlog()
+        client = CLIENT.get().name
         if running + waiting and (
-            running + waiting + sequences > self.limits.max_rows + config.max_queued_requests
-            or (waiting and waiting_tokens + tokens > config.max_queued_tokens)
+            not self._sequence_shares.has_room(client, sequences, used=running + waiting)
+            or (waiting and not self._token_shares.has_room(client, tokens, used=waiting_tokens))
         ):
             raise OverloadedError(
                 f"The queue is full: {running} sequences are running, and "
@@ -81,11 +85,15 @@ class EngineClient(ABC):
 
     def _hold(self, request: Request | PoolingRequest, adapter: Adapter | None) -> None:
         self._pixel_bytes += request.pixel_bytes
+        self._sequence_shares.add(request.client.name, request.choices)
+        self._token_shares.add(request.client.name, request.prompt_tokens)
         if adapter is not None:
             adapter.ref_count += 1
 
     def _let_go(self, request: Request | PoolingRequest, adapter: Adapter | None) -> None:
         self._pixel_bytes -= request.pixel_bytes
+        self._sequence_shares.add(request.client.name, -request.choices)
+        self._token_shares.add(request.client.name, -request.prompt_tokens)
         self.adapters.release(adapter)
 
 

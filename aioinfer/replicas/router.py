@@ -123,6 +123,8 @@ class Router(EngineClient):
         if not (usable := [each for each in ready if not each.is_stalling] or ready):
             return
         request = job.request
+        # The replica that the client named is passed over only while it cannot serve.
+        usable = [x for x in usable if x.index == request.client.data_parallel_rank] or usable
         key = job.adapter.id if job.adapter else 0, request.cache_salt
         images = request.images if isinstance(request, Request) else ()
         hashes = self._policy.hashes(key, request.prompts[0], images)

@@ -20,7 +20,7 @@ _BAD_BODIES = (
     b'{"prompt": "\xff\xfe"}',
     b'{"prompt": [99999999]}',
     b'{"prompt": "a", "max_tokens": 18446744073709551616}',
-    b'{"prompt": "a", "max_tokens": 5000}',
+    b'{"prompt": "a", "min_tokens": 5000}',
     b'{"prompt": "a", "structured_outputs": {"regex": "("}}',
     b"[" * 5000,
 )
