@@ -163,7 +163,10 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = False
     omit_images: Annotated[
         bool,
-        _flag("images", "If the model cannot see, put a note in an image's place, and not a 400."),
+        _flag(
+            "images",
+            "Replace a file, or an image that the model cannot see, with a note. Default: a 400.",
+        ),
     ] = False
     limit_mm_per_prompt: Annotated[
         dict[str, Any] | None,
@@ -172,6 +175,17 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     mm_processor_kwargs: Annotated[
         dict[str, Any] | None,
         _flag("images", "A JSON object of the image processor's settings, such as `max_pixels`."),
+    ] = None
+    trust_request_mm_kwargs: Annotated[
+        bool, _flag("images", "Let a request change those settings, by `mm_processor_kwargs`.")
+    ] = False
+    max_queued_image_bytes: Annotated[
+        Annotated[int, _between(1, 2**50)] | None,
+        _flag(
+            "images",
+            "Memory for the images of requests under way. More get a 429. Default: a sixteenth "
+            "of the host's, and at most 4 GiB.",
+        ),
     ] = None
     allowed_media_domains: Annotated[
         tuple[str, ...], _flag("images", "The hosts that images may be fetched from.")
@@ -259,7 +273,18 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         tuple[str, ...],
         _flag("access", "Keys that clients must send. Default: AIOINFER_API_KEY or VLLM_API_KEY."),
     ] = ()
-    allowed_origins: Annotated[tuple[str, ...], _flag("access", "CORS origins.")] = ("*",)
+    share_prefix_cache: Annotated[
+        bool,
+        _flag("access", "Let all keys use one prefix cache, whose hits show what others sent."),
+    ] = False
+    allowed_origins: Annotated[
+        tuple[str, ...] | None,
+        _flag(
+            "access",
+            "The origins of the web pages that may call, or `*`. Default: pages on loopback, and "
+            "any that sends a key.",
+        ),
+    ] = None
     allowed_methods: Annotated[tuple[str, ...], _flag("access", "CORS methods.")] = ("*",)
     allowed_headers: Annotated[tuple[str, ...], _flag("access", "CORS headers.")] = ("*",)
     allow_credentials: Annotated[bool, _flag("access", "Allow CORS with credentials.")] = False

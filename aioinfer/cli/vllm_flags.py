@@ -149,7 +149,7 @@ IGNORED = {
         mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-path= mm-encoder-tp-mode=
         mm-hasher-algorithm= mm-ipc-gpu-memory-gb= mm-processor-cache-gb= mm-processor-cache-type=
         mm-processor-device= mm-shm-cache-buffer-name=
-        mm-shm-cache-max-object-size-mb= mm-tensor-ipc= skip-mm-profiling trust-request-mm-kwargs
+        mm-shm-cache-max-object-size-mb= mm-tensor-ipc= skip-mm-profiling
         video-pruning-method= video-pruning-rate=""",
     "details of a feature that is missing or refused": """
         cohere-format= cohere-is-reasoning-model collect-detailed-traces=...
