@@ -18,6 +18,7 @@ from torch import Tensor
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.config import Count
 from aioinfer.errors import UnsupportedError
+from aioinfer.kernels.shapes.pointwise import RMSNormShape
 from aioinfer.layers.attention import Attention, QKNorm
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
@@ -131,6 +132,8 @@ class Experts:
     def __init__(self, spec: Gemma4Spec, moe: MoESpec, b: Builder) -> None:
         hidden, router = spec.hidden_size, b / "router"
         self._router_scale, self._eps = router.param("scale", hidden) * hidden**-0.5, spec.norm_eps
+        self._norm_shape = RMSNormShape(size=hidden)
+        b.uses(self._norm_shape)
         scales = router.param("per_expert_scale", moe.count, dtype=torch.float32)
         self._router = Router(router / "proj", hidden, moe.count, moe.routing, expert_scales=scales)
         self._before = _norm(spec, b / "pre_feedforward_layernorm_2")
@@ -142,7 +145,8 @@ class Experts:
         self._collectives = b.collectives
 
     def __call__(self, dense: Tensor, stream: Tensor, ctx: ForwardContext) -> Tensor:
-        for_router, _ = ctx.kernels.add_rms_norm(stream, None, self._router_scale, self._eps)
+        add_rms_norm = ctx.kernels[self._norm_shape].add_rms_norm
+        for_router, _ = add_rms_norm(stream, None, self._router_scale, self._eps)
         y = self._experts(self._before(stream, None, ctx)[0], *self._router(for_router, ctx), ctx)
         y, _ = self._after(self._collectives.all_reduce(y), None, ctx)
         return y.add_(self._after_dense(dense, None, ctx)[0])

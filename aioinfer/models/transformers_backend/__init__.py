@@ -138,7 +138,7 @@ class TransformersModel(Network):
         on_layer: Callable[[], None],
     ) -> Tensor:
         ctx, layers, batch = self.context(batches, caches), iter(self._layers), batches[0]
-        chunked: dict[tuple[int, int], Attend] = {}
+        chunked: dict[object, Attend] = {}
 
         def attend(given: Arguments) -> Tensor:
             on_layer()
