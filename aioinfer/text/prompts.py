@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -10,6 +9,7 @@ from typing import Any, Literal, TypeVar
 from msgspec.structs import replace
 
 from aioinfer.errors import ContextLengthError, RequestError
+from aioinfer.fairness import FairExecutor
 from aioinfer.text.chat import Conversation
 from aioinfer.text.framing import Frame, lengths_within
 from aioinfer.text.rendering import render, render_around_images
@@ -54,9 +54,9 @@ class Prompter:
         self._variables = variables or {}  # the template's, unless a conversation has its own
         self._tokenizer = tokenizer
         self._max_length = max_length
-        self._small = ThreadPoolExecutor(1, "tokenize-small")
-        self._large = ThreadPoolExecutor(2, "tokenize-large")
-        self._counting = ThreadPoolExecutor(1, "tokenize-count")  # which may be larger still
+        self._small = FairExecutor(1, "tokenize-small")
+        self._large = FairExecutor(2, "tokenize-large")
+        self._counting = FairExecutor(1, "tokenize-count")  # which may be larger still
 
     async def from_prompts(
         self, prompts: list[Any], add_special_tokens: bool, truncation: Truncation | None
