@@ -5,15 +5,16 @@ import re
 import time
 from collections import OrderedDict
 from collections.abc import Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from dataclasses import dataclass
 from hashlib import blake2b
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 
 from aioinfer.errors import RequestError
+from aioinfer.fairness import CLIENT, FairExecutor
 from aioinfer.text.formats import Formats
 from aioinfer.text.grammar import trial
 from aioinfer.text.grammar.constraints import Constraint, ContextFree, JsonObject, JsonSchema
@@ -37,9 +38,11 @@ _REHEARSED_TOKENS, _REHEARSAL_SECONDS = 256, 1.0
 _BRACKET_ON_NEW_LINE = re.compile(r"(?m)^[ \t]*([{\[])")
 
 
-class _Cached(NamedTuple):
+@dataclass
+class _Cached:
     task: asyncio.Task[Grammar | RequestError]
     size: int
+    waiters: int = 0
 
 
 class Grammars:
@@ -52,8 +55,8 @@ class Grammars:
         self._formats = formats
         self._vocab_size = vocab_size
         self._eos_ids = [id for id in eos_ids if 0 <= id < vocab_size]
-        self._small = ThreadPoolExecutor(4, "grammar-small")
-        self._large = ThreadPoolExecutor(2, "grammar-large")
+        self._small = FairExecutor(4, "grammar-small")
+        self._large = FairExecutor(2, "grammar-large")
         self._vocabulary: Future[Vocabulary] | None = None
         self._cache: OrderedDict[bytes, _Cached] = OrderedDict()
 
@@ -66,15 +69,21 @@ class Grammars:
             raise constraint.refusal("it is nested too deeply, or is not valid Unicode") from None
         if len(encoded) > MAX_CONSTRAINT_BYTES:
             raise constraint.refusal(f"it is larger than {MAX_CONSTRAINT_BYTES:,} bytes")
-        key = blake2b(encoded).digest()
+        key = blake2b(CLIENT.get().cache_scope.encode() + encoded).digest()
         cached = self._cache.pop(key, None)
         if cached is None or _is_stale(cached.task):
             pool = self._small if len(encoded) <= _SMALL else self._large
             cached = _Cached(asyncio.create_task(self._compile(constraint, pool)), len(encoded))
         self._make_room(cached.size)
         self._cache[key] = cached
-        # Shielded, because others may wait for it when this client has left.
-        result = await asyncio.shield(cached.task)
+        cached.waiters += 1
+        try:
+            # Shielded, because others may wait for it when this client has left.
+            result = await asyncio.shield(cached.task)
+        finally:
+            cached.waiters -= 1
+            if not cached.waiters:  # or clients that leave could queue any amount of work
+                cached.task.cancel()
         if isinstance(result, RequestError):
             raise RequestError(str(result), result.param, result.code)
         return result
@@ -91,9 +100,7 @@ class Grammars:
         while self._cache and (len(self._cache) >= CACHED_GRAMMARS or size > CACHED_BYTES):
             size -= self._cache.popitem(last=False)[1].size
 
-    async def _compile(
-        self, constraint: Constraint, pool: ThreadPoolExecutor
-    ) -> Grammar | RequestError:
+    async def _compile(self, constraint: Constraint, pool: FairExecutor) -> Grammar | RequestError:
         """A refusal is returned, to be cached without the frames and the input that it holds."""
         if self._vocabulary is None:
             self._vocabulary = self._small.submit(
@@ -119,6 +126,8 @@ class Grammars:
             )
             late.code = "grammar_timeout"
             return late
+        finally:
+            job.cancel()
 
     def _build(self, constraint: Constraint, vocabulary: Vocabulary) -> Grammar:
         try:
@@ -170,7 +179,7 @@ def _continue(matcher: LLMatcher, constraint: Constraint, vocabulary: Vocabulary
 
 def _is_stale(task: asyncio.Task[Grammar | RequestError]) -> bool:
     if not task.done():
-        return False
+        return task.cancelling() > 0
     if task.cancelled() or task.exception():
         return True
     result = task.result()
