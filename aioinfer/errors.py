@@ -25,6 +25,10 @@ class FaultError(AioinferError):
     """A rank failed or stopped making progress, which ends the whole group."""
 
 
+class CheckpointChangedError(FaultError):
+    """The checkpoint's files are not those that the server started with. No restart cures that."""
+
+
 class RequestError(AioinferError):
     """A request that cannot be served. It harms nothing else."""
 
@@ -36,6 +40,18 @@ class RequestError(AioinferError):
 
 class NotFoundError(RequestError):
     """The request names a model that is not served."""
+
+
+class NonFiniteError(RequestError):
+    """The model computed NaN or infinity for a valid request. HTTP clients get a 500."""
+
+    @classmethod
+    def create(cls) -> "NonFiniteError":
+        return cls(
+            "The model computed values that are not finite (NaN or infinity) for this request. "
+            "Its weights or its adapter's are damaged, or overflow with this --dtype.",
+            code="non_finite_values",
+        )
 
 
 class ContextLengthError(RequestError):
@@ -68,5 +84,5 @@ def typed(error: BaseException) -> AioinferError:
 
 def by_name(name: str) -> type[AioinferError]:
     """The kind of an error that came from another process."""
-    kinds = (ConfigError, UnavailableError, TransportError)
+    kinds = (ConfigError, UnavailableError, TransportError, CheckpointChangedError)
     return next((kind for kind in kinds if kind.__name__ == name), FaultError)

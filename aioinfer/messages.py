@@ -276,6 +276,8 @@ class StepResult(Struct, array_like=True, tag=True):
     """Likewise, the new drafts that are worth a try."""
     transferred: int = 0
     """On the reporting rank, all `Transfers` up to this number have ended."""
+    non_finite: list[int] = []
+    """Indexes into the step's rows, of the sequences for which it computed NaN or infinity."""
 
 
 class Ranks(Protocol):

@@ -31,6 +31,8 @@ class DraftPolicy:
         return max(0, (min(tokens, MAX_STATES) if limits.groups[-1].recurrent else tokens) - 1)
 
     def to_try(self, sequence: Sequence, most: int) -> int:
+        if sequence.is_isolated:
+            return 0
         return min(most, self._promising(sequence), sequence.max_length - sequence.scheduled - 2)
 
     def plan(self, step: StepBuilder) -> DraftPlan | None:
@@ -79,7 +81,7 @@ class LearnedDraftPolicy(DraftPolicy):
             return None
         reads = _Reads(self._limits.max_step_tokens, self._kv_cache)
         for index, sequence in enumerate(step.sequences):
-            if not self._has_room(sequence, length):
+            if sequence.is_isolated or not self._has_room(sequence, length):
                 continue
             if not self._lags or reads.to_drawn(sequence, was_drafting[index]):
                 sequence.drafted = length

@@ -25,6 +25,7 @@ from aioinfer.engine.sequence_maker import SequenceMaker
 from aioinfer.engine.stats import EngineState, Stats
 from aioinfer.errors import (
     AioinferError,
+    NonFiniteError,
     NotFoundError,
     UnavailableError,
 )
@@ -126,7 +127,8 @@ class Engine(EngineClient):
         self._delivery.start()
 
     def on_result(self, result: StepResult) -> None:
-        self._scheduler.confirm(result)
+        if failed := self._scheduler.confirm(result):
+            self._fail_non_finite(failed)
         self._masker.on_result()
         submitted = self._submit_steps(answer=True)
         self._delivery.start(within=self._launch_wait if submitted else 0)
@@ -148,6 +150,17 @@ class Engine(EngineClient):
             self.adapters.withdraw(adapter.name)
         self._is_paused = False
         self._submit_steps()
+
+    def _fail_non_finite(self, sequences: list[Sequence]) -> None:
+        adapters = "".join(f", with the adapter {x!r}" for x in self._adapter_names(sequences))
+        log.error(
+            "The model computed values that are not finite for %d sequence(s)%s. Their requests "
+            "fail, and the others go on.",
+            len(sequences),
+            adapters,
+        )
+        for sequence in sequences:
+            sequence.on_failure(NonFiniteError.create())
 
     def _backlog(self) -> Backlog:
         scheduler = self._scheduler

@@ -8,6 +8,7 @@ from array import array
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Callable
+from itertools import chain
 from math import inf
 from operator import attrgetter
 
@@ -15,6 +16,7 @@ from aioinfer.engine.drafts import DraftPolicy, draft_policy
 from aioinfer.engine.encoder_cache import EncoderCache
 from aioinfer.engine.kv_cache.manager import KVCacheManager, PrefixHit
 from aioinfer.engine.lora import AdapterSlots
+from aioinfer.engine.non_finite import find_spoiled
 from aioinfer.engine.pace import PrefillPace
 from aioinfer.engine.sequence import FinishReason, Sequence
 from aioinfer.engine.stats import Stats
@@ -120,7 +122,9 @@ class Scheduler:
             self._pace.on_step(sum(step.counts[step.decodes :]))
         return built
 
-    def confirm(self, result: StepResult) -> None:
+    def confirm(self, result: StepResult) -> list[Sequence]:
+        """Return the sequences that have been ended because they compute NaN or infinity."""
+        failed = self._contain_non_finite(result.non_finite) if result.non_finite else []
         sequences, self._transferred = self.in_flight.popleft(), result.transferred
         if self._pace:
             self._pace.on_result()
@@ -144,6 +148,37 @@ class Scheduler:
                 sequence.on_tokens(sequence)
         if result.pooled:
             self._confirm_vectors([sequences[index] for index in result.pooled], result.vectors)
+        return failed
+
+    def _contain_non_finite(self, indexes: list[int]) -> list[Sequence]:
+        """Undo the work of the oldest step's sequences at `indexes`, and of all who read it.
+
+        A sequence may owe its NaN to a shared block or to a wrong draft, so it is computed once
+        more without either. If it computes NaN even then, it has failed.
+        """
+        sources = dict.fromkeys(self.in_flight[0][index] for index in indexes)
+        step = self._kv_cache.pool.step - len(self.in_flight)
+        newcomers = [x for x in chain(self.running, *self.in_flight) if x.admitted_step >= step]
+        spoiled = find_spoiled(sources, newcomers, self._limits.block_size)
+        failed = [each for each in sources if each.is_isolated and not each.finish_reason]
+        for sequence in failed:
+            self.finish(sequence, "abort")
+        for sequence in spoiled:
+            if sequence.row is not None:
+                self._evict(sequence)
+                self.add(sequence)
+        self._kv_cache.pool.discard(
+            {hash for each, column in spoiled.items() for hash in each.block_hashes[column:]}
+        )
+        ended = Sequence(tokens=array("i"), max_length=0, order=(0, 0), finish_reason="abort")
+        for sequences in self.in_flight:  # the results of an ended sequence are dropped
+            sequences[:] = [ended if each in spoiled else each for each in sequences]
+        for sequence in spoiled:
+            sequence.in_flight = 0
+            if sequence.finish_reason is None:
+                sequence.isolate()
+        self._stats.non_finite_sequences += len(failed)
+        return failed
 
     def _confirm_drafts(
         self, policy: DraftPolicy, sequences: list[Sequence], result: StepResult
@@ -327,6 +362,8 @@ class Scheduler:
         insort(self.running, sequence, key=_ORDER)
         row = sequence.row = self._free_rows.pop()
         sequence.scheduled = sequence.prefill_start = cached = self._kv_cache.admit(hit)
+        sequence.admitted_step = self._kv_cache.pool.step
+        sequence.first_written = min(sequence.first_written, cached)
         if sequence.cached_tokens is None:
             sequence.cached_tokens, sequence.admitted_at = cached, time.monotonic()
             self._stats.count_admission(sequence, cached)

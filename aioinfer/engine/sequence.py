@@ -1,5 +1,7 @@
 """One prompt and one reply to it, as the scheduler sees them."""
 
+import secrets
+import sys
 import time
 from array import array
 from collections.abc import Callable
@@ -80,6 +82,12 @@ class Sequence:
     """The ranks' failures that it was running at."""
     alone_until: int = 0
     """While it is shorter than this, it is suspected of causing them, and shares no step."""
+    admitted_step: int = 0
+    """The number of the step that last admitted the sequence."""
+    first_written: int = sys.maxsize
+    """The earliest position that the sequence has computed itself, over all its admissions."""
+    is_isolated: bool = False
+    """The sequence shares no block and tries no draft, so any NaN that it computes is its own."""
 
     arrived_at: float = field(default_factory=time.monotonic)
     admitted_at: float = 0
@@ -102,6 +110,13 @@ class Sequence:
 
     def suspect(self) -> None:
         self.alone_until = len(self.tokens) + TRIAL_TOKENS
+
+    def isolate(self) -> None:
+        """Only while the sequence holds no blocks."""
+        self.is_isolated = True
+        self.cache_key = secrets.token_bytes(16)
+        self.block_hashes = []
+        self.cached_tokens = 0
 
     def confirm(self, token: int) -> FinishReason | None:
         """Append a drawn token, and say whether it ends the sequence."""

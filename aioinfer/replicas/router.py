@@ -15,7 +15,7 @@ from aioinfer.engine.delivery import Delivery
 from aioinfer.engine.lora import Adapters
 from aioinfer.engine.request import PoolingRequest, Request
 from aioinfer.engine.sequence_maker import SequenceMaker
-from aioinfer.errors import AioinferError, FaultError, NotFoundError, RequestError
+from aioinfer.errors import AioinferError, FaultError, NonFiniteError, NotFoundError, RequestError
 from aioinfer.messages import Limits
 from aioinfer.replicas import protocol
 from aioinfer.replicas.adapters import ReplicatedAdapters
@@ -186,5 +186,6 @@ class Router(EngineClient):
 def _error_of(refused: protocol.Refused) -> AioinferError:
     if not refused.kind:
         return FaultError(refused.message)
-    kind = NotFoundError if refused.kind == NotFoundError.__name__ else RequestError
+    kinds = {kind.__name__: kind for kind in (NotFoundError, NonFiniteError)}
+    kind = kinds.get(refused.kind, RequestError)
     return kind(refused.message, refused.param, refused.code)

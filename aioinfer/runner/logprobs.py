@@ -63,7 +63,7 @@ class LogprobsComputer:
         )
 
     def of_prompts(
-        self, head: Callable[[Tensor], Tensor], hidden: Tensor, rows: Ints, counts: Ints
+        self, logits_of: Callable[[Tensor], Tensor], rows: Ints, counts: Ints
     ) -> Iterator[PendingScores]:
         """A token is scored by the hidden state before it, which may end the chunk before."""
         if not self._scored_prompts[rows].any():
@@ -74,12 +74,7 @@ class LogprobsComputer:
         their_rows = rows[sequences]
         given = self._rows.upper_bounds[their_rows] - behind < self._scored_prompts[their_rows]
         return self._score(
-            lambda some: head(hidden[some]),
-            lines[given],
-            sequences[given],
-            rows,
-            behind[given],
-            self._given,
+            logits_of, lines[given], sequences[given], rows, behind[given], self._given
         )
 
     def _score(

@@ -15,6 +15,7 @@ from aioinfer.messages import Limits, Masks, Step
 from aioinfer.models.network import Network
 from aioinfer.runner.adapter_store import AdapterStore
 from aioinfer.runner.drafter import LearnedDrafter
+from aioinfer.runner.finite_check import FiniteCheck
 from aioinfer.runner.graphs import Graphs
 from aioinfer.runner.host_cache import HostCache
 from aioinfer.runner.image_inputs import ImageInputs
@@ -93,10 +94,14 @@ class ModelRunner:
             self._collectives.send_to_next_stage(self._stream[:tokens])
 
     def sample(self, step: Step, masks: Masks | None = None) -> PendingResult:
-        sampler, hidden = self._sampler, self.hidden
-        vectors = self._pooler.pool(step, hidden) if self._pooler else None
-        tokens, scores = sampler.sample(step, masks, hidden) if sampler else ([], [])
-        return PendingResult(self._device.download(tokens), scores, vectors, self._host_cache)
+        sampler, hidden, device = self._sampler, self.hidden, self._device
+        if self._pooler is None:  # only the last pipeline stage has results
+            return PendingResult(device.download([]), host_cache=self._host_cache)
+        check = FiniteCheck(hidden, rows_and_counts(step)[1])
+        vectors = self._pooler.pool(step, hidden)
+        tokens, scores = sampler.sample(step, masks, hidden, check) if sampler else ([], [])
+        checked = check.download(device)
+        return PendingResult(device.download(tokens), scores, vectors, self._host_cache, checked)
 
     def dummy_run(self, size: int) -> None:
         """Run a batch of nothing but padding: it compiles and allocates, and changes no row."""

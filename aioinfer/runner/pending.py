@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
+
+import numpy as np
 
 from aioinfer.device import Download
 from aioinfer.messages import StepResult
+from aioinfer.runner.finite_check import PendingCheck
 from aioinfer.runner.host_cache import HostCache
 from aioinfer.runner.logprobs import PendingScores
 from aioinfer.runner.pooler import PendingVectors
@@ -17,6 +21,7 @@ class PendingResult:
     scores: Sequence[PendingScores] = ()
     vectors: PendingVectors | None = None
     host_cache: HostCache | None = None
+    check: PendingCheck | None = None
 
     @property
     def is_ready(self) -> bool:
@@ -29,9 +34,12 @@ class PendingResult:
             right, result.rejected, drafts = of_drafts
             result.tokens = [line[: count + 1] for line, count in zip(tokens, right, strict=True)]
             result.drafts = [[token for token in line if token >= 0] for line in drafts]
+        if self.check is not None:
+            result.non_finite = self.check.wait()
         if self.vectors is not None:
-            [vectors] = self.vectors.download.wait()
-            result.pooled, result.vectors = self.vectors.sequences, vectors.numpy().tobytes()
+            vectors = self.vectors.download.wait()[0].numpy()
+            result.pooled, result.vectors = self.vectors.sequences, vectors.tobytes()
+            result.non_finite += compress(result.pooled, ~np.isfinite(vectors).all(1))
         if self.host_cache is not None:
             result.transferred = self.host_cache.transferred()
         return result

@@ -46,8 +46,7 @@ class RequestStates:
         table = self.table
         drafts = limits.speculation.tokens if limits.speculation else 0
         self.tokens = table(limits.max_length + 1 + drafts)  # the longest prompt still draws one
-        if drafts:  # a step may try drafts that were never made, and they must be tokens
-            self.tokens.zero_()
+        self._has_drafts = drafts > 0
         self.computed = table().zero_()
         """How many of a row's tokens are in the KV cache. Only the device knows for certain."""
         self.adapter_slots = table().fill_(-1)
@@ -92,6 +91,10 @@ class RequestStates:
     def _admit(self, admitted: Sequence[Admission], read_prompt: ReadPrompt) -> None:
         settings = []
         for each in admitted:
+            if self._has_drafts:
+                # A step may try drafts that were never made. They must be valid tokens, and not
+                # those of the row's previous sequence.
+                self.tokens[each.row, each.length :].zero_()
             self._device.write(
                 self.tokens[each.row, : each.length], read_prompt(each.prompt, each.length)
             )

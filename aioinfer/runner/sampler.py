@@ -8,6 +8,7 @@ from aioinfer.device import Device
 from aioinfer.kernels.reference.sampling import tempered
 from aioinfer.messages import Limits, Masks, Step
 from aioinfer.models.network import Network
+from aioinfer.runner.finite_check import FiniteCheck
 from aioinfer.runner.logits_processor import LogitsProcessor
 from aioinfer.runner.logprobs import LINES, LogprobsComputer, PendingScores, score
 from aioinfer.runner.request_states import DRAWS, InputBuffers, RequestStates, rows_and_counts
@@ -40,14 +41,20 @@ class Sampler:
         self._most_lines = limits.max_rows + (speculation.step_tokens if speculation else 0)
 
     def sample(
-        self, step: Step, masks: Masks | None, hidden: Tensor
+        self, step: Step, masks: Masks | None, hidden: Tensor, check: FiniteCheck
     ) -> tuple[list[Tensor], list[PendingScores]]:
         """Return the tensors that `PendingResult` reads tokens from, and the scores."""
+
+        def logits_of(tokens: Tensor) -> Tensor:
+            logits = self._head(hidden.index_select(0, tokens))
+            check.add_logits(logits, tokens)
+            return logits
+
         state, scoring = self._rows, self._logprobs
         self._logits_processor.admit(step.admitted)
         scoring.admit(step.admitted)
         host_rows, counts = rows_and_counts(step)
-        scores = list(scoring.of_prompts(self._head, hidden, host_rows, counts))
+        scores = list(scoring.of_prompts(logits_of, host_rows, counts))
         drafter = self._drafter
         if not step.sampled:
             if drafter:
@@ -57,7 +64,7 @@ class Sampler:
         host_rows, counts = host_rows[: step.sampled], counts[: step.sampled]
         rows, logits_indices = self._inputs.sampled(step.sampled)
         if not (step.drafting and drafter):
-            logits = self._head(hidden.index_select(0, logits_indices))
+            logits = logits_of(logits_indices)
             positions = state.computed[rows]
             tokens, logits = self._draw(logits, rows, positions, host_rows, masks, step.masked)
             if scoring.any_drawn_in(host_rows):
@@ -68,7 +75,7 @@ class Sampler:
             return [tokens[:, None]], scores
 
         verifier = DraftVerifier(host_rows, counts, step.decodes, self._device)
-        logits, positions = self._head(hidden[verifier.tokens]), verifier.positions(state)
+        logits, positions = logits_of(verifier.tokens), verifier.positions(state)
         drafted = state.tokens[verifier.rows, positions]
         masked = verifier.mask(step.masked, masks, drafted) if masks else []
         tokens, logits = self._draw(

@@ -48,6 +48,13 @@ class HostPool:
         self._pinned.add((group, id))
         return id
 
+    def discard(self, group: int, hash: int) -> None:
+        """Nothing finds the block any more, and its place is the next to be taken."""
+        if (id := self._ids.pop((group, hash), None)) is not None:
+            unused_hash = self._hashes[group][id] = -1 - id
+            self._ids[group, unused_hash] = id
+            self._ids.move_to_end((group, unused_hash), last=False)
+
     def end_step(self) -> None:
         self._pinned.clear()
 

@@ -15,6 +15,7 @@ not when it is evicted. The copy has then nearly always ended before a step need
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import product
 
 from msgspec import Struct
 
@@ -152,6 +153,15 @@ class BlockPool:
     def evict_last(self, block: Block) -> None:
         if block in self._evictable:
             self._evictable.move_to_end(block)
+
+    def discard(self, hashes: set[int]) -> None:
+        """Drop every group's blocks with these hashes, on the host too, but for those in use."""
+        self._stores = [block for block in self._stores if block.hash not in hashes]
+        for (group, share), hash in product(enumerate(self._shares), hashes):
+            if (block := share.by_hash.get(hash)) is not None and not block.ref_count:
+                self._evict(block)
+            if self._host is not None:
+                self._host.discard(group, hash)
 
     def evict_all(self) -> None:
         for block in list(self._evictable):
