@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from aioinfer.device import Device
+from aioinfer.kernels.shapes.sampling import SamplingShape
 from aioinfer.messages import Limits, Step
 from aioinfer.models.draft_head import DraftHead
 from aioinfer.models.network import Network
@@ -121,6 +122,7 @@ class LearnedDrafter:
         if missing := self._vocab_size - logits.shape[1]:
             logits = F.pad(logits, (0, missing), value=-torch.inf)
         positions = self._cursor[rows] + int(self._is_head)
-        tokens = model.kernels.sample(logits, self._rows.sampling_metadata(rows, positions, draw))
+        sample = model.kernels[SamplingShape(vocab_size=self._vocab_size)].sample
+        tokens = sample(logits, self._rows.sampling_metadata(rows, positions, draw))
         # Whatever a drafter computes, even NaN, the target must get a token.
         self._rows.tokens[rows, positions] = tokens.clamp_(0, self._vocab_size - 1)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from aioinfer.device import Device
 from aioinfer.kernels.reference.sampling import tempered
+from aioinfer.kernels.shapes.sampling import PromptLookupShape, SamplingShape
 from aioinfer.messages import Limits, Masks, Step
 from aioinfer.models.network import Network
 from aioinfer.runner.finite_check import FiniteCheck
@@ -27,7 +28,7 @@ class Sampler:
     ) -> None:
         assert model.head is not None
         self._head = model.head
-        self._kernels = model.kernels
+        self._kernels = model.kernels[SamplingShape(vocab_size=model.spec.vocab_size)]
         self._rows = rows
         self._inputs = inputs
         self._device = device
@@ -36,7 +37,8 @@ class Sampler:
         self._scores_processed = limits.processed_logprobs
         speculation = limits.speculation
         if speculation and not drafter:
-            drafter = PromptLookup(rows, model.kernels, speculation)
+            kernels = model.kernels[PromptLookupShape(speculation=speculation)]
+            drafter = PromptLookup(rows, kernels, speculation)
         self._drafter = drafter
         self._most_lines = limits.max_rows + (speculation.step_tokens if speculation else 0)
 

@@ -12,7 +12,7 @@ from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import Adapt, Attend, Convolve, Scan, reference
 from aioinfer.kernels.native import packed, stacked
 from aioinfer.kernels.native.binding import address, bind, struct
-from aioinfer.kernels.quantized import ExpertWeights, Quantized, Weight
+from aioinfer.kernels.quantized import ExpertWeights, Weight
 from aioinfer.kernels.recurrence import L2_EPS, ScanInputs
 from aioinfer.mlp_specs import Activation
 
@@ -43,7 +43,7 @@ class Native:
         product = pack(self._c, weight.bfloat16().contiguous())
         return product if bias is None else lambda x: product(x).add_(bias)
 
-    def multiply(self, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+    def multiply(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         y = self._multiply_stack(x, weight, bias)
         return reference.multiply(x, weight, bias) if y is None else y
 
