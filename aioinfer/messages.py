@@ -100,6 +100,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     speculation: Speculation | None = None
     processed_logprobs: bool = False
     """Drawn tokens are scored by the distribution that they were drawn from."""
+    tower_step_flops: int = 0
+    """The vision tower's arithmetic in one step on a CPU. With 0, each crop is encoded whole."""
 
     @property
     def first_state_column(self) -> int:
@@ -154,7 +156,7 @@ class Admission(Struct, frozen=True, array_like=True):
 
 
 class Pixels(Struct, frozen=True, array_like=True):
-    """A piece of what the tower reads for one crop. With the last, the crop is encoded."""
+    """A piece of what the tower reads for one crop."""
 
     crop: int
     prompt: int
@@ -163,6 +165,14 @@ class Pixels(Struct, frozen=True, array_like=True):
     """In the arena's words of four bytes."""
     is_first: bool
     is_last: bool
+
+
+class TowerSlice(Struct, frozen=True, array_like=True):
+    """A step's part of the vision tower's work on a crop whose pixels have all arrived."""
+
+    crop: int
+    flops: int | None
+    """None is all that is left, after which the crop has its features."""
 
 
 class Placement(Struct, frozen=True, array_like=True):
@@ -182,6 +192,8 @@ class ImageWork(Struct, frozen=True, array_like=True):
     """Crops whose features are dropped first."""
     pixels: list[Pixels] = []
     placements: list[Placement] = []
+    slices: list[TowerSlice] = []
+    """These run after the pixels have arrived, and before the placements."""
 
 
 class Transfers(Struct, frozen=True, array_like=True):

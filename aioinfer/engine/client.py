@@ -14,8 +14,7 @@ from aioinfer.engine.sequence_maker import SequenceMaker
 from aioinfer.errors import AioinferError, OverloadedError, RequestError
 from aioinfer.fairness import CLIENT, Shares
 from aioinfer.messages import Limits
-
-_MOST_PIXEL_BYTES = 4 << 30  # of the requests under way, which keep them in case of a preemption
+from aioinfer.multimodal.budget import PixelBudget
 
 
 class Backlog(NamedTuple):
@@ -32,10 +31,10 @@ class EngineClient(ABC):
     ) -> None:
         self.limits = limits
         self.adapters = adapters
+        self.pixels = PixelBudget(config)
         self._config = config
         self._sequences = sequences
         self._error: AioinferError | None = None
-        self._pixel_bytes = 0
         self._sequence_shares = Shares(limits.max_rows + config.max_queued_requests)
         self._token_shares = Shares(config.max_queued_tokens)
 
@@ -75,23 +74,21 @@ class EngineClient(ABC):
     def _admit(self, request: Request | PoolingRequest) -> Handover:
         handover = self._sequences.begin(request)
         self.check_room(request.choices, request.prompt_tokens)
-        pixels, held = request.pixel_bytes, self._pixel_bytes
-        if pixels and held and held + pixels > _MOST_PIXEL_BYTES:
-            raise OverloadedError("The queue is full of images. Try again in a moment.")
+        self.pixels.check(request.client.name, request.pixel_bytes)
         return handover
 
     def _adapter_of(self, request: Request | PoolingRequest) -> Adapter | None:
         return None if request.adapter is None else self.adapters[request.adapter]
 
     def _hold(self, request: Request | PoolingRequest, adapter: Adapter | None) -> None:
-        self._pixel_bytes += request.pixel_bytes
+        self.pixels.add(request.client.name, request.pixel_bytes)
         self._sequence_shares.add(request.client.name, request.choices)
         self._token_shares.add(request.client.name, request.prompt_tokens)
         if adapter is not None:
             adapter.ref_count += 1
 
     def _let_go(self, request: Request | PoolingRequest, adapter: Adapter | None) -> None:
-        self._pixel_bytes -= request.pixel_bytes
+        self.pixels.add(request.client.name, -request.pixel_bytes)
         self._sequence_shares.add(request.client.name, -request.choices)
         self._token_shares.add(request.client.name, -request.prompt_tokens)
         self.adapters.release(adapter)
