@@ -67,10 +67,7 @@ class Cases:
         if layout.kind == "float8":
             values = self.normal(outputs, inputs, dtype=torch.float32)
             return Float8(values.to(torch.float8_e4m3fn), scales.float()).to(self._device)
-        codes, zeros = (
-            torch.from_numpy(self._random.integers(0, 16, size, np.uint8)).to(self._device)
-            for size in ((outputs, inputs), shape)
-        )
+        codes, zeros = self._nibbles(outputs, inputs), self._nibbles(*shape)
         if layout.kind == "mxfp4":
             exponents = (scales**3 * inputs / 3).log2().round() + 127
             return pack_float4(codes, exponents.to(self._device, torch.uint8), None)
@@ -79,6 +76,12 @@ class Cases:
             return pack_float4(codes, stored, (scales[:, 0] / 192).to(self._device))
         order = torch.from_numpy(self._random.permutation(inputs)) if reordered else None
         return pack_int4(codes, zeros, (scales / 7).to(self._dtype), order).to(self._device)
+
+    def _nibbles(self, rows: int, columns: int) -> Tensor:
+        """As in `normal`, a large tensor repeats its first million values."""
+        size = rows * columns
+        drawn = torch.from_numpy(self._random.integers(0, 16, min(size, _PERIOD), np.uint8))
+        return drawn.to(self._device).repeat(-(-size // _PERIOD))[:size].view(rows, columns)
 
     def batch(
         self,

@@ -38,18 +38,17 @@ class Router:
         self._dtype = torch.float32 if float32 else b.dtype
         self._logits = replicated(b, hidden_size, experts, bias, self._dtype)
         self._settings = routing, selection_bias, expert_scales
-        b.uses(
-            RouteShape(
-                experts=experts,
-                routing=routing,
-                bias=selection_bias is not None,
-                expert_scales=expert_scales is not None,
-                float32_logits=float32,
-            )
+        self._shape = RouteShape(
+            experts=experts,
+            routing=routing,
+            bias=selection_bias is not None,
+            expert_scales=expert_scales is not None,
+            float32_logits=float32,
         )
+        b.uses(self._shape)
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
-        return ctx.kernels.route(self._logits(x.to(self._dtype)), *self._settings)
+        return ctx.kernels[self._shape].route(self._logits(x.to(self._dtype)), *self._settings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,18 +101,17 @@ class FusedMoE:
         read_second, second_format = b.experts(second, count, 1)
         first_bias = b.bias(first(0)) if storage.bias else None
         second_bias = b.bias(second(0)) if storage.bias and b.parallel.tp_rank == 0 else None
-        for format in first_format, second_format:
-            b.uses(
-                FusedMoEShape(
-                    experts=count,
-                    top_k=top_k,
-                    activation=activation,
-                    layout=format.layout if format else None,
-                    gate_up_bias=first_bias is not None,
-                    down_bias=second_bias is not None,
-                )
-            )
-        b.uses(ActivationShape(size=len(units.own), activation=activation))
+        self._shape = FusedMoEShape(
+            experts=count,
+            top_k=top_k,
+            activation=activation,
+            layout=first_format.layout if first_format else None,
+            down_layout=second_format.layout if second_format else None,
+            gate_up_bias=first_bias is not None,
+            down_bias=second_bias is not None,
+        )
+        self._activation_shape = ActivationShape(size=len(units.own), activation=activation)
+        b.uses(self._shape, self._activation_shape)
 
         self._activation = activation
         self._packed: list[list[Matrix]] = []
@@ -132,13 +130,15 @@ class FusedMoE:
             ]
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, ctx: ForwardContext) -> Tensor:
-        kernels, slots = ctx.kernels, ctx.batches[0].slot_mapping
+        slots = ctx.batches[0].slot_mapping
         if not self._packed:
-            return kernels.fused_moe(x, ids, weights, slots, self._experts, self._activation)
+            fused_moe = ctx.kernels[self._shape].fused_moe
+            return fused_moe(x, ids, weights, slots, self._experts, self._activation)
         first, second = self._packed
+        activate = ctx.kernels[self._activation_shape].activate
 
         def run_expert(expert: int, x: Tensor) -> Tensor:
-            return second[expert](kernels.activate(first[expert](x), self._activation))
+            return second[expert](activate(first[expert](x), self._activation))
 
         return mix(x, ids, weights, slots, run_expert)
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aioinfer.kernels.quantized import Float8, Int4, Quantized, Weight
+from aioinfer.kernels.quantized import Float8, Int4, Weight
 from aioinfer.kernels.triton import cublas
 from aioinfer.kernels.triton.activations import reorder, round_to_float8
 from aioinfer.kernels.triton.decoding import Operands, operands_of
@@ -35,11 +35,15 @@ class Tile(NamedTuple):
     stages: int
 
 
-def multiply(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
-    x = _in_order(x, weight, None)
-    if cublas.suits(x, weight, gpu_of(x.device)):
-        return cublas.multiply(x, weight, bias)
-    return _multiply(x, weight, bias, None, len(x), may_round=True)
+def multiply(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    """A quantized weight's large steps go to cuBLAS."""
+    if not isinstance(weight, Tensor) and cublas.suits(x, weight, gpu_of(x.device)):
+        return cublas.multiply(_in_order(x, weight, None), weight, bias)
+    return multiply_without_cublas(x, weight, bias)
+
+
+def multiply_without_cublas(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    return _multiply(_in_order(x, weight, None), weight, bias, None, len(x), may_round=True)
 
 
 def multiply_routed(
