@@ -379,6 +379,14 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Literal["auto", "triton", "torch"],
         _flag("devices", "`auto` is Triton on a GPU, and on a CPU, C where there is a compiler."),
     ] = "auto"
+    attention_backend: Annotated[
+        str | None,
+        _flag(
+            "devices",
+            "The attention to try first on a GPU: FLASH_ATTN (needs aioinfer[flash-attn]), "
+            "TRITON_ATTN or TORCH_SDPA. Default: the fastest that passes its check.",
+        ),
+    ] = None
     enforce_eager: Annotated[
         bool, _flag("devices", "Do not use CUDA graphs, or tapes on a CPU.")
     ] = False

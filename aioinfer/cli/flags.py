@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,18 @@ from aioinfer.cli.vllm_flags import Arity, ForeignFlag
 from aioinfer.cli.words import CommandLine, read_command_line
 from aioinfer.config import DEFAULT_MODEL, Config
 from aioinfer.errors import ConfigError
+from aioinfer.flags.attention import backend_notice
 from aioinfer.flags.traces import read_collector
 from aioinfer.validation import RUNTIME_LORA_VARIABLE, check_together
 
-_COMMANDS = {"serve": "serve", "doctor": "doctor", "batch": "batch", "run-batch": "batch"}
+_COMMANDS = {
+    "serve": "serve",
+    "doctor": "doctor",
+    "batch": "batch",
+    "run-batch": "batch",
+    "tune": "tune",
+}
+DEFAULT_TIME_LIMIT = 600.0
 _FILE_FLAGS = ("input-file", "output-file")
 _OWN_FLAGS: dict[str, Arity] = {
     "config": "one",
@@ -28,6 +36,7 @@ _OWN_FLAGS: dict[str, Arity] = {
     "input-file": "one",
     "json": "switch",
     "output-file": "one",
+    "time-limit": "one",
     "version": "switch",
 }
 _KEY_VARIABLES = ("AIOINFER_API_KEY", "VLLM_API_KEY")
@@ -36,7 +45,7 @@ _KEY_VARIABLES = ("AIOINFER_API_KEY", "VLLM_API_KEY")
 @dataclass(frozen=True)
 class Invocation:
     command: str
-    """`serve`, `doctor`, `batch`, `help` or `version`."""
+    """`serve`, `doctor`, `batch`, `tune`, `help` or `version`."""
     config: Config = field(default_factory=Config)
     notices: list[str] = field(default_factory=list)
     json: bool = False
@@ -44,6 +53,8 @@ class Invocation:
     """A batch's input and output."""
     warnings: list[str] = field(default_factory=list)
     """One for each flag that asks for a feature that is missing."""
+    time_limit: float = DEFAULT_TIME_LIMIT
+    """The seconds that `tune` may take."""
 
 
 def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ) -> Invocation:
@@ -64,6 +75,7 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ)
         raise ConfigError(f"--{min(files)} is for `aioinfer batch`.")
     if command == "batch" and not all(map(files.get, _FILE_FLAGS)):
         raise ConfigError("`aioinfer batch` needs -i REQUESTS.jsonl and -o RESULTS.jsonl.")
+    time_limit = _time_limit(line, command)
 
     draft = _Draft(vocabulary, line.unknown)
     for setting in _from_files(line, vocabulary):
@@ -87,14 +99,29 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ)
     adopt_torchrun(draft.fields, environment)
     config = draft.finish()
     paths = tuple(files[name] for name in sorted(files))
-    return Invocation(command, config, draft.notices, "json" in given, paths, draft.warnings)
+    return Invocation(
+        command, config, draft.notices, "json" in given, paths, draft.warnings, time_limit
+    )
+
+
+def _time_limit(line: CommandLine, command: str) -> float:
+    stated = [values.tidy(each.value) for each in line.settings if each.name == "time-limit"]
+    if not stated:
+        return DEFAULT_TIME_LIMIT
+    if command != "tune":
+        raise ConfigError("--time-limit is for `aioinfer tune`.")
+    with suppress(ValueError):
+        if (seconds := values.number(stated[-1])) > 0:
+            return seconds
+    raise ConfigError(f"--time-limit must be a positive number of seconds, and is {stated[-1]!r}.")
 
 
 def _refuse_other_command(arguments: Sequence[str]) -> None:
     word = arguments[0].strip() if arguments else ""
     if (advice := vllm_flags.OTHER_COMMANDS.get(word)) and not Path(word, "config.json").exists():
         raise ConfigError(
-            f"There is no `aioinfer {word}`: the commands are serve, doctor and batch. {advice}."
+            f"There is no `aioinfer {word}`: the commands are serve, doctor, batch and tune. "
+            f"{advice}."
         )
 
 
@@ -112,7 +139,8 @@ class _Draft:
 
     def apply(self, setting: Setting) -> None:
         try:
-            self._apply(_unalias(setting))
+            for part in _split_attention_config(_unalias(setting)):
+                self._apply(part)
         except ValueError as error:
             self._problems.append(f"{setting.place}--{setting.name} {error}.")
 
@@ -149,6 +177,14 @@ class _Draft:
                 f"Mistral's own files are not read ({', '.join(mistral)}), so this starts from "
                 "the config.json, tokenizer and weights that are published for transformers"
             )
+        mode = self._latest.get("tokenizer-mode")
+        if mode and _text(mode) in vllm_flags.RENDERING_MODES:
+            self.notices.append(
+                f"--tokenizer-mode {_text(mode)} uses the checkpoint's tokenizer. Chats are "
+                "rendered by its chat template, or by --chat-template"
+            )
+        if notice := backend_notice(config.attention_backend):
+            self.notices.append(notice)
         if "model" not in self.fields:
             self.notices.append(f"No model was named, so this serves {DEFAULT_MODEL}")
         return config
@@ -219,6 +255,20 @@ def _unalias(setting: Setting) -> Setting:
     if inverted != alias.inverted and value is not None:
         value = "false" if values.boolean(value) else "true"
     return replace(setting, name=alias.name, value=value, keys=alias.keys + setting.keys)
+
+
+def _split_attention_config(setting: Setting) -> list[Setting]:
+    """The key `backend` is --attention-backend. The other keys have no effect."""
+    if setting.name != "attention-config":
+        return [setting]
+    if setting.keys:
+        stated = {".".join(setting.keys): setting.value}
+    else:
+        stated = values.json_object(setting.value) or {}
+    if "backend" not in stated:
+        return [setting]
+    backend = Setting("attention-backend", stated["backend"], place=setting.place)
+    return [backend] if len(stated) == 1 else [backend, setting]
 
 
 def _is_harmless(setting: Setting, flag: ForeignFlag) -> bool:

@@ -115,6 +115,10 @@ class Vocabulary:
         switches = [name for name, arity in self._arities.items() if arity == "switch"]
         self._arities |= {f"no-{name}": "switch" for name in switches}
         self._arities |= extras
+        self._opposites: dict[str, str] = {}
+        for name in switches:
+            if (opposite := _opposite(name)) not in self._arities:
+                self._opposites |= {opposite: f"no-{name}", f"no-{opposite}": name}
         self._shorts = {"h": "help", "i": "input-file", "o": "output-file", **vllm_flags.SHORTS}
         self._shorts |= {each.short[1:]: name for name, each in self.options.items() if each.short}
 
@@ -125,12 +129,18 @@ class Vocabulary:
         """The full name. As in vLLM, the start of only one name stands for it.
 
         Flags that work come first, so that learning more of vLLM's spoils no abbreviation.
+        `disable-x` is found as `no-enable-x`, and `enable-x` as `no-disable-x`.
         """
         if name in self._arities:
             return name
         if name in self._shorts:
             return self._shorts[name]
+        if name in self._opposites:
+            return self._opposites[name]
         longer = sorted(each for each in self._arities if each.startswith(name))
+        longer = longer or sorted(
+            meant for each, meant in self._opposites.items() if each.startswith(name)
+        )
         if not longer or len(name) < _SHORTEST_ABBREVIATION:
             return None
         if working := [each for each in longer if each.removeprefix("no-") not in self.foreign]:
@@ -140,7 +150,8 @@ class Vocabulary:
     def suggest(self, name: str) -> str:
         """A sentence for whoever typed `name`."""
         close = [each for each in self.options if name and each.startswith(name)][:3]
-        close = close or difflib.get_close_matches(name.lower(), self._arities, 1, cutoff=0.7)
+        known = [*self._arities, *self._opposites]
+        close = close or difflib.get_close_matches(name.lower(), known, 1, cutoff=0.7)
         return f"Did you mean --{' or --'.join(close)}?" if close else "See --help."
 
     def unknown(self, name: str) -> str:
@@ -150,6 +161,12 @@ class Vocabulary:
 
     def _arity_of(self, alias: vllm_flags.Alias) -> Arity:
         return self.options[alias.name].arity
+
+
+def _opposite(name: str) -> str:
+    """vLLM pairs every `enable-x` with a `disable-x`. Any other name is returned as it is."""
+    first, dash, rest = name.partition("-")
+    return {"enable": "disable", "disable": "enable"}.get(first, first) + dash + rest
 
 
 def all_options() -> list[Option]:

@@ -8,17 +8,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import inspect
 
 from aioinfer.cli import vllm_flags
+from aioinfer.cli.flags import DEFAULT_TIME_LIMIT
 from aioinfer.cli.options import Option, all_options
 
 REGENERATE = "python -m aioinfer.cli.usage > docs/flags.md"
 
-_USAGE = "aioinfer [serve | doctor | batch] [MODEL] [flags]"
+_USAGE = "aioinfer [serve | doctor | batch | tune] [MODEL] [flags]"
 _GENERAL = (
     ("MODEL", "The same as --model."),
     ("--config FILE", "A YAML file of flags, as in `port: 8000`. The command line wins."),
     ("--json", "With `doctor`: print the findings as JSON."),
     ("--input-file, -i FILE", "With `batch`: requests in OpenAI's batch format."),
     ("--output-file, -o FILE", "With `batch`: their results. Running it again resumes."),
+    (
+        "--time-limit SECONDS",
+        "With `tune`: the seconds after which it stops, keeping what it has found. "
+        f"Default: `{DEFAULT_TIME_LIMIT:g}`.",
+    ),
     ("--version", "Print the version."),
     ("--help, -h", "Print the flags."),
 )
@@ -52,6 +58,7 @@ _INTRODUCTION = f"""\
 |---|---|
 | Names | `--max-model-len 8192`, `--max_model_len=8192`, or any start that only one name has |
 | Switches | `--enforce-eager`, `--no-enforce-eager`, `--enforce-eager=false` |
+| Opposites | `--disable-x` for every `--enable-x`, and the reverse |
 | Whole numbers | `32k` is 32,000 and `32K` is 32,768; likewise `m`, `g` and `t` |
 | Lists | `--allowed-origins a b`, `--allowed-origins '["a", "b"]'`. Keys are never read as JSON |
 | JSON | `--hf-overrides '{{"a": {{"b": 1}}}}'`, `--hf-overrides.a.b 1`; `.a+ x,y` adds to a list |
@@ -86,8 +93,8 @@ def help_text() -> str:
     lines = [
         f"usage: {_USAGE}",
         "",
-        "Serves a model through OpenAI's API. `doctor` checks that this machine can, and",
-        "`batch` answers a file of requests with no server.",
+        "Serves a model through OpenAI's API. `doctor` checks that this machine can, `batch`",
+        "answers a file of requests with no server, and `tune` times kernels on this GPU.",
     ]
     for title, rows in _groups():
         lines += ["", f"{title}:"]

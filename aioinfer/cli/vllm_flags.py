@@ -92,6 +92,9 @@ OTHER_COMMANDS = {
 MISTRAL_FLAGS = ("config-format", "load-format", "tokenizer-mode")
 """With `mistral`, they ask for Mistral's own files. Its repositories have the usual ones too."""
 
+RENDERING_MODES = ("cohere", "deepseek_v32", "qwen4")
+"""Tokenizer modes that keep transformers' tokenizer, and render chats by vLLM's own code."""
+
 IGNORED = {
     "what is always on": """
         async-scheduling enable-chunked-prefill enable-offline-docs enable-prompt-tokens-details
@@ -115,9 +118,11 @@ IGNORED = {
         long-prefill-token-threshold-adaptive max-long-partial-prefills= max-num-partial-prefills=
         max-num-scheduled-tokens= multi-step-stream-outputs num-lookahead-slots=
         num-scheduler-steps= performance-mode= pp-microbatch-min-tokens= prefill-schedule-interval=
-        scheduler-delay-factor= stream-interval= ubatch-size=""",
+        scheduler-delay-factor= stream-interval= ubatch-size= enable-prefill-hold
+        prefill-hold-max-wait= prefill-hold-ttft-weight=""",
+    "batch files": "max-inflight= output-tmp-dir=",
     "kernels": """
-        attention-backend= attention-config= compilation-config= cuda-graph-sizes=...
+        attention-config= compilation-config= cuda-graph-sizes=...
         cudagraph-capture-sizes=... disable-cascade-attn enable-batch-sharded-sampling
         enable-flash-late-interaction enable-flashinfer-autotune enable-hc-sp engram-config=
         guided-decoding-backend= ir-op-priority= jit-monitor-mode= jit-monitor-verbose
@@ -128,14 +133,14 @@ IGNORED = {
         allow-deprecated-quantization ignore-patterns=... max-parallel-loading-workers=
         model-loader-extra-config= pt-load-map-location= safetensors-load-strategy=
         safetensors-prefetch-block-size= safetensors-prefetch-num-threads=
-        shuffle-safetensors-files use-tqdm-on-load""",
+        release-weight-page-cache shuffle-safetensors-files use-tqdm-on-load""",
     "adapters": """
         enable-lora-bias fully-sharded-loras lora-dtype= lora-extra-vocab-size=
         lora-split-k-reduction= max-expert-lora-rank= max-lora-cls-labels=
         specialize-active-lora""",
     "experts": """
         all2all-backend= enable-ep-weight-filter eplb-config= expert-placement-strategy=
-        moe-backend=""",
+        all2all-timeout-seconds= moe-backend=""",
     "recurrent layers": """
         enable-mamba-cache-stochastic-rounding enable-mamba-shared-prefix-checkpoint
         gdn-prefill-backend= kda-decode-backend= kda-prefill-backend= mamba-backend=
@@ -148,7 +153,7 @@ IGNORED = {
         mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path=
         mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-path= mm-encoder-tp-mode=
         mm-hasher-algorithm= mm-ipc-gpu-memory-gb= mm-processor-cache-gb= mm-processor-cache-type=
-        mm-processor-device= mm-shm-cache-buffer-name=
+        mm-encoder-fp8-scale-save-every-wrap mm-processor-device= mm-shm-cache-buffer-name=
         mm-shm-cache-max-object-size-mb= mm-tensor-ipc= skip-mm-profiling
         video-pruning-method= video-pruning-rate=""",
     "details of a feature that is missing or refused": """
@@ -162,7 +167,8 @@ IGNORED = {
         enable-nccl-comm-suspend kv-cache-metrics-sample= kv-offloading-backend=
         max-async-kv-loads-per-step= max-num-inflight-kv-loads= offload-backend=
         offload-num-in-group= offload-params=... offload-prefetch-step= sleep-mode-backend=
-        sleep-mode-offload-cudagraph sleep-preserve-parameter-names=...""",
+        sleep-mode-offload-cudagraph sleep-preserve-parameter-names=...
+        endpoint-plugin-stop-timeout= url=""",
     "HTTP and logs": """
         aggregate-engine-logging disable-access-log-for-endpoints= h11-max-header-count=
         h11-max-incomplete-event-size= log-error-stack show-hidden-metrics-for-version=""",
@@ -192,6 +198,9 @@ MISSING = {
         aux-output-config= enable-per-request-metrics enable-return-routed-experts
         fingerprint-mode=none fingerprint-value= per-request-spec-decode-metrics=none
         return-sampling-mask""",
+    "every start reads the weights from the checkpoint's files": "model-share-config=",
+    "`batch` opens no port, so it has no /metrics": "enable-metrics",
+    "a chat's prompt is always rendered from its messages": "enable-prompt-token-ids",
     "requests cannot force a reply's tokens": "enable-trace-replay",
     "there is no /render, /derender or /inference/v1/generate": "enable-scale-out",
     "only HTTP is served": "grpc-port=",
@@ -226,8 +235,9 @@ REFUSED = {
         decode-context-parallel-size=1 prefill-context-parallel-size=1""",
     "CUDA_VISIBLE_DEVICES chooses the GPUs": "device-ids=...",
     "every user can read a command line. Set HF_TOKEN": "hf-token=",
-    "only transformers' formats are read": """
-        config-format=auto|hf|mistral tokenizer-mode=auto|hf|slow|mistral""",
+    "only transformers' formats are read": f"""
+        config-format=auto|hf|mistral
+        tokenizer-mode=auto|hf|slow|mistral|glm5_next|{"|".join(RENDERING_MODES)}""",
     "the checkpoint's config.json is read. Change it by --hf-overrides": "hf-config-path=",
     "a tokenizer's code comes from its own revision": "code-revision=main",
     "the tokenizer is always loaded": "skip-tokenizer-init tokens-only",

@@ -73,6 +73,16 @@ def test_a_command_line_of_vllm():
         ("--block-size 32 --ssl-cert-reqs 2", {"block_size": 32, "ssl_cert_reqs": 2}),
         ("--no-enable-prefix-caching", {"enable_prefix_caching": False}),
         ("--enable_prefix_caching=False", {"enable_prefix_caching": False}),
+        ("--disable-prefix-caching", {"enable_prefix_caching": False}),
+        ("--disable_prefix_cach", {"enable_prefix_caching": False}),
+        ("--disable-prefix-caching --no-disable-prefix-caching", {}),
+        ("--disable-log-stats --enable-log-stats --enable-lora --disable-lora", {}),
+        ("--disable-uvicorn-access-log --enable-uvicorn-access-log", {}),
+        ("--disable-sleep-mode --enable-sliding-window --disable-chunked-prefill", {}),
+        ("--tokenizer-mode deepseek_v32 --release-weight-page-cache --enable-prefill-hold", {}),
+        ("--attention-backend TRITON_ATTN", {"attention_backend": "TRITON_ATTN"}),
+        ("-ac.backend TORCH_SDPA -ac.other 1", {"attention_backend": "TORCH_SDPA"}),
+        ("""-ac '{"backend": "TORCH_SDPA", "other": 1}'""", {"attention_backend": "TORCH_SDPA"}),
         ("--enforce-eager True", {"enforce_eager": True}),
         ("--no-disable-log-requests", {"enable_log_requests": True}),
         ("--disable-uvicorn-access-log", {"disable_access_log": True}),
@@ -173,6 +183,10 @@ def test_the_default_model_is_announced():
         ("--allowed-origins [1]", "list of strings"),
         ("--revision \udcff", "not UTF-8"),
         ("--json", "aioinfer doctor"),
+        ("--time-limit 5", "aioinfer tune"),
+        ("tune --time-limit 0", "positive number"),
+        ("--disable-prefix-cahcing", "Did you mean --disable-prefix-caching?"),
+        ("--tokenizer-mode kimi_audio", "only transformers' formats"),
         ("--lora-modules /a", "needs a name and a path"),
         ("--lora-modules a=", "needs a name and a path"),
         ("""--lora-modules '{"name": "a"}'""", "missing required field `path`"),
@@ -236,6 +250,36 @@ def test_a_missing_feature_is_a_warning_unless_it_is_off():
     assert invocation.notices == []
     line += """ --no-enable-sleep-mode --cpu-offload-gb 0.0 """
     assert [each.split()[0] for each in parse(line).warnings] == ["--profiler-config"]
+
+
+def test_every_enable_has_a_disable_on_the_command_line_and_in_a_file(tmp_path):
+    def outcome(line):
+        try:
+            return parse(line)
+        except ConfigError as error:
+            return str(error).rpartition("line 1: ")[2]
+
+    switches = [*all_options(), *vllm_flags.foreign_flags()]
+    names = [each.name for each in switches if each.arity == "switch"]
+    pairs = [(name, f"dis{name[2:]}") for name in names if name.startswith("enable-")]
+    pairs += [(name, f"en{name[3:]}") for name in names if name.startswith("disable-")]
+    assert len(pairs) > 50
+    for name, opposite in pairs:
+        off = outcome(f"--no-{name}")
+        assert outcome(f"--{name} --{opposite}") == off
+        for value, meant in ("true", off), ("false", outcome(f"--{name}")):
+            (file := tmp_path / "flags.yaml").write_text(f"{opposite}: {value}")
+            assert outcome(f"--config {file}") == meant
+
+
+def test_a_tokenizer_mode_or_a_backend_that_differs_here_gets_a_notice():
+    [mode, backend] = parse("a/b --tokenizer-mode deepseek_v32 -ac.backend FLASHINFER").notices
+    assert "--chat-template" in mode and "FLASHINFER has no effect" in backend
+
+
+def test_tune_takes_a_time_limit():
+    assert parse("tune a/b --time-limit 1.5").time_limit == 1.5
+    assert parse("tune a/b").command == "tune"
 
 
 def test_mistrals_flags_start_from_the_usual_files():
