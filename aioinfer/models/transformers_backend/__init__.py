@@ -250,7 +250,8 @@ def _load(spec: TransformersSpec, weights: Weights, dtype: torch.dtype) -> Any:
                     "transformers left %d tensors unread, such as %r.", len(unread), unread[0]
                 )
         for tensor in chain(model.parameters(), model.buffers()):
-            tensor.data = tensor.data.to(weights.device)
+            # transformers leaves weights mapped, where a rewrite of the file would change them.
+            tensor.data = tensor.data.to(weights.device, copy=True)
             weights.on_read(tensor.numel())
     return model.eval().requires_grad_(False)
 
