@@ -8,7 +8,13 @@ from aioinfer.actors.transport import likely_cause, quote_warnings
 from aioinfer.actors.watchdog import Stall, Symptom, Watchdog
 from aioinfer.actors.worker_group import WorkerGroup
 from aioinfer.config import Config
-from aioinfer.errors import AioinferError, FaultError, TransportError, by_name
+from aioinfer.errors import (
+    AioinferError,
+    CheckpointChangedError,
+    FaultError,
+    TransportError,
+    by_name,
+)
 
 
 class Diagnosis:
@@ -40,7 +46,7 @@ class Diagnosis:
 
     def of_failure(self, rank: int, failed: Failed) -> AioinferError:
         kind, number = by_name(failed.kind), self._number(rank)
-        if not issubclass(kind, FaultError):
+        if kind is CheckpointChangedError or not issubclass(kind, FaultError):
             return kind(
                 f"Rank {number}{self._where([rank])}: {failed.message}"
                 if number

@@ -5,7 +5,6 @@ import logging
 import time
 from array import array
 from collections.abc import Callable, Coroutine, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -14,17 +13,24 @@ from aioinfer.actors import protocol
 from aioinfer.actors.adapter_reads import RESTARTED, AdapterReads
 from aioinfer.actors.arena import ArenaWriter, arena_tokens
 from aioinfer.actors.diagnosis import Diagnosis
-from aioinfer.actors.hosts.agreement import check_devices, fingerprint, weights_fingerprint
+from aioinfer.actors.hosts.agreement import check_devices, weights_fingerprint
 from aioinfer.actors.hosts.cluster import Cluster
 from aioinfer.actors.restarts import Restarts
 from aioinfer.actors.threads import in_daemon
 from aioinfer.actors.watchdog import Symptom, Watchdog
 from aioinfer.actors.worker_group import WorkerGroup
-from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.spec import AdapterSpec
+from aioinfer.checkpoint.identity import FileIdentity, identify_weights
 from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
-from aioinfer.errors import AioinferError, ConfigError, FaultError, UnavailableError, typed
+from aioinfer.errors import (
+    AioinferError,
+    CheckpointChangedError,
+    ConfigError,
+    FaultError,
+    UnavailableError,
+    typed,
+)
 from aioinfer.loader import Checkpoint
 from aioinfer.messages import Limits, Masks, Step, StepListener, StepResult
 from aioinfer.progress import Progress
@@ -53,6 +59,8 @@ class Leader:
         self.fallbacks: list[str] = []
         """What any rank runs without, having found it faulty at start."""
         self.connected = protocol.Connected()
+        self.weight_files: dict[str, FileIdentity] = {}
+        """The files as every rank must find them, at the start and at each restart."""
         self.restarts = Restarts(config)
         """The whole server's allowance, on which other replicas draw too."""
         self.epoch = 0
@@ -132,7 +140,7 @@ class Leader:
         return (await self._ask(protocol.Measured, protocol.Measure()))[0]
 
     async def load(self, checkpoint: Checkpoint, tensors: TensorIndex | None) -> Limits:
-        self._projections = checkpoint.projections
+        self.weight_files = await self.in_thread(lambda: identify_weights(tensors))
         longest = self._config.max_model_len or checkpoint.spec.max_length
         size = arena_tokens(longest, checkpoint.spec.vision is not None)
         self._arena = ArenaWriter(self._group.arena_fd, size)
@@ -140,7 +148,13 @@ class Leader:
         if self._config.nnodes > 1:
             mark = await self.in_thread(lambda: weights_fingerprint(tensors))
         load = protocol.Load(
-            checkpoint.encoded_spec, tensors, self._group.arena_fd, mark, self.capability, size
+            checkpoint.encoded_spec,
+            tensors,
+            self._group.arena_fd,
+            mark,
+            self.capability,
+            size,
+            files=self.weight_files,
         )
         limits = await self._load(load)
         self._reload = replace(load, limits=limits)
@@ -172,13 +186,8 @@ class Leader:
     def submit_masks(self, masks: Masks) -> None:
         self._broadcast(masks)
 
-    async def read_adapter(self, id: int, folder: Path) -> AdapterSpec:
-        most = self._config.max_lora_rank
-        adapter = await asyncio.to_thread(read_adapter, folder, self._projections, most)
-        mark = ""
-        if self._config.nnodes > 1:
-            mark = await asyncio.to_thread(fingerprint, [adapter.file])
-        work = protocol.ReadAdapter(id, adapter, mark)
+    async def read_adapter(self, id: int, adapter: AdapterSpec) -> None:
+        work = protocol.ReadAdapter(id, adapter)
         problem: str | None = RESTARTED
         while problem == RESTARTED:
             while self._recovery is not None and not self._recovery.done():
@@ -191,7 +200,6 @@ class Leader:
         if problem:
             raise ConfigError(f"{adapter.file} cannot be loaded: {problem}.")
         self._adapters.keep(work)
-        return adapter
 
     def drop_adapter(self, id: int) -> None:
         self._adapters.drop(id)
@@ -269,6 +277,8 @@ class Leader:
             return None
         self._blamed = blamed
         if self.listener is None or 0 in blamed or self._config.nnodes > 1:
+            return self.fail(error)
+        if isinstance(error, CheckpointChangedError):
             return self.fail(error)
         if not self.restarts.take():
             return self.fail(type(error)(self.restarts.explain(error)))

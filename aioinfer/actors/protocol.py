@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from aioinfer.checkpoint.adapter.spec import AdapterSpec
+from aioinfer.checkpoint.identity import FileIdentity
 from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
 from aioinfer.messages import Limits, Masks, Step, StepResult
@@ -70,6 +71,8 @@ class Load(_Message, frozen=True):
     arena_tokens: int = 0
     limits: Limits | None = None
     """After a restart, the sizes that the engine already works with."""
+    files: dict[str, FileIdentity] = {}
+    """The files of `tensors` on the rank's host, as they were when the server started."""
 
 
 class Loaded(_Message, frozen=True):
@@ -83,7 +86,6 @@ class ReadAdapter(_Message, frozen=True):
 
     id: int
     adapter: AdapterSpec
-    fingerprint: str = ""
 
 
 class AdapterRead(_Message, frozen=True):

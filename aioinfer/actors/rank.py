@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from aioinfer.actors import protocol
 from aioinfer.actors.arena import ArenaReader
 from aioinfer.checkpoint.files import one_line
+from aioinfer.checkpoint.identity import unchanged
 from aioinfer.errors import AioinferError
 from aioinfer.machine.capability import for_capability
 from aioinfer.messages import Masks, Step
@@ -245,7 +246,8 @@ class Rank:
         startup = Startup(
             config, spec, self._parallel, self._device, self._collectives, self._progress
         )
-        self._runner = startup.run(work.tensors, work.limits, self._model)
+        with unchanged(work.files if self._model is None else {}):  # rank 0 keeps its weights
+            self._runner = startup.run(work.tensors, work.limits, self._model)
         self._model = self._runner.model
         self._arena = ArenaReader(work.arena_fd)
         ctypes.CDLL(None).malloc_trim(0)  # or the heap keeps the probe's and the checks' buffers

@@ -26,7 +26,6 @@ from aioinfer.engine.stats import EngineState, Stats
 from aioinfer.errors import (
     AioinferError,
     NonFiniteError,
-    NotFoundError,
     UnavailableError,
 )
 from aioinfer.loader import Checkpoint
@@ -144,7 +143,7 @@ class Engine(EngineClient):
     def on_resume(self, lost_adapters: Mapping[int, str]) -> None:
         for job, adapter in list(self._jobs.items()):
             if adapter is not None and adapter.id in lost_adapters:
-                job.fail(NotFoundError(f"The adapter {adapter.name!r} was lost in a restart."))
+                job.fail(adapter.lost())
         for adapter in [each for each in self.adapters if each.id in lost_adapters]:
             log.error("The adapter %r is lost: %s", adapter.name, lost_adapters[adapter.id])
             self.adapters.withdraw(adapter.name)
@@ -152,12 +151,13 @@ class Engine(EngineClient):
         self._submit_steps()
 
     def _fail_non_finite(self, sequences: list[Sequence]) -> None:
-        adapters = "".join(f", with the adapter {x!r}" for x in self._adapter_names(sequences))
+        ids = {sequence.adapter for sequence in sequences}
+        sources = {each.source for each in self._jobs.values() if each and each.id in ids}
         log.error(
             "The model computed values that are not finite for %d sequence(s)%s. Their requests "
             "fail, and the others go on.",
             len(sequences),
-            adapters,
+            "".join(f", with the adapter from {source!r}" for source in sorted(sources)),
         )
         for sequence in sequences:
             sequence.on_failure(NonFiniteError.create())

@@ -9,13 +9,14 @@ import logging
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 import msgspec
 
+from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.spec import CONFIG_FILE, WEIGHT_FILES, AdapterSpec
 from aioinfer.checkpoint.files import exists, expand, read_text
 from aioinfer.config import Config
@@ -23,11 +24,13 @@ from aioinfer.errors import ConfigError, NotFoundError, RequestError, Unavailabl
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 MAX_ADAPTERS = 4096
 
 
 class AdapterHosts(Protocol):
-    async def read_adapter(self, id: int, folder: Path) -> AdapterSpec:
+    async def read_adapter(self, id: int, adapter: AdapterSpec) -> None:
         """Return once every rank holds it. Otherwise none does."""
 
     def drop_adapter(self, id: int) -> None:
@@ -37,7 +40,9 @@ class AdapterHosts(Protocol):
 @dataclass(slots=True, eq=False)
 class Adapter:
     id: int
-    """Of this one load, and never used again, so the prefix cache cannot go stale."""
+    """Names this one load in messages to the ranks, and is never used again."""
+    identity: str
+    """Stands for the adapter's content. The prefix cache is keyed by it."""
     name: str
     source: str
     on_backbone: bool
@@ -45,12 +50,19 @@ class Adapter:
     ref_count: int = 1
     """Its requests, and one more until it is unloaded."""
 
+    def lost(self) -> NotFoundError:
+        message = f"The adapter {self.name!r} was lost in a restart."
+        return NotFoundError(message, "model", "model_not_found")
+
 
 class Adapters:
     """Those that requests can name. Each lives on until its last request has ended."""
 
-    def __init__(self, config: Config, ranks: AdapterHosts) -> None:
+    def __init__(
+        self, config: Config, ranks: AdapterHosts, projections: Mapping[str, tuple[int, int]]
+    ) -> None:
         self._config = config
+        self._projections = projections
         self._ranks = ranks
         self._ids = itertools.count(1)
         self._by_name: dict[str, Adapter] = {}
@@ -71,18 +83,18 @@ class Adapters:
         return self._by_name.get(name)
 
     async def prepare(self, name: str, source: str, folder: Path) -> Adapter:
-        """Have every rank read it. The caller must then `publish` or `release` it."""
-        config, id = self._config, next(self._ids)
+        """Have every rank read the folder. The caller must `publish` or `release` the result."""
         if len(self._by_name) >= MAX_ADAPTERS:
             raise ConfigError(f"{MAX_ADAPTERS} adapters are loaded, which is the limit.")
-        try:
-            async with asyncio.timeout(config.startup_timeout):
-                spec = await self._ranks.read_adapter(id, folder)
-        except TimeoutError:
-            raise UnavailableError(
-                f"{folder} was not read within {config.startup_timeout:g} s (--startup-timeout)."
-            ) from None
-        return Adapter(id, name, source, spec.on_backbone)
+        max_rank = self._config.max_lora_rank
+        checking = asyncio.to_thread(read_adapter, folder, self._projections, max_rank)
+        return await self.prepare_checked(name, source, await self._in_time(checking, folder))
+
+    async def prepare_checked(self, name: str, source: str, spec: AdapterSpec) -> Adapter:
+        """As `prepare`, for exactly the content that `spec` describes."""
+        id = next(self._ids)
+        await self._in_time(self._ranks.read_adapter(id, spec), Path(spec.file).parent)
+        return Adapter(id, spec.identity, name, source, spec.on_backbone)
 
     def publish(self, adapter: Adapter) -> None:
         self.withdraw(adapter.name)
@@ -96,6 +108,16 @@ class Adapters:
             adapter.ref_count -= 1
             if not adapter.ref_count:
                 self._ranks.drop_adapter(adapter.id)
+
+    async def _in_time(self, reading: Awaitable[T], folder: Path) -> T:
+        seconds = self._config.startup_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                return await reading
+        except TimeoutError:
+            raise UnavailableError(
+                f"{folder} was not read within {seconds:g} s (--startup-timeout)."
+            ) from None
 
 
 class AdapterSlots:

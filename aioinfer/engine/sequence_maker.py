@@ -123,7 +123,7 @@ class SequenceMaker:
     def _cache_key(self, salt: str, adapter: Adapter | None) -> bytes:
         if not self._config.enable_prefix_caching:  # so only one prompt's choices share it
             return b"%d" % next(self._arrivals)
-        return b"%d %b" % (adapter.id if adapter else 0, salt.encode())
+        return f"{adapter.identity if adapter else ''} {salt}".encode()
 
 
 def _sampling(request: Request, stop_tokens: frozenset[int]) -> Sampling:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import socket
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -91,7 +90,8 @@ class ReplicaActor:
         adapters, name, problem = self._engine.adapters, str(work.id), None
         try:
             if name not in adapters:
-                adapters.publish(await adapters.prepare(name, "", Path(os.fsdecode(work.folder))))
+                folder = str(Path(work.adapter.file).parent)
+                adapters.publish(await adapters.prepare_checked(name, folder, work.adapter))
         except AioinferError as error:
             problem = str(error)
         self._send(protocol.AdapterRead(work.id, problem))
@@ -161,7 +161,8 @@ async def serve(connected: socket.socket, on_ready: Callable[[], None]) -> None:
             loaded = await core.load(settings.result().config)
             actor = ReplicaActor(loaded, send)
             on_ready()
-            send(protocol.Ready(loaded.engine.limits, loaded.checkpoint.spec.vision is not None))
+            sees = loaded.checkpoint.spec.vision is not None
+            send(protocol.Ready(loaded.engine.limits, sees, loaded.identity))
         except Exception as error:
             core.leader.fail(typed(error))
         fault = await core.leader.fault

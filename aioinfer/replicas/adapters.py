@@ -1,11 +1,8 @@
 """Adapters that all replicas hold, or none does."""
 
 import asyncio
-import os
 from collections.abc import Sequence
-from pathlib import Path
 
-from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.spec import AdapterSpec
 from aioinfer.errors import ConfigError
 from aioinfer.replicas import protocol
@@ -15,18 +12,13 @@ from aioinfer.replicas.replica import Replica
 class ReplicatedAdapters:
     """Implements `AdapterHosts`. A replica that is not ready reads them in `catch_up`."""
 
-    def __init__(
-        self, replicas: Sequence[Replica], projections: dict[str, tuple[int, int]], max_rank: int
-    ) -> None:
+    def __init__(self, replicas: Sequence[Replica]) -> None:
         self._replicas = replicas
-        self._projections = projections
-        self._max_rank = max_rank
-        self._folders: dict[int, Path] = {}
+        self._specs: dict[int, AdapterSpec] = {}
         self._reads: dict[tuple[Replica, int], asyncio.Future[str | None]] = {}
 
-    async def read_adapter(self, id: int, folder: Path) -> AdapterSpec:
-        spec = await asyncio.to_thread(read_adapter, folder, self._projections, self._max_rank)
-        self._folders[id] = folder
+    async def read_adapter(self, id: int, adapter: AdapterSpec) -> None:
+        self._specs[id] = adapter
         try:
             reads = [self._read(replica, id) for replica in self._replicas if replica.is_ready]
             if problem := next(filter(None, await asyncio.gather(*reads)), None):
@@ -34,10 +26,9 @@ class ReplicatedAdapters:
         except BaseException:
             self.drop_adapter(id)
             raise
-        return spec
 
     def drop_adapter(self, id: int) -> None:
-        self._folders.pop(id, None)
+        self._specs.pop(id, None)
         for replica in self._replicas:
             replica.send(protocol.DropAdapter(id))
             self.on_read(replica, protocol.AdapterRead(id, None))
@@ -45,7 +36,7 @@ class ReplicatedAdapters:
     async def catch_up(self, replica: Replica) -> dict[int, str]:
         """Return the problems by id."""
         problems: dict[int, str | None] = {}
-        while missing := self._folders.keys() - problems.keys():
+        while missing := self._specs.keys() - problems.keys():
             problems[min(missing)] = await self._read(replica, min(missing))
         return {id: problem for id, problem in problems.items() if problem}
 
@@ -59,5 +50,5 @@ class ReplicatedAdapters:
 
     def _read(self, replica: Replica, id: int) -> asyncio.Future[str | None]:
         read = self._reads[replica, id] = asyncio.get_running_loop().create_future()
-        replica.send(protocol.ReadAdapter(id, os.fsencode(self._folders[id])))
+        replica.send(protocol.ReadAdapter(id, self._specs[id]))
         return read

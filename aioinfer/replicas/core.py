@@ -10,6 +10,7 @@ from aioinfer.actors.leader import Leader
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.sources import find_adapter
 from aioinfer.checkpoint.files import expand
+from aioinfer.checkpoint.identity import unchanged
 from aioinfer.checkpoint.pooling import Dense
 from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
@@ -24,6 +25,7 @@ from aioinfer.loader.vision import seeing_if_possible
 from aioinfer.machine.capability import for_capability
 from aioinfer.messages import Limits
 from aioinfer.progress import Progress
+from aioinfer.replicas.identity import ReplicaIdentity, identify_replica
 from aioinfer.replicas.protocol import ReplicaState
 from aioinfer.text.grammar import Grammars
 from aioinfer.text.loading import load_tokenizer
@@ -39,6 +41,8 @@ class Loaded:
     tokenizer: Tokenizer
     engine: Engine
     structured_outputs: StructuredOutputs
+    identity: ReplicaIdentity
+    """Empty if there is no other replica to compare it with."""
 
 
 class EngineCore:
@@ -76,17 +80,22 @@ class EngineCore:
             )
         finally:
             loading.cancel()
-        answers = await leader.in_thread(
-            lambda: read_answers(checkpoint, tokenizer.backend, tensors)
-        )
 
-        adapters = Adapters(config, leader)
+        def read_rest() -> tuple[Dense | None, ReplicaIdentity]:
+            with unchanged(leader.weight_files if checkpoint.pooler.answers else {}):
+                answers = read_answers(checkpoint, tokenizer.backend, tensors)
+            if config.data_parallel_size == 1:
+                return answers, {}
+            return answers, identify_replica(checkpoint, tokenizer, leader.weight_files)
+
+        answers, identity = await leader.in_thread(read_rest)
+        adapters = Adapters(config, leader, checkpoint.projections)
         engine = Engine(config, checkpoint, tokenizer, leader, adapters, limits, device.is_gpu)
         leader.listener = engine
         leader.fault.add_done_callback(lambda fault: engine.fail(fault.result()))
         grammars = Grammars(tokenizer, tokenizer.formats, spec.vocab_size, engine.eos_ids)
         outputs = StructuredOutputs(tokenizer, grammars)
-        self.loaded = Loaded(checkpoint, answers, folders, tokenizer, engine, outputs)
+        self.loaded = Loaded(checkpoint, answers, folders, tokenizer, engine, outputs, identity)
         return self.loaded
 
     def state(self) -> ReplicaState:

@@ -3,11 +3,13 @@
 from msgspec import Struct
 
 from aioinfer.actors.protocol import Heartbeat
+from aioinfer.checkpoint.adapter.spec import AdapterSpec
 from aioinfer.config import Config
 from aioinfer.engine.request import Delta, Handover
 from aioinfer.engine.stats import EngineState
 from aioinfer.messages import Limits
 from aioinfer.multimodal.crops import Crop
+from aioinfer.replicas.identity import ReplicaIdentity
 
 MAX_FRAME = (1 << 32) - 1
 """Both sides are ours, and the limits on requests bound what they send."""
@@ -62,7 +64,7 @@ class ReadAdapter(_Message, frozen=True):
     """A replica knows an adapter by this id, in decimal, as its name."""
 
     id: int
-    folder: bytes
+    adapter: AdapterSpec
 
 
 class DropAdapter(_Message, frozen=True):
@@ -80,6 +82,7 @@ class Ping(_Message, frozen=True):
 class Ready(_Message, frozen=True):
     limits: Limits
     sees: bool
+    identity: ReplicaIdentity
 
 
 class Update(Struct, array_like=True, gc=False):

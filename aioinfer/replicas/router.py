@@ -33,9 +33,10 @@ class Router(EngineClient):
     ) -> None:
         """`limits` are those of all replicas together."""
         checkpoint = loaded.checkpoint
-        self._hosts = ReplicatedAdapters(replicas, checkpoint.projections, config.max_lora_rank)
+        self._hosts = ReplicatedAdapters(replicas)
         sequences = SequenceMaker(config, checkpoint, loaded.tokenizer.eos_ids, limits.max_length)
-        super().__init__(config, limits, sequences, Adapters(config, self._hosts))
+        adapters = Adapters(config, self._hosts, checkpoint.projections)
+        super().__init__(config, limits, sequences, adapters)
         self._replicas = replicas
         self._policy = CacheAwarePolicy(len(replicas), limits, config.enable_prefix_caching)
         self._delivery = Delivery()
@@ -125,7 +126,7 @@ class Router(EngineClient):
         request = job.request
         # The replica that the client named is passed over only while it cannot serve.
         usable = [x for x in usable if x.index == request.client.data_parallel_rank] or usable
-        key = job.adapter.id if job.adapter else 0, request.cache_salt
+        key = job.adapter.identity if job.adapter else "", request.cache_salt
         images = request.images if isinstance(request, Request) else ()
         hashes = self._policy.hashes(key, request.prompts[0], images)
         index = self._policy.choose(hashes, {x.index: self._loads[x.index] for x in usable})
@@ -170,7 +171,7 @@ class Router(EngineClient):
             ):
                 job.receive(result.float32)
             case protocol.Refused() if job := self._attempts.get(result.id):
-                job.fail(_error_of(result))
+                job.fail(_error_of(result, job))
 
     def _on_updates(self, replica: Replica, updates: list[protocol.Update]) -> None:
         now, attempts = time.monotonic(), self._attempts
@@ -183,9 +184,10 @@ class Router(EngineClient):
         self._delivery.start()
 
 
-def _error_of(refused: protocol.Refused) -> AioinferError:
+def _error_of(refused: protocol.Refused, job: Job) -> AioinferError:
     if not refused.kind:
         return FaultError(refused.message)
-    kinds = {kind.__name__: kind for kind in (NotFoundError, NonFiniteError)}
-    kind = kinds.get(refused.kind, RequestError)
+    if refused.kind == NotFoundError.__name__ and job.adapter:  # a replica knows only its id
+        return job.adapter.lost()
+    kind = NonFiniteError if refused.kind == NonFiniteError.__name__ else RequestError
     return kind(refused.message, refused.param, refused.code)

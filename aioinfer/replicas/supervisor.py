@@ -14,6 +14,7 @@ from aioinfer.errors import AioinferError, ConfigError, FaultError, UnavailableE
 from aioinfer.loader import Checkpoint
 from aioinfer.loader.find import pinned
 from aioinfer.replicas.core import EngineCore, Loaded
+from aioinfer.replicas.identity import check_same
 from aioinfer.replicas.replica import LocalReplica, RemoteReplica, Replica
 from aioinfer.replicas.router import Router
 
@@ -55,6 +56,7 @@ class Supervisor:
         """Once rank 0's own replica has loaded, wait for the others."""
         fault, limits = self._leader.fault, [loaded.engine.limits]
         self._sees = loaded.checkpoint.spec.vision is not None
+        self._identity = loaded.identity
         for replica in self._remotes:
             await _first_of(replica.loaded, fault)
             if fault.done():
@@ -113,12 +115,12 @@ class Supervisor:
         if self._router is None:  # the first start, which `join` sees through
             return
         ready = await asyncio.shield(replica.loaded)
+        self._check(replica)
         if ready.limits.max_length < self._max_length:
             raise FaultError(
                 f"Replica {replica.index} now has room for only {ready.limits.max_length} of "
                 f"{self._max_length} tokens. Another program may have taken its GPU's memory."
             )
-        self._check(replica)
         await replica.ping()
         await self._router.readmit(replica)
         replica.recovering_from = None
@@ -131,6 +133,7 @@ class Supervisor:
                 f"Replica {replica.index} has no room for the vision tower, which replica 0 has. "
                 "Free its GPU, or pass --language-model-only."
             )
+        check_same(self._identity, replica.loaded.result().identity)
 
     def _on_local_recovery(self) -> None:
         assert self._router is not None

@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from aioinfer.checkpoint.adapter.spec import AdapterSpec
+from aioinfer.checkpoint.adapter.spec import AdapterSpec, sha256_of
+from aioinfer.checkpoint.identity import identify
 from aioinfer.device import Device
 from aioinfer.layers.lora import AdapterTable
 
@@ -33,9 +34,11 @@ class AdapterStore:
         fits = self._most_in_memory is None or len(self._in_memory) < self._most_in_memory
         lines = (self._device.host_zeros if fits else _paged_zeros)(shape, values.dtype)
         file = Path(adapter.file)
+        before = identify(file)
+        if sha256_of(file) != adapter.sha256:
+            raise ValueError("it has changed since the adapter was loaded")
         self._table.lay_out(adapter, _tensors_in(file), lines)
-        status = file.stat()
-        if (status.st_size, status.st_mtime_ns) != adapter.stamp:
+        if identify(file) != before:
             raise ValueError("it changed while it was being read")
         self._lines[id] = lines
         if fits:

@@ -1,6 +1,7 @@
 """Adapters that PEFT saved: each means what it does there, or is refused with the reason."""
 
 import copy
+import hashlib
 import os
 import re
 import shutil
@@ -84,8 +85,7 @@ def test_an_adapter_changes_the_weights_as_in_peft(model, projections, tmp_path,
     adapted = train(model, tmp_path, **settings)
     adapter = read_adapter(tmp_path, projections, rank)
     assert_same_change(adapter, adapted, adapted.get_base_model().model)
-    status = Path(adapter.file).stat()
-    assert adapter.stamp == (status.st_size, status.st_mtime_ns)
+    assert adapter.sha256 == hashlib.sha256(Path(adapter.file).read_bytes()).hexdigest()
     assert (adapter.rank, adapter.on_backbone) == (rank, False)
 
 

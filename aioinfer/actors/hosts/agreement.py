@@ -1,15 +1,13 @@
 """What must be the same on every host, and words for what is not."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
-from pathlib import Path
 
 import msgspec
-import xxhash
 
 from aioinfer import __version__
 from aioinfer.actors.protocol import Opened
+from aioinfer.checkpoint.identity import files_of, sampled_digest
 from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
@@ -21,7 +19,7 @@ _FLAGS = """
     shutdown_timeout enable_torch_symm_mem logprobs_mode model_impl"""
 """Those that ranks act on together. Folders and amounts of memory may differ."""
 
-_PIECES, _PIECE = 256, 1024
+_SAMPLES = 256  # of each file
 
 
 def facts_of(config: Config) -> dict[str, str]:
@@ -59,20 +57,8 @@ def spec_differences(leaders: bytes, own: bytes) -> str:
 
 
 def weights_fingerprint(tensors: TensorIndex | None) -> str:
-    """In the order of their tensors, since two folders may sort differently on each host."""
-    return fingerprint(dict.fromkeys(stored.file for _, stored in sorted((tensors or {}).items())))
-
-
-def fingerprint(files: Iterable[str]) -> str:
-    """Of pieces from all over each file: enough to tell fine-tunes apart, not to find damage."""
-    digest = xxhash.xxh3_128()
-    for name in files:
-        with Path(name).open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            digest.update(size.to_bytes(8))
-            for offset in range(0, size, max(_PIECE, size // _PIECES)):
-                digest.update(os.pread(file.fileno(), _PIECE, offset))
-    return digest.hexdigest()
+    """Enough to tell fine-tunes apart, and not to find damage. Each host's files have own times."""
+    return sampled_digest(files_of(tensors), _SAMPLES)
 
 
 def _text(value: object) -> str:

@@ -9,6 +9,7 @@ from aioinfer.actors import protocol
 from aioinfer.actors.hosts import agreement
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.sources import find_adapter
+from aioinfer.checkpoint.identity import identify_weights
 from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
@@ -42,7 +43,7 @@ class LocalFiles:
         elif leaders.fingerprint != own.fingerprint:
             problem = "its weights differ"
         else:
-            return replace(leaders, tensors=own.tensors, arena_fd=arena_fd)
+            return replace(leaders, tensors=own.tensors, files=own.files, arena_fd=arena_fd)
         raise ConfigError(
             f"{self._folder} is not host 0's checkpoint: {problem}. Give every host the same "
             "files, or the same --revision."
@@ -51,12 +52,12 @@ class LocalFiles:
     def adapter(self, leaders: protocol.ReadAdapter) -> protocol.ReadAdapter:
         folder = Path(leaders.adapter.file).parent
         own = read_adapter(folder, self._projections, self._config.max_lora_rank)
-        is_same = agreement.fingerprint([own.file]) == leaders.fingerprint
-        if not is_same or own.pairs != leaders.adapter.pairs:
+        if own.identity != leaders.adapter.identity:
             raise ConfigError(f"{folder} holds another adapter than on host 0")
         return protocol.ReadAdapter(leaders.id, own)
 
 
 def _load_of(checkpoint: Checkpoint, tensors: TensorIndex | None) -> protocol.Load:
+    files = identify_weights(tensors)
     fingerprint = agreement.weights_fingerprint(tensors)
-    return protocol.Load(checkpoint.encoded_spec, tensors, -1, fingerprint)
+    return protocol.Load(checkpoint.encoded_spec, tensors, -1, fingerprint, files=files)

@@ -6,8 +6,9 @@ from collections.abc import Container, Mapping
 from pathlib import Path
 
 from aioinfer.checkpoint.adapter.settings import MERGE, AdapterConfig, read_adapter_config
-from aioinfer.checkpoint.adapter.spec import CONFIG_FILE, AdapterSpec, LowRankPair
+from aioinfer.checkpoint.adapter.spec import CONFIG_FILE, AdapterSpec, LowRankPair, sha256_of
 from aioinfer.checkpoint.adapter.weights import find_weights_file, list_tensors
+from aioinfer.checkpoint.identity import identify
 from aioinfer.checkpoint.tensors import BACKBONE_PREFIXES, FLOATS, Entry, without_prefix
 from aioinfer.errors import ConfigError
 
@@ -31,9 +32,11 @@ def read_adapter(
         _check_folder(folder)
         config = read_adapter_config(folder / CONFIG_FILE)
         file = find_weights_file(folder)
-        # Taken first, so that a file that is replaced meanwhile does not pass for this one.
-        status = file.stat()
+        before = identify(file)
         entries = list_tensors(file)
+        sha256 = sha256_of(file)
+        if identify(file) != before:
+            raise ConfigError(f"{file} is being written. Load it once that has ended.")
     except OSError as error:
         raise ConfigError(f"{error.filename or folder} cannot be read: {error.strerror}.") from None
     modules = _by_module(entries, projections, config)
@@ -56,7 +59,7 @@ def read_adapter(
     bare = not any(module.startswith(BACKBONE_PREFIXES) for module in modules)
     return AdapterSpec(
         file=str(file),
-        stamp=(status.st_size, status.st_mtime_ns),
+        sha256=sha256,
         rank=rank,
         pairs=pairs,
         on_backbone=bare or config.task_type == "FEATURE_EXTRACTION",

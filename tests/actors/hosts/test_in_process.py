@@ -4,7 +4,6 @@ import asyncio
 import os
 import socket
 from contextlib import asynccontextmanager
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +12,7 @@ from aioinfer.actors import protocol
 from aioinfer.actors.channel import Channel
 from aioinfer.actors.hosts.follower import Follower
 from aioinfer.app import App
+from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError, FaultError, TransportError, UnavailableError
 from aioinfer.loader.find import find_checkpoint
@@ -111,13 +111,13 @@ async def test_an_adapter_that_another_host_cannot_read_ends_nothing(hosts, tiny
     hosts.files.adapter = unforeseen
     async with hosts() as (app, follower):
         await app.leader.open()
-        app.leader._projections = find_checkpoint(app.config, Progress()).projections
+        adapter = read_adapter(tmp_path, find_checkpoint(app.config, Progress()).projections, 16)
         with pytest.raises(ConfigError, match=r"on host 1, .*oops"):
-            await app.leader.read_adapter(1, tmp_path)
+            await app.leader.read_adapter(1, adapter)
         assert app.leader.problem is None and not follower.done()
 
         hosts.files.adapter = lambda leaders: leaders
-        assert Path((await app.leader.read_adapter(2, tmp_path)).file).parent == tmp_path
-        cut_short = asyncio.create_task(app.leader.read_adapter(3, tmp_path))
+        await app.leader.read_adapter(2, adapter)
+        cut_short = asyncio.create_task(app.leader.read_adapter(3, adapter))
     with pytest.raises(UnavailableError):
         await asyncio.wait_for(cut_short, 10)

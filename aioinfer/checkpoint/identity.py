@@ -1,0 +1,88 @@
+"""Tells whether a file of weights is still the one that the server started with.
+
+Hashing hundreds of gigabytes would double a start. A file's identity is therefore its size and its
+times, which any write or replacement moves, and samples of its content for file systems whose
+times are fixed.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import xxhash
+from msgspec import Struct
+
+from aioinfer.checkpoint.tensors import TensorIndex
+from aioinfer.errors import CheckpointChangedError
+
+_SAMPLE_BYTES = 1024
+_IDENTITY_SAMPLES = 8  # few, because each may be a request to a file server
+
+
+class FileIdentity(Struct, frozen=True, array_like=True):
+    """Has no inode or device number, since network mounts change those under an unchanged file."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+    """`st_ctime_ns`, which a program that restores the modification time cannot set back."""
+    samples: str
+
+
+def identify(path: str | Path) -> FileIdentity:
+    with Path(path).open("rb") as file:  # opening it makes NFS ask its server for the times
+        status = os.fstat(file.fileno())
+    samples = sampled_digest([path], _IDENTITY_SAMPLES)
+    return FileIdentity(status.st_size, status.st_mtime_ns, status.st_ctime_ns, samples)
+
+
+def identify_weights(tensors: TensorIndex | None) -> dict[str, FileIdentity]:
+    return {path: identify(path) for path in files_of(tensors)}
+
+
+def files_of(tensors: TensorIndex | None) -> list[str]:
+    """In the order of their tensors, since two folders may sort differently on each host."""
+    return list(dict.fromkeys(stored.file for _, stored in sorted((tensors or {}).items())))
+
+
+def sampled_digest(paths: Iterable[str | Path], samples: int) -> str:
+    """Hash each file's size, and so many pieces from all over it."""
+    digest = xxhash.xxh3_128()
+    for path in paths:
+        with Path(path).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            digest.update(size.to_bytes(8))
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // samples)):
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+    return digest.hexdigest()
+
+
+@contextmanager
+def unchanged(files: Mapping[str, FileIdentity]) -> Iterator[None]:
+    """Check the files before and after they are read. A change is the cause of any other error."""
+    _check(files)
+    try:
+        yield
+    finally:
+        _check(files)
+
+
+def changed(what: str) -> CheckpointChangedError:
+    return CheckpointChangedError(
+        f"{what} has changed since the server started, and serving on would mix two models. "
+        "Start the server again, and put new checkpoints in folders of their own."
+    )
+
+
+def _check(files: Mapping[str, FileIdentity]) -> None:
+    for path, identity in files.items():
+        try:
+            is_same = identify(path) == identity
+        except OSError as error:
+            raise CheckpointChangedError(
+                f"{path} can no longer be read: {error.strerror}. Keep a checkpoint in place while "
+                "it is served."
+            ) from error
+        if not is_same:
+            raise changed(path)
