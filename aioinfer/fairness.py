@@ -1,8 +1,9 @@
 """Who a request is from, and the means to keep one client from taking all of a shared resource."""
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from threading import Lock
@@ -47,7 +48,22 @@ class Shares:
         if not self._held[client]:
             del self._held[client]
 
-    def has_room(self, client: str, amount: int, used: int | None = None) -> bool:
+    @contextmanager
+    def hold(self, client: str, amount: int = 1) -> Iterator[None]:
+        self.add(client, amount)
+        try:
+            yield
+        finally:
+            self.add(client, -amount)
+
+    def held_by(self, client: str) -> int:
+        return self._held[client]
+
+    def hog(self) -> str | None:
+        """The client that holds more than half of the limit, if there is one."""
+        return next((name for name, held in self._held.items() if held > self._limit // 2), None)
+
+    def has_room(self, client: str, amount: int = 1, used: int | None = None) -> bool:
         """`used` is the part of the total that counts towards the limit, if not all of it does."""
         used = self.total if used is None else used
         if used + amount <= self._limit:

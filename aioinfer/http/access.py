@@ -1,88 +1,70 @@
-"""Who may call: API keys, CORS and TLS."""
+"""Who may call, and who is calling: API keys and TLS."""
 
 import hashlib
 import hmac
-import re
 import ssl
-from collections.abc import Sequence
 
 from aiohttp import hdrs, web
 
 from aioinfer.config import Config
-from aioinfer.errors import ConfigError
+from aioinfer.errors import ConfigError, RequestError
+from aioinfer.fairness import Client
 
-_TOKENS = re.compile(r"[\w!#$%&'*+.^`|~, -]*", re.ASCII)
-_EXPOSED = "X-Request-Id, Request-Id, Retry-After"
+_RANK_HEADER = "X-data-parallel-rank"
 
 
-class Keys:
-    def __init__(self, keys: Sequence[str]) -> None:
-        self._digests = [_digest(key) for key in keys]
+class Clients:
+    def __init__(self, config: Config) -> None:
+        self._digests = [*dict.fromkeys(map(_digest, config.api_key))]
+        self._shares_cache = config.share_prefix_cache
+        self._ranks = {str(rank): rank for rank in range(config.data_parallel_size)}
 
-    def check(self, request: web.Request) -> None:
-        """In constant time: digests hide a key's length, and every one is compared."""
+    def key_of(self, request: web.Request) -> str:
+        """A label for the valid key that the request has, or else an empty string.
+
+        This takes constant time: digests hide a key's length, and every one is compared.
+        """
         if not self._digests:
-            return
+            return ""
         scheme, _, key = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
         keys = (key if scheme.lower() == "bearer" else None, request.headers.get("X-Api-Key"))
         offered = [_digest(key.strip()) for key in keys if key is not None]
-        matches = [hmac.compare_digest(one, digest) for one in offered for digest in self._digests]
-        if not any(matches):
-            raise web.HTTPUnauthorized(
-                text="Send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`.",
-                headers={hdrs.WWW_AUTHENTICATE: "Bearer"},
+        matches = [
+            number
+            for one in offered
+            for number, digest in enumerate(self._digests, 1)
+            if hmac.compare_digest(one, digest)
+        ]
+        return f"key {matches[0]}" if matches else ""
+
+    def is_authorized(self, key: str) -> bool:
+        return bool(key) or not self._digests
+
+    def identify(self, request: web.Request, key: str) -> Client:
+        rank = request.headers.get(_RANK_HEADER)
+        if rank is not None and rank not in self._ranks:
+            raise RequestError(
+                f"`{_RANK_HEADER}` must be from 0 to {len(self._ranks) - 1}, since "
+                f"--data-parallel-size is {len(self._ranks)}.",
+                _RANK_HEADER,
             )
+        return Client(
+            name=key if key and len(self._digests) > 1 else request.remote or "",
+            key=key,
+            cache_scope="" if self._shares_cache else key,
+            data_parallel_rank=None if rank is None else self._ranks[rank],
+        )
+
+
+def unauthorized() -> web.HTTPUnauthorized:
+    return web.HTTPUnauthorized(
+        text="Send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`.",
+        headers={hdrs.WWW_AUTHENTICATE: "Bearer"},
+    )
 
 
 def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
-
-
-class Cors:
-    def __init__(self, config: Config) -> None:
-        self._origins = ("*",) if config.allowed_origins is None else config.allowed_origins
-        self._methods = [method.upper() for method in config.allowed_methods]
-        self._headers = [name.lower() for name in (*config.allowed_headers, "content-type")]
-        self._credentials = config.allow_credentials
-
-    def preflight(self, request: web.Request) -> web.Response | None:
-        """Answer a browser's question, if this is one. It comes without a key."""
-        method = request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_METHOD)
-        if request.method != hdrs.METH_OPTIONS or method is None:
-            return None
-        names = request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, "")
-        if not (
-            self._origin(request)
-            and _TOKENS.fullmatch(method + names)
-            and _allows(self._methods, method)
-            and all(_allows(self._headers, name) for name in re.findall(r"[^, ]+", names.lower()))
-        ):
-            raise web.HTTPForbidden(text="CORS does not allow this origin, method or header.")
-        allowed = {
-            hdrs.ACCESS_CONTROL_ALLOW_METHODS: method,
-            hdrs.ACCESS_CONTROL_ALLOW_HEADERS: names,
-            hdrs.ACCESS_CONTROL_MAX_AGE: "600",
-        }
-        return web.Response(headers=allowed)
-
-    def mark(self, request: web.Request, response: web.StreamResponse) -> None:
-        everyone = "*" in self._origins and not self._credentials
-        if not everyone:
-            response.headers[hdrs.VARY] = hdrs.ORIGIN
-        if origin := self._origin(request):
-            response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = "*" if everyone else origin
-            response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = _EXPOSED
-            if self._credentials:
-                response.headers[hdrs.ACCESS_CONTROL_ALLOW_CREDENTIALS] = "true"
-
-    def _origin(self, request: web.Request) -> str | None:
-        origin = request.headers.get(hdrs.ORIGIN, "")
-        plain = origin.isascii() and origin.isprintable()
-        return origin if origin and plain and _allows(self._origins, origin) else None
-
-
-def _allows(allowed: Sequence[str], value: str) -> bool:
-    return "*" in allowed or value in allowed
 
 
 def tls_context(config: Config) -> ssl.SSLContext | None:

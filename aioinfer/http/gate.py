@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from aioinfer.app import App, Model
 from aioinfer.errors import OverloadedError, UnavailableError
+from aioinfer.fairness import CLIENT, Shares
 from aioinfer.replicas.health import Health
 
 MAX_HELD = 1024
@@ -22,7 +23,8 @@ class Gate:
         self.seamless = seamless
         self.draining = False
         self._settled = asyncio.Event()
-        self._held = 0
+        self._held = Shares(MAX_HELD)
+        self._places: Shares | None = None  # whose limit is known with the model
         self.load = 0
         """Requests with a body that are being read, prepared or answered."""
 
@@ -34,13 +36,9 @@ class Gate:
         return self._app.health(self.draining)
 
     async def enter(self) -> Model:
-        if self.seamless and not self._settled.is_set() and self._held < MAX_HELD:
-            self._held += 1
-            try:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._settled.wait(), self._app.config.startup_timeout)
-            finally:
-                self._held -= 1
+        if self.seamless and not self._settled.is_set() and self._held.has_room(CLIENT.get().name):
+            with self._held.hold(CLIENT.get().name), suppress(TimeoutError):
+                await asyncio.wait_for(self._settled.wait(), self._app.config.startup_timeout)
         model = self._app.model
         if self.draining and not (self.seamless and model):
             raise UnavailableError("The server is shutting down.")
@@ -51,12 +49,27 @@ class Gate:
         return model
 
     @contextmanager
-    def place(self, model: Model) -> Iterator[None]:
-        """Bounds also the requests that the engine has yet to see."""
-        if self.load >= model.engine.limits.max_rows + model.config.max_queued_requests:
-            raise OverloadedError(f"{self.load} requests are under way. Try again in a moment.")
+    def visit(self, model: Model) -> Iterator[None]:
+        """Counts a request from its headers on. A full queue refuses it before its body is read."""
+        self._free_places(model)
         self.load += 1
         try:
             yield
         finally:
             self.load -= 1
+
+    def place(self, model: Model) -> AbstractContextManager[None]:
+        """Bounds also the requests that the engine has yet to see.
+
+        Take a place only once the body is whole, or uploads that stall would hold them all.
+        """
+        return self._free_places(model).hold(CLIENT.get().name)
+
+    def _free_places(self, model: Model) -> Shares:
+        if self._places is None:
+            self._places = Shares(model.engine.limits.max_rows + model.config.max_queued_requests)
+        if not self._places.has_room(CLIENT.get().name):
+            raise OverloadedError(
+                f"{self._places.total} requests are under way. Try again in a moment."
+            )
+        return self._places

@@ -4,9 +4,10 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator
-from itertools import accumulate
+from dataclasses import dataclass
+from itertools import accumulate, product
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.utils import floatToGoString
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _LAG_INTERVAL = 0.1
 _LOG_INTERVAL = 10
+_ADAPTER_LABELS = "running_lora_adapters", "waiting_lora_adapters"
 
 # The field of `Stats`, what it holds, and its names: vLLM's present one, then older ones.
 _COUNTERS = (
@@ -54,19 +56,29 @@ _HISTOGRAMS = (
 )
 
 
+@dataclass
+class _Snapshot:
+    """A collector of metrics that have been read already."""
+
+    metrics: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.metrics
+
+
 class Metrics:
-    """A collector: everything is counted elsewhere, and read when somebody asks."""
+    """Everything is counted elsewhere, and read when somebody asks."""
 
     def __init__(self, app: App) -> None:
         self._app = app
         self._lag = Histogram((0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1))
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self._process = ProcessCollector(registry=None)
 
-    async def render(self) -> bytes:
+    async def render(self, names_adapters: bool) -> bytes:
+        """Adapters are often named for customers, so their names need the key, as in /v1/models."""
         await self._app.refresh()
-        return generate_latest(self._registry)
+        hidden = () if names_adapters else _ADAPTER_LABELS
+        return generate_latest(_Snapshot([*self._collect(hidden), *self._process.collect()]))
 
     async def observe(self) -> None:
         """Measure the event loop's lag, and log throughput while there is any."""
@@ -83,13 +95,15 @@ class Metrics:
                 _log_throughput(self._app.states(), totals, now - since)
                 since = now
 
-    def collect(self) -> Iterator[Metric]:
+    def _collect(self, hidden_labels: tuple[str, ...]) -> Iterator[Metric]:
         """A family has the samples of every replica, under its `engine` label."""
         families: dict[str, Metric] = {}
         for index, state in enumerate(self._app.states()):
             labels = {"model_name": self._app.config.model_names[0], "engine": str(index)}
             for metric in self._of_replica(index, state):
                 samples = [each._replace(labels=labels | each.labels) for each in metric.samples]
+                for sample, label in product(samples, hidden_labels):
+                    sample.labels.pop(label, None)
                 metric.samples = []
                 families.setdefault(metric.name, metric).samples += samples
         yield from families.values()

@@ -22,13 +22,12 @@ from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.core.options import (
     Count,
     CountOrAll,
-    Int64,
     Prompts,
-    Short,
     adapter_name,
     given,
     prompt_list,
 )
+from aioinfer.http.core.scheduling import Scheduling
 from aioinfer.http.core.tools import Tools
 from aioinfer.http.core.unsupported import Refused
 from aioinfer.text.prompts import Truncation
@@ -39,7 +38,7 @@ Texts = str | Annotated[list[str], Meta(min_length=1)]
 _MANY_VALUES = 1 << 15  # take a millisecond to write out, so more are written off the loop
 
 
-class PoolingOptions(Struct, kw_only=True):
+class PoolingOptions(Scheduling, kw_only=True):
     model: str | None = None
     truncate_prompt_tokens: CountOrAll | None = None
     truncation_side: Literal["left", "right"] | None = None
@@ -47,10 +46,8 @@ class PoolingOptions(Struct, kw_only=True):
     use_activation: bool | None = None
     activation: bool | None = None
     normalize: bool | None = None
-    priority: Int64 | None = None
-    cache_salt: Short | None = None
-    request_id: Short | None = None
     padding: Refused = None
+    media_io_kwargs: Refused = None
 
     def params(self, model: Model, field: str) -> PoolingParams:
         truncation, longest = None, model.engine.limits.max_length
@@ -64,7 +61,7 @@ class PoolingOptions(Struct, kw_only=True):
             add_special_tokens=given(self.add_special_tokens, field != "messages"),
             activate=given(self.use_activation, given(self.activation, self.normalize)),
             priority=self.priority or 0,
-            cache_salt=self.cache_salt or "",
+            cache_salt=self.scoped_salt(),
         )
 
 
@@ -85,7 +82,7 @@ class InputsRequest(PoolingOptions, kw_only=True):
         if self.input is not None or self.messages is None:
             raise RequestError("Send either `input` or `messages`.", "input")
         self.add_generation_prompt = bool(self.add_generation_prompt)  # nothing is to follow
-        conversation = to_conversation(self.messages, self)
+        conversation = to_conversation(self.messages, self, omit_files=model.config.omit_images)
         return [await model.prompter.to_text(conversation)], self.params(model, "messages")
 
 

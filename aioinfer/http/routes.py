@@ -22,6 +22,7 @@ from aioinfer.http.messages.output import MessageEvent, MessageReply, MessagesEr
 from aioinfer.http.messages.request import MessagesPrompt, MessagesRequest
 from aioinfer.http.pooling import InputsRequest, Listing
 from aioinfer.http.responses import handlers as responses
+from aioinfer.http.responses.input_items import ResponseItemList
 from aioinfer.http.responses.output import (
     Response,
     ResponseDeleted,
@@ -111,6 +112,14 @@ def model_routes(config: Config) -> list[Route]:
         ),
         Route(
             "GET", stored, "A stored response.", partial(responses.retrieve, store), "key", Response
+        ),
+        Route(
+            "GET",
+            f"{stored}/input_items",
+            "The items that it answered.",
+            partial(responses.list_input_items, store),
+            "key",
+            ResponseItemList,
         ),
         Route(
             "DELETE", stored, "Forget it.", partial(responses.delete, store), "key", ResponseDeleted
@@ -263,6 +272,7 @@ async def _invoke(
     ]
     for field, route in choices:
         if field in body and body[field] != Raw(b"null"):
-            return await route.handler(exchange, model, await decode(encode(body), route.body))
+            exchange.adopt(decoded := await decode(encode(body), route.body))
+            return await route.handler(exchange, model, decoded)
     names = "`, `".join(dict.fromkeys(field for field, _ in choices))
     raise RequestError(f"The body must have one of `{names}`, for this model.")

@@ -14,16 +14,19 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from aioinfer.app import App
-from aioinfer.http.access import Cors, Keys, tls_context
+from aioinfer.fairness import CLIENT
+from aioinfer.http.access import Clients, tls_context, unauthorized
 from aioinfer.http.console import Console
 from aioinfer.http.console.feed import HealthFeed
-from aioinfer.http.core.body import Bodies, decode
+from aioinfer.http.core.body import decode
 from aioinfer.http.core.errors import describe, error_response
 from aioinfer.http.core.exchange import EXCHANGE, Exchange
 from aioinfer.http.core.sse import WRITE_QUEUE, WriteQueue, drop
+from aioinfer.http.core.uploads import Uploads
 from aioinfer.http.gate import Gate
 from aioinfer.http.messages import output as messages
 from aioinfer.http.metrics import Metrics
+from aioinfer.http.origins import Origins
 from aioinfer.http.reference import Reference
 from aioinfer.http.routes import Route, all_routes
 from aioinfer.http.status import Status
@@ -39,9 +42,9 @@ class Server:
         self.gate = Gate(app, seamless)
         self._config = config = app.config
         self._tls = tls_context(config)
-        self._keys = Keys(config.api_key)
-        self._cors = Cors(config)
-        self._bodies = Bodies(config)
+        self._clients = Clients(config)
+        self._origins = Origins(config)
+        self._uploads = Uploads(config)
         self._metrics = Metrics(app)
         self._feed = HealthFeed(self.gate, config.keep_alive)
         self._tracer = None
@@ -141,10 +144,15 @@ class Server:
     async def _admit(
         self, request: web.Request, handler: Handler, public: bool
     ) -> web.StreamResponse:
-        if (preflight := self._cors.preflight(request)) is not None:
+        if (preflight := self._origins.preflight(request)) is not None:
             return preflight
-        if not public:
-            self._keys.check(request)
+        key = self._clients.key_of(request)
+        is_authorized = request[EXCHANGE].is_authorized = self._clients.is_authorized(key)
+        if not (public or is_authorized):
+            raise unauthorized()
+        if not key:
+            await self._origins.check(request)
+        CLIENT.set(self._clients.identify(request, key))
         return await handler(request)
 
     async def _handle(self, route: Route, request: web.Request) -> web.StreamResponse:
@@ -157,20 +165,21 @@ class Server:
         if route.task is not None:  # before the body costs anything
             route.check_task(model, self._routes)
             model.engine.check_room()
-        with self.gate.place(model):
-            async with self._bodies.receive(request) as body:
+        with self.gate.visit(model):
+            async with self._uploads.receive(request) as body:
                 if self._config.enable_log_requests:
                     exchange.body = body[: self._config.max_log_len].decode(errors="replace")
-                decoded = await decode(body, route.body)
-                exchange.adopt_id(getattr(decoded, "request_id", None))
-                return await route.handler(exchange, model, decoded)
+                with self.gate.place(model):
+                    decoded = await decode(body, route.body)
+                    exchange.adopt(decoded)
+                    return await route.handler(exchange, model, decoded)
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         if exchange := request.get(EXCHANGE):
             response.headers["X-Request-Id"] = exchange.id
             if request.path.startswith(self._anthropic_paths):
                 response.headers["Request-Id"] = exchange.id
-        self._cors.mark(request, response)
+        self._origins.mark(request, response)
         if self.gate.draining:  # only here: a client that was not told would send more in vain
             response.force_close()
             response.headers["Connection"] = "close"

@@ -51,6 +51,7 @@ class Status:
     async def load(self, _: Exchange) -> web.Response:
         return json_response(Load(self._gate.load))
 
-    async def metrics(self, _: Exchange) -> web.Response:
+    async def metrics(self, exchange: Exchange) -> web.Response:
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        return web.Response(body=await self._metrics.render(), headers=headers)
+        body = await self._metrics.render(names_adapters=exchange.is_authorized)
+        return web.Response(body=body, headers=headers)

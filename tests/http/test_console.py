@@ -332,7 +332,7 @@ def test_a_full_conversation_offers_a_way_on_beside_the_servers_figures(page, tm
         page.get_by_role("button", name="Clear").click()
         expect(ask(page, "a" * 200)[1]).to_contain_text("Shorten the prompt")
         server.complete("ab" * 9, max_tokens=30, logit_bias={97: 100})
-        facts = r"Prefix cache hits[\d.]+%Drafts accepted[\d.]+%Fell back to torch.*plan_attention"
+        facts = r"Prefix cache hits[\d.]+%Drafts accepted[\d.]+%Fell back.*plan_attention"
         expect(page.locator("#facts")).to_have_text(re.compile(facts))
         page.close()
 

@@ -15,6 +15,9 @@ from tests.released.comparing import Schemas, lost_values
 from tests.released.observing import CALLS, FOLDER_MARK, STORED
 from tests.servers import Server
 
+CHANGED_DEFAULTS = {"allowed-origins"}
+"""Each has an upgrade step in CHANGELOG.md."""
+
 
 def released(name, folder=STORED):
     return json.loads((STORED / f"{name}.json").read_text().replace(FOLDER_MARK, str(folder)))
@@ -63,6 +66,8 @@ def test_flags_keep_their_spellings_choices_and_defaults():
             assert {*values[0].split("|")} <= {*new_values[0].split("|")}, name
         if values and values[0].endswith("..."):
             assert new_values[0].endswith("..."), name
+        if name in CHANGED_DEFAULTS:
+            continue
         default, new_default = map(observing.stated_default, (meaning, new_meaning))
         if default and not new_default:  # it depends on the machine now, and is told in words
             assert default in re.findall(r"\w+", new_meaning.replace(",", "")), name

@@ -19,7 +19,8 @@ from aioinfer.http.core.conversation import (
 )
 from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.logprobs import ChatLogprobs, LogprobWriter
-from aioinfer.http.core.options import Count, Options, Short, given
+from aioinfer.http.core.options import Count, Options, given
+from aioinfer.http.core.scheduling import Short
 from aioinfer.http.core.tools import Call, ToolChoice, Tools
 from aioinfer.http.core.unsupported import Refused
 from aioinfer.text.chat import Tool
@@ -40,6 +41,7 @@ class ChatRequest(Options, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     reasoning_effort: Short | None = None
+    verbosity: Short | None = None
     documents: list[dict[str, str]] | None = None
     return_prompt_text: bool | None = None
 
@@ -98,7 +100,8 @@ class _Dialect:
         self._prompt = prompt
         self._prompt_text = prompt_text
         last = body.messages[-1]
-        self._echo = last.to_message().content if body.echo and last.role == "assistant" else ""
+        echoes = body.echo and last.role == "assistant"
+        self._echo = last.to_message(model.config.omit_images).content if echoes else ""
         self._writer = LogprobWriter(model, body)
         self._calls = [0] * (body.n or 1)
 
@@ -150,7 +153,9 @@ async def prepare(model: Model, body: ChatRequest) -> Request:
     conversation = to_conversation(
         body.messages,
         body,
+        omit_files=model.config.omit_images,
         documents=body.documents,
+        verbosity=body.verbosity,
         **effort_variables(body.reasoning_effort),
     )
     logprobs = (body.top_logprobs or 0) if body.logprobs else None

@@ -7,11 +7,12 @@ from aiohttp import web
 from msgspec.json import encode
 
 from aioinfer.errors import OverloadedError
+from aioinfer.fairness import CLIENT, Shares
 from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.sse import EventStream
 from aioinfer.http.gate import Gate
 
-_MOST_LISTENERS = 64  # a browser has one for all its tabs, and they need no key
+MAX_LISTENERS = 64  # a browser has one for all its tabs, and they need no key
 _INTERVAL = 0.25  # seconds
 
 
@@ -20,14 +21,17 @@ class HealthFeed:
         self._gate = gate
         self._keep_alive = keep_alive
         self._closed = asyncio.Event()
-        self.listeners = 0
+        self._listeners = Shares(MAX_LISTENERS)
+
+    @property
+    def listeners(self) -> int:
+        return self._listeners.total
 
     async def listen(self, exchange: Exchange) -> web.StreamResponse:
         """An event has the body of /health, whenever that has changed."""
-        if self.listeners == _MOST_LISTENERS:
-            raise OverloadedError(f"{_MOST_LISTENERS} consoles are open already.")
-        self.listeners += 1
-        try:
+        if not self._listeners.has_room(client := CLIENT.get().name):
+            raise OverloadedError(f"{self.listeners} consoles are open already.")
+        with self._listeners.hold(client):
             async with EventStream(exchange.http, self._keep_alive) as events:
                 told = None
                 while True:
@@ -37,8 +41,6 @@ class HealthFeed:
                         return events.response
                     with suppress(TimeoutError):
                         await asyncio.wait_for(self._closed.wait(), _INTERVAL)
-        finally:
-            self.listeners -= 1
 
     def close(self) -> None:
         """Each stream then ends with the server's last words."""

@@ -37,7 +37,7 @@ function showHealth(health, { stepRates = [], hitRate, acceptance } = {}) {
     Restarts: health.restarts && formatNumber(health.restarts),
     "Prefix cache hits": percent(hitRate),
     "Drafts accepted": percent(acceptance),
-    "Fell back to torch": health.fallbacks?.join(", "),
+    "Fell back": health.fallbacks?.join(", "),
   };
   const known = Object.entries(facts).filter(([, value]) => value);
   const terms = ([name, value]) => [element("dt", "", name), element("dd", "", value)];

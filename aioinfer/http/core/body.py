@@ -1,19 +1,14 @@
-"""Receives a JSON body, within limits on size, time and memory, and decodes it into a struct."""
+"""Decodes a JSON body into a struct, within limits on its depth and its number of values."""
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import TypeVar
 
 import msgspec
 import numpy as np
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
-from aioinfer.config import Config
 from aioinfer.encoding import to_utf8
-from aioinfer.errors import OverloadedError, RequestError
+from aioinfer.errors import RequestError
 from aioinfer.http.core.unsupported import refuse_unsupported
 
 T = TypeVar("T")
@@ -22,47 +17,6 @@ MAX_DEPTH = 64
 MAX_CONTAINERS = 1 << 18
 MAX_VALUES = 1 << 22
 _LARGE = 1 << 18  # bytes
-_LARGEST_AT_ONCE = 16  # so many bodies of the largest size may be held at one time
-
-
-class Bodies:
-    def __init__(self, config: Config) -> None:
-        self._largest = config.max_body_bytes
-        self._timeout = config.client_timeout
-        self._room = max(256 << 20, _LARGEST_AT_ONCE * config.max_body_bytes)
-
-    @asynccontextmanager
-    async def receive(self, request: web.Request) -> AsyncIterator[bytearray]:
-        """The body counts against the shared limit until the block ends."""
-        self._check_size(request.content_length or 0)
-        body = bytearray()
-        try:
-            await self._read(request, body)
-            yield body
-        finally:
-            self._room += len(body)
-
-    async def _read(self, request: web.Request, body: bytearray) -> None:
-        try:
-            async with asyncio.timeout(self._timeout):
-                while chunk := await request.content.readany():  # already decompressed
-                    self._check_size(len(body) + len(chunk))
-                    if len(chunk) > self._room:
-                        raise OverloadedError("Too many large requests. Try again in a moment.")
-                    body += chunk
-                    self._room -= len(chunk)
-        except TimeoutError:
-            message = f"The body did not arrive within {self._timeout:g} s."
-            raise web.HTTPRequestTimeout(text=message) from None
-        except (web.RequestPayloadError, HttpProcessingError):
-            raise RequestError(
-                "The body does not match its Content- or Transfer-Encoding."
-            ) from None
-
-    def _check_size(self, size: int) -> None:
-        if size > self._largest:
-            message = f"The body is over the limit of {self._largest:,} bytes (--max-body-bytes)."
-            raise web.HTTPRequestEntityTooLarge(self._largest, size, text=message)
 
 
 async def decode(body: bytes | bytearray, kind: type[T]) -> T:
@@ -82,7 +36,7 @@ def _decode(body: bytes | bytearray, kind: type[T]) -> T:
         # Not strict, as in vLLM: 64.0 and "64" can only mean 64.
         decoded = msgspec.json.decode(body, type=kind, strict=False)
     except msgspec.ValidationError as error:
-        raise _invalid(str(error)) from None
+        raise invalid_field(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise _malformed(body, str(error)) from None
     if isinstance(decoded, msgspec.Struct):
@@ -102,7 +56,8 @@ def _malformed(body: bytes | bytearray, complaint: str) -> RequestError:
     return outline.error(int(at[1]) if at else len(body), f"is not valid JSON: {complaint}")
 
 
-def _invalid(complaint: str) -> RequestError:
+def invalid_field(complaint: str) -> RequestError:
+    """msgspec's complaint, as an error that names the field."""
     reason, _, path = complaint.partition(" - at ")
     missing = re.fullmatch(r"Object missing required field `(\w+)`", reason)
     parts = [path.rpartition("$")[2].strip("`."), missing[1] if missing else ""]

@@ -4,15 +4,18 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Protocol
 
-from msgspec import Meta, Struct, json
+from msgspec import UNSET, Meta, Struct, UnsetType, json
 from msgspec.structs import replace
 
 from aioinfer.app import Model
 from aioinfer.engine.request import OutputSpec, Request
 from aioinfer.errors import RequestError
+from aioinfer.http.core.notes import FILE_CURE, FILE_NOTE
 from aioinfer.http.core.options import Options, given
 from aioinfer.http.core.tools import Tools
 from aioinfer.text.chat import Conversation, Image, Message, ToolCall
+
+_FILE_PARTS = ("file", "input_file", "input_audio", "audio_url", "video_url")
 
 
 class ImageUrl(Struct):
@@ -31,7 +34,9 @@ class ContentPart(Struct):
     def is_thought(self) -> bool:
         return self.type in ("thinking", "redacted_thinking")
 
-    def to_part(self) -> str | Image:
+    def to_part(self, omit_files: bool) -> str | Image:
+        if omit_files and self.type in _FILE_PARTS:
+            return FILE_NOTE
         if self.type not in ("image_url", "input_image") and (self.type or not self.image_url):
             return self.to_text()
         if not (url := self.image_url):
@@ -42,7 +47,7 @@ class ContentPart(Struct):
         if self.type not in (None, "text", "input_text", "output_text", "refusal"):
             raise RequestError(
                 f"`messages` has a part of type {str(self.type)[:40]!r}. Only text and images are "
-                "supported, and no video, audio or files.",
+                f"supported, and no video, audio or files. {FILE_CURE}.",
                 "messages",
             )
         if self.text is None and self.refusal is None:
@@ -73,31 +78,48 @@ class PastCall(Struct):
 
 class InputMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[str | ContentPart] | None = None
+    content: str | list[str | ContentPart] | UnsetType | None = UNSET
+    refusal: str | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
     function_call: Any = None
+    audio: Any = None
 
-    def to_message(self) -> Message:
-        if self.function_call:
-            raise RequestError("`messages` has a `function_call`. Use `tool_calls`.", "messages")
+    def to_message(self, omit_files: bool = False) -> Message:
+        self._check()
         parts = self.content if isinstance(self.content, list) else [self.content or ""]
         thoughts = []
         if self.role == "assistant":  # a redacted thought has no `thinking`, and is left out
             thoughts = [part for part in parts if isinstance(part, ContentPart) and part.is_thought]
             parts = [part for part in parts if isinstance(part, str) or not part.is_thought]
+            if self.refusal:
+                parts = [*filter(None, parts), self.refusal]
         thought = "\n".join(_text(part.thinking) for part in thoughts if part.thinking)
         return Message.of(
             "system" if self.role == "developer" else self.role,
-            (part if isinstance(part, str) else part.to_part() for part in parts),
+            (part if isinstance(part, str) else part.to_part(omit_files) for part in parts),
             name=self.name,
             reasoning=self.reasoning or self.reasoning_content or thought,
             tool_calls=[call.to_call() for call in self.tool_calls or ()],
             tool_call_id=self.tool_call_id,
         )
+
+    def _check(self) -> None:
+        """Clients send a `content` of null for an empty reply or result, but for no other turn."""
+        if self.function_call:
+            raise RequestError("`messages` has a `function_call`. Use `tool_calls`.", "messages")
+        if self.audio:
+            raise RequestError("`messages` has `audio`, and no audio is stored.", "messages")
+        others = self.tool_calls, self.refusal, self.reasoning, self.reasoning_content
+        if self.role == "assistant" and any(others):
+            return
+        if self.content is UNSET or (
+            self.content is None and self.role not in ("assistant", "tool")
+        ):
+            raise RequestError(f"`messages` has a {self.role} turn with no `content`.", "messages")
 
 
 Messages = Annotated[list[InputMessage], Meta(min_length=1, max_length=8192)]
@@ -110,7 +132,9 @@ class TemplateOptions(Protocol):
     continue_final_message: bool | None
 
 
-def to_conversation(messages: Messages, options: TemplateOptions, **variables: Any) -> Conversation:
+def to_conversation(
+    messages: Messages, options: TemplateOptions, *, omit_files: bool = False, **variables: Any
+) -> Conversation:
     continues = bool(options.continue_final_message)
     if continues and options.add_generation_prompt:
         raise RequestError(
@@ -118,7 +142,7 @@ def to_conversation(messages: Messages, options: TemplateOptions, **variables: A
             "continue_final_message",
         )
     return Conversation(
-        messages=[message.to_message() for message in messages],
+        messages=[message.to_message(omit_files) for message in messages],
         tools=[tool.to_tool() for tool in options.tools or ()],
         add_generation_prompt=given(options.add_generation_prompt, not continues),
         continue_final_message=continues,
@@ -161,6 +185,13 @@ def _as_shown(model: Model, conversation: Conversation, spec: OutputSpec) -> Con
 def effort_variables(effort: str | None) -> dict[str, object]:
     """Most templates know only whether to think, and not how hard."""
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+
+
+def with_recent_thoughts(messages: Sequence[Message], turns: int) -> list[Message]:
+    """Drop the reasoning that stands before the last `turns` messages of the user."""
+    starts = [at for at, message in enumerate(messages) if message.role == "user"]
+    start = starts[-turns] if turns <= len(starts) else 0
+    return [*(replace(message, reasoning="") for message in messages[:start]), *messages[start:]]
 
 
 async def count_tokens(model: Model, conversation: Conversation, spec: OutputSpec) -> int:

@@ -6,15 +6,18 @@ import secrets
 import time
 
 from aiohttp import web
+from msgspec import ValidationError, convert
 from msgspec.json import encode
 from msgspec.structs import asdict
 
 from aioinfer.engine.generation import Generation, Summary
 from aioinfer.engine.request import Usage
 from aioinfer.errors import AioinferError, RequestError
+from aioinfer.http.core.scheduling import Int64, Scheduling
 
 log = logging.getLogger(__name__)
 
+_PRIORITY_HEADER = "X-Vllm-Priority"
 _PLAIN_ID = re.compile(r"[!-~]{1,128}")
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]+")  # which grants access to a stored response
 _QUOTED = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1).)*(?:\1|$)""", re.DOTALL)
@@ -27,6 +30,8 @@ class Exchange:
         offered = "" if http is None else http.headers.get("X-Request-Id", "")
         self._is_named = bool(_PLAIN_ID.fullmatch(offered))
         self.id = offered if self._is_named else secrets.token_hex(16)
+        self.is_authorized = True
+        """False on an open route, if the server has keys and the request has none of them."""
         self.usage: Usage | None = None
         self.summary: Summary | None = None
         self.error_type: str | None = None
@@ -42,10 +47,18 @@ class Exchange:
             raise RequestError("`stream` must be false, since there is no connection.", "stream")
         return self._http
 
-    def adopt_id(self, offered: str | None) -> None:
-        """The body's `request_id`. As in vLLM, the header wins."""
-        if offered and not self._is_named and _PLAIN_ID.fullmatch(offered):
-            self.id = offered
+    def adopt(self, body: object) -> None:
+        """Settle what both a header and the body can say. As in vLLM, the header wins."""
+        if not isinstance(body, Scheduling):
+            return
+        if body.request_id and not self._is_named and _PLAIN_ID.fullmatch(body.request_id):
+            self.id = body.request_id
+        if (priority := self.http.headers.get(_PRIORITY_HEADER)) is not None:
+            try:
+                body.priority = convert(priority, Int64, strict=False)
+            except (ValidationError, UnicodeError):
+                message = f"`{_PRIORITY_HEADER}` must be a 64-bit integer."
+                raise RequestError(message, _PRIORITY_HEADER) from None
 
     def served(self, generation: Generation) -> None:
         """Keep its figures, for the log and the trace, and not its tokens."""

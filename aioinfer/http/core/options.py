@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, field
 from aioinfer.app import Model
 from aioinfer.engine.request import Request
 from aioinfer.errors import NotFoundError, RequestError
+from aioinfer.http.core.scheduling import Int64, Short
 from aioinfer.http.core.unsupported import Extensions, Refused, unsupported
 from aioinfer.messages import Sampling
 from aioinfer.text.grammar import Choice, ContextFree, JsonObject, JsonSchema, Output, Regex
@@ -15,13 +16,11 @@ from aioinfer.text.prompts import Truncation
 
 T = TypeVar("T")
 
-Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 CountOrAll = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-1e300, le=1e300, description="Clamped to between -100 and 100.")]
-Short = Annotated[str, Meta(max_length=1024)]
 Prompts = str | list[str | int | list[int]]
 Schema = dict[str, Any] | bool
 Choices = Annotated[list[str], Meta(min_length=1)]
@@ -71,7 +70,7 @@ class StructuredOutputs(Struct):
 
 
 class Structured(Extensions, kw_only=True):
-    """The fields that ask for structured output: OpenAI's, vLLM's, and vLLM's older ones."""
+    """The fields that ask for structured output: OpenAI's, vLLM's old and new, and llama.cpp's."""
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -79,6 +78,8 @@ class Structured(Extensions, kw_only=True):
     guided_regex: str | None = None
     guided_choice: Choices | None = None
     guided_grammar: str | None = None
+    json_schema: Schema | str | None = None
+    grammar: str | None = None
     guided_whitespace_pattern: Refused = None
     structural_tag: Refused = None
 
@@ -100,6 +101,8 @@ class Structured(Extensions, kw_only=True):
             (Regex, self.guided_regex, "guided_regex"),
             (Choice, self.guided_choice, "guided_choice"),
             (ContextFree, self.guided_grammar, "guided_grammar"),
+            (JsonSchema, self.json_schema, "json_schema"),
+            (ContextFree, self.grammar or None, "grammar"),  # llama.cpp's clients send "" for none
         ):
             if value is not None:
                 given: Any = _schema(value, source) if kind is JsonSchema else value
@@ -163,13 +166,11 @@ class Options(Structured, kw_only=True):
     prompt_logprobs: Count | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
-    priority: Int64 | None = None
-    cache_salt: Short | None = None
-    request_id: Short | None = None
 
     functions: Refused = None
     function_call: Refused = None
     web_search_options: Refused = None
+    moderation: Refused = None
     modalities: Refused = None
     audio: Refused = None
     suffix: Refused = None
@@ -196,7 +197,10 @@ class Options(Structured, kw_only=True):
         if (keep := self.truncate_prompt_tokens) is None:
             return None
         if keep == -1:
-            keep = max(1, model.engine.limits.max_length - given(self.max_tokens, 1))
+            keep = model.engine.limits.max_length - given(self.max_tokens, 1)
+            if keep < 1:
+                message = "`truncate_prompt_tokens` is -1, and `max_tokens` leaves no room for it."
+                raise RequestError(message, "max_tokens")
         return Truncation(keep, self.truncation_side or "left")
 
     def to_request(
@@ -238,7 +242,7 @@ class Options(Structured, kw_only=True):
             skip_special_tokens=given(self.skip_special_tokens, True),
             adapter=adapter_name(model, self.model),
             priority=self.priority or 0,
-            cache_salt=self.cache_salt or "",
+            cache_salt=self.scoped_salt(),
         )
 
 

@@ -4,7 +4,7 @@ import secrets
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType, json
 
 from aioinfer.engine.request import OutputSpec
 from aioinfer.errors import RequestError
@@ -93,6 +93,15 @@ class Call(Struct, kw_only=True, gc=False):
         if not piece.name:
             return cls(index=piece.index, function=function)
         return cls(index=piece.index, id=new_call_id(), type="function", function=function)
+
+
+def announcement(name: str, tool: Tool | None) -> str:
+    """What a model reads where a search loads a deferred tool. `tool` is None if it is known."""
+    text = f"The tool {name} can now be called."
+    if tool is None:
+        return text
+    described = {"name": name, "description": tool.description, "parameters": tool.parameters}
+    return f"{text}\n{json.encode(described).decode()}"
 
 
 def new_call_id(prefix: str = "call") -> str:

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import fields
 
 from aioinfer.errors import RequestError
+from aioinfer.http.core.scheduling import Scheduling
 
 REFUSAL = "Not supported: refused unless it asks for nothing."
 Refused = Annotated[Any, Meta(description=REFUSAL)]
@@ -17,12 +18,14 @@ Refused = Annotated[Any, Meta(description=REFUSAL)]
 _HARMLESS: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
+    "multi_agent": ({"enabled": False},),
     "padding": ("do_not_pad",),
     "repetition_detection": ({"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0},),
 }
 _CURES = {
     "background": "Wait for the reply, or stream it.",
     "chat_template": "A template is code. Use --chat-template.",
+    "compaction": "Ask the model for a summary instead.",
     "container": "No tool runs on the server.",
     "context_management": "Shorten `input` instead.",
     "conversation": "Use `previous_response_id`.",
@@ -32,19 +35,22 @@ _CURES = {
     "kv_transfer_params": "Prefill and decode are not disaggregated.",
     "logprob_token_ids": "Ask for the likeliest alternatives instead.",
     "mcp_servers": "No tool runs on the server.",
+    "multi_agent": "No agent runs on the server.",
     "previous_input_messages": "Send them as `input`.",
     "prompt": "Send `instructions` and `input`.",
     "repetition_detection": "Bound the reply by `max_tokens`.",
+    "thread": "Send the whole conversation as `messages`.",
 }
 
 
-class Extensions(Struct, kw_only=True):
+class Extensions(Scheduling, kw_only=True):
     """What vLLM adds to every API that generates."""
 
     kv_transfer_params: Refused = None
     ec_transfer_params: Refused = None
     vllm_xargs: Refused = None
     watermarking: Refused = None
+    media_io_kwargs: Refused = None
 
 
 def refuse_unsupported(body: Struct) -> None:

@@ -1,7 +1,6 @@
 """POST /v1/messages and /v1/messages/count_tokens."""
 
 from aiohttp import web
-from msgspec.structs import replace
 
 from aioinfer.app import Model
 from aioinfer.engine.generation import Generation
@@ -15,13 +14,12 @@ from aioinfer.http.messages.request import MessagesPrompt, MessagesRequest
 
 
 async def create(exchange: Exchange, model: Model, body: MessagesRequest) -> web.StreamResponse:
-    name, conversation = served_name(model, body.model), body.conversation()
+    name = served_name(model, body.model)
+    conversation = body.conversation(model.config.omit_images)
     request = await chat_request(model, conversation, body.output_spec(), body.options())
-    at_length: StopReason = "max_tokens"
     room = model.engine.limits.max_length - len(request.prompts[0])
-    if (request.max_tokens or 0) > room:  # agents ask for what their usual model could write
-        request = replace(request, max_tokens=max(room, 1))  # a prompt that leaves none is refused
-        at_length = "model_context_window_exceeded"
+    is_cut = (request.max_tokens or 0) > room
+    at_length: StopReason = "model_context_window_exceeded" if is_cut else "max_tokens"
     shows_thoughts = not (body.thinking and body.thinking.display == "omitted")
     with model.engine.generate(request) as generation:
         builder = Builder(f"msg_{exchange.id}", name, generation, shows_thoughts, at_length)
@@ -53,5 +51,6 @@ async def _stream(
 
 async def count(exchange: Exchange, model: Model, body: MessagesPrompt) -> web.Response:
     served_name(model, body.model)
-    tokens = await count_tokens(model, body.conversation(), body.output_spec())
+    conversation = body.conversation(model.config.omit_images)
+    tokens = await count_tokens(model, conversation, body.output_spec())
     return json_response(TokenCount(tokens))

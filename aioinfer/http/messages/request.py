@@ -2,13 +2,15 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 from aioinfer.engine.request import OutputSpec
 from aioinfer.errors import RequestError
-from aioinfer.http.core.options import Count, CountOrAll, Fraction, Int64, Options, Short
+from aioinfer.http.core.conversation import with_recent_thoughts
+from aioinfer.http.core.options import Count, CountOrAll, Fraction, Options
+from aioinfer.http.core.scheduling import Int64, Short
 from aioinfer.http.core.tools import MAX_TOOLS, ToolName
-from aioinfer.http.core.unsupported import Extensions, Refused
+from aioinfer.http.core.unsupported import Extensions, Refused, unsupported
 from aioinfer.http.messages.turns import Content, MessagesTurn, to_messages
 from aioinfer.text.chat import Conversation, Message, Tool
 from aioinfer.text.grammar import JsonSchema
@@ -24,10 +26,14 @@ class MessagesTool(Struct):
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
+    input_examples: list[dict[str, Any]] | None = None
+    allowed_callers: list[str] | None = None
 
     @property
     def is_hosted(self) -> bool:
-        return (self.type or "").startswith(_HOSTED)
+        """Whether Anthropic's servers run the tool, or only code that they run may call it."""
+        is_indirect = "direct" not in (self.allowed_callers or ["direct"])
+        return is_indirect or (self.type or "").startswith(_HOSTED)
 
     def to_tool(self) -> Tool:
         if self.type not in (None, "custom"):
@@ -38,9 +44,10 @@ class MessagesTool(Struct):
             )
         if self.name is None:
             raise RequestError("`tools` has one with no `name`.", "tools")
+        examples = [f"Example input: {json.encode(x).decode()}" for x in self.input_examples or ()]
         return Tool(
             name=self.name,
-            description=self.description,
+            description="\n".join(filter(None, (self.description, *examples))) or self.description,
             parameters=self.input_schema,
             strict=bool(self.strict),
         )
@@ -66,6 +73,38 @@ class MessagesFormat(Struct):
 class MessagesOutputConfig(Struct):
     format: MessagesFormat | None = None
     effort: Short | None = None
+    task_budget: Any = None
+
+
+class KeptThinking(Struct):
+    type: str
+    value: Annotated[int, Meta(ge=1)] = 1
+
+
+class ContextEdit(Struct):
+    type: str
+    keep: KeptThinking | Literal["all"] | None = None
+
+
+class ContextManagement(Struct):
+    edits: list[ContextEdit] | None = None
+
+    def thinking_turns(self) -> int | None:
+        """How many of the latest replies keep their thoughts. None is all of them."""
+        turns = None
+        for edit in self.edits or ():
+            if not edit.type.startswith("clear_thinking"):
+                cure = "Only `clear_thinking` is applied. Shorten `messages` instead."
+                raise unsupported("context_management.edits", cure)
+            keep = edit.keep or KeptThinking("thinking_turns")
+            turns = None if keep == "all" or keep.type == "all" else keep.value
+        return turns
+
+
+class Resumption(Struct):
+    """No reply offers a token, so only a request that brings one is refused."""
+
+    token: str | None = None
 
 
 class MessagesPrompt(Extensions, kw_only=True):
@@ -81,12 +120,19 @@ class MessagesPrompt(Extensions, kw_only=True):
     output_format: MessagesFormat | None = None
     """The older place of `output_config.format`."""
     chat_template_kwargs: dict[str, Any] | None = None
+    context_management: ContextManagement | None = None
+    resumption: Resumption | None = None
     mcp_servers: Refused = None
     container: Refused = None
+    thread: Refused = None
 
-    def conversation(self) -> Conversation:
+    def conversation(self, omit_files: bool = False) -> Conversation:
+        if self.output_config and self.output_config.task_budget:
+            raise unsupported("output_config.task_budget", "Use `max_tokens`.")
+        if self.resumption and self.resumption.token:
+            raise unsupported("resumption.token", "Send the unfinished reply as the last turn.")
         deferred = self._deferred()
-        messages = to_messages(self.system, self.messages, deferred)
+        messages = to_messages(self.system, self.messages, deferred, omit_files)
         if messages[-1:] == [Message("assistant", "")]:  # a prefill of nothing
             messages.pop()
         if not messages:
@@ -94,6 +140,9 @@ class MessagesPrompt(Extensions, kw_only=True):
         is_prefilled = messages[-1].role == "assistant"
         if messages[-1].tool_calls:
             raise RequestError("`messages` ends with a tool_use. Add its tool_result.", "messages")
+        if self.context_management and (turns := self.context_management.thinking_turns()):
+            is_unanswered = messages[-1].role == "user"
+            messages = with_recent_thoughts(messages, turns + is_unanswered)
         return Conversation(
             messages=messages,
             tools=[tool for tool in self._callable() if tool.name not in deferred],
@@ -145,8 +194,9 @@ class MessagesPrompt(Extensions, kw_only=True):
         variables: dict[str, Any] = {}
         if self.thinking:
             variables["enable_thinking"] = self.thinking.type != "disabled"
-        if self.output_config and self.output_config.effort:
-            variables["reasoning_effort"] = self.output_config.effort
+        for config in (self.output_config, *(turn.output_config for turn in self.messages)):
+            if config and config.effort:  # the last one holds
+                variables["reasoning_effort"] = config.effort
         return variables
 
 
@@ -160,8 +210,7 @@ class MessagesRequest(MessagesPrompt, kw_only=True):
     top_p: Fraction | None = None
     top_k: CountOrAll | None = None
     seed: Int64 | None = None
-    priority: Int64 | None = None
-    cache_salt: Short | None = None
+    compaction: Refused = None
 
     def options(self) -> Options:
         return Options(

@@ -6,18 +6,24 @@ from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Struct, json
+from msgspec.structs import replace
 
 from aioinfer.errors import RequestError
+from aioinfer.http.core.notes import FILE_CURE, FILE_NOTE, hosted_note
+from aioinfer.http.core.scheduling import Short
+from aioinfer.http.core.tools import announcement
 from aioinfer.text.chat import Image, Message, Tool, ToolCall
 
 # Claude Code's first block differs in every request, and would spoil the prefix cache.
 _BILLING = "x-anthropic-billing-header"
 _SIGNED_THOUGHT = "thought:"
 _READABLE = ("text", "document", "search_result")
+_FILE_SOURCES = ("base64", "url", "file")
+_HOSTED_ENDINGS = ("_tool_use", "_tool_result", "_tool_listing")
 _TYPES = {
     "system": ("text",),
     "user": (*_READABLE, "image", "tool_result"),
-    "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
+    "assistant": ("text", "thinking", "redacted_thinking", "tool_use", "fallback"),
 }
 
 
@@ -26,6 +32,10 @@ class DocumentSource(Struct):
     data: str | None = None
     url: str | None = None
     content: "str | list[TurnBlock] | None" = None
+
+
+class ImageTransformations(Struct):
+    oversized_image: str | None = None
 
 
 class TurnBlock(Struct):
@@ -46,14 +56,28 @@ class TurnBlock(Struct):
     title: str | None = None
     context: str | None = None
     source: DocumentSource | str | None = None
+    transformations: ImageTransformations | None = None
 
 
 Content = str | list[TurnBlock] | None
 
 
+class TurnOutputConfig(Struct):
+    effort: Short | None = None
+
+
 class MessagesTurn(Struct):
     role: Literal["system", "user", "assistant"]
     content: Content = None
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: TurnOutputConfig | None = None
+
+    def check(self) -> None:
+        if self.role != "system" and (self.clear_at or self.output_config):
+            message = "Only a system turn of `messages` may have `clear_at` or `output_config`."
+            raise RequestError(message, "messages")
+        if self.content is None and not self.output_config:
+            raise RequestError(f"`messages` has a {self.role} turn with no `content`.", "messages")
 
 
 def signature_of(thought: str) -> str:
@@ -62,7 +86,10 @@ def signature_of(thought: str) -> str:
 
 
 def to_messages(
-    system: Content, turns: Sequence[MessagesTurn], deferred: Mapping[str, Tool]
+    system: Content,
+    turns: Sequence[MessagesTurn],
+    deferred: Mapping[str, Tool],
+    omit_files: bool = False,
 ) -> list[Message]:
     """Turns in a row with the same role are one turn. A system turn stays where it is.
 
@@ -74,7 +101,7 @@ def to_messages(
         system = system[1:]
     instructions = _text(_blocks(system, _TYPES["system"], "system", "`system`"), "system")
     messages = [Message("system", instructions)] if instructions else []
-    for role, run in groupby(turns, lambda turn: turn.role):
+    for role, run in groupby(_shown(turns, omit_files), lambda turn: turn.role):
         place = f"A turn of the {role}"
         blocks = [b for turn in run for b in _blocks(turn.content, _TYPES[role], "messages", place)]
         if role == "assistant":
@@ -84,6 +111,30 @@ def to_messages(
         elif text := _text(blocks):
             messages.append(Message("system", text))
     return messages
+
+
+def _shown(turns: Sequence[MessagesTurn], omit_files: bool) -> Iterator[MessagesTurn]:
+    """The turns that have not been cleared, with notes in place of what the model cannot read."""
+    last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
+    for at, turn in enumerate(turns):
+        turn.check()
+        if at < last_user and turn.clear_at == "next_user_message":
+            continue
+        content = turn.content
+        if isinstance(content, list):
+            content = [_with_notes(block, omit_files) for block in content]
+        yield MessagesTurn(turn.role, content)
+
+
+def _with_notes(block: TurnBlock, omit_files: bool) -> TurnBlock:
+    if block.type.endswith(_HOSTED_ENDINGS):
+        return TurnBlock("text", hosted_note(block.type))
+    if block.type == "tool_result" and isinstance(block.content, list):
+        return replace(block, content=[_with_notes(each, omit_files) for each in block.content])
+    is_file = isinstance(block.source, DocumentSource) and block.source.type in _FILE_SOURCES
+    if omit_files and block.type == "document" and is_file:
+        return replace(block, source=DocumentSource("text", FILE_NOTE))
+    return block
 
 
 def _assistant(blocks: list[TurnBlock]) -> Message:
@@ -133,6 +184,9 @@ def _parts(blocks: Iterable[TurnBlock]) -> list[str | Image]:
 
 
 def _image(block: TurnBlock) -> Image:
+    if block.transformations and block.transformations.oversized_image == "error":
+        message = "An image's `oversized_image` cannot be `error`: large ones are scaled down."
+        raise RequestError(message, "messages")
     match block.source:
         case DocumentSource(type="base64", data=str(data)):
             return Image(f"data:;base64,{data}")
@@ -143,11 +197,7 @@ def _image(block: TurnBlock) -> Image:
 
 def _loaded(reference: TurnBlock, undescribed: dict[str, Tool]) -> TurnBlock:
     name = _required(reference.tool_name, reference, "tool_name")
-    text = f"The tool {name} can now be called."
-    if tool := undescribed.pop(name, None):
-        described = {"name": name, "description": tool.description, "parameters": tool.parameters}
-        text += f"\n{json.encode(described).decode()}"
-    return TurnBlock("text", text)
+    return TurnBlock("text", announcement(name, undescribed.pop(name, None)))
 
 
 def _blocks(content: Content, types: Sequence[str], field: str, place: str) -> list[TurnBlock]:
@@ -181,7 +231,8 @@ def _document(block: TurnBlock) -> str:
         content = source.data if source.type == "text" else source.content
     else:
         raise RequestError(
-            f"A {block.type!r} block's `source` must be text. PDFs, files and URLs are not read.",
+            f"A {block.type!r} block's `source` must be text. PDFs, files and URLs are not read. "
+            f"{FILE_CURE}.",
             "messages",
         )
     text = _text(_blocks(content, ("text",), "messages", f"A {block.type}"))

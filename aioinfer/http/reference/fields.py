@@ -60,6 +60,9 @@ _FIELDS = {
     "guided_json guided_regex guided_choice guided_grammar": Field(
         "An older form of `structured_outputs`."
     ),
+    "json_schema grammar": Field("llama.cpp's form of `structured_outputs`."),
+    "verbosity": Field("How much the model says, if its template can tell it."),
+    "context_management": Field("`clear_thinking` drops the thoughts of older replies."),
     "reasoning_effort reasoning thinking": Field(
         "Whether and how hard the model thinks, if its template can tell it."
     ),
@@ -130,7 +133,8 @@ _REFUSED_BY_VALUE = {
     "best_of",
     *(f"ResponseRequest.{x}" for x in ("n", "echo", "prompt_logprobs", "return_token_ids")),
     *(f"StructuredOutputs.{x}" for x in UNSUPPORTED_KEYS),
-    "InputMessage.function_call",
+    *("InputMessage.function_call", "InputMessage.audio", "MessagesOutputConfig.task_budget"),
+    *("prompt_cache_options", "resumption", "ResponseReasoningSettings.experimental"),
 }
 
 

@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from msgspec import UNSET
-from msgspec.json import encode
+from msgspec import UNSET, DecodeError
+from msgspec.json import decode, encode
 
 from aioinfer.engine.request import Delta, Usage
 from aioinfer.http.core.errors import describe
@@ -23,11 +23,12 @@ from aioinfer.http.responses.output import (
     ResponseOutputText,
     ResponseReasoning,
     ResponseReasoningText,
+    ResponseToolSearchCall,
     ResponseUsage,
 )
 from aioinfer.http.responses.request import ResponseRequest
 from aioinfer.http.responses.store import item_id
-from aioinfer.http.responses.tools import CustomInput, Toolset
+from aioinfer.http.responses.tools import TOOL_SEARCH, CustomInput, Toolset
 from aioinfer.text.events import Arguments, CallStart, Event, Text, Thought
 
 _TOPICS = {
@@ -134,11 +135,7 @@ class Builder:
         response, index = self.response, len(self.response.output)
         item: Item
         if isinstance(first, CallStart):
-            callee, self._takes = self._toolset.callee(first.name), Arguments
-            kind = ResponseCustomToolCall if callee.is_custom else ResponseFunctionCall
-            id = item_id("ctc" if callee.is_custom else "fc", response.id, index)
-            item = kind(id, new_call_id(), callee.name, namespace=callee.namespace or UNSET)
-            self._custom = CustomInput() if callee.is_custom else None
+            item, self._takes = self._call(first.name, index), Arguments
         elif isinstance(first, Thought):
             item, self._takes = ResponseReasoning(item_id("rs", response.id, index)), Thought
         else:
@@ -150,13 +147,25 @@ class Builder:
                 ResponseOutputText() if self._takes is Text else ResponseReasoningText()
             ]
             self._emit("response.content_part.added", **self._place(), part=item.content[0])
-        # All that the item's deltas have in common is encoded once.
-        event = ResponseEvent(type=f"response.{_TOPICS[type(item)]}.delta", **self._place())
-        self._delta_head = _framed(event).rpartition(b'"sequence_number"')[0]
+        self._delta_head = b""
+        if topic := _TOPICS.get(type(item)):  # all that its deltas have in common is encoded once
+            event = ResponseEvent(type=f"response.{topic}.delta", **self._place())
+            self._delta_head = _framed(event).rpartition(b'"sequence_number"')[0]
+
+    def _call(self, name: str, index: int) -> Item:
+        callee = self._toolset.callee(name)
+        if callee.type == TOOL_SEARCH:
+            return ResponseToolSearchCall(item_id("tsc", self.response.id, index), new_call_id())
+        is_custom = callee.type == "custom"
+        self._custom = CustomInput() if is_custom else None
+        kind = ResponseCustomToolCall if is_custom else ResponseFunctionCall
+        id = item_id("ctc" if is_custom else "fc", self.response.id, index)
+        return kind(id, new_call_id(), callee.name, namespace=callee.namespace or UNSET)
 
     def _send_pieces(self) -> None:
-        """Tokens that piled up share an event."""
-        if not (self._streamed and (text := "".join(self._pieces[self._sent_pieces :]))):
+        """Tokens that piled up share an event. A search for tools has no such events."""
+        has_deltas = self._streamed and self._delta_head
+        if not (has_deltas and (text := "".join(self._pieces[self._sent_pieces :]))):
             return
         logprobs = self._logprobs[self._sent_logprobs :]
         self._sent_pieces, self._sent_logprobs = len(self._pieces), len(self._logprobs)
@@ -174,12 +183,12 @@ class Builder:
             self._pieces.append(self._custom.finish())
         self._send_pieces()
         item, place = self._fill(status), self._place()
-        done = f"response.{_TOPICS[type(item)]}.done"
+        done = f"response.{_TOPICS.get(type(item))}.done"
         if isinstance(item, ResponseFunctionCall):
             self._emit(done, **place, name=item.name, arguments=item.arguments)
         elif isinstance(item, ResponseCustomToolCall):
             self._emit(done, **place, input=item.input)
-        else:
+        elif not isinstance(item, ResponseToolSearchCall):
             logprobs = self._logprobs if self._takes is Text else UNSET
             self._emit(done, **place, text=item.content[0].text, logprobs=logprobs)
             self._emit("response.content_part.done", **place, part=item.content[0])
@@ -195,6 +204,11 @@ class Builder:
                 item.arguments = text
             case ResponseCustomToolCall():
                 item.input = text
+            case ResponseToolSearchCall():
+                try:
+                    item.arguments = decode(text, type=dict[str, Any])
+                except (DecodeError, RecursionError):
+                    item.arguments = text
             case ResponseReasoning():
                 item.content = [ResponseReasoningText(text)]
             case ResponseMessage():

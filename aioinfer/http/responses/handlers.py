@@ -1,4 +1,4 @@
-"""POST /v1/responses and /v1/responses/input_tokens, and GET and DELETE /v1/responses/{id}."""
+"""The routes under /v1/responses."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -7,6 +7,7 @@ from aiohttp import web
 from msgspec.json import decode, encode
 
 from aioinfer.app import Model
+from aioinfer.config import Config
 from aioinfer.engine.generation import Generation
 from aioinfer.engine.request import Delta, Request
 from aioinfer.errors import RequestError
@@ -16,6 +17,7 @@ from aioinfer.http.core.logprobs import LogprobWriter
 from aioinfer.http.core.options import given
 from aioinfer.http.core.sse import EventStream
 from aioinfer.http.responses.builder import Builder
+from aioinfer.http.responses.input_items import page_of
 from aioinfer.http.responses.items import MAX_ITEMS, ResponseInputItem
 from aioinfer.http.responses.output import (
     Response,
@@ -32,7 +34,7 @@ async def create(
     store: Store, exchange: Exchange, model: Model, body: ResponseRequest
 ) -> web.StreamResponse:
     body.check(model)
-    asked = _turn(store, body, model.config.max_body_bytes)
+    asked = _turn(store, body, model.config)
     conversation, spec, toolset = body.translate(_items(asked))
     request = await chat_request(model, conversation, spec, body, "input", body.logprobs())
     builder = Builder(_response(model, body, request), body, toolset, LogprobWriter(model, body))
@@ -87,19 +89,22 @@ async def count(
     store: Store, exchange: Exchange, model: Model, body: ResponseRequest
 ) -> web.Response:
     body.check(model)
-    conversation, spec, _ = body.translate(_items(_turn(store, body, model.config.max_body_bytes)))
+    conversation, spec, _ = body.translate(_items(_turn(store, body, model.config)))
     return json_response(ResponseInputTokens(await count_tokens(model, conversation, spec)))
 
 
-def _turn(store: Store, body: ResponseRequest, max_bytes: int) -> Turn:
+def _turn(store: Store, body: ResponseRequest, config: Config) -> Turn:
     """With what it names from the store, a conversation is bounded as if all of it was sent."""
     id = body.previous_response_id
     previous = store.get(id, "previous_response_id").turn if id else None
     items = [
-        store.item(item.id or "") if item.type == "item_reference" else encode(item)
+        store.item(item.id or "")
+        if item.type == "item_reference"
+        else encode(item.readable(config.omit_images))
         for item in body.items()
     ]
     turn = Turn(previous, items)
+    max_bytes = config.max_body_bytes
     if turn.chain_items > MAX_ITEMS or turn.chain_bytes > max_bytes:
         raise RequestError(
             f"The conversation has {turn.chain_items:,} items in {turn.chain_bytes:,} bytes, and "
@@ -140,6 +145,11 @@ async def retrieve(store: Store, exchange: Exchange) -> web.Response:
         raise RequestError(message, "stream", "unsupported_parameter")
     stored = store.get(exchange.http.match_info["id"])
     return web.Response(body=stored.body, content_type="application/json")
+
+
+async def list_input_items(store: Store, exchange: Exchange) -> web.Response:
+    stored = store.get(id := exchange.http.match_info["id"])
+    return json_response(page_of(stored.turn.chain()[: -stored.outputs], id, exchange.http.query))
 
 
 async def delete(store: Store, exchange: Exchange) -> web.Response:

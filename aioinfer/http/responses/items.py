@@ -1,28 +1,46 @@
 """The items of `input`, and their translation to messages."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, json
+from msgspec.structs import replace
 
 from aioinfer.errors import RequestError
-from aioinfer.http.responses.tools import ResponseTools, custom_arguments, function_name
+from aioinfer.http.core.notes import FILE_CURE, FILE_NOTE, hosted_note
+from aioinfer.http.responses.tools import (
+    TOOL_SEARCH,
+    ResponseTools,
+    Toolset,
+    custom_arguments,
+    function_name,
+)
 from aioinfer.text.chat import Image, Message, ToolCall
 
 MAX_ITEMS = 8192
 
 _TEXTS = (None, "text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
 _REQUIRED = {
-    "message": ("role",),
+    "message": ("role", "content"),
+    "agent_message": ("content",),
     "reasoning": (),
     "function_call": ("name",),
     "function_call_output": ("output",),
     "custom_tool_call": ("name", "input"),
     "custom_tool_call_output": ("output",),
+    "tool_search_call": (),
+    "tool_search_output": ("tools",),
     "additional_tools": ("tools",),
     "item_reference": ("id",),
 }
-_CALLS = ("function_call", "custom_tool_call")
+_CALLS = ("function_call", "custom_tool_call", "tool_search_call")
+_HOSTED_ITEMS = (
+    *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
+    *("mcp_call", "mcp_list_tools", "mcp_approval_request", "mcp_approval_response"),
+    *("clock_call", "clock_call_output", "program", "program_output"),
+    *("multi_agent_call", "multi_agent_call_output"),
+)
+_FILE_PARTS = ("input_file", "input_audio")
 
 
 class ResponseInputPart(Struct, omit_defaults=True):
@@ -30,6 +48,7 @@ class ResponseInputPart(Struct, omit_defaults=True):
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
+    encrypted_content: str | None = None
 
     def to_part(self) -> str | Image:
         if self.type != "input_image":
@@ -41,7 +60,8 @@ class ResponseInputPart(Struct, omit_defaults=True):
     def to_text(self) -> str:
         if self.type not in _TEXTS:
             raise _refusal(
-                f"a part of the type {str(self.type)[:40]!r}. Only text and images are supported"
+                f"a part of the type {str(self.type)[:40]!r}. Only text and images are supported. "
+                + FILE_CURE
             )
         if self.text is None and self.refusal is None:
             raise _refusal("a part with no `text`")
@@ -62,7 +82,7 @@ class ResponseInputItem(Struct, omit_defaults=True):
     encrypted_content: str | None = None
     call_id: str | None = None
     name: str | None = None
-    arguments: str | None = None
+    arguments: str | dict[str, Any] | None = None
     output: Content = None
     namespace: str | None = None
     input: str | None = None
@@ -74,6 +94,8 @@ class ResponseInputItem(Struct, omit_defaults=True):
             self.type = "item_reference" if is_reference else "message"
 
     def check(self) -> None:
+        if self.type in _HOSTED_ITEMS:
+            return
         if self.type not in _REQUIRED:
             known = ", ".join(_REQUIRED)
             raise _refusal(f"an item of the type {str(self.type)[:40]!r}. Supported are {known}")
@@ -83,6 +105,28 @@ class ResponseInputItem(Struct, omit_defaults=True):
         if self.encrypted_content and not (self.content or self.summary):
             raise _refusal("reasoning that another server encrypted. Leave that item out")
 
+    def readable(self, omit_files: bool) -> "ResponseInputItem":
+        """The item as the model is given it, which is also how it is stored."""
+        if self.type in _HOSTED_ITEMS:
+            return ResponseInputItem(id=self.id, role="assistant", content=hosted_note(self.type))
+        is_agents = self.type == "agent_message"
+
+        def part_of(part: str | ResponseInputPart) -> str | ResponseInputPart:
+            match part:
+                case ResponseInputPart(type=kind) if omit_files and kind in _FILE_PARTS:
+                    return FILE_NOTE
+                # Codex writes plain text there for any provider but OpenAI.
+                case ResponseInputPart(encrypted_content=str(text)) if is_agents:
+                    return text
+            return part
+
+        content, output = (
+            [*map(part_of, parts)] if isinstance(parts, list) else parts
+            for parts in (self.content, self.output)
+        )
+        item = replace(self, content=content, output=output)
+        return replace(item, type="message", role="user") if is_agents else item
+
     @property
     def is_from_model(self) -> bool:
         if self.type == "message":
@@ -90,14 +134,16 @@ class ResponseInputItem(Struct, omit_defaults=True):
         return self.type in ("reasoning", *_CALLS)
 
     def to_call(self) -> ToolCall:
-        is_custom = self.type == "custom_tool_call"
-        arguments = custom_arguments(self.input or "") if is_custom else self.arguments or ""
-        return ToolCall(
-            self.call_id or "", function_name(self.name or "", self.namespace), arguments
-        )
+        name = TOOL_SEARCH if self.type == "tool_search_call" else self.name or ""
+        arguments = "" if self.arguments is None else self.arguments
+        if self.type == "custom_tool_call":
+            arguments = custom_arguments(self.input or "")
+        elif isinstance(arguments, dict):
+            arguments = json.encode(arguments).decode()
+        return ToolCall(self.call_id or "", function_name(name, self.namespace), arguments)
 
 
-def to_messages(items: Iterable[ResponseInputItem]) -> list[Message]:
+def to_messages(items: Iterable[ResponseInputItem], toolset: Toolset) -> list[Message]:
     """The items that the model wrote in one go become one message again."""
     messages: list[Message] = []
     call_ids: set[str | None] = {None}  # a result with no id belongs to the next call in order
@@ -111,7 +157,9 @@ def to_messages(items: Iterable[ResponseInputItem]) -> list[Message]:
                 Message.of("user" if item.role == "user" else "system", _parts(item.content))
             )
         elif item.call_id in call_ids:
-            messages.append(Message.of("tool", _parts(item.output), tool_call_id=item.call_id))
+            is_search = item.type == "tool_search_output"
+            result = _parts(toolset.announce(item.tools or ()) if is_search else item.output)
+            messages.append(Message.of("tool", result, tool_call_id=item.call_id))
         else:
             raise _refusal(
                 f"an output for {str(item.call_id)[:200]!r}, and no earlier function_call has that "

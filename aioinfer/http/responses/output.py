@@ -7,7 +7,8 @@ from msgspec import UNSET, Struct, UnsetType
 from aioinfer.engine.request import Usage
 from aioinfer.http.core.errors import ErrorDetail
 from aioinfer.http.core.logprobs import TokenLogprob
-from aioinfer.http.core.options import Short
+from aioinfer.http.core.scheduling import Short
+from aioinfer.http.core.unsupported import unsupported
 from aioinfer.http.responses.tools import ResponseTool, ResponseToolChoice
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
@@ -37,6 +38,15 @@ class ResponseTextSettings(Struct):
 
 class ResponseReasoningSettings(Struct):
     effort: Short | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | UnsetType | None = UNSET
+    mode: Short | UnsetType | None = UNSET
+    experimental: dict[str, Any] | UnsetType | None = UNSET
+
+    def check(self) -> None:
+        if self.mode and self.mode != "standard":
+            raise unsupported("reasoning.mode", "Use `reasoning.effort`.")
+        if self.experimental:
+            raise unsupported("reasoning.experimental", "Leave it out.")
 
 
 class ResponseOutputText(Struct, tag="output_text"):
@@ -84,7 +94,22 @@ class ResponseCustomToolCall(Struct, tag="custom_tool_call"):
     namespace: str | UnsetType = UNSET
 
 
-Item = ResponseMessage | ResponseReasoning | ResponseFunctionCall | ResponseCustomToolCall
+class ResponseToolSearchCall(Struct, tag="tool_search_call"):
+    id: str
+    call_id: str
+    arguments: dict[str, Any] | str = {}
+    """An object. Only what the model left unfinished is a string."""
+    status: ItemStatus = "in_progress"
+    execution: Literal["client"] = "client"
+
+
+Item = (
+    ResponseMessage
+    | ResponseReasoning
+    | ResponseFunctionCall
+    | ResponseCustomToolCall
+    | ResponseToolSearchCall
+)
 
 
 class ResponseInputDetails(Struct):

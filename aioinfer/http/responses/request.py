@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from aioinfer.app import Model
 from aioinfer.engine.request import OutputSpec
 from aioinfer.errors import RequestError
-from aioinfer.http.core.conversation import effort_variables
-from aioinfer.http.core.options import Count, Options, ResponseFormat, Short, given
+from aioinfer.http.core.conversation import effort_variables, with_recent_thoughts
+from aioinfer.http.core.options import Count, Options, ResponseFormat, given
+from aioinfer.http.core.scheduling import Short
 from aioinfer.http.core.unsupported import Refused, unsupported
 from aioinfer.http.responses.items import MAX_ITEMS, ResponseInputItem, to_messages
 from aioinfer.http.responses.output import ResponseReasoningSettings, ResponseTextSettings
@@ -24,6 +25,10 @@ Metadata = Annotated[
 
 _LOGPROBS = "message.output_text.logprobs"
 _USE_CHAT = "Use /v1/chat/completions."
+
+
+class PromptCacheOptions(Struct):
+    prewarm: bool | None = None
 
 
 class ResponseRequest(Options, kw_only=True):
@@ -42,12 +47,14 @@ class ResponseRequest(Options, kw_only=True):
     include: list[str] | None = None
     top_logprobs: Count | None = None
     include_reasoning: bool | None = None
+    prompt_cache_options: PromptCacheOptions | None = None
 
     background: Refused = None
     conversation: Refused = None
     prompt: Refused = None
     context_management: Refused = None
-    moderation: Refused = None
+    multi_agent: Refused = None
+    personality: Refused = None
     chat_template: Refused = None
     enable_response_messages: Refused = None
     previous_input_messages: Refused = None
@@ -65,6 +72,10 @@ class ResponseRequest(Options, kw_only=True):
         for name, is_asked in only_in_chat.items():
             if is_asked:
                 raise unsupported(name, _USE_CHAT)
+        if self.prompt_cache_options and self.prompt_cache_options.prewarm:
+            raise unsupported("prompt_cache_options.prewarm", "Set `max_output_tokens` to 0.")
+        if self.reasoning:
+            self.reasoning.check()
         super().check(model, top_logprobs=self.top_logprobs, **alternatives)
         if self.input in (None, []) and not (self.previous_response_id or self.instructions):
             raise RequestError("`input` is required, and cannot be an empty list.", "input")
@@ -85,8 +96,11 @@ class ResponseRequest(Options, kw_only=True):
         self, items: Sequence[ResponseInputItem]
     ) -> tuple[Conversation, OutputSpec, Toolset]:
         """`items` are those of the responses before it and its own, with no reference left."""
-        added = (t for item in items if item.type == "additional_tools" for t in item.tools or ())
-        toolset = Toolset(self.tools or (), added)
+        added, found = (
+            [tool for item in items if item.type == kind for tool in item.tools or ()]
+            for kind in ("additional_tools", "tool_search_output")
+        )
+        toolset = Toolset(self.tools or (), added, found)
         (output, field), choice = self._output(), self.tool_choice or "auto"
         spec = OutputSpec(
             output=output,
@@ -96,9 +110,12 @@ class ResponseRequest(Options, kw_only=True):
             parallel_calls=given(self.parallel_tool_calls, True),
         )
         system = [Message("system", self.instructions)] if self.instructions else []
+        messages = system + to_messages(items, toolset)
+        if self.reasoning and self.reasoning.context == "current_turn":
+            messages = with_recent_thoughts(messages, turns=1)
         conversation = Conversation(
-            messages=system + to_messages(items),
-            tools=toolset.functions,
+            messages=messages,
+            tools=toolset.shown,
             variables=self._variables(),
         )
         return (

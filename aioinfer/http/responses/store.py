@@ -4,9 +4,10 @@ import re
 import secrets
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from aioinfer.errors import NotFoundError
+from aioinfer.fairness import CLIENT, Shares
 
 MAX_RESPONSES = 10_000
 
@@ -28,9 +29,10 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
 class Turn:
     """The items that one request and its reply added, as JSON. A chain shares the earlier ones."""
 
-    __slots__ = ("chain_bytes", "chain_items", "items", "previous", "ref_count", "size")
+    __slots__ = ("chain_bytes", "chain_items", "client", "items", "previous", "ref_count", "size")
 
     def __init__(self, previous: "Turn | None", items: Sequence[bytes]) -> None:
+        self.client = CLIENT.get().name
         self.previous = previous
         self.items = items
         self.size = _PER_TURN + sum(map(len, items)) + _PER_ITEM * len(items)
@@ -53,24 +55,36 @@ class Stored:
     turn: Turn
     outputs: int
     """How many of the turn's items, at its end, are the reply."""
+    key: str = field(default_factory=lambda: CLIENT.get().key)
+    """The API key that it was made with. To any other key, it does not exist."""
 
 
 class Store:
-    """The least recently used response goes first. Its turn stays while a later one needs it."""
+    """The least recently used response goes first. Its turn stays while a later one needs it.
+
+    A client that holds over half of the store loses its own responses, and pushes out no others.
+    """
 
     def __init__(self, max_bytes: int, max_responses: int = MAX_RESPONSES) -> None:
         self._max_responses = max_responses
         self._max_bytes = max_bytes
         self._responses: OrderedDict[str, Stored] = OrderedDict()
-        self.size = 0
+        self._bytes = Shares(max_bytes)
+        self._counts = Shares(max_responses)
+
+    @property
+    def size(self) -> int:
+        return self._bytes.total
 
     def add(self, id: str, stored: Stored) -> None:
         if len(stored.body) + stored.turn.chain_bytes > self._max_bytes:
             return  # it would push out every other, and then itself
         self._responses[id] = stored
         self._count(stored, 1)
-        while len(self._responses) > self._max_responses or self.size > self._max_bytes:
-            self._count(self._responses.popitem(last=False)[1], -1)
+        while len(self._responses) > self._max_responses:
+            self._evict(self._counts.hog())
+        while self.size > self._max_bytes:
+            self._evict(self._bytes.hog())
 
     def get(self, id: str, field: str | None = None) -> Stored:
         if (stored := self._use(id)) is None:
@@ -91,27 +105,35 @@ class Store:
         del self._responses[id]
 
     def _use(self, id: str) -> Stored | None:
-        if id in self._responses:
-            self._responses.move_to_end(id)
-        return self._responses.get(id)
+        stored = self._responses.get(id)
+        if stored is None or stored.key != CLIENT.get().key:
+            return None
+        self._responses.move_to_end(id)
+        return stored
+
+    def _evict(self, hog: str | None) -> None:
+        ids = (id for id, each in self._responses.items() if hog in (None, each.turn.client))
+        oldest = next(ids, next(iter(self._responses)))
+        self._count(self._responses.pop(oldest), -1)
 
     def _count(self, stored: Stored, change: int) -> None:
         """A turn counts while anything refers to it, and so long it refers to the one before."""
-        self.size += change * len(stored.body)
+        self._counts.add(stored.turn.client, change)
+        self._bytes.add(stored.turn.client, change * len(stored.body))
         turn: Turn | None = stored.turn
         while turn is not None:
             was_held = turn.ref_count > 0
             turn.ref_count += change
             if was_held and turn.ref_count:
                 return
-            self.size += change * turn.size
+            self._bytes.add(turn.client, change * turn.size)
             turn = turn.previous
 
     def _missing(self, what: str, field: str | None, code: str) -> NotFoundError:
         kept = (
             f"This server keeps the {self._max_responses:,} responses last used, in "
             f"{self._max_bytes / 2**20:g} MiB, until it stops, and none that was deleted, did not "
-            "finish or had `store` false"
+            "finish or had `store` false. Each API key sees only its own"
             if self._max_bytes
             else "This server keeps no responses (--responses-store-bytes 0)"
         )

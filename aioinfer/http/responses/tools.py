@@ -1,7 +1,8 @@
 """The Responses API's tools, as the plain functions that models are trained on.
 
 A namespace's member is the function `namespace__name`. A custom tool, which takes free text, is a
-function of one string. A hosted tool is left out, since no tool runs on this server.
+function of one string. A search for tools that the client runs is the function `tool_search`. A
+hosted tool is left out, since no tool runs on this server.
 """
 
 import json
@@ -15,10 +16,12 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from aioinfer.engine.request import OutputSpec
 from aioinfer.errors import RequestError
-from aioinfer.http.core.tools import MAX_TOOLS, ToolName
+from aioinfer.http.core.tools import MAX_TOOLS, ToolName, announcement
 from aioinfer.text.chat import Tool
 
-_CALLABLE = ("function", "custom")
+TOOL_SEARCH = "tool_search"
+
+_CALLABLE = ("function", "custom", TOOL_SEARCH)
 _RUN_BY_CLIENTS = ("apply_patch", "computer", "local_shell", "shell")
 """Only OpenAI's models know their schemas. A client would wait in vain if one were left out."""
 _DEFAULT_NAMESPACE = "functions"
@@ -40,21 +43,27 @@ class ResponseTool(Struct):
     strict: bool | UnsetType | None = None
     format: ResponseToolFormat | UnsetType | None = UNSET
     tools: "list[ResponseTool] | UnsetType | None" = UNSET
+    execution: Literal["server", "client"] | UnsetType | None = UNSET
+    defer_loading: bool | UnsetType | None = UNSET
+    allowed_callers: list[str] | UnsetType | None = UNSET
 
     def __post_init__(self) -> None:
         """The response repeats it, with the fields that OpenAI's schema gives its type."""
         self.format, self.tools = self.format or UNSET, self.tools or UNSET
-        if self.type != "function":
+        if self.type not in ("function", TOOL_SEARCH):
             self.description, self.parameters, self.strict = self.description or "", UNSET, UNSET
         if self.type == "namespace":
             self.tools = self.tools or []
 
     @property
     def is_hosted(self) -> bool:
-        """By having no name, since OpenAI keeps adding types."""
-        return self.name is None and not self.type.startswith(
-            (*_CALLABLE, "namespace", *_RUN_BY_CLIENTS)
-        )
+        """An unknown type is hosted if it has no name, since OpenAI keeps adding types."""
+        if self.type == TOOL_SEARCH:
+            return self.execution != "client"
+        if "direct" not in (self.allowed_callers or ["direct"]):  # only hosted code may call it
+            return True
+        is_known = self.type.startswith((*_CALLABLE, "namespace", *_RUN_BY_CLIENTS))
+        return self.name is None and not is_known and self.execution != "client"
 
 
 ResponseTools = Annotated[list[ResponseTool], Meta(max_length=MAX_TOOLS)]
@@ -80,21 +89,45 @@ class Callee:
 
     name: str
     namespace: str | None
-    is_custom: bool
+    type: str
     function: Tool
+    is_deferred: bool = False
 
 
 class Toolset:
-    def __init__(self, tools: Iterable[ResponseTool], added: Iterable[ResponseTool] = ()) -> None:
-        """`added` are those of `additional_tools` items, which may define a tool anew."""
+    def __init__(
+        self,
+        tools: Iterable[ResponseTool],
+        added: Iterable[ResponseTool] = (),
+        found: Iterable[ResponseTool] = (),
+    ) -> None:
+        """`added` come from `additional_tools` items, and `found` from the results of searches.
+
+        Either may define a tool anew.
+        """
         listed = [*_callees(tools)]
-        self._callees = {each.function.name: each for each in listed}
-        if len(self._callees) < len(listed):
+        declared = {each.function.name: each for each in listed}
+        if len(declared) < len(listed):
             raise RequestError("Two of `tools` have the same name.", "tools")
-        self._callees |= {each.function.name: each for each in _callees(added)}
+        declared |= {each.function.name: each for each in _callees(added)}
+        self._callees = declared | {each.function.name: each for each in _callees(found)}
         if len(self._callees) > MAX_TOOLS:
             raise RequestError(f"`tools` has over {MAX_TOOLS}, with its namespaces'.", "tools")
         self.functions = [each.function for each in self._callees.values()]
+        self.shown = self.functions
+        """The functions that the prompt begins with."""
+        self._undescribed: set[str] = set()
+        if any(each.type == TOOL_SEARCH for each in declared.values()):
+            self.shown = [each.function for each in declared.values() if not each.is_deferred]
+            self._undescribed = self._callees.keys() - {tool.name for tool in self.shown}
+
+    def announce(self, found: Iterable[ResponseTool]) -> str:
+        """A search's result. Tools are described there, so the prompt before it stays cached."""
+        lines = []
+        for tool in (each.function for each in _callees(found)):
+            lines.append(announcement(tool.name, tool if tool.name in self._undescribed else None))
+            self._undescribed.discard(tool.name)
+        return "\n".join(lines) or "No tool was found."
 
     def callee(self, function_name: str) -> Callee:
         """A model may leave the namespace out, or make a name up."""
@@ -103,7 +136,7 @@ class Toolset:
         namesakes = [each for each in self._callees.values() if each.name == function_name]
         if len(namesakes) == 1:
             return namesakes[0]
-        return Callee(function_name, None, False, Tool(name=function_name))
+        return Callee(function_name, None, "function", Tool(name=function_name))
 
     def narrow(self, spec: OutputSpec, choice: ResponseToolChoice) -> OutputSpec:
         if choice.type == "allowed_tools":
@@ -111,18 +144,19 @@ class Toolset:
             return replace(spec, allowed=names, tool_choice=choice.mode or "auto")
         if choice.type == "namespace":
             return replace(spec, allowed=self._named_by(choice), tool_choice="required")
-        if choice.type not in _CALLABLE:
+        if not (names := self._named_by(choice)):
             raise RequestError(
                 f"`tool_choice` forces a tool of the type {choice.type[:40]!r}, and no tool runs "
                 "on this server. Choose a function or a custom tool.",
                 "tool_choice",
             )
-        return replace(spec, only_tool=self._named_by(choice)[0], tool_choice="required")
+        return replace(spec, only_tool=names[0], tool_choice="required")
 
     def _named_by(self, choice: ResponseToolChoice) -> list[str]:
         if choice.type == "namespace":
             return [name for name, each in self._callees.items() if each.namespace == choice.name]
-        if choice.type not in _CALLABLE:
+        is_hosted_search = choice.type == TOOL_SEARCH and TOOL_SEARCH not in self._callees
+        if choice.type not in _CALLABLE or is_hosted_search:
             return []
         name = function_name(_name_of(choice, "tool_choice"), choice.namespace)
         return [self.callee(name).function.name]
@@ -138,7 +172,8 @@ def _callees(tools: Iterable[ResponseTool]) -> Iterator[Callee]:
     for tool in tools:
         if tool.type == "namespace":
             namespace = _name_of(tool, "tools")
-            for index, member in enumerate(tool.tools or ()):  # the first tells what they share
+            members = (member for member in tool.tools or () if not member.is_hosted)
+            for index, member in enumerate(members):  # the first tells what they share
                 yield _callee(member, namespace, None if index else tool.description)
         elif not tool.is_hosted:
             yield _callee(tool, None, None)
@@ -158,10 +193,12 @@ def _callee(tool: ResponseTool, namespace: str | None, preface: str | None) -> C
         parameters=_one_string(tool) if is_custom else tool.parameters or None,
         strict=bool(tool.strict),
     )
-    return Callee(name, namespace, is_custom, function)
+    return Callee(name, namespace, tool.type, function, bool(tool.defer_loading))
 
 
 def _name_of(tool: ResponseTool | ResponseToolChoice, field: str) -> str:
+    if tool.type == TOOL_SEARCH:
+        return TOOL_SEARCH
     if tool.name is None:
         raise RequestError(f"`{field}` has a {tool.type} with no `name` beside its `type`.", field)
     return tool.name

@@ -1,0 +1,118 @@
+"""Receives requests' bodies, within limits on size, time and the memory that all of them take."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from aioinfer.config import Config
+from aioinfer.errors import OverloadedError, RequestError
+from aioinfer.fairness import CLIENT, Shares
+
+_LARGEST_AT_ONCE = 16  # so many bodies of the largest size may be held at one time
+_SMALL_BODY = 1 << 20
+_SMALL_RESERVE = 64 << 20  # bytes beyond the limit, which only small bodies may use
+_PROGRESS_BYTES = 64 << 10
+_STALL_SECONDS = 1  # an upload that has not grown by `_PROGRESS_BYTES` for so long has stalled
+
+
+@dataclass(eq=False)
+class _Upload:
+    client: str
+    declared_size: int
+    deadline: asyncio.Timeout
+    body: bytearray = field(default_factory=bytearray)
+    progressed_at: float = field(default_factory=time.monotonic)
+    is_evicted: bool = False
+
+
+class Uploads:
+    """When memory is short, an unfinished upload gives way to another if it is stalled or larger.
+
+    A few compressed kilobytes can unpack to the largest size, and then stall. Shares alone would
+    not be enough against that, since clients behind one proxy cannot be told apart.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._largest = config.max_body_bytes
+        self._timeout = config.client_timeout
+        self._memory = Shares(max(256 << 20, _LARGEST_AT_ONCE * config.max_body_bytes))
+        self._unfinished: set[_Upload] = set()
+
+    @asynccontextmanager
+    async def receive(self, request: web.Request) -> AsyncIterator[bytearray]:
+        """The body counts against the shared limit until the block ends."""
+        self._check_size(declared_size := request.content_length or 0)
+        upload = _Upload(CLIENT.get().name, declared_size, asyncio.timeout(self._timeout))
+        try:
+            await self._read(request, upload)
+            yield upload.body
+        finally:
+            self._memory.add(upload.client, -len(upload.body))
+
+    async def _read(self, request: web.Request, upload: _Upload) -> None:
+        self._unfinished.add(upload)
+        try:
+            async with upload.deadline:
+                # A chunk is already decompressed.
+                while (chunk := await request.content.readany()) and not upload.is_evicted:
+                    self._append(upload, chunk)
+        except TimeoutError:
+            if not upload.is_evicted:
+                message = f"The body did not arrive within {self._timeout:g} s."
+                raise web.HTTPRequestTimeout(text=message) from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise RequestError(
+                "The body does not match its Content- or Transfer-Encoding."
+            ) from None
+        finally:
+            self._unfinished.discard(upload)
+        if upload.is_evicted:
+            raise _overloaded()
+
+    def _append(self, upload: _Upload, chunk: bytes) -> None:
+        self._check_size(size := len(upload.body) + len(chunk))
+        final_size = max(size, upload.declared_size)
+        needed = len(chunk) - (_SMALL_RESERVE if final_size <= _SMALL_BODY else 0)
+        if not self._memory.has_room(upload.client, needed):
+            for other in self._evictable(upload, final_size):
+                self._evict(other)
+                if self._memory.has_room(upload.client, needed):
+                    break
+            else:
+                raise _overloaded()
+        if size // _PROGRESS_BYTES > len(upload.body) // _PROGRESS_BYTES:
+            upload.progressed_at = time.monotonic()
+        upload.body += chunk
+        self._memory.add(upload.client, len(chunk))
+
+    def _evictable(self, upload: _Upload, final_size: int) -> list[_Upload]:
+        """The largest comes first. No client displaces one that holds less than it does."""
+        held, stalled_before = self._memory.held_by, time.monotonic() - _STALL_SECONDS
+        others = (
+            other
+            for other in self._unfinished
+            if other.body and other is not upload and held(other.client) >= held(upload.client)
+            if other.progressed_at < stalled_before or len(other.body) > final_size
+        )
+        return sorted(others, key=lambda other: -len(other.body))
+
+    def _evict(self, upload: _Upload) -> None:
+        self._memory.add(upload.client, -len(upload.body))
+        upload.body.clear()
+        upload.is_evicted = True
+        if not upload.deadline.expired():
+            upload.deadline.reschedule(0)  # which wakes its reader
+
+    def _check_size(self, size: int) -> None:
+        if size > self._largest:
+            message = f"The body is over the limit of {self._largest:,} bytes (--max-body-bytes)."
+            raise web.HTTPRequestEntityTooLarge(self._largest, size, text=message)
+
+
+def _overloaded() -> OverloadedError:
+    return OverloadedError("Too many large requests. Try again in a moment.")
