@@ -45,6 +45,8 @@ class OutputSpec:
     parallel_calls: bool = True
     thinking_token_budget: int | None = None
     """After so many tokens, a thought is closed for the model."""
+    enable_thinking: bool | None = None
+    """What the chat template was told, if anything."""
     prefill: str = ""
     """The text of a last message that the reply continues."""
 

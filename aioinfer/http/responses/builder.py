@@ -86,7 +86,11 @@ class Builder:
         # A stop string or token can also end a reply inside a call.
         is_whole = not self._is_cut and (self._called or self._takes is not Arguments)
         status: ItemStatus = "completed" if is_whole else "incomplete"
-        self._close(status)
+        if self._custom and not is_whole:
+            # A cut `input` looks like a whole one, and clients run an item when it is done.
+            self._fill(status)
+        else:
+            self._close(status)
         response.status, response.usage = status, ResponseUsage.of(usage)
         if is_whole:
             response.completed_at = int(time.time())
