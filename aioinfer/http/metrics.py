@@ -156,6 +156,11 @@ class Metrics:
                 running_lora_adapters=names(engine.running_adapters),
                 waiting_lora_adapters=names(engine.waiting_adapters),
             )
+        yield _counter(
+            "aioinfer:non_finite_sequences",
+            "Sequences that failed because the model computed NaN or infinity.",
+            stats.non_finite_sequences,
+        )
         if limits.host_pages:
             yield _counter("aioinfer:kv_blocks_stored", "Copied to the host.", stats.stored_blocks)
             yield _counter("aioinfer:kv_blocks_loaded", "Copied from it.", stats.loaded_blocks)

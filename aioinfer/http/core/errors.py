@@ -5,7 +5,13 @@ import logging
 from aiohttp import web
 from msgspec import Struct
 
-from aioinfer.errors import AioinferError, NotFoundError, OverloadedError, RequestError
+from aioinfer.errors import (
+    AioinferError,
+    NonFiniteError,
+    NotFoundError,
+    OverloadedError,
+    RequestError,
+)
 from aioinfer.http.core.exchange import json_response
 
 log = logging.getLogger(__name__)
@@ -27,6 +33,8 @@ class ErrorBody(Struct):
 def describe(error: Exception) -> tuple[int, ErrorBody]:
     param = code = None
     match error:
+        case NonFiniteError():
+            status, message, code = 500, str(error), error.code
         case RequestError():
             status = 404 if isinstance(error, NotFoundError) else 400
             message, param, code = str(error), error.param, error.code
