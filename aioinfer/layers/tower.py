@@ -1,6 +1,7 @@
 """A vision tower: transformers' own modules, on weights that are read as all others are."""
 
 from collections.abc import Callable, Mapping
+from math import prod
 from typing import Any
 
 import msgspec
@@ -27,6 +28,13 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
     """Of one crop."""
     values_per_token: int
     """An estimate of the tower's activations."""
+    attention_width: int
+    """The hidden size, times the layers in which all of a crop's patches attend to each other."""
+
+    def flops(self, patches: int) -> int:
+        """An estimate for one crop, on the high side: it has every patch meet every weight."""
+        weights = sum(prod(shape) for _, shape in self.tensors.values())
+        return patches * (2 * weights + 4 * patches * self.attention_width)
 
 
 def config_of(settings: bytes) -> Any:

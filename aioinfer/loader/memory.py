@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from aioinfer.config import Config, DType
 from aioinfer.errors import ConfigError
 from aioinfer.flags.speculation import read_speculation
+from aioinfer.machine.cpus import usable_cores
 from aioinfer.messages import ENCODER_CACHE_TOKENS, Limits
 from aioinfer.units import GIB, ITEM_BYTES
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:  # or this would import torch
 
 CPU_CACHE_BYTES = GIB
 
+_CORE_STEP_FLOPS = 12 * 10**9  # about 0.2 s of a core with AVX2, in float32
+_DECODE_FLOPS_PER_BYTE = 8  # what a CPU computes in the time that it reads a byte of weights
 _ALIASES: dict[str, DType] = {"float": "float32", "half": "float16"}
 _FLOAT8 = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
@@ -96,7 +99,16 @@ def wanted_limits(config: Config, spec: "ModelSpec", on_gpu: bool, large: bool =
         adapter_slots=config.adapter_slots,
         speculation=read_speculation(config, on_gpu, spec.drafter),
         processed_logprobs=config.logprobs_mode == "processed_logprobs",
+        tower_step_flops=0 if on_gpu or spec.vision is None else _tower_step_flops(config, spec),
     )
+
+
+def _tower_step_flops(config: Config, spec: "ModelSpec") -> int:
+    """At least a decode step's worth, or the steps between the slices would take most time."""
+    from aioinfer.models.registry import manifest_of
+
+    cores = max(1, usable_cores() // config.devices_per_host)
+    return max(cores * _CORE_STEP_FLOPS, manifest_of(spec).active_bytes * _DECODE_FLOPS_PER_BYTE)
 
 
 def step_bytes(limits: Limits, spec: "ModelSpec", manifest: "Manifest", samples: bool) -> int:

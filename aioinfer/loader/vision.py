@@ -15,9 +15,11 @@ from aioinfer.config import Config
 from aioinfer.errors import ConfigError, UnavailableError
 from aioinfer.flags.images import most_images
 from aioinfer.loader import Checkpoint
+from aioinfer.loader.image_settings import with_settings
 
 if TYPE_CHECKING:
     from aioinfer.models.network import ModelSpec
+    from aioinfer.models.vision import Vision
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +41,15 @@ def with_vision(
         if repo and not any(map(repo.has, _FILES)):
             listed = repo.remembered_files() or repo.list_files()
             repo.fetch([name for name in _FILES if name in listed])
-        stated = _processor_settings(checkpoint.folder) | (config.mm_processor_kwargs or {})
-        spec, processor = _describe(spec, settings, stated)
+        spec, vision, processor = _describe(spec, settings, _processor_settings(checkpoint.folder))
     except (ConfigError, UnavailableError) as error:
         _warn(error)
         return checkpoint
+    if config.mm_processor_kwargs:
+        try:
+            processor = with_settings(vision, processor, config.mm_processor_kwargs)
+        except ValueError as error:
+            raise ConfigError(f"--mm-processor-kwargs {error}.") from None
     return dataclasses.replace(checkpoint, spec=spec, image_processor=processor)
 
 
@@ -78,7 +84,7 @@ def _processor_settings(folder: Path) -> dict[str, Any]:
 
 def _describe(
     spec: "ModelSpec", settings: dict[str, Any], stated: dict[str, Any]
-) -> tuple["ModelSpec", Any]:
+) -> tuple["ModelSpec", "Vision", Any]:
     import torch
 
     from aioinfer.layers.tower import VisionSpec, config_of, without_weights
@@ -109,5 +115,6 @@ def _describe(
         whole_images=vision.whole_images,
         most_tokens=tokens,
         values_per_token=patches * (8 * tower.hidden_size + 3 * tower.intermediate_size),
+        attention_width=tower.hidden_size * vision.global_layers,
     )
-    return msgspec.structs.replace(spec, vision=described), processor
+    return msgspec.structs.replace(spec, vision=described), vision, processor

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 import numpy as np
@@ -278,6 +278,10 @@ class Gemma4Vision(Vision):
         self.whole_images = config.text_config.use_bidirectional_attention == "vision"
 
     @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {"max_soft_tokens": Literal[70, 140, 280, 560, 1120]}
+
+    @property
     def largest(self) -> tuple[int, int]:
         return 1120, self.config.vision_config.pooling_kernel_size**2
 
@@ -286,6 +290,10 @@ class Gemma4Vision(Vision):
         [tokens] = inputs.pop("num_soft_tokens_per_image")
         ends = map(self.token, (self.config.boi_token_id, self.config.eoi_token_id))
         return (self.image_token * tokens).join(ends), [Cut(inputs, 1, tokens)]
+
+    def patches(self, cut: Cut) -> int:
+        """The tower computes the padding too."""
+        return int(cut.inputs["pixel_values"].shape[1])
 
     def by_channel(self, values: NDArray[np.float32], pixels: NDArray[Any]) -> NDArray[np.float32]:
         return np.tile(values, pixels.shape[-1] // 3)

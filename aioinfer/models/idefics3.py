@@ -1,11 +1,13 @@
 """SmolVLM and Idefics 3: Llama that sees an image as a grid of tiles, and then as a whole."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from aioinfer.models.llama import Llama, Switch
-from aioinfer.models.vision import Cut, Process, Vision
+from aioinfer.models.vision import Cut, Process, Vision, up_to
 
 _AROUND = "<fake_token_around_image>"
+_MAX_EDGE = 4096  # transformers' own limit
 
 
 class Idefics3Vision(Vision):
@@ -16,6 +18,11 @@ class Idefics3Vision(Vision):
     def _side(self) -> int:
         tower = self.config.vision_config
         return int(tower.image_size // tower.patch_size // self.config.scale_factor)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        switches = {"do_image_splitting": bool, "do_resize": bool}
+        return super().settings | switches | {"size.longest_edge": up_to(_MAX_EDGE)}
 
     @property
     def largest(self) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.models.hf_config import parse, text_settings
 from aioinfer.models.llama import Llama, LlamaSpec
 from aioinfer.models.network import ModelSpec
-from aioinfer.models.vision import Cut, Process, Vision
+from aioinfer.models.vision import Cut, Process, Vision, up_to
 
 _TEXT_MODELS = ("mistral", "ministral3")
 
@@ -59,9 +59,17 @@ class PixtralVision(Vision):
         return int(self.config.vision_config.patch_size * self.config.spatial_merge_size)
 
     @property
+    def _side(self) -> int:
+        """The most tokens that the tower has positions for, in a row or a column."""
+        return int(self.config.vision_config.image_size // self._pixels_per_token)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {"size.longest_edge": up_to(self._side * self._pixels_per_token)}
+
+    @property
     def largest(self) -> tuple[int, int]:
-        side = self.config.vision_config.image_size // self._pixels_per_token
-        return side**2, self.config.spatial_merge_size**2
+        return self._side**2, self.config.spatial_merge_size**2
 
     def expand(self, process: Process) -> tuple[str, list[Cut]]:
         [pixels] = process(patch_size=self._pixels_per_token, do_pad=False)["pixel_values"]

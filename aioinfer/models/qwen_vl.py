@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -20,7 +20,7 @@ from aioinfer.models.decoder import DecoderModel, Layer
 from aioinfer.models.hf_config import parse, text_settings
 from aioinfer.models.llama import Llama, LlamaSpec
 from aioinfer.models.network import Network
-from aioinfer.models.vision import Cut, Process, Vision
+from aioinfer.models.vision import Cut, Process, Vision, up_to
 
 _Sections = Annotated[list[Annotated[int, Meta(ge=0, le=4096)]], Meta(min_length=3, max_length=3)]
 
@@ -29,6 +29,12 @@ class QwenVision(Vision):
     MODULES = ("visual",)
     PROCESSOR = "qwen2_vl", "Qwen2VLImageProcessorPil"
     MROPE = True
+    ALIASES: ClassVar = {
+        "min_pixels": "size.shortest_edge",
+        "max_pixels": "size.longest_edge",
+        "size.min_pixels": "size.shortest_edge",
+        "size.max_pixels": "size.longest_edge",
+    }
 
     def __init__(self, config: Any, token: Callable[[int], str] = str) -> None:
         super().__init__(config, token)
@@ -39,6 +45,18 @@ class QwenVision(Vision):
     def mark(self) -> str:
         ends = self.config.vision_start_token_id, self.config.vision_end_token_id
         return self.image_token.join(map(self.token, ends))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Despite their names, the two edges count all of an image's pixels."""
+        most = ENCODER_CACHE_TOKENS * (self.config.vision_config.patch_size * self._merge) ** 2
+        sizes = {"size.shortest_edge": up_to(most), "size.longest_edge": up_to(2**53)}
+        return super().settings | sizes | {"do_resize": bool}
+
+    @property
+    def global_layers(self) -> int:
+        tower = self.config.vision_config
+        return len(getattr(tower, "fullatt_block_indexes", range(tower.depth)))
 
     @property
     def largest(self) -> tuple[int, int]:

@@ -2,13 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
+from msgspec import Meta
 from numpy.typing import NDArray
 
 Process = Callable[..., Any]
 """transformers' image processor, bound to one image. It resizes and cuts, and does not scale."""
+
+_Mean = Annotated[float, Meta(ge=-1e3, le=1e3)]
+_Factor = Annotated[float, Meta(ge=1e-3, le=1e3)]
+_RGB = Meta(min_length=3, max_length=3)
+
+
+def up_to(most: int) -> Any:
+    """The type of a setting that counts pixels."""
+    return Annotated[int, Meta(ge=1, le=most)]
 
 
 class Cut(NamedTuple):
@@ -26,6 +36,8 @@ class Vision(ABC):
     PROCESSOR: ClassVar[tuple[str, str]]
     """Of transformers' image processor that is built on Pillow: its model, and its class."""
     MROPE: ClassVar[bool] = False
+    ALIASES: ClassVar[dict[str, str]] = {}
+    """Other names for some of `settings`."""
 
     depth = 1
     """How many features a token gets: one as its embedding, and one after each first layer."""
@@ -53,6 +65,23 @@ class Vision(ABC):
         return self.placeholder
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """The processor's settings that may change, each with a type that the tower can take."""
+        return {
+            "resample": Annotated[int, Meta(ge=0, le=5)],
+            "do_rescale": bool,
+            "rescale_factor": _Factor,
+            "do_normalize": bool,
+            "image_mean": _Mean | Annotated[list[_Mean], _RGB],
+            "image_std": _Factor | Annotated[list[_Factor], _RGB],
+        }
+
+    @property
+    def global_layers(self) -> int:
+        """The tower's layers in which all of a cut's patches attend to each other."""
+        return int(self.config.vision_config.num_hidden_layers)
+
+    @property
     @abstractmethod
     def largest(self) -> tuple[int, int]:
         """The most tokens of a cut, and the tower's patches for each of them."""
@@ -60,6 +89,9 @@ class Vision(ABC):
     @abstractmethod
     def expand(self, process: Process) -> tuple[str, list[Cut]]:
         """The text for the placeholder, and the cuts whose features its image tokens take."""
+
+    def patches(self, cut: Cut) -> int:
+        return cut.rows * cut.columns * self.largest[1]
 
     def by_channel(self, values: NDArray[np.float32], pixels: NDArray[Any]) -> NDArray[np.float32]:
         """Three values, for red, green and blue, so that they broadcast against a cut's pixels."""

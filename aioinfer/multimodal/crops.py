@@ -16,6 +16,8 @@ class Crop(Struct, frozen=True, gc=False):
     """Its rows and columns of tokens."""
     is_whole: bool
     """Its tokens attend to each other both ways, so they must share a step."""
+    flops: int = 0
+    """An estimate of the tower's arithmetic."""
 
     @property
     def tokens(self) -> int:

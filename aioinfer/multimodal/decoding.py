@@ -1,6 +1,8 @@
 """A file's bytes as the RGB picture that a person would see."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -8,23 +10,47 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from aioinfer.multimodal.sources import ImageError
 
 MAX_PIXELS = 64_000_000
+MAX_SIDE = 65_535
+"""JPEG's and GIF's own limit. Pillow needs dozens of bytes for each row, however short it is."""
+MAX_SCANS = 1000
+"""A progressive JPEG has about ten scans, and each is a pass over the whole picture."""
+_USUAL_SCANS = 32
+_START_OF_SCAN = b"\xff\xda"
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels"
 
 
+def decoding_cost(data: bytes) -> int:
+    """In pixels, by the file's header. An image past a limit is refused here."""
+    with _opened(data) as image:
+        scans = data.count(_START_OF_SCAN) if image.format in ("JPEG", "MPO") else 1
+        if scans > MAX_SCANS:
+            raise ImageError(f"is a JPEG of more than {MAX_SCANS:,} scans")
+        return max(len(data), image.width * image.height * (1 + scans // _USUAL_SCANS))
+
+
 def decode(data: bytes) -> Image.Image:
     """Upright, and on white where it is transparent. Of an animation, the first frame."""
-    try:
-        opened = Image.open(io.BytesIO(data), formats=_FORMATS)  # which reads only the header
-        if opened.width * opened.height > MAX_PIXELS:
-            raise ImageError(_TOO_LARGE)
-        image = ImageOps.exif_transpose(opened)
+    with _opened(data) as image:
+        ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert("RGB")
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    """Only the header has been read. Pillow's errors become an `ImageError`."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise ImageError(_TOO_LARGE)
+        if max(image.size) > MAX_SIDE:
+            raise ImageError(f"has a side of more than {MAX_SIDE:,} pixels")
+        yield image
     except UnidentifiedImageError:
         raise ImageError("is not a PNG, JPEG, WebP or GIF file") from None
     except Image.DecompressionBombError:

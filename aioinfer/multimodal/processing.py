@@ -1,8 +1,6 @@
 """Decodes, resizes and cuts images on threads of their own, and remembers the latest."""
 
-import asyncio
 from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,12 +8,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from safetensors.numpy import save
 
+from aioinfer.fairness import CLIENT
+from aioinfer.loader.image_settings import with_settings
 from aioinfer.messages import ENCODER_CACHE_TOKENS
 from aioinfer.multimodal.crops import Crop
-from aioinfer.multimodal.decoding import decode
+from aioinfer.multimodal.decoding import decode, decoding_cost
 from aioinfer.multimodal.sources import ImageError
+from aioinfer.multimodal.threads import ImageThreads
 
 if TYPE_CHECKING:
+    from aioinfer.layers.tower import VisionSpec
     from aioinfer.models.vision import Cut, Vision
 
 CACHED_BYTES = 256 << 20
@@ -25,58 +27,46 @@ class Processed(NamedTuple):
     text: str
     """What takes the placeholder's place."""
     crops: list[Crop]
+    """Equal crops, such as the tiles of a blank page, are one object."""
 
     @property
     def nbytes(self) -> int:
-        return len(self.text) + sum(len(crop.inputs) for crop in self.crops)
+        return len(self.text) + sum({x.digest: len(x.inputs) for x in self.crops}.values())
 
 
-class ImageProcessor:
-    """An agent sends all of its screenshots again in every turn."""
+class Recipe:
+    """Makes crops of a file, with one set of the processor's settings. It runs on any thread."""
 
-    def __init__(self, vision: "Vision", processor: Any) -> None:
+    def __init__(self, vision: "Vision", spec: "VisionSpec", processor: Any) -> None:
         """`processor` is transformers'."""
         self.vision = vision
+        self.digest = sha256(processor.to_json_string().encode()).digest()
+        self._spec = spec
         self._processor = processor
-        ones, scale = (
-            np.ones(3, np.float32),
-            processor.rescale_factor if processor.do_rescale else 1,
-        )
+        ones = np.ones(3, np.float32)
+        scale = processor.rescale_factor if processor.do_rescale else 1
         mean, std = (
             (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
         )
         self._scale = (ones * scale / std).astype(np.float32)
         self._shift = (-ones * mean / std).astype(np.float32)
-        self._threads = ThreadPoolExecutor(2, "images")
-        self._cache: OrderedDict[bytes, Processed] = OrderedDict()
-        self._cached_bytes = 0
 
-    async def process(self, data: bytes) -> Processed:
-        key = await asyncio.to_thread(lambda: sha256(data).digest())
-        if (processed := self._cache.get(key)) is None:
-            run = asyncio.get_running_loop().run_in_executor
-            processed = await run(self._threads, self._process, data)
-        if key not in self._cache:
-            self._cache[key] = processed
-            self._cached_bytes += processed.nbytes
-        self._cache.move_to_end(key)
-        while self._cached_bytes > CACHED_BYTES:
-            self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
-        return processed
+    def with_settings(self, settings: dict[str, Any]) -> "Recipe":
+        processor = with_settings(self.vision, self._processor, settings)
+        return Recipe(self.vision, self._spec, processor)
 
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-
-    def _process(self, data: bytes) -> Processed:
+    def apply(self, data: bytes, scope: str) -> Processed:
         """The ranks scale the values, so that they travel as bytes."""
         process = partial(self._processor, [decode(data)], do_rescale=False, do_normalize=False)
         try:
             text, cuts = self.vision.expand(process)
         except ValueError as error:  # such as of an aspect ratio
             raise ImageError(f"does not suit this model ({str(error)[:200]})") from None
-        return Processed(text, [*map(self._crop, cuts)])
+        distinct: dict[bytes, Crop] = {}
+        crops = (self._crop(cut, scope) for cut in cuts)
+        return Processed(text, [distinct.setdefault(crop.digest, crop) for crop in crops])
 
-    def _crop(self, cut: "Cut") -> Crop:
+    def _crop(self, cut: "Cut", scope: str) -> Crop:
         if not 0 < cut.rows * cut.columns <= ENCODER_CACHE_TOKENS:
             raise ImageError(f"would take no tokens, or more than {ENCODER_CACHE_TOKENS:,}")
         arrays = {name: np.ascontiguousarray(value) for name, value in cut.inputs.items()}
@@ -85,5 +75,38 @@ class ImageProcessor:
         arrays["shift"] = self.vision.by_channel(self._shift, pixels)
         arrays["padding"] = np.zeros(-pixels.size % 4, np.uint8)  # to the arena's words
         inputs = save(arrays)
-        grid = cut.rows, cut.columns
-        return Crop(inputs, sha256(inputs).digest(), grid, self.vision.whole_images)
+        return Crop(
+            inputs=inputs,
+            digest=sha256(sha256(inputs).digest() + scope.encode()).digest(),
+            grid=(cut.rows, cut.columns),
+            is_whole=self.vision.whole_images,
+            flops=self._spec.flops(self.vision.patches(cut)),
+        )
+
+
+class ImageProcessor:
+    """Caches its results, since an agent sends all of its screenshots again in every turn."""
+
+    def __init__(self, threads: ImageThreads) -> None:
+        self._threads = threads
+        self._cache: OrderedDict[tuple[str, bytes, bytes], Processed] = OrderedDict()
+        self._cached_bytes = 0
+
+    async def process(self, data: bytes, recipe: Recipe, min_cost: int = 0) -> Processed:
+        """`min_cost` sends even a small image to a slower lane."""
+        scope = CLIENT.get().cache_scope
+        digest, cost = await self._threads.run(len(data), _inspect, data)
+        key = scope, recipe.digest, digest
+        if (processed := self._cache.get(key)) is None:
+            processed = await self._threads.run(max(cost, min_cost), recipe.apply, data, scope)
+        if key not in self._cache:
+            self._cache[key] = processed
+            self._cached_bytes += processed.nbytes
+        self._cache.move_to_end(key)
+        while self._cached_bytes > CACHED_BYTES:
+            self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
+        return processed
+
+
+def _inspect(data: bytes) -> tuple[bytes, int]:
+    return sha256(data).digest(), decoding_cost(data)

@@ -4,6 +4,7 @@ import asyncio
 import binascii
 import os
 import stat
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import unquote, unquote_to_bytes
@@ -13,12 +14,13 @@ from yarl import URL
 
 from aioinfer.checkpoint.files import expand
 from aioinfer.config import Config
+from aioinfer.multimodal.threads import ImageThreads
 
 B = TypeVar("B", bytes, bytearray)
 
 MAX_BYTES = 32 << 20
 FETCH_SECONDS = 10
-_MOST_REDIRECTS = 5
+MAX_REDIRECTS = 5
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -27,20 +29,25 @@ class ImageError(Exception):
 
 
 class Sources:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, threads: ImageThreads) -> None:
+        self._threads = threads
         self._hosts = {host.lower() for host in config.allowed_media_domains}
         folder = config.allowed_local_media_path
         self._folder = Path(os.path.realpath(expand(folder))) if folder else None
 
-    async def read(self, url: str) -> bytes:
+    async def read(self, url: str, reserve: Callable[[int], None]) -> bytes:
+        """`reserve` is told of the bytes as they arrive, and may raise."""
         match url[:6].partition(":")[0].lower():
             case "data":
-                return await asyncio.to_thread(_from_data, url)
+                data = await self._threads.run(len(url), _from_data, url)
             case "file":
-                return await asyncio.to_thread(self._from_file, url)
+                data = await asyncio.to_thread(self._from_file, url)
             case "http" | "https":
-                return await self._from_host(url)
-        raise ImageError("must be a `data:`, `http:`, `https:` or `file:` URL")
+                return await self._from_host(url, reserve)
+            case _:
+                raise ImageError("must be a `data:`, `http:`, `https:` or `file:` URL")
+        reserve(len(data))
+        return data
 
     def _from_file(self, url: str) -> bytes:
         refusal = "is a file that is not under --allowed-local-media-path"
@@ -57,17 +64,19 @@ class Sources:
         except OSError as error:
             raise ImageError(f"cannot be read ({error.strerror})") from None
 
-    async def _from_host(self, url: str) -> bytes:
+    async def _from_host(self, url: str, reserve: Callable[[int], None]) -> bytes:
         try:
             async with asyncio.timeout(FETCH_SECONDS), aiohttp.ClientSession() as session:
-                return await self._follow(session, URL(url))
+                return await self._follow(session, URL(url), reserve)
         except TimeoutError:
             raise ImageError(f"was not fetched within {FETCH_SECONDS} s") from None
         except (aiohttp.ClientError, ValueError) as error:
             raise ImageError(f"cannot be fetched ({type(error).__name__})") from None
 
-    async def _follow(self, session: aiohttp.ClientSession, url: URL) -> bytes:
-        for _ in range(_MOST_REDIRECTS + 1):
+    async def _follow(
+        self, session: aiohttp.ClientSession, url: URL, reserve: Callable[[int], None]
+    ) -> bytes:
+        for _ in range(MAX_REDIRECTS + 1):
             if (url.host or "").lower() not in self._hosts:
                 raise ImageError(
                     f"is on {(url.host or '')[:100]!r}, which is not in --allowed-media-domains. "
@@ -83,8 +92,9 @@ class Sources:
                 async for chunk in reply.content.iter_any():
                     data += chunk
                     _bounded(data)
+                    reserve(len(chunk))
                 return bytes(data)
-        raise ImageError(f"is behind more than {_MOST_REDIRECTS} redirects")
+        raise ImageError(f"is behind more than {MAX_REDIRECTS} redirects")
 
 
 def _from_data(url: str) -> bytes:

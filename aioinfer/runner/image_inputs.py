@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,9 +13,10 @@ from torch import Tensor
 from aioinfer.batch import ImageBatch, Spans
 from aioinfer.device import Device
 from aioinfer.layers.tower import VisionSpec
-from aioinfer.messages import ImageWork, Limits, Pixels, Placement, Step
+from aioinfer.messages import ImageWork, Limits, Pixels, Placement, Step, TowerSlice
 from aioinfer.models.network import Network
 from aioinfer.runner.request_states import ReadPrompt, rows_and_counts
+from aioinfer.runner.sliced_call import SlicedCall
 
 
 class ImageInputs:
@@ -42,6 +44,7 @@ class ImageInputs:
         )
         self._written: list[Tensor] = []
         self._arriving = bytearray()
+        self._unfinished: dict[int, SlicedCall | Callable[[], Tensor]] = {}  # by crop
         self._features: dict[int, Tensor] = {}  # by crop
         self._rope_offsets: dict[int, NDArray[np.int32]] = {}  # by row
         self.spans: Spans | None = None
@@ -83,10 +86,23 @@ class ImageInputs:
         if self._tower is None:
             return
         for crop in work.freed:
-            del self._features[crop]
+            del (self._features if crop in self._features else self._unfinished)[crop]
         for piece in work.pixels:
             if inputs := self._receive(piece, read):
-                self._features[piece.crop] = self._tower(inputs, self._on_progress)
+                self._unfinished[piece.crop] = partial(self._tower, inputs, self._on_progress)
+        for each in work.slices:
+            self._run_slice(each)
+
+    def _run_slice(self, work: TowerSlice) -> None:
+        """A crop that takes a single slice, as each does on a GPU, is a plain call."""
+        call = self._unfinished.pop(work.crop)
+        if work.flops is None:
+            self._features[work.crop] = call.finish() if isinstance(call, SlicedCall) else call()
+            return
+        if not isinstance(call, SlicedCall):
+            call = SlicedCall(call, self._on_progress)
+        call.advance(work.flops)
+        self._unfinished[work.crop] = call
 
     def _receive(self, piece: Pixels, read: ReadPrompt) -> dict[str, Tensor] | None:
         if piece.is_first:  # and one that was given up is forgotten

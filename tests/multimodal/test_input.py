@@ -4,6 +4,7 @@ import asyncio
 import base64
 import struct
 import zlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,10 +16,15 @@ from aioinfer.config import Config
 from aioinfer.multimodal import sources
 from aioinfer.multimodal.decoding import decode
 from aioinfer.multimodal.sources import ImageError, Sources
+from aioinfer.multimodal.threads import ImageThreads
 from tests.multimodal.making import picture, saved
 
 RED, WHITE, GREY = (255, 0, 0), (255, 255, 255), (128, 128, 128)
 PNG = saved(picture(5, 4))
+
+
+def reader_of(reserve=lambda size: None, **flags):
+    return partial(Sources(Config(**flags), ImageThreads()).read, reserve=reserve)
 
 
 def flat(mode, colour):
@@ -99,7 +105,7 @@ def test_damage_anywhere_is_an_image_or_a_refusal():
     ids=["wrong-type", "wrapped", "url-safe", "percents"],
 )
 async def test_data_urls(url):
-    assert await Sources(Config()).read(url) == PNG
+    assert await reader_of()(url) == PNG
 
 
 async def test_files_are_read_only_under_the_allowed_folder(tmp_path):
@@ -107,13 +113,13 @@ async def test_files_are_read_only_under_the_allowed_folder(tmp_path):
     for folder in allowed, tmp_path:
         (folder / "a b.png").write_bytes(PNG)
     (allowed / "link.png").symlink_to(tmp_path / "a b.png")
-    reader = Sources(Config(allowed_local_media_path=str(allowed)))
-    assert await reader.read((allowed / "a b.png").as_uri()) == PNG
+    read = reader_of(allowed_local_media_path=str(allowed))
+    assert await read((allowed / "a b.png").as_uri()) == PNG
     for outside in "link.png", "../a b.png", "%2e%2e/a b.png", "%00":
         with pytest.raises(ImageError, match="--allowed-local-media-path"):
-            await reader.read(f"{allowed.as_uri()}/{outside}")
+            await read(f"{allowed.as_uri()}/{outside}")
     with pytest.raises(ImageError, match="--allowed-local-media-path"):
-        await Sources(Config()).read((allowed / "a b.png").as_uri())
+        await reader_of()((allowed / "a b.png").as_uri())
 
 
 @pytest.fixture
@@ -139,13 +145,13 @@ async def host():
 
 
 async def test_only_allowed_hosts_are_asked(host):
-    reader, url = Sources(Config(allowed_media_domains=("127.0.0.1",))), str(host.make_url("/"))
+    read, url = reader_of(allowed_media_domains=("127.0.0.1",)), str(host.make_url("/"))
     with pytest.raises(ImageError, match="--allowed-media-domains"):
-        await Sources(Config()).read(f"{url}a.png")
+        await reader_of()(f"{url}a.png")
     assert host.paths == []
-    assert await reader.read(f"{url}old?to=/a.png") == PNG
+    assert await read(f"{url}old?to=/a.png") == PNG
     with pytest.raises(ImageError, match=r"'localhost'.*--allowed-media-domains"):
-        await reader.read(f"{url}old?to=http://localhost:{host.port}/secret")
+        await read(f"{url}old?to=http://localhost:{host.port}/secret")
     assert "/secret" not in host.paths
 
 
@@ -157,4 +163,4 @@ async def test_a_fetch_is_bounded(host, monkeypatch, path, words):
     monkeypatch.setattr(sources, "MAX_BYTES", 1 << 20)
     monkeypatch.setattr(sources, "FETCH_SECONDS", 1 if path == "slow" else 60)
     with pytest.raises(ImageError, match=words):
-        await Sources(Config(allowed_media_domains=("127.0.0.1",))).read(str(host.make_url(path)))
+        await reader_of(allowed_media_domains=("127.0.0.1",))(str(host.make_url(path)))

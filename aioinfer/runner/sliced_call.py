@@ -1,0 +1,120 @@
+"""Runs a torch function a slice at a time, so that a CPU can decode between the slices.
+
+One layer of a vision tower can take a CPU many seconds. Large products and attention are therefore
+cut into pieces of rows, and the function pauses between two pieces. It runs on a thread only to
+keep its place: that thread and the device's never compute at the same time.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from math import inf
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_MIN_ROWS = 256  # with fewer, reading the weights or the keys costs as much as the arithmetic
+
+
+class SlicedCall:
+    """Dropping the object ends the call, and frees its thread and its activations."""
+
+    def __init__(self, work: Callable[[], Tensor], on_progress: Callable[[], None]) -> None:
+        self._slicer = slicer = _Slicer(on_progress)
+        self._result: Tensor | None = None
+        threading.Thread(target=slicer.run, args=[work], name="tower", daemon=True).start()
+        weakref.finalize(self, slicer.grants.put, None).atexit = False
+
+    def advance(self, flops: float) -> None:
+        """Do about so much more of the arithmetic, if any is left."""
+        if self._result is None:
+            self._slicer.grants.put(flops)
+            if isinstance(report := self._slicer.reports.get(), BaseException):
+                raise report
+            self._result = report
+
+    def finish(self) -> Tensor:
+        self.advance(inf)
+        assert self._result is not None
+        return self._result
+
+
+class _Slicer(TorchFunctionMode):
+    def __init__(self, on_progress: Callable[[], None]) -> None:
+        super().__init__()
+        self.grants: SimpleQueue[float | None] = SimpleQueue()
+        """Each slice's FLOPs. None ends the call."""
+        self.reports: SimpleQueue[Tensor | BaseException | None] = SimpleQueue()
+        """One for each grant: the result, the error, or None for a pause."""
+        self._on_progress = on_progress
+        self._slice = 0.0
+        self._credit = 0.0
+
+    def run(self, work: Callable[[], Tensor]) -> None:
+        try:
+            self._await_grant()
+            with torch.inference_mode(), self:
+                result = work()
+            self.reports.put(result)
+        except SystemExit:  # cancelled: to report it would keep the activations in its traceback
+            return
+        except BaseException as error:
+            self.reports.put(error)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention and not kwargs.get("is_causal"):
+            return self._attend(*args, **kwargs)
+        if func is F.linear:
+            return self._linear(*args, **kwargs)
+        if func is F.conv3d:  # Qwen's embedding, whose batch is the patches
+            x, weight, *rest = args
+            pieces = self._pieces(len(x), 2 * weight.numel())
+            return _joined([func(x[rows], weight, *rest, **kwargs) for rows in pieces], 0)
+        return func(*args, **kwargs)
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        flat = x.reshape(-1, x.shape[-1])
+        pieces = self._pieces(len(flat), 2 * weight.numel())
+        y = _joined([F.linear(flat[rows], weight, bias) for rows in pieces], 0)
+        return y.view(*x.shape[:-1], len(weight))
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **kwargs: Any
+    ) -> Tensor:
+        length, outputs = query.shape[-2], []
+        has_rows = attn_mask is not None and attn_mask.shape[-2] == length
+        for rows in self._pieces(length, 4 * key.shape[-2] * query.numel() // length):
+            mask = attn_mask[..., rows, :] if has_rows else attn_mask
+            own = query[..., rows, :]
+            outputs.append(F.scaled_dot_product_attention(own, key, value, mask, **kwargs))
+        return _joined(outputs, -2)
+
+    def _pieces(self, rows: int, row_flops: int) -> Iterator[slice]:
+        """Equal pieces that are no larger than a slice. Each waits until there is credit."""
+        count = min(int(rows * row_flops / self._slice) + 1, max(1, rows // _MIN_ROWS))
+        for index in range(count):
+            start, end = rows * index // count, rows * (index + 1) // count
+            while self._credit <= 0:
+                self.reports.put(None)
+                self._await_grant()
+            self._credit -= (end - start) * row_flops
+            self._on_progress()
+            yield slice(start, end)
+
+    def _await_grant(self) -> None:
+        if (flops := self.grants.get()) is None:
+            raise SystemExit
+        self._credit += flops
+        if flops < inf:  # the last grant keeps the size of the pieces, which are signs of progress
+            self._slice = flops
+
+
+def _joined(pieces: list[Tensor], dim: int) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
