@@ -6,7 +6,7 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import save_file
 
-from aioinfer.checkpoint.adapter.spec import AdapterSpec, LowRankPair
+from aioinfer.checkpoint.adapter.spec import AdapterSpec, LowRankPair, sha256_of
 from aioinfer.device import Device
 from aioinfer.messages import SECOND_SEGMENT, Admission, Sampling, Step
 from aioinfer.models.registry import manifest_of
@@ -39,8 +39,8 @@ def random_adapter(spec, file, rank):
     tensors |= {f"{name}.up": torch.randn(size[0], rank) for name, size in sizes.items()}
     save_file(tensors, file)
     pairs = {name: LowRankPair(f"{name}.down", f"{name}.up", 0.02) for name in sizes}
-    stamp = file.stat().st_size, file.stat().st_mtime_ns
-    return AdapterSpec(file=str(file), stamp=stamp, rank=rank, pairs=pairs, on_backbone=False)
+    sha256 = sha256_of(file)
+    return AdapterSpec(file=str(file), sha256=sha256, rank=rank, pairs=pairs, on_backbone=False)
 
 
 def launch(runner):
