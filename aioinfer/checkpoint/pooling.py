@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from aioinfer.errors import ConfigError
 from aioinfer.messages import Pooling
 
 Activation = Literal["softmax", "sigmoid", "identity"]
@@ -19,6 +20,13 @@ class Dense:
     weight: Floats  # [outputs, inputs]
     bias: Floats | None = None
     tanh: bool = False
+
+    def __post_init__(self) -> None:
+        if not all(np.isfinite(x).all() for x in (self.weight, self.bias) if x is not None):
+            raise ConfigError(
+                "The checkpoint's Dense module, or the rows of its head that score pairs, hold NaN "
+                "or infinity, so every result would. Use a sound checkpoint."
+            )
 
     def __call__(self, vectors: Floats) -> Floats:
         outputs: Floats = vectors @ self.weight.T
