@@ -31,6 +31,7 @@ class TokenizeRequest(Struct, kw_only=True):
     documents: list[dict[str, str]] | None = None
     chat_template: Refused = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
@@ -59,7 +60,9 @@ async def tokenize(exchange: Exchange, model: Model, body: TokenizeRequest) -> w
     elif body.messages is not None and body.prompt is None:
         variables = effort_variables(body.reasoning_effort)
         conversation = to_conversation(body.messages, body, documents=body.documents, **variables)
-        tokens = await model.chats.count_out(conversation, bool(body.add_special_tokens))
+        tokens = await model.chats.count_out(
+            conversation, bool(body.add_special_tokens), body.mm_processor_kwargs
+        )
     else:
         raise RequestError("Send either `prompt` or `messages`.", "prompt")
     reply = Tokenized(len(tokens), model.engine.limits.max_length, tokens)
