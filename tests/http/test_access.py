@@ -1,6 +1,7 @@
 """Keys, CORS, TLS and the flags that change what requests mean."""
 
 import json
+import socket
 import ssl
 import subprocess
 import urllib.request
@@ -8,14 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import make_mocked_request
 
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
 from aioinfer.http.access import tls_context
+from aioinfer.http.origins import Origins
 from tests.servers import Server, wait_for
 
 KEY = {"Authorization": "Bearer second"}
 ORIGIN = "https://app.example"
+NAME = socket.gethostname().lower()
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +49,7 @@ def test_a_key_guards_all_but_health_metrics_and_pages(guarded):
     assert "first" not in guarded.log and "second" not in guarded.log
 
 
-def test_cors(guarded, server):
+def test_cors(guarded):
     def preflight(origin, names):
         asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": names}
         return guarded.open("/v1/completions", None, {"Origin": origin, **asked}, "OPTIONS")
@@ -56,19 +61,62 @@ def test_cors(guarded, server):
     stream = {"prompt": "a", "stream": True}
     with guarded.open("/v1/completions", stream, KEY | {"Origin": ORIGIN}) as response:
         assert response.headers["Access-Control-Allow-Origin"] == ORIGIN
-    assert (
-        "Access-Control-Allow-Origin" not in guarded.open("/health", None, {"Origin": "x"}).headers
-    )
-    assert (
-        server.open("/health", None, {"Origin": "x"}).headers["Access-Control-Allow-Origin"] == "*"
-    )
+    unlisted = guarded.open("/v1/models", None, KEY | {"Origin": "http://localhost:3000"})
+    assert unlisted.status == 200 and "Access-Control-Allow-Origin" not in unlisted.headers
+    assert guarded.open("/health", None, {"Origin": "http://localhost:3000"}).status == 403
+    assert guarded.open("/health", None, {"Origin": ORIGIN}).status == 200
+
+
+def from_page(server, origin, host=None):
+    """The kind of POST that a browser sends without asking first."""
+    headers = {"Origin": origin, "Content-Type": "text/plain"} | ({"Host": host} if host else {})
+    return server.open("/v1/completions", {"prompt": "a", "max_tokens": 1}, headers)
+
+
+@pytest.mark.parametrize(
+    ("origin", "host"),
+    [
+        ("https://evil.example", None),
+        ("http://evil.example:8000", "evil.example:8000"),  # DNS rebinding
+        ("https://evil.example", "evil.example"),
+        ("http://localhost.evil.example", "localhost.evil.example"),
+        ("http://127.0.0.1.evil.example", "127.0.0.1.evil.example"),
+        (f"http://{NAME}.evil.example", f"{NAME}.evil.example"),
+        ("http://localhost@evil.example", None),
+        ("http://192.0.2.1", None),
+        ("http://192.0.2.1:9000", "192.0.2.1:8000"),
+        *(("null", None), ("", None), ("http://\xff", None)),
+    ],
+)
+def test_a_foreign_page_with_no_key_is_refused(server, origin, host):
+    response = from_page(server, origin, host)
+    assert response.status == 403 and "Access-Control-Allow-Origin" not in response.headers
+    assert "--allowed-origins" in json.load(response)["error"]["message"]
+    asked = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+    assert server.open("/v1/completions", None, asked, "OPTIONS").status == 403
+
+
+def test_local_pages_and_the_console_need_no_flag(server):
+    for origin in "http://localhost:3000", "http://127.0.0.2", "https://[::1]:1", "app://notes":
+        response = from_page(server, origin)
+        assert (response.status, response.headers["Access-Control-Allow-Origin"]) == (200, origin)
+    for host in "192.0.2.1:8000", "[2001:db8::1]:8000", f"{NAME}:8000":
+        assert from_page(server, f"http://{host}", host).status == 200
+    assert server.open("/v1/models", None, {"Host": "llm.cluster.example"}).status == 200
+
+
+async def test_every_page_can_be_allowed():
+    origins, response = Origins(Config(allowed_origins=("*",))), web.Response()
+    await origins.check(request := make_mocked_request("POST", "/", {"Origin": ORIGIN}))
+    origins.mark(request, response)
+    assert response.headers["Access-Control-Allow-Origin"] == "*"
 
 
 def test_flags_that_change_requests(guarded):
     def post(path, **body):
         return guarded.call(f"/llm{path}", body, headers=KEY)[1]
 
-    assert post("/tokenize", messages=[{"role": "user"}])["tokens"][0] == ord("!")
+    assert post("/tokenize", messages=[{"role": "user", "content": ""}])["tokens"][0] == ord("!")
     for _ in range(2):
         reply = post("/v1/completions", prompt="b" * 64, max_tokens=1, logprobs=300)
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
@@ -77,12 +125,14 @@ def test_flags_that_change_requests(guarded):
     assert guarded.call("/openapi.json")[1]["servers"] == [{"url": "/llm"}]
 
 
-def test_a_lower_priority_value_runs_first(guarded):
+@pytest.mark.parametrize("in_header", [False, True])
+def test_a_lower_priority_value_runs_first(guarded, in_header):
     done = []
 
     def ask(priority):
         body = {"prompt": "a", "max_tokens": 100, "ignore_eos": True, "priority": priority}
-        guarded.call("/v1/completions", body, headers=KEY)
+        header = {"X-Vllm-Priority": str(body.pop("priority"))} if in_header else {}
+        guarded.call("/v1/completions", body, headers=KEY | header)
         done.append(priority)
 
     blocker = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True, "stream": True}
@@ -92,6 +142,8 @@ def test_a_lower_priority_value_runs_first(guarded):
             pool.submit(ask, priority)
             wait_for(lambda count=count: guarded.metric("vllm:num_requests_waiting") == count)
     assert done == [-1, 2, 5]
+    headers = KEY | {"X-Vllm-Priority": "high"}
+    assert guarded.open("/v1/completions", {"prompt": "a"}, headers).status == 400
 
 
 def test_tls_with_client_certificates(tiny, tmp_path):

@@ -52,12 +52,15 @@ NO_EFFECT = {
         tools.output_schema input.execution input.agent resumption.type .is_3d_lora_weight""",
     "no model here declines a request, or signs its thoughts": """
         .fallbacks .fallback_credit_token thinking.block_binding content.data""",
+    "a schema is enforced, and not shown, so it changes no count of tokens": """
+        json_schema.description .response_format""",
     "a reasoning item holds its full text": "reasoning.summary reasoning.generate_summary",
     "a conversation that does not fit gets a 400, and is never cut": ".truncation",
     "the model's processor decides an image's size, and its bytes their format": """
         .image *.detail source.media_type""",
     "a model is free to cite nothing, and to wait for each result": "*.citations *.async",
-    "a schema is enforced, and not shown": "json_schema.description",
+    "the value gets a 400 for what it then lacks: a `function`, or an `image_url`": """
+        tools.custom tool_calls.custom tool_choice.custom content.file_id output.file_id""",
     "says what an earlier reply was, or repeats another field": """
         input.status input.phase input.author input.recipient content.annotations
         content.logprobs tool_calls.type tool_choice.type tools.type""",
@@ -68,7 +71,8 @@ READ_TYPES = """
     text refusal image_url function json_object json_schema allowed_tools
     message input_text input_image output_text reasoning summary_text reasoning_text function_call
     function_call_output custom_tool_call custom_tool_call_output additional_tools item_reference
-    tool_search tool_search_call tool_search_output agent_message namespace custom grammar
+    tool_search tool_search_call tool_search_output agent_message encrypted_content
+    namespace custom grammar
     image document search_result thinking redacted_thinking tool_use tool_result tool_reference
     base64 url content enabled disabled adaptive between_tools auto any tool none
     clear_thinking_20251015 thinking_turns all"""

@@ -42,7 +42,11 @@ def test_it_shows_what_this_server_takes(documented):
     assert "background" not in rows_of(page, "post/v1/responses")
     assert "Bearer" in page and not re.search(r"best_of|\de\+\d|2,147|9,223", page)
     for count, status in (7, 200), (8, 400):
-        body = {"messages": [{"role": "user"}], "logprobs": True, "top_logprobs": count}
+        body = {
+            "messages": [{"role": "user", "content": ""}],
+            "logprobs": True,
+            "top_logprobs": count,
+        }
         assert server.call("/v1/chat/completions", body, headers={"x-api-key": "key"})[0] == status
 
 

@@ -124,6 +124,7 @@ class MessagesPrompt(Extensions, kw_only=True):
     resumption: Resumption | None = None
     mcp_servers: Refused = None
     container: Refused = None
+    compaction: Refused = None
     thread: Refused = None
 
     def conversation(self, omit_files: bool = False) -> Conversation:
@@ -210,7 +211,6 @@ class MessagesRequest(MessagesPrompt, kw_only=True):
     top_p: Fraction | None = None
     top_k: CountOrAll | None = None
     seed: Int64 | None = None
-    compaction: Refused = None
 
     def options(self) -> Options:
         return Options(

@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from aioinfer.errors import RequestError
 from aioinfer.fairness import CLIENT, Client, FairExecutor, Shares
+from aioinfer.text.grammar import Constraint, Grammars, Regex, compiler
 from tests.fuzz import fuzz
 
 
@@ -62,3 +64,29 @@ async def test_a_job_gives_its_result_or_its_error():
     with pytest.raises(ValueError, match="seven"):
         await run(pool, int, "seven")
     pool.shutdown()
+
+
+async def test_a_grammar_that_nobody_waits_for_leaves_the_queue(monkeypatch):
+    built, release = [], threading.Event()
+
+    def build(_, constraint, vocabulary):
+        built.append(constraint.output)
+        release.wait(60)
+        raise RequestError("built")
+
+    monkeypatch.setattr(Grammars, "_build", build)
+    monkeypatch.setattr(compiler, "Vocabulary", lambda *_: None)
+    grammars = Grammars(None, None, 2, [1])
+    constraints = [Constraint(output=Regex(str(number))) for number in range(21)]
+    leavers = [asyncio.create_task(grammars.compile(each)) for each in constraints[:20]]
+    while len(built) < 4:  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+    for leaver in leavers:
+        leaver.cancel()
+    await asyncio.wait(leavers)
+    await asyncio.sleep(0.01)
+    release.set()
+    with pytest.raises(RequestError, match="built"):
+        await grammars.compile(constraints[20])
+    grammars.close()
+    assert len(built) == 5

@@ -121,6 +121,8 @@ def script_folder(tmp_path_factory):
         for feature, (token, following) in enumerate(steps):
             model.model.embed_tokens.weight[token, feature] = 1
             model.lm_head.weight[following, feature] = 8
+        unscripted = ~model.model.embed_tokens.weight.any(1)
+        model.model.embed_tokens.weight[unscripted, -1] = 1  # a state of zeros counts as overflow
         # One hidden unit sees "a". Only the adapter passes it on, to a feature that stands for "b".
         mlp, of_a, for_b = model.model.layers[0].mlp, len(steps) - 1, len(steps)
         mlp.gate_proj.weight[0, of_a] = mlp.up_proj.weight[0, of_a] = 1
@@ -373,7 +375,7 @@ FORMAT = {"type": "json_schema", "schema": CITY}
         ({"messages": [user([{"type": "document", "source": {}}])]}, "'document'"),
         ({"messages": [user([{"type": "tool_result", "content": [IMAGE]}])]}, "text alone"),
         ({"messages": [user([{"type": "tool_result", "content": {}}])]}, "a string or a list"),
-        ({"messages": [assistant([{"type": "web_fetch_tool_result", "content": {}}])]}, "web_f"),
+        ({"messages": [assistant([{"type": "compaction", "content": "a"}])]}, "'compaction'"),
         ({"messages": [user([{"type": "tool_use", "name": "f"}])]}, "A turn of the user"),
         ({"messages": [user([{"type": "text"}])]}, "no `text`"),
         ({"messages": [assistant([{"type": "tool_use"}]), user("a")]}, "no `name`"),

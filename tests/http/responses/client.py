@@ -36,6 +36,9 @@ def replayed(events):
         added = expect("output_item.added", output_index=index).item
         assert (added.id, added.type, added.status) == (item.id, item.type, "in_progress")
         place = {"output_index": index, "item_id": item.id}
+        if item.type == "tool_search_call":  # which has no events of its own
+            assert expect("output_item.done", output_index=index).item == item
+            continue
         if is_call := item.type.endswith("_call"):
             field = "arguments" if item.type == "function_call" else "input"
             topic, whole = f"{item.type}_{field}", getattr(item, field)

@@ -295,7 +295,7 @@ def user_part(part):
         (user_part({"type": "input_audio"}), "input", "'input_audio'"),
         (user_part({"type": "input_text"}), "input", "no `text`"),
         ({"input": [{"content": "a"}]}, "input", "no `role`"),
-        ({"input": [{"type": "web_search_call", "id": "a"}]}, "input", "'web_search_call'"),
+        ({"input": [{"type": "shell_call", "id": "a"}]}, "input", "'shell_call'"),
         ({"input": [{"type": "function_call", "call_id": "a"}]}, "input", "no `name`"),
         ({"input": [{"type": "reasoning", "encrypted_content": "a"}]}, "input", "encrypted"),
         (

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from aioinfer.errors import NotFoundError
 from aioinfer.http.responses.store import Store, Stored, Turn
 from tests.fuzz import fuzz
+from tests.http.core.test_fairness import as_client
 from tests.http.responses.client import PATH, ask, both_ways, sdk
 
 
@@ -95,3 +96,32 @@ def test_the_store_counts_exactly_what_it_keeps_alive(steps):
                 turn = turn.previous
         alive = sum(len(each.body) for each in kept) + sum(turn.size for turn in turns)
         assert store.size == alive <= 10_000 and len(kept) <= 6
+
+
+def test_a_client_that_floods_the_store_pushes_out_only_its_own():
+    for store in (Store(1 << 20, max_responses=10), Store(max_bytes=15_000)):
+        as_client("other", lambda store=store: store.add("kept", stored()))
+        for number in range(50):
+            store.add(str(number), stored())
+        assert store.get("kept") and store.get("49") and len(store._responses) == 10
+
+
+def test_input_items_are_listed_a_page_at_a_time(server):
+    first = ask(server, input="one")
+    items = [
+        {"type": "reasoning", "id": "twice", "content": [{"type": "reasoning_text", "text": "So"}]},
+        {"type": "function_call", "id": "twice", "call_id": "1", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": [{"text": "Done"}]},
+        {"role": "user", "content": "two"},
+    ]
+    second = ask(server, input=items, previous_response_id=first.id)
+    listed = list(sdk(server).input_items.list(second.id, limit=2, order="asc"))
+    assert [item.type for item in listed] == [x.get("type", "message") for x in [{}, {}, *items]]
+    texts = [listed[at].content[0].text for at in (0, 1, 5)]
+    assert texts == ["one", first.output_text, "two"] and listed[1].id == first.output[0].id
+    assert len({item.id for item in listed}) == 6
+    assert list(sdk(server).input_items.list(second.id)) == listed[::-1]
+    assert ask(server, input=[item.to_dict() for item in listed]).output_text == second.output_text
+    for query, status in ("limit=101", 400), ("order=up", 400), ("after=absent", 404):
+        refused, reply = server.call(f"{PATH}/{second.id}/input_items?{query}")
+        assert (refused, reply["error"]["param"]) == (status, query.partition("=")[0])

@@ -41,7 +41,7 @@ GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: /(.|\\n)+/
 PATCH = {"type": "custom", "name": "patch", "description": "Edits files.", "format": GRAMMAR}
 HOSTED = [
     {"type": "web_search", "external_web_access": False, "search_content_types": ["text"]},
-    {"type": "tool_search", "execution": "client", "description": "Finds.", "parameters": {}},
+    {"type": "tool_search", "execution": "server"},
 ]
 TOOLS = [SHELL, MAPS, PATCH, *HOSTED]
 
@@ -222,3 +222,34 @@ def test_a_custom_input_streams_however_it_is_split(text, as_ascii, indent, size
 )
 def test_a_custom_input_in_another_form(arguments, text):
     assert "".join(read_input(arguments, 1)) == text
+
+
+@both_ways
+def test_a_client_searches_for_deferred_tools(scripted, streamed):
+    query = {"type": "object", "properties": {"q": {"const": "maps"}}, "required": ["q"]}
+    search = {"type": "tool_search", "execution": "client", "description": "Finds."}
+    search["parameters"] = query | {"additionalProperties": False}
+    found = MAPS | {"tools": [ROUTE | {"defer_loading": True}]}
+    tools = [SHELL, search, found]
+    count = sdk(scripted).input_tokens.count
+    assert count(input="Go", tools=tools) == count(input="Go", tools=[SHELL, search])
+
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "tool_search"}]}
+    forced = {"tool_choice": choice, "parallel_tool_calls": False, "max_output_tokens": 100}
+    first = ask(scripted, streamed, input="Go", tools=tools, **forced)
+    call = first.output[-1]
+    assert (call.type, call.execution, call.arguments) == (
+        "tool_search_call",
+        "client",
+        {"q": "maps"},
+    )
+
+    result = {"type": "tool_search_output", "call_id": call.call_id, "tools": [found]}
+    common = {"previous_response_id": first.id, "tools": [SHELL, search]}
+    second = ask(scripted, streamed, input=[result], **common)
+    assert calls_of(second)[0] == ("function_call", "maps", "route", '{"to": "Oslo"}')
+    assert first.usage.input_tokens - second.usage.input_tokens_details.cached_tokens < 16
+    nothing = count(input=[result | {"tools": []}], **common).input_tokens
+    assert second.usage.input_tokens > nothing + len(json.dumps(ROUTE["parameters"]))
+    listed = sdk(scripted).input_items.list(second.id, limit=2).data
+    assert [item.type for item in listed] == ["tool_search_output", "tool_search_call"]
