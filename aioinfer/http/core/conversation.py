@@ -165,6 +165,7 @@ async def chat_request(
             _as_shown(model, conversation, spec),
             bool(options.add_special_tokens),  # a template writes its own BOS
             options.truncation(model),
+            options.mm_processor_kwargs,
         )
     except RequestError as error:
         error.param = field if error.param == "messages" else error.param
@@ -180,7 +181,8 @@ async def chat_request(
         enable_thinking=switch if isinstance(switch, bool) else None,
         prefill=conversation.prefill,
     )
-    return await model.structured_outputs.for_chat(request, spec)
+    with model.chats.pixels.reserve(request.pixel_bytes):  # a grammar may have to wait its turn
+        return await model.structured_outputs.for_chat(request, spec)
 
 
 def _as_shown(model: Model, conversation: Conversation, spec: OutputSpec) -> Conversation:
@@ -201,7 +203,12 @@ def with_recent_thoughts(messages: Sequence[Message], turns: int) -> list[Messag
     return [*(replace(message, reasoning="") for message in messages[:start]), *messages[start:]]
 
 
-async def count_tokens(model: Model, conversation: Conversation, spec: OutputSpec) -> int:
+async def count_tokens(
+    model: Model,
+    conversation: Conversation,
+    spec: OutputSpec,
+    image_settings: dict[str, Any] | None = None,
+) -> int:
     """Also of a prompt that is too long for the model, which is when a client most needs to ask."""
     shown = _as_shown(model, conversation, spec)
-    return len(await model.chats.count_out(shown, add_special_tokens=False))
+    return len(await model.chats.count_out(shown, False, image_settings))

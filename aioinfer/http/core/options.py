@@ -162,6 +162,7 @@ class Options(Structured, kw_only=True):
     skip_special_tokens: bool | None = None
     truncate_prompt_tokens: CountOrAll | None = None
     truncation_side: Literal["left", "right"] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     echo: bool | None = None
     prompt_logprobs: Count | None = None
     return_token_ids: bool | None = None

@@ -104,6 +104,9 @@ _FIELDS = {
     "skip_special_tokens": Field("Leave special tokens out of the reply's text.", "true"),
     "truncate_prompt_tokens": Field("Keep so many of the prompt's tokens. -1 keeps what fits."),
     "truncation_side": Field("The side that truncation cuts.", "left, but right for pooling"),
+    "mm_processor_kwargs": Field(
+        "The image processor's settings. Needs --trust-request-mm-kwargs."
+    ),
     "max_tokens_per_query max_tokens_per_doc": Field("Cut each such text to so many tokens."),
     "instruction": Field("The task, for a reranker that takes one."),
     "top_n": Field("Return only so many of the best documents.", "all"),

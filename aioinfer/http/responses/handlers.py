@@ -90,7 +90,8 @@ async def count(
 ) -> web.Response:
     body.check(model)
     conversation, spec, _ = body.translate(_items(_turn(store, body, model.config)))
-    return json_response(ResponseInputTokens(await count_tokens(model, conversation, spec)))
+    tokens = await count_tokens(model, conversation, spec, body.mm_processor_kwargs)
+    return json_response(ResponseInputTokens(tokens))
 
 
 def _turn(store: Store, body: ResponseRequest, config: Config) -> Turn:
