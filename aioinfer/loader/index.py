@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from aioinfer.checkpoint.files import exists, one_line
+from aioinfer.checkpoint.leftovers import CALIBRATION, HARMLESS_IF_ZERO, LEFTOVERS
 from aioinfer.checkpoint.tensors import (
     Entry,
     StoredTensor,
@@ -25,8 +26,6 @@ from aioinfer.quantization import UNUSED_TENSORS
 log = logging.getLogger(__name__)
 
 _HEAD = "lm_head.weight"
-_BUFFERS = ("*.inv_freq", "*.position_ids")
-_OTHER_HEADS = ("lm_head.*", "score.*", "classifier.*")  # where a flag has chosen another, or none
 _WHAT_IS_QUANTIZED = (
     "Only the matrices of attention, MLPs, experts and the head may be quantized, and only as a "
     "quantization_config in config.json says."
@@ -41,7 +40,10 @@ def needed_shards(index: Path, spec: ModelSpec) -> list[str]:
         return sorted({*files.values()})
     stored = _Names(spec, files)
     needed = stored.needed(index)
-    _report_unread(spec, stored.unread(needed), index)
+    unread = stored.unread(needed)
+    if spec.quantization:  # whose values, which only `index_tensors` has, may make some harmless
+        unread = [name for name in unread if not name.endswith(HARMLESS_IF_ZERO)]
+    _refuse_unread(unread, index)
     shards = {files[stored.source(name)] for name in needed}
     if stored.has_second_head:
         # To be compared. Almost all are copies, so a start that needs no network gets none for it.
@@ -54,7 +56,7 @@ def needed_shards(index: Path, spec: ModelSpec) -> list[str]:
 def index_tensors(
     folder: Path, files: list[str], spec: ModelSpec, listed: bool = False
 ) -> TensorIndex:
-    """If the files are `listed`, they come from `needed_shards`, which has named what is unread."""
+    """If the files are `listed`, they come from `needed_shards`, which has judged their names."""
     entries = _read_headers(folder, files, spec)
     if spec.via_transformers:  # which renames tensors by its own rules, and judges them as it loads
         return {name: StoredTensor(str(entry.path), entry.key) for name, entry in entries.items()}
@@ -71,15 +73,14 @@ def index_tensors(
         _check(entry := entries[stored.source(name)], expected)
         index[name] = StoredTensor(str(entry.path), entry.key)
     unread = stored.unread(needed)
-    for name in _stray_biases(unread, needed):
-        # AutoGPTQ gives every matrix a bias, of zeros where the model has none.
-        if not spec.quantization or any(piece.strip(b"\0") for piece in samples(entries[name])):
-            raise ConfigError(
-                f"{entries[name].path} holds {entries[name].key}, but config.json describes a "
-                "model without that bias. Use the config.json that the weights were saved with."
-            )
-    if not listed:
-        _report_unread(spec, unread, folder)
+    if spec.quantization:
+        unread = [x for x in unread if not (x.endswith(HARMLESS_IF_ZERO) and _is_zero(entries[x]))]
+    if biases := _stray_biases(unread, needed):
+        raise ConfigError(
+            f"{entries[biases[0]].path} holds {entries[biases[0]].key}, but config.json describes "
+            "a model without that bias. Use the config.json that the weights were saved with."
+        )
+    _refuse_unread([x for x in unread if not listed or x.endswith(HARMLESS_IF_ZERO)], folder)
     return index
 
 
@@ -123,8 +124,8 @@ class _Names:
     def unread(self, needed: Collection[str]) -> list[str]:
         """Leaving out those that are expected to be."""
         spec = self._spec
-        ignored = (*_BUFFERS, *_OTHER_HEADS, *FAMILIES[spec.model_type].unread(spec))
-        ignored += UNUSED_TENSORS if spec.quantization else ()
+        ignored = (*LEFTOVERS, *FAMILIES[spec.model_type].unread(spec))
+        ignored += (*UNUSED_TENSORS, *CALIBRATION) if spec.quantization else ()
         return sorted(
             name
             for name in self.present.difference(needed, [self.embedding])
@@ -151,15 +152,16 @@ def _stray_biases(unread: Iterable[str], needed: Collection[str]) -> list[str]:
     return [f"{each}bias" for each in modules if any(each + x in needed for x in suffixes)]
 
 
-def _report_unread(spec: ModelSpec, unread: list[str], place: Path) -> None:
-    if spec.quantization:  # whose biases are judged by their values
-        unread = [name for name in unread if not name.endswith(".bias")]
-    if not unread:
-        return
-    problem = f"{place} holds {_some(unread)}, which no layer of this model reads"
-    if not FAMILIES[spec.model_type].lenient:
-        raise ConfigError(f"{problem}. Its results would be wrong, or the config is another's.")
-    log.warning("%s.", problem)
+def _is_zero(entry: Entry) -> bool:
+    return not any(piece.strip(b"\0") for piece in samples(entry))
+
+
+def _refuse_unread(unread: list[str], place: Path) -> None:
+    if unread:
+        raise ConfigError(
+            f"{place} holds {_some(unread)}, which no layer of this model reads. Its results "
+            "would be wrong, or the config is another's."
+        )
 
 
 def _check(entry: Entry, expected: TensorSpec) -> None:

@@ -28,8 +28,6 @@ class Family(ABC, Generic[S]):
     vision: type[Vision] | None = None
     ignored: tuple[str, ...] = ()
     """Shell patterns for the stored tensors that are left unread on purpose."""
-    lenient: bool = False
-    """Any other unread tensor is a warning and no error, since such checkpoints have loaded."""
 
     Spec: ClassVar[type[ModelSpec]]
     """What `describe` returns, and a worker decodes."""

@@ -1,7 +1,6 @@
 """The architectures that are served. Most are a row that says how they differ from Llama."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -40,7 +39,8 @@ from aioinfer.models.transformers_backend import Transformers
 from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
 
-_LENIENT: tuple[Family[Any], ...] = (
+_QWEN3_5_EXPERTS = Experts(renormalize=True, shared_size="shared_expert_intermediate_size")
+_ROWS: tuple[Family[Any], ...] = (
     Llama("Llama", "llama", attention_bias="attention_bias", mlp_bias="mlp_bias"),
     Llama("Mistral", "mistral", sliding_window=True),
     Llama("Qwen2", "qwen2", qkv_bias=True, sliding_window=True),
@@ -83,9 +83,6 @@ _LENIENT: tuple[Family[Any], ...] = (
     Bert("Bert", "bert"),
     Roberta("Roberta", "roberta"),
     Roberta("XLMRoberta", "xlm-roberta"),
-)
-_QWEN3_5_EXPERTS = Experts(renormalize=True, shared_size="shared_expert_intermediate_size")
-_STRICT: tuple[Family[Any], ...] = (
     GptOss("GptOss", "gpt_oss"),
     Llama("Ministral", "ministral", sliding_window=True),
     Mistral3("Ministral3", "ministral3"),
@@ -134,12 +131,10 @@ _STRICT: tuple[Family[Any], ...] = (
     MPNet("MPNet", "mpnet"),
     NomicBert("NomicBert", "nomic_bert"),
     Eagle3("Eagle3", EAGLE3),
+    Transformers(),
 )
 
-FAMILIES: dict[str, Family[Any]] = {
-    family.model_type: family
-    for family in (*(replace(each, lenient=True) for each in _LENIENT), *_STRICT, Transformers())
-}
+FAMILIES: dict[str, Family[Any]] = {family.model_type: family for family in _ROWS}
 
 
 def decode_spec(encoded: bytes) -> ModelSpec:

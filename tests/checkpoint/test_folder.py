@@ -82,16 +82,38 @@ def test_a_head_that_is_said_to_be_tied_and_is_not(layout, tensors, request, cap
     assert "holds another. Using that one." in caplog.text
 
 
-@pytest.mark.parametrize("listed", [False, True])
-def test_a_tensor_that_nothing_reads_is_named_once(single, tensors, listed, caplog):
-    extra = {"model.layers.1.mlp.gain": torch.ones(3), "model.rotary_emb.inv_freq": torch.ones(8)}
-    (single / "model.safetensors").unlink()
-    save_file(tensors | extra, single / "a.safetensors")
+def save_with(folder, tensors, names, listed):
+    tensors = tensors | {name: torch.ones(3) for name in names}
+    (folder / "model.safetensors").unlink()
+    save_file(tensors, folder / "a.safetensors")
     if listed:
-        weight_map = dict.fromkeys(tensors | extra, "a.safetensors")
-        (single / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+        weight_map = dict.fromkeys(tensors, "a.safetensors")
+        (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+
+
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "layers.1.self_attn.q_norm.weight",  # Qwen3's weights under Llama's config
+        "layers.1.self_attn.q_proj.lora_A.weight",  # an adapter that was never merged
+        "layers.1.mlp.down_proj.weight_scale",  # a quantization that the config has lost
+        "layers.99.input_layernorm.weight",
+    ],
+)
+def test_a_tensor_that_nothing_reads_is_refused(single, tensors, name, listed):
+    save_with(single, tensors, [f"model.{name}"], listed)
+    with pytest.raises(ConfigError, match=f"holds {name}, which no layer of this model reads"):
+        load(single)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_harmless_leftovers_are_passed_over(single, tensors, listed):
+    attention = "rotary_emb.inv_freq", "rotary_emb.cos_cached", "kv_scale", "q_proj._extra_state"
+    others = "v_head.summary.weight", "model.mm_projector.0.weight", "medusa_head.0.1.weight"
+    names = [*(f"model.layers.0.self_attn.{name}" for name in attention), *others]
+    save_with(single, tensors, names, listed)
     assert_loads(single, tensors)
-    assert caplog.text.count("holds layers.1.mlp.gain, which no layer of this model reads") == 1
 
 
 @pytest.mark.parametrize(

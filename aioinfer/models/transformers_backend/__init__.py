@@ -4,10 +4,10 @@ The model keeps its own layers and loads its own weights. It gains continuous ba
 KV cache, prefix caching and our sampler, on one rank and without CUDA graphs.
 """
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Any
 
@@ -19,6 +19,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from aioinfer.batch import Batch, LayerCache
 from aioinfer.checkpoint.files import one_line
+from aioinfer.checkpoint.leftovers import LEFTOVERS
+from aioinfer.checkpoint.tensors import without_prefix
 from aioinfer.errors import AioinferError, ConfigError, UnsupportedError
 from aioinfer.kernels import Attend
 from aioinfer.layers.builder import Builder
@@ -30,8 +32,6 @@ from aioinfer.models.transformers_backend import attention
 from aioinfer.models.transformers_backend.attention import Arguments, AttentionCall, PagedAttention
 from aioinfer.models.transformers_backend.check import Check
 from aioinfer.models.transformers_backend.trace import inputs, trace
-
-log = logging.getLogger(__name__)
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 _LENGTHS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "model_max_length")
@@ -218,6 +218,17 @@ def _max_length(config: Any) -> int:
     return int(max([stated, *lengths]))
 
 
+def _not_leftovers(keys: Iterable[str], config: Any) -> list[str]:
+    """Besides the usual leftovers, a model may have MTP layers, and parts that are not for text."""
+    text, harmless = config.get_text_config(decoder=True), [*LEFTOVERS, "*mtp*"]
+    depth, mtp_layers = text.num_hidden_layers, getattr(text, "num_nextn_predict_layers", None)
+    harmless += [f"layers.{depth + index}.*" for index in range(mtp_layers or 0)]
+    names = {key: without_prefix(key) for key in keys}
+    if text is not config:
+        names = {key: name for key, name in names.items() if name.startswith("layers.")}
+    return sorted(key for key, x in names.items() if not any(fnmatchcase(x, p) for p in harmless))
+
+
 def _load(spec: TransformersSpec, weights: Weights, dtype: torch.dtype) -> Any:
     """On the host first, since transformers needs another package to load onto a device."""
     from transformers import GenerationConfig
@@ -245,9 +256,9 @@ def _load(spec: TransformersSpec, weights: Weights, dtype: torch.dtype) -> Any:
             )
             if missing := sorted(report["missing_keys"]):  # which it has filled at random
                 raise UnsupportedError(f"the checkpoint lacks {', '.join(missing[:3])}")
-            if unread := sorted(report["unexpected_keys"]):
-                log.warning(
-                    "transformers left %d tensors unread, such as %r.", len(unread), unread[0]
+            if unread := _not_leftovers(report["unexpected_keys"], config):
+                raise UnsupportedError(
+                    f"the checkpoint holds {', '.join(map(repr, unread[:3]))}, which no layer reads"
                 )
         for tensor in chain(model.parameters(), model.buffers()):
             # transformers leaves weights mapped, where a rewrite of the file would change them.
