@@ -9,9 +9,12 @@ from aioinfer.engine.kv_cache.manager import KVCacheManager
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.stats import Stats
-from aioinfer.messages import MAX_STATES, Limits, StepResult
+from aioinfer.messages import MAX_STATES, ImageWork, Limits, StepResult
+from tests.engine.simulated_images import NAN_FEATURE, SimulatedTower, features_of
 
 VOCABULARY = 3  # so that prefixes coincide all the time
+POISON = VOCABULARY  # a token whose embedding is NaN
+NAN = "NaN"
 
 
 def next_token(tokens, key):
@@ -20,6 +23,16 @@ def next_token(tokens, key):
 
 def vector_of(tokens):
     return zlib.crc32(bytes(tokens)).to_bytes(4)
+
+
+def inputs_of(sequence):
+    """Its tokens as the model reads them, with features in the place of its images' tokens."""
+    features = features_of(sequence.images)
+    return [features.get(position, token) for position, token in enumerate(sequence.tokens)]
+
+
+def is_poisoned(inputs):
+    return POISON in inputs or NAN_FEATURE in inputs
 
 
 def unscheduled(prompt, key, max_length, stop_tokens):
@@ -35,7 +48,7 @@ class Simulation:
     """Steps run late, when their result is asked for. A key's low bit and its adapter are
     its cache key."""
 
-    def __init__(self, pace=None, **sizes):
+    def __init__(self, pace=None, wrong_draft=0, **sizes):
         defaults = {"max_rows": 4, "max_step_tokens": 16, "block_size": 4, "blocks": 16}
         self.limits = limits = Limits(**{"max_length": 1000} | defaults | sizes)
         self.kv_cache = KVCacheManager(limits)
@@ -45,6 +58,11 @@ class Simulation:
         self.arena_is_full = False
         self.steps = deque()
         self.computed_tokens = self.copies = 0
+        self.failed = []
+        self.nan_readers = 0
+        self._wrong_draft = wrong_draft
+        self._sequences = {}  # by the id of their tokens
+        self._tower = SimulatedTower()
         self._arrivals = 0
         self._prompts = []
         self._rows = {}
@@ -64,6 +82,7 @@ class Simulation:
             adapter=adapter,
             **options,
         )
+        self._sequences[id(sequence.tokens)] = sequence
         self.scheduler.add(sequence)
         return sequence
 
@@ -80,11 +99,12 @@ class Simulation:
     def advance(self):
         self.submit()
         if self.steps:
-            self.scheduler.confirm(self._run(self.steps.popleft()))
+            self.failed += self.scheduler.confirm(self._run(self.steps.popleft()))
 
     def restart(self):
         """The device loses everything, its steps too. Return the sequences that are blamed."""
         self.steps.clear()
+        self._tower = SimulatedTower()
         self._rows, self._memory = {}, _Memory(self.limits)
         self._adapters = {-1: None}
         self._host, self._side_stream = _Memory(self.limits, self.limits.host_pages), deque()
@@ -104,7 +124,8 @@ class Simulation:
     def _store(self, tokens):
         if self.arena_is_full:
             return None
-        self._prompts.append(list(tokens))
+        sequence = self._sequences.get(id(tokens))  # or they are pixels
+        self._prompts.append(inputs_of(sequence) if sequence else tokens.tobytes())
         return len(self._prompts) - 1
 
     def _run(self, step):
@@ -131,17 +152,24 @@ class Simulation:
             self._rows[row].computed = length
 
         numbers, counts = array("i", step.rows), array("i", step.counts)
-        assert len(set(numbers)) == len(numbers) and max(numbers) < self.limits.max_rows
-        assert min(counts) > 0 and sum(counts) <= self.limits.max_step_tokens
+        assert len(set(numbers)) == len(numbers) and all(x < self.limits.max_rows for x in numbers)
+        assert all(counts) and sum(counts) <= self.limits.max_step_tokens
         rows = [self._rows[number] for number in numbers]
+        chunks = [row.chunk(count) for row, count in zip(rows, counts, strict=True)]
+        by_row = dict(zip(numbers, chunks, strict=True))
+        self._tower.run(step.images or ImageWork(), self._prompts, by_row)
+        for row, chunk in zip(rows, chunks, strict=True):
+            row.is_nan = is_poisoned(chunk)
+        sources = [row.is_nan for row in rows]
         for index, group in enumerate(self.limits.groups):
             if group.recurrent:
                 self._recur(index, rows, counts, step.decodes)
             else:
                 self._attend(index, group.window or self.limits.max_length, rows, counts)
-        for row, count in zip(rows, counts, strict=True):
-            row.computed += count
-            self.computed_tokens += count
+        for row, chunk in zip(rows, chunks, strict=True):
+            row.computed += len(chunk)
+            row.summed += chunk
+            self.computed_tokens += len(chunk)
 
         drawn, rejected, drafts, aheads = [], [], [], {}
         for number, row in enumerate(rows[: step.sampled]):
@@ -154,19 +182,24 @@ class Simulation:
             rejected.append(tried + 1 - len(tokens))
             ahead = [*own[: row.computed - rejected[-1]], tokens[-1]]
             for _ in range(3):  # drafts, of which every third is a guess
-                ahead.append(row.next_token(ahead) if len(ahead) % 3 else 0)
+                ahead.append(row.next_token(ahead) if len(ahead) % 3 else self._wrong_draft)
             if self.limits.stages == 1:  # otherwise the first stage has to be told
                 row.tokens = dict(enumerate(ahead))
                 row.computed -= rejected[-1]
-            drawn.append(tokens)
+            drawn.append([(token + row.is_nan) % VOCABULARY for token in tokens])
             drafts.append(ahead[-3:])
             aheads[row] = ahead
         if self.limits.speculation and self.limits.speculation.drafter:
             drafts = self._run_draft_model(step.draft_plan, rows[: step.sampled], aheads)
         pooled = [n for n, row in enumerate(rows) if row.pools and row.computed == len(row.tokens)]
         assert all(n >= step.sampled for n in pooled)
-        vectors = b"".join(vector_of(rows[n].tokens.values()) for n in pooled)
+        vectors = b"".join(rows[n].vector() for n in pooled)
         result = StepResult(drawn, [], pooled, vectors, *(rejected, drafts) * step.drafting)
+        for number, (row, is_source) in enumerate(zip(rows, sources, strict=True)):
+            self.nan_readers += row.is_nan and not is_source
+            # With sparse attention, a row that has read NaN may be wrong and yet finite.
+            if is_source or (row.is_nan and self._lateness.random() < 0.5):
+                result.non_finite.append(number)
         self._transfer(0)
         lags = self._side_stream and self._lateness.random() < 0.2  # behind the rank that reports
         result.transferred = self._side_stream[-1][0] if lags else self._transferred
@@ -216,20 +249,22 @@ class Simulation:
                 target.update(source)
 
     def _attend(self, group, window, rows, counts):
-        """As in a layer: write all, then read."""
+        """As in a layer: write all, then read. NaN anywhere in a chunk spoils all of it."""
 
         def entry(row, position):
             column, offset = divmod(position, self.limits.block_size)
             return self._memory.block(group, row.blocks[group, column]), offset
 
-        for row, count in zip(rows, counts, strict=True):
-            for position in range(row.computed, row.computed + count):
-                block, offset = entry(row, position)
-                block[offset] = row.content(position)
-        for row, count in zip(rows, counts, strict=True):
-            for position in range(max(0, row.computed - window + 1), row.computed + count):
-                block, offset = entry(row, position)
-                assert block.get(offset) == row.content(position)
+        spoiled = None
+        while spoiled != (spoiled := [row.is_nan for row in rows]):  # as from layer to layer
+            for row, count in zip(rows, counts, strict=True):
+                for position in range(row.computed, row.computed + count):
+                    block, offset = entry(row, position)
+                    block[offset] = NAN if row.is_nan else row.content(position)
+            for row, count in zip(rows, counts, strict=True):
+                for position in range(max(0, row.computed - window + 1), row.computed + count):
+                    block, offset = entry(row, position)
+                    row.read(block.get(offset), position)
 
     def _recur(self, group, rows, counts, decodes):
         """As in a kernel, where rows run in any order: none may touch what another writes."""
@@ -243,12 +278,12 @@ class Simulation:
         for number, (row, count) in enumerate(zip(rows, counts, strict=True)):
             if row.computed:
                 reads.append((start := slot(row, row.computed), row))
-                assert self._memory.block(group, start) == {"state": row.content(row.computed - 1)}
+                row.read(self._memory.block(group, start).get("state"), row.computed - 1)
             row.first_state_end = row.computed + (1 if number < decodes else count)
             assert row.computed + count - row.first_state_end < MAX_STATES
             for tokens in range(row.first_state_end, row.computed + count + 1):
                 assert slot(row, tokens) not in writes
-                writes[slot(row, tokens)] = row, row.content(tokens - 1)
+                writes[slot(row, tokens)] = row, NAN if row.is_nan else row.content(tokens - 1)
         assert all(writes[start][0] is row for start, row in reads if start in writes)
         for target, (_, state) in writes.items():
             self._memory.block(group, target)["state"] = state
@@ -276,13 +311,27 @@ class _Memory:
 class _Row:
     def __init__(self, tokens, admission, adapters):
         self.tokens, self.computed, self.key = tokens, admission.cached, admission.noise_key
-        self.blocks, self.pools = {}, bool(admission.pooling)
+        self.blocks, self.pools = {}, admission.pooling
+        self.is_nan = False
+        self.summed = []  # what it has computed itself
         self.first_state_end = None
         self._slot, self._adapters = admission.adapter_slot, adapters
 
     @property
     def adapter(self):
         return self._adapters[self._slot]
+
+    def chunk(self, count):
+        return [self.tokens[at] for at in range(self.computed, self.computed + count)]
+
+    def read(self, entry, position):
+        assert entry in (NAN, self.content(position))
+        self.is_nan |= entry == NAN
+
+    def vector(self):
+        if self.is_nan:
+            return bytes(4)
+        return vector_of(self.tokens.values() if self.pools == "last" else self.summed)
 
     def next_token(self, tokens):
         return next_token(tokens, self.key + 4 * (self.adapter or 0))

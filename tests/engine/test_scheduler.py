@@ -8,7 +8,16 @@ from msgspec.structs import replace
 from aioinfer.cache_layout import pages_needed
 from aioinfer.engine.pace import STEP_SECONDS, PrefillPace
 from aioinfer.messages import CacheGroup, DraftSpec, Limits, Speculation
-from tests.engine.simulation import VOCABULARY, Simulation, unscheduled, vector_of
+from tests.engine.simulated_images import add_images
+from tests.engine.simulation import (
+    POISON,
+    VOCABULARY,
+    Simulation,
+    inputs_of,
+    is_poisoned,
+    unscheduled,
+    vector_of,
+)
 
 SPECULATION = Speculation(tokens=3, least_match=1, longest_match=1, step_tokens=12, most_rows=4)
 DRAFT_MODEL = replace(SPECULATION, drafter=DraftSpec(method="draft_model", max_length=30, cost=0.1))
@@ -29,9 +38,12 @@ def random_groups(kinds, rng):
 @pytest.mark.parametrize(("stages", "offloads"), [(1, False), (3, False), (1, True), (2, True)])
 @pytest.mark.parametrize("kinds", [*KINDS, "state"])
 def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
-    kinds, stages, offloads
+    kinds, stages, offloads, monkeypatch
 ):
-    preemptions = hits = accepted = copies = loads = 0
+    """With embeddings, images, drafts, adapters, NaN, aborts and restarts, all at once."""
+    monkeypatch.setattr("aioinfer.engine.encoder_cache.ENCODER_CACHE_TOKENS", 8)
+    monkeypatch.setattr("aioinfer.engine.encoder_cache.PIECE_BYTES", 8)
+    preemptions = hits = accepted = copies = loads = failures = nan_readers = images = 0
     for seed in range(45):
         rng = random.Random(seed)
         capacity = rng.choice([16, 24, 40])
@@ -50,6 +62,8 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
             blocks=pages_needed(Limits(**sizes, blocks=0), capacity) + rng.choice([0, 0, 3]),
             host_pages=[2, 7, 40][seed // 3 % 3] * offloads,
             stages=stages,
+            wrong_draft=POISON if seed % 7 == 3 else 0,
+            tower_step_flops=seed % 2 * 1000,
             adapter_slots=rng.randint(1, 2),
             speculation=[SPECULATION, DRAFT_MODEL if "full" in kinds else None, None][seed % 3],
         )
@@ -59,20 +73,28 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
             action = rng.random()
             if action < 0.25:
                 # Also a whole earlier exchange, as the next turn of a chat is.
-                stem = rng.choice([*stems, *(list(each.tokens[:13]) for each in sequences[-2:])])
+                stem = rng.choice(
+                    [*stems, *([x % POISON for x in each.tokens[:13]] for each in sequences[-2:])]
+                )
                 own = rng.choice([2, 2, rng.randint(1, capacity - 13)])
                 prompt = stem[: rng.randint(0, 13)] + rng.choices(range(VOCABULARY), k=own)
-                pools = rng.random() < 0.15
+                if seed % 3 != 1 and rng.random() < 0.15:
+                    prompt[-rng.randint(1, own)] = POISON
+                pooling = rng.choice(["last", "mean"]) if rng.random() < 0.15 else None
+                spans = (
+                    add_images(prompt, rng, device.limits) if seed % 4 < 2 and not pooling else ()
+                )
                 sequences.append(
                     device.add(
                         prompt,
-                        0 if pools else rng.randint(0, capacity - len(prompt)),
-                        pooling="last" if pools else None,
+                        0 if pooling else rng.randint(0, capacity - len(prompt)),
+                        pooling=pooling,
+                        images=spans,
                         adapter=rng.choice([None, 1, 2, 3]) if seed % 2 else None,
                         key=rng.randrange(4),
                         priority=rng.choice([0, 0, -1]),
                         stop_tokens=frozenset(rng.choice([(), (), (0,)])),
-                        reads_cache=rng.random() < 0.9,
+                        reads_cache=rng.random() < 0.9 and pooling != "mean",
                         may_be_reused=rng.random() < 0.9,
                     )
                 )
@@ -90,21 +112,30 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
         device.finish()
 
         for each in sequences:
-            prompt = each.tokens[: each.prompt_length]
+            prompt = inputs_of(each)[: each.prompt_length]
+            if is_poisoned(prompt) and each.finish_reason != "abort":
+                assert kinds == "window" and device.limits.groups[0].window == 1  # it reads none
+            elif is_poisoned(prompt):
+                assert len(each.tokens) == len(prompt) or kinds == "window", seed
+                continue
+            assert each not in device.failed, seed
             key = each.noise_key + 4 * (each.adapter or 0)
             expected = unscheduled(prompt, key, each.max_length, each.stop_tokens)
             if each.finish_reason == "abort":
                 expected = expected[: len(each.tokens)]
             elif each.pooling:
                 assert each.vector == vector_of(list(prompt)), seed
-            assert list(each.tokens) == expected, seed
+            assert inputs_of(each) == expected, seed
+            images += bool(each.images)
             hits += bool(each.cached_tokens)
         preemptions += device.stats.preemptions
         accepted += device.stats.accepted_tokens
         copies += device.copies
+        failures += len(device.failed)
+        nan_readers += device.nan_readers
         loads += device.stats.loaded_blocks
     assert (loads > 25) == offloads
-    assert min(hits, accepted) > 25
+    assert min(hits, accepted, failures, nan_readers, images) > 25
     assert preemptions > 10 or kinds == "state"  # which never grows
     assert (copies > 25) == (" " in kinds)
 
