@@ -124,7 +124,7 @@ class App:
             checkpoint,
             tokenizer,
             prompter,
-            ChatPrompter(config, checkpoint, tokenizer, prompter, limits),
+            ChatPrompter(config, checkpoint, tokenizer, prompter, limits, engine.pixels),
             engine,
             loaded.structured_outputs,
             Vectors(checkpoint, tokenizer, prompter, engine, loaded.answers),

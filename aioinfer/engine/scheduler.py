@@ -45,7 +45,7 @@ class Scheduler:
         self._pace = pace
         self._drafts = draft_policy(limits, kv_cache)
         self._slots = AdapterSlots(limits.adapter_slots)
-        self._images = EncoderCache(store, limits.max_step_tokens)
+        self._images = self._new_encoder_cache()
         self._free_rows = list(reversed(range(limits.max_rows)))
         self.waiting: list[Sequence] = []  # both sorted by `order`
         self.running: list[Sequence] = []
@@ -87,7 +87,7 @@ class Scheduler:
             self.add(sequence)
         self._kv_cache.clear()
         self._slots = AdapterSlots(self._limits.adapter_slots)
-        self._images = EncoderCache(self._store, self._limits.max_step_tokens)
+        self._images = self._new_encoder_cache()
         self._refused = None, 0
         if self._pace:
             self._pace.on_restart()
@@ -149,6 +149,10 @@ class Scheduler:
         if result.pooled:
             self._confirm_vectors([sequences[index] for index in result.pooled], result.vectors)
         return failed
+
+    def _new_encoder_cache(self) -> EncoderCache:
+        limits = self._limits
+        return EncoderCache(self._store, limits.max_step_tokens, limits.tower_step_flops)
 
     def _contain_non_finite(self, indexes: list[int]) -> list[Sequence]:
         """Undo the work of the oldest step's sequences at `indexes`, and of all who read it.
@@ -329,7 +333,7 @@ class Scheduler:
                 or (lacks_slot and adapter == slots.longest_resident)
             ):
                 passed, lacks_slot = passed + 1, True
-            elif sequence.awaits_parent or (sequence.images and step.awaits_images):
+            elif sequence.awaits_parent or self._awaits_tower(step, sequence):
                 passed += 1  # its prefix is, or may be, under way
             elif not self._may_admit(step, sequence):
                 break
@@ -337,6 +341,10 @@ class Scheduler:
                 passed, looks = passed + 1, looks - 1
             elif not self._admit(step, hit):
                 break
+
+    def _awaits_tower(self, step: StepBuilder, sequence: Sequence) -> bool:
+        is_behind = bool(sequence.images) and step.awaits_images
+        return is_behind and not self._images.may_overtake(sequence)
 
     def _may_admit(self, step: StepBuilder, sequence: Sequence) -> bool:
         if not self._free_rows or len(step.admitted) == _MOST_ADMITTED:
@@ -396,7 +404,7 @@ class Scheduler:
         if sequence.images:
             most, count = count, self._images.ready_tokens(sequence, count)
             step.awaits_images |= count < most
-            if count < most and sequence.images[0].crop.is_whole:
+            if count < most and self._images.needs_larger_chunk(sequence, count, most):
                 step.budget = count  # or later prompts could keep the budget too small for it
             if not count:
                 return True
