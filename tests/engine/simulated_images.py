@@ -9,13 +9,19 @@ NAN_FEATURE = _FIRST_FEATURE  # the first of crop 0
 
 def add_images(prompt, rng, limits):
     """Put up to two images in the prompt, at few enough places that prompts share some."""
+    # Whole images, as Gemma has, need a step that holds them and no cut for a snapshot.
+    is_whole = (
+        limits.max_step_tokens - limits.max_rows >= MAX_CROP_TOKENS
+        and not limits.groups[-1].recurrent
+        and limits.block_size != 2
+    )
     spans = []
     for start in 2, 8:
         [number] = rng.choices(range(5), [1, 4, 4, 4, 4])
         size = [2, 2, 2, 3, MAX_CROP_TOKENS][number]
         if rng.random() < 0.4 and start + size < len(prompt):
-            is_whole = size <= limits.max_step_tokens - limits.max_rows and limits.block_size == 1
-            crop = Crop(bytes([number]) * 4 * (number + 1), b"%d" % number, (1, size), is_whole)
+            pixels, flops = bytes([number]) * 4 * (number + 1), 100 * 3**number
+            crop = Crop(pixels, b"%d" % number, (1, size), is_whole, flops)
             prompt[start : start + size] = [0] * size  # as text can be too
             spans.append(ImageSpan(start, start + size, crop, 0))
     return tuple(spans)
@@ -48,8 +54,10 @@ class SimulatedTower:
         for piece in work.pixels:
             earlier = b"" if piece.is_first else self._pixels[piece.crop]
             self._pixels[piece.crop] = earlier + arena[piece.prompt]
-            if piece.is_last:
-                self._encoded[piece.crop] = self._pixels[piece.crop]
+        for each in work.slices:
+            assert each.crop in self._pixels and each.crop not in self._encoded
+            if each.flops is None:
+                self._encoded[each.crop] = self._pixels[each.crop]
         placed = {
             (each.row, each.offset + n): _feature(self._encoded[each.crop], each.first + n)
             for each in work.placements

@@ -13,7 +13,7 @@ from aioinfer.messages import MAX_STATES, ImageWork, Limits, StepResult
 from tests.engine.simulated_images import NAN_FEATURE, SimulatedTower, features_of
 
 VOCABULARY = 3  # so that prefixes coincide all the time
-POISON = VOCABULARY  # a token whose embedding is NaN
+POISON = 9  # a token whose embedding is NaN
 NAN = "NaN"
 
 

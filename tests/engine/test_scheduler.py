@@ -74,7 +74,10 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
             if action < 0.25:
                 # Also a whole earlier exchange, as the next turn of a chat is.
                 stem = rng.choice(
-                    [*stems, *([x % POISON for x in each.tokens[:13]] for each in sequences[-2:])]
+                    [
+                        *stems,
+                        *([x % VOCABULARY for x in each.tokens[:13]] for each in sequences[-2:]),
+                    ]
                 )
                 own = rng.choice([2, 2, rng.randint(1, capacity - 13)])
                 prompt = stem[: rng.randint(0, 13)] + rng.choices(range(VOCABULARY), k=own)

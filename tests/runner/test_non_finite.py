@@ -1,5 +1,6 @@
 """NaN fails its own sequence and no other: the real scheduler and runner, against transformers."""
 
+import asyncio
 import itertools
 from array import array
 from collections import deque
@@ -7,13 +8,18 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
+import aioinfer
 from aioinfer.engine.sequence import Sequence
+from aioinfer.errors import NonFiniteError
 from aioinfer.messages import Sampling
 from tests import reference
+from tests.checkpoint.folders import edit_json
 from tests.families import FAMILIES
 from tests.models.hybrid.making import make_hybrid
+from tests.multimodal.making import SeeingModel, user
 from tests.speculation.driving import Driver, prompts_of
 from tests.tiny import PAD, make_checkpoint
 
@@ -184,3 +190,22 @@ def test_a_drafter_that_computes_only_nan_changes_no_reply(tmp_path):
     sequence = sequence_of(prompt, 8, sampling=Sampling(temperature=0))
     assert not run(driver, [sequence]) and driver.stats.drafted_tokens
     assert list(sequence.tokens[9:]) == reference.greedy(model, prompt, 8)
+
+
+async def test_an_image_whose_features_overflow_fails_only_its_own_requests(tmp_path, caplog):
+    """The vision encoder overflows on any blue. All the prompts share the blocks of their text."""
+    SeeingModel(tmp_path, "smolvlm")
+    edit_json(tmp_path / "preprocessor_config.json", image_mean=[0, 0, 0])
+    spoil(tmp_path, "patch_embedding.weight", row=(slice(None), 2), value=3e38)
+    async with aioinfer.open(tmp_path, dtype="float32", kernels="torch", block_size=4) as llm:
+
+        async def describe(colour, salt="shared"):
+            messages = [user("Say what this picture shows.", Image.new("RGB", (16, 16), colour))]
+            return (await llm.chat(messages, max_tokens=6, temperature=0, cache_salt=salt)).text
+
+        right = await describe("red", "alone")
+        for _ in range(2):  # the second time, both images' features are in the encoder cache
+            asked = map(describe, ["blue", "red"])
+            blue, red = await asyncio.gather(*asked, return_exceptions=True)
+            assert isinstance(blue, NonFiniteError) and red == right
+    assert caplog.text.count("not finite") == 2
