@@ -11,7 +11,8 @@ from aioinfer.engine.request import check_token_ids
 from aioinfer.errors import RequestError
 from aioinfer.http.core.conversation import Messages, effort_variables, to_conversation
 from aioinfer.http.core.exchange import Exchange, json_response
-from aioinfer.http.core.options import Short, given, served_name
+from aioinfer.http.core.options import given, served_name
+from aioinfer.http.core.scheduling import Short
 from aioinfer.http.core.tools import Tools
 from aioinfer.http.core.unsupported import Refused
 
@@ -30,6 +31,7 @@ class TokenizeRequest(Struct, kw_only=True):
     reasoning_effort: Short | None = None
     documents: list[dict[str, str]] | None = None
     chat_template: Refused = None
+    media_io_kwargs: Refused = None
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
@@ -59,7 +61,13 @@ async def tokenize(exchange: Exchange, model: Model, body: TokenizeRequest) -> w
         tokens = await model.prompter.count_out(body.prompt, adds)
     elif body.messages is not None and body.prompt is None:
         variables = effort_variables(body.reasoning_effort)
-        conversation = to_conversation(body.messages, body, documents=body.documents, **variables)
+        conversation = to_conversation(
+            body.messages,
+            body,
+            omit_files=model.config.omit_images,
+            documents=body.documents,
+            **variables,
+        )
         tokens = await model.chats.count_out(
             conversation, bool(body.add_special_tokens), body.mm_processor_kwargs
         )
