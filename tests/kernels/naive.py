@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from aioinfer.kernels.selection import TOLERANCE
+# The tests' own, so that no change to the product's start-up check can loosen them.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 def exact(tensor):
@@ -13,6 +14,15 @@ def exact(tensor):
 def assert_matches(found, wanted):
     tolerance = TOLERANCE[found.dtype]
     torch.testing.assert_close(exact(found), wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def worst_row_error(found, wanted):
+    """The largest norm of a row's error, over the row's own. A NaN that both have is no error."""
+    found, wanted = exact(found), exact(wanted)
+    is_same = (found == wanted) | (found.isnan() & wanted.isnan())
+    errors = (found - wanted).masked_fill(is_same, 0).norm(dim=-1)
+    sizes = wanted.nan_to_num(0).norm(dim=-1).clamp(min=1e-30)
+    return float((errors / sizes).nan_to_num(torch.inf).max())
 
 
 def rms_norm(x, weight, eps):

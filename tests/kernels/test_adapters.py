@@ -12,9 +12,9 @@ from aioinfer.kernels import reference, triton
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.triton.tiling import Gpu
 from tests.kernels import naive
+from tests.kernels.backends import COMPILED, on
 from tests.kernels.checking import faults, shapes_for
 from tests.kernels.compiling import compile_launch
-from tests.kernels.conftest import DEVICE, HALF
 from tests.kernels.dry_run import GPUS, recording
 from tests.kernels.shapes import TINY
 
@@ -67,12 +67,21 @@ STEPS = {
 }
 
 
+@on("reference", "reference-bfloat16", "native", "triton", "sm_90")
 @pytest.mark.parametrize("step", STEPS)
 def test_each_token_gains_from_its_own_adapter(kernels, cases, step):
     slots, ranks, *shape = STEPS[step]
     check(kernels, cases, slots, ranks, *operands(cases, slots, ranks, *shape))
 
 
+@on("sm_80", "sm_100", "sm_120")
+@pytest.mark.parametrize("step", ["one token", "odd ranks"])
+def test_other_cards(kernels, cases, step):
+    slots, ranks, *shape = STEPS[step]
+    check(kernels, cases, slots, ranks, *operands(cases, slots, ranks, *shape))
+
+
+@on("reference", "native", "sm_90")
 def test_one_plan_serves_many_projections_and_any_strides(kernels, cases):
     slots, ranks = [*scattered(3, 2), *[0] * 130], [4, 8]
     adapt = kernels.plan_adapters(cases.ints(slots), cases.ints(ranks))
@@ -96,6 +105,7 @@ def test_a_bad_adapter_or_token_harms_no_other(kernels, cases, poison):
     naive.assert_matches(y[others], wanted[others])
 
 
+@on(*COMPILED)
 def test_triton_reads_no_line_past_a_rank(cases):
     slots, ranks = scattered(2, 2), [3, 35]
     y, x, weights = operands(cases, slots, ranks, 128, 40, (24,))
@@ -104,6 +114,7 @@ def test_triton_reads_no_line_past_a_rank(cases):
     check(triton, cases, slots, ranks, y, x, weights)
 
 
+@on("triton", "sm_90")
 def test_inputs_are_split_as_on_a_large_gpu(cases, monkeypatch):
     monkeypatch.setattr("aioinfer.kernels.triton.adapters.gpu_of", lambda _: Gpu(132, 0))
     slots, ranks = [0, -1, 0], [16]
@@ -129,17 +140,18 @@ def test_torch_pads_little(counts, ranks):
     assert needed <= counter.get_total_flops() <= 1.1 * needed
 
 
-def test_the_check_at_start_finds_a_dropped_rank(device, monkeypatch):
+@on("sm_90")
+def test_the_check_at_start_finds_a_dropped_rank(device, dtype, monkeypatch):
     shapes = shapes_for(TINY, {"plan_adapters"}, max_lora_rank=40)
-    assert faults(shapes, device, HALF) == {}
+    assert faults(shapes, device, dtype) == {}
     plan = triton.plan_adapters
     monkeypatch.setattr(triton, "plan_adapters", lambda slots, ranks: plan(slots, ranks - 1))
-    assert "differs" in faults(shapes, device, HALF)["plan_adapters"]
+    assert "differs" in faults(shapes, device, dtype)["plan_adapters"]
 
 
-@pytest.mark.skipif(DEVICE.type != "cuda", reason="the table takes 5 GB")
-def test_offsets_past_32_bits():
-    cases, slots, ranks = Cases(DEVICE, HALF), [1, 0], [16, 16]
+@on("sm_90")
+def test_offsets_past_32_bits(cases):
+    slots, ranks = [1, 0], [16, 16]
     y, x, weights = operands(cases, slots, ranks, 16, 64, (64,))
     table = y.new_empty(2**31 + 2**20).as_strided((2, 16, 128), (2**31, 128, 1))
     down, up = table[:, :, None, :64].copy_(weights.down), table[..., 64:].copy_(weights.up)

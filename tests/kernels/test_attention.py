@@ -7,15 +7,17 @@ import torch
 
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.config import Config
-from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
-from aioinfer.kernels.native import Native
 from aioinfer.kernels.triton.tile_map import Cut, map_tiles
 from tests.kernels import naive
-from tests.kernels.conftest import DEVICE, HALF
+from tests.kernels.backends import COMPILED, DEVICE, on
 
 # (new tokens, length): decodes split and not, short chunks, a whole prompt, a chunk of a long one.
 MIXED = [(1, 1), (1, 330), (7, 200), (50, 50), (1, 64), (2, 2), (9, 140)]
+NOT_INTERPRETED = ("reference", "native", *COMPILED)  # for long sequences
+
+# A long row's values are small, so that a tolerance for each value would let it lose many keys.
+MAX_ROW_ERROR = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
 def check(kernels, cases, sequences, heads=4, kv_heads=2, head_dim=16, block_size=16, **how):
@@ -25,7 +27,9 @@ def check(kernels, cases, sequences, heads=4, kv_heads=2, head_dim=16, block_siz
     spec = AttentionSpec(scale=2 * head_dim**-0.5, **how)
     found = kernels.plan_attention(batch)(queries, cache, spec)[:-3]
     assert not found.isnan().any()
-    naive.assert_matches(found, naive.attention(queries, cache, batch, spec))
+    wanted = naive.attention(queries, cache, batch, spec)
+    naive.assert_matches(found, wanted)
+    assert naive.worst_row_error(found, wanted) <= MAX_ROW_ERROR[found.dtype]
 
 
 @pytest.mark.parametrize(
@@ -46,6 +50,17 @@ def test_head_shapes(kernels, cases, heads, kv_heads, head_dim):
     check(kernels, cases, [(1, 150), (5, 30), (21, 40)], heads, kv_heads, head_dim)
 
 
+@on(*COMPILED, "sm_89", "sm_100", "sm_120", "sm_90-float16")
+def test_loops_that_reuse_every_buffer_of_their_pipeline(kernels, cases):
+    check(kernels, cases, [(1, 5000), (40, 500)], heads=4, kv_heads=1, head_dim=128)
+
+
+@on("sm_100", "sm_120")
+@pytest.mark.parametrize(("heads", "head_dim"), [(2, 256), (8, 512)])
+def test_wide_heads_in_the_tiles_of_other_cards(kernels, cases, heads, head_dim):
+    check(kernels, cases, [(1, 150), (5, 30), (21, 200)], heads, 1, head_dim)
+
+
 @pytest.mark.parametrize(
     "how",
     [
@@ -64,31 +79,31 @@ def test_masks_and_caps(kernels, cases, how):
     check(kernels, cases, MIXED, **how)
 
 
+@on(*NOT_INTERPRETED)
 @pytest.mark.parametrize("block_size", get_args(get_type_hints(Config)["block_size"]))
-def test_block_sizes(kernels, block_size):
-    check(kernels, quick_cases(kernels), [(1, 300), (12, 70)], block_size=block_size)
-
-
-def quick_cases(kernels):
-    return Cases(DEVICE, torch.float32 if isinstance(kernels, Native) else HALF)
+def test_block_sizes(kernels, cases, block_size):
+    check(kernels, cases, [(1, 300), (12, 70)], block_size=block_size)
 
 
 def test_a_piece_that_some_rows_cannot_see(kernels, cases):
     check(kernels, cases, [(8, 129)])
 
 
-def test_more_pieces_than_one_pass_merges(kernels):
-    check(kernels, quick_cases(kernels), [(2, 2500)], heads=16, kv_heads=1, head_dim=128)
+@on(*NOT_INTERPRETED)
+def test_more_pieces_than_one_pass_merges(kernels, cases):
+    check(kernels, cases, [(2, 2500)], heads=16, kv_heads=1, head_dim=128)
 
 
+@on(*NOT_INTERPRETED)
 @pytest.mark.parametrize("how", [{}, {"window": 2100}, {"causal": False}], ids=str)
-def test_long_jobs_that_are_split(kernels, how):
-    check(kernels, quick_cases(kernels), [(19, 2200), (1, 150), (9, 12)], 8, 1, **how)
+def test_long_jobs_that_are_split(kernels, cases, how):
+    check(kernels, cases, [(19, 2200), (1, 150), (9, 12)], 8, 1, **how)
 
 
-def test_more_jobs_than_programs(kernels):
-    """The interpreter's grid has four programs for each of three shares of a KV head."""
-    check(kernels, quick_cases(kernels), [(1, 3 + n) for n in range(14)], 8, 8)
+@on("reference", "native", "sm_90")
+def test_more_jobs_than_programs(kernels, cases):
+    """An emulated GPU's grid has four programs for each of three shares of a KV head."""
+    check(kernels, cases, [(1, 3 + n) for n in range(14)], 8, 8)
 
 
 def test_layers_with_different_windows_share_a_plan(kernels, cases):
@@ -110,6 +125,7 @@ def test_a_sink_joins_each_softmax_once(kernels, cases, window):
     naive.assert_matches(found, naive.attention(queries, cache, batch, spec, sinks))
 
 
+@on("reference", "native", "sm_90")
 def test_layers_with_different_heads_share_a_plan(kernels, cases):
     sequences, spec = [(1, 200), (6, 30), (20, 90)], AttentionSpec(scale=0.25)
     batch, _ = cases.batch(sequences, 1, 2)
@@ -132,8 +148,8 @@ def test_keys_before_the_window_are_not_read(kernels, cases):
     naive.assert_matches(kernels.plan_attention(batch)(queries, cache, spec), wanted)
 
 
-def test_slots_past_two_billion_values():
-    cases = Cases(DEVICE, HALF)
+@on("sm_90")
+def test_slots_past_two_billion_values(kernels, cases):
     batch, cache = cases.batch([(1, 20), (10, 10)], 1, 64)
     queries, spec = cases.normal(11, 2, 64), AttentionSpec(scale=0.125)
     far = 2**31 // cache[0].numel()
@@ -142,11 +158,11 @@ def test_slots_past_two_billion_values():
     moved = replace(
         batch, block_table=batch.block_table + far // 16, slot_mapping=batch.slot_mapping + far
     )
-    found = triton.plan_attention(moved)(queries, large, spec)
+    found = kernels.plan_attention(moved)(queries, large, spec)
     naive.assert_matches(found, naive.attention(queries, cache, batch, spec))
 
     qkv, cos_sin_cache = cases.normal(11, 4, 64), cases.normal(20, 2, 32, dtype=torch.float32)
-    triton.rope_and_cache(qkv, moved, cos_sin_cache, large, None, 0.0)
+    kernels.rope_and_cache(qkv, moved, cos_sin_cache, large, None, 0.0)
     assert torch.equal(large[moved.slot_mapping, 1], qkv[:, 3:])
 
 
@@ -157,7 +173,7 @@ def map_of(sequences, short_tokens=4, long_tokens=32, window=2**30):
         torch.tensor(np.array(x), dtype=torch.int32, device=DEVICE)
         for x in (range(counts.sum()), range(len(counts)), [0, *counts.cumsum()], lengths)
     )
-    batch, _ = Cases(DEVICE, HALF).batch([(1, 1)], 1, 2)
+    batch, _ = Cases(DEVICE, torch.bfloat16).batch([(1, 1)], 1, 2)
     batch = replace(batch, tokens=tokens, rows=rows, query_start_loc=starts, seq_lens=lengths)
     cut = Cut(window - 1, 0, short_tokens, long_tokens, short_shares=99, long_shares=49)
     return map_tiles(batch, cut)
@@ -173,6 +189,7 @@ def jobs_of(sequences):
     return entries(plan.short) + entries(plan.long)
 
 
+@on("sm_90")
 @pytest.mark.parametrize("seed", range(12))
 def test_jobs_fit_their_lists_and_cover_every_key_once(seed):
     random, window = np.random.default_rng(seed), 5000 if seed % 5 == 1 else 2**30
@@ -203,12 +220,14 @@ def test_jobs_fit_their_lists_and_cover_every_key_once(seed):
     assert len(written) <= plan.partial_tokens
 
 
+@on("sm_90")
 def test_one_long_decode_is_split_whatever_shares_its_batch():
     jobs = jobs_of([(1, 300)] * 255 + [(1, 100_000), (500, 500)])
     assert max(end - first for _, _, _, _, first, end, *_ in jobs) < 2000
     assert sum(row < 255 for row, *_ in jobs) == 255
 
 
+@on("sm_90")
 @pytest.mark.parametrize("new", [9, 32, 100, 300, 544])
 def test_a_short_turn_on_a_long_context_fills_the_card(new):
     """These are the shares of an H100, whose 132 processors each take a job and one of 8 heads."""
@@ -217,6 +236,7 @@ def test_a_short_turn_on_a_long_context_fills_the_card(new):
     assert max(sizes) < 1.5 * np.mean(sizes)
 
 
+@on("sm_90")
 def test_a_prompt_with_tiles_enough_is_not_split():
     plan = map_of([(2048, 32_768)])
     assert (len(entries(plan.long)), entries(plan.merges)) == (64, [])

@@ -7,8 +7,8 @@ from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
 from tests.kernels import naive
+from tests.kernels.backends import DEVICE, EVERY, on
 from tests.kernels.checking import faults, shapes_for
-from tests.kernels.conftest import DEVICE, HALF
 from tests.kernels.shapes import TINY
 from tests.kernels.test_attention import check
 
@@ -60,6 +60,7 @@ def test_values_are_stored_as_the_nearest_finite_one(kernels, cases, dtype, floa
     assert torch.equal(cache.view(torch.uint8).cpu().long(), wanted)
 
 
+@on(*EVERY, "sm_89", "sm_90-float16")
 def test_every_byte_is_read_as_its_value(kernels, cases, float8):
     """With one key, attention returns its value."""
     values = values_of(float8)
@@ -77,9 +78,16 @@ def test_attention(kernels, cases, how):
     check(kernels, cases, [(1, 200), (5, 30), (21, 40)], **how)
 
 
-def test_the_check_at_start_uses_the_caches_type(monkeypatch, device):
+@on("sm_89", "sm_100", "sm_120")
+def test_attention_on_other_cards(kernels, dtype):
+    cases = Cases(DEVICE, dtype, cache_dtype=E4M3)
+    check(kernels, cases, [(1, 200), (21, 400)], heads=4, kv_heads=1, head_dim=128)
+
+
+@on("sm_90")
+def test_the_check_at_start_uses_the_caches_type(monkeypatch, device, dtype):
     def problem(float8):
-        return faults(shapes_for(TINY, {"rope_and_cache"}), device, HALF, float8)
+        return faults(shapes_for(TINY, {"rope_and_cache"}), device, dtype, float8)
 
     def always_e4m3(qkv, batch, cos_sin_cache, cache, *rest, rope=triton.rope_and_cache):
         return rope(qkv, batch, cos_sin_cache, cache.view(E4M3), *rest)

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from aioinfer.messages import Speculation
-from tests.kernels.conftest import DEVICE
+from tests.kernels.backends import COMPILED, DEVICE, backend_fixture
+
+backend = backend_fixture("reference", "native", *COMPILED)
 
 HOW = Speculation(tokens=5, least_match=2, longest_match=6, step_tokens=1, most_rows=1)
 

@@ -3,9 +3,11 @@ import torch
 
 from aioinfer.mlp_specs import Activation
 from tests.kernels import naive
+from tests.kernels.backends import EVERY, on
 from tests.kernels.naive import assert_matches, exact
 
 
+@on(*EVERY, "reference-float16", "sm_90-float16", "sm_100")
 @pytest.mark.parametrize(("tokens", "size"), [(1, 4096), (21, 72), (3, 3584)])
 @pytest.mark.parametrize("adds", [False, True])
 def test_add_rms_norm(kernels, cases, tokens, size, adds):
@@ -23,6 +25,7 @@ def test_a_norm_of_tiny_values_depends_on_eps(kernels, cases):
     assert_matches(normed, naive.rms_norm(exact(x), exact(weight), 1e-4))
 
 
+@on(*EVERY, "reference-float16", "sm_90-float16")
 def test_a_float32_weight_is_not_rounded_first(kernels, cases, dtype):
     x = torch.ones_like(cases.normal(2, 4096))
     x[:, 1:] *= 2**-10

@@ -12,7 +12,6 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
-from aioinfer.kernels.selection import TOLERANCE, row_errors
 from aioinfer.kernels.shapes.recurrence import (
     CausalConvShape,
     GatedRMSNormShape,
@@ -21,9 +20,10 @@ from aioinfer.kernels.shapes.recurrence import (
     states,
 )
 from aioinfer.kernels.triton.sequence_jobs import list_jobs
+from tests.kernels import naive
+from tests.kernels.backends import COMPILED, DEVICE, on
 from tests.kernels.checking import faults
 from tests.kernels.compiling import compile_launch
-from tests.kernels.conftest import DEVICE
 from tests.kernels.dry_run import GPUS, recording
 
 # Both sides of each boundary: short and long, and a whole number of chunks.
@@ -40,19 +40,13 @@ RAGGED = [
 PADDING = 3
 
 
-@pytest.fixture(autouse=True)
-def chunks_as_on_an_h100(monkeypatch):
-    if DEVICE.type == "cpu":
-        monkeypatch.setattr("aioinfer.kernels.triton.scan.gpu_of", lambda device: GPUS[90])
-
-
 def strided(state):
     """The same values, with other bytes between the slots."""
     return torch.stack([state, torch.full_like(state, torch.nan)], 1)[:, 0]
 
 
 def assert_close(ours, right, dtype):
-    assert row_errors(ours.cpu().flatten(1), right.flatten(1)).max() <= TOLERANCE[dtype]
+    assert naive.worst_row_error(ours.flatten(1), right.flatten(1)) <= naive.TOLERANCE[dtype]
 
 
 def check(batch, before, after, output, continuation):
@@ -151,14 +145,15 @@ def test_one_key_repeated_with_no_decay_or_with_a_steep_one(kernels, cases, rate
     check_scan(kernels, cases, shape, batch, filled, inputs)
 
 
-def test_more_decodes_than_programs(kernels, monkeypatch):
+@on("reference", "native", "sm_90")
+def test_more_decodes_than_programs(kernels, cases, monkeypatch):
     monkeypatch.setattr("aioinfer.kernels.triton.scan._SHORT_PROGRAMS", 8)
-    cases = Cases(DEVICE, torch.float32)
     shape = ScanShape(heads=1, key_heads=1, key_dim=16, value_dim=16, delta_rule=True)
     batch, filled = recurrent_batch(cases, [(1, "own")] * 18)
     check_scan(kernels, cases, shape, batch, filled, shape.inputs(cases, 18))
 
 
+@on("sm_90")
 def test_jobs_fill_their_table_and_span_blocks_of_sequences():
     batch, _ = recurrent_batch(Cases(DEVICE, torch.float32), [(17, "fresh")] * 260)
     jobs = list_jobs(batch, size=16)
@@ -192,9 +187,9 @@ NEMOTRON_3_NANO = [
 ]
 
 
+@on("triton", *COMPILED, "sm_100", "sm_120")
 @pytest.mark.parametrize("shapes", [QWEN3_5_27B, NEMOTRON_3_NANO], ids=["qwen", "nano"])
-def test_the_start_up_check_passes(monkeypatch, device, dtype, shapes):
-    monkeypatch.undo()  # so that the interpreter runs the chunks of older GPUs too
+def test_the_start_up_check_passes(device, dtype, shapes):
     if not device.is_gpu:
         conv, scan, norm = shapes
         small = replace(scan, heads=2, key_heads=1, value_dim=16)

@@ -6,9 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from aioinfer.kernels import reference, triton
 from aioinfer.mlp_specs import Routing
-from tests.kernels.conftest import DEVICE
+from tests.kernels.backends import DEVICE, on
 
 
 def sigmoid(top_k, scale=1.0, groups=1, top_groups=1):
@@ -58,7 +57,7 @@ def router_of(path, count, routing):
     return router
 
 
-@pytest.mark.parametrize("kernels", [reference, triton], ids=["reference", "triton"])
+@on("reference", "sm_90-float32", "sm_80-float32")
 @pytest.mark.parametrize("name", ROUTERS)
 @torch.no_grad()
 def test_route_equals_transformers(kernels, name):
@@ -85,9 +84,10 @@ def test_route_equals_transformers(kernels, name):
     )
 
 
+@on("sm_90", "sm_80", "sm_100")
 @pytest.mark.parametrize("routing", [Routing(top_k=3), sigmoid(3, groups=3, top_groups=1)])
-def test_broken_logits_still_give_distinct_experts_that_exist(routing):
-    logits = torch.randn(4, 9, device=DEVICE)
+def test_broken_logits_still_give_distinct_experts_that_exist(kernels, dtype, routing):
+    logits = torch.randn(4, 9, dtype=dtype, device=DEVICE)
     logits[0], logits[1], logits[2, 1], logits[3, 4] = torch.nan, -torch.inf, torch.inf, torch.nan
-    ids, _ = triton.route(logits, routing, torch.zeros(9, device=DEVICE))
+    ids, _ = kernels.route(logits, routing, torch.zeros(9, device=DEVICE))
     assert all(len(set(line) & set(range(9))) == 3 for line in ids.tolist())

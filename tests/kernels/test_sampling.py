@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from aioinfer.kernels import reference
-from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.triton.cutoff import find_cutoffs
 from aioinfer.messages import Sampling
 from tests.kernels import naive
-from tests.kernels.conftest import DEVICE
+from tests.kernels.backends import DEVICE, backend_fixture, on
+
+backend = backend_fixture("reference", "native", "sm_90-float32", "sm_80-float32")
 
 GREEDY = [Sampling(temperature=0), Sampling(temperature=0, top_k=5)]
 RANDOM = [Sampling(), Sampling(temperature=1e-5), Sampling(temperature=2)]
@@ -33,11 +33,6 @@ MIXES = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture
-def cases():
-    return Cases(DEVICE, torch.float32)
-
-
 @MIXES
 @pytest.mark.parametrize("vocabulary", [7, 259, 4500])
 def test_draws_the_naive_token(kernels, cases, lines, vocabulary):
@@ -49,12 +44,14 @@ def test_draws_the_naive_token(kernels, cases, lines, vocabulary):
     assert torch.equal(logits, before)
 
 
+@on("reference", "native", "sm_90-float32", "sm_100-float32")
 def test_a_real_vocabulary(kernels, cases):
     lines = [Sampling(temperature=0.7, top_k=20, top_p=0.8)]
     logits, draw = 3 * cases.normal(1, 151_936), cases.draw(lines)
     assert kernels.sample(logits, draw).tolist() == naive.sample(logits, draw, lines)
 
 
+@on("sm_90-float32")
 @pytest.mark.parametrize("kind", ["smooth", "ties", "masked"])
 def test_the_search_keeps_exactly_the_survivors(cases, kind):
     logits = 3 * cases.normal(len(FILTERED), 4096)
@@ -86,11 +83,12 @@ def test_any_logits_give_valid_ids(kernels, cases, lines, value, step):
     assert all(0 <= token < 50 for token in kernels.sample(logits, cases.draw(lines)).tolist())
 
 
-def test_draws_follow_the_filtered_distribution(cases):
-    """Triton's kernel draws the same tokens, and is too slow to draw so many when interpreted."""
+@on("reference")
+def test_draws_follow_the_filtered_distribution(kernels, cases):
+    """Triton's kernel draws the same tokens, and is too slow to draw so many when emulated."""
     how, draws = Sampling(temperature=1.5, top_p=0.9), 40_000
     logits = 2 * cases.normal(1, 12)
-    tokens = reference.sample(logits.expand(draws, -1), cases.draw([how] * draws))
+    tokens = kernels.sample(logits.expand(draws, -1), cases.draw([how] * draws))
     wanted = np.exp(naive.exact(logits[0]).numpy() / 1.5) * naive.survivors(logits[0], how)
     wanted /= wanted.sum()
     found = np.bincount(tokens.cpu(), minlength=12) / draws
