@@ -47,7 +47,7 @@ class ChatPrompter:
         self._threads = ImageThreads()
         self._sources = Sources(config, self._threads)
         self._processor = ImageProcessor(self._threads)
-        self._recipe = _recipe_of(checkpoint, tokenizer)
+        self._recipe = recipe_for_checkpoint(checkpoint, tokenizer)
 
     @property
     def sees(self) -> bool:
@@ -189,7 +189,7 @@ class ChatPrompter:
                     yield ImageSpan(int(own[first]), int(own[end - 1]) + 1, run, first)
 
 
-def _recipe_of(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Recipe | None:
+def recipe_for_checkpoint(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Recipe | None:
     if (spec := checkpoint.spec).vision is None:
         return None
     from aioinfer.layers.tower import config_of

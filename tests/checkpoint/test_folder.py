@@ -109,7 +109,7 @@ def test_a_tensor_that_nothing_reads_is_refused(single, tensors, name, listed):
 
 @pytest.mark.parametrize("listed", [False, True])
 def test_harmless_leftovers_are_passed_over(single, tensors, listed):
-    attention = "rotary_emb.inv_freq", "rotary_emb.cos_cached", "kv_scale", "q_proj._extra_state"
+    attention = "rotary_emb.inv_freq", "rotary_emb.cos_cached", "q_proj._extra_state"
     others = "v_head.summary.weight", "model.mm_projector.0.weight", "medusa_head.0.1.weight"
     names = [*(f"model.layers.0.self_attn.{name}" for name in attention), *others]
     save_with(single, tensors, names, listed)

@@ -136,12 +136,16 @@ class SeeingModel:
         self.tokenizer.chat_template = template(how.mark)
         self.tokenizer.save_pretrained(folder)
 
-    @torch.inference_mode()
-    def logprobs(self, tokens, images):
-        """[tokens, vocabulary]. transformers checks that the images fill their tokens."""
+    def inputs(self, images):
         inputs = dict(self.processor(images, return_tensors="pt", **self._how.call))
         for unused in "num_crops", "num_soft_tokens_per_image":
             inputs.pop(unused, None)
+        return inputs
+
+    @torch.inference_mode()
+    def logprobs(self, tokens, images):
+        """[tokens, vocabulary]. transformers checks that the images fill their tokens."""
+        inputs = self.inputs(images)
         ids = torch.tensor([tokens])
         if self._how.kind not in ("Idefics3", "Mistral3"):
             types = "token_type_ids" if self._how.kind == "Gemma3" else "mm_token_type_ids"

@@ -115,6 +115,32 @@ def test_a_refusal_names_its_cause_and_harms_nothing(server, model, message, wor
     ask(server, model, [WIDE, TALL])
 
 
+def test_a_requests_settings_need_trust_unless_it_has_no_image(server):
+    body = {"mm_processor_kwargs": {"max_pixels": 512}} | SHORT
+    status, reply = server.call(CHAT, {"messages": [user(WIDE)]} | body)
+    assert (status, reply["error"]["param"]) == (400, "mm_processor_kwargs")
+    assert "--trust-request-mm-kwargs" in reply["error"]["message"]
+    assert server.call(CHAT, {"messages": [user("Hi")]} | body)[0] == 200
+
+
+def test_a_trusted_requests_settings_hold_in_each_api_and_for_it_alone(model):
+    flags = "--dtype", "float32", "--trust-request-mm-kwargs"
+    chat, responses = {"messages": [user(WIDE)]}, {"input": [{"role": "user"}]}
+    responses["input"][0]["content"] = [as_item(WIDE)]
+    with Server(model.folder, *flags) as server:
+        whole = server.ready().call("/tokenize", chat)[1]["count"]
+        small = {"mm_processor_kwargs": {"size": {"longest_edge": 512}}} | SHORT
+        assert {
+            server.call("/tokenize", chat | small)[1]["count"],
+            server.call(CHAT, chat | small)[1]["usage"]["prompt_tokens"],
+            server.call("/v1/responses", responses | small)[1]["usage"]["input_tokens"],
+            server.call("/v1/responses/input_tokens", responses | small)[1]["input_tokens"],
+        } == {whole - 4 * 7 + 2 * 3}
+        status, reply = server.call(CHAT, chat | {"mm_processor_kwargs": {"max_pixel": 512}})
+        assert status == 400 and "no key 'max_pixel'" in reply["error"]["message"]
+        ask(server, model, [WIDE, TALL])
+
+
 def test_an_image_cannot_be_embedded(server):
     status, reply = server.call("/v1/embeddings", {"messages": [user(WIDE)]})
     assert status == 400 and "image" in reply["error"]["message"]

@@ -13,8 +13,10 @@ from aiohttp.test_utils import TestServer as LoopbackServer
 from PIL import Image
 
 from aioinfer.config import Config
+from aioinfer.errors import OverloadedError
 from aioinfer.multimodal import sources
-from aioinfer.multimodal.decoding import decode
+from aioinfer.multimodal.budget import PixelBudget
+from aioinfer.multimodal.decoding import decode, decoding_cost
 from aioinfer.multimodal.sources import ImageError, Sources
 from aioinfer.multimodal.threads import ImageThreads
 from tests.multimodal.making import picture, saved
@@ -72,12 +74,22 @@ def claiming(width, height):
         (PNG[:60], "is damaged"),
         (claiming(9000, 9000), "more than 64,000,000 pixels"),
         (claiming(10**6, 10**6), "more than 64,000,000 pixels"),
+        (claiming(1, 64_000_000), "a side of more than 65,535 pixels"),
     ],
-    ids=["empty", "tiff", "cut", "large", "huge"],
+    ids=["empty", "tiff", "cut", "large", "huge", "thin"],
 )
 def test_what_cannot_be_decoded_says_why(data, words):
     with pytest.raises(ImageError, match=words):
         decode(data)
+
+
+def test_a_jpeg_costs_by_its_scans():
+    photo = saved(Image.new("RGB", (2000, 1000)), "JPEG", progressive=True)
+    body, last_scan = photo[:-2], photo[photo.rindex(b"\xff\xda") : -2]
+    assert decoding_cost(photo) == 2_000_000
+    assert decoding_cost(body + last_scan * 500) > 30_000_000
+    with pytest.raises(ImageError, match="more than 1,000 scans"):
+        decoding_cost(body + last_scan * 5000)
 
 
 def test_damage_anywhere_is_an_image_or_a_refusal():
@@ -164,3 +176,12 @@ async def test_a_fetch_is_bounded(host, monkeypatch, path, words):
     monkeypatch.setattr(sources, "FETCH_SECONDS", 1 if path == "slow" else 60)
     with pytest.raises(ImageError, match=words):
         await reader_of(allowed_media_domains=("127.0.0.1",))(str(host.make_url(path)))
+
+
+async def test_a_fetch_ends_when_the_budget_is_full(host):
+    budget = PixelBudget(Config(max_queued_image_bytes=1 << 20))
+    with budget.reserve(1), budget.reserve() as held:
+        read = reader_of(held.grow, allowed_media_domains=("127.0.0.1",))
+        with pytest.raises(OverloadedError, match="--max-queued-image-bytes"):
+            await read(str(host.make_url("large")))
+        assert held.size <= 1 << 19
