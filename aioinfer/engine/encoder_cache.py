@@ -40,7 +40,7 @@ class EncoderCache:
     """Steps run in order, so only the one being planned keeps a crop from being evicted."""
 
     def __init__(
-        self, store: Callable[["array[int]"], int | None], step_tokens: int, step_flops: int = 0
+        self, store: Callable[["array[int]"], int | None], step_tokens: int, step_flops: int
     ) -> None:
         self._store = store
         self._budget = max(1, step_tokens // 4)  # a tower's token costs several of the model's

@@ -38,12 +38,12 @@ class ChatPrompter:
         tokenizer: Tokenizer,
         prompter: Prompter,
         limits: Limits,
-        pixels: PixelBudget | None = None,
+        pixels: PixelBudget,
     ) -> None:
         self._config = config
         self._prompter = prompter
         self._limits = limits
-        self.pixels = pixels or PixelBudget(config)
+        self.pixels = pixels
         self._threads = ImageThreads()
         self._sources = Sources(config, self._threads)
         self._processor = ImageProcessor(self._threads)

@@ -9,6 +9,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from aioinfer.device import CudaDevice
@@ -118,11 +119,11 @@ def test_each_tower_is_the_same_in_slices_and_costs_no_more_than_estimated(
     inputs = model.inputs([image])
 
     def features():
-        return torch.cat([x.flatten() for x in model.model.get_image_features(**inputs)[1]])
+        output = model.model.get_image_features(**inputs).pooler_output
+        return torch.cat([each.flatten() for each in output])
 
-    with torch.no_grad(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        with FlopCounterMode(display=False) as counter:
-            right = features()
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        right = features()
     assert counter.get_total_flops() <= sum(crop.flops for crop in crops)
     pieces = []
     call = SlicedCall(features, lambda: pieces.append(1))
