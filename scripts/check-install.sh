@@ -63,7 +63,5 @@ ask "$url/v1/chat/completions" -d '{"temperature": 0, "max_tokens": 16, "message
     grep -qi '"content":"[^"]*red' || fail "the image was not seen"
 stop
 
-for file in py.typed kernels/triton/tiles.json; do
-    ls venv/lib/python*/site-packages/aioinfer/$file >/dev/null || fail "$file is missing"
-done
+ls venv/lib/python*/site-packages/aioinfer/py.typed >/dev/null || fail "py.typed is missing"
 echo "$(venv/bin/aioinfer --version) serves from $*"

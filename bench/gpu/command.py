@@ -30,11 +30,10 @@ from aioinfer.machine import nvidia
 from bench import flags
 from bench.gpu import targets
 from bench.gpu.isolation import Outcome, run_part
-from bench.gpu.parts import PARTS, SWEEP, Options, Part
+from bench.gpu.parts import PARTS, Options, Part
 from bench.report import table, write_json
 
 _TOY_DEVICE = "CPU at toy size: these are NOT GPU figures"
-_TILES_FILE = Path(aioinfer.__file__).resolve().parent / "kernels/triton/tiles.json"
 
 
 class Report(msgspec.Struct):
@@ -64,10 +63,6 @@ def main(argv: Sequence[str] | None = None, parts: Sequence[Part] = PARTS) -> in
     args = parser.parse_args(argv)
     deadline = time.monotonic() + args.time_limit
     options = Options(toy=args.toy, tensor_parallel_size=args.tp, pipeline_parallel_size=args.pp)
-    if args.sweep:
-        if args.toy and args.sweep.resolve() == _TILES_FILE:
-            parser.error("toy figures must not go into the package; give --sweep another file")
-        options, parts = replace(options, tiles_file=str(args.sweep.resolve())), [SWEEP]
     if not options.toy and not nvidia.has_gpu():
         print("There is no NVIDIA GPU here. --toy runs the same code on the CPU.", file=sys.stderr)
         return 2
@@ -78,7 +73,7 @@ def main(argv: Sequence[str] | None = None, parts: Sequence[Part] = PARTS) -> in
             report.parts = _earlier_outcomes(Path(args.resume or args.output), report)
         except (OSError, ValueError) as error:
             parser.error(f"{args.resume or args.output} cannot be resumed: {error}")
-    waiting = _to_run(parts, ["sweep"] if args.sweep else args.only, report)
+    waiting = _to_run(parts, args.only, report)
     report.left, report.ok = [part.name for part in waiting], not waiting
     report.standings = targets.standings(report.parts)
     write_json(args.output, report)
@@ -169,16 +164,7 @@ def _parser(parts: Sequence[Part]) -> argparse.ArgumentParser:
     )
     add, names = parser.add_argument, [part.name for part in parts]
     only = "default: all. With --resume, those named are run even if they passed"
-    either = parser.add_mutually_exclusive_group().add_argument
-    either("--only", nargs="+", action="extend", choices=names, metavar="PART", help=only)
-    either(
-        "--sweep",
-        nargs="?",
-        const=str(_TILES_FILE),
-        type=flags.output_file,
-        metavar="FILE",
-        help=f"instead, tune {SWEEP.summary} (default FILE: the package's tiles.json)",
-    )
+    add("--only", nargs="+", action="extend", choices=names, metavar="PART", help=only)
     add("--output", type=flags.output_file, default="bench-gpu.json", help="default: %(default)s")
     add(
         "--resume",

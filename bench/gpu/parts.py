@@ -1,7 +1,5 @@
 """The parts of the benchmark. To add one, write a `run(options)` that yields rows, and list it."""
 
-import math
-
 from msgspec import Struct
 
 from bench.models import LLAMA_8B, QWEN3_30B_A3B, SPARSE_TOY, TOY, Llama, Qwen3Moe
@@ -15,8 +13,6 @@ class Options(Struct, frozen=True, kw_only=True):
     """How long this part has before it is killed."""
     done: frozenset[str] = frozenset()
     """The rows that an earlier command made, which a part may leave out."""
-    tiles_file: str = ""
-    """Where the sweep writes its winners."""
 
     @property
     def device(self) -> str:
@@ -59,6 +55,3 @@ PARTS = (
     Part("latent", "bench.gpu.latent:run", 90, "latent attention and its indexer against torch"),
     Part("adapters", "bench.gpu.adapters:run", 60, "LoRA's shrink and expand against torch"),
 )
-
-# On request, and alone: it compiles for minutes, and it changes what the other parts measure.
-SWEEP = Part("sweep", "bench.gpu.sweep:run", math.inf, "attention's tiles, for this architecture")

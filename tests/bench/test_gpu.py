@@ -14,7 +14,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from aioinfer.kernels.triton.tiling import TILES_FILE, read_winners
 from bench import ROOT
 from bench.gpu import command, nccl, targets, wheels
 from bench.gpu.attention import STEPS
@@ -97,27 +96,6 @@ def test_the_written_weights_are_a_whole_checkpoint(tmp_path):
     write_weights(TOY, tmp_path, time.monotonic() + 600)
     _, faults = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(faults.values())
-
-
-def test_the_sweep_runs_at_toy_size(tmp_path):
-    shipped, file = TILES_FILE.read_bytes(), tmp_path / "tiles.json"
-    done = bench("--toy", f"--sweep={file}", f"--output={tmp_path}/toy.json")
-    assert done.returncode == 0, done.stdout + done.stderr
-    [part] = json.loads((tmp_path / "toy.json").read_text())["parts"]
-    assert part["name"] == "sweep"
-    for field in "short", "long", "shares":
-        assert sum(field in row["name"] and bool(row["figures"]) for row in part["rows"]) == 2
-    [winner] = read_winners(file)[0]
-    assert (winner.group, winner.head_dim, winner.card) == (2, 16, "CPU at toy size")
-    assert list(winner.microseconds) == list(winner.reasoned_microseconds) == ["decode", "prefill"]
-    assert TILES_FILE.read_bytes() == shipped
-
-
-@pytest.mark.parametrize("flags", [["--sweep"], [f"--sweep={TILES_FILE}"]])
-def test_a_toy_sweep_may_not_write_to_the_package(flags, capsys):
-    with pytest.raises(SystemExit):
-        command.main(["--toy", *flags])
-    assert "must not go into the package" in capsys.readouterr().err
 
 
 def test_a_skip_says_that_nccl_was_not_run(monkeypatch):

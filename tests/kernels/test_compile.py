@@ -14,11 +14,8 @@ from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.shapes.attention import AttentionShape
-from aioinfer.kernels.triton import tiling
-from aioinfer.kernels.triton.tiling import Tile, Tiling, Winner, read_winners
 from aioinfer.mlp_specs import Activation
 from aioinfer.parallel import ParallelState
-from bench.report import write_json
 from tests.kernels.compiling import assert_fits, compile_launch, launches_of
 from tests.kernels.dry_run import GPUS, MetaDevice, recording, start
 from tests.kernels.shapes import LLAMA, REAL, spec
@@ -134,31 +131,6 @@ def test_wide_heads_and_sinks(capability, heads, kv_heads, head_dim, sinks):
     assert len(launches) == 3
     for launch in launches:
         assert_fits(launch)
-
-
-def test_measured_tiles_still_fit(tmp_path, monkeypatch, request):
-    """The sweep checked them against the kernel and the Triton of its day.
-
-    An entry that cannot fit joins the shipped ones, so that the check is tried while they are few.
-    """
-    oversized = Tiling(Tile(16, 128, 4, 5), Tile(128, 32, 8, 5), dims=128)
-    winners = read_winners(tiling.TILES_FILE)
-    winners.setdefault(86, []).append(Winner(11, 128, oversized, "", "", {}, {}))
-    write_json(tmp_path / "tiles.json", winners)
-    monkeypatch.setattr(tiling, "TILES_FILE", tmp_path / "tiles.json")
-    request.addfinalizer(tiling.tiling_for.cache_clear)
-
-    unfit = set()
-    for capability in winners.keys() & GPUS.keys():
-        for winner in winners[capability]:
-            heads = {"heads": 8 * winner.group, "kv_heads": 8, "head_dim": winner.head_dim}
-            for launch in launches_of(
-                AttentionShape(**heads, spec=AttentionSpec(scale=1.0)), capability
-            ):
-                binary = compile_launch(launch)
-                if binary.spilled or binary.shared_memory > GPUS[capability].shared_memory:
-                    unfit.add((capability, winner.tiling))
-    assert unfit == {(86, oversized)}
 
 
 START = """
