@@ -41,8 +41,16 @@ class Cases:
             values = values.repeat(-(-size // _PERIOD))[:size]
         return values.view(shape)
 
-    def coarse(self, tokens: int, size: int) -> Tensor:
-        """Normal values that rounding to 8 bits, by token or by group, leaves unchanged."""
+    def coarse(self, tokens: int, size: int, layout: Layout | None = None) -> Tensor:
+        """Values that rounding to 8 bits, by token or by group, leaves unchanged.
+
+        For a `layout` whose inputs may be rounded to 4 bits, that rounding leaves them unchanged.
+        """
+        if layout is not None and layout.float4_inputs:
+            values = self.normal(tokens, size, dtype=torch.float32, scale=2).round().clamp(-4, 4)
+            values[:, ::16] = 6
+            scales = 2.0 ** self.ints(self._random.integers(-3, 0, (tokens, -(-size // 16))))
+            return (values * scales.repeat_interleave(16, 1)[:, :size]).to(self._dtype)
         values = self.normal(tokens, size, dtype=torch.float32, scale=128)
         values[:, ::128] = 448
         values = values.clamp(-448, 448).to(torch.float8_e4m3fn).float() / 128
@@ -73,7 +81,10 @@ class Cases:
             return pack_float4(codes, exponents.to(self._device, torch.uint8), None)
         if layout.kind == "nvfp4":
             stored = (scales * inputs**0.5 * 64).to(torch.float8_e4m3fn).to(self._device)
-            return pack_float4(codes, stored, (scales[:, 0] / 192).to(self._device))
+            row_scales = (scales[:, 0] / 192).to(self._device)
+            if layout.float4_inputs:
+                return pack_float4(codes, stored, row_scales[:1].expand(outputs), 2**-8)
+            return pack_float4(codes, stored, row_scales)
         order = torch.from_numpy(self._random.permutation(inputs)) if reordered else None
         return pack_int4(codes, zeros, (scales / 7).to(self._dtype), order).to(self._device)
 

@@ -8,6 +8,33 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+MAX_EXPANDED_BYTES = 256 << 20
+"""The most scratch memory that a GPU fills with the keys and values of long prompts."""
+
+
+class HeadSizes(NamedTuple):
+    """The sizes of a rank's latent attention."""
+
+    heads: int
+    latent: int
+    nope: int
+    rope: int
+    value: int
+
+    @property
+    def expanded(self) -> int:
+        """The values that one token's keys and values have, over all heads, once expanded."""
+        return self.heads * (self.nope + self.value) + self.rope
+
+    @property
+    def min_expanded_tokens(self) -> int:
+        """The new tokens from which a GPU expands a sequence's latents: 256 for DeepSeek.
+
+        They save one and a half times the multiply-adds that the expansion costs.
+        """
+        saved = max(1, 2 * self.latent - self.nope - self.value)
+        return max(128, 3 * self.latent * (self.nope + self.value) // (2 * saved))
+
 
 class Parts(NamedTuple):
     """Queries [tokens, heads, size] or keys [tokens, size], as views whose last stride is 1."""
@@ -25,10 +52,15 @@ class AttendLatent(Protocol):
         scale: float,
         latent_dim: int,
         selected: Tensor | None = None,
+        kv_b_proj: Tensor | None = None,
     ) -> Tensor:
         """From [tokens, heads, latent_dim + rope_dim] to [tokens, heads, latent_dim], causally.
 
         With `selected`, which a `Select` made, a token attends to those positions alone.
+
+        `kv_b_proj` is contiguous [heads, nope_dim + value_dim, latent_dim], and makes each head's
+        key and value of a latent. With it, queries are not absorbed but [tokens, heads, nope_dim +
+        rope_dim], and the result is [tokens, heads, value_dim].
         """
 
 

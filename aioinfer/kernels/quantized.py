@@ -15,7 +15,7 @@ from torch import Tensor
 RUN = 32
 """The 4-bit codes in four words. Rows are padded to whole runs."""
 SCRATCH_BYTES = 256 << 20
-"""The most of a 4-bit weight that a large step on a GPU makes dense at once."""
+"""The most of a 4-bit weight that a large step on a GPU copies, or makes dense, at once."""
 
 
 class Layout(NamedTuple):
@@ -24,6 +24,8 @@ class Layout(NamedTuple):
     kind: Literal["float8", "int4", "mxfp4", "nvfp4"]
     group: int | None = None
     """How many inputs share a scale, or None for a whole row."""
+    float4_inputs: bool = False
+    """Whether an NVFP4 checkpoint was calibrated for inputs that are rounded to 4 bits too."""
 
 
 class _Tensors:
@@ -81,6 +83,9 @@ class Float4(_Tensors):
     row_scales: Tensor | None  # float32 [..., outputs], for NVFP4
     columns: int
     group: int
+    input_scale: float | None = None
+    """For inputs that may be rounded to NVFP4, what multiplies their groups' scales. It is only
+    set where all of `row_scales` are equal."""
 
 
 Quantized = Float8 | Int4 | Float4
@@ -117,7 +122,9 @@ def pack_int4(codes: Tensor, zeros: Tensor, scales: Tensor, order: Tensor | None
     )
 
 
-def pack_float4(codes: Tensor, scales: Tensor, row_scales: Tensor | None) -> Float4:
+def pack_float4(
+    codes: Tensor, scales: Tensor, row_scales: Tensor | None, input_scale: float | None = None
+) -> Float4:
     """`codes` is uint8 [outputs, columns], and `scales` has the bytes of [outputs, groups].
 
     A group's length is a power of two, up to 32. `row_scales` [outputs] makes it NVFP4.
@@ -135,6 +142,7 @@ def pack_float4(codes: Tensor, scales: Tensor, row_scales: Tensor | None) -> Flo
         row_scales=None if row_scales is None else row_scales.float().contiguous(),
         columns=columns,
         group=columns // groups,
+        input_scale=input_scale,
     )
 
 

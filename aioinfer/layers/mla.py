@@ -2,8 +2,8 @@
 
 A token's keys and values are linear in one small latent, which is all that is cached, beside one
 rotary key that the heads share. Attention runs on the latents themselves: each head's key matrix is
-absorbed into its query, and its value matrix is applied to its result. So prefill and decode take
-one path, which a CUDA graph can hold in any mix.
+absorbed into its query, and its value matrix is applied to its result. On a GPU, the kernels
+instead expand a long prompt's latents into keys and values, which is less work for many tokens.
 """
 
 import torch
@@ -73,7 +73,7 @@ class LatentAttention:
             self._down = ColumnParallelLinear(b, hidden, latents, bias=spec.bias)
             self._q_proj = ColumnParallelLinear(b, hidden, ("q_proj", queries))
         self._latent_norm = norm_weight(b / "kv_a_layernorm", spec.latent_dim)
-        self._kv_b_proj = _AbsorbedProjection(b, spec, heads)
+        self._kv_b_proj = _UpProjection(b, spec, heads)
         self._o_proj = RowParallelLinear(
             b, "o_proj", heads.times(spec.value_dim), hidden, spec.bias
         )
@@ -83,20 +83,22 @@ class LatentAttention:
         self._indexer = None
         if spec.indexer is not None and index in spec.indexer.layers:
             self._indexer = Indexer(b / "indexer", hidden, spec, spec.indexer)
-        b.uses(
-            RopeAndCacheLatentShape(
-                heads=len(heads.own),
-                nope_dim=spec.latent_dim,
-                rope_dim=spec.rope_dim,
-                interleaved=spec.interleaved,
-            ),
-            LatentAttentionShape(
-                heads=len(heads.own),
-                latent_dim=spec.latent_dim,
-                rope_dim=spec.rope_dim,
-                top_k=spec.indexer.top_k if spec.indexer else None,
-            ),
+        self._rope_shape = RopeAndCacheLatentShape(
+            heads=len(heads.own),
+            nope_dim=spec.nope_dim,
+            latent_dim=spec.latent_dim,
+            rope_dim=spec.rope_dim,
+            interleaved=spec.interleaved,
         )
+        self._shape = LatentAttentionShape(
+            heads=len(heads.own),
+            latent_dim=spec.latent_dim,
+            nope_dim=spec.nope_dim,
+            rope_dim=spec.rope_dim,
+            value_dim=spec.value_dim,
+            top_k=spec.indexer.top_k if spec.indexer else None,
+        )
+        b.uses(self._rope_shape, self._shape)
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         spec, own = self._spec, ctx.caches[self._cache]
@@ -107,21 +109,29 @@ class LatentAttention:
             ctx.shared[SELECTED] = self._indexer(x, q_latent, ctx)
 
         queries = self._q_proj(q_latent, ctx).view(len(x), -1, spec.nope_dim + spec.rope_dim)
-        q_nope, q_rope = queries.split([spec.nope_dim, spec.rope_dim], -1)
-        queries = ctx.kernels.rope_and_cache_latent(
-            Parts(self._kv_b_proj.absorb_keys(q_nope, ctx), q_rope), Parts(latent, k_rope),
-            ctx.batches[own.group], self._cos_sin_cache, cache,
-            self._latent_norm, _EPS, spec.interleaved,
+        parts = [spec.nope_dim, spec.rope_dim]
+        queries = ctx.kernels[self._rope_shape].rope_and_cache_latent(
+            Parts(*queries.split(parts, -1)), Parts(latent, k_rope), ctx.batches[own.group],
+            self._cos_sin_cache, cache, self._latent_norm, _EPS, spec.interleaved,
         )  # fmt: skip
-        attend = ctx.plan(ctx.kernels.plan_latent_attention, own.group)
-        attended = attend(queries, cache, spec.scale, spec.latent_dim, ctx.shared.get(SELECTED))
-        return self._o_proj(self._kv_b_proj.to_values(attended, ctx).flatten(1), ctx)
+        attend = ctx.plan(ctx.kernels[self._shape].plan_latent_attention, own.group)
+        selected, up = ctx.shared.get(SELECTED), self._kv_b_proj
+        if ctx.adapt is None:
+            values = attend(queries, cache, spec.scale, spec.latent_dim, selected, up.weight)
+        else:
+            q_nope, q_rope = queries.split(parts, -1)
+            absorbed = torch.cat([up.absorb_keys(q_nope, ctx), q_rope], -1)
+            latents = attend(absorbed, cache, spec.scale, spec.latent_dim, selected)
+            values = up.to_values(latents, ctx)
+        return self._o_proj(values.flatten(1), ctx)
 
 
-class _AbsorbedProjection:
-    """`kv_b_proj`, as a key and a value matrix for each head. Both take [tokens, heads, size].
+class _UpProjection:
+    """`kv_b_proj`, as a key and a value matrix for each head.
 
-    It is dequantized, since no quantized kernel multiplies by a transposed matrix, head by head.
+    The weight is dequantized, since no quantized kernel multiplies by a transposed matrix, head by
+    head. The kernels apply it, unless a step has adapters, which give each token its own matrices.
+    The methods are for such a step, and take [tokens, heads, size].
     """
 
     def __init__(self, b: Builder, spec: MLASpec, heads: Split) -> None:
@@ -132,7 +142,8 @@ class _AbsorbedProjection:
         if b.weights is None:
             return
         weight = dequantize(stored, b.dtype)[:, : spec.latent_dim].contiguous()
-        self._keys, self._values = weight.view(len(heads.own), sum(sizes), -1).split(sizes, 1)
+        self.weight = weight.view(len(heads.own), sum(sizes), -1)
+        self._keys, self._values = self.weight.split(sizes, 1)
         if b.adapters is not None:
             low_rank = b.adapters.low_rank(projection)
             self._down = low_rank.down[:, :, 0].flatten(0, 1)  # [every slot's lines, latent_dim]
@@ -143,15 +154,13 @@ class _AbsorbedProjection:
     def absorb_keys(self, queries: Tensor, ctx: ForwardContext) -> Tensor:
         by_head = queries.transpose(0, 1)
         absorbed = torch.matmul(by_head, self._keys)
-        if ctx.adapt is not None:
-            absorbed += self._own_lines(by_head @ self._key_up.mT, ctx) @ self._down
+        absorbed += self._own_lines(by_head @ self._key_up.mT, ctx) @ self._down
         return absorbed.transpose(0, 1)
 
     def to_values(self, latents: Tensor, ctx: ForwardContext) -> Tensor:
         by_head = latents.transpose(0, 1)
         values = torch.matmul(by_head, self._values.mT)
-        if ctx.adapt is not None:
-            values += self._own_lines(by_head @ self._down.T, ctx) @ self._value_up
+        values += self._own_lines(by_head @ self._down.T, ctx) @ self._value_up
         return values.transpose(0, 1)
 
     def _own_lines(self, products: Tensor, ctx: ForwardContext) -> Tensor:
@@ -177,16 +186,16 @@ class Indexer:
         self._weights_proj = ColumnParallelLinear(b, hidden, ("weights_proj", heads))
         self._spec, self._rope_dim, self._cos_sin_cache = spec, mla.rope_dim, b.rope(mla.rope)
         self._cache = b.cache(PagedSpec((head_dim,), b.dtype_name))
-        b.uses(
-            RopeAndCacheLatentShape(
-                heads=heads,
-                nope_dim=head_dim - mla.rope_dim,
-                rope_dim=mla.rope_dim,
-                interleaved=spec.interleaved,
-                indexer=True,
-            ),
-            IndexerShape(heads=heads, head_dim=head_dim, top_k=spec.top_k),
+        self._rope_shape = RopeAndCacheLatentShape(
+            heads=heads,
+            nope_dim=head_dim - mla.rope_dim,
+            latent_dim=head_dim - mla.rope_dim,
+            rope_dim=mla.rope_dim,
+            interleaved=spec.interleaved,
+            indexer=True,
         )
+        self._shape = IndexerShape(heads=heads, head_dim=head_dim, top_k=spec.top_k)
+        b.uses(self._rope_shape, self._shape)
 
     def __call__(self, x: Tensor, q_latent: Tensor, ctx: ForwardContext) -> Tensor:
         """Scores are left unscaled, since a positive factor changes no choice."""
@@ -194,11 +203,11 @@ class Indexer:
         [cache] = own.tensors
         queries = self._wq_b(q_latent, ctx).view(len(x), spec.heads, spec.head_dim)
         keys, _ = self._k_norm(self._wk(x, ctx), None, ctx)
-        queries = ctx.kernels.rope_and_cache_latent(
+        queries = ctx.kernels[self._rope_shape].rope_and_cache_latent(
             self._parts(queries), self._parts(keys), ctx.batches[own.group], self._cos_sin_cache,
             cache, None, 0.0, spec.interleaved,
         )  # fmt: skip
-        select = ctx.plan(ctx.kernels.plan_indexer, own.group)
+        select = ctx.plan(ctx.kernels[self._shape].plan_indexer, own.group)
         return select(queries, self._weights_proj(x, ctx).float(), cache, spec.top_k)
 
     def _parts(self, x: Tensor) -> Parts:

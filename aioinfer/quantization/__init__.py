@@ -49,8 +49,9 @@ UNUSED_TENSORS = (
     *("*.weight_shape", "*.[qkv]_scale", "*.kv_scale", "*.[qkv]_zero_point", "*.prob_scale"),
     "*_scale_ub",
 )
-"""Stored beside quantized matrices, and of no use: activations are scaled as they come.
+"""Stored beside quantized matrices, and seldom of use: FP8 activations are scaled as they come.
 
+NVFP4 reads its inputs' scales if it was calibrated for them.
 Attention reads `k_scale` and `v_scale` where it has keys and values to scale.
 """
 

@@ -106,7 +106,9 @@ def _format_of(scheme: _Scheme, layout: str) -> Format:
         require("group_size", weights.group_size, _FP4_GROUPS[layout])
         require("symmetric", weights.symmetric, True)
         require("actorder", weights.actorder or "static", "static", "weight")
-        return PackedFp4(group=_FP4_GROUPS[layout])
+        is_nvfp4 = _FP4_GROUPS[layout] == NVFP4_GROUP
+        float4_inputs = is_nvfp4 and name.endswith("float4 activations")
+        return PackedFp4(group=_FP4_GROUPS[layout], float4_inputs=float4_inputs)
     group = group_of(weights.group_size)
     strategy = weights.strategy or ("group" if group else "channel")
     if weights.type == "int":
@@ -153,13 +155,17 @@ class PackQuantized(Int4Format, frozen=True, kw_only=True):
 
 
 class PackedFp4(Fp4Format, frozen=True, kw_only=True):
+    INPUT_SCALE: ClassVar[str] = "input_global_scale"
+
     def tensors(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
         if matrix.key("weight") in stored:
             return {}
-        return self.stored_as(matrix, "weight_packed", "weight_scale", "weight_global_scale")
+        tensors = self.stored_as(matrix, "weight_packed", "weight_scale", "weight_global_scale")
+        return tensors | self.input_scale_of(matrix, stored)
 
     def read(self, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         return tensors["weight_packed"], tensors["weight_scale"]
 
-    def global_scale(self, tensors: dict[str, Tensor]) -> Tensor:
-        return tensors["weight_global_scale"].float().reciprocal()  # this library divides by it
+    def global_scale(self, tensors: dict[str, Tensor], of_inputs: bool = False) -> Tensor:
+        divisor = tensors[self.INPUT_SCALE if of_inputs else "weight_global_scale"]
+        return divisor.float().reciprocal()

@@ -5,8 +5,8 @@ for the whole matrix. Libraries differ only in what they call those tensors.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Final, Literal
+from collections.abc import Container, Sequence
+from typing import ClassVar, Final, Literal
 
 import torch
 from torch import Tensor
@@ -33,6 +33,11 @@ _E8M0_256TH, _E4M3_ONE = 127 - 8, 0x38
 
 class Fp4Format(Format, frozen=True, kw_only=True):
     group: Literal[16, 32]
+    float4_inputs: bool = False
+    """Whether it is NVFP4 that was calibrated for 4-bit activations, and stores their scale."""
+
+    INPUT_SCALE: ClassVar[str]
+    """The suffix of that scale."""
 
     @property
     def is_nvfp4(self) -> bool:
@@ -40,14 +45,14 @@ class Fp4Format(Format, frozen=True, kw_only=True):
 
     @property
     def layout(self) -> Layout:
-        return Layout("nvfp4" if self.is_nvfp4 else "mxfp4", self.group)
+        return Layout("nvfp4" if self.is_nvfp4 else "mxfp4", self.group, self.float4_inputs)
 
     def read(self, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The bytes [outputs, inputs / 2], each with its first code low, and the groups' scales."""
         raise NotImplementedError
 
-    def global_scale(self, tensors: dict[str, Tensor]) -> Tensor:
-        """What multiplies all of an NVFP4 matrix."""
+    def global_scale(self, tensors: dict[str, Tensor], of_inputs: bool = False) -> Tensor:
+        """What multiplies all of an NVFP4 matrix, or all of its rounded inputs."""
         raise NotImplementedError
 
     def stored_as(
@@ -62,6 +67,12 @@ class Fp4Format(Format, frozen=True, kw_only=True):
             scales: one_of(("F8_E4M3",), grid),
             global_scale: one_of(SCALES, (), (1,)),
         }
+
+    def input_scale_of(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
+        """For `tensors`. A matrix that lacks it, like any expert, takes 16-bit inputs."""
+        if self.float4_inputs and not matrix.experts and matrix.key(self.INPUT_SCALE) in stored:
+            return {self.INPUT_SCALE: one_of(SCALES, (), (1,))}
+        return {}
 
     def load(self, pieces: Sequence[Piece], cut: Cut, upload: Upload) -> Float4:
         columns, runs = cut.columns, self.runs(cut)
@@ -78,14 +89,25 @@ class Fp4Format(Format, frozen=True, kw_only=True):
             codes.narrow(1, columns.start % 2, len(columns)),
             torch.cat(scales),
             upload(torch.cat(row_scales)) if row_scales else None,
+            self._input_scale(pieces),
         )
+
+    def _input_scale(self, pieces: Sequence[Piece]) -> float | None:
+        """None unless the pieces can be one 4-bit product, which has one scale for its weights."""
+        all_tensors = [piece.tensors for piece in pieces]
+        if not self.float4_inputs or any(self.INPUT_SCALE not in each for each in all_tensors):
+            return None
+        if len({float(self.global_scale(each)) for each in all_tensors}) > 1:
+            return None
+        scales = [float(self.global_scale(each, of_inputs=True)) for each in all_tensors]
+        return max(scales) if all(0 < scale < math.inf for scale in scales) else None
 
     def imitate(self, weight: Tensor, cut: Cut) -> Float4:
         codes = (weight * 400 + 8).clamp_(0, 15).to(torch.uint8)
         scale = _E4M3_ONE if self.is_nvfp4 else _E8M0_256TH
         scales = codes.new_full((len(codes), len(self.runs(cut))), scale)
         row_scales = weight.new_full((len(codes),), 1 / 256) if self.is_nvfp4 else None
-        return pack_float4(codes, scales, row_scales)
+        return pack_float4(codes, scales, row_scales, 1 / 256 if self.float4_inputs else None)
 
     def nbytes(self, rows: int, cut: Cut) -> int:
         columns = len(cut.columns)

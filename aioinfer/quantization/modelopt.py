@@ -5,7 +5,7 @@ Older checkpoints say so only in hf_quant_config.json, which has its own words f
 
 from collections import defaultdict
 from collections.abc import Container
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Struct
@@ -19,7 +19,7 @@ from aioinfer.quantization.fp4 import MXFP4_GROUP, NVFP4_GROUP, Fp4Format
 from aioinfer.quantization.fp8 import Fp8
 
 _FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
-# Of each three, the weights are alike. Activations are not rounded to 4 bits here.
+# Of each three, the weights are alike. Only NVFP4's activations are ever rounded here.
 _NVFP4 = ("NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8")
 _MXFP4 = ("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8")
 
@@ -67,19 +67,23 @@ def _format_of(algorithm: _Algorithm) -> Format:
         return Fp8(group=size or 128, block_rows=size or 128)
     if name in _FP8:
         return Fp8()
-    format = ModelOptFp4(group=NVFP4_GROUP if name in _NVFP4 else MXFP4_GROUP)
+    group: Literal[16, 32] = NVFP4_GROUP if name in _NVFP4 else MXFP4_GROUP
+    format = ModelOptFp4(group=group, float4_inputs=name == "NVFP4")
     require(f"the group_size of {name}", size or format.group, format.group)
     return format
 
 
 class ModelOptFp4(Fp4Format, frozen=True, kw_only=True):
+    INPUT_SCALE: ClassVar[str] = "input_scale"
+
     def tensors(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
         if matrix.key("weight") in stored and matrix.key("weight_scale") not in stored:
             return {}
-        return self.stored_as(matrix, "weight", "weight_scale", "weight_scale_2")
+        tensors = self.stored_as(matrix, "weight", "weight_scale", "weight_scale_2")
+        return tensors | self.input_scale_of(matrix, stored)
 
     def read(self, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         return tensors["weight"], tensors["weight_scale"]
 
-    def global_scale(self, tensors: dict[str, Tensor]) -> Tensor:
-        return tensors["weight_scale_2"].float()
+    def global_scale(self, tensors: dict[str, Tensor], of_inputs: bool = False) -> Tensor:
+        return tensors[self.INPUT_SCALE if of_inputs else "weight_scale_2"].float()

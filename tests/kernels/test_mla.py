@@ -120,7 +120,7 @@ def test_ties_across_the_pickers_blocks():
 
 
 def test_a_step_with_more_scores_than_the_indexer_holds(kernels, monkeypatch):
-    monkeypatch.setattr(indexer, "_MOST_SCORES", 200)
+    monkeypatch.setattr(indexer, "MAX_SCORES", 200)
     monkeypatch.setattr(reference.mla, "_MOST_SCORES", 200)
     check_indexer(kernels, [(5, 30), (2, 40)], 3, 8, False)
 
@@ -128,9 +128,18 @@ def test_a_step_with_more_scores_than_the_indexer_holds(kernels, monkeypatch):
 @pytest.mark.parametrize("cache_dtype", [None, torch.float8_e4m3fn], ids=str)
 def test_the_start_up_check_passes(device, cache_dtype):
     shapes = {
-        LatentAttentionShape(heads=2, latent_dim=32, rope_dim=16, top_k=None if cache_dtype else 8),
-        RopeAndCacheLatentShape(heads=2, nope_dim=32, rope_dim=16, interleaved=True),
-        RopeAndCacheLatentShape(heads=2, nope_dim=16, rope_dim=16, interleaved=False, indexer=True),
+        LatentAttentionShape(
+            heads=2,
+            latent_dim=32,
+            nope_dim=16,
+            rope_dim=16,
+            value_dim=16,
+            top_k=None if cache_dtype else 8,
+        ),
+        RopeAndCacheLatentShape(heads=2, nope_dim=16, latent_dim=32, rope_dim=16, interleaved=True),
+        RopeAndCacheLatentShape(
+            heads=2, nope_dim=16, latent_dim=16, rope_dim=16, interleaved=False, indexer=True
+        ),
         IndexerShape(heads=4, head_dim=32, top_k=8),
     }
     assert faults(shapes, device, HALF, cache_dtype) == {}
@@ -150,8 +159,10 @@ def test_the_start_up_check_passes(device, cache_dtype):
 )
 def test_latent_attention_compiles(capability, heads, cache_dtype):
     for shape in (
-        LatentAttentionShape(heads=heads, latent_dim=512, rope_dim=64),
-        RopeAndCacheLatentShape(heads=heads, nope_dim=512, rope_dim=64, interleaved=True),
+        LatentAttentionShape(heads=heads, latent_dim=512, nope_dim=128, rope_dim=64, value_dim=128),
+        RopeAndCacheLatentShape(
+            heads=heads, nope_dim=128, latent_dim=512, rope_dim=64, interleaved=True
+        ),
     ):
         for launch in launches_of(shape, capability, cache_dtype=cache_dtype):
             binary = assert_fits(launch)
@@ -164,9 +175,11 @@ def test_the_indexer_compiles(capability, heads):
     shapes = (
         IndexerShape(heads=heads, head_dim=128, top_k=2048),
         RopeAndCacheLatentShape(
-            heads=heads, nope_dim=64, rope_dim=64, interleaved=False, indexer=True
+            heads=heads, nope_dim=64, latent_dim=64, rope_dim=64, interleaved=False, indexer=True
         ),
-        LatentAttentionShape(heads=16, latent_dim=512, rope_dim=64, top_k=2048),
+        LatentAttentionShape(
+            heads=16, latent_dim=512, nope_dim=128, rope_dim=64, value_dim=128, top_k=2048
+        ),
     )
     ptx = {x.name: assert_fits(x).ptx for shape in shapes for x in launches_of(shape, capability)}
     assert "cp.async.cg" in ptx["_score_keys"] and "ld.global.v4" in ptx["_pick_top_keys"]

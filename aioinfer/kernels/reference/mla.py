@@ -49,13 +49,21 @@ def plan_latent_attention(batch: Batch) -> AttendLatent:
         scale: float,
         latent_dim: int,
         selected: Tensor | None = None,
+        kv_b_proj: Tensor | None = None,
     ) -> Tensor:
         # While no token has more keys than it may choose, each chooses all.
         if selected is None or int(batch.seq_lens.max()) <= selected.shape[1]:
             attention = dense
         else:
             attention = PagedAttention(_one_sequence_a_token(batch, selected))
-        return attention.run(queries, cache, AttentionSpec(scale=scale), None, latent_dim)
+        spec = AttentionSpec(scale=scale)
+        if kv_b_proj is None:
+            return attention.run(queries, cache, spec, None, latent_dim)
+        nope_dim = queries.shape[2] - (cache.shape[1] - latent_dim)
+        absorbed = queries[..., :nope_dim].transpose(0, 1) @ kv_b_proj[:, :nope_dim]
+        queries = torch.cat([absorbed.transpose(0, 1), queries[..., nope_dim:]], -1)
+        latents = attention.run(queries, cache, spec, None, latent_dim)
+        return (latents.transpose(0, 1) @ kv_b_proj[:, nope_dim:].mT).transpose(0, 1)
 
     return attend
 

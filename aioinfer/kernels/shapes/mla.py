@@ -8,7 +8,7 @@ from torch import Tensor
 from aioinfer.batch import Batch
 from aioinfer.kernels import Kernels
 from aioinfer.kernels.cases import Cases
-from aioinfer.kernels.mla import Parts
+from aioinfer.kernels.mla import HeadSizes, Parts
 from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.shapes.attention import DEEP, RAGGED, SHORT_TURN
 
@@ -26,16 +26,25 @@ def latent_batch(
 class LatentAttentionShape(KernelShape, frozen=True, kw_only=True):
     heads: int
     latent_dim: int
+    nope_dim: int
     rope_dim: int
+    value_dim: int
     top_k: int | None = None
 
     kernel = "plan_latent_attention"
+
+    @property
+    def sizes(self) -> HeadSizes:
+        return HeadSizes(self.heads, self.latent_dim, self.nope_dim, self.rope_dim, self.value_dim)
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
         if self.top_k is not None:
             yield self._attend(kernels, cases, [(1, 5), (9, self.top_k + 7)])
         else:
             yield self._attend(kernels, cases, RAGGED)
+            # Two prompts that a GPU expands. The second one's keys are spread over two turns.
+            long = self.sizes.min_expanded_tokens
+            yield self._attend(kernels, cases, [(long + 5, long + 140), (2, 9), (long, long + 20)])
         if cases.pipelined:
             yield self._attend(kernels, cases, DEEP, _DEEP_COPIES)
             yield self._attend(kernels, cases, SHORT_TURN)
@@ -45,17 +54,22 @@ class LatentAttentionShape(KernelShape, frozen=True, kw_only=True):
     ) -> Tensor:
         size = self.latent_dim + self.rope_dim
         batch, cache = latent_batch(cases, sequences, size, copies)
-        queries, selected = cases.normal(len(batch.tokens), self.heads, size), None
+        query_dim, outputs = self.nope_dim + self.rope_dim, self.nope_dim + self.value_dim
+        queries = cases.normal(len(batch.tokens), self.heads, query_dim)
+        kv_b_proj = cases.normal(self.heads, outputs, self.latent_dim, scale=self.latent_dim**-0.5)
+        selected = None
         if self.top_k is not None:  # the latest keys
             skipped = (batch.positions[:, None] + 1 - self.top_k).clamp(min=0)
             selected = skipped + cases.ints(range(self.top_k))
         attend = kernels.plan_latent_attention(batch)
-        return attend(queries, cache, size**-0.5, self.latent_dim, selected)[:-2]
+        return attend(queries, cache, query_dim**-0.5, self.latent_dim, selected, kv_b_proj)[:-2]
 
 
 class RopeAndCacheLatentShape(KernelShape, frozen=True, kw_only=True):
     heads: int
     nope_dim: int
+    latent_dim: int
+    """The sizes of a query and of a key, without their rotary parts."""
     rope_dim: int
     interleaved: bool
     indexer: bool = False
@@ -64,15 +78,15 @@ class RopeAndCacheLatentShape(KernelShape, frozen=True, kw_only=True):
     kernel = "rope_and_cache_latent"
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
-        sizes = [self.nope_dim, self.rope_dim]
+        query_sizes, sizes = [self.nope_dim, self.rope_dim], [self.latent_dim, self.rope_dim]
         batch, cache = latent_batch(cases, [(1, 300), (5, 7)], sum(sizes))
-        queries = cases.normal(len(batch.tokens), self.heads, sum(sizes))
+        queries = cases.normal(len(batch.tokens), self.heads, sum(query_sizes))
         keys = cases.normal(len(batch.tokens), sum(sizes))
         cache = cache.to(keys.dtype) if self.indexer else cache
-        norm = None if self.indexer else cases.normal(self.nope_dim)
+        norm = None if self.indexer else cases.normal(self.latent_dim)
         angles = cases.normal(300, self.rope_dim // 2, dtype=torch.float32)
         yield kernels.rope_and_cache_latent(
-            Parts(*queries.split(sizes, -1)), Parts(*keys.split(sizes, -1)), batch,
+            Parts(*queries.split(query_sizes, -1)), Parts(*keys.split(sizes, -1)), batch,
             torch.stack([angles.cos(), angles.sin()], 1), cache, norm, 1e-6, self.interleaved,
         )[:-2]  # fmt: skip
         yield cache

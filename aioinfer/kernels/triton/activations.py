@@ -6,7 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from aioinfer.kernels.triton.launch import blocks_of, launch
+from aioinfer.kernels.triton.pointwise import load_activated
+from aioinfer.mlp_specs import Activation
 
+FLOAT8_GROUP = 128
 _TILE = 2048
 _LARGEST = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
 
@@ -19,17 +22,23 @@ def round_to_float8(x: Tensor) -> tuple[Tensor, Tensor]:
     return values, scales
 
 
-def round_groups_to_float8(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    """With scales [tokens, groups] as cuBLAS wants them: by columns, each a multiple of 16 bytes.
+def round_groups_to_float8(
+    x: Tensor, activation: Activation | None = None
+) -> tuple[Tensor, Tensor]:
+    """Round x, or what `activation` makes of it, with a scale for each `FLOAT8_GROUP` of a token.
 
-    So both results have up to three more rows than x, which hold anything.
+    Scales are [tokens, groups] as cuBLAS wants them: by columns, each a multiple of 16 bytes. So
+    both results have up to three more rows than x, which hold anything.
     """
-    (tokens, inputs), rows = x.shape, 4 * blocks_of(len(x), 4)
+    inputs = x.shape[1] // (2 if activation and activation.gated else 1)
+    rows, groups = 4 * blocks_of(len(x), 4), blocks_of(inputs, FLOAT8_GROUP)
     values = x.new_empty((rows, inputs), dtype=torch.float8_e4m3fn)
-    scales = x.new_empty((inputs // group, rows), dtype=torch.float32)
+    scales = x.new_empty((groups, rows), dtype=torch.float32)
     launch(
-        _round_groups_to_float8, (tokens, blocks_of(inputs, _TILE)), x, values, scales,
-        rows, inputs, GROUP=group, GROUPS=_TILE // group,
+        _round_groups_to_float8, (blocks_of(len(x) * groups * FLOAT8_GROUP, _TILE),),
+        x, values, scales, len(x), rows, inputs,
+        activation and float(activation.alpha), activation and float(activation.limit),
+        KIND=activation and activation.kind, GROUP=FLOAT8_GROUP, GROUPS=_TILE // FLOAT8_GROUP,
     )  # fmt: skip
     return values, scales.T
 
@@ -61,16 +70,22 @@ def _round_to_float8(x, values, scales, inputs, TILE: tl.constexpr):
         tl.store(values + token * inputs + at, (some / scale).to(tl.float8e4nv), at < inputs)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["tokens", "rows"])
 def _round_groups_to_float8(
-    x, values, scales, rows, inputs, GROUP: tl.constexpr, GROUPS: tl.constexpr
-):
-    token, group = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
-    at = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    some = tl.load(x + token * inputs + at, at < inputs, other=0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(some), 1), 1e-20) / _LARGEST
-    tl.store(scales + group * rows + token, scale, group * GROUP < inputs)
-    tl.store(values + token * inputs + at, (some / scale[:, None]).to(tl.float8e4nv), at < inputs)
+    x, values, scales, tokens, rows, inputs, alpha, limit,
+    KIND: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr,
+):  # fmt: skip
+    index = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    token, group = (index // tl.cdiv(inputs, GROUP)).to(tl.int64), index % tl.cdiv(inputs, GROUP)
+    column = group * GROUP + tl.arange(0, GROUP)[None, :]
+    at, live = token * inputs + column, (token < tokens) & (column < inputs)
+    if KIND is None:
+        some = tl.load(x + at, live, other=0.0).to(tl.float32)
+    else:
+        some = load_activated(x, token, at, live, alpha, limit, KIND, inputs)
+    scale = tl.maximum(tl.max(tl.abs(some), 1, keep_dims=True), 1e-20) / _LARGEST
+    tl.store(scales + group * rows + token, scale, token < tokens)
+    tl.store(values + at, (some / scale).to(tl.float8e4nv), live)
 
 
 @triton.jit(do_not_specialize=["repeats"])

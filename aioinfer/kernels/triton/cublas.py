@@ -7,18 +7,23 @@ below are those of `_scaled_mm` in torch's aten/src/ATen/native/cuda/ScaledBlas.
 from math import gcd
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from aioinfer.kernels.quantized import SCRATCH_BYTES, Float4, Float8, Int4, Quantized
-from aioinfer.kernels.triton.activations import round_groups_to_float8, round_to_float8
+from aioinfer.kernels.triton import nvfp4
+from aioinfer.kernels.triton.activations import (
+    FLOAT8_GROUP,
+    round_groups_to_float8,
+    round_to_float8,
+)
 from aioinfer.kernels.triton.decoding import operands_of
 from aioinfer.kernels.triton.launch import blocks_of, launch
 from aioinfer.kernels.triton.product import dequantize_tiles
-from aioinfer.kernels.triton.tiling import Gpu
+from aioinfer.kernels.triton.tiling import Gpu, gpu_of
 
 _FLOAT8_ROWS = 256  # about where an H100 takes as long to multiply weights as to read them
 _DEQUANTIZED_ROWS = 512  # enough to pay for writing the dense weight
-_BLOCK = 128
 _OUTPUTS, _DEPTH = 32, 256  # of a tile that is dequantized
 _ALIGNED = 256  # outputs: a part of a weight is whole tiles of cuBLAS's
 _CUDA = torch.version.cuda
@@ -35,12 +40,14 @@ def suits(x: Tensor, weight: Quantized, gpu: Gpu) -> bool:
         return False
     if groups == 1:  # asked for float16, torch 2.11's CUTLASS kernel still writes bfloat16
         return gpu.capability >= 89 and x.dtype == torch.bfloat16
-    return gpu.capability == 90 and inputs == groups * _BLOCK and _HAS_BLOCK_SCALES
+    return gpu.capability == 90 and inputs == groups * FLOAT8_GROUP and _HAS_BLOCK_SCALES
 
 
 def multiply(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
     """`x` is contiguous, and in the order of the weight's columns."""
-    if not isinstance(weight, Float8):
+    if isinstance(weight, Float4) and _has_4bit_product(weight, gpu_of(x.device)):
+        y = _multiply_nvfp4(x, weight)
+    elif not isinstance(weight, Float8):
         y = _multiply_dequantized(x, weight)
     elif weight.scales.shape[1] == 1:
         values, scales = round_to_float8(x)
@@ -49,10 +56,29 @@ def multiply(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
             out_dtype=x.dtype, use_fast_accum=True,
         )  # fmt: skip
     else:  # as 1 x 128 blocks, since a rank's part need not start where a 128 x 128 one does
-        values, scales = round_groups_to_float8(x, _BLOCK)
+        values, scales = round_groups_to_float8(x)
         by_group = weight.scales.T.contiguous()
         y = torch._scaled_mm(values, weight.values.T, scales, by_group, out_dtype=x.dtype)[: len(x)]
     return y if bias is None else y.add_(bias)
+
+
+def _has_4bit_product(weight: Float4, gpu: Gpu) -> bool:
+    """Rounding inputs to 4 bits is coarse, so it is only for a checkpoint that expects it."""
+    is_calibrated = weight.input_scale is not None and weight.group == nvfp4.GROUP
+    is_aligned = len(weight) % 16 == 0 and weight.columns % nvfp4.TILE_INPUTS == 0
+    return gpu.capability >= 100 and is_calibrated and is_aligned and weight.nbytes <= SCRATCH_BYTES
+
+
+def _multiply_nvfp4(x: Tensor, weight: Float4) -> Tensor:
+    """Unlike `torch._scaled_mm`, its successor gives cuBLAS the two global scales as alpha."""
+    assert weight.input_scale is not None
+    inputs, weights = nvfp4.round_to_nvfp4(x, weight.input_scale), nvfp4.repack(weight)
+    recipe = [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise]
+    swizzle = [F.SwizzleType.SWIZZLE_32_4_4, F.SwizzleType.NO_SWIZZLE]
+    return F.scaled_mm(
+        inputs.codes, weights.codes.T, inputs.scales, recipe, weights.scales, recipe,
+        swizzle, swizzle, output_dtype=x.dtype,
+    )  # fmt: skip
 
 
 def _multiply_dequantized(x: Tensor, weight: Int4 | Float4) -> Tensor:

@@ -7,7 +7,6 @@ from torch import Tensor
 from aioinfer.kernels.quantized import ExpertWeights
 from aioinfer.kernels.triton.launch import blocks_of, launch
 from aioinfer.kernels.triton.matrices import multiply_routed
-from aioinfer.kernels.triton.pointwise import activate
 from aioinfer.kernels.triton.routing import sort_pairs
 from aioinfer.mlp_specs import Activation
 
@@ -23,10 +22,8 @@ def fused_moe(
     activation: Activation,
 ) -> Tensor:
     pairs = sort_pairs(ids.contiguous(), slots, len(experts.down))
-    inner = multiply_routed(x, experts.gate_up, experts.gate_up_bias, pairs, may_round=True)
-    inner = activate(inner, activation)
-    # Gated values have the worst outliers, and the second product is a third of the work.
-    outputs = multiply_routed(inner, experts.down, experts.down_bias, pairs, may_round=False)
+    inner = multiply_routed(x, experts.gate_up, experts.gate_up_bias, pairs)
+    outputs = multiply_routed(inner, experts.down, experts.down_bias, pairs, activation)
     mixed, (tokens, hidden) = x.new_empty(x.shape), x.shape
     launch(
         _moe_sum, (tokens, blocks_of(hidden, _TILE)), outputs, weights.contiguous(), mixed, hidden,

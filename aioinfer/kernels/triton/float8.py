@@ -22,16 +22,25 @@ def as_stored(cache: Tensor) -> tuple[Tensor, int | None]:
 
 @triton.jit
 def narrow(x, MANTISSA: tl.constexpr):
-    """From float32 to the byte of the nearest finite value. A tie goes to the even one."""
+    """From float32 to the byte of the nearest finite value. A tie goes to the even one.
+
+    NaN stays NaN, whose byte is the same in both formats.
+    """
     largest: tl.constexpr = 448.0 if MANTISSA == 3 else 57344.0
-    least_exponent: tl.constexpr = 127 - (6 if MANTISSA == 3 else 14)
-    size = tl.minimum(tl.abs(x), largest)
-    exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, least_exponent)
+    sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+    byte = sign | nearest_code(x, MANTISSA, -6 if MANTISSA == 3 else -14, largest)
+    return tl.where(x == x, byte, 0x7F).to(tl.uint8)
+
+
+@triton.jit
+def nearest_code(x, MANTISSA: tl.constexpr, MIN_EXPONENT: tl.constexpr, LARGEST: tl.constexpr):
+    """From float32 to the exponent and mantissa bits of a small float, without the sign."""
+    size = tl.minimum(tl.abs(x), LARGEST)
+    exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 127 + MIN_EXPONENT)
     # A power of two whose last place is worth one step, so that adding it does the rounding.
     ruler = (exponent + (23 - MANTISSA)) << 23
     steps = (size + ruler.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - ruler
-    sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
-    return (sign | (((exponent - least_exponent) << MANTISSA) + steps)).to(tl.uint8)
+    return ((exponent - (127 + MIN_EXPONENT)) << MANTISSA) + steps
 
 
 @triton.jit
@@ -45,3 +54,9 @@ def widen(byte, MANTISSA: tl.constexpr, CONVERTS: tl.constexpr):
         bits = (byte.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
         wide = bits.to(tl.float16, bitcast=True) * 256.0
     return wide
+
+
+@triton.jit
+def restore_nan(wide):
+    """Shifts widen e4m3's NaN to 480. Times 140 that overflows float16, and 448 does not."""
+    return wide + wide * tl.full([], 140.0, tl.float16) * tl.zeros([], tl.float16)

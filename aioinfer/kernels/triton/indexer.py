@@ -1,8 +1,12 @@
 """The indexer of DeepSeek's sparse attention: one launch scores a token's keys, and one picks.
 
+Scoring is cut into jobs as attention is, so that a tile of keys is read once for several tokens.
+
 A graph cannot know how long the contexts will be, so each token's scores have room for the longest.
 A step with more tokens than that leaves memory for takes several turns.
 """
+
+from dataclasses import replace
 
 import torch
 import triton
@@ -13,33 +17,57 @@ from aioinfer.batch import Batch
 from aioinfer.kernels.mla import Select
 from aioinfer.kernels.triton.attention import load_entries, slots_of
 from aioinfer.kernels.triton.launch import blocks_of, launch
-from aioinfer.kernels.triton.mla import row_of
-from aioinfer.kernels.triton.tiling import gpu_of, padded
+from aioinfer.kernels.triton.tile_map import Cut, TileMap, map_tiles, read_job
+from aioinfer.kernels.triton.tiling import Gpu, gpu_of, padded
 
-_MOST_SCORES = 1 << 27  # 512 MiB
-_PROGRAMS = 4  # for each processor, among which the keys of a small step's tokens are dealt
+MAX_SCORES = 1 << 27  # 512 MiB
+_SHARES = 8  # for each processor, which holds about two programs at a time
+
+
+def long_job_tokens(gpu: Gpu, heads: int, dtype: torch.dtype) -> int:
+    """A tile has a column for each head of each token, and as many as registers have room for."""
+    if dtype == torch.float32:  # exact, so without tensor cores
+        return 1
+    return max(1, (256 if gpu.capability == 90 else 128) // padded(heads))
 
 
 def plan_indexer(batch: Batch) -> Select:
-    table, tokens = batch.block_table, len(batch.tokens)
+    table, tokens, gpu = batch.block_table, len(batch.tokens), gpu_of(batch.tokens.device)
     room = blocks_of(table.shape[1] * batch.block_size, 16) * 16
-    turn = min(tokens, max(1, _MOST_SCORES // room))
+    turn = min(tokens, max(1, MAX_SCORES // room))
+    maps: dict[tuple[int, Cut], TileMap] = {}
 
     def select(queries: Tensor, weights: Tensor, cache: Tensor, top_k: int) -> Tensor:
         queries, weights = queries.contiguous(), weights.contiguous()
         _, heads, head_dim = queries.shape
+        shares = _SHARES * gpu.processors
+        cut = Cut(
+            behind=2**30,
+            ahead=0,
+            short_tokens=1,
+            long_tokens=long_job_tokens(gpu, heads, queries.dtype),
+            short_shares=shares,
+            long_shares=shares,
+        )
         scores, selected = table.new_empty((turn, room)), table.new_empty((tokens, top_k))
         for first in range(0, tokens, turn):
             count = min(turn, tokens - first)
-            launch(
-                _score_keys, (count, blocks_of(_PROGRAMS * gpu_of(table.device).processors, count)),
-                queries, weights, cache, scores, batch.positions, batch.slot_mapping,
-                batch.rows, batch.query_start_loc, table,
-                first, room, len(batch.rows), table.stride(0), batch.block_size.bit_length() - 1,
-                TOP_K=top_k, HEADS=heads, COLUMNS=padded(heads),
-                HEAD_DIM=head_dim, DIMS=padded(head_dim),
-                KEYS=32 if queries.dtype == torch.float32 else 64, num_warps=4, num_stages=5,
-            )  # fmt: skip
+            if (first, cut) not in maps:
+                maps[first, cut] = map_tiles(_some_tokens(batch, first, count), cut)
+            plan = maps[first, cut]
+            # With 3 stages, two long jobs fit a processor: each multiplies while the other sums.
+            for jobs, job_tokens, stages in (plan.short, 1, 5), (plan.long, cut.long_tokens, 3):
+                if len(jobs) == 1:
+                    continue
+                launch(
+                    _score_keys, (min(len(jobs) - 1, shares),),
+                    jobs, queries, weights, cache, scores, table,
+                    first, room, table.stride(0), batch.block_size.bit_length() - 1,
+                    TOP_K=top_k, HEADS=heads, COLUMNS=padded(heads),
+                    HEAD_DIM=head_dim, DIMS=padded(head_dim), TOKENS=job_tokens,
+                    KEYS=32 if queries.dtype == torch.float32 else 64,
+                    num_warps=4, num_stages=stages,
+                )  # fmt: skip
             launch(
                 _pick_top_keys, (count,), scores, selected, batch.positions, batch.slot_mapping,
                 first, room, TOP_K=top_k, BLOCK=4096, num_warps=16,
@@ -49,30 +77,52 @@ def plan_indexer(batch: Batch) -> Select:
     return select
 
 
-@triton.jit(do_not_specialize=["first", "sequences", "table_stride", "block_bits"])
+def _some_tokens(batch: Batch, first: int, count: int) -> Batch:
+    """For `map_tiles`: the sequences as they would be if the step had only these tokens."""
+    if count == len(batch.tokens):
+        return batch
+    starts = batch.query_start_loc - first
+    kept = starts.clamp(0, count)
+    return replace(
+        batch,
+        tokens=batch.tokens[first : first + count],
+        query_start_loc=kept,
+        seq_lens=batch.seq_lens - (starts - kept)[1:],
+    )
+
+
+@triton.jit(do_not_specialize=["first", "table_stride", "block_bits"])
 def _score_keys(
-    queries, weights, cache, scores, positions, slots, rows, starts, table,
-    first, room, sequences, table_stride, block_bits,
+    jobs, queries, weights, cache, scores, table, first, room, table_stride, block_bits,
     TOP_K: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr,
-    HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, KEYS: tl.constexpr,
+    HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, TOKENS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Scores are stored as integers in the floats' order."""
-    token = first + tl.program_id(0)
-    length = tl.load(positions + token) + 1
-    if (length > TOP_K) & (tl.load(slots + token) >= 0):
-        blocks = table + row_of(token, rows, starts, sequences) * table_stride
-        head, dim = tl.arange(0, COLUMNS)[None, :], tl.arange(0, DIMS)[:, None]
-        line = token.to(tl.int64) * HEADS + head
-        q = tl.load(queries + line * HEAD_DIM + dim, (head < HEADS) & (dim < HEAD_DIM), other=0.0)
-        weight = tl.load(weights + line, head < HEADS, other=0.0)
-        scores += tl.program_id(0).to(tl.int64) * room
-        for start in range(tl.program_id(1) * KEYS, length, tl.num_programs(1) * KEYS):
-            key = start + tl.arange(0, KEYS)
-            entry = cache + slots_of(blocks, tl.minimum(key, length - 1), block_bits) * HEAD_DIM
-            k = load_entries(entry, q.dtype, HEAD_DIM, DIMS, None, False)
-            score = tl.sum(tl.maximum(tl.dot(k, q, input_precision="ieee"), 0.0) * weight, 1)
-            bits = score.to(tl.int32, bitcast=True)
-            tl.store(scores + key, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), key < length)
+    """Scores are stored as integers in the floats' order. A job's tokens count from `first`."""
+    TYPE: tl.constexpr = queries.dtype.element_ty
+    first_job, programs = tl.program_id(0), tl.num_programs(0)
+    for job in tl.range(first_job, tl.load(jobs), programs, num_stages=1, disable_licm=True):
+        row, token, count, position, first_key, end_key, _ = read_job(jobs, job)
+        if position + count > TOP_K:  # or else each token takes all its keys
+            blocks = table + row.to(tl.int64) * table_stride
+            column = tl.arange(0, TOKENS * COLUMNS)
+            # The last token and head stand in for those past them.
+            line = (first + token + tl.minimum(column // COLUMNS, count - 1)).to(tl.int64) * HEADS
+            line += tl.minimum(column % COLUMNS, HEADS - 1)
+            q = load_entries(queries + line * HEAD_DIM, TYPE, HEAD_DIM, DIMS, None, False)
+            weight = tl.load(weights + line, column % COLUMNS < HEADS, other=0.0)
+            offset = tl.arange(0, TOKENS)[None, :]
+            own_scores = scores + (token + offset).to(tl.int64) * room
+            for start in range(first_key, end_key, KEYS):
+                key = start + tl.arange(0, KEYS)
+                slots = slots_of(blocks, tl.minimum(key, end_key - 1), block_bits)
+                k = load_entries(cache + slots * HEAD_DIM, TYPE, HEAD_DIM, DIMS, None, False)
+                products = tl.dot(k, tl.trans(q), input_precision="ieee")
+                weighted = tl.maximum(products, 0.0) * weight[None, :]
+                score = tl.sum(tl.reshape(weighted, [KEYS, TOKENS, COLUMNS]), 2)
+                bits = score.to(tl.int32, bitcast=True)
+                ordered = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+                live = (key[:, None] < end_key) & (offset < count)
+                tl.store(own_scores + key[:, None], ordered, live)
 
 
 @triton.jit(do_not_specialize=["first"])

@@ -14,12 +14,19 @@ from torch import Tensor
 
 from aioinfer.kernels.quantized import Float8, Int4, Weight
 from aioinfer.kernels.triton import cublas
-from aioinfer.kernels.triton.activations import reorder, round_to_float8
+from aioinfer.kernels.triton.activations import (
+    FLOAT8_GROUP,
+    reorder,
+    round_groups_to_float8,
+    round_to_float8,
+)
 from aioinfer.kernels.triton.decoding import Operands, operands_of
 from aioinfer.kernels.triton.launch import blocks_of, launch
+from aioinfer.kernels.triton.pointwise import activate
 from aioinfer.kernels.triton.product import multiply_tiles
 from aioinfer.kernels.triton.routing import Pairs
 from aioinfer.kernels.triton.tiling import Gpu, gpu_of
+from aioinfer.mlp_specs import Activation
 
 _FEW_ROWS = 64  # up to here, reading the weights takes longer than multiplying them
 _MOST_SPLITS = 16
@@ -35,6 +42,16 @@ class Tile(NamedTuple):
     stages: int
 
 
+class _Inputs(NamedTuple):
+    """A product's inputs. If they are rounded to 8 bits, they have one of the kinds of scale."""
+
+    values: Tensor
+    dtype: torch.dtype
+    """The activations' own type, which the result has."""
+    row_scales: Tensor | None = None
+    group_scales: Tensor | None = None
+
+
 def multiply(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """A quantized weight's large steps go to cuBLAS."""
     if not isinstance(weight, Tensor) and cublas.suits(x, weight, gpu_of(x.device)):
@@ -43,16 +60,45 @@ def multiply(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
 
 
 def multiply_without_cublas(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    return _multiply(_in_order(x, weight, None), weight, bias, None, len(x), may_round=True)
+    return _multiply(_prepared(x, weight, None, len(x)), weight, bias, None, len(x))
 
 
 def multiply_routed(
-    x: Tensor, stack: Weight, bias: Tensor | None, pairs: Pairs, may_round: bool
+    x: Tensor,
+    stack: Weight,
+    bias: Tensor | None,
+    pairs: Pairs,
+    activation: Activation | None = None,
 ) -> Tensor:
-    """From a row for each token, or for each pair, to a row for each pair."""
+    """From a row for each token, or for each pair, to a row for each pair.
+
+    With an `activation`, it multiplies what that makes of x.
+    """
     # Experts are not equally popular, so tiles are chosen for one that has twice its share.
     busy = min(len(pairs.ids), 2 * pairs.ids.numel() // len(pairs.counts))
-    return _multiply(_in_order(x, stack, pairs.ids), stack, bias, pairs, busy, may_round)
+    if activation is None:
+        inputs = _prepared(x, stack, pairs.ids, busy)
+    elif _is_worth_rounding(x, stack, busy) and operands_of(stack).group % FLOAT8_GROUP == 0:
+        # Gated values have the worst outliers, so each group of them gets a scale of its own.
+        values, scales = round_groups_to_float8(x, activation)
+        inputs = _Inputs(values[: len(x)], x.dtype, group_scales=scales)
+    else:
+        inputs = _Inputs(_in_order(activate(x, activation), stack, pairs.ids), x.dtype)
+    return _multiply(inputs, stack, bias, pairs, busy)
+
+
+def _is_worth_rounding(x: Tensor, weight: Weight, rows_each: int) -> bool:
+    """Whether the product is done in 8 bits."""
+    has_float8 = isinstance(weight, Float8) and gpu_of(x.device).capability >= 89
+    return has_float8 and rows_each > _FEW_ROWS and x.dtype != torch.float32
+
+
+def _prepared(x: Tensor, weight: Weight, ids: Tensor | None, rows_each: int) -> _Inputs:
+    x = _in_order(x, weight, ids)
+    if not _is_worth_rounding(x, weight, rows_each):
+        return _Inputs(x, x.dtype)
+    values, scales = round_to_float8(x)
+    return _Inputs(values, x.dtype, row_scales=scales)
 
 
 def _in_order(x: Tensor, weight: Weight, ids: Tensor | None) -> Tensor:
@@ -61,13 +107,13 @@ def _in_order(x: Tensor, weight: Weight, ids: Tensor | None) -> Tensor:
     return x.contiguous()
 
 
-def _tile_for(gpu: Gpu, rows: int, weight: Operands, x: Tensor, routed: bool) -> Tile:
+def _tile_for(gpu: Gpu, rows: int, weight: Operands, x: _Inputs, routed: bool) -> Tile:
     if x.dtype == torch.float32:  # exact, so without tensor cores, and short of registers
         return Tile(16 if rows <= 16 else 64, 64, 32, 8, 2)
     if rows <= 16:
         return Tile(16, 64, 256 if weight.kind != "float" and gpu.has_async_mma else 128, 4, 4)
-    has_two_sums = weight.kind == "float" and weight.group > 0
-    depth = 128 if has_two_sums or x.itemsize == 1 else 64
+    has_two_sums = (weight.kind == "float" and weight.group > 0) or x.group_scales is not None
+    depth = 128 if has_two_sums or x.values.itemsize == 1 else 64
     if rows <= _FEW_ROWS:
         return Tile(64, 64, depth, 4, 4 if gpu.roomy else 3)
     would_spill = depth == 128 and (not gpu.has_async_mma or (has_two_sums and routed))
@@ -75,22 +121,15 @@ def _tile_for(gpu: Gpu, rows: int, weight: Operands, x: Tensor, routed: bool) ->
 
 
 def _multiply(
-    x: Tensor,
-    weight: Weight,
-    bias: Tensor | None,
-    pairs: Pairs | None,
-    rows_each: int,
-    may_round: bool,
+    prepared: _Inputs, weight: Weight, bias: Tensor | None, pairs: Pairs | None, rows_each: int
 ) -> Tensor:
-    gpu, dtype, x_scales = gpu_of(x.device), x.dtype, None
+    x, dtype, x_row_scales, x_scales = prepared
+    gpu = gpu_of(x.device)
     values, scales, zeros, row_scales, group, kind = operands = operands_of(weight)
-    if isinstance(weight, Float8):
-        if gpu.capability < 89:
-            values = values.view(torch.int8)
-        elif may_round and rows_each > _FEW_ROWS and dtype != torch.float32:
-            x, x_scales = round_to_float8(x)
+    if isinstance(weight, Float8) and gpu.capability < 89:
+        values = values.view(torch.int8)
 
-    tile = _tile_for(gpu, rows_each, operands, x, pairs is not None)
+    tile = _tile_for(gpu, rows_each, operands, prepared, pairs is not None)
     outputs, inputs = values.shape[-2], x.shape[1]
     rows = pairs.ids.numel() if pairs else len(x)
     jobs = pairs.most_jobs(tile.rows) if pairs else blocks_of(rows, tile.rows)
@@ -105,9 +144,10 @@ def _multiply(
     parts = x.new_empty((splits, rows, outputs) if splits > 1 else 1, dtype=torch.float32)
     launch(
         multiply_tiles, (jobs * tiles, splits),
-        x, x_scales, values, scales, zeros, row_scales, bias, y, parts,
+        x, x_scales, x_row_scales, values, scales, zeros, row_scales, bias, y, parts,
         pairs and pairs.members, pairs and pairs.counts,
         rows, len(pairs.ids) if pairs else 0, rows // len(x), steps, outputs, inputs,
+        0 if x_scales is None else x_scales.stride(1),
         EXPERTS=len(pairs.counts) if pairs else 0, KIND=kind, GROUP=group,
         SPAN=gcd(group, tile.depth), ROWS=tile.rows, OUTPUTS=tile.outputs, DEPTH=tile.depth,
         num_warps=tile.warps, num_stages=tile.stages,

@@ -1,7 +1,9 @@
 """Latent attention: the kernel that fills its cache, and its plan for the paged attention kernel.
 
-Sparse attention runs that kernel too. Each token poses as a sequence of its own, in blocks of one
-token, whose row of the block table lists the slots that the indexer chose for it.
+That kernel takes the absorbed form. Long prompts go to `mla_prompts.py` instead.
+
+Sparse attention runs the paged kernel too. Each token poses as a sequence of its own, in blocks of
+one token, whose row of the block table lists the slots that the indexer chose for it.
 """
 
 import torch
@@ -11,10 +13,14 @@ from torch import Tensor
 
 from aioinfer.batch import Batch
 from aioinfer.checkpoint.spec import AttentionSpec
-from aioinfer.kernels.mla import AttendLatent, Parts
+from aioinfer.kernels.mla import AttendLatent, HeadSizes, Parts
 from aioinfer.kernels.triton.attention import PagedAttention, slots_of
+from aioinfer.kernels.triton.finite import nan_unless_finite, zero_unless_finite
 from aioinfer.kernels.triton.float8 import as_stored, narrow
+from aioinfer.kernels.triton.heads import multiply_heads
 from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
+from aioinfer.kernels.triton.mla_prompts import LongPrompts, prompt_tile
+from aioinfer.kernels.triton.tiling import Tiling, gpu_of
 
 _HEADS = 8  # that a program rotates
 
@@ -30,6 +36,7 @@ def rope_and_cache_latent(
     interleaved: bool,
 ) -> Tensor:
     (tokens, heads, nope_dim), pairs = queries.nope.shape, cos_sin_cache.shape[2]
+    latent_dim = keys.nope.shape[1]
     joined = queries.nope.new_empty((tokens, heads, nope_dim + 2 * pairs))
     stored, mantissa = as_stored(cache)
     launch(
@@ -38,6 +45,7 @@ def rope_and_cache_latent(
         *queries.nope.stride()[:2], *queries.rope.stride()[:2],
         keys.nope.stride(0), keys.rope.stride(0), eps,
         HEADS=heads, ROWS=_HEADS, NOPE_DIM=nope_dim, NOPE_DIMS=power_of_two(nope_dim),
+        LATENT_DIM=latent_dim, LATENT_DIMS=power_of_two(latent_dim),
         PAIRS=pairs, COLUMNS=power_of_two(pairs), INTERLEAVED=interleaved, FLOAT8=mantissa,
     )  # fmt: skip
     return joined
@@ -49,6 +57,7 @@ def _rope_and_cache_latent(
     nope_token_stride, nope_head_stride, rope_token_stride, rope_head_stride,
     k_nope_stride, k_rope_stride, eps,
     HEADS: tl.constexpr, ROWS: tl.constexpr, NOPE_DIM: tl.constexpr, NOPE_DIMS: tl.constexpr,
+    LATENT_DIM: tl.constexpr, LATENT_DIMS: tl.constexpr,
     PAIRS: tl.constexpr, COLUMNS: tl.constexpr, INTERLEAVED: tl.constexpr, FLOAT8: tl.constexpr,
 ):  # fmt: skip
     """A program takes some heads of one token. The token's first program caches its key too."""
@@ -69,17 +78,20 @@ def _rope_and_cache_latent(
 
     slot = tl.load(slots + token).to(tl.int64)
     if (tl.program_id(1) == 0) & (slot >= 0):
-        latent = tl.load(k_nope + token * k_nope_stride + dim, dim < NOPE_DIM, other=0.0)
+        dim = tl.arange(0, LATENT_DIMS)[None, :]
+        latent = tl.load(k_nope + token * k_nope_stride + dim, dim < LATENT_DIM, other=0.0)
         latent = latent.to(tl.float32)
         if norm is not None:
-            latent *= tl.rsqrt(tl.sum(latent * latent, 1)[:, None] / NOPE_DIM + eps)
-            latent *= tl.load(norm + dim, dim < NOPE_DIM).to(tl.float32)
+            latent *= tl.rsqrt(tl.sum(latent * latent, 1)[:, None] / LATENT_DIM + eps)
+            latent *= tl.load(norm + dim, dim < LATENT_DIM, other=0.0).to(tl.float32)
         key = k_rope + token * k_rope_stride
         one, other = _rotated(key, pair, pair < PAIRS, cos, sin, PAIRS, INTERLEAVED)
-        entry = cache + slot * (NOPE_DIM + 2 * PAIRS)
-        _store(entry + dim, latent, dim < NOPE_DIM, FLOAT8)
-        _store(entry + NOPE_DIM + pair, one, pair < PAIRS, FLOAT8)
-        _store(entry + NOPE_DIM + PAIRS + pair, other, pair < PAIRS, FLOAT8)
+        entry = cache + slot * (LATENT_DIM + 2 * PAIRS)
+        # The latent is a value too, so the rotary key carries what is not finite in it.
+        one += tl.sum(nan_unless_finite(latent))
+        _store(entry + dim, zero_unless_finite(latent), dim < LATENT_DIM, FLOAT8)
+        _store(entry + LATENT_DIM + pair, one, pair < PAIRS, FLOAT8)
+        _store(entry + LATENT_DIM + PAIRS + pair, other, pair < PAIRS, FLOAT8)
 
 
 @triton.jit
@@ -97,16 +109,22 @@ def _store(to, values, live, FLOAT8: tl.constexpr):
     tl.store(to, values, live)
 
 
-def plan_latent_attention(batch: Batch) -> AttendLatent:
-    return _LatentAttention(batch)
+def plan_latent_attention(
+    batch: Batch, trial: Tiling | None = None, expand: bool = True
+) -> AttendLatent:
+    """`trial` replaces the absorbed form's tiling. Without `expand`, prompts take that form too."""
+    return _LatentAttention(batch, trial, expand)
 
 
 class _LatentAttention:
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, trial: Tiling | None, expand: bool) -> None:
         self._batch = batch
+        self._trial = trial
+        self._expand = expand
         self._selected: Tensor | None = None
-        self._attention = PagedAttention(batch)
+        self._attention = PagedAttention(batch, trial)
         """For the last selection, which the layers that share an indexer pass again."""
+        self._prompts: dict[HeadSizes, tuple[LongPrompts, PagedAttention]] = {}
 
     def __call__(
         self,
@@ -115,13 +133,44 @@ class _LatentAttention:
         scale: float,
         latent_dim: int,
         selected: Tensor | None = None,
+        kv_b_proj: Tensor | None = None,
     ) -> Tensor:
         if selected is not self._selected:
             batch = (
                 self._batch if selected is None else _one_sequence_a_token(self._batch, selected)
             )
-            self._selected, self._attention = selected, PagedAttention(batch)
-        return self._attention.run(queries, cache, AttentionSpec(scale=scale), None, 1, latent_dim)
+            self._selected, self._attention = selected, PagedAttention(batch, self._trial)
+        spec = AttentionSpec(scale=scale)
+        if kv_b_proj is None:
+            return self._attention.run(queries, cache, spec, None, 1, latent_dim)
+
+        queries = queries.contiguous()
+        heads, key_and_value, _ = kv_b_proj.shape
+        rope_dim = cache.shape[1] - latent_dim
+        nope_dim = queries.shape[2] - rope_dim
+        sizes = HeadSizes(heads, latent_dim, nope_dim, rope_dim, key_and_value - nope_dim)
+        prompts, attention = self._set_prompts_apart(queries, sizes)
+        is_absorbed = None if prompts is None else prompts.is_absorbed
+
+        absorbed = multiply_heads(queries, kv_b_proj[:, :nope_dim].mT, is_absorbed)
+        latents = attention.run(absorbed, cache, spec, None, 1, latent_dim)
+        values = multiply_heads(latents, kv_b_proj[:, nope_dim:], is_absorbed)
+        if prompts is not None:
+            prompts.attend(queries, cache, kv_b_proj, scale, values)
+        return values
+
+    def _set_prompts_apart(
+        self, queries: Tensor, sizes: HeadSizes
+    ) -> tuple[LongPrompts | None, PagedAttention]:
+        """Return the long prompts, if the step may have any, and the attention for all else."""
+        tile = prompt_tile(gpu_of(queries.device), sizes, queries.dtype)
+        may_expand = self._expand and self._selected is None
+        if not may_expand or tile is None or len(queries) < sizes.min_expanded_tokens:
+            return None, self._attention
+        if sizes not in self._prompts:
+            prompts = LongPrompts(self._batch, sizes, tile, queries.itemsize)
+            self._prompts[sizes] = prompts, PagedAttention(prompts.others, self._trial)
+        return self._prompts[sizes]
 
 
 def _one_sequence_a_token(batch: Batch, selected: Tensor) -> Batch:
@@ -151,7 +200,7 @@ def _list_selected_slots(
     if token == 0:
         tl.store(new_starts, 0)
     if token < real:
-        blocks = table + row_of(token, rows, starts, sequences) * table_stride
+        blocks = table + _row_of(token, rows, starts, sequences) * table_stride
         choice = tl.arange(0, BLOCK)
         at = token.to(tl.int64) * TOP_K + choice
         chosen = tl.load(selected + at, choice < length, other=0)
@@ -159,7 +208,7 @@ def _list_selected_slots(
 
 
 @triton.jit
-def row_of(token, rows, starts, sequences):
+def _row_of(token, rows, starts, sequences):
     """The block table's row for a token that is not padding."""
     ended = 0
     for base in range(0, sequences, 1024):

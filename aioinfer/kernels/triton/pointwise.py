@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aioinfer.batch import Batch
+from aioinfer.kernels.triton.finite import is_finite
 from aioinfer.kernels.triton.float8 import as_stored, narrow
 from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
 from aioinfer.mlp_specs import Activation
@@ -125,10 +126,22 @@ def _rope_and_cache(
     tl.store(query + other, second, live & (head < HEADS))
     entry = cache + (slot * (2 * KV_HEADS) + head - HEADS) * (2 * HALF)
     cached = live & (head >= HEADS) & (slot >= 0)
+    value, is_key = source + KV_HEADS * (2 * HALF), cached & turns
+    first = _as_cached(first, tl.load(value + one, is_key, other=0.0), turns, FLOAT8)
+    second = _as_cached(second, tl.load(value + other, is_key, other=0.0), turns, FLOAT8)
     if FLOAT8 is not None:
         first, second = narrow(first, FLOAT8), narrow(second, FLOAT8)
     tl.store(entry + one, first, cached)
     tl.store(entry + other, second, cached)
+
+
+@triton.jit
+def _as_cached(x, value, is_key, FLOAT8: tl.constexpr):
+    """A key is NaN wherever it or its `value` is not finite, and a value is then 0."""
+    value = value.to(tl.float32)
+    # In an 8-bit cache, infinity becomes the largest value.
+    is_sound = is_finite(x) & is_finite(value) if FLOAT8 is None else (x == x) & (value == value)
+    return tl.where(is_sound, x, tl.where(is_key, float("nan"), 0.0))
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
@@ -149,12 +162,18 @@ def _activate(
     at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     token = at // SIZE
     live = token < tokens
+    tl.store(y + at, load_activated(x, token, at, live, alpha, limit, KIND, SIZE), live)
+
+
+@triton.jit
+def load_activated(x, token, at, live, alpha, limit, KIND: tl.constexpr, size):
+    """In float32, the values `at` these places of the result, which is [tokens, size]."""
     if KIND == "relu2":
         up = tl.maximum(tl.load(x + at, live, other=0.0).to(tl.float32), 0.0)
-        tl.store(y + at, up * up, live)
+        activated = up * up
     else:
-        gate = tl.load(x + token * SIZE + at, live, other=0.0).to(tl.float32)
-        up = tl.load(x + token * SIZE + at + SIZE, live, other=0.0).to(tl.float32)
+        gate = tl.load(x + token * size + at, live, other=0.0).to(tl.float32)
+        up = tl.load(x + token * size + at + size, live, other=0.0).to(tl.float32)
         if KIND == "gelu_tanh":  # (1 + tanh(x)) / 2 is the sigmoid of 2x
             logit = gate * _GELU_SLOPE * (1.0 + 0.044715 * gate * gate)
         elif KIND == "swiglu_oai":
@@ -162,4 +181,5 @@ def _activate(
             logit = alpha * gate
         else:
             logit = gate
-        tl.store(y + at, gate / (1.0 + tl.exp(-logit)) * up, live)
+        activated = gate / (1.0 + tl.exp(-logit)) * up
+    return activated

@@ -14,16 +14,17 @@ from aioinfer.kernels.triton.routing import find_job
 _BAND = tl.constexpr(8)  # jobs that cross the outputs together, so that L2 keeps their inputs
 
 
-@triton.jit(do_not_specialize=["rows", "tokens", "repeats", "steps"])
+@triton.jit(do_not_specialize=["rows", "tokens", "repeats", "steps", "x_scales_stride"])
 def multiply_tiles(
-    x, x_scales, weights, scales, zeros, row_scales, bias, y, parts, members, counts,
-    rows, tokens, repeats, steps, outputs, inputs,
+    x, x_scales, x_row_scales, weights, scales, zeros, row_scales, bias, y, parts, members, counts,
+    rows, tokens, repeats, steps, outputs, inputs, x_scales_stride,
     EXPERTS: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A program takes a job of `ROWS` rows of y, a tile of `OUTPUTS`, and its share of the steps.
 
-    `repeats` rows of y read one row of x. The weight is given as its `Operands`.
+    `repeats` rows of y read one row of x. The weight is given as its `Operands`. An x in 8 bits
+    has `x_row_scales`, or else `x_scales` [steps, rows], with a scale for each step's inputs.
     """
     program, tiles = tl.program_id(0), tl.cdiv(outputs, OUTPUTS)
     jobs = tl.num_programs(0) // tiles
@@ -45,7 +46,12 @@ def multiply_tiles(
 
     if KIND == "float":
         line = expert * outputs + read
-        total = _float_steps(x, real, weights, scales, line, inputs, first, last, GROUP, DEPTH)
+        if x_scales is not None:
+            x_scales += source
+        total = _float_steps(
+            x, x_scales, x_scales_stride, real, weights, scales, line, inputs, first, last,
+            GROUP, DEPTH,
+        )  # fmt: skip
     else:
         total = tl.zeros([OUTPUTS, ROWS], tl.float32)
         for step in range(first, last):
@@ -58,8 +64,8 @@ def multiply_tiles(
             total = tl.dot(decoded, values, total, input_precision="ieee")
     if row_scales is not None:
         total *= tl.load(row_scales + expert * outputs + read)[:, None]
-    if x_scales is not None:
-        total *= tl.load(x_scales + source, real, other=0.0)[None, :]
+    if x_row_scales is not None:
+        total *= tl.load(x_row_scales + source, real, other=0.0)[None, :]
     if bias is not None:
         once = (output < outputs) & (split == 0)
         total += tl.load(bias + expert * outputs + output, once, other=0.0).to(tl.float32)[:, None]
@@ -73,7 +79,8 @@ def multiply_tiles(
 
 @triton.jit
 def _float_steps(
-    x, real, weights, scales, line, inputs, first, last, GROUP: tl.constexpr, DEPTH: tl.constexpr,
+    x, x_scales, x_scales_stride, real, weights, scales, line, inputs, first, last,
+    GROUP: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Scales multiply sums, which are far fewer than weights."""
     TYPE: tl.constexpr = x.dtype.element_ty
@@ -93,9 +100,13 @@ def _float_steps(
         if tile.dtype == tl.int8:
             tile = decode_float8(tile, tl.bfloat16 if TYPE.is_bf16() else tl.float16)
         values = tl.load(x + at[:, None], inside[:, None] & real[None, :], other=0.0)
-        if GROUP:
-            scale = tl.load(scales + line * (inputs // GROUP) + step // EACH)
-            total += tl.dot(tile.to(TYPE), values, input_precision="ieee") * scale[:, None]
+        if GROUP or x_scales is not None:
+            sums = tl.dot(tile.to(TYPE), values, input_precision="ieee")
+            if x_scales is not None:
+                sums *= tl.load(x_scales + step * x_scales_stride, real, other=0.0)[None, :]
+            if GROUP:
+                sums *= tl.load(scales + line * (inputs // GROUP) + step // EACH)[:, None]
+            total += sums
         else:
             total = tl.dot(tile.to(TYPE), values, total, input_precision="ieee")
     return total

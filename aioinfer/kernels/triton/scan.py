@@ -23,6 +23,7 @@ from torch import Tensor
 from aioinfer.batch import Batch
 from aioinfer.kernels import Scan
 from aioinfer.kernels.recurrence import L2_EPS, SHORT, ScanInputs
+from aioinfer.kernels.triton.finite import is_finite, nan_unless_finite, zero_unless_finite
 from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
 from aioinfer.kernels.triton.sequence_jobs import Jobs, count_jobs, list_jobs, read_job
 from aioinfer.kernels.triton.tiling import Gpu, gpu_of
@@ -176,9 +177,11 @@ def _prepare_chunks(
         mixed = tl.dot(q, tl.trans(k), input_precision="ieee") * between * query_scale[:, None]
         if D is not None:
             mixed += tl.where(later == earlier, tl.load(D + head), 0.0)
+        mixed = tl.where(later >= earlier, mixed, 0.0)  # a later key may be NaN
         tl.store(mix + first_line * CHUNK + square, mixed, real[:, None])
         tl.store(factors + 4 * line, tl.exp(since_start) * query_scale, real)
-        tl.store(factors + 4 * line + 1, tl.exp(since_start) * key_scale, real)
+        key_reads = tl.exp(since_start) * key_scale + nan_unless_finite(gain)
+        tl.store(factors + 4 * line + 1, key_reads, real)
         tl.store(factors + 4 * line + 2, tl.exp(whole - since_start) * key_scale, real)
         tl.store(factors + 4 * line + 3, tl.exp(since_start), real)
 
@@ -188,7 +191,8 @@ def _prepare_chunks(
             # No entry exceeds 1, so float16 has the range, and three more bits than bfloat16.
             if k.dtype != tl.float32:
                 overlaps = overlaps.to(tl.float16)
-            solver = _invert(overlaps, CHUNK) * gain
+            # What is not finite in a key or a gate reaches the later tokens through `factors`.
+            solver = _invert(zero_unless_finite(overlaps), CHUNK) * zero_unless_finite(gain)
             tl.store(solve + first_line * CHUNK + square, solver, real[:, None])
 
 
@@ -243,12 +247,19 @@ def _scan_chunks(
                 key_reads = tl.load(factors + 4 * line + 1, real, other=0.0)
                 errors = updates - key_reads * tl.dot(k, rounded, input_precision="ieee")
                 solver = tl.load(solve + square, real, other=0.0)
-                updates = tl.dot(solver, errors.to(k.dtype), input_precision="ieee")
+                errors = errors.to(k.dtype)
+                updates = nan_unless_finite(errors).to(tl.float32)
+                updates = tl.dot(
+                    solver, zero_unless_finite(errors), updates, input_precision="ieee"
+                )
 
             query_reads = tl.load(factors + 4 * line, real, other=0.0)
             read = query_reads * tl.dot(q, rounded, input_precision="ieee")
             mixer = tl.load(mix + square, real, other=0.0)
-            read = tl.dot(mixer, updates.to(k.dtype), read, input_precision="ieee")
+            mixed = updates.to(k.dtype)
+            first_nan = tl.min(tl.where(is_finite(mixed), CHUNK, index), 0)
+            read = tl.dot(mixer, zero_unless_finite(mixed), read, input_precision="ieee")
+            read = tl.where(index < first_nan[None, :], read, float("nan"))
             tl.store(output + token * (HEADS * VALUE_DIM) + in_value, read, valued)
 
             writes = tl.load(factors + 4 * line + 2, real, other=0.0)

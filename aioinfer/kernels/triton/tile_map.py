@@ -103,10 +103,14 @@ def _write(jobs, index, live, fields):
 
 @triton.jit
 def _read_sequences(starts, lengths, index, sequences, behind):
-    """Return their first tokens, numbers of tokens, lengths, and how many keys they see."""
+    """Return the sequences' first tokens, numbers of tokens, lengths, and numbers of seen keys.
+
+    A sequence of length 0 is left to another kernel, and gets no jobs.
+    """
     start = tl.load(starts + index, index < sequences, other=0)
     count = tl.load(starts + index + 1, index < sequences, other=0) - start
     length = tl.load(lengths + index, count > 0, other=0)
+    count = tl.minimum(count, length)
     return start, count, length, length - tl.maximum(length - count - behind, 0)
 
 

@@ -1,21 +1,12 @@
-"""The sizes of attention's tiles, chosen from the GPU and the shape of a head.
-
-`python -m bench.gpu --sweep` writes the fastest that it finds to `tiles.json`. Whatever is not
-there gets sizes that are reasoned from the GPU's registers and shared memory.
-"""
+"""The sizes of attention's tiles, reasoned from a GPU's registers and shared memory."""
 
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 
-from aioinfer.errors import ConfigError
 from aioinfer.kernels.triton.launch import power_of_two
-
-TILES_FILE = Path(__file__).with_name("tiles.json")
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,31 +53,6 @@ class Tiling:
     """Likewise for long jobs, of which a processor holds one at a time."""
 
 
-@dataclass(frozen=True, slots=True)
-class Winner:
-    """The fastest tiling for one shape of head in 16 bits, and the evidence for it."""
-
-    group: int
-    head_dim: int
-    tiling: Tiling
-    card: str
-    triton: str
-    microseconds: dict[str, float]
-    """For each step that was timed."""
-    reasoned_microseconds: dict[str, float]
-
-
-def read_winners(file: Path) -> dict[int, list[Winner]]:
-    """By compute capability."""
-    try:
-        return msgspec.json.decode(file.read_bytes(), type=dict[int, list[Winner]])
-    except (OSError, msgspec.DecodeError) as error:
-        raise ConfigError(
-            f"The tile sizes in {file} cannot be read: {error}. Restore the file, or write {{}} "
-            "to it to do without measured sizes."
-        ) from error
-
-
 @cache
 def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":  # the interpreter pays for every program, so it gets a small one
@@ -109,20 +75,10 @@ def group_size(sharing: int, head_dim: int) -> int:
 
 
 @cache
-def tiling_for(
-    gpu: Gpu, group: int, head_dim: int, dtype: torch.dtype, rope_dim: int = 0
-) -> Tiling:
-    """`group` is a `group_size`. Only a latent has a `rope_dim`, which follows its `head_dim`."""
-    if dtype.itemsize == 2 and not rope_dim:  # bfloat16 and float16 take the same room and time
-        for winner in read_winners(TILES_FILE).get(gpu.capability, ()):
-            if (winner.group, winner.head_dim) == (group, head_dim):
-                return winner.tiling
-    return reasoned_tiling(gpu, group, head_dim, dtype, rope_dim)
-
-
 def reasoned_tiling(
     gpu: Gpu, group: int, head_dim: int, dtype: torch.dtype, rope_dim: int = 0
 ) -> Tiling:
+    """`group` is a `group_size`. Only a latent has a `rope_dim`, which follows its `head_dim`."""
     dims = padded(head_dim)
 
     def tile(rows: int, keys: int, warps: int, stages: int) -> Tile:
@@ -139,8 +95,11 @@ def reasoned_tiling(
             long = tile(64, 32, 8, 5 if rope_dim else 3)
         return Tiling(tile(16, keys * 2 // dtype.itemsize, 8, 5), long, dims)
     short = tile(16, 64 if dims <= 128 else 32, 4, 5)
-    if dims > 128:
-        return Tiling(short, tile(64, 32, 8, 3), dims)
+    if dims > 128:  # a tile of 128 rows reads the keys half as often, and just fits the registers
+        if rope_dim or not gpu.roomy or (dtype.itemsize == 1 and gpu.capability != 90):
+            return Tiling(short, tile(64, 32, 8, 3), dims)
+        keys = 64 if gpu.capability == 90 and dtype.itemsize == 2 else 32
+        return Tiling(short, tile(128, keys, 8, 3), dims)
     widens_by_shifts = dtype.itemsize == 1 and gpu.capability == 80  # which takes more registers
     if dims == 128 and (widens_by_shifts or not gpu.roomy):
         return Tiling(short, tile(128, 32, 8, 5), dims)
