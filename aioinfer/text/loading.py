@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,13 @@ from aioinfer.encoding import open_text
 from aioinfer.errors import ConfigError
 from aioinfer.text.detection import detect
 from aioinfer.text.tokenizer import Tokenizer
+from aioinfer.text.vocabularies import (
+    KIMI_CLASS,
+    TIKTOKEN_FILE,
+    convert_kimi,
+    is_taken_for_sentencepiece,
+    restore_pattern,
+)
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +63,9 @@ _TEXT_FILES = (
 
 def load_tokenizer(config: Config, folder: Path, vocab_size: int) -> Tokenizer:
     template = None if config.chat_template is None else _given_template(config.chat_template)
+    settings = _optional_json(folder / "tokenizer_config.json")
     if any(os.path.lexists(folder / name) for name in VOCABULARIES):
-        pretrained = _read_pretrained(folder, config.trust_remote_code)
+        pretrained = _read_pretrained(folder, settings, config.trust_remote_code)
         _check_size(pretrained.backend_tokenizer, folder, vocab_size)
     elif config.load_format == "dummy" and config.tokenizer is None:
         pretrained = _stand_in(vocab_size)
@@ -73,25 +82,42 @@ def load_tokenizer(config: Config, folder: Path, vocab_size: int) -> Tokenizer:
         for name, text in (own if isinstance(own, dict) else {"default": own}).items():
             source = f"The {name} chat template in {folder}"
             _compile(text, source, "Fix it, or give another with --chat-template.")
-    settings = folder / "tokenizer_config.json"
-    adds_eos = exists(settings) and read_json(settings).get("add_eos_token") is True
+    adds_eos = settings.get("add_eos_token") is True
     return Tokenizer(pretrained, adds_eos, *detect(pretrained, config))
 
 
-def _read_pretrained(folder: Path, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if os.path.lexists(path) else {}
+
+
+def _read_pretrained(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     files = [folder / name for name in _TEXT_FILES if os.path.lexists(folder / name)]
-    model_config = _model_config(folder)
-    with _as_plain_utf8(folder, files) as readable:
+    model_settings = _optional_json(folder / "config.json")
+    model_config = _model_config(model_settings)
+    # transformers fails on a byte order mark in JSON, and puts a template's into every prompt.
+    contents = {path.name: decode(read_start(path), path) for path in files if not _is_plain(path)}
+    is_kimi = settings.get("tokenizer_class") == KIMI_CLASS
+    if is_kimi and not exists(folder / "tokenizer.json"):
+        added = settings.get("added_tokens_decoder") or {}
+        contents["tokenizer.json"] = convert_kimi(folder / TIKTOKEN_FILE, added).to_str()
+    with _with_files(folder, contents) as readable:
+        as_stored = partial(
+            PreTrainedTokenizerFast.from_pretrained, readable, local_files_only=True
+        )
+        by_class = partial(
+            AutoTokenizer.from_pretrained,
+            readable,
+            config=model_config,
+            trust_remote_code=trust_remote_code,
+            local_files_only=True,
+            mistral_format=False,  # mistral-common's tokenizer is not built on `tokenizers`
+        )
         try:
-            pretrained = AutoTokenizer.from_pretrained(
-                readable,
-                config=model_config,
-                trust_remote_code=trust_remote_code,
-                local_files_only=True,
-                mistral_format=False,  # mistral-common's tokenizer is not built on `tokenizers`
-            )
+            pretrained = as_stored() if is_kimi else by_class()
+            if is_taken_for_sentencepiece(pretrained):
+                pretrained = as_stored()
         except Exception as error:  # the loaders raise every type there is, `Exception` included
             for path in files:  # and do not say which file is at fault
                 decode(read_start(path), path)
@@ -108,6 +134,7 @@ def _read_pretrained(folder: Path, trust_remote_code: bool) -> Any:
             f"The tokenizer in {folder} is a {type(pretrained).__name__}, which is not built on "
             "the `tokenizers` library. Use a copy of the model that has a tokenizer.json."
         )
+    restore_pattern(pretrained.backend_tokenizer, str(model_settings.get("model_type")))
     return pretrained
 
 
@@ -125,12 +152,10 @@ def _imports(module: str) -> bool:
     return True
 
 
-def _model_config(folder: Path) -> Any:
+def _model_config(settings: dict[str, Any]) -> Any:
     """Only what decides the tokenizer's class: the rest may need --hf-overrides to be valid."""
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-    path = folder / "config.json"
-    settings = read_json(path) if os.path.lexists(path) else {}
     model_type = str(settings.get("model_type"))
     kind = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
     model_config = kind()
@@ -140,17 +165,16 @@ def _model_config(folder: Path) -> Any:
 
 
 @contextmanager
-def _as_plain_utf8(folder: Path, files: list[Path]) -> Iterator[Path]:
-    """transformers fails on a byte order mark in JSON, and puts a template's into every prompt."""
-    marked = [path for path in files if not _is_plain(path)]
-    if not marked:
+def _with_files(folder: Path, contents: dict[str, str]) -> Iterator[Path]:
+    """A view of the folder in which the named files have these contents."""
+    if not contents:
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="aioinfer-") as copy:
+        for name, content in contents.items():
+            Path(copy, name).write_bytes(content.encode())
         for path in folder.iterdir():
-            if path in marked:
-                Path(copy, path.name).write_bytes(decode(read_start(path), path).encode())
-            else:
+            if path.name not in contents:
                 Path(copy, path.name).symlink_to(path.absolute())
         yield Path(copy)
 

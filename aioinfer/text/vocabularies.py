@@ -1,0 +1,92 @@
+"""Gives the publisher's tokens for the vocabularies that transformers reads wrongly."""
+
+from base64 import b64decode
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Regex, decoders, pre_tokenizers
+from tokenizers import Tokenizer as Backend
+
+from aioinfer.checkpoint.files import read_start
+from aioinfer.errors import ConfigError
+
+TIKTOKEN_FILE = "tiktoken.model"
+KIMI_CLASS = "TikTokenTokenizer"
+"""The class of the Python code that Kimi's checkpoints ship."""
+
+_KIMI_RESERVED_TOKENS = 256
+_MISTRAL_TYPES = ("mistral", "ministral", "pixtral", "voxtral")
+
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def _words(restriction: str = "", ending: str = "") -> str:
+    upper, lower = f"[{_UPPER}{restriction}]", f"[{_LOWER}{restriction}]"
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+
+
+_TEKKEN_PATTERN = "|".join([_words(), r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
+_KIMI_PATTERN = "|".join(
+    [
+        r"\p{Han}+",
+        _words(r"&&[^\p{Han}]", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"),
+        r"\p{N}{1,3}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        _SPACES,
+    ]
+)
+
+
+def convert_kimi(path: Path, added: dict[str, Any]) -> Backend:
+    """`added` is the `added_tokens_decoder` of tokenizer_config.json, whose ids have gaps."""
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    try:
+        lines = filter(None, map(bytes.split, read_start(path).splitlines()))
+        ranks = {b64decode(token, validate=True): int(rank) for token, rank in lines}
+    except ValueError:
+        message = f"{path} is not a list of tokens in base64 and their ranks. Fix or replace it."
+        raise ConfigError(message) from None
+    converter: Any = TikTokenConverter(pattern=_KIMI_PATTERN)  # type: ignore[no-untyped-call]
+    converter.load_tiktoken_bpe = lambda _: ranks  # transformers' needs the package tiktoken
+    backend: Backend = converter.converted()
+    end = max([len(ranks) + _KIMI_RESERVED_TOKENS, *(int(id) + 1 for id in added)])
+    tokens = []
+    for id in range(len(ranks), end):
+        entry = added.get(str(id), {})
+        content = entry.get("content", f"<|reserved_token_{id}|>")
+        tokens.append(AddedToken(content, special=entry.get("special", True), normalized=False))
+    backend.add_tokens(tokens)
+    return backend
+
+
+def restore_pattern(backend: Backend, model_type: str) -> None:
+    """Many a tokenizer.json was converted from tiktoken's format with GPT-4's pattern.
+
+    The vocabulary says which pattern it needs. The version in config.json does not, since a copy
+    that is saved again keeps the wrong one.
+    """
+    if not isinstance(backend.decoder, decoders.ByteLevel):
+        return
+    if model_type.startswith(_MISTRAL_TYPES) and backend.token_to_id("[INST]") == 3:
+        pattern = _TEKKEN_PATTERN
+    elif model_type.startswith("kimi") and backend.token_to_id("<|im_middle|>") is not None:
+        pattern = _KIMI_PATTERN
+    else:
+        return
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(pattern), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+
+
+def is_taken_for_sentencepiece(pretrained: Any) -> bool:
+    """R1-Distill-Llama names Llama 2's class for a byte-level vocabulary, which loses spaces."""
+    if type(pretrained).__name__ != "LlamaTokenizer":
+        return False
+    find = pretrained.backend_tokenizer.token_to_id
+    return find("\u2581") is None and find("\u0120") is not None  # each kind's letter for a space
