@@ -1,7 +1,7 @@
 """How a model turns a text's hidden states into one vector, and what is then done to that."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,19 @@ class Dense:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PairTemplateSettings:
+    """How a query and a document are given to the chat template."""
+
+    options: dict[str, Any] = field(default_factory=dict)
+    """Keywords of `apply_chat_template`."""
+    system_prompt: str = ""
+    is_from_flag: bool = False
+    """Only --chat-template asks for the template, and not the checkpoint's files."""
+    must_name_roles: bool = False
+    """The model also chats, so a template that would print any role is not meant for pairs."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Pooler:
     method: Pooling = "last"
     dense: tuple[Dense, ...] = ()
@@ -48,7 +61,8 @@ class Pooler:
     """From a classifier's logits to its scores."""
     padding: int | None = None
     """A decoder classifies at the last token that is not this one, as in transformers."""
-    answers: tuple[str, ...] = ()
+    pair_template: PairTemplateSettings | None = None
+    answers: tuple[str | int, ...] = ()
     """A language model scores a pair by the last of these tokens' logit, less any other's."""
     qwen3_prompt: bool = False
-    """It is asked about the pair in Qwen3-Reranker's words."""
+    """Without a `pair_template`, the model is asked about a pair in Qwen3-Reranker's words."""

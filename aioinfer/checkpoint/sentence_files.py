@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from safetensors import SafetensorError, safe_open
 
 from aioinfer.checkpoint.files import (
@@ -16,7 +16,7 @@ from aioinfer.checkpoint.files import (
     read_json,
     read_json_value,
 )
-from aioinfer.checkpoint.pooling import Dense
+from aioinfer.checkpoint.pooling import Dense, PairTemplateSettings
 from aioinfer.checkpoint.tensors import SINGLE_FILE
 from aioinfer.config import Count
 from aioinfer.errors import ConfigError
@@ -41,12 +41,15 @@ _OVERRIDE = """To pool anyway, pass --pooler-config '{"pooling_type": "MEAN"}', 
 
 @dataclass(frozen=True, kw_only=True)
 class SentenceFiles:
-    method: Pooling | None
+    method: Pooling | None = None
     """None for a cross-encoder, which has no Pooling module."""
-    dense: tuple[Dense, ...]
-    normalize: bool
-    lowercase: bool
-    max_length: int | None
+    dense: tuple[Dense, ...] = ()
+    normalize: bool = False
+    lowercase: bool = False
+    max_length: int | None = None
+    answers: tuple[int, ...] = ()
+    """The ids of "no", if any, and "yes", for a language model that is asked about each pair."""
+    pair_template: PairTemplateSettings | None
     activation: str | None
     """The name of a class of torch's."""
 
@@ -77,6 +80,15 @@ class _Dense(Struct):
     use_residual: bool = False
 
 
+class _LogitScore(Struct):
+    true_token_id: Annotated[int, Meta(ge=0)]
+    false_token_id: Annotated[int, Meta(ge=0)] | None = None
+
+
+class _Processing(Struct):
+    chat_template: dict[str, Any] | None = None
+
+
 class _Modality(Struct):
     method_output_name: str | None = None
 
@@ -86,6 +98,7 @@ class _Backbone(Struct):
     do_lower_case: bool | None = None
     transformer_task: str = "feature-extraction"
     modality_config: dict[str, _Modality] = {}
+    processing_kwargs: _Processing | None = None
 
 
 class _Model(Struct):
@@ -94,11 +107,15 @@ class _Model(Struct):
     truncate_dim: int | None = None
     activation_fn: str | None = None
 
+    @property
+    def default_prompt(self) -> str:
+        return (self.prompts or {}).get(self.default_prompt_name or "") or ""
+
 
 def module_files(folder: Path) -> list[str]:
     """The files that are needed besides `FILES`, which only modules.json can name."""
     modules = _modules(folder) if exists(folder / MODULES) else []
-    configs = [_config_of(module) for module in modules if module.kind in ("Pooling", "Dense")]
+    configs = [_config_of(x) for x in modules if x.kind in ("Pooling", "Dense", "LogitScore")]
     return configs + [str(Path(x.path, SINGLE_FILE)) for x in modules if x.kind == "Dense"]
 
 
@@ -113,15 +130,20 @@ def read_sentence_files(folder: Path, method: Pooling | None) -> SentenceFiles |
     backbone = convert(settings, _Backbone, path)
     model = convert(_optional(folder / _MODEL), _Model, folder / _MODEL)
     if modules[-1].kind == "LogitScore":
-        return None  # a language model that is asked about each pair, which needs no such file
+        return SentenceFiles(
+            answers=_answers(folder / _config_of(modules[-1])),
+            pair_template=_pair_template(backbone, model),
+            activation=model.activation_fn,
+        )
     pools = len(modules) > 1
+    pair_template = None if pools else _pair_template(backbone, model)
     if not pools and backbone.transformer_task != "sequence-classification":
         raise ConfigError(
             f"{folder / MODULES} cannot be served: it has no Pooling module, and is not a "
             "classifier. Use a checkpoint that gives one vector for a text."
         )
-    _check_arguments(settings, path)
-    if method is None:
+    _check_arguments(settings, {"chat_template"} if pair_template else set(), path)
+    if method is None and not pair_template:
         _check_text(backbone, path)
         _check_model(model, folder / _MODEL)
         method = _method(folder / _config_of(modules[1])) if pools else None
@@ -131,8 +153,22 @@ def read_sentence_files(folder: Path, method: Pooling | None) -> SentenceFiles |
         normalize=modules[-1].kind == "Normalize",
         lowercase=bool(backbone.do_lower_case),
         max_length=backbone.max_seq_length or _tokenizer_limit(folder),
+        pair_template=pair_template,
         activation=model.activation_fn,
     )
+
+
+def _answers(path: Path) -> tuple[int, ...]:
+    stated = convert(read_json(path), _LogitScore, path)
+    return tuple(id for id in (stated.false_token_id, stated.true_token_id) if id is not None)
+
+
+def _pair_template(backbone: _Backbone, model: _Model) -> PairTemplateSettings | None:
+    if "message" not in backbone.modality_config:
+        return None
+    options = dict((backbone.processing_kwargs or _Processing()).chat_template or {})
+    options.pop("restore_suffix", None)  # truncation always keeps the template's own text
+    return PairTemplateSettings(options=options, system_prompt=model.default_prompt)
 
 
 def _modules(folder: Path) -> list[_Module]:
@@ -160,12 +196,12 @@ def _check_chain(modules: list[_Module], path: Path) -> None:
         )
 
 
-def _check_arguments(settings: dict[str, Any], path: Path) -> None:
+def _check_arguments(settings: dict[str, Any], applied: set[str], path: Path) -> None:
     """What sentence-transformers would pass on to the model and the tokenizer."""
     for name, value in settings.items():
         if name.endswith(("_args", "_kwargs")) and isinstance(value, dict):
             for key in value:
-                if key not in _HARMLESS_ARGUMENTS and value[key] not in (None, {}):
+                if key not in _HARMLESS_ARGUMENTS | applied and value[key] not in (None, {}):
                     raise ConfigError(
                         f"{path} cannot be served: it sets {key} in {name}, which is not applied "
                         "here and may change the result. Remove it if it does not."
@@ -184,7 +220,7 @@ def _check_text(backbone: _Backbone, path: Path) -> None:
 
 
 def _check_model(model: _Model, path: Path) -> None:
-    if prompt := (model.prompts or {}).get(model.default_prompt_name or ""):
+    if prompt := model.default_prompt:
         reason = f"it puts {prompt!r} before each text, which here is for the client to do"
     elif model.truncate_dim:
         reason = "it has a truncate_dim, which here is for the client to send as `dimensions`"

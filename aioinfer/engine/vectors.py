@@ -14,7 +14,12 @@ from aioinfer.errors import RequestError
 from aioinfer.loader import Checkpoint
 from aioinfer.text.framing import Frame
 from aioinfer.text.prompts import Prompter, Truncation
-from aioinfer.text.reranking import RerankPrompt, is_written_out
+from aioinfer.text.reranking import (
+    PairTemplate,
+    RerankPrompt,
+    is_written_out,
+    no_place_for_instruction,
+)
 from aioinfer.text.tokenizer import Tokenizer
 
 
@@ -28,7 +33,7 @@ class PoolingParams:
     max_document_tokens: int | None = None
     """With these two, each side of a scored pair is cut before `truncation` applies."""
     instruction: str | None = None
-    """What Qwen3-Reranker is to judge a pair by."""
+    """What a reranker with a prompt is to judge a pair by."""
     add_special_tokens: bool = True
     activate: bool | None = None
     """Whether to normalise a vector, or turn logits into scores. None asks the checkpoint."""
@@ -54,6 +59,8 @@ class Vectors:
         self._tokenizer = tokenizer
         self._prompter = prompter
         self._engine = engine
+        settings = self._pooler.pair_template
+        self._template = PairTemplate.of(tokenizer, settings) if settings else None
 
     async def embed(
         self, inputs: list[Any], params: PoolingParams, dimensions: int | None = None
@@ -75,7 +82,11 @@ class Vectors:
     ) -> tuple[Floats, int]:
         """One query for all texts, or one for each. An embedder gives their cosines."""
         check_choices(len(texts), params.field)
-        frame, encoded = await self._sides(queries, texts, params)
+        is_whole = self._pooler.qwen3_prompt and is_written_out(queries, texts)
+        if self._template and not is_whole:
+            prompts = await self._templated(self._template, queries, texts, params)
+            return await self._scores(prompts, [], params)
+        frame, encoded = await self._sides(queries, texts, params, is_whole)
         if self._spec.head is None:
             prompts = [_framed(frame, text, params.truncation) for text in encoded]
             vectors, tokens = await self._pool(prompts, [], params)
@@ -89,24 +100,53 @@ class Vectors:
             check_size(size, MAX_PROMPT_TOKENS, "tokens or more", params.field)
         marked = frame.marks_second is not None and self._spec.segments > 1
         segments = [frame.second_segment(query) for query, _ in pairs if marked]
-        logits, tokens = await self._pool([frame.around(pair) for pair in pairs], segments, params)
+        return await self._scores([frame.around(pair) for pair in pairs], segments, params)
+
+    async def _scores(
+        self, prompts: list[list[int]], segments: list[int], params: PoolingParams
+    ) -> tuple[Floats, int]:
+        logits, tokens = await self._pool(prompts, segments, params)
         logits = logits if self.answers is None else self.answers(logits)
         return self._activated(logits, params)[:, 0], tokens
 
+    async def _templated(
+        self, template: PairTemplate, queries: list[str], texts: list[str], params: PoolingParams
+    ) -> list[list[int]]:
+        render = template.renderer(params.instruction)
+        # vLLM's templates rely on an added BOS, and sentence-transformers adds nothing.
+        frame = self._frame(1, params) if template.is_from_flag else Frame(([], []))
+        queries = [await self._within(params.max_query_tokens, x, params) for x in queries]
+        prompts, size = list[list[int]](), 0
+        for index, text in enumerate(texts):
+            document = await self._within(params.max_document_tokens, text, params)
+            pair = queries[index % len(queries)], document
+            prompts.append(
+                await self._prompter.from_pair(render, pair, frame, params.truncation, params.field)
+            )
+            size += len(prompts[-1])
+            check_size(size, MAX_PROMPT_TOKENS, "tokens or more", params.field)
+        return prompts
+
+    async def _within(self, longest: int | None, text: str, params: PoolingParams) -> str:
+        if not longest:
+            return text
+        return await self._prompter.shortened(text, Truncation(longest, "right"), params.field)
+
     async def _sides(
-        self, queries: list[str], texts: list[str], params: PoolingParams
+        self, queries: list[str], texts: list[str], params: PoolingParams, is_whole: bool
     ) -> tuple[Frame, list[list[int]]]:
         """What stands around them, and the tokens of the queries and then of the texts."""
         frame = self._frame(1 if self._spec.head is None else 2, params)
         longest = [params.max_query_tokens, params.max_document_tokens]
-        if self._pooler.qwen3_prompt and not is_written_out(queries[0]):
+        if self._pooler.qwen3_prompt and not is_whole:
             prompt = RerankPrompt(self._tokenizer, params.instruction)
             labels = await self._encode([prompt.query(""), prompt.document("")], params)
             longest = [most and most + len(x) for most, x in zip(longest, labels, strict=True)]
-            queries, texts = [*map(prompt.query, queries)], [*map(prompt.document, texts)]
+            queries = await asyncio.to_thread(list, map(prompt.query, queries))
+            texts = await asyncio.to_thread(list, map(prompt.document, texts))
             frame = prompt.frame
         elif params.instruction:
-            raise RequestError("`instruction` has no place in this model's prompt.", "instruction")
+            raise no_place_for_instruction()
         encoded = await self._encode(queries, params, longest[0])
         return frame, encoded + await self._encode(texts, params, longest[1])
 

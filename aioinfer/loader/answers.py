@@ -18,9 +18,14 @@ def read_answers(
     from aioinfer.models.registry import FAMILIES
 
     pooler, spec = checkpoint.pooler, checkpoint.spec
-    ids = [tokenizer.token_to_id(answer) for answer in pooler.answers]
+    ids = [x if isinstance(x, int) else tokenizer.token_to_id(x) for x in pooler.answers]
     if None in ids and not pooler.qwen3_prompt:
         raise ConfigError(f"classifier_from_token has {pooler.answers}, which are not all tokens.")
+    if any(isinstance(answer, int) and answer >= spec.vocab_size for answer in pooler.answers):
+        raise ConfigError(
+            f"The LogitScore module has the token ids {pooler.answers}, and the model has only "
+            f"{spec.vocab_size:,} tokens."
+        )
     if not ids or None in ids or not tensors:
         return None
     name = FAMILIES[spec.model_type].EMBEDDING if spec.tied_head and _HEAD not in tensors else _HEAD

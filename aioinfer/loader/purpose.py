@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from aioinfer.checkpoint.files import convert, one_line
-from aioinfer.checkpoint.pooling import Activation, Dense, Pooler
+from aioinfer.checkpoint.pooling import Activation, Dense, PairTemplateSettings, Pooler
 from aioinfer.checkpoint.sentence_files import SentenceFiles, read_sentence_files
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
@@ -46,7 +46,9 @@ def settle_purpose(
     """`spec` has the head that `settings`, the content of the config.json at `source`, names."""
     flag = read_pooler_flag(config.pooler_config)
     files = None if config.runner == "generate" else read_sentence_files(folder, flag.method)
-    answers = convert(settings, _Answers, source).classifier_from_token
+    answers: tuple[str | int, ...] | None = convert(
+        settings, _Answers, source
+    ).classifier_from_token
     if answers and not spec.encoder:
         head: Head = "tokens"
     else:
@@ -62,12 +64,15 @@ def settle_purpose(
     pooler = Pooler(
         method=flag.method or FAMILIES[spec.model_type].pooling(spec),
         lowercase=bool(files and files.lowercase),
+        pair_template=_pair_template(config, files, head),
     )
     if head == "tokens":
-        # Nothing in Qwen3-Reranker's files sets it apart from a chat model of its family.
+        # Nothing in Qwen3-Reranker's first files sets it apart from a chat model of its family.
         is_qwen3 = spec.model_type == "qwen3"
-        answers = answers or (("no", "yes") if is_qwen3 else ())
+        answers = answers or (files and files.answers) or (("no", "yes") if is_qwen3 else ())
         activation: Activation = "sigmoid" if answers and flag.activate is not False else "identity"
+        if files and files.answers and flag.activate is None:
+            activation = _activation(_classifier(settings, source), files, 1, source)
         pooler = replace(pooler, answers=answers, qwen3_prompt=is_qwen3, activation=activation)
     if head == "labels":
         stated = _classifier(settings, source)
@@ -110,6 +115,19 @@ def _head(config: Config, spec: ModelSpec, embeds: bool, source: str) -> Head:
     if embeds or config.convert == "embed":
         return None
     return None if config.runner == "pooling" and spec.head == "tokens" else spec.head
+
+
+def _pair_template(
+    config: Config, files: SentenceFiles | None, head: Head
+) -> PairTemplateSettings | None:
+    """A checkpoint's template counts only if its files say so: many inherit a chat model's."""
+    declared = files.pair_template if files else None
+    if config.chat_template is None or head is None:
+        return declared
+    if declared is None:
+        return PairTemplateSettings(is_from_flag=True, must_name_roles=head == "tokens")
+    options = {name: x for name, x in declared.options.items() if name != "chat_template"}
+    return replace(declared, options=options)  # that option picks one of the checkpoint's own
 
 
 def _check_widths(width: int, layers: tuple[Dense, ...], folder: Path) -> None:

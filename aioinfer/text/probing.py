@@ -5,7 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from aioinfer.config import Config
+from aioinfer.text.effort import EffortControls, is_about_effort
 from aioinfer.text.formats import JSON, MAGISTRAL, ToolFormat
+from aioinfer.text.tool_fitting import ToolFitter
 from aioinfer.text.turns import TemplateCapabilities, Turn, as_template_takes
 
 USER = {"role": "user", "content": "probe-user"}
@@ -18,6 +20,12 @@ _PROPERTIES = {key: {"type": "string", "description": "A"} for key in ARGUMENTS}
 PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["a"]}
 _FUNCTION = {"name": "probe_tool", "description": "probe-about", "parameters": PARAMETERS}
 TOOLS = [{"type": "function", "function": _FUNCTION}]
+_HARD_SCHEMA = {
+    "$defs": {"A": True},
+    "properties": {"a": {"$ref": "#/$defs/A"}, "b": {"type": ["array", "null"]}, "c": True},
+    "required": ["d"],
+}
+"""The keys are sorted, since some templates sort them."""
 SHORT_ID, INDEXED_ID = "probe0001", "functions.probe_tool:0"
 
 
@@ -28,7 +36,8 @@ class ProbedTemplate:
         templates = pretrained.chat_template or ""
         self.source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
         self._pretrained = pretrained
-        self._variables = config.default_chat_template_kwargs or {}
+        defaults = config.default_chat_template_kwargs or {}
+        self._variables = {name: x for name, x in defaults.items() if not is_about_effort(name)}
         stated = config.chat_template_content_format
         as_parts = {"auto": (False, True), "string": (False,), "openai": (True,)}[stated]
         ways = [
@@ -38,19 +47,24 @@ class ProbedTemplate:
         ]
         for self.can in ways:
             if self.shows("probe-user", [USER]):
-                return
-        self.can = ways[0]
+                break
+        else:
+            self.can = ways[0]
+        effort = EffortControls.of(self.source, lambda each: self.render([USER], **each))
+        self._variables = effort.translate(defaults)
+        self.note(effort=effort, needs_thought=not self.render([USER, ANSWER, USER]))
 
     def note(self, **capabilities: Any) -> None:
         self.can = replace(self.can, **capabilities)
 
-    def render(self, turns: list[Turn], tools: list[Any] | None = None) -> str:
+    def render(self, turns: list[Turn], tools: list[Any] | None = None, **variables: Any) -> str:
         """Nothing, where the template refuses."""
         turns = [as_template_takes(turn, self.can) for turn in turns]
         tools = tools or ([] if self.can.needs_tool_list else None)
         options = {"tools": tools, "tokenize": False, "add_generation_prompt": True}
+        options = self._variables | variables | options
         try:
-            return str(self._pretrained.apply_chat_template(turns, **self._variables | options))
+            return str(self._pretrained.apply_chat_template(turns, **options))
         except Exception:  # a template is a program, and may raise anything
             return ""
 
@@ -81,6 +95,7 @@ def probe_turns(template: ProbedTemplate) -> None:
         system_in_last_user=first_system and bool(answered) and "probe-system" not in answered,
         any_order=all(map(template.render, ([USER, USER], [ANSWER, USER]))),
         empty_answers=bool(template.render([USER, ANSWER | {"content": ""}, USER])),
+        answer_alone=bool(template.render([ANSWER])),
         without_user=all(template.shows("probe-system", [_SYSTEM], x) for x in (None, TOOLS)),
     )
     thought = ANSWER | {"reasoning": "probe-thought"}
@@ -99,6 +114,7 @@ def probe_tools(template: ProbedTemplate, form: ToolFormat, arguments_as_text: b
     if template.shows("probe-about", [USER], TOOLS):
         needs_properties = not template.render([USER], [bare_tool])
         template.note(tools_as="argument", needs_properties=needs_properties)
+        _probe_schemas(template)
     elif template.shows("probe-about", [_SYSTEM | {"tools": "probe-about"}, USER]):
         template.note(tools_as="system_key")
     if not shows([SHORT_ID]):
@@ -112,13 +128,40 @@ def probe_tools(template: ProbedTemplate, form: ToolFormat, arguments_as_text: b
     template.note(
         writes_calls=True,
         writes_results=True,
-        results_without_calls=template.shows("probe-result", [USER, ANSWER, result]),
+        results_without_calls=all(
+            template.shows("probe-result", [*before, result]) for before in ([USER], [USER, ANSWER])
+        ),
         several_calls=shows([SHORT_ID, "probe0002"]),
         text_beside_calls=shows([SHORT_ID], content="probe-answer"),
         arguments_as_text=arguments_as_text,
         ids="indexed" if "{index}" in form.call else "short" if is_short else "any",
     )
+    _probe_calls(template, form, arguments_as_text)
     pondered = tool_loop([SHORT_ID], arguments_as_text, thinking="probe-thought")
     if template.can.thought_as != "block" and template.shows("probe-thought", pondered, TOOLS):
         template.note(thought_as="thinking")
     template.note(thought_beside_text=shows([SHORT_ID], content="A", reasoning="B"))
+
+
+def _probe_schemas(template: ProbedTemplate) -> None:
+    def render(function: dict[str, Any]) -> str:
+        return template.render([USER], [{"type": "function", "function": function}])
+
+    prompt = render(_FUNCTION | {"parameters": _HARD_SCHEMA})
+    if "".join(JSON.spell(_HARD_SCHEMA).split()) not in "".join(prompt.split()):
+        template.note(fitter=ToolFitter(render))
+
+
+def _probe_calls(template: ProbedTemplate, form: ToolFormat, arguments_as_text: bool) -> None:
+    id = INDEXED_ID if template.can.ids == "indexed" else SHORT_ID
+    turns = tool_loop([id], arguments_as_text, content="probe-answer")
+    prompt = template.render(turns, TOOLS)
+    template.note(
+        shows_ids=prompt.count(id) >= 2,
+        results_inside_turn="probe-answer" in prompt.partition("probe-result")[2]
+        and f"{form.head}probe_tool" in prompt,
+    )
+    if not arguments_as_text and "None" not in form.arguments.spell({"a": None}):
+        turns[1]["tool_calls"][0]["function"]["arguments"] = {"a": None}
+        with_null = template.render(turns, TOOLS)
+        template.note(misspells_null=with_null.count("None") > prompt.count("None"))

@@ -3,16 +3,15 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
-
-from msgspec.structs import replace
 
 from aioinfer.errors import ContextLengthError, RequestError
 from aioinfer.fairness import FairExecutor
 from aioinfer.text.chat import Conversation
 from aioinfer.text.framing import Frame, lengths_within
 from aioinfer.text.rendering import render, render_around_images
+from aioinfer.text.reranking import RenderPair
 from aioinfer.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -33,6 +32,12 @@ class Truncation:
     def apply(self, items: S) -> S:
         keep = self.tokens
         return items[max(0, len(items) - keep) :] if self.side == "left" else items[:keep]
+
+    def framed(self, frame: Frame, tokens: list[int]) -> list[int]:
+        """Cut a prompt, and keep as much of the frame as it has: a model needs its BOS."""
+        own, text = frame.found_in(tokens)
+        room = max(0, self.tokens - own.size)
+        return own.around([Truncation(room, self.side).apply(text)])[: self.tokens]
 
     def inside(self, frame: Frame, texts: list[list[int]]) -> list[list[int]]:
         """Cut one text or a pair, so that it is short enough with the frame around it."""
@@ -98,6 +103,49 @@ class Prompter:
 
         return await self._run(sum(map(len, texts)), work)
 
+    async def shortened(self, text: str, truncation: Truncation, field: str) -> str:
+        def work() -> str:
+            return self._cut(text, self._plain_tokens(text, truncation, field), truncation)
+
+        return await self._run(len(text), work)
+
+    async def from_pair(
+        self,
+        render_pair: RenderPair,
+        pair: tuple[str, str],
+        frame: Frame,
+        truncation: Truncation | None,
+        field: str,
+    ) -> list[int]:
+        """The whole prompt is tokenized as one text. Truncation cuts the pair, and nothing else."""
+
+        def encode(query: str, document: str) -> list[int]:
+            text = render_pair(query, document)
+            if truncation is None:
+                text = self._bounded(text, None, field)
+            else:  # the pair is cut already, and an instruction may be of any length
+                text = self._cut_past(text, 2 * truncation.tokens, "right") or text
+            _, inside = frame.found_in(self._tokenizer.encode(text, add_special_tokens=False))
+            return frame.around([inside])
+
+        def work() -> list[int]:
+            if truncation is None:
+                return encode(*pair)
+            sides = [self._plain_tokens(text, truncation, field) for text in pair]
+            room = min(truncation.tokens, sum(map(len, sides)))
+            while True:
+                lengths = lengths_within(room, *map(len, sides))
+                cuts = [Truncation(length, truncation.side) for length in lengths]
+                tokens = encode(*map(self._cut, pair, sides, cuts))
+                if len(tokens) <= truncation.tokens:
+                    return tokens
+                room -= len(tokens) - truncation.tokens
+                if room < len(pair):
+                    message = "`truncate_prompt_tokens` leaves no room beside the template's text."
+                    raise RequestError(message, "truncate_prompt_tokens")
+
+        return await self._run(sum(map(len, pair)), work)
+
     async def count_out(self, source: str | Conversation, add_special_tokens: bool) -> list[int]:
         """Tokens that are not for the model, and so may be more than it can take."""
 
@@ -118,13 +166,19 @@ class Prompter:
     async def around_images(
         self, conversation: Conversation, placeholder: str, mark: str
     ) -> tuple[list[str], list[int]]:
-        shown, tokenizer = self._with_defaults(conversation), self._tokenizer
-        work = partial(render_around_images, shown, tokenizer, placeholder, mark)
+        work = partial(
+            render_around_images, conversation, self._tokenizer, self._variables, placeholder, mark
+        )
         return await self._run(conversation.size, work)
 
     async def to_texts(self, prompts: list[list[int]], skip_special_tokens: bool) -> list[str]:
         decode = self._tokenizer.backend.decode_batch  # unlike `decode`, without the GIL
         return await self._run(sum(map(len, prompts)), lambda: decode(prompts, skip_special_tokens))
+
+    async def to_echoes(self, prompts: list[list[int]], is_framed: bool) -> list[str]:
+        """With `is_framed`, the tokenizer added its special tokens, which are no part of a text."""
+        texts = [self._frame.found_in(each)[1] for each in prompts] if is_framed else prompts
+        return await self.to_texts(texts, skip_special_tokens=False)
 
     def close(self) -> None:
         for thread in (self._small, self._large, self._counting):
@@ -135,16 +189,32 @@ class Prompter:
         return asyncio.get_running_loop().run_in_executor(thread, work)
 
     def _render(self, conversation: Conversation) -> str:
-        return render(self._with_defaults(conversation), self._tokenizer)
-
-    def _with_defaults(self, conversation: Conversation) -> Conversation:
-        return replace(conversation, variables=self._variables | conversation.variables)
+        return render(conversation, self._tokenizer, self._variables)
 
     def _encode(
         self, text: str, add_special_tokens: bool, truncation: Truncation | None, field: str
     ) -> list[int]:
-        tokens = self._tokenizer.encode(self._bounded(text, truncation, field), add_special_tokens)
-        return truncation.apply(tokens) if truncation else tokens
+        bounded = self._bounded(text, truncation, field)
+        if truncation is None:
+            return self._tokenizer.encode(bounded, add_special_tokens)
+        bos = self._tokenizer.decode(self._frame.parts[0])
+        if text.startswith(bos) and not bounded.startswith(bos):  # a chat template wrote it
+            bounded = bos + bounded
+        return truncation.framed(self._frame, self._tokenizer.encode(bounded, add_special_tokens))
+
+    def _plain_tokens(self, text: str, truncation: Truncation, field: str) -> list[int]:
+        """The tokens of a client's text, or of as much of it as the truncation could keep."""
+        bounded = self._bounded(self._tokenizer.quoting.quote(text), truncation, field)
+        return self._tokenizer.encode(bounded, add_special_tokens=False)
+
+    def _cut(self, text: str, tokens: list[int], truncation: Truncation) -> str:
+        if len(tokens) <= truncation.tokens:
+            return text
+        return self._tokenizer.decode(truncation.apply(tokens)).strip("\ufffd")  # half a character
+
+    @cached_property
+    def _frame(self) -> Frame:
+        return Frame.of(self._tokenizer, 1)
 
     def _bounded(self, text: str, truncation: Truncation | None, field: str) -> str:
         """Megabytes take seconds and much memory to tokenize, so take no more than can matter."""
@@ -152,9 +222,10 @@ class Prompter:
             return text
         if truncation and truncation.tokens <= self._max_length:
             return self._cut_past(text, truncation.tokens, truncation.side) or text
-        is_hopeless = len(text) > (self._max_length + _MARGIN) * self._tokenizer.longest_token
+        size = len(self._tokenizer.quoting.unquote(text))
+        is_hopeless = size > (self._max_length + _MARGIN) * self._tokenizer.longest_token
         if is_hopeless or self._cut_past(text, self._max_length, "right"):
-            excess = f"the prompt's {len(text)} characters make more than that"
+            excess = f"the prompt's {size} characters make more than that"
             raise ContextLengthError(self._max_length, excess, field)
         return text
 

@@ -11,7 +11,8 @@ from msgspec import json
 from msgspec.structs import replace
 
 from aioinfer.errors import RequestError
-from aioinfer.text.chat import Conversation
+from aioinfer.text.chat import Conversation, Message, Tool
+from aioinfer.text.quoting import Quoting
 from aioinfer.text.tokenizer import Tokenizer
 from aioinfer.text.turns import Turn, for_template
 
@@ -22,25 +23,45 @@ _RESERVED = re.compile(
 )
 
 
-def render(conversation: Conversation, tokenizer: Tokenizer) -> str:
+def render(
+    conversation: Conversation, tokenizer: Tokenizer, defaults: dict[str, Any] | None = None
+) -> str:
+    """Text for `tokenizer.encode`, in which the marks that the client only quotes have shields.
+
+    `defaults` are the server's variables, which the conversation's override.
+    """
     if conversation.images:
         raise RequestError("An image can only be part of a request for a reply.", "messages")
+    conversation = _prepared(conversation, tokenizer, defaults or {})
+    try:
+        return _apply(conversation, tokenizer, *_turns(conversation, tokenizer))
+    except RequestError:
+        # gpt-oss's template refuses an assistant's text that has its marks, and takes them quoted.
+        messages = [_with_quoted_text(each, tokenizer.quoting) for each in conversation.messages]
+        if messages == conversation.messages:
+            raise
+    conversation = replace(conversation, messages=messages)
     return _apply(conversation, tokenizer, *_turns(conversation, tokenizer))
 
 
 def render_around_images(
-    conversation: Conversation, tokenizer: Tokenizer, placeholder: str, mark: str
+    conversation: Conversation,
+    tokenizer: Tokenizer,
+    defaults: dict[str, Any],
+    placeholder: str,
+    mark: str,
 ) -> tuple[list[str], list[int]]:
     """The texts between the images' placeholders, and which image each of those stands for.
 
     A user's image goes to the template as a part, if it takes those. Any other is put into its
-    turn's text as the `mark`. A placeholder that somebody typed stays text.
+    turn's text as the `mark`. A placeholder in an assistant's text stands for no image.
     """
     nonce, numbers, order = secrets.token_hex(16), count(), list[int]()
     messages = [
         each.with_images_as(lambda _: f"{nonce}{next(numbers)};") for each in conversation.messages
     ]
-    conversation, typed = replace(conversation, messages=messages), f"{nonce}typed"
+    conversation = _prepared(replace(conversation, messages=messages), tokenizer, defaults)
+    typed = f"{nonce}typed"
     shown = json.encode([*_turns(conversation, tokenizer), conversation.variables]).decode()
     turns, tools, variables = json.decode(shown.replace(placeholder, typed))
     conversation = replace(conversation, variables=variables)
@@ -80,10 +101,52 @@ def _takes_images(tokenizer: Tokenizer, placeholder: str) -> bool:
         return False
 
 
+def _prepared(
+    conversation: Conversation, tokenizer: Tokenizer, defaults: dict[str, Any]
+) -> Conversation:
+    """With the client's marks quoted, and with the variables that the template is to get."""
+    quoting, translate = tokenizer.quoting, tokenizer.capabilities.effort.translate
+    with refusing():
+        variables = {name: quoting.quote_json(x) for name, x in conversation.variables.items()}
+        return replace(
+            conversation,
+            messages=[_quoted_message(message, quoting) for message in conversation.messages],
+            tools=[_quoted_tool(tool, quoting) for tool in conversation.tools],
+            variables=translate(defaults) | translate(variables),
+        )
+
+
+def _quoted_message(message: Message, quoting: Quoting) -> Message:
+    """What the model wrote keeps its marks. Names of participants and ids are the client's."""
+    if message.role != "assistant":
+        message = replace(_with_quoted_text(message, quoting), tool_calls=())
+    return replace(
+        message,
+        name=message.name and quoting.quote(message.name),
+        tool_calls=[replace(call, id=quoting.quote(call.id)) for call in message.tool_calls],
+        tool_call_id=message.tool_call_id and quoting.quote(message.tool_call_id),
+    )
+
+
+def _with_quoted_text(message: Message, quoting: Quoting) -> Message:
+    content, reasoning = map(quoting.quote, (message.content, message.reasoning))
+    return replace(message, content=content, reasoning=reasoning)
+
+
+def _quoted_tool(tool: Tool, quoting: Quoting) -> Tool:
+    return replace(
+        tool,
+        name=quoting.quote(tool.name),
+        description=tool.description and quoting.quote(tool.description),
+        parameters=quoting.quote_json(tool.parameters),
+    )
+
+
 def _turns(conversation: Conversation, tokenizer: Tokenizer) -> tuple[list[Turn], list[Any] | None]:
     form, can = tokenizer.formats.tools, tokenizer.capabilities
-    with _refusing():
-        return for_template(conversation.messages, conversation.tools, form, can)
+    with refusing():
+        shield = tokenizer.quoting.shield
+        return for_template(conversation.messages, conversation.tools, form, can, shield)
 
 
 def _apply(
@@ -98,7 +161,7 @@ def _apply(
         raise RequestError(
             f"`chat_template_kwargs` cannot set {name[:40]!r}.", "chat_template_kwargs"
         )
-    with _refusing():
+    with refusing():
         text = tokenizer.pretrained.apply_chat_template(
             turns,
             tools=tools,
@@ -108,11 +171,11 @@ def _apply(
             **conversation.variables,
         )
     assert isinstance(text, str)
-    return text
+    return tokenizer.capabilities.stand_ins.resolve(text, tokenizer.formats.tools.head)
 
 
 @contextmanager
-def _refusing() -> Iterator[None]:
+def refusing() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a template is a program, and these messages broke it

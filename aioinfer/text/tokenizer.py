@@ -8,6 +8,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders
 
 from aioinfer.text.formats import CALL, HERMES, RETURN, Formats
+from aioinfer.text.quoting import Quoting
 from aioinfer.text.turns import TemplateCapabilities
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Tokenizer:
         # tokenizer.json may still hold the settings that it was trained with.
         self.backend.no_truncation()
         self.backend.no_padding()
+        self.quoting = Quoting(self.backend, str(pretrained.chat_template))
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
         has_mark = self.formats.has_mark
@@ -62,7 +64,10 @@ class Tokenizer:
         return self.encode_all([text], add_special_tokens)[0]
 
     def encode_all(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
-        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        """A mark that `quoting` has shielded is tokenized as text."""
+        has_shield = any(self.quoting.shield in text for text in texts)
+        backend = self.quoting.backend if has_shield else self.backend
+        encodings = backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
 
     def token_bytes(self, token: int) -> bytes:

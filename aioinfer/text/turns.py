@@ -3,15 +3,19 @@
 import hashlib
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Literal
 
 import orjson
 
 from aioinfer.text.chat import Message, Tool
+from aioinfer.text.effort import EffortControls
 from aioinfer.text.formats import JSON, ToolFormat
+from aioinfer.text.results import with_results_in_place
+from aioinfer.text.stand_ins import StandIns
+from aioinfer.text.tool_fitting import ToolFitter
 
 Turn = dict[str, Any]
 
@@ -49,14 +53,20 @@ class TemplateCapabilities:
     """Or else users and answers must alternate, starting with a user."""
     empty_answers: bool = True
     without_user: bool = True
+    answer_alone: bool = True
 
     thought_as: Literal["reasoning", "thinking", "block"] = "reasoning"
     """The key of a message where it looks for reasoning, or a block of `content`."""
     thought_beside_text: bool = True
     """In a turn with calls."""
+    needs_thought: bool = False
+    """The template refuses an assistant's turn that lacks the key, though it may be empty."""
+    effort: EffortControls = field(default_factory=EffortControls)
 
     tools_as: Literal["argument", "system_key", "text"] = "text"
     needs_properties: bool = False
+    fitter: ToolFitter | None = None
+    """None for a template that prints a schema's JSON whole."""
     writes_calls: bool = False
     writes_results: bool = False
     results_without_calls: bool = True
@@ -65,14 +75,24 @@ class TemplateCapabilities:
     arguments_as_text: bool = False
     ids: Literal["any", "short", "indexed"] = "any"
     """Nine letters and digits for Mistral, and `functions.name:0` for Kimi."""
+    shows_ids: bool = False
+    """The prompt has a call's id beside the call and beside its result."""
+    misspells_null: bool = False
+    results_inside_turn: bool = False
+    """As in Gemma 4: calls, results and then text are one turn, which the first text ends."""
+    stand_ins: StandIns = field(default_factory=StandIns)
 
 
 def for_template(
-    messages: Sequence[Message], tools: Sequence[Tool], form: ToolFormat, can: TemplateCapabilities
+    messages: Sequence[Message],
+    tools: Sequence[Tool],
+    form: ToolFormat,
+    can: TemplateCapabilities,
+    shield: str,
 ) -> tuple[list[Turn], list[Any] | None]:
-    """A turn's rewriting depends on no later turn, so a longer conversation has the same prefix."""
-    turns = list(_paired(messages, can))
-    described = [_described(tool, can.needs_properties) for tool in tools]
+    """A longer conversation has the same prefix, unless it adds a result to earlier calls."""
+    turns = list(_paired(with_results_in_place(messages, can.shows_ids), can))
+    described = [_described(tool, can, shield) for tool in tools]
     if described and can.tools_as == "text":
         turns = _with_instructions(turns, described, form, can.writes_results)
     if can.writes_calls and not can.several_calls:
@@ -83,6 +103,8 @@ def for_template(
     if not (can.first_system and can.later_system):
         turns = _with_systems_folded(turns, can.first_system)
     turns = _in_strict_order(turns, can)
+    if can.results_inside_turn:
+        turns = _with_loops_as_one_turn(turns, can.stand_ins)
     if can.system_in_last_user:
         turns = _with_system_in_last_user(turns)
     if described and can.tools_as == "system_key":
@@ -107,26 +129,27 @@ def as_template_takes(turn: Turn, can: TemplateCapabilities) -> Turn:
         turn["content"] = parts
     if thought and can.thought_as == "block":
         turn["content"] = [{"type": "thinking", "thinking": thought}, *parts]
-    elif thought:
+    elif thought or (can.needs_thought and turn["role"] == "assistant"):
         turn["reasoning_content"] = turn[can.thought_as] = thought
     return turn
 
 
-def _described(tool: Tool, needs_properties: bool) -> dict[str, Any]:
+def _described(tool: Tool, can: TemplateCapabilities, shield: str) -> dict[str, Any]:
     """Templates print or add up what is missing, so nothing is."""
     parameters = tool.parameters or {"type": "object", "properties": {}}
-    if needs_properties and "properties" not in parameters:
+    if can.needs_properties and "properties" not in parameters:
         parameters = parameters | {"properties": {}}
     function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
+    if can.fitter:
+        function = can.fitter.fit(function, shield)
     return {"type": "function", "function": function}
 
 
-def _paired(messages: Sequence[Message], can: TemplateCapabilities) -> Iterator[Turn]:
+def _paired(messages: Iterable[Message], can: TemplateCapabilities) -> Iterator[Turn]:
     """A key that is not needed is left out: some templates only ask whether it is there."""
     calls: dict[str, tuple[str, str]] = {}  # by the client's id, the template's id and the name
-    in_order: deque[str] = deque()  # for results that bear no id
     numbers = count()
-    for index, message in enumerate(messages):
+    for message in messages:
         turn: Turn = {"role": message.role, "content": message.content}
         if message.name:
             turn["name"] = message.name
@@ -134,21 +157,13 @@ def _paired(messages: Sequence[Message], can: TemplateCapabilities) -> Iterator[
             turn["reasoning"] = message.reasoning
         if message.tool_calls:
             turn["tool_calls"] = []
-            in_order.clear()
-        for number, call in enumerate(message.tool_calls):
-            id = call.id or f"call_{index}_{number}"
-            calls[id] = _shown_id(id, call.name, next(numbers), can.ids), call.name
-            in_order.append(id)
-            arguments = (
-                _as_text(call.arguments) if can.arguments_as_text else _as_object(call.arguments)
-            )
-            function = {"name": call.name, "arguments": arguments}
-            turn["tool_calls"].append(
-                {"id": calls[id][0], "type": "function", "function": function}
-            )
+        for call in message.tool_calls:
+            id = _shown_id(call.id, call.name, next(numbers), can.ids)
+            calls[call.id] = id, call.name
+            function = {"name": call.name, "arguments": _arguments(call.arguments, can)}
+            turn["tool_calls"].append({"id": id, "type": "function", "function": function})
         if message.role == "tool":
-            next_id = in_order.popleft() if in_order else ""
-            id = message.tool_call_id or next_id
+            id = message.tool_call_id or ""
             turn["tool_call_id"], name = calls.get(id) or (_shown_id(id, "", 0, can.ids), "")
             turn.setdefault("name", name)
         yield turn
@@ -161,6 +176,12 @@ def _shown_id(id: str, name: str, number: int, kind: str) -> str:
     if kind == "indexed" and name and id.rpartition(":")[0] != f"functions.{name}":
         return f"functions.{name}:{number}"
     return id
+
+
+def _arguments(text: str, can: TemplateCapabilities) -> Any:
+    if can.arguments_as_text:
+        return _as_text(text)
+    return can.stand_ins.with_nulls(_as_object(text)) if can.misspells_null else _as_object(text)
 
 
 def _as_object(arguments: str) -> dict[str, Any]:
@@ -217,7 +238,7 @@ def _with_results_as_text(turns: list[Turn], can: TemplateCapabilities) -> list[
         else:
             groups.append([turn])
         after_text = as_text
-        if turn["role"] == "assistant":
+        if turn["role"] != "tool":
             after_call = "tool_calls" in turn
     return [_merged(group, group[0], "\n") for group in groups]
 
@@ -271,7 +292,9 @@ def _in_strict_order(turns: list[Turn], can: TemplateCapabilities) -> list[Turn]
     """Templates that demand alternation do not count calls and their results."""
     if not can.empty_answers:
         turns = [x for x in turns if x["role"] != "assistant" or x["content"] or "tool_calls" in x]
-    if not (can.without_user or any(turn["role"] == "user" for turn in turns)):
+    roles = [turn["role"] for turn in turns]
+    is_taken = can.without_user and (can.answer_alone or roles != ["assistant"])
+    if "user" not in roles and not is_taken:
         at = int(bool(turns) and turns[0]["role"] == "system")
         turns = [*turns[:at], {"role": "user", "content": _FILLERS["user"]}, *turns[at:]]
     if can.any_order:
@@ -290,6 +313,23 @@ def _in_strict_order(turns: list[Turn], can: TemplateCapabilities) -> list[Turn]
         groups.append([turn])
         is_open = is_counted
     return [_merged(group, group[0]) for group in groups]
+
+
+def _with_loops_as_one_turn(turns: list[Turn], stand_ins: StandIns) -> list[Turn]:
+    """The turn stays open until the assistant has answered, and is closed before a user's."""
+    joined: list[Turn] = []
+    for turn in turns:
+        last = joined[-1] if joined else {"role": ""}
+        if turn["role"] == last["role"] == "assistant" and "tool_calls" not in last:
+            turn = _merged([joined.pop(), turn], turn)
+        elif last["role"] == "tool" and turn["role"] not in ("tool", "assistant"):
+            joined.append({"role": "assistant", "content": ""})
+        if "tool_calls" in turn and turn["content"]:
+            function = turn["tool_calls"][0]["function"]
+            function["name"] = stand_ins.name_with_text(function["name"], turn["content"])
+            turn["content"] = ""
+        joined.append(turn)
+    return joined
 
 
 def _with_system_in_last_user(turns: list[Turn]) -> list[Turn]:

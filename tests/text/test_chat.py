@@ -117,7 +117,7 @@ def test_a_template_without_tools_gets_them_as_text():
     assert text.endswith(
         '<|assistant|>Looking\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n'
         '</tool_call>\n<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call><|end|>\n'
-        "<|user|><tool_response>\nnoon\n</tool_response>\n<tool_response>\nrain\n</tool_response>\n"
+        "<|user|><tool_response>\nrain\n</tool_response>\n<tool_response>\nnoon\n</tool_response>\n"
         "So?<|end|>\n<|assistant|>"
     )
 

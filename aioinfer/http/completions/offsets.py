@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from aioinfer.text.detokenizer import Detokenizer
+from aioinfer.text.framing import Frame
 from aioinfer.text.tokenizer import Tokenizer
 
 
@@ -30,6 +31,16 @@ class DecodedOffsets:
         elif token not in self._tokenizer.special_ids:
             self._held += own
         return start
+
+
+def echo_offsets(tokenizer: Tokenizer, prompt: list[int], is_framed: bool) -> Iterator[int]:
+    """In the text of `Prompter.to_echoes`. A token that the tokenizer added takes no room in it."""
+    frame, text = (Frame.of(tokenizer, 1) if is_framed else Frame(([], []))).found_in(prompt)
+    before, after = frame.parts
+    yield from [0] * len(before)
+    yield from map(DecodedOffsets(tokenizer, (), False, 0).feed, text)
+    if after:
+        yield from [len(tokenizer.decode(text))] * len(after)
 
 
 def encoded_offsets(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Iterator[int]:

@@ -1,0 +1,165 @@
+"""Keeps a client's text from being tokenized as control tokens.
+
+A chat template turns messages and its own marks into one string, in which the two look alike. So a
+mark that a client only quotes gets a shield inside it before it is rendered: `<|im_end|>` becomes
+`<!123456789|im_end|>`, which no added token matches. A second tokenizer, whose normalizer deletes
+the shield, then gives the tokens of the text as it was sent. The shield is punctuation and digits
+because those pass unchanged through a template's `tojson`, `upper` and `repr`.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import regex
+from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
+from tokenizers import Tokenizer as Backend
+
+_ATOM = re.compile("[0-9]+|.", re.DOTALL)
+_BRACKETED = re.compile(r"""[^\w\s].*[\w"].*[^\w\s]""")
+_HTML_TAG = re.compile(
+    r"</?(a|b|bbox|blockquote|body|caption|code|div|em|footer|h\d|html|i|iframe|img|li|s|span"
+    r"|strong|sub|sup|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
+)
+"""Gemma's vocabulary has these as added tokens, and they stand for ordinary text."""
+
+
+class Quoting:
+    """Nothing is built until it is first needed."""
+
+    def __init__(self, backend: Backend, template_source: str) -> None:
+        self.shield = f"!{secrets.randbelow(10**9):09}"
+        """Text that the template sees and the model does not."""
+        self._backend = backend
+        self._template_source = template_source
+
+    def quote(self, text: str) -> str:
+        """Also shields part of a mark at either end, since a template may write the rest."""
+        if not self._marks:
+            return text
+        # A tool may be called `think`, and a template may compare that with a call's name.
+        quoted = text if text.isidentifier() else self._quote_start(text)
+        quoted = self._inside.sub(rf"\g<0>{self.shield}", quoted)
+        if self._folds and self._inside.search(self._backend.normalizer.normalize_str(text)):
+            return quoted + self.shield  # only the second tokenizer keeps `[sep]` from `[SEP]`
+        return quoted
+
+    def quote_json(self, value: Any, parent_key: str = "") -> Any:
+        if isinstance(value, str):
+            return self.quote(value)
+        if isinstance(value, list):
+            return [self.quote_json(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        # Qwen3-Coder's template writes a schema's unknown keywords as tags: `think` as `<think>`.
+        quote_key = self.quote if parent_key == "properties" else self._quote_keyword
+        return {quote_key(key): self.quote_json(item, key) for key, item in value.items()}
+
+    def unquote(self, text: str) -> str:
+        return text.replace(self.shield, "")
+
+    @cached_property
+    def backend(self) -> Backend:
+        """The tokenizer for text with shields. It shares the first one's vocabulary in memory."""
+        first = self._backend
+        second = Backend(first.model)
+        unshield = normalizers.Replace(self.shield, "")
+        second.normalizer = normalizers.Sequence([*filter(_is_set, (unshield, first.normalizer))])
+        splitters = (first.pre_tokenizer, self._splitter_of_model_marks())
+        second.pre_tokenizer = pre_tokenizers.Sequence([*filter(_is_set, splitters)])
+        second.post_processor = first.post_processor
+        added = [token for _, token in sorted(first.get_added_tokens_decoder().items())]
+        second.add_tokens([_unnormalized(x) if x.content in self._marks else x for x in added])
+        return second
+
+    def _quote_keyword(self, key: str) -> str:
+        return self.quote(self._quote_start(key))
+
+    def _quote_start(self, text: str) -> str:
+        if self._marks and (found := self._at_start.match(text)):
+            return found[0] + self.shield + text[found.end() :]
+        return text
+
+    @cached_property
+    def _marks(self) -> frozenset[str]:
+        added = self._backend.get_added_tokens_decoder().values()
+        return frozenset(token.content for token in added if self._is_control(token))
+
+    def _is_control(self, token: AddedToken) -> bool:
+        """`<think>` and `<tool_call>` are often not special. Added words and spaces are text."""
+        text: str = token.content
+        if len(text.strip()) < 2:
+            return False
+        if token.special or (_BRACKETED.fullmatch(text) and not _HTML_TAG.fullmatch(text)):
+            return True
+        return text[0] in "<[" and text in self._template_source
+
+    @cached_property
+    def _inside(self) -> regex.Pattern[str]:
+        """Matches the first character of a mark, or of a mark's start that ends the text."""
+        branches = [
+            rf"{regex.escape(first)}(?={_trie((mark[1:] for mark in marks), may_stop=True)})"
+            for first, marks in groupby(sorted(self._marks), lambda mark: mark[0])
+        ]
+        return regex.compile("|".join(branches))
+
+    @cached_property
+    def _at_start(self) -> regex.Pattern[str]:
+        """Matches what stands between a mark's brackets."""
+        closers = regex.escape("".join({mark[-1] for mark in self._marks}))
+        cores = _trie((mark[1:-1] for mark in self._marks if len(mark) > 2), may_stop=False)
+        return regex.compile(rf"\s*+{cores}(?=[{closers}]|\s*\Z)")
+
+    @cached_property
+    def _folds(self) -> bool:
+        """Whether the normalizer folds case or width, and so can make a mark of other text."""
+        normalizer, probe = self._backend.normalizer, "A\uff21"
+        return normalizer is not None and probe not in normalizer.normalize_str(probe)
+
+    def _splitter_of_model_marks(self) -> pre_tokenizers.Split | None:
+        """A Unigram model has `</s>` as a piece, and would find it in plain text by itself."""
+        model = self._backend.model
+        own = [
+            f"{re.escape(mark[0])}(?={re.escape(mark[1:])})"
+            for mark in self._marks
+            if (id := model.token_to_id(mark)) is not None and model.tokenize(mark)[0].id == id
+        ]
+        return pre_tokenizers.Split(Regex("|".join(own)), "isolated") if own else None
+
+
+def _unnormalized(token: AddedToken) -> AddedToken:
+    """Such a token is looked for before the normalizer runs, while the shields are still there."""
+    flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
+    return AddedToken(token.content, normalized=False, **flags)
+
+
+def _is_set(component: object) -> bool:
+    return component is not None
+
+
+def _trie(words: Iterable[str], may_stop: bool) -> str:
+    """A pattern for any of the words, whose cost does not grow with their number.
+
+    With `may_stop`, it also matches a word that the end of the text cuts short. Any number matches
+    in place of another, which folds thousands of reserved tokens into one branch.
+    """
+
+    def branch(rests: list[tuple[str, ...]], is_root: bool) -> str:
+        options = [
+            head + branch([rest[1:] for rest in group], False)
+            for head, group in groupby(filter(None, rests), lambda rest: rest[0])
+        ]
+        if () in rests:
+            options.append("")
+        elif may_stop and not is_root:
+            options.append(r"\s*+\Z")
+        return f"(?:{'|'.join(options) if options else '(?!)'})"
+
+    atoms = {
+        tuple("[0-9]+" if x[0] in "0123456789" else regex.escape(x) for x in _ATOM.findall(word))
+        for word in words
+    }
+    return branch(sorted(atoms), True)

@@ -1,0 +1,32 @@
+"""Gets past a template what it would misspell or misplace, by a stand-in that is replaced later."""
+
+import re
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class StandIns:
+    null: int = field(default_factory=lambda: 10**17 + secrets.randbelow(10**17))
+    """A number, because every template prints a number bare. Some print None as Python does."""
+
+    def with_nulls(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self.with_nulls(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.with_nulls(item) for item in value]
+        return self.null if value is None else value
+
+    def name_with_text(self, name: str, text: str) -> str:
+        """A call's name that carries text, which `resolve` moves to just before the call."""
+        return f"{self.null}({text}{self.null}){name}"
+
+    def resolve(self, prompt: str, call_head: str) -> str:
+        """`call_head` is what the template writes before a call's name."""
+        if str(self.null) not in prompt:
+            return prompt
+        carried = re.compile(rf"(?s)({re.escape(call_head)})?{self.null}\((.*?){self.null}\)")
+        # A result repeats its call's name, and there the text is dropped.
+        prompt = carried.sub(lambda found: found[2] + found[1] if found[1] else "", prompt)
+        return prompt.replace(str(self.null), "null")
