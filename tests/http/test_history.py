@@ -9,10 +9,8 @@ from tests.tiny import make_checkpoint
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 TEMPLATE = (
-    "{{ reasoning_effort }}{{ verbosity }}{% for t in tools or () %}{{ t.function.description }}"
-    "{% endfor %}{% for m in messages %}[{{ m.role }}]{{ m.reasoning_content }}{{ m.content }}"
-    "{% for c in m.tool_calls or () %}{{ c.function.name }}{% endfor %}"
-    "{{ '\n' }}{% endfor %}"
+    "{{ reasoning_effort }}{{ verbosity }}{% for m in messages %}"
+    "[{{ m.role }}]{{ m.reasoning_content }}{{ m.content }}\n{% endfor %}"
 )
 FILE_NOTE = "[A file is left out here, since this model cannot read it.]"
 PDF = "data:application/pdf;base64,JVBERi0="
@@ -38,6 +36,10 @@ def turn(role, content, **more):
 def send(server, route, turns, **fields):
     field = "input" if route == RESPONSES else "messages"
     return server.call(route, {field: turns, "max_tokens": 1, **fields})
+
+
+def chat_prompt(server, turns, **fields):
+    return send(server, CHAT, turns, return_prompt_text=True, **fields)[1]["prompt_text"]
 
 
 def assert_prompt(server, route, turns, expected, **fields):
@@ -81,7 +83,10 @@ def test_a_file_becomes_a_note_only_with_the_flag(server, omitting, route):
 
 
 def test_a_file_that_a_tool_read_becomes_a_note(omitting):
-    expected = f"[user]a\n[assistant]read\n[tool]{FILE_NOTE}\n"
+    call = {"id": "1", "function": {"name": "read", "arguments": "{}"}}
+    result = turn("tool", [FILES[CHAT]], tool_call_id="1")
+    turns = [turn("user", "a"), turn("assistant", None, tool_calls=[call]), result]
+    assert FILE_NOTE in (expected := chat_prompt(omitting, turns))
     call = {"type": "tool_use", "id": "1", "name": "read", "input": {}}
     result = {"type": "tool_result", "tool_use_id": "1", "content": [FILES[MESSAGES]]}
     turns = [turn("user", "a"), turn("assistant", [call]), turn("user", [result])]
@@ -152,7 +157,8 @@ def test_a_tool_shows_its_examples_unless_only_hosted_code_may_call_it(omitting)
         {"name": "f", "description": "Finds.", "input_examples": [{"q": 1}]},
         {"name": "g", "description": "Hidden.", "allowed_callers": ["code_execution_20250825"]},
     ]
-    expected = 'Finds.\nExample input: {"q":1}[user]a\n'
+    shown = {"function": {"name": "f", "description": 'Finds.\nExample input: {"q":1}'}}
+    expected = chat_prompt(omitting, [turn("user", "a")], tools=[shown])
     assert_prompt(omitting, MESSAGES, [turn("user", "a")], expected, tools=tools)
 
 

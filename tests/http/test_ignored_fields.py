@@ -17,6 +17,7 @@ from openai.types.responses.input_token_count_params import InputTokenCountParam
 from typing_extensions import get_type_hints, is_typeddict
 
 from aioinfer.config import Config
+from aioinfer.http.pooling import PoolingOptions
 from aioinfer.http.routes import model_routes
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -220,4 +221,6 @@ def test_the_walk_finds_a_nested_field_that_is_ignored():
 @pytest.mark.parametrize("route", VLLM_0_36)
 def test_no_field_of_vllm_is_ignored(route):
     unknown = set(VLLM_0_36[route].split()) - declared(inspect.type_info(BODIES[route])).keys()
+    if issubclass(BODIES[route], PoolingOptions):  # which refuse images
+        unknown.discard("mm_processor_kwargs")
     assert not {name for name in unknown if not is_harmless("", name)}
