@@ -126,6 +126,7 @@ class Server:
                 response = self._refuse(exchange, error)
             status = response.status
             await _finish(request, response, self._config.client_timeout)
+            await self._uploads.discard_rest(request)
             return response
         finally:
             self._active -= 1

@@ -3,20 +3,24 @@
 The same streams first run beside an ordinary client. The targets: their p99 gap between tokens
 stays within 3 times that run's, and the server, with its children, never holds 1 GiB more than
 it did then. Its data is capped at 2 GiB more, so that a runaway harms only the server.
+
+Last, the client leaves uploads unfinished. Meanwhile an ordinary client must never be refused.
 """
 
 import argparse
 import asyncio
 import base64
+import gzip
 import io
 import resource
 import sys
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from itertools import pairwise
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 import numpy as np
@@ -75,6 +79,28 @@ def _heavy(words: int) -> dict[str, list[Call]]:
     }
 
 
+def _stalled_uploads() -> dict[str, list[bytes]]:
+    """What each connection sends. Either kind is enough to fill a limit of the default size."""
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n%b\r\n"
+    packed = gzip.compress(b" " * (16 << 20))
+    all_but_checksum = head % (len(packed), b"Content-Encoding: gzip\r\n") + packed[:-8]
+    return {
+        "16 stalled gzip uploads": [all_but_checksum] * 16,
+        "2,304 uploads of one byte": [head % (100, b"") + b"{"] * 2304,
+    }
+
+
+@asynccontextmanager
+async def _stalling(url: str, uploads: list[bytes]) -> AsyncIterator[None]:
+    address = urlsplit(url)
+    with ExitStack() as connections:
+        for sent in uploads:
+            _, writer = await asyncio.open_connection(address.hostname, address.port)
+            connections.callback(writer.close)
+            writer.write(sent)
+        yield
+
+
 class _Bystanders:
     """Streams that never pause, and the server's memory beside them."""
 
@@ -125,13 +151,15 @@ async def _measure(server: Server, seconds: float, words: int) -> list[Row]:
             figures = {"p99_gap_ms": float(p99), "longest_gap_ms": float(longest)}
             return Row(name, figures | {"peak_mb": max(others.resident[sample:]) / 1e6} | more)
 
-        async def phase(name: str, calls: Iterable[Call], within: float) -> Row:
+        async def phase(
+            name: str, calls: Iterable[Call], within: float, may_be_refused: bool = False
+        ) -> Row:
             marks, began = (len(others.gaps), len(others.resident)), time.perf_counter()
             statuses: Counter[str] = Counter()
             for route, body in calls:
                 async with session.post(route, data=io.BytesIO(body)) as response:
                     await response.read()
-                if response.status >= 500:
+                if response.status >= 500 or not (response.ok or may_be_refused):
                     raise ServerError(f"{name} got {response.status}")
                 statuses["answered" if response.ok else "refused"] += 1
                 if (took := time.perf_counter() - began) > within:
@@ -145,7 +173,11 @@ async def _measure(server: Server, seconds: float, words: int) -> list[Row]:
             cap = server.process.memory_info().data + 2 * MOST_GROWTH
             server.process.rlimit(resource.RLIMIT_DATA, (cap, cap))
             marks = len(others.gaps), len(others.resident)
-            rows += [await phase(name, calls, 600) for name, calls in heavy.items()]
+            for name, calls in heavy.items():
+                rows.append(await phase(name, calls, 600, may_be_refused=True))
+            for name, uploads in _stalled_uploads().items():
+                async with _stalling(server.target.url, uploads):
+                    rows.append(await phase(name, _ordinary(), seconds / 10))
             return [*rows, row("all heavy inputs", *marks)]
 
 
@@ -166,6 +198,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--words", type=flags.count, default=4000, help="in the long prompt")
     add("--output", type=flags.output_file, help="write the figures here, as JSON")
     args = parser.parse_args(argv)
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
     # A small cache is soon full: pages that it has yet to touch would pass for growth.
     with serve(args.model, "--kv-cache-memory-bytes=400M") as server:
         rows = uvloop.run(_measure(server, args.seconds, args.words))

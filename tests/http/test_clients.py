@@ -66,8 +66,9 @@ async def test_openais_async_client_and_its_errors(real):
         with pytest.raises(openai.NotFoundError) as caught:
             await client.chat.completions.create(**ASK | {"model": "gpt-4"})
         assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
+        long = [{"role": "user", "content": "a " * 8192}]
         with pytest.raises(openai.BadRequestError) as caught:
-            await client.chat.completions.create(**ASK | {"max_completion_tokens": 8192})
+            await client.chat.completions.create(**ASK | {"messages": long})
         assert caught.value.code == "context_length_exceeded"
         assert caught.value.body["message"].startswith(
             "This model's maximum context length is 8192"

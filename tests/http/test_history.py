@@ -86,7 +86,8 @@ def test_a_file_that_a_tool_read_becomes_a_note(omitting):
     call = {"id": "1", "function": {"name": "read", "arguments": "{}"}}
     result = turn("tool", [FILES[CHAT]], tool_call_id="1")
     turns = [turn("user", "a"), turn("assistant", None, tool_calls=[call]), result]
-    assert FILE_NOTE in (expected := chat_prompt(omitting, turns))
+    expected = chat_prompt(omitting, turns)
+    assert FILE_NOTE in expected
     call = {"type": "tool_use", "id": "1", "name": "read", "input": {}}
     result = {"type": "tool_result", "tool_use_id": "1", "content": [FILES[MESSAGES]]}
     turns = [turn("user", "a"), turn("assistant", [call]), turn("user", [result])]

@@ -133,7 +133,11 @@ def test_openapi_is_valid_and_describes_real_exchanges(server):
     extras = {"max_tokens": 2, "prompt_logprobs": 1, "return_token_ids": True}
     for path, body in {
         "/v1/completions": {"prompt": "ab", "logprobs": 1, "echo": True, **extras},
-        "/v1/chat/completions": {"messages": [{"role": "user"}], "logprobs": True, **extras},
+        "/v1/chat/completions": {
+            "messages": [{"role": "user", "content": ""}],
+            "logprobs": True,
+            **extras,
+        },
     }.items():
         operation = document["paths"][path]["post"]
         check(body, operation["requestBody"])

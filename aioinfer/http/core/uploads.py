@@ -3,10 +3,10 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 
 from aioinfer.config import Config
@@ -54,12 +54,26 @@ class Uploads:
         finally:
             self._memory.add(upload.client, -len(upload.body))
 
+    async def discard_rest(self, request: web.Request) -> None:
+        """Read on past a refusal, so that a client which is still sending gets to see it.
+
+        aiohttp does the same, but it would unpack gigabytes of a compressed body without a pause.
+        """
+        if request.content.is_eof() or hdrs.CONTENT_ENCODING not in request.headers:
+            return
+        left = self._largest
+        with suppress(TimeoutError, ConnectionError, web.RequestPayloadError, HttpProcessingError):
+            async with asyncio.timeout(_STALL_SECONDS):
+                while left > 0 and (chunk := await _next_chunk(request)):
+                    left -= len(chunk)
+        if not request.content.is_eof():
+            request.protocol.force_close()
+
     async def _read(self, request: web.Request, upload: _Upload) -> None:
         self._unfinished.add(upload)
         try:
             async with upload.deadline:
-                # A chunk is already decompressed.
-                while (chunk := await request.content.readany()) and not upload.is_evicted:
+                while (chunk := await _next_chunk(request)) and not upload.is_evicted:
                     self._append(upload, chunk)
         except TimeoutError:
             if not upload.is_evicted:
@@ -112,6 +126,14 @@ class Uploads:
         if size > self._largest:
             message = f"The body is over the limit of {self._largest:,} bytes (--max-body-bytes)."
             raise web.HTTPRequestEntityTooLarge(self._largest, size, text=message)
+
+
+async def _next_chunk(request: web.Request) -> bytes:
+    """A chunk is already decompressed. The next may be ready at once, so let others run first."""
+    chunk = await request.content.readany()
+    if len(chunk) >= _PROGRESS_BYTES:
+        await asyncio.sleep(0)
+    return chunk
 
 
 def _overloaded() -> OverloadedError:

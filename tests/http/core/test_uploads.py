@@ -5,7 +5,7 @@ import gzip
 import resource
 import select
 import socket
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -45,6 +45,18 @@ def test_stalled_gzip_uploads_give_up_their_memory(server):
         assert wait_for(answered)[0].recv(100).startswith(b"HTTP/1.1 429")
     wait_for(lambda: server.call("/load")[1]["server_load"] == 0)
     assert "Traceback" not in server.log
+
+
+def test_the_rest_of_a_refused_gzip_upload_is_not_unpacked(server):
+    packed = gzip.compress(b" " * LARGEST) * 8
+    sent = HEAD % (len(packed), b"Content-Encoding: gzip\r\n") + packed
+    with socket.create_connection(("127.0.0.1", server.port), 60) as connection:
+        connection.sendall(sent + b"GET /version HTTP/1.1\r\nHost: h\r\nConnection: close\r\n\r\n")
+        received = b""
+        with suppress(ConnectionResetError):
+            while data := connection.recv(1 << 16):
+                received += data
+    assert received.startswith(b"HTTP/1.1 413") and b"200 OK" not in received
 
 
 def test_uploads_of_one_byte_hold_no_place_in_the_queue(server):
