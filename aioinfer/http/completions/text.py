@@ -7,7 +7,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 
 from aioinfer.app import Model
 from aioinfer.engine.request import Delta, OutputSpec, Request, check_choices
-from aioinfer.http.completions.offsets import DecodedOffsets, encoded_offsets
+from aioinfer.http.completions.offsets import DecodedOffsets, echo_offsets, encoded_offsets
 from aioinfer.http.completions.reply import Reply, send_reply
 from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
@@ -21,8 +21,14 @@ class CompletionRequest(Options, kw_only=True):
 
     def is_whole_text(self) -> bool:
         """Whether the model is given just the text that was sent, so that it is its own echo."""
-        is_text = isinstance(self.prompt, str) or isinstance(self.prompt[0], str)
-        return is_text and self.truncate_prompt_tokens is None
+        return self._is_text() and self.truncate_prompt_tokens is None
+
+    def is_framed(self) -> bool:
+        """Whether the tokenizer adds its special tokens, such as a BOS, to what was sent."""
+        return self._is_text() and given(self.add_special_tokens, True)
+
+    def _is_text(self) -> bool:
+        return isinstance(self.prompt, str) or isinstance(self.prompt[0], str)
 
 
 class TextChoice(Struct, gc=False):
@@ -99,9 +105,8 @@ class _Dialect:
 
     def _echo_offsets(self, prompt: list[int], echo: str) -> Iterator[int]:
         if self._echoes_sent_text:
-            adds = given(self._body.add_special_tokens, True)
-            return encoded_offsets(self._tokenizer, echo, adds)
-        return map(DecodedOffsets(self._tokenizer, (), False, 0).feed, prompt)
+            return encoded_offsets(self._tokenizer, echo, self._body.is_framed())
+        return echo_offsets(self._tokenizer, prompt, self._body.is_framed())
 
 
 async def prepare(model: Model, body: CompletionRequest) -> Request:
@@ -127,6 +132,6 @@ async def create(exchange: Exchange, model: Model, body: CompletionRequest) -> w
     with model.engine.generate(request) as generation:
         echoes = prompt_list(body.prompt, "prompt") if body.echo else []
         if echoes and not body.is_whole_text():
-            echoes = await model.prompter.to_texts(request.prompts, skip_special_tokens=False)
+            echoes = await model.prompter.to_echoes(request.prompts, body.is_framed())
         dialect = _Dialect(body, request, echoes, model)
         return await send_reply(exchange, body, generation, dialect, model)

@@ -130,7 +130,7 @@ def test_truncation(server):
 
     assert prompt_of([1, 2, 3, 4], truncate_prompt_tokens=2) == [3, 4]
     assert prompt_of([1, 2, 3, 4], truncate_prompt_tokens=2, truncation_side="right") == [1, 2]
-    assert prompt_of("a" * 5_000_000 + "bc", truncate_prompt_tokens=3) == list(b"abc")
+    assert prompt_of("a" * 5_000_000 + "bc", truncate_prompt_tokens=3) == [256, *b"bc"]
     assert len(prompt_of("a" * 3000, truncate_prompt_tokens=-1)) == 2047
 
 
