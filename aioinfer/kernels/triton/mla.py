@@ -78,18 +78,18 @@ def _rope_and_cache_latent(
 
     slot = tl.load(slots + token).to(tl.int64)
     if (tl.program_id(1) == 0) & (slot >= 0):
-        dim = tl.arange(0, LATENT_DIMS)[None, :]
-        latent = tl.load(k_nope + token * k_nope_stride + dim, dim < LATENT_DIM, other=0.0)
+        at = tl.arange(0, LATENT_DIMS)[None, :]
+        latent = tl.load(k_nope + token * k_nope_stride + at, at < LATENT_DIM, other=0.0)
         latent = latent.to(tl.float32)
         if norm is not None:
             latent *= tl.rsqrt(tl.sum(latent * latent, 1)[:, None] / LATENT_DIM + eps)
-            latent *= tl.load(norm + dim, dim < LATENT_DIM, other=0.0).to(tl.float32)
+            latent *= tl.load(norm + at, at < LATENT_DIM, other=0.0).to(tl.float32)
         key = k_rope + token * k_rope_stride
         one, other = _rotated(key, pair, pair < PAIRS, cos, sin, PAIRS, INTERLEAVED)
         entry = cache + slot * (LATENT_DIM + 2 * PAIRS)
         # The latent is a value too, so the rotary key carries what is not finite in it.
         one += tl.sum(nan_unless_finite(latent))
-        _store(entry + dim, zero_unless_finite(latent), dim < LATENT_DIM, FLOAT8)
+        _store(entry + at, zero_unless_finite(latent), at < LATENT_DIM, FLOAT8)
         _store(entry + LATENT_DIM + pair, one, pair < PAIRS, FLOAT8)
         _store(entry + LATENT_DIM + PAIRS + pair, other, pair < PAIRS, FLOAT8)
 
