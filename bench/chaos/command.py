@@ -4,7 +4,7 @@ A round starts a server for a tiny model on loopback, deals it faults that it mu
 then one or two that end it. docs/reliability.md has the promises. The exit status is 1 if one was
 broken. The seed fixes each round's layout, faults and requests, but not the machine's timing.
 
-With --restarts N, servers run with --max-restarts instead, one for each kind of cache and layout.
+With --restarts N, servers run with --max-restarts instead, one for each kind of model and layout.
 Their workers are killed or frozen N times in all, and no request may be lost or changed.
 """
 
@@ -16,16 +16,17 @@ import signal
 import sys
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import uvloop
 
 from bench import flags
 from bench.chaos.faults import Fault, draw_plan
-from bench.chaos.questions import KINDS, prepare
+from bench.chaos.models import KINDS
+from bench.chaos.questions import prepare
 from bench.chaos.recovery import LAYOUTS, Life
-from bench.chaos.round import Deadlines, Result, Round
+from bench.chaos.round import Deadlines, Result, Round, lacking
 from bench.client import ServerError
 from bench.report import Row, table, write_json
 
@@ -52,7 +53,6 @@ async def _play_restarts(args: argparse.Namespace, folder: Path) -> dict[str, li
     deadlines, room = Deadlines(args.step_timeout, args.slack), asyncio.Semaphore(args.jobs)
     faults, lives = math.ceil(args.restarts / len(args.kinds) / len(LAYOUTS)), []
     for kind in args.kinds:
-        (folder / kind).mkdir()
         questions = await prepare(folder / kind, kind)
         lives += [
             Life(folder / kind, questions, layout, deadlines, faults, f"{args.seed}{kind}{layout}")
@@ -69,13 +69,16 @@ async def _play_restarts(args: argparse.Namespace, folder: Path) -> dict[str, li
 
 
 async def _play_rounds(args: argparse.Namespace, folder: Path) -> dict[str, list[Row]]:
-    questions, deadlines = await prepare(folder), Deadlines(args.step_timeout, args.slack)
-    numbers, results = iter(args.only or range(1, args.rounds + 1)), {}
+    deadlines, results = Deadlines(args.step_timeout, args.slack), {}
+    plans = {n: draw_plan(args.seed, n) for n in args.only or range(1, args.rounds + 1)}
+    kinds = sorted({plan.kind for plan in plans.values()})
+    questions = {kind: await prepare(folder / kind, kind) for kind in kinds}
+    unplayed = iter(plans.items())
 
     async def job() -> None:
-        for number in numbers:
-            plan = draw_plan(args.seed, number)
-            result = results[number] = await Round(plan, folder, questions, deadlines).play()
+        for number, plan in unplayed:
+            played = Round(plan, folder / plan.kind, questions[plan.kind], deadlines).play()
+            result = results[number] = await played
             ending = f"exit {result.codes} in {result.seconds_to_end:.1f} s"
             print(f"Round {number}, {plan}: {ending}", flush=True)
             if result.problems:
@@ -112,7 +115,7 @@ def summarize(results: dict[int, Result], seed: int) -> dict[str, list[Row]]:
             for name, seconds in sorted(endings.items())
         ],
         "requests": [Row(name, dict(counts)) for name, counts in sorted(requests.items())],
-        "rounds": [_pressure(list(results.values())), *failures],
+        "rounds": [*_pressure(list(results.values())), *failures],
     }
 
 
@@ -122,16 +125,14 @@ def _name(fault: Fault) -> str:
     return f"{effect}: {fault.signal.name}{detail.get(fault.kind, '')}"
 
 
-def _pressure(results: Sequence[Result]) -> Row:
-    """Traffic that never preempted, or never drafted, has not tested what it claims to."""
-    figures = {
-        "rounds": len(results),
-        "preemptions": sum(result.preemptions for result in results),
-        "accepted_drafts": sum(result.accepted_drafts for result in results),
-    }
-    served = any(result.was_measured for result in results)
-    lacking = [name for name, count in figures.items() if served and not count]
-    return Row("all", figures, f"there were no {' and no '.join(lacking)}" if lacking else None)
+def _pressure(results: Sequence[Result]) -> Iterator[Row]:
+    for kind in sorted({result.plan.kind for result in results}):
+        own = [result for result in results if result.plan.kind == kind]
+        totals: dict[str, float] = defaultdict(float)
+        for result in own:
+            for name, count in result.pressure.items():
+                totals[name] += count
+        yield Row(kind, {"rounds": len(own), **totals}, lacking(totals))
 
 
 def _failure(result: Result, seed: int, number: int) -> str:

@@ -82,9 +82,15 @@ class Plan:
     last: Blow
     seed: int = 0
     """For the traffic."""
+    has_images: bool = False
+    """The model is then recurrent, has a vision encoder, and drafts with a draft model."""
+
+    @property
+    def kind(self) -> str:
+        return "vision" if self.has_images else "full"
 
     def __str__(self) -> str:
-        return f"{self.layout}: {'; '.join(map(str, [*self.survivable, self.last]))}"
+        return f"{self.kind}, {self.layout}: {'; '.join(map(str, [*self.survivable, self.last]))}"
 
 
 _LAYOUTS = {Layout(): 2, Layout(2): 5, Layout(1, 2): 5, Layout(1, 2, 2): 5, Layout(2, 2, 2): 2}
@@ -105,7 +111,7 @@ def draw_plan(seed: int, number: int) -> Plan:
     if others and draw.random() < (0.5 if faults[0].is_stop else 0.2):
         faults.insert(0, _fatal(draw, others))
     last = Blow(moment, _delay(draw, moment), tuple(faults))
-    return Plan(layout, survivable, last, draw.getrandbits(32))
+    return Plan(layout, survivable, last, draw.getrandbits(32), has_images=number % 2 == 0)
 
 
 def _delay(draw: random.Random, moment: str) -> float:

@@ -1,11 +1,12 @@
-"""A tiny model with two adapters, requests for it, and the right answer to each.
+"""Requests for a tiny model and its adapters, and the right answer to each.
 
 The answers come from an undisturbed server: one rank, one request at a time, no drafts and no
 preemption. transformers and PEFT must then agree with all that they can compute: greedy tokens
 and embeddings.
 """
 
-import copy
+import base64
+import io
 import os
 import random
 from collections.abc import Sequence
@@ -16,46 +17,28 @@ from typing import Any
 import aiohttp
 import numpy as np
 import orjson
-from msgspec.structs import asdict
+from PIL import Image
 
+from bench.chaos.models import (
+    ADAPTERS,
+    BASE,
+    IMAGE_MARKS,
+    POISON,
+    image_processor,
+    save_models,
+    train_drafter,
+)
 from bench.client import ServerError
 from bench.models import TOY
 from bench.server import serve
 
-BASE = "base"
-ADAPTERS = ("first", "second")
-# One model for each kind of cache, as changes to `TOY`.
-KINDS: dict[str, dict[str, Any]] = {
-    "full": {"model_type": "llama"},
-    "windowed": {
-        "model_type": "gemma3_text",
-        "head_dim": 16,
-        "tie_word_embeddings": False,  # or it would only repeat a token
-        "sliding_window": 8,
-        "layer_types": ["sliding_attention", "full_attention"],
-    },
-    "recurrent": {
-        "model_type": "qwen3_5_text",
-        "head_dim": 16,
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
-        "linear_key_head_dim": 8,
-        "linear_value_head_dim": 8,
-    },
-    "latent": {
-        "model_type": "deepseek_v3",
-        "num_key_value_heads": 4,
-        "first_k_dense_replace": 2,
-        "q_lora_rank": 48,
-        "kv_lora_rank": 32,
-        "qk_nope_head_dim": 16,
-        "qk_rope_head_dim": 8,
-        "v_head_dim": 16,
-    },
-}
 _NEWLINE = "198"
-_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+_TEMPLATE = (
+    "{% for message in messages %}{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}{{ part.text if part.type == 'text' else '"
+    + "".join(IMAGE_MARKS)
+    + "' }}{% endfor %}{% endif %}{% endfor %}"
+)
 _SCHEMA = {
     "type": "object",
     "properties": {"ok": {"type": "boolean"}, "is": {"enum": ["a", "b", 3]}},
@@ -75,13 +58,20 @@ class Choice:
 class Answer:
     choices: dict[int, Choice] = field(default_factory=dict)
     vector: list[float] = field(default_factory=list)
+    error: str | None = None
+    """The code of an error that is the right answer."""
+    prompt: list[int] = field(default_factory=list)
 
     def add(self, reply: dict[str, Any]) -> None:
         """A whole reply, or a stream's next event."""
+        if "error" in reply:
+            self.error = reply["error"]["code"] or "no code"
+        self.prompt = reply.get("prompt_token_ids") or self.prompt
         for item in reply.get("data", []):
             self.vector += item["embedding"]
         for part in reply.get("choices", []):
             choice = self.choices.setdefault(part["index"], Choice())
+            self.prompt = part.get("prompt_token_ids") or self.prompt
             message = part.get("message") or part.get("delta") or {}
             choice.tokens += part.get("token_ids") or []
             choice.text += part.get("text") or message.get("content") or ""
@@ -89,6 +79,7 @@ class Answer:
 
     def matches(self, other: "Answer") -> bool:
         same = self.choices == other.choices and len(self.vector) == len(other.vector)
+        same &= self.error == other.error
         return same and np.allclose(self.vector, other.vector, atol=1e-4)
 
 
@@ -99,6 +90,11 @@ class Question:
     body: dict[str, Any]
     answers: dict[str, Answer] = field(default_factory=dict)
     """By the name of the model or adapter."""
+    picture: Image.Image | None = None
+
+    @property
+    def status(self) -> int:
+        return 500 if self.kind == "not finite" else 200
 
 
 def flags_for(folder: Path) -> list[str]:
@@ -111,8 +107,8 @@ def flags_for(folder: Path) -> list[str]:
 
 
 async def prepare(folder: Path, kind: str = "full") -> list[Question]:
-    """Save the model in `folder`, and each adapter in a folder of its name there."""
-    models, questions = _save_models(folder, kind), _questions()
+    """Save the model in `folder`, and each adapter and the drafter in a folder there."""
+    models, questions = save_models(folder, kind), _questions(with_images=kind == "vision")
     env = {**os.environ, "OMP_NUM_THREADS": "1"}
     with serve(str(folder), *flags_for(folder), "--kv-cache-memory-bytes=8M", env=env) as server:
         async with aiohttp.ClientSession(server.target.url) as session:
@@ -120,15 +116,17 @@ async def prepare(folder: Path, kind: str = "full") -> list[Question]:
                 for name in models:
                     body = question.body | {"model": name}
                     async with session.post(question.route, json=body) as response:
-                        if response.status != 200:
+                        if response.status != question.status:
                             raise ServerError(f"{body} was refused: {await response.text()}")
                         question.answers[name] = Answer()
                         question.answers[name].add(await response.json())
     _confirm(questions, models, folder)
+    answers = [answer for question in questions for answer in question.answers.values()]
+    train_drafter(folder, [(x.prompt, y.tokens) for x in answers for y in x.choices.values()])
     return questions
 
 
-def _questions() -> list[Question]:
+def _questions(with_images: bool) -> list[Question]:
     draw, questions = random.Random(0), []
     for _ in range(2):
         text = draw.randbytes(draw.randint(6, 18)).hex()
@@ -147,37 +145,21 @@ def _questions() -> list[Question]:
             Question("drafts", "/v1/completions", plain | few),
             Question("embedding", "/v1/embeddings", {"input": text * 2}),
         ]
+        if with_images:  # of one size, so that only their pixels tell their blocks apart
+            picture = Image.frombytes("RGB", (32, 24), draw.randbytes(32 * 24 * 3))
+            questions.append(_image_question(picture, chat))
+    # Its NaN spoils blocks that the completions and the embedding of this text would share.
+    poisoned = plain | {"prompt": text * 2 + POISON}
+    questions.append(Question("not finite", "/v1/completions", poisoned))
     return questions
 
 
-def _save_models(folder: Path, kind: str) -> dict[str, Any]:
-    import torch
-    from peft import LoraConfig, get_peft_model
-    from transformers import AutoConfig, AutoModelForCausalLM
-    from transformers.utils.logging import disable_progress_bar
-
-    def scramble(model: Any, part: str) -> Any:
-        """With weights so large that a wrong block or adapter changes the tokens."""
-        for name, weight in model.named_parameters():
-            if part in name and "norm" not in name:
-                weight.data = 0.2 * torch.randn(weight.shape, generator=generator)
-        return model.eval()
-
-    disable_progress_bar()
-    generator = torch.Generator().manual_seed(0)
-    TOY.save(folder)
-    marks = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": TOY.vocab_size - 1}
-    settings: dict[str, Any] = asdict(TOY) | marks | KINDS[kind]
-    config = AutoConfig.for_model(**settings)
-    models = {BASE: scramble(AutoModelForCausalLM.from_config(config), "")}
-    models[BASE].save_pretrained(folder)
-    # PEFT takes any MLP of DeepSeek's for experts.
-    targets = ["q_b_proj", "kv_a_proj_with_mqa", "o_proj"] if kind == "latent" else "all-linear"
-    for name in ADAPTERS:
-        lora = LoraConfig(r=4, target_modules=targets)
-        models[name] = scramble(get_peft_model(copy.deepcopy(models[BASE]), lora), "lora_")
-        models[name].save_pretrained(folder / name)
-    return models
+def _image_question(picture: Image.Image, chat: dict[str, Any]) -> Question:
+    picture.save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    parts = [{"type": "text", "text": "Describe"}, {"type": "image_url", "image_url": {"url": url}}]
+    body = chat | {"messages": [{"role": "user", "content": parts}]}
+    return Question("image", "/v1/chat/completions", body, picture=picture)
 
 
 def _confirm(questions: Sequence[Question], models: dict[str, Any], folder: Path) -> None:
@@ -187,15 +169,24 @@ def _confirm(questions: Sequence[Question], models: dict[str, Any], folder: Path
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
 
     @torch.inference_mode()
-    def is_right(body: dict[str, Any], answer: Answer, model: Any) -> bool:
+    def is_right(question: Question, answer: Answer, model: Any) -> bool:
+        body, pixels = question.body, {}
+        if question.status != 200:
+            return answer.error == "non_finite_values"
         if "structured_outputs" in body:
             return bool(orjson.loads(answer.choices[0].text).keys() == {"ok", "is"})
         if "seed" in body:
             return bool(len({choice.text for choice in answer.choices.values()}) == body["n"])
-        text = body.get("input") or body.get("prompt") or body["messages"][0]["content"]
-        prompt = tokenizer.encode(text).ids
         reply = answer.choices[0].tokens if answer.choices else []
-        output = model(torch.tensor([prompt + reply]), output_hidden_states=True)
+        if question.picture:  # transformers checks that the picture fills its tokens
+            prompt = answer.prompt
+            is_image = torch.tensor([prompt + reply]) == model.config.image_token_id
+            pixels = dict(image_processor()(question.picture, return_tensors="pt"))
+            pixels["mm_token_type_ids"] = is_image.int()
+        else:
+            text = body.get("input") or body.get("prompt") or body["messages"][0]["content"]
+            prompt = tokenizer.encode(text).ids
+        output = model(torch.tensor([prompt + reply]), output_hidden_states=True, **pixels)
         if "input" in body:
             vector = torch.nn.functional.normalize(output.hidden_states[-1][0, -1], dim=0)
             return answer.matches(replace(answer, vector=vector.tolist()))
@@ -205,5 +196,5 @@ def _confirm(questions: Sequence[Question], models: dict[str, Any], folder: Path
 
     for question in questions:
         for name, answer in question.answers.items():
-            if not is_right(question.body, answer, models[name]):
+            if not is_right(question, answer, models[name]):
                 raise ServerError(f"Undisturbed, {name} gives {answer} for {question.body}")

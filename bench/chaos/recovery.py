@@ -16,14 +16,14 @@ import psutil
 from bench.chaos.faults import Fault, Layout
 from bench.chaos.processes import Ranks, until
 from bench.chaos.questions import Question
-from bench.chaos.round import Deadlines, arguments, pressure
+from bench.chaos.round import LARGE_POOL, Deadlines, arguments, lacking, pressure
 from bench.chaos.traffic import Traffic
 from bench.client import ServerError
 from bench.idle import until_idle
 from bench.report import Row
 
 LAYOUTS = (Layout(tensor=2), Layout(stages=2), Layout(replicas=2), Layout(stages=2, replicas=2))
-_POOL = 256  # tokens of the plain model, in which the others must fit one request too
+_WITH_DRAFT_MODEL = (LAYOUTS[0], LAYOUTS[3])  # the others look their drafts up in the prompt
 _ANSWERS = 20  # between faults, so that no request is blamed for being present at three
 _MOST_GROWTH = 0.05  # of rank 0's memory, from the first restart to the last
 
@@ -52,7 +52,8 @@ class Life:
 
     async def play(self) -> Row:
         ranks = Ranks(self.layout)
-        flags = arguments(self.folder, self.layout, self.deadlines, _POOL)
+        learned_drafts = self.layout in _WITH_DRAFT_MODEL
+        flags = arguments(self.folder, self.layout, self.deadlines, LARGE_POOL, learned_drafts)
         with ranks.running([*flags, f"--max-restarts={self.faults}"]):
             try:
                 await self._live(ranks)
@@ -76,7 +77,9 @@ class Life:
                 await self._await_answers(ranks, traffic)
             metrics = await until_idle(url, await ranks.find(0, 0), self.deadlines.slack)
             holdings.append(_holdings(ranks))
-        self._figures["preemptions"], self._figures["accepted_drafts"] = pressure(metrics)
+        self._figures |= pressure(metrics)
+        if problem := lacking({x: self._figures[x] for x in ("accepted_drafts", "loaded_blocks")}):
+            self._problems.append(problem)
         self._judge_requests(traffic)
         self._judge_holdings(*holdings)
         ranks.hosts[0].terminate()

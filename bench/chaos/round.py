@@ -4,15 +4,17 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import aiohttp
+import orjson
 import psutil
 
 from bench.chaos.checks import check_exit, check_requests
 from bench.chaos.faults import BUSY, STARTING, Blow, Fault, Layout, Plan
+from bench.chaos.models import DRAFTER
 from bench.chaos.processes import Ranks, until
 from bench.chaos.questions import Question, flags_for
 from bench.chaos.traffic import Outcome, Traffic
@@ -21,13 +23,20 @@ from bench.idle import until_idle
 from bench.models import TOY
 
 _POOL = 128  # tokens, which is three requests
+LARGE_POOL = 288  # tokens of the plain model, in which the other kinds must fit one request too
 _TOKEN_BYTES = TOY.num_hidden_layers * TOY.num_key_value_heads * TOY.head_dim * 2 * 4
 _ANSWERS = 12  # that must be right after the faults that a server survives
 _FLAGS = (
     *("--block-size=4", "--max-num-batched-tokens=48", "--max-num-seqs=8"),
     *("--allow-runtime-lora", "--max-loras=2", "--log-level=debug"),
-    '--speculative-config={"method": "ngram", "prompt_lookup_min": 1}',
+    "--kv-offloading-size=0.002",
 )
+_NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
+_PRESSURE = {
+    "preemptions": "vllm:num_preemptions_total",
+    "accepted_drafts": "vllm:spec_decode_num_accepted_tokens_total",
+    "loaded_blocks": "aioinfer:kv_blocks_loaded_total",
+}
 
 
 @dataclass(frozen=True)
@@ -54,10 +63,8 @@ class Result:
     outcomes: list[Outcome] = field(default_factory=list)
     codes: list[int | None] = field(default_factory=list)
     seconds_to_end: float = 0
-    was_measured: bool = False
-    """It served under load, and the next two figures were read."""
-    preemptions: float = 0
-    accepted_drafts: float = 0
+    pressure: dict[str, float] = field(default_factory=dict)
+    """Empty unless the server got as far as serving under load."""
     problems: list[str] = field(default_factory=list)
     logs: list[str] = field(default_factory=list)
 
@@ -76,7 +83,10 @@ class Round:
 
     async def play(self) -> Result:
         plan, ranks, result = self._plan, self._ranks, self._result
-        with ranks.running(arguments(self._folder, plan.layout, self._deadlines)):
+        # A recurrent model's states and a draft model's keys need room in the cache too.
+        pool = LARGE_POOL if plan.has_images else _POOL
+        flags = arguments(self._folder, plan.layout, self._deadlines, pool, plan.has_images)
+        with ranks.running(flags):
             try:
                 await self._live()
                 result.problems.extend(await self._check_end())
@@ -120,8 +130,7 @@ class Round:
                     await self._survive(blow)
             await self._press(url, traffic)
         metrics = await until_idle(url, first, deadlines.slack)
-        result.was_measured = True
-        result.preemptions, result.accepted_drafts = pressure(metrics)
+        result.pressure = pressure(metrics)
 
         after = self._descriptors()
         if len(after) != len(self._plan.layout.ranks):
@@ -133,13 +142,13 @@ class Round:
                 result.problems.append(f"/health has not recovered: {await health.text()}")
 
     async def _press(self, url: str, traffic: Traffic) -> None:
-        """Until it has answered, preempted and drafted. When that is depends on the timing."""
+        """Until it has answered, preempted, drafted and loaded blocks, whenever that is."""
         goal = traffic.answered + _ANSWERS
         deadline = time.monotonic() + self._deadlines.step + self._deadlines.slack
         while time.monotonic() < deadline and not self._ranks.has_ended():
             if traffic.answered >= goal:
                 async with aiohttp.request("GET", f"{url}/metrics") as response:
-                    if all(pressure(await response.text())):
+                    if all(pressure(await response.text()).values()):
                         return
             await asyncio.sleep(0.05)
 
@@ -158,7 +167,7 @@ class Round:
         is_ready = "Ready at" in ranks.log()
         if blow is self._plan.last:
             logs = "".join(map(ranks.log, range(len(ranks.hosts))))
-            if error := re.search(" ERROR .*", logs):
+            if error := re.search(" ERROR (?!.*not finite).*", logs):
                 self._result.problems.append(f"before the last fault, it logged{error[0]}")
             self._ended_at = time.monotonic()
         for fault, victim in zip(blow.faults, victims, strict=True):
@@ -211,19 +220,30 @@ class Round:
         return problems
 
 
-def arguments(folder: Path, layout: Layout, deadlines: Deadlines, pool: int = _POOL) -> list[str]:
+def arguments(
+    folder: Path, layout: Layout, deadlines: Deadlines, pool: int, learned_drafts: bool
+) -> list[str]:
+    speculation = {"model": str(folder / DRAFTER)} if learned_drafts else _NGRAM
+    # A draft model's cache is on the last stage alone, which then needs as much as all stages did.
+    sharers = layout.tensor * (1 if learned_drafts else layout.stages)
     return [
         *(str(folder), *flags_for(folder), *_FLAGS, f"--lora-root={folder}"),
-        f"--kv-cache-memory-bytes={pool * _TOKEN_BYTES // (layout.tensor * layout.stages)}",
+        f"--speculative-config={orjson.dumps(speculation).decode()}",
+        f"--kv-cache-memory-bytes={pool * _TOKEN_BYTES // sharers}",
         f"--step-timeout={deadlines.step}",
         f"--startup-timeout={deadlines.startup}",
         f"--shutdown-timeout={deadlines.patience}",  # so that a stop must answer all
     ]
 
 
-def pressure(metrics: str) -> list[float]:
-    """Preemptions, and accepted drafts."""
-    return [
-        sum(map(float, re.findall(rf"^vllm:{name}\S* (\S+)$", metrics, re.MULTILINE)))
-        for name in ("num_preemptions_total", "spec_decode_num_accepted_tokens_total")
-    ]
+def pressure(metrics: str) -> dict[str, float]:
+    """Traffic that leaves any of these at zero has not tested what it claims to."""
+    return {
+        name: sum(map(float, re.findall(rf"^{metric}\S* (\S+)$", metrics, re.MULTILINE)))
+        for name, metric in _PRESSURE.items()
+    }
+
+
+def lacking(figures: Mapping[str, float]) -> str | None:
+    names = [name.replace("_", " ") for name, count in figures.items() if not count]
+    return f"there were no {' and no '.join(names)}" if names else None

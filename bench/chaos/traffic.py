@@ -11,7 +11,8 @@ from typing import Any, Literal
 import aiohttp
 import orjson
 
-from bench.chaos.questions import ADAPTERS, BASE, Answer, Question
+from bench.chaos.models import ADAPTERS, BASE
+from bench.chaos.questions import Answer, Question
 
 _CLIENTS = 8
 _CHANGING = "changing"  # the name under which adapters come and go
@@ -95,11 +96,11 @@ class Traffic:
 
     async def _ask(self, draw: random.Random, name: str, weights: Sequence[str]) -> None:
         question = draw.choice(self._questions)
-        streams = question.kind != "embedding" and draw.random() < 0.6
+        streams = question.kind not in ("embedding", "not finite") and draw.random() < 0.6
         body = question.body | {"model": name} | ({"stream": True} if streams else {})
 
         def judge(status: int, reply: bytes) -> bool:
-            if status != 200:
+            if status != question.status:
                 return status == 404 and len(weights) > 1  # it is unloaded just now
             answer = Answer()
             for event in _events(reply):

@@ -31,12 +31,12 @@ def test_a_short_run(tmp_path):
     report = json.loads((tmp_path / "out.json").read_text())
     figures = {name: {row["name"]: row["figures"] for row in rows} for name, rows in report.items()}
     assert figures["faults"]["fatal: SIGABRT"] == {"starting": 1, "serving": 1}
-    assert figures["rounds"]["all"]["preemptions"]
+    assert figures["rounds"]["full"]["loaded_blocks"]
     assert sum(counts.get("right", 0) for counts in figures["requests"].values()) > 12
 
 
 def test_a_short_run_with_restarts(tmp_path):
-    flags = f"--restarts 4 --kinds recurrent --jobs 2 --output {tmp_path}/out.json".split()
+    flags = f"--restarts 4 --kinds vision --jobs 2 --output {tmp_path}/out.json".split()
     subprocess.run([sys.executable, "-m", "bench.chaos", *flags], cwd=ROOT, check=True)
     lives = [row["figures"] for row in json.loads((tmp_path / "out.json").read_text())["restarts"]]
     assert sum(each["kills"] + each["freezes"] for each in lives) == 4
@@ -126,7 +126,9 @@ def test_only_a_stop_may_exit_with_0():
 
 
 def test_a_failure_says_how_to_repeat_it():
-    result = Result(Plan(TWO, (), Blow(IDLE, 0, (KILL,))), was_measured=True, problems=["oh"])
+    result = Result(
+        Plan(TWO, (), Blow(IDLE, 0, (KILL,))), pressure={"preemptions": 0}, problems=["oh"]
+    )
     pressure, failure = summarize({5: result}, seed=3)["rounds"]
     assert "no preemptions" in pressure.problem
     assert "python -m bench.chaos --seed 3 --only 5" in failure.problem
