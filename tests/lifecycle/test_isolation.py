@@ -87,7 +87,7 @@ def test_megabytes_are_refused_after_a_bounded_part_is_tokenized(tiny):
     with Server(tiny.folder) as server:
         status, reply = server.ready().call("/tokenize", {"prompt": "a b " * 3_700_000})
         assert status == 400 and "524,288 tokens" in reply["error"]["message"]
-        for side, kept in ("left", [98] * 5), ("right", [256, *[97] * 4]):
+        for side, kept in ("left", [256, *[98] * 4]), ("right", [256, *[97] * 4]):
             cut = {"truncate_prompt_tokens": 5, "truncation_side": side, "max_tokens": 1}
             reply = server.complete("a" * 7_000_000 + "b" * 7_000_000, **cut)
             assert reply["choices"][0]["prompt_token_ids"] == kept
