@@ -234,7 +234,7 @@ class Rank:
         if not self._config.enable_torch_symm_mem:
             return protocol.Connected()
         symm_mem = SymmMemProbe(self._config, collectives, self._parallel, self._device)
-        return protocol.Connected(*symm_mem.run(self._progress))
+        return protocol.Connected(*symm_mem.run(self._progress, self._is_guest))
 
     def _load(self, work: protocol.Load) -> protocol.Loaded:
         self._progress.enter("checking kernels")
