@@ -111,15 +111,15 @@ def model_routes(config: Config) -> list[Route]:
             ResponseInputTokens,
         ),
         Route(
-            "GET", stored, "A stored response.", partial(responses.retrieve, store), "key", Response
-        ),
-        Route(
             "GET",
             f"{stored}/input_items",
-            "The items that it answered.",
+            "The items that a stored response answered.",
             partial(responses.list_input_items, store),
             "key",
             ResponseItemList,
+        ),
+        Route(
+            "GET", stored, "A stored response.", partial(responses.retrieve, store), "key", Response
         ),
         Route(
             "DELETE", stored, "Forget it.", partial(responses.delete, store), "key", ResponseDeleted

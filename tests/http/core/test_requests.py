@@ -63,7 +63,7 @@ def test_template_options(server):
     assert rendered(server, add_generation_prompt=False) == "[user]hi\n"
     begun = [*HI, {"role": "assistant", "content": "Well"}]
     assert rendered(server, messages=begun, continue_final_message=True).endswith("[assistant]Well")
-    assert rendered(server, chat_template_kwargs={"bos_token": "<s>!"}).startswith("![user]")
+    assert rendered(server, chat_template_kwargs={"bos_token": "?!"}).startswith("![user]")
     body = {"messages": begun, "continue_final_message": True, "echo": True, "max_tokens": 1}
     _, reply = server.call(CHAT, body | {"logit_bias": {33: 100}})
     assert reply["choices"][0]["message"]["content"] == "Well!"
