@@ -1,11 +1,15 @@
 """Turns one sequence's new tokens into text, when its reader asks for it."""
 
+import logging
+
 from aioinfer.engine.request import Delta, Request
 from aioinfer.engine.sequence import Sequence
 from aioinfer.text.detokenizer import Detokenizer
 from aioinfer.text.events import Text
 from aioinfer.text.stops import StopFinder
 from aioinfer.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 class Choice:
@@ -87,7 +91,9 @@ class Choice:
         if parser:
             assert delta.events is not None
             is_cut = delta.finish_reason == "length" or (stops and stops.found)
-            delta.events += parser.break_off() if is_cut or parser.in_call else parser.finish()
+            delta.events += parser.break_off() if is_cut else parser.finish()
+            if parser.in_call and not is_cut:
+                log.warning("The model wrote a damaged tool call, which was left unfinished.")
         if stops and stops.found:
             delta.finish_reason, delta.stop_reason = "stop", stops.found
         if parser:

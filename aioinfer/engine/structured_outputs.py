@@ -32,12 +32,25 @@ class StructuredOutputs:
         forced = spec.only_tool is not None or spec.tool_choice == "required"
         is_limited = 0 < len(tools) < len(spec.tools) or any(tool.strict for tool in tools)
         has_grammar = forced or is_limited or spec.output is not None
+        if thinking == "may" and (forced or spec.output is not None) and not formats.has_channels:
+            # Beside the few tokens that start such a reply, "<" tempts a model that cannot think.
+            thinks = formats.thinks if spec.enable_thinking is None else spec.enable_thinking
+            thinking = "may" if thinks else "never"
         budget = None
         if (tokens := spec.thinking_token_budget) is not None:
             budget = ThinkingBudget.of(tokens, self._tokenizer, formats, thinking, bool(tools))
         # A budget could end the thought inside a string of a call that a grammar then keeps whole.
         calls_in_thought = not (budget and has_grammar)
-        reply = ReplyFormat(formats, tools, thinking, single, forced, calls_in_thought)
+        reply = ReplyFormat(
+            formats,
+            tools,
+            thinking,
+            single_call=single,
+            only_calls=forced,
+            calls_in_thought=calls_in_thought,
+            has_grammar=has_grammar,
+            has_output=spec.output is not None and not forced,
+        )
         parser = None if reply.is_plain else partial(Parser, reply)
         request = replace(
             request, output_spec=spec, is_chat=True, parser=parser, thinking_budget=budget

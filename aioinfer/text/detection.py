@@ -69,6 +69,12 @@ def detect(pretrained: Any, config: Config) -> tuple[Formats, TemplateCapabiliti
         ending = ending.partition(reasoning.opener)[0]
     turn_end = ending.strip().partition("\n")[0]
     formats = Formats(tools, reasoning if config.enable_reasoning else None, turn_end, answer)
+    added = pretrained.backend_tokenizer.get_added_tokens_decoder().values()
+    formats = formats.with_tokens(token.content for token in added)
+    if reasoning and not (shipped and shipped.reasoning_format()):
+        marks = (reasoning.opener, reasoning.closer)
+        thinks = any(mark in template.source or mark in formats.tokens for mark in marks)
+        formats = replace(formats, thinks=thinks)
     if not template.shows("probe-user", [USER]):
         return formats, template.can
     probe_turns(template)
@@ -146,13 +152,16 @@ def _read_back(
 
 
 def _is_read_back(form: ToolFormat, reply: str) -> bool:
+    if form is not HARMONY and form.opener not in reply:  # the parser would forgive that
+        return False
     alone = form if form is HARMONY else replace(form, variants=())
     tools = [Tool(name="probe_tool", parameters=PARAMETERS)]
     parser = Parser(ReplyFormat(Formats(alone, None), tools, "may"))
     _, _, calls = by_kind(parser.feed(reply) + parser.finish(), 0)
-    return [(call.name, orjson.loads(call.arguments)) for call in calls] == [
-        ("probe_tool", ARGUMENTS)
-    ]
+    if parser.in_call:
+        return False
+    found = [(call.name, orjson.loads(call.arguments)) for call in calls]
+    return found == [("probe_tool", ARGUMENTS)]
 
 
 def _mentioned_in(source: str) -> ToolFormat | None:

@@ -18,6 +18,9 @@ Thinking = Literal["may", "inside", "never"]
 
 CDATA = ("<![CDATA[", "]]>")
 
+MENTION = r"[ \t\n(]`"
+"""A mark directly after these two characters starts inline code, so the model only mentions it."""
+
 _FIELD = re.compile(r"\{(calls|object|name|arguments|id|index|key|value|is_string)\}")
 
 
@@ -30,7 +33,8 @@ def split_fields(pattern: str) -> tuple[str, ...]:
 @cache
 def words_of(text: str) -> tuple[str, ...]:
     """The parts of a pattern's text, between which models vary the whitespace."""
-    return tuple(re.findall(r"[^\s>\]]*[>\]]+|[^\s>\]]+", text))
+    letter = r"(?:｜ |[^\s<>\]])"  # DeepSeek V4.1 has a space inside its tags' names
+    return tuple(re.findall(rf"<?{letter}*[>\]]+|<?{letter}+|<", text))
 
 
 def fill(pattern: str, **fields: object) -> str:
@@ -84,9 +88,23 @@ class Tags:
     cdata: bool = False
 
     @cached_property
+    def opener(self) -> str:
+        return split_fields(self.argument)[0]
+
+    @cached_property
     def closer(self) -> str:
         after = split_fields(self.argument)[-1]
         return after.rstrip() or after
+
+    @cached_property
+    def bare_closer(self) -> str:
+        """The closer without the line break before it, which models may leave out."""
+        return self.closer.lstrip() or self.closer
+
+    @cached_property
+    def separator(self) -> str:
+        """The whitespace after a closer."""
+        return split_fields(self.argument)[-1].removeprefix(self.closer)
 
     @cached_property
     def key_closer(self) -> str:
@@ -134,10 +152,24 @@ class ToolFormat:
     """What else these models write, which is understood too."""
     hint: str = ""
     """Shows in the source of a template that teaches this format, and has none of its marks."""
+    origin: "ToolFormat | None" = None
+    """Set in an `unopened` form: the format whose opener is missing."""
 
     @cached_property
     def forms(self) -> tuple["ToolFormat", ...]:
         return (self, *self.variants)
+
+    @cached_property
+    def unopened(self) -> "ToolFormat | None":
+        """The same calls from a model that forgot their opener."""
+        if self.bare or any(form.origin for form in self.forms):
+            return None
+        form = replace(self, variants=(), known_names=True, origin=self)
+        if self.has_section:
+            form = replace(form, section=self.section.removeprefix(self.opener).lstrip())
+        else:
+            form = replace(form, call=self.call.removeprefix(self.opener).lstrip())
+        return replace(form, bare=len(form.head) < 2)
 
     @cached_property
     def head(self) -> str:
@@ -155,6 +187,11 @@ class ToolFormat:
         return self.bare or self.section != "{calls}"
 
     @cached_property
+    def closers(self) -> tuple[str, ...]:
+        """The marks after the last call's arguments, in order."""
+        return words_of(split_fields(self.call)[-1]) + words_of(split_fields(self.section)[-1])
+
+    @cached_property
     def texts(self) -> tuple[str, ...]:
         """All that it has besides its fields."""
         patterns = [self.section, self.call]
@@ -164,16 +201,6 @@ class ToolFormat:
             case Literals(raw_quote=quote):
                 patterns.append(quote)
         return tuple(text for each in patterns for text in split_fields(each)[::2] if text)
-
-    @cached_property
-    def value_ends(self) -> tuple[str, ...]:
-        """What ends a value between tags. One on lines of its own may lack its closing tag."""
-        tags = self.arguments
-        assert isinstance(tags, Tags)
-        if not (tags.closer[0] == "\n" and tags.closer.strip()):
-            return (tags.closer,)
-        following = (split_fields(tags.argument)[0], split_fields(self.call)[-1])
-        return (tags.closer, tags.closer.lstrip(), *("\n" + text for text in following if text))
 
     def spell(self, calls: Iterable[tuple[str, dict[str, Any]]]) -> str:
         """Names and arguments, as the model would write them."""
@@ -205,6 +232,10 @@ class Formats:
     """What the template writes after a user's words, where that is known."""
     answer: tuple[str, str] | None = None
     """Marks that may stand around the answer, and are no part of it."""
+    tokens: frozenset[str] = frozenset()
+    """The marks that the vocabulary has as tokens. Spelled in ordinary tokens, these are text."""
+    thinks: bool = True
+    """False if only a flag names `reasoning`: neither template nor vocabulary has its marks."""
 
     @property
     def has_channels(self) -> bool:
@@ -212,12 +243,27 @@ class Formats:
 
     def has_mark(self, token: str) -> bool:
         """Whether a token is part of a mark. Some vocabularies add whitespace as tokens too."""
+        return len(token.strip()) > 2 and token in self._all_marks
+
+    def with_tokens(self, added_tokens: Iterable[str]) -> "Formats":
+        """A token that is only a fragment of a mark is not the one way to write that mark."""
+        whole = (x for x in added_tokens if x.startswith(("<", "[", "｜")) and x[-1] in ">]｜")
+        return replace(self, tokens=frozenset(filter(self.has_mark, whole)))
+
+    @cached_property
+    def _all_marks(self) -> str:
         texts = [*(text for form in self.tools.forms for text in form.texts), *(self.answer or ())]
         if self.reasoning:
             texts += (self.reasoning.opener, self.reasoning.closer)
         if self.has_channels:
-            texts += (START, END)
-        return len(token.strip()) > 2 and any(token in text for text in texts)
+            texts += (START, END, RETURN)
+        return "\0".join(texts)
+
+
+@cache
+def any_of(texts: frozenset[str]) -> re.Pattern[str]:
+    """Matches the longest of the texts, and nothing if there are none."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 def _also(form: ToolFormat, *variants: ToolFormat) -> ToolFormat:
@@ -240,6 +286,19 @@ LLAMA = _also(
 GRANITE = _also(
     _GRANITE, HERMES, replace(_GRANITE, section="[{calls}]", bare=True, known_names=True)
 )
+XLAM = _also(
+    replace(_MISTRAL, name="xlam", section="[{calls}]", bare=True, known_names=True),
+    _MISTRAL,
+    HERMES,
+)
+HUNYUAN = ToolFormat("hunyuan_a13b", "{object}", "<tool_calls>[{calls}]</tool_calls>", ", ")
+LONGCAT = ToolFormat(
+    "longcat", "<longcat_tool_call>\n{object}\n</longcat_tool_call>", separator="\n"
+)
+GIGACHAT_3 = _also(
+    ToolFormat("gigachat3", "<|function_call|>{object}"),
+    ToolFormat("gigachat3", "function call<|role_sep|>\n{object}"),
+)
 PHI_4_MINI = _also(replace(_PHI, hint="<|/tool|>"), replace(_PHI, section="functools[{calls}]"))
 
 # A name, and then JSON.
@@ -251,9 +310,14 @@ _MISTRAL_FORMS = (
     ToolFormat("mistral", "[TOOL_CALLS]{name}{arguments}"),
     ToolFormat("mistral", "[TOOL_CALLS]{object}"),
 )
-MISTRAL, MISTRAL_ARGS, MISTRAL_CALL_ID = (
+MISTRAL, MISTRAL_ARGS = (
     _also(form, *(other for other in _MISTRAL_FORMS if other is not form))
-    for form in _MISTRAL_FORMS[:3]
+    for form in _MISTRAL_FORMS[:2]
+)
+# Without its [CALL_ID], a name and an id would read as one unknown name.
+MISTRAL_CALL_ID = _also(
+    _MISTRAL_FORMS[2],
+    *(replace(x, known_names=True) for x in _MISTRAL_FORMS if x is not _MISTRAL_FORMS[2]),
 )
 DEEPSEEK_V3 = ToolFormat(
     "deepseek_v3",
@@ -266,13 +330,12 @@ DEEPSEEK_V31 = ToolFormat(
     "<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{arguments}<｜tool▁call▁end｜>",
     DEEPSEEK_V3.section,
 )
-_KIMI = ToolFormat(
+KIMI = ToolFormat(
     "kimi_k2",
     "<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>{arguments}"
     "<|tool_call_end|>",
     "<|tool_calls_section_begin|>{calls}<|tool_calls_section_end|>",
 )
-KIMI = _also(_KIMI, replace(_KIMI, call=_KIMI.call.replace("functions.", "")))
 FUNCTIONARY = ToolFormat("functionary", "<function={name}>{arguments}</function>")
 
 # gpt-oss writes a series of messages, each with a header that names its channel. The prompt has
@@ -301,11 +364,8 @@ _QWEN_XML = ToolFormat(
     separator="\n",
     arguments=Tags("<parameter={key}>\n{value}\n</parameter>\n"),
 )
-QWEN_XML = _also(
-    _QWEN_XML,
-    replace(_QWEN_XML, call=_QWEN_XML.call.removeprefix("<tool_call>\n"), known_names=True),
-    HERMES,
-)
+# Qwen3-Coder forgets the opener so often that grammars enforce such calls too.
+QWEN_XML = _also(_QWEN_XML, *filter(None, [_QWEN_XML.unopened]), HERMES)
 SEED_OSS = ToolFormat(
     "seed_oss",
     "<seed:tool_call>\n<function={name}>\n{arguments}</function>\n</seed:tool_call>",
@@ -348,11 +408,24 @@ DEEPSEEK_V32 = replace(
     name="deepseek_v32",
     section="<｜DSML｜function_calls>\n{calls}</｜DSML｜function_calls>",
 )
+DEEPSEEK_V41 = ToolFormat(
+    "deepseek_v41",
+    '<｜DSML｜ invoke name="{name}">\n{arguments}</｜DSML｜ invoke>\n',
+    "<｜DSML｜ calls>\n{calls}</｜DSML｜ calls>",
+    arguments=Tags(
+        '<｜DSML｜ parameter name="{key}" string="{is_string}">{value}</｜DSML｜ parameter>\n'
+    ),
+)
 
 # A name, and then literals that are not JSON.
 
 GEMMA_4 = ToolFormat(
     "gemma4", "<|tool_call>call:{name}{arguments}<tool_call|>", arguments=GEMMA_LITERALS
+)
+FUNCTION_GEMMA = ToolFormat(
+    "functiongemma",
+    "<start_function_call>call:{name}{arguments}<end_function_call>",
+    arguments=replace(GEMMA_LITERALS, raw_quote="<escape>"),
 )
 _PYTHONIC = ToolFormat("pythonic", "{name}{arguments}", "[{calls}]", ", ", PYTHON)
 PYTHONIC = _also(
@@ -360,11 +433,15 @@ PYTHONIC = _also(
     replace(_PYTHONIC, section="<|python_start|>[{calls}]<|python_end|>"),
 )
 LFM = replace(_PYTHONIC, name="lfm2", section="<|tool_call_start|>[{calls}]<|tool_call_end|>")
+OLMO_3 = ToolFormat(
+    "olmo3", "{name}{arguments}", "<function_calls>{calls}</function_calls>", "\n", PYTHON
+)
 
 TOOL_FORMATS = (
     *(HERMES, QWEN_XML, GLM_45, GLM_47, MISTRAL, MISTRAL_ARGS, MISTRAL_CALL_ID, HARMONY, GEMMA_4),
     *(DEEPSEEK_V31, DEEPSEEK_V3, DEEPSEEK_V4, DEEPSEEK_V32, KIMI, MINIMAX, SEED_OSS, MINICPM),
-    *(FUNCTIONARY, GRANITE, PHI_4_MINI, LFM, LLAMA, PYTHONIC),
+    *(FUNCTIONARY, GRANITE, PHI_4_MINI, LFM, DEEPSEEK_V41, FUNCTION_GEMMA, OLMO_3, HUNYUAN),
+    *(LONGCAT, GIGACHAT_3, LLAMA, PYTHONIC, XLAM),
 )
 """Of two that fit a template equally well, the earlier is taken."""
 

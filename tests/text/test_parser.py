@@ -70,7 +70,6 @@ def xml(**values):
         (HERMES, hermes('{"name": "g"}'), [G, EMPTY]),
         (HERMES, hermes('{"name": "g", "arguments": null}'), [G, EMPTY]),
         (HERMES, hermes('{"name": "g", "arguments": ""}'), [G, EMPTY]),
-        (HERMES, hermes('{"name": "g", "arguments": [1]}'), [G, EMPTY, Text("[1]")]),
         (HERMES, hermes('{"parameters": {"n": 1}, "name": "f"}'), [F, ONE]),
         (HERMES, hermes(r'{"name": "f", "arguments": "{\"n\": 1}"}'), [F, ONE]),
         (HERMES, hermes('{"name": "f", "arguments": {"n": 1,}}}'), [F, ONE]),
@@ -103,6 +102,10 @@ def test_calls(form, text, expected):
         (HERMES, "Use <think> or <tool_call> tags"),
         (HERMES, hermes('{"arguments": {"n": 1}}')),
         (HERMES, hermes('{"name": 1}')),
+        (HERMES, hermes('{"name": "g", "arguments": [1]}')),
+        (HERMES, hermes('{"name": "f", "n": 1}')),
+        (HERMES, hermes('{"name": "f", "args": {"n": 1}}')),
+        (HERMES, hermes(r'{"name": "f", "arguments": "{\"n\": 1} {\"b\": true}"}')),
         (HERMES, '<tool_call>{"name": "f'),
         (HERMES, CALL),
         (LLAMA, '\n{"name": "Ann", "parameters": {}}'),
@@ -154,7 +157,7 @@ def test_arguments_stream_and_a_cut_shows(form, start):
     parser = Parser(ReplyFormat(Formats(form, None), TOOLS, "never"))
     assert parser.feed(start) == [F, Arguments('{"s": "ab')]
     assert parser.feed("c") == [Arguments("c")]
-    assert parser.finish() == [Arguments('"}')]
+    assert parser.finish() == []
     assert parser.in_call
 
 
@@ -179,8 +182,9 @@ def test_is_thinking_follows_the_tokens():
 
 
 def test_deep_nesting_needs_no_stack():
-    events, _ = run(['<tool_call>{"name": "f", "arguments": {"a":' + "[" * 5000], HERMES)
-    assert events == [F, Arguments('{"a":' + "[" * 5000 + "]" * 5000 + "}")]
+    arguments = '{"a":' + "[" * 5000 + "]" * 5000 + "}"
+    events, _ = run(['<tool_call>{"name": "f", "arguments": ' + arguments + "}"], HERMES)
+    assert events == [F, Arguments(arguments)]
 
 
 FRAGMENTS = [
@@ -198,6 +202,13 @@ VALUES = st.recursive(
     max_leaves=6,
 )
 OBJECTS = st.dictionaries(PIECES, VALUES, max_size=3)
+
+
+def is_json_object(text):
+    try:
+        return isinstance(json.loads(text), dict)
+    except ValueError:
+        return False
 
 
 def cut(text, cuts):
@@ -233,7 +244,8 @@ def test_any_split_of_any_output_parses_the_same(output, cuts, thinking, single_
     starts = [at for at, event in enumerate(events) if isinstance(event, CallStart)]
     assert len(starts) == state[0] == sum(isinstance(event, Arguments) for event in events)
     for at in starts:
-        assert isinstance(json.loads(events[at + 1].text), dict)
+        is_unfinished = state[1] and at == starts[-1]
+        assert is_json_object(events[at + 1].text) != is_unfinished
     if not starts and thinking == "never":
         assert "".join(event.text for event in events) == text
 
@@ -255,7 +267,9 @@ def test_a_reply_that_is_broken_off_shows_no_cut_call_as_whole(output, length, s
     opener = form.opener or form.variants[0].opener
     events, last = parser.feed(text[:length]), parser.break_off()
     assert not any(isinstance(event, Text) and opener in event.text for event in last)
-    assert not (parser.in_call and any(isinstance(event, Arguments) for event in last))
+    if parser.in_call:
+        arguments = merged(events + last)[-1].text
+        assert arguments and not is_json_object(arguments)
     assert sum(isinstance(event, CallStart) for event in events + last) == parser.calls
     for event in events + last:
         msgspec.json.encode(event)  # as a response must: half of a surrogate pair would raise

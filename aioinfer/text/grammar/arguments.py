@@ -15,7 +15,7 @@ from aioinfer.text.grammar.lark import Lark, one_of, quoted
 from aioinfer.text.grammar.raw_strings import string_terminals
 from aioinfer.text.grammar.refusals import Judge, SchemaError, problem_with
 from aioinfer.text.parser.literals import WORDS
-from aioinfer.text.parser.tags import JSON_TYPES, as_json, types_of
+from aioinfer.text.parser.parameters import JSON_TYPES, as_json, types_of
 
 Case = list[Schema]
 """One way through a schema's unions: plain schemas, which all hold."""
@@ -160,8 +160,7 @@ class _LiteralWriter(_Writer):
         syntax, types = self._syntax, _types(case)
         if (values := _constants(case)) is not None:
             values = self._fitting(case, values, types)
-            if strings := [syntax.spell(value) for value in values if isinstance(value, str)]:
-                yield self._constant_strings(strings)
+            yield self._constant_strings([value for value in values if isinstance(value, str)])
             if numbers := [x for x in values if _type_of(x) in ("integer", "number")]:
                 yield self._json([{"enum": numbers}])
             others = (x for x in values if _type_of(x) not in ("string", "integer", "number"))
@@ -184,10 +183,15 @@ class _LiteralWriter(_Writer):
             else:
                 yield self._array(case) if kind == "array" else self._object(case, False)
 
-    def _constant_strings(self, spelled: list[str]) -> str:
+    def _constant_strings(self, strings: list[str]) -> str | None:
+        if not (quote := self._syntax.raw_quote):
+            return self._lark.terminal(one_of(map(JSON.spell, strings))) if strings else None
+        strings = [text for text in strings if quote not in text]
+        return self._raw_string(one_of(strings)) if strings else None
+
+    def _raw_string(self, text: str) -> str:
         quote = self._syntax.raw_quote
-        rests = self._lark.terminal(one_of(text.removeprefix(quote) for text in spelled))
-        return f"{self._lark.literal(quote)} {rests}"
+        return f"{self._lark.literal(quote)} {self._lark.up_to(text, quote)}"
 
     def _string(self, case: Case) -> str | None:
         in_json = self._json([*case, {"type": "string"}])
@@ -197,8 +201,8 @@ class _LiteralWriter(_Writer):
             terminals = string_terminals(case, Judge(strict=True))
         except SchemaError:
             return in_json
-        text = " & ".join([*(terminals or ["ANY"]), f"~(ANY {quoted(quote)} ANY)"])
-        return f"{self._lark.literal(quote)} {self._lark.terminal(f'({text}) {quoted(quote)}')}"
+        unquoted = f"~(ANY {quoted(quote)} ANY)"
+        return self._raw_string(" & ".join([*terminals, unquoted]) if terminals else "ANY")
 
     def _array(self, case: Case) -> str | None:
         least = max((int(node.get("minItems", 0)) for node in case), default=0)
@@ -274,7 +278,7 @@ class _TagWriter(_Writer):
         super().__init__(lark, definitions, judge)
         assert isinstance(form.arguments, Tags)
         self._tags = form.arguments
-        self._ends = form.value_ends
+        self._followers = [x.split()[0] for x in (self._tags.opener, *form.closers[:1]) if x]
         self._given = given
 
     def _spelled(self, arguments: dict[str, Any]) -> str:
@@ -284,7 +288,8 @@ class _TagWriter(_Writer):
         properties, required, others = self._members(case)
         rules = []
         for name, nodes in properties.items():
-            is_legible = name and "\n" not in name and self._tags.key_closer not in name
+            marks = ("\n", self._tags.key_closer, self._tags.opener, self._tags.bare_closer)
+            is_legible = name and not any(mark and mark in name for mark in marks)
             key = quoted(name)
             if is_legible and (rule := self._argument(key, nodes, types_of(name, self._given))):
                 rules.append(rule if name in required else f"{rule}?")
@@ -310,9 +315,7 @@ class _TagWriter(_Writer):
         rules = []
         texts = self._texts(cases, {"string"} if is_labelled else read_as)
         if texts:
-            text = lark.terminal(f"({' | '.join(texts)}) {quoted(tags.closer)}")
-            rest = lark.literal(after.removeprefix(tags.closer))
-            rules.append(f"{lark.literal(fill(before, is_string='true'))} {text} {rest}")
+            rules.append(f"{lark.literal(fill(before, is_string='true'))} {self._closed(texts)}")
         kinds = {kind for case in cases for kind in _types(case)} & read_as - {"string"}
         if not is_labelled:  # these are among the texts
             kinds -= {"null", "boolean"} | (
@@ -322,6 +325,21 @@ class _TagWriter(_Writer):
             lead = lark.literal(fill(before, is_string="false"))
             rules.append(f"{lead} {value} {lark.literal(after)}")
         return lark.rule(f"{lark.literal(opener)} {key} ({' | '.join(rules)})") if rules else None
+
+    def _closed(self, texts: list[str]) -> str:
+        """One of the texts, and its closing tag. Only a text without limits may quote that tag."""
+        lark, tags = self._lark, self._tags
+        if "ANY" not in texts or lark.has_token(tags.closer) or len(self._followers) < 2:
+            text = "ANY" if "ANY" in texts else " | ".join(texts)
+            return f"{lark.up_to(text, tags.closer)} {lark.literal(tags.separator)}"
+        # The value goes on after a closing tag unless another tag follows. Only "<" tells so, or
+        # a model that skips a required argument could not be led back to it.
+        closer, followers = tags.bare_closer + tags.separator, one_of(self._followers)
+        first = f"ANY & ~(ANY {quoted(tags.bare_closer)} SPACE {followers} ANY)"
+        starts = one_of({follower[0]: None for follower in self._followers})
+        later = f"{first} & ~(SPACE {followers} ANY)"
+        rest = lark.lazy(f"(({later}) {quoted(closer)}) & ~({starts} ANY)")
+        return f"{lark.up_to(first, closer)} {rest}*"
 
     def _texts(self, cases: list[Case], read_as: set[str]) -> list[str]:
         """One terminal has strings and all that looks like one, or the lexer would never leave it.
@@ -336,7 +354,7 @@ class _TagWriter(_Writer):
             return texts
         free = _unbounded_numbers(cases) & read_as
         texts += [_ANY_NUMBER[kind] for kind in sorted(free)]
-        misread = [f"ANY {one_of(self._ends)} ANY"]
+        misread = [f"ANY {quoted(self._tags.bare_closer)} ANY"]
         if wrong := [word for word in words if word not in allowed]:
             misread.append(f"SPACE {one_of(wrong)} SPACE")
         starts = {_STARTS[kind] for kind in (read_as & _STARTS.keys()) - free}
@@ -350,12 +368,13 @@ class _TagWriter(_Writer):
                 if strings := [
                     text
                     for text in self._fitting(case, values, {"string"})
-                    if as_json(text, read_as)[0] == '"' and not any(x in text for x in self._ends)
+                    if as_json(text, read_as)[0] == '"' and self._tags.bare_closer not in text
                 ]:
                     texts.append(one_of(strings))
             elif "string" in _types(case) and self._json([*case, {"type": "string"}]):
                 fits = " & ".join(string_terminals(case, self._judge) or ["ANY"])
-                texts.append(f"({fits} & ~({' | '.join(misread)}))")
+                is_free = fits == "ANY" and len(misread) == 1
+                texts.append("ANY" if is_free else f"({fits} & ~({' | '.join(misread)}))")
                 if self._tags.cdata:
                     opener, closer = map(quoted, CDATA)
                     texts.append(f"({opener} ({fits} & ~(ANY {closer} ANY)) {closer})")

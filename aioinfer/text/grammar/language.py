@@ -6,7 +6,16 @@ from collections.abc import Mapping
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from aioinfer.text.formats import CHANNEL, END, HARMONY, MESSAGE, START, Formats, ToolFormat
+from aioinfer.text.formats import (
+    CHANNEL,
+    END,
+    HARMONY,
+    MENTION,
+    MESSAGE,
+    START,
+    Formats,
+    ToolFormat,
+)
 from aioinfer.text.grammar.calls import ANY_OBJECT, PLAIN, CallWriter, checked_schema
 from aioinfer.text.grammar.constraints import (
     Choice,
@@ -27,6 +36,8 @@ MAX_RULES_AND_GROUPS = 2000
 
 # One space, or one new line and its indent: a model that loves spaces must still move on.
 _ROOMY = {"whitespace_pattern": r"[ ]|\n[ \t]{0,32}"}
+_NO_MENTION = f"~(ANY /{MENTION}/)"
+_HAS_CODE = "(ANY /`|~~~/ ANY)"
 
 
 def translate(constraint: Constraint, formats: Formats, marker_ids: Mapping[str, int]) -> str:
@@ -42,7 +53,7 @@ class _Writer:
         self._constraint = constraint
         self._formats = formats
         self._reasoning = None if constraint.thinking == "never" else formats.reasoning
-        self._lark = Lark(ids)
+        self._lark = Lark(ids, formats.tokens)
         self._is_forced = bool(constraint.tools) and constraint.tool_choice == "required"
         # Two grammars can both start with "{" only if they skip the same whitespace.
         is_shared = formats.tools.bare and constraint.output is not None and not self._is_forced
@@ -59,15 +70,18 @@ class _Writer:
             replies.append(self._calls.whole(self._formats.tools))
         thought = ""
         if self._reasoning:
-            thought = rf"{self._thought_to(self._reasoning.closer, '')} /\n{{1,2}}/?"
+            thought = rf"{self._thought_opener('')} {self._rest_of_thought()} /\n{{1,2}}/?"
             thought = f"({thought})?" if constraint.thinking == "may" else thought
         return self._lark.write(f"{thought} ({' | '.join(replies)})")
 
-    def _thought_to(self, mark: str, indent: str) -> str:
+    def _thought_opener(self, indent: str) -> str:
         assert self._reasoning
         may = self._constraint.thinking == "may"
-        opener = f"{indent} {quoted(self._reasoning.opener)}" if may else ""
-        return self._lark.lazy(f"{opener} ANY {quoted(mark)}")
+        return self._lark.up_to(indent, self._reasoning.opener) if may else ""
+
+    def _rest_of_thought(self) -> str:
+        assert self._reasoning
+        return self._lark.up_to(f"ANY & {_NO_MENTION}", self._reasoning.closer)
 
     def _answer(self) -> str:
         assert self._constraint.output
@@ -82,50 +96,52 @@ class _Writer:
         forms = self._formats.tools.forms if constraint.tools else ()
         bare = [form for form in forms if form.bare]
         starts = [form.head[:1] or "{" for form in bare]
-        if reasoning and constraint.thinking == "may":
+        if reasoning and constraint.thinking == "may" and not lark.has_token(reasoning.opener):
             starts.append(reasoning.opener)
         text = lark.terminal(f"ANY & ~(SPACE {one_of(starts)} ANY)" if starts else "ANY")
         # Of forms that open alike, the first is the model's own.
         marked = {form.opener: form for form in reversed(forms) if form.opener}
         replies = [text, *(f"BLANK? {self._calls.whole(form)}" for form in bare)]
-        for opener, form in marked.items():
-            calls = f"{lark.lazy(f'{text} {quoted(opener)}')} {self._calls.after_opener(form)}"
-            replies.append(f"{calls} {more} ANY" if (more := self._more(form, marked)) else calls)
+        more = f"({' | '.join(self._calls_after('ANY', form) for form in marked.values())})*"
+        for form in marked.values():
+            if not form.closers and "{object}" in form.call:  # any object after it would be a call
+                replies.append(self._calls_after(text, form))
+            elif constraint.single_call or form.has_section:
+                # The calls end the reply, unless they may have been only shown in code.
+                replies.append(self._calls_after(f"{text} & ~{_HAS_CODE}", form))
+                replies.append(f"{self._calls_after(f'{text} & {_HAS_CODE}', form)} {more} ANY")
+            else:
+                replies.append(f"{self._calls_after(text, form)} {more} ANY")
         reply = lark.rule(*replies)
         if not reasoning:
             return reply
 
-        starts = [f"{self._thought_to(reasoning.closer, 'SPACE')} {reply}"]
-        if constraint.thinking == "may":
-            starts.append(reply)
-        closed = lark.lazy(f"ANY {quoted(reasoning.closer)}")
-        for opener, form in marked.items() if constraint.calls_in_thought else ():
-            calls = f"{self._thought_to(opener, 'SPACE')} {self._calls.after_opener(form)}"
-            more = self._more(form, marked) or self._any_calls(marked)
-            starts.append(f"{calls} {more} ({closed} {reply} | BLANK?)")
-        return " | ".join(starts)
+        closed = f"{self._rest_of_thought()} {reply}"
+        thoughts = [closed]
+        for form in marked.values() if constraint.calls_in_thought else ():
+            thoughts.append(f"{self._calls_after('ANY', form)} {more} ({closed} | BLANK?)")
+        thought = f"{self._thought_opener('SPACE')} ({' | '.join(thoughts)})"
+        return f"{thought} | {reply}" if constraint.thinking == "may" else thought
 
-    def _more(self, first: ToolFormat, marked: Mapping[str, ToolFormat]) -> str:
-        return "" if self._constraint.single_call or first.has_section else self._any_calls(marked)
-
-    def _any_calls(self, marked: Mapping[str, ToolFormat]) -> str:
-        calls = (
-            f"{self._lark.lazy(f'ANY {quoted(opener)}')} {self._calls.after_opener(form)}"
-            for opener, form in marked.items()
-        )
-        return f"({' | '.join(calls)})*"
+    def _calls_after(self, text: str, form: ToolFormat) -> str:
+        """A match of the terminal `text`, and then calls that the text does not quote."""
+        text = f"{text} & {_NO_MENTION}"
+        if form.origin:
+            text += rf" & ~(ANY {quoted(form.origin.opener)} /[ \n]{{0,8}}/)"
+        return f"{self._lark.up_to(text, form.opener)} {self._calls.after_opener(form)}"
 
     def _messages(self) -> str:
         """gpt-oss may think, and then it answers, or calls after a few words to the user."""
         lark, constraint = self._lark, self._constraint
-        body = f"{lark.lazy(f'ANY {quoted(END)}')} {lark.literal(START)}"
+        ended = lark.up_to(f"ANY & {_NO_MENTION}", END)
+        body = f"{ended} {lark.literal(START)}"
         thought, words, answer = (
             lark.literal(CHANNEL + channel + MESSAGE)
             for channel in ("analysis", "commentary", "final")
         )
         calls = [self._calls.message(form) for form in HARMONY.forms if constraint.tools]
-        # A header after the answer would start a call that nothing holds to its schema.
-        text = lark.terminal(f"ANY & ~(ANY {one_of((END, START, CHANNEL))} ANY)")
+        # A message after the answer would be a call that nothing holds to its schema.
+        text = lark.rule("ANY", ended)
         if constraint.output is not None:
             text = self._output(constraint.output)
         if constraint.thinking == "never":  # the prompt has begun the answer

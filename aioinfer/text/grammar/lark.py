@@ -5,13 +5,14 @@ rule could start with, and a `lazy` rule wins as soon as it matches.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
 import orjson
 
+from aioinfer.text.formats import any_of
 from aioinfer.text.grammar.constraints import Schema
 from aioinfer.text.grammar.refusals import BEYOND_JSON, SchemaError
 
@@ -25,8 +26,10 @@ _PRELUDE = ('%llguidance {"no_forcing": true}', "ANY: /(?s:.*)/", r"SPACE: /\s*/
 
 
 class Lark:
-    def __init__(self, marker_ids: Mapping[str, int]) -> None:
+    def __init__(self, marker_ids: Mapping[str, int], tokens: Collection[str]) -> None:
+        """The parser takes a mark of `tokens` only as its token, and never spelled out."""
         self._ids = marker_ids
+        self._tokens = any_of(frozenset(marker_ids.keys() & tokens))
         marks = sorted(marker_ids, key=len, reverse=True)
         self._pieces = re.compile("(" + "|".join([*map(re.escape, marks), r"\s"]) + ")")
         self._rules = list(_PRELUDE)
@@ -47,6 +50,21 @@ class Lark:
         """
         pieces = filter(None, self._pieces.split(text))
         return " ".join(f"<[{self._ids[x]}]>" if x in self._ids else quoted(x) for x in pieces)
+
+    def has_token(self, mark: str) -> bool:
+        return bool(self._tokens.search(mark))
+
+    def up_to(self, text: str, mark: str) -> str:
+        """A match of the terminal `text`, if any, and then `mark` at its first possible place.
+
+        A token matches both as itself and as text, and llguidance prefers the former.
+        """
+        token = self._tokens.search(mark)
+        head = mark[: token.start()] if token else mark
+        body = " ".join(filter(None, (text and f"({text})", head and quoted(head))))
+        if not token:
+            return self.lazy(body)
+        return f"{body and self.terminal(body)} {self.literal(mark[token.start() :])}"
 
     def new_name(self) -> str:
         return f"r{next(self._numbers)}"

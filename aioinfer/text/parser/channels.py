@@ -4,15 +4,31 @@ import re
 from collections.abc import Mapping
 
 from aioinfer.text.chat import Tool
-from aioinfer.text.formats import CALL, CHANNEL, END, MESSAGE, RETURN, START, Thinking
-from aioinfer.text.parser.calls import read_json_arguments
+from aioinfer.text.formats import (
+    CALL,
+    CHANNEL,
+    END,
+    HARMONY,
+    MESSAGE,
+    RETURN,
+    START,
+    Thinking,
+    ToolFormat,
+)
+from aioinfer.text.parser.calls import CallReader
 from aioinfer.text.parser.output import Output
 from aioinfer.text.parser.reader import SPACE, Reader, Reading
+from aioinfer.text.parser.reply import ReplyFormat
 from aioinfer.text.stops import StopFinder
 
-_HEADER_STARTS = (START, CHANNEL, MESSAGE, "to=functions.")
+_HEADER_STARTS = (START, CHANNEL, MESSAGE, "to=")
 _BODY_ENDS = (END, CALL, RETURN, START, CHANNEL)  # the last two, if the model forgets to end it
-_RECIPIENT = re.compile(r"to=functions\.([^<]*)")
+_CALL_BODY = ToolFormat(HARMONY.name, "{name}{arguments}" + "".join(_BODY_ENDS))
+_MAX_CHANNELS = 3  # in a header: models repeat the mark
+_ANYTHING = re.compile(".*", re.DOTALL)
+_RECIPIENT = re.compile(r"to=(functions\.)?([^<]*)")
+_AFTER_NAME = re.compile(r"\s*(?:commentary|analysis)?\s*(?:json|code)?\s*")
+_CHANNEL_NAME = re.compile(rf".*?{re.escape(CHANNEL)}\s*(?:analysis|commentary|final)", re.DOTALL)
 
 
 def thinking_in(prompt_tail: str) -> Thinking:
@@ -25,28 +41,28 @@ def thinking_in(prompt_tail: str) -> Thinking:
 
 
 def read_channels(
-    reader: Reader,
-    out: Output,
-    thinking: Thinking,
-    shows_thoughts: bool,
-    tools: Mapping[str, Tool],
-    stops: StopFinder | None,
+    reader: Reader, out: Output, reply: ReplyFormat, stops: StopFinder | None
 ) -> Reading[None]:
-    """Unless `shows_thoughts`, the analysis channel is text like the others."""
-    header = {"may": None, "inside": f"{CHANNEL}analysis", "never": ""}[thinking]
+    """Where reasoning is not split off, the analysis channel is text like the others."""
+    tools, shows_thoughts = reply.by_name, reply.formats.reasoning is not None
+    header = {"may": None, "inside": f"{CHANNEL}analysis", "never": ""}[reply.thinking]
     while header is not None or (header := (yield from _read_header(reader, out))) is not None:
-        recipient = _RECIPIENT.search(header) if tools else None
-        name = recipient[1].strip().removesuffix(" json").removesuffix(" code") if recipient else ""
+        name = _recipient_in(header, tools)
         if not name and shows_thoughts and f"{CHANNEL}analysis" in header:
             out.is_thinking = True
         else:
             reader.stop_at(stops)
         if name:
             out.in_marks = True
-            out.start_call(name)
             yield from reader.span(SPACE)
-            yield from read_json_arguments(reader, out)
-        end = yield from reader.copy_until(_BODY_ENDS, out.prose)
+            calls = CallReader(reader, out, tools, reply.has_grammar)
+            yield from reader.attempt(calls.read_arguments(_CALL_BODY, name, is_alone=True))
+        ends = (END, CALL, RETURN) if reply.has_grammar else _BODY_ENDS
+        if reply.has_output and (not header or f"{CHANNEL}final" in header):
+            yield from reader.copy(_ANYTHING, out.prose)
+        while (end := (yield from reader.copy_until(ends, out.prose))) and reader.is_at_mention:
+            yield from reader.take(end)
+            out.prose(end)
         if end not in (END, START, CHANNEL):
             out.flush()
         if end in (END, CALL, RETURN):
@@ -55,22 +71,48 @@ def read_channels(
         header = None
 
 
+def _recipient_in(header: str, tools: Mapping[str, Tool]) -> str:
+    """The tool that a message calls, or "". Without `functions.`, only an offered one counts."""
+    if not (recipient := _RECIPIENT.search(header) if tools else None):
+        return ""
+    text = recipient[2].strip()
+    offered = (x for x in tools if text.startswith(x) and _AFTER_NAME.fullmatch(text, len(x)))
+    if name := max(offered, key=len, default=""):
+        return name
+    return text.removesuffix(" json").removesuffix(" code") if recipient[1] else ""
+
+
 def _read_header(reader: Reader, out: Output) -> Reading[str | None]:
     """None at the reply's end, and empty if the model goes on without a header."""
     out.in_marks = True
-    with reader.keeping() as start:
-        for mark in _HEADER_STARTS:
-            if (found := (yield from reader.take_words(mark))) or reader.is_cut_here:
-                break
-            reader.rewind(start)
     header = ""
-    if found:
-        if mark != MESSAGE:
-            rest, _ = yield from reader.span_until((MESSAGE,))
-            header = mark + rest
-            if not (yield from reader.take(MESSAGE)):
-                return None
-    elif not (yield from reader.peek()):
+    for mark in _HEADER_STARTS:
+        if (yield from reader.attempt(reader.take_words(mark))):
+            header = yield from _read_rest_of_header(reader, mark)
+            break
+    if not (header or (yield from reader.peek())):
         return None
     out.in_marks = False
     return header
+
+
+def _read_rest_of_header(reader: Reader, header: str) -> Reading[str]:
+    if header == MESSAGE:
+        return header
+    with reader.keeping() as start:
+        origin = start - len(header)
+        for _ in range(_MAX_CHANNELS):
+            text, end = yield from reader.span_until((MESSAGE, "{", END, START, CHANNEL))
+            header += text
+            if end != CHANNEL:
+                break
+            yield from reader.take(CHANNEL)
+            header += CHANNEL
+        if (yield from reader.take(MESSAGE)) or (end == "{" and "to=" in header):
+            return header
+        if reader.is_cut_here:
+            return ""
+        # The model forgot <|message|>, so the body starts after the channel's name.
+        named = _CHANNEL_NAME.match(header)
+        reader.rewind(origin + named.end() if named else start)
+    return named[0] if named else MESSAGE

@@ -1,4 +1,4 @@
-"""Copies a model's JSON, or literals like it, as they come. The copy is always valid JSON."""
+"""Copies a model's JSON, or literals like it, as they come. A whole value's copy is JSON."""
 
 import json
 import re
@@ -15,6 +15,7 @@ _BARE_KEY = re.compile(r"""[^\s:=,(){}\[\]"'<]*""")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _UNESCAPED = {quote: re.compile(rf'[^"{quote}\\\x00-\x1f]*') for quote in "\"'"}
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
+_BEFORE_VALUE = (":", ",", "[", "{")
 _HEX_DIGITS = {"u": 4, "x": 2, "U": 8}
 
 
@@ -24,8 +25,11 @@ def escaped(text: str) -> str:
 
 def copy_value(
     reader: Reader, write: Write, syntax: Literals = JSON, is_arguments: bool = False
-) -> Reading[str | None]:
-    """Return None for a whole value. Else close what is open, and return what was left out."""
+) -> Reading[str]:
+    """Return the last piece of the copy, or "" if the value is malformed.
+
+    The closing bracket of arguments is neither read nor written.
+    """
     closers: list[tuple[str, str]] = []  # the model's and JSON's
     held: list[str] = []  # a comma and a key are written only once their value starts
     while True:
@@ -33,41 +37,61 @@ def copy_value(
         opens = first in ("{", "[", syntax.brackets[0])
         if opens:
             yield from reader.take(first)
-            opener = "{" if first == "{" or (is_arguments and not closers) else "["
-            write("".join(held) + opener)
-            closers.append((_CLOSERS[first], _CLOSERS[opener]))
+            last = "{" if first == "{" or (is_arguments and not closers) else "["
+            write("".join(held) + last)
+            closers.append((_CLOSERS[first], _CLOSERS[last]))
         elif (yield from _sees_string(reader, syntax)):
             write("".join(held))
-            yield from copy_string(reader, write, syntax, is_arguments and len(closers) == 1)
+            is_argument = is_arguments and len(closers) == 1
+            if not (yield from copy_string(reader, write, syntax, is_argument)):
+                return ""
+            last = '"'
+        elif last := (yield from _read_bare_value(reader, syntax)):
+            write("".join(held) + last)
         else:
-            word = yield from reader.span(_WORD)
-            if word not in WORDS and not _NUMBER.fullmatch(word):
-                held.append(word)
-                break
-            write("".join(held) + WORDS.get(word, word))
+            return ""
         held.clear()
 
         is_separated = opens
         while closers:
             held.append((yield from reader.span(SPACE)))
-            if (yield from reader.take(closers[-1][0])):
-                write("".join(held).replace(",", "") + closers.pop()[1])
-                held.clear()
-                is_separated = False
-            elif not is_separated and (yield from reader.take(",")):
+            outermost = is_arguments and len(closers) == 1
+            is_closing = yield from reader.sees(closers[-1][0])
+            if not is_separated and (yield from reader.take(",")):
                 held.append(",")
                 is_separated = True
+            elif outermost and (is_closing or not is_separated):
+                return last
+            elif is_closing:
+                closer, last = closers.pop()
+                yield from reader.take(closer)
+                write("".join(held).replace(",", "") + last)
+                held.clear()
+                is_separated = False
             else:
                 break
         if not closers:
-            return None
-        outermost = is_arguments and len(closers) == 1
+            return last
         if not is_separated or (
             closers[-1][1] == "}" and not (yield from copy_key(reader, held, syntax, outermost))
         ):
-            break
-    write("".join(closer for _, closer in reversed(closers)))
-    return "".join(held)
+            return ""
+
+
+def _read_bare_value(reader: Reader, syntax: Literals) -> Reading[str]:
+    """A number, a constant or a raw string that lacks its first quote, as JSON. Else ""."""
+    word = yield from reader.span(_WORD)
+    value = WORDS.get(word) or (word if _NUMBER.fullmatch(word) else "")
+    if not syntax.raw_quote:
+        return value
+    spaces = yield from reader.span(SPACE)
+    if value and (yield from reader.peek()) in (",", "}", "]"):
+        return value
+    rest, _ = yield from reader.span_until((syntax.raw_quote,))
+    text = word + spaces + rest
+    if text.rstrip().endswith(_BEFORE_VALUE):  # so the quote opens a later string
+        return ""
+    return f'"{escaped(text)}"' if (yield from reader.take(syntax.raw_quote)) else ""
 
 
 def copy_key(
@@ -95,18 +119,20 @@ def copy_string(
     write('"')
     if syntax.raw_quote and (yield from reader.take(syntax.raw_quote)):
         yield from reader.copy_until((syntax.raw_quote,), lambda text: write(escaped(text)))
-        write('"')
-        return (yield from reader.take(syntax.raw_quote))
+        if is_closed := (yield from reader.take(syntax.raw_quote)):
+            write('"')
+        return is_closed
     quote = yield from reader.peek()
     yield from reader.take(quote)
     while True:
         yield from reader.copy(_UNESCAPED[quote], write)
-        letter = yield from reader.peek()
+        if not (letter := (yield from reader.peek())):
+            return False
         yield from reader.take(letter)
         is_apostrophe = letter == "'" and is_argument and not (yield from _ends_argument(reader))
-        if letter in (quote, "") and not is_apostrophe:
+        if letter == quote and not is_apostrophe:
             write('"')
-            return bool(letter)
+            return True
         write((yield from _escape(reader, syntax)) if letter == "\\" else escaped(letter))
 
 

@@ -4,6 +4,14 @@ from aioinfer.text.events import Arguments, CallStart, Event, Text, Thought
 from aioinfer.text.parser.reader import SPACES
 
 
+class DamagedCallError(Exception):
+    """A call has started, and its arguments cannot be read whole.
+
+    What was sent of it cannot be taken back. So the reply ends there, with JSON that is never
+    closed, which no client can run.
+    """
+
+
 class Output:
     def __init__(self, single_call: bool, is_thinking: bool) -> None:
         self.events: list[Event] = []
@@ -27,8 +35,10 @@ class Output:
 
     def adopt(self, aside: "Output") -> None:
         self.set_thinking(False)
-        self.events += aside.events
-        self.calls, self.done = aside.calls, aside.done
+        if not self.done:
+            self.events += aside.events
+        self.calls += aside.calls
+        self.done = self.done or aside.done
 
     def prose(self, text: str) -> None:
         """Text or thought. Whitespace at its end waits to see whether a block follows."""
@@ -72,6 +82,8 @@ class Output:
             self.events.append(Arguments(text))
 
     def end_call(self) -> None:
+        """Only this closes the arguments' object, so a damaged call is never valid JSON."""
+        self.arguments("}")
         self.in_call = False
         self.done = self._single_call
 

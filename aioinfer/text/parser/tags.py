@@ -1,147 +1,268 @@
-"""Reads arguments that are bare text between tags, to which the tool's schema gives a type."""
+"""Reads arguments that are bare text between tags.
 
-from collections.abc import Iterator
-from itertools import islice
-from typing import Any
+Such a value has no escapes, and may quote the very tags around it. So a closing tag ends a value
+only where another argument or the call's end follows it.
+"""
 
-import orjson
+import re
+from typing import Any, NamedTuple
 
-from aioinfer.text.formats import CDATA, PYTHON, Tags, ToolFormat, split_fields, words_of
-from aioinfer.text.parser.literals import WORDS, copy_value, escaped
-from aioinfer.text.parser.output import Output
-from aioinfer.text.parser.reader import SPACE, SPACES, Reader, Reading, read_whole
+from aioinfer.text.formats import CDATA, Tags, ToolFormat, fill, split_fields, words_of
+from aioinfer.text.parser.literals import escaped
+from aioinfer.text.parser.output import DamagedCallError, Output
+from aioinfer.text.parser.parameters import JSON_TYPES, as_json, names_of, types_of
+from aioinfer.text.parser.reader import SPACE, Reader, Reading, Write
 
-JSON_TYPES: dict[type, str] = {
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    str: "string",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
-
-_MAX_SCHEMAS = 64  # read for one value: references can form a loop
+_NAME = re.compile(r"[-\w.:/]*")
+_XML_ELEMENT = re.compile(f"<{_NAME.pattern}")
 
 
-def read_tags(reader: Reader, out: Output, form: ToolFormat, parameters: Any) -> Reading[None]:
-    tags = form.arguments
-    assert isinstance(tags, Tags)
-    opener, _, after_key, *rest = split_fields(tags.argument)
-    before_value = rest[1] if rest[0] == "is_string" else after_key
-    closer = "".join(words_of(split_fields(form.call)[-1])[:1])
-    out.arguments("{")
-    comma = ""
-    while True:
+class _Head(NamedTuple):
+    """What stands before an argument's value."""
+
+    key: str
+    is_string: bool | None
+    """None unless the format says so."""
+    has_line_break: bool
+    """The value starts on a line of its own."""
+
+
+class TagReader:
+    """Reads the arguments of one call, up to its closing marks."""
+
+    def __init__(
+        self, reader: Reader, out: Output, form: ToolFormat, parameters: Any, has_grammar: bool
+    ) -> None:
+        assert isinstance(form.arguments, Tags)
+        self._reader = reader
+        self._out = out
+        self._form = form.origin or form
+        self._tags = form.arguments
+        self._parameters = parameters
+        self._has_grammar = has_grammar
+        self._declared = names_of(parameters)
+        self._given: set[str] = set()
+        self._may_hide_argument = False
+        """A value reads just as well as two, of which the second has lost its opening tag."""
+        call_head = split_fields(self._form.call)[0]
+        self._name_tag = call_head[max(0, call_head.rfind("<")) :]
+        self._call_closers = words_of(split_fields(form.call)[-1])
+
+    def read(self) -> Reading[None]:
+        reader, out = self._reader, self._out
+        out.arguments("{")
+        while not (yield from reader.look(self._read_call_end())):
+            head = yield from self._read_head()
+            if head is None or head.key in self._given:
+                raise DamagedCallError
+            out.arguments(f'{", " if self._given else ""}"{escaped(head.key)}": ')
+            self._given.add(head.key)
+            yield from self._read_value(head)
+        if self._may_hide_argument and self._declared - self._given:
+            raise DamagedCallError
+
+    def _read_head(self) -> Reading[_Head | None]:
+        reader, tags = self._reader, self._tags
+        _, _, after_key, field, *rest = split_fields(tags.argument)
         yield from reader.span(SPACE)
-        if (closer and (yield from reader.sees(closer))) or not (
-            yield from reader.take_words(opener)
-        ):
-            break
-        key, _ = yield from reader.span_until((tags.key_closer, "\n"))
-        if not (yield from reader.take_words(after_key)):
-            break
-        types = types_of(key, parameters)
-        if rest[0] == "is_string":
-            flag, _ = yield from reader.span_until((words_of(before_value)[0], "\n"))
-            types = {"string"} if flag == "true" else set(JSON_TYPES.values()) - {"string"}
+        if not (yield from reader.take_words(tags.opener)):
+            return None
+        # A key holds no tag, which also keeps the cost of looking ahead linear.
+        ends = tuple(filter(None, (tags.key_closer, "\n", tags.opener, tags.bare_closer)))
+        key, _ = yield from reader.span_until(ends)
+        if not (key and (yield from reader.take_words(after_key))):
+            return None
+        before_value, is_string = after_key, None
+        if field == "is_string":
+            before_value = rest[0]
+            is_string = (yield from reader.span(_NAME)) == "true"
             if not (yield from reader.take_words(before_value)):
+                return None
+        spaces = before_value[len(before_value.rstrip()) :]
+        return _Head(key, is_string, (yield from reader.take(spaces)) and spaces == "\n")
+
+    def _read_value(self, head: _Head) -> Reading[None]:
+        out = self._out
+        if head.is_string is None:
+            types = types_of(head.key, self._parameters)
+        else:
+            types = {"string"} if head.is_string else set(JSON_TYPES.values()) - {"string"}
+        is_cdata = self._tags.cdata and (yield from self._reader.take(CDATA[0]))
+        if (
+            is_cdata
+            or types == {"string"}
+            or (types == {"string", "null"} and not (yield from self._sees_null()))
+        ):
+            out.arguments('"')
+            yield from self._copy_value(lambda text: out.arguments(escaped(text)), is_cdata)
+            out.arguments('"')
+        else:
+            pieces: list[str] = []
+            yield from self._copy_value(pieces.append, is_cdata=False)
+            out.arguments(as_json("".join(pieces), types))
+
+    def _sees_null(self) -> Reading[bool]:
+        for word in ("null", "None"):
+            for closer in (self._tags.closer, self._tags.bare_closer):
+                if (yield from self._reader.sees(word + closer)):
+                    return True
+        return False
+
+    def _copy_value(self, write: Write, is_cdata: bool) -> Reading[None]:
+        """Takes the closing tag too."""
+        reader, tags = self._reader, self._tags
+        if is_cdata or not (tags.opener and tags.closer.strip() and self._call_closers):
+            closer = CDATA[1] + tags.closer if is_cdata else tags.closer
+            yield from reader.copy_until((closer,), write)
+            is_whole = yield from reader.take(closer)
+        elif self._has_grammar:
+            is_whole = yield from self._copy_enforced_value(write)
+        else:
+            is_whole = yield from self._copy_free_value(write)
+        if not is_whole:
+            raise DamagedCallError
+
+    def _copy_enforced_value(self, write: Write) -> Reading[bool]:
+        """End the value where its grammar does: at a closing tag that another tag follows."""
+        reader, tags = self._reader, self._tags
+        while closer := (yield from reader.copy_until((tags.closer, tags.bare_closer), write)):
+            yield from reader.take(closer)
+            for tag in (tags.opener, self._call_closers[0]):
+                if (yield from reader.look(reader.take(tags.separator + tag[0]))):
+                    return True
+            if reader.is_cut_here:
                 break
-        yield from reader.take(before_value[len(before_value.rstrip()) :])
-        out.arguments(f'{comma}"{escaped(key)}": ')
-        comma = ", "
-        yield from _read_value(reader, out, form, types)
-    out.arguments("}")
-    if (closer and (yield from reader.take(closer))) or (yield from reader.peek()):
-        out.end_call()
+            write(closer)
+        return False
+
+    def _copy_free_value(self, write: Write) -> Reading[bool]:
+        """Return False where the text is as likely a damaged call as a quotation."""
+        reader, tags = self._reader, self._tags
+        name_tag = words_of(self._name_tag)[0] if self._name_tag else tags.opener
+        followers = (tags.opener, self._call_closers[0])
+        marks = (
+            *(tags.closer, tags.bare_closer, name_tag, *followers),
+            *(tags.separator + tag for tag in followers),
+        )
+        pieces: list[str] = []
+        depth = 0  # of quoted calls, whose tags end nothing
+        num_open_tags = 0  # quoted ones, of arguments
+        may_have_ended = False  # the value holds the end of a call that it did not open
+
+        def keep(text: str) -> None:
+            pieces.append(text)
+            write(text)
+
+        while mark := (yield from reader.copy_until(marks, keep)):
+            tag = mark.lstrip()
+            if depth:
+                depth -= tag == self._call_closers[0]
+            elif tag == tags.bare_closer:
+                if (yield from reader.look(self._read_closer(mark))):
+                    return (yield from reader.take(mark))
+                if (yield from reader.look(self._read_damaged_head(mark))):
+                    return False
+                if num_open_tags:
+                    num_open_tags -= 1
+                elif tags.argument.count("<") == 2:  # one tag has both the key and the value
+                    self._may_hide_argument |= yield from reader.sees(tags.closer + tags.separator)
+            elif tag == tags.opener:
+                num_open_tags += 1
+                head = yield from reader.look(self._read_head())
+                is_on_lines = tags.closer != tags.bare_closer
+                if head and may_have_ended:
+                    return False
+                if head and self._is_expected(head.key) and head.has_line_break == is_on_lines:
+                    return is_on_lines and self._lacks_only_closer(pieces, mark)
+            elif tag == self._call_closers[0]:
+                if (yield from reader.look(self._read_call_end(num_missing=1))):
+                    return not may_have_ended and self._lacks_only_closer(pieces, mark)
+                may_have_ended = True
+            if self._name_tag.startswith(tag):
+                depth += yield from reader.look(self._read_call_head(self._name_tag))
+            if not (yield from reader.take(mark)):  # the reply was cut in what follows
+                break
+            keep(mark)
+        return False
+
+    def _is_expected(self, key: str) -> bool:
+        return key not in self._given and (key in self._declared or not self._declared)
+
+    def _lacks_only_closer(self, pieces: list[str], follower: str) -> bool:
+        """Whether it is plain where a value ends that has no closing tag before `follower`."""
+        tags = self._tags
+        ending = "".join(pieces)[-2 * len(tags.closer) :]
+        has_part_of_closer = re.findall(r"[a-z_]+|$", tags.closer)[0] in ending
+        is_apart = follower.startswith(tags.separator) and not ending.endswith("\n")
+        return is_apart and not has_part_of_closer
+
+    def _read_closer(self, closer: str) -> Reading[bool]:
+        """A closing tag, and then an argument or the call's end."""
+        yield from self._reader.take(closer)
+        if (yield from self._reader.attempt(self._read_head())):
+            return True
+        return (yield from self._read_call_end())
+
+    def _read_damaged_head(self, closer: str) -> Reading[bool]:
+        """A closing tag, and then an argument whose own tag lacks some part."""
+        reader, tags = self._reader, self._tags
+        yield from reader.take(closer)
+        yield from reader.span(SPACE)
+        if (yield from reader.attempt(reader.take_words(tags.opener))):
+            return True
+        text, end = yield from reader.span_until((">", "\n"))
+        if end != ">" or _XML_ELEMENT.fullmatch(text):
+            return False
+        keys = self._declared - self._given if self._declared else _NAME.findall(text)[:1]
+        head = tags.argument.partition("{value}")[0]
+        return any(
+            _is_subsequence(text, fill(head, key=key, is_string="true false"))
+            for key in keys
+            if key and key in text
+        )
+
+    def _read_call_end(self, num_missing: int = 0) -> Reading[bool]:
+        """The call's closing marks. One may be missing, where a call or the reply's end follows."""
+        reader, form = self._reader, self._form
+        call_head = split_fields(form.call)[0]
+        num_found = 0
+        for at, closer in enumerate(form.closers):
+            is_between_calls = at == len(self._call_closers)
+            if is_between_calls and (yield from reader.look(self._read_call_head(call_head))):
+                return num_missing <= 1
+            if (yield from reader.take_words(closer)):
+                num_found += 1
+            else:
+                num_missing += 1
+        if num_found and not num_missing:
+            return True
+        if num_missing > 1:
+            return False
+        if (yield from reader.is_at_end()):
+            return num_found > 0  # or else more arguments may have been to come
+        return (yield from self._read_call_head(call_head))
+
+    def _read_call_head(self, head: str) -> Reading[bool]:
+        """`head` and a tool's name, and then the start of an argument or of the call's end."""
+        reader = self._reader
+        if not (
+            (yield from reader.take_words(head))
+            and (yield from reader.span(_NAME))
+            and (yield from reader.take_words(split_fields(self._form.call)[2]))
+        ):
+            return False
+        return (yield from sees_arguments(reader, self._form))
 
 
-def _read_value(reader: Reader, out: Output, form: ToolFormat, types: set[str]) -> Reading[None]:
-    tags = form.arguments
-    assert isinstance(tags, Tags)
-    ends = form.value_ends
-    closers = ends[:2]
-    if is_cdata := tags.cdata and (yield from reader.take(CDATA[0])):
-        closers = ends = (CDATA[1] + tags.closer,)
-    if (
-        is_cdata
-        or types == {"string"}
-        or (types == {"string", "null"} and not (yield from _sees_null(reader, closers)))
-    ):
-        out.arguments('"')
-        end = yield from reader.copy_until(ends, lambda text: out.arguments(escaped(text)))
-        out.arguments('"')
-    else:
-        text, end = yield from reader.span_until(ends)
-        out.arguments(as_json(text, types))
-    if end in closers:
-        yield from reader.take(end)
-
-
-def _sees_null(reader: Reader, closers: tuple[str, ...]) -> Reading[bool]:
-    for word in ("null", "None"):
-        for closer in closers:
-            if (yield from reader.sees(word + closer)):
-                return True
+def sees_arguments(reader: Reader, form: ToolFormat) -> Reading[bool]:
+    """Whether a call's first argument comes next, or else its end."""
+    assert isinstance(form.arguments, Tags)
+    for mark in (form.arguments.opener, *form.closers):
+        if (yield from reader.look(reader.take_words(mark))):
+            return True
     return False
 
 
-def as_json(text: str, types: set[str]) -> str:
-    """What is not of its type stays a string, for the tool to complain about."""
-    value = text.strip(SPACES)
-    value = WORDS.get(value, value)
-    try:
-        parsed = orjson.loads(value)
-    except orjson.JSONDecodeError:  # some templates print lists and objects as Python does
-        if {"[": "array", "{": "object"}.get(value[:1]) in types:
-            return read_whole(value, _python_literal) or f'"{escaped(text)}"'
-    else:
-        found = {JSON_TYPES[type(parsed)]} - {"string"}
-        if found & {"integer", "number"}:
-            found = {"number", "integer"} if parsed == int(parsed) else {"number"}
-        if found and (not types or found & types):
-            return value
-    return f'"{escaped(text)}"'
-
-
-def _python_literal(reader: Reader) -> Reading[str | None]:
-    pieces: list[str] = []
-    is_whole = (yield from copy_value(reader, pieces.append, PYTHON)) is None
-    return "".join(pieces) if is_whole and not (yield from reader.peek()) else None
-
-
-def types_of(key: str | None, parameters: Any) -> set[str]:
-    """Empty where any type will do. The schema is a client's, and may have any shape."""
-    objects = list(_branches([parameters], parameters))
-    schemas = [_within(each, ["properties", key]) for each in objects]
-    if all(schema is None for schema in schemas):
-        schemas = [x for each in objects if isinstance(x := each.get("additionalProperties"), dict)]
-        if not schemas:
-            return {"string"}
-    types: set[str] = set()
-    for schema in _branches(schemas, parameters):
-        types.update(each for each in _listed(schema.get("type")) if isinstance(each, str))
-        values = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
-        types.update(JSON_TYPES[type(value)] for value in values)
-    return types
-
-
-def _branches(schemas: list[Any], root: Any) -> Iterator[dict[str, Any]]:
-    """These, and all that they are made of by unions and references."""
-    for schema in islice(schemas, _MAX_SCHEMAS):  # which grows meanwhile
-        if isinstance(schema, dict):
-            yield schema
-            for union in ("anyOf", "oneOf", "allOf"):
-                schemas += _listed(schema.get(union))
-            if isinstance(reference := schema.get("$ref"), str):
-                schemas.append(_within(root, [*reference[:1024].split("/")[1:]]))
-
-
-def _within(schema: Any, path: list[str | None]) -> Any:
-    for key in path:
-        schema = schema.get(key) if isinstance(schema, dict) else None
-    return schema
-
-
-def _listed(value: Any) -> list[Any]:
-    return value[:_MAX_SCHEMAS] if isinstance(value, list) else [] if value is None else [value]
+def _is_subsequence(part: str, whole: str) -> bool:
+    letters = iter(whole)
+    return all(letter in letters for letter in part)
