@@ -22,7 +22,7 @@ SCRIPT = [
     *('\n{"name": "wea', 'ther", "arguments": {"ci', 'ty": "Pa', 'ris"}}\n', "</tool_call>"),
     *("\n<tool_", 'call>{"name": "time"}</tool', "_call>"),
 ]
-THINKING = CHAT_TEMPLATE + "{{ start }}{# <think> #}"
+THINKING = CHAT_TEMPLATE + "{{ '<think>' if opens }}{{ '</think>' if closes }}"
 ASK = {"messages": [{"role": "user", "content": "?"}], "tools": TOOLS, "temperature": 0}
 
 
@@ -100,11 +100,12 @@ def test_with_tool_choice_none_a_call_is_only_text(scripted):
 
 
 @pytest.mark.parametrize(
-    ("start", "parts"),
-    [("<think>", ("Hmm, tools.", "Let me look.")), ("<think></think>", (None, "\n\nLet me look."))],
+    ("closes", "parts"),
+    [(False, ("Hmm, tools.", "Let me look.")), (True, (None, "\n\nLet me look."))],
 )
-def test_the_parser_starts_where_the_prompt_ends(scripted, start, parts):
-    [choice] = both_ways(scripted, extra_body={"chat_template_kwargs": {"start": start}}).choices
+def test_the_parser_starts_where_the_prompt_ends(scripted, closes, parts):
+    variables = {"opens": True, "closes": closes}
+    [choice] = both_ways(scripted, extra_body={"chat_template_kwargs": variables}).choices
     assert summary(choice.message)[:2] == parts
 
 
