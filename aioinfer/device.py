@@ -177,6 +177,7 @@ class CudaDevice(Device):
     def release(self) -> None:
         super().release()
         torch.cuda.empty_cache()
+        torch._C._host_emptyCache()  # torch caches pinned memory too, such as an offloaded cache's
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Not through `torch.cuda.graph`, which empties the allocator's cache for every bucket.
@@ -206,7 +207,10 @@ class CudaDevice(Device):
                 graph.capture_end()
         with suppress(RuntimeError):  # older torch skips this when the capture is invalid
             torch._C._cuda_endAllocateToPool(self.id.index, pool)
-        self._failed_graphs.append(graph)  # its pinned allocator may then still refer to the graph
+        # What was captured holds NCCL's communicator, whose abort would wait for it for ever.
+        with suppress(RuntimeError):
+            graph.reset()
+        self._failed_graphs.append(graph)  # an empty shell, to which torch's allocator may refer
 
     def memory_share(self, fraction: float) -> int:
         free, total = torch.cuda.mem_get_info()

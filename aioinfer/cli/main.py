@@ -33,6 +33,11 @@ def main() -> NoReturn:
             from aioinfer.cli.doctor import run_doctor
 
             process.exit_now(run_doctor(config, invocation.warnings, as_json=invocation.json))
+        if invocation.command == "tune":
+            from aioinfer.cli.tune import run_tune
+
+            _announce(invocation)
+            process.exit_now(run_tune(config, invocation.time_limit))
         if invocation.command == "batch" and config.node_rank == 0:
             process.exit_now(_batch(invocation, environment))
         _serve(invocation, environment)

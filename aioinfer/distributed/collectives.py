@@ -1,11 +1,13 @@
 """What crosses between ranks as tensors: NCCL on GPUs and gloo on CPUs, through the same calls."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -40,6 +42,8 @@ class Collectives:
         self._progress = progress
         self._connected = False
         self._stage: dist.ProcessGroup | None = None
+        self._edges: dict[int, dist.ProcessGroup] = {}
+        """A group of two for each neighbouring stage's rank, by that rank."""
         self.symm_mem: SymmMemAllReduce | None = None
 
     def connect(self, store: Store) -> None:
@@ -60,15 +64,25 @@ class Collectives:
         self._connected, sys.excepthook = True, hook  # torch puts its own there
         if parallel.pp_size > 1 and parallel.tp_size > 1:
             self._stage, _ = self._call(dist.new_subgroups, parallel.tp_size, timeout=_NEVER)
+        # In the world's group, torch would give each pair a communicator, and abort them in turn.
+        for sender in range(parallel.world_size - parallel.tp_size):
+            pair = sender, sender + parallel.tp_size
+            group = self._call(dist.new_group, pair, timeout=_NEVER)
+            if parallel.rank in pair:
+                self._edges[sum(pair) - parallel.rank] = group
 
     def disconnect(self) -> None:
         """From any thread. NCCL's is an abort, which also ends kernels that wait for the dead."""
-        if self._connected:
-            self._connected, self._stage, self.symm_mem = False, None, None
-            if self._device.backend == "nccl":
-                dist.distributed_c10d._abort_process_group()
-            else:
-                dist.destroy_process_group()
+        if not self._connected:
+            return
+        groups = [dist.group.WORLD, self._stage, *self._edges.values()]
+        self._connected = False
+        if self._device.backend == "nccl":
+            _abort_together([group for group in groups if group is not None])
+            dist.distributed_c10d._abort_process_group()  # which now only forgets the groups
+        else:
+            dist.destroy_process_group()
+        self._stage, self._edges, self.symm_mem = None, {}, None
 
     def file_store(self, path: str) -> Store:
         """For one host, where it takes no port."""
@@ -109,10 +123,12 @@ class Collectives:
         return parts.transpose(0, 1).flatten(1)
 
     def send_to_next_stage(self, x: Tensor) -> None:
-        self._call(dist.send, x, self._parallel.rank + self._parallel.tp_size)
+        peer = self._parallel.rank + self._parallel.tp_size
+        self._call(dist.send, x, peer, group=self._edges.get(peer))
 
     def receive_from_previous_stage(self, into: Tensor) -> None:
-        self._call(dist.recv, into, self._parallel.rank - self._parallel.tp_size)
+        peer = self._parallel.rank - self._parallel.tp_size
+        self._call(dist.recv, into, peer, group=self._edges.get(peer))
 
     def all_reduce_min(self, value: int) -> int:
         """Agree with every rank on the smallest of their values."""
@@ -121,6 +137,21 @@ class Collectives:
         values = torch.tensor([value], device=self._device.id)
         self._call(dist.all_reduce, values, dist.ReduceOp.MIN)
         return int(self.read(values))
+
+    def all_gather_values(self, value: T, kind: type[T]) -> list[T]:
+        """Every rank's value, in the ranks' order. For start-up, since it waits for the device."""
+        ranks = self._parallel.world_size
+        if ranks == 1:
+            return [value]
+        packed = msgspec.msgpack.encode(value)
+        longest = -self.all_reduce_min(-len(packed))
+        own = torch.tensor([len(packed), *packed.ljust(longest)], device=self._device.id)
+        everyone = own.new_empty(ranks * len(own))
+        self._call(_all_gather_single, everyone, own)
+        return [
+            msgspec.msgpack.decode(bytes(data[:length]), type=kind)
+            for length, *data in self.read(everyone).view(ranks, -1).tolist()
+        ]
 
     def read(self, x: Tensor) -> Tensor:
         """Bring a collective's result to the host. On a GPU, this is where it is waited for."""
@@ -146,3 +177,17 @@ class Collectives:
         self._progress.waiting = False  # stays set after an error, which is then a peer's fault
         self._progress.tick()
         return result
+
+
+def _abort_together(groups: list[dist.ProcessGroup]) -> None:
+    """Abort each group on a thread of its own.
+
+    An abort ends its own communicator's kernels at once, but returns only when the device is idle
+    and the graphs that hold the communicator are freed. Aborted in turn, the first group would wait
+    for a kernel that only a later abort can end.
+    """
+    threads = [threading.Thread(target=group.abort, daemon=True) for group in groups]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()

@@ -71,23 +71,32 @@ class SymmMemProbe:
         self._device = device
         self._generator = torch.Generator(device.id).manual_seed(parallel.rank)
 
-    def run(self, progress: Progress) -> tuple[bool, str]:
-        """Whether it was adopted, and a sentence with the timings or the reason."""
+    def run(self, progress: Progress, guest: bool = False) -> tuple[bool, str]:
+        """Whether it was adopted, and a sentence with the timings or the reason.
+
+        A `guest` is inside an application's process, which may open another model later.
+        """
         progress.enter("probing symmetric memory")
         try:
-            self._agree(self._obstacle())
+            self._agree(self._obstacle(guest))
             return True, f"All-reduces use symmetric memory: {self._choose()}."
         except _Rejected as reason:
             self._collectives.symm_mem = None
             return False, f"All-reduces do not use symmetric memory: {reason}."
 
-    def _obstacle(self) -> str | None:
+    def _obstacle(self, guest: bool) -> str | None:
         if self._device.backend != "nccl":
             return "it needs GPUs"
         if self._device.capability and self._device.capability < 80:
             return "it needs compute capability 8.0"
         if self._tp_size == 1 or self._config.ranks_per_host % self._tp_size:
             return "it needs a -tp of several GPUs within one host"
+        # torch numbers its rendezvous by a counter that lasts as long as the process, so a process
+        # cannot meet new peers. Nor can an abort end a kernel that spins for a dead peer's flag.
+        if self._config.max_restarts:
+            return "it cannot outlive a worker, and --max-restarts is set"
+        if guest:
+            return "a process can set it up only once, and this process is an application's"
         if os.environ.get("AIOINFER_SYMM_MEM") == "0":
             return "AIOINFER_SYMM_MEM is 0"
         return None

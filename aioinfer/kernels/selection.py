@@ -1,10 +1,8 @@
 """Loads the fast kernels, and trusts each only once it matches the reference on this device."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -20,19 +18,6 @@ from aioinfer.machine import toolchain
 log = logging.getLogger(__name__)
 
 KERNELS = tuple(name for name in vars(Kernels) if not name.startswith("_"))
-CAPTURABLE = frozenset(
-    {
-        "activate",
-        "add_rms_norm",
-        "gated_rms_norm",
-        "look_up",
-        "multiply",
-        "rope_and_cache",
-        "route",
-        "sample",
-    }
-)
-"""The kernels whose torch versions leave CUDA graphs possible. The others plan on the host."""
 
 TOLERANCE = {
     torch.float32: 1e-4,
@@ -70,14 +55,6 @@ def load_native() -> Kernels:
     return kernels
 
 
-def with_fallbacks(kernels: Kernels, names: Collection[str]) -> Kernels:
-    """Those kernels, with the reference's in the place of the named ones."""
-    if not names:
-        return kernels
-    chosen = {name: getattr(reference if name in names else kernels, name) for name in KERNELS}
-    return cast(Kernels, SimpleNamespace(**chosen))
-
-
 @dataclass(frozen=True)
 class KernelCheck:
     device: Device
@@ -85,27 +62,36 @@ class KernelCheck:
     cache_dtype: torch.dtype | None = None
     on_progress: Callable[[], None] = lambda: None
 
+    def fault(self, kernels: Kernels, shape: KernelShape, seed: int = 0) -> str | None:
+        """What is wrong with the kernel at that shape, if anything.
+
+        Give each of a shape's candidates another seed. One that leaves some output unwritten could
+        otherwise find the right answer in memory that the last check freed.
+        """
+        name = shape.kernel
+        if getattr(kernels, name) is getattr(reference, name):
+            return None
+        try:
+            fault = self._difference(kernels, shape, seed)
+        except Exception as error:  # Triton's compiler, ptxas and the driver share no base
+            fault = describe(error)
+        if fault is not None:
+            # First, since the next call to a device in trouble may abort or never return.
+            log.warning("The kernel %s failed its check: %s. It ran as %s.", name, fault, shape)
+            require_sound(self.device, f"The kernel {name} failed its check: {fault}")
+        return fault
+
     def faults(self, kernels: Kernels, shapes: Iterable[KernelShape]) -> dict[str, str]:
-        """What is wrong with each kernel that fails at one of its shapes, by its name."""
+        """The first fault of each operation that has one, by the operation's name."""
         faults: dict[str, str] = {}
         for shape in sorted(shapes, key=repr):
-            name = shape.kernel
-            if name in faults or getattr(kernels, name) is getattr(reference, name):
-                continue
-            try:
-                fault = self._difference(kernels, shape)
-            except Exception as error:  # Triton's compiler, ptxas and the driver share no base
-                fault = describe(error)
-            if fault is not None:
-                faults[name] = fault
-                # First, since the next call to a device in trouble may abort or never return.
-                log.warning("The kernel %s failed its check: %s. It ran as %s.", name, fault, shape)
-                require_sound(self.device, f"The kernel {name} failed its check: {fault}")
+            if shape.kernel not in faults and (fault := self.fault(kernels, shape)) is not None:
+                faults[shape.kernel] = fault
         return faults
 
-    def _difference(self, kernels: Kernels, shape: KernelShape) -> str | None:
+    def _difference(self, kernels: Kernels, shape: KernelShape, seed: int) -> str | None:
         found, wanted = (
-            shape.results(each, Cases(self.device.id, self.dtype, cache_dtype=self.cache_dtype))
+            shape.results(each, Cases(self.device.id, self.dtype, seed, self.cache_dtype))
             for each in (kernels, reference)
         )
         for ours, right in zip(found, wanted, strict=True):

@@ -1,27 +1,32 @@
-"""Which operations run in torch because our kernels failed, and whether CUDA graphs are lost.
+"""Chooses a rank's kernels, and reports what failed its check and whether CUDA graphs are lost.
 
 Every rank calls the same methods in the same order, and they agree on each fallback.
 """
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import torch
+import torch.nn.functional as F
 
 from aioinfer.config import Config
 from aioinfer.device import Device
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import ConfigError
+from aioinfer.flags.attention import attention_backend
 from aioinfer.kernels import Kernels, reference, selection
-from aioinfer.kernels.selection import CAPTURABLE, KERNELS, KernelCheck, describe, require_sound
+from aioinfer.kernels.native import Native
+from aioinfer.kernels.selection import KERNELS, KernelCheck, describe, require_sound
 from aioinfer.kernels.shapes import KernelShape
+from aioinfer.kernels.shapes.products import DenseProductShape
+from aioinfer.kernels.table import TORCH, Candidate, KernelTable, UniformTable
 from aioinfer.progress import Progress
 from aioinfer.runner.graphs import Graphs
+from aioinfer.runner.kernel_choice import KernelChoice, Rejection
 
 log = logging.getLogger(__name__)
 
 GRAPHS = "cuda_graphs"
-_ELSEWHERE = "it failed on another rank"
 
 
 class Fallbacks:
@@ -32,20 +37,12 @@ class Fallbacks:
         self._device = device
         self._collectives = collectives
         self._progress = progress
-        self._fast: Kernels = reference
+        self.native: Native | None = None
+        """The C kernels, if they are in use."""
+        self.choice: KernelChoice | None = None
+        """Each shape's kernel, if Triton's are in use."""
         self.causes: dict[str, str] = {}
-        """Why each has fallen back, by the name of a kernel or `GRAPHS`."""
-
-    @property
-    def kernels(self) -> Kernels:
-        return self.kernels_without(())
-
-    @property
-    def uses_triton(self) -> bool:
-        """For any operation. All ranks give the same answer."""
-        asked = self._config.kernels
-        is_tried = asked == "triton" or (asked == "auto" and self._device.is_gpu)
-        return is_tried and not self.causes.keys() >= {*KERNELS}
+        """Why an operation lost its first choice at some shape, or why `GRAPHS` are lost."""
 
     @property
     def wants_graphs(self) -> bool:
@@ -53,48 +50,27 @@ class Fallbacks:
         is_eager = config.enforce_eager or config.kernels == "torch" or GRAPHS in self.causes
         return self._device.has_graphs and not is_eager
 
-    def kernels_without(self, names: Collection[str]) -> Kernels:
-        """Those in use, if the named ones fell back too."""
-        return selection.with_fallbacks(self._fast, {*self.causes, *names} - {GRAPHS})
-
     def choose_kernels(
         self, shapes: Collection[KernelShape], dtype: torch.dtype, cache_dtype: torch.dtype
-    ) -> Kernels:
+    ) -> KernelTable:
         on_cpu = self._config.kernels == "auto" and not self._device.is_gpu
         if self._config.kernels == "torch" or (on_cpu and dtype != torch.float32):
-            return reference
+            return UniformTable(reference)
         self._progress.enter("checking kernels")
         check = KernelCheck(self._device, dtype, cache_dtype, self._progress.tick)
         if on_cpu:
-            self._choose_native(check, shapes)
-            return self._fast
-        try:
-            self._fast = selection.load_triton(self._device, dtype)
-        except (ImportError, OSError, RuntimeError) as error:
-            self.fall_back(dict.fromkeys(KERNELS, describe(error)))
-        else:
-            self.fall_back(check.faults(self._fast, shapes))
-        return self.kernels
-
-    def fall_back(self, faults: Mapping[str, str]) -> None:
-        """Run in torch the kernels that this rank, or any other, has found a fault in."""
-        if self.on_every_rank(not faults):
-            return
-        failed = [name for name in KERNELS if not self.on_every_rank(name not in faults)]
-        causes = {name: faults.get(name, _ELSEWHERE) for name in failed}
-        if self._config.kernels == "triton":
-            name = next(iter(faults), failed[0])
-            raise ConfigError(
-                f"The Triton kernel {name} cannot be used: {causes[name]}. "
-                "Try --kernels auto, which lets it fall back to torch's."
-            )
-        self.causes |= causes
-        for name, cause in causes.items():
-            log.warning("SLOWER: using torch's %s, not Triton's: %s", name, cause)
-        if on_host := [name for name in failed if name not in CAPTURABLE]:
-            self.drop_graphs(f"torch's {on_host[0]} plans its work on the host")
+            return self._choose_native(check, shapes)
+        if (triton := self._load_triton(dtype)) is None:
+            return UniformTable(reference)
+        candidates = self._candidates(triton, shapes, dtype, cache_dtype)
+        self.choice = KernelChoice(candidates, check, self._collectives, self._report)
+        return self.choice.table()
 
     def capture(self, graphs: Graphs[bool], sizes: list[int]) -> None:
+        if self.choice is not None:
+            own = self.choice.uncapturable
+            if on_host := max(self._collectives.all_gather_values(own, list[str])):
+                self.drop_graphs(f"torch's {on_host[0]} plans its work on the host")
         if not self.wants_graphs:
             return
         problem = None
@@ -116,16 +92,73 @@ class Fallbacks:
     def on_every_rank(self, holds: bool) -> bool:
         return bool(self._collectives.all_reduce_min(holds))
 
-    def _choose_native(self, check: KernelCheck, shapes: Collection[KernelShape]) -> None:
-        """All or none, since a compiler that got one function wrong is not to be trusted."""
+    def _load_triton(self, dtype: torch.dtype) -> Kernels | None:
+        """None unless every rank has Triton."""
+        triton, own_problem = None, ""
         try:
-            kernels = selection.load_native()
+            triton = selection.load_triton(self._device, dtype)
+        except (ImportError, OSError, RuntimeError) as error:
+            own_problem = describe(error)
+        if not (problem := max(self._collectives.all_gather_values(own_problem, str))):
+            return triton
+        self._refuse_if_triton_was_asked_for(f"Triton cannot be used: {problem}")
+        self.causes = dict.fromkeys(KERNELS, problem)
+        log.warning("SLOWER: using torch's kernels, since Triton cannot be used: %s", problem)
+        self.drop_graphs("torch's attention plans its work on the host")
+        return None
+
+    def _candidates(
+        self,
+        triton: Kernels,
+        shapes: Collection[KernelShape],
+        dtype: torch.dtype,
+        cache_dtype: torch.dtype,
+    ) -> dict[KernelShape, list[Candidate]]:
+        from aioinfer.kernels.candidates import candidates_for
+        from aioinfer.kernels.candidates.base import Target
+        from aioinfer.kernels.triton.tiling import gpu_of
+        from aioinfer.kernels.tuning.results import Results
+
+        backend = attention_backend(self._config.attention_backend)
+        target = Target(triton, gpu_of(self._device.id), dtype, cache_dtype, backend)
+        results, ranked, tuned = Results(self._device.name), {}, 0
+        for shape in shapes:
+            candidates = candidates_for(shape, target)
+            winner = results.read(candidates) if candidates.knobs() else None
+            ranked[shape] = candidates.ranked(winner.settings if winner else {})
+            tuned += winner is not None
+        if tuned:
+            log.info("Found the results of `aioinfer tune` for %d kernel shapes", tuned)
+        return ranked
+
+    def _report(self, rejection: Rejection) -> None:
+        operation, shape, rejected, successor, cause = rejection
+        if successor == TORCH:
+            self._refuse_if_triton_was_asked_for(f"No Triton kernel passes for {shape}: {cause}")
+        self.causes[operation] = cause
+        log.warning(
+            "SLOWER: %s runs as %s, since %s failed: %s. That is only for %s.",
+            *(operation, successor, rejected, cause, shape),
+        )
+
+    def _refuse_if_triton_was_asked_for(self, problem: str) -> None:
+        if self._config.kernels == "triton":
+            raise ConfigError(f"{problem}. Try --kernels auto, which falls back to torch's.")
+
+    def _choose_native(self, check: KernelCheck, shapes: Collection[KernelShape]) -> KernelTable:
+        """All or none, since a compiler that got one function wrong is not to be trusted."""
+        dense = {shape for shape in shapes if isinstance(shape, DenseProductShape)}
+        try:
+            native = selection.load_native()
         except Exception as error:  # of the compiler, the loader or the first product
             problem = describe(error)
         else:
-            faults = check.faults(kernels, shapes)
+            faults = check.faults(native, {*shapes} - dense)
             problem = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
-            self._fast = reference if faults else kernels
         if problem:
             self.causes = dict.fromkeys(KERNELS, problem)
             log.warning("SLOWER: using torch's kernels. Ours need gcc (or $CC): %s", problem)
+            return UniformTable(reference)
+        self.native = native
+        blas = Candidate(TORCH, F.linear)
+        return {shape: blas.for_shape(shape) if shape in dense else native for shape in shapes}

@@ -28,6 +28,17 @@ def buckets(max_tokens: int) -> list[int]:
     return [*(size for size in _BUCKETS if size < largest), largest]
 
 
+def warm_up_sizes(sizes: Sequence[int], max_tokens: int) -> list[int]:
+    """The steps to run eagerly before graphs of those sizes are captured. A capture runs nothing.
+
+    Kernels change their tiles only from one power of two to the next, so these steps compile every
+    variant, in under three times the largest step's tokens. The largest comes first, so that the
+    others fit in the memory that torch has then cached.
+    """
+    powers = (1 << exponent for exponent in range(max(sizes).bit_length()))
+    return sorted({max_tokens, *(size for size in powers if size >= min(sizes))}, reverse=True)
+
+
 class Graphs(Generic[V]):
     """Runs `work(size, variant)`: by replay where a graph holds that, and directly otherwise."""
 

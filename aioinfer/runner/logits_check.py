@@ -1,39 +1,57 @@
 """One short request on the loaded weights, whose logits must be those of torch's eager path.
 
 The kernels' own checks use made-up operands. This one finds what only the model's real sizes and
-layouts, or a CUDA graph, bring out. Every rank runs it, and the last stage judges.
+layouts, or a CUDA graph, bring out. The last stage measures each error, and every rank learns it.
 
-It leaves no trace: the scheduler never hears of its blocks, and a row is replaced at admission.
+The request leaves no trace: the scheduler never hears of its blocks, and a row is replaced at
+admission.
 """
 
 import logging
+import math
 from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from aioinfer.cache_layout import lone_blocks, pages_needed
-from aioinfer.errors import FaultError
-from aioinfer.kernels import Kernels, reference
-from aioinfer.kernels.selection import KERNELS, LOGITS_TOLERANCE, centered, row_errors
+from aioinfer.distributed.collectives import Collectives
+from aioinfer.errors import ConfigError, FaultError
+from aioinfer.kernels.selection import LOGITS_TOLERANCE, centered, row_errors
 from aioinfer.kernels.shapes import KernelShape
-from aioinfer.kernels.table import UniformTable
+from aioinfer.kernels.table import KernelTable
 from aioinfer.messages import Admission, Limits, Sampling, Step
 from aioinfer.models.network import Network
 from aioinfer.runner.fallbacks import Fallbacks
+from aioinfer.runner.kernel_choice import KernelChoice
 from aioinfer.runner.model_runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
-# Each part's tokens, and how many of them a step takes: enough for FP8 products to round their
-# inputs, a short chunk that is padded, and decodes.
-_PARTS = ((70, 70), (5, 5), (5, 1))
-LENGTH = sum(tokens for tokens, _ in _PARTS)
+
+class _Part(NamedTuple):
+    """A run of the request's tokens."""
+
+    tokens: int
+    per_step: int
+    stride: int = 1
+    """Only every so many tokens' logits are compared, to save memory."""
+
+
+_PREFILL = _Part(70, 70)  # enough for FP8 products to round their inputs
+_LARGE_PREFILL = _Part(560, 560, 8)  # enough for cuBLAS's quantized products and flash-attn
+_PADDED_CHUNK = _Part(5, 5)
+_DECODES = _Part(5, 1)
 
 _FLOAT8_TOLERANCE = 0.25
 _NOISE_MARGIN = 3
+_PADDING_MARGIN = 2
+# A tolerance may grow by this factor for a model that amplifies rounding, and never past the cap.
+_MAX_WIDENING = 2.5
+_MAX_TOLERANCE = 0.4
 
 
 class LogitsCheck:
@@ -42,90 +60,128 @@ class LogitsCheck:
     def __init__(
         self,
         model: Network,
-        fallbacks: Fallbacks,
+        collectives: Collectives,
         shapes: Collection[KernelShape],
         cache_dtype: torch.dtype,
+        large_steps: bool,
     ) -> None:
         self._model = model
-        self._fallbacks = fallbacks
-        self._used = {shape.kernel for shape in shapes}
+        self._collectives = collectives
         rounds = model.dtype != torch.float32 and any(shape.least_tolerance for shape in shapes)
         of_cache = LOGITS_TOLERANCE.get(cache_dtype, _FLOAT8_TOLERANCE)
-        self._tolerance = max(LOGITS_TOLERANCE[model.dtype], of_cache, rounds * _FLOAT8_TOLERANCE)
+        own = max(LOGITS_TOLERANCE[model.dtype], of_cache, rounds * _FLOAT8_TOLERANCE)
+        self._tolerance = self._largest(own)
+        self._cap = min(_MAX_WIDENING * self._tolerance, _MAX_TOLERANCE)
+        self._parts = _LARGE_PREFILL if large_steps else _PREFILL, _PADDED_CHUNK, _DECODES
+        self.length = sum(part.tokens for part in self._parts)
         self._wanted: Tensor | None = None
 
-    def of_kernels(self, runner: ModelRunner) -> None:
-        """Let those that change the logits fall back. `runner` has no graphs, and is not kept.
+    def of_kernels(self, runner: ModelRunner, choice: KernelChoice) -> None:
+        """Reject the candidates that change the logits. `runner` has no graphs, and is not kept.
 
         This comes before the KV cache is sized, since torch's kernels take more memory than ours.
         """
-        model, fallbacks = self._model, self._fallbacks
+        reference = choice.table(only=())
+        self._compute_wanted(runner, reference)
+        error = self._error_with(runner, choice.table())
+        if error > self._tolerance:
+            self._allow_for_noise(self._error_with(runner, reference))
+        if error > self._tolerance:
+            log.warning("With the chosen kernels, %s. Trying each in turn.", _differs(error))
+            error = self._reject_culprits(runner, choice)
+        self._widen(
+            _PADDING_MARGIN * error,
+            f"the kernels differ from torch's by {error:.2%}, and padding may add to that",
+        )
+        self._model.kernels = choice.table()
 
-        def error_with(kernels: Kernels) -> float:
-            model.kernels = UniformTable(kernels)
-            return self._error(runner)
-
-        model.kernels = UniformTable(reference)
-        if (wanted := self._logits(runner, [(LENGTH, LENGTH)])) is not None:
-            if wanted.isfinite().all():
-                self._wanted = wanted.cpu()
-            else:
-                log.warning("The logits cannot be checked: in %s, torch's overflow.", model.dtype)
-        del wanted
-        if not self._passes(error := error_with(fallbacks.kernels)):
-            # Some models amplify rounding, and then torch differs as much from itself.
-            self._tolerance = max(self._tolerance, _NOISE_MARGIN * error_with(reference))
-        if not self._passes(error):
-            log.warning("With Triton's kernels, %s. Trying each by itself.", _differs(error))
-            unused = [name for name in KERNELS if fallbacks.on_every_rank(name not in self._used)]
-            suspects = [name for name in KERNELS if name not in (*unused, *fallbacks.causes)]
-            alone = {
-                name: error_with(fallbacks.kernels_without({*KERNELS} - {name}))
-                for name in suspects
-            }
-            fallbacks.fall_back(
-                {name: _differs(each) for name, each in alone.items() if each > self._tolerance}
-            )
-            if not self._passes(error := error_with(fallbacks.kernels)):
-                rest = (name for name in suspects if name not in fallbacks.causes)
-                fallbacks.fall_back(dict.fromkeys(rest, f"with the others, {_differs(error)}"))
-                error = 0
-        # Padding changes the rounding, and what passed narrowly must not then fail by chance.
-        self._tolerance = max(self._tolerance, 2 * error)
-        model.kernels = UniformTable(fallbacks.kernels)
-
-    def of_graphs(self, runner: ModelRunner) -> None:
+    def of_graphs(self, runner: ModelRunner, fallbacks: Fallbacks) -> None:
         """On the runner that will serve, which thereby also loads the code that requests need."""
         # An empty slot changes nothing, but takes the graphs that adapters do.
         error = max(self._error(runner, 0 if adapted else -1) for adapted in runner.graphs.variants)
-        if not self._passes(error) and runner.graphs.sizes:
-            self._fallbacks.drop_graphs(f"through them, {_differs(error)}")
+        if error > self._tolerance and runner.graphs.sizes:
+            fallbacks.drop_graphs(f"through them, {_differs(error)}")
             runner.graphs.discard()
             error = self._error(runner)
-        if not self._passes(error):
+        if error > self._tolerance:
             raise FaultError(
                 f"With the KV cache at its full size, {_differs(error)}. Start with --kernels "
                 "torch or a lower --kv-cache-memory-bytes, and report this with `aioinfer doctor`."
             )
 
-    def _passes(self, error: float) -> bool:
-        return self._fallbacks.on_every_rank(error <= self._tolerance)
+    def _compute_wanted(self, runner: ModelRunner, reference: KernelTable) -> None:
+        """The whole request in one step, with torch's kernels."""
+        self._model.kernels = reference
+        wanted = self._logits(runner, [_Part(self.length, self.length)])
+        if self._largest(wanted is not None and not wanted.isfinite().all()):
+            dtype = str(self._model.dtype).removeprefix("torch.")
+            wider = "bfloat16" if dtype == "float16" else "float32"
+            overflow = "" if dtype == "float32" else f", or they overflow: try --dtype {wider}"
+            raise ConfigError(
+                f"The model's logits are not finite in {dtype}, even with torch's kernels. Its "
+                f"weights hold NaN or infinity{overflow}."
+            )
+        self._wanted = None if wanted is None else wanted.cpu()
+
+    def _allow_for_noise(self, noise: float) -> None:
+        """`noise` is how far torch's kernels, in several steps, are from themselves in one."""
+        if noise > self._cap:
+            raise FaultError(
+                f"Even with torch's kernels, a request computed in several steps is wrong: "
+                f"{_differs(noise, 'those of one step')}, and rounding may explain at most "
+                f"{self._cap:.2%}. Try --dtype float32, and report this with `aioinfer doctor`."
+            )
+        self._widen(_NOISE_MARGIN * noise, f"torch's kernels differ from themselves by {noise:.2%}")
+
+    def _widen(self, tolerance: float, reason: str) -> None:
+        if (tolerance := min(tolerance, self._cap)) > self._tolerance:
+            log.warning(
+                "The logits check's tolerance grows from %.2f%% to %.2f%%, of at most %.2f%%: %s.",
+                *(100 * self._tolerance, 100 * tolerance, 100 * self._cap, reason),
+            )
+            self._tolerance = tolerance
+
+    def _reject_culprits(self, runner: ModelRunner, choice: KernelChoice) -> float:
+        """From torch's kernels, bring in the chosen ones shape by shape. Return the last error."""
+        trusted: list[str] = []
+        error = 0.0
+        for shape in choice.suspects:
+            trusted.append(shape)
+            while shape in choice.suspects:
+                trial = self._error_with(runner, choice.table(only=trusted))
+                if trial <= self._tolerance:
+                    error = trial
+                    break
+                choice.reject(shape, _differs(trial))
+        return error
+
+    def _error_with(self, runner: ModelRunner, kernels: KernelTable) -> float:
+        self._model.kernels = kernels
+        return self._error(runner)
 
     def _error(self, runner: ModelRunner, adapter_slot: int = -1) -> float:
+        found = self._logits(runner, self._parts, adapter_slot)
+        return self._largest(0.0 if found is None else self._difference(found))
+
+    def _difference(self, found: Tensor) -> float:
         """The worst part's median. A tie between experts may change a few tokens by any amount."""
-        found = self._logits(runner, _PARTS, adapter_slot)
-        if found is None or self._wanted is None:
-            return 0.0
+        assert self._wanted is not None
+        if not found.isfinite().all():
+            return math.inf
         errors = row_errors(found, self._wanted[: len(found)].to(found.device)).cpu()
-        parts = errors.tensor_split([*accumulate(tokens for tokens, _ in _PARTS)])
+        parts = errors.tensor_split([*accumulate(x.tokens // x.stride for x in self._parts)])
         return max(float(part.median()) for part in parts if len(part))
 
+    def _largest(self, value: float) -> float:
+        """The largest of every rank's value."""
+        return max(self._collectives.all_gather_values(float(value), float))
+
     def _logits(
-        self, runner: ModelRunner, parts: Sequence[tuple[int, int]], adapter_slot: int = -1
+        self, runner: ModelRunner, parts: Sequence[_Part], adapter_slot: int = -1
     ) -> Tensor | None:
-        """Every token's, less their mean. A model with no head gives its states."""
+        """The compared tokens' logits, less their mean. A model with no head gives its states."""
         model, limits = self._model, runner.limits
-        length = min(LENGTH, limits.max_length)
+        length = min(self.length, limits.max_length)
         # Low ids are common tokens. The text is then nonsense, but of ordinary pieces.
         prompt = np.random.default_rng(0).integers(100, 1000, length, np.int32)
         prompt %= model.spec.vocab_size
@@ -137,15 +193,16 @@ class LogitsCheck:
             runner.sample(step).wait()
         if not model.parallel.is_last_stage:
             return None
-        hidden = torch.cat(states)
+        hidden, prefill = torch.cat(states), self._parts[0]
+        hidden = torch.cat([hidden[: prefill.tokens : prefill.stride], hidden[prefill.tokens :]])
         return hidden if model.head is None else centered(model.head(hidden))
 
 
-def _step_ends(parts: Sequence[tuple[int, int]], length: int, limits: Limits) -> list[int]:
+def _step_ends(parts: Sequence[_Part], length: int, limits: Limits) -> list[int]:
     ends, start = list[int](), 0
-    for tokens, each in parts:
-        ends += range(start, start + tokens, min(each, limits.max_step_tokens))
-        start += tokens
+    for part in parts:
+        ends += range(start, start + part.tokens, min(part.per_step, limits.max_step_tokens))
+        start += part.tokens
     return [*(end for end in ends if 0 < end < length), length]
 
 
@@ -177,7 +234,7 @@ def _packed(values: object) -> bytes:
     return np.array(values, np.int32).tobytes()
 
 
-def _differs(error: float) -> str:
-    """A rank that does not judge has no figure."""
-    amount = f"by {error:.1%}" if error else "on another rank"
-    return f"the model's logits differ from torch's {amount}"
+def _differs(error: float, reference: str = "torch's") -> str:
+    if not math.isfinite(error):
+        return "the model's logits are not finite"
+    return f"the model's logits differ from {reference} by {error:.2%}"

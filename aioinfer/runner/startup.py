@@ -12,12 +12,11 @@ from aioinfer.config import Config
 from aioinfer.device import Device
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import ConfigError
-from aioinfer.kernels import Kernels
 from aioinfer.kernels.compile_cache import writable_cache
-from aioinfer.kernels.native import Native
 from aioinfer.kernels.shapes import KernelShape
+from aioinfer.kernels.shapes.products import QuantizedProductShape
 from aioinfer.kernels.shapes.sampling import PromptLookupShape, SamplingShape
-from aioinfer.kernels.table import UniformTable
+from aioinfer.kernels.table import KernelTable
 from aioinfer.layers import matrices
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.lora import AdapterTable, lora_shapes
@@ -30,11 +29,10 @@ from aioinfer.models.network import ModelSpec, Network
 from aioinfer.models.registry import build, manifest_of
 from aioinfer.parallel import ParallelState
 from aioinfer.progress import Progress
-from aioinfer.runner import logits_check
 from aioinfer.runner.adapter_store import AdapterStore
 from aioinfer.runner.cache_sizing import CacheSizing
 from aioinfer.runner.fallbacks import Fallbacks
-from aioinfer.runner.graphs import buckets
+from aioinfer.runner.graphs import buckets, warm_up_sizes
 from aioinfer.runner.logits_check import LogitsCheck
 from aioinfer.runner.model_runner import ModelRunner
 
@@ -70,8 +68,8 @@ class Startup:
             types = self._precision.activations, self._precision.cache
             manifest = manifest_of(self.spec, self.parallel, *types, stored=index)
             kernels = self._choose_kernels(manifest)
-            model = model or self._load_model(manifest, index, kernels)
-            model.kernels = UniformTable(kernels)
+            model = model or self._load_model(manifest, index)
+            model.kernels = kernels
             check = self._check_logits(model, manifest)
             if limits is None:
                 limits = self._choose_limits(model, manifest)
@@ -79,20 +77,28 @@ class Startup:
             self.progress.enter("warming up")
             runner = self._warm_runner(model, limits, buckets(limits.max_step_tokens))
             if check is not None:
-                check.of_graphs(runner)
+                check.of_graphs(runner, self.fallbacks)
             return runner
 
     def _check_logits(self, model: Network, manifest: Manifest) -> LogitsCheck | None:
         """transformers' layers have had a check of their own, and run without graphs."""
         if self.spec.via_transformers:
             self.fallbacks.drop_graphs("transformers' layers cannot be captured")
-        if self.spec.via_transformers or not self.fallbacks.uses_triton:
+        if self.spec.via_transformers or (choice := self.fallbacks.choice) is None:
             return None
         self.progress.enter("checking logits")
-        check = LogitsCheck(model, self.fallbacks, manifest.kernels, self._cache_dtype)
-        limits = self._sizing(model, self._wanted).holding(logits_check.LENGTH)
+        # An interpreter would take minutes over a large step. And a large step's 4-bit inputs move
+        # the logits as far as a fault would, so only their product's own check can judge them.
+        large_steps = self.device.id.type == "cuda" and not any(
+            isinstance(shape, QuantizedProductShape) and shape.layout.float4_inputs
+            for shape in manifest.kernels
+        )
+        check = LogitsCheck(
+            model, self.collectives, manifest.kernels, self._cache_dtype, large_steps
+        )
+        limits = self._sizing(model, self._wanted).holding(check.length)
         check.of_kernels(
-            ModelRunner(model, limits, self.device, self.collectives, self.progress.tick)
+            ModelRunner(model, limits, self.device, self.collectives, self.progress.tick), choice
         )
         self.device.release()
         return check
@@ -120,7 +126,7 @@ class Startup:
         specs = model.cache_specs
         return CacheSizing(self.config, self.spec, self.parallel, specs, self.device, wanted)
 
-    def _choose_kernels(self, manifest: Manifest) -> Kernels:
+    def _choose_kernels(self, manifest: Manifest) -> KernelTable:
         shapes: set[KernelShape] = set(manifest.kernels)
         if self.config.adapter_slots:
             shapes |= lora_shapes(manifest.linears, self.config.max_lora_rank)
@@ -130,11 +136,9 @@ class Startup:
                 shapes.add(PromptLookupShape(speculation=self._wanted.speculation))
         return self.fallbacks.choose_kernels(shapes, self._dtype, self._cache_dtype)
 
-    def _load_model(
-        self, manifest: Manifest, index: TensorIndex | None, kernels: Kernels
-    ) -> Network:
+    def _load_model(self, manifest: Manifest, index: TensorIndex | None) -> Network:
         self.progress.enter("loading weights")
-        packing, matrix_dtype = self._packing(kernels)
+        packing, matrix_dtype = self._packing()
         with (
             packing as pack,
             Bar(
@@ -166,13 +170,13 @@ class Startup:
                 )
                 return build(b, self.spec)
 
-    def _packing(self, kernels: Kernels) -> tuple[AbstractContextManager[Packing], torch.dtype]:
+    def _packing(self) -> tuple[AbstractContextManager[Packing], torch.dtype]:
         """How unquantized matrices are kept, and the type that they are read in."""
         if not self._precision.packed:
             return nullcontext(matrices.dense), self._dtype
         is_exact = self.spec.dtype == "bfloat16"
-        if isinstance(kernels, Native) and is_exact:
-            return nullcontext(kernels.matrix), torch.bfloat16
+        if self.fallbacks.native is not None and is_exact:
+            return nullcontext(self.fallbacks.native.matrix), torch.bfloat16
         return matrices.on_every_core(matrices.fastest_on_this_cpu()), self._dtype
 
     def _adapter_table(self, manifest: Manifest) -> AdapterTable | None:
@@ -197,15 +201,10 @@ class Startup:
         )
         if not self.device.is_gpu:
             is_eager = self.config.enforce_eager or self.spec.via_transformers
-            if (
-                isinstance(self.fallbacks.kernels, Native)
-                and self.parallel.tp_size == 1
-                and not is_eager
-            ):
+            if self.fallbacks.native is not None and self.parallel.tp_size == 1 and not is_eager:
                 runner.graphs.use_tapes()
             return runner
-        # Largest first, so that the others fit in the memory that torch has then cached.
-        for size in sorted({*sizes, limits.max_step_tokens}, reverse=True):
+        for size in warm_up_sizes(sizes, limits.max_step_tokens):
             runner.dummy_run(size)
         runner.dummy_sampler_run()
         self.fallbacks.capture(runner.graphs, sizes)

@@ -8,7 +8,13 @@ import sys
 
 import pytest
 
+from aioinfer.config import Config
+from aioinfer.device import Device
+from aioinfer.distributed.probe import SymmMemProbe
+from aioinfer.parallel import ParallelState
+from aioinfer.progress import Progress
 from tests import reference
+from tests.kernels.dry_run import AbsentPeers
 from tests.lifecycle.faults import inject
 from tests.servers import ROOT, Server
 
@@ -126,3 +132,16 @@ def test_doctor_starts_over_without_it_after_a_hang_and_keeps_peer_to_peer(tiny,
     assert "transport 2" not in findings and findings["collective"]["status"] == "ok"
     assert findings["symm-mem"]["status"] == "warning"
     assert done.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "guest", "reason"),
+    [({"max_restarts": 1}, False, "--max-restarts"), ({}, True, "only once")],
+)
+def test_a_process_that_may_meet_new_peers_stays_with_nccl(settings, guest, reason):
+    device, parallel = Device(), ParallelState(0, 2, 1)
+    device.backend = "nccl"
+    config = Config(tensor_parallel_size=2, **settings)
+    probe = SymmMemProbe(config, AbsentPeers(parallel), parallel, device)
+    adopted, report = probe.run(Progress(), guest)
+    assert not adopted and reason in report

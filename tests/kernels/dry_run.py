@@ -3,9 +3,11 @@
 Triton's launches are recorded instead of run, each with the variant that Triton would compile.
 """
 
-from contextlib import contextmanager
+import sys
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from unittest.mock import patch
 
 import torch
@@ -100,14 +102,23 @@ class Recorder(TorchDispatchMode):
 
 
 @contextmanager
+def posing_as(gpu):
+    """Every module of the kernels takes its device for that GPU."""
+    import_module("aioinfer.kernels.candidates")  # or a module would keep the stand-in for good
+    with ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("aioinfer.") and hasattr(module, "gpu_of"):
+                stack.enter_context(patch.object(module, "gpu_of", lambda device: gpu))
+        yield
+
+
+@contextmanager
 def recording(capability=90):
     recorder = Recorder(capability)
     with (
         patch.object(JITFunction, "run", lambda *args, **more: recorder.launch(*args, **more)),
-        patch("aioinfer.kernels.triton.attention.gpu_of", lambda device: GPUS[capability]),
-        patch("aioinfer.kernels.triton.adapters.gpu_of", lambda device: GPUS[capability]),
-        patch("aioinfer.kernels.triton.matrices.gpu_of", lambda device: GPUS[capability]),
-        patch.object(KernelCheck, "faults", lambda *args: {}),
+        posing_as(GPUS[capability]),
+        patch.object(KernelCheck, "fault", lambda *args: None),
         patch.object(Startup, "_check_logits", lambda *args: None),
         patch.object(MetaDevice, "synchronize", recorder.wait),
         patch.object(Download, "wait", recorder.wait),
@@ -163,6 +174,9 @@ class AbsentPeers:
 
     def all_reduce_min(self, value):
         return value
+
+    def all_gather_values(self, value, kind):
+        return [value]
 
 
 def start(spec, parallel=None, device=None, collectives=None, **settings):

@@ -59,7 +59,7 @@ class ReplayDevice(PretendGpu):
             patch.object(Startup, "_load_model", at_once(Startup._load_model)),
             patch("aioinfer.runner.startup.manifest_of", at_once(manifest_of)),
             patch("aioinfer.kernels.triton.launch.interpret", launch),
-            patch.object(KernelCheck, "faults", lambda *args: {}),
+            patch.object(KernelCheck, "fault", lambda *args: None),
             patch.object(Startup, "_check_logits", lambda *args: None),
             _Deferring(lambda work: self._queue.append(work)),
         ):

@@ -11,9 +11,10 @@ from aioinfer.kernels import triton
 from aioinfer.messages import Admission, Sampling, Step
 from aioinfer.mlp_specs import Activation
 from aioinfer.parallel import ParallelState
+from aioinfer.runner.model_runner import ModelRunner
 from tests.kernels.driving import GREEDY, packed
-from tests.kernels.dry_run import recording, start
-from tests.kernels.shapes import BERT, LLAMA, REAL
+from tests.kernels.dry_run import MetaDevice, recording, start
+from tests.kernels.shapes import BERT, LLAMA, QWEN3_MOE, REAL
 
 pytestmark = pytest.mark.offline
 
@@ -128,3 +129,29 @@ def test_the_harness_sees_alignment_and_host_tensors():
 
 def test_an_8_bit_cache_needs_no_new_variant():
     assert assert_warm_up_covers_serving(LLAMA, kv_cache_dtype="fp8", max_num_batched_tokens=32)
+
+
+@pytest.mark.parametrize("spec", [LLAMA, QWEN3_MOE], ids=["dense", "experts"])
+def test_a_few_eager_steps_compile_all_that_the_graphs_hold(spec, monkeypatch):
+    """A capture runs nothing on the device, so the eager steps are a start's costly part."""
+    eager, captured = [], []
+
+    class Counting(MetaDevice):
+        def capture(self, work):
+            start = len(recorder.launches)
+            replay = super().capture(work)
+            captured.extend(recorder.launches[start:])
+            del recorder.launches[start:]
+            return replay
+
+    def dummy_run(self, size, real=ModelRunner.dummy_run):
+        eager.append(size)
+        real(self, size)
+
+    monkeypatch.setattr(ModelRunner, "dummy_run", dummy_run)
+    sizes = {"max_num_batched_tokens": 8192, "kv_cache_memory_bytes": 1 << 30}
+    with recording() as recorder:
+        runner = start(replace(spec, layers=spec.layers[:1]), device=Counting(), **sizes)
+    assert len(runner.graphs.sizes) == 60
+    assert sum(eager) < 2 * 8192
+    assert {each.variant for each in captured} <= {each.variant for each in recorder.launches}

@@ -144,7 +144,7 @@ class TestFallbacks:
     def test_a_failed_check_falls_back_to_torch(self, llama, right, monkeypatch, caplog):
         monkeypatch.setattr(triton, "activate", no_compile)
         runner = llama.start(PretendGpu(), **SMALL)
-        assert "torch's activate, not Triton's: RuntimeError: ptxas fatal" in caplog.text
+        assert "activate runs as torch, since triton failed: RuntimeError: ptxas" in caplog.text
         assert runner.graphs.sizes == [1, 2, 4, 8]
         assert generate(runner, REQUESTS) == right
 
@@ -169,7 +169,7 @@ class TestFallbacks:
 
     def test_a_peers_failed_capture_discards_ours(self, caplog):
         class Peers(dry_run.AbsentPeers):
-            answers = iter([True, 1000, False])  # its kernels, its blocks and its graphs
+            answers = iter([1000, False])  # its blocks and its graphs
 
             def all_reduce_min(self, value):
                 return min(value, next(self.answers))

@@ -18,6 +18,7 @@ _WINDOW = 100  # a longer one runs the same code, and would hide none of those k
 # each program then runs over six tiles of up to 128 keys.
 DEEP, DEEP_COPIES = [(1, 800), (3, 790), (12, 810)], 512
 SHORT_TURN = [(20, 2100)]  # a long job that is split
+LARGE_STEP = [(1, 300), (450, 900), (3, 40), (70, 70)]  # a prefill that flash-attn would take
 
 
 class AttentionShape(KernelShape, frozen=True, kw_only=True):
@@ -35,6 +36,7 @@ class AttentionShape(KernelShape, frozen=True, kw_only=True):
         if cases.pipelined:
             yield self._attend(kernels, cases, DEEP, DEEP_COPIES, None)
             yield self._attend(kernels, cases, SHORT_TURN, 1, None)
+            yield self._attend(kernels, cases, LARGE_STEP, 1, None)
 
     def _attend(
         self,

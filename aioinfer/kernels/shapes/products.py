@@ -24,6 +24,7 @@ _DEEP = 6 * 256  # inputs for six steps of the deepest tile
 _MOST_SPLITS = 16  # programs that share a row's inputs
 _DISTINCT_EXPERTS = 7  # the rest are copies, since drawing them is slow
 _FLOAT8_SUMS = 2e-2  # an H100 adds 8-bit products with about 14 bits
+_FLOAT8_ROUNDING = 2**-4  # at worst, of activated values, which no choice of inputs makes exact
 
 
 class DenseProductShape(KernelShape, frozen=True, kw_only=True):
@@ -61,7 +62,7 @@ class QuantizedProductShape(KernelShape, frozen=True, kw_only=True):
             weight = cases.quantized(self.layout, outputs, inputs, reordered=True)
             bias = cases.normal(outputs) if self.bias else None
             for rows in *_ROWS, _LARGE_STEP:
-                yield kernels.multiply(cases.coarse(rows, inputs), weight, bias)
+                yield kernels.multiply(cases.coarse(rows, inputs, self.layout), weight, bias)
 
 
 def product_shape(layout: Layout | None, outputs: int, inputs: int, bias: bool) -> KernelShape:
@@ -103,8 +104,10 @@ class FusedMoEShape(KernelShape, frozen=True, kw_only=True):
 
     @property
     def least_tolerance(self) -> float:
-        is_float8 = any(layout and layout.kind == "float8" for layout in self._layouts)
-        return 2 * _FLOAT8_SUMS if is_float8 else 0.0
+        gate_up, down = (layout and layout.kind == "float8" for layout in self._layouts)
+        if down:
+            return _FLOAT8_SUMS + _FLOAT8_ROUNDING
+        return 2 * _FLOAT8_SUMS if gate_up else 0.0
 
     @property
     def _layouts(self) -> tuple[Layout | None, Layout | None]:

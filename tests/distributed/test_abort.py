@@ -1,0 +1,74 @@
+"""Leaving a group whose peers are dead, with stand-ins that keep NCCL's rules for an abort."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from aioinfer.device import Device
+from aioinfer.distributed.collectives import Collectives
+from aioinfer.parallel import ParallelState
+from aioinfer.progress import Progress
+
+
+class Nccl:
+    """Each communicator has a kernel that waits for a dead peer.
+
+    An abort ends its communicator's kernel, and returns once the device is idle. torch aborts a
+    group's communicators in turn, and a send or a receive makes one for each peer.
+    """
+
+    def __init__(self, monkeypatch):
+        self.groups = []
+        self.hung = False
+        self._changed = threading.Condition()
+        self._spinning = set()
+        world = self.new_group()
+        for name, stand_in in {
+            "init_process_group": lambda *args, **options: None,
+            "group": SimpleNamespace(WORLD=world),
+            "new_group": self.new_group,
+            "new_subgroups": lambda *args, **options: (self.new_group(), []),
+            "all_reduce": lambda x, group=None: self._launch(group or world, "all"),
+            "send": lambda x, peer, group=None: self._launch(group or world, peer),
+            "recv": lambda x, peer, group=None: self._launch(group or world, peer),
+        }.items():
+            monkeypatch.setattr(dist, name, stand_in)
+        monkeypatch.setattr(dist.distributed_c10d, "_abort_process_group", self._abort_in_turn)
+
+    def new_group(self, *args, **options):
+        group = SimpleNamespace(communicators=[])
+        group.abort = lambda: [self._abort(each) for each in group.communicators]
+        self.groups.append(group)
+        return group
+
+    def _launch(self, group, peer):
+        group.communicators.append((id(group), peer))
+        self._spinning.add((id(group), peer))
+
+    def _abort(self, communicator):
+        with self._changed:
+            self._spinning.discard(communicator)
+            self._changed.notify_all()
+            self.hung |= not self._changed.wait_for(lambda: not self._spinning, timeout=30)
+
+    def _abort_in_turn(self):
+        for group in reversed(self.groups):
+            group.abort()
+
+
+@pytest.mark.parametrize("parallel", [ParallelState(0, 2, 2), ParallelState(2, 2, 3)], ids=str)
+def test_no_abort_waits_for_a_kernel_that_only_a_later_one_ends(parallel, monkeypatch):
+    nccl, device, x = Nccl(monkeypatch), Device(), torch.zeros(1)
+    device.backend = "nccl"
+    collectives = Collectives(parallel, device, Progress())
+    collectives.connect(store=None)
+    if not parallel.is_first_stage:
+        collectives.receive_from_previous_stage(x)
+    collectives.all_reduce(x)
+    collectives.send_to_next_stage(x)
+    assert sum(len(group.communicators) for group in nccl.groups) >= 2
+    collectives.disconnect()
+    assert not nccl.hung
