@@ -1,11 +1,13 @@
 """A vision tower: transformers' own modules, on weights that are read as all others are."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from math import prod
 from typing import Any
 
 import msgspec
 import torch
+import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
 
@@ -79,9 +81,19 @@ class Tower:
             for name, buffer in part.named_buffers(recurse=False):
                 setattr(part, name, torch.empty_like(buffer, device=device))
             part._is_hf_initialized = False
+            if isinstance(part, torch.nn.Conv3d):
+                vars(part)["forward"] = partial(_embed_patches, part)
             if isinstance(part, torch.nn.ModuleList):  # a large image may outlast a deadline
                 for block in part:
                     block.register_forward_hook(lambda *_: self._on_block())
         model.initialize_weights()  # which fills the buffers that are not stored
         model.load_state_dict(weights, strict=False, assign=True)
         return model
+
+
+def _embed_patches(conv: torch.nn.Conv3d, patches: Tensor) -> Tensor:
+    """Qwen's kernel is as large as a patch, so its convolution is a product.
+
+    A CPU computes the product several times faster, and cuDNN would plan for each new image size.
+    """
+    return F.linear(patches.flatten(1), conv.weight.flatten(1), conv.bias)[..., None, None, None]

@@ -73,10 +73,6 @@ class _Slicer(TorchFunctionMode):
             return self._attend(*args, **kwargs)
         if func is F.linear:
             return self._linear(*args, **kwargs)
-        if func is F.conv3d:  # Qwen's embedding, whose batch is the patches
-            x, weight, *rest = args
-            pieces = self._pieces(len(x), 2 * weight.numel())
-            return _joined([func(x[rows], weight, *rest, **kwargs) for rows in pieces], 0)
         return func(*args, **kwargs)
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -97,8 +93,8 @@ class _Slicer(TorchFunctionMode):
         return _joined(outputs, -2)
 
     def _pieces(self, rows: int, row_flops: int) -> Iterator[slice]:
-        """Equal pieces that are no larger than a slice. Each waits until there is credit."""
-        count = min(int(rows * row_flops / self._slice) + 1, max(1, rows // _MIN_ROWS))
+        """Equal pieces of at most half a slice. Each waits until there is credit."""
+        count = min(int(2 * rows * row_flops / self._slice) + 1, max(1, rows // _MIN_ROWS))
         for index in range(count):
             start, end = rows * index // count, rows * (index + 1) // count
             while self._credit <= 0:

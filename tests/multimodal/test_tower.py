@@ -94,9 +94,9 @@ def test_one_layer_is_cut_into_slices_and_gives_the_same_result():
     total, pieces = 4096 * (2 * 32 * 32 + 4 * 4096 * 32), []
     call = SlicedCall(lambda: layer(x, weight, mask), lambda: pieces.append(1))
     done = [call.advance(total / 8) or len(pieces) for _ in range(6)]
-    assert done == [2, 3, 4, 5, 6, 7]
+    assert done == [3, 5, 7, 9, 11, 13]
     torch.testing.assert_close(call.finish(), layer(x, weight, mask))
-    assert len(pieces) == 9
+    assert len(pieces) == 17
 
 
 def test_a_call_that_fails_or_is_dropped_leaves_no_thread():
