@@ -10,15 +10,19 @@ DType = Literal["float32", "float16", "bfloat16"]
 
 # vLLM's names, which text/parser_flags.py gives their formats.
 ToolParser = Literal[
-    "auto", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "functionary", "gemma4",
-    "glm45", "glm47", "granite", "granite4", "hermes", "kimi_k2", "lfm2", "llama3_json",
-    "llama4_json", "llama4_pythonic", "mimo", "minicpm5", "minimax_m2", "mistral", "openai",
-    "phi4_mini_json", "pythonic", "qwen3_coder", "qwen3_xml", "seed_oss",
+    "auto", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "deepseek_v41", "ernie45",
+    "functionary", "functiongemma", "gemma4", "gigachat3", "glm45", "glm47", "granite", "granite4",
+    "granite_toolcall_parser", "hermes", "hf", "hunyuan_a13b", "kimi_k2", "lfm2", "ling3",
+    "llama3_json", "llama4_json", "llama4_pythonic", "longcat", "mimo", "minicpm5", "minimax_m2",
+    "mistral", "olmo3", "openai", "phi4_mini_json", "poolside_v1", "pythonic", "qwen3_coder",
+    "qwen3_json", "qwen3_xml", "qwen4", "ripple", "seed_oss", "step3p5", "step5", "xlam",
 ]  # fmt: skip
 ReasoningParser = Literal[
-    "auto", "deepseek_r1", "deepseek_v3", "deepseek_v4", "gemma4", "glm45", "glm47", "granite",
-    "kimi_k2", "mimo", "minimax_m2", "mistral", "nemotron_v3", "olmo3", "openai_gptoss", "qwen3",
-    "seed_oss",
+    "auto", "deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41", "ernie45", "gemma4",
+    "glm45", "glm47", "granite", "granite_thinking_parser", "hf", "holo2", "kimi_k2", "ling3",
+    "mimo", "minicpmv", "minimax_m2", "minimax_m2_append_think", "mistral", "nemotron_v3", "olmo3",
+    "openai_gptoss", "poolside_v1", "qwen3", "qwen4", "ripple", "seed_oss", "step3", "step3p5",
+    "step5",
 ]  # fmt: skip
 
 
