@@ -13,14 +13,14 @@ from aioinfer.actors import protocol
 from aioinfer.actors.adapter_reads import RESTARTED, AdapterReads
 from aioinfer.actors.arena import ArenaWriter, arena_tokens
 from aioinfer.actors.diagnosis import Diagnosis
-from aioinfer.actors.hosts.agreement import check_devices, weights_fingerprint
+from aioinfer.actors.hosts.agreement import check_devices
 from aioinfer.actors.hosts.cluster import Cluster
 from aioinfer.actors.restarts import Restarts
 from aioinfer.actors.threads import in_daemon
 from aioinfer.actors.watchdog import Symptom, Watchdog
 from aioinfer.actors.worker_group import WorkerGroup
 from aioinfer.checkpoint.adapter.spec import AdapterSpec
-from aioinfer.checkpoint.identity import FileIdentity, identify_weights
+from aioinfer.checkpoint.identity import FileIdentity, identify_weights, weights_fingerprint
 from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import (

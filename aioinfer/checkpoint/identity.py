@@ -9,15 +9,17 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import xxhash
 from msgspec import Struct
 
-from aioinfer.checkpoint.tensors import TensorIndex
+from aioinfer.checkpoint.tensors import TensorIndex, tensor_spans
 from aioinfer.errors import CheckpointChangedError
 
 _SAMPLE_BYTES = 1024
 _IDENTITY_SAMPLES = 8  # few, because each may be a request to a file server
+_FINGERPRINT_SAMPLES = 256  # of each file
 
 
 class FileIdentity(Struct, frozen=True, array_like=True):
@@ -33,28 +35,27 @@ class FileIdentity(Struct, frozen=True, array_like=True):
 def identify(path: str | Path) -> FileIdentity:
     with Path(path).open("rb") as file:  # opening it makes NFS ask its server for the times
         status = os.fstat(file.fileno())
-    samples = sampled_digest([path], _IDENTITY_SAMPLES)
+        samples = _digest(file, _spread(0, status.st_size, _IDENTITY_SAMPLES))
     return FileIdentity(status.st_size, status.st_mtime_ns, status.st_ctime_ns, samples)
 
 
 def identify_weights(tensors: TensorIndex | None) -> dict[str, FileIdentity]:
-    return {path: identify(path) for path in files_of(tensors)}
+    return {path: identify(path) for path in _files_of(tensors)}
 
 
-def files_of(tensors: TensorIndex | None) -> list[str]:
-    """In the order of their tensors, since two folders may sort differently on each host."""
-    return list(dict.fromkeys(stored.file for _, stored in sorted((tensors or {}).items())))
+def weights_fingerprint(tensors: TensorIndex | None) -> str:
+    """Equal for copies of the same files, so hosts compare it. It tells fine-tunes apart.
 
-
-def sampled_digest(paths: Iterable[str | Path], samples: int) -> str:
-    """Hash each file's size, and so many pieces from all over it."""
+    Samples are shared among tensors and not among bytes, so that a small tensor counts too.
+    """
     digest = xxhash.xxh3_128()
-    for path in paths:
+    for path in _files_of(tensors):
         with Path(path).open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            digest.update(size.to_bytes(8))
-            for offset in range(0, size, max(_SAMPLE_BYTES, size // samples)):
-                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+            spans = sorted(tensor_spans(file).values())
+            spans = spans[:: -(-len(spans) // _FINGERPRINT_SAMPLES)]
+            each = _FINGERPRINT_SAMPLES // len(spans)
+            offsets = [offset for span in spans for offset in _spread(*span, each)]
+            digest.update(_digest(file, offsets).encode())
     return digest.hexdigest()
 
 
@@ -86,3 +87,17 @@ def _check(files: Mapping[str, FileIdentity]) -> None:
             ) from error
         if not is_same:
             raise changed(path)
+
+
+def _files_of(tensors: TensorIndex | None) -> list[str]:
+    """In the order of their tensors, since two folders may sort differently on each host."""
+    return list(dict.fromkeys(stored.file for _, stored in sorted((tensors or {}).items())))
+
+
+def _spread(start: int, end: int, samples: int) -> range:
+    return range(start, end, max(_SAMPLE_BYTES, -(-(end - start) // samples)))
+
+
+def _digest(file: BinaryIO, offsets: Iterable[int]) -> str:
+    pieces = (os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets)
+    return xxhash.xxh3_128_hexdigest(b"".join(pieces))

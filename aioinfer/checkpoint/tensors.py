@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import orjson
 from msgspec import Struct
@@ -121,13 +121,21 @@ def read_header(path: Path) -> list[Entry]:
         ) from error
 
 
+def tensor_spans(file: BinaryIO) -> dict[str, tuple[int, int]]:
+    """Where each tensor's bytes start and end in a safetensors file that has just been opened."""
+    header = orjson.loads(file.read(int.from_bytes(file.read(8), "little")))
+    header.pop("__metadata__", None)
+    offsets = {key: entry["data_offsets"] for key, entry in header.items()}
+    first = file.tell()
+    return {key: (first + start, first + end) for key, (start, end) in offsets.items()}
+
+
 def samples(entry: Entry) -> list[bytes]:
     """Pieces from all over the tensor, as raw bytes because numpy has no bfloat16."""
     with entry.path.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        start, end = orjson.loads(file.read(header_size))[entry.key]["data_offsets"]
+        start, end = tensor_spans(file)[entry.key]
         pieces = []
         for offset in range(start, end, max(4096, (end - start) // 64)):
-            file.seek(8 + header_size + offset)
+            file.seek(offset)
             pieces.append(file.read(min(4096, end - offset)))
         return pieces

@@ -3,12 +3,11 @@
 import shutil
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 from tests import reference
 from tests.models.lora.making import make_adapter
 from tests.runner.test_identity import flip_a_byte
-from tests.runner.test_non_finite import POISON, spoil
+from tests.runner.test_non_finite import POISON, make_overflowing_adapter, spoil
 from tests.servers import Server
 from tests.tiny import make_checkpoint
 
@@ -36,8 +35,7 @@ def test_replicas_agree_on_adapters_and_report_nan(tmp_path):
     spoil(tmp_path)
     kept = make_adapter(model, tmp_path / "kept")
     make_adapter(model, tmp_path / "changed", seed=1)
-    make_adapter(model, tmp_path / "overflowing")
-    spoil_adapter(tmp_path / "overflowing")
+    make_overflowing_adapter(model, tmp_path / "overflowing")
     adapters = [f"{name}={tmp_path / name}" for name in ("kept", "changed", "overflowing")]
     with Server(tmp_path, *FLAGS, "-dp", 2, "--lora-modules", *adapters) as server:
         worker = server.ready().worker(1)
@@ -66,9 +64,3 @@ def test_replicas_agree_on_adapters_and_report_nan(tmp_path):
         assert "not finite" in last["error"]["message"]
         assert server.log.count("ERROR The model computed values that are not finite") >= 3
         server.await_idle()
-
-
-def spoil_adapter(folder):
-    """Its weights stay finite, and its activations do not."""
-    tensors = load_file(file := folder / "adapter_model.safetensors")
-    save_file({key: 1e20 * x for key, x in tensors.items()}, file)

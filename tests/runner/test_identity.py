@@ -7,9 +7,12 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from aioinfer.checkpoint.adapter import read_adapter
-from aioinfer.checkpoint.identity import identify, unchanged
+from aioinfer.checkpoint.identity import identify, unchanged, weights_fingerprint
+from aioinfer.checkpoint.tensors import StoredTensor
 from aioinfer.config import Config
 from aioinfer.errors import CheckpointChangedError
 from aioinfer.loader.find import find_checkpoint
@@ -58,6 +61,15 @@ def test_other_weights_are_seen_where_times_are_fixed(tmp_path):
     for name in "ab":
         (tmp_path / name).write_bytes(name.encode() * 100_000)
     assert identify(tmp_path / "a").samples != identify(tmp_path / "b").samples
+
+
+def test_hosts_tell_apart_checkpoints_that_differ_in_one_small_tensor(tmp_path):
+    def fingerprint(name, norm):
+        large = {key: torch.ones(1 << 20) for key in "az"}
+        save_file(large | {"norm": torch.full([8], norm)}, tmp_path / name)
+        return weights_fingerprint({"norm": StoredTensor(str(tmp_path / name), "norm")})
+
+    assert fingerprint("own", 1.0) == fingerprint("copy", 1.0) != fingerprint("tuned", 2.0)
 
 
 @pytest.mark.parametrize("kind", ["dense", "transformers", *FORMATS])

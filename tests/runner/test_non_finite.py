@@ -10,16 +10,21 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from transformers import AutoModel
 
 import aioinfer
+from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.engine.sequence import Sequence
 from aioinfer.errors import NonFiniteError
 from aioinfer.messages import Sampling
+from aioinfer.models.registry import manifest_of
 from tests import reference
 from tests.checkpoint.folders import edit_json
 from tests.families import FAMILIES
-from tests.models.hybrid.making import make_hybrid
+from tests.models.hybrid.making import HYBRIDS, make_hybrid
+from tests.models.lora.making import make_adapter
 from tests.multimodal.making import SeeingModel, user
+from tests.quantization.models import make_quantized
 from tests.speculation.driving import Driver, prompts_of
 from tests.tiny import PAD, make_checkpoint
 
@@ -29,7 +34,7 @@ NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
 _arrivals = itertools.count()
 
 
-def spoil(folder, name="embed_tokens.weight", row=POISON, value=torch.nan):
+def spoil(folder, name=("embed_tokens.weight", "embeddings.weight"), row=POISON, value=torch.nan):
     file = folder / "model.safetensors"
     tensors = {key: x.clone() for key, x in load_file(file).items()}
     [key] = [key for key in tensors if key.endswith(name)]
@@ -38,7 +43,7 @@ def spoil(folder, name="embed_tokens.weight", row=POISON, value=torch.nan):
 
 
 def make_model(folder, name):
-    if name == "qwen3.5":
+    if name in HYBRIDS:
         return make_hybrid(folder, name)
     family, settings = FAMILIES[name]
     return make_checkpoint(folder, family, **settings | {"tie_word_embeddings": False})
@@ -103,6 +108,58 @@ def test_a_prefix_that_was_computed_beside_nan_reaches_nobody(tmp_path, name, ke
     assert_right(model, neighbour, same_step, next_step, later, last)
     assert last.cached_tokens == 16 and not neighbour.is_isolated
     assert driver.stats.non_finite_sequences == 1
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+@pytest.mark.parametrize("name", ["gpt-oss", "nemotron-3", "qwen3-next", "awq", "fp8-block"])
+def test_no_kernel_carries_nan_to_another_sequence_of_the_step(tmp_path, name, kernels):
+    is_quantized = name in ("awq", "fp8-block")
+    model = (
+        make_quantized(tmp_path, name, "mixtral") if is_quantized else make_model(tmp_path, name)
+    )
+    spoil(tmp_path)
+    left, right = map(sequence_of, prompts_of(5, 6))
+    poisoned = sequence_of([POISON, 1, 2, POISON])
+    assert run(Driver(tmp_path, kernels=kernels), [left, poisoned, right]) == [poisoned]
+    assert_right(model, left, right)
+    assert not (left.is_isolated or right.is_isolated)
+
+
+def test_nor_to_another_text_of_an_encoders_step(tmp_path):
+    model = make_checkpoint(tmp_path, "bert", AutoModel, num_key_value_heads=4)
+    spoil(tmp_path, "word_embeddings.weight")
+    options = {"pooling": "mean", "reads_cache": False, "may_be_chunked": False}
+    texts = [1, 2, 3], [POISON, 4, POISON], [5, 6, 7, 8]
+    left, poisoned, right = (sequence_of(text, 0, **options) for text in texts)
+    assert run(Driver(tmp_path, max_model_len=16), [left, poisoned, right]) == [poisoned]
+    for each in left, right:
+        mean = model(torch.tensor([each.tokens])).last_hidden_state[0].mean(0).detach().numpy()
+        assert np.frombuffer(each.vector, np.float32) == pytest.approx(mean, abs=1e-4)
+        assert not each.is_isolated
+
+
+def make_overflowing_adapter(model, folder):
+    """Its weights are finite, and its activations are not."""
+    make_adapter(model, folder)
+    tensors = load_file(file := folder / "adapter_model.safetensors")
+    save_file({key: 1e20 * x for key, x in tensors.items()}, file)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_nor_from_one_adapter_to_another(tiny, tmp_path, kernels):
+    sound = make_adapter(tiny, tmp_path / "1")
+    make_overflowing_adapter(tiny, tmp_path / "2")
+    driver = Driver(tiny.folder, kernels=kernels, enable_lora=True)
+    projections = manifest_of(driver.runner.model.spec).adaptable
+    for id in 1, 2:
+        driver.runner.adapters.read(id, read_adapter(tmp_path / str(id), projections, 8))
+    overflowing, plain, adapted = (
+        sequence_of([1, 2, 3, 4, 5], adapter=id, cache_key=b"%r" % id) for id in (2, None, 1)
+    )
+    assert run(driver, [overflowing, plain, adapted]) == [overflowing]
+    assert_right(tiny, plain)
+    assert_right(sound, adapted)
+    assert not (plain.is_isolated or adapted.is_isolated)
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,6 @@ import msgspec
 
 from aioinfer import __version__
 from aioinfer.actors.protocol import Opened
-from aioinfer.checkpoint.identity import files_of, sampled_digest
-from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
 
@@ -18,8 +16,6 @@ _FLAGS = """
     kv_cache_dtype speculative_config device kernels enforce_eager startup_timeout step_timeout
     shutdown_timeout enable_torch_symm_mem logprobs_mode model_impl"""
 """Those that ranks act on together. Folders and amounts of memory may differ."""
-
-_SAMPLES = 256  # of each file
 
 
 def facts_of(config: Config) -> dict[str, str]:
@@ -54,11 +50,6 @@ def check_devices(config: Config, devices: Sequence[Opened]) -> None:
 def spec_differences(leaders: bytes, own: bytes) -> str:
     theirs, ours = (msgspec.msgpack.decode(spec) for spec in (leaders, own))
     return ", ".join(name for name, value in ours.items() if value != theirs.get(name))
-
-
-def weights_fingerprint(tensors: TensorIndex | None) -> str:
-    """Enough to tell fine-tunes apart, and not to find damage. Each host's files have own times."""
-    return sampled_digest(files_of(tensors), _SAMPLES)
 
 
 def _text(value: object) -> str:

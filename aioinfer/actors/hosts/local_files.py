@@ -9,7 +9,7 @@ from aioinfer.actors import protocol
 from aioinfer.actors.hosts import agreement
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.sources import find_adapter
-from aioinfer.checkpoint.identity import identify_weights
+from aioinfer.checkpoint.identity import identify_weights, weights_fingerprint
 from aioinfer.checkpoint.tensors import TensorIndex
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
@@ -59,5 +59,5 @@ class LocalFiles:
 
 def _load_of(checkpoint: Checkpoint, tensors: TensorIndex | None) -> protocol.Load:
     files = identify_weights(tensors)
-    fingerprint = agreement.weights_fingerprint(tensors)
+    fingerprint = weights_fingerprint(tensors)
     return protocol.Load(checkpoint.encoded_spec, tensors, -1, fingerprint, files=files)
