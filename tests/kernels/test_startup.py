@@ -20,8 +20,8 @@ from aioinfer.mlp_specs import Activation
 from aioinfer.parallel import ParallelState
 from aioinfer.runner.startup import Startup
 from tests.kernels import dry_run
+from tests.kernels.backends import on
 from tests.kernels.checking import faults, shapes_for
-from tests.kernels.conftest import HALF
 from tests.kernels.driving import generate, requests_of
 from tests.kernels.replaying import PretendGpu
 from tests.kernels.shapes import LLAMA, TINY, rope, spec
@@ -30,9 +30,10 @@ REQUESTS = requests_of(5, 12, wanted=2)
 SMALL = {"max_num_batched_tokens": 8}
 
 
-def test_sound_kernels_pass_their_check(device):
+@on("sm_90")
+def test_sound_kernels_pass_their_check(device, dtype):
     shape = spec(3000, 2560, 640, 7, 1, 128, 512, {"window": 64}, qk_norm=True)
-    assert faults(shapes_for(shape), device, HALF) == {}
+    assert faults(shapes_for(shape), device, dtype) == {}
 
 
 def scaled_attention(batch, plan=triton.plan_attention):
