@@ -304,9 +304,15 @@ class Scheduler:
         return total
 
     def _is_long(self, sequence: Sequence, cached: int) -> bool:
-        """Whether its chunks are paced. Images are not: the tower has a budget of its own."""
-        is_long = len(sequence.tokens) - cached > self._limits.max_step_tokens // 2
-        return is_long and sequence.may_be_chunked and not sequence.images
+        """Whether a prompt's chunks are paced by the clock.
+
+        Images rule that out where they must be whole, and where the tower's time is not sliced.
+        """
+        limits, images = self._limits, sequence.images
+        if images and (images[0].crop.is_whole or not limits.tower_step_flops):
+            return False
+        is_long = len(sequence.tokens) - cached > limits.max_step_tokens // 2
+        return is_long and sequence.may_be_chunked
 
     def _must_wait(self, step: StepBuilder, hit: PrefixHit) -> bool:
         """What a long prefill has left of a step goes only to short prompts."""
