@@ -19,10 +19,10 @@ from contextlib import suppress
 class Forked:
     """As much of `subprocess.Popen` as the tests use."""
 
-    def __init__(self, arguments, log, env, cwd):
+    def __init__(self, arguments, log, env, cwd, emulate=None):
         ours, theirs = socket.socketpair()
         with theirs:
-            request = json.dumps([arguments, env]).encode()
+            request = json.dumps([arguments, env, emulate]).encode()
             socket.send_fds(_parent(cwd), [request], [theirs.fileno(), log.fileno()])
         self._news = ours
         self.pid = self._receive()
@@ -74,14 +74,19 @@ def _fork_on_request(requests):
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no reporter stays as a zombie
     while (request := socket.recv_fds(requests, 1 << 20, 2))[0]:
-        (arguments, env), (news, log) = json.loads(request[0]), request[1]
+        (arguments, env, emulate), (news, log) = json.loads(request[0]), request[1]
         if os.fork() == 0:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             if server := os.fork():
                 _report(server, news)
             os.close(news)
             _become_server(arguments, env, log)
-            main.main()
+            if emulate:
+                from tests.kernels.emulator import serving
+
+                serving.serve(emulate)
+            else:
+                main.main()
         os.close(news)
         os.close(log)
 

@@ -35,8 +35,13 @@ def is_gone(process):
 
 
 class Server:
-    def __init__(self, *arguments, env=None, launcher=(), port=0, fresh=False, **options):
-        """A tiny model's is forked, unless it is `fresh` or anything else about its start is."""
+    def __init__(
+        self, *arguments, env=None, launcher=(), port=0, fresh=False, emulate=None, **options
+    ):
+        """A tiny model's server is forked, unless it is `fresh` or its start is special otherwise.
+
+        With a compute capability as `emulate`, Triton's kernels run as compiled for that GPU.
+        """
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._seen = []
         is_tiny = any(isinstance(argument, Path) for argument in arguments)
@@ -47,10 +52,11 @@ class Server:
         environment |= env or {}
         acts_on_imports = any(not name.startswith("AIOINFER_") for name in env or {})
         if is_tiny and not (fresh or launcher or options or acts_on_imports):
-            self.process = Forked(arguments, self._log, environment, ROOT)
+            self.process = Forked(arguments, self._log, environment, ROOT, emulate)
         else:
+            command = ["tests.kernels.emulator.serving", str(emulate)] if emulate else ["aioinfer"]
             self.process = subprocess.Popen(
-                [*launcher, sys.executable, "-m", "aioinfer", *arguments],
+                [*launcher, sys.executable, "-m", *command, *arguments],
                 stdout=self._log,
                 stderr=self._log,
                 env=environment,

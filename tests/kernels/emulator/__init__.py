@@ -18,6 +18,7 @@ copy, raises `Unsupported`: add it to the file of its kind in `core/`.
     decoding.py  reduces an opcode to the spelling that the core knows
     kernel.py    assembles a kernel for the core, and launches it
     library.py   builds and loads the core
+    serving.py   runs a whole server on the emulator
     core/        executes, in C++; start at machine.h and scheduler.cpp
 """
 

@@ -1,5 +1,6 @@
 """Stands in for a GPU: each launch of a Triton kernel is compiled for that GPU, and emulated."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from aioinfer.kernels import triton as kernels
 from aioinfer.kernels.triton import launch, tiling
 from tests.kernels.dry_run import GPUS, Launch, backend_of
 from tests.kernels.emulator.kernel import Executed, Kernel
+
+log = logging.getLogger(__name__)
 
 Edit = Callable[[str, str], str]
 """From a kernel's name and its PTX to the PTX that runs in its place."""
@@ -38,6 +41,7 @@ class EmulatedGpu:
         kernel, parameters = self._variants[key]
         given = {name: arguments[name] for name in parameters}
         self.launches.append(kernel.launch(grid, given, seed=len(self.launches)))
+        log.debug("Emulated %s", call.name)
 
     def _load(self, call: Launch) -> tuple[Kernel, list[str]]:
         """The kernel, and the names of the arguments that were not compiled into it."""

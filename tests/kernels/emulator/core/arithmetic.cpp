@@ -5,24 +5,40 @@
 
 namespace {
 
+// setp p, a, b. For two pairs of 16-bit floats: setp p_low|p_high, a, b
+template <class T, class Test>
+void define_comparison(InstructionSet& set, const std::string& name, Test test) {
+    auto opcode = "setp." + name + suffix<T>();
+    define(set, opcode, test);
+    if constexpr (!std::is_integral_v<T> && sizeof(T) == 2) {
+        set.define(opcode + "x2", 4, [](Step& step) {
+            for (int lane : step.active) {
+                for (int half = 0; half < 2; half++) {
+                    step[half][lane] = Test()(from_bits<T>(step[2][lane] >> 16 * half),
+                                              from_bits<T>(step[3][lane] >> 16 * half));
+                }
+            }
+        });
+    }
+}
+
 template <class T>
 void define_comparisons(InstructionSet& set) {
-    auto t = suffix<T>();
-    define(set, "setp.eq" + t, [](T a, T b) { return a == b; });
-    define(set, "setp.ne" + t, [](T a, T b) { return a < b || a > b; });
-    define(set, "setp.lt" + t, [](T a, T b) { return a < b; });
-    define(set, "setp.le" + t, [](T a, T b) { return a <= b; });
-    define(set, "setp.gt" + t, [](T a, T b) { return a > b; });
-    define(set, "setp.ge" + t, [](T a, T b) { return a >= b; });
+    define_comparison<T>(set, "eq", [](T a, T b) { return a == b; });
+    define_comparison<T>(set, "ne", [](T a, T b) { return a < b || a > b; });
+    define_comparison<T>(set, "lt", [](T a, T b) { return a < b; });
+    define_comparison<T>(set, "le", [](T a, T b) { return a <= b; });
+    define_comparison<T>(set, "gt", [](T a, T b) { return a > b; });
+    define_comparison<T>(set, "ge", [](T a, T b) { return a >= b; });
     if constexpr (!std::is_integral_v<T>) {  // a final "u" makes a comparison with NaN hold
-        define(set, "setp.equ" + t, [](T a, T b) { return !(a < b || a > b); });
-        define(set, "setp.neu" + t, [](T a, T b) { return a != b; });
-        define(set, "setp.ltu" + t, [](T a, T b) { return !(a >= b); });
-        define(set, "setp.leu" + t, [](T a, T b) { return !(a > b); });
-        define(set, "setp.gtu" + t, [](T a, T b) { return !(a <= b); });
-        define(set, "setp.geu" + t, [](T a, T b) { return !(a < b); });
-        define(set, "setp.num" + t, [](T a, T b) { return a == a && b == b; });
-        define(set, "setp.nan" + t, [](T a, T b) { return a != a || b != b; });
+        define_comparison<T>(set, "equ", [](T a, T b) { return !(a < b || a > b); });
+        define_comparison<T>(set, "neu", [](T a, T b) { return a != b; });
+        define_comparison<T>(set, "ltu", [](T a, T b) { return !(a >= b); });
+        define_comparison<T>(set, "leu", [](T a, T b) { return !(a > b); });
+        define_comparison<T>(set, "gtu", [](T a, T b) { return !(a <= b); });
+        define_comparison<T>(set, "geu", [](T a, T b) { return !(a < b); });
+        define_comparison<T>(set, "num", [](T a, T b) { return a == a && b == b; });
+        define_comparison<T>(set, "nan", [](T a, T b) { return a != a || b != b; });
     }
 }
 
