@@ -157,6 +157,7 @@ def _probe_calls(template: ProbedTemplate, form: ToolFormat, arguments_as_text: 
     turns = tool_loop([id], arguments_as_text, content="probe-answer")
     prompt = template.render(turns, TOOLS)
     template.note(
+        tools_in_first_user=not template.shows("probe-value", [*turns[1:], USER], TOOLS),
         shows_ids=prompt.count(id) >= 2,
         results_inside_turn="probe-answer" in prompt.partition("probe-result")[2]
         and f"{form.head}probe_tool" in prompt,

@@ -14,7 +14,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-import regex
+import regex  # type: ignore[import-untyped]
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
@@ -41,8 +41,9 @@ class Quoting:
         if not self._marks:
             return text
         # A tool may be called `think`, and a template may compare that with a call's name.
-        quoted = text if text.isidentifier() else self._quote_start(text)
-        quoted = self._inside.sub(rf"\g<0>{self.shield}", quoted)
+        quoted: str = text if text.isidentifier() else self._quote_start(text)
+        if any(map(text.__contains__, self._openers)):  # which is much faster than the pattern
+            quoted = self._inside.sub(rf"\g<0>{self.shield}", quoted)
         if self._folds and self._inside.search(self._backend.normalizer.normalize_str(text)):
             return quoted + self.shield  # only the second tokenizer keeps `[sep]` from `[SEP]`
         return quoted
@@ -80,13 +81,17 @@ class Quoting:
 
     def _quote_start(self, text: str) -> str:
         if self._marks and (found := self._at_start.match(text)):
-            return found[0] + self.shield + text[found.end() :]
+            return text[: found.end()] + self.shield + text[found.end() :]
         return text
 
     @cached_property
     def _marks(self) -> frozenset[str]:
         added = self._backend.get_added_tokens_decoder().values()
         return frozenset(token.content for token in added if self._is_control(token))
+
+    @cached_property
+    def _openers(self) -> frozenset[str]:
+        return frozenset(mark[0] for mark in self._marks)
 
     def _is_control(self, token: AddedToken) -> bool:
         """`<think>` and `<tool_call>` are often not special. Added words and spaces are text."""

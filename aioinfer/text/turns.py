@@ -54,6 +54,8 @@ class TemplateCapabilities:
     empty_answers: bool = True
     without_user: bool = True
     answer_alone: bool = True
+    tools_in_first_user: bool = False
+    """Llama's template takes the first turn after the system's for a user's, to put tools in."""
 
     thought_as: Literal["reasoning", "thinking", "block"] = "reasoning"
     """The key of a message where it looks for reasoning, or a block of `content`."""
@@ -103,6 +105,8 @@ def for_template(
     if not (can.first_system and can.later_system):
         turns = _with_systems_folded(turns, can.first_system)
     turns = _in_strict_order(turns, can)
+    if described and can.tools_in_first_user:
+        turns = _with_user_first(turns)
     if can.results_inside_turn:
         turns = _with_loops_as_one_turn(turns, can.stand_ins)
     if can.system_in_last_user:
@@ -295,8 +299,7 @@ def _in_strict_order(turns: list[Turn], can: TemplateCapabilities) -> list[Turn]
     roles = [turn["role"] for turn in turns]
     is_taken = can.without_user and (can.answer_alone or roles != ["assistant"])
     if "user" not in roles and not is_taken:
-        at = int(bool(turns) and turns[0]["role"] == "system")
-        turns = [*turns[:at], {"role": "user", "content": _FILLERS["user"]}, *turns[at:]]
+        turns = _with_user_first(turns)
     if can.any_order:
         return turns
     groups: list[list[Turn]] = []
@@ -313,6 +316,13 @@ def _in_strict_order(turns: list[Turn], can: TemplateCapabilities) -> list[Turn]
         groups.append([turn])
         is_open = is_counted
     return [_merged(group, group[0]) for group in groups]
+
+
+def _with_user_first(turns: list[Turn]) -> list[Turn]:
+    at = int(bool(turns) and turns[0]["role"] == "system")
+    if turns[at:] and turns[at]["role"] == "user":
+        return turns
+    return [*turns[:at], {"role": "user", "content": _FILLERS["user"]}, *turns[at:]]
 
 
 def _with_loops_as_one_turn(turns: list[Turn], stand_ins: StandIns) -> list[Turn]:

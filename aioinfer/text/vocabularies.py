@@ -49,7 +49,7 @@ def convert_kimi(path: Path, added: dict[str, Any]) -> Backend:
     except ValueError:
         message = f"{path} is not a list of tokens in base64 and their ranks. Fix or replace it."
         raise ConfigError(message) from None
-    converter: Any = TikTokenConverter(pattern=_KIMI_PATTERN)  # type: ignore[no-untyped-call]
+    converter: Any = TikTokenConverter(pattern=_KIMI_PATTERN)
     converter.load_tiktoken_bpe = lambda _: ranks  # transformers' needs the package tiktoken
     backend: Backend = converter.converted()
     end = max([len(ranks) + _KIMI_RESERVED_TOKENS, *(int(id) + 1 for id in added)])

@@ -97,6 +97,12 @@ KEYWORD_TAGS = CODER.replace(
     "</about>{{ t.function.name }}{% for key, x in t.function.parameters | items %}"
     "<{{ key }}>{{ x | tojson }}</{{ key }}>{% endfor %}",
 )
+# Llama 3.1 puts the tools into the first message, whatever its role.
+LLAMA_31 = (
+    "{% if tools %}{% set at = (messages[0].role == 'system') | int %}"
+    "{{ messages[0].content if at }}{{ messages[at].content }}"
+    "{% set messages = messages[at + 1 :] %}{% endif %}"
+) + LLAMA
 # K2-Horizon wants a thought in every answer, and Mistral Large 4 refuses some orders.
 FUSSY = (
     "{% if messages | map(attribute='role') | list == ['assistant'] %}{{ raise_exception('') }}"

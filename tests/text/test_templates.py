@@ -13,7 +13,7 @@ from tests.fuzz import SEARCH
 from tests.text import generated, templates
 from tests.text.generated import prompt_of
 
-NAMES = "PLAIN GEMMA QWEN LLAMA MISTRAL GEMMA_4 GPT_OSS KEYWORD_TAGS FUSSY CODER"
+NAMES = "PLAIN GEMMA QWEN LLAMA LLAMA_31 MISTRAL GEMMA_4 GPT_OSS KEYWORD_TAGS FUSSY CODER"
 SEEDS = range(40 * (SEARCH or 1))
 HI = Message("user", "Hi")
 ADDRESS = {"type": "object", "properties": {"street": {"type": "string"}}}
@@ -114,6 +114,13 @@ def test_references_that_multiply_are_not_inlined():
 def test_results_stand_in_their_calls_order(after, expected):
     prompt = prompt_of(tokenizer_named("QWEN"), [Message("user", "?"), calling("a", "b"), *after])
     assert re.findall(r"\b(?:[ABC]|Hi|no)\b", prompt) == expected.split()
+
+
+def test_a_call_that_starts_a_conversation_is_not_taken_for_the_users_words():
+    prompt = prompt_of(
+        tokenizer_named("LLAMA_31"), [calling("a"), result("a")], [Tool(name="find")]
+    )
+    assert '{"what": "a"}' in prompt
 
 
 def test_calls_that_share_an_id_are_answered_in_turn():
