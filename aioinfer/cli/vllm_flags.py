@@ -192,7 +192,7 @@ MISSING = {
     "an adapter of embeddings, of the head or of experts is refused": """
         enable-lora-embedding-modules enable-mixed-moe-lora-format enable-moe-shared-loras""",
     "only a tool's own `strict` and `tool_choice` constrain a call": "tool-strict-level=auto",
-    "disabled thinking sets `enable_thinking`, and no effort": """
+    "disabled thinking turns off the template's switch, or asks for its lowest effort": """
         anthropic-disabled-thinking-effort=auto""",
     "replies have no such field": """
         aux-output-config= enable-per-request-metrics enable-return-routed-experts
@@ -224,7 +224,7 @@ REFUSED = {
     "a drafter is cut as its target is": "speculative-draft-tensor-parallel-size=1",
     "clients run their own tools": "tool-server=",
     "--reasoning-parser chooses the marks of a think block": "reasoning-config=",
-    "a request's effort reaches the template as it was sent": "reasoning-effort-map=",
+    "a request's effort becomes the nearest level that the template has": "reasoning-effort-map=",
     "no cache is sent to or taken from another server, so prefill cannot be disaggregated": """
         ec-transfer-config= kv-transfer-config=""",
     "cache events are not published": "ec-events-config= kv-events-config=",
