@@ -23,11 +23,11 @@ from bench.idle import until_idle
 from bench.models import TOY
 
 _POOL = 128  # tokens, which is three requests
-LARGE_POOL = 288  # tokens of the plain model, in which the other kinds must fit one request too
+LARGE_POOL = 256  # tokens of the plain model, in which the other kinds must fit one request too
 _TOKEN_BYTES = TOY.num_hidden_layers * TOY.num_key_value_heads * TOY.head_dim * 2 * 4
 _ANSWERS = 12  # that must be right after the faults that a server survives
 _FLAGS = (
-    *("--block-size=4", "--max-num-batched-tokens=48", "--max-num-seqs=8"),
+    *("--block-size=4", "--max-num-batched-tokens=48"),
     *("--allow-runtime-lora", "--max-loras=2", "--log-level=debug"),
     "--kv-offloading-size=0.002",
 )
@@ -229,6 +229,7 @@ def arguments(
     return [
         *(str(folder), *flags_for(folder), *_FLAGS, f"--lora-root={folder}"),
         f"--speculative-config={orjson.dumps(speculation).decode()}",
+        f"--max-num-seqs={3 if learned_drafts else 8}",  # a CPU drafts only for small batches
         f"--kv-cache-memory-bytes={pool * _TOKEN_BYTES // sharers}",
         f"--step-timeout={deadlines.step}",
         f"--startup-timeout={deadlines.startup}",
