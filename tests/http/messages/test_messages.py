@@ -301,7 +301,7 @@ def test_a_reply_sent_back_is_the_prompt_that_chat_completions_make_of_it(script
 
 @pytest.mark.parametrize(
     ("max_tokens", "whole_calls", "unfinished"),
-    [(8, 0, ""), (10, 0, '{"city": "Ro'), (11, 1, None), (12, 1, "{")],
+    [(8, 0, None), (10, 0, '{"city": "Ro'), (11, 1, None), (12, 1, "{")],
 )
 def test_a_call_that_is_cut_off_does_not_look_whole(scripted, max_tokens, whole_calls, unfinished):
     fields = {"tools": [WEATHER, CLOCK], "max_tokens": max_tokens}
