@@ -169,7 +169,6 @@ def test_a_tool_shows_its_examples_unless_only_hosted_code_may_call_it(omitting)
         (MESSAGES, {"thread": {"type": "continue", "previous_message_id": "msg_1"}}),
         (MESSAGES, {"compaction": {"type": "summarize"}}),
         (MESSAGES, {"resumption": {"type": "enabled", "token": "t"}}),
-        (MESSAGES, {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}),
         (MESSAGES, {"output_config": {"task_budget": {"type": "tokens", "total": 9}}}),
         (RESPONSES, {"prompt_cache_options": {"prewarm": True}}),
         (RESPONSES, {"reasoning": {"mode": "pro"}}),
@@ -182,6 +181,13 @@ def test_a_tool_shows_its_examples_unless_only_hosted_code_may_call_it(omitting)
 def test_a_setting_that_cannot_be_honoured_is_refused(server, route, fields):
     status, reply = send(server, route, [turn("user", "a")], **fields)
     assert status == 400 and reply["error"]["message"].startswith(f"`{next(iter(fields))}")
+
+
+def test_another_edit_is_refused_in_words_that_claude_code_recovers_from(server):
+    edits = {"edits": [{"type": "clear_tool_uses_20250919"}]}
+    status, reply = send(server, MESSAGES, [turn("user", "a")], context_management=edits)
+    words = "aioinfer does not support the 'clear_tool_uses_20250919' context management strategy"
+    assert status == 400 and reply["error"]["message"].startswith(words)
 
 
 def test_llama_cpps_grammar_and_schema_are_enforced(server):

@@ -78,7 +78,7 @@ def test_keys_can_share_a_cache_and_still_be_two_clients():
 
 
 def test_a_client_can_name_its_replica(shared):
-    for rank in 1, 1, 0, 0:  # the second of each pair is not where the prompt would be routed
+    for rank in 1, 0, 1:  # the second would otherwise go where the first is cached
         before = shared.metric("vllm:prompt_tokens_total", engine=str(rank))
         cached(shared, ANN | on(rank), prompt="r" * 99)
         assert shared.metric("vllm:prompt_tokens_total", engine=str(rank)) == before + 100

@@ -94,8 +94,13 @@ class ContextManagement(Struct):
         turns = None
         for edit in self.edits or ():
             if not edit.type.startswith("clear_thinking"):
-                cure = "Only `clear_thinking` is applied. Shorten `messages` instead."
-                raise unsupported("context_management.edits", cure)
+                # Claude Code knows these first words, and then asks again without the edit.
+                raise RequestError(
+                    f"aioinfer does not support the {edit.type[:60]!r} context management "
+                    "strategy. Leave it out of `context_management`, and shorten `messages`.",
+                    "context_management",
+                    "unsupported_parameter",
+                )
             keep = edit.keep or KeptThinking("thinking_turns")
             turns = None if keep == "all" or keep.type == "all" else keep.value
         return turns

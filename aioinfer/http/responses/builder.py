@@ -86,8 +86,9 @@ class Builder:
         # A stop string or token can also end a reply inside a call.
         is_whole = not self._is_cut and (self._called or self._takes is not Arguments)
         status: ItemStatus = "completed" if is_whole else "incomplete"
-        if self._custom and not is_whole:
-            # A cut `input` looks like a whole one, and clients run an item when it is done.
+        is_search = isinstance(response.output[-1], ResponseToolSearchCall)
+        if (self._custom or is_search) and not is_whole:
+            # A cut input looks like a whole one, and clients run an item when it is done.
             self._fill(status)
         else:
             self._close(status)

@@ -244,6 +244,15 @@ def test_a_client_searches_for_deferred_tools(scripted, streamed):
         {"q": "maps"},
     )
 
+    limit = {"max_output_tokens": first.usage.output_tokens - 17}
+    cut = scripted.open(
+        PATH, {"input": "Go", "tools": tools, "temperature": 0, "stream": True} | forced | limit
+    )
+    *events, last = (json.loads(x.removeprefix(b"data: ")) for x in cut if x.startswith(b"data: "))
+    unfinished = last["response"]["output"][-1]
+    assert (unfinished["type"], unfinished["status"]) == ("tool_search_call", "incomplete")
+    assert events[-1]["type"] == "response.output_item.added"
+
     result = {"type": "tool_search_output", "call_id": call.call_id, "tools": [found]}
     common = {"previous_response_id": first.id, "tools": [SHELL, search]}
     second = ask(scripted, streamed, input=[result], **common)
