@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from aioinfer.device import CudaDevice
 from aioinfer.engine.kv_cache.manager import KVCacheManager
+from aioinfer.engine.pace import PrefillPace
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.stats import Stats
@@ -33,18 +34,18 @@ SLICE = 1000
 class Steps:
     """A scheduler whose steps are confirmed at once."""
 
-    def __init__(self):
+    def __init__(self, pace=None):
         sizes = {"max_length": 4096, "max_rows": 8, "max_step_tokens": 64, "block_size": 4}
         limits = Limits(**sizes, blocks=4096, tower_step_flops=SLICE)
-        self.scheduler = Scheduler(limits, KVCacheManager(limits, 0), lambda _: 0, Stats())
+        self.scheduler = Scheduler(limits, KVCacheManager(limits, 0), lambda _: 0, Stats(), pace)
         self._arrivals = count()
 
-    def add(self, flops=0, reply=1, is_whole=False):
+    def add(self, flops=0, reply=1, is_whole=False, length=20):
         number = next(self._arrivals)
         crop = Crop(bytes(4), b"%d" % number, (4, 4), is_whole, flops)
         sequence = Sequence(
-            tokens=array("i", [number] * 20),
-            max_length=20 + reply,
+            tokens=array("i", [number] * length),
+            max_length=length + reply,
             order=(0, number),
             images=(ImageSpan(2, 18, crop, 0),) if flops else (),
         )
@@ -73,6 +74,16 @@ def test_streams_texts_and_small_images_are_served_during_a_large_one(is_whole):
     assert large.finish_reason and not second.finish_reason
     steps.run(100)
     assert second.finish_reason
+
+
+def test_a_long_prompt_with_an_image_is_paced_beside_a_stream():
+    steps = Steps(PrefillPace(64, clock=count().__next__))  # a slow machine
+    steps.add(reply=500)
+    steps.run(1)
+    sequence = steps.add(SLICE, length=200)
+    taken = steps.run(60)
+    assert sequence.finish_reason
+    assert max(sum(array("i", step.counts)) for step in taken) == 1 + 4
 
 
 def test_the_work_on_an_image_ends_with_its_request():
