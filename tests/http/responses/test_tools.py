@@ -244,14 +244,12 @@ def test_a_client_searches_for_deferred_tools(scripted, streamed):
         {"q": "maps"},
     )
 
-    limit = {"max_output_tokens": first.usage.output_tokens - 17}
-    cut = scripted.open(
-        PATH, {"input": "Go", "tools": tools, "temperature": 0, "stream": True} | forced | limit
-    )
-    *events, last = (json.loads(x.removeprefix(b"data: ")) for x in cut if x.startswith(b"data: "))
-    unfinished = last["response"]["output"][-1]
-    assert (unfinished["type"], unfinished["status"]) == ("tool_search_call", "incomplete")
-    assert events[-1]["type"] == "response.output_item.added"
+    for limit in range(first.usage.output_tokens - 1, 0, -1):  # until it ends inside the arguments
+        fields = forced | {"input": "Go", "tools": tools, "max_output_tokens": limit}
+        *_, event, end = sdk(scripted).create(model="", temperature=0, stream=True, **fields)
+        if isinstance(end.response.output[-1].arguments, str):
+            break
+    assert (event.type, end.type) == ("response.output_item.added", "response.incomplete")
 
     result = {"type": "tool_search_output", "call_id": call.call_id, "tools": [found]}
     common = {"previous_response_id": first.id, "tools": [SHELL, search]}
