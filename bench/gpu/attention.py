@@ -33,6 +33,11 @@ class Group(NamedTuple):
     queries: int
     context: int
 
+    @property
+    def pairs(self) -> int:
+        """The pairs of a query and a key that a causal mask leaves."""
+        return self.sequences * self.queries * (2 * self.context - self.queries + 1) // 2
+
 
 STEPS = {
     "decode 1 x 1k": [Group(1, 1, 1024)],
@@ -79,12 +84,11 @@ def _case(
     dtype = getattr(torch, model.dtype)
     query_bytes, key_bytes = heads * dtype.itemsize, kv_heads * (float8 or dtype).itemsize
     size = sum(2 * n * (q * query_bytes + context * key_bytes) for n, q, context in groups)
-    pairs = sum(n * (q * context - q * (q - 1) // 2) for n, q, context in groups)  # unmasked ones
     return Case(
         name,
         partial(_make, options, groups, float8),
         size=size * model.head_dim,
-        flops=4 * pairs * heads * model.head_dim,
+        flops=4 * sum(group.pairs for group in groups) * heads * model.head_dim,
     )
 
 

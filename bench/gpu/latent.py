@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from aioinfer.kernels import triton
@@ -23,19 +24,59 @@ _STEPS = {
 }
 _HEADS, _LATENT, _ROPE = 16, 512, 64
 _INDEX_HEADS, _INDEX_DIM, _TOP_K = 64, 128, 2048
+_NOPE = _VALUE = 128
+_SCORED_AT_ONCE = 128  # tokens, in torch
 
 
 def run(options: Options) -> Iterator[Row]:
-    cases, item = [], getattr(torch, options.model.dtype).itemsize
+    cases = []
     for name, group in ({"turn": Group(1, 2, 32)} if options.toy else _STEPS).items():
-        keys = group.sequences * group.context
-        for kind, make, width, flops in (
-            ("attention", _attention, _LATENT + _ROPE, _HEADS * (2 * _LATENT + _ROPE)),
-            ("indexer", _indexer, _INDEX_DIM, _INDEX_HEADS * _INDEX_DIM),
-        ):
-            work = keys * width * item, 2 * flops * keys * group.queries
-            cases.append(Case(f"{kind} {name}", partial(make, options, group), *work))
+        size = _key_bytes(options, group, _LATENT + _ROPE)
+        flops = 2 * group.pairs * _HEADS * (2 * _LATENT + _ROPE)
+        cases.append(Case(f"attention {name}", partial(_attention, options, group), size, flops))
+        cases.append(indexer_case(options, f"indexer {name}", group))
     return compare(options, cases)
+
+
+def indexer_case(options: Options, name: str, group: Group) -> Case:
+    size = _key_bytes(options, group, _INDEX_DIM)
+    size += size * group.queries * _INDEX_HEADS // group.context
+    flops = 2 * group.pairs * _INDEX_HEADS * _INDEX_DIM
+    return Case(name, partial(_indexer, options, group), size, flops)
+
+
+def prefill_case(options: Options, name: str, prompt: Group) -> Case:
+    """A whole prompt, from the queries to the values. Both sides expand the latents."""
+
+    def make() -> tuple[Call, Call]:
+        batch, [[slots]] = paged_batch(options, [prompt])
+        queries = random(options, prompt.queries, _HEADS, _NOPE + _ROPE)
+        cache = random(options, prompt.context, _LATENT + _ROPE)
+        weight = random(options, _HEADS, _NOPE + _VALUE, _LATENT) * _LATENT**-0.5
+        attend, scale = triton.plan_latent_attention(batch), (_NOPE + _ROPE) ** -0.5
+        latents, rope_keys = cache[slots, :_LATENT], cache[slots, _LATENT:]
+
+        def in_torch() -> list[Tensor]:
+            expanded = latents @ weight.mT
+            keys = torch.cat([expanded[..., :_NOPE], rope_keys.expand(_HEADS, -1, -1)], -1)
+            by_head = F.scaled_dot_product_attention(
+                queries.transpose(0, 1)[None],
+                keys[None],
+                expanded[None, ..., _NOPE:],
+                is_causal=True,
+            )
+            return [by_head[0].transpose(0, 1)]
+
+        return lambda: [attend(queries, cache, scale, _LATENT, None, weight)], in_torch
+
+    size = _key_bytes(options, prompt, _LATENT + _ROPE + _HEADS * (_NOPE + _ROPE + _VALUE))
+    products = prompt.pairs * (_NOPE + _ROPE + _VALUE) + prompt.context * _LATENT * (_NOPE + _VALUE)
+    return Case(name, make, size, 2 * _HEADS * products)
+
+
+def _key_bytes(options: Options, group: Group, width: int) -> int:
+    dtype: torch.dtype = getattr(torch, options.model.dtype)
+    return group.sequences * group.context * width * dtype.itemsize
 
 
 def _unseen(group: Group, like: Tensor) -> Tensor:
@@ -74,10 +115,14 @@ def _indexer(options: Options, group: Group) -> tuple[Call, Call]:
     weights, top_k = weights.float(), min(_TOP_K, group.context // 2)
     later_first = torch.arange(group.context, device=cache.device).double() / group.context
 
+    def best_for(tokens: slice) -> Tensor:
+        products = torch.einsum("sqhd,skd->sqhk", queries[:, tokens], keys).relu()
+        scores = (products * weights[:, tokens, :, None]).sum(2) + later_first
+        return scores.masked_fill(unseen[tokens], -torch.inf).topk(top_k).indices
+
     def in_torch() -> list[Tensor]:
-        products = torch.einsum("sqhd,skd->sqhk", queries, keys).relu()
-        scores = (products * weights[..., None]).sum(2) + later_first
-        best = scores.masked_fill(unseen, -torch.inf).topk(top_k).indices
+        firsts = range(0, group.queries, _SCORED_AT_ONCE)
+        best = torch.cat([best_for(slice(first, first + _SCORED_AT_ONCE)) for first in firsts], 1)
         return [best.sort().values.flatten(0, 1).int()]
 
     return lambda: [select(queries.flatten(0, 1), weights.flatten(0, 1), cache, top_k)], in_torch

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +32,15 @@ FORMATS = {
     "NVFP4": (Layout("nvfp4", 16), 4 + 8 / 16),
 }
 _DRAWN_EXPERTS = 5  # the rest are copies, since drawing them is slow
+_TOKENS_AT_ONCE = 1024  # that torch runs through every expert
+_FLOAT8_EXPERTS_ERROR = 2**-4  # the most that rounding the activated values to e4m3 can make
+
+
+class Experts(NamedTuple):
+    number: int
+    top_k: int
+    hidden: int
+    size: int
 
 
 def run(options: Options) -> Iterator[Row]:
@@ -42,11 +52,17 @@ def run(options: Options) -> Iterator[Row]:
         held = sum(weight.nbytes for weight, _ in layer)
         yield Row(f"resident {name}", {"excess_percent": 100 * (held / stored - 1)})
 
+    model = options.sparse_model
+    experts = Experts(
+        model.num_experts, model.num_experts_per_tok, model.hidden_size, model.moe_intermediate_size
+    )
+
     def all_cases() -> Iterator[Case]:
         for name, layer in layers.items():
             yield from (_products(cases, name, layer, tokens) for tokens in token_counts)
         for name in "dense", "FP8 blocks", "4-bit", "MXFP4", "NVFP4":
-            yield from _experts(options, cases, name, token_counts)
+            names = {tokens: f"{name} experts x {tokens}" for tokens in token_counts}
+            yield from expert_cases(options, cases, name, experts, names)
 
     yield from compare(options, all_cases())
 
@@ -74,34 +90,41 @@ def _products(cases: Cases, name: str, layer: list[tuple[Quantized, Tensor]], to
     return Case(f"{name} layer x {tokens}", make, size, flops)
 
 
-def _experts(options: Options, cases: Cases, name: str, token_counts: list[int]) -> Iterator[Case]:
-    model, how = options.sparse_model, FORMATS[name][0] if name in FORMATS else None
-    hidden, size, count = model.hidden_size, model.moe_intermediate_size, model.num_experts
-    routing = Routing(top_k=model.num_experts_per_tok)
+def expert_cases(
+    options: Options, cases: Cases, format: str, shape: Experts, names: dict[int, str]
+) -> Iterator[Case]:
+    """A case for each number of tokens in `names`."""
+    model, how = options.sparse_model, FORMATS[format][0] if format in FORMATS else None
+    count, top_k, hidden, size = shape
+    routing = Routing(top_k=top_k)
     stacks: list[Weight] = []
-    for shape in (2 * size, hidden), (hidden, size):
-        some = [cases.weight(how, *shape) for _ in range(_DRAWN_EXPERTS)]
+    for sizes in (2 * size, hidden), (hidden, size):
+        some = [cases.weight(how, *sizes) for _ in range(_DRAWN_EXPERTS)]
         stacks.append(stack_experts([some[index % len(some)] for index in range(count)]))
     experts = ExpertWeights(stacks[0], stacks[1])
     dense = [dequantize(stack, getattr(torch, model.dtype)) for stack in stacks]
+    every_expert = partial(_run_every_expert, gate_up=dense[0], down=dense[1], top_k=top_k)
 
     def make(tokens: int) -> tuple[Call, Call]:
         x, logits = cases.coarse(tokens, hidden), cases.untied(tokens, count)
         slots = cases.ints(range(tokens))
+        parts = [*zip(x.split(_TOKENS_AT_ONCE), logits.split(_TOKENS_AT_ONCE), strict=True)]
         return (
             lambda: [
                 triton.fused_moe(x, *triton.route(logits, routing), slots, experts, Activation())
             ],
-            lambda: [_run_every_expert(x, logits, dense[0], dense[1], routing.top_k)],
+            lambda: [torch.cat([every_expert(*each) for each in parts])],
         )
 
-    for tokens in token_counts:
+    is_rounded = how is not None and how.kind == "float8" and not options.toy
+    for tokens, name in names.items():
         reached = 1 - (1 - routing.top_k / count) ** tokens
         yield Case(
-            f"{name} experts x {tokens}",
+            name,
             partial(make, tokens),
             size=round(reached * sum(stack.nbytes for stack in stacks)),
             flops=6 * tokens * routing.top_k * size * hidden,
+            tolerance=_FLOAT8_EXPERTS_ERROR if is_rounded else None,
         )
 
 

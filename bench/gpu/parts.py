@@ -53,5 +53,6 @@ PARTS = (
     Part("kernels", "bench.gpu.kernels:run", 60, "norm, RoPE, SiLU and sampling against torch"),
     Part("recurrence", "bench.gpu.recurrence:run", 90, "DeltaNet and Mamba-2 against torch"),
     Part("latent", "bench.gpu.latent:run", 90, "latent attention and its indexer against torch"),
+    Part("rivals", "bench.gpu.rivals:run", 150, "five kernels at the shapes of published times"),
     Part("adapters", "bench.gpu.adapters:run", 60, "LoRA's shrink and expand against torch"),
 )

@@ -31,6 +31,15 @@ FLASH_ATTENTION_3_US = {
 }
 """One layer of 32 and 8 heads of 128 on an H100, as NVIDIA measured it for aiconfigurator."""
 
+RIVALS_US = {
+    "latent attention": 600,  # an estimate for the unabsorbed form; absorbed, 1,928 was measured
+    "sparse indexer": 3900,  # the slower of two servers; the other takes 3,400
+    "heads of 256": 792,
+    "FP8 experts": 1337,
+    "NVFP4": 245,
+}
+"""Other servers' kernels, for 8,192 new tokens, from the same source. NVFP4's is on a B200."""
+
 _TARGETS = (
     _Target("serve", "one stream", "per_token_p50_ms", "ms a token", 5.9, at_most=True),
     _Target("serve", "200 in, 200 out, 512 streams", "tokens_per_s", "output tokens/s", 17_000),
@@ -43,6 +52,11 @@ _TARGETS = (
     # 6 ms for 32 layers, the upper end of what vLLM is estimated to take.
     _Target("attention", "turn 32 on 32k", "triton_us", "us", 187, at_most=True),
     _Target("attention", "turn 128 on 32k", "triton_us", "us", 187, at_most=True),
+    *(
+        _Target("rivals", name, "triton_us", f"us, 1.3x the rival's{card}", round(1.3 * us), True)
+        for name, us in RIVALS_US.items()
+        for card in [" on a B200" if name == "NVFP4" else ""]
+    ),
     _Target("formats", "FP8", "speedup", "one stream, speed over bfloat16's", 1.5),
     _Target("formats", "4-bit", "speedup", "one stream, speed over bfloat16's", 2),
     _Target("formats", "experts", "per_token_p50_ms", "Qwen3-30B-A3B, ms a token", 5.5, True),

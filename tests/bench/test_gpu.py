@@ -53,6 +53,7 @@ def test_every_part_runs_at_toy_size(tmp_path):
         assert name in done.stdout
     products = [figures for name, figures in parts["matrices"].items() if "resident" not in name]
     assert len(products) == 10 and all(figures["error"] < 1e-4 for figures in products)
+    assert list(parts["rivals"]) == list(targets.RIVALS_US)
     assert parts["serve"]["second start"]["ready_s"] > 0
     assert parts["serve"]["200 in, 200 out, 512 streams"]["tokens_per_s"] > 0
     assert parts["tests"]["pytest"]["passed"] > 0

@@ -1,47 +1,35 @@
 """Quantized products and experts, against float64 on weights that never went through a packer."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from triton.runtime import interpreter
+import torch.nn.functional as F
 
 from aioinfer.kernels import reference, triton
-from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.quantized import (
     ExpertWeights,
     Float8,
+    Layout,
     dequantize,
     pack_float4,
     pack_int4,
     stack_experts,
 )
+from aioinfer.kernels.shapes.products import FusedMoEShape, QuantizedProductShape
 from aioinfer.kernels.triton import cublas, matrices
-from aioinfer.kernels.triton.tiling import Gpu
 from aioinfer.mlp_specs import Activation
-from tests.kernels.conftest import DEVICE, HALF, ON_GPU
-from tests.kernels.naive import assert_matches, exact
+from tests.kernels.backends import COMPILED, DEVICE, ON_GPU, backend_fixture, on
+from tests.kernels.checking import faults
+from tests.kernels.naive import assert_matches, exact, worst_row_error
+
+backend = backend_fixture("reference", "native", "sm_90")
+WITH_FLOAT8 = ("sm_90", "sm_89", "sm_100", "sm_120")
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def hopper(monkeypatch):
-    """The interpreter otherwise takes the branches of a GPU that has no 8-bit floats."""
-    if not ON_GPU:
-        monkeypatch.setattr(matrices, "gpu_of", lambda device: Gpu(4, 227 << 10, 90))
-        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fp_to_fp", converted)
-
-
-def converted(
-    builder, source, kind, rounding, convert=interpreter.InterpreterBuilder.create_fp_to_fp
-):
-    """The interpreter's own rounding to 8 bits loses a carry, and makes 64 of 127."""
-    if not kind.scalar.is_fp8():
-        return convert(builder, source, kind, rounding)
-    bits = torch.tensor(source.data).to(torch.float8_e4m3fn).view(torch.uint8)
-    return interpreter.TensorHandle(bits.numpy(), kind.scalar)
 
 
 def int4(outputs, inputs, group, dtype=torch.float16, order=None):
@@ -122,14 +110,24 @@ def test_multiply(kernels, cases, make, tokens, outputs, inputs, group):
     assert_matches(kernels.multiply(x, weight, bias), wanted)
 
 
+@on("reference-bfloat16", "triton", "sm_80", "sm_100", "sm_89-float16")
+@pytest.mark.parametrize(
+    ("make", "tokens", "inputs", "group"),
+    [(int4, 17, 160, 32), (mxfp4, 70, 96, 32), (nvfp4, 3, 1104, 16), (float8, 2, 1152, 128)],
+)
+def test_each_format_on_other_gpus_and_in_other_types(kernels, cases, make, tokens, inputs, group):
+    test_multiply(kernels, cases, make, tokens, 75, inputs, group)
+
+
 @pytest.mark.parametrize("scale_type", [torch.bfloat16, torch.float32], ids=str)
-def test_scales_keep_their_type(kernels, cases, hopper, scale_type):
+def test_scales_keep_their_type(kernels, cases, scale_type):
     weight, meant = int4(11, 384, 128, scale_type)
     x = cases.normal(2, 384)
     assert weight.scales.dtype == scale_type
     assert_matches(kernels.multiply(x, weight, None), exact(x) @ meant.T)
 
 
+@on("reference", "native", "triton", *COMPILED, "sm_90-float16", "sm_80-float16")
 def test_every_8_bit_float_is_decoded_exactly(kernels, dtype):
     values = torch.arange(256, dtype=torch.uint8)
     values = values.masked_fill(values & 127 == 127, 0).view(16, 16).view(torch.float8_e4m3fn)
@@ -138,6 +136,7 @@ def test_every_8_bit_float_is_decoded_exactly(kernels, dtype):
     assert torch.equal(exact(found), values.double().T)
 
 
+@on("reference", "native", "triton", "sm_90", "sm_80-float16")
 @pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
 def test_every_4_bit_float_is_decoded_exactly_under_every_scale(kernels, dtype, kind):
     codes = (torch.arange(32) * 7 % 16).byte()
@@ -152,11 +151,12 @@ def test_every_4_bit_float_is_decoded_exactly_under_every_scale(kernels, dtype, 
     assert torch.equal(exact(found), E2M1[codes.long(), None] * scales)
 
 
+@on("sm_90")
 @pytest.mark.parametrize(("make", "group"), [(int4, 32), (reordered, 32), (mxfp4, 32), (nvfp4, 16)])
-def test_a_large_step_dequantizes_4_bits_a_part_at_a_time(monkeypatch, make, group):
+def test_a_large_step_dequantizes_4_bits_a_part_at_a_time(cases, monkeypatch, make, group):
     monkeypatch.setattr(matrices, "multiply_tiles", None)
     monkeypatch.setattr(cublas, "SCRATCH_BYTES", 256 * 320 * 2)
-    (weight, meant), cases = make(600, 288, group), Cases(DEVICE, HALF)
+    weight, meant = make(600, 288, group)
     x, bias = cases.normal(513, 288), cases.normal(600)
     assert_matches(triton.multiply(x, weight, bias), exact(x) @ meant.T + exact(bias))
 
@@ -175,9 +175,10 @@ def scaled_mm(a, b, a_scales, b_scales, bias=None, out_dtype=None, use_fast_accu
     return (a @ b + (0 if bias is None else bias)).to(out_dtype)
 
 
+@on("sm_90")
 @pytest.mark.parametrize("group", [128, 384], ids=["blocks", "rows"])
-def test_a_large_step_in_8_bits_goes_through_torch(monkeypatch, hopper, group):
-    (weight, meant), cases = float8(48, 384, group), Cases(DEVICE, HALF)
+def test_a_large_step_in_8_bits_goes_through_torch(cases, monkeypatch, group):
+    weight, meant = float8(48, 384, group)
     tokens = 259 if ON_GPU else 7
     x, bias = cases.coarse(tokens, 384), cases.normal(48)
     x[1], x[2] = x[1] / 16, 0
@@ -190,11 +191,11 @@ def test_a_large_step_in_8_bits_goes_through_torch(monkeypatch, hopper, group):
     assert_matches(cublas.multiply(x, weight, bias), exact(x) @ meant.T + exact(bias))
 
 
+@on(*WITH_FLOAT8)
 @pytest.mark.parametrize("group", [128, 256])
-def test_many_tokens_are_rounded_to_8_bits_each_by_its_own_scale(hopper, group):
-    torch.manual_seed(0)
-    (weight, meant), cases = float8(48, 256, group), Cases(DEVICE, HALF)
-    sizes = 2.0 ** (torch.arange(70, device=DEVICE)[:, None] % 14 - 4).to(HALF)
+def test_many_tokens_are_rounded_to_8_bits_each_by_its_own_scale(cases, dtype, group):
+    weight, meant = float8(48, 256, group)
+    sizes = 2.0 ** (torch.arange(70, device=DEVICE)[:, None] % 14 - 4).to(dtype)
     x = cases.coarse(70, 256)
     x[5] = 0
     assert_matches(triton.multiply(x * sizes, weight, None) / sizes, exact(x) @ meant.T)
@@ -204,6 +205,79 @@ def test_many_tokens_are_rounded_to_8_bits_each_by_its_own_scale(hopper, group):
         wanted = exact(x[:tokens]) @ meant.T
         error = exact(triton.multiply(x[:tokens], weight, None)) - wanted
         assert error.norm() / wanted.norm() < most
+
+
+def in_tiles(scales):
+    """cuBLAS's order for the scales [rows, groups] of blocks, which torch calls SWIZZLE_32_4_4."""
+    padded = F.pad(scales, (0, -scales.shape[1] % 4, 0, -len(scales) % 128))
+    return padded.view(len(padded) // 128, 4, 32, -1, 4).permute(0, 3, 2, 1, 4).flatten()
+
+
+def nvfp4_scaled_mm(a, b, a_scales, a_recipe, b_scales, b_recipe, *swizzles, output_dtype):
+    """What `F.scaled_mm` computes on Blackwell, and the operands that it accepts."""
+    assert (
+        a.dtype == b.dtype == torch.float4_e2m1fn_x2 and a.is_contiguous() and b.T.is_contiguous()
+    )
+    assert a.shape[1] % 16 == b.shape[1] % 16 == 0
+    assert a_recipe == b_recipe == [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise]
+    assert swizzles == ([F.SwizzleType.SWIZZLE_32_4_4, F.SwizzleType.NO_SWIZZLE],) * 2
+
+    def dense(codes, scales, global_scale):
+        pairs = codes.view(torch.uint8).long()
+        values = E2M1[torch.stack([pairs & 15, pairs >> 4], -1)].view(len(pairs), -1, 16)
+        places = in_tiles(torch.arange(1, values[..., 0].numel() + 1).view(values.shape[:2]))
+        assert (scales.dtype, scales.shape) == (torch.float8_e4m3fn, places.shape)
+        assert (global_scale.dtype, global_scale.numel()) == (torch.float32, 1)
+        assert not scales.float()[places == 0].any(), "cuBLAS wants the padding to be zeros"
+        in_order = scales.double()[places.argsort()[-values[..., 0].numel() :]]
+        return (values * in_order.view(*values.shape[:2], 1)).flatten(1) * global_scale
+
+    return (dense(a, *a_scales) @ dense(b.T, *b_scales).T).to(output_dtype)
+
+
+def rounded_to_nvfp4(x, input_scale):
+    groups = exact(x).unflatten(1, (-1, 16))
+    scales = (groups.abs().amax(-1, keepdim=True) / 6 / input_scale).clamp(max=448)
+    steps = scales.to(torch.float8_e4m3fn).double() * input_scale
+    distance = ((groups / steps).nan_to_num(0, 0, 0)[..., None].abs() - E2M1[:8]).abs()
+    nearest = 2 * (distance == distance.amin(-1, keepdim=True)) + (torch.arange(8) % 2 == 0)
+    return (E2M1[nearest.argmax(-1)] * groups.sign() * steps).flatten(1)
+
+
+@pytest.fixture
+def blackwell(kernels, monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(F, "scaled_mm", nvfp4_scaled_mm)
+    elif matrices.gpu_of(DEVICE).capability < 100:
+        pytest.skip("this GPU has no 4-bit product")
+
+
+@on("sm_100", "sm_120-float16")
+def test_calibrated_nvfp4_rounds_a_large_steps_inputs_to_4_bits(cases, blackwell):
+    weight, meant = nvfp4(144, 576, 16)
+    meant *= weight.row_scales[0].item() / exact(weight.row_scales)[:, None]
+    weight = replace(weight, row_scales=weight.row_scales[:1].repeat(144), input_scale=0.0021)
+    x, bias = cases.normal(515, 576), cases.normal(144)
+    x[1], x[2], x[3, :16] = x[1] / 512, 0, 8 * x[3, :16]  # tiny scales, none, and one too large
+    x[4, 70] = torch.nan
+    found = triton.multiply(x, weight, bias)
+
+    assert found.isnan().any(1).nonzero().tolist() == [[4]] and found[4].isnan().all()
+    wanted = rounded_to_nvfp4(x, 0.0021) @ meant.T + exact(bias)
+    assert worst_row_error(found[5:], wanted[5:]) < 0.005
+    assert worst_row_error(found[:4], wanted[:4]) < 0.005
+    unrounded = exact(x[5:]) @ meant.T + exact(bias)
+    assert (exact(found[5:]) - unrounded).norm() / unrounded.norm() < 0.1
+
+
+@on("sm_100")
+def test_the_start_up_check_covers_the_4_bit_product(device, dtype, blackwell, monkeypatch):
+    shapes = {QuantizedProductShape(layout=Layout("nvfp4", 16, float4_inputs=True))}
+    assert faults(shapes, device, dtype) == {}
+    right = F.scaled_mm
+    monkeypatch.setattr(F, "scaled_mm", lambda *args, **more: 1.05 * right(*args, **more))
+    [fault] = faults(shapes, device, dtype).values()
+    assert "differs" in fault
 
 
 def stacks(make, count, hidden, size, gated, *more):
@@ -230,14 +304,14 @@ def naive_moe(x, ids, weights, experts, activation):
         (dense, 1, 2, 1, 1024, "swiglu_oai", True),  # split
         (dense, 2, 512, 2, 16, "relu2", False),
         (float8, 40, 5, 2, 64, "gelu_tanh", False),
-        (float8, 70, 2, 1, 64, "silu", True),
+        (float8, 64, 2, 1, 64, "silu", True),
         (int4, 21, 9, 2, 96, "swiglu_oai", True),
         (mxfp4, 21, 4, 2, 96, "swiglu_oai", True),
         (nvfp4, 3, 5, 2, 96, "silu", False),
         (reordered, 6, 4, 2, 64, "silu", False),
     ],
 )
-def test_fused_moe(kernels, cases, dtype, hopper, make, tokens, count, top_k, hidden, kind, biased):
+def test_fused_moe(kernels, cases, dtype, make, tokens, count, top_k, hidden, kind, biased):
     more, activation = dtype if make is dense else 32, Activation(kind)
     stacked, meant = zip(*stacks(make, count, hidden, 32, activation.gated, more), strict=True)
     biases = [cases.normal(*each.shape[:2]) / 2 for each in meant] if biased else []
@@ -252,6 +326,68 @@ def test_fused_moe(kernels, cases, dtype, hopper, make, tokens, count, top_k, hi
     lines = zip(exact(x[:tokens]), ids, weights, strict=False)
     wanted = torch.stack([naive_moe(*line, exactly, activation) for line in lines])
     assert_matches(found[:tokens], wanted)
+
+
+@on("triton", "sm_80", "sm_100")
+@pytest.mark.parametrize("make", [dense, mxfp4])
+def test_experts_on_other_gpus(kernels, cases, dtype, make):
+    test_fused_moe(kernels, cases, dtype, make, 21, 4, 2, 96, "swiglu_oai", True)
+
+
+def check_experts_in_8_bits(cases, size, group, kind):
+    """One group of the activated values is 10,000 times the others, and the weights ignore it.
+
+    A scale for the whole row would leave those others a bit or two.
+    """
+    activation = Activation(kind)
+    gate_up, meant_up = zip(
+        *(float8((1 + activation.gated) * size, 128, 128) for _ in "abc"), strict=True
+    )
+    down, meant_down = zip(*(float8(128, size, group) for _ in "abc"), strict=True)
+    for expert in range(3):
+        for first in range(0, len(gate_up[expert]), size):
+            gate_up[expert].scales[first : first + 128] *= 200
+            meant_up[expert][first : first + 128] *= 200
+        down[expert].values.view(torch.uint8)[:, :128] = 0
+        meant_down[expert][:, :128] = 0
+    x, ids = cases.coarse(141, 128), cases.ints(torch.rand(141, 3).argsort()[:, :2].tolist())
+    weights, slots = torch.rand(ids.shape, device=DEVICE), cases.ints([*range(140), -1])
+    x[-1] = torch.nan
+    experts = ExpertWeights(stack_experts(gate_up), stack_experts(down))
+    found = exact(triton.fused_moe(x, ids, weights, slots, experts, activation)[:-1])
+
+    exactly = ExpertWeights(torch.stack(meant_up), torch.stack(meant_down))
+    lines = zip(exact(x[:-1]), ids, weights, strict=False)
+    wanted = torch.stack([naive_moe(*line, exactly, activation) for line in lines])
+    # e4m3 has three bits of mantissa: 2.7% on average, and at worst 6.25%.
+    assert 0.01 < (found - wanted).norm() / wanted.norm() < 0.03
+    assert worst_row_error(found, wanted) < 0.0625
+
+
+@on(*WITH_FLOAT8)
+def test_busy_experts_multiply_their_activated_values_in_8_bits(cases):
+    check_experts_in_8_bits(cases, 384, 128, "silu")
+
+
+@on("sm_90")
+@pytest.mark.parametrize(("size", "group", "kind"), [(304, 304, "relu2"), (512, 256, "gelu_tanh")])
+def test_activated_values_in_8_bits_with_other_scales_of_the_weights(cases, size, group, kind):
+    check_experts_in_8_bits(cases, size, group, kind)
+
+
+@on("sm_90")
+def test_the_start_up_check_covers_the_second_product_in_8_bits(device, dtype, monkeypatch):
+    layout = Layout("float8", 128)
+    shapes = {FusedMoEShape(experts=2, top_k=1, activation=Activation(), layout=layout)}
+    assert faults(shapes, device, dtype) == {}
+
+    def too_large(*args, right=matrices.round_groups_to_float8):
+        values, scales = right(*args)
+        return values, scales.mul_(1.1)
+
+    monkeypatch.setattr(matrices, "round_groups_to_float8", too_large)
+    [fault] = faults(shapes, device, dtype).values()
+    assert "differs" in fault
 
 
 @pytest.mark.parametrize(

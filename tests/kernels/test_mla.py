@@ -5,34 +5,47 @@ import torch
 
 from aioinfer.kernels import reference, triton
 from aioinfer.kernels.cases import Cases
-from aioinfer.kernels.mla import Parts
+from aioinfer.kernels.mla import MAX_EXPANDED_BYTES, HeadSizes, Parts
 from aioinfer.kernels.shapes.mla import (
     IndexerShape,
     LatentAttentionShape,
     RopeAndCacheLatentShape,
     latent_batch,
 )
-from aioinfer.kernels.triton import indexer
+from aioinfer.kernels.triton import indexer, mla_prompts
 from tests.kernels import naive
+from tests.kernels.backends import COMPILED, DEVICE, backend_fixture, on
 from tests.kernels.checking import faults
 from tests.kernels.compiling import assert_fits, launches_of
-from tests.kernels.conftest import DEVICE, HALF
-from tests.kernels.dry_run import GPUS
+from tests.kernels.dry_run import GPUS, recording
+
+backend = backend_fixture("reference", "triton", *COMPILED)
+
+DEEPSEEK = HeadSizes(heads=16, latent=512, nope=128, rope=64, value=128)  # at -tp 8
+GLM_FLASH = HeadSizes(heads=20, latent=512, nope=192, rope=64, value=256)
+SMALL = HeadSizes(heads=3, latent=96, nope=24, rope=8, value=40)
+E4M3 = torch.float8_e4m3fn
+
+# With `kv_b_proj`, a result goes through three roundings more than other attention's.
+MAX_ROW_ERROR = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
-@pytest.fixture(params=[reference, triton], ids=["reference", "triton"])
-def kernels(request):
-    return request.param
+def shape_of(sizes, top_k=None):
+    heads, latent, nope, rope, value = sizes
+    return LatentAttentionShape(
+        heads=heads, latent_dim=latent, nope_dim=nope, rope_dim=rope, value_dim=value, top_k=top_k
+    )
 
 
 def contexts(batch, cache):
     """For each real token, the entries up to its own."""
     starts, size = batch.query_start_loc.tolist(), batch.block_size
+    cache = naive.exact(cache)
     for row, start, end in zip(batch.rows.tolist(), starts, starts[1:], strict=False):
         for position in batch.positions[start:end].tolist():
             blocks = batch.block_table[row].tolist()
             slots = [blocks[key // size] * size + key % size for key in range(position + 1)]
-            yield naive.exact(cache)[slots]
+            yield cache[slots]
 
 
 def attended(queries, entries, scale, latent_dim):
@@ -55,6 +68,97 @@ def test_latent_attention(kernels, cases, heads, latent_dim, rope_dim):
     )
 
 
+def multi_head_attention(queries, cache, batch, kv_b_proj, scale):
+    """As the paper has it: every head's keys and values are made of the latents."""
+    queries, cache, kv_b_proj = map(naive.exact, (queries, cache, kv_b_proj))
+    starts, size, latent_dim = batch.query_start_loc.tolist(), batch.block_size, kv_b_proj.shape[2]
+    nope_dim, results = queries.shape[2] + latent_dim - cache.shape[1], []
+    for index, length in enumerate(batch.seq_lens.tolist()):
+        q, key = queries[starts[index] : starts[index + 1]], torch.arange(length)
+        entries = cache[batch.block_table[batch.rows[index]].cpu()[key // size] * size + key % size]
+        k, v = (entries[:, :latent_dim] @ kv_b_proj.mT).tensor_split([nope_dim], -1)
+        k = torch.cat([k, entries[:, latent_dim:].expand(len(k), -1, -1)], -1)
+        scores = q.transpose(0, 1) @ k.mT * scale
+        scores[:, key > key[length - len(q) :, None]] = -torch.inf
+        results.append((scores.softmax(-1) @ v).transpose(0, 1))
+    return torch.cat(results)
+
+
+def check_unabsorbed(kernels, cases, sizes, sequences):
+    batch, cache = latent_batch(cases, sequences, sizes.latent + sizes.rope)
+    queries = cases.normal(len(batch.tokens), sizes.heads, sizes.nope + sizes.rope)
+    queries[-2:] = torch.nan
+    weight = cases.normal(sizes.heads, sizes.nope + sizes.value, sizes.latent) / sizes.latent**0.5
+    scale = 1.5 * (sizes.nope + sizes.rope) ** -0.5
+    found = kernels.plan_latent_attention(batch)(queries, cache, scale, sizes.latent, None, weight)
+    wanted = multi_head_attention(queries, cache, batch, weight, scale)
+    assert naive.worst_row_error(found[:-2], wanted) <= MAX_ROW_ERROR[found.dtype]
+    return batch
+
+
+def expanded_sequences(batch, sizes):
+    tile = mla_prompts.Tile(128, 32, 8, 3)
+    lengths = mla_prompts.LongPrompts(batch, sizes, tile, 2).others.seq_lens[:-2]
+    return [index for index, length in enumerate(lengths.tolist()) if length == 0]
+
+
+def test_a_step_of_decodes_takes_queries_that_are_not_absorbed(kernels, cases):
+    check_unabsorbed(kernels, cases, SMALL, [(1, 140), (2, 9), (70, 90)])
+
+
+@on("sm_90", "sm_80", "sm_100", "sm_120")
+def test_long_prompts_among_other_sequences(kernels, cases):
+    sizes = DEEPSEEK._replace(heads=2)
+    batch = check_unabsorbed(kernels, cases, sizes, [(1, 70), (261, 390), (20, 50), (256, 256)])
+    assert expanded_sequences(batch, sizes) == [1, 3]
+
+
+@on("sm_90", "sm_80")
+def test_long_prompts_from_an_8_bit_cache(kernels, dtype):
+    cases = Cases(DEVICE, dtype, cache_dtype=E4M3)
+    check_unabsorbed(kernels, cases, SMALL, [(130, 200), (1, 70)])
+
+
+@on("sm_90")
+def test_prompts_take_turns_with_the_scratch_and_those_past_the_last_stay_absorbed(
+    kernels, cases, monkeypatch
+):
+    """A turn has 256 keys. They end inside jobs, and one prompt takes up three."""
+    monkeypatch.setattr(mla_prompts, "MAX_EXPANDED_BYTES", 256 * SMALL.expanded * 2)
+    sequences = [(128, 128), (1, 9), (300, 590), (140, 250), (129, 129), (128, 128)]
+    batch = check_unabsorbed(kernels, cases, SMALL, sequences)
+    assert expanded_sequences(batch, SMALL) == [0, 2, 3, 4]
+
+
+@on("sm_90")
+def test_prompts_are_found_among_hundreds_of_decodes(kernels, cases):
+    sequences = [(128, 130), *[(1, 2)] * 520, (131, 131)]
+    assert expanded_sequences(check_unabsorbed(kernels, cases, SMALL, sequences), SMALL) == [0, 521]
+
+
+@on("sm_90")
+def test_few_tokens_on_a_long_context_stay_absorbed(cases, monkeypatch):
+    """Their few jobs would leave most of the card idle, and the absorbed form splits the keys."""
+    monkeypatch.setattr(mla_prompts, "gpu_of", lambda device: GPUS[90])
+    batch, _ = latent_batch(cases, [(255, 255), (300, 2000), (300, 2100), (600, 2100)], 2)
+    assert expanded_sequences(batch, DEEPSEEK) == [1, 3]
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_the_scratch_and_the_launches_are_bounded_at_any_context(heads):
+    cases = Cases(torch.device("meta"), torch.bfloat16)
+    batch, cache = latent_batch(cases, [(8192, 163_840)], 576)
+    queries, weight = cases.normal(8194, heads, 192), cases.normal(heads, 256, 512)
+    with recording() as recorder:
+        recorder.strict = True
+        triton.plan_latent_attention(batch)(queries, cache, 0.1, 512, None, weight)
+    turns = [each for each in recorder.launches if each.name == "_expand_latents"]
+    scratch = {tensor for each in turns for tensor in each.args[4:6]}
+    assert len(turns) == {16: 7, 128: 16}[heads]
+    assert 0.95 < sum(tensor.nbytes for tensor in scratch) / MAX_EXPANDED_BYTES <= 1
+
+
+@on("reference", "sm_90")
 def test_sparse_attention_reads_only_the_selected_keys(kernels, cases):
     batch, cache = latent_batch(cases, [(1, 300), (2, 3), (9, 10)], 40)
     queries, attend = cases.normal(14, 4, 40), kernels.plan_latent_attention(batch)
@@ -96,13 +200,13 @@ def test_rope_and_the_cache(kernels, cases, interleaved):
     naive.assert_matches(cache, wanted)
 
 
-def check_indexer(kernels, sequences, heads, top_k, whole_numbers):
-    cases = Cases(DEVICE, HALF)
+def check_indexer(kernels, cases, sequences, heads, top_k, whole_numbers):
     batch, cache = latent_batch(cases, sequences, 24)
     queries = cases.normal(len(batch.tokens), heads, 24)
     weights = cases.normal(len(batch.tokens), heads, dtype=torch.float32)
     if whole_numbers:
         queries, weights, cache = queries.round(), weights.round(), cache.round()
+    queries[-2:], weights[-2:] = torch.nan, torch.nan
     found = kernels.plan_indexer(batch)(queries, weights, cache, top_k).tolist()
     for token, keys in enumerate(contexts(batch, cache)):
         scores = naive.exact(weights[token]) @ (naive.exact(queries[token]) @ keys.T).relu()
@@ -110,63 +214,100 @@ def check_indexer(kernels, sequences, heads, top_k, whole_numbers):
         assert found[token][: len(keys)] == sorted(position for _, position in best)
 
 
-@pytest.mark.parametrize(("heads", "whole_numbers"), [(20, False), (2, True)], ids=["", "ties"])
-def test_the_indexer_selects_the_highest_scores(kernels, heads, whole_numbers):
-    check_indexer(kernels, [(1, 3), (1, 200), (4, 14), (2, 90)], heads, 12, whole_numbers)
+@on("reference", "triton", *COMPILED, "sm_100")
+def test_the_indexer_selects_the_highest_scores(kernels, cases):
+    """The last two have long jobs, of which one starts before its tokens have a choice."""
+    sequences = [(1, 3), (1, 200), (4, 14), (2, 90), (19, 150), (21, 22)]
+    check_indexer(kernels, cases, sequences, 20, 12, False)
 
 
-def test_ties_across_the_pickers_blocks():
-    check_indexer(triton, [(1, 4200)], 1, 4150, True)
+@on("reference", "sm_90")
+def test_the_indexer_takes_the_later_of_equal_scores(kernels, cases):
+    check_indexer(kernels, cases, [(1, 200), (11, 90)], 20, 12, True)
 
 
-def test_a_step_with_more_scores_than_the_indexer_holds(kernels, monkeypatch):
-    monkeypatch.setattr(indexer, "MAX_SCORES", 200)
+@on("sm_90")
+def test_long_jobs_that_are_split_by_keys(kernels, cases):
+    check_indexer(kernels, cases, [(9, 2200)], 20, 12, False)
+
+
+@on("sm_90")
+def test_ties_across_the_pickers_blocks(kernels, cases):
+    check_indexer(kernels, cases, [(1, 4200)], 1, 4150, True)
+
+
+@on("reference", "sm_90")
+def test_a_step_with_more_scores_than_the_indexer_holds(kernels, cases, monkeypatch):
+    """A turn has 12 tokens, and ends inside a sequence."""
+    monkeypatch.setattr(indexer, "MAX_SCORES", 12 * 64)
     monkeypatch.setattr(reference.mla, "_MOST_SCORES", 200)
-    check_indexer(kernels, [(5, 30), (2, 40)], 3, 8, False)
+    check_indexer(kernels, cases, [(5, 30), (2, 40), (29, 45), (1, 20)], 20, 12, False)
 
 
-@pytest.mark.parametrize("cache_dtype", [None, torch.float8_e4m3fn], ids=str)
-def test_the_start_up_check_passes(device, cache_dtype):
+@on("sm_90")
+@pytest.mark.parametrize("cache_dtype", [None, E4M3], ids=str)
+def test_the_start_up_check_passes(device, dtype, cache_dtype):
     shapes = {
-        LatentAttentionShape(
-            heads=2,
-            latent_dim=32,
-            nope_dim=16,
-            rope_dim=16,
-            value_dim=16,
-            top_k=None if cache_dtype else 8,
-        ),
+        shape_of(SMALL, None if cache_dtype else 8),
         RopeAndCacheLatentShape(heads=2, nope_dim=16, latent_dim=32, rope_dim=16, interleaved=True),
         RopeAndCacheLatentShape(
             heads=2, nope_dim=16, latent_dim=16, rope_dim=16, interleaved=False, indexer=True
         ),
-        IndexerShape(heads=4, head_dim=32, top_k=8),
+        IndexerShape(heads=20, head_dim=24, top_k=12),
     }
-    assert faults(shapes, device, HALF, cache_dtype) == {}
+    assert faults(shapes, device, dtype, cache_dtype) == {}
+
+
+@on("sm_90")
+@pytest.mark.parametrize(
+    ("module", "shape", "kernel", "is_hit"),
+    [
+        (mla_prompts, shape_of(SMALL), "_attend_expanded", lambda args, options: args[6] > 0),
+        (
+            indexer,
+            IndexerShape(heads=20, head_dim=24, top_k=12),
+            "_score_keys",
+            lambda args, options: options["TOKENS"] > 1,
+        ),
+    ],
+    ids=["a-prompts-second-turn", "the-indexers-long-jobs"],
+)
+def test_the_start_up_check_misses_no_launch(
+    device, dtype, monkeypatch, module, shape, kernel, is_hit
+):
+    def launch(function, grid, *args, launch=module.launch, **options):
+        if function.__name__ != kernel or not is_hit(args, options):
+            launch(function, grid, *args, **options)
+
+    monkeypatch.setattr(module, "launch", launch)
+    [fault] = faults({shape}, device, dtype).values()
+    assert "differs" in fault
 
 
 @pytest.mark.offline
 @pytest.mark.parametrize(
-    ("capability", "heads", "cache_dtype"),
+    ("capability", "sizes", "cache_dtype"),
     [
-        *((capability, 16, None) for capability in GPUS),  # DeepSeek at -tp 8
-        (90, 8, None),  # Kimi K2 and GLM-5
-        (90, 128, None),
-        (90, 16, torch.float8_e4m3fn),
-        (120, 8, torch.float8_e4m3fn),
+        *((capability, DEEPSEEK, None) for capability in GPUS),
+        (90, DEEPSEEK._replace(heads=8), None),  # Kimi K2
+        (90, DEEPSEEK._replace(heads=128), None),
+        (90, GLM_FLASH, None),
+        (90, DEEPSEEK, E4M3),
+        (120, DEEPSEEK._replace(heads=8), E4M3),
     ],
-    ids=str,
+    ids=lambda value: str(getattr(value, "heads", value)),
 )
-def test_latent_attention_compiles(capability, heads, cache_dtype):
-    for shape in (
-        LatentAttentionShape(heads=heads, latent_dim=512, nope_dim=128, rope_dim=64, value_dim=128),
-        RopeAndCacheLatentShape(
-            heads=heads, nope_dim=128, latent_dim=512, rope_dim=64, interleaved=True
-        ),
-    ):
-        for launch in launches_of(shape, capability, cache_dtype=cache_dtype):
-            binary = assert_fits(launch)
-            assert launch.name != "_paged_attention" or "cp.async" in binary.ptx
+def test_latent_attention_compiles(capability, sizes, cache_dtype):
+    rope = RopeAndCacheLatentShape(
+        heads=sizes.heads, nope_dim=sizes.nope, latent_dim=512, rope_dim=64, interleaved=True
+    )
+    ptx = {
+        launch.name: assert_fits(launch).ptx
+        for shape in (shape_of(sizes), rope)
+        for launch in launches_of(shape, capability, cache_dtype=cache_dtype)
+    }
+    for name in "_paged_attention", "_multiply_heads", "_expand_latents", "_attend_expanded":
+        assert "cp.async.cg" in ptx[name], f"{name} does not load ahead, 16 bytes at once"
 
 
 @pytest.mark.offline
@@ -177,9 +318,7 @@ def test_the_indexer_compiles(capability, heads):
         RopeAndCacheLatentShape(
             heads=heads, nope_dim=64, latent_dim=64, rope_dim=64, interleaved=False, indexer=True
         ),
-        LatentAttentionShape(
-            heads=16, latent_dim=512, nope_dim=128, rope_dim=64, value_dim=128, top_k=2048
-        ),
+        shape_of(DEEPSEEK, top_k=2048),
     )
     ptx = {x.name: assert_fits(x).ptx for shape in shapes for x in launches_of(shape, capability)}
     assert "cp.async.cg" in ptx["_score_keys"] and "ld.global.v4" in ptx["_pick_top_keys"]

@@ -101,7 +101,7 @@ class IndexerShape(KernelShape, frozen=True, kw_only=True):
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
         """Inputs are small whole numbers, so that scores are exact and the choice is not open."""
-        sequences = [(1, 3), (1, self.top_k + 70), (3, self.top_k + 2)]
+        sequences = [(1, 3), (1, self.top_k + 70), (3, self.top_k + 2), (13, self.top_k + 9)]
         if cases.pipelined:  # six of the picker's blocks, and too many tokens to deal out keys
             sequences += [(1, self.top_k + 6 * 4096), (600, self.top_k + 700)]
         batch, cache = latent_batch(cases, sequences, self.head_dim)

@@ -103,7 +103,10 @@ def _float_steps(
         if GROUP or x_scales is not None:
             sums = tl.dot(tile.to(TYPE), values, input_precision="ieee")
             if x_scales is not None:
-                sums *= tl.load(x_scales + step * x_scales_stride, real, other=0.0)[None, :]
+                # Given fewer values than threads, Triton has each thread load all 16 that it needs.
+                twice = x_scales[:, None] + step * x_scales_stride + tl.zeros([1, 2], tl.int32)
+                x_scale, _ = tl.split(tl.load(twice, real[:, None], other=0.0))
+                sums *= x_scale[None, :]
             if GROUP:
                 sums *= tl.load(scales + line * (inputs // GROUP) + step // EACH)[:, None]
             total += sums
