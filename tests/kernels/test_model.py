@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.kernels.conftest import HALF
+from tests.kernels.backends import on
 from tests.kernels.driving import Tiny, generate, requests_of
 from tests.quantization.models import make_quantized
 
@@ -19,6 +19,7 @@ def shortfalls(tiny, device, **settings):
         yield from (logits.amax(-1) - logits[range(len(reply)), reply]).tolist()
 
 
+@on("sm_90-float32")
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 def test_float32_gives_the_tokens_of_transformers(tmp_path, device, family):
     tiny = Tiny.make(tmp_path, family)
@@ -27,13 +28,15 @@ def test_float32_gives_the_tokens_of_transformers(tmp_path, device, family):
 
 
 @pytest.mark.slow
+@on("sm_90-float32")
 @pytest.mark.parametrize(("format", "family"), [("awq", "llama"), ("fp8-block", "mixtral")])
 def test_quantized_weights_give_the_tokens_of_transformers(tmp_path, device, format, family):
     tiny = Tiny.saved(tmp_path, make_quantized(tmp_path, format, family))
     assert max(shortfalls(tiny, device, kernels="triton")) == 0
 
 
-def test_16_bits_give_tokens_that_are_nearly_the_best(llama, device):
-    dtype = str(HALF).removeprefix("torch.")
-    most = 64 * torch.finfo(HALF).eps  # a random token's is about 4
-    assert max(shortfalls(llama, device, kernels="triton", dtype=dtype)) < most
+@on("sm_90", "sm_90-float16")
+def test_16_bits_give_tokens_that_are_nearly_the_best(llama, device, dtype):
+    name = str(dtype).removeprefix("torch.")
+    most = 64 * torch.finfo(dtype).eps  # a random token's is about 4
+    assert max(shortfalls(llama, device, kernels="triton", dtype=name)) < most

@@ -49,7 +49,9 @@ def test_without_a_compiler_torch_gives_the_same_tokens(
         patch.setenv("CC", compiler)
         plain = llama.start(Device())
     native = llama.start(Device())
-    assert plain.model.kernels is reference and isinstance(native.model.kernels, Native)
+    norm = next(shape for shape in native.model.kernels if shape.kernel == "add_rms_norm")
+    assert plain.model.kernels[norm] is reference
+    assert isinstance(native.model.kernels[norm], Native)
     assert "SLOWER" in caplog.text and compiler in caplog.text
     assert generate(plain, requests) == generate(native, requests)
 

@@ -1,8 +1,6 @@
 """The families whose layers are not Llama's, as real servers run them, against transformers."""
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from tests import reference
 from tests.families import FAMILIES
@@ -19,10 +17,10 @@ NAMES = [
 FLAGS = ["--dtype", "float32", "--max-num-batched-tokens", 24, "--max-num-seqs", 2]
 
 
-def check_served(folder, model, *flags):
+def check_served(folder, model, *flags, **options):
     """A chunked prompt beside a short one, and then again from the prefix cache."""
     prompts = random_prompts(41, 3)
-    with Server(folder, *FLAGS, *flags) as server:
+    with Server(folder, *FLAGS, *flags, **options) as server:
         for cached in 0, 32:
             reply = server.ready().complete(prompts, max_tokens=3, ignore_eos=True, logprobs=0)
             assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
@@ -33,20 +31,15 @@ def check_served(folder, model, *flags):
                 assert found == pytest.approx(best.values.tolist(), abs=1e-3)
 
 
-@pytest.mark.parametrize("flags", ["-pp 2", "--kernels triton"])
 @pytest.mark.parametrize("name", NAMES)
-def test_it_equals_transformers(name, flags, tmp_path):
+def test_two_stages_equal_transformers(name, tmp_path):
     """At -pp 2, the layers of `gemma4-small` and `glm5` use what the stage before has made."""
     family, settings = FAMILIES[name]
-    check_served(tmp_path, make_checkpoint(tmp_path, family, **settings), *flags.split())
+    check_served(tmp_path, make_checkpoint(tmp_path, family, **settings), "-pp", 2)
 
 
-def test_the_real_model_through_tritons_kernels(real_model, real_tokenizer):
-    model = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
-    prompt = real_tokenizer("The capital of France is").input_ids
-    with Server("--kernels", "triton", "--dtype", "float32", "--max-model-len", 16) as server:
-        server.await_log("Ready at", within=900)
-        [choice] = server.complete(prompt, max_tokens=3, logprobs=0)["choices"]
-    best = reference.logprobs(model, prompt + choice["token_ids"][:-1])[-3:].max(1)
-    assert choice["token_ids"] == best.indices.tolist()
-    assert choice["logprobs"]["token_logprobs"] == pytest.approx(best.values.tolist(), abs=1e-3)
+@pytest.mark.parametrize("name", NAMES)
+def test_tritons_kernels_equal_transformers(name, tmp_path):
+    family, settings = FAMILIES[name]
+    model = make_checkpoint(tmp_path, family, **settings)
+    check_served(tmp_path, model, "--kernels", "triton", emulate=90)

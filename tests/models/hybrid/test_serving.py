@@ -37,8 +37,8 @@ class Checked:
 
 
 @contextmanager
-def serving(model, *flags):
-    with Server(model.folder, "--dtype", "float32", *flags) as server:
+def serving(model, *flags, **options):
+    with Server(model.folder, "--dtype", "float32", *flags, **options) as server:
         yield Checked(server.ready(), model)
         server.await_idle()
 
@@ -158,6 +158,6 @@ def test_several_ranks_with_drafts_and_an_adapter(name, ranks, tmp_path):
 @pytest.mark.parametrize("name", ["qwen3.8-moe", "nemotron-3"])
 def test_served_with_tritons_kernels(name, tmp_path):
     flags = ["--kernels", "triton", "--max-num-batched-tokens", 24, "--max-num-seqs", 2]
-    with serving(saved(tmp_path, name), *flags) as checked:
+    with serving(saved(tmp_path, name), *flags, emulate=90) as checked:
         [prompt] = random_prompts(40)
         assert [checked.complete(prompt, 3)[1] for _ in range(2)] == [0, 32]
