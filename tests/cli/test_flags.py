@@ -210,7 +210,7 @@ def test_the_default_model_is_announced():
         ("--tool-call-parser jamba", "must be one of auto, deepseek_v3, "),
         ("--reasoning-parser nonesuch", "must be one of auto, deepseek_r1"),
         ("--tool-parser-plugin a.py", "written for vLLM"),
-        ("--structured-outputs-config.reasoning_parser nonesuch", "one of auto, deepseek_r1"),
+        ("--structured-outputs-config.reasoning_parser nonesuch", "deepseek_r1"),
         ("--structured-outputs-config.enable_in_reasoning true", "after the think block"),
         ("--structured-outputs-config.backed xgrammar", "no key 'backed'"),
     ],

@@ -86,15 +86,17 @@ def test_an_image_in_a_tools_result_is_the_same_prompt_in_each_api(server):
     assert server.call("/v1/messages", {"messages": turns} | SHORT)[1]["content"][0]["text"] == text
 
 
-def test_a_placeholder_that_is_typed_takes_no_image(server):
-    def scores(*parts):
-        body = {"messages": [user(*parts)], "prompt_logprobs": 0, "return_token_ids": True}
+@pytest.mark.parametrize(("role", "typed_tokens"), [("user", 0), ("assistant", 1)])
+def test_a_placeholder_that_is_typed_takes_no_image(server, role, typed_tokens):
+    def scores(part):
+        messages = [{"role": role, "content": "<image>ab"}, user(part)]
+        body = {"messages": messages, "prompt_logprobs": 0, "return_token_ids": True}
         reply = server.call(CHAT, body | SHORT)[1]
         return reply["prompt_token_ids"], reply["prompt_logprobs"]
 
-    (tokens, with_image), (_, alone) = scores("<image>ab", WIDE), scores("<image>ab")
-    assert tokens.count(IMAGE) == 1 + 28
-    for ours, right in zip(with_image[1:9], alone[1:9], strict=True):
+    (tokens, with_image), (_, alone) = scores(WIDE), scores("c")
+    assert tokens.count(IMAGE) == typed_tokens + 28
+    for ours, right in zip(with_image[1:14], alone[1:14], strict=True):
         [(ours,), (right,)] = ours.values(), right.values()
         assert ours["logprob"] == pytest.approx(right["logprob"], abs=1e-4)
 
