@@ -27,7 +27,7 @@ REQUESTS = [
     (TEXT, {"prompt": "four", "guided_regex": "[a-c]{30}", "max_tokens": 40, "stop": "abc"}),
     (TEXT, {"prompt": "five", "max_tokens": 0, "echo": True}),
     (TEXT, {"prompt": "six", "min_tokens": 3, "allowed_token_ids": [257]}),
-    (TEXT, {"prompt": "seven", "max_tokens": 10**6}),
+    (TEXT, {"prompt": "seven", "max_tokens": 10**6, "min_tokens": 10**6}),
     (TEXT, {"prompt": "eight", "model": "absent"}),
     (CHAT, {"messages": HELLO, "guided_json": {"const": 10**30}, "max_tokens": 40}),
     (
