@@ -290,6 +290,8 @@ class StepResult(Struct, array_like=True, tag=True):
     """On the reporting rank, all `Transfers` up to this number have ended."""
     non_finite: list[int] = []
     """Indexes into the step's rows, of the sequences for which it computed NaN or infinity."""
+    non_finite_drafter: list[int] = []
+    """The same for a learned drafter, which only makes its drafts wrong."""
 
 
 class Ranks(Protocol):

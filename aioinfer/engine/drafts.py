@@ -31,7 +31,7 @@ class DraftPolicy:
         return max(0, (min(tokens, MAX_STATES) if limits.groups[-1].recurrent else tokens) - 1)
 
     def to_try(self, sequence: Sequence, most: int) -> int:
-        if sequence.is_isolated:
+        if not sequence.may_draft:
             return 0
         return min(most, self._promising(sequence), sequence.max_length - sequence.scheduled - 2)
 
@@ -81,13 +81,13 @@ class LearnedDraftPolicy(DraftPolicy):
             return None
         reads = _Reads(self._limits.max_step_tokens, self._kv_cache)
         for index, sequence in enumerate(step.sequences):
-            if sequence.is_isolated or not self._has_room(sequence, length):
+            if not (sequence.may_draft and self._has_room(sequence, length)):
                 continue
             if not self._lags or reads.to_drawn(sequence, was_drafting[index]):
                 sequence.drafted = length
                 chosen.append(index)
         for sequence, _ in step.unsampled if self._lags else ():
-            if not sequence.pooling and len(sequence.tokens) < self._longest:
+            if sequence.may_draft and not sequence.pooling and len(sequence.tokens) < self._longest:
                 reads.part_of(sequence)
         return DraftPlan(length, chosen, reads.packed())
 

@@ -3,6 +3,7 @@
 It never waits, and knows nothing of devices or clients.
 """
 
+import logging
 import time
 from array import array
 from bisect import bisect_left, insort
@@ -22,6 +23,8 @@ from aioinfer.engine.sequence import FinishReason, Sequence
 from aioinfer.engine.stats import Stats
 from aioinfer.engine.step_builder import StepBuilder
 from aioinfer.messages import Admission, Limits, Step, StepResult
+
+log = logging.getLogger(__name__)
 
 _ORDER = attrgetter("order")
 _LOOKAHEAD = 64  # waiting sequences that may be passed over in one step
@@ -124,6 +127,8 @@ class Scheduler:
 
     def confirm(self, result: StepResult) -> list[Sequence]:
         """Return the sequences that have been ended because they compute NaN or infinity."""
+        if result.non_finite_drafter:
+            self._stop_drafting(result)
         failed = self._contain_non_finite(result.non_finite) if result.non_finite else []
         sequences, self._transferred = self.in_flight.popleft(), result.transferred
         if self._pace:
@@ -153,6 +158,19 @@ class Scheduler:
     def _new_encoder_cache(self) -> EncoderCache:
         limits = self._limits
         return EncoderCache(self._store, limits.max_step_tokens, limits.tower_step_flops)
+
+    def _stop_drafting(self, result: StepResult) -> None:
+        """A drafter's NaN changes no reply, but in a shared block it would spoil others' drafts."""
+        for index in result.non_finite_drafter:
+            if (sequence := self.in_flight[0][index]).may_draft:
+                sequence.may_draft = False
+                self._kv_cache.unfollow(sequence)
+                if index not in result.non_finite and sequence.finish_reason is None:
+                    self._stats.non_finite_drafter_sequences += 1
+                    log.warning(
+                        "The drafter computed values that are not finite for a sequence, which "
+                        "goes on without drafts."
+                    )
 
     def _contain_non_finite(self, indexes: list[int]) -> list[Sequence]:
         """Undo the work of the oldest step's sequences at `indexes`, and of all who read it.

@@ -88,6 +88,7 @@ class Sequence:
     """The earliest position that the sequence has computed itself, over all its admissions."""
     is_isolated: bool = False
     """The sequence shares no block and tries no draft, so any NaN that it computes is its own."""
+    may_draft: bool = True
 
     arrived_at: float = field(default_factory=time.monotonic)
     admitted_at: float = 0
@@ -114,6 +115,7 @@ class Sequence:
     def isolate(self) -> None:
         """Only while the sequence holds no blocks."""
         self.is_isolated = True
+        self.may_draft = False
         self.cache_key = secrets.token_bytes(16)
         self.block_hashes = []
         self.cached_tokens = 0

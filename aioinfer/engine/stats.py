@@ -59,6 +59,7 @@ class Stats(Struct, array_like=True):
     stored_blocks: int = 0
     loaded_blocks: int = 0
     non_finite_sequences: int = 0
+    non_finite_drafter_sequences: int = 0
     ends: dict[FinishReason, int] = field(
         default_factory=lambda: dict.fromkeys(get_args(FinishReason), 0)
     )

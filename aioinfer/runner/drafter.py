@@ -17,6 +17,7 @@ from aioinfer.kernels.shapes.sampling import SamplingShape
 from aioinfer.messages import Limits, Step
 from aioinfer.models.draft_head import DraftHead
 from aioinfer.models.network import Network
+from aioinfer.runner.finite_check import FiniteCheck
 from aioinfer.runner.graphs import Graphs
 from aioinfer.runner.kv_cache import KVCache
 from aioinfer.runner.request_states import DRAWS, Draw, InputBuffers, RequestStates, rows_and_counts
@@ -55,12 +56,15 @@ class LearnedDrafter:
         self._forward = Graphs(self._compute, device, [*{self._is_head, False}], _MOST_TOKENS)
         self._drawing = Graphs(self._draw, device, DRAWS, _MOST_ROWS)
         self.graphs = self._forward, self._drawing
+        self.check: FiniteCheck | None = None
+        """Covers the tokens of the last `follow`, whose blocks other sequences may share."""
 
     def begin_step(self) -> None:
         if self._is_head:
             self._cursor.copy_(self._rows.computed)
 
     def follow(self, step: Step) -> None:
+        self.check = None
         if self._is_head:
             rows, counts = rows_and_counts(step)
         elif step.draft_plan and step.draft_plan.reads:
@@ -72,6 +76,7 @@ class LearnedDrafter:
             return
         if len(rows):
             self._forward.run(self._stage(rows, counts), self._is_head)
+            self.check = FiniteCheck(self._hidden, rows, counts)
 
     def draft(self, step: Step, rows: Tensor, lines: Tensor) -> Tensor:
         plan, state = step.draft_plan, self._rows

@@ -15,6 +15,9 @@ from aioinfer.device import Device, Download
 
 @dataclass(frozen=True, slots=True)
 class PendingCheck:
+    step_rows: NDArray[np.int32]
+    rows: NDArray[np.int32]
+    """The rows that were checked, which may be fewer than the step's and in another order."""
     counts: NDArray[np.int32]
     norms: Download
 
@@ -27,13 +30,15 @@ class PendingCheck:
         failed = np.logical_or.reduceat(~np.isfinite(norms), ends - self.counts)
         # RMSNorm returns zeros when its sum of squares overflows. Only a row's last token is held
         # to this, because a prompt may begin with padding whose embedding is zero.
-        return np.flatnonzero(failed | (norms[ends - 1] == 0)).tolist()
+        failed |= norms[ends - 1] == 0
+        return np.flatnonzero(np.isin(self.step_rows, self.rows[failed])).tolist()
 
 
 class FiniteCheck:
     """Checks every token, and not only those that draw, since all of them write to the KV cache."""
 
-    def __init__(self, hidden: Tensor, counts: NDArray[np.int32]) -> None:
+    def __init__(self, hidden: Tensor, rows: NDArray[np.int32], counts: NDArray[np.int32]) -> None:
+        self._rows = rows
         self._counts = counts
         self._norms = torch.linalg.vector_norm(hidden[: counts.sum()], dim=1, dtype=torch.float32)
 
@@ -42,5 +47,5 @@ class FiniteCheck:
         largest = logits.amax(1)
         self._norms.index_add_(0, tokens, largest - largest)  # 0, or NaN if it is not finite
 
-    def download(self, device: Device) -> PendingCheck:
-        return PendingCheck(self._counts, device.download([self._norms]))
+    def download(self, device: Device, step_rows: NDArray[np.int32]) -> PendingCheck:
+        return PendingCheck(step_rows, self._rows, self._counts, device.download([self._norms]))

@@ -97,11 +97,19 @@ class ModelRunner:
         sampler, hidden, device = self._sampler, self.hidden, self._device
         if self._pooler is None:  # only the last pipeline stage has results
             return PendingResult(device.download([]), host_cache=self._host_cache)
-        check = FiniteCheck(hidden, rows_and_counts(step)[1])
+        rows, counts = rows_and_counts(step)
+        check = FiniteCheck(hidden, rows, counts)
         vectors = self._pooler.pool(step, hidden)
         tokens, scores = sampler.sample(step, masks, hidden, check) if sampler else ([], [])
-        checked = check.download(device)
-        return PendingResult(device.download(tokens), scores, vectors, self._host_cache, checked)
+        drafter_check = self._drafter.check if self._drafter else None
+        return PendingResult(
+            device.download(tokens),
+            scores,
+            vectors,
+            self._host_cache,
+            check.download(device, rows),
+            drafter_check.download(device, rows) if drafter_check else None,
+        )
 
     def dummy_run(self, size: int) -> None:
         """Run a batch of nothing but padding: it compiles and allocates, and changes no row."""

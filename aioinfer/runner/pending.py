@@ -22,6 +22,7 @@ class PendingResult:
     vectors: PendingVectors | None = None
     host_cache: HostCache | None = None
     check: PendingCheck | None = None
+    drafter_check: PendingCheck | None = None
 
     @property
     def is_ready(self) -> bool:
@@ -36,6 +37,8 @@ class PendingResult:
             result.drafts = [[token for token in line if token >= 0] for line in drafts]
         if self.check is not None:
             result.non_finite = self.check.wait()
+        if self.drafter_check is not None:
+            result.non_finite_drafter = self.drafter_check.wait()
         if self.vectors is not None:
             vectors = self.vectors.download.wait()[0].numpy()
             result.pooled, result.vectors = self.vectors.sequences, vectors.tobytes()

@@ -18,7 +18,6 @@ from aioinfer.engine.sequence import Sequence
 from aioinfer.errors import NonFiniteError
 from aioinfer.messages import Sampling
 from aioinfer.models.registry import manifest_of
-from tests import reference
 from tests.checkpoint.folders import edit_json
 from tests.families import FAMILIES
 from tests.models.hybrid.making import HYBRIDS, make_hybrid
@@ -238,15 +237,22 @@ def test_a_wrong_draft_that_is_nan_fails_nothing(llama, tmp_path):
     assert all(each.is_isolated for each in sequences)
 
 
-def test_a_drafter_that_computes_only_nan_changes_no_reply(tmp_path):
+def test_nan_in_a_drafter_changes_no_reply_and_spoils_no_later_drafts(tmp_path, caplog):
+    """The drafter is the model itself, but for one embedding, so its other drafts are all right."""
     model = make_checkpoint(tmp_path / "target")
     make_checkpoint(tmp_path / "drafter")
-    spoil(tmp_path / "drafter", row=slice(None))
-    driver = Driver(tmp_path / "target", {"model": str(tmp_path / "drafter")})
-    [prompt] = prompts_of(9)
-    sequence = sequence_of(prompt, 8, sampling=Sampling(temperature=0))
-    assert not run(driver, [sequence]) and driver.stats.drafted_tokens
-    assert list(sequence.tokens[9:]) == reference.greedy(model, prompt, 8)
+    spoil(tmp_path / "drafter")
+    driver = Driver(tmp_path / "target", {"model": str(tmp_path / "drafter")}, kernels="torch")
+    [stem], stats = prompts_of(12), driver.stats
+    poisoned, clean = (sequence_of([*stem, token], 8) for token in (POISON, 1))
+    assert not run(driver, [poisoned])
+    assert stats.non_finite_drafter_sequences == caplog.text.count("without drafts") == 1
+
+    wrong_drafts = stats.drafted_tokens - stats.accepted_tokens
+    assert not run(driver, [clean])
+    assert_right(model, poisoned, clean)
+    assert clean.cached_tokens == 12 and stats.accepted_tokens > 3
+    assert stats.drafted_tokens - stats.accepted_tokens == wrong_drafts
 
 
 async def test_an_image_whose_features_overflow_fails_only_its_own_requests(tmp_path, caplog):

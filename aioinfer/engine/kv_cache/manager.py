@@ -132,6 +132,12 @@ class KVCacheManager:
             blocks[column].is_followed = True
         sequence.followed = max(sequence.followed, end)
 
+    def unfollow(self, sequence: Sequence) -> None:
+        """Have a draft model compute the sequence's cached blocks again for whoever takes them."""
+        for column, hash in enumerate(sequence.block_hashes):
+            if block := self.pool.cached(0, column, hash):
+                block.is_followed = False
+
     def cache_full_blocks(self, sequence: Sequence) -> None:
         """Offer the prefix cache each block whose tokens are all confirmed and scheduled."""
         full = min(sequence.scheduled, len(sequence.tokens)) // self._block_size

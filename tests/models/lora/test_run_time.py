@@ -127,11 +127,12 @@ def test_a_slow_load_stalls_nothing_and_answers_only_when_done(server, root, rep
 
 
 def test_other_weights_under_the_same_name_and_path_find_no_stale_cache(server, root, replies):
-    for source in "ab":
+    """Weights that come back find their own blocks, since the cache knows them by content."""
+    for source, cached_at_first in ("a", 0), ("b", 0), ("a", 32):
         shutil.copytree(root / source, root / "same", dirs_exist_ok=True)
         assert change(server, "load", "same", "same")[0] == 200
-        for cached in 0, 32:
-            reply = server.complete(PROMPT, model="same", ignore_eos=True)
+        for cached in cached_at_first, 32:
+            reply = server.complete(PROMPT, model="same", ignore_eos=True, cache_salt="same")
             assert reply["choices"][0]["token_ids"] == replies[source][:16]
             assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
         assert change(server, "unload", "same")[0] == 200
