@@ -7,8 +7,10 @@ from typing import NamedTuple
 from aioinfer.cache_specs import CacheSpec, PagedSpec
 from aioinfer.config import Config
 from aioinfer.errors import ConfigError
+from aioinfer.kernels.mla import MAX_EXPANDED_BYTES
 from aioinfer.kernels.quantized import SCRATCH_BYTES
 from aioinfer.kernels.shapes import KernelShape
+from aioinfer.kernels.shapes.mla import LatentAttentionShape
 from aioinfer.kernels.shapes.products import QuantizedProductShape
 from aioinfer.layers.lora import columns_for
 from aioinfer.loader.memory import Precision, step_bytes, wanted_limits
@@ -120,8 +122,9 @@ class Fit:
         own = memory[parallel.rank] if self._on_gpu else min(memory) // config.devices_per_host
         step = step_bytes(limits, spec, manifest, parallel.is_last_stage and spec.head == "tokens")
         step += precision.image_bytes(spec, limits) * parallel.is_first_stage
-        if self._on_gpu and any(map(_is_dequantized, manifest.kernels)):
-            step += min(SCRATCH_BYTES, 2 * manifest.widest * spec.hidden_size)
+        if self._on_gpu:
+            widest = manifest.widest * spec.hidden_size
+            step += max((_scratch_bytes(x, widest, limits) for x in manifest.kernels), default=0)
         adapter_line = sum(map(columns_for, manifest.linears)) * ITEM_BYTES[precision.activations]
         return _Budget(
             rank=parallel.rank,
@@ -138,6 +141,10 @@ def _tightness(budget: _Budget) -> tuple[int, int]:
     return budget.tokens, budget.memory - budget.weights
 
 
-def _is_dequantized(shape: KernelShape) -> bool:
-    """A large step makes a 4-bit weight dense for cuBLAS."""
-    return isinstance(shape, QuantizedProductShape) and shape.layout.kind != "float8"
+def _scratch_bytes(shape: KernelShape, widest: int, limits: Limits) -> int:
+    """What a kernel holds while a large step runs it. `widest` is the largest matrix's size."""
+    if isinstance(shape, QuantizedProductShape) and shape.layout.kind != "float8":
+        return min(SCRATCH_BYTES, 2 * widest)  # the weight, made dense for cuBLAS
+    if isinstance(shape, LatentAttentionShape) and shape.top_k is None:
+        return min(MAX_EXPANDED_BYTES, 2 * shape.sizes.expanded * limits.max_length)
+    return 0

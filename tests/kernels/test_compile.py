@@ -80,6 +80,7 @@ def test_other_types(dtype):
         *((capability, "Llama-3.1-8B", "fp8") for capability in GPUS),
         (86, "SmolLM2-135M", "fp8_e5m2"),
         (86, "wide-capped", "fp8"),
+        (90, "wide-capped", "fp8"),
         (90, "head-80", "fp8_e5m2"),
     ],
 )
@@ -116,6 +117,7 @@ def test_a_shard_with_one_kv_head():
         *((capability, 32, 4, 512, False) for capability in GPUS),  # Gemma 4's global layers
         *((90, heads, kv_heads, 512, False) for heads, kv_heads in [(16, 2), (8, 2), (8, 1)]),
         (120, 32, 16, 256, False),
+        *((capability, 24, 4, 256, False) for capability in (80, 90, 100)),  # Qwen3.5-27B
         (90, 64, 8, 64, True),  # gpt-oss
     ],
 )

@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import AutoConfig
 
 from aioinfer.config import Config
 from aioinfer.device import CudaDevice
@@ -17,6 +18,7 @@ from aioinfer.loader.fit import Fit
 from aioinfer.models.registry import manifest_of
 from aioinfer.parallel import ParallelState
 from aioinfer.units import GIB
+from bench.gpu.families import spec_of
 from tests.kernels.dry_run import MetaDevice, recording, start
 from tests.kernels.replaying import at_once
 from tests.kernels.shapes import LLAMA, spec
@@ -87,7 +89,7 @@ def check_fit(model, parallel, **settings):
     Fit(Config(**sizes, **settings), model, memory, on_gpu=True).check()
 
 
-def deploy(allocator, model, parallel):
+def deploy(allocator, model, parallel, depth=None):
     """Start a rank with default flags, and run its largest step within its share of the card."""
     check_fit(model, parallel)
     with recording(89) as recorder, allocator:
@@ -97,7 +99,7 @@ def deploy(allocator, model, parallel):
         recorder.events.clear()
         recorder.strict = True
         run_step(runner, 2048, 256, 256)
-    assert recorder.events.count("_activate") == len(model.layers) // parallel.pp_size
+    assert recorder.events.count("_activate") == (depth or len(model.layers)) // parallel.pp_size
     assert 0.85 * CARD < allocator.peak + Card._untracked <= 0.9 * CARD
     return runner
 
@@ -133,3 +135,13 @@ def test_llama_3_1_8b_in_four_stages(allocator, stage):
     table = 128_256 * 4096
     assert_holds(allocator, runner, (8_030_261_248 - 2 * table) / 4 + table * (stage in (0, 3)))
     assert runner.limits.max_length == 131_072
+
+
+def test_latent_attentions_scratch_is_counted(allocator):
+    """DeepSeek-V3's attention at -tp 8, whose long prompts take 256 MiB more."""
+    layers = {"num_hidden_layers": 2, "first_k_dense_replace": 2}
+    config = AutoConfig.for_model("deepseek_v3", **layers, max_position_embeddings=163_840)
+    model = spec_of(config.to_dict() | {"dtype": "bfloat16"})
+    runner = deploy(allocator, model, ParallelState(0, tp_size=8), depth=2)
+    assert runner.limits.max_length == 163_840
+    assert allocator.peak - allocator.held > 256 << 20
