@@ -101,6 +101,21 @@ SCHEMAS = {
         "additionalProperties": BOOLEAN,
         "maxProperties": 2,
     },
+    "a pattern that only a property matches": record(a=DIGIT)
+    | {"patternProperties": {"^a$": {"minimum": 5}}},
+    "a pattern that only required keys match": {
+        "allOf": [{"required": ["a", "b"]}],
+        "type": "object",
+        "propertyNames": {"pattern": "^[ab]$"},
+        "additionalProperties": BOOLEAN,
+    },
+    "a pattern that nothing matches": record(a=DIGIT) | {"patternProperties": {r"[^\s\S]": True}},
+    "a pattern with keys to spare": record(a=DIGIT)
+    | {"patternProperties": {"^[ab]$": DIGIT | {"minimum": 5}}},
+    "an option that no integer fits": record(
+        a=BOOLEAN, b={"type": "integer", "minimum": 1, "maximum": 1.2, "multipleOf": 0.3}
+    )
+    | {"required": ["a"]},
     "anyOf": record(value={"anyOf": [DIGIT, WORD, record(deep=BOOLEAN)]}),
     "oneOf by type": record(value={"oneOf": [DIGIT, BOOLEAN, array(DIGIT)]}),
     "allOf": {"allOf": [DIGIT, {"minimum": 4}, {"multipleOf": 2}]},

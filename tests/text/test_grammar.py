@@ -155,6 +155,26 @@ async def test_a_model_that_loves_whitespace_ends(real, favourite):
         assert len(text) < 200
 
 
+@pytest.mark.parametrize(
+    ("bounds", "outside", "inside"),
+    [
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, "0", "0.00001"),
+        ({"exclusiveMinimum": 1, "allOf": [{"exclusiveMaximum": 1.5}]}, "1", "1.25"),
+        ({"minimum": -1.5, "exclusiveMaximum": -1}, "-1", "-1.5"),
+        ({"minimum": -0.5, "exclusiveMaximum": 0}, "-0", "-0.1"),
+    ],
+)
+async def test_an_exclusive_bound_is_excluded_in_a_narrow_range(small, bounds, outside, inside):
+    grammar = await small.compile(JsonSchema({"type": "number"} | bounds))
+    assert small.admits(grammar, inside) and not small.admits(grammar, outside)
+
+
+async def test_a_patterns_schema_holds_for_the_property_that_it_matches(small):
+    grammar = await small.compile(JsonSchema(SCHEMAS["a pattern that only a property matches"]))
+    assert small.admits(grammar, '{"a": 7}') and not small.admits(grammar, '{"a": 4}')
+    assert ord(",") not in small.step(grammar.start(), list(b'{"a": 7'))[0]
+
+
 async def test_json_may_be_compact_or_indented(real):
     grammar = await real.compile(JsonObject())
     value = {"a": [1, {"b": "é\n"}], "c": None}

@@ -181,6 +181,13 @@ def test_a_call_in_code_is_text(form, shown):
     assert read(tokens_of(f"{text}\n{call}"), formats_of(form)) == Reply("", text, [FIND])
 
 
+@pytest.mark.parametrize(("start", "end"), [("<think>", "</think>"), ("```\n", "\n```\n")])
+def test_no_mark_counts_in_the_values_of_a_call_that_is_only_shown(start, end):
+    shown = QWEN_XML.spell([("find", {"words": end + QWEN_XML.spell([PING])})])
+    reply = read(tokens_of(f"{start}{shown}{end}So."), formats_of(QWEN_XML))
+    assert shown in reply.thought + reply.text and reply.calls == []
+
+
 @every_marked_format
 @pytest.mark.parametrize("before", ["```python\nx = 1", "A stray ` here.", "```\na\n```"])
 def test_code_that_is_left_open_hides_no_last_call(form, before):

@@ -1,10 +1,13 @@
 """Grammars and the parser agree on which marks are real, and on where each value ends."""
 
 import json
+from array import array
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from aioinfer.engine.choice import Choice
 from aioinfer.engine.request import OutputSpec, Request
 from aioinfer.engine.structured_outputs import StructuredOutputs
 from aioinfer.text import formats
@@ -122,6 +125,19 @@ async def test_a_strict_tools_call_may_be_shown_and_then_made(form, parallel_cal
     assert chat.read(shown) == ("", "".join(shown), [])
     assert chat.read(shown + tokens_of(good)) == ("", "".join(shown), [call])
     assert not chat.admits(shown + tokens_of(bad))
+
+
+async def test_a_replica_that_replays_the_tokens_reads_the_same_marks():
+    chat = await Chat.of(HERMES).ask()
+    pieces = ["<think>", *"a</think>b", "</think>", "c"]
+    tokens = [token for piece in pieces for token in chat.tokenizer.encode(piece, False)]
+    for sent in range(len(tokens)):
+        sequence = SimpleNamespace(tokens=array("i", [0]), prompt_length=1, finish_reason=None)
+        choice = Choice(0, sequence, chat.request, chat.tokenizer)
+        choice.resume(tokens[:sent])
+        sequence.tokens.extend(tokens[sent:])
+        text, thought, _ = by_kind(choice.read().events, 0)
+        assert (thought, text) == ("a</think>b"[max(0, sent - 1) :], "c")
 
 
 async def test_a_budget_counts_on_past_a_closer_that_is_only_quoted():

@@ -52,12 +52,16 @@ def string_terminals(case: Sequence[Schema], judge: Judge) -> list[str]:
         if "format" in node:
             terminals.append(_terminal(_FORMATS[node["format"]]))
         if "pattern" in node:
-            terminal = _terminal(_as_whole_match(node["pattern"]))
+            terminal = pattern_terminal(node["pattern"])
             if problem := brief(LLMatcher.validate_grammar(f"start: {terminal}")):
                 judge.refuse(f"`pattern` {node['pattern'][:50]!r} of a string in tags: {problem}")
             else:
                 terminals.append(terminal)
     return terminals
+
+
+def pattern_terminal(pattern: str) -> str:
+    return _terminal(_as_whole_match(pattern))
 
 
 def _terminal(pattern: str) -> str:

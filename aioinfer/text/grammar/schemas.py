@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
 
+from aioinfer.text.grammar import workarounds
 from aioinfer.text.grammar.constraints import Schema
 from aioinfer.text.grammar.refusals import Judge, SchemaError, problem_with
 from aioinfer.text.grammar.scalars import (
@@ -49,6 +50,7 @@ def enforceable(schema: Any, strict: bool, tags: Tags = None) -> Schema:
     """Unless `strict`, keywords that cannot be enforced are dropped."""
     rewriter = _Rewriter(schema, strict)
     root = rewriter.rewrite(schema, "#", 0, tags)
+    rewriter.work_around()
     # llguidance would follow a definition that always holds itself, and never get out.
     finite: set[str] = set()
     known = -1
@@ -73,6 +75,7 @@ class _Rewriter:
         self._properties: set[str] = set()
         self._inside = ("", 0)  # the definition being rewritten, and the depth of its top
         self._reach: dict[str, int] = {}
+        self._results: list[Schema] = []
 
     def rewrite(self, node: Any, at: str, depth: int, tags: Tags = None) -> Any:
         self._visit(depth)
@@ -99,14 +102,22 @@ class _Rewriter:
                 result[key] = min(node[key], _LONGEST) if is_number(node[key]) else node[key]
         result |= number_keywords(node, at, self._judge) | self._children(node, at, depth + 1)
         self._check_counts(result, at)
+        self._results.append(result)
         parts = self._combined(node, at, depth + 1, tags)
         if tags is not None and not node.keys() & {"$ref", "anyOf", "oneOf"}:
             parts.append({"type": "object", "required": list(tags)})
         parts = [*([result] if result else []), *parts, *string_schemas(node, at, self._judge)]
         return parts[0] if len(parts) == 1 else {"allOf": parts} if parts else True
 
-    def _visit(self, depth: int) -> None:
-        self._visits += 1
+    def work_around(self) -> None:
+        workarounds.exclude_whole_bounds(self._results)
+        workarounds.make_multiples_whole(self._results)
+        workarounds.name_patterned_keys(
+            self._results, self._properties, lambda names: self._visit(0, 1 + names // 20)
+        )
+
+    def _visit(self, depth: int, count: int = 1) -> None:
+        self._visits += count
         if depth > MAX_DEPTH:
             raise SchemaError(f"it is more than {MAX_DEPTH} levels deep, counting each `$ref`")
         if self._visits > MAX_SUBSCHEMAS:

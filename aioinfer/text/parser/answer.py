@@ -142,18 +142,25 @@ class AnswerReader:
         return found
 
     def _try_last_calls(self, closer: str) -> Reading[bool]:
-        """Calls count only if the reply ends after them, or after them and `closer`."""
+        """Calls count only if the reply ends after them, or after them and `closer`.
+
+        Otherwise they are text, in whose values no mark counts. Return whether any was read.
+        """
         reader, aside = self._reader, self._out.aside()
         forms = [form for form in self._reply.forms if form.opener]
+        ends: list[int] = []
 
         def read() -> Reading[bool]:
             calls = self._call_reader(aside)
             while (yield from reader.attempt(_found_any(calls, forms))):
+                ends.append(reader.position)
                 yield from reader.span(SPACE)
             yield from reader.take(closer)
-            return aside.calls > 0 and (yield from reader.is_at_end()) and not reader.is_cut
+            return bool(ends) and (yield from reader.is_at_end()) and not reader.is_cut
 
-        return (yield from self._try(read(), aside))
+        if not (yield from self._try(read(), aside)) and ends:
+            self._out.prose(reader.take_to(ends[-1]))
+        return bool(ends)
 
     def _try_unopened_calls(self, forms: Sequence[ToolFormat]) -> Reading[bool]:
         """Calls without their opener count if they are closed, or are the reply's last lines."""

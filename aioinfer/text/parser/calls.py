@@ -220,7 +220,7 @@ class CallReader:
         """A quote or a bracket that was lost can close the arguments early, and leave a rest."""
         reader = self._reader
         yield from reader.span(_AFTER_CALL)
-        if not (yield from self._sees_next_mark(form)):
+        if not (self._has_grammar or (yield from self._sees_next_mark(form))):
             first = yield from reader.peek()
             if first in ('"', "'") or (first and is_alone):
                 raise DamagedCallError

@@ -45,6 +45,9 @@ def read_channels(
 ) -> Reading[None]:
     """Where reasoning is not split off, the analysis channel is text like the others."""
     tools, shows_thoughts = reply.by_name, reply.formats.reasoning is not None
+    ends: tuple[str, ...] = _BODY_ENDS
+    if reply.has_grammar:  # which ends a message only at END, or with the reply
+        ends = (END, *(mark for mark in (CALL, RETURN) if mark in reply.formats.tokens))
     header = {"may": None, "inside": f"{CHANNEL}analysis", "never": ""}[reply.thinking]
     while header is not None or (header := (yield from _read_header(reader, out))) is not None:
         name = _recipient_in(header, tools)
@@ -57,7 +60,6 @@ def read_channels(
             yield from reader.span(SPACE)
             calls = CallReader(reader, out, tools, reply.has_grammar)
             yield from reader.attempt(calls.read_arguments(_CALL_BODY, name, is_alone=True))
-        ends = (END, CALL, RETURN) if reply.has_grammar else _BODY_ENDS
         if reply.has_output and (not header or f"{CHANNEL}final" in header):
             yield from reader.copy(_ANYTHING, out.prose)
         while (end := (yield from reader.copy_until(ends, out.prose))) and reader.is_at_mention:

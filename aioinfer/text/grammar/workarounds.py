@@ -1,0 +1,79 @@
+"""Rewrites what llguidance accepts, but then enforces wrongly or cannot follow to its end.
+
+`allOf` can merge any two parts of a schema, so each rewrite looks at all of them.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Sequence
+from fractions import Fraction
+
+from llguidance import LLMatcher, LLTokenizer
+
+from aioinfer.text.grammar.constraints import Schema
+from aioinfer.text.grammar.lark import one_of
+from aioinfer.text.grammar.raw_strings import pattern_terminal
+from aioinfer.text.grammar.scalars import is_number
+
+_SMALLEST_STEP = 1e-15
+
+
+def exclude_whole_bounds(nodes: Sequence[Schema]) -> None:
+    """llguidance admits 0 as a number in (0, 0.5], and likewise in any range within one integer."""
+    sides = (
+        (1, "exclusiveMinimum", "minimum", ("maximum", "exclusiveMaximum")),
+        (-1, "exclusiveMaximum", "maximum", ("minimum", "exclusiveMinimum")),
+    )
+    for sign, exclusive, inclusive, opposites in sides:
+        limits = sorted(sign * x[key] for x in nodes for key in opposites if is_number(x.get(key)))
+        for node in nodes:
+            if not is_number(node.get(exclusive)) or (bound := sign * node[exclusive]) % 1:
+                continue
+            at = bisect_right(limits, bound)
+            if at < len(limits) and limits[at] < bound + 1:
+                above = max(math.nextafter(bound, math.inf), bound + _SMALLEST_STEP)
+                node[inclusive] = sign * max(above, sign * node.get(inclusive, sign * above))
+
+
+def make_multiples_whole(nodes: Sequence[Schema]) -> None:
+    """llguidance does not notice that a range has no integer which is a multiple of a fraction."""
+    for node in nodes:
+        if node.get("type") == "integer" and isinstance(step := node.get("multipleOf"), float):
+            node["multipleOf"] = Fraction(str(step)).numerator
+
+
+def name_patterned_keys(
+    nodes: Sequence[Schema], names: Collection[str], spend: Callable[[int], None]
+) -> None:
+    """Turn a pattern that matches only some of `names` into properties of those names.
+
+    After the named properties, llguidance offers a comma for one more key of the pattern, though
+    none is left. `spend` is told how many names are tried.
+    """
+    for node in nodes:
+        patterns = node.get("patternProperties", {})
+        for pattern in list(patterns):
+            spend(len(names))
+            if (keys := _only_matches(pattern, names)) is not None:
+                values, properties = patterns.pop(pattern), node.setdefault("properties", {})
+                for key in keys:
+                    properties[key] = {"allOf": [properties.get(key, True), values]}
+        if not patterns:
+            node.pop("patternProperties", None)
+
+
+def _only_matches(pattern: str, names: Collection[str]) -> list[str] | None:
+    """The names that the pattern matches, if it matches nothing else."""
+    tokenizer, terminal = LLTokenizer("byte"), pattern_terminal(pattern)
+    matcher = LLMatcher(tokenizer, f"start: {terminal}", log_level=0)
+    if matcher.is_error():
+        return None
+    keys = []
+    for name in sorted(names):
+        tokens = [*name.encode(), tokenizer.eos_token]
+        if matcher.validate_tokens(tokens) == len(tokens):
+            keys.append(name)
+    rest = f"{terminal} & ~{one_of(keys)}" if keys else terminal
+    others = LLMatcher(tokenizer, f"start: KEY\nKEY: {rest}", log_level=0)
+    others.compute_bitmask()
+    return keys if others.is_error() else None
