@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from json.encoder import encode_basestring
 
 from aioinfer.text.formats import JSON, Literals
 from aioinfer.text.parser.reader import SPACE, Reader, Reading, Write
@@ -20,7 +21,7 @@ _HEX_DIGITS = {"u": 4, "x": 2, "U": 8}
 
 
 def escaped(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)[1:-1]
+    return encode_basestring(text)[1:-1]
 
 
 def copy_value(

@@ -6,6 +6,7 @@ vocabulary has as a token counts only where one piece holds it. Spelled in sever
 """
 
 import re
+import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -39,7 +40,8 @@ class Reader:
         self._past: list[str] = []
         self._keepers = 0
         self._stops: StopFinder | None = None
-        self._tokens = any_of(tokens) if tokens else None
+        self._tokens = any_of(tokens)
+        self._min_token_length = min(map(len, tokens), default=sys.maxsize)
         self._token_positions: set[int] = set()
         self._num_added = 0  # characters, with those that `_stops` holds back
 
@@ -58,7 +60,7 @@ class Reader:
 
     def add(self, text: str) -> None:
         """`text` is one token's."""
-        if self._tokens and self._tokens.search(text):
+        if len(text) >= self._min_token_length and self._tokens.search(text):
             found = self._tokens.finditer(text)
             self._token_positions.update(self._num_added + token.start() for token in found)
         self._num_added += len(text)
@@ -204,7 +206,7 @@ class Reader:
 
     def _is_spelled(self, mark: str, at: int) -> bool:
         """Whether the text at `at` has ordinary tokens where `mark` has a token of its own."""
-        if self._tokens is None or len(mark) == 1:
+        if len(mark) < self._min_token_length:
             return False
         starts = (at + token.start() for token in self._tokens.finditer(mark))
         return any(
