@@ -113,7 +113,7 @@ SCHEMAS = {
     "a pattern with keys to spare": record(a=DIGIT)
     | {"patternProperties": {"^[ab]$": DIGIT | {"minimum": 5}}},
     "an option that no integer fits": record(
-        a=BOOLEAN, b={"type": "integer", "minimum": 1, "maximum": 1.2, "multipleOf": 0.3}
+        a=BOOLEAN, b={"type": "integer", "exclusiveMinimum": 0, "maximum": 1.2, "multipleOf": 0.3}
     )
     | {"required": ["a"]},
     "anyOf": record(value={"anyOf": [DIGIT, WORD, record(deep=BOOLEAN)]}),
