@@ -1,7 +1,7 @@
 # make serve [MODEL=name-or-folder] [ARGS="--port 8001"]
 # make test [ARGS="-k scheduler"]
 # make test-quick     the part that starts hardly any process
-# make test-slow      compiling for GPUs, interpreted kernels and long lifecycles
+# make test-slow      compiling for GPUs, emulated servers and long lifecycles
 # make test-bench     the benchmarks at toy size, and a short chaos run
 # make lint
 # make wheel          builds dist/aioinfer-*.whl

@@ -14,7 +14,7 @@ from tests.kernels.backends import COMPILED, DEVICE, on
 
 # (new tokens, length): decodes split and not, short chunks, a whole prompt, a chunk of a long one.
 MIXED = [(1, 1), (1, 330), (7, 200), (50, 50), (1, 64), (2, 2), (9, 140)]
-NOT_INTERPRETED = ("reference", "native", *COMPILED)  # for long sequences
+NOT_INTERPRETED = ("reference", "native", "sm_90")  # for long sequences
 
 # A long row's values are small, so that a tolerance for each value would let it lose many keys.
 MAX_ROW_ERROR = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -32,6 +32,7 @@ def check(kernels, cases, sequences, heads=4, kv_heads=2, head_dim=16, block_siz
     assert naive.worst_row_error(found, wanted) <= MAX_ROW_ERROR[found.dtype]
 
 
+@on("reference", "reference-bfloat16", "native", "triton", "sm_90")
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim"),
     [
@@ -50,12 +51,12 @@ def test_head_shapes(kernels, cases, heads, kv_heads, head_dim):
     check(kernels, cases, [(1, 150), (5, 30), (21, 40)], heads, kv_heads, head_dim)
 
 
-@on(*COMPILED, "sm_89", "sm_100", "sm_120", "sm_90-float16")
+@on(*COMPILED, "sm_89", "sm_100", "sm_120", "sm_90-float16", "reference-float16")
 def test_loops_that_reuse_every_buffer_of_their_pipeline(kernels, cases):
     check(kernels, cases, [(1, 5000), (40, 500)], heads=4, kv_heads=1, head_dim=128)
 
 
-@on("sm_100", "sm_120")
+@on("sm_80", "sm_100", "sm_120")
 @pytest.mark.parametrize(("heads", "head_dim"), [(2, 256), (8, 512)])
 def test_wide_heads_in_the_tiles_of_other_cards(kernels, cases, heads, head_dim):
     check(kernels, cases, [(1, 150), (5, 30), (21, 200)], heads, 1, head_dim)

@@ -134,7 +134,7 @@ COPY = f"{OWN_WORD} cp.async.ca.shared.global [%r2], [%rd0], 4, 4; cp.async.comm
         (SWAP.replace("BARRIER", ""), "race between warps"),
         (SWAP.replace("BARRIER", "bar.sync 0;") + "st.shared.b32 [%r2], 99;", "race between warps"),
         (FIRST_PROGRAM_WRITES, "race between programs"),
-        ("st.global.b32 [%rd0], %r1;", "race between programs, after a write"),
+        ("st.global.b32 [%rd0], %r1;", "race between programs after a write"),
         (f"{COPY} cp.async.wait_group 1; ld.shared.b32 %r3, [%r2];", "has not landed"),
         ("ld.global.b32 %r2, [%rd0+16];", "out of bounds.* at byte 16 of `values`"),
         ("ld.global.b32 %r2, [%rd0+-4];", "out of bounds"),

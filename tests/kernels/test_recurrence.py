@@ -21,7 +21,7 @@ from aioinfer.kernels.shapes.recurrence import (
 )
 from aioinfer.kernels.triton.sequence_jobs import list_jobs
 from tests.kernels import naive
-from tests.kernels.backends import COMPILED, DEVICE, on
+from tests.kernels.backends import DEVICE, on
 from tests.kernels.checking import faults
 from tests.kernels.compiling import compile_launch
 from tests.kernels.dry_run import GPUS, recording
@@ -132,6 +132,7 @@ def test_the_scan(kernels, cases, delta, heads, key_heads, key_dim, value_dim, s
     check_scan(kernels, cases, shape, batch, filled, inputs)
 
 
+@on("reference", "reference-bfloat16", "native", "triton", "sm_90")
 @pytest.mark.parametrize("rate", [1e-6, 30])
 def test_one_key_repeated_with_no_decay_or_with_a_steep_one(kernels, cases, rate):
     """The first is the worst case for the triangular solve, and the second could overflow."""
@@ -187,7 +188,7 @@ NEMOTRON_3_NANO = [
 ]
 
 
-@on("triton", *COMPILED, "sm_100", "sm_120")
+@on("triton", "sm_90")
 @pytest.mark.parametrize("shapes", [QWEN3_5_27B, NEMOTRON_3_NANO], ids=["qwen", "nano"])
 def test_the_start_up_check_passes(device, dtype, shapes):
     if not device.is_gpu:
@@ -195,6 +196,13 @@ def test_the_start_up_check_passes(device, dtype, shapes):
         small = replace(scan, heads=2, key_heads=1, value_dim=16)
         shapes = [replace(conv, channels=48), small, replace(norm, groups=2)]
     assert faults(shapes, device, dtype) == {}
+
+
+@on("sm_80", "sm_100", "sm_120")
+def test_a_long_scan_of_a_real_head_on_other_cards(kernels, cases):
+    shape = ScanShape(heads=1, key_heads=1, key_dim=128, value_dim=128, delta_rule=True)
+    batch, filled = recurrent_batch(cases, [(1, "own"), (270, "own")])
+    check_scan(kernels, cases, shape, batch, filled, shape.inputs(cases, 271))
 
 
 @pytest.mark.offline

@@ -7,7 +7,7 @@ from aioinfer.messages import Sampling
 from tests.kernels import naive
 from tests.kernels.backends import DEVICE, backend_fixture, on
 
-backend = backend_fixture("reference", "native", "sm_90-float32", "sm_80-float32")
+backend = backend_fixture("reference", "native", "sm_90-float32")
 
 GREEDY = [Sampling(temperature=0), Sampling(temperature=0, top_k=5)]
 RANDOM = [Sampling(), Sampling(temperature=1e-5), Sampling(temperature=2)]
@@ -44,7 +44,7 @@ def test_draws_the_naive_token(kernels, cases, lines, vocabulary):
     assert torch.equal(logits, before)
 
 
-@on("reference", "native", "sm_90-float32", "sm_100-float32")
+@on("reference", "native", "sm_90-float32", "sm_80-float32", "sm_100-float32")
 def test_a_real_vocabulary(kernels, cases):
     lines = [Sampling(temperature=0.7, top_k=20, top_p=0.8)]
     logits, draw = 3 * cases.normal(1, 151_936), cases.draw(lines)

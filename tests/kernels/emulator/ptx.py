@@ -39,11 +39,11 @@ class Statement:
 class Entry:
     name: str
     parameters: dict[str, str]
-    """The type of each, by its name."""
+    """Each parameter's type, by its name."""
     threads: int
     statements: list[Statement]
     labels: dict[tuple[int, str], int]
-    """The index of the statement that follows each, by its scope and name."""
+    """The index of the statement after each label, by the label's scope and name."""
 
     def target_of(self, branch: Statement) -> int:
         (label,) = branch.operands

@@ -1,4 +1,4 @@
-// Turns a function of one lane's values into an instruction. Its signature gives the operands' types.
+// Turns a function of one lane's values into an instruction. The signature gives operands' types.
 #pragma once
 
 #include <utility>

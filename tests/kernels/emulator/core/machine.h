@@ -78,7 +78,7 @@ struct QueuedProduct {
     bool accumulates = false;
 };
 
-// What a launch executed. library.py describes the fields.
+// What a launch executed. `Executed` in kernel.py describes the fields.
 struct Counts {
     u64 instructions;
     u64 tensor_instructions;

@@ -33,9 +33,10 @@ Product::Product(const Tile& a, const Tile& b, Counts& counts) {
         for (int row = 0; row < WARP_ROWS; row++) a_columns[k][row] = a_rows[row * depth + k];
     }
     for (int first = 0; first < b.count; first += 4) {  // four sums at once hide their latency
+        const float* four = &b_columns[first * depth];
         Column sums[4] = {};
         for (int k = 0; k < depth; k++) {
-            for (int j = 0; j < 4; j++) sums[j] += a_columns[k] * b_columns[(first + j) * depth + k];
+            for (int j = 0; j < 4; j++) sums[j] += a_columns[k] * four[j * depth + k];
         }
         std::memcpy(columns[first], sums, sizeof sums);
     }

@@ -5,7 +5,8 @@
 // if one of them changes the byte, so warps that store the same value do not.
 #pragma once
 
-#include <cstdlib>
+#include <sys/mman.h>
+
 #include <memory>
 
 #include "formats.h"
@@ -74,26 +75,29 @@ class RaceDetector {
     }
 
   private:
-    using Stamps = std::unique_ptr<Stamp[], void (*)(void*)>;
+    using Stamps = std::shared_ptr<Stamp[]>;
 
-    // calloc maps pages only as they are touched, so a kernel may use a little of a huge tensor.
-    static Stamps zeroed(u64 size) {
-        auto* stamps = static_cast<Stamp*>(std::calloc(size + 1, sizeof(Stamp)));
-        if (!stamps) throw Fault{"the emulator has no memory to watch a tensor for races"};
-        return {stamps, std::free};
+    // A large tensor's stamps take memory only where they are touched, so it may exceed the RAM.
+    static Stamps zeroed(u64 count) {
+        if (count < 1 << 18) return Stamps(new Stamp[count]());
+        u64 size = count * sizeof(Stamp);
+        int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+        void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+        if (pages == MAP_FAILED) throw Fault{"the emulator has no memory to watch for races"};
+        return Stamps(static_cast<Stamp*>(pages), [size](Stamp* stamps) { munmap(stamps, size); });
     }
 
     void check_writer(u64 address, Accessor by) const {
-        Stamp writer = writers[address - base];
-        if (writer == IN_FLIGHT) throw Fault{"race with a cp.async that has not landed", address};
-        if (by.is_other_warp(writer)) throw Fault{"race between warps, after a write", address};
-        if (by.is_other_program(writer)) throw Fault{"race between programs, after a write", address};
+        Stamp stamp = writers[address - base];
+        if (stamp == IN_FLIGHT) throw Fault{"race with a cp.async that has not landed", address};
+        if (by.is_other_warp(stamp)) throw Fault{"race between warps after a write", address};
+        if (by.is_other_program(stamp)) throw Fault{"race between programs after a write", address};
     }
 
     void check_reader(u64 address, Accessor by) const {
-        Stamp reader = readers[address - base];
-        if (by.is_other_warp(reader)) throw Fault{"race between warps, after a read", address};
-        if (by.is_other_program(reader)) throw Fault{"race between programs, after a read", address};
+        Stamp stamp = readers[address - base];
+        if (by.is_other_warp(stamp)) throw Fault{"race between warps after a read", address};
+        if (by.is_other_program(stamp)) throw Fault{"race between programs after a read", address};
     }
 
     u64 base;

@@ -124,7 +124,7 @@ class Scheduler {
         warp.stalled = false;
         warp.wgmma_reads.for_each([&](u32 at) { machine.shared.read(at, 16, machine.accessor); });
         while (!warp.stalled && warp.live & ~warp.at_barrier) {
-            if (outcome.counts.instructions > instruction_limit) throw Fault{"a program never ends"};
+            if (outcome.counts.instructions > instruction_limit) throw Fault{"an endless loop"};
             run_rearmost_lanes(warp);
         }
     }

@@ -1,7 +1,7 @@
 // sm_100's tensor cores, which sum in a tensor memory and report through mbarriers.
 //
 // A product is computed as late as it may be: when a warp waits on the mbarrier of a later commit.
-// A kernel that takes a result early, or reuses an operand's memory early, so gets wrong values.
+// So a kernel that takes a result early, or reuses an operand's memory early, gets wrong values.
 #include "tiles.h"
 
 namespace {
@@ -65,7 +65,9 @@ struct Shape {
     bool b_transposed;
 
     explicit Shape(const QueuedProduct& product) {
-        auto field = [&](int shift, int bits) { return product.descriptor >> shift & ~(~0u << bits); };
+        auto field = [&](int shift, int bits) {
+            return product.descriptor >> shift & ((1 << bits) - 1);
+        };
         auto element = [&](u32 code) {
             if (code > 1) throw Fault{"tcgen05.mma of this type is not emulated"};
             return Element(code + int(product.is_8_bit ? Element::E4M3 : Element::F16));

@@ -68,7 +68,8 @@ class SharedMatrix {
         constexpr int AT_ONCE = 16 / sizeof(T);
         for (int line = 0; line < tile.count; line += AT_ONCE) {
             for (int k = 0; k < tile.depth(); k++) {
-                auto* values = reinterpret_cast<const T*>(read(across((first + line) * sizeof(T), k)));
+                u32 address = across((first + line) * sizeof(T), k);
+                auto* values = reinterpret_cast<const T*>(read(address));
                 for (int j = 0; j < AT_ONCE && line + j < tile.count; j++) {
                     reinterpret_cast<T*>(tile.lines[line + j])[k] = values[j];
                 }
