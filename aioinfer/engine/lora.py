@@ -9,14 +9,13 @@ import logging
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol, TypeVar
 
 import msgspec
 
-from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.spec import CONFIG_FILE, WEIGHT_FILES, AdapterSpec
 from aioinfer.checkpoint.files import exists, expand, read_text
 from aioinfer.config import Config
@@ -59,10 +58,11 @@ class Adapters:
     """Those that requests can name. Each lives on until its last request has ended."""
 
     def __init__(
-        self, config: Config, ranks: AdapterHosts, projections: Mapping[str, tuple[int, int]]
+        self, config: Config, ranks: AdapterHosts, check_folder: Callable[[Path], AdapterSpec]
     ) -> None:
         self._config = config
-        self._projections = projections
+        self.check_folder = check_folder
+        """Holds a folder against the model, and blocks on the disk."""
         self._ranks = ranks
         self._ids = itertools.count(1)
         self._by_name: dict[str, Adapter] = {}
@@ -86,8 +86,7 @@ class Adapters:
         """Have every rank read the folder. The caller must `publish` or `release` the result."""
         if len(self._by_name) >= MAX_ADAPTERS:
             raise ConfigError(f"{MAX_ADAPTERS} adapters are loaded, which is the limit.")
-        max_rank = self._config.max_lora_rank
-        checking = asyncio.to_thread(read_adapter, folder, self._projections, max_rank)
+        checking = asyncio.to_thread(self.check_folder, folder)
         return await self.prepare_checked(name, source, await self._in_time(checking, folder))
 
     async def prepare_checked(self, name: str, source: str, spec: AdapterSpec) -> Adapter:

@@ -89,7 +89,10 @@ class EngineCore:
             return answers, identify_replica(checkpoint, tokenizer, leader.weight_files)
 
         answers, identity = await leader.in_thread(read_rest)
-        adapters = Adapters(config, leader, checkpoint.projections)
+        check_folder = partial(
+            read_adapter, projections=checkpoint.projections, max_rank=config.max_lora_rank
+        )
+        adapters = Adapters(config, leader, check_folder)
         engine = Engine(config, checkpoint, tokenizer, leader, adapters, limits, device.is_gpu)
         leader.listener = engine
         leader.fault.add_done_callback(lambda fault: engine.fail(fault.result()))

@@ -35,7 +35,7 @@ class Router(EngineClient):
         checkpoint = loaded.checkpoint
         self._hosts = ReplicatedAdapters(replicas)
         sequences = SequenceMaker(config, checkpoint, loaded.tokenizer.eos_ids, limits.max_length)
-        adapters = Adapters(config, self._hosts, checkpoint.projections)
+        adapters = Adapters(config, self._hosts, loaded.engine.adapters.check_folder)
         super().__init__(config, limits, sequences, adapters)
         self._replicas = replicas
         self._policy = CacheAwarePolicy(len(replicas), limits, config.enable_prefix_caching)
