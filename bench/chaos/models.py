@@ -67,7 +67,7 @@ _VISION_ENCODER = {
     "num_position_embeddings": 16,
     "out_hidden_size": TOY.hidden_size,
 }
-_ADAPTED = {
+_ADAPTED: dict[str, list[str] | str] = {
     "latent": ["q_b_proj", "kv_a_proj_with_mqa", "o_proj"],  # PEFT takes its MLPs for experts
     "vision": r".*language_model.*\.(\w+_proj|in_proj_\w+)",
 }
@@ -94,7 +94,8 @@ def save_models(folder: Path, kind: str) -> dict[str, Any]:
     folder.mkdir(exist_ok=True)
     TOY.save(folder)
     marks = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": TOY.vocab_size - 1}
-    config = AutoConfig.for_model(**asdict(TOY) | marks | KINDS[kind])
+    settings: dict[str, Any] = asdict(TOY) | marks | KINDS[kind]
+    config = AutoConfig.for_model(**settings)
     if kind == "vision":
         base = scramble(_vision_model(folder, config), "")
     else:
