@@ -157,6 +157,13 @@ def test_arguments_are_never_dropped_in_silence(form, text):
     assert read(tokens_of(text), formats_of(form)) == Reply("", "", [], is_damaged=True)
 
 
+@pytest.mark.parametrize("closer", ["</call>", ""])
+def test_a_response_templates_lines_of_keys_and_values_are_read(closer):
+    call = "<call>{name}\n{arguments}" + closer
+    form = formats.ToolFormat("its own", call, arguments=Tags("{key}: {value}\n"))
+    assert read(form.spell([FIND]), formats_of(form)) == Reply("", "", [FIND])
+
+
 def test_harmonys_text_survives_a_header_without_its_end():
     text = "<|channel|>analysisHm.<|end|><|start|>assistant<|channel|>finalFour."
     assert read(tokens_of(text), formats_of(HARMONY)) == Reply("Hm.", "Four.", [])

@@ -89,6 +89,14 @@ async def test_an_enforced_value_may_quote_each_mark(form, has_tokens):
     assert not chat.admits(written(form, [("find", {"most": 5})]))
 
 
+async def test_lines_of_keys_and_values_are_enforced():
+    lines = formats.Tags("{key}: {value}\n")
+    form = formats.ToolFormat("its own", "<call>{name}\n{arguments}</call>", arguments=lines)
+    chat = await Chat.of(form).ask(tools=[FIND], tool_choice="required")
+    call = "find", {"most": 5, "words": "a: b"}
+    assert chat.read(form.spell([call])) == ("", "", [call])
+
+
 async def test_a_model_that_skips_a_required_argument_is_led_back_to_it():
     tool = Tool(name="find", parameters=record(words=STRING, most=DIGIT), strict=True)
     chat = await Chat.of(QWEN_XML).ask(tools=[tool])

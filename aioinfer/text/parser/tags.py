@@ -239,8 +239,8 @@ class TagReader:
         if num_missing > 1:
             return False
         if (yield from reader.is_at_end()):
-            return num_found > 0  # or else more arguments may have been to come
-        return (yield from self._read_call_head(call_head))
+            return num_found > 0 or not form.closers  # else more arguments may have been due
+        return bool(call_head) and (yield from self._read_call_head(call_head))
 
     def _read_call_head(self, head: str) -> Reading[bool]:
         """`head` and a tool's name, and then the start of an argument or of the call's end."""
