@@ -196,9 +196,10 @@ BOTH_WAYS = {
 def test_models_that_attend_both_ways(family, flags, tmp_path):
     model = make_checkpoint(tmp_path, family, AutoModel, **ENCODER | BOTH_WAYS[family])
     write_sentence_files(tmp_path, {"pooling_mode": "mean"})
-    texts = TEXTS[:3] if "triton" in flags else [*TEXTS, "longer " * 50]
+    texts = [*TEXTS, "longer " * 50]
+    gpu = 90 if "triton" in flags else None
     expected = [unit(states(model, [BOS, *text.encode()]).mean(0)) for text in texts]
-    with Server(tmp_path, *FLAGS, *flags.split()) as server:
+    with Server(tmp_path, *FLAGS, *flags.split(), emulate=gpu) as server:
         assert_close(embed(server.ready(), texts), expected)
         assert server.call("/v1/completions", {"prompt": "a"})[0] == 400
 
