@@ -161,6 +161,11 @@ class Metrics:
             "Sequences that failed because the model computed NaN or infinity.",
             stats.non_finite_sequences,
         )
+        yield _counter(
+            "aioinfer:non_finite_drafter_sequences",
+            "Sequences that went on without drafts because the drafter computed NaN or infinity.",
+            stats.non_finite_drafter_sequences,
+        )
         if limits.host_pages:
             yield _counter("aioinfer:kv_blocks_stored", "Copied to the host.", stats.stored_blocks)
             yield _counter("aioinfer:kv_blocks_loaded", "Copied from it.", stats.loaded_blocks)
