@@ -54,7 +54,8 @@ def test_two_images_chunked_cached_and_told_apart(name, tmp_path):
 @pytest.mark.parametrize("name", SEEING)
 def test_on_two_ranks_and_through_triton(name, flags, tmp_path):
     model = SeeingModel(tmp_path, name)
-    with Server(tmp_path, *FLAGS, *chunks_for(name), *flags.split()) as server:
+    gpu = 90 if "triton" in flags else None
+    with Server(tmp_path, *FLAGS, *chunks_for(name), *flags.split(), emulate=gpu) as server:
         assert ask(server.ready(), model, [WIDE, TALL], count=2)[0] == 0
         assert ask(server, model, [WIDE, TALL], count=2)[0] > 0
 
