@@ -79,5 +79,6 @@ def test_a_missing_or_useless_scale_for_inputs_leaves_them_in_16_bits(tmp_path, 
 @pytest.mark.parametrize("name", ["modelopt-nvfp4", "compressed-mixed", "mxfp4"])
 def test_it_is_served(name, flags, tmp_path):
     model, [prompt] = make_exported(tmp_path, name), random_prompts(20)
-    with Server(tmp_path, "--dtype", "float32", *flags.split()) as server:
+    gpu = 90 if "triton" in flags else None
+    with Server(tmp_path, "--dtype", "float32", *flags.split(), emulate=gpu) as server:
         assert server.ready().tokens(prompt, max_tokens=3) == [reference.greedy(model, prompt, 3)]
