@@ -11,8 +11,8 @@ from aioinfer.errors import (
     RequestError,
     UnavailableError,
 )
+from aioinfer.version import __version__ as __version__
 
-__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AioinferError",

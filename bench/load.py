@@ -28,8 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     target = Target(args.url, args.model, args.api_key, not args.no_keep_alive, args.timeout)
     given = {key: value for key in Workload.__struct_fields__ if (value := getattr(args, key))}
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket for each stream
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # a socket for each stream
 
     summaries: dict[str, Summary] = {}
     for name in args.workload:

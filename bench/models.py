@@ -10,9 +10,9 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from aioinfer.config import Config
+from aioinfer.base.progress import Progress
+from aioinfer.config.server import Config
 from aioinfer.loader.find import find_checkpoint, find_weights
-from aioinfer.progress import Progress
 from bench.report import write_json
 
 

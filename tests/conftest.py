@@ -3,11 +3,12 @@ import os
 
 import pytest
 
-from aioinfer.config import DEFAULT_MODEL, Config
+from aioinfer.base.progress import Progress
+from aioinfer.config.model import DEFAULT_MODEL
+from aioinfer.config.server import Config
 from aioinfer.errors import UnavailableError
 from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.machine import cpus, nvidia
-from aioinfer.progress import Progress
 
 # Before torch is imported. On tiny models, more threads would only spin against the other tests.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -7,7 +7,7 @@ from aioinfer.actors.protocol import Failed
 from aioinfer.actors.transport import likely_cause, quote_warnings
 from aioinfer.actors.watchdog import Stall, Symptom, Watchdog
 from aioinfer.actors.worker_group import WorkerGroup
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import (
     AioinferError,
     CheckpointChangedError,

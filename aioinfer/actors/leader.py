@@ -19,10 +19,11 @@ from aioinfer.actors.restarts import Restarts
 from aioinfer.actors.threads import in_daemon
 from aioinfer.actors.watchdog import Symptom, Watchdog
 from aioinfer.actors.worker_group import WorkerGroup
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.adapter.spec import AdapterSpec
 from aioinfer.checkpoint.identity import FileIdentity, identify_weights, weights_fingerprint
 from aioinfer.checkpoint.tensors import TensorIndex
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import (
     AioinferError,
     CheckpointChangedError,
@@ -32,8 +33,7 @@ from aioinfer.errors import (
     typed,
 )
 from aioinfer.loader import Checkpoint
-from aioinfer.messages import Limits, Masks, Step, StepListener, StepResult
-from aioinfer.progress import Progress
+from aioinfer.specs.messages import Limits, Masks, Step, StepListener, StepResult
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 import aioinfer
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

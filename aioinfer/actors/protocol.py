@@ -5,9 +5,9 @@ from msgspec import Struct
 from aioinfer.checkpoint.adapter.spec import AdapterSpec
 from aioinfer.checkpoint.identity import FileIdentity
 from aioinfer.checkpoint.tensors import TensorIndex
-from aioinfer.config import Config
-from aioinfer.messages import Limits, Masks, Step, StepResult
-from aioinfer.parallel import ParallelState
+from aioinfer.config.server import Config
+from aioinfer.specs.messages import Limits, Masks, Step, StepResult
+from aioinfer.specs.parallel import ParallelState
 
 
 class _Message(Struct, frozen=True, array_like=True, tag=True):

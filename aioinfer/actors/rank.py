@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING
 
 from aioinfer.actors import protocol
 from aioinfer.actors.arena import ArenaReader
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.identity import unchanged
 from aioinfer.errors import AioinferError
 from aioinfer.machine.capability import for_capability
-from aioinfer.messages import Masks, Step
-from aioinfer.progress import Progress
+from aioinfer.specs.messages import Masks, Step
 
 if TYPE_CHECKING:
     from aioinfer.models.network import Network
@@ -191,8 +191,8 @@ class Rank:
                 self._report(result)
 
     def _open(self, work: protocol.Open) -> protocol.Opened:
-        from aioinfer.device import open_device
         from aioinfer.distributed.collectives import Collectives
+        from aioinfer.machine.device import open_device
 
         self._progress.enter("opening the device")
         self._config, self._parallel, self._is_guest = work.config, work.parallel, work.guest

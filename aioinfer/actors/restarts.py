@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 
 
 class Restarts:

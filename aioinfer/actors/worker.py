@@ -10,7 +10,7 @@ from collections.abc import Callable
 from aioinfer.actors import protocol
 from aioinfer.actors.channel import Channel, frame
 from aioinfer.actors.rank import Rank
-from aioinfer.progress import Progress
+from aioinfer.base.progress import Progress
 
 _PR_SET_PDEATHSIG = 1
 

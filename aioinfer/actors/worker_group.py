@@ -13,10 +13,10 @@ from aioinfer.actors.process import WorkerProcess
 from aioinfer.actors.rank import Rank
 from aioinfer.actors.threads import in_daemon
 from aioinfer.actors.transport import NcclLog, rank_environment
-from aioinfer.config import Config
-from aioinfer.messages import Masks
-from aioinfer.parallel import ParallelState
-from aioinfer.progress import Progress
+from aioinfer.base.progress import Progress
+from aioinfer.config.server import Config
+from aioinfer.specs.messages import Masks
+from aioinfer.specs.parallel import ParallelState
 
 log = logging.getLogger(__name__)
 

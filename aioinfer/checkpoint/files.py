@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 import orjson
 
-from aioinfer.encoding import to_utf8
+from aioinfer.base.encoding import to_utf8
 from aioinfer.errors import ConfigError
 
 T = TypeVar("T")

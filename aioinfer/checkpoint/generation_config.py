@@ -9,7 +9,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from aioinfer.checkpoint.files import convert, expand, read_json
-from aioinfer.config import Config, Count
+from aioinfer.config.fields import Count
+from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def eos_token_ids(settings: dict[str, Any], source: str | Path, vocab_size: int)
     return frozenset(token for token in tokens if 0 <= token < vocab_size)
 
 
-def sampling_defaults(config: Config, own: dict[str, Any], path: Path) -> dict[str, float]:
+def sampling_defaults(config: ModelConfig, own: dict[str, Any], path: Path) -> dict[str, float]:
     """`own` is the content of the checkpoint's file, at `path`."""
     settings, overrides = own, config.override_generation_config or {}
     if config.generation_config == "vllm":

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aioinfer.errors import ConfigError
-from aioinfer.messages import Pooling
+from aioinfer.specs.messages import Pooling
 
 Activation = Literal["softmax", "sigmoid", "identity"]
 Floats = NDArray[np.float32]

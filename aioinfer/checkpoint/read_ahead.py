@@ -7,17 +7,17 @@ from pathlib import Path
 
 import psutil
 
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint import tensors
 from aioinfer.checkpoint.files import expand
 from aioinfer.checkpoint.hub.repo import HubRepo
-from aioinfer.config import Config
+from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
-from aioinfer.progress import Progress
 
 _CHUNK = 64 << 20
 
 
-def read_ahead(config: Config, stop: threading.Event) -> None:
+def read_ahead(config: ModelConfig, stop: threading.Event) -> None:
     """Only a hint, so whatever is wrong is left for the real load to explain."""
     with suppress(OSError, ValueError, ConfigError), Path(os.devnull).open("wb") as nowhere:
         room = psutil.virtual_memory().available // 2  # or it would push out what it has read
@@ -29,7 +29,7 @@ def read_ahead(config: Config, stop: threading.Event) -> None:
                     room -= sent
 
 
-def _weight_files(config: Config) -> list[Path]:
+def _weight_files(config: ModelConfig) -> list[Path]:
     if config.load_format == "dummy":
         return []
     folder = expand(config.model)

@@ -18,9 +18,9 @@ from aioinfer.checkpoint.files import (
 )
 from aioinfer.checkpoint.pooling import Dense, PairTemplateSettings
 from aioinfer.checkpoint.tensors import SINGLE_FILE
-from aioinfer.config import Count
+from aioinfer.config.fields import Count
 from aioinfer.errors import ConfigError
-from aioinfer.messages import Pooling
+from aioinfer.specs.messages import Pooling
 
 MODULES = "modules.json"
 BACKBONE = "sentence_bert_config.json"

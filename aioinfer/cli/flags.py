@@ -10,16 +10,17 @@ from typing import Any
 
 from msgspec import inspect
 
+from aioinfer.app.validation import RUNTIME_LORA_VARIABLE, check_together
 from aioinfer.cli import values, vllm_flags
 from aioinfer.cli.options import KEY_FLAG, Option, Setting, Vocabulary
 from aioinfer.cli.torchrun import adopt_torchrun
 from aioinfer.cli.vllm_flags import Arity, ForeignFlag
 from aioinfer.cli.words import CommandLine, read_command_line
-from aioinfer.config import DEFAULT_MODEL, Config
+from aioinfer.config.attention import backend_notice
+from aioinfer.config.model import DEFAULT_MODEL
+from aioinfer.config.server import Config
+from aioinfer.config.traces import read_collector
 from aioinfer.errors import ConfigError
-from aioinfer.flags.attention import backend_notice
-from aioinfer.flags.traces import read_collector
-from aioinfer.validation import RUNTIME_LORA_VARIABLE, check_together
 
 _COMMANDS = {
     "serve": "serve",

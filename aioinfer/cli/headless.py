@@ -5,11 +5,11 @@ import logging
 from contextlib import suppress
 
 from aioinfer.actors.hosts.follower import Follower
+from aioinfer.base.progress import Progress, log_phase
 from aioinfer.cli import process, systemd
 from aioinfer.cli.systemd import Notifier
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import UnavailableError
-from aioinfer.progress import Progress, log_phase
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aioinfer.checkpoint.files import expand
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, UnavailableError
 
 _KEPT = "AIOINFER_LISTENER_FD"  # how a listener crosses an exec

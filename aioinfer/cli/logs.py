@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 import orjson
 
-_MOST_UNWRITTEN = 1 << 20  # bytes
+_MAX_UNWRITTEN = 1 << 20  # bytes
 _WARNING_WAIT, _EXIT_WAIT = 0.05, 1.0
 _SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}
 # So that no text from a user can forge a line or steer a terminal.
@@ -62,7 +62,7 @@ class _Writer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         line = self._line(record)
         with self._changed:
-            if len(self._unwritten) > _MOST_UNWRITTEN:
+            if len(self._unwritten) > _MAX_UNWRITTEN:
                 self._dropped += 1
             else:
                 self._unwritten += line

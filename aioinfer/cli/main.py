@@ -7,11 +7,11 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-from aioinfer import __version__
 from aioinfer.cli import flags, process, usage
 from aioinfer.cli.listeners import listen
 from aioinfer.cli.logs import configure_logging
 from aioinfer.errors import AioinferError
+from aioinfer.version import __version__
 
 log = logging.getLogger(__name__)
 

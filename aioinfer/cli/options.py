@@ -12,7 +12,7 @@ from msgspec import inspect
 
 from aioinfer.cli import values, vllm_flags
 from aioinfer.cli.vllm_flags import Arity
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 
 KEY_FLAG = "api-key"
 ADAPTERS_FLAG = "lora-modules"
@@ -170,4 +170,7 @@ def _opposite(name: str) -> str:
 
 
 def all_options() -> list[Option]:
-    return [Option(field) for field in msgspec.structs.fields(Config)]
+    """By group, though some groups have settings of both the model and the server."""
+    options = [Option(field) for field in msgspec.structs.fields(Config)]
+    groups = [option.group for option in options]
+    return sorted(options, key=lambda option: groups.index(option.group))

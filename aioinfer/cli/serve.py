@@ -10,11 +10,11 @@ from contextlib import suppress
 import orjson
 import psutil
 
-from aioinfer.app import App, Model
+from aioinfer.app.assembly import App, Model
 from aioinfer.cli import process, systemd
 from aioinfer.cli.listeners import Listeners
 from aioinfer.cli.systemd import Notifier
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.http.server import Server
 
 log = logging.getLogger(__name__)

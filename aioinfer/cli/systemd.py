@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 
 _MARGIN = 5  # seconds; our own deadline comes first, because it can name the cause
 

@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from aioinfer.base.progress import Progress
 from aioinfer.cli import process
-from aioinfer.config import Config
+from aioinfer.config.attention import attention_backend
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, FaultError
-from aioinfer.flags.attention import attention_backend
 from aioinfer.machine.capability import for_capability
-from aioinfer.parallel import ParallelState
-from aioinfer.progress import Progress
+from aioinfer.specs.parallel import ParallelState
 
 if TYPE_CHECKING:
-    from aioinfer.device import Device
     from aioinfer.kernels.candidates.base import Candidates
+    from aioinfer.machine.device import Device
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +56,8 @@ def run_tune(config: Config, time_limit: float) -> int:
 def _tune(config: Config) -> int:
     import torch
 
-    from aioinfer.device import open_device
     from aioinfer.kernels.compile_cache import writable_cache
+    from aioinfer.machine.device import open_device
 
     alone = replace(
         config, tensor_parallel_size=1, pipeline_parallel_size=1, data_parallel_size=1, nnodes=1

@@ -45,7 +45,7 @@ _PLACEHOLDERS = {
 """By the last word of a flag's name, where that word would not do."""
 
 _INTRODUCTION = f"""\
-<!-- Generated from aioinfer/config.py: {REGENERATE} -->
+<!-- Generated from aioinfer/config/: {REGENERATE} -->
 # Flags
 
     {_USAGE}

@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from aioinfer.device import Device
+from aioinfer.base.progress import Progress
 from aioinfer.distributed.symm_mem import SymmMemAllReduce
 from aioinfer.errors import ConfigError
-from aioinfer.parallel import ParallelState
-from aioinfer.progress import Progress
+from aioinfer.machine.device import Device
+from aioinfer.specs.parallel import ParallelState
 
 T = TypeVar("T")
 

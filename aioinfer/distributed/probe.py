@@ -10,13 +10,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from aioinfer.config import Config
-from aioinfer.device import Device
+from aioinfer.base.progress import Progress
+from aioinfer.config.model import ModelConfig
 from aioinfer.distributed import symm_mem
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import TransportError
-from aioinfer.parallel import ParallelState
-from aioinfer.progress import Progress
+from aioinfer.machine.device import Device
+from aioinfer.specs.parallel import ParallelState
 
 _SIZES = (64, 1 << 20)  # NCCL chooses its protocol by size
 _CALLS, _REPLAYS = 8, 10
@@ -63,7 +63,7 @@ class SymmMemProbe:
     """
 
     def __init__(
-        self, config: Config, collectives: Collectives, parallel: ParallelState, device: Device
+        self, config: ModelConfig, collectives: Collectives, parallel: ParallelState, device: Device
     ) -> None:
         self._config = config
         self._collectives = collectives

@@ -41,10 +41,10 @@ class Choice:
         sequence, delta = self.sequence, self._read_text()
         if self._request.sampling.logprobs is not None:
             start = sequence.prompt_length + self.delivered
-            delta.scores = [sequence.scores.pop(start + n) for n in range(len(delta.tokens))]
+            delta.logprobs = [sequence.logprobs.pop(start + n) for n in range(len(delta.tokens))]
         if delta.is_first and self._request.sampling.prompt_logprobs is not None:
-            scores = (sequence.parent or sequence).scores
-            delta.prompt_scores = [scores[n] for n in range(1, sequence.prompt_length)]
+            scores = (sequence.parent or sequence).logprobs
+            delta.prompt_logprobs = [scores[n] for n in range(1, sequence.prompt_length)]
         self.delivered += len(delta.tokens)
         return delta
 

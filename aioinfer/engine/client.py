@@ -6,15 +6,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from aioinfer.config import Config
+from aioinfer.base.fairness import CLIENT, Shares
+from aioinfer.config.model import ModelConfig
 from aioinfer.engine.generation import Generation
 from aioinfer.engine.lora import Adapter, Adapters
 from aioinfer.engine.request import Handover, PoolingRequest, Request
 from aioinfer.engine.sequence_maker import SequenceMaker
 from aioinfer.errors import AioinferError, OverloadedError, RequestError
-from aioinfer.fairness import CLIENT, Shares
-from aioinfer.messages import Limits
 from aioinfer.multimodal.budget import PixelBudget
+from aioinfer.specs.messages import Limits
 
 
 class Backlog(NamedTuple):
@@ -27,7 +27,7 @@ class EngineClient(ABC):
     """Lives on the event loop, and never waits there."""
 
     def __init__(
-        self, config: Config, limits: Limits, sequences: SequenceMaker, adapters: Adapters
+        self, config: ModelConfig, limits: Limits, sequences: SequenceMaker, adapters: Adapters
     ) -> None:
         self.limits = limits
         self.adapters = adapters
@@ -35,7 +35,7 @@ class EngineClient(ABC):
         self._config = config
         self._sequences = sequences
         self._error: AioinferError | None = None
-        self._sequence_shares = Shares(limits.max_rows + config.max_queued_requests)
+        self._sequence_shares = Shares(limits.max_num_seqs + config.max_queued_requests)
         self._token_shares = Shares(config.max_queued_tokens)
 
     @abstractmethod

@@ -5,7 +5,7 @@ from array import array
 from aioinfer.engine.kv_cache.manager import KVCacheManager
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.step_builder import StepBuilder
-from aioinfer.messages import MAX_STATES, DraftPlan, Limits, Speculation
+from aioinfer.specs.messages import MAX_STATES, DraftPlan, Limits, Speculation
 
 _POOR_ACCEPTANCE = 0.25  # below this, a sequence tries no drafts from its prompt
 _ACCEPTANCE_DECAY = 0.75
@@ -25,15 +25,17 @@ class DraftPolicy:
     def per_row(self, rows: int) -> int:
         """Fewer as the batch grows, since drafts are cheap only while a step is bound by memory."""
         limits = self._limits
-        if rows > self._how.most_rows:
+        if rows > self._how.max_rows:
             return 0
-        tokens = min(self._how.step_tokens, limits.max_step_tokens) // max(rows, 1)
+        tokens = min(self._how.step_tokens, limits.max_num_batched_tokens) // max(rows, 1)
         return max(0, (min(tokens, MAX_STATES) if limits.groups[-1].recurrent else tokens) - 1)
 
     def to_try(self, sequence: Sequence, most: int) -> int:
         if not sequence.may_draft:
             return 0
-        return min(most, self._promising(sequence), sequence.max_length - sequence.scheduled - 2)
+        return min(
+            most, self._promising(sequence), sequence.max_length - sequence.num_computed_tokens - 2
+        )
 
     def plan(self, step: StepBuilder) -> DraftPlan | None:
         """Once the step is full."""
@@ -79,7 +81,7 @@ class LearnedDraftPolicy(DraftPolicy):
             sequence.drafted = 0
         if not length:
             return None
-        reads = _Reads(self._limits.max_step_tokens, self._kv_cache)
+        reads = _Reads(self._limits.max_num_batched_tokens, self._kv_cache)
         for index, sequence in enumerate(step.sequences):
             if not (sequence.may_draft and self._has_room(sequence, length)):
                 continue
@@ -101,7 +103,7 @@ class LearnedDraftPolicy(DraftPolicy):
     def _has_room(self, sequence: Sequence, length: int) -> bool:
         """For the drafter's own keys and values, and in the reply for a draft."""
         return (
-            sequence.scheduled + length <= self._longest
+            sequence.num_computed_tokens + length <= self._longest
             and len(sequence.tokens) + sequence.in_flight + 1 < sequence.max_length
             and self._kv_cache.reserve(sequence, length)
         )
@@ -120,8 +122,11 @@ class _Reads:
         known = len(sequence.tokens) + sequence.in_flight  # at least, once this step has drawn
         if was_drafting:  # it lacks the new token, and its own last draft if all were right
             start, count = -1, 2
-        elif known == sequence.scheduled + 1:
-            start, count = sequence.followed, known - sequence.followed
+        elif known == sequence.num_computed_tokens + 1:
+            start, count = (
+                sequence.num_draft_computed_tokens,
+                known - sequence.num_draft_computed_tokens,
+            )
         else:  # drafts are in flight, so its end is not known
             return False
         if count > self._budget:
@@ -132,8 +137,8 @@ class _Reads:
         return True
 
     def part_of(self, sequence: Sequence) -> None:
-        start = sequence.followed
-        if (count := min(self._budget, sequence.scheduled - start)) > 0:
+        start = sequence.num_draft_computed_tokens
+        if (count := min(self._budget, sequence.num_computed_tokens - start)) > 0:
             self._add(self._parts, sequence, start, count, start + count)
 
     def packed(self) -> bytes:

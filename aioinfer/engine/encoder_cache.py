@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from itertools import count
 
 from aioinfer.engine.sequence import Sequence
-from aioinfer.messages import ENCODER_CACHE_TOKENS, ImageWork, Pixels, Placement, TowerSlice
 from aioinfer.multimodal.crops import Crop, spans_within
+from aioinfer.specs.messages import ENCODER_CACHE_TOKENS, EncoderSlice, ImageWork, Pixels, Placement
 
 PIECE_BYTES = 4 << 20
 _OVERTAKING_RATIO = 4
@@ -79,7 +79,7 @@ class EncoderCache:
 
     def ready_tokens(self, sequence: Sequence, most: int) -> int:
         """How many of its next tokens have their features, once this step has done its part."""
-        start = sequence.scheduled
+        start = sequence.num_computed_tokens
         for span in spans_within(sequence.images, start, start + most):
             is_cut = span.crop.is_whole and span.end > start + most
             if is_cut or not self._supply(sequence, span.crop):
@@ -88,13 +88,13 @@ class EncoderCache:
 
     def needs_larger_chunk(self, sequence: Sequence, ready: int, most: int) -> bool:
         """Whether `ready_tokens` stopped at an image that must be whole, and ends after `most`."""
-        start = sequence.scheduled
+        start = sequence.num_computed_tokens
         [span] = spans_within(sequence.images, start + ready, start + ready + 1)
         return span.crop.is_whole and span.end > start + most
 
     def place(self, sequence: Sequence, tokens: int) -> None:
         assert sequence.row is not None
-        start = sequence.scheduled
+        start = sequence.num_computed_tokens
         for span in spans_within(sequence.images, start, start + tokens):
             first, end = max(start, span.start), min(start + tokens, span.end)
             crop, feature = self._entries[span.crop.digest].id, span.first + first - span.start
@@ -121,7 +121,7 @@ class EncoderCache:
         flops = min(entry.flops_left, self._flops)
         entry.flops_left -= flops
         self._flops -= flops
-        self._work.slices.append(TowerSlice(entry.id, flops if entry.flops_left else None))
+        self._work.slices.append(EncoderSlice(entry.id, flops if entry.flops_left else None))
         if entry.flops_left:
             self._unfinished[crop.digest] = sequence
         else:
@@ -143,7 +143,7 @@ class EncoderCache:
         return self._flops_left(sequence) * _OVERTAKING_RATIO < self._flops_ahead
 
     def _flops_left(self, sequence: Sequence) -> int:
-        spans = spans_within(sequence.images, sequence.scheduled, len(sequence.tokens))
+        spans = spans_within(sequence.images, sequence.num_computed_tokens, len(sequence.tokens))
         crops = {span.crop.digest: span.crop.flops for span in spans}
         return sum(
             entry.flops_left if (entry := self._entries.get(digest)) else flops

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from aioinfer.config import Config
+from aioinfer.config.model import ModelConfig
 from aioinfer.engine.choice import Choice
 from aioinfer.engine.client import Backlog, EngineClient, rank_failure
 from aioinfer.engine.delivery import Delivery
@@ -29,7 +29,7 @@ from aioinfer.errors import (
     UnavailableError,
 )
 from aioinfer.loader import Checkpoint
-from aioinfer.messages import Limits, Ranks, StepResult
+from aioinfer.specs.messages import Limits, Ranks, StepResult
 from aioinfer.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ _LAUNCH_WAIT = 0.02  # seconds that delivery waits, at most, for a GPU's next la
 class Engine(EngineClient):
     def __init__(
         self,
-        config: Config,
+        config: ModelConfig,
         checkpoint: Checkpoint,
         tokenizer: Tokenizer,
         ranks: Ranks,
@@ -53,7 +53,7 @@ class Engine(EngineClient):
         self.eos_ids = sequences.eos
         self._stats = Stats()
         self._kv_cache = KVCacheManager(limits, secrets.randbits(64))
-        pace = None if config.max_num_batched_tokens else PrefillPace(limits.max_step_tokens)
+        pace = None if config.max_num_batched_tokens else PrefillPace(limits.max_num_batched_tokens)
         self._scheduler = Scheduler(limits, self._kv_cache, ranks.store, self._stats, pace)
         self._tokenizer = tokenizer
         self._ranks = ranks

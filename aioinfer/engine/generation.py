@@ -12,7 +12,7 @@ from aioinfer.errors import AioinferError
 
 T = TypeVar("T")
 
-_MOST_PARTS = 64
+_MAX_PARTS = 64
 
 
 class Summary(Struct, frozen=True, gc=False):
@@ -86,7 +86,7 @@ class Generation(ABC):
             for delta in deltas:
                 own = parts[delta.index]
                 own.append(delta)
-                if len(own) > _MOST_PARTS + delta.index % _MOST_PARTS:  # not all in the same step
+                if len(own) > _MAX_PARTS + delta.index % _MAX_PARTS:  # not all in the same step
                     own[:] = [Delta.join(own)]
 
         await self.relay(keep)

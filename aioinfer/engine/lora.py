@@ -18,7 +18,7 @@ import msgspec
 
 from aioinfer.checkpoint.adapter.spec import CONFIG_FILE, WEIGHT_FILES, AdapterSpec
 from aioinfer.checkpoint.files import exists, expand, read_text
-from aioinfer.config import Config
+from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError, NotFoundError, RequestError, UnavailableError
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Adapters:
     """Those that requests can name. Each lives on until its last request has ended."""
 
     def __init__(
-        self, config: Config, ranks: AdapterHosts, check_folder: Callable[[Path], AdapterSpec]
+        self, config: ModelConfig, ranks: AdapterHosts, check_folder: Callable[[Path], AdapterSpec]
     ) -> None:
         self._config = config
         self.check_folder = check_folder
@@ -160,7 +160,7 @@ class AdapterSlots:
 class AdapterChanges:
     """Loads and unloads that clients ask for: one at a time, whole or not at all, and saved."""
 
-    def __init__(self, config: Config, adapters: Adapters) -> None:
+    def __init__(self, config: ModelConfig, adapters: Adapters) -> None:
         self._config = config
         self._adapters = adapters
         self._state = expand(config.lora_state) if config.lora_state else None

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from aioinfer.engine.sequence import Sequence
 from aioinfer.errors import RequestError
-from aioinfer.messages import Masks, Step
+from aioinfer.specs.messages import Masks, Step
 from aioinfer.text.grammar import Matcher, fill_masks, mask_drafts
 
 _Masked = list[tuple[Sequence, Matcher, int]]

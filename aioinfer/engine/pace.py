@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import Callable
 
 STEP_SECONDS = 0.2
-_LEAST_SHARE = 16  # a sixteenth of a full step is still bound by arithmetic, so little is wasted
+_MIN_SHARE = 16  # a sixteenth of a full step is still bound by arithmetic, so little is wasted
 
 
 class PrefillPace:
     def __init__(self, step_tokens: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self.tokens = self._least = -(-step_tokens // _LEAST_SHARE)
+        self.tokens = self._least = -(-step_tokens // _MIN_SHARE)
         """Those that long prompts may compute in a step that also decodes."""
         self._most = step_tokens
         self._clock = clock

@@ -8,11 +8,11 @@ from typing import Literal, Self
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from aioinfer.base.fairness import CLIENT, Client
 from aioinfer.engine.sequence import FinishReason
 from aioinfer.errors import ContextLengthError, RequestError
-from aioinfer.fairness import CLIENT, Client
-from aioinfer.messages import Logprob, Sampling
 from aioinfer.multimodal.crops import ImageSpan
+from aioinfer.specs.messages import Logprob, SamplingParams
 from aioinfer.text.chat import Tool
 from aioinfer.text.events import Event, Text, merged
 from aioinfer.text.grammar import Grammar, Matcher, Output, ThinkingBudget
@@ -74,7 +74,7 @@ class Request(Struct, frozen=True, kw_only=True):
     """Choices for each prompt."""
     max_tokens: int | None = None
     """Cut to what fits beside the prompt. None allows as many as fit, or the model's default."""
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = SamplingParams()
     allowed_token_ids: Collection[int] = ()
     seed: int | None = None
     stop: tuple[str, ...] = ()
@@ -236,9 +236,9 @@ class Delta(Struct, array_like=True, gc=False):
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     """The request's stop string or stop token that ended it."""
-    scores: Sequence[Logprob] = ()
+    logprobs: Sequence[Logprob] = ()
     """One for each token, if they were asked for."""
-    prompt_scores: Sequence[Logprob] = ()
+    prompt_logprobs: Sequence[Logprob] = ()
     """Likewise for the prompt from its second token on, in the first delta."""
     events: list[Event] | None = None
     """What a parser made of the text, if there is one."""
@@ -267,8 +267,8 @@ class Delta(Struct, array_like=True, gc=False):
             text="".join(delta.text for delta in deltas),
             tokens=list(chain.from_iterable(delta.tokens for delta in deltas)),
             is_first=deltas[0].is_first,
-            scores=list(chain.from_iterable(delta.scores for delta in deltas)),
-            prompt_scores=deltas[0].prompt_scores,
+            logprobs=list(chain.from_iterable(delta.logprobs for delta in deltas)),
+            prompt_logprobs=deltas[0].prompt_logprobs,
             events=events,
             text_tokens=text_tokens,
         )

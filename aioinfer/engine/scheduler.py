@@ -22,14 +22,14 @@ from aioinfer.engine.pace import PrefillPace
 from aioinfer.engine.sequence import FinishReason, Sequence
 from aioinfer.engine.stats import Stats
 from aioinfer.engine.step_builder import StepBuilder
-from aioinfer.messages import Admission, Limits, Step, StepResult
+from aioinfer.specs.messages import Admission, Limits, Step, StepResult
 
 log = logging.getLogger(__name__)
 
 _ORDER = attrgetter("order")
 _LOOKAHEAD = 64  # waiting sequences that may be passed over in one step
-_MOST_ADMITTED = 2048  # in one step, which bounds its frame
-_MOST_SHORT = 8  # waiting prompts that are asked whether they are short
+_MAX_ADMITTED = 2048  # in one step, which bounds its frame
+_MAX_SHORT = 8  # waiting prompts that are asked whether they are short
 
 
 class Scheduler:
@@ -49,7 +49,7 @@ class Scheduler:
         self._drafts = draft_policy(limits, kv_cache)
         self._slots = AdapterSlots(limits.adapter_slots)
         self._images = self._new_encoder_cache()
-        self._free_rows = list(reversed(range(limits.max_rows)))
+        self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self.waiting: list[Sequence] = []  # both sorted by `order`
         self.running: list[Sequence] = []
         self.in_flight: deque[list[Sequence]] = deque()
@@ -98,7 +98,7 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Spend one step's token budget: on decodes, then on prefills under way, then new ones."""
-        step = StepBuilder(self._limits.max_step_tokens)
+        step = StepBuilder(self._limits.max_num_batched_tokens)
         self._make_way()
         preemptions = self._stats.preemptions
         self._images.begin_step()
@@ -133,8 +133,8 @@ class Scheduler:
         sequences, self._transferred = self.in_flight.popleft(), result.transferred
         if self._pace:
             self._pace.on_result()
-        for score in result.scores:
-            sequences[score.sequence].scores[score.position] = score
+        for score in result.logprobs:
+            sequences[score.sequence].logprobs[score.position] = score
         if self._drafts:
             self._confirm_drafts(self._drafts, sequences, result)
         self._stats.count_step(sequences[: len(result.tokens)], result.tokens)
@@ -157,7 +157,7 @@ class Scheduler:
 
     def _new_encoder_cache(self) -> EncoderCache:
         limits = self._limits
-        return EncoderCache(self._store, limits.max_step_tokens, limits.tower_step_flops)
+        return EncoderCache(self._store, limits.max_num_batched_tokens, limits.encoder_step_flops)
 
     def _stop_drafting(self, result: StepResult) -> None:
         """A drafter's NaN changes no reply, but in a shared block it would spoil others' drafts."""
@@ -213,7 +213,7 @@ class Scheduler:
             sequence = sequences[index]
             sequence.drafts = result.drafts[index]
             if sequence.row is not None:
-                sequence.scheduled -= wrong
+                sequence.num_computed_tokens -= wrong
             policy.on_verified(sequence, len(tokens) - 1, wrong)
             self._stats.count_drafts(len(tokens) - 1, wrong)
 
@@ -231,16 +231,16 @@ class Scheduler:
         stages, allocate = self._limits.stages, self._kv_cache.allocate
         share = -(-len(self.running) // stages)  # so that every stage has a batch to work on
         drafts = self._drafts
-        most_drafts = drafts.per_row(share) if drafts else 0
+        max_drafts = drafts.per_row(share) if drafts else 0
         for sequence in self.running:  # preemption only ever shortens this list from its end
-            row, position = sequence.row, sequence.scheduled
+            row, position = sequence.row, sequence.num_computed_tokens
             if not sequence.decoding or position + 1 >= sequence.max_length:
                 continue
             if stages > 1 and (sequence.in_flight or len(step.rows) == share):
                 continue
             count = 1
-            if drafts and most_drafts:  # for which nobody is preempted
-                count += drafts.to_try(sequence, most_drafts)
+            if drafts and max_drafts:  # for which nobody is preempted
+                count += drafts.to_try(sequence, max_drafts)
                 while count > 1 and not allocate(sequence, count):
                     count -= 1
             if position >= sequence.capacity and count == 1 and not self._grow(sequence):
@@ -248,17 +248,17 @@ class Scheduler:
             assert row is not None
             if stages > 1:
                 self._send_tokens(step, sequence, row, count)
-            sequence.scheduled += count
+            sequence.num_computed_tokens += count
             sequence.in_flight += 1
             step.rows.append(row)
             step.counts.append(count)
             step.sequences.append(sequence)
-        step.decodes, step.drafting = len(step.rows), most_drafts > 0
+        step.decodes, step.drafting = len(step.rows), max_drafts > 0
         step.budget -= sum(step.counts)
 
     def _send_tokens(self, step: StepBuilder, sequence: Sequence, row: int, count: int) -> None:
         """Give every pipeline stage a row's next tokens, which only the last one has drawn."""
-        position = sequence.scheduled
+        position = sequence.num_computed_tokens
         for at, token in enumerate([sequence.tokens[position], *sequence.drafts[: count - 1]]):
             step.new_tokens.extend((row, position + at, token))
         if self._limits.speculation:
@@ -292,7 +292,7 @@ class Scheduler:
         when nothing does. Any one sequence fits an empty cache, so there is no deadlock.
         """
         for index, sequence in enumerate(prefills):
-            left = len(sequence.tokens) - sequence.scheduled
+            left = len(sequence.tokens) - sequence.num_computed_tokens
             if sequence.row is None or not step.budget or (step.is_shared and left > step.budget):
                 continue
             if not step.long_budget and self._is_long(sequence, sequence.prefill_start):
@@ -310,8 +310,8 @@ class Scheduler:
 
     def _short_tokens(self, prefills: list[Sequence], most: int) -> int:
         """Those of the prompts behind a long one that could end in this step, if it made room."""
-        needs = [len(sequence.tokens) - sequence.scheduled for sequence in prefills]
-        for sequence in self.waiting[: min(_MOST_SHORT, len(self._free_rows))]:
+        needs = [len(sequence.tokens) - sequence.num_computed_tokens for sequence in prefills]
+        for sequence in self.waiting[: min(_MAX_SHORT, len(self._free_rows))]:
             if sequence.awaits_parent:
                 continue
             if self._kv_cache.has_room(hit := self._kv_cache.find_hit(sequence)):
@@ -327,9 +327,9 @@ class Scheduler:
         Images rule that out where they must be whole, and where the tower's time is not sliced.
         """
         limits, images = self._limits, sequence.images
-        if images and (images[0].crop.is_whole or not limits.tower_step_flops):
+        if images and (images[0].crop.is_whole or not limits.encoder_step_flops):
             return False
-        is_long = len(sequence.tokens) - cached > limits.max_step_tokens // 2
+        is_long = len(sequence.tokens) - cached > limits.max_num_batched_tokens // 2
         return is_long and sequence.may_be_chunked
 
     def _must_wait(self, step: StepBuilder, hit: PrefixHit) -> bool:
@@ -371,7 +371,7 @@ class Scheduler:
         return is_behind and not self._images.may_overtake(sequence)
 
     def _may_admit(self, step: StepBuilder, sequence: Sequence) -> bool:
-        if not self._free_rows or len(step.admitted) == _MOST_ADMITTED:
+        if not self._free_rows or len(step.admitted) == _MAX_ADMITTED:
             return False
         if self.running and (sequence.is_suspect or self.running[0].is_suspect):
             return False
@@ -393,7 +393,7 @@ class Scheduler:
         self._dequeue(sequence)
         insort(self.running, sequence, key=_ORDER)
         row = sequence.row = self._free_rows.pop()
-        sequence.scheduled = sequence.prefill_start = cached = self._kv_cache.admit(hit)
+        sequence.num_computed_tokens = sequence.prefill_start = cached = self._kv_cache.admit(hit)
         sequence.admitted_step = self._kv_cache.pool.step
         sequence.first_written = min(sequence.first_written, cached)
         if sequence.cached_tokens is None:
@@ -419,8 +419,10 @@ class Scheduler:
         return True
 
     def _add_chunk(self, step: StepBuilder, sequence: Sequence) -> bool:
-        kv_cache, left = self._kv_cache, len(sequence.tokens) - sequence.scheduled
-        if sequence.awaited > self._transferred and step.decodes:  # which need not wait with it
+        kv_cache, left = self._kv_cache, len(sequence.tokens) - sequence.num_computed_tokens
+        if (
+            sequence.pending_transfer_id > self._transferred and step.decodes
+        ):  # which need not wait with it
             return kv_cache.allocate(sequence, 0)
         is_long = self._is_long(sequence, sequence.prefill_start)
         most = min(left, step.budget, step.long_budget if is_long else left)
@@ -436,8 +438,11 @@ class Scheduler:
             return False
         if sequence.images:
             self._images.place(sequence, count)
-        kv_cache.pool.awaited, sequence.awaited = max(kv_cache.pool.awaited, sequence.awaited), 0
-        sequence.scheduled += count
+        kv_cache.pool.pending_transfer_id, sequence.pending_transfer_id = (
+            max(kv_cache.pool.pending_transfer_id, sequence.pending_transfer_id),
+            0,
+        )
+        sequence.num_computed_tokens += count
         kv_cache.cache_full_blocks(sequence)
         if count == left:
             sequence.decoding = True
@@ -469,8 +474,8 @@ class Scheduler:
         if sequence.adapter is not None:
             self._slots.release(sequence.adapter)
         self._free_rows.append(sequence.row)
-        sequence.row, sequence.scheduled, sequence.decoding = None, 0, False
-        sequence.awaited = sequence.drafted = 0
+        sequence.row, sequence.num_computed_tokens, sequence.decoding = None, 0, False
+        sequence.pending_transfer_id = sequence.drafted = 0
 
 
 def _remove(queue: list[Sequence], sequence: Sequence) -> None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from aioinfer.errors import AioinferError
-from aioinfer.messages import Logprob, Pooling, Sampling
 from aioinfer.multimodal.crops import ImageSpan
+from aioinfer.specs.messages import Logprob, Pooling, SamplingParams
 from aioinfer.text.grammar import Matcher
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -26,7 +26,7 @@ class Sequence:
     max_length: int
     order: tuple[int, int]
     """Priority, then arrival. The lowest runs first, and the highest is preempted first."""
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     noise_key: int = 0
     stop_tokens: frozenset[int] = frozenset()
     cache_key: bytes = b""
@@ -58,9 +58,9 @@ class Sequence:
     """Up to so many tokens, it decodes with the blocks that it has."""
     prefill_start: int = 0
     """How many tokens the prefix cache held when it was last admitted."""
-    awaited: int = 0
+    pending_transfer_id: int = 0
     """The transfer that brings the last of them from the host, until a step has waited for it."""
-    scheduled: int = 0
+    num_computed_tokens: int = 0
     """How many tokens, at most, are in the KV cache once all submitted steps have run."""
     in_flight: int = 0
     """How many of those steps draw for it."""
@@ -71,11 +71,11 @@ class Sequence:
     """Those that its last result found worth a try."""
     drafted: int = 0
     """How many a learned drafter makes for it in its latest step."""
-    followed: int = 0
+    num_draft_computed_tokens: int = 0
     """How many of its tokens, at least, a draft model has computed once all steps have run."""
     acceptance_rate: float = 0.5
     """About the share of its recent drafts that were right."""
-    scores: dict[int, Logprob] = field(default_factory=dict)
+    logprobs: dict[int, Logprob] = field(default_factory=dict)
     """By position."""
     vector: bytes = b""
     faults: int = 0

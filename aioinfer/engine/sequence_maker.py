@@ -8,18 +8,22 @@ import numpy as np
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from aioinfer.config import Config
+from aioinfer.config.model import ModelConfig
 from aioinfer.engine.lora import Adapter
 from aioinfer.engine.request import Handover, PoolingRequest, Request
 from aioinfer.engine.sequence import Sequence
 from aioinfer.errors import RequestError
 from aioinfer.loader import Checkpoint
-from aioinfer.messages import MAX_BIASES, SECOND_SEGMENT, Sampling
+from aioinfer.specs.messages import MAX_BIASES, SECOND_SEGMENT, SamplingParams
 
 
 class SequenceMaker:
     def __init__(
-        self, config: Config, checkpoint: Checkpoint, tokenizer_eos: frozenset[int], max_length: int
+        self,
+        config: ModelConfig,
+        checkpoint: Checkpoint,
+        tokenizer_eos: frozenset[int],
+        max_length: int,
     ) -> None:
         self._config = config
         self._max_length = max_length
@@ -126,7 +130,7 @@ class SequenceMaker:
         return f"{adapter.identity if adapter else ''} {salt}".encode()
 
 
-def _sampling(request: Request, stop_tokens: frozenset[int]) -> Sampling:
+def _sampling(request: Request, stop_tokens: frozenset[int]) -> SamplingParams:
     sampling, allowed = request.sampling, request.allowed_token_ids
     if allowed:
         bits = np.packbits(np.bincount(list(allowed)) > 0, bitorder="little")

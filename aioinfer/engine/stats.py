@@ -8,7 +8,7 @@ from typing import Any, get_args
 from msgspec import Struct, field
 
 from aioinfer.engine.sequence import FinishReason, Sequence
-from aioinfer.messages import Limits, Step
+from aioinfer.specs.messages import Limits, Step
 
 # vLLM's bounds, so that quantiles compare and recording rules find their `le`.
 _FIRST_TOKEN_SECONDS = (

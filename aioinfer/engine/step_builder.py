@@ -3,7 +3,7 @@
 from array import array
 
 from aioinfer.engine.sequence import Sequence
-from aioinfer.messages import Admission, DraftPlan, ImageWork, Step, Transfers
+from aioinfer.specs.messages import Admission, DraftPlan, ImageWork, Step, Transfers
 
 
 class StepBuilder:

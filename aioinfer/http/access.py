@@ -6,9 +6,9 @@ import ssl
 
 from aiohttp import hdrs, web
 
-from aioinfer.config import Config
+from aioinfer.base.fairness import Client
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, RequestError
-from aioinfer.fairness import Client
 
 _RANK_HEADER = "X-data-parallel-rank"
 

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
-from aioinfer.app import App, Model
+from aioinfer.app.assembly import App, Model
+from aioinfer.base.fairness import CLIENT, Shares
 from aioinfer.errors import OverloadedError, UnavailableError
-from aioinfer.fairness import CLIENT, Shares
 from aioinfer.replicas.health import Health
 
 MAX_HELD = 1024
@@ -67,7 +67,9 @@ class Gate:
 
     def _free_places(self, model: Model) -> Shares:
         if self._places is None:
-            self._places = Shares(model.engine.limits.max_rows + model.config.max_queued_requests)
+            self._places = Shares(
+                model.engine.limits.max_num_seqs + model.config.max_queued_requests
+            )
         if not self._places.has_room(CLIENT.get().name):
             raise OverloadedError(
                 f"{self._places.total} requests are under way. Try again in a moment."

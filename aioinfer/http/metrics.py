@@ -11,7 +11,7 @@ from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.utils import floatToGoString
 
-from aioinfer.app import App
+from aioinfer.app.assembly import App
 from aioinfer.engine.lora import Adapters
 from aioinfer.engine.stats import EngineState, Histogram
 from aioinfer.replicas.protocol import ReplicaState

@@ -5,7 +5,7 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from aioinfer.app import Model
+from aioinfer.app.assembly import Model
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.core.options import served_name
 

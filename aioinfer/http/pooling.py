@@ -12,7 +12,7 @@ import orjson
 from aiohttp import web
 from msgspec import Meta, Raw, Struct
 
-from aioinfer.app import Model
+from aioinfer.app.assembly import Model
 from aioinfer.checkpoint.pooling import Floats
 from aioinfer.engine.request import Usage
 from aioinfer.engine.vectors import PoolingParams

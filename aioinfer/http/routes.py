@@ -9,8 +9,8 @@ from aiohttp import web
 from msgspec import Raw
 from msgspec.json import encode
 
-from aioinfer.app import Model, Task
-from aioinfer.config import Config
+from aioinfer.app.assembly import Model, Task
+from aioinfer.config.server import Config
 from aioinfer.errors import RequestError
 from aioinfer.http import models, pooling, tokenization
 from aioinfer.http.completions import chat, text

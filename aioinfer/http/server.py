@@ -13,8 +13,8 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from aioinfer.app import App
-from aioinfer.fairness import CLIENT
+from aioinfer.app.assembly import App
+from aioinfer.base.fairness import CLIENT
 from aioinfer.http.access import Clients, tls_context, unauthorized
 from aioinfer.http.console import Console
 from aioinfer.http.console.feed import HealthFeed

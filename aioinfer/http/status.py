@@ -4,12 +4,12 @@ from aiohttp import web
 from msgspec import Struct
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
-from aioinfer import __version__
-from aioinfer.app import Model
+from aioinfer.app.assembly import Model
 from aioinfer.errors import NotFoundError
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.gate import Gate
 from aioinfer.http.metrics import Metrics
+from aioinfer.version import __version__
 
 
 class Version(Struct):

@@ -6,7 +6,7 @@ from typing import Any
 from aiohttp import web
 from msgspec import Struct, to_builtins
 
-from aioinfer.app import Model
+from aioinfer.app.assembly import Model
 from aioinfer.engine.request import check_token_ids
 from aioinfer.errors import RequestError
 from aioinfer.http.core.conversation import Messages, effort_variables, to_conversation

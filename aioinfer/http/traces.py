@@ -17,11 +17,11 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode, format_trace_id
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from aioinfer import __version__
-from aioinfer.config import Config
+from aioinfer.config.server import Config
+from aioinfer.config.traces import read_collector
 from aioinfer.engine.generation import Summary
-from aioinfer.flags.traces import read_collector
 from aioinfer.http.core.exchange import Exchange
+from aioinfer.version import __version__
 
 _FLUSH_SECONDS = 2  # how long an absent collector may delay the exit
 

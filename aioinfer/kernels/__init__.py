@@ -9,13 +9,13 @@ from typing import Protocol
 
 from torch import Tensor
 
-from aioinfer.batch import Batch, LowRank, SamplingMetadata
 from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.kernels.batch import Batch, LowRank, SamplingMetadata
 from aioinfer.kernels.mla import AttendLatent, Parts, Select
 from aioinfer.kernels.quantized import ExpertWeights, Weight
 from aioinfer.kernels.recurrence import ScanInputs
-from aioinfer.messages import Speculation
-from aioinfer.mlp_specs import Activation, Routing
+from aioinfer.specs.messages import Speculation
+from aioinfer.specs.mlp import Activation, Routing
 
 
 class Attend(Protocol):

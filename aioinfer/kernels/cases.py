@@ -8,9 +8,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from aioinfer.batch import Batch, LowRank, SamplingMetadata
+from aioinfer.kernels.batch import Batch, LowRank, SamplingMetadata
 from aioinfer.kernels.quantized import Float8, Layout, Quantized, Weight, pack_float4, pack_int4
-from aioinfer.messages import Sampling
+from aioinfer.specs.messages import SamplingParams
 
 _PERIOD = 1_000_003  # a prime, so that no two rows of a larger tensor are alike
 
@@ -142,13 +142,13 @@ class Cases:
         return batch, cache.to(self._cache_dtype)
 
     def low_rank(
-        self, ranks: Sequence[int], most_rank: int, inputs: int, parts: tuple[int, ...]
+        self, ranks: Sequence[int], max_rank: int, inputs: int, parts: tuple[int, ...]
     ) -> LowRank:
         """A slot for each rank, which makes values of about the size of its inputs."""
         line, outputs = -(-inputs // 8) * 8, sum(parts)
         first_up = 8 + len(parts) * line
         table = torch.full(
-            (len(ranks), most_rank, first_up + (outputs // 8 + 1) * 8),
+            (len(ranks), max_rank, first_up + (outputs // 8 + 1) * 8),
             torch.nan,
             dtype=self._dtype,
             device=self._device,
@@ -160,7 +160,7 @@ class Cases:
             up[slot, :rank] = self.normal(rank, outputs, scale=max(rank, 1) ** -0.5)
         return LowRank(down, up, parts)
 
-    def draw(self, lines: Sequence[Sampling]) -> SamplingMetadata:
+    def draw(self, lines: Sequence[SamplingParams]) -> SamplingMetadata:
         rows = self._random.permutation(len(lines))
         settings = np.empty((len(lines), 4), np.float32)
         settings[rows] = [(how.temperature, how.top_k, how.top_p, how.min_p) for how in lines]

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aioinfer.batch import Batch
 from aioinfer.checkpoint.spec import AttentionSpec
-from aioinfer.flags.attention import flash_attn_version
+from aioinfer.config.attention import flash_attn_version
 from aioinfer.kernels import Attend
+from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.shapes.attention import AttentionShape
 from aioinfer.kernels.triton.attention import PagedAttention
 from aioinfer.kernels.triton.tiling import Gpu, Tiling

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from aioinfer.device import Device
 from aioinfer.errors import ConfigError, FaultError
 from aioinfer.kernels import Kernels, reference
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.native import Native
 from aioinfer.kernels.shapes import KernelShape
 from aioinfer.machine import toolchain
+from aioinfer.machine.device import Device
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def load_triton(device: Device, dtype: torch.dtype) -> Kernels:
     return triton
 
 
-def load_native() -> Kernels:
+def load_native() -> Native:
     kernels, cases = Native(), Cases(torch.device("cpu"), torch.float32)
     x, weight = cases.normal(11, 50), cases.normal(45, 50).bfloat16()
     if not torch.allclose(kernels.matrix(weight, None)(x), x @ weight.float().T, atol=1e-4):
@@ -105,7 +105,7 @@ class KernelCheck:
             # A float32 result of 16-bit inputs is only as exact as those.
             tolerance = max(TOLERANCE[right.dtype], TOLERANCE[self.dtype])
             if self.dtype != torch.float32:
-                tolerance = max(tolerance, shape.least_tolerance)
+                tolerance = max(tolerance, shape.min_tolerance)
             if (error := float(row_errors(ours, right).max())) > tolerance:
                 return f"a row differs from torch's by {error:.2%} on {self.device.name}"
         return None

@@ -7,15 +7,15 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from aioinfer.batch import Batch, LayerCache
-from aioinfer.cache_specs import PagedSpec
 from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.kernels.batch import Batch, LayerCache
 from aioinfer.kernels.shapes.attention import AttentionShape, RopeAndCacheShape
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.norm import norm_weight
 from aioinfer.layers.rope import RopeSpec
-from aioinfer.parallel import Heads
+from aioinfer.specs.cache import PagedSpec
+from aioinfer.specs.parallel import Heads
 
 
 @dataclass(frozen=True, slots=True)

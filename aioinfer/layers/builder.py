@@ -11,7 +11,6 @@ from math import ceil, inf, log2, prod
 import torch
 from torch import Tensor
 
-from aioinfer.cache_specs import CacheSpec
 from aioinfer.checkpoint.tensors import FLOATS, TensorSpec
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import UnsupportedError
@@ -23,12 +22,13 @@ from aioinfer.layers.manifest import Manifest, Part, Projection
 from aioinfer.layers.matrices import Packing, dense
 from aioinfer.layers.rope import RopeSpec, cos_sin_cache
 from aioinfer.layers.weights import Weights
-from aioinfer.parallel import Heads, ParallelState, Split
 from aioinfer.quantization import QuantConfig
 from aioinfer.quantization.format import HEAD, Cut, Format, StoredMatrix
+from aioinfer.specs.cache import CacheSpec
+from aioinfer.specs.parallel import Heads, ParallelState, Split
 
 _META = torch.device("meta")
-_LEAST_KV_SCALE = 2**-15  # below it, a scale was never calibrated, and its inverse is no float16
+_MIN_KV_SCALE = 2**-15  # below it, a scale was never calibrated, and its inverse is no float16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +111,7 @@ class Builder:
         if self.weights is None or self.cache_dtype != "float8_e4m3fn":
             return 1.0
         scale = self.weights.largest(self.name(word))
-        return 2.0 ** ceil(log2(scale)) if _LEAST_KV_SCALE <= scale < inf else 1.0
+        return 2.0 ** ceil(log2(scale)) if _MIN_KV_SCALE <= scale < inf else 1.0
 
     def uses(self, *shapes: KernelShape) -> None:
         """Have these calls checked at start-up."""

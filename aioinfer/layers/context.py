@@ -6,8 +6,8 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
-from aioinfer.batch import Batch, LayerCache
 from aioinfer.kernels import Adapt, Attend
+from aioinfer.kernels.batch import Batch, LayerCache
 from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.table import KernelTable
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from aioinfer.kernels.quantized import Quantized, Weight
 from aioinfer.kernels.table import KernelTable
 from aioinfer.layers.builder import Builder
-from aioinfer.parallel import Split
+from aioinfer.specs.parallel import Split
 
 
 class VocabParallelEmbedding:

@@ -8,8 +8,8 @@ from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.linear import Linear, RowParallelLinear
 from aioinfer.layers.manifest import Part, Projection
 from aioinfer.layers.recurrent import Recurrence, RecurrentSpec
-from aioinfer.parallel import Heads, Split
 from aioinfer.quantization.format import StoredMatrix
+from aioinfer.specs.parallel import Heads, Split
 
 
 class GatedDeltaNet:

@@ -12,7 +12,7 @@ from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.lora import lora_shapes
 from aioinfer.layers.manifest import Projection
 from aioinfer.layers.matrices import Matrix, dense
-from aioinfer.parallel import Heads, Split
+from aioinfer.specs.parallel import Heads, Split
 
 
 class Linear:

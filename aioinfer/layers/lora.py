@@ -9,8 +9,8 @@ from itertools import accumulate, groupby
 import torch
 from torch import Tensor
 
-from aioinfer.batch import LowRank
 from aioinfer.checkpoint.adapter.spec import AdapterSpec
+from aioinfer.kernels.batch import LowRank
 from aioinfer.kernels.shapes.lora import LoRAShape
 from aioinfer.layers.manifest import Projection
 from aioinfer.quantization.format import window

@@ -8,7 +8,7 @@ from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.linear import Linear, RowParallelLinear
 from aioinfer.layers.recurrent import Recurrence, RecurrentSpec
-from aioinfer.parallel import Split
+from aioinfer.specs.parallel import Split
 
 
 class Mamba2Mixer:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from aioinfer.cache_specs import CacheSpec
 from aioinfer.checkpoint.tensors import TensorSpec
 from aioinfer.kernels.shapes import KernelShape
 from aioinfer.quantization.format import StoredMatrix
+from aioinfer.specs.cache import CacheSpec
 
 
 class Part(NamedTuple):

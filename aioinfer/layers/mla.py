@@ -10,7 +10,6 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from aioinfer.cache_specs import PagedSpec
 from aioinfer.kernels.mla import Parts
 from aioinfer.kernels.quantized import dequantize
 from aioinfer.kernels.shapes.mla import IndexerShape, LatentAttentionShape, RopeAndCacheLatentShape
@@ -19,7 +18,8 @@ from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.linear import ColumnParallelLinear, RowParallelLinear
 from aioinfer.layers.norm import LayerNorm, RMSNorm, norm_weight
 from aioinfer.layers.rope import RopeSpec
-from aioinfer.parallel import Split
+from aioinfer.specs.cache import PagedSpec
+from aioinfer.specs.parallel import Split
 
 SELECTED = "selected"
 """In `ForwardContext.shared`: the positions that the latest indexer chose for each token."""

@@ -12,7 +12,7 @@ from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.linear import ColumnParallelLinear, RowParallelLinear
 from aioinfer.layers.matrices import Matrix
-from aioinfer.mlp_specs import Activation
+from aioinfer.specs.mlp import Activation
 
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 

@@ -17,8 +17,8 @@ from aioinfer.layers.linear import replicated
 from aioinfer.layers.manifest import Part, Projection
 from aioinfer.layers.matrices import Matrix, dense
 from aioinfer.layers.mlp import MLP_NAMES
-from aioinfer.mlp_specs import Activation, Routing
-from aioinfer.parallel import Split
+from aioinfer.specs.mlp import Activation, Routing
+from aioinfer.specs.parallel import Split
 
 
 class Router:

@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
 
-from aioinfer.cache_specs import StateSpec
 from aioinfer.errors import UnsupportedError
 from aioinfer.kernels.recurrence import CONV_WIDTH, ScanInputs
 from aioinfer.kernels.shapes.recurrence import CausalConvShape, GatedRMSNormShape, ScanShape
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
-from aioinfer.parallel import Heads
+from aioinfer.specs.cache import StateSpec
+from aioinfer.specs.parallel import Heads
 
 _LARGEST_KEY = 256
 

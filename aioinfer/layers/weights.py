@@ -13,14 +13,14 @@ from safetensors import safe_open
 from torch import Tensor
 
 from aioinfer.checkpoint.tensors import TensorIndex
-from aioinfer.device import Device
 from aioinfer.kernels.quantized import Weight
 from aioinfer.layers.manifest import Projection
+from aioinfer.machine.device import Device
 from aioinfer.quantization.format import Cut, Format, Piece, StoredMatrix, window
 
 _RESIDENT_BYTES = 128 << 20
 _THREADS = 4
-_LEAST_PIECE, _MOST_PIECE = 256 << 10, 16 << 20  # bytes, for one thread to read at a time
+_MIN_PIECE, _MAX_PIECE = 256 << 10, 16 << 20  # bytes, for one thread to read at a time
 
 
 class Weights:
@@ -170,7 +170,7 @@ class _Staging:
     def copy(self, target: Tensor, source: Tensor) -> None:
         if not source.numel():
             return
-        size = min(max(source.nbytes // _THREADS, _LEAST_PIECE), _MOST_PIECE)
+        size = min(max(source.nbytes // _THREADS, _MIN_PIECE), _MAX_PIECE)
         rows = -(-size * len(source) // source.nbytes)
         targets, sources = target.split(rows), source.split(rows)
         stage = partial(self._device.host_copy, dtype=target.dtype)

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from aioinfer.config import Config
+from aioinfer.app.validation import check_together
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, RequestError
 from aioinfer.http.core.body import decode
-from aioinfer.validation import check_together
 
 S = TypeVar("S", bound=msgspec.Struct)
 

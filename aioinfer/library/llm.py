@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from aiohttp import web
 
-from aioinfer.app import Model, Task
+from aioinfer.app.assembly import Model, Task
 from aioinfer.checkpoint.pooling import Floats
 from aioinfer.engine.request import Request
 from aioinfer.errors import NotFoundError, RequestError
@@ -48,7 +48,7 @@ class LLM:
     @property
     def max_num_seqs(self) -> int:
         """The most sequences that run at once. More wait their turn."""
-        return self._model.engine.limits.max_rows
+        return self._model.engine.limits.max_num_seqs
 
     @property
     def problem(self) -> str | None:

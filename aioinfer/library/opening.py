@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from aioinfer.actors.transport import next_fallback
-from aioinfer.app import App
-from aioinfer.config import DEFAULT_MODEL
+from aioinfer.app.assembly import App
+from aioinfer.config.model import DEFAULT_MODEL
 from aioinfer.errors import TransportError
 from aioinfer.library.keywords import to_config
 from aioinfer.library.llm import LLM

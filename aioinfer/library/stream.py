@@ -88,8 +88,8 @@ def _choice(delta: Delta, earlier_calls: int) -> Choice:
         reasoning=reasoning,
         tool_calls=[ToolCall(call.index, call.name, call.arguments) for call in calls],
         token_ids=delta.tokens,
-        logprobs=[score.logprob for score in delta.scores],
-        top_logprobs=[dict(zip(s.top_tokens, s.top_logprobs, strict=True)) for s in delta.scores],
-        prompt_logprobs=[score.logprob for score in delta.prompt_scores],
+        logprobs=[score.logprob for score in delta.logprobs],
+        top_logprobs=[dict(zip(s.top_tokens, s.top_logprobs, strict=True)) for s in delta.logprobs],
+        prompt_logprobs=[score.logprob for score in delta.prompt_logprobs],
         finish_reason="tool_calls" if delta.called else delta.finish_reason,
     )

@@ -8,16 +8,16 @@ import msgspec
 from msgspec.structs import replace
 
 from aioinfer.checkpoint.files import one_line
-from aioinfer.config import Config
+from aioinfer.config.model import ModelConfig
+from aioinfer.config.speculation import SpeculationFlag
 from aioinfer.errors import ConfigError, UnsupportedError
-from aioinfer.flags.speculation import SpeculationFlag
 from aioinfer.loader.model_config import read_spec, with_quantization
-from aioinfer.messages import DraftSpec
 from aioinfer.models.eagle3 import EAGLE3, Eagle3, Eagle3Spec
 from aioinfer.models.network import ModelSpec
 from aioinfer.models.registry import FAMILIES, manifest_of
+from aioinfer.specs.messages import DraftSpec
 
-_MOST_PADDING = 1024  # by which the vocabularies of models with one tokenizer may differ
+_MAX_PADDING = 1024  # by which the vocabularies of models with one tokenizer may differ
 _LAUNCH_SHARE = 0.2  # of a step's time goes by its layers, and the rest by its weights' bytes
 
 
@@ -36,7 +36,7 @@ def read_drafter_spec(flag: SpeculationFlag, settings: dict[str, Any], source: s
 
 
 def with_drafter(
-    config: Config,
+    config: ModelConfig,
     flag: SpeculationFlag,
     target: ModelSpec,
     settings: dict[str, Any],
@@ -49,14 +49,14 @@ def with_drafter(
         longest = flag.max_model_len or target.max_length
         if drafter is None:
             how = DraftSpec(method="mtp", max_length=longest)
-        elif abs(drafter.vocab_size - target.vocab_size) > _MOST_PADDING:
+        elif abs(drafter.vocab_size - target.vocab_size) > _MAX_PADDING:
             raise UnsupportedError(
                 f"the drafter has {drafter.vocab_size} tokens and the model {target.vocab_size}, "
                 "so they do not share a tokenizer"
             )
         elif isinstance(drafter, Eagle3Spec):
-            taps = _taps(config, drafter, target, settings)
-            how = DraftSpec(method="eagle3", max_length=longest, taps=taps)
+            aux_layers = _taps(config, drafter, target, settings)
+            how = DraftSpec(method="eagle3", max_length=longest, aux_layers=aux_layers)
         else:
             how = DraftSpec(method="draft_model", max_length=min(longest, drafter.max_length))
         if drafter is not None:
@@ -79,7 +79,7 @@ def with_draft_cost(target: ModelSpec, drafter: ModelSpec | None) -> ModelSpec:
 
 
 def _taps(
-    config: Config, drafter: Eagle3Spec, target: ModelSpec, settings: dict[str, Any]
+    config: ModelConfig, drafter: Eagle3Spec, target: ModelSpec, settings: dict[str, Any]
 ) -> tuple[int, ...]:
     if target.via_transformers or config.pipeline_parallel_size > 1:
         raise UnsupportedError("EAGLE-3 reads the states of aioinfer's own layers, without -pp")
@@ -89,13 +89,13 @@ def _taps(
             f"the model's have {target.hidden_size}"
         )
     depth = FAMILIES[target.model_type].parse(settings).num_hidden_layers
-    taps = drafter.eagle3.taps(depth)
-    if len({*taps} & {*range(depth)}) < len(taps):
+    aux_layers = drafter.eagle3.aux_layers(depth)
+    if len({*aux_layers} & {*range(depth)}) < len(aux_layers):
         raise UnsupportedError(
-            f"the drafter reads the layers {list(taps)}, which are not distinct ones of the "
+            f"the drafter reads the layers {list(aux_layers)}, which are not distinct ones of the "
             f"model's {depth}"
         )
-    return taps
+    return aux_layers
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint import generation_config, tensors
 from aioinfer.checkpoint.files import (
     CONFIG_FILE,
@@ -21,18 +22,17 @@ from aioinfer.checkpoint.files import (
 from aioinfer.checkpoint.hub.repo import HubRepo, is_hub_name
 from aioinfer.checkpoint.hub.small_files import fetch_small_files
 from aioinfer.checkpoint.tensors import DRAFTER, TensorIndex
-from aioinfer.config import Config
+from aioinfer.config.model import AnyConfig, ModelConfig
+from aioinfer.config.speculation import SpeculationFlag, read_speculation_flag
 from aioinfer.errors import ConfigError
-from aioinfer.flags.speculation import SpeculationFlag, read_speculation_flag
 from aioinfer.loader import Checkpoint
 from aioinfer.loader.vision import with_vision
-from aioinfer.progress import Progress
 
 if TYPE_CHECKING:
     from aioinfer.models.network import ModelSpec
 
 
-def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
+def find_checkpoint(config: ModelConfig, progress: Progress) -> Checkpoint:
     """Everything but the weights."""
     from aioinfer.loader.drafter import with_draft_cost, with_drafter
     from aioinfer.loader.model_config import with_overrides, with_quantization
@@ -83,7 +83,7 @@ def find_checkpoint(config: Config, progress: Progress) -> Checkpoint:
     return with_vision(config, checkpoint, settings, repo)
 
 
-def pinned(config: Config, checkpoint: Checkpoint) -> Config:
+def pinned(config: AnyConfig, checkpoint: Checkpoint) -> AnyConfig:
     """Settings that find this very checkpoint again, wherever its branch has moved since."""
     config = msgspec.structs.replace(config, language_model_only=checkpoint.spec.vision is None)
     if (other := _other_tokenizer(config)) and not _local_folder(other.model):
@@ -99,14 +99,18 @@ def pinned(config: Config, checkpoint: Checkpoint) -> Config:
     return msgspec.structs.replace(config, revision=checkpoint.folder.name)
 
 
-def check_fit(config: Config, checkpoint: Checkpoint, memory: Sequence[int], on_gpu: bool) -> str:
+def check_fit(
+    config: ModelConfig, checkpoint: Checkpoint, memory: Sequence[int], on_gpu: bool
+) -> str:
     """Given each rank's `memory`, return the numbers, or raise them."""
     from aioinfer.loader.fit import Fit
 
     return Fit(config, checkpoint.spec, memory, on_gpu).check()
 
 
-def find_weights(config: Config, checkpoint: Checkpoint, progress: Progress) -> TensorIndex | None:
+def find_weights(
+    config: ModelConfig, checkpoint: Checkpoint, progress: Progress
+) -> TensorIndex | None:
     """Where every tensor is, checked against the spec. None stands for random weights."""
     if config.load_format == "dummy":
         return None
@@ -117,7 +121,9 @@ def find_weights(config: Config, checkpoint: Checkpoint, progress: Progress) -> 
     return index
 
 
-def _index_of(config: Config, folder: Path, spec: "ModelSpec", progress: Progress) -> TensorIndex:
+def _index_of(
+    config: ModelConfig, folder: Path, spec: "ModelSpec", progress: Progress
+) -> TensorIndex:
     from aioinfer.loader.index import index_tensors, needed_shards
 
     names = _names_in(folder)
@@ -136,13 +142,13 @@ def _index_of(config: Config, folder: Path, spec: "ModelSpec", progress: Progres
     return index
 
 
-def _of_drafter(config: Config, flag: SpeculationFlag) -> Config:
+def _of_drafter(config: ModelConfig, flag: SpeculationFlag) -> ModelConfig:
     """The settings with the drafter in the model's place."""
     return msgspec.structs.replace(config, model=flag.model, revision=flag.revision)
 
 
 def _find_drafter(
-    config: Config, flag: SpeculationFlag, progress: Progress
+    config: ModelConfig, flag: SpeculationFlag, progress: Progress
 ) -> "tuple[Path, ModelSpec]":
     from aioinfer.loader.drafter import read_drafter_spec
 
@@ -157,7 +163,7 @@ def _find_drafter(
     return folder, read_drafter_spec(flag, read_json(source), str(source))
 
 
-def _other_tokenizer(config: Config) -> Config | None:
+def _other_tokenizer(config: ModelConfig) -> ModelConfig | None:
     """The settings with the tokenizer in the model's place, if it comes from somewhere else."""
     name = config.tokenizer or config.model
     revision = config.tokenizer_revision or (config.revision if name == config.model else None)
@@ -165,7 +171,7 @@ def _other_tokenizer(config: Config) -> Config | None:
     return None if other == config else other
 
 
-def _find_tokenizer(config: Config, progress: Progress) -> Path:
+def _find_tokenizer(config: ModelConfig, progress: Progress) -> Path:
     try:
         folder = _local_folder(config.model, holding="the tokenizer's files")
         return folder or fetch_small_files(config, progress, model=False)

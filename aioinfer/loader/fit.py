@@ -4,8 +4,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from aioinfer.cache_specs import CacheSpec, PagedSpec
-from aioinfer.config import Config
+from aioinfer.base.units import GIB, ITEM_BYTES, gib
+from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
 from aioinfer.kernels.mla import MAX_EXPANDED_BYTES
 from aioinfer.kernels.quantized import SCRATCH_BYTES
@@ -14,11 +14,11 @@ from aioinfer.kernels.shapes.mla import LatentAttentionShape
 from aioinfer.kernels.shapes.products import QuantizedProductShape
 from aioinfer.layers.lora import columns_for
 from aioinfer.loader.memory import Precision, step_bytes, wanted_limits
-from aioinfer.messages import Limits
 from aioinfer.models.network import ModelSpec
 from aioinfer.models.registry import manifest_of
-from aioinfer.parallel import ParallelState
-from aioinfer.units import GIB, ITEM_BYTES, gib
+from aioinfer.specs.cache import CacheSpec, PagedSpec
+from aioinfer.specs.messages import Limits
+from aioinfer.specs.parallel import ParallelState
 
 
 class _Budget(NamedTuple):
@@ -46,7 +46,7 @@ class _Budget(NamedTuple):
     def cache_bytes(self, tokens: int) -> int:
         """Of one sequence. A window holds a step's tokens too, and a state has two snapshots."""
         return sum(
-            each.nbytes * min(tokens, (each.window or tokens) + self.limits.max_step_tokens)
+            each.nbytes * min(tokens, (each.window or tokens) + self.limits.max_num_batched_tokens)
             if isinstance(each, PagedSpec)
             else each.nbytes * 3
             for each in self.caches
@@ -57,7 +57,7 @@ class Fit:
     """An estimate that leans to yes: the ranks measure once they have loaded."""
 
     def __init__(
-        self, config: Config, spec: ModelSpec, memory: Sequence[int], on_gpu: bool
+        self, config: ModelConfig, spec: ModelSpec, memory: Sequence[int], on_gpu: bool
     ) -> None:
         """`memory` is what each rank reports that it may use."""
         self._config = config

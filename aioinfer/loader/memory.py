@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from aioinfer.config import Config, DType
+from aioinfer.base.units import GIB, ITEM_BYTES
+from aioinfer.config.model import DType, ModelConfig
+from aioinfer.config.speculation import read_speculation
 from aioinfer.errors import ConfigError
-from aioinfer.flags.speculation import read_speculation
 from aioinfer.machine.cpus import usable_cores
-from aioinfer.messages import ENCODER_CACHE_TOKENS, Limits
-from aioinfer.units import GIB, ITEM_BYTES
+from aioinfer.specs.messages import ENCODER_CACHE_TOKENS, Limits
 
 if TYPE_CHECKING:  # or this would import torch
     from aioinfer.layers.manifest import Manifest
@@ -31,13 +31,13 @@ class Precision:
     """torch's name for the KV cache's type, if a flag sets it."""
 
     @classmethod
-    def choose(cls, config: Config, spec: "ModelSpec", on_gpu: bool) -> "Precision":
+    def choose(cls, config: ModelConfig, spec: "ModelSpec", on_gpu: bool) -> "Precision":
         stated = config.kv_cache_dtype
         cache = None if spec.encoder or stated == "auto" else _FLOAT8.get(stated, stated)
         return replace(cls._of_dtype(config, spec, on_gpu), stated_cache=cache)
 
     @classmethod
-    def _of_dtype(cls, config: Config, spec: "ModelSpec", on_gpu: bool) -> "Precision":
+    def _of_dtype(cls, config: ModelConfig, spec: "ModelSpec", on_gpu: bool) -> "Precision":
         match config.dtype:
             case "half" | "float16" if spec.overflows_float16:
                 raise ConfigError(
@@ -69,11 +69,13 @@ class Precision:
         if (vision := spec.vision) is None:
             return 0
         cached = ENCODER_CACHE_TOKENS * vision.depth * spec.hidden_size
-        work = min(vision.most_tokens, limits.max_length) * vision.values_per_token
+        work = min(vision.max_tokens, limits.max_length) * vision.values_per_token
         return (cached + work) * ITEM_BYTES[self.activations]
 
 
-def wanted_limits(config: Config, spec: "ModelSpec", on_gpu: bool, large: bool = False) -> Limits:
+def wanted_limits(
+    config: ModelConfig, spec: "ModelSpec", on_gpu: bool, large: bool = False
+) -> Limits:
     """The sizes that the flags ask for, with a KV cache of one block until memory is measured.
 
     `large` takes the defaults of a GPU that `is_large`.
@@ -91,19 +93,19 @@ def wanted_limits(config: Config, spec: "ModelSpec", on_gpu: bool, large: bool =
         step_tokens = max(step_tokens, max_length)
     return Limits(
         max_length=max_length,
-        max_rows=min(rows, step_tokens),
-        max_step_tokens=step_tokens,
+        max_num_seqs=min(rows, step_tokens),
+        max_num_batched_tokens=step_tokens,
         block_size=config.block_size,
         blocks=int(not spec.encoder),
         stages=config.pipeline_parallel_size,
         adapter_slots=config.adapter_slots,
         speculation=read_speculation(config, on_gpu, spec.drafter),
         processed_logprobs=config.logprobs_mode == "processed_logprobs",
-        tower_step_flops=0 if on_gpu or spec.vision is None else _tower_step_flops(config, spec),
+        encoder_step_flops=0 if on_gpu or spec.vision is None else _tower_step_flops(config, spec),
     )
 
 
-def _tower_step_flops(config: Config, spec: "ModelSpec") -> int:
+def _tower_step_flops(config: ModelConfig, spec: "ModelSpec") -> int:
     """At least a decode step's worth, or the steps between the slices would take most time."""
     from aioinfer.models.registry import manifest_of
 
@@ -113,5 +115,5 @@ def _tower_step_flops(config: Config, spec: "ModelSpec") -> int:
 
 def step_bytes(limits: Limits, spec: "ModelSpec", manifest: "Manifest", samples: bool) -> int:
     """An estimate: the largest step's activations, in 16 bits, and its logits in 16 and in 32."""
-    activations = limits.max_step_tokens * (8 * spec.hidden_size + 3 * manifest.widest)
-    return activations + limits.max_rows * spec.vocab_size * 6 * samples
+    activations = limits.max_num_batched_tokens * (8 * spec.hidden_size + 3 * manifest.widest)
+    return activations + limits.max_num_seqs * spec.vocab_size * 6 * samples

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from aioinfer.checkpoint.files import one_line
-from aioinfer.config import Config
+from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError, UnsupportedError
 from aioinfer.loader.model_config import read_spec
 from aioinfer.models.network import TRANSFORMERS, ModelSpec
@@ -15,7 +15,7 @@ from aioinfer.quantization import stated_in
 log = logging.getLogger(__name__)
 
 
-def choose_spec(config: Config, settings: dict[str, Any], source: str) -> ModelSpec:
+def choose_spec(config: ModelConfig, settings: dict[str, Any], source: str) -> ModelSpec:
     """`settings` is the content of a config.json, which `source` names."""
     # What a family of ours refuses, it refuses for a reason that the user should see.
     is_ours = str(settings.get("model_type")) in FAMILIES
@@ -41,7 +41,7 @@ def choose_spec(config: Config, settings: dict[str, Any], source: str) -> ModelS
     return spec
 
 
-def _describe(config: Config, settings: dict[str, Any]) -> TransformersSpec:
+def _describe(config: ModelConfig, settings: dict[str, Any]) -> TransformersSpec:
     """The model's faults come first, since changing a flag would not cure them."""
     spec: TransformersSpec = FAMILIES[TRANSFORMERS].describe(settings)
     if stated_in(settings) is not None or config.quantization:

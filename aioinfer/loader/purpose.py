@@ -11,9 +11,9 @@ from msgspec import Meta, Struct
 from aioinfer.checkpoint.files import convert, one_line
 from aioinfer.checkpoint.pooling import Activation, Dense, PairTemplateSettings, Pooler
 from aioinfer.checkpoint.sentence_files import SentenceFiles, read_sentence_files
-from aioinfer.config import Config
+from aioinfer.config.model import ModelConfig
+from aioinfer.config.pooler import read_pooler_flag
 from aioinfer.errors import ConfigError
-from aioinfer.flags.pooler import read_pooler_flag
 from aioinfer.models.network import Head, ModelSpec
 from aioinfer.models.registry import FAMILIES
 
@@ -41,7 +41,7 @@ class _Answers(Struct):
 
 
 def settle_purpose(
-    config: Config, spec: ModelSpec, settings: dict[str, Any], folder: Path, source: str
+    config: ModelConfig, spec: ModelSpec, settings: dict[str, Any], folder: Path, source: str
 ) -> tuple[ModelSpec, Pooler]:
     """`spec` has the head that `settings`, the content of the config.json at `source`, names."""
     flag = read_pooler_flag(config.pooler_config)
@@ -95,7 +95,7 @@ def settle_purpose(
     return spec, pooler if flag.normalize is None else replace(pooler, normalize=flag.normalize)
 
 
-def _head(config: Config, spec: ModelSpec, embeds: bool, source: str) -> Head:
+def _head(config: ModelConfig, spec: ModelSpec, embeds: bool, source: str) -> Head:
     if config.runner == "generate":
         if spec.head == "tokens" or (spec.head is None and spec.tied_head and not spec.encoder):
             return "tokens"
@@ -118,7 +118,7 @@ def _head(config: Config, spec: ModelSpec, embeds: bool, source: str) -> Head:
 
 
 def _pair_template(
-    config: Config, files: SentenceFiles | None, head: Head
+    config: ModelConfig, files: SentenceFiles | None, head: Head
 ) -> PairTemplateSettings | None:
     """A checkpoint's template counts only if its files say so: many inherit a chat model's."""
     declared = files.pair_template if files else None

@@ -11,9 +11,9 @@ import msgspec
 
 from aioinfer.checkpoint.files import exists, one_line, read_json
 from aioinfer.checkpoint.hub.repo import HubRepo
-from aioinfer.config import Config
+from aioinfer.config.images import max_images
+from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError, UnavailableError
-from aioinfer.flags.images import most_images
 from aioinfer.loader import Checkpoint
 from aioinfer.loader.image_settings import with_settings
 
@@ -29,13 +29,13 @@ _FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 def with_vision(
-    config: Config, checkpoint: Checkpoint, settings: dict[str, Any], repo: HubRepo | None
+    config: ModelConfig, checkpoint: Checkpoint, settings: dict[str, Any], repo: HubRepo | None
 ) -> Checkpoint:
     """`settings` is the content of config.json."""
     from aioinfer.models.registry import FAMILIES
 
     spec = checkpoint.spec
-    if not (FAMILIES[spec.model_type].vision and spec.head == "tokens" and most_images(config)):
+    if not (FAMILIES[spec.model_type].vision and spec.head == "tokens" and max_images(config)):
         return checkpoint
     try:
         if repo and not any(map(repo.has, _FILES)):
@@ -58,7 +58,7 @@ def without_vision(checkpoint: Checkpoint) -> Checkpoint:
     return dataclasses.replace(checkpoint, spec=spec, image_processor=None)
 
 
-def seeing_if_possible(
+def with_vision_fallback(
     checkpoint: Checkpoint, step: Callable[[Checkpoint], T]
 ) -> tuple[Checkpoint, T]:
     """Take a step of the start, and again without the tower if it fails with one."""
@@ -87,7 +87,7 @@ def _describe(
 ) -> tuple["ModelSpec", "Vision", Any]:
     import torch
 
-    from aioinfer.layers.tower import VisionSpec, config_of, without_weights
+    from aioinfer.layers.vision_encoder import VisionSpec, config_of, without_weights
     from aioinfer.models.registry import FAMILIES
 
     family, encoded = FAMILIES[spec.model_type], msgspec.json.encode(settings)
@@ -99,7 +99,7 @@ def _describe(
         model, kind = vision.PROCESSOR
         module = import_module(f"transformers.models.{model}.image_processing_pil_{model}")
         processor = getattr(module, kind).from_dict(stated)
-        (tokens, patches), tower = vision.largest, config.vision_config
+        (tokens, patches), vision_encoder = vision.largest, config.vision_config
     except Exception as error:  # transformers' checks raise all kinds
         raise ConfigError(f"transformers rejects the tower: {one_line(error)}.") from error
     described = VisionSpec(
@@ -113,8 +113,9 @@ def _describe(
         depth=vision.depth,
         mrope=vision.MROPE,
         whole_images=vision.whole_images,
-        most_tokens=tokens,
-        values_per_token=patches * (8 * tower.hidden_size + 3 * tower.intermediate_size),
-        attention_width=tower.hidden_size * vision.global_layers,
+        max_tokens=tokens,
+        values_per_token=patches
+        * (8 * vision_encoder.hidden_size + 3 * vision_encoder.intermediate_size),
+        attention_width=vision_encoder.hidden_size * vision.global_layers,
     )
     return msgspec.structs.replace(spec, vision=described), vision, processor

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from aioinfer.config import Config
+from aioinfer.config.model import AnyConfig
 
 _AMPERE = 80  # the first with bfloat16, and with the tensor cores that our tiles are sized for
 
@@ -17,7 +17,7 @@ def old_gpu_notice(capability: int | None) -> str | None:
     )
 
 
-def for_capability(config: Config, capability: int | None, overflows_float16: bool) -> Config:
+def for_capability(config: AnyConfig, capability: int | None, overflows_float16: bool) -> AnyConfig:
     """Settle `--dtype auto`, if the GPU can only emulate bfloat16."""
     if config.dtype != "auto" or capability is None or capability >= _AMPERE:
         return config

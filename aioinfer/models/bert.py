@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
 
-from aioinfer.batch import Batch
 from aioinfer.checkpoint.spec import AttentionSpec
-from aioinfer.config import Count
+from aioinfer.config.fields import Count
 from aioinfer.errors import UnsupportedError
+from aioinfer.kernels.batch import Batch
 from aioinfer.layers.attention import Attention, SelfAttention
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
@@ -21,11 +21,11 @@ from aioinfer.layers.linear import QKVParallelLinear, RowParallelLinear, replica
 from aioinfer.layers.matrices import Matrix
 from aioinfer.layers.mlp import PLAIN_ACTIVATIONS, PlainActivation, PlainMLP
 from aioinfer.layers.norm import LayerNorm
-from aioinfer.messages import SECOND_SEGMENT
 from aioinfer.models.encoder import Embed, Encoder, EncoderSpec, PostNormLayer
 from aioinfer.models.hf_config import Layers, Positive, activation, dtype, even_head_dim, parse
 from aioinfer.models.network import ModelSpec
-from aioinfer.parallel import Heads
+from aioinfer.specs.messages import SECOND_SEGMENT
+from aioinfer.specs.parallel import Heads
 
 
 class BertSpec(EncoderSpec, frozen=True, kw_only=True):
@@ -49,7 +49,7 @@ class Embeddings:
 
     def __init__(self, b: Builder, spec: BertSpec, norm: Builder, positions: bool = True) -> None:
         hidden, first = spec.hidden_size, spec.first_position
-        self._words = VocabParallelEmbedding(b / "word_embeddings", spec.vocab_size, hidden)
+        self._embed_tokens = VocabParallelEmbedding(b / "word_embeddings", spec.vocab_size, hidden)
         self._segments = self._positions = None
         if spec.segments:
             self._segments = b.param("token_type_embeddings.weight", spec.segments, hidden)
@@ -59,7 +59,7 @@ class Embeddings:
         self._norm = LayerNorm(norm, hidden, spec.norm_eps)
 
     def __call__(self, batch: Batch, ctx: ForwardContext) -> Tensor:
-        x = self._words(batch.tokens % SECOND_SEGMENT)
+        x = self._embed_tokens(batch.tokens % SECOND_SEGMENT)
         if self._segments is not None:
             x += F.embedding(batch.tokens // SECOND_SEGMENT, self._segments)
         if self._positions is not None:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from aioinfer.batch import Batch, LayerCache
+from aioinfer.kernels.batch import Batch, LayerCache
 from aioinfer.kernels.quantized import Weight
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from aioinfer.layers.linear import replicated
 from aioinfer.layers.norm import Norm
-from aioinfer.layers.tower import Tower
+from aioinfer.layers.vision_encoder import VisionEncoder
 from aioinfer.models.network import ModelSpec, Network
 
 Layer = Callable[[Tensor, Tensor | None, ForwardContext], tuple[Tensor, Tensor]]
@@ -51,7 +51,9 @@ class DecoderModel(Network):
         """`layer` makes the one with an index, and `norm` the last norm."""
         super().__init__(b, spec)
         parallel = b.parallel
-        self._words = self._embedding(b) if parallel.is_first_stage else None
+        self._embed_tokens: VocabParallelEmbedding | None = None
+        if parallel.is_first_stage:
+            self._embed_tokens = self._embedding(b)
         self._scale = torch.tensor(embedding_scale, dtype=b.dtype).item()  # rounded, as in training
         self._norm = norm(b / self.NORM) if parallel.is_last_stage else None
         if parallel.is_last_stage and spec.head == "labels":
@@ -62,8 +64,8 @@ class DecoderModel(Network):
             self.head = lambda hidden: head(hidden, self.kernels)
         self.layers = [layer(b / self.LAYERS / n, n) for n in parallel.own_layers(depth)]
         if spec.vision is not None and parallel.is_first_stage:
-            self.tower = Tower(b, spec.vision)
-        self._taps = spec.drafter.taps if spec.drafter else ()
+            self.vision_encoder = VisionEncoder(b, spec.vision)
+        self._taps = spec.drafter.aux_layers if spec.drafter else ()
 
     def forward(
         self,
@@ -94,16 +96,16 @@ class DecoderModel(Network):
         return stream
 
     def from_tokens(self, ctx: ForwardContext) -> Tensor:
-        assert self._words is not None
-        words, images = self._words(ctx.batches[0].tokens), ctx.batches[0].images
+        assert self._embed_tokens is not None
+        words, images = self._embed_tokens(ctx.batches[0].tokens), ctx.batches[0].images
         words = words if self._scale == 1 else words.mul_(self._scale)
         if images is None or images.features is None:
             return words
         return torch.where(images.is_image, images.features[:, : words.shape[1]], words)
 
-    def words(self, b: Builder) -> VocabParallelEmbedding:
+    def embed_tokens(self, b: Builder) -> VocabParallelEmbedding:
         """The embedding. A stage after the first has to read it."""
-        return self._words or self._embedding(b)
+        return self._embed_tokens or self._embedding(b)
 
     def _embedding(self, b: Builder) -> VocabParallelEmbedding:
         return VocabParallelEmbedding(
@@ -114,5 +116,5 @@ class DecoderModel(Network):
         """A stored head overrules a config that ties it, as in transformers."""
         spec = self.spec
         if spec.tied_head and not b.has("lm_head.weight"):
-            return self.words(b).table
+            return self.embed_tokens(b).table
         return b.head(b.parallel.split_vocabulary(spec.vocab_size), spec.hidden_size)

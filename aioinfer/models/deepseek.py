@@ -14,7 +14,7 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
-from aioinfer.config import Count
+from aioinfer.config.fields import Count
 from aioinfer.errors import UnsupportedError
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
@@ -22,13 +22,13 @@ from aioinfer.layers.mla import SELECTED, IndexerSpec, LatentAttention, MLASpec
 from aioinfer.layers.mlp import MLP
 from aioinfer.layers.moe import FusedMoE, Router, SparseMLP
 from aioinfer.layers.norm import RMSNorm
-from aioinfer.mlp_specs import Activation, Routing
 from aioinfer.models import hf_config
 from aioinfer.models.decoder import DecoderLayer, DecoderModel, Layer
 from aioinfer.models.draft_head import MtpNames, MultiTokenPredictor
 from aioinfer.models.family import Family
 from aioinfer.models.hf_config import Positive, Rope, activation, dtype, read_rope, setting
 from aioinfer.models.network import ModelSpec, Network
+from aioinfer.specs.mlp import Activation, Routing
 
 _EvenSize = Annotated[int, Meta(ge=2, le=512, multiple_of=2)]
 _Amount = Annotated[int, Meta(ge=0, le=4096)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aioinfer.batch import Batch, LayerCache
+from aioinfer.kernels.batch import Batch, LayerCache
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.embedding import VocabParallelEmbedding
@@ -23,11 +23,11 @@ class DraftHead(Network):
     That state is `features` of the target's, or its own last output where the target has none yet.
     """
 
-    _words: VocabParallelEmbedding | None = None
+    _embed_tokens: VocabParallelEmbedding | None = None
 
     def borrow(self, target: DecoderModel, b: Builder) -> None:
         """Take the embedding and the head, if it has none of its own. `b` is the target's."""
-        self._words = self._words or target.words(b)
+        self._embed_tokens = self._embed_tokens or target.embed_tokens(b)
         self.head = self.head or target.head
 
     def features(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
@@ -41,8 +41,10 @@ class DraftHead(Network):
         caches: Sequence[LayerCache],
         on_layer: Callable[[], None],
     ) -> Tensor:
-        assert self._words is not None
-        return self.extend(stream, self._words(batches[0].tokens), self.context(batches, caches))
+        assert self._embed_tokens is not None
+        return self.extend(
+            stream, self._embed_tokens(batches[0].tokens), self.context(batches, caches)
+        )
 
     @abstractmethod
     def extend(self, hidden: Tensor, words: Tensor, ctx: ForwardContext) -> Tensor: ...

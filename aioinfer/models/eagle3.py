@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 from torch import Tensor
 
-from aioinfer.config import Count
+from aioinfer.config.fields import Count
 from aioinfer.errors import ConfigError
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
@@ -40,7 +40,7 @@ class Eagle3Settings(Struct, frozen=True, kw_only=True):
     fc_norm: bool = False
     norm_output: bool = False
 
-    def taps(self, depth: int) -> tuple[int, ...]:
+    def aux_layers(self, depth: int) -> tuple[int, ...]:
         """For a target of so many layers."""
         return self.eagle_aux_hidden_state_layer_ids or (2, depth // 2, depth - 3)
 
@@ -59,13 +59,14 @@ class Eagle3Model(DraftHead):
         how, hidden, eps = spec.eagle3, spec.hidden_size, spec.norm_eps
         self._how, self._target_size = how, spec.target_size
         if b.has("embed_tokens.weight"):
-            self._words = VocabParallelEmbedding(b / "embed_tokens", spec.vocab_size, hidden)
+            self._embed_tokens = VocabParallelEmbedding(b / "embed_tokens", spec.vocab_size, hidden)
 
-        taps = len(how.eagle_aux_hidden_state_layer_ids or ()) or _TAPS
-        self._tapped = tapped = taps * spec.target_size
+        aux_layers = len(how.eagle_aux_hidden_state_layer_ids or ()) or _TAPS
+        self._tapped = tapped = aux_layers * spec.target_size
         self._input_norm = RMSNorm(b / "input_norm", tapped, eps) if how.norm_before_fc else None
         self._tap_norms = [
-            RMSNorm(b / "fc_norm" / n, spec.target_size, eps) for n in range(taps * how.fc_norm)
+            RMSNorm(b / "fc_norm" / n, spec.target_size, eps)
+            for n in range(aux_layers * how.fc_norm)
         ]
         self._fc = ColumnParallelLinear(b, tapped, ("fc", hidden))
 

@@ -7,14 +7,14 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
 
-from aioinfer.batch import Batch, LayerCache
+from aioinfer.kernels.batch import Batch, LayerCache
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.matrices import Matrix
 from aioinfer.layers.norm import Norm
-from aioinfer.messages import Pooling
 from aioinfer.models.family import Family
 from aioinfer.models.network import Head, ModelSpec, Network
+from aioinfer.specs.messages import Pooling
 
 Embed = Callable[[Batch, ForwardContext], Tensor]
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 from aioinfer.checkpoint.tensors import without_prefix
 from aioinfer.errors import UnsupportedError
 from aioinfer.layers.builder import Builder
-from aioinfer.messages import Pooling
 from aioinfer.models import hf_config
 from aioinfer.models.network import Head, ModelSpec, Network
 from aioinfer.models.vision import Vision
+from aioinfer.specs.messages import Pooling
 
 S = TypeVar("S", bound=ModelSpec)
 

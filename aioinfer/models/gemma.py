@@ -11,11 +11,11 @@ from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.norm import Norm
 from aioinfer.layers.rope import RopeSpec
-from aioinfer.mlp_specs import Activation
 from aioinfer.models.decoder import DecoderLayer, Layer
 from aioinfer.models.hf_config import Positive, activation, parse, read_rope, setting, text_settings
 from aioinfer.models.llama import Llama, LlamaSpec, Switch
 from aioinfer.models.vision import Cut, Process, Vision
+from aioinfer.specs.mlp import Activation
 
 KINDS = ("full_attention", "sliding_attention")
 _LEFT_OUT = {"vocab_size": 262208, "num_attention_heads": 8}
@@ -44,8 +44,8 @@ class Gemma3Vision(Vision):
 
     @property
     def largest(self) -> tuple[int, int]:
-        tokens, tower = self.config.mm_tokens_per_image, self.config.vision_config
-        return tokens, (tower.image_size // tower.patch_size) ** 2 // tokens
+        tokens, vision_encoder = self.config.mm_tokens_per_image, self.config.vision_config
+        return tokens, (vision_encoder.image_size // vision_encoder.patch_size) ** 2 // tokens
 
     def expand(self, process: Process) -> tuple[str, list[Cut]]:
         tokens, end = self.config.mm_tokens_per_image, self.token(self.config.eoi_token_id)

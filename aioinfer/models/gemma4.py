@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from aioinfer.checkpoint.spec import AttentionSpec
-from aioinfer.config import Count
+from aioinfer.config.fields import Count
 from aioinfer.errors import UnsupportedError
 from aioinfer.kernels.shapes.pointwise import RMSNormShape
 from aioinfer.layers.attention import Attention, QKNorm
@@ -28,7 +28,6 @@ from aioinfer.layers.mlp import MLP
 from aioinfer.layers.moe import FusedMoE, Router
 from aioinfer.layers.norm import RMSNorm, norm_weight
 from aioinfer.layers.rope import RopeSpec
-from aioinfer.mlp_specs import Activation, Routing
 from aioinfer.models.decoder import DecoderModel
 from aioinfer.models.family import Family
 from aioinfer.models.gemma import KINDS, Normed
@@ -36,7 +35,8 @@ from aioinfer.models.hf_config import Positive, activation, dtype, read_rope, se
 from aioinfer.models.llama import MoESpec
 from aioinfer.models.network import ModelSpec, Network
 from aioinfer.models.vision import Cut, Process, Vision
-from aioinfer.parallel import Split
+from aioinfer.specs.mlp import Activation, Routing
+from aioinfer.specs.parallel import Split
 
 _GELU = Activation("gelu_tanh")
 
@@ -197,7 +197,9 @@ class LayerInputs:
         self._layers = b.parallel.own_layers(len(spec.layers))
         size = spec.layer_input_size
         own = Split(len(spec.layers), self._layers).times(size)
-        self._words = VocabParallelEmbedding(b / "embed_tokens_per_layer", spec.vocab_size, own)
+        self._embed_tokens = VocabParallelEmbedding(
+            b / "embed_tokens_per_layer", spec.vocab_size, own
+        )
         self._project = b.pack(
             b.table("per_layer_model_projection.weight", own, spec.hidden_size), None
         )
@@ -210,7 +212,7 @@ class LayerInputs:
         tokens, images = ctx.batches[0].tokens, ctx.batches[0].images
         if images is not None:
             tokens = tokens.masked_fill(images.is_image[:, 0], self._pad_token)
-        own = self._words(tokens).view_as(inputs)
+        own = self._embed_tokens(tokens).view_as(inputs)
         inputs = inputs.add_(own, alpha=self._size**0.5).mul_(0.5**0.5)
         for index, each in zip(
             self._layers, inputs.view(len(words), -1, self._size).unbind(1), strict=True

@@ -9,7 +9,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from aioinfer.checkpoint.spec import AttentionSpec
-from aioinfer.config import Count
+from aioinfer.config.fields import Count
 from aioinfer.errors import UnsupportedError
 from aioinfer.layers.attention import Attention, SelfAttention
 from aioinfer.layers.builder import Builder

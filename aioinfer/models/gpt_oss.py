@@ -10,9 +10,9 @@ from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import Module
 from aioinfer.layers.linear import QKVParallelLinear, RowParallelLinear
 from aioinfer.layers.moe import ExpertStorage, FusedMoE, Router, SparseMLP
-from aioinfer.mlp_specs import Activation
 from aioinfer.models.hf_config import Positive, setting
 from aioinfer.models.llama import Experts, Llama, LlamaSpec, Switch
+from aioinfer.specs.mlp import Activation
 
 _EXPERTS = Experts("num_local_experts", size="intermediate_size", renormalize=True)
 _STORAGE = ExpertStorage(stacked=True, transposed=True, interleaved=True, bias=True)

@@ -9,7 +9,8 @@ from msgspec import Meta, Struct
 
 from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.quiet import silence
-from aioinfer.config import Count, DType
+from aioinfer.config.fields import Count
+from aioinfer.config.model import DType
 from aioinfer.errors import UnsupportedError
 from aioinfer.layers.rope import RopeSpec
 

@@ -16,8 +16,10 @@ class Idefics3Vision(Vision):
 
     @property
     def _side(self) -> int:
-        tower = self.config.vision_config
-        return int(tower.image_size // tower.patch_size // self.config.scale_factor)
+        vision_encoder = self.config.vision_config
+        return int(
+            vision_encoder.image_size // vision_encoder.patch_size // self.config.scale_factor
+        )
 
     @property
     def settings(self) -> dict[str, Any]:

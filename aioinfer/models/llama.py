@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from aioinfer.checkpoint.spec import AttentionSpec
-from aioinfer.config import Count
+from aioinfer.config.fields import Count
 from aioinfer.errors import UnsupportedError
 from aioinfer.layers.attention import Attention, QKNorm, SelfAttention
 from aioinfer.layers.builder import Builder
@@ -18,11 +18,11 @@ from aioinfer.layers.mlp import MLP, MLP_NAMES
 from aioinfer.layers.moe import ExpertStorage, FusedMoE, Router, SparseMLP
 from aioinfer.layers.norm import RMSNorm
 from aioinfer.layers.rope import RopeSpec
-from aioinfer.mlp_specs import Activation, Routing
 from aioinfer.models.decoder import DecoderLayer, DecoderModel, Layer
 from aioinfer.models.family import Family
 from aioinfer.models.hf_config import Rope, activation, dtype, read_rope, setting
 from aioinfer.models.network import ModelSpec, Network
+from aioinfer.specs.mlp import Activation, Routing
 
 Switch = bool | str
 """Fixed, or the name of the setting in config.json that holds it."""

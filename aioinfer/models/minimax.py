@@ -13,7 +13,7 @@ from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.linear import QKVParallelLinear, RowParallelLinear
 from aioinfer.layers.moe import ExpertStorage, FusedMoE, Router, SparseMLP
 from aioinfer.models.llama import Experts, Llama, LlamaSpec
-from aioinfer.parallel import Heads, ParallelState
+from aioinfer.specs.parallel import Heads, ParallelState
 
 _EXPERTS = Experts("num_local_experts", size="intermediate_size", renormalize=True)
 

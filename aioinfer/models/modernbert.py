@@ -24,10 +24,10 @@ from aioinfer.layers.matrices import Matrix
 from aioinfer.layers.mlp import PLAIN_ACTIVATIONS, PlainActivation
 from aioinfer.layers.norm import LayerNorm
 from aioinfer.layers.rope import RopeSpec
-from aioinfer.messages import Pooling
 from aioinfer.models.encoder import Embed, Encoder, EncoderSpec
 from aioinfer.models.hf_config import Positive, activation, dtype, even_head_dim, read_rope
 from aioinfer.models.network import ModelSpec
+from aioinfer.specs.messages import Pooling
 
 
 class Settings(Struct, frozen=True):

@@ -11,7 +11,7 @@ from torch import Tensor
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.models.bert import Bert, BertSpec, Names
-from aioinfer.parallel import Heads
+from aioinfer.specs.parallel import Heads
 
 _BUCKETS, _FARTHEST = 32, 128
 _CHUNK = 256

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from torch import Tensor
 
 from aioinfer.checkpoint.spec import AttentionSpec
-from aioinfer.config import Count
+from aioinfer.config.fields import Count
 from aioinfer.errors import UnsupportedError
 from aioinfer.layers.attention import Attention, SelfAttention
 from aioinfer.layers.builder import Builder
@@ -23,12 +23,12 @@ from aioinfer.layers.mlp import MLP
 from aioinfer.layers.moe import ExpertStorage, FusedMoE, Router
 from aioinfer.layers.norm import Norm, RMSNorm
 from aioinfer.layers.recurrent import RecurrentSpec
-from aioinfer.mlp_specs import Activation, Routing
 from aioinfer.models.decoder import DecoderModel, Layer
 from aioinfer.models.family import Family
 from aioinfer.models.hf_config import Positive, activation, dtype, parse, setting
 from aioinfer.models.network import ModelSpec, Network
-from aioinfer.parallel import Split
+from aioinfer.specs.mlp import Activation, Routing
+from aioinfer.specs.parallel import Split
 
 _RELU2 = Activation("relu2")
 _NAMES = ("up_proj", "down_proj")

@@ -8,17 +8,17 @@ from typing import Literal
 from msgspec import Struct
 from torch import Tensor
 
-from aioinfer.batch import Batch, LayerCache
-from aioinfer.config import DType
+from aioinfer.config.model import DType
 from aioinfer.kernels import Adapt, reference
+from aioinfer.kernels.batch import Batch, LayerCache
 from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.table import KernelTable, UniformTable
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.matrices import Matrix
-from aioinfer.layers.tower import Tower, VisionSpec
-from aioinfer.messages import DraftSpec
+from aioinfer.layers.vision_encoder import VisionEncoder, VisionSpec
 from aioinfer.quantization import QuantConfig
+from aioinfer.specs.messages import DraftSpec
 
 Head = Literal["tokens", "labels"] | None
 TRANSFORMERS = "transformers"
@@ -60,7 +60,7 @@ class Network(ABC):
     """From hidden states to the logits of tokens."""
     classifier: Matrix | None = None
     """From a pooled hidden state to the logits of labels."""
-    tower: Tower | None = None
+    vision_encoder: VisionEncoder | None = None
     drafter: "Network | None" = None
 
     def __init__(self, b: Builder, spec: ModelSpec) -> None:

@@ -14,11 +14,11 @@ from aioinfer.layers.linear import QKVParallelLinear, RowParallelLinear
 from aioinfer.layers.mlp import MLP
 from aioinfer.layers.norm import LayerNorm
 from aioinfer.layers.rope import RopeSpec
-from aioinfer.mlp_specs import Activation
 from aioinfer.models.bert import Bert, BertSpec, Embeddings
 from aioinfer.models.encoder import Embed, PostNormLayer
 from aioinfer.models.hf_config import activation, read_rope
 from aioinfer.models.network import ModelSpec
+from aioinfer.specs.mlp import Activation
 
 _OLDER_NAMES = {
     "n_embd": "hidden_size",

@@ -11,7 +11,7 @@ from msgspec import Meta
 from msgspec.structs import asdict, replace
 from torch import Tensor
 
-from aioinfer.config import Count
+from aioinfer.config.fields import Count
 from aioinfer.errors import UnsupportedError
 from aioinfer.layers.attention import Attention, QKNorm
 from aioinfer.layers.builder import Builder

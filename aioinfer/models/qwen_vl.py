@@ -15,12 +15,12 @@ from torch import Tensor
 
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
-from aioinfer.messages import ENCODER_CACHE_TOKENS
 from aioinfer.models.decoder import DecoderModel, Layer
 from aioinfer.models.hf_config import parse, text_settings
 from aioinfer.models.llama import Llama, LlamaSpec
 from aioinfer.models.network import Network
 from aioinfer.models.vision import Cut, Process, Vision, up_to
+from aioinfer.specs.messages import ENCODER_CACHE_TOKENS
 
 _Sections = Annotated[list[Annotated[int, Meta(ge=0, le=4096)]], Meta(min_length=3, max_length=3)]
 
@@ -55,8 +55,8 @@ class QwenVision(Vision):
 
     @property
     def global_layers(self) -> int:
-        tower = self.config.vision_config
-        return len(getattr(tower, "fullatt_block_indexes", range(tower.depth)))
+        vision_encoder = self.config.vision_config
+        return len(getattr(vision_encoder, "fullatt_block_indexes", range(vision_encoder.depth)))
 
     @property
     def largest(self) -> tuple[int, int]:

@@ -5,14 +5,13 @@ from typing import Any
 
 import msgspec
 
-from aioinfer.cache_specs import PagedSpec
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.tensors import DRAFTER
-from aioinfer.device import Device
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import UnsupportedError
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.manifest import Manifest
-from aioinfer.messages import DraftSpec
+from aioinfer.machine.device import Device
 from aioinfer.models.bert import Bert, DistilBert, Roberta
 from aioinfer.models.decoder import DecoderModel
 from aioinfer.models.deepseek import Deepseek
@@ -36,8 +35,9 @@ from aioinfer.models.nomic import NomicBert
 from aioinfer.models.qwen3_5 import Qwen3_5
 from aioinfer.models.qwen_vl import QwenVision, QwenVL
 from aioinfer.models.transformers_backend import Transformers
-from aioinfer.parallel import ParallelState
-from aioinfer.progress import Progress
+from aioinfer.specs.cache import PagedSpec
+from aioinfer.specs.messages import DraftSpec
+from aioinfer.specs.parallel import ParallelState
 
 _QWEN3_5_EXPERTS = Experts(renormalize=True, shared_size="shared_expert_intermediate_size")
 _ROWS: tuple[Family[Any], ...] = (
@@ -148,7 +148,9 @@ def build(b: Builder, spec: ModelSpec) -> Network:
     model = FAMILIES[spec.model_type].build(b, spec)
     if spec.drafter is not None and b.parallel.is_last_stage:
         model.drafter = _build_drafter(b, model, spec.drafter)
-        model.stream_size = max(model.stream_size, spec.hidden_size * (1 + len(spec.drafter.taps)))
+        model.stream_size = max(
+            model.stream_size, spec.hidden_size * (1 + len(spec.drafter.aux_layers))
+        )
     return model
 
 

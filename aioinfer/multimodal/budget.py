@@ -8,15 +8,15 @@ from contextlib import contextmanager
 
 import psutil
 
-from aioinfer.config import Config
+from aioinfer.base.fairness import CLIENT, Shares
+from aioinfer.config.model import ModelConfig
 from aioinfer.errors import OverloadedError
-from aioinfer.fairness import CLIENT, Shares
 
 _MAX_DEFAULT_BYTES = 4 << 30
 
 
 class PixelBudget(Shares):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         default = min(psutil.virtual_memory().total // 16, _MAX_DEFAULT_BYTES)
         super().__init__(config.max_queued_image_bytes or default)
 

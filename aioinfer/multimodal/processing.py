@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from safetensors.numpy import save
 
-from aioinfer.fairness import CLIENT
+from aioinfer.base.fairness import CLIENT
 from aioinfer.loader.image_settings import with_settings
-from aioinfer.messages import ENCODER_CACHE_TOKENS
 from aioinfer.multimodal.crops import Crop
 from aioinfer.multimodal.decoding import decode, decoding_cost
 from aioinfer.multimodal.sources import ImageError
 from aioinfer.multimodal.threads import ImageThreads
+from aioinfer.specs.messages import ENCODER_CACHE_TOKENS
 
 if TYPE_CHECKING:
-    from aioinfer.layers.tower import VisionSpec
+    from aioinfer.layers.vision_encoder import VisionSpec
     from aioinfer.models.vision import Cut, Vision
 
 CACHED_BYTES = 256 << 20

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from aioinfer.config import Config
+from aioinfer.config.images import max_images
+from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ContextLengthError, RequestError
-from aioinfer.flags.images import most_images
 from aioinfer.loader import Checkpoint
-from aioinfer.messages import Limits
 from aioinfer.multimodal.budget import PixelBudget, Reservation
 from aioinfer.multimodal.crops import Crop, ImageSpan
 from aioinfer.multimodal.processing import ImageProcessor, Processed, Recipe
 from aioinfer.multimodal.sources import ImageError, Sources
 from aioinfer.multimodal.threads import MEDIUM, ImageThreads
+from aioinfer.specs.messages import Limits
 from aioinfer.text.chat import Conversation
 from aioinfer.text.prompts import Prompter, Truncation
 from aioinfer.text.tokenizer import Tokenizer
@@ -33,7 +33,7 @@ class Prompt(NamedTuple):
 class ChatPrompter:
     def __init__(
         self,
-        config: Config,
+        config: ModelConfig,
         checkpoint: Checkpoint,
         tokenizer: Tokenizer,
         prompter: Prompter,
@@ -50,7 +50,7 @@ class ChatPrompter:
         self._recipe = recipe_for_checkpoint(checkpoint, tokenizer)
 
     @property
-    def sees(self) -> bool:
+    def has_vision(self) -> bool:
         return self._recipe is not None
 
     async def prompt(
@@ -92,7 +92,7 @@ class ChatPrompter:
         self._threads.close()
 
     def _as_seen(self, conversation: Conversation) -> Conversation:
-        if self.sees or not conversation.images:
+        if self.has_vision or not conversation.images:
             return conversation
         if not self._config.omit_images:
             raise RequestError(
@@ -122,7 +122,7 @@ class ChatPrompter:
         self, conversation: Conversation, recipe: Recipe, held: Reservation, keep: bool
     ) -> list[Processed]:
         """One at a time, so that a request which is too long is refused before it costs more."""
-        if (count := len(conversation.images)) > (most := most_images(self._config)):
+        if (count := len(conversation.images)) > (most := max_images(self._config)):
             message = f"The request has {count} images, and --limit-mm-per-prompt allows {most}."
             raise RequestError(message, "messages")
         images: list[Processed] = []
@@ -140,10 +140,10 @@ class ChatPrompter:
                 excess = f"the first {number} image(s) alone take {tokens}"
                 raise ContextLengthError(limits.max_length, excess, "messages")
             crops = made.crops if keep else []
-            if any(x.is_whole and x.tokens > limits.max_step_tokens for x in crops):
+            if any(x.is_whole and x.tokens > limits.max_num_batched_tokens for x in crops):
                 raise RequestError(
                     f"Image {number} must be computed in one step, and has more tokens than "
-                    f"--max-num-batched-tokens {limits.max_step_tokens}.",
+                    f"--max-num-batched-tokens {limits.max_num_batched_tokens}.",
                     "messages",
                 )
             for crop in crops:
@@ -192,7 +192,7 @@ class ChatPrompter:
 def recipe_for_checkpoint(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Recipe | None:
     if (spec := checkpoint.spec).vision is None:
         return None
-    from aioinfer.layers.tower import config_of
+    from aioinfer.layers.vision_encoder import config_of
     from aioinfer.models.registry import FAMILIES
 
     kind = FAMILIES[spec.model_type].vision

@@ -13,7 +13,7 @@ import aiohttp
 from yarl import URL
 
 from aioinfer.checkpoint.files import expand
-from aioinfer.config import Config
+from aioinfer.config.model import ModelConfig
 from aioinfer.multimodal.threads import ImageThreads
 
 B = TypeVar("B", bytes, bytearray)
@@ -29,7 +29,7 @@ class ImageError(Exception):
 
 
 class Sources:
-    def __init__(self, config: Config, threads: ImageThreads) -> None:
+    def __init__(self, config: ModelConfig, threads: ImageThreads) -> None:
         self._threads = threads
         self._hosts = {host.lower() for host in config.allowed_media_domains}
         folder = config.allowed_local_media_path

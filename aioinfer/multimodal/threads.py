@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from aioinfer.fairness import FairExecutor
+from aioinfer.base.fairness import FairExecutor
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from aioinfer.checkpoint.tensors import TensorSpec
-from aioinfer.config import Count
+from aioinfer.config.fields import Count
 from aioinfer.errors import UnsupportedError
 from aioinfer.quantization.format import (
     HEAD,

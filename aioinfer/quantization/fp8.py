@@ -9,7 +9,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from aioinfer.checkpoint.tensors import TensorSpec
-from aioinfer.config import Count
+from aioinfer.config.fields import Count
 from aioinfer.kernels.quantized import Float8, Layout
 from aioinfer.quantization.format import (
     SCALES,

@@ -12,7 +12,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from aioinfer.checkpoint.tensors import TensorSpec
-from aioinfer.config import Count
+from aioinfer.config.fields import Count
 from aioinfer.errors import UnsupportedError
 from aioinfer.quantization.format import HEAD, Format, Stated, StoredMatrix, require
 from aioinfer.quantization.fp4 import MXFP4_GROUP, NVFP4_GROUP, Fp4Format

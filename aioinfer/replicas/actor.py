@@ -11,12 +11,12 @@ import msgspec
 from msgspec.structs import replace
 
 from aioinfer.actors.channel import Channel, frame
-from aioinfer.bar import avoid_resource_tracker
+from aioinfer.base.bar import avoid_resource_tracker
+from aioinfer.base.progress import Progress
 from aioinfer.engine.generation import Generation
 from aioinfer.engine.request import Delta, PoolingRequest, Request
 from aioinfer.errors import AioinferError, RequestError, typed
 from aioinfer.multimodal.crops import Crop, ImageSpan
-from aioinfer.progress import Progress
 from aioinfer.replicas import protocol
 from aioinfer.replicas.core import EngineCore, Loaded
 
@@ -161,8 +161,8 @@ async def serve(connected: socket.socket, on_ready: Callable[[], None]) -> None:
             loaded = await core.load(settings.result().config)
             actor = ReplicaActor(loaded, send)
             on_ready()
-            sees = loaded.checkpoint.spec.vision is not None
-            send(protocol.Ready(loaded.engine.limits, sees, loaded.identity))
+            has_vision = loaded.checkpoint.spec.vision is not None
+            send(protocol.Ready(loaded.engine.limits, has_vision, loaded.identity))
         except Exception as error:
             core.leader.fail(typed(error))
         fault = await core.leader.fault

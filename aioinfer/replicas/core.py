@@ -7,26 +7,26 @@ from functools import partial
 from pathlib import Path
 
 from aioinfer.actors.leader import Leader
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.sources import find_adapter
 from aioinfer.checkpoint.files import expand
 from aioinfer.checkpoint.identity import unchanged
 from aioinfer.checkpoint.pooling import Dense
 from aioinfer.checkpoint.tensors import TensorIndex
-from aioinfer.config import Config
+from aioinfer.config.adapters import named_adapters
+from aioinfer.config.server import Config
 from aioinfer.engine.engine import Engine
 from aioinfer.engine.lora import Adapters, read_state, write_state
 from aioinfer.engine.structured_outputs import StructuredOutputs
-from aioinfer.flags.adapters import named_adapters
 from aioinfer.loader import Checkpoint
 from aioinfer.loader.answers import read_answers
 from aioinfer.loader.find import check_fit, find_checkpoint, find_weights
-from aioinfer.loader.vision import seeing_if_possible
+from aioinfer.loader.vision import with_vision_fallback
 from aioinfer.machine.capability import for_capability
-from aioinfer.messages import Limits
-from aioinfer.progress import Progress
 from aioinfer.replicas.identity import ReplicaIdentity, identify_replica
 from aioinfer.replicas.protocol import ReplicaState
+from aioinfer.specs.messages import Limits
 from aioinfer.text.grammar import Grammars
 from aioinfer.text.loading import load_tokenizer
 from aioinfer.text.tokenizer import Tokenizer
@@ -70,7 +70,7 @@ class EngineCore:
         settled = for_capability(config, leader.capability, spec.overflows_float16)
         memory = [each.memory for each in self.devices]
         fits = partial(check_fit, settled, memory=memory, on_gpu=device.is_gpu)
-        checkpoint, _ = await leader.in_thread(lambda: seeing_if_possible(checkpoint, fits))
+        checkpoint, _ = await leader.in_thread(lambda: with_vision_fallback(checkpoint, fits))
         folder = checkpoint.tokenizer_folder
         reading = leader.in_thread(lambda: load_tokenizer(config, folder, spec.vocab_size))
         loading = asyncio.create_task(self._load_ranks(config, checkpoint, on_found))
@@ -128,7 +128,7 @@ class EngineCore:
         await leader.connect(self.devices[0].backend)
         progress.enter("finding the weights")
         find = partial(find_weights, config, progress=progress)
-        served, tensors = await leader.in_thread(lambda: seeing_if_possible(checkpoint, find))
+        served, tensors = await leader.in_thread(lambda: with_vision_fallback(checkpoint, find))
         on_found(served)
         return served, folders, tensors, await leader.load(served, tensors)
 

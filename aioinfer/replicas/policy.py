@@ -9,8 +9,8 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
-from aioinfer.messages import Limits
 from aioinfer.multimodal.crops import ImageSpan
+from aioinfer.specs.messages import Limits
 
 _AS_BUSY = 1.25  # up to so many times the sequences. It is then a matter of whose turn it is
 # A replica is much busier if it has so many times the sequences of the idlest, and the slack more.

@@ -4,12 +4,12 @@ from msgspec import Struct
 
 from aioinfer.actors.protocol import Heartbeat
 from aioinfer.checkpoint.adapter.spec import AdapterSpec
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.engine.request import Delta, Handover
 from aioinfer.engine.stats import EngineState
-from aioinfer.messages import Limits
 from aioinfer.multimodal.crops import Crop
 from aioinfer.replicas.identity import ReplicaIdentity
+from aioinfer.specs.messages import Limits
 
 MAX_FRAME = (1 << 32) - 1
 """Both sides are ours, and the limits on requests bound what they send."""
@@ -81,7 +81,7 @@ class Ping(_Message, frozen=True):
 
 class Ready(_Message, frozen=True):
     limits: Limits
-    sees: bool
+    has_vision: bool
     identity: ReplicaIdentity
 
 

@@ -15,7 +15,7 @@ from aioinfer.actors.channel import Channel, frame
 from aioinfer.actors.process import WorkerProcess
 from aioinfer.actors.protocol import Heartbeat
 from aioinfer.actors.watchdog import Symptom
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import AioinferError, FaultError, by_name
 from aioinfer.replicas import protocol
 from aioinfer.replicas.actor import ReplicaActor

@@ -9,20 +9,20 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.engine.client import Backlog, EngineClient, rank_failure
 from aioinfer.engine.delivery import Delivery
 from aioinfer.engine.lora import Adapters
 from aioinfer.engine.request import PoolingRequest, Request
 from aioinfer.engine.sequence_maker import SequenceMaker
 from aioinfer.errors import AioinferError, FaultError, NonFiniteError, NotFoundError, RequestError
-from aioinfer.messages import Limits
 from aioinfer.replicas import protocol
 from aioinfer.replicas.adapters import ReplicatedAdapters
 from aioinfer.replicas.core import Loaded
 from aioinfer.replicas.jobs import Job, RoutedGeneration, RoutedPooling
 from aioinfer.replicas.policy import CacheAwarePolicy
 from aioinfer.replicas.replica import Replica
+from aioinfer.specs.messages import Limits
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class Router(EngineClient):
             self._dispatch(job)
 
     def _backlog(self) -> Backlog:
-        running = min(self._sequence_count, self.limits.max_rows)
+        running = min(self._sequence_count, self.limits.max_num_seqs)
         waiting = max(self._sequence_count - running, len(self._prompting) - len(self._replicas))
         return Backlog(self._sequence_count - waiting, waiting, self._prompt_tokens)
 

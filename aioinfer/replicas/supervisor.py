@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import AioinferError, ConfigError, FaultError, UnavailableError, typed
 from aioinfer.loader import Checkpoint
 from aioinfer.loader.find import pinned
@@ -64,8 +64,8 @@ class Supervisor:
             limits.append(replica.loaded.result().limits)
             self._check(replica)
         self._max_length = min(each.max_length for each in limits)
-        rows = sum(each.max_rows for each in limits)
-        together = replace(limits[0], max_length=self._max_length, max_rows=rows)
+        rows = sum(each.max_num_seqs for each in limits)
+        together = replace(limits[0], max_length=self._max_length, max_num_seqs=rows)
         self._local.start(loaded)
         self._router = Router(self._config, loaded, together, self.replicas)
         self._leader.on_recovery = self._on_local_recovery
@@ -127,7 +127,7 @@ class Supervisor:
         log.info("Recovered in %.1f s: replica %d", time.monotonic() - began, replica.index)
 
     def _check(self, replica: RemoteReplica) -> None:
-        if replica.loaded.result().sees != self._sees:
+        if replica.loaded.result().has_vision != self._sees:
             error = ConfigError if self._router is None else FaultError
             raise error(
                 f"Replica {replica.index} has no room for the vision tower, which replica 0 has. "

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from aioinfer.checkpoint.adapter.spec import AdapterSpec, sha256_of
 from aioinfer.checkpoint.identity import identify
-from aioinfer.device import Device
 from aioinfer.layers.lora import AdapterTable
+from aioinfer.machine.device import Device
 
 
 class AdapterStore:

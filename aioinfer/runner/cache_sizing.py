@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 import psutil
 from msgspec.structs import replace
 
-from aioinfer.cache_layout import CacheLayout, group_caches, pages_needed, size_cache
-from aioinfer.cache_specs import CacheSpec
-from aioinfer.config import Config
-from aioinfer.device import Device
+from aioinfer.base.units import GIB, gib
+from aioinfer.config.model import ModelConfig
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import ConfigError
 from aioinfer.loader.memory import CPU_CACHE_BYTES, Precision
-from aioinfer.messages import Limits
+from aioinfer.machine.device import Device
 from aioinfer.models.network import ModelSpec
 from aioinfer.models.registry import manifest_of
-from aioinfer.parallel import ParallelState
-from aioinfer.units import GIB, gib
+from aioinfer.specs.cache import CacheSpec
+from aioinfer.specs.cache_layout import CacheLayout, group_caches, pages_needed, size_cache
+from aioinfer.specs.messages import Limits
+from aioinfer.specs.parallel import ParallelState
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _HOST_SHARE = 0.8  # of the memory that is available, since pinned memory cannot
 class CacheSizing:
     def __init__(
         self,
-        config: Config,
+        config: ModelConfig,
         spec: ModelSpec,
         parallel: ParallelState,
         specs: Sequence[CacheSpec],

@@ -12,18 +12,24 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.device import Device
 from aioinfer.kernels.shapes.sampling import SamplingShape
-from aioinfer.messages import Limits, Step
+from aioinfer.machine.device import Device
 from aioinfer.models.draft_head import DraftHead
 from aioinfer.models.network import Network
 from aioinfer.runner.finite_check import FiniteCheck
 from aioinfer.runner.graphs import Graphs
 from aioinfer.runner.kv_cache import KVCache
-from aioinfer.runner.request_states import DRAWS, Draw, InputBuffers, RequestStates, rows_and_counts
+from aioinfer.runner.request_states import (
+    SAMPLING_MODES,
+    InputBuffers,
+    RequestStates,
+    SamplingMode,
+    rows_and_counts,
+)
+from aioinfer.specs.messages import Limits, Step
 
 # The largest batches that get graphs. Beside a larger step of the target, launches cost little.
-_MOST_TOKENS, _MOST_ROWS = 256, 64
+_MAX_TOKENS, _MAX_ROWS = 256, 64
 
 
 class LearnedDrafter:
@@ -52,9 +58,11 @@ class LearnedDrafter:
         self._on_layer = on_layer
         self._cursor = rows.table().zero_()
         self._inputs = InputBuffers(limits, rows, kv_cache, device, self._cursor, self._is_head)
-        self._hidden = target_stream.new_zeros((limits.max_step_tokens, model.spec.hidden_size))
-        self._forward = Graphs(self._compute, device, [*{self._is_head, False}], _MOST_TOKENS)
-        self._drawing = Graphs(self._draw, device, DRAWS, _MOST_ROWS)
+        self._hidden = target_stream.new_zeros(
+            (limits.max_num_batched_tokens, model.spec.hidden_size)
+        )
+        self._forward = Graphs(self._compute, device, [*{self._is_head, False}], _MAX_TOKENS)
+        self._drawing = Graphs(self._draw, device, SAMPLING_MODES, _MAX_ROWS)
         self.graphs = self._forward, self._drawing
         self.check: FiniteCheck | None = None
         """Covers the tokens of the last `follow`, whose blocks other sequences may share."""
@@ -88,7 +96,7 @@ class LearnedDrafter:
         self._hidden[:count] = self._hidden[lines]
         self.begin_step()  # a head has also gone over the drafts that were wrong
         host_rows = rows_and_counts(step)[0][plan.sequences]
-        size, draw = self._stage(host_rows, np.ones_like(host_rows)), state.draw_of(host_rows)
+        size, draw = self._stage(host_rows, np.ones_like(host_rows)), state.sampling_mode(host_rows)
         self._drawing.run(size, draw)
         for _ in range(1, plan.tokens):
             self._forward.run(size, False)
@@ -101,9 +109,9 @@ class LearnedDrafter:
     def dummy_run(self, size: int) -> None:
         nothing = np.empty(0, np.int32)
         self._inputs.stage(nothing, nothing, 0, size)
-        for each in {size, min(size, _MOST_TOKENS)}:
+        for each in {size, min(size, _MAX_TOKENS)}:
             self._forward.run_variants(each)
-        self._drawing.run_variants(min(size, _MOST_ROWS))
+        self._drawing.run_variants(min(size, _MAX_ROWS))
 
     def _stage(self, rows: NDArray[np.int32], counts: NDArray[np.int32]) -> int:
         self._inputs.stage(rows, counts, 0, size := self._forward.padded(int(counts.sum())))
@@ -120,7 +128,7 @@ class LearnedDrafter:
             inputs = model.features(self._target_stream[:size], ctx)
         hidden.copy_(model.forward(batches, inputs, self._caches, self._on_layer))
 
-    def _draw(self, size: int, draw: Draw) -> None:
+    def _draw(self, size: int, draw: SamplingMode) -> None:
         model, rows = self._model, self._inputs.token_rows(size)
         assert model.head is not None
         logits = model.head(self._hidden[:size])

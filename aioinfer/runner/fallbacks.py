@@ -9,18 +9,18 @@ from collections.abc import Collection
 import torch
 import torch.nn.functional as F
 
-from aioinfer.config import Config
-from aioinfer.device import Device
+from aioinfer.base.progress import Progress
+from aioinfer.config.attention import attention_backend
+from aioinfer.config.model import ModelConfig
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import ConfigError
-from aioinfer.flags.attention import attention_backend
 from aioinfer.kernels import Kernels, reference, selection
 from aioinfer.kernels.native import Native
 from aioinfer.kernels.selection import KERNELS, KernelCheck, describe, require_sound
 from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.shapes.products import DenseProductShape
 from aioinfer.kernels.table import TORCH, Candidate, KernelTable, UniformTable
-from aioinfer.progress import Progress
+from aioinfer.machine.device import Device
 from aioinfer.runner.graphs import Graphs
 from aioinfer.runner.kernel_choice import KernelChoice, Rejection
 
@@ -31,7 +31,7 @@ GRAPHS = "cuda_graphs"
 
 class Fallbacks:
     def __init__(
-        self, config: Config, device: Device, collectives: Collectives, progress: Progress
+        self, config: ModelConfig, device: Device, collectives: Collectives, progress: Progress
     ) -> None:
         self._config = config
         self._device = device

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.device import Device, Download
+from aioinfer.machine.device import Device, Download
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from aioinfer.device import Device
 from aioinfer.kernels.native.tape import Recorder
+from aioinfer.machine.device import Device
 
 V = TypeVar("V")
 

@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.device import Device, Fence
-from aioinfer.messages import Limits, Transfers
+from aioinfer.machine.device import Device, Fence
 from aioinfer.runner.kv_cache import COPY_BYTES, KVCache
+from aioinfer.specs.messages import Limits, Transfers
 
 SLAB_BYTES = 1 << 30  # torch rounds a pinned allocation up to a power of two
 
@@ -44,10 +44,10 @@ class HostCache:
     def around_copies(self, transfers: Transfers) -> Iterator[None]:
         """Stores go before a step's copies within the cache, and loads after them."""
         self._start(transfers.number, transfers.stores, self._store)
-        self._wait(transfers.awaited)
+        self._wait(transfers.pending_transfer_id)
         yield
         self._start(transfers.number + 1, transfers.loads, self._load)
-        self._wait(transfers.awaited)
+        self._wait(transfers.pending_transfer_id)
 
     def transferred(self) -> int:
         """The number up to which all transfers have ended."""

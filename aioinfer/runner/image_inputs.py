@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from safetensors.numpy import load
 from torch import Tensor
 
-from aioinfer.batch import ImageBatch, Spans
-from aioinfer.device import Device
-from aioinfer.layers.tower import VisionSpec
-from aioinfer.messages import ImageWork, Limits, Pixels, Placement, Step, TowerSlice
+from aioinfer.kernels.batch import ImageBatch, Spans
+from aioinfer.layers.vision_encoder import VisionSpec
+from aioinfer.machine.device import Device
 from aioinfer.models.network import Network
 from aioinfer.runner.request_states import ReadPrompt, rows_and_counts
 from aioinfer.runner.sliced_call import SlicedCall
+from aioinfer.specs.messages import EncoderSlice, ImageWork, Limits, Pixels, Placement, Step
 
 
 class ImageInputs:
@@ -31,15 +31,17 @@ class ImageInputs:
         on_progress: Callable[[], None],
     ) -> None:
         def zeros(columns: int, dtype: torch.dtype) -> Tensor:
-            return torch.zeros((limits.max_step_tokens, columns), dtype=dtype, device=device.id)
+            return torch.zeros(
+                (limits.max_num_batched_tokens, columns), dtype=dtype, device=device.id
+            )
 
-        self._tower, self._vision = model.tower, vision
+        self._vision_encoder, self._vision = model.vision_encoder, vision
         self._device = device
         self._on_progress = on_progress
         width = vision.depth * model.spec.hidden_size
         self._buffers = ImageBatch(
             is_image=zeros(1, torch.bool),
-            features=zeros(width, model.dtype) if model.tower else None,
+            features=zeros(width, model.dtype) if model.vision_encoder else None,
             rope_offsets=zeros(3, torch.int32) if vision.mrope else None,
         )
         self._written: list[Tensor] = []
@@ -83,17 +85,19 @@ class ImageInputs:
         )
 
     def _encode(self, work: ImageWork, read: ReadPrompt) -> None:
-        if self._tower is None:
+        if self._vision_encoder is None:
             return
         for crop in work.freed:
             del (self._features if crop in self._features else self._unfinished)[crop]
         for piece in work.pixels:
             if inputs := self._receive(piece, read):
-                self._unfinished[piece.crop] = partial(self._tower, inputs, self._on_progress)
+                self._unfinished[piece.crop] = partial(
+                    self._vision_encoder, inputs, self._on_progress
+                )
         for each in work.slices:
             self._run_slice(each)
 
-    def _run_slice(self, work: TowerSlice) -> None:
+    def _run_slice(self, work: EncoderSlice) -> None:
         """A crop that takes a single slice, as each does on a GPU, is a plain call."""
         call = self._unfinished.pop(work.crop)
         if work.flops is None:

@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.batch import LayerCache
-from aioinfer.cache_layout import CacheLayout, Lane, aligned
-from aioinfer.cache_specs import CacheSpec, PagedSpec, StateSpec
-from aioinfer.device import Device
-from aioinfer.messages import MAX_STATES, Limits, Step
-from aioinfer.units import ITEM_BYTES
+from aioinfer.base.units import ITEM_BYTES
+from aioinfer.kernels.batch import LayerCache
+from aioinfer.machine.device import Device
+from aioinfer.specs.cache import CacheSpec, PagedSpec, StateSpec
+from aioinfer.specs.cache_layout import CacheLayout, Lane, aligned
+from aioinfer.specs.messages import MAX_STATES, Limits, Step
 
 _Blocks = TypeVar("_Blocks", int, NDArray[np.int32])
 
@@ -37,7 +37,7 @@ class KVCache:
         self.memory = self._bytes.view(getattr(torch, paged[0].dtype if paged else "float32"))
 
         self._lanes = dict(enumerate(layout.lanes, start=int(not paged)))
-        rows, lanes = limits.max_rows + 1, len(self._lanes) + (not paged)
+        rows, lanes = limits.max_num_seqs + 1, len(self._lanes) + (not paged)
         self._tables = self._bytes.new_empty(
             (rows, lanes * limits.table_columns), dtype=torch.int32
         )

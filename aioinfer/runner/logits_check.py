@@ -17,17 +17,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aioinfer.cache_layout import lone_blocks, pages_needed
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import ConfigError, FaultError
 from aioinfer.kernels.selection import LOGITS_TOLERANCE, centered, row_errors
 from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.table import KernelTable
-from aioinfer.messages import Admission, Limits, Sampling, Step
 from aioinfer.models.network import Network
 from aioinfer.runner.fallbacks import Fallbacks
 from aioinfer.runner.kernel_choice import KernelChoice
 from aioinfer.runner.model_runner import ModelRunner
+from aioinfer.specs.cache_layout import lone_blocks, pages_needed
+from aioinfer.specs.messages import Admission, Limits, SamplingParams, Step
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class LogitsCheck:
     ) -> None:
         self._model = model
         self._collectives = collectives
-        rounds = model.dtype != torch.float32 and any(shape.least_tolerance for shape in shapes)
+        rounds = model.dtype != torch.float32 and any(shape.min_tolerance for shape in shapes)
         of_cache = LOGITS_TOLERANCE.get(cache_dtype, _FLOAT8_TOLERANCE)
         own = max(LOGITS_TOLERANCE[model.dtype], of_cache, rounds * _FLOAT8_TOLERANCE)
         self._tolerance = self._largest(own)
@@ -201,7 +201,7 @@ class LogitsCheck:
 def _step_ends(parts: Sequence[_Part], length: int, limits: Limits) -> list[int]:
     ends, start = list[int](), 0
     for part in parts:
-        ends += range(start, start + part.tokens, min(part.per_step, limits.max_step_tokens))
+        ends += range(start, start + part.tokens, min(part.per_step, limits.max_num_batched_tokens))
         start += part.tokens
     return [*(end for end in ends if 0 < end < length), length]
 
@@ -211,7 +211,9 @@ def _steps(
 ) -> Iterator[tuple[Step, int]]:
     """Steps for row 0, each with its number of tokens. Only the last draws a token."""
     length = ends[-1]
-    admitted = [Admission(0, 0, length, 0, 0, Sampling(temperature=0), adapter_slot=adapter_slot)]
+    admitted = [
+        Admission(0, 0, length, 0, 0, SamplingParams(temperature=0), adapter_slot=adapter_slot)
+    ]
     blocks = _packed([*_last_blocks(limits, length)]) if limits.blocks else b""
     for start, end in pairwise([0, *ends]):
         sampled = int(draws and end == length)

@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.device import Device
-from aioinfer.messages import MAX_BIASES, Admission, Masks, Sampling
+from aioinfer.machine.device import Device
 from aioinfer.runner.request_states import RequestStates
+from aioinfer.specs.messages import MAX_BIASES, Admission, Masks, SamplingParams
 
 _LINES = 64  # at a time, which bounds the scratch memory
 _FOR_EVER = 2**31 - 1
-_LEAST_PENALTY = 1e-20  # a smaller one makes a logit infinite, and then a mask makes it NaN
+_MIN_PENALTY = 1e-20  # a smaller one makes a logit infinite, and then a mask makes it NaN
 
 
 class LogitsProcessor:
@@ -73,7 +73,7 @@ class LogitsProcessor:
     def dummy_run(self, logits: Tensor) -> None:
         """Take as much memory as any step can."""
         row = self._rows.padding
-        everything = Sampling(allowed_bits=b"\1", biases={0: 1}, presence_penalty=1)
+        everything = SamplingParams(allowed_bits=b"\1", biases={0: 1}, presence_penalty=1)
         self.admit([Admission(row, 0, 0, 0, 0, everything)])
         rows = self._device.upload(np.full(min(_LINES, len(logits)), row))
         for adjust in self._kinds:
@@ -97,7 +97,7 @@ class LogitsProcessor:
 
     def _store_penalties(self, admission: Admission) -> None:
         how, row = admission.sampling, admission.row
-        repetition = max(how.repetition_penalty, _LEAST_PENALTY)
+        repetition = max(how.repetition_penalty, _MIN_PENALTY)
         penalties = [repetition, how.frequency_penalty, how.presence_penalty]
         self._device.write(self._penalties[row], np.array(penalties, np.float32))
         self._prompt_lengths[row].fill_(admission.prompt_length)

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.device import Device, Download
-from aioinfer.messages import LOWEST_LOGPROB, Admission, Logprob
+from aioinfer.machine.device import Device, Download
 from aioinfer.runner.request_states import RequestStates
+from aioinfer.specs.messages import LOWEST_LOGPROB, Admission, Logprob
 
 LINES = 64  # at a time, so that no prompt needs a buffer of tokens by vocabulary
 _NONE = -1
@@ -19,7 +19,7 @@ Ints = NDArray[np.integer]
 
 
 @dataclass(frozen=True, slots=True)
-class PendingScores:
+class PendingLogprobs:
     sequences: list[int]
     alternatives: list[int]
     download: Download
@@ -55,7 +55,7 @@ class LogprobsComputer:
 
     def of_drawn(
         self, logits: Tensor, rows: Ints, sequences: Ints, behind: Ints
-    ) -> Iterator[PendingScores]:
+    ) -> Iterator[PendingLogprobs]:
         """Call it once the tokens drawn from `logits` stand in their rows."""
         lines = np.flatnonzero(self._drawn[rows[sequences]] > _NONE)
         return self._score(
@@ -64,7 +64,7 @@ class LogprobsComputer:
 
     def of_prompts(
         self, logits_of: Callable[[Tensor], Tensor], rows: Ints, counts: Ints
-    ) -> Iterator[PendingScores]:
+    ) -> Iterator[PendingLogprobs]:
         """A token is scored by the hidden state before it, which may end the chunk before."""
         if not self._scored_prompts[rows].any():
             return iter(())
@@ -85,7 +85,7 @@ class LogprobsComputer:
         step_rows: Ints,
         behind: Ints,
         wanted: Ints,
-    ) -> Iterator[PendingScores]:
+    ) -> Iterator[PendingLogprobs]:
         """Each line predicts the token that stands `behind` places before its row's newest."""
         work = np.stack([lines, step_rows[sequences], behind])
         for start in range(0, len(lines), LINES):
@@ -95,7 +95,7 @@ class LogprobsComputer:
             counts = wanted[work[1, part]]
             found = score(logits_of(some), self._rows.tokens[rows, positions], int(counts.max()))
             download = self._device.download([positions, *found])
-            yield PendingScores(sequences[part].tolist(), counts.tolist(), download)
+            yield PendingLogprobs(sequences[part].tolist(), counts.tolist(), download)
 
 
 def score(logits: Tensor, tokens: Tensor, alternatives: int) -> list[Tensor]:

@@ -9,9 +9,8 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 
-from aioinfer.device import Device
 from aioinfer.distributed.collectives import Collectives
-from aioinfer.messages import Limits, Masks, Step
+from aioinfer.machine.device import Device
 from aioinfer.models.network import Network
 from aioinfer.runner.adapter_store import AdapterStore
 from aioinfer.runner.drafter import LearnedDrafter
@@ -24,6 +23,7 @@ from aioinfer.runner.pending import PendingResult
 from aioinfer.runner.pooler import Pooler
 from aioinfer.runner.request_states import InputBuffers, ReadPrompt, RequestStates, rows_and_counts
 from aioinfer.runner.sampler import Sampler
+from aioinfer.specs.messages import Limits, Masks, Step
 
 
 class ModelRunner:
@@ -57,7 +57,7 @@ class ModelRunner:
 
         # What passes between pipeline stages. It starts with the hidden states.
         self._stream = torch.zeros(
-            (limits.max_step_tokens, model.stream_size), dtype=model.dtype, device=device.id
+            (limits.max_num_batched_tokens, model.stream_size), dtype=model.dtype, device=device.id
         )
         self.hidden = self._stream[:, : model.spec.hidden_size]
         self._drafter = self._sampler = None

@@ -6,19 +6,19 @@ from itertools import compress
 
 import numpy as np
 
-from aioinfer.device import Download
-from aioinfer.messages import StepResult
+from aioinfer.machine.device import Download
 from aioinfer.runner.finite_check import PendingCheck
 from aioinfer.runner.host_cache import HostCache
-from aioinfer.runner.logprobs import PendingScores
+from aioinfer.runner.logprobs import PendingLogprobs
 from aioinfer.runner.pooler import PendingVectors
+from aioinfer.specs.messages import StepResult
 
 
 @dataclass(frozen=True, slots=True)
 class PendingResult:
     tokens: Download
     """[sampled rows, tokens], if any. A drafting step adds its right, wrong and new drafts."""
-    scores: Sequence[PendingScores] = ()
+    logprobs: Sequence[PendingLogprobs] = ()
     vectors: PendingVectors | None = None
     host_cache: HostCache | None = None
     check: PendingCheck | None = None
@@ -30,7 +30,7 @@ class PendingResult:
 
     def wait(self) -> StepResult:
         tokens, *of_drafts = [tensor.tolist() for tensor in self.tokens.wait()] or [[]]
-        result = StepResult(tokens, [each for part in self.scores for each in part.wait()])
+        result = StepResult(tokens, [each for part in self.logprobs for each in part.wait()])
         if of_drafts:
             right, result.rejected, drafts = of_drafts
             result.tokens = [line[: count + 1] for line, count in zip(tokens, right, strict=True)]

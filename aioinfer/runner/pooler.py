@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aioinfer.device import Device, Download
-from aioinfer.messages import Admission, Step
+from aioinfer.machine.device import Device, Download
 from aioinfer.models.network import Network
 from aioinfer.runner.request_states import RequestStates, rows_and_counts
+from aioinfer.specs.messages import Admission, Step
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.batch import Batch, ImageBatch, SamplingMetadata
-from aioinfer.device import Device
-from aioinfer.messages import Admission, Limits, Step
+from aioinfer.kernels.batch import Batch, ImageBatch, SamplingMetadata
+from aioinfer.machine.device import Device
 from aioinfer.runner.kv_cache import KVCache
+from aioinfer.specs.messages import Admission, Limits, Step
 
 A = TypeVar("A")
 
@@ -22,14 +22,14 @@ ReadPrompt = Callable[[int, int], NDArray[np.int32]]
 """From a prompt's id and length to its tokens."""
 
 
-class Draw(NamedTuple):
+class SamplingMode(NamedTuple):
     """The work that some rows' settings call for. See `SamplingMetadata`."""
 
     random: bool
     filtered: bool
 
 
-DRAWS = Draw(False, False), Draw(True, False), Draw(True, True)
+SAMPLING_MODES = SamplingMode(False, False), SamplingMode(True, False), SamplingMode(True, True)
 
 
 def rows_and_counts(step: Step) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
@@ -41,8 +41,8 @@ class RequestStates:
 
     def __init__(self, limits: Limits, device: Device) -> None:
         self._device = device
-        self.padding = limits.max_rows
-        rows = limits.max_rows + 1
+        self.padding = limits.max_num_seqs
+        rows = limits.max_num_seqs + 1
         table = self.table
         drafts = limits.speculation.tokens if limits.speculation else 0
         self.tokens = table(limits.max_length + 1 + drafts)  # the longest prompt still draws one
@@ -82,10 +82,12 @@ class RequestStates:
     def any_adapted(self, rows: NDArray[np.int32]) -> bool:
         return bool(self._adapted[rows].any())
 
-    def draw_of(self, rows: NDArray[np.int32]) -> Draw:
-        return Draw(bool(self._random[rows].any()), bool(self._filtered[rows].any()))
+    def sampling_mode(self, rows: NDArray[np.int32]) -> SamplingMode:
+        return SamplingMode(bool(self._random[rows].any()), bool(self._filtered[rows].any()))
 
-    def sampling_metadata(self, rows: Tensor, positions: Tensor, draw: Draw) -> SamplingMetadata:
+    def sampling_metadata(
+        self, rows: Tensor, positions: Tensor, draw: SamplingMode
+    ) -> SamplingMetadata:
         return SamplingMetadata(rows, positions, self._noise_keys, self._settings, *draw)
 
     def _admit(self, admitted: Sequence[Admission], read_prompt: ReadPrompt) -> None:
@@ -149,8 +151,8 @@ class InputBuffers:
         self._rows = rows
         self._kv_cache = kv_cache
         self._device = device
-        tokens = limits.max_step_tokens
-        sizes = [limits.max_rows + 1] * 4 + [tokens, tokens, tokens * self._has_states]
+        tokens = limits.max_num_batched_tokens
+        sizes = [limits.max_num_seqs + 1] * 4 + [tokens, tokens, tokens * self._has_states]
         sizes = [-(-size // 4) * 4 for size in sizes]  # Triton recompiles unless 16-byte aligned
         self._staged = np.zeros(sum(sizes), np.int32)
         self._buffer = torch.zeros(sum(sizes), dtype=torch.int32, device=device.id)
@@ -183,7 +185,7 @@ class InputBuffers:
     def advance(self, size: int, adapted: bool, images: ImageBatch | None) -> list[Batch]:
         """Move the staged rows past their next tokens, and return those, for each block table."""
         fields, state, kv_cache = self._fields, self._rows, self._kv_cache
-        sequences, block_size = min(size, self._limits.max_rows), self._limits.block_size
+        sequences, block_size = min(size, self._limits.max_num_seqs), self._limits.block_size
         rows, token_rows = fields.rows[:sequences], fields.token_rows[:size]
         positions = self._computed[token_rows] + fields.token_offsets[:size]
         columns, offsets = positions // block_size, positions % block_size

@@ -4,16 +4,21 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.device import Device
 from aioinfer.kernels.reference.sampling import tempered
 from aioinfer.kernels.shapes.sampling import PromptLookupShape, SamplingShape
-from aioinfer.messages import Limits, Masks, Step
+from aioinfer.machine.device import Device
 from aioinfer.models.network import Network
 from aioinfer.runner.finite_check import FiniteCheck
 from aioinfer.runner.logits_processor import LogitsProcessor
-from aioinfer.runner.logprobs import LINES, LogprobsComputer, PendingScores, score
-from aioinfer.runner.request_states import DRAWS, InputBuffers, RequestStates, rows_and_counts
+from aioinfer.runner.logprobs import LINES, LogprobsComputer, PendingLogprobs, score
+from aioinfer.runner.request_states import (
+    SAMPLING_MODES,
+    InputBuffers,
+    RequestStates,
+    rows_and_counts,
+)
 from aioinfer.runner.spec_decode import Drafter, DraftVerifier, PromptLookup
+from aioinfer.specs.messages import Limits, Masks, Step
 
 
 class Sampler:
@@ -40,11 +45,13 @@ class Sampler:
             kernels = model.kernels[PromptLookupShape(speculation=speculation)]
             drafter = PromptLookup(rows, kernels, speculation)
         self._drafter = drafter
-        self._most_lines = limits.max_rows + (speculation.step_tokens if speculation else 0)
+        self._max_logits_rows = limits.max_num_seqs + (
+            speculation.step_tokens if speculation else 0
+        )
 
     def sample(
         self, step: Step, masks: Masks | None, hidden: Tensor, check: FiniteCheck
-    ) -> tuple[list[Tensor], list[PendingScores]]:
+    ) -> tuple[list[Tensor], list[PendingLogprobs]]:
         """Return the tensors that `PendingResult` reads tokens from, and the scores."""
 
         def logits_of(tokens: Tensor) -> Tensor:
@@ -90,12 +97,12 @@ class Sampler:
 
     def dummy_run(self, hidden: Tensor) -> None:
         """Compile each variant, and take as much memory as any step can. The rows are padding."""
-        logits = self._head(hidden[: self._most_lines])
+        logits = self._head(hidden[: self._max_logits_rows])
         adjusted = logits.clone()
         self._logits_processor.dummy_run(adjusted)
         host_rows = np.full(len(logits), self._rows.padding, np.int32)
         rows = self._device.upload(host_rows)
-        for draw in DRAWS:
+        for draw in SAMPLING_MODES:
             metadata = self._rows.sampling_metadata(rows, self._rows.computed[rows], draw)
             tokens = self._kernels.sample(adjusted, metadata)
         if self._scores_processed:
@@ -123,7 +130,9 @@ class Sampler:
             self._logits_processor.apply(logits, host_rows, positions)
         if masks:
             self._logits_processor.mask(logits, masked, masks)
-        metadata = self._rows.sampling_metadata(rows, positions, self._rows.draw_of(host_rows))
+        metadata = self._rows.sampling_metadata(
+            rows, positions, self._rows.sampling_mode(host_rows)
+        )
         self._rows.tokens[rows, positions] = tokens = self._kernels.sample(logits, metadata)
         if self._scores_processed and self._logprobs.any_drawn_in(host_rows):
             return tokens, tempered(logits, metadata)

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.device import Device
 from aioinfer.kernels import Kernels
-from aioinfer.messages import Masks, Speculation, Step
+from aioinfer.machine.device import Device
 from aioinfer.runner.request_states import RequestStates
+from aioinfer.specs.messages import Masks, Speculation, Step
 
 
 class Drafter(Protocol):

@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from aioinfer.bar import Bar
+from aioinfer.base.bar import Bar
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.tensors import TensorIndex
-from aioinfer.config import Config
-from aioinfer.device import Device
+from aioinfer.config.model import ModelConfig
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import ConfigError
 from aioinfer.kernels.compile_cache import writable_cache
@@ -24,27 +24,27 @@ from aioinfer.layers.manifest import Manifest
 from aioinfer.layers.matrices import Packing
 from aioinfer.layers.weights import Weights
 from aioinfer.loader.memory import Precision, step_bytes, wanted_limits
-from aioinfer.messages import Limits
+from aioinfer.machine.device import Device
 from aioinfer.models.network import ModelSpec, Network
 from aioinfer.models.registry import build, manifest_of
-from aioinfer.parallel import ParallelState
-from aioinfer.progress import Progress
 from aioinfer.runner.adapter_store import AdapterStore
 from aioinfer.runner.cache_sizing import CacheSizing
 from aioinfer.runner.fallbacks import Fallbacks
 from aioinfer.runner.graphs import buckets, warm_up_sizes
 from aioinfer.runner.logits_check import LogitsCheck
 from aioinfer.runner.model_runner import ModelRunner
+from aioinfer.specs.messages import Limits
+from aioinfer.specs.parallel import ParallelState
 
 _STEP_MARGIN = 4  # over an estimate, so that measuring a larger step cannot run out of memory
-_LEAST_CACHE = 0.6
+_MIN_CACHE = 0.6
 
 
 @dataclass
 class Startup:
     """Every rank goes through this together, and they agree on sizes and on any fallback."""
 
-    config: Config
+    config: ModelConfig
     spec: ModelSpec
     parallel: ParallelState
     device: Device
@@ -75,7 +75,7 @@ class Startup:
                 limits = self._choose_limits(model, manifest)
                 limits = self._sizing(model, limits).with_host_pages(limits, self.collectives)
             self.progress.enter("warming up")
-            runner = self._warm_runner(model, limits, buckets(limits.max_step_tokens))
+            runner = self._warm_runner(model, limits, buckets(limits.max_num_batched_tokens))
             if check is not None:
                 check.of_graphs(runner, self.fallbacks)
             return runner
@@ -117,7 +117,7 @@ class Startup:
             return limits
         with suppress(ConfigError):  # --max-model-len no longer fits
             larger = self._sizing(model, larger).fit(self.collectives, measure)
-            keeps_cache = larger.cache_tokens >= _LEAST_CACHE * limits.cache_tokens
+            keeps_cache = larger.cache_tokens >= _MIN_CACHE * limits.cache_tokens
             if keeps_cache and larger.max_length == limits.max_length:
                 return larger
         return limits
@@ -187,11 +187,13 @@ class Startup:
 
     def _spare_memory(self, model: Network, limits: Limits) -> int:
         self.progress.enter("measuring memory")
-        largest = buckets(limits.max_step_tokens)[-1:]
+        largest = buckets(limits.max_num_batched_tokens)[-1:]
         spare = self.device.spare_memory(
             self.config.gpu_memory_utilization, lambda: self._warm_runner(model, limits, largest)
         )
-        return spare - (self._precision.image_bytes(self.spec, limits) if model.tower else 0)
+        return spare - (
+            self._precision.image_bytes(self.spec, limits) if model.vision_encoder else 0
+        )
 
     def _warm_runner(self, model: Network, limits: Limits, sizes: list[int]) -> ModelRunner:
         table, most = model.adapters, self.config.max_cpu_loras
@@ -204,7 +206,7 @@ class Startup:
             if self.fallbacks.native is not None and self.parallel.tp_size == 1 and not is_eager:
                 runner.graphs.use_tapes()
             return runner
-        for size in warm_up_sizes(sizes, limits.max_step_tokens):
+        for size in warm_up_sizes(sizes, limits.max_num_batched_tokens):
             runner.dummy_run(size)
         runner.dummy_sampler_run()
         self.fallbacks.capture(runner.graphs, sizes)

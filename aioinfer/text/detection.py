@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from aioinfer.config import Config
+from aioinfer.config.model import ModelConfig
 from aioinfer.text.chat import Tool
 from aioinfer.text.events import by_kind
 from aioinfer.text.formats import (
@@ -52,7 +52,7 @@ class _Finding(NamedTuple):
     arguments_as_text: bool = False
 
 
-def detect(pretrained: Any, config: Config) -> tuple[Formats, TemplateCapabilities]:
+def detect(pretrained: Any, config: ModelConfig) -> tuple[Formats, TemplateCapabilities]:
     template = ProbedTemplate(pretrained, config)
     shipped = ResponseTemplate.of(pretrained)
     found = _find_tool_format(template, shipped, config)
@@ -99,7 +99,7 @@ def detect(pretrained: Any, config: Config) -> tuple[Formats, TemplateCapabiliti
 
 
 def _find_tool_format(
-    template: ProbedTemplate, shipped: ResponseTemplate | None, config: Config
+    template: ProbedTemplate, shipped: ResponseTemplate | None, config: ModelConfig
 ) -> _Finding | None:
     """The flag wins over the checkpoint's `response_template`, and that over the chat template."""
     written = list(_written_calls(template))
@@ -180,7 +180,7 @@ def _mentioned_in(source: str) -> ToolFormat | None:
 
 
 def _find_reasoning_format(
-    source: str, shipped: ResponseTemplate | None, config: Config
+    source: str, shipped: ResponseTemplate | None, config: ModelConfig
 ) -> ReasoningFormat | None:
     named = named_reasoning(config)
     if not named and shipped and (reasoning := shipped.reasoning_format()):

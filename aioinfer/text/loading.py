@@ -16,6 +16,7 @@ import orjson
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
+from aioinfer.base.encoding import open_text
 from aioinfer.checkpoint.files import (
     VOCABULARIES,
     decode,
@@ -26,8 +27,7 @@ from aioinfer.checkpoint.files import (
     read_start,
     read_text,
 )
-from aioinfer.config import Config
-from aioinfer.encoding import open_text
+from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
 from aioinfer.text.detection import detect
 from aioinfer.text.tokenizer import Tokenizer
@@ -61,7 +61,7 @@ _TEXT_FILES = (
 )
 
 
-def load_tokenizer(config: Config, folder: Path, vocab_size: int) -> Tokenizer:
+def load_tokenizer(config: ModelConfig, folder: Path, vocab_size: int) -> Tokenizer:
     template = None if config.chat_template is None else _given_template(config.chat_template)
     settings = _optional_json(folder / "tokenizer_config.json")
     if any(os.path.lexists(folder / name) for name in VOCABULARIES):

@@ -1,6 +1,6 @@
 """What vLLM's names for parsers stand for, and its `--structured-outputs-config`."""
 
-from aioinfer.config import Config
+from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
 from aioinfer.text import formats
 from aioinfer.text.formats import ReasoningFormat, ToolFormat
@@ -77,7 +77,7 @@ _REFUSED = {
 }
 
 
-def named_reasoning(config: Config) -> tuple[ReasoningFormat, ...]:
+def named_reasoning(config: ModelConfig) -> tuple[ReasoningFormat, ...]:
     """Nothing leaves the choice to the template. As in vLLM, the flag wins over the JSON."""
     stated = config.structured_outputs_config or {}
     for key, value in stated.items():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from aioinfer.config import Config
+from aioinfer.config.model import ModelConfig
 from aioinfer.text.effort import EffortControls, is_about_effort
 from aioinfer.text.formats import JSON, MAGISTRAL, ToolFormat
 from aioinfer.text.tool_fitting import ToolFitter
@@ -32,7 +32,7 @@ SHORT_ID, INDEXED_ID = "probe0001", "functions.probe_tool:0"
 class ProbedTemplate:
     """`can` is what has been found out so far, which later probes build on."""
 
-    def __init__(self, pretrained: Any, config: Config) -> None:
+    def __init__(self, pretrained: Any, config: ModelConfig) -> None:
         templates = pretrained.chat_template or ""
         self.source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
         self._pretrained = pretrained

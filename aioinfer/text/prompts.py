@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
+from aioinfer.base.fairness import FairExecutor
 from aioinfer.errors import ContextLengthError, RequestError
-from aioinfer.fairness import FairExecutor
 from aioinfer.text.chat import Conversation
 from aioinfer.text.framing import Frame, lengths_within
 from aioinfer.text.rendering import render, render_around_images
@@ -20,7 +20,7 @@ S = TypeVar("S", str, list[int])
 _SMALL = 32_768  # characters or tokens
 _SLICE = 1 << 16  # characters
 _MARGIN = 64  # tokens, in which a cut's effect dies out
-_MOST_COUNTED = 1 << 19  # tokens, or the model's length if that is more
+_MAX_COUNTED = 1 << 19  # tokens, or the model's length if that is more
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class Prompter:
 
         def work() -> list[int]:
             text = source if isinstance(source, str) else self._render(source)
-            if self._cut_past(text, most := max(_MOST_COUNTED, self._max_length), "right"):
+            if self._cut_past(text, most := max(_MAX_COUNTED, self._max_length), "right"):
                 field = "prompt" if isinstance(source, str) else "messages"
                 raise RequestError(f"No more than {most:,} tokens are counted. Split it.", field)
             return self._tokenizer.encode(text, add_special_tokens)

@@ -35,8 +35,8 @@ from bench.prose import passages
 from bench.report import Row, table, write_json
 from bench.server import Server, serve
 
-MOST_SLOWDOWN = 3
-MOST_GROWTH = 1 << 30
+MAX_SLOWDOWN = 3
+MAX_GROWTH = 1 << 30
 _STREAMS = 4
 _TEXT, _CHAT = "/v1/completions", "/v1/chat/completions"
 
@@ -170,7 +170,7 @@ async def _measure(server: Server, seconds: float, words: int) -> list[Row]:
         async with others.running():
             await phase("warming up", _ordinary(), seconds / 10)
             rows = [await phase("an ordinary client", _ordinary(), seconds)]
-            cap = server.process.memory_info().data + 2 * MOST_GROWTH
+            cap = server.process.memory_info().data + 2 * MAX_GROWTH
             server.process.rlimit(resource.RLIMIT_DATA, (cap, cap))
             marks = len(others.gaps), len(others.resident)
             for name, calls in heavy.items():
@@ -185,7 +185,7 @@ def verdict(ordinary: Row, heavy: Row) -> Row:
     slowdown = heavy.figures["p99_gap_ms"] / ordinary.figures["p99_gap_ms"]
     growth = heavy.figures["peak_mb"] - ordinary.figures["peak_mb"]
     words = f"the p99 gap was {slowdown:.2f} times the ordinary one, with {growth:,.0f} MB more"
-    if slowdown > MOST_SLOWDOWN or growth * 1e6 > MOST_GROWTH:
+    if slowdown > MAX_SLOWDOWN or growth * 1e6 > MAX_GROWTH:
         return Row("bystanders", problem=words)
     return Row("bystanders", note=f"Within the targets: {words}.")
 

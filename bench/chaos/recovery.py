@@ -25,7 +25,7 @@ from bench.report import Row
 LAYOUTS = (Layout(tensor=2), Layout(stages=2), Layout(replicas=2), Layout(stages=2, replicas=2))
 _WITH_DRAFT_MODEL = (LAYOUTS[0], LAYOUTS[3])  # the others look their drafts up in the prompt
 _ANSWERS = 20  # between faults, so that no request is blamed for being present at three
-_MOST_GROWTH = 0.05  # of rank 0's memory, from the first restart to the last
+_MAX_GROWTH = 0.05  # of rank 0's memory, from the first restart to the last
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class Life:
             last.processes != len(self.layout.ranks)
             or last.descriptors > first.descriptors
             or last.threads > first.threads
-            or last.resident_mb > first.resident_mb * (1 + _MOST_GROWTH)
+            or last.resident_mb > first.resident_mb * (1 + _MAX_GROWTH)
         ):
             self._problems.append(f"rank 0 went from {first} to {last}")
 

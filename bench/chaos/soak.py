@@ -30,8 +30,8 @@ from bench.report import Row, table, write_json
 from bench.server import Server, serve
 
 ROUNDS = 10
-MOST_GROWTH = 0.02
-MOST_LATE_GROWTH = 0.01
+MAX_GROWTH = 0.02
+MAX_LATE_GROWTH = 0.01
 _CLIENTS = 64
 _ABORTED = 0.15
 _TIMEOUT = aiohttp.ClientTimeout(total=60)
@@ -129,7 +129,7 @@ def verdict(rounds: Sequence[Row]) -> Row:
         f"memory peaked at {growth:+.2%} of its level after the first round, and "
         f"the second half changed it by {late:+.2%} and descriptors by {opened:+.0f}"
     )
-    if growth >= MOST_GROWTH or late >= MOST_LATE_GROWTH or opened > 0:
+    if growth >= MAX_GROWTH or late >= MAX_LATE_GROWTH or opened > 0:
         return Row("levels", problem=words)
     return Row("levels", note=f"They level off: {words}.")
 

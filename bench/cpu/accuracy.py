@@ -13,7 +13,7 @@ from bench.client import ServerError
 from bench.prose import passages
 from bench.report import Row
 
-MOST_MEAN_ERROR = 0.01
+MAX_MEAN_ERROR = 0.01
 
 
 def prompts(model: Path, words: list[int]) -> list[list[int]]:
@@ -45,5 +45,5 @@ def compare(model: Path, prompts: list[list[int]], scores: list[list[float]]) ->
     errors = torch.cat(parts)
     mean = float(errors.mean())
     figures = {"mean_error": mean, "largest_error": float(errors.max()), "tokens": len(errors)}
-    problem = f"the mean error is {mean:.4f}, and the target is under {MOST_MEAN_ERROR}"
-    return Row("logprobs", figures, None if mean < MOST_MEAN_ERROR else problem)
+    problem = f"the mean error is {mean:.4f}, and the target is under {MAX_MEAN_ERROR}"
+    return Row("logprobs", figures, None if mean < MAX_MEAN_ERROR else problem)

@@ -15,9 +15,10 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from aioinfer.config import DEFAULT_MODEL, Config
+from aioinfer.base.progress import Progress
+from aioinfer.config.model import DEFAULT_MODEL
+from aioinfer.config.server import Config
 from aioinfer.loader.find import find_checkpoint
-from aioinfer.progress import Progress
 from bench import flags
 from bench.report import Row, table, write_json
 from bench.server import serve

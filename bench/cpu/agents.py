@@ -17,7 +17,8 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from aioinfer.config import DEFAULT_MODEL, Config
+from aioinfer.config.model import DEFAULT_MODEL
+from aioinfer.config.server import Config
 from bench import flags
 from bench.report import Row, table
 from bench.server import serve

@@ -22,7 +22,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from aioinfer.config import DEFAULT_MODEL
+from aioinfer.config.model import DEFAULT_MODEL
 from aioinfer.machine.cpus import usable_cores
 from bench import flags
 from bench.client import ServerError
@@ -32,8 +32,8 @@ from bench.server import serve
 from bench.summary import Summary, measure, warm_up
 from bench.workloads import WORKLOADS, Workload
 
-LEAST_SPEEDUP = {"single": 1.5, "batch": 1.5}
-MOST_RESIDENT_GB = 2.0
+MIN_SPEEDUP = {"single": 1.5, "batch": 1.5}
+MAX_RESIDENT_GB = 2.0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,9 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
     speeds = [
-        speed_row(
-            name, served[name].throughput, rate, None if args.toy else LEAST_SPEEDUP.get(name)
-        )
+        speed_row(name, served[name].throughput, rate, None if args.toy else MIN_SPEEDUP.get(name))
         for name, rate in baseline.items()
     ]
     groups = [speeds, [process], [overhead]]
@@ -78,9 +76,9 @@ def speed_row(name: str, ours: float, theirs: float, target: float | None) -> Ro
 
 def process_row(ready_seconds: float, resident_bytes: int) -> Row:
     gb = resident_bytes / 1e9
-    figures = {"ready_s": ready_seconds, "peak_resident_gb": gb, "target_gb": MOST_RESIDENT_GB}
-    problem = f"{gb:.2f} GB resident, and the target is under {MOST_RESIDENT_GB:g}"
-    return Row("server", figures, problem if gb >= MOST_RESIDENT_GB else None)
+    figures = {"ready_s": ready_seconds, "peak_resident_gb": gb, "target_gb": MAX_RESIDENT_GB}
+    problem = f"{gb:.2f} GB resident, and the target is under {MAX_RESIDENT_GB:g}"
+    return Row("server", figures, problem if gb >= MAX_RESIDENT_GB else None)
 
 
 def _serve_model(

@@ -17,7 +17,7 @@ import torch
 from msgspec.structs import replace
 from safetensors import safe_open
 
-from aioinfer.config import DEFAULT_MODEL
+from aioinfer.config.model import DEFAULT_MODEL
 from aioinfer.machine.cpus import usable_cores
 from bench import ROOT, flags
 from bench.client import ServerError, Target

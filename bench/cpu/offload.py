@@ -15,7 +15,7 @@ import time
 import urllib.request
 from collections.abc import Sequence
 
-from aioinfer.config import DEFAULT_MODEL
+from aioinfer.config.model import DEFAULT_MODEL
 from bench import flags
 from bench.report import Row, table
 from bench.server import Server, serve

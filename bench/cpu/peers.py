@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from aioinfer.config import DEFAULT_MODEL
+from aioinfer.config.model import DEFAULT_MODEL
 from bench import flags
 from bench.client import ServerError
 from bench.cpu import rivals
@@ -33,9 +33,9 @@ from bench.summary import measure, warm_up
 from bench.workloads import WORKLOADS, Workload
 
 OURS, VLLM, LLAMA_CPP = SERVERS = ("aioinfer", "vllm", "llama.cpp")
-LEAST_RATIO = {"single": 1.1, "batch": 1.5, "prefill": 1.1, "streams": 4.0}
-LEAST_READY_RATIO = 4
-MOST_SECONDS_OVER_IMPORTS = 2
+MIN_RATIO = {"single": 1.1, "batch": 1.5, "prefill": 1.1, "streams": 4.0}
+MIN_READY_RATIO = 4
+MAX_SECONDS_OVER_IMPORTS = 2
 _IMPORTS = "import os, torch; from transformers import AutoTokenizer; os._exit(0)"
 
 Purpose = Literal["model", "streams", "ready"]
@@ -97,13 +97,13 @@ def ready_row(seconds: dict[str, float], is_judged: bool = True) -> Row:
     figures, problems = {f"{name}_s": each for name, each in seconds.items()}, []
     if OURS in seconds:
         figures["over_imports_s"] = over = seconds[OURS] - seconds["imports"]
-        if over > MOST_SECONDS_OVER_IMPORTS:
-            target = MOST_SECONDS_OVER_IMPORTS
+        if over > MAX_SECONDS_OVER_IMPORTS:
+            target = MAX_SECONDS_OVER_IMPORTS
             problems.append(f"{over:.1f} s more than the imports, and the target is {target}")
     if OURS in seconds and VLLM in seconds:
         figures["times_sooner"] = ratio = seconds[VLLM] / seconds[OURS]
-        if ratio < LEAST_READY_RATIO:
-            target = LEAST_READY_RATIO
+        if ratio < MIN_READY_RATIO:
+            target = MIN_READY_RATIO
             problems.append(f"{ratio:.1f} times sooner than vllm, and the target is {target}")
     return Row("ready", figures, "; ".join(problems) if problems and is_judged else None)
 
@@ -130,7 +130,7 @@ def _speeds(starter: _Starter) -> tuple[list[Row], list[Row]]:
                 gb = server.peak_resident_bytes() / 1e9
                 figures = {"ready_s": server.ready_seconds, "peak_resident_gb": gb}
                 processes.append(Row(who if purpose == "model" else f"{who}, streams", figures))
-    targets = {} if args.toy else LEAST_RATIO
+    targets = {} if args.toy else MIN_RATIO
     return [speed_row(name, each, targets.get(name)) for name, each in rates.items()], processes
 
 

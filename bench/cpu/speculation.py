@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 from prometheus_client.parser import text_string_to_metric_families
 
-from aioinfer.config import DEFAULT_MODEL
+from aioinfer.config.model import DEFAULT_MODEL
 from bench import flags
 from bench.prose import passages
 from bench.report import Row, table

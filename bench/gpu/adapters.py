@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aioinfer.batch import LowRank
 from aioinfer.kernels import Adapt, Kernels, reference, triton
+from aioinfer.kernels.batch import LowRank
 from aioinfer.kernels.cases import Cases
 from bench.gpu.ceilings import random
 from bench.gpu.comparison import Call, Case, compare
@@ -27,7 +27,7 @@ class Step(NamedTuple):
     tokens: int
     adapters: int
     rank: int
-    most_rank: int
+    max_rank: int
 
 
 STEPS = [
@@ -49,7 +49,7 @@ def run(options: Options) -> Iterator[Row]:
 
 
 def _case(options: Options, step: Step) -> Case:
-    model, (tokens, adapters, rank, most_rank) = options.model, step
+    model, (tokens, adapters, rank, max_rank) = options.model, step
     dtype: torch.dtype = getattr(torch, model.dtype)
     hidden, mlp = model.hidden_size, model.intermediate_size
     queries = model.num_attention_heads * model.head_dim
@@ -68,7 +68,7 @@ def _case(options: Options, step: Step) -> Case:
         return partial(_layer, kernels.plan_adapters(*plan), [y.clone() for y in ys], xs, table)
 
     def make() -> tuple[Call, Call]:
-        table = [cases.low_rank(ranks, most_rank, *linear) for linear in linears]
+        table = [cases.low_rank(ranks, max_rank, *linear) for linear in linears]
         xs = [random(options, tokens, inputs) for inputs, _ in linears]
         ys = [random(options, tokens, sum(parts)) for _, parts in linears]
         return side(triton, xs, ys, table), side(reference, xs, ys, table)
@@ -76,7 +76,7 @@ def _case(options: Options, step: Step) -> Case:
     line = sum(inputs * len(parts) + sum(parts) for inputs, parts in linears)
     token = sum(inputs + 2 * sum(parts) for inputs, parts in linears)
     return Case(
-        f"{tokens} tokens, {adapters} x rank {rank} of {most_rank}",
+        f"{tokens} tokens, {adapters} x rank {rank} of {max_rank}",
         make,
         size=(adapters * rank * line + tokens * token) * dtype.itemsize,
         flops=2 * tokens * rank * line,

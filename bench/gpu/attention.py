@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
-from aioinfer.batch import Batch
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import triton
+from aioinfer.kernels.batch import Batch
 from bench.gpu.ceilings import random
 from bench.gpu.comparison import Call, Case, compare
 from bench.gpu.parts import Options

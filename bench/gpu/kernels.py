@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from aioinfer.batch import Batch, SamplingMetadata
 from aioinfer.kernels import Kernels, reference, triton
-from aioinfer.mlp_specs import Activation
+from aioinfer.kernels.batch import Batch, SamplingMetadata
+from aioinfer.specs.mlp import Activation
 from bench.gpu.attention import Group, paged_batch
 from bench.gpu.ceilings import random
 from bench.gpu.comparison import Call, Case, compare

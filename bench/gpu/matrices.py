@@ -18,7 +18,7 @@ from aioinfer.kernels.quantized import (
     dequantize,
     stack_experts,
 )
-from aioinfer.mlp_specs import Activation, Routing
+from aioinfer.specs.mlp import Activation, Routing
 from bench.gpu.comparison import Call, Case, compare
 from bench.gpu.parts import Options
 from bench.report import Row

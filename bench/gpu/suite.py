@@ -20,13 +20,13 @@ SKIPPED = "skipped: "
 """Starts the `detail` of a skipped test's row."""
 
 _MEMORY_TESTS = "tests/gpu/test_memory.py"  # they count the whole card's memory, so they run alone
-_MOST_WORKERS = 12  # each takes a CUDA context, and most of their time goes into compiling
+_MAX_WORKERS = 12  # each takes a CUDA context, and most of their time goes into compiling
 _TEST_SECONDS = 150
 _NONE_SELECTED = 5
 
 
 def run(options: Options) -> Iterator[Row]:
-    workers = 2 if options.toy else min(usable_cores(), _MOST_WORKERS)
+    workers = 2 if options.toy else min(usable_cores(), _MAX_WORKERS)
     selection = ["tests/gpu", "tests/kernels", "-m", "not offline"]
     if options.toy:
         selection = ["tests/kernels/test_pointwise.py", "-k", "depends_on_eps and triton"]

@@ -9,8 +9,8 @@ from itertools import pairwise
 import torch
 
 _SAMPLES = 9
-_LEAST_CALLS = 8  # in one graph, so that the graph's own launch is lost among them
-_MOST_INPUT_SETS = 128  # inputs too small to fill the cache with this many are bound by launches
+_MIN_CALLS = 8  # in one graph, so that the graph's own launch is lost among them
+_MAX_INPUT_SETS = 128  # inputs too small to fill the cache with this many are bound by launches
 
 
 def input_sets(device: str, size: int) -> int:
@@ -18,7 +18,7 @@ def input_sets(device: str, size: int) -> int:
     if device == "cpu":
         return 1
     cache: int = torch.cuda.get_device_properties(device).L2_cache_size
-    return min(math.ceil(4 * cache / size), _MOST_INPUT_SETS)
+    return min(math.ceil(4 * cache / size), _MAX_INPUT_SETS)
 
 
 def seconds_per_call(device: str, calls: Sequence[Callable[[], object]]) -> float:
@@ -27,7 +27,7 @@ def seconds_per_call(device: str, calls: Sequence[Callable[[], object]]) -> floa
         return _time_on_host(calls)
     for call in calls:  # compiles kernels and makes library handles, which a capture forbids
         call()
-    calls = [*calls] * math.ceil(_LEAST_CALLS / len(calls))
+    calls = [*calls] * math.ceil(_MIN_CALLS / len(calls))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = [call() for call in calls]  # kept, or all would share one buffer in the cache

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from aioinfer.cli.process import tune_for_start
-from aioinfer.config import DEFAULT_MODEL
+from aioinfer.config.model import DEFAULT_MODEL
 from bench import flags
 from bench.client import ServerError
 from bench.host import crowd
@@ -99,7 +99,7 @@ SCENARIOS = {
     "long": replace(_DECODING, about="256 streams decode long contexts", prompt_words=(2400, 2400)),
 }
 COMPARISONS = [("long", "short"), ("queued", "steady"), ("routed", "steady")]
-LEAST_GAINS = {("one-drafts", "one"): 1.8, ("drafts", "steady"): 0.97}
+MIN_GAINS = {("one-drafts", "one"): 1.8, ("drafts", "steady"): 0.97}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -196,7 +196,7 @@ def _growth(cpu_per_step: dict[str, float]) -> list[Row]:
 
 def _gains(rates: dict[str, float], toy: bool) -> list[Row]:
     rows = []
-    for (faster, plain), least in LEAST_GAINS.items():
+    for (faster, plain), least in MIN_GAINS.items():
         if faster in rates and plain in rates:
             ratio = rates[faster] / rates[plain]
             problem = f"the target is at least {least}" if ratio < least and not toy else None

@@ -31,7 +31,7 @@ import msgspec
 import numpy as np
 import uvloop
 
-from aioinfer.config import DEFAULT_MODEL
+from aioinfer.config.model import DEFAULT_MODEL
 from bench import flags
 from bench.client import ServerError, send
 from bench.models import ONE_LAYER
@@ -42,8 +42,8 @@ from bench.workloads import Workload
 
 T = TypeVar("T")
 
-MOST_HEALTH_MS = 100
-MOST_GROWTH = 15
+MAX_HEALTH_MS = 100
+MAX_GROWTH = 15
 _NOISE_MB = 1  # less added memory than this is the allocator's whim
 _WINDOWED = {
     "model_type": "mistral",
@@ -72,8 +72,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     sizes = _TOY if args.toy else Sizes()
     if args.toy:
         print("Toy sizes: these figures measure nothing, and are held to no target.")
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket for each stream
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # a socket for each stream
     try:
         with serve(args.model, "--device=cpu") as server:
             groups = [[_streams(server, sizes.streams)], _large_prompts(server, sizes)]
@@ -94,12 +94,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def judge(row: Row) -> Row:
     """Add the targets that the row misses to its problem."""
     figures, problems = row.figures, [row.problem] if row.problem else []
-    if figures.get("most_open", 0) < figures.get("streams", 0):
-        problems.append(f"only {figures['most_open']:.0f} streams were open at once")
-    if (p99 := figures.get("health_p99_ms", 0)) >= MOST_HEALTH_MS:
-        problems.append(f"/health took {p99:.0f} ms at p99, and the target is {MOST_HEALTH_MS}")
+    if figures.get("max_open", 0) < figures.get("streams", 0):
+        problems.append(f"only {figures['max_open']:.0f} streams were open at once")
+    if (p99 := figures.get("health_p99_ms", 0)) >= MAX_HEALTH_MS:
+        problems.append(f"/health took {p99:.0f} ms at p99, and the target is {MAX_HEALTH_MS}")
     for what in ("time", "memory"):
-        if (growth := figures.get(f"{what}_growth", 0)) >= MOST_GROWTH:
+        if (growth := figures.get(f"{what}_growth", 0)) >= MAX_GROWTH:
             problems.append(f"{what} grew {growth:.1f} times for ten times the work")
     return Row(row.name, figures, "; ".join(problems) or None)
 
@@ -114,7 +114,7 @@ def _streams(server: Server, count: int) -> Row:
 
     with _health(server) as latencies, _sampling(load, 0.2) as loads:
         run = uvloop.run(send(server.target, workload))
-    figures = {"streams": count, "most_open": max(loads), "failed": len(run.failures)}
+    figures = {"streams": count, "max_open": max(loads), "failed": len(run.failures)}
     figures_of_time = {"seconds": run.seconds, **_percentiles(latencies)}
     return Row("streams", figures | figures_of_time, summarize(workload, [run]).problem)
 

@@ -23,13 +23,13 @@ import uvloop
 from aioinfer.actors import protocol
 from aioinfer.actors.arena import ArenaWriter, create_shared_memory
 from aioinfer.actors.channel import Channel, frame
+from aioinfer.base.progress import Progress
 from aioinfer.cli import worker
 from aioinfer.cli.process import tune_for_serving, tune_for_start
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.loader.find import find_checkpoint
-from aioinfer.messages import Limits, Step, StepResult
-from aioinfer.parallel import ParallelState
-from aioinfer.progress import Progress
+from aioinfer.specs.messages import Limits, Step, StepResult
+from aioinfer.specs.parallel import ParallelState
 from bench import ROOT, flags
 from bench.models import TOY
 from bench.report import Row, table, write_json
@@ -45,7 +45,9 @@ _PAUSES = {"back to back": 0, "5 ms apart": 0.005}
 class _IdleRunner:
     """It is also its own pending result."""
 
-    limits = Limits(max_length=2, max_rows=ROWS, max_step_tokens=ROWS, block_size=1, blocks=1)
+    limits = Limits(
+        max_length=2, max_num_seqs=ROWS, max_num_batched_tokens=ROWS, block_size=1, blocks=1
+    )
     model = None
     is_ready = True
     _result = StepResult([[100_000 + row] for row in range(ROWS)])

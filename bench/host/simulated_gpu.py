@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from aioinfer.loader.memory import wanted_limits
-from aioinfer.messages import DraftSpec, Limits, Step, StepResult
+from aioinfer.specs.messages import DraftSpec, Limits, Step, StepResult
 from bench import ROOT
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ DRAFT_COST, ACCEPTANCE = 0.1, 0.7
 
 # `end` is on `time.monotonic`, which processes share. `cpu` is the server's total so far.
 _RECORD = np.dtype([(name, np.float64) for name in ("end", "cpu", "drawn", "context", "busy")])
-_MOST_STEPS = 1 << 20
+_MAX_STEPS = 1 << 20
 _HASH_RELEASES_GIL = 2048  # bytes
 
 _Outcome = tuple[list[int], list[int], list[list[int]]]
@@ -55,7 +55,7 @@ class Simulation(msgspec.Struct, frozen=True, kw_only=True):
     def prepare(self, text: list[int]) -> list[str]:
         """Return Python's arguments for a server that draws runs of `text`, and takes flags."""
         np.save(Path(self.folder, "text.npy"), text)
-        np.memmap(Path(self.folder, "steps"), _RECORD, "w+", shape=_MOST_STEPS).flush()
+        np.memmap(Path(self.folder, "steps"), _RECORD, "w+", shape=_MAX_STEPS).flush()
         root = str(ROOT)
         code = f"import sys; sys.path.insert(0, {root!r}); import {__name__} as gpu; gpu.main()"
         return ["-c", code, msgspec.json.encode(self).decode()]
@@ -91,8 +91,8 @@ class SimulatedRunner:
         self.limits = limits
         self._launches = simulation.launches
         self._text, self._records = simulation.text(), simulation.steps()
-        self._starts = np.zeros(limits.max_rows, np.int64)  # in the text
-        self._lengths = np.zeros(limits.max_rows, np.int64)
+        self._starts = np.zeros(limits.max_num_seqs, np.int64)  # in the text
+        self._lengths = np.zeros(limits.max_num_seqs, np.int64)
         self._load = _bytes_hashed_in(LAUNCH_SECONDS / 2)
         self._free_at = self._busy = 0.0
         self._random = np.random.default_rng(0)
@@ -150,7 +150,7 @@ def main() -> None:
     # Only the server needs torch.
     from aioinfer.cli import main as cli
     from aioinfer.cli import worker
-    from aioinfer.device import Device
+    from aioinfer.machine.device import Device
     from aioinfer.replicas.policy import CacheAwarePolicy
 
     program = sys.orig_argv[:4]
@@ -176,7 +176,7 @@ def main() -> None:
         return SimulatedRunner(replace(wanted, blocks=blocks), simulation)
 
     with (
-        patch("aioinfer.device.open_device", return_value=SimulatedDevice()),
+        patch("aioinfer.machine.device.open_device", return_value=SimulatedDevice()),
         patch("aioinfer.runner.startup.Startup.run", run),
         patch.object(subprocess, "Popen", spawn) if simulation.routed else nullcontext(),
         patch.object(CacheAwarePolicy, "choose", lambda self, x, _: choose(self, x, {1: 0})),

@@ -11,7 +11,7 @@ from aioinfer.engine.kv_cache.manager import KVCacheManager
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.stats import Stats
-from aioinfer.messages import Limits, Sampling, StepResult
+from aioinfer.specs.messages import Limits, SamplingParams, StepResult
 
 SIZE = 100
 
@@ -58,13 +58,15 @@ def test_the_ring_never_overwrites_a_prompt_that_a_step_holds(fd, seed):
 
 def test_a_full_arena_makes_requests_wait_and_holds_no_blocks_for_them(fd):
     writer, reader = ArenaWriter(fd, SIZE), ArenaReader(fd)
-    limits = Limits(max_length=SIZE, max_rows=8, max_step_tokens=512, block_size=4, blocks=100)
+    limits = Limits(
+        max_length=SIZE, max_num_seqs=8, max_num_batched_tokens=512, block_size=4, blocks=100
+    )
     kv_cache = KVCacheManager(limits)
     scheduler = Scheduler(limits, kv_cache, writer.store, Stats())
     prompts = [tokens(60, 1000), tokens(60, 2000), tokens(60, 3000)]
     for arrival, prompt in enumerate(prompts):
         scheduler.add(
-            Sequence(tokens=prompt[:], max_length=61, order=(0, arrival), sampling=Sampling())
+            Sequence(tokens=prompt[:], max_length=61, order=(0, arrival), sampling=SamplingParams())
         )
     for index, prompt in enumerate(prompts):
         [admitted] = scheduler.schedule().admitted

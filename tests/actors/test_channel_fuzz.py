@@ -12,12 +12,20 @@ from hypothesis import strategies as st
 
 from aioinfer.actors import protocol as p
 from aioinfer.actors.channel import MAX_FRAME, Channel, frame
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.adapter import read_adapter
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.loader.find import find_checkpoint, find_weights
-from aioinfer.messages import Admission, Limits, Logprob, Masks, Sampling, Step, StepResult
-from aioinfer.parallel import ParallelState
-from aioinfer.progress import Progress
+from aioinfer.specs.messages import (
+    Admission,
+    Limits,
+    Logprob,
+    Masks,
+    SamplingParams,
+    Step,
+    StepResult,
+)
+from aioinfer.specs.parallel import ParallelState
 from tests.fuzz import fuzz
 from tests.models.lora.making import make_adapter
 
@@ -40,14 +48,16 @@ def samples(tiny, tmp_path_factory):
     config = Config(model=str(tiny.folder), speculative_config={"method": "ngram"})
     checkpoint = find_checkpoint(config, Progress())
     make_adapter(tiny, folder := tmp_path_factory.mktemp("adapter"), target_modules=["q_proj"])
-    sampling = Sampling(biases={1: 2.0}, stop_tokens=(3,), logprobs=1)
+    sampling = SamplingParams(biases={1: 2.0}, stop_tokens=(3,), logprobs=1)
     result = StepResult([[1]], [Logprob(0, 1, -0.5, 1, [2], [-0.1])])
     return [
         p.Open(config, ParallelState(1, 2, 1)),
         p.Load(checkpoint.encoded_spec, find_weights(config, checkpoint, Progress()), 3),
         p.ReadAdapter(1, read_adapter(Path(folder), checkpoint.projections, 16)),
         Step([Admission(0, 0, 5, 0, 7, sampling)], b"", b"", b"1234", b"1234", 1, [(0, 1)]),
-        p.Loaded(Limits(max_length=8, max_rows=1, max_step_tokens=8, block_size=4, blocks=2)),
+        p.Loaded(
+            Limits(max_length=8, max_num_seqs=1, max_num_batched_tokens=8, block_size=4, blocks=2)
+        ),
         *(p.Connect(3, ("a", 1)), p.Measure(), Masks(b"1"), p.Flush(), p.DropAdapter(1), p.Ping()),
         *(p.Opened("cpu", False, "gloo", 1), p.Connected(), p.Measured(0.1, 2.0), result),
         *(p.AdapterRead(1, "no"), p.Heartbeat(), p.Failed("", "é", p.Heartbeat())),

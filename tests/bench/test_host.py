@@ -10,7 +10,7 @@ from itertools import repeat
 
 import pytest
 
-from aioinfer.messages import Admission, Limits, Sampling, Step
+from aioinfer.specs.messages import Admission, Limits, SamplingParams, Step
 from bench import ROOT
 from bench.client import ServerError
 from bench.host import crowd, simulated_gpu
@@ -44,10 +44,12 @@ def run_steps(folder, count, launches=0):
     """One row, with a prompt of three tokens."""
     simulation = Simulation(folder=str(folder), cache_tokens=16, launches=launches)
     simulation.prepare(list(range(100, 200)))
-    limits = Limits(max_length=16, max_rows=1, max_step_tokens=16, block_size=16, blocks=1)
+    limits = Limits(
+        max_length=16, max_num_seqs=1, max_num_batched_tokens=16, block_size=16, blocks=1
+    )
     runner, pending = SimulatedRunner(limits, simulation), []
     for index in range(count):
-        admitted = [] if index else [Admission(0, 0, 3, 0, 10, Sampling())]
+        admitted = [] if index else [Admission(0, 0, 3, 0, 10, SamplingParams())]
         rows, counts = array("i", [0]).tobytes(), array("i", [1 if index else 3]).tobytes()
         step = Step(admitted, b"", b"", rows, counts, 1)
         runner.forward(step, None)

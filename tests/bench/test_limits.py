@@ -38,7 +38,7 @@ def test_limits_at_toy_size(tmp_path):
 @pytest.mark.parametrize(
     ("figures", "problem"),
     [
-        ({"streams": 1000, "most_open": 999}, "only 999"),
+        ({"streams": 1000, "max_open": 999}, "only 999"),
         ({"health_p99_ms": 101}, "101 ms"),
         ({"time_growth": 16, "memory_growth": 10}, "time grew"),
         ({"time_growth": 10, "memory_growth": 16}, "memory grew"),

@@ -25,7 +25,7 @@ class Scripted:
 
     def __init__(self):
         self.bodies, self.peers, self.keys = [], set(), set()
-        self.running = self.most_running = 0
+        self.running = self.max_running = 0
         self.fault, self.delay = None, 0.01
 
     async def models(self, request):
@@ -41,7 +41,7 @@ class Scripted:
             return web.Response(status=429, text="too busy")
 
         self.running += 1
-        self.most_running = max(self.most_running, self.running)
+        self.max_running = max(self.max_running, self.running)
         response = web.StreamResponse()
         await response.prepare(request)
         await response.write(b": ping\n\n")
@@ -103,7 +103,7 @@ def test_counts_tokens_from_usage_and_never_repeats_a_prompt(server, run, capsys
     assert {(b["model"], b["temperature"], b["ignore_eos"]) for b in server.bodies} == {
         ("first", 0, True)
     }
-    assert server.most_running == 3
+    assert server.max_running == 3
     assert len(server.peers) < len(server.bodies)
     assert "output_tokens_per_s" in capsys.readouterr().out
 

@@ -2,9 +2,9 @@
 
 import json
 
-from aioinfer.config import Config
+from aioinfer.base.progress import Progress
+from aioinfer.config.server import Config
 from aioinfer.loader.find import find_checkpoint, find_weights
-from aioinfer.progress import Progress
 
 
 def load(model, progress=None, **settings):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 from aioinfer.loader.memory import Precision
 from aioinfer.models.registry import manifest_of

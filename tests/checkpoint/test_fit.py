@@ -5,10 +5,10 @@ from itertools import product
 
 import pytest
 
-from aioinfer.config import Config
+from aioinfer.base.units import GIB
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 from aioinfer.loader.fit import Fit
-from aioinfer.units import GIB
 from tests.kernels.shapes import spec
 
 # With their published counts of parameters.

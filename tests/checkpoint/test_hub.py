@@ -4,6 +4,7 @@ import errno
 import fcntl
 import hashlib
 import io
+import json
 import os
 import shutil
 import socket
@@ -14,13 +15,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from huggingface_hub import constants, file_download, hf_hub_download, scan_cache_dir
+from safetensors.torch import save_file
 
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.adapter.sources import find_adapter
 from aioinfer.checkpoint.hub import repo as hub_module
-from aioinfer.config import DEFAULT_MODEL, Config
+from aioinfer.config.model import DEFAULT_MODEL
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, UnavailableError
-from aioinfer.progress import Progress
 from tests.checkpoint.folders import edit_json, load, write_sentence_files
 from tests.checkpoint.mock_hub import NAME, MockHub
 from tests.servers import Server, wait_for
@@ -87,7 +91,10 @@ def test_downloads_what_is_needed_and_then_nothing(hub, sharded):
 
 
 def test_a_shard_without_needed_tensors_is_left(hub, sharded):
-    edit_json(sharded / "config.json", num_hidden_layers=1)
+    save_file({"mtp.fc.weight": torch.ones(2)}, sharded / "model-mtp.safetensors")
+    listing = sharded / "model.safetensors.index.json"
+    files = json.loads(listing.read_text())["weight_map"]
+    edit_json(listing, weight_map=files | {"mtp.fc.weight": "model-mtp.safetensors"})
     hub.publish(sharded)
     _, index = load(NAME)
     used = {stored.file.rsplit("/", 1)[1] for stored in index.values()}

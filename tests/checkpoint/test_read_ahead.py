@@ -4,7 +4,7 @@ import threading
 import psutil
 
 from aioinfer.checkpoint.read_ahead import read_ahead
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 
 MIB = 1 << 20
 

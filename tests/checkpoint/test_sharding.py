@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from aioinfer.errors import ConfigError
 from aioinfer.loader.model_config import read_spec
 from aioinfer.models.registry import manifest_of
-from aioinfer.parallel import ParallelState
+from aioinfer.specs.parallel import ParallelState
 from tests.fuzz import fuzz
 from tests.kernels.shapes import TINY
 

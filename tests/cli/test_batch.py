@@ -13,7 +13,7 @@ from openai.types.chat import ChatCompletion
 from aioinfer.cli.batch import _Batch
 from aioinfer.cli.batch.lines import read_lines
 from aioinfer.cli.batch.results import Results
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, FaultError, OverloadedError, UnavailableError
 from tests import reference
 from tests.servers import Server, wait_for

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from aioinfer.cli import flags, usage
-from aioinfer.config import Config
+from aioinfer.config.adapters import named_adapters
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
-from aioinfer.flags.adapters import named_adapters
 
 FILE = """\
 # caf\u00e9

@@ -99,7 +99,7 @@ def test_every_fault_is_told_with_its_cure(tmp_path):
 def test_a_rank_that_hangs_is_named_and_the_model_is_still_checked(tmp_path):
     LLAMA_8B.save(tmp_path)
     hangs = """
-        from aioinfer.device import Device
+        from aioinfer.machine.device import Device
         from aioinfer.distributed import probe
         Device.memory_share = lambda *_: 1 << 30
         before(probe, "probe")(lambda *_: RANK and hang())

@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from aioinfer.base.progress import Progress
 from aioinfer.cli.doctor import host, patience
 from aioinfer.cli.doctor.gpus import GpuChecks
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import UnavailableError
 from aioinfer.machine import pci
 from aioinfer.machine.smi import Smi, visible
-from aioinfer.progress import Progress
 from tests.cli.fake_gpus import bridge_config, gpu, install, smi_script, sysfs
 
 TWO = Config(tensor_parallel_size=2)

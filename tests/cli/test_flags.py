@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 from aioinfer import __version__
 from aioinfer.cli import flags, usage, vllm_flags
 from aioinfer.cli.options import all_options
-from aioinfer.config import DEFAULT_MODEL, Config
+from aioinfer.config.adapters import named_adapters
+from aioinfer.config.model import DEFAULT_MODEL
+from aioinfer.config.server import Config
+from aioinfer.config.speculation import read_speculation
 from aioinfer.errors import ConfigError
-from aioinfer.flags.adapters import named_adapters
-from aioinfer.flags.speculation import read_speculation
 from tests.fuzz import fuzz
 from tests.servers import ROOT
 
@@ -399,5 +400,5 @@ def test_the_page_of_flags_is_current():
 def test_vllms_older_flags_for_speculation():
     line = "--speculative-model [ngram] --num-speculative-tokens 4 --ngram-prompt-lookup-max 2"
     how = read_speculation(parse(line).config, on_gpu=True)
-    assert (how.tokens, how.least_match) == (4, 2)
+    assert (how.tokens, how.min_match) == (4, 2)
     assert "num_speculative_tokens" in refusal("--spec-method ngram --spec-tokens 0")

@@ -12,13 +12,13 @@ from pathlib import Path
 import pytest
 
 from aioinfer.cli.listeners import bind, listen
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, UnavailableError
 
 HOLDER = """if True:
     import os, sys
     from aioinfer.cli.listeners import bind
-    from aioinfer.config import Config
+    from aioinfer.config.server import Config
     listener = bind(Config(port=0, uds=os.environ.get("UDS")))
     print(listener.getsockname()[1], flush=True)
     sys.stdin.read()
@@ -26,7 +26,7 @@ HOLDER = """if True:
 RESTARTER = """if True:
     import os, sys
     from aioinfer.cli import listeners, process
-    from aioinfer.config import Config
+    from aioinfer.config.server import Config
     taken = listeners.listen(Config(uds=sys.argv[1]))
     if "AGAIN" in os.environ:
         taken.sockets[0].accept()[0].sendall(taken.urls[0].encode())

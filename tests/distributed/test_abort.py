@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from aioinfer.device import Device
+from aioinfer.base.progress import Progress
 from aioinfer.distributed.collectives import Collectives
-from aioinfer.parallel import ParallelState
-from aioinfer.progress import Progress
+from aioinfer.machine.device import Device
+from aioinfer.specs.parallel import ParallelState
 
 
 class Nccl:

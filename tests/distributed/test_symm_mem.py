@@ -8,11 +8,11 @@ import sys
 
 import pytest
 
-from aioinfer.config import Config
-from aioinfer.device import Device
+from aioinfer.base.progress import Progress
+from aioinfer.config.server import Config
 from aioinfer.distributed.probe import SymmMemProbe
-from aioinfer.parallel import ParallelState
-from aioinfer.progress import Progress
+from aioinfer.machine.device import Device
+from aioinfer.specs.parallel import ParallelState
 from tests import reference
 from tests.kernels.dry_run import AbsentPeers
 from tests.lifecycle.faults import inject
@@ -29,11 +29,11 @@ kernels = Kernels()
 
 CASES = """
 import json, torch
-from aioinfer.config import Config
-from aioinfer.device import Device
+from aioinfer.config.server import Config
+from aioinfer.machine.device import Device
 from aioinfer.distributed.collectives import Collectives
-from aioinfer.parallel import ParallelState
-from aioinfer.progress import Progress
+from aioinfer.specs.parallel import ParallelState
+from aioinfer.base.progress import Progress
 
 rank, parallel = int(sys.argv[1]), ParallelState(int(sys.argv[1]), 2, 1)
 collectives = Collectives(parallel, Device(), Progress())

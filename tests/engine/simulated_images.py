@@ -11,7 +11,7 @@ def add_images(prompt, rng, limits):
     """Put up to two images in the prompt, at few enough places that prompts share some."""
     # Whole images, as Gemma has, need a step that holds them and no cut for a snapshot.
     is_whole = (
-        limits.max_step_tokens - limits.max_rows >= MAX_CROP_TOKENS
+        limits.max_num_batched_tokens - limits.max_num_seqs >= MAX_CROP_TOKENS
         and not limits.groups[-1].recurrent
         and limits.block_size != 2
     )

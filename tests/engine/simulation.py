@@ -9,7 +9,7 @@ from aioinfer.engine.kv_cache.manager import KVCacheManager
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.stats import Stats
-from aioinfer.messages import MAX_STATES, ImageWork, Limits, StepResult
+from aioinfer.specs.messages import MAX_STATES, ImageWork, Limits, StepResult
 from tests.engine.simulated_images import NAN_FEATURE, SimulatedTower, features_of
 
 VOCABULARY = 3  # so that prefixes coincide all the time
@@ -49,7 +49,7 @@ class Simulation:
     its cache key."""
 
     def __init__(self, pace=None, wrong_draft=0, **sizes):
-        defaults = {"max_rows": 4, "max_step_tokens": 16, "block_size": 4, "blocks": 16}
+        defaults = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4, "blocks": 16}
         self.limits = limits = Limits(**{"max_length": 1000} | defaults | sizes)
         self.kv_cache = KVCacheManager(limits)
         self.pool = self.kv_cache.pool
@@ -62,7 +62,7 @@ class Simulation:
         self.nan_readers = 0
         self._wrong_draft = wrong_draft
         self._sequences = {}  # by the id of their tokens
-        self._tower = SimulatedTower()
+        self._vision_encoder = SimulatedTower()
         self._arrivals = 0
         self._prompts = []
         self._rows = {}
@@ -104,7 +104,7 @@ class Simulation:
     def restart(self):
         """The device loses everything, its steps too. Return the sequences that are blamed."""
         self.steps.clear()
-        self._tower = SimulatedTower()
+        self._vision_encoder = SimulatedTower()
         self._rows, self._memory = {}, _Memory(self.limits)
         self._adapters = {-1: None}
         self._host, self._side_stream = _Memory(self.limits, self.limits.host_pages), deque()
@@ -133,13 +133,13 @@ class Simulation:
         assert max(self._adapters) < self.limits.adapter_slots
         if transfers := step.transfers:
             self._side_stream.append((transfers.number, transfers.stores))
-            self._transfer(transfers.awaited)
+            self._transfer(transfers.pending_transfer_id)
         for group, source, target in _triples(step.copies):
             self._memory.copy(group, source, target)
             self.copies += 1
         if transfers:
             self._side_stream.append((transfers.number + 1, transfers.loads))
-            self._transfer(transfers.awaited)
+            self._transfer(transfers.pending_transfer_id)
         for each in step.admitted:
             tokens = dict(enumerate(self._prompts[each.prompt][: each.length]))
             self._rows[each.row] = _Row(tokens, each, self._adapters)
@@ -152,12 +152,14 @@ class Simulation:
             self._rows[row].computed = length
 
         numbers, counts = array("i", step.rows), array("i", step.counts)
-        assert len(set(numbers)) == len(numbers) and all(x < self.limits.max_rows for x in numbers)
-        assert all(counts) and sum(counts) <= self.limits.max_step_tokens
+        assert len(set(numbers)) == len(numbers) and all(
+            x < self.limits.max_num_seqs for x in numbers
+        )
+        assert all(counts) and sum(counts) <= self.limits.max_num_batched_tokens
         rows = [self._rows[number] for number in numbers]
         chunks = [row.chunk(count) for row, count in zip(rows, counts, strict=True)]
         by_row = dict(zip(numbers, chunks, strict=True))
-        self._tower.run(step.images or ImageWork(), self._prompts, by_row)
+        self._vision_encoder.run(step.images or ImageWork(), self._prompts, by_row)
         for row, chunk in zip(rows, chunks, strict=True):
             row.is_nan = is_poisoned(chunk)
         sources = [row.is_nan for row in rows]
@@ -225,7 +227,7 @@ class Simulation:
             start = len(aheads[row]) - 5 if start < 0 else start
             write(row, range(start, start + count))
             ends.append((row, start + count))
-        assert not ends or sum(array("i", plan.reads)[2::3]) <= self.limits.max_step_tokens
+        assert not ends or sum(array("i", plan.reads)[2::3]) <= self.limits.max_num_batched_tokens
         for row, end in ends:
             for block, place, content in (entry(row, position) for position in range(end)):
                 assert block.get(place) == content

@@ -5,9 +5,9 @@ from array import array
 import pytest
 from msgspec.structs import replace
 
-from aioinfer.cache_layout import pages_needed
 from aioinfer.engine.pace import STEP_SECONDS, PrefillPace
-from aioinfer.messages import CacheGroup, DraftSpec, Limits, Speculation
+from aioinfer.specs.cache_layout import pages_needed
+from aioinfer.specs.messages import CacheGroup, DraftSpec, Limits, Speculation
 from tests.engine.simulated_images import add_images
 from tests.engine.simulation import (
     POISON,
@@ -19,7 +19,7 @@ from tests.engine.simulation import (
     vector_of,
 )
 
-SPECULATION = Speculation(tokens=3, least_match=1, longest_match=1, step_tokens=12, most_rows=4)
+SPECULATION = Speculation(tokens=3, min_match=1, max_match=1, step_tokens=12, max_rows=4)
 DRAFT_MODEL = replace(SPECULATION, drafter=DraftSpec(method="draft_model", max_length=30, cost=0.1))
 KINDS = ["full", "window", "full window", "full window window", "full state", "full window state"]
 
@@ -52,18 +52,20 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
             "max_length": capacity,
             "block_size": rng.choice([1, 2, 4]),
             "groups": random_groups(kinds, rng),
-            "max_rows": rows,
-            "max_step_tokens": rng.randint(rows, 12),
+            "max_num_seqs": rows,
+            "max_num_batched_tokens": rng.randint(rows, 12),
         }
         clock = itertools.accumulate(map(random.Random(seed).expovariate, itertools.repeat(4)))
         device = Simulation(
             **sizes,
-            pace=PrefillPace(sizes["max_step_tokens"], clock.__next__) if seed % 5 < 2 else None,
+            pace=PrefillPace(sizes["max_num_batched_tokens"], clock.__next__)
+            if seed % 5 < 2
+            else None,
             blocks=pages_needed(Limits(**sizes, blocks=0), capacity) + rng.choice([0, 0, 3]),
             host_pages=[2, 7, 40][seed // 3 % 3] * offloads,
             stages=stages,
             wrong_draft=POISON if seed % 7 == 3 else 0,
-            tower_step_flops=seed % 2 * 1000,
+            encoder_step_flops=seed % 2 * 1000,
             adapter_slots=rng.randint(1, 2),
             speculation=[SPECULATION, DRAFT_MODEL if "full" in kinds else None, None][seed % 3],
         )
@@ -163,7 +165,7 @@ def test_a_reply_is_cached_for_the_next_turn_but_not_under_another_key():
 @pytest.mark.parametrize("kinds", KINDS)
 def test_conversations_that_outgrow_the_device_come_back_from_the_host(kinds):
     groups = random_groups(kinds, random.Random(1))
-    sizes = {"max_length": 120, "block_size": 4, "max_rows": 4, "max_step_tokens": 16}
+    sizes = {"max_length": 120, "block_size": 4, "max_num_seqs": 4, "max_num_batched_tokens": 16}
     blocks = pages_needed(Limits(**sizes, groups=groups, blocks=0), 120)
     device = Simulation(**sizes, groups=groups, blocks=blocks, host_pages=1000)
     rng = random.Random(0)
@@ -189,13 +191,13 @@ def test_decodes_do_not_wait_for_another_sequences_blocks():
     returning = device.add([0] * 81, 1)
     device.submit()
     transfers = device.steps[-1].transfers
-    assert transfers.loads and transfers.awaited < transfers.number
-    assert returning.cached_tokens == returning.scheduled == 80
+    assert transfers.loads and transfers.pending_transfer_id < transfers.number
+    assert returning.cached_tokens == returning.num_computed_tokens == 80
     device.finish()
 
 
 def test_decodes_come_first_and_prefill_gets_the_rest():
-    device = Simulation(max_step_tokens=8)
+    device = Simulation(max_num_batched_tokens=8)
     device.add([1], 20)
     device.advance()
     device.add([2] * 30, 1)
@@ -212,7 +214,7 @@ def test_the_youngest_is_preempted():
 
 
 def test_a_sequence_that_may_not_be_chunked_waits_for_a_whole_step():
-    device = Simulation(max_step_tokens=8)
+    device = Simulation(max_num_batched_tokens=8)
     device.add([1] * 5, 1)
     device.add([2] * 6, 1, may_be_chunked=False)
     device.submit()
@@ -220,7 +222,7 @@ def test_a_sequence_that_may_not_be_chunked_waits_for_a_whole_step():
 
 
 def test_every_pipeline_stage_has_a_batch():
-    device = Simulation(stages=4, max_rows=8, blocks=64)
+    device = Simulation(stages=4, max_num_seqs=8, blocks=64)
     for n in range(8):
         device.add([n % 3], 20)
     for _ in range(10):
@@ -230,7 +232,7 @@ def test_every_pipeline_stage_has_a_batch():
 
 
 def test_an_adapter_without_a_slot_neither_starves_nor_holds_up_the_others():
-    device = Simulation(adapter_slots=2, max_rows=16, blocks=256)
+    device = Simulation(adapter_slots=2, max_num_seqs=16, blocks=256)
     device.add([1], 10, adapter=1), device.add([1], 10, adapter=2)
     device.advance()
     third = device.add([1], 1, adapter=3)
@@ -267,7 +269,7 @@ def test_a_learned_drafter_makes_as_many_as_pay(cost, rows, length):
 
 def test_drafts_give_way_to_a_large_batch_and_to_a_poor_record():
     def drafted(rows, record):
-        device = Simulation(speculation=SPECULATION, max_rows=8, blocks=64)
+        device = Simulation(speculation=SPECULATION, max_num_seqs=8, blocks=64)
         for _ in range(rows):
             device.add([1], 10, acceptance_rate=record)
         device.finish()
@@ -286,7 +288,7 @@ def test_a_short_prompt_shares_steps_with_a_long_one(cached):
     other, short = device.add([0] * 300, 1), device.add([2] * (cached + 5), 1)
     for _ in range(3):
         device.advance()
-    assert short.finish_reason and long.scheduled < 80 and not other.scheduled
+    assert short.finish_reason and long.num_computed_tokens < 80 and not other.num_computed_tokens
 
 
 def test_a_choice_that_finds_its_prompt_cached_does_not_pass_the_one_that_scores_it():
@@ -296,7 +298,7 @@ def test_a_choice_that_finds_its_prompt_cached_does_not_pass_the_one_that_scores
     first = device.add([1] * 100, 1, reads_cache=False)
     second = device.add([1] * 100, 1, parent=first)
     device.advance()
-    assert first.scheduled == 2 * device.limits.max_step_tokens
+    assert first.num_computed_tokens == 2 * device.limits.max_num_batched_tokens
     device.finish()
     assert 0 < first.first_token_at <= second.first_token_at
 
@@ -304,7 +306,7 @@ def test_a_choice_that_finds_its_prompt_cached_does_not_pass_the_one_that_scores
 @pytest.mark.parametrize("token_seconds", [0.0001, 0.002, 0.005])
 def test_a_long_prompt_gets_what_fits_in_a_step_while_others_decode(token_seconds):
     pace = PrefillPace(160, lambda: device.computed_tokens * token_seconds)
-    device = Simulation(pace, max_step_tokens=160, blocks=1024)
+    device = Simulation(pace, max_num_batched_tokens=160, blocks=1024)
     stream = device.add([2], 14)
     device.advance()
     longs, sizes = [device.add([n] * 900, 1) for n in (0, 1)], []
@@ -317,7 +319,7 @@ def test_a_long_prompt_gets_what_fits_in_a_step_while_others_decode(token_second
     assert max(size for _, size in sizes) == 160
 
 
-@pytest.mark.parametrize("lacking", [{}, {"max_rows": 1}, {"blocks": 110}])
+@pytest.mark.parametrize("lacking", [{}, {"max_num_seqs": 1}, {"blocks": 110}])
 def test_an_urgent_prompt_runs_within_a_few_steps(lacking):
     device = Simulation(**{"blocks": 512} | lacking)
     long = device.add([1] * 400, 1, priority=10)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from aioinfer.device import CudaDevice
+from aioinfer.machine.device import CudaDevice
 
 
 @pytest.fixture(autouse=True)

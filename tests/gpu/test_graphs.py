@@ -3,13 +3,13 @@ import pytest
 import torch
 from triton import knobs
 
-from aioinfer.messages import Sampling
+from aioinfer.specs.messages import SamplingParams
 from tests.kernels.driving import GREEDY, Tiny, generate, requests_of, start
 from tests.kernels.shapes import LLAMA
 
 pytestmark = pytest.mark.gpu
 
-SAMPLINGS = (GREEDY, Sampling(), Sampling(temperature=2, top_k=30, top_p=0.9))
+SAMPLINGS = (GREEDY, SamplingParams(), SamplingParams(temperature=2, top_k=30, top_p=0.9))
 
 
 def test_graphs_give_the_eager_tokens(tmp_path, device):

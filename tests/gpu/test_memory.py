@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from aioinfer.device import CudaDevice
-from aioinfer.messages import Sampling
+from aioinfer.machine.device import CudaDevice
+from aioinfer.specs.messages import SamplingParams
 from tests.kernels.driving import generate, requests_of, start
 from tests.kernels.shapes import spec
 
@@ -22,7 +22,9 @@ DEEP = spec(128_256, 2048, 8192, 16, 8, 128, 8192, depth=32)  # a graph's size g
 def serve_and_print_free_memory():
     runner = start(DEEP, None, CudaDevice(0), kernels="triton", gpu_memory_utilization=SHARE)
     assert runner.graphs.sizes[-1] == 2048
-    generate(runner, requests_of(4000, *range(1, 40), *[8] * 300, samplings=[Sampling(top_p=0.9)]))
+    generate(
+        runner, requests_of(4000, *range(1, 40), *[8] * 300, samplings=[SamplingParams(top_p=0.9)])
+    )
     print(torch.cuda.mem_get_info()[0])  # torch's cache still holds its peak
 
 

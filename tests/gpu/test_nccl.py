@@ -33,8 +33,8 @@ FLAGS = [
 
 ON_ONE_DEVICE = """
     os.environ["NCCL_HOSTID"] = f"aioinfer-test-{RANK}"
-    from aioinfer import device
-    from aioinfer.parallel import ParallelState
+    from aioinfer.machine import device
+    from aioinfer.specs.parallel import ParallelState
     open_device = device.open_device
     device.open_device = lambda config, _, guest: open_device(config, ParallelState(), guest)
 """

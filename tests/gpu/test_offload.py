@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from aioinfer.cache_specs import PagedSpec
-from aioinfer.messages import Limits, Transfers
 from aioinfer.runner.host_cache import HostCache
 from aioinfer.runner.kv_cache import KVCache
+from aioinfer.specs.cache import PagedSpec
+from aioinfer.specs.messages import Limits, Transfers
 from tests.kernels.driving import packed
 
 pytestmark = pytest.mark.gpu
@@ -14,7 +14,12 @@ pytestmark = pytest.mark.gpu
 
 def test_blocks_come_back_as_the_step_before_left_them(device):
     limits = Limits(
-        max_length=64, max_rows=1, max_step_tokens=8, block_size=16, blocks=512, host_pages=512
+        max_length=64,
+        max_num_seqs=1,
+        max_num_batched_tokens=8,
+        block_size=16,
+        blocks=512,
+        host_pages=512,
     )
     cache = KVCache([PagedSpec((2, 8, 128), "float16")] * 4, limits, device)
     host = HostCache(cache, limits, device, lambda: None)

@@ -9,7 +9,7 @@ from langchain_openai import ChatOpenAI
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from aioinfer.config import DEFAULT_MODEL
+from aioinfer.config.model import DEFAULT_MODEL
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ASK = {"model": DEFAULT_MODEL, "messages": QUESTION, "temperature": 0, "max_completion_tokens": 24}

@@ -16,7 +16,7 @@ from msgspec import inspect
 from openai.types.responses.input_token_count_params import InputTokenCountParams
 from typing_extensions import get_type_hints, is_typeddict
 
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.http.pooling import PoolingOptions
 from aioinfer.http.routes import model_routes
 

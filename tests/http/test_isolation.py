@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 from aiohttp.test_utils import make_mocked_request
 
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.http.access import Clients
 from tests.models.lora.making import make_adapter
 from tests.servers import Server, wait_for

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from aioinfer.cli.flags import parse
+from aioinfer.config.traces import read_collector
 from aioinfer.errors import ConfigError
-from aioinfer.flags.traces import read_collector
 from tests.http.collector import Collector, attributes
 from tests.servers import ROOT, Server, wait_for
 

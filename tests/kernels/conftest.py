@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from aioinfer.device import CudaDevice, Device
 from aioinfer.kernels.cases import Cases
+from aioinfer.machine.device import CudaDevice, Device
 from tests.kernels.backends import DEVICE, EVERY, ON_GPU, backend_fixture
 from tests.kernels.driving import Tiny
 

@@ -5,26 +5,26 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.files import read_json
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.loader.index import index_tensors
 from aioinfer.loader.model_config import read_spec, with_quantization
-from aioinfer.messages import Admission, Sampling, Step
-from aioinfer.parallel import ParallelState
-from aioinfer.progress import Progress
 from aioinfer.runner.startup import Startup
+from aioinfer.specs.messages import Admission, SamplingParams, Step
+from aioinfer.specs.parallel import ParallelState
 from tests.families import FAMILIES
 from tests.tiny import make_checkpoint
 
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 
 
 @dataclass
 class Request:
     prompt: list[int]
     wanted: int
-    sampling: Sampling = GREEDY
+    sampling: SamplingParams = GREEDY
 
 
 @dataclass
@@ -66,8 +66,8 @@ def steps_for(requests, limits):
                 blocks.append(free[index].pop())
 
     while waiting or running:
-        admitted, new_blocks, entries, budget = [], [], [], limits.max_step_tokens
-        for row in range(limits.max_rows):
+        admitted, new_blocks, entries, budget = [], [], [], limits.max_num_batched_tokens
+        for row in range(limits.max_num_seqs):
             if waiting and row not in running:
                 running[row] = _Running(id := waiting.pop(0))
                 request = requests[id]

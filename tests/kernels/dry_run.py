@@ -18,12 +18,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from aioinfer.config import Config
-from aioinfer.device import Device, Download
+from aioinfer.config.server import Config
 from aioinfer.kernels.selection import KernelCheck
 from aioinfer.kernels.triton.tiling import Gpu
-from aioinfer.parallel import ParallelState
+from aioinfer.machine.device import Device, Download
 from aioinfer.runner.startup import Startup
+from aioinfer.specs.parallel import ParallelState
 
 # By compute capability: A100, A10, L40S, H100, B200, RTX PRO 6000.
 GPUS = {

@@ -8,9 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from aioinfer.device import Device, Download
 from aioinfer.kernels.selection import KernelCheck
 from aioinfer.kernels.triton.launch import interpret
+from aioinfer.machine.device import Device, Download
 from aioinfer.models.registry import manifest_of
 from aioinfer.runner.startup import Startup
 

@@ -2,9 +2,9 @@
 
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.layers.rope import RopeSpec
-from aioinfer.mlp_specs import Routing
 from aioinfer.models.bert import BertSpec
 from aioinfer.models.llama import LlamaSpec, MoESpec
+from aioinfer.specs.mlp import Routing
 
 
 def rope(turned):

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from aioinfer.batch import LowRank
 from aioinfer.kernels import reference, triton
+from aioinfer.kernels.batch import LowRank
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.triton.tiling import Gpu
 from tests.kernels import naive
@@ -25,9 +25,9 @@ def scattered(*counts, bare=3):
     return np.random.default_rng(0).permutation(slots).tolist()
 
 
-def operands(cases, slots, ranks, most_rank, inputs, parts):
+def operands(cases, slots, ranks, max_rank, inputs, parts):
     """Tokens that have no adapter, and slots that have no token, hold NaN."""
-    weights = cases.low_rank(ranks, most_rank, inputs, parts)
+    weights = cases.low_rank(ranks, max_rank, inputs, parts)
     for slot in set(range(len(ranks))) - set(slots):
         weights.down[slot] = weights.up[slot] = torch.nan
     x = cases.normal(len(slots), inputs)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from aioinfer.checkpoint.spec import AttentionSpec
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.triton.tile_map import Cut, map_tiles
 from tests.kernels import naive

@@ -14,8 +14,8 @@ from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.shapes.attention import AttentionShape
-from aioinfer.mlp_specs import Activation
-from aioinfer.parallel import ParallelState
+from aioinfer.specs.mlp import Activation
+from aioinfer.specs.parallel import ParallelState
 from tests.kernels.compiling import assert_fits, compile_launch, launches_of
 from tests.kernels.dry_run import GPUS, MetaDevice, recording, start
 from tests.kernels.shapes import LLAMA, REAL, spec
@@ -138,7 +138,7 @@ def test_wide_heads_and_sinks(capability, heads, kv_heads, head_dim, sinks):
 START = """
 from triton import knobs
 from aioinfer.kernels.compile_cache import writable_cache
-from aioinfer.mlp_specs import Activation
+from aioinfer.specs.mlp import Activation
 from tests.kernels.compiling import compile_launch
 from tests.kernels.dry_run import recording, start
 from tests.kernels.shapes import TINY

@@ -20,7 +20,7 @@ from aioinfer.kernels.shapes.mla import latent_batch
 from aioinfer.kernels.triton import indexer, matrices
 from aioinfer.kernels.triton.routing import sort_pairs
 from aioinfer.kernels.triton.tiling import Tile, Tiling
-from aioinfer.mlp_specs import Activation
+from aioinfer.specs.mlp import Activation
 from tests.kernels.emulator import emulating
 
 pytestmark = pytest.mark.offline

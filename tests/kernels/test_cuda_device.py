@@ -5,7 +5,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from aioinfer.device import CudaDevice
+from aioinfer.machine.device import CudaDevice
 
 
 @pytest.fixture

@@ -11,13 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 
-from aioinfer.config import Config
-from aioinfer.device import CudaDevice
+from aioinfer.base.units import GIB
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 from aioinfer.loader.fit import Fit
+from aioinfer.machine.device import CudaDevice
 from aioinfer.models.registry import manifest_of
-from aioinfer.parallel import ParallelState
-from aioinfer.units import GIB
+from aioinfer.specs.parallel import ParallelState
 from bench.gpu.families import spec_of
 from tests.kernels.dry_run import MetaDevice, recording, start
 from tests.kernels.replaying import at_once

@@ -8,17 +8,17 @@ import torch
 from msgspec.structs import replace
 
 from aioinfer.kernels import triton
-from aioinfer.messages import Admission, Sampling, Step
-from aioinfer.mlp_specs import Activation
-from aioinfer.parallel import ParallelState
 from aioinfer.runner.model_runner import ModelRunner
+from aioinfer.specs.messages import Admission, SamplingParams, Step
+from aioinfer.specs.mlp import Activation
+from aioinfer.specs.parallel import ParallelState
 from tests.kernels.driving import GREEDY, packed
 from tests.kernels.dry_run import MetaDevice, recording, start
 from tests.kernels.shapes import BERT, LLAMA, QWEN3_MOE, REAL
 
 pytestmark = pytest.mark.offline
 
-EVERY_OPTION = Sampling(
+EVERY_OPTION = SamplingParams(
     top_p=0.9,
     presence_penalty=1,
     biases={1: 1},
@@ -26,7 +26,7 @@ EVERY_OPTION = Sampling(
     logprobs=2,
     prompt_logprobs=1,
 )
-SAMPLINGS = [GREEDY, Sampling(), EVERY_OPTION]
+SAMPLINGS = [GREEDY, SamplingParams(), EVERY_OPTION]
 
 
 def run_step(runner, tokens, sequences, sampled, sampling=GREEDY):
@@ -55,12 +55,14 @@ def assert_warm_up_covers_serving(spec, parallel=None, **settings):
         runner.graphs.discard()  # so that every size launches, padded to a bucket or not
 
         # Triton tells apart 1, multiples of 16, and other integers.
-        sizes = {1, 2, 3, 8, 9, 16, 17, 255, 256, 257, 2047, 2049, limits.max_step_tokens}
-        for index, tokens in enumerate(sorted(n for n in sizes if n <= limits.max_step_tokens)):
-            sequences = min(tokens, limits.max_rows)
+        sizes = {1, 2, 3, 8, 9, 16, 17, 255, 256, 257, 2047, 2049, limits.max_num_batched_tokens}
+        for index, tokens in enumerate(
+            sorted(n for n in sizes if n <= limits.max_num_batched_tokens)
+        ):
+            sequences = min(tokens, limits.max_num_seqs)
             run_step(runner, tokens, sequences, sequences * samples, SAMPLINGS[index % 3])
         for lines in (0, 1, 3, 16) if samples else ():
-            for sampling in SAMPLINGS if lines <= limits.max_rows else ():
+            for sampling in SAMPLINGS if lines <= limits.max_num_seqs else ():
                 run_step(runner, max(lines, 1), max(lines, 1), lines, sampling)
     assert {launch.variant for launch in recorder.launches} == warm
     return captured

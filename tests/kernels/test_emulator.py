@@ -73,7 +73,7 @@ def test_8_bit_conversions_are_torchs_but_saturate(name, dtype):
     assert_same(narrowed.byte().view(dtype), wide.clamp(-largest, largest).to(dtype))
 
 
-NAN, ONE, MINUS_3E9, LEAST_SUBNORMAL = 0x7FC00000, 0x3F800000, 0xCF32D05E, 1
+NAN, ONE, MINUS_3E9, MIN_SUBNORMAL = 0x7FC00000, 0x3F800000, 0xCF32D05E, 1
 
 
 @pytest.mark.parametrize(
@@ -98,8 +98,8 @@ NAN, ONE, MINUS_3E9, LEAST_SUBNORMAL = 0x7FC00000, 0x3F800000, 0xCF32D05E, 1
         ("cvt.rzi.s32.f32", (MINUS_3E9,), 0x8000_0000),
         ("cvt.rzi.s32.f32", (NAN,), 0),
         ("cvt.rz.f16.f32", (0x3F80_1FFF,), 0x3C00),
-        ("mul.f32", (LEAST_SUBNORMAL, ONE), LEAST_SUBNORMAL),
-        ("mul.ftz.f32", (LEAST_SUBNORMAL, ONE), 0),
+        ("mul.f32", (MIN_SUBNORMAL, ONE), MIN_SUBNORMAL),
+        ("mul.ftz.f32", (MIN_SUBNORMAL, ONE), 0),
     ],
 )
 def test_corners_of_the_manual(instruction, operands, result):

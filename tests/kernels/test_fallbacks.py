@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from aioinfer.config import Config
+from aioinfer.base.progress import Progress
+from aioinfer.config.server import Config
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import FaultError
 from aioinfer.kernels import reference, triton
@@ -17,10 +18,9 @@ from aioinfer.kernels.selection import KERNELS, KernelCheck
 from aioinfer.kernels.shapes.attention import AttentionShape
 from aioinfer.kernels.shapes.products import QuantizedProductShape
 from aioinfer.kernels.triton import attention, cublas
-from aioinfer.parallel import ParallelState
-from aioinfer.progress import Progress
 from aioinfer.runner.fallbacks import GRAPHS
 from aioinfer.runner.startup import Startup
+from aioinfer.specs.parallel import ParallelState
 from tests.kernels.driving import Tiny, generate, requests_of
 from tests.kernels.replaying import PretendGpu, ReplayDevice
 from tests.lifecycle.faults import inject
@@ -229,7 +229,7 @@ def test_a_sticky_error_is_logged_and_then_ends_the_start(llama, monkeypatch, ca
 
 
 ON_RANK_1 = """
-    from aioinfer.device import Device
+    from aioinfer.machine.device import Device
     from aioinfer.kernels import reference, triton
     from aioinfer.kernels.selection import KERNELS
     Device.is_gpu = True

@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoConfig
 
-from aioinfer.parallel import ParallelState
+from aioinfer.specs.parallel import ParallelState
 from bench.gpu.families import CONFIGS, spec_of
 from tests.kernels.compiling import assert_fits
 from tests.kernels.dry_run import recording, start

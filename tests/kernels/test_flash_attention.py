@@ -12,7 +12,7 @@ import torch
 from msgspec.structs import replace
 
 from aioinfer.checkpoint.spec import AttentionSpec
-from aioinfer.flags.attention import backend_notice, flash_attn_version
+from aioinfer.config.attention import backend_notice, flash_attn_version
 from aioinfer.kernels import flash_attention, triton
 from aioinfer.kernels.candidates import candidates_for
 from aioinfer.kernels.candidates.base import Target
@@ -101,7 +101,7 @@ def test_a_backend_that_we_lack_is_a_notice():
 COMPILE = """
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from aioinfer.batch import Batch
+from aioinfer.kernels.batch import Batch
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import flash_attention
 

@@ -3,22 +3,22 @@ import random
 import pytest
 import torch
 
-from aioinfer.messages import Speculation
+from aioinfer.specs.messages import Speculation
 from tests.kernels.backends import COMPILED, DEVICE, backend_fixture
 
 backend = backend_fixture("reference", "native", *COMPILED)
 
-HOW = Speculation(tokens=5, least_match=2, longest_match=6, step_tokens=1, most_rows=1)
+HOW = Speculation(tokens=5, min_match=2, max_match=6, step_tokens=1, max_rows=1)
 
 
 def naive(text):
     def match(end):
-        fits = range(min(HOW.longest_match, end) + 1)
+        fits = range(min(HOW.max_match, end) + 1)
         return max(n for n in fits if text[end - n : end] == text[len(text) - n :])
 
     length, end = max(((match(end), end) for end in range(1, len(text))), default=(0, 0))
     longer = list(text)
-    for at in range(end, end + min(HOW.tokens, length - HOW.least_match + 1)):
+    for at in range(end, end + min(HOW.tokens, length - HOW.min_match + 1)):
         longer.append(longer[at])
     return longer[len(text) :]
 

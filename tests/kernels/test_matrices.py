@@ -18,7 +18,7 @@ from aioinfer.kernels.quantized import (
 )
 from aioinfer.kernels.shapes.products import FusedMoEShape, QuantizedProductShape
 from aioinfer.kernels.triton import cublas, matrices
-from aioinfer.mlp_specs import Activation
+from aioinfer.specs.mlp import Activation
 from tests.kernels.backends import COMPILED, DEVICE, ON_GPU, backend_fixture, on
 from tests.kernels.checking import faults
 from tests.kernels.naive import assert_matches, exact, worst_row_error

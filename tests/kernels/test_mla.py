@@ -240,7 +240,7 @@ def test_ties_across_the_pickers_blocks(kernels, cases):
 def test_a_step_with_more_scores_than_the_indexer_holds(kernels, cases, monkeypatch):
     """A turn has 12 tokens, and ends inside a sequence."""
     monkeypatch.setattr(indexer, "MAX_SCORES", 12 * 64)
-    monkeypatch.setattr(reference.mla, "_MOST_SCORES", 200)
+    monkeypatch.setattr(reference.mla, "_MAX_SCORES", 200)
     check_indexer(kernels, cases, [(5, 30), (2, 40), (29, 45), (1, 20)], 20, 12, False)
 
 

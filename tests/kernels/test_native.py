@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from aioinfer.device import Device
 from aioinfer.kernels import reference
 from aioinfer.kernels.native import Native
 from aioinfer.kernels.native.binding import bind
@@ -16,8 +15,9 @@ from aioinfer.kernels.native.tape import Recorder
 from aioinfer.kernels.quantized import ExpertWeights, Layout
 from aioinfer.kernels.selection import KernelCheck, load_native
 from aioinfer.kernels.shapes.products import FusedMoEShape, QuantizedProductShape
-from aioinfer.mlp_specs import Activation
+from aioinfer.machine.device import Device
 from aioinfer.models.registry import manifest_of
+from aioinfer.specs.mlp import Activation
 from tests.kernels.driving import Tiny, generate, requests_of
 from tests.models.hybrid.making import make_hybrid
 

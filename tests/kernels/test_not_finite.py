@@ -9,7 +9,7 @@ from aioinfer.kernels.mla import Parts
 from aioinfer.kernels.quantized import ExpertWeights, Layout, stack_experts
 from aioinfer.kernels.shapes.mla import latent_batch
 from aioinfer.kernels.shapes.recurrence import ScanShape, recurrent_batch, states
-from aioinfer.mlp_specs import Activation, Routing
+from aioinfer.specs.mlp import Activation, Routing
 from tests.kernels.backends import DEVICE, backend_fixture, on
 
 backend = backend_fixture("sm_90")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from aioinfer.mlp_specs import Activation
+from aioinfer.specs.mlp import Activation
 from tests.kernels import naive
 from tests.kernels.backends import EVERY, on
 from tests.kernels.naive import assert_matches, exact

@@ -8,7 +8,7 @@ from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.quantized import SCRATCH_BYTES, Layout, pack_float4
 from aioinfer.kernels.shapes.products import FusedMoEShape, QuantizedProductShape, RouteShape
 from aioinfer.kernels.triton import cublas
-from aioinfer.mlp_specs import Activation, Routing
+from aioinfer.specs.mlp import Activation, Routing
 from tests.kernels.backends import on
 from tests.kernels.checking import faults
 from tests.kernels.compiling import compile_launch

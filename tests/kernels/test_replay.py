@@ -5,15 +5,15 @@ import dataclasses
 import pytest
 import torch
 
-from aioinfer.device import Device
-from aioinfer.messages import Sampling
+from aioinfer.machine.device import Device
 from aioinfer.runner.request_states import InputBuffers
+from aioinfer.specs.messages import SamplingParams
 from tests.kernels.driving import GREEDY, generate, requests_of
 from tests.kernels.replaying import ReplayDevice
 
 pytestmark = pytest.mark.offline
 
-SAMPLINGS = (GREEDY, Sampling(), Sampling(temperature=2, top_k=30, top_p=0.9))
+SAMPLINGS = (GREEDY, SamplingParams(), SamplingParams(temperature=2, top_k=30, top_p=0.9))
 REQUESTS = requests_of(5, 135, 1, 20, 11, samplings=SAMPLINGS)
 
 

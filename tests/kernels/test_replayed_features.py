@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from safetensors.torch import save_file
 
 from aioinfer.checkpoint.adapter.spec import AdapterSpec, LowRankPair, sha256_of
-from aioinfer.device import Device
-from aioinfer.messages import SECOND_SEGMENT, Admission, Sampling, Step
+from aioinfer.machine.device import Device
 from aioinfer.models.registry import manifest_of
+from aioinfer.specs.messages import SECOND_SEGMENT, Admission, SamplingParams, Step
 from tests.kernels.driving import GREEDY, Request, generate, packed, start
 from tests.kernels.replaying import ReplayDevice
 from tests.kernels.shapes import BERT, TINY
@@ -84,7 +84,7 @@ def test_vectors_with_adapters_that_change_slots(spec, tmp_path):
 
 
 def test_drafts_tried_in_overlapped_graphs_give_the_plain_tokens(llama):
-    sampling = Sampling(temperature=0.5, allowed_bits=b"\6")
+    sampling = SamplingParams(temperature=0.5, allowed_bits=b"\6")
     request = Request([1, 2, 2, 1, 1, 2], 24, sampling)
     [plain] = generate(llama.start(Device()), [request])
     admission = Admission(0, 0, 6, 0, 2**63, sampling)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from aioinfer.mlp_specs import Routing
+from aioinfer.specs.mlp import Routing
 from tests.kernels.backends import DEVICE, on
 
 

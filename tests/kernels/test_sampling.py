@@ -3,28 +3,28 @@ import pytest
 import torch
 
 from aioinfer.kernels.triton.cutoff import find_cutoffs
-from aioinfer.messages import Sampling
+from aioinfer.specs.messages import SamplingParams
 from tests.kernels import naive
 from tests.kernels.backends import DEVICE, backend_fixture, on
 
 backend = backend_fixture("reference", "native", "sm_90-float32")
 
-GREEDY = [Sampling(temperature=0), Sampling(temperature=0, top_k=5)]
-RANDOM = [Sampling(), Sampling(temperature=1e-5), Sampling(temperature=2)]
+GREEDY = [SamplingParams(temperature=0), SamplingParams(temperature=0, top_k=5)]
+RANDOM = [SamplingParams(), SamplingParams(temperature=1e-5), SamplingParams(temperature=2)]
 FILTERED = [
-    Sampling(top_k=1),
-    Sampling(top_k=3, temperature=50),
-    Sampling(top_k=200, temperature=50),
-    Sampling(top_k=10**6),
-    Sampling(top_p=0.9),
-    Sampling(top_p=0.3, temperature=20),
-    Sampling(top_p=1e-9),
-    Sampling(top_p=0.5, temperature=1e-5),
-    Sampling(min_p=0.2, temperature=3),
-    Sampling(min_p=1),
-    Sampling(top_k=4, top_p=0.6, temperature=5),
-    Sampling(top_p=0.7, min_p=0.05, temperature=2),
-    Sampling(top_k=40, top_p=0.8, min_p=0.1, temperature=4),
+    SamplingParams(top_k=1),
+    SamplingParams(top_k=3, temperature=50),
+    SamplingParams(top_k=200, temperature=50),
+    SamplingParams(top_k=10**6),
+    SamplingParams(top_p=0.9),
+    SamplingParams(top_p=0.3, temperature=20),
+    SamplingParams(top_p=1e-9),
+    SamplingParams(top_p=0.5, temperature=1e-5),
+    SamplingParams(min_p=0.2, temperature=3),
+    SamplingParams(min_p=1),
+    SamplingParams(top_k=4, top_p=0.6, temperature=5),
+    SamplingParams(top_p=0.7, min_p=0.05, temperature=2),
+    SamplingParams(top_k=40, top_p=0.8, min_p=0.1, temperature=4),
 ]
 MIXES = pytest.mark.parametrize(
     "lines",
@@ -46,7 +46,7 @@ def test_draws_the_naive_token(kernels, cases, lines, vocabulary):
 
 @on("reference", "native", "sm_90-float32", "sm_80-float32", "sm_100-float32")
 def test_a_real_vocabulary(kernels, cases):
-    lines = [Sampling(temperature=0.7, top_k=20, top_p=0.8)]
+    lines = [SamplingParams(temperature=0.7, top_k=20, top_p=0.8)]
     logits, draw = 3 * cases.normal(1, 151_936), cases.draw(lines)
     assert kernels.sample(logits, draw).tolist() == naive.sample(logits, draw, lines)
 
@@ -86,7 +86,7 @@ def test_any_logits_give_valid_ids(kernels, cases, lines, value, step):
 @on("reference")
 def test_draws_follow_the_filtered_distribution(kernels, cases):
     """Triton's kernel draws the same tokens, and is too slow to draw so many when emulated."""
-    how, draws = Sampling(temperature=1.5, top_p=0.9), 40_000
+    how, draws = SamplingParams(temperature=1.5, top_p=0.9), 40_000
     logits = 2 * cases.normal(1, 12)
     tokens = kernels.sample(logits.expand(draws, -1), cases.draw([how] * draws))
     wanted = np.exp(naive.exact(logits[0]).numpy() / 1.5) * naive.survivors(logits[0], how)

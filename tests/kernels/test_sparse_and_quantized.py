@@ -4,13 +4,13 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from aioinfer.device import Device
 from aioinfer.kernels import triton
 from aioinfer.kernels.cases import Cases
-from aioinfer.mlp_specs import Routing
+from aioinfer.machine.device import Device
 from aioinfer.quantization import QuantConfig
 from aioinfer.quantization.fp8 import Fp8
 from aioinfer.quantization.gptq import Gptq
+from aioinfer.specs.mlp import Routing
 from tests.kernels.checking import faults, shapes_for
 from tests.kernels.compiling import compile_launch
 from tests.kernels.driving import Tiny, generate, requests_of

@@ -11,14 +11,14 @@ import torch
 from msgspec.structs import replace
 from triton import knobs
 
-from aioinfer.device import Device
 from aioinfer.errors import ConfigError
 from aioinfer.kernels import triton
 from aioinfer.kernels.compile_cache import writable_cache
 from aioinfer.kernels.selection import load_triton
-from aioinfer.mlp_specs import Activation
-from aioinfer.parallel import ParallelState
+from aioinfer.machine.device import Device
 from aioinfer.runner.startup import Startup
+from aioinfer.specs.mlp import Activation
+from aioinfer.specs.parallel import ParallelState
 from tests.kernels import dry_run
 from tests.kernels.backends import on
 from tests.kernels.checking import faults, shapes_for
@@ -226,11 +226,11 @@ class TestMemory:
         monkeypatch.setattr(
             Startup,
             "_spare_memory",
-            lambda _, model, limits: spare - per_token * limits.max_step_tokens,
+            lambda _, model, limits: spare - per_token * limits.max_num_batched_tokens,
         )
         with dry_run.recording():
             runner = dry_run.start(LLAMA)
-        assert (runner.limits.max_rows, runner.limits.max_step_tokens) == taken
+        assert (runner.limits.max_num_seqs, runner.limits.max_num_batched_tokens) == taken
         assert runner.graphs.sizes[-1] == taken[1]
 
     def test_a_given_size_wins(self):

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from aioinfer.checkpoint.spec import AttentionSpec
-from aioinfer.device import Device
 from aioinfer.errors import FaultError
 from aioinfer.kernels import triton
 from aioinfer.kernels.candidates import candidates_for
@@ -23,6 +22,7 @@ from aioinfer.kernels.tuning import results as results_module
 from aioinfer.kernels.tuning import search as search_module
 from aioinfer.kernels.tuning.results import Results
 from aioinfer.kernels.tuning.search import search
+from aioinfer.machine.device import Device
 from tests.kernels.dry_run import GPUS, recording, start
 from tests.kernels.shapes import LLAMA
 from tests.lifecycle.faults import inject

@@ -9,7 +9,7 @@ import pytest
 import aioinfer
 from aioinfer.actors.rank import Rank
 from aioinfer.actors.threads import in_daemon
-from aioinfer.progress import Progress
+from aioinfer.base.progress import Progress
 
 
 async def test_no_number_of_cancellations_leaves_the_block_before_it_has_closed(monkeypatch):

@@ -25,7 +25,7 @@ def hang():
 
 def pose_as_nccl():
     import torch.distributed as dist
-    from aioinfer.device import Device
+    from aioinfer.machine.device import Device
     Device.backend = "nccl"
     init = dist.init_process_group
     dist.init_process_group = lambda _, **options: init("gloo", **options)

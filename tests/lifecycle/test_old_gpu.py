@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.machine.capability import for_capability
 from tests.cli.test_doctor import doctor
 from tests.lifecycle.faults import inject
 from tests.servers import Server
 
 ONE_IS_OLD = """
-    from aioinfer.device import Device
+    from aioinfer.machine.device import Device
     Device.capability = 75 if RANK == int(os.environ["OLD_RANK"]) else 90
     from aioinfer.runner.model_runner import ModelRunner
     before(ModelRunner, "__init__")(lambda _, model, *rest: say(f"{RANK} has {model.dtype}"))

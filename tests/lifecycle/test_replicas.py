@@ -14,7 +14,7 @@ import anthropic
 import openai
 import pytest
 
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from tests import reference
 from tests.lifecycle.nginx import CONFIG, PROGRAM, Nginx, free_port
 from tests.lifecycle.test_systemd import PROMPT, complete, settings

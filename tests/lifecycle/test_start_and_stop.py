@@ -81,7 +81,7 @@ def test_a_second_signal_stops_at_once(tiny):
 )
 def test_sigterm_in_each_phase_of_the_start(tiny, tmp_path, phase):
     stays = f"""
-        from aioinfer.progress import Progress
+        from aioinfer.base.progress import Progress
         import threading
         @before(Progress, "enter")
         def _(progress, phase):
@@ -152,7 +152,7 @@ def test_the_upper_layers_import_no_torch():
             package = importlib.import_module(f"aioinfer.{name}")
             for module in pkgutil.walk_packages(package.__path__, f"aioinfer.{name}."):
                 importlib.import_module(module.name)
-        assert "aioinfer.app" in sys.modules
+        assert "aioinfer.app.assembly" in sys.modules
         assert not {"torch", "transformers", "triton"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)

@@ -16,7 +16,7 @@ from contextlib import closing
 
 import pytest
 
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from tests import reference
 from tests.servers import ROOT, Server, wait_for
 

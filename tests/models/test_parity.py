@@ -14,8 +14,8 @@ from transformers import (
     Gemma3ForConditionalGeneration,
 )
 
-from aioinfer.config import Config
-from aioinfer.device import Device
+from aioinfer.base.progress import Progress
+from aioinfer.config.server import Config
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.engine.kv_cache.manager import KVCacheManager
 from aioinfer.engine.scheduler import Scheduler
@@ -24,12 +24,12 @@ from aioinfer.engine.stats import Stats
 from aioinfer.layers import matrices
 from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.loader.memory import wanted_limits
-from aioinfer.messages import Sampling
+from aioinfer.machine.device import Device
 from aioinfer.models.registry import manifest_of
-from aioinfer.parallel import ParallelState
-from aioinfer.progress import Progress
 from aioinfer.runner.cache_sizing import CacheSizing
 from aioinfer.runner.startup import Startup
+from aioinfer.specs.messages import SamplingParams
+from aioinfer.specs.parallel import ParallelState
 from tests import reference
 from tests.conftest import downloaded
 from tests.families import FAMILIES, GEMMA3, UNPADDED, rope
@@ -79,7 +79,7 @@ class Rig:
                 tokens=array("i", prompt),
                 max_length=len(prompt) + count,
                 order=(0, number),
-                sampling=Sampling(temperature=0),
+                sampling=SamplingParams(temperature=0),
             ): []
             for number, prompt in enumerate(prompts)
         }

@@ -8,11 +8,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, Llama4ForConditionalGeneration
 from transformers.models.olmo2.modeling_olmo2 import Olmo2MLP, Olmo2RotaryEmbedding
 
-from aioinfer.config import Config
+from aioinfer.base.progress import Progress
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 from aioinfer.loader.find import find_checkpoint
 from aioinfer.models.transformers_backend import attention
-from aioinfer.progress import Progress
 from tests import reference
 from tests.families import UNPADDED, rope
 from tests.models.test_parity import Rig, assert_equal, check_every_way, random_prompts

@@ -39,7 +39,7 @@ QWEN_PIXELS = {"patch_size": 4, "size": {"shortest_edge": 256, "longest_edge": 4
 class Seeing:
     kind: str
     text: dict
-    tower: dict
+    vision_encoder: dict
     processor: str
     pixels: dict
     mark: str = "<image>"
@@ -47,9 +47,11 @@ class Seeing:
     call: dict = field(default_factory=dict)
 
 
-def qwen(kind, text, tower):
-    tower = QWEN_TOWER | tower
-    return Seeing(kind, text, tower, "Qwen2VL", QWEN_PIXELS, "<start><image><end>", QWEN_IDS)
+def qwen(kind, text, vision_encoder):
+    vision_encoder = QWEN_TOWER | vision_encoder
+    return Seeing(
+        kind, text, vision_encoder, "Qwen2VL", QWEN_PIXELS, "<start><image><end>", QWEN_IDS
+    )
 
 
 def gemma4(text):
@@ -119,7 +121,7 @@ class SeeingModel:
     def __init__(self, folder, name):
         self.folder, self._how = folder, (how := SEEING[name])
         config = getattr(transformers, f"{how.kind}Config")(
-            text_config=TEXT | how.text, vision_config=dict(how.tower), **how.whole
+            text_config=TEXT | how.text, vision_config=dict(how.vision_encoder), **how.whole
         )
         model = self.model = getattr(transformers, f"{how.kind}ForConditionalGeneration")(config)
         generator = torch.Generator().manual_seed(0)

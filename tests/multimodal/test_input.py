@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as LoopbackServer
 from PIL import Image
 
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import OverloadedError
 from aioinfer.multimodal import sources
 from aioinfer.multimodal.budget import PixelBudget

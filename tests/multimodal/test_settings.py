@@ -4,12 +4,12 @@ from unittest.mock import Mock
 
 import pytest
 
-from aioinfer.config import Config
+from aioinfer.base.progress import Progress
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 from aioinfer.loader.find import find_checkpoint
 from aioinfer.multimodal.prompts import recipe_for_checkpoint
 from aioinfer.multimodal.sources import ImageError
-from aioinfer.progress import Progress
 from tests.checkpoint.folders import edit_json
 from tests.multimodal.making import IMAGE, SEEING, SeeingModel, picture, saved
 

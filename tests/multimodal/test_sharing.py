@@ -8,14 +8,14 @@ from unittest.mock import Mock
 import pytest
 from PIL import Image
 
-from aioinfer.config import Config
+from aioinfer.base.fairness import CLIENT, Client
+from aioinfer.base.progress import Progress
+from aioinfer.config.server import Config
 from aioinfer.errors import OverloadedError
-from aioinfer.fairness import CLIENT, Client
 from aioinfer.loader.find import find_checkpoint
 from aioinfer.multimodal import processing
 from aioinfer.multimodal.budget import PixelBudget
 from aioinfer.multimodal.prompts import ChatPrompter
-from aioinfer.progress import Progress
 from aioinfer.text import chat
 from tests.multimodal.making import IMAGE, SeeingModel, data_url, picture, saved
 from tests.multimodal.test_input import claiming

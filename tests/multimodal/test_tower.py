@@ -12,16 +12,16 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from aioinfer.device import CudaDevice
 from aioinfer.engine.kv_cache.manager import KVCacheManager
 from aioinfer.engine.pace import PrefillPace
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.stats import Stats
-from aioinfer.messages import Limits, StepResult
+from aioinfer.machine.device import CudaDevice
 from aioinfer.multimodal.crops import Crop, ImageSpan
 from aioinfer.runner import sliced_call
 from aioinfer.runner.sliced_call import SlicedCall
+from aioinfer.specs.messages import Limits, StepResult
 from tests.lifecycle.faults import inject
 from tests.multimodal.making import SEEING, SeeingModel, picture, saved
 from tests.multimodal.test_families import FLAGS, TALL, WIDE, ask, chunks_for
@@ -35,8 +35,13 @@ class Steps:
     """A scheduler whose steps are confirmed at once."""
 
     def __init__(self, pace=None):
-        sizes = {"max_length": 4096, "max_rows": 8, "max_step_tokens": 64, "block_size": 4}
-        limits = Limits(**sizes, blocks=4096, tower_step_flops=SLICE)
+        sizes = {
+            "max_length": 4096,
+            "max_num_seqs": 8,
+            "max_num_batched_tokens": 64,
+            "block_size": 4,
+        }
+        limits = Limits(**sizes, blocks=4096, encoder_step_flops=SLICE)
         self.scheduler = Scheduler(limits, KVCacheManager(limits, 0), lambda _: 0, Stats(), pace)
         self._arrivals = count()
 

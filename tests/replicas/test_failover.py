@@ -193,7 +193,7 @@ SLOW_DOWNLOAD = """
     @before(core, "find_weights")
     def download(*_):
         import gc
-        from aioinfer.progress import Progress
+        from aioinfer.base.progress import Progress
         progress = next(x for x in gc.get_objects() if type(x) is Progress)
         for _ in range(0 if RANK else 250):
             time.sleep(0.1)

@@ -1,15 +1,17 @@
 import random
 from collections import Counter
 
-from aioinfer.messages import Limits
 from aioinfer.multimodal.crops import Crop, ImageSpan
 from aioinfer.replicas.policy import CacheAwarePolicy
+from aioinfer.specs.messages import Limits
 
 SYSTEM = [7] * 160
 
 
 def policy_of(replicas=2, blocks=10_000, has_prefix_cache=True):
-    limits = Limits(max_length=4096, max_rows=8, max_step_tokens=64, block_size=16, blocks=blocks)
+    limits = Limits(
+        max_length=4096, max_num_seqs=8, max_num_batched_tokens=64, block_size=16, blocks=blocks
+    )
     policy = CacheAwarePolicy(replicas, limits, has_prefix_cache)
 
     def choose(prompt, loads=(0,) * replicas, key=0, images=()):

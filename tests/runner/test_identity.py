@@ -10,13 +10,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.identity import identify, unchanged, weights_fingerprint
 from aioinfer.checkpoint.tensors import StoredTensor
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import CheckpointChangedError
 from aioinfer.loader.find import find_checkpoint
-from aioinfer.progress import Progress
 from aioinfer.replicas.identity import check_same, identify_replica
 from aioinfer.text.loading import load_tokenizer
 from tests.checkpoint.folders import edit_json

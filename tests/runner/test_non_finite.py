@@ -16,8 +16,8 @@ import aioinfer
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.engine.sequence import Sequence
 from aioinfer.errors import NonFiniteError
-from aioinfer.messages import Sampling
 from aioinfer.models.registry import manifest_of
+from aioinfer.specs.messages import SamplingParams
 from tests.checkpoint.folders import edit_json
 from tests.families import FAMILIES
 from tests.models.hybrid.making import HYBRIDS, make_hybrid
@@ -28,7 +28,7 @@ from tests.speculation.driving import Driver, prompts_of
 from tests.tiny import PAD, make_checkpoint
 
 POISON = PAD
-GREEDY = Sampling(temperature=0, biases={POISON: -100})
+GREEDY = SamplingParams(temperature=0, biases={POISON: -100})
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
 _arrivals = itertools.count()
 
@@ -183,7 +183,7 @@ def test_the_blocks_of_a_client_that_has_left_are_dropped_too(llama):
 
 
 def test_a_reply_fails_when_it_draws_the_token_and_not_if_that_is_its_last(llama):
-    driver, forced = Driver(llama.folder), Sampling(temperature=0, biases={POISON: 100})
+    driver, forced = Driver(llama.folder), SamplingParams(temperature=0, biases={POISON: 100})
     goes_on = sequence_of([1, 2], sampling=forced)
     stops = sequence_of([1, 2], sampling=forced, stop_tokens=frozenset([POISON]))
     assert run(driver, [goes_on, stops]) == [goes_on]
@@ -222,7 +222,7 @@ def test_an_embedding_fails_and_leaves_nothing_in_its_row(llama, pooling):
 def test_finite_hidden_states_are_not_enough(tmp_path, name, value):
     make_checkpoint(tmp_path)
     spoil(tmp_path, name, value=value)
-    sequence = sequence_of([1, POISON], sampling=Sampling(allowed_bits=b"\6"))
+    sequence = sequence_of([1, POISON], sampling=SamplingParams(allowed_bits=b"\6"))
     assert run(Driver(tmp_path), [sequence]) == [sequence]
 
 

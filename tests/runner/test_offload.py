@@ -21,7 +21,7 @@ MODELS = {
 
 # A side stream at its slowest, which does only what is waited for. And slabs of a page or two.
 LATE = """
-    from aioinfer.device import Device, Fence
+    from aioinfer.machine.device import Device, Fence
     from aioinfer.runner import host_cache
     host_cache.SLAB_BYTES, host_cache.COPY_BYTES, queue = 40_000, 30_000, []
 

@@ -8,17 +8,17 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from aioinfer.messages import Sampling
+from aioinfer.specs.messages import SamplingParams
 from tests.runner.test_non_finite import POISON, make_model, run, sequence_of, spoil
 from tests.speculation.driving import Driver, prompts_of
 from tests.tiny import make_checkpoint
 
-HOT = Sampling(temperature=6, biases={POISON: -1000})  # the shared noise makes drafts right
+HOT = SamplingParams(temperature=6, biases={POISON: -1000})  # the shared noise makes drafts right
 SAMPLINGS = [
     HOT,
     replace(HOT, top_k=40, logprobs=2),
     replace(HOT, frequency_penalty=2, repetition_penalty=1.5),
-    Sampling(allowed_bits=b"\xf0\x0f", temperature=6),
+    SamplingParams(allowed_bits=b"\xf0\x0f", temperature=6),
 ]
 
 
@@ -77,7 +77,7 @@ def test_replies_and_embeddings_are_those_of_a_quiet_runner(tmp_path, name, kilo
     assert not scheduler.running and failed and all(POISON in each.tokens for each in failed)
     for found, right in (pair for pair in asked if pair[0].finish_reason != "abort"):
         assert (found.tokens, found.finish_reason) == (right.tokens, right.finish_reason)
-        assert found.scores.keys() == right.scores.keys()
+        assert found.logprobs.keys() == right.logprobs.keys()
         vectors = (torch.tensor(np.frombuffer(x.vector, np.float32)) for x in (found, right))
         torch.testing.assert_close(*vectors, atol=1e-4, rtol=0)
     assert min(driver.stats.accepted_tokens, driver.stats.loaded_blocks) > 10

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from transformers import AutoModelForCausalLM
 
-from aioinfer.device import Device
+from aioinfer.base.progress import Progress
 from aioinfer.distributed.collectives import Collectives
-from aioinfer.parallel import ParallelState
-from aioinfer.progress import Progress
+from aioinfer.machine.device import Device
+from aioinfer.specs.parallel import ParallelState
 from tests.families import FAMILIES
 from tests.models.test_parity import Rig, assert_equal, random_prompts
 from tests.quantization.models import FORMATS, RICH_FORMATS, make_quantized

@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from aioinfer.config import Config
-from aioinfer.device import Device
+from aioinfer.base.progress import Progress
+from aioinfer.config.server import Config
 from aioinfer.engine.kv_cache.manager import KVCacheManager
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.stats import Stats
 from aioinfer.loader.find import find_checkpoint, find_weights
-from aioinfer.messages import Sampling
-from aioinfer.progress import Progress
+from aioinfer.machine.device import Device
+from aioinfer.specs.messages import SamplingParams
 from tests.kernels.driving import start
 from tests.kernels.replaying import at_once
 
-HOT = Sampling(temperature=6)
+HOT = SamplingParams(temperature=6)
 """So hot that the noise, which drafter and target share, makes many drafts right."""
 SMALL = {"max_num_seqs": 3, "max_num_batched_tokens": 16, "block_size": 4, "max_model_len": 96}
 

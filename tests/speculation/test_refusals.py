@@ -1,10 +1,10 @@
 import pytest
 from safetensors.torch import load_file, save_file
 
-from aioinfer.config import Config
+from aioinfer.base.progress import Progress
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 from aioinfer.loader.find import find_checkpoint, find_weights
-from aioinfer.progress import Progress
 from tests.checkpoint.folders import edit_json
 from tests.models.hybrid.making import make_hybrid
 from tests.speculation.driving import Driver

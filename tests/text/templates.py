@@ -1,6 +1,6 @@
 """Small chat templates with the habits of each family's own."""
 
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.text.detection import detect
 from aioinfer.text.tokenizer import Tokenizer
 from tests.tiny import byte_tokenizer

@@ -6,7 +6,7 @@ import typing
 import pytest
 
 from aioinfer.cli.flags import parse
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.text import formats
 from aioinfer.text.chat import Conversation, Message, Tool, ToolCall
 from aioinfer.text.loading import load_tokenizer

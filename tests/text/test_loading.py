@@ -6,7 +6,7 @@ from base64 import b64encode
 
 import pytest
 
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 from aioinfer.text.loading import load_tokenizer
 from tests.tiny import BOS, VOCAB_SIZE, byte_tokenizer

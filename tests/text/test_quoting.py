@@ -10,7 +10,7 @@ from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 from transformers import PreTrainedTokenizerFast
 
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.text.chat import Conversation, Image, Message, Tool, ToolCall
 from aioinfer.text.detection import detect
 from aioinfer.text.loading import load_tokenizer

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer, LlamaTokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 from aioinfer.text.loading import load_tokenizer
 

@@ -5,10 +5,10 @@ from importlib.metadata import version
 
 import msgspec
 
-from aioinfer import __version__
 from aioinfer.actors.protocol import Opened
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
+from aioinfer.version import __version__
 
 _FLAGS = """
     nnodes tensor_parallel_size pipeline_parallel_size load_format dtype quantization max_model_len

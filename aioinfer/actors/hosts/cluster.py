@@ -14,7 +14,7 @@ from aioinfer.actors import protocol
 from aioinfer.actors.channel import Channel, frame
 from aioinfer.actors.hosts import agreement, handshake, rendezvous
 from aioinfer.actors.threads import in_daemon
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import AioinferError, ConfigError, FaultError, UnavailableError
 
 log = logging.getLogger(__name__)

@@ -18,10 +18,10 @@ from aioinfer.actors.hosts.local_files import LocalFiles
 from aioinfer.actors.threads import in_daemon
 from aioinfer.actors.transport import quote_warnings
 from aioinfer.actors.worker_group import WorkerGroup
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.files import one_line
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import AioinferError, ConfigError, FaultError, UnavailableError
-from aioinfer.progress import Progress
 
 log = logging.getLogger(__name__)
 

@@ -7,17 +7,17 @@ from msgspec.structs import replace
 
 from aioinfer.actors import protocol
 from aioinfer.actors.hosts import agreement
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.sources import find_adapter
 from aioinfer.checkpoint.identity import identify_weights, weights_fingerprint
 from aioinfer.checkpoint.tensors import TensorIndex
-from aioinfer.config import Config
+from aioinfer.config.adapters import named_adapters
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
-from aioinfer.flags.adapters import named_adapters
 from aioinfer.loader import Checkpoint
 from aioinfer.loader.find import find_checkpoint, find_weights
-from aioinfer.loader.vision import seeing_if_possible, without_vision
-from aioinfer.progress import Progress
+from aioinfer.loader.vision import with_vision_fallback, without_vision
 
 
 class LocalFiles:
@@ -30,7 +30,7 @@ class LocalFiles:
             find_adapter(source, config, progress)
         self._folder, self._projections = checkpoint.folder, checkpoint.projections
         find = partial(find_weights, config, progress=progress)
-        checkpoint, tensors = seeing_if_possible(checkpoint, find)
+        checkpoint, tensors = with_vision_fallback(checkpoint, find)
         self._loads = [_load_of(checkpoint, tensors)]
         if checkpoint.spec.vision is not None:  # for which host 0 may have found no room
             blind = without_vision(checkpoint)

@@ -12,11 +12,11 @@ from typing import Any
 import psutil
 
 from aioinfer.actors.hosts import handshake
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, UnavailableError
 
 _KEY = "aioinfer/port"
-_MOST_WAITING = 64
+_MAX_WAITING = 64
 
 
 class Acceptor:
@@ -50,7 +50,7 @@ class Acceptor:
             except OSError:  # the peer has gone already, or descriptors have run out
                 await asyncio.sleep(0.05)
                 continue
-            if len(self._waiting) >= _MOST_WAITING:  # idlers cannot keep a real host out
+            if len(self._waiting) >= _MAX_WAITING:  # idlers cannot keep a real host out
                 next(iter(self._waiting)).cancel()
             task = asyncio.create_task(self._examine(peer, ip_of(address)))
             self._waiting[task] = None

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from aioinfer.checkpoint.files import convert, read_json
 from aioinfer.checkpoint.patterns import PatternError, look_up
-from aioinfer.config import Count
+from aioinfer.config.fields import Count
 from aioinfer.errors import ConfigError
 
 MERGE = "Merge the adapter into the model, and serve that"

@@ -4,15 +4,15 @@ from pathlib import Path
 
 import msgspec
 
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.adapter.spec import CONFIG_FILE, WEIGHT_FILES
 from aioinfer.checkpoint.files import exists, expand, is_inside
 from aioinfer.checkpoint.hub.repo import HubRepo, is_hub_name
-from aioinfer.config import Config
+from aioinfer.config.model import ModelConfig
 from aioinfer.errors import AioinferError, ConfigError
-from aioinfer.progress import Progress
 
 
-def find_adapter(source: str, config: Config, progress: Progress) -> Path:
+def find_adapter(source: str, config: ModelConfig, progress: Progress) -> Path:
     """A folder, or else `owner/name` or `owner/name/folder` on the Hub. Blocks on the network."""
     path = expand(source)
     if exists(path):

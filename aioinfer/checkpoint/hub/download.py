@@ -12,9 +12,9 @@ from typing import Any
 
 import psutil
 
-from aioinfer.bar import Bar, avoid_resource_tracker
+from aioinfer.base.bar import Bar, avoid_resource_tracker
+from aioinfer.base.progress import Progress
 from aioinfer.errors import UnavailableError
-from aioinfer.progress import Progress
 
 log = logging.getLogger(__name__)
 

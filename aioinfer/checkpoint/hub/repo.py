@@ -14,14 +14,14 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.hf_api import ModelInfo, RepoSibling
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+from aioinfer.base.progress import Progress
+from aioinfer.base.units import gib
 from aioinfer.checkpoint.files import CONFIG_FILE, exists, expand
 from aioinfer.checkpoint.hub.download import Blobs, tracked
 from aioinfer.checkpoint.hub.errors import explained, token
 from aioinfer.checkpoint.quiet import silence
-from aioinfer.config import Config
+from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
-from aioinfer.progress import Progress
-from aioinfer.units import gib
 
 _TIMEOUT_SECONDS = 8
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
@@ -38,7 +38,7 @@ def is_hub_name(name: str) -> bool:
 class HubRepo:
     """Stays with one commit: the one given, else the one cached, else the Hub's."""
 
-    def __init__(self, config: Config, progress: Progress, commit: str | None = None) -> None:
+    def __init__(self, config: ModelConfig, progress: Progress, commit: str | None = None) -> None:
         for library in ("huggingface_hub", "httpx", "httpx2"):
             silence(library)
         self._name = config.model

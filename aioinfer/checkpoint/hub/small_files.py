@@ -4,6 +4,7 @@ import logging
 from fnmatch import fnmatch
 from pathlib import Path
 
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint import generation_config, sentence_files
 from aioinfer.checkpoint.files import (
     CONFIG_FILE,
@@ -14,9 +15,8 @@ from aioinfer.checkpoint.files import (
     read_start,
 )
 from aioinfer.checkpoint.hub.repo import HubRepo
-from aioinfer.config import Config
+from aioinfer.config.model import ModelConfig
 from aioinfer.errors import AioinferError
-from aioinfer.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ _OLDER_VOCABULARIES = (*VOCABULARIES, "merges.txt", "*.tiktoken")
 
 
 def fetch_small_files(
-    config: Config, progress: Progress, model: bool = True, tokenizer: bool = True
+    config: ModelConfig, progress: Progress, model: bool = True, tokenizer: bool = True
 ) -> Path:
     """Those of a model, of a tokenizer, or of both. Return their folder."""
     repo = HubRepo(config, progress)
@@ -83,7 +83,7 @@ def _has_settings(repo: HubRepo) -> bool:
     )
 
 
-def _tokenizer_patterns(config: Config, names: list[str]) -> tuple[str, ...]:
+def _tokenizer_patterns(config: ModelConfig, names: list[str]) -> tuple[str, ...]:
     if config.trust_remote_code and any(name.endswith(".py") for name in names):
         return (*_TOKENIZER_FILES, *_OLDER_VOCABULARIES, "*.py")
     return _TOKENIZER_FILES + (() if "tokenizer.json" in names else _OLDER_VOCABULARIES)
@@ -93,7 +93,7 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatch(name, pattern) and name.count("/") == pattern.count("/")
 
 
-def _looks_whole(repo: HubRepo, config: Config) -> bool:
+def _looks_whole(repo: HubRepo, config: ModelConfig) -> bool:
     if not repo.has(_TOKENIZER_CONFIG):
         return False
     own_code = b'"auto_map"' in read_start(repo.folder / _TOKENIZER_CONFIG)

@@ -11,17 +11,17 @@ from itertools import zip_longest
 from msgspec.structs import asdict
 
 from aioinfer import library
-from aioinfer.bar import Bar
+from aioinfer.base.bar import Bar
 from aioinfer.checkpoint.files import expand
 from aioinfer.cli import process
 from aioinfer.cli.batch.lines import Line, read_lines
 from aioinfer.cli.batch.results import Results
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, FaultError, OverloadedError, RequestError, UnavailableError
 
 log = logging.getLogger(__name__)
 
-_MOST_LOGGED = 20
+_MAX_LOGGED = 20
 
 
 async def run_batch(config: Config, requests: str, results: str) -> int:
@@ -113,9 +113,9 @@ class _Batch:
         results.fail(line, error)
         self._failures += 1
         with Bar.external_write_mode(sys.stderr):
-            if self._failures <= _MOST_LOGGED:
+            if self._failures <= _MAX_LOGGED:
                 log.warning("%s, line %d: %s", self._requests, line.number, error)
-            elif self._failures == _MOST_LOGGED + 1:
+            elif self._failures == _MAX_LOGGED + 1:
                 log.warning("More lines have failed. %s lists them all.", self._results)
 
     async def _answer(self, llm: library.LLM, line: Line) -> object:

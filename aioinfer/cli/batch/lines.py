@@ -8,8 +8,8 @@ from typing import IO, Any
 import msgspec
 import xxhash
 
-from aioinfer.config import Config
-from aioinfer.encoding import open_text
+from aioinfer.base.encoding import open_text
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 
 ID_PREFIX = "batch_req_"

@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from aioinfer.actors.leader import Leader
 from aioinfer.actors.protocol import Connected, Measured, Opened
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.files import expand
 from aioinfer.cli.doctor.findings import Finding
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import AioinferError
 from aioinfer.loader.find import check_fit, find_checkpoint, find_weights
-from aioinfer.loader.vision import seeing_if_possible
+from aioinfer.loader.vision import with_vision_fallback
 from aioinfer.machine.capability import for_capability, old_gpu_notice
-from aioinfer.progress import Progress
 from aioinfer.text.loading import load_tokenizer
 
 
@@ -76,7 +76,7 @@ class DryRun:
         load_tokenizer(config, checkpoint.tokenizer_folder, checkpoint.spec.vocab_size)
         if expand(config.model).is_dir():  # where this reads headers, and downloads nothing
             find = partial(find_weights, config, progress=progress)
-            checkpoint, _ = seeing_if_possible(checkpoint, find)
+            checkpoint, _ = with_vision_fallback(checkpoint, find)
         if not self.devices:
             return Finding("skipped", "It is readable, but only the ranks can say whether it fits.")
         config = for_capability(config, self.capability, checkpoint.spec.overflows_float16)
@@ -84,7 +84,7 @@ class DryRun:
         size = config.world_size
         memory = [min(memory[rank::size]) for rank in range(size)]  # of any replica
         fits = partial(check_fit, config, memory=memory, on_gpu=self.devices[0].is_gpu)
-        _, numbers = seeing_if_possible(checkpoint, fits)
+        _, numbers = with_vision_fallback(checkpoint, fits)
         return Finding("ok", f"It fits: {numbers}.")
 
     async def _run(self) -> None:

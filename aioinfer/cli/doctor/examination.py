@@ -13,18 +13,18 @@ import psutil
 
 from aioinfer.actors.process import STOP_SIGNALS
 from aioinfer.actors.transport import Fallback, next_fallback
-from aioinfer.bar import avoid_resource_tracker
+from aioinfer.base.bar import avoid_resource_tracker
+from aioinfer.base.progress import Progress
 from aioinfer.cli import process
 from aioinfer.cli.doctor import host
 from aioinfer.cli.doctor.dry_run import DryRun
 from aioinfer.cli.doctor.findings import Finding, Report, Status
 from aioinfer.cli.doctor.gpus import GpuChecks
 from aioinfer.cli.doctor.patience import run_check
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import TransportError
 from aioinfer.machine import nvidia
 from aioinfer.machine.smi import Smi
-from aioinfer.progress import Progress
 
 _KEPT = "AIOINFER_DOCTOR_REPORT"  # how the findings so far cross an exec
 _SMI_SECONDS = 30

@@ -9,8 +9,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from aioinfer import __version__
-from aioinfer.config import Config
+from aioinfer.config.server import Config
+from aioinfer.version import __version__
 
 Status = Literal["ok", "warning", "failed", "skipped"]
 """`failed` would stop the server. With a `warning` it may be slower, or something is in doubt."""

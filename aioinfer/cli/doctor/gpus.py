@@ -9,11 +9,11 @@ from pathlib import Path
 
 import psutil
 
+from aioinfer.base.units import gib
 from aioinfer.cli.doctor.findings import Finding
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.machine import pci
 from aioinfer.machine.smi import Gpu, Holder, Smi, visible
-from aioinfer.units import gib
 
 _NO_PEER_ACCESS = {
     "CNS": "the chipset does not support it",

@@ -8,7 +8,7 @@ from pathlib import Path
 from aioinfer.actors.arena import TOKEN_BYTES, arena_tokens, create_shared_memory
 from aioinfer.cli.doctor.findings import Finding
 from aioinfer.cli.listeners import bind
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.machine import toolchain
 
 _MIB = 1 << 20

@@ -7,9 +7,9 @@ import threading
 import time
 from collections.abc import Callable
 
+from aioinfer.base.progress import Progress
 from aioinfer.cli.doctor.findings import Finding, Status
 from aioinfer.errors import AioinferError
-from aioinfer.progress import Progress
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ unless they are said to be in tokens.
 from collections.abc import Callable, Collection
 
 from aioinfer.engine.kv_cache.pool import ON_HOST, Block, BlockPool
-from aioinfer.messages import Limits
+from aioinfer.specs.messages import Limits
 
 BlockHash = Callable[[int], int]
 """From a column to what stands for all of the sequence's tokens to the end of it."""

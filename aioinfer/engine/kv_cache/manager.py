@@ -11,8 +11,8 @@ from xxhash import xxh3_128_intdigest
 from aioinfer.engine.kv_cache.groups import BlockTable, RecurrentTable, SlidingWindowTable
 from aioinfer.engine.kv_cache.pool import Block, BlockPool
 from aioinfer.engine.sequence import Sequence
-from aioinfer.messages import CacheGroup, Limits, Transfers
 from aioinfer.multimodal.crops import spans_within
+from aioinfer.specs.messages import CacheGroup, Limits, Transfers
 
 # A chat template may end a prompt with a few tokens, such as an opened think block, that the next
 # turn's prompt leaves out.
@@ -81,16 +81,16 @@ class KVCacheManager:
             if self._limits.host_pages:
                 table.restore()
                 loads = (block.loaded_by for block in table.blocks.values())
-                sequence.awaited = max([sequence.awaited, *loads])
+                sequence.pending_transfer_id = max([sequence.pending_transfer_id, *loads])
             self._new_blocks.append((sequence, list(table.blocks.values())))
         self._tables[sequence] = hit.tables
         if self._limits.speculation and hit.tables:
             blocks = takewhile(attrgetter("is_followed"), hit.tables[0].blocks.values())
-            sequence.followed = self._block_size * sum(1 for _ in blocks)
+            sequence.num_draft_computed_tokens = self._block_size * sum(1 for _ in blocks)
         return hit.blocks * self._block_size
 
     def chunk_size(self, sequence: Sequence, most: int) -> int:
-        start = sequence.scheduled
+        start = sequence.num_computed_tokens
         end = start + most
         if sequence.may_be_chunked:
             for table in self._tables[sequence]:
@@ -99,7 +99,11 @@ class KVCacheManager:
 
     def allocate(self, sequence: Sequence, count: int) -> bool:
         """Find blocks in every group for its next tokens, or else in none."""
-        tables, start, confirmed = self._tables[sequence], sequence.scheduled, len(sequence.tokens)
+        tables, start, confirmed = (
+            self._tables[sequence],
+            sequence.num_computed_tokens,
+            len(sequence.tokens),
+        )
         full, end = min(start, confirmed) // self._block_size, start + count
         earliest = min(start, confirmed - 1 + sequence.in_flight)  # if every draft proves wrong
         missing = []
@@ -118,7 +122,7 @@ class KVCacheManager:
 
     def reserve(self, sequence: Sequence, count: int) -> bool:
         """Find blocks for a drafter to run so far ahead. All its layers are in the first group."""
-        tables, start = self._tables[sequence], sequence.scheduled
+        tables, start = self._tables[sequence], sequence.num_computed_tokens
         if missing := tables[0].missing(start, start + count):
             if not self.pool.has_room([missing] + [0] * (len(tables) - 1)):
                 return False
@@ -128,9 +132,9 @@ class KVCacheManager:
     def follow(self, sequence: Sequence, end: int) -> None:
         """A draft model computes its tokens up to there, which a later hit is spared."""
         blocks, size = self._tables[sequence][0].blocks, self._block_size
-        for column in range(sequence.followed // size, end // size):
+        for column in range(sequence.num_draft_computed_tokens // size, end // size):
             blocks[column].is_followed = True
-        sequence.followed = max(sequence.followed, end)
+        sequence.num_draft_computed_tokens = max(sequence.num_draft_computed_tokens, end)
 
     def unfollow(self, sequence: Sequence) -> None:
         """Have a draft model compute the sequence's cached blocks again for whoever takes them."""
@@ -140,7 +144,7 @@ class KVCacheManager:
 
     def cache_full_blocks(self, sequence: Sequence) -> None:
         """Offer the prefix cache each block whose tokens are all confirmed and scheduled."""
-        full = min(sequence.scheduled, len(sequence.tokens)) // self._block_size
+        full = min(sequence.num_computed_tokens, len(sequence.tokens)) // self._block_size
         for table in self._tables[sequence]:
             table.cache_full_blocks(full)
 

@@ -20,7 +20,7 @@ from itertools import product
 from msgspec import Struct
 
 from aioinfer.engine.kv_cache.offload import HostPool
-from aioinfer.messages import Transfers
+from aioinfer.specs.messages import Transfers
 
 ON_HOST = -1
 """The id of a block that is not on the device, until `restore` gives it one."""
@@ -58,7 +58,7 @@ class _Share:
 class BlockPool:
     def __init__(self, pages: int, blocks_per_page: Sequence[int], host_pages: int = 0) -> None:
         self.step = 1
-        self.awaited = 0
+        self.pending_transfer_id = 0
         """The last transfer that the step being planned has to wait for."""
         self.moves: list[tuple[Block, int, int]] = []
         """Since the last step, in order: a block, the id that it left, and the one that it took."""
@@ -172,7 +172,7 @@ class BlockPool:
 
     def end_step(self) -> Transfers | None:
         transfers = self._transfers(self._host) if self._host else None
-        self.moves, self._stores, self._loads, self.awaited = [], [], [], 0
+        self.moves, self._stores, self._loads, self.pending_transfer_id = [], [], [], 0
         self.step += 1
         return transfers
 
@@ -189,13 +189,13 @@ class BlockPool:
             if block.ref_count or block in self._evictable:  # or it has been evicted again
                 loads.extend((block.group, block.id, place))
         host.end_step()
-        if not (stores or loads or self.awaited):
+        if not (stores or loads or self.pending_transfer_id):
             return None
-        return Transfers(stores.tobytes(), loads.tobytes(), 2 * self.step, self.awaited)
+        return Transfers(stores.tobytes(), loads.tobytes(), 2 * self.step, self.pending_transfer_id)
 
     def _leave(self, block: Block) -> None:
         """Its memory will be written, which must not overtake a transfer."""
-        self.awaited = max(self.awaited, block.loaded_by, block.stored_by)
+        self.pending_transfer_id = max(self.pending_transfer_id, block.loaded_by, block.stored_by)
 
     def _evict(self, block: Block) -> None:
         assert block.hash is not None

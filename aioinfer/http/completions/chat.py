@@ -7,7 +7,7 @@ from aiohttp import web
 from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.structs import astuple
 
-from aioinfer.app import Model
+from aioinfer.app.assembly import Model
 from aioinfer.engine.request import Delta, OutputSpec, Request
 from aioinfer.errors import RequestError
 from aioinfer.http.completions.reply import Reply, send_reply
@@ -114,7 +114,7 @@ class _Dialect:
         return ChatChunkChoice(
             delta.index,
             OutputMessage(UNSET, delta.text) if delta.events is None else self._message(delta),
-            self._writer.chat(delta.tokens, delta.scores) if body.logprobs else None,
+            self._writer.chat(delta.tokens, delta.logprobs) if body.logprobs else None,
             "tool_calls" if delta.called else delta.finish_reason,
             delta.stop_reason,
             delta.tokens if body.return_token_ids else UNSET,
@@ -143,7 +143,7 @@ class _Dialect:
         reply.prompt_token_ids = self._prompt if self._body.return_token_ids else None
         reply.prompt_text, reply.prompt_logprobs = self._prompt_text, None
         if (count := self._body.prompt_logprobs) is not None:
-            reply.prompt_logprobs = self._writer.prompt(self._prompt, first.prompt_scores, count)
+            reply.prompt_logprobs = self._writer.prompt(self._prompt, first.prompt_logprobs, count)
 
 
 async def prepare(model: Model, body: ChatRequest) -> Request:

@@ -10,7 +10,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from aioinfer.app import Model
+from aioinfer.app.assembly import Model
 from aioinfer.engine import request
 from aioinfer.engine.generation import Generation
 from aioinfer.engine.request import Delta
@@ -187,5 +187,5 @@ class _Stream:
 
 
 def _is_heavy(deltas: list[Delta]) -> bool:
-    scores = sum(len(delta.scores) + len(delta.prompt_scores) for delta in deltas)
+    scores = sum(len(delta.logprobs) + len(delta.prompt_logprobs) for delta in deltas)
     return scores + len(deltas) > _MANY_SCORES

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from aiohttp import web
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from aioinfer.app import Model
+from aioinfer.app.assembly import Model
 from aioinfer.engine.request import Delta, OutputSpec, Request, check_choices
 from aioinfer.http.completions.offsets import DecodedOffsets, echo_offsets, encoded_offsets
 from aioinfer.http.completions.reply import Reply, send_reply
@@ -70,7 +70,7 @@ class _Dialect:
         if choice.logprobs is not None:
             offsets = map(self._offsets[delta.index].feed, delta.tokens)
             self._writer.extend_text(
-                choice.logprobs, delta.tokens, delta.scores, offsets, count or 0
+                choice.logprobs, delta.tokens, delta.logprobs, offsets, count or 0
             )
         if self._body.return_token_ids:
             choice.token_ids = delta.tokens
@@ -93,14 +93,14 @@ class _Dialect:
         choice.prompt_token_ids = prompt if body.return_token_ids else None
         choice.prompt_logprobs = None
         if body.prompt_logprobs is not None:
-            scored = self._writer.prompt(prompt, delta.prompt_scores, body.prompt_logprobs)
+            scored = self._writer.prompt(prompt, delta.prompt_logprobs, body.prompt_logprobs)
             choice.prompt_logprobs = scored
         if choice.logprobs is None:
             return
         skips = self._request.skip_special_tokens
         self._offsets[delta.index] = DecodedOffsets(self._tokenizer, prompt, skips, len(echo))
         if body.echo:
-            scores, offsets = [None, *delta.prompt_scores], self._echo_offsets(prompt, echo)
+            scores, offsets = [None, *delta.prompt_logprobs], self._echo_offsets(prompt, echo)
             self._writer.extend_text(choice.logprobs, prompt, scores, offsets, body.logprobs or 0)
 
     def _echo_offsets(self, prompt: list[int], echo: str) -> Iterator[int]:

@@ -6,8 +6,8 @@ from contextlib import suppress
 from aiohttp import web
 from msgspec.json import encode
 
+from aioinfer.base.fairness import CLIENT, Shares
 from aioinfer.errors import OverloadedError
-from aioinfer.fairness import CLIENT, Shares
 from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.sse import EventStream
 from aioinfer.http.gate import Gate

@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from aioinfer.encoding import to_utf8
+from aioinfer.base.encoding import to_utf8
 from aioinfer.errors import RequestError
 from aioinfer.http.core.unsupported import refuse_unsupported
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Protocol
 from msgspec import UNSET, Meta, Struct, UnsetType, json
 from msgspec.structs import replace
 
-from aioinfer.app import Model
+from aioinfer.app.assembly import Model
 from aioinfer.engine.request import OutputSpec, Request
 from aioinfer.errors import RequestError
 from aioinfer.http.core.notes import FILE_CURE, FILE_NOTE

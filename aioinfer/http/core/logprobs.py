@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from aioinfer.app import Model
+from aioinfer.app.assembly import Model
 from aioinfer.http.core.options import Options, given
-from aioinfer.messages import Logprob
+from aioinfer.specs.messages import Logprob
 
 
 class Alternative(Struct, gc=False):

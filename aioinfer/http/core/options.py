@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal, TypeVar
 import orjson
 from msgspec import Meta, Struct, field
 
-from aioinfer.app import Model
+from aioinfer.app.assembly import Model
 from aioinfer.engine.request import Request
 from aioinfer.errors import NotFoundError, RequestError
 from aioinfer.http.core.scheduling import Int64, Short
 from aioinfer.http.core.unsupported import Extensions, Refused, unsupported
-from aioinfer.messages import Sampling
+from aioinfer.specs.messages import SamplingParams
 from aioinfer.text.grammar import Choice, ContextFree, JsonObject, JsonSchema, Output, Regex
 from aioinfer.text.prompts import Truncation
 
@@ -221,7 +221,7 @@ class Options(Structured, kw_only=True):
             prompt_field=prompt_field,
             n=self.n or 1,
             max_tokens=self.max_tokens,
-            sampling=Sampling(
+            sampling=SamplingParams(
                 temperature=temperature if temperature >= _LOWEST_TEMPERATURE else 0,
                 top_k=max(0, given(self.top_k, int(default("top_k", 0)))),
                 top_p=given(self.top_p, default("top_p", 1)),

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from aioinfer.fairness import CLIENT
+from aioinfer.base.fairness import CLIENT
 
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Short = Annotated[str, Meta(max_length=1024)]

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 
-from aioinfer.config import Config
+from aioinfer.base.fairness import CLIENT, Shares
+from aioinfer.config.server import Config
 from aioinfer.errors import OverloadedError, RequestError
-from aioinfer.fairness import CLIENT, Shares
 
 _LARGEST_AT_ONCE = 16  # so many bodies of the largest size may be held at one time
 _SMALL_BODY = 1 << 20

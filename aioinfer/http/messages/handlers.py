@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from aioinfer.app import Model
+from aioinfer.app.assembly import Model
 from aioinfer.engine.generation import Generation
 from aioinfer.http.core.conversation import chat_request, count_tokens
 from aioinfer.http.core.exchange import Exchange, json_response

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from aiohttp import web
 
-from aioinfer.app import App
+from aioinfer.app.assembly import App
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.reference.openapi import Schema, document_of
 from aioinfer.http.reference.page import page_of

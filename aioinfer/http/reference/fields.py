@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from aioinfer.app import Model
-from aioinfer.config import Config
+from aioinfer.app.assembly import Model
+from aioinfer.config.server import Config
 from aioinfer.http.core.options import UNSUPPORTED_KEYS
 
 

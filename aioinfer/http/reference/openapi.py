@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from aioinfer import __version__
 from aioinfer.http.core.errors import ErrorBody
 from aioinfer.http.messages import output as messages
 from aioinfer.http.reference.examples import EXAMPLES
 from aioinfer.http.routes import Route
+from aioinfer.version import __version__
 
 Schema = dict[str, Any]
 

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from html import escape
 
-from aioinfer import __version__
-from aioinfer.app import Model
-from aioinfer.config import Config
-from aioinfer.flags.images import most_images
+from aioinfer.app.assembly import Model
+from aioinfer.config.images import max_images
+from aioinfer.config.server import Config
 from aioinfer.http.core.unsupported import REFUSAL
 from aioinfer.http.reference.fields import FIELDS, defaults_of, is_refused, key_of, maxima_of
 from aioinfer.http.reference.openapi import Schema
+from aioinfer.version import __version__
 
 _STYLE = """
 :root { color-scheme: light dark }
@@ -94,7 +94,7 @@ class _Page:
             limits.append(
                 f"A prompt and its reply may have {model.engine.limits.max_length:,} tokens."
             )
-            limits += [f"A request may have {most_images(config)} images."] * model.chats.sees
+            limits += [f"A request may have {max_images(config)} images."] * model.chats.has_vision
         yield " ".join(limits)
         yield (
             "An optional field may be null. A field that is not listed is ignored, unless it would "

@@ -71,7 +71,7 @@ class Builder:
 
     def add(self, deltas: list[Delta]) -> None:
         for delta in deltas:
-            if delta.scores:
+            if delta.logprobs:
                 self._unplaced += self._text_logprobs(delta)
             for part in delta.parts:
                 self._add_part(part)
@@ -121,7 +121,7 @@ class Builder:
         if indices is None:
             has_end = delta.finish_reason == "stop" and not isinstance(delta.stop_reason, str)
             indices = range(len(delta.tokens) - has_end)
-        tokens, scores = [delta.tokens[n] for n in indices], [delta.scores[n] for n in indices]
+        tokens, scores = [delta.tokens[n] for n in indices], [delta.logprobs[n] for n in indices]
         return self._writer.chat(tokens, scores).content
 
     def _add_part(self, part: Event) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from msgspec.json import decode, encode
 
-from aioinfer.app import Model
-from aioinfer.config import Config
+from aioinfer.app.assembly import Model
+from aioinfer.config.server import Config
 from aioinfer.engine.generation import Generation
 from aioinfer.engine.request import Delta, Request
 from aioinfer.errors import RequestError

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from aioinfer.app import Model
+from aioinfer.app.assembly import Model
 from aioinfer.engine.request import OutputSpec
 from aioinfer.errors import RequestError
 from aioinfer.http.core.conversation import effort_variables, with_recent_thoughts

@@ -6,8 +6,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from aioinfer.base.fairness import CLIENT, Shares
 from aioinfer.errors import NotFoundError
-from aioinfer.fairness import CLIENT, Shares
 
 MAX_RESPONSES = 10_000
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from aioinfer.flags.attention import Backend
+from aioinfer.config.attention import Backend
 from aioinfer.kernels import Kernels, reference
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.shapes import KernelShape

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aioinfer.batch import Batch, LowRank
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import Adapt, Attend, Convolve, Scan, reference
+from aioinfer.kernels.batch import Batch, LowRank
 from aioinfer.kernels.native import packed, stacked
 from aioinfer.kernels.native.binding import address, bind, struct
 from aioinfer.kernels.quantized import ExpertWeights, Weight
 from aioinfer.kernels.recurrence import L2_EPS, ScanInputs
-from aioinfer.mlp_specs import Activation
+from aioinfer.specs.mlp import Activation
 
 _HEAD_MULTIPLE = 8
 _FLOAT_BYTES = 4

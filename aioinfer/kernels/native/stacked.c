@@ -16,7 +16,7 @@
 #define CACHED (256 << 10)          /* bytes of x that every job passes over */
 
 enum kind { FLOAT32, BFLOAT16, FLOAT8, INT4, FLOAT4, SMALL_INT4, SMALL_FLOAT4 };
-enum scale_type { SINGLE, BRAIN, HALF };
+enum scale_type { F32, BF16, F16 };
 
 /* Pointers are to the first expert's. What a kind lacks is null. */
 struct stack {
@@ -175,10 +175,10 @@ typedef uint32_t eight_words __attribute__((vector_size(32)));
 
 /* Those of eight rows, from the one `at`. */
 INLINE eight_floats int4_scales(const struct stack *m, size at) {
-    if (m->scale_type == SINGLE) return *(const eight_floats *)((const float *)m->scales + at);
+    if (m->scale_type == F32) return *(const eight_floats *)((const float *)m->scales + at);
     eight_words bits;
     for (size n = 0; n < 8; n++) bits[n] = ((const uint16_t *)m->scales)[at + n];
-    if (m->scale_type == BRAIN) return (eight_floats)(bits << 16);
+    if (m->scale_type == BF16) return (eight_floats)(bits << 16);
     return (eight_floats)((bits & 0x7FFF) << 13 | bits >> 15 << 31) * 0x1p112f;
 }
 
@@ -194,7 +194,7 @@ static void gather_scales(const struct stack *m, size expert, size first, size c
         static const float values[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
         for (size g = 0; g < groups; g++) {
             size at = (expert * groups + g) * padded + first;
-            __builtin_prefetch((const char *)m->scales + (at + 2 * CHUNK) * (m->scale_type == SINGLE ? 4 : 2), 0, 2);
+            __builtin_prefetch((const char *)m->scales + (at + 2 * CHUNK) * (m->scale_type == F32 ? 4 : 2), 0, 2);
             __builtin_prefetch(m->zeros + (at + 2 * CHUNK) / 8, 0, 2);
             for (size n = 0; n < count; n += 8, at += 8) {
                 eight_floats scale = int4_scales(m, at);

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.batch import LowRank
 from aioinfer.kernels import Adapt
+from aioinfer.kernels.batch import LowRank
 
 _LONG_SPAN = 128  # tokens: from here, gathering and scattering cost more than calls of their own
 # Costs, in units of multiplying one token by one line of a slot. Measured on a small model.

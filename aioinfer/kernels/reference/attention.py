@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.batch import Batch
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import Attend
+from aioinfer.kernels.batch import Batch
 
 _MAX_GROUP_KEYS = 8192  # bounds the memory that a group gathers, unless one sequence is longer
 _SHORT_CONTEXT = 128  # below this, padding costs less than another call

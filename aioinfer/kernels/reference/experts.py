@@ -8,7 +8,7 @@ from torch import Tensor
 from aioinfer.kernels.quantized import ExpertWeights
 from aioinfer.kernels.reference.pointwise import activate
 from aioinfer.kernels.reference.quantized import multiply
-from aioinfer.mlp_specs import Activation, Routing
+from aioinfer.specs.mlp import Activation, Routing
 
 
 def route(

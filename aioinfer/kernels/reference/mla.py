@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aioinfer.batch import Batch
 from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.mla import AttendLatent, Parts, Select
 from aioinfer.kernels.reference.attention import PagedAttention
 
-_MOST_SCORES = 1 << 25  # that the indexer holds at once, over all its heads
+_MAX_SCORES = 1 << 25  # that the indexer holds at once, over all its heads
 
 
 def rope_and_cache_latent(
@@ -96,7 +96,7 @@ def plan_indexer(batch: Batch) -> Select:
             latest_first = torch.arange(length - 1, -1, -1, device=device)
             slots = batch.block_table[row, latest_first // size] * size + latest_first % size
             keys = cache.index_select(0, slots).float()
-            step = max(1, _MOST_SCORES // (heads * length))
+            step = max(1, _MAX_SCORES // (heads * length))
             for own in (slice(at, min(at + step, end)) for at in range(first, end, step)):
                 scores = (weights[own, None] @ (queries[own].float() @ keys.T).relu_())[:, 0]
                 scores.masked_fill_(latest_first > batch.positions[own, None], -torch.inf)

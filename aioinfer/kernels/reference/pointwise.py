@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aioinfer.batch import Batch
-from aioinfer.mlp_specs import Activation
+from aioinfer.kernels.batch import Batch
+from aioinfer.specs.mlp import Activation
 
 
 def add_rms_norm(

@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from aioinfer.batch import Batch
 from aioinfer.kernels import Convolve, Scan
+from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.recurrence import CONV_WIDTH, L2_EPS, SHORT, ScanInputs
 
 _CHUNK = 64
-_MOST_TOGETHER = 16  # sequences, which bounds the memory of the states that are gathered
+_MAX_TOGETHER = 16  # sequences, which bounds the memory of the states that are gathered
 _HISTORY = CONV_WIDTH - 1
 
 
@@ -116,7 +116,7 @@ def plan_scan(batch: Batch) -> Scan:
 
 def _alike(counts: NDArray[np.int64]) -> Iterator[NDArray[np.intp]]:
     for count in np.unique(counts):
-        members, most = np.flatnonzero(counts == count), _MOST_TOGETHER if count <= SHORT else 1
+        members, most = np.flatnonzero(counts == count), _MAX_TOGETHER if count <= SHORT else 1
         for start in range(0, len(members), most):
             yield members[start : start + most]
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aioinfer.batch import SamplingMetadata
+from aioinfer.kernels.batch import SamplingMetadata
 
 
 def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:

@@ -22,7 +22,7 @@ class KernelShape(Struct, frozen=True, cache_hash=True):
         raise NotImplementedError
 
     @property
-    def least_tolerance(self) -> float:
+    def min_tolerance(self) -> float:
         """For a kernel whose error in 16 bits may be larger than a few roundings would make it."""
         return 0.0
 

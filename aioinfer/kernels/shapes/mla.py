@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from aioinfer.batch import Batch
 from aioinfer.kernels import Kernels
+from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.mla import HeadSizes, Parts
 from aioinfer.kernels.shapes import KernelShape

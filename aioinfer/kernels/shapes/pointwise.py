@@ -8,7 +8,7 @@ from torch import Tensor
 from aioinfer.kernels import Kernels
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.shapes import KernelShape
-from aioinfer.mlp_specs import Activation
+from aioinfer.specs.mlp import Activation
 
 
 class RMSNormShape(KernelShape, frozen=True, kw_only=True):

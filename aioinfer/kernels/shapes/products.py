@@ -14,14 +14,14 @@ from aioinfer.kernels import Kernels
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.quantized import ExpertWeights, Layout, Weight, stack_experts
 from aioinfer.kernels.shapes import KernelShape
-from aioinfer.mlp_specs import Activation, Routing
+from aioinfer.specs.mlp import Activation, Routing
 
 _ROWS = (3, 40, 70)  # one for each size of tile
 _LARGE_STEP = 515  # rows that go through torch, and that cuBLAS needs padded
 _FEW_OUTPUTS = 80
 _FEW_INPUTS = 256
 _DEEP = 6 * 256  # inputs for six steps of the deepest tile
-_MOST_SPLITS = 16  # programs that share a row's inputs
+_MAX_SPLITS = 16  # programs that share a row's inputs
 _DISTINCT_EXPERTS = 7  # the rest are copies, since drawing them is slow
 _FLOAT8_SUMS = 2e-2  # an H100 adds 8-bit products with about 14 bits
 _FLOAT8_ROUNDING = 2**-4  # at worst, of activated values, which no choice of inputs makes exact
@@ -50,14 +50,14 @@ class QuantizedProductShape(KernelShape, frozen=True, kw_only=True):
     kernel = "multiply"
 
     @property
-    def least_tolerance(self) -> float:
+    def min_tolerance(self) -> float:
         return _FLOAT8_SUMS if self.layout.kind == "float8" else 0.0
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
         # With few inputs, one program takes a whole row, and adds the bias itself.
         sizes = [(_FEW_OUTPUTS, _FEW_INPUTS)]
         if cases.pipelined:
-            sizes += [(_FEW_OUTPUTS, _MOST_SPLITS * _DEEP), (self.outputs, self.inputs)]
+            sizes += [(_FEW_OUTPUTS, _MAX_SPLITS * _DEEP), (self.outputs, self.inputs)]
         for outputs, inputs in dict.fromkeys(sizes):
             weight = cases.quantized(self.layout, outputs, inputs, reordered=True)
             bias = cases.normal(outputs) if self.bias else None
@@ -103,7 +103,7 @@ class FusedMoEShape(KernelShape, frozen=True, kw_only=True):
     kernel = "fused_moe"
 
     @property
-    def least_tolerance(self) -> float:
+    def min_tolerance(self) -> float:
         gate_up, down = (layout and layout.kind == "float8" for layout in self._layouts)
         if down:
             return _FLOAT8_SUMS + _FLOAT8_ROUNDING
@@ -118,7 +118,7 @@ class FusedMoEShape(KernelShape, frozen=True, kw_only=True):
             yield from self._mixed(kernels, cases, 64, 32)
             return
         # Each product is the deep one in turn. The fewer the experts, the more it is split.
-        deep = _DEEP * min(_MOST_SPLITS, max(1, 128 // self.experts))
+        deep = _DEEP * min(_MAX_SPLITS, max(1, 128 // self.experts))
         yield from self._mixed(kernels, cases, deep, 256)
         yield from self._mixed(kernels, cases, 256, deep)
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aioinfer.batch import Batch
 from aioinfer.kernels import Kernels
+from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.recurrence import CONV_WIDTH, SHORT, ScanInputs
 from aioinfer.kernels.shapes import KernelShape

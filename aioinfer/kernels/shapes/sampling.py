@@ -8,7 +8,7 @@ from torch import Tensor
 from aioinfer.kernels import Kernels
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.shapes import KernelShape
-from aioinfer.messages import Sampling, Speculation
+from aioinfer.specs.messages import SamplingParams, Speculation
 
 
 class SamplingShape(KernelShape, frozen=True, kw_only=True):
@@ -18,9 +18,9 @@ class SamplingShape(KernelShape, frozen=True, kw_only=True):
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
         for lines in (
-            [Sampling(temperature=0)],
-            [Sampling(temperature=1.5)],
-            [Sampling(top_p=0.5), Sampling(temperature=2, top_k=20, min_p=0.01)],
+            [SamplingParams(temperature=0)],
+            [SamplingParams(temperature=1.5)],
+            [SamplingParams(top_p=0.5), SamplingParams(temperature=2, top_k=20, min_p=0.01)],
         ):
             logits = cases.normal(len(lines), self.vocab_size, dtype=torch.float32)
             yield kernels.sample(logits, cases.draw(lines))

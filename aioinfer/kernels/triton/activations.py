@@ -7,7 +7,7 @@ from torch import Tensor
 
 from aioinfer.kernels.triton.launch import blocks_of, launch
 from aioinfer.kernels.triton.pointwise import load_activated
-from aioinfer.mlp_specs import Activation
+from aioinfer.specs.mlp import Activation
 
 FLOAT8_GROUP = 128
 _TILE = 2048

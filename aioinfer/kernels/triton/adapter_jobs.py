@@ -35,10 +35,10 @@ def read_job(jobs, index):
 
 
 @triton.jit(
-    do_not_specialize=["tokens", "most_jobs"], do_not_specialize_on_alignment=["slots", "ranks"]
+    do_not_specialize=["tokens", "max_jobs"], do_not_specialize_on_alignment=["slots", "ranks"]
 )
 def _group_tokens(
-    slots, ranks, jobs, tokens, most_jobs,
+    slots, ranks, jobs, tokens, max_jobs,
     BINS: tl.constexpr, COUNTED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A program writes one slot's jobs. It counts every slot's tokens, to know where they go."""
@@ -62,7 +62,7 @@ def _group_tokens(
 
     rank = tl.load(ranks + slot)
     is_last = slot == tl.num_programs(0) - 1  # it writes the spare jobs too
-    written = tl.where(is_last, most_jobs - first, tl.cdiv(count, TOKENS))
+    written = tl.where(is_last, max_jobs - first, tl.cdiv(count, TOKENS))
     for base in range(0, written, BLOCK):
         job = base + tl.arange(0, BLOCK)
         held = tl.minimum(count - job * TOKENS, TOKENS)

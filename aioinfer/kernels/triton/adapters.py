@@ -13,15 +13,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aioinfer.batch import LowRank
 from aioinfer.kernels import Adapt
+from aioinfer.kernels.batch import LowRank
 from aioinfer.kernels.triton.adapter_jobs import TOKENS, group_tokens, read_job
 from aioinfer.kernels.triton.launch import blocks_of, launch
 from aioinfer.kernels.triton.tiling import gpu_of
 
-_MOST_SPLITS = 32  # every program of expand sums them all
-_LEAST_STEPS = 2  # tiles of inputs in a split
-_MOST_LINE_PROGRAMS = 4  # the rest is a loop, so that a high limit on rank starts few idle programs
+_MAX_SPLITS = 32  # every program of expand sums them all
+_MIN_STEPS = 2  # tiles of inputs in a split
+_MAX_LINE_PROGRAMS = 4  # the rest is a loop, so that a high limit on rank starts few idle programs
 
 
 def plan_adapters(slots: Tensor, ranks: Tensor) -> Adapt:
@@ -30,9 +30,9 @@ def plan_adapters(slots: Tensor, ranks: Tensor) -> Adapt:
 
 def _adapt(jobs: Tensor, y: Tensor, x: Tensor, weights: LowRank) -> None:
     down, up = weights.down, weights.up
-    tokens, (_, most_rank, parts, inputs) = len(x), down.shape
-    lines = 16 if most_rank <= 16 else 32
-    line_tiles = blocks_of(most_rank, lines)
+    tokens, (_, max_rank, parts, inputs) = len(x), down.shape
+    lines = 16 if max_rank <= 16 else 32
+    line_tiles = blocks_of(max_rank, lines)
     exact = x.dtype == torch.float32  # so without tensor cores, and short of registers
     depth, columns, warps = (32, 64, 8) if exact else (128, 128, 4)
     # Strides are passed in units of 16 bytes: Triton itself sees only multiples of 16 values.
@@ -40,11 +40,11 @@ def _adapt(jobs: Tensor, y: Tensor, x: Tensor, weights: LowRank) -> None:
 
     # Enough splits to fill the GPU even if all tokens share one adapter of a low rank.
     wanted = blocks_of(2 * gpu_of(x.device).processors, blocks_of(tokens, TOKENS.value) * parts)
-    steps = max(_LEAST_STEPS, blocks_of(inputs, depth * min(wanted, _MOST_SPLITS)))
+    steps = max(_MIN_STEPS, blocks_of(inputs, depth * min(wanted, _MAX_SPLITS)))
     splits = blocks_of(inputs, depth * steps)
     shrunk = x.new_empty((tokens, parts, splits, line_tiles * lines), dtype=torch.float32)
     launch(
-        _shrink, (len(jobs) * parts, splits, min(line_tiles, _MOST_LINE_PROGRAMS)),
+        _shrink, (len(jobs) * parts, splits, min(line_tiles, _MAX_LINE_PROGRAMS)),
         jobs, x.contiguous(), down, shrunk, inputs,
         parts, steps, line_tiles, *(stride // unit for stride in down.stride()[:3]),
         UNIT=unit, LINES=lines, DEPTH=depth, num_warps=warps, num_stages=3,

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aioinfer.batch import Batch
 from aioinfer.kernels import Convolve
+from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.recurrence import SHORT
 from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
 from aioinfer.kernels.triton.sequence_jobs import count_jobs, list_jobs, read_job

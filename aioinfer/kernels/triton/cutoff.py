@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aioinfer.batch import SamplingMetadata
+from aioinfer.kernels.batch import SamplingMetadata
 from aioinfer.kernels.triton.launch import launch, power_of_two
 from aioinfer.kernels.triton.slices import SLICE, read_slice, scaled
 

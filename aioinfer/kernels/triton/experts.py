@@ -8,7 +8,7 @@ from aioinfer.kernels.quantized import ExpertWeights
 from aioinfer.kernels.triton.launch import blocks_of, launch
 from aioinfer.kernels.triton.matrices import multiply_routed
 from aioinfer.kernels.triton.routing import sort_pairs
-from aioinfer.mlp_specs import Activation
+from aioinfer.specs.mlp import Activation
 
 _TILE = 1024
 

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aioinfer.batch import Batch
+from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.mla import Select
 from aioinfer.kernels.triton.attention import load_entries, slots_of
 from aioinfer.kernels.triton.launch import blocks_of, launch

@@ -5,14 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from aioinfer.kernels.triton.launch import launch, power_of_two
-from aioinfer.messages import Speculation
+from aioinfer.specs.messages import Speculation
 
 
 def look_up(tokens: Tensor, rows: Tensor, ends: Tensor, how: Speculation) -> Tensor:
     drafts = tokens.new_empty((len(rows), how.tokens))
     launch(
         _look_up, (len(rows),), tokens, rows, ends, drafts, tokens.stride(0),
-        LEAST=how.least_match, LONGEST=how.longest_match, DRAFTS=how.tokens,
+        LEAST=how.min_match, LONGEST=how.max_match, DRAFTS=how.tokens,
         AHEAD=power_of_two(how.tokens), BLOCK=2048, num_warps=8,
     )  # fmt: skip
     return drafts

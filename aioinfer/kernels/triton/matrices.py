@@ -26,11 +26,11 @@ from aioinfer.kernels.triton.pointwise import activate
 from aioinfer.kernels.triton.product import multiply_tiles
 from aioinfer.kernels.triton.routing import Pairs
 from aioinfer.kernels.triton.tiling import Gpu, gpu_of
-from aioinfer.mlp_specs import Activation
+from aioinfer.specs.mlp import Activation
 
 _FEW_ROWS = 64  # up to here, reading the weights takes longer than multiplying them
-_MOST_SPLITS = 16
-_LEAST_INPUTS = 512  # in a split
+_MAX_SPLITS = 16
+_MIN_INPUTS = 512  # in a split
 _SUM_TILE = 512
 
 
@@ -132,12 +132,12 @@ def _multiply(
     tile = _tile_for(gpu, rows_each, operands, prepared, pairs is not None)
     outputs, inputs = values.shape[-2], x.shape[1]
     rows = pairs.ids.numel() if pairs else len(x)
-    jobs = pairs.most_jobs(tile.rows) if pairs else blocks_of(rows, tile.rows)
+    jobs = pairs.max_jobs(tile.rows) if pairs else blocks_of(rows, tile.rows)
     tiles, steps = blocks_of(outputs, tile.outputs), blocks_of(inputs, tile.depth)
     if group and isinstance(weight, Float8):  # no step crosses into another group
         steps = inputs // group * blocks_of(group, tile.depth)
     resident = gpu.processors * (3 if tile.rows == 16 else 2 if tile.rows == 64 else 1)
-    wanted = max(1, min(resident // (jobs * tiles), _MOST_SPLITS, inputs // _LEAST_INPUTS))
+    wanted = max(1, min(resident // (jobs * tiles), _MAX_SPLITS, inputs // _MIN_INPUTS))
     splits = blocks_of(steps, blocks_of(steps, wanted))
 
     y = x.new_empty((rows, outputs), dtype=dtype)
@@ -155,7 +155,7 @@ def _multiply(
     if splits > 1:
         launch(
             _sum_splits, (rows, blocks_of(outputs, _SUM_TILE)), parts, y, splits, outputs,
-            MOST=_MOST_SPLITS, TILE=_SUM_TILE,
+            MOST=_MAX_SPLITS, TILE=_SUM_TILE,
         )  # fmt: skip
     return y
 

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aioinfer.batch import Batch
 from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.mla import AttendLatent, HeadSizes, Parts
 from aioinfer.kernels.triton.attention import PagedAttention, slots_of
 from aioinfer.kernels.triton.finite import nan_unless_finite, zero_unless_finite

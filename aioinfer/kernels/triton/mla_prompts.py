@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aioinfer.batch import Batch
+from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.mla import MAX_EXPANDED_BYTES, HeadSizes
 from aioinfer.kernels.triton.attention import (
     LOG2_E,

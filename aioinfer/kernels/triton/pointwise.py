@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aioinfer.batch import Batch
+from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.triton.finite import is_finite
 from aioinfer.kernels.triton.float8 import as_stored, narrow
 from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
-from aioinfer.mlp_specs import Activation
+from aioinfer.specs.mlp import Activation
 
 _TILE = 1024  # values: 16 bytes for each thread of four warps
 _GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aioinfer.kernels.triton.launch import launch, power_of_two
-from aioinfer.mlp_specs import Routing
+from aioinfer.specs.mlp import Routing
 
 _NEVER = tl.constexpr(-float("inf"))
 _WORST = tl.constexpr(-1e30)  # of an expert that exists
@@ -25,7 +25,7 @@ class Pairs:
     members: Tensor  # int32 [experts, tokens]: each one's pairs, in order
     counts: Tensor  # int32 [experts]
 
-    def most_jobs(self, rows: int) -> int:
+    def max_jobs(self, rows: int) -> int:
         """That any batch of this shape could need, if a job is up to `rows` pairs of one expert."""
         used = min(self.ids.numel(), len(self.counts))
         return used + (self.ids.numel() - used) // rows

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aioinfer.batch import SamplingMetadata
+from aioinfer.kernels.batch import SamplingMetadata
 from aioinfer.kernels.triton.cutoff import find_cutoffs
 from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
 from aioinfer.kernels.triton.slices import SLICE, read_slice, scaled

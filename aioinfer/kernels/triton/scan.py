@@ -20,8 +20,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aioinfer.batch import Batch
 from aioinfer.kernels import Scan
+from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.recurrence import L2_EPS, SHORT, ScanInputs
 from aioinfer.kernels.triton.finite import is_finite, nan_unless_finite, zero_unless_finite
 from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aioinfer.batch import Batch
+from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.triton.launch import launch
 
 UNLIMITED = 2**30

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aioinfer.batch import Batch
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import Attend
+from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.triton.float8 import FIRST_TO_CONVERT, as_stored, widen
 from aioinfer.kernels.triton.launch import launch, power_of_two
 from aioinfer.kernels.triton.tiling import gpu_of

@@ -12,15 +12,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aioinfer.batch import Batch
+from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.triton.launch import blocks_of, launch
 
 _FIELDS = tl.constexpr(8)
 _FEW_TOKENS = tl.constexpr(8)
-_MOST_PIECES = tl.constexpr(128)  # of one sequence, since one program merges a head's
+_MAX_PIECES = tl.constexpr(128)  # of one sequence, since one program merges a head's
 # In keys. Below these, writing and merging a partial result costs more than the split saves.
-_LEAST_SHORT_PIECE = tl.constexpr(128)
-_LEAST_LONG_PIECE = tl.constexpr(1024)
+_MIN_SHORT_PIECE = tl.constexpr(128)
+_MIN_LONG_PIECE = tl.constexpr(1024)
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,8 +136,8 @@ def _map_tiles(
         start, count, length, keys = _read_sequences(starts, lengths, index, sequences, behind)
         short_work += tl.where(count <= _FEW_TOKENS, tl.cdiv(count, SHORT), 0).to(tl.int64) * keys
         long_work += tl.where(count > _FEW_TOKENS, tl.cdiv(count, LONG), 0).to(tl.int64) * keys
-    short_share = _fair_share(short_work, short_shares, _LEAST_SHORT_PIECE)
-    long_share = _fair_share(long_work, long_shares, _LEAST_LONG_PIECE)
+    short_share = _fair_share(short_work, short_shares, _MIN_SHORT_PIECE)
+    long_share = _fair_share(long_work, long_shares, _MIN_LONG_PIECE)
 
     shorts, longs, merged, parts = 0, 0, 0, 0
     for base in range(0, sequences, BLOCK):
@@ -147,7 +147,7 @@ def _map_tiles(
         is_short = count <= _FEW_TOKENS
         # A processor holds one long job at a time, so one piece too many would cost a whole wave.
         pieces = tl.where(is_short, tl.cdiv(keys, short_share), keys // long_share)
-        pieces = tl.minimum(tl.maximum(pieces, 1), _MOST_PIECES)
+        pieces = tl.minimum(tl.maximum(pieces, 1), _MAX_PIECES)
         split_tokens = tl.where(pieces > 1, count, 0)
         part, parts = _places(split_tokens * pieces, parts)
 

@@ -15,7 +15,7 @@ import torch
 import triton
 from xxhash import xxh3_128_hexdigest
 
-from aioinfer.flags.attention import flash_attn_version
+from aioinfer.config.attention import flash_attn_version
 from aioinfer.kernels.candidates.base import Candidates, Settings
 
 log = logging.getLogger(__name__)

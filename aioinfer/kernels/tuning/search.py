@@ -9,12 +9,12 @@ from itertools import count
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
-from aioinfer.device import Device
 from aioinfer.errors import FaultError
 from aioinfer.kernels.candidates.base import Candidates, Knob, Settings
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.selection import KernelCheck, describe, require_sound
 from aioinfer.kernels.table import Candidate
+from aioinfer.machine.device import Device
 
 log = logging.getLogger(__name__)
 

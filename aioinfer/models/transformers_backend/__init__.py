@@ -17,12 +17,12 @@ from msgspec import Struct
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from aioinfer.batch import Batch, LayerCache
 from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.leftovers import LEFTOVERS
 from aioinfer.checkpoint.tensors import without_prefix
 from aioinfer.errors import AioinferError, ConfigError, UnsupportedError
 from aioinfer.kernels import Attend
+from aioinfer.kernels.batch import Batch, LayerCache
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.weights import Weights
 from aioinfer.models import hf_config

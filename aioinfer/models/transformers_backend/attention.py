@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor, nn
 
-from aioinfer.batch import Batch
-from aioinfer.cache_specs import PagedSpec
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import Attend
+from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.shapes.attention import AttentionShape, RopeAndCacheShape
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
+from aioinfer.specs.cache import PagedSpec
 
 IMPLEMENTATION = "aioinfer"
 SINKS = ("s_aux", "sinks")  # the names that models pass them by

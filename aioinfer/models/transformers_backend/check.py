@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aioinfer.batch import Batch, LayerCache
 from aioinfer.errors import UnsupportedError
+from aioinfer.kernels.batch import Batch, LayerCache
 from aioinfer.kernels.selection import LOGITS_TOLERANCE, centered, row_errors
 from aioinfer.layers.matrices import Matrix
 from aioinfer.models.network import Network

@@ -24,7 +24,7 @@ from aioinfer.models.transformers_backend.attention import (
 )
 
 _TOKENS = 5
-_LEAST_SPAN = 1 << 17  # of the positions that a mask is asked about
+_MIN_SPAN = 1 << 17  # of the positions that a mask is asked about
 _HARMLESS_TENSORS = {*SINKS, "position_ids", "cache_position", "position_embeddings"}
 
 
@@ -107,7 +107,7 @@ def _reach(mask: object) -> tuple[int | None, int | None]:
     if not isinstance(mask, Mask):
         raise UnsupportedError("its layers make masks of their own, or have none")
     size = mask.local_size or 1
-    span = max(_LEAST_SPAN, 3 * size)
+    span = max(_MIN_SPAN, 3 * size)
     edges = torch.tensor([0, size, 2 * size, span - 2])
     queries, keys = (
         (edges[:, None] + torch.arange(-1, 2)).clamp(min=0).view(-1, 1),

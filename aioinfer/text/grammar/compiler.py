@@ -13,8 +13,8 @@ import msgspec
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 
+from aioinfer.base.fairness import CLIENT, FairExecutor
 from aioinfer.errors import RequestError
-from aioinfer.fairness import CLIENT, FairExecutor
 from aioinfer.text.formats import Formats
 from aioinfer.text.grammar import trial
 from aioinfer.text.grammar.constraints import Constraint, ContextFree, JsonObject, JsonSchema

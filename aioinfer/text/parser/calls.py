@@ -168,7 +168,7 @@ class CallReader:
                 others.add(key)
                 is_possible = key in _OTHER_KEYS or not form.known_names
                 is_well_formed = is_possible and (yield from _value(reader)) is not None
-            elif name and (yield from reader.sees("{")):
+            elif name and (yield from reader.has_vision("{")):
                 last = yield from self._copy_arguments(name, form.arguments)
             else:
                 arguments = yield from _read_object_value(reader)
@@ -212,7 +212,9 @@ class CallReader:
         last = yield from copy_value(reader, self._out.arguments, syntax, is_arguments=True)
         if last and (yield from reader.take(syntax.brackets[1])):
             return last
-        if last not in ("", "}") and (yield from reader.sees("</")):  # only the bracket is missing
+        if last not in ("", "}") and (
+            yield from reader.has_vision("</")
+        ):  # only the bracket is missing
             return last
         raise DamagedCallError
 
@@ -240,14 +242,14 @@ class CallReader:
             if (yield from reader.look(reader.take(mark, or_spelled=True))):
                 return True
         if "{object}" in form.call:
-            return (yield from reader.sees("{"))
+            return (yield from reader.has_vision("{"))
         return form.has_section and (yield from reader.look(self._read_next_head(form)))
 
     def _read_next_head(self, form: ToolFormat) -> Reading[bool]:
         assert isinstance(form.arguments, Literals)
         if not (yield from self._read_head(form)):
             return False
-        return (yield from self._reader.sees(form.arguments.brackets[0]))
+        return (yield from self._reader.has_vision(form.arguments.brackets[0]))
 
     def _skip_closers(self, form: ToolFormat, text: str) -> Reading[None]:
         """A model may forget any of them, and may spell them if its opener was no quotation."""
@@ -281,7 +283,7 @@ def _next_key(reader: Reader) -> Reading[str | None]:
 
 def _value(reader: Reader) -> Reading[str | None]:
     pieces: list[str] = []
-    if (yield from reader.sees('"')):
+    if (yield from reader.has_vision('"')):
         is_whole = yield from copy_string(reader, pieces.append)
     else:
         is_whole = bool((yield from copy_value(reader, pieces.append)))

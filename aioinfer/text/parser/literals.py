@@ -57,7 +57,7 @@ def copy_value(
         while closers:
             held.append((yield from reader.span(SPACE)))
             outermost = is_arguments and len(closers) == 1
-            is_closing = yield from reader.sees(closers[-1][0])
+            is_closing = yield from reader.has_vision(closers[-1][0])
             if not is_separated and (yield from reader.take(",")):
                 held.append(",")
                 is_separated = True
@@ -138,7 +138,7 @@ def copy_string(
 
 
 def _sees_string(reader: Reader, syntax: Literals) -> Reading[bool]:
-    if syntax.raw_quote and (yield from reader.sees(syntax.raw_quote)):
+    if syntax.raw_quote and (yield from reader.has_vision(syntax.raw_quote)):
         return True
     first = yield from reader.peek()
     return bool(first) and first in syntax.quotes

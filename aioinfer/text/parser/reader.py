@@ -132,7 +132,7 @@ class Reader:
             yield
         return self._text[self._at : self._at + 1]
 
-    def sees(self, mark: str, or_spelled: bool = False) -> Reading[bool]:
+    def has_vision(self, mark: str, or_spelled: bool = False) -> Reading[bool]:
         while (ahead := self._text[self._at : self._at + len(mark)]) != mark:
             if self.ended or not mark.startswith(ahead):
                 return False
@@ -140,7 +140,7 @@ class Reader:
         return or_spelled or not self._is_spelled(mark, self._at)
 
     def take(self, mark: str, or_spelled: bool = False) -> Reading[bool]:
-        if found := (yield from self.sees(mark, or_spelled)):
+        if found := (yield from self.has_vision(mark, or_spelled)):
             self._at += len(mark)
         elif self.is_cut and mark[:-1].startswith(self._text[self._at : self._at + len(mark)]):
             self._at = len(self._text)

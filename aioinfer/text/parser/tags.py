@@ -104,7 +104,7 @@ class TagReader:
     def _sees_null(self) -> Reading[bool]:
         for word in ("null", "None"):
             for closer in (self._tags.closer, self._tags.bare_closer):
-                if (yield from self._reader.sees(word + closer)):
+                if (yield from self._reader.has_vision(word + closer)):
                     return True
         return False
 
@@ -165,7 +165,9 @@ class TagReader:
                 if num_open_tags:
                     num_open_tags -= 1
                 elif tags.argument.count("<") == 2:  # one tag has both the key and the value
-                    self._may_hide_argument |= yield from reader.sees(tags.closer + tags.separator)
+                    self._may_hide_argument |= yield from reader.has_vision(
+                        tags.closer + tags.separator
+                    )
             elif tag == tags.opener:
                 num_open_tags += 1
                 head = yield from reader.look(self._read_head())

@@ -11,12 +11,12 @@ import pytest
 from aioinfer.actors import protocol
 from aioinfer.actors.channel import Channel
 from aioinfer.actors.hosts.follower import Follower
-from aioinfer.app import App
+from aioinfer.app.assembly import App
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.adapter import read_adapter
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, FaultError, TransportError, UnavailableError
 from aioinfer.loader.find import find_checkpoint
-from aioinfer.progress import Progress
 from tests.actors.hosts.network import SECRET, free_port
 from tests.models.lora.making import make_adapter
 

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 from pydantic import BaseModel
 
-from aioinfer.config import DEFAULT_MODEL
+from aioinfer.config.model import DEFAULT_MODEL
 from tests.lifecycle.faults import inject
 from tests.servers import Server
 from tests.text.schemas import BOOLEAN, SCHEMAS, UNENFORCEABLE, record

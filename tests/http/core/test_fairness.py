@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from aioinfer.base.fairness import CLIENT, Client, FairExecutor, Shares
 from aioinfer.errors import RequestError
-from aioinfer.fairness import CLIENT, Client, FairExecutor, Shares
 from aioinfer.text.grammar import Constraint, Grammars, Regex, compiler
 from tests.fuzz import fuzz
 

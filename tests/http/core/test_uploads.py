@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from aioinfer.config import Config
+from aioinfer.base.fairness import CLIENT, Client
+from aioinfer.config.server import Config
 from aioinfer.errors import OverloadedError
-from aioinfer.fairness import CLIENT, Client
 from aioinfer.http.core.uploads import Uploads
 from tests.servers import wait_for
 

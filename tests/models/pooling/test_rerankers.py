@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from aioinfer.config import Config
+from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 from aioinfer.text.loading import load_tokenizer
 from aioinfer.text.reranking import PairTemplate, RerankPrompt, is_written_out

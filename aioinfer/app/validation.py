@@ -1,11 +1,11 @@
 """Checks settings against each other. Flag parsing imports this, so it avoids slow imports."""
 
-from aioinfer.config import Config
+from aioinfer.config.adapters import named_adapters
+from aioinfer.config.images import max_images
+from aioinfer.config.pooler import read_pooler_flag
+from aioinfer.config.server import Config
+from aioinfer.config.speculation import read_speculation_flag
 from aioinfer.errors import ConfigError
-from aioinfer.flags.adapters import named_adapters
-from aioinfer.flags.images import most_images
-from aioinfer.flags.pooler import read_pooler_flag
-from aioinfer.flags.speculation import read_speculation_flag
 from aioinfer.text.parser_flags import named_reasoning
 
 RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
@@ -14,7 +14,7 @@ RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 def check_together(config: Config) -> None:
     """What no flag shows alone, and would otherwise fail only after a download."""
     _check_hosts(config)
-    most_images(config)
+    max_images(config)
     named_adapters(config)
     named_reasoning(config)
     read_pooler_flag(config.pooler_config)

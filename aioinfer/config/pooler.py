@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from aioinfer.errors import ConfigError
-from aioinfer.messages import Pooling
+from aioinfer.specs.messages import Pooling
 
 _METHODS: dict[str, Pooling] = {"LAST": "last", "MEAN": "mean", "CLS": "cls"}
 _METHOD_KEYS = ("seq_pooling_type", "pooling_type")

@@ -6,9 +6,10 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from aioinfer.config import Config, Count
+from aioinfer.config.fields import Count
+from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
-from aioinfer.messages import DraftSpec, Speculation
+from aioinfer.specs.messages import DraftSpec, Speculation
 
 _NGRAM = {"ngram", "ngram_gpu", "[ngram]"}
 _METHODS = "ngram", "draft_model", "mtp", "eagle3"
@@ -36,7 +37,7 @@ class SpeculationFlag(Struct, frozen=True, forbid_unknown_fields=True):
     disable_by_batch_size: Count | None = None
 
 
-def read_speculation_flag(config: Config) -> SpeculationFlag | None:
+def read_speculation_flag(config: ModelConfig) -> SpeculationFlag | None:
     """It has a `model` only if the drafter is a checkpoint of its own."""
     if not config.speculative_config:
         return None
@@ -67,7 +68,7 @@ def read_speculation_flag(config: Config) -> SpeculationFlag | None:
 
 
 def read_speculation(
-    config: Config, on_gpu: bool, drafter: DraftSpec | None = None
+    config: ModelConfig, on_gpu: bool, drafter: DraftSpec | None = None
 ) -> Speculation | None:
     if (flag := read_speculation_flag(config)) is None:
         return None
@@ -76,10 +77,10 @@ def read_speculation(
     least = flag.prompt_lookup_min or min(3, flag.prompt_lookup_max)
     return Speculation(
         tokens=tokens,
-        least_match=least,
-        longest_match=max(flag.prompt_lookup_max, least + tokens),
+        min_match=least,
+        max_match=max(flag.prompt_lookup_max, least + tokens),
         step_tokens=max(step_tokens, tokens + 1),
-        most_rows=flag.disable_by_batch_size or step_tokens,
+        max_rows=flag.disable_by_batch_size or step_tokens,
         token_cost=_TOKEN_COST_GPU if on_gpu else _TOKEN_COST_CPU,
         drafter=drafter,
     )

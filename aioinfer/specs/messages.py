@@ -20,7 +20,7 @@ ENCODER_CACHE_TOKENS = 16384
 Pooling = Literal["last", "mean", "cls"]
 
 
-class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a row's tokens are drawn. The defaults leave the model's distribution as it is."""
 
     temperature: float = 1.0
@@ -53,7 +53,7 @@ class DraftSpec(Struct, frozen=True, kw_only=True):
     """It drafts for no longer sequence."""
     cost: float = 0.0
     """An estimate for one draft, as a share of the target's step."""
-    taps: tuple[int, ...] = ()
+    aux_layers: tuple[int, ...] = ()
     """The target's layers whose inputs EAGLE-3 reads."""
     encoded_spec: bytes = b""
     """Its `ModelSpec`, if it is a checkpoint of its own."""
@@ -62,11 +62,11 @@ class DraftSpec(Struct, frozen=True, kw_only=True):
 class Speculation(Struct, frozen=True, kw_only=True):
     tokens: int
     """The most that a row drafts at once."""
-    least_match: int
-    longest_match: int
+    min_match: int
+    max_match: int
     step_tokens: int
     """Drafts fill a step's decodes up to this many."""
-    most_rows: int
+    max_rows: int
     token_cost: float = 0.0
     """An estimate for each of them, as a share of a step."""
     drafter: DraftSpec | None = None
@@ -86,8 +86,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     """The sizes that the scheduler and every rank agree on."""
 
     max_length: int
-    max_rows: int
-    max_step_tokens: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
     block_size: int
     blocks: int
     """The KV cache's pages, each a block if there is one group. An encoder has none."""
@@ -100,7 +100,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     speculation: Speculation | None = None
     processed_logprobs: bool = False
     """Drawn tokens are scored by the distribution that they were drawn from."""
-    tower_step_flops: int = 0
+    encoder_step_flops: int = 0
     """The vision tower's arithmetic in one step on a CPU. With 0, each crop is encoded whole."""
 
     @property
@@ -126,7 +126,7 @@ class Limits(Struct, frozen=True, kw_only=True):
         if self.groups[group].recurrent:
             return 3  # the working state, a snapshot being read, and one being written
         size, behind = self.block_size, self.window_blocks(group)
-        step = -(-(size - 1 + self.max_step_tokens) // size)
+        step = -(-(size - 1 + self.max_num_batched_tokens) // size)
         return min(-(-tokens // size) - max(0, cached - behind), behind + step)
 
 
@@ -141,7 +141,7 @@ class Admission(Struct, frozen=True, array_like=True):
     """How many of those tokens the KV cache already holds."""
     noise_key: int
     """64 bits made of the seed and the choice."""
-    sampling: Sampling
+    sampling: SamplingParams
     replied: int = 0
     """How many of the tokens were drawn, before a preemption."""
     adapter_slot: int = -1
@@ -167,7 +167,7 @@ class Pixels(Struct, frozen=True, array_like=True):
     is_last: bool
 
 
-class TowerSlice(Struct, frozen=True, array_like=True):
+class EncoderSlice(Struct, frozen=True, array_like=True):
     """A step's part of the vision tower's work on a crop whose pixels have all arrived."""
 
     crop: int
@@ -192,7 +192,7 @@ class ImageWork(Struct, frozen=True, array_like=True):
     """Crops whose features are dropped first."""
     pixels: list[Pixels] = []
     placements: list[Placement] = []
-    slices: list[TowerSlice] = []
+    slices: list[EncoderSlice] = []
     """These run after the pixels have arrived, and before the placements."""
 
 
@@ -205,7 +205,7 @@ class Transfers(Struct, frozen=True, array_like=True):
     """Likewise. They follow the step's `copies`."""
     number: int
     """Of the stores. The loads have the next."""
-    awaited: int
+    pending_transfer_id: int
     """The step needs all transfers up to this number to have ended."""
 
 
@@ -277,7 +277,7 @@ class StepResult(Struct, array_like=True, tag=True):
 
     tokens: list[list[int]]
     """The tokens that each sampled row drew."""
-    scores: list[Logprob] = []
+    logprobs: list[Logprob] = []
     pooled: list[int] = []
     """Indexes into the step's rows."""
     vectors: bytes = b""

@@ -4,7 +4,7 @@ from math import prod
 
 from msgspec import Struct
 
-from aioinfer.units import ITEM_BYTES
+from aioinfer.base.units import ITEM_BYTES
 
 
 class PagedSpec(Struct, frozen=True, tag="paged"):

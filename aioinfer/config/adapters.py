@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Struct
 
-from aioinfer.config import Config
+from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
 
 _FORMS = """Write name=folder, or '{"name": "name", "path": "folder"}'."""
@@ -17,7 +17,7 @@ class _Module(Struct, forbid_unknown_fields=True):
     is_3d_lora_weight: bool = False
 
 
-def named_adapters(config: Config) -> dict[str, str]:
+def named_adapters(config: ModelConfig) -> dict[str, str]:
     """From each name to its folder or Hub name."""
     sources: dict[str, str] = {}
     for value in config.lora_modules:

@@ -11,13 +11,13 @@ from math import lcm, prod
 
 from msgspec.structs import replace
 
-from aioinfer.cache_specs import CacheSpec, PagedSpec
-from aioinfer.messages import CacheGroup, Limits
-from aioinfer.units import ITEM_BYTES
+from aioinfer.base.units import ITEM_BYTES
+from aioinfer.specs.cache import CacheSpec, PagedSpec
+from aioinfer.specs.messages import CacheGroup, Limits
 
 _ALIGNMENT = 16  # bytes: kernels are compiled for tensors that start at multiples of it
-_MOST_PADDING = 0.05  # of a page, whichever group has it
-_MOST_SLOTS = 2**31 - 1
+_MAX_PADDING = 0.05  # of a page, whichever group has it
+_MAX_SLOTS = 2**31 - 1
 
 
 def group_caches(ranks: Sequence[Sequence[CacheSpec]], limits: Limits) -> Limits:
@@ -104,7 +104,7 @@ class CacheLayout:
                 used[group] += aligned(size * groups[group].blocks_per_page)
         self.lanes = [lanes[key] for key in sorted(lanes)]
 
-        self.most_pages = _MOST_SLOTS // limits.block_size
+        self.max_pages = _MAX_SLOTS // limits.block_size
         if self.is_flat:
             self.page_bytes = sum(_block_bytes(spec, limits) for spec in specs)
             self.nbytes = used[0]
@@ -114,11 +114,11 @@ class CacheLayout:
         paged = [lane.block_bytes for lane in self.lanes if not groups[lane.group].recurrent]
         self.page_bytes = aligned(max(used), lcm(_ALIGNMENT * states, *paged))
         self.nbytes = self.page_bytes * limits.blocks
-        self.most_pages //= max((self.page_bytes // size for size in paged), default=1)
+        self.max_pages //= max((self.page_bytes // size for size in paged), default=1)
 
     def pages_in(self, nbytes: int) -> int:
-        pages = max(nbytes, 0) // self.page_bytes if self.page_bytes else self.most_pages
-        return min(pages, self.most_pages)
+        pages = max(nbytes, 0) // self.page_bytes if self.page_bytes else self.max_pages
+        return min(pages, self.max_pages)
 
 
 def aligned(nbytes: int, unit: int = _ALIGNMENT) -> int:
@@ -156,7 +156,7 @@ def _with_groups(
         for group in range(len(groups))
     ]
     page = max(sizes)
-    while any(page % size > _MOST_PADDING * page for size in sizes):
+    while any(page % size > _MAX_PADDING * page for size in sizes):
         page += max(sizes)
     sized = (
         replace(x, blocks_per_page=page // size) for x, size in zip(groups, sizes, strict=True)

@@ -14,10 +14,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.config import Config
+from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError, UnavailableError
 from aioinfer.machine import cpus, nvidia
-from aioinfer.parallel import ParallelState
+from aioinfer.specs.parallel import ParallelState
 
 
 @dataclass(frozen=True, slots=True)
@@ -234,7 +234,7 @@ def _pinned(array: NDArray[Any]) -> Tensor:
     return tensor
 
 
-def open_device(config: Config, parallel: ParallelState, guest: bool = False) -> Device:
+def open_device(config: ModelConfig, parallel: ParallelState, guest: bool = False) -> Device:
     """Call this on the thread that will do the work: torch's settings are per thread."""
     neighbours = config.devices_per_host
     index = parallel.global_rank % neighbours

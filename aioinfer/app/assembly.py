@@ -6,24 +6,24 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from aioinfer.bar import avoid_resource_tracker
+from aioinfer.base.bar import avoid_resource_tracker
+from aioinfer.base.progress import Progress, log_phase
 from aioinfer.checkpoint.read_ahead import read_ahead
-from aioinfer.config import Config
+from aioinfer.config.adapters import named_adapters
+from aioinfer.config.server import Config
 from aioinfer.engine.client import EngineClient
 from aioinfer.engine.lora import AdapterChanges
 from aioinfer.engine.structured_outputs import StructuredOutputs
 from aioinfer.engine.vectors import Vectors
 from aioinfer.errors import typed
-from aioinfer.flags.adapters import named_adapters
 from aioinfer.loader import Checkpoint
 from aioinfer.machine.capability import old_gpu_notice
-from aioinfer.messages import Limits
 from aioinfer.multimodal.prompts import ChatPrompter
-from aioinfer.progress import Progress, log_phase
 from aioinfer.replicas.core import EngineCore, Loaded
 from aioinfer.replicas.health import Health, Status, health_of
 from aioinfer.replicas.protocol import ReplicaState
 from aioinfer.replicas.supervisor import Supervisor
+from aioinfer.specs.messages import Limits
 from aioinfer.text.prompts import Prompter
 from aioinfer.text.tokenizer import Tokenizer
 

@@ -26,7 +26,7 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
     """How many features a token gets: one as its embedding, and one after each first layer."""
     mrope: bool
     whole_images: bool
-    most_tokens: int
+    max_tokens: int
     """Of one crop."""
     values_per_token: int
     """An estimate of the tower's activations."""
@@ -56,7 +56,7 @@ def without_weights(config: Any, dtype: torch.dtype) -> Any:
         return AutoModel.from_config(config, dtype=dtype).eval()
 
 
-class Tower:
+class VisionEncoder:
     """Each rank of the first stage has all of it, and runs it outside any graph."""
 
     def __init__(self, b: Builder, spec: VisionSpec) -> None:

@@ -1,0 +1,395 @@
+"""The settings of one served model. The engine, and every layer below it, knows no others."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+from aioinfer.config.fields import Count, Seconds, between, flag
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+DType = Literal["float32", "float16", "bfloat16"]
+
+# vLLM's names, which text/parser_flags.py gives their formats.
+ToolParser = Literal[
+    "auto", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "deepseek_v41", "ernie45",
+    "functionary", "functiongemma", "gemma4", "gigachat3", "glm45", "glm47", "granite", "granite4",
+    "granite_toolcall_parser", "hermes", "hf", "hunyuan_a13b", "kimi_k2", "lfm2", "ling3",
+    "llama3_json", "llama4_json", "llama4_pythonic", "longcat", "mimo", "minicpm5", "minimax_m2",
+    "mistral", "olmo3", "openai", "phi4_mini_json", "poolside_v1", "pythonic", "qwen3_coder",
+    "qwen3_json", "qwen3_xml", "qwen4", "ripple", "seed_oss", "step3p5", "step5", "xlam",
+]  # fmt: skip
+ReasoningParser = Literal[
+    "auto", "deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41", "ernie45", "gemma4",
+    "glm45", "glm47", "granite", "granite_thinking_parser", "hf", "holo2", "kimi_k2", "ling3",
+    "mimo", "minicpmv", "minimax_m2", "minimax_m2_append_think", "mistral", "nemotron_v3", "olmo3",
+    "openai_gptoss", "poolside_v1", "qwen3", "qwen4", "ripple", "seed_oss", "step3", "step3p5",
+    "step5",
+]  # fmt: skip
+
+
+class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    model: Annotated[str, flag("model", "A Hugging Face Hub name or a folder.")] = DEFAULT_MODEL
+    served_model_name: Annotated[
+        tuple[str, ...], flag("model", "Names that requests may use. Default: the model's.")
+    ] = ()
+    revision: Annotated[str | None, flag("model", "The Hub branch, tag or commit.")] = None
+    download_dir: Annotated[
+        str | None, flag("model", "Where downloads go. Default: the Hub's cache.")
+    ] = None
+    trust_remote_code: Annotated[
+        bool, flag("model", "Let the checkpoint's own Python code define its tokenizer.")
+    ] = False
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"],
+        flag("model", "`dummy` makes random weights and needs only a config.json."),
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "float16", "bfloat16", "float", "half"],
+        flag(
+            "model",
+            "Precision. `auto` is 16-bit on a GPU, and packed 16-bit weights with float32 "
+            "activations on a CPU.",
+        ),
+    ] = "auto"
+    model_impl: Annotated[
+        Literal["auto", "vllm", "transformers"],
+        flag(
+            "model",
+            "Whose layers run the model. `vllm` is aioinfer's own, and `auto` takes transformers' "
+            "for an architecture that aioinfer lacks.",
+        ),
+    ] = "auto"
+    quantization: Annotated[
+        Literal[
+            "fp8", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors"
+        ]
+        | None,
+        flag(
+            "model",
+            "`fp8` quantizes a 16-bit checkpoint as it loads. A quantized one needs no flag.",
+            short="-q",
+        ),
+    ] = None
+    max_model_len: Annotated[
+        Count | None,
+        flag("model", "Most tokens in a prompt and its reply. Default: the longest that fits."),
+    ] = None
+    hf_overrides: Annotated[
+        dict[str, Any] | None, flag("model", "A JSON object of values to replace in config.json.")
+    ] = None
+    tokenizer: Annotated[
+        str | None, flag("model", "The Hub name or folder of another tokenizer to use.")
+    ] = None
+    tokenizer_revision: Annotated[
+        str | None, flag("model", "The tokenizer's Hub branch, tag or commit.")
+    ] = None
+    chat_template: Annotated[
+        str | None, flag("model", "A Jinja file, or the template itself, to use for chat.")
+    ] = None
+    chat_template_content_format: Annotated[
+        Literal["auto", "string", "openai"],
+        flag(
+            "model",
+            "Whether the template gets a message's content as text or as a list of parts. `auto` "
+            "is text, unless the template cannot show that.",
+        ),
+    ] = "auto"
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any] | None,
+        flag("model", "A JSON object of template variables, which a request's override."),
+    ] = None
+
+    generation_config: Annotated[
+        str,
+        flag(
+            "sampling",
+            "Where defaults come from: `auto` is the model's generation_config.json, `vllm` is "
+            "nowhere, and anything else is a folder that holds that file.",
+        ),
+    ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any] | None, flag("sampling", "A JSON object of defaults to put over those.")
+    ] = None
+    seed: Annotated[
+        Annotated[int, between(-(2**63), 2**63 - 1)] | None,
+        flag("sampling", "Makes the seeds of unseeded requests repeat from start to start."),
+    ] = None
+    max_logprobs: Annotated[
+        int, between(0, 1 << 20), flag("sampling", "Most alternatives listed for one token.")
+    ] = 20
+    logprobs_mode: Annotated[
+        Literal["raw_logprobs", "processed_logprobs"],
+        flag(
+            "sampling",
+            "`processed_logprobs` scores a reply after penalties, masks, temperature and filters.",
+        ),
+    ] = "raw_logprobs"
+    return_tokens_as_token_ids: Annotated[
+        bool, flag("sampling", "Write tokens in log-probabilities as `token_id:N`.")
+    ] = False
+
+    tool_call_parser: Annotated[
+        ToolParser,
+        flag("tools", "How the model writes tool calls. `auto` reads the chat template."),
+    ] = "auto"
+    enable_auto_tool_choice: Annotated[
+        bool, flag("tools", "Changes nothing: the model may always choose to call a tool.")
+    ] = False
+    exclude_tools_when_tool_choice_none: Annotated[
+        bool, flag("tools", "Leave the tools out of the prompt when `tool_choice` is `none`.")
+    ] = False
+    enable_reasoning: Annotated[
+        bool, flag("tools", "Split a think block from the rest of the reply.")
+    ] = True
+    reasoning_parser: Annotated[
+        ReasoningParser,
+        flag("tools", "How the model marks a think block. `auto` reads the chat template."),
+    ] = "auto"
+    structured_outputs_config: Annotated[
+        dict[str, Any] | None,
+        flag(
+            "tools",
+            "A JSON object with `reasoning_parser`. Its `backend`, `disable_any_whitespace` and "
+            "`disable_fallback` have no effect.",
+        ),
+    ] = None
+
+    language_model_only: Annotated[
+        bool, flag("images", "Leave out a model's vision tower, and serve text alone.")
+    ] = False
+    omit_images: Annotated[
+        bool,
+        flag(
+            "images",
+            "Replace a file, or an image that the model cannot see, with a note. Default: a 400.",
+        ),
+    ] = False
+    limit_mm_per_prompt: Annotated[
+        dict[str, Any] | None,
+        flag("images", 'The most images in a request, as in `{"image": 4}`. Default: 999.'),
+    ] = None
+    mm_processor_kwargs: Annotated[
+        dict[str, Any] | None,
+        flag("images", "A JSON object of the image processor's settings, such as `max_pixels`."),
+    ] = None
+    trust_request_mm_kwargs: Annotated[
+        bool, flag("images", "Let a request change those settings, by `mm_processor_kwargs`.")
+    ] = False
+    max_queued_image_bytes: Annotated[
+        Annotated[int, between(1, 2**50)] | None,
+        flag(
+            "images",
+            "Memory for the images of requests under way. More get a 429. Default: a sixteenth "
+            "of the host's, and at most 4 GiB.",
+        ),
+    ] = None
+    allowed_media_domains: Annotated[
+        tuple[str, ...], flag("images", "The hosts that images may be fetched from.")
+    ] = ()
+    allowed_local_media_path: Annotated[
+        str | None, flag("images", "The folder that `file:` URLs may read from.")
+    ] = None
+
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"],
+        flag("pooling", "`pooling` leaves out a chat model's head. It embeds either way."),
+    ] = "auto"
+    convert: Annotated[
+        Literal["auto", "embed", "classify"],
+        flag("pooling", "`embed` leaves out any head. `classify` insists on a classifier's."),
+    ] = "auto"
+    pooler_config: Annotated[
+        dict[str, Any] | None,
+        flag(
+            "pooling",
+            "A JSON object with `pooling_type` (LAST, MEAN, CLS), `normalize` or `use_activation`.",
+        ),
+    ] = None
+
+    enable_lora: Annotated[
+        bool, flag("adapters", "Make room for LoRA adapters. The next two flags imply it.")
+    ] = False
+    lora_modules: Annotated[
+        tuple[str, ...],
+        flag("adapters", "Adapters to start with, as `name=folder`, `name=hub/name` or JSON."),
+    ] = ()
+    allow_runtime_lora: Annotated[
+        bool,
+        flag(
+            "adapters",
+            "Let clients load and unload adapters. With one of the two flags above, "
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 does so too.",
+        ),
+    ] = False
+    lora_root: Annotated[
+        str | None, flag("adapters", "The folder that clients' paths start from, and stay in.")
+    ] = None
+    lora_state: Annotated[
+        str | None, flag("adapters", "A file that keeps clients' adapters over a restart.")
+    ] = None
+    max_loras: Annotated[
+        int, between(1, 256), flag("adapters", "Adapters on the device. Others take turns.")
+    ] = 8
+    max_lora_rank: Annotated[
+        int, between(1, 512), flag("adapters", "The highest rank that an adapter may have.")
+    ] = 16
+    max_cpu_loras: Annotated[
+        Count | None,
+        flag("adapters", "Adapters held in host memory. More are paged from disk. Default: all."),
+    ] = None
+
+    max_queued_requests: Annotated[
+        int,
+        between(0, 2**30),
+        flag("limits", "Sequences accepted beyond --max-num-seqs. More get a 429."),
+    ] = 2048
+    max_queued_tokens: Annotated[
+        Count, flag("limits", "Prompt tokens that may wait to run. More get a 429.")
+    ] = 1 << 23
+
+    max_num_seqs: Annotated[
+        Annotated[int, between(1, 16384)] | None,
+        flag("batching", "Most sequences that run at once. Default: 256, or 1024 on a large GPU."),
+    ] = None
+    max_num_batched_tokens: Annotated[
+        Count | None,
+        flag(
+            "batching",
+            "Most tokens in one step. Default: 512 on a CPU, 2048 on a GPU, 8192 on a large one, "
+            "and fewer for a long prompt if running streams would wait over 0.2 s.",
+        ),
+    ] = None
+    block_size: Annotated[
+        Literal[1, 2, 4, 8, 16, 32, 64, 128, 256],
+        flag("batching", "Tokens in one block of the KV cache."),
+    ] = 16
+    gpu_memory_utilization: Annotated[
+        float,
+        Meta(gt=0, le=1),
+        flag("batching", "This server's share of each GPU's total memory, graphs included."),
+    ] = 0.9
+    kv_cache_memory_bytes: Annotated[
+        Annotated[int, between(1, 2**50)] | None,
+        flag(
+            "batching",
+            "Each rank's KV cache. Default: what is left of the GPU's share; 1 GiB on a CPU.",
+        ),
+    ] = None
+    kv_offloading_size: Annotated[
+        float,
+        between(0, 2**20),
+        flag("batching", "GiB of host memory for prefixes that leave a replica's KV cache."),
+    ] = 0
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16"],
+        flag("batching", "`fp8` halves the KV cache. `auto` is the model's precision."),
+    ] = "auto"
+    enable_prefix_caching: Annotated[
+        bool, flag("batching", "Reuse the KV cache of prefixes that other requests computed.")
+    ] = True
+    scheduling_policy: Annotated[
+        Literal["fcfs", "priority"],
+        flag("batching", "`priority` runs requests with a lower `priority` first."),
+    ] = "fcfs"
+    speculative_config: Annotated[
+        dict[str, Any] | None,
+        flag(
+            "batching", 'Speculative decoding, such as `{"method": "mtp"}` or `{"model": DRAFTER}`.'
+        ),
+    ] = None
+
+    device: Annotated[
+        Literal["auto", "cuda", "cpu"], flag("devices", "`auto` is CUDA where there is a GPU.")
+    ] = "auto"
+    kernels: Annotated[
+        Literal["auto", "triton", "torch"],
+        flag("devices", "`auto` is Triton on a GPU, and on a CPU, C where there is a compiler."),
+    ] = "auto"
+    attention_backend: Annotated[
+        str | None,
+        flag(
+            "devices",
+            "The attention to try first on a GPU: FLASH_ATTN (needs aioinfer[flash-attn]), "
+            "TRITON_ATTN or TORCH_SDPA. Default: the fastest that passes its check.",
+        ),
+    ] = None
+    enforce_eager: Annotated[
+        bool, flag("devices", "Do not use CUDA graphs, or tapes on a CPU.")
+    ] = False
+    enable_torch_symm_mem: Annotated[
+        bool,
+        flag(
+            "devices",
+            "With -tp, add up small tensors in torch's symmetric memory, if a probe at start finds "
+            "that right and faster than NCCL. Untried on GPUs.",
+        ),
+    ] = False
+    tensor_parallel_size: Annotated[
+        int, between(1, 256), flag("devices", "Ranks that share each layer.", short="-tp")
+    ] = 1
+    pipeline_parallel_size: Annotated[
+        int, between(1, 256), flag("devices", "Stages that share the layers.", short="-pp")
+    ] = 1
+    data_parallel_size: Annotated[
+        int,
+        between(1, 256),
+        flag("devices", "Replicas behind one port, each with -tp x -pp ranks.", short="-dp"),
+    ] = 1
+
+    nnodes: Annotated[
+        int, between(1, 256), flag("hosts", "Hosts that share the ranks equally.", short="-n")
+    ] = 1
+
+    startup_timeout: Annotated[
+        Seconds, flag("lifecycle", "Seconds without progress that end a start.")
+    ] = 120
+    step_timeout: Annotated[
+        Seconds, flag("lifecycle", "Seconds without progress that end a running server.")
+    ] = 30
+    max_restarts: Annotated[
+        int,
+        between(0, 10**6),
+        flag("lifecycle", "Times that failed workers are replaced, with no request lost."),
+    ] = 0
+    restart_window: Annotated[
+        Seconds, flag("lifecycle", "Seconds after which a restart no longer counts.")
+    ] = 3600
+
+    @property
+    def world_size(self) -> int:
+        """The ranks of one replica."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def ranks_per_host(self) -> int:
+        return self.world_size // self.nnodes
+
+    @property
+    def devices_per_host(self) -> int:
+        return self.ranks_per_host * self.data_parallel_size
+
+    def ranks_of(self, host: int) -> range:
+        return range(host * self.ranks_per_host, (host + 1) * self.ranks_per_host)
+
+    @property
+    def watch_interval(self) -> float:
+        """Seconds between two looks at a deadline."""
+        return min(1, self.step_timeout / 10, self.startup_timeout / 10)
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)
+
+    @property
+    def offloads(self) -> bool:
+        return bool(self.kv_offloading_size) and self.enable_prefix_caching
+
+    @property
+    def adapter_slots(self) -> int:
+        wanted = self.enable_lora or self.lora_modules or self.allow_runtime_lora
+        return self.max_loras if wanted else 0
+
+
+AnyConfig = TypeVar("AnyConfig", bound=ModelConfig)
+"""For a function that changes a model's settings, and keeps the server's if it was given those."""

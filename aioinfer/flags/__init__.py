@@ -1,1 +1,0 @@
-"""Flags whose values have a structure. Flag parsing imports these, so they avoid slow imports."""
