@@ -1,12 +1,9 @@
 import pytest
-import torch
 
 from aioinfer.kernels.cases import Cases
 from aioinfer.machine.device import CudaDevice, Device
 from tests.kernels.backends import DEVICE, EVERY, ON_GPU, backend_fixture
 from tests.kernels.driving import Tiny
-
-HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter's bfloat16 is wrong
 
 backend = backend_fixture(*EVERY)
 

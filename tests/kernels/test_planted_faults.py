@@ -78,9 +78,13 @@ def test_a_wrong_constant_in_a_bfloat16_branch(layout, right, wrong):
     wanted = reference.multiply(x, weight, None)
     with emulating(90):
         assert naive.worst_row_error(triton.multiply(x, weight, None), wanted) < 0.01
-    # A constant is compiled alone, or twice in a word.
-    constants = {str(right * copies): str(wrong * copies) for copies in (1, 0x10001)}
-    edit = ptx_edit("multiply_tiles", rf"\b({'|'.join(constants)})\b", lambda x: constants[x[0]])
+
+    def mistake(number):
+        """A 16-bit constant is compiled alone, or as either half of a word."""
+        high, low = (wrong if x == right else x for x in divmod(int(number[0], 0), 1 << 16))
+        return str(high << 16 | low)
+
+    edit = ptx_edit("multiply_tiles", r"(?<=, )(0x[\dA-F]+|[1-9]\d*)(?=;)", mistake)
     with emulating(90, edit=edit):
         assert naive.worst_row_error(triton.multiply(x, weight, None), wanted) > 0.4
 
