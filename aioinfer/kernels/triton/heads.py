@@ -26,6 +26,7 @@ def multiply_heads(x: Tensor, weight: Tensor, wanted: Tensor | None) -> Tensor:
         x, weight, y, wanted, tokens, *weight.stride(),
         HEADS=heads, INPUTS=inputs, OUTPUTS=outputs, REST=rest, RESTS=power_of_two(max(rest, 1)),
         ROWS=rows, TILE=tile, DEPTH=depth, num_warps=4, num_stages=4,
+        maxnreg=168,  # left to itself, ptxas spills a few to make room for more programs
     )  # fmt: skip
     return y
 

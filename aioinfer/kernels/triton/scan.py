@@ -88,7 +88,7 @@ def _chunk_tile(gpu: Gpu, dtype: torch.dtype) -> tuple[int, int, int, int]:
     """Tokens, rows of the state, warps and stages: the most that registers have room for."""
     if dtype == torch.float32:  # exact, so without tensor cores
         return 16, 16, 8, 1
-    return 64 if gpu.has_async_mma else 32, 32, 4, 2
+    return 64 if gpu.has_async_mma else 32, 32, 8 if gpu.capability >= 120 else 4, 2
 
 
 @triton.jit(do_not_specialize=_GATE_STRIDES, do_not_specialize_on_alignment=_GATES)
