@@ -382,6 +382,23 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         return self.served_model_name or (self.model,)
 
     @property
+    def max_images(self) -> int:
+        from aioinfer.config.images import max_images
+
+        return max_images(self)
+
+    @property
+    def adapter_sources(self) -> dict[str, str]:
+        from aioinfer.config.adapters import named_adapters
+
+        return named_adapters(self)
+
+    @property
+    def chosen_reasoning_parser(self) -> str:
+        stated = (self.structured_outputs_config or {}).get("reasoning_parser") or "auto"
+        return str(stated) if self.reasoning_parser == "auto" else self.reasoning_parser
+
+    @property
     def offloads(self) -> bool:
         return bool(self.kv_offloading_size) and self.enable_prefix_caching
 
