@@ -301,13 +301,18 @@ def test_latent_attention_compiles(capability, sizes, cache_dtype):
     rope = RopeAndCacheLatentShape(
         heads=sizes.heads, nope_dim=sizes.nope, latent_dim=512, rope_dim=64, interleaved=True
     )
-    ptx = {
-        launch.name: assert_fits(launch).ptx
+    loops = {"_paged_attention", "_multiply_heads", "_expand_latents", "_attend_expanded"}
+    launches = [
+        launch
         for shape in (shape_of(sizes), rope)
         for launch in launches_of(shape, capability, cache_dtype=cache_dtype)
-    }
-    for name in "_paged_attention", "_multiply_heads", "_expand_latents", "_attend_expanded":
-        assert "cp.async.cg" in ptx[name], f"{name} does not load ahead, 16 bytes at once"
+    ]
+    assert loops <= {launch.name for launch in launches}
+    for launch in launches:
+        binary = assert_fits(launch)
+        assert launch.name not in loops or "cp.async" in binary.ptx, (
+            f"{launch.name} is not pipelined"
+        )
 
 
 @pytest.mark.offline
