@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from aioinfer.app.validation import check_together
+from aioinfer.config.json_flags import parse_json_flag
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, RequestError
 from aioinfer.http.core.body import decode
@@ -24,14 +25,10 @@ def to_config(flags: Mapping[str, Any]) -> Config:
         raise ConfigError(problem)
     plain = {}
     for name, value in flags.items():
-        if name == "lora_modules" and isinstance(value, Mapping):
-            value = [
-                msgspec.json.encode({"name": n, "path": str(p)}).decode() for n, p in value.items()
-            ]
-        elif isinstance(value, os.PathLike):
+        if isinstance(value, os.PathLike):
             value = os.fspath(value)
         is_lone = isinstance(value, str) and isinstance(defaults[name], tuple)
-        plain[name] = [value] if is_lone else value
+        plain[name] = parse_json_flag(name, [value] if is_lone else value)
     try:
         config = msgspec.convert(plain, Config)
     except msgspec.ValidationError as error:

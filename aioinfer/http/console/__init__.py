@@ -9,7 +9,6 @@ from aiohttp import web
 from msgspec import Struct
 
 from aioinfer.app.assembly import Model, Task
-from aioinfer.config.images import max_images
 from aioinfer.http.console.feed import HealthFeed
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.routes import Route
@@ -63,7 +62,7 @@ async def _offer(_: Exchange, model: Model) -> web.Response:
         tasks=sorted(model.tasks),
         has_chat_template=bool(model.tokenizer.pretrained.chat_template),
         max_length=model.engine.limits.max_length,
-        max_images=max_images(model.config) if model.chats.has_vision else 0,
+        max_images=model.config.max_images if model.chats.has_vision else 0,
     )
     return json_response(offer)
 

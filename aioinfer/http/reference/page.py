@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from html import escape
 
 from aioinfer.app.assembly import Model
-from aioinfer.config.images import max_images
 from aioinfer.config.server import Config
 from aioinfer.http.core.unsupported import REFUSAL
 from aioinfer.http.reference.fields import FIELDS, defaults_of, is_refused, key_of, maxima_of
@@ -94,7 +93,7 @@ class _Page:
             limits.append(
                 f"A prompt and its reply may have {model.engine.limits.max_length:,} tokens."
             )
-            limits += [f"A request may have {max_images(config)} images."] * model.chats.has_vision
+            limits += [f"A request may have {config.max_images} images."] * model.chats.has_vision
         yield " ".join(limits)
         yield (
             "An optional field may be null. A field that is not listed is ignored, unless it would "
