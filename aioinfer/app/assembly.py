@@ -9,7 +9,6 @@ from typing import Literal
 from aioinfer.base.bar import avoid_resource_tracker
 from aioinfer.base.progress import Progress, log_phase
 from aioinfer.checkpoint.read_ahead import read_ahead
-from aioinfer.config.adapters import named_adapters
 from aioinfer.config.server import Config
 from aioinfer.engine.client import EngineClient
 from aioinfer.engine.lora import AdapterChanges
@@ -113,7 +112,7 @@ class App:
         _log_sizes(config, checkpoint, limits, self._core.devices[0].device_name)
 
         adapters = engine.adapters
-        for name, source in named_adapters(config).items():
+        for name, source in config.adapter_sources.items():
             adapters.publish(await adapters.prepare(name, source, loaded.adapter_folders[name]))
         changes = AdapterChanges(config, adapters)
         await changes.restore()

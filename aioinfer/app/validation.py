@@ -1,12 +1,7 @@
 """Checks settings against each other. Flag parsing imports this, so it avoids slow imports."""
 
-from aioinfer.config.adapters import named_adapters
-from aioinfer.config.images import max_images
-from aioinfer.config.pooler import read_pooler_flag
 from aioinfer.config.server import Config
-from aioinfer.config.speculation import read_speculation_flag
 from aioinfer.errors import ConfigError
-from aioinfer.text.parser_flags import named_reasoning
 
 RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
@@ -14,11 +9,12 @@ RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 def check_together(config: Config) -> None:
     """What no flag shows alone, and would otherwise fail only after a download."""
     _check_hosts(config)
-    max_images(config)
-    named_adapters(config)
-    named_reasoning(config)
-    read_pooler_flag(config.pooler_config)
-    read_speculation_flag(config)
+    for name in config.adapter_sources:
+        if name in config.model_names:
+            raise ConfigError(
+                f"--lora-modules has an adapter named {name!r}, which is the model's own name. "
+                "Rename it."
+            )
     if config.runner == "generate" and config.convert != "auto":
         raise ConfigError(
             f"--runner generate and --convert {config.convert} (or the --task that stands for "

@@ -14,7 +14,6 @@ from aioinfer.checkpoint.files import expand
 from aioinfer.checkpoint.identity import unchanged
 from aioinfer.checkpoint.pooling import Dense
 from aioinfer.checkpoint.tensors import TensorIndex
-from aioinfer.config.adapters import named_adapters
 from aioinfer.config.server import Config
 from aioinfer.engine.engine import Engine
 from aioinfer.engine.lora import Adapters, read_state, write_state
@@ -135,7 +134,7 @@ class EngineCore:
     def _find_adapters(self, config: Config, checkpoint: Checkpoint) -> dict[str, Path]:
         """A wrong one is refused now, and not after minutes of loading weights."""
         folders = {}
-        for name, source in named_adapters(config).items():
+        for name, source in config.adapter_sources.items():
             self._progress.enter("finding the adapters")
             folders[name] = find_adapter(source, config, self._progress)
             read_adapter(folders[name], checkpoint.projections, config.max_lora_rank)

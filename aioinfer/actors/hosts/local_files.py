@@ -12,7 +12,6 @@ from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.sources import find_adapter
 from aioinfer.checkpoint.identity import identify_weights, weights_fingerprint
 from aioinfer.checkpoint.tensors import TensorIndex
-from aioinfer.config.adapters import named_adapters
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 from aioinfer.loader import Checkpoint
@@ -26,7 +25,7 @@ class LocalFiles:
     def __init__(self, config: Config, progress: Progress) -> None:
         self._config = config
         checkpoint = find_checkpoint(config, progress)
-        for source in named_adapters(config).values():
+        for source in config.adapter_sources.values():
             find_adapter(source, config, progress)
         self._folder, self._projections = checkpoint.folder, checkpoint.projections
         find = partial(find_weights, config, progress=progress)
