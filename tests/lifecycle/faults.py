@@ -27,6 +27,10 @@ def pose_as_nccl():
     import torch.distributed as dist
     from aioinfer.machine.device import Device
     Device.backend = "nccl"
+    def over_gloo(store, rank, size, options):
+        return dist.ProcessGroupGloo(store, rank, size, options._timeout)
+    over_gloo.Options = type("Options", (), {})
+    dist.ProcessGroupNCCL = over_gloo
     init = dist.init_process_group
     dist.init_process_group = lambda _, **options: init("gloo", **options)
 
