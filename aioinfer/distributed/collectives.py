@@ -1,37 +1,33 @@
 """What crosses between ranks as tensors: NCCL on GPUs and gloo on CPUs, through the same calls."""
 
-import sys
-import threading
 import time
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
+from torch.distributed import FileStore, ProcessGroup, Store, TCPStore  # type: ignore[attr-defined]
 
 from aioinfer.base.progress import Progress
+from aioinfer.distributed.groups import NO_TIMEOUT, ProcessGroups
 from aioinfer.distributed.symm_mem import SymmMemAllReduce
-from aioinfer.errors import ConfigError
 from aioinfer.machine.device import Device
 from aioinfer.specs.parallel import ParallelState
 
 T = TypeVar("T")
 
-# Rank 0's loop holds the deadlines: it also sees what torch cannot, and knows whom to blame.
-_NEVER = timedelta(days=20)
-# torch 2.13 renamed it. Given a list instead, NCCL would gather into a buffer and copy each part.
+_SENDER, _RECEIVER = 0, 1  # the ranks within a group of two, between one stage and the next
+# torch 2.13 renamed this function. The variant that takes a list would copy each part once more.
 _all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class Collectives:
-    """With one rank, every method is free.
+    """One rank's transfers to its peers. With a single rank, no method does any work.
 
     A CUDA graph may hold `all_reduce` and `all_gather`: torch launches them on the current stream,
-    and keeps captured work from its watchdog. They must have run once before, since torch makes a
+    and keeps captured work from its watchdog. Both must have run once before, since torch makes a
     communicator at its first use. Transfers between stages use a stream of their own, outside
     any graph.
     """
@@ -40,106 +36,90 @@ class Collectives:
         self._parallel = parallel
         self._device = device
         self._progress = progress
-        self._connected = False
-        self._stage: dist.ProcessGroup | None = None
-        self._edges: dict[int, dist.ProcessGroup] = {}
-        """A group of two for each neighbouring stage's rank, by that rank."""
+        self._groups: ProcessGroups | None = None
+        self._world: ProcessGroup | None = None
+        self._stage: ProcessGroup | None = None
+        self._from_previous: ProcessGroup | None = None
+        self._to_next: ProcessGroup | None = None
         self.symm_mem: SymmMemAllReduce | None = None
 
     def connect(self, store: Store) -> None:
-        parallel, hook = self._parallel, sys.excepthook
-        if dist.is_initialized():
-            raise ConfigError(
-                "Several ranks need torch.distributed's default group, and this process already "
-                "has one. Close the model or the group that holds it, or use one rank."
-            )
-        self._call(
-            dist.init_process_group,
-            self._device.backend,
-            store=store,
-            rank=parallel.rank,
-            world_size=parallel.world_size,
-            timeout=_NEVER,
-        )
-        self._connected, sys.excepthook = True, hook  # torch puts its own there
-        if parallel.pp_size > 1 and parallel.tp_size > 1:
-            self._stage, _ = self._call(dist.new_subgroups, parallel.tp_size, timeout=_NEVER)
+        parallel = self._parallel
+        rank, tp_size = parallel.rank, parallel.tp_size
+        self._groups = ProcessGroups(store, self._device, rank)
+        join = self._groups.join
+        self._world = self._stage = self._call(join, range(parallel.world_size), "world")
+        if parallel.pp_size > 1 and tp_size > 1:
+            self._stage = self._call(join, parallel.stage_ranks, "tp")
         # In the world's group, torch would give each pair a communicator, and abort them in turn.
-        for sender in range(parallel.world_size - parallel.tp_size):
-            pair = sender, sender + parallel.tp_size
-            group = self._call(dist.new_group, pair, timeout=_NEVER)
-            if parallel.rank in pair:
-                self._edges[sum(pair) - parallel.rank] = group
+        if not parallel.is_first_stage:
+            self._from_previous = self._call(join, [rank - tp_size, rank], "pp")
+        if not parallel.is_last_stage:
+            self._to_next = self._call(join, [rank, rank + tp_size], "pp")
 
     def disconnect(self) -> None:
-        """From any thread. NCCL's is an abort, which also ends kernels that wait for the dead."""
-        if not self._connected:
-            return
-        groups = [dist.group.WORLD, self._stage, *self._edges.values()]
-        self._connected = False
-        if self._device.backend == "nccl":
-            _abort_together([group for group in groups if group is not None])
-            dist.distributed_c10d._abort_process_group()  # which now only forgets the groups
-        else:
-            dist.destroy_process_group()
-        self._stage, self._edges, self.symm_mem = None, {}, None
+        """Leave every group. Any thread may call this method."""
+        groups = self._groups
+        self._groups = None
+        if groups is not None:
+            groups.leave()
+            self._world = self._stage = self._from_previous = self._to_next = None
+            self.symm_mem = None
 
     def file_store(self, path: str) -> Store:
-        """For one host, where it takes no port."""
+        """A store for the ranks of one host, which needs no port."""
         return FileStore(path, self._parallel.world_size)
 
     def tcp_store(self, address: tuple[str, int], listener: int) -> Store:
-        """Rank 0 serves it on `listener`: left to itself, it would listen on every interface."""
+        """Rank 0 serves the store on `listener`. By default torch listens on every interface."""
         serves = self._parallel.rank == 0
         return self._call(
             TCPStore,
             *address,
             is_master=serves,
             master_listen_fd=listener if serves else None,
-            timeout=_NEVER,
+            timeout=NO_TIMEOUT,
         )
 
-    @property
-    def tp_group_name(self) -> str:
-        group = self._stage or dist.group.WORLD
-        assert group is not None
-        return group.group_name
+    def register_tp_group(self) -> str:
+        """Return the name of the stage's group, for symmetric memory."""
+        assert self._groups is not None and self._stage is not None
+        return self._groups.register(self._stage)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Add up `x` over the stage's ranks, in place."""
         if self.symm_mem and (in_symmetric_memory := self.symm_mem.bind(x)):
             self._call(in_symmetric_memory)
         elif self._parallel.tp_size > 1:
-            self._call(dist.all_reduce, x, group=self._stage)
+            self._call(dist.all_reduce, x, dist.ReduceOp.SUM, _joined(self._stage))
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """[lines, columns] on each of the stage's ranks to [lines, all their columns]."""
+        """Join the stage's [rows, columns] tensors into one of [rows, ranks * columns]."""
         ranks = self._parallel.tp_size
         if ranks == 1:
             return x
         parts = x.new_empty((ranks, *x.shape))
-        self._call(_all_gather_single, parts.flatten(0, 1), x.contiguous(), group=self._stage)
+        self._call(_all_gather_single, parts.flatten(0, 1), x.contiguous(), _joined(self._stage))
         return parts.transpose(0, 1).flatten(1)
 
     def send_to_next_stage(self, x: Tensor) -> None:
-        peer = self._parallel.rank + self._parallel.tp_size
-        self._call(dist.send, x, peer, group=self._edges.get(peer))
+        self._call(dist.send, x, group=_joined(self._to_next), group_dst=_RECEIVER)
 
     def receive_from_previous_stage(self, into: Tensor) -> None:
-        peer = self._parallel.rank - self._parallel.tp_size
-        self._call(dist.recv, into, peer, group=self._edges.get(peer))
+        group = _joined(self._from_previous)  # `dist.recv` would look the sender up in a table
+        self._call(lambda: group.recv([into], _SENDER, 0).wait())
 
     def all_reduce_min(self, value: int) -> int:
         """Agree with every rank on the smallest of their values."""
         if self._parallel.world_size == 1:
             return value
         values = torch.tensor([value], device=self._device.id)
-        self._call(dist.all_reduce, values, dist.ReduceOp.MIN)
+        self._call(dist.all_reduce, values, dist.ReduceOp.MIN, _joined(self._world))
         return int(self.read(values))
 
     def all_gather_values(self, value: T, kind: type[T]) -> list[T]:
-        """Every rank's value, in the ranks' order. For start-up, since it waits for the device."""
+        """Return every rank's value, in order. This waits for the device, so no step may use it."""
         ranks = self._parallel.world_size
         if ranks == 1:
             return [value]
@@ -147,25 +127,25 @@ class Collectives:
         longest = -self.all_reduce_min(-len(packed))
         own = torch.tensor([len(packed), *packed.ljust(longest)], device=self._device.id)
         everyone = own.new_empty(ranks * len(own))
-        self._call(_all_gather_single, everyone, own)
+        self._call(_all_gather_single, everyone, own, _joined(self._world))
         return [
             msgspec.msgpack.decode(bytes(data[:length]), type=kind)
             for length, *data in self.read(everyone).view(ranks, -1).tolist()
         ]
 
     def read(self, x: Tensor) -> Tensor:
-        """Bring a collective's result to the host. On a GPU, this is where it is waited for."""
+        """Bring a collective's result to the host. On a GPU, the wait for peers happens here."""
         return self._call(x.cpu)
 
     def measure(self) -> tuple[float, float]:
-        """A small all-reduce's seconds and a large one's bytes per second, over every rank."""
+        """Return a small all-reduce's latency in seconds, and a large one's bytes per second."""
 
         def seconds(values: int, repeats: int) -> float:
             x = torch.zeros(values, device=self._device.id)
             for _ in range(2):  # the first round warms up
                 start = time.perf_counter()
                 for _ in range(repeats):
-                    self._call(dist.all_reduce, x)
+                    self._call(dist.all_reduce, x, dist.ReduceOp.SUM, _joined(self._world))
                 self.read(x[:1])
             return (time.perf_counter() - start) / repeats
 
@@ -179,15 +159,8 @@ class Collectives:
         return result
 
 
-def _abort_together(groups: list[dist.ProcessGroup]) -> None:
-    """Abort each group on a thread of its own.
-
-    An abort ends its own communicator's kernels at once, but returns only when the device is idle
-    and the graphs that hold the communicator are freed. Aborted in turn, the first group would wait
-    for a kernel that only a later abort can end.
-    """
-    threads = [threading.Thread(target=group.abort, daemon=True) for group in groups]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+def _joined(group: ProcessGroup | None) -> ProcessGroup:
+    """torch would take None for its default group, which may be an application's."""
+    if group is None:
+        raise RuntimeError("the rank has left its process groups")
+    return group

@@ -19,8 +19,9 @@ from aioinfer.machine.device import Device
 from aioinfer.specs.parallel import ParallelState
 
 _SIZES = (64, 1 << 20)  # NCCL chooses its protocol by size
-_CALLS, _REPLAYS = 8, 10
-_WORTHWHILE = 0.9  # of NCCL's time, so that noise does not decide
+_CALLS = 8  # all-reduces in one graph
+_REPLAYS = 10
+_MAX_TIME_RATIO = 0.9  # symmetric memory must beat NCCL's time clearly, or noise would decide
 
 
 def probe(
@@ -36,9 +37,8 @@ def probe(
             raise TransportError("the transfer delivered wrong values")
 
     progress.enter("probing collectives")
-    peers = range(parallel.pp_rank * parallel.tp_size, (parallel.pp_rank + 1) * parallel.tp_size)
     for size in _SIZES:
-        everyone = torch.cat([pattern(rank, size) for rank in peers])
+        everyone = torch.cat([pattern(rank, size) for rank in parallel.stage_ranks])
         own = pattern(parallel.rank, size).to(device.id)
         check(collectives.all_reduce(own.clone()), everyone.sum(0, keepdim=True))
         check(collectives.all_gather(own), everyone.view(1, -1))
@@ -52,7 +52,7 @@ def probe(
 
 
 class _Rejected(Exception):
-    """Raised on every rank at once."""
+    """Symmetric memory will not be used. Every rank raises this at the same point."""
 
 
 class SymmMemProbe:
@@ -72,7 +72,7 @@ class SymmMemProbe:
         self._generator = torch.Generator(device.id).manual_seed(parallel.rank)
 
     def run(self, progress: Progress, guest: bool = False) -> tuple[bool, str]:
-        """Whether it was adopted, and a sentence with the timings or the reason.
+        """Return whether symmetric memory is used, and a sentence with the timings or the reason.
 
         A `guest` is inside an application's process, which may open another model later.
         """
@@ -105,17 +105,19 @@ class SymmMemProbe:
         self._attempt(self._allocate)
         reducer = self._collectives.symm_mem
         assert reducer is not None
-        fastest, timings = {}, []
+        fastest = {}
+        timings = []
         for size in symm_mem.SIZES:
             reducer.chosen = {}
-            nccl, times = self._nanoseconds(size), {}
+            nccl = self._nanoseconds(size)
+            times = {}
             for algorithm in symm_mem.algorithms(self._tp_size):
                 reducer.chosen = {size: algorithm}
                 for dtype in symm_mem.DTYPES:
                     self._check(size, dtype)
                 times[algorithm] = self._nanoseconds(size)
             best = min(times, key=times.__getitem__)
-            if times[best] < _WORTHWHILE * nccl:
+            if times[best] < _MAX_TIME_RATIO * nccl:
                 fastest[size] = best
             timings.append(
                 f"{size >> 10:,} KiB in {times[best] / 1e3:,.1f} us against NCCL's "
@@ -127,31 +129,32 @@ class SymmMemProbe:
         return ", ".join(timings)
 
     def _allocate(self) -> None:
-        group = self._collectives.tp_group_name
+        group = self._collectives.register_tp_group()
         self._collectives.symm_mem = symm_mem.SymmMemAllReduce(group, self._device.id)
 
     def _check(self, size: int, dtype: torch.dtype) -> None:
-        """Calls follow each other with other values, so that a stale buffer shows."""
+        """Check the sums. Successive calls get different values, so that a stale buffer shows."""
         x = torch.zeros((_CALLS, size // dtype.itemsize), dtype=dtype, device=self._device.id)
         run = self._prepare(x)
         x.normal_(generator=self._generator)
-        parts = self._of_every_rank(x).float()
+        parts = self._gather(x).float()
         run()
         # Each addition rounds once, in whichever order they are done.
         allowed = self._tp_size * torch.finfo(dtype).eps * parts.abs().sum(1)
         is_right = ((x - parts.sum(1)).abs() <= allowed).all()
         self._agree(None if self._collectives.read(is_right) else "its sums are wrong")
         # Ranks that differ in one bit can sample different tokens.
-        is_same = (self._of_every_rank(x) == x[:, None]).all()
+        is_same = (self._gather(x) == x[:, None]).all()
         self._agree(None if self._collectives.read(is_same) else "its sums differ between ranks")
 
-    def _of_every_rank(self, x: Tensor) -> Tensor:
+    def _gather(self, x: Tensor) -> Tensor:
         return self._collectives.all_gather(x).view(len(x), self._tp_size, -1)
 
     def _nanoseconds(self, size: int) -> int:
-        """Of one all-reduce, on the slowest rank."""
+        """Time one all-reduce of `size` bytes, on the slowest rank."""
         x = torch.zeros((_CALLS, size // 2), dtype=torch.bfloat16, device=self._device.id)
-        run, rounds = self._prepare(x), []
+        run = self._prepare(x)
+        rounds = []
         for _ in range(3):
             start = time.perf_counter_ns()
             for _ in range(_REPLAYS):
@@ -161,7 +164,7 @@ class SymmMemProbe:
         return -self._collectives.all_reduce_min(-min(rounds) // (_CALLS * _REPLAYS))
 
     def _prepare(self, x: Tensor) -> Callable[[], None]:
-        """What adds up each row of `x` as a step would: from a graph, unless there are none."""
+        """Return a function that all-reduces each row of `x`, from a graph if steps use graphs."""
 
         def work() -> None:
             for row in x:
@@ -178,7 +181,7 @@ class SymmMemProbe:
         problem = None
         try:
             action()
-        except (RuntimeError, AttributeError) as error:  # the second, if torch lacks an operator
+        except (RuntimeError, AttributeError) as error:  # AttributeError: torch lacks an operator
             problem = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         self._agree(problem)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 SIZES = (16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20)
-"""The bytes at which an algorithm is chosen. It serves all that is larger than the size before."""
+"""An algorithm is chosen for each of these sizes in bytes, and serves the tensors up to it."""
 DTYPES = (torch.bfloat16, torch.float32)  # torch has no kernel for float16
 
 _ALIGNMENT = 16
@@ -43,10 +43,13 @@ class SymmMemAllReduce:
         self._group = group
         self._buffer = _symmetric_memory.empty(SIZES[-1], dtype=torch.uint8, device=device)
         self.chosen: dict[int, Algorithm] = {}
-        """By one of `SIZES`. The others stay with NCCL."""
+        """The algorithm for each of `SIZES`. A size that is missing here stays with NCCL."""
 
     def bind(self, x: Tensor) -> Callable[[], object] | None:
-        """What adds up `x` in place, if this is to. Every rank comes to the same answer."""
+        """Return a function that all-reduces `x` in place, or None if NCCL is to do that.
+
+        Every rank comes to the same answer.
+        """
         size = next((size for size in SIZES if x.nbytes <= size), 0)
         is_aligned = x.nbytes % _ALIGNMENT == x.storage_offset() * x.itemsize % _ALIGNMENT == 0
         if not (size in self.chosen and x.dtype in DTYPES and x.is_contiguous() and is_aligned):

@@ -1,4 +1,4 @@
-"""Which part of a model each rank holds. Nothing has to divide evenly."""
+"""Which part of a model each rank holds. No size has to divide evenly among the ranks."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class Split(NamedTuple):
         return cls(size, range(size))
 
     def times(self, width: int) -> "Split":
-        """From heads, say, to their values."""
+        """Return the same split in smaller units, such as the values of heads of this `width`."""
         return Split(self.size * width, _scaled(self.own, width))
 
 
@@ -28,13 +28,13 @@ class Heads(NamedTuple):
 
 @dataclass(frozen=True)
 class ParallelState:
-    """A rank's place in the group. The ranks of one stage are neighbours."""
+    """A rank's place in its replica. The ranks of one pipeline stage have consecutive numbers."""
 
     rank: int = 0
     tp_size: int = 1
     pp_size: int = 1
     dp_rank: int = 0
-    """Its replica. Each has a group of its own, in which `rank` counts from 0."""
+    """The index of the rank's replica. `rank` counts from 0 within each replica."""
 
     @property
     def world_size(self) -> int:
@@ -53,6 +53,11 @@ class ParallelState:
         return self.rank // self.tp_size
 
     @property
+    def stage_ranks(self) -> range:
+        """The ranks that share this rank's layers."""
+        return range(self.pp_rank * self.tp_size, (self.pp_rank + 1) * self.tp_size)
+
+    @property
     def is_first_stage(self) -> bool:
         return self.pp_rank == 0
 
@@ -62,7 +67,7 @@ class ParallelState:
 
     @property
     def reports(self) -> bool:
-        """Every rank of the last stage draws the same tokens, and one of them reports."""
+        """Whether this rank sends the results. All ranks of the last stage sample alike."""
         return self.is_last_stage and self.tp_rank == 0
 
     def own_layers(self, count: int) -> range:
@@ -92,10 +97,10 @@ class ParallelState:
         return Heads(Split(heads, queries), Split(kv_heads, kv))
 
     def split_units(self, size: int, group: int | None = None) -> Split:
-        """An MLP's, cut at multiples of 64 where that is possible: tensor cores want aligned rows.
+        """Split an MLP's units, at multiples of 64 if possible, since tensor cores want those.
 
-        A cut through a quantized `group` doubles the scales, which is worse than being a little
-        uneven.
+        A cut through a quantization `group` doubles the scales, which is worse than shares that
+        are a little uneven.
         """
         ranks = self.tp_size
         unit = 64 if size % 64 == 0 and size >= 64 * ranks else 1
@@ -104,7 +109,7 @@ class ParallelState:
         return Split(size, _scaled(_parts(range(size // unit), ranks)[self.tp_rank], unit))
 
     def split_vocabulary(self, size: int) -> Split:
-        """Equally long on every rank, for the all-gather, so it may run past the end."""
+        """The all-gather needs equal shares, so the last one may run past the vocabulary."""
         share = -(-size // self.tp_size)
         return Split(size, range(self.tp_rank * share, (self.tp_rank + 1) * share))
 
@@ -114,6 +119,6 @@ def _scaled(units: range, width: int) -> range:
 
 
 def _parts(whole: range, count: int) -> list[range]:
-    """Nearly equal ones, of which the last is never longer than another."""
+    """Cut `whole` into nearly equal parts. The last part is never longer than another."""
     bounds = [-(-len(whole) * part // count) for part in range(count + 1)]
     return [whole[bounds[part] : bounds[part + 1]] for part in range(count)]

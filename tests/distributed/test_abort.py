@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from aioinfer.base.progress import Progress
 from aioinfer.distributed.collectives import Collectives
+from aioinfer.distributed.groups import ProcessGroups
 from aioinfer.machine.device import Device
 from aioinfer.specs.parallel import ParallelState
 
@@ -25,23 +26,18 @@ class Nccl:
         self.hung = False
         self._changed = threading.Condition()
         self._spinning = set()
-        world = self.new_group()
-        for name, stand_in in {
-            "init_process_group": lambda *args, **options: None,
-            "group": SimpleNamespace(WORLD=world),
-            "new_group": self.new_group,
-            "new_subgroups": lambda *args, **options: (self.new_group(), []),
-            "all_reduce": lambda x, group=None: self._launch(group or world, "all"),
-            "send": lambda x, peer, group=None: self._launch(group or world, peer),
-            "recv": lambda x, peer, group=None: self._launch(group or world, peer),
-        }.items():
-            monkeypatch.setattr(dist, name, stand_in)
-        monkeypatch.setattr(dist.distributed_c10d, "_abort_process_group", self._abort_in_turn)
+        monkeypatch.setattr(ProcessGroups, "join", lambda owner, *_: self._join(owner))
+        monkeypatch.setattr(dist, "all_reduce", lambda x, op, group: self._launch(group, "all"))
+        monkeypatch.setattr(
+            dist, "send", lambda x, group, group_dst: self._launch(group, group_dst)
+        )
 
-    def new_group(self, *args, **options):
+    def _join(self, owner):
         group = SimpleNamespace(communicators=[])
         group.abort = lambda: [self._abort(each) for each in group.communicators]
+        group.recv = lambda x, peer, tag: SimpleNamespace(wait=lambda: self._launch(group, peer))
         self.groups.append(group)
+        owner._groups.append(group)
         return group
 
     def _launch(self, group, peer):
@@ -53,10 +49,6 @@ class Nccl:
             self._spinning.discard(communicator)
             self._changed.notify_all()
             self.hung |= not self._changed.wait_for(lambda: not self._spinning, timeout=30)
-
-    def _abort_in_turn(self):
-        for group in reversed(self.groups):
-            group.abort()
 
 
 @pytest.mark.parametrize("parallel", [ParallelState(0, 2, 2), ParallelState(2, 2, 3)], ids=str)
@@ -71,4 +63,4 @@ def test_no_abort_waits_for_a_kernel_that_only_a_later_one_ends(parallel, monkey
     collectives.send_to_next_stage(x)
     assert sum(len(group.communicators) for group in nccl.groups) >= 2
     collectives.disconnect()
-    assert not nccl.hung
+    assert not nccl.hung and not nccl._spinning

@@ -31,8 +31,6 @@ def pose_as_nccl():
         return dist.ProcessGroupGloo(store, rank, size, options._timeout)
     over_gloo.Options = type("Options", (), {})
     dist.ProcessGroupNCCL = over_gloo
-    init = dist.init_process_group
-    dist.init_process_group = lambda _, **options: init("gloo", **options)
 
 def nccl_warns(text, place="misc/shmutils.cc:72"):
     with open(os.environ["NCCL_DEBUG_FILE"], "w") as log:
