@@ -362,15 +362,19 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
-    def ranks_per_host(self) -> int:
-        return self.world_size // self.nnodes
+    def devices_per_host(self) -> int:
+        """Hosts share the ranks of all replicas equally, in order."""
+        return self.world_size * self.data_parallel_size // self.nnodes
 
     @property
-    def devices_per_host(self) -> int:
-        return self.ranks_per_host * self.data_parallel_size
+    def ranks_per_host(self) -> int:
+        """How many of one replica's ranks share a host."""
+        return min(self.world_size, self.devices_per_host)
 
     def ranks_of(self, host: int) -> range:
-        return range(host * self.ranks_per_host, (host + 1) * self.ranks_per_host)
+        """The ranks that a replica has on one of its hosts, counted within the replica."""
+        first = host * self.devices_per_host % self.world_size
+        return range(first, first + self.ranks_per_host)
 
     @property
     def watch_interval(self) -> float:
