@@ -89,6 +89,12 @@ class AttentionCandidates(Candidates):
             return knobs
         return [Knob("flash_attn", ("off",), _PREFILLS + _TURNS), *knobs]
 
+    def allows(self, settings: Settings) -> bool:
+        """Tiles that won with flash-attn off also serve a start that does not use flash-attn."""
+        if not self._has_flash:
+            settings = {name: option for name, option in settings.items() if name != "flash_attn"}
+        return bool(self.knobs()) and super().allows(settings)
+
     def with_settings(self, settings: Settings) -> Candidate:
         options = self._options()
         changes = {name: options[name][settings[name]] for name in options if name in settings}

@@ -93,6 +93,7 @@ class Results:
 
     @cached_property
     def _software(self) -> str:
-        sources = [*_KERNELS.glob("triton/*.py"), *_KERNELS.glob("candidates/*.py")]
+        patterns = "triton/*.py", "candidates/*.py", "flash_attention.py"
+        sources = [path for pattern in patterns for path in _KERNELS.glob(pattern)]
         versions = repr((torch.__version__, triton.__version__, flash_attn_version())).encode()
         return xxh3_128_hexdigest(b"".join([versions, *map(Path.read_bytes, sorted(sources))]))
