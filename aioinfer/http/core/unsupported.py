@@ -22,6 +22,8 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "padding": ("do_not_pad",),
     "repetition_detection": ({"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0},),
 }
+_ENABLED_BY_EMPTY_OBJECT = ("web_search_options",)
+"""For these fields, `{}` turns the feature on with its default settings."""
 _CURES = {
     "background": "Wait for the reply, or stream it.",
     "chat_template": "A template is code. Use --chat-template.",
@@ -40,6 +42,7 @@ _CURES = {
     "prompt": "Send `instructions` and `input`.",
     "repetition_detection": "Bound the reply by `max_tokens`.",
     "thread": "Send the whole conversation as `messages`.",
+    "web_search_options": "No tool runs on the server.",
 }
 
 
@@ -56,7 +59,8 @@ class Extensions(Scheduling, kw_only=True):
 def refuse_unsupported(body: Struct) -> None:
     for name in _refused_fields(type(body)):
         value = getattr(body, name)
-        if value and value not in _HARMLESS.get(name, ()):
+        is_set = value or (value == {} and name in _ENABLED_BY_EMPTY_OBJECT)
+        if is_set and value not in _HARMLESS.get(name, ()):
             raise unsupported(name, _CURES.get(name, "Leave it out."))
 
 
