@@ -4,12 +4,16 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
+from msgspec.structs import replace
+
 from aioinfer.app.assembly import App, Model
 from aioinfer.base.fairness import CLIENT, Shares
 from aioinfer.errors import OverloadedError, UnavailableError
 from aioinfer.replicas.health import Health
 
 MAX_HELD = 1024
+
+_WITHHELD_PROBLEM = "The server has a problem. The diagnosis is in its log, or needs an API key."
 
 
 class Gate:
@@ -34,6 +38,13 @@ class Gate:
 
     def health(self) -> Health:
         return self._app.health(self.draining)
+
+    def health_for(self, is_authorized: bool) -> Health:
+        """A diagnosis can name paths, hosts and adapters, so only callers with a key get it."""
+        health = self.health()
+        if is_authorized or health.problem is None:
+            return health
+        return replace(health, problem=_WITHHELD_PROBLEM)
 
     async def enter(self) -> Model:
         if self.seamless and not self._settled.is_set() and self._held.has_room(CLIENT.get().name):

@@ -37,13 +37,13 @@ class Status:
         self._gate = gate
         self._metrics = metrics
 
-    async def health(self, _: Exchange) -> web.Response:
-        health = self._gate.health()
+    async def health(self, exchange: Exchange) -> web.Response:
+        health = self._gate.health_for(exchange.is_authorized)
         return json_response(health, 200 if health.status == "ready" else 503)
 
-    async def live(self, _: Exchange) -> web.Response:
+    async def live(self, exchange: Exchange) -> web.Response:
         """For a supervisor that kills what fails its probe. Our deadlines end a stuck server."""
-        return json_response(self._gate.health())
+        return json_response(self._gate.health_for(exchange.is_authorized))
 
     async def version(self, _: Exchange) -> web.Response:
         return json_response(Version(__version__))

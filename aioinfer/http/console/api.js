@@ -2,12 +2,13 @@
 
 // Only the page's own address shows a proxy's prefix, and it may lack its last slash.
 const BASE = location.origin + location.pathname.replace(/\/?$/, "/");
-const PATIENCE_MS = 5000;
+const TIMEOUT_MS = 5000;
+const RECONNECT_MS = 3000;
 
 class KeyRefused extends Error {}
 class TooLong extends Error {}
 
-/** It outlives a reload but not the tab. A browser that blocks storage throws on any use of it. */
+/** The key survives a reload, but not the tab. A browser that blocks storage throws on any use. */
 const apiKey = {
   value: "",
   recall() {
@@ -23,16 +24,17 @@ const apiKey = {
   },
 };
 
-/** For the routes that need no key. */
-function peek(path) {
-  return fetch(BASE + path, { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
-}
-
-async function call(path, options = { signal: AbortSignal.timeout(PATIENCE_MS) }) {
-  // A header holds bytes. This one leaves Authorization to a proxy with a login of its own.
+/** Sends the API key, if there is one, and returns the response whatever its status is. */
+function fetchWithKey(path, options = { signal: AbortSignal.timeout(TIMEOUT_MS) }) {
+  // A header holds bytes. X-Api-Key leaves Authorization free for a proxy with its own login.
   const key = String.fromCharCode(...new TextEncoder().encode(apiKey.value));
   const headers = { "Content-Type": "application/json", ...(key && { "X-Api-Key": key }) };
-  const response = await fetch(BASE + path, { cache: "no-store", headers, ...options });
+  return fetch(BASE + path, { cache: "no-store", headers, ...options });
+}
+
+/** Like `fetchWithKey`, but throws unless the request succeeds. */
+async function call(path, options) {
+  const response = await fetchWithKey(path, options);
   if (response.ok) return response;
   if (response.status === 401) throw new KeyRefused("The server needs a valid API key.");
   const body = await response.json().catch(() => null); // a proxy's errors are not JSON
@@ -40,51 +42,72 @@ async function call(path, options = { signal: AbortSignal.timeout(PATIENCE_MS) }
   throw body?.error?.code === "context_length_exceeded" ? new TooLong(message) : new Error(message);
 }
 
-/** Yields the JSON of each server-sent event. */
-async function* stream(path, fields, signal) {
-  const body = JSON.stringify({ ...fields, stream: true, stream_options: { include_usage: true } });
-  const response = await call(path, { method: "POST", body, signal });
+/** Yields the data of each server-sent event in a response. */
+async function* readEvents(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (let piece; !(piece = await reader.read()).done; ) {
     const lines = (unfinished + piece.value).split("\n");
     unfinished = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
+    for (const line of lines) {
+      if (line.startsWith("data: ")) yield line.slice("data: ".length);
     }
+  }
+}
+
+/** Posts a completion request, and yields each chunk of its stream. */
+async function* stream(path, fields, signal) {
+  const body = JSON.stringify({ ...fields, stream: true, stream_options: { include_usage: true } });
+  for await (const data of readEvents(await call(path, { method: "POST", body, signal }))) {
+    if (data === "[DONE]") return;
+    const chunk = JSON.parse(data);
+    if (chunk.error) throw new Error(chunk.error.message);
+    yield chunk;
   }
   throw new Error("The connection closed before the reply ended.");
 }
 
 /**
- * What the server says of its health, unasked. A browser has only six connections to it, so the
- * newest tab listens for all. Returns a function that mends the connection if a proxy has refused it.
+ * Calls `onHealth` whenever the server's health changes. A browser has only six connections to a
+ * server, so the newest tab listens and passes the events on to the others. An EventSource cannot
+ * send the API key, without which the events lack the diagnosis of a fault.
+ *
+ * Returns a function that reconnects if the API key has changed.
  */
 function listenForHealth(onHealth) {
   const tabs = new BroadcastChannel(BASE);
   const age = Date.now() + Math.random();
-  let source = null;
-  const listen = () => {
-    source?.close();
-    source = new EventSource(`${BASE}console.events`);
-    source.onmessage = ({ data }) => {
-      tabs.postMessage({ health: data });
-      onHealth(JSON.parse(data));
-    };
+  let listener = null;
+  let keyInUse = apiKey.value;
+  const stop = () => {
+    listener?.abort();
+    listener = null;
+  };
+  const listen = async () => {
+    stop();
+    listener = new AbortController();
+    keyInUse = apiKey.value;
     tabs.postMessage({ listener: age });
+    const { signal } = listener;
+    while (!signal.aborted) {
+      try {
+        for await (const data of readEvents(await call("console.events", { signal }))) {
+          tabs.postMessage({ health: data });
+          onHealth(JSON.parse(data));
+        }
+      } catch {} // the server is gone for now, or a proxy refused the connection
+      await new Promise((resolve) => setTimeout(resolve, RECONNECT_MS));
+    }
   };
   tabs.onmessage = ({ data }) => {
     if (data.health) onHealth(JSON.parse(data.health));
     else if (data.left) listen();
-    else if (data.listener > age) source = source?.close();
+    else if (data.listener > age) stop();
   };
   addEventListener("pageshow", listen);
   addEventListener("pagehide", () => {
-    if (source) tabs.postMessage({ left: true });
-    source = source?.close();
+    if (listener) tabs.postMessage({ left: true });
+    stop();
   });
-  return () => source?.readyState === EventSource.CLOSED && listen();
+  return () => listener && keyInUse !== apiKey.value && listen();
 }

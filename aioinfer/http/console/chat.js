@@ -8,14 +8,14 @@ const POOLING_REQUESTS = {
 };
 
 class Chat {
-  /** What the server can do. Null until it is ready and has taken the key. */
+  /** The server's capabilities. Null until the server is ready and has accepted the key. */
   offer = null;
   /** Stops the reply that is under way, if there is one. */
   running = null;
   #ready = false;
   /** The turns on the page, which are those that the next request holds. */
   #history = [];
-  /** What became of a message that got no answer. It is back in the box. */
+  /** The notice about a message that got no answer, and was put back in the input box. */
   #unanswered = null;
   #attachments = new Attachments();
 
@@ -27,7 +27,7 @@ class Chat {
       });
     onSubmit("settings", () => byId("prompt").focus());
     onSubmit("composer", () => (this.running ? this.running.abort() : this.#send()));
-    // The first click has made it the Stop button.
+    // Ignore a double click's second click: the first turned Send into Stop.
     byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
     onSubmit("unlock", () => {
       apiKey.keep(byId("key").value.trim());
@@ -55,7 +55,7 @@ class Chat {
   async follow({ status, ranks }) {
     this.#ready = status === "ready";
     if (!this.#ready) {
-      this.offer = null; // it may come back with another model
+      this.offer = null; // the server may come back with another model
       const phases = [...new Set(ranks.map((rank) => rank.phase))].join(", ");
       if (status === "starting") this.#welcome("The model is loading", `Now ${phases}.`);
       else this.#welcome("The server takes no requests", "This page resumes once it is ready.");

@@ -33,10 +33,12 @@ class HealthFeed:
             raise OverloadedError(f"{self.listeners} consoles are open already.")
         with self._listeners.hold(client):
             async with EventStream(exchange.http, self._keep_alive) as events:
-                told = None
+                last_sent = None
                 while True:
-                    if (health := self._gate.health()) != told:
-                        events.send(b"data: %b\n\n" % encode(told := health))
+                    health = self._gate.health_for(exchange.is_authorized)
+                    if health != last_sent:
+                        events.send(b"data: %b\n\n" % encode(health))
+                        last_sent = health
                     if self._closed.is_set():
                         return events.response
                     with suppress(TimeoutError):

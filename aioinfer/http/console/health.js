@@ -11,13 +11,13 @@ const STATUSES = {
 
 const ENDINGS = { failing: "Stopped by a fault", draining: "Shut down" };
 
-/** A server that has gone keeps its last words, which may be all there is to say why. */
-async function readHealth(lastWords) {
+/** If the server is gone, keeps its last known health, which may be the only hint of why. */
+async function readHealth(lastKnown) {
   try {
-    const health = await (await peek("health")).json();
+    const health = await (await fetchWithKey("health")).json();
     if (health.status in STATUSES && health.ranks) return health;
   } catch {} // no connection, no answer in time, or a proxy's error page
-  const last = lastWords();
+  const last = lastKnown();
   const since = last.since ?? new Date().toLocaleTimeString();
   return { ...last, status: "gone", since, ending: last.ending ?? ENDINGS[last.status] };
 }
@@ -48,7 +48,7 @@ function showHealth(health, { stepRates = [], hitRate, acceptance } = {}) {
     let state = since ? "" : (replica?.status ?? status);
     if (state === "starting" && phase === "serving") state = "ready";
     if (atFault.includes(rank)) state = "failing";
-    else if (state === "failing") state = ""; // it only waits for the rank at fault
+    else if (state === "failing") state = ""; // this rank only waits for the rank at fault
     const place = replica ? `replica ${replica.replica}, ` : "";
     const rate = stepRates[rank];
     const work = rate > 0 ? `${formatNumber(rate)} steps/s` : rate === 0 ? "idle" : "";

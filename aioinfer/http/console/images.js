@@ -6,7 +6,7 @@ const thumbnail = (url) => Object.assign(element("img", ""), { src: url, alt: "A
 
 class Attachments {
   urls = [];
-  #most = 0;
+  #limit = 0;
 
   constructor() {
     const picker = byId("picker");
@@ -18,7 +18,7 @@ class Attachments {
     });
     const onTransfer = (event) => {
       const { files, types } = event.clipboardData ?? event.dataTransfer;
-      if (!files.length || types.includes("text/plain")) return; // cells come with a picture too
+      if (!files.length || types.includes("text/plain")) return; // copied cells include a picture
       event.preventDefault();
       this.#read([...files]);
     };
@@ -27,10 +27,10 @@ class Attachments {
     addEventListener("dragover", (event) => event.preventDefault());
   }
 
-  /** So many in one request. */
-  allow(most) {
-    this.#most = most;
-    byId("attach").hidden = !most;
+  /** Sets how many images one request may have. */
+  allow(limit) {
+    this.#limit = limit;
+    byId("attach").hidden = !limit;
   }
 
   show(urls) {
@@ -48,9 +48,9 @@ class Attachments {
   async #read(files) {
     let problem = "";
     for (const file of files) {
-      if (!this.#most) problem = "This model is served for text alone.";
+      if (!this.#limit) problem = "This model is served for text alone.";
       else if (!IMAGE_TYPES.includes(file.type)) problem = `${file.name} is no PNG, JPEG, WebP or GIF.`;
-      else if (this.urls.length >= this.#most) problem = `A request has room for ${this.#most}.`;
+      else if (this.urls.length >= this.#limit) problem = `A request has room for ${this.#limit}.`;
       else {
         const reader = new FileReader();
         reader.readAsDataURL(file);

@@ -1,4 +1,4 @@
-// Polls the server, and hands what it says to the rest.
+// Polls the server's health and metrics, and updates the rest of the page with them.
 
 // Rank 0 renders the metrics on its event loop. So they are read every other tick, unless somebody
 // here is waiting for the model to load or for a reply, and never for a tab that nobody sees.
@@ -6,19 +6,19 @@ const TICK_MS = 1000;
 
 async function readMetrics() {
   try {
-    const response = await peek("metrics");
+    const response = await fetchWithKey("metrics");
     return response.ok ? parseMetrics(await response.text(), performance.now()) : null;
   } catch {
-    return null; // the next reading of /health reports it
+    return null; // the next reading of /health reports the failure
   }
 }
 
 async function watch(chat, plots) {
   let health = { ranks: [] };
-  let told = null; // and not yet outdated by a reading that began after it
+  let pushed = null; // the last pushed health, until a poll that began later replaces it
   let before = null;
-  const mend = listenForHealth((news) => {
-    showHealth((health = told = news), before ?? {});
+  const followKey = listenForHealth((news) => {
+    showHealth((health = pushed = news), before ?? {});
     if (news.status !== "ready") chat.follow(news);
   });
   for (let tick = 0; ; tick++) {
@@ -26,13 +26,13 @@ async function watch(chat, plots) {
       if (before) plots.add({ time: performance.now() });
       before = null;
     } else if (tick % 2 === 0 || !before || chat.running || health.status === "starting") {
-      told = null;
+      followKey();
+      pushed = null;
       const read = await readHealth(() => health);
-      health = read.status === "gone" ? read : (told ?? read);
+      health = read.status === "gone" ? read : (pushed ?? read);
       const now = health.status === "gone" ? null : await readMetrics();
       const point = now ? compareMetrics(before, now) : { time: performance.now() };
       before = now && point;
-      if (now) mend();
       showHealth(health, point);
       plots.add({ ...point, pools: chat.offer && !chat.offer.tasks.includes("generate") });
       await chat.follow(health);

@@ -1,4 +1,4 @@
-// From Prometheus's text to what happened between two readings of it.
+// Parses Prometheus's text format, and computes rates from two readings.
 
 function parseMetrics(text, time) {
   const samples = [...text.matchAll(/^([\w:]+)(?:\{(.*)\})? (\S+)$/gm)];
@@ -21,7 +21,7 @@ function parseMetrics(text, time) {
   };
 }
 
-/** What is not known, as while the model loads or across a restart, is NaN or undefined. */
+/** A value is NaN or undefined if it is unknown, as while the model loads or across a restart. */
 function compareMetrics(before, now) {
   const growth = (from, to) => (to >= from ? to - from : NaN);
   const grown = (name) => growth(before?.[name], now[name]);

@@ -82,7 +82,7 @@ class Plots {
   }
 }
 
-/** To 1, 2 or 5 times a power of ten, so that the scale seldom changes. */
+/** Rounds up to 1, 2 or 5 times a power of ten, so that the scale seldom changes. */
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
   return power * ([1, 2, 5].find((factor) => factor * power >= value) ?? 10);

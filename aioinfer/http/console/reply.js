@@ -2,7 +2,7 @@
 
 const OPENING_FENCE = /^([ \t]*)(`{3,}(?=[^`]*$)|~{3,})/;
 
-/** Prose, code, prose and so on. As in Markdown, a fence that is never closed runs to the end. */
+/** Splits text into alternating prose and code. As in Markdown, an open fence runs to the end. */
 function splitAtFences(text) {
   const parts = [[]];
   let open = null;
