@@ -2,12 +2,12 @@
 
 import asyncio
 import re
+from json import detect_encoding
 from typing import TypeVar
 
 import msgspec
 import numpy as np
 
-from aioinfer.base.encoding import to_utf8
 from aioinfer.errors import RequestError
 from aioinfer.http.core.unsupported import refuse_unsupported
 
@@ -27,7 +27,8 @@ async def decode(body: bytes | bytearray, kind: type[T]) -> T:
 
 def _decode(body: bytes | bytearray, kind: type[T]) -> T:
     try:
-        body = to_utf8(body)
+        if (encoding := detect_encoding(body)) != "utf-8":
+            body = body.decode(encoding).encode()
     except UnicodeError:
         raise RequestError("The body is not JSON in UTF-8.") from None
     if len(body) > _LARGE or body.count(b"[") + body.count(b"{") > MAX_DEPTH:
