@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 
@@ -9,10 +10,15 @@ from aioinfer.config.server import Config
 from aioinfer.errors import UnavailableError
 from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.machine import cpus, nvidia
+from tests import forking
 
 # Before torch is imported. On tiny models, more threads would only spin against the other tests.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+# Container images often set this. Every process would then compile our code and the tests anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+forking.install(nvidia.has_gpu())
 
 
 @pytest.hookimpl(optionalhook=True)

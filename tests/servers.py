@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.forking import Forked
+from tests.forking import FRESH
 
 ROOT = Path(__file__).parent.parent
 
@@ -38,7 +38,7 @@ class Server:
     def __init__(
         self, *arguments, env=None, launcher=(), port=0, fresh=False, emulate=None, **options
     ):
-        """A tiny model's server is forked, unless it is `fresh` or its start is special otherwise.
+        """A tiny model's server and its workers are forked, unless `fresh`: see `forking.py`.
 
         With a compute capability as `emulate`, Triton's kernels run as compiled for that GPU.
         """
@@ -50,20 +50,18 @@ class Server:
         if not is_tiny:
             environment.pop("OMP_NUM_THREADS", None)
         environment |= env or {}
-        acts_on_imports = any(not name.startswith("AIOINFER_") for name in env or {})
-        if is_tiny and not (fresh or launcher or options or acts_on_imports):
-            self.process = Forked(arguments, self._log, environment, ROOT, emulate)
-        else:
-            command = ["tests.kernels.emulator.serving", str(emulate)] if emulate else ["aioinfer"]
-            self.process = subprocess.Popen(
-                [*launcher, sys.executable, "-m", *command, *arguments],
-                stdout=self._log,
-                stderr=self._log,
-                env=environment,
-                start_new_session=True,
-                cwd=ROOT,
-                **options,
-            )
+        if fresh:
+            environment |= FRESH
+        command = ["tests.kernels.emulator.serving", str(emulate)] if emulate else ["aioinfer"]
+        self.process = subprocess.Popen(
+            [*launcher, sys.executable, "-m", *command, *arguments],
+            stdout=self._log,
+            stderr=self._log,
+            env=environment,
+            start_new_session=True,
+            cwd=ROOT,
+            **options,
+        )
         self.pid = self.process.pid
 
     def __enter__(self):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 from tests import reference
+from tests.forking import FRESH
 from tests.servers import ROOT
 
 
@@ -14,7 +15,7 @@ def test_faults_are_typed_errors_and_nothing_is_left_behind(tiny):
     result = subprocess.run(
         [sys.executable, "-m", "tests.library.host_application", tiny.folder],
         cwd=ROOT,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        env=os.environ | FRESH | {"CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
         timeout=300,
