@@ -207,7 +207,7 @@ def test_pixels_that_outgrow_the_arena_reach_another_host_in_pieces(tmp_path):
 def test_the_real_model_gives_transformers_tokens_in_each_api():
     folder = downloaded("HuggingFaceTB/SmolVLM-256M-Instruct")
     image, question = Image.new("RGB", (400, 110), "white"), "What is in the image?"
-    ImageDraw.SamplingMode(image).ellipse((150, 10, 250, 100), "red")
+    ImageDraw.Draw(image).ellipse((150, 10, 250, 100), "red")
     processor = AutoProcessor.from_pretrained(folder)
     content = [{"type": "image"}, {"type": "text", "text": question}]
     text = processor.apply_chat_template(
