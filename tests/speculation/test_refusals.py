@@ -13,8 +13,8 @@ from tests.tiny import make_checkpoint
 
 
 def refusal(folder, how, **flags):
-    config = Config(model=str(folder), speculative_config=how, **flags)
     with pytest.raises(ConfigError) as caught:
+        config = Config(model=str(folder), speculative_config=how, **flags)
         find_weights(config, find_checkpoint(config, Progress()), Progress())
     return str(caught.value)
 
