@@ -136,3 +136,15 @@ def test_one_compiled_variant_serves_every_step():
         "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "0",
     }
     subprocess.run([sys.executable, "-c", COMPILE], env=env, check=True)
+
+
+@pytest.mark.parametrize(
+    ("backend", "allowed"),
+    [(None, True), ("triton", True), ("flash_attn", False), ("torch", False)],
+)
+def test_tiles_that_won_without_it_serve_each_backend_that_can_do_without(
+    monkeypatch, backend, allowed
+):
+    monkeypatch.setattr(flash_attention, "flash_attn_version", lambda: "4.0.0")
+    candidates = candidates_for(SHAPE, Target(triton, GPUS[90], *[torch.bfloat16] * 2, backend))
+    assert candidates.allows({"flash_attn": "off", "long": "64x128/4w/3s"}) == allowed
