@@ -4,7 +4,6 @@ import math
 
 _VARYING = {"created", "created_at", "completed_at", "id", "item_id", "request_id", "version"}
 _WORDING = {"message"}
-_CORRECTED = {"text_offset"}  # the release's missed their tokens after an invalid byte
 _WAS_REFUSED = "Not supported"
 _WIDER = {"integer": "number"}
 _LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems")
@@ -26,7 +25,7 @@ def lost_values(old, new, where="$", key=None):
 
 
 def _is_same(old, new, key):
-    if key in _VARYING | _WORDING | _CORRECTED:
+    if key in _VARYING | _WORDING:
         return type(old) is type(new)
     if isinstance(old, float) and isinstance(new, float):
         return math.isclose(old, new, abs_tol=1e-4)

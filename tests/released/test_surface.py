@@ -9,25 +9,46 @@ import socket
 
 import pytest
 
+from aioinfer.cli import flags
 from tests.checkpoint.mock_hub import MockHub
 from tests.released import observing
 from tests.released.comparing import Schemas, lost_values
-from tests.released.observing import CALLS, FOLDER_MARK, STORED
+from tests.released.observing import CALLS, FOLDER_MARK, KEYED_CALLS, STORED, STORED_EARLIER
 from tests.servers import Server
+from tests.tiny import BOS
 
+# The deliberate changes since the release. Each has an upgrade step in CHANGELOG.md.
 CHANGED_DEFAULTS = {"allowed-origins"}
-"""Each has an upgrade step in CHANGELOG.md."""
+CHANGED_REPLIES = {
+    "max_tokens past the context": {"status": 200, "body": {"usage": {"total_tokens": 512}}},
+    "truncated on the left": {"body": {"choices": [{"prompt_token_ids": [BOS, *b"ime"]}]}},
+    "turn without content": {"status": 400},
+    "page elsewhere": {"status": 403},
+    "prompt of another key": {"body": {"usage": {"prompt_tokens_details": {"cached_tokens": 0}}}},
+    "response of another key": {"status": 404},
+}
+"""From a call's name to what its reply must hold now."""
 
 
 def released(name, folder=STORED):
     return json.loads((STORED / f"{name}.json").read_text().replace(FOLDER_MARK, str(folder)))
 
 
+def copy_of(source, parent):
+    folder = shutil.copytree(source, parent / "stored", symlinks=True)
+    state = folder / "lora.json"
+    state.write_text(state.read_text().replace(FOLDER_MARK, str(folder)))
+    return folder
+
+
+def lost_replies(old, new):
+    expected = {name: CHANGED_REPLIES.get(name, reply) for name, reply in old.items()}
+    return list(lost_values(expected, new))
+
+
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    folder = shutil.copytree(STORED, tmp_path_factory.mktemp("released") / "stored", symlinks=True)
-    (folder / "lora.json").write_text(json.dumps(released("lora", folder)))
-    return folder
+    return copy_of(STORED, tmp_path_factory.mktemp("released"))
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +70,7 @@ def server(stored, hub):
 
 @pytest.fixture(scope="module")
 def replies(server):
-    """In the recorded order, on which the cached tokens in `usage` depend."""
-    return {name: observing.reply(server, name) for name in CALLS}
+    return observing.replies(server, CALLS)
 
 
 def test_flags_keep_their_spellings_choices_and_defaults():
@@ -84,6 +104,11 @@ def test_vllms_flags_are_still_known():
     known = observing.run(*words, "--version")
     assert known.returncode == 0, known.stderr
     assert observing.run(*words, "--no-such-flag").returncode == 78
+
+
+def test_the_commands_in_the_releases_docs_are_accepted():
+    for arguments in released("commands").values():
+        assert flags.parse(arguments, {}).command == arguments[0]
 
 
 def test_the_library_keeps_its_names_and_signatures():
@@ -131,7 +156,19 @@ def test_the_comparison_tells_an_addition_from_a_break(change, complaint):
 
 
 def test_replies_keep_their_fields_and_their_seeded_tokens(replies, stored):
-    assert list(lost_values(released("replies", stored), replies)) == []
+    assert lost_replies(released("replies", stored), replies) == []
+
+
+def test_replies_to_clients_with_keys(stored):
+    with observing.serve_with_keys(stored) as server:
+        now = observing.replies(server.ready(), KEYED_CALLS)
+    assert lost_replies(released("keyed_replies", stored), now) == []
+
+
+def test_each_exempted_reply_is_one_that_changed():
+    old = released("replies") | released("keyed_replies")
+    for name, now in CHANGED_REPLIES.items():
+        assert list(lost_values(now, old[name])), name
 
 
 def test_other_names_of_routes_still_answer(server):
@@ -150,13 +187,22 @@ def test_the_releases_hub_cache_starts_with_no_question_to_the_hub(server, hub):
     assert hub.requests == []
 
 
-def test_the_releases_batch_results_are_resumed(stored):
+def test_the_earlier_releases_hub_cache_and_adapters_still_open(hub, tmp_path):
+    with observing.serve(copy_of(STORED_EARLIER, tmp_path), hub) as server:
+        now = observing.replies(server.ready(), {"adapter": CALLS["adapter"]})
+    assert lost_replies({"adapter": released("replies")["adapter"]}, now) == []
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("source", [STORED, STORED_EARLIER], ids=lambda path: path.name)
+def test_a_releases_batch_results_are_resumed(source, tmp_path):
+    stored = copy_of(source, tmp_path)
     finished = observing.run_batch(stored)
     assert finished.returncode == 65, finished.stderr  # for the line that is no request
     assert "already has 3 of 4 results" in finished.stderr
     before, after = (
         {each["custom_id"]: each for each in map(json.loads, path.read_text().splitlines())}
-        for path in (STORED / "results.jsonl", stored / "results.jsonl")
+        for path in (source / "results.jsonl", stored / "results.jsonl")
     )
     assert list(lost_values(before.pop(None), after.pop(None))) == []
     assert after == before
