@@ -22,7 +22,7 @@ class Progress:
     on_phase_end: Callable[[str, float], None] | None = None
     """Told of each phase, and the seconds that it took."""
     stopped: bool = False
-    _cleanups: list[Callable[[], None]] = field(default_factory=list)
+    _cleanups: list[Callable[[], object]] = field(default_factory=list)
     _entered: float = field(default_factory=time.monotonic)
 
     def enter(self, phase: str) -> None:
@@ -45,7 +45,7 @@ class Progress:
             cleanup()
 
     @contextmanager
-    def on_stop(self, cleanup: Callable[[], None]) -> Iterator[None]:
+    def on_stop(self, cleanup: Callable[[], object]) -> Iterator[None]:
         """For what must be undone at once, since the process may exit before the work ends."""
         self._cleanups.append(cleanup)
         try:

@@ -1,7 +1,6 @@
 """Downloads, against a mock Hub and once against the real one."""
 
 import errno
-import fcntl
 import hashlib
 import io
 import json
@@ -21,13 +20,14 @@ from safetensors.torch import save_file
 
 from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.adapter.sources import find_adapter
+from aioinfer.checkpoint.hub import download
 from aioinfer.checkpoint.hub import repo as hub_module
 from aioinfer.config.model import DEFAULT_MODEL
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, UnavailableError
 from tests.checkpoint.folders import edit_json, load, write_sentence_files
 from tests.checkpoint.mock_hub import NAME, MockHub
-from tests.servers import Server, wait_for
+from tests.servers import wait_for
 
 SMALL = [
     "chat_template.jinja",
@@ -340,18 +340,31 @@ def test_files_that_the_client_passes_over_are_an_error(hub, single):
         load(NAME)
 
 
-def test_a_rate_limit_is_logged_and_waited_out_as_progress(hub, single, caplog, capfd):
+def test_a_rate_limit_is_logged_and_waited_out_as_progress(hub, single, caplog, capfd, monkeypatch):
     hub.publish(single)
     load(NAME, load_format="dummy")
+    monkeypatch.setattr(download, "_WARNING_SECONDS", 0.2)
     hub.limited, progress = {"resolve": time.monotonic() + 3}, Progress()
     with ThreadPoolExecutor() as pool:
         loading = pool.submit(load, NAME, progress)
-        wait_for(lambda: "asks for a wait of" in caplog.text)
-        ticks, requests = progress.ticks, len(hub.requests)
+        wait_for(lambda: "limiting the rate" in caplog.text)
+        ticks = progress.ticks
         wait_for(lambda: progress.ticks > ticks)
-        assert len(hub.requests) == requests
         assert loading.result()[1]
     assert capfd.readouterr().err == ""  # where the client would write its own words
+
+
+def test_a_long_pause_is_no_progress_until_the_cache_grows(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(download, "_MAX_PAUSE_SECONDS", 0.4)
+    monkeypatch.setattr(download, "_WARNING_SECONDS", 0.4)
+    progress = Progress()
+    with download.tracked(tmp_path, progress):
+        wait_for(lambda: "stood still" in caplog.text)
+        ticks = progress.ticks
+        time.sleep(1.1)
+        assert progress.ticks == ticks
+        (tmp_path / "a neighbour's").write_text("bytes")
+        wait_for(lambda: progress.ticks > ticks)
 
 
 def test_a_rate_limit_on_the_listing_says_when_to_come_back(hub):
@@ -360,39 +373,30 @@ def test_a_rate_limit_on_the_listing_says_when_to_come_back(hub):
         load(NAME)
 
 
-def test_a_server_that_is_stopped_leaves_no_partial_file_of_its_own(hub, single, tmp_path):
+def test_a_stopped_download_leaves_no_partial_file_of_its_own(hub, single, tmp_path, monkeypatch):
     hub.publish(single)
     load(NAME, load_format="dummy")
     [blobs] = tmp_path.glob("cache/*/blobs")
     (theirs := blobs / "other.1.incomplete").touch()
-    hub.seconds_per_piece = 30
-    with Server(NAME, "--download-dir", str(tmp_path / "cache")) as server:
-        wait_for(lambda: len(list(blobs.glob("*.incomplete"))) == 2, 120)
-        server.process.terminate()
-        assert server.wait() == 0
-    assert list(blobs.glob("*.incomplete")) == [theirs]
+    hub.seconds_per_piece = 0.5
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1 << 14)
+    monkeypatch.setattr(download, "_STOP_SECONDS", 60)
+    progress = Progress()
+    with ThreadPoolExecutor() as pool:
+        loading = pool.submit(load, NAME, progress)
+        wait_for(lambda: len(list(blobs.glob("*.incomplete"))) == 2)
+        progress.stop()  # after which a server exits at once
+        assert list(blobs.glob("*.incomplete")) == [theirs]
+        assert isinstance(loading.exception(), UnavailableError)
 
 
-@pytest.mark.parametrize("partial", ["abandoned", "recent", "under way"])
-def test_only_a_download_that_is_under_way_counts_as_room(
-    hub, single, tmp_path, monkeypatch, partial
-):
+def test_a_file_that_another_commit_brought_needs_no_room(hub, single, tmp_path, monkeypatch):
     hub.publish(single)
-    load(NAME, load_format="dummy")
-    weights = (single / "model.safetensors").read_bytes()
-    [root], name = tmp_path.glob("cache/models--*"), hashlib.sha256(weights).hexdigest()
-    (file := root / f"blobs/{name}.0123abcd.incomplete").write_bytes(weights[:-10])
-    if partial != "recent":
-        os.utime(file, (0, 0))
-    usage = shutil.disk_usage(root)._replace(free=100)
+    load(NAME)
+    commit = hub.publish(single)
+    usage = shutil.disk_usage(tmp_path)._replace(free=100)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    monkeypatch.setattr(hub_module, "snapshot_download", lambda *_, **__: None)
-    with (root.parent / ".locks" / root.name / f"{name}.lock").open("w") as lock:
-        if partial == "under way":
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        with pytest.raises(Exception, match="not deliver" if partial == "under way" else "room"):
-            load(NAME)
-    assert file.exists() == (partial != "abandoned")
+    assert load(NAME, revision=commit)[1]
 
 
 def test_two_servers_share_a_download_and_both_make_progress(hub, single, monkeypatch):
@@ -413,18 +417,15 @@ def test_two_servers_share_a_download_and_both_make_progress(hub, single, monkey
     assert waiter > 4  # three are for listing, starting and ending
 
 
-def test_a_stop_while_a_neighbour_downloads_prints_no_traceback(hub, single, tmp_path, monkeypatch):
+def test_a_stop_while_a_neighbour_downloads_prints_no_traceback(hub, single, monkeypatch):
     hub.publish(single)
     load(NAME, load_format="dummy")
     progress, uncaught = Progress(), []
 
     def wait_for_a_neighbour(*_, **__):
-        progress.stop()
         [watcher] = (each for each in threading.enumerate() if each.name == "download-watcher")
-        [blobs] = tmp_path.glob("cache/models--*/blobs")
-        for size in range(100):
-            (blobs / "theirs.1.incomplete").write_bytes(bytes(size))
-            watcher.join(0.1)
+        progress.stop()
+        watcher.join()
         progress.tick()
 
     monkeypatch.setattr(hub_module, "snapshot_download", wait_for_a_neighbour)

@@ -42,7 +42,7 @@ def _explain(error: BaseException, name: str, revision: str, cache: Path) -> Aio
     if isinstance(error, errors.HfHubHTTPError) and (refusal := _refusal(error, name, revision)):
         return ConfigError(refusal)
     if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 429:
-        wait = re.search(r"Retry after (\d+) seconds", str(error))
+        wait = re.search(r"\bt=(\d+)", error.response.headers.get("RateLimit", ""))
         cure = "" if token() else " With HF_TOKEN set, its limit is higher."
         return UnavailableError(
             f"{name} has to be downloaded, and the Hub has had too many requests (HTTP 429). "

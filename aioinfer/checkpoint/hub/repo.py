@@ -17,7 +17,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from aioinfer.base.progress import Progress
 from aioinfer.base.units import gib
 from aioinfer.checkpoint.files import CONFIG_FILE, exists, expand
-from aioinfer.checkpoint.hub.download import Blobs, tracked
+from aioinfer.checkpoint.hub.download import tracked
 from aioinfer.checkpoint.hub.errors import explained, token
 from aioinfer.checkpoint.quiet import silence
 from aioinfer.config.model import ModelConfig
@@ -46,7 +46,7 @@ class HubRepo:
         self._progress = progress
         self._cache = expand(config.download_dir or constants.HF_HUB_CACHE)
         self._root = self._cache / f"models--{self._name.replace('/', '--')}"
-        self._blobs = Blobs(self._root)
+        self._blobs = self._root / "blobs"
         self._commit = commit or self._cached_commit()
         self._listing: dict[str, RepoSibling] | None = None
 
@@ -148,13 +148,12 @@ class HubRepo:
     def _require_room(self, files: list[RepoSibling]) -> None:
         self._root.mkdir(parents=True, exist_ok=True)
         large = [file.lfs for file in files if file.lfs]
-        for file in large:
-            self._blobs.remove_abandoned(file.sha256)
-        needed = sum(max(0, file.size - self._blobs.bytes_present(file.sha256)) for file in large)
+        needed = sum(file.size for file in large if not exists(self._blobs / file.sha256))
         if needed > (free := shutil.disk_usage(self._root).free):
             raise ConfigError(
                 f"{self._name} needs {gib(needed)} more in {self._cache}, where {gib(free)} are "
-                "free. Make room on the disk, or pass --download-dir."
+                "free. Make room on the disk, or pass --download-dir. `hf cache prune` removes "
+                "what interrupted downloads have left."
             )
 
 
