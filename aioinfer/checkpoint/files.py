@@ -1,14 +1,14 @@
 """Reads a checkpoint's files, and says what is wrong with one that cannot be read."""
 
+import io
+import json
 import os
 import stat
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 import msgspec
-import orjson
 
-from aioinfer.base.encoding import to_utf8
 from aioinfer.errors import ConfigError
 
 T = TypeVar("T")
@@ -68,8 +68,8 @@ def read_json_value(path: Path, limit: int | None = None) -> object:
     if limit is not None and len(data) > limit:
         raise ConfigError(f"{path} is larger than {limit:,} bytes, which no such file needs to be.")
     try:
-        return orjson.loads(to_utf8(data))
-    except ValueError as error:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid JSON: {error}. Fix or replace it.") from error
 
 
@@ -92,13 +92,12 @@ def read_text(path: str, flag: str) -> str:
 
 
 def decode(data: bytes, path: str | Path) -> str:
-    """From UTF-8, 16 or 32, with no byte order mark and with Unix line ends."""
+    """Decode a text file, in any encoding that `json.loads` takes. `path` is for the error."""
     try:
-        text = to_utf8(data).decode()
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def one_line(error: BaseException) -> str:

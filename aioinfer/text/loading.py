@@ -1,11 +1,9 @@
 """Reads a tokenizer and its chat template, and checks them against the model."""
 
-import io
+import json
 import logging
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -16,7 +14,6 @@ import orjson
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
-from aioinfer.base.encoding import open_text
 from aioinfer.checkpoint.files import (
     VOCABULARIES,
     decode,
@@ -41,6 +38,8 @@ from aioinfer.text.vocabularies import (
 
 log = logging.getLogger(__name__)
 
+_TOKENIZER_FILE = "tokenizer.json"
+_TEMPLATE_FILE = "chat_template.jinja"
 _OLD_TEMPLATE_FILE = "chat_template.json"
 _CONVERTERS = {
     "sentencepiece": "sentencepiece",
@@ -48,17 +47,6 @@ _CONVERTERS = {
     "tiktoken": "tiktoken",
 }
 """The modules with which transformers reads a `.model` file, and their packages."""
-_TEXT_FILES = (
-    "added_tokens.json",
-    "chat_template.jinja",
-    "config.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.json",
-    "vocab.txt",
-)
 
 
 def load_tokenizer(config: ModelConfig, folder: Path, vocab_size: int) -> Tokenizer:
@@ -74,8 +62,7 @@ def load_tokenizer(config: ModelConfig, folder: Path, vocab_size: int) -> Tokeni
             f"{config.tokenizer or config.model} has no tokenizer: none of "
             f"{', '.join(VOCABULARIES)}. Name one with --tokenizer."
         )
-    if not pretrained.chat_template and exists(folder / _OLD_TEMPLATE_FILE):
-        pretrained.chat_template = read_json(folder / _OLD_TEMPLATE_FILE).get("chat_template")
+    pretrained.chat_template = _own_template(folder, pretrained.chat_template)
     if template is not None:
         pretrained.chat_template = template
     elif own := pretrained.chat_template:
@@ -86,49 +73,27 @@ def load_tokenizer(config: ModelConfig, folder: Path, vocab_size: int) -> Tokeni
     return Tokenizer(pretrained, adds_eos, *detect(pretrained, config))
 
 
+def _own_template(folder: Path, loaded: Any) -> Any:
+    """The checkpoint's template, or its templates by name. `loaded` is what transformers found."""
+    # The file is read again, since transformers would put a byte order mark into every prompt.
+    if os.path.lexists(path := folder / _TEMPLATE_FILE):
+        text = decode(read_start(path), path)
+        return loaded | {"default": text} if isinstance(loaded, dict) else text
+    return loaded or _optional_json(folder / _OLD_TEMPLATE_FILE).get("chat_template")
+
+
 def _optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if os.path.lexists(path) else {}
 
 
 def _read_pretrained(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-    files = [folder / name for name in _TEXT_FILES if os.path.lexists(folder / name)]
     model_settings = _optional_json(folder / "config.json")
-    model_config = _model_config(model_settings)
-    # transformers fails on a byte order mark in JSON, and puts a template's into every prompt.
-    contents = {path.name: decode(read_start(path), path) for path in files if not _is_plain(path)}
-    is_kimi = settings.get("tokenizer_class") == KIMI_CLASS
-    if is_kimi and not exists(folder / "tokenizer.json"):
-        added = settings.get("added_tokens_decoder") or {}
-        contents["tokenizer.json"] = convert_kimi(folder / TIKTOKEN_FILE, added).to_str()
-    with _with_files(folder, contents) as readable:
-        as_stored = partial(
-            PreTrainedTokenizerFast.from_pretrained, readable, local_files_only=True
-        )
-        by_class = partial(
-            AutoTokenizer.from_pretrained,
-            readable,
-            config=model_config,
-            trust_remote_code=trust_remote_code,
-            local_files_only=True,
-            mistral_format=False,  # mistral-common's tokenizer is not built on `tokenizers`
-        )
-        try:
-            pretrained = as_stored() if is_kimi else by_class()
-            if is_taken_for_sentencepiece(pretrained):
-                pretrained = as_stored()
-        except Exception as error:  # the loaders raise every type there is, `Exception` included
-            for path in files:  # and do not say which file is at fault
-                decode(read_start(path), path)
-                if path.suffix == ".json":
-                    read_json(path)
-            reason = one_line(error)
-            if "trust_remote_code" in reason:
-                reason = "it runs its own Python code. If you trust that, add --trust-remote-code"
-            elif missing := _missing_converters(folder):
-                reason = f"it has no tokenizer.json. To convert it, run `pip install {missing}`"
-            raise ConfigError(f"The tokenizer in {folder} cannot be loaded: {reason}.") from error
+    try:
+        pretrained = _from_pretrained(folder, settings, model_settings, trust_remote_code)
+    except ConfigError:
+        raise
+    except Exception as error:  # the loaders raise every type there is, `Exception` included
+        raise _load_error(folder, error) from error
     if not hasattr(pretrained, "backend_tokenizer"):
         raise ConfigError(
             f"The tokenizer in {folder} is a {type(pretrained).__name__}, which is not built on "
@@ -138,8 +103,71 @@ def _read_pretrained(folder: Path, settings: dict[str, Any], trust_remote_code: 
     return pretrained
 
 
+def _from_pretrained(
+    folder: Path, settings: dict[str, Any], model_settings: dict[str, Any], trust_remote_code: bool
+) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    as_stored = partial(PreTrainedTokenizerFast.from_pretrained, folder, local_files_only=True)
+    has_json = exists(folder / _TOKENIZER_FILE)
+    try:
+        if settings.get("tokenizer_class") == KIMI_CLASS:
+            if has_json:
+                return as_stored()
+            backend = convert_kimi(
+                folder / TIKTOKEN_FILE, settings.get("added_tokens_decoder") or {}
+            )
+            return as_stored(tokenizer_object=backend, vocab_file="")  # or it converts again
+        pretrained = AutoTokenizer.from_pretrained(
+            folder,
+            config=_model_config(model_settings),
+            trust_remote_code=trust_remote_code,
+            local_files_only=True,
+            mistral_format=False,  # mistral-common's tokenizer is not built on `tokenizers`
+        )
+        return as_stored() if is_taken_for_sentencepiece(pretrained) else pretrained
+    except (UnicodeDecodeError, json.JSONDecodeError):  # transformers opens only plain UTF-8
+        if not has_json:
+            raise
+        return _from_tokenizer_json(folder, settings)
+
+
+def _from_tokenizer_json(folder: Path, settings: dict[str, Any]) -> Any:
+    """Build the tokenizer from files that have a byte order mark or are UTF-16.
+
+    A broken file also leads here, and `read_json` then names it, which transformers does not.
+    """
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Backend.from_str(json.dumps(read_json(folder / _TOKENIZER_FILE)))
+    stated = _optional_json(folder / "special_tokens_map.json") | settings
+    special_tokens = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name, token in stated.items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+    log.warning(
+        "transformers cannot open the tokenizer's files in %s, since one is not plain UTF-8. The "
+        "tokenizer is therefore tokenizer.json as it is stored, with no model's own adjustments.",
+        folder,
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=settings.get("chat_template"), **special_tokens
+    )
+
+
+def _load_error(folder: Path, error: Exception) -> ConfigError:
+    _optional_json(folder / _TOKENIZER_FILE)  # raises a better error if that file is the cause
+    reason = one_line(error)
+    if "trust_remote_code" in reason:
+        reason = "it runs its own Python code. If you trust that, add --trust-remote-code"
+    elif missing := _missing_converters(folder):
+        reason = f"it has no tokenizer.json. To convert it, run `pip install {missing}`"
+    return ConfigError(f"The tokenizer in {folder} cannot be loaded: {reason}.")
+
+
 def _missing_converters(folder: Path) -> str:
-    if exists(folder / "tokenizer.json") or not any(folder.glob("*.model")):
+    if exists(folder / _TOKENIZER_FILE) or not any(folder.glob("*.model")):
         return ""
     return " ".join(package for module, package in _CONVERTERS.items() if not _imports(module))
 
@@ -162,25 +190,6 @@ def _model_config(settings: dict[str, Any]) -> Any:
     for name in settings.keys() & {"_name_or_path", "model_name", "tokenizer_class"}:
         setattr(model_config, name, settings[name])
     return model_config
-
-
-@contextmanager
-def _with_files(folder: Path, contents: dict[str, str]) -> Iterator[Path]:
-    """A view of the folder in which the named files have these contents."""
-    if not contents:
-        yield folder
-        return
-    with tempfile.TemporaryDirectory(prefix="aioinfer-") as copy:
-        for name, content in contents.items():
-            Path(copy, name).write_bytes(content.encode())
-        for path in folder.iterdir():
-            if path.name not in contents:
-                Path(copy, path.name).symlink_to(path.absolute())
-        yield Path(copy)
-
-
-def _is_plain(path: Path) -> bool:
-    return open_text(io.BytesIO(read_start(path, 64))).encoding == "utf-8"
 
 
 def _check_size(backend: Backend, folder: Path, vocab_size: int) -> None:

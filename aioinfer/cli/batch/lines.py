@@ -1,5 +1,7 @@
 """Reads a batch's requests, a line at a time. A bad line spoils only itself."""
 
+import io
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,7 +10,6 @@ from typing import IO, Any
 import msgspec
 import xxhash
 
-from aioinfer.base.encoding import open_text
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 
@@ -73,7 +74,8 @@ def _texts(path: Path, longest: int) -> Iterator[str | None]:
     try:
         if path.exists() and not path.is_file():
             raise ConfigError(f"{path} is not a file, and a batch reads its requests twice.")
-        with path.open("rb") as raw, open_text(raw) as file:
+        with path.open("rb") as raw:
+            file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape")
             while text := file.readline(longest + 1):
                 if len(text) <= longest or text.endswith("\n"):
                     yield text.lstrip("\ufeff").strip()
