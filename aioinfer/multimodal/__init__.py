@@ -1,1 +1,1 @@
-"""Images in requests: from a URL to pixels, and from a conversation to tokens with their spans."""
+"""Image inputs: fetches and preprocesses a request's images, and places them in its prompt."""

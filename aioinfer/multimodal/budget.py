@@ -1,6 +1,6 @@
 """Bounds the memory that requests hold for images, from the first byte fetched to the reply's end.
 
-A request keeps its pixels while it runs, since a preemption may need them again.
+A request keeps its pixels while it runs, because it needs them again if it is preempted.
 """
 
 from collections.abc import Iterator
@@ -12,28 +12,34 @@ from aioinfer.base.fairness import CLIENT, Shares
 from aioinfer.config.model import ModelConfig
 from aioinfer.errors import OverloadedError
 
-_MAX_DEFAULT_BYTES = 4 << 30
+MAX_DEFAULT_BYTES = 4 << 30
 
 
 class PixelBudget(Shares):
+    """The bytes of image files and pixels that each client's requests hold."""
+
     def __init__(self, config: ModelConfig) -> None:
-        default = min(psutil.virtual_memory().total // 16, _MAX_DEFAULT_BYTES)
+        default = min(psutil.virtual_memory().total // 16, MAX_DEFAULT_BYTES)
         super().__init__(config.max_queued_image_bytes or default)
 
-    def check(self, client: str, more: int, held: int = 0) -> None:
-        """Refuse `more` bytes to a request that has `held` some, unless it would be alone.
+    def check(self, client: str, size: int, held: int = 0) -> None:
+        """Raise OverloadedError unless a request that already holds `held` bytes may take `size`
+        more.
 
-        A request must leave as much free as it takes. Large requests then leave room for small
-        ones, also where a proxy makes all clients look like one.
+        The request must leave as many bytes free as it will hold, so that large requests leave room
+        for small ones even when a proxy makes all clients look like one. A request that is the only
+        holder is always allowed.
         """
-        if more and self.total > held and not self.has_room(client, more + (held + more)):
+        is_only_holder = self.total <= held
+        headroom = held + size
+        if size and not is_only_holder and not self.has_room(client, size + headroom):
             raise OverloadedError(
                 "The queue is full of images (--max-queued-image-bytes). Try again in a moment."
             )
 
     @contextmanager
     def reserve(self, size: int = 0) -> Iterator["Reservation"]:
-        """Bytes for a request that the engine has yet to admit."""
+        """Hold bytes for a request that the engine has not admitted yet, until the block ends."""
         reservation = Reservation(self, CLIENT.get().name)
         try:
             reservation.grow(size)
@@ -43,6 +49,8 @@ class PixelBudget(Shares):
 
 
 class Reservation:
+    """The bytes of the budget that one request holds."""
+
     def __init__(self, budget: PixelBudget, client: str) -> None:
         self.size = 0
         self._budget = budget

@@ -1,4 +1,4 @@
-"""An image as the engine knows it: crops for the tower, and where their features go."""
+"""The engine's view of an image: crops for the vision encoder, and their places in a prompt."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -7,17 +7,18 @@ from msgspec import Struct
 
 
 class Crop(Struct, frozen=True, gc=False):
-    """An image, or a tile of one, that the tower encodes by itself."""
+    """An image, or one tile of an image, that the vision encoder processes as a unit."""
 
     inputs: bytes
-    """The tower's arguments as a safetensors file, with a byte for each pixel's value."""
+    """The vision encoder's arguments as a safetensors file, with pixel values in uint8."""
     digest: bytes
+    """A hash of `inputs` and the client's cache scope. The encoder and prefix caches use it."""
     grid: tuple[int, int]
-    """Its rows and columns of tokens."""
+    """The number of rows and columns of the crop's tokens."""
     is_whole: bool
-    """Its tokens attend to each other both ways, so they must share a step."""
+    """Whether the crop's tokens attend bidirectionally, and so must be prefilled in one step."""
     flops: int = 0
-    """An estimate of the tower's arithmetic."""
+    """An estimate of the vision encoder's work for this crop."""
 
     @property
     def tokens(self) -> int:
@@ -25,15 +26,19 @@ class Crop(Struct, frozen=True, gc=False):
 
 
 class ImageSpan(Struct, frozen=True, gc=False):
-    """A run of a prompt's tokens, which take a crop's features from the `first` on."""
+    """Consecutive placeholder tokens of a prompt, whose embeddings come from one crop.
+
+    A crop has several spans if the model puts other tokens between its rows.
+    """
 
     start: int
     end: int
     crop: Crop
     first: int
+    """The index, among the crop's embeddings, of the one for the token at `start`."""
 
 
 def spans_within(spans: Sequence[ImageSpan], start: int, end: int) -> Sequence[ImageSpan]:
-    """Those that have a token in that range."""
+    """Return the spans that overlap the token range from `start` to `end`."""
     first = bisect_right(spans, start, key=lambda span: span.end)
     return spans[first : bisect_left(spans, end, key=lambda span: span.start)]

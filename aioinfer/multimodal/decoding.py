@@ -1,4 +1,4 @@
-"""A file's bytes as the RGB picture that a person would see."""
+"""Decodes an image file into RGB pixels, within limits on its size and cost."""
 
 import io
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from aioinfer.multimodal.sources import ImageError
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535
-"""JPEG's and GIF's own limit. Pillow needs dozens of bytes for each row, however short it is."""
+"""The limit of JPEG and GIF. Pillow needs dozens of bytes for each row, however narrow it is."""
 MAX_SCANS = 1000
 """A progressive JPEG has about ten scans, and each is a pass over the whole picture."""
 _USUAL_SCANS = 32
@@ -21,7 +21,7 @@ _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels"
 
 
 def decoding_cost(data: bytes) -> int:
-    """In pixels, by the file's header. An image past a limit is refused here."""
+    """Estimate the work of decoding, in pixels. Raises ImageError for an image past a limit."""
     with _opened(data) as image:
         scans = data.count(_START_OF_SCAN) if image.format in ("JPEG", "MPO") else 1
         if scans > MAX_SCANS:
@@ -30,7 +30,7 @@ def decoding_cost(data: bytes) -> int:
 
 
 def decode(data: bytes) -> Image.Image:
-    """Upright, and on white where it is transparent. Of an animation, the first frame."""
+    """Return the first frame in RGB, rotated by its EXIF data and with transparency as white."""
     with _opened(data) as image:
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
@@ -43,7 +43,7 @@ def decode(data: bytes) -> Image.Image:
 
 @contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
-    """Only the header has been read. Pillow's errors become an `ImageError`."""
+    """Open an image by reading only its header. Pillow's errors in the block become ImageError."""
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:

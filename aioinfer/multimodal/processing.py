@@ -1,4 +1,4 @@
-"""Decodes, resizes and cuts images on threads of their own, and remembers the latest."""
+"""Decodes, resizes and tiles images off the event loop, and caches the results."""
 
 from collections import OrderedDict
 from functools import partial
@@ -20,27 +20,28 @@ if TYPE_CHECKING:
     from aioinfer.layers.vision_encoder import VisionSpec
     from aioinfer.models.vision import Cut, Vision
 
-CACHED_BYTES = 256 << 20
+MAX_CACHED_BYTES = 256 << 20
 
 
-class Processed(NamedTuple):
+class ProcessedImage(NamedTuple):
     text: str
-    """What takes the placeholder's place."""
+    """The text, with the image's tokens in it, that replaces the placeholder in the prompt."""
     crops: list[Crop]
-    """Equal crops, such as the tiles of a blank page, are one object."""
+    """Equal crops, such as the tiles of a blank page, share one object."""
 
     @property
     def nbytes(self) -> int:
-        return len(self.text) + sum({x.digest: len(x.inputs) for x in self.crops}.values())
+        sizes = {crop.digest: len(crop.inputs) for crop in self.crops}
+        return len(self.text) + sum(sizes.values())
 
 
 class Recipe:
-    """Makes crops of a file, with one set of the processor's settings. It runs on any thread."""
+    """A transformers image processor with fixed settings. Its methods may run on any thread."""
 
     def __init__(self, vision: "Vision", spec: "VisionSpec", processor: Any) -> None:
-        """`processor` is transformers'."""
         self.vision = vision
         self.digest = sha256(processor.to_json_string().encode()).digest()
+        """A hash of the processor's settings."""
         self._spec = spec
         self._processor = processor
         ones = np.ones(3, np.float32)
@@ -52,19 +53,23 @@ class Recipe:
         self._shift = (-ones * mean / std).astype(np.float32)
 
     def with_settings(self, settings: dict[str, Any]) -> "Recipe":
+        """Return a copy with a request's `mm_processor_kwargs`. Raises ValueError for bad ones."""
         processor = with_settings(self.vision, self._processor, settings)
         return Recipe(self.vision, self._spec, processor)
 
-    def apply(self, data: bytes, scope: str) -> Processed:
-        """The ranks scale the values, so that they travel as bytes."""
+    def apply(self, data: bytes, scope: str) -> ProcessedImage:
+        """Turn an image file into crops, whose digests include the client's cache `scope`.
+
+        Pixels stay in uint8 so that they are cheap to send. The ranks rescale and normalize them.
+        """
         process = partial(self._processor, [decode(data)], do_rescale=False, do_normalize=False)
         try:
             text, cuts = self.vision.expand(process)
-        except ValueError as error:  # such as of an aspect ratio
+        except ValueError as error:  # for example, an extreme aspect ratio
             raise ImageError(f"does not suit this model ({str(error)[:200]})") from None
         distinct: dict[bytes, Crop] = {}
         crops = (self._crop(cut, scope) for cut in cuts)
-        return Processed(text, [distinct.setdefault(crop.digest, crop) for crop in crops])
+        return ProcessedImage(text, [distinct.setdefault(crop.digest, crop) for crop in crops])
 
     def _crop(self, cut: "Cut", scope: str) -> Crop:
         if not 0 < cut.rows * cut.columns <= ENCODER_CACHE_TOKENS:
@@ -73,7 +78,8 @@ class Recipe:
         pixels = arrays["pixel_values"] = arrays["pixel_values"].astype(np.uint8)
         arrays["scale"] = self.vision.by_channel(self._scale, pixels)
         arrays["shift"] = self.vision.by_channel(self._shift, pixels)
-        arrays["padding"] = np.zeros(-pixels.size % 4, np.uint8)  # to the arena's words
+        # The shared arena stores whole 32-bit words.
+        arrays["padding"] = np.zeros(-pixels.size % 4, np.uint8)
         inputs = save(arrays)
         return Crop(
             inputs=inputs,
@@ -84,16 +90,16 @@ class Recipe:
         )
 
 
-class ImageProcessor:
-    """Caches its results, since an agent sends all of its screenshots again in every turn."""
+class ProcessorCache:
+    """An LRU cache of processed images, since an agent resends all its screenshots every turn."""
 
     def __init__(self, threads: ImageThreads) -> None:
         self._threads = threads
-        self._cache: OrderedDict[tuple[str, bytes, bytes], Processed] = OrderedDict()
+        self._cache: OrderedDict[tuple[str, bytes, bytes], ProcessedImage] = OrderedDict()
         self._cached_bytes = 0
 
-    async def process(self, data: bytes, recipe: Recipe, min_cost: int = 0) -> Processed:
-        """`min_cost` sends even a small image to a slower lane."""
+    async def process(self, data: bytes, recipe: Recipe, min_cost: int = 0) -> ProcessedImage:
+        """Process an image file on a thread. `min_cost` can send a small image to a slower lane."""
         scope = CLIENT.get().cache_scope
         digest, cost = await self._threads.run(len(data), _inspect, data)
         key = scope, recipe.digest, digest
@@ -103,7 +109,7 @@ class ImageProcessor:
             self._cache[key] = processed
             self._cached_bytes += processed.nbytes
         self._cache.move_to_end(key)
-        while self._cached_bytes > CACHED_BYTES:
+        while self._cached_bytes > MAX_CACHED_BYTES:
             self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
         return processed
 

@@ -1,4 +1,4 @@
-"""A conversation, with or without images, as a prompt's tokens and the spans that features fill."""
+"""Turns a conversation, with or without images, into prompt tokens and the spans of its images."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -6,23 +6,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from aioinfer.config.images import max_images
 from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ContextLengthError, RequestError
 from aioinfer.loader import Checkpoint
 from aioinfer.multimodal.budget import PixelBudget, Reservation
 from aioinfer.multimodal.crops import Crop, ImageSpan
-from aioinfer.multimodal.processing import ImageProcessor, Processed, Recipe
+from aioinfer.multimodal.processing import ProcessedImage, ProcessorCache, Recipe
 from aioinfer.multimodal.sources import ImageError, Sources
-from aioinfer.multimodal.threads import MEDIUM, ImageThreads
+from aioinfer.multimodal.threads import MAX_MEDIUM_COST, ImageThreads
 from aioinfer.specs.messages import Limits
 from aioinfer.text.chat import Conversation
 from aioinfer.text.prompts import Prompter, Truncation
 from aioinfer.text.tokenizer import Tokenizer
 
-_NOTE = "[An image is left out here, since this model reads only text.]"
-_SETTINGS = "mm_processor_kwargs"
-_MAX_COUNTED = 1 << 21  # image tokens of a prompt that is only counted
+_OMITTED_IMAGE = "[An image is left out here, since this model reads only text.]"
+_FIELD = "mm_processor_kwargs"
+MAX_COUNTED_TOKENS = 1 << 21
+"""The limit on image tokens in a prompt that is only counted, and never run."""
 
 
 class Prompt(NamedTuple):
@@ -31,6 +31,8 @@ class Prompt(NamedTuple):
 
 
 class ChatPrompter:
+    """Builds the prompts of the chat APIs. `Prompter` does the text, and this class adds images."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -46,7 +48,7 @@ class ChatPrompter:
         self.pixels = pixels
         self._threads = ImageThreads()
         self._sources = Sources(config, self._threads)
-        self._processor = ImageProcessor(self._threads)
+        self._cache = ProcessorCache(self._threads)
         self._recipe = recipe_for_checkpoint(checkpoint, tokenizer)
 
     @property
@@ -60,13 +62,13 @@ class ChatPrompter:
         truncation: Truncation | None,
         image_settings: dict[str, Any] | None = None,
     ) -> Prompt:
-        """`image_settings` is the request's `mm_processor_kwargs`."""
-        if not (conversation := self._as_seen(conversation)).images:
+        """Build a prompt to run. `image_settings` is the request's `mm_processor_kwargs`."""
+        if not (conversation := self._with_usable_images(conversation)).images:
             encode = self._prompter.from_conversation
             return Prompt(await encode(conversation, add_special_tokens, truncation))
         recipe = self._recipe_for(image_settings)
-        with self.pixels.reserve() as held:
-            images = await self._process(conversation, recipe, held, keep=True)
+        with self.pixels.reserve() as reservation:
+            images = await self._process(conversation, recipe, reservation, keep=True)
             text, runs = await self._expand(conversation, images)
             [tokens] = await self._prompter.from_prompts([text], add_special_tokens, None)
         if truncation and len(tokens) > truncation.tokens:
@@ -79,19 +81,23 @@ class ChatPrompter:
         add_special_tokens: bool,
         image_settings: dict[str, Any] | None = None,
     ) -> list[int]:
-        """Tokens that are not for the model, and so may be more than it can take."""
-        if not (conversation := self._as_seen(conversation)).images:
+        """Tokenize a conversation for a route that counts tokens.
+
+        The model's length is no limit.
+        """
+        if not (conversation := self._with_usable_images(conversation)).images:
             return await self._prompter.count_out(conversation, add_special_tokens)
         recipe = self._recipe_for(image_settings)
-        with self.pixels.reserve() as held:
-            images = await self._process(conversation, recipe, held, keep=False)
+        with self.pixels.reserve() as reservation:
+            images = await self._process(conversation, recipe, reservation, keep=False)
         text, _ = await self._expand(conversation, images)
         return await self._prompter.count_out(text, add_special_tokens)
 
     def close(self) -> None:
         self._threads.close()
 
-    def _as_seen(self, conversation: Conversation) -> Conversation:
+    def _with_usable_images(self, conversation: Conversation) -> Conversation:
+        """For a text-only model, replace each image by a note, or else refuse the request."""
         if self.has_vision or not conversation.images:
             return conversation
         if not self._config.omit_images:
@@ -100,7 +106,7 @@ class ChatPrompter:
                 "in each image's place, start the server with --omit-images.",
                 "messages",
             )
-        messages = [each.with_images_as(lambda _: _NOTE) for each in conversation.messages]
+        messages = [each.with_images_as(lambda _: _OMITTED_IMAGE) for each in conversation.messages]
         return replace(conversation, messages=messages)
 
     def _recipe_for(self, settings: dict[str, Any] | None) -> Recipe:
@@ -109,38 +115,46 @@ class ChatPrompter:
             return self._recipe
         if not self._config.trust_request_mm_kwargs:
             raise RequestError(
-                f"`{_SETTINGS}` changes what an image costs, so a request may send it only if the "
+                f"`{_FIELD}` changes what an image costs, so a request may send it only if the "
                 "server was started with --trust-request-mm-kwargs.",
-                _SETTINGS,
+                _FIELD,
             )
         try:
             return self._recipe.with_settings(settings)
         except ValueError as error:
-            raise RequestError(f"`{_SETTINGS}` {error}.", _SETTINGS) from None
+            raise RequestError(f"`{_FIELD}` {error}.", _FIELD) from None
 
     async def _process(
-        self, conversation: Conversation, recipe: Recipe, held: Reservation, keep: bool
-    ) -> list[Processed]:
-        """One at a time, so that a request which is too long is refused before it costs more."""
-        if (count := len(conversation.images)) > (most := max_images(self._config)):
-            message = f"The request has {count} images, and --limit-mm-per-prompt allows {most}."
+        self, conversation: Conversation, recipe: Recipe, reservation: Reservation, keep: bool
+    ) -> list[ProcessedImage]:
+        """Process the images one at a time, so that an overlong request is refused early.
+
+        Without `keep`, the prompt is only counted, and the results hold no crops.
+        """
+        if (count := len(conversation.images)) > (limit := self._config.max_images):
+            message = f"The request has {count} images, and --limit-mm-per-prompt allows {limit}."
             raise RequestError(message, "messages")
-        images: list[Processed] = []
+        images: list[ProcessedImage] = []
         distinct: dict[bytes, Crop] = {}
-        tokens = made_bytes = 0
+        num_tokens = 0
+        processed_bytes = 0
         limits = self._limits
         for number, image in enumerate(conversation.images, 1):
-            try:  # a request that has had a small image's worth leaves that lane to others
-                made = await self._load(image.url, recipe, held, min(made_bytes // 3, MEDIUM))
+            # Once a request's images add up to a large one, it leaves the small lane to others.
+            min_cost = min(processed_bytes // 3, MAX_MEDIUM_COST)  # a pixel has three bytes
+            try:
+                processed = await self._load(image.url, recipe, reservation, min_cost)
             except ImageError as error:
                 raise RequestError(f"Image {number} {error}.", "messages") from None
-            made_bytes += made.nbytes
-            tokens += sum(crop.tokens for crop in made.crops)
-            if tokens > (limits.max_length if keep else _MAX_COUNTED):
-                excess = f"the first {number} image(s) alone take {tokens}"
+            processed_bytes += processed.nbytes
+            num_tokens += sum(crop.num_tokens for crop in processed.crops)
+            if num_tokens > (limits.max_length if keep else MAX_COUNTED_TOKENS):
+                excess = f"the first {number} image(s) alone take {num_tokens}"
                 raise ContextLengthError(limits.max_length, excess, "messages")
-            crops = made.crops if keep else []
-            if any(x.is_whole and x.tokens > limits.max_num_batched_tokens for x in crops):
+            crops = processed.crops if keep else []
+            if any(
+                crop.is_whole and crop.num_tokens > limits.max_num_batched_tokens for crop in crops
+            ):
                 raise RequestError(
                     f"Image {number} must be computed in one step, and has more tokens than "
                     f"--max-num-batched-tokens {limits.max_num_batched_tokens}.",
@@ -148,56 +162,67 @@ class ChatPrompter:
                 )
             for crop in crops:
                 if crop.digest not in distinct:
-                    held.grow(len(crop.inputs))
+                    reservation.grow(len(crop.inputs))
                     distinct[crop.digest] = crop
-            images.append(Processed(made.text, [distinct[crop.digest] for crop in crops]))
+            images.append(ProcessedImage(processed.text, [distinct[crop.digest] for crop in crops]))
         return images
 
-    async def _load(self, url: str, recipe: Recipe, held: Reservation, min_cost: int) -> Processed:
-        """The file counts against the budget too, while it arrives and waits for a thread."""
-        data = await self._sources.read(url, held.grow)
-        made = await self._processor.process(data, recipe, min_cost)
-        held.shrink(len(data))
-        return made
+    async def _load(
+        self, url: str, recipe: Recipe, reservation: Reservation, min_cost: int
+    ) -> ProcessedImage:
+        """Fetch and process one image. The file's bytes count against the budget meanwhile."""
+        data = await self._sources.read(url, reservation.grow)
+        processed = await self._cache.process(data, recipe, min_cost)
+        reservation.shrink(len(data))
+        return processed
 
     async def _expand(
-        self, conversation: Conversation, images: list[Processed]
+        self, conversation: Conversation, images: list[ProcessedImage]
     ) -> tuple[str, list[Crop | int]]:
-        """The text, and what its image tokens are in turn: a crop's, or so many of a user's own."""
+        """Render the prompt, with each image's tokens in place of its placeholder.
+
+        Also return where the prompt's image tokens come from, in order: a crop, or a number of
+        tokens that the conversation's own text holds and that stand for no image.
+        """
         assert self._recipe is not None
         vision = self._recipe.vision
         texts, order = await self._prompter.around_images(
             conversation, vision.placeholder, vision.mark
         )
-        parts, runs = list[str](), list[Crop | int]()
+        parts: list[str] = []
+        runs: list[Crop | int] = []
         for text, index in zip(texts, order, strict=False):
             parts += text, images[index].text
             runs += text.count(vision.image_token), *images[index].crops
         return "".join([*parts, texts[-1]]), runs
 
     def _spans(self, tokens: list[int], runs: Sequence[Crop | int]) -> Iterator[ImageSpan]:
+        """Match the prompt's image tokens to `runs`, and yield a span for each unbroken stretch."""
         assert self._recipe is not None
-        places = np.flatnonzero(np.array(tokens) == self._recipe.vision.config.image_token_id)
+        positions = np.flatnonzero(np.array(tokens) == self._recipe.vision.config.image_token_id)
         for run in runs:
             count = run if isinstance(run, int) else run.tokens
-            own, places = places[:count], places[count:]
-            if len(own) < count:
+            run_positions, positions = np.split(positions, [count])
+            if len(run_positions) < count:
                 raise RequestError("The tokenizer lacks this model's image token.", "messages")
             if isinstance(run, Crop):
-                firsts = [0, *(np.flatnonzero(np.diff(own) > 1) + 1).tolist()]
+                firsts = [0, *(np.flatnonzero(np.diff(run_positions) > 1) + 1).tolist()]
                 for first, end in zip(firsts, [*firsts[1:], count], strict=True):
-                    yield ImageSpan(int(own[first]), int(own[end - 1]) + 1, run, first)
+                    yield ImageSpan(
+                        int(run_positions[first]), int(run_positions[end - 1]) + 1, run, first
+                    )
 
 
 def recipe_for_checkpoint(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Recipe | None:
+    """Return the checkpoint's image processor, or None if it has no vision encoder."""
     if (spec := checkpoint.spec).vision is None:
         return None
     from aioinfer.layers.vision_encoder import config_of
     from aioinfer.models.registry import FAMILIES
 
-    kind = FAMILIES[spec.model_type].vision
-    assert kind is not None
-    vision = kind(
+    vision_class = FAMILIES[spec.model_type].vision
+    assert vision_class is not None
+    vision = vision_class(
         config_of(spec.vision.settings), lambda id: tokenizer.backend.id_to_token(id) or f"<{id}>"
     )
     return Recipe(vision, spec.vision, checkpoint.image_processor)

@@ -1,4 +1,4 @@
-"""An image's bytes, from the URL that a request gives. Hosts and folders have to be allowed."""
+"""Reads an image's bytes from a request's URL. Hosts and folders must be allowed by a flag."""
 
 import asyncio
 import binascii
@@ -25,10 +25,12 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 class ImageError(Exception):
-    """Continues "Image 3 ", and quotes the user's text."""
+    """The message completes a sentence that starts with "Image 3", and may quote client text."""
 
 
 class Sources:
+    """Reads `data:`, `file:`, `http:` and `https:` URLs."""
+
     def __init__(self, config: ModelConfig, threads: ImageThreads) -> None:
         self._threads = threads
         self._hosts = {host.lower() for host in config.allowed_media_domains}
@@ -36,7 +38,10 @@ class Sources:
         self._folder = Path(os.path.realpath(expand(folder))) if folder else None
 
     async def read(self, url: str, reserve: Callable[[int], None]) -> bytes:
-        """`reserve` is told of the bytes as they arrive, and may raise."""
+        """Read a URL.
+
+        `reserve` is called with each piece's size, and may raise to stop the read.
+        """
         match url[:6].partition(":")[0].lower():
             case "data":
                 data = await self._threads.run(len(url), _from_data, url)
@@ -76,6 +81,7 @@ class Sources:
     async def _follow(
         self, session: aiohttp.ClientSession, url: URL, reserve: Callable[[int], None]
     ) -> bytes:
+        """Follow redirects by hand, so that every host on the way is checked."""
         for _ in range(MAX_REDIRECTS + 1):
             if (url.host or "").lower() not in self._hosts:
                 raise ImageError(
@@ -98,7 +104,7 @@ class Sources:
 
 
 def _from_data(url: str) -> bytes:
-    """The media type is not asked: clients often get it wrong, and the bytes say what they are."""
+    """Decode a `data:` URL. The media type is ignored, since clients often get it wrong."""
     head, _, body = url.partition(",")
     data = unquote_to_bytes(body.encode(errors="replace"))
     if head.lower().endswith(";base64"):

@@ -1,4 +1,4 @@
-"""The threads that decode images, in lanes by cost, so that no small job waits for a large one."""
+"""Thread pools for image work, one lane per cost class, so small jobs never wait for large ones."""
 
 import asyncio
 from bisect import bisect_left
@@ -9,20 +9,20 @@ from aioinfer.base.fairness import FairExecutor
 
 T = TypeVar("T")
 
-SMALL = 1 << 22
-"""The pixels of a screenshot, or as many bytes of a file."""
-MEDIUM = 1 << 24
-"""The pixels of a phone's photo. Larger images take gigabytes, and so share a single thread."""
+MAX_SMALL_COST = 1 << 22
+"""About a screenshot. A cost is a number of pixels, or of a file's bytes."""
+MAX_MEDIUM_COST = 1 << 24
+"""About a phone's photo. Larger images take gigabytes to decode, and so share a single thread."""
 
 
 class ImageThreads:
-    """Within each lane, clients take turns."""
+    """Three lanes, for small, medium and large jobs. Within a lane, clients take turns."""
 
     def __init__(self) -> None:
         self._lanes = [FairExecutor(threads, "images") for threads in (2, 2, 1)]
 
     async def run(self, cost: int, work: Callable[..., T], *args: Any) -> T:
-        lane = self._lanes[bisect_left((SMALL, MEDIUM), cost)]
+        lane = self._lanes[bisect_left((MAX_SMALL_COST, MAX_MEDIUM_COST), cost)]
         return await asyncio.get_running_loop().run_in_executor(lane, work, *args)
 
     def close(self) -> None:

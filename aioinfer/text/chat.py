@@ -12,7 +12,7 @@ class Tool(Struct, frozen=True, kw_only=True):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    """A JSON Schema."""
+    """The JSON Schema of the tool's arguments."""
     strict: bool = False
 
 
@@ -20,13 +20,13 @@ class ToolCall(Struct, frozen=True):
     id: str
     name: str
     arguments: str
-    """As a client sent them back, so perhaps not JSON."""
+    """The arguments as the client sent them back, which may not be valid JSON."""
 
 
 class Image(Struct, frozen=True):
     url: str
     at: int = 0
-    """Where it stands in its message's text."""
+    """The image's offset in its message's `content`."""
 
 
 class Message(Struct, frozen=True):
@@ -40,8 +40,10 @@ class Message(Struct, frozen=True):
 
     @classmethod
     def of(cls, role: str, parts: Iterable[str | Image], **fields: Any) -> Self:
-        """Texts that follow one another get a line each."""
-        texts, images, size = [], list[Image](), 0
+        """Build a message from content parts. Adjacent texts are joined by line breaks."""
+        texts: list[str] = []
+        images: list[Image] = []
+        size = 0
         for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
             if is_text:
                 texts.append("\n".join(map(str, run)))
@@ -51,7 +53,9 @@ class Message(Struct, frozen=True):
         return cls(role, "".join(texts), images=tuple(images), **fields)
 
     def with_images_as(self, text_of: Callable[[Image], str]) -> Self:
-        parts, start = list[str](), 0
+        """Return a copy in which each image is replaced by the text that `text_of` gives."""
+        parts: list[str] = []
+        start = 0
         for image in self.images:
             parts += self.content[start : image.at], text_of(image)
             start = image.at
@@ -64,7 +68,7 @@ class Conversation(Struct, frozen=True, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: dict[str, Any] = {}
-    """More for the template to read."""
+    """The request's `chat_template_kwargs`, and its reasoning effort."""
 
     @property
     def images(self) -> list[Image]:
@@ -72,16 +76,17 @@ class Conversation(Struct, frozen=True, kw_only=True):
 
     @property
     def prefill(self) -> str:
-        """The beginning of the reply, where the client has written it."""
+        """The start of the reply, if the client wrote it and set `continue_final_message`."""
         return self.messages[-1].content if self.continue_final_message and self.messages else ""
 
     @property
     def size(self) -> int:
-        """About how many characters it renders to."""
+        """An estimate of the rendered prompt's length, in characters."""
         size = len(json.encode(self.variables)) if self.variables else 0
-        if self.tools:  # with indentation or tags, and instructions on how to call them
+        # A template adds indentation or tags, and instructions on calling tools.
+        if self.tools:
             size += 2 * len(json.encode(self.tools)) + 512
-        longest_call = 0  # a result repeats its call's name and id
+        longest_call = 0  # a template may repeat a call's name and id beside its result
         for message in self.messages:
             size += len(message.content) + len(message.name or "") + len(message.reasoning) + 16
             for call in message.tool_calls:

@@ -1,4 +1,4 @@
-"""What a reply is made of, in order. Every chat-like API is written from these."""
+"""The events that a parsed reply consists of. Every chat-like API builds its response from them."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -32,15 +32,22 @@ Event = Text | Thought | CallStart | Arguments
 
 
 class CallPiece(Struct, gc=False):
+    """The part of one tool call that a batch of events holds."""
+
     index: int
     name: str
-    """Empty if the call began in earlier events."""
+    """The tool's name, or "" if the call began in earlier events."""
     arguments: str = ""
 
 
 def by_kind(events: Iterable[Event], earlier_calls: int) -> tuple[str, str, list[CallPiece]]:
-    """The text, the thought and the calls, for an API that keeps no order between them."""
-    text, thought, calls = "", "", list[CallPiece]()
+    """Group events into text, reasoning and calls, for an API that keeps no order between them.
+
+    `earlier_calls` is the number of calls that the reply started before these events.
+    """
+    text = ""
+    thought = ""
+    calls: list[CallPiece] = []
     for event in events:
         match event:
             case Text():
@@ -56,11 +63,13 @@ def by_kind(events: Iterable[Event], earlier_calls: int) -> tuple[str, str, list
 
 
 def merged(events: Iterable[Event]) -> list[Event]:
-    """Neighbouring pieces of one kind become one."""
-    whole: list[Event] = []
+    """Join adjacent events of the same kind."""
+    result: list[Event] = []
     for kind, run in groupby(events, type):
         if kind is CallStart:
-            whole += run
+            result += run
         else:
-            whole.append(kind("".join(x.text for x in run if not isinstance(x, CallStart))))
-    return whole
+            result.append(
+                kind("".join(event.text for event in run if not isinstance(event, CallStart)))
+            )
+    return result

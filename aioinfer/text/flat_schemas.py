@@ -1,57 +1,56 @@
-"""Rewrites a JSON Schema with only the keywords that hand-written templates follow."""
+"""Flattens a JSON Schema, for chat templates that follow only a few of its keywords."""
 
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
-from urllib.parse import unquote
 
 from msgspec import json
 
-from aioinfer.text.formats import JSON
-
-Schema = dict[str, Any]
+from aioinfer.text.json_schema import JSON_TYPES, Schema, resolve
+from aioinfer.text.syntax import JSON
 
 MAX_GROWTH = 16
-"""References that refer to others can make a schema grow exponentially when they are inlined."""
+"""How many times its own size a schema may inline. Nested references can grow exponentially."""
 
 DEFINITIONS = ("$defs", "definitions")
 COMBINERS = ("anyOf", "oneOf", "allOf")
-_BY_NAME = ("properties", "patternProperties", "dependentSchemas", *DEFINITIONS)
-_DIRECT = (
+_MAPPING_KEYWORDS = ("properties", "patternProperties", "dependentSchemas", *DEFINITIONS)
+_SUBSCHEMA_KEYWORDS = (
     *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
     *("additionalProperties", "unevaluatedProperties", "propertyNames"),
     *("if", "then", "else", "not", *COMBINERS),
 )
-_TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 
 
 def map_subschemas(schema: Schema, change: Callable[[Any, str], Any]) -> Schema:
-    """`change` gets each schema directly inside this one, and the keyword that it stands under."""
+    """Return a copy with `change(subschema, keyword)` in place of each direct subschema."""
     changed = dict(schema)
     for keyword, value in schema.items():
-        if keyword in _BY_NAME and isinstance(value, dict):
+        if keyword in _MAPPING_KEYWORDS and isinstance(value, dict):
             changed[keyword] = {name: change(each, keyword) for name, each in value.items()}
-        elif keyword in _DIRECT and isinstance(value, list):
+        elif keyword in _SUBSCHEMA_KEYWORDS and isinstance(value, list):
             changed[keyword] = [change(each, keyword) for each in value]
-        elif keyword in _DIRECT and isinstance(value, dict):
+        elif keyword in _SUBSCHEMA_KEYWORDS and isinstance(value, dict):
             changed[keyword] = change(value, keyword)
     return changed
 
 
 def with_note(schema: Schema, note: str) -> Schema:
+    """Return a copy with `note` appended to the description."""
     description = schema.get("description")
     return schema | {"description": f"{description} {note}" if description else note}
 
 
 def flatten(root: Schema) -> Schema:
-    """References are inlined, and `allOf` is merged. A union that remains is a `oneOf`.
+    """Inline references and merge `allOf`. A union that remains becomes a `oneOf`.
 
-    Raises ValueError or LookupError if a reference cannot be followed, or makes too much.
+    Raises ValueError if a reference cannot be resolved, or the schema grows too
+    much.
     """
-    room = MAX_GROWTH * len(json.encode(root))
+    bytes_left = MAX_GROWTH * len(json.encode(root))
 
     def flat(schema: Any, open_refs: tuple[str, ...]) -> Schema:
-        nonlocal room
+        nonlocal bytes_left
         if not isinstance(schema, dict):
             return {}
         own = {key: value for key, value in schema.items() if key not in DEFINITIONS}
@@ -59,25 +58,21 @@ def flatten(root: Schema) -> Schema:
         parts = [*own.pop("allOf", ())]
         parts += (_union(own.pop(key)) for key in ("anyOf", "oneOf") if key in own)
         if ref := own.pop("$ref", None):
-            target = _target(root, ref)
-            room -= len(json.encode(target))
-            if room < 0:
+            if (target := resolve(root, ref)) is None:
+                raise ValueError("A reference does not point into the schema.")
+            bytes_left -= len(json.encode(target))
+            if bytes_left < 0:
                 raise ValueError("The schema grows too much.")
-            parts.append(_repeat(target) if ref in open_refs else flat(target, (*open_refs, ref)))
-        return _plain(reduce(_merged, [*parts, own]))
+            parts.append(
+                _recursion_stub(target) if ref in open_refs else flat(target, (*open_refs, ref))
+            )
+        return _with_simple_type(reduce(_merged, [*parts, own]))
 
     return flat(root, ("#",))
 
 
-def _target(root: Schema, ref: str) -> Any:
-    target: Any = {"#": root}
-    for step in unquote(ref).split("/"):
-        key = step.replace("~1", "/").replace("~0", "~")
-        target = target[int(key) if isinstance(target, list) else key]
-    return target
-
-
-def _repeat(target: Schema) -> Schema:
+def _recursion_stub(target: Schema) -> Schema:
+    """Return what is shown in place of a reference that would inline itself for ever."""
     kind = target.get("type", "object")
     return {"type": kind, "description": "Has the same form as a value that it is part of."}
 
@@ -90,7 +85,7 @@ def _merged(first: Schema, second: Schema) -> Schema:
         merged["properties"] = earlier | later
     if "required" in first and "required" in second:
         merged["required"] = [*dict.fromkeys([*first["required"], *second["required"]])]
-    for keyword in ("oneOf", "enum"):  # offering too much is better than hiding a part
+    for keyword in ("oneOf", "enum"):  # showing too many options is better than hiding one
         if keyword in first and keyword in second:
             merged[keyword] = [*first[keyword], *second[keyword]]
     if "items" in first and "items" in second:
@@ -99,6 +94,7 @@ def _merged(first: Schema, second: Schema) -> Schema:
 
 
 def _union(branches: list[Schema]) -> Schema:
+    """Simplify a union: `null` becomes `nullable`, and plain types or string enums are merged."""
     others = [branch for branch in branches if branch.get("type") != "null"]
     nullable = {"nullable": True} if len(others) < len(branches) else {}
     if len(others) <= 1:
@@ -110,8 +106,8 @@ def _union(branches: list[Schema]) -> Schema:
     return {"oneOf": others} | nullable
 
 
-def _plain(schema: Schema) -> Schema:
-    """Templates choose by `type` what else to show, and expect it to be one word."""
+def _with_simple_type(schema: Schema) -> Schema:
+    """Give a schema a single `type` if possible, since templates choose what to show by it."""
     if "const" in schema:
         schema["enum"] = [schema.pop("const")]
     kinds = schema.get("type") or _implied_types(schema)
@@ -120,10 +116,12 @@ def _plain(schema: Schema) -> Schema:
         kinds = [kind for kind in kinds if kind != "null"]
     if kinds:
         schema["type"] = kinds[0] if isinstance(kinds, list) and len(kinds) == 1 else kinds
-    if schema.get("type") == "object":  # or Gemma 4 shows the other keywords as properties
+    # Without `properties`, Gemma 4's template shows the other keywords as properties.
+    if schema.get("type") == "object":
         schema.setdefault("properties", {})
     if schema.keys() & {"enum", "oneOf"} and not isinstance(schema.get("default", ""), str):
-        note = f"Default: {JSON.spell(schema.pop('default'))}."  # gpt-oss adds it to a string
+        # The gpt-oss template concatenates this default with a string, which would fail.
+        note = f"Default: {JSON.spell(schema.pop('default'))}."
         return with_note(schema, note)
     return schema
 
@@ -133,5 +131,5 @@ def _implied_types(schema: Schema) -> list[str]:
         return ["object"]
     if "items" in schema:
         return ["array"]
-    names = (_TYPE_NAMES.get(type(value)) for value in schema.get("enum", ()))
-    return [*dict.fromkeys(filter(None, names))]
+    scalars = (value for value in schema.get("enum", ()) if not isinstance(value, dict | list))
+    return [*dict.fromkeys(JSON_TYPES[type(value)] for value in scalars)]

@@ -8,14 +8,16 @@ from aioinfer.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Frame:
+    """Special tokens, such as BOS, [CLS] and [SEP], and their places around one text or two."""
+
     parts: tuple[list[int], ...]
-    """What stands before each text, and then what stands after the last."""
+    """The tokens before each text, followed by the tokens after the last text."""
     marks_second: int | None = None
-    """How many tokens before a pair's second text its own segment starts, if it has one."""
+    """How many tokens before the second text have token type 1. None without token types."""
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, texts: int) -> Self:
-        """As the tokenizer frames one text, or two."""
+        """Find the frame that the tokenizer adds to `texts` texts, which is 1 or 2."""
         probe = tokenizer.backend.encode("a", "a" if texts == 2 else None)
         parts: list[list[int]] = [[] for _ in range(texts + 1)]
         part = 0
@@ -37,7 +39,7 @@ class Frame:
         return sum(map(len, self.parts))
 
     def between(self, first: int | None, last: int | None) -> Self:
-        """Starting and ending with these tokens, unless it does already."""
+        """Return a frame that starts with the token `first` and ends with the token `last`."""
         start, *middle, end = self.parts
         if first is not None and start[:1] != [first]:
             start = [first, *start]
@@ -46,16 +48,18 @@ class Frame:
         return replace(self, parts=(start, *middle, end))
 
     def around(self, texts: list[list[int]]) -> list[int]:
+        """Join the tokenized texts, with the frame's tokens around and between them."""
         tokens = self.parts[0].copy()
         for text, after in zip(texts, self.parts[1:], strict=True):
             tokens += text + after
         return tokens
 
     def second_segment(self, first: list[int]) -> int:
+        """Return the position at which token type 1 starts, given the first text's tokens."""
         return len(self.parts[0]) + len(first) + len(self.parts[1]) - (self.marks_second or 0)
 
     def found_in(self, tokens: list[int]) -> tuple["Frame", list[int]]:
-        """As much of a single text's frame as these tokens have, and what is inside it."""
+        """Split one text's tokens into the part of this frame that they have, and the rest."""
         start, end = self.parts
         start = start if tokens[: len(start)] == start else []
         end = end if tokens[len(start) :][-len(end) :] == end else []
@@ -63,7 +67,7 @@ class Frame:
 
 
 def lengths_within(room: int, first: int, second: int) -> tuple[int, int]:
-    """The longer of a pair is cut first, as transformers does."""
+    """Fit a pair's lengths into `room` tokens. The longer text is cut first, as in transformers."""
     shorter = min(first, second, room // 2)
     longer = min(max(first, second), room - shorter)
     return (longer, shorter) if first > second else (shorter, longer)

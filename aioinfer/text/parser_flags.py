@@ -1,9 +1,7 @@
-"""What vLLM's names for parsers stand for, and its `--structured-outputs-config`."""
+"""Maps vLLM's names for tool-call and reasoning parsers to our formats."""
 
-from aioinfer.config.model import ModelConfig
-from aioinfer.errors import ConfigError
 from aioinfer.text import formats
-from aioinfer.text.formats import ReasoningFormat, ToolFormat
+from aioinfer.text.syntax import ReasoningFormat, ToolFormat
 
 # Where a name stands for several formats, the chat template decides, or else the first is taken.
 TOOL_PARSERS: dict[str, tuple[ToolFormat, ...]] = {
@@ -67,30 +65,3 @@ REASONING_PARSERS: dict[str, tuple[ReasoningFormat, ...]] = {
     "openai_gptoss": (formats.ANALYSIS,),
     "seed_oss": (formats.SEED_THINK,),
 } | dict.fromkeys(_THINK_PARSERS, (formats.THINK,))
-
-_FLAG = "--structured-outputs-config"
-_HARMLESS = ("backend", "disable_any_whitespace", "disable_fallback")
-_REFUSED = {
-    "disable_additional_properties": "a schema says so itself, by `additionalProperties: false`",
-    "enable_in_reasoning": "constraints begin after the think block",
-    "reasoning_parser_plugin": "code written for vLLM cannot be loaded",
-}
-
-
-def named_reasoning(config: ModelConfig) -> tuple[ReasoningFormat, ...]:
-    """Nothing leaves the choice to the template. As in vLLM, the flag wins over the JSON."""
-    stated = config.structured_outputs_config or {}
-    for key, value in stated.items():
-        if key in _REFUSED:
-            if value:
-                raise ConfigError(f"{_FLAG} cannot set {key}: {_REFUSED[key]}. Remove it.")
-        elif key not in (*_HARMLESS, "reasoning_parser"):
-            raise ConfigError(
-                f"{_FLAG} has no key {key!r}. It takes reasoning_parser, {', '.join(_HARMLESS)}."
-            )
-    if (name := str(stated.get("reasoning_parser") or "auto")) not in REASONING_PARSERS:
-        raise ConfigError(
-            f"{_FLAG} has the reasoning_parser {name!r}, and it must be one of "
-            f"{', '.join(REASONING_PARSERS)}."
-        )
-    return REASONING_PARSERS[config.reasoning_parser] or REASONING_PARSERS[name]

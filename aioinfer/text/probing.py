@@ -1,14 +1,16 @@
-"""Finds out what a chat template does by itself, by having it render probe conversations."""
+"""Finds a chat template's capabilities, by having it render probe conversations."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from aioinfer.config.model import ModelConfig
+from aioinfer.text.capabilities import TemplateCapabilities
 from aioinfer.text.effort import EffortControls, is_about_effort
-from aioinfer.text.formats import JSON, MAGISTRAL, ToolFormat
+from aioinfer.text.formats import MAGISTRAL
+from aioinfer.text.syntax import JSON, ToolFormat
 from aioinfer.text.tool_fitting import ToolFitter
-from aioinfer.text.turns import TemplateCapabilities, Turn, as_template_takes
+from aioinfer.text.turns import Turn, as_template_takes
 
 USER = {"role": "user", "content": "probe-user"}
 ANSWER = {"role": "assistant", "content": "probe-answer"}
@@ -25,12 +27,13 @@ _HARD_SCHEMA = {
     "properties": {"a": {"$ref": "#/$defs/A"}, "b": {"type": ["array", "null"]}, "c": True},
     "required": ["d"],
 }
-"""The keys are sorted, since some templates sort them."""
-SHORT_ID, INDEXED_ID = "probe0001", "functions.probe_tool:0"
+"""A schema that only a template which prints JSON shows whole. Some templates sort its keys."""
+SHORT_ID = "probe0001"
+INDEXED_ID = "functions.probe_tool:0"
 
 
 class ProbedTemplate:
-    """`can` is what has been found out so far, which later probes build on."""
+    """A chat template, and the `capabilities` found so far, which later probes build on."""
 
     def __init__(self, pretrained: Any, config: ModelConfig) -> None:
         templates = pretrained.chat_template or ""
@@ -38,29 +41,29 @@ class ProbedTemplate:
         self._pretrained = pretrained
         defaults = config.default_chat_template_kwargs or {}
         self._variables = {name: x for name, x in defaults.items() if not is_about_effort(name)}
-        stated = config.chat_template_content_format
-        as_parts = {"auto": (False, True), "string": (False,), "openai": (True,)}[stated]
-        ways = [
+        content_format = config.chat_template_content_format
+        as_parts = {"auto": (False, True), "string": (False,), "openai": (True,)}[content_format]
+        candidates = [
             TemplateCapabilities(content_as_parts=parts, needs_tool_list=needs_list)
             for parts in as_parts
             for needs_list in (False, True)
         ]
-        for self.can in ways:
+        for self.capabilities in candidates:
             if self.shows("probe-user", [USER]):
                 break
         else:
-            self.can = ways[0]
+            self.capabilities = candidates[0]
         effort = EffortControls.of(self.source, lambda each: self.render([USER], **each))
         self._variables = effort.translate(defaults)
-        self.note(effort=effort, needs_thought=not self.render([USER, ANSWER, USER]))
+        self.record(effort=effort, needs_thought=not self.render([USER, ANSWER, USER]))
 
-    def note(self, **capabilities: Any) -> None:
-        self.can = replace(self.can, **capabilities)
+    def record(self, **capabilities: Any) -> None:
+        self.capabilities = replace(self.capabilities, **capabilities)
 
     def render(self, turns: list[Turn], tools: list[Any] | None = None, **variables: Any) -> str:
-        """Nothing, where the template refuses."""
-        turns = [as_template_takes(turn, self.can) for turn in turns]
-        tools = tools or ([] if self.can.needs_tool_list else None)
+        """Render a prompt. Returns "" if the template refuses the conversation."""
+        turns = [as_template_takes(turn, self.capabilities) for turn in turns]
+        tools = tools or ([] if self.capabilities.needs_tool_list else None)
         options = {"tools": tools, "tokenize": False, "add_generation_prompt": True}
         options = self._variables | variables | options
         try:
@@ -69,10 +72,12 @@ class ProbedTemplate:
             return ""
 
     def shows(self, text: str, turns: list[Turn], tools: list[Any] | None = None) -> bool:
+        """Whether the rendered prompt contains `text`."""
         return text in self.render(turns, tools)
 
 
 def tool_loop(ids: Sequence[str], as_text: bool, **answer: str) -> list[Turn]:
+    """Build a question, an assistant's turn with one call for each id, and the results."""
     function = {
         "name": "probe_tool",
         "arguments": JSON.spell(ARGUMENTS) if as_text else ARGUMENTS,
@@ -83,12 +88,13 @@ def tool_loop(ids: Sequence[str], as_text: bool, **answer: str) -> list[Turn]:
 
 
 def probe_turns(template: ProbedTemplate) -> None:
-    # Some refuse a later system message, some drop it, and some move it to the top.
+    """Record which roles, orders of turns and kinds of reasoning the template accepts."""
+    # Some templates refuse a later system message, some drop it, and some move it to the top.
     between = template.render([_SYSTEM, USER, ANSWER, _LATER, USER])
     doubled = template.render([_SYSTEM, _LATER, USER])
     first_system = template.shows("probe-system", [_SYSTEM, USER])
     answered = template.render([_SYSTEM, USER, ANSWER])
-    template.note(
+    template.record(
         first_system=first_system,
         later_system="probe-later" in between.partition("probe-answer")[2]
         and "probe-later" in doubled.partition("probe-system")[2],
@@ -99,12 +105,14 @@ def probe_turns(template: ProbedTemplate) -> None:
         without_user=all(template.shows("probe-system", [_SYSTEM], x) for x in (None, TOOLS)),
     )
     thought = ANSWER | {"reasoning": "probe-thought"}
-    template.note(thought_as="block")
+    template.record(thought_as="block")
     if not template.shows(MAGISTRAL.opener + "probe-thought", [USER, thought, USER]):
-        template.note(thought_as="reasoning")
+        template.record(thought_as="reasoning")
 
 
 def probe_tools(template: ProbedTemplate, form: ToolFormat, arguments_as_text: bool) -> None:
+    """Record how the template takes tools, calls and results."""
+
     def shows(ids: list[str], **answer: str) -> bool:
         text = template.render(tool_loop(ids, arguments_as_text, **answer), TOOLS)
         return min(text.count("probe-value"), text.count("probe-result")) >= len(ids)
@@ -113,19 +121,19 @@ def probe_tools(template: ProbedTemplate, form: ToolFormat, arguments_as_text: b
     result = _RESULT | {"tool_call_id": SHORT_ID}
     if template.shows("probe-about", [USER], TOOLS):
         needs_properties = not template.render([USER], [bare_tool])
-        template.note(tools_as="argument", needs_properties=needs_properties)
+        template.record(tools_as="argument", needs_properties=needs_properties)
         _probe_schemas(template)
     elif template.shows("probe-about", [_SYSTEM | {"tools": "probe-about"}, USER]):
-        template.note(tools_as="system_key")
+        template.record(tools_as="system_key")
     if not shows([SHORT_ID]):
         # A template that prints any role shows results too, to a model that has never seen one.
-        knows_tools = template.can.tools_as != "text" or "tool_calls" in template.source
+        knows_tools = template.capabilities.tools_as != "text" or "tool_calls" in template.source
         is_shown = template.shows("probe-result", [USER, ANSWER, result])
-        template.note(writes_results=knows_tools and is_shown)
+        template.record(writes_results=knows_tools and is_shown)
         return
 
     is_short = form.name == "mistral" or not shows(["call_probe_0001"])
-    template.note(
+    template.record(
         writes_calls=True,
         writes_results=True,
         results_without_calls=all(
@@ -137,26 +145,31 @@ def probe_tools(template: ProbedTemplate, form: ToolFormat, arguments_as_text: b
         ids="indexed" if "{index}" in form.call else "short" if is_short else "any",
     )
     _probe_calls(template, form, arguments_as_text)
-    pondered = tool_loop([SHORT_ID], arguments_as_text, thinking="probe-thought")
-    if template.can.thought_as != "block" and template.shows("probe-thought", pondered, TOOLS):
-        template.note(thought_as="thinking")
-    template.note(thought_beside_text=shows([SHORT_ID], content="A", reasoning="B"))
+    with_thought = tool_loop([SHORT_ID], arguments_as_text, thinking="probe-thought")
+    if template.capabilities.thought_as != "block" and template.shows(
+        "probe-thought", with_thought, TOOLS
+    ):
+        template.record(thought_as="thinking")
+    template.record(thought_beside_text=shows([SHORT_ID], content="A", reasoning="B"))
 
 
 def _probe_schemas(template: ProbedTemplate) -> None:
+    """Give the template a ToolFitter, unless it prints a schema's JSON whole."""
+
     def render(function: dict[str, Any]) -> str:
         return template.render([USER], [{"type": "function", "function": function}])
 
     prompt = render(_FUNCTION | {"parameters": _HARD_SCHEMA})
     if "".join(JSON.spell(_HARD_SCHEMA).split()) not in "".join(prompt.split()):
-        template.note(fitter=ToolFitter(render))
+        template.record(fitter=ToolFitter(render))
 
 
 def _probe_calls(template: ProbedTemplate, form: ToolFormat, arguments_as_text: bool) -> None:
-    id = INDEXED_ID if template.can.ids == "indexed" else SHORT_ID
+    """Record the quirks in how the template renders a call and its result."""
+    id = INDEXED_ID if template.capabilities.ids == "indexed" else SHORT_ID
     turns = tool_loop([id], arguments_as_text, content="probe-answer")
     prompt = template.render(turns, TOOLS)
-    template.note(
+    template.record(
         tools_in_first_user=not template.shows("probe-value", [*turns[1:], USER], TOOLS),
         shows_ids=prompt.count(id) >= 2,
         results_inside_turn="probe-answer" in prompt.partition("probe-result")[2]
@@ -165,4 +178,4 @@ def _probe_calls(template: ProbedTemplate, form: ToolFormat, arguments_as_text: 
     if not arguments_as_text and "None" not in form.arguments.spell({"a": None}):
         turns[1]["tool_calls"][0]["function"]["arguments"] = {"a": None}
         with_null = template.render(turns, TOOLS)
-        template.note(misspells_null=with_null.count("None") > prompt.count("None"))
+        template.record(misspells_null=with_null.count("None") > prompt.count("None"))

@@ -1,4 +1,4 @@
-"""Text and conversations to token ids, and back, off the event loop."""
+"""Tokenizes texts and conversations, and decodes tokens, off the event loop."""
 
 import asyncio
 from collections.abc import Callable
@@ -17,15 +17,21 @@ from aioinfer.text.tokenizer import Tokenizer
 T = TypeVar("T")
 S = TypeVar("S", str, list[int])
 
-_SMALL = 32_768  # characters or tokens
-_SLICE = 1 << 16  # characters
-_MARGIN = 64  # tokens, in which a cut's effect dies out
-_MAX_COUNTED = 1 << 19  # tokens, or the model's length if that is more
+MAX_SMALL_SIZE = 32_768
+"""The characters or tokens up to which an input goes to the pool for small inputs."""
+_SLICE_CHARACTERS = 1 << 16
+_MARGIN_TOKENS = 64
+"""Cutting a text changes its tokenization for at most this many tokens."""
+MAX_COUNTED_TOKENS = 1 << 19
+"""The limit for a text that is only counted, unless the model's length is larger."""
 
 
 @dataclass(frozen=True)
 class Truncation:
+    """A request's `truncate_prompt_tokens` and `truncation_side`."""
+
     tokens: int
+    """The number of tokens to keep."""
     side: Literal["left", "right"]
     """The side that is cut off."""
 
@@ -34,13 +40,13 @@ class Truncation:
         return items[max(0, len(items) - keep) :] if self.side == "left" else items[:keep]
 
     def framed(self, frame: Frame, tokens: list[int]) -> list[int]:
-        """Cut a prompt, and keep as much of the frame as it has: a model needs its BOS."""
-        own, text = frame.found_in(tokens)
-        room = max(0, self.tokens - own.size)
-        return own.around([Truncation(room, self.side).apply(text)])[: self.tokens]
+        """Truncate a prompt, but keep the frame's tokens that it has: a model needs its BOS."""
+        present, text = frame.found_in(tokens)
+        room = max(0, self.tokens - present.size)
+        return present.around([Truncation(room, self.side).apply(text)])[: self.tokens]
 
     def inside(self, frame: Frame, texts: list[list[int]]) -> list[list[int]]:
-        """Cut one text or a pair, so that it is short enough with the frame around it."""
+        """Truncate one text or a pair, leaving room for the frame that will be added."""
         if (room := self.tokens - frame.size) < len(texts):
             raise RequestError(
                 f"`truncate_prompt_tokens` leaves no room beside {frame.size} special tokens.",
@@ -51,22 +57,26 @@ class Truncation:
 
 
 class Prompter:
-    """Large inputs have threads of their own, so that small ones never queue behind them."""
+    """Renders and tokenizes prompts on threads.
+
+    Large inputs have threads of their own, so that small ones never queue behind them.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, max_length: int, variables: dict[str, Any] | None = None
     ) -> None:
-        self._variables = variables or {}  # the template's, unless a conversation has its own
+        self._variables = variables or {}  # --default-chat-template-kwargs
         self._tokenizer = tokenizer
         self._max_length = max_length
-        self._small = FairExecutor(1, "tokenize-small")
-        self._large = FairExecutor(2, "tokenize-large")
-        self._counting = FairExecutor(1, "tokenize-count")  # which may be larger still
+        self._small_pool = FairExecutor(1, "tokenize-small")
+        self._large_pool = FairExecutor(2, "tokenize-large")
+        # Texts that are only counted may be longer than any prompt.
+        self._counting_pool = FairExecutor(1, "tokenize-count")
 
     async def from_prompts(
         self, prompts: list[Any], add_special_tokens: bool, truncation: Truncation | None
     ) -> list[list[int]]:
-        """All strings, or all lists of token ids, to which nothing is added."""
+        """Tokenize prompts that are all strings. Prompts of token ids are only truncated."""
         if not isinstance(prompts[0], str):
             return [truncation.apply(ids) for ids in prompts] if truncation else prompts
         return await self._run(
@@ -86,13 +96,14 @@ class Prompter:
     async def unframed(
         self, texts: list[str], truncation: Truncation | None, field: str
     ) -> list[list[int]]:
-        """With no special tokens, and not yet cut to size."""
+        """Tokenize without special tokens. The caller still has to apply `truncation`."""
 
         def work() -> list[list[int]]:
             bounded = [self._bounded(text, truncation, field) for text in texts]
             encoded = self._tokenizer.encode_all(bounded, add_special_tokens=False)
             for index, text in enumerate(texts):
-                # WordPiece drops spaces, and has one token for an unknown word of any length.
+                # A shortened text can have too few tokens, since WordPiece drops spaces and has one
+                # token for an unknown word of any length. Then tokenize the whole text.
                 if (
                     truncation
                     and text is not bounded[index]
@@ -104,6 +115,8 @@ class Prompter:
         return await self._run(sum(map(len, texts)), work)
 
     async def shortened(self, text: str, truncation: Truncation, field: str) -> str:
+        """Return the text of the tokens that `truncation` keeps."""
+
         def work() -> str:
             return self._cut(text, self._plain_tokens(text, truncation, field), truncation)
 
@@ -117,14 +130,14 @@ class Prompter:
         truncation: Truncation | None,
         field: str,
     ) -> list[int]:
-        """The whole prompt is tokenized as one text. Truncation cuts the pair, and nothing else."""
+        """Render and tokenize a reranker's prompt. Truncation cuts only the query and document."""
 
         def encode(query: str, document: str) -> list[int]:
             text = render_pair(query, document)
             if truncation is None:
                 text = self._bounded(text, None, field)
-            else:  # the pair is cut already, and an instruction may be of any length
-                text = self._cut_past(text, 2 * truncation.tokens, "right") or text
+            else:  # the pair is cut already, but the instruction may still be of any length
+                text = self._overlong_part(text, 2 * truncation.tokens, "right") or text
             _, inside = frame.found_in(self._tokenizer.encode(text, add_special_tokens=False))
             return frame.around([inside])
 
@@ -147,18 +160,20 @@ class Prompter:
         return await self._run(sum(map(len, pair)), work)
 
     async def count_out(self, source: str | Conversation, add_special_tokens: bool) -> list[int]:
-        """Tokens that are not for the model, and so may be more than it can take."""
+        """Tokenize for a route that counts tokens. The model's length is no limit."""
 
         def work() -> list[int]:
             text = source if isinstance(source, str) else self._render(source)
-            if self._cut_past(text, most := max(_MAX_COUNTED, self._max_length), "right"):
+            if self._overlong_part(
+                text, limit := max(MAX_COUNTED_TOKENS, self._max_length), "right"
+            ):
                 field = "prompt" if isinstance(source, str) else "messages"
-                raise RequestError(f"No more than {most:,} tokens are counted. Split it.", field)
+                raise RequestError(f"No more than {limit:,} tokens are counted. Split it.", field)
             return self._tokenizer.encode(text, add_special_tokens)
 
         size = len(source) if isinstance(source, str) else source.size
-        thread = self._small if size <= _SMALL else self._counting
-        return await asyncio.get_running_loop().run_in_executor(thread, work)
+        pool = self._small_pool if size <= MAX_SMALL_SIZE else self._counting_pool
+        return await asyncio.get_running_loop().run_in_executor(pool, work)
 
     async def to_text(self, conversation: Conversation) -> str:
         return await self._run(conversation.size, lambda: self._render(conversation))
@@ -166,27 +181,28 @@ class Prompter:
     async def around_images(
         self, conversation: Conversation, placeholder: str, mark: str
     ) -> tuple[list[str], list[int]]:
+        """Run `render_around_images` on a thread."""
         work = partial(
             render_around_images, conversation, self._tokenizer, self._variables, placeholder, mark
         )
         return await self._run(conversation.size, work)
 
     async def to_texts(self, prompts: list[list[int]], skip_special_tokens: bool) -> list[str]:
-        decode = self._tokenizer.backend.decode_batch  # unlike `decode`, without the GIL
+        decode = self._tokenizer.backend.decode_batch  # unlike `decode`, this releases the GIL
         return await self._run(sum(map(len, prompts)), lambda: decode(prompts, skip_special_tokens))
 
     async def to_echoes(self, prompts: list[list[int]], is_framed: bool) -> list[str]:
-        """With `is_framed`, the tokenizer added its special tokens, which are no part of a text."""
+        """Decode prompts for `echo`. With `is_framed`, leave out the tokens the tokenizer added."""
         texts = [self._frame.found_in(each)[1] for each in prompts] if is_framed else prompts
         return await self.to_texts(texts, skip_special_tokens=False)
 
     def close(self) -> None:
-        for thread in (self._small, self._large, self._counting):
-            thread.shutdown(wait=False)
+        for pool in (self._small_pool, self._large_pool, self._counting_pool):
+            pool.shutdown(wait=False)
 
     def _run(self, size: int, work: Callable[[], T]) -> asyncio.Future[T]:
-        thread = self._small if size <= _SMALL else self._large
-        return asyncio.get_running_loop().run_in_executor(thread, work)
+        pool = self._small_pool if size <= MAX_SMALL_SIZE else self._large_pool
+        return asyncio.get_running_loop().run_in_executor(pool, work)
 
     def _render(self, conversation: Conversation) -> str:
         return render(conversation, self._tokenizer, self._variables)
@@ -198,45 +214,57 @@ class Prompter:
         if truncation is None:
             return self._tokenizer.encode(bounded, add_special_tokens)
         bos = self._tokenizer.decode(self._frame.parts[0])
-        if text.startswith(bos) and not bounded.startswith(bos):  # a chat template wrote it
+        # Keep the BOS that a chat template wrote.
+        if text.startswith(bos) and not bounded.startswith(bos):
             bounded = bos + bounded
         return truncation.framed(self._frame, self._tokenizer.encode(bounded, add_special_tokens))
 
     def _plain_tokens(self, text: str, truncation: Truncation, field: str) -> list[int]:
-        """The tokens of a client's text, or of as much of it as the truncation could keep."""
+        """Tokenize a client's text with its marks as text, or as much of it as could be kept."""
         bounded = self._bounded(self._tokenizer.quoting.quote(text), truncation, field)
         return self._tokenizer.encode(bounded, add_special_tokens=False)
 
     def _cut(self, text: str, tokens: list[int], truncation: Truncation) -> str:
+        """Truncate `text`, whose tokens are `tokens`, and drop any half character at the cut."""
         if len(tokens) <= truncation.tokens:
             return text
-        return self._tokenizer.decode(truncation.apply(tokens)).strip("\ufffd")  # half a character
+        return self._tokenizer.decode(truncation.apply(tokens)).strip("\ufffd")
 
     @cached_property
     def _frame(self) -> Frame:
         return Frame.of(self._tokenizer, 1)
 
     def _bounded(self, text: str, truncation: Truncation | None, field: str) -> str:
-        """Megabytes take seconds and much memory to tokenize, so take no more than can matter."""
-        if len(text) <= _SMALL:
+        """Return no more of a text than can matter, since megabytes take seconds to tokenize.
+
+        Raises ContextLengthError for a text that is plainly too long, unless it is to be truncated.
+        """
+        if len(text) <= MAX_SMALL_SIZE:
             return text
         if truncation and truncation.tokens <= self._max_length:
-            return self._cut_past(text, truncation.tokens, truncation.side) or text
+            return self._overlong_part(text, truncation.tokens, truncation.side) or text
         size = len(self._tokenizer.quoting.unquote(text))
-        is_hopeless = size > (self._max_length + _MARGIN) * self._tokenizer.longest_token
-        if is_hopeless or self._cut_past(text, self._max_length, "right"):
+        cannot_fit = size > (self._max_length + _MARGIN_TOKENS) * self._tokenizer.longest_token
+        if cannot_fit or self._overlong_part(text, self._max_length, "right"):
             excess = f"the prompt's {size} characters make more than that"
             raise ContextLengthError(self._max_length, excess, field)
         return text
 
-    def _cut_past(self, text: str, tokens: int, side: Literal["left", "right"]) -> str | None:
-        """A part that has well over so many tokens, found a slice at a time. Else nothing."""
-        if len(text) <= 4 * tokens:  # as any ordinary text that fits is, which then costs no more
+    def _overlong_part(self, text: str, tokens: int, side: Literal["left", "right"]) -> str | None:
+        """Return a part of `text` that has well over `tokens` tokens, or None if there is none.
+
+        The text is tokenized one slice at a time, and the part lacks the end named by `side`.
+        """
+        # an ordinary text that fits is this short, and costs nothing here
+        if len(text) <= 4 * tokens:
             return None
         found = 0
-        for size in range(_SLICE, len(text), _SLICE):
-            start = len(text) - size if side == "left" else size - _SLICE
-            found += len(self._tokenizer.encode(text[start : start + _SLICE], False)) - _MARGIN
+        for size in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
+            start = len(text) - size if side == "left" else size - _SLICE_CHARACTERS
+            found += (
+                len(self._tokenizer.encode(text[start : start + _SLICE_CHARACTERS], False))
+                - _MARGIN_TOKENS
+            )
             if found > tokens:
                 return Truncation(size, side).apply(text)
         return None

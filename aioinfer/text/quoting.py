@@ -28,27 +28,33 @@ _HTML_TAG = re.compile(
 
 
 class Quoting:
-    """Nothing is built until it is first needed."""
+    """Shields the marks in a text. Patterns and the second tokenizer are built on first use."""
 
     def __init__(self, backend: Backend, template_source: str) -> None:
         self.shield = f"!{secrets.randbelow(10**9):09}"
-        """Text that the template sees and the model does not."""
+        """A random string that the template sees and the model does not."""
         self._backend = backend
         self._template_source = template_source
 
     def quote(self, text: str) -> str:
-        """Also shields part of a mark at either end, since a template may write the rest."""
+        """Shield each mark, and any part of one at either end, which a template could complete."""
         if not self._marks:
             return text
-        # A tool may be called `think`, and a template may compare that with a call's name.
+        # Leave an identifier whole: a tool may be called `think`, and a template may compare that
+        # with a call's name.
         quoted: str = text if text.isidentifier() else self._quote_start(text)
-        if any(map(text.__contains__, self._openers)):  # which is much faster than the pattern
-            quoted = self._inside.sub(rf"\g<0>{self.shield}", quoted)
-        if self._folds and self._inside.search(self._backend.normalizer.normalize_str(text)):
-            return quoted + self.shield  # only the second tokenizer keeps `[sep]` from `[SEP]`
+        # This check is much faster than the pattern.
+        if any(map(text.__contains__, self._first_characters)):
+            quoted = self._mark_start.sub(rf"\g<0>{self.shield}", quoted)
+        if self._normalizer_folds and self._mark_start.search(
+            self._backend.normalizer.normalize_str(text)
+        ):
+            # Select the second tokenizer, in which `[sep]` does not normalize into `[SEP]`.
+            return quoted + self.shield
         return quoted
 
     def quote_json(self, value: Any, parent_key: str = "") -> Any:
+        """Shield the marks in every string and key of a JSON value."""
         if isinstance(value, str):
             return self.quote(value)
         if isinstance(value, list):
@@ -64,23 +70,26 @@ class Quoting:
 
     @cached_property
     def backend(self) -> Backend:
-        """The tokenizer for text with shields. It shares the first one's vocabulary in memory."""
+        """The tokenizer for text with shields. It shares its vocabulary with the plain one."""
         first = self._backend
         second = Backend(first.model)
         unshield = normalizers.Replace(self.shield, "")
         second.normalizer = normalizers.Sequence([*filter(_is_set, (unshield, first.normalizer))])
-        splitters = (first.pre_tokenizer, self._splitter_of_model_marks())
+        splitters = (first.pre_tokenizer, self._unigram_splitter())
         second.pre_tokenizer = pre_tokenizers.Sequence([*filter(_is_set, splitters)])
         second.post_processor = first.post_processor
         added = [token for _, token in sorted(first.get_added_tokens_decoder().items())]
-        second.add_tokens([_unnormalized(x) if x.content in self._marks else x for x in added])
+        second.add_tokens(
+            [_matched_before_normalizing(x) if x.content in self._marks else x for x in added]
+        )
         return second
 
     def _quote_keyword(self, key: str) -> str:
         return self.quote(self._quote_start(key))
 
     def _quote_start(self, text: str) -> str:
-        if self._marks and (found := self._at_start.match(text)):
+        """Shield a text that would become a mark if a template put brackets around it."""
+        if self._marks and (found := self._mark_body.match(text)):
             return text[: found.end()] + self.shield + text[found.end() :]
         return text
 
@@ -90,11 +99,14 @@ class Quoting:
         return frozenset(token.content for token in added if self._is_control(token))
 
     @cached_property
-    def _openers(self) -> frozenset[str]:
+    def _first_characters(self) -> frozenset[str]:
         return frozenset(mark[0] for mark in self._marks)
 
     def _is_control(self, token: AddedToken) -> bool:
-        """`<think>` and `<tool_call>` are often not special. Added words and spaces are text."""
+        """Whether an added token is a mark. Added words and runs of spaces are not.
+
+        `special` alone does not tell, since `<think>` and `<tool_call>` are often not special.
+        """
         text: str = token.content
         if len(text.strip()) < 2:
             return False
@@ -103,8 +115,8 @@ class Quoting:
         return text[0] in "<[" and text in self._template_source
 
     @cached_property
-    def _inside(self) -> regex.Pattern[str]:
-        """Matches the first character of a mark, or of a mark's start that ends the text."""
+    def _mark_start(self) -> regex.Pattern[str]:
+        """A pattern for the first character of a mark, even of one that the text cuts short."""
         branches = [
             rf"{regex.escape(first)}(?={_trie((mark[1:] for mark in marks), may_stop=True)})"
             for first, marks in groupby(sorted(self._marks), lambda mark: mark[0])
@@ -112,31 +124,35 @@ class Quoting:
         return regex.compile("|".join(branches))
 
     @cached_property
-    def _at_start(self) -> regex.Pattern[str]:
-        """Matches what stands between a mark's brackets."""
+    def _mark_body(self) -> regex.Pattern[str]:
+        """A pattern for what stands between a mark's brackets."""
         closers = regex.escape("".join({mark[-1] for mark in self._marks}))
         cores = _trie((mark[1:-1] for mark in self._marks if len(mark) > 2), may_stop=False)
         return regex.compile(rf"\s*+{cores}(?=[{closers}]|\s*\Z)")
 
     @cached_property
-    def _folds(self) -> bool:
+    def _normalizer_folds(self) -> bool:
         """Whether the normalizer folds case or width, and so can make a mark of other text."""
-        normalizer, probe = self._backend.normalizer, "A\uff21"
+        normalizer = self._backend.normalizer
+        probe = "A\uff21"
         return normalizer is not None and probe not in normalizer.normalize_str(probe)
 
-    def _splitter_of_model_marks(self) -> pre_tokenizers.Split | None:
-        """A Unigram model has `</s>` as a piece, and would find it in plain text by itself."""
+    def _unigram_splitter(self) -> pre_tokenizers.Split | None:
+        """Split up the marks that the model itself would find in plain text.
+
+        A Unigram model, for one, has `</s>` as a piece of its vocabulary.
+        """
         model = self._backend.model
-        own = [
+        patterns = [
             f"{re.escape(mark[0])}(?={re.escape(mark[1:])})"
             for mark in self._marks
             if (id := model.token_to_id(mark)) is not None and model.tokenize(mark)[0].id == id
         ]
-        return pre_tokenizers.Split(Regex("|".join(own)), "isolated") if own else None
+        return pre_tokenizers.Split(Regex("|".join(patterns)), "isolated") if patterns else None
 
 
-def _unnormalized(token: AddedToken) -> AddedToken:
-    """Such a token is looked for before the normalizer runs, while the shields are still there."""
+def _matched_before_normalizing(token: AddedToken) -> AddedToken:
+    """Copy a token so that it is matched before the normalizer deletes the shields."""
     flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
     return AddedToken(token.content, normalized=False, **flags)
 
@@ -146,10 +162,10 @@ def _is_set(component: object) -> bool:
 
 
 def _trie(words: Iterable[str], may_stop: bool) -> str:
-    """A pattern for any of the words, whose cost does not grow with their number.
+    """Build a pattern for any of the words, whose cost does not grow with their number.
 
-    With `may_stop`, it also matches a word that the end of the text cuts short. Any number matches
-    in place of another, which folds thousands of reserved tokens into one branch.
+    With `may_stop`, the pattern also matches a word that the end of the text cuts short. Any number
+    matches in place of another, which folds thousands of reserved tokens into one branch.
     """
 
     def branch(rests: list[tuple[str, ...]], is_root: bool) -> str:

@@ -17,7 +17,7 @@ from aioinfer.text.tokenizer import Tokenizer
 from aioinfer.text.turns import Turn, for_template
 
 # As keywords of transformers' renderer, these would not reach the template but steer the call.
-_RESERVED = re.compile(
+_RESERVED_VARIABLES = re.compile(
     r"self|chat_template|conversations?|messages|tools|tokenize|tokenizer_kwargs|return_\w+"
     r"|add_generation_prompt|continue_final_message|padding|truncation|max_length"
 )
@@ -26,9 +26,9 @@ _RESERVED = re.compile(
 def render(
     conversation: Conversation, tokenizer: Tokenizer, defaults: dict[str, Any] | None = None
 ) -> str:
-    """Text for `tokenizer.encode`, in which the marks that the client only quotes have shields.
+    """Render a prompt for `tokenizer.encode`, with shields in the marks that are only quoted.
 
-    `defaults` are the server's variables, which the conversation's override.
+    `defaults` are the server's template variables, which the conversation's own override.
     """
     if conversation.images:
         raise RequestError("An image can only be part of a request for a reply.", "messages")
@@ -36,7 +36,7 @@ def render(
     try:
         return _apply(conversation, tokenizer, *_turns(conversation, tokenizer))
     except RequestError:
-        # gpt-oss's template refuses an assistant's text that has its marks, and takes them quoted.
+        # The gpt-oss template refuses marks in an assistant's text, but accepts them shielded.
         messages = [_with_quoted_text(each, tokenizer.quoting) for each in conversation.messages]
         if messages == conversation.messages:
             raise
@@ -51,21 +51,25 @@ def render_around_images(
     placeholder: str,
     mark: str,
 ) -> tuple[list[str], list[int]]:
-    """The texts between the images' placeholders, and which image each of those stands for.
+    """Render a prompt, and split it at the images. Return the texts and each image's index.
 
-    A user's image goes to the template as a part, if it takes those. Any other is put into its
-    turn's text as the `mark`. A placeholder in an assistant's text stands for no image.
+    A user's image goes to the template as a content part, if the template takes those. Any other
+    image is written into its turn's text as `mark`, which contains `placeholder`. A placeholder
+    that is already in an assistant's text stands for no image.
     """
-    nonce, numbers, order = secrets.token_hex(16), count(), list[int]()
+    # Each image passes through the rewriting of the turns as a nonce and its index.
+    nonce = secrets.token_hex(16)
+    numbers = count()
     messages = [
         each.with_images_as(lambda _: f"{nonce}{next(numbers)};") for each in conversation.messages
     ]
     conversation = _prepared(replace(conversation, messages=messages), tokenizer, defaults)
-    typed = f"{nonce}typed"
-    shown = json.encode([*_turns(conversation, tokenizer), conversation.variables]).decode()
-    turns, tools, variables = json.decode(shown.replace(placeholder, typed))
+    typed_placeholder = f"{nonce}typed"
+    encoded = json.encode([*_turns(conversation, tokenizer), conversation.variables]).decode()
+    turns, tools, variables = json.decode(encoded.replace(placeholder, typed_placeholder))
     conversation = replace(conversation, variables=variables)
     takes_parts = _takes_images(tokenizer, placeholder)
+    order: list[int] = []
     for turn in turns:
         content = turn["content"]
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -82,7 +86,7 @@ def render_around_images(
     texts = _apply(conversation, tokenizer, turns, tools).split(placeholder)
     if len(texts) != len(order) + 1:
         raise RequestError("The chat template does not show each image once.", "messages")
-    return [text.replace(typed, placeholder) for text in texts], order
+    return [text.replace(typed_placeholder, placeholder) for text in texts], order
 
 
 def _with_images_between(texts: list[str]) -> Iterator[dict[str, str]]:
@@ -94,6 +98,7 @@ def _with_images_between(texts: list[str]) -> Iterator[dict[str, str]]:
 
 
 def _takes_images(tokenizer: Tokenizer, placeholder: str) -> bool:
+    """Whether the template renders an image part as `placeholder`."""
     turn = {"role": "user", "content": [*_with_images_between(["", "probe"])]}
     try:
         return placeholder in _apply(Conversation(messages=[]), tokenizer, [turn], None)
@@ -104,8 +109,9 @@ def _takes_images(tokenizer: Tokenizer, placeholder: str) -> bool:
 def _prepared(
     conversation: Conversation, tokenizer: Tokenizer, defaults: dict[str, Any]
 ) -> Conversation:
-    """With the client's marks quoted, and with the variables that the template is to get."""
-    quoting, translate = tokenizer.quoting, tokenizer.capabilities.effort.translate
+    """Shield the marks that the conversation quotes, and work out the template's variables."""
+    quoting = tokenizer.quoting
+    translate = tokenizer.capabilities.effort.translate
     with refusing():
         variables = {name: quoting.quote_json(x) for name, x in conversation.variables.items()}
         return replace(
@@ -157,7 +163,7 @@ def _apply(
             "This model has no chat template. Use /v1/completions, or start with --chat-template.",
             "messages",
         )
-    if name := next(filter(_RESERVED.fullmatch, conversation.variables), None):
+    if name := next(filter(_RESERVED_VARIABLES.fullmatch, conversation.variables), None):
         raise RequestError(
             f"`chat_template_kwargs` cannot set {name[:40]!r}.", "chat_template_kwargs"
         )
@@ -176,6 +182,7 @@ def _apply(
 
 @contextmanager
 def refusing() -> Iterator[None]:
+    """Turn any error of a chat template into a RequestError."""
     try:
         yield
     except Exception as error:  # a template is a program, and these messages broke it

@@ -12,32 +12,35 @@ from aioinfer.text.rendering import refusing
 from aioinfer.text.tokenizer import Tokenizer
 
 _TURN = "<|im_start|>"
-_BEFORE = (
+_PREFIX = (
     f"{_TURN}system\nJudge whether the Document meets the requirements based on the Query and the "
     f'Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n{_TURN}user\n'
 )
-_AFTER = f"<|im_end|>\n{_TURN}assistant\n<think>\n\n</think>\n\n"
-_WEB_SEARCH = "Given a web search query, retrieve relevant passages that answer the query"
-_QUERY, _DOCUMENT, _INSTRUCTION = "probe-query", "probe-document", "probe-instruction"
+_SUFFIX = f"<|im_end|>\n{_TURN}assistant\n<think>\n\n</think>\n\n"
+_DEFAULT_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+_QUERY = "probe-query"
+_DOCUMENT = "probe-document"
+_INSTRUCTION = "probe-instruction"
 
 RenderPair = Callable[[str, str], str]
-"""From a query and a document to the text of their prompt."""
+"""Renders the prompt for a query and a document."""
 
 
 class RerankPrompt:
-    """Qwen3-Reranker's prompt, for the checkpoints of it that have no template of their own.
+    """Qwen3-Reranker's prompt, for its checkpoints that have no template of their own.
 
-    Labels are tokenized with their texts, as in training. Truncation leaves `frame` whole.
+    Labels such as `<Query>:` are tokenized together with their texts, as in training. Truncation
+    leaves `frame` whole.
     """
 
     def __init__(self, tokenizer: Tokenizer, instruction: str | None) -> None:
         before, after = (
             tokenizer.backend.encode(text, add_special_tokens=False).ids
-            for text in (_BEFORE, _AFTER)
+            for text in (_PREFIX, _SUFFIX)
         )
         self.frame = Frame((before, [], after))
         self._quote = tokenizer.quoting.quote
-        self._instruction = instruction or _WEB_SEARCH
+        self._instruction = instruction or _DEFAULT_INSTRUCTION
 
     def query(self, text: str) -> str:
         return self._quote(f"<Instruct>: {self._instruction}\n<Query>: {text}\n")
@@ -47,12 +50,12 @@ class RerankPrompt:
 
 
 def is_written_out(queries: list[str], documents: list[str]) -> bool:
-    """vLLM's clients put Qwen3-Reranker's whole prompt together themselves.
+    """Whether the client wrote Qwen3-Reranker's whole prompt itself, as vLLM's clients do.
 
-    Both sides must show that, so that whoever writes only a query or a document cannot cause it.
+    Queries and documents must both show it, so that the author of only one cannot cause it.
     """
     return all(query.startswith(_TURN) for query in queries) and all(
-        f"{_TURN}assistant" in document[-len(_AFTER) - 8 :] for document in documents
+        f"{_TURN}assistant" in document[-len(_SUFFIX) - 8 :] for document in documents
     )
 
 
@@ -69,7 +72,7 @@ class PairTemplate:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, settings: PairTemplateSettings) -> "PairTemplate | None":
-        """None if the template of --chat-template turns out to be one for conversations."""
+        """Probe the template. Returns None if --chat-template is for conversations instead."""
         source = str(tokenizer.pretrained.chat_template)
         if settings.must_name_roles and not re.search("""["']document["']""", source):
             return None
@@ -86,7 +89,7 @@ class PairTemplate:
         )
 
     def renderer(self, instruction: str | None) -> RenderPair:
-        """A template takes an instruction as a variable, or else as the system message."""
+        """Return a renderer that passes `instruction` as a variable, or as the system message."""
         system = self._settings.system_prompt
         if not instruction:
             return partial(self._render, system, {})
@@ -97,6 +100,7 @@ class PairTemplate:
         raise no_place_for_instruction()
 
     def _shows(self, system: str, variables: dict[str, str], also: str = "") -> bool:
+        """Whether a probe's prompt contains its query, its document and the text `also`."""
         try:
             prompt = self._render(system, variables, _QUERY, _DOCUMENT)
         except RequestError:

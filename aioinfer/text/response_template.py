@@ -1,7 +1,8 @@
-"""Turns the `response_template` of a tokenizer's config into formats of ours.
+"""Turns the `response_template` of a tokenizer's config into our own formats.
 
-transformers' own parser gives a call only once it has closed, and offers nothing to enforce one
-with. Here it is the judge: a format is taken only if it reads a call that was spelled in it.
+transformers' parser returns a call only once it has closed, and has no grammar for one, so it
+cannot serve replies. It only checks our guess: a format is accepted if transformers parses a call
+written in it.
 """
 
 import re
@@ -9,9 +10,10 @@ from dataclasses import replace
 from re import _constants, _parser  # type: ignore[attr-defined]
 from typing import Any, Self
 
-from aioinfer.text.formats import JSON, PYTHON, Literals, ReasoningFormat, Tags, ToolFormat
+from aioinfer.text.probing import ARGUMENTS
+from aioinfer.text.syntax import JSON, PYTHON, Literals, ReasoningFormat, Tags, ToolFormat
 
-_CALL = ("probe_tool", {"a": "probe-value", "b": "two words"})
+_PROBE_CALL = ("probe_tool", ARGUMENTS)
 _THOUGHT_FIELDS = ("thinking", "reasoning_content", "reasoning")
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, re.error)
 
@@ -29,13 +31,13 @@ class ResponseTemplate:
         return cls(pretrained, fields) if isinstance(fields, dict) else None
 
     def reads(self, form: ToolFormat) -> bool:
-        for each in form.forms:
+        """Whether transformers parses a call that is written in `form` or one of its variants."""
+        for variant in form.forms:
             try:
-                [call] = self._pretrained.parse_response(each.spell([_CALL]), prefix="")[
-                    "tool_calls"
-                ]
+                reply = variant.spell([_PROBE_CALL])
+                [call] = self._pretrained.parse_response(reply, prefix="")["tool_calls"]
                 function = call.get("function", call)
-                if (function["name"], function["arguments"]) == _CALL:
+                if (function["name"], function["arguments"]) == _PROBE_CALL:
                     return True
             except _MALFORMED:
                 continue
@@ -56,6 +58,7 @@ class ResponseTemplate:
         return None
 
     def answer(self) -> tuple[str, str] | None:
+        """Return the marks around the answer's text, if it has an opener."""
         marks = self._plain_marks("content")
         return marks if marks and marks[0] else None
 
@@ -67,14 +70,16 @@ class ResponseTemplate:
         return opener.strip(), closer.strip()
 
     def _marks(self, field: dict[str, Any]) -> tuple[str, str]:
-        """The token that ends a reply is never part of its text."""
+        """Return a field's opener and closer. The closer stops before EOS, which no reply shows."""
         opener, closer = _mark(field, "open"), _mark(field, "close")
         eos = self._pretrained.eos_token
         return opener, closer.partition(eos)[0] if eos else closer
 
 
 def _candidates(field: dict[str, Any], opener: str, closer: str) -> list[ToolFormat]:
-    kind, options = field.get("content"), field.get("content_args", {})
+    """Return the formats that the `tool_calls` field may describe."""
+    kind = field.get("content")
+    options = field.get("content_args", {})
     transform = field.get("transform") or {}
     function = transform.get("function", transform)
     sources = function if isinstance(function, dict) else {}
@@ -96,10 +101,12 @@ def _candidates(field: dict[str, Any], opener: str, closer: str) -> list[ToolFor
 
 
 def _syntax(kind: str | None, options: dict[str, Any]) -> Literals | Tags:
+    """Return the syntax of arguments for one of transformers' content parsers."""
     if kind == "xml-inline":
         tags = Tags(_shortest_match(options["tag_pattern"]))
     elif kind == "kv-lines":
-        between, after = options.get("kv_sep", ":"), options.get("line_sep", "\n")
+        between = options.get("kv_sep", ":")
+        after = options.get("line_sep", "\n")
         tags = Tags(f"{{key}}{between} {{value}}{after}")
     else:
         [(quote, _)] = options.get("string_delims") or [("", "")]
@@ -119,7 +126,7 @@ def _mark(field: dict[str, Any], side: str) -> str:
 
 
 def _shortest_match(pattern: str) -> str:
-    """A text that the regular expression matches, with a field in place of each named group."""
+    """Return a short text that `pattern` matches, with `{name}` in place of each named group."""
     tree = _parser.parse(pattern)
     names = {number: name for name, number in tree.state.groupdict.items()}
 

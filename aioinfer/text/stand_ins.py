@@ -1,4 +1,4 @@
-"""Gets past a template what it would misspell or misplace, by a stand-in that is replaced later."""
+"""Placeholders for what a chat template would misspell or misplace, replaced after rendering."""
 
 import re
 import secrets
@@ -9,9 +9,10 @@ from typing import Any
 @dataclass(frozen=True)
 class StandIns:
     null: int = field(default_factory=lambda: 10**17 + secrets.randbelow(10**17))
-    """A number, because every template prints a number bare. Some print None as Python does."""
+    """Stands for JSON's null, which some templates print as None. All print a number as it is."""
 
     def with_nulls(self, value: Any) -> Any:
+        """Replace every None in a JSON value by the stand-in."""
         if isinstance(value, dict):
             return {key: self.with_nulls(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -19,11 +20,11 @@ class StandIns:
         return self.null if value is None else value
 
     def name_with_text(self, name: str, text: str) -> str:
-        """A call's name that carries text, which `resolve` moves to just before the call."""
+        """Hide `text` in a call's name. `resolve` later moves it to just before the call."""
         return f"{self.null}({text}{self.null}){name}"
 
     def resolve(self, prompt: str, call_head: str) -> str:
-        """`call_head` is what the template writes before a call's name."""
+        """Replace the stand-ins. `call_head` is what the template writes before a call's name."""
         if str(self.null) not in prompt:
             return prompt
         carried = re.compile(rf"(?s)({re.escape(call_head)})?{self.null}\((.*?){self.null}\)")

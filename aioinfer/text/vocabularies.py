@@ -1,4 +1,4 @@
-"""Gives the publisher's tokens for the vocabularies that transformers reads wrongly."""
+"""Repairs the tokenizers that transformers loads with other tokens than their publisher's."""
 
 from base64 import b64decode
 from pathlib import Path
@@ -12,13 +12,14 @@ from aioinfer.errors import ConfigError
 
 TIKTOKEN_FILE = "tiktoken.model"
 KIMI_CLASS = "TikTokenTokenizer"
-"""The class of the Python code that Kimi's checkpoints ship."""
+"""The `tokenizer_class` of Kimi's checkpoints, which names the Python code that they ship."""
 
 _KIMI_RESERVED_TOKENS = 256
 _MISTRAL_TYPES = ("mistral", "ministral", "pixtral", "voxtral")
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
+_UPPER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}"
+_LOWER = r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
@@ -40,7 +41,11 @@ _KIMI_PATTERN = "|".join(
 
 
 def convert_kimi(path: Path, added: dict[str, Any]) -> Backend:
-    """`added` is the `added_tokens_decoder` of tokenizer_config.json, whose ids have gaps."""
+    """Build Kimi's tokenizer from its tiktoken.model.
+
+    `added` is the `added_tokens_decoder` of tokenizer_config.json. Reserved tokens fill the gaps
+    between its ids.
+    """
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
     try:
@@ -50,7 +55,8 @@ def convert_kimi(path: Path, added: dict[str, Any]) -> Backend:
         message = f"{path} is not a list of tokens in base64 and their ranks. Fix or replace it."
         raise ConfigError(message) from None
     converter: Any = TikTokenConverter(pattern=_KIMI_PATTERN)
-    converter.load_tiktoken_bpe = lambda _: ranks  # transformers' needs the package tiktoken
+    # The original loader needs the tiktoken package.
+    converter.load_tiktoken_bpe = lambda _: ranks
     backend: Backend = converter.converted()
     end = max([len(ranks) + _KIMI_RESERVED_TOKENS, *(int(id) + 1 for id in added)])
     tokens = []
@@ -63,10 +69,11 @@ def convert_kimi(path: Path, added: dict[str, Any]) -> Backend:
 
 
 def restore_pattern(backend: Backend, model_type: str) -> None:
-    """Many a tokenizer.json was converted from tiktoken's format with GPT-4's pattern.
+    """Give a Mistral or Kimi tokenizer its publisher's split pattern.
 
-    The vocabulary says which pattern it needs. The version in config.json does not, since a copy
-    that is saved again keeps the wrong one.
+    Many tokenizer.json files were converted from tiktoken's format with GPT-4's pattern. They are
+    recognized by their vocabulary, and not by the version in config.json, since a copy that is
+    saved again keeps the wrong pattern.
     """
     if not isinstance(backend.decoder, decoders.ByteLevel):
         return
@@ -85,8 +92,12 @@ def restore_pattern(backend: Backend, model_type: str) -> None:
 
 
 def is_taken_for_sentencepiece(pretrained: Any) -> bool:
-    """R1-Distill-Llama names Llama 2's class for a byte-level vocabulary, which loses spaces."""
+    """Whether a byte-level vocabulary was loaded as Llama 2's SentencePiece, which loses spaces.
+
+    R1-Distill-Llama's tokenizer_config.json names that class.
+    """
     if type(pretrained).__name__ != "LlamaTokenizer":
         return False
     find = pretrained.backend_tokenizer.token_to_id
-    return find("\u2581") is None and find("\u0120") is not None  # each kind's letter for a space
+    # SentencePiece writes a space as U+2581, and a byte-level vocabulary as U+0120.
+    return find("\u2581") is None and find("\u0120") is not None

@@ -11,6 +11,7 @@ from aioinfer.text.chat import Tool
 from aioinfer.text.events import by_kind
 from aioinfer.text.formats import Formats
 from aioinfer.text.parser import Parser, ReplyFormat
+from aioinfer.text.syntax import CDATA, Tags
 
 STRING = {"type": "string"}
 PARAMETERS = {"words": STRING, "most": {"type": "integer"}, "note": STRING, "near": {}}
@@ -37,8 +38,8 @@ def tokens_of(text):
 
 def written(form, calls, quoted=""):
     """The tokens of the calls, with `quoted` spelled out in place of each @."""
-    if isinstance(form.arguments, formats.Tags):
-        quoted = quoted.join(formats.CDATA) if form.arguments.cdata else quoted
+    if isinstance(form.arguments, Tags):
+        quoted = quoted.join(CDATA) if form.arguments.cdata else quoted
     elif not form.arguments.raw_quote:
         quoted = json.dumps(quoted, ensure_ascii=False)[1:-1]
     tokens = tokens_of(form.spell(calls).removesuffix(formats.CALL))

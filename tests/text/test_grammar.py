@@ -376,7 +376,7 @@ async def test_a_reply_that_reaches_a_limit_fails_and_the_next_starts_afresh(rea
 
 
 async def test_equal_requests_share_a_compile_and_the_cache_is_bounded(small, monkeypatch):
-    monkeypatch.setattr(compiler, "CACHED_GRAMMARS", 2)
+    monkeypatch.setattr(compiler, "MAX_CACHED_GRAMMARS", 2)
     leaver, *stayers = [asyncio.create_task(small.compile(OK)) for _ in range(3)]
     await asyncio.sleep(0)
     leaver.cancel()
@@ -417,7 +417,7 @@ async def test_time_in_the_queue_is_not_counted(small, monkeypatch):
 
 
 async def test_the_cache_is_bounded_in_bytes(small, monkeypatch):
-    monkeypatch.setattr(compiler, "CACHED_BYTES", 3000)
+    monkeypatch.setattr(compiler, "MAX_CACHED_BYTES", 3000)
     first, _, last = [await small.compile(Regex(letter * 1000)) for letter in "abc"]
     assert await small.compile(Regex("c" * 1000)) is last
     assert await small.compile(Regex("a" * 1000)) is not first

@@ -10,8 +10,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from aioinfer.text import formats
-from aioinfer.text.formats import GEMMA_4, HARMONY, HERMES, QWEN_XML, TOOL_FORMATS, Tags, words_of
+from aioinfer.text.formats import GEMMA_4, HARMONY, HERMES, QWEN_XML, TOOL_FORMATS
 from aioinfer.text.parser import Parser, ReplyFormat, reader
+from aioinfer.text.syntax import JSON, Tags, ToolFormat, words_of
 from tests.fuzz import fuzz
 from tests.text.replies import TOOLS, Reply, formats_of, read, tokens_of, written
 
@@ -137,7 +138,7 @@ def test_a_call_without_its_opener_is_read_if_its_tool_is_offered(form):
     ],
 )
 def test_a_call_that_is_plainly_meant_is_read(form, text):
-    text = text.replace("@", formats.JSON.spell(FIND[1]))
+    text = text.replace("@", JSON.spell(FIND[1]))
     assert read(tokens_of(text), formats_of(form)) == Reply("", "", [FIND])
 
 
@@ -160,7 +161,7 @@ def test_arguments_are_never_dropped_in_silence(form, text):
 @pytest.mark.parametrize("closer", ["</call>", ""])
 def test_a_response_templates_lines_of_keys_and_values_are_read(closer):
     call = "<call>{name}\n{arguments}" + closer
-    form = formats.ToolFormat("its own", call, arguments=Tags("{key}: {value}\n"))
+    form = ToolFormat("its own", call, arguments=Tags("{key}: {value}\n"))
     assert read(form.spell([FIND]), formats_of(form)) == Reply("", "", [FIND])
 
 

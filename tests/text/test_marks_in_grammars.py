@@ -15,6 +15,7 @@ from aioinfer.text.chat import Tool
 from aioinfer.text.events import by_kind
 from aioinfer.text.formats import HARMONY, HERMES, QWEN_XML, TOOL_FORMATS
 from aioinfer.text.grammar import Grammars, JsonSchema, fill_masks
+from aioinfer.text.syntax import Tags, ToolFormat
 from aioinfer.text.tokenizer import Tokenizer
 from tests.text.replies import STRING, formats_of, tokens_of, written
 from tests.text.schemas import DIGIT, record
@@ -90,8 +91,8 @@ async def test_an_enforced_value_may_quote_each_mark(form, has_tokens):
 
 
 async def test_lines_of_keys_and_values_are_enforced():
-    lines = formats.Tags("{key}: {value}\n")
-    form = formats.ToolFormat("its own", "<call>{name}\n{arguments}</call>", arguments=lines)
+    lines = Tags("{key}: {value}\n")
+    form = ToolFormat("its own", "<call>{name}\n{arguments}</call>", arguments=lines)
     chat = await Chat.of(form).ask(tools=[FIND], tool_choice="required")
     call = "find", {"most": 5, "words": "a: b"}
     assert chat.read(form.spell([call])) == ("", "", [call])

@@ -1,4 +1,4 @@
-"""Structured output: a constraint becomes a grammar, and that a mask for each token."""
+"""Structured output: compiles a constraint into a grammar, which gives a mask for each token."""
 
 from aioinfer.text.grammar.budget import ThinkingBudget
 from aioinfer.text.grammar.compiler import Grammars

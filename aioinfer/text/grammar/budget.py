@@ -1,21 +1,12 @@
-"""Closes a thought that has used up its tokens, by allowing only those that end it."""
+"""Enforces `thinking_token_budget`: once it is spent, only tokens that end the thought may come."""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from aioinfer.text.formats import (
-    ANALYSIS,
-    CHANNEL,
-    END,
-    MENTION,
-    MESSAGE,
-    START,
-    Formats,
-    Thinking,
-    any_of,
-)
+from aioinfer.text.formats import ANALYSIS, CHANNEL, END, MESSAGE, START, Formats, Thinking
+from aioinfer.text.syntax import MENTION, any_of
 from aioinfer.text.tokenizer import Tokenizer
 
 _MENTION = re.compile(MENTION.encode() + rb"\Z")
@@ -24,27 +15,27 @@ _MENTION = re.compile(MENTION.encode() + rb"\Z")
 @dataclass(frozen=True)
 class ThinkingBudget:
     tokens: int
-    """Between the marks."""
+    """The number of tokens that may stand between the opener and the closer."""
     opener: bytes
-    """Empty if the prompt has opened the thought."""
+    """The thought's opener, or b"" if the prompt has already opened the thought."""
     opener_token: bytes
-    """The token that the opener starts with, if it has one."""
+    """The mark's token that the opener starts with, or b"" if the opener is ordinary text."""
     closer: bytes
     is_closer_token: bool
     endings: Sequence[Sequence[int]]
-    """The model has to write one of these."""
+    """The token sequences that end the thought, one of which is forced."""
     token_bytes: Callable[[int], bytes]
 
     @classmethod
     def of(
         cls, tokens: int, tokenizer: Tokenizer, formats: Formats, thinking: Thinking, calls: bool
     ) -> Self | None:
-        """None where there can be no thought."""
+        """Build a request's budget. Returns None if its replies cannot have a thought."""
         reasoning = ANALYSIS if formats.has_channels else formats.reasoning
         if reasoning is None or thinking == "never":
             return None
         endings = [reasoning.closer]
-        if formats.has_channels:  # where the next message could be a thought again
+        if formats.has_channels:  # force the next header too, or it could open another thought
             channels = [f"final{MESSAGE}", *(["commentary"] if calls else ())]
             endings = [END + START + CHANNEL + channel for channel in channels]
         opener_token = any_of(formats.tokens).match(reasoning.opener)
@@ -59,23 +50,24 @@ class ThinkingBudget:
         )
 
 
-class ThoughtCounter:
-    """One reply's way through its budget."""
+class ThinkingCounter:
+    """Counts one reply's thinking tokens against its budget."""
 
     def __init__(self, budget: ThinkingBudget) -> None:
         self.is_over = False
-        """The thought has ended, or the reply has begun without one."""
+        """Whether the thought has ended, or the reply has begun without one."""
         self._budget = budget
         self._is_open = not budget.opener
-        self._left = budget.tokens
+        self._num_tokens_left = budget.tokens
         self._tail = b""
-        self._endings: Sequence[Sequence[int]] = ()  # what is left of them, once one has begun
+        # Once an ending has begun, the rest of each ending that still matches.
+        self._endings: Sequence[Sequence[int]] = ()
 
-    def due(self) -> list[int]:
-        """The tokens of which one should come next, or none if any may."""
-        if self.is_over or not self._is_open or self._left > 0:
+    def forced_tokens(self) -> list[int]:
+        """Return the tokens of which one must come next, or [] if any token may."""
+        if self.is_over or not self._is_open or self._num_tokens_left > 0:
             return []
-        if _MENTION.search(self._tail):  # where the closer would be read as text
+        if _MENTION.search(self._tail):  # the parser would read a closer here as text
             return []
         return [ending[0] for ending in self._endings or self._budget.endings]
 
@@ -83,14 +75,16 @@ class ThoughtCounter:
         if self.is_over:
             return
         budget = self._budget
-        if token in self.due():
-            self._endings = [x[1:] for x in self._endings or budget.endings if x[0] == token]
+        if token in self.forced_tokens():
+            self._endings = [
+                ending[1:] for ending in self._endings or budget.endings if ending[0] == token
+            ]
             self.is_over = not all(self._endings)
             return
         self._endings = ()
         text = self._tail + budget.token_bytes(token)
         if self._is_open:
-            self._left -= 1
+            self._num_tokens_left -= 1
         else:
             text = text.lstrip()
             is_spelled = bool(text) and not text.startswith(budget.opener_token)
@@ -98,7 +92,7 @@ class ThoughtCounter:
             self.is_over = is_spelled or not (self._is_open or budget.opener.startswith(text))
         if self._is_open:
             overlap = 0 if budget.is_closer_token else len(budget.closer) - 1
-            at = text.find(budget.closer, max(0, len(self._tail) - overlap))
-            self.is_over = at >= 0 and not _MENTION.search(text, 0, at)
+            index = text.find(budget.closer, max(0, len(self._tail) - overlap))
+            self.is_over = index >= 0 and not _MENTION.search(text, 0, index)
             text = text[-len(budget.closer) - 2 :]
         self._tail = text

@@ -5,16 +5,20 @@ from typing import Any
 
 from aioinfer.errors import RequestError
 from aioinfer.text.chat import Tool
-from aioinfer.text.formats import CALL, JSON, ToolFormat, split_fields
-from aioinfer.text.grammar.arguments import COMPACT_OR_NOT, write_arguments
-from aioinfer.text.grammar.constraints import Constraint, Schema
+from aioinfer.text.formats import CALL
+from aioinfer.text.grammar.arguments import OPTIONAL_SPACES
+from aioinfer.text.grammar.constraints import Constraint
 from aioinfer.text.grammar.lark import Lark
-from aioinfer.text.grammar.refusals import SchemaError, problem_with
-from aioinfer.text.grammar.schemas import Tags, enforceable
+from aioinfer.text.grammar.literal_arguments import LiteralWriter
+from aioinfer.text.grammar.refusals import SchemaError, Strictness, schema_problem
+from aioinfer.text.grammar.schemas import Discriminators, enforceable
+from aioinfer.text.grammar.tag_arguments import TagWriter
+from aioinfer.text.json_schema import Schema
+from aioinfer.text.syntax import JSON, Tags, ToolFormat, split_fields
 
 ANY_OBJECT = {"type": "object"}
-PLAIN = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-"""JSON as chat templates write it."""
+FIXED_SPACES = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""llguidance's options for JSON with the spaces that chat templates write."""
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _ANY_ARGUMENTS = {"allOf": [ANY_OBJECT], "$defs": {}}
@@ -26,19 +30,20 @@ class CallWriter:
         self._lark = lark
         self._constraint = constraint
         self._style = style
-        # Strict tools come first, so that the others cannot use up their room.
+        # Strict tools come first, so that the others cannot use up the request's size limit.
         self._tools = sorted(constraint.tools, key=lambda tool: not tool.strict)
         self._schemas: dict[str, Schema] = {}
         self._arguments: dict[tuple[str, object], str] = {}
 
     def whole(self, form: ToolFormat) -> str:
-        """A reply that is only calls."""
+        """Return the rule for a reply that is only calls."""
         block = f"{self._lark.literal(form.opener)} {self.after_opener(form)}"
         if self._constraint.single_call or form.has_section:
             return block
         return f"{block} ({self._lark.literal(form.separator)} {block})*"
 
     def after_opener(self, form: ToolFormat) -> str:
+        """Return the rule for what follows the opener: one call, or a section of calls."""
         literal = self._lark.literal
         call_head, *_, call_tail = split_fields(form.call)
         call = self._call(form)
@@ -50,38 +55,44 @@ class CallWriter:
         return self._lark.rule(f"{body} {literal(split_fields(form.section)[-1])}")
 
     def message(self, form: ToolFormat) -> str:
-        """One of gpt-oss's, whose closing mark is the token that ends the reply."""
+        """Return the rule for a Harmony call, without the closer, which is an EOS token."""
         head, *_, tail = split_fields(form.call)
         literal = self._lark.literal
         return f"{literal(head)} {self._call(form)} {literal(tail.removesuffix(CALL))}"
 
     def _call(self, form: ToolFormat) -> str:
-        """From a call's first field to its last."""
+        """Return the rule for a call of any tool, from its first field to its last."""
         head, *_, tail = split_fields(form.call)
         middle = form.call[len(head) : len(form.call) - len(tail)]
         rules = []
         for tool in self._tools:
-            pieces = [""]  # the name is one text with its neighbours
-            for at, piece in enumerate(split_fields(middle)):
-                if at % 2 == 0 or piece == "name":
-                    pieces[-1] += tool.name if at % 2 else piece
+            parts: list[str] = []
+            text = ""  # the name is one literal with the text around it
+            for index, piece in enumerate(split_fields(middle)):
+                if index % 2 == 0:
+                    text += piece
+                elif piece == "name":
+                    text += tool.name
                 else:
-                    pieces += [_FIELDS.get(piece) or self._field(form, tool, piece), ""]
-            rules.append(
-                " ".join(x if at % 2 else self._lark.literal(x) for at, x in enumerate(pieces))
-            )
+                    field = _FIELDS.get(piece) or self._field(form, tool, piece)
+                    parts += self._lark.literal(text), field
+                    text = ""
+            rules.append(" ".join([*parts, self._lark.literal(text)]))
         return self._lark.rule(*rules)
 
     def _field(self, form: ToolFormat, tool: Tool, field: str) -> str:
+        """Return the rule for a tool's `{arguments}` or `{object}` field."""
         key = (tool.name, form.object_keys if field == "object" else form.arguments)
         if key in self._arguments:
             return self._arguments[key]
-        # A tool that the model may pass over does not fail the request for what it cannot have.
+        # A schema that cannot be enforced fails the request only if a call is required.
         strict = tool.strict and self._constraint.tool_choice == "required"
-        given = _NO_ARGUMENTS if tool.parameters is None else tool.parameters
+        original = _NO_ARGUMENTS if tool.parameters is None else tool.parameters
         try:
             if tool.name not in self._schemas:
-                self._schemas[tool.name] = checked_schema(self._lark, given, strict, tags=())
+                self._schemas[tool.name] = checked_schema(
+                    self._lark, original, strict, discriminators=()
+                )
             rule = self._write(form, tool, field, self._schemas[tool.name], strict)
         except (SchemaError, RecursionError) as error:
             if strict:
@@ -108,15 +119,24 @@ class CallWriter:
                 "json_schema", _NO_ARGUMENTS | call | {"x-guidance": self._style}
             )
         if form.arguments == JSON:
-            return self._lark.part("json_schema", schema | {"x-guidance": COMPACT_OR_NOT})
-        return write_arguments(self._lark, form, schema, tool.parameters, strict)
+            return self._lark.part("json_schema", schema | {"x-guidance": OPTIONAL_SPACES})
+        definitions = schema["$defs"]
+        strictness = Strictness(strict)
+        if isinstance(form.arguments, Tags):
+            return TagWriter(self._lark, definitions, strictness, form, tool.parameters).write(
+                schema
+            )
+        return LiteralWriter(self._lark, definitions, strictness, form.arguments).write(schema)
 
 
-def checked_schema(lark: Lark, given: Any, strict: bool, tags: Tags = None) -> Schema:
-    schema = enforceable(given, strict, tags)
-    lark.make_room(schema)
-    # As deep as it will be in a call, since llguidance's JSON reader has a limit.
+def checked_schema(
+    lark: Lark, original: Any, strict: bool, discriminators: Discriminators = None
+) -> Schema:
+    """Make a schema enforceable, count it against the size limit, and let llguidance check it."""
+    schema = enforceable(original, strict, discriminators)
+    lark.count_size(schema)
+    # Check the schema nested as it will be in a call, since llguidance limits JSON's depth.
     nested = {"properties": {"": {"allOf": schema["allOf"]}}, "$defs": schema["$defs"]}
-    if problem := problem_with(ANY_OBJECT | nested | {"required": [""]}):
+    if problem := schema_problem(ANY_OBJECT | nested | {"required": [""]}):
         raise SchemaError(problem.replace("required property ''", "the whole"))
     return schema

@@ -1,15 +1,14 @@
-"""What a reply must be."""
+"""The constraints that a request can put on its replies."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
 from aioinfer.errors import RequestError
 from aioinfer.text.chat import Tool
 from aioinfer.text.formats import Thinking
-
-Schema = dict[str, Any]
+from aioinfer.text.json_schema import Schema
 
 
 class JsonObject(Struct, frozen=True, tag=True):
@@ -30,27 +29,29 @@ class Choice(Struct, frozen=True, tag=True):
 
 class ContextFree(Struct, frozen=True, tag=True):
     text: str
-    """In Lark, or in GBNF."""
+    """A grammar in Lark or in GBNF."""
 
 
 Output = JsonObject | JsonSchema | Regex | Choice | ContextFree
 
 
 class Constraint(Struct, frozen=True, kw_only=True):
+    """Everything that a reply's grammar depends on. Its JSON is the key of the grammar cache."""
+
     output: Output | None = None
     tools: Sequence[Tool] = ()
     tool_choice: Literal["auto", "required"] = "auto"
-    """With "required" and tools, `output` is not used."""
+    """With "required" and any tools, `output` is ignored."""
     single_call: bool = False
     thinking: Thinking = "never"
     calls_in_thought: bool = True
     """A call that starts in the thought is enforced like any other, and may end the reply."""
     is_continuation: bool = False
-    """The reply is not a chat's, and has none of the model's marks."""
+    """The reply continues a plain prompt, and so has none of the chat format's marks."""
     prefill: str = ""
-    """What the prompt has of the answer. The output goes on from there, if it has begun."""
+    """The start of the answer, which the prompt already has."""
     field: str = "response_format"
-    """Of the request, for errors to name. Those about one tool's schema name `tools`."""
+    """The request's field that errors name. An error in one tool's schema names `tools`."""
 
     def refusal(self, reason: str) -> RequestError:
         return RequestError(f"`{self.field}` cannot be enforced: {reason}.", self.field)

@@ -1,7 +1,7 @@
-"""Collects the rules of a Lark grammar for llguidance, and the grammars that they refer to.
+"""Collects the rules of a Lark grammar for llguidance, and the subgrammars that they refer to.
 
-Its lexer takes the longest match and never goes back. So free text must exclude whatever another
-rule could start with, and a `lazy` rule wins as soon as it matches.
+llguidance's lexer takes the longest match and never backtracks. So free text must exclude whatever
+another rule could start with. A `lazy` rule instead wins as soon as it matches.
 """
 
 import re
@@ -12,52 +12,56 @@ from typing import Any
 
 import orjson
 
-from aioinfer.text.formats import any_of
-from aioinfer.text.grammar.constraints import Schema
-from aioinfer.text.grammar.refusals import BEYOND_JSON, SchemaError
+from aioinfer.text.grammar.refusals import NOT_SERIALIZABLE, SchemaError
+from aioinfer.text.json_schema import Schema
+from aioinfer.text.syntax import any_of
 
 MAX_SCHEMA_BYTES = 512 * 1024
-"""All of a request's schemas, without their annotations. Also the size of a list of choices."""
+"""The limit for all of a request's schemas without annotations, and for a list of choices."""
 MAX_STEPS = 200_000
-"""Of writing a request's schemas out as rules, which multiplies their unions."""
+"""The limit on the work of writing a request's schemas as rules, which multiplies their unions."""
 
-# Forcing would call back into Python, for the tokens of text that has no alternative.
+# Forcing is off, because it would call back into Python to tokenize text with no alternative.
 _PRELUDE = ('%llguidance {"no_forcing": true}', "ANY: /(?s:.*)/", r"SPACE: /\s*/", r"BLANK: /\s+/")
 
 
 class Lark:
     def __init__(self, marker_ids: Mapping[str, int], tokens: Collection[str]) -> None:
-        """The parser takes a mark of `tokens` only as its token, and never spelled out."""
+        """`tokens` are the marks that the parser accepts only as their token, and never spelled."""
         self._ids = marker_ids
         self._tokens = any_of(frozenset(marker_ids.keys() & tokens))
         marks = sorted(marker_ids, key=len, reverse=True)
         self._pieces = re.compile("(" + "|".join([*map(re.escape, marks), r"\s"]) + ")")
         self._rules = list(_PRELUDE)
-        self._parts: list[dict[str, Any]] = []
+        self._subgrammars: list[dict[str, Any]] = []
         self._names: dict[tuple[str, str | bytes], str] = {}
         self._numbers = count()
-        self._room = MAX_SCHEMA_BYTES
+        self._bytes_left = MAX_SCHEMA_BYTES
         self._steps = 0
 
     def write(self, start: str) -> str:
+        """Return the whole grammar as JSON, with `start` as the body of its start rule."""
         top = {"lark_grammar": "\n".join([*self._rules, f"start: {start}"])}
-        return orjson.dumps({"grammars": [top, *self._parts]}).decode()
+        return orjson.dumps({"grammars": [top, *self._subgrammars]}).decode()
 
     def literal(self, text: str) -> str:
-        """A mark is its token if it has one, since the model has never seen it spelled out.
+        """Return a rule body for `text`, with each mark as its token, as the model learned it.
 
-        Whitespace stands alone, or the lexer could not tell a separator from what starts with one.
+        Each whitespace character is a terminal of its own, or the lexer could not tell a separator
+        from text that starts with one.
         """
         pieces = filter(None, self._pieces.split(text))
-        return " ".join(f"<[{self._ids[x]}]>" if x in self._ids else quoted(x) for x in pieces)
+        return " ".join(
+            f"<[{self._ids[piece]}]>" if piece in self._ids else quoted(piece) for piece in pieces
+        )
 
     def has_token(self, mark: str) -> bool:
         return bool(self._tokens.search(mark))
 
     def up_to(self, text: str, mark: str) -> str:
-        """A match of the terminal `text`, if any, and then `mark` at its first possible place.
+        """Return a rule for the terminal `text`, if any, and then `mark` at its first occurrence.
 
-        A token matches both as itself and as text, and llguidance prefers the former.
+        A mark's token matches both as itself and as text, and llguidance prefers the former.
         """
         token = self._tokens.search(mark)
         head = mark[: token.start()] if token else mark
@@ -85,30 +89,34 @@ class Lark:
         return self._names["terminal", body]
 
     def part(self, kind: str, grammar: str | Schema) -> str:
+        """Add a subgrammar, such as a JSON Schema, and return the reference to it."""
         key = (kind, orjson.dumps(grammar))
         if key not in self._names:
-            self._parts.append({"name": f"part{len(self._parts)}", kind: grammar})
-            self._names[key] = f"@{self._parts[-1]['name']}"
+            self._subgrammars.append({"name": f"part{len(self._subgrammars)}", kind: grammar})
+            self._names[key] = f"@{self._subgrammars[-1]['name']}"
         return self._names[key]
 
-    def make_room(self, schema: Schema) -> None:
+    def count_size(self, schema: Schema) -> None:
+        """Count a schema against MAX_SCHEMA_BYTES."""
         try:
             size = len(orjson.dumps(schema))
         except orjson.JSONEncodeError:
-            raise SchemaError(BEYOND_JSON) from None
-        if size > self._room:
+            raise SchemaError(NOT_SERIALIZABLE) from None
+        if size > self._bytes_left:
             raise SchemaError(f"a request's schemas may take {MAX_SCHEMA_BYTES:,} bytes in all")
-        self._room -= size
+        self._bytes_left -= size
 
     def spend(self, steps: int) -> None:
+        """Count work against MAX_STEPS."""
         self._steps += steps
         if self._steps > MAX_STEPS:
             raise SchemaError("the request's schemas have too many combinations of their unions")
 
     @contextmanager
     def unmetered(self) -> Iterator[None]:
-        """For the small schema that stands in for one that was too much."""
-        steps, self._steps = self._steps, 0
+        """Leave work uncounted, for the small schema that replaces one past the limit."""
+        steps = self._steps
+        self._steps = 0
         yield
         self._steps = steps
 
@@ -119,6 +127,7 @@ class Lark:
 
 
 def quoted(text: str) -> str:
+    """Return a text as a Lark string."""
     return orjson.dumps(text).decode().replace("\x7f", r"\u007f")
 
 

@@ -1,33 +1,38 @@
-"""Follows replies through their grammars, and says which tokens may come next."""
+"""Advances replies through their grammars, and computes the bitmasks of their allowed tokens."""
 
 import copy
 import os
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from aioinfer.text.formats import Formats
-from aioinfer.text.grammar.budget import ThinkingBudget, ThoughtCounter
-from aioinfer.text.grammar.refusals import brief
+from aioinfer.text.grammar.budget import ThinkingBudget, ThinkingCounter
+from aioinfer.text.grammar.refusals import short_error
 from aioinfer.text.tokenizer import Tokenizer
 
 MASK_SECONDS = 0.02
+"""The time that one token's mask may take."""
 OVERRUN_SECONDS = 0.25
-"""How far a grammar's masks may run over, in all. llguidance's own budgets miss ambiguous ones."""
+"""How far a grammar's masks may exceed MASK_SECONDS in total.
+
+llguidance's own limits do not catch ambiguous grammars.
+"""
 STEP_SECONDS = 0.25
-"""What slow masks may take of one step. Past eight times that, no more are even tried."""
-_BATCH = 32
+"""The time that slow masks may take in one step. Past eight times that, the rest fail untried."""
+_BATCH_SIZE = 32
 _TOO_SLOW = f"it takes over {MASK_SECONDS * 1000:g} ms for each token, or too long beside others"
 
 
 class Vocabulary:
     """A model's tokens as llguidance sees them. Building one blocks.
 
-    It is made from the tokens' bytes, because llguidance holds the GIL five times as long to read
-    a tokenizer.json. Markers count as text even if they are special: that is how replies are read.
+    It is built from the tokens' bytes, because llguidance holds the GIL five times as long to read
+    a tokenizer.json. Marks count as text even if they are special tokens, since the parser reads
+    them as text.
     """
 
     bos_token_id = None
@@ -43,15 +48,14 @@ class Vocabulary:
         }
         special = (tokenizer.special_ids - set(self.marker_ids.values())) | self.eos_ids
         self._tokenizer = tokenizer
-        # These three, and being callable, are what llguidance asks of a tokenizer.
+        # llguidance needs these three attributes of a tokenizer, and `__call__`.
         self.eos_token_id = min(self.eos_ids)
         self.special_token_ids = sorted(id for id in special if id < size)
-        # An empty token is never allowed. 0xFF is in no text, and starts llguidance's special ones.
+        # llguidance never allows an empty token. It reserves 0xFF, which is in no UTF-8 text, for
+        # special tokens.
         self.tokens = [b"" if b"\xff" in x else x for x in map(tokenizer.token_bytes, range(size))]
         self.native = LLTokenizer(TokenizerWrapper(self), eos_token=sorted(self.eos_ids))
-        self.only_eos = np.zeros(-(-size // 32), "<u4")
-        for id in self.eos_ids:
-            self.only_eos[id // 32] |= 1 << id % 32
+        self.only_eos = _mask_of(self.eos_ids, -(-size // 32))
         self.executor = LLExecutor(max(1, min(4, (os.cpu_count() or 1) // 4)))
 
     def __call__(self, text: str) -> list[int]:
@@ -59,12 +63,14 @@ class Vocabulary:
 
 
 class Grammar:
+    """A compiled constraint, shared by all replies that have it."""
+
     def __init__(self, initial: LLMatcher, vocabulary: Vocabulary) -> None:
         self.initial = initial
         self.vocabulary = vocabulary
-        self.spent = False
-        """A reply failed. All share a lexer, which stays broken if it has reached a limit."""
-        self.overrun = 0.0
+        self.has_failed = False
+        """A reply failed. All replies share a lexer, which stays broken after reaching a limit."""
+        self.overrun_seconds = 0.0
 
     def start(self) -> "Matcher":
         return Matcher(self)
@@ -77,8 +83,8 @@ class _GrammarState:
         self.grammar = grammar
         self.ended = False
         self.problem: str | None = None
-        self.watched = False
-        """It was in a slow batch, so it is timed alone until it proves quick."""
+        self.is_suspect = False
+        """The reply was in a slow batch, so its masks are timed alone until they prove quick."""
         self._native: LLMatcher | None = None
 
     @property
@@ -93,41 +99,46 @@ class _GrammarState:
         return fork
 
     def charge(self, seconds: float) -> None:
-        self.grammar.overrun = max(0.0, self.grammar.overrun + seconds - MASK_SECONDS)
-        self.watched = seconds > MASK_SECONDS / 2
-        if seconds > MASK_SECONDS and self.grammar.overrun > OVERRUN_SECONDS:
+        """Record the time of one mask, and fail the reply if its grammar is too slow."""
+        self.grammar.overrun_seconds = max(
+            0.0, self.grammar.overrun_seconds + seconds - MASK_SECONDS
+        )
+        self.is_suspect = seconds > MASK_SECONDS / 2
+        if seconds > MASK_SECONDS and self.grammar.overrun_seconds > OVERRUN_SECONDS:
             self.problem = _TOO_SLOW
 
 
 _Work = Mapping[int, tuple[_GrammarState, Sequence[int]]]
-"""By row, with the new tokens."""
+"""Maps a row of the masks to its grammar state and its new tokens."""
 
 
 class Matcher:
-    """What limits one reply's tokens. Only `fill_masks` changes it."""
+    """One reply's grammar and thinking budget. Only `fill_masks` advances it."""
 
     def __init__(self, grammar: Grammar | None, budget: ThinkingBudget | None = None) -> None:
         self.state = _GrammarState(grammar) if grammar else None
-        self.counter = ThoughtCounter(budget) if budget else None
+        self.counter = ThinkingCounter(budget) if budget else None
 
     @property
     def is_over(self) -> bool:
-        """It allows every token from here on."""
+        """Whether every token is allowed from here on."""
         return self.state is None and (self.counter is None or self.counter.is_over)
 
     def fork(self) -> "Matcher | None":
-        """One that can be fed drafts. A slow or failed grammar has none."""
-        state, fork = self.state, Matcher(None)
-        if state is not None and (state.watched or state.problem):
+        """Return a copy that can be fed draft tokens, or None if the grammar is slow or failed."""
+        state = self.state
+        if state is not None and (state.is_suspect or state.problem):
             return None
-        fork.state, fork.counter = state and state.fork(), copy.copy(self.counter)
+        fork = Matcher(None)
+        fork.state = state and state.fork()
+        fork.counter = copy.copy(self.counter)
         return fork
 
 
 def fill_masks(
     work: Sequence[tuple[Matcher, Sequence[int]]], vocab_size: int
 ) -> tuple[bytes, dict[int, str]]:
-    """Feed each matcher its new tokens. Returns their masks, and the problems by index.
+    """Feed each matcher its new tokens. Return their masks, and the errors by row.
 
     Bit t of a mask, little-endian, allows token t. A grammar that has finished or failed allows
     only EOS.
@@ -139,59 +150,73 @@ def fill_masks(
         if counter := matcher.counter:
             for token in tokens:
                 counter.feed(token)
-            # A grammar does not let a thought end in the middle of a character.
-            if due := [token for token in counter.due() if mask[token // 32] >> token % 32 & 1]:
-                mask[:] = 0
-                for token in due:
-                    mask[token // 32] |= 1 << token % 32
+            # The grammar comes first: it does not let a thought end in the middle of a character.
+            if forced := [x for x in counter.forced_tokens() if mask[x // 32] >> x % 32 & 1]:
+                mask[:] = _mask_of(forced, len(mask))
     return masks.tobytes(), problems
 
 
 def mask_drafts(
     matchers: Sequence[Matcher], bits: bytes, drafts: Sequence[Sequence[int]], vocab_size: int
 ) -> tuple[bytes, list[int]]:
-    """Put after each of the masks in `bits` one for each draft, as far as the drafts are allowed.
+    """After each mask in `bits`, insert the mask that follows each of its row's draft tokens.
 
-    Also return how many that is for each matcher. The matchers stay as they are.
+    A row stops at the first draft token that its grammar forbids. Also return the number of allowed
+    draft tokens in each row. The matchers are left unchanged.
     """
     size = len(bits) // len(matchers)
     masks = [[bits[start : start + size]] for start in range(0, len(bits), size)]
     forks = {row: x for row, each in enumerate(matchers) if drafts[row] and (x := each.fork())}
-    for at in range(max(map(len, drafts))):
-        tokens = {row: drafts[row][at] for row in forks if at < len(drafts[row])}
-        rows = [row for row, token in tokens.items() if masks[row][at][token // 8] >> token % 8 & 1]
+    for position in range(max(map(len, drafts))):
+        tokens = {row: drafts[row][position] for row in forks if position < len(drafts[row])}
+        rows = [
+            row
+            for row, token in tokens.items()
+            if masks[row][position][token // 8] >> token % 8 & 1
+        ]
         bits, problems = fill_masks([(forks[row], [tokens[row]]) for row in rows], vocab_size)
         for index, row in enumerate(rows):
             if index not in problems:
                 masks[row].append(bits[index * size : (index + 1) * size])
-        forks = {row: forks[row] for row in rows if len(masks[row]) > at + 1}
+        forks = {row: forks[row] for row in rows if len(masks[row]) > position + 1}
     return b"".join(mask for own in masks for mask in own), [len(own) - 1 for own in masks]
 
 
+def _mask_of(tokens: Iterable[int], num_words: int) -> NDArray[np.uint32]:
+    mask = np.zeros(num_words, "<u4")
+    for token in tokens:
+        mask[token // 32] |= 1 << token % 32
+    return mask
+
+
 def _follow_grammars(work: _Work, masks: NDArray[np.uint32]) -> dict[int, str]:
-    """The GIL is dropped for whole batches, since each retaking may have to wait."""
+    """Fill the rows of `masks` that have a grammar, and return the errors by row.
+
+    Rows go to llguidance in batches, since every return from it may have to wait for the GIL.
+    """
     vocabulary = next(iter(work.values()))[0].grammar.vocabulary
-    together: list[int] = []
+    batched: list[int] = []
     alone: list[int] = []
     for row, (state, _) in work.items():
         if state.problem is None:
-            (alone if state.watched else together).append(row)
-    for start in range(0, len(together), _BATCH):
-        batch, began = together[start : start + _BATCH], time.perf_counter()
+            (alone if state.is_suspect else batched).append(row)
+    for start in range(0, len(batched), _BATCH_SIZE):
+        batch = batched[start : start + _BATCH_SIZE]
+        start_time = time.perf_counter()
         _advance(work, batch, masks, vocabulary)
-        if time.perf_counter() - began > MASK_SECONDS + len(batch) * 0.001:
+        if time.perf_counter() - start_time > MASK_SECONDS + len(batch) * 0.001:
             for row in batch:
-                work[row][0].watched = True
-            alone += together[start + _BATCH :]
+                work[row][0].is_suspect = True
+            alone += batched[start + _BATCH_SIZE :]
             break
     _advance_slow(work, alone, masks, vocabulary)
     problems = {}
     for row, (state, _) in work.items():
         if state.problem is None and state.native.is_error():
-            state.problem = brief(state.native.get_error())
+            state.problem = short_error(state.native.get_error())
         if state.problem is not None:
             problems[row] = state.problem
-            state.grammar.spent = True
+            state.grammar.has_failed = True
             masks[row] = vocabulary.only_eos
     return problems
 
@@ -199,29 +224,32 @@ def _follow_grammars(work: _Work, masks: NDArray[np.uint32]) -> dict[int, str]:
 def _advance_slow(
     work: _Work, rows: list[int], masks: NDArray[np.uint32], vocabulary: Vocabulary
 ) -> None:
-    """Every stream waits for these, so those that keep them waiting fail."""
-    spent = 0.0
+    """Advance and time suspect rows one by one. All streams wait for them, so slow ones fail."""
+    total_seconds = 0.0
     for row in rows:
         state = work[row][0]
-        if state.grammar.overrun > OVERRUN_SECONDS or spent > 8 * STEP_SECONDS:
+        if state.grammar.overrun_seconds > OVERRUN_SECONDS or total_seconds > 8 * STEP_SECONDS:
             state.problem = _TOO_SLOW
             continue
-        began = time.thread_time()  # llguidance does a batch of one on this thread
+        start_time = time.thread_time()  # llguidance runs a batch of one on this thread
         _advance(work, [row], masks, vocabulary)
-        state.charge(seconds := time.thread_time() - began)
-        if state.watched and (spent := spent + seconds) > STEP_SECONDS:
+        state.charge(seconds := time.thread_time() - start_time)
+        if state.is_suspect and (total_seconds := total_seconds + seconds) > STEP_SECONDS:
             state.problem = _TOO_SLOW
 
 
 def _advance(
     work: _Work, rows: list[int], masks: NDArray[np.uint32], vocabulary: Vocabulary
 ) -> None:
+    """Feed the rows their new tokens, and compute their masks, in llguidance's thread pool."""
     if not rows:
         return
     feeds = [work[row] for row in rows]
-    for at in range(max(len(tokens) for _, tokens in feeds)):
+    for index in range(max(len(tokens) for _, tokens in feeds)):
         fed = [
-            (state, tokens[at]) for state, tokens in feeds if at < len(tokens) and not state.ended
+            (state, tokens[index])
+            for state, tokens in feeds
+            if index < len(tokens) and not state.ended
         ]
         if fed:
             vocabulary.executor.consume_token_par([(state.native, token) for state, token in fed])

@@ -1,44 +1,49 @@
 """Rewrites a JSON Schema into one that llguidance enforces in full.
 
-What the result admits, the original admits. Only known keywords are copied, so annotations,
-`$schema` (under which llguidance skips keywords of other drafts) and `x-guidance` are left behind.
+Every value that the result admits fits the original. Only known keywords are copied, which drops
+annotations, `x-guidance`, and `$schema`, under which llguidance skips the keywords of other drafts.
 """
 
 from collections.abc import Iterable
 from typing import Any
-from urllib.parse import unquote
 
 from aioinfer.text.grammar import workarounds
-from aioinfer.text.grammar.constraints import Schema
-from aioinfer.text.grammar.refusals import Judge, SchemaError, problem_with
+from aioinfer.text.grammar.refusals import SchemaError, Strictness, schema_problem
 from aioinfer.text.grammar.scalars import (
     has_inexact_integer,
     is_number,
     number_keywords,
     string_schemas,
 )
+from aioinfer.text.json_schema import Schema, resolve
 
 MAX_DEPTH = 100
-"""Schemas inside schemas, references included."""
-MAX_REACH = 1000
-"""How deep each definition holds a `$ref`, summed. llguidance recurses on the native stack."""
+"""The limit on the nesting of schemas, counting references."""
+MAX_TOTAL_REF_DEPTH = 1000
+"""The limit on the depth of each definition's deepest `$ref`, summed over the definitions.
+
+llguidance follows references on the native stack.
+"""
 MAX_SUBSCHEMAS = 10_000
 MAX_PROPERTIES = 2000
-"""Distinct names, since `allOf` may put all in one object, and llguidance recurses over those."""
+"""The limit on distinct property names.
 
-Tags = tuple[str, ...] | None
-"""If not None, the value must be an object that has these properties."""
+`allOf` may put them all in one object, and llguidance recurses over an object's properties.
+"""
 
-_LONGEST = 2**31 - 1
-_COUNTS = ("maxLength", "maxItems", "maxProperties")
-_COPIED = ("type", "required", "minLength", "minItems", "minProperties")
-_SINGLE = ("items", "additionalItems", "additionalProperties")
-_UNENFORCED = (
+Discriminators = tuple[str, ...] | None
+"""Unless None, the value must be an object with these properties, which tell unions apart."""
+
+MAX_COUNT = 2**31 - 1
+_MAX_KEYWORDS = ("maxLength", "maxItems", "maxProperties")
+_COPIED_KEYWORDS = ("type", "required", "minLength", "minItems", "minProperties")
+_SUBSCHEMA_KEYWORDS = ("items", "additionalItems", "additionalProperties")
+_UNSUPPORTED_KEYWORDS = (
     *("not", "if", "contains", "uniqueItems", "propertyNames", "$dynamicRef", "$recursiveRef"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
     *("unevaluatedItems", "unevaluatedProperties"),
 )
-_VACUOUS: dict[str, tuple[Any, ...]] = {
+_NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "uniqueItems": (False,),
     "propertyNames": (True, {}, {"type": "string"}),
     "unevaluatedItems": (True, {}),
@@ -46,16 +51,16 @@ _VACUOUS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def enforceable(schema: Any, strict: bool, tags: Tags = None) -> Schema:
-    """Unless `strict`, keywords that cannot be enforced are dropped."""
+def enforceable(schema: Any, strict: bool, discriminators: Discriminators = None) -> Schema:
+    """Rewrite a schema. A keyword that cannot be enforced is an error if `strict`, else dropped."""
     rewriter = _Rewriter(schema, strict)
-    root = rewriter.rewrite(schema, "#", 0, tags)
+    root = rewriter.rewrite(schema, "#", 0, discriminators)
     rewriter.work_around()
-    # llguidance would follow a definition that always holds itself, and never get out.
+    # llguidance would never leave a definition that always contains itself, so find the others.
     finite: set[str] = set()
-    known = -1
-    while known < len(finite):
-        known = len(finite)
+    num_finite = -1
+    while num_finite < len(finite):
+        num_finite = len(finite)
         for name, definition in rewriter.definitions.items():
             if name not in finite and _can_end(definition, finite):
                 finite.add(name)
@@ -69,45 +74,59 @@ class _Rewriter:
     def __init__(self, root: Any, strict: bool) -> None:
         self.definitions: Schema = {}
         self._root = root
-        self._judge = Judge(strict)
-        self._names: dict[tuple[str, Tags], str] = {}
-        self._visits = 0
+        self._strictness = Strictness(strict)
+        self._names: dict[tuple[str, Discriminators], str] = {}
+        self._num_visits = 0
         self._properties: set[str] = set()
-        self._inside = ("", 0)  # the definition being rewritten, and the depth of its top
-        self._reach: dict[str, int] = {}
+        self._current_definition = (
+            "",
+            0,
+        )  # the definition being rewritten, and the depth of its top
+        self._ref_depths: dict[str, int] = {}
         self._results: list[Schema] = []
 
-    def rewrite(self, node: Any, at: str, depth: int, tags: Tags = None) -> Any:
+    def rewrite(
+        self, node: Any, path: str, depth: int, discriminators: Discriminators = None
+    ) -> Any:
+        """Rewrite one subschema. `path` is its place in the client's schema, for errors."""
         self._visit(depth)
         if isinstance(node, bool):
-            return node if tags is None or not node else {"type": "object"}
+            return node if discriminators is None or not node else {"type": "object"}
         if not isinstance(node, dict):
-            self._judge.refuse(f"{at} is not a schema, which is an object or a boolean")
+            self._strictness.refuse(f"{path} is not a schema, which is an object or a boolean")
             return True
         if node.get("not") in ({}, True):  # how zod says "never"
             return False
         node = self._with_names_as_properties(node)
-        for key in _UNENFORCED:
-            if key in node and node[key] not in _VACUOUS.get(key, ()):
-                self._judge.refuse(f"`{key}` at {at} is not supported")
+        for key in _UNSUPPORTED_KEYWORDS:
+            if key in node and node[key] not in _NO_OP_VALUES.get(key, ()):
+                self._strictness.refuse(f"`{key}` at {path} is not supported")
         if node is not self._root and "$id" in node and node.keys() & {"$defs", "definitions"}:
-            self._judge.refuse(f"`$id` at {at} starts a schema with definitions of its own")
-        result = {key: node[key] for key in _COPIED if key in node}
+            self._strictness.refuse(f"`$id` at {path} starts a schema with definitions of its own")
+        result = {key: node[key] for key in _COPIED_KEYWORDS if key in node}
         if not isinstance(result.get("required", []), list):
-            self._judge.refuse(f"`required` at {at} is not a list of names")
+            self._strictness.refuse(f"`required` at {path} is not a list of names")
             del result["required"]
-        self._count(result.get("required", ()))
-        for key in _COUNTS:
+        self._count_names(result.get("required", ()))
+        for key in _MAX_KEYWORDS:
             if key in node:
-                result[key] = min(node[key], _LONGEST) if is_number(node[key]) else node[key]
-        result |= number_keywords(node, at, self._judge) | self._children(node, at, depth + 1)
-        self._check_counts(result, at)
+                result[key] = min(node[key], MAX_COUNT) if is_number(node[key]) else node[key]
+        result |= number_keywords(node, path, self._strictness) | self._children(
+            node, path, depth + 1
+        )
+        self._check_counts(result, path)
         self._results.append(result)
-        parts = self._combined(node, at, depth + 1, tags)
-        if tags is not None and not node.keys() & {"$ref", "anyOf", "oneOf"}:
-            parts.append({"type": "object", "required": list(tags)})
-        parts = [*([result] if result else []), *parts, *string_schemas(node, at, self._judge)]
-        return parts[0] if len(parts) == 1 else {"allOf": parts} if parts else True
+        parts = self._combined(node, path, depth + 1, discriminators)
+        if discriminators is not None and not node.keys() & {"$ref", "anyOf", "oneOf"}:
+            parts.append({"type": "object", "required": list(discriminators)})
+        parts = [
+            *([result] if result else []),
+            *parts,
+            *string_schemas(node, path, self._strictness),
+        ]
+        if len(parts) > 1:
+            return {"allOf": parts}
+        return parts[0] if parts else True
 
     def work_around(self) -> None:
         workarounds.exclude_whole_bounds(self._results)
@@ -117,101 +136,101 @@ class _Rewriter:
         )
 
     def _visit(self, depth: int, count: int = 1) -> None:
-        self._visits += count
+        self._num_visits += count
         if depth > MAX_DEPTH:
             raise SchemaError(f"it is more than {MAX_DEPTH} levels deep, counting each `$ref`")
-        if self._visits > MAX_SUBSCHEMAS:
+        if self._num_visits > MAX_SUBSCHEMAS:
             raise SchemaError(f"it has more than {MAX_SUBSCHEMAS:,} subschemas")
 
-    def _count(self, names: Iterable[Any]) -> None:
+    def _count_names(self, names: Iterable[Any]) -> None:
         self._properties.update(map(str, names))
         if len(self._properties) > MAX_PROPERTIES:
             raise SchemaError(f"`properties` and `required` have over {MAX_PROPERTIES:,} names")
 
-    def _children(self, node: Schema, at: str, depth: int) -> Schema:
+    def _children(self, node: Schema, path: str, depth: int) -> Schema:
+        """Rewrite the keywords that hold the schemas of properties and items."""
         result: Schema = {}
         for key in ("properties", "patternProperties"):
             if isinstance(named := node.get(key), dict):
-                self._count(named)
+                self._count_names(named)
                 result[key] = {
-                    name: self.rewrite(child, f"{at}/{key}/{name}", depth)
+                    name: self.rewrite(child, f"{path}/{key}/{name}", depth)
                     for name, child in named.items()
                 }
             elif key in node:
-                self._judge.refuse(f"`{key}` at {at} is not an object")
-        for key in (*_SINGLE, "prefixItems"):
+                self._strictness.refuse(f"`{key}` at {path} is not an object")
+        for key in (*_SUBSCHEMA_KEYWORDS, "prefixItems"):
             if key == "prefixItems" or (key == "items" and isinstance(node.get(key), list)):
-                if children := self._each(node, key, at, depth):
+                if children := self._rewrite_list(node, key, path, depth):
                     result[key] = children
             elif key in node:
-                result[key] = self.rewrite(node[key], f"{at}/{key}", depth)
+                result[key] = self.rewrite(node[key], f"{path}/{key}", depth)
         patterns = dict.fromkeys(result.get("patternProperties", ()), True)
-        if patterns and not self._judge.tried("object", {"patternProperties": patterns}, at):
+        if patterns and not self._strictness.checked(
+            "object", {"patternProperties": patterns}, path
+        ):
             del result["patternProperties"]
             result.pop("additionalProperties", None)
         return result
 
-    def _each(self, node: Schema, key: str, at: str, depth: int, tags: Tags = None) -> list[Any]:
+    def _rewrite_list(
+        self, node: Schema, key: str, path: str, depth: int, discriminators: Discriminators = None
+    ) -> list[Any]:
         if not isinstance(children := node.get(key, []), list):
-            self._judge.refuse(f"`{key}` at {at} is not a list of schemas")
+            self._strictness.refuse(f"`{key}` at {path} is not a list of schemas")
             return []
-        return [self.rewrite(x, f"{at}/{key}/{i}", depth, tags) for i, x in enumerate(children)]
+        return [
+            self.rewrite(x, f"{path}/{key}/{i}", depth, discriminators)
+            for i, x in enumerate(children)
+        ]
 
-    def _combined(self, node: Schema, at: str, depth: int, tags: Tags) -> list[Any]:
-        parts = self._each(node, "allOf", at, depth)
+    def _combined(
+        self, node: Schema, path: str, depth: int, discriminators: Discriminators
+    ) -> list[Any]:
+        """Return a schema for each of `allOf`, `$ref`, `anyOf`, `oneOf`, `const` and `enum`."""
+        parts = self._rewrite_list(node, "allOf", path, depth)
         if "$ref" in node:
-            parts.append(self._reference(node["$ref"], at, depth, tags))
+            parts.append(self._reference(node["$ref"], path, depth, discriminators))
         if "anyOf" in node:
-            parts.append({"anyOf": self._each(node, "anyOf", at, depth, tags)})
+            parts.append({"anyOf": self._rewrite_list(node, "anyOf", path, depth, discriminators)})
         if "oneOf" in node:
-            # llguidance takes branches that it sees are disjoint, but does not look behind `$ref`.
-            if (tag := self._tag(node["oneOf"], depth)) is not None:
-                tags = tuple(sorted({*(tags or ()), tag}))
-            key = "oneOf" if tag is None and self._judge.strict else "anyOf"
-            parts.append({key: self._each(node, "oneOf", at, depth, tags)})
+            # llguidance accepts `oneOf` if it sees that the branches are disjoint, but does not
+            # look behind `$ref`. With a discriminator they are, and `anyOf` means the same.
+            if (discriminator := self._discriminator(node["oneOf"], depth)) is not None:
+                discriminators = tuple(sorted({*(discriminators or ()), discriminator}))
+            key = "oneOf" if discriminator is None and self._strictness.strict else "anyOf"
+            parts.append({key: self._rewrite_list(node, "oneOf", path, depth, discriminators)})
         for key in ("const", "enum"):
             if key in node and has_inexact_integer(node[key]):
-                self._judge.refuse(f"`{key}` at {at} has an integer beyond 2^53")
+                self._strictness.refuse(f"`{key}` at {path} has an integer beyond 2^53")
             elif key in node:
-                self._count(_keys_in(node[key]))
+                self._count_names(_keys_in(node[key]))
                 parts.append({key: node[key]})
         return parts
 
-    def _reference(self, reference: Any, at: str, depth: int, tags: Tags) -> Any:
-        if (target := self._resolve(reference)) is None:
-            self._judge.refuse(
-                f"`$ref` at {at} does not point into this schema, as '#/$defs/Name' would, "
+    def _reference(
+        self, reference: Any, path: str, depth: int, discriminators: Discriminators
+    ) -> Any:
+        """Rewrite a reference's target into a definition, once, and return a reference to that."""
+        if (target := resolve(self._root, reference)) is None:
+            self._strictness.refuse(
+                f"`$ref` at {path} does not point into this schema, as '#/$defs/Name' would, "
                 "and nothing is fetched"
             )
-            return self.rewrite(True, at, depth, tags)
-        outer, top = self._inside
-        self._reach[outer] = max(self._reach.get(outer, 0), depth - top)
-        if sum(self._reach.values()) > MAX_REACH:
+            return self.rewrite(True, path, depth, discriminators)
+        outer, top = self._current_definition
+        self._ref_depths[outer] = max(self._ref_depths.get(outer, 0), depth - top)
+        if sum(self._ref_depths.values()) > MAX_TOTAL_REF_DEPTH:
             raise SchemaError("too many of its definitions hold a `$ref`")
-        if (name := self._names.get((reference, tags))) is None:
-            name = self._names[reference, tags] = str(len(self._names))
-            self._inside = (name, depth)
-            self.definitions[name] = self.rewrite(target, reference, depth, tags)
-            self._inside = (outer, top)
+        if (name := self._names.get((reference, discriminators))) is None:
+            name = self._names[reference, discriminators] = str(len(self._names))
+            self._current_definition = (name, depth)
+            self.definitions[name] = self.rewrite(target, reference, depth, discriminators)
+            self._current_definition = (outer, top)
         return {"$ref": f"#/$defs/{name}"}
 
-    def _resolve(self, reference: Any) -> Any:
-        if not isinstance(reference, str):
-            return None
-        base, _, pointer = reference.partition("#")
-        if base not in ("", self._root.get("$id")) or pointer[:1] not in ("", "/"):
-            return None
-        node = self._root
-        for step in unquote(pointer).split("/")[1:]:
-            step = step.replace("~1", "/").replace("~0", "~")
-            try:
-                node = node[int(step) if isinstance(node, list) else step]
-            except (LookupError, TypeError, ValueError):
-                return None
-        return node
-
-    def _tag(self, branches: Any, depth: int) -> str | None:
-        """A property whose constant value tells every branch from every other."""
+    def _discriminator(self, branches: Any, depth: int) -> str | None:
+        """Find a property whose constant values tell every branch from every other."""
         if not isinstance(branches, list) or not branches:
             return None
         tables = [self._constants(branch, depth) for branch in branches]
@@ -222,12 +241,12 @@ class _Rewriter:
         return None
 
     def _constants(self, node: Any, depth: int) -> dict[str, set[Any]]:
-        """The properties of an object that have only a few values, with those values."""
+        """Return an object's properties that have a `const` or an `enum`, with their values."""
         self._visit(depth)
         if not isinstance(node, dict):
             return {}
         if "$ref" in node:
-            return self._constants(self._resolve(node["$ref"]), depth + 1)
+            return self._constants(resolve(self._root, node["$ref"]), depth + 1)
         if isinstance(branches := node.get("oneOf") or node.get("anyOf"), list):
             tables = [self._constants(branch, depth + 1) for branch in branches or [None]]
             shared = [name for name in tables[0] if all(name in table for table in tables)]
@@ -242,10 +261,12 @@ class _Rewriter:
         return found
 
     def _followed(self, node: Any) -> Any:
-        return self._resolve(node["$ref"]) if isinstance(node, dict) and "$ref" in node else node
+        return (
+            resolve(self._root, node["$ref"]) if isinstance(node, dict) and "$ref" in node else node
+        )
 
     def _with_names_as_properties(self, node: Schema) -> Schema:
-        """A mapping whose keys are an enum, or match a pattern, needs no `propertyNames`."""
+        """Rewrite `propertyNames` with an enum or a pattern into keywords that can be enforced."""
         names = node.get("propertyNames")
         if isinstance(names, dict) and len(names) == 1:
             names = self._followed(names)
@@ -262,17 +283,22 @@ class _Rewriter:
             return closed | {"properties": {key: values for key in keys if isinstance(key, str)}}
         return node
 
-    def _check_counts(self, result: Schema, at: str) -> None:
+    def _check_counts(self, result: Schema, path: str) -> None:
+        """Refuse `minProperties` and `maxProperties` where a grammar cannot enforce them."""
         if not (counts := [key for key in ("minProperties", "maxProperties") if key in result]):
             return
         required = [name for name in result.get("required", ()) if isinstance(name, str)]
-        least = result.get("minProperties", 0)
+        min_properties = result.get("minProperties", 0)
         # A grammar counts a key that is written twice as two.
-        if is_number(least) and least > len(required) + 1:
-            self._judge.refuse(f"`minProperties` at {at} needs more than one key beyond `required`")
+        if is_number(min_properties) and min_properties > len(required) + 1:
+            self._strictness.refuse(
+                f"`minProperties` at {path} needs more than one key beyond `required`"
+            )
         shape = {"properties": dict.fromkeys(result.get("properties", ()), True)}
-        if problem := problem_with(shape | {"required": required} | {k: result[k] for k in counts}):
-            self._judge.refuse(f"`{counts[0]}` at {at}: {problem}")
+        if problem := schema_problem(
+            shape | {"required": required} | {k: result[k] for k in counts}
+        ):
+            self._strictness.refuse(f"`{counts[0]}` at {path}: {problem}")
             for key in counts:
                 del result[key]
 
@@ -295,6 +321,7 @@ def _can_end(node: Any, finite: set[str]) -> bool:
 
 
 def _keys_in(value: Any) -> list[str]:
+    """Return the keys of all objects in a JSON value."""
     if isinstance(value, dict):
         return [*value, *_keys_in(list(value.values()))]
     return [key for item in value for key in _keys_in(item)] if isinstance(value, list) else []

@@ -1,6 +1,6 @@
-"""Compiles a grammar in a short-lived child under resource limits, to see whether it runs away.
+"""Compiles a grammar in a child process with resource limits, to see whether it runs away.
 
-llguidance's own budgets miss some expansions, and a thread of ours could not be stopped.
+llguidance's own limits miss some expansions, and a thread of ours could not be stopped.
 """
 
 import re
@@ -15,11 +15,13 @@ MEMORY_BYTES = 1 << 30
 
 
 def survives(grammar: str) -> bool:
-    """Blocks. Whether the grammar is valid is left to the real compile."""
-    over_bytes = re.sub(r"<\[\d+\]>", "<[256]>", grammar)  # the child has no other special token
+    """Whether the grammar compiles within the limits, be it valid or not. Blocks."""
+    # The child's vocabulary is the 256 bytes and one special token.
+    over_bytes = re.sub(r"<\[\d+\]>", "<[256]>", grammar)
     try:
         child = subprocess.run(
-            [sys.executable, "-P", __file__],  # by its path, so that it imports nothing of ours
+            # Run the file by its path, so that the child imports nothing of ours.
+            [sys.executable, "-P", __file__],
             input=over_bytes.encode(),
             capture_output=True,
             timeout=4 * CPU_SECONDS,

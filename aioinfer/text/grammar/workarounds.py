@@ -10,16 +10,19 @@ from fractions import Fraction
 
 from llguidance import LLMatcher, LLTokenizer
 
-from aioinfer.text.grammar.constraints import Schema
 from aioinfer.text.grammar.lark import one_of
 from aioinfer.text.grammar.raw_strings import pattern_terminal
 from aioinfer.text.grammar.scalars import is_number
+from aioinfer.text.json_schema import Schema
 
 _SMALLEST_STEP = 1e-15
 
 
 def exclude_whole_bounds(nodes: Sequence[Schema]) -> None:
-    """llguidance admits 0 as a number in (0, 0.5], and likewise in any range within one integer."""
+    """Add an inclusive bound beside an exclusive integer one, if the range is shorter than 1.
+
+    llguidance admits the excluded integer in such a range: 0 in (0, 0.5], for example.
+    """
     sides = (
         (1, "exclusiveMinimum", "minimum", ("maximum", "exclusiveMaximum")),
         (-1, "exclusiveMaximum", "maximum", ("minimum", "exclusiveMinimum")),
@@ -29,14 +32,17 @@ def exclude_whole_bounds(nodes: Sequence[Schema]) -> None:
         for node in nodes:
             if not is_number(node.get(exclusive)) or (bound := sign * node[exclusive]) % 1:
                 continue
-            at = bisect_right(limits, bound)
-            if at < len(limits) and limits[at] < bound + 1:
+            index = bisect_right(limits, bound)
+            if index < len(limits) and limits[index] < bound + 1:
                 above = max(math.nextafter(bound, math.inf), bound + _SMALLEST_STEP)
                 node[inclusive] = sign * max(above, sign * node.get(inclusive, sign * above))
 
 
 def make_multiples_whole(nodes: Sequence[Schema]) -> None:
-    """llguidance does not notice that a range has no integer which is a multiple of a fraction."""
+    """Replace an integer's fractional `multipleOf` by the equivalent integer.
+
+    llguidance does not notice when a range has no integer that is a multiple of a fraction.
+    """
     for node in nodes:
         if node.get("type") == "integer" and isinstance(step := node.get("multipleOf"), float):
             node["multipleOf"] = Fraction(str(step)).numerator
@@ -45,10 +51,10 @@ def make_multiples_whole(nodes: Sequence[Schema]) -> None:
 def name_patterned_keys(
     nodes: Sequence[Schema], names: Collection[str], spend: Callable[[int], None]
 ) -> None:
-    """Turn a pattern that matches only some of `names` into properties of those names.
+    """Turn a pattern that matches nothing but some of `names` into properties of those names.
 
-    After the named properties, llguidance offers a comma for one more key of the pattern, though
-    none is left. `spend` is told how many names are tried.
+    After the named properties, llguidance would offer a comma for one more key of the pattern,
+    though none is left. `spend` is called with the number of names that are tried.
     """
     for node in nodes:
         patterns = node.get("patternProperties", {})
@@ -63,8 +69,9 @@ def name_patterned_keys(
 
 
 def _only_matches(pattern: str, names: Collection[str]) -> list[str] | None:
-    """The names that the pattern matches, if it matches nothing else."""
-    tokenizer, terminal = LLTokenizer("byte"), pattern_terminal(pattern)
+    """Return the names that the pattern matches, or None if it matches any other string."""
+    tokenizer = LLTokenizer("byte")
+    terminal = pattern_terminal(pattern)
     matcher = LLMatcher(tokenizer, f"start: {terminal}", log_level=0)
     if matcher.is_error():
         return None

@@ -1,10 +1,10 @@
-"""Splits a reply into thoughts, text and tool calls, the same way however it arrives."""
+"""The reasoning and tool-call parser: splits a streaming reply into thoughts, text and calls."""
 
 from aioinfer.text.events import Event, Text
 from aioinfer.text.formats import Formats, Thinking
 from aioinfer.text.parser.answer import AnswerReader
 from aioinfer.text.parser.channels import read_channels, thinking_in
-from aioinfer.text.parser.output import DamagedCallError, Output
+from aioinfer.text.parser.output import DamagedCallError, EventWriter
 from aioinfer.text.parser.reader import Reader
 from aioinfer.text.parser.reply import ReplyFormat
 from aioinfer.text.stops import StopFinder
@@ -13,19 +13,21 @@ __all__ = ["Parser", "ReplyFormat", "thinking_at"]
 
 
 class Parser:
-    """`stops` gets the reply from the start of its answer, so a thought cannot set it off."""
+    """Parses one reply. Stop strings apply from the start of the answer, so no thought hits one."""
 
     def __init__(self, reply: ReplyFormat, stops: StopFinder | None = None) -> None:
         shows_thoughts = reply.formats.reasoning is not None
         self._only_calls = reply.only_calls
         self._stops = stops
         self._reader = reader = Reader(reply.formats.tokens)
-        self._out = out = Output(reply.single_call, shows_thoughts and reply.thinking == "inside")
+        self._out = out = EventWriter(
+            reply.single_call, shows_thoughts and reply.thinking == "inside"
+        )
         if reply.formats.has_channels:
             self._reading = read_channels(reader, out, reply, stops)
         else:
             self._reading = AnswerReader(reader, out, reply).read(stops)
-        self._is_plain = False
+        self._is_plain = False  # the rest of the reply can only be text, and needs no parsing
 
     @property
     def is_thinking(self) -> bool:
@@ -34,26 +36,26 @@ class Parser:
 
     @property
     def in_text(self) -> bool:
-        """What comes next is the answer's text, unless it proves to be a mark."""
+        """Whether the next token is the answer's text, unless it proves to be a mark."""
         return self._is_plain or self._out.in_text
 
     @property
     def calls(self) -> int:
-        """How many have started."""
+        """The number of calls that have started."""
         return self._out.calls
 
     @property
     def in_call(self) -> bool:
-        """A call's arguments are unfinished. At the reply's end, they were cut or damaged."""
+        """Whether a call's arguments are unfinished. After `finish`, they were cut or damaged."""
         return self._out.in_call
 
     @property
     def done(self) -> bool:
-        """The single call has ended or a call is damaged, and whatever follows is dropped."""
+        """Whether the rest is dropped, because the only allowed call ended or a call is damaged."""
         return self._out.done
 
     def feed(self, text: str) -> list[Event]:
-        """`text` is one token's, which tells a mark's own token from its spelling."""
+        """Parse the text of exactly one token, which tells a mark's token from its spelling."""
         if self._is_plain:
             text = self._stops.feed(text, self._reader.ended) if self._stops else text
             return [Text(text)] if text else []
@@ -67,21 +69,28 @@ class Parser:
             self._is_plain = True
         except DamagedCallError:
             out.done = True
-        events, out.events = out.events, []
+        events = out.events
+        out.events = []
         return events
 
     def finish(self) -> list[Event]:
+        """End a reply that the model finished, and return the events that were held back."""
         self._reader.ended = True
         return self.feed("")
 
     def break_off(self) -> list[Event]:
         """End a reply that was cut short. No part of a mark shows, and no cut call looks whole."""
         self._reader.is_cut = True
-        return [x for x in self.finish() if not (isinstance(x, Text) and self._only_calls)]
+        return [
+            event for event in self.finish() if not (isinstance(event, Text) and self._only_calls)
+        ]
 
 
 def thinking_at(prompt_tail: str, formats: Formats) -> Thinking:
-    """`prompt_tail` is the prompt's last tokens, decoded with the special ones."""
+    """Tell whether a thought is open or may open, from the prompt's last tokens as text.
+
+    `prompt_tail` must include the special tokens.
+    """
     if formats.has_channels:
         return thinking_in(prompt_tail)
     if (reasoning := formats.reasoning) is None:

@@ -1,45 +1,46 @@
-"""Reads a reply that is a thought, and then text with calls in it."""
+"""Reads a reply that is an optional thought, and then text with tool calls in it."""
 
 import re
 from collections.abc import Sequence
 
 from aioinfer.text.events import Text
-from aioinfer.text.formats import ReasoningFormat, ToolFormat
 from aioinfer.text.parser.calls import CallReader
-from aioinfer.text.parser.output import DamagedCallError, Output
-from aioinfer.text.parser.quoting import Prose
+from aioinfer.text.parser.markdown import CodeTracker
+from aioinfer.text.parser.output import DamagedCallError, EventWriter
 from aioinfer.text.parser.reader import SPACE, Reader, Reading
 from aioinfer.text.parser.reply import ReplyFormat
 from aioinfer.text.stops import StopFinder
+from aioinfer.text.syntax import ReasoningFormat, ToolFormat
 
 _LINE_BREAKS = re.compile(r"[\r\n]*")
 
 
 class AnswerReader:
-    def __init__(self, reader: Reader, out: Output, reply: ReplyFormat) -> None:
+    def __init__(self, reader: Reader, out: EventWriter, reply: ReplyFormat) -> None:
         self._reader = reader
         self._out = out
         self._reply = reply
-        self._prose = Prose()
-        self._tried = 0  # doubtful calls before this are not tried, which keeps the cost linear
+        self._code = CodeTracker()
+        # Doubtful calls before this position are not tried again, which keeps the cost linear.
+        self._tried_until = 0
 
     def read(self, stops: StopFinder | None) -> Reading[None]:
-        """Returns as soon as all that is still to come can only be text."""
+        """Read the reply. Returns as soon as the rest of it can only be text."""
         reader, out, reply = self._reader, self._out, self._reply
         if reply.formats.reasoning and reply.thinking != "never":
             yield from self._read_thought(reply.formats.reasoning)
         closers: tuple[str, ...] = ()
-        if (answer := reply.formats.answer) and (yield from self._takes_first(answer[0])):
+        if (answer := reply.formats.answer) and (yield from self._take_after_spaces(answer[0])):
             out.set_thinking(False)
-            yield from reader.span(SPACE)
+            yield from reader.take_while(SPACE)
             closers = answer[1:] if answer[1] else ()
         reader.stop_at(stops)
-        self._prose = Prose()
-        self._tried = 0
-        yield from reader.copy(SPACE, self._write)
+        self._code = CodeTracker()
+        self._tried_until = 0
+        yield from reader.copy_while(SPACE, self._write)
         yield from self._read_bare_calls()
         openers = reply.openers
-        if reply.has_output and not (yield from self._sees_own_opener()):
+        if reply.has_output and not (yield from self._main_opener_is_next()):
             openers = ()
         marks = openers + closers
         while marks and (mark := (yield from reader.copy_until(marks, self._write))):
@@ -52,37 +53,41 @@ class AnswerReader:
             out.events.append(Text(rest))
 
     def _write(self, text: str) -> None:
-        self._prose.unread.append(text)
+        self._code.unread.append(text)
         self._out.prose(text)
 
     def _is_quoted(self, mark: str) -> bool:
         """Whether `mark` is only mentioned, or starts a call whose opener has proved to be text."""
-        self._prose.catch_up()
+        self._code.catch_up()
         if self._reader.is_at_mention:
             return True
         origins = (form.origin for form in self._reply.forms if form.opener == mark)
-        return any(x and self._prose.tail.rstrip().endswith(x.opener) for x in origins)
+        return any(form and self._code.tail.rstrip().endswith(form.opener) for form in origins)
 
-    def _takes_first(self, mark: str) -> Reading[bool]:
-        """With the whitespace before it, which is otherwise left for the text."""
+    def _take_after_spaces(self, mark: str) -> Reading[bool]:
+        """Take `mark` and the whitespace before it. Without the mark, leave the whitespace."""
         reader = self._reader
-        with reader.keeping() as start:
-            spaces = yield from reader.span(SPACE)
+        with reader.checkpoint() as start:
+            spaces = yield from reader.take_while(SPACE)
             found = yield from reader.take(mark)
             if reader.position == start + len(spaces):
                 reader.rewind(start)
         return found
 
-    def _sees_own_opener(self) -> Reading[bool]:
+    def _main_opener_is_next(self) -> Reading[bool]:
         opener = self._reply.formats.tools.opener
-        return bool(opener) and (yield from self._reader.look(self._reader.take(opener)))
+        return bool(opener) and (yield from self._reader.lookahead(self._reader.take(opener)))
 
     def _read_thought(self, reasoning: ReasoningFormat) -> Reading[None]:
-        """Some models call without leaving their thought. If anything follows, it was a draft."""
+        """Read the thought, if the reply starts with one.
+
+        Some models call a tool without closing their thought. Such a call counts only if it ends
+        the reply. If anything follows it, the model was only drafting it.
+        """
         reader, out, reply = self._reader, self._out, self._reply
         if out.is_thinking:  # a space may continue a thought that the prompt began
-            yield from reader.span(_LINE_BREAKS)
-        if (yield from self._takes_first(reasoning.opener)):
+            yield from reader.take_while(_LINE_BREAKS)
+        if (yield from self._take_after_spaces(reasoning.opener)):
             out.set_thinking(True)
         # The grammar of a structured output enforces no call in a thought.
         has_calls = reply.calls_in_thought and not (reply.has_output or reply.only_calls)
@@ -93,16 +98,17 @@ class AnswerReader:
             if mark == reasoning.closer and not is_quoted:
                 yield from reader.take(mark)
                 out.set_thinking(False)
-                yield from reader.span(SPACE)
+                yield from reader.take_while(SPACE)
             elif is_quoted or not (yield from self._try_last_calls(reasoning.closer)):
                 yield from reader.take(mark)
                 write(mark)
 
     def _read_answer_closer(self, closer: str) -> Reading[bool]:
+        """Take the mark that closes the answer. Return False if it is part of the text instead."""
         reader = self._reader
-        with reader.keeping() as start:
+        with reader.checkpoint() as start:
             yield from reader.take(closer)
-            may_be_text = self._reply.has_output or self._prose.is_in_code
+            may_be_text = self._reply.has_output or self._code.is_in_code
             if may_be_text and not (yield from reader.is_at_end()):
                 reader.rewind(start)
                 return False
@@ -110,22 +116,29 @@ class AnswerReader:
         return True
 
     def _read_bare_calls(self) -> Reading[None]:
+        """Read calls in the forms that have no opener, which count only at the answer's start."""
         reader, out = self._reader, self._out
         forms = [form for form in self._reply.forms if form.bare]
         out.in_marks = bool(forms)
-        with reader.keeping() as start:
-            text = yield from self._call_reader(out).read_any(x for x in forms if not x.origin)
+        with reader.checkpoint() as start:
+            text = yield from self._call_reader(out).read_any(
+                form for form in forms if not form.origin
+            )
             if text is not None:
                 reader.rewind(start)
                 yield from self._try_unopened_calls([form for form in forms if form.origin])
         out.in_marks = False
 
     def _read_calls(self, opener: str) -> Reading[bool]:
-        """Return whether anything was read, as calls or as text."""
+        """Read what starts with `opener`.
+
+        Return whether anything was consumed, as calls or text.
+        """
         reader, out = self._reader, self._out
         forms = [form for form in self._reply.forms if form.opener == opener]
         out.in_marks = True
-        if self._prose.is_in_code:  # unless the model forgot to close it, the call is only shown
+        # A call in Markdown code is only shown, unless the model forgot to close the code.
+        if self._code.is_in_code:
             found = yield from self._try_last_calls("")
         elif forms[0].origin:
             found = yield from self._try_unopened_calls(forms)
@@ -137,67 +150,70 @@ class AnswerReader:
                 self._write(text)
         else:
             found = True
-            self._prose = Prose()
+            self._code = CodeTracker()
         out.in_marks = False
         return found
 
     def _try_last_calls(self, closer: str) -> Reading[bool]:
-        """Calls count only if the reply ends after them, or after them and `closer`.
+        """Read calls that count only if the reply ends after them, or after them and `closer`.
 
-        Otherwise they are text, in whose values no mark counts. Return whether any was read.
+        Otherwise the calls are text, and no mark in their values counts. Return whether any call
+        was read, in either way.
         """
-        reader, aside = self._reader, self._out.aside()
+        reader = self._reader
+        scratch = self._out.scratch()
         forms = [form for form in self._reply.forms if form.opener]
         ends: list[int] = []
 
         def read() -> Reading[bool]:
-            calls = self._call_reader(aside)
-            while (yield from reader.attempt(_found_any(calls, forms))):
+            calls = self._call_reader(scratch)
+            while (yield from reader.attempt(_read_any_call(calls, forms))):
                 ends.append(reader.position)
-                yield from reader.span(SPACE)
+                yield from reader.take_while(SPACE)
             yield from reader.take(closer)
             return bool(ends) and (yield from reader.is_at_end()) and not reader.is_cut
 
-        if not (yield from self._try(read(), aside)) and ends:
+        if not (yield from self._adopt_or_rewind(read(), scratch)) and ends:
             self._out.prose(reader.take_to(ends[-1]))
         return bool(ends)
 
     def _try_unopened_calls(self, forms: Sequence[ToolFormat]) -> Reading[bool]:
-        """Calls without their opener count if they are closed, or are the reply's last lines."""
-        reader, aside = self._reader, self._out.aside()
+        """Read calls that lack their opener, which count if they are closed or end the reply."""
+        reader = self._reader
+        scratch = self._out.scratch()
 
         def read() -> Reading[bool]:
-            calls = self._call_reader(aside)
-            if not (yield from _found_any(calls, forms)):
+            calls = self._call_reader(scratch)
+            if not (yield from _read_any_call(calls, forms)):
                 return False
             if calls.is_closed:
                 return True
-            starts_line = self._prose.tail[-1:] in ("", "\n") and not forms[0].bare
+            starts_line = self._code.tail[-1:] in ("", "\n") and not forms[0].bare
             return starts_line and (yield from reader.is_at_end()) and not reader.is_cut
 
-        return (yield from self._try(read(), aside))
+        return (yield from self._adopt_or_rewind(read(), scratch))
 
-    def _try(self, reading: Reading[bool], aside: Output) -> Reading[bool]:
-        """`reading` holds calls back in `aside`. Go back if it finds that they are text."""
+    def _adopt_or_rewind(self, reading: Reading[bool], scratch: EventWriter) -> Reading[bool]:
+        """Run `reading`, which writes calls to `scratch`. Keep them if they count, or rewind."""
         reader = self._reader
-        if reader.position < self._tried:
+        if reader.position < self._tried_until:
             return False
-        with reader.keeping() as start:
+        with reader.checkpoint() as start:
             try:
                 found = yield from reading
             except DamagedCallError:
                 found = False
             if found:
-                self._out.adopt(aside)
-                self._prose = Prose()
+                self._out.adopt(scratch)
+                self._code = CodeTracker()
             else:
                 reader.rewind(start)
-                self._tried = reader.furthest
+                self._tried_until = reader.furthest
         return found
 
-    def _call_reader(self, out: Output) -> CallReader:
+    def _call_reader(self, out: EventWriter) -> CallReader:
         return CallReader(self._reader, out, self._reply.by_name, self._reply.has_grammar)
 
 
-def _found_any(calls: CallReader, forms: Sequence[ToolFormat]) -> Reading[bool]:
+def _read_any_call(calls: CallReader, forms: Sequence[ToolFormat]) -> Reading[bool]:
     return (yield from calls.read_any(forms)) is None

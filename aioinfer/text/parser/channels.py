@@ -1,30 +1,23 @@
-"""Reads gpt-oss's replies: messages whose headers say whether they think, answer or call."""
+"""Reads gpt-oss's Harmony replies, in which each message's header says what the message is."""
 
 import re
 from collections.abc import Mapping
 
 from aioinfer.text.chat import Tool
-from aioinfer.text.formats import (
-    CALL,
-    CHANNEL,
-    END,
-    HARMONY,
-    MESSAGE,
-    RETURN,
-    START,
-    Thinking,
-    ToolFormat,
-)
+from aioinfer.text.formats import CALL, CHANNEL, END, HARMONY, MESSAGE, RETURN, START, Thinking
 from aioinfer.text.parser.calls import CallReader
-from aioinfer.text.parser.output import Output
+from aioinfer.text.parser.output import EventWriter
 from aioinfer.text.parser.reader import SPACE, Reader, Reading
 from aioinfer.text.parser.reply import ReplyFormat
 from aioinfer.text.stops import StopFinder
+from aioinfer.text.syntax import ToolFormat
 
 _HEADER_STARTS = (START, CHANNEL, MESSAGE, "to=")
-_BODY_ENDS = (END, CALL, RETURN, START, CHANNEL)  # the last two, if the model forgets to end it
+# START and CHANNEL end a body only if the model forgot to end it.
+_BODY_ENDS = (END, CALL, RETURN, START, CHANNEL)
 _CALL_BODY = ToolFormat(HARMONY.name, "{name}{arguments}" + "".join(_BODY_ENDS))
-_MAX_CHANNELS = 3  # in a header: models repeat the mark
+MAX_CHANNEL_MARKS = 3
+"""The limit for one header, in which models sometimes repeat the mark."""
 _ANYTHING = re.compile(".*", re.DOTALL)
 _RECIPIENT = re.compile(r"to=(functions\.)?([^<]*)")
 _AFTER_NAME = re.compile(r"\s*(?:commentary|analysis)?\s*(?:json|code)?\s*")
@@ -32,7 +25,7 @@ _CHANNEL_NAME = re.compile(rf".*?{re.escape(CHANNEL)}\s*(?:analysis|commentary|f
 
 
 def thinking_in(prompt_tail: str) -> Thinking:
-    """The prompt ends in a header, in a thought or in an answer."""
+    """Tell whether the prompt ends in a header ("may"), a thought or an answer ("never")."""
     _, started, message = prompt_tail.rpartition(START)
     header, opened, body = message.partition(MESSAGE)
     if not (started and opened) or END in body:
@@ -41,13 +34,15 @@ def thinking_in(prompt_tail: str) -> Thinking:
 
 
 def read_channels(
-    reader: Reader, out: Output, reply: ReplyFormat, stops: StopFinder | None
+    reader: Reader, out: EventWriter, reply: ReplyFormat, stops: StopFinder | None
 ) -> Reading[None]:
-    """Where reasoning is not split off, the analysis channel is text like the others."""
-    tools, shows_thoughts = reply.by_name, reply.formats.reasoning is not None
+    """Read all messages of a reply. With reasoning off, the analysis channel is text too."""
+    tools = reply.by_name
+    shows_thoughts = reply.formats.reasoning is not None
     ends: tuple[str, ...] = _BODY_ENDS
-    if reply.has_grammar:  # which ends a message only at END, or with the reply
+    if reply.has_grammar:  # the grammar ends a message only at END, or at the reply's end
         ends = (END, *(mark for mark in (CALL, RETURN) if mark in reply.formats.tokens))
+    # The prompt may already have the first message's header.
     header = {"may": None, "inside": f"{CHANNEL}analysis", "never": ""}[reply.thinking]
     while header is not None or (header := (yield from _read_header(reader, out))) is not None:
         name = _recipient_in(header, tools)
@@ -57,11 +52,11 @@ def read_channels(
             reader.stop_at(stops)
         if name:
             out.in_marks = True
-            yield from reader.span(SPACE)
+            yield from reader.take_while(SPACE)
             calls = CallReader(reader, out, tools, reply.has_grammar)
             yield from reader.attempt(calls.read_arguments(_CALL_BODY, name, is_alone=True))
         if reply.has_output and (not header or f"{CHANNEL}final" in header):
-            yield from reader.copy(_ANYTHING, out.prose)
+            yield from reader.copy_while(_ANYTHING, out.prose)
         while (end := (yield from reader.copy_until(ends, out.prose))) and reader.is_at_mention:
             yield from reader.take(end)
             out.prose(end)
@@ -74,18 +69,23 @@ def read_channels(
 
 
 def _recipient_in(header: str, tools: Mapping[str, Tool]) -> str:
-    """The tool that a message calls, or "". Without `functions.`, only an offered one counts."""
+    """Return the tool that a message calls, or "".
+
+    A name without the prefix `functions.` counts only if the request offers that tool.
+    """
     if not (recipient := _RECIPIENT.search(header) if tools else None):
         return ""
     text = recipient[2].strip()
-    offered = (x for x in tools if text.startswith(x) and _AFTER_NAME.fullmatch(text, len(x)))
+    offered = (
+        name for name in tools if text.startswith(name) and _AFTER_NAME.fullmatch(text, len(name))
+    )
     if name := max(offered, key=len, default=""):
         return name
     return text.removesuffix(" json").removesuffix(" code") if recipient[1] else ""
 
 
-def _read_header(reader: Reader, out: Output) -> Reading[str | None]:
-    """None at the reply's end, and empty if the model goes on without a header."""
+def _read_header(reader: Reader, out: EventWriter) -> Reading[str | None]:
+    """Read a message's header. Return "" if the model skips it, and None at the reply's end."""
     out.in_marks = True
     header = ""
     for mark in _HEADER_STARTS:
@@ -101,10 +101,10 @@ def _read_header(reader: Reader, out: Output) -> Reading[str | None]:
 def _read_rest_of_header(reader: Reader, header: str) -> Reading[str]:
     if header == MESSAGE:
         return header
-    with reader.keeping() as start:
+    with reader.checkpoint() as start:
         origin = start - len(header)
-        for _ in range(_MAX_CHANNELS):
-            text, end = yield from reader.span_until((MESSAGE, "{", END, START, CHANNEL))
+        for _ in range(MAX_CHANNEL_MARKS):
+            text, end = yield from reader.take_until((MESSAGE, "{", END, START, CHANNEL))
             header += text
             if end != CHANNEL:
                 break

@@ -1,4 +1,4 @@
-"""Collects a reply's events, less the whitespace that only separates its blocks."""
+"""Collects a reply's events, without the whitespace that only separates its blocks."""
 
 from aioinfer.text.events import Arguments, CallStart, Event, Text, Thought
 from aioinfer.text.parser.reader import SPACES
@@ -7,19 +7,21 @@ from aioinfer.text.parser.reader import SPACES
 class DamagedCallError(Exception):
     """A call has started, and its arguments cannot be read whole.
 
-    What was sent of it cannot be taken back. So the reply ends there, with JSON that is never
-    closed, which no client can run.
+    What was streamed cannot be taken back. So the reply ends there, with JSON that is never closed,
+    which no client can run.
     """
 
 
-class Output:
+class EventWriter:
+    """The parser's output and state. A block is a thought, a run of text or a call."""
+
     def __init__(self, single_call: bool, is_thinking: bool) -> None:
         self.events: list[Event] = []
         self.is_thinking = is_thinking
         self.calls = 0
         self.in_call = False
         self.in_marks = False
-        """In what stands around a call or a message."""
+        """Whether the parser is in the marks around a call, or in a message's header."""
         self.done = False
         self._single_call = single_call
         self._spaces: list[str] = []
@@ -29,19 +31,20 @@ class Output:
     def in_text(self) -> bool:
         return not (self.is_thinking or self.in_marks or self._after_block)
 
-    def aside(self) -> "Output":
-        """For what may yet prove to be something else."""
-        return Output(self._single_call, is_thinking=False)
+    def scratch(self) -> "EventWriter":
+        """Return a separate writer, for calls that may still prove to be text."""
+        return EventWriter(self._single_call, is_thinking=False)
 
-    def adopt(self, aside: "Output") -> None:
+    def adopt(self, scratch: "EventWriter") -> None:
+        """Take over the calls of a `scratch` writer."""
         self.set_thinking(False)
         if not self.done:
-            self.events += aside.events
-        self.calls += aside.calls
-        self.done = self.done or aside.done
+            self.events += scratch.events
+        self.calls += scratch.calls
+        self.done = self.done or scratch.done
 
     def prose(self, text: str) -> None:
-        """Text or thought. Whitespace at its end waits to see whether a block follows."""
+        """Write text or reasoning. Trailing whitespace is held back, and dropped before a block."""
         if self._after_block:
             text = text.lstrip(SPACES)
             self._after_block = not text
@@ -56,7 +59,7 @@ class Output:
             self._spaces.append(spaces)
 
     def flush(self) -> None:
-        """No block follows."""
+        """Write the whitespace that was held back, since no block follows."""
         if self._spaces and not self.done and not self.is_thinking:
             self.events.append(Text("".join(self._spaces)))
         self._spaces.clear()
@@ -75,14 +78,14 @@ class Output:
     def arguments(self, text: str) -> None:
         if not text or self.done:
             return
-        # One token makes one event. The limit keeps the cost of a whole reply linear.
+        # Merge pieces, so that a token makes one event. The limit keeps the total cost linear.
         if self.events and isinstance(last := self.events[-1], Arguments) and len(last.text) < 256:
             self.events[-1] = Arguments(last.text + text)
         else:
             self.events.append(Arguments(text))
 
     def end_call(self) -> None:
-        """Only this closes the arguments' object, so a damaged call is never valid JSON."""
+        """Close the arguments' object. Nothing else does, so a damaged call is never valid JSON."""
         self.arguments("}")
         self.in_call = False
         self.done = self._single_call

@@ -1,4 +1,4 @@
-"""Gives a type to an argument that is bare text, by the tool's schema."""
+"""Finds the type of an argument that is written as bare text, from the tool's schema."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -6,27 +6,22 @@ from typing import Any
 
 import orjson
 
-from aioinfer.text.formats import PYTHON
-from aioinfer.text.parser.literals import WORDS, copy_value, escaped
+from aioinfer.text.json_schema import JSON_TYPES, resolve
+from aioinfer.text.parser.literals import CONSTANTS, copy_value, escaped
 from aioinfer.text.parser.reader import SPACES, Reader, Reading, read_whole
+from aioinfer.text.syntax import PYTHON
 
-JSON_TYPES: dict[type, str] = {
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    str: "string",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
-
-_MAX_SCHEMAS = 64  # read for one value: references can form a loop
+MAX_SUBSCHEMAS = 64
+"""The number of subschemas that are read for one value, since references can form a loop."""
 
 
 def as_json(text: str, types: set[str]) -> str:
-    """What is not of its type stays a string, for the tool to complain about."""
+    """Convert bare text to JSON of one of `types`, or of any type if there are none.
+
+    Text that fits none of the types stays a string, for the tool to refuse.
+    """
     value = text.strip(SPACES)
-    value = WORDS.get(value, value)
+    value = CONSTANTS.get(value, value)
     try:
         parsed = orjson.loads(value)
     except orjson.JSONDecodeError:  # some templates print lists and objects as Python does
@@ -48,43 +43,47 @@ def _python_literal(reader: Reader) -> Reading[str | None]:
 
 
 def names_of(parameters: Any) -> set[str]:
-    """The parameters that a tool declares."""
-    tables = (each.get("properties") for each in _branches([parameters], parameters))
-    return {name for table in tables if isinstance(table, dict) for name in table}
+    """Return the names of the parameters that a tool's schema declares."""
+    return {name for each in _branches([parameters], parameters) for name in _properties(each)}
 
 
 def types_of(key: str | None, parameters: Any) -> set[str]:
-    """Empty where any type will do. The schema is a client's, and may have any shape."""
+    """Return the JSON types of the parameter `key`, or none if any type will do.
+
+    A `key` of None stands for an undeclared parameter. The schema is a client's, and may be
+    invalid.
+    """
     objects = list(_branches([parameters], parameters))
-    schemas = [_within(each, ["properties", key]) for each in objects]
+    schemas = [_properties(each).get(key) for each in objects]
     if all(schema is None for schema in schemas):
         schemas = [x for each in objects if isinstance(x := each.get("additionalProperties"), dict)]
         if not schemas:
             return {"string"}
     types: set[str] = set()
     for schema in _branches(schemas, parameters):
-        types.update(each for each in _listed(schema.get("type")) if isinstance(each, str))
-        values = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
+        types.update(each for each in _as_list(schema.get("type")) if isinstance(each, str))
+        values = [schema["const"]] if "const" in schema else _as_list(schema.get("enum"))
         types.update(JSON_TYPES[type(value)] for value in values)
     return types
 
 
 def _branches(schemas: list[Any], root: Any) -> Iterator[dict[str, Any]]:
-    """These, and all that they are made of by unions and references."""
-    for schema in islice(schemas, _MAX_SCHEMAS):  # which grows meanwhile
+    """Yield the schemas, and those that they include through unions and references."""
+    for schema in islice(schemas, MAX_SUBSCHEMAS):  # the loop appends to `schemas`
         if isinstance(schema, dict):
             yield schema
             for union in ("anyOf", "oneOf", "allOf"):
-                schemas += _listed(schema.get(union))
+                schemas += _as_list(schema.get(union))
             if isinstance(reference := schema.get("$ref"), str):
-                schemas.append(_within(root, [*reference[:1024].split("/")[1:]]))
+                schemas.append(resolve(root, reference[:1024]))
 
 
-def _within(schema: Any, path: list[str | None]) -> Any:
-    for key in path:
-        schema = schema.get(key) if isinstance(schema, dict) else None
-    return schema
+def _properties(schema: dict[str, Any]) -> dict[Any, Any]:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
 
 
-def _listed(value: Any) -> list[Any]:
-    return value[:_MAX_SCHEMAS] if isinstance(value, list) else [] if value is None else [value]
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return value[:MAX_SUBSCHEMAS]
+    return [] if value is None else [value]

@@ -1,8 +1,9 @@
 """Reads text that arrives in pieces as if it were whole.
 
-Each way to read is a generator, which yields while its answer depends on text yet to come. What is
-built from them therefore cannot tell how the text was split, with one exception: a mark that the
-vocabulary has as a token counts only where one piece holds it. Spelled in several, it is text.
+Each reading method is a generator, which yields while its result depends on text that has not
+arrived. A parser that is built from them therefore cannot tell how the text was split, with one
+exception: a mark that the vocabulary has as a token counts only where one piece holds it whole.
+Spelled over several pieces, it is text.
 """
 
 import re
@@ -12,192 +13,212 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
-from aioinfer.text.formats import MENTION, any_of, words_of
 from aioinfer.text.stops import StopFinder
+from aioinfer.text.syntax import MENTION, any_of, words_of
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
+"""A generator that yields to wait for more text, and then returns its result."""
 Write = Callable[[str], object]
 
 SPACES = " \t\r\n"
 SPACE = re.compile(f"[{SPACES}]*")
+NAME = re.compile(r"[-\w.:/]*")
+"""The characters of a tool's name, a call's id or a tag's name."""
 
 _MENTION = re.compile(MENTION)
 _LOOK_BEHIND = 2  # characters that `_MENTION` matches
 
 
 class Reader:
+    """A cursor in a reply's text, with backtracking.
+
+    `take_*` methods consume text, and `copy_*` methods also pass it on as it arrives.
+    """
+
     def __init__(self, tokens: frozenset[str] = frozenset()) -> None:
         """`tokens` are the marks that the vocabulary has as tokens."""
         self.ended = False
+        """Whether all of the text has arrived."""
         self.is_cut = False
-        """It ended before its time, so a mark's beginning at its end is taken for that mark's."""
+        """The reply was cut short, so the start of a mark at its very end is not shown as text."""
         self.furthest = 0
-        """The furthest position from which the reader has gone back."""
+        """The furthest position from which the reader has rewound."""
         self._text = ""
-        self._start = 0  # of `_text`, in all the text
-        self._at = 0  # in `_text`
-        self._past: list[str] = []
-        self._keepers = 0
+        self._offset = 0  # the position of `_text` in the whole reply
+        self._cursor = 0  # an index into `_text`
+        self._history: list[str] = []  # the text before `_text`, kept while a checkpoint is open
+        self._num_checkpoints = 0
         self._stops: StopFinder | None = None
         self._tokens = any_of(tokens)
         self._min_token_length = min(map(len, tokens), default=sys.maxsize)
         self._token_positions: set[int] = set()
-        self._num_added = 0  # characters, with those that `_stops` holds back
+        self._num_added = 0  # characters so far, including those that `_stops` holds back
 
     @property
     def position(self) -> int:
-        return self._start + self._at
+        return self._offset + self._cursor
 
     @property
     def is_cut_here(self) -> bool:
-        return self.is_cut and self._at == len(self._text)
+        """Whether the cursor is at the end of a reply that was cut short."""
+        return self.is_cut and self._cursor == len(self._text)
 
     @property
     def is_at_mention(self) -> bool:
-        """Inline code starts with what comes next."""
-        return bool(_MENTION.match(self._text, max(0, self._at - _LOOK_BEHIND), self._at))
+        """Whether the cursor is right after the backtick that opens inline code."""
+        return bool(_MENTION.match(self._text, max(0, self._cursor - _LOOK_BEHIND), self._cursor))
 
     def add(self, text: str) -> None:
-        """`text` is one token's."""
+        """Append the text of one token."""
         if len(text) >= self._min_token_length and self._tokens.search(text):
             found = self._tokens.finditer(text)
             self._token_positions.update(self._num_added + token.start() for token in found)
         self._num_added += len(text)
         if self._stops:
             text = self._stops.feed(text, self.ended)
-        if (done := self._at - _LOOK_BEHIND) > 0:
-            if self._keepers:
-                self._past.append(self._text[:done])
-            self._text = self._text[done:] + text
-            self._start += done
-            self._at = _LOOK_BEHIND
+        if (num_consumed := self._cursor - _LOOK_BEHIND) > 0:
+            if self._num_checkpoints:
+                self._history.append(self._text[:num_consumed])
+            self._text = self._text[num_consumed:] + text
+            self._offset += num_consumed
+            self._cursor = _LOOK_BEHIND
         else:
             self._text += text
 
     def stop_at(self, stops: StopFinder | None) -> None:
-        """All that is not yet read goes through `stops` first."""
+        """Pass all unread and future text through `stops` first."""
         if stops and not self._stops:
             self._stops = stops
-            self._text = self._text[: self._at] + stops.feed(self._text[self._at :], self.ended)
+            self._text = self._text[: self._cursor] + stops.feed(
+                self._text[self._cursor :], self.ended
+            )
 
     @contextmanager
-    def keeping(self) -> Iterator[int]:
-        """Gives the position, to which one may `rewind` inside the block."""
-        self._keepers += 1
+    def checkpoint(self) -> Iterator[int]:
+        """Yield the current position, and keep the text so that the block can `rewind` to it."""
+        self._num_checkpoints += 1
         try:
             yield self.position
         finally:
-            self._keepers -= 1
-            if not self._keepers:
-                self._past.clear()
+            self._num_checkpoints -= 1
+            if not self._num_checkpoints:
+                self._history.clear()
 
     def rewind(self, position: int) -> None:
         self.furthest = max(self.furthest, self.position)
         pieces = [self._text]
-        while self._past and self._start > position - _LOOK_BEHIND:
-            pieces.append(self._past.pop())
-            self._start -= len(pieces[-1])
+        while self._history and self._offset > position - _LOOK_BEHIND:
+            pieces.append(self._history.pop())
+            self._offset -= len(pieces[-1])
         self._text = "".join(reversed(pieces))
-        self._at = position - self._start
+        self._cursor = position - self._offset
 
     def attempt(self, reading: Reading[T]) -> Reading[T]:
-        """Go back if `reading` finds nothing, unless the cut of the reply is the reason."""
-        with self.keeping() as start:
+        """Run `reading`, and rewind if it finds nothing, unless it ran into the reply's cut."""
+        with self.checkpoint() as start:
             found = yield from reading
             if not (found or self.is_cut_here):
                 self.rewind(start)
         return found
 
-    def look(self, reading: Reading[T]) -> Reading[T]:
-        """Like `attempt`, but go back also if `reading` finds something."""
-        with self.keeping() as start:
+    def lookahead(self, reading: Reading[T]) -> Reading[T]:
+        """Like `attempt`, but also rewind if `reading` finds something."""
+        with self.checkpoint() as start:
             if found := (yield from self.attempt(reading)):
                 self.rewind(start)
         return found
 
     def take_to(self, position: int) -> str:
-        """After a `rewind` from there."""
-        start, self._at = self._at, position - self._start
-        return self._text[start : self._at]
+        """Take the text up to `position`, from which the reader has rewound before."""
+        start = self._cursor
+        self._cursor = position - self._offset
+        return self._text[start : self._cursor]
 
     def take_rest(self) -> str:
-        """All that has come so far."""
-        rest, self._at = self._text[self._at :], len(self._text)
+        """Take all of the text that has arrived."""
+        rest = self._text[self._cursor :]
+        self._cursor = len(self._text)
         return rest
 
     def peek(self) -> Reading[str]:
-        """The next character, or "" at the end."""
-        while self._at == len(self._text) and not self.ended:
+        """Return the next character, or "" at the end."""
+        while self._cursor == len(self._text) and not self.ended:
             yield
-        return self._text[self._at : self._at + 1]
+        return self._text[self._cursor : self._cursor + 1]
 
-    def has_vision(self, mark: str, or_spelled: bool = False) -> Reading[bool]:
-        while (ahead := self._text[self._at : self._at + len(mark)]) != mark:
+    def is_next(self, mark: str, or_spelled: bool = False) -> Reading[bool]:
+        """Whether `mark` comes next. With `or_spelled`, it need not be written as its token."""
+        while (ahead := self._text[self._cursor : self._cursor + len(mark)]) != mark:
             if self.ended or not mark.startswith(ahead):
                 return False
             yield
-        return or_spelled or not self._is_spelled(mark, self._at)
+        return or_spelled or not self._is_spelled(mark, self._cursor)
 
     def take(self, mark: str, or_spelled: bool = False) -> Reading[bool]:
-        if found := (yield from self.has_vision(mark, or_spelled)):
-            self._at += len(mark)
-        elif self.is_cut and mark[:-1].startswith(self._text[self._at : self._at + len(mark)]):
-            self._at = len(self._text)
+        """Take `mark` if it comes next. At a cut, consume the start of it, but return False."""
+        if found := (yield from self.is_next(mark, or_spelled)):
+            self._cursor += len(mark)
+        elif self.is_cut and mark[:-1].startswith(
+            self._text[self._cursor : self._cursor + len(mark)]
+        ):
+            self._cursor = len(self._text)
         return found
 
     def take_words(self, text: str, or_spelled: bool = False) -> Reading[bool]:
-        """A pattern's text, whatever whitespace stands before each of its words."""
+        """Take each word of a pattern's literal text, and any whitespace before it."""
         for word in words_of(text):
-            yield from self.span(SPACE)
+            yield from self.take_while(SPACE)
             if not (yield from self.take(word, or_spelled)):
                 return False
         return True
 
     def is_at_end(self) -> Reading[bool]:
         """Take any whitespace, and tell whether the reply ends after it."""
-        yield from self.span(SPACE)
+        yield from self.take_while(SPACE)
         return not (yield from self.peek())
 
-    def copy(self, run: re.Pattern[str], write: Write) -> Reading[None]:
-        """`run` is a class of characters with a star."""
+    def copy_while(self, pattern: re.Pattern[str], write: Write) -> Reading[None]:
+        """Copy the characters that match `pattern`, which is a character class with a star."""
         while True:
-            match = run.match(self._text, self._at)
+            match = pattern.match(self._text, self._cursor)
             assert match
-            self._at = match.end()
+            self._cursor = match.end()
             write(match[0])
-            if self._at < len(self._text) or self.ended:
+            if self._cursor < len(self._text) or self.ended:
                 return
             yield
 
-    def span(self, run: re.Pattern[str]) -> Reading[str]:
+    def take_while(self, pattern: re.Pattern[str]) -> Reading[str]:
         pieces: list[str] = []
-        yield from self.copy(run, pieces.append)
+        yield from self.copy_while(pattern, pieces.append)
         return "".join(pieces)
 
     def copy_until(self, marks: tuple[str, ...], write: Write) -> Reading[str]:
-        """Stop before the first of the marks and return it, or "" at the end."""
-        search = _whole_or_cut(marks).search
+        """Copy up to the first of the marks. Return that mark, unconsumed, or "" at the end."""
+        search = _mark_or_prefix(marks).search
         while True:
-            match = search(self._text, self._at)
+            match = search(self._text, self._cursor)
             while match and not self._may_be_mark(match, marks):
                 match = search(self._text, match.start() + 1)
             stop = match.start() if match else len(self._text)
-            write(self._text[self._at : stop])
-            self._at = stop
+            write(self._text[self._cursor : stop])
+            self._cursor = stop
             if match and match[0] in marks:
                 return match[0]
             if self.ended:
-                self._at = len(self._text)
+                self._cursor = len(self._text)
                 return ""
             yield
 
-    def span_until(self, marks: tuple[str, ...]) -> Reading[tuple[str, str]]:
+    def take_until(self, marks: tuple[str, ...]) -> Reading[tuple[str, str]]:
+        """Like `copy_until`, but return the text along with the mark."""
         pieces: list[str] = []
         mark = yield from self.copy_until(marks, pieces.append)
         return "".join(pieces), mark
 
     def _may_be_mark(self, match: re.Match[str], marks: tuple[str, ...]) -> bool:
+        """Whether a match is one of the marks, or the start of one that may still be completed."""
         found = match[0]
         # At a cut, letters that could start a mark such as `call:` more likely end a word.
         if self.ended and found not in marks and (not self.is_cut or found[0].isalnum()):
@@ -210,12 +231,13 @@ class Reader:
             return False
         starts = (at + token.start() for token in self._tokens.finditer(mark))
         return any(
-            start < len(self._text) and self._start + start not in self._token_positions
+            start < len(self._text) and self._offset + start not in self._token_positions
             for start in starts
         )
 
 
 def read_whole(text: str, read: Callable[[Reader], Reading[T]]) -> T:
+    """Run a reading function on a text that is already complete."""
     reader = Reader()
     reader.add(text)
     reader.ended = True
@@ -228,8 +250,8 @@ def read_whole(text: str, read: Callable[[Reader], Reading[T]]) -> T:
 
 
 @cache
-def _whole_or_cut(marks: tuple[str, ...]) -> re.Pattern[str]:
-    """Matches a mark, or as much of one as there is before the text ends."""
+def _mark_or_prefix(marks: tuple[str, ...]) -> re.Pattern[str]:
+    """Return a pattern for any of the marks, or for the start of one at the end of the text."""
     patterns = [
         re.escape(mark[0]) + "".join(rf"(?:{re.escape(letter)}|\Z)" for letter in mark[1:])
         for mark in marks

@@ -1,30 +1,36 @@
-"""What the replies to one request may hold."""
+"""The parser's settings for one request."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from aioinfer.text.chat import Tool
-from aioinfer.text.formats import Formats, Thinking, ToolFormat
+from aioinfer.text.formats import Formats, Thinking
+from aioinfer.text.syntax import ToolFormat
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
+    """What the replies to one request may contain."""
+
     formats: Formats
     tools: Sequence[Tool]
     thinking: Thinking
     single_call: bool = False
+    """The first call ends the reply, as with `parallel_tool_calls: false`."""
     only_calls: bool = False
-    """A grammar sees to it, so what is cut off before it shows as a call is still not text."""
+    """A grammar forces calls, so a reply that is cut before a call starts still has no text."""
     calls_in_thought: bool = True
-    """Calls count that end both the thought and the reply."""
+    """A call inside the thought counts if it ends the reply."""
     has_grammar: bool = False
-    """The parser must then find calls and values only where the grammar enforces them."""
+    """A grammar constrains the reply, so calls and values must be found exactly where it has them.
+    """
     has_output: bool = False
     """The answer is either calls or a structured output, in which all marks are text."""
 
     @property
     def is_plain(self) -> bool:
+        """Whether replies can only be text, and so need no parser."""
         formats = self.formats
         return self.thinking == "never" and not (
             self.tools or formats.answer or formats.has_channels
@@ -36,6 +42,7 @@ class ReplyFormat:
 
     @cached_property
     def forms(self) -> tuple[ToolFormat, ...]:
+        """The forms of calls that the parser looks for."""
         if not self.tools:
             return ()
         own = self.formats.tools

@@ -7,31 +7,31 @@ only where another argument or the call's end follows it.
 import re
 from typing import Any, NamedTuple
 
-from aioinfer.text.formats import CDATA, Tags, ToolFormat, fill, split_fields, words_of
+from aioinfer.text.json_schema import JSON_TYPES
 from aioinfer.text.parser.literals import escaped
-from aioinfer.text.parser.output import DamagedCallError, Output
-from aioinfer.text.parser.parameters import JSON_TYPES, as_json, names_of, types_of
-from aioinfer.text.parser.reader import SPACE, Reader, Reading, Write
+from aioinfer.text.parser.output import DamagedCallError, EventWriter
+from aioinfer.text.parser.parameters import as_json, names_of, types_of
+from aioinfer.text.parser.reader import NAME, SPACE, Reader, Reading, Write
+from aioinfer.text.syntax import CDATA, Tags, ToolFormat, fill, split_fields, words_of
 
-_NAME = re.compile(r"[-\w.:/]*")
-_XML_ELEMENT = re.compile(f"<{_NAME.pattern}")
+_XML_ELEMENT = re.compile(f"<{NAME.pattern}")
 
 
-class _Head(NamedTuple):
-    """What stands before an argument's value."""
+class _ArgumentHead(NamedTuple):
+    """The tags before an argument's value."""
 
     key: str
     is_string: bool | None
-    """None unless the format says so."""
+    """Whether the tags label the value as a string. None in formats without such a label."""
     has_line_break: bool
-    """The value starts on a line of its own."""
+    """Whether the value starts on a line of its own."""
 
 
 class TagReader:
     """Reads the arguments of one call, up to its closing marks."""
 
     def __init__(
-        self, reader: Reader, out: Output, form: ToolFormat, parameters: Any, has_grammar: bool
+        self, reader: Reader, out: EventWriter, form: ToolFormat, parameters: Any, has_grammar: bool
     ) -> None:
         assert isinstance(form.arguments, Tags)
         self._reader = reader
@@ -40,10 +40,10 @@ class TagReader:
         self._tags = form.arguments
         self._parameters = parameters
         self._has_grammar = has_grammar
-        self._declared = names_of(parameters)
-        self._given: set[str] = set()
+        self._declared_keys = names_of(parameters)
+        self._seen_keys: set[str] = set()
         self._may_hide_argument = False
-        """A value reads just as well as two, of which the second has lost its opening tag."""
+        """Some value could also be two arguments, of which the second lost its opening tag."""
         call_head = split_fields(self._form.call)[0]
         self._name_tag = call_head[max(0, call_head.rfind("<")) :]
         self._call_closers = words_of(split_fields(form.call)[-1])
@@ -51,37 +51,39 @@ class TagReader:
     def read(self) -> Reading[None]:
         reader, out = self._reader, self._out
         out.arguments("{")
-        while not (yield from reader.look(self._read_call_end())):
+        while not (yield from reader.lookahead(self._read_call_end())):
             head = yield from self._read_head()
-            if head is None or head.key in self._given:
+            if head is None or head.key in self._seen_keys:
                 raise DamagedCallError
-            out.arguments(f'{", " if self._given else ""}"{escaped(head.key)}": ')
-            self._given.add(head.key)
+            out.arguments(f'{", " if self._seen_keys else ""}"{escaped(head.key)}": ')
+            self._seen_keys.add(head.key)
             yield from self._read_value(head)
-        if self._may_hide_argument and self._declared - self._given:
+        if self._may_hide_argument and self._declared_keys - self._seen_keys:
             raise DamagedCallError
 
-    def _read_head(self) -> Reading[_Head | None]:
+    def _read_head(self) -> Reading[_ArgumentHead | None]:
         reader, tags = self._reader, self._tags
         _, _, after_key, field, *rest = split_fields(tags.argument)
-        yield from reader.span(SPACE)
+        yield from reader.take_while(SPACE)
         if not (yield from reader.take_words(tags.opener)):
             return None
         # A key holds no tag, which also keeps the cost of looking ahead linear.
         ends = tuple(filter(None, (tags.key_closer, "\n", tags.opener, tags.bare_closer)))
-        key, _ = yield from reader.span_until(ends)
+        key, _ = yield from reader.take_until(ends)
         if not (key and (yield from reader.take_words(after_key))):
             return None
-        before_value, is_string = after_key, None
+        before_value = after_key
+        is_string = None
         if field == "is_string":
             before_value = rest[0]
-            is_string = (yield from reader.span(_NAME)) == "true"
+            is_string = (yield from reader.take_while(NAME)) == "true"
             if not (yield from reader.take_words(before_value)):
                 return None
         spaces = before_value[len(before_value.rstrip()) :]
-        return _Head(key, is_string, (yield from reader.take(spaces)) and spaces == "\n")
+        return _ArgumentHead(key, is_string, (yield from reader.take(spaces)) and spaces == "\n")
 
-    def _read_value(self, head: _Head) -> Reading[None]:
+    def _read_value(self, head: _ArgumentHead) -> Reading[None]:
+        """Stream a string as it arrives. Read any other value whole, to find its type."""
         out = self._out
         if head.is_string is None:
             types = types_of(head.key, self._parameters)
@@ -91,7 +93,7 @@ class TagReader:
         if (
             is_cdata
             or types == {"string"}
-            or (types == {"string", "null"} and not (yield from self._sees_null()))
+            or (types == {"string", "null"} and not (yield from self._null_is_next()))
         ):
             out.arguments('"')
             yield from self._copy_value(lambda text: out.arguments(escaped(text)), is_cdata)
@@ -101,15 +103,15 @@ class TagReader:
             yield from self._copy_value(pieces.append, is_cdata=False)
             out.arguments(as_json("".join(pieces), types))
 
-    def _sees_null(self) -> Reading[bool]:
+    def _null_is_next(self) -> Reading[bool]:
         for word in ("null", "None"):
             for closer in (self._tags.closer, self._tags.bare_closer):
-                if (yield from self._reader.has_vision(word + closer)):
+                if (yield from self._reader.is_next(word + closer)):
                     return True
         return False
 
     def _copy_value(self, write: Write, is_cdata: bool) -> Reading[None]:
-        """Takes the closing tag too."""
+        """Copy a value's text, and take its closing tag."""
         reader, tags = self._reader, self._tags
         if is_cdata or not (tags.opener and tags.closer.strip() and self._call_closers):
             closer = CDATA[1] + tags.closer if is_cdata else tags.closer
@@ -123,12 +125,12 @@ class TagReader:
             raise DamagedCallError
 
     def _copy_enforced_value(self, write: Write) -> Reading[bool]:
-        """End the value where its grammar does: at a closing tag that another tag follows."""
+        """Copy a value under a grammar, which ends it at a closing tag that another tag follows."""
         reader, tags = self._reader, self._tags
         while closer := (yield from reader.copy_until((tags.closer, tags.bare_closer), write)):
             yield from reader.take(closer)
             for tag in (tags.opener, self._call_closers[0]):
-                if (yield from reader.look(reader.take(tags.separator + tag[0]))):
+                if (yield from reader.lookahead(reader.take(tags.separator + tag[0]))):
                     return True
             if reader.is_cut_here:
                 break
@@ -136,7 +138,10 @@ class TagReader:
         return False
 
     def _copy_free_value(self, write: Write) -> Reading[bool]:
-        """Return False where the text is as likely a damaged call as a quotation."""
+        """Copy a value that no grammar constrains, and that may quote tags or whole calls.
+
+        Return False if the text is as likely a damaged call as a quotation.
+        """
         reader, tags = self._reader, self._tags
         name_tag = words_of(self._name_tag)[0] if self._name_tag else tags.opener
         followers = (tags.opener, self._call_closers[0])
@@ -145,8 +150,8 @@ class TagReader:
             *(tags.separator + tag for tag in followers),
         )
         pieces: list[str] = []
-        depth = 0  # of quoted calls, whose tags end nothing
-        num_open_tags = 0  # quoted ones, of arguments
+        depth = 0  # the nesting of quoted calls, inside which no tag ends the value
+        num_open_tags = 0  # quoted opening tags of arguments, not yet closed
         may_have_ended = False  # the value holds the end of a call that it did not open
 
         def keep(text: str) -> None:
@@ -156,42 +161,47 @@ class TagReader:
         while mark := (yield from reader.copy_until(marks, keep)):
             tag = mark.lstrip()
             if depth:
-                depth -= tag == self._call_closers[0]
+                if tag == self._call_closers[0]:
+                    depth -= 1
             elif tag == tags.bare_closer:
-                if (yield from reader.look(self._read_closer(mark))):
+                if (yield from reader.lookahead(self._read_closer(mark))):
                     return (yield from reader.take(mark))
-                if (yield from reader.look(self._read_damaged_head(mark))):
+                if (yield from reader.lookahead(self._read_damaged_head(mark))):
                     return False
                 if num_open_tags:
                     num_open_tags -= 1
                 elif tags.argument.count("<") == 2:  # one tag has both the key and the value
-                    self._may_hide_argument |= yield from reader.has_vision(
-                        tags.closer + tags.separator
-                    )
+                    looks_real = yield from reader.is_next(tags.closer + tags.separator)
+                    self._may_hide_argument |= looks_real
             elif tag == tags.opener:
                 num_open_tags += 1
-                head = yield from reader.look(self._read_head())
+                head = yield from reader.lookahead(self._read_head())
                 is_on_lines = tags.closer != tags.bare_closer
                 if head and may_have_ended:
                     return False
                 if head and self._is_expected(head.key) and head.has_line_break == is_on_lines:
                     return is_on_lines and self._lacks_only_closer(pieces, mark)
             elif tag == self._call_closers[0]:
-                if (yield from reader.look(self._read_call_end(num_missing=1))):
+                if (yield from reader.lookahead(self._read_call_end(num_missing=1))):
                     return not may_have_ended and self._lacks_only_closer(pieces, mark)
                 may_have_ended = True
-            if self._name_tag.startswith(tag):
-                depth += yield from reader.look(self._read_call_head(self._name_tag))
+            may_open_call = self._name_tag.startswith(tag)
+            if may_open_call and (
+                yield from reader.lookahead(self._read_call_head(self._name_tag))
+            ):
+                depth += 1
             if not (yield from reader.take(mark)):  # the reply was cut in what follows
                 break
             keep(mark)
         return False
 
     def _is_expected(self, key: str) -> bool:
-        return key not in self._given and (key in self._declared or not self._declared)
+        return key not in self._seen_keys and (
+            key in self._declared_keys or not self._declared_keys
+        )
 
     def _lacks_only_closer(self, pieces: list[str], follower: str) -> bool:
-        """Whether it is plain where a value ends that has no closing tag before `follower`."""
+        """Whether the value plainly ends before `follower`, although its closing tag is missing."""
         tags = self._tags
         ending = "".join(pieces)[-2 * len(tags.closer) :]
         has_part_of_closer = re.findall(r"[a-z_]+|$", tags.closer)[0] in ending
@@ -199,23 +209,25 @@ class TagReader:
         return is_apart and not has_part_of_closer
 
     def _read_closer(self, closer: str) -> Reading[bool]:
-        """A closing tag, and then an argument or the call's end."""
+        """Read a closing tag, and then an argument's head or the call's end."""
         yield from self._reader.take(closer)
         if (yield from self._reader.attempt(self._read_head())):
             return True
         return (yield from self._read_call_end())
 
     def _read_damaged_head(self, closer: str) -> Reading[bool]:
-        """A closing tag, and then an argument whose own tag lacks some part."""
+        """Read a closing tag, and then an argument's opening tag that lacks some part."""
         reader, tags = self._reader, self._tags
         yield from reader.take(closer)
-        yield from reader.span(SPACE)
+        yield from reader.take_while(SPACE)
         if (yield from reader.attempt(reader.take_words(tags.opener))):
             return True
-        text, end = yield from reader.span_until((">", "\n"))
+        text, end = yield from reader.take_until((">", "\n"))
         if end != ">" or _XML_ELEMENT.fullmatch(text):
             return False
-        keys = self._declared - self._given if self._declared else _NAME.findall(text)[:1]
+        keys = (
+            self._declared_keys - self._seen_keys if self._declared_keys else NAME.findall(text)[:1]
+        )
         head = tags.argument.partition("{value}")[0]
         return any(
             _is_subsequence(text, fill(head, key=key, is_string="true false"))
@@ -224,13 +236,16 @@ class TagReader:
         )
 
     def _read_call_end(self, num_missing: int = 0) -> Reading[bool]:
-        """The call's closing marks. One may be missing, where a call or the reply's end follows."""
+        """Read the call's closers.
+
+        One may be missing if another call or the reply's end follows.
+        """
         reader, form = self._reader, self._form
         call_head = split_fields(form.call)[0]
         num_found = 0
-        for at, closer in enumerate(form.closers):
-            is_between_calls = at == len(self._call_closers)
-            if is_between_calls and (yield from reader.look(self._read_call_head(call_head))):
+        for index, closer in enumerate(form.closers):
+            is_between_calls = index == len(self._call_closers)
+            if is_between_calls and (yield from reader.lookahead(self._read_call_head(call_head))):
                 return num_missing <= 1
             if (yield from reader.take_words(closer)):
                 num_found += 1
@@ -241,26 +256,27 @@ class TagReader:
         if num_missing > 1:
             return False
         if (yield from reader.is_at_end()):
-            return num_found > 0 or not form.closers  # else more arguments may have been due
+            # With no closer at all, more arguments may have been due.
+            return num_found > 0 or not form.closers
         return bool(call_head) and (yield from self._read_call_head(call_head))
 
     def _read_call_head(self, head: str) -> Reading[bool]:
-        """`head` and a tool's name, and then the start of an argument or of the call's end."""
+        """Read `head` and a tool's name, and check that an argument or the call's end follows."""
         reader = self._reader
         if not (
             (yield from reader.take_words(head))
-            and (yield from reader.span(_NAME))
+            and (yield from reader.take_while(NAME))
             and (yield from reader.take_words(split_fields(self._form.call)[2]))
         ):
             return False
-        return (yield from sees_arguments(reader, self._form))
+        return (yield from arguments_are_next(reader, self._form))
 
 
-def sees_arguments(reader: Reader, form: ToolFormat) -> Reading[bool]:
-    """Whether a call's first argument comes next, or else its end."""
+def arguments_are_next(reader: Reader, form: ToolFormat) -> Reading[bool]:
+    """Whether a call's first argument comes next, or the end of a call that has none."""
     assert isinstance(form.arguments, Tags)
     for mark in (form.arguments.opener, *form.closers):
-        if (yield from reader.look(reader.take_words(mark))):
+        if (yield from reader.lookahead(reader.take_words(mark))):
             return True
     return False
 
