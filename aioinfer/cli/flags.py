@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from msgspec import inspect
-
 from aioinfer.app.validation import RUNTIME_LORA_VARIABLE, check_together
 from aioinfer.cli import values, vllm_flags
 from aioinfer.cli.options import KEY_FLAG, Option, Setting, Vocabulary
@@ -17,6 +15,7 @@ from aioinfer.cli.torchrun import adopt_torchrun
 from aioinfer.cli.vllm_flags import Arity, ForeignFlag
 from aioinfer.cli.words import CommandLine, read_command_line
 from aioinfer.config.attention import backend_notice
+from aioinfer.config.json_flags import JSON_FLAGS, parse_json_flag
 from aioinfer.config.model import DEFAULT_MODEL
 from aioinfer.config.server import Config
 from aioinfer.config.traces import read_collector
@@ -163,9 +162,12 @@ class _Draft:
 
     def finish(self) -> Config:
         """Raise every problem at once, so that a long command line takes one round to mend."""
-        config = Config(**self.fields)
         self._judge_foreign_flags()
+        for name in filter(self.fields.__contains__, JSON_FLAGS):
+            with self.noting_errors():  # a bad flag is left out, so that the rest can be checked
+                self.fields[name] = parse_json_flag(name, self.fields.pop(name))
         with self.noting_errors():
+            config = Config(**self.fields)
             check_together(config)
         if self._problems:
             raise ConfigError(" ".join(self._problems))
@@ -219,7 +221,7 @@ class _Draft:
         self._latest[setting.name] = setting
         if (option := self._options.get(setting.name)) is None:
             return
-        if isinstance(option.kind, inspect.DictType):
+        if option.takes_json:
             self.fields[option.field] = option.convert(self._merged(option, setting))
         elif setting.keys:
             raise ValueError("does not take JSON, so no dot can follow it")
@@ -274,8 +276,6 @@ def _split_attention_config(setting: Setting) -> list[Setting]:
 
 def _is_harmless(setting: Setting, flag: ForeignFlag) -> bool:
     text = _text(setting)
-    if flag.name == "limit-mm-per-prompt":  # which text-only servers set to zeros
-        return not re.search("[1-9]", text)
     off = ("", "none", "{}", "[]", "false", "no", "off", *["0"] * (flag.arity == "switch"))
     return not setting.keys and (text in off or text.removesuffix(".0") in flag.harmless)
 

@@ -55,6 +55,10 @@ class Option:
         return "many" if isinstance(self.kind, inspect.VarTupleType) else "one"
 
     @property
+    def takes_json(self) -> bool:
+        return isinstance(self.kind, inspect.DictType | inspect.StructType)
+
+    @property
     def guards(self) -> bool:
         """Whether leaving it out opens the server, so that a blank value is a mistake."""
         return self.group == "access" or self.name == "lora-root"
@@ -79,7 +83,7 @@ class Option:
             return values.counts(given)
         if self.arity == "many":
             return values.names(given)
-        if isinstance(self.kind, inspect.DictType):
+        if self.takes_json:
             return values.json_object(given)
         if self.arity == "switch":
             return values.boolean(given)

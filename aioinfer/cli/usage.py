@@ -151,7 +151,7 @@ def _placeholder(option: Option) -> str:
     match option.kind:
         case inspect.LiteralType(values=choices):
             return "|".join(map(str, choices))
-        case inspect.DictType():
+        case inspect.DictType() | inspect.StructType():
             return "JSON"
         case inspect.IntType():
             return word.upper() if word in ("bytes", "port", "tokens") else "N"

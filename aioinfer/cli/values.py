@@ -74,18 +74,17 @@ def names(given: Any) -> tuple[str, ...]:
     return tuple(items)
 
 
-def adapters(given: Any) -> tuple[str, ...]:
-    """Each as `name=path` or as plain JSON, from words, a JSON list or a file's mappings."""
+def adapters(given: Any) -> tuple[str | dict[str, Any] | None, ...]:
+    """Read `name=path` texts and JSON objects, from words, one JSON list or a file's mappings."""
     items = given if isinstance(given, list) else [given]
     if items and isinstance(items[0], str) and tidy(items[0]).startswith("["):
         items = _json(" ".join(tidy(single(each)) for each in items))
-    texts = []
-    for item in items:
-        if isinstance(item, dict) or tidy(single(item)).startswith("{"):
-            texts.append(orjson.dumps(json_object(item)).decode())
-        else:
-            texts.append(tidy(item))
-    return tuple(texts)
+    return tuple(
+        json_object(item)
+        if isinstance(item, dict) or tidy(single(item)).startswith("{")
+        else tidy(item)
+        for item in items
+    )
 
 
 def keys(given: Any) -> tuple[str, ...]:

@@ -1,48 +1,52 @@
 """`--lora-modules`, in both of vLLM's forms."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import msgspec
 from msgspec import Struct
 
-from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
 
 _FORMS = """Write name=folder, or '{"name": "name", "path": "folder"}'."""
 
 
-class _Module(Struct, forbid_unknown_fields=True):
+class LoraModule(Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     path: str
-    # vLLM's other keys, which change nothing here.
+    """A folder or a Hub name."""
+    # vLLM's other keys, which have no effect here.
     base_model_name: str | None = None
     is_3d_lora_weight: bool = False
 
 
-def named_adapters(config: ModelConfig) -> dict[str, str]:
-    """From each name to its folder or Hub name."""
-    sources: dict[str, str] = {}
-    for value in config.lora_modules:
-        name, source = _split(value)
-        if name in sources:
-            raise ConfigError(f"--lora-modules has two adapters named {name!r}. Rename one.")
-        if name in config.model_names:
-            raise ConfigError(
-                f"--lora-modules has an adapter named {name!r}, which is the model's own name. "
-                "Rename it."
-            )
-        sources[name] = source
-    return sources
+def parse_lora_modules(given: Any) -> tuple[LoraModule, ...]:
+    """`given` lists the adapters, or in Python may map their names to their paths."""
+    if isinstance(given, Mapping):
+        given = [{"name": name, "path": str(path)} for name, path in given.items()]
+    if not isinstance(given, list | tuple):
+        raise ConfigError("`lora_modules` is invalid: it must be a dict or a list.")
+    modules: dict[str, LoraModule] = {}
+    for module in map(_parse_module, given):
+        if module.name in modules:
+            raise ConfigError(f"--lora-modules has two adapters named {module.name!r}. Rename one.")
+        modules[module.name] = module
+    return tuple(modules.values())
 
 
-def _split(value: str) -> tuple[str, str]:
-    if value.lstrip().startswith("{"):
-        try:
-            module = msgspec.json.decode(value, type=_Module, strict=False)
-        except (msgspec.DecodeError, ValueError) as error:
-            raise ConfigError(f"--lora-modules cannot use {value!r}: {error}. {_FORMS}") from None
-        name, source = module.name, module.path
-    else:
-        name, _, source = value.partition("=")
-    name, source = name.strip(), source.strip()
-    if not (name and source and name.isprintable()) or "\0" in source:
+def _parse_module(value: Any) -> LoraModule:
+    try:
+        if not isinstance(value, str):
+            module = msgspec.convert(value, LoraModule, strict=False)
+        elif value.lstrip().startswith("{"):
+            module = msgspec.json.decode(value, type=LoraModule, strict=False)
+        else:
+            name, _, path = value.partition("=")
+            module = LoraModule(name, path)
+    except (msgspec.DecodeError, ValueError) as error:
+        raise ConfigError(f"--lora-modules cannot use {value!r}: {error}. {_FORMS}") from None
+    name = module.name.strip()
+    path = module.path.strip()
+    if not (name and path and name.isprintable()) or "\0" in path:
         raise ConfigError(f"--lora-modules needs a name and a path, and has {value!r}. {_FORMS}")
-    return name, source
+    return LoraModule(name, path)

@@ -1,15 +1,23 @@
 """`--limit-mm-per-prompt`, with vLLM's keys."""
 
-from aioinfer.config.model import ModelConfig
+from typing import Any
+
+from msgspec import Struct
+
 from aioinfer.errors import ConfigError
 
-_MAX_IMAGES = 999
+_DEFAULT_MAX_IMAGES = 999
 
 
-def max_images(config: ModelConfig) -> int:
-    """In one request. With none, no tower is loaded."""
-    stated = (config.limit_mm_per_prompt or {}).get("image", _MAX_IMAGES)
-    count = stated.get("count", _MAX_IMAGES) if isinstance(stated, dict) else stated
+class MultimodalLimits(Struct, frozen=True):
+    image: int = _DEFAULT_MAX_IMAGES
+
+
+def parse_limit_mm_per_prompt(stated: dict[str, Any]) -> MultimodalLimits:
+    """The limits for video and audio are ignored, since no request may hold either."""
+    count = stated.get("image", _DEFAULT_MAX_IMAGES)
+    if isinstance(count, dict):
+        count = count.get("count", _DEFAULT_MAX_IMAGES)
     if not str(count).isdecimal():
         raise ConfigError('--limit-mm-per-prompt takes a count of images, as in {"image": 4}.')
-    return 0 if config.language_model_only else int(count)
+    return MultimodalLimits(image=min(int(count), 2**30))

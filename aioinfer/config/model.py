@@ -1,31 +1,22 @@
-"""The settings of one served model. The engine, and every layer below it, knows no others."""
+"""The settings of one served model. The engine and the layers below it read only these."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr, replace
 
+from aioinfer.config.adapters import LoraModule
 from aioinfer.config.fields import Count, Seconds, between, flag
+from aioinfer.config.images import MultimodalLimits
+from aioinfer.config.json_flags import JSON_FLAGS, parse_json_flag
+from aioinfer.config.parsers import ReasoningParser, StructuredOutputsConfig, ToolParser
+from aioinfer.config.pooler import PoolerConfig
+from aioinfer.config.speculation import SpeculativeConfig
+from aioinfer.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 DType = Literal["float32", "float16", "bfloat16"]
-
-# vLLM's names, which text/parser_flags.py gives their formats.
-ToolParser = Literal[
-    "auto", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "deepseek_v41", "ernie45",
-    "functionary", "functiongemma", "gemma4", "gigachat3", "glm45", "glm47", "granite", "granite4",
-    "granite_toolcall_parser", "hermes", "hf", "hunyuan_a13b", "kimi_k2", "lfm2", "ling3",
-    "llama3_json", "llama4_json", "llama4_pythonic", "longcat", "mimo", "minicpm5", "minimax_m2",
-    "mistral", "olmo3", "openai", "phi4_mini_json", "poolside_v1", "pythonic", "qwen3_coder",
-    "qwen3_json", "qwen3_xml", "qwen4", "ripple", "seed_oss", "step3p5", "step5", "xlam",
-]  # fmt: skip
-ReasoningParser = Literal[
-    "auto", "deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41", "ernie45", "gemma4",
-    "glm45", "glm47", "granite", "granite_thinking_parser", "hf", "holo2", "kimi_k2", "ling3",
-    "mimo", "minicpmv", "minimax_m2", "minimax_m2_append_think", "mistral", "nemotron_v3", "olmo3",
-    "openai_gptoss", "poolside_v1", "qwen3", "qwen4", "ripple", "seed_oss", "step3", "step3p5",
-    "step5",
-]  # fmt: skip
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -109,7 +100,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         ),
     ] = "auto"
     override_generation_config: Annotated[
-        dict[str, Any] | None, flag("sampling", "A JSON object of defaults to put over those.")
+        dict[str, Any] | None,
+        flag("sampling", "A JSON object of sampling defaults that override the above."),
     ] = None
     seed: Annotated[
         Annotated[int, between(-(2**63), 2**63 - 1)] | None,
@@ -147,7 +139,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         flag("tools", "How the model marks a think block. `auto` reads the chat template."),
     ] = "auto"
     structured_outputs_config: Annotated[
-        dict[str, Any] | None,
+        StructuredOutputsConfig | None,
         flag(
             "tools",
             "A JSON object with `reasoning_parser`. Its `backend`, `disable_any_whitespace` and "
@@ -156,7 +148,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     ] = None
 
     language_model_only: Annotated[
-        bool, flag("images", "Leave out a model's vision tower, and serve text alone.")
+        bool, flag("images", "Leave out a model's vision encoder, and serve text alone.")
     ] = False
     omit_images: Annotated[
         bool,
@@ -166,7 +158,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         ),
     ] = False
     limit_mm_per_prompt: Annotated[
-        dict[str, Any] | None,
+        MultimodalLimits | None,
         flag("images", 'The most images in a request, as in `{"image": 4}`. Default: 999.'),
     ] = None
     mm_processor_kwargs: Annotated[
@@ -174,7 +166,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         flag("images", "A JSON object of the image processor's settings, such as `max_pixels`."),
     ] = None
     trust_request_mm_kwargs: Annotated[
-        bool, flag("images", "Let a request change those settings, by `mm_processor_kwargs`.")
+        bool,
+        flag("images", "Let a request's `mm_processor_kwargs` change the processor's settings."),
     ] = False
     max_queued_image_bytes: Annotated[
         Annotated[int, between(1, 2**50)] | None,
@@ -200,7 +193,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         flag("pooling", "`embed` leaves out any head. `classify` insists on a classifier's."),
     ] = "auto"
     pooler_config: Annotated[
-        dict[str, Any] | None,
+        PoolerConfig | None,
         flag(
             "pooling",
             "A JSON object with `pooling_type` (LAST, MEAN, CLS), `normalize` or `use_activation`.",
@@ -211,7 +204,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         bool, flag("adapters", "Make room for LoRA adapters. The next two flags imply it.")
     ] = False
     lora_modules: Annotated[
-        tuple[str, ...],
+        tuple[LoraModule, ...],
         flag("adapters", "Adapters to start with, as `name=folder`, `name=hub/name` or JSON."),
     ] = ()
     allow_runtime_lora: Annotated[
@@ -293,7 +286,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         flag("batching", "`priority` runs requests with a lower `priority` first."),
     ] = "fcfs"
     speculative_config: Annotated[
-        dict[str, Any] | None,
+        SpeculativeConfig | None,
         flag(
             "batching", 'Speculative decoding, such as `{"method": "mtp"}` or `{"model": DRAFTER}`.'
         ),
@@ -356,9 +349,19 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         Seconds, flag("lifecycle", "Seconds after which a restart no longer counts.")
     ] = 3600
 
+    def __post_init__(self) -> None:
+        for name in JSON_FLAGS:
+            force_setattr(self, name, parse_json_flag(name, getattr(self, name)))
+        speculative = self.speculative_config
+        if speculative and speculative.method == "mtp" and speculative.model:
+            # vLLM's examples name the served model itself as the drafter.
+            if speculative.model != self.model:
+                raise ConfigError("--speculative-config is invalid: mtp takes no model of its own.")
+            force_setattr(self, "speculative_config", replace(speculative, model=None))
+
     @property
     def world_size(self) -> int:
-        """The ranks of one replica."""
+        """The number of ranks in one replica."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
@@ -378,7 +381,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
     @property
     def watch_interval(self) -> float:
-        """Seconds between two looks at a deadline."""
+        """Seconds between two checks of a deadline."""
         return min(1, self.step_timeout / 10, self.startup_timeout / 10)
 
     @property
@@ -387,20 +390,22 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
     @property
     def max_images(self) -> int:
-        from aioinfer.config.images import max_images
-
-        return max_images(self)
+        """The most images in one request. If it is 0, the vision encoder is not loaded."""
+        if self.language_model_only:
+            return 0
+        return (self.limit_mm_per_prompt or MultimodalLimits()).image
 
     @property
     def adapter_sources(self) -> dict[str, str]:
-        from aioinfer.config.adapters import named_adapters
-
-        return named_adapters(self)
+        """From the name of each adapter in --lora-modules to its folder or Hub name."""
+        return {module.name: module.path for module in self.lora_modules}
 
     @property
-    def chosen_reasoning_parser(self) -> str:
-        stated = (self.structured_outputs_config or {}).get("reasoning_parser") or "auto"
-        return str(stated) if self.reasoning_parser == "auto" else self.reasoning_parser
+    def chosen_reasoning_parser(self) -> ReasoningParser:
+        """As in vLLM, --reasoning-parser wins over --structured-outputs-config."""
+        if self.reasoning_parser == "auto" and self.structured_outputs_config:
+            return self.structured_outputs_config.reasoning_parser
+        return self.reasoning_parser
 
     @property
     def offloads(self) -> bool:
@@ -413,4 +418,4 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
 
 AnyConfig = TypeVar("AnyConfig", bound=ModelConfig)
-"""For a function that changes a model's settings, and keeps the server's if it was given those."""
+"""For a function that returns the same kind of config as it is given: a model's or a server's."""

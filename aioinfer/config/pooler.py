@@ -1,6 +1,8 @@
 """`--pooler-config`, with the keys of every version of vLLM."""
 
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from aioinfer.errors import ConfigError
 from aioinfer.specs.messages import Pooling
@@ -21,16 +23,17 @@ _REFUSED = {
 }
 
 
-class PoolerFlag(NamedTuple):
-    """None leaves a choice to the checkpoint."""
+class PoolerConfig(Struct, frozen=True):
+    """A field that is None leaves the choice to the checkpoint."""
 
-    method: Pooling | None
-    normalize: bool | None
-    activate: bool | None
+    method: Pooling | None = None
+    normalize: bool | None = None
+    """Whether an embedding is scaled to length 1."""
+    use_activation: bool | None = None
+    """Whether a classifier's logits go through its softmax or sigmoid."""
 
 
-def read_pooler_flag(given: dict[str, Any] | None) -> PoolerFlag:
-    stated = {key: value for key, value in (given or {}).items() if value is not None}
+def parse_pooler_config(stated: dict[str, Any]) -> PoolerConfig:
     for key, value in stated.items():
         _check(key, value)
 
@@ -38,7 +41,7 @@ def read_pooler_flag(given: dict[str, Any] | None) -> PoolerFlag:
         return next((stated[key] for key in keys if key in stated), None)
 
     method = first(_METHOD_KEYS)
-    return PoolerFlag(
+    return PoolerConfig(
         method and _METHODS[method.upper()], first(_NORMALIZE_KEYS), first(_ACTIVATION_KEYS)
     )
 

@@ -1,84 +1,80 @@
 """`--speculative-config`, with vLLM's keys."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from aioinfer.config.fields import Count
-from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
 from aioinfer.specs.messages import DraftSpec, Speculation
 
-_NGRAM = {"ngram", "ngram_gpu", "[ngram]"}
+_NGRAM_NAMES = {"ngram", "ngram_gpu", "[ngram]"}
 _METHODS = "ngram", "draft_model", "mtp", "eagle3"
-# These choose among vLLM's own implementations, and change no reply.
-_IGNORED = """
+# These keys choose among vLLM's own implementations, and change no reply.
+_IGNORED_KEYS = """
     attention_backend code_revision disable_logprobs disable_padded_drafter_batch enforce_eager
     draft_sample_method draft_tensor_parallel_size moe_backend use_local_argmax_reduction"""
-# Up to so many tokens, a step costs little more than reading the weights.
-_CHEAP_TOKENS_GPU, _CHEAP_TOKENS_CPU = 128, 16
-_TOKEN_COST_GPU, _TOKEN_COST_CPU = 0.002, 0.125
+# A step of up to this many tokens costs little more than reading the weights.
+_CHEAP_TOKENS_GPU = 128
+_CHEAP_TOKENS_CPU = 16
+# What one more token adds to a step's time, as a fraction of the step.
+_TOKEN_COST_GPU = 0.002
+_TOKEN_COST_CPU = 0.125
 
-_Small = Annotated[int, Meta(ge=1, le=32)]
+_TokenCount = Annotated[int, Meta(ge=1, le=32)]
 
 
-class SpeculationFlag(Struct, frozen=True, forbid_unknown_fields=True):
+class SpeculativeConfig(Struct, frozen=True, forbid_unknown_fields=True, repr_omit_defaults=True):
     method: str | None = None
-    """Without one, the config of `model` says what it is."""
+    """If the method is None, the config.json of `model` decides it."""
     model: str | None = None
+    """Set only if the drafter is a checkpoint of its own."""
     revision: str | None = None
     quantization: str | None = None
     max_model_len: Count | None = None
-    num_speculative_tokens: _Small = 5
-    prompt_lookup_min: _Small | None = None
-    prompt_lookup_max: _Small = 16
+    num_speculative_tokens: _TokenCount = 5
+    prompt_lookup_min: _TokenCount | None = None
+    prompt_lookup_max: _TokenCount = 16
     disable_by_batch_size: Count | None = None
 
 
-def read_speculation_flag(config: ModelConfig) -> SpeculationFlag | None:
-    """It has a `model` only if the drafter is a checkpoint of its own."""
-    if not config.speculative_config:
-        return None
-    stated = {
-        key: value
-        for key, value in config.speculative_config.items()
-        if value is not None and key not in _IGNORED.split()
-    }
+def parse_speculative_config(stated: dict[str, Any]) -> SpeculativeConfig:
+    """Check the keys, and reduce vLLM's many names for a method to one of `_METHODS`."""
+    stated = {key: value for key, value in stated.items() if key not in _IGNORED_KEYS.split()}
     try:
-        flag = msgspec.convert(stated, SpeculationFlag, strict=False)
+        flag = msgspec.convert(stated, SpeculativeConfig, strict=False)
     except msgspec.ValidationError as error:
-        keys = ", ".join(SpeculationFlag.__struct_fields__)
+        keys = ", ".join(SpeculativeConfig.__struct_fields__)
         raise ConfigError(f"--speculative-config is invalid: {error}. It takes {keys}.") from None
     named = {flag.method, flag.model} - {None}
-    if named and named <= _NGRAM:
+    if named and named <= _NGRAM_NAMES:
         return replace(flag, method="ngram", model=None)
-    if flag.method and flag.method.endswith("mtp") and flag.model in (None, config.model):
-        return replace(flag, method="mtp", model=None)
+    if flag.method and flag.method.endswith("mtp"):
+        return replace(flag, method="mtp")
     if flag.model and flag.method in (None, "draft_model", "eagle3"):
         return flag
     if flag.method in ("draft_model", "eagle3"):
         problem = f"{flag.method} needs a model"
-    elif flag.method in _NGRAM or (flag.method or "").endswith("mtp"):
+    elif flag.method in _NGRAM_NAMES:
         problem = f"{flag.method} takes no model of its own"
     else:
         problem = f"its method must be one of {', '.join(_METHODS)}"
     raise ConfigError(f"--speculative-config is invalid: {problem}.")
 
 
-def read_speculation(
-    config: ModelConfig, on_gpu: bool, drafter: DraftSpec | None = None
-) -> Speculation | None:
-    if (flag := read_speculation_flag(config)) is None:
-        return None
+def speculation_limits(
+    flag: SpeculativeConfig, on_gpu: bool, drafter: DraftSpec | None = None
+) -> Speculation:
+    """How many tokens the scheduler may draft, and for how many sequences, on this device."""
     step_tokens = _CHEAP_TOKENS_GPU if on_gpu else _CHEAP_TOKENS_CPU
     tokens = flag.num_speculative_tokens
-    least = flag.prompt_lookup_min or min(3, flag.prompt_lookup_max)
+    min_match = flag.prompt_lookup_min or min(3, flag.prompt_lookup_max)
     return Speculation(
         tokens=tokens,
-        min_match=least,
-        max_match=max(flag.prompt_lookup_max, least + tokens),
+        min_match=min_match,
+        max_match=max(flag.prompt_lookup_max, min_match + tokens),
         step_tokens=max(step_tokens, tokens + 1),
         max_rows=flag.disable_by_batch_size or step_tokens,
         token_cost=_TOKEN_COST_GPU if on_gpu else _TOKEN_COST_CPU,

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from aioinfer.checkpoint.files import one_line
 from aioinfer.config.model import ModelConfig
-from aioinfer.config.speculation import SpeculationFlag
+from aioinfer.config.speculation import SpeculativeConfig
 from aioinfer.errors import ConfigError, UnsupportedError
 from aioinfer.loader.model_config import read_spec, with_quantization
 from aioinfer.models.eagle3 import EAGLE3, Eagle3, Eagle3Spec
@@ -21,7 +21,7 @@ _MAX_PADDING = 1024  # by which the vocabularies of models with one tokenizer ma
 _LAUNCH_SHARE = 0.2  # of a step's time goes by its layers, and the rest by its weights' bytes
 
 
-def read_drafter_spec(flag: SpeculationFlag, settings: dict[str, Any], source: str) -> ModelSpec:
+def read_drafter_spec(flag: SpeculativeConfig, settings: dict[str, Any], source: str) -> ModelSpec:
     """`settings` is the content of the drafter's config.json, which `source` names."""
     is_eagle3 = Eagle3.describes(settings)
     if flag.method == ("draft_model" if is_eagle3 else EAGLE3):
@@ -37,7 +37,7 @@ def read_drafter_spec(flag: SpeculationFlag, settings: dict[str, Any], source: s
 
 def with_drafter(
     config: ModelConfig,
-    flag: SpeculationFlag,
+    flag: SpeculativeConfig,
     target: ModelSpec,
     settings: dict[str, Any],
     drafter: ModelSpec | None,

@@ -23,7 +23,7 @@ from aioinfer.checkpoint.hub.repo import HubRepo, is_hub_name
 from aioinfer.checkpoint.hub.small_files import fetch_small_files
 from aioinfer.checkpoint.tensors import DRAFTER, TensorIndex
 from aioinfer.config.model import AnyConfig, ModelConfig
-from aioinfer.config.speculation import SpeculationFlag, read_speculation_flag
+from aioinfer.config.speculation import SpeculativeConfig
 from aioinfer.errors import ConfigError
 from aioinfer.loader import Checkpoint
 from aioinfer.loader.vision import with_vision
@@ -51,7 +51,7 @@ def find_checkpoint(config: ModelConfig, progress: Progress) -> Checkpoint:
     source = f"{folder / CONFIG_FILE}{' with --hf-overrides' if config.hf_overrides else ''}"
     spec = choose_spec(config, settings, source)
     spec, pooler = settle_purpose(config, spec, settings, folder, source)
-    flag = read_speculation_flag(config)
+    flag = config.speculative_config
     drafter = _find_drafter(config, flag, progress) if flag and flag.model else None
     drafter_spec = drafter[1] if drafter else None
     if flag and flag.method != "ngram":
@@ -90,10 +90,10 @@ def pinned(config: AnyConfig, checkpoint: Checkpoint) -> AnyConfig:
         config = msgspec.structs.replace(
             config, tokenizer_revision=checkpoint.tokenizer_folder.name
         )
-    flag = read_speculation_flag(config)
+    flag = config.speculative_config
     if flag and checkpoint.drafter and not _local_folder(_of_drafter(config, flag).model):
-        stated = {**(config.speculative_config or {}), "revision": checkpoint.drafter[0].name}
-        config = msgspec.structs.replace(config, speculative_config=stated)
+        flag = msgspec.structs.replace(flag, revision=checkpoint.drafter[0].name)
+        config = msgspec.structs.replace(config, speculative_config=flag)
     if _local_folder(config.model):
         return config
     return msgspec.structs.replace(config, revision=checkpoint.folder.name)
@@ -115,7 +115,7 @@ def find_weights(
     if config.load_format == "dummy":
         return None
     index = _index_of(config, checkpoint.folder, checkpoint.spec, progress)
-    if checkpoint.drafter and (flag := read_speculation_flag(config)):
+    if checkpoint.drafter and (flag := config.speculative_config):
         own = _index_of(_of_drafter(config, flag), *checkpoint.drafter, progress)
         index |= {DRAFTER + name: stored for name, stored in own.items()}
     return index
@@ -142,13 +142,13 @@ def _index_of(
     return index
 
 
-def _of_drafter(config: ModelConfig, flag: SpeculationFlag) -> ModelConfig:
+def _of_drafter(config: ModelConfig, flag: SpeculativeConfig) -> ModelConfig:
     """The settings with the drafter in the model's place."""
     return msgspec.structs.replace(config, model=flag.model, revision=flag.revision)
 
 
 def _find_drafter(
-    config: ModelConfig, flag: SpeculationFlag, progress: Progress
+    config: ModelConfig, flag: SpeculativeConfig, progress: Progress
 ) -> "tuple[Path, ModelSpec]":
     from aioinfer.loader.drafter import read_drafter_spec
 

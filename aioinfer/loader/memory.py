@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from aioinfer.base.units import GIB, ITEM_BYTES
 from aioinfer.config.model import DType, ModelConfig
-from aioinfer.config.speculation import read_speculation
+from aioinfer.config.speculation import speculation_limits
 from aioinfer.errors import ConfigError
 from aioinfer.machine.cpus import usable_cores
 from aioinfer.specs.messages import ENCODER_CACHE_TOKENS, Limits
@@ -91,6 +91,9 @@ def wanted_limits(
     max_length = config.max_model_len or spec.default_length or spec.max_length
     if spec.encoder:  # whose texts cannot be chunked
         step_tokens = max(step_tokens, max_length)
+    speculation = None
+    if config.speculative_config:
+        speculation = speculation_limits(config.speculative_config, on_gpu, spec.drafter)
     return Limits(
         max_length=max_length,
         max_num_seqs=min(rows, step_tokens),
@@ -99,7 +102,7 @@ def wanted_limits(
         blocks=int(not spec.encoder),
         stages=config.pipeline_parallel_size,
         adapter_slots=config.adapter_slots,
-        speculation=read_speculation(config, on_gpu, spec.drafter),
+        speculation=speculation,
         processed_logprobs=config.logprobs_mode == "processed_logprobs",
         encoder_step_flops=0 if on_gpu or spec.vision is None else _tower_step_flops(config, spec),
     )

@@ -12,7 +12,7 @@ from aioinfer.checkpoint.files import convert, one_line
 from aioinfer.checkpoint.pooling import Activation, Dense, PairTemplateSettings, Pooler
 from aioinfer.checkpoint.sentence_files import SentenceFiles, read_sentence_files
 from aioinfer.config.model import ModelConfig
-from aioinfer.config.pooler import read_pooler_flag
+from aioinfer.config.pooler import PoolerConfig
 from aioinfer.errors import ConfigError
 from aioinfer.models.network import Head, ModelSpec
 from aioinfer.models.registry import FAMILIES
@@ -44,7 +44,7 @@ def settle_purpose(
     config: ModelConfig, spec: ModelSpec, settings: dict[str, Any], folder: Path, source: str
 ) -> tuple[ModelSpec, Pooler]:
     """`spec` has the head that `settings`, the content of the config.json at `source`, names."""
-    flag = read_pooler_flag(config.pooler_config)
+    flag = config.pooler_config or PoolerConfig()
     files = None if config.runner == "generate" else read_sentence_files(folder, flag.method)
     answers: tuple[str | int, ...] | None = convert(
         settings, _Answers, source
@@ -70,13 +70,15 @@ def settle_purpose(
         # Nothing in Qwen3-Reranker's first files sets it apart from a chat model of its family.
         is_qwen3 = spec.model_type == "qwen3"
         answers = answers or (files and files.answers) or (("no", "yes") if is_qwen3 else ())
-        activation: Activation = "sigmoid" if answers and flag.activate is not False else "identity"
-        if files and files.answers and flag.activate is None:
+        activation: Activation = (
+            "sigmoid" if answers and flag.use_activation is not False else "identity"
+        )
+        if files and files.answers and flag.use_activation is None:
             activation = _activation(_classifier(settings, source), files, 1, source)
         pooler = replace(pooler, answers=answers, qwen3_prompt=is_qwen3, activation=activation)
     if head == "labels":
         stated = _classifier(settings, source)
-        raw = flag.activate is False
+        raw = flag.use_activation is False
         return spec, replace(
             pooler,
             normalize=False,

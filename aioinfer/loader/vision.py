@@ -11,7 +11,6 @@ import msgspec
 
 from aioinfer.checkpoint.files import exists, one_line, read_json
 from aioinfer.checkpoint.hub.repo import HubRepo
-from aioinfer.config.images import max_images
 from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError, UnavailableError
 from aioinfer.loader import Checkpoint
@@ -35,7 +34,7 @@ def with_vision(
     from aioinfer.models.registry import FAMILIES
 
     spec = checkpoint.spec
-    if not (FAMILIES[spec.model_type].vision and spec.head == "tokens" and max_images(config)):
+    if not (FAMILIES[spec.model_type].vision and spec.head == "tokens" and config.max_images):
         return checkpoint
     try:
         if repo and not any(map(repo.has, _FILES)):

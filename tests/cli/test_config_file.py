@@ -5,7 +5,6 @@ import re
 import pytest
 
 from aioinfer.cli import flags, usage
-from aioinfer.config.adapters import named_adapters
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 
@@ -140,7 +139,7 @@ def test_a_missing_file(tmp_path):
     ],
 )
 def test_adapters_in_a_file(parse, modules):
-    assert named_adapters(parse(f"lora_modules: {modules}")) == {"1.10": "/a"}
+    assert parse(f"lora_modules: {modules}").adapter_sources == {"1.10": "/a"}
 
 
 @pytest.mark.parametrize(

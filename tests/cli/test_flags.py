@@ -13,10 +13,9 @@ from hypothesis import strategies as st
 from aioinfer import __version__
 from aioinfer.cli import flags, usage, vllm_flags
 from aioinfer.cli.options import all_options
-from aioinfer.config.adapters import named_adapters
 from aioinfer.config.model import DEFAULT_MODEL
 from aioinfer.config.server import Config
-from aioinfer.config.speculation import read_speculation
+from aioinfer.config.speculation import speculation_limits
 from aioinfer.errors import ConfigError
 from tests.fuzz import fuzz
 from tests.servers import ROOT
@@ -343,7 +342,7 @@ def test_no_error_shows_a_key(line):
 )
 def test_adapters(line):
     config = parse(line).config
-    assert (config.model, named_adapters(config)) == ("a/b", {"sql": "/x=1", "law": "acme/law"})
+    assert (config.model, config.adapter_sources) == ("a/b", {"sql": "/x=1", "law": "acme/law"})
 
 
 @pytest.mark.parametrize(
@@ -399,6 +398,6 @@ def test_the_page_of_flags_is_current():
 
 def test_vllms_older_flags_for_speculation():
     line = "--speculative-model [ngram] --num-speculative-tokens 4 --ngram-prompt-lookup-max 2"
-    how = read_speculation(parse(line).config, on_gpu=True)
+    how = speculation_limits(parse(line).config.speculative_config, on_gpu=True)
     assert (how.tokens, how.min_match) == (4, 2)
     assert "num_speculative_tokens" in refusal("--spec-method ngram --spec-tokens 0")
