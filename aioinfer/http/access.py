@@ -14,26 +14,28 @@ _RANK_HEADER = "X-data-parallel-rank"
 
 
 class Clients:
+    """Checks a request's API key, and works out which client the request belongs to."""
+
     def __init__(self, config: Config) -> None:
         self._digests = [*dict.fromkeys(map(_digest, config.api_key))]
         self._shares_cache = config.share_prefix_cache
         self._ranks = {str(rank): rank for rank in range(config.data_parallel_size)}
 
     def key_of(self, request: web.Request) -> str:
-        """A label for the valid key that the request has, or else an empty string.
+        """Return a label for the request's API key, or "" if it has no valid key.
 
-        This takes constant time: digests hide a key's length, and every one is compared.
+        The check takes constant time: digests hide a key's length, and every digest is compared.
         """
         if not self._digests:
             return ""
         scheme, _, key = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
         keys = (key if scheme.lower() == "bearer" else None, request.headers.get("X-Api-Key"))
-        offered = [_digest(key.strip()) for key in keys if key is not None]
+        offered = [_digest(each.strip()) for each in keys if each is not None]
         matches = [
             number
-            for one in offered
+            for offered_digest in offered
             for number, digest in enumerate(self._digests, 1)
-            if hmac.compare_digest(one, digest)
+            if hmac.compare_digest(offered_digest, digest)
         ]
         return f"key {matches[0]}" if matches else ""
 

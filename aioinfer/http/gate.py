@@ -1,4 +1,4 @@
-"""Whether a request may reach the model now: not before it is ready, and not while it drains."""
+"""Admission control: refuses requests while the server starts or drains, or its queue is full."""
 
 import asyncio
 from collections.abc import Iterator
@@ -17,24 +17,26 @@ _WITHHELD_PROBLEM = "The server has a problem. The diagnosis is in its log, or n
 
 
 class Gate:
-    """`seamless` is for a socket that outlives the server, so that a restart loses no request.
+    """Decides whether a request may reach the model now.
 
-    Requests then wait for the model, and those already accepted are served while it drains.
+    `seamless` is set if the listening socket outlives the server, so that a restart must lose no
+    request. Requests then wait for the model to load, and those already accepted are served while
+    the server drains.
     """
 
     def __init__(self, app: App, seamless: bool) -> None:
         self._app = app
         self.seamless = seamless
         self.draining = False
-        self._settled = asyncio.Event()
+        self._start_ended = asyncio.Event()
         self._held = Shares(MAX_HELD)
-        self._places: Shares | None = None  # whose limit is known with the model
+        self._places: Shares | None = None  # made once the model's limits are known
         self.load = 0
         """Requests with a body that are being read, prepared or answered."""
 
     def settle(self) -> None:
-        """The start is over, one way or the other."""
-        self._settled.set()
+        """Release the requests that wait for start-up, which has succeeded or been given up."""
+        self._start_ended.set()
 
     def health(self) -> Health:
         return self._app.health(self.draining)
@@ -47,9 +49,14 @@ class Gate:
         return replace(health, problem=_WITHHELD_PROBLEM)
 
     async def enter(self) -> Model:
-        if self.seamless and not self._settled.is_set() and self._held.has_room(CLIENT.get().name):
+        """Return the loaded model, or raise the error that becomes a 503."""
+        if (
+            self.seamless
+            and not self._start_ended.is_set()
+            and self._held.has_room(CLIENT.get().name)
+        ):
             with self._held.hold(CLIENT.get().name), suppress(TimeoutError):
-                await asyncio.wait_for(self._settled.wait(), self._app.config.startup_timeout)
+                await asyncio.wait_for(self._start_ended.wait(), self._app.config.startup_timeout)
         model = self._app.model
         if self.draining and not (self.seamless and model):
             raise UnavailableError("The server is shutting down.")
@@ -60,23 +67,25 @@ class Gate:
         return model
 
     @contextmanager
-    def visit(self, model: Model) -> Iterator[None]:
-        """Counts a request from its headers on. A full queue refuses it before its body is read."""
-        self._free_places(model)
+    def track(self, model: Model) -> Iterator[None]:
+        """Count a request in `load`. If the queue is full, refuse it before its body is read."""
+        self._require_place(model)
         self.load += 1
         try:
             yield
         finally:
             self.load -= 1
 
-    def place(self, model: Model) -> AbstractContextManager[None]:
-        """Bounds also the requests that the engine has yet to see.
+    def hold_place(self, model: Model) -> AbstractContextManager[None]:
+        """Hold a place in the queue.
 
-        Take a place only once the body is whole, or uploads that stall would hold them all.
+        This also bounds the requests that the engine has not seen yet.
+
+        Call this only once the body has arrived, or stalled uploads could hold every place.
         """
-        return self._free_places(model).hold(CLIENT.get().name)
+        return self._require_place(model).hold(CLIENT.get().name)
 
-    def _free_places(self, model: Model) -> Shares:
+    def _require_place(self, model: Model) -> Shares:
         if self._places is None:
             self._places = Shares(
                 model.engine.limits.max_num_seqs + model.config.max_queued_requests

@@ -22,16 +22,16 @@ _LAG_INTERVAL = 0.1
 _LOG_INTERVAL = 10
 _ADAPTER_LABELS = "running_lora_adapters", "waiting_lora_adapters"
 
-# The field of `Stats`, what it holds, and its names: vLLM's present one, then older ones.
+# Each row has a field of `Stats`, the help text, vLLM's present name, and vLLM's older names.
 _COUNTERS = (
     ("prompt_tokens", "Prompt tokens, cached or not.", "prompt_tokens"),
     ("generated_tokens", "Tokens generated.", "generation_tokens"),
     ("preemptions", "Sequences preempted.", "num_preemptions"),
     ("cache_queries", "Tokens looked up.", "prefix_cache_queries", "gpu_prefix_cache_queries"),
-    ("cache_hits", "Tokens found.", "prefix_cache_hits", "gpu_prefix_cache_hits"),
+    ("cache_hits", "Tokens found in the cache.", "prefix_cache_hits", "gpu_prefix_cache_hits"),
     ("drafts", "Times that a sequence tried drafts.", "spec_decode_num_drafts"),
     ("drafted_tokens", "Drafted tokens tried.", "spec_decode_num_draft_tokens"),
-    ("accepted_tokens", "Those that were right.", "spec_decode_num_accepted_tokens"),
+    ("accepted_tokens", "Drafted tokens accepted.", "spec_decode_num_accepted_tokens"),
 )
 _HISTOGRAMS = (
     ("first_token_seconds", "From arrival to the first token.", "time_to_first_token_seconds"),
@@ -58,7 +58,7 @@ _HISTOGRAMS = (
 
 @dataclass
 class _Snapshot:
-    """A collector of metrics that have been read already."""
+    """A Prometheus collector of metrics that have been read already."""
 
     metrics: list[Metric]
 
@@ -67,22 +67,23 @@ class _Snapshot:
 
 
 class Metrics:
-    """Everything is counted elsewhere, and read when somebody asks."""
+    """Renders the metrics on each scrape, from counters that the engine and the ranks keep."""
 
     def __init__(self, app: App) -> None:
         self._app = app
         self._lag = Histogram((0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1))
         self._process = ProcessCollector(registry=None)
 
-    async def render(self, names_adapters: bool) -> bytes:
-        """Adapters are often named for customers, so their names need the key, as in /v1/models."""
+    async def render(self, shows_adapter_names: bool) -> bytes:
+        """Adapters are often named for customers, so showing their names needs the API key."""
         await self._app.refresh()
-        hidden = () if names_adapters else _ADAPTER_LABELS
+        hidden = () if shows_adapter_names else _ADAPTER_LABELS
         return generate_latest(_Snapshot([*self._collect(hidden), *self._process.collect()]))
 
     async def observe(self) -> None:
         """Measure the event loop's lag, and log throughput while there is any."""
-        since, totals = time.monotonic(), dict[int, tuple[int, int]]()
+        since = time.monotonic()
+        totals: dict[int, tuple[int, int]] = {}
         while True:
             due = time.monotonic() + _LAG_INTERVAL
             await asyncio.sleep(_LAG_INTERVAL)
@@ -96,11 +97,11 @@ class Metrics:
                 since = now
 
     def _collect(self, hidden_labels: tuple[str, ...]) -> Iterator[Metric]:
-        """A family has the samples of every replica, under its `engine` label."""
+        """Yield each metric family once, with every replica's samples under its `engine` label."""
         families: dict[str, Metric] = {}
         for index, state in enumerate(self._app.states()):
             labels = {"model_name": self._app.config.model_names[0], "engine": str(index)}
-            for metric in self._of_replica(index, state):
+            for metric in self._replica_metrics(index, state):
                 samples = [each._replace(labels=labels | each.labels) for each in metric.samples]
                 for sample, label in product(samples, hidden_labels):
                     sample.labels.pop(label, None)
@@ -108,7 +109,7 @@ class Metrics:
                 families.setdefault(metric.name, metric).samples += samples
         yield from families.values()
 
-    def _of_replica(self, index: int, state: ReplicaState) -> Iterator[Metric]:
+    def _replica_metrics(self, index: int, state: ReplicaState) -> Iterator[Metric]:
         if index == 0:
             yield _histogram("aioinfer:event_loop_lag_seconds", "On rank 0.", self._lag)
         steps = Metric("aioinfer:rank_step_seconds", "Time that a rank spent on steps.", "summary")
@@ -124,16 +125,18 @@ class Metrics:
             "aioinfer:restarts", "Times that failed ranks were replaced.", state.restarts
         )
         if self._app.model is not None and state.engine is not None:
-            yield from self._of_engine(state.engine, self._app.model.engine.adapters)
+            yield from self._engine_metrics(state.engine, self._app.model.engine.adapters)
 
-    def _of_engine(self, engine: EngineState, adapters: Adapters) -> Iterator[Metric]:
-        config, limits, stats = self._app.config, engine.limits, engine.stats
+    def _engine_metrics(self, engine: EngineState, adapters: Adapters) -> Iterator[Metric]:
+        config = self._app.config
+        limits = engine.limits
+        stats = engine.stats
 
-        def names(theirs: list[str]) -> str:
-            """A replica knows an adapter by its id."""
+        def names(reported: list[str]) -> str:
+            """Join adapters' names. Under -dp, a replica reports their ids instead."""
             if config.data_parallel_size > 1:
-                theirs = [adapter.name for adapter in adapters if str(adapter.id) in theirs]
-            return ",".join(theirs)
+                reported = [adapter.name for adapter in adapters if str(adapter.id) in reported]
+            return ",".join(reported)
 
         yield _gauge("num_requests_running", "Sequences running.", engine.running)
         yield _gauge("num_requests_waiting", "Sequences waiting.", engine.waiting)
@@ -147,7 +150,7 @@ class Metrics:
             num_gpu_blocks=str(limits.blocks),
             enable_prefix_caching=str(config.enable_prefix_caching),
         )
-        if slots := limits.adapter_slots:  # gateways route by it, and take the newest value
+        if slots := limits.adapter_slots:  # gateways route by the sample with the latest time
             yield _gauge(
                 "lora_requests_info",
                 "The adapters in use.",
@@ -167,34 +170,34 @@ class Metrics:
             stats.non_finite_drafter_sequences,
         )
         if limits.host_pages:
-            yield _counter("aioinfer:kv_blocks_stored", "Copied to the host.", stats.stored_blocks)
-            yield _counter("aioinfer:kv_blocks_loaded", "Copied from it.", stats.loaded_blocks)
+            yield _counter("aioinfer:kv_blocks_stored", "Blocks offloaded.", stats.stored_blocks)
+            yield _counter("aioinfer:kv_blocks_loaded", "Blocks loaded back.", stats.loaded_blocks)
         ends = Metric("vllm:request_success", "Sequences ended.", "counter")
         for reason, count in stats.ends.items():
             ends.add_sample(f"{ends.name}_total", {"finished_reason": reason}, count)
         yield ends
-        for field, meaning, *spellings in _COUNTERS:
-            for name in spellings:
-                yield _counter(f"vllm:{name}", meaning, getattr(stats, field))
-        for field, meaning, *spellings in _HISTOGRAMS:
-            for name in spellings:
-                yield _histogram(f"vllm:{name}", meaning, getattr(stats, field))
+        for field, help_text, *metric_names in _COUNTERS:
+            for name in metric_names:
+                yield _counter(f"vllm:{name}", help_text, getattr(stats, field))
+        for field, help_text, *metric_names in _HISTOGRAMS:
+            for name in metric_names:
+                yield _histogram(f"vllm:{name}", help_text, getattr(stats, field))
 
 
-def _counter(name: str, meaning: str, value: float) -> Metric:
-    counter = Metric(name, meaning, "counter")
+def _counter(name: str, help_text: str, value: float) -> Metric:
+    counter = Metric(name, help_text, "counter")
     counter.add_sample(f"{name}_total", {}, value)
     return counter
 
 
-def _gauge(name: str, meaning: str, value: float, **labels: str) -> Metric:
-    gauge = Metric(f"vllm:{name}", meaning, "gauge")
+def _gauge(name: str, help_text: str, value: float, **labels: str) -> Metric:
+    gauge = Metric(f"vllm:{name}", help_text, "gauge")
     gauge.add_sample(gauge.name, labels, value)
     return gauge
 
 
-def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
-    metric = Metric(name, meaning, "histogram")
+def _histogram(name: str, help_text: str, histogram: Histogram) -> Metric:
+    metric = Metric(name, help_text, "histogram")
     bounds = map(floatToGoString, (*histogram.bounds, float("inf")))
     for bound, count in zip(bounds, accumulate(histogram.counts), strict=True):
         metric.add_sample(f"{name}_bucket", {"le": bound}, count)
@@ -206,17 +209,18 @@ def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
 def _log_throughput(
     states: list[ReplicaState], totals: dict[int, tuple[int, int]], seconds: float
 ) -> None:
-    """Bring `totals` up to date. A replica that has started again counts from 0."""
+    """Log each active replica's throughput, and update `totals`. A restarted one counts from 0."""
     for index, state in enumerate(states):
         if (engine := state.engine) is None:
             continue
-        stats, before = engine.stats, totals.get(index, (0, 0))
+        stats = engine.stats
+        before = totals.get(index, (0, 0))
         now = totals[index] = stats.prompt_tokens, stats.generated_tokens
         if now != before or engine.running:
             log.info(
                 "%s%.0f prompt and %.0f generated tokens/s, %d running, %d waiting, KV cache "
                 "%.0f%% used, %.0f%% of prompt tokens cached",
-                f"Replica {index}: " * (len(states) > 1),
+                f"Replica {index}: " if len(states) > 1 else "",
                 max(0, now[0] - before[0]) / seconds,
                 max(0, now[1] - before[1]) / seconds,
                 engine.running,

@@ -76,6 +76,6 @@ def _require_permission(model: Model) -> None:
 
 
 def _success(body: UnloadRequest, verb: str) -> web.Response:
-    """In the words that scripts written for vLLM look for."""
+    """The reply has vLLM's wording, which scripts look for."""
     text = f"Success: LoRA adapter '{body.lora_name}' {verb} successfully."
     return web.Response(text=text, headers={"X-Content-Type-Options": "nosniff"})

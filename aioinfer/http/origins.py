@@ -1,4 +1,4 @@
-"""Which web pages may call. Any page can make a browser send a request to any address.
+"""Decides which web pages may call the server. Any page can make a browser send it a request.
 
 CORS only keeps a page from reading the reply, so a request that is not allowed is refused outright.
 """
@@ -19,7 +19,7 @@ _ORIGIN = re.compile(
     r"(?P<scheme>[a-z-]+)://(?P<authority>(?P<host>[\w.+-]+|\[[\da-f:.]+\])(:\d+)?)", re.ASCII
 )
 _APP_SCHEMES = ("app", "capacitor", "tauri", "vscode-file", "vscode-webview")
-"""Installed applications that embed a browser send these, and no web page can."""
+"""Origin schemes of desktop applications that embed a browser. No web page can send them."""
 _EXPOSED = "X-Request-Id, Request-Id, Retry-After"
 
 
@@ -33,13 +33,16 @@ class Origins:
         self._credentials = config.allow_credentials
 
     async def check(self, request: web.Request) -> None:
-        """Refuse a request that has no key, if a foreign page made it."""
+        """Refuse a request from a foreign page. Only requests without an API key are checked."""
         origin = request.headers.get(hdrs.ORIGIN)
         if origin is not None and not (self._is_allowed(origin) or await self._is_own(request)):
             raise _refusal(origin)
 
     def preflight(self, request: web.Request) -> web.Response | None:
-        """Answer a browser's question, if this is one. It comes without a key."""
+        """Answer a CORS preflight, which never has an API key.
+
+        Return None for any other request.
+        """
         method = request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_METHOD)
         if request.method != hdrs.METH_OPTIONS or method is None:
             return None
@@ -60,17 +63,18 @@ class Origins:
         return web.Response(headers=allowed)
 
     def mark(self, request: web.Request, response: web.StreamResponse) -> None:
-        everyone = "*" in (self._origins or ()) and not self._credentials
-        if not everyone:
+        """Add the CORS headers to a response."""
+        allows_all = "*" in (self._origins or ()) and not self._credentials
+        if not allows_all:
             response.headers[hdrs.VARY] = hdrs.ORIGIN
         if self._may_read(origin := request.headers.get(hdrs.ORIGIN, "")):
-            response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = "*" if everyone else origin
+            response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = "*" if allows_all else origin
             response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = _EXPOSED
             if self._credentials:
                 response.headers[hdrs.ACCESS_CONTROL_ALLOW_CREDENTIALS] = "true"
 
     def _may_read(self, origin: str) -> bool:
-        """By default any page may try a key, and gets only a refusal without one."""
+        """Whether CORS lets the page read responses. By default, any page may try an API key."""
         if not (origin and origin.isascii() and origin.isprintable()):
             return False
         return self._is_allowed(origin) or (self._has_keys and self._origins is None)
@@ -97,7 +101,10 @@ class Origins:
 
     @cached_property
     def _own_names(self) -> set[str]:
-        """Looked up at the first use, since a slow DNS server must not delay the start."""
+        """This machine's names.
+
+        They are looked up lazily, so that slow DNS cannot delay the start.
+        """
         name = socket.gethostname()
         short = name.partition(".")[0]
         return {x.lower() for x in (name, short, f"{short}.local", socket.getfqdn(), self._host)}

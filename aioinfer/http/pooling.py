@@ -1,13 +1,11 @@
-"""The routes of pooling models: /v1/embeddings, /classify, /pooling, /v1/score and /v1/rerank."""
+"""The routes of pooling models: /v1/embeddings, /classify and /pooling."""
 
 import asyncio
 import time
 from base64 import b64encode
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-import numpy as np
 import orjson
 from aiohttp import web
 from msgspec import Meta, Raw, Struct
@@ -17,14 +15,13 @@ from aioinfer.checkpoint.pooling import Floats
 from aioinfer.engine.request import Usage
 from aioinfer.engine.vectors import PoolingParams
 from aioinfer.errors import RequestError
-from aioinfer.http.core.conversation import Messages, to_conversation
+from aioinfer.http.core.chat_messages import Messages, to_conversation
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.core.options import (
-    Count,
     CountOrAll,
     Prompts,
     adapter_name,
-    given,
+    or_default,
     prompt_list,
 )
 from aioinfer.http.core.scheduling import Scheduling
@@ -33,9 +30,8 @@ from aioinfer.http.core.unsupported import Refused
 from aioinfer.text.prompts import Truncation
 
 T = TypeVar("T")
-Texts = str | Annotated[list[str], Meta(min_length=1)]
 
-_MANY_VALUES = 1 << 15  # take a millisecond to write out, so more are written off the loop
+_MAX_VALUES_ON_LOOP = 1 << 15  # more take over a millisecond to encode, so a thread does it
 
 
 class PoolingOptions(Scheduling, kw_only=True):
@@ -50,7 +46,8 @@ class PoolingOptions(Scheduling, kw_only=True):
     media_io_kwargs: Refused = None
 
     def params(self, model: Model, field: str) -> PoolingParams:
-        truncation, longest = None, model.engine.limits.max_length
+        truncation = None
+        longest = model.engine.limits.max_length
         if (keep := self.truncate_prompt_tokens) is not None:
             keep = longest if keep == -1 else min(keep, longest)
             truncation = Truncation(keep, self.truncation_side or "right")
@@ -58,8 +55,8 @@ class PoolingOptions(Scheduling, kw_only=True):
             field=field,
             adapter=adapter_name(model, self.model),
             truncation=truncation,
-            add_special_tokens=given(self.add_special_tokens, field != "messages"),
-            activate=given(self.use_activation, given(self.activation, self.normalize)),
+            add_special_tokens=or_default(self.add_special_tokens, field != "messages"),
+            activate=or_default(self.use_activation, or_default(self.activation, self.normalize)),
             priority=self.priority or 0,
             cache_salt=self.scoped_salt(),
         )
@@ -81,7 +78,8 @@ class InputsRequest(PoolingOptions, kw_only=True):
             return prompt_list(self.input, "input"), self.params(model, "input")
         if self.input is not None or self.messages is None:
             raise RequestError("Send either `input` or `messages`.", "input")
-        self.add_generation_prompt = bool(self.add_generation_prompt)  # nothing is to follow
+        # False by default, since no reply follows.
+        self.add_generation_prompt = bool(self.add_generation_prompt)
         conversation = to_conversation(self.messages, self, omit_files=model.config.omit_images)
         return [await model.prompter.to_text(conversation)], self.params(model, "messages")
 
@@ -109,7 +107,8 @@ class Listing(Struct, Generic[T]):
 def listing(
     prefix: str, exchange: Exchange, model: Model, params: PoolingParams, data: list[T], tokens: int
 ) -> Listing[T]:
-    name, usage = model.name_of(params.adapter), PoolingUsage.of(exchange, tokens)
+    name = model.name_of(params.adapter)
+    usage = PoolingUsage.of(exchange, tokens)
     return Listing(f"{prefix}-{exchange.id}", "list", int(time.time()), name, data, usage)
 
 
@@ -128,7 +127,7 @@ class Embedding(Struct, gc=False):
 
 class PoolingRequest(EmbeddingRequest, kw_only=True):
     task: Literal["embed", "classify"] | None = None
-    """There is no output for each token, so vLLM's `token_embed` and `token_classify` fail."""
+    """vLLM's `token_embed` and `token_classify` are refused: there is no output for each token."""
 
 
 class Pooled(Struct, gc=False):
@@ -145,7 +144,7 @@ async def embed(exchange: Exchange, model: Model, body: EmbeddingRequest) -> web
 
 
 async def pool(exchange: Exchange, model: Model, body: PoolingRequest) -> web.Response:
-    """An embedder's vectors, or a classifier's scores."""
+    """Return an embedding model's vectors, or a classifier's scores."""
     task = "classify" if "classify" in model.tasks else "embed"
     if body.task not in (None, task):
         raise RequestError(f"This model cannot {body.task}. Its `task` is {task}.", "task")
@@ -174,7 +173,7 @@ async def _with_vectors(
         reply.data = [entry(index, kind, write(each)) for index, each in enumerate(vectors)]
         return json_response(reply)
 
-    return await asyncio.to_thread(respond) if vectors.size > _MANY_VALUES else respond()
+    return await asyncio.to_thread(respond) if vectors.size > _MAX_VALUES_ON_LOOP else respond()
 
 
 def _as_base64(vector: Floats) -> str:
@@ -182,7 +181,7 @@ def _as_base64(vector: Floats) -> str:
 
 
 def _as_floats(vector: Floats) -> Any:
-    """With the digits that float32 needs, which are half of a Python float's."""
+    """Encode a vector with only the digits that float32 needs: half as many as a Python float's."""
     return Raw(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY))
 
 
@@ -193,101 +192,12 @@ class Classification(Struct):
     num_classes: int
 
 
-class PairOptions(PoolingOptions, kw_only=True):
-    max_tokens_per_query: Count | None = None
-    max_tokens_per_doc: Count | None = None
-    instruction: str | None = None
-    chat_template_kwargs: Refused = None
-
-    def params(self, model: Model, field: str) -> PoolingParams:
-        return replace(
-            super().params(model, field),
-            max_query_tokens=self.max_tokens_per_query,
-            max_document_tokens=self.max_tokens_per_doc,
-            instruction=self.instruction,
-        )
-
-
-class ScoreRequest(PairOptions, kw_only=True):
-    """Each of the two sides has had several names."""
-
-    queries: Texts | None = None
-    documents: Texts | None = None
-    items: Texts | None = None
-    text_1: Texts | None = None
-    text_2: Texts | None = None
-    data_1: Texts | None = None
-    data_2: Texts | None = None
-
-    def side(self, *names: str) -> tuple[str, list[str]]:
-        stated = [name for name in names if getattr(self, name) is not None]
-        if len(stated) != 1:
-            raise RequestError(f"Send one of `{'`, `'.join(names)}`.", names[0])
-        texts = getattr(self, stated[0])
-        return stated[0], [texts] if isinstance(texts, str) else texts
-
-
-class PairScore(Struct):
-    index: int
-    object: str
-    score: float
-
-
-class Document(Struct):
-    text: str
-
-
-class RerankRequest(PairOptions, kw_only=True):
-    query: str
-    documents: str | Annotated[list[str | Document], Meta(min_length=1)]
-    top_n: Count | None = None
-    return_documents: bool | None = None
-
-
-class Ranked(Struct):
-    index: int
-    document: Document | None
-    relevance_score: float
-
-
-class Ranking(Struct):
-    id: str
-    model: str
-    usage: PoolingUsage
-    results: list[Ranked]
-
-
 async def classify(exchange: Exchange, model: Model, body: InputsRequest) -> web.Response:
     inputs, params = await body.inputs(model)
     scores, tokens = await model.vectors.classify(inputs, params)
     labels = model.checkpoint.pooler.labels
     data = [
-        Classification(index, labels[line.argmax()], line.tolist(), len(labels))
-        for index, line in enumerate(scores)
+        Classification(index, labels[probs.argmax()], probs.tolist(), len(labels))
+        for index, probs in enumerate(scores)
     ]
     return json_response(listing("classify", exchange, model, params, data, tokens))
-
-
-async def score(exchange: Exchange, model: Model, body: ScoreRequest) -> web.Response:
-    first, queries = body.side("text_1", "queries", "data_1")
-    second, texts = body.side("text_2", "documents", "items", "data_2")
-    if len(queries) not in (1, len(texts)):
-        raise RequestError(f"`{first}` must be one text, or as many as `{second}`.", first)
-    params = body.params(model, second)
-    scores, tokens = await model.vectors.score(queries, texts, params)
-    data = [PairScore(index, "score", value) for index, value in enumerate(scores.tolist())]
-    return json_response(listing("score", exchange, model, params, data, tokens))
-
-
-async def rerank(exchange: Exchange, model: Model, body: RerankRequest) -> web.Response:
-    params = body.params(model, "documents")
-    documents = [body.documents] if isinstance(body.documents, str) else body.documents
-    texts = [each if isinstance(each, str) else each.text for each in documents]
-    scores, tokens = await model.vectors.score([body.query], texts, params)
-    echoes = body.return_documents is not False
-    results = [
-        Ranked(index, Document(texts[index]) if echoes else None, float(scores[index]))
-        for index in np.argsort(-scores, kind="stable")[: body.top_n or None].tolist()
-    ]
-    name, usage = model.name_of(params.adapter), PoolingUsage.of(exchange, tokens)
-    return json_response(Ranking(f"rerank-{exchange.id}", name, usage, results))

@@ -1,4 +1,4 @@
-"""Every route, once: the router and the OpenAPI document are both made from this table."""
+"""The table of routes, from which both the router and the OpenAPI document are made."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from msgspec.json import encode
 from aioinfer.app.assembly import Model, Task
 from aioinfer.config.server import Config
 from aioinfer.errors import RequestError
-from aioinfer.http import models, pooling, tokenization
+from aioinfer.http import models, pooling, scoring, tokenization
 from aioinfer.http.completions import chat, text
 from aioinfer.http.completions.reply import Reply
 from aioinfer.http.core.body import decode
@@ -51,16 +51,16 @@ class Route:
     path: str
     summary: str
     handler: Callable[..., Awaitable[web.StreamResponse]]
-    """Takes the exchange, then the model if it `needs` that, then the body if it has one."""
+    """Takes the exchange, then the model if the route `needs` it, then the body if there is one."""
     needs: Literal["nothing", "key", "model"]
-    """Each includes those before it."""
+    """"key" needs the API key, and "model" needs both the key and the loaded model."""
     reply: Any
-    """A struct, or the media type of what is not one."""
+    """The reply's struct, or its media type if it has no struct."""
     body: Any = None
     chunk: Any = None
-    """What each event holds when the reply is streamed."""
+    """The type of each event when the reply is streamed."""
     task: Task | None = None
-    """What it queues for the engine."""
+    """The task that the route queues for the engine, if any."""
     aliases: tuple[str, ...] = ()
 
     def check_task(self, model: Model, routes: "Sequence[Route]") -> None:
@@ -74,7 +74,8 @@ def _post(path: str, summary: str, handler: Any, body: Any, reply: Any, **more: 
 
 
 def model_routes(config: Config) -> list[Route]:
-    store, stored = Store(config.responses_store_bytes), "/v1/responses/{id}"
+    store = Store(config.responses_store_bytes)
+    stored = "/v1/responses/{id}"
     return [
         _post(
             "/v1/chat/completions",
@@ -105,7 +106,7 @@ def model_routes(config: Config) -> list[Route]:
         ),
         _post(
             "/v1/responses/input_tokens",
-            "Count the tokens of such a conversation.",
+            "Count the prompt tokens of a /v1/responses request.",
             partial(responses.count, store),
             ResponseRequest,
             ResponseInputTokens,
@@ -122,7 +123,12 @@ def model_routes(config: Config) -> list[Route]:
             "GET", stored, "A stored response.", partial(responses.retrieve, store), "key", Response
         ),
         Route(
-            "DELETE", stored, "Forget it.", partial(responses.delete, store), "key", ResponseDeleted
+            "DELETE",
+            stored,
+            "Delete a stored response.",
+            partial(responses.delete, store),
+            "key",
+            ResponseDeleted,
         ),
         _post(
             "/v1/messages",
@@ -135,7 +141,7 @@ def model_routes(config: Config) -> list[Route]:
         ),
         _post(
             "/v1/messages/count_tokens",
-            "Count the tokens of such a conversation.",
+            "Count the prompt tokens of a /v1/messages request.",
             messages.count,
             MessagesPrompt,
             TokenCount,
@@ -167,18 +173,18 @@ def model_routes(config: Config) -> list[Route]:
         _post(
             "/v1/score",
             "Score pairs of texts.",
-            pooling.score,
-            pooling.ScoreRequest,
-            Listing[pooling.PairScore],
+            scoring.score,
+            scoring.ScoreRequest,
+            Listing[scoring.PairScore],
             task="score",
             aliases=("/score",),
         ),
         _post(
             "/v1/rerank",
             "Order documents by how well they answer a query.",
-            pooling.rerank,
-            pooling.RerankRequest,
-            pooling.Ranking,
+            scoring.rerank,
+            scoring.RerankRequest,
+            scoring.Ranking,
             task="score",
             aliases=("/rerank", "/v2/rerank"),
         ),
@@ -224,7 +230,7 @@ def model_routes(config: Config) -> list[Route]:
         Route(
             "GET",
             "/v1/models/{id:.+}",
-            "One of them.",
+            "One served name.",
             models.retrieve_model,
             "model",
             models.ModelCard,
@@ -253,7 +259,7 @@ def all_routes(config: Config, status: Status) -> list[Route]:
         Route("GET", "/version", "The server's version.", status.version, "key", Version),
         Route("GET", "/load", "How many requests are being served.", status.load, "key", Load),
         Route("GET", "/health", "200 while ready, else 503.", status.health, "nothing", Health),
-        Route("GET", "/live", "The same, but always 200.", status.live, "nothing", Health),
+        Route("GET", "/live", "As /health, but always 200.", status.live, "nothing", Health),
         Route("GET", "/ping", "The same as /health.", status.health, "nothing", Health),
         Route("POST", "/ping", "The same as /health.", status.health, "nothing", Health),
         Route("GET", "/metrics", "For Prometheus.", status.metrics, "nothing", "text/plain"),
@@ -268,11 +274,15 @@ async def _invoke(
         body["model"] = Raw(encode(adapter.encode(errors="replace").decode()))
     served = {route.path: route for route in routes if route.task in model.tasks}
     choices = [
-        (f, served[path]) for path, own in _INVOCATIONS.items() if path in served for f in own
+        (field, served[path])
+        for path, fields in _INVOCATIONS.items()
+        if path in served
+        for field in fields
     ]
     for field, route in choices:
         if field in body and body[field] != Raw(b"null"):
-            exchange.adopt(decoded := await decode(encode(body), route.body))
+            decoded = await decode(encode(body), route.body)
+            exchange.merge_scheduling(decoded)
             return await route.handler(exchange, model, decoded)
     names = "`, `".join(dict.fromkeys(field for field, _ in choices))
     raise RequestError(f"The body must have one of `{names}`, for this model.")

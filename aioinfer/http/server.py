@@ -1,4 +1,4 @@
-"""The aiohttp server: what surrounds every request, and how it stops."""
+"""The aiohttp server: the middleware around every request, and the way that it drains and stops."""
 
 import asyncio
 import logging
@@ -49,13 +49,13 @@ class Server:
         self._feed = HealthFeed(self.gate, config.keep_alive)
         self._tracer = None
         if config.otlp_traces_endpoint:
-            from aioinfer.http.traces import Tracer  # which imports an optional extra
+            from aioinfer.http.traces import Tracer  # imports an optional extra
 
             self._tracer = Tracer(config)
         self._active = 0
         self._sites: list[web.SockSite] = []
 
-        site = web.Application(middlewares=[self._surround])
+        site = web.Application(middlewares=[self._middleware])
         site[WRITE_QUEUE] = WriteQueue()
         site.on_response_prepare.append(self._add_headers)
         root = f"/{config.root_path.strip('/')}".rstrip("/") if config.root_path else ""
@@ -76,14 +76,15 @@ class Server:
             handler_cancellation=True,
             access_log=None,
             logger=_protocol_log(),
-            keepalive_timeout=config.client_timeout,  # which also bounds the wait for headers
+            keepalive_timeout=config.client_timeout,  # also bounds the wait for headers
         )
 
     async def start(self, listeners: Sequence[socket.socket]) -> None:
         await self._runner.setup()
         self._observer = asyncio.create_task(self._metrics.observe())
         self._descriptor_watch = asyncio.create_task(_warn_of_descriptors())
-        for listener in listeners:  # copies, so that the listeners outlive this server
+        # Sites get duplicates, so that the listeners outlive this server.
+        for listener in listeners:
             site = web.SockSite(
                 self._runner, listener.dup(), ssl_context=self._tls, backlog=socket.SOMAXCONN
             )
@@ -113,9 +114,10 @@ class Server:
         await _until(lambda: self._active <= self._feed.listeners)
 
     @web.middleware
-    async def _surround(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         exchange = request[EXCHANGE] = Exchange(request)
-        public, status = request.path in self._public, _CLIENT_GONE
+        public = request.path in self._public
+        status = _CLIENT_GONE
         self._active += 1
         try:
             try:
@@ -123,9 +125,9 @@ class Server:
             except ConnectionError:
                 return web.Response(status=_CLIENT_GONE)
             except Exception as error:
-                response = self._refuse(exchange, error)
+                response = self._error_response(exchange, error)
             status = response.status
-            await _finish(request, response, self._config.client_timeout)
+            await _flush_response(request, response, self._config.client_timeout)
             await self._uploads.discard_rest(request)
             return response
         finally:
@@ -135,9 +137,9 @@ class Server:
             quiet = public or self._config.disable_access_log
             exchange.log(logging.DEBUG if quiet else logging.INFO, status)
 
-    def _refuse(self, exchange: Exchange, error: Exception) -> web.Response:
-        """By the path, since a wrong key or method is refused before any route is chosen."""
-        exchange.refused(error)
+    def _error_response(self, exchange: Exchange, error: Exception) -> web.Response:
+        """The path picks the format, since a bad key or method is refused before routing."""
+        exchange.record_error(error)
         if exchange.http.path.startswith(self._anthropic_paths):
             return error_response(error, *messages.describe(error, exchange.id))
         return error_response(error, *describe(error))
@@ -145,6 +147,7 @@ class Server:
     async def _admit(
         self, request: web.Request, handler: Handler, public: bool
     ) -> web.StreamResponse:
+        """Check the API key and the origin, set the current client, and call the handler."""
         if (preflight := self._origins.preflight(request)) is not None:
             return preflight
         key = self._clients.key_of(request)
@@ -163,16 +166,16 @@ class Server:
         model = await self.gate.enter()
         if route.body is None:
             return await route.handler(exchange, model)
-        if route.task is not None:  # before the body costs anything
+        if route.task is not None:  # refuse early, before the body is read
             route.check_task(model, self._routes)
             model.engine.check_room()
-        with self.gate.visit(model):
+        with self.gate.track(model):
             async with self._uploads.receive(request) as body:
                 if self._config.enable_log_requests:
                     exchange.body = body[: self._config.max_log_len].decode(errors="replace")
-                with self.gate.place(model):
+                with self.gate.hold_place(model):
                     decoded = await decode(body, route.body)
-                    exchange.adopt(decoded)
+                    exchange.merge_scheduling(decoded)
                     return await route.handler(exchange, model, decoded)
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
@@ -181,25 +184,29 @@ class Server:
             if request.path.startswith(self._anthropic_paths):
                 response.headers["Request-Id"] = exchange.id
         self._origins.mark(request, response)
-        if self.gate.draining:  # only here: a client that was not told would send more in vain
+        # A draining server closes a connection only with a reply that says so, or the client would
+        # send its next request in vain.
+        if self.gate.draining:
             response.force_close()
             response.headers["Connection"] = "close"
 
 
-async def _until(holds: Callable[[], bool]) -> None:
-    while not holds():  # noqa: ASYNC110 - an event would cost every request something
+async def _until(condition: Callable[[], bool]) -> None:
+    while not condition():  # noqa: ASYNC110 - an event would cost every request something
         await asyncio.sleep(0.01)
 
 
-async def _finish(request: web.Request, response: web.StreamResponse, within: float) -> None:
-    """Hand all of the reply to the kernel, or drop a client that does not take it."""
+async def _flush_response(
+    request: web.Request, response: web.StreamResponse, seconds: float
+) -> None:
+    """Write the whole reply to the socket, or drop a client that does not read it in time."""
     if (transport := request.transport) is None or transport.is_closing():
         return
-    if not request.secure:  # with no room in its buffer, a TLS transport never resumes
+    if not request.secure:  # a TLS transport with a buffer limit of 0 never resumes
         transport.set_write_buffer_limits(0)
     try:
         with suppress(ConnectionError):
-            async with asyncio.timeout(within):
+            async with asyncio.timeout(seconds):
                 await response.prepare(request)
                 await response.write_eof()
     except TimeoutError:
@@ -207,7 +214,7 @@ async def _finish(request: web.Request, response: web.StreamResponse, within: fl
 
 
 async def _warn_of_descriptors() -> None:
-    """Once. libuv closes the connections that it has no descriptor for, and says nothing."""
+    """Warn once if file descriptors run out, since libuv then closes new connections silently."""
     with suppress(OSError):
         while True:
             os.close(os.eventfd(0))
@@ -220,8 +227,11 @@ async def _warn_of_descriptors() -> None:
 
 
 def _protocol_log() -> logging.Logger:
-    """aiohttp would log a traceback, with the bytes received, for each malformed request, and
-    for each client that leaves before its `100 Continue`."""
+    """A logger for aiohttp that drops the errors which clients cause.
+
+    aiohttp would log a traceback, with the bytes received, for each malformed request, and for each
+    client that leaves before its `100 Continue`.
+    """
 
     def is_our_fault(record: logging.LogRecord) -> bool:
         error = record.exc_info[1] if record.exc_info else None

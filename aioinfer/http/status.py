@@ -1,4 +1,4 @@
-"""The routes that speak of the server itself. They answer while it starts and while it drains."""
+"""The routes about the server itself. They answer while it starts and while it drains."""
 
 from aiohttp import web
 from msgspec import Struct
@@ -25,7 +25,7 @@ class Reset(Struct):
 
 
 async def reset_prefix_cache(_: Exchange, model: Model) -> web.Response:
-    """Off unless asked for, since any client could then slow all the others."""
+    """This route is off by default, since any client could use it to slow all the others."""
     if not model.config.allow_reset_prefix_cache:
         raise NotFoundError("This route is off. Start the server with --allow-reset-prefix-cache.")
     model.engine.reset_prefix_cache()
@@ -42,7 +42,7 @@ class Status:
         return json_response(health, 200 if health.status == "ready" else 503)
 
     async def live(self, exchange: Exchange) -> web.Response:
-        """For a supervisor that kills what fails its probe. Our deadlines end a stuck server."""
+        """Always 200, for a supervisor that kills on a failed probe: our deadlines end a hang."""
         return json_response(self._gate.health_for(exchange.is_authorized))
 
     async def version(self, _: Exchange) -> web.Response:
@@ -53,5 +53,5 @@ class Status:
 
     async def metrics(self, exchange: Exchange) -> web.Response:
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        body = await self._metrics.render(names_adapters=exchange.is_authorized)
+        body = await self._metrics.render(shows_adapter_names=exchange.is_authorized)
         return web.Response(body=body, headers=headers)

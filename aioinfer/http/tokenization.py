@@ -9,14 +9,15 @@ from msgspec import Struct, to_builtins
 from aioinfer.app.assembly import Model
 from aioinfer.engine.request import check_token_ids
 from aioinfer.errors import RequestError
-from aioinfer.http.core.conversation import Messages, effort_variables, to_conversation
+from aioinfer.http.core.chat_messages import Messages, to_conversation
+from aioinfer.http.core.conversation import effort_variables
 from aioinfer.http.core.exchange import Exchange, json_response
-from aioinfer.http.core.options import given, served_name
-from aioinfer.http.core.scheduling import Short
+from aioinfer.http.core.options import or_default, served_name
+from aioinfer.http.core.scheduling import ShortStr
 from aioinfer.http.core.tools import Tools
 from aioinfer.http.core.unsupported import Refused
 
-_NOT_SETTINGS = ("token", "vocab", "merges")  # the Hub's credential, and megabytes
+_NOT_SETTINGS = ("token", "vocab", "merges")  # the Hub's credential, and two huge tables
 
 
 class TokenizeRequest(Struct, kw_only=True):
@@ -28,7 +29,7 @@ class TokenizeRequest(Struct, kw_only=True):
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
     tools: Tools | None = None
-    reasoning_effort: Short | None = None
+    reasoning_effort: ShortStr | None = None
     documents: list[dict[str, str]] | None = None
     chat_template: Refused = None
     media_io_kwargs: Refused = None
@@ -57,8 +58,8 @@ class Detokenized(Struct):
 async def tokenize(exchange: Exchange, model: Model, body: TokenizeRequest) -> web.Response:
     served_name(model, body.model)
     if body.prompt is not None and body.messages is None:
-        adds = given(body.add_special_tokens, True)
-        tokens = await model.prompter.count_out(body.prompt, adds)
+        add_special_tokens = or_default(body.add_special_tokens, True)
+        tokens = await model.prompter.count_out(body.prompt, add_special_tokens)
     elif body.messages is not None and body.prompt is None:
         variables = effort_variables(body.reasoning_effort)
         conversation = to_conversation(
@@ -75,8 +76,8 @@ async def tokenize(exchange: Exchange, model: Model, body: TokenizeRequest) -> w
         raise RequestError("Send either `prompt` or `messages`.", "prompt")
     reply = Tokenized(len(tokens), model.engine.limits.max_length, tokens)
     if body.return_token_strs:
-        piece = model.tokenizer.backend.id_to_token
-        reply.token_strs = await asyncio.to_thread(lambda: [piece(id) or "" for id in tokens])
+        id_to_token = model.tokenizer.backend.id_to_token
+        reply.token_strs = await asyncio.to_thread(lambda: [id_to_token(id) or "" for id in tokens])
     return json_response(reply)
 
 
@@ -88,7 +89,7 @@ async def detokenize(exchange: Exchange, model: Model, body: DetokenizeRequest) 
 
 
 async def tokenizer_info(exchange: Exchange, model: Model) -> web.Response:
-    """tokenizer_config.json as transformers read it, with the template that is in use."""
+    """Return tokenizer_config.json as transformers read it, with the chat template in use."""
     pretrained = model.tokenizer.pretrained
     settings = {
         name: value

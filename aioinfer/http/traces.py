@@ -1,7 +1,8 @@
-"""An OpenTelemetry span for each request, under vLLM's names. It holds no text of a prompt.
+"""An OpenTelemetry span for each request, under vLLM's names. A span holds no prompt text.
 
-Only a server with `--otlp-traces-endpoint` imports this. A span is made whole once its request has
-been answered, and the SDK's thread exports it from a bounded queue, so no request waits for either.
+Only a server with `--otlp-traces-endpoint` imports this module. A span is created after its request
+has been answered, and the SDK's thread exports it from a bounded queue, so no request waits for
+either.
 """
 
 import asyncio
@@ -41,12 +42,14 @@ class Tracer:
         self._tracer = self._provider.get_tracer("aioinfer", __version__)
         self._propagator = TraceContextTextMapPropagator()
         self._model = config.model_names[0]
-        # It would warn of every client's malformed `tracestate`, and quote it.
+        # This logger would warn of every client's malformed `tracestate`, and quote it.
         logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
 
     def record(self, exchange: Exchange, status: int) -> str:
-        """Return the trace's id."""
-        http, end, seconds = exchange.http, time.time_ns(), time.monotonic() - exchange.start
+        """Record a finished request's span, and return its trace's id."""
+        http = exchange.http
+        end = time.time_ns()
+        seconds = time.monotonic() - exchange.start
         name = http.method
         attributes: Attributes = {
             "http.request.method": http.method,
@@ -65,7 +68,7 @@ class Tracer:
                 "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
             }
         if exchange.summary:
-            attributes |= self._of_generation(exchange.summary, exchange.start)
+            attributes |= self._generation_attributes(exchange.summary, exchange.start)
         if exchange.error_type:
             attributes["error.type"] = exchange.error_type
         span = self._tracer.start_span(
@@ -75,7 +78,7 @@ class Tracer:
             attributes,
             start_time=end - int(seconds * 1e9),
         )
-        # To OpenTelemetry, a 4xx is no error of the server's. A stream fails with 200.
+        # OpenTelemetry does not count a 4xx as a server's error. A failed stream has status 200.
         if exchange.error_type and not 400 <= status < 500:
             span.set_status(StatusCode.ERROR)
         span.end(end)
@@ -87,8 +90,9 @@ class Tracer:
         flushing.start()
         await asyncio.to_thread(flushing.join, _FLUSH_SECONDS)
 
-    def _of_generation(self, summary: Summary, start: float) -> Attributes:
-        admitted, first, last = summary.admitted_at, summary.first_token_at, summary.last_token_at
+    def _generation_attributes(self, summary: Summary, start: float) -> Attributes:
+        admitted = summary.admitted_at
+        first, last = summary.first_token_at, summary.last_token_at
         attributes: Attributes = {
             "gen_ai.response.model": summary.adapter or self._model,
             "gen_ai.request.n": summary.n,

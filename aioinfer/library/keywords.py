@@ -1,4 +1,4 @@
-"""Python's keyword arguments, as the flags and the request fields that they stand for."""
+"""Converts the library's keyword arguments to the flags and request fields of the same names."""
 
 import difflib
 import os
@@ -16,19 +16,19 @@ from aioinfer.http.core.body import decode
 
 S = TypeVar("S", bound=msgspec.Struct)
 
-_OF_THE_WIRE = {"stream", "stream_options", "echo", "return_token_ids", "encoding_format"}
+_HTTP_ONLY_FIELDS = {"stream", "stream_options", "echo", "return_token_ids", "encoding_format"}
 
 
 def to_config(flags: Mapping[str, Any]) -> Config:
     defaults = msgspec.structs.asdict(Config())
-    if problem := _unknown(flags, defaults):
+    if problem := _describe_unknown(flags, defaults):
         raise ConfigError(problem)
     plain = {}
     for name, value in flags.items():
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
-        is_lone = isinstance(value, str) and isinstance(defaults[name], tuple)
-        plain[name] = parse_json_flag(name, [value] if is_lone else value)
+        is_single_item = isinstance(value, str) and isinstance(defaults[name], tuple)
+        plain[name] = parse_json_flag(name, [value] if is_single_item else value)
     try:
         config = msgspec.convert(plain, Config)
     except msgspec.ValidationError as error:
@@ -42,14 +42,14 @@ def to_config(flags: Mapping[str, Any]) -> Config:
 
 
 async def to_options(kind: type[S], options: Mapping[str, Any]) -> S:
-    """Unlike an HTTP client, a caller is told of a name that means nothing."""
-    if problem := _unknown(options, set(kind.__struct_fields__) - _OF_THE_WIRE):
+    """Build a request's body from keywords. Unlike over HTTP, an unknown name is an error."""
+    if problem := _describe_unknown(options, set(kind.__struct_fields__) - _HTTP_ONLY_FIELDS):
         raise RequestError(problem)
     return await to_body(kind, options)
 
 
 async def to_body(kind: type[S], fields: Mapping[str, Any]) -> S:
-    """By way of JSON, so that the checks and their words are the server's."""
+    """Build a request's body through JSON, so that it gets the server's checks and messages."""
     try:
         encoded = msgspec.json.encode(fields, enc_hook=_as_list)
     except (TypeError, ValueError, RecursionError) as error:
@@ -58,13 +58,13 @@ async def to_body(kind: type[S], fields: Mapping[str, Any]) -> S:
 
 
 def _as_list(value: Any) -> Any:
-    if not hasattr(value, "tolist"):  # as arrays and tensors of token ids have
+    if not hasattr(value, "tolist"):  # arrays and tensors of token ids have it
         raise TypeError(f"it holds a {type(value).__name__}")
     return value.tolist()
 
 
-def _unknown(given: Collection[str], known: Collection[str]) -> str | None:
-    for name in given:
+def _describe_unknown(names: Collection[str], known: Collection[str]) -> str | None:
+    for name in names:
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
             hint = f" Did you mean `{close[0]}`?" if close else ""

@@ -28,7 +28,10 @@ Texts = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 
 
 class LLM:
-    """Made by `aioinfer.open`, for use on that loop. Calls that overlap are batched together."""
+    """A model from `aioinfer.open`, for use on the same event loop.
+
+    Concurrent calls are batched.
+    """
 
     def __init__(self, model: Model, health: Callable[[], Health]) -> None:
         self._model = model
@@ -37,22 +40,25 @@ class LLM:
 
     @cached_property
     def tokenizer(self) -> "PreTrainedTokenizerFast":
-        """transformers' own. It is a copy, since a call that pads or truncates changes it."""
+        """transformers' tokenizer. It is a copy, since a call that pads or truncates changes it."""
         return copy.deepcopy(self._model.tokenizer.pretrained)
 
     @property
     def max_length(self) -> int:
-        """The most tokens in a prompt and its reply."""
+        """The maximum number of tokens in a prompt and its reply."""
         return self._model.engine.limits.max_length
 
     @property
     def max_num_seqs(self) -> int:
-        """The most sequences that run at once. More wait their turn."""
+        """The maximum number of sequences that run at once. Further ones wait in the queue."""
         return self._model.engine.limits.max_num_seqs
 
     @property
     def problem(self) -> str | None:
-        """Why the ranks are not healthy, if they are not. For the application's health check."""
+        """Why the ranks are unhealthy, or None if they are healthy.
+
+        For the application's health check.
+        """
         health = self._health()
         if health.status == "recovering":
             return f"Recovering: {health.problem}"
@@ -80,7 +86,7 @@ class LLM:
         return Stream(self._model.engine, prepare)
 
     async def embed(self, input: Texts, **options: Any) -> Floats:
-        """float32 [texts, size], with the fields of /v1/embeddings."""
+        """Return float32 embeddings [texts, size]. Options are the fields of /v1/embeddings."""
         self._require("embed")
         body = await to_options(EmbeddingRequest, {"input": input, **options})
         vectors, _ = await self._model.vectors.embed(
@@ -89,7 +95,7 @@ class LLM:
         return vectors
 
     async def post(self, path: str, body: Mapping[str, Any]) -> Any:
-        """What any of the server's POST routes would answer, unstreamed: to rerank, for one."""
+        """Call one of the server's POST routes, such as /v1/rerank, and return its whole reply."""
         route = next((each for each in self._routes if path in (each.path, *each.aliases)), None)
         if route is None:
             known = ", ".join(each.path for each in self._routes)
@@ -105,7 +111,7 @@ class LLM:
         return reply.text if route.reply == "text/plain" else msgspec.json.decode(reply.body)
 
     def _require(self, task: Task) -> None:
-        self._model.engine.check_room()  # which also raises what has ended the model
+        self._model.engine.check_room()  # also raises the fault that ended the model, if any
         if task not in self._model.tasks:
             able = " and ".join(self._model.tasks)
             raise RequestError(f"This model cannot {task}. It can {able}.", "model")

@@ -1,4 +1,4 @@
-"""A model's life inside an application. Nothing here execs, exits or takes a signal."""
+"""Starts and stops a model inside an application. Nothing here execs, exits or handles a signal."""
 
 import asyncio
 import os
@@ -24,7 +24,7 @@ async def open(model: str | os.PathLike[str] = DEFAULT_MODEL, **flags: Any) -> A
     try:
         try:
             ready = await app.start()
-        except TransportError as error:  # the command would start over, which takes an exec
+        except TransportError as error:  # `aioinfer serve` would retry, but that takes an exec
             if fallback := next_fallback(os.environ, str(error)):
                 error.add_note(f"Set {fallback} to run {fallback.cost}.")
             raise
@@ -34,7 +34,10 @@ async def open(model: str | os.PathLike[str] = DEFAULT_MODEL, **flags: Any) -> A
 
 
 async def _despite_cancellation(closing: asyncio.Task[None]) -> None:
-    """Closing is bounded. Were it left running, the next `open` would find the device taken."""
+    """Wait for `closing` even if cancelled, and only then raise the cancellation.
+
+    Closing has a deadline. If it were left running, the next `open` would find the device taken.
+    """
     cancellation = None
     while not closing.done():
         try:

@@ -1,4 +1,4 @@
-"""What `generate` and `chat` give: pieces as they come, or the whole reply."""
+"""The results of `generate` and `chat`: a stream of pieces, or the whole reply."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ from aioinfer.text.events import by_kind
 @dataclass(slots=True)
 class ToolCall:
     index: int
-    """Counts a choice's calls. In a stream, the pieces of one call share it."""
+    """The call's position among its choice's calls. In a stream, a call's pieces share it."""
     name: str
-    """In a stream, only a call's first piece has it."""
+    """In a stream, only a call's first piece has the name."""
     arguments: str
     """JSON text."""
 
@@ -24,18 +24,18 @@ class Choice:
     """One completion, or in a stream what has been added to it."""
 
     index: int
-    """Counts through the first prompt's `n` choices, then the second's."""
+    """Numbers the first prompt's `n` choices, then the second prompt's, and so on."""
     text: str
     reasoning: str
     tool_calls: Sequence[ToolCall]
     token_ids: Sequence[int]
     logprobs: Sequence[float]
-    """One for each token, if they were asked for. So are the next two."""
+    """One for each token. This field and the next two are empty unless they were asked for."""
     top_logprobs: Sequence[dict[int, float]]
     prompt_logprobs: Sequence[float]
-    """From the prompt's second token on."""
+    """One for each token of the prompt but the first."""
     finish_reason: str | None
-    """`stop`, `length` or `tool_calls`, once it has ended."""
+    """`stop`, `length` or `tool_calls`, once the choice has ended."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,18 +45,21 @@ class Reply:
 
     @property
     def text(self) -> str:
-        """The first choice's."""
+        """The first choice's text."""
         return self.choices[0].text
 
 
 class Stream:
-    """`async for` it, or `await` it. The request starts then, and is aborted if that is left."""
+    """A request that starts when it is iterated with `async for`, or awaited.
+
+    Leaving the loop, or cancelling the wait, aborts the request.
+    """
 
     def __init__(self, engine: EngineClient, prepare: Callable[[], Awaitable[Request]]) -> None:
         self._engine = engine
         self._prepare = prepare
         self.usage: Usage | None = None
-        """Once it has ended."""
+        """The token counts, once the request has ended."""
 
     async def __aiter__(self) -> AsyncIterator[Choice]:
         request = await self._prepare()
@@ -88,8 +91,10 @@ def _choice(delta: Delta, earlier_calls: int) -> Choice:
         reasoning=reasoning,
         tool_calls=[ToolCall(call.index, call.name, call.arguments) for call in calls],
         token_ids=delta.tokens,
-        logprobs=[score.logprob for score in delta.logprobs],
-        top_logprobs=[dict(zip(s.top_tokens, s.top_logprobs, strict=True)) for s in delta.logprobs],
-        prompt_logprobs=[score.logprob for score in delta.prompt_logprobs],
+        logprobs=[entry.logprob for entry in delta.logprobs],
+        top_logprobs=[
+            dict(zip(each.top_tokens, each.top_logprobs, strict=True)) for each in delta.logprobs
+        ],
+        prompt_logprobs=[entry.logprob for entry in delta.prompt_logprobs],
         finish_reason="tool_calls" if delta.called else delta.finish_reason,
     )

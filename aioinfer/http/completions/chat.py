@@ -11,16 +11,12 @@ from aioinfer.app.assembly import Model
 from aioinfer.engine.request import Delta, OutputSpec, Request
 from aioinfer.errors import RequestError
 from aioinfer.http.completions.reply import Reply, send_reply
-from aioinfer.http.core.conversation import (
-    Messages,
-    chat_request,
-    effort_variables,
-    to_conversation,
-)
+from aioinfer.http.core.chat_messages import Messages, to_conversation
+from aioinfer.http.core.conversation import chat_request, effort_variables
 from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.logprobs import ChatLogprobs, LogprobWriter
-from aioinfer.http.core.options import Count, Options, given
-from aioinfer.http.core.scheduling import Short
+from aioinfer.http.core.options import Count, Options, or_default
+from aioinfer.http.core.scheduling import ShortStr
 from aioinfer.http.core.tools import Call, ToolChoice, Tools
 from aioinfer.http.core.unsupported import Refused
 from aioinfer.text.chat import Tool
@@ -40,22 +36,23 @@ class ChatRequest(Options, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    reasoning_effort: Short | None = None
-    verbosity: Short | None = None
+    reasoning_effort: ShortStr | None = None
+    verbosity: ShortStr | None = None
     documents: list[dict[str, str]] | None = None
     return_prompt_text: bool | None = None
 
     def __post_init__(self) -> None:
-        self.max_tokens = given(self.max_completion_tokens, self.max_tokens)
+        self.max_tokens = or_default(self.max_completion_tokens, self.max_tokens)
 
     def output_spec(self, tools: Sequence[Tool]) -> OutputSpec:
-        (output, field), choice = self.output(), self.tool_choice or "auto"
+        output, field = self.output()
+        choice = self.tool_choice or "auto"
         output_spec = OutputSpec(
             output=output,
             output_field=field,
             tools=tools,
             tool_choice=choice if isinstance(choice, str) else "auto",
-            parallel_calls=given(self.parallel_tool_calls, True),
+            parallel_calls=or_default(self.parallel_tool_calls, True),
         )
         return output_spec if isinstance(choice, str) else choice.narrow(output_spec)
 
@@ -65,7 +62,7 @@ class OutputMessage(Struct, gc=False):
     content: str | UnsetType | None = UNSET
     reasoning: str | UnsetType | None = UNSET
     reasoning_content: str | UnsetType | None = UNSET
-    """The same, under the name that older clients read."""
+    """A copy of `reasoning`, under the name that many clients still read."""
     tool_calls: list[Call] | UnsetType = UNSET
     refusal: UnsetType | None = UNSET
 
@@ -88,7 +85,9 @@ class ChatChunkChoice(Struct, gc=False):
     token_ids: list[int] | UnsetType = UNSET
 
 
-class _Dialect:
+class _ChatFormat:
+    """The `ReplyFormat` of chat completions."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -103,10 +102,10 @@ class _Dialect:
         echoes = body.echo and last.role == "assistant"
         self._echo = last.to_message(model.config.omit_images).content if echoes else ""
         self._writer = LogprobWriter(model, body)
-        self._calls = [0] * (body.n or 1)
+        self._num_tool_calls = [0] * (body.n or 1)
 
     def opening_choice(self, index: int) -> ChatChunkChoice:
-        """Apart from the first token, whose logprobs OpenAI's SDK would otherwise count twice."""
+        """The role gets a chunk of its own, or OpenAI's SDK counts the first logprobs twice."""
         return ChatChunkChoice(index, OutputMessage("assistant", self._echo), None, None, None)
 
     def chunk_choice(self, delta: Delta) -> ChatChunkChoice:
@@ -121,27 +120,31 @@ class _Dialect:
         )
 
     def whole_choice(self, delta: Delta) -> ChatChoice:
-        """What a chunk leaves out is null here: an SDK raises on an extra field that is absent."""
+        """Fields that a chunk omits are null here, since SDKs raise on a missing extra field."""
         choice = ChatChoice(*astuple(self.chunk_choice(delta)))
         choice.token_ids = delta.tokens if self._body.return_token_ids else None
         message = choice.message
         message.reasoning = message.reasoning_content = message.reasoning or None
         message.refusal = None
-        message.role, message.content = "assistant", self._echo + (message.content or "")
-        for call in message.tool_calls or ():
-            message.content, call.index = message.content or None, UNSET
+        message.role = "assistant"
+        message.content = self._echo + (message.content or "")
+        if message.tool_calls:
+            message.content = message.content or None
+            for call in message.tool_calls:
+                call.index = UNSET
         return choice
 
     def _message(self, delta: Delta) -> OutputMessage:
-        text, thought, pieces = by_kind(delta.parts, self._calls[delta.index])
+        text, reasoning, pieces = by_kind(delta.parts, self._num_tool_calls[delta.index])
         if pieces:
-            self._calls[delta.index] = pieces[-1].index + 1
-        shown = thought if thought and self._body.include_reasoning is not False else UNSET
+            self._num_tool_calls[delta.index] = pieces[-1].index + 1
+        shown = reasoning if reasoning and self._body.include_reasoning is not False else UNSET
         return OutputMessage(UNSET, text or UNSET, shown, shown, [*map(Call.of, pieces)] or UNSET)
 
-    def introduce(self, reply: Reply[Raw], first: Delta) -> None:
+    def add_prompt_fields(self, reply: Reply[Raw], first: Delta) -> None:
         reply.prompt_token_ids = self._prompt if self._body.return_token_ids else None
-        reply.prompt_text, reply.prompt_logprobs = self._prompt_text, None
+        reply.prompt_text = self._prompt_text
+        reply.prompt_logprobs = None
         if (count := self._body.prompt_logprobs) is not None:
             reply.prompt_logprobs = self._writer.prompt(self._prompt, first.prompt_logprobs, count)
 
@@ -169,5 +172,5 @@ async def create(exchange: Exchange, model: Model, body: ChatRequest) -> web.Str
     if body.return_prompt_text:
         [prompt_text] = await model.prompter.to_texts(request.prompts, skip_special_tokens=False)
     with model.engine.generate(request) as generation:
-        dialect = _Dialect(body, request.prompts[0], prompt_text, model)
-        return await send_reply(exchange, body, generation, dialect, model)
+        reply_format = _ChatFormat(body, request.prompts[0], prompt_text, model)
+        return await send_reply(exchange, body, generation, reply_format, model)

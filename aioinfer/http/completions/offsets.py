@@ -8,7 +8,10 @@ from aioinfer.text.tokenizer import Tokenizer
 
 
 class DecodedOffsets:
-    """In text that is decoded from the tokens. It follows `before`, and starts at `start`."""
+    """Finds each token's offset in the text that is decoded from the tokens.
+
+    `before` holds the tokens that precede them, and `start` is the first token's offset.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, before: Sequence[int], skip_special_tokens: bool, start: int
@@ -17,24 +20,25 @@ class DecodedOffsets:
         self._detokenizer = Detokenizer(tokenizer, before, skip_special_tokens)
         self._end = start
         self._held = b""
-        """The bytes of tokens that have no text yet, since it would end in a broken character."""
+        """The bytes of tokens that have no text yet, because they end inside a character."""
 
     def feed(self, token: int) -> int:
-        own = self._tokenizer.token_bytes(token)
+        token_bytes = self._tokenizer.token_bytes(token)
         start = self._end
-        if self._held:  # its first byte continues their last character, or starts the next
-            start += len((self._held + own[:1]).decode(errors="replace")) - 1
+        # The token's first byte either continues the held bytes' last character or starts the next.
+        if self._held:
+            start += len((self._held + token_bytes[:1]).decode(errors="replace")) - 1
         if text := self._detokenizer.feed(token):
             self._end, self._held = self._end + len(text), b""
-            if text.endswith(whole := own.decode(errors="replace")):
+            if text.endswith(whole := token_bytes.decode(errors="replace")):
                 return self._end - len(whole)
         elif token not in self._tokenizer.special_ids:
-            self._held += own
+            self._held += token_bytes
         return start
 
 
 def echo_offsets(tokenizer: Tokenizer, prompt: list[int], is_framed: bool) -> Iterator[int]:
-    """In the text of `Prompter.to_echoes`. A token that the tokenizer added takes no room in it."""
+    """Token offsets in the text of `Prompter.to_echoes`, where an added BOS takes no room."""
     frame, text = (Frame.of(tokenizer, 1) if is_framed else Frame(([], []))).found_in(prompt)
     before, after = frame.parts
     yield from [0] * len(before)
@@ -44,15 +48,15 @@ def echo_offsets(tokenizer: Tokenizer, prompt: list[int], is_framed: bool) -> It
 
 
 def encoded_offsets(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Iterator[int]:
-    """In the text as it was sent, which a normalizer or an added BOS makes unlike the tokens'."""
+    """Token offsets in the text as sent, which a normalizer or a BOS makes differ from theirs."""
     [encoding] = tokenizer.backend.encode_batch([text], add_special_tokens=add_special_tokens)
     covered = 0
     for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-        if end == 0:  # it was added, and stands for no text
+        if end == 0:  # the tokenizer added this token, which stands for no text
             yield covered
             continue
         # Some tokenizers report a token's span without its leading spaces.
-        own = tokenizer.token_bytes(token)
-        spaces = " " * (len(own) - len(own.lstrip(b" ")))
+        token_bytes = tokenizer.token_bytes(token)
+        spaces = " " * (len(token_bytes) - len(token_bytes.lstrip(b" ")))
         yield start - len(spaces) if text.endswith(spaces, covered, start) else start
         covered = end

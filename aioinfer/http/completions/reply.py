@@ -22,7 +22,7 @@ from aioinfer.http.core.sse import EventStream
 
 C = TypeVar("C")
 
-_MANY_SCORES = 128  # take milliseconds to write out, so that is done off the loop
+_MAX_LOGPROBS_ON_LOOP = 128  # more take milliseconds to encode, so a thread does it
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -65,7 +65,9 @@ class Reply(Struct, Generic[C]):
     prompt_text: str | UnsetType | None = UNSET
 
 
-class Dialect(Protocol):
+class ReplyFormat(Protocol):
+    """What differs between the replies of chat completions and of text completions."""
+
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -73,48 +75,54 @@ class Dialect(Protocol):
     def whole_choice(self, delta: Delta) -> Struct: ...
 
     def opening_choice(self, index: int) -> Struct | None:
-        """For a chunk that goes just ahead of a choice's first token."""
+        """Return the choice of a chunk to send before a choice's first token, if there is one."""
 
     def chunk_choice(self, delta: Delta) -> Struct: ...
 
-    def introduce(self, reply: Reply[Raw], first: Delta) -> None:
-        """Add what is said once: in a whole reply, or in a stream's first chunk."""
+    def add_prompt_fields(self, reply: Reply[Raw], first: Delta) -> None:
+        """Add the fields that are sent only once: in a whole reply, or a stream's first chunk."""
 
 
 async def send_reply(
-    exchange: Exchange, options: Options, generation: Generation, dialect: Dialect, model: Model
+    exchange: Exchange,
+    options: Options,
+    generation: Generation,
+    reply_format: ReplyFormat,
+    model: Model,
 ) -> web.StreamResponse:
-    kind = dialect.chunk_object if options.stream else dialect.whole_object
+    kind = reply_format.chunk_object if options.stream else reply_format.whole_object
     name = model.name_of(generation.request.adapter)
     reply: Reply[Raw] = Reply(
-        f"{dialect.id_prefix}-{exchange.id}", kind, int(time.time()), name, []
+        f"{reply_format.id_prefix}-{exchange.id}", kind, int(time.time()), name, []
     )
     try:
         if not options.stream:
-            return await _whole(reply, generation, dialect)
+            return await _whole(reply, generation, reply_format)
         usage = options.stream_options or StreamOptions()
         if model.config.enable_force_include_usage:
             usage = StreamOptions(include_usage=True, continuous_usage_stats=True)
         async with EventStream(exchange.http, model.config.keep_alive) as events:
             try:
-                await _Stream(reply, generation, dialect, usage).send_to(events)
+                await _Stream(reply, generation, reply_format, usage).send_to(events)
             except ConnectionError:
                 raise
             except Exception as error:
-                exchange.refused(error)
+                exchange.record_error(error)
                 events.send(b"data: %b\n\n%b" % (encode(describe(error)[1]), _DONE))
         return events.response
     finally:
-        exchange.served(generation)
+        exchange.record_generation(generation)
 
 
-async def _whole(reply: Reply[Raw], generation: Generation, dialect: Dialect) -> web.Response:
+async def _whole(
+    reply: Reply[Raw], generation: Generation, reply_format: ReplyFormat
+) -> web.Response:
     deltas = await generation.whole()
     reply.usage = Usage.of(generation.usage)
 
     def write() -> bytes:
-        dialect.introduce(reply, deltas[0])
-        reply.choices = [Raw(encode(dialect.whole_choice(delta))) for delta in deltas]
+        reply_format.add_prompt_fields(reply, deltas[0])
+        reply.choices = [Raw(encode(reply_format.whole_choice(delta))) for delta in deltas]
         return encode(reply)
 
     body = await asyncio.to_thread(write) if _is_heavy(deltas) else write()
@@ -122,32 +130,40 @@ async def _whole(reply: Reply[Raw], generation: Generation, dialect: Dialect) ->
 
 
 class _Stream:
+    """Encodes a generation's deltas as server-sent events."""
+
     def __init__(
-        self, reply: Reply[Raw], generation: Generation, dialect: Dialect, options: StreamOptions
+        self,
+        reply: Reply[Raw],
+        generation: Generation,
+        reply_format: ReplyFormat,
+        options: StreamOptions,
     ) -> None:
         self._reply = reply
         self._generation = generation
-        self._dialect = dialect
+        self._format = reply_format
         self._options = options
-        self._is_bare = not self._options.continuous_usage_stats
-        self._introduced = False
-        # The generation's own counts include deltas whose chunks are yet to be made.
+        self._omits_usage = not self._options.continuous_usage_stats
+        self._has_sent_prompt_fields = False
+        # Counted here, since the generation's usage includes deltas that have not been sent yet.
         self._sent_tokens = 0
-        self._sent_thoughts: dict[int, int] = {}
+        self._sent_reasoning_tokens: dict[int, int] = {}
+        # Everything before and after the contents of `choices` is encoded once.
         empty = encode(reply)
-        self._head, self._tail = b"data: " + empty[:-2], empty[-2:] + b"\n\n"  # around `choices`
+        self._head = b"data: " + empty[:-2]
+        self._tail = empty[-2:] + b"\n\n"
 
     async def send_to(self, events: EventStream) -> None:
         sampling = self._generation.request.sampling
-        is_scored = sampling.logprobs is not None or sampling.prompt_logprobs is not None
+        has_logprobs = sampling.logprobs is not None or sampling.prompt_logprobs is not None
 
-        async def send_slowly(deltas: list[Delta]) -> None:
+        async def send_from_thread(deltas: list[Delta]) -> None:
             if pause := events.pace(await asyncio.to_thread(self._chunks, deltas)):
                 await pause
 
         def send(deltas: list[Delta]) -> Awaitable[None] | None:
-            if is_scored and _is_heavy(deltas):
-                return send_slowly(deltas)
+            if has_logprobs and _is_heavy(deltas):
+                return send_from_thread(deltas)
             return events.pace(self._chunks(deltas))
 
         await self._generation.relay(send)
@@ -157,35 +173,41 @@ class _Stream:
         )
 
     def _chunks(self, deltas: list[Delta]) -> bytes:
-        dialect, chunks = self._dialect, []
-        if len(deltas) == 1 and self._is_bare and not deltas[0].is_first:  # nearly always
-            return b"%b%b%b" % (self._head, encode(dialect.chunk_choice(deltas[0])), self._tail)
+        reply_format = self._format
+        # The common case: one choice's next tokens.
+        if len(deltas) == 1 and self._omits_usage and not deltas[0].is_first:
+            return b"%b%b%b" % (
+                self._head,
+                encode(reply_format.chunk_choice(deltas[0])),
+                self._tail,
+            )
+        chunks = []
         for delta in deltas:
-            if delta.is_first and (opening := dialect.opening_choice(delta.index)):
+            if delta.is_first and (opening := reply_format.opening_choice(delta.index)):
                 chunks.append(self._chunk(encode(opening), delta))
-            if not self._is_bare:
+            if not self._omits_usage:
                 self._sent_tokens += len(delta.tokens)
-                self._sent_thoughts[delta.index] = delta.thought
-            chunks.append(self._chunk(encode(dialect.chunk_choice(delta)), delta))
+                self._sent_reasoning_tokens[delta.index] = delta.thought
+            chunks.append(self._chunk(encode(reply_format.chunk_choice(delta)), delta))
         return b"".join(chunks)
 
     def _chunk(self, choice: bytes, delta: Delta) -> bytes:
-        if self._introduced and self._is_bare:
+        if self._has_sent_prompt_fields and self._omits_usage:
             return self._head + choice + self._tail
         chunk = replace(self._reply, choices=[Raw(choice)])
-        if not self._is_bare:
+        if not self._omits_usage:
             used = replace(
                 self._generation.usage,
                 completion_tokens=self._sent_tokens,
-                reasoning_tokens=sum(self._sent_thoughts.values()),
+                reasoning_tokens=sum(self._sent_reasoning_tokens.values()),
             )
             chunk.usage = Usage.of(used)
-        if not self._introduced:
-            self._dialect.introduce(chunk, delta)
-            self._introduced = True
+        if not self._has_sent_prompt_fields:
+            self._format.add_prompt_fields(chunk, delta)
+            self._has_sent_prompt_fields = True
         return b"data: %b\n\n" % encode(chunk)
 
 
 def _is_heavy(deltas: list[Delta]) -> bool:
-    scores = sum(len(delta.logprobs) + len(delta.prompt_logprobs) for delta in deltas)
-    return scores + len(deltas) > _MANY_SCORES
+    num_logprobs = sum(len(delta.logprobs) + len(delta.prompt_logprobs) for delta in deltas)
+    return num_logprobs + len(deltas) > _MAX_LOGPROBS_ON_LOOP

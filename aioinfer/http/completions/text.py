@@ -11,7 +11,7 @@ from aioinfer.http.completions.offsets import DecodedOffsets, echo_offsets, enco
 from aioinfer.http.completions.reply import Reply, send_reply
 from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
-from aioinfer.http.core.options import Count, Options, Prompts, given, prompt_list
+from aioinfer.http.core.options import Count, Options, Prompts, or_default, prompt_list
 
 
 class CompletionRequest(Options, kw_only=True):
@@ -20,12 +20,12 @@ class CompletionRequest(Options, kw_only=True):
     logprobs: Count | bool | None = None
 
     def is_whole_text(self) -> bool:
-        """Whether the model is given just the text that was sent, so that it is its own echo."""
+        """Whether the prompt is untruncated text, which `echo` can then return as it was sent."""
         return self._is_text() and self.truncate_prompt_tokens is None
 
     def is_framed(self) -> bool:
-        """Whether the tokenizer adds its special tokens, such as a BOS, to what was sent."""
-        return self._is_text() and given(self.add_special_tokens, True)
+        """Whether the tokenizer adds special tokens, such as a BOS, to the prompt."""
+        return self._is_text() and or_default(self.add_special_tokens, True)
 
     def _is_text(self) -> bool:
         return isinstance(self.prompt, str) or isinstance(self.prompt[0], str)
@@ -42,7 +42,9 @@ class TextChoice(Struct, gc=False):
     prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
 
 
-class _Dialect:
+class _TextFormat:
+    """The `ReplyFormat` of text completions."""
+
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -82,13 +84,15 @@ class _Dialect:
             choice.token_ids = None
         return choice
 
-    def introduce(self, reply: Reply[Raw], first: Delta) -> None:
-        """Each choice has a prompt of its own."""
+    def add_prompt_fields(self, reply: Reply[Raw], first: Delta) -> None:
+        """There is nothing to add, since each choice carries its own prompt's fields."""
 
     def _add_prompt(self, choice: TextChoice, delta: Delta) -> None:
-        """What was not asked for is null: an SDK raises on an extra field that is absent."""
-        body, number = self._body, delta.index // self._request.n
-        prompt, echo = self._request.prompts[number], self._echoes[number] if body.echo else ""
+        """Fields that were not asked for are null, since SDKs raise on a missing extra field."""
+        body = self._body
+        prompt_index = delta.index // self._request.n
+        prompt = self._request.prompts[prompt_index]
+        echo = self._echoes[prompt_index] if body.echo else ""
         choice.text = echo + choice.text
         choice.prompt_token_ids = prompt if body.return_token_ids else None
         choice.prompt_logprobs = None
@@ -97,11 +101,14 @@ class _Dialect:
             choice.prompt_logprobs = scored
         if choice.logprobs is None:
             return
-        skips = self._request.skip_special_tokens
-        self._offsets[delta.index] = DecodedOffsets(self._tokenizer, prompt, skips, len(echo))
+        skip_special_tokens = self._request.skip_special_tokens
+        self._offsets[delta.index] = DecodedOffsets(
+            self._tokenizer, prompt, skip_special_tokens, len(echo)
+        )
         if body.echo:
-            scores, offsets = [None, *delta.prompt_logprobs], self._echo_offsets(prompt, echo)
-            self._writer.extend_text(choice.logprobs, prompt, scores, offsets, body.logprobs or 0)
+            logprobs = [None, *delta.prompt_logprobs]
+            offsets = self._echo_offsets(prompt, echo)
+            self._writer.extend_text(choice.logprobs, prompt, logprobs, offsets, body.logprobs or 0)
 
     def _echo_offsets(self, prompt: list[int], echo: str) -> Iterator[int]:
         if self._echoes_sent_text:
@@ -112,11 +119,11 @@ class _Dialect:
 async def prepare(model: Model, body: CompletionRequest) -> Request:
     logprobs = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
     body.check(model, logprobs=logprobs)
-    given_prompts = prompt_list(body.prompt, "prompt")
-    check_choices(len(given_prompts) * (body.n or 1), "prompt")
+    sent_prompts = prompt_list(body.prompt, "prompt")
+    check_choices(len(sent_prompts) * (body.n or 1), "prompt")
     truncation = body.truncation(model)
     prompts = await model.prompter.from_prompts(
-        given_prompts, given(body.add_special_tokens, True), truncation
+        sent_prompts, or_default(body.add_special_tokens, True), truncation
     )
     counts = [body.prompt_logprobs, logprobs if body.echo else None]
     prompt_logprobs = max((count for count in counts if count is not None), default=None)
@@ -133,5 +140,5 @@ async def create(exchange: Exchange, model: Model, body: CompletionRequest) -> w
         echoes = prompt_list(body.prompt, "prompt") if body.echo else []
         if echoes and not body.is_whole_text():
             echoes = await model.prompter.to_echoes(request.prompts, body.is_framed())
-        dialect = _Dialect(body, request, echoes, model)
-        return await send_reply(exchange, body, generation, dialect, model)
+        reply_format = _TextFormat(body, request, echoes, model)
+        return await send_reply(exchange, body, generation, reply_format, model)

@@ -1,4 +1,4 @@
-"""GET /: a page to chat with the model and watch the server, joined from the files in here."""
+"""GET /: a page to chat with the model and watch the server, assembled from this folder's files."""
 
 import base64
 import hashlib
@@ -13,12 +13,12 @@ from aioinfer.http.console.feed import HealthFeed
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.routes import Route
 
-# In this order they make one script, so each may use what those before it define.
+# The scripts are concatenated in this order, so each may use what the earlier ones define.
 _SCRIPTS = ("dom", "api", "reply", "images", "chat", "metrics", "plots", "health", "main")
 
 
 class Offer(Struct):
-    """What the page needs to know of the model, and /v1/models does not say."""
+    """What the page needs to know about the model, beyond what /v1/models says."""
 
     models: list[str]
     adapters: list[str]
@@ -30,7 +30,8 @@ class Offer(Struct):
 
 class Console:
     def __init__(self, root_path: str, feed: HealthFeed) -> None:
-        style, script = _read("style.css"), "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
+        style = _read("style.css")
+        script = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
         self._html = Template(_read("page.html")).substitute(style=style, script=script)
         policy = (
             "default-src 'none'",
@@ -41,7 +42,7 @@ class Console:
             "base-uri 'none'",
             "form-action 'none'",
             "frame-ancestors 'none'",
-            "require-trusted-types-for 'script'",  # the browser then turns no string into markup
+            "require-trusted-types-for 'script'",  # the browser turns no string into markup
         )
         self._headers = {"Content-Security-Policy": "; ".join(policy), "Cache-Control": "no-cache"}
         without_slash = ("",) if root_path else ()

@@ -1,4 +1,4 @@
-"""Tells open pages how the server is. After a fault, the port closes before their next poll."""
+"""Pushes health changes to open consoles, since a fault closes the port before their next poll."""
 
 import asyncio
 from contextlib import suppress
@@ -12,7 +12,7 @@ from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.sse import EventStream
 from aioinfer.http.gate import Gate
 
-MAX_LISTENERS = 64  # a browser has one for all its tabs, and they need no key
+MAX_LISTENERS = 64  # bounded, since listening needs no key; a browser's tabs share one
 _INTERVAL = 0.25  # seconds
 
 
@@ -28,7 +28,7 @@ class HealthFeed:
         return self._listeners.total
 
     async def listen(self, exchange: Exchange) -> web.StreamResponse:
-        """An event has the body of /health, whenever that has changed."""
+        """Send the body of /health as an event whenever it changes."""
         if not self._listeners.has_room(client := CLIENT.get().name):
             raise OverloadedError(f"{self.listeners} consoles are open already.")
         with self._listeners.hold(client):
@@ -45,5 +45,5 @@ class HealthFeed:
                         await asyncio.wait_for(self._closed.wait(), _INTERVAL)
 
     def close(self) -> None:
-        """Each stream then ends with the server's last words."""
+        """End every stream, after it has sent the server's final health."""
         self._closed.set()

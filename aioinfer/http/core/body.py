@@ -20,7 +20,7 @@ _LARGE = 1 << 18  # bytes
 
 
 async def decode(body: bytes | bytearray, kind: type[T]) -> T:
-    if len(body) > _LARGE:  # most of the work on it lets go of the GIL
+    if len(body) > _LARGE:  # most of the work on a large body releases the GIL
         return await asyncio.to_thread(_decode, body, kind)
     return _decode(body, kind)
 
@@ -34,7 +34,7 @@ def _decode(body: bytes | bytearray, kind: type[T]) -> T:
     if len(body) > _LARGE or body.count(b"[") + body.count(b"{") > MAX_DEPTH:
         _Outline(body).check()
     try:
-        # Not strict, as in vLLM: 64.0 and "64" can only mean 64.
+        # As in vLLM, 64.0 and "64" are accepted for an integer.
         decoded = msgspec.json.decode(body, type=kind, strict=False)
     except msgspec.ValidationError as error:
         raise invalid_field(str(error)) from None
@@ -45,21 +45,21 @@ def _decode(body: bytes | bytearray, kind: type[T]) -> T:
     return decoded
 
 
-def _malformed(body: bytes | bytearray, complaint: str) -> RequestError:
+def _malformed(body: bytes | bytearray, message: str) -> RequestError:
     outline = _Outline(body)
     try:
         body.decode()
     except UnicodeDecodeError as error:
         return outline.error(error.start, "is not UTF-8")
-    if lone := _lone_surrogate(body):  # which msgspec may take for a body cut short
+    if lone := _lone_surrogate(body):  # msgspec may report this as truncated input
         return outline.error(lone.start(1), "has half of a surrogate pair")
-    at = re.search(r"\(byte (\d+)\)", complaint)
-    return outline.error(int(at[1]) if at else len(body), f"is not valid JSON: {complaint}")
+    at = re.search(r"\(byte (\d+)\)", message)
+    return outline.error(int(at[1]) if at else len(body), f"is not valid JSON: {message}")
 
 
-def invalid_field(complaint: str) -> RequestError:
-    """msgspec's complaint, as an error that names the field."""
-    reason, _, path = complaint.partition(" - at ")
+def invalid_field(message: str) -> RequestError:
+    """Turn msgspec's validation message into an error that names the field."""
+    reason, _, path = message.partition(" - at ")
     missing = re.fullmatch(r"Object missing required field `(\w+)`", reason)
     parts = [path.rpartition("$")[2].strip("`."), missing[1] if missing else ""]
     field = ".".join(filter(None, parts))
@@ -76,7 +76,7 @@ def _lone_surrogate(body: bytes | bytearray) -> re.Match[bytes] | None:
 
 
 class _Outline:
-    """The brackets and colons outside strings, found without building any object."""
+    """The brackets, colons and commas outside a body's strings, found without decoding it."""
 
     def __init__(self, body: bytes | bytearray) -> None:
         self._text = body.replace(b"\\\\", b"__").replace(b'\\"', b"__")
@@ -85,7 +85,8 @@ class _Outline:
         self._values = np.count_nonzero(outside == ord(","))
         self._colons = outside == ord(":")
         outside |= 0x20  # square brackets become curly
-        self._opens, self._closes = outside == ord("{"), outside == ord("}")
+        self._opens = outside == ord("{")
+        self._closes = outside == ord("}")
 
     def check(self) -> None:
         containers = max(np.count_nonzero(self._opens), np.count_nonzero(self._closes))
@@ -101,7 +102,7 @@ class _Outline:
             raise self.error(offset, f"is nested more than {MAX_DEPTH} deep")
 
     def error(self, offset: int, problem: str) -> RequestError:
-        """Blame the top-level field that holds this byte."""
+        """Return an error that names the top-level field in which the byte at `offset` lies."""
         change = self._opens[:offset].view(np.int8) - self._closes[:offset].view(np.int8)
         colons = np.flatnonzero(self._colons[:offset] & (change.cumsum(dtype=np.int8) == 1))
         end = int(colons[-1]) if len(colons) else 0

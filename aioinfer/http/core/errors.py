@@ -1,4 +1,4 @@
-"""Every error in OpenAI's shape, with the status that tells a client whether to try again."""
+"""Turns exceptions into OpenAI's errors, whose status tells a client whether to retry."""
 
 import logging
 
@@ -31,29 +31,36 @@ class ErrorBody(Struct):
 
 
 def describe(error: Exception) -> tuple[int, ErrorBody]:
+    """Return an exception's HTTP status and error body."""
+    message = str(error)
     param = code = None
     match error:
         case NonFiniteError():
-            status, message, code = 500, str(error), error.code
+            status = 500
+            code = error.code
         case RequestError():
             status = 404 if isinstance(error, NotFoundError) else 400
-            message, param, code = str(error), error.param, error.code
+            param = error.param
+            code = error.code
         case OverloadedError():
-            status, message, code = 429, str(error), "rate_limit_exceeded"
+            status = 429
+            code = "rate_limit_exceeded"
         case AioinferError():
-            status, message = 503, str(error)
+            status = 503
         case web.HTTPException():
-            status, message = error.status, error.text or error.reason
+            status = error.status
+            message = error.text or error.reason
             code = "invalid_api_key" if status == 401 else None
         case _:
             log.error("Unforeseen error in a request", exc_info=error)
-            status, message = 500, "The server failed on this request. Its log has the cause."
+            status = 500
+            message = "The server failed on this request. Its log has the cause."
     kind = "server_error" if status >= 500 else _KINDS.get(status, "invalid_request_error")
     return status, ErrorBody(ErrorDetail(message, kind, param, code))
 
 
 def error_response(error: Exception, status: int, body: Struct) -> web.Response:
-    """`status` and `body` describe the error, in the shape of the API that was called."""
+    """Build an error's response. `body` is in the format of the API that was called."""
     response = json_response(body, status)
     if status in (429, 503):
         response.headers["Retry-After"] = "1"

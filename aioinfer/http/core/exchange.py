@@ -1,4 +1,4 @@
-"""One request and its answer: its id, and its line in the log."""
+"""The context of one HTTP request: its id, and what the access log and the trace record."""
 
 import logging
 import re
@@ -19,26 +19,26 @@ log = logging.getLogger(__name__)
 
 _PRIORITY_HEADER = "X-Vllm-Priority"
 _PLAIN_ID = re.compile(r"[!-~]{1,128}")
-_RESPONSE_ID = re.compile(r"resp_[0-9a-f]+")  # which grants access to a stored response
+_RESPONSE_ID = re.compile(r"resp_[0-9a-f]+")  # kept out of logs, since the id grants access
 _QUOTED = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1).)*(?:\1|$)""", re.DOTALL)
 
 
 class Exchange:
     def __init__(self, http: web.Request | None = None) -> None:
-        """Without `http` it is made in process, and cannot be streamed."""
+        """`http` is None for a call from the library or a batch, which cannot be streamed."""
         self._http = http
         offered = "" if http is None else http.headers.get("X-Request-Id", "")
-        self._is_named = bool(_PLAIN_ID.fullmatch(offered))
-        self.id = offered if self._is_named else secrets.token_hex(16)
+        self._has_id_header = bool(_PLAIN_ID.fullmatch(offered))
+        self.id = offered if self._has_id_header else secrets.token_hex(16)
         self.is_authorized = True
-        """False on an open route, if the server has keys and the request has none of them."""
+        """False if the server has API keys and the request has none, which public routes allow."""
         self.usage: Usage | None = None
         self.summary: Summary | None = None
         self.error_type: str | None = None
         self.trace_id: str | None = None
         self.body: str | None = None
-        """Only if prompts are to be logged."""
-        self._refusal: dict[str, str] = {}
+        """The start of the body, under --enable-log-requests."""
+        self._error_fields: dict[str, str] = {}
         self.start = time.monotonic()
 
     @property
@@ -47,11 +47,11 @@ class Exchange:
             raise RequestError("`stream` must be false, since there is no connection.", "stream")
         return self._http
 
-    def adopt(self, body: object) -> None:
-        """Settle what both a header and the body can say. As in vLLM, the header wins."""
+    def merge_scheduling(self, body: object) -> None:
+        """Merge the body's `request_id` and `priority` with the headers, which win as in vLLM."""
         if not isinstance(body, Scheduling):
             return
-        if body.request_id and not self._is_named and _PLAIN_ID.fullmatch(body.request_id):
+        if body.request_id and not self._has_id_header and _PLAIN_ID.fullmatch(body.request_id):
             self.id = body.request_id
         if (priority := self.http.headers.get(_PRIORITY_HEADER)) is not None:
             try:
@@ -60,30 +60,31 @@ class Exchange:
                 message = f"`{_PRIORITY_HEADER}` must be a 64-bit integer."
                 raise RequestError(message, _PRIORITY_HEADER) from None
 
-    def served(self, generation: Generation) -> None:
-        """Keep its figures, for the log and the trace, and not its tokens."""
+    def record_generation(self, generation: Generation) -> None:
+        """Keep a generation's usage and timings for the log and the trace, but not its tokens."""
         self.usage, self.summary = generation.usage, generation.summary
 
-    def refused(self, error: Exception) -> None:
-        """Keep the reason for the log, without the user's text.
+    def record_error(self, error: Exception) -> None:
+        """Keep an error's reason for the log, without the user's text.
 
-        A `RequestError` shows such text only in quotes or after a colon, so those parts go.
+        A `RequestError` holds user text only in quotes or after a colon, so those parts are cut.
         """
         self.error_type = type(error).__name__
         if isinstance(error, RequestError):
             reason = _QUOTED.sub("'...'", str(error)).partition(": ")[0]
-            self._refusal = {"param": error.param} if error.param else {}
+            self._error_fields = {"param": error.param} if error.param else {}
         elif isinstance(error, web.HTTPException):
             reason = error.text or error.reason
         else:
             reason = str(error) if isinstance(error, AioinferError) else self.error_type
-        self._refusal["reason"] = reason[:300]
+        self._error_fields["reason"] = reason[:300]
 
     def log(self, level: int, status: int) -> None:
-        """Without the query, which may hold a secret."""
+        """Write the access log's line. The query string is left out, since it may hold a secret."""
         if not log.isEnabledFor(level):
             return
-        http, seconds = self.http, time.monotonic() - self.start
+        http = self.http
+        seconds = time.monotonic() - self.start
         path = _RESPONSE_ID.sub("resp_...", http.rel_url.raw_path[:200])
         line = f"{http.method} {path} {status} in {seconds:.3f} s"
         fields = {"method": http.method, "path": path, "status": status, "seconds": seconds}
@@ -92,7 +93,7 @@ class Exchange:
             details["trace_id"] = self.trace_id
         if self.usage is not None:
             details |= asdict(self.usage)
-        details |= self._refusal
+        details |= self._error_fields
         if self.body is not None:
             details["body"] = self.body
         line += "".join(f" {name}={value}" for name, value in details.items())

@@ -1,11 +1,11 @@
-"""Log-probabilities in the three shapes that clients know: chat's, text completion's and vLLM's."""
+"""Logprobs in three formats: chat completions', text completions' and vLLM's `prompt_logprobs`."""
 
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
 from aioinfer.app.assembly import Model
-from aioinfer.http.core.options import Options, given
+from aioinfer.http.core.options import Options, or_default
 from aioinfer.specs.messages import Logprob
 
 
@@ -43,24 +43,24 @@ PromptLogprobs = list[dict[int, RankedLogprob] | None]
 class LogprobWriter:
     def __init__(self, model: Model, options: Options) -> None:
         self._tokenizer = model.tokenizer
-        self._as_ids = given(
+        self._as_ids = or_default(
             options.return_tokens_as_token_ids, model.config.return_tokens_as_token_ids
         )
 
-    def chat(self, tokens: Sequence[int], scores: Sequence[Logprob]) -> ChatLogprobs:
-        spell = self._tokenizer.token_bytes
+    def chat(self, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> ChatLogprobs:
+        token_bytes = self._tokenizer.token_bytes
         return ChatLogprobs(
             [
                 TokenLogprob(
                     self._name(token),
-                    score.logprob,
-                    list(spell(token)),
+                    entry.logprob,
+                    list(token_bytes(token)),
                     [
-                        Alternative(self._name(other), logprob, list(spell(other)))
-                        for other, logprob in zip(score.top_tokens, score.top_logprobs, strict=True)
+                        Alternative(self._name(other), logprob, list(token_bytes(other)))
+                        for other, logprob in zip(entry.top_tokens, entry.top_logprobs, strict=True)
                     ],
                 )
-                for token, score in zip(tokens, scores, strict=True)
+                for token, entry in zip(tokens, logprobs, strict=True)
             ]
         )
 
@@ -68,41 +68,45 @@ class LogprobWriter:
         self,
         into: TextLogprobs,
         tokens: Sequence[int],
-        scores: Sequence[Logprob | None],
+        logprobs: Sequence[Logprob | None],
         offsets: Iterable[int],
         count: int,
     ) -> None:
-        """List `count` alternatives, and the token itself."""
+        """Append tokens to `into`, each with its `count` likeliest alternatives and itself."""
         into.text_offset += offsets
-        for token, score in zip(tokens, scores, strict=True):
+        for token, entry in zip(tokens, logprobs, strict=True):
             top: dict[str, float] | None = None
-            if score is not None:
+            if entry is not None:
                 top = {}
-                listed = zip(score.top_tokens[:count], score.top_logprobs, strict=False)
-                for other, logprob in (*listed, (token, score.logprob)):
+                listed = zip(entry.top_tokens[:count], entry.top_logprobs, strict=False)
+                for other, logprob in (*listed, (token, entry.logprob)):
                     top.setdefault(self._name(other), logprob)
             into.tokens.append(self._name(token))
-            into.token_logprobs.append(None if score is None else score.logprob)
+            into.token_logprobs.append(None if entry is None else entry.logprob)
             into.top_logprobs.append(top)
 
     def prompt(
-        self, tokens: Sequence[int], scores: Sequence[Logprob], count: int
+        self, tokens: Sequence[int], logprobs: Sequence[Logprob], count: int
     ) -> PromptLogprobs:
         entries: PromptLogprobs = [None]  # nothing predicts the first token
-        for token, score in zip(tokens[1:], scores, strict=True):
-            entry = {token: RankedLogprob(score.logprob, score.rank, self._name(token))}
-            listed = zip(score.top_tokens[:count], score.top_logprobs, strict=False)
+        for token, entry in zip(tokens[1:], logprobs, strict=True):
+            ranked = {token: RankedLogprob(entry.logprob, entry.rank, self._name(token))}
+            listed = zip(entry.top_tokens[:count], entry.top_logprobs, strict=False)
             for rank, (other, logprob) in enumerate(listed, 1):
-                entry.setdefault(other, RankedLogprob(logprob, rank, self._name(other)))
-            entries.append(entry)
+                ranked.setdefault(other, RankedLogprob(logprob, rank, self._name(other)))
+            entries.append(ranked)
         return entries
 
     def _name(self, token: int) -> str:
-        """Parts of characters are spelt as OpenAI spells them, which keeps them apart."""
+        """A token's text.
+
+        As in OpenAI's API, a part of a character is written as escaped bytes, so that two such
+        tokens do not get the same name.
+        """
         if self._as_ids:
             return f"token_id:{token}"
-        spelling = self._tokenizer.token_bytes(token)
+        token_bytes = self._tokenizer.token_bytes(token)
         try:
-            return spelling.decode()
+            return token_bytes.decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)

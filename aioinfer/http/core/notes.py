@@ -1,12 +1,13 @@
-"""The notes that a model reads in place of what it cannot be shown.
+"""Placeholders that stand in a prompt for content that the model cannot read.
 
-A client sends its whole history in every turn, so to refuse one old part would end the session.
+A client sends its whole history in every turn, so refusing one old part would end the conversation
+for good.
 """
 
 FILE_NOTE = "[A file is left out here, since this model cannot read it.]"
-FILE_CURE = "To put a note in a file's place, start the server with --omit-images"
+FILE_HINT = "To put a note in a file's place, start the server with --omit-images"
 
 
 def hosted_note(kind: str) -> str:
-    """For a call or a result of a tool that another provider's servers ran."""
+    """The placeholder for a call or a result of a tool that another provider's servers ran."""
     return f"[A hosted tool's {kind} is left out here.]"

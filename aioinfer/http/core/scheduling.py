@@ -1,4 +1,4 @@
-"""The request fields that say how a request is queued and cached, whatever it asks of the model."""
+"""The request fields that control queueing and caching, which generation and pooling share."""
 
 from typing import Annotated
 
@@ -7,14 +7,14 @@ from msgspec import Meta, Struct
 from aioinfer.base.fairness import CLIENT
 
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
-Short = Annotated[str, Meta(max_length=1024)]
+ShortStr = Annotated[str, Meta(max_length=1024)]
 
 
 class Scheduling(Struct, kw_only=True):
     priority: Int64 | None = None
-    cache_salt: Short | None = None
-    request_id: Short | None = None
+    cache_salt: ShortStr | None = None
+    request_id: ShortStr | None = None
 
     def scoped_salt(self) -> str:
-        """The salt for the engine. No `cache_salt` reaches the cache of another API key."""
+        """`cache_salt` with the client's scope, so that no salt reaches another key's cache."""
         return f"{CLIENT.get().cache_scope}:{self.cache_salt or ''}"

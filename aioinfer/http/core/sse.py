@@ -1,4 +1,4 @@
-"""Server-sent events, written straight to the transport. A client is never waited for."""
+"""Server-sent events, written straight to the transport so that no slow client is waited for."""
 
 import asyncio
 import socket
@@ -10,11 +10,12 @@ from typing import Self
 from aiohttp import HttpVersion11, web
 
 MAX_UNREAD = 1 << 20  # bytes, beyond what the kernel buffers
-_LAG_PAUSE = 0.05  # seconds in which tokens pile up for a client that lags, to share an event
+# Seconds to let tokens pile up for a lagging client, so that they share one event.
+_LAG_PAUSE = 0.05
 
 
 def drop(transport: asyncio.Transport) -> None:
-    """With a reset, or the kernel would keep what is unsent for as long as the client stays."""
+    """Reset the connection. After a normal close, the kernel would keep the unsent data."""
     with suppress(OSError):
         no_linger = struct.pack("ii", 1, 0)
         transport.get_extra_info("socket").setsockopt(
@@ -24,19 +25,22 @@ def drop(transport: asyncio.Transport) -> None:
 
 
 class WriteQueue:
-    """A write leaves the processor's caches cold, so a slice of streams first makes its chunks."""
+    """Defers writes to the event loop's next iteration.
+
+    A write evicts the CPU's caches, so a batch of streams first encodes all of its chunks.
+    """
 
     def __init__(self) -> None:
-        self._due: list[Callable[[], None]] = []
+        self._pending: list[Callable[[], None]] = []
 
     def add(self, write: Callable[[], None]) -> None:
-        if not self._due:
+        if not self._pending:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._due.append(write)
+        self._pending.append(write)
 
     def _flush(self) -> None:
-        due, self._due = self._due, []
-        for write in due:
+        pending, self._pending = self._pending, []
+        for write in pending:
             write()
 
 
@@ -44,7 +48,10 @@ WRITE_QUEUE = web.AppKey("write_queue", WriteQueue)
 
 
 class EventStream:
-    """Use it in `async with`. `keep_alive` is the most seconds of silence, or 0 for any."""
+    """One response of server-sent events, for use in `async with`.
+
+    A comment is sent after `keep_alive` seconds of silence, unless that is 0.
+    """
 
     def __init__(self, request: web.Request, keep_alive: float) -> None:
         if request.transport is None:
@@ -65,13 +72,14 @@ class EventStream:
                 "X-Accel-Buffering": "no",
             }
         )
-        if not self._chunked:  # only the connection's end can mark the stream's
+        # HTTP/1.0 ends a stream by closing the connection.
+        if not self._chunked:
             self.response.force_close()
 
     async def __aenter__(self) -> Self:
         await self.response.prepare(self._request)
         if self._keep_alive:
-            self._timer = self._loop.call_later(self._keep_alive, self._break_silence)
+            self._timer = self._loop.call_later(self._keep_alive, self._send_keep_alive)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -79,20 +87,23 @@ class EventStream:
             self._timer.cancel()
 
     def send(self, events: bytes = b"") -> None:
-        """Now, after all that was paced. A stream must end with this."""
-        self._unread()
+        """Write now, after whatever `pace` has queued. A stream must end with this call."""
+        self._check_backlog()
         self._unsent += events
         self._write()
 
     def pace(self, events: bytes) -> Awaitable[None] | None:
-        """Write in the loop's next turn, and return a pause if the client lags."""
-        unread = self._unread()
+        """Write in the loop's next iteration. If the client lags, return a pause to await."""
+        unread = self._check_backlog()
         self._unsent += events
         self._writes.add(self._write)
         return asyncio.sleep(_LAG_PAUSE) if unread else None
 
-    def _unread(self) -> int:
-        """A client that has stopped reading is dropped."""
+    def _check_backlog(self) -> int:
+        """Return the bytes that wait for the client.
+
+        A client that has stopped reading is dropped.
+        """
         transport = self._transport
         if transport.is_closing():
             raise ConnectionResetError
@@ -109,12 +120,12 @@ class EventStream:
             if self._keep_alive:
                 self._written_at = self._loop.time()
 
-    def _break_silence(self) -> None:
-        """With a comment, which clients skip. Proxies close a connection that stays quiet."""
+    def _send_keep_alive(self) -> None:
+        """Send a comment, which clients skip, since proxies close a connection that stays quiet."""
         left = self._written_at + self._keep_alive - self._loop.time()
         if left <= 0:
             left = self._keep_alive
             if not self._transport.get_write_buffer_size():
                 self._unsent += b": keep-alive\n\n"
                 self._write()
-        self._timer = self._loop.call_later(left, self._break_silence)
+        self._timer = self._loop.call_later(left, self._send_keep_alive)

@@ -1,4 +1,4 @@
-"""OpenAI's tools and tool calls, as chat completions spell them."""
+"""Tools and tool calls in the format of OpenAI's chat completions."""
 
 import secrets
 from dataclasses import replace
@@ -59,7 +59,7 @@ class AllowedTools(Struct):
 
 
 class ToolChoice(Struct):
-    """One function, or some that are allowed."""
+    """Forces one function, or limits the model to a list of allowed functions."""
 
     type: Literal["function", "allowed_tools"] = "function"
     function: FunctionName | None = None
@@ -96,7 +96,10 @@ class Call(Struct, kw_only=True, gc=False):
 
 
 def announcement(name: str, tool: Tool | None) -> str:
-    """What a model reads where a search loads a deferred tool. `tool` is None if it is known."""
+    """The prompt text that a tool search leaves for a deferred tool that it found.
+
+    `tool` is None if the prompt has described the tool already.
+    """
     text = f"The tool {name} can now be called."
     if tool is None:
         return text

@@ -1,6 +1,6 @@
-"""Fields of OpenAI's, Anthropic's and vLLM's that would change the result, and that we lack.
+"""Refuses the OpenAI, Anthropic and vLLM fields that would change the result but are unsupported.
 
-A body's field of the type `Refused` is a 400, unless its value asks for nothing.
+A field of the type `Refused` gets a 400, unless its value leaves the feature off.
 """
 
 from functools import cache
@@ -15,7 +15,7 @@ from aioinfer.http.core.scheduling import Scheduling
 REFUSAL = "Not supported: refused unless it asks for nothing."
 Refused = Annotated[Any, Meta(description=REFUSAL)]
 
-_HARMLESS: dict[str, tuple[Any, ...]] = {
+_DISABLING_VALUES: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "multi_agent": ({"enabled": False},),
@@ -24,7 +24,7 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
 }
 _ENABLED_BY_EMPTY_OBJECT = ("web_search_options",)
 """For these fields, `{}` turns the feature on with its default settings."""
-_CURES = {
+_HINTS = {
     "background": "Wait for the reply, or stream it.",
     "chat_template": "A template is code. Use --chat-template.",
     "compaction": "Ask the model for a summary instead.",
@@ -47,7 +47,7 @@ _CURES = {
 
 
 class Extensions(Scheduling, kw_only=True):
-    """What vLLM adds to every API that generates."""
+    """vLLM's extra fields in every generation API."""
 
     kv_transfer_params: Refused = None
     ec_transfer_params: Refused = None
@@ -60,13 +60,13 @@ def refuse_unsupported(body: Struct) -> None:
     for name in _refused_fields(type(body)):
         value = getattr(body, name)
         is_set = value or (value == {} and name in _ENABLED_BY_EMPTY_OBJECT)
-        if is_set and value not in _HARMLESS.get(name, ()):
-            raise unsupported(name, _CURES.get(name, "Leave it out."))
+        if is_set and value not in _DISABLING_VALUES.get(name, ()):
+            raise unsupported(name, _HINTS.get(name, "Leave it out."))
 
 
-def unsupported(name: str, cure: str) -> RequestError:
+def unsupported(name: str, hint: str) -> RequestError:
     field = name.partition(".")[0]
-    return RequestError(f"`{name}` is not supported. {cure}", field, "unsupported_parameter")
+    return RequestError(f"`{name}` is not supported. {hint}", field, "unsupported_parameter")
 
 
 @cache

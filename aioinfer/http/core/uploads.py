@@ -13,11 +13,12 @@ from aioinfer.base.fairness import CLIENT, Shares
 from aioinfer.config.server import Config
 from aioinfer.errors import OverloadedError, RequestError
 
-_LARGEST_AT_ONCE = 16  # so many bodies of the largest size may be held at one time
+_MAX_FULL_BODIES = 16  # the memory limit has room for this many bodies of the largest size
 _SMALL_BODY = 1 << 20
 _SMALL_RESERVE = 64 << 20  # bytes beyond the limit, which only small bodies may use
 _PROGRESS_BYTES = 64 << 10
-_STALL_SECONDS = 1  # an upload that has not grown by `_PROGRESS_BYTES` for so long has stalled
+# An upload has stalled if it has not grown by `_PROGRESS_BYTES` in this time.
+_STALL_SECONDS = 1
 
 
 @dataclass(eq=False)
@@ -31,21 +32,24 @@ class _Upload:
 
 
 class Uploads:
-    """When memory is short, an unfinished upload gives way to another if it is stalled or larger.
+    """Reads bodies.
 
-    A few compressed kilobytes can unpack to the largest size, and then stall. Shares alone would
-    not be enough against that, since clients behind one proxy cannot be told apart.
+    When memory is short, an unfinished upload that has stalled, or is larger than the newcomer, is
+    evicted.
+
+    A few compressed kilobytes can unpack to the largest size, and then stall. A share for each
+    client is not enough against that, since clients behind one proxy cannot be told apart.
     """
 
     def __init__(self, config: Config) -> None:
-        self._largest = config.max_body_bytes
+        self._max_body_bytes = config.max_body_bytes
         self._timeout = config.client_timeout
-        self._memory = Shares(max(256 << 20, _LARGEST_AT_ONCE * config.max_body_bytes))
+        self._memory = Shares(max(256 << 20, _MAX_FULL_BODIES * config.max_body_bytes))
         self._unfinished: set[_Upload] = set()
 
     @asynccontextmanager
     async def receive(self, request: web.Request) -> AsyncIterator[bytearray]:
-        """The body counts against the shared limit until the block ends."""
+        """Yield the request's body, which counts against the memory limit until the block ends."""
         self._check_size(declared_size := request.content_length or 0)
         upload = _Upload(CLIENT.get().name, declared_size, asyncio.timeout(self._timeout))
         try:
@@ -55,13 +59,13 @@ class Uploads:
             self._memory.add(upload.client, -len(upload.body))
 
     async def discard_rest(self, request: web.Request) -> None:
-        """Read on past a refusal, so that a client which is still sending gets to see it.
+        """Discard the rest of a refused body, so that a client still sending sees the reply.
 
         aiohttp does the same, but it would unpack gigabytes of a compressed body without a pause.
         """
         if request.content.is_eof() or hdrs.CONTENT_ENCODING not in request.headers:
             return
-        left = self._largest
+        left = self._max_body_bytes
         with suppress(TimeoutError, ConnectionError, web.RequestPayloadError, HttpProcessingError):
             async with asyncio.timeout(_STALL_SECONDS):
                 while left > 0 and (chunk := await _next_chunk(request)):
@@ -105,8 +109,12 @@ class Uploads:
         self._memory.add(upload.client, len(chunk))
 
     def _evictable(self, upload: _Upload, final_size: int) -> list[_Upload]:
-        """The largest comes first. No client displaces one that holds less than it does."""
-        held, stalled_before = self._memory.held_by, time.monotonic() - _STALL_SECONDS
+        """The uploads that `upload` may evict, largest first.
+
+        A client never evicts the upload of a client that holds less memory than it does.
+        """
+        held = self._memory.held_by
+        stalled_before = time.monotonic() - _STALL_SECONDS
         others = (
             other
             for other in self._unfinished
@@ -120,16 +128,19 @@ class Uploads:
         upload.body.clear()
         upload.is_evicted = True
         if not upload.deadline.expired():
-            upload.deadline.reschedule(0)  # which wakes its reader
+            upload.deadline.reschedule(0)  # wakes the task that reads the upload
 
     def _check_size(self, size: int) -> None:
-        if size > self._largest:
-            message = f"The body is over the limit of {self._largest:,} bytes (--max-body-bytes)."
-            raise web.HTTPRequestEntityTooLarge(self._largest, size, text=message)
+        if size > (limit := self._max_body_bytes):
+            message = f"The body is over the limit of {limit:,} bytes (--max-body-bytes)."
+            raise web.HTTPRequestEntityTooLarge(limit, size, text=message)
 
 
 async def _next_chunk(request: web.Request) -> bytes:
-    """A chunk is already decompressed. The next may be ready at once, so let others run first."""
+    """Read a decompressed chunk.
+
+    After a large one, yield to the loop, since the next may be ready.
+    """
     chunk = await request.content.readany()
     if len(chunk) >= _PROGRESS_BYTES:
         await asyncio.sleep(0)

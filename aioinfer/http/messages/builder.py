@@ -1,4 +1,4 @@
-"""Builds a message from deltas, and with it the events that describe each change."""
+"""Builds an Anthropic message from a generation's deltas, and the events that stream it."""
 
 import msgspec
 from msgspec import Raw
@@ -19,27 +19,28 @@ class Builder:
         id: str,
         model: str,
         generation: Generation,
-        shows_thoughts: bool,
-        at_length: output.StopReason,
+        shows_thinking: bool,
+        length_reason: output.StopReason,
     ) -> None:
         self._id = id
         self._model = model
         self._generation = generation
-        self._shows_thoughts = shows_thoughts
-        self._at_length = at_length
+        self._shows_thinking = shows_thinking
+        self._length_reason = length_reason
         self._has_started = False
         self._content: list[output.Block] = []
         self._ending = output.MessageEnding()
-        # The open block: the kind of event that extends it, its text, and its deltas' framing.
+        # The open content block, the kind of parser event that extends it, its text so far, and the
+        # encoded bytes before and after the text in each of its delta events.
         self._block: output.Block | None = None
         self._kind: type[Event] | None = None
         self._pieces: list[str] = []
-        self._sent = 0
+        self._num_sent_pieces = 0
         self._head = self._tail = b""
 
     @property
     def message(self) -> output.MessageReply:
-        """With the blocks that have ended."""
+        """The message so far, with only the blocks that have ended."""
         return output.MessageReply(
             id=self._id,
             model=self._model,
@@ -50,9 +51,10 @@ class Builder:
         )
 
     def add(self, delta: Delta) -> bytes:
-        """Return its events, of which there may be none."""
+        """Add a delta to the message, and return the encoded events for it, which may be none."""
         events = []
-        if not self._has_started:  # only now is it known how much of the prompt was cached
+        # Message_start waits for the first delta, which brings the number of cached tokens.
+        if not self._has_started:
             self._has_started = True
             events.append(framed(output.MessageStart(self.message)))
         for part in delta.parts:
@@ -69,25 +71,35 @@ class Builder:
         piece: output.TextPiece | output.ThinkingPiece | output.InputPiece
         if isinstance(part, CallStart):
             self._block = output.ToolUseBlock(new_call_id("toolu"), part.name, Raw(b"{}"))
-            self._kind, piece = Arguments, output.InputPiece()
+            self._kind = Arguments
+            piece = output.InputPiece()
         elif isinstance(part, Thought):
-            self._block, self._kind, piece = output.ThinkingBlock(), Thought, output.ThinkingPiece()
+            self._block = output.ThinkingBlock()
+            self._kind = Thought
+            piece = output.ThinkingPiece()
         else:
-            self._block, self._kind, piece = output.TextBlock(), type(part), output.TextPiece()
+            self._block = output.TextBlock()
+            self._kind = type(part)
+            piece = output.TextPiece()
         index = len(self._content)
-        self._pieces, self._sent = [], 0
+        self._pieces = []
+        self._num_sent_pieces = 0
         self._head, _, self._tail = framed(output.BlockDelta(index, piece)).rpartition(b'""')
         return framed(output.BlockStart(index, self._block))
 
     def _flush(self) -> bytes:
-        """One event for all that has piled up."""
-        if self._kind is Thought and not self._shows_thoughts:
+        """Return one delta event for all of the open block's text that has not been sent."""
+        if self._kind is Thought and not self._shows_thinking:
             return b""
-        text, self._sent = "".join(self._pieces[self._sent :]), len(self._pieces)
+        text = "".join(self._pieces[self._num_sent_pieces :])
+        self._num_sent_pieces = len(self._pieces)
         return self._head + encode(text) + self._tail if text else b""
 
     def _close(self) -> bytes:
-        block, index, text, last = self._block, len(self._content), "".join(self._pieces), b""
+        block = self._block
+        index = len(self._content)
+        text = "".join(self._pieces)
+        last = b""
         match block:
             case None:
                 return b""
@@ -95,8 +107,8 @@ class Builder:
                 block.text = text
             case output.ToolUseBlock():
                 block.input = Raw(text)
-            case output.ThinkingBlock():  # clients discard one with no signature
-                shown = self._shows_thoughts
+            case output.ThinkingBlock():  # clients discard thinking that has no signature
+                shown = self._shows_thinking
                 block.thinking = text if shown else ""
                 block.signature = self._id if shown else signature_of(text)
                 last = framed(output.BlockDelta(index, output.SignaturePiece(block.signature)))
@@ -104,7 +116,10 @@ class Builder:
         return last + framed(output.BlockStop(index))
 
     def _end(self, delta: Delta) -> bytes:
-        """A call that was cut short is never closed: agents run a tool when its block stops."""
+        """Return the final events.
+
+        A truncated tool call's block is never closed, since agents run a tool when its block stops.
+        """
         is_cut = self._kind is Arguments and not (delta.called or _is_json("".join(self._pieces)))
         last = b"" if is_cut else self._close()
         if delta.called:
@@ -113,7 +128,7 @@ class Builder:
             self._ending = output.MessageEnding("stop_sequence", delta.stop_reason)
         else:
             is_long = delta.finish_reason == "length"
-            self._ending = output.MessageEnding(self._at_length if is_long else "end_turn")
+            self._ending = output.MessageEnding(self._length_reason if is_long else "end_turn")
         change = output.MessageDelta(self._ending, output.MessageUsage.of(self._generation.usage))
         return last + framed(change) + framed(output.MessageStop())
 

@@ -19,10 +19,10 @@ async def create(exchange: Exchange, model: Model, body: MessagesRequest) -> web
     request = await chat_request(model, conversation, body.output_spec(), body.options())
     room = model.engine.limits.max_length - len(request.prompts[0])
     is_cut = (request.max_tokens or 0) > room
-    at_length: StopReason = "model_context_window_exceeded" if is_cut else "max_tokens"
-    shows_thoughts = not (body.thinking and body.thinking.display == "omitted")
+    length_reason: StopReason = "model_context_window_exceeded" if is_cut else "max_tokens"
+    shows_thinking = not (body.thinking and body.thinking.display == "omitted")
     with model.engine.generate(request) as generation:
-        builder = Builder(f"msg_{exchange.id}", name, generation, shows_thoughts, at_length)
+        builder = Builder(f"msg_{exchange.id}", name, generation, shows_thinking, length_reason)
         try:
             if body.stream:
                 return await _stream(exchange, model, generation, builder)
@@ -30,7 +30,7 @@ async def create(exchange: Exchange, model: Model, body: MessagesRequest) -> web
             builder.add(delta)
             return json_response(builder.message)
         finally:
-            exchange.served(generation)
+            exchange.record_generation(generation)
 
 
 async def _stream(
@@ -42,7 +42,7 @@ async def _stream(
         except ConnectionError:
             raise
         except Exception as error:
-            exchange.refused(error)
+            exchange.record_error(error)
             stream.send(framed(describe(error, exchange.id)[1]))
         else:
             stream.send()

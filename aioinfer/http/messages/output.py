@@ -1,4 +1,4 @@
-"""Anthropic's reply, whole and as events, and its errors."""
+"""The structs of Anthropic's replies, stream events and errors."""
 
 from typing import Literal
 
@@ -10,7 +10,7 @@ from aioinfer.errors import ContextLengthError
 from aioinfer.http.core import errors
 
 PATH = "/v1/messages"
-"""Every error at or below it has Anthropic's shape."""
+"""Errors at this path, or below it, have Anthropic's format."""
 
 StopReason = Literal[
     "end_turn", "tool_use", "stop_sequence", "max_tokens", "model_context_window_exceeded"
@@ -41,7 +41,7 @@ class ThinkingTokens(Struct):
 
 class MessageUsage(Struct):
     input_tokens: int
-    """Without those that the prefix cache held."""
+    """The prompt's tokens, less those read from the prefix cache."""
     cache_read_input_tokens: int
     output_tokens: int
     output_tokens_details: ThinkingTokens
@@ -123,7 +123,7 @@ MessageEvent = MessageStart | BlockStart | BlockDelta | BlockStop | MessageDelta
 
 
 def framed(event: Struct) -> bytes:
-    """Named after its type: the SDKs skip an event that has no name."""
+    """Encode a server-sent event, named after its type: the SDKs skip an event that has no name."""
     return b"event: %b\ndata: %b\n\n" % (str(event.__struct_config__.tag).encode(), encode(event))
 
 
@@ -135,7 +135,7 @@ _KINDS = {
     413: "request_too_large",
     429: "rate_limit_error",
     500: "api_error",
-    503: "overloaded_error",  # inside a stream, only this tells a client to try again
+    503: "overloaded_error",  # in a stream, only this type makes a client retry
 }
 
 
@@ -152,7 +152,8 @@ class MessagesError(Struct, tag="error"):
 def describe(error: Exception, request_id: str) -> tuple[int, MessagesError]:
     status, body = errors.describe(error)
     message = body.error.message
-    if isinstance(error, ContextLengthError):  # with no code to go by, clients look for these words
+    # Anthropic's errors have no code, so clients look for these words.
+    if isinstance(error, ContextLengthError):
         message = f"prompt is too long: {message}"
     detail = MessagesErrorDetail(_KINDS.get(status, "invalid_request_error"), message)
     return status, MessagesError(detail, request_id)

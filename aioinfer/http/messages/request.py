@@ -1,4 +1,4 @@
-"""Anthropic's request: the conversation, output and options that it stands for."""
+"""Anthropic's request, and its translation to a conversation, an output spec and options."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,9 +6,16 @@ from msgspec import Meta, Struct, json
 
 from aioinfer.engine.request import OutputSpec
 from aioinfer.errors import RequestError
-from aioinfer.http.core.conversation import with_recent_thoughts
-from aioinfer.http.core.options import Count, CountOrAll, Fraction, Options
-from aioinfer.http.core.scheduling import Int64, Short
+from aioinfer.http.core.conversation import drop_old_reasoning
+from aioinfer.http.core.options import (
+    Count,
+    CountOrAll,
+    Fraction,
+    Options,
+    StopStrings,
+    Temperature,
+)
+from aioinfer.http.core.scheduling import Int64, ShortStr
 from aioinfer.http.core.tools import MAX_TOOLS, ToolName
 from aioinfer.http.core.unsupported import Extensions, Refused, unsupported
 from aioinfer.http.messages.turns import Content, MessagesTurn, to_messages
@@ -16,7 +23,7 @@ from aioinfer.text.chat import Conversation, Message, Tool
 from aioinfer.text.grammar import JsonSchema
 
 _HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor")
-"""How the types of the tools that Anthropic's servers run begin."""
+"""The prefixes of the types of the tools that Anthropic's servers run."""
 
 
 class MessagesTool(Struct):
@@ -72,7 +79,7 @@ class MessagesFormat(Struct):
 
 class MessagesOutputConfig(Struct):
     format: MessagesFormat | None = None
-    effort: Short | None = None
+    effort: ShortStr | None = None
     task_budget: Any = None
 
 
@@ -90,11 +97,11 @@ class ContextManagement(Struct):
     edits: list[ContextEdit] | None = None
 
     def thinking_turns(self) -> int | None:
-        """How many of the latest replies keep their thoughts. None is all of them."""
+        """How many of the latest replies keep their thinking, or None if all do."""
         turns = None
         for edit in self.edits or ():
             if not edit.type.startswith("clear_thinking"):
-                # Claude Code knows these first words, and then asks again without the edit.
+                # Claude Code recognizes the start of this message, and retries without the edit.
                 raise RequestError(
                     f"aioinfer does not support the {edit.type[:60]!r} context management "
                     "strategy. Leave it out of `context_management`, and shorten `messages`.",
@@ -107,7 +114,7 @@ class ContextManagement(Struct):
 
 
 class Resumption(Struct):
-    """No reply offers a token, so only a request that brings one is refused."""
+    """No reply offers a resumption token, so a request is refused only if it brings one."""
 
     token: str | None = None
 
@@ -123,7 +130,7 @@ class MessagesPrompt(Extensions, kw_only=True):
     thinking: MessagesThinking | None = None
     output_config: MessagesOutputConfig | None = None
     output_format: MessagesFormat | None = None
-    """The older place of `output_config.format`."""
+    """The older name of `output_config.format`."""
     chat_template_kwargs: dict[str, Any] | None = None
     context_management: ContextManagement | None = None
     resumption: Resumption | None = None
@@ -137,9 +144,9 @@ class MessagesPrompt(Extensions, kw_only=True):
             raise unsupported("output_config.task_budget", "Use `max_tokens`.")
         if self.resumption and self.resumption.token:
             raise unsupported("resumption.token", "Send the unfinished reply as the last turn.")
-        deferred = self._deferred()
+        deferred = self._deferred_tools()
         messages = to_messages(self.system, self.messages, deferred, omit_files)
-        if messages[-1:] == [Message("assistant", "")]:  # a prefill of nothing
+        if messages[-1:] == [Message("assistant", "")]:  # an empty prefill
             messages.pop()
         if not messages:
             raise RequestError("`messages` has no content.", "messages")
@@ -147,11 +154,12 @@ class MessagesPrompt(Extensions, kw_only=True):
         if messages[-1].tool_calls:
             raise RequestError("`messages` ends with a tool_use. Add its tool_result.", "messages")
         if self.context_management and (turns := self.context_management.thinking_turns()):
-            is_unanswered = messages[-1].role == "user"
-            messages = with_recent_thoughts(messages, turns + is_unanswered)
+            if messages[-1].role == "user":  # the last user turn has no reply yet
+                turns += 1
+            messages = drop_old_reasoning(messages, turns)
         return Conversation(
             messages=messages,
-            tools=[tool for tool in self._callable() if tool.name not in deferred],
+            tools=[tool for tool in self._client_tools() if tool.name not in deferred],
             add_generation_prompt=not is_prefilled,
             continue_final_message=is_prefilled,
             variables=self._variables() | (self.chat_template_kwargs or {}),
@@ -168,23 +176,26 @@ class MessagesPrompt(Extensions, kw_only=True):
         return OutputSpec(
             output=JsonSchema(format.schema) if format else None,
             output_field=field,
-            tools=self._callable(),
+            tools=self._client_tools(),
             tool_choice="required" if choice.type in ("any", "tool") else choice.type,
             only_tool=choice.name if choice.type == "tool" else None,
             parallel_calls=not choice.disable_parallel_tool_use,
         )
 
-    def _callable(self) -> list[Tool]:
+    def _client_tools(self) -> list[Tool]:
         return [tool.to_tool() for tool in self.tools or () if not tool.is_hosted]
 
-    def _deferred(self) -> dict[str, Tool]:
-        """None is held back if the client has no tool of its own by which to find it."""
+    def _deferred_tools(self) -> dict[str, Tool]:
+        """The tools to leave out of the prompt until a search finds them, by name.
+
+        No tool is deferred if the client has no tool of its own with which to search.
+        """
         tools = self.tools or []
         has_hosted_search = any((tool.type or "").startswith("tool_search") for tool in tools)
-        own = [tool for tool in tools if not tool.is_hosted]
-        if has_hosted_search or all(tool.defer_loading for tool in own):
+        client_tools = [tool for tool in tools if not tool.is_hosted]
+        if has_hosted_search or all(tool.defer_loading for tool in client_tools):
             return {}
-        return {tool.name or "": tool.to_tool() for tool in own if tool.defer_loading}
+        return {tool.name or "": tool.to_tool() for tool in client_tools if tool.defer_loading}
 
     def _format(self) -> tuple[MessagesFormat | None, str]:
         if not (self.output_config and self.output_config.format):
@@ -201,18 +212,18 @@ class MessagesPrompt(Extensions, kw_only=True):
         if self.thinking:
             variables["enable_thinking"] = self.thinking.type != "disabled"
         for config in (self.output_config, *(turn.output_config for turn in self.messages)):
-            if config and config.effort:  # the last one holds
+            if config and config.effort:  # the last effort wins
                 variables["reasoning_effort"] = config.effort
         return variables
 
 
 class MessagesRequest(MessagesPrompt, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
-    """A cap, which may be more than fits."""
+    """The most tokens in the reply. More than fits is cut to what does."""
     min_tokens: Count | None = None
     stream: bool | None = None
-    stop_sequences: Annotated[list[Short], Meta(max_length=64)] | None = None
-    temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    stop_sequences: StopStrings | None = None
+    temperature: Temperature | None = None
     top_p: Fraction | None = None
     top_k: CountOrAll | None = None
     seed: Int64 | None = None

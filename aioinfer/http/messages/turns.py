@@ -9,14 +9,15 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from aioinfer.errors import RequestError
-from aioinfer.http.core.notes import FILE_CURE, FILE_NOTE, hosted_note
-from aioinfer.http.core.scheduling import Short
+from aioinfer.http.core.notes import FILE_HINT, FILE_NOTE, hosted_note
+from aioinfer.http.core.scheduling import ShortStr
 from aioinfer.http.core.tools import announcement
 from aioinfer.text.chat import Image, Message, Tool, ToolCall
 
-# Claude Code's first block differs in every request, and would spoil the prefix cache.
+# Claude Code's first system block starts with this. It differs in every request, so it is dropped
+# to keep the prefix cache useful.
 _BILLING = "x-anthropic-billing-header"
-_SIGNED_THOUGHT = "thought:"
+_SIGNATURE_PREFIX = "thought:"
 _READABLE = ("text", "document", "search_result")
 _FILE_SOURCES = ("base64", "url", "file")
 _HOSTED_ENDINGS = ("_tool_use", "_tool_result", "_tool_listing")
@@ -39,7 +40,10 @@ class ImageTransformations(Struct):
 
 
 class TurnBlock(Struct):
-    """One struct for every type, so that one that is not supported can be refused in words."""
+    """A content block of any type.
+
+    One struct serves all, so that an unsupported type gets a clear error.
+    """
 
     type: str
     text: str | None = None
@@ -63,7 +67,7 @@ Content = str | list[TurnBlock] | None
 
 
 class TurnOutputConfig(Struct):
-    effort: Short | None = None
+    effort: ShortStr | None = None
 
 
 class MessagesTurn(Struct):
@@ -80,9 +84,9 @@ class MessagesTurn(Struct):
             raise RequestError(f"`messages` has a {self.role} turn with no `content`.", "messages")
 
 
-def signature_of(thought: str) -> str:
-    """A thought that is not shown travels in its signature, so that the next prompt has it."""
-    return _SIGNED_THOUGHT + b64encode(thought.encode()).decode()
+def signature_of(thinking: str) -> str:
+    """Encode hidden thinking in its signature, which the client sends back in the next turn."""
+    return _SIGNATURE_PREFIX + b64encode(thinking.encode()).decode()
 
 
 def to_messages(
@@ -91,17 +95,17 @@ def to_messages(
     deferred: Mapping[str, Tool],
     omit_files: bool = False,
 ) -> list[Message]:
-    """Turns in a row with the same role are one turn. A system turn stays where it is.
+    """Translate Anthropic's turns. Consecutive turns with the same role are merged.
 
-    So does a deferred tool, which is described where it is first referred to. The prompt before
-    that place is then unchanged, and still hits the prefix cache.
+    A system turn stays where it is, and a deferred tool is described where it is first referred to.
+    The prompt before that place is then unchanged, and still hits the prefix cache.
     """
     undescribed = dict(deferred)
     if isinstance(system, list) and system and (system[0].text or "").startswith(_BILLING):
         system = system[1:]
     instructions = _text(_blocks(system, _TYPES["system"], "system", "`system`"), "system")
     messages = [Message("system", instructions)] if instructions else []
-    for role, run in groupby(_shown(turns, omit_files), lambda turn: turn.role):
+    for role, run in groupby(_visible_turns(turns, omit_files), lambda turn: turn.role):
         place = f"A turn of the {role}"
         blocks = [b for turn in run for b in _blocks(turn.content, _TYPES[role], "messages", place)]
         if role == "assistant":
@@ -113,12 +117,12 @@ def to_messages(
     return messages
 
 
-def _shown(turns: Sequence[MessagesTurn], omit_files: bool) -> Iterator[MessagesTurn]:
+def _visible_turns(turns: Sequence[MessagesTurn], omit_files: bool) -> Iterator[MessagesTurn]:
     """The turns that have not been cleared, with notes in place of what the model cannot read."""
-    last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
-    for at, turn in enumerate(turns):
+    last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
+    for index, turn in enumerate(turns):
         turn.check()
-        if at < last_user and turn.clear_at == "next_user_message":
+        if index < last_user and turn.clear_at == "next_user_message":
             continue
         content = turn.content
         if isinstance(content, list):
@@ -138,8 +142,8 @@ def _with_notes(block: TurnBlock, omit_files: bool) -> TurnBlock:
 
 
 def _assistant(blocks: list[TurnBlock]) -> Message:
-    """A redacted thought is left out: only its maker can read it."""
-    thoughts = filter(None, (_thought(block) for block in blocks if block.type == "thinking"))
+    """Redacted thinking is left out, since only the provider that wrote it can read it."""
+    thinking = filter(None, (_thinking_of(block) for block in blocks if block.type == "thinking"))
     calls = tuple(
         ToolCall(
             block.id or "",
@@ -149,29 +153,31 @@ def _assistant(blocks: list[TurnBlock]) -> Message:
         for block in blocks
         if block.type == "tool_use"
     )
-    return Message("assistant", _text(blocks), reasoning="\n".join(thoughts), tool_calls=calls)
+    return Message("assistant", _text(blocks), reasoning="\n".join(thinking), tool_calls=calls)
 
 
-def _thought(block: TurnBlock) -> str:
+def _thinking_of(block: TurnBlock) -> str:
     signature = block.signature or ""
-    if block.thinking or not signature.startswith(_SIGNED_THOUGHT):
+    if block.thinking or not signature.startswith(_SIGNATURE_PREFIX):
         return block.thinking or ""
     try:
-        return b64decode(signature.removeprefix(_SIGNED_THOUGHT), validate=True).decode()
+        return b64decode(signature.removeprefix(_SIGNATURE_PREFIX), validate=True).decode()
     except ValueError:
         raise RequestError("A thinking block's `signature` was changed.", "messages") from None
 
 
 def _user(blocks: list[TurnBlock], undescribed: dict[str, Tool]) -> Iterator[Message]:
-    """Results come first, since templates look for them right after their calls."""
+    """Tool results go before the user's text, since templates expect them after the calls."""
     results = [block for block in blocks if block.type == "tool_result"]
     for result in results:
         if isinstance(result.content, dict):
             raise RequestError("A tool_result's `content` must be a string or a list.", "messages")
         types = *_READABLE, "image", "tool_reference"
         inner = _blocks(result.content, types, "messages", "A tool_result")
-        parts = _parts(_loaded(b, undescribed) if b.type == "tool_reference" else b for b in inner)
-        if result.is_error or result.status == "failed":  # for which no template has a key
+        parts = _parts(
+            _announce_tool(b, undescribed) if b.type == "tool_reference" else b for b in inner
+        )
+        if result.is_error or result.status == "failed":  # no template has a key for an error
             first = parts.pop(0) if parts and isinstance(parts[0], str) else ""
             parts.insert(0, f"Error: {first}")
         yield Message.of("tool", parts, tool_call_id=result.tool_use_id)
@@ -195,7 +201,7 @@ def _image(block: TurnBlock) -> Image:
     raise RequestError("An image's `source` must be `base64` with `data`, or a `url`.", "messages")
 
 
-def _loaded(reference: TurnBlock, undescribed: dict[str, Tool]) -> TurnBlock:
+def _announce_tool(reference: TurnBlock, undescribed: dict[str, Tool]) -> TurnBlock:
     name = _required(reference.tool_name, reference, "tool_name")
     return TurnBlock("text", announcement(name, undescribed.pop(name, None)))
 
@@ -223,16 +229,18 @@ def _text(blocks: list[TurnBlock], field: str = "messages") -> str:
 
 
 def _document(block: TurnBlock) -> str:
-    """A document or a search result, under the lines that say what it is."""
-    source, address = block.source, None
+    """The text of a document or a search result, below its title, address and context."""
+    source = block.source
+    address = None
     if isinstance(source, str) and not isinstance(block.content, dict):
-        content, address = block.content, source
+        content = block.content
+        address = source
     elif isinstance(source, DocumentSource) and source.type in ("text", "content"):
         content = source.data if source.type == "text" else source.content
     else:
         raise RequestError(
             f"A {block.type!r} block's `source` must be text. PDFs, files and URLs are not read. "
-            f"{FILE_CURE}.",
+            f"{FILE_HINT}.",
             "messages",
         )
     text = _text(_blocks(content, ("text",), "messages", f"A {block.type}"))

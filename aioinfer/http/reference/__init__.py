@@ -1,4 +1,4 @@
-"""GET /openapi.json, generated from the wire structs, and /docs, which is that as a page."""
+"""GET /openapi.json, generated from the API's structs, and GET /docs, which shows it as a page."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,7 +17,7 @@ class Reference:
         self._described = routes
         self._root_path = root_path
         self._app = app
-        self._pages: dict[bool, str] = {}  # before the model's limits are known, and after
+        self._pages: dict[bool, str] = {}  # by whether the model has loaded
         self.routes = [
             Route("GET", "/openapi.json", "", self._json, "nothing", "application/json"),
             Route("GET", "/docs", "", self._page, "nothing", "text/html"),

@@ -1,4 +1,4 @@
-"""A body that works, for each route that takes one."""
+"""A working example body for each route that takes one."""
 
 _CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
 _TEXT = {"input": "Hello"}

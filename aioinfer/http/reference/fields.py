@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 from aioinfer.app.assembly import Model
 from aioinfer.config.server import Config
-from aioinfer.http.core.options import UNSUPPORTED_KEYS
+from aioinfer.http.core.structured_outputs import UNSUPPORTED_KEYS
 
 
 class Field(NamedTuple):
     meaning: str
     default: str = ""
-    """A name in braces stands for the model's own."""
+    """A name in braces is replaced with the served model's default."""
 
 
-# In the order that they are shown in. `Struct.field` overrules the plain name.
+# The fields in the order of the page. `Struct.field` takes precedence over the plain name.
 _FIELDS = {
     "input": Field("Text or token ids, or a list of either. Send this or `messages`."),
     "prompt": Field("Text or token ids, or a list of either."),
@@ -40,11 +40,11 @@ _FIELDS = {
     "min_tokens": Field("Nothing ends the reply sooner.", "0"),
     "stream": Field("Send the reply as server-sent events.", "false"),
     "stream_options": Field("Whether a stream also reports its usage."),
-    "temperature": Field("How random the draw is. 0 takes the likeliest token.", "{temperature}"),
-    "top_p": Field("Draw from the likeliest tokens that add up to this probability.", "{top_p}"),
-    "top_k": Field("Draw from so many of the likeliest tokens. 0 and -1 keep all.", "{top_k}"),
+    "temperature": Field("How random sampling is. 0 takes the likeliest token.", "{temperature}"),
+    "top_p": Field("Sample from the likeliest tokens that add up to this probability.", "{top_p}"),
+    "top_k": Field("Sample from this many of the likeliest tokens. 0 and -1 keep all.", "{top_k}"),
     "min_p": Field("Drop tokens that are less likely than this share of the likeliest.", "{min_p}"),
-    "seed": Field("Makes the draw repeatable.", "random"),
+    "seed": Field("Makes sampling repeatable.", "random"),
     "n": Field("The number of replies to each prompt.", "1"),
     "stop stop_sequences": Field("Strings that end the reply."),
     "tools": Field("The functions that the model may call."),
@@ -55,18 +55,18 @@ _FIELDS = {
     "response_format text output_config": Field(
         "Makes the reply JSON, or JSON that follows a schema."
     ),
-    "output_format": Field("The older place of `output_config.format`."),
+    "output_format": Field("The older name of `output_config.format`."),
     "structured_outputs": Field("Binds the reply to a schema, a regex, a choice or a grammar."),
     "guided_json guided_regex guided_choice guided_grammar": Field(
         "An older form of `structured_outputs`."
     ),
     "json_schema grammar": Field("llama.cpp's form of `structured_outputs`."),
     "verbosity": Field("How much the model says, if its template can tell it."),
-    "context_management": Field("`clear_thinking` drops the thoughts of older replies."),
+    "context_management": Field("`clear_thinking` drops the thinking of older replies."),
     "reasoning_effort reasoning thinking": Field(
         "Whether and how hard the model thinks, if its template can tell it."
     ),
-    "thinking_token_budget": Field("The think block is closed after so many tokens.", "no limit"),
+    "thinking_token_budget": Field("The think block is closed after this many tokens.", "no limit"),
     "include_reasoning": Field("Whether the reply holds the model's reasoning.", "true"),
     "presence_penalty": Field("Lowers each token that the reply already has.", "0"),
     "frequency_penalty": Field("Lowers each token by how often the reply has it.", "0"),
@@ -74,16 +74,16 @@ _FIELDS = {
         "Above 1, lowers the tokens of the prompt and the reply.", "{repetition_penalty}"
     ),
     "logit_bias": Field("From token ids to what is added to their logits, up to 100 either way."),
-    "allowed_token_ids": Field("The only tokens that may be drawn.", "all"),
+    "allowed_token_ids": Field("The only tokens that may be sampled.", "all"),
     "stop_token_ids": Field("Tokens that end the reply."),
     "include_stop_str_in_output": Field("Keep the string or token that ended the reply.", "false"),
     "ignore_eos": Field("Go on past the model's end-of-sequence tokens.", "false"),
     "logprobs": Field("Return each token's log-probability.", "false"),
     "CompletionRequest.logprobs": Field(
-        "Return each token's log-probability, with so many alternatives."
+        "Return each token's log-probability, with this many alternatives."
     ),
     "top_logprobs": Field("The alternatives to list for each token.", "0"),
-    "prompt_logprobs": Field("Score the prompt's tokens too, with so many alternatives."),
+    "prompt_logprobs": Field("Score the prompt's tokens too, with this many alternatives."),
     "include": Field("With `message.output_text.logprobs`, return log-probabilities."),
     "echo": Field(
         "Put the prompt, or in chat the message being continued, before the reply.", "false"
@@ -102,17 +102,17 @@ _FIELDS = {
         "Let the tokenizer add tokens such as BOS.", "true, but false for `messages`"
     ),
     "skip_special_tokens": Field("Leave special tokens out of the reply's text.", "true"),
-    "truncate_prompt_tokens": Field("Keep so many of the prompt's tokens. -1 keeps what fits."),
+    "truncate_prompt_tokens": Field("Keep this many of the prompt's tokens. -1 keeps what fits."),
     "truncation_side": Field("The side that truncation cuts.", "left, but right for pooling"),
     "mm_processor_kwargs": Field(
         "The image processor's settings. Needs --trust-request-mm-kwargs."
     ),
-    "max_tokens_per_query max_tokens_per_doc": Field("Cut each such text to so many tokens."),
+    "max_tokens_per_query max_tokens_per_doc": Field("Cut each such text to this many tokens."),
     "instruction": Field("The task, for a reranker that takes one."),
-    "top_n": Field("Return only so many of the best documents.", "all"),
+    "top_n": Field("Return only this many of the best documents.", "all"),
     "return_documents": Field("Repeat each document's text in the ranking.", "true"),
     "encoding_format": Field("Vectors as lists of numbers, or as base64.", "float"),
-    "dimensions": Field("Keep so many of each vector's first values.", "all"),
+    "dimensions": Field("Keep this many of each vector's first values.", "all"),
     "embed_dtype endianness": Field("The form of base64 vectors, which are little-endian float32."),
     "task": Field("Whether vectors or scores of labels are wanted.", "the model's"),
     "use_activation activation normalize": Field(
@@ -146,7 +146,7 @@ def key_of(struct: str, field: str) -> str:
 
 
 def is_refused(struct: str, field: str) -> bool:
-    """Beside those of the type `Refused`."""
+    """Whether a field is refused by its handler, although its type is not `Refused`."""
     return bool({field, f"{struct}.{field}"} & _REFUSED_BY_VALUE)
 
 
@@ -161,6 +161,6 @@ def defaults_of(config: Config, model: Model | None) -> dict[str, object]:
 
 
 def maxima_of(config: Config, model: Model | None) -> dict[str, int]:
-    """Where the server enforces less than the field's type admits."""
+    """The upper limits of the fields for which the server allows less than their types do."""
     maxima = dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs"), config.max_logprobs)
     return maxima | (dict.fromkeys(_LENGTHS, model.engine.limits.max_length) if model else {})

@@ -35,7 +35,7 @@ _BOUNDS = {
     "maxItems": "up to {} items",
     "maxProperties": "up to {} entries",
 }
-_UNBOUNDED = 2**31 - 1  # from here on, a bound is only that of a machine's number
+_UNBOUNDED = 2**31 - 1  # a bound this large is only that of an integer type, and is not shown
 
 
 def page_of(document: Schema, config: Config, model: Model | None) -> str:
@@ -44,10 +44,13 @@ def page_of(document: Schema, config: Config, model: Model | None) -> str:
 
 class _Page:
     def __init__(self, document: Schema, config: Config, model: Model | None) -> None:
-        self._paths, self._schemas = document["paths"], document["components"]["schemas"]
-        self._config, self._model = config, model
-        self._defaults, self._maxima = defaults_of(config, model), maxima_of(config, model)
-        if config.api_key:  # this page needs none, and /v1/models does
+        self._paths = document["paths"]
+        self._schemas = document["components"]["schemas"]
+        self._config = config
+        self._model = model
+        self._defaults = defaults_of(config, model)
+        self._maxima = maxima_of(config, model)
+        if config.api_key:  # the model's name needs a key in /v1/models, and this page is public
             self._defaults["model"] = "the first served name"
         self._linked: list[str] = []
 
@@ -61,7 +64,7 @@ class _Page:
             (escape(method + path), method.upper(), path, operation)
             for path, operations in self._paths.items()
             for method, operation in operations.items()
-            if operation["summary"]  # the pages' own routes have none
+            if operation["summary"]  # the routes of this page and the console have no summary
         ]
         yield "<table>"
         for anchor, method, path, operation in routes:
@@ -72,16 +75,17 @@ class _Page:
             yield f"<h3 id='{anchor}'>{method} {escape(path)}</h3>"
             yield from self._route(method, path, operation)
         yield "<h2>Types</h2>"
-        for name in self._linked:  # which grows meanwhile
+        for name in self._linked:  # `_describe` appends the types that these refer to
             schema = self._schemas[name]
             yield f"<h3 id='{escape(name)}'>{escape(schema['title'])}</h3><table>"
             for field, kind in _fields(schema).items():
-                required = ", required" * (field in schema["required"])
+                required = ", required" if field in schema["required"] else ""
                 yield f"<tr><td>{escape(field)}<td>{self._describe(kind)}{required}"
             yield "</table>"
 
     def _introduction(self) -> Iterator[str]:
-        config, model = self._config, self._model
+        config = self._config
+        model = self._model
         if config.api_key:
             yield "This server needs a key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
         else:
@@ -93,7 +97,8 @@ class _Page:
             limits.append(
                 f"A prompt and its reply may have {model.engine.limits.max_length:,} tokens."
             )
-            limits += [f"A request may have {config.max_images} images."] * model.chats.has_vision
+            if model.chats.has_vision:
+                limits.append(f"A request may have {config.max_images} images.")
         yield " ".join(limits)
         yield (
             "An optional field may be null. A field that is not listed is ignored, unless it would "
@@ -106,11 +111,14 @@ class _Page:
         if self._config.api_key and not needs_key:
             yield "It needs no key."
         body = operation.get("requestBody", {}).get("content", {}).get("application/json")
-        words = ["curl", f'"$URL{path.replace("{id}", "$ID")}"']
-        words += ["-X", method] * (method != "GET" and not body)
-        words += ["-H", '"Authorization: Bearer $KEY"'] * needs_key
-        words += ["-d", f"'{json.dumps(body['example'])}'"] if body else []
-        yield f"<pre>{escape(' '.join(words))}</pre><table>"
+        command = ["curl", f'"$URL{path.replace("{id}", "$ID")}"']
+        if method != "GET" and not body:
+            command += ["-X", method]
+        if needs_key:
+            command += ["-H", '"Authorization: Bearer $KEY"']
+        if body:
+            command += ["-d", f"'{json.dumps(body['example'])}'"]
+        yield f"<pre>{escape(' '.join(command))}</pre><table>"
         if body and "$ref" in body["schema"]:
             yield from self._request(self._schemas[body["schema"]["$ref"].rpartition("/")[2]])
         for part in operation["responses"].values():
@@ -120,13 +128,16 @@ class _Page:
         yield "</table>"
 
     def _request(self, schema: Schema) -> Iterator[str]:
-        order, fields = list(FIELDS), _fields(schema)
+        order = list(FIELDS)
+        fields = _fields(schema)
         keys = {name: key_of(schema["title"], name) for name in fields}
         for name in sorted(keys, key=lambda x: (x not in schema["required"], order.index(keys[x]))):
             meaning, default = FIELDS[keys[name]]
             facts = [self._describe(fields[name], self._maxima.get(name))]
-            facts += ["<b>required</b>"] * (name in schema["required"])
-            facts += [f"default: {_marked(default.format_map(self._defaults))}"] * bool(default)
+            if name in schema["required"]:
+                facts.append("<b>required</b>")
+            if default:
+                facts.append(f"default: {_marked(default.format_map(self._defaults))}")
             yield f"<tr><td>{name}<td>{_marked(meaning)}<small>{' · '.join(facts)}</small>"
 
     def _describe(self, schema: Schema, maximum: int | None = None) -> str:
@@ -145,15 +156,15 @@ class _Page:
         if inner := schema.get("items") or schema.get("additionalProperties"):
             text += f" of [{self._describe(inner)}]"
         bounds = [
-            words.format(f"{schema[key]:,.0f}")
-            for key, words in _BOUNDS.items()
+            wording.format(f"{schema[key]:,.0f}")
+            for key, wording in _BOUNDS.items()
             if abs(schema.get(key, _UNBOUNDED)) < _UNBOUNDED
         ]
         return f"{text} ({' '.join(bounds)})" if bounds else text
 
 
 def _fields(schema: Schema) -> Schema:
-    """Those that are served, with the required ones first."""
+    """A schema's supported fields, with the required ones first."""
     served = (
         (name, kind)
         for name, kind in schema["properties"].items()
@@ -163,4 +174,5 @@ def _fields(schema: Schema) -> Schema:
 
 
 def _marked(text: str) -> str:
+    """Escape text for HTML, and turn its backticks into code tags."""
     return re.sub("`(.*?)`", r"<code>\1</code>", escape(text))

@@ -1,4 +1,4 @@
-"""Builds a response from a generation's deltas, and writes the events that tell of each change."""
+"""Builds a response from a generation's deltas, and the events that stream it."""
 
 import time
 from typing import Any
@@ -31,7 +31,7 @@ from aioinfer.http.responses.store import item_id
 from aioinfer.http.responses.tools import TOOL_SEARCH, CustomInput, Toolset
 from aioinfer.text.events import Arguments, CallStart, Event, Text, Thought
 
-_TOPICS = {
+_EVENT_NAMES = {
     ResponseMessage: "output_text",
     ResponseReasoning: "reasoning_text",
     ResponseFunctionCall: "function_call_arguments",
@@ -40,23 +40,23 @@ _TOPICS = {
 
 
 class Builder:
-    """A reply that is not streamed is built in the same way, and its events are not written."""
+    """A response that is not streamed is built in the same way, but without its events."""
 
     def __init__(
         self, response: Response, body: ResponseRequest, toolset: Toolset, writer: LogprobWriter
     ) -> None:
         self.response = response
         self._streamed = bool(body.stream)
-        self._hides_thoughts = body.include_reasoning is False
+        self._hides_reasoning = body.include_reasoning is False
         self._toolset = toolset
         self._writer = writer
         self._events: list[bytes] = []
-        self._number = 0
+        self._sequence_number = 0
         self._is_cut = self._called = False
-        self._unplaced: list[TokenLogprob] = []
-        """Of tokens whose text has yet to come, as a part of a character's has."""
-        # Of the item that is open, which is the last:
-        self._takes: type[Text | Thought | Arguments] | None = None
+        self._pending_logprobs: list[TokenLogprob] = []
+        """The logprobs of tokens that have no text yet, such as the first bytes of a character."""
+        # The state of the open item, which is the last of the output.
+        self._open_kind: type[Text | Thought | Arguments] | None = None
         self._custom: CustomInput | None = None
         self._pieces: list[str] = []
         self._logprobs: list[TokenLogprob] = []
@@ -72,11 +72,12 @@ class Builder:
     def add(self, deltas: list[Delta]) -> None:
         for delta in deltas:
             if delta.logprobs:
-                self._unplaced += self._text_logprobs(delta)
+                self._pending_logprobs += self._text_logprobs(delta)
             for part in delta.parts:
                 self._add_part(part)
             if delta.finish_reason:
-                self._is_cut, self._called = delta.finish_reason != "stop", delta.called
+                self._is_cut = delta.finish_reason != "stop"
+                self._called = delta.called
         self._send_pieces()
 
     def finish(self, usage: Usage) -> None:
@@ -84,15 +85,17 @@ class Builder:
         if not response.output:  # an empty reply is still the assistant's turn
             self._open(Text(""))
         # A stop string or token can also end a reply inside a call.
-        is_whole = not self._is_cut and (self._called or self._takes is not Arguments)
+        is_whole = not self._is_cut and (self._called or self._open_kind is not Arguments)
         status: ItemStatus = "completed" if is_whole else "incomplete"
         is_search = isinstance(response.output[-1], ResponseToolSearchCall)
         if (self._custom or is_search) and not is_whole:
-            # A cut input looks like a whole one, and clients run an item when it is done.
+            # Send no `done` events: truncated input looks whole, and clients run an item when it is
+            # done.
             self._fill(status)
         else:
             self._close(status)
-        response.status, response.usage = status, ResponseUsage.of(usage)
+        response.status = status
+        response.usage = ResponseUsage.of(usage)
         if is_whole:
             response.completed_at = int(time.time())
         else:
@@ -101,12 +104,14 @@ class Builder:
         self._emit(f"response.{status}", response=response)
 
     def fail(self, error: Exception, usage: Usage) -> None:
-        """The open item gets no `done` events, on which a client might act."""
-        response, (status, body) = self.response, describe(error)
+        """End the response as failed. The open item gets no `done` events, on which clients act."""
+        response = self.response
+        status, body = describe(error)
         detail = body.error
-        if self._takes is not None:
+        if self._open_kind is not None:
             self._fill("incomplete")
-        response.status, response.usage = "failed", ResponseUsage.of(usage)
+        response.status = "failed"
+        response.usage = ResponseUsage.of(usage)
         response.error = ResponseFailure(
             "invalid_prompt" if status == 400 else "server_error", detail.message
         )
@@ -116,45 +121,52 @@ class Builder:
         self._emit("response.failed", response=response)
 
     def _text_logprobs(self, delta: Delta) -> list[TokenLogprob]:
-        """Thoughts, calls and the token that ends a reply are no part of its text."""
+        """The logprobs of a delta's text, without reasoning, tool calls and the stop token."""
         indices = delta.text_tokens
         if indices is None:
-            has_end = delta.finish_reason == "stop" and not isinstance(delta.stop_reason, str)
-            indices = range(len(delta.tokens) - has_end)
-        tokens, scores = [delta.tokens[n] for n in indices], [delta.logprobs[n] for n in indices]
-        return self._writer.chat(tokens, scores).content
+            indices = range(len(delta.tokens))
+            if delta.finish_reason == "stop" and not isinstance(delta.stop_reason, str):
+                indices = indices[:-1]
+        tokens = [delta.tokens[index] for index in indices]
+        logprobs = [delta.logprobs[index] for index in indices]
+        return self._writer.chat(tokens, logprobs).content
 
     def _add_part(self, part: Event) -> None:
-        if self._hides_thoughts and isinstance(part, Thought):
+        if self._hides_reasoning and isinstance(part, Thought):
             return
-        if type(part) is not self._takes:
+        if type(part) is not self._open_kind:
             self._open(part)
         if not isinstance(part, CallStart):
             self._pieces.append(self._custom.feed(part.text) if self._custom else part.text)
-        if self._unplaced and isinstance(part, Text):
-            self._logprobs += self._unplaced
-            self._unplaced = []
+        if self._pending_logprobs and isinstance(part, Text):
+            self._logprobs += self._pending_logprobs
+            self._pending_logprobs = []
 
     def _open(self, first: Event) -> None:
         self._close("completed")
-        response, index = self.response, len(self.response.output)
+        response = self.response
+        index = len(response.output)
         item: Item
         if isinstance(first, CallStart):
-            item, self._takes = self._call(first.name, index), Arguments
+            item = self._call(first.name, index)
+            self._open_kind = Arguments
         elif isinstance(first, Thought):
-            item, self._takes = ResponseReasoning(item_id("rs", response.id, index)), Thought
+            item = ResponseReasoning(item_id("rs", response.id, index))
+            self._open_kind = Thought
         else:
-            item, self._takes = ResponseMessage(item_id("msg", response.id, index)), Text
+            item = ResponseMessage(item_id("msg", response.id, index))
+            self._open_kind = Text
         response.output.append(item)
         self._emit("response.output_item.added", output_index=index, item=item)
         if isinstance(item, ResponseMessage | ResponseReasoning):
             item.content = [
-                ResponseOutputText() if self._takes is Text else ResponseReasoningText()
+                ResponseOutputText() if self._open_kind is Text else ResponseReasoningText()
             ]
-            self._emit("response.content_part.added", **self._place(), part=item.content[0])
+            self._emit("response.content_part.added", **self._position(), part=item.content[0])
         self._delta_head = b""
-        if topic := _TOPICS.get(type(item)):  # all that its deltas have in common is encoded once
-            event = ResponseEvent(type=f"response.{topic}.delta", **self._place())
+        # Encode once what all of the item's delta events have in common.
+        if event_name := _EVENT_NAMES.get(type(item)):
+            event = ResponseEvent(type=f"response.{event_name}.delta", **self._position())
             self._delta_head = _framed(event).rpartition(b'"sequence_number"')[0]
 
     def _call(self, name: str, index: int) -> Item:
@@ -168,41 +180,47 @@ class Builder:
         return kind(id, new_call_id(), callee.name, namespace=callee.namespace or UNSET)
 
     def _send_pieces(self) -> None:
-        """Tokens that piled up share an event. A search for tools has no such events."""
+        """Add one delta event for the open item's unsent text. A tool search has no such events."""
         has_deltas = self._streamed and self._delta_head
         if not (has_deltas and (text := "".join(self._pieces[self._sent_pieces :]))):
             return
         logprobs = self._logprobs[self._sent_logprobs :]
-        self._sent_pieces, self._sent_logprobs = len(self._pieces), len(self._logprobs)
-        scored = b',"logprobs":%b' % encode(logprobs) if self._takes is Text else b""
+        self._sent_pieces = len(self._pieces)
+        self._sent_logprobs = len(self._logprobs)
+        logprobs_field = b',"logprobs":%b' % encode(logprobs) if self._open_kind is Text else b""
         self._events.append(
             b'%b"sequence_number":%d,"delta":%b%b}\n\n'
-            % (self._delta_head, self._number, encode(text), scored)
+            % (self._delta_head, self._sequence_number, encode(text), logprobs_field)
         )
-        self._number += 1
+        self._sequence_number += 1
 
     def _close(self, status: ItemStatus) -> None:
-        if self._takes is None:
+        if self._open_kind is None:
             return
         if self._custom:
             self._pieces.append(self._custom.finish())
         self._send_pieces()
-        item, place = self._fill(status), self._place()
-        done = f"response.{_TOPICS.get(type(item))}.done"
+        item = self._fill(status)
+        position = self._position()
+        done = f"response.{_EVENT_NAMES.get(type(item))}.done"
         if isinstance(item, ResponseFunctionCall):
-            self._emit(done, **place, name=item.name, arguments=item.arguments)
+            self._emit(done, **position, name=item.name, arguments=item.arguments)
         elif isinstance(item, ResponseCustomToolCall):
-            self._emit(done, **place, input=item.input)
+            self._emit(done, **position, input=item.input)
         elif not isinstance(item, ResponseToolSearchCall):
-            logprobs = self._logprobs if self._takes is Text else UNSET
-            self._emit(done, **place, text=item.content[0].text, logprobs=logprobs)
-            self._emit("response.content_part.done", **place, part=item.content[0])
-        self._emit("response.output_item.done", output_index=place["output_index"], item=item)
-        self._takes, self._custom, self._pieces, self._logprobs = None, None, [], []
+            logprobs = self._logprobs if self._open_kind is Text else UNSET
+            self._emit(done, **position, text=item.content[0].text, logprobs=logprobs)
+            self._emit("response.content_part.done", **position, part=item.content[0])
+        self._emit("response.output_item.done", output_index=position["output_index"], item=item)
+        self._open_kind = self._custom = None
+        self._pieces = []
+        self._logprobs = []
         self._sent_pieces = self._sent_logprobs = 0
 
     def _fill(self, status: ItemStatus) -> Item:
-        item, text = self.response.output[-1], "".join(self._pieces)
+        """Write the accumulated text into the open item, and return the item."""
+        item = self.response.output[-1]
+        text = "".join(self._pieces)
         item.status = status
         match item:
             case ResponseFunctionCall():
@@ -220,16 +238,16 @@ class Builder:
                 item.content = [ResponseOutputText(text, logprobs=self._logprobs)]
         return item
 
-    def _place(self) -> dict[str, Any]:
+    def _position(self) -> dict[str, Any]:
         output = self.response.output
-        place = {"output_index": len(output) - 1, "item_id": output[-1].id}
-        return place if self._takes is Arguments else place | {"content_index": 0}
+        position = {"output_index": len(output) - 1, "item_id": output[-1].id}
+        return position if self._open_kind is Arguments else position | {"content_index": 0}
 
     def _emit(self, kind: str, **fields: Any) -> None:
         if self._streamed:
-            event = ResponseEvent(type=kind, sequence_number=self._number, **fields)
+            event = ResponseEvent(type=kind, sequence_number=self._sequence_number, **fields)
             self._events.append(_framed(event))
-            self._number += 1
+            self._sequence_number += 1
 
 
 def _framed(event: ResponseEvent) -> bytes:

@@ -14,7 +14,7 @@ from aioinfer.errors import RequestError
 from aioinfer.http.core.conversation import chat_request, count_tokens
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.core.logprobs import LogprobWriter
-from aioinfer.http.core.options import given
+from aioinfer.http.core.options import or_default
 from aioinfer.http.core.sse import EventStream
 from aioinfer.http.responses.builder import Builder
 from aioinfer.http.responses.input_items import page_of
@@ -34,28 +34,28 @@ async def create(
     store: Store, exchange: Exchange, model: Model, body: ResponseRequest
 ) -> web.StreamResponse:
     body.check(model)
-    asked = _turn(store, body, model.config)
-    conversation, spec, toolset = body.translate(_items(asked))
+    input_turn = _turn(store, body, model.config)
+    conversation, spec, toolset = body.translate(_items(input_turn))
     request = await chat_request(model, conversation, spec, body, "input", body.logprobs())
     builder = Builder(_response(model, body, request), body, toolset, LogprobWriter(model, body))
 
-    def keep() -> None:
+    def store_response() -> None:
         if (response := builder.response).store:
-            # As input items, they lose their log-probabilities.
+            # The output is kept in the form of input items, which drops its logprobs.
             items = decode(encode(response.output), type=list[ResponseInputItem])
-            turn = Turn(asked.previous, [*asked.items, *map(encode, items)])
+            turn = Turn(input_turn.previous, [*input_turn.items, *map(encode, items)])
             store.add(response.id, Stored(encode(response), turn, len(response.output)))
 
     with model.engine.generate(request) as generation:
         try:
             if body.stream:
-                return await _stream(exchange, model, generation, builder, keep)
+                return await _stream(exchange, model, generation, builder, store_response)
             await generation.relay(builder.add)
             builder.finish(generation.usage)
-            keep()
+            store_response()
             return json_response(builder.response)
         finally:
-            exchange.served(generation)
+            exchange.record_generation(generation)
 
 
 async def _stream(
@@ -63,7 +63,7 @@ async def _stream(
     model: Model,
     generation: Generation,
     builder: Builder,
-    keep: Callable[[], None],
+    store_response: Callable[[], None],
 ) -> web.StreamResponse:
     def send(deltas: list[Delta]) -> Awaitable[None] | None:
         builder.add(deltas)
@@ -76,11 +76,11 @@ async def _stream(
         except ConnectionError:
             raise
         except Exception as error:
-            exchange.refused(error)
+            exchange.record_error(error)
             builder.fail(error, generation.usage)
         else:
             builder.finish(generation.usage)
-            keep()
+            store_response()
         events.send(builder.take_events())
     return events.response
 
@@ -95,7 +95,10 @@ async def count(
 
 
 def _turn(store: Store, body: ResponseRequest, config: Config) -> Turn:
-    """With what it names from the store, a conversation is bounded as if all of it was sent."""
+    """Resolve a request's references to stored items, and return the turn that it adds.
+
+    The whole conversation has the same limits as if it had been sent in one body.
+    """
     id = body.previous_response_id
     previous = store.get(id, "previous_response_id").turn if id else None
     items = [
@@ -126,7 +129,7 @@ def _response(model: Model, body: ResponseRequest, request: Request) -> Response
         model=model.name_of(request.adapter),
         instructions=body.instructions,
         previous_response_id=body.previous_response_id,
-        store=given(body.store, True) and model.config.responses_store_bytes > 0,
+        store=or_default(body.store, True) and model.config.responses_store_bytes > 0,
         metadata=body.metadata or {},
         max_output_tokens=body.max_tokens,
         temperature=request.sampling.temperature,
@@ -134,7 +137,7 @@ def _response(model: Model, body: ResponseRequest, request: Request) -> Response
         top_logprobs=body.top_logprobs or 0,
         tools=[tool for tool in body.tools or () if not tool.is_hosted],
         tool_choice=body.tool_choice or "auto",
-        parallel_tool_calls=given(body.parallel_tool_calls, True),
+        parallel_tool_calls=or_default(body.parallel_tool_calls, True),
         text=body.text or ResponseTextSettings(),
         reasoning=body.reasoning or ResponseReasoningSettings(),
     )
@@ -150,7 +153,9 @@ async def retrieve(store: Store, exchange: Exchange) -> web.Response:
 
 async def list_input_items(store: Store, exchange: Exchange) -> web.Response:
     stored = store.get(id := exchange.http.match_info["id"])
-    return json_response(page_of(stored.turn.chain()[: -stored.outputs], id, exchange.http.query))
+    return json_response(
+        page_of(stored.turn.chain()[: -stored.num_outputs], id, exchange.http.query)
+    )
 
 
 async def delete(store: Store, exchange: Exchange) -> web.Response:

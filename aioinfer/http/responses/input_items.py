@@ -1,4 +1,4 @@
-"""A stored response's input items, in the full form in which OpenAI lists them, by the page."""
+"""Lists a stored response's input items by the page, with all the fields that OpenAI lists."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
@@ -40,7 +40,7 @@ def page_of(
     by_id: dict[str, bytes] = {}
     for index, item in enumerate(items):
         id = decode(item, type=_Identified).id
-        if not id or id in by_id:  # a page is found by an id, so each item needs its own
+        if not id or id in by_id:  # `after` names an item by its id, so each needs a unique one
             id = f"item_{response_id.removeprefix('resp_')}_in{index}"
         by_id[id] = item
     ids = [*by_id] if query.order == "asc" else [*reversed(by_id)]

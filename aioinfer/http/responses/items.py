@@ -7,7 +7,7 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from aioinfer.errors import RequestError
-from aioinfer.http.core.notes import FILE_CURE, FILE_NOTE, hosted_note
+from aioinfer.http.core.notes import FILE_HINT, FILE_NOTE, hosted_note
 from aioinfer.http.responses.tools import (
     TOOL_SEARCH,
     ResponseTools,
@@ -61,7 +61,7 @@ class ResponseInputPart(Struct, omit_defaults=True):
         if self.type not in _TEXTS:
             raise _refusal(
                 f"a part of the type {str(self.type)[:40]!r}. Only text and images are supported. "
-                + FILE_CURE
+                + FILE_HINT
             )
         if self.text is None and self.refusal is None:
             raise _refusal("a part with no `text`")
@@ -72,7 +72,10 @@ Content = str | list[str | ResponseInputPart] | None
 
 
 class ResponseInputItem(Struct, omit_defaults=True):
-    """One struct for every type, since a message and a reference may leave theirs out."""
+    """An input item of any type.
+
+    One struct serves all, since messages and references may omit `type`.
+    """
 
     type: str | None = None
     id: str | None = None
@@ -106,17 +109,20 @@ class ResponseInputItem(Struct, omit_defaults=True):
             raise _refusal("reasoning that another server encrypted. Leave that item out")
 
     def readable(self, omit_files: bool) -> "ResponseInputItem":
-        """The item as the model is given it, which is also how it is stored."""
+        """The item with placeholders for what the model cannot read.
+
+        It is stored in this form too.
+        """
         if self.type in _HOSTED_ITEMS:
             return ResponseInputItem(id=self.id, role="assistant", content=hosted_note(self.type))
-        is_agents = self.type == "agent_message"
+        is_agent_message = self.type == "agent_message"
 
         def part_of(part: str | ResponseInputPart) -> str | ResponseInputPart:
             match part:
                 case ResponseInputPart(type=kind) if omit_files and kind in _FILE_PARTS:
                     return FILE_NOTE
-                # Codex writes plain text there for any provider but OpenAI.
-                case ResponseInputPart(encrypted_content=str(text)) if is_agents:
+                # Codex puts plain text in `encrypted_content` for every provider but OpenAI.
+                case ResponseInputPart(encrypted_content=str(text)) if is_agent_message:
                     return text
             return part
 
@@ -125,7 +131,7 @@ class ResponseInputItem(Struct, omit_defaults=True):
             for parts in (self.content, self.output)
         )
         item = replace(self, content=content, output=output)
-        return replace(item, type="message", role="user") if is_agents else item
+        return replace(item, type="message", role="user") if is_agent_message else item
 
     @property
     def is_from_model(self) -> bool:
@@ -144,7 +150,7 @@ class ResponseInputItem(Struct, omit_defaults=True):
 
 
 def to_messages(items: Iterable[ResponseInputItem], toolset: Toolset) -> list[Message]:
-    """The items that the model wrote in one go become one message again."""
+    """Translate input items. The items of one assistant turn are merged into one message."""
     messages: list[Message] = []
     call_ids: set[str | None] = {None}  # a result with no id belongs to the next call in order
     for turn in _turns(item for item in items if item.type != "additional_tools"):
@@ -169,11 +175,16 @@ def to_messages(items: Iterable[ResponseInputItem], toolset: Toolset) -> list[Me
 
 
 def _turns(items: Iterable[ResponseInputItem]) -> list[list[ResponseInputItem]]:
-    """Text ends a turn unless calls come with it: nothing may part those from their results."""
+    """Group the items into turns.
+
+    Text ends an assistant's turn unless the turn has tool calls, since nothing may come between
+    calls and their results.
+    """
     turns: list[list[ResponseInputItem]] = []
     has_calls = False
     for item in items:
-        last, is_call = turns[-1][-1] if turns else None, item.type in _CALLS
+        last = turns[-1][-1] if turns else None
+        is_call = item.type in _CALLS
         is_open = last and last.is_from_model and (has_calls or is_call or last.type == "reasoning")
         if is_open and item.is_from_model:
             turns[-1].append(item)

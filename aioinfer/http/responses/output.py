@@ -1,4 +1,4 @@
-"""A response, its items, the settings that it repeats, and the events that stream it."""
+"""The structs of a response: its items, the request's settings that it echoes, and its events."""
 
 from typing import Any, Literal
 
@@ -7,7 +7,7 @@ from msgspec import UNSET, Struct, UnsetType
 from aioinfer.engine.request import Usage
 from aioinfer.http.core.errors import ErrorDetail
 from aioinfer.http.core.logprobs import TokenLogprob
-from aioinfer.http.core.scheduling import Short
+from aioinfer.http.core.scheduling import ShortStr
 from aioinfer.http.core.unsupported import unsupported
 from aioinfer.http.responses.tools import ResponseTool, ResponseToolChoice
 
@@ -30,16 +30,16 @@ class ResponseTextFormat(Struct, omit_defaults=True):
 
 class ResponseTextSettings(Struct):
     format: ResponseTextFormat | None = None
-    verbosity: Short | None = None
+    verbosity: ShortStr | None = None
 
     def __post_init__(self) -> None:
         self.format = self.format or ResponseTextFormat("text")
 
 
 class ResponseReasoningSettings(Struct):
-    effort: Short | None = None
+    effort: ShortStr | None = None
     context: Literal["auto", "current_turn", "all_turns"] | UnsetType | None = UNSET
-    mode: Short | UnsetType | None = UNSET
+    mode: ShortStr | UnsetType | None = UNSET
     experimental: dict[str, Any] | UnsetType | None = UNSET
 
     def check(self) -> None:
@@ -98,7 +98,7 @@ class ResponseToolSearchCall(Struct, tag="tool_search_call"):
     id: str
     call_id: str
     arguments: dict[str, Any] | str = {}
-    """An object. Only what the model left unfinished is a string."""
+    """An object, or a string if the model left the arguments unfinished."""
     status: ItemStatus = "in_progress"
     execution: Literal["client"] = "client"
 
@@ -115,7 +115,7 @@ Item = (
 class ResponseInputDetails(Struct):
     cached_tokens: int
     cache_write_tokens: int = 0
-    """What OpenAI charges more for. Its SDK requires the field."""
+    """Always 0. OpenAI's SDK requires the field."""
 
 
 class ResponseOutputDetails(Struct):
@@ -179,7 +179,7 @@ class Response(Struct, kw_only=True):
 
 
 class ResponseEvent(Struct, kw_only=True):
-    """Each type has some of the fields."""
+    """A stream event. Each type of event sets only some of the fields."""
 
     type: str
     response: Response | UnsetType = UNSET

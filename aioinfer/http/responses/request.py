@@ -8,9 +8,10 @@ from msgspec import Meta, Struct
 from aioinfer.app.assembly import Model
 from aioinfer.engine.request import OutputSpec
 from aioinfer.errors import RequestError
-from aioinfer.http.core.conversation import effort_variables, with_recent_thoughts
-from aioinfer.http.core.options import Count, Options, ResponseFormat, given
-from aioinfer.http.core.scheduling import Short
+from aioinfer.http.core.conversation import drop_old_reasoning, effort_variables
+from aioinfer.http.core.options import Count, Options, or_default
+from aioinfer.http.core.scheduling import ShortStr
+from aioinfer.http.core.structured_outputs import ResponseFormat
 from aioinfer.http.core.unsupported import Refused, unsupported
 from aioinfer.http.responses.items import MAX_ITEMS, ResponseInputItem, to_messages
 from aioinfer.http.responses.output import ResponseReasoningSettings, ResponseTextSettings
@@ -34,7 +35,7 @@ class PromptCacheOptions(Struct):
 class ResponseRequest(Options, kw_only=True):
     input: str | Annotated[list[ResponseInputItem], Meta(max_length=MAX_ITEMS)] | None = None
     instructions: str | None = None
-    previous_response_id: Short | None = None
+    previous_response_id: ShortStr | None = None
     store: bool | None = None
     metadata: Metadata | None = None
     max_output_tokens: Count | None = None
@@ -60,9 +61,9 @@ class ResponseRequest(Options, kw_only=True):
     previous_input_messages: Refused = None
 
     def __post_init__(self) -> None:
-        self.max_tokens = given(self.max_output_tokens, self.max_tokens)
+        self.max_tokens = or_default(self.max_output_tokens, self.max_tokens)
 
-    def check(self, model: Model, **alternatives: int | None) -> None:
+    def check(self, model: Model, **logprob_counts: int | None) -> None:
         only_in_chat = {
             "return_token_ids": self.return_token_ids,
             "echo": self.echo,
@@ -76,7 +77,7 @@ class ResponseRequest(Options, kw_only=True):
             raise unsupported("prompt_cache_options.prewarm", "Set `max_output_tokens` to 0.")
         if self.reasoning:
             self.reasoning.check()
-        super().check(model, top_logprobs=self.top_logprobs, **alternatives)
+        super().check(model, top_logprobs=self.top_logprobs, **logprob_counts)
         if self.input in (None, []) and not (self.previous_response_id or self.instructions):
             raise RequestError("`input` is required, and cannot be an empty list.", "input")
         for item in self.items():
@@ -88,31 +89,32 @@ class ResponseRequest(Options, kw_only=True):
         return self.input or []
 
     def logprobs(self) -> int | None:
-        """How many alternatives each token of the text lists, if it is scored."""
-        is_scored = self.top_logprobs or _LOGPROBS in (self.include or ())
-        return self.top_logprobs or 0 if is_scored else None
+        """The number of alternatives to list for each token, or None if no logprobs are wanted."""
+        wants_logprobs = self.top_logprobs or _LOGPROBS in (self.include or ())
+        return (self.top_logprobs or 0) if wants_logprobs else None
 
     def translate(
         self, items: Sequence[ResponseInputItem]
     ) -> tuple[Conversation, OutputSpec, Toolset]:
-        """`items` are those of the responses before it and its own, with no reference left."""
+        """`items` has the earlier responses' items and this request's, with references resolved."""
         added, found = (
             [tool for item in items if item.type == kind for tool in item.tools or ()]
             for kind in ("additional_tools", "tool_search_output")
         )
         toolset = Toolset(self.tools or (), added, found)
-        (output, field), choice = self._output(), self.tool_choice or "auto"
+        output, field = self._output()
+        choice = self.tool_choice or "auto"
         spec = OutputSpec(
             output=output,
             output_field=field,
             tools=toolset.functions,
             tool_choice=choice if isinstance(choice, str) else "auto",
-            parallel_calls=given(self.parallel_tool_calls, True),
+            parallel_calls=or_default(self.parallel_tool_calls, True),
         )
         system = [Message("system", self.instructions)] if self.instructions else []
         messages = system + to_messages(items, toolset)
         if self.reasoning and self.reasoning.context == "current_turn":
-            messages = with_recent_thoughts(messages, turns=1)
+            messages = drop_old_reasoning(messages, turns=1)
         conversation = Conversation(
             messages=messages,
             tools=toolset.shown,

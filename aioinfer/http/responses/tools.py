@@ -23,7 +23,10 @@ TOOL_SEARCH = "tool_search"
 
 _CALLABLE = ("function", "custom", TOOL_SEARCH)
 _RUN_BY_CLIENTS = ("apply_patch", "computer", "local_shell", "shell")
-"""Only OpenAI's models know their schemas. A client would wait in vain if one were left out."""
+"""These tool types are refused, since only OpenAI's models know their schemas.
+
+Leaving one out instead would make the client wait for a call that never comes.
+"""
 _DEFAULT_NAMESPACE = "functions"
 
 
@@ -48,16 +51,21 @@ class ResponseTool(Struct):
     allowed_callers: list[str] | UnsetType | None = UNSET
 
     def __post_init__(self) -> None:
-        """The response repeats it, with the fields that OpenAI's schema gives its type."""
-        self.format, self.tools = self.format or UNSET, self.tools or UNSET
+        """Keep only the fields that OpenAI's schema has for this type: the response echoes them."""
+        self.format = self.format or UNSET
+        self.tools = self.tools or UNSET
         if self.type not in ("function", TOOL_SEARCH):
-            self.description, self.parameters, self.strict = self.description or "", UNSET, UNSET
+            self.description = self.description or ""
+            self.parameters = self.strict = UNSET
         if self.type == "namespace":
             self.tools = self.tools or []
 
     @property
     def is_hosted(self) -> bool:
-        """An unknown type is hosted if it has no name, since OpenAI keeps adding types."""
+        """Whether OpenAI's servers run the tool.
+
+        OpenAI keeps adding types, so a tool of an unknown type counts as hosted if it has no name.
+        """
         if self.type == TOOL_SEARCH:
             return self.execution != "client"
         if "direct" not in (self.allowed_callers or ["direct"]):  # only hosted code may call it
@@ -70,7 +78,7 @@ ResponseTools = Annotated[list[ResponseTool], Meta(max_length=MAX_TOOLS)]
 
 
 class ResponseToolChoice(Struct, omit_defaults=True):
-    """A `function` or a `custom` has a name. `allowed_tools` has a mode, and a list of those."""
+    """A `function` or `custom` choice has a name. `allowed_tools` has a mode and such choices."""
 
     type: str
     name: ToolName | None = None
@@ -80,7 +88,8 @@ class ResponseToolChoice(Struct, omit_defaults=True):
 
     def __post_init__(self) -> None:
         if self.type == "allowed_tools":
-            self.mode, self.tools = self.mode or "auto", self.tools or []
+            self.mode = self.mode or "auto"
+            self.tools = self.tools or []
 
 
 @dataclass(frozen=True)
@@ -95,6 +104,8 @@ class Callee:
 
 
 class Toolset:
+    """A request's tools, with the mapping between the client's names and the model's functions."""
+
     def __init__(
         self,
         tools: Iterable[ResponseTool],
@@ -103,7 +114,7 @@ class Toolset:
     ) -> None:
         """`added` come from `additional_tools` items, and `found` from the results of searches.
 
-        Either may define a tool anew.
+        Both may redefine a tool of `tools`.
         """
         listed = [*_callees(tools)]
         declared = {each.function.name: each for each in listed}
@@ -115,14 +126,17 @@ class Toolset:
             raise RequestError(f"`tools` has over {MAX_TOOLS}, with its namespaces'.", "tools")
         self.functions = [each.function for each in self._callees.values()]
         self.shown = self.functions
-        """The functions that the prompt begins with."""
+        """The functions that are described at the start of the prompt."""
         self._undescribed: set[str] = set()
         if any(each.type == TOOL_SEARCH for each in declared.values()):
             self.shown = [each.function for each in declared.values() if not each.is_deferred]
             self._undescribed = self._callees.keys() - {tool.name for tool in self.shown}
 
     def announce(self, found: Iterable[ResponseTool]) -> str:
-        """A search's result. Tools are described there, so the prompt before it stays cached."""
+        """The text of a tool search's result.
+
+        Found tools are described there, so that the prompt before it stays in the prefix cache.
+        """
         lines = []
         for tool in (each.function for each in _callees(found)):
             lines.append(announcement(tool.name, tool if tool.name in self._undescribed else None))
@@ -130,7 +144,7 @@ class Toolset:
         return "\n".join(lines) or "No tool was found."
 
     def callee(self, function_name: str) -> Callee:
-        """A model may leave the namespace out, or make a name up."""
+        """Find the tool that the model called. It may omit the namespace, or make a name up."""
         if callee := self._callees.get(function_name):
             return callee
         namesakes = [each for each in self._callees.values() if each.name == function_name]
@@ -173,7 +187,8 @@ def _callees(tools: Iterable[ResponseTool]) -> Iterator[Callee]:
         if tool.type == "namespace":
             namespace = _name_of(tool, "tools")
             members = (member for member in tool.tools or () if not member.is_hosted)
-            for index, member in enumerate(members):  # the first tells what they share
+            # The namespace's description goes before that of its first member.
+            for index, member in enumerate(members):
                 yield _callee(member, namespace, None if index else tool.description)
         elif not tool.is_hosted:
             yield _callee(tool, None, None)
@@ -186,11 +201,12 @@ def _callee(tool: ResponseTool, namespace: str | None, preface: str | None) -> C
             "as a function, with its `parameters`.",
             "tools",
         )
-    name, is_custom = _name_of(tool, "tools"), tool.type == "custom"
+    name = _name_of(tool, "tools")
+    is_custom = tool.type == "custom"
     function = Tool(
         name=function_name(name, namespace),
         description="\n\n".join(filter(None, (preface, tool.description))) or None,
-        parameters=_one_string(tool) if is_custom else tool.parameters or None,
+        parameters=_custom_tool_schema(tool) if is_custom else tool.parameters or None,
         strict=bool(tool.strict),
     )
     return Callee(name, namespace, tool.type, function, bool(tool.defer_loading))
@@ -204,7 +220,7 @@ def _name_of(tool: ResponseTool | ResponseToolChoice, field: str) -> str:
     return tool.name
 
 
-def _one_string(tool: ResponseTool) -> dict[str, Any]:
+def _custom_tool_schema(tool: ResponseTool) -> dict[str, Any]:
     about = "The tool's whole input, as plain text."
     if (form := tool.format) and form.definition:
         about += f" It must match this {form.syntax or 'lark'} grammar:\n{form.definition}"
@@ -217,10 +233,10 @@ def custom_arguments(text: str) -> str:
 
 
 class CustomInput:
-    """Reads a custom tool's text out of `{"input": "..."}`, as the pieces of that arrive."""
+    """Extracts a custom tool's text from `{"input": "..."}` while those arguments are streamed."""
 
     _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
-    _LONGEST_OPENING = 256
+    _MAX_OPENING_LENGTH = 256
     _WHOLE_CHARACTERS = re.compile(
         r"""(?: [^"\\]+ | \\["\\/bfnrt]
               | \\u[dD][89abAB][0-9a-fA-F]{2} (?: \\u[0-9a-fA-F]{4} | (?=[^\\]|\\[^u]) )
@@ -235,17 +251,21 @@ class CustomInput:
     def feed(self, piece: str) -> str:
         self._unread += piece
         if not self._is_inside:
-            if not (opening := self._OPENING.match(self._unread, 0, self._LONGEST_OPENING)):
+            if not (opening := self._OPENING.match(self._unread, 0, self._MAX_OPENING_LENGTH)):
                 return ""
-            self._unread, self._is_inside = self._unread[opening.end() :], True
+            self._unread = self._unread[opening.end() :]
+            self._is_inside = True
         run = self._WHOLE_CHARACTERS.match(self._unread)
         assert run
         self._unread = self._unread[run.end() :]
         text: str = json.loads(f'"{run[0]}"', strict=False)
-        return text.encode(errors="replace").decode()  # which mends half of a surrogate pair
+        return text.encode(errors="replace").decode()  # replaces a lone surrogate
 
     def finish(self) -> str:
-        """Of arguments in another form: their `input`, their only string, or else all of them."""
+        """Return the text of arguments that had another form than `feed` reads.
+
+        That is their `input`, or their only string, or else the whole JSON.
+        """
         if self._is_inside:
             return ""
         try:
