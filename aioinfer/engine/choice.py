@@ -1,4 +1,4 @@
-"""Turns one sequence's new tokens into text, when its reader asks for it."""
+"""The output side of one sequence: detokenization, stop strings and parsing, done when read."""
 
 import logging
 
@@ -17,9 +17,10 @@ class Choice:
         self, index: int, sequence: Sequence, request: Request, tokenizer: Tokenizer
     ) -> None:
         self.sequence = sequence
-        self.delivered = 0
-        self.thought = 0
-        """How many of those tokens were reasoning."""
+        self.num_delivered = 0
+        """Output tokens that the reader has been given."""
+        self.num_reasoning_tokens = 0
+        """How many of the delivered tokens were reasoning."""
         self._index = index
         self._request = request
         self._stops = StopFinder(request.stop, request.include_stop) if request.stop else None
@@ -32,62 +33,64 @@ class Choice:
         )
 
     def resume(self, reply: list[int]) -> None:
-        """Take up a reply that another replica began, and whose text has been sent."""
+        """Continue an output that another replica began, and whose text has already been sent."""
         self.sequence.tokens.extend(reply)
         self._read_text()
-        self.delivered = len(reply)
+        self.num_delivered = len(reply)
 
     def read(self) -> Delta:
-        sequence, delta = self.sequence, self._read_text()
+        sequence = self.sequence
+        delta = self._read_text()
         if self._request.sampling.logprobs is not None:
-            start = sequence.prompt_length + self.delivered
+            start = sequence.prompt_length + self.num_delivered
             delta.logprobs = [sequence.logprobs.pop(start + n) for n in range(len(delta.tokens))]
         if delta.is_first and self._request.sampling.prompt_logprobs is not None:
-            scores = (sequence.parent or sequence).logprobs
-            delta.prompt_logprobs = [scores[n] for n in range(1, sequence.prompt_length)]
-        self.delivered += len(delta.tokens)
+            logprobs = (sequence.parent or sequence).logprobs
+            delta.prompt_logprobs = [logprobs[n] for n in range(1, sequence.prompt_length)]
+        self.num_delivered += len(delta.tokens)
         return delta
 
     def _read_text(self) -> Delta:
         sequence = self.sequence
-        tokens = sequence.tokens[sequence.prompt_length + self.delivered :].tolist()
-        delta = Delta(self._index, "", tokens, self.delivered == 0, sequence.finish_reason)
-        spoken = tokens
+        tokens = sequence.tokens[sequence.prompt_length + self.num_delivered :].tolist()
+        delta = Delta(self._index, "", tokens, self.num_delivered == 0, sequence.finish_reason)
+        visible = tokens
         if delta.finish_reason == "stop":
             if tokens[-1] in self._request.stop_token_ids:
                 delta.stop_reason = tokens[-1]
             if not self._request.include_stop:
-                spoken = tokens[:-1]
+                visible = tokens[:-1]
 
         if self._stops is None and self._parser is None:
             feed = self._detokenizer.feed
-            delta.text = feed(spoken[0]) if len(spoken) == 1 else "".join(map(feed, spoken))
+            delta.text = feed(visible[0]) if len(visible) == 1 else "".join(map(feed, visible))
             if delta.finish_reason:
                 delta.text += self._detokenizer.flush()
         else:
-            self._read_one_by_one(delta, spoken)
-            delta.thought = self.thought
+            self._read_one_by_one(delta, visible)
+            delta.thought = self.num_reasoning_tokens
         return delta
 
-    def _read_one_by_one(self, delta: Delta, spoken: list[int]) -> None:
-        """So that the result does not depend on how many tokens had piled up."""
-        stops, parser = self._stops, self._parser
+    def _read_one_by_one(self, delta: Delta, visible: list[int]) -> None:
+        """Feed single tokens, so that the result does not depend on how many were unread."""
+        stops = self._stops
+        parser = self._parser
         text_tokens: list[int] = []
         if parser:
             delta.events, delta.text_tokens = [], text_tokens
-        for at, token in enumerate(spoken):
+        for index, token in enumerate(visible):
             if stops:
-                stops.is_active = self.delivered + at >= self._request.sampling.min_tokens
-            if self._add(delta, self._detokenizer.feed(token)):
-                text_tokens.append(at)
+                stops.is_active = self.num_delivered + index >= self._request.sampling.min_tokens
+            if self._add_text(delta, self._detokenizer.feed(token)):
+                text_tokens.append(index)
             if (stops and stops.found) or (parser and parser.done):
-                delta.tokens, delta.finish_reason = delta.tokens[: at + 1], "stop"
+                delta.tokens, delta.finish_reason = delta.tokens[: index + 1], "stop"
                 delta.stop_reason = None
                 break
         else:
             if not delta.finish_reason:
                 return
-            self._add(delta, self._detokenizer.flush(), is_last=True)
+            self._add_text(delta, self._detokenizer.flush(), is_last=True)
         if parser:
             assert delta.events is not None
             is_cut = delta.finish_reason == "length" or (stops and stops.found)
@@ -99,15 +102,17 @@ class Choice:
         if parser:
             delta.called = delta.finish_reason == "stop" and parser.calls > 0 and not parser.in_call
 
-    def _add(self, delta: Delta, text: str, is_last: bool = False) -> bool:
-        """Return whether a parser took it for the answer's text."""
+    def _add_text(self, delta: Delta, text: str, is_last: bool = False) -> bool:
+        """Add one token's text. Return whether a parser read it as content of the answer."""
         if (parser := self._parser) is None:
             assert self._stops
             delta.text += self._stops.feed(text, is_last)
             return False
         assert delta.events is not None
-        was_thinking, was_in_text = parser.is_thinking, parser.in_text
+        was_thinking = parser.is_thinking
+        was_in_text = parser.in_text
         events = parser.feed(text)
         delta.events += events
-        self.thought += not is_last and (was_thinking or parser.is_thinking)
+        if not is_last and (was_thinking or parser.is_thinking):
+            self.num_reasoning_tokens += 1
         return (was_in_text and parser.in_text) or any(isinstance(x, Text) for x in events)

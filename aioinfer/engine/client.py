@@ -1,4 +1,4 @@
-"""What the APIs know of an engine, or of several replicas that act as one."""
+"""The interface through which the APIs use one engine, or several replicas behind a router."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class Backlog(NamedTuple):
 
 
 class EngineClient(ABC):
-    """Lives on the event loop, and never waits there."""
+    """Every method runs on the event loop, and none blocks it."""
 
     def __init__(
         self, config: ModelConfig, limits: Limits, sequences: SequenceMaker, adapters: Adapters
@@ -40,7 +40,7 @@ class EngineClient(ABC):
 
     @abstractmethod
     def generate(self, request: Request) -> Generation:
-        """Queue all of the request, or raise and queue none of it."""
+        """Queue all of the request's sequences, or raise and queue none."""
 
     @abstractmethod
     async def embed(self, request: PoolingRequest) -> NDArray[np.float32]:
@@ -57,7 +57,7 @@ class EngineClient(ABC):
     def _backlog(self) -> Backlog: ...
 
     def check_room(self, sequences: int = 1, tokens: int = 1) -> None:
-        """An idle server takes any valid request, so a retry can always succeed."""
+        """Raise if the queue is full. An idle server takes any request, so a retry can succeed."""
         if self._error:
             raise self._error
         running, waiting, waiting_tokens = self._backlog()
@@ -72,6 +72,7 @@ class EngineClient(ABC):
             )
 
     def _admit(self, request: Request | PoolingRequest) -> Handover:
+        """Validate the request, check that the queue has room, and fix its seeds."""
         handover = self._sequences.begin(request)
         self.check_room(request.choices, request.prompt_tokens)
         self.pixels.check(request.client.name, request.pixel_bytes)
@@ -81,6 +82,7 @@ class EngineClient(ABC):
         return None if request.adapter is None else self.adapters[request.adapter]
 
     def _hold(self, request: Request | PoolingRequest, adapter: Adapter | None) -> None:
+        """Charge the request to its client's share and keep its adapter, until `_let_go`."""
         self.pixels.add(request.client.name, request.pixel_bytes)
         self._sequence_shares.add(request.client.name, request.choices)
         self._token_shares.add(request.client.name, request.prompt_tokens)

@@ -1,7 +1,8 @@
-"""Which crops the ranks hold features for, and how the others' pixels get there, step by step.
+"""The scheduler's view of the vision encoder: which crops the ranks hold features for.
 
-A GPU encodes whole crops, up to a budget of tokens in each step. A CPU may need minutes for one, so
-there each step carries a slice of the tower's arithmetic, and running streams decode between them.
+A crop is the unit that the encoder takes: a whole image, or one tile of it. A GPU encodes whole
+crops, up to a budget of tokens in each step. A CPU may need minutes for one crop, so there each
+step carries a slice of the encoder's FLOPs, and running sequences decode between the slices.
 """
 
 from array import array
@@ -11,12 +12,20 @@ from dataclasses import dataclass
 from itertools import count
 
 from aioinfer.engine.sequence import Sequence
+from aioinfer.engine.step_builder import StepBuilder
 from aioinfer.multimodal.crops import Crop, spans_within
-from aioinfer.specs.messages import ENCODER_CACHE_TOKENS, EncoderSlice, ImageWork, Pixels, Placement
+from aioinfer.specs.messages import (
+    ENCODER_CACHE_TOKENS,
+    EncoderSlice,
+    ImageWork,
+    Limits,
+    Pixels,
+    Placement,
+)
 
-PIECE_BYTES = 4 << 20
-_OVERTAKING_RATIO = 4
-_MAX_LOOKS = 64  # waiting sequences that are asked in one step whether they may overtake
+PIECE_BYTES = 4 << 20  # pixels travel through the arena in pieces of this size
+_OVERTAKING_RATIO = 4  # a sequence overtakes one that has this many times its encoder work left
+_MAX_OVERTAKING_CHECKS = 64  # per step
 
 
 @dataclass(slots=True)
@@ -24,9 +33,9 @@ class _Entry:
     id: int
     tokens: int
     step: int
-    """The last that reads it."""
+    """The last step that reads the crop's features."""
     flops_left: int
-    """The tower's work that no step has been given yet."""
+    """Encoder work that has not been scheduled yet."""
 
 
 @dataclass(slots=True)
@@ -37,17 +46,18 @@ class _Upload:
 
 
 class EncoderCache:
-    """Steps run in order, so only the one being planned keeps a crop from being evicted."""
+    """An LRU cache of crops. Steps run in order, so only the step being planned pins a crop."""
 
-    def __init__(
-        self, store: Callable[["array[int]"], int | None], step_tokens: int, step_flops: int
-    ) -> None:
+    def __init__(self, store: Callable[["array[int]"], int | None], limits: Limits) -> None:
         self._store = store
-        self._budget = max(1, step_tokens // 4)  # a tower's token costs several of the model's
-        self._step_flops = step_flops
-        self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # the first is the next to go
-        self._unfinished: dict[bytes, Sequence] = {}  # with the last that each had a slice for
-        self._tokens = self._step = 0
+        # An image token costs the encoder several times what a token costs the language model.
+        self._token_budget = max(1, limits.max_num_batched_tokens // 4)
+        self._step_flops = limits.encoder_step_flops
+        self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # by digest, oldest first
+        self._unfinished: dict[bytes, Sequence] = {}
+        """Partly encoded crops, each with the sequence that its latest slice was for."""
+        self._num_cached_tokens = 0
+        self._step = 0
         self._ids = count()
         self._upload: _Upload | None = None
         self._work = ImageWork()
@@ -59,45 +69,56 @@ class EncoderCache:
 
     def begin_step(self) -> None:
         self._step += 1
-        self._encoded = 0
-        self._flops = self._step_flops
+        self._num_encoded_tokens = 0
+        self._flops_budget = self._step_flops
         self._flops_ahead = 0
-        """The tower's work that is left for the last sequence to use up a slice."""
+        """Encoder work that is left for the last sequence that used up a slice."""
         self._is_blocked = False
-        """A crop waits for room. No later one may overtake it, or it could starve."""
-        self._looks = _MAX_LOOKS
+        """A crop is waiting for room. No later crop may overtake it, or it could starve."""
+        self._has_stalled_prefill = False
+        self._overtaking_checks_left = _MAX_OVERTAKING_CHECKS
         if self._unfinished:
             for digest in [key for key, x in self._unfinished.items() if x.finish_reason]:
                 self._free(digest)
 
-    def may_overtake(self, sequence: Sequence) -> bool:
-        """Whether a waiting sequence needs so much less of the tower that it gets a slice too."""
-        if self._is_blocked or not (self._flops_ahead and self._looks):
+    def is_busy_for(self, sequence: Sequence) -> bool:
+        """Whether a waiting sequence must stay behind a prefill that is waiting for the encoder.
+
+        A sequence that needs far less of the encoder overtakes, and gets a slice of its own.
+        """
+        if not (sequence.images and self._has_stalled_prefill):
             return False
-        self._looks -= 1
-        return self._is_small(sequence)
+        if self._is_blocked or not (self._flops_ahead and self._overtaking_checks_left):
+            return True
+        self._overtaking_checks_left -= 1
+        return not self._may_overtake(sequence)
 
-    def ready_tokens(self, sequence: Sequence, most: int) -> int:
-        """How many of its next tokens have their features, once this step has done its part."""
+    def num_ready_tokens(self, step: StepBuilder, sequence: Sequence, num_tokens: int) -> int:
+        """Schedule the encoder work that the chunk needs, and stop at the first missing crop."""
+        if not sequence.images:
+            return num_tokens
         start = sequence.num_computed_tokens
-        for span in spans_within(sequence.images, start, start + most):
-            is_cut = span.crop.is_whole and span.end > start + most
-            if is_cut or not self._supply(sequence, span.crop):
-                return max(0, span.start - start)
-        return most
+        for span in spans_within(sequence.images, start, start + num_tokens):
+            needs_larger_chunk = span.crop.is_whole and span.end > start + num_tokens
+            if needs_larger_chunk or not self._encode(sequence, span.crop):
+                self._has_stalled_prefill = True
+                num_ready = max(0, span.start - start)
+                if needs_larger_chunk:  # later prompts must not keep the budget too small for it
+                    step.budget.end_after(num_ready)
+                return num_ready
+        return num_tokens
 
-    def needs_larger_chunk(self, sequence: Sequence, ready: int, most: int) -> bool:
-        """Whether `ready_tokens` stopped at an image that must be whole, and ends after `most`."""
-        start = sequence.num_computed_tokens
-        [span] = spans_within(sequence.images, start + ready, start + ready + 1)
-        return span.crop.is_whole and span.end > start + most
-
-    def place(self, sequence: Sequence, tokens: int) -> None:
+    def on_scheduled(self, sequence: Sequence, num_tokens: int) -> None:
+        """Tell the ranks which of the chunk's tokens take which crop's features."""
+        if not sequence.images:
+            return
         assert sequence.row is not None
         start = sequence.num_computed_tokens
-        for span in spans_within(sequence.images, start, start + tokens):
-            first, end = max(start, span.start), min(start + tokens, span.end)
-            crop, feature = self._entries[span.crop.digest].id, span.first + first - span.start
+        for span in spans_within(sequence.images, start, start + num_tokens):
+            first = max(start, span.start)
+            end = min(start + num_tokens, span.end)
+            crop = self._entries[span.crop.digest].id
+            feature = span.first + first - span.start
             self._work.placements.append(
                 Placement(sequence.row, first - start, end - first, crop, feature)
             )
@@ -109,37 +130,43 @@ class EncoderCache:
         self._work = ImageWork()
         return work
 
-    def _supply(self, sequence: Sequence, crop: Crop) -> bool:
-        """Return whether the crop has its features, once this step has done its part."""
+    def _encode(self, sequence: Sequence, crop: Crop) -> bool:
+        """Schedule encoder work on the crop. Return whether this step will have its features."""
         if (entry := self._entries.get(crop.digest)) is not None:
             entry.step = self._step
             self._entries.move_to_end(crop.digest)
             if not entry.flops_left:
                 return True
-        if not (self._take_turn(sequence, crop) and (entry := entry or self._add(crop))):
+        if not self._has_budget(sequence, crop):
             return False
-        flops = min(entry.flops_left, self._flops)
+        if (entry := entry or self._add(crop)) is None:
+            return False
+        flops = min(entry.flops_left, self._flops_budget)
         entry.flops_left -= flops
-        self._flops -= flops
+        self._flops_budget -= flops
         self._work.slices.append(EncoderSlice(entry.id, flops if entry.flops_left else None))
         if entry.flops_left:
             self._unfinished[crop.digest] = sequence
         else:
             self._unfinished.pop(crop.digest, None)
-        if self._step_flops and not self._flops:
+        if self._step_flops and not self._flops_budget:
             self._flops_ahead = self._flops_left(sequence)
         return not entry.flops_left
 
-    def _take_turn(self, sequence: Sequence, crop: Crop) -> bool:
+    def _has_budget(self, sequence: Sequence, crop: Crop) -> bool:
+        """Whether the step can take work on the crop. An overtaking sequence gets a new slice."""
         if self._is_blocked:
             return False
         if not self._step_flops:
-            return not self._encoded or self._encoded + crop.tokens <= self._budget
-        if not self._flops and self._is_small(sequence):
-            self._flops = self._step_flops
-        return self._flops > 0
+            return (
+                not self._num_encoded_tokens
+                or self._num_encoded_tokens + crop.tokens <= self._token_budget
+            )
+        if not self._flops_budget and self._may_overtake(sequence):
+            self._flops_budget = self._step_flops
+        return self._flops_budget > 0
 
-    def _is_small(self, sequence: Sequence) -> bool:
+    def _may_overtake(self, sequence: Sequence) -> bool:
         return self._flops_left(sequence) * _OVERTAKING_RATIO < self._flops_ahead
 
     def _flops_left(self, sequence: Sequence) -> int:
@@ -156,18 +183,18 @@ class EncoderCache:
             return None
         flops = crop.flops if self._step_flops else 0
         entry = self._entries[crop.digest] = _Entry(upload.id, crop.tokens, self._step, flops)
-        self._tokens += crop.tokens
-        self._encoded += crop.tokens
+        self._num_cached_tokens += crop.tokens
+        self._num_encoded_tokens += crop.tokens
         return entry
 
     def _free(self, digest: bytes) -> None:
         entry = self._entries.pop(digest)
         self._unfinished.pop(digest, None)
-        self._tokens -= entry.tokens
+        self._num_cached_tokens -= entry.tokens
         self._work.freed.append(entry.id)
 
     def _make_room(self, tokens: int) -> bool:
-        while self._tokens + tokens > ENCODER_CACHE_TOKENS:
+        while self._num_cached_tokens + tokens > ENCODER_CACHE_TOKENS:
             digest, oldest = next(iter(self._entries.items()))
             if oldest.step == self._step:
                 return False
@@ -175,16 +202,17 @@ class EncoderCache:
         return True
 
     def _send(self, crop: Crop) -> _Upload | None:
-        """As many pieces as the arena takes. Return the upload once it is whole."""
+        """Send as many pieces of pixels as the arena takes. Return the upload once it is whole."""
         if self._upload is None or self._upload.digest != crop.digest:
             self._upload = _Upload(crop.digest, next(self._ids))
         upload = self._upload
         while upload.sent < len(crop.inputs):
             piece = array("i", crop.inputs[upload.sent : upload.sent + PIECE_BYTES])
-            if (prompt := self._store(piece)) is None:
+            if (arena_id := self._store(piece)) is None:
                 return None
-            is_first, upload.sent = not upload.sent, upload.sent + PIECE_BYTES
+            is_first = upload.sent == 0
+            upload.sent += PIECE_BYTES
             is_last = upload.sent >= len(crop.inputs)
-            self._work.pixels.append(Pixels(upload.id, prompt, len(piece), is_first, is_last))
+            self._work.pixels.append(Pixels(upload.id, arena_id, len(piece), is_first, is_last))
         self._upload = None
         return upload

@@ -1,4 +1,4 @@
-"""Admits requests, and keeps the ranks supplied with steps."""
+"""The engine's core: admits requests, submits steps to the ranks, and handles their results."""
 
 import asyncio
 import logging
@@ -34,7 +34,8 @@ from aioinfer.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_LAUNCH_WAIT = 0.02  # seconds that delivery waits, at most, for a GPU's next launch
+# Readers are woken after the GPU's next launch, which needs the GIL, or after so many seconds.
+_MAX_LAUNCH_WAIT = 0.02
 
 
 class Engine(EngineClient):
@@ -57,26 +58,30 @@ class Engine(EngineClient):
         self._scheduler = Scheduler(limits, self._kv_cache, ranks.store, self._stats, pace)
         self._tokenizer = tokenizer
         self._ranks = ranks
-        self._launch_wait = _LAUNCH_WAIT if on_gpu else 0
-        self._depth = max(2, limits.stages)  # one step runs while the next is prepared
+        self._launch_wait = _MAX_LAUNCH_WAIT if on_gpu else 0
+        self._max_steps_in_flight = max(
+            2, limits.stages
+        )  # one step runs while the next is prepared
         self._delivery = Delivery()
         self._masker = Masker(checkpoint.spec.vocab_size, limits.stages, ranks.submit_masks)
         self._jobs: dict[LocalGeneration | PoolingJob, Adapter | None] = {}
         self._is_paused = False
 
     def generate(self, request: Request, handover: Handover | None = None) -> LocalGeneration:
-        """With a `handover`, it has been admitted already."""
+        """A request that comes with a `handover` has already been admitted by the router."""
         handover = handover or self._admit(request)
-        adapter, choices = self._adapter_of(request), list[Choice]()
-        for family in self._sequences.make(request, adapter, handover):
-            self._stats.count_request(family)
-            for sequence in family:
+        adapter = self._adapter_of(request)
+        choices: list[Choice] = []
+        for prompt_choices in self._sequences.make(request, adapter, handover):
+            self._stats.count_request(prompt_choices)
+            for sequence in prompt_choices:
                 choices.append(Choice(len(choices), sequence, request, self._tokenizer))
         for choice, reply in zip(choices, handover.replies, strict=False):
             if reply:
                 choice.resume(reply)
-        for choice in choices if handover.is_suspect else ():
-            choice.sequence.suspect()
+        if handover.is_suspect:
+            for choice in choices:
+                choice.sequence.suspect()
         generation = LocalGeneration(
             request, choices, self._scheduler, self._delivery, self._stats, self._close
         )
@@ -89,8 +94,9 @@ class Engine(EngineClient):
         handover = handover or self._admit(request)
         adapter = self._adapter_of(request)
         sequences = self._sequences.make_pooled(request, adapter)
-        for sequence in sequences if handover.is_suspect else ():
-            sequence.suspect()
+        if handover.is_suspect:
+            for sequence in sequences:
+                sequence.suspect()
         job = PoolingJob(request, sequences, self._scheduler, self._stats)
         self._open(job, adapter)
         try:
@@ -99,7 +105,8 @@ class Engine(EngineClient):
             self._close(job)
 
     def state(self) -> EngineState:
-        running, waiting = self._scheduler.running, self._scheduler.waiting
+        running = self._scheduler.running
+        waiting = self._scheduler.waiting
         return EngineState(
             self.limits,
             self._stats,
@@ -129,7 +136,7 @@ class Engine(EngineClient):
         if failed := self._scheduler.confirm(result):
             self._fail_non_finite(failed)
         self._masker.on_result()
-        submitted = self._submit_steps(answer=True)
+        submitted = self._submit_steps(after_result=True)
         self._delivery.start(within=self._launch_wait if submitted else 0)
 
     def on_restart(self) -> None:
@@ -164,7 +171,9 @@ class Engine(EngineClient):
 
     def _backlog(self) -> Backlog:
         scheduler = self._scheduler
-        return Backlog(len(scheduler.running), len(scheduler.waiting), scheduler.waiting_tokens)
+        return Backlog(
+            len(scheduler.running), len(scheduler.waiting), scheduler.waiting.num_prompt_tokens
+        )
 
     def _adapter_names(self, sequences: list[Sequence]) -> list[str]:
         ids = {sequence.adapter for sequence in sequences} if self.limits.adapter_slots else set()
@@ -173,22 +182,23 @@ class Engine(EngineClient):
     def _open(self, job: LocalGeneration | PoolingJob, adapter: Adapter | None) -> None:
         self._jobs[job] = adapter
         self._hold(job.request, adapter)
-        # Later in this turn of the loop, so that requests that arrive together share a step.
+        # Deferred, so that requests that arrive together share a step.
         asyncio.get_running_loop().call_soon(self._submit_steps)
 
     def _close(self, job: LocalGeneration | PoolingJob) -> None:
         self._let_go(job.request, self._jobs.pop(job))
 
-    def _submit_steps(self, answer: bool = False) -> bool:
-        """Return whether there were any. `answer` says that a result has just come."""
+    def _submit_steps(self, after_result: bool = False) -> bool:
+        """Submit as many steps as may be in flight, and return whether there were any."""
         if self._is_paused:
             return False
-        in_flight, submitted = self._scheduler.in_flight, False
-        while len(in_flight) < self._depth and (step := self._scheduler.schedule()):
+        in_flight = self._scheduler.in_flight
+        submitted = False
+        while len(in_flight) < self._max_steps_in_flight and (step := self._scheduler.schedule()):
             self._ranks.submit(step)
             self._masker.on_step(step, in_flight[-1])
             submitted = True
-        # A rank reports a step once it has launched the next, or has heard that there is none.
-        if len(in_flight) == 1 and (submitted or answer):
+        # A rank reports a step only after it launches the next, or is told that none follows.
+        if len(in_flight) == 1 and (submitted or after_result):
             self._ranks.submit(None)
         return submitted

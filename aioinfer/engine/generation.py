@@ -1,4 +1,4 @@
-"""A request under way, as its caller holds it."""
+"""The caller's handle on a generation request in progress."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -12,11 +12,11 @@ from aioinfer.errors import AioinferError
 
 T = TypeVar("T")
 
-_MAX_PARTS = 64
+_MAX_PARTS = 64  # deltas that `whole` keeps for a choice before it merges them
 
 
 class Summary(Struct, frozen=True, gc=False):
-    """What a trace tells of a generation. Times are `time.monotonic`'s, and 0 if not reached."""
+    """A generation's attributes for tracing. Times are `time.monotonic`'s, or 0 if not reached."""
 
     adapter: str | None
     n: int
@@ -30,10 +30,10 @@ class Summary(Struct, frozen=True, gc=False):
 
 
 class Generation(ABC):
-    """Iterate or `relay`, inside a `with` block: leaving it aborts whatever still runs.
+    """Iterate over it or call `relay`, inside a `with` block. Leaving the block aborts the rest.
 
-    Tokens pile up until they are read, so a slow reader gets fewer and larger deltas, and holds
-    nothing up.
+    Tokens accumulate until they are read, so a slow reader gets fewer and larger deltas, and never
+    delays the engine.
     """
 
     _unfinished: Sized
@@ -59,7 +59,7 @@ class Generation(ABC):
 
     @abstractmethod
     def _read(self) -> list[Delta]:
-        """One delta for each choice that has news."""
+        """Return one delta for each choice that has unread output."""
 
     @abstractmethod
     def _abort(self) -> None: ...
@@ -71,9 +71,9 @@ class Generation(ABC):
             self._wake()
 
     async def relay(self, take: Callable[[list[Delta]], Awaitable[None] | None]) -> None:
-        """Call `take` with all deltas as they come, which costs half as much as waking a task.
+        """Call `take` with the deltas as they come, which costs half as much as waking a task.
 
-        If it returns an awaitable, tokens pile up until that is done.
+        If `take` returns an awaitable, tokens accumulate until that is done.
         """
         while (pause := await self._read_until(take)) is not None:
             await pause
@@ -84,10 +84,11 @@ class Generation(ABC):
 
         def keep(deltas: list[Delta]) -> None:
             for delta in deltas:
-                own = parts[delta.index]
-                own.append(delta)
-                if len(own) > _MAX_PARTS + delta.index % _MAX_PARTS:  # not all in the same step
-                    own[:] = [Delta.join(own)]
+                kept = parts[delta.index]
+                kept.append(delta)
+                # The limit varies, so that the choices are not all merged in the same step.
+                if len(kept) > _MAX_PARTS + delta.index % _MAX_PARTS:
+                    kept[:] = [Delta.join(kept)]
 
         await self.relay(keep)
         return [Delta.join(each) for each in parts]
@@ -104,7 +105,7 @@ class Generation(ABC):
         return deltas
 
     async def _read_until(self, take: Callable[[list[Delta]], T | None]) -> T | None:
-        """Return the first thing that `take` returns, or None at the end."""
+        """Pass deltas to `take` until it returns a value, and return that, or None at the end."""
         if not (self._unfinished or self._error):
             return None
         outcome: asyncio.Future[T | None] = asyncio.get_running_loop().create_future()

@@ -22,7 +22,7 @@ class LocalGeneration(Generation):
         stats: Stats,
         on_close: Callable[["LocalGeneration"], None],
     ) -> None:
-        """Queue the choices, but for those that ended on another replica."""
+        """Queue every choice that has not already finished on another replica."""
         super().__init__(request)
         self._choices = choices
         self._scheduler = scheduler
@@ -34,7 +34,8 @@ class LocalGeneration(Generation):
         }
         self._unread: dict[Sequence, None] = {}
         for sequence in self._unfinished:
-            sequence.on_tokens, sequence.on_failure = self._on_tokens, self.fail
+            sequence.on_tokens = self._on_tokens
+            sequence.on_failure = self.fail
             scheduler.add(sequence)
 
     @property
@@ -43,14 +44,15 @@ class LocalGeneration(Generation):
         return Usage(
             prompt_tokens=sum(sequence.prompt_length for sequence in firsts),
             cached_tokens=sum(sequence.cached_tokens or 0 for sequence in firsts),
-            completion_tokens=sum(choice.delivered for choice in self._choices),
-            reasoning_tokens=sum(choice.thought for choice in self._choices),
+            completion_tokens=sum(choice.num_delivered for choice in self._choices),
+            reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self._choices),
         )
 
     @property
     def summary(self) -> Summary:
         """Choices are admitted in order, so the first is also the first to get a token."""
-        request, first = self.request, self._choices[0].sequence
+        request = self.request
+        first = self._choices[0].sequence
         return Summary(
             request.adapter,
             request.n,
@@ -65,11 +67,13 @@ class LocalGeneration(Generation):
 
     def __exit__(self, *_: object) -> None:
         self._abort()
-        if longest := max(choice.delivered for choice in self._choices):
+        if longest := max(choice.num_delivered for choice in self._choices):
             self._stats.longest_replies.observe(longest)
         self._on_close(self)
-        # Sequences point back here, and without the cycle nothing waits for the collector.
-        self._choices, self._unfinished, self._unread = [], {}, {}
+        # The sequences refer to this object. Break the cycle, so that both are freed at once.
+        self._choices = []
+        self._unfinished = {}
+        self._unread = {}
 
     def _on_tokens(self, sequence: Sequence) -> None:
         if not self._unread:
@@ -77,12 +81,14 @@ class LocalGeneration(Generation):
                 asyncio.get_running_loop().call_soon(self._wake)  # a first token is not held back
             else:
                 self._delivery.add(self._wake)
-        self._unread[sequence], sequence.is_unread = None, True
+        self._unread[sequence] = None
+        sequence.has_unread_tokens = True
 
     def _read(self) -> list[Delta]:
-        unread, self._unread, deltas = self._unread, {}, []
+        unread, self._unread = self._unread, {}
+        deltas = []
         for sequence in unread:
-            sequence.is_unread = False
+            sequence.has_unread_tokens = False
             deltas.append(delta := self._unfinished[sequence].read())
             if delta.finish_reason:
                 self._finish(sequence, delta.finish_reason)
@@ -93,6 +99,6 @@ class LocalGeneration(Generation):
             self._finish(sequence, "abort")
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
-        """The scheduler has not yet heard of a stop string, or of an abort."""
+        """Also tell the scheduler, which knows nothing yet of a stop string or an abort."""
         self._scheduler.finish(sequence, reason)
-        self._stats.count_end(sequence, reason, self._unfinished.pop(sequence).delivered)
+        self._stats.count_end(sequence, reason, self._unfinished.pop(sequence).num_delivered)

@@ -1,4 +1,4 @@
-"""LoRA adapters: those that requests can name, their slots on the device, and clients' changes.
+"""LoRA adapters: the registry by name, their slots on the device, and loading at run time.
 
 The file of --lora-state is `{"version": 1, "adapters": {NAME: FOLDER}}`.
 """
@@ -30,24 +30,24 @@ MAX_ADAPTERS = 4096
 
 class AdapterHosts(Protocol):
     async def read_adapter(self, id: int, adapter: AdapterSpec) -> None:
-        """Return once every rank holds it. Otherwise none does."""
+        """Return once every rank has the adapter. If this raises, no rank has it."""
 
     def drop_adapter(self, id: int) -> None:
-        """After the steps that have been submitted."""
+        """Free the adapter on every rank, after the steps that have been submitted."""
 
 
 @dataclass(slots=True, eq=False)
 class Adapter:
     id: int
-    """Names this one load in messages to the ranks, and is never used again."""
+    """Identifies this load in messages to the ranks. An id is never reused."""
     identity: str
-    """Stands for the adapter's content. The prefix cache is keyed by it."""
+    """A digest of the adapter's content, which is part of the prefix cache's key."""
     name: str
     source: str
     on_backbone: bool
     created: int = field(default_factory=lambda: int(time.time()))
     ref_count: int = 1
-    """Its requests, and one more until it is unloaded."""
+    """One for each unfinished request, and one more until the adapter is unloaded."""
 
     def lost(self) -> NotFoundError:
         message = f"The adapter {self.name!r} was lost in a restart."
@@ -55,14 +55,14 @@ class Adapter:
 
 
 class Adapters:
-    """Those that requests can name. Each lives on until its last request has ended."""
+    """The loaded adapters by name. An unloaded adapter lives until its last request ends."""
 
     def __init__(
         self, config: ModelConfig, ranks: AdapterHosts, check_folder: Callable[[Path], AdapterSpec]
     ) -> None:
         self._config = config
         self.check_folder = check_folder
-        """Holds a folder against the model, and blocks on the disk."""
+        """Validates an adapter's folder against the model. It blocks on the disk."""
         self._ranks = ranks
         self._ids = itertools.count(1)
         self._by_name: dict[str, Adapter] = {}
@@ -87,12 +87,12 @@ class Adapters:
         if len(self._by_name) >= MAX_ADAPTERS:
             raise ConfigError(f"{MAX_ADAPTERS} adapters are loaded, which is the limit.")
         checking = asyncio.to_thread(self.check_folder, folder)
-        return await self.prepare_checked(name, source, await self._in_time(checking, folder))
+        return await self.prepare_checked(name, source, await self._with_timeout(checking, folder))
 
     async def prepare_checked(self, name: str, source: str, spec: AdapterSpec) -> Adapter:
-        """As `prepare`, for exactly the content that `spec` describes."""
+        """Like `prepare`, for a folder that was already checked. Its content must match `spec`."""
         id = next(self._ids)
-        await self._in_time(self._ranks.read_adapter(id, spec), Path(spec.file).parent)
+        await self._with_timeout(self._ranks.read_adapter(id, spec), Path(spec.file).parent)
         return Adapter(id, spec.identity, name, source, spec.on_backbone)
 
     def publish(self, adapter: Adapter) -> None:
@@ -108,7 +108,7 @@ class Adapters:
             if not adapter.ref_count:
                 self._ranks.drop_adapter(adapter.id)
 
-    async def _in_time(self, reading: Awaitable[T], folder: Path) -> T:
+    async def _with_timeout(self, reading: Awaitable[T], folder: Path) -> T:
         seconds = self._config.startup_timeout
         try:
             async with asyncio.timeout(seconds):
@@ -120,16 +120,16 @@ class Adapters:
 
 
 class AdapterSlots:
-    """Which adapters are on the device. An idle one gives way, least recently used first.
+    """Which adapters are on the device. The least recently used idle adapter is evicted first.
 
-    Steps run in order, so a slot can change hands while a step that reads it is in flight.
+    Steps run in order, so a slot can be reassigned while a step that reads it is in flight.
     """
 
     def __init__(self, count: int) -> None:
-        self._slot_of: dict[int, int] = {}  # in the order that they came
-        self._users = [0] * count
+        self._slot_of: dict[int, int] = {}  # by adapter id, the longest resident first
+        self._num_users = [0] * count
         self._idle: OrderedDict[int, int | None] = OrderedDict.fromkeys(range(count))
-        """Slots without users, and their adapters."""
+        """The slots that no running sequence uses, each with the adapter that it still holds."""
 
     def has_room_for(self, adapter: int) -> bool:
         return adapter in self._slot_of or bool(self._idle)
@@ -139,37 +139,37 @@ class AdapterSlots:
         return next(iter(self._slot_of))
 
     def take(self, adapter: int, swaps: list[tuple[int, int]]) -> int:
-        """Return its slot, and note in `swaps` if it has to be copied there."""
+        """Return the adapter's slot. If the ranks must copy it there, append that to `swaps`."""
         if (slot := self._slot_of.get(adapter)) is None:
-            slot, before = self._idle.popitem(last=False)
-            if before is not None:
-                del self._slot_of[before]
+            slot, evicted = self._idle.popitem(last=False)
+            if evicted is not None:
+                del self._slot_of[evicted]
             self._slot_of[adapter] = slot
             swaps.append((slot, adapter))
         self._idle.pop(slot, None)
-        self._users[slot] += 1
+        self._num_users[slot] += 1
         return slot
 
     def release(self, adapter: int) -> None:
         slot = self._slot_of[adapter]
-        self._users[slot] -= 1
-        if not self._users[slot]:
+        self._num_users[slot] -= 1
+        if not self._num_users[slot]:
             self._idle[slot] = adapter
 
 
 class AdapterChanges:
-    """Loads and unloads that clients ask for: one at a time, whole or not at all, and saved."""
+    """Loads and unloads at run time. Each is atomic, runs alone, and is saved to --lora-state."""
 
     def __init__(self, config: ModelConfig, adapters: Adapters) -> None:
         self._config = config
         self._adapters = adapters
         self._state = expand(config.lora_state) if config.lora_state else None
         self._folders: dict[str, str] = {}  # what the state file holds
-        self._turn = asyncio.Lock()
-        self._under_way: asyncio.Task[None] | None = None  # the loop holds its tasks only weakly
+        self._lock = asyncio.Lock()
+        self._task: asyncio.Task[None] | None = None  # the loop holds its tasks only weakly
 
     async def restore(self) -> None:
-        """An adapter that fails stays in the file, and never keeps the server from starting."""
+        """Load the saved adapters. One that fails stays in the file, and the server starts."""
         if self._state is None:
             return
         self._folders = read_state(self._state)
@@ -190,31 +190,31 @@ class AdapterChanges:
             except ConfigError as error:
                 raise RequestError(str(error), "lora_path") from None
             try:
-                await self._remember(self._folders | {name: str(folder)})
+                await self._save_state(self._folders | {name: str(folder)})
             except BaseException:
                 self._adapters.release(adapter)
                 raise
             self._adapters.publish(adapter)
             log.info("Loaded the adapter %r from %r", name, str(folder))
 
-        await self._in_turn(change)
+        await self._run_exclusively(change)
 
     async def unload(self, name: str) -> None:
         async def change() -> None:
             if name not in self._adapters and name not in self._folders:
                 raise NotFoundError(f"No adapter is called {name!r}.", "lora_name")
-            await self._remember({key: at for key, at in self._folders.items() if key != name})
+            await self._save_state({key: at for key, at in self._folders.items() if key != name})
             self._adapters.withdraw(name)
             log.info("Unloaded the adapter %r", name)
 
-        await self._in_turn(change)
+        await self._run_exclusively(change)
 
-    async def _in_turn(self, change: Callable[[], Coroutine[None, None, None]]) -> None:
-        """Once begun, a change is finished even if its client leaves."""
-        await self._turn.acquire()
-        self._under_way = asyncio.create_task(change())
-        self._under_way.add_done_callback(lambda _: self._turn.release())
-        await asyncio.shield(self._under_way)
+    async def _run_exclusively(self, change: Callable[[], Coroutine[None, None, None]]) -> None:
+        """Run one change at a time. A change that has begun finishes even if its client leaves."""
+        await self._lock.acquire()
+        self._task = asyncio.create_task(change())
+        self._task.add_done_callback(lambda _: self._lock.release())
+        await asyncio.shield(self._task)
 
     def _check_name(self, name: str, replace: bool) -> None:
         if name in self._config.model_names:
@@ -226,7 +226,7 @@ class AdapterChanges:
             )
 
     def _locate(self, path: str) -> Path:
-        """Always on this machine's disk: a client cannot make the server download."""
+        """Resolve a path on this machine's disk. A client can never make the server download."""
         if "\0" in path:
             raise ConfigError("The path has a NUL character.")
         if self._config.lora_root is None:
@@ -243,7 +243,7 @@ class AdapterChanges:
             check(folder / name)
         return folder
 
-    async def _remember(self, folders: dict[str, str]) -> None:
+    async def _save_state(self, folders: dict[str, str]) -> None:
         if self._state is not None:
             await asyncio.to_thread(write_state, self._state, folders)
         self._folders = folders
@@ -267,14 +267,14 @@ def read_state(path: Path) -> dict[str, str]:
 
 
 def write_state(path: Path, folders: dict[str, str]) -> None:
-    """Whole or not at all, whenever the machine stops."""
+    """Replace the file atomically, so that a crash leaves either the old or the new state."""
     path = Path(os.path.realpath(path))
-    draft = path.with_name(f".{path.name}.new")
+    temporary = path.with_name(f".{path.name}.new")
     try:
-        with draft.open("wb") as file:
+        with temporary.open("wb") as file:
             file.write(msgspec.json.format(msgspec.json.encode(_State(1, folders))) + b"\n")
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     except OSError as error:
         raise ConfigError(f"--lora-state {path} cannot be written: {error.strerror}.") from None

@@ -1,4 +1,4 @@
-"""Works out which tokens grammars and budgets allow, on a thread, while the forward pass runs."""
+"""Computes structured output's token bitmasks on a thread, while the forward pass runs."""
 
 import asyncio
 from collections import deque
@@ -11,18 +11,19 @@ from aioinfer.specs.messages import Masks, Step
 from aioinfer.text.grammar import Matcher, fill_masks, mask_drafts
 
 _Masked = list[tuple[Sequence, Matcher, int]]
-"""With the number of drafts that the step tries."""
+"""A step's constrained sequences, each with its matcher and the number of drafts to verify."""
 
 
 class Masker:
-    """A step's masks depend on the tokens of the step before, so they follow its result.
+    """A step's masks depend on the previous step's tokens, so they wait for that step's result.
 
-    With pipeline stages, a row is in one step at a time, and they need not wait.
+    With pipeline parallelism, a sequence is in only one step at a time, and its masks need not
+    wait.
     """
 
     def __init__(self, vocab_size: int, stages: int, submit: Callable[[Masks], None]) -> None:
         self._vocab_size = vocab_size
-        self._overlaps = stages == 1
+        self._waits_for_result = stages == 1
         self._submit = submit
         self._steps: deque[_Masked] = deque()  # for each step in flight
         self._epoch = 0
@@ -36,50 +37,53 @@ class Masker:
             if (matcher := sequences[index].matcher) is not None
         ]
         self._steps.append(masked)
-        if masked and (len(self._steps) == 1 or not self._overlaps):
+        if masked and (len(self._steps) == 1 or not self._waits_for_result):
             self._start(masked)
 
     def on_result(self) -> None:
         self._steps.popleft()
-        if self._overlaps and self._steps and self._steps[0]:
+        if self._waits_for_result and self._steps and self._steps[0]:
             self._start(self._steps[0])
 
     def reset(self) -> None:
-        """The steps in flight are lost, so masks that are still being made go nowhere."""
+        """Forget the steps in flight after a restart. Masks still being computed are dropped."""
         self._steps.clear()
         self._epoch += 1
 
     def close(self) -> None:
-        self._steps = deque([[] for _ in self._steps])  # results may still come
+        self._steps = deque([[] for _ in self._steps])  # results may still arrive
         self._thread.shutdown(wait=False)
 
     def _start(self, masked: _Masked) -> None:
-        loop, epoch, work = asyncio.get_running_loop(), self._epoch, []
-        drafts = [each.drafts[:tried] for each, _, tried in masked]
+        loop = asyncio.get_running_loop()
+        epoch = self._epoch
+        drafts = [each.drafts[:num_drafts] for each, _, num_drafts in masked]
+        work = []
         for each, matcher, _ in masked:
-            news = each.tokens[each.prompt_length + each.matched :].tolist()
-            each.matched += len(news)
-            work.append((matcher, news))
+            new_tokens = each.tokens[each.prompt_length + each.num_matched_tokens :].tolist()
+            each.num_matched_tokens += len(new_tokens)
+            work.append((matcher, new_tokens))
 
-        def finish(masks: Masks, problems: dict[int, str]) -> None:
+        def finish(masks: Masks, errors: dict[int, str]) -> None:
             if epoch == self._epoch:
                 self._submit(masks)
             for index, (each, matcher, _) in enumerate(masked):
-                if index in problems and each.finish_reason is None:
-                    each.on_failure(RequestError(f"The grammar failed: {problems[index]}"))
-                elif matcher.is_over:  # so its later steps wait for no mask
+                if index in errors and each.finish_reason is None:
+                    each.on_failure(RequestError(f"The grammar failed: {errors[index]}"))
+                elif matcher.is_over:  # the sequence's later steps need no mask
                     each.matcher = None
 
         def fill() -> None:
             try:
-                bits, problems = fill_masks(work, self._vocab_size)
+                bits, errors = fill_masks(work, self._vocab_size)
                 masks = Masks(bits)
                 if any(drafts):
                     matchers = [matcher for matcher, _ in work]
                     masks = Masks(*mask_drafts(matchers, bits, drafts, self._vocab_size))
-            except BaseException as error:  # a panic in Rust. The ranks need masks all the same
-                anything = b"\xff" * (-(-self._vocab_size // 32) * 4 * len(work))
-                masks, problems = Masks(anything), dict.fromkeys(range(len(work)), repr(error))
-            loop.call_soon_threadsafe(finish, masks, problems)
+            except BaseException as error:  # a Rust panic. The ranks are waiting for masks anyway
+                allow_all = b"\xff" * (-(-self._vocab_size // 32) * 4 * len(work))
+                masks = Masks(allow_all)
+                errors = dict.fromkeys(range(len(work)), repr(error))
+            loop.call_soon_threadsafe(finish, masks, errors)
 
         self._thread.submit(fill)

@@ -1,4 +1,4 @@
-"""A request for vectors, under way."""
+"""A pooling request in progress: embeddings, classification or scoring."""
 
 import asyncio
 
@@ -20,7 +20,7 @@ class PoolingJob:
         self._sequences = sequences
         self._scheduler = scheduler
         self._stats = stats
-        self._left = len(sequences)
+        self._num_unfinished = len(sequences)
         self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         for sequence in sequences:
             sequence.on_tokens = self._on_vector
@@ -28,7 +28,7 @@ class PoolingJob:
             scheduler.add(sequence)
 
     async def vectors(self) -> NDArray[np.float32]:
-        """[prompts, size]. Cancelling this aborts whatever still runs."""
+        """Return float32 [prompts, size]. Cancelling the call aborts the unfinished sequences."""
         try:
             await self._done
             joined = b"".join(sequence.vector for sequence in self._sequences)
@@ -43,12 +43,12 @@ class PoolingJob:
 
     def _on_vector(self, sequence: Sequence) -> None:
         self._stats.count_end(sequence, "stop", 0)
-        self._left -= 1
-        if not self._left and not self._done.done():
+        self._num_unfinished -= 1
+        if not self._num_unfinished and not self._done.done():
             self._done.set_result(None)
 
     def _abort(self) -> None:
-        sequences, self._sequences = self._sequences, []  # which point back here
+        sequences, self._sequences = self._sequences, []  # breaks a reference cycle
         for sequence in sequences:
             if sequence.finish_reason is None:
                 self._scheduler.finish(sequence, "abort")

@@ -1,4 +1,4 @@
-"""What a caller asks of the engine, and what it gets back."""
+"""The requests that the engine takes, and the outputs that it returns."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -32,21 +32,21 @@ _TIKTOKEN_HINT = (
 
 @dataclass(frozen=True, kw_only=True)
 class OutputSpec:
-    """What a reply is to be."""
+    """The constraints on a reply: structured output, tool calls and reasoning."""
 
     output: Output | None = None
     output_field: str = "response_format"
     tools: Sequence[Tool] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
     only_tool: str | None = None
-    """The name of the one to call, once."""
+    """The tool that `tool_choice` names, which must be called exactly once."""
     allowed: Sequence[str] | None = None
-    """The names of those that may be called. The others stay in the prompt, for its cache."""
+    """The tools that may be called. The others stay in the prompt, which keeps it cacheable."""
     parallel_calls: bool = True
     thinking_token_budget: int | None = None
-    """After so many tokens, a thought is closed for the model."""
+    """After this many tokens of reasoning, the model is forced to end its reasoning."""
     enable_thinking: bool | None = None
-    """What the chat template was told, if anything."""
+    """The value that the chat template was given, if any."""
     prefill: str = ""
     """The text of a last message that the reply continues."""
 
@@ -69,11 +69,11 @@ class OutputSpec:
 class Request(Struct, frozen=True, kw_only=True):
     prompts: list[list[int]]
     images: tuple[ImageSpan, ...] = ()
-    """Of a lone prompt, in order."""
+    """The prompt's images, in order. A request with images has only one prompt."""
     n: int = 1
     """Choices for each prompt."""
     max_tokens: int | None = None
-    """Cut to what fits beside the prompt. None allows as many as fit, or the model's default."""
+    """Lowered to what fits after the prompt. None means the model's default, or all that fits."""
     sampling: SamplingParams = SamplingParams()
     allowed_token_ids: Collection[int] = ()
     seed: int | None = None
@@ -83,7 +83,7 @@ class Request(Struct, frozen=True, kw_only=True):
     include_stop: bool = False
     skip_special_tokens: bool = True
     output_spec: OutputSpec | None = None
-    """What the next three were made from."""
+    """The source of `grammar`, `thinking_budget` and `parser`, from which a replica makes them."""
     grammar: Grammar | None = None
     thinking_budget: ThinkingBudget | None = None
     parser: Callable[[StopFinder | None], Parser] | None = None
@@ -93,7 +93,7 @@ class Request(Struct, frozen=True, kw_only=True):
     cache_salt: str = ""
     client: Client = field(default_factory=CLIENT.get)
     prompt_field: str = "prompt"
-    """What the caller calls the prompts, for errors to name."""
+    """The name of the API's field that holds the prompts, for error messages."""
 
     @property
     def choices(self) -> int:
@@ -108,7 +108,7 @@ class Request(Struct, frozen=True, kw_only=True):
         return sum({span.crop.digest: len(span.crop.inputs) for span in self.images}.values())
 
     def portable(self) -> Self:
-        """Without what cannot be sent to another process as JSON."""
+        """A copy without the fields that cannot be sent to another process as JSON."""
         return replace(self, images=(), grammar=None, thinking_budget=None, parser=None)
 
     def new_matcher(self) -> Matcher | None:
@@ -116,27 +116,28 @@ class Request(Struct, frozen=True, kw_only=True):
         return Matcher(self.grammar, self.thinking_budget) if is_limited else None
 
     def check(self, vocab_size: int, max_length: int) -> None:
-        """Refuse here all that would fail in a step, or could never finish."""
-        field, how = self.prompt_field, self.sampling
+        """Raise for anything that would fail in a step, or could never finish."""
+        field = self.prompt_field
+        params = self.sampling
         check_choices(self.choices, field)
-        if self.max_tokens is not None and how.min_tokens > self.max_tokens:
+        if self.max_tokens is not None and params.min_tokens > self.max_tokens:
             raise RequestError("`min_tokens` is more than `max_tokens`.", "min_tokens")
-        reply = 0 if self.max_tokens == 0 else max(1, how.min_tokens)
+        reply = 0 if self.max_tokens == 0 else max(1, params.min_tokens)
         for prompt in self.prompts:
             if not prompt:
                 raise RequestError("A prompt is empty.", field)
             if len(prompt) + reply > max_length:
                 excess = f"the request needs {len(prompt)} for its prompt and {reply} for the reply"
                 raise ContextLengthError(max_length, excess, field)
-        if self.grammar is not None and (how.min_tokens or self.allowed_token_ids):
-            name = "min_tokens" if how.min_tokens else "allowed_token_ids"
+        if self.grammar is not None and (params.min_tokens or self.allowed_token_ids):
+            name = "min_tokens" if params.min_tokens else "allowed_token_ids"
             raise RequestError(f"`{name}` could leave a grammar no token to draw.", name)
         if self.thinking_budget is not None and self.allowed_token_ids:
             message = "`allowed_token_ids` could leave no token with which to end the thought."
             raise RequestError(message, "allowed_token_ids")
         check_size(self.prompt_tokens, MAX_PROMPT_TOKENS, "prompt tokens (times `n`)", field)
         check_size(
-            self._logprobs(max_length),
+            self._max_num_logprobs(max_length),
             MAX_LOGPROBS,
             "log-probabilities (`max_tokens` lowers that)",
             "logprobs",
@@ -144,21 +145,24 @@ class Request(Struct, frozen=True, kw_only=True):
         for prompt in self.prompts:
             check_token_ids(prompt, vocab_size, field)
         check_token_ids(self.stop_token_ids, vocab_size, "stop_token_ids")
-        check_token_ids(how.biases, vocab_size, "logit_bias")
+        check_token_ids(params.biases, vocab_size, "logit_bias")
         check_token_ids(self.allowed_token_ids, vocab_size, "allowed_token_ids")
 
-    def _logprobs(self, max_length: int) -> int:
-        drawn, given = self.sampling.logprobs, self.sampling.prompt_logprobs
-        longest = max_length if self.max_tokens is None else min(self.max_tokens, max_length)
-        replies = self.choices * longest
-        scored = ((drawn, replies), (given, self.prompt_tokens))
-        return sum((count + 1) * tokens for count, tokens in scored if count is not None)
+    def _max_num_logprobs(self, max_length: int) -> int:
+        params = self.sampling
+        total = 0
+        if params.logprobs is not None:
+            max_tokens = max_length if self.max_tokens is None else min(self.max_tokens, max_length)
+            total += (params.logprobs + 1) * self.choices * max_tokens
+        if params.prompt_logprobs is not None:
+            total += (params.prompt_logprobs + 1) * self.prompt_tokens
+        return total
 
 
 class PoolingRequest(Struct, frozen=True, kw_only=True):
     prompts: list[list[int]]
     second_segments: Sequence[int] = ()
-    """For an encoder's pairs: where each prompt's second text starts."""
+    """For a cross-encoder: the position at which each prompt's second text starts."""
     adapter: str | None = None
     priority: int = 0
     cache_salt: str = ""
@@ -193,15 +197,15 @@ class PoolingRequest(Struct, frozen=True, kw_only=True):
 
 
 class Handover(Struct, frozen=True, array_like=True):
-    """With a request, all that any replica needs to give the same reply, or the rest of it."""
+    """What a replica needs beside the request, to give the same output or to continue it."""
 
     max_length: int
     seeds: Sequence[int] = ()
-    """One for each prompt, if the request has none."""
+    """A seed for each prompt, if the request has no seed."""
     replies: Sequence[list[int] | None] = ()
-    """What each choice has said so far, or None if it has ended. Empty at the start."""
+    """Each choice's output tokens so far, or None if it has finished. Empty for a new request."""
     is_suspect: bool = False
-    """Of making ranks fail, so it is first to run alone."""
+    """The request is suspected of making ranks fail, and must run alone at first."""
 
 
 def check_choices(choices: int, field: str) -> None:
@@ -229,30 +233,32 @@ class Delta(Struct, array_like=True, gc=False):
     """What one choice has produced since its last delta."""
 
     index: int
-    """Counts through the first prompt's choices, then the second's."""
+    """The choice's index. All choices of the first prompt come before those of the second."""
     text: str
     tokens: list[int]
     is_first: bool
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
-    """The request's stop string or stop token that ended it."""
+    """The stop string or stop token of the request that ended the choice."""
     logprobs: Sequence[Logprob] = ()
-    """One for each token, if they were asked for."""
+    """A logprob for each of `tokens`, if the request asked for them."""
     prompt_logprobs: Sequence[Logprob] = ()
-    """Likewise for the prompt from its second token on, in the first delta."""
+    """In the first delta, a logprob for each prompt token but the first, if asked for."""
     events: list[Event] | None = None
-    """What a parser made of the text, if there is one."""
+    """The text split into content, reasoning and tool calls, if the request has a parser."""
     text_tokens: Sequence[int] | None = None
-    """With a parser, the indices of the tokens that were read as text: no thought, call or mark."""
+    """With a parser, the indices of the content's tokens: no reasoning, tool call or marker."""
     called: bool = False
-    """The reply has ended of itself, with whole tool calls."""
+    """The choice finished by itself with complete tool calls, so its reason is `tool_calls`."""
     thought: int = 0
     """How many of all the choice's tokens so far were reasoning."""
 
     @property
     def parts(self) -> list[Event]:
-        """Its events, with or without a parser."""
-        return self.events if self.events is not None else [Text(self.text)] * bool(self.text)
+        """The delta as events, whether or not the request has a parser."""
+        if self.events is not None:
+            return self.events
+        return [Text(self.text)] if self.text else []
 
     @staticmethod
     def join(deltas: "list[Delta]") -> "Delta":

@@ -1,35 +1,38 @@
-"""Continuous batching: decides what each step computes.
+"""Continuous batching: decides what each step computes, and applies each step's result.
 
-It never waits, and knows nothing of devices or clients.
+The scheduler never waits, and knows nothing of devices or clients. It runs ahead of the ranks, so
+it plans a step before the results of the steps in flight are known. Each policy has its own file:
+
+    queues.py        the order of admission and preemption
+    token_budget.py  how a step's tokens are shared between decodes, long and short prompts
+    readiness.py     how many tokens of a prompt have their image features and offloaded blocks
+    drafts.py        how many speculative tokens a decode verifies
+    quarantine.py    which request is to blame for a rank's failure, or for NaN
 """
 
-import logging
 import time
 from array import array
-from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import chain
-from math import inf
-from operator import attrgetter
 
-from aioinfer.engine.drafts import DraftPolicy, draft_policy
+from aioinfer.engine.drafts import draft_policy
 from aioinfer.engine.encoder_cache import EncoderCache
 from aioinfer.engine.kv_cache.manager import KVCacheManager, PrefixHit
 from aioinfer.engine.lora import AdapterSlots
-from aioinfer.engine.non_finite import find_spoiled
 from aioinfer.engine.pace import PrefillPace
+from aioinfer.engine.quarantine import Quarantine, find_contaminated
+from aioinfer.engine.queues import SequenceQueue, WaitingQueue
+from aioinfer.engine.readiness import BlockLoads, PrefillInput
 from aioinfer.engine.sequence import FinishReason, Sequence
 from aioinfer.engine.stats import Stats
 from aioinfer.engine.step_builder import StepBuilder
+from aioinfer.engine.token_budget import TokenBudget
 from aioinfer.specs.messages import Admission, Limits, Step, StepResult
 
-log = logging.getLogger(__name__)
-
-_ORDER = attrgetter("order")
-_LOOKAHEAD = 64  # waiting sequences that may be passed over in one step
-_MAX_ADMITTED = 2048  # in one step, which bounds its frame
-_MAX_SHORT = 8  # waiting prompts that are asked whether they are short
+_MAX_ADMISSIONS = 2048  # per step, which bounds the size of the step's message
+_MAX_FRUITLESS_LOOKUPS = 64  # prefix lookups per step for sequences that are then skipped
+_MAX_SHORT_CANDIDATES = 8  # waiting prompts that a long prefill considers reserving tokens for
 
 
 class Scheduler:
@@ -41,442 +44,410 @@ class Scheduler:
         stats: Stats,
         pace: PrefillPace | None = None,
     ) -> None:
+        """`store` is `Ranks.store`, which puts a prompt where the ranks can read it."""
         self._limits = limits
         self._kv_cache = kv_cache
         self._store = store
         self._stats = stats
         self._pace = pace
-        self._drafts = draft_policy(limits, kv_cache)
-        self._slots = AdapterSlots(limits.adapter_slots)
-        self._images = self._new_encoder_cache()
-        self._free_rows = list(reversed(range(limits.max_num_seqs)))
-        self.waiting: list[Sequence] = []  # both sorted by `order`
-        self.running: list[Sequence] = []
+        self.waiting = WaitingQueue()
+        self.running = SequenceQueue()
         self.in_flight: deque[list[Sequence]] = deque()
-        """For each step without a result yet, its sequences."""
-        self.waiting_tokens = 0
-        self._transferred = 0
-        self._suspects: list[Sequence] = []
-        """Those of the waiting that are due to run alone. They go first."""
-        self._refused: tuple[object, float] = None, 0
-        """The `order` of the last sequence to find too little room, and the cache's usage then."""
+        """The sequences of each step that has no result yet, oldest step first."""
+        self._quarantine = Quarantine(self.running)
+        self._drafts = draft_policy(limits, kv_cache, stats)
+        self._block_loads = BlockLoads(kv_cache.pool)
+        self._free_rows = list(reversed(range(limits.max_num_seqs)))
+        self._reset_device_state()
+
+    def _reset_device_state(self) -> None:
+        self._adapter_slots = AdapterSlots(self._limits.adapter_slots)
+        self._encoder_cache = EncoderCache(self._store, self._limits)
+        self._prefill_inputs: list[PrefillInput] = [self._block_loads, self._encoder_cache]
+        # The last sequence that did not fit in the KV cache, and the cache's usage at that time.
+        self._refused_order: tuple[int, int] | None = None
+        self._refused_usage = 0.0
+
+    # Sequences come and go.
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=_ORDER)
-        self.waiting_tokens += sequence.prompt_length
-        if sequence.is_suspect:
-            insort(self._suspects, sequence, key=_ORDER)
+        self.waiting.add(sequence)
+        self._quarantine.on_queued(sequence)
 
     def finish(self, sequence: Sequence, reason: FinishReason) -> None:
-        """End it wherever it is. Tokens still in flight will be dropped."""
+        """End a waiting or running sequence. Its tokens that are still in flight are dropped."""
         if sequence.finish_reason is None:
             sequence.finish_reason = reason
             if sequence.row is None:
                 self._dequeue(sequence)
             else:
-                self._evict(sequence)
+                self._free(sequence)
+
+    def preempt_all(self) -> None:
+        """Send every running sequence back to the queue, and blame none of them."""
+        while self.running:
+            self._requeue(self.running[-1])
 
     def restart(self) -> list[Sequence]:
-        """Forget all that the ranks held. Return the suspects that have now failed them alone."""
-        culprits = [sequence for sequence in self.running if sequence.is_suspect]
-        while self.in_flight:
-            for sequence in self.in_flight.popleft():
-                sequence.in_flight = 0
-        for sequence in self.running[::-1]:
-            self._evict(sequence)
-            sequence.faults += 1
-            if sequence.faults % 2 == 0:
-                sequence.suspect()
-            self.add(sequence)
+        """The ranks have failed, and lost all steps and caches. Return the culprits, if any."""
+        culprits = self._quarantine.blame_running()
+        self.preempt_all()
+        for sequence in chain(*self.in_flight):
+            sequence.num_steps_in_flight = 0
+        self.in_flight.clear()
         self._kv_cache.clear()
-        self._slots = AdapterSlots(self._limits.adapter_slots)
-        self._images = self._new_encoder_cache()
-        self._refused = None, 0
+        self._reset_device_state()
         if self._pace:
             self._pace.on_restart()
         return culprits
 
+    # Planning a step.
+
     def schedule(self) -> Step | None:
-        """Spend one step's token budget: on decodes, then on prefills under way, then new ones."""
-        step = StepBuilder(self._limits.max_num_batched_tokens)
-        self._make_way()
-        preemptions = self._stats.preemptions
-        self._images.begin_step()
-        self._add_decodes(step)
-        prefills = [sequence for sequence in self.running if not sequence.decoding]
-        if self._pace and len(prefills) < len(self.running):
-            step.long_budget = self._pace.tokens
-        urgent = self.waiting[0].order[0] if self.waiting else inf
-        outranked = [sequence for sequence in prefills if sequence.order[0] > urgent]
-        has_room = self._add_prefills(step, prefills[: len(prefills) - len(outranked)])
-        has_room &= self._stats.preemptions == preemptions
-        if has_room or not self.running:  # the states of its drafts can crowd out a lone sequence
-            self._add_waiting(step)
-        if has_room:
-            self._add_prefills(step, outranked)
-        if step.is_empty and not self._images.has_work:
+        """Plan the next step: decodes first, then running prefills, then waiting sequences."""
+        limits = self._limits
+        step = StepBuilder(TokenBudget(limits.max_num_batched_tokens, limits.block_size))
+        self._encoder_cache.begin_step()
+        if self.waiting:
+            self._preempt_for_waiting()
+        num_preemptions = self._stats.preemptions
+        self._schedule_decodes(step)
+        if self.waiting or step.num_decodes < len(self.running):
+            self._schedule_prompts(step, num_preemptions)
+        if step.is_empty and not self._encoder_cache.has_work:
             return None
         if self._drafts:
             step.draft_plan = self._drafts.plan(step)
-        built = step.build(*self._kv_cache.end_step(), self._images.end_step())
+        built = step.build(*self._kv_cache.end_step(), self._encoder_cache.end_step())
         self.in_flight.append(step.sequences)
-        self._stats.count_submission(built, sum(step.counts))
+        self._stats.count_submission(built, sum(step.num_scheduled_tokens))
         if self._pace:
-            self._pace.on_step(sum(step.counts[step.decodes :]))
+            self._pace.on_step(sum(step.num_scheduled_tokens[step.num_decodes :]))
         return built
 
-    def confirm(self, result: StepResult) -> list[Sequence]:
-        """Return the sequences that have been ended because they compute NaN or infinity."""
-        if result.non_finite_drafter:
-            self._stop_drafting(result)
-        failed = self._contain_non_finite(result.non_finite) if result.non_finite else []
-        sequences, self._transferred = self.in_flight.popleft(), result.transferred
-        if self._pace:
-            self._pace.on_result()
-        for score in result.logprobs:
-            sequences[score.sequence].logprobs[score.position] = score
-        if self._drafts:
-            self._confirm_drafts(self._drafts, sequences, result)
-        self._stats.count_step(sequences[: len(result.tokens)], result.tokens)
-        for sequence, tokens in zip(sequences, result.tokens, strict=False):
-            sequence.in_flight -= 1
-            if sequence.finish_reason is not None:
-                continue
-            own = sequence.tokens
-            for token in tokens:
-                if len(own) + 1 < sequence.max_length and token not in sequence.stop_tokens:
-                    own.append(token)  # as nearly always, and a call would double the cost
-                elif reason := sequence.confirm(token):
-                    self.finish(sequence, reason)
-                    break
-            if not sequence.is_unread:
-                sequence.on_tokens(sequence)
-        if result.pooled:
-            self._confirm_vectors([sequences[index] for index in result.pooled], result.vectors)
-        return failed
-
-    def _new_encoder_cache(self) -> EncoderCache:
-        limits = self._limits
-        return EncoderCache(self._store, limits.max_num_batched_tokens, limits.encoder_step_flops)
-
-    def _stop_drafting(self, result: StepResult) -> None:
-        """A drafter's NaN changes no reply, but in a shared block it would spoil others' drafts."""
-        for index in result.non_finite_drafter:
-            if (sequence := self.in_flight[0][index]).may_draft:
-                sequence.may_draft = False
-                self._kv_cache.unfollow(sequence)
-                if index not in result.non_finite and sequence.finish_reason is None:
-                    self._stats.non_finite_drafter_sequences += 1
-                    log.warning(
-                        "The drafter computed values that are not finite for a sequence, which "
-                        "goes on without drafts."
-                    )
-
-    def _contain_non_finite(self, indexes: list[int]) -> list[Sequence]:
-        """Undo the work of the oldest step's sequences at `indexes`, and of all who read it.
-
-        A sequence may owe its NaN to a shared block or to a wrong draft, so it is computed once
-        more without either. If it computes NaN even then, it has failed.
-        """
-        sources = dict.fromkeys(self.in_flight[0][index] for index in indexes)
-        step = self._kv_cache.pool.step - len(self.in_flight)
-        newcomers = [x for x in chain(self.running, *self.in_flight) if x.admitted_step >= step]
-        spoiled = find_spoiled(sources, newcomers, self._limits.block_size)
-        failed = [each for each in sources if each.is_isolated and not each.finish_reason]
-        for sequence in failed:
-            self.finish(sequence, "abort")
-        for sequence in spoiled:
-            if sequence.row is not None:
-                self._evict(sequence)
-                self.add(sequence)
-        self._kv_cache.pool.discard(
-            {hash for each, column in spoiled.items() for hash in each.block_hashes[column:]}
-        )
-        ended = Sequence(tokens=array("i"), max_length=0, order=(0, 0), finish_reason="abort")
-        for sequences in self.in_flight:  # the results of an ended sequence are dropped
-            sequences[:] = [ended if each in spoiled else each for each in sequences]
-        for sequence in spoiled:
-            sequence.in_flight = 0
-            if sequence.finish_reason is None:
-                sequence.isolate()
-        self._stats.non_finite_sequences += len(failed)
-        return failed
-
-    def _confirm_drafts(
-        self, policy: DraftPolicy, sequences: list[Sequence], result: StepResult
-    ) -> None:
-        if not result.drafts:
-            for sequence in sequences:
-                sequence.drafts = []
+    def _preempt_for_waiting(self) -> None:
+        """Empty the batch for a suspect, or make room for a sequence of a more urgent priority."""
+        if self._quarantine.has_trial:
             return
-        for index, (tokens, wrong) in enumerate(zip(result.tokens, result.rejected, strict=True)):
-            sequence = sequences[index]
-            sequence.drafts = result.drafts[index]
-            if sequence.row is not None:
-                sequence.num_computed_tokens -= wrong
-            policy.on_verified(sequence, len(tokens) - 1, wrong)
-            self._stats.count_drafts(len(tokens) - 1, wrong)
+        while self.running and self._quarantine.waiting_suspects:
+            self._preempt_last()
+        while self.running and self.waiting.outranks(self.running[-1]):
+            if self._free_rows and self._kv_cache.has_room(
+                self._kv_cache.find_hit(self.waiting[0])
+            ):
+                return
+            self._preempt_last()
 
-    def _confirm_vectors(self, sequences: list[Sequence], vectors: bytes) -> None:
-        self._stats.count_step(sequences, [[]] * len(sequences))
-        size = len(vectors) // len(sequences)
-        for index, sequence in enumerate(sequences):
-            sequence.in_flight -= 1
-            if sequence.finish_reason is None:
-                sequence.vector = vectors[index * size : (index + 1) * size]
-                self.finish(sequence, "stop")
-                sequence.on_tokens(sequence)
-
-    def _add_decodes(self, step: StepBuilder) -> None:
-        stages, allocate = self._limits.stages, self._kv_cache.allocate
-        share = -(-len(self.running) // stages)  # so that every stage has a batch to work on
+    def _schedule_decodes(self, step: StepBuilder) -> None:
+        """This loop runs for every generated token, so its usual path calls none of our code."""
+        is_pipelined = self._limits.stages > 1
+        batch_size = -(-len(self.running) // self._limits.stages)  # a batch for every stage
         drafts = self._drafts
-        max_drafts = drafts.per_row(share) if drafts else 0
+        max_drafts = drafts.max_drafts(batch_size) if drafts else 0
         for sequence in self.running:  # preemption only ever shortens this list from its end
-            row, position = sequence.row, sequence.num_computed_tokens
-            if not sequence.decoding or position + 1 >= sequence.max_length:
+            position = sequence.num_computed_tokens
+            if not sequence.is_decoding or position + 1 >= sequence.max_length:
                 continue
-            if stages > 1 and (sequence.in_flight or len(step.rows) == share):
+            if is_pipelined and (sequence.num_steps_in_flight or len(step.rows) == batch_size):
                 continue
-            count = 1
-            if drafts and max_drafts:  # for which nobody is preempted
-                count += drafts.to_try(sequence, max_drafts)
-                while count > 1 and not allocate(sequence, count):
-                    count -= 1
-            if position >= sequence.capacity and count == 1 and not self._grow(sequence):
+            num_tokens = 1
+            if drafts and max_drafts:
+                num_tokens += drafts.allocate_drafts(sequence, max_drafts)
+            needs_block = position >= sequence.capacity and num_tokens == 1
+            if needs_block and not self._allocate_or_preempt(sequence):
                 break
-            assert row is not None
-            if stages > 1:
-                self._send_tokens(step, sequence, row, count)
-            sequence.num_computed_tokens += count
-            sequence.in_flight += 1
-            step.rows.append(row)
-            step.counts.append(count)
+            if is_pipelined:
+                step.send_tokens(sequence, num_tokens, rewind=drafts is not None)
+            sequence.num_computed_tokens = position + num_tokens
+            sequence.num_steps_in_flight += 1
+            assert sequence.row is not None
             step.sequences.append(sequence)
-        step.decodes, step.drafting = len(step.rows), max_drafts > 0
-        step.budget -= sum(step.counts)
+            step.rows.append(sequence.row)
+            step.num_scheduled_tokens.append(num_tokens)
+        step.num_decodes = len(step.rows)
+        step.is_drafting = max_drafts > 0
+        step.budget.spend(sum(step.num_scheduled_tokens))
 
-    def _send_tokens(self, step: StepBuilder, sequence: Sequence, row: int, count: int) -> None:
-        """Give every pipeline stage a row's next tokens, which only the last one has drawn."""
-        position = sequence.num_computed_tokens
-        for at, token in enumerate([sequence.tokens[position], *sequence.drafts[: count - 1]]):
-            step.new_tokens.extend((row, position + at, token))
-        if self._limits.speculation:
-            step.rewinds.extend((row, position))
-
-    def _grow(self, sequence: Sequence) -> bool:
-        """Find room for one more token, preempting the youngest, which may be itself."""
+    def _allocate_or_preempt(self, sequence: Sequence) -> bool:
+        """Find room for one more token. Return False if the sequence itself was preempted."""
         while not self._kv_cache.allocate(sequence, 1):
-            if self._preempt_youngest() is sequence:
+            if self._preempt_last() is sequence:
                 return False
         return True
 
-    def _make_way(self) -> None:
-        """Preempt all for a suspect, or those of a lower priority until the first has room."""
-        if self.running and self.running[0].is_suspect:
-            return
-        while self._suspects and self.running:
-            self._preempt_youngest()
-        while (
-            self.waiting and self.running and self.running[-1].order[0] > self.waiting[0].order[0]
-        ):
-            first = self.waiting[0]
-            if self._free_rows and self._kv_cache.has_room(self._kv_cache.find_hit(first)):
-                return
-            self._preempt_youngest()
+    def _schedule_prompts(self, step: StepBuilder, num_preemptions: int) -> None:
+        """Running prefills go before waiting sequences, unless those are of a more urgent priority.
 
-    def _add_prefills(self, step: StepBuilder, prefills: list[Sequence]) -> bool:
-        """Return False if one has to wait for room, which no new sequence may then take.
-
-        Only a sliding window can lack room here. It waits while anything else runs, and preempts
-        when nothing does. Any one sequence fits an empty cache, so there is no deadlock.
+        A step that has preempted since the count was `num_preemptions` is short of memory, and
+        admits nothing.
         """
+        prefills = [sequence for sequence in self.running if not sequence.is_decoding]
+        if self._pace and len(prefills) < len(self.running):
+            step.budget.num_long_tokens = self._pace.tokens
+        outranked = [sequence for sequence in prefills if self.waiting.outranks(sequence)]
+        ahead = prefills[: len(prefills) - len(outranked)]
+        if self._schedule_prefills(step, ahead) and self._stats.preemptions == num_preemptions:
+            self._schedule_waiting(step)
+            self._schedule_prefills(step, outranked)
+        elif not self.running:
+            # A lone sequence can be preempted by the recurrent states of its own drafts.
+            self._schedule_waiting(step)
+
+    def _schedule_prefills(self, step: StepBuilder, prefills: list[Sequence]) -> bool:
+        """Give each running prefill a chunk. Return False if one has to wait for KV cache room.
+
+        Full attention's blocks are reserved at admission, so only a sliding window can lack room
+        here. Its prefill waits while anything else runs, and preempts when nothing does. Any one
+        sequence fits an empty cache, so there is no deadlock.
+        """
+        budget = step.budget
         for index, sequence in enumerate(prefills):
-            left = len(sequence.tokens) - sequence.num_computed_tokens
-            if sequence.row is None or not step.budget or (step.is_shared and left > step.budget):
+            if sequence.row is None or not budget.num_tokens:
                 continue
-            if not step.long_budget and self._is_long(sequence, sequence.prefill_start):
+            num_uncomputed = sequence.num_uncomputed_tokens
+            if not budget.allows(num_uncomputed, self._is_long(sequence, sequence.prefill_start)):
                 continue
-            spared = 0
-            if left > step.budget and not (sequence.images and sequence.images[0].crop.is_whole):
-                spared = self._short_tokens(prefills[index + 1 :], step.budget // 2)
-            step.budget -= spared
-            while not self._add_chunk(step, sequence):
-                if self.in_flight or not step.is_empty or self._preempt_youngest() is sequence:
+            if num_uncomputed > budget.num_tokens and not sequence.has_unsplittable_images:
+                budget.reserve_for_short_prompts(self._prompt_lengths(prefills[index + 1 :]))
+            while not self._schedule_chunk(step, sequence):
+                if self.in_flight or not step.is_empty or self._preempt_last() is sequence:
                     return False
-            step.budget += spared
-            step.is_shared |= spared > 0
+            budget.release_reserve()
         return True
 
-    def _short_tokens(self, prefills: list[Sequence], most: int) -> int:
-        """Those of the prompts behind a long one that could end in this step, if it made room."""
-        needs = [len(sequence.tokens) - sequence.num_computed_tokens for sequence in prefills]
-        for sequence in self.waiting[: min(_MAX_SHORT, len(self._free_rows))]:
+    def _is_long(self, sequence: Sequence, num_cached_tokens: int) -> bool:
+        """Whether `PrefillPace` limits the prompt's chunks.
+
+        A prompt is exempt if an image must fit in one chunk, or if the vision encoder's work is not
+        sliced: the encoder's time would then be taken for the chunk's.
+        """
+        limits = self._limits
+        if sequence.images and (sequence.has_unsplittable_images or not limits.encoder_step_flops):
+            return False
+        is_long = len(sequence.tokens) - num_cached_tokens > limits.max_num_batched_tokens // 2
+        return is_long and sequence.may_be_chunked
+
+    def _prompt_lengths(self, prefills: list[Sequence]) -> Iterator[int]:
+        """The uncomputed tokens of these prefills, and of the next prompts that can be admitted."""
+        for sequence in prefills:
+            yield sequence.num_uncomputed_tokens
+        for sequence in self.waiting[: min(_MAX_SHORT_CANDIDATES, len(self._free_rows))]:
             if sequence.awaits_parent:
                 continue
             if self._kv_cache.has_room(hit := self._kv_cache.find_hit(sequence)):
-                needs.append(self._uncached(hit))
-        total = 0
-        for need in needs:
-            total += need if total + need <= most else 0
-        return total
+                yield hit.num_uncached_tokens
 
-    def _is_long(self, sequence: Sequence, cached: int) -> bool:
-        """Whether a prompt's chunks are paced by the clock.
+    def _schedule_waiting(self, step: StepBuilder) -> None:
+        """Admit sequences in order, until one lacks a row or memory. Skip any other that must wait.
 
-        Images rule that out where they must be whole, and where the tower's time is not sliced.
+        Once a sequence has been skipped for want of an adapter slot, the adapter that has held its
+        slot longest gets no more sequences. That slot then drains, so no adapter starves.
         """
-        limits, images = self._limits, sequence.images
-        if images and (images[0].crop.is_whole or not limits.encoder_step_flops):
-            return False
-        is_long = len(sequence.tokens) - cached > limits.max_num_batched_tokens // 2
-        return is_long and sequence.may_be_chunked
-
-    def _must_wait(self, step: StepBuilder, hit: PrefixHit) -> bool:
-        """What a long prefill has left of a step goes only to short prompts."""
-        if step.is_shared and self._uncached(hit) > step.budget:
-            return True
-        cached = hit.blocks * self._limits.block_size
-        return not step.long_budget and self._is_long(hit.sequence, cached)
-
-    def _uncached(self, hit: PrefixHit) -> int:
-        return len(hit.sequence.tokens) - hit.blocks * self._limits.block_size
-
-    def _add_waiting(self, step: StepBuilder) -> None:
-        """In order, but past those whose adapter has no slot, or whose prefix this step computes.
-
-        So that the first kind cannot starve, the adapter that has had its slot longest then gets
-        no more sequences.
-        """
-        slots, passed, lacks_slot, looks = self._slots, 0, False, _LOOKAHEAD
-        find_hit, queue = self._kv_cache.find_hit, self._suspects or self.waiting
-        while step.budget and looks and passed < len(queue):
-            sequence = queue[passed]
+        queue = self._quarantine.waiting_suspects or self.waiting
+        slots = self._adapter_slots
+        lacks_slot = False
+        lookups_left = _MAX_FRUITLESS_LOOKUPS
+        index = 0  # an admission removes the sequence from the queue, and a skip moves past it
+        while step.budget.num_tokens and lookups_left and index < len(queue):
+            sequence = queue[index]
             if (adapter := sequence.adapter) is not None and (
                 not slots.has_room_for(adapter)
                 or (lacks_slot and adapter == slots.longest_resident)
             ):
-                passed, lacks_slot = passed + 1, True
-            elif sequence.awaits_parent or self._awaits_tower(step, sequence):
-                passed += 1  # its prefix is, or may be, under way
+                lacks_slot = True
+                index += 1
+            elif sequence.awaits_parent or self._encoder_cache.is_busy_for(sequence):
+                index += 1
             elif not self._may_admit(step, sequence):
                 break
-            elif not (hit := find_hit(sequence)).is_ready or self._must_wait(step, hit):
-                passed, looks = passed + 1, looks - 1
+            elif not self._may_start(step, hit := self._kv_cache.find_hit(sequence)):
+                lookups_left -= 1
+                index += 1
             elif not self._admit(step, hit):
                 break
 
-    def _awaits_tower(self, step: StepBuilder, sequence: Sequence) -> bool:
-        is_behind = bool(sequence.images) and step.awaits_images
-        return is_behind and not self._images.may_overtake(sequence)
-
     def _may_admit(self, step: StepBuilder, sequence: Sequence) -> bool:
-        if not self._free_rows or len(step.admitted) == _MAX_ADMITTED:
+        """The conditions for admission that need no prefix lookup."""
+        if not self._free_rows or len(step.admitted) == _MAX_ADMISSIONS:
             return False
-        if self.running and (sequence.is_suspect or self.running[0].is_suspect):
+        if not self._quarantine.allows(sequence):
             return False
-        if sequence.in_flight:  # it was preempted, and its last token has yet to arrive
+        if sequence.num_steps_in_flight:  # it was preempted, and its last token has yet to arrive
             return False
-        if not sequence.may_be_chunked and len(sequence.tokens) > step.budget:
+        if not sequence.may_be_chunked and len(sequence.tokens) > step.budget.num_tokens:
             return False
-        refused, usage = self._refused  # so that a long prefix is not looked up at every step
-        return sequence.order != refused or self._kv_cache.pool.usage < usage
+        # A sequence that did not fit is looked up again only once some memory has been freed.
+        was_refused = sequence.order == self._refused_order
+        return not was_refused or self._kv_cache.pool.usage < self._refused_usage
+
+    def _may_start(self, step: StepBuilder, hit: PrefixHit) -> bool:
+        """Whether this step can read the cached prefix, and has budget for a chunk after it."""
+        is_long = self._is_long(hit.sequence, hit.num_tokens)
+        return hit.is_ready and step.budget.allows(hit.num_uncached_tokens, is_long)
 
     def _admit(self, step: StepBuilder, hit: PrefixHit) -> bool:
+        """Give the sequence a row, blocks and a first chunk. Return False if memory is lacking."""
         sequence = hit.sequence
         if not self._kv_cache.has_room(hit):
-            self._refused = sequence.order, self._kv_cache.pool.usage
+            self._refused_order = sequence.order
+            self._refused_usage = self._kv_cache.pool.usage
             return False
-        if (prompt := self._store(sequence.tokens)) is None:
+        if (prompt_id := self._store(sequence.tokens)) is None:
             return False
 
         self._dequeue(sequence)
-        insort(self.running, sequence, key=_ORDER)
-        row = sequence.row = self._free_rows.pop()
-        sequence.num_computed_tokens = sequence.prefill_start = cached = self._kv_cache.admit(hit)
-        sequence.admitted_step = self._kv_cache.pool.step
-        sequence.first_written = min(sequence.first_written, cached)
+        self.running.add(sequence)
+        self._kv_cache.admit(hit)
+        row = self._free_rows.pop()
+        sequence.start_prefill(row, hit.num_tokens, self._kv_cache.pool.step)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens, sequence.admitted_at = cached, time.monotonic()
-            self._stats.count_admission(sequence, cached)
-        slot = -1 if sequence.adapter is None else self._slots.take(sequence.adapter, step.swaps)
+            sequence.cached_tokens = hit.num_tokens
+            sequence.admitted_at = time.monotonic()
+            self._stats.count_admission(sequence, hit.num_tokens)
+        adapter = sequence.adapter
+        slot = -1 if adapter is None else self._adapter_slots.take(adapter, step.swaps)
         step.admitted.append(
             Admission(
                 row=row,
-                prompt=prompt,
+                prompt=prompt_id,
                 length=len(sequence.tokens),
-                cached=cached,
+                cached=hit.num_tokens,
                 noise_key=sequence.noise_key,
                 sampling=sequence.sampling,
-                replied=len(sequence.tokens) - sequence.prompt_length,
+                num_output_tokens=len(sequence.tokens) - sequence.prompt_length,
                 adapter_slot=slot,
                 pooling=sequence.pooling,
                 grids=[(x.start, *x.crop.grid) for x in sequence.images if not x.first],
             )
         )
-        has_room = self._add_chunk(step, sequence)
+        has_room = self._schedule_chunk(step, sequence)
         assert has_room
         return True
 
-    def _add_chunk(self, step: StepBuilder, sequence: Sequence) -> bool:
-        kv_cache, left = self._kv_cache, len(sequence.tokens) - sequence.num_computed_tokens
-        if (
-            sequence.pending_transfer_id > self._transferred and step.decodes
-        ):  # which need not wait with it
-            return kv_cache.allocate(sequence, 0)
+    def _schedule_chunk(self, step: StepBuilder, sequence: Sequence) -> bool:
+        """Schedule the prompt's next tokens that are ready. Return False if they lack blocks."""
+        num_uncomputed = sequence.num_uncomputed_tokens
         is_long = self._is_long(sequence, sequence.prefill_start)
-        most = min(left, step.budget, step.long_budget if is_long else left)
-        count = kv_cache.chunk_size(sequence, most)
-        if sequence.images:
-            most, count = count, self._images.ready_tokens(sequence, count)
-            step.awaits_images |= count < most
-            if count < most and self._images.needs_larger_chunk(sequence, count, most):
-                step.budget = count  # or later prompts could keep the budget too small for it
-            if not count:
-                return True
-        if not kv_cache.allocate(sequence, count):
+        num_tokens = min(num_uncomputed, step.budget.max_chunk(is_long))
+        num_tokens = self._kv_cache.chunk_size(sequence, num_tokens)
+        for source in self._prefill_inputs:
+            num_tokens = source.num_ready_tokens(step, sequence, num_tokens)
+            if not num_tokens:
+                return source is self._encoder_cache or self._kv_cache.allocate(sequence, 0)
+        if not self._kv_cache.allocate(sequence, num_tokens):
             return False
-        if sequence.images:
-            self._images.place(sequence, count)
-        kv_cache.pool.pending_transfer_id, sequence.pending_transfer_id = (
-            max(kv_cache.pool.pending_transfer_id, sequence.pending_transfer_id),
-            0,
-        )
-        sequence.num_computed_tokens += count
-        kv_cache.cache_full_blocks(sequence)
-        if count == left:
-            sequence.decoding = True
-            sequence.in_flight += 1
-        step.add(sequence, count, draws=sequence.decoding and not sequence.pooling)
-        step.long_budget -= count * is_long
-        if count < left:  # a remnant is too little to start a prompt for, which would take memory
-            step.budget *= step.budget >= self._limits.block_size
-            step.long_budget *= step.long_budget >= self._limits.block_size
+
+        for source in self._prefill_inputs:
+            source.on_scheduled(sequence, num_tokens)
+        sequence.num_computed_tokens += num_tokens
+        self._kv_cache.cache_full_blocks(sequence)
+        step.budget.spend(num_tokens, is_long)
+        if num_tokens == num_uncomputed:
+            sequence.is_decoding = True
+            sequence.num_steps_in_flight += 1
+        else:
+            step.budget.drop_remainder()
+        step.add_chunk(sequence, num_tokens)
         return True
 
-    def _preempt_youngest(self) -> Sequence:
-        youngest = self.running[-1]
-        self._evict(youngest)
-        self.add(youngest)
+    # Applying a step's result.
+
+    def confirm(self, result: StepResult) -> list[Sequence]:
+        """Apply the oldest step's result. Return the sequences that were ended for NaN."""
+        if self._drafts and result.non_finite_drafter:
+            self._drafts.on_non_finite(self.in_flight[0], result)
+        culprits = self._contain_non_finite(result.non_finite) if result.non_finite else []
+        sequences = self.in_flight.popleft()
+        self._block_loads.finished_transfer_id = result.transferred
+        if self._pace:
+            self._pace.on_result()
+        for logprob in result.logprobs:
+            sequences[logprob.sequence].logprobs[logprob.position] = logprob
+        if self._drafts:
+            self._drafts.on_result(sequences, result)
+        self._stats.count_step(sequences, result.tokens)
+        self._append_tokens(sequences, result.tokens)
+        if result.pooled:
+            self._finish_pooled([sequences[index] for index in result.pooled], result.vectors)
+        return culprits
+
+    def _contain_non_finite(self, indexes: list[int]) -> list[Sequence]:
+        """Undo the oldest step's work for the sequences at `indexes`, and for all that read it."""
+        pool = self._kv_cache.pool
+        sources = dict.fromkeys(self.in_flight[0][index] for index in indexes)
+        oldest_step = pool.step - len(self.in_flight)
+        live = chain(self.running, *self.in_flight)
+        newcomers = [sequence for sequence in live if sequence.admitted_step >= oldest_step]
+        contaminated = find_contaminated(sources, newcomers, self._limits.block_size)
+        culprits = self._quarantine.blame_non_finite(sources)
+        for sequence in culprits:
+            self.finish(sequence, "abort")
+        self._stats.non_finite_sequences += len(culprits)
+
+        bad_hashes: set[int] = set()
+        for sequence, column in contaminated.items():
+            if sequence.row is not None:
+                self._requeue(sequence)
+            bad_hashes.update(sequence.block_hashes[column:])
+            sequence.num_steps_in_flight = 0
+            if sequence.finish_reason is None:
+                self._quarantine.isolate(sequence)
+        pool.discard(bad_hashes)
+
+        # Results for a finished sequence are dropped, so one stands in for those just undone.
+        finished = Sequence(tokens=array("i"), max_length=0, order=(0, 0), finish_reason="abort")
+        for sequences in self.in_flight:
+            sequences[:] = [finished if each in contaminated else each for each in sequences]
+        return culprits
+
+    def _append_tokens(self, sequences: list[Sequence], sampled: list[list[int]]) -> None:
+        for sequence, new_tokens in zip(sequences, sampled, strict=False):
+            sequence.num_steps_in_flight -= 1
+            if sequence.finish_reason is not None:
+                continue
+            tokens = sequence.tokens
+            for token in new_tokens:
+                if len(tokens) + 1 < sequence.max_length and token not in sequence.stop_tokens:
+                    tokens.append(token)
+                else:
+                    self.finish(sequence, sequence.append_last_token(token))
+                    break
+            if not sequence.has_unread_tokens:
+                sequence.on_tokens(sequence)
+
+    def _finish_pooled(self, sequences: list[Sequence], vectors: bytes) -> None:
+        self._stats.count_step(sequences, [[]] * len(sequences))
+        size = len(vectors) // len(sequences)
+        for index, sequence in enumerate(sequences):
+            sequence.num_steps_in_flight -= 1
+            if sequence.finish_reason is None:
+                sequence.vector = vectors[index * size : (index + 1) * size]
+                self.finish(sequence, "stop")
+                sequence.on_tokens(sequence)
+
+    # Moving a sequence between the queues.
+
+    def _preempt_last(self) -> Sequence:
+        """Preempt the youngest sequence of the least urgent priority, to be recomputed later."""
+        sequence = self.running[-1]
+        self._requeue(sequence)
         self._stats.preemptions += 1
-        return youngest
+        return sequence
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._free(sequence)
+        self.add(sequence)
 
     def _dequeue(self, sequence: Sequence) -> None:
-        _remove(self.waiting, sequence)
-        if self._suspects and sequence in self._suspects:
-            self._suspects.remove(sequence)
-        self.waiting_tokens -= sequence.prompt_length
+        self.waiting.remove(sequence)
+        self._quarantine.on_dequeued(sequence)
 
-    def _evict(self, sequence: Sequence) -> None:
+    def _free(self, sequence: Sequence) -> None:
+        """Take a running sequence's row, blocks and adapter slot."""
         assert sequence.row is not None
-        _remove(self.running, sequence)
+        self.running.remove(sequence)
         self._kv_cache.release(sequence)
         if sequence.adapter is not None:
-            self._slots.release(sequence.adapter)
+            self._adapter_slots.release(sequence.adapter)
         self._free_rows.append(sequence.row)
-        sequence.row, sequence.num_computed_tokens, sequence.decoding = None, 0, False
-        sequence.pending_transfer_id = sequence.drafted = 0
-
-
-def _remove(queue: list[Sequence], sequence: Sequence) -> None:
-    del queue[bisect_left(queue, sequence.order, key=_ORDER)]
+        sequence.leave_row()

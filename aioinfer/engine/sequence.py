@@ -1,6 +1,5 @@
-"""One prompt and one reply to it, as the scheduler sees them."""
+"""One prompt and one completion of it, as the scheduler sees them."""
 
-import secrets
 import sys
 import time
 from array import array
@@ -16,80 +15,93 @@ from aioinfer.text.grammar import Matcher
 FinishReason = Literal["stop", "length", "abort"]
 
 TRIAL_TOKENS = 16
-"""That a sequence has to add alone, once it is suspected of making ranks fail."""
+"""Tokens that a suspected sequence must generate alone before it rejoins the batch."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Sequence:
+    # What the request asks for.
     tokens: "array[int]"
-    """The prompt, then the tokens that results have confirmed."""
+    """The prompt, followed by the output tokens that have come back from the ranks."""
     max_length: int
+    """The limit on the prompt and the output together."""
     order: tuple[int, int]
     """Priority, then arrival. The lowest runs first, and the highest is preempted first."""
     sampling: SamplingParams = field(default_factory=SamplingParams)
     noise_key: int = 0
+    """The seed of the sampler's noise."""
     stop_tokens: frozenset[int] = frozenset()
     cache_key: bytes = b""
-    """Only sequences with equal keys share blocks."""
+    """Covers the cache salt and the adapter. Only sequences with equal keys share blocks."""
     reads_cache: bool = True
     may_be_reused: bool = True
-    """Whether another sequence can have its key. If not, its state is worth no snapshot."""
+    """Whether another sequence can have the same `cache_key`. If not, no snapshot is taken."""
     may_be_chunked: bool = True
     adapter: int | None = None
     parent: "Sequence | None" = None
-    """An earlier choice of the same prompt, which computes and scores that prompt for all."""
+    """With `n` > 1, the first choice, which computes the prompt and its logprobs for the others."""
     images: tuple[ImageSpan, ...] = ()
     pooling: Pooling | None = None
-    """It then ends in `vector`, and not in tokens."""
+    """If set, the sequence yields `vector` and samples no token."""
     matcher: Matcher | None = None
-    """Of a grammar. Only the masks' thread may use it."""
+    """The grammar's state for structured output. Only the `Masker`'s thread may advance it."""
+    prompt_length: int = field(init=False)
+
+    # What goes back to the caller.
     on_failure: Callable[[AioinferError], None] = lambda _: None
     on_tokens: Callable[["Sequence"], None] = lambda _: None
-    is_unread: bool = False
-    """Its reader knows of new tokens already, and needs no `on_tokens`."""
-
-    prompt_length: int = field(init=False)
+    has_unread_tokens: bool = False
+    """The reader already knows that there are new tokens, so `on_tokens` is not called again."""
     finish_reason: FinishReason | None = None
     cached_tokens: int | None = None
-    """What the prefix cache saved at the first admission."""
+    """Prompt tokens that the prefix cache held at the first admission, as `usage` reports them."""
+    logprobs: dict[int, Logprob] = field(default_factory=dict)
+    """Logprobs by token position."""
+    vector: bytes = b""
+
+    # Scheduling.
     row: int | None = None
+    """The sequence's index in the ranks' persistent batch, or None unless it is running."""
+    num_computed_tokens: int = 0
+    """Tokens in the KV cache once all submitted steps have run, if every draft is accepted."""
+    num_steps_in_flight: int = 0
+    """Submitted steps that will bring the sequence a token, or its vector."""
+    is_decoding: bool = False
+    """The last chunk of the prefill has been scheduled."""
     block_hashes: list[int] = field(default_factory=list)
     capacity: int = 0
-    """Up to so many tokens, it decodes with the blocks that it has."""
+    """The length up to which the sequence can decode without calling the KV cache manager."""
     prefill_start: int = 0
-    """How many tokens the prefix cache held when it was last admitted."""
+    """Tokens that the prefix cache held at the latest admission."""
     pending_transfer_id: int = 0
-    """The transfer that brings the last of them from the host, until a step has waited for it."""
-    num_computed_tokens: int = 0
-    """How many tokens, at most, are in the KV cache once all submitted steps have run."""
-    in_flight: int = 0
-    """How many of those steps draw for it."""
-    decoding: bool = False
-    matched: int = 0
-    """How many tokens of the reply have been handed to `matcher`."""
+    """The transfer that loads the last of the cached blocks, until a step has waited for it."""
+    num_matched_tokens: int = 0
+    """Output tokens that have been fed to `matcher`."""
+
+    # Speculative decoding.
+    may_draft: bool = True
     drafts: list[int] = field(default_factory=list)
-    """Those that its last result found worth a try."""
-    drafted: int = 0
-    """How many a learned drafter makes for it in its latest step."""
+    """The draft tokens that the latest result proposed."""
+    num_planned_drafts: int = 0
+    """Draft tokens that a learned drafter makes in the sequence's latest scheduled step."""
     num_draft_computed_tokens: int = 0
-    """How many of its tokens, at least, a draft model has computed once all steps have run."""
+    """A lower bound on the tokens that a draft model has computed once all steps have run."""
     acceptance_rate: float = 0.5
-    """About the share of its recent drafts that were right."""
-    logprobs: dict[int, Logprob] = field(default_factory=dict)
-    """By position."""
-    vector: bytes = b""
+    """A moving average of the share of drafts that were accepted."""
+
+    # Quarantine.
     faults: int = 0
-    """The ranks' failures that it was running at."""
-    alone_until: int = 0
-    """While it is shorter than this, it is suspected of causing them, and shares no step."""
+    """Rank failures that happened while the sequence was running."""
+    trial_end: int = 0
+    """The sequence is a suspect, and runs alone, until it has this many tokens."""
+    is_isolated: bool = False
+    """The sequence shares no block and verifies no draft, so any NaN in it is its own."""
     admitted_step: int = 0
     """The number of the step that last admitted the sequence."""
-    first_written: int = sys.maxsize
+    first_computed_position: int = sys.maxsize
     """The earliest position that the sequence has computed itself, over all its admissions."""
-    is_isolated: bool = False
-    """The sequence shares no block and tries no draft, so any NaN that it computes is its own."""
-    may_draft: bool = True
 
+    # Metrics, in `time.monotonic` seconds. A time is 0 until it is reached.
     arrived_at: float = field(default_factory=time.monotonic)
     admitted_at: float = 0
     first_token_at: float = 0
@@ -99,31 +111,46 @@ class Sequence:
         self.prompt_length = len(self.tokens)
 
     @property
+    def num_uncomputed_tokens(self) -> int:
+        """Tokens that a prefill has left."""
+        return len(self.tokens) - self.num_computed_tokens
+
+    @property
+    def has_unsplittable_images(self) -> bool:
+        """Whether each image must be in one chunk, because its tokens attend to each other."""
+        return bool(self.images) and self.images[0].crop.is_whole
+
+    @property
     def awaits_parent(self) -> bool:
+        """Whether `parent` has yet to put the prompt in the prefix cache."""
         parent = self.parent
         return bool(
-            parent and not (parent.decoding or parent.first_token_at or parent.finish_reason)
+            parent and not (parent.is_decoding or parent.first_token_at or parent.finish_reason)
         )
 
     @property
     def is_suspect(self) -> bool:
-        return len(self.tokens) < self.alone_until
+        return len(self.tokens) < self.trial_end
 
     def suspect(self) -> None:
-        self.alone_until = len(self.tokens) + TRIAL_TOKENS
+        self.trial_end = len(self.tokens) + TRIAL_TOKENS
 
-    def isolate(self) -> None:
-        """Only while the sequence holds no blocks."""
-        self.is_isolated = True
-        self.may_draft = False
-        self.cache_key = secrets.token_bytes(16)
-        self.block_hashes = []
-        self.cached_tokens = 0
+    def start_prefill(self, row: int, num_cached_tokens: int, step: int) -> None:
+        self.row = row
+        self.num_computed_tokens = self.prefill_start = num_cached_tokens
+        self.admitted_step = step
+        self.first_computed_position = min(self.first_computed_position, num_cached_tokens)
 
-    def confirm(self, token: int) -> FinishReason | None:
-        """Append a drawn token, and say whether it ends the sequence."""
-        if len(self.tokens) < self.max_length:  # a request may want no token at all
-            self.tokens.append(token)
-            if token in self.stop_tokens:
-                return "stop"
-        return "length" if len(self.tokens) == self.max_length else None
+    def leave_row(self) -> None:
+        self.row = None
+        self.num_computed_tokens = 0
+        self.is_decoding = False
+        self.pending_transfer_id = 0
+        self.num_planned_drafts = 0
+
+    def append_last_token(self, token: int) -> FinishReason:
+        """Append a token that is a stop token, or that reaches `max_length`."""
+        if len(self.tokens) == self.max_length:  # the request has `max_tokens=0`
+            return "length"
+        self.tokens.append(token)
+        return "stop" if token in self.stop_tokens else "length"

@@ -1,4 +1,4 @@
-"""Makes a request's sequences, with all that the server's settings add to them."""
+"""Turns a request into sequences, applying the server's and the checkpoint's defaults."""
 
 import itertools
 import random
@@ -28,7 +28,9 @@ class SequenceMaker:
         self._config = config
         self._max_length = max_length
         self._vocab_size = checkpoint.spec.vocab_size
-        self._default_reply = int(checkpoint.sampling_defaults.get("max_new_tokens", max_length))
+        self._default_max_tokens = int(
+            checkpoint.sampling_defaults.get("max_new_tokens", max_length)
+        )
         eos = checkpoint.eos_token_ids | tokenizer_eos
         self.eos = frozenset(token for token in eos if token < checkpoint.spec.vocab_size)
         self._pooler = checkpoint.pooler
@@ -37,7 +39,7 @@ class SequenceMaker:
         self._seeds = random.Random(config.seed)
 
     def begin(self, request: Request | PoolingRequest) -> Handover:
-        """Refuse what cannot be served, and settle all that is left to chance."""
+        """Validate the request, and pick the seeds that it does not give."""
         request.check(self._vocab_size, self._max_length)
         if isinstance(request, PoolingRequest):
             return Handover(self._max_length)
@@ -46,35 +48,40 @@ class SequenceMaker:
         return Handover(self._max_length, [self._seeds.getrandbits(63) for _ in unseeded])
 
     def _noise_key(self, seed: int, choice: int) -> int:
-        """The token whose id is a key's high half would get the largest noise at every position."""
+        """Derive a choice's noise key, whose high 32 bits are never a token id.
+
+        The token with that id would get the largest noise at every position.
+        """
         key = xxh3_64_intdigest(b"%d %d" % (seed, choice))
         return key if key >> 32 >= self._vocab_size else key | 1 << 63
 
     def max_length(self, request: Request, prompt: list[int], handover: Handover) -> int:
-        reply = request.max_tokens
-        if reply is None:
-            reply = max(self._default_reply, request.sampling.min_tokens)
-        return min(len(prompt) + reply, handover.max_length)
+        max_tokens = request.max_tokens
+        if max_tokens is None:
+            max_tokens = max(self._default_max_tokens, request.sampling.min_tokens)
+        return min(len(prompt) + max_tokens, handover.max_length)
 
     def make(
         self, request: Request, adapter: Adapter | None, handover: Handover
     ) -> list[list[Sequence]]:
-        """For each prompt, its choices. They run in order, so all but the first find it cached."""
-        stop_tokens, families = self._stop_tokens(request), []
+        """Return each prompt's choices. The first computes the prompt, and the rest reuse it."""
+        stop_tokens = self._stop_tokens(request)
+        by_prompt = []
         sampling = _sampling(request, stop_tokens)
-        unscored = replace(sampling, prompt_logprobs=None)
-        for at, prompt in enumerate(request.prompts):
-            seed = handover.seeds[at] if request.seed is None else request.seed
-            tokens, cache_key = array("i", prompt), self._cache_key(request.cache_salt, adapter)
-            replies = handover.replies[at * request.n : (at + 1) * request.n]
+        without_prompt_logprobs = replace(sampling, prompt_logprobs=None)
+        for index, prompt in enumerate(request.prompts):
+            seed = handover.seeds[index] if request.seed is None else request.seed
+            tokens = array("i", prompt)
+            cache_key = self._cache_key(request.cache_salt, adapter)
+            replies = handover.replies[index * request.n : (index + 1) * request.n]
             ended = {choice for choice, reply in enumerate(replies) if reply is None}
             first = min(set(range(request.n)) - ended, default=0)
-            family = [
+            choices = [
                 Sequence(
                     tokens=tokens[:],
                     max_length=self.max_length(request, prompt, handover),
                     order=self._order(request.priority),
-                    sampling=sampling if choice == first else unscored,
+                    sampling=sampling if choice == first else without_prompt_logprobs,
                     noise_key=self._noise_key(seed, choice),
                     stop_tokens=stop_tokens,
                     cache_key=cache_key,
@@ -87,10 +94,10 @@ class SequenceMaker:
                 )
                 for choice in range(request.n)
             ]
-            for sequence in family[first + 1 :]:
-                sequence.parent = family[first]
-            families.append(family)
-        return families
+            for sequence in choices[first + 1 :]:
+                sequence.parent = choices[first]
+            by_prompt.append(choices)
+        return by_prompt
 
     def make_pooled(self, request: PoolingRequest, adapter: Adapter | None) -> list[Sequence]:
         prompts = [array("i", prompt) for prompt in request.prompts]
@@ -99,7 +106,7 @@ class SequenceMaker:
                 tokens.pop()
         for tokens, start in zip(prompts, request.second_segments, strict=False):
             np.frombuffer(tokens, np.int32)[start:] += SECOND_SEGMENT
-        # Texts of like length then share a step, which a CPU's attention pads least.
+        # Queue by length, so that a step has texts of similar length and a CPU pads them less.
         by_length = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         orders = {index: self._order(request.priority) for index in by_length}
         return [
@@ -118,21 +125,23 @@ class SequenceMaker:
         ]
 
     def _stop_tokens(self, request: Request) -> frozenset[int]:
-        endless = request.ignore_eos and request.grammar is None  # after which only EOS can come
-        return request.stop_token_ids | (frozenset() if endless else self.eos)
+        # A finished grammar allows nothing but EOS, so a grammar overrides `ignore_eos`.
+        ignores_eos = request.ignore_eos and request.grammar is None
+        return request.stop_token_ids | (frozenset() if ignores_eos else self.eos)
 
     def _order(self, priority: int) -> tuple[int, int]:
-        return priority if self._config.scheduling_policy == "priority" else 0, next(self._arrivals)
+        uses_priority = self._config.scheduling_policy == "priority"
+        return (priority if uses_priority else 0), next(self._arrivals)
 
     def _cache_key(self, salt: str, adapter: Adapter | None) -> bytes:
-        if not self._config.enable_prefix_caching:  # so only one prompt's choices share it
+        if not self._config.enable_prefix_caching:  # only one prompt's choices share this key
             return b"%d" % next(self._arrivals)
         return f"{adapter.identity if adapter else ''} {salt}".encode()
 
 
 def _sampling(request: Request, stop_tokens: frozenset[int]) -> SamplingParams:
-    sampling, allowed = request.sampling, request.allowed_token_ids
-    if allowed:
+    sampling = request.sampling
+    if allowed := request.allowed_token_ids:
         bits = np.packbits(np.bincount(list(allowed)) > 0, bitorder="little")
         sampling = replace(sampling, allowed_bits=bits.tobytes())
     return replace(sampling, stop_tokens=tuple(stop_tokens)) if sampling.min_tokens else sampling

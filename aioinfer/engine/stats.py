@@ -1,8 +1,7 @@
-"""The engine's counts, in plain numbers. Counting takes no lock, and next to nothing per token."""
+"""The engine's counters and histograms, as plain data. Updating them takes no lock."""
 
 import time
 from bisect import bisect_left
-from collections import Counter
 from typing import Any, get_args
 
 from msgspec import Struct, field
@@ -10,7 +9,7 @@ from msgspec import Struct, field
 from aioinfer.engine.sequence import FinishReason, Sequence
 from aioinfer.specs.messages import Limits, Step
 
-# vLLM's bounds, so that quantiles compare and recording rules find their `le`.
+# These are vLLM's buckets, so that quantiles are comparable and recording rules find their `le`.
 _FIRST_TOKEN_SECONDS = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10),
     *(20, 40, 80, 160, 640, 2560),
@@ -25,11 +24,11 @@ _REQUEST_SECONDS = (
     *(1920, 7680),
 )
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
-_TRIPLE = 12  # bytes
+_TRANSFER_ENTRY_BYTES = 12  # three int32 for each block
 
 
 class Histogram(Struct, array_like=True):
-    """Unlike prometheus-client's, it can count one value for a whole batch at once."""
+    """A histogram that, unlike prometheus-client's, can observe a value many times in one call."""
 
     bounds: tuple[float, ...]
     counts: list[int] = []
@@ -90,38 +89,42 @@ class Stats(Struct, array_like=True):
     def count_submission(self, step: Step, tokens: int) -> None:
         self.step_sizes.observe(tokens)
         if step.transfers:
-            self.stored_blocks += len(step.transfers.stores) // _TRIPLE
-            self.loaded_blocks += len(step.transfers.loads) // _TRIPLE
+            self.stored_blocks += len(step.transfers.stores) // _TRANSFER_ENTRY_BYTES
+            self.loaded_blocks += len(step.transfers.loads) // _TRANSFER_ENTRY_BYTES
 
-    def count_step(self, sequences: list[Sequence], drawn: list[list[int]]) -> None:
-        now, gaps = time.monotonic(), list[float]()
-        for sequence, tokens in zip(sequences, drawn, strict=True):
+    def count_step(self, sequences: list[Sequence], sampled: list[list[int]]) -> None:
+        """`sampled` has the new tokens of the first `len(sampled)` sequences."""
+        now = time.monotonic()
+        num_generated = 0
+        # Sequences that shared their previous step have the same gap, which is observed once.
+        previous_times: list[float] = []
+        for sequence, tokens in zip(sequences, sampled, strict=False):
             if sequence.finish_reason is None:
                 if sequence.last_token_at:
-                    gaps.append(sequence.last_token_at)
+                    previous_times.append(sequence.last_token_at)
                 else:
                     sequence.first_token_at = now
                     self.first_token_seconds.observe(now - sequence.arrived_at)
                     self.prompt_tokens += sequence.prompt_length
                 sequence.last_token_at = now
-                self.generated_tokens += len(tokens)
-        for since, times in Counter(gaps).items():
-            self.token_gap_seconds.observe(now - since, times)
+                num_generated += len(tokens)
+        self.generated_tokens += num_generated
+        for since in set(previous_times):
+            self.token_gap_seconds.observe(now - since, previous_times.count(since))
 
-    def count_drafts(self, right: int, wrong: int) -> None:
-        self.drafts += right + wrong > 0
-        self.drafted_tokens += right + wrong
-        self.accepted_tokens += right
+    def count_drafts(self, num_accepted: int, num_rejected: int) -> None:
+        if num_drafts := num_accepted + num_rejected:
+            self.drafts += 1
+            self.drafted_tokens += num_drafts
+            self.accepted_tokens += num_accepted
 
     def count_end(self, sequence: Sequence, reason: FinishReason, tokens: int) -> None:
         self.ends[reason] += 1
         if reason == "abort":
             return
-        admitted, first, last = (
-            sequence.admitted_at,
-            sequence.first_token_at,
-            sequence.last_token_at,
-        )
+        admitted = sequence.admitted_at
+        first = sequence.first_token_at
+        last = sequence.last_token_at
         self.total_seconds.observe(last - sequence.arrived_at)
         self.queue_seconds.observe(admitted - sequence.arrived_at)
         self.inference_seconds.observe(last - admitted)
@@ -134,7 +137,7 @@ class Stats(Struct, array_like=True):
 
 
 class EngineState(Struct, array_like=True):
-    """All that metrics show of an engine."""
+    """A snapshot of one engine, from which `/metrics` and the periodic log line are made."""
 
     limits: Limits
     stats: Stats

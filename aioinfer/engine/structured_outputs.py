@@ -1,4 +1,4 @@
-"""Gives a request the grammar and the parser that its caller's wishes call for."""
+"""Builds a request's grammar and output parser from its response format, tools and reasoning."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from aioinfer.text.grammar import Constraint, Grammars, ThinkingBudget
 from aioinfer.text.parser import Parser, ReplyFormat, thinking_at
 from aioinfer.text.tokenizer import Tokenizer
 
-_TAIL = 1024  # tokens of a prompt, in which a think block that is still open is looked for
+_TAIL_TOKENS = 1024  # the end of a prompt that is searched for an unclosed think block
 
 
 class StructuredOutputs:
@@ -19,27 +19,29 @@ class StructuredOutputs:
         self._grammars = grammars
 
     async def for_text(self, request: Request, spec: OutputSpec) -> Request:
-        """A continuation is not split into parts, and is constrained from its first token."""
+        """A text completion has no parser, and its grammar applies from the first token."""
         if spec.output is None:
             return request
         constraint = Constraint(output=spec.output, field=spec.output_field, is_continuation=True)
         return replace(request, output_spec=spec, grammar=await self._grammars.compile(constraint))
 
     async def for_chat(self, request: Request, spec: OutputSpec) -> Request:
-        formats, tools = self._tokenizer.formats, spec.callable_tools()
+        formats = self._tokenizer.formats
+        tools = spec.callable_tools()
         thinking, prefill = self._start_of_reply(request.prompts[0], spec.prefill)
         single = spec.only_tool is not None or not spec.parallel_calls
         forced = spec.only_tool is not None or spec.tool_choice == "required"
         is_limited = 0 < len(tools) < len(spec.tools) or any(tool.strict for tool in tools)
         has_grammar = forced or is_limited or spec.output is not None
         if thinking == "may" and (forced or spec.output is not None) and not formats.has_channels:
-            # Beside the few tokens that start such a reply, "<" tempts a model that cannot think.
+            # The grammar allows few first tokens. If a think tag were among them, even a model
+            # that does not reason would often pick its "<".
             thinks = formats.thinks if spec.enable_thinking is None else spec.enable_thinking
             thinking = "may" if thinks else "never"
         budget = None
         if (tokens := spec.thinking_token_budget) is not None:
             budget = ThinkingBudget.of(tokens, self._tokenizer, formats, thinking, bool(tools))
-        # A budget could end the thought inside a string of a call that a grammar then keeps whole.
+        # A thinking budget could run out inside a tool call, which the grammar would not let end.
         calls_in_thought = not (budget and has_grammar)
         reply = ReplyFormat(
             formats,
@@ -70,7 +72,7 @@ class StructuredOutputs:
         return replace(request, grammar=await self._grammars.compile(constraint))
 
     async def restore(self, request: Request) -> Request:
-        """The inverse of `Request.portable`."""
+        """Rebuild the grammar and the parser that `Request.portable` removed."""
         if (spec := request.output_spec) is None:
             return request
         return await (self.for_chat if request.is_chat else self.for_text)(request, spec)
@@ -79,11 +81,11 @@ class StructuredOutputs:
         self._grammars.close()
 
     def _start_of_reply(self, prompt: list[int], prefill: str) -> tuple[Thinking, str]:
-        """Where the prompt leaves the thinking, and what it has of the answer."""
+        """Return the reasoning state at the prompt's end, and the answer's prefilled text."""
         formats = self._tokenizer.formats
         if not (prefill or formats.reasoning or formats.has_channels):
             return "never", ""
-        tail = self._tokenizer.decode(prompt[-_TAIL:])
+        tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:])
         if (thinking := thinking_at(tail, formats)) == "inside":
             return thinking, ""
         if formats.reasoning and formats.reasoning.closer in prefill:

@@ -1,4 +1,4 @@
-"""From texts to embeddings, and to scores of labels or of pairs, as the checkpoint defines them."""
+"""Embedding, classification and scoring: from texts to pooling requests, and on to results."""
 
 import asyncio
 from dataclasses import dataclass
@@ -26,23 +26,23 @@ from aioinfer.text.tokenizer import Tokenizer
 @dataclass(frozen=True, kw_only=True)
 class PoolingParams:
     field: str = "input"
-    """What the caller calls the texts, for errors to name."""
+    """The name of the API's field that holds the texts, for error messages."""
     adapter: str | None = None
     truncation: Truncation | None = None
     max_query_tokens: int | None = None
     max_document_tokens: int | None = None
-    """With these two, each side of a scored pair is cut before `truncation` applies."""
+    """The query and the document are each cut to their limit before `truncation` applies."""
     instruction: str | None = None
-    """What a reranker with a prompt is to judge a pair by."""
+    """The instruction for a reranker whose prompt has a place for one."""
     add_special_tokens: bool = True
     activate: bool | None = None
-    """Whether to normalise a vector, or turn logits into scores. None asks the checkpoint."""
+    """Whether to normalise a vector, or turn logits into scores. None is the model's default."""
     priority: int = 0
     cache_salt: str = ""
 
 
 class Vectors:
-    """Inputs are all strings, or all lists of token ids. Each method also counts their tokens."""
+    """Inputs are all strings, or all lists of token ids. Each method also returns a token count."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Vectors:
         answers: Dense | None = None,
     ) -> None:
         self.answers = answers
-        """From a language model's last state to its score for a pair, if it reranks."""
+        """Maps a causal reranker's last hidden state to its score for a pair."""
         self._spec = checkpoint.spec
         self._pooler = checkpoint.pooler
         self._tokenizer = tokenizer
@@ -71,7 +71,7 @@ class Vectors:
         vectors, tokens = await self._pool(await self._prompts(inputs, params), [], params)
         vectors = np.ascontiguousarray(vectors[:, :dimensions])
         normalize = self._pooler.normalize if params.activate is None else params.activate
-        return _unit(vectors) if normalize else vectors, tokens
+        return _normalized(vectors) if normalize else vectors, tokens
 
     async def classify(self, inputs: list[Any], params: PoolingParams) -> tuple[Floats, int]:
         logits, tokens = await self._pool(await self._prompts(inputs, params), [], params)
@@ -80,26 +80,27 @@ class Vectors:
     async def score(
         self, queries: list[str], texts: list[str], params: PoolingParams
     ) -> tuple[Floats, int]:
-        """One query for all texts, or one for each. An embedder gives their cosines."""
+        """Score texts against one query, or one query each. An embedding model gives cosines."""
         check_choices(len(texts), params.field)
-        is_whole = self._pooler.qwen3_prompt and is_written_out(queries, texts)
-        if self._template and not is_whole:
+        is_preformatted = self._pooler.qwen3_prompt and is_written_out(queries, texts)
+        if self._template and not is_preformatted:
             prompts = await self._templated(self._template, queries, texts, params)
             return await self._scores(prompts, [], params)
-        frame, encoded = await self._sides(queries, texts, params, is_whole)
+        frame, encoded = await self._encode_pairs(queries, texts, params, is_preformatted)
         if self._spec.head is None:
             prompts = [_framed(frame, text, params.truncation) for text in encoded]
             vectors, tokens = await self._pool(prompts, [], params)
-            left, right = np.split(_unit(vectors), [len(queries)])
+            left, right = np.split(_normalized(vectors), [len(queries)])
             return (left * right).sum(1), tokens
-        pairs, size = [], 0
+        pairs = []
+        size = 0
         for index, text in enumerate(encoded[len(queries) :]):
             pair = [encoded[index % len(queries)], text]
             pairs.append(params.truncation.inside(frame, pair) if params.truncation else pair)
             size += sum(map(len, pairs[-1]))
             check_size(size, MAX_PROMPT_TOKENS, "tokens or more", params.field)
-        marked = frame.marks_second is not None and self._spec.segments > 1
-        segments = [frame.second_segment(query) for query, _ in pairs if marked]
+        has_segment_ids = frame.marks_second is not None and self._spec.segments > 1
+        segments = [frame.second_segment(query) for query, _ in pairs if has_segment_ids]
         return await self._scores([frame.around(pair) for pair in pairs], segments, params)
 
     async def _scores(
@@ -115,10 +116,11 @@ class Vectors:
         render = template.renderer(params.instruction)
         # vLLM's templates rely on an added BOS, and sentence-transformers adds nothing.
         frame = self._frame(1, params) if template.is_from_flag else Frame(([], []))
-        queries = [await self._within(params.max_query_tokens, x, params) for x in queries]
-        prompts, size = list[list[int]](), 0
+        queries = [await self._shortened(params.max_query_tokens, x, params) for x in queries]
+        prompts: list[list[int]] = []
+        size = 0
         for index, text in enumerate(texts):
-            document = await self._within(params.max_document_tokens, text, params)
+            document = await self._shortened(params.max_document_tokens, text, params)
             pair = queries[index % len(queries)], document
             prompts.append(
                 await self._prompter.from_pair(render, pair, frame, params.truncation, params.field)
@@ -127,54 +129,57 @@ class Vectors:
             check_size(size, MAX_PROMPT_TOKENS, "tokens or more", params.field)
         return prompts
 
-    async def _within(self, longest: int | None, text: str, params: PoolingParams) -> str:
-        if not longest:
+    async def _shortened(self, max_tokens: int | None, text: str, params: PoolingParams) -> str:
+        if not max_tokens:
             return text
-        return await self._prompter.shortened(text, Truncation(longest, "right"), params.field)
+        return await self._prompter.shortened(text, Truncation(max_tokens, "right"), params.field)
 
-    async def _sides(
-        self, queries: list[str], texts: list[str], params: PoolingParams, is_whole: bool
+    async def _encode_pairs(
+        self, queries: list[str], texts: list[str], params: PoolingParams, is_preformatted: bool
     ) -> tuple[Frame, list[list[int]]]:
-        """What stands around them, and the tokens of the queries and then of the texts."""
+        """Return the special tokens around a pair, and the tokens of all queries, then texts."""
         frame = self._frame(1 if self._spec.head is None else 2, params)
-        longest = [params.max_query_tokens, params.max_document_tokens]
-        if self._pooler.qwen3_prompt and not is_whole:
+        max_tokens = [params.max_query_tokens, params.max_document_tokens]
+        if self._pooler.qwen3_prompt and not is_preformatted:
             prompt = RerankPrompt(self._tokenizer, params.instruction)
             labels = await self._encode([prompt.query(""), prompt.document("")], params)
-            longest = [most and most + len(x) for most, x in zip(longest, labels, strict=True)]
+            max_tokens = [
+                limit and limit + len(x) for limit, x in zip(max_tokens, labels, strict=True)
+            ]
             queries = await asyncio.to_thread(list, map(prompt.query, queries))
             texts = await asyncio.to_thread(list, map(prompt.document, texts))
             frame = prompt.frame
         elif params.instruction:
             raise no_place_for_instruction()
-        encoded = await self._encode(queries, params, longest[0])
-        return frame, encoded + await self._encode(texts, params, longest[1])
+        encoded = await self._encode(queries, params, max_tokens[0])
+        return frame, encoded + await self._encode(texts, params, max_tokens[1])
 
     async def _prompts(self, inputs: list[Any], params: PoolingParams) -> list[list[int]]:
-        """Nothing is added to token ids, but those at their ends outlast a truncation."""
+        """Token ids get no special tokens, but truncation keeps any that are at their ends."""
         check_choices(len(inputs), params.field)
         frame = self._frame(1, params)
         if isinstance(inputs[0], str):
             framed = [(frame, text) for text in await self._encode(inputs, params)]
         else:
             framed = [frame.found_in(tokens) for tokens in inputs]
-        return [_framed(own, text, params.truncation) for own, text in framed]
+        return [_framed(found, text, params.truncation) for found, text in framed]
 
     async def _encode(
-        self, texts: list[str], params: PoolingParams, longest: int | None = None
+        self, texts: list[str], params: PoolingParams, max_tokens: int | None = None
     ) -> list[list[int]]:
         texts = [text.lower() for text in texts] if self._pooler.lowercase else texts
-        if not longest:
+        if not max_tokens:
             return await self._prompter.unframed(texts, params.truncation, params.field)
-        cut = Truncation(longest, "right")
+        cut = Truncation(max_tokens, "right")
         return [*map(cut.apply, await self._prompter.unframed(texts, cut, params.field))]
 
     def _frame(self, texts: int, params: PoolingParams) -> Frame:
         if not params.add_special_tokens:
             return Frame(([],) * (texts + 1))
-        frame, adapter = self._frames[texts - 1], params.adapter
+        frame = self._frames[texts - 1]
+        adapter = params.adapter
         if adapter and self._engine.adapters[adapter].on_backbone and self._spec.head == "tokens":
-            # It was trained with an embedder's tokenizer, and this is a chat model's.
+            # The adapter was trained with an embedding tokenizer, which adds BOS and EOS.
             tokenizer = self._tokenizer.pretrained
             return frame.between(tokenizer.bos_token_id, tokenizer.eos_token_id)
         return frame
@@ -214,6 +219,6 @@ def _framed(frame: Frame, text: list[int], truncation: Truncation | None) -> lis
     return frame.around(truncation.inside(frame, [text]) if truncation else [text])
 
 
-def _unit(vectors: Floats) -> Floats:
+def _normalized(vectors: Floats) -> Floats:
     units: Floats = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
     return units

@@ -1,4 +1,4 @@
-"""What a layer keeps of a sequence between steps, in plain numbers. Types have torch's names."""
+"""What a layer caches for a sequence between steps. A dtype is a string with torch's name."""
 
 from math import prod
 
@@ -8,16 +8,16 @@ from aioinfer.base.units import ITEM_BYTES
 
 
 class PagedSpec(Struct, frozen=True, tag="paged"):
-    """An entry for each token, such as its key and value, kept in blocks."""
+    """A paged cache with one entry for each token, such as the token's key and value."""
 
     shape: tuple[int, ...]
     dtype: str
     window: int | None = None
-    """A token reads only the entries that are fewer than this many positions before it."""
+    """The sliding window: a token attends to entries fewer than this many positions before it."""
 
     @property
     def nbytes(self) -> int:
-        """Of one token."""
+        """The bytes for one token."""
         return prod(self.shape) * ITEM_BYTES[self.dtype]
 
 
@@ -25,11 +25,11 @@ class StateSpec(Struct, frozen=True, tag="state"):
     """A recurrent state, which is equally large after any number of tokens."""
 
     tensors: tuple[tuple[tuple[int, ...], str], ...]
-    """Each one's shape and type."""
+    """The shape and the dtype of each tensor in the state."""
 
     @property
     def nbytes(self) -> int:
-        """Of one sequence."""
+        """The bytes for one sequence."""
         return sum(prod(shape) * ITEM_BYTES[dtype] for shape, dtype in self.tensors)
 
 

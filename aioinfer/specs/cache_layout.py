@@ -1,7 +1,7 @@
-"""Sorts the layers' caches into groups, and lays those out in pages. It needs no torch.
+"""Sorts the layers' caches into KV cache groups, and lays the groups out in pages.
 
-The scheduler numbers a group's blocks by page, and every rank has the same number of pages. How
-large a page is, and what lies where in it, depends on the layers and heads that the rank holds.
+The scheduler numbers a group's blocks by page, and every rank has the same number of pages. A
+page's size, and the place of each layer in it, depend on the layers and heads that the rank holds.
 """
 
 from bisect import bisect_right
@@ -16,12 +16,12 @@ from aioinfer.specs.cache import CacheSpec, PagedSpec
 from aioinfer.specs.messages import CacheGroup, Limits
 
 _ALIGNMENT = 16  # bytes: kernels are compiled for tensors that start at multiples of it
-_MAX_PADDING = 0.05  # of a page, whichever group has it
+_MAX_PADDING = 0.05  # the share of a page that any group may leave unused
 _MAX_SLOTS = 2**31 - 1
 
 
 def group_caches(ranks: Sequence[Sequence[CacheSpec]], limits: Limits) -> Limits:
-    """Given every rank's specs, make a group of full attention, of each window, and of states."""
+    """Make the groups from every rank's specs: full attention, each window size, and recurrent."""
     kinds = {_kind(spec, limits.max_length) for specs in ranks for spec in specs}
     order = sorted(kinds, key=lambda kind: (kind.recurrent, kind.window or 0))
     return _with_groups(ranks, limits, order) if kinds else limits
@@ -30,7 +30,7 @@ def group_caches(ranks: Sequence[Sequence[CacheSpec]], limits: Limits) -> Limits
 def size_cache(
     ranks: Sequence[Sequence[CacheSpec]], limits: Limits, pages_of: Callable[[Limits], int]
 ) -> Limits:
-    """Add the pages that `pages_of` finds room for, and lower the length to what they hold."""
+    """Set the number of pages to what `pages_of` returns, and lower `max_length` to what fits."""
 
     def sized(limits: Limits) -> Limits:
         limits = replace(limits, blocks=pages_of(limits))
@@ -48,7 +48,7 @@ def size_cache(
 
 
 def pages_needed(limits: Limits, tokens: int) -> int:
-    """By a sequence of that length, at its peak."""
+    """The most pages that a sequence of that length holds at once."""
     return sum(
         -(-limits.peak_blocks(index, tokens) // group.blocks_per_page)
         for index, group in enumerate(limits.groups)
@@ -56,10 +56,11 @@ def pages_needed(limits: Limits, tokens: int) -> int:
 
 
 def lone_blocks(limits: Limits, tokens: int) -> Iterator[tuple[int, int, int]]:
-    """`Step.new_blocks` for a sequence in row 0 that has the cache to itself, with no scheduler."""
+    """`Step.new_blocks` for a sequence in row 0 that has the whole cache, without a scheduler."""
     page = 0
     for index, group in enumerate(limits.groups):
-        first, count = page * group.blocks_per_page, limits.peak_blocks(index, tokens)
+        first = page * group.blocks_per_page
+        count = limits.peak_blocks(index, tokens)
         columns = range(-(-tokens // limits.block_size))
         for column in [limits.first_state_column] if group.recurrent else columns:
             yield 0, index * limits.table_columns + column, first + column % count
@@ -68,32 +69,37 @@ def lone_blocks(limits: Limits, tokens: int) -> Iterator[tuple[int, int, int]]:
 
 @dataclass
 class Lane:
-    """The layers of one group that find a block by the same number, and so share a `Batch`.
+    """The layers of one group whose blocks have the same size, and which so share a block table.
 
-    A layer's tensor is a view that starts at its part of the first page and runs through all the
-    others. The numbers thus skip from page to page, by a stride that depends on the entries' size.
+    A layer's tensor is a view that starts at the layer's part of the first page and runs through
+    all other pages. Block numbers in that view therefore jump from page to page, by a stride that
+    depends on the block's size. Each lane has its own `Batch` of attention metadata.
     """
 
     group: int
     block_bytes: int
-    """Of one layer's entries, or of all the layers' states."""
+    """The size of one layer's block, or of all layers' recurrent states together."""
     offsets: dict[int, int] = field(default_factory=dict)
-    """By the index of its spec, where each layer starts in a page, or in a state."""
+    """Each layer's byte offset in a page or in a state, by the index of the layer's spec."""
 
 
 class CacheLayout:
-    """One rank's. A single paged group is laid out flat: one lane, with each layer in one piece."""
+    """Where each layer's cache lies in one rank's memory.
+
+    With a single paged group the layout is flat: there is one lane, and each layer is contiguous.
+    """
 
     def __init__(self, specs: Sequence[CacheSpec], limits: Limits) -> None:
         groups = limits.groups
         self.is_flat = len(groups) == 1 and not groups[0].recurrent
         lanes: dict[tuple[int, int], Lane] = {}
         used = [0] * len(groups)
-        # By size, so that a lane's layers are evenly spaced.
+        # Sorted by size, so that a lane's layers are evenly spaced.
         for index, spec in sorted(enumerate(specs), key=lambda each: each[1].nbytes):
-            group, size = _group_of(spec, groups), _block_bytes(spec, limits)
+            group = _group_of(spec, groups)
+            size = _block_bytes(spec, limits)
             is_paged = isinstance(spec, PagedSpec)
-            key = group, size if is_paged and not self.is_flat else 0
+            key = (group, size if is_paged and not self.is_flat else 0)
             lane = lanes.setdefault(key, Lane(group, size))
             lane.offsets[index] = used[group]
             if not is_paged:
@@ -132,7 +138,7 @@ def _kind(spec: CacheSpec, max_length: int) -> CacheGroup:
 
 
 def _group_of(spec: CacheSpec, groups: Sequence[CacheGroup]) -> int:
-    """A window with no group of its own is kept whole."""
+    """A sliding-window layer whose window has no group is cached as full attention."""
     if not isinstance(spec, PagedSpec):
         return len(groups) - 1
     return next((index for index, group in enumerate(groups) if group.window == spec.window), 0)
@@ -147,7 +153,7 @@ def _block_bytes(spec: CacheSpec, limits: Limits) -> int:
 def _with_groups(
     ranks: Sequence[Sequence[CacheSpec]], limits: Limits, groups: Sequence[CacheGroup]
 ) -> Limits:
-    """A page is the fewest blocks of the largest kind that every other kind nearly fills."""
+    """Size a page as the fewest of the largest blocks that every other group can nearly fill."""
     sizes = [
         max(
             sum(_block_bytes(spec, limits) for spec in specs if _group_of(spec, groups) == group)

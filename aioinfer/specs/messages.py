@@ -1,4 +1,8 @@
-"""What the engine and the ranks say to each other about a step."""
+"""The messages between the engine and the ranks: a `Step` goes out, a `StepResult` comes back.
+
+A row is a running sequence's index in the persistent batch, which every rank keeps on its device.
+The arena is the shared memory through which prompts and pixels reach the ranks.
+"""
 
 from array import array
 from collections.abc import Mapping
@@ -7,21 +11,21 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 MAX_BIASES = 1536
-"""For one row: its biases and its stop tokens together."""
+"""The limit on one sequence's `logit_bias` entries and `min_tokens` stop tokens together."""
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON lacks."""
 SECOND_SEGMENT = 1 << 30
 """Added to the ids of an encoder's tokens that belong to the second text of a pair."""
 MAX_STATES = 16
-"""The recurrent states that one decode can keep: its token's, and its drafts'."""
+"""The most recurrent states that one decode can keep: one for its token and one per draft."""
 ENCODER_CACHE_TOKENS = 16384
-"""The tokens whose features a rank keeps from its vision tower, and so the most of one crop."""
+"""The size of a rank's cache of image features, in tokens. No crop can be larger."""
 
 Pooling = Literal["last", "mean", "cls"]
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How a row's tokens are drawn. The defaults leave the model's distribution as it is."""
+    """How a sequence's tokens are sampled. The defaults leave the distribution unchanged."""
 
     temperature: float = 1.0
     top_k: int = 0
@@ -32,12 +36,12 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     presence_penalty: float = 0.0
     biases: dict[int, float] = {}
     allowed_bits: bytes = b""
-    """Bit t, little-endian, allows token t. Empty allows all."""
+    """`allowed_token_ids` as a bitmask: bit t, little-endian, allows token t. Empty allows all."""
     min_tokens: int = 0
     stop_tokens: tuple[int, ...] = ()
-    """Those that `min_tokens` rules out until then."""
+    """Tokens that are banned until the output has `min_tokens` tokens."""
     logprobs: int | None = None
-    """Score each drawn token, and list so many alternatives."""
+    """If set, return each sampled token's logprob, and this many top alternatives."""
     prompt_logprobs: int | None = None
 
     @property
@@ -46,39 +50,41 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class DraftSpec(Struct, frozen=True, kw_only=True):
-    """A learned drafter."""
+    """A drafter with weights: a draft model, an MTP head or an EAGLE-3 head."""
 
     method: Literal["draft_model", "mtp", "eagle3"]
     max_length: int
-    """It drafts for no longer sequence."""
+    """Longer sequences get no drafts."""
     cost: float = 0.0
-    """An estimate for one draft, as a share of the target's step."""
+    """The estimated time of one draft pass, as a share of the target model's step."""
     aux_layers: tuple[int, ...] = ()
-    """The target's layers whose inputs EAGLE-3 reads."""
+    """The target model's layers whose input hidden states EAGLE-3 reads."""
     encoded_spec: bytes = b""
-    """Its `ModelSpec`, if it is a checkpoint of its own."""
+    """The drafter's encoded `ModelSpec`, if it has a checkpoint of its own."""
 
 
 class Speculation(Struct, frozen=True, kw_only=True):
     tokens: int
-    """The most that a row drafts at once."""
+    """`num_speculative_tokens`: the most drafts for one sequence in one step."""
     min_match: int
     max_match: int
+    """The shortest and the longest n-gram that prompt lookup matches."""
     step_tokens: int
-    """Drafts fill a step's decodes up to this many."""
+    """The limit on a step's decode tokens and drafts together."""
     max_rows: int
+    """A batch with more sequences than this verifies no drafts."""
     token_cost: float = 0.0
-    """An estimate for each of them, as a share of a step."""
+    """The estimated time to verify one draft, as a share of a step."""
     drafter: DraftSpec | None = None
-    """Without one, drafts are looked up in the sequence."""
+    """If None, drafts come from prompt lookup (n-gram)."""
 
 
 class CacheGroup(Struct, frozen=True, kw_only=True):
-    """The layers, on all ranks, that keep the same tokens, and so share a block table."""
+    """A KV cache group: the layers, on all ranks, that keep the same tokens in one block table."""
 
     window: int | None = None
     recurrent: bool = False
-    """A block then holds a state, and not the entries of `block_size` tokens."""
+    """If true, a block holds one recurrent state in place of `block_size` tokens' entries."""
     blocks_per_page: int = 1
 
 
@@ -90,18 +96,19 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: int
     block_size: int
     blocks: int
-    """The KV cache's pages, each a block if there is one group. An encoder has none."""
+    """The number of pages in the KV cache. With one group, a page is a block. An encoder has 0."""
     host_pages: int = 0
-    """As many more in the host's memory, for offloaded blocks."""
+    """The number of pages in host memory, for offloaded blocks."""
     groups: tuple[CacheGroup, ...] = (CacheGroup(),)
-    """Full attention's comes first, and the recurrent one last."""
+    """The full-attention group comes first, and the recurrent group last."""
     stages: int = 1
+    """The pipeline parallel size."""
     adapter_slots: int = 0
     speculation: Speculation | None = None
     processed_logprobs: bool = False
-    """Drawn tokens are scored by the distribution that they were drawn from."""
+    """Whether logprobs are those after penalties, temperature and filters, or the raw ones."""
     encoder_step_flops: int = 0
-    """The vision tower's arithmetic in one step on a CPU. With 0, each crop is encoded whole."""
+    """A CPU's budget for the vision encoder in one step. If 0, each crop is encoded in one step."""
 
     @property
     def first_state_column(self) -> int:
@@ -110,69 +117,70 @@ class Limits(Struct, frozen=True, kw_only=True):
 
     @property
     def table_columns(self) -> int:
-        return self.first_state_column + MAX_STATES * self.groups[-1].recurrent
+        return self.first_state_column + (MAX_STATES if self.groups[-1].recurrent else 0)
 
     @property
     def cache_tokens(self) -> int:
-        """What the cache would hold if the first group had all of it."""
+        """The tokens that the KV cache would hold if the first group had every page."""
         return self.blocks * self.groups[0].blocks_per_page * self.block_size
 
     def window_blocks(self, group: int) -> int:
-        """How many blocks back the first token of a block reads."""
+        """How many earlier blocks the first token of a block attends to."""
         return -(-((self.groups[group].window or self.max_length) - 1) // self.block_size)
 
     def peak_blocks(self, group: int, tokens: int, cached: int = 0) -> int:
-        """The most that a sequence holds at once, on its way from `cached` blocks to `tokens`."""
+        """The most blocks held at once while a sequence grows from `cached` blocks to `tokens`."""
         if self.groups[group].recurrent:
             return 3  # the working state, a snapshot being read, and one being written
-        size, behind = self.block_size, self.window_blocks(group)
-        step = -(-(size - 1 + self.max_num_batched_tokens) // size)
-        return min(-(-tokens // size) - max(0, cached - behind), behind + step)
+        size = self.block_size
+        window = self.window_blocks(group)
+        chunk = -(-(size - 1 + self.max_num_batched_tokens) // size)
+        return min(-(-tokens // size) - max(0, cached - window), window + chunk)
 
 
 class Admission(Struct, frozen=True, array_like=True):
-    """A sequence takes over a row, replacing all that was in it."""
+    """A new or resumed sequence, which takes over a row and replaces all of the row's state."""
 
     row: int
     prompt: int
     """The id under which the arena holds the sequence's tokens."""
     length: int
     cached: int
-    """How many of those tokens the KV cache already holds."""
+    """How many of the `length` tokens the KV cache already holds."""
     noise_key: int
-    """64 bits made of the seed and the choice."""
+    """The sampler's 64-bit seed, derived from the request's seed and the choice's index."""
     sampling: SamplingParams
-    replied: int = 0
-    """How many of the tokens were drawn, before a preemption."""
+    num_output_tokens: int = 0
+    """How many of the `length` tokens are output from before a preemption."""
     adapter_slot: int = -1
     pooling: Pooling | None = None
-    """Its end makes a vector in this way, and draws no token."""
+    """If set, the sequence yields a vector by this method, and samples no token."""
     grids: list[tuple[int, int, int]] = []
     """For M-RoPE: where each image starts, and its rows and columns of tokens."""
 
     @property
     def prompt_length(self) -> int:
-        return self.length - self.replied
+        return self.length - self.num_output_tokens
 
 
 class Pixels(Struct, frozen=True, array_like=True):
-    """A piece of what the tower reads for one crop."""
+    """A piece of the vision encoder's serialized inputs for one crop."""
 
     crop: int
     prompt: int
     """The id under which the arena holds the piece."""
     length: int
-    """In the arena's words of four bytes."""
+    """The piece's size, in units of four bytes."""
     is_first: bool
     is_last: bool
 
 
 class EncoderSlice(Struct, frozen=True, array_like=True):
-    """A step's part of the vision tower's work on a crop whose pixels have all arrived."""
+    """One step's share of the vision encoder's work on a crop whose pixels have all arrived."""
 
     crop: int
     flops: int | None
-    """None is all that is left, after which the crop has its features."""
+    """None means all remaining work, after which the crop has its features."""
 
 
 class Placement(Struct, frozen=True, array_like=True):
@@ -180,71 +188,76 @@ class Placement(Struct, frozen=True, array_like=True):
 
     row: int
     offset: int
-    """From the row's first token of this step."""
+    """Where the run starts, counted from the row's first token in this step."""
     count: int
     crop: int
     first: int
-    """Of the crop's features."""
+    """The index of the run's first feature among the crop's features."""
 
 
 class ImageWork(Struct, frozen=True, array_like=True):
     freed: list[int] = []
-    """Crops whose features are dropped first."""
+    """Crops to evict, before any other work."""
     pixels: list[Pixels] = []
     placements: list[Placement] = []
     slices: list[EncoderSlice] = []
-    """These run after the pixels have arrived, and before the placements."""
+    """The encoder runs after `pixels` are received, and before `placements` are applied."""
 
 
 class Transfers(Struct, frozen=True, array_like=True):
-    """Copies between the KV cache and the host's memory. They run in order, beside the steps."""
+    """Copies between the KV cache and host memory. They run in order, on a side stream."""
 
     stores: bytes
-    """[n, 3]: group, block, host block. They read the blocks as the step before left them."""
+    """[n, 3]: group, block, host block. Stores read the blocks as the previous step left them."""
     loads: bytes
-    """Likewise. They follow the step's `copies`."""
+    """[n, 3]: group, block, host block. Loads start after the step's `copies`."""
     number: int
-    """Of the stores. The loads have the next."""
+    """The transfer id of the stores. The loads have the next id."""
     pending_transfer_id: int
-    """The step needs all transfers up to this number to have ended."""
+    """The step waits until all transfers up to this id have finished."""
 
 
 class DraftPlan(Struct, frozen=True, array_like=True):
-    """What a learned drafter does once a step has drawn its tokens."""
+    """A learned drafter's work after a step has sampled its tokens."""
 
     tokens: int
     sequences: list[int]
-    """Indexes into the step's rows. Each of them drafts so many tokens."""
+    """Indexes into the step's rows, of the sequences that each get `tokens` drafts."""
     reads: bytes = b""
-    """[n, 3]: row, start, count. What a draft model computes first, with those rows in front. A
-    start of -1 is the token before the one just drawn, whose place only the device knows."""
+    """[n, 3]: row, start, count. The chunks that a draft model computes to catch up, with those of
+    `sequences` first. A start of -1 means the position before the token just sampled, which only
+    the device knows.
+    """
 
 
 class Step(Struct, frozen=True, array_like=True, tag=True):
-    """One forward pass, as differences from the last. The byte fields are packed int32."""
+    """The scheduler's output: one forward pass, and the changes to the ranks' state before it.
+
+    Fields of type `bytes` are packed int32 arrays.
+    """
 
     admitted: list[Admission]
     new_blocks: bytes
     """[n, 3]: row, column, block. The groups' tables stand side by side, `table_columns` each."""
     new_tokens: bytes
-    """[n, 3]: row, position, token. Stages that do not sample learn of tokens this way."""
+    """[n, 3]: row, position, token. Sampled tokens, for the pipeline stages that do not sample."""
     rows: bytes
     counts: bytes
     """How many tokens each of `rows` computes."""
     sampled: int
-    """So many of `rows`, from the first, reach their end and draw a token."""
+    """The first `sampled` rows reach their last token, and sample a new one."""
     swaps: list[tuple[int, int]] = []
-    """Slots, and the ids of the adapters that take them over first."""
+    """Pairs of a LoRA slot and the id of the adapter to copy into it before the forward pass."""
     decodes: int = 0
-    """So many of `rows`, from the first, have no prompt left: all but one token are drafts."""
+    """The first `decodes` rows are decodes. Their tokens after the first are drafts."""
     drafting: bool = False
-    """Whether the sampled rows are to draft again."""
+    """Whether the step verifies drafts, and makes new ones for its sampled rows."""
     rewinds: bytes = b""
-    """[n, 2]: row, and how many of its tokens stand. Other stages learn of wrong drafts so."""
+    """[n, 2]: row, number of computed tokens. Tells the earlier stages about rejected drafts."""
     masked: list[int] = []
-    """Indexes into `rows`. If there are any, the step's `Masks` follow it."""
+    """Indexes into `rows`, of sequences under a grammar. If any, `Masks` follows the step."""
     copies: bytes = b""
-    """[n, 3]: group, source block, target block. They come first, one after another."""
+    """[n, 3]: group, source block, target block. Copies run in order, before the forward pass."""
     images: ImageWork | None = None
     """A step that only brings pixels has no rows."""
     transfers: Transfers | None = None
@@ -252,16 +265,17 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
 
 
 class Masks(Struct, frozen=True, array_like=True, tag=True):
-    """For each of a step's masked rows, a bit for each token that it may draw."""
+    """The grammar bitmasks for a step's masked rows: one bit for each token that is allowed."""
 
     bits: bytes
     drafts: list[int] = []
-    """How many of each row's drafts the grammar allows, if any row has some. The masks after them
-    follow the row's own."""
+    """How many of each row's drafts the grammar allows, or empty if no row has drafts. In `bits`, a
+    row's own mask is followed by the mask after each of those drafts.
+    """
 
 
 class Logprob(Struct, frozen=True, array_like=True, gc=False):
-    """How likely the token at one position was."""
+    """The logprob and the rank of the token at one position, and the top alternatives."""
 
     sequence: int
     """An index into the step's rows."""
@@ -273,45 +287,45 @@ class Logprob(Struct, frozen=True, array_like=True, gc=False):
 
 
 class StepResult(Struct, array_like=True, tag=True):
-    """Results come in the order of their steps."""
+    """The model runner's output for one step. Results arrive in the order of their steps."""
 
     tokens: list[list[int]]
-    """The tokens that each sampled row drew."""
+    """The new tokens of each sampled row: its accepted drafts, if any, and one more."""
     logprobs: list[Logprob] = []
     pooled: list[int] = []
-    """Indexes into the step's rows."""
+    """Indexes into the step's rows, of the sequences that have their result in `vectors`."""
     vectors: bytes = b""
     """float32 [pooled, size]."""
     rejected: list[int] = []
-    """If the step was drafting: how many of each sampled row's drafts were wrong."""
+    """If the step was drafting: how many of each sampled row's drafts were rejected."""
     drafts: list[list[int]] = []
-    """Likewise, the new drafts that are worth a try."""
+    """If the step was drafting: each sampled row's new draft tokens."""
     transferred: int = 0
-    """On the reporting rank, all `Transfers` up to this number have ended."""
+    """All transfers up to this id have finished on the rank that reports."""
     non_finite: list[int] = []
     """Indexes into the step's rows, of the sequences for which it computed NaN or infinity."""
     non_finite_drafter: list[int] = []
-    """The same for a learned drafter, which only makes its drafts wrong."""
+    """Like `non_finite`, for a learned drafter, whose NaN can only make drafts wrong."""
 
 
 class Ranks(Protocol):
-    """All that the engine knows of the devices."""
+    """The executor: everything that the engine can ask of the ranks."""
 
     def store(self, tokens: "array[int]") -> int | None:
-        """Hold a prompt for the next step and return its id, or None until there is room."""
+        """Put a prompt in the arena for the next step. Return its id, or None if it is full."""
 
     def submit(self, step: Step | None) -> None:
         """Queue a step. None says that no step follows yet, so the last result is due now."""
 
     def submit_masks(self, masks: Masks) -> None:
-        """In the order of their steps."""
+        """Queue a step's masks. Masks must be submitted in the order of their steps."""
 
 
 class StepListener(Protocol):
-    """All that the ranks know of the engine."""
+    """The events that the ranks report to the engine."""
 
     def on_launch(self) -> None:
-        """A GPU has been given a step, so its thread needs the GIL no more for a while."""
+        """A step's kernels have been launched, so the device's thread is done with the GIL."""
 
     def on_result(self, result: StepResult) -> None: ...
 
@@ -319,4 +333,4 @@ class StepListener(Protocol):
         """The ranks have lost all steps, rows and blocks, and take no step until `on_resume`."""
 
     def on_resume(self, lost_adapters: Mapping[int, str]) -> None:
-        """With the adapters that could not be read again, and why."""
+        """The ranks are back. `lost_adapters` has the error of each that they could not reload."""

@@ -1,4 +1,4 @@
-"""What sets one family's MLPs and routers apart from another's, for its config and the kernels."""
+"""The kinds of MLP activation and of MoE routing, shared by model configs and kernels."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Activation(Struct, frozen=True):
-    """What lies between an MLP's two products.
+    """The activation between an MLP's up and down projections.
 
     silu        silu(gate) * up
     gelu_tanh   gelu(gate) * up, in GELU's tanh form
@@ -26,7 +26,7 @@ class Activation(Struct, frozen=True):
 class Routing(Struct, frozen=True, kw_only=True):
     """How a router's logits become each token's experts and their weights.
 
-    A softmax of the best logits alone, as in gpt-oss, is a softmax of all that is renormalized.
+    gpt-oss takes a softmax over the top-k logits, which equals a full softmax with `renormalize`.
     """
 
     top_k: int
@@ -34,11 +34,11 @@ class Routing(Struct, frozen=True, kw_only=True):
     renormalize: bool = True
     """Whether the chosen experts' scores are scaled to add up to 1."""
     groups: int = 1
-    """Equal runs of experts. A token chooses only within its `top_groups` best.
+    """Experts form this many equal groups. A token chooses only within its `top_groups` best.
 
-    A group counts for its two best experts if the router has a selection bias (DeepSeek V3), and
-    otherwise for its best one (DeepSeek V2).
+    A group's score is the sum of its two best experts' if the router has a selection bias (DeepSeek
+    V3), and otherwise that of its best expert (DeepSeek V2).
     """
     top_groups: int = 1
     scale: float = 1.0
-    """Multiplies the weights last: `routed_scaling_factor`."""
+    """`routed_scaling_factor`, which multiplies the experts' weights last."""

@@ -116,7 +116,7 @@ class Simulation:
             self.submit()
             if not self.steps:
                 assert not self.scheduler.waiting and not self.scheduler.running
-                assert not self.pool.usage and not self.scheduler.waiting_tokens
+                assert not self.pool.usage and not self.scheduler.waiting.num_prompt_tokens
                 return
             self.advance()
         raise AssertionError("no end in sight")

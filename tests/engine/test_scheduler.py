@@ -359,6 +359,21 @@ def test_what_ran_at_two_faults_runs_alone_and_is_blamed_for_a_third():
     assert device.restart() == [second]
 
 
+def test_preempting_everything_blames_nobody_and_changes_no_output():
+    device = Simulation(blocks=256, speculation=SPECULATION)
+    sequences = [device.add([token] * 20, 90) for token in range(3)]
+    for _ in range(4):
+        for _ in range(6):
+            device.advance()
+        assert device.scheduler.running == sequences
+        device.scheduler.preempt_all()
+        assert device.scheduler.waiting == sequences and not device.pool.usage
+    assert device.restart() == []
+    device.finish()
+    for each in sequences:
+        assert not each.faults and list(each.tokens) == unscheduled(each.tokens[:20], 0, 110, ())
+
+
 def test_suspects_share_steps_again_after_their_trials():
     device = Simulation(blocks=256)
     sequences = [device.add([token], 200) for token in range(4)]

@@ -1,4 +1,4 @@
-"""Paged allocation and prefix caching over all cache groups, which the scheduler sees as one."""
+"""Paged allocation and prefix caching for all KV cache groups, behind one interface."""
 
 from array import array
 from dataclasses import dataclass
@@ -21,18 +21,24 @@ _UNSTABLE_TOKENS = 8
 
 @dataclass(slots=True)
 class PrefixHit:
-    """What the prefix cache has for a waiting sequence. It holds until the pool next changes."""
+    """What the prefix cache has for a waiting sequence. A hit is valid until the pool changes."""
 
     sequence: Sequence
     tables: list[BlockTable]
-    blocks: int = 0
-    """The prefix that every group can resume from."""
+    num_blocks: int = 0
+    """The length of the longest prefix that every group can resume from."""
+    num_tokens: int = 0
     branch_point: int = 0
-    """Where it parts from earlier prompts. That is further on if a window or a state is missing."""
+    """The column where the prompt diverges from earlier ones. It is beyond `num_blocks` if a
+    window or a recurrent state is missing there."""
+
+    @property
+    def num_uncached_tokens(self) -> int:
+        return len(self.sequence.tokens) - self.num_tokens
 
     @property
     def is_ready(self) -> bool:
-        """If not, the step being planned is the one that computes it."""
+        """False if the hit needs a recurrent state that the step being planned computes."""
         return all(table.is_hit_ready() for table in self.tables)
 
 
@@ -43,7 +49,7 @@ class KVCacheManager:
         self._limits = limits
         self._block_size = limits.block_size
         self._table_columns = limits.table_columns
-        self._kinds = [_kind_of(group) for group in groups]
+        self._table_types = [_table_type(group) for group in groups]
         self._secret = secret  # with a known seed, xxh3 collisions can be prepared
         self._tables: dict[Sequence, list[BlockTable]] = {}
         self._new_blocks: list[tuple[Sequence, list[Block]]] = []
@@ -51,32 +57,42 @@ class KVCacheManager:
     def find_hit(self, sequence: Sequence) -> PrefixHit:
         hash_of = partial(self._hash, sequence)
         tables = [
-            kind(self.pool, self._limits, group, hash_of) for group, kind in enumerate(self._kinds)
+            table_type(self.pool, self._limits, group, hash_of)
+            for group, table_type in enumerate(self._table_types)
         ]
         if not (tables and sequence.reads_cache):
             return PrefixHit(sequence, tables)
         # The last token is always computed, for its logits.
-        turns, most = cycle(tables), (len(sequence.tokens) - 1) // self._block_size
-        length = branch_point = next(turns).longest_hit(most)
-        agreed = 1
-        while agreed < len(tables):  # each group can shorten it to a length that another lacks
-            found = next(turns).longest_hit(length)
-            length, agreed = found, agreed + 1 if found == length else 1
-        return PrefixHit(sequence, tables, length, branch_point)
+        max_blocks = (len(sequence.tokens) - 1) // self._block_size
+        # A group may shorten the hit to a length that another lacks, so ask until all agree.
+        turns = cycle(tables)
+        num_blocks = branch_point = next(turns).longest_hit(max_blocks)
+        num_agreed = 1
+        while num_agreed < len(tables):
+            found = next(turns).longest_hit(num_blocks)
+            num_agreed = num_agreed + 1 if found == num_blocks else 1
+            num_blocks = found
+        return PrefixHit(sequence, tables, num_blocks, num_blocks * self._block_size, branch_point)
 
     def has_room(self, hit: PrefixHit) -> bool:
-        """For the whole prompt. `Limits.max_length` is such that an empty cache always has."""
+        """Whether the whole prompt fits. By `Limits.max_length`, it always fits an empty cache."""
         tokens = len(hit.sequence.tokens)
-        return self.pool.has_room([table.demand(hit.blocks, tokens) for table in hit.tables])
+        return self.pool.has_room([table.demand(hit.num_blocks, tokens) for table in hit.tables])
 
-    def admit(self, hit: PrefixHit) -> int:
-        """Return how many of its tokens are cached."""
-        sequence, tokens, reuse_points = hit.sequence, len(hit.sequence.tokens), set[int]()
+    def admit(self, hit: PrefixHit) -> None:
+        """Take hold of the hit's blocks, and start to load those that were offloaded."""
+        sequence = hit.sequence
+        tokens = len(sequence.tokens)
+        reuse_points: set[int] = set()
         if sequence.may_be_reused:
             ends = tokens - 1, sequence.prompt_length - _UNSTABLE_TOKENS
-            reuse_points = {hit.blocks, hit.branch_point, *(n // self._block_size for n in ends)}
+            reuse_points = {
+                hit.num_blocks,
+                hit.branch_point,
+                *(n // self._block_size for n in ends),
+            }
         for table in hit.tables:
-            table.admit(hit.blocks, tokens, reuse_points)
+            table.admit(hit.num_blocks, tokens, reuse_points)
         for table in hit.tables:
             if self._limits.host_pages:
                 table.restore()
@@ -85,27 +101,27 @@ class KVCacheManager:
             self._new_blocks.append((sequence, list(table.blocks.values())))
         self._tables[sequence] = hit.tables
         if self._limits.speculation and hit.tables:
-            blocks = takewhile(attrgetter("is_followed"), hit.tables[0].blocks.values())
+            blocks = takewhile(attrgetter("has_draft_kv"), hit.tables[0].blocks.values())
             sequence.num_draft_computed_tokens = self._block_size * sum(1 for _ in blocks)
-        return hit.blocks * self._block_size
 
-    def chunk_size(self, sequence: Sequence, most: int) -> int:
+    def chunk_size(self, sequence: Sequence, max_tokens: int) -> int:
+        """Shorten the next prefill chunk, so that it ends where a snapshot is wanted."""
         start = sequence.num_computed_tokens
-        end = start + most
+        end = start + max_tokens
         if sequence.may_be_chunked:
             for table in self._tables[sequence]:
                 end = table.chunk_end(start, end)
         return end - start
 
-    def allocate(self, sequence: Sequence, count: int) -> bool:
-        """Find blocks in every group for its next tokens, or else in none."""
-        tables, start, confirmed = (
-            self._tables[sequence],
-            sequence.num_computed_tokens,
-            len(sequence.tokens),
-        )
-        full, end = min(start, confirmed) // self._block_size, start + count
-        earliest = min(start, confirmed - 1 + sequence.in_flight)  # if every draft proves wrong
+    def allocate(self, sequence: Sequence, num_tokens: int) -> bool:
+        """Allocate blocks for the sequence's next `num_tokens`, in every group or in none."""
+        tables = self._tables[sequence]
+        start = sequence.num_computed_tokens
+        end = start + num_tokens
+        num_confirmed = len(sequence.tokens)
+        full = min(start, num_confirmed) // self._block_size
+        # The position that the sequence goes back to if every draft in flight is rejected.
+        earliest = min(start, num_confirmed - 1 + sequence.num_steps_in_flight)
         missing = []
         for table in tables:
             table.cache_full_blocks(full)
@@ -114,33 +130,37 @@ class KVCacheManager:
         if not self.pool.has_room(missing):
             return False
         capacity = sequence.max_length
-        for table, lacking in zip(tables, missing, strict=True):
-            self._new_blocks.append((sequence, table.allocate(start, end, lacking)))
+        for table, num_missing in zip(tables, missing, strict=True):
+            self._new_blocks.append((sequence, table.allocate(start, end, num_missing)))
             capacity = min(capacity, table.capacity)
         sequence.capacity = capacity
         return True
 
-    def reserve(self, sequence: Sequence, count: int) -> bool:
-        """Find blocks for a drafter to run so far ahead. All its layers are in the first group."""
-        tables, start = self._tables[sequence], sequence.num_computed_tokens
-        if missing := tables[0].missing(start, start + count):
+    def allocate_lookahead(self, sequence: Sequence, num_tokens: int) -> bool:
+        """Allocate blocks for a drafter's next `num_tokens`. Its layers are in the first group."""
+        tables = self._tables[sequence]
+        start = sequence.num_computed_tokens
+        if missing := tables[0].missing(start, start + num_tokens):
             if not self.pool.has_room([missing] + [0] * (len(tables) - 1)):
                 return False
-            self._new_blocks.append((sequence, tables[0].allocate(start, start + count, missing)))
+            self._new_blocks.append(
+                (sequence, tables[0].allocate(start, start + num_tokens, missing))
+            )
         return True
 
-    def follow(self, sequence: Sequence, end: int) -> None:
-        """A draft model computes its tokens up to there, which a later hit is spared."""
-        blocks, size = self._tables[sequence][0].blocks, self._block_size
+    def mark_draft_kv(self, sequence: Sequence, end: int) -> None:
+        """Note that the draft model has computed up to `end`, which a later hit need not repeat."""
+        blocks = self._tables[sequence][0].blocks
+        size = self._block_size
         for column in range(sequence.num_draft_computed_tokens // size, end // size):
-            blocks[column].is_followed = True
+            blocks[column].has_draft_kv = True
         sequence.num_draft_computed_tokens = max(sequence.num_draft_computed_tokens, end)
 
-    def unfollow(self, sequence: Sequence) -> None:
-        """Have a draft model compute the sequence's cached blocks again for whoever takes them."""
+    def invalidate_draft_kv(self, sequence: Sequence) -> None:
+        """Make the draft model recompute the sequence's cached blocks for their next user."""
         for column, hash in enumerate(sequence.block_hashes):
             if block := self.pool.cached(0, column, hash):
-                block.is_followed = False
+                block.has_draft_kv = False
 
     def cache_full_blocks(self, sequence: Sequence) -> None:
         """Offer the prefix cache each block whose tokens are all confirmed and scheduled."""
@@ -150,23 +170,27 @@ class KVCacheManager:
 
     def release(self, sequence: Sequence) -> None:
         self.cache_full_blocks(sequence)
-        for table in reversed(self._tables.pop(sequence)):  # full attention's still show a branch
+        # Release full attention's blocks last, so that they still mark where prompts diverge.
+        for table in reversed(self._tables.pop(sequence)):
             table.release()
 
     def reset_prefix_cache(self) -> None:
-        """No later request finds what is cached now, or what running sequences go on to cache."""
+        """Hide from later requests all that is cached now, or that running sequences will cache."""
         self._secret = xxh3_128_intdigest(b"", self._secret) >> 64
         self.pool.evict_all()
 
     def clear(self) -> None:
-        """The ranks have lost every block. No sequence may hold any."""
+        """Forget every block, because the ranks have lost them. No sequence may be running."""
         self.pool.evict_all()
         self.pool.end_step()
         self._new_blocks = []
 
     def end_step(self) -> tuple[bytes, bytes, Transfers | None]:
         """Return a step's `new_blocks`, `copies` and `transfers`."""
-        new_blocks, copies = array("i"), array("i")
+        if not (self._new_blocks or self.pool.moves):
+            return b"", b"", self.pool.end_step()
+        new_blocks = array("i")
+        copies = array("i")
         for block, source, target in self.pool.moves:
             copies.extend((block.group, source, target))
             if block.ref_count:
@@ -185,19 +209,20 @@ class KVCacheManager:
         return new_blocks.tobytes(), copies.tobytes(), self.pool.end_step()
 
     def _hash(self, sequence: Sequence, column: int) -> int:
-        """Stands for the sequence's key and all its tokens and images to the end of that block."""
-        hashes, size = sequence.block_hashes, self._block_size
+        """The hash of the cache key, and of the tokens and images up to the end of that block."""
+        hashes = sequence.block_hashes
+        size = self._block_size
         while (known := len(hashes)) <= column:
             parent = hashes[-1] if hashes else xxh3_128_intdigest(sequence.cache_key, self._secret)
             content = sequence.tokens[known * size : (known + 1) * size].tobytes()
-            if sequence.images:  # whose tokens are the same for every image
+            if sequence.images:  # all images have the same placeholder token ids
                 spans = spans_within(sequence.images, known * size, (known + 1) * size)
                 content += b"".join(b"%d %b" % (span.start, span.crop.digest) for span in spans)
             hashes.append(xxh3_128_intdigest(parent.to_bytes(16) + content, self._secret))
         return hashes[column]
 
 
-def _kind_of(group: CacheGroup) -> type[BlockTable]:
+def _table_type(group: CacheGroup) -> type[BlockTable]:
     if group.recurrent:
         return RecurrentTable
     return BlockTable if group.window is None else SlidingWindowTable

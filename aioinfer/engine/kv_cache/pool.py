@@ -23,49 +23,53 @@ from aioinfer.engine.kv_cache.offload import HostPool
 from aioinfer.specs.messages import Transfers
 
 ON_HOST = -1
-"""The id of a block that is not on the device, until `restore` gives it one."""
+"""The id of an offloaded block, until `restore` allocates a block on the device for it."""
 
 
 class Block(Struct, eq=False, gc=False):
     group: int
     id: int
-    """page * blocks_per_page + its place in that page. A move changes it."""
+    """page * blocks_per_page + the block's place in its page. A move changes the id."""
     column: int
-    """Where it stands in the block table of every sequence that holds it."""
+    """The block's index in the block table of every sequence that holds it."""
     step: int
-    """The step for which it was allocated."""
+    """The number of the step that the block was allocated for."""
     ref_count: int = 1
     hash: int | None = None
-    """Under which the prefix cache has it."""
+    """The block's key in the prefix cache, once the block is full."""
     loaded_by: int = 0
-    """The number of the transfer that brought it from the host, if one did."""
+    """The id of the transfer that loaded the block from the host, or 0."""
     stored_by: int = 0
-    is_followed: bool = False
-    """It also holds a draft model's keys and values."""
+    """The id of the transfer that stored the block on the host, or 0."""
+    has_draft_kv: bool = False
+    """The block also holds a draft model's keys and values."""
 
 
-class _Share:
-    """The pages that one group has."""
+class _GroupBlocks:
+    """The blocks in the pages that one group has."""
 
     def __init__(self, blocks_per_page: int) -> None:
         self.blocks_per_page = blocks_per_page
-        self.held = 0
-        self.blank: dict[int, None] = {}  # last in, first out, so a CPU touches little memory
-        self.by_id: dict[int, Block] = {}  # for the ids that are not blank
+        self.num_held = 0  # blocks with a reference count above zero
+        # Ids that hold nothing. The last in is the first out, so a CPU touches little memory.
+        self.blank: dict[int, None] = {}
+        self.by_id: dict[int, Block] = {}  # held or cached blocks
         self.by_hash: dict[int, Block] = {}
 
 
 class BlockPool:
     def __init__(self, pages: int, blocks_per_page: Sequence[int], host_pages: int = 0) -> None:
         self.step = 1
+        """The number of the step being planned. Its stores and loads are the transfers with the
+        ids `2 * step` and `2 * step + 1`."""
         self.pending_transfer_id = 0
         """The last transfer that the step being planned has to wait for."""
         self.moves: list[tuple[Block, int, int]] = []
-        """Since the last step, in order: a block, the id that it left, and the one that it took."""
+        """The moves since the last step, in order: the block, its old id and its new id."""
         self._pages = pages
         self._blank_pages = list(reversed(range(pages)))
-        self._shares = [_Share(count) for count in blocks_per_page]
-        self._evictable: OrderedDict[Block, None] = OrderedDict()  # the first is the next to go
+        self._shares = [_GroupBlocks(count) for count in blocks_per_page]
+        self._evictable: OrderedDict[Block, None] = OrderedDict()  # in order of eviction
         self._host = HostPool(host_pages, blocks_per_page) if host_pages else None
         self._stores: list[Block] = []
         self._loads: list[tuple[Block, int]] = []  # with their ids on the host
@@ -73,31 +77,32 @@ class BlockPool:
     @property
     def usage(self) -> float:
         """The share of the memory that running sequences hold."""
-        return sum(share.held / share.blocks_per_page / self._pages for share in self._shares)
+        return sum(share.num_held / share.blocks_per_page / self._pages for share in self._shares)
 
-    def has_room(self, more: list[int]) -> bool:
-        """Whether each group can hold so many more blocks."""
-        spare = self._pages
-        for share, count in zip(self._shares, more, strict=True):
-            spare += (share.held + count) // -share.blocks_per_page
-        return spare >= 0
+    def has_room(self, num_new_blocks: list[int]) -> bool:
+        """Whether all groups together fit, if each holds that many more blocks."""
+        num_pages = 0
+        for share, count in zip(self._shares, num_new_blocks, strict=True):
+            num_pages += -(-(share.num_held + count) // share.blocks_per_page)
+        return num_pages <= self._pages
 
     def has_room_for_one(self, group: int) -> bool:
-        return self.has_room([index == group for index in range(len(self._shares))])
+        return self.has_room([int(index == group) for index in range(len(self._shares))])
 
     def allocate(self, group: int, column: int) -> Block:
-        """The caller has made sure that there is room."""
+        """Take a block, evicting cached ones as needed. The caller has checked `has_room`."""
         share = self._shares[group]
         if not share.blank:
             self._find_blank(share)
         id = share.blank.popitem()[0]
         block = share.by_id[id] = Block(group, id, column, self.step)
-        share.held += 1
+        share.num_held += 1
         return block
 
     def restore(self, offloaded: Block) -> Block:
-        """Allocate a block, and have it filled from the host."""
-        group, hash = offloaded.group, offloaded.hash
+        """Allocate a block for an offloaded one, and queue its load from the host."""
+        group = offloaded.group
+        hash = offloaded.hash
         assert self._host is not None and hash is not None
         block = self.allocate(group, offloaded.column)
         self.cache(block, hash)
@@ -106,7 +111,7 @@ class BlockPool:
         return block
 
     def offload(self, block: Block) -> None:
-        """Have the host keep it too, if nothing holds it and a step has filled it."""
+        """Queue a copy to the host, if no sequence holds the block and a step has filled it."""
         if self._host is None or block not in self._evictable or block.step == self.step:
             return
         assert block.hash is not None
@@ -118,14 +123,14 @@ class BlockPool:
         """Hold a block that the prefix cache has."""
         if not block.ref_count:
             del self._evictable[block]
-            self._shares[block.group].held += 1
+            self._shares[block.group].num_held += 1
         block.ref_count += 1
 
     def release(self, block: Block) -> None:
         block.ref_count -= 1
         if not block.ref_count:
             share = self._shares[block.group]
-            share.held -= 1
+            share.num_held -= 1
             if block.hash is None:
                 share.blank[block.id] = None
             else:
@@ -138,13 +143,18 @@ class BlockPool:
         return block
 
     def cache(self, block: Block, hash: int) -> None:
-        """It replaces an idle twin, which would be evicted sooner than the blocks that follow."""
+        """Enter a full block in the prefix cache.
+
+        The block replaces an idle one with the same hash, which would otherwise be evicted sooner
+        than the blocks that follow it.
+        """
         by_hash = self._shares[block.group].by_hash
-        if (twin := by_hash.get(hash)) is not None:
-            if twin.ref_count:
+        if (duplicate := by_hash.get(hash)) is not None:
+            if duplicate.ref_count:
                 return
-            self._evict(twin)
-        by_hash[hash], block.hash = block, hash
+            self._evict(duplicate)
+        by_hash[hash] = block
+        block.hash = hash
 
     def evict_first(self, block: Block) -> None:
         if block in self._evictable:
@@ -155,7 +165,7 @@ class BlockPool:
             self._evictable.move_to_end(block)
 
     def discard(self, hashes: set[int]) -> None:
-        """Drop every group's blocks with these hashes, on the host too, but for those in use."""
+        """Drop the idle blocks with these hashes, in every group and on the host too."""
         self._stores = [block for block in self._stores if block.hash not in hashes]
         for (group, share), hash in product(enumerate(self._shares), hashes):
             if (block := share.by_hash.get(hash)) is not None and not block.ref_count:
@@ -170,42 +180,51 @@ class BlockPool:
             self._host.clear()
             self._stores.clear()
 
+    def wait_for_transfer(self, transfer_id: int) -> None:
+        """Make the step being planned wait for that transfer, and so for all before it."""
+        self.pending_transfer_id = max(self.pending_transfer_id, transfer_id)
+
     def end_step(self) -> Transfers | None:
         transfers = self._transfers(self._host) if self._host else None
-        self.moves, self._stores, self._loads, self.pending_transfer_id = [], [], [], 0
+        self.moves = []
+        self._stores = []
+        self._loads = []
+        self.pending_transfer_id = 0
         self.step += 1
         return transfers
 
     def _transfers(self, host: HostPool) -> Transfers | None:
-        stores, loads = array("i"), array("i")
+        stores = array("i")
+        loads = array("i")
         origins = {block: source for block, source, _ in reversed(self.moves)}
         for block in self._stores:
             assert block.hash is not None
-            if (place := host.write(block.group, block.hash)) is not None:
-                stores.extend((block.group, origins.get(block, block.id), place))
-                if block in origins:  # it is read from the place that it has left
-                    self._leave(block)
-        for block, place in self._loads:
-            if block.ref_count or block in self._evictable:  # or it has been evicted again
-                loads.extend((block.group, block.id, place))
+            if (host_id := host.write(block.group, block.hash)) is not None:
+                stores.extend((block.group, origins.get(block, block.id), host_id))
+                if block in origins:  # the store reads the place that the block moved from
+                    self._await_transfers_of(block)
+        for block, host_id in self._loads:
+            if block.ref_count or block in self._evictable:  # else it was evicted again
+                loads.extend((block.group, block.id, host_id))
         host.end_step()
         if not (stores or loads or self.pending_transfer_id):
             return None
         return Transfers(stores.tobytes(), loads.tobytes(), 2 * self.step, self.pending_transfer_id)
 
-    def _leave(self, block: Block) -> None:
-        """Its memory will be written, which must not overtake a transfer."""
-        self.pending_transfer_id = max(self.pending_transfer_id, block.loaded_by, block.stored_by)
+    def _await_transfers_of(self, block: Block) -> None:
+        """Make the step wait for the block's transfers, since it may overwrite that memory."""
+        self.wait_for_transfer(max(block.loaded_by, block.stored_by))
 
     def _evict(self, block: Block) -> None:
         assert block.hash is not None
         if self._host is not None:
-            self._leave(block)
+            self._await_transfers_of(block)
         share = self._shares[block.group]
         del self._evictable[block], share.by_hash[block.hash]
         share.blank[block.id] = None
 
-    def _find_blank(self, share: _Share) -> None:
+    def _find_blank(self, share: _GroupBlocks) -> None:
+        """Give the group a blank block: from a free page, another group's page, or an eviction."""
         while not (share.blank or self._blank_pages):
             for other in self._shares:
                 if len(other.blank) >= other.blocks_per_page:
@@ -218,10 +237,14 @@ class BlockPool:
             for id in reversed(range(first, first + share.blocks_per_page)):
                 share.blank[id] = None
 
-    def _vacate_page(self, share: _Share) -> None:
-        """That of the last block to go blank, whose neighbours have probably gone with it."""
+    def _vacate_page(self, share: _GroupBlocks) -> None:
+        """Free one of the group's pages, by moving its blocks to blank ids in other pages.
+
+        The page is that of the last block to go blank, whose neighbours are probably blank too.
+        """
         last = share.blank.popitem()[0]
-        page, size = last // share.blocks_per_page, share.blocks_per_page
+        size = share.blocks_per_page
+        page = last // size
         in_the_way = []
         for id in range(page * size, (page + 1) * size):
             if id in share.blank:
@@ -229,8 +252,9 @@ class BlockPool:
             elif id != last:
                 in_the_way.append(share.by_id[id])
         for block in in_the_way:
-            self._leave(block)
-            source, block.id = block.id, share.blank.popitem()[0]
+            self._await_transfers_of(block)
+            source = block.id
+            block.id = share.blank.popitem()[0]
             share.by_id[block.id] = block
             self.moves.append((block, source, block.id))
         self._blank_pages.append(page)
