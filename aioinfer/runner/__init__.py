@@ -1,1 +1,1 @@
-"""One rank's step: row state, KV cache, graphs, sampler and pooler."""
+"""The model runner: one rank's persistent batch, KV cache, CUDA graphs, sampler and pooler."""

@@ -1,4 +1,4 @@
-"""Every loaded adapter, on the host, cut for this rank and ready to be copied into a slot."""
+"""Every loaded LoRA adapter in host memory, sharded for this rank and ready to copy into a slot."""
 
 import mmap
 import os
@@ -17,43 +17,43 @@ from aioinfer.machine.device import Device
 
 
 class AdapterStore:
-    """A file is read once, so nothing that later happens to it can reach a step."""
+    """An adapter's file is read once, so later changes to the file cannot affect a step."""
 
     def __init__(self, table: AdapterTable, device: Device, in_memory: int | None) -> None:
         self._table = table
         self._device = device
-        self._most_in_memory = in_memory
-        self._lines: dict[int, Tensor] = {}
+        self._max_in_memory = in_memory
+        self._weights: dict[int, Tensor] = {}
         self._in_memory: set[int] = set()
 
     @torch.no_grad()
     def read(self, id: int, adapter: AdapterSpec) -> None:
-        """For a thread of its own, beside the steps. It raises whatever reading does."""
+        """Read an adapter's weights. This runs on a thread of its own, while steps go on."""
         values = self._table.values
         shape = (adapter.rank, values.shape[2])
-        fits = self._most_in_memory is None or len(self._in_memory) < self._most_in_memory
-        lines = (self._device.host_zeros if fits else _paged_zeros)(shape, values.dtype)
+        fits = self._max_in_memory is None or len(self._in_memory) < self._max_in_memory
+        weights = (self._device.host_zeros if fits else _paged_zeros)(shape, values.dtype)
         file = Path(adapter.file)
         before = identify(file)
         if sha256_of(file) != adapter.sha256:
             raise ValueError("it has changed since the adapter was loaded")
-        self._table.lay_out(adapter, _tensors_in(file), lines)
+        self._table.lay_out(adapter, _tensors_in(file), weights)
         if identify(file) != before:
             raise ValueError("it changed while it was being read")
-        self._lines[id] = lines
+        self._weights[id] = weights
         if fits:
             self._in_memory.add(id)
 
     def swap_in(self, slot: int, id: int) -> None:
-        self._table.swap_in(slot, self._lines[id])
+        self._table.swap_in(slot, self._weights[id])
 
     def drop(self, id: int) -> None:
-        self._lines.pop(id, None)
+        self._weights.pop(id, None)
         self._in_memory.discard(id)
 
 
 def _tensors_in(file: Path) -> Mapping[str, Tensor]:
-    """Never mapped: were the file rewritten meanwhile, that would be a SIGBUS."""
+    """Read without mmap, which would raise SIGBUS if the file were rewritten meanwhile."""
     if file.suffix == ".safetensors":
         return load_file(file, backend="pread")
     tensors: Mapping[str, Tensor] = torch.load(file, map_location="cpu", weights_only=True)
@@ -61,8 +61,8 @@ def _tensors_in(file: Path) -> Mapping[str, Tensor]:
 
 
 def _paged_zeros(shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
-    """In a file with no name, whose pages the kernel keeps by recent use."""
+    """Zeros in an unnamed temporary file, so that the kernel can page them out when idle."""
     size = shape[0] * shape[1] * dtype.itemsize
-    with tempfile.TemporaryFile(dir="/var/tmp") as file:  # unlike /tmp, hardly ever in memory
+    with tempfile.TemporaryFile(dir="/var/tmp") as file:  # unlike /tmp, hardly ever a tmpfs
         os.posix_fallocate(file.fileno(), 0, size)
         return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=dtype).view(shape)

@@ -1,4 +1,4 @@
-"""How much memory the KV cache gets, and so how long a sequence may be. All ranks agree on it."""
+"""Sizes the KV cache, and so the longest possible sequence. All ranks reach the same result."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from aioinfer.specs.parallel import ParallelState
 
 log = logging.getLogger(__name__)
 
-_HOST_SHARE = 0.8  # of the memory that is available, since pinned memory cannot be swapped
+_MAX_HOST_SHARE = 0.8  # the most of the available memory to pin, since it cannot be swapped
 
 
 class CacheSizing:
@@ -34,7 +34,7 @@ class CacheSizing:
         device: Device,
         wanted: Limits,
     ) -> None:
-        """`specs` are this rank's. The groups follow from those of each stage's first rank."""
+        """`specs` are this rank's. The groups come from the specs of each stage's first rank."""
         self._config = config
         self._device = device
         self._specs = specs
@@ -49,19 +49,25 @@ class CacheSizing:
         self._wanted = group_caches(self._stages, wanted)
 
     def holding(self, tokens: int) -> Limits:
-        """With just enough pages for one sequence of so many tokens, at most."""
+        """Limits with just enough pages for one sequence of at most `tokens` tokens."""
         limits = replace(self._wanted, max_length=min(tokens, self._wanted.max_length))
         return replace(limits, blocks=limits.blocks and pages_needed(limits, limits.max_length))
 
     def fit(self, collectives: Collectives, spare_memory: Callable[[Limits], int]) -> Limits:
-        """`spare_memory` measures what a GPU has left while a runner with those limits works."""
-        config, wanted, cure = self._config, self._wanted, "--kv-cache-memory-bytes"
+        """Return the limits with as many pages as fit.
+
+        `spare_memory` profiles a runner with the given limits, and returns the GPU's free bytes.
+        """
+        config = self._config
+        wanted = self._wanted
+        flags_to_raise = "--kv-cache-memory-bytes"
         if not wanted.blocks:
             return wanted
         if config.kv_cache_memory_bytes:
             nbytes = config.kv_cache_memory_bytes
         elif self._device.is_gpu:
-            nbytes, cure = spare_memory(wanted), "--gpu-memory-utilization or -tp"
+            nbytes = spare_memory(wanted)
+            flags_to_raise = "--gpu-memory-utilization or -tp"
         else:
             asked = (config.max_model_len or 0) + wanted.block_size
             nbytes = max(CPU_CACHE_BYTES, self.bytes_for(asked))
@@ -75,7 +81,7 @@ class CacheSizing:
             shorter = f", or use --max-model-len {tokens}" if tokens > 1 else ""
             raise ConfigError(
                 f"The KV cache has room for {tokens} tokens ({gib(held)}), and one sequence needs "
-                f"{needed} ({gib(self.bytes_for(needed))}). Raise {cure}{shorter}."
+                f"{needed} ({gib(self.bytes_for(needed))}). Raise {flags_to_raise}{shorter}."
             )
         return limits
 
@@ -85,20 +91,22 @@ class CacheSizing:
         if not (config.offloads and limits.blocks):
             return limits
         asked = int(config.kv_offloading_size * GIB) // config.world_size
-        most = int(_HOST_SHARE * psutil.virtual_memory().available) // config.devices_per_host
-        if asked > most:
+        available = (
+            int(_MAX_HOST_SHARE * psutil.virtual_memory().available) // config.devices_per_host
+        )
+        if asked > available:
             log.warning(
                 "--kv-offloading-size asks for %s on each rank, and the host has %s to spare.",
                 gib(asked),
-                gib(most),
+                gib(available),
             )
-        pages = CacheLayout(self._specs, limits).pages_in(min(asked, most))
+        pages = CacheLayout(self._specs, limits).pages_in(min(asked, available))
         return replace(limits, host_pages=collectives.all_reduce_min(pages))
 
     def bytes_of(self, limits: Limits) -> int:
         return limits.blocks * CacheLayout(self._specs, limits).page_bytes
 
     def bytes_for(self, tokens: int) -> int:
-        """On this rank, for one sequence of that length."""
+        """The bytes that this rank needs for one sequence of that length."""
         limits = self._wanted
         return pages_needed(limits, tokens) * CacheLayout(self._specs, limits).page_bytes

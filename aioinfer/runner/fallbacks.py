@@ -1,6 +1,6 @@
-"""Chooses a rank's kernels, and reports what failed its check and whether CUDA graphs are lost.
+"""Chooses a rank's kernels and captures its CUDA graphs, and falls back where either fails.
 
-Every rank calls the same methods in the same order, and they agree on each fallback.
+Every rank calls the same methods in the same order, and all agree on each fallback.
 """
 
 import logging
@@ -40,9 +40,10 @@ class Fallbacks:
         self.native: Native | None = None
         """The C kernels, if they are in use."""
         self.choice: KernelChoice | None = None
-        """Each shape's kernel, if Triton's are in use."""
+        """The kernel chosen for each shape, if Triton is in use."""
         self.causes: dict[str, str] = {}
-        """Why an operation lost its first choice at some shape, or why `GRAPHS` are lost."""
+        """The cause of each fallback, by the operation's name, or under `GRAPHS` for CUDA graphs.
+        """
 
     @property
     def wants_graphs(self) -> bool:
@@ -93,8 +94,9 @@ class Fallbacks:
         return bool(self._collectives.all_reduce_min(holds))
 
     def _load_triton(self, dtype: torch.dtype) -> Kernels | None:
-        """None unless every rank has Triton."""
-        triton, own_problem = None, ""
+        """Return the Triton kernels, or None if any rank cannot load them."""
+        triton = None
+        own_problem = ""
         try:
             triton = selection.load_triton(self._device, dtype)
         except (ImportError, OSError, RuntimeError) as error:
@@ -121,14 +123,17 @@ class Fallbacks:
 
         backend = attention_backend(self._config.attention_backend)
         target = Target(triton, gpu_of(self._device.id), dtype, cache_dtype, backend)
-        results, ranked, tuned = Results(self._device.name), {}, 0
+        results = Results(self._device.name)
+        ranked = {}
+        num_tuned = 0
         for shape in shapes:
             candidates = candidates_for(shape, target)
             winner = results.read(candidates) if candidates.knobs() else None
             ranked[shape] = candidates.ranked(winner.settings if winner else {})
-            tuned += winner is not None
-        if tuned:
-            log.info("Found the results of `aioinfer tune` for %d kernel shapes", tuned)
+            if winner is not None:
+                num_tuned += 1
+        if num_tuned:
+            log.info("Found the results of `aioinfer tune` for %d kernel shapes", num_tuned)
         return ranked
 
     def _report(self, rejection: Rejection) -> None:
@@ -146,11 +151,11 @@ class Fallbacks:
             raise ConfigError(f"{problem}. Try --kernels auto, which falls back to torch's.")
 
     def _choose_native(self, check: KernelCheck, shapes: Collection[KernelShape]) -> KernelTable:
-        """All or none, since a compiler that got one function wrong is not to be trusted."""
+        """Use all of the C kernels or none, since a compiler that broke one cannot be trusted."""
         dense = {shape for shape in shapes if isinstance(shape, DenseProductShape)}
         try:
             native = selection.load_native()
-        except Exception as error:  # of the compiler, the loader or the first product
+        except Exception as error:  # from the compiler, the dynamic loader or a first matmul
             problem = describe(error)
         else:
             faults = check.faults(native, {*shapes} - dense)

@@ -1,4 +1,4 @@
-"""CUDA graphs of some work, such as the forward pass, for each bucket of batch sizes."""
+"""CUDA graphs of a function, such as the forward pass, with one graph for each batch size."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -10,7 +10,8 @@ from aioinfer.machine.device import Device
 
 V = TypeVar("V")
 
-# Padding is nearly free while a step is bound by memory, and costs at most an eighth after that.
+# The capture sizes, in tokens. Padding is nearly free while a step is memory-bound, and costs at
+# most an eighth beyond that.
 _BUCKETS = (
     *(1, 2, 4, 8),
     *range(16, 256, 16),
@@ -20,7 +21,7 @@ _BUCKETS = (
     *range(2048, 4096, 256),
     *range(4096, 8193, 512),
 )
-_LARGEST_TAPE = 16
+_MAX_TAPE_TOKENS = 16  # tokens. A tape is a CPU's graph: a recorded list of C kernel calls
 
 
 def buckets(max_tokens: int) -> list[int]:
@@ -40,7 +41,7 @@ def warm_up_sizes(sizes: Sequence[int], max_tokens: int) -> list[int]:
 
 
 class Graphs(Generic[V]):
-    """Runs `work(size, variant)`: by replay where a graph holds that, and directly otherwise."""
+    """Runs `work(size, variant)`, by replaying a graph if there is one, and eagerly otherwise."""
 
     def __init__(
         self,
@@ -56,31 +57,33 @@ class Graphs(Generic[V]):
         self.variants = variants
         self.largest = largest
         self._record: Recorder | None = None
-        self.followers: Sequence[Graphs[Any]] = ()
-        """They are captured and discarded with these."""
+        self.dependents: Sequence[Graphs[Any]] = ()
+        """Other graphs, such as a drafter's, that are captured and discarded together with these.
+        """
 
     def capture(self, sizes: list[int]) -> None:
-        own = sorted({min(size, self.largest) for size in sizes})
-        # Largest first, so that the others fit in its memory.
+        own_sizes = sorted({min(size, self.largest) for size in sizes})
+        # Capture the largest first, so that the smaller graphs reuse its memory pool.
         self._replays = {
             (size, variant): self._device.capture(partial(self._work, size, variant))
-            for size in reversed(own)
+            for size in reversed(own_sizes)
             for variant in self.variants
         }
-        self.sizes = own
-        for follower in self.followers:
-            follower.capture(sizes)
+        self.sizes = own_sizes
+        for dependent in self.dependents:
+            dependent.capture(sizes)
 
     def use_tapes(self) -> None:
-        """On a CPU, where padding is not free: record each small size when it first runs."""
+        """Use tapes on a CPU. Padding is not free there, so each size is recorded on first use."""
         self._record = Recorder()
-        for follower in self.followers:
-            follower.use_tapes()
+        for dependent in self.dependents:
+            dependent.use_tapes()
 
     def discard(self) -> None:
-        self._replays, self.sizes = {}, []
-        for follower in self.followers:
-            follower.discard()
+        self._replays = {}
+        self.sizes = []
+        for dependent in self.dependents:
+            dependent.discard()
 
     def padded(self, tokens: int) -> int:
         index = bisect_left(self.sizes, tokens)
@@ -89,7 +92,7 @@ class Graphs(Generic[V]):
     def run(self, size: int, variant: V) -> None:
         if replay := self._replays.get((size, variant)):
             replay()
-        elif self._record is not None and size <= _LARGEST_TAPE:
+        elif self._record is not None and size <= _MAX_TAPE_TOKENS:
             self._replays[size, variant] = self._record(partial(self._work, size, variant))
         else:
             self._work(size, variant)

@@ -1,4 +1,4 @@
-"""A rank's offloaded blocks in pinned host memory, and their copies to and from the KV cache."""
+"""KV cache offloading on one rank: blocks in pinned host memory, and copies to and from them."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -18,11 +18,14 @@ from aioinfer.specs.messages import Limits, Transfers
 SLAB_BYTES = 1 << 30  # torch rounds a pinned allocation up to a power of two
 
 _Runs = list[tuple[Tensor, slice]]
-"""Pieces of host memory, each with the part of a batch's bytes that it holds."""
+"""Contiguous runs of host memory, each with the slice of a batch's bytes that it holds."""
 
 
 class HostCache:
-    """A block is one record here. A batch is gathered on the device, and crosses in runs."""
+    """A block is contiguous on the host, with all its layers together.
+
+    A batch of blocks is gathered on the device, and copied in as few contiguous runs as possible.
+    """
 
     def __init__(
         self, cache: KVCache, limits: Limits, device: Device, on_progress: Callable[[], None]
@@ -38,7 +41,7 @@ class HostCache:
             self._slabs.append(device.host_zeros((nbytes,), torch.uint8))
             on_progress()
         self._fences: deque[tuple[int, Fence]] = deque()
-        self._latest = 0
+        self._latest_id = 0
 
     @contextmanager
     def around_copies(self, transfers: Transfers) -> Iterator[None]:
@@ -50,44 +53,49 @@ class HostCache:
         self._wait(transfers.pending_transfer_id)
 
     def transferred(self) -> int:
-        """The number up to which all transfers have ended."""
+        """The id up to which all transfers have finished."""
         while self._fences and self._fences[0][1].is_done():
             self._fences.popleft()
-        return self._fences[0][0] - 1 if self._fences else self._latest
+        return self._fences[0][0] - 1 if self._fences else self._latest_id
 
     def _start(
-        self, number: int, packed: bytes, copy: Callable[[list[Tensor], Tensor, _Runs], None]
+        self, transfer_id: int, packed: bytes, copy: Callable[[list[Tensor], Tensor, _Runs], None]
     ) -> None:
-        self._latest = number
+        self._latest_id = transfer_id
         if packed:
-            self._fences.append((number, self._device.beside(partial(self._each, packed, copy))))
+            self._fences.append(
+                (transfer_id, self._device.beside(partial(self._copy_in_batches, packed, copy)))
+            )
 
-    def _wait(self, number: int) -> None:
-        """They end in order, so the last one is enough."""
-        if fences := [fence for own, fence in self._fences if own <= number]:
+    def _wait(self, transfer_id: int) -> None:
+        """Transfers finish in order, so waiting for the last one up to that id is enough."""
+        if fences := [fence for id, fence in self._fences if id <= transfer_id]:
             fences[-1].wait()
 
-    def _each(self, packed: bytes, copy: Callable[[list[Tensor], Tensor, _Runs], None]) -> None:
+    def _copy_in_batches(
+        self, packed: bytes, copy: Callable[[list[Tensor], Tensor, _Runs], None]
+    ) -> None:
         entries = np.frombuffer(packed, np.int32).reshape(-1, 3).astype(np.int64)
         entries = entries[entries[:, 2].argsort()]
         for group, views in enumerate(self._views):
             if not views:  # a pipeline stage may have no layer of that kind
                 continue
-            own, per_page = entries[entries[:, 0] == group], self._groups[group].blocks_per_page
+            group_entries = entries[entries[:, 0] == group]
+            per_page = self._groups[group].blocks_per_page
             size = sum(map(_block_bytes, views))
-            most = max(1, COPY_BYTES // size)
-            for start in range(0, len(own), most):
-                _, blocks, places = own[start : start + most].T
+            batch_size = max(1, COPY_BYTES // size)
+            for start in range(0, len(group_entries), batch_size):
+                _, blocks, host_ids = group_entries[start : start + batch_size].T
                 index = self._device.upload(np.array(np.divmod(blocks, per_page)))
-                copy(views, index, self._runs(places, per_page, size))
+                copy(views, index, self._runs(host_ids, per_page, size))
 
-    def _runs(self, places: NDArray[np.int64], per_page: int, size: int) -> _Runs:
-        slabs, pages = np.divmod(places // per_page, self._slab_pages)
-        starts = pages * self._page_bytes + places % per_page * size
+    def _runs(self, host_ids: NDArray[np.int64], per_page: int, size: int) -> _Runs:
+        slabs, pages = np.divmod(host_ids // per_page, self._slab_pages)
+        starts = pages * self._page_bytes + host_ids % per_page * size
         cuts = np.flatnonzero((np.diff(starts) != size) | (np.diff(slabs) != 0)) + 1
         return [
             (self._slabs[slabs[a]][starts[a] : starts[b - 1] + size], slice(a * size, b * size))
-            for a, b in pairwise([0, *cuts.tolist(), len(places)])
+            for a, b in pairwise([0, *cuts.tolist(), len(host_ids)])
         ]
 
     def _store(self, views: list[Tensor], index: Tensor, runs: _Runs) -> None:
@@ -101,8 +109,8 @@ class HostCache:
         records = index.new_empty((index.shape[1], sum(sizes)), dtype=torch.uint8)
         for memory, part in runs:
             records.view(-1)[part].copy_(memory, non_blocking=True)
-        for view, own in zip(views, records.split(sizes, 1), strict=True):
-            blocks = own.clone(memory_format=torch.contiguous_format) if len(views) > 1 else own
+        for view, part in zip(views, records.split(sizes, 1), strict=True):
+            blocks = part.clone(memory_format=torch.contiguous_format) if len(views) > 1 else part
             view[index[0], index[1]] = blocks.view(view.dtype).view(-1, *view.shape[2:])
 
 

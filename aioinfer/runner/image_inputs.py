@@ -1,4 +1,7 @@
-"""A step's images on one rank: pixels come in pieces, and features go into fixed buffers."""
+"""Images on one rank: receives pixels, runs the vision encoder, and caches the features.
+
+A step's image features are copied into persistent buffers, which CUDA graphs can read.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,7 +23,7 @@ from aioinfer.specs.messages import EncoderSlice, ImageWork, Limits, Pixels, Pla
 
 
 class ImageInputs:
-    """The buffers hold zeros unless a step has images, so text costs the host nothing."""
+    """The buffers hold zeros unless a step has images, so a text-only step needs no work here."""
 
     def __init__(
         self,
@@ -35,7 +38,8 @@ class ImageInputs:
                 (limits.max_num_batched_tokens, columns), dtype=dtype, device=device.id
             )
 
-        self._vision_encoder, self._vision = model.vision_encoder, vision
+        self._vision_encoder = model.vision_encoder
+        self._vision = vision
         self._device = device
         self._on_progress = on_progress
         width = vision.depth * model.spec.hidden_size
@@ -50,7 +54,7 @@ class ImageInputs:
         self._features: dict[int, Tensor] = {}  # by crop
         self._rope_offsets: dict[int, NDArray[np.int32]] = {}  # by row
         self.spans: Spans | None = None
-        """A step that has any runs without a graph."""
+        """The step's images with bidirectional attention. If there are any, it runs eagerly."""
 
     def stage(self, step: Step, ends: NDArray[np.int32], read: ReadPrompt) -> None:
         """`ends` has each row's length after this step."""
@@ -64,15 +68,15 @@ class ImageInputs:
         if not (step.images or self._rope_offsets):
             return
         rows, counts = rows_and_counts(step)
-        firsts = dict(zip(rows.tolist(), (counts.cumsum() - counts).tolist(), strict=True))
-        starts = dict(zip(rows.tolist(), (ends[rows] - counts).tolist(), strict=True))
-        if self._rope_offsets.keys() & firsts.keys():
-            self._write_offsets(rows, counts, firsts, starts)
+        query_starts = dict(zip(rows.tolist(), (counts.cumsum() - counts).tolist(), strict=True))
+        start_positions = dict(zip(rows.tolist(), (ends[rows] - counts).tolist(), strict=True))
+        if self._rope_offsets.keys() & query_starts.keys():
+            self._write_rope_offsets(rows, counts, query_starts, start_positions)
         if step.images:
             self._encode(step.images, read)
-            self._place(step.images.placements, firsts)
+            self._place(step.images.placements, query_starts)
             if self._vision.whole_images and step.images.placements:
-                self.spans = self._spans(step.images.placements, firsts, starts)
+                self.spans = self._spans(step.images.placements, query_starts, start_positions)
 
     def batch(self, size: int) -> ImageBatch:
         whole = self._buffers
@@ -98,7 +102,7 @@ class ImageInputs:
             self._run_slice(each)
 
     def _run_slice(self, work: EncoderSlice) -> None:
-        """A crop that takes a single slice, as each does on a GPU, is a plain call."""
+        """A crop that takes only one slice, as every crop does on a GPU, needs no `SlicedCall`."""
         call = self._unfinished.pop(work.crop)
         if work.flops is None:
             self._features[work.crop] = call.finish() if isinstance(call, SlicedCall) else call()
@@ -109,68 +113,75 @@ class ImageInputs:
         self._unfinished[work.crop] = call
 
     def _receive(self, piece: Pixels, read: ReadPrompt) -> dict[str, Tensor] | None:
-        if piece.is_first:  # and one that was given up is forgotten
+        if piece.is_first:  # this also drops an upload that was abandoned
             self._arriving.clear()
         self._arriving += read(piece.prompt, piece.length).data
         if not piece.is_last:
             return None
-        arrays, self._arriving = load(bytes(self._arriving)), bytearray()
+        arrays = load(bytes(self._arriving))
+        self._arriving = bytearray()
         arrays.pop("padding")
         return {name: self._device.upload(array) for name, array in arrays.items()}
 
-    def _place(self, placements: Sequence[Placement], firsts: dict[int, int]) -> None:
-        is_image, features = self._buffers.is_image, self._buffers.features
+    def _place(self, placements: Sequence[Placement], query_starts: dict[int, int]) -> None:
+        is_image = self._buffers.is_image
+        features = self._buffers.features
         for each in placements:
-            first = firsts[each.row] + each.offset
+            first = query_starts[each.row] + each.offset
             self._written.append(is_image[first : first + each.count].fill_(True))
             if features is not None:
-                own = self._features[each.crop][each.first : each.first + each.count]
-                self._written.append(features[first : first + each.count].copy_(own))
+                source = self._features[each.crop][each.first : each.first + each.count]
+                self._written.append(features[first : first + each.count].copy_(source))
 
-    def _write_offsets(
+    def _write_rope_offsets(
         self,
         rows: NDArray[np.int32],
         counts: NDArray[np.int32],
-        firsts: dict[int, int],
-        starts: dict[int, int],
+        query_starts: dict[int, int],
+        start_positions: dict[int, int],
     ) -> None:
         assert self._buffers.rope_offsets is not None
         offsets = np.zeros((counts.sum(), 3), np.int32)
         for row, count in zip(rows.tolist(), counts.tolist(), strict=True):
-            if (own := self._rope_offsets.get(row)) is not None:
-                positions = np.arange(count) + starts[row]
-                offsets[firsts[row] :][:count] = own.take(positions, 0, mode="clip")
+            if (row_offsets := self._rope_offsets.get(row)) is not None:
+                positions = np.arange(count) + start_positions[row]
+                offsets[query_starts[row] :][:count] = row_offsets.take(positions, 0, mode="clip")
         self._written.append(self._buffers.rope_offsets[: len(offsets)])
         self._device.write(self._written[-1], offsets)
 
     def _spans(
-        self, placements: Sequence[Placement], firsts: dict[int, int], starts: dict[int, int]
+        self,
+        placements: Sequence[Placement],
+        query_starts: dict[int, int],
+        start_positions: dict[int, int],
     ) -> Spans:
         def upload(values: object) -> Tensor:
             return self._device.upload(np.array(values, np.int32))
 
-        tokens = [np.arange(x.count) + firsts[x.row] + x.offset for x in placements]
+        tokens = [np.arange(x.count) + query_starts[x.row] + x.offset for x in placements]
         return Spans(
             tokens=self._device.upload(np.concatenate(tokens)),
             rows=upload([x.row for x in placements]),
             query_start_loc=upload(np.cumsum([0, *(x.count for x in placements)])),
-            seq_lens=upload([starts[x.row] + x.offset + x.count for x in placements]),
+            seq_lens=upload([start_positions[x.row] + x.offset + x.count for x in placements]),
         )
 
 
 def rope_offsets(grids: Sequence[tuple[int, int, int]]) -> NDArray[np.int32]:
-    """[positions, 3], to the token after the last image, whose offset all later ones share.
+    """Return M-RoPE's offsets from each token's plain position, as [positions, 3].
 
-    An image's tokens count its rows and columns from where it starts, and text goes on after the
-    longer of those.
+    The result ends with the token after the last image, whose offset all later tokens share. An
+    image's tokens count their row and column from the image's start, and the text after it resumes
+    from the larger of its height and width.
     """
     start, rows, columns = grids[-1]
-    offsets, shift = np.zeros((start + rows * columns + 1, 3), np.int32), 0
+    offsets = np.zeros((start + rows * columns + 1, 3), np.int32)
+    shift = 0
     ends = [*(start for start, _, _ in grids[1:]), len(offsets)]
     for (start, rows, columns), end in zip(grids, ends, strict=True):
         tokens = np.arange(rows * columns)
-        places = np.stack([np.zeros_like(tokens), *divmod(tokens, columns)], 1)
-        offsets[start : start + len(tokens)] = shift + places - tokens[:, None]
+        coordinates = np.stack([np.zeros_like(tokens), *divmod(tokens, columns)], 1)
+        offsets[start : start + len(tokens)] = shift + coordinates - tokens[:, None]
         shift += max(rows, columns) - len(tokens)
         offsets[start + len(tokens) : end] = shift
     return offsets

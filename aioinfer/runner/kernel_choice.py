@@ -1,7 +1,7 @@
-"""Picks each shape's first candidate that passes its check on every rank that has the shape.
+"""For each kernel shape, picks the first candidate that passes its check on every rank.
 
-Ranks must agree: two that rounded differently could route or sample a token differently. Every
-rank calls the same methods in the same order. Between ranks, a shape is known by its `repr`.
+Ranks must agree, since two that rounded differently could route or sample a token differently.
+Every rank calls the same methods in the same order. Between ranks, a shape's key is its `repr`.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -24,7 +24,7 @@ class Rejection(NamedTuple):
 class _Offer(NamedTuple):
     operation: str
     names: list[str]
-    """The candidates that have not been rejected. The last is the reference, which never is."""
+    """The candidates that are left, best first. The last is the reference, which always stays."""
 
 
 class KernelChoice:
@@ -44,11 +44,11 @@ class KernelChoice:
         self._collectives = collectives
         self._on_rejection = on_rejection
         self._offers = self._common_offers()
-        self._settle(self._offers)
+        self._check_until_passing(self._offers)
 
     @property
     def suspects(self) -> list[str]:
-        """Every rank's shapes that do not run the reference."""
+        """The keys of all ranks' shapes whose chosen kernel is not the reference."""
         return [key for key, offer in self._offers.items() if len(offer.names) > 1]
 
     @property
@@ -70,11 +70,11 @@ class KernelChoice:
 
     def reject(self, key: str, cause: str) -> None:
         """Move one of the `suspects` on to its next candidate that passes."""
-        self._advance(key, cause)
-        self._settle([key])
+        self._drop_first(key, cause)
+        self._check_until_passing([key])
 
     def _common_offers(self) -> dict[str, _Offer]:
-        """Ranks may differ in their cards, packages and tuning. Keep what all of them offer."""
+        """Keep the candidates that all ranks offer. Their GPUs, packages and tuning may differ."""
         own = {
             key: _Offer(shape.kernel, list(self._candidates[key]))
             for key, shape in self._shapes.items()
@@ -86,7 +86,8 @@ class KernelChoice:
                 names[:] = [name for name in names if name in offer.names]
         return dict(sorted(common.items()))
 
-    def _settle(self, unchecked: Collection[str]) -> None:
+    def _check_until_passing(self, unchecked: Collection[str]) -> None:
+        """Check each shape's first candidate, and drop those that fail, until all ranks pass."""
         while unchecked:
             own = {key: fault for key in unchecked if (fault := self._fault(key)) is not None}
             faults: dict[str, str] = {}
@@ -94,17 +95,18 @@ class KernelChoice:
                 faults = theirs | faults
             unchecked = sorted(faults)
             for key in unchecked:
-                self._advance(key, faults[key])
+                self._drop_first(key, faults[key])
 
     def _fault(self, key: str) -> str | None:
         names = self._offers[key].names
         if key not in self._shapes or len(names) == 1:
             return None
-        shape, candidates = self._shapes[key], self._candidates[key]
+        shape = self._shapes[key]
+        candidates = self._candidates[key]
         seed = list(candidates).index(names[0])
         return self._check.fault(candidates[names[0]].for_shape(shape), shape, seed)
 
-    def _advance(self, key: str, cause: str) -> None:
+    def _drop_first(self, key: str, cause: str) -> None:
         operation, names = self._offers[key]
         rejected = names.pop(0)
         self._on_rejection(Rejection(operation, key, rejected, names[0], cause))

@@ -1,4 +1,4 @@
-"""A rank's KV cache and recurrent states, and the block tables that lead to them."""
+"""One rank's KV cache and recurrent states, and the block tables that index them."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -19,11 +19,15 @@ from aioinfer.specs.messages import MAX_STATES, Limits, Step
 
 _Blocks = TypeVar("_Blocks", int, NDArray[np.int32])
 
-COPY_BYTES = 32 << 20  # moved at once, through memory that is not the cache's
+COPY_BYTES = 32 << 20  # copied at a time, which bounds the scratch memory
 
 
 class KVCache:
-    """`block_tables` has one for each `Batch`. The first is always paged, and marks the padding."""
+    """There is a block table for each `Lane`, and so for each `Batch`.
+
+    The first table is always paged, because its negative slots mark a batch's padding. A rank with
+    no paged layer has a dummy first table.
+    """
 
     def __init__(self, specs: Sequence[CacheSpec], limits: Limits, device: Device) -> None:
         self._limits = limits
@@ -32,23 +36,25 @@ class KVCache:
         self._layout = layout = CacheLayout(specs, limits)
         self.page_bytes = layout.page_bytes
         paged = [spec for spec in specs if isinstance(spec, PagedSpec)]
-        # Never cleared, so that a CPU's pages cost nothing until they are used.
+        # The memory is never cleared, so that on a CPU its pages cost nothing until they are used.
         self._bytes = torch.empty(layout.nbytes, dtype=torch.uint8, device=device.id)
         self.memory = self._bytes.view(getattr(torch, paged[0].dtype if paged else "float32"))
 
-        self._lanes = dict(enumerate(layout.lanes, start=int(not paged)))
-        rows, lanes = limits.max_num_seqs + 1, len(self._lanes) + (not paged)
+        num_dummy_tables = 0 if paged else 1
+        self._lanes = dict(enumerate(layout.lanes, start=num_dummy_tables))
+        rows = limits.max_num_seqs + 1
+        num_tables = num_dummy_tables + len(self._lanes)
         self._tables = self._bytes.new_empty(
-            (rows, lanes * limits.table_columns), dtype=torch.int32
+            (rows, num_tables * limits.table_columns), dtype=torch.int32
         )
         self.block_tables = list(self._tables.split(limits.table_columns, 1))
         if not paged:
             self.block_tables[0].zero_()
         self._tables[-1].fill_(-1)
         self.has_states = len(paged) < len(specs)
-        """Their table is then the last."""
+        """Whether the rank has recurrent layers. Their block table is then the last."""
         self._first_state_ends = self._tables.new_zeros(rows)
-        """How many of a row's tokens its first working state has seen. The next has one more."""
+        """The tokens that a row's first working state has seen. Each later state has one more."""
 
         layers = {
             index: LayerCache(batch, tuple(self._tensors(specs[index], lane, offset)))
@@ -61,7 +67,7 @@ class KVCache:
         if step.copies:
             for group, sources, targets in self._independent_copies(step.copies):
                 self._copy(group, sources, targets)
-        if self.has_states and step.admitted:  # a column is a snapshot only if it is said to be
+        if self.has_states and step.admitted:  # -1 marks a column that has no snapshot
             rows = self._device.upload(np.array([each.row for each in step.admitted]))
             self.block_tables[-1].index_fill_(0, rows, -1)
         if step.new_blocks and self._lanes:
@@ -71,44 +77,46 @@ class KVCache:
             self._tables[rows, columns] = blocks
 
     def blocks_of(self, group: int) -> list[Tensor]:
-        """Views that hold all of a group's blocks between them: [pages, blocks in a page, ...]."""
+        """Views that together hold all of a group's blocks: [pages, blocks per page, ...]."""
         lanes = [lane for lane in self._lanes.values() if lane.group == group]
         if not self._layout.is_flat:
             return [self._blocks(lane) for lane in lanes]
-        views, pages = [], self._limits.blocks
-        for lane in lanes:  # whose layers are in the order of their sizes
+        views = []
+        pages = self._limits.blocks
+        for lane in lanes:  # a lane's layers are sorted by size
             for nbytes, run in groupby(lane.offsets, lambda index: self._specs[index].nbytes):
-                size, layers = nbytes * self._limits.block_size, list(run)
-                shape, strides = (
-                    (pages, 1, len(layers), size),
-                    (size, size, aligned(size * pages), 1),
-                )
+                size = nbytes * self._limits.block_size
+                layers = list(run)
+                shape = (pages, 1, len(layers), size)
+                strides = (size, size, aligned(size * pages), 1)
                 views.append(
                     _widened(self._bytes.as_strided(shape, strides, lane.offsets[layers[0]]))
                 )
         return views
 
     def initial_slots(self, rows: Tensor, computed: Tensor) -> Tensor:
-        """Where the rows' states are. After drafts, only the device knows which one stands."""
+        """The slots that the rows' states are read from. After drafts, only the device knows."""
         working = (computed - self._first_state_ends[rows]).clamp_(0, MAX_STATES - 1)
         return self._state_slots(rows, computed, working).masked_fill_(computed == 0, -1)
 
     def advance_states(self, token_rows: Tensor, positions: Tensor, working: Tensor) -> Tensor:
-        """Return where the state after each token goes: that working state, or none if negative."""
+        """Return the slot for the state after each token, or -1 where `working` is negative."""
         ends = positions + 1
         self._first_state_ends[token_rows] = ends - working  # the same for all of a row's tokens
         slots = self._state_slots(token_rows, ends, working.clamp(min=0))
         return slots.masked_fill_(working < 0, -1)
 
     def _state_slots(self, rows: Tensor, tokens: Tensor, working: Tensor) -> Tensor:
-        """The state after so many tokens is in a snapshot, if they end a column that has one."""
-        table, size = self.block_tables[-1], self._limits.block_size
+        """The state after `tokens` tokens is a snapshot if they end a column that has one."""
+        table = self.block_tables[-1]
+        size = self._limits.block_size
         snapshots = table[rows, (tokens - 1) // size]
-        others = table[:, self._limits.first_state_column :][rows, working]
-        return torch.where((tokens % size == 0) & (snapshots >= 0), snapshots, others)
+        working_slots = table[:, self._limits.first_state_column :][rows, working]
+        return torch.where((tokens % size == 0) & (snapshots >= 0), snapshots, working_slots)
 
     def _tensors(self, spec: CacheSpec, lane: Lane, offset: int) -> Iterator[Tensor]:
-        limits, layout = self._limits, self._layout
+        limits = self._limits
+        layout = self._layout
         if isinstance(spec, StateSpec):
             for shape, dtype in spec.tensors:
                 size = prod(shape) * ITEM_BYTES[dtype]
@@ -123,14 +131,14 @@ class KVCache:
         yield entries.view(getattr(torch, spec.dtype)).view(-1, *spec.shape)
 
     def _states(self) -> Tensor:
-        """[slots, bytes]"""
+        """The whole cache viewed as recurrent states: [slots, bytes]."""
         return self._bytes.view(self._limits.blocks * self._limits.groups[-1].blocks_per_page, -1)
 
     def _per_page(self, lane: Lane) -> int:
         return self._limits.groups[lane.group].blocks_per_page
 
     def _renumber(self, lane: Lane, blocks: _Blocks) -> _Blocks:
-        """From the scheduler's numbers to those that index the lane's tensors."""
+        """Convert the scheduler's block ids to indexes into the lane's tensors."""
         if self._limits.groups[lane.group].recurrent:
             return blocks
         per_page = self._per_page(lane)
@@ -139,15 +147,17 @@ class KVCache:
         )
 
     def _for_lanes(self, entries: NDArray[np.int32]) -> NDArray[np.int32]:
-        width, parts = self._limits.table_columns, []
+        width = self._limits.table_columns
+        parts = []
         for batch, lane in self._lanes.items():
             rows, columns, blocks = entries[:, entries[1] // width == lane.group]
             parts.append([rows, batch * width + columns % width, self._renumber(lane, blocks)])
         return np.concatenate(parts, 1, dtype=np.int32)
 
     def _independent_copies(self, packed: bytes) -> Iterator[tuple[int, list[int], list[int]]]:
-        """Runs of one group's copies in which none uses a block that another has written."""
-        current, run = -1, dict[int, int]()
+        """Batch the copies of one group, as long as none uses a block that another has written."""
+        current = -1
+        run: dict[int, int] = {}  # sources by target
         for group, source, target in np.frombuffer(packed, np.int32).reshape(-1, 3).tolist():
             nbytes = (
                 len(run) * self._layout.page_bytes // self._limits.groups[group].blocks_per_page
@@ -155,7 +165,8 @@ class KVCache:
             if run and (group != current or source in run or target in run or nbytes > COPY_BYTES):
                 yield current, list(run.values()), list(run)
                 run = {}
-            current, run[target] = group, source
+            current = group
+            run[target] = source
         yield current, list(run.values()), list(run)
 
     def _copy(self, group: int, sources: list[int], targets: list[int]) -> None:
@@ -166,7 +177,9 @@ class KVCache:
             blocks[to_page, to_place] = blocks[from_page, from_place]
 
     def _blocks(self, lane: Lane) -> Tensor:
-        pages, per_page, size = self._limits.blocks, self._per_page(lane), lane.block_bytes
+        pages = self._limits.blocks
+        per_page = self._per_page(lane)
+        size = lane.block_bytes
         if self._limits.groups[lane.group].recurrent:
             blocks = self._states().view(pages, per_page, -1)
         else:
@@ -179,5 +192,5 @@ class KVCache:
 
 
 def _widened(blocks: Tensor) -> Tensor:
-    """Wide elements are copied faster."""
+    """View bytes as int64 where the size allows, since wide elements are copied faster."""
     return blocks if blocks.shape[-1] % 8 else blocks.view(torch.int64)

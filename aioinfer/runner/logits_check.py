@@ -1,10 +1,10 @@
-"""One short request on the loaded weights, whose logits must be those of torch's eager path.
+"""A start-up check: one short request on the loaded weights must give torch's eager logits.
 
-The kernels' own checks use made-up operands. This one finds what only the model's real sizes and
-layouts, or a CUDA graph, bring out. The last stage measures each error, and every rank learns it.
+The kernels' own checks use random operands. This check finds what shows only with the model's real
+sizes and layouts, or in a CUDA graph. The last pipeline stage measures each error, and shares it
+with every rank.
 
-The request leaves no trace: the scheduler never hears of its blocks, and a row is replaced at
-admission.
+The request leaves no trace: the scheduler never hears of its blocks, and an admission resets a row.
 """
 
 import logging
@@ -33,12 +33,12 @@ log = logging.getLogger(__name__)
 
 
 class _Part(NamedTuple):
-    """A run of the request's tokens."""
+    """A run of the request's tokens, computed `per_step` at a time."""
 
     tokens: int
     per_step: int
     stride: int = 1
-    """Only every so many tokens' logits are compared, to save memory."""
+    """Only every `stride`th token's logits are compared, to save memory."""
 
 
 _PREFILL = _Part(70, 70)  # enough for FP8 products to round their inputs
@@ -55,7 +55,7 @@ _MAX_TOLERANCE = 0.4
 
 
 class LogitsCheck:
-    """Call `of_kernels`, and then `of_graphs`."""
+    """Call `of_kernels` before the KV cache is sized, and `of_graphs` after graphs are captured."""
 
     def __init__(
         self,
@@ -67,14 +67,15 @@ class LogitsCheck:
     ) -> None:
         self._model = model
         self._collectives = collectives
-        rounds = model.dtype != torch.float32 and any(shape.min_tolerance for shape in shapes)
-        of_cache = LOGITS_TOLERANCE.get(cache_dtype, _FLOAT8_TOLERANCE)
-        own = max(LOGITS_TOLERANCE[model.dtype], of_cache, rounds * _FLOAT8_TOLERANCE)
-        self._tolerance = self._largest(own)
+        cache_tolerance = LOGITS_TOLERANCE.get(cache_dtype, _FLOAT8_TOLERANCE)
+        tolerance = max(LOGITS_TOLERANCE[model.dtype], cache_tolerance)
+        if model.dtype != torch.float32 and any(shape.min_tolerance for shape in shapes):
+            tolerance = max(tolerance, _FLOAT8_TOLERANCE)  # some kernel quantizes its activations
+        self._tolerance = self._max_over_ranks(tolerance)
         self._cap = min(_MAX_WIDENING * self._tolerance, _MAX_TOLERANCE)
         self._parts = _LARGE_PREFILL if large_steps else _PREFILL, _PADDED_CHUNK, _DECODES
         self.length = sum(part.tokens for part in self._parts)
-        self._wanted: Tensor | None = None
+        self._expected: Tensor | None = None
 
     def of_kernels(self, runner: ModelRunner, choice: KernelChoice) -> None:
         """Reject the candidates that change the logits. `runner` has no graphs, and is not kept.
@@ -82,7 +83,7 @@ class LogitsCheck:
         This comes before the KV cache is sized, since torch's kernels take more memory than ours.
         """
         reference = choice.table(only=())
-        self._compute_wanted(runner, reference)
+        self._compute_expected(runner, reference)
         error = self._error_with(runner, choice.table())
         if error > self._tolerance:
             self._allow_for_noise(self._error_with(runner, reference))
@@ -96,8 +97,8 @@ class LogitsCheck:
         self._model.kernels = choice.table()
 
     def of_graphs(self, runner: ModelRunner, fallbacks: Fallbacks) -> None:
-        """On the runner that will serve, which thereby also loads the code that requests need."""
-        # An empty slot changes nothing, but takes the graphs that adapters do.
+        """Check the runner that will serve. This also loads the code that requests need."""
+        # An empty LoRA slot leaves the logits unchanged, but runs the graphs that adapters use.
         error = max(self._error(runner, 0 if adapted else -1) for adapted in runner.graphs.variants)
         if error > self._tolerance and runner.graphs.sizes:
             fallbacks.drop_graphs(f"through them, {_differs(error)}")
@@ -109,11 +110,11 @@ class LogitsCheck:
                 "torch or a lower --kv-cache-memory-bytes, and report this with `aioinfer doctor`."
             )
 
-    def _compute_wanted(self, runner: ModelRunner, reference: KernelTable) -> None:
-        """The whole request in one step, with torch's kernels."""
+    def _compute_expected(self, runner: ModelRunner, reference: KernelTable) -> None:
+        """Compute the reference logits: the whole request in one step, with torch's kernels."""
         self._model.kernels = reference
-        wanted = self._logits(runner, [_Part(self.length, self.length)])
-        if self._largest(wanted is not None and not wanted.isfinite().all()):
+        expected = self._logits(runner, [_Part(self.length, self.length)])
+        if self._max_over_ranks(expected is not None and not expected.isfinite().all()):
             dtype = str(self._model.dtype).removeprefix("torch.")
             wider = "bfloat16" if dtype == "float16" else "float32"
             overflow = "" if dtype == "float32" else f", or they overflow: try --dtype {wider}"
@@ -121,10 +122,10 @@ class LogitsCheck:
                 f"The model's logits are not finite in {dtype}, even with torch's kernels. Its "
                 f"weights hold NaN or infinity{overflow}."
             )
-        self._wanted = None if wanted is None else wanted.cpu()
+        self._expected = None if expected is None else expected.cpu()
 
     def _allow_for_noise(self, noise: float) -> None:
-        """`noise` is how far torch's kernels, in several steps, are from themselves in one."""
+        """`noise` is the difference between several steps and one, both with torch's kernels."""
         if noise > self._cap:
             raise FaultError(
                 f"Even with torch's kernels, a request computed in several steps is wrong: "
@@ -142,7 +143,7 @@ class LogitsCheck:
             self._tolerance = tolerance
 
     def _reject_culprits(self, runner: ModelRunner, choice: KernelChoice) -> float:
-        """From torch's kernels, bring in the chosen ones shape by shape. Return the last error."""
+        """Start from torch's kernels, and add the chosen ones shape by shape. Return the error."""
         trusted: list[str] = []
         error = 0.0
         for shape in choice.suspects:
@@ -161,45 +162,48 @@ class LogitsCheck:
 
     def _error(self, runner: ModelRunner, adapter_slot: int = -1) -> float:
         found = self._logits(runner, self._parts, adapter_slot)
-        return self._largest(0.0 if found is None else self._difference(found))
+        return self._max_over_ranks(0.0 if found is None else self._difference(found))
 
     def _difference(self, found: Tensor) -> float:
-        """The worst part's median. A tie between experts may change a few tokens by any amount."""
-        assert self._wanted is not None
+        """The worst part's median error, since a routing tie can change a few tokens a lot."""
+        assert self._expected is not None
         if not found.isfinite().all():
             return math.inf
-        errors = row_errors(found, self._wanted[: len(found)].to(found.device)).cpu()
+        errors = row_errors(found, self._expected[: len(found)].to(found.device)).cpu()
         parts = errors.tensor_split([*accumulate(x.tokens // x.stride for x in self._parts)])
         return max(float(part.median()) for part in parts if len(part))
 
-    def _largest(self, value: float) -> float:
+    def _max_over_ranks(self, value: float) -> float:
         """The largest of every rank's value."""
         return max(self._collectives.all_gather_values(float(value), float))
 
     def _logits(
         self, runner: ModelRunner, parts: Sequence[_Part], adapter_slot: int = -1
     ) -> Tensor | None:
-        """The compared tokens' logits, less their mean. A model with no head gives its states."""
-        model, limits = self._model, runner.limits
+        """The compared tokens' logits minus their mean, or hidden states if there is no LM head."""
+        model = self._model
+        limits = runner.limits
         length = min(self.length, limits.max_length)
-        # Low ids are common tokens. The text is then nonsense, but of ordinary pieces.
+        # Low ids are common tokens, so the prompt is nonsense but has ordinary activations.
         prompt = np.random.default_rng(0).integers(100, 1000, length, np.int32)
         prompt %= model.spec.vocab_size
         ends = [length] if model.spec.encoder else _step_ends(parts, length, limits)
         states = []
-        for step, count in _steps(ends, limits, adapter_slot, draws=model.spec.head == "tokens"):
+        for step, count in _steps(ends, limits, adapter_slot, samples=model.spec.head == "tokens"):
             runner.forward(step, lambda *_: prompt)
             states.append(runner.hidden[:count].clone())
             runner.sample(step).wait()
         if not model.parallel.is_last_stage:
             return None
-        hidden, prefill = torch.cat(states), self._parts[0]
+        hidden = torch.cat(states)
+        prefill = self._parts[0]
         hidden = torch.cat([hidden[: prefill.tokens : prefill.stride], hidden[prefill.tokens :]])
         return hidden if model.head is None else centered(model.head(hidden))
 
 
 def _step_ends(parts: Sequence[_Part], length: int, limits: Limits) -> list[int]:
-    ends, start = list[int](), 0
+    ends: list[int] = []
+    start = 0
     for part in parts:
         ends += range(start, start + part.tokens, min(part.per_step, limits.max_num_batched_tokens))
         start += part.tokens
@@ -207,25 +211,26 @@ def _step_ends(parts: Sequence[_Part], length: int, limits: Limits) -> list[int]
 
 
 def _steps(
-    ends: Sequence[int], limits: Limits, adapter_slot: int, draws: bool
+    ends: Sequence[int], limits: Limits, adapter_slot: int, samples: bool
 ) -> Iterator[tuple[Step, int]]:
-    """Steps for row 0, each with its number of tokens. Only the last draws a token."""
+    """Steps for row 0, each with its number of tokens. Only the last samples a token."""
     length = ends[-1]
     admitted = [
         Admission(0, 0, length, 0, 0, SamplingParams(temperature=0), adapter_slot=adapter_slot)
     ]
     blocks = _packed([*_last_blocks(limits, length)]) if limits.blocks else b""
     for start, end in pairwise([0, *ends]):
-        sampled = int(draws and end == length)
+        sampled = int(samples and end == length)
         yield (
             Step(admitted, blocks, b"", _packed([0]), _packed([end - start]), sampled),
             end - start,
         )
-        admitted, blocks = [], b""
+        admitted = []
+        blocks = b""
 
 
 def _last_blocks(limits: Limits, length: int) -> Iterator[tuple[int, int, int]]:
-    """At the cache's far end, where an offset that a kernel kept in 32 bits would overflow."""
+    """Blocks at the end of the cache, where a kernel's 32-bit offset would overflow."""
     skipped = limits.blocks - pages_needed(limits, length)
     for row, column, block in lone_blocks(limits, length):
         group = limits.groups[column // limits.table_columns]

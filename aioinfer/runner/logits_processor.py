@@ -1,6 +1,7 @@
-"""Changes to logits that few requests ask for: masks, biases, a minimum length and penalties.
+"""Logits processors: grammar masks, `allowed_token_ids`, `logit_bias`, `min_tokens`, penalties.
 
-A row's settings are uploaded once. A step works on just the lines that have any, all together.
+A sequence's parameters are uploaded once, at admission. Each processor then works on only those
+rows of logits that need it, in one batch.
 """
 
 from collections.abc import Sequence
@@ -12,83 +13,90 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from aioinfer.machine.device import Device
-from aioinfer.runner.request_states import RequestStates
+from aioinfer.runner.request_states import RequestStates, any_at
 from aioinfer.specs.messages import MAX_BIASES, Admission, Masks, SamplingParams
 
-_LINES = 64  # at a time, which bounds the scratch memory
-_FOR_EVER = 2**31 - 1
+_CHUNK_SIZE = 64  # rows of logits at a time, which bounds the scratch memory
+_NEVER_EXPIRES = 2**31 - 1
 _MIN_PENALTY = 1e-20  # a smaller one makes a logit infinite, and then a mask makes it NaN
 
 
 class LogitsProcessor:
-    def __init__(self, rows: RequestStates, vocab_size: int, device: Device) -> None:
-        self._rows = rows
+    def __init__(self, states: RequestStates, vocab_size: int, device: Device) -> None:
+        self._states = states
         self._vocab_size = vocab_size
         self._device = device
-        self._allowed = rows.table(-(-vocab_size // 8), dtype=torch.uint8)  # a bit for each token
-        self._bias_tokens = rows.table(MAX_BIASES)
-        self._bias_values = rows.table(MAX_BIASES, dtype=torch.float32)
-        self._bias_ends = rows.table(MAX_BIASES)  # the position at which a bias lapses
-        self._penalties = rows.table(3, dtype=torch.float32)  # repetition, frequency, presence
-        self._prompt_lengths = rows.table()
+        self._allowed = states.table(-(-vocab_size // 8), dtype=torch.uint8)  # a bit for each token
+        self._bias_tokens = states.table(MAX_BIASES)
+        self._bias_values = states.table(MAX_BIASES, dtype=torch.float32)
+        self._bias_ends = states.table(MAX_BIASES)  # the position at which each bias expires
+        self._penalties = states.table(3, dtype=torch.float32)  # repetition, frequency, presence
+        self._prompt_lengths = states.table()
         bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little")
         self._byte_biases = device.upload(np.where(bits, 0, -np.inf).astype(np.float32))
-        self._kinds = (self._restrict, self._bias, self._penalize)
-        self._uses = np.zeros((rows.padding + 1, len(self._kinds)), np.bool_)
+        self._uses_any = np.zeros(states.padding_row + 1, np.bool_)
+        self._processors = (self._restrict, self._bias, self._penalize)
+        self._uses = np.zeros((states.padding_row + 1, len(self._processors)), np.bool_)
 
     def admit(self, admitted: Sequence[Admission]) -> None:
         for each in admitted:
-            how = each.sampling
-            biased = bool(how.biases or how.min_tokens)
-            self._uses[each.row] = bool(how.allowed_bits), biased, how.has_penalties
-            if how.allowed_bits:
-                self._store_allowed(each.row, how.allowed_bits)
-            if biased:
+            params = each.sampling
+            has_biases = bool(params.biases or params.min_tokens)
+            self._uses[each.row] = uses = (
+                bool(params.allowed_bits),
+                has_biases,
+                params.has_penalties,
+            )
+            self._uses_any[each.row] = any(uses)
+            if params.allowed_bits:
+                self._store_allowed(each.row, params.allowed_bits)
+            if has_biases:
                 self._store_biases(each)
-            if how.has_penalties:
+            if params.has_penalties:
                 self._store_penalties(each)
 
-    def any_in(self, rows: NDArray[np.int32]) -> bool:
-        return bool(self._uses[rows].any())
+    def is_needed(self, rows: NDArray[np.int32]) -> bool:
+        return any_at(self._uses_any, rows)
 
     def apply(self, logits: Tensor, rows: NDArray[np.int32], positions: Tensor) -> None:
-        """In place. Each line draws for one of `rows`, at one of `positions`."""
-        for adjust, uses in zip(self._kinds, self._uses[rows].T, strict=True):
-            chosen = np.flatnonzero(uses)
-            for start in range(0, len(chosen), _LINES):
-                some = chosen[start : start + _LINES]
-                lines, their_rows = self._device.upload(np.stack([some, rows[some]]))
-                longest = int(self._rows.upper_bounds[rows[some]].max())
-                logits[lines] = adjust(logits[lines], their_rows, positions[lines, None], longest)
+        """Change the logits in place. `logits[i]` samples for `rows[i]`, at `positions[i]`."""
+        for process, uses in zip(self._processors, self._uses[rows].T, strict=True):
+            users = np.flatnonzero(uses)
+            for start in range(0, len(users), _CHUNK_SIZE):
+                chunk = users[start : start + _CHUNK_SIZE]
+                indices, chunk_rows = self._device.upload(np.stack([chunk, rows[chunk]]))
+                max_length = int(self._states.max_computed_tokens[rows[chunk]].max())
+                lengths = positions[indices, None]
+                logits[indices] = process(logits[indices], chunk_rows, lengths, max_length)
 
-    def mask(self, logits: Tensor, lines: list[int], masks: Masks) -> None:
-        """In place."""
-        bits = np.frombuffer(masks.bits, np.uint8).reshape(len(lines), -1)
-        for start in range(0, len(lines), _LINES):
-            some, own = (
-                self._device.upload(np.array(x[start : start + _LINES])) for x in (lines, bits)
-            )
-            logits.index_add_(0, some, self._as_biases(own))
+    def mask(self, logits: Tensor, indices: list[int], masks: Masks) -> None:
+        """Apply a grammar's bitmask to each of `logits[indices]`, in place."""
+        bits = np.frombuffer(masks.bits, np.uint8).reshape(len(indices), -1)
+        for start in range(0, len(indices), _CHUNK_SIZE):
+            chunk = slice(start, start + _CHUNK_SIZE)
+            chunk_indices = self._device.upload(np.array(indices[chunk]))
+            chunk_bits = self._device.upload(np.array(bits[chunk]))
+            logits.index_add_(0, chunk_indices, self._as_biases(chunk_bits))
 
     def dummy_run(self, logits: Tensor) -> None:
         """Take as much memory as any step can."""
-        row = self._rows.padding
+        row = self._states.padding_row
         everything = SamplingParams(allowed_bits=b"\1", biases={0: 1}, presence_penalty=1)
         self.admit([Admission(row, 0, 0, 0, 0, everything)])
-        rows = self._device.upload(np.full(min(_LINES, len(logits)), row))
-        for adjust in self._kinds:
-            adjust(logits[:_LINES].clone(), rows, rows[:, None], self._rows.tokens.shape[1])
+        rows = self._device.upload(np.full(min(_CHUNK_SIZE, len(logits)), row))
+        for process in self._processors:
+            process(logits[:_CHUNK_SIZE].clone(), rows, rows[:, None], self._states.tokens.shape[1])
 
     def _store_allowed(self, row: int, bits: bytes) -> None:
         padded = bits.ljust(self._allowed.shape[1], b"\0")
         self._device.write(self._allowed[row], np.frombuffer(padded, np.uint8))
 
     def _store_biases(self, admission: Admission) -> None:
-        """A minimum length is a bias against every stop token, which lapses."""
-        how = admission.sampling
-        earliest_stop = admission.prompt_length + how.min_tokens
-        entries = [(token, bias, _FOR_EVER) for token, bias in how.biases.items()]
-        entries += [(token, -np.inf, earliest_stop) for token in how.stop_tokens]
+        """`min_tokens` is stored as a bias of minus infinity on every stop token, which expires."""
+        params = admission.sampling
+        earliest_stop = admission.prompt_length + params.min_tokens
+        entries = [(token, bias, _NEVER_EXPIRES) for token, bias in params.biases.items()]
+        entries += [(token, -np.inf, earliest_stop) for token in params.stop_tokens]
         columns = np.zeros((3, MAX_BIASES))
         columns.T[: len(entries)] = np.reshape(entries, (-1, 3))
         self._device.write(self._bias_tokens[admission.row], columns[0].astype(np.int32))
@@ -96,9 +104,10 @@ class LogitsProcessor:
         self._device.write(self._bias_ends[admission.row], columns[2].astype(np.int32))
 
     def _store_penalties(self, admission: Admission) -> None:
-        how, row = admission.sampling, admission.row
-        repetition = max(how.repetition_penalty, _MIN_PENALTY)
-        penalties = [repetition, how.frequency_penalty, how.presence_penalty]
+        params = admission.sampling
+        row = admission.row
+        repetition = max(params.repetition_penalty, _MIN_PENALTY)
+        penalties = [repetition, params.frequency_penalty, params.presence_penalty]
         self._device.write(self._penalties[row], np.array(penalties, np.float32))
         self._prompt_lengths[row].fill_(admission.prompt_length)
 
@@ -109,21 +118,21 @@ class LogitsProcessor:
         return F.embedding(bits.int(), self._byte_biases).flatten(1)[:, : self._vocab_size]
 
     def _bias(self, logits: Tensor, rows: Tensor, lengths: Tensor, _: int) -> Tensor:
-        lapsed = lengths >= self._bias_ends[rows]
-        values = self._bias_values[rows].masked_fill_(lapsed, 0)
+        expired = lengths >= self._bias_ends[rows]
+        values = self._bias_values[rows].masked_fill_(expired, 0)
         return logits.scatter_add_(1, self._bias_tokens[rows].long(), values)
 
-    def _penalize(self, logits: Tensor, rows: Tensor, lengths: Tensor, longest: int) -> Tensor:
-        """Counted afresh from the row's tokens, so there is no state for a preemption to lose."""
-        tokens = self._rows.tokens[:, :longest][rows]
+    def _penalize(self, logits: Tensor, rows: Tensor, lengths: Tensor, max_length: int) -> Tensor:
+        """Token counts are recomputed from the row, so a preemption has no state to lose."""
+        tokens = self._states.tokens[:, :max_length][rows]
         positions = torch.arange(tokens.shape[1], device=logits.device)
-        present = positions < lengths
-        replied = present & (positions >= self._prompt_lengths[rows, None])
-        tokens = tokens.masked_fill_(~present, 0).long()
-        seen = torch.zeros_like(logits).scatter_add_(1, tokens, present.float()) > 0
-        counts = torch.zeros_like(logits).scatter_add_(1, tokens, replied.float())
+        is_valid = positions < lengths
+        is_output = is_valid & (positions >= self._prompt_lengths[rows, None])
+        tokens = tokens.masked_fill_(~is_valid, 0).long()
+        seen = torch.zeros_like(logits).scatter_add_(1, tokens, is_valid.float()) > 0
+        counts = torch.zeros_like(logits).scatter_add_(1, tokens, is_output.float())
 
         repetition, frequency, presence = self._penalties[rows].chunk(3, 1)
-        damped = torch.where(logits > 0, logits / repetition, logits * repetition)
-        logits = torch.where(seen, damped, logits).addcmul_(counts, frequency, value=-1)
+        penalized = torch.where(logits > 0, logits / repetition, logits * repetition)
+        logits = torch.where(seen, penalized, logits).addcmul_(counts, frequency, value=-1)
         return logits.addcmul_(counts.clamp_(max=1), presence, value=-1)

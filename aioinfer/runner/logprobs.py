@@ -1,4 +1,4 @@
-"""Log-probabilities of tokens that stand in a row, drawn or given."""
+"""Logprobs of sampled tokens and of prompt tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from aioinfer.machine.device import Device, Download
-from aioinfer.runner.request_states import RequestStates
+from aioinfer.runner.request_states import RequestStates, any_at
 from aioinfer.specs.messages import LOWEST_LOGPROB, Admission, Logprob
 
-LINES = 64  # at a time, so that no prompt needs a buffer of tokens by vocabulary
-_NONE = -1
+CHUNK_TOKENS = 64  # computed at a time, so that no prompt needs a [tokens, vocabulary] buffer
 
 Ints = NDArray[np.integer]
 
@@ -21,13 +20,13 @@ Ints = NDArray[np.integer]
 @dataclass(frozen=True, slots=True)
 class PendingLogprobs:
     sequences: list[int]
-    alternatives: list[int]
+    num_top_logprobs: list[int]
     download: Download
 
     def wait(self) -> Iterator[Logprob]:
         columns = (tensor.tolist() for tensor in self.download.wait())
         for sequence, count, position, logprob, rank, top_tokens, top_logprobs in zip(
-            self.sequences, self.alternatives, *columns, strict=True
+            self.sequences, self.num_top_logprobs, *columns, strict=True
         ):
             yield Logprob(
                 sequence, position, logprob, rank, top_tokens[:count], top_logprobs[:count]
@@ -35,72 +34,91 @@ class PendingLogprobs:
 
 
 class LogprobsComputer:
-    def __init__(self, rows: RequestStates, device: Device) -> None:
-        self._rows = rows
+    """Each row of logits is described by two arrays. `sequences` has its index into the step's
+    rows, and `distances` how many places before that sequence's newest token its own token is.
+    """
+
+    def __init__(self, states: RequestStates, device: Device) -> None:
+        self._states = states
         self._device = device
-        # For each row: how many alternatives it wants, and its prompt's length if that is scored.
-        self._drawn = np.full(rows.padding + 1, _NONE)
-        self._given = np.full(rows.padding + 1, _NONE)
-        self._scored_prompts = np.zeros(rows.padding + 1, np.int64)
+        num_rows = states.padding_row + 1
+        self._wants_logprobs = np.zeros(num_rows, np.bool_)
+        self._num_top_logprobs = np.zeros(num_rows, np.int64)
+        self._num_top_prompt_logprobs = np.zeros(num_rows, np.int64)
+        self._prompt_lengths = np.zeros(num_rows, np.int64)  # 0 without `prompt_logprobs`
 
     def admit(self, admitted: Sequence[Admission]) -> None:
         for each in admitted:
-            drawn, given = each.sampling.logprobs, each.sampling.prompt_logprobs
-            self._drawn[each.row] = _NONE if drawn is None else drawn
-            self._given[each.row] = _NONE if given is None else given
-            self._scored_prompts[each.row] = 0 if given is None else each.prompt_length
+            params = each.sampling
+            self._wants_logprobs[each.row] = params.logprobs is not None
+            self._num_top_logprobs[each.row] = params.logprobs or 0
+            self._num_top_prompt_logprobs[each.row] = params.prompt_logprobs or 0
+            wants_prompt = params.prompt_logprobs is not None
+            self._prompt_lengths[each.row] = each.prompt_length if wants_prompt else 0
 
-    def any_drawn_in(self, rows: Ints) -> bool:
-        return bool(self._drawn[rows].max() > _NONE)
+    def is_wanted(self, rows: Ints) -> bool:
+        """Whether any of the rows wants logprobs for its sampled tokens."""
+        return any_at(self._wants_logprobs, rows)
 
-    def of_drawn(
-        self, logits: Tensor, rows: Ints, sequences: Ints, behind: Ints
+    def for_sampled(
+        self, logits: Tensor, rows: Ints, sequences: Ints, distances: Ints
     ) -> Iterator[PendingLogprobs]:
-        """Call it once the tokens drawn from `logits` stand in their rows."""
-        lines = np.flatnonzero(self._drawn[rows[sequences]] > _NONE)
-        return self._score(
-            lambda some: logits[some], lines, sequences[lines], rows, behind[lines], self._drawn
+        """Call this after the tokens sampled from `logits` have been written to their rows."""
+        indices = np.flatnonzero(self._wants_logprobs[rows[sequences]])
+        return self._compute(
+            logits.__getitem__,
+            indices,
+            sequences[indices],
+            distances[indices],
+            rows,
+            self._num_top_logprobs,
         )
 
-    def of_prompts(
-        self, logits_of: Callable[[Tensor], Tensor], rows: Ints, counts: Ints
+    def for_prompts(
+        self, compute_logits: Callable[[Tensor], Tensor], rows: Ints, counts: Ints
     ) -> Iterator[PendingLogprobs]:
-        """A token is scored by the hidden state before it, which may end the chunk before."""
-        if not self._scored_prompts[rows].any():
+        """Each hidden state gives the next token's logprob, even if that is in the next chunk."""
+        if not any_at(self._prompt_lengths, rows):
             return iter(())
         sequences = np.arange(len(rows)).repeat(counts)
-        lines = np.arange(len(sequences))
-        behind = counts.cumsum()[sequences] - 1 - lines
-        their_rows = rows[sequences]
-        given = self._rows.upper_bounds[their_rows] - behind < self._scored_prompts[their_rows]
-        return self._score(
-            logits_of, lines[given], sequences[given], rows, behind[given], self._given
+        indices = np.arange(len(sequences))
+        distances = counts.cumsum()[sequences] - 1 - indices
+        token_rows = rows[sequences]
+        positions = self._states.max_computed_tokens[token_rows] - distances
+        wanted = positions < self._prompt_lengths[token_rows]
+        return self._compute(
+            compute_logits,
+            indices[wanted],
+            sequences[wanted],
+            distances[wanted],
+            rows,
+            self._num_top_prompt_logprobs,
         )
 
-    def _score(
+    def _compute(
         self,
-        logits_of: Callable[[Tensor], Tensor],
-        lines: Ints,
+        logits_at: Callable[[Tensor], Tensor],
+        indices: Ints,
         sequences: Ints,
+        distances: Ints,
         step_rows: Ints,
-        behind: Ints,
-        wanted: Ints,
+        num_top_by_row: Ints,
     ) -> Iterator[PendingLogprobs]:
-        """Each line predicts the token that stands `behind` places before its row's newest."""
-        work = np.stack([lines, step_rows[sequences], behind])
-        for start in range(0, len(lines), LINES):
-            part = slice(start, start + LINES)
-            some, rows, back = self._device.upload(work[:, part])
-            positions = self._rows.computed[rows] - back
-            counts = wanted[work[1, part]]
-            found = score(logits_of(some), self._rows.tokens[rows, positions], int(counts.max()))
-            download = self._device.download([positions, *found])
-            yield PendingLogprobs(sequences[part].tolist(), counts.tolist(), download)
+        columns = np.stack([indices, step_rows[sequences], distances])
+        for start in range(0, len(indices), CHUNK_TOKENS):
+            chunk = slice(start, start + CHUNK_TOKENS)
+            chunk_indices, rows, chunk_distances = self._device.upload(columns[:, chunk])
+            positions = self._states.num_computed_tokens[rows] - chunk_distances
+            tokens = self._states.tokens[rows, positions]
+            num_top = num_top_by_row[columns[1, chunk]]
+            outputs = compute_logprobs(logits_at(chunk_indices), tokens, int(num_top.max()))
+            download = self._device.download([positions, *outputs])
+            yield PendingLogprobs(sequences[chunk].tolist(), num_top.tolist(), download)
 
 
-def score(logits: Tensor, tokens: Tensor, alternatives: int) -> list[Tensor]:
-    """Each token's log-probability and rank, then the likeliest tokens and theirs."""
+def compute_logprobs(logits: Tensor, tokens: Tensor, num_top: int) -> list[Tensor]:
+    """Return each token's logprob and rank, and then the top tokens and their logprobs."""
     logprobs = logits.log_softmax(-1).nan_to_num_(LOWEST_LOGPROB, neginf=LOWEST_LOGPROB)
-    own = logprobs.gather(1, tokens[:, None].long())
-    top = torch.topk(logprobs, min(alternatives, logits.shape[1]))
-    return [own[:, 0], (logprobs > own).sum(-1) + 1, top.indices, top.values]
+    selected = logprobs.gather(1, tokens[:, None].long())
+    top = torch.topk(logprobs, min(num_top, logits.shape[1]))
+    return [selected[:, 0], (logprobs > selected).sum(-1) + 1, top.indices, top.values]

@@ -1,10 +1,9 @@
-"""One rank's step, in two phases: `forward` to hidden states, then `sample` (or pool).
+"""Runs a step on one rank in two phases: `forward` to hidden states, then `sample` or pool.
 
-Neither waits for the device, so the next step can be launched while this one runs.
+Neither phase waits for the device, so the next step can be launched while this one runs.
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -44,92 +43,97 @@ class ModelRunner:
         self._device = device
         self._collectives = collectives
         self._on_layer = on_layer
-        self._rows = RequestStates(limits, device)
+        self._states = RequestStates(limits, device)
         self._kv_cache = KVCache(model.cache_specs, limits, device)
         self.cache = self._kv_cache.memory
         self._host_cache = None
         if limits.host_pages:
             self._host_cache = HostCache(self._kv_cache, limits, device, on_layer)
-        self._inputs = InputBuffers(limits, self._rows, self._kv_cache, device)
+        self._inputs = InputBuffers(limits, self._states, self._kv_cache, device)
         vision = model.spec.vision
         self._images = vision and ImageInputs(model, vision, limits, device, on_layer)
-        self._pooler = Pooler(model, self._rows, device) if self._parallel.is_last_stage else None
+        self._pooler = Pooler(model, self._states, device) if self._parallel.is_last_stage else None
 
-        # What passes between pipeline stages. It starts with the hidden states.
+        # The tensors that pass between pipeline stages, side by side. Hidden states come first.
         self._stream = torch.zeros(
             (limits.max_num_batched_tokens, model.stream_size), dtype=model.dtype, device=device.id
         )
         self.hidden = self._stream[:, : model.spec.hidden_size]
+        self._num_tokens = 0  # in the latest `forward`
         self._drafter = self._sampler = None
         if model.drafter is not None:
             self._drafter = LearnedDrafter(
-                model, self._stream, limits, self._rows, self._kv_cache, device, on_layer
+                model, self._stream, limits, self._states, self._kv_cache, device, on_layer
             )
-            self.graphs.followers = self._drafter.graphs
+            self.graphs.dependents = self._drafter.graphs
         if model.head is not None:
-            self._sampler = Sampler(model, limits, self._rows, self._inputs, device, self._drafter)
+            self._sampler = Sampler(
+                model, limits, self._states, self._inputs, device, self._drafter
+            )
 
     def forward(self, step: Step, read_prompt: ReadPrompt) -> None:
         rows, counts = rows_and_counts(step)
+        self._num_tokens = int(counts.sum())
         # A step with no rows still runs, so that its result has passed through every rank.
-        tokens = max(1, int(counts.sum()))
+        tokens = max(1, self._num_tokens)
         size = self.graphs.padded(tokens)
         for slot, adapter in step.swaps:
             assert self.adapters is not None
             self.adapters.swap_in(slot, adapter)
-        self._rows.update(step, read_prompt)
+        self._states.update(step, read_prompt)
         if self._drafter:
             self._drafter.begin_step()
-        host, transfers = self._host_cache, step.transfers
-        with host.around_copies(transfers) if host and transfers else nullcontext():
+        if self._host_cache and step.transfers:
+            with self._host_cache.around_copies(step.transfers):
+                self._kv_cache.update(step)
+        else:
             self._kv_cache.update(step)
         self._inputs.stage(rows, counts, step.decodes, size)
         if self._images:
-            self._images.stage(step, self._rows.upper_bounds, read_prompt)
+            self._images.stage(step, self._states.max_computed_tokens, read_prompt)
         if not self._parallel.is_first_stage:
             self._collectives.receive_from_previous_stage(self._stream[:tokens])
         run = self._compute if self._images and self._images.spans else self.graphs.run
-        run(size, self._rows.any_adapted(rows))
+        run(size, self._states.any_has_adapter(rows))
         if not self._parallel.is_last_stage:
             self._collectives.send_to_next_stage(self._stream[:tokens])
 
     def sample(self, step: Step, masks: Masks | None = None) -> PendingResult:
-        sampler, hidden, device = self._sampler, self.hidden, self._device
-        if self._pooler is None:  # only the last pipeline stage has results
-            return PendingResult(device.download([]), host_cache=self._host_cache)
+        """Finish the step that `forward` began."""
         rows, counts = rows_and_counts(step)
+        if self._pooler is None:  # only the last pipeline stage has results
+            return PendingResult(self._device.download([]), rows, self._host_cache)
+        sampler = self._sampler
+        hidden = self.hidden[: self._num_tokens]
         check = FiniteCheck(hidden, rows, counts)
         vectors = self._pooler.pool(step, hidden)
-        tokens, scores = sampler.sample(step, masks, hidden, check) if sampler else ([], [])
+        tokens, logprobs = sampler.sample(step, masks, hidden, check) if sampler else ([], [])
         drafter_check = self._drafter.check if self._drafter else None
+        norms = [check.norms, drafter_check.norms] if drafter_check else [check.norms]
+        download = self._device.download(norms + tokens)
         return PendingResult(
-            device.download(tokens),
-            scores,
-            vectors,
-            self._host_cache,
-            check.download(device, rows),
-            drafter_check.download(device, rows) if drafter_check else None,
+            download, rows, self._host_cache, logprobs, vectors, check, drafter_check
         )
 
     def dummy_run(self, size: int) -> None:
-        """Run a batch of nothing but padding: it compiles and allocates, and changes no row."""
-        nothing = np.empty(0, np.int32)
-        self._inputs.stage(nothing, nothing, 0, size)
+        """Run a batch of only padding, which compiles kernels and allocates but changes no row."""
+        no_rows = np.empty(0, np.int32)
+        self._inputs.stage(no_rows, no_rows, 0, size)
         self.graphs.run_variants(size)
         if self._drafter:
             self._drafter.dummy_run(size)
 
     def dummy_sampler_run(self) -> None:
-        """Likewise for the second phase, in each of its variants."""
+        """Warm up every variant of the sampler and the pooler, as `dummy_run` does the model."""
         if self._sampler is not None:
             self._sampler.dummy_run(self.hidden)
         if self._pooler is not None:
             self._pooler.dummy_run(self.hidden)
 
-    def _compute(self, size: int, adapted: bool) -> None:
-        """What a graph holds: it reads and writes only tensors that outlive it."""
+    def _compute(self, size: int, has_adapters: bool) -> None:
+        """The work that a CUDA graph captures. It reads and writes only persistent tensors."""
         stream = self._stream[:size]
         images = self._images.batch(size) if self._images else None
-        batches = self._inputs.advance(size, adapted, images)
+        batches = self._inputs.advance(size, has_adapters, images)
         output = self.model.forward(batches, stream, self._kv_cache.layers, self._on_layer)
         stream[:, : output.shape[1]].copy_(output)

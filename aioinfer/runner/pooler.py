@@ -1,4 +1,7 @@
-"""A step's second phase for rows that end in a vector: a weighted sum of their hidden states."""
+"""A step's second phase for pooling requests: the mean of a span of hidden states.
+
+Last-token and CLS pooling are means over a span of one token.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,28 +23,28 @@ class PendingVectors:
 
 
 class Pooler:
-    """A row's sum grows chunk by chunk, so a text may be longer than a step."""
+    """A row's sum accumulates chunk by chunk, so pooling works with chunked prefill."""
 
-    def __init__(self, model: Network, rows: RequestStates, device: Device) -> None:
+    def __init__(self, model: Network, states: RequestStates, device: Device) -> None:
         self._model = model
-        self._rows = rows
+        self._states = states
         self._device = device
-        self._sums = rows.table(model.spec.hidden_size, dtype=torch.float32)
-        # For each row: the positions that count, from and before, and its length. Or zeros.
-        self._spans = np.zeros((rows.padding + 1, 3), np.int32)
+        self._sums = states.table(model.spec.hidden_size, dtype=torch.float32)
+        # For each row: the span's start and end, and the prompt's length. Zeros if not pooling.
+        self._spans = np.zeros((states.padding_row + 1, 3), np.int32)
 
     def pool(self, step: Step, hidden: Tensor) -> PendingVectors | None:
         self._admit(step.admitted)
         rows, counts = rows_and_counts(step)
-        if not self._spans[rows[step.sampled :]].any():
+        if step.sampled == len(rows) or not self._spans[rows[step.sampled :]].any():
             return None
         first, end, lengths = self._spans[rows].T
-        computed = self._rows.upper_bounds[rows]
-        owners = np.arange(len(rows)).repeat(counts)
-        positions = np.arange(len(owners)) + (computed - counts.cumsum())[owners]
-        lines = np.flatnonzero((first[owners] <= positions) & (positions < end[owners]))
+        computed = self._states.max_computed_tokens[rows]
+        sequences = np.arange(len(rows)).repeat(counts)
+        positions = np.arange(len(sequences)) + (computed - counts.cumsum())[sequences]
+        indices = np.flatnonzero((first[sequences] <= positions) & (positions < end[sequences]))
         upload = self._device.upload
-        self._sums.index_add_(0, upload(rows[owners[lines]]), hidden[upload(lines)].float())
+        self._sums.index_add_(0, upload(rows[sequences[indices]]), hidden[upload(indices)].float())
 
         if not len(done := np.flatnonzero(computed == lengths)):
             return None
@@ -58,8 +61,8 @@ class Pooler:
             spans = {"last": (end - 1, end, end), "mean": (0, end, end), "cls": (0, 1, end)}
             self._spans[each.row] = spans[each.pooling] if each.pooling else 0
         # A row may compute nothing in the step that admits it, as while its blocks are loading.
-        if fresh := [each.row for each in admitted if each.pooling]:
-            self._sums.index_fill_(0, self._device.upload(np.array(fresh)), 0)
+        if new_rows := [each.row for each in admitted if each.pooling]:
+            self._sums.index_fill_(0, self._device.upload(np.array(new_rows)), 0)
 
     def _finish(self, means: Tensor) -> Tensor:
         if (classify := self._model.classifier) is None:

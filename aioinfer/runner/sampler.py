@@ -1,4 +1,4 @@
-"""A step's second phase, on the last stage: from hidden states to tokens and their scores."""
+"""A step's second phase, on the last pipeline stage: from hidden states to tokens and logprobs."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,12 @@ from aioinfer.machine.device import Device
 from aioinfer.models.network import Network
 from aioinfer.runner.finite_check import FiniteCheck
 from aioinfer.runner.logits_processor import LogitsProcessor
-from aioinfer.runner.logprobs import LINES, LogprobsComputer, PendingLogprobs, score
+from aioinfer.runner.logprobs import (
+    CHUNK_TOKENS,
+    LogprobsComputer,
+    PendingLogprobs,
+    compute_logprobs,
+)
 from aioinfer.runner.request_states import (
     SAMPLING_MODES,
     InputBuffers,
@@ -26,7 +31,7 @@ class Sampler:
         self,
         model: Network,
         limits: Limits,
-        rows: RequestStates,
+        states: RequestStates,
         inputs: InputBuffers,
         device: Device,
         drafter: Drafter | None,
@@ -34,16 +39,16 @@ class Sampler:
         assert model.head is not None
         self._head = model.head
         self._kernels = model.kernels[SamplingShape(vocab_size=model.spec.vocab_size)]
-        self._rows = rows
+        self._states = states
         self._inputs = inputs
         self._device = device
-        self._logits_processor = LogitsProcessor(rows, model.spec.vocab_size, device)
-        self._logprobs = LogprobsComputer(rows, device)
-        self._scores_processed = limits.processed_logprobs
+        self._logits_processor = LogitsProcessor(states, model.spec.vocab_size, device)
+        self._logprobs = LogprobsComputer(states, device)
+        self._has_processed_logprobs = limits.processed_logprobs
         speculation = limits.speculation
         if speculation and not drafter:
             kernels = model.kernels[PromptLookupShape(speculation=speculation)]
-            drafter = PromptLookup(rows, kernels, speculation)
+            drafter = PromptLookup(states, kernels, speculation)
         self._drafter = drafter
         self._max_logits_rows = limits.max_num_seqs + (
             speculation.step_tokens if speculation else 0
@@ -52,66 +57,79 @@ class Sampler:
     def sample(
         self, step: Step, masks: Masks | None, hidden: Tensor, check: FiniteCheck
     ) -> tuple[list[Tensor], list[PendingLogprobs]]:
-        """Return the tensors that `PendingResult` reads tokens from, and the scores."""
+        """Return the sampled tokens as a list of tensors, and the logprobs.
 
-        def logits_of(tokens: Tensor) -> Tensor:
-            logits = self._head(hidden.index_select(0, tokens))
-            check.add_logits(logits, tokens)
+        The list is empty if no row samples. Its first tensor is [sampled rows, tokens]. A drafting
+        step adds the numbers of accepted and of rejected drafts, and the new drafts.
+        """
+
+        def compute_logits(token_indices: Tensor) -> Tensor:
+            logits = self._head(hidden.index_select(0, token_indices))
+            check.add_logits(logits, token_indices)
             return logits
 
-        state, scoring = self._rows, self._logprobs
+        states = self._states
         self._logits_processor.admit(step.admitted)
-        scoring.admit(step.admitted)
+        self._logprobs.admit(step.admitted)
         host_rows, counts = rows_and_counts(step)
-        scores = list(scoring.of_prompts(logits_of, host_rows, counts))
+        logprobs = list(self._logprobs.for_prompts(compute_logits, host_rows, counts))
         drafter = self._drafter
         if not step.sampled:
             if drafter:
-                drafter.follow(step)
-            return [], scores
+                drafter.catch_up(step)
+            return [], logprobs
 
-        host_rows, counts = host_rows[: step.sampled], counts[: step.sampled]
+        host_rows = host_rows[: step.sampled]
         rows, logits_indices = self._inputs.sampled(step.sampled)
         if not (step.drafting and drafter):
-            logits = logits_of(logits_indices)
-            positions = state.computed[rows]
-            tokens, logits = self._draw(logits, rows, positions, host_rows, masks, step.masked)
-            if scoring.any_drawn_in(host_rows):
-                lines = np.arange(step.sampled)
-                scores += scoring.of_drawn(logits, host_rows, lines, np.zeros_like(lines))
+            logits = compute_logits(logits_indices)
+            positions = states.num_computed_tokens[rows]
+            tokens, logits = self._sample_tokens(
+                logits, rows, positions, host_rows, masks, step.masked
+            )
+            if self._logprobs.is_wanted(host_rows):
+                sequences = np.arange(step.sampled)
+                logprobs += self._logprobs.for_sampled(
+                    logits, host_rows, sequences, np.zeros_like(sequences)
+                )
             if drafter:
-                drafter.follow(step)
-            return [tokens[:, None]], scores
+                drafter.catch_up(step)
+            return [tokens[:, None]], logprobs
 
-        verifier = DraftVerifier(host_rows, counts, step.decodes, self._device)
-        logits, positions = logits_of(verifier.tokens), verifier.positions(state)
-        drafted = state.tokens[verifier.rows, positions]
-        masked = verifier.mask(step.masked, masks, drafted) if masks else []
-        tokens, logits = self._draw(
+        verifier = DraftVerifier(host_rows, counts[: step.sampled], step.decodes, self._device)
+        logits = compute_logits(verifier.token_indices)
+        positions = verifier.positions(states)
+        drafts = states.tokens[verifier.rows, positions]
+        masked = verifier.mask(step.masked, masks, drafts) if masks else []
+        tokens, logits = self._sample_tokens(
             logits, verifier.rows, positions, host_rows[verifier.sequences], masks, masked
         )
-        scores += scoring.of_drawn(logits, host_rows, verifier.sequences, verifier.behind)
-        outcome, logits_indices = verifier.verify(state, tokens, drafted)
-        drafter.follow(step)
-        return [*outcome, drafter.draft(step, rows, logits_indices)], scores
+        logprobs += self._logprobs.for_sampled(
+            logits, host_rows, verifier.sequences, verifier.distances
+        )
+        outcome, logits_indices = verifier.verify(states, tokens, drafts)
+        drafter.catch_up(step)
+        return [*outcome, drafter.propose(step, rows, logits_indices)], logprobs
 
     def dummy_run(self, hidden: Tensor) -> None:
-        """Compile each variant, and take as much memory as any step can. The rows are padding."""
+        """Compile each variant on padding rows, and take as much memory as any step can."""
         logits = self._head(hidden[: self._max_logits_rows])
-        adjusted = logits.clone()
-        self._logits_processor.dummy_run(adjusted)
-        host_rows = np.full(len(logits), self._rows.padding, np.int32)
+        processed = logits.clone()
+        self._logits_processor.dummy_run(processed)
+        host_rows = np.full(len(logits), self._states.padding_row, np.int32)
         rows = self._device.upload(host_rows)
-        for draw in SAMPLING_MODES:
-            metadata = self._rows.sampling_metadata(rows, self._rows.computed[rows], draw)
-            tokens = self._kernels.sample(adjusted, metadata)
-        if self._scores_processed:
-            tempered(adjusted, metadata)
-        score(logits[:1].repeat(LINES, 1), tokens[:1].repeat(LINES), 20)
+        for mode in SAMPLING_MODES:
+            metadata = self._states.sampling_metadata(
+                rows, self._states.num_computed_tokens[rows], mode
+            )
+            tokens = self._kernels.sample(processed, metadata)
+        if self._has_processed_logprobs:
+            tempered(processed, metadata)
+        compute_logprobs(logits[:1].repeat(CHUNK_TOKENS, 1), tokens[:1].repeat(CHUNK_TOKENS), 20)
         if self._drafter is not None:
-            self._drafter.draft(Step([], b"", b"", b"", b"", 0), rows[:1], metadata.positions[:1])
+            self._drafter.propose(Step([], b"", b"", b"", b"", 0), rows[:1], metadata.positions[:1])
 
-    def _draw(
+    def _sample_tokens(
         self,
         logits: Tensor,
         rows: Tensor,
@@ -120,20 +138,20 @@ class Sampler:
         masks: Masks | None,
         masked: list[int],
     ) -> tuple[Tensor, Tensor]:
-        """Return the tokens, and the logits to score them by.
+        """Return the sampled tokens, and the logits that their logprobs come from.
 
-        The next step finds the tokens in their rows, so it need not wait for the host.
+        The tokens are also written to their rows, so the next step need not wait for the host.
         """
-        raw = logits
-        if masks or self._logits_processor.any_in(host_rows):
-            logits = logits.clone() if self._logprobs.any_drawn_in(host_rows) else logits
+        raw_logits = logits
+        if masks or self._logits_processor.is_needed(host_rows):
+            logits = logits.clone() if self._logprobs.is_wanted(host_rows) else logits
             self._logits_processor.apply(logits, host_rows, positions)
         if masks:
             self._logits_processor.mask(logits, masked, masks)
-        metadata = self._rows.sampling_metadata(
-            rows, positions, self._rows.sampling_mode(host_rows)
+        metadata = self._states.sampling_metadata(
+            rows, positions, self._states.sampling_mode(host_rows)
         )
-        self._rows.tokens[rows, positions] = tokens = self._kernels.sample(logits, metadata)
-        if self._scores_processed and self._logprobs.any_drawn_in(host_rows):
+        self._states.tokens[rows, positions] = tokens = self._kernels.sample(logits, metadata)
+        if self._has_processed_logprobs and self._logprobs.is_wanted(host_rows):
             return tokens, tempered(logits, metadata)
-        return tokens, raw
+        return tokens, raw_logits

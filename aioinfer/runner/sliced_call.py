@@ -1,8 +1,8 @@
 """Runs a torch function a slice at a time, so that a CPU can decode between the slices.
 
-One layer of a vision tower can take a CPU many seconds. Large products and attention are therefore
-cut into pieces of rows, and the function pauses between two pieces. It runs on a thread only to
-keep its place: that thread and the device's never compute at the same time.
+One layer of a vision encoder can take a CPU many seconds. Large matmuls and attention are therefore
+split by rows, and the function pauses between two pieces. The function has a thread only to keep
+its stack while paused: that thread and the device's never compute at the same time.
 """
 
 import threading
@@ -30,7 +30,7 @@ class SlicedCall:
         weakref.finalize(self, slicer.grants.put, None).atexit = False
 
     def advance(self, flops: float) -> None:
-        """Do about so much more of the arithmetic, if any is left."""
+        """Run about `flops` more of the function, unless it has finished."""
         if self._result is None:
             self._slicer.grants.put(flops)
             if isinstance(report := self._slicer.reports.get(), BaseException):
@@ -51,7 +51,7 @@ class _Slicer(TorchFunctionMode):
         self.reports: SimpleQueue[Tensor | BaseException | None] = SimpleQueue()
         """One for each grant: the result, the error, or None for a pause."""
         self._on_progress = on_progress
-        self._slice = 0.0
+        self._slice_flops = 0.0
         self._credit = 0.0
 
     def run(self, work: Callable[[], Tensor]) -> None:
@@ -60,7 +60,7 @@ class _Slicer(TorchFunctionMode):
             with torch.inference_mode(), self:
                 result = work()
             self.reports.put(result)
-        except SystemExit:  # cancelled: to report it would keep the activations in its traceback
+        except SystemExit:  # cancelled. A report would keep the activations in its traceback
             return
         except BaseException as error:
             self.reports.put(error)
@@ -84,19 +84,21 @@ class _Slicer(TorchFunctionMode):
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **kwargs: Any
     ) -> Tensor:
-        length, outputs = query.shape[-2], []
+        length = query.shape[-2]
+        outputs = []
         has_rows = attn_mask is not None and attn_mask.shape[-2] == length
         for rows in self._pieces(length, 4 * key.shape[-2] * query.numel() // length):
             mask = attn_mask[..., rows, :] if has_rows else attn_mask
-            own = query[..., rows, :]
-            outputs.append(F.scaled_dot_product_attention(own, key, value, mask, **kwargs))
+            queries = query[..., rows, :]
+            outputs.append(F.scaled_dot_product_attention(queries, key, value, mask, **kwargs))
         return _joined(outputs, -2)
 
     def _pieces(self, rows: int, row_flops: int) -> Iterator[slice]:
-        """Equal pieces of at most half a slice. Each waits until there is credit."""
-        count = min(int(2 * rows * row_flops / self._slice) + 1, max(1, rows // _MIN_ROWS))
+        """Yield equal pieces of at most half a slice, pausing whenever the credit is used up."""
+        count = min(int(2 * rows * row_flops / self._slice_flops) + 1, max(1, rows // _MIN_ROWS))
         for index in range(count):
-            start, end = rows * index // count, rows * (index + 1) // count
+            start = rows * index // count
+            end = rows * (index + 1) // count
             while self._credit <= 0:
                 self.reports.put(None)
                 self._await_grant()
@@ -108,8 +110,9 @@ class _Slicer(TorchFunctionMode):
         if (flops := self.grants.get()) is None:
             raise SystemExit
         self._credit += flops
-        if flops < inf:  # the last grant keeps the size of the pieces, which are signs of progress
-            self._slice = flops
+        # The unlimited last grant keeps the pieces' size, so that progress is still reported.
+        if flops < inf:
+            self._slice_flops = flops
 
 
 def _joined(pieces: list[Tensor], dim: int) -> Tensor:

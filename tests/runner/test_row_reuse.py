@@ -86,4 +86,4 @@ def test_replies_and_embeddings_are_those_of_a_quiet_runner(tmp_path, name, kilo
 def test_a_row_keeps_no_token_that_could_be_tried_as_the_next_owners_draft(tiny):
     driver = Driver(tiny.folder, {"method": "ngram"}, max_num_seqs=1)
     run(driver, [sequence_of([77] * 40, 1)], [sequence_of([1, 2], 1)])
-    assert (driver.runner._rows.tokens[0, 12:] == 0).all()
+    assert (driver.runner._states.tokens[0, 12:] == 0).all()
