@@ -24,6 +24,7 @@ def array(items, most=3, **keywords):
 
 BOOLEAN = {"type": "boolean"}
 WORD = {"type": "string", "maxLength": 12}
+ONE_TO_FIVE = {"type": "integer", "minimum": 1, "maximum": 5}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 
 
@@ -116,6 +117,16 @@ SCHEMAS = {
         a=BOOLEAN, b={"type": "integer", "exclusiveMinimum": 0, "maximum": 1.2, "multipleOf": 0.3}
     )
     | {"required": ["a"]},
+    "options that no integer fits once they are merged": record(
+        a=BOOLEAN,
+        b={"allOf": [ONE_TO_FIVE, {"multipleOf": 0.7}]},
+        c=ONE_TO_FIVE | {"type": ["integer"], "multipleOf": 0.7},
+        d={"allOf": [record(n=ONE_TO_FIVE), record(n={"multipleOf": 0.7})]},
+    )
+    | {"required": ["a"]},
+    "an integer merged with a fraction's multiples": {
+        "allOf": [{"type": "integer", "minimum": -9, "maximum": -1}, {"multipleOf": 0.7}]
+    },
     "anyOf": record(value={"anyOf": [DIGIT, WORD, record(deep=BOOLEAN)]}),
     "oneOf by type": record(value={"oneOf": [DIGIT, BOOLEAN, array(DIGIT)]}),
     "allOf": {"allOf": [DIGIT, {"minimum": 4}, {"multipleOf": 2}]},

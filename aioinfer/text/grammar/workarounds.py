@@ -39,13 +39,24 @@ def exclude_whole_bounds(nodes: Sequence[Schema]) -> None:
 
 
 def make_multiples_whole(nodes: Sequence[Schema]) -> None:
-    """Replace an integer's fractional `multipleOf` by the equivalent integer.
+    """Give every integer a whole `multipleOf`, if the schema has one such as 0.7 anywhere.
 
-    llguidance does not notice when a range has no integer that is a multiple of a fraction.
+    llguidance does not notice when a range has no integer that is a multiple of a fraction. It
+    merges two steps into their least common multiple, which is whole if either step is.
     """
+    fractional = (node for node in nodes if isinstance(node.get("multipleOf"), float))
+    if all(_whole_step(node) == 1 for node in fractional):  # every integer fits a step such as 0.01
+        return
     for node in nodes:
-        if node.get("type") == "integer" and isinstance(step := node.get("multipleOf"), float):
-            node["multipleOf"] = Fraction(str(step)).numerator
+        types = node.get("type")
+        types = types if isinstance(types, list) else [types]
+        if "integer" in types and "number" not in types:
+            node["multipleOf"] = _whole_step(node)
+
+
+def _whole_step(node: Schema) -> int:
+    """Return the smallest positive integer that is a multiple of the node's `multipleOf`."""
+    return Fraction(str(node.get("multipleOf", 1))).numerator
 
 
 def name_patterned_keys(
