@@ -75,7 +75,7 @@ class ChatPrompter:
             raise RequestError("A prompt with images cannot be truncated.", "messages")
         return Prompt(tokens, tuple(self._spans(tokens, runs)))
 
-    async def count_out(
+    async def encode_for_counting(
         self,
         conversation: Conversation,
         add_special_tokens: bool,
@@ -86,12 +86,14 @@ class ChatPrompter:
         The model's length is no limit.
         """
         if not (conversation := self._with_usable_images(conversation)).images:
-            return await self._prompter.count_out(conversation, add_special_tokens)
+            return await self._prompter.encode_for_counting(conversation, add_special_tokens)
         recipe = self._recipe_for(image_settings)
         with self.pixels.reserve() as reservation:
             images = await self._process(conversation, recipe, reservation, keep=False)
         text, _ = await self._expand(conversation, images)
-        return await self._prompter.count_out(text, add_special_tokens)
+        return await self._prompter.encode_for_counting(text, add_special_tokens)
+
+    count_out = encode_for_counting
 
     def close(self) -> None:
         self._threads.close()

@@ -159,7 +159,9 @@ class Prompter:
 
         return await self._run(sum(map(len, pair)), work)
 
-    async def count_out(self, source: str | Conversation, add_special_tokens: bool) -> list[int]:
+    async def encode_for_counting(
+        self, source: str | Conversation, add_special_tokens: bool
+    ) -> list[int]:
         """Tokenize for a route that counts tokens. The model's length is no limit."""
 
         def work() -> list[int]:
@@ -174,6 +176,8 @@ class Prompter:
         size = len(source) if isinstance(source, str) else source.size
         pool = self._small_pool if size <= MAX_SMALL_SIZE else self._counting_pool
         return await asyncio.get_running_loop().run_in_executor(pool, work)
+
+    count_out = encode_for_counting
 
     async def to_text(self, conversation: Conversation) -> str:
         return await self._run(conversation.size, lambda: self._render(conversation))

@@ -54,7 +54,11 @@ class Quoting:
         return quoted
 
     def quote_json(self, value: Any, parent_key: str = "") -> Any:
-        """Shield the marks in every string and key of a JSON value."""
+        """Shield the marks in every string and key of a JSON value.
+
+        The keys of an object whose `parent_key` is "properties" are names, and not a schema's
+        keywords.
+        """
         if isinstance(value, str):
             return self.quote(value)
         if isinstance(value, list):

@@ -123,13 +123,20 @@ def _prepared(
 
 
 def _quoted_message(message: Message, quoting: Quoting) -> Message:
-    """What the model wrote keeps its marks. Names of participants and ids are the client's."""
+    """Shield the marks in a message. An assistant's text and reasoning keep their tokens.
+
+    A call's arguments are shielded later, once `for_template` has parsed them.
+    """
     if message.role != "assistant":
         message = replace(_with_quoted_text(message, quoting), tool_calls=())
+    calls = [
+        replace(call, id=quoting.quote(call.id), name=quoting.quote(call.name))
+        for call in message.tool_calls
+    ]
     return replace(
         message,
         name=message.name and quoting.quote(message.name),
-        tool_calls=[replace(call, id=quoting.quote(call.id)) for call in message.tool_calls],
+        tool_calls=calls,
         tool_call_id=message.tool_call_id and quoting.quote(message.tool_call_id),
     )
 
@@ -149,10 +156,14 @@ def _quoted_tool(tool: Tool, quoting: Quoting) -> Tool:
 
 
 def _turns(conversation: Conversation, tokenizer: Tokenizer) -> tuple[list[Turn], list[Any] | None]:
-    form, can = tokenizer.formats.tools, tokenizer.capabilities
     with refusing():
-        shield = tokenizer.quoting.shield
-        return for_template(conversation.messages, conversation.tools, form, can, shield)
+        return for_template(
+            conversation.messages,
+            conversation.tools,
+            tokenizer.formats.tools,
+            tokenizer.capabilities,
+            tokenizer.quoting,
+        )
 
 
 def _apply(

@@ -11,6 +11,7 @@ import orjson
 
 from aioinfer.text.capabilities import TemplateCapabilities
 from aioinfer.text.chat import Message, Tool
+from aioinfer.text.quoting import Quoting
 from aioinfer.text.results import with_results_in_place
 from aioinfer.text.stand_ins import StandIns
 from aioinfer.text.syntax import JSON, ToolFormat
@@ -42,15 +43,16 @@ def for_template(
     tools: Sequence[Tool],
     form: ToolFormat,
     capabilities: TemplateCapabilities,
-    shield: str,
+    quoting: Quoting,
 ) -> tuple[list[Turn], list[Any] | None]:
     """Return the `messages` and `tools` to give to the chat template.
 
     A conversation that grows keeps the prefix of its prompt, for the prefix cache, unless it adds a
     result to earlier calls.
     """
-    turns = list(_as_turns(with_results_in_place(messages, capabilities.shows_ids), capabilities))
-    template_tools = [_tool_for_template(tool, capabilities, shield) for tool in tools]
+    ordered = with_results_in_place(messages, capabilities.shows_ids)
+    turns = list(_as_turns(ordered, capabilities, quoting))
+    template_tools = [_tool_for_template(tool, capabilities, quoting.shield) for tool in tools]
     if template_tools and capabilities.tools_as == "text":
         turns = _with_instructions(turns, template_tools, form, capabilities.writes_results)
     if capabilities.writes_calls and not capabilities.several_calls:
@@ -113,7 +115,9 @@ def _tool_for_template(
     return {"type": "function", "function": function}
 
 
-def _as_turns(messages: Iterable[Message], capabilities: TemplateCapabilities) -> Iterator[Turn]:
+def _as_turns(
+    messages: Iterable[Message], capabilities: TemplateCapabilities, quoting: Quoting
+) -> Iterator[Turn]:
     """Turn messages into dicts, and give each result its call's id and name.
 
     Keys without a value are left out, since some templates only test whether a key is there.
@@ -132,7 +136,8 @@ def _as_turns(messages: Iterable[Message], capabilities: TemplateCapabilities) -
         for call in message.tool_calls:
             id = _id_for_template(call.id, call.name, next(numbers), capabilities.ids)
             calls[call.id] = id, call.name
-            function = {"name": call.name, "arguments": _arguments(call.arguments, capabilities)}
+            arguments = _arguments(call.arguments, capabilities, quoting)
+            function = {"name": call.name, "arguments": arguments}
             turn["tool_calls"].append({"id": id, "type": "function", "function": function})
         if message.role == "tool":
             id = message.tool_call_id or ""
@@ -153,13 +158,17 @@ def _id_for_template(id: str, name: str, number: int, kind: str) -> str:
     return id
 
 
-def _arguments(text: str, capabilities: TemplateCapabilities) -> Any:
+def _arguments(text: str, capabilities: TemplateCapabilities, quoting: Quoting) -> Any:
+    """Return a past call's arguments as the template takes them, with their marks shielded.
+
+    The parser read any mark in a value as text, and a model often copies values from a tool's
+    result. As a token in the next prompt, such a mark could end the value or the turn.
+    """
     if capabilities.arguments_as_text:
-        return _as_text(text)
+        return quoting.quote(_as_text(text))
+    arguments = quoting.quote_json(_as_object(text), "properties")
     return (
-        capabilities.stand_ins.with_nulls(_as_object(text))
-        if capabilities.misspells_null
-        else _as_object(text)
+        capabilities.stand_ins.with_nulls(arguments) if capabilities.misspells_null else arguments
     )
 
 

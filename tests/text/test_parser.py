@@ -21,8 +21,13 @@ PROPERTIES = {
     "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
     "ref": {"$ref": "#/$defs/list"},
     "loop": {"$ref": "#/properties/loop"},
+    "indexed": {"$ref": "#/properties/maybe/anyOf/0"},
+    "escaped": {"$ref": "#/$defs/a~1b%20c"},
 }
-SCHEMA = {"properties": PROPERTIES, "$defs": {"list": {"type": "array"}}}
+SCHEMA = {
+    "properties": PROPERTIES,
+    "$defs": {"list": {"type": "array"}, "a/b c": {"type": "string"}},
+}
 TOOLS = [Tool(name="f", parameters=SCHEMA), Tool(name="g")]
 FORMS = st.sampled_from([HERMES, LLAMA, MISTRAL, QWEN_XML])
 F, G, EMPTY, ONE = CallStart("f"), CallStart("g"), Arguments("{}"), Arguments('{"n": 1}')
@@ -136,6 +141,8 @@ def test_without_tools_markers_are_text():
         ("maybe", "None left", "None left"),
         ("ref", '[1, {"a": 2}]', [1, {"a": 2}]),
         ("loop", "1.5", 1.5),
+        ("indexed", "12", "12"),
+        ("escaped", "true", "true"),
         ("unknown", "1", "1"),
     ],
 )

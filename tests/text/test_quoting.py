@@ -79,6 +79,25 @@ def test_a_clients_text_adds_no_control_token(name, text):
     assert prompt.count(text) >= 5 and tokenizer.quoting.shield not in prompt
 
 
+@pytest.mark.parametrize("name", NAMES)
+@fuzz(30)
+@given(TEXTS.map("".join))
+def test_a_mark_in_a_past_calls_arguments_stays_text(name, text):
+    """A model that copies a tool's result into an argument must not make tokens of its marks."""
+
+    def history(value):
+        arguments = json.dumps({"a": value, "b": [{f"{value} ": 1}]})
+        call = ToolCall("call_1", f"find{value}", arguments.replace("<", "\\u003c"))  # as Go does
+        answer = Message("assistant", "", tool_calls=[call])
+        return Conversation(messages=[Message("user", "Hi"), answer, Message("tool", "Done")])
+
+    tokenizer = tokenizer_named(name)
+    assert control_tokens(tokenizer, history(text)) == control_tokens(tokenizer, history("word"))
+    prompt = tokenizer.decode(encoded(tokenizer, history(text)))
+    assert prompt == tokenizer.quoting.unquote(render(history(text), tokenizer))
+    assert text in prompt or json.dumps(text, ensure_ascii=False)[1:-1] in prompt
+
+
 @pytest.fixture(scope="module")
 def smollm(real_model):
     """SmolLM2's tokenizer, and a copy of it that knows no added tokens."""
