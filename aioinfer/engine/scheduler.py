@@ -332,8 +332,8 @@ class Scheduler:
         num_tokens = self._kv_cache.chunk_size(sequence, num_tokens)
         for source in self._prefill_inputs:
             num_tokens = source.num_ready_tokens(step, sequence, num_tokens)
-            if not num_tokens:
-                return source is self._encoder_cache or self._kv_cache.allocate(sequence, 0)
+            if not num_tokens:  # reserve the prompt's blocks all the same, or later ones take them
+                return self._kv_cache.allocate(sequence, 0)
         if not self._kv_cache.allocate(sequence, num_tokens):
             return False
 

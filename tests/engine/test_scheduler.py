@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from aioinfer.engine.pace import STEP_SECONDS, PrefillPace
+from aioinfer.multimodal.crops import Crop, ImageSpan
 from aioinfer.specs.cache_layout import pages_needed
 from aioinfer.specs.messages import CacheGroup, DraftSpec, Limits, Speculation
 from tests.engine.simulated_images import add_images
@@ -194,6 +195,15 @@ def test_decodes_do_not_wait_for_another_sequences_blocks():
     assert transfers.loads and transfers.pending_transfer_id < transfers.number
     assert returning.cached_tokens == returning.num_computed_tokens == 80
     device.finish()
+
+
+def test_a_prompt_that_waits_for_its_first_image_keeps_its_blocks():
+    device = Simulation(blocks=16, encoder_step_flops=100)
+    crop = Crop(bytes([1]) * 8, b"1", (1, 2), False, flops=300)
+    first = device.add([0] * 40, 1, images=(ImageSpan(0, 2, crop, 0),))
+    second = device.add([1] * 40, 20)
+    device.finish()
+    assert first.first_token_at < second.first_token_at and not device.stats.preemptions
 
 
 def test_decodes_come_first_and_prefill_gets_the_rest():
