@@ -59,7 +59,7 @@ async def tokenize(exchange: Exchange, model: Model, body: TokenizeRequest) -> w
     served_name(model, body.model)
     if body.prompt is not None and body.messages is None:
         add_special_tokens = or_default(body.add_special_tokens, True)
-        tokens = await model.prompter.count_out(body.prompt, add_special_tokens)
+        tokens = await model.prompter.encode_for_counting(body.prompt, add_special_tokens)
     elif body.messages is not None and body.prompt is None:
         variables = effort_variables(body.reasoning_effort)
         conversation = to_conversation(
@@ -69,7 +69,7 @@ async def tokenize(exchange: Exchange, model: Model, body: TokenizeRequest) -> w
             documents=body.documents,
             **variables,
         )
-        tokens = await model.chats.count_out(
+        tokens = await model.chats.encode_for_counting(
             conversation, bool(body.add_special_tokens), body.mm_processor_kwargs
         )
     else:

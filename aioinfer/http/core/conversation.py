@@ -79,4 +79,4 @@ async def count_tokens(
 ) -> int:
     """Count a conversation's prompt tokens, even if they are more than `max_model_len`."""
     shown = _without_excluded_tools(model, conversation, spec)
-    return len(await model.chats.count_out(shown, False, image_settings))
+    return len(await model.chats.encode_for_counting(shown, False, image_settings))
