@@ -2,7 +2,7 @@
 
 
 class AioinferError(Exception):
-    """Shown as its message alone, never as a traceback."""
+    """The base of all errors that are shown as a message alone, never as a traceback."""
 
 
 class ConfigError(AioinferError):
@@ -55,7 +55,7 @@ class NonFiniteError(RequestError):
 
 
 class ContextLengthError(RequestError):
-    """Clients recognise this error by its code or by its first words."""
+    """A request is too long. Clients recognise this error by its code or its first words."""
 
     def __init__(
         self,
@@ -76,13 +76,13 @@ class TransportError(FaultError):
 
 
 def typed(error: BaseException) -> AioinferError:
-    """What was not foreseen is a fault."""
+    """Return `error` as one of ours. An unforeseen error becomes a FaultError."""
     if isinstance(error, AioinferError):
         return error
     return FaultError(f"{type(error).__name__}: {error}")
 
 
 def by_name(name: str) -> type[AioinferError]:
-    """The kind of an error that came from another process."""
+    """Return the class for an error that another process reported by its class name."""
     kinds = (ConfigError, UnavailableError, TransportError, CheckpointChangedError)
     return next((kind for kind in kinds if kind.__name__ == name), FaultError)

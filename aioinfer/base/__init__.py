@@ -1,1 +1,1 @@
-"""Small things that every layer may use, and that know nothing of models."""
+"""Progress, units and fair sharing, which every layer may use. None of it knows about models."""

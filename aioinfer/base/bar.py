@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 class Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0
-    _lock = threading.RLock()  # in place of tqdm's own, for the reason below
+    _lock = threading.RLock()  # tqdm's own lock would start multiprocessing's resource tracker
 
     def __init__(self, hidden: bool = False, **options: Any) -> None:
         options["disable"] = hidden or None
@@ -16,5 +16,5 @@ class Bar(tqdm):  # type: ignore[type-arg]
 
 
 def avoid_resource_tracker() -> None:
-    """Before any bar, a library's too: tqdm's own lock can start multiprocessing's tracker."""
+    """Replace tqdm's lock, as `Bar` does. Call this before any library creates a progress bar."""
     tqdm.set_lock(threading.RLock())

@@ -16,11 +16,11 @@ T = TypeVar("T")
 
 class Client(Struct, frozen=True):
     name: str = ""
-    """What shares are counted by: the API key if the server has several, or else the address."""
+    """The name that shares are counted under: the API key if there are several, or the address."""
     key: str = ""
     """A label for the client's API key, which is not the secret itself."""
     cache_scope: str = ""
-    """Part of every cache's keys, since a hit tells a client what another has sent."""
+    """Added to every cache key, because a cache hit would reveal what another client has sent."""
     data_parallel_rank: int | None = None
     """The replica that the client asked for."""
 
@@ -42,7 +42,7 @@ class Shares:
         self._held: Counter[str] = Counter()
 
     def add(self, client: str, amount: int) -> None:
-        """A negative amount gives it back."""
+        """Count `amount` as held by `client`. A negative amount releases it."""
         self.total += amount
         self._held[client] += amount
         if not self._held[client]:
@@ -82,7 +82,8 @@ class FairExecutor(Executor):
         self._queues: dict[str, dict[Future[Any], Callable[[], Any]]] = {}
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        client, future = CLIENT.get().name, Future[T]()
+        client = CLIENT.get().name
+        future = Future[T]()
         with self._lock:
             self._threads.submit(self._run_next)
             if client not in self._queues:
@@ -95,8 +96,9 @@ class FairExecutor(Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
             queued = [future for queue in self._queues.values() for future in queue]
-        for future in queued if cancel_futures else ():
-            future.cancel()
+        if cancel_futures:
+            for future in queued:
+                future.cancel()
         self._threads.shutdown(wait)
 
     def _forget(self, client: str, future: Future[Any]) -> None:

@@ -13,14 +13,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class Progress:
-    """It needs no lock: a reader asks only whether the ticks have changed."""
+    """A counter of finished work. No lock is needed: readers ask only whether it has changed."""
 
     phase: str = "starting"
     ticks: int = 0
     waiting: bool = False
-    """Blocked on other ranks, and so not to blame while one of them is stuck."""
+    """True while this rank is blocked on other ranks, so that their hang is not blamed on it."""
     on_phase_end: Callable[[str, float], None] | None = None
-    """Told of each phase, and the seconds that it took."""
+    """Called with the name of each phase that ends, and the seconds that it took."""
     stopped: bool = False
     _cleanups: list[Callable[[], object]] = field(default_factory=list)
     _entered: float = field(default_factory=time.monotonic)
@@ -30,7 +30,8 @@ class Progress:
             now = time.monotonic()
             if self.on_phase_end is not None:
                 self.on_phase_end(self.phase, now - self._entered)
-            self.phase, self._entered = phase, now
+            self.phase = phase
+            self._entered = now
         self.tick()
 
     def tick(self) -> None:
@@ -39,14 +40,14 @@ class Progress:
         self.ticks += 1
 
     def stop(self) -> None:
-        """From another thread. The work ends at its next sign of progress."""
+        """Make the working thread's next `tick` raise. Another thread calls this."""
         self.stopped = True
         for cleanup in self._cleanups.copy():
             cleanup()
 
     @contextmanager
     def on_stop(self, cleanup: Callable[[], object]) -> Iterator[None]:
-        """For what must be undone at once, since the process may exit before the work ends."""
+        """Have `stop` call `cleanup`, since the process may exit before the work has unwound."""
         self._cleanups.append(cleanup)
         try:
             yield

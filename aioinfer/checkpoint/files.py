@@ -15,18 +15,18 @@ T = TypeVar("T")
 
 CONFIG_FILE = "config.json"
 QUANT_CONFIG_FILE = "hf_quant_config.json"
-"""Where ModelOpt says how it quantized, if config.json does not."""
+"""The file in which ModelOpt describes its quantization, if config.json does not."""
 VOCABULARIES = (
     *("tokenizer.json", "tokenizer.model", "tekken.json", "tiktoken.model"),
     *("sentencepiece.bpe.model", "spiece.model", "vocab.json", "vocab.txt"),
 )
-"""Any one of these is what transformers makes a tokenizer from."""
+"""transformers can build a tokenizer from any one of these files."""
 
 _LFS_POINTER = b"version https://git-lfs"
 
 
 def no_config(model: str, names: list[str]) -> ConfigError:
-    """For a folder or a Hub repository that has the files `names`."""
+    """Explain why a folder or a Hub repository with the files `names` has no config.json."""
     if "snapshots" in names:
         hint = "It is a folder of the Hub's cache: name one of its snapshots, or the model itself."
     elif "adapter_config.json" in names:
@@ -37,7 +37,7 @@ def no_config(model: str, names: list[str]) -> ConfigError:
 
 
 def read_start(path: Path, size: int = -1) -> bytes:
-    """The first `size` bytes, or all of them."""
+    """Read the first `size` bytes of a checkpoint's file, or by default all of them."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for its writer
             raise ConfigError(f"{path} is a folder, a pipe or a device, and must be a file.")
@@ -63,7 +63,7 @@ def read_json(path: Path, limit: int | None = None) -> dict[str, Any]:
 
 
 def read_json_value(path: Path, limit: int | None = None) -> object:
-    """Accepts what Windows editors save: a byte order mark, or UTF-16. `limit` is in bytes."""
+    """Parse a JSON file, in UTF-8 or UTF-16. A file of over `limit` bytes is refused."""
     data = read_start(path, -1 if limit is None else limit + 1)
     if limit is not None and len(data) > limit:
         raise ConfigError(f"{path} is larger than {limit:,} bytes, which no such file needs to be.")
@@ -74,7 +74,7 @@ def read_json_value(path: Path, limit: int | None = None) -> object:
 
 
 def convert(value: object, kind: type[T], source: str | Path) -> T:
-    """Settings from a file or a flag, as a struct."""
+    """Convert settings to the struct `kind`. `source` is the file or flag that an error names."""
     try:
         return msgspec.convert(value, kind, strict=False)  # 40.0 and "40" can only mean 40
     except msgspec.ValidationError as error:
@@ -84,7 +84,7 @@ def convert(value: object, kind: type[T], source: str | Path) -> T:
 
 
 def read_text(path: str, flag: str) -> str:
-    """A file that `flag` names, however an editor saved it."""
+    """Read the text file that `flag` names."""
     try:
         return decode(expand(path).read_bytes(), path)
     except OSError as error:
@@ -101,12 +101,12 @@ def decode(data: bytes, path: str | Path) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """A library's message, fit to quote in one of ours."""
+    """Return a library's error message on one line, to be quoted in one of our messages."""
     return " ".join(str(error).split()).rstrip(".") or type(error).__name__
 
 
 def expand(path: str) -> Path:
-    """Absolute, and with `~` understood: no shell expands it in `--model=~/x` or in a unit file."""
+    """Make a path absolute and expand `~`, as no shell does in `--model=~/x` or in a unit file."""
     try:
         return Path(path).expanduser().absolute()
     except RuntimeError:  # no such home
@@ -121,5 +121,5 @@ def is_inside(file: object) -> bool:
 
 
 def exists(path: Path) -> bool:
-    """Also False for a name that is too long, or behind a folder that this user cannot enter."""
+    """Like `Path.exists`, but False where that raises: for a long name or a forbidden folder."""
     return os.path.exists(path)  # noqa: PTH110

@@ -18,12 +18,12 @@ log = logging.getLogger(__name__)
 FILE = "generation_config.json"
 
 
-class _Ending(Struct):
+class _EosSettings(Struct):
     eos_token_id: int | list[int] | None = None
 
 
-class _Sampling(Struct, omit_defaults=True):
-    """Like vLLM, this takes no notice of `do_sample`."""
+class _SamplingDefaults(Struct, omit_defaults=True):
+    """The keys of generation_config.json that are used. `do_sample` is ignored, as in vLLM."""
 
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     top_k: Annotated[int, Meta(ge=-1, le=2**30)] | None = None
@@ -34,28 +34,31 @@ class _Sampling(Struct, omit_defaults=True):
 
 
 def eos_token_ids(settings: dict[str, Any], source: str | Path, vocab_size: int) -> frozenset[int]:
-    """Leaves out ids that cannot be drawn, such as the -1 that stands for none."""
-    stated = convert(settings, _Ending, source).eos_token_id
+    """Return the EOS ids, without those outside the vocabulary, such as a -1 that means none."""
+    stated = convert(settings, _EosSettings, source).eos_token_id
     tokens = [stated] if isinstance(stated, int) else stated or []
     return frozenset(token for token in tokens if 0 <= token < vocab_size)
 
 
 def sampling_defaults(config: ModelConfig, own: dict[str, Any], path: Path) -> dict[str, float]:
-    """`own` is the content of the checkpoint's file, at `path`."""
-    settings, overrides = own, config.override_generation_config or {}
+    """Combine the flags with `own`, the content of the checkpoint's generation config at `path`."""
+    settings = own
+    overrides = config.override_generation_config or {}
     if config.generation_config == "vllm":
         settings = {}
     elif config.generation_config != "auto":
         path = _named_file(config.generation_config)
         settings = read_json(path)
-    if unused := [name for name in overrides if name not in _Sampling.__struct_fields__]:
+    if unused := [name for name in overrides if name not in _SamplingDefaults.__struct_fields__]:
         log.warning(
             "--override-generation-config can set only %s, so this has no effect: %s",
-            ", ".join(_Sampling.__struct_fields__),
+            ", ".join(_SamplingDefaults.__struct_fields__),
             ", ".join(unused),
         )
-    convert(overrides, _Sampling, "--override-generation-config")
-    defaults: dict[str, float] = msgspec.to_builtins(convert(settings | overrides, _Sampling, path))
+    convert(overrides, _SamplingDefaults, "--override-generation-config")
+    defaults: dict[str, float] = msgspec.to_builtins(
+        convert(settings | overrides, _SamplingDefaults, path)
+    )
     return defaults
 
 

@@ -23,7 +23,7 @@ _FINGERPRINT_SAMPLES = 256  # of each file
 
 
 class FileIdentity(Struct, frozen=True, array_like=True):
-    """Has no inode or device number, since network mounts change those under an unchanged file."""
+    """A file's size, times and samples. Network mounts change inode numbers, so none is kept."""
 
     size: int
     modified_ns: int
@@ -44,9 +44,9 @@ def identify_weights(tensors: TensorIndex | None) -> dict[str, FileIdentity]:
 
 
 def weights_fingerprint(tensors: TensorIndex | None) -> str:
-    """Equal for copies of the same files, so hosts compare it. It tells fine-tunes apart.
+    """Hash samples of the weights, so that hosts can check that they have the same checkpoint.
 
-    Samples are shared among tensors and not among bytes, so that a small tensor counts too.
+    Every tensor gets as many samples as any other, so that a change to a small one shows too.
     """
     digest = xxhash.xxh3_128()
     for path in _files_of(tensors):
@@ -90,7 +90,7 @@ def _check(files: Mapping[str, FileIdentity]) -> None:
 
 
 def _files_of(tensors: TensorIndex | None) -> list[str]:
-    """In the order of their tensors, since two folders may sort differently on each host."""
+    """List the files in the order of their tensors' names, since paths differ between hosts."""
     return list(dict.fromkeys(stored.file for _, stored in sorted((tensors or {}).items())))
 
 

@@ -21,7 +21,7 @@ _KV_CACHE_SCALES = ("*attn.[kv]_scale", "*attn.kv_scale", "*_proj.[kv]_scale")
 LEFTOVERS = (*_BUFFERS, *_OTHER_HEADS, *_OTHER_ENCODERS, *_KV_CACHE_SCALES)
 
 CALIBRATION = ("*.output_scale", "*.output_zero_point", "*.act_scale", "*_quantizer._amax")
-"""What older quantizers recorded of activations, beside a quantized checkpoint's matrices."""
+"""Activation statistics that older quantizers stored beside a quantized checkpoint's matrices."""
 
 HARMLESS_IF_ZERO = (".bias", ".weight_zero_point")
 """AutoGPTQ gives every matrix a bias, and early compressed-tensors gave each a zero point."""

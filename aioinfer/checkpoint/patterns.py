@@ -1,6 +1,6 @@
-"""Matches the names of modules as PEFT does, against regular expressions that a stranger wrote.
+"""Matches the names of modules as PEFT does, against untrusted regular expressions.
 
-`re` cannot be interrupted and holds the GIL, so it runs only those that cannot backtrack.
+`re` cannot be interrupted and holds the GIL, so it runs only patterns that cannot backtrack.
 """
 
 import math
@@ -22,7 +22,7 @@ _PLAIN = re.compile(r"\^?(?:[\w.]|\\\.)*\$?")
 
 
 class PatternError(Exception):
-    """Says what is wrong with a pattern, as a clause."""
+    """A pattern cannot be used. The message is a clause, for the caller to put in a sentence."""
 
 
 def look_up(values: Mapping[str, T], modules: Collection[str], default: T) -> dict[str, T]:
@@ -61,6 +61,6 @@ def _compile(pattern: str) -> Callable[[str], object]:
 
 
 def _copies(pattern: str) -> int:
-    """At most how often `regex` writes out a repeated part, which it does with no time limit."""
+    """Bound how often `regex` will unroll a repeated group, since compiling has no time limit."""
     counts = [re.sub(r"\D", "", count) for count in re.findall(r"\{([^{},]*)", pattern)]
     return math.prod(int(count[:12] or 0) + 1 for count in counts) << pattern.count("+")

@@ -43,7 +43,7 @@ class PairTemplateSettings:
     """Keywords of `apply_chat_template`."""
     system_prompt: str = ""
     is_from_flag: bool = False
-    """Only --chat-template asks for the template, and not the checkpoint's files."""
+    """The template was asked for only by --chat-template, and not by the checkpoint's files."""
     must_name_roles: bool = False
     """The model also chats, so a template that would print any role is not meant for pairs."""
 
@@ -52,17 +52,17 @@ class PairTemplateSettings:
 class Pooler:
     method: Pooling = "last"
     dense: tuple[Dense, ...] = ()
-    """What an embedding goes through before it is normalized."""
+    """The layers that an embedding goes through before it is normalized."""
     normalize: bool = True
     lowercase: bool = False
     """Texts are put in lower case before they are tokenized."""
     labels: tuple[str, ...] = ()
     activation: Activation = "identity"
-    """From a classifier's logits to its scores."""
+    """The function from a classifier's logits to its scores."""
     padding: int | None = None
-    """A decoder classifies at the last token that is not this one, as in transformers."""
+    """The pad token. As in transformers, a decoder classifies at the last token that is no pad."""
     pair_template: PairTemplateSettings | None = None
     answers: tuple[str | int, ...] = ()
-    """A language model scores a pair by the last of these tokens' logit, less any other's."""
+    """A reranker's tokens for "no", if any, and "yes". A pair's score is yes's logit minus no's."""
     qwen3_prompt: bool = False
     """Without a `pair_template`, the model is asked about a pair in Qwen3-Reranker's words."""

@@ -1,4 +1,4 @@
-"""Keeps libraries from writing into the server's log. What matters of it becomes our own error."""
+"""Keeps libraries out of the server's log. Their failures are reported by our own errors."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ import warnings
 
 
 def silence(library: str) -> None:
-    """Call it after the import, which sets the library's own level.
+    """Silence a library. Call this after importing it, since the import sets its log level.
 
     TRANSFORMERS_VERBOSITY and HF_HUB_VERBOSITY still bring the output back.
     """

@@ -18,9 +18,9 @@ _CHUNK = 64 << 20
 
 
 def read_ahead(config: ModelConfig, stop: threading.Event) -> None:
-    """Only a hint, so whatever is wrong is left for the real load to explain."""
+    """Read the weights into the page cache. Errors are ignored, as the real load reports them."""
     with suppress(OSError, ValueError, ConfigError), Path(os.devnull).open("wb") as nowhere:
-        room = psutil.virtual_memory().available // 2  # or it would push out what it has read
+        room = psutil.virtual_memory().available // 2  # more would evict the first files
         for path in _weight_files(config):
             with path.open("rb") as file:
                 while room > 0 and not stop.is_set():

@@ -51,7 +51,7 @@ class SentenceFiles:
     """The ids of "no", if any, and "yes", for a language model that is asked about each pair."""
     pair_template: PairTemplateSettings | None
     activation: str | None
-    """The name of a class of torch's."""
+    """The name of the torch class that turns logits into scores."""
 
 
 class _Module(Struct):
@@ -60,7 +60,7 @@ class _Module(Struct):
 
     @property
     def kind(self) -> str:
-        """The library's own classes have moved within it. Others keep their full names."""
+        """The module's class, without its path if it is sentence-transformers', as those move."""
         own = self.type.startswith("sentence_transformers.")
         return self.type.rpartition(".")[2] if own else self.type
 
@@ -113,14 +113,17 @@ class _Model(Struct):
 
 
 def module_files(folder: Path) -> list[str]:
-    """The files that are needed besides `FILES`, which only modules.json can name."""
+    """List the files that modules.json refers to, which are needed besides `FILES`."""
     modules = _modules(folder) if exists(folder / MODULES) else []
     configs = [_config_of(x) for x in modules if x.kind in ("Pooling", "Dense", "LogitScore")]
     return configs + [str(Path(x.path, SINGLE_FILE)) for x in modules if x.kind == "Dense"]
 
 
 def read_sentence_files(folder: Path, method: Pooling | None) -> SentenceFiles | None:
-    """A `method` from a flag takes the place of the checkpoint's, and of what is wrong with it."""
+    """Return None if there is no modules.json.
+
+    A `method` from --pooler-config replaces the checkpoint's pooling, which is then not checked.
+    """
     if not (exists(folder / MODULES) or (folder / MODULES).is_symlink()):
         return None
     modules = _modules(folder)
@@ -197,7 +200,7 @@ def _check_chain(modules: list[_Module], path: Path) -> None:
 
 
 def _check_arguments(settings: dict[str, Any], applied: set[str], path: Path) -> None:
-    """What sentence-transformers would pass on to the model and the tokenizer."""
+    """Refuse arguments that sentence-transformers would pass to the model or the tokenizer."""
     for name, value in settings.items():
         if name.endswith(("_args", "_kwargs")) and isinstance(value, dict):
             for key in value:
@@ -256,7 +259,8 @@ def _method(path: Path) -> Pooling:
 
 
 def _dense(folder: Path) -> Dense:
-    path, file = folder / "config.json", folder / SINGLE_FILE
+    path = folder / "config.json"
+    file = folder / SINGLE_FILE
     stated = convert(read_json(path), _Dense, path)
     if stated.use_residual or stated.activation_function not in _DENSE_ACTIVATIONS:
         feature = "a residual" if stated.use_residual else stated.activation_function
@@ -265,7 +269,7 @@ def _dense(folder: Path) -> Dense:
         with safe_open(file, framework="pt") as stored:  # numpy has no bfloat16
             weight, *bias = (
                 stored.get_tensor(f"linear.{name}").float().numpy().copy()
-                for name in ("weight", "bias")[: 1 + stated.bias]
+                for name in (("weight", "bias") if stated.bias else ("weight",))
             )
     except (SafetensorError, OSError) as error:
         raise ConfigError(
@@ -279,7 +283,7 @@ def _dense(folder: Path) -> Dense:
 
 
 def _tokenizer_limit(folder: Path) -> int | None:
-    """Where newer versions keep `max_seq_length`."""
+    """Read `model_max_length`, where newer sentence-transformers keep `max_seq_length`."""
     limit = _optional(folder / "tokenizer_config.json").get("model_max_length")
     return limit if isinstance(limit, int) and limit > 1 else None
 

@@ -12,7 +12,7 @@ class AttentionSpec(Struct, frozen=True, kw_only=True):
     """A query sees the keys that are fewer than this many positions away."""
     soft_cap: float | None = None
     rope: int | None = 0
-    """Which of the model's `ropes` turns its queries and keys, if any does."""
+    """The index in the model's `ropes` of this layer's RoPE, or None if it has none."""
     whole_images: bool = False
     """An image's tokens also see the rest of that image, however far ahead."""
 
@@ -23,4 +23,7 @@ class AttentionSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def ahead(self) -> int:
-        return 0 if self.causal else _EVERY_KEY - 1 if self.whole_images else self.behind
+        """How many keys after its own a query sees."""
+        if self.causal:
+            return 0
+        return _EVERY_KEY - 1 if self.whole_images else self.behind

@@ -30,7 +30,7 @@ BACKBONE_PREFIXES = (
     "mpnet.",
     "nomic_bert.",
 )
-"""What a model with a head or a vision tower puts before the names of its backbone's tensors."""
+"""The prefixes of the backbone's tensor names, in a model with a head or a vision encoder."""
 
 _OTHER_FORMATS = {
     "pytorch_model*.bin": "pickled .bin files, which can run code",
@@ -64,7 +64,7 @@ class StoredTensor(Struct, frozen=True, array_like=True):
 TensorIndex = dict[str, StoredTensor]
 """Where each tensor that the model reads is stored."""
 DRAFTER = "drafter/"
-"""In an index, this comes before the names of a drafter that is a checkpoint of its own."""
+"""The prefix, in a TensorIndex, of the tensors of a drafter that is a checkpoint of its own."""
 
 
 def without_prefix(key: str) -> str:
@@ -72,7 +72,7 @@ def without_prefix(key: str) -> str:
 
 
 def entry_files(model: str, names: Collection[str]) -> list[str]:
-    """Of a checkpoint's files, the index of its shards or else the weights themselves."""
+    """Pick from a checkpoint's file `names` its shard index, or else its safetensors files."""
     for name in (SINGLE_FILE, SHARD_INDEX):
         if name in names:
             return [name]
@@ -97,7 +97,7 @@ def entry_files(model: str, names: Collection[str]) -> list[str]:
 
 
 def read_weight_map(index: Path) -> dict[str, str]:
-    """From each tensor's key to its shard."""
+    """Read a shard index: a map from each tensor's key to the file that holds it."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(map(is_inside, weight_map.values())):
         raise ConfigError(f"{index} needs a weight_map from tensors to files in its own folder.")
@@ -105,7 +105,7 @@ def read_weight_map(index: Path) -> dict[str, str]:
 
 
 def read_header(path: Path) -> list[Entry]:
-    read_start(path, 64)  # names a file that is missing, unreadable or a pointer
+    read_start(path, 64)  # raises a clear error for a missing file or an LFS pointer
     try:
         with safe_open(path, framework="numpy") as file:
             keys = file.keys()
@@ -131,7 +131,7 @@ def tensor_spans(file: BinaryIO) -> dict[str, tuple[int, int]]:
 
 
 def samples(entry: Entry) -> list[bytes]:
-    """Pieces from all over the tensor, as raw bytes because numpy has no bfloat16."""
+    """Read pieces from all over a tensor, as raw bytes because numpy has no bfloat16."""
     with entry.path.open("rb") as file:
         start, end = tensor_spans(file)[entry.key]
         pieces = []

@@ -23,7 +23,7 @@ _PASTED_SPACES = re.compile(r"(?m)^[ \xa0]+|(?<=[:-])\xa0+")
 
 def read_config_file(path: str, vocabulary: Vocabulary) -> list[Setting]:
     text = _PASTED_SPACES.sub(lambda found: " " * len(found[0]), read_text(path, "--config"))
-    if not text.strip():  # what a failed copy leaves; serving on would be without its keys
+    if not text.strip():  # after a failed copy, the server would start without its API keys
         raise ConfigError(f"--config {path} is empty.")
     try:
         return _File(path, vocabulary).settings(yaml.compose(text, yaml.SafeLoader))
@@ -37,7 +37,7 @@ def read_config_file(path: str, vocabulary: Vocabulary) -> list[Setting]:
 
 
 def _explain(error: yaml.MarkedYAMLError) -> str:
-    """The error's own text quotes the line, which may hold a key."""
+    """Describe a YAML error without quoting its line, which may hold an API key."""
     problem = ", ".join(filter(None, (error.context, error.problem)))
     problem = re.sub(r" '[^'<]{3,}'", "", problem)
     if r"'\t'" in problem:
@@ -77,7 +77,7 @@ class _File:
         return self._data(node, set())
 
     def _adapters(self, node: yaml.Node) -> Any:
-        """Texts or mappings of texts, so that an adapter named 1.10 keeps its name."""
+        """Read --lora-modules with every value as text, so that an adapter may be named 1.10."""
         if isinstance(node, yaml.ScalarNode):
             return self._value(node)
         return [
@@ -94,7 +94,7 @@ class _File:
         return texts
 
     def _data(self, node: yaml.Node, seen: set[yaml.Node]) -> Any:
-        """For a flag that takes JSON, where no field says what type a value has."""
+        """Read the value of a JSON flag, in which no field says what type a scalar has."""
         if isinstance(node, yaml.ScalarNode):
             return self._scalar(node)
         if node in seen:  # aliases can make a cycle, or gigabytes from a few lines
@@ -117,7 +117,7 @@ class _File:
             return text.lower() in ("true", "yes", "on")
         with suppress(ValueError):
             value = values.json_value(text.replace("_", "") if node.tag == f"{_TAG}int" else text)
-            # In quotes, only what loses nothing by it: "4096" and "false", but not "1.10".
+            # A quoted value is converted only if nothing is lost: "4096" is, and "1.10" is not.
             exact = isinstance(value, int | float) and orjson.dumps(value).decode() == text.lower()
             if exact or not node.style:
                 return value

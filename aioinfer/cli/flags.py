@@ -52,7 +52,7 @@ class Invocation:
     files: tuple[str, ...] = ()
     """A batch's input and output."""
     warnings: list[str] = field(default_factory=list)
-    """One for each flag that asks for a feature that is missing."""
+    """A warning for each flag that asks for a feature that is missing."""
     time_limit: float = DEFAULT_TIME_LIMIT
     """The seconds that `tune` may take."""
 
@@ -77,30 +77,30 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ)
         raise ConfigError("`aioinfer batch` needs -i REQUESTS.jsonl and -o RESULTS.jsonl.")
     time_limit = _time_limit(line, command)
 
-    draft = _Draft(vocabulary, line.unknown)
+    builder = _ConfigBuilder(vocabulary, line.unknown)
     for setting in _from_files(line, vocabulary):
-        draft.apply(setting)
+        builder.apply(setting)
     model: list[Setting] = []
-    with draft.noting_errors():
-        model = _positional_model(line, needed="model" not in {*draft.fields, *given})
+    with builder.noting_errors():
+        model = _positional_model(line, needed="model" not in {*builder.fields, *given})
     for setting in (*line.settings, *model):
         if setting.name not in _OWN_FLAGS:
-            draft.apply(setting)
-    if "api_key" not in draft.fields:
-        draft.fields["api_key"] = _keys_from(environment)
-    # People export it for a whole machine, where it must not open a server that has no adapters.
-    if draft.fields.get("enable_lora") or draft.fields.get("lora_modules"):
+            builder.apply(setting)
+    if "api_key" not in builder.fields:
+        builder.fields["api_key"] = _keys_from(environment)
+    # The variable is often set for a whole machine, so it counts only if LoRA is enabled.
+    if builder.fields.get("enable_lora") or builder.fields.get("lora_modules"):
         allowed = environment.get(RUNTIME_LORA_VARIABLE, "").strip().lower() in ("1", "true")
-        draft.fields.setdefault("allow_runtime_lora", allowed)
+        builder.fields.setdefault("allow_runtime_lora", allowed)
     if environment.get("VLLM_SERVER_DEV_MODE", "").strip() == "1":
-        draft.fields.setdefault("allow_reset_prefix_cache", True)
-    with draft.noting_errors():
-        draft.check_traces(environment)
-    adopt_torchrun(draft.fields, environment)
-    config = draft.finish()
+        builder.fields.setdefault("allow_reset_prefix_cache", True)
+    with builder.noting_errors():
+        builder.check_traces(environment)
+    adopt_torchrun(builder.fields, environment)
+    config = builder.finish()
     paths = tuple(files[name] for name in sorted(files))
     return Invocation(
-        command, config, draft.notices, "json" in given, paths, draft.warnings, time_limit
+        command, config, builder.notices, "json" in given, paths, builder.warnings, time_limit
     )
 
 
@@ -125,8 +125,8 @@ def _refuse_other_command(arguments: Sequence[str]) -> None:
         )
 
 
-class _Draft:
-    """The fields so far. A later setting wins, and within a JSON object it wins key by key."""
+class _ConfigBuilder:
+    """Collects a Config's fields. A later setting wins, and in a JSON object it wins key by key."""
 
     def __init__(self, vocabulary: Vocabulary, problems: Sequence[str]) -> None:
         self.fields: dict[str, Any] = {}
@@ -193,7 +193,7 @@ class _Draft:
         return config
 
     def _judge_foreign_flags(self) -> None:
-        """Only at the end, so that the command line can turn off what a file turns on."""
+        """Check vLLM's other flags, at the end so that the command line can override a file."""
         ignored = []
         for name, setting in self._latest.items():
             if name in self._options:
@@ -229,7 +229,8 @@ class _Draft:
             self.fields[option.field] = option.convert(setting.value)
 
     def _merged(self, option: Option, setting: Setting) -> dict[str, Any] | None:
-        data, value = self.fields.get(option.field) or {}, setting.value
+        data = self.fields.get(option.field) or {}
+        value = setting.value
         if not setting.keys:
             stated = option.convert(value)
             return None if stated is None else data | stated
@@ -240,7 +241,8 @@ class _Draft:
                 inner[key] = {}
             inner = inner[key]
         if last.endswith("+"):  # vLLM's way to add to a list
-            last, added = last[:-1], map(values.json_value, values.single(value).split(","))
+            last = last[:-1]
+            added = map(values.json_value, values.single(value).split(","))
             inner[last] = [*(inner[last] if isinstance(inner.get(last), list) else ()), *added]
         else:
             inner[last] = values.json_value(value) if isinstance(value, str) else value
@@ -252,7 +254,8 @@ def _unalias(setting: Setting) -> Setting:
         task = values.tidy(values.single(setting.value or "auto"))
         flag, meant = vllm_flags.TASKS[str(values.choice(task, list(vllm_flags.TASKS)))]
         return replace(setting, name=flag, value=meant)
-    name, inverted = setting.name.removeprefix("no-"), setting.name.startswith("no-")
+    name = setting.name.removeprefix("no-")
+    inverted = setting.name.startswith("no-")
     alias = vllm_flags.ALIASES.get(name, vllm_flags.Alias(name))
     value = setting.value
     if inverted != alias.inverted and value is not None:
@@ -276,7 +279,9 @@ def _split_attention_config(setting: Setting) -> list[Setting]:
 
 def _is_harmless(setting: Setting, flag: ForeignFlag) -> bool:
     text = _text(setting)
-    off = ("", "none", "{}", "[]", "false", "no", "off", *["0"] * (flag.arity == "switch"))
+    off = ["", "none", "{}", "[]", "false", "no", "off"]
+    if flag.arity == "switch":
+        off.append("0")
     return not setting.keys and (text in off or text.removesuffix(".0") in flag.harmless)
 
 
@@ -289,7 +294,7 @@ def _from_files(line: CommandLine, vocabulary: Vocabulary) -> list[Setting]:
     paths = [values.tidy(each.value) for each in line.settings if each.name == "config"]
     if not paths:
         return []
-    from aioinfer.cli.config_file import read_config_file  # which imports PyYAML
+    from aioinfer.cli.config_file import read_config_file  # late, since it imports PyYAML
 
     return [setting for path in paths for setting in read_config_file(path, vocabulary)]
 
@@ -309,7 +314,7 @@ def _positional_model(line: CommandLine, needed: bool) -> list[Setting]:
 
 
 def _swallowed_model(open_lists: list[Setting]) -> str:
-    """Take it back from the end of a list, as in `--served-model-name x owner/model`."""
+    """Take the model from the end of a list flag, as in `--served-model-name x owner/model`."""
     for setting in reversed(open_lists):
         word = values.tidy(setting.value[-1])
         # A key can look like a Hub name, and must not be sent to the Hub as one.

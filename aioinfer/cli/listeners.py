@@ -17,9 +17,9 @@ from aioinfer.checkpoint.files import expand
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, UnavailableError
 
-_KEPT = "AIOINFER_LISTENER_FD"  # how a listener crosses an exec
+_LISTENER_FD_VARIABLE = "AIOINFER_LISTENER_FD"  # passes the listener across an exec
 _FIRST_SYSTEMD_FD = 3
-_LONGEST_PATH = 107  # bytes in sockaddr_un, less the final zero
+_MAX_PATH_BYTES = 107  # bytes in sockaddr_un, less the final zero
 _SECRET_NAME = re.compile(r"(?i)(.*?(?:keys?|api.ke?|token|secret|passw(?:or)?d|pass))(=.*)?")
 
 
@@ -27,7 +27,7 @@ _SECRET_NAME = re.compile(r"(?i)(.*?(?:keys?|api.ke?|token|secret|passw(?:or)?d|
 class Listeners:
     sockets: list[socket.socket]
     activated: bool = False
-    """systemd holds them too, and will hand them to the next server."""
+    """The sockets came from systemd, which keeps them open for the next server."""
     scheme: str = "http"
 
     @property
@@ -36,8 +36,8 @@ class Listeners:
 
     @property
     def environment(self) -> dict[str, str]:
-        """Lets `listen` find them again after an exec."""
-        return {} if self.activated else {_KEPT: str(self.sockets[0].fileno())}
+        """The variables by which `listen` finds the sockets again after an exec."""
+        return {} if self.activated else {_LISTENER_FD_VARIABLE: str(self.sockets[0].fileno())}
 
 
 def listen(config: Config) -> Listeners:
@@ -46,7 +46,7 @@ def listen(config: Config) -> Listeners:
     if pid == str(os.getpid()) and count.isdigit() and int(count):
         fds = range(_FIRST_SYSTEMD_FD, _FIRST_SYSTEMD_FD + int(count))
         return Listeners([_adopt(fd) for fd in fds], activated=True, scheme=scheme)
-    if kept := os.environ.pop(_KEPT, ""):
+    if kept := os.environ.pop(_LISTENER_FD_VARIABLE, ""):
         return Listeners([_adopt(int(kept))], scheme=scheme)
     return Listeners([bind(config)], scheme=scheme)
 
@@ -56,8 +56,9 @@ def bind(config: Config) -> socket.socket:
 
 
 def _bind_port(config: Config) -> socket.socket:
-    """With SO_REUSEADDR, so that a restart binds at once, and listening, or nothing is reserved."""
-    host, port = config.host.strip("[]") or "0.0.0.0", config.port
+    """Bind with SO_REUSEADDR, so that a restart binds at once, and listen, to reserve the port."""
+    host = config.host.strip("[]") or "0.0.0.0"
+    port = config.port
     try:
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         return socket.create_server(
@@ -71,23 +72,23 @@ def _bind_port(config: Config) -> socket.socket:
                 f"Port {port} on {host} is in use by {_port_holder(port)}. Stop that, or "
                 "choose another --port."
             ) from None
-        cure = "Choose a --port from 1024 up." if error.errno == errno.EACCES else "Check --host."
+        advice = "Choose a --port from 1024 up." if error.errno == errno.EACCES else "Check --host."
         reason = os.strerror(error.errno or 0)
-        raise ConfigError(f"Cannot listen on {host} port {port}: {reason}. {cure}") from None
+        raise ConfigError(f"Cannot listen on {host} port {port}: {reason}. {advice}") from None
 
 
 def _bind_path(name: str) -> socket.socket:
-    # A relative path stays so where that is what makes it short enough.
-    path = (
-        expand(name) if len(bytes(expand(name))) <= _LONGEST_PATH or name[0] == "~" else Path(name)
-    )
-    if (length := len(bytes(path))) > _LONGEST_PATH:
+    # A relative path is kept relative if its absolute form would be too long.
+    path = expand(name)
+    if len(bytes(path)) > _MAX_PATH_BYTES and not name.startswith("~"):
+        path = Path(name)
+    if (length := len(bytes(path))) > _MAX_PATH_BYTES:
         raise ConfigError(
             f"--uds {path} is {length} bytes long, and Linux allows a socket's path "
-            f"{_LONGEST_PATH}. Choose a shorter one, such as /run/aioinfer/http.sock."
+            f"{_MAX_PATH_BYTES}. Choose a shorter one, such as /run/aioinfer/http.sock."
         )
     try:
-        with _turn_in(path.parent):
+        with _folder_lock(path.parent):
             _remove_if_stale(path)
             return socket.create_server(str(path), family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
     except OSError as error:
@@ -98,8 +99,8 @@ def _bind_path(name: str) -> socket.socket:
 
 
 @contextmanager
-def _turn_in(folder: Path) -> Iterator[None]:
-    """Or of two servers that start at once, one could take the other's new socket for stale."""
+def _folder_lock(folder: Path) -> Iterator[None]:
+    """Lock a folder, so that a server does not remove another's brand-new socket as stale."""
     with ExitStack() as stack:
         with suppress(OSError):  # the lock is a help, and no reason to fail or to wait long
             fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -162,7 +163,7 @@ def _port_holder(port: int) -> str:
 
 
 def _describe_holder(pid: int, ss_query: str) -> str:
-    """With no secret of its command line. `pid` is 0 where the kernel does not tell."""
+    """Describe a process, with its secrets masked. `pid` is 0 if the kernel hides it."""
     import psutil
 
     with suppress(psutil.Error):
@@ -173,13 +174,15 @@ def _describe_holder(pid: int, ss_query: str) -> str:
 
 def _masked(command: list[str]) -> str:
     """Hide all from a word such as `--api-key` to the next long flag, and passwords in URLs."""
-    shown, hiding, due = [], False, False
+    shown = []
+    hiding = value_follows = False
     for word in " ".join(command).split():  # one argument may be a whole command, as for `sh -c`
-        if due or (hiding and not word.startswith("--")):
-            due = False
+        if value_follows or (hiding and not word.startswith("--")):
+            value_follows = False
         elif secret := _SECRET_NAME.fullmatch(word):
             shown.append(f"{secret[1]}{'=' if secret[2] else ' '}***")
-            hiding, due = True, not secret[2]
+            hiding = True
+            value_follows = not secret[2]
         else:
             shown.append(re.sub(r"://[^/]*@", "://***@", word))
             hiding = False

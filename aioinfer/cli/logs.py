@@ -10,9 +10,10 @@ from datetime import UTC, datetime
 import orjson
 
 _MAX_UNWRITTEN = 1 << 20  # bytes
-_WARNING_WAIT, _EXIT_WAIT = 0.05, 1.0
+_WARNING_WAIT = 0.05  # seconds
+_EXIT_WAIT = 1.0
 _SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}
-# So that no text from a user can forge a line or steer a terminal.
+# Control characters are escaped, so that no user's text can forge a line or steer a terminal.
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160), 0x2028, 0x2029)}
 _JSON_ESCAPES = {code: f"\\u{code:04x}" for code in _ESCAPES}  # orjson leaves those from 127 up
 
@@ -20,12 +21,12 @@ _JSON_ESCAPES = {code: f"\\u{code:04x}" for code in _ESCAPES}  # orjson leaves t
 class _Formatter(logging.Formatter):
     def __init__(self, style: str, rank: int) -> None:
         super().__init__()
-        self._as = style
+        self._output = style
         self._rank = rank
 
     def format(self, record: logging.LogRecord) -> str:
         trace = self.formatException(record.exc_info) if record.exc_info else ""
-        if self._as == "json":
+        if self._output == "json":
             fields = {
                 "time": datetime.fromtimestamp(record.created, UTC),
                 "level": record.levelname.lower(),
@@ -36,7 +37,7 @@ class _Formatter(logging.Formatter):
             line = orjson.dumps(fields | ({"traceback": trace} if trace else {})).decode()
             return line.translate(_JSON_ESCAPES)
 
-        if self._as == "journal":  # it adds the time itself
+        if self._output == "journal":  # the journal adds the time itself
             prefix = f"<{_SYSLOG_LEVELS.get(record.levelno, 3)}>"
         else:
             level = f"{record.levelname} " if record.levelno != logging.INFO else ""
@@ -56,7 +57,8 @@ class _Writer(logging.Handler):
         self._changed = threading.Condition()
         self._unwritten = bytearray()
         self._dropped = 0
-        self._is_open, self._is_stuck = True, False
+        self._is_open = True
+        self._is_stuck = False
         threading.Thread(target=self._write, name="log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -94,7 +96,7 @@ class _Writer(logging.Handler):
                 self._changed.wait_for(lambda: self._unwritten or not self._is_open)
                 if not self._unwritten:
                     return
-                # Whole lines, in pieces that a pipe does not mix with another rank's.
+                # Write whole lines of up to PIPE_BUF bytes, which never mix with another rank's.
                 size = self._unwritten.rfind(b"\n", 0, select.PIPE_BUF) + 1
                 piece = self._unwritten[: size or self._unwritten.index(b"\n") + 1]
             try:
@@ -104,11 +106,14 @@ class _Writer(logging.Handler):
             with self._changed:
                 del self._unwritten[:written]
                 if self._dropped and not self._unwritten:
-                    words = f"{self._dropped} lines were dropped, since the log was not being read."
-                    note = {"msg": words, "levelno": logging.WARNING, "levelname": "WARNING"}
+                    message = (
+                        f"{self._dropped} lines were dropped, since the log was not being read."
+                    )
+                    note = {"msg": message, "levelno": logging.WARNING, "levelname": "WARNING"}
                     self._unwritten += self._line(logging.makeLogRecord(note))
                     self._dropped = 0
-                self._is_stuck &= bool(self._unwritten)
+                if not self._unwritten:
+                    self._is_stuck = False
                 self._changed.notify_all()
 
 
@@ -124,7 +129,7 @@ def configure_logging(level: str, style: str, rank: int = 0) -> None:
 
 
 def flush_logs() -> None:
-    """Before an exit or an exec. It gives up on a reader who has stopped."""
+    """Write out the log before an exit or an exec, unless its reader has stopped reading."""
     for handler in logging.getLogger().handlers:
         handler.flush()
 

@@ -16,7 +16,7 @@ from aioinfer.config.server import Config
 
 KEY_FLAG = "api-key"
 ADAPTERS_FLAG = "lora-modules"
-_SHORTEST_ABBREVIATION = 4
+_MIN_ABBREVIATION = 4
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class Setting:
     """A flag as it was given, on the command line or in a file."""
 
     name: str
-    """In full and without its dashes. It may be one of vLLM's, or start with `no-`."""
+    """The flag's full name, without dashes. The name may be one of vLLM's, or start with `no-`."""
     value: Any
-    """Text or a list of texts. From a file, also None or the data of a mapping."""
+    """The value as text or a list of texts. A file may also give None or a mapping."""
     keys: tuple[str, ...] = ()
     """Where in a JSON object the value goes, as in `--hf-overrides.a.b`."""
     place: str = ""
@@ -44,7 +44,7 @@ class Option:
         self.short: str | None = meta.extra["short"]
         self._type = field.type
         kind = inspect.type_info(field.type)
-        while isinstance(kind, inspect.Metadata | inspect.UnionType):  # leaves out its None
+        while isinstance(kind, inspect.Metadata | inspect.UnionType):  # unwrap `X | None`
             kind = kind.type if isinstance(kind, inspect.Metadata) else kind.types[0]
         self.kind = kind
 
@@ -60,11 +60,11 @@ class Option:
 
     @property
     def guards(self) -> bool:
-        """Whether leaving it out opens the server, so that a blank value is a mistake."""
+        """Whether the flag restricts access, so that a blank value must be an error."""
         return self.group == "access" or self.name == "lora-root"
 
     def convert(self, given: Any) -> Any:
-        """Raise a ValueError that continues "--flag ", and never quotes a key."""
+        """Read the flag's value. A ValueError continues "--flag ", and never quotes an API key."""
         value = self._read(given)
         if isinstance(value, int | float):
             try:
@@ -99,7 +99,7 @@ class Option:
                 return values.number(meant)
             case inspect.LiteralType(values=choices):
                 return values.choice(meant, choices)
-        if not meant and self.name != "host":  # where it means every interface
+        if not meant and self.name != "host":  # an empty host means every interface
             raise ValueError("is empty")
         return given if self.name == "chat-template" and "{" in given else meant
 
@@ -130,7 +130,7 @@ class Vocabulary:
         return self._arities[name]
 
     def find(self, name: str) -> str | None:
-        """The full name. As in vLLM, the start of only one name stands for it.
+        """Return a flag's full name. As in vLLM, a prefix of exactly one name stands for it.
 
         Flags that work come first, so that learning more of vLLM's spoils no abbreviation.
         `disable-x` is found as `no-enable-x`, and `enable-x` as `no-disable-x`.
@@ -145,14 +145,14 @@ class Vocabulary:
         longer = longer or sorted(
             meant for each, meant in self._opposites.items() if each.startswith(name)
         )
-        if not longer or len(name) < _SHORTEST_ABBREVIATION:
+        if not longer or len(name) < _MIN_ABBREVIATION:
             return None
         if working := [each for each in longer if each.removeprefix("no-") not in self.foreign]:
             return working[0] if len(working) == 1 else None
         return longer[0] if longer[-1].startswith(longer[0]) else None
 
     def suggest(self, name: str) -> str:
-        """A sentence for whoever typed `name`."""
+        """Suggest the flags that are closest to the unknown `name`, in a sentence."""
         close = [each for each in self.options if name and each.startswith(name)][:3]
         known = [*self._arities, *self._opposites]
         close = close or difflib.get_close_matches(name.lower(), known, 1, cutoff=0.7)
@@ -174,7 +174,7 @@ def _opposite(name: str) -> str:
 
 
 def all_options() -> list[Option]:
-    """By group, though some groups have settings of both the model and the server."""
+    """List every flag by group. Some groups have settings of both the model and the server."""
     options = [Option(field) for field in msgspec.structs.fields(Config)]
     groups = [option.group for option in options]
     return sorted(options, key=lambda option: groups.index(option.group))

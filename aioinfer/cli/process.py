@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_ECHO = 0.1  # seconds; a signal to the group comes again from a parent that forwards it, like make
+_REPEAT_SECONDS = 0.1  # a parent such as make forwards a signal that the whole group got
 
 
 def tune_for_start() -> None:
@@ -47,7 +47,7 @@ def tune_for_serving() -> None:
 
 
 def hold_stop_signals() -> None:
-    """Until there is a handler. Without one they would kill, or as PID 1 be lost."""
+    """Block the stop signals until they have a handler, or they would kill, or as PID 1 be lost."""
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 
@@ -56,7 +56,7 @@ def release_stop_signals() -> None:
 
 
 class StopSignals:
-    """Make it on a running loop."""
+    """The stop signals that this process receives. Create this on a running event loop."""
 
     def __init__(self) -> None:
         self._queue: asyncio.Queue[None] = asyncio.Queue()
@@ -71,14 +71,14 @@ class StopSignals:
         return self._last > 0
 
     async def wait(self, *others: asyncio.Future[Any], within: float | None = None) -> None:
-        """Until the next signal, the time limit, or the end of any of `others`."""
+        """Wait for the next signal, the time limit, or the end of any of `others`."""
         signalled = asyncio.create_task(self._queue.get())
         await asyncio.wait([signalled, *others], timeout=within, return_when="FIRST_COMPLETED")
         if not signalled.cancel() and any(other.done() for other in others):
             self._queue.put_nowait(None)  # both at once: the signal is for the next wait
 
     def _on_signal(self) -> None:
-        if time.monotonic() - self._last > _ECHO:
+        if time.monotonic() - self._last > _REPEAT_SECONDS:
             self._last = time.monotonic()
             self._queue.put_nowait(None)
 
@@ -113,7 +113,7 @@ def exit_code(error: AioinferError) -> int:
 
 
 def exit_now(code: int) -> NoReturn:
-    """A normal exit can hang or abort while a thread is inside gloo or NCCL."""
+    """Exit without cleanup, which can hang or abort while a thread is inside gloo or NCCL."""
     _flush()
     os._exit(code)
 

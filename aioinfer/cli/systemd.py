@@ -14,10 +14,10 @@ _MARGIN = 5  # seconds; our own deadline comes first, because it can name the ca
 
 
 class Notifier:
-    """Outside systemd it does nothing."""
+    """Sends sd_notify messages. Outside systemd, nothing is sent."""
 
     def __init__(self) -> None:
-        # Taken out of the environment, so that no rank speaks for the service.
+        # The variables are removed, so that no worker inherits them and notifies systemd.
         self._address = os.environ.pop("NOTIFY_SOCKET", "")
         microseconds = os.environ.pop("WATCHDOG_USEC", "")
         watched = os.environ.pop("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
@@ -38,7 +38,7 @@ class Notifier:
 class Liveness(NamedTuple):
     ready: bool
     ticks: int
-    """Changes for as long as a start makes progress."""
+    """A counter that changes for as long as start-up makes progress."""
     status: str
     failing: bool = False
 
@@ -51,7 +51,8 @@ async def heartbeat(config: Config, probe: Callable[[], Liveness], notifier: Not
     """Tell both watchdogs that all is well, for only as long as it is."""
     liveness = Liveness(ready=False, ticks=0, status="")
     while True:
-        previous, liveness = liveness, probe()
+        previous = liveness
+        liveness = probe()
         timeout = config.step_timeout if liveness.ready else config.startup_timeout
         # If something holds the GIL for good, a thread in C prints every stack and exits with 1.
         faulthandler.dump_traceback_later(timeout + _MARGIN, exit=True)

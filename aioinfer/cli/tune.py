@@ -1,6 +1,6 @@
 """`aioinfer tune`: checks and times a model's kernel candidates on this card, and keeps the best.
 
-It needs the model's config and no weights, and one GPU whatever -tp and -pp are.
+Tuning needs the model's config and no weights, and one GPU whatever -tp and -pp are.
 """
 
 import logging
@@ -72,7 +72,7 @@ def _tune(config: Config) -> int:
 
 
 def _tunable(config: Config, device: "Device") -> "list[Candidates]":
-    """Every rank's shapes that have something to tune."""
+    """List the candidates for each kernel shape, of any rank, that has something to tune."""
     import torch
 
     from aioinfer.checkpoint.files import expand

@@ -42,7 +42,7 @@ _PLACEHOLDERS = {
     "uds": "PATH",
     "utilization": "FRACTION",
 }
-"""By the last word of a flag's name, where that word would not do."""
+"""The placeholder for a flag's value is its name's last word, unless that word is listed here."""
 
 _INTRODUCTION = f"""\
 <!-- Generated from aioinfer/config/: {REGENERATE} -->
@@ -112,7 +112,10 @@ def markdown() -> str:
     for title, rows in _groups():
         lines += _table(f"## {title}", ("Flag", "Meaning"), [(f"`{a}`", b) for a, b in rows])
     aliases = [
-        (f"`--{name}`", f"`--{'no-' * alias.inverted}{'.'.join((alias.name, *alias.keys))}`")
+        (
+            f"`--{name}`",
+            f"`--{'no-' if alias.inverted else ''}{'.'.join((alias.name, *alias.keys))}`",
+        )
         for name, alias in vllm_flags.ALIASES.items()
     ]
     aliases += [

@@ -27,7 +27,7 @@ def single(given: Any) -> str:
 
 
 def tidy(text: str) -> str:
-    """Without the spaces and typographic quotes that pasting leaves around a value."""
+    """Strip the spaces and typographic quotes that pasting leaves around a value."""
     text = text.strip()
     quoted = len(text) > 1 and text[0] in OPENING_QUOTES and text[-1] in CLOSING_QUOTES
     return text[1:-1] if quoted else text
@@ -62,7 +62,7 @@ def choice(text: str, choices: Sequence[object]) -> object:
 
 
 def names(given: Any) -> tuple[str, ...]:
-    """From separate words, or from one JSON list."""
+    """Read a list of strings, from separate words or from one JSON list."""
     items = [tidy(single(each)) for each in (given if isinstance(given, list) else [given])]
     if items and items[0].startswith("["):
         listed = _json(" ".join(items))
@@ -88,7 +88,7 @@ def adapters(given: Any) -> tuple[str | dict[str, Any] | None, ...]:
 
 
 def keys(given: Any) -> tuple[str, ...]:
-    """As they were written, less the spaces around them, which no header can carry."""
+    """Read API keys as they were written, less the outer spaces, which no header can carry."""
     listed = given if isinstance(given, list) else [given]
     items = tuple(single(each or "").strip() for each in listed)
     if not (items and all(items)):
@@ -105,7 +105,7 @@ def json_object(given: Any) -> dict[str, Any] | None:
     if not isinstance(given, dict | None):
         raise ValueError("""takes a JSON object, such as '{"name": 1}'""")
     try:
-        orjson.dumps(given)  # whose limits are within those of the messages between ranks
+        orjson.dumps(given)  # a value that orjson accepts also fits a message between ranks
     except TypeError as error:
         raise ValueError(f"holds a value that cannot be used: {error}") from None
     return given
@@ -119,7 +119,7 @@ def counts(given: Any) -> dict[str, Any] | None:
 
 
 def json_value(text: str) -> Any:
-    """What `text` spells, where it has no type of its own: JSON, else itself."""
+    """Read a value of no known type: as JSON if it is valid JSON, and otherwise as text."""
     text = tidy(single(text))
     if text.startswith(("{", "[")) and text != "[ngram]":  # vLLM's older name for that method
         return _json(text)

@@ -90,7 +90,7 @@ OTHER_COMMANDS = {
 """vLLM's commands that are not here, and what to do instead."""
 
 MISTRAL_FLAGS = ("config-format", "load-format", "tokenizer-mode")
-"""With `mistral`, they ask for Mistral's own files. Its repositories have the usual ones too."""
+"""Set to `mistral`, these flags ask for Mistral's own files. We read transformers' instead."""
 
 RENDERING_MODES = ("cohere", "deepseek_v32", "qwen4")
 """Tokenizer modes that keep transformers' tokenizer, and render chats by vLLM's own code."""
@@ -173,7 +173,7 @@ IGNORED = {
         aggregate-engine-logging disable-access-log-for-endpoints= h11-max-header-count=
         h11-max-incomplete-event-size= log-error-stack show-hidden-metrics-for-version=""",
 }
-"""They tune what is not here, or ask for what happens anyway. One notice names them."""
+"""These flags tune what is not here, or ask for what happens anyway. One notice names them."""
 
 MISSING = {
     "there is no /sleep or /wake_up, and the GPU's memory stays taken": "enable-sleep-mode",
@@ -187,7 +187,7 @@ MISSING = {
     "--max-restarts is what replaces a failed rank": """
         enable-fault-tolerance fault-tolerance-config=""",
     "weights cannot be replaced while the server runs": "weight-transfer-config=",
-    "an image is sent as its file, and the tower takes no adapter": """
+    "an image is sent as its file, and the vision encoder takes no adapter": """
         default-mm-loras= enable-mm-embeds enable-tower-connector-lora mm-tensor-refs-config=""",
     "an adapter of embeddings, of the head or of experts is refused": """
         enable-lora-embedding-modules enable-mixed-moe-lora-format enable-moe-shared-loras""",
@@ -213,7 +213,7 @@ MISSING = {
     "replies and steps are never logged": "enable-log-outputs enable-logging-iteration-details",
     "--log-level and --log-format set up the log": "log-config-file= logging-config=",
 }
-"""They ask for a feature that is not here, and replies are right without it. Each is a warning."""
+"""These flags ask for a missing feature, without which replies are still right. Each warns."""
 
 REFUSED = {
     "an adapter is applied whole": "lora-target-modules=...",
@@ -256,7 +256,7 @@ REFUSED = {
         middleware= model-class-overrides= reasoning-parser-plugin= scheduler-cls=auto
         tool-parser-plugin= worker-cls=auto worker-extension-cls=""",
 }
-"""Going on without them would give other results, or other service, than was asked for."""
+"""Ignoring these flags would give other results, or another service, than was asked for."""
 
 Arity = Literal["switch", "one", "many"]
 Verdict = Literal["ignored", "missing", "refused"]

@@ -27,7 +27,7 @@ class CommandLine:
     settings: list[Setting] = field(default_factory=list)
     positionals: list[str] = field(default_factory=list)
     open_lists: list[Setting] = field(default_factory=list)
-    """Those whose last value may have been meant as a positional."""
+    """The list flags whose last value may have been meant as a positional argument."""
     unknown: list[str] = field(default_factory=list)
     """A complaint about each name that is no flag."""
 
@@ -62,7 +62,8 @@ class _Reader:
         if (name := self._name_of(flag)) is None:
             self._skip_unknown(plain_name(flag["name"]))
             return
-        arity, value = self._vocabulary.arity(name), flag["value"]
+        arity = self._vocabulary.arity(name)
+        value = flag["value"]
         keys = tuple(flag["keys"].split(".")[1:]) if flag["keys"] else ()
         if re.fullmatch(r"O\d", flag["name"]):
             value = flag["name"][1]
@@ -81,7 +82,7 @@ class _Reader:
             self._line.open_lists.append(setting)
 
     def _first_value(self, name: str) -> str:
-        """It may start with a dash, as a key or a negative number can."""
+        """Take a flag's first value, which may start with a dash, as a key or a number can."""
         flag = _FLAG.fullmatch(self._words[0]) if self._words else None
         if not self._words or (flag and (flag["dashes"] == "--" or self._name_of(flag))):
             raise ConfigError(
@@ -95,7 +96,7 @@ class _Reader:
                 yield word
 
     def _rejoin(self, value: str) -> str:
-        """A shell takes no notice of typographic quotes, and splits what is between them."""
+        """Rejoin a value in typographic quotes, which the shell has split at its spaces."""
         if value.startswith(tuple(OPENING_QUOTES)):
             closing = tuple(CLOSING_QUOTES)
             while not value.endswith(closing) and self._words:
@@ -127,7 +128,7 @@ class _Reader:
         return self._vocabulary.find("O" if re.fullmatch(r"O\d", name) else name)
 
     def _skip_unknown(self, name: str) -> None:
-        """And its values, of which it may have any number. Near a key, no more words are shown."""
+        """Report an unknown flag, and skip its values. Words near an API key are not shown."""
         follows_key = bool(self._line.settings) and self._line.settings[-1].name == KEY_FLAG
         self._line.unknown.append(
             f"The word after the value of --{KEY_FLAG} is not a flag, and is not shown in case it "
@@ -143,5 +144,5 @@ class _Reader:
 
 
 def _is_debris(word: str) -> bool:
-    """What is left of a line continuation with a space or a carriage return after it."""
+    """Whether a word is the remains of a line continuation that had a space or a CR after it."""
     return word.isspace() or word.strip() == "\\"

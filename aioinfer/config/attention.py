@@ -16,7 +16,7 @@ _BACKENDS: dict[str, Backend] = {
 
 
 def attention_backend(name: str | None) -> Backend | None:
-    """None if the flag leaves the choice to us, or names a backend that we lack."""
+    """Return the backend that the flag names, or None for `auto` or an unknown name."""
     return _BACKENDS.get((name or "").upper())
 
 
@@ -32,7 +32,7 @@ def backend_notice(name: str | None) -> str | None:
 
 
 def flash_attn_version() -> str | None:
-    """Asked of the package's metadata, since FlashAttention 2 has a module of the same name."""
+    """Read flash-attn-4's version from metadata, as FlashAttention 2 has the same module name."""
     try:
         return metadata.version(FLASH_ATTN_PACKAGE)
     except metadata.PackageNotFoundError:

@@ -7,7 +7,7 @@ from aioinfer.config.model import ModelConfig
 
 
 class Config(ModelConfig, frozen=True, kw_only=True):
-    """All that a command line sets: the server's own settings, after those of its model."""
+    """Everything that a command line sets: a model's settings, and then the server's own."""
 
     host: Annotated[str, flag("server", "The address to listen on.")] = "127.0.0.1"
     port: Annotated[
@@ -52,7 +52,7 @@ class Config(ModelConfig, frozen=True, kw_only=True):
     allowed_headers: Annotated[tuple[str, ...], flag("access", "CORS headers.")] = ("*",)
     allow_credentials: Annotated[bool, flag("access", "Allow CORS with credentials.")] = False
     ssl_certfile: Annotated[str | None, flag("access", "A PEM certificate, for HTTPS.")] = None
-    ssl_keyfile: Annotated[str | None, flag("access", "Its key, if in another file.")] = None
+    ssl_keyfile: Annotated[str | None, flag("access", "The certificate's key, if separate.")] = None
     ssl_ca_certs: Annotated[
         str | None, flag("access", "The authorities that client certificates are checked against.")
     ] = None
@@ -94,7 +94,7 @@ class Config(ModelConfig, frozen=True, kw_only=True):
     ] = 30
 
     log_level: Annotated[
-        Literal["debug", "info", "warning", "error"], flag("logs", "The least to log.")
+        Literal["debug", "info", "warning", "error"], flag("logs", "The lowest level to log.")
     ] = "info"
     log_format: Annotated[
         Literal["text", "json"], flag("logs", "`json` writes one object on each line.")
@@ -107,9 +107,12 @@ class Config(ModelConfig, frozen=True, kw_only=True):
     otlp_traces_endpoint: Annotated[
         str | None, flag("logs", "An OpenTelemetry collector, to get a span for each request.")
     ] = None
-    max_log_len: Annotated[Count, flag("logs", "How many bytes of the body that is.")] = 1000
+    max_log_len: Annotated[Count, flag("logs", "Bytes of a request's body to log.")] = 1000
 
     @property
     def keep_alive(self) -> float:
-        """A stream's longest silence, or 0 for any. A restart must not look like a dead server."""
-        return self.sse_keep_alive_interval or float(self.max_restarts > 0)
+        """Seconds of silence after which a stream gets an SSE comment, or 0 for never.
+
+        With restarts the default is one second, so that a restart does not look like a dead server.
+        """
+        return self.sse_keep_alive_interval or (1.0 if self.max_restarts else 0.0)

@@ -17,14 +17,14 @@ class Collector(NamedTuple):
 
     @property
     def exporter(self) -> str:
-        """The module that has its `OTLPSpanExporter`."""
+        """The name of the module that has the `OTLPSpanExporter` for this protocol."""
         protocol = "grpc" if self.is_grpc else "http"
         return f"opentelemetry.exporter.otlp.proto.{protocol}.trace_exporter"
 
     def is_installed(self) -> bool:
         try:
             return find_spec(self.exporter.rpartition(".")[0]) is not None
-        except ModuleNotFoundError:  # of a package above it
+        except ModuleNotFoundError:  # a parent package is missing
             return False
 
 
@@ -42,7 +42,8 @@ def read_collector(endpoint: str, environment: Mapping[str, str]) -> Collector:
         )
     has_path = bool(url.path.strip("/"))
     stated = next(filter(environment.get, _PROTOCOL_VARIABLES), None)
-    protocol = environment[stated].strip() if stated else "http/protobuf" if has_path else "grpc"
+    default_protocol = "http/protobuf" if has_path else "grpc"
+    protocol = environment[stated].strip() if stated else default_protocol
     if protocol == "grpc":  # the SDK takes http:// to mean gRPC without TLS
         return Collector(
             url._replace(scheme="http").geturl() if url.scheme == "grpc" else endpoint, True

@@ -8,7 +8,7 @@ import msgspec
 
 from aioinfer.checkpoint.pooling import Pooler
 
-if TYPE_CHECKING:  # or this would import torch
+if TYPE_CHECKING:  # importing these at run time would import torch
     from aioinfer.models.network import ModelSpec
 
 
@@ -16,20 +16,20 @@ if TYPE_CHECKING:  # or this would import torch
 class Checkpoint:
     folder: Path
     tokenizer_folder: Path
-    """The same, unless a flag names another tokenizer."""
+    """The same as `folder`, unless --tokenizer names another."""
     spec: "ModelSpec"
     projections: dict[str, tuple[int, int]]
     """The outputs and inputs of each matrix that an adapter may change."""
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, float]
-    """Only those that generation_config.json or a flag states, under that file's names."""
+    """The defaults that generation_config.json or a flag states, under that file's names."""
     pooler: Pooler = field(default_factory=Pooler)
     image_processor: Any = None
-    """transformers', if the spec has a tower."""
+    """transformers' image processor, if the spec has a vision encoder."""
     drafter: "tuple[Path, ModelSpec] | None" = None
-    """Its folder and spec, if it is a checkpoint of its own."""
+    """The drafter's folder and spec, if the drafter is a checkpoint of its own."""
 
     @property
     def encoded_spec(self) -> bytes:
-        """For a rank to decode as its family's own kind, once it has imported the families."""
+        """The spec as msgpack, which a rank decodes once it has imported the model families."""
         return msgspec.msgpack.encode(self.spec, order="deterministic")

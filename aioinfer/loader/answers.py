@@ -14,10 +14,11 @@ _HEAD = "lm_head.weight"
 def read_answers(
     checkpoint: Checkpoint, tokenizer: Tokenizer, tensors: TensorIndex | None
 ) -> Dense | None:
-    """None for a model that does not rerank, or whose head is random or quantized."""
+    """Return None if the model does not rerank, or if its head is random or quantized."""
     from aioinfer.models.registry import FAMILIES
 
-    pooler, spec = checkpoint.pooler, checkpoint.spec
+    pooler = checkpoint.pooler
+    spec = checkpoint.spec
     ids = [x if isinstance(x, int) else tokenizer.token_to_id(x) for x in pooler.answers]
     if None in ids and not pooler.qwen3_prompt:
         raise ConfigError(f"classifier_from_token has {pooler.answers}, which are not all tokens.")

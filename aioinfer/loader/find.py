@@ -1,6 +1,6 @@
 """Finds a checkpoint in two steps, so that a model is refused before its weights are fetched.
 
-Both steps block, on the disk or on the network. They import torch, and importing this does not.
+Both steps block, on the disk or on the network. Both import torch, but this module does not.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 def find_checkpoint(config: ModelConfig, progress: Progress) -> Checkpoint:
-    """Everything but the weights."""
+    """Find and check all of a checkpoint but its weights."""
     from aioinfer.loader.drafter import with_draft_cost, with_drafter
     from aioinfer.loader.model_config import with_overrides, with_quantization
     from aioinfer.loader.model_impl import choose_spec
@@ -84,14 +84,14 @@ def find_checkpoint(config: ModelConfig, progress: Progress) -> Checkpoint:
 
 
 def pinned(config: AnyConfig, checkpoint: Checkpoint) -> AnyConfig:
-    """Settings that find this very checkpoint again, wherever its branch has moved since."""
+    """Return `config` with revisions pinned to this checkpoint's commits, in case branches move."""
     config = msgspec.structs.replace(config, language_model_only=checkpoint.spec.vision is None)
     if (other := _other_tokenizer(config)) and not _local_folder(other.model):
         config = msgspec.structs.replace(
             config, tokenizer_revision=checkpoint.tokenizer_folder.name
         )
     flag = config.speculative_config
-    if flag and checkpoint.drafter and not _local_folder(_of_drafter(config, flag).model):
+    if flag and checkpoint.drafter and not _local_folder(_drafter_config(config, flag).model):
         flag = msgspec.structs.replace(flag, revision=checkpoint.drafter[0].name)
         config = msgspec.structs.replace(config, speculative_config=flag)
     if _local_folder(config.model):
@@ -102,7 +102,7 @@ def pinned(config: AnyConfig, checkpoint: Checkpoint) -> AnyConfig:
 def check_fit(
     config: ModelConfig, checkpoint: Checkpoint, memory: Sequence[int], on_gpu: bool
 ) -> str:
-    """Given each rank's `memory`, return the numbers, or raise them."""
+    """Describe how the model fits in each rank's `memory`, or raise a ConfigError if it cannot."""
     from aioinfer.loader.fit import Fit
 
     return Fit(config, checkpoint.spec, memory, on_gpu).check()
@@ -111,12 +111,12 @@ def check_fit(
 def find_weights(
     config: ModelConfig, checkpoint: Checkpoint, progress: Progress
 ) -> TensorIndex | None:
-    """Where every tensor is, checked against the spec. None stands for random weights."""
+    """Locate every tensor, and check it against the spec. Return None for random weights."""
     if config.load_format == "dummy":
         return None
     index = _index_of(config, checkpoint.folder, checkpoint.spec, progress)
     if checkpoint.drafter and (flag := config.speculative_config):
-        own = _index_of(_of_drafter(config, flag), *checkpoint.drafter, progress)
+        own = _index_of(_drafter_config(config, flag), *checkpoint.drafter, progress)
         index |= {DRAFTER + name: stored for name, stored in own.items()}
     return index
 
@@ -142,8 +142,8 @@ def _index_of(
     return index
 
 
-def _of_drafter(config: ModelConfig, flag: SpeculativeConfig) -> ModelConfig:
-    """The settings with the drafter in the model's place."""
+def _drafter_config(config: ModelConfig, flag: SpeculativeConfig) -> ModelConfig:
+    """Return `config` with the drafter as its model."""
     return msgspec.structs.replace(config, model=flag.model, revision=flag.revision)
 
 
@@ -152,7 +152,7 @@ def _find_drafter(
 ) -> "tuple[Path, ModelSpec]":
     from aioinfer.loader.drafter import read_drafter_spec
 
-    config = _of_drafter(config, flag)
+    config = _drafter_config(config, flag)
     try:
         folder = _local_folder(config.model) or fetch_small_files(config, progress, tokenizer=False)
         if CONFIG_FILE not in (names := _names_in(folder)):
@@ -164,7 +164,7 @@ def _find_drafter(
 
 
 def _other_tokenizer(config: ModelConfig) -> ModelConfig | None:
-    """The settings with the tokenizer in the model's place, if it comes from somewhere else."""
+    """Return `config` with the tokenizer as its model, or None if it is the model's own."""
     name = config.tokenizer or config.model
     revision = config.tokenizer_revision or (config.revision if name == config.model else None)
     other = msgspec.structs.replace(config, model=name, revision=revision)
@@ -181,7 +181,7 @@ def _find_tokenizer(config: ModelConfig, progress: Progress) -> Path:
 
 
 def _local_folder(model: str, holding: str = CONFIG_FILE) -> Path | None:
-    """None if `model` is to be looked for on the Hub."""
+    """Return the folder that `model` names, or None if it is a Hub name."""
     path = expand(model)
     if model and exists(path):
         if not path.is_dir():

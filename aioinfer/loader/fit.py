@@ -22,7 +22,7 @@ from aioinfer.specs.parallel import ParallelState
 
 
 class _Budget(NamedTuple):
-    """A rank's bytes."""
+    """One rank's memory, and the bytes that each use takes."""
 
     rank: int
     memory: int
@@ -34,17 +34,18 @@ class _Budget(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        """Of KV cache, that the rest leaves room for: in the longest sequences, or else in one."""
-        room, longest = (
-            self.memory - self.weights - self.step - self.adapters,
-            self.limits.max_length,
-        )
+        """The tokens of KV cache that fit: as sequences of the maximum length, or else as one."""
+        room = self.memory - self.weights - self.step - self.adapters
+        longest = self.limits.max_length
         if room >= (each := self.cache_bytes(longest)):
             return room * longest // max(1, each)
         return bisect_right(range(1, longest + 1), room, key=self.cache_bytes)
 
     def cache_bytes(self, tokens: int) -> int:
-        """Of one sequence. A window holds a step's tokens too, and a state has two snapshots."""
+        """The cache bytes of one sequence of `tokens` tokens.
+
+        A sliding window also holds one step's tokens, and a recurrent state has two snapshots.
+        """
         return sum(
             each.nbytes * min(tokens, (each.window or tokens) + self.limits.max_num_batched_tokens)
             if isinstance(each, PagedSpec)
@@ -54,7 +55,7 @@ class _Budget(NamedTuple):
 
 
 class Fit:
-    """An estimate that leans to yes: the ranks measure once they have loaded."""
+    """An optimistic estimate of memory use. The ranks measure it once they have loaded."""
 
     def __init__(
         self, config: ModelConfig, spec: ModelSpec, memory: Sequence[int], on_gpu: bool
@@ -68,10 +69,11 @@ class Fit:
         self._limits = wanted_limits(config, spec, on_gpu)
 
     def check(self) -> str:
-        """Return the numbers, or raise them."""
+        """Describe the tightest rank's memory, or raise a ConfigError that says what would fit."""
         config = self._config
         budget = self._tightest(config.tensor_parallel_size, self._memory)
-        tokens, needed = budget.tokens, config.max_model_len or min(self._spec.max_length, 256)
+        tokens = budget.tokens
+        needed = config.max_model_len or min(self._spec.max_length, 256)
         numbers = (
             f"rank {budget.rank} has {gib(budget.memory)}, its weights take {gib(budget.weights)} "
             f"and a step {gib(budget.step)}"
@@ -83,19 +85,19 @@ class Fit:
         if tokens >= needed:
             return f"{numbers}, which leaves room for up to {tokens:,} tokens of KV cache"
 
-        cures = []
+        remedies = []
         if tokens >= 512:  # rounded well down, since this is only an estimate
-            cures.append(f"--max-model-len {1 << ((tokens * 3 // 4).bit_length() - 1)}")
+            remedies.append(f"--max-model-len {1 << ((tokens * 3 // 4).bit_length() - 1)}")
         if self._on_gpu and (size := self._smallest_tensor_size(needed)):
-            cures.append(f"-tp {size}")
+            remedies.append(f"-tp {size}")
         if adapters:
-            cures.append("a lower --max-loras or --max-lora-rank")
+            remedies.append("a lower --max-loras or --max-lora-rank")
         if self._on_gpu and config.gpu_memory_utilization < 0.9:
-            cures.append("a higher --gpu-memory-utilization")
+            remedies.append("a higher --gpu-memory-utilization")
         cache = budget.cache_bytes(needed)
         raise ConfigError(
             f"The model does not fit: {numbers}, and {needed} tokens of KV cache take "
-            f"{gib(cache)}. Try {', or '.join(cures or ['a smaller model'])}."
+            f"{gib(cache)}. Try {', or '.join(remedies or ['a smaller model'])}."
         )
 
     def _tightest(self, tp_size: int, memory: Sequence[int]) -> _Budget:
@@ -112,26 +114,32 @@ class Fit:
                     self._tightest(size, memory).tokens >= needed
                 ):
                     return size
-            except ConfigError:  # the model cannot be cut so finely
+            except ConfigError:  # the model cannot be sharded over so many ranks
                 break
         return None
 
     def _budget(self, parallel: ParallelState, memory: Sequence[int]) -> _Budget:
-        config, spec, limits, precision = self._config, self._spec, self._limits, self._precision
+        config = self._config
+        spec = self._spec
+        limits = self._limits
+        precision = self._precision
         manifest = manifest_of(spec, parallel, precision.activations, precision.cache)
         own = memory[parallel.rank] if self._on_gpu else min(memory) // config.devices_per_host
         step = step_bytes(limits, spec, manifest, parallel.is_last_stage and spec.head == "tokens")
-        step += precision.image_bytes(spec, limits) * parallel.is_first_stage
+        if parallel.is_first_stage:
+            step += precision.image_bytes(spec, limits)
         if self._on_gpu:
             widest = manifest.widest * spec.hidden_size
             step += max((_scratch_bytes(x, widest, limits) for x in manifest.kernels), default=0)
-        adapter_line = sum(map(columns_for, manifest.linears)) * ITEM_BYTES[precision.activations]
+        bytes_per_lora_rank = (
+            sum(map(columns_for, manifest.linears)) * ITEM_BYTES[precision.activations]
+        )
         return _Budget(
             rank=parallel.rank,
             memory=max(0, own),
             weights=precision.weight_bytes(manifest),
             step=step,
-            adapters=config.adapter_slots * config.max_lora_rank * adapter_line,
+            adapters=config.adapter_slots * config.max_lora_rank * bytes_per_lora_rank,
             caches=manifest.caches,
             limits=limits,
         )
@@ -142,7 +150,7 @@ def _tightness(budget: _Budget) -> tuple[int, int]:
 
 
 def _scratch_bytes(shape: KernelShape, widest: int, limits: Limits) -> int:
-    """What a kernel holds while a large step runs it. `widest` is the largest matrix's size."""
+    """A kernel's scratch memory in a large step. `widest` is the largest matrix's size."""
     if isinstance(shape, QuantizedProductShape) and shape.layout.kind != "float8":
         return min(SCRATCH_BYTES, 2 * widest)  # the weight, made dense for cuBLAS
     if isinstance(shape, LatentAttentionShape) and shape.top_k is None:

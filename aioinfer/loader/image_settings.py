@@ -1,7 +1,7 @@
 """Applies `mm_processor_kwargs`, from the flag or from a request, to transformers' processor.
 
-The processor itself ignores a key that it does not know, and accepts values whose pixels the tower
-would fail on. Only the settings that a family lists may therefore change.
+The processor itself ignores a key that it does not know, and accepts values whose pixels the vision
+encoder would fail on. Only the settings that a family lists may therefore change.
 """
 
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ _NO_EFFECT = {
 
 
 def with_settings(vision: "Vision", processor: Any, settings: Mapping[str, Any]) -> Any:
-    """A new processor. A ValueError names the key at fault, and continues the flag's name."""
+    """Return a new processor. A ValueError's message is written to follow the flag's name."""
     stated = {key: x for key, x in processor.to_dict().items() if key not in vision.ALIASES}
     current = dict.fromkeys(processor.valid_kwargs.__annotations__) | dict(_flatten(stated))
     for key, value in _flatten(settings):
@@ -42,7 +42,7 @@ def with_settings(vision: "Vision", processor: Any, settings: Mapping[str, Any])
 
 
 def _flatten(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """An object's keys become `outer.inner`, so that one can change without the others."""
+    """Name a nested key `outer.inner`, so that it can change without its siblings."""
     scoped = settings.get("images_kwargs")  # transformers' way to leave videos as they are
     if isinstance(scoped, dict):
         settings = {key: x for key, x in settings.items() if key != "images_kwargs"} | scoped

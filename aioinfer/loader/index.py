@@ -1,4 +1,4 @@
-"""Holds a checkpoint's tensors against those that its model's layers ask for."""
+"""Checks a checkpoint's tensors against the ones that its model's layers ask for."""
 
 import logging
 from collections.abc import Collection, Iterable
@@ -33,7 +33,7 @@ _WHAT_IS_QUANTIZED = (
 
 
 def needed_shards(index: Path, spec: ModelSpec) -> list[str]:
-    """From the listing alone, so that a wrong checkpoint is refused before it is fetched."""
+    """Pick shards by the index alone, so that a wrong checkpoint is refused before its download."""
     family = FAMILIES[spec.model_type]
     files = {family.tensor_name(key): file for key, file in read_weight_map(index).items()}
     if spec.via_transformers:
@@ -41,12 +41,13 @@ def needed_shards(index: Path, spec: ModelSpec) -> list[str]:
     stored = _Names(spec, files)
     needed = stored.needed(index)
     unread = stored.unread(needed)
-    if spec.quantization:  # whose values, which only `index_tensors` has, may make some harmless
+    if spec.quantization:  # `index_tensors` checks later that these tensors are all zeros
         unread = [name for name in unread if not name.endswith(HARMLESS_IF_ZERO)]
     _refuse_unread(unread, index)
     shards = {files[stored.source(name)] for name in needed}
     if stored.has_second_head:
-        # To be compared. Almost all are copies, so a start that needs no network gets none for it.
+        # A tied head is compared with the embedding. It is nearly always a copy, so its shard is
+        # not fetched if every other shard is already here.
         is_here = [exists(index.parent / shard) for shard in (files[_HEAD], *shards)]
         if is_here[0] or not all(is_here[1:]):
             shards.add(files[_HEAD])
@@ -56,9 +57,9 @@ def needed_shards(index: Path, spec: ModelSpec) -> list[str]:
 def index_tensors(
     folder: Path, files: list[str], spec: ModelSpec, listed: bool = False
 ) -> TensorIndex:
-    """If the files are `listed`, they come from `needed_shards`, which has judged their names."""
+    """Locate and check each tensor. `listed` means that `needed_shards` has checked the names."""
     entries = _read_headers(folder, files, spec)
-    if spec.via_transformers:  # which renames tensors by its own rules, and judges them as it loads
+    if spec.via_transformers:  # transformers renames and checks the tensors as it loads
         return {name: StoredTensor(str(entry.path), entry.key) for name, entry in entries.items()}
     stored = _Names(spec, entries)
     if stored.has_second_head and _differ(entries[stored.embedding], entries[_HEAD]):
@@ -122,7 +123,7 @@ class _Names:
         return needed
 
     def unread(self, needed: Collection[str]) -> list[str]:
-        """Leaving out those that are expected to be."""
+        """List the stored tensors that no layer reads, except for known leftovers."""
         spec = self._spec
         ignored = (*LEFTOVERS, *FAMILIES[spec.model_type].unread(spec))
         ignored += (*UNUSED_TENSORS, *CALIBRATION) if spec.quantization else ()
@@ -135,7 +136,8 @@ class _Names:
 
 
 def _read_headers(folder: Path, files: list[str], spec: ModelSpec) -> dict[str, Entry]:
-    name_of, entries = FAMILIES[spec.model_type].tensor_name, dict[str, Entry]()
+    name_of = FAMILIES[spec.model_type].tensor_name
+    entries: dict[str, Entry] = {}
     for file in files:
         for entry in read_header(folder / file):
             if (other := entries.setdefault(name_of(entry.key), entry)) is not entry:
@@ -146,7 +148,7 @@ def _read_headers(folder: Path, files: list[str], spec: ModelSpec) -> dict[str, 
 
 
 def _stray_biases(unread: Iterable[str], needed: Collection[str]) -> list[str]:
-    """Of layers that are read, and that the config says have none."""
+    """List the unread biases of layers whose weights are read."""
     modules = (name.removesuffix("bias") for name in unread if name.endswith(".bias"))
     suffixes = ("weight", "qweight", "weight_packed")
     return [f"{each}bias" for each in modules if any(each + x in needed for x in suffixes)]
@@ -178,7 +180,7 @@ def _check(entry: Entry, expected: TensorSpec) -> None:
 
 
 def _differ(embedding: Entry, head: Entry) -> bool:
-    """Fine-tuning can train the head apart and leave the config saying that it is tied."""
+    """Whether a head differs from its embedding, as after fine-tuning a model that was tied."""
     return embedding.dtype == head.dtype and samples(embedding) != samples(head)
 
 

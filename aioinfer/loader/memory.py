@@ -10,7 +10,7 @@ from aioinfer.errors import ConfigError
 from aioinfer.machine.cpus import usable_cores
 from aioinfer.specs.messages import ENCODER_CACHE_TOKENS, Limits
 
-if TYPE_CHECKING:  # or this would import torch
+if TYPE_CHECKING:  # importing these at run time would import torch
     from aioinfer.layers.manifest import Manifest
     from aioinfer.models.network import ModelSpec
 
@@ -59,13 +59,12 @@ class Precision:
         return self.stated_cache or self.activations
 
     def weight_bytes(self, manifest: "Manifest") -> int:
-        each = 2 if self.packed else ITEM_BYTES[self.activations]
-        return (
-            manifest.parameters - manifest.quantized_parameters
-        ) * each + manifest.quantized_bytes
+        item_bytes = 2 if self.packed else ITEM_BYTES[self.activations]
+        unquantized = manifest.parameters - manifest.quantized_parameters
+        return unquantized * item_bytes + manifest.quantized_bytes
 
     def image_bytes(self, spec: "ModelSpec", limits: Limits) -> int:
-        """An estimate for a rank with a tower: its cached features, and its largest crop's work."""
+        """Estimate the vision encoder's cache, plus its activations for the largest crop."""
         if (vision := spec.vision) is None:
             return 0
         cached = ENCODER_CACHE_TOKENS * vision.depth * spec.hidden_size
@@ -85,31 +84,38 @@ def wanted_limits(
             f"--max-model-len {config.max_model_len} is more than the {spec.max_length} positions "
             "that the model was made for. Lower it or leave it out."
         )
-    rows, step_tokens = (1024, 8192) if large else (256, 2048) if on_gpu else (256, 512)
-    rows = config.max_num_seqs or rows
-    step_tokens = config.max_num_batched_tokens or max(step_tokens, rows)
+    max_num_seqs = config.max_num_seqs or (1024 if large else 256)
+    default_tokens = 2048 if on_gpu else 512
+    if large:
+        default_tokens = 8192
+    step_tokens = config.max_num_batched_tokens or max(default_tokens, max_num_seqs)
     max_length = config.max_model_len or spec.default_length or spec.max_length
-    if spec.encoder:  # whose texts cannot be chunked
+    if spec.encoder:  # an encoder's prompts cannot be chunked
         step_tokens = max(step_tokens, max_length)
     speculation = None
     if config.speculative_config:
         speculation = speculation_limits(config.speculative_config, on_gpu, spec.drafter)
     return Limits(
         max_length=max_length,
-        max_num_seqs=min(rows, step_tokens),
+        max_num_seqs=min(max_num_seqs, step_tokens),
         max_num_batched_tokens=step_tokens,
         block_size=config.block_size,
-        blocks=int(not spec.encoder),
+        blocks=0 if spec.encoder else 1,
         stages=config.pipeline_parallel_size,
         adapter_slots=config.adapter_slots,
         speculation=speculation,
         processed_logprobs=config.logprobs_mode == "processed_logprobs",
-        encoder_step_flops=0 if on_gpu or spec.vision is None else _tower_step_flops(config, spec),
+        encoder_step_flops=0
+        if on_gpu or spec.vision is None
+        else _encoder_step_flops(config, spec),
     )
 
 
-def _tower_step_flops(config: ModelConfig, spec: "ModelSpec") -> int:
-    """At least a decode step's worth, or the steps between the slices would take most time."""
+def _encoder_step_flops(config: ModelConfig, spec: "ModelSpec") -> int:
+    """The vision encoder's work between two steps on a CPU.
+
+    The amount is at least a decode step's, or those steps would take most of the time.
+    """
     from aioinfer.models.registry import manifest_of
 
     cores = max(1, usable_cores() // config.devices_per_host)
@@ -117,6 +123,7 @@ def _tower_step_flops(config: ModelConfig, spec: "ModelSpec") -> int:
 
 
 def step_bytes(limits: Limits, spec: "ModelSpec", manifest: "Manifest", samples: bool) -> int:
-    """An estimate: the largest step's activations, in 16 bits, and its logits in 16 and in 32."""
+    """Estimate the largest step's activations, in 16 bits, and its logits in 16 and in 32."""
     activations = limits.max_num_batched_tokens * (8 * spec.hidden_size + 3 * manifest.widest)
-    return activations + limits.max_num_seqs * spec.vocab_size * 6 * samples
+    logits = limits.max_num_seqs * spec.vocab_size * 6 if samples else 0
+    return activations + logits

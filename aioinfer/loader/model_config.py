@@ -31,7 +31,8 @@ def with_overrides(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[
     merged = settings | overrides
     if not overrides.keys() & {"rope_theta", *_ROPE_KEYS}:
         return merged
-    old, new = _rope_in(settings), _rope_in(overrides)
+    old = _rope_in(settings)
+    new = _rope_in(overrides)
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return merged  # for `read_spec` to refuse
     removed = not new and overrides.keys() & _ROPE_KEYS
@@ -74,7 +75,7 @@ def read_spec(settings: dict[str, Any], source: str) -> ModelSpec:
 def with_quantization(
     spec: ModelSpec, settings: dict[str, Any], flag: str | None, source: str
 ) -> ModelSpec:
-    """Likewise. `flag` is --quantization."""
+    """Add the quantization that `settings`, read from `source`, or --quantization (`flag`) sets."""
     if (stated := stated_in(settings)) is None and flag is None:
         return spec
     try:
@@ -83,7 +84,7 @@ def with_quantization(
         matrices = manifest_of(spec).matrices.values()
         quant_config = read_quant_config(stated, flag, matrices, family.tensor_name)
         spec = msgspec.structs.replace(spec, quantization=quant_config)
-        manifest_of(spec)  # which refuses matrices of two formats that are multiplied as one
+        manifest_of(spec)  # raises if matrices of two formats would be fused into one
         return spec
     except (UnsupportedError, PatternError) as error:
         raise ConfigError(f"{source} cannot be served: {one_line(error)}.") from error
@@ -93,7 +94,8 @@ def with_quantization(
 
 def _identify(settings: dict[str, Any]) -> tuple[Family[Any], Head]:
     stated = msgspec.convert(settings, _Identity)
-    model_type, architectures = stated.model_type, stated.architectures
+    model_type = stated.model_type
+    architectures = stated.architectures
     ours = {name: family for name, family in FAMILIES.items() if name not in (TRANSFORMERS, EAGLE3)}
     known = "docs/models.md lists the families"
     if family := ours.get(model_type or ""):

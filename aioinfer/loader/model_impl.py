@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def choose_spec(config: ModelConfig, settings: dict[str, Any], source: str) -> ModelSpec:
     """`settings` is the content of a config.json, which `source` names."""
-    # What a family of ours refuses, it refuses for a reason that the user should see.
+    # If one of our families refuses a model, the user gets its reason, and no fallback.
     is_ours = str(settings.get("model_type")) in FAMILIES
     if config.model_impl == "vllm" or (config.model_impl == "auto" and is_ours):
         return read_spec(settings, source)
@@ -42,7 +42,7 @@ def choose_spec(config: ModelConfig, settings: dict[str, Any], source: str) -> M
 
 
 def _describe(config: ModelConfig, settings: dict[str, Any]) -> TransformersSpec:
-    """The model's faults come first, since changing a flag would not cure them."""
+    """Check the model before the flags, since no flag could fix an unsupported model."""
     spec: TransformersSpec = FAMILIES[TRANSFORMERS].describe(settings)
     if stated_in(settings) is not None or config.quantization:
         raise UnsupportedError("they take no quantized weights")

@@ -43,7 +43,7 @@ class _Answers(Struct):
 def settle_purpose(
     config: ModelConfig, spec: ModelSpec, settings: dict[str, Any], folder: Path, source: str
 ) -> tuple[ModelSpec, Pooler]:
-    """`spec` has the head that `settings`, the content of the config.json at `source`, names."""
+    """Choose the head and the pooler. `settings` is the content of the config.json at `source`."""
     flag = config.pooler_config or PoolerConfig()
     files = None if config.runner == "generate" else read_sentence_files(folder, flag.method)
     answers: tuple[str | int, ...] | None = convert(
@@ -122,7 +122,7 @@ def _head(config: ModelConfig, spec: ModelSpec, embeds: bool, source: str) -> He
 def _pair_template(
     config: ModelConfig, files: SentenceFiles | None, head: Head
 ) -> PairTemplateSettings | None:
-    """A checkpoint's template counts only if its files say so: many inherit a chat model's."""
+    """Use a reranker's template only if its files ask for it, as many inherit a chat model's."""
     declared = files.pair_template if files else None
     if config.chat_template is None or head is None:
         return declared
@@ -160,7 +160,7 @@ def _labels(stated: _Classifier, count: int, source: str) -> tuple[str, ...]:
 def _activation(
     stated: _Classifier, files: SentenceFiles | None, labels: int, source: str
 ) -> Activation:
-    """As in vLLM, the loss that the model was trained with comes before a stated function."""
+    """Choose a classifier's activation. As in vLLM, `problem_type` wins over a named function."""
     usual: Activation = "softmax" if labels > 1 else "sigmoid"
     match stated.problem_type:
         case "regression":

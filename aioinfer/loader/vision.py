@@ -1,4 +1,4 @@
-"""Adds a checkpoint's vision tower to its spec. A model whose tower cannot be had serves text."""
+"""Adds a checkpoint's vision encoder to its spec. If that cannot be loaded, only text is served."""
 
 import dataclasses
 import logging
@@ -60,15 +60,16 @@ def without_vision(checkpoint: Checkpoint) -> Checkpoint:
 def with_vision_fallback(
     checkpoint: Checkpoint, step: Callable[[Checkpoint], T]
 ) -> tuple[Checkpoint, T]:
-    """Take a step of the start, and again without the tower if it fails with one."""
+    """Run a step of the start-up. If it fails, run it again without the vision encoder."""
     try:
         return checkpoint, step(checkpoint)
     except (ConfigError, UnavailableError) as error:
         if checkpoint.spec.vision is None:
             raise
-        result = step(blind := without_vision(checkpoint))
+        text_only = without_vision(checkpoint)
+        result = step(text_only)
         _warn(error)
-        return blind, result
+        return text_only, result
 
 
 def _warn(error: Exception) -> None:
@@ -89,18 +90,20 @@ def _describe(
     from aioinfer.layers.vision_encoder import VisionSpec, config_of, without_weights
     from aioinfer.models.registry import FAMILIES
 
-    family, encoded = FAMILIES[spec.model_type], msgspec.json.encode(settings)
+    family = FAMILIES[spec.model_type]
+    encoded = msgspec.json.encode(settings)
     assert family.vision is not None
     try:
         vision = family.vision(config := config_of(encoded))
         stored = without_weights(config, torch.float32).state_dict()
-        # From its own module: the top level of transformers 5.17 thinks that one needs torchvision.
+        # Import the processor's module, since transformers 5.17's top level demands torchvision.
         model, kind = vision.PROCESSOR
         module = import_module(f"transformers.models.{model}.image_processing_pil_{model}")
         processor = getattr(module, kind).from_dict(stated)
-        (tokens, patches), vision_encoder = vision.largest, config.vision_config
+        tokens, patches = vision.largest
+        vision_encoder = config.vision_config
     except Exception as error:  # transformers' checks raise all kinds
-        raise ConfigError(f"transformers rejects the tower: {one_line(error)}.") from error
+        raise ConfigError(f"transformers rejects the vision encoder: {one_line(error)}.") from error
     described = VisionSpec(
         settings=encoded,
         modules=vision.MODULES,

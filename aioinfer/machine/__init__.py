@@ -1,1 +1,1 @@
-"""What this host has: cores, GPUs, a compiler. Read without torch."""
+"""What this host has: cores, GPUs, a compiler. Only device.py imports torch."""

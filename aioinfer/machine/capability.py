@@ -18,7 +18,7 @@ def old_gpu_notice(capability: int | None) -> str | None:
 
 
 def for_capability(config: AnyConfig, capability: int | None, overflows_float16: bool) -> AnyConfig:
-    """Settle `--dtype auto`, if the GPU can only emulate bfloat16."""
+    """Resolve `--dtype auto` to another type, if the GPU can only emulate bfloat16."""
     if config.dtype != "auto" or capability is None or capability >= _AMPERE:
         return config
     return replace(config, dtype="float32" if overflows_float16 else "float16")

@@ -15,7 +15,8 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def near(pci_address: str, root: Path = Path("/")) -> set[int]:
     """The allowed CPUs on a PCI device's NUMA node, or all the allowed ones if it has none."""
-    allowed, local = os.sched_getaffinity(0), set[int]()
+    allowed = os.sched_getaffinity(0)
+    local: set[int] = set()
     with suppress(OSError, ValueError):
         spans = (root / "sys/bus/pci/devices" / pci_address / "local_cpulist").read_text()
         for span in spans.split(","):
@@ -27,7 +28,7 @@ def near(pci_address: str, root: Path = Path("/")) -> set[int]:
 def confine(cpus: set[int]) -> None:
     """Keep this process's threads, and so the memory that they touch first, on these CPUs."""
     for thread in Path("/proc/self/task").iterdir():
-        with suppress(OSError):  # it has just ended
+        with suppress(OSError):  # the thread has just ended
             os.sched_setaffinity(int(thread.name), cpus)
 
 
@@ -39,7 +40,7 @@ def _core_of(cpu: int, root: Path) -> str:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """In cores, for this process's cgroup and each one above it."""
+    """Yield the CPU quota, in cores, of this process's cgroup and of each one above it."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -26,7 +26,7 @@ class Download:
 
     tensors: Sequence[Tensor]
     arrival: Callable[[], None] | None = None
-    """Blocks until they are there. None if they are already."""
+    """Blocks until the tensors are on the host. None if they already are."""
 
     def wait(self) -> Sequence[Tensor]:
         if self.arrival is not None:
@@ -35,13 +35,13 @@ class Download:
 
 
 class Fence:
-    """The end of some work on the side stream. A CPU has done it already."""
+    """Marks the end of some work on the side stream. On a CPU the work is already done."""
 
     def is_done(self) -> bool:
         return True
 
     def wait(self) -> None:
-        """Have all work that is queued from now on wait for it. The host does not."""
+        """Make work that is queued from now on wait for the fence. The host does not wait."""
 
 
 class _CudaFence(Fence):
@@ -64,7 +64,7 @@ class Device:
     capability: int | None = None
     """A GPU's compute capability, such as 90 for an H100."""
     is_large = False
-    """It has the memory and the arithmetic for larger steps. An A100 lacks the second."""
+    """Whether the GPU has the memory and the FLOPS for larger steps. An A100 lacks the FLOPS."""
 
     def __init__(self) -> None:
         self.id = torch.device("cpu")
@@ -85,11 +85,11 @@ class Device:
         return Download(tensors)
 
     def host_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Memory that the device can copy from by itself. Any thread may ask for it."""
+        """Allocate zeroed host memory, which is pinned for a GPU. Any thread may call this."""
         return torch.zeros(shape, dtype=dtype, device=self.id)
 
     def host_copy(self, source: Tensor, dtype: torch.dtype) -> Tensor:
-        """Likewise, with the values of a tensor on the host."""
+        """Copy a host tensor into new host memory, which is pinned for a GPU."""
         return source.to(dtype, copy=True)
 
     def beside(self, work: Callable[[], None]) -> Fence:
@@ -113,7 +113,7 @@ class Device:
         return psutil.virtual_memory().available
 
     def spare_memory(self, fraction: float, dummy_run: Callable[[], object]) -> int:
-        """What is left of the share while `dummy_run` runs, and while its result lives."""
+        """The bytes of the share that stay free while `dummy_run` runs and its result lives."""
         return self.memory_share(fraction)
 
 
@@ -136,7 +136,7 @@ class CudaDevice(Device):
         major, minor = torch.cuda.get_device_capability(self.id)
         self.capability = 10 * major + minor
         self.is_large = major >= 9 and torch.cuda.mem_get_info()[1] >= 70 << 30
-        self._untracked = self._CONTEXT_BYTES + uses_nccl * self._NCCL_BYTES
+        self._untracked = self._CONTEXT_BYTES + (self._NCCL_BYTES if uses_nccl else 0)
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._failed_graphs: list[torch.cuda.CUDAGraph] = []
         # The default stream cannot be captured. With one stream for everything, dummy runs make
@@ -180,10 +180,11 @@ class CudaDevice(Device):
         torch._C._host_emptyCache()  # torch caches pinned memory too, such as an offloaded cache's
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Not through `torch.cuda.graph`, which empties the allocator's cache for every bucket.
+        """Capture a CUDA graph, without the `torch.cuda.graph` context manager.
 
-        That is slow, and would hide from `spare_memory` that the cache and the graphs' pool are
-        both held while serving. It also leaves its stream current when a capture fails.
+        The context manager empties the allocator's cache for every bucket, which is slow, and hides
+        from `spare_memory` that the cache and the graphs' pool are both held while serving. It also
+        leaves its stream current when a capture fails.
         """
         sibling = next(iter(self._graphs), None)  # a pool ends with its last graph
         pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.pool()
@@ -207,7 +208,7 @@ class CudaDevice(Device):
                 graph.capture_end()
         with suppress(RuntimeError):  # older torch skips this when the capture is invalid
             torch._C._cuda_endAllocateToPool(self.id.index, pool)
-        # What was captured holds NCCL's communicator, whose abort would wait for it for ever.
+        # The partial graph holds NCCL's communicator, so aborting that would wait for ever.
         with suppress(RuntimeError):
             graph.reset()
         self._failed_graphs.append(graph)  # an empty shell, to which torch's allocator may refer
@@ -228,7 +229,7 @@ class CudaDevice(Device):
 
 
 def _pinned(array: NDArray[Any]) -> Tensor:
-    """A copy. `from_numpy` would warn of an array that is read-only."""
+    """Copy `array` into pinned memory. `from_numpy` would warn if the array is read-only."""
     tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True)
     tensor.numpy()[...] = array
     return tensor
@@ -245,7 +246,7 @@ def open_device(config: ModelConfig, parallel: ParallelState, guest: bool = Fals
     if not torch.cuda.is_available():
         raise nvidia.why_unusable(torch.version.cuda)
     if (found := torch.cuda.device_count()) < neighbours:
-        replicas = f"-dp {config.data_parallel_size} " * (config.data_parallel_size > 1)
+        replicas = f"-dp {config.data_parallel_size} " if config.data_parallel_size > 1 else ""
         raise ConfigError(
             f"{replicas}-tp {parallel.tp_size} -pp {parallel.pp_size} needs {neighbours} GPUs "
             f"here, and {found} are visible. Check CUDA_VISIBLE_DEVICES, or ask for fewer."

@@ -24,7 +24,7 @@ _OR_CPU = "To run on the CPU instead, pass --device cpu."
 
 
 def has_gpu(root: Path = Path("/")) -> bool:
-    """True even if the driver is broken or missing, which must not mean a silent run on the CPU."""
+    """Whether a GPU is present. A broken driver must cause an error, not a silent CPU run."""
     return not _hidden() and _present(root)
 
 
@@ -65,10 +65,10 @@ def why_unusable(
             f"CUDA_VISIBLE_DEVICES={visible!r} names no usable GPU. Give indices or UUIDs from "
             f"`nvidia-smi -L`, each once and separated by commas, or unset it. {_OR_CPU}"
         )
-    return UnavailableError(f"The NVIDIA driver is not ready. {_cure(status)} {_OR_CPU}")
+    return UnavailableError(f"The NVIDIA driver is not ready. {_advice(status)} {_OR_CPU}")
 
 
-def _cure(status: int) -> str:
+def _advice(status: int) -> str:
     if status == _SYSTEM_NOT_READY:
         return "GPUs joined by NVSwitch wait for `systemctl start nvidia-fabricmanager`."
     if status == _DRIVER_MISMATCH:

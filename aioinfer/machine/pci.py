@@ -12,7 +12,7 @@ _ACS_REDIRECTS = 0b1100  # requests and completions between peers go up to the r
 
 
 def iommu_translates(address: str, root: Path = Path("/")) -> bool:
-    """False if the IOMMU is off, or passes this device's addresses through."""
+    """Whether the IOMMU translates this device's addresses, and is not off or in passthrough."""
     try:
         return (root / _DEVICES / address / "iommu_group/type").read_text().startswith("DMA")
     except OSError:
@@ -26,14 +26,15 @@ def bridges_above(address: str, root: Path = Path("/")) -> list[str]:
 
 
 def acs_redirects(bridge: str, root: Path = Path("/")) -> bool | None:
-    """None if this user may not know."""
+    """Whether ACS on a bridge redirects peer traffic, or None if this user cannot read that."""
     try:
         space = (root / _DEVICES / bridge / "config").read_bytes()
     except OSError:
         return None
     if len(space) <= _UNPRIVILEGED_BYTES:
         return None
-    offset, seen = _FIRST_EXTENDED_CAPABILITY, set()
+    offset = _FIRST_EXTENDED_CAPABILITY
+    seen = set()
     while _FIRST_EXTENDED_CAPABILITY <= offset <= len(space) - 8 and offset not in seen:
         seen.add(offset)
         kind, link = struct.unpack_from("<HH", space, offset)

@@ -18,10 +18,10 @@ class Gpu:
     uuid: str
     name: str
     pci_address: str
-    """As sysfs spells it."""
+    """The address in the form that sysfs uses."""
     driver: str
     total_bytes: int | None
-    """None where the driver does not say, as for a GPU that shares the host's memory."""
+    """None if the driver reports no size, as for a GPU that shares the host's memory."""
     used_bytes: int | None
 
 
@@ -30,7 +30,7 @@ class Holder:
     gpu_uuid: str
     pid: int
     program: str
-    """Without its arguments, which may be secret."""
+    """The program's name without its arguments, which may be secret."""
     used_bytes: int | None
 
 
@@ -63,7 +63,7 @@ class Smi:
         return _matrix(self._run("topo", "-p2p", "r"))
 
     def _query(self, subject: str, fields: str) -> list[list[str]]:
-        """The first field is a number, and only the last may hold commas."""
+        """Query `fields`, of which the first must be a number and only the last may hold commas."""
         text = self._run(f"--query-{subject}={fields}", "--format=csv,noheader,nounits")
         rows = (line.split(", ", fields.count(",")) for line in text.splitlines())
         return [row for row in rows if row[0].isdecimal() and len(row) > fields.count(",")]
@@ -102,7 +102,7 @@ class Smi:
 
 
 def visible(gpus: Sequence[Gpu], setting: str | None) -> list[Gpu]:
-    """Those that CUDA_VISIBLE_DEVICES names, in its order. CUDA stops at the first bad entry."""
+    """The GPUs that CUDA_VISIBLE_DEVICES names, in its order, up to its first bad entry."""
     if setting is None:
         return list(gpus)
 
@@ -122,7 +122,7 @@ def _bytes(mebibytes: str) -> int | None:
 
 
 def _matrix(text: str) -> dict[tuple[int, int], str]:
-    """The GPUs' rows and columns come first, in the same order. Network cards may follow."""
+    """Parse a table of `nvidia-smi topo`. Network cards may follow the GPUs' rows and columns."""
     rows = re.findall(r"^ *GPU(\d+)[ \t]+(?!GPU)(\S.*)$", text, re.MULTILINE)
     indices = [int(index) for index, _ in rows]
     return {

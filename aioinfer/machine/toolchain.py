@@ -12,7 +12,7 @@ _OR_TORCH = "To run without Triton, more slowly, pass --kernels torch."
 
 
 def require_compiler() -> None:
-    """Looks where `triton.runtime.build` does."""
+    """Check for a compiler and Python's headers, in the places that Triton looks."""
     chosen = os.environ.get("CC")
     if chosen is not None and not shutil.which(chosen):
         raise ConfigError(

@@ -117,7 +117,7 @@ def _from_pretrained(
             backend = convert_kimi(
                 folder / TIKTOKEN_FILE, settings.get("added_tokens_decoder") or {}
             )
-            return as_stored(tokenizer_object=backend, vocab_file="")  # or it converts again
+            return as_stored(tokenizer_object=backend, vocab_file="")  # skips a conversion
         pretrained = AutoTokenizer.from_pretrained(
             folder,
             config=_model_config(model_settings),
@@ -181,7 +181,10 @@ def _imports(module: str) -> bool:
 
 
 def _model_config(settings: dict[str, Any]) -> Any:
-    """Only what decides the tokenizer's class: the rest may need --hf-overrides to be valid."""
+    """Build a config with only the keys that choose the tokenizer's class.
+
+    The rest of config.json may be invalid until --hf-overrides is applied.
+    """
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
     model_type = str(settings.get("model_type"))
@@ -227,26 +230,26 @@ def _is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
 
 
-def _compile(template: object, source: str, cure: str) -> None:
-    """With transformers' own tags and filters. It keeps the result for the first request."""
+def _compile(template: object, source: str, advice: str) -> None:
+    """Compile a template as transformers does, which caches it for the first request."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     if not isinstance(template, str):
-        raise ConfigError(f"{source} is not text. {cure}")
+        raise ConfigError(f"{source} is not text. {advice}")
     try:
         render_jinja_template(conversations=[], chat_template=template)
     except jinja2.TemplateSyntaxError as error:
         reason = (error.message or "this is not valid Jinja").rstrip(".")
-        raise ConfigError(f"{source}, line {error.lineno}: {reason}. {cure}") from None
+        raise ConfigError(f"{source}, line {error.lineno}: {reason}. {advice}") from None
 
 
 def _stand_in(vocab_size: int) -> Any:
-    """For dummy weights that come with no tokenizer: bytes, then tokens that spell their id."""
+    """Make a tokenizer for dummy weights: the 256 bytes, then tokens that spell their own id."""
     from transformers import PreTrainedTokenizerFast
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    words = [*alphabet, *(f"<{id}>" for id in range(len(alphabet), vocab_size))]
-    backend = Backend(models.BPE({word: id for id, word in enumerate(words)}, []))
+    tokens = [*alphabet, *(f"<{id}>" for id in range(len(alphabet), vocab_size))]
+    backend = Backend(models.BPE({token: id for id, token in enumerate(tokens)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"

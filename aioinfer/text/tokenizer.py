@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders
 
+from aioinfer.text.capabilities import TemplateCapabilities
 from aioinfer.text.formats import CALL, HERMES, RETURN, Formats
 from aioinfer.text.quoting import Quoting
-from aioinfer.text.turns import TemplateCapabilities
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -33,7 +33,7 @@ class Tokenizer:
         self.formats = formats or Formats(HERMES, None)
         self.capabilities = capabilities or TemplateCapabilities()
         self.adds_eos = adds_eos
-        """tokenizer_config.json says so. An embedder relies on it, and transformers drops it."""
+        """tokenizer_config.json's `add_eos_token`, which embedders need and transformers drops."""
         self.backend: Backend = pretrained.backend_tokenizer
         # tokenizer.json may still hold the settings that it was trained with.
         self.backend.no_truncation()
@@ -47,9 +47,9 @@ class Tokenizer:
         self._spellings = {id: token.content.encode() for id, token in added.items()}
         self._is_byte_level = "ByteLevel" in repr(self.backend.decoder)
         self.has_fixed_pieces = isinstance(self.backend.decoder, decoders.ByteLevel)
-        """A token of whole characters has the same text wherever it stands."""
+        """Whether a token of whole characters decodes to the same text in every context."""
         self.pieces: dict[int, str] = {}
-        """Those texts, as detokenizers come across them."""
+        """The detokenizers' shared cache of each token's text, if `has_fixed_pieces`."""
         # The first generation configs of gpt-oss did not end a reply after a call.
         ends = (CALL, RETURN) if self.formats.has_channels else ()
         eos_ids = (pretrained.eos_token_id, *map(self.backend.token_to_id, ends))
@@ -57,7 +57,7 @@ class Tokenizer:
 
     @cached_property
     def longest_token(self) -> int:
-        """In characters, which bounds the text that a number of tokens can hold."""
+        """The longest token's length in characters, which bounds the text in N tokens."""
         return max(map(len, self.backend.get_vocab()))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -71,7 +71,7 @@ class Tokenizer:
         return [encoding.ids for encoding in encodings]
 
     def token_bytes(self, token: int) -> bytes:
-        """What the token adds to a text, which may be part of a character."""
+        """The bytes that the token adds to a text, which may be only part of a character."""
         if (spelling := self._spellings.get(token)) is None:
             spelling = self._spellings[token] = self._spell(self.backend.id_to_token(token) or "")
         return spelling

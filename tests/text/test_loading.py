@@ -3,6 +3,7 @@
 import json
 import sys
 from base64 import b64encode
+from pathlib import Path
 
 import pytest
 
@@ -43,6 +44,18 @@ def test_files_from_windows(folder, encoding):
     tokenizer = load(folder)
     assert tokenizer.backend.encode("Hi").ids == [BOS, *b"Hi"]
     assert chat(tokenizer) == "<s>[user]Hi\n"
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "tokenizer.json"])
+def test_a_real_tokenizer_with_one_file_from_windows(real_model, real_tokenizer, tmp_path, name):
+    for path in Path(real_model).glob("*.json"):
+        encoding = "utf-8-sig" if path.name == name else "utf-8"
+        (tmp_path / path.name).write_text(path.read_text(), encoding)
+    loaded = load(tmp_path, 49152)
+    messages = [{"role": "user", "content": " Caf\u00e9 12345\n\n<|endoftext|> a"}]
+    expected = real_tokenizer.apply_chat_template(messages).input_ids
+    assert loaded.pretrained.apply_chat_template(messages).input_ids == expected
+    assert loaded.eos_ids == {real_tokenizer.eos_token_id}
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,10 @@ _Halves = dict[str, Entry]
 def read_adapter(
     folder: Path, projections: Mapping[str, tuple[int, int]], max_rank: int
 ) -> AdapterSpec:
-    """`projections` has the outputs and inputs of what may be adapted. Blocks on the disk."""
+    """Check the adapter in `folder`, and describe it. This call blocks on the disk.
+
+    `projections` gives the output and input sizes of each matrix that an adapter may change.
+    """
     folder = folder.absolute()
     try:
         _check_folder(folder)
@@ -48,7 +51,8 @@ def read_adapter(
     scalings = config.scalings(modules, folder / CONFIG_FILE)
     pairs = {}
     for module, halves in modules.items():
-        name, (rank, scale) = without_prefix(module), scalings[module]
+        name = without_prefix(module)
+        rank, scale = scalings[module]
         _check_pair(halves, *projections[name], rank, config)
         pairs[name] = LowRankPair(halves["A"].key, halves["B"].key, scale)
     if (rank := max(each.rank for each in scalings.values())) > max_rank:
@@ -114,7 +118,8 @@ def _check_pair(
 ) -> None:
     shapes = {"A": (rank, inputs), "B": (outputs, rank)}
     for half, entry in halves.items():
-        start, shape = f"{entry.key} in {entry.path}", shapes[half]
+        start = f"{entry.key} in {entry.path}"
+        shape = shapes[half]
         if len(halves) == 1:
             raise ConfigError(f"{start} lacks its other half. Save the adapter again.")
         if entry.dtype not in FLOATS:

@@ -26,14 +26,14 @@ _VARIANTS = {
     "layer_replication": "layer replication",
     "target_parameters": "adapting bare parameters",
 }
-_SERVED = {
+_SUPPORTED_SWITCHES = {
     "use_rslora",
-    *(f"{name}_config" for name in ("astra", "corda", "eva", "loftq", "lora_ga")),  # only to start
+    *(f"{name}_config" for name in ("astra", "corda", "eva", "loftq", "lora_ga")),
     *("megatron_config", "runtime_config"),
 }
-"""PEFT turns a variant on by `use_x` or `x_config`. Any but these may be one, also a future one."""
-_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
-"""The other values of `init_lora_weights` take the adapter's start out of the base weights."""
+"""PEFT turns variants on by `use_x` or `x_config`. Only these leave a plain LoRA to serve."""
+_PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+"""Any other `init_lora_weights` subtracts the adapter's initial values from the base weights."""
 
 
 class Scaling(NamedTuple):
@@ -78,13 +78,13 @@ def _refusal(settings: dict[str, Any]) -> str | None:
         return f"its peft_type is {_shown(kind)}, and only LORA is supported"
     for name, value in settings.items():
         switch = name.startswith("use_") or name.endswith("_config")
-        if value and (name in _VARIANTS or (switch and name not in _SERVED)):
+        if value and (name in _VARIANTS or (switch and name not in _SUPPORTED_SWITCHES)):
             what = _VARIANTS.get(name, "that variant of LoRA")
             return f"it sets {name:.80}, and {what} is not supported. {MERGE}"
-    start = settings.get("init_lora_weights", True)
-    if isinstance(start, dict | list) or str(start).lower() not in _PLAIN_STARTS:
+    init = settings.get("init_lora_weights", True)
+    if isinstance(init, dict | list) or str(init).lower() not in _PLAIN_INITS:
         return (
-            f"init_lora_weights is {_shown(start)}, which changes the base model's weights too. "
+            f"init_lora_weights is {_shown(init)}, which changes the base model's weights too. "
             "Save it again with PEFT's path_initial_model_for_weight_conversion, or merge it"
         )
     return None

@@ -13,12 +13,13 @@ from aioinfer.errors import AioinferError, ConfigError
 
 
 def find_adapter(source: str, config: ModelConfig, progress: Progress) -> Path:
-    """A folder, or else `owner/name` or `owner/name/folder` on the Hub. Blocks on the network."""
+    """Return the folder `source`, or download `owner/name[/folder]` from the Hub. This blocks."""
     path = expand(source)
     if exists(path):
         return path
     parts = source.removesuffix("/").split("/")
-    name, inner = "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:])
+    name = "/".join(parts[:2])
+    inner = "".join(f"{part}/" for part in parts[2:])
     if len(parts) < 2 or not (is_hub_name(name) and is_inside(inner)):
         raise ConfigError(
             f"There is no adapter at {path}, and {source!r} is not a Hub name, which has the form "

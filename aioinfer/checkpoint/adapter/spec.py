@@ -7,11 +7,11 @@ from msgspec import Struct, msgpack
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-"""In PEFT's order of preference."""
+"""The files that may hold the weights, in PEFT's order of preference."""
 
 
 class LowRankPair(Struct, frozen=True, array_like=True):
-    """Adds `scale * up @ down` to a projection. The two are keys in the adapter's file."""
+    """Adds `scale * up @ down` to a projection. `down` and `up` are keys in the adapter's file."""
 
     down: str
     up: str
@@ -24,15 +24,15 @@ class AdapterSpec(Struct, frozen=True, kw_only=True):
     sha256: str
     """The file's digest when it was checked. Every rank must find the same."""
     rank: int
-    """The highest of its pairs'."""
+    """The highest rank of any pair."""
     pairs: dict[str, LowRankPair]
-    """By the names of the stored matrices that they change."""
+    """From the name of each adapted matrix to its lora_A and lora_B."""
     on_backbone: bool
-    """It was trained on the model without its head, to embed."""
+    """The adapter was trained on the model without its head, to make embeddings."""
 
     @property
     def identity(self) -> str:
-        """Equal for adapters that compute the same, wherever and whenever they were loaded."""
+        """A hash of the adapter's content, which does not depend on where it was loaded from."""
         content = msgpack.encode([self.sha256, self.pairs], order="deterministic")
         return hashlib.sha256(content).hexdigest()
 

@@ -17,7 +17,7 @@ _SAVE_AGAIN = "Save the adapter again with PEFT's `save_pretrained`."
 def find_weights_file(folder: Path) -> Path:
     for name in WEIGHT_FILES:
         if os.path.lexists(folder / name):
-            read_start(folder / name, 64)  # names a broken link, a pipe or a pointer
+            read_start(folder / name, 64)  # raises for a broken link, a pipe or an LFS pointer
             return folder / name
     raise ConfigError(f"{folder} has neither {' nor '.join(WEIGHT_FILES)}. {_SAVE_AGAIN}")
 
@@ -37,7 +37,7 @@ def _list_pickled(path: Path) -> list[Entry]:
     _check_archive(path)
     try:
         tensors = torch.load(path, map_location="meta", weights_only=True)
-    except Exception as error:  # all kinds, and their advice is to let the file run its code
+    except Exception as error:  # torch's own message would advise running the file's code
         raise ConfigError(
             f"{path} is corrupt, or holds more than tensors and could run code "
             f"({type(error).__name__}). {_SAVE_AGAIN}"
@@ -58,7 +58,7 @@ def _list_pickled(path: Path) -> list[Entry]:
 
 
 def _check_archive(path: Path) -> None:
-    """torch writes its archives uncompressed, so loading one takes no more than its size."""
+    """Refuse a compressed archive, which torch never writes and which could fill the memory."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()

@@ -18,7 +18,7 @@ _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXI
 
 
 def token() -> str | bool:
-    """False for none. A service's user often has a home that it may not read."""
+    """Return the Hub token, or False if there is none or its file cannot be read."""
     try:
         return get_token_to_send(None) or False
     except OSError:
@@ -27,7 +27,7 @@ def token() -> str | bool:
 
 @contextmanager
 def explained(name: str, revision: str, cache: Path) -> Iterator[None]:
-    """`cache` is the model's own folder in the cache."""
+    """Turn the Hub client's errors into ours. `cache` is the model's own folder in the cache."""
     try:
         yield
     except AioinferError:
@@ -43,17 +43,17 @@ def _explain(error: BaseException, name: str, revision: str, cache: Path) -> Aio
         return ConfigError(refusal)
     if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 429:
         wait = re.search(r"\bt=(\d+)", error.response.headers.get("RateLimit", ""))
-        cure = "" if token() else " With HF_TOKEN set, its limit is higher."
+        hint = "" if token() else " With HF_TOKEN set, its limit is higher."
         return UnavailableError(
             f"{name} has to be downloaded, and the Hub has had too many requests (HTTP 429). "
-            f"Try again in {f'{wait[1]} s' if wait else 'a few minutes'}.{cure}"
+            f"Try again in {f'{wait[1]} s' if wait else 'a few minutes'}.{hint}"
         )
     if isinstance(error, errors.OfflineModeIsEnabled):
         return ConfigError(
             f"{name} is not wholly in {cache.parent}, and HF_HUB_OFFLINE forbids downloading it. "
             "Unset that, or name a folder."
         )
-    # Xet passes on the system's words, but not its number.
+    # Xet's errors have the text of the system's error, but not its errno.
     if any(os.strerror(code) in str(error) for code in _FULL):
         return ConfigError(
             f"The disk filled up while {name} was downloading to {cache.parent}. Make room, or "
@@ -73,8 +73,8 @@ def _explain(error: BaseException, name: str, revision: str, cache: Path) -> Aio
 def _refusal(error: errors.HfHubHTTPError, name: str, revision: str) -> str | None:
     log_in = "set HF_TOKEN or run `hf auth login`"
     if isinstance(error, errors.GatedRepoError):
-        how = "with the account that your token belongs to" if token() else f"and {log_in}"
-        return f"{name} is gated. Ask for access at {constants.ENDPOINT}/{name} {how}."
+        advice = "with the account that your token belongs to" if token() else f"and {log_in}"
+        return f"{name} is gated. Ask for access at {constants.ENDPOINT}/{name} {advice}."
     if isinstance(error, errors.RevisionNotFoundError):
         return (
             f"{name} has no revision {revision!r}. Give --revision one of the branches, tags or "

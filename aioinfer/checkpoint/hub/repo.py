@@ -36,7 +36,7 @@ def is_hub_name(name: str) -> bool:
 
 
 class HubRepo:
-    """Stays with one commit: the one given, else the one cached, else the Hub's."""
+    """A Hub repository at one commit: the one given, else the one cached, else the newest."""
 
     def __init__(self, config: ModelConfig, progress: Progress, commit: str | None = None) -> None:
         for library in ("huggingface_hub", "httpx", "httpx2"):
@@ -58,7 +58,7 @@ class HubRepo:
         return self._commit is not None and exists(self.folder / name)
 
     def remembered_files(self) -> list[str] | None:
-        """What `list_files` last gave for this commit, if it was ever called."""
+        """Return the listing that `list_files` saved in the cache for this commit, if any."""
         with suppress(OSError, ValueError):
             names: list[str] = orjson.loads(self._listing_file.read_bytes())
             return names
@@ -68,7 +68,7 @@ class HubRepo:
         return self._list().keys()
 
     def fetch(self, names: Collection[str]) -> None:
-        """Download those of `names` that are not in the cache."""
+        """Download the files in `names` that are not in the cache."""
         if not (missing := [name for name in names if not self.has(name)]):
             return
         # Listing fails at once if the Hub is out of reach, where a download would keep trying.
@@ -86,7 +86,7 @@ class HubRepo:
                 token=token(),
                 tqdm_class=bar,
             )
-            # It settles for what is cached if its own listing fails.
+            # snapshot_download silently uses what is cached if its own listing request fails.
             if left := [name for name in missing if not self.has(name)]:
                 raise ValueError(f"it did not deliver {left[0]}")
 
@@ -95,7 +95,7 @@ class HubRepo:
         return self._root / ".aioinfer" / f"{self._commit}.json"
 
     def _cached_commit(self) -> str | None:
-        """A branch stays at its commit only once something has come from it."""
+        """Resolve the revision in the cache. A branch counts only if its commit has a snapshot."""
         commit = self._revision
         with suppress(OSError, ValueError):
             pinned = (self._root / "refs" / self._revision).read_text().strip()
@@ -134,12 +134,12 @@ class HubRepo:
         return info
 
     def _as_served(self, info: ModelInfo) -> ModelInfo:
-        """A mirror caches listings and files apart, so it may list a commit that it lacks."""
+        """Return the listing of the commit that is served, since a mirror may list another."""
         if not (names := [file.rfilename for file in info.siblings or ()]):
             return info
         name = CONFIG_FILE if CONFIG_FILE in names else names[0]
         url = hf_hub_url(self._name, name, revision=self._revision)
-        with suppress(HfHubHTTPError):  # the download will meet it too, and explain it or wait
+        with suppress(HfHubHTTPError):  # the download will report or retry the same error
             commit = get_hf_file_metadata(url, token(), _TIMEOUT_SECONDS).commit_hash
             if commit and commit != info.sha:
                 return self._info(commit)
@@ -158,7 +158,7 @@ class HubRepo:
 
 
 def _write(path: Path, data: bytes) -> None:
-    """Whole or not at all, since other processes read it."""
+    """Write the file atomically, since other processes read it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}")
     try:

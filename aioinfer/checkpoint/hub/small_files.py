@@ -32,17 +32,17 @@ _TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 _OLDER_VOCABULARIES = (*VOCABULARIES, "merges.txt", "*.tiktoken")
-"""tokenizer.json replaces these, except for a checkpoint's own tokenizer code."""
+"""These files are needed only without a tokenizer.json, or by a checkpoint's own tokenizer code."""
 
 
 def fetch_small_files(
     config: ModelConfig, progress: Progress, model: bool = True, tokenizer: bool = True
 ) -> Path:
-    """Those of a model, of a tokenizer, or of both. Return their folder."""
+    """Fetch the config files of a model, of a tokenizer, or of both, and return their folder."""
     repo = HubRepo(config, progress)
     names = repo.remembered_files()
     if names is None:
-        # Whatever is in the cache, another program put there. vocab.json is half of a vocabulary.
+        # With no listing of ours, another program filled the cache. vocab.json needs merges.txt.
         has_vocabulary = any(map(repo.has, {*VOCABULARIES, "merges.txt"} - {"vocab.json"}))
         needs_vocabulary = tokenizer and not (model and config.load_format == "dummy")
         usable = (repo.has(CONFIG_FILE) or not model) and (has_vocabulary or not needs_vocabulary)

@@ -38,19 +38,20 @@ async def run_batch(config: Config, requests: str, results: str) -> int:
 class _Batch:
     def __init__(self, config: Config, requests: str, results: str) -> None:
         self._config = config
-        self._requests, self._results = expand(requests), expand(results)
+        self._requests = expand(requests)
+        self._results = expand(results)
         self._failures = 0
-        self._turned_away: deque[asyncio.Event] = deque()
+        self._waiting_for_room: deque[asyncio.Event] = deque()
         self._ids: list[str] = []
-        """Of every line, in order."""
+        """The id of every input line, in order."""
 
     async def run(self) -> int:
-        sound = await asyncio.to_thread(self._survey)
+        valid_ids = await asyncio.to_thread(self._survey)
         total = len(self._ids)
-        with Results(self._results, sound) as results:
+        with Results(self._results, valid_ids) as results:
             if done := len(results.done):
                 log.info("Resuming: %s already has %d of %d results", self._results, done, total)
-            if sound - results.done:
+            if valid_ids - results.done:
                 async with library.open(**asdict(self._config)) as llm:
                     process.tune_for_serving()
                     await self._answer_all(llm, results)
@@ -63,14 +64,14 @@ class _Batch:
 
     def _survey(self) -> set[str]:
         """Return the ids of the lines that may succeed."""
-        sound = set()
+        valid_ids = set()
         for line in read_lines(self._requests, self._config):
             self._ids.append(line.id)
             if not line.problem:
-                sound.add(line.id)
+                valid_ids.add(line.id)
         if not self._ids:
             raise ConfigError(f"{self._requests} holds no requests.")
-        return sound
+        return valid_ids
 
     def _read_again(self) -> Iterator[Line]:
         for line, id in zip_longest(read_lines(self._requests, self._config), self._ids):
@@ -88,9 +89,10 @@ class _Batch:
                     await self._settle(llm, results, line)
                     bar.update()
 
-        shared, total = self._read_again(), len(self._ids)
+        shared = self._read_again()
+        total = len(self._ids)
         bar = Bar(total=total, initial=len(results.done), unit="req", smoothing=0.05)
-        # Twice as many as can run, so that a freed row never waits for a prompt's tokenizing.
+        # Twice max_num_seqs requests are in flight, so that the batch never waits for tokenizing.
         workers = [asyncio.create_task(work(shared)) for _ in range(2 * llm.max_num_seqs)]
         try:
             with bar:
@@ -104,7 +106,7 @@ class _Batch:
             body = await self._answer(llm, line)
         except (FaultError, UnavailableError):  # the model has ended
             raise
-        except Exception as error:  # if unforeseen too, or no run would ever get past this line
+        except Exception as error:  # even an unforeseen one, or no run would get past this line
             self._fail(results, line, error)
         else:
             results.succeed(line, body)
@@ -119,7 +121,7 @@ class _Batch:
                 log.warning("More lines have failed. %s lists them all.", self._results)
 
     async def _answer(self, llm: library.LLM, line: Line) -> object:
-        """An idle engine takes any line, so one that is turned away has another to wait for."""
+        """Run one line. If the queue is full, another line is running, so wait for its end."""
         if line.problem:
             raise RequestError(line.problem)
         while True:
@@ -129,7 +131,7 @@ class _Batch:
             except OverloadedError:
                 is_refused = True
             finally:
-                if not is_refused and self._turned_away:
-                    self._turned_away.popleft().set()
-            self._turned_away.append(room := asyncio.Event())
+                if not is_refused and self._waiting_for_room:
+                    self._waiting_for_room.popleft().set()
+            self._waiting_for_room.append(room := asyncio.Event())
             await room.wait()

@@ -30,7 +30,7 @@ class _Request(_Named):
 class Line:
     number: int
     id: str
-    """A hash of its text and of the model, by which a later run knows its result."""
+    """A hash of the line's text and the model, by which a later run recognises its result."""
     custom_id: str | int | None = None
     url: str = ""
     body: dict[str, Any] = field(default_factory=dict)
@@ -38,7 +38,7 @@ class Line:
 
 
 def read_lines(path: Path, config: Config) -> Iterator[Line]:
-    """Blank lines are counted, and left out."""
+    """Yield each request. Blank lines are skipped, but count in the line numbers."""
     first_uses: dict[str | int | None, int] = {}
     for number, text in enumerate(_texts(path, config.max_body_bytes), 1):
         if text == "":
@@ -69,15 +69,15 @@ def _parse(line: Line, text: str | None) -> Line:
     return replace(line, url=request.url, body=request.body)
 
 
-def _texts(path: Path, longest: int) -> Iterator[str | None]:
-    """None for a line that is too long."""
+def _texts(path: Path, max_length: int) -> Iterator[str | None]:
+    """Yield each line's text, or None for a line of over `max_length` characters."""
     try:
         if path.exists() and not path.is_file():
             raise ConfigError(f"{path} is not a file, and a batch reads its requests twice.")
         with path.open("rb") as raw:
             file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape")
-            while text := file.readline(longest + 1):
-                if len(text) <= longest or text.endswith("\n"):
+            while text := file.readline(max_length + 1):
+                if len(text) <= max_length or text.endswith("\n"):
                     yield text.lstrip("\ufeff").strip()
                 else:
                     _skip_line(file)

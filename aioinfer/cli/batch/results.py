@@ -39,7 +39,7 @@ class _Result(Struct):
 
 
 class Results:
-    """Opening it keeps an earlier run's successes, and drops its failures to be tried again."""
+    """The output file. An earlier run's successes are kept, and its failures are tried again."""
 
     def __init__(self, path: Path, ids: Container[str]) -> None:
         self._path = path.resolve()
@@ -81,7 +81,7 @@ class Results:
         self.done.clear()
         for number, text in enumerate(self._file, 1):
             if not text.endswith(b"\n") and _START.startswith(text[: len(_START)].rstrip(b"\0")):
-                return  # its writer was killed
+                return  # the last line was cut short when a run was killed
             try:
                 result = msgspec.json.decode(text, type=_Result)
             except (msgspec.DecodeError, UnicodeError, RecursionError):
@@ -93,7 +93,7 @@ class Results:
                 yield text
 
     def _without_failures(self) -> IO[bytes]:
-        """A copy takes the file's place, so that an interruption loses nothing."""
+        """Replace the file atomically with a copy of its successes, and return the open copy."""
         fd, name = tempfile.mkstemp(dir=self._path.parent, prefix=f".{self._path.name}.")
         copy = self._lock(os.fdopen(fd, "wb"))
         try:

@@ -26,7 +26,7 @@ from aioinfer.errors import TransportError
 from aioinfer.machine import nvidia
 from aioinfer.machine.smi import Smi
 
-_KEPT = "AIOINFER_DOCTOR_REPORT"  # how the findings so far cross an exec
+_REPORT_VARIABLE = "AIOINFER_DOCTOR_REPORT"  # passes the findings so far across an exec
 _SMI_SECONDS = 30
 _STDOUT, _STDERR = 1, 2
 
@@ -54,7 +54,7 @@ class _Examination:
         self._config = config
         self._as_json = as_json
         self._progress = Progress()
-        kept = os.environ.pop(_KEPT, None)
+        kept = os.environ.pop(_REPORT_VARIABLE, None)
         self._environment = dict(os.environ)  # before the ranks add to it
         self._report = (
             msgspec.json.decode(kept, type=Report) if kept else Report.begin(config, os.environ)
@@ -103,11 +103,11 @@ class _Examination:
         self._add("collective", dry_run.collective())
         if self._config.enable_torch_symm_mem:
             self._add("symm-mem", dry_run.symm_mem())
-        # Not sooner: transformers imports torch, which two threads cannot safely do at once.
+        # The model comes last: transformers imports torch, which two threads must not do at once.
         self._check("model", partial(dry_run.model, self._progress))
 
     def _start_over(self, failure: Finding, fallback: Fallback) -> NoReturn:
-        """As the server would. NCCL reads its settings once in a process."""
+        """Exec again with a fallback, as the server would, since NCCL reads its settings once."""
         cure = (
             f"{failure.cure} Meanwhile the server starts over with {fallback}, "
             f"{fallback.cost}. That is tried next."
@@ -116,7 +116,7 @@ class _Examination:
         self._add(f"transport {attempt}", Finding("warning", failure.detail, cure))
         os.dup2(self._stdout.fileno(), _STDOUT)
         kept = msgspec.json.encode(self._report).decode()
-        news = {fallback.variable: fallback.value, _KEPT: kept}
+        news = {fallback.variable: fallback.value, _REPORT_VARIABLE: kept}
         process.reexec(self._environment | news, keep=[])
 
     def _check(self, name: str, check: Callable[[], Finding], on_error: Status = "failed") -> None:
@@ -126,7 +126,8 @@ class _Examination:
         if not self._as_json and self._report.findings.get(check) != finding:
             self._print(finding.lines(check))
         self._report.findings[check] = finding
-        self._report.ok &= finding.status != "failed"
+        if finding.status == "failed":
+            self._report.ok = False
 
     def _print(self, text: str) -> None:
         try:

@@ -18,7 +18,7 @@ Status = Literal["ok", "warning", "failed", "skipped"]
 _PACKAGES = re.compile(r"torch|triton|transformers|aiohttp|uvloop|nvidia[-_]nccl.*")
 _SETTINGS = ("NCCL_", "CUDA_", "TORCH_NCCL_", "PYTORCH_CUDA_", "GLOO_")
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CRED|AUTH", re.IGNORECASE)
-# By name, so that a flag that holds a secret can never join them unnoticed.
+# The report's flags are listed by name, so that none that holds a secret is added unnoticed.
 _FLAGS = (
     "model",
     "dtype",
@@ -38,7 +38,8 @@ class Finding(Struct):
     figures: dict[str, float] = {}
 
     def __post_init__(self) -> None:
-        self.detail, self.cure = _printable(self.detail), _printable(self.cure)
+        self.detail = _printable(self.detail)
+        self.cure = _printable(self.cure)
 
     @classmethod
     def of_error(cls, error: Exception, status: Status = "failed") -> "Finding":
@@ -88,5 +89,5 @@ def _versions() -> dict[str, str]:
 
 
 def _printable(text: str) -> str:
-    """Names of processes and files must neither forge a line nor steer a terminal."""
+    """Escape control characters, so that no name can forge a line or steer a terminal."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

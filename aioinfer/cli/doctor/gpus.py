@@ -1,4 +1,4 @@
-"""Checks of the GPUs from outside. They only warn: whether the server starts, the ranks show."""
+"""Checks the GPUs through nvidia-smi and sysfs. These checks only warn; the dry run decides."""
 
 import os
 from collections import Counter
@@ -27,7 +27,7 @@ _OR_NO_P2P = "NCCL_P2P_DISABLE=1 avoids the problem, at some cost in speed."
 
 
 class GpuChecks:
-    """Run them in order: each looks at what the ones before it have found."""
+    """Call the checks in order, since each uses what the earlier ones have found."""
 
     def __init__(self, config: Config, smi: Smi, root: Path = Path("/")) -> None:
         self._config = config
@@ -37,7 +37,8 @@ class GpuChecks:
         self._over_pcie: list[Gpu] = []
 
     def driver(self) -> Finding:
-        gpus, setting = self._smi.gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = self._smi.gpus()
+        setting = os.environ.get("CUDA_VISIBLE_DEVICES")
         if not gpus:
             return Finding("warning", "nvidia-smi lists no GPU.", "Look for NVRM in `dmesg`.")
         self._used = visible(gpus, setting)[: self._config.devices_per_host]
@@ -65,7 +66,9 @@ class GpuChecks:
     def memory(self) -> Finding:
         if not self._used:
             return Finding("skipped", _NO_CARDS)
-        holders, sentences, crowded = self._smi.holders(), [], False
+        holders = self._smi.holders()
+        sentences = []
+        crowded = False
         for gpu in self._used:
             text = f"GPU {gpu.index} does not report its memory"
             others = [_describe(each) for each in holders if each.gpu_uuid == gpu.uuid]
@@ -91,7 +94,8 @@ class GpuChecks:
         if len(self._used) < 2:
             return Finding("skipped", "There are no two GPUs to connect.")
         pairs = {(a.index, b.index): (a, b) for a, b in combinations(self._used, 2)}
-        links, access = self._smi.links(), self._smi.peer_access()
+        links = self._smi.links()
+        access = self._smi.peer_access()
         pcie = [pair for pair in pairs if not links.get(pair, "").startswith("NV")]
         if os.environ.get("NCCL_P2P_DISABLE") == "1":
             return Finding("skipped", "NCCL_P2P_DISABLE=1 turns peer-to-peer off.")
@@ -133,13 +137,13 @@ class GpuChecks:
             for gpu in self._over_pcie
             for bridge in pci.bridges_above(gpu.pci_address, self._root)
         }
-        if guilty := [bridge for bridge, on in redirects.items() if on]:
+        if bridges := [bridge for bridge, on in redirects.items() if on]:
             return Finding(
                 "warning",
-                f"ACS on {', '.join(guilty)} sends peer-to-peer transfers through the CPU, which "
+                f"ACS on {', '.join(bridges)} sends peer-to-peer transfers through the CPU, which "
                 "can slow or hang them.",
                 "On bare metal, turn ACS off in the firmware, or until the next boot run `setpci "
-                f"-s {guilty[0]} ECAP_ACS+0x6.w=0` for each bridge. That ends the isolation of "
+                f"-s {bridges[0]} ECAP_ACS+0x6.w=0` for each bridge. That ends the isolation of "
                 f"devices that virtual machines need. {_OR_NO_P2P}",
             )
         if None in redirects.values():
@@ -151,7 +155,7 @@ class GpuChecks:
 
 def _names(gpus: Iterable[Gpu]) -> str:
     indices = [str(gpu.index) for gpu in gpus]
-    return f"GPU{'s' * (len(indices) > 1)} {', '.join(indices)}"
+    return f"GPU{'s' if len(indices) > 1 else ''} {', '.join(indices)}"
 
 
 def _describe(holder: Holder) -> str:

@@ -21,7 +21,7 @@ def port(config: Config) -> Finding:
         address = listener.getsockname()
         if config.uds is None:
             return Finding("ok", f"Port {address[1]} on {config.host} is free.")
-        Path(address).unlink()  # while it listens, and so cannot have become a server's
+        Path(address).unlink()  # while we still listen, so that it is no server's socket
         return Finding("ok", f"The socket {address} is free.")
 
 
@@ -31,7 +31,8 @@ def shared_memory(config: Config, on_gpu: bool) -> Finding:
     token_bytes = TOKEN_BYTES * config.data_parallel_size  # each replica has an arena
     prompts = token_bytes * arena_tokens(config.max_model_len or 0)
     detail = f"/dev/shm has {free // _MIB:,} MiB free. Prompts take {prompts // _MIB} MiB"
-    nccl, pixels = 0, token_bytes * arena_tokens(config.max_model_len or 0, has_images=True)
+    nccl = 0
+    pixels = token_bytes * arena_tokens(config.max_model_len or 0, has_images=True)
     detail += f" ({pixels // _MIB} MiB for a model that sees)"
     if on_gpu and config.world_size > 1 and os.environ.get("NCCL_SHM_DISABLE") != "1":
         nccl = config.devices_per_host * _NCCL_PER_RANK

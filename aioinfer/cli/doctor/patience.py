@@ -34,12 +34,14 @@ def run_check(
 
     thread = threading.Thread(target=run, name="check", daemon=True)
     thread.start()
-    ticks, since = -1, 0.0
+    ticks = -1
+    since = 0.0
     while not found:
         # If something holds the GIL for good, a thread in C prints every stack and exits with 1.
         faulthandler.dump_traceback_later(_GIL_SECONDS, exit=True)
         if (now := progress.ticks + len(sys.modules)) != ticks:  # an import is progress too
-            ticks, since = now, time.monotonic()
+            ticks = now
+            since = time.monotonic()
         elif time.monotonic() - since > timeout:
             detail = f"The check made no progress for {timeout:g} s."
             return Finding(on_error, detail, "If it is only slow, raise --startup-timeout.")
