@@ -1,8 +1,9 @@
 """Decodes an image file into RGB pixels, within limits on its size and cost."""
 
 import io
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -17,6 +18,15 @@ MAX_SCANS = 1000
 _USUAL_SCANS = 32
 _START_OF_SCAN = b"\xff\xda"
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_PILLOW_ERRORS = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    TypeError,
+    AttributeError,
+    struct.error,
+)
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels"
 
 
@@ -32,9 +42,13 @@ def decoding_cost(data: bytes) -> int:
 def decode(data: bytes) -> Image.Image:
     """Return the first frame in RGB, rotated by its EXIF data and with transparency as white."""
     with _opened(data) as image:
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+        with suppress(*_PILLOW_ERRORS):  # damaged EXIF data does not spoil the pixels
+            ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            values = np.asarray(image)
+            grey = np.where(values == image.info.get("transparency", -1), 255, values >> 8)
+            image = Image.fromarray(grey.astype(np.uint8))
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -55,5 +69,5 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise ImageError("is not a PNG, JPEG, WebP or GIF file") from None
     except Image.DecompressionBombError:
         raise ImageError(_TOO_LARGE) from None
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:
+    except _PILLOW_ERRORS as error:
         raise ImageError(f"is damaged ({str(error)[:100]})") from None
