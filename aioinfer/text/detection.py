@@ -59,7 +59,8 @@ def detect(pretrained: Any, config: ModelConfig) -> tuple[Formats, TemplateCapab
     tools = found.form if found else HERMES
     reasoning = _find_reasoning_format(template.source, response_template, config)
     if tools is HARMONY or reasoning is ANALYSIS:
-        tools, reasoning = HARMONY, ANALYSIS
+        tools = HARMONY
+        reasoning = ANALYSIS
     answer = response_template.answer() if response_template and tools is not HARMONY else None
     if config.enable_reasoning and "".join(_GRANITE_ANSWER) in template.source:
         answer = _GRANITE_ANSWER

@@ -126,7 +126,7 @@ def probe_tools(template: ProbedTemplate, form: ToolFormat, arguments_as_text: b
     elif template.shows("probe-about", [_SYSTEM | {"tools": "probe-about"}, USER]):
         template.record(tools_as="system_key")
     if not shows([SHORT_ID]):
-        # A template that prints any role shows results too, to a model that has never seen one.
+        # A template that prints any role also shows results, but its model has never seen one.
         knows_tools = template.capabilities.tools_as != "text" or "tool_calls" in template.source
         is_shown = template.shows("probe-result", [USER, ANSWER, result])
         template.record(writes_results=knows_tools and is_shown)

@@ -16,7 +16,7 @@ from aioinfer.text.quoting import Quoting
 from aioinfer.text.tokenizer import Tokenizer
 from aioinfer.text.turns import Turn, for_template
 
-# As keywords of transformers' renderer, these would not reach the template but steer the call.
+# `apply_chat_template` would take these as its own arguments, and not pass them to the template.
 _RESERVED_VARIABLES = re.compile(
     r"self|chat_template|conversations?|messages|tools|tokenize|tokenizer_kwargs|return_\w+"
     r"|add_generation_prompt|continue_final_message|padding|truncation|max_length"

@@ -71,7 +71,8 @@ class ResponseTemplate:
 
     def _marks(self, field: dict[str, Any]) -> tuple[str, str]:
         """Return a field's opener and closer. The closer stops before EOS, which no reply shows."""
-        opener, closer = _mark(field, "open"), _mark(field, "close")
+        opener = _mark(field, "open")
+        closer = _mark(field, "close")
         eos = self._pretrained.eos_token
         return opener, closer.partition(eos)[0] if eos else closer
 

@@ -28,6 +28,6 @@ class StandIns:
         if str(self.null) not in prompt:
             return prompt
         carried = re.compile(rf"(?s)({re.escape(call_head)})?{self.null}\((.*?){self.null}\)")
-        # A result repeats its call's name, and there the text is dropped.
+        # The template repeats a call's name beside its result, and there the text is dropped.
         prompt = carried.sub(lambda found: found[2] + found[1] if found[1] else "", prompt)
         return prompt.replace(str(self.null), "null")

@@ -1,13 +1,12 @@
 """Rewrites a conversation into the messages and tools that its chat template can take."""
 
 import hashlib
+import json
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any
-
-import orjson
 
 from aioinfer.text.capabilities import TemplateCapabilities
 from aioinfer.text.chat import Message, Tool
@@ -26,6 +25,8 @@ _FILLERS = {"user": "", "assistant": "OK."}
 
 The assistant's is not empty, since some templates refuse an empty answer.
 """
+
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 _INSTRUCTIONS = """\
 You can call these functions, each described in JSON:
@@ -175,12 +176,20 @@ def _arguments(text: str, capabilities: TemplateCapabilities, quoting: Quoting) 
 def _as_object(arguments: str) -> dict[str, Any]:
     """Parse a past call's arguments. Anything but a JSON object becomes an empty one."""
     try:
-        value = orjson.loads(arguments)
+        value = _parse_leniently(arguments)
         if isinstance(value, str):  # some clients encode the JSON twice
-            value = orjson.loads(value)
-    except orjson.JSONDecodeError:
+            value = _parse_leniently(value)
+    except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
+
+
+def _parse_leniently(text: str) -> Any:
+    """Parse JSON as models write it. orjson would round long integers, and refuse line breaks."""
+    value = json.loads(text, strict=False)
+    if _SURROGATE_ESCAPE.search(text):  # half of a pair cannot be tokenized, and becomes "?"
+        return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+    return value
 
 
 def _as_text(arguments: str) -> str:

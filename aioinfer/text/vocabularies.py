@@ -24,7 +24,8 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def _words(restriction: str = "", ending: str = "") -> str:
-    upper, lower = f"[{_UPPER}{restriction}]", f"[{_LOWER}{restriction}]"
+    upper = f"[{_UPPER}{restriction}]"
+    lower = f"[{_LOWER}{restriction}]"
     return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
 
 

@@ -212,3 +212,28 @@ def test_a_template_that_needs_a_list_of_tools():
     template = "{% for tool in tools %}{{ tool | tojson }}{% endfor %}" + PLAIN
     assert "Tells the weather" in rendered(template, LOOP[:2], TOOLS)
     assert "Hi" in rendered(template, LOOP[:2])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ('{"wei": 123456789012345678901234567890}', '{"wei": 123456789012345678901234567890}'),
+        ('{"text": "half \\ud83d", "n": 1}', '{"text": "half ?", "n": 1}'),
+        ('{"text": "two\nlines"}', '{"text": "two\\nlines"}'),
+    ],
+)
+def test_a_past_calls_arguments_are_shown_as_the_model_wrote_them(arguments, shown):
+    answer = Message("assistant", "", tool_calls=[ToolCall("a", "f", arguments)])
+    conversation = Conversation(messages=[Message("user", "Hi"), answer])
+    assert shown in render(conversation, tokenizer_for(QWEN))
+
+
+def test_a_template_that_demands_reasoning_in_every_answer_still_shows_its_calls():
+    demand = (
+        "{% for m in messages if m.role == 'assistant' and m.reasoning_content is undefined %}"
+        "{{ raise_exception('no reasoning') }}{% endfor %}"
+    )
+    tokenizer = tokenizer_for(demand + QWEN)
+    assert tokenizer.capabilities.writes_calls
+    messages = [Message("user", "Hi"), Message("assistant", "Hello"), Message("user", "Bye")]
+    assert "Hello" in render(Conversation(messages=messages), tokenizer)

@@ -90,7 +90,9 @@ class _Writer:
 
     def _free_reply(self) -> str:
         """Return the rule for any text, in which whatever the parser takes for a call is valid."""
-        lark, constraint, reasoning = self._lark, self._constraint, self._reasoning
+        lark = self._lark
+        constraint = self._constraint
+        reasoning = self._reasoning
         forms = self._formats.tools.forms if constraint.tools else ()
         bare = [form for form in forms if form.bare]
         starts = [form.head[:1] or "{" for form in bare]
@@ -137,7 +139,8 @@ class _Writer:
 
         A commentary message to the user may come before either.
         """
-        lark, constraint = self._lark, self._constraint
+        lark = self._lark
+        constraint = self._constraint
         ended = lark.up_to(f"ANY & {_NO_MENTION}", END)
         body = f"{ended} {lark.literal(START)}"
         thought, commentary, answer = (
@@ -196,7 +199,7 @@ def _as_lark(text: str) -> str:
             text = gbnf_to_lark(text)
         except Exception as error:  # the converter raises `Exception` itself
             raise SchemaError(f"it is not valid GBNF: {short_error(str(error))}") from None
-    if "%json" in text:  # it would escape every check and limit on schemas
+    if "%json" in text:  # a schema in `%json` would escape every check and limit on schemas
         raise SchemaError("`%json` is not supported inside a grammar (send a JSON Schema instead)")
     _check_size(text)
     return text

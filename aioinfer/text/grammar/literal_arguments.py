@@ -136,7 +136,8 @@ class LiteralWriter(ArgumentWriter):
         return f'"[" {_group(rule, optional=min_items == 0)} "]"'
 
     def _object(self, case: Case, outermost: bool) -> str | None:
-        lark, syntax = self._lark, self._syntax
+        lark = self._lark
+        syntax = self._syntax
         properties, required, others = self._members(case)
         members = []
         for name in sorted(properties, key=str.lower) if syntax.sorts_keys else properties:

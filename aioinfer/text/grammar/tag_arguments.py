@@ -64,10 +64,12 @@ class TagWriter(ArgumentWriter):
 
     def _argument(self, key: str, nodes: list[Any], read_as: set[str]) -> str | None:
         """Return the rule for one argument. The parser will try the types `read_as` on its text."""
-        lark, tags = self._lark, self._tags
+        lark = self._lark
+        tags = self._tags
         cases = self._cases(nodes)
         opener, _, rest = tags.argument.partition("{key}")
-        before, after = rest.partition("{value}")[0], split_fields(rest)[-1]
+        before = rest.partition("{value}")[0]
+        after = split_fields(rest)[-1]
         if is_labelled := "{is_string}" in before:
             read_as = set()
         read_as = set(read_as or ALL_TYPES)
@@ -94,7 +96,8 @@ class TagWriter(ArgumentWriter):
 
         Only an unconstrained string may quote the closing tag.
         """
-        lark, tags = self._lark, self._tags
+        lark = self._lark
+        tags = self._tags
         if "ANY" not in texts or lark.has_token(tags.closer) or len(self._followers) < 2:
             text = "ANY" if "ANY" in texts else " | ".join(texts)
             return f"{lark.up_to(text, tags.closer)} {lark.literal(tags.separator)}"

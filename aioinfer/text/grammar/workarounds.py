@@ -72,7 +72,8 @@ def name_patterned_keys(
         for pattern in list(patterns):
             spend(len(names))
             if (keys := _only_matches(pattern, names)) is not None:
-                values, properties = patterns.pop(pattern), node.setdefault("properties", {})
+                values = patterns.pop(pattern)
+                properties = node.setdefault("properties", {})
                 for key in keys:
                     properties[key] = {"allOf": [properties.get(key, True), values]}
         if not patterns:

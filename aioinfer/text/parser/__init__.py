@@ -79,7 +79,9 @@ class Parser:
         return self.feed("")
 
     def break_off(self) -> list[Event]:
-        """End a reply that was cut short. No part of a mark shows, and no cut call looks whole."""
+        """End a reply that was cut short, so that no partial mark shows and no cut call looks
+        whole.
+        """
         self._reader.is_cut = True
         return [
             event for event in self.finish() if not (isinstance(event, Text) and self._only_calls)

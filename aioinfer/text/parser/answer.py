@@ -21,12 +21,15 @@ class AnswerReader:
         self._out = out
         self._reply = reply
         self._code = CodeTracker()
-        # Doubtful calls before this position are not tried again, which keeps the cost linear.
+        # A call before this position has already proved to be text. Not reading it again keeps the
+        # cost linear.
         self._tried_until = 0
 
     def read(self, stops: StopFinder | None) -> Reading[None]:
         """Read the reply. Returns as soon as the rest of it can only be text."""
-        reader, out, reply = self._reader, self._out, self._reply
+        reader = self._reader
+        out = self._out
+        reply = self._reply
         if reply.formats.reasoning and reply.thinking != "never":
             yield from self._read_thought(reply.formats.reasoning)
         closers: tuple[str, ...] = ()
@@ -84,7 +87,9 @@ class AnswerReader:
         Some models call a tool without closing their thought. Such a call counts only if it ends
         the reply. If anything follows it, the model was only drafting it.
         """
-        reader, out, reply = self._reader, self._out, self._reply
+        reader = self._reader
+        out = self._out
+        reply = self._reply
         if out.is_thinking:  # a space may continue a thought that the prompt began
             yield from reader.take_while(_LINE_BREAKS)
         if (yield from self._take_after_spaces(reasoning.opener)):
@@ -117,7 +122,8 @@ class AnswerReader:
 
     def _read_bare_calls(self) -> Reading[None]:
         """Read calls in the forms that have no opener, which count only at the answer's start."""
-        reader, out = self._reader, self._out
+        reader = self._reader
+        out = self._out
         forms = [form for form in self._reply.forms if form.bare]
         out.in_marks = bool(forms)
         with reader.checkpoint() as start:
@@ -134,7 +140,8 @@ class AnswerReader:
 
         Return whether anything was consumed, as calls or text.
         """
-        reader, out = self._reader, self._out
+        reader = self._reader
+        out = self._out
         forms = [form for form in self._reply.forms if form.opener == opener]
         out.in_marks = True
         # A call in Markdown code is only shown, unless the model forgot to close the code.

@@ -56,7 +56,8 @@ class CallReader:
 
         With `is_alone`, any text between the arguments and the closers damages the call.
         """
-        reader, out = self._reader, self._out
+        reader = self._reader
+        out = self._out
         if isinstance(form.arguments, Tags):
             if not (yield from arguments_are_next(reader, form)):
                 return False

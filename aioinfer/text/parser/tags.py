@@ -49,7 +49,8 @@ class TagReader:
         self._call_closers = words_of(split_fields(form.call)[-1])
 
     def read(self) -> Reading[None]:
-        reader, out = self._reader, self._out
+        reader = self._reader
+        out = self._out
         out.arguments("{")
         while not (yield from reader.lookahead(self._read_call_end())):
             head = yield from self._read_head()
@@ -62,7 +63,8 @@ class TagReader:
             raise DamagedCallError
 
     def _read_head(self) -> Reading[_ArgumentHead | None]:
-        reader, tags = self._reader, self._tags
+        reader = self._reader
+        tags = self._tags
         _, _, after_key, field, *rest = split_fields(tags.argument)
         yield from reader.take_while(SPACE)
         if not (yield from reader.take_words(tags.opener)):
@@ -112,7 +114,8 @@ class TagReader:
 
     def _copy_value(self, write: Write, is_cdata: bool) -> Reading[None]:
         """Copy a value's text, and take its closing tag."""
-        reader, tags = self._reader, self._tags
+        reader = self._reader
+        tags = self._tags
         if is_cdata or not (tags.opener and tags.closer.strip() and self._call_closers):
             closer = CDATA[1] + tags.closer if is_cdata else tags.closer
             yield from reader.copy_until((closer,), write)
@@ -126,7 +129,8 @@ class TagReader:
 
     def _copy_enforced_value(self, write: Write) -> Reading[bool]:
         """Copy a value under a grammar, which ends it at a closing tag that another tag follows."""
-        reader, tags = self._reader, self._tags
+        reader = self._reader
+        tags = self._tags
         while closer := (yield from reader.copy_until((tags.closer, tags.bare_closer), write)):
             yield from reader.take(closer)
             for tag in (tags.opener, self._call_closers[0]):
@@ -142,7 +146,8 @@ class TagReader:
 
         Return False if the text is as likely a damaged call as a quotation.
         """
-        reader, tags = self._reader, self._tags
+        reader = self._reader
+        tags = self._tags
         name_tag = words_of(self._name_tag)[0] if self._name_tag else tags.opener
         followers = (tags.opener, self._call_closers[0])
         marks = (
@@ -217,7 +222,8 @@ class TagReader:
 
     def _read_damaged_head(self, closer: str) -> Reading[bool]:
         """Read a closing tag, and then an argument's opening tag that lacks some part."""
-        reader, tags = self._reader, self._tags
+        reader = self._reader
+        tags = self._tags
         yield from reader.take(closer)
         yield from reader.take_while(SPACE)
         if (yield from reader.attempt(reader.take_words(tags.opener))):
@@ -240,7 +246,8 @@ class TagReader:
 
         One may be missing if another call or the reply's end follows.
         """
-        reader, form = self._reader, self._form
+        reader = self._reader
+        form = self._form
         call_head = split_fields(form.call)[0]
         num_found = 0
         for index, closer in enumerate(form.closers):
