@@ -93,8 +93,6 @@ class ChatPrompter:
         text, _ = await self._expand(conversation, images)
         return await self._prompter.encode_for_counting(text, add_special_tokens)
 
-    count_out = encode_for_counting
-
     def close(self) -> None:
         self._threads.close()
 
@@ -149,14 +147,12 @@ class ChatPrompter:
             except ImageError as error:
                 raise RequestError(f"Image {number} {error}.", "messages") from None
             processed_bytes += processed.nbytes
-            num_tokens += sum(crop.num_tokens for crop in processed.crops)
+            num_tokens += sum(crop.tokens for crop in processed.crops)
             if num_tokens > (limits.max_length if keep else MAX_COUNTED_TOKENS):
                 excess = f"the first {number} image(s) alone take {num_tokens}"
                 raise ContextLengthError(limits.max_length, excess, "messages")
             crops = processed.crops if keep else []
-            if any(
-                crop.is_whole and crop.num_tokens > limits.max_num_batched_tokens for crop in crops
-            ):
+            if any(crop.is_whole and crop.tokens > limits.max_num_batched_tokens for crop in crops):
                 raise RequestError(
                     f"Image {number} must be computed in one step, and has more tokens than "
                     f"--max-num-batched-tokens {limits.max_num_batched_tokens}.",

@@ -177,8 +177,6 @@ class Prompter:
         pool = self._small_pool if size <= MAX_SMALL_SIZE else self._counting_pool
         return await asyncio.get_running_loop().run_in_executor(pool, work)
 
-    count_out = encode_for_counting
-
     async def to_text(self, conversation: Conversation) -> str:
         return await self._run(conversation.size, lambda: self._render(conversation))
 
