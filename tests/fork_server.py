@@ -48,6 +48,7 @@ def main():
     forking.install(connection=socket.socket(fileno=own))
     os.write(answer, str(os.getpid()).encode())
     os.close(answer)
+    _set_command_line(request.argv)  # last, since a test may stop the process once it can find it
     _run_module(request.argv)
 
 
@@ -99,7 +100,6 @@ def _take_identity(request):
     os.environ.clear()
     os.environ.update(request.environment)
     os.sched_setaffinity(0, request.cpus)
-    _set_command_line(request.argv)
     _NAME.write_text(Path(sys.executable).name)
     # Ranks that shared their random numbers would hide a missing broadcast.
     sys.modules["torch"].default_generator.seed()

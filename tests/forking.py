@@ -106,12 +106,12 @@ class _Spawner:
 
     def _fork(self, request, fds):
         reading, writing = os.pipe()
-        with self._lock, _adopting_orphans(), os.fdopen(reading) as answer:
+        with self._lock, _adopting_orphans(), os.fdopen(reading, "rb", 0) as answer:
             self._connection = self._connection or self._start_fork_server()
             message = json.dumps(asdict(request)).encode()
             socket.send_fds(self._connection, [message], [writing, *fds])
             os.close(writing)
-            pid = answer.read()
+            pid = answer.read(20)
         assert pid, f"the fork server could not start {request.argv}"
         return int(pid)
 
