@@ -33,6 +33,7 @@ from aioinfer.specs.parallel import ParallelState
 from tests import reference
 from tests.conftest import downloaded
 from tests.families import FAMILIES, GEMMA3, UNPADDED, rope
+from tests.routing_ties import acceptable_logprobs
 from tests.tiny import make_checkpoint
 
 
@@ -101,7 +102,10 @@ class Rig:
 
 def assert_equal(outputs, model, tolerance=2e-4):
     for sequence, logprobs in outputs.items():
-        expected = reference.logprobs(model, list(sequence.tokens))[sequence.prompt_length - 1 : -1]
+        for candidate in acceptable_logprobs(model, list(sequence.tokens)):
+            expected = candidate[sequence.prompt_length - 1 : -1]
+            if torch.allclose(logprobs, expected, atol=tolerance, rtol=0):
+                break
         torch.testing.assert_close(logprobs, expected, atol=tolerance, rtol=0)
         assert list(sequence.tokens[sequence.prompt_length :]) == expected.argmax(-1).tolist()
 

@@ -19,8 +19,7 @@ def test_alone_batched_cached_chunked_and_preempted(name, tmp_path):
     assert_equal(Rig(tmp_path, **chunked).run([prompts[3], long], 4), model)
 
     rig = Rig(tmp_path, cache_tokens=100, **chunked)
-    # Not the first: its reply meets a tie between experts, which rounding may break either way.
-    assert_equal(rig.run([prompts[4], *prompts[1:3]], 80), model)
+    assert_equal(rig.run(prompts[:3], 80), model)
     assert rig.stats.preemptions
 
 
