@@ -138,5 +138,5 @@ def test_a_signal_ends_it_and_its_children(tiny, tmp_path, number, device):
     with Server("doctor", tiny.folder, "-tp", 2, "--device", device, env=env) as process:
         children = wait_for(process.descendants)
         process.process.send_signal(number)
-        assert process.wait(10) == 128 + number
+        assert process.wait() == 128 + number
         assert all(map(is_gone, children)) and "Traceback" not in process.log

@@ -10,7 +10,7 @@ import torch
 
 from tests import reference
 from tests.http.completions.test_sampling import expected
-from tests.servers import Server, is_gone
+from tests.servers import Server, is_gone, wait_for
 from tests.tiny import make_checkpoint
 
 PROMPTS = [[n, *range(n * 9)] for n in range(8)]
@@ -93,14 +93,13 @@ def test_the_real_models_three_kv_heads_on_two_ranks(real_model, real_tokenizer)
 
 def test_eight_ranks_have_no_tracker_and_leave_nothing_after_sigkill(awkward):
     model, greedy, _ = awkward
-    with Server(model.folder, "-tp", 8, *FLAGS, fresh=True) as server:
+    with Server(model.folder, "-tp", 8, *FLAGS) as server:
         assert server.ready().tokens(PROMPTS[1], max_tokens=4) == [greedy[1][:4]]
         workers = server.descendants()
         assert len(workers) == 7
         assert not list(Path("/dev/shm").glob("aioinfer*"))
         server.process.kill()
-        _, alive = psutil.wait_procs(workers, 5)
-        assert all(map(is_gone, alive))
+        wait_for(lambda: all(map(is_gone, workers)), what="every rank to go")
         assert "Traceback" not in server.log and "tracker" not in server.log
 
 

@@ -14,10 +14,8 @@ from tests.servers import ROOT, Server, is_gone
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounts and other users need root")
 
-SLOW_STEPS = """
-    from aioinfer.runner.model_runner import ModelRunner
-    before(ModelRunner, "forward")(lambda *_: time.sleep(0.05))
-"""
+# A server that waited out one of these limits would outlast every wait of the tests.
+PATIENT = ["--shutdown-timeout", 600, "--step-timeout", 600, "--startup-timeout", 600]
 
 
 def test_a_busy_port_names_its_holder_before_anything_heavy_is_imported():
@@ -43,29 +41,39 @@ def test_servers_start_together_and_a_loading_one_holds_its_port(tiny):
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_sigterm_lets_streams_finish(tiny, tmp_path, send):
-    with Server(tiny.folder, "-tp", 2, env=inject(tmp_path, SLOW_STEPS)) as server:
+    held = f"""
+        from aioinfer.runner.model_runner import ModelRunner
+        @before(ModelRunner, "forward")
+        def _(*_):
+            time.sleep(0.05)
+            while os.path.exists("{tmp_path}/hold"):
+                time.sleep(0.01)
+    """
+    with Server(tiny.folder, "-tp", 2, *PATIENT, env=inject(tmp_path, held)) as server:
         usage = {"stream_options": {"include_usage": True}}
         stream = server.ready().stream(prompt="a", max_tokens=30, ignore_eos=True, **usage)
         next(stream)
+        (tmp_path / "hold").touch()
         worker = server.worker(1)
         send(server.pid, signal.SIGTERM)
         server.await_log("Draining")
         assert server.call("/health")[1]["status"] == "draining"
         assert server.call("/v1/completions", {"prompt": "a"})[0] == 503
+        (tmp_path / "hold").unlink()
         assert list(stream)[-1]["usage"]["completion_tokens"] == 30
-        assert server.wait(5) == 0
+        assert server.wait() == 0
         assert is_gone(worker) and "ERROR" not in server.log
 
 
 def test_a_second_signal_stops_at_once(tiny):
-    with Server(tiny.folder, "--shutdown-timeout", 600) as server:
+    with Server(tiny.folder, *PATIENT) as server:
         stream = server.ready().stream(prompt="a", max_tokens=30_000, ignore_eos=True)
         next(stream)
         server.process.terminate()
         server.await_log("Draining")
         time.sleep(0.2)
         server.process.send_signal(signal.SIGINT)
-        assert server.wait(3) == 0
+        assert server.wait() == 0
         assert "shutting down" in list(stream)[-1]["error"]["message"]
 
 
@@ -90,20 +98,20 @@ def test_sigterm_in_each_phase_of_the_start(tiny, tmp_path, phase):
                 if threading.current_thread() is not threading.main_thread():
                     hang()
     """
-    with Server(tiny.folder, "-tp", 2, env=inject(tmp_path, stays)) as server:
+    with Server(tiny.folder, "-tp", 2, *PATIENT, env=inject(tmp_path, stays)) as server:
         worker = server.worker(1)
         server.await_log("reached")
         os.killpg(server.pid, signal.SIGTERM)
-        assert server.wait(5) == 0
+        assert server.wait() == 0
         assert is_gone(worker)
         assert not re.search("ERROR|WARNING|Traceback|Ready", server.log)
 
 
 def test_sigterm_as_soon_as_the_port_is_taken(tiny):
-    with Server(tiny.folder) as server:
+    with Server(tiny.folder, *PATIENT, fresh=True) as server:
         server.await_log("Listening")
         server.process.terminate()
-        assert server.wait(5) == 0
+        assert server.wait() == 0
 
 
 def with_small_shm(size):

@@ -109,7 +109,7 @@ class Notifications:
 
 
 def test_notifications_tell_the_truth_and_every_log_line_is_json(tiny):
-    flags = ["-tp", 2, "--step-timeout", 6, "--startup-timeout", 60, "--log-format", "json"]
+    flags = ["-tp", 2, "--step-timeout", 12, "--startup-timeout", 60, "--log-format", "json"]
     with closing(Notifications()) as systemd:
         env = {"NOTIFY_SOCKET": systemd.address, "WATCHDOG_USEC": "400000"}
         with Server(tiny.folder, *flags, "--log-level", "debug", env=env) as server:
@@ -125,13 +125,13 @@ def test_notifications_tell_the_truth_and_every_log_line_is_json(tiny):
             assert server.call("/health")[0] == 200
             assert len(systemd.values("EXTEND_TIMEOUT_USEC")) > extensions
             assert min(map(int, systemd.values("EXTEND_TIMEOUT_USEC"))) > 60e6
-            wait_for(lambda: systemd.during(0.5) == {"WATCHDOG"}, 10)
+            wait_for(lambda: systemd.during(0.5) == {"WATCHDOG"})
 
             worker.suspend()
-            wait_for(lambda: "rank 1" in systemd.values("STATUS")[-1], 5)
+            wait_for(lambda: "rank 1" in systemd.values("STATUS")[-1])
             assert "WATCHDOG" not in systemd.during(0.7)
             worker.resume()
-            wait_for(lambda: "WATCHDOG" in systemd.during(0.3), 10)
+            wait_for(lambda: "WATCHDOG" in systemd.during(0.3))
             assert systemd.values("STATUS")[-1] == "ready"
 
             server.process.terminate()
