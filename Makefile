@@ -1,8 +1,8 @@
 # make serve [MODEL=name-or-folder] [ARGS="--port 8001"]
 # make test [ARGS="-k scheduler"]
 # make test-quick     the part that starts hardly any process
-# make test-slow      compiling for GPUs, emulated servers and long lifecycles
-# make test-bench     the benchmarks at toy size, and a short chaos run
+# make test-slow      all the rest: compiling for GPUs, long lifecycles and the benchmarks
+# make test-bench     of those, only the benchmarks at toy size and a short chaos run
 # make lint
 # make wheel          builds dist/aioinfer-*.whl
 # make check-wheel    and serves from it, in a new venv
@@ -26,7 +26,7 @@ test: install-dev
 	$(PYTEST) --ignore tests/bench -m "not slow and not offline" $(ARGS)
 
 test-slow: install-dev
-	$(PYTEST) --ignore tests/bench -m "slow or offline" $(ARGS)
+	$(PYTEST) -m "slow or offline" $(ARGS)
 
 test-quick: install-dev
 	$(PYTEST) $(QUICK) -m "not slow and not offline" $(ARGS)

@@ -27,6 +27,12 @@ def pytest_xdist_auto_num_workers():
     return 0 if nvidia.has_gpu() else min(cpus.usable_cores() + 1, 8)
 
 
+def pytest_itemcollected(item):
+    """The benchmarks' tests run among the slow ones, so that no core idles behind their longest."""
+    if item.nodeid.startswith("tests/bench/"):
+        item.add_marker("slow")
+
+
 @pytest.fixture(scope="module", autouse=True)
 def short_collections():
     """A walk over every library's objects takes seconds, for which a server drops its client."""
