@@ -121,7 +121,7 @@ def test_a_call_that_fails_or_is_dropped_leaves_no_thread():
         SlicedCall(lambda: F.linear(x, x.T), lambda: None).advance(1)
     SlicedCall(lambda: F.linear(x, x[:32]), lambda: None).advance(1)
     gc.collect()
-    wait_for(lambda: all(thread.name != "tower" for thread in threading.enumerate()))
+    wait_for(lambda: all(thread.name != "encoder" for thread in threading.enumerate()))
 
 
 @pytest.mark.parametrize("name", SEEING)
@@ -161,7 +161,7 @@ def test_a_server_that_slices_its_tower_gives_transformers_tokens(name, flags, t
     model = SeeingModel(tmp_path, name)
     small = """
         from aioinfer.loader import memory
-        memory._tower_step_flops = lambda *_: 200_000
+        memory._encoder_step_flops = lambda *_: 200_000
     """
     flags = *FLAGS, *chunks_for(name), *flags.split()
     with Server(tmp_path, *flags, env=inject(tmp_path, small)) as server:
