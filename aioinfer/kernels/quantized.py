@@ -32,17 +32,17 @@ class _Tensors:
     __slots__ = ()
 
     def __getitem__(self, expert: int) -> Self:
-        return self._with({name: each[expert] for name, each in _tensors(self).items()})
+        return self._with({name: each[expert] for name, each in tensors_of(self).items()})
 
     def __len__(self) -> int:
-        return len(next(iter(_tensors(self).values())))
+        return len(next(iter(tensors_of(self).values())))
 
     def to(self, device: torch.device) -> Self:
-        return self._with({name: each.to(device) for name, each in _tensors(self).items()})
+        return self._with({name: each.to(device) for name, each in tensors_of(self).items()})
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in _tensors(self).values())
+        return sum(each.nbytes for each in tensors_of(self).values())
 
     def _with(self, tensors: dict[str, Tensor]) -> Self:
         return replace(self, **tensors)  # type: ignore[type-var]
@@ -83,9 +83,9 @@ class Float4(_Tensors):
     row_scales: Tensor | None  # float32 [..., outputs], for NVFP4
     columns: int
     group: int
-    input_scale: float | None = None
-    """For inputs that may be rounded to NVFP4, what multiplies their groups' scales. It is only
-    set where all of `row_scales` are equal."""
+    input_scale: Tensor | None = None  # float32 [1]
+    """The global scale of inputs that are rounded to NVFP4. It is None if the checkpoint was not
+    calibrated for that, or if `row_scales` are not all equal."""
 
 
 Quantized = Float8 | Int4 | Float4
@@ -142,7 +142,9 @@ def pack_float4(
         row_scales=None if row_scales is None else row_scales.float().contiguous(),
         columns=columns,
         group=columns // groups,
-        input_scale=input_scale,
+        input_scale=(
+            None if input_scale is None else codes.new_full((1,), input_scale, dtype=torch.float32)
+        ),
     )
 
 
@@ -150,10 +152,16 @@ def stack_experts(weights: Sequence[Weight]) -> Weight:
     first = weights[0]
     if isinstance(first, Tensor):
         return torch.stack([each for each in weights if isinstance(each, Tensor)])
-    parts = [_tensors(each) for each in weights]
+    parts = [tensors_of(each) for each in weights]
     if any(each.keys() != parts[0].keys() for each in parts):
         raise ValueError("Either all of a layer's experts reorder their inputs, or none does.")
     return first._with({name: torch.stack([each[name] for each in parts]) for name in parts[0]})
+
+
+def empty_stack(like: Weight, count: int) -> Weight:
+    """Room for `count` experts that are laid out like one weight."""
+    stacks = {name: x.new_empty((count, *x.shape)) for name, x in tensors_of(like).items()}
+    return stacks[""] if isinstance(like, Tensor) else like._with(stacks)
 
 
 def dequantize(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -210,6 +218,9 @@ def _unpack(words: Tensor) -> Tensor:
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
 
 
-def _tensors(weight: Any) -> dict[str, Tensor]:
+def tensors_of(weight: Any) -> dict[str, Tensor]:
+    """A quantized weight's tensors by field, or a dense weight under the empty name."""
+    if isinstance(weight, Tensor):
+        return {"": weight}
     values = {field.name: getattr(weight, field.name) for field in fields(weight)}
     return {name: value for name, value in values.items() if isinstance(value, Tensor)}

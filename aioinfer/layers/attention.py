@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from aioinfer.kernels.shapes.attention import AttentionShape, RopeAndCacheShape
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.norm import norm_weight
+from aioinfer.layers.parameters import Recipe, derive
 from aioinfer.layers.rope import RopeSpec
 from aioinfer.specs.cache import PagedSpec
 from aioinfer.specs.parallel import Heads
@@ -22,13 +24,21 @@ from aioinfer.specs.parallel import Heads
 class QKNorm:
     """An RMSNorm of each query head and each key head, before RoPE."""
 
-    weights: Tensor  # [2, head_dim]
+    weights: Recipe[Tensor]  # [2, head_dim]
     eps: float
 
     @classmethod
-    def read(cls, b: Builder, head_dim: int, eps: float, offset: float = 0.0) -> "QKNorm":
-        weights = [norm_weight(b / name, head_dim, offset) for name in ("q_norm", "k_norm")]
-        return cls(torch.stack(weights), eps)
+    def read(
+        cls,
+        b: Builder,
+        head_dim: int,
+        eps: float,
+        offset: float = 0.0,
+        k_norm: Builder | None = None,
+    ) -> "QKNorm":
+        """`k_norm` is given where the keys' norm belongs to another layer."""
+        norms = (norm_weight(x, head_dim, offset) for x in (b / "q_norm", k_norm or b / "k_norm"))
+        return cls(derive(lambda *weights: torch.stack(weights), *norms), eps)
 
 
 class Attention:
@@ -49,29 +59,41 @@ class Attention:
 
         `cache` is another layer's, for one that has none of its own.
         """
-        queries, kv = len(heads.queries.own), len(heads.kv.own)
+        queries = len(heads.queries.own)
+        kv = len(heads.kv.own)
         self._entry = 2, kv, head_dim
         if cache is None and spec.causal:
             cache = b.cache(PagedSpec(self._entry, b.cache_dtype, spec.window))
         self.cache = cache
-        self._spec, self._head_dim, self._sinks = spec, head_dim, sinks
+        self._spec = spec
+        self._head_dim = head_dim
+        self._sinks = sinks
         self._cos_sin_cache = None if rope is None else b.rope(rope)
         self._axes = None
-        if rope is not None and rope.axes and b.weights is not None:
-            self._axes = torch.tensor(rope.axes, device=b.weights.device)
-        self._qk_norm = (None, 0.0) if qk_norm is None else (qk_norm.weights, qk_norm.eps)
-        self._factors: Tensor | None = None
-        k_scale, v_scale = (1.0, 1.0) if cache is None else b.kv_scales(cache, heads.kv.size)
-        self._v_scale = v_scale
-        if b.weights is not None and (k_scale, self._v_scale) != (1, 1):
-            # The cache holds keys and values over their scales. A norm would undo an earlier one.
-            self._spec = replace(spec, scale=spec.scale * k_scale)
-            factors = [1.0] * queries + [1 / k_scale] * kv + [1 / self._v_scale] * kv
-            if qk_norm is not None:
-                factors[queries : queries + kv] = [1.0] * kv
-                weights = torch.stack([qk_norm.weights[0], qk_norm.weights[1] / k_scale])
-                self._qk_norm = weights, qk_norm.eps
-            self._factors = torch.tensor(factors, dtype=b.dtype, device=b.weights.device)[:, None]
+        if rope is not None and rope.axes:
+            self._axes = b.constant("mrope_axes", partial(torch.tensor, rope.axes, device=b.device))
+
+        # A scaled cache holds keys and values divided by their scales. Queries and outputs are
+        # multiplied by the scales again, as tensors, since a graph would freeze a Python number.
+        scales = [] if cache is None else b.kv_scales(cache, heads.kv.size)
+        self._qkv_factors = self._v_scale = self._qk_norm_weights = None
+        self._qk_norm_eps = 0.0
+        if qk_norm is not None:
+            weights = (
+                derive(_scale_qk_norm, qk_norm.weights, scales[0]) if scales else qk_norm.weights
+            )
+            self._qk_norm_weights = b.hold(weights)
+            self._qk_norm_eps = qk_norm.eps
+        if scales:
+            tensor = partial(torch.tensor, dtype=b.dtype, device=b.device)
+
+            def qkv_factors(k_scale: float, v_scale: float) -> Tensor:
+                if qk_norm is not None:  # The norm would undo a factor, so its weights have it.
+                    k_scale = 1.0
+                return tensor([[k_scale]] * queries + [[1 / k_scale]] * kv + [[1 / v_scale]] * kv)
+
+            self._qkv_factors = b.derived(qkv_factors, *scales)
+            self._v_scale = b.derived(lambda _, v_scale: tensor([v_scale]), *scales)
         self._attention_shape = AttentionShape(
             heads=queries, kv_heads=kv, head_dim=head_dim, spec=spec, sinks=sinks is not None
         )
@@ -81,7 +103,8 @@ class Attention:
             head_dim=head_dim,
             rotary_dim=0 if rope is None else 2 * len(rope.frequencies),
             qk_norm=qk_norm is not None,
-            float32_norm=qk_norm is not None and qk_norm.weights.dtype != b.dtype,
+            float32_norm=self._qk_norm_weights is not None
+            and self._qk_norm_weights.dtype != b.dtype,
         )
         b.uses(self._attention_shape, self._rope_shape)
 
@@ -90,12 +113,15 @@ class Attention:
             own = LayerCache(0, (qkv.new_empty((len(qkv), *self._entry)),))
         else:
             own = ctx.caches[self.cache]
-        [cache], qkv = own.tensors, qkv.view(qkv.shape[0], -1, self._head_dim)
-        if self._factors is not None:
-            qkv = qkv * self._factors
+        [cache] = own.tensors
+        qkv = qkv.view(qkv.shape[0], -1, self._head_dim)
+        if self._qkv_factors is not None:
+            qkv = qkv * self._qkv_factors
         batch, cos_sin = self._rotations(ctx.batches[own.group], ctx)
         rope_and_cache = ctx.kernels[self._rope_shape].rope_and_cache
-        queries = rope_and_cache(qkv, batch, cos_sin, cache, *self._qk_norm)
+        queries = rope_and_cache(
+            qkv, batch, cos_sin, cache, self._qk_norm_weights, self._qk_norm_eps
+        )
         attend = ctx.attend(self._attention_shape, own.group)
         output = attend(queries, cache, self._spec, self._sinks)
         if self._spec.whole_images and batch.images and (spans := batch.images.spans):
@@ -103,7 +129,7 @@ class Attention:
             attend = ctx.attend_within_images(self._attention_shape, own.group)
             output[spans.tokens] = attend(queries[spans.tokens], cache, both_ways, self._sinks)
         output = output.flatten(1)
-        return output if self._v_scale == 1 else output.mul_(self._v_scale)
+        return output if self._v_scale is None else output.mul_(self._v_scale)
 
     def _rotations(self, batch: Batch, ctx: ForwardContext) -> tuple[Batch, Tensor | None]:
         """M-RoPE makes a table of just this step's tokens, once for all layers."""
@@ -115,6 +141,10 @@ class Attention:
             ctx.shared["m-rope"] = table.gather(0, positions.long()[:, None].expand(-1, 2, -1))
             ctx.shared["lines"] = torch.arange(len(positions), device=table.device).int()
         return dataclasses.replace(batch, positions=ctx.shared["lines"]), ctx.shared["m-rope"]
+
+
+def _scale_qk_norm(weights: Tensor, k_scale: float) -> Tensor:
+    return torch.stack([weights[0] * k_scale, weights[1] / k_scale])
 
 
 @dataclass(frozen=True, slots=True)

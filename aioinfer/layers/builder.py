@@ -2,11 +2,16 @@
 
 A builder with no `weights` only notes. Its matrices are then on the `meta` device, so a family is
 built in milliseconds, and the same code both describes a model and loads it.
+
+A layer keeps only tensors that the builder has returned, or views of them. The builder lists each
+in `parameters` with its recipe, which is what lets other weights be loaded in place.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import ceil, inf, log2, prod
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,12 +19,14 @@ from torch import Tensor
 from aioinfer.checkpoint.tensors import FLOATS, TensorSpec
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import UnsupportedError
-from aioinfer.kernels.quantized import Weight
+from aioinfer.kernels.native.packed import Packer
+from aioinfer.kernels.quantized import Weight, empty_stack
 from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.shapes.products import QuantizedProductShape
 from aioinfer.layers.lora import AdapterTable
 from aioinfer.layers.manifest import Manifest, Part, Projection
-from aioinfer.layers.matrices import Packing, dense
+from aioinfer.layers.matrices import Matrix, dense
+from aioinfer.layers.parameters import Parameter, Parameters, Recipe, Slot, derive
 from aioinfer.layers.rope import RopeSpec, cos_sin_cache
 from aioinfer.layers.weights import Weights
 from aioinfer.quantization import QuantConfig
@@ -27,6 +34,12 @@ from aioinfer.quantization.format import HEAD, Cut, Format, StoredMatrix
 from aioinfer.specs.cache import CacheSpec
 from aioinfer.specs.parallel import Heads, ParallelState, Split
 
+W = TypeVar("W", bound=Weight)
+
+SCALED_CACHE_DTYPE = "float8_e4m3fn"
+"""The type of KV cache that checkpoints calibrate their `k_scale` and `v_scale` for."""
+
+_CPU = torch.device("cpu")
 _META = torch.device("meta")
 _MIN_KV_SCALE = 2**-15  # below it, a scale was never calibrated, and its inverse is no float16
 
@@ -45,40 +58,52 @@ class Builder:
     stored: Collection[str] | None = None
     """The names of the checkpoint's tensors, where they are known."""
     weights: Weights | None = None
-    pack: Packing = dense
+    packer: Packer | None = None
+    """On a CPU, keeps unquantized matrices in 16 bits."""
     adapters: AdapterTable | None = None
     manifest: Manifest = field(default_factory=Manifest)
+    parameters: Parameters = field(default_factory=Parameters)
     prefix: str = ""
     _ropes: dict[RopeSpec, Tensor] = field(default_factory=dict)
-    _kv_scales: dict[int, tuple[float, float]] = field(default_factory=dict)
+    _kv_scales: dict[int, list[Recipe[float]]] = field(default_factory=dict)
 
-    def __truediv__(self, word: str | int) -> "Builder":
-        return replace(self, prefix=self.name(str(word)))
+    def __truediv__(self, suffix: str | int) -> "Builder":
+        return replace(self, prefix=self.name(str(suffix)))
 
     def for_drafter(self) -> "Builder":
-        """All of it is on this stage. Its caches join the target's, and no adapter changes it."""
-        parallel, target = self.parallel, self.manifest
+        """A drafter is whole on this stage, adds its caches to the target's, and has no LoRA."""
+        target = self.manifest
         target.drafter = Manifest(caches=target.caches, kernels=target.kernels)
-        whole = replace(parallel, rank=parallel.tp_rank, pp_size=1)
-        return replace(self, parallel=whole, adapters=None, manifest=target.drafter)
+        one_stage = replace(self.parallel, rank=self.parallel.tp_rank, pp_size=1)
+        return replace(self, parallel=one_stage, adapters=None, manifest=target.drafter)
 
     def within(self, prefix: str, quant_config: QuantConfig | None) -> "Builder":
-        """For another checkpoint, whose tensors the index has under that prefix."""
+        """The builder for another checkpoint, whose tensors the index has under that prefix."""
         names = {name.removeprefix(prefix) for name in self.stored or () if name.startswith(prefix)}
-        weights = self.weights and self.weights.within(prefix)
-        return replace(self, quant_config=quant_config, stored=names or None, weights=weights)
+        return replace(
+            self,
+            quant_config=quant_config,
+            stored=names or None,
+            weights=self.weights and self.weights.within(prefix),
+            parameters=Parameters(),
+        )
 
-    def name(self, word: str) -> str:
-        return f"{self.prefix}.{word}" if self.prefix else word
+    def name(self, suffix: str) -> str:
+        return f"{self.prefix}.{suffix}" if self.prefix else suffix
 
-    def has(self, word: str) -> bool:
-        """Whether that tensor is known to be stored. Ask only of one that is then read."""
-        return self.stored is not None and self.name(word) in self.stored
+    def has(self, suffix: str) -> bool:
+        """Whether that tensor is known to be stored. Ask only about a tensor that is then read."""
+        return self.stored is not None and self.name(suffix) in self.stored
 
     @property
     def dtype(self) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, self.dtype_name)
         return dtype
+
+    @property
+    def device(self) -> torch.device:
+        """Where small tensors are. With no weights, that is the CPU."""
+        return _CPU if self.weights is None else self.weights.device
 
     def split(self, units: int) -> Split:
         group = self.quant_config.format.group if self.quant_config else None
@@ -92,98 +117,152 @@ class Builder:
         self.manifest.caches.append(spec)
         return len(self.manifest.caches) - 1
 
-    def kv_scales(self, cache: int, kv_heads: int) -> tuple[float, float]:
-        """What divides the keys and the values in a cache. Its first layer's are the ones read."""
-        if cache not in self._kv_scales:
-            self._kv_scales[cache] = self._kv_scale("k", kv_heads), self._kv_scale("v", kv_heads)
-        return self._kv_scales[cache]
-
-    def _kv_scale(self, part: str, kv_heads: int) -> float:
-        """A checkpoint calibrates it for e4m3. It is rounded up to a power of two.
-
-        Dividing by that is exact, and costs a floating-point cache none of its precision.
-        """
-        words = f"{part}_scale", f"{part}_proj.{part}_scale", f"attn.{part}_scale", "kv_scale"
-        if (word := next(filter(self.has, words), None)) is None:
-            return 1.0
-        shapes = ((), *((heads, *[1] * ones) for heads in (1, kv_heads) for ones in range(3)))
-        self.manifest.tensors[self.name(word)] = TensorSpec(FLOATS, shapes)
-        if self.weights is None or self.cache_dtype != "float8_e4m3fn":
-            return 1.0
-        scale = self.weights.largest(self.name(word))
-        return 2.0 ** ceil(log2(scale)) if _MIN_KV_SCALE <= scale < inf else 1.0
-
     def uses(self, *shapes: KernelShape) -> None:
-        """Have these calls checked at start-up."""
+        """Have these kernel calls checked at start-up."""
         self.manifest.kernels.update(shapes)
 
+    # These methods return tensors for a layer to keep.
+
+    def hold(self, recipe: Recipe[W], name: str | None = None) -> W:
+        """Run a recipe, and list its result among the parameters under its first source's name."""
+        value = recipe.make(self.weights, None)
+        if self.weights is not None:
+            parameter = Parameter(value, lambda: [Slot(value, recipe)])
+            self.parameters.add(name or next(iter(recipe.sources)), parameter)
+        return value
+
+    def param(self, suffix: str, *shape: int | Split, dtype: torch.dtype | None = None) -> Tensor:
+        """A small tensor that is kept as it is stored. The arguments are those of `read`."""
+        return self.hold(self.read(suffix, *shape, dtype=dtype))
+
+    def derived(self, function: Callable[..., Tensor], *inputs: Recipe[Any]) -> Tensor:
+        """A tensor that is computed from stored ones, such as a norm's weight plus its offset."""
+        return self.hold(derive(function, *inputs))
+
+    def constant(self, suffix: str, make: Callable[[], Tensor]) -> Tensor:
+        """A tensor that the config alone determines."""
+        return self.hold(derive(make), self.name(suffix))
+
+    def adopt(self, name: str, constant: Tensor) -> None:
+        """List a small constant that a library has computed, keeping its value on the host."""
+        recipe = derive(constant.to("cpu", copy=True).clone)
+        self.parameters.add(name, Parameter(constant, lambda: [Slot(constant, recipe)]))
+
     def rope(self, spec: RopeSpec) -> Tensor:
-        """Its cosines and sines, which the layers share."""
+        """The table of cosines and sines, which layers with the same RoPE share."""
         if self.weights is None:
             return torch.empty((self.max_length, 2, len(spec.frequencies)), device=_META)
         if spec not in self._ropes:
-            self._ropes[spec] = cos_sin_cache(spec, self.max_length, self.weights.device)
+            make = partial(cos_sin_cache, spec, self.max_length, self.device)
+            self._ropes[spec] = self.constant("cos_sin_cache", make)
         return self._ropes[spec]
 
-    def param(self, word: str, *shape: int | Split, dtype: torch.dtype | None = None) -> Tensor:
+    def bias(self, projection: Projection) -> Tensor:
+        """The bias of a projection's rows: [rows], or [experts, rows] for stacked experts."""
+        root = replace(self, prefix="")
+        biases = [
+            root.read(matrix.key("bias"), *_leading(matrix), Split(matrix.outputs, rows))
+            for matrix, rows in projection.parts
+        ]
+        return self.derived(lambda *parts: torch.cat(parts, -1), *biases)
+
+    def dense(
+        self, weight: Recipe[Any], outputs: int, inputs: int, bias: Tensor | None = None
+    ) -> Matrix:
+        """The product with an unquantized matrix, which is packed if there is a packer."""
+        if (packer := self.packer) is None:
+            return dense(self.hold(weight), bias)
+
+        def pack(weights: Weights | None, packed: Tensor | None) -> Tensor:
+            return packer.pack(weight.make(weights, None), packed)
+
+        return packer.product(self.hold(Recipe(weight.sources, pack)), outputs, inputs, bias)
+
+    def stack(self, recipe_of: Callable[[int], Recipe[Weight]], count: int) -> Weight:
+        """The weights of `count` experts as one, which is filled an expert at a time."""
+        first = recipe_of(0).make(self.weights, None)  # tells a quantized expert's layout
+        stack = empty_stack(first, count)
+        if self.weights is None:
+            return stack
+
+        def slots() -> Iterator[Slot]:
+            return (Slot(stack[expert], recipe_of(expert)) for expert in range(count))
+
+        first_slot, *other_slots = slots()
+        first_slot.store(first)
+        for slot in other_slots:
+            slot.fill(self.weights)
+        self.parameters.add(next(iter(first_slot.recipe.sources)), Parameter(stack, slots))
+        return stack
+
+    # These methods return recipes, for `hold`, `derived`, `dense` or `stack`.
+
+    def read(
+        self, suffix: str, *shape: int | Split, dtype: torch.dtype | None = None
+    ) -> Recipe[Tensor]:
         """A small tensor, which is never quantized, cut along each dimension that is a `Split`.
 
-        With no weights it is on the CPU, and unset: arithmetic on `meta` imports torch's compiler.
+        Its placeholder is on the CPU, because arithmetic on `meta` imports torch's compiler.
         """
-        name, spans = self._note(word, shape)
-        if self.weights is None:
-            return torch.empty([*map(len, spans)], dtype=dtype or self.dtype)
-        return self.weights.read(name, spans, dtype or self.dtype)
+        return self._slice_recipe(suffix, shape, dtype or self.dtype, _CPU)
 
-    def table(self, word: str, *shape: int | Split) -> Tensor:
-        """Likewise a large one, in the matrices' type. Rows past its end are zeros."""
-        name, spans = self._note(word, shape)
-        if self.weights is None:
-            return torch.empty([*map(len, spans)], dtype=self.dtype, device=_META)
-        return self.weights.read(name, spans, self.weights.matrix_dtype)
+    def table(self, suffix: str, *shape: int | Split) -> Recipe[Tensor]:
+        """A large unquantized tensor, in the matrices' type. Rows past its end are zeros."""
+        dtype = self.dtype if self.weights is None else self.weights.matrix_dtype
+        return self._slice_recipe(suffix, shape, dtype, _META)
 
-    def integers(self, word: str, size: int) -> Tensor:
-        """As int64. They are zeros unless they are read from a checkpoint."""
-        self.manifest.tensors[self.name(word)] = TensorSpec(("I64", "I32"), ((size,),))
-        if self.weights is None:
-            return torch.zeros(size, dtype=torch.int64)
-        return self.weights.read(self.name(word), [range(size)], torch.int64)
+    def integers(self, suffix: str, size: int) -> Recipe[Tensor]:
+        """A vector of int64, which is all zeros unless a checkpoint is read."""
+        name = self.name(suffix)
+        spec = self.manifest.tensors[name] = TensorSpec(("I64", "I32"), ((size,),))
 
-    def matrix(self, projection: Projection) -> tuple[Weight, Format | None]:
+        def make(weights: Weights | None, out: Tensor | None) -> Tensor:
+            if weights is None:
+                return torch.zeros(size, dtype=torch.int64)
+            return weights.read(name, [range(size)], torch.int64, out)
+
+        return Recipe({name: spec}, make)
+
+    def matrix(self, projection: Projection) -> tuple[Recipe[Weight], Format | None]:
         """The rank's part of a linear layer, and the format that it is quantized in, if any."""
         format = self._note_matrices([projection])
         self._count(projection, format, 1, 1)
         self.manifest.linears.append(projection)
-        if self.weights is None:
-            return torch.empty((projection.rows, len(projection.columns)), device=_META), format
-        return self.weights.matrix(projection, format), format
+        return self._matrix_recipe(projection, format), format
 
-    def head(self, vocabulary: Split, inputs: int) -> Weight:
-        """The rank's rows of `lm_head`. Quantized, it lacks any that lie past the end."""
-        matrix, own = StoredMatrix(HEAD, vocabulary.size, inputs), vocabulary.own
+    def experts(
+        self, projection_of: Callable[[int], Projection], count: int, top_k: int
+    ) -> tuple[Callable[[int], Recipe[Weight]], Format | None]:
+        """Like `matrix`, for one product of a layer's experts. It gives each expert's recipe."""
+        first = projection_of(0)
+        stored_apart = self.stored is not None and not first.parts[0].matrix.experts
+        format = self._note_matrices([*map(projection_of, range(count if stored_apart else 1))])
+        self._count(first, format, count, top_k)
+        return lambda expert: self._matrix_recipe(projection_of(expert), format, expert), format
+
+    def head(self, vocabulary: Split, inputs: int) -> Recipe[Weight]:
+        """The rank's rows of `lm_head`. A quantized head has no rows past the vocabulary's end."""
+        matrix = StoredMatrix(HEAD, vocabulary.size, inputs)
         if not (format := self.quant_config and self.quant_config.format_of(matrix, self.stored)):
             return self.table(matrix.key("weight"), vocabulary, inputs)
-        rows = range(own.start, min(own.stop, vocabulary.size))
+        rows = range(vocabulary.own.start, min(vocabulary.own.stop, vocabulary.size))
         projection = Projection((Part(matrix, rows),), range(inputs))
         self._count(projection, self._note_matrices([projection]), 1, 0)
         shape = QuantizedProductShape(layout=format.layout, outputs=len(rows), inputs=inputs)
         self.manifest.quantized_head = shape
         self.uses(shape)
-        if self.weights is None:
-            return torch.empty((len(rows), inputs), device=_META)
-        return self.weights.matrix(projection, format)
+        return self._matrix_recipe(projection, format)
 
-    def experts(
-        self, projection_of: Callable[[int], Projection], count: int, top_k: int
-    ) -> tuple[Callable[[int], Weight] | None, Format | None]:
-        """Likewise for one product of a layer's experts. Each is read when it is asked for."""
-        first = projection_of(0)
-        stored_apart = self.stored is not None and not first.parts[0].matrix.experts
-        format = self._note_matrices([*map(projection_of, range(count if stored_apart else 1))])
-        self._count(first, format, count, top_k)
-        if (weights := self.weights) is None:
-            return None, format
-        return lambda expert: weights.matrix(projection_of(expert), format, expert), format
+    def kv_scales(self, cache: int, kv_heads: int) -> list[Recipe[float]]:
+        """The divisors of a cache's keys and of its values, or none if the cache has no scales.
+
+        Layers that share a cache all get the scales of the first.
+        """
+        if cache not in self._kv_scales:
+            scales = [self._kv_scale(part, kv_heads) for part in "kv"]
+            is_scaled = self.cache_dtype == SCALED_CACHE_DTYPE and any(x.sources for x in scales)
+            self._kv_scales[cache] = scales if is_scaled else []
+        return self._kv_scales[cache]
 
     def projection(
         self,
@@ -193,36 +272,80 @@ class Builder:
         experts: int = 0,
     ) -> Projection:
         """Outputs that are given under one name follow one another in that stored matrix."""
-        parts, first = [], dict.fromkeys((word for word, _ in outputs), 0)
-        for word, (size, own) in outputs:
-            whole = sum(split.size for other, split in outputs if other == word)
-            matrix = StoredMatrix(self.name(word), whole, inputs.size, transposed, experts)
-            rows = range(first[word] + own.start, first[word] + own.stop, own.step)
+        parts = []
+        offsets = dict.fromkeys((suffix for suffix, _ in outputs), 0)
+        for suffix, (size, own) in outputs:
+            total = sum(split.size for other, split in outputs if other == suffix)
+            matrix = StoredMatrix(self.name(suffix), total, inputs.size, transposed, experts)
+            rows = range(offsets[suffix] + own.start, offsets[suffix] + own.stop, own.step)
             parts.append(Part(matrix, rows))
-            first[word] += size
+            offsets[suffix] += size
         return Projection(tuple(parts), inputs.own)
 
-    def bias(self, projection: Projection) -> Tensor:
-        """For the projection's rows: [rows], or [experts, rows] if they are stored stacked."""
-        root = replace(self, prefix="")
-        biases = [
-            root.param(matrix.key("bias"), *_leading(matrix), Split(matrix.outputs, rows))
-            for matrix, rows in projection.parts
-        ]
-        return torch.cat(biases, -1)
+    def _kv_scale(self, part: str, kv_heads: int) -> Recipe[float]:
+        """The stored scale, rounded up to a power of two, or else 1.
 
-    def _note(self, word: str, shape: Sequence[int | Split]) -> tuple[str, list[range]]:
+        Dividing by a power of two is exact, and costs a floating-point cache none of its precision.
+        """
+        suffixes = f"{part}_scale", f"{part}_proj.{part}_scale", f"attn.{part}_scale", "kv_scale"
+        if (suffix := next(filter(self.has, suffixes), None)) is None:
+            return derive(lambda: 1.0)
+        name = self.name(suffix)
+        shapes = ((), *((heads, *[1] * ones) for heads in (1, kv_heads) for ones in range(3)))
+        spec = self.manifest.tensors[name] = TensorSpec(FLOATS, shapes)
+
+        def make(weights: Weights | None, _: object) -> float:
+            scale = 1.0 if weights is None else weights.largest(name)
+            return 2.0 ** ceil(log2(scale)) if _MIN_KV_SCALE <= scale < inf else 1.0
+
+        return Recipe({name: spec}, make)
+
+    def _slice_recipe(
+        self,
+        suffix: str,
+        shape: Sequence[int | Split],
+        dtype: torch.dtype,
+        placeholder_device: torch.device,
+    ) -> Recipe[Tensor]:
+        name = self.name(suffix)
         splits = [Split.whole(each) if isinstance(each, int) else each for each in shape]
-        name, spans = self.name(word), [split.own for split in splits]
-        self.manifest.tensors[name] = TensorSpec(FLOATS, (tuple(split.size for split in splits),))
+        spans = [split.own for split in splits]
+        spec = TensorSpec(FLOATS, (tuple(split.size for split in splits),))
+        self.manifest.tensors[name] = spec
         self.manifest.parameters += prod(map(len, spans))
-        return name, spans
+
+        def make(weights: Weights | None, out: Tensor | None) -> Tensor:
+            if weights is None:
+                return torch.empty([*map(len, spans)], dtype=dtype, device=placeholder_device)
+            return weights.read(name, spans, dtype, out)
+
+        return Recipe({name: spec}, make)
+
+    def _matrix_recipe(
+        self, projection: Projection, format: Format | None, expert: int | None = None
+    ) -> Recipe[Weight]:
+        def make(weights: Weights | None, out: Tensor | None) -> Weight:
+            if weights is None:
+                return torch.empty((projection.rows, len(projection.columns)), device=_META)
+            return weights.matrix(projection, format, expert, out)
+
+        sources: dict[str, TensorSpec] = {}
+        for matrix in dict.fromkeys(part.matrix for part in projection.parts):
+            sources |= self._tensors_of(matrix, format)
+        return Recipe(sources, make, may_refuse=format is not None and format.may_refuse)
+
+    def _tensors_of(self, matrix: StoredMatrix, format: Format | None) -> dict[str, TensorSpec]:
+        """The stored tensors that hold a matrix, by their whole names."""
+        tensors = format.tensors(matrix, self.stored or ()) if format else matrix.unquantized()
+        return {
+            matrix.key(suffix): TensorSpec(dtypes, tuple((*_leading(matrix), *x) for x in shapes))
+            for suffix, (dtypes, shapes) in tensors.items()
+        }
 
     def _note_matrices(self, projections: Sequence[Projection]) -> Format | None:
-        """Matrices that are multiplied as one must have one format."""
-        quant_config, stored = self.quant_config, self.stored
+        """Return the one format of matrices that are multiplied as one, or refuse a mixture."""
         formats = {
-            matrix: quant_config.format_of(matrix, stored) if quant_config else None
+            matrix: self.quant_config.format_of(matrix, self.stored) if self.quant_config else None
             for projection in projections
             for matrix, _ in projection.parts
         }
@@ -234,15 +357,13 @@ class Builder:
                     "multiplied as one"
                 )
             self.manifest.matrices[matrix.name] = matrix
-            tensors = format.tensors(matrix, stored or ()) if format else matrix.unquantized()
-            for suffix, (dtypes, shapes) in tensors.items():
-                stacked = tuple((*_leading(matrix), *shape) for shape in shapes)
-                self.manifest.tensors[matrix.key(suffix)] = TensorSpec(dtypes, stacked)
+            self.manifest.tensors |= self._tensors_of(matrix, format)
         return formats[first]
 
     def _count(self, projection: Projection, format: Format | None, copies: int, used: int) -> None:
-        """The rank holds so many `copies` of this size, of which a token goes through `used`."""
-        manifest, rows = self.manifest, projection.rows
+        """Add up `copies` matrices of a projection's size, of which a token goes through `used`."""
+        manifest = self.manifest
+        rows = projection.rows
         parameters = copies * rows * len(projection.columns)
         manifest.parameters += parameters
         manifest.widest = max(manifest.widest, used * rows)

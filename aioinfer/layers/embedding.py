@@ -1,20 +1,27 @@
 """The two ends of a language model, whose vocabulary is cut among a stage's ranks."""
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aioinfer.kernels.quantized import Quantized, Weight
+from aioinfer.kernels.quantized import Weight
 from aioinfer.kernels.table import KernelTable
 from aioinfer.layers.builder import Builder
+from aioinfer.layers.parameters import Recipe
 from aioinfer.specs.parallel import Split
 
 
 class VocabParallelEmbedding:
     def __init__(self, b: Builder, vocab_size: int, hidden_size: int | Split) -> None:
         vocabulary = b.parallel.split_vocabulary(vocab_size)
-        self.table = b.table("weight", vocabulary, hidden_size)
-        self._own, self._dtype = vocabulary.own, b.dtype
+        recipe = b.table("weight", vocabulary, hidden_size)
+        self.table = table = b.hold(recipe)
+        self.tied = Recipe(recipe.sources, lambda *_: table)
+        """The table as a tied head's weight. The head is listed later, so it finds it loaded."""
+        self._own = vocabulary.own
+        self._dtype = b.dtype
         self._collectives = b.collectives if b.parallel.tp_size > 1 else None
 
     def __call__(self, tokens: Tensor) -> Tensor:
@@ -29,26 +36,36 @@ class VocabParallelEmbedding:
 class ParallelLMHead:
     """Hidden states to float32 logits, whole on every rank of the stage."""
 
-    def __init__(self, b: Builder, weight: Weight, vocab_size: int, soft_cap: float | None) -> None:
-        self._quantized: Quantized | None = None
-        if not isinstance(weight, Tensor):
-            assert b.manifest.quantized_head is not None
-            self._quantized = weight
+    def __init__(
+        self,
+        b: Builder,
+        weight: Recipe[Weight],
+        vocab_size: int,
+        hidden_size: int,
+        soft_cap: float | None,
+    ) -> None:
+        rows = len(b.parallel.split_vocabulary(vocab_size).own)
+        self._quantized: Weight | None = None
+        self._missing_rows = 0
+        if b.manifest.quantized_head is not None:
+            self._quantized = b.hold(weight)
             self._shape = b.manifest.quantized_head
-        elif weight.is_cpu or weight.dtype == torch.float32:
-            self._matrix = b.pack(weight, None)
+            self._missing_rows = rows - len(self._quantized)
+        elif b.device.type == "cpu" or b.dtype == torch.float32:
+            self._matrix = b.dense(weight, rows, hidden_size)
         else:  # cuBLAS sums in float32 anyway, so this saves a rounding and a pass over the logits
-            self._matrix = lambda x: torch.mm(x, weight.T, out_dtype=torch.float32)
-        self._missing = len(b.parallel.split_vocabulary(vocab_size).own) - len(weight)
+            table = cast(Tensor, b.hold(weight))
+            self._matrix = lambda x: torch.mm(x, table.T, out_dtype=torch.float32)
         self._collectives = b.collectives
-        self._vocab_size, self._cap = vocab_size, soft_cap
+        self._vocab_size = vocab_size
+        self._cap = soft_cap
 
     def __call__(self, hidden: Tensor, kernels: KernelTable) -> Tensor:
         if self._quantized is None:
             own = self._matrix(hidden)
         else:
             own = kernels[self._shape].multiply(hidden, self._quantized, None)
-        if self._missing:
-            own = F.pad(own, (0, self._missing))
+        if self._missing_rows:
+            own = F.pad(own, (0, self._missing_rows))
         logits = self._collectives.all_gather(own)[:, : self._vocab_size].float().contiguous()
         return logits if self._cap is None else logits.div_(self._cap).tanh_().mul_(self._cap)

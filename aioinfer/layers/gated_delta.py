@@ -30,7 +30,7 @@ class GatedDeltaNet:
 
         # Apart, since quantized checkpoints leave the small one as it is.
         self._qkvz, self._ba = Linear(b, qkvz, None), Linear(b, ba, None)
-        norm_weight = b.param("norm.weight", spec.value_dim, dtype=torch.float32)
+        norm_weight = b.read("norm.weight", spec.value_dim, dtype=torch.float32)
         self._recurrence = Recurrence(
             b,
             spec,
@@ -38,7 +38,7 @@ class GatedDeltaNet:
             stride=qkvz.rows,
             conv_channels=conv_channels,
             conv_bias=False,
-            norm_weight=norm_weight.repeat(len(heads.queries.own), 1),
+            norm_weight=b.derived(lambda x: x.repeat(len(heads.queries.own), 1), norm_weight),
             delta_rule=True,
         )
         self._out_proj = RowParallelLinear(b, "out_proj", values, hidden_size)

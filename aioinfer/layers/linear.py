@@ -20,16 +20,17 @@ class Linear:
 
     def __init__(self, b: Builder, projection: Projection, bias: Tensor | None) -> None:
         weight, format = b.matrix(projection)
-        self._weight: Weight | None = weight
+        self._weight: Weight | None = None
+        if format is None and b.packer is not None:
+            self._packed = b.dense(weight, projection.rows, len(projection.columns), bias)
+        else:
+            self._weight = b.hold(weight)
         self._bias = bias
         layout = format.layout if format else None
         self._shape = product_shape(
             layout, projection.rows, len(projection.columns), bias is not None
         )
         b.uses(self._shape)
-        if isinstance(weight, Tensor) and b.pack is not dense:
-            self._weight = None
-            self._packed = b.pack(weight, bias)
         self._low_rank = None
         if b.adapters is not None:
             self._low_rank = b.adapters.low_rank(projection)

@@ -16,7 +16,7 @@ from aioinfer.kernels.shapes.mla import IndexerShape, LatentAttentionShape, Rope
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.linear import ColumnParallelLinear, RowParallelLinear
-from aioinfer.layers.norm import LayerNorm, RMSNorm, norm_weight
+from aioinfer.layers.norm import LayerNorm, RMSNorm
 from aioinfer.layers.rope import RopeSpec
 from aioinfer.specs.cache import PagedSpec
 from aioinfer.specs.parallel import Split
@@ -72,7 +72,7 @@ class LatentAttention:
         else:
             self._down = ColumnParallelLinear(b, hidden, latents, bias=spec.bias)
             self._q_proj = ColumnParallelLinear(b, hidden, ("q_proj", queries))
-        self._latent_norm = norm_weight(b / "kv_a_layernorm", spec.latent_dim)
+        self._latent_norm = b.param("kv_a_layernorm.weight", spec.latent_dim)
         self._kv_b_proj = _UpProjection(b, spec, heads)
         self._o_proj = RowParallelLinear(
             b, "o_proj", heads.times(spec.value_dim), hidden, spec.bias
@@ -141,7 +141,10 @@ class _UpProjection:
         stored, _ = b.matrix(projection)
         if b.weights is None:
             return
-        weight = dequantize(stored, b.dtype)[:, : spec.latent_dim].contiguous()
+        dtype = b.dtype
+        weight = b.derived(
+            lambda x: dequantize(x, dtype)[:, : spec.latent_dim].contiguous(), stored
+        )
         self.weight = weight.view(len(heads.own), sum(sizes), -1)
         self._keys, self._values = self.weight.split(sizes, 1)
         if b.adapters is not None:

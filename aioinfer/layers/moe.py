@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from aioinfer.distributed.collectives import Collectives
-from aioinfer.kernels.quantized import ExpertWeights, Weight, stack_experts
+from aioinfer.kernels.quantized import ExpertWeights, Weight
 from aioinfer.kernels.reference.experts import mix
 from aioinfer.kernels.shapes.pointwise import ActivationShape
 from aioinfer.kernels.shapes.products import FusedMoEShape, RouteShape
@@ -15,8 +15,9 @@ from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.linear import replicated
 from aioinfer.layers.manifest import Part, Projection
-from aioinfer.layers.matrices import Matrix, dense
+from aioinfer.layers.matrices import Matrix
 from aioinfer.layers.mlp import MLP_NAMES
+from aioinfer.layers.parameters import Recipe
 from aioinfer.specs.mlp import Activation, Routing
 from aioinfer.specs.parallel import Split
 
@@ -97,8 +98,8 @@ class FusedMoE:
     ) -> None:
         storage, units = storage or ExpertStorage(), b.split(size)
         first, second = storage.projections(b, count, Split.whole(hidden_size), units)
-        read_first, first_format = b.experts(first, count, top_k)
-        read_second, second_format = b.experts(second, count, 1)
+        first_recipe, first_format = b.experts(first, count, top_k)
+        second_recipe, second_format = b.experts(second, count, 1)
         first_bias = b.bias(first(0)) if storage.bias else None
         second_bias = b.bias(second(0)) if storage.bias and b.parallel.tp_rank == 0 else None
         self._shape = FusedMoEShape(
@@ -115,19 +116,16 @@ class FusedMoE:
 
         self._activation = activation
         self._packed: list[list[Matrix]] = []
-        if read_first is None or read_second is None:
-            return
-        is_bfloat16 = b.weights is not None and b.weights.matrix_dtype == torch.bfloat16
-        if b.pack is dense or is_bfloat16 or first_format or second_format:
-            stacks = (
-                stack_experts([*map(read, range(count))]) for read in (read_first, read_second)
-            )
-            self._experts = ExpertWeights(next(stacks), next(stacks), first_bias, second_bias)
-        else:  # torch's packed matrices cannot be stacked, and need not be: it routes on the host.
+        if b.packer and b.packer.dtype == torch.float16 and not (first_format or second_format):
+            # The CPU's kernel for stacks reads no float16, so each expert is a packed matrix.
             self._packed = [
-                [_packed(b, read(e), None if bias is None else bias[e]) for e in range(count)]
-                for read, bias in ((read_first, first_bias), (read_second, second_bias))
+                _packed_experts(b, first_recipe, first(0), first_bias, count),
+                _packed_experts(b, second_recipe, second(0), second_bias, count),
             ]
+        else:
+            gate_up = b.stack(first_recipe, count)
+            down = b.stack(second_recipe, count)
+            self._experts = ExpertWeights(gate_up, down, first_bias, second_bias)
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, ctx: ForwardContext) -> Tensor:
         slots = ctx.batches[0].slot_mapping
@@ -143,9 +141,15 @@ class FusedMoE:
         return mix(x, ids, weights, slots, run_expert)
 
 
-def _packed(b: Builder, weight: Weight, bias: Tensor | None) -> Matrix:
-    assert isinstance(weight, Tensor)
-    return b.pack(weight, bias)
+def _packed_experts(
+    b: Builder,
+    recipe_of: Callable[[int], Recipe[Weight]],
+    projection: Projection,
+    bias: Tensor | None,
+    count: int,
+) -> list[Matrix]:
+    sizes = projection.rows, len(projection.columns)
+    return [b.dense(recipe_of(n), *sizes, None if bias is None else bias[n]) for n in range(count)]
 
 
 @dataclass(frozen=True, slots=True)

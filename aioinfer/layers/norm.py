@@ -8,20 +8,22 @@ from torch import Tensor
 from aioinfer.kernels.shapes.pointwise import RMSNormShape
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
+from aioinfer.layers.parameters import Recipe, derive
 
 Norm = Callable[[Tensor, Tensor | None, ForwardContext], tuple[Tensor, Tensor]]
 """From x and a residual, to the norm of their sum and that sum."""
 
 
-def norm_weight(b: Builder, size: int, offset: float = 0.0) -> Tensor:
+def norm_weight(b: Builder, size: int, offset: float = 0.0) -> Recipe[Tensor]:
     """An offset, as Gemma's 1, is added in float32: 16 bits would lose most of a small weight."""
-    weight = b.param("weight", size)
-    return weight.float() + offset if offset else weight
+    weight = b.read("weight", size)
+    return derive(lambda stored: stored.float() + offset, weight) if offset else weight
 
 
 class RMSNorm:
     def __init__(self, b: Builder, size: int, eps: float, offset: float = 0.0) -> None:
-        self._weight, self._eps = norm_weight(b, size, offset), eps
+        self._weight = b.hold(norm_weight(b, size, offset))
+        self._eps = eps
         self._shape = RMSNormShape(size=size, float32_weight=bool(offset))
         b.uses(self._shape)
 
@@ -33,7 +35,8 @@ class RMSNorm:
 
 class LayerNorm:
     def __init__(self, b: Builder, size: int, eps: float, bias: bool = True) -> None:
-        self._weight, self._eps = b.param("weight", size), eps
+        self._weight = b.param("weight", size)
+        self._eps = eps
         self._bias = b.param("bias", size) if bias else None
 
     def __call__(

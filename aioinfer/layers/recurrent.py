@@ -1,6 +1,7 @@
 """What Gated DeltaNet and Mamba-2 share between their projections: convolution, scan and norm."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -68,21 +69,25 @@ class Recurrence:
         scan_state = (own, spec.value_dim, spec.key_dim), "float32"
         self._cache = b.cache(StateSpec((conv_state, scan_state)))
 
-        def conv_param(word: str, *shape: int) -> Tensor:
-            stored = 2 * spec.key_heads * spec.key_dim + spec.heads * spec.value_dim
-            whole = b.param(f"conv1d.{word}", stored, *shape, dtype=torch.float32)
+        stored_channels = 2 * spec.key_heads * spec.key_dim + spec.heads * spec.value_dim
+        read = partial(b.read, dtype=torch.float32)
+
+        def own_channels(whole: Tensor) -> Tensor:
             return torch.cat([whole[span.start : span.stop] for span in conv_channels])
 
-        def head_param(word: str) -> Tensor:
-            return b.param(word, heads.queries, dtype=torch.float32)
+        def conv_weight(whole: Tensor) -> Tensor:
+            """[CONV_WIDTH, channels]. A narrower convolution has zeros for the oldest tokens."""
+            return F.pad(
+                own_channels(whole)[:, 0], (CONV_WIDTH - spec.conv_width, 0)
+            ).T.contiguous()
 
-        taps = conv_param("weight", 1, spec.conv_width)[:, 0]
         self._conv = (
-            F.pad(taps, (CONV_WIDTH - spec.conv_width, 0)).T.contiguous(),
-            conv_param("bias") if conv_bias else None,
+            b.derived(conv_weight, read("conv1d.weight", stored_channels, 1, spec.conv_width)),
+            b.derived(own_channels, read("conv1d.bias", stored_channels)) if conv_bias else None,
         )
-        self._dt_bias, self._A = head_param("dt_bias"), -head_param("A_log").exp()
-        self._D = None if delta_rule else head_param("D")
+        self._dt_bias = b.hold(read("dt_bias", heads.queries))
+        self._A = b.derived(lambda A_log: -A_log.exp(), read("A_log", heads.queries))
+        self._D = None if delta_rule else b.hold(read("D", heads.queries))
         groups, size = norm_weight.shape
         self._conv_shape = CausalConvShape(channels=channels, stride=stride, bias=conv_bias)
         self._scan_shape = ScanShape(

@@ -64,7 +64,7 @@ class VisionEncoder:
         self._dtype = b.dtype
         self._on_block: Callable[[], None] = lambda: None
         if b.weights is not None:
-            self._model = self._load(spec, weights, b.weights.device)
+            self._model = self._load(b, spec, weights)
 
     def __call__(self, inputs: Mapping[str, Tensor], on_block: Callable[[], None]) -> Tensor:
         """From a `Crop`'s inputs, on the device, to [tokens, depth * hidden]."""
@@ -75,11 +75,11 @@ class VisionEncoder:
         joined = (each if isinstance(each, Tensor) else torch.cat([*each]) for each in depths)
         return torch.cat([each.flatten(0, -2) for each in joined], 1)
 
-    def _load(self, spec: VisionSpec, weights: dict[str, Tensor], device: torch.device) -> Any:
+    def _load(self, b: Builder, spec: VisionSpec, weights: dict[str, Tensor]) -> Any:
         model = without_weights(config_of(spec.settings), self._dtype)
         for part in (each for name in spec.modules for each in getattr(model, name).modules()):
             for name, buffer in part.named_buffers(recurse=False):
-                setattr(part, name, torch.empty_like(buffer, device=device))
+                setattr(part, name, torch.empty_like(buffer, device=b.device))
             part._is_hf_initialized = False
             if isinstance(part, torch.nn.Conv3d):
                 vars(part)["forward"] = partial(_embed_patches, part)
@@ -88,6 +88,9 @@ class VisionEncoder:
                     block.register_forward_hook(lambda *_: self._on_block())
         model.initialize_weights()  # which fills the buffers that are not stored
         model.load_state_dict(weights, strict=False, assign=True)
+        for name, buffer in model.named_buffers():
+            if not (buffer.is_meta or name in weights):
+                b.adopt(name, buffer)
         return model
 
 

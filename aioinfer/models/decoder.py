@@ -13,8 +13,11 @@ from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from aioinfer.layers.linear import replicated
 from aioinfer.layers.norm import Norm
+from aioinfer.layers.parameters import Recipe
 from aioinfer.layers.vision_encoder import VisionEncoder
 from aioinfer.models.network import ModelSpec, Network
+
+_HEAD_WEIGHT = "lm_head.weight"
 
 Layer = Callable[[Tensor, Tensor | None, ForwardContext], tuple[Tensor, Tensor]]
 """The stream is `x + residual`, before a layer and after it. The next norm does that sum."""
@@ -54,13 +57,16 @@ class DecoderModel(Network):
         self._embed_tokens: VocabParallelEmbedding | None = None
         if parallel.is_first_stage:
             self._embed_tokens = self._embedding(b)
+        # A stored head overrules a config that ties it, as in transformers.
+        if spec.tied_head and not b.has(_HEAD_WEIGHT):
+            self.tied_names = {_HEAD_WEIGHT: f"{self.EMBEDDING}.weight"}
         self._scale = torch.tensor(embedding_scale, dtype=b.dtype).item()  # rounded, as in training
         self._norm = norm(b / self.NORM) if parallel.is_last_stage else None
         if parallel.is_last_stage and spec.head == "labels":
             self.classifier = replicated(b / "score", spec.hidden_size, spec.labels)
         if parallel.is_last_stage and spec.head == "tokens":
-            # The largest matrix comes first, so that a CPU packs it beside the others.
-            head = ParallelLMHead(b, self._head_weight(b), spec.vocab_size, logit_cap)
+            weight = self._head_weight(b)
+            head = ParallelLMHead(b, weight, spec.vocab_size, spec.hidden_size, logit_cap)
             self.head = lambda hidden: head(hidden, self.kernels)
         self.layers = [layer(b / self.LAYERS / n, n) for n in parallel.own_layers(depth)]
         if spec.vision is not None and parallel.is_first_stage:
@@ -112,9 +118,10 @@ class DecoderModel(Network):
             b / self.EMBEDDING, self.spec.vocab_size, self.spec.hidden_size
         )
 
-    def _head_weight(self, b: Builder) -> Weight:
-        """A stored head overrules a config that ties it, as in transformers."""
-        spec = self.spec
-        if spec.tied_head and not b.has("lm_head.weight"):
-            return self.embed_tokens(b).table
-        return b.head(b.parallel.split_vocabulary(spec.vocab_size), spec.hidden_size)
+    def _head_weight(self, b: Builder) -> Recipe[Weight]:
+        vocabulary = b.parallel.split_vocabulary(self.spec.vocab_size)
+        if not self.tied_names:
+            return b.head(vocabulary, self.spec.hidden_size)
+        if self._embed_tokens is None:  # on a stage after the first
+            return b.table(self.tied_names[_HEAD_WEIGHT], vocabulary, self.spec.hidden_size)
+        return self._embed_tokens.tied

@@ -1,6 +1,7 @@
 """EAGLE-3 drafters, as the speculators library saves them and as the method's authors do."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -16,6 +17,7 @@ from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from aioinfer.layers.linear import ColumnParallelLinear
 from aioinfer.layers.norm import RMSNorm
+from aioinfer.layers.parameters import derive
 from aioinfer.models import hf_config
 from aioinfer.models.draft_head import DraftHead
 from aioinfer.models.llama import Llama, LlamaSpec, Switch
@@ -81,8 +83,11 @@ class Eagle3Model(DraftHead):
 
         size = how.draft_vocab_size or spec.vocab_size
         weight = b.head(b.parallel.split_vocabulary(size), hidden)
-        self._lm_head = ParallelLMHead(b, weight, size, None)
-        self._token_ids = _token_ids(b, size, spec.vocab_size) if size < spec.vocab_size else None
+        self._lm_head = ParallelLMHead(b, weight, size, hidden, None)
+        self._token_ids = None
+        if size < spec.vocab_size:
+            token_ids = partial(_token_ids, vocab_size=spec.vocab_size)
+            self._token_ids = b.hold(derive(token_ids, b.integers("d2t", size), may_refuse=True))
         self.head = self._logits
 
     def features(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
@@ -116,10 +121,9 @@ class Eagle3Model(DraftHead):
         return whole.index_copy_(1, self._token_ids, logits)
 
 
-def _token_ids(b: Builder, size: int, vocab_size: int) -> Tensor:
+def _token_ids(d2t: Tensor, vocab_size: int) -> Tensor:
     """`d2t` has the distance from each of the drafter's tokens to the target's."""
-    ids = b.integers("d2t", size)
-    ids += torch.arange(size, device=ids.device)
+    ids = d2t + torch.arange(len(d2t), device=d2t.device)
     if int(ids.min()) < 0 or int(ids.max()) >= vocab_size:
         raise ConfigError(f"The drafter's d2t names tokens outside a vocabulary of {vocab_size}.")
     return ids

@@ -26,7 +26,7 @@ from aioinfer.layers.embedding import VocabParallelEmbedding
 from aioinfer.layers.linear import ColumnParallelLinear, RowParallelLinear
 from aioinfer.layers.mlp import MLP
 from aioinfer.layers.moe import FusedMoE, Router
-from aioinfer.layers.norm import RMSNorm, norm_weight
+from aioinfer.layers.norm import RMSNorm
 from aioinfer.layers.rope import RopeSpec
 from aioinfer.models.decoder import DecoderModel
 from aioinfer.models.family import Family
@@ -103,8 +103,8 @@ class SelfAttention:
         names = () if self._borrows else ("k_proj",) if kind.k_is_v else ("k_proj", "v_proj")
         outputs = ("q_proj", queries), *((name, kv) for name in names)
         self._qkv_proj = ColumnParallelLinear(b, spec.hidden_size, *outputs, bias=spec.bias)
-        norms = b / "q_norm", layers / owner / "self_attn.k_norm"
-        qk_norm = QKNorm(torch.stack([norm_weight(x, kind.head_dim) for x in norms]), spec.norm_eps)
+        k_norm = layers / owner / "self_attn.k_norm"
+        qk_norm = QKNorm.read(b, kind.head_dim, spec.norm_eps, k_norm=k_norm)
         self._attn = Attention(
             b, heads, kind.head_dim, kind.attention, kind.rope, qk_norm, cache=caches.get(owner)
         )
@@ -131,7 +131,8 @@ class Experts:
 
     def __init__(self, spec: Gemma4Spec, moe: MoESpec, b: Builder) -> None:
         hidden, router = spec.hidden_size, b / "router"
-        self._router_scale, self._eps = router.param("scale", hidden) * hidden**-0.5, spec.norm_eps
+        self._router_scale = b.derived(lambda x: x * hidden**-0.5, router.read("scale", hidden))
+        self._eps = spec.norm_eps
         self._norm_shape = RMSNormShape(size=hidden)
         b.uses(self._norm_shape)
         scales = router.param("per_expert_scale", moe.count, dtype=torch.float32)
@@ -200,9 +201,8 @@ class LayerInputs:
         self._embed_tokens = VocabParallelEmbedding(
             b / "embed_tokens_per_layer", spec.vocab_size, own
         )
-        self._project = b.pack(
-            b.table("per_layer_model_projection.weight", own, spec.hidden_size), None
-        )
+        projection = b.table("per_layer_model_projection.weight", own, spec.hidden_size)
+        self._project = b.dense(projection, len(own.own), spec.hidden_size)
         self._norm = RMSNorm(b / "per_layer_projection_norm", size, spec.norm_eps)
         self._size, self._hidden_size, self._pad_token = size, spec.hidden_size, spec.pad_token
 

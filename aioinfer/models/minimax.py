@@ -1,6 +1,7 @@
 """MiniMax-M2: one norm over all query heads and one over all keys, and experts under a sigmoid."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,16 +26,18 @@ class NormedQKV:
         self._qkv_proj = QKVParallelLinear(b, spec.hidden_size, heads, spec.head_dim)
         queries, keys = (each.times(spec.head_dim) for each in heads)
         weights = (
-            b.param(f"{name}_norm.weight", split, dtype=torch.float32)
+            b.read(f"{name}_norm.weight", split, dtype=torch.float32)
             for name, split in (("q", queries), ("k", keys))
         )
-        self._weights = torch.block_diag(*weights)  # [2, queries and keys]
+        self._weights = b.derived(torch.block_diag, *weights)  # [2, queries and keys]
         ranks = (ParallelState(rank, b.parallel.tp_size) for rank in range(b.parallel.tp_size))
         copies = sum(rank.split_heads(spec.heads, spec.kv_heads).kv == heads.kv for rank in ranks)
-        self._means = torch.zeros_like(self._weights).T.contiguous()
-        self._means[: len(queries.own), 0] = 1 / queries.size
-        self._means[len(queries.own) :, 1] = 1 / (keys.size * copies)
-        self._collectives, self._eps = b.collectives, spec.norm_eps
+        # A product with this matrix gives the rank's parts of the two mean squares.
+        means = [[1 / queries.size, 0.0]] * len(queries.own)
+        means += [[0.0, 1 / (keys.size * copies)]] * len(keys.own)
+        self._means = b.constant("qk_means", partial(torch.tensor, means, device=b.device))
+        self._collectives = b.collectives
+        self._eps = spec.norm_eps
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         qkv = self._qkv_proj(x, ctx)

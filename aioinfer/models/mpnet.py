@@ -34,8 +34,8 @@ class BiasedAttention:
     """
 
     def __init__(self, b: Builder, spec: BertSpec, heads: Heads) -> None:
-        table = b.param("encoder.relative_attention_bias.weight", _BUCKETS, heads.queries)
-        self._biases = table[_buckets()].T  # [heads, offsets]
+        table = b.read("encoder.relative_attention_bias.weight", _BUCKETS, heads.queries)
+        self._biases = b.derived(lambda x: x[_buckets()].T, table)  # [heads, offsets]
         self._head_dim, self._reach = spec.head_dim, b.max_length - 1
 
     def __call__(self, qkv: Tensor, ctx: ForwardContext) -> Tensor:

@@ -1,13 +1,14 @@
 """All that the rest of the server knows of a model: a few facts, and one rank's part of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Literal
 
 from msgspec import Struct
 from torch import Tensor
 
+from aioinfer.checkpoint.tensors import DRAFTER
 from aioinfer.config.model import DType
 from aioinfer.kernels import Adapt, reference
 from aioinfer.kernels.batch import Batch, LayerCache
@@ -70,6 +71,14 @@ class Network(ABC):
         self.parallel = b.parallel
         self.dtype = b.dtype
         self.adapters = b.adapters
+        self.parameters = b.parameters
+        """The rank's weights. An MTP module shares its target's, and other drafters own theirs."""
+        self.stored_names = b.stored
+        """The names of the checkpoint's tensors. None if the weights were made up."""
+        self.tied_names: dict[str, str] = {}
+        """For each name that a checkpoint may store a tied tensor under, the name that is read."""
+        self.cache_dtype = b.cache_dtype
+        self.matrix_dtype = b.dtype if b.weights is None else b.weights.matrix_dtype
         self.cache_specs = b.manifest.caches
         self._max_length = b.max_length
         self._kernels: KernelTable = UniformTable(reference)
@@ -84,6 +93,12 @@ class Network(ABC):
         self._kernels = kernels
         if self.drafter is not None:
             self.drafter.kernels = kernels
+
+    def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Every tensor that the layers hold, the drafter's too, except for LoRA's slots."""
+        yield from self.parameters.named_tensors()
+        if self.drafter is not None and self.drafter.parameters is not self.parameters:
+            yield from ((DRAFTER + name, tensor) for name, tensor in self.drafter.named_tensors())
 
     @abstractmethod
     def forward(

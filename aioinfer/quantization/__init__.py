@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, cast
 
 import msgspec
@@ -76,14 +76,19 @@ class QuantConfig(Struct, frozen=True):
     """Likewise those that have another format."""
     head: AnyFormat | None = None
 
-    def format_of(self, matrix: StoredMatrix, stored: Container[str] | None) -> Format | None:
+    def format_of(self, matrix: StoredMatrix, stored: Collection[str] | None) -> Format | None:
         """None if it is unquantized. Once the `stored` tensors are known, they overrule lists."""
-        name = _EXPERT.sub("0", matrix.name)
+        name = as_first_expert(matrix.name)
         usual = self.head if name == HEAD else self.format
         format = next((other for other, names in self.others if name in names), usual)
         if format is None or stored is None:
             return None if name in self.skipped else format
         return format if format.tensors(matrix, stored) else None
+
+
+def as_first_expert(name: str) -> str:
+    """The name of expert 0's counterpart of an expert's tensor. Other names stay as they are."""
+    return _EXPERT.sub("0", name)
 
 
 def stated_in(settings: dict[str, Any]) -> Any:

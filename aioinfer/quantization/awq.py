@@ -1,6 +1,6 @@
 """AutoAWQ's GEMM layout, which packs eight outputs in a word."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -39,7 +39,7 @@ def parse(settings: Any) -> Stated:
 
 
 class Awq(Int4Format, frozen=True, kw_only=True):
-    def tensors(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
+    def tensors(self, matrix: StoredMatrix, stored: Collection[str]) -> dict[str, TensorSpec]:
         if matrix.key("weight") in stored:
             return {}
         groups = self.group_count(matrix.inputs)

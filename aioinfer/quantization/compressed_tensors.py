@@ -1,6 +1,6 @@
 """llm-compressor's schemes. Its FP8 is stored as any other is, and its 4 bits in its own ways."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from typing import Any, ClassVar, Literal
 
 import msgspec
@@ -131,7 +131,7 @@ class PackQuantized(Int4Format, frozen=True, kw_only=True):
 
     ORDER: ClassVar[str] = "weight_g_idx"
 
-    def tensors(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
+    def tensors(self, matrix: StoredMatrix, stored: Collection[str]) -> dict[str, TensorSpec]:
         if matrix.key("weight") in stored:
             return {}
         groups = self.group_count(matrix.inputs)
@@ -157,7 +157,7 @@ class PackQuantized(Int4Format, frozen=True, kw_only=True):
 class PackedFp4(Fp4Format, frozen=True, kw_only=True):
     INPUT_SCALE: ClassVar[str] = "input_global_scale"
 
-    def tensors(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
+    def tensors(self, matrix: StoredMatrix, stored: Collection[str]) -> dict[str, TensorSpec]:
         if matrix.key("weight") in stored:
             return {}
         tensors = self.stored_as(matrix, "weight_packed", "weight_scale", "weight_global_scale")

@@ -1,7 +1,7 @@
 """What every format does: it names a matrix's stored tensors, and loads a rank's part of them."""
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -67,8 +67,16 @@ class Format(Struct, frozen=True, kw_only=True, tag=True):
         """What the kernels get."""
         raise NotImplementedError
 
-    def tensors(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
-        """By suffix, those that have to hold the matrix. Empty if it is stored unquantized."""
+    @property
+    def may_refuse(self) -> bool:
+        """Whether stored values or types can make `load` fail, or change its result's layout."""
+        return False
+
+    def tensors(self, matrix: StoredMatrix, stored: Collection[str]) -> dict[str, TensorSpec]:
+        """The tensors that hold a matrix, by suffix. There are none if it is stored unquantized.
+
+        `stored` has the checkpoint's names. If it is empty, the format's usual tensors are given.
+        """
         raise NotImplementedError
 
     def load(self, pieces: Sequence[Piece], cut: Cut, upload: Upload) -> Quantized:

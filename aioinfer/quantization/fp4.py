@@ -5,7 +5,7 @@ for the whole matrix. Libraries differ only in what they call those tensors.
 """
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 from typing import ClassVar, Final, Literal
 
 import torch
@@ -47,6 +47,10 @@ class Fp4Format(Format, frozen=True, kw_only=True):
     def layout(self) -> Layout:
         return Layout("nvfp4" if self.is_nvfp4 else "mxfp4", self.group, self.float4_inputs)
 
+    @property
+    def may_refuse(self) -> bool:
+        return self.float4_inputs
+
     def read(self, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The bytes [outputs, inputs / 2], each with its first code low, and the groups' scales."""
         raise NotImplementedError
@@ -68,9 +72,12 @@ class Fp4Format(Format, frozen=True, kw_only=True):
             global_scale: one_of(SCALES, (), (1,)),
         }
 
-    def input_scale_of(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
+    def input_scale_of(
+        self, matrix: StoredMatrix, stored: Collection[str]
+    ) -> dict[str, TensorSpec]:
         """For `tensors`. A matrix that lacks it, like any expert, takes 16-bit inputs."""
-        if self.float4_inputs and not matrix.experts and matrix.key(self.INPUT_SCALE) in stored:
+        is_stored = not stored or matrix.key(self.INPUT_SCALE) in stored
+        if self.float4_inputs and not matrix.experts and is_stored:
             return {self.INPUT_SCALE: one_of(SCALES, (), (1,))}
         return {}
 
@@ -89,7 +96,7 @@ class Fp4Format(Format, frozen=True, kw_only=True):
             codes.narrow(1, columns.start % 2, len(columns)),
             torch.cat(scales),
             upload(torch.cat(row_scales)) if row_scales else None,
-            self._input_scale(pieces),
+            None if cut.fixed_width else self._input_scale(pieces),
         )
 
     def _input_scale(self, pieces: Sequence[Piece]) -> float | None:
@@ -107,7 +114,8 @@ class Fp4Format(Format, frozen=True, kw_only=True):
         scale = _E4M3_ONE if self.is_nvfp4 else _E8M0_256TH
         scales = codes.new_full((len(codes), len(self.runs(cut))), scale)
         row_scales = weight.new_full((len(codes),), 1 / 256) if self.is_nvfp4 else None
-        return pack_float4(codes, scales, row_scales, 1 / 256 if self.float4_inputs else None)
+        input_scale = 1 / 256 if self.float4_inputs and not cut.fixed_width else None
+        return pack_float4(codes, scales, row_scales, input_scale)
 
     def nbytes(self, rows: int, cut: Cut) -> int:
         columns = len(cut.columns)

@@ -1,6 +1,6 @@
 """8-bit floats with a scale for each tensor, row or block, stored so or rounded while loading."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import msgspec
@@ -53,8 +53,10 @@ class Fp8(Format, frozen=True, kw_only=True):
     def layout(self) -> Layout:
         return Layout("float8", self.group)
 
-    def tensors(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
-        if not (scales := next((x for x in _SCALE_NAMES if matrix.key(x) in stored), None)):
+    def tensors(self, matrix: StoredMatrix, stored: Collection[str]) -> dict[str, TensorSpec]:
+        usual = "weight_scale_inv" if self.group else "weight_scale"
+        scales = next((x for x in _SCALE_NAMES if matrix.key(x) in stored), usual)
+        if stored and matrix.key(scales) not in stored:
             return {}
         grid = (-(-matrix.outputs // self.block_rows), self.group_count(matrix.inputs))
         # ModelOpt leaves a dimension of 1 after each of the grid's.
@@ -89,7 +91,7 @@ class Fp8(Format, frozen=True, kw_only=True):
 class OnlineFp8(Fp8, frozen=True, kw_only=True):
     """`-q fp8`: a 16-bit checkpoint, rounded while it loads."""
 
-    def tensors(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
+    def tensors(self, matrix: StoredMatrix, stored: Collection[str]) -> dict[str, TensorSpec]:
         return matrix.unquantized()
 
     def load(self, pieces: Sequence[Piece], cut: Cut, upload: Upload) -> Float8:

@@ -1,6 +1,6 @@
 """AutoGPTQ's and GPTQModel's layout, which packs eight inputs in a word."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -64,7 +64,7 @@ class Gptq(Int4Format, frozen=True, kw_only=True):
     v2: bool = False
     """The first version stores each zero point less 1, and a 0 borrows from its neighbour."""
 
-    def tensors(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
+    def tensors(self, matrix: StoredMatrix, stored: Collection[str]) -> dict[str, TensorSpec]:
         if matrix.key("weight") in stored:
             return {}
         groups = self.group_count(matrix.inputs)
@@ -73,7 +73,7 @@ class Gptq(Int4Format, frozen=True, kw_only=True):
             "scales": one_of(SCALES, (groups, matrix.outputs)),
             "qzeros": one_of(("I32",), (groups, matrix.outputs // 8)),
         }
-        if self.act_order or matrix.key(self.ORDER) in stored:
+        if self.act_order or not stored or matrix.key(self.ORDER) in stored:
             tensors[self.ORDER] = one_of(("I32", "I64"), (matrix.inputs,))
         return tensors
 

@@ -37,6 +37,10 @@ class Int4Format(Format, frozen=True, kw_only=True):
     def layout(self) -> Layout:
         return Layout("int4", self.group)
 
+    @property
+    def may_refuse(self) -> bool:
+        return True
+
     def read(self, piece: Piece, columns: range, upload: Upload) -> tuple[Tensor, Tensor, Tensor]:
         """Codes [rows, columns], and zeros and scales [rows, all of the matrix's groups]."""
         raise NotImplementedError
@@ -66,12 +70,14 @@ class Int4Format(Format, frozen=True, kw_only=True):
         return self._pack(codes, zeros, scales, groups, cut)
 
     def nbytes(self, rows: int, cut: Cut) -> int:
-        columns, run, order = len(cut.columns), self.run_length(cut), 0
+        columns = len(cut.columns)
+        run = self.run_length(cut)
+        order_bytes = 0
         if self.act_order:
-            run, most = self._padded_runs(cut)
-            columns = run * most if cut.fixed_width else (columns + run * most) // 2  # on average
-            order = 4 * columns
-        return rows * (-(-columns // RUN) * RUN + 5 * (columns // run)) // 2 + order
+            run, num_runs = self._padded_runs(cut)
+            columns = run * num_runs
+            order_bytes = 4 * columns
+        return rows * (-(-columns // RUN) * RUN + 5 * (columns // run)) // 2 + order_bytes
 
     def check(self, matrix: StoredMatrix) -> None:
         if matrix.outputs % 8 or matrix.inputs % 8:
@@ -105,10 +111,18 @@ class Int4Format(Format, frozen=True, kw_only=True):
         return groups
 
     def _padded_runs(self, cut: Cut) -> tuple[int, int]:
-        """Under act-order: how long runs are, and how many there can be at most."""
-        size, count = self.group or cut.inputs, self.group_count(cut.inputs)
+        """Under act-order: the length of a run, and the number of runs that a matrix has room for.
+
+        Experts are stacked, so they have room for any order. Other matrices have room for the half
+        run that a group's padding takes on average, plus four standard deviations. Checkpoints with
+        different orders thus get the same layout, and one can be loaded over another.
+        """
+        size = self.group or cut.inputs
+        count = self.group_count(cut.inputs)
         run = size if len(cut.columns) == size * count else math.gcd(size, RUN)
-        return run, min((len(cut.columns) + count * (run - 1)) // run, count * size // run)
+        max_runs = min((len(cut.columns) + count * (run - 1)) // run, count * size // run)
+        likely_runs = math.ceil(len(cut.columns) / run + count / 2 + 2 * math.sqrt(count))
+        return run, max_runs if cut.fixed_width else min(max_runs, likely_runs)
 
     def _pack(self, codes: Tensor, zeros: Tensor, scales: Tensor, groups: Tensor, cut: Cut) -> Int4:
         device = codes.device
@@ -118,11 +132,10 @@ class Int4Format(Format, frozen=True, kw_only=True):
 
         # Sorted by group. A rank has only some of each group's inputs, so those are padded to
         # whole runs, with columns whose codes equal their zero points.
-        run, most = self._padded_runs(cut)
+        run, num_runs = self._padded_runs(cut)
         members = groups.bincount(minlength=self.group_count(cut.inputs))
         lengths = (members + run - 1) // run
-        if cut.fixed_width:
-            lengths[-1] += most - lengths.sum()
+        lengths[-1] += max(0, num_runs - int(lengths.sum()))
         runs = torch.repeat_interleave(lengths).to(device)
         padding = lengths * run - members
         ranked, inputs = groups.sort(stable=True)

@@ -4,7 +4,7 @@ Older checkpoints say so only in hf_quant_config.json, which has its own words f
 """
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Collection
 from typing import Any, ClassVar, Literal
 
 import msgspec
@@ -76,7 +76,7 @@ def _format_of(algorithm: _Algorithm) -> Format:
 class ModelOptFp4(Fp4Format, frozen=True, kw_only=True):
     INPUT_SCALE: ClassVar[str] = "input_scale"
 
-    def tensors(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
+    def tensors(self, matrix: StoredMatrix, stored: Collection[str]) -> dict[str, TensorSpec]:
         if matrix.key("weight") in stored and matrix.key("weight_scale") not in stored:
             return {}
         tensors = self.stored_as(matrix, "weight", "weight_scale", "weight_scale_2")

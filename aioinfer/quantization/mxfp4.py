@@ -1,6 +1,6 @@
 """gpt-oss as OpenAI publishes it: stacked experts in MXFP4, and everything else in 16 bits."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from typing import Any, Literal
 
 import msgspec
@@ -26,7 +26,7 @@ class Mxfp4(Fp4Format, frozen=True, kw_only=True):
 
     group: Literal[32] = 32
 
-    def tensors(self, matrix: StoredMatrix, stored: Container[str]) -> dict[str, TensorSpec]:
+    def tensors(self, matrix: StoredMatrix, stored: Collection[str]) -> dict[str, TensorSpec]:
         if matrix.key("weight") in stored:
             return {}
         grid = (matrix.outputs, self.group_count(matrix.inputs))

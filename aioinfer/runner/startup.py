@@ -1,6 +1,6 @@
 """From a model's spec to a runner that is ready: nothing compiles or is captured after this."""
 
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,11 +17,9 @@ from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.shapes.products import QuantizedProductShape
 from aioinfer.kernels.shapes.sampling import PromptLookupShape, SamplingShape
 from aioinfer.kernels.table import KernelTable
-from aioinfer.layers import matrices
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.lora import AdapterTable, lora_shapes
 from aioinfer.layers.manifest import Manifest
-from aioinfer.layers.matrices import Packing
 from aioinfer.layers.weights import Weights
 from aioinfer.loader.memory import Precision, step_bytes, wanted_limits
 from aioinfer.machine.device import Device
@@ -138,18 +136,19 @@ class Startup:
 
     def _load_model(self, manifest: Manifest, index: TensorIndex | None) -> Network:
         self.progress.enter("loading weights")
-        packing, matrix_dtype = self._packing()
-        with (
-            packing as pack,
-            Bar(
-                desc="Loading weights",
-                total=manifest.parameters,
-                unit="",
-                unit_scale=True,
-                leave=False,
-                hidden=self.parallel.rank > 0,
-            ) as bar,
-        ):
+        packer = None
+        matrix_dtype = self._dtype
+        if self._precision.packed and self.fallbacks.native is not None:
+            matrix_dtype = getattr(torch, self.spec.dtype)
+            packer = self.fallbacks.native.packer(matrix_dtype)
+        with Bar(
+            desc="Loading weights",
+            total=manifest.parameters,
+            unit="",
+            unit_scale=True,
+            leave=False,
+            hidden=self.parallel.rank > 0,
+        ) as bar:
 
             def on_read(values: int) -> None:
                 bar.update(values)
@@ -165,19 +164,10 @@ class Startup:
                     quant_config=self.spec.quantization,
                     stored=index,
                     weights=weights,
-                    pack=pack,
+                    packer=packer,
                     adapters=self._adapter_table(manifest),
                 )
                 return build(b, self.spec)
-
-    def _packing(self) -> tuple[AbstractContextManager[Packing], torch.dtype]:
-        """How unquantized matrices are kept, and the type that they are read in."""
-        if not self._precision.packed:
-            return nullcontext(matrices.dense), self._dtype
-        is_exact = self.spec.dtype == "bfloat16"
-        if self.fallbacks.native is not None and is_exact:
-            return nullcontext(self.fallbacks.native.matrix), torch.bfloat16
-        return matrices.on_every_core(matrices.fastest_on_this_cpu()), self._dtype
 
     def _adapter_table(self, manifest: Manifest) -> AdapterTable | None:
         slots, rank = self.config.adapter_slots, self.config.max_lora_rank

@@ -33,7 +33,7 @@ def input_scales(folder):
 
     def note(x, weight, bias=None, dequantized=multiply):
         if isinstance(weight, Float4):
-            scales.append(weight.input_scale)
+            scales.append(None if weight.input_scale is None else float(weight.input_scale))
         return dequantized(x, weight, bias)
 
     with patch.object(reference_kernels, "multiply", note):

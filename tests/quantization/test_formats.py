@@ -36,7 +36,7 @@ def test_a_cut_anywhere_is_that_part_of_the_whole(format):
     ):
         cut = Cut(range(left, right), 96, fixed_width)
         weight = sample.read("down_proj", range(top, bottom), cut)
-        if top % 8 == 0 and (fixed_width or not getattr(sample.format, "act_order", False)):
+        if top % 8 == 0:
             assert sample.format.nbytes(bottom - top, cut) == weight.nbytes
         assert dequantize(weight)[:, : right - left].equal(whole[top:bottom, left:right])
 
@@ -52,10 +52,9 @@ def test_experts_with_different_orders_are_padded_alike():
             "g_idx": torch.randperm(512, generator=random) // 128,
         }
         pieces = [Piece("w2", tensors, range(8))]
-        cuts = Cut(range(512), 512), Cut(range(256), 512), Cut(range(256), 512, fixed_width=True)
+        cuts = Cut(range(512), 512), Cut(range(256), 512, fixed_width=True)
         weights.append([format.load(pieces, cut, torch.clone) for cut in cuts])
-    wholes, tight, padded = zip(*weights, strict=True)
-    assert len({each.columns for each in tight}) > 1
+    wholes, padded = zip(*weights, strict=True)
     expected = dequantize(stack_experts(wholes))[..., :256]
     assert dequantize(stack_experts(padded))[..., :256].equal(expected)
 

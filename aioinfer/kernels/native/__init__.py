@@ -10,8 +10,9 @@ from torch import Tensor
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import Adapt, Attend, Convolve, Scan, reference
 from aioinfer.kernels.batch import Batch, LowRank
-from aioinfer.kernels.native import packed, stacked
+from aioinfer.kernels.native import stacked
 from aioinfer.kernels.native.binding import address, bind, struct
+from aioinfer.kernels.native.packed import Packer
 from aioinfer.kernels.quantized import ExpertWeights, Weight
 from aioinfer.kernels.recurrence import L2_EPS, ScanInputs
 from aioinfer.specs.mlp import Activation
@@ -37,11 +38,14 @@ class Native:
     def __init__(self) -> None:
         self._c = bind()
 
+    def packer(self, stored_dtype: torch.dtype) -> Packer:
+        return Packer(self._c, stored_dtype)
+
     def matrix(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        """A `Packing` that keeps weights in bfloat16."""
-        pack = packed.in_tiles if self._c.has_amx else packed.in_panels
-        product = pack(self._c, weight.bfloat16().contiguous())
-        return product if bias is None else lambda x: product(x).add_(bias)
+        """The product with a packed copy of one weight, for checking the kernel."""
+        packer = self.packer(weight.dtype)
+        outputs, inputs = weight.shape
+        return packer.product(packer.pack(weight), outputs, inputs, bias)
 
     def multiply(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         y = self._multiply_stack(x, weight, bias)

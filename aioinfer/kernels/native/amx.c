@@ -19,7 +19,9 @@ typedef uint16_t tile[ROWS][DEPTH];
 INLINE size count_of(size values, size each) { return (values + each - 1) / each; }
 
 /* A row of a tile has two inputs' weights for each of 16 outputs. The padding is zeros. */
-void pack_tiles(tile *packed, const uint16_t *weight, size outputs, size inputs) {
+void pack_tiles(const struct matrix *m, const uint16_t *weight) {
+    tile *packed = (tile *)m->packed;
+    size outputs = m->outputs, inputs = m->inputs;
     size steps = count_of(inputs, DEPTH);
 #pragma omp parallel for
     for (size first = 0; first < outputs; first += PANEL) {

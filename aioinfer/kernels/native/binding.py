@@ -19,17 +19,17 @@ _FUNCTIONS = {
     "rope_and_cache": (7, 5, 1),
     "attend": (5, 0, 0),
     "adapt": (5, 5, 0),
-    "pack": (2, 2, 0),
+    "pack": (2, 0, 0),
     "multiply": (3, 1, 0),
     "multiply_stack": (6, 3, 0),
     "convolve": (6, 3, 0),
     "scan": (4, 0, 0),
 }
-_AMX_FUNCTIONS = {"pack_tiles": (2, 2, 0), "multiply_tiles": (4, 1, 0)}
+_AMX_FUNCTIONS = {"pack_tiles": (2, 0, 0), "multiply_tiles": (4, 1, 0)}
 _STRUCTS = {
     "attention": (4, 8, 2),
     "adapters": (3, 1, 0),
-    "matrix": (1, 2, 0),
+    "matrix": (1, 3, 0),
     "stack": (6, 7, 0),
     "sequences": (3, 1, 0),
     "scan": (8, 10, 1),

@@ -20,8 +20,8 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 
 struct matrix {
-    const words *packed;
-    size outputs, inputs;
+    words *packed;
+    size outputs, inputs, is_float16;
 };
 
 INLINE size least(size a, size b) { return a < b ? a : b; }

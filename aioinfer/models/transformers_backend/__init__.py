@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import orjson
@@ -19,18 +20,19 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.leftovers import LEFTOVERS
-from aioinfer.checkpoint.tensors import without_prefix
+from aioinfer.checkpoint.tensors import StoredTensor, without_prefix
 from aioinfer.errors import AioinferError, ConfigError, UnsupportedError
 from aioinfer.kernels import Attend
 from aioinfer.kernels.batch import Batch, LayerCache
 from aioinfer.layers.builder import Builder
-from aioinfer.layers.weights import Weights
+from aioinfer.layers.weights import Source, Weights
 from aioinfer.models import hf_config
 from aioinfer.models.family import Family
 from aioinfer.models.network import TRANSFORMERS, ModelSpec, Network
 from aioinfer.models.transformers_backend import attention
 from aioinfer.models.transformers_backend.attention import Arguments, AttentionCall, PagedAttention
 from aioinfer.models.transformers_backend.check import Check
+from aioinfer.models.transformers_backend.stored_layout import StoredLayout
 from aioinfer.models.transformers_backend.trace import inputs, trace
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -118,6 +120,7 @@ class TransformersModel(Network):
         try:
             with _as_unsupported():
                 self._model = model = _load(spec, b.weights, b.dtype)
+                self.stored_layout = StoredLayout(model, b)
                 self._backbone = model.get_submodule(spec.backbone)
                 check = Check(model, spec.calls, spec.vocab_size, spec.max_length)
                 self._tuned = _take_over_temperatures(model)
@@ -229,6 +232,12 @@ def _not_leftovers(keys: Iterable[str], config: Any) -> list[str]:
     return sorted(key for key, x in names.items() if not any(fnmatchcase(x, p) for p in harmless))
 
 
+def _folder_of(source: Source) -> Path:
+    first = next(iter(source.values()))
+    assert isinstance(first, StoredTensor), "a model starts from files"
+    return Path(first.file).parent
+
+
 def _load(spec: TransformersSpec, weights: Weights, dtype: torch.dtype) -> Any:
     """On the host first, since transformers needs another package to load onto a device."""
     from transformers import GenerationConfig
@@ -243,11 +252,11 @@ def _load(spec: TransformersSpec, weights: Weights, dtype: torch.dtype) -> Any:
     config = _parse(orjson.loads(spec.settings))
     kind, options = _class_of(config), {"dtype": dtype, "attn_implementation": "eager"}
     with register_module_parameter_registration_hook(on_parameter), torch.inference_mode(False):
-        if weights.folder is None:
+        if weights.source is None:
             model = kind.from_config(config, **options)
         else:
             model, report = kind.from_pretrained(
-                weights.folder,
+                _folder_of(weights.source),
                 config=config,
                 generation_config=GenerationConfig(),
                 use_safetensors=True,
