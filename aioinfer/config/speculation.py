@@ -60,7 +60,7 @@ def parse_speculative_config(stated: dict[str, Any]) -> SpeculativeConfig:
     elif flag.method in _NGRAM_NAMES:
         problem = f"{flag.method} takes no model of its own"
     else:
-        problem = f"its method must be one of {', '.join(_METHODS)}"
+        problem = f"its method must be one of {', '.join(_METHODS)}, and is {flag.method!r}"
     raise ConfigError(f"--speculative-config is invalid: {problem}.")
 
 

@@ -6,6 +6,7 @@ import os
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -129,18 +130,21 @@ def _from_pretrained(
     except (UnicodeDecodeError, json.JSONDecodeError):  # transformers opens only plain UTF-8
         if not has_json:
             raise
-        return _from_tokenizer_json(folder, settings)
+        return _from_tokenizer_json(folder, settings, _model_config(model_settings))
 
 
-def _from_tokenizer_json(folder: Path, settings: dict[str, Any]) -> Any:
+def _from_tokenizer_json(folder: Path, settings: dict[str, Any], model_config: Any) -> Any:
     """Build the tokenizer from files that have a byte order mark or are UTF-16.
 
     A broken file also leads here, and `read_json` then names it, which transformers does not.
     """
-    from transformers import PreTrainedTokenizerFast
+    from transformers import TOKENIZER_MAPPING, PreTrainedTokenizerFast
 
     backend = Backend.from_str(json.dumps(read_json(folder / _TOKENIZER_FILE)))
     stated = _optional_json(folder / "special_tokens_map.json") | settings
+    if not any(name.endswith("_token") for name in stated):  # GPT-2 and BERT rely on their class
+        kind = TOKENIZER_MAPPING.get(type(model_config), None) or PreTrainedTokenizerFast
+        stated = {name: each.default for name, each in signature(kind).parameters.items()}
     special_tokens = {
         name: token["content"] if isinstance(token, dict) else token
         for name, token in stated.items()

@@ -10,7 +10,7 @@ from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 from aioinfer.loader.memory import Precision
 from aioinfer.models.registry import manifest_of
-from tests.checkpoint.folders import load
+from tests.checkpoint.folders import edit_json, load
 
 LLAMA = {
     "model_type": "llama",
@@ -210,6 +210,13 @@ def test_sampling_defaults_are_those_stated(tmp_path):
 def test_a_bad_generation_setting_is_named(tmp_path, name, value):
     with pytest.raises(ConfigError, match=rf"generation_config\.json .*{name}"):
         checkpoint_of(tmp_path, {name: value})
+
+
+def test_infinity_as_transformers_writes_it(tmp_path):
+    expected = checkpoint_of(tmp_path)
+    edit_json(tmp_path / "config.json", time_step_limit=[0.0, float("inf")])
+    assert "Infinity" in (tmp_path / "config.json").read_text()
+    assert load(tmp_path, load_format="dummy")[0] == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

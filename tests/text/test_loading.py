@@ -58,6 +58,14 @@ def test_a_real_tokenizer_with_one_file_from_windows(real_model, real_tokenizer,
     assert loaded.eos_ids == {real_tokenizer.eos_token_id}
 
 
+def test_files_from_windows_that_leave_the_special_tokens_to_the_class(folder):
+    (folder / "config.json").write_text('{"model_type": "gpt2"}')
+    (folder / "tokenizer_config.json").write_text("{}")
+    expected = load(folder).pretrained.special_tokens_map
+    (folder / "tokenizer_config.json").write_text("{}", "utf-8-sig")
+    assert load(folder).pretrained.special_tokens_map == expected != {}
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
