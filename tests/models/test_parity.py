@@ -21,7 +21,6 @@ from aioinfer.engine.kv_cache.manager import KVCacheManager
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.stats import Stats
-from aioinfer.layers import matrices
 from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.loader.memory import wanted_limits
 from aioinfer.machine.device import Device
@@ -144,10 +143,9 @@ def test_packed_weights_stay_close(name, stored, tmp_path):
     model = make_checkpoint(tmp_path, family, **settings).to(stored)
     model.save_pretrained(tmp_path)
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    exact_arithmetic = matrices.fastest_on_this_cpu() is not matrices.onednn
     for sequence, logprobs in Rig(tmp_path, dtype="auto").run(random_prompts(20, 5), 4).items():
         expected = reference.logprobs(model, list(sequence.tokens))[sequence.prompt_length - 1 : -1]
-        assert (logprobs - expected).abs().median() < (0.001 if exact_arithmetic else 0.1)
+        assert (logprobs - expected).abs().median() < 0.001
 
 
 def test_longrope_follows_the_longest_context(tmp_path):
@@ -204,8 +202,7 @@ def test_the_real_model(real_model, real_tokenizer):
     for sequence, logprobs in Rig(real_model, dtype="auto").run(prompts, 12).items():
         expected = reference.logprobs(model, list(sequence.tokens))[sequence.prompt_length - 1 : -1]
         errors.append((logprobs - expected).abs().gather(1, expected.topk(5).indices))
-    exact_arithmetic = matrices.fastest_on_this_cpu() is not matrices.onednn
-    assert torch.cat(errors).mean() < (0.001 if exact_arithmetic else 0.05)
+    assert torch.cat(errors).mean() < 0.001
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -214,13 +211,3 @@ def test_16_bit_activations_stay_close(dtype, tmp_path):
     for sequence, logprobs in Rig(tmp_path, dtype=dtype).run(random_prompts(20, 5), 4).items():
         expected = reference.logprobs(model, list(sequence.tokens))[sequence.prompt_length - 1 : -1]
         assert 0 < (logprobs - expected).abs().mean() < (0.02 if dtype == "float16" else 0.15)
-
-
-@pytest.mark.parametrize("bias", [None, torch.arange(48.0)], ids=["plain", "biased"])
-def test_packed_formats_multiply_as_dense_ones_do(bias):
-    weight, x = torch.randn(48, 32).bfloat16().float(), torch.randn(5, 32).bfloat16().float()
-    expected = torch.nn.functional.linear(x, weight, bias)
-    # Packing for oneDNN is the same for every type, and few processors have bfloat16.
-    torch.testing.assert_close(matrices.onednn(weight, bias, torch.float32)(x), expected)
-    fastest = matrices.fastest_on_this_cpu()(weight, bias)
-    torch.testing.assert_close(fastest(x), expected, atol=1e-3, rtol=2**-7)
