@@ -104,7 +104,7 @@ def test_every_instruction_set_and_compiler(cache, tmp_path, monkeypatch, compil
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setenv("AIOINFER_CFLAGS", flags)
     shapes = manifest_of(Tiny.saved(tmp_path, make_hybrid(tmp_path, "qwen3-next")).spec).kernels
-    for layout in map(Layout._make, LAYOUTS):
+    for layout in (Layout(*fields) for fields in LAYOUTS):
         shapes.add(QuantizedProductShape(layout=layout, bias=True))
         shapes.add(FusedMoEShape(experts=4, top_k=2, activation=Activation(), layout=layout))
     assert KernelCheck(Device(), torch.float32).faults(load_native(), shapes) == {}
