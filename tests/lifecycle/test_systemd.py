@@ -112,7 +112,7 @@ def test_notifications_tell_the_truth_and_every_log_line_is_json(tiny):
     flags = ["-tp", 2, "--step-timeout", 12, "--startup-timeout", 60, "--log-format", "json"]
     with closing(Notifications()) as systemd:
         env = {"NOTIFY_SOCKET": systemd.address, "WATCHDOG_USEC": "400000"}
-        with Server(tiny.folder, *flags, "--log-level", "debug", env=env) as server:
+        with Server(tiny.folder, *flags, "--log-level", "debug", env=env, fresh=True) as server:
             worker = server.worker(1)
             worker.suspend()
             wait_for(lambda: any("opening the device" in s for s in systemd.values("STATUS")))
