@@ -76,6 +76,7 @@ class LearnedDrafter:
         """Covers the tokens of the latest `catch_up`, whose blocks other sequences may share."""
 
     def begin_step(self) -> None:
+        """Put a head at the same positions as the target."""
         if self._is_head:
             self._num_computed_tokens.copy_(self._states.num_computed_tokens)
 
@@ -114,9 +115,8 @@ class LearnedDrafter:
             self._forward.run(size, False)
             self._sampling.run(size, mode)
         chosen_rows = rows[chosen, None]
-        positions = states.num_computed_tokens[chosen_rows] + torch.arange(
-            1, plan.tokens + 1, device=rows.device
-        )
+        offsets = torch.arange(1, plan.tokens + 1, device=rows.device)
+        positions = states.num_computed_tokens[chosen_rows] + offsets
         drafts[chosen] = states.tokens[chosen_rows, positions]
         return drafts
 
@@ -128,10 +128,12 @@ class LearnedDrafter:
         self._sampling.run_variants(min(size, _MAX_ROWS))
 
     def _stage(self, rows: NDArray[np.int32], counts: NDArray[np.int32]) -> int:
-        self._inputs.stage(rows, counts, 0, size := self._forward.padded(int(counts.sum())))
+        size = self._forward.padded(int(counts.sum()))
+        self._inputs.stage(rows, counts, 0, size)
         return size
 
     def _compute(self, size: int, after_target: bool) -> None:
+        """With `after_target`, a head reads the target's hidden states, and else its own."""
         model = self._model
         hidden = self._hidden[:size]
         batches = self._inputs.advance(size, has_adapters=False, images=None)

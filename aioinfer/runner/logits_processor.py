@@ -34,19 +34,17 @@ class LogitsProcessor:
         self._prompt_lengths = states.table()
         bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little")
         self._byte_biases = device.upload(np.where(bits, 0, -np.inf).astype(np.float32))
-        self._uses_any = np.zeros(states.padding_row + 1, np.bool_)
         self._processors = (self._restrict, self._bias, self._penalize)
         self._uses = np.zeros((states.padding_row + 1, len(self._processors)), np.bool_)
+        """[rows, processors]: whether the row needs the processor."""
+        self._uses_any = np.zeros(states.padding_row + 1, np.bool_)
 
     def admit(self, admitted: Sequence[Admission]) -> None:
         for each in admitted:
             params = each.sampling
             has_biases = bool(params.biases or params.min_tokens)
-            self._uses[each.row] = uses = (
-                bool(params.allowed_bits),
-                has_biases,
-                params.has_penalties,
-            )
+            uses = bool(params.allowed_bits), has_biases, params.has_penalties
+            self._uses[each.row] = uses
             self._uses_any[each.row] = any(uses)
             if params.allowed_bits:
                 self._store_allowed(each.row, params.allowed_bits)
@@ -110,6 +108,8 @@ class LogitsProcessor:
         penalties = [repetition, params.frequency_penalty, params.presence_penalty]
         self._device.write(self._penalties[row], np.array(penalties, np.float32))
         self._prompt_lengths[row].fill_(admission.prompt_length)
+
+    # Each processor takes the logits, their rows, those rows' lengths, and a bound on the lengths.
 
     def _restrict(self, logits: Tensor, rows: Tensor, _: Tensor, __: int) -> Tensor:
         return logits.add_(self._as_biases(self._allowed[rows]))

@@ -50,9 +50,8 @@ class Sampler:
             kernels = model.kernels[PromptLookupShape(speculation=speculation)]
             drafter = PromptLookup(states, kernels, speculation)
         self._drafter = drafter
-        self._max_logits_rows = limits.max_num_seqs + (
-            speculation.step_tokens if speculation else 0
-        )
+        max_num_drafts = speculation.step_tokens if speculation else 0
+        self._max_logits_rows = limits.max_num_seqs + max_num_drafts
 
     def sample(
         self, step: Step, masks: Masks | None, hidden: Tensor, check: FiniteCheck
@@ -96,6 +95,7 @@ class Sampler:
                 drafter.catch_up(step)
             return [tokens[:, None]], logprobs
 
+        # With speculative decoding, a token is also sampled at every draft's position.
         verifier = DraftVerifier(host_rows, counts[: step.sampled], step.decodes, self._device)
         logits = compute_logits(verifier.token_indices)
         positions = verifier.positions(states)
@@ -144,7 +144,8 @@ class Sampler:
         """
         raw_logits = logits
         if masks or self._logits_processor.is_needed(host_rows):
-            logits = logits.clone() if self._logprobs.is_wanted(host_rows) else logits
+            if self._logprobs.is_wanted(host_rows):
+                logits = logits.clone()  # the processors work in place
             self._logits_processor.apply(logits, host_rows, positions)
         if masks:
             self._logits_processor.mask(logits, masked, masks)

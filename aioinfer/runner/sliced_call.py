@@ -26,7 +26,7 @@ class SlicedCall:
     def __init__(self, work: Callable[[], Tensor], on_progress: Callable[[], None]) -> None:
         self._slicer = slicer = _Slicer(on_progress)
         self._result: Tensor | None = None
-        threading.Thread(target=slicer.run, args=[work], name="tower", daemon=True).start()
+        threading.Thread(target=slicer.run, args=[work], name="encoder", daemon=True).start()
         weakref.finalize(self, slicer.grants.put, None).atexit = False
 
     def advance(self, flops: float) -> None:
