@@ -256,7 +256,8 @@ def blackwell(kernels, monkeypatch):
 def test_calibrated_nvfp4_rounds_a_large_steps_inputs_to_4_bits(cases, blackwell):
     weight, meant = nvfp4(144, 576, 16)
     meant *= weight.row_scales[0].item() / exact(weight.row_scales)[:, None]
-    weight = replace(weight, row_scales=weight.row_scales[:1].repeat(144), input_scale=0.0021)
+    input_scale = weight.row_scales.new_tensor([0.0021])
+    weight = replace(weight, row_scales=weight.row_scales[:1].repeat(144), input_scale=input_scale)
     x, bias = cases.normal(515, 576), cases.normal(144)
     x[1], x[2], x[3, :16] = x[1] / 512, 0, 8 * x[3, :16]  # tiny scales, none, and one too large
     x[4, 70] = torch.nan
