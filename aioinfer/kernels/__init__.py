@@ -1,8 +1,11 @@
-"""Each operation in plain torch (`reference`), in `triton`, and in C for a CPU (`native`).
+"""The interface of the kernels, which exist in torch (`reference`), `triton` and C (`native`).
 
-One layer's KV cache is [blocks * block_size, 2, kv_heads, head_dim]: a slot's key, then its value.
-It has the activations' type or an 8-bit float's, in which values too large become the largest.
-What a kernel returns for padding tokens is undefined, and may be NaN.
+One layer's KV cache is [blocks * block_size, 2, kv_heads, head_dim]: each slot holds a key and then
+a value. The cache has the activations' dtype or an 8-bit float, in which values that are too large
+saturate. A kernel's results for padding tokens are undefined, and may be NaN.
+
+A `plan_` method is called once per step, and does the work that all layers share. It returns the
+function that each layer calls.
 """
 
 from typing import Protocol
@@ -22,15 +25,17 @@ class Attend(Protocol):
     def __call__(
         self, queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
     ) -> Tensor:
-        """[tokens, heads, head_dim] in and out. The cache already holds the batch's own keys.
+        """Attend, from queries [tokens, heads, head_dim] to a result of the same shape.
 
-        `sinks` is float32 [heads]: a logit that joins each softmax, unscaled, and has no value.
+        The cache already holds the keys and values of the batch's own tokens.
+
+        `sinks` is float32 [heads]: an unscaled logit that joins each softmax but has no value.
         """
 
 
 class Convolve(Protocol):
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> Tensor:
-        """The SiLU of each channel's causal convolution: [tokens, channels] in and out.
+        """Apply a causal convolution and SiLU to each channel: [tokens, channels] in and out.
 
         `weight` [4, channels] and `bias` are float32. `state` is [slots, 3, channels]: a sequence's
         last inputs, oldest first. Tokens and slots may lie at any stride.
@@ -39,19 +44,24 @@ class Convolve(Protocol):
 
 class Scan(Protocol):
     def __call__(self, inputs: ScanInputs, state: Tensor) -> Tensor:
-        """Return the shape of the values. `state` is float32 [slots, heads, value_dim, key_dim]."""
+        """Run the recurrence, and return outputs that have the shape of `inputs.values`.
+
+        `state` is float32 [slots, heads, value_dim, key_dim], and is updated in place.
+        """
 
 
 class Adapt(Protocol):
     def __call__(self, y: Tensor, x: Tensor, weights: LowRank) -> None:
-        """Add to y [tokens, outputs], in place, what each token's adapter makes of its x."""
+        """Add each token's LoRA product of `x` to `y` [tokens, outputs], in place."""
 
 
 class Kernels(Protocol):
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        """Return the norm of `x + residual`, and that sum. Given a residual, may overwrite both.
+        """Return the norm of `x + residual`, and that sum.
+
+        With a residual, both inputs may be overwritten.
 
         Here and in `qk_norm`, weights may be float32 where activations are not.
         """
@@ -68,12 +78,13 @@ class Kernels(Protocol):
         """Normalise and rotate queries and keys, cache keys and values, and return the queries.
 
         `qkv` is [tokens, heads + 2 * kv_heads, head_dim], and may be overwritten. `cos_sin_cache`
-        is float32 [positions, 2, pairs]: cosines, then sines. A head's value i turns with its value
-        i + pairs, and those from 2 * pairs on stay as they are. `qk_norm` is [2, head_dim].
+        is float32 [positions, 2, pairs]: cosines, then sines. Rotation is NeoX style: a head's
+        value i pairs with its value i + pairs, and the values from 2 * pairs on are not rotated.
+        `qk_norm` is [2, head_dim].
         """
 
     def plan_attention(self, batch: Batch) -> Attend:
-        """Do once per step the work that all layers share."""
+        """Plan paged attention for the batch of one cache group."""
 
     def rope_and_cache_latent(
         self,
@@ -88,38 +99,42 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Rotate the `rope` parts, cache the keys, and return the queries, with parts joined.
 
-        `norm` weighs an RMSNorm of `keys.nope`. Interleaved pairs are neighbours; either way, the
-        rotated pairs' first values come out before their second ones.
+        `norm` is the weight of an RMSNorm over `keys.nope`. With `interleaved`, neighbouring values
+        form a pair (GPT-J style). Either way, the result has all of the pairs' first values, and
+        then all of their second values.
         """
 
     def plan_latent_attention(self, batch: Batch) -> AttendLatent:
-        """Once per step, from the batch of the latents' cache group."""
+        """Plan latent attention (MLA) for the batch of the latents' cache group."""
 
     def plan_indexer(self, batch: Batch) -> Select:
-        """Likewise, from that of the indexers' keys."""
+        """Plan the sparse indexer for the batch of the indexer keys' cache group."""
 
     def plan_causal_conv1d(self, batch: Batch) -> Convolve:
-        """Once per step, from a recurrent group's batch."""
+        """Plan the convolution for the batch of a recurrent cache group."""
 
     def plan_scan(self, batch: Batch) -> Scan:
-        """Likewise. No sequence may start from a slot that another writes in the same step."""
+        """Plan the scan for the batch of a recurrent cache group.
+
+        No sequence may start from a slot that another sequence writes in the same step.
+        """
 
     def gated_rms_norm(
         self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool
     ) -> Tensor:
         """Normalise each group of x, and multiply by the SiLU of `gate` before or after that.
 
-        Both are [tokens, groups * size], and `weight` is float32 [groups, size].
+        `x` and `gate` are [tokens, groups * size], and `weight` is float32 [groups, size].
         """
 
     def plan_adapters(self, slots: Tensor, ranks: Tensor) -> Adapt:
-        """Once per step, from each token's slot (or -1) and each slot's rank. Both are int32."""
+        """Plan LoRA from each token's adapter slot (or -1) and each slot's rank, both int32."""
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        """To [tokens, size], from [tokens, 2 * size] with the gates first if it has gates."""
+        """Return [tokens, size]. A gated activation takes [tokens, 2 * size], gates first."""
 
     def multiply(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-        """[tokens, inputs] to [tokens, outputs], as `F.linear` with the dequantized weight."""
+        """Compute `F.linear` with the dequantized weight: [tokens, inputs] to [tokens, outputs]."""
 
     def route(
         self,
@@ -128,7 +143,7 @@ class Kernels(Protocol):
         bias: Tensor | None = None,
         expert_scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """From [tokens, experts] to int32 ids and float32 weights, both [tokens, top_k].
+        """From logits [tokens, experts] to int32 ids and float32 weights, both [tokens, top_k].
 
         `bias` is added to the scores for the choice alone, and `expert_scales` multiplies the
         weights. Both are float32 [experts]. Whatever the logits hold, a token's ids are distinct.
@@ -143,18 +158,25 @@ class Kernels(Protocol):
         experts: ExpertWeights,
         activation: Activation,
     ) -> Tensor:
-        """The weighted sum of what each token's experts make of it, with `route`'s ids and weights.
+        """Return the weighted sum of each token's experts' outputs, by `route`'s ids and weights.
 
-        `x` and the result are [tokens, hidden]. `slots` is the batch's: -1 marks padding.
+        `x` and the result are [tokens, hidden]. `slots` is the batch's `slot_mapping`, in which -1
+        marks padding.
         """
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
-        """float32 [lines, vocabulary] to int32 [lines]: valid ids, whatever the logits hold."""
+        """Sample int32 [batch] from float32 [batch, vocab]. Ids are valid even for NaN logits."""
 
-    def look_up(self, tokens: Tensor, rows: Tensor, ends: Tensor, how: Speculation) -> Tensor:
-        """Draft what followed the longest, and then latest, earlier copy of each row's end.
+    def look_up(
+        self, tokens: Tensor, rows: Tensor, ends: Tensor, speculation: Speculation
+    ) -> Tensor:
+        """Draft tokens by prompt lookup (n-gram speculation).
 
-        `tokens` is the table of all rows, and `ends` [lines] has each one's last position. Drafts
-        are written after it, and returned as int32 [lines, how.tokens]. There, the least match
-        earns one draft and each further token another, and the rest are -1.
+        A row's drafts are the tokens that followed the longest earlier match of its end. Among
+        equally long matches, the latest wins.
+
+        `tokens` is the token table of all rows, and `ends` [batch] has each row's last position.
+        Drafts are written to the table after that position, and returned as int32 [batch,
+        speculation.tokens]. In the result, a match of `min_match` tokens keeps one draft and each
+        further matched token keeps one more. The other drafts are -1.
         """

@@ -9,18 +9,18 @@ from torch import Tensor
 
 @dataclass(frozen=True, slots=True)
 class ImageBatch:
-    """What the images among a step's tokens add to it. For text, all of it is zeros."""
+    """What a step's images add to its batch. All values are zero for text tokens."""
 
     is_image: Tensor  # bool [tokens, 1]
-    features: Tensor | None  # [tokens, a hidden state for each layer that takes one], first stage
-    rope_offsets: Tensor | None  # [tokens, 3] M-RoPE's time, height and width, less the position
+    features: Tensor | None  # [tokens, a hidden state per layer that takes one] on stage 0
+    rope_offsets: Tensor | None  # [tokens, 3] M-RoPE time, height and width, minus the position
     spans: "Spans | None" = None
 
 
 class Spans(NamedTuple):
-    """Images whose tokens see each other, each as a sequence that ends with it."""
+    """The images whose tokens attend to each other, each as a sequence that ends with the image."""
 
-    tokens: Tensor  # int64 [their tokens] indexes into the step's
+    tokens: Tensor  # int64 [image tokens] indices into the step's tokens
     rows: Tensor
     query_start_loc: Tensor
     seq_lens: Tensor
@@ -31,24 +31,29 @@ class Batch:
     """The tokens of several sequences, packed end to end and then padded. All int32.
 
     Shapes depend only on the padded number of tokens, so a CUDA graph can hold a batch. Padding
-    follows the real entries: its tokens have a negative slot, and its sequences have no tokens.
+    follows the real entries: a padding token has a negative slot, and a padding sequence has no
+    tokens.
     """
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     slot_mapping: Tensor  # [tokens] block * block_size + offset, where the token's key and value go
-    rows: Tensor  # [sequences]
+    rows: Tensor  # [sequences] each sequence's row of `block_table`
     query_start_loc: Tensor  # [sequences + 1] where each sequence starts in `tokens`
-    seq_lens: Tensor  # [sequences] its context, which ends with those tokens
+    seq_lens: Tensor  # [sequences] each sequence's length, including this step's tokens
     block_table: Tensor  # [all rows, blocks], defined only as far as each row's length
     block_size: int
-    adapters: Tensor | None = None  # [tokens] each one's slot, or -1. None if all would be -1
-    initial_slots: Tensor | None = None  # [sequences], in a recurrent group alone
-    """The slot of the state that each starts from, or -1 for zeros. `slot_mapping` then has the
-    slot that takes the state after each token, or -1."""
+    adapters: Tensor | None = None  # [tokens] adapter slots, or -1. None if all would be -1
+    initial_slots: Tensor | None = None  # [sequences], only in a recurrent group
+    """The state slot that each sequence starts from, or -1 to start from zeros.
+
+    In a recurrent group, `slot_mapping` has the slot that stores the state after each token, or -1
+    if that state is not kept.
+    """
     images: ImageBatch | None = None
 
     def of_spans(self, spans: Spans) -> "Batch":
+        """Return the batch of only the image tokens that attend to each other."""
         return replace(
             self,
             tokens=self.tokens[spans.tokens],
@@ -60,7 +65,7 @@ class Batch:
         )
 
     def of_whole_texts(self, max_length: int) -> "Batch":
-        """For a cache that holds just this step's tokens, in their order and in blocks of one.
+        """Return the batch for a scratch cache of only this step's tokens, in blocks of one.
 
         Row n of the block table is n, n + 1 and so on, for the text that starts at n.
         """
@@ -77,7 +82,7 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class LayerCache:
-    """The memory that a layer asked for, and the group whose `Batch` finds things in it."""
+    """A layer's cache tensors, and the cache group whose `Batch` addresses them."""
 
     group: int
     tensors: tuple[Tensor, ...]  # each [slots, *the shape in its spec]
@@ -87,26 +92,27 @@ class LayerCache:
 class LowRank:
     """One `Linear`'s columns of the adapter table, which is [slots, highest rank, all columns].
 
-    Both are views of that table, with contiguous lines that start at multiples of 16 bytes. Lines
-    past an adapter's rank are zeros. A token in slot s gains, in the outputs of stacked part p,
-    `(down[s, :, p] @ x) @ up[s, :, those outputs]`.
+    `down` (LoRA's A) and `up` (LoRA's B) are views of that table. Their last dimension is
+    contiguous, and starts at a multiple of 16 bytes. Entries past an adapter's rank are zeros. For
+    a token in slot s, the outputs of stacked part p gain `(down[s, :, p] @ x) @ up[s, :, the
+    outputs of p]`.
     """
 
     down: Tensor  # [slots, rank, parts, inputs]
     up: Tensor  # [slots, rank, outputs], already scaled
     parts: tuple[int, ...]
-    """How many of the outputs each part has. There are three parts at most."""
+    """The number of outputs of each stacked part, such as q, k and v. There are at most three."""
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingMetadata:
-    """How to draw one token from each line of logits. `rows` indexes the tables."""
+    """How to sample one token from each row of logits. `rows` indexes the per-request tables."""
 
-    rows: Tensor  # int32 [lines]
-    positions: Tensor  # int32 [lines] where the drawn token will stand
+    rows: Tensor  # int32 [batch]
+    positions: Tensor  # int32 [batch] the position of the token to be sampled
     noise_keys: Tensor  # int32 [all rows, 2]
     settings: Tensor  # float32 [all rows, 4] temperature, top-k, top-p, min-p
     random: bool
-    """Whether any line has a temperature above 0."""
+    """Whether any request in the batch has a temperature above 0."""
     filtered: bool
-    """Whether any such line has a top-k above 0, a top-p below 1 or a min-p above 0."""
+    """Whether any such request has a top-k above 0, a top-p below 1 or a min-p above 0."""

@@ -1,4 +1,4 @@
-"""Made-up inputs for kernels. All that a kernel must not read is NaN, or points to NaN."""
+"""Synthetic inputs for checking and timing kernels. Whatever a kernel must not read is NaN."""
 
 from collections.abc import Sequence
 from math import gcd, prod
@@ -16,7 +16,7 @@ _PERIOD = 1_000_003  # a prime, so that no two rows of a larger tensor are alike
 
 
 class Cases:
-    """Seeded, and drawn on the host, so that every device gets the same numbers."""
+    """Makes seeded random inputs on the host, so that every device gets the same numbers."""
 
     def __init__(
         self,
@@ -30,21 +30,22 @@ class Cases:
         self._cache_dtype = cache_dtype or dtype
         self._random = np.random.default_rng(seed)
         self.pipelined = device.type != "cpu"
-        """Whether loops load ahead into a ring of buffers, where only a long one shows a race."""
+        """Whether the kernels are compiled, with pipelined loops whose races only long inputs show.
+        """
 
     def normal(self, *shape: int, dtype: torch.dtype | None = None, scale: float = 1) -> Tensor:
-        """Drawing is slow, so a large tensor repeats its first million values."""
+        """Normal random values. To save time, a large tensor repeats its first million."""
         size = prod(shape)
-        drawn = self._random.standard_normal(min(size, _PERIOD), np.float32) * scale
-        values = torch.from_numpy(drawn).to(self._device, dtype or self._dtype)
+        generated = self._random.standard_normal(min(size, _PERIOD), np.float32) * scale
+        values = torch.from_numpy(generated).to(self._device, dtype or self._dtype)
         if size > _PERIOD:
             values = values.repeat(-(-size // _PERIOD))[:size]
         return values.view(shape)
 
     def coarse(self, tokens: int, size: int, layout: Layout | None = None) -> Tensor:
-        """Values that rounding to 8 bits, by token or by group, leaves unchanged.
+        """Activations that FP8 quantization, per token or per group, leaves unchanged.
 
-        For a `layout` whose inputs may be rounded to 4 bits, that rounding leaves them unchanged.
+        If `layout` may quantize its inputs to 4 bits, that leaves them unchanged too.
         """
         if layout is not None and layout.float4_inputs:
             values = self.normal(tokens, size, dtype=torch.float32, scale=2).round().clamp(-4, 4)
@@ -57,12 +58,12 @@ class Cases:
         return values.to(self._dtype)
 
     def untied(self, tokens: int, experts: int) -> Tensor:
-        """A router's logits. Among equal ones, the choice would be open."""
+        """Router logits without ties, since kernels may break a tie differently."""
         places = self._random.random((tokens, experts)).argsort(1)
         return torch.from_numpy(places / -2).to(self._device, self._dtype)
 
     def weight(self, layout: Layout | None, outputs: int, inputs: int) -> Weight:
-        """It makes values of about the size of its inputs."""
+        """A weight whose outputs are about as large as its inputs."""
         if layout is None:
             return self.normal(outputs, inputs, scale=inputs**-0.5)
         return self.quantized(layout, outputs, inputs)
@@ -75,7 +76,8 @@ class Cases:
         if layout.kind == "float8":
             values = self.normal(outputs, inputs, dtype=torch.float32)
             return Float8(values.to(torch.float8_e4m3fn), scales.float()).to(self._device)
-        codes, zeros = self._nibbles(outputs, inputs), self._nibbles(*shape)
+        codes = self._nibbles(outputs, inputs)
+        zeros = self._nibbles(*shape)
         if layout.kind == "mxfp4":
             exponents = (scales**3 * inputs / 3).log2().round() + 127
             return pack_float4(codes, exponents.to(self._device, torch.uint8), None)
@@ -91,8 +93,8 @@ class Cases:
     def _nibbles(self, rows: int, columns: int) -> Tensor:
         """As in `normal`, a large tensor repeats its first million values."""
         size = rows * columns
-        drawn = torch.from_numpy(self._random.integers(0, 16, min(size, _PERIOD), np.uint8))
-        return drawn.to(self._device).repeat(-(-size // _PERIOD))[:size].view(rows, columns)
+        generated = torch.from_numpy(self._random.integers(0, 16, min(size, _PERIOD), np.uint8))
+        return generated.to(self._device).repeat(-(-size // _PERIOD))[:size].view(rows, columns)
 
     def batch(
         self,
@@ -103,24 +105,27 @@ class Cases:
         padding: int = 0,
         copies: int = 1,
     ) -> tuple[Batch, Tensor]:
-        """From (new tokens, length) pairs to a batch in scattered blocks, and its KV cache.
+        """Return a batch of (new tokens, length) pairs in scattered blocks, and its KV cache.
 
-        Each sequence is there `copies` times, in the same blocks.
+        Each sequence occurs `copies` times, and the copies share their blocks.
         """
         counts, lengths = np.array(sequences).T
         needed = -(-lengths // block_size)
         blocks = np.split(1 + self._random.permutation(needed.sum()), needed.cumsum()[:-1])
         rows = self._random.permutation(len(sequences))
-        table = np.zeros((len(rows) + 1, needed.max() + 1), np.int32)  # block 0 is nobody's
+        table = np.zeros((len(rows) + 1, needed.max() + 1), np.int32)  # block 0 stays unused
         contexts = []
-        for row, own, length in zip(rows, blocks, lengths, strict=True):
-            table[row, : len(own)] = own
-            contexts.append((own[:, None] * block_size + np.arange(block_size)).ravel()[:length])
+        for row, own_blocks, length in zip(rows, blocks, lengths, strict=True):
+            table[row, : len(own_blocks)] = own_blocks
+            contexts.append(
+                (own_blocks[:, None] * block_size + np.arange(block_size)).ravel()[:length]
+            )
 
         cache = self.normal((needed.sum() + 1) * block_size, 2, kv_heads, head_dim)
         unused = np.setdiff1d(np.arange(len(cache)), np.concatenate(contexts))
         cache.index_fill_(0, self.ints(unused).long(), torch.nan)
-        sequences, contexts = [*sequences] * copies, contexts * copies
+        sequences = [*sequences] * copies
+        contexts *= copies
         counts, lengths = np.array(sequences).T
 
         def padded(parts: Sequence[ArrayLike], value: int) -> Tensor:
@@ -144,35 +149,44 @@ class Cases:
     def low_rank(
         self, ranks: Sequence[int], max_rank: int, inputs: int, parts: tuple[int, ...]
     ) -> LowRank:
-        """A slot for each rank, which makes values of about the size of its inputs."""
-        line, outputs = -(-inputs // 8) * 8, sum(parts)
-        first_up = 8 + len(parts) * line
+        """An adapter table with a slot for each rank. Outputs are about as large as inputs."""
+        padded_inputs = -(-inputs // 8) * 8
+        outputs = sum(parts)
+        first_up = 8 + len(parts) * padded_inputs
         table = torch.full(
             (len(ranks), max_rank, first_up + (outputs // 8 + 1) * 8),
             torch.nan,
             dtype=self._dtype,
             device=self._device,
         )
-        down = table[:, :, 8:first_up].unflatten(2, (len(parts), line))[..., :inputs].zero_()
+        down = (
+            table[:, :, 8:first_up].unflatten(2, (len(parts), padded_inputs))[..., :inputs].zero_()
+        )
         up = table[:, :, first_up : first_up + outputs].zero_()
         for slot, rank in enumerate(ranks):
             down[slot, :rank] = self.normal(rank, len(parts), inputs, scale=inputs**-0.5)
             up[slot, :rank] = self.normal(rank, outputs, scale=max(rank, 1) ** -0.5)
         return LowRank(down, up, parts)
 
-    def draw(self, lines: Sequence[SamplingParams]) -> SamplingMetadata:
-        rows = self._random.permutation(len(lines))
-        settings = np.empty((len(lines), 4), np.float32)
-        settings[rows] = [(how.temperature, how.top_k, how.top_p, how.min_p) for how in lines]
-        random = [how for how in lines if how.temperature > 0]
+    def sampling_metadata(self, requests: Sequence[SamplingParams]) -> SamplingMetadata:
+        rows = self._random.permutation(len(requests))
+        settings = np.empty((len(requests), 4), np.float32)
+        settings[rows] = [
+            (params.temperature, params.top_k, params.top_p, params.min_p) for params in requests
+        ]
+        random = [params for params in requests if params.temperature > 0]
         return SamplingMetadata(
             rows=self.ints(rows),
-            positions=self.ints(self._random.integers(0, 100_000, len(lines))),
-            noise_keys=self.ints(self._random.integers(-(2**31), 2**31, (len(lines), 2))),
+            positions=self.ints(self._random.integers(0, 100_000, len(requests))),
+            noise_keys=self.ints(self._random.integers(-(2**31), 2**31, (len(requests), 2))),
             settings=torch.from_numpy(settings).to(self._device),
             random=bool(random),
-            filtered=any(how.top_k > 0 or how.top_p < 1 or how.min_p > 0 for how in random),
+            filtered=any(
+                params.top_k > 0 or params.top_p < 1 or params.min_p > 0 for params in random
+            ),
         )
+
+    draw = sampling_metadata
 
     def ints(self, values: ArrayLike) -> Tensor:
         return torch.from_numpy(np.array(values, np.int32)).to(self._device)

@@ -1,4 +1,4 @@
-"""Gives Triton a folder for what it compiles, also under a read-only home or an unknown uid."""
+"""Finds a writable folder for Triton's cache, even with a read-only home or an unknown uid."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def writable_cache() -> Iterator[None]:
-    """Triton's own folder, or else systemd's, or else one that lasts as long as this block."""
+    """Use Triton's own folder, or else systemd's, or else a temporary one for this block."""
     from triton import knobs
 
     folders = [Path(knobs.cache.dir)]

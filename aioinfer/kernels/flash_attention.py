@@ -1,8 +1,8 @@
 """Long prefills through the optional package flash-attn-4. Untried on a GPU.
 
-FlashAttention takes its lengths on the device, so a CUDA graph can hold it. It computes a step's
-sequences that have many new tokens. Our kernel computes the decodes and the short turns, whose long
-contexts it splits over the whole card.
+FlashAttention takes its lengths on the device, so a CUDA graph can hold it. It computes the
+sequences that have many new tokens in a step. The Triton kernel computes the decodes and the short
+prefills, since it splits their long contexts over the whole card.
 """
 
 import os
@@ -23,15 +23,16 @@ from aioinfer.kernels.triton.attention import PagedAttention
 from aioinfer.kernels.triton.tiling import Gpu, Tiling
 
 MIN_NEW_TOKENS = 256
-"""A sequence with fewer has too few tiles of queries to fill a card, unless its keys are split."""
+"""FlashAttention takes a sequence with this many new tokens. Fewer would not fill the card."""
 
-# FlashAttention reads a page that is as long as its tile whole, past the sequence's end. Slots
-# there may hold NaN, which a weight of zero does not hide. Shorter pages are read key by key.
+# If a page is as long as FlashAttention's tile, the whole page is read, even past the sequence's
+# end. Slots there may hold NaN, which a weight of zero does not hide. Shorter pages are read key by
+# key, so larger blocks are presented as several pages.
 _MAX_PAGE_SIZE = 16
 
 
 def supports(shape: AttentionShape, gpu: Gpu, dtype: torch.dtype, cache_dtype: torch.dtype) -> bool:
-    """A window is left out: FlashAttention would read the freed blocks just before it."""
+    """A sliding window is refused: FlashAttention would read the freed blocks before it."""
     max_head_dim = {9: 256, 10: 128}.get(gpu.capability // 10, 0)
     return (
         shape.spec.causal
@@ -44,7 +45,7 @@ def supports(shape: AttentionShape, gpu: Gpu, dtype: torch.dtype, cache_dtype: t
 
 
 def plan_attention(batch: Batch, tiling: Tiling | None) -> Attend:
-    """`tiling` is for the sequences that stay with our kernel."""
+    """`tiling` applies to the sequences that the Triton kernel computes."""
     return _Plan(batch, tiling)
 
 
@@ -52,7 +53,7 @@ class _Plan:
     def __init__(self, batch: Batch, tiling: Tiling | None) -> None:
         self._batch = batch
         self._tiling = tiling
-        self._ours_alone = PagedAttention(batch, tiling)
+        self._triton_for_all = PagedAttention(batch, tiling)
         self._page_size = min(batch.block_size, _MAX_PAGE_SIZE)
 
     def __call__(
@@ -60,7 +61,7 @@ class _Plan:
     ) -> Tensor:
         kv_heads, head_dim = cache.shape[2:]
         if len(queries) < MIN_NEW_TOKENS or not spec.causal or spec.window is not None:
-            return self._ours_alone.run(queries, cache, spec, sinks, kv_heads, head_dim)
+            return self._triton_for_all.run(queries, cache, spec, sinks, kv_heads, head_dim)
         keys, values = cache.view(-1, self._page_size, 2, kv_heads, head_dim).unbind(2)
         output, _ = _load()(
             queries.contiguous(),
@@ -75,23 +76,25 @@ class _Plan:
             learnable_sink=sinks,
             softcap=spec.soft_cap or 0.0,
         )
-        return self._ours_beside.run(queries, cache, spec, sinks, kv_heads, head_dim, output=output)
+        return self._triton_for_rest.run(
+            queries, cache, spec, sinks, kv_heads, head_dim, output=output
+        )
 
     @cached_property
     def _long_counts(self) -> Tensor:
-        """Each sequence's new tokens, or 0 for a sequence that is left to our kernel."""
+        """Each sequence's new tokens, or 0 for a sequence that the Triton kernel computes."""
         counts = self._batch.query_start_loc.diff()
         return counts.masked_fill_(counts < MIN_NEW_TOKENS, 0)
 
     @cached_property
-    def _ours_beside(self) -> PagedAttention:
-        """Our kernel skips a sequence of length 0."""
+    def _triton_for_rest(self) -> PagedAttention:
+        """The Triton kernel for the other sequences. It skips those whose length is set to 0."""
         lengths = self._batch.seq_lens.masked_fill(self._long_counts > 0, 0)
         return PagedAttention(replace(self._batch, seq_lens=lengths), self._tiling)
 
     @cached_property
     def _page_table(self) -> Tensor:
-        """[sequences, pages], as FlashAttention wants it. Ours has a row for each request."""
+        """FlashAttention's table, [sequences, pages]. Our block table is indexed by row instead."""
         blocks = self._batch.block_table[self._batch.rows]
         pages_per_block = self._batch.block_size // self._page_size
         if pages_per_block == 1:
@@ -101,7 +104,7 @@ class _Plan:
 
 
 def _load() -> Callable[..., Any]:
-    """Import FlashAttention, which keeps what it compiles only if it is given a folder."""
+    """Import FlashAttention, with a folder for its compile cache, which is off by default."""
     from triton import knobs
 
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")

@@ -1,4 +1,4 @@
-"""What the kernels of latent attention (MLA) and of its sparse indexer (DSA) take and return.
+"""The argument types of the kernels for latent attention (MLA) and its sparse indexer (DSA).
 
 A layer's cache is [slots, latent_dim + rope_dim]. All heads read that entry as their key, and its
 first `latent_dim` values as their value. An indexer's cache has the same layout.
@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 MAX_EXPANDED_BYTES = 256 << 20
-"""The most scratch memory that a GPU fills with the keys and values of long prompts."""
+"""The limit on the scratch memory for the expanded keys and values of long prompts."""
 
 
 class HeadSizes(NamedTuple):
@@ -23,14 +23,14 @@ class HeadSizes(NamedTuple):
 
     @property
     def expanded(self) -> int:
-        """The values that one token's keys and values have, over all heads, once expanded."""
+        """The number of elements in one token's expanded keys and values, over all heads."""
         return self.heads * (self.nope + self.value) + self.rope
 
     @property
     def min_expanded_tokens(self) -> int:
-        """The new tokens from which a GPU expands a sequence's latents: 256 for DeepSeek.
+        """The fewest new tokens for which a GPU expands a sequence's latents: 256 for DeepSeek.
 
-        They save one and a half times the multiply-adds that the expansion costs.
+        With this many, expanding saves 1.5 times the multiply-adds that it costs.
         """
         saved = max(1, 2 * self.latent - self.nope - self.value)
         return max(128, 3 * self.latent * (self.nope + self.value) // (2 * saved))
@@ -40,7 +40,7 @@ class Parts(NamedTuple):
     """Queries [tokens, heads, size] or keys [tokens, size], as views whose last stride is 1."""
 
     nope: Tensor
-    """The values that have no positional encoding."""
+    """The part without positional encoding."""
     rope: Tensor
 
 
@@ -54,21 +54,22 @@ class AttendLatent(Protocol):
         selected: Tensor | None = None,
         kv_b_proj: Tensor | None = None,
     ) -> Tensor:
-        """From [tokens, heads, latent_dim + rope_dim] to [tokens, heads, latent_dim], causally.
+        """Attend causally: [tokens, heads, latent_dim + rope_dim] to [tokens, heads, latent_dim].
 
-        With `selected`, which a `Select` made, a token attends to those positions alone.
+        With `selected`, the result of a `Select`, each token attends only to those positions.
 
-        `kv_b_proj` is contiguous [heads, nope_dim + value_dim, latent_dim], and makes each head's
-        key and value of a latent. With it, queries are not absorbed but [tokens, heads, nope_dim +
-        rope_dim], and the result is [tokens, heads, value_dim].
+        `kv_b_proj` is contiguous [heads, nope_dim + value_dim, latent_dim], and projects a latent
+        to each head's key and value. If it is given, the queries are the unabsorbed [tokens, heads,
+        nope_dim + rope_dim], and the result is [tokens, heads, value_dim].
         """
 
 
 class Select(Protocol):
     def __call__(self, queries: Tensor, weights: Tensor, cache: Tensor, top_k: int) -> Tensor:
-        """The positions, up to its own, that each token scores highest: int32 [tokens, top_k].
+        """Return each token's best-scoring positions up to its own: int32 [tokens, top_k].
 
-        A key's score is the sum over heads of `weights` (float32 [tokens, heads]) times the ReLU
-        of its product with the query. Positions ascend, and the later of equals is chosen. A token
-        that has too few gets 0, 1, 2 and so on, of which attention reads none past its own.
+        A key's score is the sum over heads of `weights` (float32 [tokens, heads]) times the ReLU of
+        its product with the query. Positions ascend, and the later position wins a tie. A token
+        with fewer than `top_k` keys gets 0, 1, 2 and so on, and attention ignores the positions
+        past its own.
         """

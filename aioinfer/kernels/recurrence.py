@@ -17,9 +17,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 CONV_WIDTH = 4
-"""Of the convolution before the scan. A narrower one is padded with zeros in front."""
+"""The width of the convolution before the scan. A narrower one is padded with zeros in front."""
 SHORT = 16
-"""A sequence of up to this many tokens is stepped through, and may keep a state after each."""
+"""A sequence of up to this many tokens is scanned token by token, and can keep every state."""
 L2_EPS = 1e-6
 
 
@@ -33,4 +33,4 @@ class ScanInputs(NamedTuple):
     dt_bias: Tensor  # float32 [heads]
     A: Tensor  # float32 [heads], negative
     D: Tensor | None = None  # float32 [heads]. Only without the delta rule
-    beta: Tensor | None = None  # [tokens, heads]. It selects the delta rule
+    beta: Tensor | None = None  # [tokens, heads]. If given, the delta rule applies

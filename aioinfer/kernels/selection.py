@@ -23,13 +23,13 @@ TOLERANCE = {
     torch.float32: 1e-4,
     torch.float16: 4e-3,
     torch.bfloat16: 3e-2,
-    # Values that all but agree may be rounded to neighbours in an 8-bit cache.
+    # Values that nearly agree may round to neighbouring codes in an 8-bit cache.
     torch.float8_e4m3fn: 1 / 8,
     torch.float8_e5m2: 1 / 4,
 }
-"""The norm of a row's error, as a part of the row's own."""
+"""The largest error of a kernel's result: the norm of a row's error over the norm of the row."""
 LOGITS_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
-"""Likewise for a token's `centered` logits, after the roundings of a whole model."""
+"""The same measure for a token's `centered` logits, after the rounding of a whole model."""
 
 
 def load_triton(device: Device, dtype: torch.dtype) -> Kernels:
@@ -48,7 +48,8 @@ def load_triton(device: Device, dtype: torch.dtype) -> Kernels:
 
 
 def load_native() -> Native:
-    kernels, cases = Native(), Cases(torch.device("cpu"), torch.float32)
+    kernels = Native()
+    cases = Cases(torch.device("cpu"), torch.float32)
     x, weight = cases.normal(11, 50), cases.normal(45, 50).bfloat16()
     if not torch.allclose(kernels.matrix(weight, None)(x), x @ weight.float().T, atol=1e-4):
         raise ArithmeticError("a matrix product differs from torch's")
@@ -63,10 +64,10 @@ class KernelCheck:
     on_progress: Callable[[], None] = lambda: None
 
     def fault(self, kernels: Kernels, shape: KernelShape, seed: int = 0) -> str | None:
-        """What is wrong with the kernel at that shape, if anything.
+        """Check a kernel against the reference at one shape. Return what is wrong, if anything.
 
-        Give each of a shape's candidates another seed. One that leaves some output unwritten could
-        otherwise find the right answer in memory that the last check freed.
+        Give each of a shape's candidates another seed. A candidate that leaves some output
+        unwritten could otherwise find the right answer in memory that the last check freed.
         """
         name = shape.kernel
         if getattr(kernels, name) is getattr(reference, name):
@@ -76,7 +77,7 @@ class KernelCheck:
         except Exception as error:  # Triton's compiler, ptxas and the driver share no base
             fault = describe(error)
         if fault is not None:
-            # First, since the next call to a device in trouble may abort or never return.
+            # Log first, since the next call to a device in trouble may abort or never return.
             log.warning("The kernel %s failed its check: %s. It ran as %s.", name, fault, shape)
             require_sound(self.device, f"The kernel {name} failed its check: {fault}")
         return fault
@@ -94,40 +95,46 @@ class KernelCheck:
             shape.results(each, Cases(self.device.id, self.dtype, seed, self.cache_dtype))
             for each in (kernels, reference)
         )
-        for ours, right in zip(found, wanted, strict=True):
+        for actual, expected in zip(found, wanted, strict=True):
             self.on_progress()
-            if (ours.shape, ours.dtype) != (right.shape, right.dtype) or not right.numel():
-                return f"it made {ours.dtype} {[*ours.shape]}, and torch {[*right.shape]}"
-            if not right.is_floating_point():
-                if not torch.equal(ours, right):
+            if (actual.shape, actual.dtype) != (
+                expected.shape,
+                expected.dtype,
+            ) or not expected.numel():
+                return f"it made {actual.dtype} {[*actual.shape]}, and torch {[*expected.shape]}"
+            if not expected.is_floating_point():
+                if not torch.equal(actual, expected):
                     return f"it differs from torch's on {self.device.name}"
                 continue
             # A float32 result of 16-bit inputs is only as exact as those.
-            tolerance = max(TOLERANCE[right.dtype], TOLERANCE[self.dtype])
+            tolerance = max(TOLERANCE[expected.dtype], TOLERANCE[self.dtype])
             if self.dtype != torch.float32:
                 tolerance = max(tolerance, shape.min_tolerance)
-            if (error := float(row_errors(ours, right).max())) > tolerance:
+            if (error := float(row_errors(actual, expected).max())) > tolerance:
                 return f"a row differs from torch's by {error:.2%} on {self.device.name}"
         return None
 
 
-def row_errors(ours: Tensor, right: Tensor) -> Tensor:
-    """The norm of each row's error over the row's own. Infinite where only one has a NaN."""
-    ours, right = ours.float(), right.float()
-    same = (ours == right) | (ours.isnan() & right.isnan())
-    errors = (ours - right).masked_fill_(same, 0).norm(dim=-1)
-    sizes = right.nan_to_num(0, 0, 0).norm(dim=-1).clamp_(min=torch.finfo().tiny)
+def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """The norm of each row's error over the row's norm. Infinite if only one side has a NaN."""
+    actual, expected = actual.float(), expected.float()
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    errors = (actual - expected).masked_fill_(same, 0).norm(dim=-1)
+    sizes = expected.nan_to_num(0, 0, 0).norm(dim=-1).clamp_(min=torch.finfo().tiny)
     return torch.nan_to_num(errors / sizes, torch.inf, torch.inf)
 
 
 def centered(logits: Tensor) -> Tensor:
-    """Their mean changes no probability, and may be large enough to hide an error."""
+    """Subtract the logits' mean, which changes no probability but could hide an error."""
     logits = logits.float()
     return logits - logits.mean(-1, keepdim=True)
 
 
 def require_sound(device: Device, cause: str) -> None:
-    """An illegal address or a trap is sticky: every later call in this process fails with it."""
+    """Raise `FaultError` if the device is unusable after a failure.
+
+    An illegal address or a trap is sticky: every later call in this process fails with it.
+    """
     try:
         device.synchronize()
     except RuntimeError as error:

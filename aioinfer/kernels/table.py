@@ -18,9 +18,9 @@ class Candidate(NamedTuple):
 
     name: str
     function: Callable[..., Any]
-    """It has the signature of the method of `Kernels` that the shape names."""
+    """The function has the signature of the method of `Kernels` that the shape names."""
     capturable: bool = True
-    """Whether a CUDA graph can hold it."""
+    """Whether a CUDA graph can hold the function's work."""
 
     def for_shape(self, shape: KernelShape) -> Kernels:
         """The shape's entry in a `KernelTable`."""

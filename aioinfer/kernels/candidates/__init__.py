@@ -1,7 +1,7 @@
 """The kernels that could serve each shape, best first. Importing this package imports Triton.
 
-A start takes each shape's first candidate that passes its check. `aioinfer tune` searches a shape's
-knobs for a faster one, which later starts put at the head of the list.
+At start-up, each shape gets its first candidate that passes the check. `aioinfer tune` searches a
+shape's knobs for a faster candidate, which later starts put at the head of the list.
 """
 
 from aioinfer.kernels.candidates.attention import AttentionCandidates, LatentAttentionCandidates

@@ -1,4 +1,4 @@
-"""Candidates for attention. Several of them are ours, so that a fault seldom costs the graphs."""
+"""Candidates for attention. Several are in Triton, so that one failure seldom costs the graphs."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -45,11 +45,13 @@ _STEPS = {
 }
 _DECODES = [name for name in _STEPS if name.startswith("decode")]
 _TURNS = [name for name in _STEPS if name.startswith("turn")]
-# A step of many decodes launches the long jobs' empty grid, so that tile costs it some time too.
+# A step of many decodes also launches the long jobs' grid, empty, so the long tile affects it too.
 _PREFILLS = [*(name for name in _STEPS if name.startswith("prefill")), "decode 64 x 1k"]
-_INTERPRETED_SCALE = 64  # times smaller are the steps that Triton's interpreter is timed on
+# Triton's interpreter is timed on steps this many times smaller.
+_INTERPRETED_SCALE = 64
 
 _SHORT_TILES = [(32, 2), (64, 2), (32, 4), (64, 4), (128, 4)]  # keys and warps
+# Rows, keys and warps.
 _LONG_TILES = [(64, 64, 4), (64, 128, 4), (128, 32, 4), (128, 32, 8), (128, 64, 8), (128, 128, 8)]
 _STAGES = (3, 5)
 _SHARES = (1, 2, 3, 4, 6, 8, 12)
@@ -61,7 +63,7 @@ class AttentionCandidates(Candidates):
 
     def __init__(self, shape: AttentionShape, target: Target) -> None:
         super().__init__(shape, target)
-        self._tiling = _reasoned(target, shape.heads // shape.kv_heads, shape.head_dim)
+        self._tiling = _default_tiling(target, shape.heads // shape.kv_heads, shape.head_dim)
         self._has_flash = target.attention_backend in (None, "flash_attn") and (
             flash_attention.supports(shape, target.gpu, target.dtype, target.cache_dtype)
         )
@@ -107,7 +109,8 @@ class AttentionCandidates(Candidates):
     def timed_calls(
         self, step: str, function: Callable[..., Any], cases: Cases
     ) -> list[Callable[[], object]]:
-        shape, sizes = self.shape, _STEPS[step]
+        shape = self.shape
+        sizes = _STEPS[step]
         if not cases.pipelined:
             sizes = _Step(*(-(-size // _INTERPRETED_SCALE) for size in sizes))
         sequences = [(sizes.new_tokens, sizes.length)] * sizes.sequences
@@ -118,8 +121,8 @@ class AttentionCandidates(Candidates):
         return [partial(attend, queries, cache.clone(), shape.spec) for _ in range(copies)]
 
     def _options(self) -> dict[str, dict[str, Any]]:
-        """For each field of `Tiling` that is tuned, its other values by their names."""
-        min_rows = self._tiling.short.rows  # which holds one token's heads
+        """For each tuned field of `Tiling`, the values to try besides the default, by name."""
+        min_rows = self._tiling.short.rows  # a tile must hold all of one token's heads
         short = [Tile(min_rows, *tile, stages) for tile, stages in product(_SHORT_TILES, _STAGES)]
         long = [Tile(*tile, stages) for tile, stages in product(_LONG_TILES, _STAGES)]
         values: dict[str, dict[str, Any]] = {
@@ -141,15 +144,17 @@ class LatentAttentionCandidates(Candidates):
         triton, reference = super().defaults()
         if self.target.attention_backend == "torch":
             return [reference]
-        tiling = _reasoned(
+        tiling = _default_tiling(
             self.target, self.shape.heads, self.shape.latent_dim, self.shape.rope_dim
         )
         small_tiles = partial(mla.plan_latent_attention, trial=_unpipelined(tiling), expand=False)
         return [triton, Candidate("triton with small tiles", small_tiles), reference]
 
 
-def _reasoned(target: Target, heads_per_kv_head: int, head_dim: int, rope_dim: int = 0) -> Tiling:
-    """The tiling that the kernel takes by itself."""
+def _default_tiling(
+    target: Target, heads_per_kv_head: int, head_dim: int, rope_dim: int = 0
+) -> Tiling:
+    """The tiling that the kernel uses when nothing is tuned."""
     stored = torch.float32 if target.dtype == torch.float32 else target.cache_dtype
     group = group_size(heads_per_kv_head, head_dim)
     return reasoned_tiling(target.gpu, group, head_dim, stored, rope_dim)
@@ -162,5 +167,6 @@ def _name(tile: Tile) -> str:
 def _unpipelined(tiling: Tiling) -> Tiling:
     """Tiles that need little shared memory, and neither asynchronous loads nor `wgmma`."""
     rows, warps = tiling.short.rows, tiling.short.warps
-    short, long = Tile(rows, 16, warps, 1), Tile(max(rows, 32), 16, 8, 1)
+    short = Tile(rows, 16, warps, 1)
+    long = Tile(max(rows, 32), 16, 8, 1)
     return replace(tiling, short=short, long=long)

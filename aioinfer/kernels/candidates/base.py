@@ -27,10 +27,13 @@ CAPTURABLE_IN_TORCH = frozenset(
         "sample",
     }
 )
-"""The operations whose torch versions a CUDA graph can hold. The others plan on the host."""
+"""The operations that can fall back to torch without losing the CUDA graphs.
+
+Graphs never hold `sample` and `look_up`. The operations that are missing here plan on the host.
+"""
 
 Settings = Mapping[str, str]
-"""One option for each of some knobs, both by name. The other knobs keep their defaults."""
+"""The chosen option of some knobs, by the knob's name. The other knobs keep their defaults."""
 
 _COLD_BYTES = 256 << 20  # a few times any GPU's L2 cache
 _MAX_INPUT_SETS = 64
@@ -38,7 +41,7 @@ _MAX_INPUT_SETS = 64
 
 @dataclass(frozen=True)
 class Target:
-    """All that a shape's candidates depend on besides the shape."""
+    """The card, dtypes and flags that a shape's candidates depend on."""
 
     triton: Kernels
     gpu: Gpu
@@ -48,23 +51,23 @@ class Target:
 
 
 class Knob(NamedTuple):
-    """Something that `aioinfer tune` may change. No option changes more than the rounding."""
+    """A setting that `aioinfer tune` may change. No option changes a result beyond rounding."""
 
     name: str
     options: Collection[str]
     steps: Sequence[str]
-    """The names of the timed steps that judge the options."""
+    """The names of the steps on which the options are timed."""
 
 
 class Candidates:
-    """Triton's kernel and then torch's, with nothing to tune. Subclasses offer more."""
+    """One shape's candidates: Triton's kernel, then torch's. Subclasses add more, and knobs."""
 
     def __init__(self, shape: KernelShape, target: Target) -> None:
         self.shape = shape
         self.target = target
 
     def ranked(self, winner: Settings) -> list[Candidate]:
-        """The last candidate is the reference. `winner` has what tuning found, if anything."""
+        """The candidates, best first and ending in the reference. `winner` is tuning's result."""
         tuned = [self.with_settings(winner)] if winner else []
         return [*tuned, *self.defaults()]
 
@@ -83,13 +86,13 @@ class Candidates:
         return all(option in options.get(name, ()) for name, option in settings.items())
 
     def with_settings(self, settings: Settings) -> Candidate:
-        """The first default candidate, with those knobs turned."""
+        """Return the first default candidate, with these settings applied."""
         raise NotImplementedError
 
     def timed_calls(
         self, step: str, function: Callable[..., Any], cases: Cases
     ) -> list[Callable[[], object]]:
-        """Calls of a candidate's function that do one step's work, each on inputs of its own."""
+        """Return calls of a candidate's function that each do one step, on separate inputs."""
         raise NotImplementedError
 
 
@@ -99,5 +102,5 @@ def tuned_name(settings: Settings) -> str:
 
 
 def input_sets(cases: Cases, nbytes: int) -> int:
-    """How many inputs of this size to take in turn, so that none is still cached when reused."""
+    """How many copies of an input to cycle through, so that none is in L2 when it is reused."""
     return min(-(-_COLD_BYTES // nbytes), _MAX_INPUT_SETS) if cases.pipelined else 1

@@ -1,4 +1,4 @@
-"""Candidates for a linear layer's product: cuBLAS's kernels, ours, or each for some steps."""
+"""Candidates for a linear layer's matmul: cuBLAS, Triton, or a choice by the step's size."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -29,7 +29,8 @@ class DenseProductCandidates(Candidates):
         return [Candidate("cublas", F.linear)]
 
     def knobs(self) -> list[Knob]:
-        if self.target.dtype == torch.float32:  # which our kernel multiplies without tensor cores
+        # Triton multiplies float32 without tensor cores.
+        if self.target.dtype == torch.float32:
             return []
         return [Knob("triton_up_to", ("16", "64"), _SMALL_STEPS)]
 
@@ -50,14 +51,14 @@ class DenseProductCandidates(Candidates):
 
 
 class QuantizedProductCandidates(Candidates):
-    """The default sends large steps to cuBLAS. If cuBLAS fails, Triton takes those too."""
+    """The default sends large steps to cuBLAS. If that fails its check, Triton takes them too."""
 
     shape: QuantizedProductShape
 
     def defaults(self) -> list[Candidate]:
         first, reference = super().defaults()
-        alone = Candidate("triton without cublas", matrices.multiply_without_cublas)
-        return [first, alone, reference]
+        triton_only = Candidate("triton without cublas", matrices.multiply_without_cublas)
+        return [first, triton_only, reference]
 
     def knobs(self) -> list[Knob]:
         # Where inputs are quantized too, the two paths differ by more than 16-bit rounding.

@@ -1,6 +1,6 @@
 """The kernels in plain torch: the CPU's path, and what the Triton kernels are checked against.
 
-They read lengths on the host, so a CUDA graph cannot hold them.
+Several read lengths on the host, so a CUDA graph cannot hold those.
 """
 
 from aioinfer.kernels.reference.adapters import plan_adapters

@@ -1,4 +1,4 @@
-"""Paged attention by gathering. Sequences of like size are padded and share one SDPA call."""
+"""Paged attention by gathering. Sequences of similar size are padded to share one SDPA call."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ class PagedAttention:
     def run(
         self, queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None, size: int
     ) -> Tensor:
-        """`size` is a value's. If queries are longer, the cache holds latents."""
+        """`size` is a value's size. If the queries are longer, the cache holds MLA's latents."""
         if spec not in self._groups:
             self._groups[spec] = list(_groups(self._batch, spec, queries.dtype))
         output = queries.new_empty((*queries.shape[:2], size))
@@ -60,8 +60,8 @@ class PagedAttention:
                 keys, values = entries[:, None], entries[:, None, :, :size]
             else:
                 keys, values = entries.permute(2, 0, 3, 1, 4)
-            own = queries[group.tokens]
-            output[group.tokens] = _attend(own, keys, values, group.mask, spec, sinks)
+            group_queries = queries[group.tokens]
+            output[group.tokens] = _attend(group_queries, keys, values, group.mask, spec, sinks)
         return output
 
 
@@ -73,13 +73,17 @@ def _attend(
     spec: AttentionSpec,
     sinks: Tensor | None,
 ) -> Tensor:
-    """[sequences, queries, heads, size] in and out, against [sequences, kv_heads, keys, size]."""
+    """Queries and result are [sequences, queries, heads, size].
+
+    Keys and values are [sequences, kv_heads, keys, size].
+    """
     sequences, count, heads, head_dim = queries.shape
     kv_heads = keys.shape[1]
     # Given a latent, SDPA would copy it for each head.
     if spec.soft_cap is not None or sinks is not None or (count > 1 and keys.shape != values.shape):
         return _attend_eagerly(queries, keys, values, mask, spec, sinks)
-    if count == 1:  # the heads that share a KV head pose as its queries, and read it once
+    # Treat the heads that share a KV head as its queries, so that it is read once.
+    if count == 1:
         folded = queries.view(sequences, kv_heads, -1, head_dim)
         output = F.scaled_dot_product_attention(folded, keys, values, mask, scale=spec.scale)
         return output.reshape(sequences, 1, heads, -1)
@@ -96,7 +100,7 @@ def _attend_eagerly(
     spec: AttentionSpec,
     sinks: Tensor | None,
 ) -> Tensor:
-    """For what SDPA cannot express. The scores are held whole, so it takes one head at a time."""
+    """Attention that SDPA cannot express. Scores are materialized, so it goes head by head."""
     heads, kv_heads = queries.shape[2], keys.shape[1]
     output = queries.new_empty((*queries.shape[:3], values.shape[3]))
     for head in range(heads):
@@ -122,7 +126,7 @@ def _groups(batch: Batch, spec: AttentionSpec, dtype: torch.dtype) -> Iterator[_
     def on_device(array: NDArray[np.generic]) -> Tensor:
         return torch.from_numpy(array).to(batch.tokens.device)
 
-    for members in _alike(counts, lengths - first_keys):
+    for members in _similar_sizes(counts, lengths - first_keys):
         count, length, first_key = (x[members, None] for x in (counts, lengths, first_keys))
         offsets = np.minimum(np.arange(count.max()), count - 1)
         key_positions = first_key + np.arange((length - first_key).max())
@@ -137,20 +141,20 @@ def _groups(batch: Batch, spec: AttentionSpec, dtype: torch.dtype) -> Iterator[_
         )
 
 
-def _alike(counts: Ints, contexts: Ints) -> Iterator[Ints]:
-    """Index the sequences whose queries and keys are within a factor of two of each other's."""
+def _similar_sizes(counts: Ints, contexts: Ints) -> Iterator[Ints]:
+    """Yield groups of sequences whose query and key counts are within a factor of two."""
     query_class = np.frexp(counts - 1)[1]
     key_class = np.frexp(np.maximum(contexts, _SHORT_CONTEXT) - 1)[1]
     classes = np.where(counts > 0, query_class * 64 + key_class, -1)
     for size_class in np.unique(classes[classes >= 0]):
         members = np.flatnonzero(classes == size_class)
-        most = max(1, _MAX_GROUP_KEYS // int(contexts[members].max()))
-        for start in range(0, len(members), most):
-            yield members[start : start + most]
+        max_members = max(1, _MAX_GROUP_KEYS // int(contexts[members].max()))
+        for start in range(0, len(members), max_members):
+            yield members[start : start + max_members]
 
 
 def _visible(queries: Ints, keys: Ints, length: Ints, spec: AttentionSpec) -> NDArray[np.bool_]:
-    """From positions [sequences, queries] and [sequences, keys] to a mask's shape."""
+    """Return the attention mask for query positions [sequences, queries] and key positions."""
     queries, keys = queries[:, None, :, None], keys[:, None, None, :]
     visible = keys <= queries if spec.causal else keys < length[:, None, None]
     if spec.window is not None:

@@ -1,4 +1,4 @@
-"""Routing, and a mixture of experts that runs each chosen one once, on the tokens that chose it."""
+"""Routing, and a mixture of experts that runs each chosen expert once on all of its tokens."""
 
 from collections.abc import Callable
 
@@ -19,13 +19,15 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     logits = logits.float()
     scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
-    merits = scores if bias is None else scores + bias
+    choice_scores = scores if bias is None else scores + bias
     if routing.top_groups < routing.groups:
-        grouped = merits.unflatten(1, (routing.groups, -1))
-        of_groups = grouped.topk(1 if bias is None else 2).values.sum(-1)
-        worst = of_groups.topk(routing.groups - routing.top_groups, largest=False).indices
-        merits = grouped.scatter(1, worst[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf)
-    ids = merits.flatten(1).topk(routing.top_k).indices
+        grouped = choice_scores.unflatten(1, (routing.groups, -1))
+        group_scores = grouped.topk(1 if bias is None else 2).values.sum(-1)
+        worst = group_scores.topk(routing.groups - routing.top_groups, largest=False).indices
+        choice_scores = grouped.scatter(
+            1, worst[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf
+        )
+    ids = choice_scores.flatten(1).topk(routing.top_k).indices
     weights = scores.gather(1, ids)
     if routing.renormalize:
         weights /= weights.sum(-1, keepdim=True) + 1e-20  # sigmoids may all be zero
@@ -44,14 +46,16 @@ def mix(
     """`fused_moe` for experts in any form, such as a CPU's packed matrices."""
     real = (slots >= 0).nonzero()[:, 0]
     experts = ids[real].flatten()
-    order, counts = experts.argsort(stable=True), experts.bincount().tolist()
-    tokens, weights = real[order // ids.shape[1]], weights[real].view(-1, 1)[order]
+    order = experts.argsort(stable=True)
+    counts = experts.bincount().tolist()
+    tokens = real[order // ids.shape[1]]
+    weights = weights[real].view(-1, 1)[order]
     mixed = torch.zeros_like(x, dtype=torch.float32)
-    for expert, (own, weight) in enumerate(
+    for expert, (expert_tokens, weight) in enumerate(
         zip(tokens.split(counts), weights.split(counts), strict=True)
     ):
-        if len(own):
-            mixed.index_add_(0, own, run_expert(expert, x[own]) * weight)
+        if len(expert_tokens):
+            mixed.index_add_(0, expert_tokens, run_expert(expert, x[expert_tokens]) * weight)
     return mixed.to(x.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Prompt lookup. Only the places where a row's last token also stands are compared further."""
+"""Prompt lookup. Only the positions that hold a row's last token are compared further."""
 
 import numpy as np
 import torch
@@ -7,21 +7,27 @@ from torch import Tensor
 from aioinfer.specs.messages import Speculation
 
 
-def look_up(tokens: Tensor, rows: Tensor, ends: Tensor, how: Speculation) -> Tensor:
-    """In numpy, whose calls cost a tenth of torch's at these sizes."""
+def look_up(tokens: Tensor, rows: Tensor, ends: Tensor, speculation: Speculation) -> Tensor:
+    """This uses NumPy, whose calls cost a tenth of torch's at these sizes."""
     last = ends.cpu().numpy()[:, None]
-    own, lines = tokens[:, : last.max() + 1][rows].cpu().numpy(), np.arange(len(last))[:, None]
-    line, place = np.nonzero((own == own[lines, last]) & (np.arange(own.shape[1]) < last))
-    line, back = line[:, None], np.arange(how.max_match)
-    earlier, recent = place[:, None] - back, last[line, 0] - back
-    same = (own[line, earlier.clip(0)] == own[line, recent.clip(0)]) & (earlier >= 0)
+    history = tokens[:, : last.max() + 1][rows].cpu().numpy()
+    all_seqs = np.arange(len(last))[:, None]
+    seq, position = np.nonzero(
+        (history == history[all_seqs, last]) & (np.arange(history.shape[1]) < last)
+    )
+    seq = seq[:, None]
+    back = np.arange(speculation.max_match)
+    earlier = position[:, None] - back
+    recent = last[seq, 0] - back
+    same = (history[seq, earlier.clip(0)] == history[seq, recent.clip(0)]) & (earlier >= 0)
+    # A match's length goes above its position, so the maximum is the longest and then the latest.
     best = np.zeros(last.shape, np.int64)
-    np.maximum.at(best[:, 0], line[:, 0], same.cumprod(1).sum(1) << 32 | place)
+    np.maximum.at(best[:, 0], seq[:, 0], same.cumprod(1).sum(1) << 32 | position)
     match, start = best >> 32, best & 0xFFFFFFFF
 
-    ahead = np.arange(how.tokens)
-    drafts = own[lines, np.minimum(start + 1 + ahead % np.maximum(last - start, 1), last)]
+    ahead = np.arange(speculation.tokens)
+    drafts = history[all_seqs, np.minimum(start + 1 + ahead % np.maximum(last - start, 1), last)]
     positions = torch.from_numpy(last + 1 + ahead).to(tokens.device)
     tokens[rows[:, None], positions] = torch.from_numpy(drafts).to(tokens.device)
-    earned = np.where(ahead <= match - how.min_match, drafts, -1)
-    return torch.from_numpy(earned).to(tokens.device)
+    kept = np.where(ahead <= match - speculation.min_match, drafts, -1)
+    return torch.from_numpy(kept).to(tokens.device)

@@ -11,7 +11,7 @@ from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.mla import AttendLatent, Parts, Select
 from aioinfer.kernels.reference.attention import PagedAttention
 
-_MAX_SCORES = 1 << 25  # that the indexer holds at once, over all its heads
+_MAX_SCORES = 1 << 25  # the most scores that the indexer holds at once, over all its heads
 
 
 def rope_and_cache_latent(
@@ -51,11 +51,11 @@ def plan_latent_attention(batch: Batch) -> AttendLatent:
         selected: Tensor | None = None,
         kv_b_proj: Tensor | None = None,
     ) -> Tensor:
-        # While no token has more keys than it may choose, each chooses all.
+        # If no token has more keys than `top_k`, the selection is every key.
         if selected is None or int(batch.seq_lens.max()) <= selected.shape[1]:
             attention = dense
         else:
-            attention = PagedAttention(_one_sequence_a_token(batch, selected))
+            attention = PagedAttention(_sequence_per_token(batch, selected))
         spec = AttentionSpec(scale=scale)
         if kv_b_proj is None:
             return attention.run(queries, cache, spec, None, latent_dim)
@@ -68,9 +68,10 @@ def plan_latent_attention(batch: Batch) -> AttendLatent:
     return attend
 
 
-def _one_sequence_a_token(batch: Batch, selected: Tensor) -> Batch:
-    """Sparse attention as dense: a token's context is the keys that it chose, in blocks of one."""
-    real, size = int(batch.query_start_loc[-1]), batch.block_size
+def _sequence_per_token(batch: Batch, selected: Tensor) -> Batch:
+    """Express sparse attention as dense: each token is a sequence of its selected keys."""
+    real = int(batch.query_start_loc[-1])
+    size = batch.block_size
     rows = batch.rows.repeat_interleave(batch.query_start_loc.diff())
     positions = torch.minimum(selected[:real], batch.positions[:real, None])
     slots = batch.block_table[rows[:, None], positions // size] * size + positions % size
@@ -84,24 +85,25 @@ def _one_sequence_a_token(batch: Batch, selected: Tensor) -> Batch:
 def plan_indexer(batch: Batch) -> Select:
     spans = pairwise(batch.query_start_loc.tolist())
     sequences = list(zip(spans, batch.rows.tolist(), batch.seq_lens.tolist(), strict=True))
-    device, size = batch.tokens.device, batch.block_size
+    device = batch.tokens.device
+    size = batch.block_size
 
     def select(queries: Tensor, weights: Tensor, cache: Tensor, top_k: int) -> Tensor:
         tokens, heads, _ = queries.shape
         selected = torch.arange(top_k, dtype=torch.int32, device=device).repeat(tokens, 1)
         for (start, end), row, length in sequences:
-            first = max(start, end - length + top_k)  # the first token that has a choice
+            first = max(start, end - length + top_k)  # the first token with over top_k keys
             if first >= end:
                 continue
             latest_first = torch.arange(length - 1, -1, -1, device=device)
             slots = batch.block_table[row, latest_first // size] * size + latest_first % size
             keys = cache.index_select(0, slots).float()
             step = max(1, _MAX_SCORES // (heads * length))
-            for own in (slice(at, min(at + step, end)) for at in range(first, end, step)):
-                scores = (weights[own, None] @ (queries[own].float() @ keys.T).relu_())[:, 0]
-                scores.masked_fill_(latest_first > batch.positions[own, None], -torch.inf)
+            for chunk in (slice(at, min(at + step, end)) for at in range(first, end, step)):
+                scores = (weights[chunk, None] @ (queries[chunk].float() @ keys.T).relu_())[:, 0]
+                scores.masked_fill_(latest_first > batch.positions[chunk, None], -torch.inf)
                 best = scores.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
-                selected[own] = latest_first[best].sort().values
+                selected[chunk] = latest_first[best].sort().values
         return selected
 
     return select

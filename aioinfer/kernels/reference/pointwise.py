@@ -53,15 +53,16 @@ def rope_and_cache(
 def write_slots(cache: Tensor, slots: Tensor, entries: Tensor) -> None:
     """`cache[slots] = entries`, leaving out padding.
 
-    Counting the padding would wait for the device, which a CUDA graph cannot. So it repeats one
-    real token's write. If there is none, it writes back what the first slot holds.
+    Counting the padding would wait for the device, which a CUDA graph cannot do. So padding tokens
+    repeat one real token's write. If there is no real token, they write back what the first slot
+    holds.
     """
     highest, token = slots.max(0, keepdim=True)
     slot = highest.clamp(min=0)
-    lines = (-1, *[1] * (entries.dim() - 1))
-    repeated = torch.where(highest.view(lines) < 0, cache[slot], entries[token])
+    per_token = (-1, *[1] * (entries.dim() - 1))
+    repeated = torch.where(highest.view(per_token) < 0, cache[slot], entries[token])
     real = slots >= 0
-    cache[torch.where(real, slots, slot)] = torch.where(real.view(lines), entries, repeated)
+    cache[torch.where(real, slots, slot)] = torch.where(real.view(per_token), entries, repeated)
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:

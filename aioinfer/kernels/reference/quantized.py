@@ -1,4 +1,4 @@
-"""Products with a weight that is made dense for the occasion, so that it stays small in memory."""
+"""Multiplies by a quantized weight, which is dequantized for each call to save memory."""
 
 import torch.nn.functional as F
 from torch import Tensor

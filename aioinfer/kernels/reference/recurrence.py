@@ -1,7 +1,7 @@
-"""The layers with a state: their convolution, their scan and their gated norm.
+"""The kernels of recurrent layers: the convolution, the scan and the gated norm.
 
-Short sequences of equal length take their steps together. A long one is cut into chunks, within
-which the recurrence is a few matrix products.
+Short sequences of equal length are stepped through together. A long sequence is cut into chunks,
+within which the recurrence is a few matrix products.
 """
 
 from collections.abc import Iterator
@@ -18,13 +18,13 @@ from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.recurrence import CONV_WIDTH, L2_EPS, SHORT, ScanInputs
 
 _CHUNK = 64
-_MAX_TOGETHER = 16  # sequences, which bounds the memory of the states that are gathered
+_MAX_GROUP_SIZE = 16  # sequences in a group, which bounds the memory of the gathered states
 _HISTORY = CONV_WIDTH - 1
 
 
 class _Initial(NamedTuple):
     slots: Tensor
-    fresh: Tensor  # which of those stand in for a state of zeros
+    fresh: Tensor  # the indices of the sequences that start from zeros
 
     def read(self, state: Tensor) -> Tensor:
         return state.index_select(0, self.slots).index_fill_(0, self.fresh, 0)
@@ -38,7 +38,9 @@ class _Sequences:
         fields = batch.query_start_loc, batch.initial_slots, batch.slot_mapping
         starts, initial, slots = (x.cpu().numpy().astype(np.int64) for x in fields)
         real = np.flatnonzero(np.diff(starts))
-        self.starts, self.counts, self._initial = starts[real], np.diff(starts)[real], initial[real]
+        self.starts = starts[real]
+        self.counts = np.diff(starts)[real]
+        self._initial = initial[real]
         self.slots = slots[: starts[-1]]
         self._device = batch.tokens.device
 
@@ -52,29 +54,34 @@ class _Sequences:
 
 def plan_causal_conv1d(batch: Batch) -> Convolve:
     host = _Sequences(batch)
-    # Each token's taps, as rows of the sequences' histories followed by all tokens.
+    # Each token's window of inputs, as rows of one tensor: the sequences' histories, then all
+    # tokens.
     sequence = np.arange(len(host.counts)).repeat(host.counts)[:, None]
     token = np.arange(len(sequence))[:, None] + np.arange(-_HISTORY, 1)
     offset = token - host.starts[sequence]
-    in_history, in_step = (sequence + 1) * _HISTORY + offset, len(host.counts) * _HISTORY + token
+    in_history = (sequence + 1) * _HISTORY + offset
+    in_step = len(host.counts) * _HISTORY + token
     rows = np.where(offset < 0, in_history, in_step)
     kept = host.slots >= 0
-    taps, slots, histories = map(host.on_device, (rows.T, host.slots[kept], rows[kept, 1:]))
+    windows, slots, histories = map(host.on_device, (rows.T, host.slots[kept], rows[kept, 1:]))
     initial = host.initial(slice(None))
 
     def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> Tensor:
         inputs = torch.cat([initial.read(state).flatten(0, 1), x])
         state[slots] = inputs[histories]
         total = x.new_zeros(x.shape, dtype=torch.float32)
-        for tap, factor in zip(taps, weight, strict=True):
-            total[: len(tap)].addcmul_(inputs.index_select(0, tap), factor)
+        for rows_of_column, factor in zip(windows, weight, strict=True):
+            total[: len(rows_of_column)].addcmul_(inputs.index_select(0, rows_of_column), factor)
         return F.silu(total if bias is None else total.add_(bias), inplace=True).to(x.dtype)
 
     return convolve
 
 
 class _Terms(NamedTuple):
-    """In float32, as [..., heads, tokens, size]. Each head has its own copy of its key head."""
+    """The recurrence's terms in float32, as [..., heads, tokens, size].
+
+    Key heads are repeated for each head that shares them.
+    """
 
     queries: Tensor
     keys: Tensor
@@ -92,15 +99,17 @@ class _Group(NamedTuple):
 
 def plan_scan(batch: Batch) -> Scan:
     host = _Sequences(batch)
-    groups = [_group(host, members) for members in _alike(host.counts)]
+    groups = [_group(host, members) for members in _equal_lengths(host.counts)]
 
     def scan(inputs: ScanInputs, state: Tensor) -> Tensor:
         output = inputs.values.new_zeros(inputs.values.shape)
         delta_rule = inputs.beta is not None
         for tokens, initial, writes in groups:
-            terms, current = _terms(inputs, tokens), initial.read(state)
+            terms = _terms(inputs, tokens)
+            current = initial.read(state)
             stepper = _token_steps if tokens.shape[1] <= SHORT else _chunk_steps
-            steps, results = stepper(terms, current, delta_rule), []
+            steps = stepper(terms, current, delta_rule)
+            results = []
             for result, (kept, slots) in zip(steps, writes, strict=True):
                 results.append(result)
                 if len(slots):
@@ -114,16 +123,18 @@ def plan_scan(batch: Batch) -> Scan:
     return scan
 
 
-def _alike(counts: NDArray[np.int64]) -> Iterator[NDArray[np.intp]]:
+def _equal_lengths(counts: NDArray[np.int64]) -> Iterator[NDArray[np.intp]]:
     for count in np.unique(counts):
-        members, most = np.flatnonzero(counts == count), _MAX_TOGETHER if count <= SHORT else 1
-        for start in range(0, len(members), most):
-            yield members[start : start + most]
+        members = np.flatnonzero(counts == count)
+        max_members = _MAX_GROUP_SIZE if count <= SHORT else 1
+        for start in range(0, len(members), max_members):
+            yield members[start : start + max_members]
 
 
 def _group(host: _Sequences, members: NDArray[np.intp]) -> _Group:
     count = host.counts[members[0]]
-    tokens, size = host.starts[members, None] + np.arange(count), 1 if count <= SHORT else _CHUNK
+    tokens = host.starts[members, None] + np.arange(count)
+    size = 1 if count <= SHORT else _CHUNK
     step_ends = np.minimum(np.arange(0, count, size) + size, count) - 1
     writes = [
         (host.on_device(np.flatnonzero(slots >= 0)), host.on_device(slots[slots >= 0]))
@@ -137,7 +148,7 @@ def _terms(inputs: ScanInputs, tokens: Tensor) -> _Terms:
     gain = dt = F.softplus(dt + inputs.dt_bias)
     if inputs.beta is not None:
         gain = inputs.beta[tokens].float().sigmoid()
-        queries, keys = _unit(queries) * keys.shape[-1] ** -0.5, _unit(keys)
+        queries, keys = _l2_normalize(queries) * keys.shape[-1] ** -0.5, _l2_normalize(keys)
     sharing = values.shape[2] // keys.shape[2]
     return _Terms(
         *(x.transpose(1, 2).repeat_interleave(sharing, 1) for x in (queries, keys)),
@@ -145,12 +156,12 @@ def _terms(inputs: ScanInputs, tokens: Tensor) -> _Terms:
     )
 
 
-def _unit(x: Tensor) -> Tensor:
+def _l2_normalize(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPS)
 
 
 def _token_steps(terms: _Terms, state: Tensor, delta_rule: bool) -> Iterator[Tensor]:
-    """Yield each token's output, with `state` moved past it in place."""
+    """Yield each token's output, after advancing `state` past that token in place."""
     for query, key, value, log_decay, gain in zip(*(x.split(1, 2) for x in terms), strict=True):
         state *= log_decay.exp()
         update = gain * (value - key @ state.mT if delta_rule else value)
@@ -158,7 +169,7 @@ def _token_steps(terms: _Terms, state: Tensor, delta_rule: bool) -> Iterator[Ten
 
 
 def _chunk_steps(terms: _Terms, state: Tensor, delta_rule: bool) -> Iterator[Tensor]:
-    """Yield each chunk's outputs, with `state` moved past it in place."""
+    """Yield each chunk's outputs, after advancing `state` past that chunk in place."""
     chunks = zip(*(x.split(_CHUNK, 2) for x in terms), strict=True)
     for queries, keys, values, log_decay, gain in chunks:
         since_start = log_decay.cumsum(2)
@@ -179,9 +190,10 @@ def _chunk_steps(terms: _Terms, state: Tensor, delta_rule: bool) -> Iterator[Ten
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool) -> Tensor:
-    exact, opened = x.float(), F.silu(gate.float())
+    hidden = x.float()
+    activated_gate = F.silu(gate.float())
     if gate_first:
-        exact = exact * opened
-    normed = F.rms_norm(exact.unflatten(1, weight.shape), weight.shape[1:], eps=eps)
+        hidden = hidden * activated_gate
+    normed = F.rms_norm(hidden.unflatten(1, weight.shape), weight.shape[1:], eps=eps)
     normed = normed.mul_(weight).flatten(1)
-    return (normed if gate_first else normed.mul_(opened)).to(x.dtype)
+    return (normed if gate_first else normed.mul_(activated_gate)).to(x.dtype)

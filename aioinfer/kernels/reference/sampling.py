@@ -1,4 +1,4 @@
-"""Gumbel-max sampling. The noise is a hash of (key, position, token), so a draw has no state."""
+"""Gumbel-max sampling. The noise is a hash of (key, position, token), so it has no RNG state."""
 
 import numpy as np
 import torch
@@ -16,18 +16,18 @@ def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
 
 
 def tempered(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
-    """The logits that tokens are drawn by. Those of a greedy line stay as they are."""
+    """Apply temperature, top-k, top-p and min-p. A greedy request's logits stay as they are."""
     temperature, top_k, top_p, min_p = metadata.settings[metadata.rows].chunk(4, 1)
     greedy = temperature == 0
-    scores = logits * temperature.masked_fill(greedy, 1).reciprocal()
+    scaled = logits * temperature.masked_fill(greedy, 1).reciprocal()
     if metadata.filtered:
-        cutoff = _cutoff(scores, top_k, top_p, min_p).masked_fill_(greedy, -torch.inf)
-        scores.masked_fill_(scores < cutoff, -torch.inf)
-    return scores
+        cutoff = _cutoff(scaled, top_k, top_p, min_p).masked_fill_(greedy, -torch.inf)
+        scaled.masked_fill_(scaled < cutoff, -torch.inf)
+    return scaled
 
 
 def gumbel_noise(keys: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
-    """int32 [lines, 2] and [lines] to float32 [lines, vocabulary]."""
+    """From int32 keys [batch, 2] and positions [batch] to float32 noise [batch, vocabulary]."""
     first = _mix(_mix(positions.clone()) ^ keys[:, 0])
     second = _mix(first + keys[:, 1])
     tokens = torch.arange(vocabulary, dtype=torch.int32, device=keys.device)
@@ -44,13 +44,13 @@ def _mix(x: Tensor) -> Tensor:
     return x.bitwise_xor_((x >> 16) & 0xFFFF)
 
 
-def _cutoff(scores: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
-    """The lowest score to survive min-p and top-k, then top-p over what is left. Ties survive."""
-    if scores.is_cpu:  # numpy's vectorised sort is many times faster than torch's
-        ordered = torch.from_numpy(np.sort(scores.numpy())).flip(-1)
+def _cutoff(scaled: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+    """The lowest logit that survives min-p and top-k, and then top-p. Ties survive."""
+    if scaled.is_cpu:  # numpy's vectorised sort is many times faster than torch's
+        ordered = torch.from_numpy(np.sort(scaled.numpy())).flip(-1)
     else:
-        ordered = scores.sort(descending=True).values
-    vocabulary = scores.shape[1]
+        ordered = scaled.sort(descending=True).values
+    vocabulary = scaled.shape[1]
     kth = torch.where(top_k > 0, top_k, vocabulary).clamp(max=vocabulary).long() - 1
     floor = torch.maximum(ordered.gather(1, kth), ordered[:, :1] + min_p.log())
     mass = ordered.masked_fill(ordered < floor, -torch.inf).softmax(-1).cumsum(-1)

@@ -14,16 +14,16 @@ from aioinfer.kernels.cases import Cases
 
 
 class KernelShape(Struct, frozen=True, cache_hash=True):
-    """Plain numbers, so that layers which are alike record one shape between them."""
+    """An operation's sizes. Shapes compare by value, so identical layers record only one."""
 
     @property
     def kernel(self) -> str:
-        """The method of `Kernels` that is checked, and that falls back to torch's if it fails."""
+        """The name of the method of `Kernels` that this shape is for."""
         raise NotImplementedError
 
     @property
     def min_tolerance(self) -> float:
-        """For a kernel whose error in 16 bits may be larger than a few roundings would make it."""
+        """A wider tolerance, for a kernel whose 16-bit error is more than a few roundings."""
         return 0.0
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:

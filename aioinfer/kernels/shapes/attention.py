@@ -13,11 +13,11 @@ from aioinfer.kernels.shapes import KernelShape
 
 # (new tokens, length): a decode that is split, one that is not, a short chunk and a long one.
 RAGGED = [(1, 300), (1, 5), (3, 40), (37, 150)]
-_WINDOW = 100  # a longer one runs the same code, and would hide none of those keys
-# Few sequences are split into pieces of a tile or two. So many keep a GPU busy without that, and
-# each program then runs over six tiles of up to 128 keys.
+_WINDOW = 100  # a longer window runs the same code, but would mask no key of these sequences
+# With few sequences, keys are split into pieces of only a tile or two. This many copies fill a GPU
+# without splitting, so each program loops over six tiles of up to 128 keys.
 DEEP, DEEP_COPIES = [(1, 800), (3, 790), (12, 810)], 512
-SHORT_TURN = [(20, 2100)]  # a long job that is split
+SHORT_TURN = [(20, 2100)]  # a short prefill on a long context, whose keys are split
 LARGE_STEP = [(1, 300), (450, 900), (3, 40), (70, 70)]  # a prefill that flash-attn would take
 
 
@@ -60,7 +60,7 @@ class RopeAndCacheShape(KernelShape, frozen=True, kw_only=True):
     kv_heads: int
     head_dim: int
     rotary_dim: int
-    """How many of a head's values are rotated, which may be none."""
+    """The number of a head's values that are rotated, which may be 0."""
     qk_norm: bool = False
     float32_norm: bool = False
     """Whether the norm's weights are float32, whatever the activations are."""

@@ -1,4 +1,4 @@
-"""What adapters add to one linear layer."""
+"""LoRA for one linear layer."""
 
 from collections.abc import Iterator
 
@@ -9,8 +9,9 @@ from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.shapes import KernelShape
 
 _SLOTS = [1, -1, 0, 1] * 17  # slot 1 has more tokens than one program takes
-_RANKS = [3, 40]  # a higher one runs no other code
-_CROWD = 32  # times as many tokens, so that the inputs are not split into a step or two each
+_RANKS = [3, 40]  # a higher rank runs the same code
+# With this many times the tokens, each program loops over several tiles of inputs.
+_LARGE_STEP_COPIES = 32
 
 
 class LoRAShape(KernelShape, frozen=True, kw_only=True):
@@ -24,7 +25,7 @@ class LoRAShape(KernelShape, frozen=True, kw_only=True):
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
         ranks = [min(rank, self.max_rank) for rank in _RANKS]
         weights = cases.low_rank(ranks, self.max_rank, self.inputs, self.parts)
-        for slots in [_SLOTS, _SLOTS * _CROWD] if cases.pipelined else [_SLOTS]:
+        for slots in [_SLOTS, _SLOTS * _LARGE_STEP_COPIES] if cases.pipelined else [_SLOTS]:
             y, x = cases.normal(len(slots), sum(self.parts)), cases.normal(len(slots), self.inputs)
             kernels.plan_adapters(cases.ints(slots), cases.ints(ranks))(y, x, weights)
             yield y

@@ -12,13 +12,14 @@ from aioinfer.kernels.mla import HeadSizes, Parts
 from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.shapes.attention import DEEP, RAGGED, SHORT_TURN
 
-_DEEP_COPIES = 128  # fewer than for other heads, since a program takes at most 16 of these
+# Fewer copies fill a GPU than in plain attention, since a program takes at most 16 latent heads.
+_DEEP_COPIES = 128
 
 
 def latent_batch(
     cases: Cases, sequences: list[tuple[int, int]], size: int, copies: int = 1
 ) -> tuple[Batch, Tensor]:
-    """With two tokens of padding, and a cache of [slots, size]."""
+    """Return a batch with two tokens of padding, and a cache of [slots, size]."""
     batch, cache = cases.batch(sequences, 1, size // 2, padding=2, copies=copies)
     return batch, cache.flatten(1)
 
@@ -42,7 +43,7 @@ class LatentAttentionShape(KernelShape, frozen=True, kw_only=True):
             yield self._attend(kernels, cases, [(1, 5), (9, self.top_k + 7)])
         else:
             yield self._attend(kernels, cases, RAGGED)
-            # Two prompts that a GPU expands. The second one's keys are spread over two turns.
+            # Two prompts that a GPU expands. The second prompt's keys are spread over two passes.
             long = self.sizes.min_expanded_tokens
             yield self._attend(kernels, cases, [(long + 5, long + 140), (2, 9), (long, long + 20)])
         if cases.pipelined:
@@ -54,11 +55,12 @@ class LatentAttentionShape(KernelShape, frozen=True, kw_only=True):
     ) -> Tensor:
         size = self.latent_dim + self.rope_dim
         batch, cache = latent_batch(cases, sequences, size, copies)
-        query_dim, outputs = self.nope_dim + self.rope_dim, self.nope_dim + self.value_dim
+        query_dim = self.nope_dim + self.rope_dim
+        outputs = self.nope_dim + self.value_dim
         queries = cases.normal(len(batch.tokens), self.heads, query_dim)
         kv_b_proj = cases.normal(self.heads, outputs, self.latent_dim, scale=self.latent_dim**-0.5)
         selected = None
-        if self.top_k is not None:  # the latest keys
+        if self.top_k is not None:  # select the latest keys
             skipped = (batch.positions[:, None] + 1 - self.top_k).clamp(min=0)
             selected = skipped + cases.ints(range(self.top_k))
         attend = kernels.plan_latent_attention(batch)
@@ -69,7 +71,7 @@ class RopeAndCacheLatentShape(KernelShape, frozen=True, kw_only=True):
     heads: int
     nope_dim: int
     latent_dim: int
-    """The sizes of a query and of a key, without their rotary parts."""
+    """`nope_dim` and `latent_dim` are a query's and a key's sizes without their rotary parts."""
     rope_dim: int
     interleaved: bool
     indexer: bool = False
@@ -78,7 +80,8 @@ class RopeAndCacheLatentShape(KernelShape, frozen=True, kw_only=True):
     kernel = "rope_and_cache_latent"
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
-        query_sizes, sizes = [self.nope_dim, self.rope_dim], [self.latent_dim, self.rope_dim]
+        query_sizes = [self.nope_dim, self.rope_dim]
+        sizes = [self.latent_dim, self.rope_dim]
         batch, cache = latent_batch(cases, [(1, 300), (5, 7)], sum(sizes))
         queries = cases.normal(len(batch.tokens), self.heads, sum(query_sizes))
         keys = cases.normal(len(batch.tokens), sum(sizes))
@@ -100,9 +103,10 @@ class IndexerShape(KernelShape, frozen=True, kw_only=True):
     kernel = "plan_indexer"
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
-        """Inputs are small whole numbers, so that scores are exact and the choice is not open."""
+        """Inputs are small integers, so that scores are exact and rounding changes no choice."""
         sequences = [(1, 3), (1, self.top_k + 70), (3, self.top_k + 2), (13, self.top_k + 9)]
-        if cases.pipelined:  # six of the picker's blocks, and too many tokens to deal out keys
+        # Add a context of six top-k blocks, and a prefill so large that its keys are not split.
+        if cases.pipelined:
             sequences += [(1, self.top_k + 6 * 4096), (600, self.top_k + 700)]
         batch, cache = latent_batch(cases, sequences, self.head_dim)
         queries = cases.normal(len(batch.tokens), self.heads, self.head_dim).round()

@@ -1,7 +1,7 @@
 """Products with dense and quantized weights, and with experts.
 
-Sizes are run-time values in Triton, so small made-up matrices run the same compiled code as the
-model's own. cuBLAS picks its kernel by the sizes, so a GPU multiplies the real ones too.
+Sizes are run-time values in Triton, so small synthetic matrices run the same compiled code as the
+model's own. cuBLAS picks its kernel by the sizes, so a GPU checks the real sizes too.
 """
 
 from collections.abc import Iterator
@@ -17,14 +17,15 @@ from aioinfer.kernels.shapes import KernelShape
 from aioinfer.specs.mlp import Activation, Routing
 
 _ROWS = (3, 40, 70)  # one for each size of tile
-_LARGE_STEP = 515  # rows that go through torch, and that cuBLAS needs padded
+_LARGE_STEP = 515  # enough rows for cuBLAS, and a number that needs padding
 _FEW_OUTPUTS = 80
 _FEW_INPUTS = 256
 _DEEP = 6 * 256  # inputs for six steps of the deepest tile
 _MAX_SPLITS = 16  # programs that share a row's inputs
-_DISTINCT_EXPERTS = 7  # the rest are copies, since drawing them is slow
+_DISTINCT_EXPERTS = 7  # the other experts are copies, since making weights is slow
 _FLOAT8_SUMS = 2e-2  # an H100 adds 8-bit products with about 14 bits
-_FLOAT8_ROUNDING = 2**-4  # at worst, of activated values, which no choice of inputs makes exact
+# The worst error of rounding the activation's output to FP8, which no choice of inputs avoids.
+_FLOAT8_ROUNDING = 2**-4
 
 
 class DenseProductShape(KernelShape, frozen=True, kw_only=True):
@@ -115,14 +116,17 @@ class FusedMoEShape(KernelShape, frozen=True, kw_only=True):
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
         if not cases.pipelined:
-            yield from self._mixed(kernels, cases, 64, 32)
+            yield from self._moe_results(kernels, cases, 64, 32)
             return
-        # Each product is the deep one in turn. The fewer the experts, the more it is split.
+        # Give each of the two products many inputs in turn. With fewer experts, a product's inputs
+        # are split more, so it needs more of them.
         deep = _DEEP * min(_MAX_SPLITS, max(1, 128 // self.experts))
-        yield from self._mixed(kernels, cases, deep, 256)
-        yield from self._mixed(kernels, cases, 256, deep)
+        yield from self._moe_results(kernels, cases, deep, 256)
+        yield from self._moe_results(kernels, cases, 256, deep)
 
-    def _mixed(self, kernels: Kernels, cases: Cases, hidden: int, size: int) -> Iterator[Tensor]:
+    def _moe_results(
+        self, kernels: Kernels, cases: Cases, hidden: int, size: int
+    ) -> Iterator[Tensor]:
         inner = 2 * size if self.activation.gated else size
         gate_up_layout, down_layout = self._layouts
         experts = ExpertWeights(
@@ -142,5 +146,5 @@ class FusedMoEShape(KernelShape, frozen=True, kw_only=True):
 
     def _stack(self, cases: Cases, layout: Layout | None, outputs: int, inputs: int) -> Weight:
         distinct = min(self.experts, _DISTINCT_EXPERTS)
-        some = [cases.weight(layout, outputs, inputs) for _ in range(distinct)]
-        return stack_experts([some[index % distinct] for index in range(self.experts)])
+        weights = [cases.weight(layout, outputs, inputs) for _ in range(distinct)]
+        return stack_experts([weights[index % distinct] for index in range(self.experts)])

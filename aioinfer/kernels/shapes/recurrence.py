@@ -1,4 +1,4 @@
-"""The convolution, scan and gated norm of the layers with a state."""
+"""The convolution, scan and gated norm of recurrent layers."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -16,7 +16,7 @@ from aioinfer.kernels.shapes import KernelShape
 Start = Literal["fresh", "own", "other"]
 """A sequence starts from zeros, from the slot that it then overwrites, or from another."""
 
-# A decode, one with drafts, a short prompt, and long ones that end inside a chunk.
+# A decode, a decode with drafts, a short prompt, and two long ones that end inside a chunk.
 _MIXED: list[tuple[int, Start]] = [(1, "own"), (3, "own"), (2, "fresh"), (19, "other"), (70, "own")]
 _DEEP: list[tuple[int, Start]] = [(600, "fresh")]
 
@@ -24,14 +24,17 @@ _DEEP: list[tuple[int, Start]] = [(600, "fresh")]
 def recurrent_batch(
     cases: Cases, sequences: Sequence[tuple[int, Start]], padding: int = 0
 ) -> tuple[Batch, Tensor]:
-    """Return a batch that keeps every state that it may, and which slots hold one beforehand.
+    """Return a batch that stores every state that it can, and which slots start with a state.
 
-    Slot 0 is nobody's.
+    Slot 0 stays unused.
     """
-    initial, slots, used = [], [], 1
+    initial = []
+    slots = []
+    used = 1
     for count, start in sequences:
         initial.append(-1 if start == "fresh" else used)
-        used += start == "other"
+        if start == "other":
+            used += 1
         kept = count if count <= SHORT else 1
         slots += [-1] * (count - kept) + list(range(used, used + kept))
         used += kept
@@ -59,7 +62,7 @@ def states(cases: Cases, filled: Tensor, *shape: int, dtype: torch.dtype | None 
 class CausalConvShape(KernelShape, frozen=True, kw_only=True):
     channels: int
     stride: int
-    """From one token's inputs to the next's."""
+    """The stride between two tokens' inputs."""
     bias: bool = False
 
     kernel = "plan_causal_conv1d"
@@ -84,13 +87,14 @@ class ScanShape(KernelShape, frozen=True, kw_only=True):
     kernel = "plan_scan"
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
-        batch, filled = recurrent_batch(cases, _MIXED + _DEEP * cases.pipelined, padding=2)
+        sequences = _MIXED + _DEEP if cases.pipelined else _MIXED
+        batch, filled = recurrent_batch(cases, sequences, padding=2)
         state = states(cases, filled, self.heads, self.value_dim, self.key_dim, dtype=torch.float32)
         yield kernels.plan_scan(batch)(self.inputs(cases, len(batch.tokens)), state)[:-2].flatten(1)
         yield state.flatten(1)
 
     def inputs(self, cases: Cases, tokens: int) -> ScanInputs:
-        """Queries and keys are somewhat alike, as they are after a SiLU, and decay is slow."""
+        """Queries and keys are correlated, as they are after a SiLU, and the decay is slow."""
         sizes = [self.key_heads * self.key_dim] * 2 + [self.heads * self.value_dim]
         queries, keys, values = cases.normal(tokens, sum(sizes)).split(sizes, 1)
         dt, beta = cases.normal(tokens, 2 * self.heads).chunk(2, 1)

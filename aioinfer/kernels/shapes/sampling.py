@@ -1,4 +1,4 @@
-"""Drawing tokens, and drafting them."""
+"""Sampling, and drafting by prompt lookup."""
 
 from collections.abc import Iterator
 
@@ -17,13 +17,13 @@ class SamplingShape(KernelShape, frozen=True, kw_only=True):
     kernel = "sample"
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
-        for lines in (
+        for requests in (
             [SamplingParams(temperature=0)],
             [SamplingParams(temperature=1.5)],
             [SamplingParams(top_p=0.5), SamplingParams(temperature=2, top_k=20, min_p=0.01)],
         ):
-            logits = cases.normal(len(lines), self.vocab_size, dtype=torch.float32)
-            yield kernels.sample(logits, cases.draw(lines))
+            logits = cases.normal(len(requests), self.vocab_size, dtype=torch.float32)
+            yield kernels.sample(logits, cases.sampling_metadata(requests))
 
 
 class PromptLookupShape(KernelShape, frozen=True, kw_only=True):

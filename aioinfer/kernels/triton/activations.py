@@ -1,4 +1,4 @@
-"""What a product's inputs may need first: rounding to 8 bits, or the order of a 4-bit weight."""
+"""Prepares a matmul's inputs: quantizes them to FP8, or permutes them for act-order weights."""
 
 import torch
 import triton
@@ -15,7 +15,7 @@ _LARGEST = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
 
 
 def round_to_float8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the values, and a float32 scale for each token."""
+    """Quantize x to FP8. Return the values, and a float32 scale for each token."""
     values = torch.empty_like(x, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(len(x), dtype=torch.float32)
     launch(_round_to_float8, (len(x),), x, values, scales, x.shape[1], TILE=_TILE)
@@ -25,10 +25,10 @@ def round_to_float8(x: Tensor) -> tuple[Tensor, Tensor]:
 def round_groups_to_float8(
     x: Tensor, activation: Activation | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Round x, or what `activation` makes of it, with a scale for each `FLOAT8_GROUP` of a token.
+    """Quantize x, or `activation` of x, to FP8 with a scale for each `FLOAT8_GROUP` values.
 
-    Scales are [tokens, groups] as cuBLAS wants them: by columns, each a multiple of 16 bytes. So
-    both results have up to three more rows than x, which hold anything.
+    Scales are [tokens, groups] in cuBLAS's layout: column-major, with each column a multiple of 16
+    bytes. So both results have up to three more rows than x, whose values are undefined.
     """
     inputs = x.shape[1] // (2 if activation and activation.gated else 1)
     rows, groups = 4 * blocks_of(len(x), 4), blocks_of(inputs, FLOAT8_GROUP)
@@ -44,7 +44,11 @@ def round_groups_to_float8(
 
 
 def reorder(x: Tensor, order: Tensor, experts: Tensor | None) -> Tensor:
-    """With `experts`, each has its own order, and the result has a row for each pair."""
+    """Permute the columns of x by `order`.
+
+    With `experts`, each expert has its own order, and the result has a row for each (token, expert)
+    pair.
+    """
     rows, columns = len(x) if experts is None else experts.numel(), order.shape[-1]
     ordered = x.new_empty((rows, columns))
     launch(
@@ -59,15 +63,15 @@ def _round_to_float8(x, values, scales, inputs, TILE: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
     largest = tl.full([TILE], 1e-20, tl.float32)  # so that a row of zeros has a scale
     for base in range(0, inputs, TILE):
-        at = base + tl.arange(0, TILE)
-        some = tl.load(x + token * inputs + at, at < inputs, other=0.0).to(tl.float32)
-        largest = tl.maximum(largest, tl.abs(some))
+        offs = base + tl.arange(0, TILE)
+        block = tl.load(x + token * inputs + offs, offs < inputs, other=0.0).to(tl.float32)
+        largest = tl.maximum(largest, tl.abs(block))
     scale = tl.max(largest, 0) / _LARGEST
     tl.store(scales + token, scale)
     for base in range(0, inputs, TILE):
-        at = base + tl.arange(0, TILE)
-        some = tl.load(x + token * inputs + at, at < inputs, other=0.0).to(tl.float32)
-        tl.store(values + token * inputs + at, (some / scale).to(tl.float8e4nv), at < inputs)
+        offs = base + tl.arange(0, TILE)
+        block = tl.load(x + token * inputs + offs, offs < inputs, other=0.0).to(tl.float32)
+        tl.store(values + token * inputs + offs, (block / scale).to(tl.float8e4nv), offs < inputs)
 
 
 @triton.jit(do_not_specialize=["tokens", "rows"])
@@ -78,20 +82,20 @@ def _round_groups_to_float8(
     index = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
     token, group = (index // tl.cdiv(inputs, GROUP)).to(tl.int64), index % tl.cdiv(inputs, GROUP)
     column = group * GROUP + tl.arange(0, GROUP)[None, :]
-    at, live = token * inputs + column, (token < tokens) & (column < inputs)
+    offs, live = token * inputs + column, (token < tokens) & (column < inputs)
     if KIND is None:
-        some = tl.load(x + at, live, other=0.0).to(tl.float32)
+        block = tl.load(x + offs, live, other=0.0).to(tl.float32)
     else:
-        some = load_activated(x, token, at, live, alpha, limit, KIND, inputs)
-    scale = tl.maximum(tl.max(tl.abs(some), 1, keep_dims=True), 1e-20) / _LARGEST
+        block = load_activated(x, token, offs, live, alpha, limit, KIND, inputs)
+    scale = tl.maximum(tl.max(tl.abs(block), 1, keep_dims=True), 1e-20) / _LARGEST
     tl.store(scales + group * rows + token, scale, token < tokens)
-    tl.store(values + at, (some / scale).to(tl.float8e4nv), live)
+    tl.store(values + offs, (block / scale).to(tl.float8e4nv), live)
 
 
 @triton.jit(do_not_specialize=["repeats"])
 def _reorder(x, order, experts, ordered, inputs, columns, repeats, TILE: tl.constexpr):
-    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    row, offs = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     if experts is not None:
         order += tl.load(experts + row) * columns
-    source = x + row // repeats * inputs + tl.load(order + at, at < columns, other=0)
-    tl.store(ordered + row * columns + at, tl.load(source), at < columns)
+    source = x + row // repeats * inputs + tl.load(order + offs, offs < columns, other=0)
+    tl.store(ordered + row * columns + offs, tl.load(source), offs < columns)

@@ -1,6 +1,7 @@
 """Groups a step's tokens by adapter, on the device, once for all layers.
 
-A job is up to `TOKENS` tokens of one slot, from anywhere in the batch.
+A job is the work of one program: up to `TOKENS` tokens of one adapter slot, from anywhere in the
+batch.
 """
 
 import triton
@@ -10,12 +11,13 @@ from torch import Tensor
 from aioinfer.kernels.triton.launch import launch, power_of_two
 
 TOKENS = tl.constexpr(32)
-_FIELDS = tl.constexpr(TOKENS.value + 4)  # its tokens, then its slot, rank and number of tokens
+_FIELDS = tl.constexpr(TOKENS.value + 4)  # a job's tokens, then its slot, rank and token count
 
 
 def group_tokens(slots: Tensor, ranks: Tensor) -> Tensor:
-    """[jobs, fields]: as many as any batch of this shape could need. Spare ones have rank 0."""
-    tokens, used = len(slots), min(len(slots), len(ranks))
+    """Return [jobs, fields], with room for any batch of this shape. Spare jobs have rank 0."""
+    tokens = len(slots)
+    used = min(tokens, len(ranks))
     jobs = slots.new_empty((used + (tokens - used) // TOKENS.value, _FIELDS.value))
     bins = max(8, power_of_two(len(ranks)))
     launch(
@@ -27,7 +29,7 @@ def group_tokens(slots: Tensor, ranks: Tensor) -> Tensor:
 
 @triton.jit
 def read_job(jobs, index):
-    """Return its slot, rank and tokens, and which of those are real. No load awaits another."""
+    """Return a job's slot, rank, tokens, and mask of real tokens. No load depends on another."""
     job = jobs + index * _FIELDS
     row = tl.arange(0, TOKENS)
     slot, rank, count = tl.load(job + TOKENS), tl.load(job + TOKENS + 1), tl.load(job + TOKENS + 2)
@@ -41,32 +43,32 @@ def _group_tokens(
     slots, ranks, jobs, tokens, max_jobs,
     BINS: tl.constexpr, COUNTED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program writes one slot's jobs. It counts every slot's tokens, to know where they go."""
+    """Each program writes one slot's jobs. It counts all slots' tokens to find where they go."""
     slot, bins = tl.program_id(0), tl.arange(0, BINS)
     hits = tl.zeros([COUNTED, BINS], tl.int32)
     for base in range(0, tokens, COUNTED):
-        some = base + tl.arange(0, COUNTED)
-        hits += (tl.load(slots + some, some < tokens, other=-1)[:, None] == bins).to(tl.int32)
+        offs = base + tl.arange(0, COUNTED)
+        hits += (tl.load(slots + offs, offs < tokens, other=-1)[:, None] == bins).to(tl.int32)
     counts = tl.sum(hits, 0)
     count = tl.sum(tl.where(bins == slot, counts, 0), 0)
     first = tl.sum(tl.where(bins < slot, tl.cdiv(counts, TOKENS), 0), 0)
-    own = jobs + first * _FIELDS
+    slot_jobs = jobs + first * _FIELDS
 
     placed = 0
     for base in range(0, tl.where(count > 0, tokens, 0), BLOCK):
         token = base + tl.arange(0, BLOCK)
-        mine = tl.load(slots + token, token < tokens, other=-1) == slot
-        place = placed + tl.cumsum(mine.to(tl.int32), 0) - 1
-        tl.store(own + place // TOKENS * _FIELDS + place % TOKENS, token, mine)
-        placed += tl.sum(mine.to(tl.int32), 0)
+        in_slot = tl.load(slots + token, token < tokens, other=-1) == slot
+        place = placed + tl.cumsum(in_slot.to(tl.int32), 0) - 1
+        tl.store(slot_jobs + place // TOKENS * _FIELDS + place % TOKENS, token, in_slot)
+        placed += tl.sum(in_slot.to(tl.int32), 0)
 
     rank = tl.load(ranks + slot)
-    is_last = slot == tl.num_programs(0) - 1  # it writes the spare jobs too
+    is_last = slot == tl.num_programs(0) - 1  # the last program also writes the spare jobs
     written = tl.where(is_last, max_jobs - first, tl.cdiv(count, TOKENS))
     for base in range(0, written, BLOCK):
         job = base + tl.arange(0, BLOCK)
         held = tl.minimum(count - job * TOKENS, TOKENS)
-        header = own + job * _FIELDS + TOKENS
+        header = slot_jobs + job * _FIELDS + TOKENS
         tl.store(header, slot, job < written)
         tl.store(header + 1, tl.where(held > 0, rank, 0), job < written)
         tl.store(header + 2, held, job < written)

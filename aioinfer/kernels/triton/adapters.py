@@ -1,4 +1,4 @@
-"""Low-rank adapters in two launches: shrink takes x down to the rank, and expand takes it up to y.
+"""LoRA in two launches: shrink projects x down to the rank, and expand projects that up into y.
 
 With few tokens, shrink splits the inputs among programs, and expand sums their float32 results in
 a fixed order. Both stop at each slot's own rank. Sizes are run-time values, so that a model's
@@ -19,9 +19,10 @@ from aioinfer.kernels.triton.adapter_jobs import TOKENS, group_tokens, read_job
 from aioinfer.kernels.triton.launch import blocks_of, launch
 from aioinfer.kernels.triton.tiling import gpu_of
 
-_MAX_SPLITS = 32  # every program of expand sums them all
-_MIN_STEPS = 2  # tiles of inputs in a split
-_MAX_LINE_PROGRAMS = 4  # the rest is a loop, so that a high limit on rank starts few idle programs
+_MAX_SPLITS = 32  # every program of expand sums all splits
+_MIN_STEPS = 2  # the fewest tiles of inputs in a split
+# Programs along the rank. They loop over the rest, so a high --max-lora-rank starts few idle ones.
+_MAX_RANK_PROGRAMS = 4
 
 
 def plan_adapters(slots: Tensor, ranks: Tensor) -> Adapt:
@@ -30,11 +31,12 @@ def plan_adapters(slots: Tensor, ranks: Tensor) -> Adapt:
 
 def _adapt(jobs: Tensor, y: Tensor, x: Tensor, weights: LowRank) -> None:
     down, up = weights.down, weights.up
-    tokens, (_, max_rank, parts, inputs) = len(x), down.shape
-    lines = 16 if max_rank <= 16 else 32
-    line_tiles = blocks_of(max_rank, lines)
-    exact = x.dtype == torch.float32  # so without tensor cores, and short of registers
-    depth, columns, warps = (32, 64, 8) if exact else (128, 128, 4)
+    tokens = len(x)
+    _, max_rank, parts, inputs = down.shape
+    rank_tile = 16 if max_rank <= 16 else 32
+    rank_tiles = blocks_of(max_rank, rank_tile)
+    is_float32 = x.dtype == torch.float32  # float32 has no tensor cores, and is short of registers
+    depth, columns, warps = (32, 64, 8) if is_float32 else (128, 128, 4)
     # Strides are passed in units of 16 bytes: Triton itself sees only multiples of 16 values.
     unit = 16 // x.itemsize
 
@@ -42,12 +44,12 @@ def _adapt(jobs: Tensor, y: Tensor, x: Tensor, weights: LowRank) -> None:
     wanted = blocks_of(2 * gpu_of(x.device).processors, blocks_of(tokens, TOKENS.value) * parts)
     steps = max(_MIN_STEPS, blocks_of(inputs, depth * min(wanted, _MAX_SPLITS)))
     splits = blocks_of(inputs, depth * steps)
-    shrunk = x.new_empty((tokens, parts, splits, line_tiles * lines), dtype=torch.float32)
+    shrunk = x.new_empty((tokens, parts, splits, rank_tiles * rank_tile), dtype=torch.float32)
     launch(
-        _shrink, (len(jobs) * parts, splits, min(line_tiles, _MAX_LINE_PROGRAMS)),
+        _shrink, (len(jobs) * parts, splits, min(rank_tiles, _MAX_RANK_PROGRAMS)),
         jobs, x.contiguous(), down, shrunk, inputs,
-        parts, steps, line_tiles, *(stride // unit for stride in down.stride()[:3]),
-        UNIT=unit, LINES=lines, DEPTH=depth, num_warps=warps, num_stages=3,
+        parts, steps, rank_tiles, *(stride // unit for stride in down.stride()[:3]),
+        UNIT=unit, RANKS=rank_tile, DEPTH=depth, num_warps=warps, num_stages=3,
     )  # fmt: skip
 
     ends = tuple(accumulate((*weights.parts, 0, 0)))[:3]
@@ -55,19 +57,20 @@ def _adapt(jobs: Tensor, y: Tensor, x: Tensor, weights: LowRank) -> None:
     launch(
         _expand, (len(jobs) * tiles,),
         jobs, shrunk, up, y, *ends,
-        tiles, parts, splits, line_tiles, *(stride // unit for stride in up.stride()[:2]),
-        UNIT=unit, LINES=lines, COLUMNS=columns, SPLITS=128 // lines, num_warps=warps, num_stages=1,
+        tiles, parts, splits, rank_tiles, *(stride // unit for stride in up.stride()[:2]),
+        UNIT=unit, RANKS=rank_tile, COLUMNS=columns, SPLITS=128 // rank_tile,
+        num_warps=warps, num_stages=1,
     )  # fmt: skip
 
 
-_VARYING = ["parts", "line_tiles", "slot_stride", "line_stride"]
+_VARYING = ["parts", "rank_tiles", "slot_stride", "rank_stride"]
 
 
 @triton.jit(do_not_specialize=[*_VARYING, "steps", "part_stride"])
 def _shrink(
     jobs, x, down, shrunk, inputs,
-    parts, steps, line_tiles, slot_stride, line_stride, part_stride,
-    UNIT: tl.constexpr, LINES: tl.constexpr, DEPTH: tl.constexpr,
+    parts, steps, rank_tiles, slot_stride, rank_stride, part_stride,
+    UNIT: tl.constexpr, RANKS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     part, split = tl.program_id(0) % parts, tl.program_id(1)
     slot, rank, token, real = read_job(jobs, tl.program_id(0) // parts)
@@ -76,43 +79,43 @@ def _shrink(
     down += (slot * slot_stride + part * part_stride) * UNIT
     row = (token * parts + part) * tl.num_programs(1) + split
 
-    for tile in range(tl.program_id(2), tl.cdiv(rank, LINES), tl.num_programs(2)):
-        line = tile * LINES + tl.arange(0, LINES)[None, :]
-        lines = down + line.to(tl.int64) * line_stride * UNIT
-        total = tl.zeros([TOKENS, LINES], tl.float32)
+    for tile in range(tl.program_id(2), tl.cdiv(rank, RANKS), tl.num_programs(2)):
+        r = tile * RANKS + tl.arange(0, RANKS)[None, :]
+        ptrs = down + r.to(tl.int64) * rank_stride * UNIT
+        total = tl.zeros([TOKENS, RANKS], tl.float32)
         for step in range(tl.minimum(steps, tl.cdiv(inputs - start, DEPTH))):
             at = start + step * DEPTH + tl.arange(0, DEPTH)
             values = tl.load(source + at[None, :], real[:, None] & (at < inputs), other=0.0)
-            weights = tl.load(
-                lines + at[:, None], (line < rank) & (at[:, None] < inputs), other=0.0
-            )
+            weights = tl.load(ptrs + at[:, None], (r < rank) & (at[:, None] < inputs), other=0.0)
             total = tl.dot(values, weights, total, input_precision="ieee")
-        tl.store(shrunk + row[:, None] * line_tiles * LINES + line, total, real[:, None])
+        tl.store(shrunk + row[:, None] * rank_tiles * RANKS + r, total, real[:, None])
 
 
 @triton.jit(do_not_specialize=[*_VARYING, "tiles", "splits"])
 def _expand(
     jobs, shrunk, up, y, first_end, second_end, outputs,
-    tiles, parts, splits, line_tiles, slot_stride, line_stride,
-    UNIT: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr,
+    tiles, parts, splits, rank_tiles, slot_stride, rank_stride,
+    UNIT: tl.constexpr, RANKS: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     slot, rank, token, real = read_job(jobs, tl.program_id(0) // tiles)
     if rank > 0:
-        part, start, end = _place(tl.program_id(0) % tiles, first_end, second_end, outputs, COLUMNS)
+        part, start, end = _locate_tile(
+            tl.program_id(0) % tiles, first_end, second_end, outputs, COLUMNS
+        )
         column = start + tl.arange(0, COLUMNS)[None, :]
         target, live = y + token[:, None] * outputs + column, real[:, None] & (column < end)
         before = tl.load(target, live, other=0.0)
         first_row = (token * parts + part) * splits
 
         total = tl.zeros([TOKENS, COLUMNS], tl.float32)
-        for tile in range(tl.cdiv(rank, LINES)):
-            line = tile * LINES + tl.arange(0, LINES)
-            lines = up + (slot * slot_stride + line[:, None].to(tl.int64) * line_stride) * UNIT
-            weights = tl.load(lines + column, (line[:, None] < rank) & (column < end), other=0.0)
-            values = tl.zeros([TOKENS, LINES], tl.float32)
+        for tile in range(tl.cdiv(rank, RANKS)):
+            r = tile * RANKS + tl.arange(0, RANKS)
+            ptrs = up + (slot * slot_stride + r[:, None].to(tl.int64) * rank_stride) * UNIT
+            weights = tl.load(ptrs + column, (r[:, None] < rank) & (column < end), other=0.0)
+            values = tl.zeros([TOKENS, RANKS], tl.float32)
             for base in range(0, splits, SPLITS):
                 split = base + tl.arange(0, SPLITS)[:, None, None]
-                at = (first_row[None, :, None] + split) * line_tiles * LINES + line[None, None, :]
+                at = (first_row[None, :, None] + split) * rank_tiles * RANKS + r[None, None, :]
                 values += tl.sum(
                     tl.load(shrunk + at, real[None, :, None] & (split < splits), other=0.0), 0
                 )
@@ -121,7 +124,7 @@ def _expand(
 
 
 @triton.jit
-def _place(tile, first_end, second_end, third_end, COLUMNS: tl.constexpr):
+def _locate_tile(tile, first_end, second_end, third_end, COLUMNS: tl.constexpr):
     """Return a tile's part, its first output, and the end of its part. No tile spans two parts."""
     second = tile - tl.cdiv(first_end, COLUMNS)
     third = second - tl.cdiv(second_end - first_end, COLUMNS)

@@ -1,6 +1,6 @@
 """The causal convolution before a scan, whose state is a sequence's last three inputs.
 
-A program slides its window over a few tokens of one sequence, for some of the channels.
+Each program slides its window over a few tokens of one sequence, for a tile of the channels.
 """
 
 import triton
@@ -20,10 +20,11 @@ def plan_causal_conv1d(batch: Batch) -> Convolve:
     jobs = list_jobs(batch, size=SHORT)
 
     def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> Tensor:
-        output, channels = x.new_empty(x.shape), x.shape[1]
+        output = x.new_empty(x.shape)
+        channels = x.shape[1]
         tile = min(_TILE, power_of_two(channels))
         launch(
-            _causal_conv1d, (jobs.most, blocks_of(channels, tile)),
+            _causal_conv1d, (jobs.capacity, blocks_of(channels, tile)),
             jobs.table, batch.slot_mapping, x, weight, bias, state, output, state.stride(0),
             STRIDE=x.stride(0), CHANNELS=channels, TILE=tile,
         )  # fmt: skip
@@ -46,7 +47,7 @@ def _causal_conv1d(
             x0, x1, x2 = _three(states + initial * slot_stride, CHANNELS, live & (initial >= 0))
         else:
             x0, x1, x2 = _three(inputs + (first - 3) * STRIDE, STRIDE, live)
-        tl.debug_barrier()  # the slot that was read may be written
+        tl.debug_barrier()  # the state slot that was just read may be overwritten below
 
         w0, w1, w2 = _three(weight + channel, CHANNELS, live)
         w3 = tl.load(weight + 3 * CHANNELS + channel, live)
@@ -61,7 +62,8 @@ def _causal_conv1d(
             if (slot >= 0) & (count == length):
                 _keep(states + slot * slot_stride, x0, x1, x2, CHANNELS, live)
 
-        # A long sequence's first job writes its state, since another might do so before it is read.
+        # A long sequence's first job writes the final state. The last job could overwrite the slot
+        # before the first has read it.
         if (first == start) & (count < length):
             end = start + length
             final = tl.load(slot_mapping + end - 1).to(tl.int64)

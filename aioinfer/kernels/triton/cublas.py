@@ -1,6 +1,6 @@
 """Quantized products of many tokens, through torch to cuBLAS or CUTLASS.
 
-Arithmetic bounds such a step, and those libraries are tuned for it on each card. The conditions
+Such a step is compute-bound, and those libraries are tuned for it on each card. The conditions
 below are those of `_scaled_mm` in torch's aten/src/ATen/native/cuda/ScaledBlas.cpp.
 """
 
@@ -24,18 +24,20 @@ from aioinfer.kernels.triton.tiling import Gpu, gpu_of
 
 _FLOAT8_ROWS = 256  # about where an H100 takes as long to multiply weights as to read them
 _DEQUANTIZED_ROWS = 512  # enough to pay for writing the dense weight
-_OUTPUTS, _DEPTH = 32, 256  # of a tile that is dequantized
-_ALIGNED = 256  # outputs: a part of a weight is whole tiles of cuBLAS's
+_OUTPUTS, _DEPTH = 32, 256  # the size of a tile that is dequantized
+_ALIGNED = 256  # a chunk's outputs are a multiple of this, to fill cuBLAS's tiles
 _CUDA = torch.version.cuda
 _HAS_BLOCK_SCALES = _CUDA is None or tuple(map(int, _CUDA.split("."))) >= (12, 9)
 
 
 def suits(x: Tensor, weight: Quantized, gpu: Gpu) -> bool:
+    """Whether this product should go to cuBLAS, and is one that cuBLAS supports."""
     if x.dtype == torch.float32:
         return False
     if not isinstance(weight, Float8):
         return len(x) >= _DEQUANTIZED_ROWS
-    (outputs, inputs), groups = weight.values.shape, weight.scales.shape[1]
+    outputs, inputs = weight.values.shape
+    groups = weight.scales.shape[1]
     if len(x) < _FLOAT8_ROWS or outputs % 16 or inputs % 16:
         return False
     if groups == 1:  # asked for float16, torch 2.11's CUTLASS kernel still writes bfloat16
@@ -55,7 +57,8 @@ def multiply(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
             values, weight.values.T, scales[:, None], weight.scales.T, bias,
             out_dtype=x.dtype, use_fast_accum=True,
         )  # fmt: skip
-    else:  # as 1 x 128 blocks, since a rank's part need not start where a 128 x 128 one does
+    # Scales are for 1 x 128 blocks, since a rank's shard may start inside a 128 x 128 block.
+    else:
         values, scales = round_groups_to_float8(x)
         by_group = weight.scales.T.contiguous()
         y = torch._scaled_mm(values, weight.values.T, scales, by_group, out_dtype=x.dtype)[: len(x)]
@@ -63,14 +66,14 @@ def multiply(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
 
 
 def _has_4bit_product(weight: Float4, gpu: Gpu) -> bool:
-    """Rounding inputs to 4 bits is coarse, so it is only for a checkpoint that expects it."""
+    """4-bit activations are coarse, so they are used only if the checkpoint is calibrated."""
     is_calibrated = weight.input_scale is not None and weight.group == nvfp4.GROUP
     is_aligned = len(weight) % 16 == 0 and weight.columns % nvfp4.TILE_INPUTS == 0
     return gpu.capability >= 100 and is_calibrated and is_aligned and weight.nbytes <= SCRATCH_BYTES
 
 
 def _multiply_nvfp4(x: Tensor, weight: Float4) -> Tensor:
-    """Unlike `torch._scaled_mm`, its successor gives cuBLAS the two global scales as alpha."""
+    """`F.scaled_mm`, unlike `torch._scaled_mm`, passes both global scales to cuBLAS as alpha."""
     assert weight.input_scale is not None
     inputs, weights = nvfp4.round_to_nvfp4(x, weight.input_scale), nvfp4.repack(weight)
     recipe = [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise]
@@ -82,13 +85,15 @@ def _multiply_nvfp4(x: Tensor, weight: Float4) -> Tensor:
 
 
 def _multiply_dequantized(x: Tensor, weight: Int4 | Float4) -> Tensor:
+    """Dequantize the weight in equal chunks of outputs that fit the scratch, and multiply each."""
     words, scales, zeros, row_scales, group, kind = operands_of(weight)
     outputs, inputs = len(words), x.shape[1]
-    most = max(1, SCRATCH_BYTES // (inputs * x.itemsize * _ALIGNED)) * _ALIGNED
-    each = blocks_of(outputs, blocks_of(outputs, most) * _ALIGNED) * _ALIGNED
-    y, dense = x.new_empty((len(x), outputs)), x.new_empty((min(each, outputs), inputs))
-    for first in range(0, outputs, each):
-        last = min(first + each, outputs)
+    max_chunk = max(1, SCRATCH_BYTES // (inputs * x.itemsize * _ALIGNED)) * _ALIGNED
+    chunk = blocks_of(outputs, blocks_of(outputs, max_chunk) * _ALIGNED) * _ALIGNED
+    y = x.new_empty((len(x), outputs))
+    dense = x.new_empty((min(chunk, outputs), inputs))
+    for first in range(0, outputs, chunk):
+        last = min(first + chunk, outputs)
         launch(
             dequantize_tiles, (blocks_of(inputs, _DEPTH), blocks_of(last - first, _OUTPUTS)),
             words, scales, zeros, row_scales, dense, first, last, outputs, inputs,

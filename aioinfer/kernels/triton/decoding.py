@@ -1,7 +1,7 @@
-"""Loads a tile of quantized weights, and turns it into the activations' type in registers.
+"""Loads a tile of quantized weights, and dequantizes it in registers.
 
-A GPU converts integers to floats far more slowly than it reads them, so these only move bits.
-Scales are read as whole words, since Triton loads nothing narrower ahead of its use.
+A GPU converts integers to floats far more slowly than it reads them, so these functions only move
+bits. Scales are read as whole 32-bit words, since Triton prefetches nothing narrower.
 """
 
 from typing import NamedTuple
@@ -18,13 +18,13 @@ class Operands(NamedTuple):
 
     values: Tensor
     scales: Tensor | None = None
-    """For groups of inputs."""
+    """The scales of groups of inputs."""
     zeros: Tensor | None = None
     row_scales: Tensor | None = None
     group: int = 0
-    """How many inputs share a scale, or 0 for a whole row."""
+    """The number of inputs that share a scale, or 0 if a whole row does."""
     kind: str = "float"
-    """Or one of the 4-bit kinds of `Layout`."""
+    """Either "float", for dense and FP8 weights, or one of the 4-bit kinds of `Layout`."""
 
 
 def operands_of(weight: Weight) -> Operands:
@@ -47,9 +47,9 @@ def load_4bit(
     words, scales, zeros, expert, output, step, outputs, inputs, TYPE: tl.constexpr,
     KIND: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """The rows `output` [rows, 1], and the `DEPTH` columns of this step, without row scales.
+    """Dequantize the rows `output` [rows, 1] at a step's `DEPTH` columns, without row scales.
 
-    `SPAN` divides both `DEPTH` and `GROUP`, so that many columns always share a scale.
+    `SPAN` divides both `DEPTH` and `GROUP`, so each run of `SPAN` columns shares a scale.
     """
     HALF: tl.constexpr = tl.bfloat16 if TYPE.is_bf16() else tl.float16
     ROWS: tl.constexpr = output.shape[0]
@@ -65,7 +65,7 @@ def load_4bit(
         start = (expert * groups + group) * (tl.cdiv(outputs, 8) * 8)
         zero = tl.load(zeros + start // 8 + output // 8) >> output % 8 * 4 & 15
         scale = _load_floats(scales + start, output)
-        # The last four bits of 128 in bfloat16, and of 1024 in float16, count in ones.
+        # At 128 in bfloat16, and at 1024 in float16, the last four mantissa bits count in ones.
         BASE: tl.constexpr = 0x4300 if HALF.is_bf16() else 0x6400
         codes = (_halves(pairs) & 15 | BASE).to(HALF, bitcast=True)
         codes = tl.reshape(codes, [ROWS, SPANS, SPAN])
@@ -84,7 +84,7 @@ def load_4bit(
 
 @triton.jit
 def _spread(words):
-    """Each word four times, shifted so that its halves end in the codes of neighbouring columns."""
+    """Repeat each word four times, shifted so that its halves end in adjacent columns' codes."""
     # Joins, unlike a broadcast shift, let Triton keep each word in the thread that multiplies it.
     pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
     return tl.permute(tl.reshape(pairs, [words.shape[0], words.shape[1] // 4, 4, 4]), 0, 1, 3, 2)
@@ -97,7 +97,7 @@ def _halves(pairs):
 
 @triton.jit
 def _decode_float4(pairs, HALF: tl.constexpr):
-    """As `decode_float8` does, and for both halves of a word at once."""
+    """Decode e2m1 in the way of `decode_float8`, for both halves of a word at once."""
     SHIFT: tl.constexpr = 6 if HALF.is_bf16() else 9
     SIGNS: tl.constexpr = 0x80008000 - 2**32
     moved = pairs << SHIFT & 0x70007 << SHIFT | pairs << 12 & SIGNS
@@ -118,7 +118,7 @@ def _load_floats(scales, output):
 
 @triton.jit
 def _load_bytes(scales, expert, output, first, outputs, groups, COUNT: tl.constexpr):
-    """Those of `COUNT` groups from the `first`, as int32 [rows, COUNT]."""
+    """Load the scale bytes of `COUNT` groups, from `first` on, as int32 [rows, COUNT]."""
     lines = tl.cdiv(groups, 4)
     line = tl.minimum(first // 4 + tl.arange(0, (COUNT + 3) // 4)[None, :], lines - 1)
     found = tl.load(scales + (expert * lines + line) * outputs + output)
@@ -133,7 +133,7 @@ def _load_bytes(scales, expert, output, first, outputs, groups, COUNT: tl.conste
 
 @triton.jit
 def decode_float8(bits, HALF: tl.constexpr):
-    """From int8. Before sm_89, Triton has no e4m3 type.
+    """Decode e4m3 from int8, since Triton has no e4m3 type before sm_89.
 
     The sign, exponent and fraction move to their places, and a product corrects the exponent's
     bias, which is right for subnormal numbers too.

@@ -24,7 +24,8 @@ def fused_moe(
     pairs = sort_pairs(ids.contiguous(), slots, len(experts.down))
     inner = multiply_routed(x, experts.gate_up, experts.gate_up_bias, pairs)
     outputs = multiply_routed(inner, experts.down, experts.down_bias, pairs, activation)
-    mixed, (tokens, hidden) = x.new_empty(x.shape), x.shape
+    mixed = x.new_empty(x.shape)
+    tokens, hidden = x.shape
     launch(
         _moe_sum, (tokens, blocks_of(hidden, _TILE)), outputs, weights.contiguous(), mixed, hidden,
         TOP_K=ids.shape[1], TILE=_TILE,
@@ -34,10 +35,10 @@ def fused_moe(
 
 @triton.jit
 def _moe_sum(outputs, weights, mixed, hidden, TOP_K: tl.constexpr, TILE: tl.constexpr):
-    token, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    token, offs = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     total = tl.zeros([TILE], tl.float32)
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
-        output = tl.load(outputs + pair * hidden + at, at < hidden, other=0.0)
+        output = tl.load(outputs + pair * hidden + offs, offs < hidden, other=0.0)
         total += output.to(tl.float32) * tl.load(weights + pair)
-    tl.store(mixed + token * hidden + at, total, at < hidden)
+    tl.store(mixed + token * hidden + offs, total, offs < hidden)

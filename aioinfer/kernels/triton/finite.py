@@ -1,9 +1,9 @@
-"""Keeps a value that is not finite from the tokens before it.
+"""Keeps a NaN or an infinity from reaching the tokens before it.
 
-A tile's product multiplies the later tokens' values by 0, and 0 times NaN or infinity is NaN. So
-such a value goes into the product as 0, and reaches the tokens that do see it by another way. For
-attention, that is done once, as the value is cached: its key is made NaN, and a mask replaces the
-key's scores wherever it is not seen.
+Causal masking multiplies later tokens' values by 0, and 0 times NaN or infinity is NaN. So such a
+value enters the matmul as 0, and reaches the tokens that do see it in another way. For attention,
+that is done once, when the value is cached: its key is set to NaN, and the mask replaces the key's
+scores for the tokens that do not see it.
 """
 
 import triton
@@ -17,7 +17,7 @@ def is_finite(x):
 
 @triton.jit
 def nan_unless_finite(x):
-    """0 for a finite value, so that adding it to another changes nothing."""
+    """Return NaN unless x is finite, and otherwise 0, which can be added to anything."""
     return x * tl.zeros([], x.dtype)
 
 

@@ -1,6 +1,6 @@
 """An 8-bit KV cache as plain bytes, since Triton has no e4m3 type below sm_89.
 
-A format is known by its mantissa's bits: 3 for e4m3, and 2 for e5m2.
+A format is identified by its number of mantissa bits: 3 for e4m3, and 2 for e5m2.
 """
 
 import torch
@@ -9,20 +9,20 @@ import triton.language as tl
 from torch import Tensor
 
 FIRST_TO_CONVERT = 89
-"""The compute capability from which one instruction widens two values."""
+"""The first compute capability that has an instruction to convert FP8 to float16."""
 
 _MANTISSAS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 
 
 def as_stored(cache: Tensor) -> tuple[Tensor, int | None]:
-    """What a kernel is given, and its format if that has 8 bits."""
+    """Return the cache as a kernel takes it, and its mantissa bits if it is FP8."""
     mantissa = _MANTISSAS.get(cache.dtype)
     return cache.view(torch.uint8) if mantissa else cache, mantissa
 
 
 @triton.jit
 def narrow(x, MANTISSA: tl.constexpr):
-    """From float32 to the byte of the nearest finite value. A tie goes to the even one.
+    """Convert float32 to the byte of the nearest finite FP8 value. Ties round to even.
 
     NaN stays NaN, whose byte is the same in both formats.
     """
@@ -34,18 +34,18 @@ def narrow(x, MANTISSA: tl.constexpr):
 
 @triton.jit
 def nearest_code(x, MANTISSA: tl.constexpr, MIN_EXPONENT: tl.constexpr, LARGEST: tl.constexpr):
-    """From float32 to the exponent and mantissa bits of a small float, without the sign."""
+    """Round float32 to a small float's exponent and mantissa bits, without the sign."""
     size = tl.minimum(tl.abs(x), LARGEST)
     exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 127 + MIN_EXPONENT)
-    # A power of two whose last place is worth one step, so that adding it does the rounding.
-    ruler = (exponent + (23 - MANTISSA)) << 23
-    steps = (size + ruler.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - ruler
+    # The last place of this power of two is one step of the small float, so adding it rounds.
+    magic = (exponent + (23 - MANTISSA)) << 23
+    steps = (size + magic.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - magic
     return ((exponent - (127 + MIN_EXPONENT)) << MANTISSA) + steps
 
 
 @triton.jit
 def widen(byte, MANTISSA: tl.constexpr, CONVERTS: tl.constexpr):
-    """To float16, which holds every value of both formats."""
+    """Convert FP8 bytes to float16, which holds every value of both formats."""
     if CONVERTS:
         wide = byte.to(tl.float8e4nv if MANTISSA == 3 else tl.float8e5, bitcast=True).to(tl.float16)
     elif MANTISSA == 2:
@@ -58,5 +58,8 @@ def widen(byte, MANTISSA: tl.constexpr, CONVERTS: tl.constexpr):
 
 @triton.jit
 def restore_nan(wide):
-    """Shifts widen e4m3's NaN to 480. Times 140 that overflows float16, and 448 does not."""
+    """Turn 480, which the shifts make of e4m3's NaN, back into NaN.
+
+    480 times 140 overflows float16, and 448, the largest finite value, times 140 does not.
+    """
     return wide + wide * tl.full([], 140.0, tl.float16) * tl.zeros([], tl.float16)

@@ -1,6 +1,7 @@
-"""A product with a matrix for each head, which latent attention runs before and after itself.
+"""A matmul with one matrix per head, which MLA's absorbed form runs before and after attention.
 
-Unlike torch's, it can skip tokens that are named on the device, and append a query's rotary part.
+Unlike `torch.bmm`, the kernel can skip tokens by a mask on the device, and append a query's rotary
+part.
 """
 
 import torch
@@ -17,7 +18,8 @@ def multiply_heads(x: Tensor, weight: Tensor, wanted: Tensor | None) -> Tensor:
     `weight` is [heads, outputs, inputs], at any strides. If `wanted` has an int32 for each token,
     the results of the tokens with 0 are undefined.
     """
-    (tokens, heads, size), (_, outputs, inputs) = x.shape, weight.shape
+    tokens, heads, size = x.shape
+    _, outputs, inputs = weight.shape
     rest = size - inputs
     y = x.new_empty((tokens, heads, outputs + rest))
     rows, tile, depth = (16, 64, 32) if x.dtype == torch.float32 else (64, 64, 64)
@@ -26,7 +28,7 @@ def multiply_heads(x: Tensor, weight: Tensor, wanted: Tensor | None) -> Tensor:
         x, weight, y, wanted, tokens, *weight.stride(),
         HEADS=heads, INPUTS=inputs, OUTPUTS=outputs, REST=rest, RESTS=power_of_two(max(rest, 1)),
         ROWS=rows, TILE=tile, DEPTH=depth, num_warps=4, num_stages=4,
-        maxnreg=168,  # left to itself, ptxas spills a few to make room for more programs
+        maxnreg=168,  # otherwise ptxas spills a few registers to fit more programs
     )  # fmt: skip
     return y
 
@@ -41,23 +43,23 @@ def _multiply_heads(
     TILES: tl.constexpr = (OUTPUTS + TILE - 1) // TILE
     tile, head = tl.program_id(0) % TILES, tl.program_id(0) // TILES % HEADS
     token = tl.program_id(0) // (TILES * HEADS) * ROWS + tl.arange(0, ROWS)[:, None]
-    line, live = token.to(tl.int64) * HEADS + head, token < tokens
+    row, live = token.to(tl.int64) * HEADS + head, token < tokens
     if wanted is not None:
         is_wanted = tl.load(wanted + token, live, other=0)
         if tl.max(is_wanted) == 0:
             return
         live = is_wanted != 0
-    x += line * (INPUTS + REST)
-    y += line * (OUTPUTS + REST)
+    x += row * (INPUTS + REST)
+    y += row * (OUTPUTS + REST)
     output = tile * TILE + tl.arange(0, TILE)[None, :]
     weight += head * head_stride + output * output_stride
 
     total = tl.zeros([ROWS, TILE], tl.float32)
     for base in range(0, INPUTS, DEPTH):
-        at = base + tl.arange(0, DEPTH)
-        values = tl.load(x + at[None, :], live & (at[None, :] < INPUTS), other=0.0)
-        exists = (at[:, None] < INPUTS) & (output < OUTPUTS)
-        weights = tl.load(weight + at[:, None] * input_stride, exists, other=0.0)
+        offs = base + tl.arange(0, DEPTH)
+        values = tl.load(x + offs[None, :], live & (offs[None, :] < INPUTS), other=0.0)
+        exists = (offs[:, None] < INPUTS) & (output < OUTPUTS)
+        weights = tl.load(weight + offs[:, None] * input_stride, exists, other=0.0)
         total = tl.dot(values, weights, total, input_precision="ieee")
     tl.store(y + output, total, live & (output < OUTPUTS))
     if REST > 0:

@@ -1,9 +1,9 @@
-"""The indexer of DeepSeek's sparse attention: one launch scores a token's keys, and one picks.
+"""The indexer of DeepSeek's sparse attention: one launch scores keys, and one picks the top k.
 
 Scoring is cut into jobs as attention is, so that a tile of keys is read once for several tokens.
 
 A graph cannot know how long the contexts will be, so each token's scores have room for the longest.
-A step with more tokens than that leaves memory for takes several turns.
+If that leaves too little memory for all of a step's tokens, the step takes several passes.
 """
 
 from dataclasses import replace
@@ -21,20 +21,22 @@ from aioinfer.kernels.triton.tile_map import Cut, TileMap, map_tiles, read_job
 from aioinfer.kernels.triton.tiling import Gpu, gpu_of, padded
 
 MAX_SCORES = 1 << 27  # 512 MiB
-_SHARES = 8  # for each processor, which holds about two programs at a time
+_SHARES = 8  # shares for each SM, which holds about two programs at a time
 
 
 def long_job_tokens(gpu: Gpu, heads: int, dtype: torch.dtype) -> int:
-    """A tile has a column for each head of each token, and as many as registers have room for."""
-    if dtype == torch.float32:  # exact, so without tensor cores
+    """The tokens of a long job: as many as fit the registers, with a column for each head."""
+    if dtype == torch.float32:  # float32 has no tensor cores
         return 1
     return max(1, (256 if gpu.capability == 90 else 128) // padded(heads))
 
 
 def plan_indexer(batch: Batch) -> Select:
-    table, tokens, gpu = batch.block_table, len(batch.tokens), gpu_of(batch.tokens.device)
+    table = batch.block_table
+    tokens = len(batch.tokens)
+    gpu = gpu_of(batch.tokens.device)
     room = blocks_of(table.shape[1] * batch.block_size, 16) * 16
-    turn = min(tokens, max(1, MAX_SCORES // room))
+    pass_tokens = min(tokens, max(1, MAX_SCORES // room))
     maps: dict[tuple[int, Cut], TileMap] = {}
 
     def select(queries: Tensor, weights: Tensor, cache: Tensor, top_k: int) -> Tensor:
@@ -49,13 +51,14 @@ def plan_indexer(batch: Batch) -> Select:
             short_shares=shares,
             long_shares=shares,
         )
-        scores, selected = table.new_empty((turn, room)), table.new_empty((tokens, top_k))
-        for first in range(0, tokens, turn):
-            count = min(turn, tokens - first)
+        scores = table.new_empty((pass_tokens, room))
+        selected = table.new_empty((tokens, top_k))
+        for first in range(0, tokens, pass_tokens):
+            count = min(pass_tokens, tokens - first)
             if (first, cut) not in maps:
-                maps[first, cut] = map_tiles(_some_tokens(batch, first, count), cut)
+                maps[first, cut] = map_tiles(_token_range(batch, first, count), cut)
             plan = maps[first, cut]
-            # With 3 stages, two long jobs fit a processor: each multiplies while the other sums.
+            # With 3 stages, two long jobs fit an SM, and each multiplies while the other sums.
             for jobs, job_tokens, stages in (plan.short, 1, 5), (plan.long, cut.long_tokens, 3):
                 if len(jobs) == 1:
                     continue
@@ -77,8 +80,8 @@ def plan_indexer(batch: Batch) -> Select:
     return select
 
 
-def _some_tokens(batch: Batch, first: int, count: int) -> Batch:
-    """For `map_tiles`: the sequences as they would be if the step had only these tokens."""
+def _token_range(batch: Batch, first: int, count: int) -> Batch:
+    """The batch for `map_tiles`, as it would be if the step had only these tokens."""
     if count == len(batch.tokens):
         return batch
     starts = batch.query_start_loc - first
@@ -97,21 +100,21 @@ def _score_keys(
     TOP_K: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr,
     HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, TOKENS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Scores are stored as integers in the floats' order. A job's tokens count from `first`."""
+    """Store scores as integers that sort like the floats. A job's tokens count from `first`."""
     TYPE: tl.constexpr = queries.dtype.element_ty
     first_job, programs = tl.program_id(0), tl.num_programs(0)
     for job in tl.range(first_job, tl.load(jobs), programs, num_stages=1, disable_licm=True):
         row, token, count, position, first_key, end_key, _ = read_job(jobs, job)
-        if position + count > TOP_K:  # or else each token takes all its keys
+        if position + count > TOP_K:  # otherwise every key is selected anyway
             blocks = table + row.to(tl.int64) * table_stride
             column = tl.arange(0, TOKENS * COLUMNS)
-            # The last token and head stand in for those past them.
-            line = (first + token + tl.minimum(column // COLUMNS, count - 1)).to(tl.int64) * HEADS
-            line += tl.minimum(column % COLUMNS, HEADS - 1)
-            q = load_entries(queries + line * HEAD_DIM, TYPE, HEAD_DIM, DIMS, None, False)
-            weight = tl.load(weights + line, column % COLUMNS < HEADS, other=0.0)
+            # Columns past the last token or head load the last one again.
+            index = (first + token + tl.minimum(column // COLUMNS, count - 1)).to(tl.int64) * HEADS
+            index += tl.minimum(column % COLUMNS, HEADS - 1)
+            q = load_entries(queries + index * HEAD_DIM, TYPE, HEAD_DIM, DIMS, None, False)
+            weight = tl.load(weights + index, column % COLUMNS < HEADS, other=0.0)
             offset = tl.arange(0, TOKENS)[None, :]
-            own_scores = scores + (token + offset).to(tl.int64) * room
+            job_scores = scores + (token + offset).to(tl.int64) * room
             for start in range(first_key, end_key, KEYS):
                 key = start + tl.arange(0, KEYS)
                 slots = slots_of(blocks, tl.minimum(key, end_key - 1), block_bits)
@@ -122,7 +125,7 @@ def _score_keys(
                 bits = score.to(tl.int32, bitcast=True)
                 ordered = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
                 live = (key[:, None] < end_key) & (offset < count)
-                tl.store(own_scores + key[:, None], ordered, live)
+                tl.store(job_scores + key[:, None], ordered, live)
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -150,15 +153,18 @@ def _pick_top_keys(
 
 @triton.jit
 def _read_scores(scores, key, length):
-    """Past the end, they are lower than any float's."""
-    # A row is whole runs of 16, and a mask that keeps to those lets the loads be wide.
+    """Load scores. Those past the end read as lower than any float's."""
+    # Rows are padded to multiples of 16, and a mask at that granularity allows vector loads.
     score = tl.load(scores + key, key < tl.cdiv(length, 16) * 16)
     return tl.where(key < length, score, -(2**31))
 
 
 @triton.jit
 def _cutoff(scores, length, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
-    """A score, and how many reach it: `TOP_K`, but for ties. Each pass settles two of its bits."""
+    """Return the top-k threshold, and how many scores reach it: `TOP_K`, unless there are ties.
+
+    Each pass over the scores settles two bits of the threshold.
+    """
     cutoff, step, reaching = tl.full([], -(2**31), tl.int32), tl.full([], 2**30, tl.int32), length
     while (step > 0) & (reaching > TOP_K):
         low = cutoff + step

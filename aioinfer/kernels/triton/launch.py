@@ -1,4 +1,4 @@
-"""Starts a kernel where its tensors are: compiled on a GPU, and interpreted on a CPU.
+"""Launches a kernel on its tensors' device: compiled on a GPU, and interpreted on a CPU.
 
 TRITON_INTERPRET would choose for the whole process and its children, and only if it were set before
 anything had imported Triton, which transformers may do at any time.
@@ -29,7 +29,7 @@ def interpret(kernel: Any, grid: Grid, *args: Any, **options: Any) -> None:
     patches = interpreter._patch_lang(_call)  # patches `tl` and `core`, found in its globals
 
     def start(_: object) -> Grid:
-        """Runs after the executor's own patches. Triton 3.6's loop bounds fail under numpy 2.4."""
+        """After the executor's patches, mend loop bounds: Triton 3.6's fail with NumPy 2.4."""
         patches.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())
         return grid
 
@@ -56,5 +56,5 @@ def blocks_of(size: int, block: int) -> int:
 
 
 def power_of_two(size: int) -> int:
-    """The least that is not below `size`."""
+    """The smallest power of two that is not below `size`."""
     return 1 << (size - 1).bit_length()

@@ -1,6 +1,6 @@
 """Plans and launches products with quantized weights, and with a stack of experts in any format.
 
-With few tokens, the inputs are split among programs, so that every processor reads weights. A
+With few tokens, the inputs are split among programs (split-K), so that every SM reads weights. A
 second launch sums their float32 results in a fixed order.
 """
 
@@ -28,9 +28,9 @@ from aioinfer.kernels.triton.routing import Pairs
 from aioinfer.kernels.triton.tiling import Gpu, gpu_of
 from aioinfer.specs.mlp import Activation
 
-_FEW_ROWS = 64  # up to here, reading the weights takes longer than multiplying them
+_FEW_ROWS = 64  # up to this many rows, a product is bound by reading the weights
 _MAX_SPLITS = 16
-_MIN_INPUTS = 512  # in a split
+_MIN_INPUTS = 512  # the fewest inputs in a split
 _SUM_TILE = 512
 
 
@@ -43,11 +43,11 @@ class Tile(NamedTuple):
 
 
 class _Inputs(NamedTuple):
-    """A product's inputs. If they are rounded to 8 bits, they have one of the kinds of scale."""
+    """A product's inputs. In FP8, they have either `row_scales` or `group_scales`."""
 
     values: Tensor
     dtype: torch.dtype
-    """The activations' own type, which the result has."""
+    """The activations' dtype before any quantization, which the result has too."""
     row_scales: Tensor | None = None
     group_scales: Tensor | None = None
 
@@ -70,25 +70,25 @@ def multiply_routed(
     pairs: Pairs,
     activation: Activation | None = None,
 ) -> Tensor:
-    """From a row for each token, or for each pair, to a row for each pair.
+    """Multiply by each (token, expert) pair's matrix. Return a row for each pair.
 
-    With an `activation`, it multiplies what that makes of x.
+    `x` has a row for each token, or for each pair. An `activation` is applied to it first.
     """
     # Experts are not equally popular, so tiles are chosen for one that has twice its share.
-    busy = min(len(pairs.ids), 2 * pairs.ids.numel() // len(pairs.counts))
+    rows_each = min(len(pairs.ids), 2 * pairs.ids.numel() // len(pairs.counts))
     if activation is None:
-        inputs = _prepared(x, stack, pairs.ids, busy)
-    elif _is_worth_rounding(x, stack, busy) and operands_of(stack).group % FLOAT8_GROUP == 0:
+        inputs = _prepared(x, stack, pairs.ids, rows_each)
+    elif _is_worth_rounding(x, stack, rows_each) and operands_of(stack).group % FLOAT8_GROUP == 0:
         # Gated values have the worst outliers, so each group of them gets a scale of its own.
         values, scales = round_groups_to_float8(x, activation)
         inputs = _Inputs(values[: len(x)], x.dtype, group_scales=scales)
     else:
         inputs = _Inputs(_in_order(activate(x, activation), stack, pairs.ids), x.dtype)
-    return _multiply(inputs, stack, bias, pairs, busy)
+    return _multiply(inputs, stack, bias, pairs, rows_each)
 
 
 def _is_worth_rounding(x: Tensor, weight: Weight, rows_each: int) -> bool:
-    """Whether the product is done in 8 bits."""
+    """Whether to quantize the inputs, and multiply in FP8."""
     has_float8 = isinstance(weight, Float8) and gpu_of(x.device).capability >= 89
     return has_float8 and rows_each > _FEW_ROWS and x.dtype != torch.float32
 
@@ -108,7 +108,7 @@ def _in_order(x: Tensor, weight: Weight, ids: Tensor | None) -> Tensor:
 
 
 def _tile_for(gpu: Gpu, rows: int, weight: Operands, x: _Inputs, routed: bool) -> Tile:
-    if x.dtype == torch.float32:  # exact, so without tensor cores, and short of registers
+    if x.dtype == torch.float32:  # float32 has no tensor cores, and is short of registers
         return Tile(16 if rows <= 16 else 64, 64, 32, 8, 2)
     if rows <= 16:
         return Tile(16, 64, 256 if weight.kind != "float" and gpu.has_async_mma else 128, 4, 4)
@@ -133,7 +133,8 @@ def _multiply(
     outputs, inputs = values.shape[-2], x.shape[1]
     rows = pairs.ids.numel() if pairs else len(x)
     jobs = pairs.max_jobs(tile.rows) if pairs else blocks_of(rows, tile.rows)
-    tiles, steps = blocks_of(outputs, tile.outputs), blocks_of(inputs, tile.depth)
+    tiles = blocks_of(outputs, tile.outputs)
+    steps = blocks_of(inputs, tile.depth)
     if group and isinstance(weight, Float8):  # no step crosses into another group
         steps = inputs // group * blocks_of(group, tile.depth)
     resident = gpu.processors * (3 if tile.rows == 16 else 2 if tile.rows == 64 else 1)
@@ -155,16 +156,16 @@ def _multiply(
     if splits > 1:
         launch(
             _sum_splits, (rows, blocks_of(outputs, _SUM_TILE)), parts, y, splits, outputs,
-            MOST=_MAX_SPLITS, TILE=_SUM_TILE,
+            MAX_SPLITS=_MAX_SPLITS, TILE=_SUM_TILE,
         )  # fmt: skip
     return y
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _sum_splits(parts, y, splits, outputs, MOST: tl.constexpr, TILE: tl.constexpr):
-    row, at = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
+def _sum_splits(parts, y, splits, outputs, MAX_SPLITS: tl.constexpr, TILE: tl.constexpr):
+    row, offs = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
     total = tl.zeros([TILE], tl.float32)
-    for split in tl.static_range(MOST):  # unrolled, so that no load awaits another
+    for split in tl.static_range(MAX_SPLITS):  # unrolled, so that no load waits for another
         part = parts + (split * tl.num_programs(0) + row) * outputs
-        total += tl.load(part + at, (at < outputs) & (split < splits), other=0.0)
-    tl.store(y + row * outputs + at, total, at < outputs)
+        total += tl.load(part + offs, (offs < outputs) & (split < splits), other=0.0)
+    tl.store(y + row * outputs + offs, total, offs < outputs)

@@ -1,9 +1,9 @@
 """Latent attention: the kernel that fills its cache, and its plan for the paged attention kernel.
 
-That kernel takes the absorbed form. Long prompts go to `mla_prompts.py` instead.
+The paged attention kernel computes the absorbed form. Long prompts go to `mla_prompts.py`.
 
-Sparse attention runs the paged kernel too. Each token poses as a sequence of its own, in blocks of
-one token, whose row of the block table lists the slots that the indexer chose for it.
+Sparse attention runs the paged kernel too. Each token is treated as a sequence of its own, in
+blocks of one token, whose row of the block table lists the slots that the indexer chose for it.
 """
 
 import torch
@@ -22,7 +22,7 @@ from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
 from aioinfer.kernels.triton.mla_prompts import LongPrompts, prompt_tile
 from aioinfer.kernels.triton.tiling import Tiling, gpu_of
 
-_HEADS = 8  # that a program rotates
+_HEADS = 8  # the heads that one program rotates
 
 
 def rope_and_cache_latent(
@@ -35,7 +35,8 @@ def rope_and_cache_latent(
     eps: float,
     interleaved: bool,
 ) -> Tensor:
-    (tokens, heads, nope_dim), pairs = queries.nope.shape, cos_sin_cache.shape[2]
+    tokens, heads, nope_dim = queries.nope.shape
+    pairs = cos_sin_cache.shape[2]
     latent_dim = keys.nope.shape[1]
     joined = queries.nope.new_empty((tokens, heads, nope_dim + 2 * pairs))
     stored, mantissa = as_stored(cache)
@@ -60,7 +61,7 @@ def _rope_and_cache_latent(
     LATENT_DIM: tl.constexpr, LATENT_DIMS: tl.constexpr,
     PAIRS: tl.constexpr, COLUMNS: tl.constexpr, INTERLEAVED: tl.constexpr, FLOAT8: tl.constexpr,
 ):  # fmt: skip
-    """A program takes some heads of one token. The token's first program caches its key too."""
+    """Each program takes some heads of one token. A token's first program also caches its key."""
     token = tl.program_id(0).to(tl.int64)
     dim, pair = tl.arange(0, NOPE_DIMS)[None, :], tl.arange(0, COLUMNS)[None, :]
     rotation = cos_sin_cache + tl.load(positions + token).to(tl.int64) * (2 * PAIRS) + pair
@@ -68,13 +69,13 @@ def _rope_and_cache_latent(
 
     head = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     query = joined + (token * HEADS + head) * (NOPE_DIM + 2 * PAIRS)
-    copied, turned = (head < HEADS) & (dim < NOPE_DIM), (head < HEADS) & (pair < PAIRS)
+    copied, rotated = (head < HEADS) & (dim < NOPE_DIM), (head < HEADS) & (pair < PAIRS)
     source = q_nope + token * nope_token_stride + head * nope_head_stride
     tl.store(query + dim, tl.load(source + dim, copied), copied)
     source = q_rope + token * rope_token_stride + head * rope_head_stride
-    first, second = _rotated(source, pair, turned, cos, sin, PAIRS, INTERLEAVED)
-    tl.store(query + NOPE_DIM + pair, first, turned)
-    tl.store(query + NOPE_DIM + PAIRS + pair, second, turned)
+    first, second = _rotated(source, pair, rotated, cos, sin, PAIRS, INTERLEAVED)
+    tl.store(query + NOPE_DIM + pair, first, rotated)
+    tl.store(query + NOPE_DIM + PAIRS + pair, second, rotated)
 
     slot = tl.load(slots + token).to(tl.int64)
     if (tl.program_id(1) == 0) & (slot >= 0):
@@ -87,7 +88,7 @@ def _rope_and_cache_latent(
         key = k_rope + token * k_rope_stride
         one, other = _rotated(key, pair, pair < PAIRS, cos, sin, PAIRS, INTERLEAVED)
         entry = cache + slot * (LATENT_DIM + 2 * PAIRS)
-        # The latent is a value too, so the rotary key carries what is not finite in it.
+        # The latent is also the value, so a NaN or infinity in it moves to the rotary key.
         one += tl.sum(nan_unless_finite(latent))
         _store(entry + at, zero_unless_finite(latent), at < LATENT_DIM, FLOAT8)
         _store(entry + LATENT_DIM + pair, one, pair < PAIRS, FLOAT8)
@@ -123,7 +124,7 @@ class _LatentAttention:
         self._expand = expand
         self._selected: Tensor | None = None
         self._attention = PagedAttention(batch, trial)
-        """For the last selection, which the layers that share an indexer pass again."""
+        """The plan for the last selection, which the layers that share an indexer pass again."""
         self._prompts: dict[HeadSizes, tuple[LongPrompts, PagedAttention]] = {}
 
     def __call__(
@@ -136,10 +137,9 @@ class _LatentAttention:
         kv_b_proj: Tensor | None = None,
     ) -> Tensor:
         if selected is not self._selected:
-            batch = (
-                self._batch if selected is None else _one_sequence_a_token(self._batch, selected)
-            )
-            self._selected, self._attention = selected, PagedAttention(batch, self._trial)
+            batch = self._batch if selected is None else _sequence_per_token(self._batch, selected)
+            self._selected = selected
+            self._attention = PagedAttention(batch, self._trial)
         spec = AttentionSpec(scale=scale)
         if kv_b_proj is None:
             return self._attention.run(queries, cache, spec, None, 1, latent_dim)
@@ -149,7 +149,7 @@ class _LatentAttention:
         rope_dim = cache.shape[1] - latent_dim
         nope_dim = queries.shape[2] - rope_dim
         sizes = HeadSizes(heads, latent_dim, nope_dim, rope_dim, key_and_value - nope_dim)
-        prompts, attention = self._set_prompts_apart(queries, sizes)
+        prompts, attention = self._split_off_long_prompts(queries, sizes)
         is_absorbed = None if prompts is None else prompts.is_absorbed
 
         absorbed = multiply_heads(queries, kv_b_proj[:, :nope_dim].mT, is_absorbed)
@@ -159,7 +159,7 @@ class _LatentAttention:
             prompts.attend(queries, cache, kv_b_proj, scale, values)
         return values
 
-    def _set_prompts_apart(
+    def _split_off_long_prompts(
         self, queries: Tensor, sizes: HeadSizes
     ) -> tuple[LongPrompts | None, PagedAttention]:
         """Return the long prompts, if the step may have any, and the attention for all else."""
@@ -173,7 +173,7 @@ class _LatentAttention:
         return self._prompts[sizes]
 
 
-def _one_sequence_a_token(batch: Batch, selected: Tensor) -> Batch:
+def _sequence_per_token(batch: Batch, selected: Tensor) -> Batch:
     tokens, top_k = selected.shape
     slots = torch.empty_like(selected)
     rows, starts, lengths = (selected.new_empty(size) for size in (tokens, tokens + 1, tokens))

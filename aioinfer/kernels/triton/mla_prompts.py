@@ -4,8 +4,9 @@ At DeepSeek's sizes, an absorbed head spends 1,088 multiply-adds on each pair of
 an expanded head 320. The expansion pays for itself once a few hundred new tokens share it.
 
 A graph cannot know how long the contexts will be. So the prompts' contexts are laid end to end on
-the device, and a fixed number of turns each expand as many of those keys as the scratch holds, and
-attend to them. A turn with no keys ends at once. A prompt that no turn has room for stays absorbed.
+the device, and processed in a fixed number of passes. Each pass expands as many keys as the scratch
+holds, and attends to them. A pass with no keys ends at once. A prompt that does not fit in the
+passes keeps the absorbed form.
 """
 
 from dataclasses import replace
@@ -30,19 +31,20 @@ from aioinfer.kernels.triton.float8 import FIRST_TO_CONVERT, as_stored
 from aioinfer.kernels.triton.launch import blocks_of, launch
 from aioinfer.kernels.triton.tiling import Gpu, Tile, gpu_of, padded
 
-MAX_TURNS = 16  # each costs two launches a layer, even when it has no keys
+MAX_PASSES = 16  # each pass costs two launches per layer, even when it has no keys
 _TILE = tl.constexpr(128)  # the tokens of a job, and the keys that are expanded together
 _FIELDS = tl.constexpr(4)
-_SHORT_CONTEXT = tl.constexpr(2048)  # which the absorbed form would not split among programs
+_SHORT_CONTEXT = tl.constexpr(2048)  # the absorbed form would not split a shorter context
 _BAND = 16  # heads that go through the jobs together, so that L2 keeps their keys
-_WAVES = 8  # of programs, at most, so that a turn with no keys is over soon
+_WAVES = 8  # the most waves of programs, so that a pass with no keys ends quickly
 
 
 def prompt_tile(gpu: Gpu, sizes: HeadSizes, dtype: torch.dtype) -> Tile | None:
-    """None if registers or shared memory are too few for such heads."""
+    """The tile for expanded attention, or None if such heads do not fit the card."""
     if dtype == torch.float32 or sizes.latent % 16 or sizes.rope > 64:
         return None
-    rows, widest = _TILE.value, max(sizes.nope, sizes.value)
+    rows = _TILE.value
+    widest = max(sizes.nope, sizes.value)
     if widest > 128:
         return Tile(rows, 32, 8, 3) if widest <= 256 and gpu.capability == 90 else None
     if gpu.capability == 90:
@@ -63,25 +65,25 @@ class LongPrompts:
         longest = max(tokens, batch.block_table.shape[1] * batch.block_size)
         needed = blocks_of(longest, _TILE.value)
         room = MAX_EXPANDED_BYTES // (_TILE.value * sizes.expanded * itemsize)
-        self._turn_tiles = max(1, min(needed, room))
-        self._turns = min(MAX_TURNS, 1 + blocks_of(needed, self._turn_tiles))
+        self._pass_tiles = max(1, min(needed, room))
+        self._passes = min(MAX_PASSES, 1 + blocks_of(needed, self._pass_tiles))
         prompts = min(sequences, tokens // sizes.min_expanded_tokens)
         max_jobs = prompts + (tokens - prompts) // _TILE.value
 
-        # Each list's first line has its length.
+        # The first row of each list holds the list's length.
         self._jobs = batch.rows.new_empty((1 + max_jobs, _FIELDS.value))
-        self._key_tiles = batch.rows.new_empty((1 + self._turns * self._turn_tiles, _FIELDS.value))
+        self._key_tiles = batch.rows.new_empty((1 + self._passes * self._pass_tiles, _FIELDS.value))
         self.is_absorbed = torch.zeros_like(batch.tokens)
-        """For each token, 1 if it is left to the absorbed form. Padding is not."""
+        """1 for each token that is left to the absorbed form, and 0 for the others and padding."""
         self.others = replace(batch, seq_lens=torch.empty_like(batch.seq_lens))
         """The batch for the absorbed form, in which the long prompts have no keys."""
-        # With fewer jobs than this, half the card would idle while a long context is read.
+        # With fewer new tokens than this, half the card would idle while a long context is read.
         busy_tokens = self._gpu.processors * _TILE.value // (2 * sizes.heads)
         launch(
             _choose_prompts, (sequences,),
             batch.rows, batch.query_start_loc, batch.seq_lens,
             self._jobs, self._key_tiles, self.is_absorbed, self.others.seq_lens,
-            sequences, sizes.min_expanded_tokens, busy_tokens, self._turns * self._turn_tiles,
+            sequences, sizes.min_expanded_tokens, busy_tokens, self._passes * self._pass_tiles,
             BLOCK=512,
         )  # fmt: skip
 
@@ -90,19 +92,19 @@ class LongPrompts:
     ) -> None:
         """Write the long prompts' rows of `output`."""
         batch, sizes, tile, gpu = self._batch, self._sizes, self._tile, self._gpu
-        keys = self._turn_tiles * _TILE.value
+        keys = self._pass_tiles * _TILE.value
         width = sizes.heads * (sizes.nope + sizes.value)
         expanded = queries.new_empty((keys, width))
         rope_keys = queries.new_empty((keys, sizes.rope))
-        log_totals = queries.new_empty(queries.shape[:2], dtype=torch.float32)
+        lse = queries.new_empty(queries.shape[:2], dtype=torch.float32)
         stored, mantissa = as_stored(cache)
         programs = min((len(self._jobs) - 1) * sizes.heads, _WAVES * gpu.processors)
-        for turn in range(self._turns):
-            first_tile = turn * self._turn_tiles
+        for pass_index in range(self._passes):
+            first_tile = pass_index * self._pass_tiles
             launch(
                 _expand_latents, (2 * gpu.processors,),
                 self._key_tiles, batch.block_table, stored, kv_b_proj, expanded, rope_keys,
-                first_tile, self._turn_tiles,
+                first_tile, self._pass_tiles,
                 batch.block_table.stride(0), batch.block_size.bit_length() - 1,
                 LATENT_DIM=sizes.latent, ROPE_DIM=sizes.rope, ROPE_DIMS=padded(sizes.rope),
                 WIDTH=width, OUTPUTS=128, DEPTH=gcd(sizes.latent, 64),
@@ -111,8 +113,8 @@ class LongPrompts:
             )  # fmt: skip
             launch(
                 _attend_expanded, (programs,),
-                self._jobs, queries, expanded, rope_keys, output, log_totals,
-                first_tile, self._turn_tiles, scale,
+                self._jobs, queries, expanded, rope_keys, output, lse,
+                first_tile, self._pass_tiles, scale,
                 HEADS=sizes.heads, BAND=gcd(sizes.heads, _BAND),
                 NOPE_DIM=sizes.nope, NOPE_DIMS=padded(sizes.nope),
                 ROPE_DIM=sizes.rope, ROPE_DIMS=padded(sizes.rope),
@@ -123,7 +125,7 @@ class LongPrompts:
 
 @triton.jit
 def _tiles_if_long(starts, lengths, index, live, min_tokens, busy_tokens):
-    """Return each sequence's tiles of new tokens and of keys, or zeros if it is no long prompt."""
+    """Return each sequence's tiles of new tokens and of keys. Only a long prompt has any."""
     count = tl.load(starts + index + 1, live, other=0) - tl.load(starts + index, live, other=0)
     length = tl.load(lengths + index, live, other=0)
     is_long = (count >= min_tokens) & ((count >= busy_tokens) | (length <= _SHORT_CONTEXT))
@@ -135,69 +137,70 @@ def _choose_prompts(
     rows, starts, lengths, jobs, key_tiles, is_absorbed, absorbed_lengths,
     sequences, min_tokens, busy_tokens, room, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program lists one sequence's jobs and tiles of keys, after those of the ones before it."""
-    own, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    """Each program lists one sequence's jobs and key tiles, after the earlier sequences'."""
+    seq, lane = tl.program_id(0), tl.arange(0, BLOCK)
     wanted, first_job, first_tile = 0, 0, 0
-    for base in range(0, own, BLOCK):
+    for base in range(0, seq, BLOCK):
         earlier = base + lane
-        its_jobs, its_tiles = _tiles_if_long(
-            starts, lengths, earlier, earlier < own, min_tokens, busy_tokens
+        jobs_each, tiles_each = _tiles_if_long(
+            starts, lengths, earlier, earlier < seq, min_tokens, busy_tokens
         )
-        fits = wanted + tl.cumsum(its_tiles, 0) <= room
-        wanted += tl.sum(its_tiles, 0)
-        first_job += tl.sum(tl.where(fits, its_jobs, 0), 0)
-        first_tile += tl.sum(tl.where(fits, its_tiles, 0), 0)
-    own_jobs, own_tiles = _tiles_if_long(
-        starts, lengths, own, own < sequences, min_tokens, busy_tokens
+        fits = wanted + tl.cumsum(tiles_each, 0) <= room
+        wanted += tl.sum(tiles_each, 0)
+        first_job += tl.sum(tl.where(fits, jobs_each, 0), 0)
+        first_tile += tl.sum(tl.where(fits, tiles_each, 0), 0)
+    seq_jobs, seq_tiles = _tiles_if_long(
+        starts, lengths, seq, seq < sequences, min_tokens, busy_tokens
     )
-    own_jobs = tl.where(wanted + own_tiles <= room, own_jobs, 0)
-    own_tiles = tl.where(own_jobs > 0, own_tiles, 0)
-    if own == sequences - 1:
-        tl.store(jobs, first_job + own_jobs)
-        tl.store(key_tiles, first_tile + own_tiles)
+    seq_jobs = tl.where(wanted + seq_tiles <= room, seq_jobs, 0)
+    seq_tiles = tl.where(seq_jobs > 0, seq_tiles, 0)
+    if seq == sequences - 1:
+        tl.store(jobs, first_job + seq_jobs)
+        tl.store(key_tiles, first_tile + seq_tiles)
 
-    row, start, length = tl.load(rows + own), tl.load(starts + own), tl.load(lengths + own)
-    count = tl.load(starts + own + 1) - start
-    tl.store(absorbed_lengths + own, tl.where(own_jobs > 0, 0, length))
-    for base in range(0, tl.where(own_jobs > 0, 0, count), BLOCK):
+    row, start, length = tl.load(rows + seq), tl.load(starts + seq), tl.load(lengths + seq)
+    count = tl.load(starts + seq + 1) - start
+    tl.store(absorbed_lengths + seq, tl.where(seq_jobs > 0, 0, length))
+    for base in range(0, tl.where(seq_jobs > 0, 0, count), BLOCK):
         tl.store(is_absorbed + start + base + lane, 1, base + lane < count)
-    for base in range(0, own_jobs, BLOCK):
-        job, live = jobs + (1 + first_job + base + lane) * _FIELDS, base + lane < own_jobs
-        done = (own_jobs - 1 - base - lane) * _TILE  # the last tokens see the most, so start first
+    for base in range(0, seq_jobs, BLOCK):
+        job, live = jobs + (1 + first_job + base + lane) * _FIELDS, base + lane < seq_jobs
+        # The last tokens see the most keys, so go first.
+        done = (seq_jobs - 1 - base - lane) * _TILE
         tl.store(job, start + done, live)
         tl.store(job + 1, tl.minimum(count - done, _TILE), live)
         tl.store(job + 2, length - count + done, live)
         tl.store(job + 3, first_tile, live)
-    for base in range(0, own_tiles, BLOCK):
-        tile, live = key_tiles + (1 + first_tile + base + lane) * _FIELDS, base + lane < own_tiles
+    for base in range(0, seq_tiles, BLOCK):
+        tile, live = key_tiles + (1 + first_tile + base + lane) * _FIELDS, base + lane < seq_tiles
         tl.store(tile, row, live)
         tl.store(tile + 1, (base + lane) * _TILE, live)
         tl.store(tile + 2, length, live)
 
 
-@triton.jit(do_not_specialize=["first_tile", "turn_tiles", "table_stride", "block_bits"])
+@triton.jit(do_not_specialize=["first_tile", "pass_tiles", "table_stride", "block_bits"])
 def _expand_latents(
     key_tiles, table, cache, weight, expanded, rope_keys,
-    first_tile, turn_tiles, table_stride, block_bits,
+    first_tile, pass_tiles, table_stride, block_bits,
     LATENT_DIM: tl.constexpr, ROPE_DIM: tl.constexpr, ROPE_DIMS: tl.constexpr,
     WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
     FLOAT8: tl.constexpr, CONVERTS: tl.constexpr,
 ):  # fmt: skip
-    """Multiply this turn's latents by `kv_b_proj`, and copy their rotary keys out of the pages."""
+    """Multiply this pass's latents by `kv_b_proj`, and copy their rotary keys out of the pages."""
     TYPE: tl.constexpr = expanded.dtype.element_ty
     PARTS: tl.constexpr = (WIDTH + OUTPUTS - 1) // OUTPUTS
-    tiles = tl.minimum(tl.load(key_tiles) - first_tile, turn_tiles)
+    tiles = tl.minimum(tl.load(key_tiles) - first_tile, pass_tiles)
     for work in tl.range(tl.program_id(0), tiles * PARTS, tl.num_programs(0), num_stages=1):
         tile = key_tiles + (1 + first_tile + work // PARTS) * _FIELDS
         blocks = table + tl.load(tile).to(tl.int64) * table_stride
-        # The last key stands in for those past it, so attention's loads need no mask.
+        # Positions past the end repeat the last key, so that attention's loads need no mask.
         key = tl.minimum(tl.load(tile + 1) + tl.arange(0, _TILE), tl.load(tile + 2) - 1)
         entry = cache + slots_of(blocks, key, block_bits) * (LATENT_DIM + ROPE_DIM)
-        line = work // PARTS * _TILE + tl.arange(0, _TILE)[:, None]
+        index = work // PARTS * _TILE + tl.arange(0, _TILE)[:, None]
         if work % PARTS == 0:
             dim = tl.arange(0, ROPE_DIMS)[None, :]
             rope = load_keys(entry + LATENT_DIM, TYPE, ROPE_DIM, ROPE_DIMS, FLOAT8, CONVERTS)
-            tl.store(rope_keys + line * ROPE_DIM + dim, rope, dim < ROPE_DIM)
+            tl.store(rope_keys + index * ROPE_DIM + dim, rope, dim < ROPE_DIM)
 
         output = work % PARTS * OUTPUTS + tl.arange(0, OUTPUTS)
         weights = weight + tl.minimum(output, WIDTH - 1) * LATENT_DIM
@@ -206,19 +209,19 @@ def _expand_latents(
             latents = load_entries(entry + at, TYPE, DEPTH, DEPTH, FLOAT8, CONVERTS)
             columns = load_entries(weights + at, TYPE, DEPTH, DEPTH, None, False)
             total = tl.dot(latents, tl.trans(columns), total)
-        tl.store(expanded + line * WIDTH + output[None, :], total, output[None, :] < WIDTH)
+        tl.store(expanded + index * WIDTH + output[None, :], total, output[None, :] < WIDTH)
 
 
-@triton.jit(do_not_specialize=["first_tile", "turn_tiles"])
+@triton.jit(do_not_specialize=["first_tile", "pass_tiles"])
 def _attend_expanded(
-    jobs, queries, expanded, rope_keys, output, log_totals, first_tile, turn_tiles, scale,
+    jobs, queries, expanded, rope_keys, output, lse, first_tile, pass_tiles, scale,
     HEADS: tl.constexpr, BAND: tl.constexpr, NOPE_DIM: tl.constexpr, NOPE_DIMS: tl.constexpr,
     ROPE_DIM: tl.constexpr, ROPE_DIMS: tl.constexpr,
     VALUE_DIM: tl.constexpr, VALUE_DIMS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one head of a job's tokens, against this turn's part of their keys.
+    """Each program takes one head of a job's tokens, against this pass's part of their keys.
 
-    Earlier turns left their result in `output`, and its denominator's log2 in `log_totals`.
+    Earlier passes left their result in `output`, and its base-2 log-sum-exp in `lse`.
     """
     TYPE: tl.constexpr = queries.dtype.element_ty
     listed, programs = tl.load(jobs), tl.num_programs(0)
@@ -230,16 +233,16 @@ def _attend_expanded(
         token, count, position = tl.load(job), tl.load(job + 1), tl.load(job + 2)
         origin = (first_tile - tl.load(job + 3)) * _TILE  # the position of the scratch's first key
         first_key = tl.maximum(origin, 0)
-        end_key = tl.minimum(position + count, origin + turn_tiles * _TILE)
+        end_key = tl.minimum(position + count, origin + pass_tiles * _TILE)
         if first_key < end_key:
             offset = tl.arange(0, ROWS)
-            line = (tl.minimum(token + offset, token + count - 1) * HEADS + head).to(tl.int64)
-            query = queries + line * (NOPE_DIM + ROPE_DIM)
+            index = (tl.minimum(token + offset, token + count - 1) * HEADS + head).to(tl.int64)
+            query = queries + index * (NOPE_DIM + ROPE_DIM)
             q = load_entries(query, TYPE, NOPE_DIM, NOPE_DIMS, None, False)
             q_rope = load_entries(query + NOPE_DIM, TYPE, ROPE_DIM, ROPE_DIMS, None, False)
-            peak = tl.full([ROWS], LOWEST, tl.float32)
-            total = tl.zeros([ROWS], tl.float32)
-            result = tl.zeros([ROWS, VALUE_DIMS], tl.float32)
+            row_max = tl.full([ROWS], LOWEST, tl.float32)
+            row_sum = tl.zeros([ROWS], tl.float32)
+            acc = tl.zeros([ROWS, VALUE_DIMS], tl.float32)
 
             for start in range(first_key, end_key, KEYS):
                 key = start + tl.arange(0, KEYS)
@@ -252,18 +255,23 @@ def _attend_expanded(
                 if start + KEYS - 1 > position:
                     seen = key[None, :] <= position + offset[:, None]
                     scores = tl.where(seen, scores, -float("inf"))
-                peak, total, result = softmax_step(scores, v, peak, total, result, LOG2_E * scale)
+                row_max, row_sum, acc = softmax_step(
+                    scores, v, row_max, row_sum, acc, LOG2_E * scale
+                )
 
-            line = ((token + offset) * HEADS + head).to(tl.int64)
+            index = ((token + offset) * HEADS + head).to(tl.int64)
             dim, live = tl.arange(0, VALUE_DIMS)[None, :], offset < count
-            to, exists = output + line[:, None] * VALUE_DIM + dim, live[:, None] & (dim < VALUE_DIM)
+            to, exists = (
+                output + index[:, None] * VALUE_DIM + dim,
+                live[:, None] & (dim < VALUE_DIM),
+            )
             if first_key > 0:
-                log_earlier = tl.load(log_totals + line, live, other=0.0)
-                new_peak = tl.maximum(peak, log_earlier)
-                shrink, share = tl.exp2(peak - new_peak), tl.exp2(log_earlier - new_peak)
-                result = result * shrink[:, None] + tl.load(to, exists, other=0.0) * share[:, None]
-                total = total * shrink + share
-                peak = new_peak
+                earlier_lse = tl.load(lse + index, live, other=0.0)
+                new_max = tl.maximum(row_max, earlier_lse)
+                alpha, share = tl.exp2(row_max - new_max), tl.exp2(earlier_lse - new_max)
+                acc = acc * alpha[:, None] + tl.load(to, exists, other=0.0) * share[:, None]
+                row_sum = row_sum * alpha + share
+                row_max = new_max
                 tl.debug_barrier()  # another warp may write what this one has read
-            tl.store(to, result * (1.0 / total)[:, None], exists)
-            tl.store(log_totals + line, peak + tl.log2(total), live)
+            tl.store(to, acc * (1.0 / row_sum)[:, None], exists)
+            tl.store(lse + index, row_max + tl.log2(row_sum), live)

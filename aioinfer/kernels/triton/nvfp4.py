@@ -1,8 +1,9 @@
 """The operands of Blackwell's 4-bit product, as cuBLAS takes them.
 
-A row's e2m1 codes lie in order, two to a byte with the first one low. Each 16 have an e4m3 scale.
-Scales lie in tiles of 128 rows by 4 groups: four bytes for each of rows 0, 32, 64 and 96, then for
-rows 1, 33, 65 and 97, and so on. Tiles follow one another along the rows' groups first.
+A row's e2m1 codes lie in order, two to a byte with the first in the low bits. Each group of 16
+codes has an e4m3 scale. Scales lie in tiles of 128 rows by 4 groups: four bytes for each of rows 0,
+32, 64 and 96, then for rows 1, 33, 65 and 97, and so on. Tiles are ordered by group first, and then
+by row.
 """
 
 from typing import NamedTuple
@@ -22,7 +23,7 @@ TILE_INPUTS = 4 * GROUP
 """Sizes must be multiples of this, so that no tile of scales is cut short."""
 
 _TILE_ROWS = 128
-_ROWS, _COLUMNS = 16, 512  # that a program takes
+_ROWS, _COLUMNS = 16, 512  # the tile of one program
 
 
 class Operand(NamedTuple):
@@ -32,8 +33,8 @@ class Operand(NamedTuple):
 
 
 def round_to_nvfp4(x: Tensor, input_scale: float) -> Operand:
-    """Values above the largest that calibration saw become that largest."""
-    codes, scales, grid = _room_for(x, *x.shape)
+    """Quantize activations to NVFP4. Values above the calibrated maximum saturate."""
+    codes, scales, grid = _allocate(x, *x.shape)
     global_scale = x.new_empty(1, dtype=torch.float32)
     launch(
         _round_to_nvfp4, grid, x, codes, scales, global_scale, input_scale, *x.shape,
@@ -43,9 +44,9 @@ def round_to_nvfp4(x: Tensor, input_scale: float) -> Operand:
 
 
 def repack(weight: Float4) -> Operand:
-    """A copy for one product. The weight itself stays in the order that small steps read."""
+    """Copy a weight into cuBLAS's layout for one product. Small steps need the stored layout."""
     assert weight.row_scales is not None
-    codes, scales, grid = _room_for(weight.words, len(weight), weight.columns)
+    codes, scales, grid = _allocate(weight.words, len(weight), weight.columns)
     launch(
         _repack, grid, weight.words, weight.scales, codes.view(torch.int32),
         scales.view(torch.int32), len(weight), weight.columns, ROWS=_ROWS, COLUMNS=_COLUMNS,
@@ -53,7 +54,7 @@ def repack(weight: Float4) -> Operand:
     return Operand(codes.view(torch.float4_e2m1fn_x2), [scales, weight.row_scales[:1]])
 
 
-def _room_for(like: Tensor, rows: int, inputs: int) -> tuple[Tensor, Tensor, tuple[int, int]]:
+def _allocate(like: Tensor, rows: int, inputs: int) -> tuple[Tensor, Tensor, tuple[int, int]]:
     """Return the codes, the scales, and a grid that covers the scales' padding too."""
     padded = blocks_of(rows, _TILE_ROWS) * _TILE_ROWS
     codes = like.new_empty((rows, inputs // 2), dtype=torch.uint8)
@@ -79,7 +80,7 @@ def _round_to_nvfp4(
     values = tl.load(x + line + column, (token < tokens) & (column < inputs), other=0.0)
     values = tl.reshape(values.to(tl.float32), [ROWS, COLUMNS // 16, 16])
 
-    # e2m1 has no NaN, so the scale carries it.
+    # e2m1 has no NaN, so a group that is not finite gets a scale of NaN.
     largest = tl.max(tl.abs(values), 2) + tl.sum(nan_unless_finite(values), 2)
     scale = (largest / (6.0 * input_scale)).to(tl.float8e4nv)
     group = first // 16 + tl.arange(0, COLUMNS // 16)[None, :]
@@ -99,7 +100,7 @@ def _round_to_nvfp4(
 def _repack(
     words, scales, codes, tiled_scales, outputs, inputs, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """In a run, byte t of the new word i is nibbles i and 4 + i of the old word t."""
+    """In each run of four words, byte t of new word i is nibbles i and 4 + i of old word t."""
     row, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * COLUMNS
     word, width = first // 8 + tl.arange(0, COLUMNS // 8)[None, :], inputs // 32 * 4
     at, live = row * width + word, (row < outputs) & (word < width)

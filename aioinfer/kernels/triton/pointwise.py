@@ -49,9 +49,9 @@ def _add_rms_norm(
     if ADD:
         values += tl.load(residual + at, live, other=0.0)
         tl.store(total + at, values, live)
-    exact = values.to(tl.float32)
-    exact *= tl.rsqrt(tl.sum(exact * exact, 1)[:, None] / SIZE + eps)
-    tl.store(normed + at, exact * scale.to(tl.float32), live)
+    hidden = values.to(tl.float32)
+    hidden *= tl.rsqrt(tl.sum(hidden * hidden, 1)[:, None] / SIZE + eps)
+    tl.store(normed + at, hidden * scale.to(tl.float32), live)
 
 
 def rope_and_cache(
@@ -91,10 +91,10 @@ def _rope_and_cache(
     token, head = row // (HEADS + 2 * KV_HEADS), row % (HEADS + 2 * KV_HEADS)
     column = tl.arange(0, COLUMNS)[None, :]
     live = (token < tokens) & (column < HALF)
-    turns = head < HEADS + KV_HEADS
+    is_qk = head < HEADS + KV_HEADS
     slot = tl.load(slots + token, token < tokens, other=-1).to(tl.int64)
 
-    # The values that do not turn are paired up too, in the columns from PAIRS on.
+    # The values that are not rotated are paired up too, in the columns from PAIRS on.
     one, other = column, column + HALF
     if PAIRS < HALF:
         one = column + tl.where(column < PAIRS, 0, PAIRS)
@@ -105,20 +105,20 @@ def _rope_and_cache(
     second = tl.load(source + other, live, other=0.0).to(tl.float32)
     if qk_norm is not None:
         squares = tl.sum(first * first + second * second, 1)[:, None]
-        scale = tl.where(turns, tl.rsqrt(squares / (2 * HALF) + eps), 1.0)
+        scale = tl.where(is_qk, tl.rsqrt(squares / (2 * HALF) + eps), 1.0)
         weight = qk_norm + tl.where(head < HEADS, 0, 2 * HALF)
-        first *= scale * tl.load(weight + one, live & turns, other=1.0).to(tl.float32)
-        second *= scale * tl.load(weight + other, live & turns, other=1.0).to(tl.float32)
+        first *= scale * tl.load(weight + one, live & is_qk, other=1.0).to(tl.float32)
+        second *= scale * tl.load(weight + other, live & is_qk, other=1.0).to(tl.float32)
 
     if cos_sin_cache is not None:
         position = tl.load(positions + token, token < tokens, other=0).to(tl.int64)
         rotation = cos_sin_cache + position * (2 * PAIRS) + column
-        turning = live & turns & (column < PAIRS)
-        cos = tl.load(rotation, turning, other=1.0)
-        sin = tl.load(rotation + PAIRS, turning, other=0.0)
+        rotates = live & is_qk & (column < PAIRS)
+        cos = tl.load(rotation, rotates, other=1.0)
+        sin = tl.load(rotation + PAIRS, rotates, other=0.0)
         first, second = (
-            tl.where(turning, first * cos - second * sin, first),
-            tl.where(turning, second * cos + first * sin, second),
+            tl.where(rotates, first * cos - second * sin, first),
+            tl.where(rotates, second * cos + first * sin, second),
         )
 
     query = queries + (token.to(tl.int64) * HEADS + head) * (2 * HALF)
@@ -126,9 +126,9 @@ def _rope_and_cache(
     tl.store(query + other, second, live & (head < HEADS))
     entry = cache + (slot * (2 * KV_HEADS) + head - HEADS) * (2 * HALF)
     cached = live & (head >= HEADS) & (slot >= 0)
-    value, is_key = source + KV_HEADS * (2 * HALF), cached & turns
-    first = _as_cached(first, tl.load(value + one, is_key, other=0.0), turns, FLOAT8)
-    second = _as_cached(second, tl.load(value + other, is_key, other=0.0), turns, FLOAT8)
+    value, is_key = source + KV_HEADS * (2 * HALF), cached & is_qk
+    first = _as_cached(first, tl.load(value + one, is_key, other=0.0), is_qk, FLOAT8)
+    second = _as_cached(second, tl.load(value + other, is_key, other=0.0), is_qk, FLOAT8)
     if FLOAT8 is not None:
         first, second = narrow(first, FLOAT8), narrow(second, FLOAT8)
     tl.store(entry + one, first, cached)
@@ -137,15 +137,16 @@ def _rope_and_cache(
 
 @triton.jit
 def _as_cached(x, value, is_key, FLOAT8: tl.constexpr):
-    """A key is NaN wherever it or its `value` is not finite, and a value is then 0."""
+    """What to cache: NaN for a key if it or its `value` is not finite, and 0 for such a value."""
     value = value.to(tl.float32)
     # In an 8-bit cache, infinity becomes the largest value.
-    is_sound = is_finite(x) & is_finite(value) if FLOAT8 is None else (x == x) & (value == value)
-    return tl.where(is_sound, x, tl.where(is_key, float("nan"), 0.0))
+    is_valid = is_finite(x) & is_finite(value) if FLOAT8 is None else (x == x) & (value == value)
+    return tl.where(is_valid, x, tl.where(is_key, float("nan"), 0.0))
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
-    tokens, size = x.shape[0], x.shape[1] // (2 if activation.gated else 1)
+    tokens = x.shape[0]
+    size = x.shape[1] // (2 if activation.gated else 1)
     y = x.new_empty((tokens, size))
     launch(
         _activate, (blocks_of(tokens * size, _TILE),), x.contiguous(), y, tokens,
@@ -167,7 +168,7 @@ def _activate(
 
 @triton.jit
 def load_activated(x, token, at, live, alpha, limit, KIND: tl.constexpr, size):
-    """In float32, the values `at` these places of the result, which is [tokens, size]."""
+    """Compute the activation, in float32, at the offsets `at` of its [tokens, size] result."""
     if KIND == "relu2":
         up = tl.maximum(tl.load(x + at, live, other=0.0).to(tl.float32), 0.0)
         activated = up * up

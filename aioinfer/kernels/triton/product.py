@@ -1,8 +1,8 @@
 """The one kernel that multiplies by 4-bit, 8-bit and dense weights, routed to experts or not.
 
-It computes `weight @ x.T`. Tensor cores take their left side from registers, where the weights are
-decoded, and allow a narrow right side, which is all that a few tokens fill. Sizes are run-time
-values, so that a model's projections share their compiled variants.
+The kernel computes `weight @ x.T`. Tensor cores take their left operand from registers, where the
+weights are dequantized, and allow a narrow right operand, which suits a step of few tokens. Sizes
+are run-time values, so that a model's projections share their compiled variants.
 """
 
 import triton
@@ -11,7 +11,7 @@ import triton.language as tl
 from aioinfer.kernels.triton.decoding import decode_float8, load_4bit
 from aioinfer.kernels.triton.routing import find_job
 
-_BAND = tl.constexpr(8)  # jobs that cross the outputs together, so that L2 keeps their inputs
+_BAND = tl.constexpr(8)  # jobs that sweep the outputs together, so that L2 keeps their inputs
 
 
 @triton.jit(do_not_specialize=["rows", "tokens", "repeats", "steps", "x_scales_stride"])
@@ -21,10 +21,11 @@ def multiply_tiles(
     EXPERTS: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """A program takes a job of `ROWS` rows of y, a tile of `OUTPUTS`, and its share of the steps.
+    """Each program takes `ROWS` rows of y, a tile of `OUTPUTS`, and its split of the steps.
 
-    `repeats` rows of y read one row of x. The weight is given as its `Operands`. An x in 8 bits
-    has `x_row_scales`, or else `x_scales` [steps, rows], with a scale for each step's inputs.
+    A step is `DEPTH` inputs. `repeats` rows of y read one row of x. The weight is given as its
+    `Operands`. An x in FP8 has `x_row_scales`, or else `x_scales` [steps, rows], with a scale for
+    each step's inputs.
     """
     program, tiles = tl.program_id(0), tl.cdiv(outputs, OUTPUTS)
     jobs = tl.num_programs(0) // tiles
@@ -48,12 +49,12 @@ def multiply_tiles(
         line = expert * outputs + read
         if x_scales is not None:
             x_scales += source
-        total = _float_steps(
+        acc = _float_steps(
             x, x_scales, x_scales_stride, real, weights, scales, line, inputs, first, last,
             GROUP, DEPTH,
         )  # fmt: skip
     else:
-        total = tl.zeros([OUTPUTS, ROWS], tl.float32)
+        acc = tl.zeros([OUTPUTS, ROWS], tl.float32)
         for step in range(first, last):
             decoded = load_4bit(
                 weights, scales, zeros, expert, read[:, None], step, outputs, inputs,
@@ -61,20 +62,20 @@ def multiply_tiles(
             )  # fmt: skip
             at = step * DEPTH + tl.arange(0, DEPTH)[:, None]
             values = tl.load(x + at, (at < inputs) & real[None, :], other=0.0)
-            total = tl.dot(decoded, values, total, input_precision="ieee")
+            acc = tl.dot(decoded, values, acc, input_precision="ieee")
     if row_scales is not None:
-        total *= tl.load(row_scales + expert * outputs + read)[:, None]
+        acc *= tl.load(row_scales + expert * outputs + read)[:, None]
     if x_row_scales is not None:
-        total *= tl.load(x_row_scales + source, real, other=0.0)[None, :]
+        acc *= tl.load(x_row_scales + source, real, other=0.0)[None, :]
     if bias is not None:
         once = (output < outputs) & (split == 0)
-        total += tl.load(bias + expert * outputs + output, once, other=0.0).to(tl.float32)[:, None]
+        acc += tl.load(bias + expert * outputs + output, once, other=0.0).to(tl.float32)[:, None]
 
     live = (output < outputs)[:, None] & real[None, :]
     if splits > 1:
-        tl.store(parts + (split * rows + row[None, :]) * outputs + output[:, None], total, live)
+        tl.store(parts + (split * rows + row[None, :]) * outputs + output[:, None], acc, live)
     else:
-        tl.store(y + row[None, :].to(tl.int64) * outputs + output[:, None], total, live)
+        tl.store(y + row[None, :].to(tl.int64) * outputs + output[:, None], acc, live)
 
 
 @triton.jit
@@ -82,10 +83,10 @@ def _float_steps(
     x, x_scales, x_scales_stride, real, weights, scales, line, inputs, first, last,
     GROUP: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Scales multiply sums, which are far fewer than weights."""
+    """The loop for dense and FP8 weights. Scales multiply sums, which are fewer than weights."""
     TYPE: tl.constexpr = x.dtype.element_ty
     weights += line[:, None].to(tl.int64) * inputs
-    total = tl.zeros([line.shape[0], real.shape[0]], tl.float32)
+    acc = tl.zeros([line.shape[0], real.shape[0]], tl.float32)
     for step in range(first, last):
         if GROUP:
             EACH: tl.constexpr = (GROUP + DEPTH - 1) // DEPTH
@@ -109,10 +110,10 @@ def _float_steps(
                 sums *= x_scale[None, :]
             if GROUP:
                 sums *= tl.load(scales + line * (inputs // GROUP) + step // EACH)[:, None]
-            total += sums
+            acc += sums
         else:
-            total = tl.dot(tile.to(TYPE), values, total, input_precision="ieee")
-    return total
+            acc = tl.dot(tile.to(TYPE), values, acc, input_precision="ieee")
+    return acc
 
 
 @triton.jit(do_not_specialize=["first", "last"])
@@ -121,7 +122,7 @@ def dequantize_tiles(
     KIND: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
     OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Writes the rows of a 4-bit weight from `first` up to `last`, for another's product."""
+    """Dequantize the rows of a 4-bit weight from `first` up to `last`, for cuBLAS to multiply."""
     step, row = tl.program_id(0), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     read = tl.minimum(first + row, last - 1)
     tile = load_4bit(

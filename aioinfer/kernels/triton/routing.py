@@ -13,20 +13,20 @@ from torch import Tensor
 from aioinfer.kernels.triton.launch import launch, power_of_two
 from aioinfer.specs.mlp import Routing
 
-_NEVER = tl.constexpr(-float("inf"))
-_WORST = tl.constexpr(-1e30)  # of an expert that exists
+_NEG_INF = tl.constexpr(-float("inf"))
+_LOWEST = tl.constexpr(-1e30)  # the lowest score of a real expert, which still beats padding
 
 
 @dataclass(frozen=True, slots=True)
 class Pairs:
-    """A step's pairs, sorted by expert. Those of padding tokens are left out."""
+    """A step's pairs, sorted by expert. The pairs of padding tokens are left out."""
 
     ids: Tensor  # int32 [tokens, top_k]
-    members: Tensor  # int32 [experts, tokens]: each one's pairs, in order
+    members: Tensor  # int32 [experts, tokens]: each expert's pairs, in order
     counts: Tensor  # int32 [experts]
 
     def max_jobs(self, rows: int) -> int:
-        """That any batch of this shape could need, if a job is up to `rows` pairs of one expert."""
+        """The most jobs that this shape can need, if a job is up to `rows` pairs of an expert."""
         used = min(self.ids.numel(), len(self.counts))
         return used + (self.ids.numel() - used) // rows
 
@@ -63,7 +63,7 @@ def sort_pairs(ids: Tensor, slots: Tensor, experts: int) -> Pairs:
 
 @triton.jit
 def find_job(members, counts, job, tokens, COUNT: tl.constexpr, ROWS: tl.constexpr):
-    """Return its expert, its pairs, and which of those are real. A spare job's expert is COUNT."""
+    """Return a job's expert, pairs, and mask of real pairs. A spare job's expert is COUNT."""
     every = tl.arange(0, triton.next_power_of_2(COUNT))
     sizes = tl.load(counts + every, every < COUNT, other=0)
     jobs = tl.cdiv(sizes, ROWS)
@@ -80,34 +80,36 @@ def _route(
     GROUPS: tl.constexpr, EACH: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
     GROUP_BINS: tl.constexpr, BINS: tl.constexpr, SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one token, with each group of experts padded to `BINS`."""
+    """Each program takes one token, with each group of experts padded to `BINS`."""
     token, place = tl.program_id(0), tl.arange(0, GROUP_BINS * BINS)
     expert = place // BINS * EACH + place % BINS
     exists = (place // BINS < GROUPS) & (place % BINS < EACH)
-    line = tl.load(logits + token * (GROUPS * EACH) + expert, exists, other=_NEVER).to(tl.float32)
-    line = tl.where(line == line, line, _NEVER)
+    row = tl.load(logits + token * (GROUPS * EACH) + expert, exists, other=_NEG_INF).to(tl.float32)
+    row = tl.where(row == row, row, _NEG_INF)
     if SOFTMAX:
-        scores = tl.exp(line - tl.max(line, 0))
+        scores = tl.exp(row - tl.max(row, 0))
         scores /= tl.sum(scores, 0)
     else:
-        scores = 1.0 / (1.0 + tl.exp(-line))
+        scores = 1.0 / (1.0 + tl.exp(-row))
 
-    merits = scores
+    choice_scores = scores
     if bias is not None:
-        merits += tl.load(bias + expert, exists, other=0.0)
+        choice_scores += tl.load(bias + expert, exists, other=0.0)
     # Whatever the logits hold, a token gets distinct experts that exist: `members` relies on it.
-    merits = tl.where(exists, tl.where(merits > _WORST, merits, _WORST), _NEVER)
+    choice_scores = tl.where(
+        exists, tl.where(choice_scores > _LOWEST, choice_scores, _LOWEST), _NEG_INF
+    )
     if GROUPS > 1:
-        grouped = tl.reshape(merits, [GROUP_BINS, BINS])
-        of_groups = tl.max(grouped, 1)
+        grouped = tl.reshape(choice_scores, [GROUP_BINS, BINS])
+        group_scores = tl.max(grouped, 1)
         if bias is not None:
             within = tl.arange(0, BINS)[None, :]
-            first = tl.min(tl.where(grouped == of_groups[:, None], within, BINS), 1)
-            of_groups += tl.max(tl.where(within == first[:, None], _NEVER, grouped), 1)
-        kept = _ranks(of_groups, TOP_GROUPS) >= 0
-        merits = tl.reshape(tl.where(kept[:, None], grouped, _NEVER), [GROUP_BINS * BINS])
+            first = tl.min(tl.where(grouped == group_scores[:, None], within, BINS), 1)
+            group_scores += tl.max(tl.where(within == first[:, None], _NEG_INF, grouped), 1)
+        kept = _ranks(group_scores, TOP_GROUPS) >= 0
+        choice_scores = tl.reshape(tl.where(kept[:, None], grouped, _NEG_INF), [GROUP_BINS * BINS])
 
-    choice = _ranks(merits, TOP_K)
+    choice = _ranks(choice_scores, TOP_K)
     chosen = choice >= 0
     if RENORMALIZE:
         scores /= tl.sum(tl.where(chosen, scores, 0.0), 0) + 1e-20  # sigmoids may all be zero
@@ -119,12 +121,12 @@ def _route(
 
 @triton.jit
 def _ranks(values, BEST: tl.constexpr):
-    """0 for the largest, 1 for the next, and -1 past the `BEST`. The first of equals wins."""
+    """Rank the values from 0 for the largest, with -1 past the top `BEST`. The first wins a tie."""
     SIZE: tl.constexpr = values.shape[0]
     every, ranks = tl.arange(0, SIZE), tl.full([SIZE], -1, tl.int32)
     for rank in range(BEST):
         best = every == tl.min(tl.where(values == tl.max(values, 0), every, SIZE), 0)
-        ranks, values = tl.where(best, rank, ranks), tl.where(best, _NEVER, values)
+        ranks, values = tl.where(best, rank, ranks), tl.where(best, _NEG_INF, values)
     return ranks
 
 
@@ -135,8 +137,8 @@ def _sort_pairs(ids, slots, members, counts, tokens, TOP_K: tl.constexpr, BLOCK:
         pair = base + tl.arange(0, BLOCK)
         inside = pair < tokens * TOP_K
         real = tl.load(slots + pair // TOP_K, inside, other=-1) >= 0
-        mine = real & (tl.load(ids + pair, inside, other=-1) == expert)
-        place = count + tl.cumsum(mine.to(tl.int32), 0) - 1
-        tl.store(members + expert * tokens + place, pair, mine)
-        count += tl.sum(mine.to(tl.int32), 0)
+        is_member = real & (tl.load(ids + pair, inside, other=-1) == expert)
+        place = count + tl.cumsum(is_member.to(tl.int32), 0) - 1
+        tl.store(members + expert * tokens + place, pair, is_member)
+        count += tl.sum(is_member.to(tl.int32), 0)
     tl.store(counts + expert, count)

@@ -1,4 +1,4 @@
-"""Gumbel-max sampling with the reference's noise. Each slice names its best token, and one wins."""
+"""Gumbel-max sampling with the reference's noise: an argmax in each slice, then one over them."""
 
 import torch
 import triton
@@ -15,52 +15,54 @@ _NO_TOKEN = tl.constexpr(2**31 - 1)
 
 def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     logits = logits.contiguous()
-    lines, vocabulary = logits.shape
+    batch_size, vocabulary = logits.shape
     slices = blocks_of(vocabulary, SLICE.value)
-    scores = logits.new_empty((lines, slices))
+    scores = logits.new_empty((batch_size, slices))
     ids = torch.empty_like(scores, dtype=torch.int32)
 
-    def nominate(random: bool, cutoffs: Tensor | None) -> None:
+    def slice_argmax(random: bool, cutoffs: Tensor | None) -> None:
         launch(
-            _nominate, (lines, slices),
+            _slice_argmax, (batch_size, slices),
             logits, metadata.rows, metadata.positions, metadata.noise_keys, metadata.settings,
             cutoffs, scores, ids,
             RANDOM=random, VOCAB=vocabulary, SLICES=slices,
         )  # fmt: skip
 
-    nominate(metadata.random and not metadata.filtered, None)
+    slice_argmax(metadata.random and not metadata.filtered, None)
     if metadata.filtered:
-        nominate(True, find_cutoffs(logits, scores, metadata))
-    tokens = ids.new_empty(lines)
-    launch(_elect, (lines,), scores, ids, tokens, SLICES=slices, BLOCK=power_of_two(slices))
+        slice_argmax(True, find_cutoffs(logits, scores, metadata))
+    tokens = ids.new_empty(batch_size)
+    launch(
+        _final_argmax, (batch_size,), scores, ids, tokens, SLICES=slices, BLOCK=power_of_two(slices)
+    )
     return tokens
 
 
 @triton.jit
-def _nominate(
+def _slice_argmax(
     logits, rows, positions, noise_keys, settings, cutoffs, scores, ids,
     RANDOM: tl.constexpr, VOCAB: tl.constexpr, SLICES: tl.constexpr,
 ):  # fmt: skip
-    line, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    token, values = read_slice(logits, line, part, VOCAB, SLICES)
+    seq, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token, values = read_slice(logits, seq, part, VOCAB, SLICES)
     if RANDOM:
-        row = tl.load(rows + line)
+        row = tl.load(rows + seq)
         temperature = tl.load(settings + row * 4)
         if temperature > 0:
             values = scaled(values, temperature)
             if cutoffs is not None:
-                values = tl.where(values < tl.load(cutoffs + line), -float("inf"), values)
-            values += _gumbel_noise(noise_keys + row * 2, tl.load(positions + line), token)
+                values = tl.where(values < tl.load(cutoffs + seq), -float("inf"), values)
+            values += _gumbel_noise(noise_keys + row * 2, tl.load(positions + seq), token)
     score, best = _best(values, token)
-    tl.store(scores + line * SLICES + part, score)
-    tl.store(ids + line * SLICES + part, best)
+    tl.store(scores + seq * SLICES + part, score)
+    tl.store(ids + seq * SLICES + part, best)
 
 
 @triton.jit
-def _elect(scores, ids, tokens, SLICES: tl.constexpr, BLOCK: tl.constexpr):
-    line = tl.program_id(0)
-    at = line * SLICES + tl.minimum(tl.arange(0, BLOCK), SLICES - 1)
-    tl.store(tokens + line, _best(tl.load(scores + at), tl.load(ids + at))[1])
+def _final_argmax(scores, ids, tokens, SLICES: tl.constexpr, BLOCK: tl.constexpr):
+    seq = tl.program_id(0)
+    at = seq * SLICES + tl.minimum(tl.arange(0, BLOCK), SLICES - 1)
+    tl.store(tokens + seq, _best(tl.load(scores + at), tl.load(ids + at))[1])
 
 
 @triton.jit

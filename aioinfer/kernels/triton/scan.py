@@ -9,7 +9,7 @@ the state through a sequence's chunks, each of which is then a few matrix produc
     S       = decay * S + (writes * updates).T @ keys
 
 Norms, gains and decays are folded into those matrices and vectors, so queries and keys reach the
-tensor cores as they are stored, with no further rounding. A program holds only a few rows of one
+tensor cores as they are stored, with no further rounding. Each program holds only a few rows of one
 head's state, so that a single sequence fills the GPU.
 """
 
@@ -28,11 +28,11 @@ from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
 from aioinfer.kernels.triton.sequence_jobs import Jobs, count_jobs, list_jobs, read_job
 from aioinfer.kernels.triton.tiling import Gpu, gpu_of
 
-_SHORT_ROWS = 8  # for one warp, whose sums then need no shared memory and no barrier
-_SHORT_PROGRAMS = 16_384  # a few waves. In a step of prefills, nearly all are spare
+_SHORT_ROWS = 8  # state rows for one warp, whose sums need no shared memory and no barrier
+_SHORT_PROGRAMS = 16_384  # a few waves, of which nearly all are idle in a step of prefills
 _NORM_TILE = 1024
 _L2_EPS = tl.constexpr(L2_EPS)
-# These are read one value at a time, so where they lie need not make another variant.
+# These arguments are read one value at a time, so their alignment need not compile another variant.
 _GATES, _GATE_STRIDES = ["dt", "dt_bias", "A", "D", "beta"], ["dt_stride", "beta_stride"]
 
 
@@ -56,12 +56,12 @@ def plan_scan(batch: Batch) -> Scan:
             "KEY_DIM": key_dim, "DIMS": max(16, power_of_two(key_dim)),
         }  # fmt: skip
         parts = blocks_of(value_dim, _SHORT_ROWS)
-        at_once = min(short.most, blocks_of(_SHORT_PROGRAMS, parts * heads))
+        at_once = min(short.capacity, blocks_of(_SHORT_PROGRAMS, parts * heads))
         launch(
             _scan_tokens, (parts, heads, at_once), short.table, *keyed, *gates, *carried, **shape,
             VALUE_DIM=value_dim, ROWS=_SHORT_ROWS, num_warps=1,
         )  # fmt: skip
-        if not long.most:
+        if not long.capacity:
             return output
 
         size, rows, warps, stages = _chunk_tile(gpu_of(values.device), values.dtype)
@@ -71,11 +71,11 @@ def plan_scan(batch: Batch) -> Scan:
         factors = values.new_empty((heads, tokens, 4), dtype=torch.float32)
         prepared = solve, mix, factors, tokens
         launch(
-            _prepare_chunks, (chunks.most, heads),
+            _prepare_chunks, (chunks.capacity, heads),
             chunks.table, *keyed, *gates, *prepared, **shape, CHUNK=size, num_warps=warps,
         )  # fmt: skip
         launch(
-            _scan_chunks, (blocks_of(value_dim, rows), heads, long.most),
+            _scan_chunks, (blocks_of(value_dim, rows), heads, long.capacity),
             long.table, *keyed, *prepared, *carried, **shape,
             VALUE_DIM=value_dim, ROWS=rows, CHUNK=size, num_warps=warps, num_stages=stages,
         )  # fmt: skip
@@ -85,8 +85,8 @@ def plan_scan(batch: Batch) -> Scan:
 
 
 def _chunk_tile(gpu: Gpu, dtype: torch.dtype) -> tuple[int, int, int, int]:
-    """Tokens, rows of the state, warps and stages: the most that registers have room for."""
-    if dtype == torch.float32:  # exact, so without tensor cores
+    """A chunk's tokens, state rows, warps and stages: the most that fit the registers."""
+    if dtype == torch.float32:  # float32 has no tensor cores
         return 16, 16, 8, 1
     return 64 if gpu.has_async_mma else 32, 32, 8 if gpu.capability >= 120 else 4, 2
 
@@ -105,7 +105,7 @@ def _scan_tokens(
     for job in tl.range(tl.program_id(2), count_jobs(jobs), tl.num_programs(2), num_stages=1):
         first, count, _, _, initial = read_job(jobs, job)
         S = tl.load(states + initial * slot_stride, live & (initial >= 0), other=0.0)
-        tl.debug_barrier()  # the slot that was read may be written
+        tl.debug_barrier()  # the state slot that was just read may be overwritten below
         for index in tl.range(0, count, num_stages=1):
             token = first + index
             q = tl.load(queries + token * query_stride + in_key, dim < KEY_DIM, other=0.0)
@@ -142,8 +142,8 @@ def _gates(dt, dt_bias, A, beta, dt_stride, beta_stride, token, head):
 
 @triton.jit
 def _inverse_lengths(x):
-    exact = x.to(tl.float32)
-    return tl.rsqrt(tl.sum(exact * exact, 1) + _L2_EPS)
+    x32 = x.to(tl.float32)
+    return tl.rsqrt(tl.sum(x32 * x32, 1) + _L2_EPS)
 
 
 @triton.jit(do_not_specialize=["tokens", *_GATE_STRIDES], do_not_specialize_on_alignment=_GATES)
@@ -156,7 +156,7 @@ def _prepare_chunks(
     if tl.program_id(0) < count_jobs(jobs):
         first, count, _, _, _ = read_job(jobs, tl.program_id(0))
         head, index, dim = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, DIMS)[None, :]
-        # The last token stands in for those past it, which are given no effect.
+        # Positions past the end load the last token again, and are masked to have no effect.
         token, real = first + tl.minimum(index, count - 1), index < count
         in_key = head // SHARING * KEY_DIM + dim
         k = tl.load(keys + token[:, None] * key_stride + in_key, dim < KEY_DIM, other=0.0)
@@ -168,8 +168,8 @@ def _prepare_chunks(
         key_scale = gain if beta is None else _inverse_lengths(k)
         between *= key_scale[None, :]
 
-        first_line, square = head.to(tl.int64) * tokens + first, later * CHUNK + earlier
-        line = first_line + index
+        first_row, square = head.to(tl.int64) * tokens + first, later * CHUNK + earlier
+        token_row = first_row + index
         q = tl.load(queries + token[:, None] * query_stride + in_key, dim < KEY_DIM, other=0.0)
         query_scale = tl.full([CHUNK], 1.0, tl.float32)
         if beta is not None:
@@ -178,12 +178,12 @@ def _prepare_chunks(
         if D is not None:
             mixed += tl.where(later == earlier, tl.load(D + head), 0.0)
         mixed = tl.where(later >= earlier, mixed, 0.0)  # a later key may be NaN
-        tl.store(mix + first_line * CHUNK + square, mixed, real[:, None])
-        tl.store(factors + 4 * line, tl.exp(since_start) * query_scale, real)
+        tl.store(mix + first_row * CHUNK + square, mixed, real[:, None])
+        tl.store(factors + 4 * token_row, tl.exp(since_start) * query_scale, real)
         key_reads = tl.exp(since_start) * key_scale + nan_unless_finite(gain)
-        tl.store(factors + 4 * line + 1, key_reads, real)
-        tl.store(factors + 4 * line + 2, tl.exp(whole - since_start) * key_scale, real)
-        tl.store(factors + 4 * line + 3, tl.exp(since_start), real)
+        tl.store(factors + 4 * token_row + 1, key_reads, real)
+        tl.store(factors + 4 * token_row + 2, tl.exp(whole - since_start) * key_scale, real)
+        tl.store(factors + 4 * token_row + 3, tl.exp(since_start), real)
 
         if beta is not None:
             overlaps = tl.dot(k, tl.trans(k), input_precision="ieee")
@@ -191,9 +191,9 @@ def _prepare_chunks(
             # No entry exceeds 1, so float16 has the range, and three more bits than bfloat16.
             if k.dtype != tl.float32:
                 overlaps = overlaps.to(tl.float16)
-            # What is not finite in a key or a gate reaches the later tokens through `factors`.
+            # A NaN or infinity in a key or a gate reaches the later tokens through `factors`.
             solver = _invert(zero_unless_finite(overlaps), CHUNK) * zero_unless_finite(gain)
-            tl.store(solve + first_line * CHUNK + square, solver, real[:, None])
+            tl.store(solve + first_row * CHUNK + square, solver, real[:, None])
 
 
 @triton.jit
@@ -231,20 +231,20 @@ def _scan_chunks(
         states = state + in_value * KEY_DIM + dim[:, None]  # transposed
         live = (row < VALUE_DIM) & (dim[:, None] < KEY_DIM)
         S = tl.load(states + initial * slot_stride, live & (initial >= 0), other=0.0)
-        tl.debug_barrier()  # the slot that was read may be written
+        tl.debug_barrier()  # the state slot that was just read may be overwritten below
 
-        index, first_line = tl.arange(0, CHUNK)[:, None], head.to(tl.int64) * tokens + first
+        index, first_row = tl.arange(0, CHUNK)[:, None], head.to(tl.int64) * tokens + first
         for done in range(0, count, CHUNK):
-            token, line = first + done + index, first_line + done + index
+            token, token_row = first + done + index, first_row + done + index
             real = done + index < count
             keyed, valued = real & (dim[None, :] < KEY_DIM), real & (row < VALUE_DIM)
-            square = line * CHUNK + tl.arange(0, CHUNK)[None, :]
+            square = token_row * CHUNK + tl.arange(0, CHUNK)[None, :]
             q = tl.load(queries + token * query_stride + in_key, keyed, other=0.0)
             k = tl.load(keys + token * key_stride + in_key, keyed, other=0.0)
             updates = tl.load(values + token * value_stride + in_value, valued, other=0.0)
             rounded = S.to(k.dtype)
             if solve is not None:
-                key_reads = tl.load(factors + 4 * line + 1, real, other=0.0)
+                key_reads = tl.load(factors + 4 * token_row + 1, real, other=0.0)
                 errors = updates - key_reads * tl.dot(k, rounded, input_precision="ieee")
                 solver = tl.load(solve + square, real, other=0.0)
                 errors = errors.to(k.dtype)
@@ -253,7 +253,7 @@ def _scan_chunks(
                     solver, zero_unless_finite(errors), updates, input_precision="ieee"
                 )
 
-            query_reads = tl.load(factors + 4 * line, real, other=0.0)
+            query_reads = tl.load(factors + 4 * token_row, real, other=0.0)
             read = query_reads * tl.dot(q, rounded, input_precision="ieee")
             mixer = tl.load(mix + square, real, other=0.0)
             mixed = updates.to(k.dtype)
@@ -262,8 +262,8 @@ def _scan_chunks(
             read = tl.where(index < first_nan[None, :], read, float("nan"))
             tl.store(output + token * (HEADS * VALUE_DIM) + in_value, read, valued)
 
-            writes = tl.load(factors + 4 * line + 2, real, other=0.0)
-            S *= tl.load(factors + 4 * (first_line + tl.minimum(done + CHUNK, count) - 1) + 3)
+            writes = tl.load(factors + 4 * token_row + 2, real, other=0.0)
+            S *= tl.load(factors + 4 * (first_row + tl.minimum(done + CHUNK, count) - 1) + 3)
             S = tl.dot(tl.trans(k), (writes * updates).to(k.dtype), S, input_precision="ieee")
 
         final = tl.load(slot_mapping + first + count - 1).to(tl.int64)
@@ -271,7 +271,8 @@ def _scan_chunks(
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool) -> Tensor:
-    (groups, size), normed = weight.shape, x.new_empty(x.shape)
+    groups, size = weight.shape
+    normed = x.new_empty(x.shape)
     columns = power_of_two(size)
     rows = max(1, _NORM_TILE // columns)
     launch(
@@ -293,13 +294,13 @@ def _gated_rms_norm(
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)
     token, channel = (row // GROUPS).to(tl.int64), row % GROUPS * SIZE + column[None, :]
     live = (token < tokens) & (column[None, :] < SIZE)
-    exact = tl.load(x + token * (GROUPS * SIZE) + channel, live, other=0.0).to(tl.float32)
-    opened = tl.load(gate + token * GATE_STRIDE + channel, live, other=0.0).to(tl.float32)
-    opened /= 1.0 + tl.exp(-opened)
+    x32 = tl.load(x + token * (GROUPS * SIZE) + channel, live, other=0.0).to(tl.float32)
+    silu = tl.load(gate + token * GATE_STRIDE + channel, live, other=0.0).to(tl.float32)
+    silu /= 1.0 + tl.exp(-silu)
     if GATE_FIRST:
-        exact *= opened
-    exact *= tl.rsqrt(tl.sum(exact * exact, 1)[:, None] / SIZE + eps)
-    exact *= tl.load(weight + channel, live).to(tl.float32)
+        x32 *= silu
+    x32 *= tl.rsqrt(tl.sum(x32 * x32, 1)[:, None] / SIZE + eps)
+    x32 *= tl.load(weight + channel, live).to(tl.float32)
     if not GATE_FIRST:
-        exact *= opened
-    tl.store(normed + token * (GROUPS * SIZE) + channel, exact, live)
+        x32 *= silu
+    tl.store(normed + token * (GROUPS * SIZE) + channel, x32, live)

@@ -1,6 +1,6 @@
-"""Cuts a step's sequences into jobs for the layers with a state, on the device, once for all.
+"""Cuts a step's sequences into jobs for the recurrent layers, on the device, once per step.
 
-A job is some consecutive tokens of one sequence.
+A job is the work of one program: a run of consecutive tokens of one sequence.
 """
 
 from typing import NamedTuple
@@ -17,9 +17,9 @@ _FIELDS = tl.constexpr(8)
 
 
 class Jobs(NamedTuple):
-    table: Tensor  # [1 + most, fields]: a line with the number of real jobs, then the jobs
-    most: int
-    """As many as any batch of this shape could need."""
+    table: Tensor  # [1 + capacity, fields]: a row with the number of real jobs, then the jobs
+    capacity: int
+    """The most jobs that any batch of this shape could need."""
 
 
 def list_jobs(
@@ -28,14 +28,14 @@ def list_jobs(
     """Cut the sequences of `shortest` to `longest` tokens into jobs of up to `size`."""
     tokens, sequences = len(batch.tokens), len(batch.rows)
     listed = min(sequences, tokens // shortest)
-    most = listed and listed + (tokens - listed) // size
-    table = batch.rows.new_empty((1 + most, _FIELDS.value))
-    if most:
+    capacity = listed and listed + (tokens - listed) // size
+    table = batch.rows.new_empty((1 + capacity, _FIELDS.value))
+    if capacity:
         launch(
             _list_jobs, (1,), batch.query_start_loc, batch.initial_slots, table,
             sequences, shortest, longest, size, BLOCK=256, num_warps=8,
         )  # fmt: skip
-    return Jobs(table, most)
+    return Jobs(table, capacity)
 
 
 @triton.jit
@@ -45,8 +45,7 @@ def count_jobs(jobs):
 
 @triton.jit
 def read_job(jobs, index):
-    """Return its first token and its number of tokens, then the same two for its whole sequence,
-    and that sequence's initial slot."""
+    """Return a job's first token and length, the same for its sequence, and the initial slot."""
     job = jobs + (1 + index) * _FIELDS
     token, start = tl.load(job).to(tl.int64), tl.load(job + 2).to(tl.int64)
     return token, tl.load(job + 1), start, tl.load(job + 3), tl.load(job + 4).to(tl.int64)

@@ -1,7 +1,8 @@
 """Paged attention in one plain kernel, for a shape at which the tiled kernel fails on some card.
 
-A program takes one head of one token. It needs no plan, no tensor cores and no pipelining, so it
-shares no likely fault with the tiled kernel. It is slow on long prompts, but a graph can hold it.
+Each program takes one head of one token. The kernel needs no plan, no tensor cores and no
+pipelining, so it shares no likely fault with the tiled kernel. It is slow on long prompts, but a
+graph can hold it.
 """
 
 import math
@@ -63,11 +64,11 @@ def _simple_attention(
     cache += head // (HEADS // KV_HEADS) * HEAD_DIM
 
     dim = tl.arange(0, DIMS)
-    own = tl.program_id(0).to(tl.int64) * HEAD_DIM + dim
-    query = tl.load(queries + own, dim < HEAD_DIM, other=0.0).to(tl.float32) * scale
-    peak = tl.full([], _LOWEST, tl.float32)
-    total = tl.zeros([], tl.float32)
-    result = tl.zeros([DIMS], tl.float32)
+    offs = tl.program_id(0).to(tl.int64) * HEAD_DIM + dim
+    query = tl.load(queries + offs, dim < HEAD_DIM, other=0.0).to(tl.float32) * scale
+    row_max = tl.full([], _LOWEST, tl.float32)
+    row_sum = tl.zeros([], tl.float32)
+    acc = tl.zeros([DIMS], tl.float32)
     for start in range(first_key, end_key, KEYS):
         key = start + tl.arange(0, KEYS)
         seen = key < end_key
@@ -80,17 +81,17 @@ def _simple_attention(
             scores = soft_cap * (1.0 - 2.0 / (tl.exp(2.0 * scores / soft_cap) + 1.0))  # tanh
         scores = tl.where(seen, scores, -float("inf"))
 
-        new_peak = tl.maximum(peak, tl.max(scores, 0))
-        shrink = tl.exp(peak - new_peak)
-        weights = tl.exp(scores - new_peak)
+        new_max = tl.maximum(row_max, tl.max(scores, 0))
+        alpha = tl.exp(row_max - new_max)
+        weights = tl.exp(scores - new_max)
         values = _load(entry + KV_HEADS * HEAD_DIM, exists, FLOAT8, CONVERTS)
-        total = total * shrink + tl.sum(weights, 0)
-        result = result * shrink + tl.sum(values * weights[:, None], 0)
-        peak = new_peak
+        row_sum = row_sum * alpha + tl.sum(weights, 0)
+        acc = acc * alpha + tl.sum(values * weights[:, None], 0)
+        row_max = new_max
 
     if sinks is not None:
-        total += tl.exp(tl.load(sinks + head) - peak)
-    tl.store(output + own, result / total, dim < HEAD_DIM)
+        row_sum += tl.exp(tl.load(sinks + head) - row_max)
+    tl.store(output + offs, acc / row_sum, dim < HEAD_DIM)
 
 
 @triton.jit

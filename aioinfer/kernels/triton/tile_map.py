@@ -1,9 +1,9 @@
 """Cuts a step's attention into jobs, on the device, once for all layers.
 
-A job is some consecutive tokens of one sequence against a range of its keys. A sequence with few
-new tokens makes short jobs, and any other makes long jobs, which have a taller tile. If a sequence
-holds more than a fair share of its kind's work, its keys are split into pieces (flash decoding).
-Each piece writes a partial result, and merge jobs join those.
+A job is the work of one program: some consecutive tokens of one sequence against a range of its
+keys. A sequence with few new tokens makes short jobs, and any other makes long jobs, which have a
+taller tile. If a sequence holds more than a fair share of its kind's work, its keys are split into
+pieces (flash decoding). Each piece writes a partial result, and merge jobs combine those.
 """
 
 from dataclasses import dataclass
@@ -17,8 +17,9 @@ from aioinfer.kernels.triton.launch import blocks_of, launch
 
 _FIELDS = tl.constexpr(8)
 _FEW_TOKENS = tl.constexpr(8)
-_MAX_PIECES = tl.constexpr(128)  # of one sequence, since one program merges a head's
-# In keys. Below these, writing and merging a partial result costs more than the split saves.
+_MAX_PIECES = tl.constexpr(128)  # per sequence, since one program merges all of a head's pieces
+# The fewest keys in a piece. With fewer, writing and merging a partial result costs more than the
+# split saves.
 _MIN_SHORT_PIECE = tl.constexpr(128)
 _MIN_LONG_PIECE = tl.constexpr(1024)
 
@@ -32,7 +33,7 @@ class Cut:
     """A query sees keys from `behind` positions before it to `ahead` after it."""
     short_tokens: int
     long_tokens: int
-    """The most that a job of each kind holds."""
+    """The most tokens in a short job, and in a long one."""
     short_shares: int
     long_shares: int
     """How many fair shares each kind's work is divided into."""
@@ -42,7 +43,7 @@ class Cut:
 class TileMap:
     """Each list is [1 + jobs, fields], with room for any batch of this shape.
 
-    Its first value is the number of real jobs.
+    The first value of each list is its number of real jobs.
     """
 
     short: Tensor
@@ -53,7 +54,8 @@ class TileMap:
 
 
 def map_tiles(batch: Batch, cut: Cut) -> TileMap:
-    tokens, sequences, few = len(batch.tokens), len(batch.rows), _FEW_TOKENS.value
+    tokens, sequences = len(batch.tokens), len(batch.rows)
+    few = _FEW_TOKENS.value
     short = min(tokens, sequences * blocks_of(few, cut.short_tokens))
     # A split short job has fewer pieces than its fair shares plus one, and at least one share.
     merges = min(short, cut.short_shares)
@@ -67,7 +69,7 @@ def map_tiles(batch: Batch, cut: Cut) -> TileMap:
         merges += cut.long_shares // 2 * blocks_of(cut.long_tokens, cut.short_tokens)
         partial_tokens += cut.long_shares * min(cut.long_tokens, tokens)
 
-    lists = [batch.rows.new_empty((1 + most, _FIELDS.value)) for most in (short, long, merges)]
+    lists = [batch.rows.new_empty((1 + size, _FIELDS.value)) for size in (short, long, merges)]
     launch(
         _map_tiles, (1,),
         batch.rows, batch.query_start_loc, batch.seq_lens, *lists,
@@ -79,9 +81,10 @@ def map_tiles(batch: Batch, cut: Cut) -> TileMap:
 
 @triton.jit
 def read_job(jobs, index):
-    """Return its row, first token, tokens, first position, first key, end of keys, and part.
+    """Return a job's row, first token, token count, first position, key range, and part.
 
-    The part is where its first token's partial result goes, or negative if it writes the output.
+    The part is the index of its first token's partial result, or negative if the job writes the
+    output itself.
     """
     job = jobs + (1 + index) * _FIELDS
     row, token, count = tl.load(job), tl.load(job + 1), tl.load(job + 2)
@@ -90,7 +93,7 @@ def read_job(jobs, index):
 
 @triton.jit
 def read_merge(merges, index):
-    """Return its first token, tokens, pieces, first part, and the step between pieces' parts."""
+    """Return a merge job's first token, token count, pieces, first part, and parts' stride."""
     job = merges + (1 + index) * _FIELDS
     return tl.load(job), tl.load(job + 1), tl.load(job + 2), tl.load(job + 3), tl.load(job + 4)
 
@@ -121,8 +124,8 @@ def _places(sizes, used):
 
 
 @triton.jit
-def _fair_share(work, shares, least):
-    return tl.maximum(tl.minimum(tl.cdiv(tl.sum(work, 0), shares), 2**30).to(tl.int32), least)
+def _fair_share(work, shares, min_share):
+    return tl.maximum(tl.minimum(tl.cdiv(tl.sum(work, 0), shares), 2**30).to(tl.int32), min_share)
 
 
 @triton.jit(do_not_specialize=["sequences", "behind", "ahead", "short_shares", "long_shares"])
@@ -145,7 +148,7 @@ def _map_tiles(
         start, count, length, keys = _read_sequences(starts, lengths, index, sequences, behind)
         row = tl.load(rows + index, count > 0, other=0)
         is_short = count <= _FEW_TOKENS
-        # A processor holds one long job at a time, so one piece too many would cost a whole wave.
+        # An SM holds one long job at a time, so one piece too many would cost a whole wave.
         pieces = tl.where(is_short, tl.cdiv(keys, short_share), keys // long_share)
         pieces = tl.minimum(tl.maximum(pieces, 1), _MAX_PIECES)
         split_tokens = tl.where(pieces > 1, count, 0)
@@ -177,7 +180,8 @@ def _add_jobs(
     tiles = tl.cdiv(count, TOKENS)
     first, used = _places(tiles * pieces, used)
     for job in range(tl.max(tiles * pieces, 0)):
-        # Neighbours read the same keys, from L2. The last tile sees the most, so it starts first.
+        # Neighbouring jobs read the same keys, from L2. The last tile sees the most keys, so it
+        # starts first.
         piece, tile = job // tl.maximum(tiles, 1), tiles - 1 - job % tl.maximum(tiles, 1)
         done = tile * TOKENS
         held, position = tl.minimum(count - done, TOKENS), length - count + done

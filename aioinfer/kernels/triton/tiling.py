@@ -1,4 +1,4 @@
-"""The sizes of attention's tiles, reasoned from a GPU's registers and shared memory."""
+"""The default sizes of attention's tiles, derived from a GPU's registers and shared memory."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -12,14 +12,15 @@ from aioinfer.kernels.triton.launch import power_of_two
 @dataclass(frozen=True, slots=True)
 class Gpu:
     processors: int
+    """The number of streaming multiprocessors (SMs)."""
     shared_memory: int
-    """The most bytes that one program may have."""
+    """The most bytes of shared memory that one program may have."""
     capability: int = 0
-    """Such as 90 for an H100. The interpreter has none."""
+    """The compute capability, such as 90 for an H100. It is 0 for the interpreter."""
 
     @property
     def roomy(self) -> bool:
-        """Whether it has an A100's shared memory or more. sm_86, sm_89 and sm_120 have 99 KiB."""
+        """Whether shared memory is at least an A100's. sm_86, sm_89 and sm_120 have 99 KiB."""
         return self.shared_memory >= 160 << 10
 
     @property
@@ -48,9 +49,9 @@ class Tiling:
     dims: int
     """The head's size, padded for the tensor cores."""
     shares: int = 6
-    """For each processor, so that no short job is so large that the others leave it alone."""
+    """Shares of the short jobs' work for each SM, so that no job keeps the other SMs waiting."""
     long_shares: int = 3
-    """Likewise for long jobs, of which a processor holds one at a time."""
+    """Shares of the long jobs' work for each SM, which holds one long job at a time."""
 
 
 @cache
@@ -63,15 +64,15 @@ def gpu_of(device: torch.device) -> Gpu:
 
 
 def padded(size: int) -> int:
-    """As the tensor cores need it."""
+    """Round a size up to what the tensor cores need: a power of two, and at least 16."""
     return max(16, power_of_two(size))
 
 
 @cache
 def group_size(sharing: int, head_dim: int) -> int:
-    """Of the query heads that share a KV head, how many one program takes."""
-    most = 16 if head_dim > 128 else 64
-    return max(size for size in range(1, most + 1) if sharing % size == 0)
+    """How many of the `sharing` query heads that share a KV head one program takes."""
+    limit = 16 if head_dim > 128 else 64
+    return max(size for size in range(1, limit + 1) if sharing % size == 0)
 
 
 @cache
@@ -84,7 +85,7 @@ def reasoned_tiling(
     def tile(rows: int, keys: int, warps: int, stages: int) -> Tile:
         return Tile(max(rows, power_of_two(group)), keys, warps, stages)
 
-    if dtype == torch.float32:  # exact, so without tensor cores, and short of registers
+    if dtype == torch.float32:  # float32 has no tensor cores, and is short of registers
         keys = 32 if dims <= 64 else 16
         return Tiling(tile(16, keys, 8, 2), tile(32 if dims <= 64 else 16, keys, 8, 2), dims)
     if dims > 256:  # a row of the result is 2 KiB of registers, and a key 1 KiB of shared memory
@@ -100,7 +101,7 @@ def reasoned_tiling(
             return Tiling(short, tile(64, 32, 8, 3), dims)
         keys = 64 if gpu.capability == 90 and dtype.itemsize == 2 else 32
         return Tiling(short, tile(128, keys, 8, 3), dims)
-    widens_by_shifts = dtype.itemsize == 1 and gpu.capability == 80  # which takes more registers
+    widens_by_shifts = dtype.itemsize == 1 and gpu.capability == 80  # shifts take more registers
     if dims == 128 and (widens_by_shifts or not gpu.roomy):
         return Tiling(short, tile(128, 32, 8, 5), dims)
     return Tiling(short, tile(128, 64, 8, 5), dims)

@@ -1,6 +1,6 @@
-"""Where tuning keeps its winners: one small file for each card, type and shape.
+"""Stores tuning's winners, in one small file for each card, dtype and shape.
 
-The files are a cache. One that is missing, stale or damaged is ignored, and the start-up check
+The files are a cache. A file that is missing, stale or damaged is ignored, and the start-up check
 vets a winner like any other candidate.
 """
 
@@ -40,8 +40,8 @@ class Winner(msgspec.Struct, frozen=True):
 class Results:
     def __init__(self, card: str) -> None:
         self._card = card
-        if given := os.environ.get(FOLDER_VARIABLE):
-            self._folders = [Path(given)]
+        if configured := os.environ.get(FOLDER_VARIABLE):
+            self._folders = [Path(configured)]
         elif os.geteuid() == 0:
             self._folders = [MACHINE_FOLDER]
         else:
@@ -78,13 +78,13 @@ class Results:
         tempfile.TemporaryFile(dir=self.folder).close()
 
     def write(self, candidates: Candidates, settings: Settings, speedup: float) -> None:
-        """A server that starts meanwhile sees the whole file or none."""
+        """Write atomically, so that a server that starts meanwhile sees the whole file or none."""
         shape = repr(candidates.shape)
         winner = Winner(self._card, shape, self._software, dict(settings), round(speedup, 3))
-        with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as draft:
-            draft.write(msgspec.json.format(msgspec.json.encode(winner)))
-            os.fchmod(draft.fileno(), 0o644)
-        Path(draft.name).replace(self.folder / self._file_name(candidates))
+        with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as temporary:
+            temporary.write(msgspec.json.format(msgspec.json.encode(winner)))
+            os.fchmod(temporary.fileno(), 0o644)
+        Path(temporary.name).replace(self.folder / self._file_name(candidates))
 
     def _file_name(self, candidates: Candidates) -> str:
         target = candidates.target

@@ -1,5 +1,8 @@
-"""Finds one shape's fastest settings. Knobs are turned one at a time, so an option costs at most
-one compile, and every option must pass the start-up check before it is timed."""
+"""Finds one shape's fastest settings.
+
+Knobs are searched one at a time, so an option costs at most one compile. Every option must pass the
+start-up check before it is timed.
+"""
 
 import logging
 import math
@@ -19,16 +22,16 @@ from aioinfer.machine.device import Device
 log = logging.getLogger(__name__)
 
 MIN_GAIN = 1.02
-"""An option must be this much faster than the best so far. Less may be noise."""
+"""A knob leaves its default only for an option this much faster. A smaller gain may be noise."""
 
 _SAMPLES = 5
-_MIN_SAMPLE_CALLS = 64  # so that a sample's one wait for the device is lost among them
+_MIN_SAMPLE_CALLS = 64  # enough that a sample's one synchronization is negligible
 
 
 class Outcome(NamedTuple):
     settings: Settings
     speedup: float
-    """Over the default, by the geometric mean of every timed step."""
+    """The speedup over the default, by the geometric mean of all timed steps."""
 
 
 def search(candidates: Candidates, device: Device) -> Outcome:
@@ -51,15 +54,15 @@ class _Search:
         knobs = self._candidates.knobs()
         settings: Settings = {}
         for knob in knobs:
-            settings = self._turn(settings, knob)
+            settings = self._search_knob(settings, knob)
         if not settings:
             return Outcome({}, 1.0)
-        # The winner is timed afresh, since the least of many noisy times would flatter it.
+        # The winner is timed again, since the lowest of many noisy times is biased.
         steps = sorted({step for knob in knobs for step in knob.steps})
         speedup = self._seconds(default, steps) / self._seconds(self._candidate(settings), steps)
         return Outcome(settings, speedup) if speedup > 1 else Outcome({}, 1.0)
 
-    def _turn(self, settings: Settings, knob: Knob) -> Settings:
+    def _search_knob(self, settings: Settings, knob: Knob) -> Settings:
         """Return the settings with the knob's fastest option that is right."""
         best = settings
         to_beat = self._seconds(self._candidate(settings), knob.steps) / MIN_GAIN
@@ -69,13 +72,15 @@ class _Search:
             try:
                 fault = self._fault(candidate)
                 seconds = self._seconds(candidate, knob.steps) if fault is None else math.inf
-            except Exception as error:  # of a variant or a capture that the check lacks
-                fault, seconds = describe(error), math.inf
+            except Exception as error:  # from a variant or a capture that the check does not run
+                fault = describe(error)
+                seconds = math.inf
                 require_sound(self._device, f"The kernel {candidate.name} failed: {fault}")
             if fault is not None:
                 log.info("Skipping %s=%s: %s", knob.name, option, fault.splitlines()[0])
             elif seconds < to_beat:
-                best, to_beat = trial, seconds
+                best = trial
+                to_beat = seconds
         return best
 
     def _candidate(self, settings: Settings) -> Candidate:
@@ -86,7 +91,7 @@ class _Search:
         return self._check.fault(candidate.for_shape(shape), shape, next(self._seeds))
 
     def _seconds(self, candidate: Candidate, steps: Sequence[str]) -> float:
-        """The geometric mean over the steps."""
+        """A candidate's time, as the geometric mean over the steps."""
         cases = Cases(self._device.id, self._target.dtype, cache_dtype=self._target.cache_dtype)
         return geometric_mean(
             self._seconds_per_call(self._candidates.timed_calls(step, candidate.function, cases))
@@ -94,14 +99,14 @@ class _Search:
         )
 
     def _seconds_per_call(self, calls: Sequence[Callable[[], object]]) -> float:
-        """Through a graph, so that the host's time for launches does not count."""
+        """Time the calls through a CUDA graph, so that launch overhead does not count."""
         device = self._device
 
         def work() -> None:
             for call in calls:
                 call()
 
-        work()  # which compiles, and makes the libraries' handles
+        work()  # compiles the kernels, and creates the libraries' handles
         replay = device.capture(work) if device.has_graphs else work
         repeats = -(-_MIN_SAMPLE_CALLS // len(calls)) if device.is_gpu else 1
         samples = []
