@@ -50,9 +50,11 @@ def load_triton(device: Device, dtype: torch.dtype) -> Kernels:
 def load_native() -> Native:
     kernels = Native()
     cases = Cases(torch.device("cpu"), torch.float32)
-    x, weight = cases.normal(11, 50), cases.normal(45, 50).bfloat16()
-    if not torch.allclose(kernels.matrix(weight, None)(x), x @ weight.float().T, atol=1e-4):
-        raise ArithmeticError("a matrix product differs from torch's")
+    x = cases.normal(11, 50)
+    for dtype in torch.bfloat16, torch.float16:
+        weight = cases.normal(45, 50).to(dtype)
+        if not torch.allclose(kernels.matrix(weight, None)(x), x @ weight.float().T, atol=1e-4):
+            raise ArithmeticError("a matrix product differs from torch's")
     return kernels
 
 

@@ -32,15 +32,14 @@ class Operand(NamedTuple):
     """The groups' scales, in tiles, and a float32 [1] that multiplies them all."""
 
 
-def round_to_nvfp4(x: Tensor, input_scale: float) -> Operand:
+def round_to_nvfp4(x: Tensor, input_scale: Tensor) -> Operand:
     """Quantize activations to NVFP4. Values above the calibrated maximum saturate."""
     codes, scales, grid = _allocate(x, *x.shape)
-    global_scale = x.new_empty(1, dtype=torch.float32)
     launch(
-        _round_to_nvfp4, grid, x, codes, scales, global_scale, input_scale, *x.shape,
+        _round_to_nvfp4, grid, x, codes, scales, input_scale, *x.shape,
         ROWS=_ROWS, COLUMNS=_COLUMNS, num_warps=8,
     )  # fmt: skip
-    return Operand(codes.view(torch.float4_e2m1fn_x2), [scales, global_scale])
+    return Operand(codes.view(torch.float4_e2m1fn_x2), [scales, input_scale])
 
 
 def repack(weight: Float4) -> Operand:
@@ -70,11 +69,10 @@ def _scale_word(row, tile, inputs):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _round_to_nvfp4(
-    x, codes, scales, global_scale, input_scale, tokens, inputs,
+    x, codes, scales, global_scale, tokens, inputs,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    if (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
-        tl.store(global_scale, input_scale)
+    input_scale = tl.load(global_scale)
     token, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * COLUMNS
     line, column = token.to(tl.int64) * inputs, first + tl.arange(0, COLUMNS)[None, :]
     values = tl.load(x + line + column, (token < tokens) & (column < inputs), other=0.0)
