@@ -158,7 +158,7 @@ def test_more_decodes_than_programs(kernels, cases, monkeypatch):
 def test_jobs_fill_their_table_and_span_blocks_of_sequences():
     batch, _ = recurrent_batch(Cases(DEVICE, torch.float32), [(17, "fresh")] * 260)
     jobs = list_jobs(batch, size=16)
-    assert jobs.table[0, 0] == jobs.most == 520
+    assert jobs.table[0, 0] == jobs.capacity == 520
     pieces = [[17 * index + 16 * part, 16 - 15 * part] for index in range(260) for part in (0, 1)]
     assert jobs.table[1:, :2].tolist() == pieces
 

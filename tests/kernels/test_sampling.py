@@ -36,7 +36,7 @@ MIXES = pytest.mark.parametrize(
 @MIXES
 @pytest.mark.parametrize("vocabulary", [7, 259, 4500])
 def test_draws_the_naive_token(kernels, cases, lines, vocabulary):
-    logits, draw = 3 * cases.normal(len(lines), vocabulary), cases.draw(lines)
+    logits, draw = 3 * cases.normal(len(lines), vocabulary), cases.sampling_metadata(lines)
     before = logits.clone()
     tokens = kernels.sample(logits, draw)
     assert tokens.dtype == torch.int32
@@ -47,7 +47,7 @@ def test_draws_the_naive_token(kernels, cases, lines, vocabulary):
 @on("reference", "native", "sm_90-float32", "sm_80-float32", "sm_100-float32")
 def test_a_real_vocabulary(kernels, cases):
     lines = [SamplingParams(temperature=0.7, top_k=20, top_p=0.8)]
-    logits, draw = 3 * cases.normal(1, 151_936), cases.draw(lines)
+    logits, draw = 3 * cases.normal(1, 151_936), cases.sampling_metadata(lines)
     assert kernels.sample(logits, draw).tolist() == naive.sample(logits, draw, lines)
 
 
@@ -61,7 +61,7 @@ def test_the_search_keeps_exactly_the_survivors(cases, kind):
         logits[:, 9:] = -torch.inf
         logits[:, 100] = -1e30
     peaks = logits.view(len(FILTERED), 32, 4, 32).amax((1, 3))
-    cutoffs = find_cutoffs(logits, peaks, cases.draw(FILTERED)).cpu()
+    cutoffs = find_cutoffs(logits, peaks, cases.sampling_metadata(FILTERED)).cpu()
     for line, cutoff, how in zip(logits.cpu(), cutoffs, FILTERED, strict=True):
         possible = line.isfinite().numpy()
         kept = (line * torch.tensor(how.temperature).reciprocal() >= cutoff).numpy()
@@ -71,7 +71,7 @@ def test_the_search_keeps_exactly_the_survivors(cases, kind):
 def test_the_first_of_equal_logits_is_the_greedy_one(kernels, cases):
     logits = torch.zeros(2, 3000, device=DEVICE)
     logits[0, [2999, 96, 40]] = 1
-    assert kernels.sample(logits, cases.draw(GREEDY)).tolist() == [40, 0]
+    assert kernels.sample(logits, cases.sampling_metadata(GREEDY)).tolist() == [40, 0]
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 3e38])
@@ -80,7 +80,9 @@ def test_the_first_of_equal_logits_is_the_greedy_one(kernels, cases):
 def test_any_logits_give_valid_ids(kernels, cases, lines, value, step):
     logits = cases.normal(len(lines), 50)
     logits[:, ::step] = value
-    assert all(0 <= token < 50 for token in kernels.sample(logits, cases.draw(lines)).tolist())
+    assert all(
+        0 <= token < 50 for token in kernels.sample(logits, cases.sampling_metadata(lines)).tolist()
+    )
 
 
 @on("reference")
@@ -88,7 +90,7 @@ def test_draws_follow_the_filtered_distribution(kernels, cases):
     """Triton's kernel draws the same tokens, and is too slow to draw so many when emulated."""
     how, draws = SamplingParams(temperature=1.5, top_p=0.9), 40_000
     logits = 2 * cases.normal(1, 12)
-    tokens = kernels.sample(logits.expand(draws, -1), cases.draw([how] * draws))
+    tokens = kernels.sample(logits.expand(draws, -1), cases.sampling_metadata([how] * draws))
     wanted = np.exp(naive.exact(logits[0]).numpy() / 1.5) * naive.survivors(logits[0], how)
     wanted /= wanted.sum()
     found = np.bincount(tokens.cpu(), minlength=12) / draws
