@@ -418,4 +418,4 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
 
 AnyConfig = TypeVar("AnyConfig", bound=ModelConfig)
-"""For a function that returns the same kind of config as it is given: a model's or a server's."""
+"""The type of a config that a function changes and returns: a model's or a server's."""

@@ -12,8 +12,8 @@ from typing import Any
 
 import jinja2
 import orjson
+from tokenizers import AddedToken, decoders, models, pre_tokenizers
 from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, pre_tokenizers
 
 from aioinfer.checkpoint.files import (
     VOCABULARIES,
@@ -76,10 +76,12 @@ def load_tokenizer(config: ModelConfig, folder: Path, vocab_size: int) -> Tokeni
 
 def _own_template(folder: Path, loaded: Any) -> Any:
     """The checkpoint's template, or its templates by name. `loaded` is what transformers found."""
-    # The file is read again, since transformers would put a byte order mark into every prompt.
-    if os.path.lexists(path := folder / _TEMPLATE_FILE):
-        text = decode(read_start(path), path)
-        return loaded | {"default": text} if isinstance(loaded, dict) else text
+    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if os.path.lexists(folder / _TEMPLATE_FILE):
+        paths = {"default": folder / _TEMPLATE_FILE, **paths}
+    # The files are read again, since transformers would put a byte order mark into every prompt.
+    if texts := {name: decode(read_start(path), path) for name, path in paths.items()}:
+        return texts["default"] if texts.keys() == {"default"} else texts
     return loaded or _optional_json(folder / _OLD_TEMPLATE_FILE).get("chat_template")
 
 
@@ -150,13 +152,23 @@ def _from_tokenizer_json(folder: Path, settings: dict[str, Any], model_config: A
         for name, token in stated.items()
         if name.endswith("_token") and isinstance(token, str | dict)
     }
+    added = {
+        id: AddedToken(text)
+        for text, id in _optional_json(folder / "added_tokens.json").items()
+        if backend.token_to_id(text) is None
+    }
+    for id, token in (settings.get("added_tokens_decoder") or {}).items():
+        added[int(id)] = AddedToken(**token)
     log.warning(
         "transformers cannot open the tokenizer's files in %s, since one is not plain UTF-8. The "
         "tokenizer is therefore tokenizer.json as it is stored, with no model's own adjustments.",
         folder,
     )
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend, chat_template=settings.get("chat_template"), **special_tokens
+        tokenizer_object=backend,
+        added_tokens_decoder=added,
+        chat_template=settings.get("chat_template"),
+        **special_tokens,
     )
 
 

@@ -58,6 +58,17 @@ def test_a_real_tokenizer_with_one_file_from_windows(real_model, real_tokenizer,
     assert loaded.eos_ids == {real_tokenizer.eos_token_id}
 
 
+def test_files_from_windows_keep_added_tokens_and_named_templates(folder):
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings["added_tokens_decoder"] = {VOCAB_SIZE: {"content": "<new>", "special": True}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings), "utf-16")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/rag.jinja").write_text("{{ 1 }}", "utf-8-sig")
+    tokenizer = load(folder, VOCAB_SIZE + 1)
+    assert tokenizer.encode("<new>", add_special_tokens=False) == [VOCAB_SIZE]
+    assert tokenizer.pretrained.chat_template["rag"] == "{{ 1 }}"
+
+
 def test_files_from_windows_that_leave_the_special_tokens_to_the_class(folder):
     (folder / "config.json").write_text('{"model_type": "gpt2"}')
     (folder / "tokenizer_config.json").write_text("{}")
@@ -70,6 +81,7 @@ def test_files_from_windows_that_leave_the_special_tokens_to_the_class(folder):
     ("name", "content", "message"),
     [
         ("tokenizer.json", b'{"model": ', "tokenizer.json is not valid JSON"),
+        ("added_tokens.json", b"{", "added_tokens.json is not valid JSON"),
         ("tokenizer.json", b"version https://git-lfs", "tokenizer.json is a Git LFS pointer"),
         ("chat_template.jinja", b"\n\xe9", "chat_template.jinja, line 2: this is not UTF-8"),
         ("chat_template.jinja", b"a\n{% if %}", "default chat template in .*, line 2: "),

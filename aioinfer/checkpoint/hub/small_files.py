@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _TOKENIZER_FILES = (
-    CONFIG_FILE,  # whose model_type decides the tokenizer's class
+    CONFIG_FILE,  # its model_type decides the tokenizer's class
     _TOKENIZER_CONFIG,
     "tokenizer.json",
     "special_tokens_map.json",
