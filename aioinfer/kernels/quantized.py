@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 RUN = 32
-"""The 4-bit codes in four words. Rows are padded to whole runs."""
+"""The number of 4-bit codes in a run of four words. Rows are padded to whole runs."""
 SCRATCH_BYTES = 256 << 20
-"""The most of a 4-bit weight that a large step on a GPU copies, or makes dense, at once."""
+"""The most bytes of a 4-bit weight that a large GPU step repacks or dequantizes at once."""
 
 
 class Layout(NamedTuple):
@@ -58,7 +58,7 @@ class Float8(_Tensors):
 
 @dataclass(frozen=True, slots=True)
 class Int4(_Tensors):
-    """Made by `pack_int4`. Its fields are the kernels' business.
+    """4-bit integer weights, as `pack_int4` makes them. Only kernels read the fields.
 
     Word t of a run has column 8 * i + 2 * t + h in nibble 4 * h + i. Those eight are what one
     thread gives a tensor core, and one shift and one mask make two of them 16-bit numbers.
@@ -73,7 +73,7 @@ class Int4(_Tensors):
 
 @dataclass(frozen=True, slots=True)
 class Float4(_Tensors):
-    """Made by `pack_float4`: e2m1 codes, ordered as `Int4`'s, and a byte of scale for each group.
+    """FP4 weights from `pack_float4`: e2m1 codes in `Int4`'s order, and a scale byte per group.
 
     MXFP4's bytes are exponents of two (e8m0). NVFP4's are e4m3, and each row has a further scale.
     """
@@ -129,7 +129,8 @@ def pack_float4(
 
     A group's length is a power of two, up to 32. `row_scales` [outputs] makes it NVFP4.
     """
-    (outputs, columns), groups = codes.shape, scales.shape[1]
+    (outputs, columns) = codes.shape
+    groups = scales.shape[1]
     if len(scales) != outputs or columns % groups or RUN % (columns // groups):
         raise ValueError(
             f"Scales {list(scales.shape)} do not cut codes {list(codes.shape)} into equal groups "

@@ -1,1 +1,1 @@
-"""What families are composed of. A layer reads its own slice of the weights as it is made."""
+"""The layers that families are composed of. Each reads its slice of the weights as it is built."""

@@ -1,4 +1,4 @@
-"""Paged attention. An encoder's keys and values last for one layer, in a cache of their own."""
+"""Paged attention. An encoder's keys and values go to a temporary cache of one layer."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class QKNorm:
 
 
 class Attention:
-    """From each token's queries, keys and values, side by side, to what its heads attend to."""
+    """Applies RoPE to a fused [q, k, v] projection, caches its K and V, and attends."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Attention:
     ) -> None:
         """`sinks` has a float32 logit for each of the rank's heads, which joins its softmax.
 
-        `cache` is another layer's, for one that has none of its own.
+        `cache` is given to a layer that shares an earlier layer's KV cache.
         """
         queries = len(heads.queries.own)
         kv = len(heads.kv.own)
@@ -132,15 +132,17 @@ class Attention:
         return output if self._v_scale is None else output.mul_(self._v_scale)
 
     def _rotations(self, batch: Batch, ctx: ForwardContext) -> tuple[Batch, Tensor | None]:
-        """M-RoPE makes a table of just this step's tokens, once for all layers."""
-        table, images = self._cos_sin_cache, batch.images
+        """The batch and the RoPE table. For M-RoPE, the table has a row for each of the step's
+        tokens."""
+        table = self._cos_sin_cache
+        images = batch.images
         if table is None or self._axes is None or images is None or images.rope_offsets is None:
             return batch, table
         if "m-rope" not in ctx.shared:
             positions = batch.positions[:, None] + images.rope_offsets[:, self._axes]
             ctx.shared["m-rope"] = table.gather(0, positions.long()[:, None].expand(-1, 2, -1))
-            ctx.shared["lines"] = torch.arange(len(positions), device=table.device).int()
-        return dataclasses.replace(batch, positions=ctx.shared["lines"]), ctx.shared["m-rope"]
+            ctx.shared["m-rope rows"] = torch.arange(len(positions), device=table.device).int()
+        return dataclasses.replace(batch, positions=ctx.shared["m-rope rows"]), ctx.shared["m-rope"]
 
 
 def _scale_qk_norm(weights: Tensor, k_scale: float) -> Tensor:

@@ -18,17 +18,17 @@ Plan = TypeVar("Plan")
 class ForwardContext:
     kernels: KernelTable
     batches: Sequence[Batch]
-    """One for each cache group. They differ only in where things are cached."""
+    """One batch for each cache group. The batches differ only in their slots and block tables."""
     caches: Sequence[LayerCache]
-    """By the indices that `Builder.cache` gave."""
+    """The layers' caches, by the indices that `Builder.cache` gave."""
     adapt: Callable[[KernelShape], Adapt] | None
-    """From a projection's `LoRAShape` to its adapter kernel. None in a step with no adapters."""
+    """Gives the LoRA kernel for a projection's `LoRAShape`. None in a step with no adapters."""
     _plans: dict[tuple[object, int], Any]
     shared: dict[str, Tensor] = field(default_factory=dict)
-    """What a layer leaves for later ones, such as the keys that an indexer selected."""
+    """Tensors that a layer leaves for later layers, such as the keys that an indexer selected."""
 
     def plan(self, backend: Callable[[Batch], Plan], group: int) -> Plan:
-        """What one of the kernels' `plan_` methods makes of a group, once for all its layers."""
+        """The result of a kernel's `plan_` method for a cache group, computed once per step."""
         if (backend, group) not in self._plans:
             self._plans[backend, group] = backend(self.batches[group])
         return cast(Plan, self._plans[backend, group])
@@ -37,7 +37,8 @@ class ForwardContext:
         return self.plan(self.kernels[shape].plan_attention, group)
 
     def attend_within_images(self, shape: KernelShape, group: int) -> Attend:
-        batch, backend = self.batches[group], self.kernels[shape].plan_attention
+        batch = self.batches[group]
+        backend = self.kernels[shape].plan_attention
         assert batch.images and batch.images.spans
         if (key := ((backend, "images"), group)) not in self._plans:
             self._plans[key] = backend(batch.of_spans(batch.images.spans))

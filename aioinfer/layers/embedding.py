@@ -1,4 +1,4 @@
-"""The two ends of a language model, whose vocabulary is cut among a stage's ranks."""
+"""The embedding and the LM head, whose vocabulary is split among a stage's ranks."""
 
 from typing import cast
 
@@ -19,7 +19,7 @@ class VocabParallelEmbedding:
         recipe = b.table("weight", vocabulary, hidden_size)
         self.table = table = b.hold(recipe)
         self.tied = Recipe(recipe.sources, lambda *_: table)
-        """The table as a tied head's weight. The head is listed later, so it finds it loaded."""
+        """The recipe for a tied head. A head is listed later, so the table is loaded by then."""
         self._own = vocabulary.own
         self._dtype = b.dtype
         self._collectives = b.collectives if b.parallel.tp_size > 1 else None
@@ -34,7 +34,7 @@ class VocabParallelEmbedding:
 
 
 class ParallelLMHead:
-    """Hidden states to float32 logits, whole on every rank of the stage."""
+    """Computes float32 logits, and gathers the whole vocabulary on every rank of the stage."""
 
     def __init__(
         self,

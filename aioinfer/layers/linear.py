@@ -1,4 +1,4 @@
-"""Projections, cut among a stage's ranks as in Megatron: by outputs, and then by inputs."""
+"""Linear layers, split among a stage's ranks as in Megatron: by outputs or by inputs."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from aioinfer.specs.parallel import Heads, Split
 
 
 class Linear:
-    """It may be quantized, and adapted. An adapter is cut as the matrix is."""
+    """A projection that may be quantized and have LoRA adapters, which are split as it is."""
 
     def __init__(self, b: Builder, projection: Projection, bias: Tensor | None) -> None:
         weight, format = b.matrix(projection)
@@ -47,7 +47,7 @@ class Linear:
 
 
 class ColumnParallelLinear(Linear):
-    """The rank's outputs of up to three projections, side by side. An `int` is every rank's.
+    """The rank's outputs of up to three projections, side by side. An `int` size is not split.
 
     Outputs under one name follow one another in that stored matrix, as in Phi's `qkv_proj`.
     """
@@ -83,7 +83,7 @@ class QKVParallelLinear(ColumnParallelLinear):
 
 
 class RowParallelLinear(Linear):
-    """From the rank's inputs to all outputs, summed over the stage unless the caller will."""
+    """Takes the rank's share of the inputs. With `reduce`, it all-reduces the outputs."""
 
     def __init__(
         self,

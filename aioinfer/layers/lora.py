@@ -1,6 +1,7 @@
 """A rank's part of the LoRA adapters on the device: one table, so that a swap is one copy.
 
-Line r of a slot holds line r of every projection's down matrix, and column r of its up matrix.
+Row r of a slot holds row r of every projection's down matrix (LoRA's A), and column r of its up
+matrix (B).
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +16,7 @@ from aioinfer.kernels.shapes.lora import LoRAShape
 from aioinfer.layers.manifest import Projection
 from aioinfer.quantization.format import window
 
-_ALIGNMENT = 8  # values, which are 16 bytes at least
+_ALIGNMENT = 8  # in values, so at least 16 bytes
 
 
 class AdapterTable:
@@ -38,10 +39,12 @@ class AdapterTable:
         down, up = self._views(self.values, linear)
         return LowRank(down, up, _part_sizes(linear))
 
-    def lay_out(self, adapter: AdapterSpec, stored: Mapping[str, Tensor], lines: Tensor) -> None:
-        """Fill zeros [the adapter's rank, columns] as a slot would hold the adapter."""
+    def lay_out(
+        self, adapter: AdapterSpec, stored: Mapping[str, Tensor], slot_rows: Tensor
+    ) -> None:
+        """Write an adapter into `slot_rows`, zeros of [its rank, columns], as a slot holds it."""
         for linear in self._starts:
-            downs, ups = self._views(lines, linear)
+            downs, ups = self._views(slot_rows, linear)
             ups_by_part = ups.split(list(_part_sizes(linear)), -1)
             for (name, spans), down, up in zip(
                 _parts(linear), downs.unbind(1), ups_by_part, strict=True
@@ -51,14 +54,16 @@ class AdapterTable:
                     _fill(down, stored[pair.down][:, window(linear.columns)], name)
                     _fill(up, rows.T.float() * pair.scale, name)
 
-    def swap_in(self, slot: int, lines: Tensor) -> None:
-        self.values[slot, : len(lines)].copy_(lines, non_blocking=True)
-        self.values[slot, len(lines) :].zero_()
-        self.ranks[slot].fill_(len(lines))
+    def swap_in(self, slot: int, slot_rows: Tensor) -> None:
+        self.values[slot, : len(slot_rows)].copy_(slot_rows, non_blocking=True)
+        self.values[slot, len(slot_rows) :].zero_()
+        self.ranks[slot].fill_(len(slot_rows))
 
     def _views(self, table: Tensor, linear: Projection) -> tuple[Tensor, Tensor]:
-        """[..., parts, inputs] and [..., outputs]."""
-        first, inputs, parts = self._starts[linear], len(linear.columns), len(_parts(linear))
+        """A projection's down matrices [..., parts, inputs] and up matrices [..., outputs]."""
+        first = self._starts[linear]
+        inputs = len(linear.columns)
+        parts = len(_parts(linear))
         middle = first + parts * _aligned(inputs)
         downs = table[..., first:middle].unflatten(-1, (parts, -1))
         return downs[..., :inputs], table[..., middle : middle + linear.rows]

@@ -1,4 +1,4 @@
-"""Mamba-2's mixer. Ranks split it by groups: the heads that share B and C, and a norm."""
+"""Mamba-2's mixer. Ranks split it by groups, whose heads share B, C and a norm."""
 
 import torch
 from torch import Tensor
@@ -21,7 +21,8 @@ class Mamba2Mixer:
                 "layers. Lower it, and use -pp for the other GPUs."
             )
         heads = b.split_heads(spec.heads, spec.key_heads)
-        keys, values = heads.kv.times(spec.key_dim), heads.queries.times(spec.value_dim)
+        keys = heads.kv.times(spec.key_dim)
+        values = heads.queries.times(spec.value_dim)
         fields = [("in_proj", each) for each in (values, values, keys, keys, heads.queries)]
         stored = b.projection(fields, Split.whole(hidden_size))
         z, x, B, C, dt = stored.parts

@@ -15,7 +15,7 @@ class Part(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """What a rank multiplies as one matrix: rows of stored ones, stacked, and cut alike."""
+    """One matrix as a rank multiplies it: rows of stored matrices, stacked, over some columns."""
 
     parts: tuple[Part, ...]
     columns: range
@@ -26,32 +26,32 @@ class Projection(NamedTuple):
 
     @property
     def inputs(self) -> int:
-        """Of the whole matrices."""
+        """The number of inputs before any split."""
         return self.parts[0].matrix.inputs
 
 
 @dataclass
 class Manifest:
     tensors: dict[str, TensorSpec] = field(default_factory=dict)
-    """Whole, by name. Unless the builder knew what is stored, expert 0 stands for all."""
+    """The stored tensors, unsplit. If the stored names were unknown, expert 0 stands for all."""
     matrices: dict[str, StoredMatrix] = field(default_factory=dict)
-    """Those that may be quantized, by name, and likewise."""
+    """The stored matrices that may be quantized. Expert 0 may stand for all here too."""
     linears: list[Projection] = field(default_factory=list)
-    """What every token goes through, which is what an adapter may change."""
+    """The projections that every token goes through. Only these can have LoRA adapters."""
     caches: list[CacheSpec] = field(default_factory=list)
     kernels: set[KernelShape] = field(default_factory=set)
     quantized_head: KernelShape | None = None
     """The product of `lm_head`, if that is quantized."""
     parameters: int = 0
-    """This rank's, as are the sizes below."""
+    """The number of parameters on this rank. The sizes below are also per rank."""
     quantized_parameters: int = 0
     quantized_bytes: int = 0
     widest: int = 0
     """The most outputs that one token has in any layer."""
     active_bytes: int = 0
-    """Of the matrices that one token goes through before the head, in 16 bits if unquantized."""
+    """The bytes of the matrices that a token goes through before the head, 2 per dense value."""
     drafter: "Manifest | None" = None
-    """Its caches, kernels and parameters count here too."""
+    """The drafter's own manifest. This manifest includes its caches, kernels and parameters."""
 
     @property
     def adaptable(self) -> dict[str, tuple[int, int]]:

@@ -24,30 +24,30 @@ from aioinfer.specs.parallel import Split
 SELECTED = "selected"
 """In `ForwardContext.shared`: the positions that the latest indexer chose for each token."""
 
-_EPS = 1e-6  # of the norms within attention, whatever `rms_norm_eps` is, as in transformers
+_EPS = 1e-6  # for the latents' norms. As in transformers, `rms_norm_eps` does not apply
 
 
 class IndexerSpec(Struct, frozen=True, kw_only=True):
     heads: int
     head_dim: int
     top_k: int
-    interleaved: bool
+    rope_interleaved: bool
     layers: frozenset[int]
-    """Those that have an indexer. Each other layer uses the choice of the last before it."""
+    """The layers that have an indexer. Any other layer reuses the latest indexer's choice."""
 
 
 class MLASpec(Struct, frozen=True, kw_only=True):
     heads: int
     query_rank: int | None
-    """None if queries come straight from the hidden state."""
+    """`q_lora_rank`, or None if queries are projected straight from the hidden state."""
     latent_dim: int
     nope_dim: int
-    """Of a head's query and key, beside their rotary part."""
+    """The size of a head's query and key, without their rotary part."""
     value_dim: int
     scale: float
     rope: RopeSpec
-    interleaved: bool
-    """Whether the values that RoPE turns together are neighbours."""
+    rope_interleaved: bool
+    """Whether RoPE rotates neighbouring values together (GPT-J's style), and not halves."""
     bias: bool = False
     indexer: IndexerSpec | None = None
 
@@ -78,7 +78,8 @@ class LatentAttention:
             b, "o_proj", heads.times(spec.value_dim), hidden, spec.bias
         )
 
-        self._spec, self._cos_sin_cache = spec, b.rope(spec.rope)
+        self._spec = spec
+        self._cos_sin_cache = b.rope(spec.rope)
         self._cache = b.cache(PagedSpec((spec.latent_dim + spec.rope_dim,), b.cache_dtype))
         self._indexer = None
         if spec.indexer is not None and index in spec.indexer.layers:
@@ -88,7 +89,7 @@ class LatentAttention:
             nope_dim=spec.nope_dim,
             latent_dim=spec.latent_dim,
             rope_dim=spec.rope_dim,
-            interleaved=spec.interleaved,
+            interleaved=spec.rope_interleaved,
         )
         self._shape = LatentAttentionShape(
             heads=len(heads.own),
@@ -101,8 +102,10 @@ class LatentAttention:
         b.uses(self._rope_shape, self._shape)
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        spec, own = self._spec, ctx.caches[self._cache]
-        [cache], sizes = own.tensors, [spec.query_rank or 0, spec.latent_dim, spec.rope_dim]
+        spec = self._spec
+        own = ctx.caches[self._cache]
+        [cache] = own.tensors
+        sizes = [spec.query_rank or 0, spec.latent_dim, spec.rope_dim]
         q_latent, latent, k_rope = self._down(x, ctx).split(sizes, -1)
         q_latent = self._q_norm(q_latent, None, ctx)[0] if spec.query_rank else x
         if self._indexer is not None:
@@ -112,10 +115,11 @@ class LatentAttention:
         parts = [spec.nope_dim, spec.rope_dim]
         queries = ctx.kernels[self._rope_shape].rope_and_cache_latent(
             Parts(*queries.split(parts, -1)), Parts(latent, k_rope), ctx.batches[own.group],
-            self._cos_sin_cache, cache, self._latent_norm, _EPS, spec.interleaved,
+            self._cos_sin_cache, cache, self._latent_norm, _EPS, spec.rope_interleaved,
         )  # fmt: skip
         attend = ctx.plan(ctx.kernels[self._shape].plan_latent_attention, own.group)
-        selected, up = ctx.shared.get(SELECTED), self._kv_b_proj
+        selected = ctx.shared.get(SELECTED)
+        up = self._kv_b_proj
         if ctx.adapt is None:
             values = attend(queries, cache, spec.scale, spec.latent_dim, selected, up.weight)
         else:
@@ -136,7 +140,8 @@ class _UpProjection:
 
     def __init__(self, b: Builder, spec: MLASpec, heads: Split) -> None:
         sizes = [spec.nope_dim, spec.value_dim]
-        outputs, inputs = heads.times(sum(sizes)), Split.whole(spec.latent_dim)
+        outputs = heads.times(sum(sizes))
+        inputs = Split.whole(spec.latent_dim)
         projection = b.projection([("kv_b_proj", outputs)], inputs)
         stored, _ = b.matrix(projection)
         if b.weights is None:
@@ -149,7 +154,7 @@ class _UpProjection:
         self._keys, self._values = self.weight.split(sizes, 1)
         if b.adapters is not None:
             low_rank = b.adapters.low_rank(projection)
-            self._down = low_rank.down[:, :, 0].flatten(0, 1)  # [every slot's lines, latent_dim]
+            self._down = low_rank.down[:, :, 0].flatten(0, 1)  # [slots * rank, latent_dim]
             ups = low_rank.up.flatten(0, 1).unflatten(1, (len(heads.own), -1)).transpose(0, 1)
             self._key_up, self._value_up = ups.split(sizes, -1)
             self._slots, self._rank = low_rank.up.shape[:2]
@@ -157,17 +162,17 @@ class _UpProjection:
     def absorb_keys(self, queries: Tensor, ctx: ForwardContext) -> Tensor:
         by_head = queries.transpose(0, 1)
         absorbed = torch.matmul(by_head, self._keys)
-        absorbed += self._own_lines(by_head @ self._key_up.mT, ctx) @ self._down
+        absorbed += self._own_adapter(by_head @ self._key_up.mT, ctx) @ self._down
         return absorbed.transpose(0, 1)
 
     def to_values(self, latents: Tensor, ctx: ForwardContext) -> Tensor:
         by_head = latents.transpose(0, 1)
         values = torch.matmul(by_head, self._values.mT)
-        values += self._own_lines(by_head @ self._down.T, ctx) @ self._value_up
+        values += self._own_adapter(by_head @ self._down.T, ctx) @ self._value_up
         return values.transpose(0, 1)
 
-    def _own_lines(self, products: Tensor, ctx: ForwardContext) -> Tensor:
-        """Of [heads, tokens, lines], which every adapter's lines made, keep each token's own."""
+    def _own_adapter(self, products: Tensor, ctx: ForwardContext) -> Tensor:
+        """From products [heads, tokens, slots * rank] with all adapters, keep each token's own."""
         slots = ctx.batches[0].adapters
         assert slots is not None
         others = slots[:, None] != torch.arange(self._slots, device=slots.device)
@@ -178,23 +183,26 @@ class _UpProjection:
 class Indexer:
     """Scores a token's context with a few small heads, and picks the keys that it attends to.
 
-    Every rank has all of it, and so makes the same choice.
+    The indexer is replicated, so every rank makes the same choice.
     """
 
     def __init__(self, b: Builder, hidden: int, mla: MLASpec, spec: IndexerSpec) -> None:
-        heads, head_dim = spec.heads, spec.head_dim
+        heads = spec.heads
+        head_dim = spec.head_dim
         self._wq_b = ColumnParallelLinear(b, mla.query_rank or hidden, ("wq_b", heads * head_dim))
         self._wk = ColumnParallelLinear(b, hidden, ("wk", head_dim))
         self._k_norm = LayerNorm(b / "k_norm", head_dim, _EPS)
         self._weights_proj = ColumnParallelLinear(b, hidden, ("weights_proj", heads))
-        self._spec, self._rope_dim, self._cos_sin_cache = spec, mla.rope_dim, b.rope(mla.rope)
+        self._spec = spec
+        self._rope_dim = mla.rope_dim
+        self._cos_sin_cache = b.rope(mla.rope)
         self._cache = b.cache(PagedSpec((head_dim,), b.dtype_name))
         self._rope_shape = RopeAndCacheLatentShape(
             heads=heads,
             nope_dim=head_dim - mla.rope_dim,
             latent_dim=head_dim - mla.rope_dim,
             rope_dim=mla.rope_dim,
-            interleaved=spec.interleaved,
+            interleaved=spec.rope_interleaved,
             indexer=True,
         )
         self._shape = IndexerShape(heads=heads, head_dim=head_dim, top_k=spec.top_k)
@@ -202,13 +210,14 @@ class Indexer:
 
     def __call__(self, x: Tensor, q_latent: Tensor, ctx: ForwardContext) -> Tensor:
         """Scores are left unscaled, since a positive factor changes no choice."""
-        spec, own = self._spec, ctx.caches[self._cache]
+        spec = self._spec
+        own = ctx.caches[self._cache]
         [cache] = own.tensors
         queries = self._wq_b(q_latent, ctx).view(len(x), spec.heads, spec.head_dim)
         keys, _ = self._k_norm(self._wk(x, ctx), None, ctx)
         queries = ctx.kernels[self._rope_shape].rope_and_cache_latent(
             self._parts(queries), self._parts(keys), ctx.batches[own.group], self._cos_sin_cache,
-            cache, None, 0.0, spec.interleaved,
+            cache, None, 0.0, spec.rope_interleaved,
         )  # fmt: skip
         select = ctx.plan(ctx.kernels[self._shape].plan_indexer, own.group)
         return select(queries, self._weights_proj(x, ctx).float(), cache, spec.top_k)

@@ -26,7 +26,7 @@ PLAIN_ACTIVATIONS: dict[PlainActivation, Matrix] = {
 
 
 class MLP:
-    """Llama's. For an activation with no gate, `names` has only the last two."""
+    """Llama's gated MLP. For an activation with no gate, `names` has only up and down."""
 
     def __init__(
         self,
@@ -38,7 +38,8 @@ class MLP:
         names: Sequence[str] = MLP_NAMES,
         reduce: bool = True,
     ) -> None:
-        units, (*ups, down) = b.split(size), names
+        units = b.split(size)
+        (*ups, down) = names
         self._up = ColumnParallelLinear(b, hidden_size, *((up, units) for up in ups), bias=bias)
         self._down = RowParallelLinear(b, down, units, hidden_size, bias, reduce)
         self._activation = activation
@@ -51,7 +52,7 @@ class MLP:
 
 
 class PlainMLP:
-    """BERT's and GPT-2's: biases, no gate, and torch's own activation."""
+    """The MLP of BERT and GPT-2, with biases, no gate, and torch's own activation."""
 
     def __init__(
         self,
@@ -62,7 +63,8 @@ class PlainMLP:
         names: tuple[str, str],
         transposed: bool = False,
     ) -> None:
-        units, (up, down) = b.split(size), names
+        units = b.split(size)
+        (up, down) = names
         self._up = ColumnParallelLinear(
             b, hidden_size, (up, units), bias=True, transposed=transposed
         )

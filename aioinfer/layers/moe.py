@@ -1,4 +1,4 @@
-"""A mixture of experts. Every rank routes alike and has a part of each, so all are equally busy."""
+"""A mixture of experts. Every rank holds a slice of each expert, so all are equally busy."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from aioinfer.specs.parallel import Split
 
 
 class Router:
-    """From tokens to the ids of their experts and those experts' weights."""
+    """Chooses each token's experts, and returns their ids and weights."""
 
     def __init__(
         self,
@@ -54,20 +54,21 @@ class Router:
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertStorage:
-    """Each expert is stored apart, as an MLP is, unless the checkpoint has them stacked."""
+    """How a checkpoint stores experts: each as an MLP of its own, or all in stacked tensors."""
 
     names: Sequence[str] = MLP_NAMES
     stacked: bool = False
-    """They always are, as `gate_up_proj` and `down_proj`. The switches below are for that form."""
+    """The family always stacks them, as `gate_up_proj` and `down_proj`. The switches below describe
+    that form."""
     transposed: bool = False
-    interleaved: bool = False
-    """Gates are the even outputs, and not the first half."""
+    alternating_gate_up: bool = False
+    """Gate rows are the even rows of `gate_up_proj`, and not its first half."""
     bias: bool = False
 
     def projections(
         self, b: Builder, count: int, hidden: Split, units: Split
     ) -> tuple[Callable[[int], Projection], Callable[[int], Projection]]:
-        """From an expert to its first product, and to its second."""
+        """Two functions, which give an expert's gate-up projection and its down projection."""
         *ups, down = self.names
         stack = "gate_up_proj" if len(ups) == 2 else "up_proj"
         if not (self.stacked or b.has(stack)):
@@ -76,15 +77,16 @@ class ExpertStorage:
                 lambda expert: b.projection([(f"{expert}.{down}", hidden)], units),
             )
         first = b.projection([(stack, units)] * len(ups), hidden, self.transposed, count)
-        if self.interleaved:
-            matrix, own = first.parts[0].matrix, units.times(2).own
+        if self.alternating_gate_up:
+            matrix = first.parts[0].matrix
+            own = units.times(2).own
             first = first._replace(parts=(Part(matrix, own[::2]), Part(matrix, own[1::2])))
         second = b.projection([("down_proj", hidden)], units, self.transposed, count)
         return lambda _: first, lambda _: second
 
 
 class FusedMoE:
-    """The routed experts. Their result is this rank's part of a sum."""
+    """The routed experts. The result is this rank's partial sum, which the caller all-reduces."""
 
     def __init__(
         self,
@@ -96,7 +98,8 @@ class FusedMoE:
         activation: Activation,
         storage: ExpertStorage | None = None,
     ) -> None:
-        storage, units = storage or ExpertStorage(), b.split(size)
+        storage = storage or ExpertStorage()
+        units = b.split(size)
         first, second = storage.projections(b, count, Split.whole(hidden_size), units)
         first_recipe, first_format = b.experts(first, count, top_k)
         second_recipe, second_format = b.experts(second, count, 1)
@@ -154,13 +157,13 @@ def _packed_experts(
 
 @dataclass(frozen=True, slots=True)
 class SparseMLP:
-    """In the place of a layer's MLP. One all-reduce serves the routed and the shared experts."""
+    """A layer's MoE block. One all-reduce serves the routed and the shared experts."""
 
     collectives: Collectives
     router: Router
     experts: FusedMoE
     shared_expert: Module | None = None
-    """Made with `reduce=False`."""
+    """An MLP that was built with `reduce=False`."""
     shared_gate: Matrix | None = None
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:

@@ -11,7 +11,7 @@ from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.parameters import Recipe, derive
 
 Norm = Callable[[Tensor, Tensor | None, ForwardContext], tuple[Tensor, Tensor]]
-"""From x and a residual, to the norm of their sum and that sum."""
+"""Takes x and a residual, and returns the norm of their sum, and that sum."""
 
 
 def norm_weight(b: Builder, size: int, offset: float = 0.0) -> Recipe[Tensor]:

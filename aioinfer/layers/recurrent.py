@@ -16,7 +16,7 @@ from aioinfer.layers.context import ForwardContext
 from aioinfer.specs.cache import StateSpec
 from aioinfer.specs.parallel import Heads
 
-_LARGEST_KEY = 256
+_MAX_KEY_DIM = 256
 
 
 class RecurrentSpec(Struct, frozen=True, kw_only=True):
@@ -37,15 +37,15 @@ class RecurrentSpec(Struct, frozen=True, kw_only=True):
             raise UnsupportedError(
                 f"its convolutions are {self.conv_width} wide, and at most {CONV_WIDTH} is served"
             )
-        if self.key_dim > _LARGEST_KEY:
+        if self.key_dim > _MAX_KEY_DIM:
             raise UnsupportedError(
                 f"its recurrent layers' keys have {self.key_dim} values, and at most "
-                f"{_LARGEST_KEY} are served"
+                f"{_MAX_KEY_DIM} are served"
             )
 
 
 class Recurrence:
-    """From each token's queries, keys, values and gates, side by side, to its heads' outputs."""
+    """Takes a fused [q, k, v, gate] projection through the convolution, the scan and the norm."""
 
     def __init__(
         self,
@@ -59,10 +59,13 @@ class Recurrence:
         norm_weight: Tensor,
         delta_rule: bool,
     ) -> None:
-        """`stride` is the width of the projection that comes before. `conv_channels` says where
-        the rank's queries, keys and values are in the stored convolution."""
-        own, own_keys = len(heads.queries.own), len(heads.kv.own)
-        self._spec, self._norm_weight, self._gate_first = spec, norm_weight, not delta_rule
+        """`stride` is the width of the input projection. `conv_channels` says where the rank's
+        queries, keys and values are in the stored convolution."""
+        own = len(heads.queries.own)
+        own_keys = len(heads.kv.own)
+        self._spec = spec
+        self._norm_weight = norm_weight
+        self._gate_first = not delta_rule
         self._sizes = [own_keys * spec.key_dim] * 2 + [own * spec.value_dim]
         channels = sum(self._sizes)
         conv_state = (CONV_WIDTH - 1, channels), b.dtype_name
@@ -105,7 +108,9 @@ class Recurrence:
     def __call__(
         self, qkvz: Tensor, dt: Tensor, beta: Tensor | None, ctx: ForwardContext
     ) -> Tensor:
-        spec, kernels, own = self._spec, ctx.kernels, ctx.caches[self._cache]
+        spec = self._spec
+        kernels = ctx.kernels
+        own = ctx.caches[self._cache]
         conv_state, scan_state = own.tensors
         qkv, gate = qkvz.split([sum(self._sizes), self._sizes[2]], 1)
         convolve = ctx.plan(kernels[self._conv_shape].plan_causal_conv1d, own.group)

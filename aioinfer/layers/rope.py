@@ -7,17 +7,17 @@ from torch import Tensor
 
 class RopeSpec(Struct, frozen=True, kw_only=True):
     frequencies: tuple[float, ...]
-    """In radians per position, with any scaling applied. Each turns two of a head's values."""
+    """The frequency of each pair of a head's values, in radians per position, after scaling."""
     amplitude: float = 1.0
     long_frequencies: tuple[float, ...] = ()
-    """LongRoPE's, for a server whose contexts may be longer than `long_after`."""
+    """LongRoPE's frequencies for a server whose contexts may be longer than `long_after`."""
     long_after: int = 0
     axes: tuple[int, ...] = ()
-    """M-RoPE's: whether each frequency counts time (0), an image's rows (1) or its columns (2)."""
+    """For M-RoPE, whether each frequency counts time (0), an image's rows (1) or columns (2)."""
 
 
 def cos_sin_cache(rope: RopeSpec, length: int, device: torch.device) -> Tensor:
-    """float32 [length, 2, pairs]."""
+    """The cosines and sines of every position, as float32 [length, 2, pairs]."""
     is_long = rope.long_frequencies and length > rope.long_after
     chosen = rope.long_frequencies if is_long else rope.frequencies
     frequencies = torch.tensor(chosen, dtype=torch.float32).to(device)

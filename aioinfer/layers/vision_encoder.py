@@ -1,4 +1,4 @@
-"""A vision tower: transformers' own modules, on weights that are read as all others are."""
+"""A vision encoder, which runs transformers' own modules on weights from the builder."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,24 +17,24 @@ from aioinfer.layers.builder import Builder
 
 class VisionSpec(Struct, frozen=True, kw_only=True):
     settings: bytes
-    """All of config.json."""
+    """The whole content of config.json."""
     modules: tuple[str, ...]
-    """Of transformers' model, those that `get_image_features` runs."""
+    """The submodules of transformers' model that `get_image_features` runs."""
     tensors: dict[str, tuple[str, tuple[int, ...]]]
-    """By the modules' own names: the name that each is stored under, and its shape."""
+    """Each tensor's stored name and shape, by its name in transformers' model."""
     depth: int
-    """How many features a token gets: one as its embedding, and one after each first layer."""
+    """The features per image token: its embedding, and one for each DeepStack layer."""
     mrope: bool
     whole_images: bool
     max_tokens: int
-    """Of one crop."""
+    """The most tokens that one crop can have."""
     values_per_token: int
-    """An estimate of the tower's activations."""
+    """An estimate of the encoder's activations, in values per image token."""
     attention_width: int
     """The hidden size, times the layers in which all of a crop's patches attend to each other."""
 
     def flops(self, patches: int) -> int:
-        """An estimate for one crop, on the high side: it has every patch meet every weight."""
+        """A high estimate of one crop's FLOPs, as if every patch met every weight."""
         weights = sum(prod(shape) for _, shape in self.tensors.values())
         return patches * (2 * weights + 4 * patches * self.attention_width)
 
@@ -57,7 +57,7 @@ def without_weights(config: Any, dtype: torch.dtype) -> Any:
 
 
 class VisionEncoder:
-    """Each rank of the first stage has all of it, and runs it outside any graph."""
+    """Every rank of the first stage holds the whole encoder, and runs it outside any graph."""
 
     def __init__(self, b: Builder, spec: VisionSpec) -> None:
         weights = {key: b.param(name, *shape) for key, (name, shape) in spec.tensors.items()}
@@ -67,8 +67,9 @@ class VisionEncoder:
             self._model = self._load(b, spec, weights)
 
     def __call__(self, inputs: Mapping[str, Tensor], on_block: Callable[[], None]) -> Tensor:
-        """From a `Crop`'s inputs, on the device, to [tokens, depth * hidden]."""
-        self._on_block, inputs = on_block, dict(inputs)
+        """Encode a `Crop`'s inputs, which are on the device, into [tokens, depth * hidden]."""
+        self._on_block = on_block
+        inputs = dict(inputs)
         pixels = torch.addcmul(inputs.pop("shift"), inputs["pixel_values"], inputs.pop("scale"))
         output = self._model.get_image_features(**inputs | {"pixel_values": pixels.to(self._dtype)})
         depths = output.pooler_output, *(getattr(output, "deepstack_features", None) or ())
@@ -83,10 +84,10 @@ class VisionEncoder:
             part._is_hf_initialized = False
             if isinstance(part, torch.nn.Conv3d):
                 vars(part)["forward"] = partial(_embed_patches, part)
-            if isinstance(part, torch.nn.ModuleList):  # a large image may outlast a deadline
+            if isinstance(part, torch.nn.ModuleList):  # Report progress: an image can be slow.
                 for block in part:
                     block.register_forward_hook(lambda *_: self._on_block())
-        model.initialize_weights()  # which fills the buffers that are not stored
+        model.initialize_weights()  # fills the buffers that are not stored
         model.load_state_dict(weights, strict=False, assign=True)
         for name, buffer in model.named_buffers():
             if not (buffer.is_meta or name in weights):

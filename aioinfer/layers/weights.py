@@ -222,7 +222,8 @@ class _Staging:
             return
         size = min(max(source.nbytes // _THREADS, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)
         rows = -(-size * len(source) // source.nbytes)
-        targets, sources = target.split(rows), source.split(rows)
+        targets = target.split(rows)
+        sources = source.split(rows)
         stage = partial(self._device.host_copy, dtype=target.dtype)
         for first in range(0, len(sources), 2 * _THREADS):  # batches bound the pinned memory
             batch = slice(first, first + 2 * _THREADS)

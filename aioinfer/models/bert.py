@@ -31,7 +31,7 @@ from aioinfer.specs.parallel import Heads
 class BertSpec(EncoderSpec, frozen=True, kw_only=True):
     activation: PlainActivation
     first_position: int = 0
-    """The line of the position table that a text starts at."""
+    """The row of the position table that a text's first token uses."""
 
 
 class Names(NamedTuple):
@@ -45,10 +45,11 @@ class Names(NamedTuple):
 
 
 class Embeddings:
-    """Of words, of segments if the model has any, and of positions unless it has RoPE."""
+    """The sum of token, segment (if any) and position (unless RoPE) embeddings, normalised."""
 
     def __init__(self, b: Builder, spec: BertSpec, norm: Builder, positions: bool = True) -> None:
-        hidden, first = spec.hidden_size, spec.first_position
+        hidden = spec.hidden_size
+        first = spec.first_position
         self._embed_tokens = VocabParallelEmbedding(b / "word_embeddings", spec.vocab_size, hidden)
         self._segments = self._positions = None
         if spec.segments:
@@ -88,8 +89,11 @@ class Bert(Encoder[BertSpec]):
         return Embeddings(b / "embeddings", spec, b / "embeddings.LayerNorm")
 
     def layer(self, spec: BertSpec, b: Builder, index: int) -> Module:
-        names, hidden, heads = self.NAMES, spec.hidden_size, b.split_heads(spec.heads, spec.heads)
-        attention, values = self.attention(spec, b, heads), heads.queries.times(spec.head_dim)
+        names = self.NAMES
+        hidden = spec.hidden_size
+        heads = b.split_heads(spec.heads, spec.heads)
+        attention = self.attention(spec, b, heads)
+        values = heads.queries.times(spec.head_dim)
         b = b / names.layers / index
         return PostNormLayer(
             SelfAttention(
@@ -112,14 +116,15 @@ class Bert(Encoder[BertSpec]):
         return lambda x: outer(activate(inner(x)))
 
     def tensor_name(self, key: str) -> str:
-        """The first BERTs have other words for a norm's tensors, and RoBERTa for its classifier."""
+        """Early BERTs call a norm's tensors gamma and beta, and RoBERTa nests its classifier."""
         name = super().tensor_name(key).replace("classifier.out_proj.", "classifier.")
         return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
     def describe(self, config: Any) -> BertSpec:
         stated = msgspec.convert(config, _Settings, from_attributes=True)
         _refuse_variants(stated)
-        head_dim, first = even_head_dim(config), self.first_position(stated.pad_token_id)
+        head_dim = even_head_dim(config)
+        first = self.first_position(stated.pad_token_id)
         if (length := stated.max_position_embeddings - first) < 2:
             raise UnsupportedError(f"max_position_embeddings leaves {length} positions for a text")
         return BertSpec(
@@ -180,8 +185,10 @@ class DistilBert(Bert):
 
     def parse(self, settings: dict[str, Any]) -> Any:
         config = parse(settings, self.model_type, _DistilledSizes)
-        config.intermediate_size, config.hidden_act = config.hidden_dim, config.activation
-        config.layer_norm_eps, config.type_vocab_size = 1e-12, None
+        config.intermediate_size = config.hidden_dim
+        config.hidden_act = config.activation
+        config.layer_norm_eps = 1e-12
+        config.type_vocab_size = None
         return config
 
 

@@ -20,7 +20,7 @@ from aioinfer.models.network import ModelSpec, Network
 _HEAD_WEIGHT = "lm_head.weight"
 
 Layer = Callable[[Tensor, Tensor | None, ForwardContext], tuple[Tensor, Tensor]]
-"""The stream is `x + residual`, before a layer and after it. The next norm does that sum."""
+"""A decoder layer. The hidden state is `x + residual`, and the next norm adds the two."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,9 @@ class DecoderLayer:
 
 
 class DecoderModel(Network):
-    EMBEDDING, LAYERS, NORM = "embed_tokens", "layers", "norm"
+    EMBEDDING = "embed_tokens"
+    LAYERS = "layers"
+    NORM = "norm"
 
     def __init__(
         self,
@@ -51,7 +53,7 @@ class DecoderModel(Network):
         embedding_scale: float = 1.0,
         logit_cap: float | None = None,
     ) -> None:
-        """`layer` makes the one with an index, and `norm` the last norm."""
+        """`layer` builds the layer with a given index, and `norm` builds the final norm."""
         super().__init__(b, spec)
         parallel = b.parallel
         self._embed_tokens: VocabParallelEmbedding | None = None
@@ -60,7 +62,8 @@ class DecoderModel(Network):
         # A stored head overrules a config that ties it, as in transformers.
         if spec.tied_head and not b.has(_HEAD_WEIGHT):
             self.tied_names = {_HEAD_WEIGHT: f"{self.EMBEDDING}.weight"}
-        self._scale = torch.tensor(embedding_scale, dtype=b.dtype).item()  # rounded, as in training
+        # The scale is rounded to the activations' type, as it was in training.
+        self._scale = torch.tensor(embedding_scale, dtype=b.dtype).item()
         self._norm = norm(b / self.NORM) if parallel.is_last_stage else None
         if parallel.is_last_stage and spec.head == "labels":
             self.classifier = replicated(b / "score", spec.hidden_size, spec.labels)
@@ -71,7 +74,7 @@ class DecoderModel(Network):
         self.layers = [layer(b / self.LAYERS / n, n) for n in parallel.own_layers(depth)]
         if spec.vision is not None and parallel.is_first_stage:
             self.vision_encoder = VisionEncoder(b, spec.vision)
-        self._taps = spec.drafter.aux_layers if spec.drafter else ()
+        self._aux_layers = spec.drafter.aux_layers if spec.drafter else ()
 
     def forward(
         self,
@@ -80,22 +83,23 @@ class DecoderModel(Network):
         caches: Sequence[LayerCache],
         on_layer: Callable[[], None],
     ) -> Tensor:
-        ctx, residual = self.context(batches, caches), None
+        ctx = self.context(batches, caches)
+        residual = None
         x = self.from_tokens(ctx) if self.parallel.is_first_stage else self.from_stream(stream, ctx)
-        tapped = []
+        aux_hidden_states = []
         for index, layer in enumerate(self.layers):
-            if index in self._taps:
-                tapped.append(x.clone() if residual is None else x + residual)
+            if index in self._aux_layers:
+                aux_hidden_states.append(x.clone() if residual is None else x + residual)
             x, residual = layer(x, residual, ctx)
             on_layer()
         assert residual is not None
         if self._norm is None:
             return self.to_stream(x + residual, ctx)
         hidden, _ = self._norm(x, residual, ctx)
-        return torch.cat([hidden, *tapped], 1) if tapped else hidden
+        return torch.cat([hidden, *aux_hidden_states], 1) if aux_hidden_states else hidden
 
     def to_stream(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        """What the next stage gets. A family that adds to it sets `stream_size`."""
+        """The tensor for the next pipeline stage. A family that widens it sets `stream_size`."""
         return x
 
     def from_stream(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
@@ -103,14 +107,15 @@ class DecoderModel(Network):
 
     def from_tokens(self, ctx: ForwardContext) -> Tensor:
         assert self._embed_tokens is not None
-        words, images = self._embed_tokens(ctx.batches[0].tokens), ctx.batches[0].images
-        words = words if self._scale == 1 else words.mul_(self._scale)
+        embeddings = self._embed_tokens(ctx.batches[0].tokens)
+        images = ctx.batches[0].images
+        embeddings = embeddings if self._scale == 1 else embeddings.mul_(self._scale)
         if images is None or images.features is None:
-            return words
-        return torch.where(images.is_image, images.features[:, : words.shape[1]], words)
+            return embeddings
+        return torch.where(images.is_image, images.features[:, : embeddings.shape[1]], embeddings)
 
     def embed_tokens(self, b: Builder) -> VocabParallelEmbedding:
-        """The embedding. A stage after the first has to read it."""
+        """The token embedding, for a drafter. A stage after the first loads a copy."""
         return self._embed_tokens or self._embedding(b)
 
     def _embedding(self, b: Builder) -> VocabParallelEmbedding:

@@ -83,7 +83,8 @@ class DeepseekMoESpec(Struct, frozen=True, kw_only=True):
         )
 
     def build(self, b: Builder, hidden: int) -> Module:
-        silu, top_k = Activation("silu"), self.routing.top_k
+        silu = Activation("silu")
+        top_k = self.routing.top_k
         bias = b.param("gate.e_score_correction_bias", self.count, dtype=torch.float32)
         return SparseMLP(
             b.collectives,
@@ -121,7 +122,7 @@ def _layer(spec: DeepseekSpec, b: Builder, index: int, is_sparse: bool) -> Layer
 
 
 class DeepseekModel(DecoderModel):
-    """Where layers share an indexer, its latest choice goes to the next stage with the stream."""
+    """If layers share an indexer, its latest choice travels to the next stage beside x."""
 
     def __init__(self, b: Builder, spec: DeepseekSpec) -> None:
         def layer(b: Builder, index: int) -> Layer:
@@ -150,7 +151,7 @@ class Deepseek(Family[DeepseekSpec]):
     config_type: str | None = None
     """transformers' name for its language model's config, if that is not `model_type`."""
     indexer: Literal["halves", "interleaved"] | None = None
-    """How RoPE pairs the indexer's values, if there is one."""
+    """How RoPE pairs the indexer's values. None if the family has no indexer."""
 
     Spec: ClassVar[type[ModelSpec]] = DeepseekSpec
 
@@ -159,7 +160,7 @@ class Deepseek(Family[DeepseekSpec]):
 
     def mtp(self, b: Builder, spec: DeepseekSpec) -> Network:
         b = b / "layers" / spec.depth
-        layer = _layer(spec, b, 0, is_sparse=True)  # like the first, it shares no indexer
+        layer = _layer(spec, b, 0, is_sparse=True)  # As layer 0 does, it has its own indexer.
         return MultiTokenPredictor(b, spec, MtpNames(), layer, partial(_norm, spec))
 
     def parse(self, settings: dict[str, Any]) -> Any:
@@ -194,7 +195,7 @@ class Deepseek(Family[DeepseekSpec]):
     def _attention(self, config: Any) -> MLASpec:
         nope_dim = setting(config, "qk_nope_head_dim", Count)
         rope_dim = setting(config, "qk_rope_head_dim", _EvenSize)
-        config.head_dim = rope_dim  # what RoPE goes by. GLM-5 states a whole head's
+        config.head_dim = rope_dim  # RoPE reads this, and GLM-5 states a whole head's size.
         return MLASpec(
             heads=config.num_attention_heads,
             query_rank=setting(config, "q_lora_rank", Count if self.indexer else Count | None),
@@ -203,7 +204,7 @@ class Deepseek(Family[DeepseekSpec]):
             value_dim=setting(config, "v_head_dim", Count),
             rope=read_rope(config, config.rope_parameters, rope_dim, partial=False),
             scale=(nope_dim + rope_dim) ** -0.5 * _yarn_gain(config.rope_parameters) ** 2,
-            interleaved=bool(self.indexer or config.rope_interleave),
+            rope_interleaved=bool(self.indexer or config.rope_interleave),
             bias=config.attention_bias,
             indexer=self._indexer(config, rope_dim) if self.indexer else None,
         )
@@ -219,14 +220,15 @@ class Deepseek(Family[DeepseekSpec]):
             heads=setting(config, "index_n_heads", Annotated[int, Meta(ge=1, le=256)]),
             head_dim=setting(config, "index_head_dim", wider),
             top_k=setting(config, "index_topk", Annotated[int, Meta(ge=1, le=16_384)]),
-            interleaved=self.indexer == "interleaved",
+            rope_interleaved=self.indexer == "interleaved",
             layers=layers,
         )
 
 
 def mtp_tensors(config: Any) -> tuple[str, ...]:
     """Patterns for the layers of multi-token prediction, which are stored after the others."""
-    name, depth = "num_nextn_predict_layers", config.num_hidden_layers
+    name = "num_nextn_predict_layers"
+    depth = config.num_hidden_layers
     count = 0 if getattr(config, name, None) is None else setting(config, name, _Amount)
     return tuple(f"layers.{index}.*" for index in range(depth, depth + count))
 
@@ -238,7 +240,7 @@ class _Yarn(Struct):
 
 
 def _yarn_gain(parameters: dict[str, Any]) -> float:
-    """What YaRN multiplies whole queries and keys by, beside RoPE's own amplitude."""
+    """YaRN's `mscale`, which scales whole queries and keys, on top of RoPE's amplitude."""
     yarn = msgspec.convert(parameters, _Yarn)
     if yarn.rope_type == "default" or not yarn.mscale_all_dim:
         return 1.0
@@ -246,7 +248,8 @@ def _yarn_gain(parameters: dict[str, Any]) -> float:
 
 
 def _layers_that_are(config: Any, name: str, kind: str, other: str) -> frozenset[int]:
-    kinds, depth = setting(config, name, list[str]), config.num_hidden_layers
+    kinds = setting(config, name, list[str])
+    depth = config.num_hidden_layers
     if len(kinds) < depth or not {*kinds} <= {kind, other}:
         raise UnsupportedError(f"{name} must be {kind} or {other} for each of the {depth} layers")
     return frozenset(index for index in range(depth) if kinds[index] == kind)

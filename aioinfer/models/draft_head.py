@@ -18,20 +18,21 @@ from aioinfer.models.network import ModelSpec, Network
 
 
 class DraftHead(Network):
-    """At position p it reads a hidden state of p and the token at p + 1, and predicts p + 2.
+    """At position p, a head reads the hidden state of p and token p + 1, and predicts p + 2.
 
-    That state is `features` of the target's, or its own last output where the target has none yet.
+    The hidden state is `features` of the target's output. For positions that the target has not
+    reached, it is the head's own last output.
     """
 
     _embed_tokens: VocabParallelEmbedding | None = None
 
     def borrow(self, target: DecoderModel, b: Builder) -> None:
-        """Take the embedding and the head, if it has none of its own. `b` is the target's."""
+        """Use the target's embedding and head where the drafter has none. `b` is the target's."""
         self._embed_tokens = self._embed_tokens or target.embed_tokens(b)
         self.head = self.head or target.head
 
     def features(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
-        """From what the target's last stage returned."""
+        """The drafter's input, computed from the output of the target's last stage."""
         return stream[:, : self.spec.hidden_size].clone(memory_format=torch.contiguous_format)
 
     def forward(
@@ -47,7 +48,7 @@ class DraftHead(Network):
         )
 
     @abstractmethod
-    def extend(self, hidden: Tensor, words: Tensor, ctx: ForwardContext) -> Tensor: ...
+    def extend(self, hidden: Tensor, embeddings: Tensor, ctx: ForwardContext) -> Tensor: ...
 
 
 class MtpNames(NamedTuple):
@@ -73,10 +74,13 @@ class MultiTokenPredictor(DraftHead):
         self._embedding_norm = norm(b / names.embedding_norm)
         self._hidden_norm = norm(b / names.hidden_norm)
         self._projection = ColumnParallelLinear(b, 2 * size, (names.projection, size))
-        self._layer, self._last_norm = layer, norm(b / names.last_norm)
+        self._layer = layer
+        self._last_norm = norm(b / names.last_norm)
 
-    def extend(self, hidden: Tensor, words: Tensor, ctx: ForwardContext) -> Tensor:
-        words, _ = self._embedding_norm(words, None, ctx)
+    def extend(self, hidden: Tensor, embeddings: Tensor, ctx: ForwardContext) -> Tensor:
+        embeddings, _ = self._embedding_norm(embeddings, None, ctx)
         hidden, _ = self._hidden_norm(hidden, None, ctx)
-        x, residual = self._layer(self._projection(torch.cat([words, hidden], 1), ctx), None, ctx)
+        x, residual = self._layer(
+            self._projection(torch.cat([embeddings, hidden], 1), ctx), None, ctx
+        )
         return self._last_norm(x, residual, ctx)[0]

@@ -24,13 +24,13 @@ from aioinfer.models.llama import Llama, LlamaSpec, Switch
 from aioinfer.models.network import Head, ModelSpec, Network
 
 EAGLE3 = "eagle3"
-_TAPS = 3
+_NUM_AUX_LAYERS = 3
 
 _Layers = Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(min_length=1, max_length=16)]
 
 
 class Eagle3Settings(Struct, frozen=True, kw_only=True):
-    """Under their names in config.json."""
+    """EAGLE-3's settings, under their names in config.json."""
 
     speculators_model_type: Literal["eagle3"] = "eagle3"
     draft_vocab_size: Count | None = None
@@ -43,7 +43,7 @@ class Eagle3Settings(Struct, frozen=True, kw_only=True):
     norm_output: bool = False
 
     def aux_layers(self, depth: int) -> tuple[int, ...]:
-        """For a target of so many layers."""
+        """The layers whose hidden states the drafter reads, in a target with `depth` layers."""
         return self.eagle_aux_hidden_state_layer_ids or (2, depth // 2, depth - 3)
 
 
@@ -58,22 +58,27 @@ class Eagle3Spec(LlamaSpec, frozen=True, kw_only=True):
 class Eagle3Model(DraftHead):
     def __init__(self, b: Builder, spec: Eagle3Spec, family: Llama) -> None:
         super().__init__(b, spec)
-        how, hidden, eps = spec.eagle3, spec.hidden_size, spec.norm_eps
-        self._how, self._target_size = how, spec.target_size
+        settings = spec.eagle3
+        hidden = spec.hidden_size
+        eps = spec.norm_eps
+        self._settings = settings
+        self._target_size = spec.target_size
         if b.has("embed_tokens.weight"):
             self._embed_tokens = VocabParallelEmbedding(b / "embed_tokens", spec.vocab_size, hidden)
 
-        aux_layers = len(how.eagle_aux_hidden_state_layer_ids or ()) or _TAPS
-        self._tapped = tapped = aux_layers * spec.target_size
-        self._input_norm = RMSNorm(b / "input_norm", tapped, eps) if how.norm_before_fc else None
-        self._tap_norms = [
+        aux_layers = len(settings.eagle_aux_hidden_state_layer_ids or ()) or _NUM_AUX_LAYERS
+        self._aux_size = aux_size = aux_layers * spec.target_size
+        self._input_norm = (
+            RMSNorm(b / "input_norm", aux_size, eps) if settings.norm_before_fc else None
+        )
+        self._aux_norms = [
             RMSNorm(b / "fc_norm" / n, spec.target_size, eps)
-            for n in range(aux_layers * how.fc_norm)
+            for n in range(aux_layers if settings.fc_norm else 0)
         ]
-        self._fc = ColumnParallelLinear(b, tapped, ("fc", hidden))
+        self._fc = ColumnParallelLinear(b, aux_size, ("fc", hidden))
 
         first = b / "layers" / 0
-        self._words_norm = family.norm(spec, first / "input_layernorm")
+        self._embedding_norm = family.norm(spec, first / "input_layernorm")
         self._hidden_norm = family.norm(spec, first / "hidden_norm")
         self._attention = family.self_attention(spec, first / "self_attn", 0, 2 * hidden)
         self._mlp_norm = family.norm(spec, first / "post_attention_layernorm")
@@ -81,7 +86,7 @@ class Eagle3Model(DraftHead):
         self._layers = [family.layer(spec, b / "layers" / n, n) for n in range(1, len(spec.layers))]
         self._norm = family.norm(spec, b / "norm")
 
-        size = how.draft_vocab_size or spec.vocab_size
+        size = settings.draft_vocab_size or spec.vocab_size
         weight = b.head(b.parallel.split_vocabulary(size), hidden)
         self._lm_head = ParallelLMHead(b, weight, size, hidden, None)
         self._token_ids = None
@@ -92,27 +97,29 @@ class Eagle3Model(DraftHead):
 
     def features(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
         size = self._target_size
-        x = stream[:, size : size + self._tapped].contiguous()
+        x = stream[:, size : size + self._aux_size].contiguous()
         if self._input_norm is not None:
             x, _ = self._input_norm(x, None, ctx)
-        if self._tap_norms:
-            parts = zip(self._tap_norms, x.split(size, 1), strict=True)
+        if self._aux_norms:
+            parts = zip(self._aux_norms, x.split(size, 1), strict=True)
             x = torch.cat([norm(part.contiguous(), None, ctx)[0] for norm, part in parts], 1)
         return self._fc(x, ctx)
 
-    def extend(self, hidden: Tensor, words: Tensor, ctx: ForwardContext) -> Tensor:
-        words, _ = self._words_norm(words, None, ctx)
+    def extend(self, hidden: Tensor, embeddings: Tensor, ctx: ForwardContext) -> Tensor:
+        embeddings, _ = self._embedding_norm(embeddings, None, ctx)
         normed, _ = self._hidden_norm(hidden, None, ctx)
-        x = self._attention(torch.cat([words, normed], 1), ctx)
-        x, residual = self._mlp_norm(x, normed if self._how.norm_before_residual else hidden, ctx)
+        x = self._attention(torch.cat([embeddings, normed], 1), ctx)
+        x, residual = self._mlp_norm(
+            x, normed if self._settings.norm_before_residual else hidden, ctx
+        )
         x = self._mlp(x, ctx)
         for layer in self._layers:
             x, residual = layer(x, residual, ctx)
-        return self._norm(x, residual, ctx)[0] if self._how.norm_output else x + residual
+        return self._norm(x, residual, ctx)[0] if self._settings.norm_output else x + residual
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        """Over the target's vocabulary, so that each token meets the target's noise for it."""
-        if not self._how.norm_output:
+        """Logits over the target's vocabulary, so that both sample with the same noise."""
+        if not self._settings.norm_output:
             hidden, _ = self._norm(hidden, None, ForwardContext(self.kernels, (), (), None, {}))
         logits = self._lm_head(hidden, self.kernels)
         if self._token_ids is None:
@@ -122,7 +129,7 @@ class Eagle3Model(DraftHead):
 
 
 def _token_ids(d2t: Tensor, vocab_size: int) -> Tensor:
-    """`d2t` has the distance from each of the drafter's tokens to the target's."""
+    """The target's id for each draft token. `d2t` stores the differences between the two ids."""
     ids = d2t + torch.arange(len(d2t), device=d2t.device)
     if int(ids.min()) < 0 or int(ids.max()) >= vocab_size:
         raise ConfigError(f"The drafter's d2t names tokens outside a vocabulary of {vocab_size}.")

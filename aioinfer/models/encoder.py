@@ -66,7 +66,7 @@ class Encoder(Family[S]):
 
     @abstractmethod
     def layer(self, spec: S, b: Builder, index: int) -> Module:
-        """`b` is the model's, since each family names its layers in its own way."""
+        """Build a layer. `b` is the model's root, since families name their layers differently."""
 
     @abstractmethod
     def classifier(self, spec: S, b: Builder) -> Matrix: ...

@@ -1,4 +1,4 @@
-"""What every family does: it turns config.json into a spec, and a spec into a rank's layers."""
+"""The interface of a family: from config.json to a spec, and from a spec to a rank's layers."""
 
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
@@ -18,26 +18,26 @@ S = TypeVar("S", bound=ModelSpec)
 @dataclass(frozen=True)
 class Family(ABC, Generic[S]):
     name: str
-    """What its classes in transformers start with."""
+    """The prefix of the family's class names in transformers."""
     model_type: str
     _: KW_ONLY
     generator: str | None = None
-    """Its class that generates text, if that is not `...ForCausalLM`."""
+    """The name of the class that generates text, if that is not `...ForCausalLM`."""
     multimodal: bool = False
-    """Its language model is described by `text_config`."""
+    """Whether config.json describes the language model under `text_config`."""
     vision: type[Vision] | None = None
     ignored: tuple[str, ...] = ()
     """Shell patterns for the stored tensors that are left unread on purpose."""
 
     Spec: ClassVar[type[ModelSpec]]
-    """What `describe` returns, and a worker decodes."""
+    """The type that `describe` returns, and that a worker decodes."""
     EMBEDDING: ClassVar[str] = "embed_tokens.weight"
-    """What a tied head is tied to."""
+    """The name of the tensor that a tied head shares."""
     QUANTIZABLE: ClassVar[bool] = True
 
     @property
     def heads(self) -> dict[str, Head]:
-        """By architecture. The first is for a config that names none."""
+        """The kind of head for each architecture. The first is for a config that names none."""
         if self.multimodal:
             return {self.generator or f"{self.name}ForConditionalGeneration": "tokens"}
         return {
@@ -62,16 +62,16 @@ class Family(ABC, Generic[S]):
         return "mean" if spec.encoder else "last"
 
     def tensor_name(self, key: str) -> str:
-        """What the layers call a stored tensor."""
+        """The name that the layers use for a checkpoint's key."""
         return without_prefix(key)
 
     def mtp(self, b: Builder, spec: S) -> Network:
-        """The module for multi-token prediction that its checkpoints hold."""
+        """Build the multi-token prediction (MTP) module that the family's checkpoints hold."""
         raise UnsupportedError(f"MTP is not served for {self.model_type}")
 
     @abstractmethod
     def describe(self, config: Any) -> S:
-        """Everything but the head and the quantization, from what `parse` returned."""
+        """Make the spec from what `parse` returned, without the head and the quantization."""
 
     @abstractmethod
     def build(self, b: Builder, spec: S) -> Network: ...

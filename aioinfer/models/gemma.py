@@ -44,11 +44,13 @@ class Gemma3Vision(Vision):
 
     @property
     def largest(self) -> tuple[int, int]:
-        tokens, vision_encoder = self.config.mm_tokens_per_image, self.config.vision_config
-        return tokens, (vision_encoder.image_size // vision_encoder.patch_size) ** 2 // tokens
+        tokens = self.config.mm_tokens_per_image
+        vision_config = self.config.vision_config
+        return tokens, (vision_config.image_size // vision_config.patch_size) ** 2 // tokens
 
     def expand(self, process: Process) -> tuple[str, list[Cut]]:
-        tokens, end = self.config.mm_tokens_per_image, self.token(self.config.eoi_token_id)
+        tokens = self.config.mm_tokens_per_image
+        end = self.token(self.config.eoi_token_id)
         [pixels] = process(do_pan_and_scan=False)["pixel_values"]
         text = f"\n\n{self.placeholder}{self.image_token * tokens}{end}\n\n"
         return text, [Cut({"pixel_values": pixels[None]}, 1, tokens)]
@@ -59,7 +61,7 @@ class Gemma(Llama):
     attention_bias: Switch = "attention_bias"
     sliding_window: bool = True
     soft_cap: str | None = None
-    """The setting that caps attention's scores."""
+    """The name of the setting that soft-caps attention's logits."""
     ignored: tuple[str, ...] = ("vision_tower.*", "multi_modal_projector.*")
 
     def layer(self, spec: LlamaSpec, b: Builder, index: int) -> Layer:
@@ -103,7 +105,7 @@ class Gemma(Llama):
         return Activation("gelu_tanh")
 
     def _max_length(self, config: Any) -> int:
-        return int(config.max_position_embeddings)  # which already counts RoPE's scaling
+        return int(config.max_position_embeddings)  # RoPE's scaling is already included
 
     def _ropes(self, config: Any, head_dim: int) -> tuple[tuple[RopeSpec, ...], list[int | None]]:
         stated = config.rope_parameters

@@ -41,8 +41,8 @@ from aioinfer.specs.parallel import Split
 _GELU = Activation("gelu_tanh")
 
 
-class Kind(Struct, frozen=True, kw_only=True):
-    """What the windowed layers have in common, or the global ones."""
+class LayerType(Struct, frozen=True, kw_only=True):
+    """The attention settings of one type of layer: sliding-window or global."""
 
     attention: AttentionSpec
     rope: RopeSpec
@@ -52,7 +52,7 @@ class Kind(Struct, frozen=True, kw_only=True):
 
 
 class Gemma4Spec(ModelSpec, frozen=True, kw_only=True):
-    kinds: dict[str, Kind]
+    kinds: dict[str, LayerType]
     layers: tuple[str, ...]
     heads: int
     mlp_size: int
@@ -60,22 +60,24 @@ class Gemma4Spec(ModelSpec, frozen=True, kw_only=True):
     bias: bool
     logit_cap: float | None
     experts: MoESpec | None
-    first_sharer: int
-    """From this layer on, each reads the keys and values of the last of its kind before here."""
-    sharers_mlp_size: int
+    first_kv_shared_layer: int
+    """The first KV-shared layer. Each such layer reuses the last earlier layer of its type."""
+    kv_shared_mlp_size: int
     layer_input_size: int
-    """Of an embedding that each layer has of its own, or 0."""
+    """The size of each layer's own input embedding, or 0 if there are none."""
     pad_token: int
-    """An image's tokens take those embeddings from this one."""
+    """The token whose per-layer embeddings an image's tokens use."""
 
     def kv_owner(self, index: int) -> int:
-        if index < self.first_sharer:
+        if index < self.first_kv_shared_layer:
             return index
-        return max(n for n in range(self.first_sharer) if self.layers[n] == self.layers[index])
+        return max(
+            n for n in range(self.first_kv_shared_layer) if self.layers[n] == self.layers[index]
+        )
 
     @property
     def shared_kinds(self) -> list[str]:
-        return sorted({*self.layers[self.first_sharer :]})
+        return sorted({*self.layers[self.first_kv_shared_layer :]})
 
 
 def _norm(spec: Gemma4Spec, b: Builder) -> RMSNorm:
@@ -83,24 +85,27 @@ def _norm(spec: Gemma4Spec, b: Builder) -> RMSNorm:
 
 
 class SelfAttention:
-    """A sharer is given its owner's keys and values, and stores them again where those are.
+    """Attention. A KV-shared layer gets an earlier layer's K and V, and caches them again.
 
-    That is little work, and lets a stage without the owner keep a copy in a cache of its own.
+    Writing them twice is little work, and lets a pipeline stage without that earlier layer keep
+    them in a cache of its own.
     """
 
     def __init__(
         self, spec: Gemma4Spec, layers: Builder, index: int, caches: dict[int, int | None]
     ) -> None:
-        """`caches` has this stage's so far, by their owners' indices."""
-        self._name, owner = spec.layers[index], spec.kv_owner(index)
-        kind, b = spec.kinds[self._name], layers / index / "self_attn"
+        """`caches` holds this stage's caches so far, by the layer whose K and V are in them."""
+        self._name = spec.layers[index]
+        owner = spec.kv_owner(index)
+        kind = spec.kinds[self._name]
+        b = layers / index / "self_attn"
         heads = b.split_heads(spec.heads, kind.kv_heads)
         queries, kv = (each.times(kind.head_dim) for each in heads)
-        self._borrows = owner != index
-        self._lends = not self._borrows and owner in map(
-            spec.kv_owner, range(spec.first_sharer, len(spec.layers))
+        self._is_kv_shared = owner != index
+        self._shares_its_kv = not self._is_kv_shared and owner in map(
+            spec.kv_owner, range(spec.first_kv_shared_layer, len(spec.layers))
         )
-        names = () if self._borrows else ("k_proj",) if kind.k_is_v else ("k_proj", "v_proj")
+        names = () if self._is_kv_shared else ("k_proj",) if kind.k_is_v else ("k_proj", "v_proj")
         outputs = ("q_proj", queries), *((name, kv) for name in names)
         self._qkv_proj = ColumnParallelLinear(b, spec.hidden_size, *outputs, bias=spec.bias)
         k_norm = layers / owner / "self_attn.k_norm"
@@ -110,27 +115,30 @@ class SelfAttention:
         )
         caches[owner] = self._attn.cache
         self._o_proj = RowParallelLinear(b, "o_proj", queries, spec.hidden_size, spec.bias)
-        self._queries, self._kv = len(queries.own), len(kv.own)
-        self._head_dim, self._eps = kind.head_dim, spec.norm_eps
+        self._queries = len(queries.own)
+        self._kv = len(kv.own)
+        self._head_dim = kind.head_dim
+        self._eps = spec.norm_eps
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         y = self._qkv_proj(x, ctx)
-        if self._borrows:
+        if self._is_kv_shared:
             qkv = torch.cat([y, ctx.shared[self._name]], 1)
         else:
             values = y[:, -self._kv :].unflatten(1, (-1, self._head_dim))
             values = F.rms_norm(values, [self._head_dim], eps=self._eps).flatten(1)
             qkv = torch.cat([y[:, : self._queries + self._kv], values], 1)
-        if self._lends:
+        if self._shares_its_kv:
             ctx.shared[self._name] = qkv[:, self._queries :].clone()  # RoPE may work in place
         return self._o_proj(self._attn(qkv, ctx), ctx)
 
 
 class Experts:
-    """They work beside the dense MLP, and each of the two has its own norms."""
+    """The routed experts, which run beside the dense MLP. Each of the two has its own norms."""
 
     def __init__(self, spec: Gemma4Spec, moe: MoESpec, b: Builder) -> None:
-        hidden, router = spec.hidden_size, b / "router"
+        hidden = spec.hidden_size
+        router = b / "router"
         self._router_scale = b.derived(lambda x: x * hidden**-0.5, router.read("scale", hidden))
         self._eps = spec.norm_eps
         self._norm_shape = RMSNormShape(size=hidden)
@@ -157,12 +165,13 @@ class Layer:
     def __init__(
         self, spec: Gemma4Spec, layers: Builder, index: int, caches: dict[int, int | None]
     ) -> None:
-        b, hidden = layers / index, spec.hidden_size
+        b = layers / index
+        hidden = spec.hidden_size
         attention = SelfAttention(spec, layers, index, caches)
         self._input_norm = _norm(spec, b / "input_layernorm")
         self._attention = Normed(attention, _norm(spec, b / "post_attention_layernorm"))
         self._mlp_norm = _norm(spec, b / "pre_feedforward_layernorm")
-        size = spec.mlp_size if index < spec.first_sharer else spec.sharers_mlp_size
+        size = spec.mlp_size if index < spec.first_kv_shared_layer else spec.kv_shared_mlp_size
         self._mlp = MLP(b / "mlp", hidden, size, _GELU)
         self._experts = None if spec.experts is None else Experts(spec, spec.experts, b)
         self._after_mlp = _norm(spec, b / "post_feedforward_layernorm")
@@ -192,7 +201,7 @@ class Layer:
 
 
 class LayerInputs:
-    """For each layer of a stage: its own embedding of a token, plus a projection of the usual."""
+    """Per-layer inputs: each layer's own token embedding, plus a projection of the main one."""
 
     def __init__(self, spec: Gemma4Spec, b: Builder) -> None:
         self._layers = b.parallel.own_layers(len(spec.layers))
@@ -204,18 +213,21 @@ class LayerInputs:
         projection = b.table("per_layer_model_projection.weight", own, spec.hidden_size)
         self._project = b.dense(projection, len(own.own), spec.hidden_size)
         self._norm = RMSNorm(b / "per_layer_projection_norm", size, spec.norm_eps)
-        self._size, self._hidden_size, self._pad_token = size, spec.hidden_size, spec.pad_token
+        self._size = size
+        self._hidden_size = spec.hidden_size
+        self._pad_token = spec.pad_token
 
-    def share(self, words: Tensor, ctx: ForwardContext) -> None:
-        projected = self._project(words).mul_(self._hidden_size**-0.5)
+    def share(self, embeddings: Tensor, ctx: ForwardContext) -> None:
+        projected = self._project(embeddings).mul_(self._hidden_size**-0.5)
         inputs, _ = self._norm(projected.view(-1, self._size), None, ctx)
-        tokens, images = ctx.batches[0].tokens, ctx.batches[0].images
+        tokens = ctx.batches[0].tokens
+        images = ctx.batches[0].images
         if images is not None:
             tokens = tokens.masked_fill(images.is_image[:, 0], self._pad_token)
         own = self._embed_tokens(tokens).view_as(inputs)
         inputs = inputs.add_(own, alpha=self._size**0.5).mul_(0.5**0.5)
         for index, each in zip(
-            self._layers, inputs.view(len(words), -1, self._size).unbind(1), strict=True
+            self._layers, inputs.view(len(embeddings), -1, self._size).unbind(1), strict=True
         ):
             ctx.shared[f"input {index}"] = each
 
@@ -229,10 +241,11 @@ class Gemma4Model(DecoderModel):
         def layer(_: Builder, index: int) -> Layer:
             return Layer(spec, b / self.LAYERS, index, caches)
 
-        depth, hidden = len(spec.layers), spec.hidden_size
+        depth = len(spec.layers)
+        hidden = spec.hidden_size
         super().__init__(b, spec, depth, layer, partial(_norm, spec), hidden**0.5, spec.logit_cap)
         self._inputs = LayerInputs(spec, b) if spec.layer_input_size else None
-        self._carried = {"words": hidden} if self._inputs else {}
+        self._carried = {"embeddings": hidden} if self._inputs else {}
         for name in spec.shared_kinds:
             kind = spec.kinds[name]
             self._carried[name] = (
@@ -243,7 +256,9 @@ class Gemma4Model(DecoderModel):
     def from_tokens(self, ctx: ForwardContext) -> Tensor:
         x = super().from_tokens(ctx)
         if self._inputs is not None:
-            ctx.shared["words"] = x.clone()  # x becomes the residual, which is added to in place
+            ctx.shared["embeddings"] = (
+                x.clone()
+            )  # x becomes the residual, which is added to in place
             self._inputs.share(x, ctx)
         return x
 
@@ -258,7 +273,7 @@ class Gemma4Model(DecoderModel):
         x, *carried = torch.split(stream, [self.spec.hidden_size, *self._carried.values()], 1)
         ctx.shared.update(zip(self._carried, carried, strict=True))
         if self._inputs is not None:
-            self._inputs.share(ctx.shared["words"].contiguous(), ctx)
+            self._inputs.share(ctx.shared["embeddings"].contiguous(), ctx)
         return x.contiguous()
 
 
@@ -294,7 +309,7 @@ class Gemma4Vision(Vision):
         return (self.image_token * tokens).join(ends), [Cut(inputs, 1, tokens)]
 
     def patches(self, cut: Cut) -> int:
-        """The tower computes the padding too."""
+        """The vision encoder computes the padding patches too."""
         return int(cut.inputs["pixel_values"].shape[1])
 
     def by_channel(self, values: NDArray[np.float32], pixels: NDArray[Any]) -> NDArray[np.float32]:
@@ -312,18 +327,19 @@ class Gemma4(Family[Gemma4Spec]):
 
     def unread(self, spec: Gemma4Spec) -> tuple[str, ...]:
         """Checkpoints hold projections for the layers that share another's keys and values."""
-        sharers = range(spec.first_sharer, len(spec.layers))
-        return (*self.ignored, *(f"layers.{index}.self_attn.[kv]_*" for index in sharers))
+        kv_shared = range(spec.first_kv_shared_layer, len(spec.layers))
+        return (*self.ignored, *(f"layers.{index}.self_attn.[kv]_*" for index in kv_shared))
 
     def describe(self, config: Any) -> Gemma4Spec:
         stated = msgspec.convert(config, _Settings, from_attributes=True)
-        layers, depth = tuple(stated.layer_types), stated.num_hidden_layers
-        first_sharer = depth - stated.num_kv_shared_layers
+        layers = tuple(stated.layer_types)
+        depth = stated.num_hidden_layers
+        first_kv_shared_layer = depth - stated.num_kv_shared_layers
         if config.use_bidirectional_attention == "all":
             raise UnsupportedError("its attention is not causal, as a decoder's must be here")
         if len(layers) != depth or not {*layers} <= {*KINDS}:
             raise UnsupportedError(f"layer_types must be {' or '.join(KINDS)} for each layer")
-        if first_sharer < 1 or {*layers} != {*layers[:first_sharer]}:
+        if first_kv_shared_layer < 1 or {*layers} != {*layers[:first_kv_shared_layer]}:
             raise UnsupportedError("num_kv_shared_layers leaves a layer with no keys to share")
         if (
             stated.hidden_size_per_layer_input
@@ -347,21 +363,21 @@ class Gemma4(Family[Gemma4Spec]):
             bias=config.attention_bias,
             logit_cap=stated.final_logit_softcapping,
             experts=_experts(config) if config.enable_moe_block else None,
-            first_sharer=first_sharer,
-            sharers_mlp_size=config.intermediate_size * (2 if config.use_double_wide_mlp else 1),
+            first_kv_shared_layer=first_kv_shared_layer,
+            kv_shared_mlp_size=config.intermediate_size * (2 if config.use_double_wide_mlp else 1),
             layer_input_size=stated.hidden_size_per_layer_input or 0,
             pad_token=config.pad_token_id or 0,
         )
 
 
-def _kind(config: Any, name: str, window: int) -> Kind:
+def _kind(config: Any, name: str, window: int) -> LayerType:
     own = [config.per_layer_config[n] for n, each in enumerate(config.layer_types) if each == name]
     sizes = {(setting(x, "num_key_value_heads", Count), setting(x, "head_dim", Count)) for x in own}
     (kv_heads, head_dim), *others = sizes
     if others or head_dim % 2 or config.num_attention_heads % kv_heads:
         raise UnsupportedError(f"the heads of its {name} layers make no sense: {sorted(sizes)}")
     is_global = name == "full_attention"
-    return Kind(
+    return LayerType(
         attention=AttentionSpec(
             scale=1.0,
             window=None if is_global else window,

@@ -34,7 +34,8 @@ class Glm4Moe(Llama):
 
     def mtp(self, b: Builder, spec: LlamaSpec) -> Network:
         assert isinstance(spec, Glm4MoeSpec)
-        b, last = b / "layers" / len(spec.layers), len(spec.layers) - 1
+        b = b / "layers" / len(spec.layers)
+        last = len(spec.layers) - 1
         sparse = replace(spec, moe=replace(spec.moe, layers=frozenset([last])))
         layer = self.layer(sparse, b, last)
         return MultiTokenPredictor(b, spec, MtpNames(), layer, partial(self.norm, spec))

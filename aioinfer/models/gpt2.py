@@ -45,8 +45,10 @@ def _norm(spec: Gpt2Spec, b: Builder) -> LayerNorm:
 
 
 def _layer(spec: Gpt2Spec, b: Builder, index: int) -> DecoderLayer:
-    hidden, head_dim = spec.hidden_size, spec.head_dim
-    attn, heads = b / "attn", b.split_heads(spec.heads, spec.heads)
+    hidden = spec.hidden_size
+    head_dim = spec.head_dim
+    attn = b / "attn"
+    heads = b.split_heads(spec.heads, spec.heads)
     values = heads.queries.times(head_dim)
     attention = SelfAttention(
         QKVParallelLinear(attn, hidden, heads, head_dim, True, ["c_attn"] * 3, transposed=True),
@@ -59,7 +61,9 @@ def _layer(spec: Gpt2Spec, b: Builder, index: int) -> DecoderLayer:
 
 
 class Gpt2Model(DecoderModel):
-    EMBEDDING, LAYERS, NORM = "wte", "h", "ln_f"
+    EMBEDDING = "wte"
+    LAYERS = "h"
+    NORM = "ln_f"
 
     def __init__(self, b: Builder, spec: Gpt2Spec) -> None:
         super().__init__(b, spec, len(spec.layers), partial(_layer, spec), partial(_norm, spec))

@@ -15,7 +15,7 @@ from aioinfer.models.llama import Experts, Llama, LlamaSpec, Switch
 from aioinfer.specs.mlp import Activation
 
 _EXPERTS = Experts("num_local_experts", size="intermediate_size", renormalize=True)
-_STORAGE = ExpertStorage(stacked=True, transposed=True, interleaved=True, bias=True)
+_STORAGE = ExpertStorage(stacked=True, transposed=True, alternating_gate_up=True, bias=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,8 @@ class GptOss(Llama):
     experts: Experts | None = _EXPERTS
 
     def attention(self, spec: LlamaSpec, b: Builder, index: int) -> Module:
-        hidden, head_dim = spec.hidden_size, spec.head_dim
+        hidden = spec.hidden_size
+        head_dim = spec.head_dim
         heads = b.split_heads(spec.heads, spec.kv_heads)
         sinks = b.param("sinks", heads.queries, dtype=torch.float32)
         return SelfAttention(
@@ -36,7 +37,9 @@ class GptOss(Llama):
 
     def mlp(self, spec: LlamaSpec, b: Builder, index: int) -> Module:
         assert spec.experts is not None
-        b, hidden, moe = b / "mlp", spec.hidden_size, spec.experts
+        b = b / "mlp"
+        hidden = spec.hidden_size
+        moe = spec.experts
         sizes = hidden, moe.size, moe.count, moe.routing.top_k
         return SparseMLP(
             b.collectives,

@@ -34,7 +34,7 @@ _ACTIVATIONS = {
 
 
 class _Sizes(Struct):
-    """Checked before transformers divides by them, or fills in those of a 7B model."""
+    """Sizes that are checked before transformers divides by them, or fills in its 7B defaults."""
 
     vocab_size: Count
     hidden_size: Count
@@ -49,7 +49,7 @@ class _Sizes(Struct):
 
 
 def parse(settings: dict[str, Any], model_type: str, sizes: type[Struct] = _Sizes) -> Any:
-    """transformers knows each family's defaults, and the older spellings of its settings."""
+    """Parse with transformers, which knows each family's defaults and older spellings."""
     msgspec.convert(settings, sizes)
     from transformers import CONFIG_MAPPING
 
@@ -61,7 +61,7 @@ def parse(settings: dict[str, Any], model_type: str, sizes: type[Struct] = _Size
 
 
 def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Those of a multimodal checkpoint's language model."""
+    """The settings of a multimodal checkpoint's language model."""
     if not isinstance(text := settings.get("text_config"), dict):
         raise UnsupportedError("it has no text_config")
     shared = settings.keys() & {"dtype", "torch_dtype", "tie_word_embeddings"}
@@ -88,8 +88,9 @@ def dtype(config: Any) -> DType:
 
 
 def even_head_dim(config: Any) -> int:
-    """For the families whose heads share out the hidden state."""
-    hidden, heads = config.hidden_size, config.num_attention_heads
+    """The head size of a family whose heads evenly divide the hidden state."""
+    hidden = config.hidden_size
+    heads = config.num_attention_heads
     if hidden % heads:
         raise UnsupportedError(
             f"hidden_size ({hidden}) is not a multiple of num_attention_heads ({heads})"
@@ -105,7 +106,8 @@ class Rope(Struct):
     partial_rotary_factor: Positive | None = None
 
     def max_length(self, stated: int) -> int:
-        """As vLLM has it, but for `dynamic`, whose frequencies change past the original length."""
+        """The context length, as in vLLM. `dynamic` is not extended, since its frequencies change
+        past the original length."""
         length: float = stated
         if self.rope_type == "yarn" and self.factor:
             length = (self.original_max_position_embeddings or stated) * self.factor

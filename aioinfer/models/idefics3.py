@@ -16,10 +16,8 @@ class Idefics3Vision(Vision):
 
     @property
     def _side(self) -> int:
-        vision_encoder = self.config.vision_config
-        return int(
-            vision_encoder.image_size // vision_encoder.patch_size // self.config.scale_factor
-        )
+        vision_config = self.config.vision_config
+        return int(vision_config.image_size // vision_config.patch_size // self.config.scale_factor)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -31,13 +29,16 @@ class Idefics3Vision(Vision):
         return self._side**2, self.config.scale_factor**2
 
     def expand(self, process: Process) -> tuple[str, list[Cut]]:
-        made, side = process(return_row_col_info=True, do_pad=False), self._side
-        [[rows]], [[columns]], tile = made["rows"], made["cols"], self.image_token * side**2
-        lines = (
+        made = process(return_row_col_info=True, do_pad=False)
+        side = self._side
+        [[rows]] = made["rows"]
+        [[columns]] = made["cols"]
+        tile = self.image_token * side**2
+        tile_rows = (
             "".join(f"{_AROUND}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
             for row in range(rows)
         )
-        grid = "\n".join(lines) + "\n\n" if rows else ""
+        grid = "\n".join(tile_rows) + "\n\n" if rows else ""
         cuts = [Cut({"pixel_values": x[None, None]}, side, side) for x in made["pixel_values"][0]]
         return f"{grid}{_AROUND}<global-img>{tile}{_AROUND}", cuts
 

@@ -25,17 +25,17 @@ from aioinfer.models.network import ModelSpec, Network
 from aioinfer.specs.mlp import Activation, Routing
 
 Switch = bool | str
-"""Fixed, or the name of the setting in config.json that holds it."""
+"""A constant, or the name of the setting in config.json that holds the value."""
 
 
 class MoESpec(Struct, frozen=True, kw_only=True):
     count: int
     size: int
-    """What `mlp_size` is to a dense layer."""
+    """The intermediate size of each expert."""
     routing: Routing
     layers: frozenset[int]
     shared_size: int = 0
-    """Of an expert that every token goes through."""
+    """The intermediate size of the shared expert, or 0 if there is none."""
 
 
 class LlamaSpec(ModelSpec, frozen=True, kw_only=True):
@@ -47,7 +47,7 @@ class LlamaSpec(ModelSpec, frozen=True, kw_only=True):
     ropes: tuple[RopeSpec, ...]
     norm_eps: float
     norm_offset: float = 0.0
-    """Added to every norm's stored weights."""
+    """A constant that is added to every norm's stored weights."""
     activation: Activation = Activation()
     qkv_bias: bool = False
     output_bias: bool = False
@@ -63,21 +63,21 @@ class LlamaSpec(ModelSpec, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Experts:
-    """The names of a family's settings for them."""
+    """The names of a family's MoE settings in config.json."""
 
     count: str = "num_experts"
     _: KW_ONLY
     size: str = "moe_intermediate_size"
     renormalize: Switch = "norm_topk_prob"
     shared_size: str | None = None
-    interleaved: bool = False
+    has_dense_layers: bool = False
     """Whether `decoder_sparse_step` and `mlp_only_layers` may leave some layers dense."""
 
     def describe(self, config: Any) -> MoESpec | None:
         count = setting(config, self.count, Annotated[int, Meta(ge=1, le=1024)])
         top_k = setting(config, "num_experts_per_tok", Annotated[int, Meta(ge=1, le=count)])
         layers = set(range(config.num_hidden_layers))
-        if self.interleaved:
+        if self.has_dense_layers:
             step = setting(config, "decoder_sparse_step", Count)
             layers = {n for n in layers if (n + 1) % step == 0} - set(config.mlp_only_layers or ())
         spec = MoESpec(
@@ -94,7 +94,7 @@ class Experts:
 class Llama(Family[LlamaSpec]):
     attention_bias: Switch = False
     qkv_bias: Switch = False
-    """Like `attention_bias`, but not for the output."""
+    """Whether q, k and v have biases while the output projection has none."""
     mlp_bias: Switch = False
     qk_norm: bool = False
     sliding_window: bool = False
@@ -110,7 +110,8 @@ class Llama(Family[LlamaSpec]):
     Spec: ClassVar[type[ModelSpec]] = LlamaSpec
 
     def build(self, b: Builder, spec: LlamaSpec) -> Network:
-        layer, norm = partial(self.layer, spec), partial(self.norm, spec)
+        layer = partial(self.layer, spec)
+        norm = partial(self.norm, spec)
         depth = len(spec.layers)
         return DecoderModel(b, spec, depth, layer, norm, spec.embedding_scale, spec.logit_cap)
 
@@ -129,7 +130,8 @@ class Llama(Family[LlamaSpec]):
         return self.self_attention(spec, b, index, spec.hidden_size)
 
     def self_attention(self, spec: LlamaSpec, b: Builder, index: int, inputs: int) -> Module:
-        hidden, head_dim = spec.hidden_size, spec.head_dim
+        hidden = spec.hidden_size
+        head_dim = spec.head_dim
         heads = b.split_heads(spec.heads, spec.kv_heads)
         names = ["qkv_proj"] * 3 if self.fused else ["q_proj", "k_proj", "v_proj"]
         qk_norm = (
@@ -142,16 +144,20 @@ class Llama(Family[LlamaSpec]):
         )
 
     def mlp(self, spec: LlamaSpec, b: Builder, index: int) -> Module:
-        """`b` is the layer's."""
-        hidden, moe, act = spec.hidden_size, spec.experts, spec.activation
+        """Build a layer's MLP or MoE block. `b` is the layer's builder."""
+        hidden = spec.hidden_size
+        moe = spec.experts
+        act = spec.activation
         if moe is None or index not in moe.layers:
             names = ("gate_up_proj", "gate_up_proj", "down_proj") if self.fused else MLP_NAMES
             return MLP(b / "mlp", hidden, spec.mlp_size, act, spec.mlp_bias, names)
 
         if self.mixtral_names and not b.has("mlp.gate.weight"):
-            b, storage = b / "block_sparse_moe", ExpertStorage(names=("w1", "w3", "w2"))
+            b = b / "block_sparse_moe"
+            storage = ExpertStorage(names=("w1", "w3", "w2"))
         else:
-            b, storage = b / "mlp", ExpertStorage()
+            b = b / "mlp"
+            storage = ExpertStorage()
         router = Router(b / "gate", hidden, moe.count, moe.routing)
         experts = FusedMoE(
             b / "experts", hidden, moe.size, moe.count, moe.routing.top_k, act, storage
@@ -165,7 +171,8 @@ class Llama(Family[LlamaSpec]):
     def describe(self, config: Any) -> LlamaSpec:
         bidirectional = getattr(config, "use_bidirectional_attention", False)
         causal = not bidirectional and getattr(config, "is_causal", True) is not False
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        heads = config.num_attention_heads
+        kv_heads = config.num_key_value_heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         if heads % kv_heads:
             raise UnsupportedError(
@@ -174,8 +181,9 @@ class Llama(Family[LlamaSpec]):
             )
         if head_dim % 2 or not 2 <= head_dim <= 4096:
             raise UnsupportedError(f"head_dim is {head_dim}, and must be even and from 2 to 4096")
-        # Both ways, transformers' window is a radius, and includes the key at that distance.
-        windows = [each and each + (not causal) for each in self._windows(config)]
+        windows = self._windows(config)
+        if not causal:  # transformers' window is then a radius, and includes the key at its end.
+            windows = [window + 1 if window else window for window in windows]
         ropes, rope_of_layer = self._ropes(config, head_dim)
         max_length = self._max_length(config)
         return LlamaSpec(
@@ -214,7 +222,7 @@ class Llama(Family[LlamaSpec]):
         return rope.max_length(config.max_position_embeddings)
 
     def _ropes(self, config: Any, head_dim: int) -> tuple[tuple[RopeSpec, ...], list[int | None]]:
-        """The distinct ones, and each layer's."""
+        """The model's distinct RoPEs, and for each layer the index of its own, or None."""
         layers = config.num_hidden_layers
         rope = read_rope(config, config.rope_parameters, head_dim, self.partial_rope)
         if self.rope_layers is None:

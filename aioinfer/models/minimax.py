@@ -20,7 +20,7 @@ _EXPERTS = Experts("num_local_experts", size="intermediate_size", renormalize=Tr
 
 
 class NormedQKV:
-    """A norm spans the ranks of a stage, so they first sum their parts of its mean square."""
+    """QKV with norms over all heads. The ranks all-reduce their parts of each mean square."""
 
     def __init__(self, b: Builder, spec: LlamaSpec, heads: Heads) -> None:
         self._qkv_proj = QKVParallelLinear(b, spec.hidden_size, heads, spec.head_dim)
@@ -63,13 +63,12 @@ class MiniMaxM2(Llama):
 
     def mlp(self, spec: LlamaSpec, b: Builder, index: int) -> Module:
         assert spec.experts is not None
-        hidden, moe = spec.hidden_size, spec.experts
+        hidden = spec.hidden_size
+        moe = spec.experts
         b = b / ("mlp" if b.has("mlp.gate.weight") else "block_sparse_moe")
         bias = b.param("e_score_correction_bias", moe.count, dtype=torch.float32)
-        routing, storage = (
-            replace(moe.routing, scoring="sigmoid"),
-            ExpertStorage(names=("w1", "w3", "w2")),
-        )
+        routing = replace(moe.routing, scoring="sigmoid")
+        storage = ExpertStorage(names=("w1", "w3", "w2"))
         sizes = hidden, moe.size, moe.count, routing.top_k
         return SparseMLP(
             b.collectives,
@@ -79,7 +78,8 @@ class MiniMaxM2(Llama):
 
     def parse(self, settings: dict[str, Any]) -> Any:
         """Not every version of transformers reads `rotary_dim`, which is what is published."""
-        turned, head_dim = settings.get("rotary_dim"), settings.get("head_dim")
+        turned = settings.get("rotary_dim")
+        head_dim = settings.get("head_dim")
         if isinstance(turned, int) and isinstance(head_dim, int) and head_dim:
             settings = {"partial_rotary_factor": turned / head_dim} | settings
         return super().parse(settings)

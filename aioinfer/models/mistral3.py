@@ -23,7 +23,7 @@ _TEXT_MODELS = ("mistral", "ministral3")
 
 
 class Temperature(Struct, frozen=True):
-    """Llama 4's: a query is scaled by 1 + beta * log(1 + the trained lengths before it)."""
+    """Llama 4's scaling: a query is multiplied by 1 + beta * log(1 + position // length)."""
 
     beta: float = msgspec.field(default=0.0, name="llama_4_scaling_beta")
     length: Count = msgspec.field(default=1, name="original_max_position_embeddings")
@@ -35,7 +35,7 @@ class Mistral3Spec(LlamaSpec, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, slots=True)
 class ScaledQueries:
-    """Before RoPE, which only turns them."""
+    """Scales the queries by their position. That can come before RoPE, which only rotates them."""
 
     qkv_proj: Module
     queries: int
@@ -60,7 +60,7 @@ class PixtralVision(Vision):
 
     @property
     def _side(self) -> int:
-        """The most tokens that the tower has positions for, in a row or a column."""
+        """The most tokens in a row or a column that the vision encoder has positions for."""
         return int(self.config.vision_config.image_size // self._pixels_per_token)
 
     @property

@@ -31,7 +31,7 @@ from aioinfer.specs.messages import Pooling
 
 
 class Settings(Struct, frozen=True):
-    """Under their names in config.json."""
+    """ModernBERT's settings, under their names in config.json."""
 
     norm_eps: Positive
     norm_bias: bool
@@ -57,13 +57,17 @@ def _norm(spec: ModernBertSpec, b: Builder) -> Module:
 
 
 class Layer:
-    """The first has no norm before it, and the last has one after it."""
+    """One layer. The first layer has no attention norm, and the last applies the final norm."""
 
     def __init__(self, spec: ModernBertSpec, root: Builder, index: int) -> None:
-        b, hidden, head_dim = root / "layers" / index, spec.hidden_size, spec.head_dim
-        heads, units = b.split_heads(spec.heads, spec.heads), b.split(spec.mlp_size)
+        b = root / "layers" / index
+        hidden = spec.hidden_size
+        head_dim = spec.head_dim
+        heads = b.split_heads(spec.heads, spec.heads)
+        units = b.split(spec.mlp_size)
         stated = spec.settings
-        kind, bias = stated.layer_types[index], stated.attention_bias
+        kind = stated.layer_types[index]
+        bias = stated.attention_bias
         window = stated.local_attention // 2 + 1 if kind == "sliding_attention" else None
         attention = AttentionSpec(scale=head_dim**-0.5, causal=False, window=window)
         self._attention_norm = _norm(spec, b / "attn_norm") if index else None
@@ -94,15 +98,18 @@ class ModernBert(Encoder[ModernBertSpec]):
 
     def embeddings(self, spec: ModernBertSpec, b: Builder) -> Embed:
         b = b / "embeddings"
-        words = VocabParallelEmbedding(b / "tok_embeddings", spec.vocab_size, spec.hidden_size)
+        embed_tokens = VocabParallelEmbedding(
+            b / "tok_embeddings", spec.vocab_size, spec.hidden_size
+        )
         norm = _norm(spec, b / "norm")
-        return lambda batch, ctx: norm(words(batch.tokens), ctx)
+        return lambda batch, ctx: norm(embed_tokens(batch.tokens), ctx)
 
     def layer(self, spec: ModernBertSpec, b: Builder, index: int) -> Module:
         return Layer(spec, b, index)
 
     def classifier(self, spec: ModernBertSpec, b: Builder) -> Matrix:
-        hidden, activate = spec.hidden_size, PLAIN_ACTIVATIONS[spec.classifier_activation]
+        hidden = spec.hidden_size
+        activate = PLAIN_ACTIVATIONS[spec.classifier_activation]
         inner = replicated(b / "head.dense", hidden, hidden, spec.settings.classifier_bias)
         weight = b.param("head.norm.weight", hidden)
         bias = b.param("head.norm.bias", hidden) if spec.settings.norm_bias else None
@@ -118,7 +125,8 @@ class ModernBert(Encoder[ModernBertSpec]):
         stated = msgspec.convert(config, Settings, from_attributes=True)
         if len(stated.layer_types) != config.num_hidden_layers:
             raise UnsupportedError("layer_types must have one entry for each layer")
-        head_dim, ropes = even_head_dim(config), config.rope_parameters
+        head_dim = even_head_dim(config)
+        ropes = config.rope_parameters
         return ModernBertSpec(
             model_type=self.model_type,
             vocab_size=config.vocab_size,

@@ -13,17 +13,19 @@ from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.models.bert import Bert, BertSpec, Names
 from aioinfer.specs.parallel import Heads
 
-_BUCKETS, _FARTHEST = 32, 128
+_BUCKETS = 32
+_MAX_DISTANCE = 128
 _CHUNK = 256
 
 
 def _buckets() -> Tensor:
-    """T5's, from -_FARTHEST to _FARTHEST: exact for near keys, and logarithmic for the others."""
-    offsets, exact = torch.arange(-_FARTHEST, _FARTHEST + 1), _BUCKETS // 4
+    """T5's bucket for each offset up to ±_MAX_DISTANCE: exact when near, logarithmic when far."""
+    offsets = torch.arange(-_MAX_DISTANCE, _MAX_DISTANCE + 1)
+    exact = _BUCKETS // 4
     distances = offsets.abs()
-    far = torch.log(distances.clamp(min=exact) / exact) / math.log(_FARTHEST / exact) * exact
+    far = torch.log(distances.clamp(min=exact) / exact) / math.log(_MAX_DISTANCE / exact) * exact
     either_side = (distances.clamp(max=exact) + far.long()).clamp(max=2 * exact - 1)
-    return either_side + (offsets > 0) * (_BUCKETS // 2)
+    return torch.where(offsets > 0, either_side + _BUCKETS // 2, either_side)
 
 
 class BiasedAttention:
@@ -36,14 +38,16 @@ class BiasedAttention:
     def __init__(self, b: Builder, spec: BertSpec, heads: Heads) -> None:
         table = b.read("encoder.relative_attention_bias.weight", _BUCKETS, heads.queries)
         self._biases = b.derived(lambda x: x[_buckets()].T, table)  # [heads, offsets]
-        self._head_dim, self._reach = spec.head_dim, b.max_length - 1
+        self._head_dim = spec.head_dim
+        self._reach = b.max_length - 1
 
     def __call__(self, qkv: Tensor, ctx: ForwardContext) -> Tensor:
         count = len(qkv)
         reach = min(self._reach, count - 1)
         if "bias" not in ctx.shared:
             ctx.shared.update(self._plan(count, reach, ctx.batches[0].query_start_loc))
-        bias, texts = ctx.shared["bias"], ctx.shared["texts"]
+        bias = ctx.shared["bias"]
+        texts = ctx.shared["texts"]
         queries, keys, values = qkv.view(1, count, 3, -1, self._head_dim).permute(2, 0, 3, 1, 4)
         chunks = []
         for start in range(0, count, _CHUNK):
@@ -57,12 +61,12 @@ class BiasedAttention:
         return torch.cat(chunks).flatten(1)
 
     def _plan(self, count: int, reach: int, starts: Tensor) -> dict[str, Tensor]:
-        """Each token's text, and the bias [heads, queries, keys] that all chunks have."""
+        """The text that each token is in, and the bias [heads, queries, keys] that chunks share."""
         size = min(_CHUNK, count)
         tokens = torch.arange(count + 2 * reach, dtype=starts.dtype, device=starts.device)
         offsets = tokens[: size + 2 * reach] - reach - tokens[:size, None]
         return {
-            "bias": self._biases[:, offsets.clamp(-_FARTHEST, _FARTHEST) + _FARTHEST],
+            "bias": self._biases[:, offsets.clamp(-_MAX_DISTANCE, _MAX_DISTANCE) + _MAX_DISTANCE],
             "texts": torch.bucketize(tokens[:count], starts, right=True),
         }
 
@@ -82,4 +86,4 @@ class MPNet(Bert):
         return replace(super().describe(config), segments=0)
 
     def first_position(self, padding: int | None) -> int:
-        return 2  # after a padding id that is fixed, whatever the config says
+        return 2  # MPNet's padding id is always 1, whatever the config says.

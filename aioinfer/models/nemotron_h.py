@@ -50,7 +50,7 @@ class ExpertsSpec(Struct, frozen=True, kw_only=True):
     size: int
     shared_size: int
     latent_size: int | None
-    """The routed experts work in this smaller space, if there is one."""
+    """The size of the smaller space that the routed experts work in, if there is one."""
     routing: Routing
 
 
@@ -83,12 +83,15 @@ class Block:
 
 class MoE:
     def __init__(self, b: Builder, spec: NemotronHSpec, moe: ExpertsSpec) -> None:
-        hidden, bias, routing = spec.hidden_size, spec.mlp_bias, moe.routing
+        hidden = spec.hidden_size
+        bias = spec.mlp_bias
+        routing = moe.routing
         correction = b.param("gate.e_score_correction_bias", moe.count, dtype=torch.float32)
         self._router = Router(
             b / "gate", hidden, moe.count, routing, float32=True, selection_bias=correction
         )
-        width, storage = moe.latent_size or hidden, ExpertStorage(names=_NAMES)
+        width = moe.latent_size or hidden
+        storage = ExpertStorage(names=_NAMES)
         self._experts = FusedMoE(
             b / "experts", width, moe.size, moe.count, routing.top_k, _RELU2, storage
         )
@@ -116,7 +119,8 @@ class MoE:
 
 
 class NemotronHModel(DecoderModel):
-    EMBEDDING, NORM = "embeddings", "norm_f"
+    EMBEDDING = "embeddings"
+    NORM = "norm_f"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +139,8 @@ class NemotronH(Family[NemotronHSpec]):
         return NemotronHModel(b, spec, len(spec.pattern), layer, norm)
 
     def mixer(self, spec: NemotronHSpec, b: Builder, letter: str) -> Module:
-        hidden, head_dim = spec.hidden_size, spec.head_dim
+        hidden = spec.hidden_size
+        head_dim = spec.head_dim
         if letter == "M":
             return Mamba2Mixer(b, hidden, spec.mamba, spec.mamba_bias, spec.conv_bias)
         if letter == "*":
@@ -159,7 +164,8 @@ class NemotronH(Family[NemotronHSpec]):
         activation(config, "mlp_hidden_act", "relu2")
         if (limit := tuple(config.time_step_limit)) != _NO_LIMIT:
             raise UnsupportedError(f"time_step_limit is {limit}, and only (0, inf) is served")
-        heads, kv_heads = config.num_attention_heads, setting(config, "num_key_value_heads", Count)
+        heads = config.num_attention_heads
+        kv_heads = setting(config, "num_key_value_heads", Count)
         if heads % kv_heads:
             raise UnsupportedError(
                 f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads "

@@ -29,7 +29,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     """A model in plain numbers, to which each family adds its own. Workers need no transformers."""
 
     model_type: str
-    """Its family's, in the registry."""
+    """The key of the model's family in the registry."""
     vocab_size: int
     hidden_size: int
     max_length: int
@@ -41,26 +41,26 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     head: Head = "tokens"
     labels: int = 0
     encoder: bool = False
-    """Tokens see those after them too, so a text is computed whole and nothing is cached."""
+    """Whether attention is bidirectional, so that a text is computed whole and is not cached."""
     segments: int = 0
-    """BERT's token types."""
+    """The number of BERT's token types."""
     quantization: QuantConfig | None = None
     vision: VisionSpec | None = None
     drafter: DraftSpec | None = None
 
     @property
     def via_transformers(self) -> bool:
-        """Its layers are transformers', which load their own weights and cannot be captured."""
+        """Whether the layers are transformers', which load themselves and cannot be captured."""
         return self.model_type == TRANSFORMERS
 
 
 class Network(ABC):
-    """Only the first stage embeds, and only the last has a head or a classifier."""
+    """A rank's part of a model. Only the first stage embeds, and only the last has a head."""
 
     head: Matrix | None = None
-    """From hidden states to the logits of tokens."""
+    """Maps hidden states to the logits of tokens."""
     classifier: Matrix | None = None
-    """From a pooled hidden state to the logits of labels."""
+    """Maps a pooled hidden state to the logits of labels."""
     vision_encoder: VisionEncoder | None = None
     drafter: "Network | None" = None
 
@@ -85,7 +85,7 @@ class Network(ABC):
 
     @property
     def kernels(self) -> KernelTable:
-        """Layers take them from here at every step, so they can be replaced after loading."""
+        """The kernels. Layers look them up at every step, so they can be replaced after loading."""
         return self._kernels
 
     @kernels.setter
@@ -108,7 +108,7 @@ class Network(ABC):
         caches: Sequence[LayerCache],
         on_layer: Callable[[], None],
     ) -> Tensor:
-        """Return [tokens, hidden]. `stream` is the stage before's, and may be overwritten."""
+        """Return [tokens, hidden]. `stream`, the previous stage's output, may be overwritten."""
 
     def context(self, batches: Sequence[Batch], caches: Sequence[LayerCache]) -> ForwardContext:
         slots = batches[0].adapters

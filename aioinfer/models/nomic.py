@@ -27,7 +27,7 @@ _OLDER_NAMES = {
     "n_layer": "num_hidden_layers",
     "layer_norm_epsilon": "layer_norm_eps",
     "rotary_emb_base": "rope_theta",
-    "max_trained_positions": "max_position_embeddings",  # past which its own code rescales RoPE
+    "max_trained_positions": "max_position_embeddings",  # nomic rescales RoPE beyond this
 }
 _FIXED = {
     "activation_function": "swiglu",
@@ -52,7 +52,9 @@ class NomicBert(Bert):
 
     def layer(self, spec: BertSpec, b: Builder, index: int) -> Module:
         assert isinstance(spec, NomicSpec)
-        b, hidden, head_dim = b / "encoder.layers" / index, spec.hidden_size, spec.head_dim
+        b = b / "encoder.layers" / index
+        hidden = spec.hidden_size
+        head_dim = spec.head_dim
         heads = b.split_heads(spec.heads, spec.heads)
         attention = AttentionSpec(scale=head_dim**-0.5, causal=False)
         return PostNormLayer(

@@ -39,18 +39,22 @@ class GatedAttention:
     """`q_proj` gives each head its query, and then a gate for its output."""
 
     def __init__(self, b: Builder, spec: LlamaSpec, index: int) -> None:
-        hidden, head_dim = spec.hidden_size, spec.head_dim
+        hidden = spec.hidden_size
+        head_dim = spec.head_dim
         heads = b.split_heads(spec.heads, spec.kv_heads)
-        queries, kv = heads.queries.times(head_dim), heads.kv.times(head_dim)
+        queries = heads.queries.times(head_dim)
+        kv = heads.kv.times(head_dim)
         outputs = ("q_proj", queries.times(2)), ("k_proj", kv), ("v_proj", kv)
         qk_norm = QKNorm.read(b, head_dim, spec.norm_eps, spec.norm_offset)
         self._qkv_proj = ColumnParallelLinear(b, hidden, *outputs, bias=spec.qkv_bias)
         self._attn = Attention(b, heads, head_dim, spec.layers[index], spec.rope_of(index), qk_norm)
         self._o_proj = RowParallelLinear(b, "o_proj", queries, hidden, spec.output_bias)
-        self._head_dim, self._paired = head_dim, 2 * len(heads.queries.own)
+        self._head_dim = head_dim
+        self._paired = 2 * len(heads.queries.own)
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        heads, paired = self._qkv_proj(x, ctx).unflatten(1, (-1, self._head_dim)), self._paired
+        heads = self._qkv_proj(x, ctx).unflatten(1, (-1, self._head_dim))
+        paired = self._paired
         qkv = torch.cat([heads[:, :paired:2], heads[:, paired:]], 1)
         gates = heads[:, 1:paired:2].sigmoid().flatten(1)
         return self._o_proj(gates.mul_(self._attn(qkv, ctx)), ctx)
@@ -60,8 +64,8 @@ class GatedAttention:
 class Qwen3_5(Llama):
     attention_bias: Switch = "attention_bias"
     partial_rope: bool = True
-    interleaved: bool = False
-    """The checkpoint has Qwen3-Next's `in_proj_qkvz` and `in_proj_ba`."""
+    grouped_by_key_head: bool = False
+    """Whether projections are stored as Qwen3-Next's `in_proj_qkvz` and `in_proj_ba`."""
     ignored: tuple[str, ...] = ("mtp.*", "visual.*")
 
     Spec: ClassVar[type[ModelSpec]] = Qwen3_5Spec
@@ -71,7 +75,7 @@ class Qwen3_5(Llama):
         mixer: Module
         if index in spec.linear_layers:
             mixer = GatedDeltaNet(
-                b / "linear_attn", spec.hidden_size, spec.linear, self.interleaved
+                b / "linear_attn", spec.hidden_size, spec.linear, self.grouped_by_key_head
             )
         else:
             mixer = GatedAttention(b / "self_attn", spec, index)
@@ -90,7 +94,9 @@ class Qwen3_5(Llama):
 
     def parse(self, settings: dict[str, Any]) -> Any:
         text = text_settings(settings) if self.multimodal else settings
-        if self.experts and not self.experts.interleaved:  # no layer is dense, so none is stated
+        if (
+            self.experts and not self.experts.has_dense_layers
+        ):  # no layer is dense, so none is stated
             text = text | {"intermediate_size": 1}
         return parse(text, f"{self.model_type}_text" if self.multimodal else self.model_type)
 
@@ -114,7 +120,11 @@ class Qwen3_5(Llama):
         linear.check()
         spec = replace(super().describe(config), norm_offset=1.0, encoder=False)
         return Qwen3_5Spec(
-            **asdict(with_mrope(spec, config, [11, 11, 10], True) if self.vision else spec),
+            **asdict(
+                with_mrope(spec, config, [11, 11, 10], mrope_interleaved=True)
+                if self.vision
+                else spec
+            ),
             linear=linear,
             linear_layers=frozenset(n for n in range(depth) if kinds[n] == "linear_attention"),
         )

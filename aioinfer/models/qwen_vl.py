@@ -1,5 +1,6 @@
 """Qwen2.5-VL and Qwen3-VL: Qwen with M-RoPE, where later layers may get an image's features too."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -48,15 +49,17 @@ class QwenVision(Vision):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Despite their names, the two edges count all of an image's pixels."""
-        most = ENCODER_CACHE_TOKENS * (self.config.vision_config.patch_size * self._merge) ** 2
-        sizes = {"size.shortest_edge": up_to(most), "size.longest_edge": up_to(2**53)}
+        """Despite their names, the two `edge` settings bound an image's total number of pixels."""
+        max_pixels = (
+            ENCODER_CACHE_TOKENS * (self.config.vision_config.patch_size * self._merge) ** 2
+        )
+        sizes = {"size.shortest_edge": up_to(max_pixels), "size.longest_edge": up_to(2**53)}
         return super().settings | sizes | {"do_resize": bool}
 
     @property
     def global_layers(self) -> int:
-        vision_encoder = self.config.vision_config
-        return len(getattr(vision_encoder, "fullatt_block_indexes", range(vision_encoder.depth)))
+        vision_config = self.config.vision_config
+        return len(getattr(vision_config, "fullatt_block_indexes", range(vision_config.depth)))
 
     @property
     def largest(self) -> tuple[int, int]:
@@ -71,14 +74,16 @@ class QwenVision(Vision):
         return values.repeat(pixels.shape[-1] // 3)
 
 
-def with_mrope(spec: LlamaSpec, config: Any, default: list[int], interleaved: bool) -> LlamaSpec:
-    """`default` is what transformers takes for a config that states no sections."""
+def with_mrope(
+    spec: LlamaSpec, config: Any, default: list[int], mrope_interleaved: bool
+) -> LlamaSpec:
+    """Give the RoPE its axes. `default` is transformers' value for a missing `mrope_section`."""
     sections = msgspec.convert(config.rope_parameters.get("mrope_section", default), _Sections)
     pairs = range(len(spec.ropes[0].frequencies))
-    if interleaved:
+    if mrope_interleaved:
         axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in pairs]
     else:
-        axes = [(pair >= sections[0]) + (pair >= sections[0] + sections[1]) for pair in pairs]
+        axes = [bisect_right([sections[0], sections[0] + sections[1]], pair) for pair in pairs]
     return replace(spec, ropes=(replace(spec.ropes[0], axes=tuple(axes)),))
 
 
@@ -97,7 +102,7 @@ class _WithFeatures:
 
 
 class DeepstackModel(DecoderModel):
-    """The features travel beside x, if a stage after the first has such a layer."""
+    """Qwen3-VL's DeepStack. Image features travel beside x if a later stage needs them."""
 
     def __init__(self, b: Builder, spec: LlamaSpec, family: Llama, layers: int) -> None:
         def layer(b: Builder, index: int) -> Layer:
@@ -106,7 +111,8 @@ class DeepstackModel(DecoderModel):
 
         super().__init__(b, spec, len(spec.layers), layer, partial(family.norm, spec))
         self._carries = len(spec.layers) // b.parallel.pp_size < layers
-        self.stream_size *= 1 + layers * self._carries
+        if self._carries:
+            self.stream_size *= 1 + layers
 
     def from_tokens(self, ctx: ForwardContext) -> Tensor:
         images = ctx.batches[0].images
@@ -127,7 +133,7 @@ class QwenVL(Llama):
     multimodal: bool = True
     vision: type[Vision] | None = QwenVision
     ignored: tuple[str, ...] = ("visual.*",)
-    interleaved: bool = False
+    mrope_interleaved: bool = False
     """M-RoPE's three axes take turns among the frequencies."""
 
     def build(self, b: Builder, spec: LlamaSpec) -> Network:
@@ -140,5 +146,5 @@ class QwenVL(Llama):
         return parse(text, f"{self.model_type}_text")
 
     def describe(self, config: Any) -> LlamaSpec:
-        default = [24, 20, 20] if self.interleaved else [16, 24, 24]
-        return with_mrope(super().describe(config), config, default, self.interleaved)
+        default = [24, 20, 20] if self.mrope_interleaved else [16, 24, 24]
+        return with_mrope(super().describe(config), config, default, self.mrope_interleaved)

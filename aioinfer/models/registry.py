@@ -52,7 +52,7 @@ _ROWS: tuple[Family[Any], ...] = (
         attention_bias="attention_bias",
         mlp_bias="mlp_bias",
         sliding_window=True,
-        rope_layers="no_rope_layers",  # which, despite its name, has a 1 for a layer with RoPE
+        rope_layers="no_rope_layers",  # Despite the name, a 1 marks a layer with RoPE.
     ),
     Llama(
         "Mixtral",
@@ -66,7 +66,7 @@ _ROWS: tuple[Family[Any], ...] = (
         "qwen2_moe",
         qkv_bias="qkv_bias",
         sliding_window=True,
-        experts=Experts(shared_size="shared_expert_intermediate_size", interleaved=True),
+        experts=Experts(shared_size="shared_expert_intermediate_size", has_dense_layers=True),
     ),
     Llama(
         "Qwen3Moe",
@@ -74,7 +74,7 @@ _ROWS: tuple[Family[Any], ...] = (
         attention_bias="attention_bias",
         qk_norm=True,
         sliding_window=True,
-        experts=Experts(interleaved=True),
+        experts=Experts(has_dense_layers=True),
     ),
     Gemma("Gemma2", "gemma2", soft_cap="attn_logit_softcapping"),
     Gemma("Gemma3Text", "gemma3_text", generator="Gemma3ForCausalLM", qk_norm=True),
@@ -102,8 +102,8 @@ _ROWS: tuple[Family[Any], ...] = (
     Qwen3_5(
         "Qwen3Next",
         "qwen3_next",
-        interleaved=True,
-        experts=Experts(shared_size="shared_expert_intermediate_size", interleaved=True),
+        grouped_by_key_head=True,
+        experts=Experts(shared_size="shared_expert_intermediate_size", has_dense_layers=True),
     ),
     Gemma4("Gemma4", "gemma4", multimodal=True, vision=Gemma4Vision),
     Gemma4("Gemma4Text", "gemma4_text", generator="Gemma4ForCausalLM"),
@@ -124,7 +124,9 @@ _ROWS: tuple[Family[Any], ...] = (
     Idefics3("Idefics3", "idefics3"),
     Idefics3("SmolVLM", "smolvlm"),
     QwenVL("Qwen2_5_VL", "qwen2_5_vl", qkv_bias=True, sliding_window=True),
-    QwenVL("Qwen3VL", "qwen3_vl", attention_bias="attention_bias", qk_norm=True, interleaved=True),
+    QwenVL(
+        "Qwen3VL", "qwen3_vl", attention_bias="attention_bias", qk_norm=True, mrope_interleaved=True
+    ),
     NemotronH("NemotronH", "nemotron_h"),
     DistilBert("DistilBert", "distilbert"),
     ModernBert("ModernBert", "modernbert"),
@@ -138,7 +140,7 @@ FAMILIES: dict[str, Family[Any]] = {family.model_type: family for family in _ROW
 
 
 def decode_spec(encoded: bytes) -> ModelSpec:
-    """From msgpack, as its family's own kind."""
+    """Decode a spec from msgpack, as the subclass that its family uses."""
     model_type = msgspec.msgpack.decode(encoded, type=ModelSpec).model_type
     return msgspec.msgpack.decode(encoded, type=FAMILIES[model_type].Spec)
 
@@ -154,10 +156,12 @@ def build(b: Builder, spec: ModelSpec) -> Network:
     return model
 
 
-def _build_drafter(b: Builder, target: Network, how: DraftSpec) -> Network:
-    own, manifest, first_cache = b.for_drafter(), b.manifest, len(b.manifest.caches)
-    if how.encoded_spec:
-        spec = decode_spec(how.encoded_spec)
+def _build_drafter(b: Builder, target: Network, draft_spec: DraftSpec) -> Network:
+    own = b.for_drafter()
+    manifest = b.manifest
+    first_cache = len(b.manifest.caches)
+    if draft_spec.encoded_spec:
+        spec = decode_spec(draft_spec.encoded_spec)
         drafter = FAMILIES[spec.model_type].build(own.within(DRAFTER, spec.quantization), spec)
     else:
         drafter = FAMILIES[target.spec.model_type].mtp(own, target.spec)
@@ -169,7 +173,7 @@ def _build_drafter(b: Builder, target: Network, how: DraftSpec) -> Network:
     manifest.parameters += own.manifest.parameters
     manifest.quantized_parameters += own.manifest.quantized_parameters
     manifest.quantized_bytes += own.manifest.quantized_bytes
-    # It runs behind the target and ahead of it, so it cannot share a window or a state.
+    # A drafter both lags and leads the target, so its caches cannot be windows or states.
     for index, cache in enumerate(manifest.caches[first_cache:], first_cache):
         if not isinstance(cache, PagedSpec):
             raise UnsupportedError("a draft model cannot have recurrent layers")

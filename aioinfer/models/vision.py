@@ -1,4 +1,4 @@
-"""What a family that sees says of itself: its tower's modules, and how an image becomes tokens."""
+"""The interface of a vision family: its encoder's modules, and how an image becomes tokens."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,13 +16,13 @@ _Factor = Annotated[float, Meta(ge=1e-3, le=1e3)]
 _RGB = Meta(min_length=3, max_length=3)
 
 
-def up_to(most: int) -> Any:
+def up_to(max_value: int) -> Any:
     """The type of a setting that counts pixels."""
-    return Annotated[int, Meta(ge=1, le=most)]
+    return Annotated[int, Meta(ge=1, le=max_value)]
 
 
 class Cut(NamedTuple):
-    """A part of an image that the tower encodes by itself."""
+    """A part of an image that the vision encoder encodes by itself."""
 
     inputs: dict[str, Any]
     """The arguments of `get_image_features`."""
@@ -32,15 +32,15 @@ class Cut(NamedTuple):
 
 class Vision(ABC):
     MODULES: ClassVar[tuple[str, ...]]
-    """Those of transformers' model that its `get_image_features` runs."""
+    """The submodules of transformers' model that `get_image_features` runs."""
     PROCESSOR: ClassVar[tuple[str, str]]
-    """Of transformers' image processor that is built on Pillow: its model, and its class."""
+    """The model name and the class name of transformers' Pillow-based image processor."""
     MROPE: ClassVar[bool] = False
     ALIASES: ClassVar[dict[str, str]] = {}
     """Other names for some of `settings`."""
 
     depth = 1
-    """How many features a token gets: one as its embedding, and one after each first layer."""
+    """The features per image token: its embedding, and one for each DeepStack layer."""
     whole_images = False
     """Some layers attend both ways within an image, so no chunk may end inside one."""
 
@@ -51,12 +51,12 @@ class Vision(ABC):
 
     @property
     def image_token(self) -> str:
-        """Stands where a feature goes."""
+        """The token that an image feature replaces."""
         return self.token(self.config.image_token_id)
 
     @property
     def placeholder(self) -> str:
-        """What `expand` replaces in a rendered prompt."""
+        """The text that `expand` replaces in a rendered prompt."""
         return self.image_token
 
     @property
@@ -66,7 +66,7 @@ class Vision(ABC):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The processor's settings that may change, each with a type that the tower can take."""
+        """The processor's settings that may change, each with a type that the encoder can take."""
         return {
             "resample": Annotated[int, Meta(ge=0, le=5)],
             "do_rescale": bool,
@@ -78,13 +78,13 @@ class Vision(ABC):
 
     @property
     def global_layers(self) -> int:
-        """The tower's layers in which all of a cut's patches attend to each other."""
+        """The number of encoder layers in which all of a cut's patches attend to each other."""
         return int(self.config.vision_config.num_hidden_layers)
 
     @property
     @abstractmethod
     def largest(self) -> tuple[int, int]:
-        """The most tokens of a cut, and the tower's patches for each of them."""
+        """The most tokens that a cut can have, and the number of patches in each token."""
 
     @abstractmethod
     def expand(self, process: Process) -> tuple[str, list[Cut]]:
@@ -94,5 +94,5 @@ class Vision(ABC):
         return cut.rows * cut.columns * self.largest[1]
 
     def by_channel(self, values: NDArray[np.float32], pixels: NDArray[Any]) -> NDArray[np.float32]:
-        """Three values, for red, green and blue, so that they broadcast against a cut's pixels."""
+        """Shape red, green and blue values so that they broadcast against a cut's pixels."""
         return values[:, None, None]

@@ -1,4 +1,4 @@
-"""Which format each matrix has, from a quantization_config or `-q fp8`. A format is one module."""
+"""Decides each matrix's format, from a quantization_config or from `-q fp8`."""
 
 import re
 from collections import defaultdict
@@ -40,7 +40,7 @@ _ALIASES = {
     "modelopt_mixed": ("modelopt",),
 }
 """vLLM's names for its kernels, and the methods that each of them reads."""
-# `quantization` is MLX's name for it, and `compression_config` compressed-tensors' former one.
+# MLX calls the config `quantization`, and early compressed-tensors called it `compression_config`.
 _KEYS = ("quantization_config", "compression_config", "quantization")
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 
@@ -49,7 +49,8 @@ UNUSED_TENSORS = (
     *("*.weight_shape", "*.[qkv]_scale", "*.kv_scale", "*.[qkv]_zero_point", "*.prob_scale"),
     "*_scale_ub",
 )
-"""Stored beside quantized matrices, and seldom of use: FP8 activations are scaled as they come.
+"""Tensors stored beside quantized matrices that are mostly unread, since FP8 activations are scaled
+dynamically.
 
 NVFP4 reads its inputs' scales if it was calibrated for them.
 Attention reads `k_scale` and `v_scale` where it has keys and values to scale.
@@ -73,11 +74,11 @@ class QuantConfig(Struct, frozen=True):
     skipped: frozenset[str] = frozenset()
     """The matrices that config.json lists as unquantized. Expert 0 stands for all."""
     others: tuple[tuple[AnyFormat, frozenset[str]], ...] = ()
-    """Likewise those that have another format."""
+    """The matrices in each format other than `format`. Expert 0 stands for all."""
     head: AnyFormat | None = None
 
     def format_of(self, matrix: StoredMatrix, stored: Collection[str] | None) -> Format | None:
-        """None if it is unquantized. Once the `stored` tensors are known, they overrule lists."""
+        """A matrix's format, or None. Known `stored` tensors overrule the config's lists."""
         name = as_first_expert(matrix.name)
         usual = self.head if name == HEAD else self.format
         format = next((other for other, names in self.others if name in names), usual)
@@ -104,7 +105,7 @@ def read_quant_config(
     matrices: Collection[StoredMatrix],
     tensor_name: Callable[[str], str],
 ) -> QuantConfig:
-    """`tensor_name` is the family's, which says what its layers call a module."""
+    """`tensor_name` is the family's map from a checkpoint's names to its layers' names."""
     if stated is None:
         if flag != "fp8":
             raise UnsupportedError(
@@ -146,8 +147,10 @@ def read_quant_config(
 def _listed(
     names: Collection[str], entries: Sequence[str], tensor_name: Callable[[str], str]
 ) -> set[str]:
-    """An entry is `re:` and a pattern, a name with `*`, or whole words from anywhere in a name."""
-    patterns, phrases = {}, set()
+    """The names that entries match. An entry is `re:` and a pattern, a glob, or a run of a name's
+    dotted components."""
+    patterns = {}
+    phrases = set()
     for entry in entries:
         if entry.startswith("re:"):
             patterns[f"(?:{entry[3:]}).*"] = True
@@ -161,5 +164,9 @@ def _listed(
 
 
 def _phrases(name: str) -> set[str]:
-    words = name.split(".")
-    return {".".join(words[start:end]) for end in range(len(words) + 1) for start in range(end)}
+    components = name.split(".")
+    return {
+        ".".join(components[start:end])
+        for end in range(len(components) + 1)
+        for start in range(end)
+    }

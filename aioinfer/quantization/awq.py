@@ -58,5 +58,5 @@ class Awq(Int4Format, frozen=True, kw_only=True):
         )
 
     def in_order(self, nibbles: Tensor) -> Tensor:
-        """A word has the even ones before the odd ones."""
+        """An AWQ word holds its four even outputs before its four odd ones."""
         return nibbles.view(-1, 2, 4).mT

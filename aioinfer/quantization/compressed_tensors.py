@@ -1,4 +1,4 @@
-"""llm-compressor's schemes. Its FP8 is stored as any other is, and its 4 bits in its own ways."""
+"""llm-compressor's schemes. FP8 is stored as usual, and the 4-bit formats in their own ways."""
 
 from collections.abc import Collection
 from typing import Any, ClassVar, Literal
@@ -75,7 +75,8 @@ def parse(settings: Any) -> Stated:
     require("the format of sparsity_config", sparsity.format, "dense")
     if config.transform_config:
         raise UnsupportedError("its quantized weights need the rotations of a transform_config")
-    everywhere, named = set(), []
+    everywhere = set()
+    named = []
     for scheme in config.config_groups.values():
         format = _format_of(scheme, scheme.format or config.format)
         named.append((format, [target for target in scheme.targets if target != "Linear"]))
@@ -90,7 +91,8 @@ def parse(settings: Any) -> Stated:
 
 
 def _format_of(scheme: _Scheme, layout: str) -> Format:
-    weights, inputs = scheme.weights, scheme.input_activations
+    weights = scheme.weights
+    inputs = scheme.input_activations
     name = " with ".join(
         f"{numbers.type}{numbers.num_bits} {what}"
         for what, numbers in (("weights", weights), ("activations", inputs))
@@ -124,7 +126,7 @@ def _format_of(scheme: _Scheme, layout: str) -> Format:
 
 
 class PackQuantized(Int4Format, frozen=True, kw_only=True):
-    """Its codes and zero points are signed, and both are stored plus 8."""
+    """W4A16. Codes and zero points are signed, and both are stored with 8 added."""
 
     symmetric: bool = False
     """No zero points are stored, since all are 8."""

@@ -1,4 +1,4 @@
-"""What every format does: it names a matrix's stored tensors, and loads a rank's part of them."""
+"""The interface of a format: it names a matrix's stored tensors, and loads a rank's part."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -26,9 +26,9 @@ class StoredMatrix(NamedTuple):
     outputs: int
     inputs: int
     transposed: bool = False
-    """Unquantized, it is stored as [inputs, outputs]."""
+    """Whether the unquantized weight is stored as [inputs, outputs]."""
     experts: int = 0
-    """If it stacks that many, each of its tensors has them as a first dimension."""
+    """The number of experts stacked along its tensors' first dimension, or 0."""
 
     def key(self, suffix: str) -> str:
         """`up_proj.weight` and `up_proj.weight_scale` stack as `up_proj` and `up_proj_scale`."""
@@ -50,21 +50,21 @@ class Piece(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """Some of a matrix's inputs."""
+    """The range of a matrix's inputs that a rank holds."""
 
     columns: range
     inputs: int
     fixed_width: bool = False
-    """Padding may not depend on the weights, since they are to be stacked with other experts'."""
+    """Set for an expert, whose width must equal the other experts' whatever its values are."""
 
 
 class Format(Struct, frozen=True, kw_only=True, tag=True):
     group: int | None = None
-    """The inputs that share a scale. None if all of a row's do."""
+    """The number of inputs that share a scale. None if a whole row shares one."""
 
     @property
     def layout(self) -> Layout:
-        """What the kernels get."""
+        """The layout in which the kernels get this format's matrices."""
         raise NotImplementedError
 
     @property
@@ -80,15 +80,15 @@ class Format(Struct, frozen=True, kw_only=True, tag=True):
         raise NotImplementedError
 
     def load(self, pieces: Sequence[Piece], cut: Cut, upload: Upload) -> Quantized:
-        """The pieces, one below the other."""
+        """Load the pieces as one matrix, each below the one before."""
         raise NotImplementedError
 
     def imitate(self, weight: Tensor, cut: Cut) -> Quantized:
-        """Noise from -0.02 to 0.02, laid out as `load` would lay out a checkpoint's."""
+        """Quantize random weights from -0.02 to 0.02, in the layout that `load` would give."""
         raise NotImplementedError
 
     def nbytes(self, rows: int, cut: Cut) -> int:
-        """Of what `load` returns."""
+        """The size of what `load` returns."""
         raise NotImplementedError
 
     def check(self, matrix: StoredMatrix) -> None:
@@ -98,13 +98,14 @@ class Format(Struct, frozen=True, kw_only=True, tag=True):
         return -(-inputs // (self.group or inputs))
 
     def run_length(self, cut: Cut) -> int:
-        """Kernels want equally long runs of columns for each scale, so a cut group shortens all."""
-        size, columns = self.group or cut.inputs, cut.columns
+        """The columns per scale. Kernels need equal runs, so one split group shortens them all."""
+        size = self.group or cut.inputs
+        columns = cut.columns
         bounds = range(columns.start + size - columns.start % size, columns.stop, size)[:2]
         return math.gcd(len(columns), *(bound - columns.start for bound in bounds))
 
     def runs(self, cut: Cut) -> Tensor:
-        """The group of each such run."""
+        """The stored group that each run of `run_length` columns belongs to."""
         starts = torch.arange(cut.columns.start, cut.columns.stop, self.run_length(cut))
         return starts // (self.group or cut.inputs)
 
@@ -115,7 +116,7 @@ class Stated(NamedTuple):
     format: Format
     skip: Sequence[str] = ()
     only: Sequence[str] | None = None
-    """If it lists the quantized modules, no others are."""
+    """The only modules that are quantized, if the config lists them."""
     named: Sequence[tuple[Format, Sequence[str]]] = ()
     """Modules with a format of their own, which `only` need not list. The head is quantized only
     if it is among them."""

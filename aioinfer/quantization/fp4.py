@@ -28,16 +28,17 @@ from aioinfer.quantization.format import (
 MXFP4_GROUP: Final = 32
 NVFP4_GROUP: Final = 16
 
-_E8M0_256TH, _E4M3_ONE = 127 - 8, 0x38
+_E8M0_256TH = 127 - 8  # the byte for 1 / 256
+_E4M3_ONE = 0x38  # the byte for 1
 
 
 class Fp4Format(Format, frozen=True, kw_only=True):
     group: Literal[16, 32]
     float4_inputs: bool = False
-    """Whether it is NVFP4 that was calibrated for 4-bit activations, and stores their scale."""
+    """Whether the checkpoint is NVFP4 calibrated for 4-bit activations, and has their scale."""
 
     INPUT_SCALE: ClassVar[str]
-    """The suffix of that scale."""
+    """The suffix of the tensor that holds the activations' scale."""
 
     @property
     def is_nvfp4(self) -> bool:
@@ -52,17 +53,17 @@ class Fp4Format(Format, frozen=True, kw_only=True):
         return self.float4_inputs
 
     def read(self, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """The bytes [outputs, inputs / 2], each with its first code low, and the groups' scales."""
+        """The packed codes [outputs, inputs / 2], low nibble first, and the groups' scales."""
         raise NotImplementedError
 
     def global_scale(self, tensors: dict[str, Tensor], of_inputs: bool = False) -> Tensor:
-        """What multiplies all of an NVFP4 matrix, or all of its rounded inputs."""
+        """The per-tensor scale of an NVFP4 matrix, or with `of_inputs` of its activations."""
         raise NotImplementedError
 
     def stored_as(
         self, matrix: StoredMatrix, codes: str, scales: str, global_scale: str
     ) -> dict[str, TensorSpec]:
-        """For `tensors`, given their suffixes."""
+        """The specs of a matrix's weight tensors, given the suffixes that a library uses."""
         grid = (matrix.outputs, self.group_count(matrix.inputs))
         tensors = {codes: one_of(("U8",), (matrix.outputs, matrix.inputs // 2))}
         if not self.is_nvfp4:
@@ -75,20 +76,23 @@ class Fp4Format(Format, frozen=True, kw_only=True):
     def input_scale_of(
         self, matrix: StoredMatrix, stored: Collection[str]
     ) -> dict[str, TensorSpec]:
-        """For `tensors`. A matrix that lacks it, like any expert, takes 16-bit inputs."""
+        """The spec of the input scale. Experts, and matrices without one, take 16-bit inputs."""
         is_stored = not stored or matrix.key(self.INPUT_SCALE) in stored
         if self.float4_inputs and not matrix.experts and is_stored:
             return {self.INPUT_SCALE: one_of(SCALES, (), (1,))}
         return {}
 
     def load(self, pieces: Sequence[Piece], cut: Cut, upload: Upload) -> Float4:
-        columns, runs = cut.columns, self.runs(cut)
-        pairs, scales, row_scales = [], [], []
+        columns = cut.columns
+        runs = self.runs(cut)
+        pairs = []
+        scales = []
+        row_scales = []
         for _, tensors, rows in pieces:
             packed, grid = self.read(tensors)
             pairs.append(upload(packed[window(rows), columns.start // 2 : (columns.stop + 1) // 2]))
             scales.append(upload(grid.view(torch.uint8)[window(rows)].index_select(1, runs)))
-            if self.is_nvfp4:  # for each row, since the pieces' need not be equal
+            if self.is_nvfp4:  # Pieces may differ in their global scales, so each row gets one.
                 row_scales.append(self.global_scale(tensors).reshape(1).expand(len(rows)))
         both = torch.cat(pairs)
         codes = torch.stack([both & 15, both >> 4], -1).flatten(1)
@@ -100,7 +104,7 @@ class Fp4Format(Format, frozen=True, kw_only=True):
         )
 
     def _input_scale(self, pieces: Sequence[Piece]) -> float | None:
-        """None unless the pieces can be one 4-bit product, which has one scale for its weights."""
+        """The pieces' input scale. None if their weight scales differ: a 4-bit product has one."""
         all_tensors = [piece.tensors for piece in pieces]
         if not self.float4_inputs or any(self.INPUT_SCALE not in each for each in all_tensors):
             return None
@@ -119,8 +123,10 @@ class Fp4Format(Format, frozen=True, kw_only=True):
 
     def nbytes(self, rows: int, cut: Cut) -> int:
         columns = len(cut.columns)
-        words = -(-columns // RUN) * 4 + -(-columns // self.run_length(cut) // 4) + self.is_nvfp4
-        return rows * words * 4
+        code_words = -(-columns // RUN) * 4
+        scale_words = -(-columns // self.run_length(cut) // 4)
+        row_scale_words = 1 if self.is_nvfp4 else 0
+        return rows * (code_words + scale_words + row_scale_words) * 4
 
     def check(self, matrix: StoredMatrix) -> None:
         if matrix.inputs % self.group:

@@ -1,4 +1,4 @@
-"""8-bit floats with a scale for each tensor, row or block, stored so or rounded while loading."""
+"""FP8 with a scale for each tensor, row or block, as stored or as quantized while loading."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -47,7 +47,7 @@ def parse(settings: Any) -> Stated:
 
 class Fp8(Format, frozen=True, kw_only=True):
     block_rows: int = 1
-    """The outputs that share a stored scale."""
+    """The number of outputs that share a stored scale."""
 
     @property
     def layout(self) -> Layout:
@@ -67,7 +67,9 @@ class Fp8(Format, frozen=True, kw_only=True):
         }
 
     def load(self, pieces: Sequence[Piece], cut: Cut, upload: Upload) -> Float8:
-        runs, values, scales = self.runs(cut), [], []
+        runs = self.runs(cut)
+        values = []
+        scales = []
         for _, tensors, rows in pieces:
             values.append(
                 upload(tensors["weight"][window(rows), window(cut.columns)].view(torch.uint8))
@@ -100,7 +102,7 @@ class OnlineFp8(Fp8, frozen=True, kw_only=True):
 
 
 def to_float8(weight: Tensor) -> Float8:
-    """With one scale for each row."""
+    """Quantize a matrix with one scale for each row."""
     weight = weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     scales = (weight.abs().amax(1, keepdim=True) / torch.finfo(_FLOAT8).max).clamp_(min=1e-30)
     return Float8(weight.div_(scales).to(_FLOAT8), scales)

@@ -51,7 +51,8 @@ def parse(settings: Any) -> Stated:
         for key, value in msgspec.convert(changes, dict[str, Any]).items():
             if key in ("bits", "group_size", "desc_act"):
                 require(f"{key} for {pattern!r}", value, getattr(config, key))
-    group, blocks = group_of(config.group_size), config.modules_in_block_to_quantize
+    group = group_of(config.group_size)
+    blocks = config.modules_in_block_to_quantize
     act_order = config.desc_act and not config.static_groups and group is not None
     return Stated(
         Gptq(group=group, act_order=act_order, v2=layout == "gptq_v2"),
@@ -62,7 +63,7 @@ def parse(settings: Any) -> Stated:
 
 class Gptq(Int4Format, frozen=True, kw_only=True):
     v2: bool = False
-    """The first version stores each zero point less 1, and a 0 borrows from its neighbour."""
+    """GPTQ v2 stores zero points as they are. v1 stores each minus 1, borrowing across nibbles."""
 
     def tensors(self, matrix: StoredMatrix, stored: Collection[str]) -> dict[str, TensorSpec]:
         if matrix.key("weight") in stored:

@@ -28,10 +28,10 @@ def group_of(size: int | None) -> int | None:
 
 class Int4Format(Format, frozen=True, kw_only=True):
     act_order: bool = False
-    """A group's inputs are scattered over the row, and a stored table says where."""
+    """Whether a group's inputs are scattered over the row, as a stored table (`g_idx`) says."""
 
     ORDER: ClassVar[str] = "g_idx"
-    """That table's suffix."""
+    """The suffix of the tensor that gives each input's group."""
 
     @property
     def layout(self) -> Layout:
@@ -42,18 +42,18 @@ class Int4Format(Format, frozen=True, kw_only=True):
         return True
 
     def read(self, piece: Piece, columns: range, upload: Upload) -> tuple[Tensor, Tensor, Tensor]:
-        """Codes [rows, columns], and zeros and scales [rows, all of the matrix's groups]."""
+        """A piece's codes [rows, columns], and its zeros and scales [rows, all groups]."""
         raise NotImplementedError
 
     def unpack(self, words: Tensor, wanted: range, upload: Upload) -> Tensor:
-        """Each word holds eight neighbours along the last axis."""
+        """The `wanted` columns of 4-bit values, which are packed eight to an int32 in each row."""
         words = upload(words[:, wanted.start // 8 : -(-wanted.stop // 8)])
         pairs = words.contiguous().flatten().view(torch.uint8)
         codes = self.in_order(torch.stack([pairs & 15, pairs >> 4], -1))
         return codes.reshape(len(words), -1).narrow(1, wanted.start % 8, len(wanted))
 
     def in_order(self, nibbles: Tensor) -> Tensor:
-        """Most formats have the first of a word's eight in its lowest bits, and so on."""
+        """Put unpacked nibbles in order. Most formats already have them so, lowest bits first."""
         return nibbles
 
     def load(self, pieces: Sequence[Piece], cut: Cut, upload: Upload) -> Int4:
@@ -63,7 +63,8 @@ class Int4Format(Format, frozen=True, kw_only=True):
 
     def imitate(self, weight: Tensor, cut: Cut) -> Int4:
         shuffled = torch.randperm(cut.inputs, generator=torch.Generator().manual_seed(0))
-        groups, step = shuffled[window(cut.columns)] // (self.group or cut.inputs), 0.02 / 7
+        groups = shuffled[window(cut.columns)] // (self.group or cut.inputs)
+        step = 0.02 / 7
         codes = (weight / step + MIDDLE).round_().to(torch.uint8)
         zeros = codes.new_full((len(codes), self.group_count(cut.inputs)), MIDDLE)
         scales = torch.full_like(zeros, step, dtype=torch.float16)

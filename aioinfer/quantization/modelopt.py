@@ -1,6 +1,6 @@
 """NVIDIA's Model Optimizer: FP8, NVFP4 and MXFP4, or a mixture that is listed layer by layer.
 
-Older checkpoints say so only in hf_quant_config.json, which has its own words for the same things.
+Older checkpoints state their quantization only in hf_quant_config.json, under other keys.
 """
 
 from collections import defaultdict
@@ -19,7 +19,7 @@ from aioinfer.quantization.fp4 import MXFP4_GROUP, NVFP4_GROUP, Fp4Format
 from aioinfer.quantization.fp8 import Fp8
 
 _FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
-# Of each three, the weights are alike. Only NVFP4's activations are ever rounded here.
+# Each tuple's algorithms store weights alike. Only plain NVFP4 has its activations rounded here.
 _NVFP4 = ("NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8")
 _MXFP4 = ("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8")
 
@@ -31,14 +31,14 @@ class _Algorithm(Struct):
 
 class _Config(_Algorithm):
     quantization: "_Config | None" = None
-    """hf_quant_config.json has everything in here."""
+    """The key under which hf_quant_config.json nests all its settings."""
     exclude_modules: list[str] | None = None
     ignore: list[str] | None = None
     quantized_layers: dict[str, _Algorithm] = {}
 
 
 def from_sidecar(settings: dict[str, Any]) -> dict[str, Any] | None:
-    """From hf_quant_config.json to a quantization_config, unless only the KV cache is quantized."""
+    """hf_quant_config.json as a quantization_config. None if only the KV cache is quantized."""
     inner = settings.get("quantization")
     if isinstance(inner, dict) and inner.get("quant_algo") is None:
         return None
@@ -61,7 +61,8 @@ def parse(settings: Any) -> Stated:
 
 
 def _format_of(algorithm: _Algorithm) -> Format:
-    name, size = algorithm.quant_algo, algorithm.group_size
+    name = algorithm.quant_algo
+    size = algorithm.group_size
     require("quant_algo", name, *_FP8, *_NVFP4, *_MXFP4)
     if name == "FP8_PB_WO":
         return Fp8(group=size or 128, block_rows=size or 128)

@@ -22,7 +22,7 @@ def parse(settings: Any) -> Stated:
 
 
 class Mxfp4(Fp4Format, frozen=True, kw_only=True):
-    """Outputs come first here, though they come last in the 16-bit experts of the same family."""
+    """MXFP4 experts are stored [outputs, inputs], although gpt-oss transposes its 16-bit ones."""
 
     group: Literal[32] = 32
 

@@ -1,4 +1,4 @@
-"""From a model's spec to a runner that is ready: nothing compiles or is captured after this."""
+"""Takes a model's spec to a runner that is ready. Nothing is compiled or captured afterwards."""
 
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -34,13 +34,13 @@ from aioinfer.runner.model_runner import ModelRunner
 from aioinfer.specs.messages import Limits
 from aioinfer.specs.parallel import ParallelState
 
-_STEP_MARGIN = 4  # over an estimate, so that measuring a larger step cannot run out of memory
-_MIN_CACHE = 0.6
+_STEP_MARGIN = 4  # times a step's estimated memory, so that measuring it cannot run out
+_MIN_CACHE_SHARE = 0.6  # of the KV cache must remain if a large GPU's bigger batches are taken
 
 
 @dataclass
 class Startup:
-    """Every rank goes through this together, and they agree on sizes and on any fallback."""
+    """The start-up of one rank. All ranks run it together, and agree on sizes and fallbacks."""
 
     config: ModelConfig
     spec: ModelSpec
@@ -50,7 +50,8 @@ class Startup:
     progress: Progress = field(default_factory=Progress)
 
     def __post_init__(self) -> None:
-        spec, on_gpu = self.spec, self.device.is_gpu
+        spec = self.spec
+        on_gpu = self.device.is_gpu
         self._precision = Precision.choose(self.config, spec, on_gpu)
         self._dtype: torch.dtype = getattr(torch, self._precision.activations)
         self._cache_dtype: torch.dtype = getattr(torch, self._precision.cache)
@@ -79,7 +80,7 @@ class Startup:
             return runner
 
     def _check_logits(self, model: Network, manifest: Manifest) -> LogitsCheck | None:
-        """transformers' layers have had a check of their own, and run without graphs."""
+        """Check the kernels' logits. transformers' layers have their own check, and no graphs."""
         if self.spec.via_transformers:
             self.fallbacks.drop_graphs("transformers' layers cannot be captured")
         if self.spec.via_transformers or (choice := self.fallbacks.choice) is None:
@@ -102,8 +103,10 @@ class Startup:
         return check
 
     def _choose_limits(self, model: Network, manifest: Manifest) -> Limits:
-        """A large GPU's defaults are taken if they cost no context, and little of the cache."""
-        config, measure = self.config, partial(self._spare_memory, model)
+        """Size the cache. A large GPU's bigger batches are taken if they cost no context length,
+        and little of the cache."""
+        config = self.config
+        measure = partial(self._spare_memory, model)
         sizing = self._sizing(model, self._wanted)
         limits = sizing.fit(self.collectives, measure)
         larger = wanted_limits(config, self.spec, self.device.is_gpu, large=True)
@@ -115,7 +118,7 @@ class Startup:
             return limits
         with suppress(ConfigError):  # --max-model-len no longer fits
             larger = self._sizing(model, larger).fit(self.collectives, measure)
-            keeps_cache = larger.cache_tokens >= _MIN_CACHE * limits.cache_tokens
+            keeps_cache = larger.cache_tokens >= _MIN_CACHE_SHARE * limits.cache_tokens
             if keeps_cache and larger.max_length == limits.max_length:
                 return larger
         return limits
@@ -170,7 +173,8 @@ class Startup:
                 return build(b, self.spec)
 
     def _adapter_table(self, manifest: Manifest) -> AdapterTable | None:
-        slots, rank = self.config.adapter_slots, self.config.max_lora_rank
+        slots = self.config.adapter_slots
+        rank = self.config.max_lora_rank
         if not slots:
             return None
         return AdapterTable(manifest.linears, slots, rank, self._dtype, self.device.id)
@@ -186,8 +190,9 @@ class Startup:
         )
 
     def _warm_runner(self, model: Network, limits: Limits, sizes: list[int]) -> ModelRunner:
-        table, most = model.adapters, self.config.max_cpu_loras
-        store = AdapterStore(table, self.device, most) if table else None
+        table = model.adapters
+        max_cpu_loras = self.config.max_cpu_loras
+        store = AdapterStore(table, self.device, max_cpu_loras) if table else None
         runner = ModelRunner(
             model, limits, self.device, self.collectives, self.progress.tick, store
         )

@@ -20,12 +20,12 @@ from aioinfer.specs.mlp import Activation
 _HEAD_MULTIPLE = 8
 _FLOAT_BYTES = 4
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
-# The slope and the bend of each activation that `gated` computes.
+# `gated` computes x * sigmoid(slope * x + bend * x ** 3). These are each activation's two factors.
 _GATES = {"silu": (1, 0), "gelu_tanh": (_GELU_SLOPE, 0.044715 * _GELU_SLOPE)}
 
 
 class Native:
-    """Tables, weights and the fields of a batch must be contiguous."""
+    """The C kernels. Tables, weights and the fields of a batch must be contiguous."""
 
     sample = staticmethod(reference.sample)
     look_up = staticmethod(reference.look_up)
@@ -72,16 +72,18 @@ class Native:
     def _multiply_stack(
         self, x: Tensor, weight: Weight, bias: Tensor | None, ids: Tensor | None = None
     ) -> Tensor | None:
-        """For each of `ids`, that expert's product with its token, which several may share."""
+        """Multiply by a stack: row i of the result is expert `ids[i]`'s. None if C lacks the
+        layout."""
         if (described := stacked.describe(weight)) is None:
             return None
-        (plan, outputs, columns), x = described, x.contiguous()
+        (plan, outputs, columns) = described
+        x = x.contiguous()
         tokens, inputs = x.shape
-        lines = tokens if ids is None else ids.shape[0]
-        y = x.new_empty((lines, outputs))
-        scratch = x.new_empty((lines, 3 * columns // 2 + 16 * self._c.lanes))
+        rows = tokens if ids is None else ids.shape[0]
+        y = x.new_empty((rows, outputs))
+        scratch = x.new_empty((rows, 3 * columns // 2 + 16 * self._c.lanes))
         tensors = map(address, (y, x, ids, bias, scratch))
-        self._c.multiply_stack(plan, *tensors, lines, lines // tokens, inputs)
+        self._c.multiply_stack(plan, *tensors, rows, rows // tokens, inputs)
         return y
 
     def add_rms_norm(
@@ -89,9 +91,13 @@ class Native:
     ) -> tuple[Tensor, Tensor]:
         x = x.contiguous()
         if residual is None:
-            normed, total, addend = torch.empty_like(x), x, None
+            normed = torch.empty_like(x)
+            total = x
+            addend = None
         else:
-            normed, total, addend = x, residual.contiguous(), x.data_ptr()
+            normed = x
+            total = residual.contiguous()
+            addend = x.data_ptr()
         self._c.add_rms_norm(
             normed.data_ptr(), total.data_ptr(), addend, weight.data_ptr(), *x.shape, eps
         )
@@ -101,7 +107,8 @@ class Native:
         if activation.kind not in _GATES:
             return reference.activate(x, activation)
         x = x.contiguous()
-        tokens, size = x.shape[0], x.shape[1] // 2
+        tokens = x.shape[0]
+        size = x.shape[1] // 2
         y = x.new_empty((tokens, size))
         self._c.gated(y.data_ptr(), x.data_ptr(), tokens, size, *_GATES[activation.kind])
         return y
@@ -118,7 +125,8 @@ class Native:
         if cache.dtype != torch.float32:
             return reference.rope_and_cache(qkv, batch, cos_sin_cache, cache, qk_norm, eps)
         qkv = qkv.contiguous()
-        (tokens, all_heads, dims), kv_heads = qkv.shape, cache.shape[2]
+        (tokens, all_heads, dims) = qkv.shape
+        kv_heads = cache.shape[2]
         heads = all_heads - 2 * kv_heads
         queries = qkv.new_empty((tokens, heads, dims))
         self._c.rope_and_cache(
@@ -131,14 +139,14 @@ class Native:
 
     def plan_attention(self, batch: Batch) -> Attend:
         plans: dict[tuple[AttentionSpec, int, int, int], object] = {}
-        otherwise = reference.plan_attention(batch)
+        fallback = reference.plan_attention(batch)
 
         def attend(
             queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
         ) -> Tensor:
             _, heads, dims = queries.shape
             if dims % _HEAD_MULTIPLE or cache.dtype != torch.float32:
-                return otherwise(queries, cache, spec, sinks)
+                return fallback(queries, cache, spec, sinks)
             layer = spec, heads, cache.shape[2], dims
             if (plan := plans.get(layer)) is None:
                 plan = plans[layer] = _attention(batch, *layer)
@@ -153,7 +161,8 @@ class Native:
         sequences = _sequences(batch)
 
         def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> Tensor:
-            x, y = _by_token(x), x.new_empty(x.shape)
+            x = _by_token(x)
+            y = x.new_empty(x.shape)
             tensors = map(address, (y, x, weight, bias, state))
             self._c.convolve(sequences, *tensors, x.shape[1], x.stride(0), state.stride(0))
             return y
@@ -185,15 +194,18 @@ class Native:
 
         def adapt(y: Tensor, x: Tensor, weights: LowRank) -> None:
             x = x.contiguous()
-            slot_stride, line_stride, part_stride, _ = weights.down.stride()
-            to, down, up = y.data_ptr(), weights.down.data_ptr(), weights.up.data_ptr()
+            slot_stride, rank_stride, part_stride, _ = weights.down.stride()
+            to = y.data_ptr()
+            down = weights.down.data_ptr()
+            up = weights.up.data_ptr()
             for outputs in weights.parts:
                 self._c.adapt(
                     plan, to, x.data_ptr(), down, up,
-                    slot_stride, line_stride, x.shape[1], outputs, y.shape[1],
+                    slot_stride, rank_stride, x.shape[1], outputs, y.shape[1],
                 )  # fmt: skip
                 down += part_stride * _FLOAT_BYTES
-                to, up = to + outputs * _FLOAT_BYTES, up + outputs * _FLOAT_BYTES
+                to = to + outputs * _FLOAT_BYTES
+                up = up + outputs * _FLOAT_BYTES
 
         return adapt
 
@@ -213,5 +225,5 @@ def _sequences(batch: Batch) -> object:
 
 
 def _by_token(x: Tensor) -> Tensor:
-    """Only its tokens may lie apart."""
+    """Make each token's values contiguous. The stride between tokens may stay."""
     return x if x[:1].is_contiguous() else x.contiguous()

@@ -27,7 +27,7 @@ void pack_tiles(const struct matrix *m, const uint16_t *weight) {
     for (size first = 0; first < outputs; first += PANEL) {
         tile *panel = packed + first / PANEL * steps * 2;
         memset(panel, 0, steps * 2 * sizeof(tile));
-        for (size n = 0; n < least(PANEL, outputs - first); n++)
+        for (size n = 0; n < min(PANEL, outputs - first); n++)
             for (size i = 0; i < inputs; i += 2) {
                 const uint16_t *pair = weight + (first + n) * inputs + i;
                 uint16_t *to = &panel[i / DEPTH * 2 + n / 16][i % DEPTH / 2][n % 16 * 2];
@@ -39,10 +39,10 @@ void pack_tiles(const struct matrix *m, const uint16_t *weight) {
 
 INLINE __m512 widen(__m256i halves) { return (__m512)_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16); }
 
-/* One token, into its row of two tiles for each DEPTH inputs. */
+/* Split a token's inputs into two bfloat16 parts, each in its row of a tile per DEPTH inputs. */
 INLINE void split(tile *parts, size row, const float *x, size inputs) {
     for (size i = 0; i < count_of(inputs, DEPTH) * DEPTH; i += 16) {
-        __m512 values = _mm512_maskz_loadu_ps(i < inputs ? (1 << least(16, inputs - i)) - 1 : 0, x + i);
+        __m512 values = _mm512_maskz_loadu_ps(i < inputs ? (1 << min(16, inputs - i)) - 1 : 0, x + i);
         __m256i nearest = (__m256i)_mm512_cvtneps_pbh(values);
         __m256i rest = (__m256i)_mm512_cvtneps_pbh(values - widen(nearest));
         memcpy(&parts[i / DEPTH * 2][row][i % DEPTH], &nearest, sizeof nearest);
@@ -57,16 +57,16 @@ INLINE void configure(size tokens) {
         uint16_t row_bytes[16];
         uint8_t rows[16];
     } shapes = {1};
-    for (size n = 0; n < 8; n++) shapes.row_bytes[n] = 64, shapes.rows[n] = n < 6 ? least(tokens, ROWS) : ROWS;
-    __asm__ volatile("ldtilecfg %0" : : "m"(shapes)); /* gcc's intrinsic owns up to reading 8 bytes only */
+    for (size n = 0; n < 8; n++) shapes.row_bytes[n] = 64, shapes.rows[n] = n < 6 ? min(tokens, ROWS) : ROWS;
+    __asm__ volatile("ldtilecfg %0" : : "m"(shapes)); /* gcc's intrinsic declares only 8 bytes as read */
 }
 
-/* Tiles are not renamed, so the unit waits out each load. This has one ready in the nearest cache. */
+/* Tiles are not renamed, so the unit waits out each load. Prefetch a tile into L1. */
 INLINE void fetch(const tile *later) {
     for (size row = 0; row < ROWS; row++) __builtin_prefetch((*later)[row], 0, 3);
 }
 
-/* One or two tiles of tokens by a panel. It also fetches `lines` of `ahead` for each tile. */
+/* Multiply one or two tiles of tokens by a panel, and prefetch `lines` cache lines per tile. */
 INLINE void multiply_panel(float (*sums)[PANEL], const tile *parts, const tile *panel, size steps,
                            int is_double, const char *ahead, size lines) {
     _tile_zero(0); _tile_zero(1); _tile_zero(2); _tile_zero(3);
@@ -85,7 +85,7 @@ INLINE void multiply_panel(float (*sums)[PANEL], const tile *parts, const tile *
     }
     _tile_stored(0, sums[0], sizeof *sums); _tile_stored(1, sums[0] + 16, sizeof *sums);
     if (is_double) { _tile_stored(2, sums[ROWS], sizeof *sums); _tile_stored(3, sums[ROWS] + 16, sizeof *sums); }
-    __asm__ volatile("" : : "r"(sums) : "memory"); /* nor do its stores own up to writing */
+    __asm__ volatile("" : : "r"(sums) : "memory"); /* gcc's tile stores declare no write */
 }
 
 /* `parts` has room for x in float32, with its tokens and inputs padded to whole tiles. */
@@ -99,7 +99,7 @@ void multiply_tiles(const struct matrix *m, float *y, const float *x, tile *part
 #pragma omp for
         for (size t = 0; t < tokens; t++) split(parts + t / ROWS * stride, t % ROWS, x + t * m->inputs, m->inputs);
         for (size start = 0; start < tokens; start += block) {
-            size end = least(start + block, tokens), passes = count_of(end - start, 2 * ROWS);
+            size end = min(start + block, tokens), passes = count_of(end - start, 2 * ROWS);
             size lines = count_of(ROWS, passes);
 #pragma omp for schedule(guided) nowait
             for (size first = 0; first < outputs; first += PANEL) {
@@ -109,7 +109,7 @@ void multiply_tiles(const struct matrix *m, float *y, const float *x, tile *part
                 for (size t = start; t < end; t += 2 * ROWS, ahead += stride * lines * 64) {
                     float sums[2 * ROWS][PANEL] __attribute__((aligned(64)));
                     float *to = y + t * outputs + first;
-                    size rows = least(2 * ROWS, end - t);
+                    size rows = min(2 * ROWS, end - t);
                     for (size half = 0; half < 2 * rows; half++) __builtin_prefetch(to + half / 2 * outputs + half % 2 * 16, 1, 2);
                     multiply_panel(sums, parts + t / ROWS * stride, panel, steps, rows > ROWS, ahead, lines);
                     for (size row = 0; row < rows; row++) store_floats(to + row * outputs, sums[row], outputs - first, PANEL);

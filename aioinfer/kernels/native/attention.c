@@ -36,7 +36,7 @@ void attend(const struct attention *a, float *output, const float *queries, cons
         for (size job = 0; job < tiles * a->kv_heads; job++) {
             size first = job % tiles * width;
             (width > 8 ? attend_wide : attend_narrow)(a, output, queries, cache, sinks, sequence,
-                                                      job / tiles, first, least(width, rows - first));
+                                                      job / tiles, first, min(width, rows - first));
         }
     }
 }

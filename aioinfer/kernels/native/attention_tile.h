@@ -12,10 +12,10 @@ static void ATTEND_TILE(const struct attention *a, float *output, const float *q
     float peak[QUERIES], to_bits = M_LOG2E * (a->soft_cap ? 2 * a->scale / a->soft_cap : a->scale);
 
     for (size lane = 0; lane < QUERIES; lane++) {
-        size row = first + least(lane, count - 1), token = row / a->group;
+        size row = first + min(lane, count - 1), token = row / a->group;
         offsets[lane] = (((start + token) * a->kv_heads + kv_head) * a->group + row % a->group) * dims;
-        first_seen[lane] = cached + token - least(a->behind, cached + token);
-        last_seen[lane] = least(cached + token + a->ahead, length - 1);
+        first_seen[lane] = cached + token - min(a->behind, cached + token);
+        last_seen[lane] = min(cached + token + a->ahead, length - 1);
         /* A sink is a first key whose value is zero. */
         peak[lane] = sinks ? sinks[kv_head * a->group + row % a->group] * M_LOG2E : -1e30f;
         if (peak[lane] > -1e30f) total[lane] = 1;
@@ -25,11 +25,11 @@ static void ATTEND_TILE(const struct attention *a, float *output, const float *q
     memset(result, 0, sizeof result);
 
     for (size base = first_seen[0], end = last_seen[QUERIES - 1] + 1; base < end; base += KEYS) {
-        size keys = least(KEYS, end - base);
+        size keys = min(KEYS, end - base);
         const float *entries[KEYS];
         union { lanes all; float each[QUERIES]; } scores[KEYS], shrink;
         for (size k = 0; k < KEYS; k++) { /* the last key stands in for those past it */
-            size key = base + least(k, keys - 1), mask = (1 << a->block_bits) - 1;
+            size key = base + min(k, keys - 1), mask = (1 << a->block_bits) - 1;
             size slot = (size)blocks[key >> a->block_bits] << a->block_bits | (key & mask);
             entries[k] = cache + (slot * 2 * a->kv_heads + kv_head) * dims;
             for (size d = 0; first == 0 && d < dims; d += 16) { /* later tiles find them cached */

@@ -12,7 +12,7 @@ from torch import Tensor
 from aioinfer.kernels.native.library import load_library
 from aioinfer.kernels.native.tape import call
 
-# Each one's pointers, integers and floats, which come in that order.
+# The numbers of pointers, integers and floats in each signature, which has them in that order.
 _FUNCTIONS = {
     "add_rms_norm": (4, 2, 1),
     "gated": (2, 2, 2),
@@ -49,19 +49,20 @@ _CLASSES = {
 
 
 def bind() -> Any:
-    """The functions by name, `lanes` (the floats in a vector) and `has_amx`."""
+    """Load the C functions, with `lanes` (the floats in a vector) and `has_amx`."""
     library = load_library()
     has_amx = hasattr(library, "multiply_tiles") and torch.cpu._init_amx()  # Linux must grant it
     bound = SimpleNamespace(lanes=c_int64.in_dll(library, "lanes").value, has_amx=has_amx)
     for name, counts in (_FUNCTIONS | _AMX_FUNCTIONS if has_amx else _FUNCTIONS).items():
         function = getattr(library, name)
-        function.argtypes, function.restype = _types(*counts), None
+        function.argtypes = _types(*counts)
+        function.restype = None
         setattr(bound, name, partial(call, function))
     return bound
 
 
 def struct(name: str, *fields: Tensor | float | None) -> object:
-    """A pointer to one, which keeps alive the tensors that it points to."""
+    """A pointer to a new C struct, which keeps alive the tensors that it points to."""
     made = _CLASSES[name](*(x.data_ptr() if isinstance(x, Tensor) else x for x in fields))
     made.kept_alive = fields
     return ctypes.byref(made)

@@ -24,21 +24,21 @@ struct matrix {
     size outputs, inputs, is_float16;
 };
 
-INLINE size least(size a, size b) { return a < b ? a : b; }
+INLINE size min(size a, size b) { return a < b ? a : b; }
 
-/* As many of `count` as there is room for. A constant count makes the usual case a few moves. */
+/* Store `count` floats, or `room` if fewer. A constant count makes the usual case a few moves. */
 INLINE void store_floats(float *to, const void *from, size room, size count) {
     if (room >= count) memcpy(to, from, count * sizeof(float));
     else memcpy(to, from, room * sizeof(float));
 }
 
-/* To one unit in the last place, in a form that vectorises. It is 0 from -127 down. */
+/* 2 ** x to one unit in the last place, in a form that vectorises. The result is 0 from -127 down. */
 INLINE float power_of_two(float x) {
     x = x < -127 ? -127 : x > 127 ? 127 : x;
     union { float real; uint32_t bits; } scale = {x + 0x1.8p23f};
     float f = x - (scale.real - 0x1.8p23f);
     scale.bits = (scale.bits + 127) << 23;
-    float series = 1.5252734e-5f; /* Taylor's, of exp(f ln 2) */
+    float series = 1.5252734e-5f; /* the Taylor series of exp(f ln 2) */
     series = series * f + 1.5403530e-4f;
     series = series * f + 1.3333558e-3f;
     series = series * f + 9.6181291e-3f;

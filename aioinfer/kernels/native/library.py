@@ -22,11 +22,11 @@ _FLAGS = (
     "-fPIC",
     "-shared",
 )
-_PATIENCE = 60
+_COMPILE_TIMEOUT = 60
 
 
 def load_library() -> ctypes.CDLL:
-    """Call it after importing torch, whose OpenMP it then shares. Failures are `OSError`s."""
+    """Load the kernels, or raise `OSError`. Import torch first, so that they share its OpenMP."""
     features = re.findall(r"^(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.M)
     recipe = repr(
         (
@@ -52,13 +52,13 @@ def load_library() -> ctypes.CDLL:
 
 
 def _is_whole(path: Path) -> bool:
-    """It ends with its own digest. Loading one that a crash has cut short would be a SIGBUS."""
+    """Whether a library ends with its own digest. Loading a truncated one would be a SIGBUS."""
     stored = path.read_bytes() if path.exists() else b""
     return stored[-16:] == xxh3_128_digest(stored[:-16])
 
 
 def _own_flags() -> list[str]:
-    """This processor's, unless the user's choose the instructions."""
+    """The compiler flags for this processor, unless `AIOINFER_CFLAGS` sets others."""
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     return shlex.split(os.environ.get("AIOINFER_CFLAGS", native))
 
@@ -74,8 +74,8 @@ def _compile(target: Path) -> Path:
         "-lm",
     ]
     try:
-        subprocess.run(command, capture_output=True, check=True, timeout=_PATIENCE)
+        subprocess.run(command, capture_output=True, check=True, timeout=_COMPILE_TIMEOUT)
     except subprocess.SubprocessError as error:
-        complaint = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
-        raise OSError(f"{command[0]} failed: {complaint[:300] or error}") from None
+        stderr = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
+        raise OSError(f"{command[0]} failed: {stderr[:300] or error}") from None
     return target

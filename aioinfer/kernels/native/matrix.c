@@ -31,7 +31,7 @@ INLINE floats widen_float16(const half_bits *from) {
 #endif
 }
 
-/* Outputs past the last repeat it, and are never stored. */
+/* The last panel is padded with copies of the last output, whose results are never stored. */
 void pack(const struct matrix *m, const uint16_t *weight) {
     size outputs = m->outputs, inputs = m->inputs;
 #pragma omp parallel for
@@ -39,7 +39,7 @@ void pack(const struct matrix *m, const uint16_t *weight) {
         const uint16_t *rows[PANEL];
         for (size n = 0; n < PANEL; n++) {
             size output = m->is_float16 ? n % LANES * 2 + n / LANES : n;
-            rows[n] = weight + least(first + output, outputs - 1) * inputs;
+            rows[n] = weight + min(first + output, outputs - 1) * inputs;
         }
         for (size i = 0; i < inputs; i++) {
             words both;
@@ -49,7 +49,7 @@ void pack(const struct matrix *m, const uint16_t *weight) {
     }
 }
 
-/* It also fetches `ahead`, by `pace` bytes for each input, so that memory works meanwhile. */
+/* Multiply up to TILE tokens by a panel, and prefetch `pace` bytes of `ahead` for each input. */
 INLINE void multiply_tile(const struct matrix *m, float *y, const float *x, size first, size tokens,
                           const char *ahead, size pace, int is_float16) {
     size inputs = m->inputs, width = m->outputs - first;

@@ -66,7 +66,7 @@ struct adapters {
     size tokens;
 };
 
-/* One part of a `LowRank`. Neighbours in the order share weights, which thus stay in the cache. */
+/* Add one part of a `LowRank` to y. Tokens go by slot, so that an adapter's weights stay cached. */
 void adapt(const struct adapters *a, float *y, const float *x, const float *down, const float *up,
            size slot_stride, size line_stride, size inputs, size outputs, size y_stride) {
 #pragma omp parallel for schedule(static)
@@ -76,14 +76,16 @@ void adapt(const struct adapters *a, float *y, const float *x, const float *down
         float *sums = y + token * y_stride;
         for (size line = 0; line < rank; line += 4) { /* four at once, with the last repeated */
             size at[4];
-            for (size i = 0; i < 4; i++) at[i] = slot * slot_stride + least(line + i, rank - 1) * line_stride;
+            for (size i = 0; i < 4; i++) at[i] = slot * slot_stride + min(line + i, rank - 1) * line_stride;
             float p = 0, q = 0, r = 0, s = 0;
 #pragma omp simd reduction(+ : p, q, r, s)
             for (size i = 0; i < inputs; i++) {
                 p += own[i] * down[at[0] + i], q += own[i] * down[at[1] + i];
                 r += own[i] * down[at[2] + i], s += own[i] * down[at[3] + i];
             }
-            q *= line + 1 < rank, r *= line + 2 < rank, s *= line + 3 < rank;
+            if (line + 1 >= rank) q = 0;
+            if (line + 2 >= rank) r = 0;
+            if (line + 3 >= rank) s = 0;
 #pragma omp simd
             for (size i = 0; i < outputs; i++)
                 sums[i] += p * up[at[0] + i] + q * up[at[1] + i] + r * up[at[2] + i] + s * up[at[3] + i];

@@ -3,7 +3,7 @@
 #include "common.h"
 
 #define HISTORY 3
-#define CHANNELS 256 /* in a job */
+#define CHANNELS 256 /* channels in one thread's job */
 
 struct sequences {
     const int32_t *starts, *initial, *slots;
@@ -15,7 +15,7 @@ void convolve(const struct sequences *s, float *y, const float *x, const float *
 #pragma omp parallel for collapse(2) schedule(dynamic) if (s->starts[s->count] * channels > SERIAL)
     for (size sequence = 0; sequence < s->count; sequence++)
         for (size first = 0; first < channels; first += CHANNELS) {
-            size count = least(CHANNELS, channels - first), initial = s->initial[sequence];
+            size count = min(CHANNELS, channels - first), initial = s->initial[sequence];
             float seen[HISTORY][CHANNELS] = {0};
             for (size i = 0; i < HISTORY && initial >= 0; i++)
                 memcpy(seen[i], state + initial * state_stride + i * channels + first, count * sizeof(float));
@@ -36,7 +36,7 @@ void convolve(const struct sequences *s, float *y, const float *x, const float *
         }
 }
 
-/* As `ScanInputs`, with the strides from one token to the next. */
+/* The fields of `ScanInputs`, with the strides from one token to the next. */
 struct scan {
     const float *queries, *keys, *values, *dt, *dt_bias, *A, *D, *beta;
     size query_stride, key_stride, value_stride, dt_stride, beta_stride, state_stride;

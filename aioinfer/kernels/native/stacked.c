@@ -9,7 +9,7 @@
 #include "common.h"
 
 #define CHUNK 24                    /* rows in a job */
-#define ROWS (LANES == 16 ? 4 : 3)  /* by TOKENS sums fit the registers */
+#define ROWS (LANES == 16 ? 4 : 3)  /* so that ROWS * TOKENS sums fit the registers */
 #define TOKENS (LANES == 16 ? 6 : 4)
 #define ABREAST 2                   /* rows that one token meets at once */
 #define AHEAD 4096                  /* bytes of weights that are fetched before their turn */
@@ -18,17 +18,17 @@
 enum kind { FLOAT32, BFLOAT16, FLOAT8, INT4, FLOAT4, SMALL_INT4, SMALL_FLOAT4 };
 enum scale_type { F32, BF16, F16 };
 
-/* Pointers are to the first expert's. What a kind lacks is null. */
+/* Pointers are to the first expert's tensors. A tensor that a kind lacks is null. */
 struct stack {
     const uint8_t *weights;
     const void *scales;
     const uint32_t *zeros;
     const int32_t *order;
-    const float *row_scales, *byte_scales; /* the second has a scale for each value of a byte */
+    const float *row_scales, *byte_scales; /* byte_scales maps a scale's byte to its value */
     size kind, experts, outputs, columns, row_bytes, groups, scale_type;
 };
 
-/* Of a word. The SMALL kinds have groups that end inside one, after any two of its weights. */
+/* The weights in a word. The SMALL kinds have groups that can end after any two of them. */
 INLINE size weights_in(int kind) { return kind == FLOAT32 ? 1 : kind == BFLOAT16 ? 2 : kind == FLOAT8 ? 4 : 8; }
 INLINE size parts_of(int kind) { return kind >= SMALL_INT4 ? 4 : 1; }
 INLINE int has_zeros(int kind) { return kind == INT4 || kind == SMALL_INT4; }
@@ -49,7 +49,7 @@ INLINE floats pick(floats table, ints indices) {
 
 INLINE size nibble_of(size n) { return n % 2 * 4 + n / 2; }
 
-/* What `decode` leaves for x to make up for, to save instructions. An integer stays where it lies
+/* The factor that `decode` leaves out to save instructions, and that x gets instead. An integer stays where it lies
  * in its word. An e4m3 keeps its exponent's bits, and so is 2 ** 120 too small, which is more than
  * x can take: the scales have the rest. */
 #define FLOAT8_SCALE_GAIN 0x1p24f
@@ -93,7 +93,7 @@ struct row {
 
 INLINE size blocks_of(const struct stack *m) { return (m->row_bytes + sizeof(words) - 1) / sizeof(words); }
 
-/* Of a block of x. Where weights have zeros, each part is followed by minus its sum. */
+/* The vectors in a block of x. Where weights have zeros, each part is followed by minus its sum. */
 INLINE size vectors_in(int kind, int is_alone) {
     return weights_in(kind) + (is_alone && has_zeros(kind) ? parts_of(kind) : 0);
 }
@@ -158,7 +158,7 @@ INLINE void add_block(int kind, floats *sums, const struct row *rows, size at, s
     }
 }
 
-/* One token by ABREAST rows. A single row's additions would each wait for the one before. */
+/* Multiply one token by ABREAST rows. A single row's additions would each wait for the one before. */
 INLINE void multiply_rows(int kind, float *y, const struct row *rows, const struct place *place, size bytes,
                           const floats *x) {
     floats sums[ABREAST] = {0};
@@ -173,7 +173,7 @@ INLINE void multiply_rows(int kind, float *y, const struct row *rows, const stru
 typedef float eight_floats __attribute__((vector_size(32), aligned(4), may_alias));
 typedef uint32_t eight_words __attribute__((vector_size(32)));
 
-/* Those of eight rows, from the one `at`. */
+/* The scales of eight rows, starting at index `at`. */
 INLINE eight_floats int4_scales(const struct stack *m, size at) {
     if (m->scale_type == F32) return *(const eight_floats *)((const float *)m->scales + at);
     eight_words bits;
@@ -182,7 +182,7 @@ INLINE eight_floats int4_scales(const struct stack *m, size at) {
     return (eight_floats)((bits & 0x7FFF) << 13 | bits >> 15 << 31) * 0x1p112f;
 }
 
-/* For `count` rows, as floats that lie `stride` apart. */
+/* Convert the scales and zeros of `count` rows to floats, with rows `stride` apart. */
 static void gather_scales(const struct stack *m, size expert, size first, size count, float *restrict scales,
                           float *restrict zeros, size stride) {
     size groups = m->groups, outputs = m->outputs, padded = (outputs + 7) / 8 * 8;
@@ -220,14 +220,14 @@ static void locate(const struct stack *m, struct place *places, size blocks) {
         size first = places[at].first = at * LANES * each / group;
         for (size part = 0; part < parts; part++)
             for (size lane = 0; lane < LANES; lane++) {
-                uint32_t column = least(column_of(kind, at * LANES + lane, part * each / parts), m->columns - 1);
+                uint32_t column = min(column_of(kind, at * LANES + lane, part * each / parts), m->columns - 1);
                 places[at].offsets[part][lane] = column / (uint32_t)group - first;
             }
         places[at].is_uniform = !places[at].offsets[parts - 1][LANES - 1];
     }
 }
 
-/* What `count` columns multiply, from the one `first`. Padding gets zeros. */
+/* Gather the inputs of `count` columns, starting at column `first`. Padding gets zeros. */
 __attribute__((noinline)) static void gather_inputs(const struct stack *m, const int32_t *order, float *to,
                                                     const float *x, size inputs, size first, size count) {
     for (size column = first; column < first + count; column++) {
@@ -242,7 +242,7 @@ INLINE void reorder(int kind, const struct stack *m, size expert, floats *to, co
     size each = weights_in(kind) / parts_of(kind), width = weights_in(kind) * LANES;
     for (size first = 0; first < m->columns; first += width) {
         float gathered[8 * LANES];
-        int is_in_place = !order && first + width <= least(inputs, m->columns);
+        int is_in_place = !order && first + width <= min(inputs, m->columns);
         if (!is_in_place) gather_inputs(m, order, gathered, x, inputs, first, width);
         const float *block = is_in_place ? x + first : gathered;
         for (size part = 0; part < parts_of(kind); part++) {
@@ -277,7 +277,7 @@ static void multiply_dense(size tokens, float (*sums)[CHUNK], const floats *x, c
     if (t < tokens) multiply_tile(1, sums + t, x + t * x_stride, dense, vectors, x_stride);
 }
 
-/* So that each kind has loops of its own. */
+/* Runs a statement with `kind` as a constant, so that each kind compiles to loops of its own. */
 #define BY_KIND(statement) \
     switch (m->kind) { \
     case FLOAT32: { enum { kind = FLOAT32 }; statement; } break; \
@@ -289,7 +289,7 @@ static void multiply_dense(size tokens, float (*sums)[CHUNK], const floats *x, c
     case SMALL_FLOAT4: { enum { kind = SMALL_FLOAT4 }; statement; } break; \
     }
 
-/* Some rows of one expert by some of its tokens. */
+/* Multiply up to CHUNK rows of one expert by some of its tokens. */
 static void multiply_chunk(const struct stack *m, const struct place *places, size expert, size first,
                            size count, float (*sums)[CHUNK], const floats *restrict x, size tokens,
                            int is_alone, size x_stride) {
@@ -299,7 +299,7 @@ static void multiply_chunk(const struct stack *m, const struct place *places, si
     struct row rows[CHUNK];
     gather_scales(m, expert, first, count, scales, zeros, stride);
     for (size n = 0; n < CHUNK; n++) { /* rows past the last repeat it, and are not stored */
-        size own = least(n, count - 1);
+        size own = min(n, count - 1);
         rows[n] = (struct row){m->weights + (expert * m->outputs + first + own) * m->row_bytes, scales + own * stride, zeros + own * stride};
     }
     for (size n = 0; n < count && is_alone; n += ABREAST)
@@ -316,7 +316,7 @@ static void multiply_chunk(const struct stack *m, const struct place *places, si
 void multiply_stack(const struct stack *m, float *y, const float *x, const int32_t *ids,
                     const float *bias, float *scratch, size lines, size fanout, size inputs) {
     size blocks = blocks_of(m), width = blocks * vectors_in(m->kind, 1) * LANES, outputs = m->outputs;
-    size most = (CACHED / (width * sizeof(float) * TOKENS) + 1) * TOKENS;
+    size max_tokens = (CACHED / (width * sizeof(float) * TOKENS) + 1) * TOKENS;
     struct place places[blocks];
     int32_t starts[m->experts + 2], *sorted = (int32_t *)(scratch + lines * width);
     memset(starts, 0, sizeof starts);
@@ -333,11 +333,11 @@ void multiply_stack(const struct stack *m, float *y, const float *x, const int32
             BY_KIND(reorder(kind, m, expert, (floats *)(scratch + at * width), x + sorted[at] / fanout * inputs, inputs, is_alone))
         }
         for (size expert = 0; expert < m->experts; expert++)
-            for (size start = starts[expert], end = starts[expert + 1]; start < end; start += most) {
-                size tokens = least(most, end - start);
+            for (size start = starts[expert], end = starts[expert + 1]; start < end; start += max_tokens) {
+                size tokens = min(max_tokens, end - start);
 #pragma omp for schedule(guided) nowait
                 for (size first = 0; first < outputs; first += CHUNK) {
-                    size count = least(CHUNK, outputs - first), own = expert * outputs + first;
+                    size count = min(CHUNK, outputs - first), own = expert * outputs + first;
                     float sums[tokens][CHUNK];
                     multiply_chunk(m, places, expert, first, count, sums, (const floats *)(scratch + start * width),
                                    tokens, end - starts[expert] == 1, width / LANES);

@@ -15,22 +15,35 @@ _SCALE_TYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def describe(weight: Weight) -> tuple[object, int, int] | None:
-    """Its struct, outputs and columns. None if its groups cut a word where C cannot."""
+    """A weight's C struct, outputs and columns. None if C cannot handle its group size."""
     scales = zeros = order = row_scales = byte_scales = None
     scale_type = 0
     if isinstance(weight, Tensor):
-        rows, kind, columns, groups = weight, _DENSE[weight.dtype], weight.shape[-1], 1
+        rows = weight
+        kind = _DENSE[weight.dtype]
+        columns = weight.shape[-1]
+        groups = 1
     elif isinstance(weight, Float8):
-        rows, kind, scales = weight.values, _Kind.FLOAT8, weight.scales
-        columns, groups = rows.shape[-1], scales.shape[-1]
+        rows = weight.values
+        kind = _Kind.FLOAT8
+        scales = weight.scales
+        columns = rows.shape[-1]
+        groups = scales.shape[-1]
     elif isinstance(weight, Int4):
-        rows, scales, zeros, order = weight.words, weight.scales, weight.zeros, weight.order
-        columns, groups = weight.columns, scales.shape[-2]
+        rows = weight.words
+        scales = weight.scales
+        zeros = weight.zeros
+        order = weight.order
+        columns = weight.columns
+        groups = scales.shape[-2]
         kind = _Kind.SMALL_INT4 if groups > 1 and columns // groups % RUN else _Kind.INT4
         scale_type = _SCALE_TYPES.index(scales.dtype)
     else:
-        rows, scales, row_scales = weight.words, weight.scales, weight.row_scales
-        columns, groups = weight.columns, weight.columns // weight.group
+        rows = weight.words
+        scales = weight.scales
+        row_scales = weight.row_scales
+        columns = weight.columns
+        groups = weight.columns // weight.group
         kind = _Kind.SMALL_FLOAT4 if weight.group % RUN else _Kind.FLOAT4
         byte_scales = _values_of(
             torch.float8_e8m0fnu if row_scales is None else torch.float8_e4m3fn

@@ -18,7 +18,7 @@ _VIEWS = {"__getitem__", "contiguous", "flatten", "float", "split", "to", "unfla
 
 
 def call(function: Callable[..., None], *args: object) -> None:
-    """A C function, in sight of a tape that is being made."""
+    """Call a C function in a way that a tape, if one is being recorded, can see."""
     if has_torch_function((None,)):
         handle_torch_function(function, (), *args)
     else:
@@ -26,13 +26,13 @@ def call(function: Callable[..., None], *args: object) -> None:
 
 
 class Recorder:
-    """Its tapes share their intermediate tensors' memory, so no two may run at once."""
+    """Records tapes. They share their intermediate tensors' memory, so no two may run at once."""
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[int, int], Tensor] = {}
 
     def __call__(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Do the work, and return what does it again. If it reads values, that is `work` itself."""
+        """Run `work` and return its replay, or `work` itself if it reads values on the host."""
         with _Tape(self._buffers) as tape:
             work()
         return work if tape.reads_values else partial(_replay, tape.calls, tape.kept)
@@ -50,7 +50,8 @@ class _Tape(TorchFunctionMode):
         self, function: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         again = partial(function, *args, **kwargs or {})
-        result, name = again(), getattr(function, "__name__", "")
+        result = again()
+        name = getattr(function, "__name__", "")
         if self.reads_values:
             return result
         if name in _ALLOCATIONS:
@@ -67,7 +68,7 @@ class _Tape(TorchFunctionMode):
         return result
 
     def _shared(self, like: Tensor) -> Tensor:
-        """Every tape's nth allocation of about that size."""
+        """The buffer that all tapes use for their nth allocation of about this size."""
         self._allocations += 1
         key = self._allocations, like.nbytes.bit_length()
         if key not in self._buffers:

@@ -50,7 +50,7 @@ class TransformersSpec(ModelSpec, frozen=True, kw_only=True):
 
 
 class _Depth(Struct):
-    """Checked before transformers makes so many layers."""
+    """The number of layers, which is checked before transformers builds them."""
 
     num_hidden_layers: hf_config.Layers | None = None
 
@@ -72,7 +72,8 @@ class Transformers(Family[TransformersSpec]):
     def describe(self, config: dict[str, Any]) -> TransformersSpec:
         with _as_unsupported():
             parsed = _parse(config)
-            kind, text = _class_of(parsed), parsed.get_text_config(decoder=True)
+            kind = _class_of(parsed)
+            text = parsed.get_text_config(decoder=True)
             if others := sorted({*(getattr(text, "layer_types", None) or ())} - _LAYER_TYPES):
                 raise UnsupportedError(
                     f"its {' and '.join(others)} layers keep more than keys and values"
@@ -140,7 +141,9 @@ class TransformersModel(Network):
         caches: Sequence[LayerCache],
         on_layer: Callable[[], None],
     ) -> Tensor:
-        ctx, layers, batch = self.context(batches, caches), iter(self._layers), batches[0]
+        ctx = self.context(batches, caches)
+        layers = iter(self._layers)
+        batch = batches[0]
         chunked: dict[object, Attend] = {}
 
         def attend(given: Arguments) -> Tensor:
@@ -222,9 +225,11 @@ def _max_length(config: Any) -> int:
 
 
 def _not_leftovers(keys: Iterable[str], config: Any) -> list[str]:
-    """Besides the usual leftovers, a model may have MTP layers, and parts that are not for text."""
-    text, harmless = config.get_text_config(decoder=True), [*LEFTOVERS, "*mtp*"]
-    depth, mtp_layers = text.num_hidden_layers, getattr(text, "num_nextn_predict_layers", None)
+    """The unread keys that matter: not the usual leftovers, MTP layers or non-text parts."""
+    text = config.get_text_config(decoder=True)
+    harmless = [*LEFTOVERS, "*mtp*"]
+    depth = text.num_hidden_layers
+    mtp_layers = getattr(text, "num_nextn_predict_layers", None)
     harmless += [f"layers.{depth + index}.*" for index in range(mtp_layers or 0)]
     names = {key: without_prefix(key) for key in keys}
     if text is not config:
@@ -239,18 +244,19 @@ def _folder_of(source: Source) -> Path:
 
 
 def _load(spec: TransformersSpec, weights: Weights, dtype: torch.dtype) -> Any:
-    """On the host first, since transformers needs another package to load onto a device."""
+    """Load on the host and then move, since transformers needs accelerate to load onto a GPU."""
     from transformers import GenerationConfig
     from transformers.utils.logging import disable_progress_bar
 
     def on_parameter(*_: object) -> None:
-        """Its loader reports no progress, but it registers each weight that it has read."""
+        """transformers reports no progress, but it registers each weight that it has read."""
         weights.on_read(0)
 
     attention.register()
     disable_progress_bar()
     config = _parse(orjson.loads(spec.settings))
-    kind, options = _class_of(config), {"dtype": dtype, "attn_implementation": "eager"}
+    kind = _class_of(config)
+    options = {"dtype": dtype, "attn_implementation": "eager"}
     with register_module_parameter_registration_hook(on_parameter), torch.inference_mode(False):
         if weights.source is None:
             model = kind.from_config(config, **options)

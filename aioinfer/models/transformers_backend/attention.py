@@ -22,11 +22,11 @@ from aioinfer.layers.context import ForwardContext
 from aioinfer.specs.cache import PagedSpec
 
 IMPLEMENTATION = "aioinfer"
-SINKS = ("s_aux", "sinks")  # the names that models pass them by
+SINKS = ("s_aux", "sinks")  # the keywords under which models pass attention sinks
 
 
 class AttentionCall(Struct, frozen=True, kw_only=True):
-    """One call that a forward pass makes. Each gets a cache, even if it is one layer's second."""
+    """One attention call of a forward pass. Each gets a cache, even a layer's second call."""
 
     heads: int
     kv_heads: int
@@ -43,7 +43,7 @@ class Mask:
     """What a layer is given for a mask: the rule, and not its values."""
 
     is_visible: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-    """Of indices of the sequence, the head, the query and the key."""
+    """Takes the indices of the sequence, the head, the query and the key."""
     local_size: int | None
 
 
@@ -62,9 +62,9 @@ class Arguments:
 
 
 Handler = Callable[[Arguments], Tensor]
-"""Returns [1, tokens, heads, size]."""
+"""Computes one attention call, and returns [1, tokens, heads, size]."""
 
-# Not every model hands its keyword arguments down to its layers, so they cannot carry this.
+# Not every model hands its keyword arguments down to its layers, so the handler cannot be one.
 _handler: ContextVar[Handler] = ContextVar("attention")
 
 
@@ -117,8 +117,10 @@ class PagedAttention:
         self, given: Arguments, ctx: ForwardContext, chunked: dict[object, Attend]
     ) -> Tensor:
         """`chunked` keeps a step's plans for the layers that follow."""
-        call, own = self.call, ctx.caches[self._cache]
-        [cache], batch = own.tensors, ctx.batches[own.group]
+        call = self.call
+        own = ctx.caches[self._cache]
+        [cache] = own.tensors
+        batch = ctx.batches[own.group]
         parts = (x[0].transpose(0, 1) for x in (given.query, given.key, given.value))
         qkv = torch.cat([F.pad(x, (0, call.head_dim - x.shape[2])) for x in parts], 1)
         queries = ctx.kernels[self._rope_shape].rope_and_cache(
@@ -151,7 +153,8 @@ def _by_chunk(batch: Batch, chunk: int) -> Batch:
     if not pieces:
         return batch
     owners, firsts, counts, seq_lens = zip(*pieces, strict=True)
-    ints, table = batch.rows.new_tensor, batch.block_table
+    ints = batch.rows.new_tensor
+    table = batch.block_table
     size = gcd(chunk, batch.block_size)  # so that every chunk starts a block
     positions = ints(firsts)[:, None] + ints(range(0, max(seq_lens), size))
     columns = (positions // batch.block_size).clamp_(max=table.shape[1] - 1)

@@ -28,11 +28,11 @@ _STEPS = ({0: 17, 1: 2, 2: 9}, {2: 12, 1: 19, 0: 4}, *[{1: 1, 0: 1, 2: 1}] * _DE
 _LENGTH = sum(step[0] for step in _STEPS)
 _NAMES = ("a step's first sequence", "a sequence beside others", "a sequence at high positions")
 _NOISE_MARGIN = 4
-_FEW = 4  # tokens, for the exact tests
+_FEW_TOKENS = 4  # for the exact tests
 
 
 class Check:
-    """Of three sequences, of which the last is the end of the longest context."""
+    """Checks a model on three sequences, of which the last ends at the longest context."""
 
     def __init__(
         self, model: Any, calls: Sequence[AttentionCall], vocab_size: int, max_length: int
@@ -40,14 +40,16 @@ class Check:
         """`model` is still as transformers made it, with eager attention."""
         if max_length < _LENGTH:
             raise UnsupportedError(f"it has under {_LENGTH} positions, too few to check it")
-        self._model, self._calls = model, calls
+        self._model = model
+        self._calls = calls
         far = max_length - _LENGTH
         self._far = far = far - far % lcm(*(call.chunk for call in calls if call.chunk))
         # Low ids are common tokens.
         random = torch.Generator().manual_seed(0)
         tokens = torch.randint(100, 1000, (len(_NAMES), _LENGTH), generator=random) % vocab_size
         positions = torch.tensor([[0], [0], [far]]) + torch.arange(_LENGTH)
-        self._tokens, self._positions = tokens.to(model.device), positions.to(model.device)
+        self._tokens = tokens.to(model.device)
+        self._positions = positions.to(model.device)
         near = self._near()
         self._wanted = torch.cat([near, self._eager(self._tokens[2], far, far)])
 
@@ -61,9 +63,10 @@ class Check:
         self._tolerance = max(LOGITS_TOLERANCE[model.dtype], _NOISE_MARGIN * noise)
 
     def require_given_positions(self) -> None:
-        """Its own start at 0, and it reads none from its cache. Attention is still eager."""
-        tokens, far = self._tokens[0, :_FEW], self._far
-        # None, unless the device adds in no fixed order.
+        """The model must use the positions it is given, from 0. Attention is still eager here."""
+        tokens = self._tokens[0, :_FEW_TOKENS]
+        far = self._far
+        # The noise is zero, unless the device sums in no fixed order.
         noise = _error(own := self._eager(tokens, 0, None), self._eager(tokens, 0, None))
         if _error(own, self._eager(tokens, 0, 0)) > _NOISE_MARGIN * noise:
             raise UnsupportedError("its positions do not start at 0")
@@ -77,19 +80,22 @@ class Check:
         """With attention cut out, a NaN in one token must not reach the others."""
 
         def nothing(given: Arguments) -> Tensor:
-            return given.value.new_zeros((1, _FEW, given.query.shape[1], given.value.shape[3]))
+            return given.value.new_zeros(
+                (1, _FEW_TOKENS, given.query.shape[1], given.value.shape[3])
+            )
 
         def poison(_: object, __: object, embedded: Tensor) -> None:
             embedded[:, 1] = torch.nan
 
-        arguments = inputs(self._tokens[0, :_FEW], self._positions[0, :_FEW])
+        arguments = inputs(self._tokens[0, :_FEW_TOKENS], self._positions[0, :_FEW_TOKENS])
         with self._model.get_input_embeddings().register_forward_hook(poison), handled_by(nothing):
             if self._model(**arguments).logits[0].isnan().any(-1).sum() > 1:
                 raise UnsupportedError("it mixes tokens outside attention")
 
     def require_equal_logits(self, network: Network, head: Matrix) -> None:
         """Only medians count, since a tie between experts may change a token by any amount."""
-        device, slots = self._tokens.device, self._tokens.numel()
+        device = self._tokens.device
+        slots = self._tokens.numel()
         caches = [
             LayerCache(0, (torch.empty(shape, dtype=network.dtype, device=device),))
             for shape in ((slots, 2, call.kv_heads, call.head_dim) for call in self._calls)
@@ -130,10 +136,11 @@ class Check:
         return logits
 
     def _batches(self) -> Iterator[Batch]:
-        """With blocks of one token, so that a token's slot is its index among all."""
+        """The steps' batches, in blocks of one token, so that a token's slot is its flat index."""
         tokens = self._tokens
         table = torch.arange(tokens.numel(), dtype=torch.int32, device=tokens.device)
-        table, computed = table.view_as(tokens), [0] * len(tokens)
+        table = table.view_as(tokens)
+        computed = [0] * len(tokens)
         for step in _STEPS:
             slots = torch.cat([table[row, computed[row] :][:count] for row, count in step.items()])
             for row, count in step.items():

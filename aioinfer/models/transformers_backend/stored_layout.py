@@ -48,7 +48,7 @@ class StoredLayout:
     @property
     def tied_names(self) -> dict[str, str]:
         """For each name that a tied tensor may be stored under, the one that is read."""
-        tied = {}
+        tied: dict[str, str] = {}
         read_as = {
             name: group for groups in self._groups.values() for name, group in groups.items()
         }
@@ -103,7 +103,8 @@ class StoredLayout:
         for key in sorted(self._stored, key=dot_natural_key):  # experts stack in this order
             name, pattern = rename_source_key(key, renamings, converters, prefix, self._state)
             if name not in self._state and key in self._state:
-                name, pattern = key, None
+                name = key
+                pattern = None
             if name in self._state:
                 group = groups.setdefault(name, _Group(name, by_pattern.get(pattern or ""), {}))
                 group.patterns[key] = pattern or key

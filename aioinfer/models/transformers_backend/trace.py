@@ -24,7 +24,7 @@ from aioinfer.models.transformers_backend.attention import (
 )
 
 _TOKENS = 5
-_MIN_SPAN = 1 << 17  # of the positions that a mask is asked about
+_MIN_SPAN = 1 << 17  # the fewest positions that a mask is asked about
 _HARMLESS_TENSORS = {*SINKS, "position_ids", "cache_position", "position_embeddings"}
 
 
@@ -38,19 +38,22 @@ class Trace:
 
 
 def trace(model: Any) -> Trace:
-    """`model` is on the `meta` device."""
+    """Record the attention calls of a model that is on the `meta` device."""
     from transformers import PreTrainedModel
 
-    found, given = Trace(), []
+    found = Trace()
+    given = []
 
     def attend(arguments: Arguments) -> Tensor:
         given.append(arguments)
-        query, value = arguments.query, arguments.value
+        query = arguments.query
+        value = arguments.value
         return torch.zeros((1, _TOKENS, query.shape[1], value.shape[3]), dtype=value.dtype)
 
     def note_backbone(module: Any, _: object, output: Any) -> None:
-        """The outermost is the last to end."""
-        found.backbone, found.hidden_size = names[module], output[0].shape[-1]
+        """Note a candidate backbone. The outermost one finishes last, and so is kept."""
+        found.backbone = names[module]
+        found.hidden_size = output[0].shape[-1]
 
     inner = (each for each in model.named_modules() if isinstance(each[1], PreTrainedModel))
     names = {module: name for name, module in inner if name}
@@ -80,7 +83,10 @@ def inputs(tokens: Tensor, positions: Tensor) -> dict[str, Any]:
 
 
 def _describe(given: Arguments, window: int | None, chunk: int | None) -> AttentionCall:
-    query, key, value, options = given.query, given.key, given.value, given.options
+    query = given.query
+    key = given.key
+    value = given.value
+    options = given.options
     for name, option in options.items():
         if isinstance(option, Tensor) and name not in _HARMLESS_TENSORS:
             raise UnsupportedError(f"its attention takes {name}, and ours does not")
@@ -103,18 +109,17 @@ def _describe(given: Arguments, window: int | None, chunk: int | None) -> Attent
 
 
 def _reach(mask: object) -> tuple[int | None, int | None]:
-    """Its window or its chunk, if it has either."""
+    """A mask's sliding window and its chunk size. At most one of them is set."""
     if not isinstance(mask, Mask):
         raise UnsupportedError("its layers make masks of their own, or have none")
     size = mask.local_size or 1
     span = max(_MIN_SPAN, 3 * size)
     edges = torch.tensor([0, size, 2 * size, span - 2])
-    queries, keys = (
-        (edges[:, None] + torch.arange(-1, 2)).clamp(min=0).view(-1, 1),
-        torch.arange(span),
-    )
+    queries = (edges[:, None] + torch.arange(-1, 2)).clamp(min=0).view(-1, 1)
+    keys = torch.arange(span)
     zero = torch.zeros((), dtype=torch.long)
-    visible, causal = mask.is_visible(zero, zero, queries, keys), keys <= queries
+    visible = mask.is_visible(zero, zero, queries, keys)
+    causal = keys <= queries
     known = {
         (None, None): causal,
         (size, None): causal & (keys > queries - size),
