@@ -145,7 +145,7 @@ def _from_tokenizer_json(folder: Path, settings: dict[str, Any], model_config: A
     backend = Backend.from_str(json.dumps(read_json(folder / _TOKENIZER_FILE)))
     stated = _optional_json(folder / "special_tokens_map.json") | settings
     if not any(name.endswith("_token") for name in stated):  # GPT-2 and BERT rely on their class
-        kind = TOKENIZER_MAPPING.get(type(model_config), None) or PreTrainedTokenizerFast
+        kind: Any = TOKENIZER_MAPPING.get(type(model_config), None) or PreTrainedTokenizerFast
         stated = {name: each.default for name, each in signature(kind).parameters.items()}
     special_tokens = {
         name: token["content"] if isinstance(token, dict) else token
