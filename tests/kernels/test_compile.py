@@ -23,7 +23,7 @@ from tests.kernels.shapes import LLAMA, REAL, spec
 pytestmark = pytest.mark.offline
 
 ATTENTION = {"_paged_attention", "_merge_pieces"}
-STREAMING = {"_add_rms_norm", "_rope_and_cache", "_activate", "_nominate", "_gather"}
+STREAMING = {"_add_rms_norm", "_rope_and_cache", "_activate", "_slice_argmax", "_gather"}
 SHAPES = REAL | {
     "wide-capped": spec(262_144, 3072, 24_576, 16, 8, 256, 8192, {"soft_cap": 50.0}),
     "head-80": spec(32_000, 2560, 6912, 32, 32, 80, 4096),
