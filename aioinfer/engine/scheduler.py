@@ -321,6 +321,9 @@ class Scheduler:
             )
         )
         has_room = self._schedule_chunk(step, sequence)
+        if sequence.num_computed_tokens == hit.num_tokens:
+            # No token was ready. Reserve the prompt's blocks anyway, or later prompts take them.
+            has_room = has_room and self._kv_cache.allocate(sequence, 0)
         assert has_room
         return True
 
@@ -332,8 +335,8 @@ class Scheduler:
         num_tokens = self._kv_cache.chunk_size(sequence, num_tokens)
         for source in self._prefill_inputs:
             num_tokens = source.num_ready_tokens(step, sequence, num_tokens)
-            if not num_tokens:  # reserve the prompt's blocks all the same, or later ones take them
-                return self._kv_cache.allocate(sequence, 0)
+            if not num_tokens:
+                return True
         if not self._kv_cache.allocate(sequence, num_tokens):
             return False
 
