@@ -22,7 +22,7 @@ def check_exit(
         right = [-own.signal]
     elif own and own.kind == "freeze" and layout.hosts == 1:
         right = [-SIGKILL]
-    elif own and own.kind == "freeze":  # it wakes to find the others gone, and maybe their goodbye
+    elif own and own.kind == "freeze":  # the host wakes to find the others gone
         right += [stopped] if stop else []
     elif stop and not blamed:  # beside a fault, a stop may be over before that has shown
         right = [stopped]
@@ -35,7 +35,7 @@ def check_exit(
 def check_requests(
     layout: Layout, faults: Sequence[Fault], struck: float, outcomes: Sequence[Outcome]
 ) -> Iterator[str]:
-    """`faults` are those that ended the server, at the time `struck`."""
+    """`faults` ended the server, and `struck` is their time."""
     for outcome in outcomes:
         is_late = outcome.at > struck
         if not _is_allowed(layout, faults if is_late else (), outcome):
@@ -50,7 +50,7 @@ def _is_allowed(layout: Layout, faults: Sequence[Fault], outcome: Outcome) -> bo
             return True
         case "503" if words.startswith("The server is starting"):
             return True
-        case "503" if "shutting down" in words:  # a stream that has begun is not to be told so
+        case "503" if "shutting down" in words:  # a begun stream must not be refused
             return bool(faults)
         case "503" | "error event":
             return _blames(layout, faults, words) or _hit_rank_0(faults)
@@ -63,12 +63,12 @@ def _is_allowed(layout: Layout, faults: Sequence[Fault], outcome: Outcome) -> bo
 
 
 def _hit_rank_0(faults: Sequence[Fault]) -> bool:
-    """It then tells its clients nothing, or on waking that the other hosts are gone."""
+    """A dead or frozen rank 0 tells its clients nothing, or on waking that hosts are gone."""
     return any(fault.is_fatal and fault.rank == 0 for fault in faults)
 
 
 def _blames(layout: Layout, faults: Sequence[Fault], words: str) -> bool:
-    """Of two faults at once, either may be named."""
+    """If two faults come at once, the log may name either."""
     return any(re.search(_blame(layout, fault), words) for fault in faults if fault.is_fatal)
 
 

@@ -33,8 +33,8 @@ from bench.report import Row, table, write_json
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the servers inherit it
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that they are ended too
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the servers inherit this limit
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM ends the servers too
     try:
         with tempfile.TemporaryDirectory() as folder:
             play = _play_restarts if args.restarts else _play_rounds
@@ -141,7 +141,7 @@ def _failure(result: Result, seed: int, number: int) -> str:
 
 
 def _ends(result: Result) -> list[str]:
-    """Of each host's log, without its lines for requests."""
+    """Return the last lines of each host's log, leaving out the access log."""
     kept = ([line for line in log.splitlines() if "request_id=" not in line] for log in result.logs)
     return [f"\n  host {host}: {line}" for host, lines in enumerate(kept) for line in lines[-25:]]
 

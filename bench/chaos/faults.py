@@ -1,11 +1,11 @@
-"""What a round of `bench.chaos` does to a server, and when. All of it is drawn from a seed."""
+"""What a round of `bench.chaos` does to a server, and when. A seed decides all of that."""
 
 import random
 from dataclasses import dataclass
 from signal import SIGABRT, SIGINT, SIGKILL, SIGSEGV, SIGSTOP, SIGTERM, Signals
 from typing import Literal
 
-# In order. Each is a line of rank 0's log, so a moment is the same on a slow machine and a fast.
+# The moments of a start, in order. Each is a line of rank 0's log, whatever the machine's speed.
 STARTING = (
     "Listening on",
     "Importing torch:",
@@ -48,7 +48,7 @@ class Fault:
     rank: int
     signal: Signals
     share: float = 0
-    """Of the step's deadline, for which a pause lasts."""
+    """The length of a pause, as a share of the step's deadline."""
 
     @property
     def is_fatal(self) -> bool:
@@ -81,9 +81,9 @@ class Plan:
     survivable: tuple[Blow, ...]
     last: Blow
     seed: int = 0
-    """For the traffic."""
+    """The seed of the traffic."""
     has_images: bool = False
-    """The model is then recurrent, has a vision encoder, and drafts with a draft model."""
+    """If true, the model is recurrent, has a vision encoder, and drafts with a draft model."""
 
     @property
     def kind(self) -> str:
@@ -97,7 +97,7 @@ _LAYOUTS = {Layout(): 2, Layout(2): 5, Layout(1, 2): 5, Layout(1, 2, 2): 5, Layo
 
 
 def draw_plan(seed: int, number: int) -> Plan:
-    """Of one round, whichever rounds came before it."""
+    """Plan one round. The plan does not depend on the rounds before it."""
     draw = random.Random(f"{seed}/{number}")
     [layout] = draw.choices(list(_LAYOUTS), list(_LAYOUTS.values()))
     [moment] = draw.choices([*STARTING, BUSY, IDLE], [4, 2, 1, 1, 1, 8, 1])
@@ -120,7 +120,7 @@ def _delay(draw: random.Random, moment: str) -> float:
 
 
 def _fatal(draw: random.Random, ranks: list[int]) -> Fault:
-    """Less often for rank 0, whose end leaves the least to go wrong."""
+    """Rank 0 is chosen less often, because its end leaves the least to go wrong."""
     number = draw.choice([SIGKILL, SIGABRT, SIGSEGV, SIGSTOP])
     [rank] = draw.choices(ranks, [3 if rank else 1 for rank in ranks])
     return Fault("freeze" if number == SIGSTOP else "kill", rank, number)

@@ -26,13 +26,13 @@ _RECURRENT: dict[str, Any] = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
 }
-# As changes to `TOY`.
+# Each kind's settings, as changes to `TOY`.
 KINDS: dict[str, dict[str, Any]] = {
     "full": {"model_type": "llama"},
     "windowed": {
         "model_type": "gemma3_text",
         "head_dim": 16,
-        "tie_word_embeddings": False,  # or it would only repeat a token
+        "tie_word_embeddings": False,  # a tied model would only repeat a token
         "sliding_window": 8,
         "layer_types": ["sliding_attention", "full_attention"],
     },
@@ -83,7 +83,7 @@ def save_models(folder: Path, kind: str) -> dict[str, Any]:
     from transformers.utils.logging import disable_progress_bar
 
     def scramble(model: Any, part: str) -> Any:
-        """With weights so large that a wrong block or adapter changes the tokens."""
+        """The weights are so large that a wrong block or adapter changes the tokens."""
         for name, weight in model.named_parameters():
             if part in name and "norm" not in name:
                 weight.data = 0.2 * torch.randn(weight.shape, generator=generator)

@@ -200,7 +200,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
-    # A small cache is soon full: pages that it has yet to touch would pass for growth.
+    # A small cache is soon full: pages that are first touched later would look like growth.
     with serve(args.model, "--kv-cache-memory-bytes=400M") as server:
         rows = uvloop.run(_measure(server, args.seconds, args.words))
     rows.append(verdict(rows[0], rows[-1]))

@@ -32,7 +32,7 @@ async def until(found: Callable[[], T], within: float) -> T:
 
 
 class Ranks:
-    """Each host is a session of its own. That finds its orphans, and nobody else's processes."""
+    """Each host has a session of its own, by which its orphans, and no others, are found."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -93,7 +93,7 @@ class Ranks:
         raise ServerError(f"Rank {rank} has no process")
 
     def strike(self, fault: Fault, victim: psutil.Process) -> None:
-        with suppress(psutil.NoSuchProcess, ProcessLookupError):  # of the fault beside this one
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):  # another fault has ended it
             if fault.kind == "stop group":
                 os.killpg(victim.pid, fault.signal)
             else:

@@ -63,7 +63,7 @@ class Answer:
     prompt: list[int] = field(default_factory=list)
 
     def add(self, reply: dict[str, Any]) -> None:
-        """A whole reply, or a stream's next event."""
+        """Add a whole reply, or a stream's next event."""
         if "error" in reply:
             self.error = reply["error"]["code"] or "no code"
         self.prompt = reply.get("prompt_token_ids") or self.prompt
@@ -89,7 +89,7 @@ class Question:
     route: str
     body: dict[str, Any]
     answers: dict[str, Answer] = field(default_factory=dict)
-    """By the name of the model or adapter."""
+    """The right answers, by the name of the model or adapter."""
     picture: Image.Image | None = None
 
     @property
@@ -134,9 +134,9 @@ def _questions(with_images: bool) -> list[Question]:
         plain = short | {"prompt": text}
         chat = short | {"messages": [{"role": "user", "content": text[:8] + text}]}
         schema = {"structured_outputs": {"json": _SCHEMA}, "max_tokens": 80}
-        schema["logit_bias"] = {_NEWLINE: -100}  # or indents could take all 80
+        schema["logit_bias"] = {_NEWLINE: -100}  # or indents could use up the tokens
         sampled = {"n": 3, "temperature": 0.8, "top_p": 0.95, "seed": draw.getrandbits(32)}
-        few = {"allowed_token_ids": [64, 65, 66], "max_tokens": 24}  # it repeats, so drafts hit
+        few = {"allowed_token_ids": [64, 65, 66], "max_tokens": 24}  # repeats, so drafts hit
         questions += [
             Question("completion", "/v1/completions", plain),
             Question("chat", "/v1/chat/completions", chat),
@@ -145,10 +145,10 @@ def _questions(with_images: bool) -> list[Question]:
             Question("drafts", "/v1/completions", plain | few),
             Question("embedding", "/v1/embeddings", {"input": text * 2}),
         ]
-        if with_images:  # of one size, so that only their pixels tell their blocks apart
+        if with_images:  # the images have one size, so only pixels tell their blocks apart
             picture = Image.frombytes("RGB", (32, 24), draw.randbytes(32 * 24 * 3))
             questions.append(_image_question(picture, chat))
-    # Its NaN spoils blocks that the completions and the embedding of this text would share.
+    # This request's NaN spoils blocks that the text's completions and embedding would share.
     poisoned = plain | {"prompt": text * 2 + POISON}
     questions.append(Question("not finite", "/v1/completions", poisoned))
     return questions

@@ -24,8 +24,8 @@ from bench.report import Row
 
 LAYOUTS = (Layout(tensor=2), Layout(stages=2), Layout(replicas=2), Layout(stages=2, replicas=2))
 _WITH_DRAFT_MODEL = (LAYOUTS[0], LAYOUTS[3])  # the others look their drafts up in the prompt
-_ANSWERS = 20  # between faults, so that no request is blamed for being present at three
-_MAX_GROWTH = 0.05  # of rank 0's memory, from the first restart to the last
+_ANSWERS = 20  # replies between two faults, so that no request is present at three and blamed
+_MAX_GROWTH = 0.05  # the share by which rank 0's memory may grow from the first restart to the last
 
 
 @dataclass(frozen=True)

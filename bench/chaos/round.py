@@ -25,7 +25,7 @@ from bench.models import TOY
 _POOL = 128  # tokens, which is three requests
 LARGE_POOL = 256  # tokens of the plain model, in which the other kinds must fit one request too
 _TOKEN_BYTES = TOY.num_hidden_layers * TOY.num_key_value_heads * TOY.head_dim * 2 * 4
-_ANSWERS = 12  # that must be right after the faults that a server survives
+_ANSWERS = 12  # replies that must be right after the faults that a server survives
 _FLAGS = (
     *("--block-size=4", "--max-num-batched-tokens=48"),
     *("--allow-runtime-lora", "--max-loras=2", "--log-level=debug"),
@@ -51,7 +51,7 @@ class Deadlines:
 
     @property
     def patience(self) -> float:
-        """For what has no deadline while it makes progress: a start, or a request."""
+        """Seconds to wait for a start or a request, which have no deadline while they progress."""
         return 6 * (self.step + self.slack)
 
 
@@ -59,7 +59,7 @@ class Deadlines:
 class Result:
     plan: Plan
     struck: list[tuple[Fault, bool]] = field(default_factory=list)
-    """Each with whether the server was ready."""
+    """Each fault that was struck, and whether the server was ready at the time."""
     outcomes: list[Outcome] = field(default_factory=list)
     codes: list[int | None] = field(default_factory=list)
     seconds_to_end: float = 0
@@ -120,7 +120,7 @@ class Round:
             return await self._end()
 
     async def _serve(self, url: str, traffic: Traffic) -> None:
-        """Under load and the faults that do no harm, it must answer and keep nothing."""
+        """Under load and harmless faults, the server must answer and leak nothing."""
         result, deadlines, first = self._result, self._deadlines, await self._ranks.find(0, 0)
         await until_idle(url, first, deadlines.slack)
         before = self._descriptors()
@@ -142,7 +142,7 @@ class Round:
                 result.problems.append(f"/health has not recovered: {await health.text()}")
 
     async def _press(self, url: str, traffic: Traffic) -> None:
-        """Until it has answered, preempted, drafted and loaded blocks, whenever that is."""
+        """Wait until the server has answered, preempted, drafted and loaded blocks."""
         goal = traffic.answered + _ANSWERS
         deadline = time.monotonic() + self._deadlines.step + self._deadlines.slack
         while time.monotonic() < deadline and not self._ranks.has_ended():

@@ -72,7 +72,7 @@ async def soak(url: str, count: int, seed: int) -> Counter[str]:
 
 
 async def _request(session: aiohttp.ClientSession, url: str, draw: random.Random) -> str:
-    # From few enough that the tokenizer's cache of 10,000 words is soon as full as it will get.
+    # There are few distinct words, so the tokenizer's cache of 10,000 soon stops growing.
     text = random.Random(draw.randrange(32)).randbytes(draw.randint(1, 16)).hex()
     bodies: dict[str, dict[str, Any]] = {
         "completions": {"prompt": text},

@@ -53,7 +53,7 @@ class Traffic:
 
     @asynccontextmanager
     async def flowing(self) -> AsyncIterator[None]:
-        """Leaving it waits for the requests that are under way, unless something was raised."""
+        """Leaving the block waits for the running requests, unless something was raised."""
         self._flowing = True
         async with aiohttp.ClientSession(
             self._url,
@@ -101,7 +101,7 @@ class Traffic:
 
         def judge(status: int, reply: bytes) -> bool:
             if status != question.status:
-                return status == 404 and len(weights) > 1  # it is unloaded just now
+                return status == 404 and len(weights) > 1  # the adapter is unloaded just now
             answer = Answer()
             for event in _events(reply):
                 answer.add(event)

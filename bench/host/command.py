@@ -51,13 +51,13 @@ class Scenario(Struct, frozen=True, kw_only=True):
     most: dict[str, float] = {}
 
     def toy(self) -> "Scenario":
-        """Enough to run the code, and too little to measure it."""
+        """Return a scenario that is large enough to run the code, but not to measure it."""
         words, waiting = min(self.prompt_words[1], 20), min(self.waiting, 4)
         small = replace(self, running=4, waiting=waiting, prompt_words=(words // 2, words))
         return replace(small, reply_tokens=(4, 12), least={}, most={})
 
     def chats(self, seconds: float) -> list[crowd.Chat]:
-        """More than a run needs, so that none is repeated and found in the prefix cache."""
+        """Make more prompts than a run needs, so that none is found in the prefix cache."""
         rng, (shortest, longest) = random.Random(0), self.reply_tokens
         per_second = self.running / (STEP_SECONDS * (shortest + longest) / 2)
         count = self.running + self.waiting + int(per_second * (seconds + 15))
@@ -153,7 +153,7 @@ def _measure(
             routed=scenario.routed,
         )
         options = "--load-format=dummy", *sizes, f"-dp={1 + scenario.routed}"
-        drafts = ["--spec-method=ngram"] * scenario.drafts  # which the simulation replaces
+        drafts = ["--spec-method=ngram"] if scenario.drafts else []  # the drafter is simulated
         with serve(str(model), *options, *drafts, program=gpu.prepare(text)) as server:
             print(f"{name}: {scenario.about}. The server's pid is {server.process.pid}", flush=True)
             streams, settle = running + scenario.waiting, min(_SETTLE_SECONDS, seconds / 2)

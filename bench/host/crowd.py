@@ -63,7 +63,7 @@ class _User(asyncio.Protocol):
         self._chats = chats
         self._failure = failure
         self.replies: list[list[float]] = []
-        """When each one's chunks came."""
+        """The times at which each reply's chunks came."""
         self.is_accepted = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

@@ -44,7 +44,7 @@ T = TypeVar("T")
 
 MAX_HEALTH_MS = 100
 MAX_GROWTH = 15
-_NOISE_MB = 1  # less added memory than this is the allocator's whim
+_NOISE_MB = 1  # less added memory than this is the allocator's noise
 _WINDOWED = {
     "model_type": "mistral",
     "architectures": ["MistralForCausalLM"],
@@ -105,7 +105,7 @@ def judge(row: Row) -> Row:
 
 
 def _streams(server: Server, count: int) -> Row:
-    """All but --max-num-seqs of them wait their turn, with their headers sent."""
+    """All but --max-num-seqs of the streams wait their turn, with their headers sent."""
     workload = Workload(requests=count, concurrency=count, input_tokens=4, output_tokens=16)
     print(f"streams: {workload}", flush=True)
 
@@ -145,7 +145,7 @@ def _large_prompts(server: Server, sizes: Sizes) -> list[Row]:
 
 
 def _growth(name: str, request_at: Callable[[int], dict[str, Any]], sizes: Sizes) -> list[Row]:
-    """On a new server, since memory that another case has freed would hide this one's."""
+    """Measure on a new server, since memory that another case has freed would hide this one's."""
     print(f"growth: {name}", flush=True)
     overrides = f"--hf-overrides={msgspec.json.encode(_WINDOWED).decode()}"
     options = ["--device=cpu", "--load-format=dummy", "--dtype=float32", overrides]
@@ -162,7 +162,7 @@ def _growth(name: str, request_at: Callable[[int], dict[str, Any]], sizes: Sizes
 
 
 def _batch(prompts: int, tokens: int, n: int) -> dict[str, Any]:
-    """Text, so that tokenizing counts. Each character is a token."""
+    """The prompt is text, so that tokenizing counts. Each character is a token."""
     texts = [random.randbytes(tokens // 2).hex() for _ in range(prompts)]
     return {"prompt": texts, "n": n, "max_tokens": 16, "ignore_eos": True}
 
@@ -205,7 +205,7 @@ def _percentiles(latencies: Sequence[float]) -> dict[str, float]:
 
 @contextmanager
 def _sampling(measure: Callable[[], T], interval: float) -> Iterator[list[T]]:
-    """On a thread, so that a busy event loop in this process is not held against the server."""
+    """Probe from a thread, so that this process's busy loop is not held against the server."""
     samples: list[T] = []
     done = Event()
 
@@ -224,7 +224,7 @@ def _sampling(measure: Callable[[], T], interval: float) -> Iterator[list[T]]:
 
 
 def _call(server: Server, path: str, body: bytes | None = None, status: int = 200) -> bytes:
-    """On a new connection, as a health checker makes one."""
+    """Use a new connection, as a health checker does."""
     try:
         with closing(HTTPConnection(urlsplit(server.target.url).netloc, timeout=300)) as http:
             http.request("GET" if body is None else "POST", path, body)

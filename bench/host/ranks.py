@@ -43,7 +43,7 @@ _PAUSES = {"back to back": 0, "5 ms apart": 0.005}
 
 
 class _IdleRunner:
-    """It is also its own pending result."""
+    """A runner that computes nothing, and serves as its own pending result."""
 
     limits = Limits(
         max_length=2, max_num_seqs=ROWS, max_num_batched_tokens=ROWS, block_size=1, blocks=1

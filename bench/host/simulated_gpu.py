@@ -32,7 +32,7 @@ STEP_SECONDS = 0.015
 LAUNCH_SECONDS = 15e-6
 """The host's work for one eager launch: half of it holds the GIL, and half does not."""
 DRAFT_COST, ACCEPTANCE = 0.1, 0.7
-"""Of its draft model: a pass's share of a step, and how often a draft is right."""
+"""The simulated draft model: a pass's share of a step, and how often a draft is right."""
 
 # `end` is on `time.monotonic`, which processes share. `cpu` is the server's total so far.
 _RECORD = np.dtype([(name, np.float64) for name in ("end", "cpu", "drawn", "context", "busy")])
@@ -40,15 +40,15 @@ _MAX_STEPS = 1 << 20
 _HASH_RELEASES_GIL = 2048  # bytes
 
 _Outcome = tuple[list[int], list[int], list[list[int]]]
-"""Of a step that drafts: each row's right drafts, its wrong ones, and its new ones."""
+"""In a step that drafts: each row's right drafts, its wrong ones, and its new ones."""
 
 
 class Simulation(msgspec.Struct, frozen=True, kw_only=True):
     folder: str
-    """For the files through which the benchmark and the server talk."""
+    """The folder for the files through which the benchmark and the server talk."""
     cache_tokens: int
     launches: int = 0
-    """In each step. With none, a step is one graph that is launched at no cost."""
+    """The eager launches in each step. With none, a step is one graph, launched at no cost."""
     routed: bool = False
     """All requests go to a second replica, and the CPU time that is recorded is rank 0's."""
 
@@ -91,7 +91,7 @@ class SimulatedRunner:
         self.limits = limits
         self._launches = simulation.launches
         self._text, self._records = simulation.text(), simulation.steps()
-        self._starts = np.zeros(limits.max_num_seqs, np.int64)  # in the text
+        self._starts = np.zeros(limits.max_num_seqs, np.int64)  # positions in the text
         self._lengths = np.zeros(limits.max_num_seqs, np.int64)
         self._load = _bytes_hashed_in(LAUNCH_SECONDS / 2)
         self._free_at = self._busy = 0.0
