@@ -1,7 +1,7 @@
 """Prompts and pixels in POSIX shared memory, which a host's first rank writes and all read.
 
-The memory loses its name as it is made. Only descriptors hold it, so it goes with the last
-process, however that ends, and needs no resource tracker.
+The memory is unlinked as soon as it is made. Only descriptors hold it, so the kernel frees it with
+the last process, however that process ends, and no resource tracker is needed.
 """
 
 import _posixshmem
@@ -20,7 +20,7 @@ TOKEN_BYTES = 4
 
 
 def arena_tokens(longest_prompt: int, has_images: bool = False) -> int:
-    """4 MiB, or 32 if pixels pass through it too: half of a container's /dev/shm."""
+    """The arena's size: 4 MiB, or with images 32 MiB, which is half of a container's /dev/shm."""
     return max(8 << 20 if has_images else 1 << 20, longest_prompt)
 
 
@@ -38,10 +38,10 @@ def create_shared_memory() -> int:
 
 
 class ArenaWriter:
-    """A ring. Prompts leave it in the order they came, a step's at a time."""
+    """A ring buffer. Prompts are released in the order that they came, one step's at a time."""
 
     def __init__(self, fd: int, tokens: int) -> None:
-        try:  # otherwise a full tmpfs is a SIGBUS, some day
+        try:  # without this, a full tmpfs would cause a SIGBUS at some later write
             os.posix_fallocate(fd, 0, tokens * TOKEN_BYTES)
         except OSError as error:
             raise ConfigError(
@@ -50,24 +50,26 @@ class ArenaWriter:
             ) from None
         self._memory = _map(fd)
         self._size = tokens
-        self._head = self._tail = 0  # in tokens since the start, so they never wrap
+        self._head = self._tail = 0  # counted in tokens since the start, without wrapping
         self._step_ends: deque[int] = deque()
 
     def store(self, tokens: "array[int]") -> int | None:
         """Return the prompt's id, or None if it has to wait for room."""
-        start, tail = self._head, self._tail
+        start = self._head
+        tail = self._tail
         if start % self._size + len(tokens) > self._size:  # a prompt is never split
             start += -start % self._size
             if tail == self._head:
                 tail = start
         if start + len(tokens) - tail > self._size:
             return None
-        self._head, self._tail = start + len(tokens), tail
+        self._head = start + len(tokens)
+        self._tail = tail
         self.write(start, tokens.tobytes())
         return start
 
     def write(self, prompt: int, tokens: bytes) -> None:
-        """Other hosts only do this, with the ids that host 0's ring gave out."""
+        """A follower calls only this method, with the ids that the leader's ring gave out."""
         offset = prompt % self._size * TOKEN_BYTES
         self._memory[offset : offset + len(tokens)] = tokens
 
@@ -76,11 +78,11 @@ class ArenaWriter:
         self._step_ends.append(self._head)
 
     def release_step(self) -> None:
-        """Every rank has read the oldest step's prompts."""
+        """Free the oldest step's prompts, which every rank has read."""
         self._tail = max(self._tail, self._step_ends.popleft())
 
     def clear(self) -> None:
-        """No rank will read what is stored."""
+        """Free all prompts, because the ranks that were to read them are gone."""
         self._tail = self._head
         self._step_ends.clear()
 
@@ -98,5 +100,5 @@ class ArenaReader:
 
 
 def _map(fd: int) -> mmap.mmap:
-    """All at once. Page by page, it would cost requests faults, and look like a leak for hours."""
+    """Map all pages now. Lazy mapping would cost requests page faults, and look like a leak."""
     return mmap.mmap(fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)

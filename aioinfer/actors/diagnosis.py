@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from aioinfer.actors.hosts.cluster import Cluster
 from aioinfer.actors.protocol import Failed
 from aioinfer.actors.transport import likely_cause, quote_warnings
-from aioinfer.actors.watchdog import Stall, Symptom, Watchdog
+from aioinfer.actors.watchdog import UNREACHABLE, Stall, Symptom, Watchdog
 from aioinfer.actors.worker_group import WorkerGroup
 from aioinfer.config.server import Config
 from aioinfer.errors import (
@@ -26,13 +26,17 @@ class Diagnosis:
         self._cluster = cluster
         self._watchdog = watchdog
         self.backend = ""
-        self.probing = False
+        self.is_probing = False
 
     def describe(self, stall: Stall) -> str:
         verb = "is" if len(stall.ranks) == 1 else "are"
         symptom: str = stall.symptom
-        if symptom is Symptom.SILENT and stall.ranks[-1] not in self._group.ranks:
-            symptom = "not answering (cut off, stopped or powered down)"
+        # A follower's first rank relays for its host, so its silence is the whole host's.
+        relays = range(
+            self._config.ranks_per_host, self._config.world_size, self._config.ranks_per_host
+        )
+        if symptom is Symptom.SILENT and any(rank in relays for rank in stall.ranks):
+            symptom = UNREACHABLE
         return (
             f"No progress for {stall.seconds:.0f} s: {self._names(stall.ranks)} {verb} "
             f"{symptom} while {self._phases(stall.ranks)}."
@@ -45,7 +49,8 @@ class Diagnosis:
         return self._of_transfer(self.describe(stall))
 
     def of_failure(self, rank: int, failed: Failed) -> AioinferError:
-        kind, number = by_name(failed.kind), self._number(rank)
+        kind = by_name(failed.kind)
+        number = self._number(rank)
         if kind is CheckpointChangedError or not issubclass(kind, FaultError):
             return kind(
                 f"Rank {number}{self._where([rank])}: {failed.message}"
@@ -54,7 +59,7 @@ class Diagnosis:
             )
         reason = " ".join(failed.message.split()).rstrip(".")
         message = f"Rank {self._one(rank)} failed while {self._phases([rank])}: {reason}."
-        if failed.heartbeat.waiting or self.probing:
+        if failed.heartbeat.waiting or self.is_probing:
             return self._of_transfer(message)
         if "out of memory" in reason:
             message += " Lower --gpu-memory-utilization or --max-num-batched-tokens."
@@ -64,7 +69,7 @@ class Diagnosis:
         message = f"Rank {self._one(rank)} {ending} while {self._phases([rank])}."
         if "SIGKILL" in ending:
             message += " If nobody sent that, look for the kernel's OOM killer in `dmesg`."
-        elif "SIGBUS" in ending and self.probing:  # how older NCCLs meet a full /dev/shm
+        elif "SIGBUS" in ending and self.is_probing:  # how older NCCLs meet a full /dev/shm
             return self._of_transfer(f"{message} It may have run out of shared memory.")
         return FaultError(message)
 
@@ -74,8 +79,10 @@ class Diagnosis:
         message += quote_warnings(self._group.logs)
         config = self._config
         # Starting over changes only how the ranks of one host reach each other.
-        kind = TransportError if self.probing and config.ranks_per_host > 1 else FaultError
-        return kind(f"{message} {likely_cause(message, config.nnodes)}")
+        kind = TransportError if self.is_probing and config.ranks_per_host > 1 else FaultError
+        return kind(
+            f"{message} {likely_cause(message, config.world_size // config.ranks_per_host)}"
+        )
 
     def _names(self, ranks: Sequence[int]) -> str:
         if len(ranks) == 1:
@@ -94,7 +101,7 @@ class Diagnosis:
     def _where(self, ranks: Sequence[int]) -> str:
         if self._config.nnodes == 1:
             return ""
-        hosts = dict.fromkeys(rank // self._config.ranks_per_host for rank in ranks)
+        hosts = dict.fromkeys(self._number(rank) // self._config.devices_per_host for rank in ranks)
         return f" on {' and '.join(map(self._cluster.name_of, hosts))}"
 
     def _phases(self, ranks: Sequence[int]) -> str:

@@ -1,4 +1,4 @@
-"""A worker's process, as rank 0 holds it."""
+"""A child process that runs one rank, as its parent holds it."""
 
 import asyncio
 import fcntl
@@ -19,7 +19,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class WorkerProcess:
-    """Start it from a thread that lives as long as the server: the worker dies with that thread."""
+    """The worker dies with the thread that starts it, so use one that lasts as the server does."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class WorkerProcess:
                 env={**environment, "PYTHONPATH": _python_path(environment)},
             )
             _kill_when_cut(lifeline, self._process.pid)
-            with suppress(OSError):  # the cgroup has lost them meanwhile
+            with suppress(OSError):  # the cgroup may have lost those CPUs meanwhile
                 os.sched_setaffinity(self._process.pid, cpus)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -59,7 +59,7 @@ class WorkerProcess:
         self._lifeline.close()
 
     async def end(self, within: float) -> str | None:
-        """Reap it and say how it ended, or return None if it has not."""
+        """Reap the process and say how it ended, or return None if it is still running."""
         deadline = asyncio.get_running_loop().time() + within
         while (status := self._process.poll()) is None:
             if asyncio.get_running_loop().time() > deadline:
@@ -74,7 +74,7 @@ class WorkerProcess:
 def _kill_when_cut(pipe: int, pid: int) -> None:
     """Have the kernel kill the worker when the pipe's other end closes, as it does at our death.
 
-    The worker asks for the same, but only after its imports, in which it may be stopped or stuck.
+    The worker also calls `die_with`, but only after its imports, in which it may be stuck.
     """
     with suppress(OSError):  # a sandbox's kernel may lack this
         fcntl.fcntl(pipe, fcntl.F_SETOWN, pid)

@@ -13,10 +13,13 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from aioinfer.actors import protocol
 from aioinfer.actors.arena import ArenaReader
+from aioinfer.actors.calls import NO_ANSWER
+from aioinfer.actors.commands import RankContext
 from aioinfer.base.progress import Progress
-from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.identity import unchanged
 from aioinfer.errors import AioinferError
 from aioinfer.machine.capability import for_capability
@@ -30,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 class Rank:
-    """Made, and sent work, on an event loop. It calls back on that loop."""
+    """An event loop makes a rank and sends it work, and the rank calls back on that loop."""
 
     def __init__(
         self,
@@ -43,21 +46,26 @@ class Rank:
         self._on_report = on_report
         self._on_launch = on_launch
         self._inbox: queue.SimpleQueue[protocol.Work | None] = queue.SimpleQueue()
-        self._masks: queue.SimpleQueue[Masks | None] = queue.SimpleQueue()  # they overtake steps
-        self._sent = self._done = self._steps = 0
+        self._masks: queue.SimpleQueue[Masks | None] = queue.SimpleQueue()  # masks overtake steps
+        self._sent = 0
+        self._done = 0
+        self._steps = 0
         self._step_seconds = 0.0
         self._pending: PendingResult | None = None
         self._opened = False
         self._next: protocol.Work | None = None
-        self._epoch = self._working_epoch = 0  # until they are equal, work and reports are void
+        self._epoch = 0
+        """Counts the restarts."""
+        self._working_epoch = 0
+        """The epoch that the device thread has reached. Older work and reports are dropped."""
         self._model: Network | None = None
         self._abort: threading.Thread | None = None
         self._thread = threading.Thread(target=self._run, name="device", daemon=True)
         self._thread.start()
 
     def send(self, work: protocol.Work) -> None:
-        if isinstance(work, protocol.ReadAdapter):
-            threading.Thread(target=self._read_adapter, args=[work], daemon=True).start()
+        if isinstance(work, protocol.Call) and work.command.runs_beside_steps:
+            threading.Thread(target=self._call_beside_steps, args=[work], daemon=True).start()
         elif isinstance(work, Masks):
             self._masks.put(work)
         else:
@@ -65,14 +73,14 @@ class Rank:
             self._inbox.put(work)
 
     def reopen(self) -> None:
-        """Its peers have been killed. Drop all that it was sent, and get ready for new ones."""
+        """Drop all work and get ready for new peers, because the old ones have been killed."""
         self._epoch += 1
         self._masks.put(None)
         self._start_abort()
         self.send(protocol.Reopen(self._epoch))
 
     def stop(self) -> None:
-        """Let the thread end at its next sign of progress, which may never come."""
+        """Let the device thread end at its next sign of progress, which may never come."""
         self._progress.stop()
         self._inbox.put(None)
         self._masks.put(None)
@@ -95,9 +103,9 @@ class Rank:
         )
 
     def _start_abort(self) -> None:
-        """Only NCCL's abort ends kernels that wait for dead peers, and so frees our thread.
+        """Only NCCL's abort ends kernels that wait for dead peers, and so frees the device thread.
 
-        It returns only once the graphs are freed, so it runs beside.
+        The abort returns only once the graphs are freed, so it gets a thread of its own.
         """
         if self._opened and self._device.is_gpu and not (self._abort and self._abort.is_alive()):
             self._abort = threading.Thread(target=self._collectives.disconnect, daemon=True)
@@ -141,7 +149,7 @@ class Rank:
         except AioinferError as error:
             self._report(protocol.Failed(type(error).__name__, str(error), self.heartbeat()))
         except BaseException as error:
-            if not (self._progress.waiting or self._progress.stopped):  # else only an echo
+            if not (self._progress.waiting or self._progress.stopped):  # else a peer is the cause
                 log.exception("Unforeseen error while %s", self._progress.phase)
             self._report(protocol.Failed("", f"{type(error).__name__}: {error}", self.heartbeat()))
         self._done += 1
@@ -163,16 +171,13 @@ class Rank:
                 self._report(self._reopen())
             case protocol.Connect():
                 self._report(self._connect(work))
-            case protocol.Measure():
-                self._progress.enter("timing collectives")
-                self._report(protocol.Measured(*self._collectives.measure()))
             case protocol.Load():
                 self._report(self._load(work))
-            case protocol.DropAdapter() if hasattr(self, "_runner") and self._runner.adapters:
-                self._runner.adapters.drop(work.id)
+            case protocol.Call() if self._opened:  # an earlier call was for the rank's predecessor
+                self._call(work)
 
     def _step(self, step: Step) -> None:
-        """The device has this step to work on while the engine digests the one before."""
+        """Launch this step first, so that the device works while the engine reads the last one."""
         self._runner.forward(step, self._arena.read)
         if self._device.is_gpu and self._on_launch is not None:
             self._loop.call_soon_threadsafe(self._on_launch)
@@ -185,7 +190,8 @@ class Rank:
     def _report_pending(self) -> None:
         if self._pending is not None:
             self._progress.waiting = self._parallel.world_size > 1  # a GPU waits for its peers
-            result, self._pending = self._pending.wait(), None
+            result = self._pending.wait()
+            self._pending = None
             self._progress.waiting = False
             if self._parallel.reports:
                 self._report(result)
@@ -195,7 +201,9 @@ class Rank:
         from aioinfer.machine.device import open_device
 
         self._progress.enter("opening the device")
-        self._config, self._parallel, self._is_guest = work.config, work.parallel, work.guest
+        self._config = work.config
+        self._parallel = work.parallel
+        self._is_guest = work.guest
         self._device = device = open_device(work.config, work.parallel, work.guest)
         self._collectives = Collectives(work.parallel, device, self._progress)
         self._opened = True
@@ -207,7 +215,7 @@ class Rank:
         self._masks = queue.SimpleQueue()
         with nullcontext() if self._is_guest else _thawed():
             self._disconnect()
-        self._device.synchronize()  # which raises if this device is the one that failed
+        self._device.synchronize()  # raises if this device is the one that failed
         self._progress.enter("waiting for the new ranks")
         return self._describe_device()
 
@@ -224,8 +232,8 @@ class Rank:
         self._progress.enter("connecting ranks")
         collectives = self._collectives
         if work.address is None:
-            # A path that ends with this thread: the store writes to it whenever it is freed, and
-            # by then the descriptor's number may be another file's.
+            # This path stops existing when the thread ends. The store writes to its path whenever
+            # it is freed, and by then the descriptor's number may belong to another file.
             own = Path("/proc/thread-self").resolve()
             collectives.connect(collectives.file_store(f"{own}/fd/{work.store_fd}"))
         else:
@@ -246,7 +254,7 @@ class Rank:
         startup = Startup(
             config, spec, self._parallel, self._device, self._collectives, self._progress
         )
-        with unchanged(work.files if self._model is None else {}):  # rank 0 keeps its weights
+        with unchanged(work.files if self._model is None else {}):  # kept weights are not read
             self._runner = startup.run(work.tensors, work.limits, self._model)
         self._model = self._runner.model
         self._arena = ArenaReader(work.arena_fd)
@@ -254,14 +262,19 @@ class Rank:
         self._progress.enter("serving")
         return protocol.Loaded(self._runner.limits, list(startup.fallbacks.causes))
 
-    def _read_adapter(self, work: protocol.ReadAdapter) -> None:
-        problem = None
+    def _call(self, call: protocol.Call) -> None:
+        runner = getattr(self, "_runner", None)
+        rank = RankContext(self._parallel, self._device, self._collectives, self._progress, runner)
+        answer = call.command.run(rank)
+        if call.id != NO_ANSWER:
+            self._report(protocol.Answer(call.id, msgspec.msgpack.encode(answer)))
+
+    def _call_beside_steps(self, call: protocol.Call) -> None:
         try:
-            assert self._runner.adapters is not None
-            self._runner.adapters.read(work.id, work.adapter)
-        except Exception as error:  # of a file or of memory, and no reason for the group to end
-            problem = one_line(error)
-        self._report(protocol.AdapterRead(work.id, problem))
+            self._call(call)
+        except Exception as error:
+            log.exception("Unforeseen error in %s", type(call.command).__name__)
+            self._report(protocol.Failed("", f"{type(error).__name__}: {error}", self.heartbeat()))
 
     def _report(self, report: protocol.Report) -> None:
         with suppress(RuntimeError):  # the loop has been closed
@@ -274,7 +287,7 @@ class Rank:
 
 @contextmanager
 def _thawed() -> Iterator[None]:
-    """A server freezes all that its start made, and the old runner would keep its KV cache."""
+    """Let the collector free the old runner and its KV cache, which the start-up had frozen."""
     gc.unfreeze()
     try:
         yield

@@ -13,7 +13,7 @@ class Fallback:
     variable: str
     value: str
     related: tuple[str, ...]
-    """If the user has set one of these, the choice is theirs."""
+    """Other variables for the same choice. If the user has set one, this fallback is skipped."""
     cost: str
     symptom: str = ""
     """A pattern that the failure's message must hold."""
@@ -22,6 +22,7 @@ class Fallback:
         return f"{self.variable}={self.value}"
 
 
+_OWN_FDS = "/proc/self/fd/"
 _SYMM_MEM = r"probing symmetric memory"
 _NVLS = r"\bNVLS|multicast"  # older NCCLs say it only by their source file, transport/nvls.cc
 
@@ -76,7 +77,7 @@ _CAUSES = (
 )
 
 # torch's watchdog threads would abort the process, which may be an application's, with no
-# diagnosis. Rank 0's loop notices all that they do.
+# diagnosis. The leader's watchdog notices all that those threads would.
 _NO_ABORTS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
@@ -84,23 +85,23 @@ _NO_ABORTS = {
 }
 
 _NCCL_SETTINGS = {
-    # Its health service would answer anyone on the host at the fixed port 28028.
+    # NCCL's health service would answer anyone on the host at the fixed port 28028.
     "NCCL_RAS_ENABLE": "0",
-    # Or an algorithm would connect at its first use: after the probe, and beyond its fallbacks.
+    # An algorithm would otherwise connect at its first use, too late for the probe's fallbacks.
     "NCCL_RUNTIME_CONNECT": "0",
-    # Or a capture would register buffers with the peers, and hang if it failed on one of them.
+    # A capture would otherwise register buffers with the peers, and hang if one of them failed.
     "NCCL_GRAPH_REGISTER": "0",
 }
 
 
 class NcclLog:
-    """An anonymous file for one rank's NCCL warnings, which rank 0 can read though it hangs."""
+    """An anonymous file for one rank's NCCL warnings, which can be read while the rank hangs."""
 
     def __init__(self) -> None:
         self.fd = os.memfd_create("nccl-log")
 
     def warnings(self) -> dict[str, str]:
-        """From NCCL's words to the place in its source that they come from."""
+        """Map each warning's text to the place in NCCL's source that wrote it."""
         size = os.fstat(self.fd).st_size
         text = os.pread(self.fd, 1 << 16, max(0, size - (1 << 16))).decode(errors="replace")
         found = re.findall(r"(?:(\S+:\d+) (?:\(\S+\) )?)?NCCL WARN (.*\S)", text)
@@ -108,7 +109,7 @@ class NcclLog:
 
 
 def quote_warnings(logs: Mapping[int, NcclLog]) -> str:
-    """A few sentences to add to a message. Those that name a known cause come first."""
+    """Return a few warnings as sentences for an error. Warnings with a known cause come first."""
     sentences: dict[str, str] = {}
     for rank, log in logs.items():
         for words, place in log.warnings().items():
@@ -120,21 +121,28 @@ def quote_warnings(logs: Mapping[int, NcclLog]) -> str:
 def rank_environment(
     environment: Mapping[str, str], log: NcclLog, interface: str = "lo"
 ) -> dict[str, str]:
-    """What to add to a rank's environment. It overrides nothing that the user has set."""
-    chosen = _chosen(environment)
+    """Return the variables to add to a rank's environment. The user's own are never replaced."""
+    settings = _user_settings(environment)
     exact = interface if interface == "lo" else f"={interface}"  # to NCCL, eth1 is also eth10
     wanted = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": exact}
     wanted |= _NO_ABORTS | _NCCL_SETTINGS
-    if "NCCL_DEBUG" not in chosen:
-        wanted |= {"NCCL_DEBUG": "WARN", "NCCL_DEBUG_FILE": f"/proc/self/fd/{log.fd}"}
-    return {name: value for name, value in wanted.items() if name not in chosen}
+    if "NCCL_DEBUG" not in settings:
+        wanted |= {"NCCL_DEBUG": "WARN", "NCCL_DEBUG_FILE": f"{_OWN_FDS}{log.fd}"}
+    return {name: value for name, value in wanted.items() if name not in settings}
+
+
+def drop_log_settings(environment: dict[str, str]) -> None:
+    """Remove what names another model's `NcclLog` in this process. A child lacks that file."""
+    if environment.get("NCCL_DEBUG_FILE", "").startswith(_OWN_FDS):
+        del environment["NCCL_DEBUG_FILE"]
+        environment.pop("NCCL_DEBUG", None)
 
 
 def next_fallback(environment: Mapping[str, str], symptoms: str) -> Fallback | None:
     """An earlier start's fallback is in the environment too, so each is tried once."""
-    chosen = _chosen(environment)
+    settings = _user_settings(environment)
     for fallback in _FALLBACKS:
-        is_open = chosen.isdisjoint((fallback.variable, *fallback.related))
+        is_open = settings.isdisjoint((fallback.variable, *fallback.related))
         if is_open and re.search(fallback.symptom, symptoms, re.IGNORECASE):
             return fallback
     return None
@@ -158,8 +166,8 @@ def _known_cause(symptoms: str) -> str | None:
     return next(causes, None)
 
 
-def _chosen(environment: Mapping[str, str]) -> set[str]:
-    """The environment would override NCCL's configuration files, so they count as well."""
+def _user_settings(environment: Mapping[str, str]) -> set[str]:
+    """Return the names that are set in the environment or in NCCL's configuration files."""
     names = set(environment)
     own = environment.get("NCCL_CONF_FILE") or f"{environment.get('HOME', '')}/.nccl.conf"
     for file in (own, "/etc/nccl.conf"):

@@ -1,4 +1,4 @@
-"""The life of every rank but a host's first: do as that one says, and die with it."""
+"""A worker: a rank that another rank on its host has started, and that dies with its parent."""
 
 import asyncio
 import ctypes
@@ -16,27 +16,27 @@ _PR_SET_PDEATHSIG = 1
 
 
 def die_with(parent: int) -> bool:
-    """Have the kernel kill this process when its parent ends. False if that has happened."""
+    """Have the kernel kill this process when its parent ends. Return False if it has ended."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     return os.getppid() == parent
 
 
 async def work(connected: socket.socket, on_ready: Callable[[], None]) -> None:
-    """Return when rank 0 hangs up. A rank that fails stays, so that no peer fails of its going."""
+    """Return when the parent hangs up. A failed rank stays, or its exit would fail its peers."""
     hung_up = asyncio.Event()
 
-    def on_command(command: protocol.Command) -> None:
-        if isinstance(command, protocol.Ping):
+    def on_message(message: protocol.ToRank) -> None:
+        if isinstance(message, protocol.Ping):
             on_report(rank.heartbeat())
         else:
-            rank.send(command)
+            rank.send(message)
 
     def on_report(report: protocol.Report) -> None:
         if isinstance(report, protocol.Loaded):
             on_ready()
         channel.send(frame(report))
 
-    channel = Channel(protocol.Command, on_command, lambda _: hung_up.set())
+    channel = Channel(protocol.ToRank, on_message, lambda _: hung_up.set())
     rank = Rank(Progress(), on_report)
     await channel.open(connected)
     await hung_up.wait()

@@ -1,4 +1,4 @@
-"""The ranks of one host, as its first rank sees them: starts them, talks to them, and ends them."""
+"""A replica's ranks on this host. The first of them starts the others, which are its workers."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from aioinfer.actors.channel import Channel, frame
 from aioinfer.actors.process import WorkerProcess
 from aioinfer.actors.rank import Rank
 from aioinfer.actors.threads import in_daemon
-from aioinfer.actors.transport import NcclLog, rank_environment
+from aioinfer.actors.transport import NcclLog, drop_log_settings, rank_environment
 from aioinfer.base.progress import Progress
 from aioinfer.config.server import Config
 from aioinfer.specs.messages import Masks
@@ -35,7 +35,7 @@ class WorkerGroup:
         guest: bool = False,
         replica: int = 0,
     ) -> None:
-        """`on_exit` is told how a rank ended, in words that follow its name.
+        """`on_exit` is told how a rank ended, in words such as "was killed by SIGKILL".
 
         A `guest` lives in an application's process, whose exit will not clean up after it.
         """
@@ -60,8 +60,10 @@ class WorkerGroup:
     async def start(
         self, progress: Progress, interface: str, on_launch: Callable[[], None] | None = None
     ) -> None:
-        """Each rank then opens its device, and reports that. Tensors will pass `interface`."""
-        config, first, self._interface = self._config, self.ranks[0], interface
+        """Start the ranks, each of which reports `Opened`. Tensors will pass over `interface`."""
+        config = self._config
+        first = self.ranks[0]
+        self._interface = interface
         self._spawn_workers()
         if config.world_size > 1:
             self._variables = rank_environment(os.environ, self.logs[first], interface)
@@ -71,13 +73,13 @@ class WorkerGroup:
         await self._open_workers()
 
     def interrupt(self) -> None:
-        """Kill the workers, and hear no more of them or of the first rank's work so far."""
+        """Kill the workers, and drop their reports and the first rank's work so far."""
         assert self._own is not None
         self._kill_workers()
         self._own.reopen()
 
     async def replace_workers(self) -> None:
-        """After `interrupt`. As at `start`, each rank then reports its device."""
+        """Start new workers after `interrupt`. Every rank then reports `Opened` again."""
         await self._reap_workers(within=_RELEASE_WAIT)  # until then they hold their GPUs' memory
         self._old_stores.append(self.store_fd)
         self.store_fd = os.memfd_create("rendezvous")
@@ -85,26 +87,26 @@ class WorkerGroup:
         await self._open_workers()
 
     def forget_old_stores(self) -> None:
-        """Once the first rank has left its old group, whose store writes to its file to the end."""
+        """Call this once the first rank has left its old groups, whose store uses its file."""
         while self._old_stores:
             os.close(self._old_stores.pop())
 
-    def broadcast(self, command: protocol.Command) -> None:
-        """The first rank comes last: it is about to wait for the others."""
+    def broadcast(self, message: protocol.ToRank) -> None:
+        """The workers get the message first, because the first rank will wait for them."""
         config = self._config
-        samplers = config.world_size - config.tensor_parallel_size
-        lowest = samplers if isinstance(command, Masks) else 0
+        first_sampler = config.world_size - config.tensor_parallel_size
+        lowest = first_sampler if isinstance(message, Masks) else 0
         if self.ranks[-1] >= lowest and self._channels:
-            framed = frame(command)
+            framed = frame(message)
             for rank, channel in self._channels.items():
                 if rank >= lowest:
                     channel.send(framed)
         if self._own is None or self.ranks[0] < lowest:
             return
-        if isinstance(command, protocol.Ping):
+        if isinstance(message, protocol.Ping):
             self._on_report(self.ranks[0], self._own.heartbeat())
         else:
-            self._own.send(command)
+            self._own.send(message)
 
     def kill(self) -> None:
         self._kill_workers()
@@ -132,6 +134,7 @@ class WorkerGroup:
 
     def _spawn_workers(self) -> None:
         inherited = {name: os.environ[name] for name in os.environ.keys() - self._variables}
+        drop_log_settings(inherited)
         for rank in self.ranks[1:]:
             environment = inherited | rank_environment(inherited, self.logs[rank], self._interface)
             fds = (self.arena_fd, self.store_fd, self.logs[rank].fd)
@@ -150,7 +153,7 @@ class WorkerGroup:
             channel.send(frame(protocol.Open(self._config, self.place_of(rank))))
 
     def _kill_workers(self) -> None:
-        """A worker has nothing to save, and its own way out can hang in NCCL."""
+        """A worker has nothing to save, and an orderly exit can hang in NCCL."""
         for worker in self.workers.values():
             worker.kill()
         while self._reapers:

@@ -1,11 +1,12 @@
-"""Assembles a checkpoint, its ranks and the engine. Faults are typed errors, never exits."""
+"""Puts a checkpoint, its ranks and the engine together. A fault is raised, and never exits."""
 
 import logging
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
+from aioinfer.actors.commands import IdentifyRank, RankCommand
 from aioinfer.base.bar import avoid_resource_tracker
 from aioinfer.base.progress import Progress, log_phase
 from aioinfer.checkpoint.read_ahead import read_ahead
@@ -18,15 +19,17 @@ from aioinfer.errors import typed
 from aioinfer.loader import Checkpoint
 from aioinfer.machine.capability import old_gpu_notice
 from aioinfer.multimodal.prompts import ChatPrompter
-from aioinfer.replicas.core import EngineCore, Loaded
+from aioinfer.replicas.core import EngineCore
 from aioinfer.replicas.health import Health, Status, health_of
-from aioinfer.replicas.protocol import ReplicaState
+from aioinfer.replicas.state import ReplicaState
 from aioinfer.replicas.supervisor import Supervisor
 from aioinfer.specs.messages import Limits
 from aioinfer.text.prompts import Prompter
 from aioinfer.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 Task = Literal["generate", "embed", "classify", "score"]
 
@@ -47,7 +50,7 @@ class Model:
     ready_since: int = field(default_factory=lambda: int(time.time()))
 
     def name_of(self, adapter: str | None) -> str:
-        """The one that replies carry."""
+        """Return the model name that a reply carries."""
         return adapter or self.config.model_names[0]
 
     @property
@@ -61,7 +64,7 @@ class Model:
 
 
 class App:
-    """Make it on a running loop, `start` it, and `close` it whatever happens."""
+    """Make an app on a running loop, then call `start`, and `close` whatever happens."""
 
     def __init__(self, config: Config, guest: bool = False) -> None:
         """A `guest` is embedded in an application, so closing gives back all that it took."""
@@ -70,9 +73,9 @@ class App:
         self.model: Model | None = None
         self._closing = threading.Event()
         self._core = EngineCore(config, Progress(on_phase_end=log_phase), guest)
-        self._supervisor = Supervisor(config, self._core) if config.data_parallel_size > 1 else None
+        self._supervisor = Supervisor(config, self._core)
         self.leader = self._core.leader
-        """Of rank 0's replica. Its `fault` is the whole server's."""
+        """The leader of rank 0's own replica, whose `fault` is the whole server's."""
 
     async def start(self) -> Model:
         try:
@@ -81,14 +84,16 @@ class App:
             self.leader.fail(typed(error))  # or the other hosts would take it for a clean stop
             raise
 
+    async def call_ranks(self, command: RankCommand[T]) -> list[T]:
+        """Run a command on every rank of every replica, and return the answers by global rank."""
+        return await self._supervisor.call_ranks(command)
+
     def states(self) -> list[ReplicaState]:
-        """Those of other processes may be a second old, unless you `refresh` them."""
-        replicas = self._supervisor.replicas if self._supervisor else [self._core]
-        return [replica.state() for replica in replicas]
+        """The states of replicas in other processes may be a second old, until `refresh`."""
+        return [replica.state() for replica in self._supervisor.replicas]
 
     async def refresh(self) -> None:
-        if self._supervisor:
-            await self._supervisor.refresh()
+        await self._supervisor.refresh()
 
     def health(self, draining: bool = False) -> Health:
         can_heal = bool(self.model and self.config.max_restarts) and not self.leader.fault.done()
@@ -100,16 +105,30 @@ class App:
         if self.model is not None:
             self.model.prompter.close()
             self.model.chats.close()
-        if self._supervisor:
-            await self._supervisor.close()
+        await self._supervisor.close()
         await self._core.close()
 
     async def _start(self) -> Model:
         config = self.config
         threading.Thread(target=read_ahead, args=[config, self._closing], daemon=True).start()
-        loaded, engine = await self._start_replicas()
-        checkpoint, tokenizer, limits = loaded.checkpoint, loaded.tokenizer, engine.limits
-        _log_sizes(config, checkpoint, limits, self._core.devices[0].device_name)
+        await self._supervisor.open()
+        lifecycle = self._core.lifecycle
+        if notice := old_gpu_notice(lifecycle.capability):
+            log.warning(notice)
+        loaded, engine = await self._supervisor.load()
+        checkpoint = loaded.checkpoint
+        tokenizer = loaded.tokenizer
+        limits = engine.limits
+        _log_sizes(config, checkpoint, limits, lifecycle.devices[0].device_name)
+        if log.isEnabledFor(logging.DEBUG):
+            for rank in await self.call_ranks(IdentifyRank()):
+                log.debug(
+                    "Rank %d is process %d on %s, with %s",
+                    rank.global_rank,
+                    rank.pid,
+                    rank.hostname,
+                    rank.device_name,
+                )
 
         adapters = engine.adapters
         for name, source in config.adapter_sources.items():
@@ -131,19 +150,6 @@ class App:
         )
         return self.model
 
-    async def _start_replicas(self) -> tuple[Loaded, EngineClient]:
-        core, supervisor = self._core, self._supervisor
-        if supervisor:
-            await supervisor.open()
-        await core.open()
-        if notice := old_gpu_notice(self.leader.capability):
-            log.warning(notice)
-        if supervisor is None:
-            loaded = await core.load(self.config)
-            return loaded, loaded.engine
-        loaded = await core.load(self.config, supervisor.on_found)
-        return loaded, await supervisor.join(loaded)
-
 
 def _log_sizes(config: Config, checkpoint: Checkpoint, limits: Limits, device: str) -> None:
     spec = checkpoint.spec
@@ -152,7 +158,7 @@ def _log_sizes(config: Config, checkpoint: Checkpoint, limits: Limits, device: s
     cache = f"a KV cache of {tokens:,} tokens{kind}" if tokens else "no KV cache"
     if limits.host_pages:
         cache += f", and {tokens * limits.host_pages // limits.blocks:,} in host memory"
-    replicas = f"{config.data_parallel_size} replicas of " * (config.data_parallel_size > 1)
+    replicas = f"{config.data_parallel_size} replicas of " if config.data_parallel_size > 1 else ""
     log.info("%s%d x %s, with %s", replicas, config.world_size, device, cache)
     if config.max_model_len is None:
         cut = limits.max_length < (full := spec.default_length or spec.max_length)

@@ -7,7 +7,7 @@ RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 
 def check_together(config: Config) -> None:
-    """What no flag shows alone, and would otherwise fail only after a download."""
+    """Refuse flags that contradict each other, before anything is downloaded."""
     _check_hosts(config)
     for name in config.adapter_sources:
         if name in config.model_names:
@@ -30,21 +30,25 @@ def check_together(config: Config) -> None:
 
 def _check_hosts(config: Config) -> None:
     hosts = config.nnodes
-    if hosts > 1 and config.data_parallel_size > 1:
-        raise ConfigError(
-            "-dp is for the GPUs of one host, and cannot be combined with --nnodes. Start a "
-            "server on each host, behind a router."
-        )
     if config.node_rank >= hosts:
         raise ConfigError(
             f"--node-rank {config.node_rank} needs --nnodes {config.node_rank + 1} or more: hosts "
             "are counted from 0."
         )
-    if config.world_size % hosts:
+    replicas = config.data_parallel_size
+    layout = f"-tp {config.tensor_parallel_size} -pp {config.pipeline_parallel_size}"
+    if replicas == 1 and config.world_size % hosts:
         raise ConfigError(
-            f"-tp {config.tensor_parallel_size} -pp {config.pipeline_parallel_size} cannot be "
-            f"shared equally by --nnodes {hosts}. Most often, -pp is the number of hosts and -tp "
-            "the GPUs in each."
+            f"{layout} cannot be shared equally by --nnodes {hosts}. Most often, -pp is the number "
+            "of hosts and -tp the GPUs in each."
+        )
+    has_whole_replicas = replicas % hosts == 0
+    has_whole_hosts = hosts % replicas == 0 and config.world_size % (hosts // replicas) == 0
+    if not (has_whole_replicas or has_whole_hosts):
+        raise ConfigError(
+            f"-dp {replicas} {layout} cannot be shared equally by --nnodes {hosts}. -dp counts the "
+            "replicas on all hosts. Give each host the same number of whole replicas, or each "
+            "replica the same number of whole hosts."
         )
     if config.headless and config.node_rank == 0:
         raise ConfigError("--headless is not for host 0, which serves HTTP. Set --node-rank.")

@@ -10,6 +10,7 @@ from contextlib import suppress
 import orjson
 import psutil
 
+from aioinfer.actors.hosts.cluster import departure_error
 from aioinfer.app.assembly import App, Model
 from aioinfer.cli import process, systemd
 from aioinfer.cli.listeners import Listeners
@@ -36,7 +37,8 @@ class _Run:
         self._signals = process.StopSignals()
 
     async def run(self) -> None:
-        app, server = self._app, self._server
+        app = self._app
+        server = self._server
         await server.start(self._listeners.sockets)
         beat = systemd.heartbeat(self._config, self._liveness, self._notifier)
         self._heartbeat = asyncio.create_task(beat)
@@ -53,21 +55,26 @@ class _Run:
 
     async def _until_stopped(self) -> None:
         leader = self._app.leader
-        host_left = await self._unless_stopped(asyncio.shield(leader.departure))
-        await self._drain(signals=2 if host_left else 1)  # our own first may be on its way
-        if not self._signals.came:  # only that host was meant, so ours is to be restarted
-            leader.fail(leader.departure.result())
-            raise leader.departure.result()
+        departure = leader.cluster.departure
+        host_left = await self._unless_stopped(asyncio.shield(departure))
+        # If all hosts are being stopped, this host's own first signal may still be on its way.
+        await self._drain(signals=2 if host_left else 1)
+        if not self._signals.came:  # only the other host was stopped, so this one is to restart
+            error = departure_error(departure.result())
+            leader.fail(error)
+            raise error
 
     def _liveness(self) -> systemd.Liveness:
-        app, health = self._app, self._server.gate.health()
+        app = self._app
+        health = self._server.gate.health()
         ticks = sum(beat.ticks for state in app.states() for beat in state.heartbeats)
         failing = health.status == "failing"
         return systemd.Liveness(app.model is not None, ticks, health.summary(), failing)
 
     async def _unless_stopped(self, work: Awaitable[object], within: float | None = None) -> bool:
         """Return whether `work` ended before a signal or the time limit. A fault is raised."""
-        task, fault = asyncio.ensure_future(work), self._app.leader.fault
+        task = asyncio.ensure_future(work)
+        fault = self._app.leader.fault
         await self._signals.wait(task, fault, within=within)
         if not task.cancel():
             task.result()
@@ -80,7 +87,8 @@ class _Run:
         process.tune_for_serving()
         self._server.gate.settle()
         self._notifier.notify(READY=1, STATUS="ready")
-        url, seconds = self._listeners.urls[0], time.time() - psutil.Process().create_time()
+        url = self._listeners.urls[0]
+        seconds = time.time() - psutil.Process().create_time()
         console = "" if url.startswith("unix:") else " Open that in a browser for the console."
         log.info("Ready at %s in %.1f s.%s Try: %s", url, seconds, console, self._example(url))
 
@@ -95,7 +103,7 @@ class _Run:
         return shlex.join(["curl", *target, "-d", orjson.dumps(body).decode()])
 
     async def _drain(self, signals: int) -> None:
-        """Until the requests have ended, the time is up, or that many more signals have come."""
+        """Wait until the requests end, the time is up, or so many more `signals` have come."""
         timeout = self._config.shutdown_timeout
         log.info("Draining for up to %g s. A second signal stops at once.", timeout)
         self._notifier.notify(STOPPING=1, STATUS="draining", **systemd.extend_timeout(timeout))

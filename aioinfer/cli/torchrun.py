@@ -1,4 +1,4 @@
-"""What torchrun says in place of the flags that spread one model over several hosts."""
+"""Reads --nnodes, --node-rank and the master's address and port from torchrun's variables."""
 
 from collections.abc import Mapping
 from typing import Any

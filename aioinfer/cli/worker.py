@@ -1,4 +1,4 @@
-"""Every process but a host's first: RANK PARENT_PID FD LOG_LEVEL LOG_FORMAT ROLE."""
+"""The entry point of every child process: RANK PARENT_PID FD LOG_LEVEL LOG_FORMAT ROLE."""
 
 import os
 import signal
@@ -10,6 +10,7 @@ import uvloop
 
 from aioinfer.actors import worker
 from aioinfer.actors.process import STOP_SIGNALS
+from aioinfer.base.progress import Progress
 from aioinfer.cli import process
 from aioinfer.cli.logs import configure_logging
 
@@ -17,19 +18,19 @@ from aioinfer.cli.logs import configure_logging
 def main(rank: str, parent: str, fd: str, log_level: str, log_format: str, role: str) -> NoReturn:
     if not worker.die_with(int(parent)):
         process.exit_now(os.EX_SOFTWARE)
-    for number in STOP_SIGNALS:  # sent to the whole group, they are for rank 0 to act on
+    for number in STOP_SIGNALS:  # signals to the process group are for the parent to act on
         signal.signal(number, signal.SIG_IGN)
     process.release_stop_signals()
     configure_logging(log_level, log_format, int(rank))
     process.tune_for_start()
-    leader = socket.socket(fileno=int(fd))
-    leader.set_inheritable(False)
+    connection = socket.socket(fileno=int(fd))
+    connection.set_inheritable(False)
     if role == "replica":
-        from aioinfer.replicas import actor  # with the engine, which no other rank needs
+        from aioinfer.replicas.server import ReplicaServer  # imports the engine, unlike a worker
 
-        life = actor.serve(leader, process.tune_for_serving)
+        life = ReplicaServer(Progress(), process.tune_for_serving).serve(connection)
     else:
-        life = worker.work(leader, process.tune_for_serving)
+        life = worker.work(connection, process.tune_for_serving)
     uvloop.new_event_loop().run_until_complete(life)
     process.exit_now(os.EX_OK)
 

@@ -45,7 +45,8 @@ class Collectives:
 
     def connect(self, store: Store) -> None:
         parallel = self._parallel
-        rank, tp_size = parallel.rank, parallel.tp_size
+        rank = parallel.rank
+        tp_size = parallel.tp_size
         self._groups = ProcessGroups(store, self._device, rank)
         join = self._groups.join
         self._world = self._stage = self._call(join, range(parallel.world_size), "world")

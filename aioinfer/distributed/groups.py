@@ -8,6 +8,7 @@ its group, and a peer must be named by its rank within that group.
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,20 +29,21 @@ class ProcessGroups:
         self._device = device
         self._rank = rank
         self._groups: list[ProcessGroup] = []
-        self._registered: set[str] = set()
+        self._registered: set[Any] = set()
 
     def join(self, ranks: Sequence[int], purpose: str) -> ProcessGroup:
         """Only the given ranks call this method. With gloo, it blocks until all of them have."""
-        name = f"aioinfer_{purpose}_{ranks[0]}"
+        name: Any = f"aioinfer_{purpose}_{ranks[0]}"
         store = PrefixStore(f"{name}/", self._store)
         rank = ranks.index(self._rank)
+        backend: c10d.Backend
         if self._device.backend == "nccl":
             kind = ProcessGroup.BackendType.NCCL
-            options = dist.ProcessGroupNCCL.Options()  # type: ignore[attr-defined]
+            options = dist.ProcessGroupNCCL.Options()
             options._timeout = NO_TIMEOUT
             options.global_ranks_in_group = list(ranks)
             options.group_name = name
-            backend = dist.ProcessGroupNCCL(store, rank, len(ranks), options)  # type: ignore[attr-defined]
+            backend = dist.ProcessGroupNCCL(store, rank, len(ranks), options)
         else:
             kind = ProcessGroup.BackendType.GLOO
             backend = c10d.ProcessGroupGloo(store, rank, len(ranks), NO_TIMEOUT)

@@ -1,1 +1,1 @@
-"""A replica is an engine and its ranks. With `-dp`, rank 0 routes requests to several."""
+"""A replica is an engine and its ranks. Rank 0 supervises them all, and routes requests to them."""

@@ -1,11 +1,11 @@
-"""How the server is, from how its replicas are."""
+"""The server's health, summed up from the states of its replicas."""
 
 from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from aioinfer.replicas.protocol import ReplicaState
+from aioinfer.replicas.state import ReplicaState
 
 Status = Literal["starting", "ready", "recovering", "draining", "failing"]
 
@@ -32,7 +32,7 @@ class Health(Struct, omit_defaults=True):
     """The ranks that the problem is blamed on."""
     restarts: int = 0
     replicas: list[ReplicaHealth] = []
-    """If there are several."""
+    """Empty if there is only one replica."""
 
     def summary(self) -> str:
         if self.status == "starting":
@@ -43,13 +43,16 @@ class Health(Struct, omit_defaults=True):
 
 
 def health_of(states: Sequence[ReplicaState], otherwise: Status, can_heal: bool) -> Health:
-    """`otherwise` is the status if all is well. If it `can_heal`, one good replica is enough."""
+    """`otherwise` is a healthy replica's status. If the server `can_heal`, one such is enough."""
     size = len(states[0].heartbeats)
     replicas = [
         ReplicaHealth(
-            at, _status(state, otherwise), [*range(at * size, (at + 1) * size)], state.restarts
+            index,
+            _status(state, otherwise),
+            [*range(index * size, (index + 1) * size)],
+            state.restarts,
         )
-        for at, state in enumerate(states)
+        for index, state in enumerate(states)
     ]
     order: list[Status] = ["failing", "recovering", otherwise]
     status = (max if can_heal else min)((each.status for each in replicas), key=order.index)
@@ -60,7 +63,7 @@ def health_of(states: Sequence[ReplicaState], otherwise: Status, can_heal: bool)
         [RankHealth(rank, beat.phase) for rank, beat in enumerate(beats)],
         next(filter(None, problems), None),
         sorted({name for state in states for name in state.fallbacks}),
-        [at * size + rank for at, state in enumerate(states) for rank in state.blamed],
+        [index * size + rank for index, state in enumerate(states) for rank in state.blamed],
         sum(state.restarts for state in states),
         replicas if len(replicas) > 1 else [],
     )

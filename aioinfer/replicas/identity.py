@@ -1,4 +1,4 @@
-"""What a replica's replies depend on, of all that it reads from the disk by itself."""
+"""Hashes of all that a replica reads from the disk by itself, and that its replies depend on."""
 
 from collections.abc import Mapping
 
@@ -6,6 +6,7 @@ import msgspec
 from xxhash import xxh3_128_hexdigest
 
 from aioinfer.checkpoint.identity import FileIdentity, changed
+from aioinfer.errors import ConfigError
 from aioinfer.loader import Checkpoint
 from aioinfer.text.tokenizer import Tokenizer
 
@@ -16,23 +17,51 @@ ReplicaIdentity = dict[str, str]
 def identify_replica(
     checkpoint: Checkpoint, tokenizer: Tokenizer, weights: Mapping[str, FileIdentity]
 ) -> ReplicaIdentity:
-    folder, pooler = checkpoint.folder, checkpoint.pooler
+    """Identify a replica on host 0, where all replicas read the very same files."""
+    parts = _parts(checkpoint, tokenizer, str(checkpoint.folder), str(checkpoint.tokenizer_folder))
+    return _digests(parts | dict(weights))
+
+
+def identify_copy(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, fingerprint: str
+) -> ReplicaIdentity:
+    """Identify a replica by content alone, since another host has its own folders and files."""
+    parts = _parts(checkpoint, tokenizer, "the model", "use")
+    return _digests(parts | {"The content of the weights": fingerprint})
+
+
+def check_same(first: ReplicaIdentity, other: ReplicaIdentity) -> None:
+    if name := _first_difference(first, other):
+        raise changed(name)
+
+
+def check_same_copy(host_0: ReplicaIdentity, other: ReplicaIdentity, host: int) -> None:
+    if name := _first_difference(host_0, other):
+        raise ConfigError(
+            f"{name} is not the same on host {host} as on host 0. Give every host the same files, "
+            "or the same --revision."
+        )
+
+
+def _parts(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, folder: str, tokenizer_folder: str
+) -> dict[str, object]:
     generation = checkpoint.eos_token_ids | tokenizer.eos_ids, checkpoint.sampling_defaults
-    parts = {
+    return {
         f"The config of {folder}, or its drafter's,": checkpoint.encoded_spec,
         f"The generation config of {folder}": generation,
-        f"The pooling config of {folder}": (pooler.method, pooler.padding),
-        f"The tokenizer in {checkpoint.tokenizer_folder}": tokenizer.backend.to_str(),
-        "The chat template": tokenizer.pretrained.chat_template,  # which picks the reply's parser
-        **weights,
+        f"The pooling config of {folder}": (checkpoint.pooler.method, checkpoint.pooler.padding),
+        f"The tokenizer in {tokenizer_folder}": tokenizer.backend.to_str(),
+        "The chat template": tokenizer.pretrained.chat_template,  # it decides the reply's parser
     }
+
+
+def _digests(parts: Mapping[str, object]) -> ReplicaIdentity:
     return {
         name: xxh3_128_hexdigest(msgspec.msgpack.encode(part, order="deterministic"))
         for name, part in parts.items()
     }
 
 
-def check_same(first: ReplicaIdentity, other: ReplicaIdentity) -> None:
-    for name in first | other:
-        if first.get(name) != other.get(name):
-            raise changed(name)
+def _first_difference(first: ReplicaIdentity, other: ReplicaIdentity) -> str | None:
+    return next((name for name in first | other if first.get(name) != other.get(name)), None)

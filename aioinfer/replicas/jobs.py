@@ -29,15 +29,15 @@ class Job(ABC):
         handover: Handover,
         on_end: Callable[["Job"], None],
     ) -> None:
-        """`on_end` is told, perhaps more than once, that no replica need work on it any more."""
+        """`on_end` is called, perhaps more than once, when no replica need work on the job."""
         self.adapter = adapter
         self.id = 0
-        """Of its present attempt, or 0 while it is on no replica."""
+        """The id of the present attempt, or 0 while the job is on no replica."""
         self.is_complete = False
-        """All of its answer has come."""
+        """Whether the whole answer has come."""
         self._handover = handover
         self._on_end = on_end
-        self._faults = 0
+        self.faults = 0
         try:
             named = replace(portable, adapter=str(adapter.id) if adapter else None)
             self._encoded = msgspec.json.encode(named)
@@ -47,19 +47,17 @@ class Job(ABC):
     @property
     @abstractmethod
     def is_suspect(self) -> bool:
-        """Of making ranks fail. It has to run alone for a while."""
+        """Whether the job is suspected of making ranks fail, and so has to run alone."""
 
     @abstractmethod
-    def commands(self) -> Iterator[protocol.Work]:
-        """Those that hand it to a replica, from where it has got to."""
+    def suspect(self) -> None: ...
+
+    @abstractmethod
+    def messages(self) -> Iterator[protocol.Work]:
+        """Yield the messages that hand the job to a replica, with its reply so far."""
 
     @abstractmethod
     def fail(self, error: AioinferError) -> None: ...
-
-    def on_fault(self) -> None:
-        """Its replica has failed. As within a replica, every second fault makes it a suspect."""
-        if not self.is_suspect:
-            self._faults += 1
 
 
 class RoutedPooling(Job):
@@ -75,12 +73,16 @@ class RoutedPooling(Job):
         super().__init__(request, adapter, handover, on_end)
         self.request = request
         self.vectors: asyncio.Future[NDArray[np.float32]] = asyncio.Future()
+        self._is_suspect = False
 
     @property
     def is_suspect(self) -> bool:
-        return self._faults == 2
+        return self._is_suspect
 
-    def commands(self) -> Iterator[protocol.Work]:
+    def suspect(self) -> None:
+        self._is_suspect = True
+
+    def messages(self) -> Iterator[protocol.Work]:
         handover = replace(self._handover, is_suspect=self.is_suspect)
         yield protocol.Embed(self.id, self._encoded, handover)
 
@@ -121,16 +123,20 @@ class RoutedGeneration(Generation, Job):
         self._running = set(self._unfinished)
         """The choices whose last delta has yet to come."""
         self._replies: list[list[int]] = [[] for _ in self._running]
-        self._thoughts = [0] * request.choices
+        self._reasoning_tokens = [0] * request.choices
         self._alone_until: list[int] = []
         self._cached_tokens = 0
+        self._attempts = 0
         self._arrived_at = time.monotonic()
-        self._admitted_at = self._first_token_at = self._last_token_at = 0.0
+        self._admitted_at = 0.0
+        self._first_token_at = 0.0
+        self._last_token_at = 0.0
 
     @property
     def is_suspect(self) -> bool:
-        until, replies = self._alone_until, self._replies
-        return bool(until) and any(len(replies[each]) < until[each] for each in self._running)
+        if not self._alone_until:
+            return False
+        return any(len(self._replies[each]) < self._alone_until[each] for each in self._running)
 
     @property
     def usage(self) -> Usage:
@@ -139,7 +145,7 @@ class RoutedGeneration(Generation, Job):
             prompt_tokens=sum(map(len, self.request.prompts)),
             cached_tokens=self._cached_tokens,
             completion_tokens=sum(map(len, self._replies)) - unread,
-            reasoning_tokens=sum(self._thoughts),
+            reasoning_tokens=sum(self._reasoning_tokens),
         )
 
     @property
@@ -157,18 +163,20 @@ class RoutedGeneration(Generation, Job):
             self._last_token_at,
         )
 
-    def commands(self) -> Iterator[protocol.Work]:
+    def messages(self) -> Iterator[protocol.Work]:
+        self._attempts += 1
         images = self.request.images
         yield from map(protocol.Pixels, {span.crop.digest: span.crop for span in images}.values())
-        replies = [x[:] if at in self._running else None for at, x in enumerate(self._replies)]
+        replies = [
+            reply.copy() if index in self._running else None
+            for index, reply in enumerate(self._replies)
+        ]
         handover = replace(self._handover, replies=replies, is_suspect=self.is_suspect)
         spans = [(span.start, span.end, span.crop.digest, span.first) for span in images]
         yield protocol.Generate(self.id, self._encoded, handover, spans)
 
-    def on_fault(self) -> None:
-        super().on_fault()
-        if self._faults % 2 == 0 and not self.is_suspect:
-            self._alone_until = [len(reply) + TRIAL_TOKENS for reply in self._replies]
+    def suspect(self) -> None:
+        self._alone_until = [len(reply) + TRIAL_TOKENS for reply in self._replies]
 
     def receive(self, update: protocol.Update, now: float) -> None:
         if update.admission:
@@ -189,16 +197,19 @@ class RoutedGeneration(Generation, Job):
         self._abort()
         self._on_close(self)
 
-    def _on_admission(self, admitted_at: float, cached_tokens: int, now: float) -> None:
+    def _on_admission(self, age: float, cached_tokens: int, now: float) -> None:
         if not self._first_token_at:
-            self._admitted_at, self._first_token_at = admitted_at, now
-        if not (self._faults and any(self._replies)):  # or it would count the reply as cached
+            self._admitted_at = now - age
+            self._first_token_at = now
+        # After a move, the reply so far is part of the prompt, and must not count as cached.
+        if not (self._attempts > 1 and any(self._replies)):
             self._cached_tokens = cached_tokens
 
     def _read(self) -> list[Delta]:
-        deltas, self._unread = self._unread, []
+        deltas = self._unread
+        self._unread = []
         for delta in deltas:
-            self._thoughts[delta.index] = delta.thought
+            self._reasoning_tokens[delta.index] = delta.thought
             if delta.finish_reason:
                 self._unfinished.remove(delta.index)
         return deltas if len(deltas) == 1 else Delta.join_by_choice(deltas)

@@ -12,26 +12,32 @@ from collections.abc import Mapping, Sequence
 from aioinfer.multimodal.crops import ImageSpan
 from aioinfer.specs.messages import Limits
 
-_AS_BUSY = 1.25  # up to so many times the sequences. It is then a matter of whose turn it is
-# A replica is much busier if it has so many times the sequences of the idlest, and the slack more.
-_BUSIER = 1.5
+_AS_IDLE = 1.25
+"""Replicas with up to this many times the idlest one's sequences count as idle, and take turns."""
+_MUCH_BUSIER = 1.5
+"""A replica is passed over if it has this many times the idlest one's sequences, plus a slack."""
 _CONVERSATION_SLACK = 16
-_SHARED_SLACK = 1  # for a prefix that several prompts branch from, which is worth a second copy
-_BRANCHES_PER_COPY = 8  # after which it gets one, however idle its holders are
+_SHARED_SLACK = 1
+"""The slack for a prefix that several prompts branch from, which is worth a second copy."""
+_BRANCHES_PER_COPY = 8
+"""A prefix that has this many branches for each copy gets another, however idle its holders are."""
 
 
 class CacheAwarePolicy:
     def __init__(self, replicas: int, limits: Limits, has_prefix_cache: bool) -> None:
         self._block_size = limits.block_size
-        pages = max(limits.blocks, limits.host_pages) * has_prefix_cache
+        pages = max(limits.blocks, limits.host_pages) if has_prefix_cache else 0
         self._capacity = pages * limits.groups[0].blocks_per_page
         self._blocks: list[OrderedDict[int, int]] = [OrderedDict() for _ in range(replicas)]
-        """By hash, least recently used first: how many prompts' longest match ended there."""
+        """For each replica, its blocks' hashes, least recently used first. The value counts the
+        prompts whose longest match ended at that block."""
         self._routed = [0] * replicas
 
     def hashes(self, key: object, prompt: list[int], images: Sequence[ImageSpan]) -> list[int]:
-        """One for each full block, which stands for all up to its end."""
-        size, tokens, hashes = self._block_size, array("i", prompt), []
+        """Return a hash for each full block, which covers the whole prefix up to its end."""
+        size = self._block_size
+        tokens = array("i", prompt)
+        hashes = []
         digests: dict[int, tuple[bytes, ...]] = {}
         for span in images:
             digests[span.start // size] = *digests.get(span.start // size, ()), span.crop.digest
@@ -42,19 +48,20 @@ class CacheAwarePolicy:
         return hashes
 
     def choose(self, hashes: list[int], loads: Mapping[int, int]) -> int:
-        """`loads` has the sequences of each replica that may be chosen."""
+        """`loads` counts the sequences on each replica that may be chosen."""
 
         def idlest(replicas: Sequence[int]) -> int:
-            most = _AS_BUSY * min(loads[each] for each in replicas)
-            return min((x for x in replicas if loads[x] <= most), key=self._routed.__getitem__)
+            limit = _AS_IDLE * min(loads[each] for each in replicas)
+            return min((x for x in replicas if loads[x] <= limit), key=self._routed.__getitem__)
 
         matches = {each: self._longest_match(each, hashes) for each in loads}
-        chosen, longest = idlest(list(loads)), max(matches.values())
+        chosen = idlest(list(loads))
+        longest = max(matches.values())
         if longest:
             holders = [each for each in loads if matches[each] == longest]
             branches = sum(self._blocks[each][hashes[longest - 1]] for each in holders)
             slack = _SHARED_SLACK if branches else _CONVERSATION_SLACK
-            is_much_busier = loads[idlest(holders)] > _BUSIER * loads[chosen] + slack
+            is_much_busier = loads[idlest(holders)] > _MUCH_BUSIER * loads[chosen] + slack
             if not is_much_busier and branches < _BRANCHES_PER_COPY * len(holders):
                 chosen = idlest(holders)
         self._remember(chosen, hashes)

@@ -1,85 +1,80 @@
-"""What rank 0 tells every replica, its own included, and what they answer."""
+"""The messages between rank 0 and a replica, rank 0's own replica included."""
 
 from msgspec import Struct
 
-from aioinfer.actors.protocol import Heartbeat
-from aioinfer.checkpoint.adapter.spec import AdapterSpec
+from aioinfer.actors.protocol import Message, Ping
 from aioinfer.config.server import Config
 from aioinfer.engine.request import Delta, Handover
-from aioinfer.engine.stats import EngineState
 from aioinfer.multimodal.crops import Crop
+from aioinfer.replicas.commands import AnyReplicaCommand
 from aioinfer.replicas.identity import ReplicaIdentity
+from aioinfer.replicas.state import ReplicaState
 from aioinfer.specs.messages import Limits
 
 MAX_FRAME = (1 << 32) - 1
 """Both sides are ours, and the limits on requests bound what they send."""
 
 
-class _Message(Struct, frozen=True, array_like=True, tag=True):
-    pass
+class HostSettings(Message, frozen=True):
+    """On any host but host 0, the first message: the settings that the host was started with."""
+
+    config: Config
 
 
-class Open(_Message, frozen=True):
+class Open(Message, frozen=True):
     config: Config
     index: int
 
 
-class Load(_Message, frozen=True):
+class Load(Message, frozen=True):
     """Rank 0 has fetched the checkpoint that these settings name."""
 
     config: Config
 
 
-class Pixels(_Message, frozen=True):
-    """For the `Generate` that follows. A crop is sent once, however many spans it has."""
+class Pixels(Message, frozen=True):
+    """A crop for the `Generate` that follows. A crop is sent once, however many spans use it."""
 
     crop: Crop
 
 
-class Generate(_Message, frozen=True):
+class Generate(Message, frozen=True):
     id: int
-    """Of this one attempt, so that no late word of an earlier one can be taken for it."""
+    """Each attempt at a request has a new id, so late results of an earlier attempt are ignored."""
     request: bytes
-    """As JSON, which holds integers of any size. It is decoded where an error harms only it."""
+    """JSON, which holds integers of any size. An error in decoding it fails only this request."""
     handover: Handover
     spans: list[tuple[int, int, bytes, int]]
-    """Each `ImageSpan`, with its crop's digest."""
+    """The fields of each `ImageSpan`, with a digest in place of the crop."""
 
 
-class Embed(_Message, frozen=True):
+class Embed(Message, frozen=True):
     id: int
     request: bytes
     handover: Handover
 
 
-class Abort(_Message, frozen=True):
+class Abort(Message, frozen=True):
     id: int
 
 
-class Delivered(_Message, frozen=True):
-    """The last `Updates` have been passed on, so the next may come."""
+class Delivered(Message, frozen=True):
+    """Rank 0 has passed the last `Updates` on to its clients, so the next may come."""
 
 
-class ReadAdapter(_Message, frozen=True):
-    """A replica knows an adapter by this id, in decimal, as its name."""
-
+class Call(Message, frozen=True):
     id: int
-    adapter: AdapterSpec
+    command: AnyReplicaCommand
 
 
-class DropAdapter(_Message, frozen=True):
+class Answer(Message, frozen=True):
     id: int
+    value: bytes
+    """What the command returned, as msgpack."""
+    error: str | None = None
 
 
-class ResetPrefixCache(_Message, frozen=True):
-    pass
-
-
-class Ping(_Message, frozen=True):
-    """Answered with a `ReplicaState`."""
-
-
-class Ready(_Message, frozen=True):
+class Ready(Message, frozen=True):
     limits: Limits
     has_vision: bool
     identity: ReplicaIdentity
@@ -88,21 +83,24 @@ class Ready(_Message, frozen=True):
 class Update(Struct, array_like=True, gc=False):
     id: int
     deltas: list[Delta]
-    """At most one for each choice."""
+    """At most one delta for each choice."""
     admission: tuple[float, int] | None = None
-    """With any first delta: when the request was admitted, and its cached tokens so far."""
+    """Comes with a first delta: the seconds since the request's admission, and its cached tokens.
+
+    A duration is sent because hosts do not share a clock.
+    """
 
 
-class Updates(_Message, frozen=True):
+class Updates(Message, frozen=True):
     updates: list[Update]
 
 
-class Vectors(_Message, frozen=True):
+class Vectors(Message, frozen=True):
     id: int
     float32: bytes
 
 
-class Refused(_Message, frozen=True):
+class Refused(Message, frozen=True):
     """A request has failed, and the replica is well."""
 
     id: int
@@ -112,31 +110,24 @@ class Refused(_Message, frozen=True):
     code: str | None = None
 
 
-class AdapterRead(_Message, frozen=True):
-    id: int
-    problem: str | None
+class Interrupted(Message, frozen=True):
+    """A worker has failed. The replica has paused, and waits for the command `Recover`."""
+
+    message: str
+    state: ReplicaState
 
 
-class ReplicaState(_Message, frozen=True):
-    """Its ranks count from 0."""
+class Failed(Message, frozen=True):
+    """The replica has a fault that only a new first rank can cure."""
 
-    heartbeats: list[Heartbeat]
-    worker_pids: list[int] = []
-    fallbacks: list[str] = []
-    problem: str | None = None
-    recovering_from: str | None = None
-    blamed: list[int] = []
-    restarts: int = 0
-    engine: EngineState | None = None
-
-
-class Failed(_Message, frozen=True):
     kind: str
     message: str
     state: ReplicaState
 
 
-Work = Pixels | Generate | Embed | Abort | Delivered | ReadAdapter | DropAdapter | ResetPrefixCache
-Command = Work | Open | Load | Ping
-Result = Updates | Vectors | Refused | AdapterRead
-Report = Result | Ready | ReplicaState | Failed
+Work = Pixels | Generate | Embed | Abort | Delivered | Call
+ToReplica = Work | HostSettings | Open | Load | Ping
+Result = Updates | Vectors | Refused
+ActorReport = Result | Answer | Interrupted
+Report = ActorReport | Ready | ReplicaState | Failed
+"""A `ReplicaState` is the answer to a `Ping`."""

@@ -1,223 +1,307 @@
-"""A replica as rank 0 holds it: its own in process, and each other one over a socket."""
+"""A replica as rank 0 holds it: its own replica in process, and every other one over a stream."""
 
 import asyncio
-import os
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any, TypeVar
 
-import psutil
 from msgspec.structs import replace
 
+from aioinfer.actors.calls import NO_ANSWER, CallInterruptedError, Calls
 from aioinfer.actors.channel import Channel, frame
-from aioinfer.actors.process import WorkerProcess
-from aioinfer.actors.protocol import Heartbeat
-from aioinfer.actors.watchdog import Symptom
+from aioinfer.actors.protocol import Heartbeat, Ping
+from aioinfer.actors.tasks import Tasks
+from aioinfer.actors.watchdog import UNREACHABLE, Stall, Watchdog
 from aioinfer.config.server import Config
-from aioinfer.errors import AioinferError, FaultError, by_name
+from aioinfer.errors import AioinferError, FaultError, UnavailableError, by_name
 from aioinfer.replicas import protocol
 from aioinfer.replicas.actor import ReplicaActor
+from aioinfer.replicas.commands import ReplicaCommand, ReportState
 from aioinfer.replicas.core import EngineCore, Loaded
+from aioinfer.replicas.process import ReplicaProcess
+from aioinfer.replicas.remote_host import RemoteHost, RemoteProcess
+from aioinfer.replicas.settings import for_replica
+from aioinfer.replicas.state import ReplicaState
 
-_DEATH_WAIT = 0.5  # seconds from a closed connection until the process can say how it ended
+T = TypeVar("T")
+
+
+class Loss(Enum):
+    """How much a fault has taken, which decides how the replica comes back."""
+
+    WORKERS = auto()
+    """The first rank is sound, and replaces the workers."""
+    FIRST_RANK = auto()
+    """A new first rank has to be started."""
+    SHARED_HOST = auto()
+    """Like `FIRST_RANK`, but the fault was that of another replica, which took the host along."""
 
 
 class Replica(ABC):
     def __init__(self, index: int) -> None:
         self.index = index
-        self.is_ready = False
-        """It takes requests. It has its engine, and every adapter."""
+        self.is_admitted = False
+        """Whether the router may send requests here: the replica has its engine and adapters."""
+        self.restarts = 0
+        self.recovering_from: AioinferError | None = None
         self.on_result: Callable[[protocol.Result], None] = lambda _: None
+        self.on_fault: Callable[[AioinferError, Loss], None] = lambda error, loss: None
+        self._blamed: list[int] = []
+        self._calls = Calls(1)
 
     @abstractmethod
     def send(self, work: protocol.Work) -> None:
-        """One that has no engine drops it."""
-
-    @abstractmethod
-    def state(self) -> protocol.ReplicaState: ...
+        """Work for a replica that has no engine is dropped."""
 
     @property
     @abstractmethod
     def is_stalling(self) -> bool: ...
 
+    @property
+    def is_ready(self) -> bool:
+        return self.is_admitted
+
+    def tell(self, command: ReplicaCommand[Any]) -> None:
+        """Have the replica run a command, and wait for no answer."""
+        self.send(protocol.Call(NO_ANSWER, command))
+
+    async def call(self, command: ReplicaCommand[T]) -> T:
+        """Raise `UnavailableError` if the replica fails, or cannot finish the command."""
+        if not self._has_engine:
+            raise CallInterruptedError
+        id, answers = self._calls.begin()
+        self.send(protocol.Call(id, command))
+        answer: protocol.Answer = (await answers)[0]
+        if answer.error is not None:
+            raise UnavailableError(answer.error)
+        return command.decode_answer(answer.value)
+
+    def state(self) -> ReplicaState:
+        state = replace(self._own_state(), restarts=self.restarts)
+        if self.recovering_from is None:
+            return state
+        blamed = state.blamed if state.problem else self._blamed
+        return replace(state, recovering_from=str(self.recovering_from), blamed=blamed)
+
+    def stop(self, error: AioinferError) -> None:
+        """End all calls, because the server is ending."""
+        self._calls.fail(error)
+
+    @property
+    @abstractmethod
+    def _has_engine(self) -> bool: ...
+
+    @abstractmethod
+    def _own_state(self) -> ReplicaState: ...
+
+    def _on_actor_report(self, report: protocol.ActorReport) -> None:
+        match report:
+            case protocol.Answer():
+                self._calls.answer(report.id, 0, report)
+            case protocol.Interrupted():
+                self._report_fault(FaultError(report.message), report.state.blamed, Loss.WORKERS)
+            case _:
+                self.on_result(report)
+
+    def _report_fault(self, error: AioinferError, blamed: list[int], loss: Loss) -> None:
+        self._blamed = blamed
+        self._calls.fail(CallInterruptedError())
+        self.on_fault(error, loss)
+
 
 class LocalReplica(Replica):
+    """Rank 0's own replica. Losing its first rank is the end of the server."""
+
     def __init__(self, core: EngineCore) -> None:
         super().__init__(0)
         self._core = core
         self._actor: ReplicaActor | None = None
 
-    def start(self, loaded: Loaded) -> None:
+    def attach(self, loaded: Loaded) -> None:
         soon = asyncio.get_running_loop().call_soon
 
-        def send(result: protocol.Result) -> None:
-            soon(self.on_result, result)
+        def send(report: protocol.ActorReport) -> None:
+            soon(self._on_actor_report, report)
 
-        self._actor = ReplicaActor(loaded, send)
+        self._actor = ReplicaActor(self._core, loaded, send)
 
     def send(self, work: protocol.Work) -> None:
         if self._actor is not None:
             self._actor.on_work(work)
 
-    def state(self) -> protocol.ReplicaState:
-        return self._core.state()
-
     @property
     def is_stalling(self) -> bool:
         return self._core.leader.problem is not None
 
+    @property
+    def _has_engine(self) -> bool:
+        return self._actor is not None and not self._core.leader.fault.done()
+
+    def _own_state(self) -> ReplicaState:
+        return self._core.state()
+
 
 class RemoteReplica(Replica):
-    """Its first rank starts and watches its other ranks. Each `spawn` begins a new life."""
+    """A replica in other processes. Rank 0 watches its first rank, which watches the others."""
 
     def __init__(
-        self, index: int, config: Config, environment: Mapping[str, str], cpus: set[int]
+        self,
+        index: int,
+        config: Config,
+        host: RemoteHost | None = None,
+        first_on_host: "RemoteReplica | None" = None,
     ) -> None:
+        """`host` is None on host 0. `first_on_host` lives in the process that relays for us."""
         super().__init__(index)
-        self.recovering_from: AioinferError | None = None
-        self.restarts = 0
+        self.host = host
+        self._first_on_host = first_on_host
         self._config = config
-        self._environment = environment
-        self._cpus = cpus
-        self._rank = index * config.world_size
-        self._loop = asyncio.get_running_loop()
-        self._process: WorkerProcess | None = None
-        self._state = protocol.ReplicaState([Heartbeat()] * config.world_size)
-        self._blamed: list[int] = []
-        self._silence = 0.0
-        self.fault: asyncio.Future[AioinferError] = self._loop.create_future()
+        self._process: ReplicaProcess | RemoteProcess
+        if host is None:
+            self._process = ReplicaProcess(config, index)
+        else:
+            self._process = host.processes[index]
+            self._process.on_host_lost = self._on_host_lost
+        self._channel: Channel[protocol.Report] | None = None
+        """None while the replica has no first rank."""
+        self.loaded: asyncio.Future[protocol.Ready] = asyncio.Future()
+        self._pid = 0
+        self._state = ReplicaState([Heartbeat()] * config.world_size)
+        self._watchdog = Watchdog(1, config, lambda: self.is_admitted)
+        self._tasks = Tasks(lambda error: self.lose(error, [0]))
 
-    async def spawn(self) -> None:
-        self.loaded: asyncio.Future[protocol.Ready] = self._loop.create_future()
-        self.fault = self._loop.create_future()
-        self._state = protocol.ReplicaState([Heartbeat()] * self._config.world_size)
-        self._silence = 0
-        self._pings: deque[asyncio.Future[None]] = deque()
-        self._hung_up: asyncio.Future[str] = self._loop.create_future()
-        self._channel: Channel[protocol.Report] = Channel(
-            protocol.Report, self._on_report, self._hung_up.set_result, protocol.MAX_FRAME
+    async def start(self, settings: asyncio.Future[Config]) -> None:
+        """Start a new first rank, and have it load the checkpoint that `settings` will name."""
+
+        def on_report(report: protocol.Report) -> None:
+            if channel is self._channel:
+                self._on_report(report)
+
+        def on_close(reason: str) -> None:
+            if channel is self._channel:
+                self._tasks.spawn(self._explain_exit(reason))
+
+        old_worker_pids = self._state.worker_pids
+        if self.host is not None and self.host.link is None:
+            self._show_phase(f"waiting for host {self.host.number}")
+            await self.host.until_joined()
+            old_worker_pids = []
+        self._show_phase("starting")
+        channel: Channel[protocol.Report] = Channel(
+            protocol.Report, on_report, on_close, protocol.MAX_FRAME
         )
-        self._process = WorkerProcess(
-            self._rank, self._config, (), self._environment, self._cpus, "replica"
-        )
-        await self._channel.open(self._process.socket)
-        self._channel.send(frame(protocol.Open(self._config, self.index)))
-
-    @property
-    def is_loaded(self) -> bool:
-        return self._process is not None and self.loaded.done() and not self.fault.done()
-
-    def load(self, config: Config) -> None:
-        self._channel.send(frame(protocol.Load(config)))
+        self._channel = channel
+        self.loaded = asyncio.Future()
+        self._watchdog.reset()
+        self._tasks.spawn(self._watch(channel))
+        self._pid = await self._process.start(channel, old_worker_pids)
+        channel.send(frame(protocol.Open(for_replica(self._config), self.index)))
+        channel.send(frame(protocol.Load(await asyncio.shield(settings))))
+        await asyncio.shield(self.loaded)
 
     def send(self, work: protocol.Work) -> None:
-        if self.is_loaded:
+        if self._channel is not None and self.loaded.done():
             self._channel.send(frame(work))
 
-    def ping(self) -> asyncio.Future[None]:
-        """It is done once `state` is no older than this call."""
-        self._pings.append(answer := self._loop.create_future())
-        self._channel.send(frame(protocol.Ping()))
-        return answer
-
-    async def watch(self) -> None:
-        """Until `fault`. Time passes by intervals, so a pause of rank 0 is not held against it."""
-        assert self._process is not None
-        interval = self._config.watch_interval
-        while not self.fault.done():
-            self.ping()
-            endings: list[asyncio.Future[Any]] = [self._hung_up, self.fault]
-            await asyncio.wait(endings, timeout=interval, return_when=asyncio.FIRST_COMPLETED)
-            self._silence += interval
-            if self._hung_up.done():
-                ending = await self._process.end(within=_DEATH_WAIT) or self._hung_up.result()
-                self._fail(FaultError(f"Rank {self._name} {ending} while {self._phase}."), [0])
-            elif self._silence > self._timeout:
-                self._fail(FaultError(self._describe_silence()), [0])
-
-    def state(self) -> protocol.ReplicaState:
-        state = replace(self._state, restarts=self.restarts)
-        if self.recovering_from:
-            reason = str(self.recovering_from)
-            return replace(state, problem=None, recovering_from=reason, blamed=self._blamed)
-        if self.fault.done():
-            return replace(state, problem=str(self.fault.result()), blamed=self._blamed)
-        if self._silence > self._timeout / 3:
-            return replace(state, problem=self._describe_silence(), blamed=[0])
-        return state
+    @property
+    def is_ready(self) -> bool:
+        """All replicas of a lost host are unready at once, before the supervisor hears of each."""
+        return self.is_admitted and (self.host is None or self.host.link is not None)
 
     @property
     def is_stalling(self) -> bool:
-        return self._silence > self._timeout / 3 or self._state.problem is not None
+        return self._silence is not None or self._state.problem is not None
 
-    def kill(self) -> None:
-        """The kernel then kills its workers."""
-        if self._process is not None:
-            self._process.kill()
-            self._channel.close()
+    async def refresh(self) -> None:
+        """Bring `state` up to date."""
+        self._state = await self.call(ReportState())
 
-    async def end(self, within: float) -> None:
-        """Kill it, and wait for its ranks, which hold their GPUs' memory until they are gone."""
-        if (process := self._process) is None:
+    def lose(self, error: AioinferError, blamed: list[int], loss: Loss = Loss.FIRST_RANK) -> None:
+        """Give up the first rank, and with it the host if that is the host's first process."""
+        if self._channel is None:
             return
-        workers = []
-        for pid in self._state.worker_pids:
-            with suppress(psutil.Error):
-                workers.append(psutil.Process(pid))
-        self.kill()
-        deadline = self._loop.time() + within
-        await process.end(within)
-        while not all(map(_is_gone, workers)) and self._loop.time() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
-        self._process = None
+        self._disconnect()
+        self._state = replace(self._state, problem=str(error), blamed=blamed)
+        if self.host is not None and self._first_on_host is None:
+            self.host.dismiss(error)
+        self._report_fault(error, blamed, loss)
+
+    def stop(self, error: AioinferError) -> None:
+        super().stop(error)
+        self._disconnect()
+
+    async def close(self) -> None:
+        await self._process.end(self._state.worker_pids, within=2)
 
     @property
-    def _timeout(self) -> float:
-        return self._config.step_timeout if self.is_ready else self._config.startup_timeout
+    def _has_engine(self) -> bool:
+        return self._channel is not None and self.loaded.done()
+
+    @property
+    def _silence(self) -> Stall | None:
+        return None if self._channel is None else self._watchdog.warning()
 
     @property
     def _name(self) -> str:
-        return f"{self._rank} (pid {self._process.pid})" if self._process else str(self._rank)
+        where = "" if self.host is None else f" on host {self.host.number}"
+        return f"{self.index * self._config.world_size} (pid {self._pid}){where}"
 
     @property
     def _phase(self) -> str:
         return self._state.heartbeats[0].phase
 
-    def _describe_silence(self) -> str:
+    def _own_state(self) -> ReplicaState:
+        if stall := self._silence:
+            return replace(self._state, problem=self._describe(stall), blamed=[0])
+        if self._channel is None and self.recovering_from:
+            return replace(self._state, problem=None)
+        return self._state
+
+    def _show_phase(self, phase: str) -> None:
+        self._state = ReplicaState([Heartbeat(phase)] * self._config.world_size)
+
+    def _disconnect(self) -> None:
+        self._channel = None
+        self._tasks.cancel()
+        self._process.kill()
+
+    def _describe(self, stall: Stall) -> str:
+        is_whole_host = self.host is not None and self._first_on_host is None
         return (
-            f"No progress for {self._silence:.0f} s: rank {self._name} is {Symptom.SILENT} "
-            f"while {self._phase}."
+            f"No progress for {stall.seconds:.0f} s: rank {self._name} is "
+            f"{UNREACHABLE if is_whole_host else stall.symptom} while {self._phase}."
         )
 
-    def _fail(self, error: AioinferError, blamed: list[int]) -> None:
-        if not self.fault.done():
-            self._blamed = blamed
-            self.fault.set_result(error)
+    async def _watch(self, channel: Channel[protocol.Report]) -> None:
+        stall = await self._watchdog.until_stalled(lambda: channel.send(frame(Ping())))
+        first = self._first_on_host
+        silent = first if first is not None and first._silence else self
+        silent.lose(FaultError(silent._describe(stall)), [0])
+
+    async def _explain_exit(self, reason: str) -> None:
+        ending = await self._process.ending() or reason
+        self.lose(FaultError(f"Rank {self._name} {ending} while {self._phase}."), [0])
+
+    def _on_host_lost(self, error: AioinferError) -> None:
+        loss = Loss.SHARED_HOST if self._first_on_host else Loss.FIRST_RANK
+        if self._channel is not None:
+            self.lose(error, [0], loss)
+        elif not self._pid and self.recovering_from is None:
+            self._report_fault(error, [0], loss)  # the host went before the first start had begun
 
     def _on_report(self, report: protocol.Report) -> None:
-        if self.fault.done():
-            return
-        self._silence = 0
+        self._watchdog.hear()
         match report:
-            case protocol.ReplicaState():
+            case ReplicaState():
                 self._state = report
-                if not (answer := self._pings.popleft()).cancelled():
-                    answer.set_result(None)
             case protocol.Ready():
                 self.loaded.set_result(report)
             case protocol.Failed():
                 self._state = report.state
-                self._fail(by_name(report.kind)(report.message), report.state.blamed)
+                self.lose(by_name(report.kind)(report.message), report.state.blamed)
+            case protocol.Interrupted():
+                self._state = report.state
+                self._on_actor_report(report)
             case _:
-                self.on_result(report)
-
-
-def _is_gone(orphan: psutil.Process) -> bool:
-    with suppress(ChildProcessError):
-        os.waitpid(orphan.pid, os.WNOHANG)  # as a container's first process, we inherit it
-    try:
-        return not orphan.is_running() or orphan.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+                self._on_actor_report(report)

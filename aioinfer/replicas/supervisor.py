@@ -1,172 +1,210 @@
-"""Starts the replicas of `-dp`, and starts one again when it fails, within `--max-restarts`."""
+"""Starts a server's replicas, and brings back any that fails, within `--max-restarts`.
+
+Every fault that a restart can cure comes here, whichever replica and host it is on. A fault that
+no restart cures goes to the leader of rank 0's own replica, whose `fault` is the whole server's.
+"""
 
 import asyncio
 import logging
-import os
 import time
-from collections.abc import Coroutine
-from typing import Any
+from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
+from aioinfer.actors.commands import RankCommand
+from aioinfer.actors.hosts.placement import hosts_of
+from aioinfer.actors.tasks import Tasks
 from aioinfer.config.server import Config
-from aioinfer.errors import AioinferError, ConfigError, FaultError, UnavailableError, typed
+from aioinfer.engine.client import EngineClient
+from aioinfer.errors import (
+    AioinferError,
+    CheckpointChangedError,
+    ConfigError,
+    FaultError,
+    UnavailableError,
+)
 from aioinfer.loader import Checkpoint
 from aioinfer.loader.find import pinned
+from aioinfer.replicas.commands import CallRanks, Recover
 from aioinfer.replicas.core import EngineCore, Loaded
-from aioinfer.replicas.identity import check_same
-from aioinfer.replicas.replica import LocalReplica, RemoteReplica, Replica
+from aioinfer.replicas.identity import check_same, check_same_copy
+from aioinfer.replicas.remote_host import RemoteHost
+from aioinfer.replicas.replica import LocalReplica, Loss, RemoteReplica, Replica
+from aioinfer.replicas.restarts import Restarts
 from aioinfer.replicas.router import Router
+from aioinfer.replicas.settings import for_replica
 
 log = logging.getLogger(__name__)
 
-_RELEASE_WAIT = 20  # seconds for a killed replica's processes to be gone
-_REFRESH_WAIT = 0.5  # seconds for a replica to say how it is, before its last word is used
+T = TypeVar("T")
+
+_REFRESH_WAIT = 0.5  # seconds for a replica to report its state, before the last one is used
 
 
 class Supervisor:
-    """Rank 0's own replica restarts as a lone one does. Any fault past curing is its leader's."""
-
     def __init__(self, config: Config, core: EngineCore) -> None:
         self._config = config
+        self._core = core
         self._leader = core.leader
         self._local = LocalReplica(core)
-        inherited = dict(os.environ), os.sched_getaffinity(0)  # before rank 0 changes either
-        self._remotes = [
-            RemoteReplica(index, _for_replica(config), *inherited)
-            for index in range(1, config.data_parallel_size)
-        ]
+        self._remotes = self._place_remotes()
         self.replicas: list[Replica] = [self._local, *self._remotes]
-        self._settings: asyncio.Future[Config] = asyncio.get_running_loop().create_future()
+        self._restarts = Restarts(config)
+        self._settings: asyncio.Future[Config] = asyncio.Future()
         self._router: Router | None = None
-        self._readmission: asyncio.Task[None] | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        """None with one replica, whose engine takes the requests itself."""
+        self._is_serving = False
+        self._tasks = {replica: Tasks(self._leader.fail) for replica in self.replicas}
+        """What is starting or restarting each replica."""
+        for replica in self.replicas:
+            replica.on_fault = partial(self._on_fault, replica)
         self._leader.fault.add_done_callback(lambda fault: self._stop(fault.result()))
 
     async def open(self) -> None:
-        """They import torch and open their devices while rank 0 fetches the checkpoint."""
-        for replica in self._remotes:
-            await replica.spawn()
-            self._spawn(self._keep_alive(replica))
+        """The other replicas open their devices while rank 0 fetches the checkpoint."""
+        self._starts = [self._tasks[x].spawn(x.start(self._settings)) for x in self._remotes]
+        await self._core.lifecycle.open()
 
-    def on_found(self, checkpoint: Checkpoint) -> None:
-        self._settings.set_result(_for_replica(pinned(self._config, checkpoint)))
-
-    async def join(self, loaded: Loaded) -> Router:
-        """Once rank 0's own replica has loaded, wait for the others."""
-        fault, limits = self._leader.fault, [loaded.engine.limits]
-        self._sees = loaded.checkpoint.spec.vision is not None
-        self._identity = loaded.identity
-        for replica in self._remotes:
-            await _first_of(replica.loaded, fault)
-            if fault.done():
-                raise fault.result()
-            limits.append(replica.loaded.result().limits)
-            self._check(replica)
-        self._max_length = min(each.max_length for each in limits)
-        rows = sum(each.max_num_seqs for each in limits)
-        together = replace(limits[0], max_length=self._max_length, max_num_seqs=rows)
-        self._local.start(loaded)
-        self._router = Router(self._config, loaded, together, self.replicas)
-        self._leader.on_recovery = self._on_local_recovery
-        for each in self.replicas:
-            each.is_ready = True
+    async def load(self) -> tuple[Loaded, EngineClient]:
+        """Return once every replica is ready."""
+        loaded = self._loaded = await self._core.load(self._config, self._on_found)
+        self._local.attach(loaded)
+        engine: EngineClient = loaded.engine
+        if self._remotes:
+            engine = self._router = await self._join_replicas(loaded)
+        for replica in self.replicas:
+            replica.is_admitted = True
+        self._is_serving = True
         await self.refresh()
-        return self._router
+        return loaded, engine
+
+    async def call_ranks(self, command: RankCommand[T]) -> list[T]:
+        """Run a command on every rank of every replica. The answers are in the ranks' order.
+
+        Raises `UnavailableError` if a replica is restarting, or fails before it has answered.
+        """
+        if down := [replica.index for replica in self.replicas if not replica.is_ready]:
+            raise UnavailableError(f"Replica {down[0]} is not ready.")
+        answers = await asyncio.gather(*(each.call(CallRanks(command)) for each in self.replicas))
+        return [command.decode_answer(answer) for of_replica in answers for answer in of_replica]
 
     async def refresh(self) -> None:
-        """Bring each replica's state up to date."""
-        pings = [each.ping() for each in self._remotes if each.is_loaded and not each.is_stalling]
-        if pings:
-            await asyncio.wait(pings, timeout=_REFRESH_WAIT)
+        """Bring the other replicas' states up to date."""
+        if calls := [x.refresh() for x in self._remotes if x.is_ready and not x.is_stalling]:
+            refreshing = asyncio.gather(*calls, return_exceptions=True)
+            await asyncio.wait([refreshing], timeout=_REFRESH_WAIT)
 
     async def close(self) -> None:
         self._stop(UnavailableError("The server is shutting down."))
-        await asyncio.gather(*(replica.end(within=2) for replica in self._remotes))
+        await asyncio.gather(*(replica.close() for replica in self._remotes))
 
-    def _stop(self, error: AioinferError) -> None:
-        if self._router is not None:
-            self._router.fail(error)
-        for task in self._tasks:
-            task.cancel()
-        for replica in self._remotes:
-            replica.kill()
+    def _place_remotes(self) -> list[RemoteReplica]:
+        config = self._config
+        cluster = self._leader.cluster
+        remotes: list[RemoteReplica] = []
+        first_on: dict[int, RemoteReplica] = {}
+        for index in range(1, config.data_parallel_size):
+            number = hosts_of(config, index)[0]
+            if number == 0:
+                remotes.append(RemoteReplica(index, config))
+            elif first := first_on.get(number):
+                remotes.append(RemoteReplica(index, config, first.host, first))
+            else:
+                first_on[number] = RemoteReplica(index, config, RemoteHost(config, number, cluster))
+                remotes.append(first_on[number])
+        cluster.readmits = bool(first_on and config.max_restarts)
+        return remotes
 
-    async def _keep_alive(self, replica: RemoteReplica) -> None:
-        while True:
-            starting = self._spawn(self._start(replica))
-            await replica.watch()
-            starting.cancel()
-            error = replica.fault.result()
-            if self._router is None or self._leader.fault.done():
-                return self._leader.fail(error)
-            if not self._leader.restarts.take():
-                return self._leader.fail(FaultError(self._leader.restarts.explain(error)))
-            log.error("%s Starting replica %d again.", error, replica.index)
-            replica.recovering_from = error
-            replica.restarts += 1
-            self._router.evacuate(replica)
-            await replica.end(within=_RELEASE_WAIT)
-            await replica.spawn()
+    def _on_found(self, checkpoint: Checkpoint) -> None:
+        if self._remotes:
+            self._settings.set_result(for_replica(pinned(self._config, checkpoint)))
 
-    async def _start(self, replica: RemoteReplica) -> None:
-        began = time.monotonic()
-        replica.load(await asyncio.shield(self._settings))
-        if self._router is None:  # the first start, which `join` sees through
-            return
-        ready = await asyncio.shield(replica.loaded)
-        self._check(replica)
-        if ready.limits.max_length < self._max_length:
-            raise FaultError(
-                f"Replica {replica.index} now has room for only {ready.limits.max_length} of "
-                f"{self._max_length} tokens. Another program may have taken its GPU's memory."
-            )
-        await replica.ping()
-        await self._router.readmit(replica)
-        replica.recovering_from = None
-        log.info("Recovered in %.1f s: replica %d", time.monotonic() - began, replica.index)
+    async def _join_replicas(self, loaded: Loaded) -> Router:
+        limits = [loaded.engine.limits]
+        for replica, start in zip(self._remotes, self._starts, strict=True):
+            await self._leader.unless_fault(start)
+            self._check(replica)
+            limits.append(replica.loaded.result().limits)
+        together = replace(
+            limits[0],
+            max_length=min(each.max_length for each in limits),
+            max_num_seqs=sum(each.max_num_seqs for each in limits),
+        )
+        return Router(self._config, loaded, together, self.replicas)
 
     def _check(self, replica: RemoteReplica) -> None:
-        if replica.loaded.result().has_vision != self._sees:
-            error = ConfigError if self._router is None else FaultError
+        """Raise unless the replica would give the same replies as rank 0's own."""
+        ready = replica.loaded.result()
+        if ready.has_vision != (self._loaded.checkpoint.spec.vision is not None):
+            error = FaultError if self._is_serving else ConfigError
             raise error(
-                f"Replica {replica.index} has no room for the vision tower, which replica 0 has. "
+                f"Replica {replica.index} has no room for the vision encoder, which replica 0 has. "
                 "Free its GPU, or pass --language-model-only."
             )
-        check_same(self._identity, replica.loaded.result().identity)
-
-    def _on_local_recovery(self) -> None:
-        assert self._router is not None
-        if self._readmission is not None:
-            self._readmission.cancel()
-        if self._leader.recovering_from:
-            self._router.evacuate(self._local)
+        if replica.host is None:
+            check_same(self._loaded.identity, ready.identity)
         else:
-            self._readmission = self._spawn(self._router.readmit(self._local))
+            check_same_copy(self._loaded.copy_identity, ready.identity, replica.host.number)
+        if self._router is not None and ready.limits.max_length < self._router.limits.max_length:
+            raise FaultError(
+                f"Replica {replica.index} now has room for only {ready.limits.max_length} of "
+                f"{self._router.limits.max_length} tokens. Another program may have taken its "
+                "GPU's memory."
+            )
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        def on_done(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            if not task.cancelled() and (error := task.exception()):
-                self._leader.fail(typed(error))
+    def _on_fault(self, replica: Replica, error: AioinferError, loss: Loss) -> None:
+        if self._leader.fault.done():
+            return
+        is_on_host_0 = hosts_of(self._config, replica.index)[0] == 0
+        if not self._is_serving or (is_on_host_0 and isinstance(error, CheckpointChangedError)):
+            self._leader.fail(error)
+        elif loss is not Loss.SHARED_HOST and not self._restarts.take():
+            self._leader.fail(FaultError(self._restarts.explain(error)))
+        else:
+            self._begin_restart(replica, error, loss)
 
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(on_done)
-        return task
+    def _begin_restart(self, replica: Replica, error: AioinferError, loss: Loss) -> None:
+        if loss is Loss.WORKERS:
+            log.error("%s Replacing the workers.", error)
+        else:
+            log.error("%s Starting replica %d again.", error, replica.index)
+        replica.is_admitted = False
+        replica.recovering_from = error
+        if loss is not Loss.SHARED_HOST:
+            replica.restarts += 1
+        if self._router is not None:
+            self._router.evacuate(replica)
+        self._tasks[replica].cancel()
+        self._tasks[replica].spawn(self._restart(replica, loss, time.monotonic()))
 
+    async def _restart(self, replica: Replica, loss: Loss, began: float) -> None:
+        if loss is Loss.WORKERS:
+            await replica.call(Recover())
+        else:
+            assert isinstance(replica, RemoteReplica)
+            await replica.start(self._settings)
+        if isinstance(replica, RemoteReplica):
+            try:
+                self._check(replica)
+            except AioinferError as error:
+                if replica.host is None:
+                    raise
+                replica.lose(error, [])  # one host that is wrong must not end the others
+                return
+            await replica.refresh()
+        if self._router is None:
+            replica.is_admitted = True
+        else:
+            await self._router.readmit(replica)
+        replica.recovering_from = None
+        which = f": replica {replica.index}" if self._remotes else ""
+        log.info("Recovered in %.1f s%s", time.monotonic() - began, which)
 
-def _for_replica(config: Config) -> Config:
-    """Adapters, restarts and the account of the start are rank 0's business."""
-    return replace(
-        config,
-        enable_lora=bool(config.adapter_slots),
-        lora_modules=(),
-        lora_state=None,
-        max_restarts=0,
-        log_level="warning" if config.log_level == "info" else config.log_level,
-    )
-
-
-async def _first_of(*futures: asyncio.Future[Any]) -> None:
-    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+    def _stop(self, error: AioinferError) -> None:
+        self._is_serving = False
+        if self._router is not None:
+            self._router.fail(error)
+        for replica in self.replicas:
+            self._tasks[replica].cancel()
+            replica.stop(error)

@@ -10,8 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from aioinfer.actors import commands
 from aioinfer.actors import protocol as p
 from aioinfer.actors.channel import MAX_FRAME, Channel, frame
+from aioinfer.actors.hosts import protocol as h
 from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.config.server import Config
@@ -29,7 +31,7 @@ from aioinfer.specs.parallel import ParallelState
 from tests.fuzz import fuzz
 from tests.models.lora.making import make_adapter
 
-KINDS = {"Command": p.Command, "Report": p.Report, "ToHost": p.ToHost, "FromHost": p.FromHost}
+KINDS = {"ToRank": p.ToRank, "Report": p.Report, "ToHost": h.ToHost, "FromHost": h.FromHost}
 CUTS = st.lists(st.integers(0, 3000), max_size=4)
 VALUES = st.recursive(
     st.sampled_from([None, True, -1, 0, 2**64 - 1, float("inf"), "", "Ping", b"", b"\xff"])
@@ -53,16 +55,24 @@ def samples(tiny, tmp_path_factory):
     return [
         p.Open(config, ParallelState(1, 2, 1)),
         p.Load(checkpoint.encoded_spec, find_weights(config, checkpoint, Progress()), 3),
-        p.ReadAdapter(1, read_adapter(Path(folder), checkpoint.projections, 16)),
+        p.Call(1, commands.ReadAdapter(1, read_adapter(Path(folder), checkpoint.projections, 16))),
         Step([Admission(0, 0, 5, 0, 7, sampling)], b"", b"", b"1234", b"1234", 1, [(0, 1)]),
         p.Loaded(
             Limits(max_length=8, max_num_seqs=1, max_num_batched_tokens=8, block_size=4, blocks=2)
         ),
-        *(p.Connect(3, ("a", 1)), p.Measure(), Masks(b"1"), p.Flush(), p.DropAdapter(1), p.Ping()),
-        *(p.Opened("cpu", False, "gloo", 1), p.Connected(), p.Measured(0.1, 2.0), result),
-        *(p.AdapterRead(1, "no"), p.Heartbeat(), p.Failed("", "é", p.Heartbeat())),
-        *(p.Hello(1, "b", {"a": "b"}), p.Farewell("a", "b"), p.Prompt(0, b"1234")),
-        *(p.Relayed(1, result), p.Lost(1, "died"), p.Leaving(), p.Reopen(1)),
+        *(
+            p.Connect(3, ("a", 1)),
+            Masks(b"1"),
+            p.Flush(),
+            p.Call(0, commands.DropAdapter(1)),
+            p.Ping(),
+        ),
+        *(p.Opened("cpu", False, "gloo", 1), p.Connected(), result),
+        *(p.Answer(1, b"\xc0"), p.Heartbeat(), p.Failed("", "é", p.Heartbeat())),
+        *(h.Hello(1, "b", {"a": "b"}), h.Farewell("a", "b"), h.Prompt(0, b"1234")),
+        *(h.Relayed(1, result), h.Lost(1, "died"), h.Leaving(), p.Reopen(1)),
+        *(h.Referral("a", 1), h.Restart(1), h.Spawn(1, [2]), h.Spawned(1, 2)),
+        *(h.Tunnel(1, b"12"), h.Exited(1, "died")),
     ]
 
 

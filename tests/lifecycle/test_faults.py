@@ -15,6 +15,8 @@ from tests.lifecycle.faults import inject
 from tests.servers import Server, is_gone, wait_for
 
 ENDLESS = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True}
+NO_DEADLINE = "--step-timeout", 1000, "--startup-timeout", 1000
+"""A server that ends under these flags has noticed the fault itself, and not a silence."""
 
 
 def running_stream(server):
@@ -24,12 +26,12 @@ def running_stream(server):
 
 
 def assert_all_gone(processes):
-    wait_for(lambda: all(map(is_gone, processes)), 5, "every rank to go")
+    wait_for(lambda: all(map(is_gone, processes)), what="every rank to go")
 
 
 @pytest.mark.parametrize("moment", ["loading", "idle", "mid-step"])
 def test_killing_rank_0_takes_every_rank_and_frees_the_port(tiny, moment):
-    with Server(tiny.folder, "-pp", 2, fresh=True) as server:
+    with Server(tiny.folder, "-pp", 2, fresh=moment == "loading") as server:
         worker, port = server.worker(1), server.port
         stream = running_stream(server) if moment == "mid-step" else None
         if moment == "idle":
@@ -70,11 +72,11 @@ def test_a_client_that_leaves_before_its_100_continue_is_no_error(tiny):
     ("rank", "death"), [(1, signal.SIGKILL), (2, signal.SIGABRT), (3, signal.SIGKILL)]
 )
 def test_a_dead_rank_ends_the_group_and_is_named(tiny, rank, death):
-    with Server(tiny.folder, "-tp", 2, "-pp", 2) as server:
+    with Server(tiny.folder, "-tp", 2, "-pp", 2, *NO_DEADLINE) as server:
         stream, workers = running_stream(server), server.descendants()
         victim = server.worker(rank)
         victim.send_signal(death)
-        assert server.wait(5) == 70
+        assert server.wait() == 70
         blame = f"Rank {rank} (pid {victim.pid}) was killed by {death.name} while serving"
         assert blame in list(stream)[-1]["error"]["message"]
         assert blame in server.log
@@ -82,37 +84,37 @@ def test_a_dead_rank_ends_the_group_and_is_named(tiny, rank, death):
         assert_all_gone(workers)
 
 
-def test_a_rank_that_dies_while_starting_is_named(tiny):
-    with Server(tiny.folder, "-tp", 2) as server:
+def test_a_rank_that_dies_while_starting_is_named(tiny, tmp_path):
+    env = inject(tmp_path, "if RANK: hang()")
+    with Server(tiny.folder, "-tp", 2, *NO_DEADLINE, env=env) as server:
         server.worker(1).kill()
-        assert server.wait(10) == 70
+        assert server.wait() == 70
         assert re.search(r"Rank 1 .* was killed by SIGKILL", server.log)
 
 
 def test_a_stopped_rank_fails_health_and_then_the_deadline(tiny):
-    with Server(tiny.folder, "-tp", 3, "--step-timeout", 3) as server:
+    with Server(tiny.folder, "-tp", 3, "--step-timeout", 6) as server:
         stream, workers = running_stream(server), server.descendants()
         server.worker(2).suspend()
-        wait_for(lambda: server.call("/health")[0] == 503, 3)
+        wait_for(lambda: server.call("/health")[0] == 503)
         assert "rank 2 " in server.call("/health")[1]["problem"]
-        assert server.wait(6) == 70
-        assert re.search(
-            r"rank 2 \(pid \d+\) is not answering", list(stream)[-1]["error"]["message"]
-        )
+        assert server.wait() == 70
+        message = list(stream)[-1]["error"]["message"]
+        assert re.search(r"for [67] s: rank 2 \(pid \d+\) is not answering", message)
         assert_all_gone(workers)
 
 
 def test_a_short_stop_is_survived_and_a_death_beside_a_stop_is_not(tiny):
-    with Server(tiny.folder, "-pp", 3, "--step-timeout", 6) as server:
+    with Server(tiny.folder, "-pp", 3, "--step-timeout", 12) as server:
         stream, workers = running_stream(server), server.descendants()
         server.worker(1).suspend()
-        wait_for(lambda: server.call("/health")[0] == 503, 5)
+        wait_for(lambda: server.call("/health")[0] == 503)
         server.worker(1).resume()
-        wait_for(lambda: server.call("/health")[0] == 200, 3)
+        wait_for(lambda: server.call("/health")[0] == 200)
 
         server.worker(1).suspend()
         server.worker(2).kill()
-        assert server.wait(5) == 70
+        assert server.wait() == 70
         assert "Rank 2" in list(stream)[-1]["error"]["message"]
         assert_all_gone(workers)
 
@@ -137,20 +139,20 @@ def on_step(rank, action):
 )
 def test_the_rank_that_stopped_is_blamed_and_not_those_waiting(tiny, tmp_path, rank, action, blame):
     env = inject(tmp_path, on_step(rank, action))
-    with Server(tiny.folder, "-tp", 2, "--step-timeout", 2, env=env) as server:
+    with Server(tiny.folder, "-tp", 2, "--step-timeout", 5, env=env) as server:
         status, reply = server.ready().call("/v1/completions", {"prompt": "a"})
         assert status == 503 and re.search(blame, reply["error"]["message"])
-        assert server.wait(5) == 70
+        assert server.wait() == 70
 
 
 def test_a_wedged_gil_ends_with_every_stack(tiny, tmp_path):
     env = inject(tmp_path, on_step(0, "import ctypes; ctypes.PyDLL(None).sleep(1000)"))
-    with Server(tiny.folder, "-tp", 2, "--step-timeout", 1, env=env) as server:
+    with Server(tiny.folder, "-tp", 2, "--step-timeout", 4, env=env) as server:
         worker = server.ready().worker(1)
-        time.sleep(1.5)  # for the watchdog to be set to the step's deadline
+        time.sleep(3)  # for the watchdog to be set to the step's deadline
         with pytest.raises(OSError):
             server.call("/v1/completions", {"prompt": "a"})
-        assert server.wait(5) == 1
+        assert server.wait() == 1
         assert "sitecustomize.py" in server.log
         assert_all_gone([worker])
 
@@ -207,7 +209,7 @@ def test_a_start_that_hangs_names_the_rank_and_the_phase(tiny, tmp_path):
 
         wait_for(lambda: phases() == ["loading weights"] * 2)
         assert server.call("/v1/completions", {"prompt": "a"})[0] == 503
-        assert server.wait(15) == 70
+        assert server.wait() == 70
         assert re.search(r"rank 1 \(pid \d+\) is stuck while loading weights", server.log)
 
 
@@ -223,12 +225,12 @@ def test_a_start_that_hangs_names_the_rank_and_the_phase(tiny, tmp_path):
 )
 def test_as_pid_1(tiny, target, number, code):
     launcher = ["unshare", "--pid", "--fork", "--mount-proc"]
-    flags = ["-tp", 2, "--step-timeout", 2, "--shutdown-timeout", 0.5]
+    flags = ["-tp", 2, "--step-timeout", 5, "--shutdown-timeout", 0.5]
     with Server(tiny.folder, *flags, launcher=launcher) as server:
         stream = running_stream(server)
         ranks = [psutil.Process(server.pid).children()[0], server.worker(1)]
         ranks[target].send_signal(number)
-        status = server.wait(6)
+        status = server.wait()
         if code is not None:
             assert status == code
             assert "error" in list(stream)[-1]

@@ -185,7 +185,7 @@ def test_no_replica_outlives_rank_0(tiny):
     with Server(tiny.folder, *DP, "-pp", 2) as server:
         others = server.ready().descendants()
         server.process.kill()
-        wait_for(lambda: all(map(is_gone, others)), 10)
+        wait_for(lambda: all(map(is_gone, others)))
 
 
 SLOW_DOWNLOAD = """

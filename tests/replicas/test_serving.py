@@ -246,6 +246,6 @@ def test_batch_and_doctor(tiny, tmp_path):
     assert done.returncode == 0 and "2 x CPU" in done.stdout and "It fits" in done.stdout
 
 
-def test_it_is_for_one_host():
-    done = command("serve", "-dp", 2, "-tp", 2, "--nnodes", 2)
-    assert done.returncode == 78 and "cannot be combined with --nnodes" in done.stderr
+def test_a_host_has_whole_replicas_or_a_replica_has_whole_hosts():
+    done = command("serve", "-dp", 3, "-tp", 2, "--nnodes", 2)
+    assert done.returncode == 78 and "cannot be shared equally by --nnodes 2" in done.stderr

@@ -1,1 +1,1 @@
-"""One model over several hosts: host 0 has the `Cluster`, and each of the others a `Follower`."""
+"""Several hosts. A `Cluster` admits the hosts that join one, and each of those is a `Member`."""

@@ -1,6 +1,6 @@
-"""What must be the same on every host, and words for what is not."""
+"""What must be the same on every host, and the wording of any difference."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib.metadata import version
 
 import msgspec
@@ -11,11 +11,12 @@ from aioinfer.errors import ConfigError
 from aioinfer.version import __version__
 
 _FLAGS = """
-    nnodes tensor_parallel_size pipeline_parallel_size load_format dtype quantization max_model_len
+    nnodes tensor_parallel_size pipeline_parallel_size data_parallel_size
+    load_format dtype quantization max_model_len
     hf_overrides runner convert max_lora_rank max_num_seqs max_num_batched_tokens block_size
     kv_cache_dtype speculative_config device kernels enforce_eager startup_timeout step_timeout
     shutdown_timeout enable_torch_symm_mem logprobs_mode model_impl"""
-"""Those that ranks act on together. Folders and amounts of memory may differ."""
+"""The flags that ranks act on together. Folders and amounts of memory may differ."""
 
 
 def facts_of(config: Config) -> dict[str, str]:
@@ -28,7 +29,7 @@ def facts_of(config: Config) -> dict[str, str]:
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str], host: int) -> str:
-    """Empty if there are none."""
+    """Name each fact that differs. The result is empty if the hosts agree."""
     return "; ".join(
         f"{name} is {value} on host 0 and {theirs.get(name, 'unknown')} on host {host}"
         for name, value in ours.items()
@@ -36,13 +37,13 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str], host: int) -
     )
 
 
-def check_devices(config: Config, devices: Sequence[Opened]) -> None:
-    """`--device auto` may find a GPU on only some hosts, and gloo would wait for NCCL in vain."""
-    for host in range(1, config.nnodes):
-        ours, theirs = devices[0], devices[config.ranks_of(host)[0]]
-        if ours.backend != theirs.backend:
+def check_devices(devices: Mapping[int, Opened]) -> None:
+    """Compare a device of each host, since `--device auto` may find a GPU on only some hosts."""
+    (leader, ours), *followers = devices.items()
+    for host, theirs in followers:
+        if ours.backend != theirs.backend:  # gloo would wait for NCCL in vain
             raise ConfigError(
-                f"The hosts do not agree: the device is {ours.device_name} on host 0 and "
+                f"The hosts do not agree: the device is {ours.device_name} on host {leader} and "
                 f"{theirs.device_name} on host {host}. Run `aioinfer doctor` where it is the CPU."
             )
 

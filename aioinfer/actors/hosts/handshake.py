@@ -14,9 +14,9 @@ from aioinfer.errors import ConfigError
 VARIABLE = "AIOINFER_CLUSTER_SECRET"
 TIMEOUT = 5  # seconds
 
-_SHORTEST = 16
+_MIN_SECRET_LENGTH = 16
 _GREETING = b"aioinfer link 1\n"
-_SIZE = 32  # of a nonce and of a proof
+_SIZE = 32  # bytes in a nonce, and in a proof
 _REFUSAL = bytes(_SIZE)
 
 
@@ -26,16 +26,16 @@ class WrongSecretError(ConnectionError):
 
 def read_secret() -> bytes:
     secret = os.fsencode(os.environ.get(VARIABLE, "").strip())
-    if len(secret) < _SHORTEST:
+    if len(secret) < _MIN_SECRET_LENGTH:
         raise ConfigError(
-            f"Several hosts need {VARIABLE}, with {_SHORTEST} characters or more and the same on "
-            "each. `openssl rand -hex 32` makes one."
+            f"Several hosts need {VARIABLE}, with {_MIN_SECRET_LENGTH} characters or more and the "
+            "same on each. `openssl rand -hex 32` makes one."
         )
     return secret
 
 
 async def admit(peer: socket.socket, secret: bytes) -> None:
-    """Host 0's side. It proves nothing to a peer that has not, so a stranger learns nothing."""
+    """The listening side. The peer proves the secret first, so a stranger learns nothing."""
     send = asyncio.get_running_loop().sock_sendall
     async with asyncio.timeout(TIMEOUT):
         await send(peer, _GREETING + (ours := secrets.token_bytes(_SIZE)))

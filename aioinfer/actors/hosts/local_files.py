@@ -1,4 +1,4 @@
-"""A host reads its own copies of the model and the adapters, once it knows them for host 0's."""
+"""A follower's own copies of the model and the adapters, which must equal the leader's."""
 
 from functools import partial
 from pathlib import Path
@@ -6,7 +6,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from aioinfer.actors import protocol
+from aioinfer.actors.commands import ReadAdapter
 from aioinfer.actors.hosts import agreement
+from aioinfer.actors.hosts.placement import leading_host
 from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.sources import find_adapter
@@ -20,20 +22,22 @@ from aioinfer.loader.vision import with_vision_fallback, without_vision
 
 
 class LocalFiles:
-    """Making one blocks, on the disk or on the network, as `adapter` does."""
+    """The constructor and `adapter` block, on the disk or on the network."""
 
     def __init__(self, config: Config, progress: Progress) -> None:
         self._config = config
+        self._leader = f"host {leading_host(config, config.node_rank)}"
         checkpoint = find_checkpoint(config, progress)
         for source in config.adapter_sources.values():
             find_adapter(source, config, progress)
-        self._folder, self._projections = checkpoint.folder, checkpoint.projections
+        self._folder = checkpoint.folder
+        self._projections = checkpoint.projections
         find = partial(find_weights, config, progress=progress)
         checkpoint, tensors = with_vision_fallback(checkpoint, find)
         self._loads = [_load_of(checkpoint, tensors)]
-        if checkpoint.spec.vision is not None:  # for which host 0 may have found no room
-            blind = without_vision(checkpoint)
-            self._loads.append(_load_of(blind, find(blind)))
+        if checkpoint.spec.vision is not None:  # the leader may have left the encoder out
+            text_only = without_vision(checkpoint)
+            self._loads.append(_load_of(text_only, find(text_only)))
 
     def model(self, leaders: protocol.Load, arena_fd: int) -> protocol.Load:
         own = next((each for each in self._loads if each.spec == leaders.spec), self._loads[0])
@@ -44,16 +48,16 @@ class LocalFiles:
         else:
             return replace(leaders, tensors=own.tensors, files=own.files, arena_fd=arena_fd)
         raise ConfigError(
-            f"{self._folder} is not host 0's checkpoint: {problem}. Give every host the same "
-            "files, or the same --revision."
+            f"{self._folder} is not {self._leader}'s checkpoint: {problem}. Give every host the "
+            "same files, or the same --revision."
         )
 
-    def adapter(self, leaders: protocol.ReadAdapter) -> protocol.ReadAdapter:
+    def adapter(self, leaders: ReadAdapter) -> ReadAdapter:
         folder = Path(leaders.adapter.file).parent
         own = read_adapter(folder, self._projections, self._config.max_lora_rank)
         if own.identity != leaders.adapter.identity:
-            raise ConfigError(f"{folder} holds another adapter than on host 0")
-        return protocol.ReadAdapter(leaders.id, own)
+            raise ConfigError(f"{folder} holds another adapter than on {self._leader}")
+        return ReadAdapter(leaders.id, own)
 
 
 def _load_of(checkpoint: Checkpoint, tensors: TensorIndex | None) -> protocol.Load:

@@ -20,7 +20,7 @@ _MAX_WAITING = 64
 
 
 class Acceptor:
-    """Host 0's port while hosts are joining. Whatever else connects is dropped."""
+    """The port at which hosts join. A peer that does not prove the secret is dropped."""
 
     def __init__(
         self,
@@ -50,12 +50,12 @@ class Acceptor:
             except OSError:  # the peer has gone already, or descriptors have run out
                 await asyncio.sleep(0.05)
                 continue
-            if len(self._waiting) >= _MAX_WAITING:  # idlers cannot keep a real host out
+            if len(self._waiting) >= _MAX_WAITING:  # idle peers must not keep a real host out
                 next(iter(self._waiting)).cancel()
             task = asyncio.create_task(self._examine(peer, ip_of(address)))
             self._waiting[task] = None
             task.add_done_callback(self._waiting.pop)
-            await asyncio.sleep(0)  # so that it has taken charge of its socket
+            await asyncio.sleep(0)  # lets the task start, after which a cancel closes its socket
 
     async def _examine(self, peer: socket.socket, address: str) -> None:
         with peer:
@@ -70,11 +70,12 @@ class Acceptor:
 
 
 def listen(config: Config, port: int) -> socket.socket:
-    """On --master-addr. A name means every interface: here, it often resolves to loopback."""
+    """Listen at --master-addr, or everywhere for a name, which often resolves to loopback here."""
     try:
         version = ipaddress.ip_address(host := config.master_addr).version
     except ValueError:
-        host, version = "", 6 if socket.has_dualstack_ipv6() else 4
+        host = ""
+        version = 6 if socket.has_dualstack_ipv6() else 4
     try:
         listener = socket.create_server(
             (host, port),
@@ -93,38 +94,48 @@ def listen(config: Config, port: int) -> socket.socket:
 
 
 def open_port(config: Config) -> socket.socket:
-    """Host 0's listener. This blocks."""
+    """Open the listener at which the other hosts join host 0. This function blocks."""
     if not _torchrun_holds_the_port():
         return listen(config, config.master_port)
-    store, listener = _torchrun_store(config), listen(config, 0)
+    store = _torchrun_store(config)
+    listener = listen(config, 0)
     store.set(_KEY, str(listener.getsockname()[1]))
     return listener
 
 
 def connect(config: Config) -> socket.socket:
-    """One try at that listener. This blocks, and raises OSError."""
+    """Try once to connect to host 0. This function blocks, and raises OSError."""
     port = config.master_port
     if _torchrun_holds_the_port():
         try:  # after a restart the port may be the last start's, until host 0 posts anew
             port = int(_torchrun_store(config).get(_KEY))
         except (RuntimeError, UnavailableError):
             raise ConnectionError("it has posted no port in torchrun's store") from None
-    peer = socket.create_connection((config.master_addr, port), handshake.TIMEOUT)
+    return dial(config.master_addr, port)
+
+
+def dial(address: str, port: int) -> socket.socket:
+    peer = socket.create_connection((address, port), handshake.TIMEOUT)
     peer.setblocking(False)
     return peer
 
 
+def reason_of(error: Exception) -> str:
+    """Say why a connection failed."""
+    return getattr(error, "strerror", None) or str(error) or "no answer"
+
+
 def ip_of(address: tuple[Any, ...]) -> str:
-    """Of a socket's end. A listener for both IP versions disguises IPv4's."""
+    """Return a socket address's IP, without the prefix that a dual-stack listener gives IPv4."""
     return str(address[0]).removeprefix("::ffff:")
 
 
 def interface_with(address: str) -> str:
-    """The one that the other hosts have been reached through can carry tensors too."""
+    """Name the network interface that has this address."""
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address.partition("%")[0] == address for each in addresses):
             return name
-    return "lo"  # which answers to all of 127.0.0.0/8
+    return "lo"  # loopback answers to all of 127.0.0.0/8
 
 
 def _torchrun_holds_the_port() -> bool:

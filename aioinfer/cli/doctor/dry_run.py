@@ -8,8 +8,10 @@ from functools import partial
 import uvloop
 from msgspec.structs import replace
 
+from aioinfer.actors.commands import AllReduceSpeed, MeasureAllReduce
 from aioinfer.actors.leader import Leader
-from aioinfer.actors.protocol import Connected, Measured, Opened
+from aioinfer.actors.lifecycle import Lifecycle
+from aioinfer.actors.protocol import Connected, Opened
 from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.files import expand
 from aioinfer.cli.doctor.findings import Finding
@@ -23,17 +25,17 @@ from aioinfer.text.loading import load_tokenizer
 
 @dataclass
 class DryRun:
-    """How far the ranks got. Run `open_devices` first: it does all of their work."""
+    """How far the ranks got. Call `open_devices` first, which does all work on the ranks."""
 
     config: Config
     devices: Sequence[Opened] = field(default_factory=list)
     capability: int | None = None
     connected: Connected = field(default_factory=Connected)
-    measured: Measured | None = None
+    measured: AllReduceSpeed | None = None
     error: AioinferError | None = None
 
     def open_devices(self) -> Finding:
-        # Never closed: a device's thread that is stuck in NCCL may still call on it.
+        # The loop is never closed, because a device thread stuck in NCCL may still call on it.
         uvloop.new_event_loop().run_until_complete(self._run())
         if not self.devices:
             assert self.error is not None
@@ -55,7 +57,8 @@ class DryRun:
             detail = re.sub(r" (Run )?`aioinfer doctor`[^.]*\.$", "", str(self.error))
             cure = "See the findings above, or run again with NCCL_DEBUG=INFO."
             return Finding("failed", detail, cure)
-        latency, rate = self.measured.latency * 1e6, self.measured.bytes_per_second / 1e9
+        latency = self.measured.latency * 1e6
+        rate = self.measured.bytes_per_second / 1e9
         return Finding(
             "ok",
             f"{len(self.devices)} ranks exchanged the right values over {self.devices[0].backend}. "
@@ -74,7 +77,7 @@ class DryRun:
         config = self.config
         checkpoint = find_checkpoint(config, progress)
         load_tokenizer(config, checkpoint.tokenizer_folder, checkpoint.spec.vocab_size)
-        if expand(config.model).is_dir():  # where this reads headers, and downloads nothing
+        if expand(config.model).is_dir():  # for a folder, this only reads headers
             find = partial(find_weights, config, progress=progress)
             checkpoint, _ = with_vision_fallback(checkpoint, find)
         if not self.devices:
@@ -82,20 +85,23 @@ class DryRun:
         config = for_capability(config, self.capability, checkpoint.spec.overflows_float16)
         memory = [device.memory for device in self.devices] * config.nnodes
         size = config.world_size
-        memory = [min(memory[rank::size]) for rank in range(size)]  # of any replica
+        memory = [min(memory[rank::size]) for rank in range(size)]  # the least of all replicas
         fits = partial(check_fit, config, memory=memory, on_gpu=self.devices[0].is_gpu)
         _, numbers = with_vision_fallback(checkpoint, fits)
         return Finding("ok", f"It fits: {numbers}.")
 
     async def _run(self) -> None:
-        leader = Leader(_this_host_alone(self.config), Progress())
+        config = _this_host_alone(self.config)
+        leader = Leader(config)
+        lifecycle = Lifecycle(config, leader, Progress())
         try:
-            self.devices = await leader.open()
-            self.capability = leader.capability
+            await lifecycle.open()
+            self.devices = lifecycle.devices
+            self.capability = lifecycle.capability
             if self.config.ranks_per_host > 1:
-                await leader.connect(self.devices[0].backend)
-                self.connected = leader.connected
-                self.measured = await leader.measure()
+                await lifecycle.connect()
+                self.connected = lifecycle.connected
+                self.measured = (await leader.call(MeasureAllReduce()))[0]
         except AioinferError as error:
             self.error = error
         finally:
@@ -103,7 +109,7 @@ class DryRun:
 
 
 def _this_host_alone(config: Config) -> Config:
-    """With a rank on every device that the server would use here, all in one group."""
+    """Return settings with one replica over every device that the server would use here."""
     if config.nnodes == config.data_parallel_size == 1:
         return config
     sizes = {"tensor_parallel_size": config.devices_per_host, "pipeline_parallel_size": 1}

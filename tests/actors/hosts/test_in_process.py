@@ -6,6 +6,7 @@ import socket
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from aioinfer.actors import protocol
@@ -43,8 +44,8 @@ def hosts(monkeypatch, tiny):
                 case protocol.Connect():
                     hosts.variables = dict(os.environ)
                     self._report(protocol.Failed("", "wrong values", protocol.Heartbeat()))
-                case protocol.ReadAdapter():
-                    self._report(protocol.AdapterRead(work.id, None))
+                case protocol.Call():
+                    self._report(protocol.Answer(work.id, msgspec.msgpack.encode(None)))
 
     @asynccontextmanager
     async def hosts():
@@ -76,7 +77,7 @@ async def test_frames_are_not_held_back_on_asyncios_own_loop(hosts, monkeypatch)
 
     monkeypatch.setattr(Channel, "connection_made", spy)
     async with hosts() as (app, _):
-        await app.leader.open()
+        await app._core.lifecycle.open()
     assert prompt == [True, True]
 
 
@@ -99,9 +100,9 @@ async def test_a_host_with_no_gpu_is_named(hosts):
 
 async def test_nccl_failing_between_hosts_blames_the_network_and_does_not_start_over(hosts):
     async with hosts() as (app, _):
-        await app.leader.open()
+        await app._core.lifecycle.open()
         with pytest.raises(FaultError, match="firewall") as raised:
-            await app.leader.connect("nccl")
+            await app._core.lifecycle.connect()
     assert not isinstance(raised.value, TransportError)
     assert hosts.variables["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
 
@@ -110,14 +111,14 @@ async def test_an_adapter_that_another_host_cannot_read_ends_nothing(hosts, tiny
     make_adapter(tiny, tmp_path)
     hosts.files.adapter = unforeseen
     async with hosts() as (app, follower):
-        await app.leader.open()
+        await app._core.lifecycle.open()
         adapter = read_adapter(tmp_path, find_checkpoint(app.config, Progress()).projections, 16)
         with pytest.raises(ConfigError, match=r"on host 1, .*oops"):
-            await app.leader.read_adapter(1, adapter)
+            await app._core.lifecycle.adapters.read_adapter(1, adapter)
         assert app.leader.problem is None and not follower.done()
 
         hosts.files.adapter = lambda leaders: leaders
-        await app.leader.read_adapter(2, adapter)
-        cut_short = asyncio.create_task(app.leader.read_adapter(3, adapter))
+        await app._core.lifecycle.adapters.read_adapter(2, adapter)
+        cut_short = asyncio.create_task(app._core.lifecycle.adapters.read_adapter(3, adapter))
     with pytest.raises(UnavailableError):
-        await asyncio.wait_for(cut_short, 10)
+        await asyncio.wait_for(cut_short, 60)

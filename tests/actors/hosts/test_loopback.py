@@ -16,6 +16,7 @@ from tests import reference
 from tests.actors.hosts.network import SECRET, free_port
 from tests.checkpoint.folders import edit_json
 from tests.lifecycle.faults import inject
+from tests.lifecycle.test_faults import NO_DEADLINE
 from tests.models.lora.making import make_adapter
 from tests.servers import Server, is_gone, wait_for
 from tests.tiny import make_checkpoint
@@ -72,11 +73,11 @@ def test_strangers_disturb_nothing_and_every_feature_crosses(host, tiny, tmp_pat
 
 
 def test_a_host_that_dies_is_named_on_every_other(host):
-    first, second, third = (host(number, "-pp", 3, "-n", 3) for number in range(3))
+    first, second, third = (host(number, "-pp", 3, "-n", 3, *NO_DEADLINE) for number in range(3))
     stream = first.ready().stream(**ENDLESS)
     next(stream)
     third.process.kill()
-    assert [first.wait(10), second.wait(10)] == [70, 70]
+    assert [first.wait(), second.wait()] == [70, 70]
     blame = f"Lost host 2 ({socket.gethostname()}, 127.0.0.1)"
     assert blame in list(stream)[-1]["error"]["message"]
     assert blame in first.log and blame in second.log
@@ -91,10 +92,10 @@ def test_a_worker_that_dies_on_another_host_is_named(host):
 
 
 def test_killing_host_0_ends_the_others(host):
-    first, second = host(0, "-tp", 2), host(1, "-tp", 2)
+    first, second = (host(number, "-tp", 2, *NO_DEADLINE) for number in (0, 1))
     worker = second.worker(3)
     first.process.kill()
-    assert second.wait(10) == 70
+    assert second.wait() == 70
     assert "Lost host 0 (127.0.0.1)" in second.log and is_gone(worker)
 
 
@@ -130,7 +131,7 @@ def test_a_missing_host_is_named(host):
 
 
 def test_other_versions_and_flags_are_named(host, tmp_path):
-    older = inject(tmp_path, "import aioinfer; aioinfer.__version__ = '0.0.0'")
+    older = inject(tmp_path, "import aioinfer.version; aioinfer.version.__version__ = '0.0.0'")
     servers = host(0), host(1, "--block-size", 32, env=SECRET | older)
     for server in servers:
         assert server.wait() == 78
