@@ -74,7 +74,7 @@ def test_running_out_of_descriptors_is_one_warning(tiny):
 
 def test_compiled_kernels_that_were_cut_short_are_built_again(tmp_path):
     program = "from aioinfer.kernels.selection import load_native; load_native()"
-    env = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    env = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "AIOINFER_CFLAGS": "-O0"}
     subprocess.run([sys.executable, "-c", program], env=env, cwd=ROOT, check=True)
     [library] = (tmp_path / "aioinfer").iterdir()
     size = library.stat().st_size
