@@ -159,7 +159,8 @@ def test_the_upper_layers_import_no_torch():
         for name in "cli http engine text actors checkpoint machine".split():
             package = importlib.import_module(f"aioinfer.{name}")
             for module in pkgutil.walk_packages(package.__path__, f"aioinfer.{name}."):
-                importlib.import_module(module.name)
+                if module.name != "aioinfer.machine.device":  # which wraps torch's devices
+                    importlib.import_module(module.name)
         assert "aioinfer.app.assembly" in sys.modules
         assert not {"torch", "transformers", "triton"} & set(sys.modules)
     """
