@@ -12,6 +12,7 @@ from jsonschema import Draft202012Validator, validate
 
 from aioinfer.http.messages.request import MessagesRequest
 from aioinfer.text.chat import Message, ToolCall
+from tests.lifecycle.faults import inject
 from tests.models.lora.making import make_adapter
 from tests.servers import Server
 from tests.text.templates import QWEN
@@ -436,13 +437,13 @@ def test_a_full_queue_is_a_429_and_leaving_frees_it(scripted):
     assert ask(scripted, False).stop_reason == "end_turn"
 
 
-def test_a_server_from_start_to_failure(script_folder):
+def test_a_server_from_start_to_failure(script_folder, tmp_path):
     """With two ranks, so that one can be held back and then lost."""
-    with Server(script_folder, "-tp", 2, "--max-model-len", 4096) as server:
+    env = inject(tmp_path, f"while RANK and not os.path.exists('{tmp_path}/go'): time.sleep(0.01)")
+    with Server(script_folder, "-tp", 2, "--max-model-len", 4096, env=env) as server:
         worker = server.worker(1)
-        worker.suspend()
         assert "starting" in refusal(server, 503, "overloaded_error", HELLO)
-        worker.resume()
+        (tmp_path / "go").touch()
         server.ready()
 
         def filling(free):
