@@ -56,8 +56,8 @@ def load_4bit(
     SPANS: tl.constexpr = DEPTH // SPAN
     groups, width = inputs // GROUP if GROUP else 1, tl.cdiv(inputs, 32) * 4
     word = step * (DEPTH // 8) + tl.arange(0, DEPTH // 8)[None, :]
-    line = words + (expert * outputs + output).to(tl.int64) * width
-    pairs = _spread(tl.load(line + word, word < width, other=0))
+    row = words + (expert * outputs + output).to(tl.int64) * width
+    pairs = _spread(tl.load(row + word, word < width, other=0))
 
     if KIND == "int4":
         first = step * DEPTH + SPAN * tl.arange(0, SPANS)[None, :]
@@ -119,9 +119,9 @@ def _load_floats(scales, output):
 @triton.jit
 def _load_bytes(scales, expert, output, first, outputs, groups, COUNT: tl.constexpr):
     """Load the scale bytes of `COUNT` groups, from `first` on, as int32 [rows, COUNT]."""
-    lines = tl.cdiv(groups, 4)
-    line = tl.minimum(first // 4 + tl.arange(0, (COUNT + 3) // 4)[None, :], lines - 1)
-    found = tl.load(scales + (expert * lines + line) * outputs + output)
+    scale_rows = tl.cdiv(groups, 4)
+    row = tl.minimum(first // 4 + tl.arange(0, (COUNT + 3) // 4)[None, :], scale_rows - 1)
+    found = tl.load(scales + (expert * scale_rows + row) * outputs + output)
     if COUNT >= 4:
         found = tl.join(tl.join(found, found >> 16), tl.join(found >> 8, found >> 24))
     else:

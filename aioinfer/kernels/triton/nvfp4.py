@@ -74,8 +74,8 @@ def _round_to_nvfp4(
 ):  # fmt: skip
     input_scale = tl.load(global_scale)
     token, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * COLUMNS
-    line, column = token.to(tl.int64) * inputs, first + tl.arange(0, COLUMNS)[None, :]
-    values = tl.load(x + line + column, (token < tokens) & (column < inputs), other=0.0)
+    row_start, column = token.to(tl.int64) * inputs, first + tl.arange(0, COLUMNS)[None, :]
+    values = tl.load(x + row_start + column, (token < tokens) & (column < inputs), other=0.0)
     values = tl.reshape(values.to(tl.float32), [ROWS, COLUMNS // 16, 16])
 
     # e2m1 has no NaN, so a group that is not finite gets a scale of NaN.

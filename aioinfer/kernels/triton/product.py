@@ -46,11 +46,11 @@ def multiply_tiles(
     last = tl.minimum(first + tl.cdiv(steps, splits), steps)
 
     if KIND == "float":
-        line = expert * outputs + read
+        weight_row = expert * outputs + read
         if x_scales is not None:
             x_scales += source
         acc = _float_steps(
-            x, x_scales, x_scales_stride, real, weights, scales, line, inputs, first, last,
+            x, x_scales, x_scales_stride, real, weights, scales, weight_row, inputs, first, last,
             GROUP, DEPTH,
         )  # fmt: skip
     else:
@@ -80,13 +80,13 @@ def multiply_tiles(
 
 @triton.jit
 def _float_steps(
-    x, x_scales, x_scales_stride, real, weights, scales, line, inputs, first, last,
+    x, x_scales, x_scales_stride, real, weights, scales, weight_row, inputs, first, last,
     GROUP: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """The loop for dense and FP8 weights. Scales multiply sums, which are fewer than weights."""
     TYPE: tl.constexpr = x.dtype.element_ty
-    weights += line[:, None].to(tl.int64) * inputs
-    acc = tl.zeros([line.shape[0], real.shape[0]], tl.float32)
+    weights += weight_row[:, None].to(tl.int64) * inputs
+    acc = tl.zeros([weight_row.shape[0], real.shape[0]], tl.float32)
     for step in range(first, last):
         if GROUP:
             EACH: tl.constexpr = (GROUP + DEPTH - 1) // DEPTH
@@ -109,7 +109,7 @@ def _float_steps(
                 x_scale, _ = tl.split(tl.load(twice, real[:, None], other=0.0))
                 sums *= x_scale[None, :]
             if GROUP:
-                sums *= tl.load(scales + line * (inputs // GROUP) + step // EACH)[:, None]
+                sums *= tl.load(scales + weight_row * (inputs // GROUP) + step // EACH)[:, None]
             acc += sums
         else:
             acc = tl.dot(tile.to(TYPE), values, acc, input_precision="ieee")
