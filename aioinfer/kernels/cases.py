@@ -186,7 +186,5 @@ class Cases:
             ),
         )
 
-    draw = sampling_metadata
-
     def ints(self, values: ArrayLike) -> Tensor:
         return torch.from_numpy(np.array(values, np.int32)).to(self._device)
