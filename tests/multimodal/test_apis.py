@@ -188,9 +188,9 @@ def test_a_checkpoint_whose_tower_is_not_whole_serves_text(tmp_path, lacking):
 def test_pixels_that_outgrow_the_arena_reach_another_host_in_pieces(tmp_path):
     model = SeeingModel(tmp_path, "qwen3-vl")
     small = """
-        from aioinfer.actors import leader
+        from aioinfer.actors import lifecycle
         from aioinfer.engine import encoder_cache
-        leader.arena_tokens = lambda *_: 1024
+        lifecycle.arena_tokens = lambda *_: 1024
         encoder_cache.PIECE_BYTES, encoder_cache.ENCODER_CACHE_TOKENS = 1500, 30
     """
     flags = tmp_path, "-tp", 2, "--nnodes", 2, "--master-port", free_port(), "--dtype", "float32"
