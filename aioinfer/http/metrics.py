@@ -14,7 +14,7 @@ from prometheus_client.utils import floatToGoString
 from aioinfer.app.assembly import App
 from aioinfer.engine.lora import Adapters
 from aioinfer.engine.stats import EngineState, Histogram
-from aioinfer.replicas.protocol import ReplicaState
+from aioinfer.replicas.state import ReplicaState
 
 log = logging.getLogger(__name__)
 
