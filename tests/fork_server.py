@@ -15,6 +15,7 @@ import runpy
 import signal
 import socket
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -99,6 +100,7 @@ def _take_identity(request):
     os.chdir(request.cwd)
     os.environ.clear()
     os.environ.update(request.environment)
+    tempfile.tempdir = None
     os.sched_setaffinity(0, request.cpus)
     _NAME.write_text(Path(sys.executable).name)
     # Ranks that shared their random numbers would hide a missing broadcast.

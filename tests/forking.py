@@ -7,6 +7,8 @@ that exec would have given it, and it forks its own workers in the same way.
 
 A command starts afresh, and so do its workers, if it has `FRESH` in its environment, a launcher or
 a `preexec_fn`, if it may see a GPU, or if it changes a variable that libraries read at import.
+`python -m tests.forking MODULE ...` runs a program with a fork server of its own, which takes such
+variables from that program's environment.
 """
 
 import ctypes
@@ -14,6 +16,7 @@ import json
 import os
 import re
 import resource
+import runpy
 import signal
 import socket
 import subprocess
@@ -31,7 +34,7 @@ MAX_COMMAND_BYTES = 4096
 
 _OUR_COMMAND = re.compile(r"(-P )?-m (aioinfer|bench|tests)\b")
 _READ_AT_IMPORT = re.compile(
-    r"PYTHON(?!PATH)|G?OMP_|MKL_|MALLOC_|LD_|LC_|LANG|HOME|TMPDIR|XDG_|HF_|TRANSFORMERS_|TRITON_"
+    r"PYTHON(?!PATH)|G?OMP_|MKL_|MALLOC_|LD_|LC_|LANG|HOME|XDG_|HF_|TRANSFORMERS_|TRITON_INTERPRET"
 )
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -152,3 +155,9 @@ def _hide_fork_servers():
         return [child for child in children(self, recursive) if not is_fork_server(child)]
 
     psutil.Process.children = started_children
+
+
+if __name__ == "__main__":
+    install()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

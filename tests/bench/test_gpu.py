@@ -28,14 +28,17 @@ from bench.report import Row
 from tests.servers import wait_for
 
 
-def bench(*flags, **env):
-    command = [sys.executable, "-m", "bench.gpu", *flags]
+def bench(*flags, program=("bench.gpu",), **env):
+    command = [sys.executable, "-m", *program, *flags]
     return subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
 
 
 @pytest.mark.timeout(1600)
 def test_every_part_runs_at_toy_size(tmp_path):
-    done = bench("--toy", "--time-limit=1500", f"--output={tmp_path}/toy.json")
+    flags = ["--toy", "--time-limit=1500", f"--output={tmp_path}/toy.json"]
+    # The fork server needs the variables that the benchmark sets for its parts.
+    env = dict.fromkeys(["HF_HUB_OFFLINE", "PYTHONUNBUFFERED", "PYTHONFAULTHANDLER"], "1")
+    done = bench(*flags, program=("tests.forking", "bench.gpu"), **env)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads((tmp_path / "toy.json").read_text())
     assert report["ok"] and report["toy"]
