@@ -26,7 +26,7 @@ _FLOAT8 = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "flo
 class Precision:
     activations: DType
     packed: bool = False
-    """Matrices are kept in whichever 16-bit format the CPU multiplies fastest."""
+    """Matrices are packed in 16 bits for the C kernels."""
     stated_cache: str | None = None
     """torch's name for the KV cache's type, if a flag sets it."""
 
@@ -50,7 +50,7 @@ class Precision:
                 is_half = spec.dtype == "float16" and not spec.overflows_float16
                 return cls("float16" if is_half else "bfloat16")
             case "auto":
-                return cls("float32", packed=not spec.via_transformers)
+                return cls("float32", packed=config.kernels == "auto" and not spec.via_transformers)
             case exact:
                 return cls(exact)
 

@@ -18,8 +18,14 @@ import torch
 from torch import Tensor
 
 from aioinfer.distributed.collectives import Collectives
-from aioinfer.errors import ConfigError, FaultError
-from aioinfer.kernels.selection import LOGITS_TOLERANCE, centered, row_errors
+from aioinfer.errors import AioinferError, ConfigError, FaultError
+from aioinfer.kernels.selection import (
+    LOGITS_TOLERANCE,
+    centered,
+    describe,
+    require_sound,
+    row_errors,
+)
 from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.table import KernelTable
 from aioinfer.models.network import Network
@@ -66,6 +72,7 @@ class LogitsCheck:
         large_steps: bool,
     ) -> None:
         self._model = model
+        self._exception: str | None = None
         self._collectives = collectives
         cache_tolerance = LOGITS_TOLERANCE.get(cache_dtype, _FLOAT8_TOLERANCE)
         tolerance = max(LOGITS_TOLERANCE[model.dtype], cache_tolerance)
@@ -88,7 +95,7 @@ class LogitsCheck:
         if error > self._tolerance:
             self._allow_for_noise(self._error_with(runner, reference))
         if error > self._tolerance:
-            log.warning("With the chosen kernels, %s. Trying each in turn.", _differs(error))
+            log.warning("The chosen kernels fail the logits check. Trying each in turn.")
             error = self._reject_culprits(runner, choice)
         self._widen(
             _PADDING_MARGIN * error,
@@ -153,12 +160,21 @@ class LogitsCheck:
                 if trial <= self._tolerance:
                     error = trial
                     break
-                choice.reject(shape, _differs(trial))
+                choice.reject(shape, self._exception or _differs(trial))
         return error
 
     def _error_with(self, runner: ModelRunner, kernels: KernelTable) -> float:
+        """The error is infinite if a kernel raises. Only a rank with no peers can go on then."""
         self._model.kernels = kernels
-        return self._error(runner)
+        self._exception = None
+        try:
+            return self._error(runner)
+        except Exception as error:  # Triton's compiler, cuBLAS and the driver share no base class
+            if isinstance(error, AioinferError) or self._model.parallel.world_size > 1:
+                raise
+            self._exception = describe(error)
+        require_sound(runner.device, f"A kernel failed on the model's weights: {self._exception}")
+        return math.inf
 
     def _error(self, runner: ModelRunner, adapter_slot: int = -1) -> float:
         found = self._logits(runner, self._parts, adapter_slot)

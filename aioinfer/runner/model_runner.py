@@ -36,11 +36,11 @@ class ModelRunner:
         adapters: AdapterStore | None = None,
     ) -> None:
         self.limits = limits
+        self.device = device
         self.adapters = adapters
         self.graphs = Graphs(self._compute, device, (True, False) if adapters else (False,))
         self.model = model
         self._parallel = model.parallel
-        self._device = device
         self._collectives = collectives
         self._on_layer = on_layer
         self._states = RequestStates(limits, device)
@@ -102,7 +102,7 @@ class ModelRunner:
         """Finish the step that `forward` began."""
         rows, counts = rows_and_counts(step)
         if self._pooler is None:  # only the last pipeline stage has results
-            return PendingResult(self._device.download([]), rows, self._host_cache)
+            return PendingResult(self.device.download([]), rows, self._host_cache)
         sampler = self._sampler
         hidden = self.hidden[: self._num_tokens]
         check = FiniteCheck(hidden, rows, counts)
@@ -110,7 +110,7 @@ class ModelRunner:
         tokens, logprobs = sampler.sample(step, masks, hidden, check) if sampler else ([], [])
         drafter_check = self._drafter.check if self._drafter else None
         norms = [check.norms, drafter_check.norms] if drafter_check else [check.norms]
-        download = self._device.download(norms + tokens)
+        download = self.device.download(norms + tokens)
         return PendingResult(
             download, rows, self._host_cache, logprobs, vectors, check, drafter_check
         )

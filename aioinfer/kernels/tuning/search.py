@@ -48,19 +48,27 @@ class _Search:
         self._seeds = count()
 
     def run(self) -> Outcome:
-        default = self._candidate({})
-        if (fault := self._fault(default)) is not None:
-            raise FaultError(f"its default kernel, {default.name}, fails its check: {fault}")
         knobs = self._candidates.knobs()
-        settings: Settings = {}
+        start = settings = self._first_right_settings(knobs[0])
         for knob in knobs:
             settings = self._search_knob(settings, knob)
-        if not settings:
-            return Outcome({}, 1.0)
+        if settings == start:
+            return Outcome(start, 1.0)
+        default = self._candidate(start)
         # The winner is timed again, since the lowest of many noisy times is biased.
         steps = sorted({step for knob in knobs for step in knob.steps})
         speedup = self._seconds(default, steps) / self._seconds(self._candidate(settings), steps)
-        return Outcome(settings, speedup) if speedup > 1 else Outcome({}, 1.0)
+        return Outcome(settings, speedup) if speedup > 1 else Outcome(start, 1.0)
+
+    def _first_right_settings(self, knob: Knob) -> Settings:
+        """The defaults. If those fail, the knob may turn off a library that is at fault."""
+        default = self._candidate({})
+        if (fault := self._fault(default)) is None:
+            return {}
+        without = {knob.name: "off"}
+        if "off" in knob.options and self._fault(self._candidate(without)) is None:
+            return without
+        raise FaultError(f"its default kernel, {default.name}, fails its check: {fault}")
 
     def _search_knob(self, settings: Settings, knob: Knob) -> Settings:
         """Return the settings with the knob's fastest option that is right."""
