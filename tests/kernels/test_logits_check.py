@@ -114,3 +114,12 @@ def test_a_gpus_longer_request_finds_a_fault_of_large_steps(llama, monkeypatch):
     runner = long.start(PretendGpu(), max_num_batched_tokens=1024, kv_cache_memory_bytes=1 << 20)
     kernels = runner.model.kernels
     assert {kernels[x].activate for x in kernels if x.kernel == "activate"} == {reference.activate}
+
+
+def test_a_kernel_that_raises_only_on_the_real_weights_falls_back(llama, monkeypatch):
+    def activate(x, activation):
+        raise RuntimeError("out of resource")
+
+    plant(monkeypatch, "activate", activate)
+    fallbacks, _ = start_and_answer(llama)
+    assert fallbacks.causes == {"activate": "RuntimeError: out of resource"}

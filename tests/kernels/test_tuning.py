@@ -95,6 +95,9 @@ class TestSearch:
     def test_noise_does_not_win(self):
         assert search(Scripted({"alike": 99}), Device()) == ({}, 1)
 
+    def test_a_library_that_fails_is_turned_off(self):
+        assert search(Scripted({"off": 150}, default="broken"), Device()) == ({"tile": "off"}, 1)
+
     def test_nothing_wins_against_a_wrong_default(self):
         with pytest.raises(FaultError, match="default kernel"):
             search(Scripted({"best": 1}, default="wrong"), Device())

@@ -29,7 +29,7 @@ FLAGS = [
     *("--kernels", "triton", "--dtype", "bfloat16", "--max-model-len", 256),
     *("--max-num-batched-tokens", 128, "--max-num-seqs", 4, "--kv-cache-memory-bytes", "32M"),
 ]
-EVERY_MODELS_KERNELS = {"_add_rms_norm", "_paged_attention", "_activate", "_nominate"}
+EVERY_MODELS_KERNELS = {"_add_rms_norm", "_paged_attention", "_activate", "_slice_argmax"}
 
 
 @contextmanager
