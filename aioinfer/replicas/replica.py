@@ -34,8 +34,8 @@ class Loss(Enum):
     """The first rank is sound, and replaces the workers."""
     FIRST_RANK = auto()
     """A new first rank has to be started."""
-    SHARED_HOST = auto()
-    """Like `FIRST_RANK`, but the fault was that of another replica, which took the host along."""
+    WITH_HOST = auto()
+    """Like `FIRST_RANK`, but the replica only went along with its host, and uses no restart."""
 
 
 class Replica(ABC):
@@ -169,7 +169,7 @@ class RemoteReplica(Replica):
         self._pid = 0
         self._state = ReplicaState([Heartbeat()] * config.world_size)
         self._watchdog = Watchdog(1, config, lambda: self.is_admitted)
-        self._tasks = Tasks(lambda error: self.lose(error, [0]))
+        self._tasks = Tasks(lambda error: self._lose(error, [0]))
 
     async def start(self, settings: asyncio.Future[Config]) -> None:
         """Start a new first rank, and have it load the checkpoint that `settings` will name."""
@@ -217,15 +217,9 @@ class RemoteReplica(Replica):
         """Bring `state` up to date."""
         self._state = await self.call(ReportState())
 
-    def lose(self, error: AioinferError, blamed: list[int], loss: Loss = Loss.FIRST_RANK) -> None:
-        """Give up the first rank, and with it the host if that is the host's first process."""
-        if self._channel is None:
-            return
-        self._disconnect()
-        self._state = replace(self._state, problem=str(error), blamed=blamed)
-        if self.host is not None and self._first_on_host is None:
-            self.host.dismiss(error)
-        self._report_fault(error, blamed, loss)
+    def refuse_host(self, error: AioinferError) -> None:
+        """End the replica's whole host, which may join again once it has been put right."""
+        (self._first_on_host or self)._lose(error, [], Loss.WITH_HOST)
 
     def stop(self, error: AioinferError) -> None:
         super().stop(error)
@@ -261,6 +255,16 @@ class RemoteReplica(Replica):
     def _show_phase(self, phase: str) -> None:
         self._state = ReplicaState([Heartbeat(phase)] * self._config.world_size)
 
+    def _lose(self, error: AioinferError, blamed: list[int], loss: Loss = Loss.FIRST_RANK) -> None:
+        """Give up the first rank, and with it the host if that is the host's first process."""
+        if self._channel is None:
+            return
+        self._disconnect()
+        self._state = replace(self._state, problem=str(error), blamed=blamed)
+        if self.host is not None and self._first_on_host is None:
+            self.host.dismiss(error)
+        self._report_fault(error, blamed, loss)
+
     def _disconnect(self) -> None:
         self._channel = None
         self._tasks.cancel()
@@ -277,16 +281,16 @@ class RemoteReplica(Replica):
         stall = await self._watchdog.until_stalled(lambda: channel.send(frame(Ping())))
         first = self._first_on_host
         silent = first if first is not None and first._silence else self
-        silent.lose(FaultError(silent._describe(stall)), [0])
+        silent._lose(FaultError(silent._describe(stall)), [0])
 
     async def _explain_exit(self, reason: str) -> None:
         ending = await self._process.ending() or reason
-        self.lose(FaultError(f"Rank {self._name} {ending} while {self._phase}."), [0])
+        self._lose(FaultError(f"Rank {self._name} {ending} while {self._phase}."), [0])
 
     def _on_host_lost(self, error: AioinferError) -> None:
-        loss = Loss.SHARED_HOST if self._first_on_host else Loss.FIRST_RANK
+        loss = Loss.WITH_HOST if self._first_on_host else Loss.FIRST_RANK
         if self._channel is not None:
-            self.lose(error, [0], loss)
+            self._lose(error, [0], loss)
         elif not self._pid and self.recovering_from is None:
             self._report_fault(error, [0], loss)  # the host went before the first start had begun
 
@@ -299,7 +303,7 @@ class RemoteReplica(Replica):
                 self.loaded.set_result(report)
             case protocol.Failed():
                 self._state = report.state
-                self.lose(by_name(report.kind)(report.message), report.state.blamed)
+                self._lose(by_name(report.kind)(report.message), report.state.blamed)
             case protocol.Interrupted():
                 self._state = report.state
                 self._on_actor_report(report)

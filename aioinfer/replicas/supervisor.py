@@ -159,7 +159,7 @@ class Supervisor:
         is_on_host_0 = hosts_of(self._config, replica.index)[0] == 0
         if not self._is_serving or (is_on_host_0 and isinstance(error, CheckpointChangedError)):
             self._leader.fail(error)
-        elif loss is not Loss.SHARED_HOST and not self._restarts.take():
+        elif loss is not Loss.WITH_HOST and not self._restarts.take():
             self._leader.fail(FaultError(self._restarts.explain(error)))
         else:
             self._begin_restart(replica, error, loss)
@@ -171,7 +171,7 @@ class Supervisor:
             log.error("%s Starting replica %d again.", error, replica.index)
         replica.is_admitted = False
         replica.recovering_from = error
-        if loss is not Loss.SHARED_HOST:
+        if loss is not Loss.WITH_HOST:
             replica.restarts += 1
         if self._router is not None:
             self._router.evacuate(replica)
@@ -190,7 +190,7 @@ class Supervisor:
             except AioinferError as error:
                 if replica.host is None:
                     raise
-                replica.lose(error, [])  # one host that is wrong must not end the others
+                replica.refuse_host(error)  # one host that is wrong must not end the others
                 return
             await replica.refresh()
         if self._router is None:

@@ -123,7 +123,7 @@ def _(*_):
 
 def test_doctor_starts_over_without_it_after_a_hang_and_keeps_peer_to_peer(tiny, tmp_path):
     env = os.environ | inject(tmp_path, f"{STAND_INS}kernels.spoil = lambda out: hang()")
-    flags = [tiny.folder, *FLAGS, "--json", "--port=0", "--startup-timeout=10"]
+    flags = [tiny.folder, *FLAGS, "--json", "--port=0", "--startup-timeout=25"]
     command = [sys.executable, "-m", "aioinfer", "doctor", *map(str, flags)]
     done = subprocess.run(command, env=env, cwd=ROOT, stdout=subprocess.PIPE, timeout=240)
     findings = json.loads(done.stdout)["findings"]

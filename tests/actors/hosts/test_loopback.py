@@ -17,6 +17,7 @@ from tests.actors.hosts.network import SECRET, free_port
 from tests.checkpoint.folders import edit_json
 from tests.lifecycle.faults import inject
 from tests.lifecycle.test_faults import NO_DEADLINE
+from tests.lifecycle.test_restarts import await_recovery
 from tests.models.lora.making import make_adapter
 from tests.servers import Server, is_gone, wait_for
 from tests.tiny import make_checkpoint
@@ -89,6 +90,19 @@ def test_a_worker_that_dies_on_another_host_is_named(host):
     assert [first.wait(), second.wait()] == [70, 70]
     for server in first, second:
         assert re.search(r"Rank 3 on host 1 \(.*\) was killed by SIGKILL", server.log)
+
+
+def test_restarts_of_a_tp_group_that_spans_hosts_leak_no_descriptor(host, tiny):
+    servers = [host(number, "-pp", 1, "-tp", 4, "--max-restarts", 2) for number in (0, 1)]
+    first = servers[0].ready()
+    held = [(process, process.num_fds()) for process in (psutil.Process(x.pid) for x in servers)]
+    for number, (server, rank) in enumerate(zip(servers, (1, 3), strict=True), 1):
+        with first.open("/v1/completions", ENDLESS | {"stream": True}) as stream:
+            stream.readline()
+            server.worker(rank).kill()
+        await_recovery(first, number)
+        assert first.tokens(PROMPTS[1], max_tokens=4) == [reference.greedy(tiny, PROMPTS[1], 4)]
+    wait_for(lambda: all(process.num_fds() <= before for process, before in held))
 
 
 def test_killing_host_0_ends_the_others(host):

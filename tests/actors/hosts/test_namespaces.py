@@ -154,7 +154,7 @@ def test_a_replica_that_spans_other_hosts_recovers_and_joins_again(hosts, tiny, 
 
 
 def test_a_replica_with_another_model_is_named(hosts, tiny, tmp_path):
-    first, second = hosts.start_all(2, "-dp 2 --max-restarts 2")
+    first, second = hosts.start_all(2, "-dp 2 --max-restarts 1")
     second.process.kill()
     shutil.copytree(tiny.folder, other := tmp_path / "other")
     edit_json(other / "config.json", rms_norm_eps=0.5)
