@@ -17,6 +17,7 @@ import socket
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from tests import forking
@@ -28,6 +29,10 @@ _FIRST_PRIVATE_FD = 200  # our own descriptor must not take a number that a comm
 def main():
     _NAME.write_text(forking.FORK_SERVER_NAME)
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    # When a thread of gloo's wakes, it preempts the holder of a lock and then spins on that lock.
+    # Under this policy a waking thread waits, which halves two ranks' time on busy cores.
+    with suppress(OSError):  # a sandbox's kernel may lack it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     _preload()
     connection = socket.socket(fileno=os.dup(0))
     while True:
