@@ -136,6 +136,7 @@ def test_a_lower_priority_value_runs_first(guarded, in_header):
         done.append(priority)
 
     blocker = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True, "stream": True}
+    blocker["priority"] = -2  # or a request would preempt it, and might end before it is counted
     with ThreadPoolExecutor() as pool, guarded.open("/v1/completions", blocker, KEY) as running:
         running.readline()
         for count, priority in enumerate([5, -1, 2], 1):
