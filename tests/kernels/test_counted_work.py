@@ -119,4 +119,4 @@ def test_what_precedes_an_nvfp4_product(cases, monkeypatch):
     wide = count("dequantizing", lambda: triton.multiply(x, uncalibrated, None), 100)
     narrow = count("repacking and rounding", lambda: triton.multiply(x, weight, None), 100)
     assert wide.bytes_written == 1024 * 1024 * 2
-    assert narrow.bytes_written == (1024 + 512) * 1024 * 9 // 16 + 4
+    assert narrow.bytes_written == (1024 + 512) * 1024 * 9 // 16

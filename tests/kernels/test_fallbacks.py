@@ -1,5 +1,6 @@
 """Faults planted in Triton's kernels: start-up finds each, and the answers are then right."""
 
+import re
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -211,7 +212,8 @@ def test_graphs_that_replay_nothing_are_dropped(llama, monkeypatch):
     plant(monkeypatch, None, None)
     causes = start_and_answer(llama, Forgetful())[0].causes
     assert causes.keys() == {GRAPHS}
-    assert "through them, the model's logits differ" in causes[GRAPHS]
+    # The logits are then made of what the warm-up's padding left, which may be NaN.
+    assert re.match("through them, the model's logits (differ|are not finite)", causes[GRAPHS])
 
 
 def test_a_sticky_error_is_logged_and_then_ends_the_start(llama, monkeypatch, caplog):
