@@ -138,11 +138,16 @@ class Attention:
         images = batch.images
         if table is None or self._axes is None or images is None or images.rope_offsets is None:
             return batch, table
-        if "m-rope" not in ctx.shared:
-            positions = batch.positions[:, None] + images.rope_offsets[:, self._axes]
-            ctx.shared["m-rope"] = table.gather(0, positions.long()[:, None].expand(-1, 2, -1))
-            ctx.shared["m-rope rows"] = torch.arange(len(positions), device=table.device).int()
-        return dataclasses.replace(batch, positions=ctx.shared["m-rope rows"]), ctx.shared["m-rope"]
+        axes = self._axes
+        offsets = images.rope_offsets
+
+        def gather() -> tuple[Tensor, Tensor]:
+            positions = batch.positions[:, None] + offsets[:, axes]
+            rows = torch.arange(len(positions), device=table.device).int()
+            return rows, table.gather(0, positions.long()[:, None].expand(-1, 2, -1))
+
+        rows, cos_sin = ctx.once((Attention, id(table)), gather)
+        return dataclasses.replace(batch, positions=rows), cos_sin
 
 
 def _scale_qk_norm(weights: Tensor, k_scale: float) -> Tensor:

@@ -1,6 +1,6 @@
 """What every layer is given in a forward pass, beside its input."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
@@ -23,9 +23,15 @@ class ForwardContext:
     """The layers' caches, by the indices that `Builder.cache` gave."""
     adapt: Callable[[KernelShape], Adapt] | None
     """Gives the LoRA kernel for a projection's `LoRAShape`. None in a step with no adapters."""
-    _plans: dict[tuple[object, int], Any]
+    _plans: dict[Hashable, Any]
     shared: dict[str, Tensor] = field(default_factory=dict)
     """Tensors that a layer leaves for later layers, such as the keys that an indexer selected."""
+
+    def once(self, key: Hashable, make: Callable[[], Plan]) -> Plan:
+        """A value that depends only on the step's batch, made by the first layer that asks."""
+        if key not in self._plans:
+            self._plans[key] = make()
+        return cast(Plan, self._plans[key])
 
     def plan(self, backend: Callable[[Batch], Plan], group: int) -> Plan:
         """The result of a kernel's `plan_` method for a cache group, computed once per step."""
@@ -39,10 +45,9 @@ class ForwardContext:
     def attend_within_images(self, shape: KernelShape, group: int) -> Attend:
         batch = self.batches[group]
         backend = self.kernels[shape].plan_attention
-        assert batch.images and batch.images.spans
-        if (key := ((backend, "images"), group)) not in self._plans:
-            self._plans[key] = backend(batch.of_spans(batch.images.spans))
-        return cast(Attend, self._plans[key])
+        spans = batch.images and batch.images.spans
+        assert spans
+        return self.once((backend, group, "images"), lambda: backend(batch.of_spans(spans)))
 
 
 Module = Callable[[Tensor, ForwardContext], Tensor]

@@ -68,6 +68,8 @@ class Network(ABC):
         self.spec = spec
         self.stream_size = spec.hidden_size
         """How many values of each token pass from one pipeline stage to the next."""
+        self.output_size = spec.hidden_size
+        """How many values the last stage returns: the hidden state, then what a drafter reads."""
         self.parallel = b.parallel
         self.dtype = b.dtype
         self.adapters = b.adapters
@@ -108,7 +110,7 @@ class Network(ABC):
         caches: Sequence[LayerCache],
         on_layer: Callable[[], None],
     ) -> Tensor:
-        """Return [tokens, hidden]. `stream`, the previous stage's output, may be overwritten."""
+        """Return the stage's output. `stream`, the previous stage's, may be overwritten."""
 
     def context(self, batches: Sequence[Batch], caches: Sequence[LayerCache]) -> ForwardContext:
         slots = batches[0].adapters
