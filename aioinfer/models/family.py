@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NoReturn, TypeVar
 
 from aioinfer.checkpoint.tensors import without_prefix
 from aioinfer.errors import UnsupportedError
@@ -75,3 +75,22 @@ class Family(ABC, Generic[S]):
 
     @abstractmethod
     def build(self, b: Builder, spec: S) -> Network: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refused(Family[ModelSpec]):
+    """A family whose arithmetic is new, and has no reference that ours could be checked against."""
+
+    title: str
+
+    def parse(self, settings: dict[str, Any]) -> NoReturn:
+        raise UnsupportedError(
+            f"{self.title} ({self.model_type}) has layers that its predecessors lack, and "
+            "transformers has no implementation of it to check ours against"
+        )
+
+    def describe(self, config: Any) -> NoReturn:
+        self.parse({})
+
+    def build(self, b: Builder, spec: ModelSpec) -> NoReturn:
+        self.parse({})

@@ -1,6 +1,11 @@
-"""The architectures that are served. Most are a row that says how they differ from Llama."""
+"""The architectures that are served. Most are a row that says how they differ from Llama.
 
-from collections.abc import Collection
+Rows name their classes, and do not import them, so a server imports only the family that it serves.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
+from pkgutil import resolve_name
 from typing import Any
 
 import msgspec
@@ -12,41 +17,70 @@ from aioinfer.errors import UnsupportedError
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.manifest import Manifest
 from aioinfer.machine.device import Device
-from aioinfer.models.bert import Bert, DistilBert, Roberta
 from aioinfer.models.decoder import DecoderModel
-from aioinfer.models.deepseek import Deepseek
 from aioinfer.models.draft_head import DraftHead
-from aioinfer.models.eagle3 import EAGLE3, Eagle3
 from aioinfer.models.family import Family
-from aioinfer.models.gemma import Gemma, Gemma3Vision
-from aioinfer.models.gemma4 import Gemma4, Gemma4Vision
-from aioinfer.models.glm4_moe import Glm4Moe
-from aioinfer.models.gpt2 import Gpt2
-from aioinfer.models.gpt_oss import GptOss
-from aioinfer.models.idefics3 import Idefics3
-from aioinfer.models.llama import Experts, Llama
-from aioinfer.models.minimax import MiniMaxM2
-from aioinfer.models.mistral3 import Mistral3, PixtralVision
-from aioinfer.models.modernbert import ModernBert
-from aioinfer.models.mpnet import MPNet
-from aioinfer.models.nemotron_h import NemotronH
-from aioinfer.models.network import ModelSpec, Network
-from aioinfer.models.nomic import NomicBert
-from aioinfer.models.qwen3_5 import Qwen3_5
-from aioinfer.models.qwen_vl import QwenVision, QwenVL
-from aioinfer.models.transformers_backend import Transformers
+from aioinfer.models.llama import Experts
+from aioinfer.models.network import TRANSFORMERS, ModelSpec, Network
 from aioinfer.specs.cache import PagedSpec
 from aioinfer.specs.messages import DraftSpec
 from aioinfer.specs.parallel import ParallelState
 
+
+class _Row:
+    """A family's class, as `module:Class`, and its arguments. `vision` is such a name too."""
+
+    def __init__(self, path: str, name: str, model_type: str, **switches: Any) -> None:
+        self.model_type = model_type
+        self._path = path
+        self._name = name
+        self._switches = switches
+
+    @cached_property
+    def family(self) -> Family[Any]:
+        switches = self._switches
+        if "vision" in switches:
+            switches = switches | {"vision": _resolve(switches["vision"])}
+        family: Family[Any] = _resolve(self._path)(self._name, self.model_type, **switches)
+        return family
+
+
+def _resolve(path: str) -> Any:
+    return resolve_name(f"aioinfer.models.{path}")
+
+
+class _Families(Mapping[str, Family[Any]]):
+    """The families by `model_type`. Looking one up imports its module."""
+
+    def __init__(self, *rows: _Row) -> None:
+        self._rows = {row.model_type: row for row in rows}
+
+    def __getitem__(self, model_type: str) -> Family[Any]:
+        return self._rows[model_type].family
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+
 _QWEN3_5_EXPERTS = Experts(renormalize=True, shared_size="shared_expert_intermediate_size")
-_ROWS: tuple[Family[Any], ...] = (
-    Llama("Llama", "llama", attention_bias="attention_bias", mlp_bias="mlp_bias"),
-    Llama("Mistral", "mistral", sliding_window=True),
-    Llama("Qwen2", "qwen2", qkv_bias=True, sliding_window=True),
-    Llama("Qwen3", "qwen3", attention_bias="attention_bias", qk_norm=True, sliding_window=True),
-    Llama("Phi3", "phi3", sliding_window=True, partial_rope=True, fused=True),
-    Llama(
+FAMILIES: Mapping[str, Family[Any]] = _Families(
+    _Row("llama:Llama", "Llama", "llama", attention_bias="attention_bias", mlp_bias="mlp_bias"),
+    _Row("llama:Llama", "Mistral", "mistral", sliding_window=True),
+    _Row("llama:Llama", "Qwen2", "qwen2", qkv_bias=True, sliding_window=True),
+    _Row(
+        "llama:Llama",
+        "Qwen3",
+        "qwen3",
+        attention_bias="attention_bias",
+        qk_norm=True,
+        sliding_window=True,
+    ),
+    _Row("llama:Llama", "Phi3", "phi3", sliding_window=True, partial_rope=True, fused=True),
+    _Row(
+        "llama:Llama",
         "SmolLM3",
         "smollm3",
         attention_bias="attention_bias",
@@ -54,21 +88,24 @@ _ROWS: tuple[Family[Any], ...] = (
         sliding_window=True,
         rope_layers="no_rope_layers",  # Despite the name, a 1 marks a layer with RoPE.
     ),
-    Llama(
+    _Row(
+        "llama:Llama",
         "Mixtral",
         "mixtral",
         sliding_window=True,
         experts=Experts("num_local_experts", size="intermediate_size", renormalize=True),
         mixtral_names=True,
     ),
-    Llama(
+    _Row(
+        "llama:Llama",
         "Qwen2Moe",
         "qwen2_moe",
         qkv_bias="qkv_bias",
         sliding_window=True,
         experts=Experts(shared_size="shared_expert_intermediate_size", has_dense_layers=True),
     ),
-    Llama(
+    _Row(
+        "llama:Llama",
         "Qwen3Moe",
         "qwen3_moe",
         attention_bias="attention_bias",
@@ -76,67 +113,93 @@ _ROWS: tuple[Family[Any], ...] = (
         sliding_window=True,
         experts=Experts(has_dense_layers=True),
     ),
-    Gemma("Gemma2", "gemma2", soft_cap="attn_logit_softcapping"),
-    Gemma("Gemma3Text", "gemma3_text", generator="Gemma3ForCausalLM", qk_norm=True),
-    Gemma("Gemma3", "gemma3", multimodal=True, qk_norm=True, vision=Gemma3Vision),
-    Gpt2("GPT2", "gpt2", generator="GPT2LMHeadModel"),
-    Bert("Bert", "bert"),
-    Roberta("Roberta", "roberta"),
-    Roberta("XLMRoberta", "xlm-roberta"),
-    GptOss("GptOss", "gpt_oss"),
-    Llama("Ministral", "ministral", sliding_window=True),
-    Mistral3("Ministral3", "ministral3"),
-    Mistral3("Mistral3", "mistral3", multimodal=True, vision=PixtralVision),
-    MiniMaxM2("MiniMaxM2", "minimax_m2"),
-    Qwen3_5("Qwen3_5", "qwen3_5", multimodal=True, vision=QwenVision),
-    Qwen3_5("Qwen3_5Text", "qwen3_5_text", generator="Qwen3_5ForCausalLM"),
-    Qwen3_5(
-        "Qwen3_5Moe", "qwen3_5_moe", multimodal=True, vision=QwenVision, experts=_QWEN3_5_EXPERTS
+    _Row("gemma:Gemma", "Gemma2", "gemma2", soft_cap="attn_logit_softcapping"),
+    _Row("gemma:Gemma", "Gemma3Text", "gemma3_text", generator="Gemma3ForCausalLM", qk_norm=True),
+    _Row(
+        "gemma:Gemma",
+        "Gemma3",
+        "gemma3",
+        multimodal=True,
+        qk_norm=True,
+        vision="gemma:Gemma3Vision",
     ),
-    Qwen3_5(
+    _Row("gpt2:Gpt2", "GPT2", "gpt2", generator="GPT2LMHeadModel"),
+    _Row("bert:Bert", "Bert", "bert"),
+    _Row("bert:Roberta", "Roberta", "roberta"),
+    _Row("bert:Roberta", "XLMRoberta", "xlm-roberta"),
+    _Row("gpt_oss:GptOss", "GptOss", "gpt_oss"),
+    _Row("llama:Llama", "Ministral", "ministral", sliding_window=True),
+    _Row("mistral3:Mistral3", "Ministral3", "ministral3"),
+    _Row(
+        "mistral3:Mistral3",
+        "Mistral3",
+        "mistral3",
+        multimodal=True,
+        vision="mistral3:PixtralVision",
+    ),
+    _Row("minimax:MiniMaxM2", "MiniMaxM2", "minimax_m2"),
+    _Row("qwen3_5:Qwen3_5", "Qwen3_5", "qwen3_5", multimodal=True, vision="qwen_vl:QwenVision"),
+    _Row("qwen3_5:Qwen3_5", "Qwen3_5Text", "qwen3_5_text", generator="Qwen3_5ForCausalLM"),
+    _Row(
+        "qwen3_5:Qwen3_5",
+        "Qwen3_5Moe",
+        "qwen3_5_moe",
+        multimodal=True,
+        vision="qwen_vl:QwenVision",
+        experts=_QWEN3_5_EXPERTS,
+    ),
+    _Row(
+        "qwen3_5:Qwen3_5",
         "Qwen3_5MoeText",
         "qwen3_5_moe_text",
         generator="Qwen3_5MoeForCausalLM",
         experts=_QWEN3_5_EXPERTS,
     ),
-    Qwen3_5(
+    _Row(
+        "qwen3_5:Qwen3_5",
         "Qwen3Next",
         "qwen3_next",
         grouped_by_key_head=True,
         experts=Experts(shared_size="shared_expert_intermediate_size", has_dense_layers=True),
     ),
-    Gemma4("Gemma4", "gemma4", multimodal=True, vision=Gemma4Vision),
-    Gemma4("Gemma4Text", "gemma4_text", generator="Gemma4ForCausalLM"),
-    Deepseek("DeepseekV3", "deepseek_v3"),
-    Deepseek("DeepseekV32", "deepseek_v32", indexer="halves"),
-    Deepseek("DeepseekV3", "kimi_k2", config_type="deepseek_v3"),
-    Deepseek(
+    _Row("gemma4:Gemma4", "Gemma4", "gemma4", multimodal=True, vision="gemma4:Gemma4Vision"),
+    _Row("gemma4:Gemma4", "Gemma4Text", "gemma4_text", generator="Gemma4ForCausalLM"),
+    _Row("deepseek:Deepseek", "DeepseekV3", "deepseek_v3"),
+    _Row("deepseek:Deepseek", "DeepseekV32", "deepseek_v32", indexer="halves"),
+    _Row("deepseek:Deepseek", "DeepseekV3", "kimi_k2", config_type="deepseek_v3"),
+    _Row(
+        "deepseek:Deepseek",
         "KimiK25",
         "kimi_k25",
         multimodal=True,
         config_type="deepseek_v3",
         ignored=("vision_tower.*", "mm_projector.*"),
     ),
-    Glm4Moe("Glm4Moe", "glm4_moe"),
-    Glm4Moe("Glm4vMoe", "glm4v_moe", multimodal=True, ignored=("visual.*",)),
-    Deepseek("Glm4MoeLite", "glm4_moe_lite"),
-    Deepseek("GlmMoeDsa", "glm_moe_dsa", indexer="interleaved"),
-    Idefics3("Idefics3", "idefics3"),
-    Idefics3("SmolVLM", "smolvlm"),
-    QwenVL("Qwen2_5_VL", "qwen2_5_vl", qkv_bias=True, sliding_window=True),
-    QwenVL(
-        "Qwen3VL", "qwen3_vl", attention_bias="attention_bias", qk_norm=True, mrope_interleaved=True
+    _Row("glm4_moe:Glm4Moe", "Glm4Moe", "glm4_moe"),
+    _Row("glm4_moe:Glm4Moe", "Glm4vMoe", "glm4v_moe", multimodal=True, ignored=("visual.*",)),
+    _Row("deepseek:Deepseek", "Glm4MoeLite", "glm4_moe_lite"),
+    _Row("deepseek:Deepseek", "GlmMoeDsa", "glm_moe_dsa", indexer="interleaved"),
+    _Row("idefics3:Idefics3", "Idefics3", "idefics3"),
+    _Row("idefics3:Idefics3", "SmolVLM", "smolvlm"),
+    _Row("qwen_vl:QwenVL", "Qwen2_5_VL", "qwen2_5_vl", qkv_bias=True, sliding_window=True),
+    _Row(
+        "qwen_vl:QwenVL",
+        "Qwen3VL",
+        "qwen3_vl",
+        attention_bias="attention_bias",
+        qk_norm=True,
+        mrope_interleaved=True,
     ),
-    NemotronH("NemotronH", "nemotron_h"),
-    DistilBert("DistilBert", "distilbert"),
-    ModernBert("ModernBert", "modernbert"),
-    MPNet("MPNet", "mpnet"),
-    NomicBert("NomicBert", "nomic_bert"),
-    Eagle3("Eagle3", EAGLE3),
-    Transformers(),
+    _Row("nemotron_h:NemotronH", "NemotronH", "nemotron_h"),
+    _Row("bert:DistilBert", "DistilBert", "distilbert"),
+    _Row("modernbert:ModernBert", "ModernBert", "modernbert"),
+    _Row("mpnet:MPNet", "MPNet", "mpnet"),
+    _Row("nomic:NomicBert", "NomicBert", "nomic_bert"),
+    _Row("eagle3:Eagle3", "Eagle3", "eagle3"),
+    _Row("transformers_backend:Transformers", "Transformers", TRANSFORMERS),
+    _Row("family:Refused", "DeepseekV41", "deepseek_v41", title="DeepSeek V4.1"),
+    _Row("family:Refused", "KimiK3", "kimi_k3", title="Kimi K3", multimodal=True),
 )
-
-FAMILIES: dict[str, Family[Any]] = {family.model_type: family for family in _ROWS}
 
 
 def decode_spec(encoded: bytes) -> ModelSpec:
