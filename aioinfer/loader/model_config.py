@@ -96,9 +96,8 @@ def _identify(settings: dict[str, Any]) -> tuple[Family[Any], Head]:
     stated = msgspec.convert(settings, _Identity)
     model_type = stated.model_type
     architectures = stated.architectures
-    ours = {name: family for name, family in FAMILIES.items() if name not in (TRANSFORMERS, EAGLE3)}
     known = "docs/models.md lists the families"
-    if family := ours.get(model_type or ""):
+    if model_type not in (TRANSFORMERS, EAGLE3) and (family := FAMILIES.get(model_type or "")):
         for name in architectures or family.heads:
             if name in family.heads:
                 return family, family.heads[name]
