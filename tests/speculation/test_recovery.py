@@ -41,8 +41,8 @@ def test_drafts_go_on_from_offloaded_blocks_and_after_a_restart(tmp_path, method
         assert drafts_of(server)[1] > 1.5 * right > 40
 
         requests = [(TEXT, LONG | {"prompt": prompts[0], "temperature": 20, "max_tokens": 100})]
-        unharmed, _ = replies(server, requests)
-        assert_same(replies(server, requests, server.worker(1).kill)[0], unharmed)
+        unharmed = replies(server, requests)
+        assert_same(replies(server, requests, server.worker(1).kill), unharmed)
         await_recovery(server, 1)
         _, before = drafts_of(server)
         assert ask_all() == computed
