@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from aioinfer.specs.cache import entries_per_block
+
 
 @dataclass(frozen=True, slots=True)
 class ImageBatch:
@@ -51,6 +53,20 @@ class Batch:
     if that state is not kept.
     """
     images: ImageBatch | None = None
+    tokens_per_entry: int = 1
+    """Above 1, the cache is compressed, and its slots hold entries.
+
+    Positions, lengths and `block_size` still count tokens. A token at position p sees the first
+    (p + 1) // tokens_per_entry entries. `slot_mapping` has the slot of the entry that a token
+    belongs to, which only that entry's last token writes.
+    """
+
+    def entry_slots(self, rows: Tensor | int, entries: Tensor) -> Tensor:
+        """Where the given entries of the given rows lie in the cache. The arguments broadcast."""
+        per_block = entries_per_block(self.block_size, self.tokens_per_entry)
+        last_tokens = (entries + 1) * self.tokens_per_entry - 1
+        blocks = self.block_table[rows, last_tokens // self.block_size]
+        return blocks * per_block + entries % per_block
 
     def of_spans(self, spans: Spans) -> "Batch":
         """Return the batch of only the image tokens that attend to each other."""

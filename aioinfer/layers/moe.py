@@ -35,7 +35,10 @@ class Router:
         float32: bool = False,
         selection_bias: Tensor | None = None,
         expert_scales: Tensor | None = None,
+        hash_table: Tensor | None = None,
     ) -> None:
+        """`hash_table` is int32 [vocabulary, top_k], and fixes the experts of each token id."""
+        self._hash_table = hash_table
         self._dtype = torch.float32 if float32 else b.dtype
         self._logits = replicated(b, hidden_size, experts, bias, self._dtype)
         self._settings = routing, selection_bias, expert_scales
@@ -45,11 +48,15 @@ class Router:
             bias=selection_bias is not None,
             expert_scales=expert_scales is not None,
             float32_logits=float32,
+            hashed=hash_table is not None,
         )
         b.uses(self._shape)
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
-        return ctx.kernels[self._shape].route(self._logits(x.to(self._dtype)), *self._settings)
+        logits = self._logits(x.to(self._dtype))
+        table = self._hash_table
+        assigned = None if table is None else table.index_select(0, ctx.batches[0].tokens)
+        return ctx.kernels[self._shape].route(logits, *self._settings, assigned)
 
 
 @dataclass(frozen=True, kw_only=True)

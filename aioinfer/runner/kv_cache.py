@@ -13,7 +13,7 @@ from torch import Tensor
 from aioinfer.base.units import ITEM_BYTES
 from aioinfer.kernels.batch import LayerCache
 from aioinfer.machine.device import Device
-from aioinfer.specs.cache import CacheSpec, PagedSpec, StateSpec
+from aioinfer.specs.cache import CacheSpec, PagedSpec, StateSpec, entries_per_block
 from aioinfer.specs.cache_layout import CacheLayout, Lane, aligned
 from aioinfer.specs.messages import MAX_STATES, Limits, Step
 
@@ -51,6 +51,8 @@ class KVCache:
         if not paged:
             self.block_tables[0].zero_()
         self._tables[-1].fill_(-1)
+        self.tokens_per_entry = [1] * num_dummy_tables + [x.tokens_per_entry for x in layout.lanes]
+        """One for each of `block_tables`."""
         self.has_states = len(paged) < len(specs)
         """Whether the rank has recurrent layers. Their block table is then the last."""
         self._first_state_ends = self._tables.new_zeros(rows)
@@ -94,6 +96,21 @@ class KVCache:
                 )
         return views
 
+    def paged_slots(self, token_rows: Tensor, positions: Tensor) -> list[Tensor]:
+        """For each paged block table, the slot of the entry that each token belongs to."""
+        size = self._limits.block_size
+        columns = positions // size
+        offsets = positions % size
+        tables = self.block_tables[: -1 if self.has_states else None]
+        return [
+            torch.add(
+                offsets if ratio == 1 else offsets // ratio,
+                table[token_rows, columns],
+                alpha=entries_per_block(size, ratio),
+            )
+            for table, ratio in zip(tables, self.tokens_per_entry, strict=False)
+        ]
+
     def initial_slots(self, rows: Tensor, computed: Tensor) -> Tensor:
         """The slots that the rows' states are read from. After drafts, only the device knows."""
         working = (computed - self._first_state_ends[rows]).clamp_(0, MAX_STATES - 1)
@@ -120,19 +137,19 @@ class KVCache:
         if isinstance(spec, StateSpec):
             for shape, dtype in spec.tensors:
                 size = prod(shape) * ITEM_BYTES[dtype]
-                states = self._states()[:, offset : offset + size]
+                states = self._states(lane)[:, offset : offset + size]
                 yield states.view(getattr(torch, dtype)).unflatten(1, shape)
                 offset += aligned(size)
             return
         blocks = limits.blocks
         if not layout.is_flat:
             blocks = self._renumber(lane, blocks * self._per_page(lane) - 1) + 1
-        entries = self._bytes[offset : offset + blocks * limits.block_size * spec.nbytes]
+        entries = self._bytes[offset : offset + blocks * spec.block_bytes(limits.block_size)]
         yield entries.view(getattr(torch, spec.dtype)).view(-1, *spec.shape)
 
-    def _states(self) -> Tensor:
+    def _states(self, lane: Lane) -> Tensor:
         """The whole cache viewed as recurrent states: [slots, bytes]."""
-        return self._bytes.view(self._limits.blocks * self._limits.groups[-1].blocks_per_page, -1)
+        return self._bytes.view(self._limits.blocks * self._per_page(lane), -1)
 
     def _per_page(self, lane: Lane) -> int:
         return self._limits.groups[lane.group].blocks_per_page
@@ -181,7 +198,7 @@ class KVCache:
         per_page = self._per_page(lane)
         size = lane.block_bytes
         if self._limits.groups[lane.group].recurrent:
-            blocks = self._states().view(pages, per_page, -1)
+            blocks = self._states(lane).view(pages, per_page, -1)
         else:
             blocks = self._bytes.as_strided(
                 (pages, per_page, len(lane.offsets), size),

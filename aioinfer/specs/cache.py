@@ -8,17 +8,26 @@ from aioinfer.base.units import ITEM_BYTES
 
 
 class PagedSpec(Struct, frozen=True, tag="paged"):
-    """A paged cache with one entry for each token, such as the token's key and value."""
+    """A paged cache of entries, such as a token's key and value."""
 
     shape: tuple[int, ...]
     dtype: str
     window: int | None = None
     """The sliding window: a token attends to entries fewer than this many positions before it."""
+    tokens_per_entry: int = 1
+    """A power of two. A compressed cache has one entry for each run of this many tokens.
+
+    An entry lies in the block of its last token, and exists once that token has been computed.
+    `layers/compressor.py` keeps the tokens of the unfinished entry.
+    """
 
     @property
     def nbytes(self) -> int:
-        """The bytes for one token."""
+        """The bytes of one entry."""
         return prod(self.shape) * ITEM_BYTES[self.dtype]
+
+    def block_bytes(self, block_size: int) -> int:
+        return self.nbytes * entries_per_block(block_size, self.tokens_per_entry)
 
 
 class StateSpec(Struct, frozen=True, tag="state"):
@@ -34,3 +43,8 @@ class StateSpec(Struct, frozen=True, tag="state"):
 
 
 CacheSpec = PagedSpec | StateSpec
+
+
+def entries_per_block(block_size: int, tokens_per_entry: int) -> int:
+    """Where an entry spans several blocks, each has room for it, and only the last one holds it."""
+    return max(1, block_size // tokens_per_entry)

@@ -12,7 +12,7 @@ from math import lcm, prod
 from msgspec.structs import replace
 
 from aioinfer.base.units import ITEM_BYTES
-from aioinfer.specs.cache import CacheSpec, PagedSpec
+from aioinfer.specs.cache import CacheSpec, PagedSpec, entries_per_block
 from aioinfer.specs.messages import CacheGroup, Limits
 
 _ALIGNMENT = 16  # bytes: kernels are compiled for tensors that start at multiples of it
@@ -69,7 +69,7 @@ def lone_blocks(limits: Limits, tokens: int) -> Iterator[tuple[int, int, int]]:
 
 @dataclass
 class Lane:
-    """The layers of one group whose blocks have the same size, and which so share a block table.
+    """The layers of one group whose blocks are alike, and which so share a block table.
 
     A layer's tensor is a view that starts at the layer's part of the first page and runs through
     all other pages. Block numbers in that view therefore jump from page to page, by a stride that
@@ -79,6 +79,7 @@ class Lane:
     group: int
     block_bytes: int
     """The size of one layer's block, or of all layers' recurrent states together."""
+    tokens_per_entry: int = 1
     offsets: dict[int, int] = field(default_factory=dict)
     """Each layer's byte offset in a page or in a state, by the index of the layer's spec."""
 
@@ -86,21 +87,26 @@ class Lane:
 class CacheLayout:
     """Where each layer's cache lies in one rank's memory.
 
-    With a single paged group the layout is flat: there is one lane, and each layer is contiguous.
+    With a single paged group and no compressed cache, the layout is flat: there is one lane, and
+    each layer is contiguous.
     """
 
     def __init__(self, specs: Sequence[CacheSpec], limits: Limits) -> None:
         groups = limits.groups
-        self.is_flat = len(groups) == 1 and not groups[0].recurrent
-        lanes: dict[tuple[int, int], Lane] = {}
+        recurrent = _recurrent_group(groups)
+        is_compressed = any(_tokens_per_entry(spec) > 1 for spec in specs)
+        self.is_flat = len(groups) == 1 and recurrent is None and not is_compressed
+        lanes: dict[tuple[int, int, int], Lane] = {}
         used = [0] * len(groups)
-        # Sorted by size, so that a lane's layers are evenly spaced.
-        for index, spec in sorted(enumerate(specs), key=lambda each: each[1].nbytes):
+        # Sorted, so that a lane's layers are evenly spaced.
+        for index, spec in sorted(
+            enumerate(specs), key=lambda each: (_tokens_per_entry(each[1]), each[1].nbytes)
+        ):
             group = _group_of(spec, groups)
             size = _block_bytes(spec, limits)
             is_paged = isinstance(spec, PagedSpec)
-            key = (group, size if is_paged and not self.is_flat else 0)
-            lane = lanes.setdefault(key, Lane(group, size))
+            key = (group, _tokens_per_entry(spec), size if is_paged and not self.is_flat else 0)
+            lane = lanes.setdefault(key, Lane(group, size, _tokens_per_entry(spec)))
             lane.offsets[index] = used[group]
             if not is_paged:
                 lane.block_bytes = used[group] = used[group] + size
@@ -115,12 +121,20 @@ class CacheLayout:
             self.page_bytes = sum(_block_bytes(spec, limits) for spec in specs)
             self.nbytes = used[0]
             return
-        states = groups[-1].blocks_per_page if groups[-1].recurrent else 1
-        used[-1] *= states
-        paged = [lane.block_bytes for lane in self.lanes if not groups[lane.group].recurrent]
-        self.page_bytes = aligned(max(used), lcm(_ALIGNMENT * states, *paged))
+        states = 1
+        if recurrent is not None:
+            states = groups[recurrent].blocks_per_page
+            used[recurrent] *= states
+        paged = [lane for lane in self.lanes if lane.group != recurrent]
+        unit = lcm(_ALIGNMENT * states, *(lane.block_bytes for lane in paged))
+        self.page_bytes = aligned(max(used), unit)
         self.nbytes = self.page_bytes * limits.blocks
-        self.max_pages //= max((self.page_bytes // size for size in paged), default=1)
+        slots_per_page = [
+            (self.page_bytes // lane.block_bytes)
+            * entries_per_block(limits.block_size, lane.tokens_per_entry)
+            for lane in paged
+        ]
+        self.max_pages = _MAX_SLOTS // max(slots_per_page, default=limits.block_size)
 
     def pages_in(self, nbytes: int) -> int:
         pages = max(nbytes, 0) // self.page_bytes if self.page_bytes else self.max_pages
@@ -139,14 +153,24 @@ def _kind(spec: CacheSpec, max_length: int) -> CacheGroup:
 
 def _group_of(spec: CacheSpec, groups: Sequence[CacheGroup]) -> int:
     """A sliding-window layer whose window has no group is cached as full attention."""
+    kinds = [replace(group, blocks_per_page=1) for group in groups]
     if not isinstance(spec, PagedSpec):
-        return len(groups) - 1
-    return next((index for index, group in enumerate(groups) if group.window == spec.window), 0)
+        return kinds.index(CacheGroup(recurrent=True))
+    own = CacheGroup(window=spec.window)
+    return kinds.index(own if own in kinds else CacheGroup())
+
+
+def _recurrent_group(groups: Sequence[CacheGroup]) -> int | None:
+    return next((index for index, group in enumerate(groups) if group.recurrent), None)
+
+
+def _tokens_per_entry(spec: CacheSpec) -> int:
+    return spec.tokens_per_entry if isinstance(spec, PagedSpec) else 1
 
 
 def _block_bytes(spec: CacheSpec, limits: Limits) -> int:
     if isinstance(spec, PagedSpec):
-        return spec.nbytes * limits.block_size
+        return spec.block_bytes(limits.block_size)
     return sum(aligned(prod(shape) * ITEM_BYTES[dtype]) for shape, dtype in spec.tensors)
 
 

@@ -4,17 +4,21 @@ from typing import Literal
 
 from msgspec import Struct
 
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+"""The function from a router's logits to scores, by the name that `scoring_func` gives it."""
+
 
 class Activation(Struct, frozen=True):
     """The activation between an MLP's up and down projections.
 
-    silu        silu(gate) * up
-    gelu_tanh   gelu(gate) * up, in GELU's tanh form
-    swiglu_oai  gate * sigmoid(alpha * gate) * (up + 1), where gate <= limit and |up| <= limit
-    relu2       relu(up) ** 2, with no gate
+    silu          silu(gate) * up
+    clamped_silu  the same, where gate <= limit and |up| <= limit (`swiglu_limit`)
+    gelu_tanh     gelu(gate) * up, in GELU's tanh form
+    swiglu_oai    gate * sigmoid(alpha * gate) * (up + 1), clamped in the same way
+    relu2         relu(up) ** 2, with no gate
     """
 
-    kind: Literal["silu", "gelu_tanh", "swiglu_oai", "relu2"] = "silu"
+    kind: Literal["silu", "clamped_silu", "gelu_tanh", "swiglu_oai", "relu2"] = "silu"
     alpha: float = 1.702
     limit: float = 7.0
 
@@ -30,7 +34,7 @@ class Routing(Struct, frozen=True, kw_only=True):
     """
 
     top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Scoring = "softmax"
     renormalize: bool = True
     """Whether the chosen experts' scores are scaled to add up to 1."""
     groups: int = 1

@@ -3,12 +3,19 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from aioinfer.kernels.quantized import ExpertWeights
 from aioinfer.kernels.reference.pointwise import activate
 from aioinfer.kernels.reference.quantized import multiply
-from aioinfer.specs.mlp import Activation, Routing
+from aioinfer.specs.mlp import Activation, Routing, Scoring
+
+_SCORINGS: dict[Scoring, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: F.softplus(logits).sqrt(),
+}
 
 
 def route(
@@ -16,10 +23,15 @@ def route(
     routing: Routing,
     bias: Tensor | None = None,
     expert_scales: Tensor | None = None,
+    assigned: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    logits = logits.float()
-    scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+    scores = _SCORINGS[routing.scoring](logits.float())
     choice_scores = scores if bias is None else scores + bias
+    if assigned is not None:
+        every = torch.arange(logits.shape[1], device=logits.device)
+        times = (assigned[:, :, None] == every).sum(1)
+        scores = scores * times
+        choice_scores = times - every / logits.shape[1]  # the first wins a tie
     if routing.top_groups < routing.groups:
         grouped = choice_scores.unflatten(1, (routing.groups, -1))
         group_scores = grouped.topk(1 if bias is None else 2).values.sum(-1)

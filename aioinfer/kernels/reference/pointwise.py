@@ -69,8 +69,10 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
     if activation.kind == "relu2":
         return F.relu(x).square_()
     gate, up = x.chunk(2, -1)
+    if activation.kind in ("clamped_silu", "swiglu_oai"):
+        gate = gate.clamp(max=activation.limit)
+        up = up.clamp(-activation.limit, activation.limit)
     if activation.kind == "swiglu_oai":
-        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
         return (gate * activation.alpha).sigmoid_().mul_(gate).mul_(up + 1)
-    gate = F.silu(gate) if activation.kind == "silu" else F.gelu(gate, approximate="tanh")
+    gate = F.gelu(gate, approximate="tanh") if activation.kind == "gelu_tanh" else F.silu(gate)
     return gate.mul_(up)

@@ -78,6 +78,7 @@ class RouteShape(KernelShape, frozen=True, kw_only=True):
     bias: bool = False
     expert_scales: bool = False
     float32_logits: bool = False
+    hashed: bool = False
 
     kernel = "route"
 
@@ -89,6 +90,9 @@ class RouteShape(KernelShape, frozen=True, kw_only=True):
             self.routing,
             bias if self.bias else None,
             scales if self.expert_scales else None,
+            cases.untied(5, self.experts).topk(self.routing.top_k)[1].int()
+            if self.hashed
+            else None,
         )
 
 

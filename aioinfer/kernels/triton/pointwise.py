@@ -175,10 +175,14 @@ def load_activated(x, token, at, live, alpha, limit, KIND: tl.constexpr, size):
     else:
         gate = tl.load(x + token * size + at, live, other=0.0).to(tl.float32)
         up = tl.load(x + token * size + at + size, live, other=0.0).to(tl.float32)
+        if KIND == "clamped_silu" or KIND == "swiglu_oai":
+            # A NaN must stay one, and tl.minimum would drop it.
+            gate = tl.where(gate > limit, limit, gate)
+            up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
         if KIND == "gelu_tanh":  # (1 + tanh(x)) / 2 is the sigmoid of 2x
             logit = gate * _GELU_SLOPE * (1.0 + 0.044715 * gate * gate)
         elif KIND == "swiglu_oai":
-            gate, up = tl.minimum(gate, limit), tl.minimum(tl.maximum(up, -limit), limit) + 1.0
+            up += 1.0
             logit = alpha * gate
         else:
             logit = gate

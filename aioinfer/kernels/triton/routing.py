@@ -36,17 +36,18 @@ def route(
     routing: Routing,
     bias: Tensor | None = None,
     expert_scales: Tensor | None = None,
+    assigned: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     tokens, count = logits.shape
     ids = logits.new_empty((tokens, routing.top_k), dtype=torch.int32)
     weights = torch.empty_like(ids, dtype=torch.float32)
     groups = routing.groups if routing.top_groups < routing.groups else 1
     launch(
-        _route, (tokens,), logits.contiguous(), bias, expert_scales, ids, weights,
+        _route, (tokens,), logits.contiguous(), bias, expert_scales, assigned, ids, weights,
         float(routing.scale),
         GROUPS=groups, EACH=count // groups, TOP_GROUPS=routing.top_groups, TOP_K=routing.top_k,
         GROUP_BINS=power_of_two(groups), BINS=power_of_two(count // groups),
-        SOFTMAX=routing.scoring == "softmax", RENORMALIZE=routing.renormalize, num_warps=1,
+        SCORING=routing.scoring, RENORMALIZE=routing.renormalize, num_warps=1,
     )  # fmt: skip
     return ids, weights
 
@@ -76,9 +77,9 @@ def find_job(members, counts, job, tokens, COUNT: tl.constexpr, ROWS: tl.constex
 
 @triton.jit
 def _route(
-    logits, bias, expert_scales, ids, weights, scale,
+    logits, bias, expert_scales, assigned, ids, weights, scale,
     GROUPS: tl.constexpr, EACH: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
-    GROUP_BINS: tl.constexpr, BINS: tl.constexpr, SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
+    GROUP_BINS: tl.constexpr, BINS: tl.constexpr, SCORING: tl.constexpr, RENORMALIZE: tl.constexpr,
 ):  # fmt: skip
     """Each program takes one token, with each group of experts padded to `BINS`."""
     token, place = tl.program_id(0), tl.arange(0, GROUP_BINS * BINS)
@@ -86,13 +87,14 @@ def _route(
     exists = (place // BINS < GROUPS) & (place % BINS < EACH)
     row = tl.load(logits + token * (GROUPS * EACH) + expert, exists, other=_NEG_INF).to(tl.float32)
     row = tl.where(row == row, row, _NEG_INF)
-    if SOFTMAX:
-        scores = tl.exp(row - tl.max(row, 0))
-        scores /= tl.sum(scores, 0)
-    else:
-        scores = 1.0 / (1.0 + tl.exp(-row))
+    scores = _scores(row, SCORING)
 
     choice_scores = scores
+    if assigned is not None:
+        choice_scores = tl.zeros_like(scores)
+        for k in tl.static_range(TOP_K):
+            choice_scores += (expert == tl.load(assigned + token * TOP_K + k)).to(tl.float32)
+        scores *= choice_scores
     if bias is not None:
         choice_scores += tl.load(bias + expert, exists, other=0.0)
     # Whatever the logits hold, a token gets distinct experts that exist: `members` relies on it.
@@ -117,6 +119,23 @@ def _route(
         scores *= tl.load(expert_scales + expert, exists, other=0.0)
     tl.store(ids + token * TOP_K + choice, expert, chosen)
     tl.store(weights + token * TOP_K + choice, scores * scale, chosen)
+
+
+@triton.jit
+def _scores(logits, SCORING: tl.constexpr):
+    if SCORING == "softmax":
+        scores = tl.exp(logits - tl.max(logits, 0))
+        scores /= tl.sum(scores, 0)
+    elif SCORING == "sigmoid":
+        scores = 1.0 / (1.0 + tl.exp(-logits))
+    else:
+        tl.static_assert(SCORING == "sqrtsoftplus")
+        small = tl.exp(-tl.abs(logits))
+        # log(1 + x) loses a small x to rounding, and its series does not.
+        series = small * (1.0 - small * (1 / 2 - small * (1 / 3 - small / 4)))
+        log1p = tl.where(small < 0.05, series, tl.log(1.0 + small))
+        scores = tl.sqrt(tl.maximum(logits, 0.0) + log1p)
+    return scores
 
 
 @triton.jit
