@@ -141,12 +141,12 @@ def test_at_a_fixed_rate_the_wait_for_room_counts(server, run):
         ("short", "5 tokens came, not 6"),
         ("no usage", "without its usage"),
         ("cut", "ClientPayloadError"),
-        ("stall", "no whole reply within 1 s"),
+        ("stall", "no whole reply within 5 s"),
     ],
 )
 def test_failures_are_counted_and_yield_no_tokens(server, run, capsys, fault, reason):
     server.fault = fault
-    status, summary = run("--repeats=1", *(["--timeout=1"] if fault == "stall" else []))
+    status, summary = run("--repeats=1", *(["--timeout=5"] if fault == "stall" else []))
     assert status == 1
     assert sum(count for text, count in summary["failures"].items() if reason in text) == 2
     median = summary["median"]

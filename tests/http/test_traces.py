@@ -31,7 +31,8 @@ def collector():
 def traced(tiny, collector):
     flags = ["--otlp-traces-endpoint", collector.url, "--served-model-name=tiny"]
     env = {"OTEL_BSP_SCHEDULE_DELAY": "20", "OTEL_BSP_MAX_QUEUE_SIZE": "16"}
-    with Server(tiny.folder, *flags, env=env | {"OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "8"}) as server:
+    env |= {"OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "8", "OTEL_EXPORTER_OTLP_TIMEOUT": "600"}
+    with Server(tiny.folder, *flags, env=env) as server:
         yield server.ready()
 
 
@@ -91,7 +92,7 @@ def test_a_collector_that_hangs_holds_up_no_request_and_no_exit(traced, collecto
     assert len(collector.exports) == before + 1  # all were answered while that export hung
     traced.await_log("Queue full")
     traced.process.terminate()
-    assert traced.wait(8) == 0
+    assert traced.wait(25) == 0  # the SDK would wait for 30 s
 
 
 @pytest.mark.slow

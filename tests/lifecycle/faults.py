@@ -1,6 +1,7 @@
 """Faults put into real server processes from outside, by a `sitecustomize` on their path."""
 
 import os
+from contextlib import contextmanager
 from textwrap import dedent
 
 _PRELUDE = """
@@ -42,3 +43,21 @@ def inject(folder, code):
     """Return the environment in which every rank first runs `code`."""
     (folder / "sitecustomize.py").write_text(_PRELUDE + dedent(code))
     return {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", ".")])}
+
+
+class StartGate:
+    """Holds new workers back at their start, so that a test can look at a server that recovers."""
+
+    def __init__(self, folder):
+        self._file = folder / "gate"
+        self.env = inject(
+            folder, f"while RANK and os.path.exists({str(self._file)!r}): time.sleep(0.01)"
+        )
+
+    @contextmanager
+    def closed(self):
+        self._file.touch()
+        try:
+            yield
+        finally:
+            self._file.unlink()

@@ -161,16 +161,16 @@ def test_slow_work_that_progresses_outlasts_both_deadlines(tiny, tmp_path):
     slow = """
         from aioinfer.models.decoder import DecoderLayer
         from aioinfer.layers.weights import Weights
-        before(DecoderLayer, "__call__")(lambda *_: time.sleep(0.7))
+        before(DecoderLayer, "__call__")(lambda *_: time.sleep(1.3))
         before(Weights, "read")(lambda *_: time.sleep(0.25))
         before(Weights, "matrix")(lambda *_: time.sleep(0.25))
     """
-    flags = ["--step-timeout", 2, "--startup-timeout", 5]
+    flags = ["--step-timeout", 5, "--startup-timeout", 5]
     with Server(tiny.folder, *flags, env=inject(tmp_path, slow)) as server:
         server.ready()
         start = time.monotonic()
         server.complete("a", max_tokens=1)
-        assert time.monotonic() - start > 2
+        assert time.monotonic() - start > 5
         assert float(server.await_log(r"Loading weights: ([\d.]+) s")[1]) > 5
         assert server.call("/health")[0] == 200
 

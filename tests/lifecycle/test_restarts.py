@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -9,7 +10,7 @@ import pytest
 
 import aioinfer
 from tests import reference
-from tests.lifecycle.faults import inject
+from tests.lifecycle.faults import StartGate, inject
 from tests.models.lora.making import make_adapter
 from tests.multimodal.making import SeeingModel, picture, user
 from tests.servers import Server, is_gone, wait_for
@@ -22,14 +23,15 @@ LONG = {"max_tokens": 300, "ignore_eos": True, "return_token_ids": True, "seed":
 NGRAM = "-sc", '{"method": "ngram", "prompt_lookup_min": 1}'
 
 
-def replies(server, requests, meanwhile=lambda: None):
+def replies(server, requests, meanwhile=lambda: None, on_comment=lambda: None):
     """Each choice's tokens and scores, as streamed. `meanwhile` comes once all are under way."""
 
     def read(path, body):
         choices = {}
         with server.open(path, body | {"stream": True}) as response:
             for line in response:
-                comments.append(line.startswith(b":"))
+                if line.startswith(b":"):
+                    on_comment()
                 if line.startswith(b"data: {"):
                     for part in json.loads(line[6:])["choices"]:
                         tokens, scores = choices.setdefault(part["index"], ([], []))
@@ -39,12 +41,12 @@ def replies(server, requests, meanwhile=lambda: None):
         assert line == b"\n"
         return [choices[index] for index in sorted(choices)]
 
-    begun, comments = set(), []
+    begun = set()
     with ThreadPoolExecutor(len(requests)) as clients:
         reading = [clients.submit(read, *each) for each in requests]
         wait_for(lambda: len(begun) == len(requests) or any(x.done() for x in reading))
         meanwhile()
-        return [choice for each in reading for choice in each.result()], any(comments)
+        return [choice for each in reading for choice in each.result()]
 
 
 def assert_same(found, right):
@@ -68,23 +70,26 @@ def test_a_killed_and_then_a_frozen_worker_change_no_reply(tiny, tmp_path, ranks
         (TEXT, LONG | {"prompt": "four", "allowed_token_ids": [65, 66], "temperature": 0}),
     ]
     flags = *FLAGS, *NGRAM, *ranks.split(), "--lora-modules", f"a={tmp_path / 'a'}"
-    with Server(tiny.folder, *flags, "--step-timeout", 8) as server:
-        right, _ = replies(server.ready(), requests)
+    gate, kept_alive = StartGate(tmp_path), threading.Event()
+    with Server(tiny.folder, *flags, "--step-timeout", 8, env=gate.env) as server:
+        right = replies(server.ready(), requests)
         first = psutil.Process(server.pid)
         for number, harm in enumerate(["kill", "suspend"], 1):
             victim, descriptors = server.worker(1), first.num_fds()
 
             def strike():
-                getattr(victim, harm)()  # noqa: B023
-                wait_for(lambda: server.call("/health")[1]["status"] == "recovering")
-                status, health = server.call("/health")
+                with gate.closed():
+                    getattr(victim, harm)()  # noqa: B023
+                    wait_for(lambda: server.call("/health")[1]["status"] == "recovering")
+                    kept_alive.clear()
+                    wait_for(kept_alive.is_set, what="a keep-alive comment")
+                    status, health = server.call("/health")
                 assert (status, health["at_fault"]) == (503, [1]) and "ank 1" in health["problem"]
                 assert server.tokens([1, 2], max_tokens=3) == [reference.greedy(tiny, [1, 2], 3)]
 
-            found, was_kept_alive = replies(server, requests, strike)
-            assert_same(found, right)
+            assert_same(replies(server, requests, strike, kept_alive.set), right)
             await_recovery(server, number)
-            assert was_kept_alive and is_gone(victim)
+            assert is_gone(victim)
             assert server.metric("aioinfer:restarts_total") == number
             server.await_idle()
             wait_for(lambda: first.num_fds() <= descriptors, what="descriptors")  # noqa: B023
@@ -105,8 +110,8 @@ def test_images_and_recurrent_states_are_computed_again(tmp_path):
     SeeingModel(tmp_path, "qwen3.5")
     requests = [(CHAT, LONG | {"messages": [user(picture(56, 30), "Say")], "n": 2})]
     with Server(tmp_path, *FLAGS, *NGRAM, "-tp", 2) as server:
-        right, _ = replies(server.ready(), requests)
-        assert_same(replies(server, requests, server.worker(1).kill)[0], right)
+        right = replies(server.ready(), requests)
+        assert_same(replies(server, requests, server.worker(1).kill), right)
         await_recovery(server, 1)
 
 
@@ -124,13 +129,13 @@ POISON = """
 def test_a_request_that_kills_ranks_fails_alone_and_restarts_are_limited(tiny, tmp_path):
     with Server(tiny.folder, *FLAGS, "-tp", 2, env=inject(tmp_path, POISON)) as server:
         requests = [(TEXT, LONG | {"prompt": "innocent"})]
-        right, _ = replies(server.ready(), requests)
+        right = replies(server.ready(), requests)
 
         def poison():
             status, reply = server.call(TEXT, {"prompt": [1] * 77})
             assert (status, reply["error"]["code"]) == (400, "rank_failure")
 
-        assert_same(replies(server, requests, poison)[0], right)
+        assert_same(replies(server, requests, poison), right)
         await_recovery(server, 3)
         server.worker(1).kill()
         assert server.wait() == 70

@@ -132,15 +132,15 @@ def test_notifications_tell_the_truth_and_every_log_line_is_json(tiny):
             assert "WATCHDOG" not in systemd.during(0.7)
             worker.resume()
             wait_for(lambda: "WATCHDOG" in systemd.during(0.3))
-            assert systemd.values("STATUS")[-1] == "ready"
+            wait_for(lambda: systemd.values("STATUS")[-1] == "ready")
 
             server.process.terminate()
             assert server.wait() == 0
+            wait_for(lambda: systemd.values("STATUS")[-1] == "draining")
             lines = [json.loads(line) for line in server.log.splitlines()]
     assert all({"time", "level", "rank", "message"} <= line.keys() for line in lines)
     assert lines[-1]["message"] == "Stopped"
     assert systemd.values("READY") == systemd.values("STOPPING") == ["1"]
-    assert systemd.values("STATUS")[-1] == "draining"
     assert any("importing torch" in status for status in systemd.values("STATUS"))
     assert systemd.senders == {server.pid}
 

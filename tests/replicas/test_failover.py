@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests import reference
-from tests.lifecycle.faults import inject
+from tests.lifecycle.faults import StartGate, inject
 from tests.lifecycle.test_restarts import (
     CHAT,
     FLAGS,
@@ -47,28 +47,30 @@ def test_no_reply_changes(tiny, tmp_path, ranks, faults):
         for text in ("one", "two")
     ]
     flags = *DP, *NGRAM, *ranks.split(), "--lora-modules", f"a={tmp_path / 'a'}"
-    with Server(tiny.folder, *flags, "--step-timeout", 8) as server:
-        right, _ = replies(server.ready(), requests)
+    gate = StartGate(tmp_path)
+    with Server(tiny.folder, *flags, "--step-timeout", 8, env=gate.env) as server:
+        right = replies(server.ready(), requests)
         first, processes = psutil.Process(server.pid), len(server.descendants())
         descriptors = first.num_fds()
         for number, (rank, harm) in enumerate(faults, 1):
             victim = server.worker(rank)
 
             def strike():
-                getattr(victim, harm)()  # noqa: B023
-                wait_for(lambda: "recovering" in str(server.call("/health")[1]["replicas"]))
-                status, health = server.call("/health")
+                with gate.closed():
+                    getattr(victim, harm)()  # noqa: B023
+                    wait_for(lambda: "recovering" in str(server.call("/health")[1]["replicas"]))
+                    status, health = server.call("/health")
                 assert (status, health["at_fault"]) == (200, [rank])  # noqa: B023
                 assert f"ank {rank} (pid {victim.pid})" in health["problem"]  # noqa: B023
 
-            assert_same(replies(server, requests, strike)[0], right)
+            assert_same(replies(server, requests, strike), right)
             await_recovery(server, number)
             wait_for(lambda: "problem" not in server.call("/health")[1])
             assert is_gone(victim) and len(server.descendants()) == processes
             assert server.metric("aioinfer:restarts_total") == number
             server.await_idle()
             wait_for(lambda: first.num_fds() <= descriptors, what="descriptors")
-        assert_same(replies(server, requests)[0], right)
+        assert_same(replies(server, requests), right)
         assert all(server.metric("vllm:generation_tokens_total", engine=each) for each in "01")
         server.process.terminate()
         assert server.wait() == 0
@@ -155,13 +157,13 @@ POISON = """
 def test_a_request_that_kills_replicas_fails_alone_and_restarts_are_limited(tiny, tmp_path):
     with Server(tiny.folder, *DP, "-pp", 2, env=inject(tmp_path, POISON)) as server:
         requests = [(TEXT, LONG | {"prompt": text}) for text in ("innocent", "too")]
-        right, _ = replies(server.ready(), requests)
+        right = replies(server.ready(), requests)
 
         def poison():
             status, reply = server.call(TEXT, {"prompt": [1] * 77})
             assert (status, reply["error"]["code"]) == (400, "rank_failure")
 
-        assert_same(replies(server, requests, poison)[0], right)
+        assert_same(replies(server, requests, poison), right)
         wait_for(lambda: "problem" not in server.call("/health")[1], 120)
         server.worker(2).kill()
         assert server.wait() == 70

@@ -83,10 +83,10 @@ def test_another_hosts_worker_is_replaced_and_a_partition_ends_both(hosts):
     first, second = hosts.start_all(2, "-tp 2 -pp 2 --max-restarts 5 --step-timeout 8")
     hosts.check_replicas(first)
     assert "through cable" in second.log
-    right, _ = replies(first, REQUESTS)
+    right = replies(first, REQUESTS)
     for number, harm in enumerate(["kill", "suspend"], 1):
         victim = second.worker(3)
-        assert_same(replies(first, REQUESTS, getattr(victim, harm))[0], right)
+        assert_same(replies(first, REQUESTS, getattr(victim, harm)), right)
         await_health(first, number)
         assert is_gone(victim)
     assert re.search(r"Rank 3 on host 1 \(.*\) was killed by SIGKILL", first.log)
@@ -110,13 +110,13 @@ def test_replicas_on_two_hosts_outlive_a_process_and_a_host(hosts, tiny, tmp_pat
     assert re.findall(r"Rank (\d) is process (\d+)", first.log) == [
         (str(rank), str(pid)) for rank, pid in enumerate(pids)
     ]
-    right, _ = replies(first, REQUESTS)
+    right = replies(first, REQUESTS)
 
-    assert_same(replies(first, REQUESTS, second.worker(3).kill)[0], right)
+    assert_same(replies(first, REQUESTS, second.worker(3).kill), right)
     await_health(first, 1)
     assert f"Rank 3 (pid {pids[3]}) on host 1 was killed by SIGKILL" in first.log
 
-    assert_same(replies(first, REQUESTS, lambda: hosts.network.cut(1))[0], right)
+    assert_same(replies(first, REQUESTS, lambda: hosts.network.cut(1)), right)
     assert second.wait() == 70
     wait_for(lambda: first.call("/health")[1]["ranks"][3]["phase"] == "waiting for host 1")
     status, health = first.call("/health")
@@ -135,13 +135,13 @@ def test_a_replica_that_spans_other_hosts_recovers_and_joins_again(hosts, tiny, 
     servers = hosts.start_all(4, "-dp 2 -tp 2 -pp 2 --max-restarts 3")
     first = servers[0]
     hosts.check_replicas(first, 2)
-    right, _ = replies(first, REQUESTS)
+    right = replies(first, REQUESTS)
 
-    assert_same(replies(first, REQUESTS, servers[3].worker(7).kill)[0], right)
+    assert_same(replies(first, REQUESTS, servers[3].worker(7).kill), right)
     await_health(first, 1)
     assert re.search(r"Rank 7 on host 3 \(.*\) was killed by SIGKILL.* Replacing", first.log)
 
-    assert_same(replies(first, REQUESTS, servers[3].process.kill)[0], right)
+    assert_same(replies(first, REQUESTS, servers[3].process.kill), right)
     assert servers[2].wait() == 70 and "Lost host 3" in servers[2].log
     servers[3] = hosts.start(3)
     servers[2] = hosts.start(2)

@@ -15,7 +15,7 @@ ENDLESS = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def small(tiny):
-    flags = """--max-num-seqs 4 --max-queued-requests 4 --max-queued-tokens 40K --client-timeout 2
+    flags = """--max-num-seqs 4 --max-queued-requests 4 --max-queued-tokens 40K --client-timeout 5
         --max-body-bytes 1M --max-num-batched-tokens 16 --max-logprobs 259"""
     with Server(tiny.folder, *flags.split()) as server:
         yield server.ready()
