@@ -14,6 +14,8 @@ from torch import Tensor
 
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels.batch import Batch, LowRank, SamplingMetadata
+from aioinfer.kernels.compression import CompressorWeights, Pooling
+from aioinfer.kernels.hyper_connection import HyperConnectionSpec, HyperConnectionWeights, Streams
 from aioinfer.kernels.mla import AttendLatent, Parts, Select
 from aioinfer.kernels.quantized import ExpertWeights, Weight
 from aioinfer.kernels.recurrence import ScanInputs
@@ -66,6 +68,18 @@ class Kernels(Protocol):
         Here and in `qk_norm`, weights may be float32 where activations are not.
         """
 
+    def hyper_connect(
+        self,
+        x: Tensor,
+        residual: Streams | None,
+        weights: HyperConnectionWeights,
+        spec: HyperConnectionSpec,
+    ) -> tuple[Tensor, Streams]:
+        """Add a block's output to the streams. Return the next block's input, and those streams.
+
+        With no residual, x holds the streams themselves, as [tokens, streams, hidden].
+        """
+
     def rope_and_cache(
         self,
         qkv: Tensor,
@@ -110,6 +124,21 @@ class Kernels(Protocol):
     def plan_indexer(self, batch: Batch) -> Select:
         """Plan the sparse indexer for the batch of the indexer keys' cache group."""
 
+    def compress_and_cache(
+        self,
+        x: Tensor,
+        pooling: Pooling,
+        weights: CompressorWeights,
+        tail_batch: Batch,
+        tail: Tensor,
+        batch: Batch,
+        cache: Tensor,
+    ) -> None:
+        """Write x [tokens, pooling.width] to `tail`, and the entries that it completes to `cache`.
+
+        Tokens may lie at any stride in x. See `compression.py`.
+        """
+
     def plan_causal_conv1d(self, batch: Batch) -> Convolve:
         """Plan the convolution for the batch of a recurrent cache group."""
 
@@ -120,9 +149,17 @@ class Kernels(Protocol):
         """
 
     def gated_rms_norm(
-        self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool
+        self,
+        x: Tensor,
+        gate: Tensor,
+        weight: Tensor,
+        eps: float,
+        gate_first: bool,
+        sigmoid: bool = False,
     ) -> Tensor:
         """Normalise each group of x, and multiply by the SiLU of `gate` before or after that.
+
+        With `sigmoid`, the gate's sigmoid takes the place of its SiLU.
 
         `x` and `gate` are [tokens, groups * size], and `weight` is float32 [groups, size].
         """
@@ -142,11 +179,15 @@ class Kernels(Protocol):
         routing: Routing,
         bias: Tensor | None = None,
         expert_scales: Tensor | None = None,
+        assigned: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """From logits [tokens, experts] to int32 ids and float32 weights, both [tokens, top_k].
 
         `bias` is added to the scores for the choice alone, and `expert_scales` multiplies the
         weights. Both are float32 [experts]. Whatever the logits hold, a token's ids are distinct.
+
+        With `assigned`, int32 [tokens, top_k], the scores only weigh those experts (hash routing).
+        An expert that is assigned twice weighs twice, and an unassigned one fills in with weight 0.
         """
 
     def fused_moe(

@@ -19,7 +19,9 @@ CAPTURABLE_IN_TORCH = frozenset(
     {
         "activate",
         "add_rms_norm",
+        "compress_and_cache",
         "gated_rms_norm",
+        "hyper_connect",
         "look_up",
         "multiply",
         "rope_and_cache",

@@ -5,7 +5,9 @@ Several read lengths on the host, so a CUDA graph cannot hold those.
 
 from aioinfer.kernels.reference.adapters import plan_adapters
 from aioinfer.kernels.reference.attention import plan_attention
+from aioinfer.kernels.reference.compression import compress_and_cache
 from aioinfer.kernels.reference.experts import fused_moe, route
+from aioinfer.kernels.reference.hyper_connection import hyper_connect
 from aioinfer.kernels.reference.lookup import look_up
 from aioinfer.kernels.reference.mla import (
     plan_indexer,
@@ -24,8 +26,10 @@ from aioinfer.kernels.reference.sampling import sample
 __all__ = [
     "activate",
     "add_rms_norm",
+    "compress_and_cache",
     "fused_moe",
     "gated_rms_norm",
+    "hyper_connect",
     "look_up",
     "multiply",
     "plan_adapters",

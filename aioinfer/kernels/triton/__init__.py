@@ -2,8 +2,10 @@
 
 from aioinfer.kernels.triton.adapters import plan_adapters
 from aioinfer.kernels.triton.attention import plan_attention
+from aioinfer.kernels.triton.compression import compress_and_cache
 from aioinfer.kernels.triton.conv import plan_causal_conv1d
 from aioinfer.kernels.triton.experts import fused_moe
+from aioinfer.kernels.triton.hyper_connection import hyper_connect
 from aioinfer.kernels.triton.indexer import plan_indexer
 from aioinfer.kernels.triton.lookup import look_up
 from aioinfer.kernels.triton.matrices import multiply
@@ -20,8 +22,10 @@ from aioinfer.kernels.triton.scan import gated_rms_norm, plan_scan
 __all__ = [
     "activate",
     "add_rms_norm",
+    "compress_and_cache",
     "fused_moe",
     "gated_rms_norm",
+    "hyper_connect",
     "look_up",
     "multiply",
     "plan_adapters",
