@@ -39,7 +39,7 @@ class DraftPolicy:
             return 0
         max_step_tokens = min(self._speculation.step_tokens, limits.max_num_batched_tokens)
         tokens_per_sequence = max_step_tokens // max(batch_size, 1)
-        if limits.groups[-1].recurrent:
+        if limits.has_states:
             tokens_per_sequence = min(tokens_per_sequence, MAX_STATES)
         return max(0, tokens_per_sequence - 1)
 

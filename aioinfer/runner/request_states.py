@@ -202,11 +202,8 @@ class InputBuffers:
         rows = fields.rows[:num_seqs]
         token_rows = fields.token_rows[:size]
         positions = self._num_computed_tokens[token_rows] + fields.token_offsets[:size]
-        columns = positions // block_size
-        offsets = positions % block_size
         slots: list[tuple[Tensor, Tensor | None]] = [
-            (torch.add(offsets, table[token_rows, columns], alpha=block_size), None)
-            for table in kv_cache.block_tables[: -1 if kv_cache.has_states else None]
+            (slot_mapping, None) for slot_mapping in kv_cache.paged_slots(token_rows, positions)
         ]
         if self._has_states:
             initial = kv_cache.initial_slots(rows, self._num_computed_tokens[rows])
@@ -230,9 +227,10 @@ class InputBuffers:
                 adapters=adapters,
                 initial_slots=initial_slots,
                 images=images,
+                tokens_per_entry=tokens_per_entry,
             )
-            for table, (slot_mapping, initial_slots) in zip(
-                kv_cache.block_tables, slots, strict=False
+            for table, tokens_per_entry, (slot_mapping, initial_slots) in zip(
+                kv_cache.block_tables, kv_cache.tokens_per_entry, slots, strict=False
             )
         ]
 

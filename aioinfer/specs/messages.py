@@ -116,8 +116,13 @@ class Limits(Struct, frozen=True, kw_only=True):
         return -(-self.max_length // (4 * self.block_size)) * 4  # tables stay 16-byte aligned
 
     @property
+    def has_states(self) -> bool:
+        """Whether the model has recurrent layers."""
+        return any(group.recurrent for group in self.groups)
+
+    @property
     def table_columns(self) -> int:
-        return self.first_state_column + (MAX_STATES if self.groups[-1].recurrent else 0)
+        return self.first_state_column + (MAX_STATES if self.has_states else 0)
 
     @property
     def cache_tokens(self) -> int:
