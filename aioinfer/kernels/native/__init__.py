@@ -34,8 +34,11 @@ class Native:
     plan_latent_attention = staticmethod(reference.plan_latent_attention)
     plan_indexer = staticmethod(reference.plan_indexer)
     gated_rms_norm = staticmethod(reference.gated_rms_norm)
+    hyper_connect = staticmethod(reference.hyper_connect)
+    compress_and_cache = staticmethod(reference.compress_and_cache)
 
-    def __init__(self) -> None:
+    def __init__(self, rounds_inputs: bool = False) -> None:
+        self._rounds_inputs = rounds_inputs
         self._c = bind()
 
     def packer(self, stored_dtype: torch.dtype) -> Packer:
