@@ -1,5 +1,8 @@
 """Maps vLLM's names for tool-call and reasoning parsers to our formats."""
 
+from typing import get_args
+
+from aioinfer.config.parsers import DerivedReasoningParser, DerivedToolParser
 from aioinfer.text import formats
 from aioinfer.text.syntax import ReasoningFormat, ToolFormat
 
@@ -49,6 +52,7 @@ TOOL_PARSERS: dict[str, tuple[ToolFormat, ...]] = {
     "step3p5": (formats.QWEN_XML,),
     "step5": (formats.QWEN_XML,),
     "xlam": (formats.XLAM,),
+    **dict.fromkeys(get_args(DerivedToolParser), ()),
 }
 _THINK_PARSERS = (
     *("deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41", "ernie45", "glm45", "glm47"),
@@ -64,4 +68,6 @@ REASONING_PARSERS: dict[str, tuple[ReasoningFormat, ...]] = {
     "mistral": (formats.MAGISTRAL,),
     "openai_gptoss": (formats.ANALYSIS,),
     "seed_oss": (formats.SEED_THINK,),
-} | dict.fromkeys(_THINK_PARSERS, (formats.THINK,))
+    **dict.fromkeys(_THINK_PARSERS, (formats.THINK,)),
+    **dict.fromkeys(get_args(DerivedReasoningParser), ()),
+}
