@@ -108,20 +108,26 @@ class Attention:
         )
         b.uses(self._attention_shape, self._rope_shape)
 
-    def __call__(self, qkv: Tensor, ctx: ForwardContext) -> Tensor:
+    def store(self, qkv: Tensor, ctx: ForwardContext) -> tuple[Tensor, LayerCache]:
+        """Cache the keys and values. Return the rotated queries, and the layer's cache."""
         if self.cache is None:
             own = LayerCache(0, (qkv.new_empty((len(qkv), *self._entry)),))
         else:
             own = ctx.caches[self.cache]
-        [cache] = own.tensors
         qkv = qkv.view(qkv.shape[0], -1, self._head_dim)
         if self._qkv_factors is not None:
             qkv = qkv * self._qkv_factors
         batch, cos_sin = self._rotations(ctx.batches[own.group], ctx)
         rope_and_cache = ctx.kernels[self._rope_shape].rope_and_cache
         queries = rope_and_cache(
-            qkv, batch, cos_sin, cache, self._qk_norm_weights, self._qk_norm_eps
+            qkv, batch, cos_sin, own.tensors[0], self._qk_norm_weights, self._qk_norm_eps
         )
+        return queries, own
+
+    def __call__(self, qkv: Tensor, ctx: ForwardContext) -> Tensor:
+        queries, own = self.store(qkv, ctx)
+        [cache] = own.tensors
+        batch = ctx.batches[own.group]
         attend = ctx.attend(self._attention_shape, own.group)
         output = attend(queries, cache, self._spec, self._sinks)
         if self._spec.whole_images and batch.images and (spans := batch.images.spans):

@@ -61,11 +61,15 @@ class ParallelLMHead:
         self._cap = soft_cap
 
     def __call__(self, hidden: Tensor, kernels: KernelTable) -> Tensor:
+        logits = self.project(hidden, kernels)
+        return logits if self._cap is None else logits.div_(self._cap).tanh_().mul_(self._cap)
+
+    def project(self, hidden: Tensor, kernels: KernelTable) -> Tensor:
+        """The plain product, which is what a drafter that shares this head was trained with."""
         if self._quantized is None:
             own = self._matrix(hidden)
         else:
             own = kernels[self._shape].multiply(hidden, self._quantized, None)
         if self._missing_rows:
             own = F.pad(own, (0, self._missing_rows))
-        logits = self._collectives.all_gather(own)[:, : self._vocab_size].float().contiguous()
-        return logits if self._cap is None else logits.div_(self._cap).tanh_().mul_(self._cap)
+        return self._collectives.all_gather(own)[:, : self._vocab_size].float().contiguous()

@@ -79,6 +79,7 @@ class Decoder(Network, Generic[*Stream]):
         if parallel.is_last_stage and spec.head == "tokens":
             weight = self._head_weight(b)
             head = ParallelLMHead(b, weight, spec.vocab_size, spec.hidden_size, logit_cap)
+            self.lm_head = head
             self.head = lambda hidden: head(hidden, self.kernels)
         self.layers = [layer(b / self.LAYERS / n, n) for n in parallel.own_layers(depth)]
         if spec.vision is not None and parallel.is_first_stage:
@@ -106,6 +107,8 @@ class Decoder(Network, Generic[*Stream]):
             on_layer()
         if not self.parallel.is_last_stage:
             return self.send(values, ctx)
+        if len(self.layers) in self._aux_layers:  # the last layer's output, before the final norm
+            aux_hidden_states.append(self.aux_hidden_state(values, ctx))
         output = self.finish(values, ctx)
         return torch.cat([output, *aux_hidden_states], 1) if aux_hidden_states else output
 
