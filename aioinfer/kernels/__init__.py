@@ -36,11 +36,13 @@ class Attend(Protocol):
 
 
 class Convolve(Protocol):
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> Tensor:
-        """Apply a causal convolution and SiLU to each channel: [tokens, channels] in and out.
+    def __call__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, silu: bool = True
+    ) -> Tensor:
+        """Apply a causal convolution, then any SiLU, to each channel of [tokens, channels].
 
-        `weight` [4, channels] and `bias` are float32. `state` is [slots, 3, channels]: a sequence's
-        last inputs, oldest first. Tokens and slots may lie at any stride.
+        `weight` [width, channels] and `bias` are float32. `state` is [slots, width - 1, channels]:
+        a sequence's last inputs, oldest first. Tokens and slots may lie at any stride.
         """
 
 

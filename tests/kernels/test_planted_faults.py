@@ -49,8 +49,8 @@ def ptx_edit(kernel, pattern, replacement):
             "race between programs.* of `state`",
         ),
         (
-            "tl.load(weight + 3 * CHANNELS + channel, live)",
-            "tl.load(weight + 3 * CHANNELS + channel)",
+            "tl.load(weight + HISTORY * CHANNELS + channel, live)",
+            "tl.load(weight + HISTORY * CHANNELS + channel)",
             "global address out of bounds",
         ),
     ],
