@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.embedding import VocabParallelEmbedding
 from aioinfer.layers.linear import ColumnParallelLinear
 from aioinfer.layers.norm import Norm
-from aioinfer.models.decoder import DecoderModel, Layer
+from aioinfer.models.decoder import Decoder, Layer
 from aioinfer.models.network import ModelSpec, Network
 
 
@@ -26,7 +26,7 @@ class DraftHead(Network):
 
     _embed_tokens: VocabParallelEmbedding | None = None
 
-    def borrow(self, target: DecoderModel, b: Builder) -> None:
+    def borrow(self, target: "Decoder[*tuple[Any, ...]]", b: Builder) -> None:
         """Use the target's embedding and head where the drafter has none. `b` is the target's."""
         self._embed_tokens = self._embed_tokens or target.embed_tokens(b)
         self.head = self.head or target.head

@@ -65,9 +65,7 @@ class LearnedDrafter:
         self._inputs = InputBuffers(
             limits, states, kv_cache, device, self._num_computed_tokens, self._shift
         )
-        self._hidden = target_stream.new_zeros(
-            (limits.max_num_batched_tokens, model.spec.hidden_size)
-        )
+        self._hidden = target_stream.new_zeros((limits.max_num_batched_tokens, model.output_size))
         variants = [False, True] if self._is_head else [False]  # of `_compute`'s `after_target`
         self._forward = Graphs(self._compute, device, variants, _MAX_TOKENS)
         self._sampling = Graphs(self._sample, device, SAMPLING_MODES, _MAX_ROWS)
@@ -149,7 +147,7 @@ class LearnedDrafter:
         model = self._model
         rows = self._inputs.token_rows(size)
         assert model.head is not None
-        logits = model.head(self._hidden[:size])
+        logits = model.head(self._hidden[:size, : model.spec.hidden_size].contiguous())
         if missing := self._vocab_size - logits.shape[1]:
             logits = F.pad(logits, (0, missing), value=-torch.inf)
         positions = self._num_computed_tokens[rows] + self._shift

@@ -54,16 +54,19 @@ class ModelRunner:
         self._images = vision and ImageInputs(model, vision, limits, device, on_layer)
         self._pooler = Pooler(model, self._states, device) if self._parallel.is_last_stage else None
 
-        # The tensors that pass between pipeline stages, side by side. Hidden states come first.
+        # The tensors that pass between pipeline stages, side by side.
         self._stream = torch.zeros(
             (limits.max_num_batched_tokens, model.stream_size), dtype=model.dtype, device=device.id
         )
-        self.hidden = self._stream[:, : model.spec.hidden_size]
+        self._output = self._stream
+        if self._parallel.is_last_stage and model.output_size > model.stream_size:
+            self._output = self._stream.new_zeros((len(self._stream), model.output_size))
+        self.hidden = self._output[:, : model.spec.hidden_size]
         self._num_tokens = 0  # in the latest `forward`
         self._drafter = self._sampler = None
         if model.drafter is not None:
             self._drafter = LearnedDrafter(
-                model, self._stream, limits, self._states, self._kv_cache, device, on_layer
+                model, self._output, limits, self._states, self._kv_cache, device, on_layer
             )
             self.graphs.dependents = self._drafter.graphs
         if model.head is not None:
@@ -136,4 +139,4 @@ class ModelRunner:
         images = self._images.batch(size) if self._images else None
         batches = self._inputs.advance(size, has_adapters, images)
         output = self.model.forward(batches, stream, self._kv_cache.layers, self._on_layer)
-        stream[:, : output.shape[1]].copy_(output)
+        self._output[:size, : output.shape[1]].copy_(output)
