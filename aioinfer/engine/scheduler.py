@@ -415,7 +415,7 @@ class Scheduler:
                 else:
                     self.finish(sequence, sequence.append_last_token(token))
                     break
-            if not sequence.has_unread_tokens:
+            if not sequence.has_unread_tokens or sequence.finish_reason:
                 sequence.on_tokens(sequence)
 
     def _finish_pooled(self, sequences: list[Sequence], vectors: bytes) -> None:
