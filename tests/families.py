@@ -1,5 +1,12 @@
 """One line for each family and each switch that it has: its model_type, and its settings."""
 
+from transformers import CONFIG_MAPPING
+
+
+def installed(table):
+    """A table's lines whose model_type this version of transformers has."""
+    return {name: line for name, line in table.items() if line[0] in CONFIG_MAPPING}
+
 
 def rope(kind, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
@@ -51,6 +58,21 @@ DEEPSEEK = (
 )
 # Enough heads that no key scores 0 with all of them: ties may be broken either way.
 INDEXER = {"index_n_heads": 32, "index_head_dim": 16, "index_topk": 12}
+LAGUNA = (
+    SPARSE
+    | WINDOW
+    | {"shared_expert_intermediate_size": 40, "moe_routed_scaling_factor": 2.5}
+    | {"num_hidden_layers": 3, "num_attention_heads_per_layer": [4, 6, 6], "gating": "per-head"}
+    | {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"]}
+    | {
+        "rope_parameters": {
+            "full_attention": {"rope_type": "yarn", "rope_theta": 5000.0, "factor": 16.0}
+            | {"attention_factor": 1.3, "partial_rotary_factor": 0.5, **SHORT},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        }
+    }
+)
+GEMMA4_UNIFIED = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 FAMILIES = {
     "llama2": ("llama", {"num_key_value_heads": 4}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -106,6 +128,8 @@ FAMILIES = {
         | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
         | {"hidden_size_per_layer_input": 16},
     ),
+    "gemma4-unified": ("gemma4_unified_text", GEMMA4_UNIFIED),
+    "laguna": ("laguna", LAGUNA),
     "deepseek-v3": ("deepseek_v3", DEEPSEEK),
     "deepseek-v3.2": ("deepseek_v32", DEEPSEEK | INDEXER),
     "glm4.5": (
@@ -123,3 +147,4 @@ FAMILIES = {
     ),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 }
+FAMILIES = installed(FAMILIES)

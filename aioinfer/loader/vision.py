@@ -101,7 +101,7 @@ def _describe(
         module = import_module(f"transformers.models.{model}.image_processing_pil_{model}")
         processor = getattr(module, kind).from_dict(stated)
         tokens, patches = vision.largest
-        vision_encoder = config.vision_config
+        hidden, intermediate = vision.widths
     except Exception as error:  # transformers' checks raise all kinds
         raise ConfigError(f"transformers rejects the vision encoder: {one_line(error)}.") from error
     described = VisionSpec(
@@ -116,8 +116,7 @@ def _describe(
         mrope=vision.MROPE,
         whole_images=vision.whole_images,
         max_tokens=tokens,
-        values_per_token=patches
-        * (8 * vision_encoder.hidden_size + 3 * vision_encoder.intermediate_size),
-        attention_width=vision_encoder.hidden_size * vision.global_layers,
+        values_per_token=patches * (8 * hidden + 3 * intermediate),
+        attention_width=hidden * vision.global_layers,
     )
     return msgspec.structs.replace(spec, vision=described), vision, processor

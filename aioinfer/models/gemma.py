@@ -6,18 +6,15 @@ from typing import Any
 from msgspec.structs import replace
 from torch import Tensor
 
-from aioinfer.errors import UnsupportedError
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.norm import Norm
-from aioinfer.layers.rope import RopeSpec
 from aioinfer.models.decoder import DecoderLayer, Layer
-from aioinfer.models.hf_config import Positive, activation, parse, read_rope, setting, text_settings
+from aioinfer.models.hf_config import Positive, activation, parse, setting, text_settings
 from aioinfer.models.llama import Llama, LlamaSpec, Switch
 from aioinfer.models.vision import Cut, Process, Vision
 from aioinfer.specs.mlp import Activation
 
-KINDS = ("full_attention", "sliding_attention")
 _LEFT_OUT = {"vocab_size": 262208, "num_attention_heads": 8}
 """Google's text_config omits the sizes that equal transformers' defaults."""
 
@@ -106,12 +103,3 @@ class Gemma(Llama):
 
     def _max_length(self, config: Any) -> int:
         return int(config.max_position_embeddings)  # RoPE's scaling is already included
-
-    def _ropes(self, config: Any, head_dim: int) -> tuple[tuple[RopeSpec, ...], list[int | None]]:
-        stated = config.rope_parameters
-        if not stated.keys() & KINDS:
-            return super()._ropes(config, head_dim)
-        if stated.keys() != {*KINDS}:
-            raise UnsupportedError(f"rope_parameters must hold only {' and '.join(KINDS)}")
-        ropes = tuple(read_rope(config, stated[kind], head_dim, partial=False) for kind in KINDS)
-        return ropes, [KINDS.index(kind) for kind in config.layer_types]

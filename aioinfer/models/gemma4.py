@@ -1,6 +1,5 @@
 """Gemma 4: heads sized by layer, K as V, experts beside the MLP, shared KV and per-layer inputs."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +10,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -30,8 +28,8 @@ from aioinfer.layers.norm import RMSNorm
 from aioinfer.layers.rope import RopeSpec
 from aioinfer.models.decoder import DecoderModel
 from aioinfer.models.family import Family
-from aioinfer.models.gemma import KINDS, Normed
-from aioinfer.models.hf_config import Positive, activation, dtype, read_rope, setting
+from aioinfer.models.gemma import Normed
+from aioinfer.models.hf_config import KINDS, Positive, activation, dtype, read_layer_rope, setting
 from aioinfer.models.llama import MoESpec
 from aioinfer.models.network import ModelSpec, Network
 from aioinfer.models.vision import Cut, Process, Vision
@@ -282,8 +280,10 @@ class _Settings(Struct):
     layer_types: list[str]
     sliding_window: Count
     num_kv_shared_layers: Annotated[int, Meta(ge=0)]
-    hidden_size_per_layer_input: Annotated[int, Meta(ge=0)] | None
     final_logit_softcapping: Positive | None
+    # The unified models' config has neither of these.
+    hidden_size_per_layer_input: Annotated[int, Meta(ge=0)] | None = None
+    enable_moe_block: bool | None = None
 
 
 class Gemma4Vision(Vision):
@@ -362,7 +362,7 @@ class Gemma4(Family[Gemma4Spec]):
             norm_eps=config.rms_norm_eps,
             bias=config.attention_bias,
             logit_cap=stated.final_logit_softcapping,
-            experts=_experts(config) if config.enable_moe_block else None,
+            experts=_experts(config) if stated.enable_moe_block else None,
             first_kv_shared_layer=first_kv_shared_layer,
             kv_shared_mlp_size=config.intermediate_size * (2 if config.use_double_wide_mlp else 1),
             layer_input_size=stated.hidden_size_per_layer_input or 0,
@@ -383,26 +383,11 @@ def _kind(config: Any, name: str, window: int) -> LayerType:
             window=None if is_global else window,
             whole_images=not is_global and config.use_bidirectional_attention == "vision",
         ),
-        rope=_rope(copy.copy(own[0]), config.rope_parameters.get(name), head_dim),
+        rope=read_layer_rope(own[0], config.rope_parameters.get(name), head_dim, partial=False),
         kv_heads=kv_heads,
         head_dim=head_dim,
         k_is_v=is_global and config.attention_k_eq_v,
     )
-
-
-def _rope(config: Any, stated: Any, head_dim: int) -> RopeSpec:
-    """Proportional RoPE has a whole head's frequencies, of which the slowest are zero."""
-    stated = msgspec.convert(stated, dict[str, Any])
-    if stated.get("rope_type") != "proportional":
-        return read_rope(config, stated, head_dim, partial=False)
-    share = msgspec.convert(
-        stated.pop("partial_rotary_factor", 1), Annotated[float, Meta(gt=0, le=1)]
-    )
-    rope = read_rope(
-        config, {"factor": 1} | stated | {"rope_type": "linear"}, head_dim, partial=False
-    )
-    turning = rope.frequencies[: int(share * head_dim // 2)]
-    return replace(rope, frequencies=turning + (0.0,) * (head_dim // 2 - len(turning)))
 
 
 def _experts(config: Any) -> MoESpec:

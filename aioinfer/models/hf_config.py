@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.quiet import silence
@@ -18,6 +19,9 @@ A = TypeVar("A", bound=str)
 Positive = Annotated[float, Meta(gt=0)]
 Layers = Annotated[int, Meta(ge=1, le=4096)]
 Labels = Annotated[int, Meta(ge=1, le=2**20)]
+
+KINDS = ("full_attention", "sliding_attention")
+"""The `layer_types` of attention."""
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 _ACTIVATIONS = {
@@ -51,9 +55,13 @@ class _Sizes(Struct):
 def parse(settings: dict[str, Any], model_type: str, sizes: type[Struct] = _Sizes) -> Any:
     """Parse with transformers, which knows each family's defaults and older spellings."""
     msgspec.convert(settings, sizes)
-    from transformers import CONFIG_MAPPING
+    from transformers import CONFIG_MAPPING, __version__
 
     silence("transformers")
+    if model_type not in CONFIG_MAPPING:
+        raise UnsupportedError(
+            f"transformers {__version__} does not know the model_type {model_type!r}. Upgrade it"
+        )
     try:
         return CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(settings))
     except Exception as error:  # its checks raise all kinds
@@ -73,6 +81,14 @@ def setting(config: Any, name: str, kind: Any) -> Any:
         return msgspec.convert(getattr(config, name), kind)
     except msgspec.ValidationError as error:
         raise UnsupportedError(f"{name} makes no sense: {one_line(error)}") from error
+
+
+def per_layer(config: Any, name: str, kind: Any) -> list[Any]:
+    """A setting that lists one value for each layer."""
+    depth = config.num_hidden_layers
+    one_each = Meta(min_length=depth, max_length=depth)
+    values: list[Any] = setting(config, name, Annotated[list[kind], one_each])
+    return values
 
 
 def activation(config: Any, name: str, *served: A) -> A:
@@ -147,6 +163,23 @@ def read_rope(config: Any, parameters: dict[str, Any], head_dim: int, partial: b
         long_frequencies=_frequencies(config, pairs, seq_len=short + 1)[0],
         long_after=short,
     )
+
+
+def read_layer_rope(config: Any, parameters: Any, head_dim: int, partial: bool) -> RopeSpec:
+    """The RoPE of one of `layer_types`, which may also be `proportional`.
+
+    Proportional RoPE has a whole head's frequencies, of which the slowest are zero.
+    """
+    stated = dict(msgspec.convert(parameters, dict[str, Any]))
+    if stated.get("rope_type") != "proportional":
+        return read_rope(config, stated, head_dim, partial)
+    share = msgspec.convert(
+        stated.pop("partial_rotary_factor", 1), Annotated[float, Meta(gt=0, le=1)]
+    )
+    linear = {"factor": 1} | stated | {"rope_type": "linear"}
+    rope = read_rope(config, linear, head_dim, partial=False)
+    turning = rope.frequencies[: int(share * head_dim // 2)]
+    return replace(rope, frequencies=turning + (0.0,) * (head_dim // 2 - len(turning)))
 
 
 def _frequencies(config: Any, pairs: int, **length: int) -> tuple[tuple[float, ...], float]:

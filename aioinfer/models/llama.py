@@ -1,11 +1,13 @@
 """Llama's decoder, with the switches that turn it into most other families."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta, Struct
+from torch import Tensor
 
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.config.fields import Count
@@ -13,14 +15,28 @@ from aioinfer.errors import UnsupportedError
 from aioinfer.layers.attention import Attention, QKNorm, SelfAttention
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import Module
-from aioinfer.layers.linear import QKVParallelLinear, RowParallelLinear, replicated
+from aioinfer.layers.gated_attention import GatedSelfAttention
+from aioinfer.layers.linear import (
+    ColumnParallelLinear,
+    QKVParallelLinear,
+    RowParallelLinear,
+    replicated,
+)
 from aioinfer.layers.mlp import MLP, MLP_NAMES
 from aioinfer.layers.moe import ExpertStorage, FusedMoE, Router, SparseMLP
 from aioinfer.layers.norm import RMSNorm
 from aioinfer.layers.rope import RopeSpec
 from aioinfer.models.decoder import DecoderLayer, DecoderModel, Layer
 from aioinfer.models.family import Family
-from aioinfer.models.hf_config import Rope, activation, dtype, read_rope, setting
+from aioinfer.models.hf_config import (
+    KINDS,
+    Rope,
+    activation,
+    dtype,
+    read_layer_rope,
+    read_rope,
+    setting,
+)
 from aioinfer.models.network import ModelSpec, Network
 from aioinfer.specs.mlp import Activation, Routing
 
@@ -72,6 +88,8 @@ class Experts:
     shared_size: str | None = None
     has_dense_layers: bool = False
     """Whether `decoder_sparse_step` and `mlp_only_layers` may leave some layers dense."""
+    transposed: bool = False
+    """Whether the publisher stacks the experts as [experts, inputs, outputs]."""
 
     def describe(self, config: Any) -> MoESpec | None:
         count = setting(config, self.count, Annotated[int, Meta(ge=1, le=1024)])
@@ -129,7 +147,7 @@ class Llama(Family[LlamaSpec]):
     def attention(self, spec: LlamaSpec, b: Builder, index: int) -> Module:
         return self.self_attention(spec, b, index, spec.hidden_size)
 
-    def self_attention(self, spec: LlamaSpec, b: Builder, index: int, inputs: int) -> Module:
+    def self_attention(self, spec: LlamaSpec, b: Builder, index: int, inputs: int) -> SelfAttention:
         hidden = spec.hidden_size
         head_dim = spec.head_dim
         heads = b.split_heads(spec.heads, spec.kv_heads)
@@ -142,6 +160,22 @@ class Llama(Family[LlamaSpec]):
             Attention(b, heads, head_dim, spec.layers[index], spec.rope_of(index), qk_norm),
             RowParallelLinear(b, "o_proj", heads.queries.times(head_dim), hidden, spec.output_bias),
         )
+
+    def gated_attention(
+        self,
+        spec: LlamaSpec,
+        b: Builder,
+        index: int,
+        gate_name: str,
+        activate: Callable[[Tensor], Tensor],
+        per_head: bool,
+    ) -> Module:
+        """Attention with an output gate for each head, or else for each value."""
+        plain = self.self_attention(spec, b, index, spec.hidden_size)
+        heads = b.split_heads(spec.heads, spec.kv_heads).queries
+        gates = heads if per_head else heads.times(spec.head_dim)
+        gate_proj = ColumnParallelLinear(b, spec.hidden_size, (gate_name, gates))
+        return GatedSelfAttention(plain.qkv_proj, plain.attn, gate_proj, activate, plain.o_proj)
 
     def mlp(self, spec: LlamaSpec, b: Builder, index: int) -> Module:
         """Build a layer's MLP or MoE block. `b` is the layer's builder."""
@@ -157,7 +191,7 @@ class Llama(Family[LlamaSpec]):
             storage = ExpertStorage(names=("w1", "w3", "w2"))
         else:
             b = b / "mlp"
-            storage = ExpertStorage()
+            storage = ExpertStorage(transposed=bool(self.experts and self.experts.transposed))
         router = Router(b / "gate", hidden, moe.count, moe.routing)
         experts = FusedMoE(
             b / "experts", hidden, moe.size, moe.count, moe.routing.top_k, act, storage
@@ -218,13 +252,21 @@ class Llama(Family[LlamaSpec]):
         return Activation("silu")
 
     def _max_length(self, config: Any) -> int:
+        if config.rope_parameters.keys() & KINDS:  # These families state the scaled length.
+            return int(config.max_position_embeddings)
         rope = msgspec.convert(config.rope_parameters, Rope)
         return rope.max_length(config.max_position_embeddings)
 
     def _ropes(self, config: Any, head_dim: int) -> tuple[tuple[RopeSpec, ...], list[int | None]]:
         """The model's distinct RoPEs, and for each layer the index of its own, or None."""
         layers = config.num_hidden_layers
-        rope = read_rope(config, config.rope_parameters, head_dim, self.partial_rope)
+        stated = config.rope_parameters
+        if kinds := [kind for kind in KINDS if kind in stated]:
+            if missing := {*config.layer_types} & {*KINDS} - {*kinds}:
+                raise UnsupportedError(f"rope_parameters has nothing for {min(missing)} layers")
+            ropes = (read_layer_rope(config, stated[x], head_dim, self.partial_rope) for x in kinds)
+            return (*ropes,), [kinds.index(x) if x in kinds else None for x in config.layer_types]
+        rope = read_rope(config, stated, head_dim, self.partial_rope)
         if self.rope_layers is None:
             return (rope,), [0] * layers
         has_rope = setting(config, self.rope_layers, Annotated[list[int], Meta(min_length=layers)])

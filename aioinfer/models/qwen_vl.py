@@ -1,4 +1,4 @@
-"""Qwen2.5-VL and Qwen3-VL: Qwen with M-RoPE, where later layers may get an image's features too."""
+"""Qwen2-VL to Qwen3-VL: Qwen with M-RoPE, where later layers may get an image's features too."""
 
 from bisect import bisect_right
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from aioinfer.layers.context import ForwardContext
 from aioinfer.models.decoder import DecoderModel, Layer
 from aioinfer.models.hf_config import parse, text_settings
 from aioinfer.models.llama import Llama, LlamaSpec
-from aioinfer.models.network import Network
+from aioinfer.models.network import Head, Network
 from aioinfer.models.vision import Cut, Process, Vision, up_to
 from aioinfer.specs.messages import ENCODER_CACHE_TOKENS
 
@@ -72,6 +72,14 @@ class QwenVision(Vision):
 
     def by_channel(self, values: NDArray[np.float32], pixels: NDArray[Any]) -> NDArray[np.float32]:
         return values.repeat(pixels.shape[-1] // 3)
+
+
+class Qwen2Vision(QwenVision):
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Qwen2-VL's `hidden_size` is the language model's."""
+        vision_config = self.config.vision_config
+        return vision_config.embed_dim, int(vision_config.embed_dim * vision_config.mlp_ratio)
 
 
 def with_mrope(
@@ -135,6 +143,14 @@ class QwenVL(Llama):
     ignored: tuple[str, ...] = ("visual.*",)
     mrope_interleaved: bool = False
     """M-RoPE's three axes take turns among the frequencies."""
+
+    @property
+    def heads(self) -> dict[str, Head]:
+        """The embedders and rerankers also come under a text model's other two names."""
+        return super().heads | {
+            f"{self.name}Model": None,
+            f"{self.name}ForSequenceClassification": "labels",
+        }
 
     def build(self, b: Builder, spec: LlamaSpec) -> Network:
         if spec.vision is None or spec.vision.depth == 1:

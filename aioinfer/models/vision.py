@@ -82,6 +82,12 @@ class Vision(ABC):
         return int(self.config.vision_config.num_hidden_layers)
 
     @property
+    def widths(self) -> tuple[int, int]:
+        """The encoder's hidden size, and its MLPs' intermediate size."""
+        vision_config = self.config.vision_config
+        return vision_config.hidden_size, vision_config.intermediate_size
+
+    @property
     @abstractmethod
     def largest(self) -> tuple[int, int]:
         """The most tokens that a cut can have, and the number of patches in each token."""

@@ -11,7 +11,7 @@ from tests.tiny import make_checkpoint
 pytestmark = pytest.mark.slow
 
 NAMES = [
-    *("gpt-oss", "ministral3", "minimax", "gemma4-moe", "gemma4-small"),
+    *("gpt-oss", "ministral3", "minimax", "gemma4-moe", "gemma4-small", "laguna"),
     *("deepseek-v3", "deepseek-v3.2", "glm4.5", "glm5"),
 ]
 FLAGS = ["--dtype", "float32", "--max-num-batched-tokens", 24, "--max-num-seqs", 2]

@@ -1,15 +1,18 @@
 """Tiny models that see, with their published switches, and what transformers makes of images."""
 
+import ast
 import base64
 import io
+import math
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
 
-from tests.families import GEMMA3, GEMMA4, rope
+from tests.families import GEMMA3, GEMMA4, GEMMA4_UNIFIED, SPARSE, rope
 from tests.models.hybrid.making import QWEN3_5
 from tests.tiny import BOS, EOS, byte_tokenizer
 
@@ -74,6 +77,11 @@ SEEING = {
         {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}},
         whole={"image_token_id": IMAGE, "scale_factor": 2, "pad_token_id": 258},
     ),
+    "qwen2-vl": qwen(
+        "Qwen2VL",
+        rope("default", mrope_section=[2, 3, 3]),
+        {"embed_dim": 32, "mlp_ratio": 2, "hidden_size": 64},
+    ),
     "qwen2.5-vl": qwen(
         "Qwen2_5_VL",
         rope("default", mrope_section=[2, 3, 3]),
@@ -82,6 +90,11 @@ SEEING = {
     "qwen3-vl": qwen(
         "Qwen3VL",
         rope("default", mrope_section=[4, 2, 2], mrope_interleaved=True),
+        {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16},
+    ),
+    "qwen3-vl-moe": qwen(
+        "Qwen3VLMoe",
+        SPARSE | rope("default", mrope_section=[4, 2, 2], mrope_interleaved=True),
         {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16},
     ),
     "qwen3.5": qwen("Qwen3_5", QWEN3_5, {"num_position_embeddings": 16}),
@@ -97,6 +110,14 @@ SEEING = {
     ),
     "gemma4": gemma4({"use_bidirectional_attention": "vision"}),
     "gemma4-small": gemma4({"hidden_size_per_layer_input": 16, "num_kv_shared_layers": 2}),
+    "gemma4-unified": Seeing(
+        "Gemma4Unified",
+        GEMMA4_UNIFIED,
+        {"patch_size": 4, "mm_embed_dim": 32, "output_proj_dims": 32},
+        "Gemma4",
+        {"patch_size": 4, "max_soft_tokens": 70},
+        whole={"image_token_id": IMAGE, "boi_token_id": START, "eoi_token_id": END},
+    ),
     "mistral3": Seeing(
         "Mistral3",
         {"model_type": "mistral", "sliding_window": None},
@@ -142,6 +163,8 @@ class SeeingModel:
         inputs = dict(self.processor(images, return_tensors="pt", **self._how.call))
         for unused in "num_crops", "num_soft_tokens_per_image":
             inputs.pop(unused, None)
+        if self._how.kind == "Gemma4Unified":
+            return merged_patches(**inputs)
         return inputs
 
     @torch.inference_mode()
@@ -152,7 +175,35 @@ class SeeingModel:
         if self._how.kind not in ("Idefics3", "Mistral3"):
             types = "token_type_ids" if self._how.kind == "Gemma3" else "mm_token_type_ids"
             inputs[types] = (ids == IMAGE).int()
+        if self._how.kind == "Gemma4Unified":
+            # Its `forward` alone would let global layers look ahead too, which `generate` does not.
+            inputs["attention_mask"] = self.model.create_masks_for_generate(
+                self.model.config,
+                torch.zeros(*ids.shape, 1),
+                None,
+                None,
+                torch.arange(len(tokens))[None],
+                mm_token_type_ids=inputs[types],
+            )
         return self.model(ids, **inputs).logits[0].log_softmax(-1)
+
+
+def merged_patches(pixel_values, image_position_ids):
+    """Gemma 4's small patches, merged by the unified models' own function.
+
+    The module of that function imports torchvision, which only its other parts use.
+    """
+    folder = Path(transformers.models.gemma4_unified.__file__).parent
+    module = ast.parse((folder / "image_processing_gemma4_unified.py").read_text())
+    module.body = [x for x in module.body if getattr(x, "name", None) == "patches_merge"]
+    exec(compile(module, "patches_merge", "exec"), scope := {"math": math, "torch": torch})
+    pixels = torch.zeros(len(pixel_values), 70, 9 * pixel_values.shape[-1])
+    positions = torch.full((len(pixel_values), 70, 2), -1)
+    for index, count in enumerate((image_position_ids[..., 0] >= 0).sum(1).tolist()):
+        small = (x[None, index, :count] for x in (pixel_values, image_position_ids))
+        merged = scope["patches_merge"](*small, count // 9)
+        pixels[index, : count // 9], positions[index, : count // 9] = (x[0] for x in merged)
+    return {"pixel_values": pixels, "image_position_ids": positions}
 
 
 def picture(width, height, seed=0):

@@ -32,7 +32,9 @@ def ask(server, model, images, count=4, **fields):
 
 def chunks_for(name):
     """An image of Gemma's is never cut."""
-    return "--max-num-batched-tokens", {"gemma3": 21, "gemma4": 75}.get(name, 13)
+    return "--max-num-batched-tokens", {"gemma3": 21, "gemma4": 75, "gemma4-unified": 75}.get(
+        name, 13
+    )
 
 
 @pytest.mark.parametrize("name", SEEING)

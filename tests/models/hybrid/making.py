@@ -5,6 +5,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoint.folders import edit_json
+from tests.families import installed
 from tests.tiny import make_checkpoint
 
 QWEN = {
@@ -43,11 +44,23 @@ NEMOTRON = {
     "moe_shared_expert_intermediate_size": 48,
     "routed_scaling_factor": 2.5,
 }
+LFM2 = {
+    "num_hidden_layers": 4,
+    "max_position_embeddings": 1024,
+    "pad_token_id": None,
+    "layer_types": ["conv", "conv", "full_attention", "conv"],
+}
+LFM3 = LFM2 | {
+    "layer_types": ["conv", "sliding_attention", "conv", "full_attention"],
+    "sliding_window": 8,
+}
 HYBRIDS = {
     "qwen3.5": ("qwen3_5_text", QWEN3_5),
     "qwen3.8-moe": ("qwen3_5_moe_text", QWEN3_5 | SPARSE | {"output_gate_type": "swish"}),
     "qwen3-next": ("qwen3_next", QWEN | SPARSE | {"rope_parameters": ROPE, "norm_topk_prob": True}),
     "nemotron-3": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "MEM*E"}),
+    "lfm2": ("lfm2", LFM2 | {"block_ff_dim": 130, "block_multiple_of": 32}),
+    "lfm3": ("lfm3", LFM3),
 }
 ODD_HYBRIDS = {
     "qwen3.5-odd": (
@@ -69,11 +82,18 @@ ODD_HYBRIDS = {
         | {"use_bias": True, "mlp_bias": True, "use_conv_bias": False, "moe_latent_size": 24}
         | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2},
     ),
+    "lfm2-moe": (
+        "lfm2_moe",
+        LFM2 | SPARSE | {"num_dense_layers": 1, "conv_bias": True, "routed_scaling_factor": 1.5},
+    ),
+    "lfm3-odd": ("lfm3", LFM3 | {"use_sandwich_norm": False, "use_attention_gate": False}),
 }
 """The other switches, and heads that two ranks cannot share evenly."""
+HYBRIDS = installed(HYBRIDS)
+ODD_HYBRIDS = installed(ODD_HYBRIDS)
 
 _VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
-_WHOLE = ("embed", "lm_head", "in_proj_a", "in_proj_b", "gate.", "conv1d")
+_WHOLE = ("embed", "lm_head", "in_proj_a", "in_proj_b", "gate.", "conv1d", "conv.conv")
 
 
 def make_hybrid(folder, name, **overrides):
@@ -83,9 +103,9 @@ def make_hybrid(folder, name, **overrides):
         for key, tensor in model.state_dict().items():
             if key.endswith("A_log"):  # Heads remember from a few tokens to a few hundred.
                 tensor -= torch.linspace(1, 6, len(tensor))
-            if family != "nemotron_h" and "norm" in key and "linear_attn" not in key:
+            if family.startswith("qwen") and "norm" in key and "linear_attn" not in key:
                 tensor -= 1  # which the norm adds again
-            if key.endswith("e_score_correction_bias"):
+            if key.endswith(("e_score_correction_bias", "expert_bias")):
                 tensor.copy_(torch.linspace(-0.2, 0.2, len(tensor)))
     model.save_pretrained(folder)
     return model

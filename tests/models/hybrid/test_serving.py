@@ -128,6 +128,8 @@ def targets_of(model):
     """All that PEFT will adapt. It refuses Mamba's `out_proj`, and takes any MLP for experts."""
     linears = (name for name, module in model.named_modules() if hasattr(module, "in_features"))
     names = {name.rpartition(".")[2] for name in linears if "proj" in name}
+    if model.config.model_type == "lfm2":
+        names |= {"w1", "w2", "w3"}
     if model.config.model_type == "nemotron_h":
         names.remove("out_proj")
     if hasattr(model.config, "moe_intermediate_size"):
@@ -155,7 +157,7 @@ def test_several_ranks_with_drafts_and_an_adapter(name, ranks, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3.8-moe", "nemotron-3"])
+@pytest.mark.parametrize("name", [x for x in HYBRIDS if x in ("qwen3.8-moe", "nemotron-3", "lfm3")])
 def test_served_with_tritons_kernels(name, tmp_path):
     flags = ["--kernels", "triton", "--max-num-batched-tokens", 24, "--max-num-seqs", 2]
     with serving(saved(tmp_path, name), *flags, emulate=90) as checked:
