@@ -1,7 +1,7 @@
 """Gemma 4: heads sized by layer, K as V, experts beside the MLP, shared KV and per-layer inputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -26,7 +26,7 @@ from aioinfer.layers.mlp import MLP
 from aioinfer.layers.moe import FusedMoE, Router
 from aioinfer.layers.norm import RMSNorm
 from aioinfer.layers.rope import RopeSpec
-from aioinfer.models.decoder import DecoderModel
+from aioinfer.models.decoder import ResidualDecoder
 from aioinfer.models.family import Family
 from aioinfer.models.gemma import Normed
 from aioinfer.models.hf_config import KINDS, Positive, activation, dtype, read_layer_rope, setting
@@ -78,6 +78,20 @@ class Gemma4Spec(ModelSpec, frozen=True, kw_only=True):
         return sorted({*self.layers[self.first_kv_shared_layer :]})
 
 
+@dataclass(slots=True)
+class Shared:
+    """The values that pass from layer to layer beside x."""
+
+    kv: dict[str, Tensor]
+    """For each type of layer, the K and V that its KV-shared layers reuse."""
+    embeddings: Tensor | None = None
+    inputs: dict[int, Tensor] = field(default_factory=dict)
+    """The per-layer inputs of this stage's layers, which are made from `embeddings`."""
+
+
+_Stream = tuple[Tensor, Tensor | None, Shared]
+
+
 def _norm(spec: Gemma4Spec, b: Builder) -> RMSNorm:
     return RMSNorm(b, spec.hidden_size, spec.norm_eps)
 
@@ -118,16 +132,16 @@ class SelfAttention:
         self._head_dim = kind.head_dim
         self._eps = spec.norm_eps
 
-    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+    def __call__(self, x: Tensor, shared_kv: dict[str, Tensor], ctx: ForwardContext) -> Tensor:
         y = self._qkv_proj(x, ctx)
         if self._is_kv_shared:
-            qkv = torch.cat([y, ctx.shared[self._name]], 1)
+            qkv = torch.cat([y, shared_kv[self._name]], 1)
         else:
             values = y[:, -self._kv :].unflatten(1, (-1, self._head_dim))
             values = F.rms_norm(values, [self._head_dim], eps=self._eps).flatten(1)
             qkv = torch.cat([y[:, : self._queries + self._kv], values], 1)
         if self._shares_its_kv:
-            ctx.shared[self._name] = qkv[:, self._queries :].clone()  # RoPE may work in place
+            shared_kv[self._name] = qkv[:, self._queries :].clone()  # RoPE may work in place
         return self._o_proj(self._attn(qkv, ctx), ctx)
 
 
@@ -165,18 +179,17 @@ class Layer:
     ) -> None:
         b = layers / index
         hidden = spec.hidden_size
-        attention = SelfAttention(spec, layers, index, caches)
+        self._attention = SelfAttention(spec, layers, index, caches)
         self._input_norm = _norm(spec, b / "input_layernorm")
-        self._attention = Normed(attention, _norm(spec, b / "post_attention_layernorm"))
+        self._after_attention = _norm(spec, b / "post_attention_layernorm")
         self._mlp_norm = _norm(spec, b / "pre_feedforward_layernorm")
         size = spec.mlp_size if index < spec.first_kv_shared_layer else spec.kv_shared_mlp_size
         self._mlp = MLP(b / "mlp", hidden, size, _GELU)
         self._experts = None if spec.experts is None else Experts(spec, spec.experts, b)
         self._after_mlp = _norm(spec, b / "post_feedforward_layernorm")
         self._scalar = b.param("layer_scalar", 1)
-        self._input = None
+        self._index = index
         if size := spec.layer_input_size:
-            self._input = f"input {index}"
             self._gate = ColumnParallelLinear(b, hidden, ("per_layer_input_gate", size))
             self._projection = Normed(
                 ColumnParallelLinear(b, size, ("per_layer_projection", hidden)),
@@ -184,18 +197,19 @@ class Layer:
             )
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, ctx: ForwardContext
-    ) -> tuple[Tensor, Tensor]:
+        self, x: Tensor, residual: Tensor | None, shared: Shared, ctx: ForwardContext
+    ) -> _Stream:
         x, residual = self._input_norm(x, residual, ctx)
-        x, residual = self._mlp_norm(self._attention(x, ctx), residual, ctx)
+        x, _ = self._after_attention(self._attention(x, shared.kv, ctx), None, ctx)
+        x, residual = self._mlp_norm(x, residual, ctx)
         x = self._mlp(x, ctx)
         if self._experts is not None:
             x = self._experts(x, residual, ctx)
         x, _ = self._after_mlp(x, None, ctx)
-        if self._input is not None:
+        if shared.inputs:
             gate = F.gelu(self._gate(residual.add_(x), ctx), approximate="tanh")
-            x = self._projection(gate.mul_(ctx.shared[self._input]), ctx)
-        return x.mul_(self._scalar), residual.mul_(self._scalar)
+            x = self._projection(gate.mul_(shared.inputs[self._index]), ctx)
+        return x.mul_(self._scalar), residual.mul_(self._scalar), shared
 
 
 class LayerInputs:
@@ -215,7 +229,7 @@ class LayerInputs:
         self._hidden_size = spec.hidden_size
         self._pad_token = spec.pad_token
 
-    def share(self, embeddings: Tensor, ctx: ForwardContext) -> None:
+    def __call__(self, embeddings: Tensor, ctx: ForwardContext) -> dict[int, Tensor]:
         projected = self._project(embeddings).mul_(self._hidden_size**-0.5)
         inputs, _ = self._norm(projected.view(-1, self._size), None, ctx)
         tokens = ctx.batches[0].tokens
@@ -224,13 +238,11 @@ class LayerInputs:
             tokens = tokens.masked_fill(images.is_image[:, 0], self._pad_token)
         own = self._embed_tokens(tokens).view_as(inputs)
         inputs = inputs.add_(own, alpha=self._size**0.5).mul_(0.5**0.5)
-        for index, each in zip(
-            self._layers, inputs.view(len(embeddings), -1, self._size).unbind(1), strict=True
-        ):
-            ctx.shared[f"input {index}"] = each
+        by_layer = inputs.view(len(embeddings), -1, self._size).unbind(1)
+        return dict(zip(self._layers, by_layer, strict=True))
 
 
-class Gemma4Model(DecoderModel):
+class Gemma4Model(ResidualDecoder[Shared]):
     """Between stages, the embeddings and the shared keys and values travel beside x."""
 
     def __init__(self, b: Builder, spec: Gemma4Spec) -> None:
@@ -243,36 +255,37 @@ class Gemma4Model(DecoderModel):
         hidden = spec.hidden_size
         super().__init__(b, spec, depth, layer, partial(_norm, spec), hidden**0.5, spec.logit_cap)
         self._inputs = LayerInputs(spec, b) if spec.layer_input_size else None
-        self._carried = {"embeddings": hidden} if self._inputs else {}
+        self._embeddings_size = hidden if self._inputs else 0
+        self._kv_sizes = {}
         for name in spec.shared_kinds:
             kind = spec.kinds[name]
-            self._carried[name] = (
-                2 * len(b.split_heads(spec.heads, kind.kv_heads).kv.own) * kind.head_dim
-            )
-        self.stream_size = hidden + sum(self._carried.values())
+            kv_heads = len(b.split_heads(spec.heads, kind.kv_heads).kv.own)
+            self._kv_sizes[name] = 2 * kv_heads * kind.head_dim
+        self.stream_size = hidden + self._embeddings_size + sum(self._kv_sizes.values())
 
-    def from_tokens(self, ctx: ForwardContext) -> Tensor:
-        x = super().from_tokens(ctx)
-        if self._inputs is not None:
-            ctx.shared["embeddings"] = (
-                x.clone()
-            )  # x becomes the residual, which is added to in place
-            self._inputs.share(x, ctx)
-        return x
+    def start(self, embeddings: Tensor, ctx: ForwardContext) -> _Stream:
+        if self._inputs is None:
+            return embeddings, None, Shared({})
+        # x becomes the residual, which is added to in place.
+        return embeddings.clone(), None, Shared({}, embeddings, self._inputs(embeddings, ctx))
 
-    def to_stream(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        carried = (
-            ctx.shared[name] if name in ctx.shared else x.new_zeros(len(x), size)
-            for name, size in self._carried.items()
+    def send(self, stream: _Stream, ctx: ForwardContext) -> Tensor:
+        x, residual, shared = stream
+        embeddings = [] if shared.embeddings is None else [shared.embeddings]
+        kv = (
+            shared.kv[name] if name in shared.kv else x.new_zeros(len(x), size)
+            for name, size in self._kv_sizes.items()
         )
-        return torch.cat([x, *carried], 1)
+        return torch.cat([self.hidden_state(x, residual), *embeddings, *kv], 1)
 
-    def from_stream(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
-        x, *carried = torch.split(stream, [self.spec.hidden_size, *self._carried.values()], 1)
-        ctx.shared.update(zip(self._carried, carried, strict=True))
+    def receive(self, sent: Tensor, ctx: ForwardContext) -> _Stream:
+        sizes = [self.spec.hidden_size, self._embeddings_size, *self._kv_sizes.values()]
+        x, embeddings, *kv = torch.split(sent, sizes, 1)
+        shared = Shared(dict(zip(self._kv_sizes, kv, strict=True)))
         if self._inputs is not None:
-            self._inputs.share(ctx.shared["embeddings"].contiguous(), ctx)
-        return x.contiguous()
+            shared.embeddings = embeddings.contiguous()
+            shared.inputs = self._inputs(shared.embeddings, ctx)
+        return x.contiguous(), None, shared
 
 
 class _Settings(Struct):

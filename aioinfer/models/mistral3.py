@@ -42,11 +42,14 @@ class ScaledQueries:
     temperature: Temperature
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        if "query scale" not in ctx.shared:
-            lengths = ctx.batches[0].positions[:, None] // self.temperature.length
-            ctx.shared["query scale"] = 1 + self.temperature.beta * torch.log1p(lengths)
+        temperature = self.temperature
+
+        def scale() -> Tensor:
+            lengths = ctx.batches[0].positions[:, None] // temperature.length
+            return 1 + temperature.beta * torch.log1p(lengths)
+
         qkv = self.qkv_proj(x, ctx)
-        qkv[:, : self.queries].mul_(ctx.shared["query scale"])
+        qkv[:, : self.queries].mul_(ctx.once(ScaledQueries, scale))
         return qkv
 
 

@@ -44,10 +44,8 @@ class BiasedAttention:
     def __call__(self, qkv: Tensor, ctx: ForwardContext) -> Tensor:
         count = len(qkv)
         reach = min(self._reach, count - 1)
-        if "bias" not in ctx.shared:
-            ctx.shared.update(self._plan(count, reach, ctx.batches[0].query_start_loc))
-        bias = ctx.shared["bias"]
-        texts = ctx.shared["texts"]
+        starts = ctx.batches[0].query_start_loc
+        bias, texts = ctx.once(BiasedAttention, lambda: self._plan(count, reach, starts))
         queries, keys, values = qkv.view(1, count, 3, -1, self._head_dim).permute(2, 0, 3, 1, 4)
         chunks = []
         for start in range(0, count, _CHUNK):
@@ -60,15 +58,13 @@ class BiasedAttention:
             chunks.append(F.scaled_dot_product_attention(*inputs, mask)[0].transpose(0, 1))
         return torch.cat(chunks).flatten(1)
 
-    def _plan(self, count: int, reach: int, starts: Tensor) -> dict[str, Tensor]:
-        """The text that each token is in, and the bias [heads, queries, keys] that chunks share."""
+    def _plan(self, count: int, reach: int, starts: Tensor) -> tuple[Tensor, Tensor]:
+        """The bias [heads, queries, keys] that chunks share, and the text that each token is in."""
         size = min(_CHUNK, count)
         tokens = torch.arange(count + 2 * reach, dtype=starts.dtype, device=starts.device)
         offsets = tokens[: size + 2 * reach] - reach - tokens[:size, None]
-        return {
-            "bias": self._biases[:, offsets.clamp(-_MAX_DISTANCE, _MAX_DISTANCE) + _MAX_DISTANCE],
-            "texts": torch.bucketize(tokens[:count], starts, right=True),
-        }
+        bias = self._biases[:, offsets.clamp(-_MAX_DISTANCE, _MAX_DISTANCE) + _MAX_DISTANCE]
+        return bias, torch.bucketize(tokens[:count], starts, right=True)
 
 
 class MPNet(Bert):

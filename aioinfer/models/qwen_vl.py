@@ -16,13 +16,14 @@ from torch import Tensor
 
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
-from aioinfer.models.decoder import DecoderModel, Layer
+from aioinfer.models.decoder import Layer, ResidualDecoder
 from aioinfer.models.hf_config import parse, text_settings
 from aioinfer.models.llama import Llama, LlamaSpec
 from aioinfer.models.network import Head, Network
 from aioinfer.models.vision import Cut, Process, Vision, up_to
 from aioinfer.specs.messages import ENCODER_CACHE_TOKENS
 
+_Stream = tuple[Tensor, Tensor | None, Tensor]
 _Sections = Annotated[list[Annotated[int, Meta(ge=0, le=4096)]], Meta(min_length=3, max_length=3)]
 
 
@@ -97,43 +98,45 @@ def with_mrope(
 
 @dataclass(frozen=True, slots=True)
 class _WithFeatures:
-    """A layer that adds its own part of the images' features to its output."""
+    """A layer that adds its own part of the images' features, if it has one, to its output."""
 
     layer: Layer
-    index: int
+    index: int | None
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, ctx: ForwardContext
-    ) -> tuple[Tensor, Tensor]:
+        self, x: Tensor, residual: Tensor | None, features: Tensor, ctx: ForwardContext
+    ) -> _Stream:
         x, residual = self.layer(x, residual, ctx)
-        return x.add_(ctx.shared["deepstack"].split(x.shape[1], 1)[self.index]), residual
+        if self.index is not None:
+            x.add_(features.split(x.shape[1], 1)[self.index])
+        return x, residual, features
 
 
-class DeepstackModel(DecoderModel):
+class DeepstackModel(ResidualDecoder[Tensor]):
     """Qwen3-VL's DeepStack. Image features travel beside x if a later stage needs them."""
 
     def __init__(self, b: Builder, spec: LlamaSpec, family: Llama, layers: int) -> None:
-        def layer(b: Builder, index: int) -> Layer:
-            plain = family.layer(spec, b, index)
-            return _WithFeatures(plain, index) if index < layers else plain
+        def layer(b: Builder, index: int) -> _WithFeatures:
+            return _WithFeatures(family.layer(spec, b, index), index if index < layers else None)
 
         super().__init__(b, spec, len(spec.layers), layer, partial(family.norm, spec))
         self._carries = len(spec.layers) // b.parallel.pp_size < layers
         if self._carries:
             self.stream_size *= 1 + layers
 
-    def from_tokens(self, ctx: ForwardContext) -> Tensor:
+    def start(self, embeddings: Tensor, ctx: ForwardContext) -> _Stream:
         images = ctx.batches[0].images
         assert images is not None and images.features is not None
-        ctx.shared["deepstack"] = images.features[:, self.spec.hidden_size :]
-        return super().from_tokens(ctx)
+        return embeddings, None, images.features[:, self.spec.hidden_size :]
 
-    def to_stream(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        return torch.cat([x, ctx.shared["deepstack"]], 1) if self._carries else x
+    def send(self, stream: _Stream, ctx: ForwardContext) -> Tensor:
+        x, residual, features = stream
+        x = self.hidden_state(x, residual)
+        return torch.cat([x, features], 1) if self._carries else x
 
-    def from_stream(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
-        ctx.shared["deepstack"] = stream[:, self.spec.hidden_size :]
-        return stream[:, : self.spec.hidden_size].contiguous()
+    def receive(self, sent: Tensor, ctx: ForwardContext) -> _Stream:
+        x, features = sent.tensor_split([self.spec.hidden_size], 1)
+        return x.contiguous(), None, features
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from aioinfer.errors import UnsupportedError
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.manifest import Manifest
 from aioinfer.machine.device import Device
-from aioinfer.models.decoder import DecoderModel
+from aioinfer.models.decoder import Decoder
 from aioinfer.models.draft_head import DraftHead
 from aioinfer.models.family import Family
 from aioinfer.models.llama import Experts
@@ -261,7 +261,7 @@ def _build_drafter(b: Builder, target: Network, draft_spec: DraftSpec) -> Networ
         manifest.tensors |= own.manifest.tensors
         manifest.matrices |= own.manifest.matrices
     if isinstance(drafter, DraftHead):
-        assert isinstance(target, DecoderModel)
+        assert isinstance(target, Decoder)
         drafter.borrow(target, b)
     manifest.parameters += own.manifest.parameters
     manifest.quantized_parameters += own.manifest.quantized_parameters
