@@ -46,8 +46,11 @@ class _Budget(NamedTuple):
 
         A sliding window also holds one step's tokens, and a recurrent state has two snapshots.
         """
+        size = self.limits.block_size
         return sum(
-            each.nbytes * min(tokens, (each.window or tokens) + self.limits.max_num_batched_tokens)
+            each.block_bytes(size)
+            * min(tokens, (each.window or tokens) + self.limits.max_num_batched_tokens)
+            // size
             if isinstance(each, PagedSpec)
             else each.nbytes * 3
             for each in self.caches
