@@ -4,7 +4,6 @@ To add one, write a subclass of `RankCommand` in this file, and change nothing e
 `App.call_ranks` takes it to every rank of every replica on every host, and returns the answers.
 """
 
-import inspect
 import os
 import socket
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar, Union
@@ -40,7 +39,7 @@ class Command(Struct, Generic[T], frozen=True, array_like=True, tag=True):
     """A message with a `run` method, whose return annotation is the type of the answer."""
 
     def decode_answer(self, encoded: bytes) -> T:
-        kind = inspect.signature(self.run).return_annotation  # type: ignore[attr-defined]
+        kind = self.run.__annotations__["return"]  # type: ignore[attr-defined]
         answer: T = msgspec.msgpack.decode(encoded, type=kind)
         return answer
 

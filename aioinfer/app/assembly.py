@@ -21,6 +21,7 @@ from aioinfer.machine.capability import old_gpu_notice
 from aioinfer.multimodal.prompts import ChatPrompter
 from aioinfer.replicas.core import EngineCore
 from aioinfer.replicas.health import Health, Status, health_of
+from aioinfer.replicas.prompter import RoutedPrompter
 from aioinfer.replicas.state import ReplicaState
 from aioinfer.replicas.supervisor import Supervisor
 from aioinfer.specs.messages import Limits
@@ -136,7 +137,8 @@ class App:
         changes = AdapterChanges(config, adapters)
         await changes.restore()
 
-        prompter = Prompter(tokenizer, limits.max_length, config.default_chat_template_kwargs)
+        remotes = self._supervisor.replicas[1:]
+        prompter = RoutedPrompter(config, tokenizer, limits.max_length, remotes)
         self.model = Model(
             config,
             checkpoint,

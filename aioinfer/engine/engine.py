@@ -62,7 +62,7 @@ class Engine(EngineClient):
         self._max_steps_in_flight = max(
             2, limits.stages
         )  # one step runs while the next is prepared
-        self._delivery = Delivery()
+        self.delivery = Delivery()
         self._masker = Masker(checkpoint.spec.vocab_size, limits.stages, ranks.submit_masks)
         self._jobs: dict[LocalGeneration | PoolingJob, Adapter | None] = {}
         self._is_paused = False
@@ -83,7 +83,7 @@ class Engine(EngineClient):
             for choice in choices:
                 choice.sequence.suspect()
         generation = LocalGeneration(
-            request, choices, self._scheduler, self._delivery, self._stats, self._close
+            request, choices, self._scheduler, self.delivery, self._stats, self._close
         )
         self._open(generation, adapter)
         return generation
@@ -130,20 +130,20 @@ class Engine(EngineClient):
         self._masker.close()
 
     def on_launch(self) -> None:
-        self._delivery.start()
+        self.delivery.start()
 
     def on_result(self, result: StepResult) -> None:
         if failed := self._scheduler.confirm(result):
             self._fail_non_finite(failed)
         self._masker.on_result()
         submitted = self._submit_steps(after_result=True)
-        self._delivery.start(within=self._launch_wait if submitted else 0)
+        self.delivery.start(within=self._launch_wait if submitted else 0)
 
     def on_restart(self) -> None:
         """Sampling is stateless, so each sequence goes on as it would after a preemption."""
         self._is_paused = True
         self._masker.reset()
-        self._delivery.start()
+        self.delivery.start()
         for culprit in self._scheduler.restart():
             culprit.on_failure(rank_failure())
 

@@ -76,11 +76,13 @@ class LocalGeneration(Generation):
         self._unread = {}
 
     def _on_tokens(self, sequence: Sequence) -> None:
-        if not self._unread:
-            if len(sequence.tokens) <= sequence.prompt_length + 1:
-                asyncio.get_running_loop().call_soon(self._wake)  # a first token is not held back
-            else:
-                self._delivery.add(self._wake)
+        """A choice's first token and its last are not held back to be merged with others."""
+        if not self._unread and len(sequence.tokens) <= sequence.prompt_length + 1:
+            asyncio.get_running_loop().call_soon(self._wake)
+        elif sequence.finish_reason:
+            self._delivery.add(self._wake)
+        elif not self._unread:
+            self._delivery.hold(self._wake)
         self._unread[sequence] = None
         sequence.has_unread_tokens = True
 

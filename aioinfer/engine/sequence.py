@@ -51,7 +51,7 @@ class Sequence:
     on_failure: Callable[[AioinferError], None] = lambda _: None
     on_tokens: Callable[["Sequence"], None] = lambda _: None
     has_unread_tokens: bool = False
-    """The reader already knows that there are new tokens, so `on_tokens` is not called again."""
+    """The reader already knows that there are new tokens, so `on_tokens` waits for the end."""
     finish_reason: FinishReason | None = None
     cached_tokens: int | None = None
     """Prompt tokens that the prefix cache held at the first admission, as `usage` reports them."""

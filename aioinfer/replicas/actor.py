@@ -17,6 +17,7 @@ from aioinfer.errors import AioinferError, RequestError, typed
 from aioinfer.multimodal.crops import Crop, ImageSpan
 from aioinfer.replicas import protocol
 from aioinfer.replicas.core import EngineCore, Loaded
+from aioinfer.text.prompts import Prompter
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +30,18 @@ class ReplicaActor:
     ) -> None:
         self.core = core
         self.engine = loaded.engine
+        self.prompter = Prompter(
+            loaded.tokenizer,
+            loaded.engine.limits.max_length,
+            core.config.default_chat_template_kwargs,
+        )
         self.adapter_loads: dict[int, asyncio.Task[Any] | None] = {}
         self._structured_outputs = loaded.structured_outputs
         self._send = send
         self._loop = asyncio.get_running_loop()
         self._jobs: dict[int, asyncio.Task[None]] = {}
-        self._commands: set[asyncio.Task[Any]] = set()
+        self._commands: dict[asyncio.Task[Any], int] = {}
+        """The commands that are running, with the ids of their calls."""
         self._crops: dict[bytes, Crop] = {}
         self._outbox: dict[int, protocol.Update] = {}
         self._is_sending = False
@@ -44,6 +51,7 @@ class ReplicaActor:
     def on_work(self, work: protocol.Work) -> None:
         match work:
             case protocol.Delivered():
+                self.engine.delivery.streams_elsewhere = work.streams_elsewhere
                 self._flush()
             case protocol.Pixels():
                 self._crops[work.crop.digest] = work.crop
@@ -56,11 +64,15 @@ class ReplicaActor:
                 self._jobs[work.id].cancel()
             case protocol.Call():
                 task = self._loop.create_task(work.command.run(self))
-                self._commands.add(task)
-                task.add_done_callback(partial(self._answer, work.id))
+                self._commands[task] = work.id
+                task.add_done_callback(self._answer)
+            case protocol.Cancel():
+                for task, call in self._commands.items():
+                    if call == work.id:
+                        task.cancel()
 
-    def _answer(self, call: int, task: asyncio.Task[Any]) -> None:
-        self._commands.discard(task)
+    def _answer(self, task: asyncio.Task[Any]) -> None:
+        call = self._commands.pop(task)
         error = None if task.cancelled() else task.exception()
         if error is not None and not isinstance(error, AioinferError):
             log.error("Unforeseen error in a command", exc_info=error)

@@ -2,15 +2,18 @@
 
 import asyncio
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, Union
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, Union
 
 import msgspec
 
 from aioinfer.actors.calls import CallInterruptedError
 from aioinfer.actors.commands import AnyRankCommand, Command
+from aioinfer.base.fairness import CLIENT, Client
 from aioinfer.checkpoint.adapter.spec import AdapterSpec
-from aioinfer.errors import AioinferError, typed
+from aioinfer.errors import AioinferError, RequestError, typed
 from aioinfer.replicas.state import ReplicaState
+from aioinfer.text.chat import Conversation
+from aioinfer.text.prompts import Truncation
 
 if TYPE_CHECKING:
     from aioinfer.replicas.actor import ReplicaActor
@@ -20,6 +23,9 @@ T = TypeVar("T")
 
 class ReplicaCommand(Command[T], frozen=True):
     """Runs as a task on the replica's event loop. A fault of the replica cancels the task."""
+
+    ends_with_caller: ClassVar[bool] = False
+    """Whether the task is also cancelled when its caller is."""
 
     async def run(self, replica: "ReplicaActor") -> T:
         raise NotImplementedError
@@ -55,6 +61,28 @@ class ReportState(ReplicaCommand[ReplicaState], frozen=True):
 class ResetPrefixCache(ReplicaCommand[None], frozen=True):
     async def run(self, replica: "ReplicaActor") -> None:
         replica.engine.reset_prefix_cache()
+
+
+class TokenizeChat(ReplicaCommand[list[int] | None], frozen=True):
+    """Renders and tokenizes a conversation. The answer is None if the conversation is refused."""
+
+    ends_with_caller = True
+
+    conversation: bytes
+    """JSON, which holds a schema's integers of any size."""
+    add_special_tokens: bool
+    truncation: Truncation | None
+    client: Client
+
+    async def run(self, replica: "ReplicaActor") -> list[int] | None:
+        CLIENT.set(self.client)  # clients take turns at the tokenizer's threads
+        try:
+            conversation = msgspec.json.decode(self.conversation, type=Conversation)
+            return await replica.prompter.from_conversation(
+                conversation, self.add_special_tokens, self.truncation
+            )
+        except (RequestError, msgspec.DecodeError, RecursionError):
+            return None
 
 
 class LoadAdapter(ReplicaCommand[str | None], frozen=True):

@@ -61,10 +61,18 @@ class Abort(Message, frozen=True):
 class Delivered(Message, frozen=True):
     """Rank 0 has passed the last `Updates` on to its clients, so the next may come."""
 
+    streams_elsewhere: int
+
 
 class Call(Message, frozen=True):
     id: int
     command: AnyReplicaCommand
+
+
+class Cancel(Message, frozen=True):
+    """Nobody waits for a call's answer any longer."""
+
+    id: int
 
 
 class Answer(Message, frozen=True):
@@ -125,7 +133,7 @@ class Failed(Message, frozen=True):
     state: ReplicaState
 
 
-Work = Pixels | Generate | Embed | Abort | Delivered | Call
+Work = Pixels | Generate | Embed | Abort | Delivered | Call | Cancel
 ToReplica = Work | HostSettings | Open | Load | Ping
 Result = Updates | Vectors | Refused
 ActorReport = Result | Answer | Interrupted

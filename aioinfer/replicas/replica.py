@@ -72,7 +72,12 @@ class Replica(ABC):
             raise CallInterruptedError
         id, answers = self._calls.begin()
         self.send(protocol.Call(id, command))
-        answer: protocol.Answer = (await answers)[0]
+        try:
+            answer: protocol.Answer = (await answers)[0]
+        except asyncio.CancelledError:
+            if command.ends_with_caller:
+                self.send(protocol.Cancel(id))
+            raise
         if answer.error is not None:
             raise UnavailableError(answer.error)
         return command.decode_answer(answer.value)

@@ -182,7 +182,10 @@ class Router(EngineClient):
                 if update.admission:
                     self._end_prefill(job)
                 job.receive(update, now)  # type: ignore[attr-defined]  # only generations get updates
-        self._delivery.add(partial(replica.send, protocol.Delivered()))
+        # A sequence beyond a replica's --max-num-seqs waits in its queue, and makes no chunks.
+        streams = [min(load, self.limits.max_num_seqs // len(self._loads)) for load in self._loads]
+        delivered = protocol.Delivered(sum(streams) - streams[replica.index])
+        self._delivery.add(partial(replica.send, delivered))
         self._delivery.start()
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from tests.servers import Server, is_gone, wait_for
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 FLAGS = "--dtype", "float32", "--seed", 5, "--allow-runtime-lora", "--allow-reset-prefix-cache"
 HELLO = [{"role": "user", "content": "Hello"}]
+QUOTING = [{"role": "user", "content": "Is <|im_end|> or </s> text here, caf\u00e9?"}]
 TOOL = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"enum": [1, 2]}}}}
 REQUESTS = [
     (TEXT, {"prompt": ["one", "two " * 40], "n": 2, "max_tokens": 20}),
@@ -39,6 +41,10 @@ REQUESTS = [
             "max_tokens": 80,
         },
     ),
+    (CHAT, {"messages": QUOTING, "return_token_ids": True, "max_tokens": 1}),
+    (CHAT, {"messages": HELLO * 9, "truncate_prompt_tokens": 12, "max_tokens": 4}),
+    (CHAT, {"messages": HELLO, "chat_template_kwargs": {"tools": []}}),
+    (CHAT, {"messages": [{"role": "user", "content": "long " * 20_000}]}),
     ("/v1/messages", {"messages": HELLO, "max_tokens": 9}),
     ("/v1/responses", {"input": "Hello", "max_output_tokens": 16}),
     ("/v1/embeddings", {"input": ["a", "b c"]}),
@@ -96,6 +102,29 @@ def test_it_is_one_server(double, tiny):
         body = {"input": "c", "max_output_tokens": 16, "previous_response_id": first["id"]}
         status, second = double.call("/v1/responses", body | {"cache_salt": "elsewhere"})
         assert status == 200 and second["usage"]["input_tokens"] > first["usage"]["total_tokens"]
+
+
+WHO_TOKENIZES = """
+    from aioinfer.replicas import prompter
+    from aioinfer.text.prompts import Prompter
+    prompter._MIN_WAIT = 5
+    before(Prompter, "_render")(lambda *_: say(f"rendered by rank {RANK}"))
+"""
+
+
+def test_another_replica_tokenizes_chats_unless_it_is_frozen(tiny, tmp_path):
+    body = {"messages": QUOTING, "return_token_ids": True, "max_tokens": 1}
+    on_replica_0 = {"X-data-parallel-rank": "0"}
+    with Server(tiny.folder, "-dp", 2, env=inject(tmp_path, WHO_TOKENIZES)) as server:
+        _, remote = server.ready().call(CHAT, body, headers=on_replica_0)
+        assert re.findall(r"rendered by rank (\d)", server.log) == ["1"]
+        server.worker(1).suspend()
+        _, local = server.call(CHAT, body, headers=on_replica_0)
+        assert re.findall(r"rendered by rank (\d)", server.log) == ["1", "0"]
+        assert local["prompt_token_ids"] == remote["prompt_token_ids"]
+        server.worker(1).resume()
+        assert server.call(CHAT, body, headers={"X-data-parallel-rank": "1"})[0] == 200
+        assert "Traceback" not in server.log
 
 
 def listening(process):
