@@ -2,6 +2,9 @@
 
 A layer's cache is [slots, latent_dim + rope_dim]. All heads read that entry as their key, and its
 first `latent_dim` values as their value. An indexer's cache has the same layout.
+
+An indexer may keep one key for each `tokens_per_entry` tokens, which is a power of two. A block
+then has that many times fewer slots, and a token sees an entry only if it sees all of its tokens.
 """
 
 from typing import NamedTuple, Protocol
@@ -65,11 +68,27 @@ class AttendLatent(Protocol):
 
 
 class Select(Protocol):
-    def __call__(self, queries: Tensor, weights: Tensor, cache: Tensor, top_k: int) -> Tensor:
-        """Return each token's best-scoring positions up to its own: int32 [tokens, top_k].
+    def __call__(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        cache: Tensor,
+        top_k: int,
+        tokens_per_entry: int = 1,
+        expand: bool = False,
+    ) -> Tensor:
+        """Return the positions of the best entries that each token sees: int32 [tokens, top_k].
 
         A key's score is the sum over heads of `weights` (float32 [tokens, heads]) times the ReLU of
         its product with the query. Positions ascend, and the later position wins a tie. A token
         with fewer than `top_k` keys gets 0, 1, 2 and so on, and attention ignores the positions
         past its own.
+
+        With `expand`, the result lists the chosen entries' tokens instead, and then those of the
+        unfinished entry: [tokens, `selection_size(top_k, tokens_per_entry)`].
         """
+
+
+def selection_size(top_k: int, tokens_per_entry: int) -> int:
+    """The most tokens in `top_k` entries and an unfinished one."""
+    return (top_k + 1) * tokens_per_entry - 1

@@ -1,4 +1,4 @@
-"""The recurrence that Mamba-2 and Gated DeltaNet share.
+"""The recurrence that Mamba-2, Gated DeltaNet and Kimi Delta Attention (KDA) share.
 
 Each head has a state S of [value_dim, key_dim]. A token decays it, adds to it, and reads it:
 
@@ -10,6 +10,10 @@ Each head has a state S of [value_dim, key_dim]. A token decays it, adds to it, 
 In Mamba-2, whose paper calls queries, keys and values C, B and x, `u = dt value`. Under the delta
 rule, `u = sigmoid(beta) (value - S @ key)`: only what the state does not yet predict. There, keys
 are first scaled to a length of 1, and queries to one of `key_dim ** -0.5`.
+
+KDA is the delta rule with a key head for each head, and a decay for each column of S:
+
+    S = S * exp(min_log_decay * sigmoid(-A (dt + dt_bias)))
 """
 
 from typing import NamedTuple
@@ -29,8 +33,9 @@ class ScanInputs(NamedTuple):
     queries: Tensor  # [tokens, key_heads, key_dim]
     keys: Tensor  # [tokens, key_heads, key_dim]
     values: Tensor  # [tokens, heads, value_dim]
-    dt: Tensor  # [tokens, heads]
-    dt_bias: Tensor  # float32 [heads]
+    dt: Tensor  # [tokens, heads], or for KDA [tokens, heads * key_dim]
+    dt_bias: Tensor  # float32, with the shape of a token's `dt`
     A: Tensor  # float32 [heads], negative
     D: Tensor | None = None  # float32 [heads]. Only without the delta rule
     beta: Tensor | None = None  # [tokens, heads]. If given, the delta rule applies
+    min_log_decay: float | None = None  # negative. If given, the layer is KDA

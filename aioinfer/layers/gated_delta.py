@@ -1,11 +1,14 @@
-"""Gated DeltaNet, the linear attention of Qwen3-Next and Qwen3.5. Ranks split it by heads."""
+"""Linear attention by the delta rule: Qwen's Gated DeltaNet, and Kimi Delta Attention (KDA).
+
+Ranks split both by heads.
+"""
 
 import torch
 from torch import Tensor
 
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
-from aioinfer.layers.linear import Linear, RowParallelLinear
+from aioinfer.layers.linear import ColumnParallelLinear, Linear, QKVParallelLinear, RowParallelLinear
 from aioinfer.layers.manifest import Part, Projection
 from aioinfer.layers.recurrent import Recurrence, RecurrentSpec
 from aioinfer.quantization.format import StoredMatrix
@@ -24,7 +27,7 @@ class GatedDeltaNet:
         qkv = [("in_proj_qkv", each) for each in (keys, keys, values)]
         qkvz = b.projection([*qkv, ("in_proj_z", values)], hidden)
         ba = b.projection([("in_proj_b", heads.queries), ("in_proj_a", heads.queries)], hidden)
-        conv_channels = [part.rows for part in qkvz.parts[:3]]
+        conv_parts = [("conv1d", Split(matrix.outputs, rows)) for matrix, rows in qkvz.parts[:3]]
         if grouped_by_key_head:
             widths = [spec.key_dim] * 2, [spec.value_dim] * 2
             qkvz = _ungrouped(b.name("in_proj_qkvz"), hidden_size, heads, *widths)
@@ -33,22 +36,63 @@ class GatedDeltaNet:
         # Two products, because quantized checkpoints leave the small `ba` unquantized.
         self._qkvz = Linear(b, qkvz, None)
         self._ba = Linear(b, ba, None)
-        norm_weight = b.read("norm.weight", spec.value_dim, dtype=torch.float32)
+        self._sizes = [qkvz.rows - len(values.own), len(values.own)]
         self._recurrence = Recurrence(
             b,
             spec,
             heads,
             stride=qkvz.rows,
-            conv_channels=conv_channels,
+            gate_stride=qkvz.rows,
+            conv_parts=conv_parts,
             conv_bias=False,
-            norm_weight=b.derived(lambda x: x.repeat(len(heads.queries.own), 1), norm_weight),
+            norm_weight=_norm_weight(b / "norm", spec, heads),
             delta_rule=True,
         )
         self._out_proj = RowParallelLinear(b, "out_proj", values, hidden_size)
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         beta, dt = self._ba(x, ctx).chunk(2, 1)
-        return self._out_proj(self._recurrence(self._qkvz(x, ctx), dt, beta, ctx), ctx)
+        qkv, gate = self._qkvz(x, ctx).split(self._sizes, 1)
+        return self._out_proj(self._recurrence(qkv, gate, dt, beta, ctx), ctx)
+
+
+class KimiDeltaAttention:
+    """Two projections of low rank give each channel its decay (`f`) and its output gate (`g`)."""
+
+    def __init__(self, b: Builder, hidden_size: int, spec: RecurrentSpec) -> None:
+        heads = b.split_heads(spec.heads, spec.heads)
+        head_dim = spec.key_dim
+        channels = heads.queries.times(head_dim)
+        self._qkv_proj = QKVParallelLinear(b, hidden_size, heads, head_dim)
+        small = ("f_a_proj", head_dim), ("g_a_proj", head_dim), ("b_proj", heads.queries)
+        self._fgb_proj = ColumnParallelLinear(b, hidden_size, *small)
+        self._sizes = [head_dim, head_dim, len(heads.queries.own)]
+        self._f_b_proj = ColumnParallelLinear(b, head_dim, ("f_b_proj", channels))
+        self._g_b_proj = ColumnParallelLinear(b, head_dim, ("g_b_proj", channels))
+        self._recurrence = Recurrence(
+            b,
+            spec,
+            heads,
+            stride=3 * len(channels.own),
+            gate_stride=len(channels.own),
+            conv_parts=[(f"{part}_conv1d", channels) for part in "qkv"],
+            conv_bias=False,
+            norm_weight=_norm_weight(b / "o_norm", spec, heads),
+            delta_rule=True,
+        )
+        self._o_proj = RowParallelLinear(b, "o_proj", channels, hidden_size)
+
+    def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        f, g, beta = self._fgb_proj(x, ctx).split(self._sizes, 1)
+        dt = self._f_b_proj(f, ctx)
+        gate = self._g_b_proj(g, ctx)
+        return self._o_proj(self._recurrence(self._qkv_proj(x, ctx), gate, dt, beta, ctx), ctx)
+
+
+def _norm_weight(b: Builder, spec: RecurrentSpec, heads: Heads) -> Tensor:
+    """The one stored weight, repeated for each of the rank's heads."""
+    weight = b.read("weight", spec.value_dim, dtype=torch.float32)
+    return b.derived(lambda x: x.repeat(len(heads.queries.own), 1), weight)
 
 
 def _ungrouped(

@@ -28,17 +28,19 @@ class Mamba2Mixer:
         z, x, B, C, dt = stored.parts
         in_proj = stored._replace(parts=(C, B, x, z, dt))  # as queries, keys, values and gates
         self._in_proj = Linear(b, in_proj, b.bias(in_proj) if bias else None)
-        self._sizes = [in_proj.rows - len(dt.rows), len(dt.rows)]
+        self._sizes = [len(C.rows) + len(B.rows) + len(x.rows), len(z.rows), len(dt.rows)]
 
         # The convolution's channels are the projection's rows after z.
-        spans = (part.rows for part in (C, B, x))
+        channels = values.size + 2 * keys.size
+        spans = (range(rows.start - values.size, rows.stop - values.size) for _, rows in (C, B, x))
         norm_weight = b.param("norm.weight", values, dtype=torch.float32)
         self._recurrence = Recurrence(
             b,
             spec,
             heads,
             stride=in_proj.rows,
-            conv_channels=[range(s.start - values.size, s.stop - values.size) for s in spans],
+            gate_stride=in_proj.rows,
+            conv_parts=[("conv1d", Split(channels, span)) for span in spans],
             conv_bias=conv_bias,
             norm_weight=norm_weight.view(len(heads.kv.own), -1),
             delta_rule=False,
@@ -46,5 +48,5 @@ class Mamba2Mixer:
         self._out_proj = RowParallelLinear(b, "out_proj", values, hidden_size, bias)
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        qkvz, dt = self._in_proj(x, ctx).split(self._sizes, 1)
-        return self._out_proj(self._recurrence(qkvz, dt, None, ctx), ctx)
+        qkv, gate, dt = self._in_proj(x, ctx).split(self._sizes, 1)
+        return self._out_proj(self._recurrence(qkv, gate, dt, None, ctx), ctx)

@@ -1,4 +1,4 @@
-"""What Gated DeltaNet and Mamba-2 share between their projections: convolution, scan and norm."""
+"""What recurrent layers share between their projections: a convolution, a scan and a norm."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,7 +14,7 @@ from aioinfer.kernels.shapes.recurrence import CausalConvShape, GatedRMSNormShap
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
 from aioinfer.specs.cache import StateSpec
-from aioinfer.specs.parallel import Heads
+from aioinfer.specs.parallel import Heads, Split
 
 _MAX_KEY_DIM = 256
 
@@ -26,6 +26,10 @@ class RecurrentSpec(Struct, frozen=True, kw_only=True):
     value_dim: int
     conv_width: int
     norm_eps: float
+    sigmoid_gate: bool = False
+    """Whether the output's gate goes through a sigmoid, and not through SiLU."""
+    min_log_decay: float | None = None
+    """KDA's lower bound on the logarithm of a decay. If set, each key channel has its own decay."""
 
     def check(self) -> None:
         if self.heads % self.key_heads:
@@ -45,7 +49,7 @@ class RecurrentSpec(Struct, frozen=True, kw_only=True):
 
 
 class Recurrence:
-    """Takes a fused [q, k, v, gate] projection through the convolution, the scan and the norm."""
+    """Takes a fused [q, k, v] projection through the convolution, the scan and the gated norm."""
 
     def __init__(
         self,
@@ -54,13 +58,15 @@ class Recurrence:
         heads: Heads,
         *,
         stride: int,
-        conv_channels: Sequence[range],
+        gate_stride: int,
+        conv_parts: Sequence[tuple[str, Split]],
         conv_bias: bool,
         norm_weight: Tensor,
         delta_rule: bool,
     ) -> None:
-        """`stride` is the width of the input projection. `conv_channels` says where the rank's
-        queries, keys and values are in the stored convolution."""
+        """`stride` and `gate_stride` are the widths of the projections that hold the inputs and
+        the gate. `conv_parts` names the stored convolutions of the queries, keys and values, each
+        with the rank's channels of it."""
         own = len(heads.queries.own)
         own_keys = len(heads.kv.own)
         self._spec = spec
@@ -72,23 +78,20 @@ class Recurrence:
         scan_state = (own, spec.value_dim, spec.key_dim), "float32"
         self._cache = b.cache(StateSpec((conv_state, scan_state)))
 
-        stored_channels = 2 * spec.key_heads * spec.key_dim + spec.heads * spec.value_dim
         read = partial(b.read, dtype=torch.float32)
 
-        def own_channels(whole: Tensor) -> Tensor:
-            return torch.cat([whole[span.start : span.stop] for span in conv_channels])
-
-        def conv_weight(whole: Tensor) -> Tensor:
+        def conv_weight(*parts: Tensor) -> Tensor:
             """[CONV_WIDTH, channels]. A narrower convolution has zeros for the oldest tokens."""
-            return F.pad(
-                own_channels(whole)[:, 0], (CONV_WIDTH - spec.conv_width, 0)
-            ).T.contiguous()
+            return F.pad(torch.cat(parts)[:, 0], (CONV_WIDTH - spec.conv_width, 0)).T.contiguous()
 
+        weights = (read(f"{name}.weight", own, 1, spec.conv_width) for name, own in conv_parts)
+        biases = (read(f"{name}.bias", own) for name, own in conv_parts)
         self._conv = (
-            b.derived(conv_weight, read("conv1d.weight", stored_channels, 1, spec.conv_width)),
-            b.derived(own_channels, read("conv1d.bias", stored_channels)) if conv_bias else None,
+            b.derived(conv_weight, *weights),
+            b.derived(lambda *parts: torch.cat(parts), *biases) if conv_bias else None,
         )
-        self._dt_bias = b.hold(read("dt_bias", heads.queries))
+        decays_per_head = 1 if spec.min_log_decay is None else spec.key_dim
+        self._dt_bias = b.hold(read("dt_bias", heads.queries.times(decays_per_head)))
         self._A = b.derived(lambda A_log: -A_log.exp(), read("A_log", heads.queries))
         self._D = None if delta_rule else b.hold(read("D", heads.queries))
         groups, size = norm_weight.shape
@@ -99,20 +102,24 @@ class Recurrence:
             key_dim=spec.key_dim,
             value_dim=spec.value_dim,
             delta_rule=delta_rule,
+            min_log_decay=spec.min_log_decay,
         )
         self._norm_shape = GatedRMSNormShape(
-            groups=groups, size=size, gate_stride=stride, gate_first=self._gate_first
+            groups=groups,
+            size=size,
+            gate_stride=gate_stride,
+            gate_first=self._gate_first,
+            sigmoid=spec.sigmoid_gate,
         )
         b.uses(self._conv_shape, self._scan_shape, self._norm_shape)
 
     def __call__(
-        self, qkvz: Tensor, dt: Tensor, beta: Tensor | None, ctx: ForwardContext
+        self, qkv: Tensor, gate: Tensor, dt: Tensor, beta: Tensor | None, ctx: ForwardContext
     ) -> Tensor:
         spec = self._spec
         kernels = ctx.kernels
         own = ctx.caches[self._cache]
         conv_state, scan_state = own.tensors
-        qkv, gate = qkvz.split([sum(self._sizes), self._sizes[2]], 1)
         convolve = ctx.plan(kernels[self._conv_shape].plan_causal_conv1d, own.group)
         qkv = convolve(qkv, *self._conv, conv_state)
         queries, keys, values = qkv.split(self._sizes, 1)
@@ -125,8 +132,11 @@ class Recurrence:
             self._A,
             self._D,
             beta,
+            spec.min_log_decay,
         )
         scan = ctx.plan(kernels[self._scan_shape].plan_scan, own.group)
         x = scan(inputs, scan_state).flatten(1)
         gated_rms_norm = kernels[self._norm_shape].gated_rms_norm
-        return gated_rms_norm(x, gate, self._norm_weight, spec.norm_eps, self._gate_first)
+        return gated_rms_norm(
+            x, gate, self._norm_weight, spec.norm_eps, self._gate_first, spec.sigmoid_gate
+        )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels.batch import Batch
-from aioinfer.kernels.mla import AttendLatent, Parts, Select
+from aioinfer.kernels.mla import AttendLatent, Parts, Select, selection_size
 from aioinfer.kernels.reference.attention import PagedAttention
 
 _MAX_SCORES = 1 << 25  # the most scores that the indexer holds at once, over all its heads
@@ -18,15 +18,16 @@ def rope_and_cache_latent(
     queries: Parts,
     keys: Parts,
     batch: Batch,
-    cos_sin_cache: Tensor,
+    cos_sin_cache: Tensor | None,
     cache: Tensor,
     norm: Tensor | None,
     eps: float,
     interleaved: bool,
 ) -> Tensor:
-    cos, sin = cos_sin_cache.index_select(0, batch.positions).chunk(2, 1)
-
     def rotated(x: Tensor) -> Tensor:
+        if cos_sin_cache is None:
+            return x
+        cos, sin = cos_sin_cache.index_select(0, batch.positions).chunk(2, 1)
         first, second = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
@@ -55,7 +56,7 @@ def plan_latent_attention(batch: Batch) -> AttendLatent:
         if selected is None or int(batch.seq_lens.max()) <= selected.shape[1]:
             attention = dense
         else:
-            attention = PagedAttention(_sequence_per_token(batch, selected))
+            attention = PagedAttention(sequence_per_token(batch, selected))
         spec = AttentionSpec(scale=scale)
         if kv_b_proj is None:
             return attention.run(queries, cache, spec, None, latent_dim)
@@ -68,7 +69,7 @@ def plan_latent_attention(batch: Batch) -> AttendLatent:
     return attend
 
 
-def _sequence_per_token(batch: Batch, selected: Tensor) -> Batch:
+def sequence_per_token(batch: Batch, selected: Tensor) -> Batch:
     """Express sparse attention as dense: each token is a sequence of its selected keys."""
     real = int(batch.query_start_loc[-1])
     size = batch.block_size
@@ -76,7 +77,7 @@ def _sequence_per_token(batch: Batch, selected: Tensor) -> Batch:
     positions = torch.minimum(selected[:real], batch.positions[:real, None])
     slots = batch.block_table[rows[:, None], positions // size] * size + positions % size
     starts = torch.arange(real + 1, dtype=torch.int32, device=slots.device)
-    lengths = (batch.positions[:real] + 1).clamp(max=selected.shape[1])
+    lengths = (positions == selected[:real]).sum(1, dtype=torch.int32)
     return Batch(
         batch.tokens, batch.positions, batch.slot_mapping, starts[:-1], starts, lengths, slots, 1
     )
@@ -86,24 +87,39 @@ def plan_indexer(batch: Batch) -> Select:
     spans = pairwise(batch.query_start_loc.tolist())
     sequences = list(zip(spans, batch.rows.tolist(), batch.seq_lens.tolist(), strict=True))
     device = batch.tokens.device
-    size = batch.block_size
 
-    def select(queries: Tensor, weights: Tensor, cache: Tensor, top_k: int) -> Tensor:
+    def select(
+        queries: Tensor,
+        weights: Tensor,
+        cache: Tensor,
+        top_k: int,
+        tokens_per_entry: int = 1,
+        expand: bool = False,
+    ) -> Tensor:
         tokens, heads, _ = queries.shape
+        size = batch.block_size // tokens_per_entry
+        seen = (batch.positions[:, None] + 1) // tokens_per_entry
         selected = torch.arange(top_k, dtype=torch.int32, device=device).repeat(tokens, 1)
         for (start, end), row, length in sequences:
-            first = max(start, end - length + top_k)  # the first token with over top_k keys
+            # The first token that sees over top_k entries.
+            first = max(start, end - length + selection_size(top_k, tokens_per_entry))
             if first >= end:
                 continue
-            latest_first = torch.arange(length - 1, -1, -1, device=device)
+            entries = length // tokens_per_entry
+            latest_first = torch.arange(entries - 1, -1, -1, device=device)
             slots = batch.block_table[row, latest_first // size] * size + latest_first % size
             keys = cache.index_select(0, slots).float()
-            step = max(1, _MAX_SCORES // (heads * length))
+            step = max(1, _MAX_SCORES // (heads * entries))
             for chunk in (slice(at, min(at + step, end)) for at in range(first, end, step)):
                 scores = (weights[chunk, None] @ (queries[chunk].float() @ keys.T).relu_())[:, 0]
-                scores.masked_fill_(latest_first > batch.positions[chunk, None], -torch.inf)
+                scores.masked_fill_(latest_first >= seen[chunk], -torch.inf)
                 best = scores.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
                 selected[chunk] = latest_first[best].sort().values
-        return selected
+        if not expand:
+            return selected
+        with_unfinished = torch.cat([selected, seen.clamp(min=top_k)], 1)
+        offsets = torch.arange(tokens_per_entry, dtype=torch.int32, device=device)
+        positions = with_unfinished[..., None] * tokens_per_entry + offsets
+        return positions.flatten(1)[:, :-1].contiguous()
 
     return select

@@ -86,7 +86,7 @@ class _Terms(NamedTuple):
     queries: Tensor
     keys: Tensor
     values: Tensor
-    log_decay: Tensor  # of size 1
+    log_decay: Tensor  # of size 1, or for KDA of the keys' size
     gain: Tensor  # of size 1: dt, or sigmoid(beta)
 
 
@@ -145,14 +145,20 @@ def _group(host: _Sequences, members: NDArray[np.intp]) -> _Group:
 
 def _terms(inputs: ScanInputs, tokens: Tensor) -> _Terms:
     queries, keys, values, dt = (x[tokens].float() for x in inputs[:4])
-    gain = dt = F.softplus(dt + inputs.dt_bias)
+    dt = dt + inputs.dt_bias
+    if inputs.min_log_decay is None:
+        gain = F.softplus(dt)
+        log_decay = (gain * inputs.A)[..., None]
+    else:
+        by_head = dt.unflatten(2, (len(inputs.A), -1))
+        log_decay = inputs.min_log_decay * (by_head * -inputs.A[:, None]).sigmoid()
     if inputs.beta is not None:
         gain = inputs.beta[tokens].float().sigmoid()
         queries, keys = _l2_normalize(queries) * keys.shape[-1] ** -0.5, _l2_normalize(keys)
     sharing = values.shape[2] // keys.shape[2]
     return _Terms(
         *(x.transpose(1, 2).repeat_interleave(sharing, 1) for x in (queries, keys)),
-        *(x.transpose(1, 2) for x in (values, (dt * inputs.A)[..., None], gain[..., None])),
+        *(x.transpose(1, 2) for x in (values, log_decay, gain[..., None])),
     )
 
 
@@ -173,25 +179,40 @@ def _chunk_steps(terms: _Terms, state: Tensor, delta_rule: bool) -> Iterator[Ten
     chunks = zip(*(x.split(_CHUNK, 2) for x in terms), strict=True)
     for queries, keys, values, log_decay, gain in chunks:
         since_start = log_decay.cumsum(2)
-        between = (since_start - since_start.mT).tril_().exp_().tril_()  # [later, earlier]
         decay = since_start.exp()
+        query_key, key_key = _decayed_products(queries, keys, since_start)
         if delta_rule:  # each update corrects for those before it, which is a triangular system
             updates = torch.linalg.solve_triangular(
-                (keys @ keys.mT).mul_(between).mul_(gain),
-                gain * (values - decay * (keys @ state.mT)),
+                key_key.mul_(gain),
+                gain * (values - (decay * keys) @ state.mT),
                 upper=False,
                 unitriangular=True,
             )
         else:
             updates = gain * values
-        output = decay * (queries @ state.mT) + (queries @ keys.mT).mul_(between) @ updates
-        state.mul_(decay[:, :, -1:]).add_((updates * between[:, :, -1:].mT).mT @ keys)
+        output = (decay * queries) @ state.mT + query_key @ updates
+        until_end = (since_start[:, :, -1:] - since_start).exp_()
+        state.mul_(decay[:, :, -1:]).add_(updates.mT @ (until_end * keys))
         yield output
 
 
-def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool) -> Tensor:
+def _decayed_products(queries: Tensor, keys: Tensor, since_start: Tensor) -> tuple[Tensor, Tensor]:
+    """The products of queries and of keys with the keys up to their own, as [later, earlier]."""
+    # The logarithm is positive only above the diagonal, where it could overflow.
+    between = (since_start[..., None, :] - since_start[..., None, :, :]).clamp_(max=0).exp_()
+    if since_start.shape[-1] == 1:
+        products = [(x @ keys.mT).mul_(between[..., 0]) for x in (queries, keys)]
+    else:
+        between *= keys[..., None, :, :]
+        products = [(between @ x[..., None])[..., 0] for x in (queries, keys)]
+    return products[0].tril_(), products[1].tril_()
+
+
+def gated_rms_norm(
+    x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool, sigmoid: bool = False
+) -> Tensor:
     hidden = x.float()
-    activated_gate = F.silu(gate.float())
+    activated_gate = gate.float().sigmoid() if sigmoid else F.silu(gate.float())
     if gate_first:
         hidden = hidden * activated_gate
     normed = F.rms_norm(hidden.unflatten(1, weight.shape), weight.shape[1:], eps=eps)

@@ -88,9 +88,10 @@ class RopeAndCacheLatentShape(KernelShape, frozen=True, kw_only=True):
         cache = cache.to(keys.dtype) if self.indexer else cache
         norm = None if self.indexer else cases.normal(self.latent_dim)
         angles = cases.normal(300, self.rope_dim // 2, dtype=torch.float32)
+        cos_sin_cache = torch.stack([angles.cos(), angles.sin()], 1) if self.rope_dim else None
         yield kernels.rope_and_cache_latent(
             Parts(*queries.split(query_sizes, -1)), Parts(*keys.split(sizes, -1)), batch,
-            torch.stack([angles.cos(), angles.sin()], 1), cache, norm, 1e-6, self.interleaved,
+            cos_sin_cache, cache, norm, 1e-6, self.interleaved,
         )[:-2]  # fmt: skip
         yield cache
 
@@ -99,17 +100,23 @@ class IndexerShape(KernelShape, frozen=True, kw_only=True):
     heads: int
     head_dim: int
     top_k: int
+    """The number of entries that a token selects."""
+    tokens_per_entry: int = 1
+    expand: bool = False
 
     kernel = "plan_indexer"
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
         """Inputs are small integers, so that scores are exact and rounding changes no choice."""
-        sequences = [(1, 3), (1, self.top_k + 70), (3, self.top_k + 2), (13, self.top_k + 9)]
+        pool = self.tokens_per_entry
+        budget = self.top_k * pool
+        sequences = [(1, 3), (1, budget + 70 * pool), (3, budget + pool + 1), (13, budget + 9)]
         # Add a context of six top-k blocks, and a prefill so large that its keys are not split.
         if cases.pipelined:
-            sequences += [(1, self.top_k + 6 * 4096), (600, self.top_k + 700)]
+            sequences += [(1, budget + 6 * 4096 * pool), (600, budget + 700)]
         batch, cache = latent_batch(cases, sequences, self.head_dim)
         queries = cases.normal(len(batch.tokens), self.heads, self.head_dim).round()
         weights = cases.normal(len(batch.tokens), self.heads, dtype=torch.float32).round()
-        cache = cache.to(queries.dtype).round()
-        yield kernels.plan_indexer(batch)(queries, weights, cache, self.top_k)[:-2]
+        cache = cache[pool - 1 :: pool].to(queries.dtype).round().contiguous()
+        select = kernels.plan_indexer(batch)
+        yield select(queries, weights, cache, self.top_k, pool, self.expand)[:-2]

@@ -83,6 +83,7 @@ class ScanShape(KernelShape, frozen=True, kw_only=True):
     key_dim: int
     value_dim: int
     delta_rule: bool
+    min_log_decay: float | None = None
 
     kernel = "plan_scan"
 
@@ -99,15 +100,21 @@ class ScanShape(KernelShape, frozen=True, kw_only=True):
         queries, keys, values = cases.normal(tokens, sum(sizes)).split(sizes, 1)
         dt, beta = cases.normal(tokens, 2 * self.heads).chunk(2, 1)
         dt_bias, log_rates, D = (cases.normal(self.heads, dtype=torch.float32) for _ in range(3))
+        A = log_rates.exp() / -50
+        if self.min_log_decay is not None:  # some channels forget at once, and most slowly
+            dt = cases.normal(tokens, self.heads * self.key_dim)
+            dt_bias = cases.normal(self.heads * self.key_dim, dtype=torch.float32, scale=4) - 4
+            A = -(log_rates / 4).exp()
         return ScanInputs(
             queries.add_(0.5).unflatten(1, (self.key_heads, -1)),
             keys.add_(0.5).unflatten(1, (self.key_heads, -1)),
             values.unflatten(1, (self.heads, -1)),
             dt,
             dt_bias,
-            A=log_rates.exp() / -50,
+            A,
             D=None if self.delta_rule else D,
             beta=beta if self.delta_rule else None,
+            min_log_decay=self.min_log_decay,
         )
 
 
@@ -116,6 +123,7 @@ class GatedRMSNormShape(KernelShape, frozen=True, kw_only=True):
     size: int
     gate_stride: int
     gate_first: bool
+    sigmoid: bool = False
 
     kernel = "gated_rms_norm"
 
@@ -123,4 +131,4 @@ class GatedRMSNormShape(KernelShape, frozen=True, kw_only=True):
         x = cases.normal(3, self.groups * self.size)
         gate = cases.normal(3, self.gate_stride)[:, : x.shape[1]]
         weight = cases.normal(self.groups, self.size, dtype=torch.float32)
-        yield kernels.gated_rms_norm(x, gate, weight, 1e-6, self.gate_first)
+        yield kernels.gated_rms_norm(x, gate, weight, 1e-6, self.gate_first, self.sigmoid)

@@ -1,4 +1,4 @@
-"""The indexer of DeepSeek's sparse attention: one launch scores keys, and one picks the top k.
+"""The indexer of sparse attention: one launch scores keys, and one picks the top k.
 
 Scoring is cut into jobs as attention is, so that a tile of keys is read once for several tokens.
 
@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aioinfer.kernels.batch import Batch
-from aioinfer.kernels.mla import Select
+from aioinfer.kernels.mla import Select, selection_size
 from aioinfer.kernels.triton.attention import load_entries, slots_of
 from aioinfer.kernels.triton.launch import blocks_of, launch
 from aioinfer.kernels.triton.tile_map import Cut, TileMap, map_tiles, read_job
@@ -35,11 +35,20 @@ def plan_indexer(batch: Batch) -> Select:
     table = batch.block_table
     tokens = len(batch.tokens)
     gpu = gpu_of(batch.tokens.device)
-    room = blocks_of(table.shape[1] * batch.block_size, 16) * 16
-    pass_tokens = min(tokens, max(1, MAX_SCORES // room))
-    maps: dict[tuple[int, Cut], TileMap] = {}
+    maps: dict[tuple[int, int, Cut], TileMap] = {}
 
-    def select(queries: Tensor, weights: Tensor, cache: Tensor, top_k: int) -> Tensor:
+    def select(
+        queries: Tensor,
+        weights: Tensor,
+        cache: Tensor,
+        top_k: int,
+        tokens_per_entry: int = 1,
+        expand: bool = False,
+    ) -> Tensor:
+        block_entries = batch.block_size // tokens_per_entry
+        room = blocks_of(table.shape[1] * block_entries, 16) * 16
+        pass_tokens = min(tokens, max(1, MAX_SCORES // room))
+        spread = tokens_per_entry if expand else 1
         queries, weights = queries.contiguous(), weights.contiguous()
         _, heads, head_dim = queries.shape
         shares = _SHARES * gpu.processors
@@ -52,12 +61,12 @@ def plan_indexer(batch: Batch) -> Select:
             long_shares=shares,
         )
         scores = table.new_empty((pass_tokens, room))
-        selected = table.new_empty((tokens, top_k))
+        selected = table.new_empty((tokens, selection_size(top_k, spread)))
         for first in range(0, tokens, pass_tokens):
             count = min(pass_tokens, tokens - first)
-            if (first, cut) not in maps:
-                maps[first, cut] = map_tiles(_token_range(batch, first, count), cut)
-            plan = maps[first, cut]
+            if (first, count, cut) not in maps:
+                maps[first, count, cut] = map_tiles(_token_range(batch, first, count), cut)
+            plan = maps[first, count, cut]
             # With 3 stages, two long jobs fit an SM, and each multiplies while the other sums.
             for jobs, job_tokens, stages in (plan.short, 1, 5), (plan.long, cut.long_tokens, 3):
                 if len(jobs) == 1:
@@ -65,15 +74,16 @@ def plan_indexer(batch: Batch) -> Select:
                 launch(
                     _score_keys, (min(len(jobs) - 1, shares),),
                     jobs, queries, weights, cache, scores, table,
-                    first, room, table.stride(0), batch.block_size.bit_length() - 1,
-                    TOP_K=top_k, HEADS=heads, COLUMNS=padded(heads),
+                    first, room, table.stride(0), block_entries.bit_length() - 1,
+                    TOP_K=top_k, POOL=tokens_per_entry, HEADS=heads, COLUMNS=padded(heads),
                     HEAD_DIM=head_dim, DIMS=padded(head_dim), TOKENS=job_tokens,
                     KEYS=32 if queries.dtype == torch.float32 else 64,
                     num_warps=4, num_stages=stages,
                 )  # fmt: skip
             launch(
                 _pick_top_keys, (count,), scores, selected, batch.positions, batch.slot_mapping,
-                first, room, TOP_K=top_k, BLOCK=4096, num_warps=16,
+                first, room, TOP_K=top_k, POOL=tokens_per_entry, SPREAD=spread,
+                BLOCK=4096, num_warps=16,
             )  # fmt: skip
         return selected
 
@@ -97,7 +107,7 @@ def _token_range(batch: Batch, first: int, count: int) -> Batch:
 @triton.jit(do_not_specialize=["first", "table_stride", "block_bits"])
 def _score_keys(
     jobs, queries, weights, cache, scores, table, first, room, table_stride, block_bits,
-    TOP_K: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr,
+    TOP_K: tl.constexpr, POOL: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr,
     HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, TOKENS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Store scores as integers that sort like the floats. A job's tokens count from `first`."""
@@ -105,7 +115,9 @@ def _score_keys(
     first_job, programs = tl.program_id(0), tl.num_programs(0)
     for job in tl.range(first_job, tl.load(jobs), programs, num_stages=1, disable_licm=True):
         row, token, count, position, first_key, end_key, _ = read_job(jobs, job)
-        if position + count > TOP_K:  # otherwise every key is selected anyway
+        if (position + count) // POOL > TOP_K:  # otherwise every key is selected anyway
+            first_key //= POOL
+            end_key //= POOL
             blocks = table + row.to(tl.int64) * table_stride
             column = tl.arange(0, TOKENS * COLUMNS)
             # Columns past the last token or head load the last one again.
@@ -130,12 +142,16 @@ def _score_keys(
 
 @triton.jit(do_not_specialize=["first"])
 def _pick_top_keys(
-    scores, selected, positions, slots, first, room, TOP_K: tl.constexpr, BLOCK: tl.constexpr
-):
+    scores, selected, positions, slots, first, room,
+    TOP_K: tl.constexpr, POOL: tl.constexpr, SPREAD: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A key stands for `POOL` tokens, and takes `SPREAD` places in the result."""
+    WIDTH: tl.constexpr = (TOP_K + 1) * SPREAD - 1
     token = first + tl.program_id(0)
-    length, lane = tl.load(positions + token) + 1, tl.arange(0, BLOCK)
+    length = (tl.load(positions + token) + 1) // POOL
+    lane = tl.arange(0, BLOCK)
     scores += tl.program_id(0).to(tl.int64) * room
-    selected += token.to(tl.int64) * TOP_K
+    selected += token.to(tl.int64) * WIDTH
     if (length > TOP_K) & (tl.load(slots + token) >= 0):
         cutoff, reaching = _cutoff(scores, length, TOP_K, BLOCK)
         taken, tied = 0, 0
@@ -144,11 +160,16 @@ def _pick_top_keys(
             ties = (score == cutoff).to(tl.int32)
             late_enough = tied + tl.cumsum(ties, 0) > reaching - TOP_K
             chosen = ((score > cutoff) | ((score == cutoff) & late_enough)).to(tl.int32)
-            tl.store(selected + taken + tl.cumsum(chosen, 0) - 1, base + lane, chosen == 1)
+            places = selected + (taken + tl.cumsum(chosen, 0) - 1) * SPREAD
+            for offset in range(SPREAD):
+                tl.store(places + offset, (base + lane) * SPREAD + offset, chosen == 1)
             taken, tied = taken + tl.sum(chosen, 0), tied + tl.sum(ties, 0)
+        if SPREAD > 1:
+            tail = tl.arange(0, SPREAD)
+            tl.store(selected + TOP_K * SPREAD + tail, length * SPREAD + tail, tail < SPREAD - 1)
     else:
-        for base in range(0, TOP_K, BLOCK):
-            tl.store(selected + base + lane, base + lane, base + lane < TOP_K)
+        for base in range(0, WIDTH, BLOCK):
+            tl.store(selected + base + lane, base + lane, base + lane < WIDTH)
 
 
 @triton.jit

@@ -29,17 +29,24 @@ def rope_and_cache_latent(
     queries: Parts,
     keys: Parts,
     batch: Batch,
-    cos_sin_cache: Tensor,
+    cos_sin_cache: Tensor | None,
     cache: Tensor,
     norm: Tensor | None,
     eps: float,
     interleaved: bool,
 ) -> Tensor:
     tokens, heads, nope_dim = queries.nope.shape
-    pairs = cos_sin_cache.shape[2]
     latent_dim = keys.nope.shape[1]
-    joined = queries.nope.new_empty((tokens, heads, nope_dim + 2 * pairs))
     stored, mantissa = as_stored(cache)
+    if cos_sin_cache is None:
+        launch(
+            _cache_latent, (tokens,),
+            keys.nope, batch.slot_mapping, norm, stored, keys.nope.stride(0), eps,
+            LATENT_DIM=latent_dim, LATENT_DIMS=power_of_two(latent_dim), FLOAT8=mantissa,
+        )  # fmt: skip
+        return queries.nope
+    pairs = cos_sin_cache.shape[2]
+    joined = queries.nope.new_empty((tokens, heads, nope_dim + 2 * pairs))
     launch(
         _rope_and_cache_latent, (tokens, blocks_of(heads, _HEADS)),
         *queries, *keys, batch.positions, batch.slot_mapping, cos_sin_cache, norm, joined, stored,
@@ -80,11 +87,7 @@ def _rope_and_cache_latent(
     slot = tl.load(slots + token).to(tl.int64)
     if (tl.program_id(1) == 0) & (slot >= 0):
         at = tl.arange(0, LATENT_DIMS)[None, :]
-        latent = tl.load(k_nope + token * k_nope_stride + at, at < LATENT_DIM, other=0.0)
-        latent = latent.to(tl.float32)
-        if norm is not None:
-            latent *= tl.rsqrt(tl.sum(latent * latent, 1)[:, None] / LATENT_DIM + eps)
-            latent *= tl.load(norm + at, at < LATENT_DIM, other=0.0).to(tl.float32)
+        latent = _normalised(k_nope + token * k_nope_stride, at, norm, eps, LATENT_DIM)
         key = k_rope + token * k_rope_stride
         one, other = _rotated(key, pair, pair < PAIRS, cos, sin, PAIRS, INTERLEAVED)
         entry = cache + slot * (LATENT_DIM + 2 * PAIRS)
@@ -93,6 +96,28 @@ def _rope_and_cache_latent(
         _store(entry + at, zero_unless_finite(latent), at < LATENT_DIM, FLOAT8)
         _store(entry + LATENT_DIM + pair, one, pair < PAIRS, FLOAT8)
         _store(entry + LATENT_DIM + PAIRS + pair, other, pair < PAIRS, FLOAT8)
+
+
+@triton.jit
+def _cache_latent(
+    latents, slots, norm, cache, stride, eps,
+    LATENT_DIM: tl.constexpr, LATENT_DIMS: tl.constexpr, FLOAT8: tl.constexpr,
+):  # fmt: skip
+    """Without a rotary key, a NaN stays in the latent. Sparse attention loads no unseen latent."""
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + token).to(tl.int64)
+    at = tl.arange(0, LATENT_DIMS)[None, :]
+    latent = _normalised(latents + token * stride, at, norm, eps, LATENT_DIM)
+    _store(cache + slot * LATENT_DIM + at, latent, (at < LATENT_DIM) & (slot >= 0), FLOAT8)
+
+
+@triton.jit
+def _normalised(source, at, norm, eps, LATENT_DIM: tl.constexpr):
+    latent = tl.load(source + at, at < LATENT_DIM, other=0.0).to(tl.float32)
+    if norm is not None:
+        latent *= tl.rsqrt(tl.sum(latent * latent, 1)[:, None] / LATENT_DIM + eps)
+        latent *= tl.load(norm + at, at < LATENT_DIM, other=0.0).to(tl.float32)
+    return latent
 
 
 @triton.jit
@@ -137,7 +162,7 @@ class _LatentAttention:
         kv_b_proj: Tensor | None = None,
     ) -> Tensor:
         if selected is not self._selected:
-            batch = self._batch if selected is None else _sequence_per_token(self._batch, selected)
+            batch = self._batch if selected is None else sequence_per_token(self._batch, selected)
             self._selected = selected
             self._attention = PagedAttention(batch, self._trial)
         spec = AttentionSpec(scale=scale)
@@ -173,7 +198,8 @@ class _LatentAttention:
         return self._prompts[sizes]
 
 
-def _sequence_per_token(batch: Batch, selected: Tensor) -> Batch:
+def sequence_per_token(batch: Batch, selected: Tensor) -> Batch:
+    """Express sparse attention as dense: each token is a sequence of its selected keys."""
     tokens, top_k = selected.shape
     slots = torch.empty_like(selected)
     rows, starts, lengths = (selected.new_empty(size) for size in (tokens, tokens + 1, tokens))
@@ -193,18 +219,18 @@ def _list_selected_slots(
     sequences, table_stride, block_bits, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token, real = tl.program_id(0), tl.load(starts + sequences)
-    length = tl.minimum(tl.load(positions + token) + 1, TOP_K)
+    choice = tl.arange(0, BLOCK)
+    at = token.to(tl.int64) * TOP_K + choice
+    chosen = tl.load(selected + at, choice < TOP_K, other=0)
+    seen = (choice < TOP_K) & (chosen <= tl.load(positions + token))
     tl.store(new_rows + token, token)
-    tl.store(new_lengths + token, length)
+    tl.store(new_lengths + token, tl.sum(seen.to(tl.int32), 0))
     tl.store(new_starts + token + 1, tl.minimum(token + 1, real))
     if token == 0:
         tl.store(new_starts, 0)
     if token < real:
         blocks = table + _row_of(token, rows, starts, sequences) * table_stride
-        choice = tl.arange(0, BLOCK)
-        at = token.to(tl.int64) * TOP_K + choice
-        chosen = tl.load(selected + at, choice < length, other=0)
-        tl.store(slots + at, slots_of(blocks, chosen, block_bits), choice < TOP_K)
+        tl.store(slots + at, slots_of(blocks, tl.where(seen, chosen, 0), block_bits), choice < TOP_K)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The scans of Mamba-2 and Gated DeltaNet, and the gated norm after them.
+"""The scans of Mamba-2, Gated DeltaNet and KDA, and the gated norm after them.
 
 Short sequences go token by token, with their state in registers. Long ones take two launches. The
 first works out, for all chunks at once, whatever does not depend on the state. The second carries
@@ -11,6 +11,9 @@ the state through a sequence's chunks, each of which is then a few matrix produc
 Norms, gains and decays are folded into those matrices and vectors, so queries and keys reach the
 tensor cores as they are stored, with no further rounding. Each program holds only a few rows of one
 head's state, so that a single sequence fills the GPU.
+
+KDA's decays do not fit into those vectors. Its first launch writes decayed copies of the queries
+and keys instead, as `channel_decay.py` explains.
 """
 
 from functools import cache
@@ -23,6 +26,11 @@ from torch import Tensor
 from aioinfer.kernels import Scan
 from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.recurrence import L2_EPS, SHORT, ScanInputs
+from aioinfer.kernels.triton.channel_decay import (
+    DECAY_ROW_TOKENS,
+    channel_log_decay,
+    decayed_products,
+)
 from aioinfer.kernels.triton.finite import is_finite, nan_unless_finite, zero_unless_finite
 from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
 from aioinfer.kernels.triton.sequence_jobs import Jobs, count_jobs, list_jobs, read_job
@@ -33,7 +41,8 @@ _SHORT_PROGRAMS = 16_384  # a few waves, of which nearly all are idle in a step 
 _NORM_TILE = 1024
 _L2_EPS = tl.constexpr(L2_EPS)
 # These arguments are read one value at a time, so their alignment need not compile another variant.
-_GATES, _GATE_STRIDES = ["dt", "dt_bias", "A", "D", "beta"], ["dt_stride", "beta_stride"]
+_GATES = ["dt", "dt_bias", "A", "D", "beta"]
+_GATE_STRIDES = ["dt_stride", "beta_stride"]
 
 
 def plan_scan(batch: Batch) -> Scan:
@@ -44,11 +53,16 @@ def plan_scan(batch: Batch) -> Scan:
         return list_jobs(batch, shortest=SHORT + 1, size=size)
 
     def scan(inputs: ScanInputs, state: Tensor) -> Tensor:
-        queries, keys, values, dt, dt_bias, A, D, beta = inputs
+        queries, keys, values, dt, dt_bias, A, D, beta, min_log_decay = inputs
         tokens, heads, value_dim = values.shape
         _, key_heads, key_dim = keys.shape
         output = values.new_empty(values.shape)
-        gates = dt, dt_bias, A, D, beta, dt.stride(0), 0 if beta is None else beta.stride(0)
+        is_kda = min_log_decay is not None
+        gates = (
+            *((None, None) if is_kda else (dt, dt_bias)), A, D, beta,
+            dt.stride(0), 0 if beta is None else beta.stride(0),
+            *((dt.contiguous(), dt_bias) if is_kda else (None, None)), min_log_decay,
+        )  # fmt: skip
         carried = values, state, output, batch.slot_mapping, values.stride(0), state.stride(0)
         keyed = queries, keys, queries.stride(0), keys.stride(0)
         shape = {
@@ -64,16 +78,25 @@ def plan_scan(batch: Batch) -> Scan:
         if not long.capacity:
             return output
 
-        size, rows, warps, stages = _chunk_tile(gpu_of(values.device), values.dtype)
+        size, rows, warps, stages = _chunk_tile(gpu_of(values.device), values.dtype, is_kda)
         chunks = chunks_of(size)
         mix = values.new_empty((heads, tokens, size))
         solve = None if beta is None else torch.empty_like(mix)
         factors = values.new_empty((heads, tokens, 4), dtype=torch.float32)
-        prepared = solve, mix, factors, tokens
+        decayed = decays = None
+        if is_kda:
+            # A token's query and key as they read a chunk's first state, and its key as it is
+            # written to the chunk's last state.
+            decayed = keys.new_empty((tokens, 3, heads, key_dim))
+            decays = factors.new_empty((tokens // DECAY_ROW_TOKENS.value, heads, key_dim))
+        prepared = solve, mix, factors, decayed, decays, tokens
         launch(
             _prepare_chunks, (chunks.capacity, heads),
-            chunks.table, *keyed, *gates, *prepared, **shape, CHUNK=size, num_warps=warps,
+            chunks.table, *keyed, *gates, *prepared, **shape, CHUNK=size,
+            num_warps=8 if is_kda else warps,
         )  # fmt: skip
+        if decayed is not None:
+            keyed = decayed[:, 0], decayed[:, 1], decayed.stride(0), decayed.stride(0)
         launch(
             _scan_chunks, (blocks_of(value_dim, rows), heads, long.capacity),
             long.table, *keyed, *prepared, *carried, **shape,
@@ -84,16 +107,18 @@ def plan_scan(batch: Batch) -> Scan:
     return scan
 
 
-def _chunk_tile(gpu: Gpu, dtype: torch.dtype) -> tuple[int, int, int, int]:
+def _chunk_tile(gpu: Gpu, dtype: torch.dtype, is_kda: bool) -> tuple[int, int, int, int]:
     """A chunk's tokens, state rows, warps and stages: the most that fit the registers."""
     if dtype == torch.float32:  # float32 has no tensor cores
         return 16, 16, 8, 1
-    return 64 if gpu.has_async_mma else 32, 32, 8 if gpu.capability >= 120 else 4, 2
+    size = 64 if gpu.has_async_mma and not is_kda else 32
+    return size, 32, 8 if gpu.capability >= 120 else 4, 2
 
 
 @triton.jit(do_not_specialize=_GATE_STRIDES, do_not_specialize_on_alignment=_GATES)
 def _scan_tokens(
     jobs, queries, keys, query_stride, key_stride, dt, dt_bias, A, D, beta, dt_stride, beta_stride,
+    channel_dt, channel_bias, min_log_decay,
     values, state, output, slot_mapping, value_stride, slot_stride,
     HEADS: tl.constexpr, SHARING: tl.constexpr, KEY_DIM: tl.constexpr, DIMS: tl.constexpr,
     VALUE_DIM: tl.constexpr, ROWS: tl.constexpr,
@@ -114,6 +139,11 @@ def _scan_tokens(
             q, k, v = q.to(tl.float32), k.to(tl.float32), v.to(tl.float32)
             slot = tl.load(slot_mapping + token).to(tl.int64)
             log_decay, gain = _gates(dt, dt_bias, A, beta, dt_stride, beta_stride, token, head)
+            if channel_dt is not None:
+                log_decay = channel_log_decay(
+                    channel_dt + token * (HEADS * KEY_DIM), channel_bias, A, min_log_decay,
+                    head, dim, KEY_DIM,
+                )  # fmt: skip
 
             S *= tl.exp(log_decay)
             if beta is None:
@@ -131,10 +161,12 @@ def _scan_tokens(
 
 @triton.jit
 def _gates(dt, dt_bias, A, beta, dt_stride, beta_stride, token, head):
-    """Return the logarithm of the state's decay, and the factor of the update."""
-    raw = tl.load(dt + token * dt_stride + head).to(tl.float32) + tl.load(dt_bias + head)
-    gain = tl.maximum(raw, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(raw)))  # softplus
-    log_decay = gain * tl.load(A + head)
+    """Return the logarithm of the head's decay, which KDA lacks, and the factor of the update."""
+    log_decay = 0.0
+    if dt is not None:
+        raw = tl.load(dt + token * dt_stride + head).to(tl.float32) + tl.load(dt_bias + head)
+        gain = tl.maximum(raw, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(raw)))  # softplus
+        log_decay = gain * tl.load(A + head)
     if beta is not None:
         gain = 1.0 / (1.0 + tl.exp(-tl.load(beta + token * beta_stride + head).to(tl.float32)))
     return log_decay, gain
@@ -149,12 +181,12 @@ def _inverse_lengths(x):
 @triton.jit(do_not_specialize=["tokens", *_GATE_STRIDES], do_not_specialize_on_alignment=_GATES)
 def _prepare_chunks(
     jobs, queries, keys, query_stride, key_stride, dt, dt_bias, A, D, beta, dt_stride, beta_stride,
-    solve, mix, factors, tokens,
+    channel_dt, channel_bias, min_log_decay, solve, mix, factors, decayed, decays, tokens,
     HEADS: tl.constexpr, SHARING: tl.constexpr, KEY_DIM: tl.constexpr, DIMS: tl.constexpr,
     CHUNK: tl.constexpr,
 ):  # fmt: skip
     if tl.program_id(0) < count_jobs(jobs):
-        first, count, _, _, _ = read_job(jobs, tl.program_id(0))
+        first, count, start, _, _ = read_job(jobs, tl.program_id(0))
         head, index, dim = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, DIMS)[None, :]
         # Positions past the end load the last token again, and are masked to have no effect.
         token, real = first + tl.minimum(index, count - 1), index < count
@@ -174,7 +206,25 @@ def _prepare_chunks(
         query_scale = tl.full([CHUNK], 1.0, tl.float32)
         if beta is not None:
             query_scale = _inverse_lengths(q) * KEY_DIM**-0.5
-        mixed = tl.dot(q, tl.trans(k), input_precision="ieee") * between * query_scale[:, None]
+        if channel_dt is None:
+            mixed = tl.dot(q, tl.trans(k), input_precision="ieee")
+        else:
+            by_channel = channel_log_decay(
+                channel_dt + token[:, None] * (HEADS * KEY_DIM), channel_bias, A, min_log_decay,
+                head, dim, KEY_DIM,
+            )  # fmt: skip
+            by_channel = tl.where(real[:, None], by_channel, 0.0)
+            so_far = tl.cumsum(by_channel, 0)
+            total = tl.sum(by_channel, 0)[None, :]
+            copies = decayed + (token[:, None] * (3 * HEADS) + head) * KEY_DIM + dim
+            live = real[:, None] & (dim < KEY_DIM)
+            tl.store(copies, q * tl.exp(so_far), live)
+            tl.store(copies + HEADS * KEY_DIM, k * tl.exp(so_far), live)
+            tl.store(copies + 2 * HEADS * KEY_DIM, k * tl.exp(total - so_far), live)
+            chunk = start // DECAY_ROW_TOKENS + (first - start) // CHUNK
+            tl.store(decays + (chunk * HEADS + head) * KEY_DIM + dim, tl.exp(total), dim < KEY_DIM)
+            mixed, overlaps = decayed_products(q, k, so_far)
+        mixed = mixed * between * query_scale[:, None]
         if D is not None:
             mixed += tl.where(later == earlier, tl.load(D + head), 0.0)
         mixed = tl.where(later >= earlier, mixed, 0.0)  # a later key may be NaN
@@ -186,7 +236,8 @@ def _prepare_chunks(
         tl.store(factors + 4 * token_row + 3, tl.exp(since_start), real)
 
         if beta is not None:
-            overlaps = tl.dot(k, tl.trans(k), input_precision="ieee")
+            if channel_dt is None:
+                overlaps = tl.dot(k, tl.trans(k), input_precision="ieee")
             overlaps *= between * (gain * key_scale)[:, None]
             # No entry exceeds 1, so float16 has the range, and three more bits than bfloat16.
             if k.dtype != tl.float32:
@@ -218,7 +269,7 @@ def _invert(lower, SIZE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _scan_chunks(
-    jobs, queries, keys, query_stride, key_stride, solve, mix, factors, tokens,
+    jobs, queries, keys, query_stride, key_stride, solve, mix, factors, decayed, decays, tokens,
     values, state, output, slot_mapping, value_stride, slot_stride,
     HEADS: tl.constexpr, SHARING: tl.constexpr, KEY_DIM: tl.constexpr, DIMS: tl.constexpr,
     VALUE_DIM: tl.constexpr, ROWS: tl.constexpr, CHUNK: tl.constexpr,
@@ -263,14 +314,23 @@ def _scan_chunks(
             tl.store(output + token * (HEADS * VALUE_DIM) + in_value, read, valued)
 
             writes = tl.load(factors + 4 * token_row + 2, real, other=0.0)
-            S *= tl.load(factors + 4 * (first_row + tl.minimum(done + CHUNK, count) - 1) + 3)
+            if decays is None:
+                S *= tl.load(factors + 4 * (first_row + tl.minimum(done + CHUNK, count) - 1) + 3)
+            else:
+                chunk = first // DECAY_ROW_TOKENS + done // CHUNK
+                decay = decays + (chunk * HEADS + head) * KEY_DIM + dim[:, None]
+                S *= tl.load(decay, dim[:, None] < KEY_DIM, other=0.0)
+                written = decayed + (token * 3 + 2) * (HEADS * KEY_DIM) + in_key
+                k = tl.load(written, keyed, other=0.0)
             S = tl.dot(tl.trans(k), (writes * updates).to(k.dtype), S, input_precision="ieee")
 
         final = tl.load(slot_mapping + first + count - 1).to(tl.int64)
         tl.store(states + final * slot_stride, S, live & (final >= 0))
 
 
-def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool) -> Tensor:
+def gated_rms_norm(
+    x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_first: bool, sigmoid: bool = False
+) -> Tensor:
     groups, size = weight.shape
     normed = x.new_empty(x.shape)
     columns = power_of_two(size)
@@ -278,7 +338,7 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_fir
     launch(
         _gated_rms_norm, (blocks_of(len(x) * groups, rows),),
         x.contiguous(), gate, weight, normed, len(x), eps,
-        GATE_STRIDE=gate.stride(0), GATE_FIRST=gate_first,
+        GATE_STRIDE=gate.stride(0), GATE_FIRST=gate_first, SIGMOID=sigmoid,
         GROUPS=groups, SIZE=size, ROWS=rows, COLUMNS=columns,
     )  # fmt: skip
     return normed
@@ -287,20 +347,20 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gate_fir
 @triton.jit(do_not_specialize=["tokens"])
 def _gated_rms_norm(
     x, gate, weight, normed, tokens, eps,
-    GATE_STRIDE: tl.constexpr, GATE_FIRST: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    GATE_STRIDE: tl.constexpr, GATE_FIRST: tl.constexpr, SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A row is one group of one token."""
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)
     token, channel = (row // GROUPS).to(tl.int64), row % GROUPS * SIZE + column[None, :]
     live = (token < tokens) & (column[None, :] < SIZE)
     x32 = tl.load(x + token * (GROUPS * SIZE) + channel, live, other=0.0).to(tl.float32)
-    silu = tl.load(gate + token * GATE_STRIDE + channel, live, other=0.0).to(tl.float32)
-    silu /= 1.0 + tl.exp(-silu)
+    raw = tl.load(gate + token * GATE_STRIDE + channel, live, other=0.0).to(tl.float32)
+    activated = (1.0 if SIGMOID else raw) / (1.0 + tl.exp(-raw))
     if GATE_FIRST:
-        x32 *= silu
+        x32 *= activated
     x32 *= tl.rsqrt(tl.sum(x32 * x32, 1)[:, None] / SIZE + eps)
     x32 *= tl.load(weight + channel, live).to(tl.float32)
     if not GATE_FIRST:
-        x32 *= silu
+        x32 *= activated
     tl.store(normed + token * (GROUPS * SIZE) + channel, x32, live)
