@@ -221,6 +221,26 @@ def test_the_indexer_selects_the_highest_scores(kernels, cases):
     check_indexer(kernels, cases, sequences, 20, 12, False)
 
 
+@on("reference", "triton", "sm_90")
+@pytest.mark.parametrize("expand", [False, True])
+def test_the_indexer_over_pooled_keys(kernels, cases, expand):
+    """A pool has four tokens. Its key is NaN unless the pool is complete."""
+    batch, cache = latent_batch(cases, [(1, 3), (1, 601), (6, 26), (19, 150), (30, 31)], 24)
+    queries = cases.normal(len(batch.tokens), 20, 24).round()
+    weights = cases.normal(len(batch.tokens), 20, dtype=torch.float32).round()
+    cache = cache.round()
+    select = kernels.plan_indexer(batch)
+    found = select(queries, weights, cache[3::4].contiguous(), 5, 4, expand).tolist()
+    for token, context in enumerate(contexts(batch, cache)):
+        keys = context[3::4]
+        scores = naive.exact(weights[token]) @ (naive.exact(queries[token]) @ keys.T).relu()
+        best = sorted(zip(scores.tolist(), range(len(keys)), strict=True))[-5:]
+        wanted = sorted(pool for _, pool in best)
+        if expand:
+            wanted = [at for at in range(len(context)) if at // 4 in [*wanted, len(keys)]]
+        assert [at for at in found[token] if at < len(context if expand else keys)] == wanted
+
+
 @on("reference", "sm_90")
 def test_the_indexer_takes_the_later_of_equal_scores(kernels, cases):
     check_indexer(kernels, cases, [(1, 200), (11, 90)], 20, 12, True)
@@ -254,6 +274,7 @@ def test_the_start_up_check_passes(device, dtype, cache_dtype):
             heads=2, nope_dim=16, latent_dim=16, rope_dim=16, interleaved=False, indexer=True
         ),
         IndexerShape(heads=20, head_dim=24, top_k=12),
+        IndexerShape(heads=20, head_dim=24, top_k=5, tokens_per_entry=4, expand=True),
     }
     assert faults(shapes, device, dtype, cache_dtype) == {}
 

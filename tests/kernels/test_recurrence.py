@@ -25,6 +25,7 @@ from tests.kernels.backends import DEVICE, on
 from tests.kernels.checking import faults
 from tests.kernels.compiling import compile_launch
 from tests.kernels.dry_run import GPUS, recording
+from tests.kernels.test_not_finite import assert_reaches_only
 
 # Both sides of each boundary: short and long, and a whole number of chunks.
 RAGGED = [
@@ -107,10 +108,33 @@ def mamba(inputs, tokens, state):
     return outputs[0], state[0]
 
 
+def kda(inputs, tokens, state):
+    modeling = pytest.importorskip("transformers.models.glm5_next.modeling_glm5_next")
+    q, k, v, dt = (x[None, tokens].float().cpu() for x in inputs[:4])
+    raw = (dt + inputs.dt_bias.cpu()).view(k.shape)
+    outputs, state = inspect.unwrap(modeling.recurrent_kimi_delta_attention)(
+        q, k, v, g=inputs.min_log_decay * torch.sigmoid(-inputs.A.cpu()[:, None] * raw),
+        beta=inputs.beta[None, tokens].float().cpu().sigmoid(),
+        initial_state=state.mT[None], output_final_state=True, use_qk_l2norm_in_kernel=True,
+    )  # fmt: skip
+    return outputs[0], state[0].mT
+
+
+def kda_shape(heads, size):
+    return ScanShape(
+        heads=heads,
+        key_heads=heads,
+        key_dim=size,
+        value_dim=size,
+        delta_rule=True,
+        min_log_decay=-5.0,
+    )
+
+
 def check_scan(kernels, cases, shape, batch, filled, inputs):
     before = states(cases, filled, shape.heads, shape.value_dim, shape.key_dim, dtype=torch.float32)
     output = kernels.plan_scan(batch)(inputs, after := strided(before))
-    rule = delta_rule if shape.delta_rule else mamba
+    rule = kda if shape.min_log_decay else delta_rule if shape.delta_rule else mamba
     check(batch, before, after, output, lambda tokens, state: rule(inputs, tokens, state))
 
 
@@ -146,6 +170,43 @@ def test_one_key_repeated_with_no_decay_or_with_a_steep_one(kernels, cases, rate
     check_scan(kernels, cases, shape, batch, filled, inputs)
 
 
+def test_the_scan_with_a_decay_for_each_channel(kernels, cases):
+    shape = kda_shape(2, 24)
+    sequences = [(1, "own"), (17, "own"), (17, "fresh"), (3, "other"), (65, "other")]
+    batch, filled = recurrent_batch(cases, sequences, PADDING)
+    inputs = shape.inputs(cases, len(batch.tokens))
+    for x in inputs[:4]:
+        x[-PADDING:] = torch.nan
+    check_scan(kernels, cases, shape, batch, filled, inputs)
+
+
+@on("reference", "sm_90", "sm_90-float16")
+@pytest.mark.parametrize("bias", [-30, 30])
+def test_one_key_repeated_while_no_channel_decays_or_all_do_steeply(kernels, cases, bias):
+    """A chunk's decay of exp(-160) has no inverse in any of the types."""
+    shape = kda_shape(2, 24)
+    batch, filled = recurrent_batch(cases, [(70, "own")])
+    inputs = shape.inputs(cases, 70)
+    for x in inputs.keys, inputs.queries:
+        x[1:] = x[0]
+    inputs.beta.fill_(6)
+    inputs.dt_bias.fill_(bias)
+    check_scan(kernels, cases, shape, batch, filled, inputs)
+
+
+@on("sm_90")
+def test_a_nan_in_one_channel_reaches_no_earlier_token(kernels, cases):
+    batch, filled = recurrent_batch(cases, [(70, "fresh"), (20, "own")])
+    inputs = kda_shape(2, 24).inputs(cases, 90)
+    before = states(cases, filled, 2, 24, 24, dtype=torch.float32)
+
+    def run():
+        return kernels.plan_scan(batch)(inputs, before.clone())
+
+    for x in inputs.dt, inputs.keys.flatten(1):
+        assert_reaches_only(range(25, 70), run, x, (25, 3))
+
+
 @on("reference", "native", "sm_90")
 def test_more_decodes_than_programs(kernels, cases, monkeypatch):
     monkeypatch.setattr("aioinfer.kernels.triton.scan._SHORT_PROGRAMS", 8)
@@ -176,6 +237,20 @@ def test_the_gated_norm(kernels, cases, dtype, gate_first):
     assert_close(ours, right.detach() * weight, dtype)
 
 
+@on("reference", "sm_90")
+def test_the_gated_norm_with_a_sigmoid(kernels, cases, dtype):
+    x = cases.normal(9, 80)
+    gate = cases.normal(9, 80)
+    weight = cases.normal(1, 80, dtype=torch.float32)
+    right = F.rms_norm(x.float(), [80], weight[0], 0.1) * gate.float().sigmoid()
+    assert_close(kernels.gated_rms_norm(x, gate, weight, 0.1, False, True), right.cpu(), dtype)
+
+
+GLM_5_3_FLASH = [  # at -tp 4
+    CausalConvShape(channels=6144, stride=6144),
+    kda_shape(16, 128),
+    GatedRMSNormShape(groups=16, size=128, gate_stride=2048, gate_first=False, sigmoid=True),
+]
 QWEN3_5_27B = [
     CausalConvShape(channels=10_240, stride=16_384),
     ScanShape(heads=48, key_heads=16, key_dim=128, value_dim=128, delta_rule=True),
@@ -211,6 +286,10 @@ def test_a_long_scan_of_a_real_head_on_other_cards(kernels, cases):
     [
         *(pytest.param(gpu, QWEN3_5_27B, torch.bfloat16, id=f"qwen-{gpu}") for gpu in GPUS),
         *(pytest.param(gpu, NEMOTRON_3_NANO, torch.bfloat16, id=f"nano-{gpu}") for gpu in (86, 90)),
+        *(
+            pytest.param(gpu, GLM_5_3_FLASH, torch.bfloat16, id=f"glm-{gpu}")
+            for gpu in (80, 90, 100, 120)
+        ),
         pytest.param(86, QWEN3_5_27B, torch.float32, id="qwen-86-float32"),
     ],
 )
