@@ -65,21 +65,25 @@ def check(batch, before, after, output, continuation):
     assert_close(after, expected, output.dtype)
 
 
-@pytest.mark.parametrize(("channels", "biased"), [(40, False), (1100, True)])
-def test_the_convolution(kernels, cases, channels, biased):
+@pytest.mark.parametrize(
+    ("channels", "biased", "width", "silu"),
+    [(40, False, 4, True), (1100, True, 4, True), (40, False, 2, False), (40, True, 7, False)],
+)
+def test_the_convolution(kernels, cases, channels, biased, width, silu):
     batch, filled = recurrent_batch(cases, RAGGED[: 5 if biased else None], PADDING)
     batch.slot_mapping[2:5] = -1
     x = cases.normal(len(batch.tokens), channels + 8)[:, 8:]
     x[-PADDING:] = torch.nan
-    weight = cases.normal(4, channels, dtype=torch.float32)
+    weight = cases.normal(width, channels, dtype=torch.float32)
     bias = cases.normal(channels, dtype=torch.float32) if biased else None
-    before = states(cases, filled, 3, channels)
-    output = kernels.plan_causal_conv1d(batch)(x, weight, bias, after := strided(before))
+    before = states(cases, filled, width - 1, channels)
+    output = kernels.plan_causal_conv1d(batch)(x, weight, bias, after := strided(before), silu)
 
     def continuation(tokens, state):
         inputs = torch.cat([state, x[tokens].cpu()])
         taps, offset = weight.cpu().T[:, None], bias.cpu() if biased else None
-        return F.silu(F.conv1d(inputs.T.float(), taps, offset, groups=channels)).T, inputs[-3:]
+        total = F.conv1d(inputs.T.float(), taps, offset, groups=channels).T
+        return F.silu(total) if silu else total, inputs[1 - width :]
 
     check(batch, before, after, output, continuation)
 

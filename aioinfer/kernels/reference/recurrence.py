@@ -5,6 +5,7 @@ within which the recurrence is a few matrix products.
 """
 
 from collections.abc import Iterator
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,11 +16,10 @@ from torch import Tensor
 
 from aioinfer.kernels import Convolve, Scan
 from aioinfer.kernels.batch import Batch
-from aioinfer.kernels.recurrence import CONV_WIDTH, L2_EPS, SHORT, ScanInputs
+from aioinfer.kernels.recurrence import L2_EPS, SHORT, ScanInputs
 
 _CHUNK = 64
 _MAX_GROUP_SIZE = 16  # sequences in a group, which bounds the memory of the gathered states
-_HISTORY = CONV_WIDTH - 1
 
 
 class _Initial(NamedTuple):
@@ -54,27 +54,37 @@ class _Sequences:
 
 def plan_causal_conv1d(batch: Batch) -> Convolve:
     host = _Sequences(batch)
-    # Each token's window of inputs, as rows of one tensor: the sequences' histories, then all
-    # tokens.
-    sequence = np.arange(len(host.counts)).repeat(host.counts)[:, None]
-    token = np.arange(len(sequence))[:, None] + np.arange(-_HISTORY, 1)
-    offset = token - host.starts[sequence]
-    in_history = (sequence + 1) * _HISTORY + offset
-    in_step = len(host.counts) * _HISTORY + token
-    rows = np.where(offset < 0, in_history, in_step)
-    kept = host.slots >= 0
-    windows, slots, histories = map(host.on_device, (rows.T, host.slots[kept], rows[kept, 1:]))
     initial = host.initial(slice(None))
+    indices = cache(partial(_conv_indices, host))
 
-    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> Tensor:
+    def convolve(
+        x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, silu: bool = True
+    ) -> Tensor:
+        windows, slots, histories = indices(len(weight) - 1)
         inputs = torch.cat([initial.read(state).flatten(0, 1), x])
         state[slots] = inputs[histories]
         total = x.new_zeros(x.shape, dtype=torch.float32)
         for rows_of_column, factor in zip(windows, weight, strict=True):
             total[: len(rows_of_column)].addcmul_(inputs.index_select(0, rows_of_column), factor)
-        return F.silu(total if bias is None else total.add_(bias), inplace=True).to(x.dtype)
+        total = total if bias is None else total.add_(bias)
+        return (F.silu(total, inplace=True) if silu else total).to(x.dtype)
 
     return convolve
+
+
+def _conv_indices(host: _Sequences, history: int) -> list[Tensor]:
+    """Each token's window of inputs, the slots to write, and the inputs to write to each.
+
+    Inputs are rows of one tensor, which holds the sequences' histories and then all tokens.
+    """
+    sequence = np.arange(len(host.counts)).repeat(host.counts)[:, None]
+    token = np.arange(len(sequence))[:, None] + np.arange(-history, 1)
+    offset = token - host.starts[sequence]
+    in_history = (sequence + 1) * history + offset
+    in_step = len(host.counts) * history + token
+    rows = np.where(offset < 0, in_history, in_step)
+    kept = host.slots >= 0
+    return [*map(host.on_device, (rows.T, host.slots[kept], rows[kept, 1:]))]
 
 
 class _Terms(NamedTuple):

@@ -64,16 +64,18 @@ class CausalConvShape(KernelShape, frozen=True, kw_only=True):
     stride: int
     """The stride between two tokens' inputs."""
     bias: bool = False
+    width: int = CONV_WIDTH
+    silu: bool = True
 
     kernel = "plan_causal_conv1d"
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
         batch, filled = recurrent_batch(cases, _MIXED, padding=2)
         x = cases.normal(len(batch.tokens), self.stride)[:, : self.channels]
-        weight = cases.normal(CONV_WIDTH, self.channels, dtype=torch.float32)
+        weight = cases.normal(self.width, self.channels, dtype=torch.float32)
         bias = cases.normal(self.channels, dtype=torch.float32) if self.bias else None
-        state = states(cases, filled, CONV_WIDTH - 1, self.channels)
-        yield kernels.plan_causal_conv1d(batch)(x, weight, bias, state)[:-2]
+        state = states(cases, filled, self.width - 1, self.channels)
+        yield kernels.plan_causal_conv1d(batch)(x, weight, bias, state, self.silu)[:-2]
         yield state
 
 
