@@ -3,8 +3,7 @@
 A layer's cache is [slots, latent_dim + rope_dim]. All heads read that entry as their key, and its
 first `latent_dim` values as their value. An indexer's cache has the same layout.
 
-An indexer may keep one key for each `tokens_per_entry` tokens, which is a power of two. A block
-then has that many times fewer slots, and a token sees an entry only if it sees all of its tokens.
+An indexer's cache may be compressed, with one key for each `Batch.tokens_per_entry` tokens.
 """
 
 from typing import NamedTuple, Protocol
@@ -69,13 +68,7 @@ class AttendLatent(Protocol):
 
 class Select(Protocol):
     def __call__(
-        self,
-        queries: Tensor,
-        weights: Tensor,
-        cache: Tensor,
-        top_k: int,
-        tokens_per_entry: int = 1,
-        expand: bool = False,
+        self, queries: Tensor, weights: Tensor, cache: Tensor, top_k: int, *, expand: bool = False
     ) -> Tensor:
         """Return the positions of the best entries that each token sees: int32 [tokens, top_k].
 

@@ -8,7 +8,12 @@ from torch import Tensor
 
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
-from aioinfer.layers.linear import ColumnParallelLinear, Linear, QKVParallelLinear, RowParallelLinear
+from aioinfer.layers.linear import (
+    ColumnParallelLinear,
+    Linear,
+    QKVParallelLinear,
+    RowParallelLinear,
+)
 from aioinfer.layers.manifest import Part, Projection
 from aioinfer.layers.recurrent import Recurrence, RecurrentSpec
 from aioinfer.quantization.format import StoredMatrix

@@ -10,10 +10,13 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from aioinfer.kernels.mla import Parts
+from aioinfer.kernels.batch import LayerCache
+from aioinfer.kernels.compression import CompressorWeights, Pooling
+from aioinfer.kernels.mla import Parts, selection_size
 from aioinfer.kernels.quantized import dequantize
 from aioinfer.kernels.shapes.mla import IndexerShape, LatentAttentionShape, RopeAndCacheLatentShape
 from aioinfer.layers.builder import Builder
+from aioinfer.layers.compressor import Compressor
 from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.linear import ColumnParallelLinear, RowParallelLinear
 from aioinfer.layers.norm import LayerNorm, RMSNorm
@@ -21,19 +24,24 @@ from aioinfer.layers.rope import RopeSpec
 from aioinfer.specs.cache import PagedSpec
 from aioinfer.specs.parallel import Split
 
-SELECTED = "selected"
-"""In `ForwardContext.shared`: the positions that the latest indexer chose for each token."""
-
-_EPS = 1e-6  # for the latents' norms. As in transformers, `rms_norm_eps` does not apply
+_INDEXER_EPS = 1e-6
 
 
 class IndexerSpec(Struct, frozen=True, kw_only=True):
     heads: int
     head_dim: int
     top_k: int
-    rope_interleaved: bool
+    """The number of keys that a token selects. A pooled key counts once."""
+    rope_interleaved: bool = False
+    tokens_per_entry: int | None = None
+    """The tokens that are pooled into one key (`index_kpool`), if keys are pooled."""
     layers: frozenset[int]
     """The layers that have an indexer. Any other layer reuses the latest indexer's choice."""
+
+    @property
+    def selection_size(self) -> int:
+        """The most tokens that one token attends to."""
+        return selection_size(self.top_k, self.tokens_per_entry or 1)
 
 
 class MLASpec(Struct, frozen=True, kw_only=True):
@@ -45,15 +53,18 @@ class MLASpec(Struct, frozen=True, kw_only=True):
     """The size of a head's query and key, without their rotary part."""
     value_dim: int
     scale: float
-    rope: RopeSpec
-    rope_interleaved: bool
+    norm_eps: float
+    """The epsilon of the latents' norms."""
+    rope: RopeSpec | None = None
+    """Only sparse attention may lack RoPE."""
+    rope_interleaved: bool = False
     """Whether RoPE rotates neighbouring values together (GPT-J's style), and not halves."""
     bias: bool = False
     indexer: IndexerSpec | None = None
 
     @property
     def rope_dim(self) -> int:
-        return 2 * len(self.rope.frequencies)
+        return 2 * len(self.rope.frequencies) if self.rope else 0
 
 
 class LatentAttention:
@@ -67,7 +78,7 @@ class LatentAttention:
             self._down = ColumnParallelLinear(
                 b, hidden, ("q_a_proj", rank), latents, bias=spec.bias
             )
-            self._q_norm = RMSNorm(b / "q_a_layernorm", rank, _EPS)
+            self._q_norm = RMSNorm(b / "q_a_layernorm", rank, spec.norm_eps)
             self._q_proj = ColumnParallelLinear(b, rank, ("q_b_proj", queries))
         else:
             self._down = ColumnParallelLinear(b, hidden, latents, bias=spec.bias)
@@ -79,7 +90,7 @@ class LatentAttention:
         )
 
         self._spec = spec
-        self._cos_sin_cache = b.rope(spec.rope)
+        self._cos_sin_cache = b.rope(spec.rope) if spec.rope else None
         self._cache = b.cache(PagedSpec((spec.latent_dim + spec.rope_dim,), b.cache_dtype))
         self._indexer = None
         if spec.indexer is not None and index in spec.indexer.layers:
@@ -97,11 +108,17 @@ class LatentAttention:
             nope_dim=spec.nope_dim,
             rope_dim=spec.rope_dim,
             value_dim=spec.value_dim,
-            top_k=spec.indexer.top_k if spec.indexer else None,
+            top_k=spec.indexer.selection_size if spec.indexer else None,
         )
         b.uses(self._rope_shape, self._shape)
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        return self.sharing_selection(x, None, ctx)[0]
+
+    def sharing_selection(
+        self, x: Tensor, selected: Tensor | None, ctx: ForwardContext
+    ) -> tuple[Tensor, Tensor | None]:
+        """Also take and return the positions that the latest indexer selected for each token."""
         spec = self._spec
         own = ctx.caches[self._cache]
         [cache] = own.tensors
@@ -109,16 +126,15 @@ class LatentAttention:
         q_latent, latent, k_rope = self._down(x, ctx).split(sizes, -1)
         q_latent = self._q_norm(q_latent, None, ctx)[0] if spec.query_rank else x
         if self._indexer is not None:
-            ctx.shared[SELECTED] = self._indexer(x, q_latent, ctx)
+            selected = self._indexer(x, q_latent, ctx)
 
         queries = self._q_proj(q_latent, ctx).view(len(x), -1, spec.nope_dim + spec.rope_dim)
         parts = [spec.nope_dim, spec.rope_dim]
         queries = ctx.kernels[self._rope_shape].rope_and_cache_latent(
             Parts(*queries.split(parts, -1)), Parts(latent, k_rope), ctx.batches[own.group],
-            self._cos_sin_cache, cache, self._latent_norm, _EPS, spec.rope_interleaved,
+            self._cos_sin_cache, cache, self._latent_norm, spec.norm_eps, spec.rope_interleaved,
         )  # fmt: skip
         attend = ctx.plan(ctx.kernels[self._shape].plan_latent_attention, own.group)
-        selected = ctx.shared.get(SELECTED)
         up = self._kv_b_proj
         if ctx.adapt is None:
             values = attend(queries, cache, spec.scale, spec.latent_dim, selected, up.weight)
@@ -127,7 +143,7 @@ class LatentAttention:
             absorbed = torch.cat([up.absorb_keys(q_nope, ctx), q_rope], -1)
             latents = attend(absorbed, cache, spec.scale, spec.latent_dim, selected)
             values = up.to_values(latents, ctx)
-        return self._o_proj(values.flatten(1), ctx)
+        return self._o_proj(values.flatten(1), ctx), selected
 
 
 class _UpProjection:
@@ -191,36 +207,76 @@ class Indexer:
         head_dim = spec.head_dim
         self._wq_b = ColumnParallelLinear(b, mla.query_rank or hidden, ("wq_b", heads * head_dim))
         self._wk = ColumnParallelLinear(b, hidden, ("wk", head_dim))
-        self._k_norm = LayerNorm(b / "k_norm", head_dim, _EPS)
+        self._k_norm = LayerNorm(b / "k_norm", head_dim, _INDEXER_EPS)
         self._weights_proj = ColumnParallelLinear(b, hidden, ("weights_proj", heads))
-        self._spec = spec
-        self._rope_dim = mla.rope_dim
-        self._cos_sin_cache = b.rope(mla.rope)
-        self._cache = b.cache(PagedSpec((head_dim,), b.dtype_name))
-        self._rope_shape = RopeAndCacheLatentShape(
+        self._cache_keys: _RotaryKeys | _PooledKeys
+        if spec.tokens_per_entry is None:
+            self._cache_keys = _RotaryKeys(b, mla, spec)
+        else:
+            self._cache_keys = _PooledKeys(b, hidden, head_dim, spec.tokens_per_entry)
+        self._shape = IndexerShape(
             heads=heads,
-            nope_dim=head_dim - mla.rope_dim,
-            latent_dim=head_dim - mla.rope_dim,
+            head_dim=head_dim,
+            top_k=spec.top_k,
+            tokens_per_entry=spec.tokens_per_entry or 1,
+            expand=spec.tokens_per_entry is not None,
+        )
+        b.uses(self._shape)
+
+    def __call__(self, x: Tensor, q_latent: Tensor, ctx: ForwardContext) -> Tensor:
+        """Scores are left unscaled, since a positive factor changes no choice."""
+        shape = self._shape
+        queries = self._wq_b(q_latent, ctx).view(len(x), shape.heads, shape.head_dim)
+        keys, _ = self._k_norm(self._wk(x, ctx), None, ctx)
+        queries, own = self._cache_keys(x, queries, keys, ctx)
+        select = ctx.plan(ctx.kernels[shape].plan_indexer, own.group)
+        weights = self._weights_proj(x, ctx).float()
+        return select(queries, weights, own.tensors[0], shape.top_k, expand=shape.expand)
+
+
+class _RotaryKeys:
+    """DeepSeek V3.2's indexer rotates the start of its queries and keys, and caches every key."""
+
+    def __init__(self, b: Builder, mla: MLASpec, spec: IndexerSpec) -> None:
+        assert mla.rope is not None
+        self._cos_sin_cache = b.rope(mla.rope)
+        self._cache = b.cache(PagedSpec((spec.head_dim,), b.dtype_name))
+        self._shape = RopeAndCacheLatentShape(
+            heads=spec.heads,
+            nope_dim=spec.head_dim - mla.rope_dim,
+            latent_dim=spec.head_dim - mla.rope_dim,
             rope_dim=mla.rope_dim,
             interleaved=spec.rope_interleaved,
             indexer=True,
         )
-        self._shape = IndexerShape(heads=heads, head_dim=head_dim, top_k=spec.top_k)
-        b.uses(self._rope_shape, self._shape)
+        b.uses(self._shape)
 
-    def __call__(self, x: Tensor, q_latent: Tensor, ctx: ForwardContext) -> Tensor:
-        """Scores are left unscaled, since a positive factor changes no choice."""
-        spec = self._spec
+    def __call__(
+        self, x: Tensor, queries: Tensor, keys: Tensor, ctx: ForwardContext
+    ) -> tuple[Tensor, LayerCache]:
         own = ctx.caches[self._cache]
-        [cache] = own.tensors
-        queries = self._wq_b(q_latent, ctx).view(len(x), spec.heads, spec.head_dim)
-        keys, _ = self._k_norm(self._wk(x, ctx), None, ctx)
-        queries = ctx.kernels[self._rope_shape].rope_and_cache_latent(
+        queries = ctx.kernels[self._shape].rope_and_cache_latent(
             self._parts(queries), self._parts(keys), ctx.batches[own.group], self._cos_sin_cache,
-            cache, None, 0.0, spec.rope_interleaved,
+            own.tensors[0], None, 0.0, self._shape.interleaved,
         )  # fmt: skip
-        select = ctx.plan(ctx.kernels[self._shape].plan_indexer, own.group)
-        return select(queries, self._weights_proj(x, ctx).float(), cache, spec.top_k)
+        return queries, own
 
     def _parts(self, x: Tensor) -> Parts:
-        return Parts(nope=x[..., self._rope_dim :], rope=x[..., : self._rope_dim])
+        rope_dim = self._shape.rope_dim
+        return Parts(nope=x[..., rope_dim:], rope=x[..., :rope_dim])
+
+
+class _PooledKeys:
+    """GLM-5.3-Flash's indexer caches a gated average of each few keys, and has no RoPE."""
+
+    def __init__(self, b: Builder, hidden: int, head_dim: int, tokens_per_entry: int) -> None:
+        gate = b.table("index_kpool_compress_gate", head_dim, hidden)
+        self._gate = b.dense(gate, head_dim, hidden)
+        bias = b.param("index_kpool_compress_ape", tokens_per_entry, head_dim, dtype=torch.float32)
+        pooling = Pooling(size=head_dim, tokens_per_entry=tokens_per_entry, gated=True)
+        self._compressor = Compressor(b, pooling, CompressorWeights(bias), indexer=True)
+
+    def __call__(
+        self, x: Tensor, queries: Tensor, keys: Tensor, ctx: ForwardContext
+    ) -> tuple[Tensor, LayerCache]:
+        return queries, self._compressor(torch.cat([keys, self._gate(x)], 1), ctx)

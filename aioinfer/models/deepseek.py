@@ -18,18 +18,19 @@ from aioinfer.config.fields import Count
 from aioinfer.errors import UnsupportedError
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
-from aioinfer.layers.mla import SELECTED, IndexerSpec, LatentAttention, MLASpec
+from aioinfer.layers.mla import IndexerSpec, LatentAttention, MLASpec
 from aioinfer.layers.mlp import MLP
 from aioinfer.layers.moe import FusedMoE, Router, SparseMLP
 from aioinfer.layers.norm import RMSNorm
 from aioinfer.models import hf_config
-from aioinfer.models.decoder import DecoderLayer, DecoderModel, Layer
+from aioinfer.models.decoder import DecoderLayer, Layer, ResidualDecoder
 from aioinfer.models.draft_head import MtpNames, MultiTokenPredictor
 from aioinfer.models.family import Family
 from aioinfer.models.hf_config import Positive, Rope, activation, dtype, read_rope, setting
 from aioinfer.models.network import ModelSpec, Network
 from aioinfer.specs.mlp import Activation, Routing
 
+_LATENT_EPS = 1e-6  # as in the publishers' own code, which does not pass `rms_norm_eps` on
 _EvenSize = Annotated[int, Meta(ge=2, le=512, multiple_of=2)]
 _Amount = Annotated[int, Meta(ge=0, le=4096)]
 
@@ -48,6 +49,7 @@ class DeepseekMoESpec(Struct, frozen=True, kw_only=True):
     shared_size: int
     routing: Routing
     layers: frozenset[int]
+    activation: Activation = Activation("silu")
 
     @classmethod
     def read(cls, config: Any) -> "DeepseekMoESpec":
@@ -83,14 +85,13 @@ class DeepseekMoESpec(Struct, frozen=True, kw_only=True):
         )
 
     def build(self, b: Builder, hidden: int) -> Module:
-        silu = Activation("silu")
         top_k = self.routing.top_k
         bias = b.param("gate.e_score_correction_bias", self.count, dtype=torch.float32)
         return SparseMLP(
             b.collectives,
             Router(b / "gate", hidden, self.count, self.routing, float32=True, selection_bias=bias),
-            FusedMoE(b / "experts", hidden, self.size, self.count, top_k, silu),
-            MLP(b / "shared_experts", hidden, self.shared_size, silu, reduce=False)
+            FusedMoE(b / "experts", hidden, self.size, self.count, top_k, self.activation),
+            MLP(b / "shared_experts", hidden, self.shared_size, self.activation, reduce=False)
             if self.shared_size
             else None,
         )
@@ -104,46 +105,79 @@ class DeepseekSpec(ModelSpec, frozen=True, kw_only=True):
     experts: DeepseekMoESpec
     norm_eps: float
 
+    def mlp(self, b: Builder, is_sparse: bool) -> Module:
+        if is_sparse:
+            return self.experts.build(b, self.hidden_size)
+        return MLP(b, self.hidden_size, self.mlp_size, self.experts.activation)
+
 
 def _norm(spec: DeepseekSpec, b: Builder) -> RMSNorm:
     return RMSNorm(b, spec.hidden_size, spec.norm_eps)
 
 
-def _layer(spec: DeepseekSpec, b: Builder, index: int, is_sparse: bool) -> Layer:
-    hidden = spec.hidden_size
-    return DecoderLayer(
-        _norm(spec, b / "input_layernorm"),
-        LatentAttention(b / "self_attn", hidden, spec.attention, index),
-        _norm(spec, b / "post_attention_layernorm"),
-        spec.experts.build(b / "mlp", hidden)
-        if is_sparse
-        else MLP(b / "mlp", hidden, spec.mlp_size, Activation("silu")),
-    )
+_Stream = tuple[Tensor, Tensor | None, Tensor | None]
+"""`x`, `residual`, and the positions that the latest indexer selected for each token."""
 
 
-class DeepseekModel(DecoderModel):
+class _DeepseekLayer:
+    def __init__(self, spec: DeepseekSpec, b: Builder, index: int, is_sparse: bool) -> None:
+        hidden = spec.hidden_size
+        self._input_norm = _norm(spec, b / "input_layernorm")
+        self._attention = LatentAttention(b / "self_attn", hidden, spec.attention, index)
+        self._mlp_norm = _norm(spec, b / "post_attention_layernorm")
+        self._mlp = spec.mlp(b / "mlp", is_sparse)
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, selected: Tensor | None, ctx: ForwardContext
+    ) -> _Stream:
+        x, residual = self._input_norm(x, residual, ctx)
+        x, selected = self._attention.sharing_selection(x, selected, ctx)
+        x, residual = self._mlp_norm(x, residual, ctx)
+        return self._mlp(x, ctx), residual, selected
+
+    def alone(self) -> Layer:
+        """The layer as one that neither takes a selection nor passes its own on."""
+        return DecoderLayer(self._input_norm, self._attention, self._mlp_norm, self._mlp)
+
+
+class DeepseekModel(ResidualDecoder[Tensor | None]):
     """If layers share an indexer, its latest choice travels to the next stage beside x."""
 
     def __init__(self, b: Builder, spec: DeepseekSpec) -> None:
-        def layer(b: Builder, index: int) -> Layer:
-            return _layer(spec, b, index, is_sparse=index in spec.experts.layers)
+        def layer(b: Builder, index: int) -> _DeepseekLayer:
+            return _DeepseekLayer(spec, b, index, is_sparse=index in spec.experts.layers)
 
         super().__init__(b, spec, spec.depth, layer, partial(_norm, spec))
+        self._selection_columns = 0
         indexer = spec.attention.indexer
         if indexer is not None and len(indexer.layers) < spec.depth and b.parallel.pp_size > 1:
-            self.stream_size += indexer.top_k * torch.int32.itemsize // b.dtype.itemsize
+            self._selection_columns = indexer.top_k * torch.int32.itemsize // b.dtype.itemsize
+            self.stream_size += self._selection_columns
 
-    def to_stream(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        if self.stream_size == self.spec.hidden_size:
+    def start(self, embeddings: Tensor, ctx: ForwardContext) -> _Stream:
+        return embeddings, None, None
+
+    def send(self, stream: _Stream, ctx: ForwardContext) -> Tensor:
+        x, residual, selected = stream
+        x = self.hidden_state(x, residual)
+        if selected is None or not self._selection_columns:
             return x
-        return torch.cat([x, ctx.shared[SELECTED].view(x.dtype)], 1)
+        return torch.cat([x, selected.view(x.dtype)], 1)
 
-    def from_stream(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
-        x, selected = stream.tensor_split([self.spec.hidden_size], 1)
-        if selected.numel():
-            aligned = selected.clone(memory_format=torch.contiguous_format)
-            ctx.shared[SELECTED] = aligned.view(torch.int32)
-        return x.contiguous()
+    def receive(self, sent: Tensor, ctx: ForwardContext) -> _Stream:
+        hidden = self.spec.hidden_size
+        x = sent[:, :hidden].contiguous()
+        if not self._selection_columns:
+            return x, None, None
+        selected = sent[:, hidden : hidden + self._selection_columns]
+        return x, None, selected.clone(memory_format=torch.contiguous_format).view(torch.int32)
+
+
+def build_mtp(b: Builder, spec: DeepseekSpec) -> Network:
+    """The MTP module is stored after the last layer. As layer 0 does, it has its own indexer."""
+    b = b / "layers" / spec.depth
+    layer = _DeepseekLayer(spec, b, 0, is_sparse=True).alone()
+    return MultiTokenPredictor(b, spec, MtpNames(), layer, partial(_norm, spec))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,9 +193,7 @@ class Deepseek(Family[DeepseekSpec]):
         return DeepseekModel(b, spec)
 
     def mtp(self, b: Builder, spec: DeepseekSpec) -> Network:
-        b = b / "layers" / spec.depth
-        layer = _layer(spec, b, 0, is_sparse=True)  # As layer 0 does, it has its own indexer.
-        return MultiTokenPredictor(b, spec, MtpNames(), layer, partial(_norm, spec))
+        return build_mtp(b, spec)
 
     def parse(self, settings: dict[str, Any]) -> Any:
         text = hf_config.text_settings(settings) if self.multimodal else settings
@@ -202,6 +234,7 @@ class Deepseek(Family[DeepseekSpec]):
             latent_dim=setting(config, "kv_lora_rank", _EvenSize),
             nope_dim=nope_dim,
             value_dim=setting(config, "v_head_dim", Count),
+            norm_eps=_LATENT_EPS,
             rope=read_rope(config, config.rope_parameters, rope_dim, partial=False),
             scale=(nope_dim + rope_dim) ** -0.5 * _yarn_gain(config.rope_parameters) ** 2,
             rope_interleaved=bool(self.indexer or config.rope_interleave),

@@ -1,5 +1,7 @@
 """Latent attention and its indexer, against float64."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -229,8 +231,8 @@ def test_the_indexer_over_pooled_keys(kernels, cases, expand):
     queries = cases.normal(len(batch.tokens), 20, 24).round()
     weights = cases.normal(len(batch.tokens), 20, dtype=torch.float32).round()
     cache = cache.round()
-    select = kernels.plan_indexer(batch)
-    found = select(queries, weights, cache[3::4].contiguous(), 5, 4, expand).tolist()
+    select = kernels.plan_indexer(replace(batch, tokens_per_entry=4))
+    found = select(queries, weights, cache[3::4].contiguous(), 5, expand=expand).tolist()
     for token, context in enumerate(contexts(batch, cache)):
         keys = context[3::4]
         scores = naive.exact(weights[token]) @ (naive.exact(queries[token]) @ keys.T).relu()

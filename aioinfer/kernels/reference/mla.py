@@ -72,10 +72,9 @@ def plan_latent_attention(batch: Batch) -> AttendLatent:
 def sequence_per_token(batch: Batch, selected: Tensor) -> Batch:
     """Express sparse attention as dense: each token is a sequence of its selected keys."""
     real = int(batch.query_start_loc[-1])
-    size = batch.block_size
     rows = batch.rows.repeat_interleave(batch.query_start_loc.diff())
     positions = torch.minimum(selected[:real], batch.positions[:real, None])
-    slots = batch.block_table[rows[:, None], positions // size] * size + positions % size
+    slots = batch.entry_slots(rows[:, None], positions)
     starts = torch.arange(real + 1, dtype=torch.int32, device=slots.device)
     lengths = (positions == selected[:real]).sum(1, dtype=torch.int32)
     return Batch(
@@ -87,17 +86,12 @@ def plan_indexer(batch: Batch) -> Select:
     spans = pairwise(batch.query_start_loc.tolist())
     sequences = list(zip(spans, batch.rows.tolist(), batch.seq_lens.tolist(), strict=True))
     device = batch.tokens.device
+    tokens_per_entry = batch.tokens_per_entry
 
     def select(
-        queries: Tensor,
-        weights: Tensor,
-        cache: Tensor,
-        top_k: int,
-        tokens_per_entry: int = 1,
-        expand: bool = False,
+        queries: Tensor, weights: Tensor, cache: Tensor, top_k: int, *, expand: bool = False
     ) -> Tensor:
         tokens, heads, _ = queries.shape
-        size = batch.block_size // tokens_per_entry
         seen = (batch.positions[:, None] + 1) // tokens_per_entry
         selected = torch.arange(top_k, dtype=torch.int32, device=device).repeat(tokens, 1)
         for (start, end), row, length in sequences:
@@ -107,8 +101,7 @@ def plan_indexer(batch: Batch) -> Select:
                 continue
             entries = length // tokens_per_entry
             latest_first = torch.arange(entries - 1, -1, -1, device=device)
-            slots = batch.block_table[row, latest_first // size] * size + latest_first % size
-            keys = cache.index_select(0, slots).float()
+            keys = cache.index_select(0, batch.entry_slots(row, latest_first)).float()
             step = max(1, _MAX_SCORES // (heads * entries))
             for chunk in (slice(at, min(at + step, end)) for at in range(first, end, step)):
                 scores = (weights[chunk, None] @ (queries[chunk].float() @ keys.T).relu_())[:, 0]

@@ -1,6 +1,7 @@
 """Latent attention, the kernel that fills its cache, and the indexer of its sparse form."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -117,6 +118,7 @@ class IndexerShape(KernelShape, frozen=True, kw_only=True):
         batch, cache = latent_batch(cases, sequences, self.head_dim)
         queries = cases.normal(len(batch.tokens), self.heads, self.head_dim).round()
         weights = cases.normal(len(batch.tokens), self.heads, dtype=torch.float32).round()
-        cache = cache[pool - 1 :: pool].to(queries.dtype).round().contiguous()
-        select = kernels.plan_indexer(batch)
-        yield select(queries, weights, cache, self.top_k, pool, self.expand)[:-2]
+        step = min(pool, batch.block_size)
+        cache = cache[step - 1 :: step].to(queries.dtype).round().contiguous()
+        select = kernels.plan_indexer(replace(batch, tokens_per_entry=pool))
+        yield select(queries, weights, cache, self.top_k, expand=self.expand)[:-2]

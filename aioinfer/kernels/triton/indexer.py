@@ -15,7 +15,8 @@ from torch import Tensor
 
 from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.mla import Select, selection_size
-from aioinfer.kernels.triton.attention import load_entries, slots_of
+from aioinfer.kernels.triton.attention import load_entries
+from aioinfer.kernels.triton.entries import entry_slots_of
 from aioinfer.kernels.triton.launch import blocks_of, launch
 from aioinfer.kernels.triton.tile_map import Cut, TileMap, map_tiles, read_job
 from aioinfer.kernels.triton.tiling import Gpu, gpu_of, padded
@@ -35,19 +36,14 @@ def plan_indexer(batch: Batch) -> Select:
     table = batch.block_table
     tokens = len(batch.tokens)
     gpu = gpu_of(batch.tokens.device)
-    maps: dict[tuple[int, int, Cut], TileMap] = {}
+    tokens_per_entry = batch.tokens_per_entry
+    room = blocks_of(table.shape[1] * batch.block_size, 16 * tokens_per_entry) * 16
+    pass_tokens = min(tokens, max(1, MAX_SCORES // room))
+    maps: dict[tuple[int, Cut], TileMap] = {}
 
     def select(
-        queries: Tensor,
-        weights: Tensor,
-        cache: Tensor,
-        top_k: int,
-        tokens_per_entry: int = 1,
-        expand: bool = False,
+        queries: Tensor, weights: Tensor, cache: Tensor, top_k: int, *, expand: bool = False
     ) -> Tensor:
-        block_entries = batch.block_size // tokens_per_entry
-        room = blocks_of(table.shape[1] * block_entries, 16) * 16
-        pass_tokens = min(tokens, max(1, MAX_SCORES // room))
         spread = tokens_per_entry if expand else 1
         queries, weights = queries.contiguous(), weights.contiguous()
         _, heads, head_dim = queries.shape
@@ -64,9 +60,9 @@ def plan_indexer(batch: Batch) -> Select:
         selected = table.new_empty((tokens, selection_size(top_k, spread)))
         for first in range(0, tokens, pass_tokens):
             count = min(pass_tokens, tokens - first)
-            if (first, count, cut) not in maps:
-                maps[first, count, cut] = map_tiles(_token_range(batch, first, count), cut)
-            plan = maps[first, count, cut]
+            if (first, cut) not in maps:
+                maps[first, cut] = map_tiles(_token_range(batch, first, count), cut)
+            plan = maps[first, cut]
             # With 3 stages, two long jobs fit an SM, and each multiplies while the other sums.
             for jobs, job_tokens, stages in (plan.short, 1, 5), (plan.long, cut.long_tokens, 3):
                 if len(jobs) == 1:
@@ -74,7 +70,7 @@ def plan_indexer(batch: Batch) -> Select:
                 launch(
                     _score_keys, (min(len(jobs) - 1, shares),),
                     jobs, queries, weights, cache, scores, table,
-                    first, room, table.stride(0), block_entries.bit_length() - 1,
+                    first, room, table.stride(0), batch.block_size.bit_length() - 1,
                     TOP_K=top_k, POOL=tokens_per_entry, HEADS=heads, COLUMNS=padded(heads),
                     HEAD_DIM=head_dim, DIMS=padded(head_dim), TOKENS=job_tokens,
                     KEYS=32 if queries.dtype == torch.float32 else 64,
@@ -129,7 +125,7 @@ def _score_keys(
             job_scores = scores + (token + offset).to(tl.int64) * room
             for start in range(first_key, end_key, KEYS):
                 key = start + tl.arange(0, KEYS)
-                slots = slots_of(blocks, tl.minimum(key, end_key - 1), block_bits)
+                slots = entry_slots_of(blocks, tl.minimum(key, end_key - 1), block_bits, POOL)
                 k = load_entries(cache + slots * HEAD_DIM, TYPE, HEAD_DIM, DIMS, None, False)
                 products = tl.dot(k, tl.trans(q), input_precision="ieee")
                 weighted = tl.maximum(products, 0.0) * weight[None, :]

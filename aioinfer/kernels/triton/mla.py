@@ -15,6 +15,7 @@ from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.mla import AttendLatent, HeadSizes, Parts
 from aioinfer.kernels.triton.attention import PagedAttention, slots_of
+from aioinfer.kernels.triton.entries import row_of
 from aioinfer.kernels.triton.finite import nan_unless_finite, zero_unless_finite
 from aioinfer.kernels.triton.float8 import as_stored, narrow
 from aioinfer.kernels.triton.heads import multiply_heads
@@ -229,16 +230,6 @@ def _list_selected_slots(
     if token == 0:
         tl.store(new_starts, 0)
     if token < real:
-        blocks = table + _row_of(token, rows, starts, sequences) * table_stride
-        tl.store(slots + at, slots_of(blocks, tl.where(seen, chosen, 0), block_bits), choice < TOP_K)
-
-
-@triton.jit
-def _row_of(token, rows, starts, sequences):
-    """The block table's row for a token that is not padding."""
-    ended = 0
-    for base in range(0, sequences, 1024):
-        index = base + tl.arange(0, 1024)
-        ends = tl.load(starts + 1 + index, index < sequences, other=token + 1)
-        ended += tl.sum((ends <= token).to(tl.int32), 0)
-    return tl.load(rows + ended).to(tl.int64)
+        blocks = table + row_of(token, rows, starts, sequences) * table_stride
+        chosen = tl.where(seen, chosen, 0)
+        tl.store(slots + at, slots_of(blocks, chosen, block_bits), choice < TOP_K)
