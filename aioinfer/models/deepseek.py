@@ -30,7 +30,6 @@ from aioinfer.models.hf_config import Positive, Rope, activation, dtype, read_ro
 from aioinfer.models.network import ModelSpec, Network
 from aioinfer.specs.mlp import Activation, Routing
 
-_LATENT_EPS = 1e-6  # as in the publishers' own code, which does not pass `rms_norm_eps` on
 _EvenSize = Annotated[int, Meta(ge=2, le=512, multiple_of=2)]
 _Amount = Annotated[int, Meta(ge=0, le=4096)]
 
@@ -186,6 +185,12 @@ class Deepseek(Family[DeepseekSpec]):
     """transformers' name for its language model's config, if that is not `model_type`."""
     indexer: Literal["halves", "interleaved"] | None = None
     """How RoPE pairs the indexer's values. None if the family has no indexer."""
+    latent_norm_eps: float | None = 1e-6
+    """The epsilon of the latents' norms, or None for `rms_norm_eps`.
+
+    The code that DeepSeek and Moonshot publish fixes it. Z.ai's training code takes the config's,
+    although transformers keeps 1e-6 for GLM too.
+    """
 
     Spec: ClassVar[type[ModelSpec]] = DeepseekSpec
 
@@ -234,7 +239,7 @@ class Deepseek(Family[DeepseekSpec]):
             latent_dim=setting(config, "kv_lora_rank", _EvenSize),
             nope_dim=nope_dim,
             value_dim=setting(config, "v_head_dim", Count),
-            norm_eps=_LATENT_EPS,
+            norm_eps=self.latent_norm_eps or config.rms_norm_eps,
             rope=read_rope(config, config.rope_parameters, rope_dim, partial=False),
             scale=(nope_dim + rope_dim) ** -0.5 * _yarn_gain(config.rope_parameters) ** 2,
             rope_interleaved=bool(self.indexer or config.rope_interleave),
