@@ -15,15 +15,26 @@ from aioinfer.kernels.shapes.mla import latent_batch
 
 
 def compressed_batch(
-    cases: Cases, sequences: Sequence[tuple[int, int]], size: int, tokens_per_entry: int
+    cases: Cases,
+    sequences: Sequence[tuple[int, int]],
+    size: int,
+    tokens_per_entry: int,
+    padding: int = 2,
 ) -> tuple[Batch, Tensor]:
-    """Like `latent_batch`, for a compressed cache. Slots with no finished entry are NaN."""
-    batch, by_token = latent_batch(cases, [*sequences], size)
+    """Like `latent_batch`, for a compressed cache. Slots past a sequence's end are NaN."""
+    batch, by_token = cases.batch(sequences, 1, size // 2, padding=padding)
     step = min(tokens_per_entry, batch.block_size)
     batch = replace(
         batch, slot_mapping=batch.slot_mapping // step, tokens_per_entry=tokens_per_entry
     )
-    return batch, by_token[step - 1 :: step].contiguous()
+    return batch, by_token[step - 1 :: step].flatten(1).contiguous()
+
+
+def with_rows_of(other: Batch, batch: Batch) -> Batch:
+    """Give a batch the rows of another cache group's batch. It keeps its own blocks."""
+    table = batch.block_table.clone()
+    table[other.rows] = batch.block_table[batch.rows]
+    return replace(batch, rows=other.rows, block_table=table)
 
 
 def rotations(cases: Cases, positions: int, rope_dim: int) -> Tensor:
@@ -47,10 +58,7 @@ class CompressShape(KernelShape, frozen=True, kw_only=True):
         tail_batch, stale = latent_batch(cases, sequences, 2)
         tail = cases.normal(len(stale), pooling.width) + 0 * stale[:, :1].float()  # keeps NaNs
         batch, cache = compressed_batch(cases, sequences, pooling.size, ratio)
-        # The two caches have blocks of their own, and the same rows.
-        table = batch.block_table.clone()
-        table[tail_batch.rows] = batch.block_table[batch.rows]
-        batch = replace(batch, rows=tail_batch.rows, block_table=table)
+        batch = with_rows_of(tail_batch, batch)
 
         x = cases.normal(len(batch.tokens), pooling.width + 16)[:, 16:]
         tail = tail.to(x.dtype)

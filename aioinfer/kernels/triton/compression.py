@@ -110,19 +110,25 @@ def _compress(
 @triton.jit
 def rotate(x, rotation, direction, SIZE: tl.constexpr, PAIRS: tl.constexpr, TRAILING: tl.constexpr):
     """Apply RoPE to a float32 vector, given the address of its cosines and sines."""
-    dim = tl.arange(0, x.shape[0])
+    DIMS: tl.constexpr = x.shape[0]
     if TRAILING:
-        turns = (dim >= SIZE - 2 * PAIRS) & (dim < SIZE)
-        pair = (dim - (SIZE - 2 * PAIRS)) // 2
-        partner = dim ^ 1
+        one, other = tl.split(tl.reshape(x, [DIMS // 2, 2]))
+        pair = tl.arange(0, DIMS // 2) - (SIZE // 2 - PAIRS)
+        cos, sin = _cos_sin(rotation, pair, (pair >= 0) & (pair < PAIRS), direction, PAIRS)
+        turned = tl.reshape(tl.join(one * cos - other * sin, other * cos + one * sin), [DIMS])
     else:
-        turns = dim < 2 * PAIRS
-        pair = dim % PAIRS
-        partner = (dim + PAIRS) % (2 * PAIRS)
+        dim = tl.arange(0, DIMS)
+        cos, sin = _cos_sin(rotation, dim % PAIRS, dim < 2 * PAIRS, direction, PAIRS)
+        partner = tl.gather(x, (dim + PAIRS) % (2 * PAIRS), 0)
+        turned = x * cos + partner * tl.where(dim < PAIRS, -sin, sin)
+    return turned
+
+
+@triton.jit
+def _cos_sin(rotation, pair, turns, direction, PAIRS: tl.constexpr):
     cos = tl.load(rotation + pair, turns, other=1.0).to(tl.float32)
-    sin = tl.load(rotation + PAIRS + pair, turns, other=0.0).to(tl.float32) * direction
-    turned = x * cos + tl.gather(x, partner, 0) * tl.where(dim < partner, -sin, sin)
-    return tl.where(turns, turned, x)
+    sin = tl.load(rotation + PAIRS + pair, turns, other=0.0).to(tl.float32)
+    return cos, sin * direction
 
 
 @triton.jit
