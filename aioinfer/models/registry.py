@@ -173,6 +173,7 @@ FAMILIES: Mapping[str, Family[Any]] = _Families(
     ),
     _Row("deepseek:Deepseek", "DeepseekV3", "deepseek_v3"),
     _Row("deepseek:Deepseek", "DeepseekV32", "deepseek_v32", indexer="halves"),
+    _Row("deepseek_v4:DeepseekV4", "DeepseekV4", "deepseek_v4"),
     _Row("deepseek:Deepseek", "DeepseekV3", "kimi_k2", config_type="deepseek_v3"),
     _Row(
         "deepseek:Deepseek",
