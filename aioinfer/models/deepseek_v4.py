@@ -16,7 +16,7 @@ from torch import Tensor
 from aioinfer.checkpoint.tensors import without_prefix
 from aioinfer.config.fields import Count
 from aioinfer.errors import ConfigError, UnsupportedError
-from aioinfer.kernels.hyper_connection import HyperConnectionSpec, Streams
+from aioinfer.kernels.hyper_connection import HyperConnectionSpec
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.compressed_attention import (
     CompressedAttention,
@@ -31,10 +31,10 @@ from aioinfer.layers.moe import ExpertStorage, FusedMoE, Router, SparseMLP
 from aioinfer.layers.norm import RMSNorm
 from aioinfer.layers.parameters import derive
 from aioinfer.models import hf_config
-from aioinfer.models.decoder import Decoder
 from aioinfer.models.draft_head import DraftHead
 from aioinfer.models.family import Family
 from aioinfer.models.hf_config import Layers, Positive, Rope, activation, dtype, read_rope, setting
+from aioinfer.models.hyper_decoder import HyperDecoder, HyperLayer, HyperStream
 from aioinfer.models.network import ModelSpec, Network
 from aioinfer.specs.mlp import Activation, Routing, Scoring
 
@@ -103,20 +103,14 @@ class DeepseekV4Spec(ModelSpec, frozen=True, kw_only=True):
     hyper_connections: HyperConnectionSpec
 
 
-class _Layer:
-    def __init__(self, b: Builder, spec: DeepseekV4Spec, kind: str, is_hashed: bool) -> None:
-        hidden = spec.hidden_size
-        self._hc_attn = HyperConnection(b, "hc_attn", "attn_norm", hidden, spec.hyper_connections)
-        self._attn = CompressedAttention(b / "attn", hidden, spec.attention[kind])
-        self._hc_ffn = HyperConnection(b, "hc_ffn", "ffn_norm", hidden, spec.hyper_connections)
-        self._ffn = _experts(b / "ffn", spec, is_hashed)
-
-    def __call__(
-        self, x: Tensor, residual: Streams | None, ctx: ForwardContext
-    ) -> tuple[Tensor, Streams]:
-        x, residual = self._hc_attn(x, residual, ctx)
-        x, residual = self._hc_ffn(self._attn(x, ctx), residual, ctx)
-        return self._ffn(x, ctx), residual
+def _layer(b: Builder, spec: DeepseekV4Spec, kind: str, is_hashed: bool) -> HyperLayer:
+    hidden = spec.hidden_size
+    return HyperLayer(
+        HyperConnection(b, "hc_attn", "attn_norm", hidden, spec.hyper_connections),
+        CompressedAttention(b / "attn", hidden, spec.attention[kind]),
+        HyperConnection(b, "hc_ffn", "ffn_norm", hidden, spec.hyper_connections),
+        _experts(b / "ffn", spec, is_hashed),
+    )
 
 
 def _experts(b: Builder, spec: DeepseekV4Spec, is_hashed: bool) -> Module:
@@ -159,43 +153,23 @@ def _head(b: Builder, spec: DeepseekV4Spec) -> HyperConnection:
     )
 
 
-class DeepseekV4Model(Decoder[Tensor, Streams | None]):
+class DeepseekV4Model(HyperDecoder):
     """With MTP, the output is the final hidden state and then the streams that it came from."""
 
     def __init__(self, b: Builder, spec: DeepseekV4Spec) -> None:
-        def layer(b: Builder, index: int) -> _Layer:
-            return _Layer(b, spec, spec.layer_types[index], index in spec.hash_layers)
+        def layer(b: Builder, index: int) -> HyperLayer:
+            return _layer(b, spec, spec.layer_types[index], index in spec.hash_layers)
 
-        super().__init__(b, spec, len(spec.layer_types), layer)
+        super().__init__(b, spec, len(spec.layer_types), layer, spec.hyper_connections.streams)
         self._hc_head = _head(b, spec) if b.parallel.is_last_stage else None
         self._keeps_streams = spec.drafter is not None and spec.drafter.method == "mtp"
-        streams_size = spec.hyper_connections.streams * spec.hidden_size
-        if b.parallel.pp_size > 1:
-            self.stream_size = streams_size
         if self._keeps_streams:
-            self.output_size += streams_size
+            self.output_size += self.stream_size
 
-    def start(self, embeddings: Tensor, ctx: ForwardContext) -> tuple[Tensor, Streams | None]:
-        return embeddings, None
-
-    def send(self, stream: tuple[Tensor, Streams | None], ctx: ForwardContext) -> Tensor:
-        x, residual = stream
-        assert residual is not None
-        return residual.plus(x).flatten(1)
-
-    def receive(self, sent: Tensor, ctx: ForwardContext) -> tuple[Tensor, Streams | None]:
-        return sent, None
-
-    def finish(self, stream: tuple[Tensor, Streams | None], ctx: ForwardContext) -> Tensor:
+    def finish(self, stream: HyperStream, ctx: ForwardContext) -> Tensor:
         assert self._hc_head is not None
         hidden, streams = self._hc_head(*stream, ctx)
         return torch.cat([hidden, streams.values.flatten(1)], 1) if self._keeps_streams else hidden
-
-    def aux_hidden_state(
-        self, stream: tuple[Tensor, Streams | None], ctx: ForwardContext
-    ) -> Tensor:
-        x, residual = stream
-        return x.clone() if residual is None else residual.plus(x).mean(1)
 
 
 class _MultiTokenPredictor(DraftHead):
@@ -210,7 +184,7 @@ class _MultiTokenPredictor(DraftHead):
         self._hnorm = RMSNorm(b / "hnorm", hidden, eps)
         self._e_proj = ColumnParallelLinear(b, hidden, ("e_proj", hidden))
         self._h_proj = ColumnParallelLinear(b, hidden, ("h_proj", hidden))
-        self._layer = _Layer(b, spec, "sliding_attention", is_hashed=False)
+        self._layer = _layer(b, spec, "sliding_attention", is_hashed=False)
         self._hc_head = _head(b, spec)
 
     def features(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
