@@ -73,7 +73,7 @@ def without_prefix(key: str) -> str:
 
 def entry_files(model: str, names: Collection[str]) -> list[str]:
     """Pick from a checkpoint's file `names` its shard index, or else its safetensors files."""
-    for name in (SINGLE_FILE, SHARD_INDEX):
+    for name in (SHARD_INDEX, SINGLE_FILE):
         if name in names:
             return [name]
     if shards := sorted(

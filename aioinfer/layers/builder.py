@@ -41,6 +41,7 @@ SCALED_CACHE_DTYPE = "float8_e4m3fn"
 
 _CPU = torch.device("cpu")
 _META = torch.device("meta")
+_VALUE_SUFFIXES = ("weight", "weight_packed", "qweight", "blocks")
 _MIN_KV_SCALE = 2**-15  # below it, a scale was never calibrated, and its inverse is no float16
 
 
@@ -94,6 +95,11 @@ class Builder:
     def has(self, suffix: str) -> bool:
         """Whether that tensor is known to be stored. Ask only about a tensor that is then read."""
         return self.stored is not None and self.name(suffix) in self.stored
+
+    def has_matrix(self, suffix: str, stacked: bool = False) -> bool:
+        """Like `has`, for a matrix or a stack of experts' matrices, quantized or not."""
+        matrix = StoredMatrix(self.name(suffix), 0, 0, experts=int(stacked))
+        return any(matrix.key(each) in (self.stored or ()) for each in _VALUE_SUFFIXES)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -200,14 +206,15 @@ class Builder:
     def read(
         self, suffix: str, *shape: int | Split, dtype: torch.dtype | None = None
     ) -> Recipe[Tensor]:
-        """A small tensor, which is never quantized, cut along each dimension that is a `Split`.
+        """A small tensor, cut along each dimension that is a `Split`.
 
-        Its placeholder is on the CPU, because arithmetic on `meta` imports torch's compiler.
+        A matrix that is stored quantized, as a router's may be, is dequantized. The placeholder is
+        on the CPU, because arithmetic on `meta` imports torch's compiler.
         """
         return self._slice_recipe(suffix, shape, dtype or self.dtype, _CPU)
 
     def table(self, suffix: str, *shape: int | Split) -> Recipe[Tensor]:
-        """A large unquantized tensor, in the matrices' type. Rows past its end are zeros."""
+        """Like `read`, for a large tensor in the matrices' type. Rows past its end are zeros."""
         dtype = self.dtype if self.weights is None else self.weights.matrix_dtype
         return self._slice_recipe(suffix, shape, dtype, _META)
 
@@ -224,11 +231,22 @@ class Builder:
         return Recipe({name: spec}, make)
 
     def matrix(self, projection: Projection) -> tuple[Recipe[Weight], Format | None]:
-        """The rank's part of a linear layer, and the format that it is quantized in, if any."""
-        format = self._note_matrices([projection])
+        """The rank's part of a linear layer, and the format that it is quantized in, if any.
+
+        One product has one format, so parts that differ in theirs are all dequantized.
+        """
+        formats = self._note_matrices([projection])
+        format, *others = set(formats.values())
+        if others:
+            format = None
+            dtype = self.dtype if self.weights is None else self.weights.matrix_dtype
+            shape = (projection.rows, len(projection.columns))
+            recipe: Recipe[Weight] = self._dequantized(projection, formats, shape, dtype, _META)
+        else:
+            recipe = self._matrix_recipe(projection, format)
         self._count(projection, format, 1, 1)
         self.manifest.linears.append(projection)
-        return self._matrix_recipe(projection, format), format
+        return recipe, format
 
     def experts(
         self, projection_of: Callable[[int], Projection], count: int, top_k: int
@@ -236,7 +254,13 @@ class Builder:
         """Like `matrix`, for one product of a layer's experts. It gives each expert's recipe."""
         first = projection_of(0)
         stored_apart = self.stored is not None and not first.parts[0].matrix.experts
-        format = self._note_matrices([*map(projection_of, range(count if stored_apart else 1))])
+        formats = self._note_matrices([*map(projection_of, range(count if stored_apart else 1))])
+        (matrix, format), *others = formats.items()
+        if odd := next((other for other, own in others if own != format), None):
+            raise UnsupportedError(
+                f"{matrix.name} and {odd.name} are not quantized alike, and a layer's experts "
+                "are multiplied as one"
+            )
         self._count(first, format, count, top_k)
         return lambda expert: self._matrix_recipe(projection_of(expert), format, expert), format
 
@@ -247,7 +271,8 @@ class Builder:
             return self.table(matrix.key("weight"), vocabulary, inputs)
         rows = range(vocabulary.own.start, min(vocabulary.own.stop, vocabulary.size))
         projection = Projection((Part(matrix, rows),), range(inputs))
-        self._count(projection, self._note_matrices([projection]), 1, 0)
+        self._note_matrices([projection])
+        self._count(projection, format, 1, 0)
         shape = QuantizedProductShape(layout=format.layout, outputs=len(rows), inputs=inputs)
         self.manifest.quantized_head = shape
         self.uses(shape)
@@ -310,16 +335,44 @@ class Builder:
         name = self.name(suffix)
         splits = [Split.whole(each) if isinstance(each, int) else each for each in shape]
         spans = [split.own for split in splits]
+        sizes = [*map(len, spans)]
+        self.manifest.parameters += prod(sizes)
+        if self.quant_config and len(splits) == 2 and name.endswith(".weight"):
+            matrix = StoredMatrix(name.removesuffix(".weight"), splits[0].size, splits[1].size)
+            if format := self.quant_config.stored_format(matrix, self.stored):
+                rows = range(spans[0].start, min(spans[0].stop, matrix.outputs))
+                whole = Projection((Part(matrix, rows),), spans[1])
+                return self._dequantized(whole, {matrix: format}, sizes, dtype, placeholder_device)
         spec = TensorSpec(FLOATS, (tuple(split.size for split in splits),))
         self.manifest.tensors[name] = spec
-        self.manifest.parameters += prod(map(len, spans))
 
         def make(weights: Weights | None, out: Tensor | None) -> Tensor:
             if weights is None:
-                return torch.empty([*map(len, spans)], dtype=dtype, device=placeholder_device)
+                return torch.empty(sizes, dtype=dtype, device=placeholder_device)
             return weights.read(name, spans, dtype, out)
 
         return Recipe({name: spec}, make)
+
+    def _dequantized(
+        self,
+        projection: Projection,
+        formats: dict[StoredMatrix, Format | None],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        placeholder_device: torch.device,
+    ) -> Recipe[Tensor]:
+        def make(weights: Weights | None, out: Tensor | None) -> Tensor:
+            if weights is None:
+                return torch.empty(shape, dtype=dtype, device=placeholder_device)
+            if out is None:
+                out = torch.empty(shape, dtype=dtype, device=weights.device)
+            return weights.dequantize(projection, formats, out)
+
+        sources: dict[str, TensorSpec] = {}
+        for matrix, format in formats.items():
+            sources |= self._tensors_of(matrix, format)
+        self.manifest.tensors |= sources
+        return Recipe(sources, make, any(each and each.may_refuse for each in formats.values()))
 
     def _matrix_recipe(
         self, projection: Projection, format: Format | None, expert: int | None = None
@@ -342,23 +395,19 @@ class Builder:
             for suffix, (dtypes, shapes) in tensors.items()
         }
 
-    def _note_matrices(self, projections: Sequence[Projection]) -> Format | None:
-        """Return the one format of matrices that are multiplied as one, or refuse a mixture."""
+    def _note_matrices(
+        self, projections: Sequence[Projection]
+    ) -> dict[StoredMatrix, Format | None]:
+        """List the projections' stored matrices in the manifest, and return their formats."""
         formats = {
             matrix: self.quant_config.format_of(matrix, self.stored) if self.quant_config else None
             for projection in projections
             for matrix, _ in projection.parts
         }
-        first = next(iter(formats))
         for matrix, format in formats.items():
-            if format != formats[first]:
-                raise UnsupportedError(
-                    f"only one of {first.name} and {matrix.name} is quantized, and they are "
-                    "multiplied as one"
-                )
             self.manifest.matrices[matrix.name] = matrix
             self.manifest.tensors |= self._tensors_of(matrix, format)
-        return formats[first]
+        return formats
 
     def _count(self, projection: Projection, format: Format | None, copies: int, used: int) -> None:
         """Add up `copies` matrices of a projection's size, of which a token goes through `used`."""

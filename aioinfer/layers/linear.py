@@ -108,6 +108,6 @@ class RowParallelLinear(Linear):
 def replicated(
     b: Builder, inputs: int, outputs: int, bias: bool = False, dtype: torch.dtype | None = None
 ) -> Matrix:
-    """A small matrix, such as a router's: whole on every rank, and never quantized or adapted."""
+    """A small matrix, such as a router's: whole on every rank, kept dense and never adapted."""
     weight = b.param("weight", outputs, inputs, dtype=dtype)
     return dense(weight, b.param("bias", outputs, dtype=dtype) if bias else None)

@@ -12,8 +12,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from aioinfer.checkpoint.tensors import FLOATS, StoredTensor, TensorSpec
-from aioinfer.kernels.quantized import Weight
-from aioinfer.layers.manifest import Projection
+from aioinfer.kernels.quantized import Weight, dequantize
+from aioinfer.layers.manifest import Part, Projection
 from aioinfer.machine.device import Device
 from aioinfer.quantization.format import Cut, Format, Piece, StoredMatrix, window
 
@@ -29,9 +29,11 @@ _DTYPE_NAMES = {
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e8m0fnu: "F8_E8M0",
     torch.uint8: "U8",
+    torch.int8: "I8",
     torch.int32: "I32",
     torch.int64: "I64",
 }
+_DEQUANTIZED_ROWS = 4096  # at a time, since an embedding's table is gigabytes in float32
 _THREADS = 4
 _MIN_PIECE_BYTES = 256 << 10  # that one thread reads at a time
 _MAX_PIECE_BYTES = 16 << 20
@@ -131,6 +133,21 @@ class Weights:
             weight = format.load(pieces, cut, self._upload)
         self.on_read(projection.rows * len(projection.columns))
         return weight
+
+    def dequantize(
+        self, projection: Projection, formats: Mapping[StoredMatrix, Format | None], out: Tensor
+    ) -> Tensor:
+        """Fill `out` with a projection whose parts are in any formats. Spare rows are zeros."""
+        columns = projection.columns
+        filled = 0
+        for matrix, rows in projection.parts:
+            for start in range(0, len(rows), _DEQUANTIZED_ROWS):
+                part = Part(matrix, rows[start : start + _DEQUANTIZED_ROWS])
+                weight = self.matrix(Projection((part,), columns), formats[matrix])
+                out[filled : filled + len(part.rows)] = dequantize(weight)[:, : len(columns)]
+                filled += len(part.rows)
+        out[filled:].zero_()
+        return out
 
     def close(self) -> None:
         self._files.close()

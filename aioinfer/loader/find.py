@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from aioinfer.base.progress import Progress
-from aioinfer.checkpoint import generation_config, tensors
+from aioinfer.checkpoint import generation_config
 from aioinfer.checkpoint.files import (
     CONFIG_FILE,
     QUANT_CONFIG_FILE,
@@ -124,20 +124,10 @@ def find_weights(
 def _index_of(
     config: ModelConfig, folder: Path, spec: "ModelSpec", progress: Progress
 ) -> TensorIndex:
-    from aioinfer.loader.index import index_tensors, needed_shards
+    from aioinfer.loader.weight_files import index_weights
 
-    names = _names_in(folder)
     repo = None if _local_folder(config.model) else HubRepo(config, progress, commit=folder.name)
-    if repo and not (repo.has(tensors.SINGLE_FILE) or repo.has(tensors.SHARD_INDEX)):
-        names = repo.remembered_files() or list(repo.list_files())
-    files = tensors.entry_files(config.model, names)
-    if repo:
-        repo.fetch(files)
-    if listed := files == [tensors.SHARD_INDEX]:
-        files = needed_shards(folder / tensors.SHARD_INDEX, spec)
-        if repo:
-            repo.fetch(files)
-    index = index_tensors(folder, files, spec, listed)
+    index = index_weights(config.model, folder, _names_in(folder), spec, repo)
     progress.tick()
     return index
 

@@ -1,7 +1,7 @@
 """Checks a checkpoint's tensors against the ones that its model's layers ask for."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -15,7 +15,6 @@ from aioinfer.checkpoint.tensors import (
     TensorIndex,
     TensorSpec,
     read_header,
-    read_weight_map,
     samples,
 )
 from aioinfer.errors import ConfigError, UnsupportedError
@@ -26,16 +25,12 @@ from aioinfer.quantization import UNUSED_TENSORS
 log = logging.getLogger(__name__)
 
 _HEAD = "lm_head.weight"
-_WHAT_IS_QUANTIZED = (
-    "Only the matrices of attention, MLPs, experts and the head may be quantized, and only as a "
-    "quantization_config in config.json says."
-)
 
 
-def needed_shards(index: Path, spec: ModelSpec) -> list[str]:
+def needed_shards(weight_map: Mapping[str, str], index: Path, spec: ModelSpec) -> list[str]:
     """Pick shards by the index alone, so that a wrong checkpoint is refused before its download."""
     family = FAMILIES[spec.model_type]
-    files = {family.tensor_name(key): file for key, file in read_weight_map(index).items()}
+    files = {family.tensor_name(key): file for key, file in weight_map.items()}
     if spec.via_transformers:
         return sorted({*files.values()})
     stored = _Names(spec, files)
@@ -55,10 +50,11 @@ def needed_shards(index: Path, spec: ModelSpec) -> list[str]:
 
 
 def index_tensors(
-    folder: Path, files: list[str], spec: ModelSpec, listed: bool = False
+    folder: Path, files: list[str], spec: ModelSpec, weight_map: Mapping[str, str] | None = None
 ) -> TensorIndex:
-    """Locate and check each tensor. `listed` means that `needed_shards` has checked the names."""
-    entries = _read_headers(folder, files, spec)
+    """Locate and check each tensor. `needed_shards` has checked the names in a `weight_map`."""
+    listed = weight_map or {}
+    entries = _read_headers(folder, files, spec, listed)
     if spec.via_transformers:  # transformers renames and checks the tensors as it loads
         return {name: StoredTensor(str(entry.path), entry.key) for name, entry in entries.items()}
     stored = _Names(spec, entries)
@@ -71,7 +67,7 @@ def index_tensors(
     needed = stored.needed(folder)
     index = {}
     for name, expected in needed.items():
-        _check(entry := entries[stored.source(name)], expected)
+        _check(entry := entries[stored.source(name)], expected, spec)
         index[name] = StoredTensor(str(entry.path), entry.key)
     unread = stored.unread(needed)
     if spec.quantization:
@@ -109,16 +105,18 @@ class _Names:
         if missing := [name for name in needed if name not in self.present]:
             for module in (name.removesuffix(".weight") for name in missing):
                 if {f"{module}.qweight", f"{module}.weight_packed"} & self.present:
-                    raise ConfigError(f"{module} in {place} is quantized. {_WHAT_IS_QUANTIZED}")
+                    raise ConfigError(f"{module} in {place} is quantized. {_stated(self._spec)}")
             alone = manifest_of(replace(self._spec, drafter=None), stored=self.present)
             if alone.tensors.keys().isdisjoint(missing):
                 raise ConfigError(
                     f"{place} lacks {_some(missing)}, so it has no MTP module. Choose another "
                     "method in --speculative-config."
                 )
+            unread = self.unread(needed)
+            instead = f" It holds {_some(unread)}, which no layer reads." if unread else ""
             raise ConfigError(
-                f"{place} lacks {_some(missing)}, which config.json calls for. A shard is "
-                "missing, or the config is another model's."
+                f"{place} lacks {_some(missing)}, which config.json calls for.{instead} Use all "
+                "the files that were saved with that config.json."
             )
         return needed
 
@@ -135,12 +133,20 @@ class _Names:
         )
 
 
-def _read_headers(folder: Path, files: list[str], spec: ModelSpec) -> dict[str, Entry]:
+def _read_headers(
+    folder: Path, files: list[str], spec: ModelSpec, weight_map: Mapping[str, str]
+) -> dict[str, Entry]:
+    """If several files hold a tensor, the copy that `weight_map` names is the one that counts."""
     name_of = FAMILIES[spec.model_type].tensor_name
     entries: dict[str, Entry] = {}
     for file in files:
         for entry in read_header(folder / file):
-            if (other := entries.setdefault(name_of(entry.key), entry)) is not entry:
+            name = name_of(entry.key)
+            if (other := entries.setdefault(name, entry)) is entry:
+                continue
+            if other.key == entry.key and entry.key in weight_map:
+                entries[name] = entry if weight_map[entry.key] == file else other
+            else:
                 raise ConfigError(
                     f"{entry.key} is in both {other.path} and {entry.path}. Remove the stale file."
                 )
@@ -161,16 +167,21 @@ def _is_zero(entry: Entry) -> bool:
 def _refuse_unread(unread: list[str], place: Path) -> None:
     if unread:
         raise ConfigError(
-            f"{place} holds {_some(unread)}, which no layer of this model reads. Its results "
-            "would be wrong, or the config is another's."
+            f"{place} holds {_some(unread)}, which no layer of this model reads. Results "
+            "would be wrong without it. Use the config.json that the weights were saved with."
         )
 
 
-def _check(entry: Entry, expected: TensorSpec) -> None:
+def _stated(spec: ModelSpec) -> str:
+    what = "another format" if spec.quantization else "no quantization"
+    return f"config.json describes {what}. Use the one that the weights were saved with."
+
+
+def _check(entry: Entry, expected: TensorSpec, spec: ModelSpec) -> None:
     if entry.dtype not in expected.dtypes:
         raise ConfigError(
             f"{entry.key} in {entry.path} is {entry.dtype}, not {' or '.join(expected.dtypes)}. "
-            + _WHAT_IS_QUANTIZED
+            + _stated(spec)
         )
     if entry.shape not in expected.shapes:
         raise ConfigError(

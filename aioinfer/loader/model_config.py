@@ -1,5 +1,6 @@
 """Turns config.json into a `ModelSpec`, and refuses whatever would be computed wrongly."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -15,6 +16,9 @@ from aioinfer.models.registry import FAMILIES, manifest_of
 from aioinfer.quantization import read_quant_config, stated_in
 
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")  # in transformers' order of precedence
+_ROPE_TYPE_KEYS = {"rope_type", "type"}
+_SUB_CONFIGS = {"text_config", "vision_config"}
+_GENERATES = re.compile("for(causallm|conditionalgeneration)$")
 
 
 class _Identity(Struct):
@@ -23,12 +27,16 @@ class _Identity(Struct):
 
 
 def with_overrides(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Replace top-level values.
+    """Replace top-level values. As in vLLM, those of `text_config` and its like are merged.
 
     RoPE has an older and a newer spelling. Where a file has one and the overrides the other,
     transformers would drop either the override or the model's `rope_theta`.
     """
     merged = settings | overrides
+    for key in overrides.keys() & _SUB_CONFIGS:
+        old, new = settings.get(key), overrides[key]
+        if isinstance(old, dict) and isinstance(new, dict):
+            merged[key] = with_overrides(old, _with_inner_values(old, new))
     if not overrides.keys() & {"rope_theta", *_ROPE_KEYS}:
         return merged
     old = _rope_in(settings)
@@ -36,7 +44,7 @@ def with_overrides(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return merged  # for `read_spec` to refuse
     removed = not new and overrides.keys() & _ROPE_KEYS
-    typed = new.keys() & {"rope_type", "type"}
+    typed = new.keys() & _ROPE_TYPE_KEYS
     if "factor" in new and not typed and "factor" not in old:
         raise ConfigError(
             "--hf-overrides gives RoPE a factor, which does nothing without a rope_type such as "
@@ -48,6 +56,18 @@ def with_overrides(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[
         rope["rope_theta"] = theta
     merged.pop("rope_scaling", None)
     return merged | {"rope_parameters": rope}
+
+
+def _with_inner_values(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Complete each object in `overrides` with the values of the one that it overrides."""
+    completed = dict(overrides)
+    for key, new in overrides.items():
+        old = _rope_in(settings) if key in _ROPE_KEYS else settings.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            if key in _ROPE_KEYS and new.keys() & _ROPE_TYPE_KEYS:
+                old = {name: each for name, each in old.items() if name not in _ROPE_TYPE_KEYS}
+            completed[key] = old | _with_inner_values(old, new)
+    return completed
 
 
 def _rope_in(settings: dict[str, Any]) -> Any:
@@ -81,10 +101,16 @@ def with_quantization(
     try:
         if not (family := FAMILIES[spec.model_type]).QUANTIZABLE:
             raise UnsupportedError("encoders and GPT-2 are not served quantized")
-        matrices = manifest_of(spec).matrices.values()
-        quant_config = read_quant_config(stated, flag, matrices, family.tensor_name)
+        manifest = manifest_of(spec)
+        modules = [
+            name.removesuffix(".weight")
+            for name, tensor in manifest.tensors.items()
+            if name.endswith(".weight") and len(tensor.shapes[0]) == 2
+        ]
+        matrices = manifest.matrices.values()
+        quant_config = read_quant_config(stated, flag, matrices, modules, family.tensor_name)
         spec = msgspec.structs.replace(spec, quantization=quant_config)
-        manifest_of(spec)  # raises if matrices of two formats would be fused into one
+        manifest_of(spec)  # raises if a layer's experts have two formats
         return spec
     except (UnsupportedError, PatternError) as error:
         raise ConfigError(f"{source} cannot be served: {one_line(error)}.") from error
@@ -98,11 +124,19 @@ def _identify(settings: dict[str, Any]) -> tuple[Family[Any], Head]:
     architectures = stated.architectures
     known = "docs/models.md lists the families"
     if model_type not in (TRANSFORMERS, EAGLE3) and (family := FAMILIES.get(model_type or "")):
-        for name in architectures or family.heads:
-            if name in family.heads:
-                return family, family.heads[name]
-        known = f"Those of that type are {', '.join(family.heads)}"
+        if family.multimodal and "text_config" not in settings:  # the language model, saved alone
+            family = FAMILIES.get(f"{model_type}_text", family)
+        heads = {_plain_class(name): head for name, head in family.heads.items()}
+        for name in map(_plain_class, architectures or family.heads):
+            if name in heads:
+                return family, heads[name]
+        known = f"The architectures of that type are {', '.join(family.heads)}"
     raise UnsupportedError(
         f"the architecture {', '.join(architectures or ['(unnamed)'])} with model_type "
         f"{model_type!r} is not known. {known}"
     )
+
+
+def _plain_class(architecture: str) -> str:
+    """Tools that add or strip a vision encoder often leave the class's name as it was."""
+    return _GENERATES.sub("forgeneration", architecture.lower())

@@ -2,16 +2,26 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, cast
 
 import msgspec
 from msgspec import Struct
 
-from aioinfer.checkpoint.patterns import look_up
 from aioinfer.errors import UnsupportedError
-from aioinfer.quantization import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
+from aioinfer.quantization import (
+    auto_round,
+    awq,
+    compressed_tensors,
+    fp8,
+    fp8_config,
+    gptq,
+    modelopt,
+    mxfp4,
+)
 from aioinfer.quantization.format import HEAD, Format, Stated, StoredMatrix
+from aioinfer.quantization.module_lists import listed
 
 AnyFormat = (
     fp8.Fp8
@@ -25,19 +35,24 @@ AnyFormat = (
 )
 
 _METHODS: dict[str, Callable[[Any], Stated]] = {
-    "fp8": fp8.parse,
+    "fp8": fp8_config.parse,
     "awq": awq.parse,
     "gptq": gptq.parse,
     "compressed-tensors": compressed_tensors.parse,
     "modelopt": modelopt.parse,
     "mxfp4": mxfp4.parse,
+    "mxfp8": fp8_config.parse_mxfp8,
+    "fbgemm_fp8": fp8_config.parse,
+    "auto-round": auto_round.parse,
 }
 _ALIASES = {
-    "awq_marlin": ("awq",),
-    "gptq_marlin": ("gptq",),
+    **dict.fromkeys(("awq_marlin", "auto_awq"), ("awq",)),
+    **dict.fromkeys(("gptq_marlin", "auto_gptq"), ("gptq",)),
+    **dict.fromkeys(("modelopt_fp4", "modelopt_mixed", "modelopt_mxfp8"), ("modelopt",)),
+    "deepseek_v4_fp8": ("fp8",),
+    "gpt_oss_mxfp4": ("mxfp4",),
+    "inc": ("auto-round",),
     "moe_wna16": ("awq", "gptq"),
-    "modelopt_fp4": ("modelopt",),
-    "modelopt_mixed": ("modelopt",),
 }
 """vLLM's names for its kernels, and the methods that each of them reads."""
 # MLX calls the config `quantization`, and early compressed-tensors called it `compression_config`.
@@ -47,7 +62,7 @@ _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 UNUSED_TENSORS = (
     *("*.input_scale", "*.input_global_scale", "*.input_zero_point", "*.activation_scale"),
     *("*.weight_shape", "*.[qkv]_scale", "*.kv_scale", "*.[qkv]_zero_point", "*.prob_scale"),
-    "*_scale_ub",
+    *("*_scale_ub", "*_proj_shape", "*_proj_input*_scale", "*_proj_activation_scale"),
 )
 """Tensors stored beside quantized matrices that are mostly unread, since FP8 activations are scaled
 dynamically.
@@ -64,7 +79,7 @@ class _Method(Struct):
     @property
     def name(self) -> str:
         """Some of ModelOpt's versions name only their algorithm."""
-        method = self.quant_method.lower()
+        method = self.quant_method.lower().removeprefix("intel/")
         is_modelopt = method.startswith("modelopt") or (self.quant_algo and method not in _METHODS)
         return "modelopt" if is_modelopt else method
 
@@ -79,12 +94,30 @@ class QuantConfig(Struct, frozen=True):
 
     def format_of(self, matrix: StoredMatrix, stored: Collection[str] | None) -> Format | None:
         """A matrix's format, or None. Known `stored` tensors overrule the config's lists."""
-        name = as_first_expert(matrix.name)
-        usual = self.head if name == HEAD else self.format
-        format = next((other for other, names in self.others if name in names), usual)
-        if format is None or stored is None:
-            return None if name in self.skipped else format
+        if matrix.name == HEAD and self.head is None:
+            return self.stored_format(matrix, stored)
+        format = self._stated_format(matrix)
+        if stored is None:
+            return None if as_first_expert(matrix.name) in self.skipped else format
         return format if format.tensors(matrix, stored) else None
+
+    def stored_format(self, matrix: StoredMatrix, stored: Collection[str] | None) -> Format | None:
+        """The format of a matrix that is seldom quantized, if all of its tensors are `stored`."""
+        if not stored:
+            return None
+        format = self._stated_format(matrix)
+        suffixes = format.tensors(matrix, stored)
+        has_scales = len(suffixes) > 1
+        return format if has_scales and all(matrix.key(x) in stored for x in suffixes) else None
+
+    def _stated_format(self, matrix: StoredMatrix) -> Format:
+        if matrix.name == HEAD:
+            return self.head or self.format
+        names = {as_first_expert(matrix.name)}
+        if matrix.experts:  # The lists were read before the experts were known to be stacked.
+            module, _, stack = matrix.name.rpartition(".")
+            names.add(f"{module}.0.{stack.removeprefix('gate_')}")
+        return next((other for other, own in self.others if names & own), self.format)
 
 
 def as_first_expert(name: str) -> str:
@@ -96,16 +129,23 @@ def stated_in(settings: dict[str, Any]) -> Any:
     """What a config.json says of quantization, if anything. A multimodal one may say it inside."""
     text = settings.get("text_config")
     places = [settings, text] if isinstance(text, dict) else [settings]
-    return next(filter(None, (place.get(key) for place in places for key in _KEYS)), None)
+    stated = next(filter(None, (place.get(key) for place in places for key in _KEYS)), None)
+    if isinstance(stated, dict) and settings.get("model_type") == "deepseek_v4":
+        return {"expert_dtype": settings.get("expert_dtype", "fp4")} | stated
+    return stated
 
 
 def read_quant_config(
     stated: Any,
     flag: str | None,
     matrices: Collection[StoredMatrix],
+    modules: Collection[str],
     tensor_name: Callable[[str], str],
 ) -> QuantConfig:
-    """`tensor_name` is the family's map from a checkpoint's names to its layers' names."""
+    """`modules` names the model's other matrices too, such as routers, which are kept dense.
+
+    `tensor_name` is the family's map from a checkpoint's names to its layers' names.
+    """
     if stated is None:
         if flag != "fp8":
             raise UnsupportedError(
@@ -122,51 +162,25 @@ def read_quant_config(
         raise UnsupportedError(
             f"it is quantized with {method}, not with --quantization {flag}. Leave the flag out"
         )
-    usual, skip, only, named = _METHODS[method](stated)
-    names = {matrix.name for matrix in matrices}
-    wanted = (names | {HEAD}) - _listed(names | {HEAD}, skip, tensor_name)
-    formats = dict.fromkeys(
-        wanted - {HEAD} if only is None else _listed(wanted - {HEAD}, only, tensor_name), usual
-    )
+    usual, skip, only, named, exact = _METHODS[method](stated)
+    find = partial(listed, tensor_name=tensor_name, exact=exact)
+    quantizable = {matrix.name for matrix in matrices}
+    names = {*quantizable, *modules, HEAD}
+    wanted = names - find(names, skip)
+    formats = dict.fromkeys((wanted if only is None else find(wanted, only)) - {HEAD}, usual)
     for format, entries in reversed(named):  # so that the first to name a module decides
-        formats |= dict.fromkeys(_listed(wanted, entries, tensor_name), format)
+        formats |= dict.fromkeys(find(wanted, entries), format)
     head = formats.pop(HEAD, None)
-    others = defaultdict(set)
     for matrix in matrices:
         if matrix.name in formats:
             formats[matrix.name].check(matrix)
-            others[cast(AnyFormat, formats[matrix.name])].add(matrix.name)
+    others = defaultdict(set)
+    for name, format in sorted(formats.items()):  # sorted, since hosts compare their specs
+        if format != usual:
+            others[cast(AnyFormat, format)].add(name)
     return QuantConfig(
         format=cast(AnyFormat, usual),
-        skipped=frozenset(names - formats.keys()),
-        others=tuple((each, frozenset(own)) for each, own in others.items() if each != usual),
+        skipped=frozenset(quantizable - formats.keys()),
+        others=tuple((format, frozenset(own)) for format, own in others.items()),
         head=cast(AnyFormat | None, head),
     )
-
-
-def _listed(
-    names: Collection[str], entries: Sequence[str], tensor_name: Callable[[str], str]
-) -> set[str]:
-    """The names that entries match. An entry is `re:` and a pattern, a glob, or a run of a name's
-    dotted components."""
-    patterns = {}
-    phrases = set()
-    for entry in entries:
-        if entry.startswith("re:"):
-            patterns[f"(?:{entry[3:]}).*"] = True
-        elif "*" in entry:
-            glob = ".*".join(map(re.escape, tensor_name(entry).split("*")))
-            patterns[rf"^model\.{glob}(\..*)?"] = True
-        else:
-            phrases.add(tensor_name(entry).strip("."))
-    matched = look_up(patterns, {f"model.{name}" for name in names}, False)
-    return {name for name in names if matched[f"model.{name}"] or phrases & _phrases(name)}
-
-
-def _phrases(name: str) -> set[str]:
-    components = name.split(".")
-    return {
-        ".".join(components[start:end])
-        for end in range(len(components) + 1)
-        for start in range(end)
-    }

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from aioinfer.checkpoint.tensors import TensorSpec
 from aioinfer.quantization.format import (
+    HEAD,
     SCALES,
     Piece,
     Stated,
@@ -27,6 +28,7 @@ class _Config(Struct):
     version: str | None = None
     format: str | None = None
     zero_point: bool = True
+    lm_head: bool = False
     modules_to_not_convert: list[str] | None = None
 
 
@@ -35,7 +37,9 @@ def parse(settings: Any) -> Stated:
     require("bits", config.bits, 4)
     require("version", (config.version or config.format or "gemm").lower(), "gemm")
     require("zero_point", config.zero_point, True)
-    return Stated(Awq(group=group_of(config.group_size)), config.modules_to_not_convert or [])
+    format = Awq(group=group_of(config.group_size))
+    named = [(format, [HEAD])] if config.lm_head else []
+    return Stated(format, config.modules_to_not_convert or [], named=named)
 
 
 class Awq(Int4Format, frozen=True, kw_only=True):

@@ -1,6 +1,8 @@
 """llm-compressor's schemes. FP8 is stored as usual, and the 4-bit formats in their own ways."""
 
 from collections.abc import Collection
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, ClassVar, Literal
 
 import msgspec
@@ -23,17 +25,12 @@ from aioinfer.quantization.format import (
     window,
 )
 from aioinfer.quantization.fp4 import MXFP4_GROUP, NVFP4_GROUP, Fp4Format
-from aioinfer.quantization.fp8 import Fp8
+from aioinfer.quantization.fp8 import MXFP8, Fp8
 from aioinfer.quantization.int4 import MIDDLE, GroupSize, Int4Format, group_of
 
-_SCHEMES = (
-    "int4 weights",
-    "float8 weights",
-    "float8 weights with float8 activations",
-    "float4 weights",
-    "float4 weights with float4 activations",
-    "float4 weights with float8 activations",
-)
+_EVERY_LINEAR = "Linear"
+_IN_WEIGHTS = ("weight_input", "weight_output")
+"""The places of rotations that were multiplied into the weights, and leave nothing to compute."""
 _FP4_GROUPS: dict[str, Literal[16, 32]] = {
     "nvfp4-pack-quantized": NVFP4_GROUP,
     "mxfp4-pack-quantized": MXFP4_GROUP,
@@ -61,67 +58,90 @@ class _Sparsity(Struct):
     format: str = "dense"
 
 
+class _Transform(Struct):
+    location: str
+
+
+class _Transforms(Struct):
+    apply: list[_Transform] = []
+
+
+class _TransformConfig(Struct):
+    config_groups: dict[str, _Transforms] = {}
+
+
 class _Config(Struct):
     format: str = "dense"
-    config_groups: dict[str, _Scheme] = {}
+    config_groups: dict[str, _Scheme] | None = None
     ignore: list[str] | None = None
     sparsity_config: _Sparsity | None = None
-    transform_config: dict[str, Any] | None = None
+    transform_config: _TransformConfig | None = None
 
 
 def parse(settings: Any) -> Stated:
     config = msgspec.convert(settings, _Config)
     sparsity = config.sparsity_config or _Sparsity()
     require("the format of sparsity_config", sparsity.format, "dense")
-    if config.transform_config:
-        raise UnsupportedError("its quantized weights need the rotations of a transform_config")
-    everywhere = set()
-    named = []
-    for scheme in config.config_groups.values():
-        format = _format_of(scheme, scheme.format or config.format)
-        named.append((format, [target for target in scheme.targets if target != "Linear"]))
-        if "Linear" in scheme.targets:
-            everywhere.add(format)
-    if len(everywhere) > 1 or not named:
-        raise UnsupportedError(f"its config_groups quantize all layers in {len(everywhere)} ways")
-    if not everywhere:
-        return Stated(named[0][0], config.ignore or [], only=[], named=named)
-    format = everywhere.pop()
-    return Stated(format, config.ignore or [], named=[*named, (format, [HEAD])])
-
-
-def _format_of(scheme: _Scheme, layout: str) -> Format:
-    weights = scheme.weights
-    inputs = scheme.input_activations
-    name = " with ".join(
-        f"{numbers.type}{numbers.num_bits} {what}"
-        for what, numbers in (("weights", weights), ("activations", inputs))
-        if numbers is not None
-    )
-    if weights is None or name not in _SCHEMES:
-        raise UnsupportedError(
-            f"it is quantized to {name or 'nothing'}, and of compressed-tensors' schemes only FP8, "
-            "W4A16, NVFP4 and MXFP4 are supported"
+    _refuse_online_rotations(config.transform_config or _TransformConfig())
+    formats: dict[str, Format] = {}
+    for scheme in (config.config_groups or {}).values():
+        if scheme.weights is None:  # the group quantizes only activations or the KV cache
+            continue
+        format = _format_of(
+            scheme.weights, scheme.input_activations, scheme.format or config.format
         )
-    if name.startswith("float4"):
+        for target in scheme.targets:
+            if formats.setdefault(target, format) != format:
+                raise UnsupportedError(f"its config_groups quantize {target} in 2 ways")
+    usual = formats.pop(_EVERY_LINEAR, None)
+    # The library tries whole names first, then patterns in alphabetical order, and then classes.
+    ordered = sorted(formats.items(), key=lambda item: (item[0].startswith("re:"), item[0]))
+    named = [(format, [name for name, _ in run]) for format, run in groupby(ordered, itemgetter(1))]
+    ignore = config.ignore or []
+    if usual is None:
+        return Stated(next(iter(formats.values()), Fp8()), ignore, [], named, exact=True)
+    return Stated(usual, ignore, named=[*named, (usual, [HEAD])], exact=True)
+
+
+def _refuse_online_rotations(config: _TransformConfig) -> None:
+    for name, transforms in config.config_groups.items():
+        for transform in transforms.apply:
+            if transform.location not in _IN_WEIGHTS:
+                raise UnsupportedError(
+                    f"its transform_config applies the rotations {name!r} at run time, at the "
+                    f"location {transform.location!r}"
+                )
+
+
+def _format_of(weights: _Numbers, inputs: _Numbers | None, layout: str) -> Format:
+    """The weights alone decide. Activations may stay more precise than the scheme has them."""
+    kind = f"{weights.type}{weights.num_bits}"
+    if kind not in ("float8", "float4", "int4"):
+        raise UnsupportedError(
+            f"it is quantized to {kind} weights, and of compressed-tensors' schemes only FP8, "
+            "MXFP8, 4-bit integers, NVFP4 and MXFP4 are supported"
+        )
+    if kind == "float4":
         require("format", layout, *_FP4_GROUPS)
         require("group_size", weights.group_size, _FP4_GROUPS[layout])
         require("symmetric", weights.symmetric, True)
         require("actorder", weights.actorder or "static", "static", "weight")
         is_nvfp4 = _FP4_GROUPS[layout] == NVFP4_GROUP
-        float4_inputs = is_nvfp4 and name.endswith("float4 activations")
-        return PackedFp4(group=_FP4_GROUPS[layout], float4_inputs=float4_inputs)
+        float4_inputs = inputs is not None and (inputs.type, inputs.num_bits) == ("float", 4)
+        return PackedFp4(group=_FP4_GROUPS[layout], float4_inputs=is_nvfp4 and float4_inputs)
     group = group_of(weights.group_size)
     strategy = weights.strategy or ("group" if group else "channel")
-    if weights.type == "int":
+    if kind == "int4":
         require("format", layout, "pack-quantized")
         require("strategy", strategy, "group", "channel")
         act_order = weights.actorder in ("group", "dynamic", True) and group is not None
         return PackQuantized(group=group, symmetric=weights.symmetric, act_order=act_order)
-    require("format", layout, "float-quantized", "naive-quantized")
-    require("strategy", strategy, "tensor", "channel", "block")
+    require("format", layout, "float-quantized", "naive-quantized", "mxfp8-quantized")
+    require("strategy", strategy, "tensor", "channel", "group", "block")
     require("symmetric", weights.symmetric, True)
-    rows, group = weights.block_structure or (1, None)
+    if layout == "mxfp8-quantized":
+        return MXFP8
+    rows, group = weights.block_structure or (1, group)
     return Fp8(group=group, block_rows=rows)
 
 
@@ -142,7 +162,7 @@ class PackQuantized(Int4Format, frozen=True, kw_only=True):
             "weight_scale": one_of(SCALES, (matrix.outputs, groups)),
         }
         if not self.symmetric:
-            tensors["weight_zero_point"] = one_of(("I32",), (matrix.outputs // 8, groups))
+            tensors["weight_zero_point"] = one_of(("I32",), (-(-matrix.outputs // 8), groups))
         if self.act_order:
             tensors[self.ORDER] = one_of(("I32", "I64"), (matrix.inputs,))
         return tensors

@@ -120,6 +120,8 @@ class Stated(NamedTuple):
     named: Sequence[tuple[Format, Sequence[str]]] = ()
     """Modules with a format of their own, which `only` need not list. The head is quantized only
     if it is among them."""
+    exact: bool = False
+    """Whether a listed module stands only for itself, and not for the modules inside it."""
 
 
 def one_of(dtypes: tuple[str, ...], *shapes: Shape) -> TensorSpec:

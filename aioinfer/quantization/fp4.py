@@ -65,7 +65,7 @@ class Fp4Format(Format, frozen=True, kw_only=True):
     ) -> dict[str, TensorSpec]:
         """The specs of a matrix's weight tensors, given the suffixes that a library uses."""
         grid = (matrix.outputs, self.group_count(matrix.inputs))
-        tensors = {codes: one_of(("U8",), (matrix.outputs, matrix.inputs // 2))}
+        tensors = {codes: one_of(("U8", "I8"), (matrix.outputs, matrix.inputs // 2))}
         if not self.is_nvfp4:
             return tensors | {scales: one_of(("U8", "F8_E8M0"), grid)}
         return tensors | {
@@ -90,7 +90,8 @@ class Fp4Format(Format, frozen=True, kw_only=True):
         row_scales = []
         for _, tensors, rows in pieces:
             packed, grid = self.read(tensors)
-            pairs.append(upload(packed[window(rows), columns.start // 2 : (columns.stop + 1) // 2]))
+            own = packed[window(rows), columns.start // 2 : (columns.stop + 1) // 2]
+            pairs.append(upload(own.view(torch.uint8)))
             scales.append(upload(grid.view(torch.uint8)[window(rows)].index_select(1, runs)))
             if self.is_nvfp4:  # Pieces may differ in their global scales, so each row gets one.
                 row_scales.append(self.global_scale(tensors).reshape(1).expand(len(rows)))

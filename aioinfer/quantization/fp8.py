@@ -1,48 +1,25 @@
 """FP8 with a scale for each tensor, row or block, as stored or as quantized while loading."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
-import msgspec
 import torch
-from msgspec import Struct
 from torch import Tensor
 
 from aioinfer.checkpoint.tensors import TensorSpec
-from aioinfer.config.fields import Count
 from aioinfer.kernels.quantized import Float8, Layout
 from aioinfer.quantization.format import (
     SCALES,
     Cut,
     Format,
     Piece,
-    Stated,
     StoredMatrix,
     Upload,
     one_of,
-    require,
     window,
 )
 
 _FLOAT8 = torch.float8_e4m3fn
 _SCALE_NAMES = ("weight_scale_inv", "weight_scale")  # both multiply, despite the name
-
-
-class _Config(Struct):
-    fmt: str = "e4m3"
-    scale_fmt: str | None = None
-    weight_block_size: tuple[Count, Count] | None = None
-    ignored_layers: list[str] | None = None
-    modules_to_not_convert: list[str] | None = None
-
-
-def parse(settings: Any) -> Stated:
-    config = msgspec.convert(settings, _Config)
-    require("fmt", config.fmt, "e4m3", "float8_e4m3fn")
-    require("scale_fmt", config.scale_fmt or "float", "float", "ue8m0")
-    rows, group = config.weight_block_size or (1, None)
-    skip = (config.ignored_layers or []) + (config.modules_to_not_convert or [])
-    return Stated(Fp8(group=group, block_rows=rows), skip)
 
 
 class Fp8(Format, frozen=True, kw_only=True):
@@ -63,7 +40,7 @@ class Fp8(Format, frozen=True, kw_only=True):
         others = [(matrix.outputs,)] if self.group is None else [(grid[0], 1, grid[1], 1)]
         return {
             "weight": one_of(("F8_E4M3",), (matrix.outputs, matrix.inputs)),
-            scales: one_of((*SCALES, "F8_E8M0"), grid, *others, (), (1,), (1, 1)),
+            scales: one_of((*SCALES, "F8_E8M0", "U8"), grid, *others, (), (1,), (1, 1)),
         }
 
     def load(self, pieces: Sequence[Piece], cut: Cut, upload: Upload) -> Float8:
@@ -74,7 +51,10 @@ class Fp8(Format, frozen=True, kw_only=True):
             values.append(
                 upload(tensors["weight"][window(rows), window(cut.columns)].view(torch.uint8))
             )
-            grid = next(tensors[name] for name in _SCALE_NAMES if name in tensors).float()
+            grid = next(tensors[name] for name in _SCALE_NAMES if name in tensors)
+            if grid.dtype == torch.uint8:  # MXFP8's exponents of two, stored as plain bytes
+                grid = grid.view(torch.float8_e8m0fnu)
+            grid = grid.float()
             if grid.numel() == 1:
                 scales.append(grid.reshape(1, 1).expand(len(rows), len(runs)))
             else:
@@ -88,6 +68,9 @@ class Fp8(Format, frozen=True, kw_only=True):
 
     def nbytes(self, rows: int, cut: Cut) -> int:
         return rows * (len(cut.columns) + 4 * len(cut.columns) // self.run_length(cut))
+
+
+MXFP8 = Fp8(group=32)
 
 
 class OnlineFp8(Fp8, frozen=True, kw_only=True):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from aioinfer.checkpoint.tensors import TensorSpec
 from aioinfer.quantization.format import (
+    HEAD,
     SCALES,
     Piece,
     Stated,
@@ -37,28 +38,32 @@ class _Config(Struct):
 
 def parse(settings: Any) -> Stated:
     config = msgspec.convert(settings, _Config)
-    layout = config.checkpoint_format or config.format or "gptq"
-    require("bits", config.bits, 4)
-    require("checkpoint_format", layout, "gptq", "gptq_v2")
-    require("is_marlin_format", config.is_marlin_format, False)
-    require("pack_dtype", config.pack_dtype, "int32")
-    require("lm_head", config.lm_head, False)
+    usual = _format_of(config)
     skip = []
+    named = []
     for pattern, changes in (config.dynamic or {}).items():
         if pattern.startswith("-:"):
             skip.append(f"re:{pattern[2:]}")
             continue
-        for key, value in msgspec.convert(changes, dict[str, Any]).items():
-            if key in ("bits", "group_size", "desc_act"):
-                require(f"{key} for {pattern!r}", value, getattr(config, key))
-    group = group_of(config.group_size)
+        own = msgspec.convert(settings | msgspec.convert(changes, dict[str, Any]), _Config)
+        named.append((_format_of(own, f" for {pattern!r}"), [f"re:{pattern.removeprefix('+:')}"]))
+    if config.lm_head:
+        named.append((usual, [HEAD]))
+    else:
+        skip.append(HEAD)
     blocks = config.modules_in_block_to_quantize
+    return Stated(usual, skip, [name for run in blocks for name in run] if blocks else None, named)
+
+
+def _format_of(config: _Config, place: str = "") -> "Gptq":
+    layout = config.checkpoint_format or config.format or "gptq"
+    require(f"bits{place}", config.bits, 4)
+    require("checkpoint_format", layout, "gptq", "gptq_v2")
+    require("is_marlin_format", config.is_marlin_format, False)
+    require("pack_dtype", config.pack_dtype, "int32")
+    group = group_of(config.group_size)
     act_order = config.desc_act and not config.static_groups and group is not None
-    return Stated(
-        Gptq(group=group, act_order=act_order, v2=layout == "gptq_v2"),
-        skip,
-        [name for run in blocks for name in run] if blocks else None,
-    )
+    return Gptq(group=group, act_order=act_order, v2=layout == "gptq_v2")
 
 
 class Gptq(Int4Format, frozen=True, kw_only=True):

@@ -1,4 +1,4 @@
-"""NVIDIA's Model Optimizer: FP8, NVFP4 and MXFP4, or a mixture that is listed layer by layer.
+"""NVIDIA's Model Optimizer: FP8, MXFP8, NVFP4 and MXFP4, or a mixture, layer by layer.
 
 Older checkpoints state their quantization only in hf_quant_config.json, under other keys.
 """
@@ -16,25 +16,26 @@ from aioinfer.config.fields import Count
 from aioinfer.errors import UnsupportedError
 from aioinfer.quantization.format import HEAD, Format, Stated, StoredMatrix, require
 from aioinfer.quantization.fp4 import MXFP4_GROUP, NVFP4_GROUP, Fp4Format
-from aioinfer.quantization.fp8 import Fp8
+from aioinfer.quantization.fp8 import MXFP8, Fp8
 
-_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
 # Each tuple's algorithms store weights alike. Only plain NVFP4 has its activations rounded here.
+_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+_BLOCK_FP8 = ("FP8_PB_WO", "FP8_BLOCK_SCALES")
 _NVFP4 = ("NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8")
 _MXFP4 = ("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8")
 
 
-class _Algorithm(Struct):
+class Algorithm(Struct):
     quant_algo: str | None = None
     group_size: Count | None = None
 
 
-class _Config(_Algorithm):
+class _Config(Algorithm):
     quantization: "_Config | None" = None
     """The key under which hf_quant_config.json nests all its settings."""
     exclude_modules: list[str] | None = None
     ignore: list[str] | None = None
-    quantized_layers: dict[str, _Algorithm] = {}
+    quantized_layers: dict[str, Algorithm] = {}
 
 
 def from_sidecar(settings: dict[str, Any]) -> dict[str, Any] | None:
@@ -49,25 +50,33 @@ def parse(settings: Any) -> Stated:
     config = msgspec.convert(settings, _Config)
     config = config.quantization or config
     skip = (config.exclude_modules or []) + (config.ignore or [])
+    if config.quant_algo is None:  # only the KV cache is quantized
+        return Stated(Fp8(), only=[])
     if config.quant_algo != "MIXED_PRECISION":
         format = _format_of(config)
         return Stated(format, skip, named=[(format, [HEAD])])
-    layers = defaultdict(list)
-    for name, algorithm in config.quantized_layers.items():
-        layers[_format_of(algorithm)].append(name)
-    if not layers:
+    if not (named := by_format(config.quantized_layers)):
         raise UnsupportedError("it is of mixed precision, and lists no quantized_layers")
-    return Stated(next(iter(layers)), skip, only=[], named=[*layers.items()])
+    return Stated(named[0][0], skip, only=[], named=named)
 
 
-def _format_of(algorithm: _Algorithm) -> Format:
+def by_format(layers: dict[str, Algorithm]) -> list[tuple[Format, list[str]]]:
+    names = defaultdict(list)
+    for name, algorithm in layers.items():
+        names[_format_of(algorithm)].append(name)
+    return [*names.items()]
+
+
+def _format_of(algorithm: Algorithm) -> Format:
     name = algorithm.quant_algo
     size = algorithm.group_size
-    require("quant_algo", name, *_FP8, *_NVFP4, *_MXFP4)
-    if name == "FP8_PB_WO":
-        return Fp8(group=size or 128, block_rows=size or 128)
+    require("quant_algo", name, *_FP8, *_BLOCK_FP8, "MXFP8", *_NVFP4, *_MXFP4)
     if name in _FP8:
         return Fp8()
+    if name in _BLOCK_FP8:
+        return Fp8(group=size or 128, block_rows=size or 128)
+    if name == "MXFP8":
+        return MXFP8
     group: Literal[16, 32] = NVFP4_GROUP if name in _NVFP4 else MXFP4_GROUP
     format = ModelOptFp4(group=group, float4_inputs=name == "NVFP4")
     require(f"the group_size of {name}", size or format.group, format.group)

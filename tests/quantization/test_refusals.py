@@ -13,6 +13,7 @@ from tests.quantization.models import make_quantized, sample_of
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32}
 FP8 = {"quant_method": "fp8", "activation_scheme": "static"}
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
 FLOAT8 = {"num_bits": 8, "type": "float", "strategy": "channel"}
@@ -28,6 +29,10 @@ def compressed(*weights, format="pack-quantized", targets=("Linear",), inputs=No
         "format": format,
         "config_groups": groups,
     } | others
+
+
+def rotated(*locations):
+    return {"config_groups": {"R1": {"apply": [{"location": each} for each in locations]}}}
 
 
 def read(config, flag=None, spec=TINY):
@@ -61,21 +66,24 @@ def test_a_flag_that_names_the_checkpoints_method_changes_nothing(config, flags)
         (AWQ | {"zero_point": False}, None, "zero_point is False"),
         (AWQ | {"group_size": 0}, None, "group_size is 0"),
         (AWQ | {"group_size": "128"}, None, r"Expected `int`, got `str` - at `\$.group_size`"),
-        (AWQ | {"modules_to_not_convert": ["k_proj"]}, None, "q_proj and .*k_proj is quantized"),
         (GPTQ | {"bits": 8}, None, "bits is 8, and only 4"),
         (GPTQ | {"checkpoint_format": "marlin"}, None, "checkpoint_format is 'marlin'"),
-        (GPTQ | {"lm_head": True}, None, "lm_head is True"),
         (GPTQ | {"dynamic": {"+:.*mlp": {"bits": 8}}}, None, "bits for .*mlp.* is 8"),
         (GPTQ | {"dynamic": {"-:(": {}}}, None, "not a regular expression"),
         (FP8 | {"fmt": "e5m2"}, None, "fmt is 'e5m2'"),
         (FP8 | {"weight_block_size": [128, 0]}, None, "weight_block_size"),
         (compressed(INT4 | {"num_bits": 8}), None, "quantized to int8 weights,"),
         (compressed(INT4 | {"type": "float"}), None, "format is 'pack-quantized'"),
-        (compressed(INT4, inputs=FLOAT8), None, "int4 weights with float8 activations"),
+        (compressed(INT4, format="int-quantized", inputs=FLOAT8), None, "'int-quantized'"),
         (compressed(INT4, format="marlin-24"), None, "format is 'marlin-24'"),
         (compressed(INT4, INT4 | {"group_size": 64}), None, "in 2 ways"),
         (compressed(INT4, sparsity_config={"format": "sparse-24-bitmask"}), None, "sparse-24"),
-        (compressed(INT4, transform_config={"config_groups": {}}), None, "rotations"),
+        (compressed(INT4, transform_config=rotated("weight_input", "input")), None, "at run time"),
+        (AUTO_ROUND | {"bits": 2}, None, "bits is 2"),
+        (AUTO_ROUND | {"extra_config": {"o_proj": {"bits": 8}}}, None, "bits for 'o_proj' is 8"),
+        (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, None, "packing_format is"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, None, "rotated"),
+        (FP8 | {"expert_dtype": "int4"}, None, "expert_dtype is 'int4'"),
     ],
 )
 def test_refused_by_the_config(config, flag, message):
@@ -92,6 +100,19 @@ def test_refused_by_the_config(config, flag, message):
         GPTQ | {"modules_in_block_to_quantize": [["self_attn"], ["mlp.gate_proj", "mlp.up_proj"]]},
         compressed(INT4, ignore=["lm_head", "re:.*mlp.gate$", "re:.*down_proj"]),
         compressed(INT4, INT4, targets=["re:.*self_attn", "re:.*(gate|up)_proj"]),
+        compressed(INT4, ignore=["model.layers.0.mlp", "re:mlp", r"re:model\..*down_proj"]),
+        compressed(INT4, ignore=[r"re:model\.language_model\.layers\.\d+\.mlp\.down"]),
+        compressed(INT4, ignore=[f"language_model.model.layers.{n}.mlp.down_proj" for n in (0, 1)]),
+        compressed(INT4, ignore=["re:.*down"], transform_config=rotated("weight_output")),
+        AUTO_ROUND
+        | {
+            "extra_config": {
+                "model.layers.0.mlp.down_proj": {"bits": 16},
+                r"\.1\..*down": {"bits": 16},
+            }
+        },
+        AUTO_ROUND | {"block_name_to_quantize": "self_attn, gate_proj,up_proj"},
+        {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["*.layers.*.down_proj"]},
     ],
 )
 def test_lists_of_unquantized_modules(config):
@@ -107,8 +128,8 @@ def test_lists_of_unquantized_modules(config):
             {"quant_method": "gptq", "format": "gptq"},
             r"qweight .* shape \[64, 8\], .* calls for \[8, 64\]",
         ),
-        ("awq", {"quant_method": "fp8"}, "q_proj in .* is quantized. Only"),
-        ("awq", None, "q_proj in .* is quantized. Only"),
+        ("awq", {"quant_method": "fp8"}, "q_proj in .* is quantized. .* another format"),
+        ("awq", None, "q_proj in .* is quantized. .* no quantization"),
         ("fp8-block", None, "is F8_E4M3, not F16"),
         ("fp8-block", {"weight_block_size": None}, r"weight_scale_inv .* shape \[2, 2\]"),
     ],
@@ -123,7 +144,7 @@ def test_tensors_that_the_config_does_not_describe(format, changes, message, tmp
 
 def test_one_unquantized_expert_is_refused(tmp_path):
     make_quantized(tmp_path, "awq", "mixtral", unquantized=["experts.2."])
-    with pytest.raises(ConfigError, match=r"only one of .*experts.0.* and .*experts.2"):
+    with pytest.raises(ConfigError, match=r"experts.0.* and .*experts.2.* not quantized alike"):
         load(tmp_path)
 
 
