@@ -218,15 +218,15 @@ class Builder:
         dtype = self.dtype if self.weights is None else self.weights.matrix_dtype
         return self._slice_recipe(suffix, shape, dtype, _META)
 
-    def integers(self, suffix: str, size: int) -> Recipe[Tensor]:
-        """A vector of int64, which is all zeros unless a checkpoint is read."""
+    def integers(self, suffix: str, *shape: int) -> Recipe[Tensor]:
+        """A tensor of int64, which is all zeros unless a checkpoint is read."""
         name = self.name(suffix)
-        spec = self.manifest.tensors[name] = TensorSpec(("I64", "I32"), ((size,),))
+        spec = self.manifest.tensors[name] = TensorSpec(("I64", "I32"), (shape,))
 
         def make(weights: Weights | None, out: Tensor | None) -> Tensor:
             if weights is None:
-                return torch.zeros(size, dtype=torch.int64)
-            return weights.read(name, [range(size)], torch.int64, out)
+                return torch.zeros(shape, dtype=torch.int64)
+            return weights.read(name, [*map(range, shape)], torch.int64, out)
 
         return Recipe({name: spec}, make)
 
