@@ -31,13 +31,13 @@ def cache(tmp_path, monkeypatch):
 def test_a_second_start_needs_no_compiler(cache, monkeypatch):
     load_library()
     monkeypatch.setenv("CC", "false")
-    assert load_library().attend
+    assert load_library().run
     assert [path.suffix for path in (cache / "aioinfer").iterdir()] == [".so"]
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(cache):
     cache.write_text("a file, not a folder")
-    assert load_library().attend
+    assert load_library().run
 
 
 @pytest.mark.parametrize("compiler", ["false", "/no/such/cc"])

@@ -1,4 +1,4 @@
-"""The kernels for a CPU in float32: C where torch's overhead is most of the cost, else torch."""
+"""The kernels for a CPU, on float32 activations: C where that is faster, and otherwise torch."""
 
 import math
 from collections.abc import Callable
@@ -10,14 +10,16 @@ from torch import Tensor
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import Adapt, Attend, Convolve, Scan, reference
 from aioinfer.kernels.batch import Batch, LowRank
+from aioinfer.kernels.mla import Select
 from aioinfer.kernels.native import stacked
-from aioinfer.kernels.native.binding import address, bind, struct
+from aioinfer.kernels.native.binding import CStruct, address, bind
 from aioinfer.kernels.native.packed import Packer
+from aioinfer.kernels.native.tape import as_one_call
 from aioinfer.kernels.quantized import ExpertWeights, Weight
 from aioinfer.kernels.recurrence import L2_EPS, ScanInputs
 from aioinfer.specs.mlp import Activation
 
-_HEAD_MULTIPLE = 8
+_CACHE_DTYPES = torch.float32, torch.bfloat16
 _FLOAT_BYTES = 4
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 # `gated` computes x * sigmoid(slope * x + bend * x ** 3). These are each activation's two factors.
@@ -32,17 +34,18 @@ class Native:
     route = staticmethod(reference.route)
     rope_and_cache_latent = staticmethod(reference.rope_and_cache_latent)
     plan_latent_attention = staticmethod(reference.plan_latent_attention)
-    plan_indexer = staticmethod(reference.plan_indexer)
     gated_rms_norm = staticmethod(reference.gated_rms_norm)
     hyper_connect = staticmethod(reference.hyper_connect)
     compress_and_cache = staticmethod(reference.compress_and_cache)
 
     def __init__(self, rounds_inputs: bool = False) -> None:
+        """With `rounds_inputs`, the processor's dot products are used where it has them. They take
+        inputs in 16 bits, for weights and caches that have 16 bits or fewer themselves."""
         self._rounds_inputs = rounds_inputs
         self._c = bind()
 
     def packer(self, stored_dtype: torch.dtype) -> Packer:
-        return Packer(self._c, stored_dtype)
+        return Packer(self._c, stored_dtype, self._rounds_inputs)
 
     def matrix(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         """The product with a packed copy of one weight, for checking the kernel."""
@@ -75,19 +78,7 @@ class Native:
     def _multiply_stack(
         self, x: Tensor, weight: Weight, bias: Tensor | None, ids: Tensor | None = None
     ) -> Tensor | None:
-        """Multiply by a stack: row i of the result is expert `ids[i]`'s. None if C lacks the
-        layout."""
-        if (described := stacked.describe(weight)) is None:
-            return None
-        (plan, outputs, columns) = described
-        x = x.contiguous()
-        tokens, inputs = x.shape
-        rows = tokens if ids is None else ids.shape[0]
-        y = x.new_empty((rows, outputs))
-        scratch = x.new_empty((rows, 3 * columns // 2 + 16 * self._c.lanes))
-        tensors = map(address, (y, x, ids, bias, scratch))
-        self._c.multiply_stack(plan, *tensors, rows, rows // tokens, inputs)
-        return y
+        return stacked.multiply(self._c, x, weight, bias, ids, self._rounds_inputs)
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
@@ -96,7 +87,7 @@ class Native:
         if residual is None:
             normed = torch.empty_like(x)
             total = x
-            addend = None
+            addend = 0
         else:
             normed = x
             total = residual.contiguous()
@@ -125,7 +116,7 @@ class Native:
         qk_norm: Tensor | None,
         eps: float,
     ) -> Tensor:
-        if cache.dtype != torch.float32:
+        if cache.dtype not in _CACHE_DTYPES:
             return reference.rope_and_cache(qkv, batch, cos_sin_cache, cache, qk_norm, eps)
         qkv = qkv.contiguous()
         (tokens, all_heads, dims) = qkv.shape
@@ -136,23 +127,23 @@ class Native:
             queries.data_ptr(), qkv.data_ptr(), cache.data_ptr(), batch.positions.data_ptr(),
             batch.slot_mapping.data_ptr(), address(cos_sin_cache), address(qk_norm),
             tokens, heads, kv_heads, dims,
-            0 if cos_sin_cache is None else cos_sin_cache.shape[2], eps,
+            0 if cos_sin_cache is None else cos_sin_cache.shape[2], cache.dtype.itemsize, eps,
         )  # fmt: skip
         return queries
 
     def plan_attention(self, batch: Batch) -> Attend:
-        plans: dict[tuple[AttentionSpec, int, int, int], object] = {}
+        plans: dict[tuple[AttentionSpec, int, int, int, torch.dtype], CStruct] = {}
         fallback = reference.plan_attention(batch)
 
         def attend(
             queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
         ) -> Tensor:
             _, heads, dims = queries.shape
-            if dims % _HEAD_MULTIPLE or cache.dtype != torch.float32:
+            if cache.dtype not in _CACHE_DTYPES:
                 return fallback(queries, cache, spec, sinks)
-            layer = spec, heads, cache.shape[2], dims
+            layer = spec, heads, cache.shape[2], dims, cache.dtype
             if (plan := plans.get(layer)) is None:
-                plan = plans[layer] = _attention(batch, *layer)
+                plan = plans[layer] = self._attention(batch, *layer)
             queries = queries.contiguous()
             output = torch.empty_like(queries)
             self._c.attend(plan, *map(address, (output, queries, cache, sinks)))
@@ -160,14 +151,37 @@ class Native:
 
         return attend
 
+    def _attention(
+        self,
+        batch: Batch,
+        spec: AttentionSpec,
+        heads: int,
+        kv_heads: int,
+        dims: int,
+        cache_dtype: torch.dtype,
+    ) -> CStruct:
+        is_rounded = self._rounds_inputs and self._c.has_bfloat16 and cache_dtype == torch.bfloat16
+        return CStruct(
+            "attention", batch.rows, batch.query_start_loc, batch.seq_lens, batch.block_table,
+            len(batch.rows), batch.block_table.stride(0), batch.block_size.bit_length() - 1,
+            kv_heads, heads // kv_heads, dims, spec.behind, spec.ahead,
+            cache_dtype.itemsize, is_rounded, spec.scale, spec.soft_cap or 0,
+        )  # fmt: skip
+
+    def plan_indexer(self, batch: Batch) -> Select:
+        return as_one_call(lambda *args: reference.plan_indexer(batch)(*args))
+
     def plan_causal_conv1d(self, batch: Batch) -> Convolve:
         sequences = _sequences(batch)
 
-        def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> Tensor:
+        def convolve(
+            x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, silu: bool = True
+        ) -> Tensor:
             x = _by_token(x)
             y = x.new_empty(x.shape)
             tensors = map(address, (y, x, weight, bias, state))
-            self._c.convolve(sequences, *tensors, x.shape[1], x.stride(0), state.stride(0))
+            sizes = x.shape[1], len(weight) - 1, x.stride(0), state.stride(0)
+            self._c.convolve(sequences, *tensors, *sizes, silu)
             return y
 
         return convolve
@@ -179,7 +193,7 @@ class Native:
             queries, keys, values, dt = map(_by_token, inputs[:4])
             beta = None if inputs.beta is None else _by_token(inputs.beta)
             strides = (0 if x is None else x.stride(0) for x in (queries, keys, values, dt, beta))
-            plan = struct(
+            plan = CStruct(
                 "scan", queries, keys, values, dt, inputs.dt_bias, inputs.A, inputs.D, beta,
                 *strides, state.stride(0), values.shape[1], *keys.shape[1:], values.shape[2],
                 L2_EPS,
@@ -193,7 +207,7 @@ class Native:
     def plan_adapters(self, slots: Tensor, ranks: Tensor) -> Adapt:
         slot_of = slots.numpy()
         order = np.argsort(slot_of, kind="stable")[np.count_nonzero(slot_of < 0) :].astype(np.int32)
-        plan = struct("adapters", torch.from_numpy(order), slots, ranks, len(order))
+        plan = CStruct("adapters", torch.from_numpy(order), slots, ranks, len(order))
 
         def adapt(y: Tensor, x: Tensor, weights: LowRank) -> None:
             x = x.contiguous()
@@ -213,18 +227,9 @@ class Native:
         return adapt
 
 
-def _attention(batch: Batch, spec: AttentionSpec, heads: int, kv_heads: int, dims: int) -> object:
-    return struct(
-        "attention", batch.rows, batch.query_start_loc, batch.seq_lens, batch.block_table,
-        len(batch.rows), batch.block_table.stride(0), batch.block_size.bit_length() - 1,
-        kv_heads, heads // kv_heads, dims, spec.behind, spec.ahead,
-        spec.scale, spec.soft_cap or 0,
-    )  # fmt: skip
-
-
-def _sequences(batch: Batch) -> object:
+def _sequences(batch: Batch) -> CStruct:
     tables = batch.query_start_loc, batch.initial_slots, batch.slot_mapping
-    return struct("sequences", *tables, len(batch.rows))
+    return CStruct("sequences", *tables, len(batch.rows))
 
 
 def _by_token(x: Tensor) -> Tensor:

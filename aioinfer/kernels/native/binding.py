@@ -1,72 +1,99 @@
-"""The C functions and structs, as ctypes has to know them."""
+"""The C kernels and structs, as Python has to know them. team.c runs the calls."""
 
 import ctypes
-from ctypes import c_float, c_int64, c_void_p
-from functools import partial
+from ctypes import c_char_p, c_int64, c_void_p
+from struct import Struct
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from aioinfer.kernels.native.library import load_library
-from aioinfer.kernels.native.tape import call
 
-# The numbers of pointers, integers and floats in each signature, which has them in that order.
-_FUNCTIONS = {
-    "add_rms_norm": (4, 2, 1),
-    "gated": (2, 2, 2),
-    "rope_and_cache": (7, 5, 1),
-    "attend": (5, 0, 0),
-    "adapt": (5, 5, 0),
-    "pack": (2, 0, 0),
-    "multiply": (3, 1, 0),
-    "multiply_stack": (6, 3, 0),
-    "convolve": (6, 3, 0),
-    "scan": (4, 0, 0),
+# The numbers of pointers and integers, and then of floats, in each signature and struct.
+_KERNELS = {
+    "add_rms_norm": (6, 1),
+    "gated": (4, 2),
+    "rope_and_cache": (13, 1),
+    "attend": (5, 0),
+    "adapt": (10, 0),
+    "pack": (2, 0),
+    "multiply": (4, 0),
+    "pack_tiles": (2, 0),
+    "multiply_tiles": (5, 0),
+    "multiply_stack": (9, 0),
+    "multiply_staged": (9, 0),
+    "convolve": (11, 0),
+    "scan": (4, 0),
 }
-_AMX_FUNCTIONS = {"pack_tiles": (2, 0, 0), "multiply_tiles": (4, 1, 0)}
 _STRUCTS = {
-    "attention": (4, 8, 2),
-    "adapters": (3, 1, 0),
-    "matrix": (1, 3, 0),
-    "stack": (6, 7, 0),
-    "sequences": (3, 1, 0),
-    "scan": (8, 10, 1),
+    "attention": Struct("14q2f"),
+    "adapters": Struct("4q"),
+    "matrix": Struct("4q"),
+    "stack": Struct("13q"),
+    "sequences": Struct("4q"),
+    "scan": Struct("18qf4x"),
 }
+_FEATURES = "lanes", "has_bfloat16", "has_vnni", "has_amx"
+# The room in team.c's `struct call`.
+_MAX_INTEGERS = 14
+_MAX_FLOATS = 2
 
 
-def _types(pointers: int, integers: int, floats: int) -> list[type]:
-    return [c_void_p] * pointers + [c_int64] * integers + [c_float] * floats
+class Kernel:
+    """A C kernel. Calling it runs it on all of this thread's OpenMP threads."""
+
+    def __init__(self, library: ctypes.CDLL, name: str, integers: int, floats: int) -> None:
+        self.__name__ = name
+        self._run = library.run
+        self._address = ctypes.cast(library[name], c_void_p).value
+        padding = 8 * (_MAX_INTEGERS - integers), 4 * (_MAX_FLOATS - floats)
+        self._call = Struct(f"q{integers}q{padding[0]}x{floats}f{padding[1]}x")
+
+    def __call__(self, *args: object) -> None:
+        if has_torch_function((None,)):  # a tape is being recorded
+            handle_torch_function(self, (), *args)
+        else:
+            self._run(self.encode(args), 1)
+
+    def encode(self, args: tuple[object, ...]) -> bytes:
+        """A call of this kernel as a `struct call`."""
+        return self._call.pack(self._address, *args)
+
+    def run_all(self, calls: bytes) -> None:
+        """Run encoded calls of any kernels in turn, without letting the threads sleep between."""
+        self._run(calls, len(calls) // self._call.size)
 
 
-_CLASSES = {
-    name: type(
-        name, (ctypes.Structure,), {"_fields_": [(f"_{n}", x) for n, x in enumerate(_types(*each))]}
-    )
-    for name, each in _STRUCTS.items()
-}
+class CStruct:
+    """A C struct, which keeps alive the tensors that it points to. As an argument, it is its
+    address."""
+
+    def __init__(self, name: str, *fields: Tensor | float | None) -> None:
+        self._fields = fields
+        values = (address(x) if x is None or isinstance(x, Tensor) else x for x in fields)
+        self._memory = ctypes.create_string_buffer(_STRUCTS[name].pack(*values))
+
+    def __index__(self) -> int:
+        return ctypes.addressof(self._memory)
 
 
 def bind() -> Any:
-    """Load the C functions, with `lanes` (the floats in a vector) and `has_amx`."""
-    library = load_library()
-    has_amx = hasattr(library, "multiply_tiles") and torch.cpu._init_amx()  # Linux must grant it
-    bound = SimpleNamespace(lanes=c_int64.in_dll(library, "lanes").value, has_amx=has_amx)
-    for name, counts in (_FUNCTIONS | _AMX_FUNCTIONS if has_amx else _FUNCTIONS).items():
-        function = getattr(library, name)
-        function.argtypes = _types(*counts)
-        function.restype = None
-        setattr(bound, name, partial(call, function))
-    return bound
+    """Load the kernels that this processor has, with `lanes` (the floats in a vector) and a flag
+    for each of its dot products."""
+    library = load_library([] if torch.cpu._init_amx() else ["-DWITHOUT_AMX"])  # Linux grants AMX
+    library.run.argtypes = c_char_p, c_int64
+    library.run.restype = None
+    features = {name: c_int64.in_dll(library, name).value for name in _FEATURES}
+    kernels = {
+        name: Kernel(library, name, *counts)
+        for name, counts in _KERNELS.items()
+        if hasattr(library, name)
+    }
+    return SimpleNamespace(**features, **kernels)
 
 
-def struct(name: str, *fields: Tensor | float | None) -> object:
-    """A pointer to a new C struct, which keeps alive the tensors that it points to."""
-    made = _CLASSES[name](*(x.data_ptr() if isinstance(x, Tensor) else x for x in fields))
-    made.kept_alive = fields
-    return ctypes.byref(made)
-
-
-def address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

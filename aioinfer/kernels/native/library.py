@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,30 +26,23 @@ _FLAGS = (
 _COMPILE_TIMEOUT = 60
 
 
-def load_library() -> ctypes.CDLL:
+def load_library(defines: Sequence[str] = ()) -> ctypes.CDLL:
     """Load the kernels, or raise `OSError`. Import torch first, so that they share its OpenMP."""
     features = re.findall(r"^(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.M)
-    recipe = repr(
-        (
-            [path.read_text() for path in _FILES],
-            _FLAGS,
-            _own_flags(),
-            features[:1],
-            platform.libc_ver(),
-        )
-    )
+    flags = [*_FLAGS, *_own_flags(), *defines]
+    recipe = repr(([path.read_text() for path in _FILES], flags, features[:1], platform.libc_ver()))
     name = f"kernels-{xxh3_128_hexdigest(recipe.encode())}.so"
     with suppress(OSError, RuntimeError):  # no home, or one that cannot be written or run from
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "aioinfer")
         cache.mkdir(parents=True, exist_ok=True)
         if not _is_whole(cache / name):
             with tempfile.TemporaryDirectory(dir=cache) as draft:
-                code = (built := _compile(Path(draft, name))).read_bytes()
+                code = (built := _compile(Path(draft, name), flags)).read_bytes()
                 built.write_bytes(code + xxh3_128_digest(code))
                 built.replace(cache / name)
         return ctypes.CDLL(str(cache / name))
     with tempfile.TemporaryDirectory(prefix="aioinfer-") as folder:
-        return ctypes.CDLL(str(_compile(Path(folder, name))))
+        return ctypes.CDLL(str(_compile(Path(folder, name), flags)))
 
 
 def _is_whole(path: Path) -> bool:
@@ -63,11 +57,10 @@ def _own_flags() -> list[str]:
     return shlex.split(os.environ.get("AIOINFER_CFLAGS", native))
 
 
-def _compile(target: Path) -> Path:
+def _compile(target: Path, flags: list[str]) -> Path:
     command = [
         os.environ.get("CC") or "cc",
-        *_FLAGS,
-        *_own_flags(),
+        *flags,
         *(str(path) for path in _FILES if path.suffix == ".c"),
         "-o",
         str(target),

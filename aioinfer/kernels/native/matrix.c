@@ -11,10 +11,6 @@
 #define TILE (LANES == 16 ? 12 : 6) /* tokens at a time, whose sums take most of the registers */
 #define CACHED (256 << 10)          /* bytes of x that every panel passes over */
 
-typedef uint16_t half_bits __attribute__((may_alias));
-
-const size lanes = LANES;
-
 /* LANES float16 numbers as float32. gcc's builtins spare parsing immintrin.h, which is slow. */
 INLINE floats widen_float16(const half_bits *from) {
     typedef short halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
@@ -32,10 +28,10 @@ INLINE floats widen_float16(const half_bits *from) {
 }
 
 /* The last panel is padded with copies of the last output, whose results are never stored. */
-void pack(const struct matrix *m, const uint16_t *weight) {
+void pack(struct worker *worker, const struct matrix *m, const uint16_t *weight) {
     size outputs = m->outputs, inputs = m->inputs;
-#pragma omp parallel for
-    for (size first = 0; first < outputs; first += PANEL) {
+    EACH_JOB(worker, panel, count_of(outputs, PANEL)) {
+        size first = panel * PANEL;
         const uint16_t *rows[PANEL];
         for (size n = 0; n < PANEL; n++) {
             size output = m->is_float16 ? n % LANES * 2 + n / LANES : n;
@@ -44,7 +40,7 @@ void pack(const struct matrix *m, const uint16_t *weight) {
         for (size i = 0; i < inputs; i++) {
             words both;
             for (size n = 0; n < LANES; n++) both[n] = rows[n][i] | (uint32_t)rows[LANES + n][i] << 16;
-            m->packed[first / PANEL * inputs + i] = both;
+            m->packed[panel * inputs + i] = both;
         }
     }
 }
@@ -69,17 +65,16 @@ INLINE void multiply_tile(const struct matrix *m, float *y, const float *x, size
     }
 }
 
-void multiply(const struct matrix *m, float *y, const float *x, size tokens) {
+void multiply(struct worker *worker, const struct matrix *m, float *y, const float *x, size tokens) {
     size block = (CACHED / (m->inputs * sizeof(float) * TILE) + 1) * TILE;
-#pragma omp parallel
     for (size start = 0; start < tokens; start += block) {
         size count = tokens - start < block ? tokens - start : block, tiles = (count + TILE - 1) / TILE;
         size pace = (sizeof(words) + tiles - 1) / tiles;
-#pragma omp for schedule(guided) nowait
-        for (size first = 0; first < m->outputs; first += PANEL) {
+        EACH_JOB(worker, panel, count_of(m->outputs, PANEL)) {
+            size first = panel * PANEL;
             /* Several tiles fetch the next panel between them, and one its own later lines. */
             size lead = tiles > 1 ? m->inputs : 64;
-            const char *ahead = (const char *)(m->packed + first / PANEL * m->inputs + lead);
+            const char *ahead = (const char *)(m->packed + panel * m->inputs + lead);
             for (size tile = 0; tile < tiles; tile++, ahead += pace * m->inputs) {
                 size from = start + count * tile / tiles, end = start + count * (tile + 1) / tiles;
                 float *to = y + from * m->outputs;

@@ -12,10 +12,9 @@ static inline void normalise(float *to, const float *x, const float *weight, siz
 }
 
 /* total += x, unless x is null. `normed` may be x. */
-void add_rms_norm(float *normed, float *total, const float *x, const float *weight, size tokens,
-                  size width, float eps) {
-#pragma omp parallel for if (tokens * width > SERIAL)
-    for (size token = 0; token < tokens; token++) {
+void add_rms_norm(struct worker *worker, float *normed, float *total, const float *x, const float *weight,
+                  size tokens, size width, float eps) {
+    EACH_JOB(worker, token, tokens) {
         size at = token * width;
         if (x)
             for (size i = at; i < at + width; i++) total[i] += x[i];
@@ -24,10 +23,10 @@ void add_rms_norm(float *normed, float *total, const float *x, const float *weig
 }
 
 /* gate * sigmoid(slope * gate + bend * gate^3) * up, which is SiLU or the tanh form of GELU. */
-void gated(float *product, const float *gate_up, size tokens, size width, float slope, float bend) {
+void gated(struct worker *worker, float *product, const float *gate_up, size tokens, size width, float slope,
+           float bend) {
     slope *= -M_LOG2E, bend *= -M_LOG2E;
-#pragma omp parallel for if (tokens * width > SERIAL / 2)
-    for (size token = 0; token < tokens; token++) {
+    EACH_JOB(worker, token, tokens) {
         const float *gate = gate_up + 2 * token * width, *up = gate + width;
 #pragma omp simd
         for (size i = 0; i < width; i++) {
@@ -37,27 +36,30 @@ void gated(float *product, const float *gate_up, size tokens, size width, float 
     }
 }
 
-void rope_and_cache(float *queries, float *qkv, float *cache, const int32_t *positions,
-                    const int32_t *slots, const float *rotations, const float *qk_norm,
-                    size tokens, size heads, size kv_heads, size dims, size pairs, float eps) {
-    size all = heads + 2 * kv_heads;
-#pragma omp parallel for if (tokens * all * dims > SERIAL)
-    for (size token = 0; token < tokens; token++) {
+/* `item_bytes` is the cache's: 4 for float32 and 2 for bfloat16. */
+void rope_and_cache(struct worker *worker, float *queries, float *qkv, char *cache, const int32_t *positions,
+                    const int32_t *slots, const float *rotations, const float *qk_norm, size tokens, size heads,
+                    size kv_heads, size dims, size pairs, size item_bytes, float eps) {
+    size entry_size = 2 * kv_heads * dims;
+    EACH_JOB(worker, token, tokens) {
         if (slots[token] < 0) continue;
         size cosines = positions[token] * 2 * pairs, sines = cosines + pairs;
-        float *entry = cache + slots[token] * 2 * kv_heads * dims, *x = qkv + token * all * dims;
+        float *x = qkv + token * (heads * dims + entry_size), *entry = x + heads * dims;
         for (size head = 0; head < heads + kv_heads; head++, x += dims) {
             int is_key = head >= heads;
-            float *to = is_key ? entry + (head - heads) * dims : queries + (token * heads + head) * dims;
+            float *to = is_key ? x : queries + (token * heads + head) * dims;
             if (qk_norm) normalise(x, x, qk_norm + is_key * dims, dims, eps);
 #pragma omp simd
             for (size i = 0; i < pairs; i++) {
-                to[i] = x[i] * rotations[cosines + i] - x[pairs + i] * rotations[sines + i];
-                to[pairs + i] = x[pairs + i] * rotations[cosines + i] + x[i] * rotations[sines + i];
+                float first = x[i], second = x[pairs + i];
+                to[i] = first * rotations[cosines + i] - second * rotations[sines + i];
+                to[pairs + i] = second * rotations[cosines + i] + first * rotations[sines + i];
             }
             for (size i = 2 * pairs; i < dims; i++) to[i] = x[i];
         }
-        memcpy(entry + kv_heads * dims, x, kv_heads * dims * sizeof(float));
+        void *slot = cache + slots[token] * entry_size * item_bytes;
+        if (item_bytes == sizeof(float)) memcpy(slot, entry, entry_size * sizeof(float));
+        else for (size i = 0; i < entry_size; i++) ((uint16_t *)slot)[i] = to_bfloat16(entry[i]);
     }
 }
 
@@ -67,10 +69,9 @@ struct adapters {
 };
 
 /* Add one part of a `LowRank` to y. Tokens go by slot, so that an adapter's weights stay cached. */
-void adapt(const struct adapters *a, float *y, const float *x, const float *down, const float *up,
-           size slot_stride, size line_stride, size inputs, size outputs, size y_stride) {
-#pragma omp parallel for schedule(static)
-    for (size index = 0; index < a->tokens; index++) {
+void adapt(struct worker *worker, const struct adapters *a, float *y, const float *x, const float *down,
+           const float *up, size slot_stride, size line_stride, size inputs, size outputs, size y_stride) {
+    EACH_JOB(worker, index, a->tokens) {
         size token = a->order[index], slot = a->slots[token], rank = a->ranks[slot];
         const float *own = x + token * inputs;
         float *sums = y + token * y_stride;

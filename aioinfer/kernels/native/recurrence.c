@@ -2,7 +2,7 @@
 
 #include "common.h"
 
-#define HISTORY 3
+#define MAX_HISTORY 7
 #define CHANNELS 256 /* channels in one thread's job */
 
 struct sequences {
@@ -10,30 +10,34 @@ struct sequences {
     size count;
 };
 
-void convolve(const struct sequences *s, float *y, const float *x, const float *weight,
-              const float *bias, float *state, size channels, size x_stride, size state_stride) {
-#pragma omp parallel for collapse(2) schedule(dynamic) if (s->starts[s->count] * channels > SERIAL)
-    for (size sequence = 0; sequence < s->count; sequence++)
-        for (size first = 0; first < channels; first += CHANNELS) {
-            size count = min(CHANNELS, channels - first), initial = s->initial[sequence];
-            float seen[HISTORY][CHANNELS] = {0};
-            for (size i = 0; i < HISTORY && initial >= 0; i++)
-                memcpy(seen[i], state + initial * state_stride + i * channels + first, count * sizeof(float));
-            for (size token = s->starts[sequence]; token < s->starts[sequence + 1]; token++) {
-                const float *own = x + token * x_stride + first, *taps = weight + first;
-                float *to = y + token * channels + first;
-                for (size c = 0; c < count; c++) to[c] = bias ? bias[first + c] : 0;
+void convolve(struct worker *worker, const struct sequences *s, float *y, const float *x, const float *weight,
+              const float *bias, float *state, size channels, size history, size x_stride,
+              size state_stride, size silu) {
+    size parts = count_of(channels, CHANNELS);
+    EACH_JOB(worker, job, s->count * parts) {
+        size sequence = job / parts, first = job % parts * CHANNELS;
+        size count = min(CHANNELS, channels - first), initial = s->initial[sequence];
+        float seen[MAX_HISTORY][CHANNELS] = {0};
+        for (size i = 0; i < history && initial >= 0; i++)
+            memcpy(seen[i], state + initial * state_stride + i * channels + first, count * sizeof(float));
+        for (size token = s->starts[sequence]; token < s->starts[sequence + 1]; token++) {
+            const float *own = x + token * x_stride + first, *taps = weight + first;
+            float *to = y + token * channels + first;
+            for (size c = 0; c < count; c++) to[c] = bias ? bias[first + c] : 0;
+            for (size i = 0; i < history; i++, taps += channels) {
+                const float *next = i + 1 < history ? seen[i + 1] : own;
 #pragma omp simd
-                for (size c = 0; c < count; c++) {
-                    float sum = to[c] + seen[0][c] * taps[c] + seen[1][c] * taps[channels + c] +
-                                seen[2][c] * taps[2 * channels + c] + own[c] * taps[3 * channels + c];
-                    seen[0][c] = seen[1][c], seen[1][c] = seen[2][c], seen[2][c] = own[c];
-                    to[c] = sum / (1 + power_of_two(sum * (float)-M_LOG2E));
-                }
-                for (size i = 0, slot = s->slots[token]; i < HISTORY && slot >= 0; i++)
-                    memcpy(state + slot * state_stride + i * channels + first, seen[i], count * sizeof(float));
+                for (size c = 0; c < count; c++) to[c] += seen[i][c] * taps[c], seen[i][c] = next[c];
             }
+#pragma omp simd
+            for (size c = 0; c < count; c++) {
+                float sum = to[c] + own[c] * taps[c];
+                to[c] = silu ? sum / (1 + power_of_two(sum * (float)-M_LOG2E)) : sum;
+            }
+            for (size i = 0, slot = s->slots[token]; i < history && slot >= 0; i++)
+                memcpy(state + slot * state_stride + i * channels + first, seen[i], count * sizeof(float));
         }
+    }
 }
 
 /* The fields of `ScanInputs`, with the strides from one token to the next. */
@@ -65,17 +69,16 @@ static void scan_token(const struct scan *a, float *output, float *state, size t
     }
 }
 
-void scan(const struct sequences *s, const struct scan *a, float *output, float *states) {
+void scan(struct worker *worker, const struct sequences *s, const struct scan *a, float *output, float *states) {
     size values = a->value_dim * a->key_dim;
-#pragma omp parallel for collapse(2) schedule(dynamic)
-    for (size sequence = 0; sequence < s->count; sequence++)
-        for (size head = 0; head < a->heads; head++) {
-            float state[values], *own = states + head * values;
-            if (s->initial[sequence] < 0) memset(state, 0, sizeof state);
-            else memcpy(state, own + s->initial[sequence] * a->state_stride, sizeof state);
-            for (size token = s->starts[sequence]; token < s->starts[sequence + 1]; token++) {
-                scan_token(a, output + (token * a->heads + head) * a->value_dim, state, token, head);
-                if (s->slots[token] >= 0) memcpy(own + s->slots[token] * a->state_stride, state, sizeof state);
-            }
+    EACH_JOB(worker, job, s->count * a->heads) {
+        size sequence = job / a->heads, head = job % a->heads;
+        float state[values], *own = states + head * values;
+        if (s->initial[sequence] < 0) memset(state, 0, sizeof state);
+        else memcpy(state, own + s->initial[sequence] * a->state_stride, sizeof state);
+        for (size token = s->starts[sequence]; token < s->starts[sequence + 1]; token++) {
+            scan_token(a, output + (token * a->heads + head) * a->value_dim, state, token, head);
+            if (s->slots[token] >= 0) memcpy(own + s->slots[token] * a->state_stride, state, sizeof state);
         }
+    }
 }

@@ -6,7 +6,7 @@
  * For more, a few rows are decoded into the cache, and all tokens pass over them.
  */
 
-#include "common.h"
+#include "stack.h"
 
 #define CHUNK 24                    /* rows in a job */
 #define ROWS (LANES == 16 ? 4 : 3)  /* so that ROWS * TOKENS sums fit the registers */
@@ -15,23 +15,9 @@
 #define AHEAD 4096                  /* bytes of weights that are fetched before their turn */
 #define CACHED (256 << 10)          /* bytes of x that every job passes over */
 
-enum kind { FLOAT32, BFLOAT16, FLOAT8, INT4, FLOAT4, SMALL_INT4, SMALL_FLOAT4 };
-enum scale_type { F32, BF16, F16 };
-
-/* Pointers are to the first expert's tensors. A tensor that a kind lacks is null. */
-struct stack {
-    const uint8_t *weights;
-    const void *scales;
-    const uint32_t *zeros;
-    const int32_t *order;
-    const float *row_scales, *byte_scales; /* byte_scales maps a scale's byte to its value */
-    size kind, experts, outputs, columns, row_bytes, groups, scale_type;
-};
-
 /* The weights in a word. The SMALL kinds have groups that can end after any two of them. */
 INLINE size weights_in(int kind) { return kind == FLOAT32 ? 1 : kind == BFLOAT16 ? 2 : kind == FLOAT8 ? 4 : 8; }
 INLINE size parts_of(int kind) { return kind >= SMALL_INT4 ? 4 : 1; }
-INLINE int has_zeros(int kind) { return kind == INT4 || kind == SMALL_INT4; }
 
 INLINE size column_of(int kind, size word, size n) {
     return kind < INT4 ? word * weights_in(kind) + n : word / 4 * 32 + n / 2 * 8 + word % 4 * 2 + n % 2;
@@ -227,24 +213,12 @@ static void locate(const struct stack *m, struct place *places, size blocks) {
     }
 }
 
-/* Gather the inputs of `count` columns, starting at column `first`. Padding gets zeros. */
-__attribute__((noinline)) static void gather_inputs(const struct stack *m, const int32_t *order, float *to,
-                                                    const float *x, size inputs, size first, size count) {
-    for (size column = first; column < first + count; column++) {
-        size input = column >= m->columns ? inputs : order ? order[column] : column;
-        *to++ = input < inputs ? x[input] : 0;
-    }
-}
-
 INLINE void reorder(int kind, const struct stack *m, size expert, floats *to, const float *x,
                     size inputs, int is_alone) {
-    const int32_t *order = m->order ? m->order + expert * m->columns : 0;
     size each = weights_in(kind) / parts_of(kind), width = weights_in(kind) * LANES;
     for (size first = 0; first < m->columns; first += width) {
-        float gathered[8 * LANES];
-        int is_in_place = !order && first + width <= min(inputs, m->columns);
-        if (!is_in_place) gather_inputs(m, order, gathered, x, inputs, first, width);
-        const float *block = is_in_place ? x + first : gathered;
+        float spare[8 * LANES];
+        const float *block = inputs_of(m, expert, spare, x, inputs, first, width);
         for (size part = 0; part < parts_of(kind); part++) {
             floats sum = {0}, values = {0};
             for (size n = part * each; n < (part + 1) * each; n++) {
@@ -312,40 +286,33 @@ static void multiply_chunk(const struct stack *m, const struct place *places, si
 }
 
 /* Line i of y is expert `ids[i]`'s product with line `i / fanout` of x. `ids` and `bias` may be null.
- * `scratch` has, for each line, three floats for every two columns of whole blocks, and one more. */
-void multiply_stack(const struct stack *m, float *y, const float *x, const int32_t *ids,
+ * `scratch` has, for each line, three floats for every two columns of whole blocks. */
+void multiply_stack(struct worker *worker, const struct stack *m, float *y, const float *x, const int32_t *ids,
                     const float *bias, float *scratch, size lines, size fanout, size inputs) {
     size blocks = blocks_of(m), width = blocks * vectors_in(m->kind, 1) * LANES, outputs = m->outputs;
     size max_tokens = (CACHED / (width * sizeof(float) * TOKENS) + 1) * TOKENS;
     struct place places[blocks];
-    int32_t starts[m->experts + 2], *sorted = (int32_t *)(scratch + lines * width);
-    memset(starts, 0, sizeof starts);
-    for (size line = 0; line < lines; line++) starts[(ids ? ids[line] : 0) + 2]++;
-    for (size expert = 0; expert < m->experts; expert++) starts[expert + 2] += starts[expert + 1];
-    for (size line = 0; line < lines; line++) sorted[starts[(ids ? ids[line] : 0) + 1]++] = line;
+    int32_t starts[m->experts + 2], sorted[lines + 1];
+    sort_lines(sorted, starts, ids, lines, m->experts);
     locate(m, places, blocks);
 
-#pragma omp parallel
-    {
-#pragma omp for
-        for (size at = 0; at < lines; at++) {
-            size expert = ids ? ids[sorted[at]] : 0, is_alone = starts[expert + 1] - starts[expert] == 1;
-            BY_KIND(reorder(kind, m, expert, (floats *)(scratch + at * width), x + sorted[at] / fanout * inputs, inputs, is_alone))
-        }
-        for (size expert = 0; expert < m->experts; expert++)
-            for (size start = starts[expert], end = starts[expert + 1]; start < end; start += max_tokens) {
-                size tokens = min(max_tokens, end - start);
-#pragma omp for schedule(guided) nowait
-                for (size first = 0; first < outputs; first += CHUNK) {
-                    size count = min(CHUNK, outputs - first), own = expert * outputs + first;
-                    float sums[tokens][CHUNK];
-                    multiply_chunk(m, places, expert, first, count, sums, (const floats *)(scratch + start * width),
-                                   tokens, end - starts[expert] == 1, width / LANES);
-                    for (size t = 0; t < tokens; t++)
-                        for (size n = 0; n < count; n++)
-                            y[sorted[start + t] * outputs + first + n] =
-                                sums[t][n] * (m->row_scales ? m->row_scales[own + n] : 1) + (bias ? bias[own + n] : 0);
-                }
-            }
+    EACH_JOB(worker, at, lines) {
+        size expert = ids ? ids[sorted[at]] : 0, is_alone = starts[expert + 1] - starts[expert] == 1;
+        BY_KIND(reorder(kind, m, expert, (floats *)(scratch + at * width), x + sorted[at] / fanout * inputs, inputs, is_alone))
     }
+    finish_jobs(worker);
+
+    for (size expert = 0; expert < m->experts; expert++)
+        for (size start = starts[expert], end = starts[expert + 1]; start < end; start += max_tokens)
+            EACH_JOB(worker, job, count_of(outputs, CHUNK)) {
+                size tokens = min(max_tokens, end - start), first = job * CHUNK;
+                size count = min(CHUNK, outputs - first), own = expert * outputs + first;
+                float sums[tokens][CHUNK];
+                multiply_chunk(m, places, expert, first, count, sums, (const floats *)(scratch + start * width),
+                               tokens, end - starts[expert] == 1, width / LANES);
+                for (size t = 0; t < tokens; t++)
+                    for (size n = 0; n < count; n++)
+                        y[sorted[start + t] * outputs + first + n] =
+                            sums[t][n] * (m->row_scales ? m->row_scales[own + n] : 1) + (bias ? bias[own + n] : 0);
+            }
 }

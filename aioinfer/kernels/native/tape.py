@@ -1,10 +1,12 @@
 """A CPU's counterpart of a CUDA graph: the calls that some work made, to be made again.
 
 A small step is a few hundred calls into C, and the Python between them runs from cold caches. A
-tape leaves that Python out. As in a graph, its inputs and outputs must outlive it.
+tape leaves that Python out, and makes neighbouring calls into C as one, during which the threads
+stay awake and the GIL is free. As in a graph, its inputs and outputs must outlive it.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,17 +14,25 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
+from aioinfer.kernels.native.binding import Kernel
+
 _ALLOCATIONS = {"empty", "empty_like", "new_empty"}
 _QUERIES = {"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "size", "stride"}
 _VIEWS = {"__getitem__", "contiguous", "flatten", "float", "split", "to", "unflatten", "view"}
 
 
-def call(function: Callable[..., None], *args: object) -> None:
-    """Call a C function in a way that a tape, if one is being recorded, can see."""
-    if has_torch_function((None,)):
-        handle_torch_function(function, (), *args)
-    else:
-        function(*args)
+def as_one_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Have a tape replay the whole function, which may then read values on the host."""
+
+    def run(*args: object) -> Tensor:
+        result: Tensor = (
+            handle_torch_function(function, (), *args)
+            if has_torch_function((None,))
+            else function(*args)
+        )
+        return result
+
+    return run
 
 
 class Recorder:
@@ -36,6 +46,17 @@ class Recorder:
         with _Tape(self._buffers) as tape:
             work()
         return work if tape.reads_values else partial(_replay, tape.calls, tape.kept)
+
+
+@dataclass(slots=True)
+class _KernelCalls:
+    """Calls into C with no torch operation between them."""
+
+    run_all: Callable[[bytes], None]
+    encoded: bytes = b""
+
+    def __call__(self) -> None:
+        self.run_all(self.encoded)
 
 
 class _Tape(TorchFunctionMode):
@@ -54,6 +75,9 @@ class _Tape(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if self.reads_values:
             return result
+        if isinstance(function, Kernel):
+            self._add_kernel_call(function, args)
+            return None
         if name in _ALLOCATIONS:
             return self._shared(result)
         outputs = _listed(result)
@@ -66,6 +90,12 @@ class _Tape(TorchFunctionMode):
         elif name not in _VIEWS:
             self.calls.append(again)
         return result
+
+    def _add_kernel_call(self, kernel: Kernel, args: tuple[object, ...]) -> None:
+        if not (self.calls and isinstance(last := self.calls[-1], _KernelCalls)):
+            self.calls.append(last := _KernelCalls(kernel.run_all))
+        last.encoded += kernel.encode(args)
+        self.kept.append(args)
 
     def _shared(self, like: Tensor) -> Tensor:
         """The buffer that all tapes use for their nth allocation of about this size."""
