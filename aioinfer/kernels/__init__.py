@@ -14,6 +14,7 @@ from torch import Tensor
 
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels.batch import Batch, LowRank, SamplingMetadata
+from aioinfer.kernels.compressed_attention import Entries, SharedKVWeights, Window
 from aioinfer.kernels.compression import CompressorWeights, Pooling
 from aioinfer.kernels.hyper_connection import HyperConnectionSpec, HyperConnectionWeights, Streams
 from aioinfer.kernels.mla import AttendLatent, Parts, Select
@@ -139,6 +140,23 @@ class Kernels(Protocol):
         """Write x [tokens, pooling.width] to `tail`, and the entries that it completes to `cache`.
 
         Tokens may lie at any stride in x. See `compression.py`.
+        """
+
+    def rope_heads(self, x: Tensor, positions: Tensor, cos_sin_cache: Tensor) -> Tensor:
+        """Rotate the last values of x [tokens, heads, head_dim], in neighbouring pairs."""
+
+    def compressed_attention(
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        weights: SharedKVWeights,
+        window: Window,
+        entries: Entries | None,
+    ) -> Tensor:
+        """Normalise and rotate queries and `kv`, cache `kv` in the window, and attend.
+
+        Queries and the result are [tokens, heads, head_dim]. `kv` is [tokens, head_dim], with
+        tokens at any stride. See `compressed_attention.py`.
         """
 
     def plan_causal_conv1d(self, batch: Batch) -> Convolve:

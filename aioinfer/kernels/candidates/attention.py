@@ -145,19 +145,19 @@ class LatentAttentionCandidates(Candidates):
         if self.target.attention_backend == "torch":
             return [reference]
         tiling = _default_tiling(
-            self.target, self.shape.heads, self.shape.latent_dim, self.shape.rope_dim
+            self.target, self.shape.heads, self.shape.latent_dim, is_latent=True
         )
         small_tiles = partial(mla.plan_latent_attention, trial=_unpipelined(tiling), expand=False)
         return [triton, Candidate("triton with small tiles", small_tiles), reference]
 
 
 def _default_tiling(
-    target: Target, heads_per_kv_head: int, head_dim: int, rope_dim: int = 0
+    target: Target, heads_per_kv_head: int, head_dim: int, is_latent: bool = False
 ) -> Tiling:
     """The tiling that the kernel uses when nothing is tuned."""
     stored = torch.float32 if target.dtype == torch.float32 else target.cache_dtype
     group = group_size(heads_per_kv_head, head_dim)
-    return reasoned_tiling(target.gpu, group, head_dim, stored, rope_dim)
+    return reasoned_tiling(target.gpu, group, head_dim, stored, is_latent)
 
 
 def _name(tile: Tile) -> str:

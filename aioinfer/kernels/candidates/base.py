@@ -25,6 +25,7 @@ CAPTURABLE_IN_TORCH = frozenset(
         "look_up",
         "multiply",
         "rope_and_cache",
+        "rope_heads",
         "route",
         "sample",
     }

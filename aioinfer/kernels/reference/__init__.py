@@ -5,6 +5,7 @@ Several read lengths on the host, so a CUDA graph cannot hold those.
 
 from aioinfer.kernels.reference.adapters import plan_adapters
 from aioinfer.kernels.reference.attention import plan_attention
+from aioinfer.kernels.reference.compressed_attention import compressed_attention, rope_heads
 from aioinfer.kernels.reference.compression import compress_and_cache
 from aioinfer.kernels.reference.experts import fused_moe, route
 from aioinfer.kernels.reference.hyper_connection import hyper_connect
@@ -27,6 +28,7 @@ __all__ = [
     "activate",
     "add_rms_norm",
     "compress_and_cache",
+    "compressed_attention",
     "fused_moe",
     "gated_rms_norm",
     "hyper_connect",
@@ -40,6 +42,7 @@ __all__ = [
     "plan_scan",
     "rope_and_cache",
     "rope_and_cache_latent",
+    "rope_heads",
     "route",
     "sample",
 ]

@@ -49,14 +49,14 @@ class PagedAttention:
     def run(
         self, queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None, size: int
     ) -> Tensor:
-        """`size` is a value's size. If the queries are longer, the cache holds MLA's latents."""
+        """`size` is a value's size. A cache of two dimensions holds MLA's latents."""
         if spec not in self._groups:
             self._groups[spec] = list(_groups(self._batch, spec, queries.dtype))
         output = queries.new_empty((*queries.shape[:2], size))
         for group in self._groups[spec]:
             entries = cache.index_select(0, group.slots.view(-1)).to(queries.dtype)
             entries = entries.unflatten(0, group.slots.shape)
-            if size < queries.shape[2]:
+            if cache.dim() == 2:
                 keys, values = entries[:, None], entries[:, None, :, :size]
             else:
                 keys, values = entries.permute(2, 0, 3, 1, 4)
@@ -80,7 +80,8 @@ def _attend(
     sequences, count, heads, head_dim = queries.shape
     kv_heads = keys.shape[1]
     # Given a latent, SDPA would copy it for each head.
-    if spec.soft_cap is not None or sinks is not None or (count > 1 and keys.shape != values.shape):
+    is_latent = keys.data_ptr() == values.data_ptr()
+    if spec.soft_cap is not None or sinks is not None or (count > 1 and is_latent):
         return _attend_eagerly(queries, keys, values, mask, spec, sinks)
     # Treat the heads that share a KV head as its queries, so that it is read once.
     if count == 1:

@@ -2,6 +2,7 @@
 
 from aioinfer.kernels.triton.adapters import plan_adapters
 from aioinfer.kernels.triton.attention import plan_attention
+from aioinfer.kernels.triton.compressed_attention import compressed_attention, rope_heads
 from aioinfer.kernels.triton.compression import compress_and_cache
 from aioinfer.kernels.triton.conv import plan_causal_conv1d
 from aioinfer.kernels.triton.experts import fused_moe
@@ -23,6 +24,7 @@ __all__ = [
     "activate",
     "add_rms_norm",
     "compress_and_cache",
+    "compressed_attention",
     "fused_moe",
     "gated_rms_norm",
     "hyper_connect",
@@ -36,6 +38,7 @@ __all__ = [
     "plan_scan",
     "rope_and_cache",
     "rope_and_cache_latent",
+    "rope_heads",
     "route",
     "sample",
 ]
