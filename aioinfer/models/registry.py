@@ -18,7 +18,7 @@ from aioinfer.layers.builder import Builder
 from aioinfer.layers.manifest import Manifest
 from aioinfer.machine.device import Device
 from aioinfer.models.decoder import Decoder
-from aioinfer.models.draft_head import DraftHead
+from aioinfer.models.draft_head import AttachedDrafter
 from aioinfer.models.family import Family
 from aioinfer.models.llama import Experts
 from aioinfer.models.network import TRANSFORMERS, ModelSpec, Network
@@ -227,6 +227,8 @@ FAMILIES: Mapping[str, Family[Any]] = _Families(
     _Row("mpnet:MPNet", "MPNet", "mpnet"),
     _Row("nomic:NomicBert", "NomicBert", "nomic_bert"),
     _Row("eagle3:Eagle3", "Eagle3", "eagle3"),
+    _Row("dflash:DFlash", "DFlash", "dflash"),
+    _Row("gemma4_assistant:Gemma4Assistant", "Gemma4Assistant", "gemma4_assistant"),
     _Row("transformers_backend:Transformers", "Transformers", TRANSFORMERS),
     _Row("family:Refused", "DeepseekV41", "deepseek_v41", title="DeepSeek V4.1"),
     _Row("family:Refused", "KimiK3", "kimi_k3", title="Kimi K3", multimodal=True),
@@ -244,9 +246,6 @@ def build(b: Builder, spec: ModelSpec) -> Network:
     model = FAMILIES[spec.model_type].build(b, spec)
     if spec.drafter is not None and b.parallel.is_last_stage:
         model.drafter = _build_drafter(b, model, spec.drafter)
-        model.stream_size = max(
-            model.stream_size, spec.hidden_size * (1 + len(spec.drafter.aux_layers))
-        )
     return model
 
 
@@ -261,7 +260,7 @@ def _build_drafter(b: Builder, target: Network, draft_spec: DraftSpec) -> Networ
         drafter = FAMILIES[target.spec.model_type].mtp(own, target.spec)
         manifest.tensors |= own.manifest.tensors
         manifest.matrices |= own.manifest.matrices
-    if isinstance(drafter, DraftHead):
+    if isinstance(drafter, AttachedDrafter):
         assert isinstance(target, Decoder)
         drafter.borrow(target, b)
     manifest.parameters += own.manifest.parameters
