@@ -41,7 +41,11 @@ class DraftPolicy:
         tokens_per_sequence = max_step_tokens // max(batch_size, 1)
         if limits.has_states:
             tokens_per_sequence = min(tokens_per_sequence, MAX_STATES)
-        return max(0, tokens_per_sequence - 1)
+        num_drafts = max(0, tokens_per_sequence - 1)
+        for min_batch_size, limit in reversed(self._speculation.tokens_by_batch_size):
+            if batch_size >= min_batch_size:
+                return min(num_drafts, limit)
+        return num_drafts
 
     def allocate_drafts(self, sequence: Sequence, max_drafts: int) -> int:
         """Return how many drafts a decode verifies. If any, the decode now has its blocks.
@@ -101,9 +105,9 @@ class DraftPolicy:
 
 
 class LearnedDraftPolicy(DraftPolicy):
-    """The policy for a draft model, MTP or EAGLE-3.
+    """The policy for a drafter with weights.
 
-    Each draft token costs a forward pass for the whole batch, so all sequences draft equally many.
+    A drafter's forward pass costs the whole batch time, so all sequences draft equally many.
     """
 
     def __init__(self, limits: Limits, kv_cache: KVCacheManager, stats: Stats) -> None:
@@ -111,6 +115,7 @@ class LearnedDraftPolicy(DraftPolicy):
         drafter = self._speculation.drafter
         assert drafter is not None
         self._drafter_cost = drafter.cost
+        self._block_size = drafter.block_size
         self._is_draft_model = drafter.method == "draft_model"
         self._max_length = min(drafter.max_length, limits.max_length)
         self._num_accepted = 0.0
@@ -120,9 +125,19 @@ class LearnedDraftPolicy(DraftPolicy):
         """The number of drafts that yields the most expected tokens per unit of time."""
         num_accepted = self._num_accepted + _PRIOR_ACCEPTANCE * _PRIOR_TRIALS
         rate = num_accepted / (self._num_trials + _PRIOR_TRIALS)
-        cost = self._drafter_cost + batch_size * self._speculation.token_cost
+        draft_cost = batch_size * self._speculation.token_cost
+        block_cost = 0.0
+        if self._block_size:  # one pass over the whole block, however few drafts are verified
+            block_cost = self._drafter_cost * (1 + (self._block_size - 1) * draft_cost)
+        else:
+            draft_cost += self._drafter_cost
+
+        def tokens_per_time(num_drafts: int) -> float:
+            time = 1 + num_drafts * draft_cost + (block_cost if num_drafts else 0)
+            return (1 - rate ** (num_drafts + 1)) / time
+
         candidates = range(min(super().max_drafts(batch_size), self._speculation.tokens) + 1)
-        return max(candidates, key=lambda n: (1 - rate ** (n + 1)) / (1 + n * cost))
+        return max(candidates, key=tokens_per_time)
 
     def plan(self, step: StepBuilder) -> DraftPlan | None:
         self._num_accepted *= _HISTORY_DECAY
@@ -150,10 +165,11 @@ class LearnedDraftPolicy(DraftPolicy):
 
     def _reserve_room(self, sequence: Sequence, num_drafts: int) -> bool:
         """Whether a draft fits in the output, and the drafter's keys and values in the cache."""
+        num_tokens = self._block_size or num_drafts
         return (
-            sequence.num_computed_tokens + num_drafts <= self._max_length
+            sequence.num_computed_tokens + num_tokens <= self._max_length
             and len(sequence.tokens) + sequence.num_steps_in_flight + 1 < sequence.max_length
-            and self._kv_cache.allocate_lookahead(sequence, num_drafts)
+            and self._kv_cache.allocate_lookahead(sequence, num_tokens)
         )
 
     def _num_promising(self, sequence: Sequence) -> int:

@@ -1,10 +1,11 @@
-"""Drafters of a layer or so, which continue their target's hidden states."""
+"""The kinds of drafters that read their target's hidden states, and the MTP module."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import torch
+from msgspec import Meta
 from torch import Tensor
 
 from aioinfer.kernels.batch import Batch, LayerCache
@@ -16,20 +17,63 @@ from aioinfer.layers.norm import Norm
 from aioinfer.models.decoder import Decoder, Layer
 from aioinfer.models.network import ModelSpec, Network
 
+Target: TypeAlias = "Decoder[*tuple[Any, ...]]"
+AuxLayers = Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(min_length=1, max_length=16)]
+"""The target's layers whose hidden states a drafter reads, as its config lists them."""
 
-class DraftHead(Network):
+Sample = Callable[[Tensor, int], Tensor]
+"""Takes logits [sequences, drafts, vocabulary] and the index of their first draft. Stores the
+sampled drafts, and returns them as [sequences * drafts]."""
+
+
+class AttachedDrafter(Network):
+    """A drafter that was trained for one target, and shares some of its weights."""
+
+    _embed_tokens: VocabParallelEmbedding | None = None
+
+    def borrow(self, target: Target, b: Builder) -> None:
+        """Use the target's embedding and head where the drafter has none. `b` is the target's."""
+        self._embed_tokens = self._embed_tokens or target.embed_tokens(b)
+        self.head = self.head or target.head
+
+    def context_without_batch(self) -> ForwardContext:
+        """A context for the norms and projections that follow the forward pass."""
+        return ForwardContext(self.kernels, (), (), None, {})
+
+
+class BlockDraftModel(AttachedDrafter):
+    """`forward` takes a block for each sequence: its last known token, and then mask tokens."""
+
+    def __init__(self, b: Builder, spec: ModelSpec, block_size: int, mask_token_id: int) -> None:
+        super().__init__(b, spec)
+        self.block_size = block_size
+        self.mask_token_id = mask_token_id
+
+    @abstractmethod
+    def store_context(self, output: Tensor, ctx: ForwardContext) -> None:
+        """Cache keys and values for the tokens of the target's step, given its `output`."""
+
+    @abstractmethod
+    def sample_block(
+        self, hidden: Tensor, anchors: Tensor, num_drafts: int, sample: Sample
+    ) -> None:
+        """`hidden` is [sequences, block, size], from `forward`. `anchors` began the blocks."""
+
+
+class SharedKVModel(AttachedDrafter):
+    """A drafter that attends to its target's KV cache, and has none of its own.
+
+    `forward` takes one token for each sequence. Its `stream` is the target's last hidden state,
+    which it overwrites with a guess at the next one.
+    """
+
+
+class DraftHead(AttachedDrafter):
     """At position p, a head reads the hidden state of p and token p + 1, and predicts p + 2.
 
     The hidden state is `features` of the target's output. For positions that the target has not
     reached, it is the head's own last output.
     """
-
-    _embed_tokens: VocabParallelEmbedding | None = None
-
-    def borrow(self, target: "Decoder[*tuple[Any, ...]]", b: Builder) -> None:
-        """Use the target's embedding and head where the drafter has none. `b` is the target's."""
-        self._embed_tokens = self._embed_tokens or target.embed_tokens(b)
-        self.head = self.head or target.head
 
     def features(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
         """The drafter's input, computed from the output of the target's last stage."""

@@ -1,32 +1,28 @@
 """EAGLE-3 drafters, as the speculators library saves them and as the method's authors do."""
 
 from dataclasses import dataclass
-from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 import torch
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 from torch import Tensor
 
 from aioinfer.config.fields import Count
-from aioinfer.errors import ConfigError
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
-from aioinfer.layers.embedding import ParallelLMHead, VocabParallelEmbedding
+from aioinfer.layers.embedding import VocabParallelEmbedding
 from aioinfer.layers.linear import ColumnParallelLinear
 from aioinfer.layers.norm import RMSNorm
-from aioinfer.layers.parameters import derive
 from aioinfer.models import hf_config
-from aioinfer.models.draft_head import DraftHead
+from aioinfer.models.draft_head import AuxLayers, DraftHead, Target
+from aioinfer.models.draft_vocabulary import DraftVocabulary
 from aioinfer.models.llama import Llama, LlamaSpec, Switch
 from aioinfer.models.network import Head, ModelSpec, Network
 
 EAGLE3 = "eagle3"
 _NUM_AUX_LAYERS = 3
-
-_Layers = Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(min_length=1, max_length=16)]
 
 
 class Eagle3Settings(Struct, frozen=True, kw_only=True):
@@ -35,7 +31,8 @@ class Eagle3Settings(Struct, frozen=True, kw_only=True):
     speculators_model_type: Literal["eagle3"] = "eagle3"
     draft_vocab_size: Count | None = None
     target_hidden_size: Count | None = None
-    eagle_aux_hidden_state_layer_ids: _Layers | None = None
+    eagle_aux_hidden_state_layer_ids: AuxLayers | None = None
+    """Each is the input of that layer. The target's depth names the last layer's output."""
     use_aux_hidden_state: Literal[True] = True
     norm_before_residual: bool = False
     norm_before_fc: bool = False
@@ -86,14 +83,12 @@ class Eagle3Model(DraftHead):
         self._layers = [family.layer(spec, b / "layers" / n, n) for n in range(1, len(spec.layers))]
         self._norm = family.norm(spec, b / "norm")
 
-        size = settings.draft_vocab_size or spec.vocab_size
-        weight = b.head(b.parallel.split_vocabulary(size), hidden)
-        self._lm_head = ParallelLMHead(b, weight, size, hidden, None)
-        self._token_ids = None
-        if size < spec.vocab_size:
-            token_ids = partial(_token_ids, vocab_size=spec.vocab_size)
-            self._token_ids = b.hold(derive(token_ids, b.integers("d2t", size), may_refuse=True))
+        self._vocabulary = DraftVocabulary(b, spec, settings.draft_vocab_size)
         self.head = self._logits
+
+    def borrow(self, target: Target, b: Builder) -> None:
+        super().borrow(target, b)
+        self._vocabulary.borrow(target.lm_head)
 
     def features(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
         size = self._target_size
@@ -118,22 +113,9 @@ class Eagle3Model(DraftHead):
         return self._norm(x, residual, ctx)[0] if self._settings.norm_output else x + residual
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        """Logits over the target's vocabulary, so that both sample with the same noise."""
         if not self._settings.norm_output:
-            hidden, _ = self._norm(hidden, None, ForwardContext(self.kernels, (), (), None, {}))
-        logits = self._lm_head(hidden, self.kernels)
-        if self._token_ids is None:
-            return logits
-        whole = logits.new_full((len(logits), self.spec.vocab_size), -torch.inf)
-        return whole.index_copy_(1, self._token_ids, logits)
-
-
-def _token_ids(d2t: Tensor, vocab_size: int) -> Tensor:
-    """The target's id for each draft token. `d2t` stores the differences between the two ids."""
-    ids = d2t + torch.arange(len(d2t), device=d2t.device)
-    if int(ids.min()) < 0 or int(ids.max()) >= vocab_size:
-        raise ConfigError(f"The drafter's d2t names tokens outside a vocabulary of {vocab_size}.")
-    return ids
+            hidden, _ = self._norm(hidden, None, self.context_without_batch())
+        return self._vocabulary.expand(self._vocabulary.logits(hidden, self.kernels))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,7 +133,7 @@ class Eagle3(Llama):
 
     @property
     def heads(self) -> dict[str, Head]:
-        return {}  # it cannot be served alone
+        return {}  # a drafter cannot be served alone
 
     def build(self, b: Builder, spec: LlamaSpec) -> Network:
         assert isinstance(spec, Eagle3Spec)
@@ -164,6 +146,11 @@ class Eagle3(Llama):
         nested = msgspec.convert(settings, _Nested)
         layer = nested.transformer_layer_config or settings
         own = msgspec.convert(settings | (nested.eagle_config or {}), Eagle3Settings)
+        if layer_ids := msgspec.convert(settings, Eagle3Settings).eagle_aux_hidden_state_layer_ids:
+            own = replace(own, eagle_aux_hidden_state_layer_ids=layer_ids)
+        elif outputs := own.eagle_aux_hidden_state_layer_ids:
+            # The ids in `eagle_config` are SGLang's, which name the layers' outputs.
+            own = replace(own, eagle_aux_hidden_state_layer_ids=tuple(x + 1 for x in outputs))
         config = hf_config.parse(layer, msgspec.convert(layer, _Layer).model_type)
         config.eagle3 = own
         return config

@@ -24,6 +24,7 @@ from aioinfer.layers.moe import ExpertStorage, FusedMoE, Router
 from aioinfer.layers.norm import Norm, RMSNorm
 from aioinfer.layers.recurrent import RecurrentSpec
 from aioinfer.models.decoder import DecoderModel, Layer
+from aioinfer.models.draft_head import MtpNames, MultiTokenPredictor
 from aioinfer.models.family import Family
 from aioinfer.models.hf_config import Positive, activation, dtype, parse, setting
 from aioinfer.models.network import ModelSpec, Network
@@ -67,6 +68,8 @@ class NemotronHSpec(ModelSpec, frozen=True, kw_only=True):
     mlp_size: int
     mlp_bias: bool
     experts: ExpertsSpec | None
+    mtp_pattern: str = ""
+    """The letters of the MTP module's layers."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +141,27 @@ class NemotronH(Family[NemotronHSpec]):
 
         return NemotronHModel(b, spec, len(spec.pattern), layer, norm)
 
+    def mtp(self, b: Builder, spec: NemotronHSpec) -> Network:
+        if not spec.mtp_pattern:
+            raise UnsupportedError("config.json describes no MTP module")
+        b = b / "mtp.layers"
+        norm = partial(RMSNorm, size=spec.hidden_size, eps=spec.norm_eps)
+        blocks = [
+            Block(norm(b / index / "norm"), self.mixer(spec, b / index / "mixer", letter))
+            for index, letter in enumerate(spec.mtp_pattern)
+        ]
+
+        def layers(
+            x: Tensor, residual: Tensor | None, ctx: ForwardContext
+        ) -> tuple[Tensor, Tensor]:
+            for block in blocks:
+                x, residual = block(x, residual, ctx)
+            assert residual is not None
+            return x, residual
+
+        names = MtpNames("0.enorm", "0.hnorm", "0.eh_proj", f"{len(blocks) - 1}.final_layernorm")
+        return MultiTokenPredictor(b, spec, names, layers, norm)
+
     def mixer(self, spec: NemotronHSpec, b: Builder, letter: str) -> Module:
         hidden = spec.hidden_size
         head_dim = spec.head_dim
@@ -181,6 +205,7 @@ class NemotronH(Family[NemotronHSpec]):
         )
         mamba.check()
         pattern = setting(config, "hybrid_override_pattern", Annotated[str, Meta(min_length=1)])
+        mtp_pattern = config.mtp_hybrid_override_pattern if config.num_nextn_predict_layers else ""
         return NemotronHSpec(
             model_type=self.model_type,
             vocab_size=config.vocab_size,
@@ -202,7 +227,8 @@ class NemotronH(Family[NemotronHSpec]):
             conv_bias=config.use_conv_bias,
             mlp_size=setting(config, "intermediate_size", Count),
             mlp_bias=config.mlp_bias,
-            experts=_experts(config) if "E" in pattern else None,
+            experts=_experts(config) if "E" in pattern + mtp_pattern else None,
+            mtp_pattern=mtp_pattern,
         )
 
 

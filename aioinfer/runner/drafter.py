@@ -1,20 +1,24 @@
-"""Runs a learned drafter: first over the tokens that the target model has computed, then ahead.
+"""Runs a learned drafter after each of the target model's steps.
 
-The drafter samples with the target's parameters and noise. Where the two distributions are alike,
+A drafter samples with the target's parameters and noise. Where the two distributions are alike,
 so are the sampled tokens, at any temperature. Nothing here waits for the device.
 """
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.shapes.sampling import SamplingShape
 from aioinfer.machine.device import Device
 from aioinfer.models.draft_head import DraftHead
+from aioinfer.models.draft_vocabulary import with_vocab_size
 from aioinfer.models.network import Network
 from aioinfer.runner.finite_check import FiniteCheck
 from aioinfer.runner.graphs import Graphs
@@ -26,52 +30,117 @@ from aioinfer.runner.request_states import (
     SamplingMode,
     rows_and_counts,
 )
-from aioinfer.specs.messages import Limits, Step
+from aioinfer.specs.messages import DraftPlan, Limits, Step
 
 # The largest batches that get CUDA graphs. Next to a larger step, kernel launches cost little.
 _MAX_TOKENS = 256
 _MAX_ROWS = 64
 
 
-class LearnedDrafter:
-    """A draft head (MTP or EAGLE-3), or a draft model.
+@dataclass(frozen=True)
+class TargetState:
+    """The parts of a rank's runner that its drafter works on."""
+
+    model: Network
+    output: Tensor
+    """The persistent buffer for the output of the model's last stage."""
+    limits: Limits
+    states: RequestStates
+    kv_cache: KVCache
+    device: Device
+    on_layer: Callable[[], None]
+
+
+class LearnedDrafter(ABC):
+    graphs: Sequence[Graphs[Any]]
+
+    def __init__(self, target: TargetState) -> None:
+        assert target.model.drafter is not None
+        self._model = target.model.drafter
+        self._vocab_size = target.model.spec.vocab_size
+        self._target_output = target.output
+        self._states = target.states
+        self._caches = target.kv_cache.layers
+        self._device = target.device
+        self._on_layer = target.on_layer
+        self.check: FiniteCheck | None = None
+        """Covers what the drafter computed in the latest step."""
+
+    def begin_step(self) -> None:  # noqa: B027
+        """Called before the target's forward pass."""
+
+    def after_target(self, output: Tensor, batches: Sequence[Batch]) -> None:  # noqa: B027
+        """Called at the end of the target's forward pass, and within its graph."""
+
+    def catch_up(self, step: Step) -> None:
+        self.check = None
+
+    def propose(self, step: Step, rows: Tensor, token_indices: Tensor) -> Tensor:
+        plan = step.draft_plan
+        states = self._states
+        drafts = rows.new_full((len(rows), plan.tokens if plan else 0), -1)
+        if not (plan and plan.sequences):
+            return drafts
+        chosen = self._device.upload(np.array(plan.sequences))
+        host_rows = rows_and_counts(step)[0][plan.sequences]
+        self._draft(plan, host_rows, token_indices[chosen], states.sampling_mode(host_rows))
+        chosen_rows = rows[chosen, None]
+        offsets = torch.arange(1, plan.tokens + 1, device=rows.device)
+        positions = states.num_computed_tokens[chosen_rows] + offsets
+        drafts[chosen] = states.tokens[chosen_rows, positions]
+        return drafts
+
+    @abstractmethod
+    def dummy_run(self, size: int) -> None:
+        """Run every variant on a batch of only padding."""
+
+    @abstractmethod
+    def _draft(
+        self, plan: DraftPlan, rows: NDArray[np.int32], token_indices: Tensor, mode: SamplingMode
+    ) -> None:
+        """Write `plan.tokens` drafts into each of `rows`, after its last token."""
+
+    def _sample_drafts(
+        self, logits: Tensor, rows: Tensor, positions: Tensor, mode: SamplingMode
+    ) -> Tensor:
+        sample = self._model.kernels[SamplingShape(vocab_size=self._vocab_size)].sample
+        metadata = self._states.sampling_metadata(rows, positions, mode)
+        tokens = sample(with_vocab_size(logits, self._vocab_size), metadata)
+        # Even if the drafter computes NaN, the target must get a valid token id.
+        self._states.tokens[rows, positions] = tokens.clamp_(0, self._vocab_size - 1)
+        return tokens
+
+    def _clamp_to_drafter(self, tokens: Tensor) -> Tensor:
+        """Clamp in place the ids that only the target has, which are its vocabulary's padding."""
+        vocab_size = self._model.spec.vocab_size
+        return tokens.clamp_(max=vocab_size - 1) if vocab_size < self._vocab_size else tokens
+
+
+class AutoregressiveDrafter(LearnedDrafter):
+    """A draft head (MTP or EAGLE-3), or a draft model. Each first runs over the target's tokens.
 
     A head runs after every step, since it needs the target's hidden states before they are
     overwritten. A draft model needs only tokens, so it falls behind while no drafts are wanted, and
     catches up as the step's `DraftPlan` says.
     """
 
-    def __init__(
-        self,
-        target: Network,
-        target_stream: Tensor,
-        limits: Limits,
-        states: RequestStates,
-        kv_cache: KVCache,
-        device: Device,
-        on_layer: Callable[[], None],
-    ) -> None:
-        assert target.drafter is not None
-        self._model = model = target.drafter
-        self._is_head = isinstance(model, DraftHead)
+    def __init__(self, target: TargetState) -> None:
+        super().__init__(target)
+        limits = target.limits
+        device = target.device
+        self._is_head = isinstance(self._model, DraftHead)
         self._shift = 1 if self._is_head else 0  # a head pairs a hidden state with the next token
-        self._vocab_size = target.spec.vocab_size
-        self._target_stream = target_stream
-        self._states = states
-        self._caches = kv_cache.layers
-        self._device = device
-        self._on_layer = on_layer
-        self._num_computed_tokens = states.table().zero_()
+        self._num_computed_tokens = target.states.table().zero_()
         self._inputs = InputBuffers(
-            limits, states, kv_cache, device, self._num_computed_tokens, self._shift
+            limits, target.states, target.kv_cache, device, self._num_computed_tokens, self._shift
         )
-        self._hidden = target_stream.new_zeros((limits.max_num_batched_tokens, model.output_size))
+        self._hidden = target.output.new_zeros(
+            (limits.max_num_batched_tokens, self._model.output_size)
+        )
         variants = [False, True] if self._is_head else [False]  # of `_compute`'s `after_target`
         self._forward = Graphs(self._compute, device, variants, _MAX_TOKENS)
         self._sampling = Graphs(self._sample, device, SAMPLING_MODES, _MAX_ROWS)
         self.graphs = self._forward, self._sampling
-        self.check: FiniteCheck | None = None
-        """Covers the tokens of the latest `catch_up`, whose blocks other sequences may share."""
 
     def begin_step(self) -> None:
         """Put a head at the same positions as the target."""
@@ -94,29 +163,18 @@ class LearnedDrafter:
             self._forward.run(self._stage(rows, counts), self._is_head)
             self.check = FiniteCheck(self._hidden[: counts.sum()], rows, counts)
 
-    def propose(self, step: Step, rows: Tensor, token_indices: Tensor) -> Tensor:
-        plan = step.draft_plan
-        states = self._states
-        drafts = rows.new_full((len(rows), plan.tokens if plan else 0), -1)
-        if not (plan and plan.sequences):
-            return drafts
-        chosen = self._device.upload(np.array(plan.sequences))
-        count = len(plan.sequences)
-        token_indices = token_indices[chosen] if self._is_head else self._inputs.sampled(count)[1]
-        self._hidden[:count] = self._hidden[token_indices]
+    def _draft(
+        self, plan: DraftPlan, rows: NDArray[np.int32], token_indices: Tensor, mode: SamplingMode
+    ) -> None:
+        if not self._is_head:
+            token_indices = self._inputs.sampled(len(rows))[1]
+        self._hidden[: len(rows)] = self._hidden[token_indices]
         self.begin_step()  # rewinds a head past the drafts that were rejected
-        host_rows = rows_and_counts(step)[0][plan.sequences]
-        size = self._stage(host_rows, np.ones_like(host_rows))
-        mode = states.sampling_mode(host_rows)
+        size = self._stage(rows, np.ones_like(rows))
         self._sampling.run(size, mode)
         for _ in range(1, plan.tokens):
             self._forward.run(size, False)
             self._sampling.run(size, mode)
-        chosen_rows = rows[chosen, None]
-        offsets = torch.arange(1, plan.tokens + 1, device=rows.device)
-        positions = states.num_computed_tokens[chosen_rows] + offsets
-        drafts[chosen] = states.tokens[chosen_rows, positions]
-        return drafts
 
     def dummy_run(self, size: int) -> None:
         no_rows = np.empty(0, np.int32)
@@ -135,12 +193,11 @@ class LearnedDrafter:
         model = self._model
         hidden = self._hidden[:size]
         batches = self._inputs.advance(size, has_adapters=False, images=None)
-        if model.spec.vocab_size < self._vocab_size:  # the target's extra ids are only padding
-            batches[0].tokens.clamp_(max=model.spec.vocab_size - 1)
+        self._clamp_to_drafter(batches[0].tokens)
         inputs = hidden
         if after_target and isinstance(model, DraftHead):
             ctx = model.context(batches, self._caches)
-            inputs = model.features(self._target_stream[:size], ctx)
+            inputs = model.features(self._target_output[:size], ctx)
         hidden.copy_(model.forward(batches, inputs, self._caches, self._on_layer))
 
     def _sample(self, size: int, mode: SamplingMode) -> None:
@@ -148,10 +205,4 @@ class LearnedDrafter:
         rows = self._inputs.token_rows(size)
         assert model.head is not None
         logits = model.head(self._hidden[:size, : model.spec.hidden_size].contiguous())
-        if missing := self._vocab_size - logits.shape[1]:
-            logits = F.pad(logits, (0, missing), value=-torch.inf)
-        positions = self._num_computed_tokens[rows] + self._shift
-        sample = model.kernels[SamplingShape(vocab_size=self._vocab_size)].sample
-        tokens = sample(logits, self._states.sampling_metadata(rows, positions, mode))
-        # Even if the drafter computes NaN, the target must get a valid token id.
-        self._states.tokens[rows, positions] = tokens.clamp_(0, self._vocab_size - 1)
+        self._sample_drafts(logits, rows, self._num_computed_tokens[rows] + self._shift, mode)

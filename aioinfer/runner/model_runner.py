@@ -10,9 +10,11 @@ import torch
 
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.machine.device import Device
+from aioinfer.models.draft_head import BlockDraftModel, DraftHead, SharedKVModel
 from aioinfer.models.network import Network
 from aioinfer.runner.adapter_store import AdapterStore
-from aioinfer.runner.drafter import LearnedDrafter
+from aioinfer.runner.block_drafter import BlockDrafter, SharedKVDrafter
+from aioinfer.runner.drafter import AutoregressiveDrafter, LearnedDrafter, TargetState
 from aioinfer.runner.finite_check import FiniteCheck
 from aioinfer.runner.graphs import Graphs
 from aioinfer.runner.host_cache import HostCache
@@ -59,14 +61,17 @@ class ModelRunner:
             (limits.max_num_batched_tokens, model.stream_size), dtype=model.dtype, device=device.id
         )
         self._output = self._stream
-        if self._parallel.is_last_stage and model.output_size > model.stream_size:
+        # Only a draft head reads more than the hidden states after the forward pass.
+        if isinstance(model.drafter, DraftHead) and model.output_size > model.stream_size:
             self._output = self._stream.new_zeros((len(self._stream), model.output_size))
         self.hidden = self._output[:, : model.spec.hidden_size]
         self._num_tokens = 0  # in the latest `forward`
         self._drafter = self._sampler = None
         if model.drafter is not None:
-            self._drafter = LearnedDrafter(
-                model, self._output, limits, self._states, self._kv_cache, device, on_layer
+            self._drafter = _drafter_for(
+                TargetState(
+                    model, self._output, limits, self._states, self._kv_cache, device, on_layer
+                )
             )
             self.graphs.dependents = self._drafter.graphs
         if model.head is not None:
@@ -139,4 +144,15 @@ class ModelRunner:
         images = self._images.batch(size) if self._images else None
         batches = self._inputs.advance(size, has_adapters, images)
         output = self.model.forward(batches, stream, self._kv_cache.layers, self._on_layer)
-        self._output[:size, : output.shape[1]].copy_(output)
+        if self._drafter:
+            self._drafter.after_target(output, batches)
+        width = min(output.shape[1], self._output.shape[1])
+        self._output[:size, :width].copy_(output[:, :width])
+
+
+def _drafter_for(target: TargetState) -> LearnedDrafter:
+    if isinstance(target.model.drafter, BlockDraftModel):
+        return BlockDrafter(target)
+    if isinstance(target.model.drafter, SharedKVModel):
+        return SharedKVDrafter(target)
+    return AutoregressiveDrafter(target)

@@ -50,15 +50,20 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class DraftSpec(Struct, frozen=True, kw_only=True):
-    """A drafter with weights: a draft model, an MTP head or an EAGLE-3 head."""
+    """A drafter with weights. The method `dflash` covers DFlash2 and DSpark."""
 
-    method: Literal["draft_model", "mtp", "eagle3"]
+    method: Literal["draft_model", "mtp", "eagle3", "dflash"]
     max_length: int
     """Longer sequences get no drafts."""
     cost: float = 0.0
     """The estimated time of one draft pass, as a share of the target model's step."""
     aux_layers: tuple[int, ...] = ()
-    """The target model's layers whose input hidden states EAGLE-3 reads."""
+    """The target model's layers whose input hidden states the drafter reads. The model's depth
+    stands for the last layer's output."""
+    block_size: int = 0
+    """The tokens in a block drafter's pass. If 0, each draft takes a pass of one token."""
+    block_drafts: int = 0
+    """The drafts that one block gives."""
     encoded_spec: bytes = b""
     """The drafter's encoded `ModelSpec`, if it has a checkpoint of its own."""
 
@@ -73,6 +78,8 @@ class Speculation(Struct, frozen=True, kw_only=True):
     """The limit on a step's decode tokens and drafts together."""
     max_rows: int
     """A batch with more sequences than this verifies no drafts."""
+    tokens_by_batch_size: tuple[tuple[int, int], ...] = ()
+    """Sorted pairs of a batch size, and the most drafts for a sequence from that size on."""
     token_cost: float = 0.0
     """The estimated time to verify one draft, as a share of a step."""
     drafter: DraftSpec | None = None

@@ -25,7 +25,9 @@ def refusal(folder, how, **flags):
         ({"method": "eagle", "model": "a/b"}, "one of ngram, draft_model, mtp, eagle3"),
         ({"num_speculative_tokens": 3}, "one of ngram"),
         ({"method": "eagle3"}, "eagle3 needs a model"),
-        ({"method": "mtp", "model": "a/b"}, "mtp takes no model"),
+        ({"method": "dflash"}, "dflash needs a model"),
+        ({"method": "dspark"}, "within the served checkpoint is not run"),
+        ({"model": "a/b", "rejection_sample_method": "synthetic"}, "accepts drafts at random"),
         ({"method": "deepseek_mtp", "enforce_eager": True}, "MTP is not served for llama"),
         ({"model": "/nowhere"}, "The drafter cannot be found. There is no folder"),
         ({"modle": "a/b"}, "unknown field `modle`"),
@@ -45,7 +47,10 @@ def test_draft_models(tiny, tmp_path):
     make_checkpoint(tmp_path, vocab_size=2000)
     how = {"model": str(tmp_path)}
     assert "do not share a tokenizer" in refusal(tiny.folder, how)
-    assert "no EAGLE-3 drafter" in refusal(tiny.folder, how | {"method": "eagle3"})
+    for method in ("eagle3", "dflash", "dspark"):
+        assert f"no drafter for the method {method}" in refusal(
+            tiny.folder, how | {"method": method}
+        )
     assert "must generate text" in refusal(tmp_path, how, convert="embed")
 
 
@@ -59,10 +64,10 @@ def test_eagles(tiny, tmp_path):
     save_file(tensors | {"d2t": tensors["d2t"] + 200}, tmp_path / "model.safetensors")
     with pytest.raises(ConfigError, match="outside a vocabulary of 259"):
         Driver(target, how)
-    edit_json(tmp_path / "config.json", eagle_aux_hidden_state_layer_ids=[1, 2, 8])
-    assert "layers [1, 2, 8]" in refusal(target, how)
-    edit_json(tmp_path / "config.json", speculators_model_type="dflash")
-    assert "dflash" in refusal(target, how)
+    edit_json(tmp_path / "config.json", eagle_aux_hidden_state_layer_ids=[1, 2, 9])
+    assert "layers [1, 2, 9]" in refusal(target, how)
+    edit_json(tmp_path / "config.json", speculators_model_type="peagle")
+    assert "peagle" in refusal(target, how)
 
 
 def test_random_weights_need_only_the_configs(tmp_path):
