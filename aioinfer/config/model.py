@@ -12,7 +12,6 @@ from aioinfer.config.json_flags import JSON_FLAGS, parse_json_flag
 from aioinfer.config.parsers import ReasoningParser, StructuredOutputsConfig, ToolParser
 from aioinfer.config.pooler import PoolerConfig
 from aioinfer.config.speculation import SpeculativeConfig
-from aioinfer.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -353,10 +352,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         for name in JSON_FLAGS:
             force_setattr(self, name, parse_json_flag(name, getattr(self, name)))
         speculative = self.speculative_config
-        if speculative and speculative.method == "mtp" and speculative.model:
+        if speculative and speculative.method == "mtp" and speculative.model == self.model:
             # vLLM's examples name the served model itself as the drafter.
-            if speculative.model != self.model:
-                raise ConfigError("--speculative-config is invalid: mtp takes no model of its own.")
             force_setattr(self, "speculative_config", replace(speculative, model=None))
 
     @property

@@ -267,7 +267,7 @@ class Builder:
     def head(self, vocabulary: Split, inputs: int) -> Recipe[Weight]:
         """The rank's rows of `lm_head`. A quantized head has no rows past the vocabulary's end."""
         matrix = StoredMatrix(HEAD, vocabulary.size, inputs)
-        if not (format := self.quant_config and self.quant_config.format_of(matrix, self.stored)):
+        if not (format := self._format_of(matrix)):
             return self.table(matrix.key("weight"), vocabulary, inputs)
         rows = range(vocabulary.own.start, min(vocabulary.own.stop, vocabulary.size))
         projection = Projection((Part(matrix, rows),), range(inputs))
@@ -385,11 +385,18 @@ class Builder:
         sources: dict[str, TensorSpec] = {}
         for matrix in dict.fromkeys(part.matrix for part in projection.parts):
             sources |= self._tensors_of(matrix, format)
+            if other := matrix.orienting_stack:
+                sources |= self._tensors_of(other, self._format_of(other))
         return Recipe(sources, make, may_refuse=format is not None and format.may_refuse)
+
+    def _format_of(self, matrix: StoredMatrix) -> Format | None:
+        return self.quant_config.format_of(matrix, self.stored) if self.quant_config else None
 
     def _tensors_of(self, matrix: StoredMatrix, format: Format | None) -> dict[str, TensorSpec]:
         """The stored tensors that hold a matrix, by their whole names."""
         tensors = format.tensors(matrix, self.stored or ()) if format else matrix.unquantized()
+        if matrix.transposed and matrix.experts:
+            tensors = _either_way(matrix, tensors)
         return {
             matrix.key(suffix): TensorSpec(dtypes, tuple((*_leading(matrix), *x) for x in shapes))
             for suffix, (dtypes, shapes) in tensors.items()
@@ -400,7 +407,7 @@ class Builder:
     ) -> dict[StoredMatrix, Format | None]:
         """List the projections' stored matrices in the manifest, and return their formats."""
         formats = {
-            matrix: self.quant_config.format_of(matrix, self.stored) if self.quant_config else None
+            matrix: self._format_of(matrix)
             for projection in projections
             for matrix, _ in projection.parts
         }
@@ -422,6 +429,19 @@ class Builder:
             manifest.quantized_parameters += parameters
             manifest.quantized_bytes += copies * nbytes
         manifest.active_bytes += used * nbytes
+
+
+def _either_way(matrix: StoredMatrix, tensors: dict[str, TensorSpec]) -> dict[str, TensorSpec]:
+    """Also admit the transposes of a matrix's tensors, unless its values are packed."""
+    if (
+        "weight" not in tensors
+        or prod(tensors["weight"].shapes[0]) != matrix.outputs * matrix.inputs
+    ):
+        return tensors
+    return {
+        suffix: TensorSpec(dtypes, (*shapes, *(x[::-1] for x in shapes if len(x) == 2)))
+        for suffix, (dtypes, shapes) in tensors.items()
+    }
 
 
 def _leading(matrix: StoredMatrix) -> tuple[int, ...]:

@@ -129,6 +129,8 @@ class Weights:
             for matrix, rows in projection.parts:
                 suffixes = format.tensors(matrix, self.source)
                 tensors = {each: self._of_matrix(matrix, each, expert).cpu() for each in suffixes}
+                if self._is_transposed(matrix):
+                    tensors = {each: x.T if x.dim() == 2 else x for each, x in tensors.items()}
                 pieces.append(Piece(matrix.name, tensors, rows))
             weight = format.load(pieces, cut, self._upload)
         self.on_read(projection.rows * len(projection.columns))
@@ -165,13 +167,24 @@ class Weights:
         for (matrix, rows), target in zip(parts, targets, strict=True):
             if self.source is None:
                 _randomize(target, matrix.key("weight") + (f".{expert}" if matrix.experts else ""))
-            elif matrix.transposed:
+            elif self._is_transposed(matrix):
                 whole = self._of_matrix(matrix, "weight", expert)
                 target.copy_(self._upload(whole[window(columns), window(rows)]).T)
             else:
                 whole = self._of_matrix(matrix, "weight", expert)
                 self._copy(target, whole[window(rows), window(columns)])
         return out
+
+    def _is_transposed(self, matrix: StoredMatrix) -> bool:
+        """Qwen transposes Qwen3-VL's stacked experts, and transformers saves them untransposed."""
+        if not (matrix.transposed and matrix.experts):
+            return matrix.transposed
+        if matrix.key("weight") not in (self.source or ()):  # packed, and so never transposed
+            return False
+        other = matrix.orienting_stack
+        if other is not None and other.key("weight") in (self.source or ()):
+            matrix = other
+        return self.peek(matrix.key("weight")).shape[1:] == (matrix.inputs, matrix.outputs)
 
     def _of_matrix(self, matrix: StoredMatrix, suffix: str, expert: int | None) -> Tensor:
         tensor = self._view(matrix.key(suffix), share=1 / (matrix.experts or 1))

@@ -52,7 +52,7 @@ def find_checkpoint(config: ModelConfig, progress: Progress) -> Checkpoint:
     spec = choose_spec(config, settings, source)
     spec, pooler = settle_purpose(config, spec, settings, folder, source)
     flag = config.speculative_config
-    drafter = _find_drafter(config, flag, progress) if flag and flag.model else None
+    drafter = _find_drafter(config, flag, spec, progress) if flag and flag.model else None
     drafter_spec = drafter[1] if drafter else None
     if flag and flag.method != "ngram":
         spec = with_drafter(config, flag, spec, settings, drafter_spec)
@@ -138,7 +138,7 @@ def _drafter_config(config: ModelConfig, flag: SpeculativeConfig) -> ModelConfig
 
 
 def _find_drafter(
-    config: ModelConfig, flag: SpeculativeConfig, progress: Progress
+    config: ModelConfig, flag: SpeculativeConfig, target: "ModelSpec", progress: Progress
 ) -> "tuple[Path, ModelSpec]":
     from aioinfer.loader.drafter import read_drafter_spec
 
@@ -150,7 +150,7 @@ def _find_drafter(
     except ConfigError as error:
         raise ConfigError(f"The drafter cannot be found. {error}") from error
     source = folder / CONFIG_FILE
-    return folder, read_drafter_spec(flag, read_json(source), str(source))
+    return folder, read_drafter_spec(flag, read_json(source), str(source), target)
 
 
 def _other_tokenizer(config: ModelConfig) -> ModelConfig | None:

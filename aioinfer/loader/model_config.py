@@ -9,7 +9,6 @@ from msgspec import Struct
 from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.patterns import PatternError
 from aioinfer.errors import ConfigError, UnsupportedError
-from aioinfer.models.eagle3 import EAGLE3
 from aioinfer.models.family import Family
 from aioinfer.models.network import TRANSFORMERS, Head, ModelSpec
 from aioinfer.models.registry import FAMILIES, manifest_of
@@ -123,7 +122,9 @@ def _identify(settings: dict[str, Any]) -> tuple[Family[Any], Head]:
     model_type = stated.model_type
     architectures = stated.architectures
     known = "docs/models.md lists the families"
-    if model_type not in (TRANSFORMERS, EAGLE3) and (family := FAMILIES.get(model_type or "")):
+    if model_type != TRANSFORMERS and (family := FAMILIES.get(model_type or "")):
+        if not family.heads:
+            raise UnsupportedError("it is a drafter, which --speculative-config adds to its model")
         if family.multimodal and "text_config" not in settings:  # the language model, saved alone
             family = FAMILIES.get(f"{model_type}_text", family)
         heads = {_plain_class(name): head for name, head in family.heads.items()}

@@ -26,7 +26,10 @@ class StoredMatrix(NamedTuple):
     outputs: int
     inputs: int
     transposed: bool = False
-    """Whether the unquantized weight is stored as [inputs, outputs]."""
+    """Whether the unquantized weight is stored as [inputs, outputs].
+
+    Stacked experts may then be stored either way, in FP8 too, and their shape tells which.
+    """
     experts: int = 0
     """The number of experts stacked along its tensors' first dimension, or 0."""
 
@@ -35,6 +38,16 @@ class StoredMatrix(NamedTuple):
         if not self.experts:
             return f"{self.name}.{suffix}"
         return self.name + f"_{suffix}".removeprefix("_weight")
+
+    @property
+    def orienting_stack(self) -> "StoredMatrix | None":
+        """For a square stack that may be transposed, the layer's other stack, whose shape tells."""
+        if not (self.transposed and self.experts and self.outputs == self.inputs):
+            return None
+        layer, _, own = self.name.rpartition(".")
+        if own == "down_proj":
+            return self._replace(name=f"{layer}.gate_up_proj", outputs=2 * self.inputs)
+        return self._replace(name=f"{layer}.down_proj", inputs=self.outputs // 2)
 
     def unquantized(self) -> dict[str, TensorSpec]:
         shape = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)

@@ -148,7 +148,7 @@ def test_dtype(tmp_path, changes, dtype):
         ({"model_type": "phi3", "partial_rotary_factor": 0.2}, "partial_rotary_factor"),
         ({"model_type": "smollm3", "no_rope_layers": [1]}, ""),
         ({"model_type": "gemma2", "query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
-        ({"model_type": "gemma3"}, "text_config"),
+        ({"model_type": "mistral3"}, "text_config"),
         ({"model_type": "gpt2"}, "n_embd"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 3}, "layer_types"),
     ],
