@@ -76,9 +76,10 @@ class ExpertStorage:
         self, b: Builder, count: int, hidden: Split, units: Split
     ) -> tuple[Callable[[int], Projection], Callable[[int], Projection]]:
         """Two functions, which give an expert's gate-up projection and its down projection."""
-        *ups, down = self.names
+        is_renamed = len(self.names) == 3 and b.has_matrix("0.gate_proj")  # as in some Mixtrals
+        *ups, down = MLP_NAMES if is_renamed else self.names
         stack = "gate_up_proj" if len(ups) == 2 else "up_proj"
-        if not (self.stacked or b.has(stack)):
+        if not (self.stacked or b.has_matrix(stack, stacked=True)):
             return (
                 lambda expert: b.projection([(f"{expert}.{up}", units) for up in ups], hidden),
                 lambda expert: b.projection([(f"{expert}.{down}", hidden)], units),
