@@ -10,14 +10,17 @@ function that each layer calls.
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels.batch import Batch, LowRank, SamplingMetadata
 from aioinfer.kernels.compressed_attention import Entries, SharedKVWeights, Window
 from aioinfer.kernels.compression import CompressorWeights, Pooling
+from aioinfer.kernels.gated_residual import Injection
 from aioinfer.kernels.hyper_connection import HyperConnectionSpec, HyperConnectionWeights, Streams
 from aioinfer.kernels.mla import AttendLatent, Parts, Select
+from aioinfer.kernels.ngrams import NgramHash, NgramTable
 from aioinfer.kernels.quantized import ExpertWeights, Weight
 from aioinfer.kernels.recurrence import ScanInputs
 from aioinfer.specs.messages import Speculation
@@ -34,6 +37,13 @@ class Attend(Protocol):
 
         `sinks` is float32 [heads]: an unscaled logit that joins each softmax but has no value.
         """
+
+
+class AttendSelected(Protocol):
+    def __call__(
+        self, queries: Tensor, cache: Tensor, spec: AttentionSpec, selected: Tensor
+    ) -> Tensor:
+        """Like `Attend`, but a token attends only to its positions in the result of a `Select`."""
 
 
 class Convolve(Protocol):
@@ -83,6 +93,26 @@ class Kernels(Protocol):
         With no residual, x holds the streams themselves, as [tokens, streams, hidden].
         """
 
+    def inject_and_norm(
+        self, streams: Tensor, injection: Injection | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Add a block's output to the streams. Return each stream's RMSNorm, and the streams.
+
+        Streams are [tokens, streams, hidden], and `weight` is float32 [streams, hidden].
+        """
+
+    def mix_streams(self, normed: Tensor, low_rank: Tensor, weight: Tensor) -> Tensor:
+        """Gate the normalised streams, and return their mean [tokens, hidden].
+
+        The gates are `sigmoid(silu(low_rank / streams) @ weight.T)`. `low_rank` is [tokens, rank],
+        with tokens at any stride, and `weight` is [streams * hidden, rank].
+        """
+
+    def embed_ngrams(
+        self, batch: Batch, hashing: NgramHash, table: NgramTable, dtype: torch.dtype
+    ) -> Tensor:
+        """Return [tokens, heads * table.size], with zeros for the rows that the table lacks."""
+
     def rope_and_cache(
         self,
         qkv: Tensor,
@@ -102,6 +132,17 @@ class Kernels(Protocol):
 
     def plan_attention(self, batch: Batch) -> Attend:
         """Plan paged attention for the batch of one cache group."""
+
+    def plan_sparse_attention(self, batch: Batch) -> AttendSelected:
+        """Plan causal attention to the keys that an indexer selects, for one cache group."""
+
+    def norm_and_rotate(
+        self, heads: Tensor, positions: Tensor, cos_sin_cache: Tensor, weight: Tensor, eps: float
+    ) -> Tensor:
+        """Treat heads [tokens, heads, head_dim] as `rope_and_cache` treats queries.
+
+        Tokens may lie at any stride, and `weight` is float32 [head_dim].
+        """
 
     def rope_and_cache_latent(
         self,

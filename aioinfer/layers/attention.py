@@ -9,13 +9,16 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from aioinfer.checkpoint.spec import AttentionSpec
-from aioinfer.kernels.batch import Batch, LayerCache
+from aioinfer.kernels.batch import LayerCache
 from aioinfer.kernels.shapes.attention import AttentionShape, RopeAndCacheShape
+from aioinfer.kernels.shapes.sparse_attention import SparseAttentionShape
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.norm import norm_weight
 from aioinfer.layers.parameters import Recipe, derive
+from aioinfer.layers.pooled_indexer import PooledIndexerSpec
 from aioinfer.layers.rope import RopeSpec
+from aioinfer.layers.rotations import Rotations
 from aioinfer.specs.cache import PagedSpec
 from aioinfer.specs.parallel import Heads
 
@@ -54,10 +57,12 @@ class Attention:
         qk_norm: QKNorm | None = None,
         sinks: Tensor | None = None,
         cache: int | None = None,
+        indexer: PooledIndexerSpec | None = None,
     ) -> None:
         """`sinks` has a float32 logit for each of the rank's heads, which joins its softmax.
 
-        `cache` is given to a layer that shares an earlier layer's KV cache.
+        `cache` is given to a layer that shares an earlier layer's KV cache. A layer with an
+        `indexer` is sparse, and is called through `attend_to`.
         """
         queries = len(heads.queries.own)
         kv = len(heads.kv.own)
@@ -68,10 +73,7 @@ class Attention:
         self._spec = spec
         self._head_dim = head_dim
         self._sinks = sinks
-        self._cos_sin_cache = None if rope is None else b.rope(rope)
-        self._axes = None
-        if rope is not None and rope.axes:
-            self._axes = b.constant("mrope_axes", partial(torch.tensor, rope.axes, device=b.device))
+        self._rotations = None if rope is None else Rotations(b, rope)
 
         # A scaled cache holds keys and values divided by their scales. Queries and outputs are
         # multiplied by the scales again, as tensors, since a graph would freeze a Python number.
@@ -106,7 +108,14 @@ class Attention:
             float32_norm=self._qk_norm_weights is not None
             and self._qk_norm_weights.dtype != b.dtype,
         )
-        b.uses(self._attention_shape, self._rope_shape)
+        self._sparse_shape = indexer and SparseAttentionShape(
+            heads=queries,
+            kv_heads=kv,
+            head_dim=head_dim,
+            top_k=indexer.top_k,
+            tokens_per_entry=indexer.tokens_per_entry,
+        )
+        b.uses(self._sparse_shape or self._attention_shape, self._rope_shape)
 
     def store(self, qkv: Tensor, ctx: ForwardContext) -> tuple[Tensor, LayerCache]:
         """Cache the keys and values. Return the rotated queries, and the layer's cache."""
@@ -117,7 +126,11 @@ class Attention:
         qkv = qkv.view(qkv.shape[0], -1, self._head_dim)
         if self._qkv_factors is not None:
             qkv = qkv * self._qkv_factors
-        batch, cos_sin = self._rotations(ctx.batches[own.group], ctx)
+        batch = ctx.batches[own.group]
+        cos_sin = None
+        if self._rotations is not None:
+            rows, cos_sin = self._rotations(ctx)
+            batch = batch if rows is batch.positions else dataclasses.replace(batch, positions=rows)
         rope_and_cache = ctx.kernels[self._rope_shape].rope_and_cache
         queries = rope_and_cache(
             qkv, batch, cos_sin, own.tensors[0], self._qk_norm_weights, self._qk_norm_eps
@@ -134,26 +147,18 @@ class Attention:
             both_ways = replace(self._spec, causal=False)
             attend = ctx.attend_within_images(self._attention_shape, own.group)
             output[spans.tokens] = attend(queries[spans.tokens], cache, both_ways, self._sinks)
+        return self._unscaled(output)
+
+    def attend_to(self, selected: Tensor, qkv: Tensor, ctx: ForwardContext) -> Tensor:
+        """Attend only to the positions that an indexer has selected for each token."""
+        assert self._sparse_shape is not None
+        queries, own = self.store(qkv, ctx)
+        attend = ctx.plan(ctx.kernels[self._sparse_shape].plan_sparse_attention, own.group)
+        return self._unscaled(attend(queries, own.tensors[0], self._spec, selected))
+
+    def _unscaled(self, output: Tensor) -> Tensor:
         output = output.flatten(1)
         return output if self._v_scale is None else output.mul_(self._v_scale)
-
-    def _rotations(self, batch: Batch, ctx: ForwardContext) -> tuple[Batch, Tensor | None]:
-        """The batch and the RoPE table. For M-RoPE, the table has a row for each of the step's
-        tokens."""
-        table = self._cos_sin_cache
-        images = batch.images
-        if table is None or self._axes is None or images is None or images.rope_offsets is None:
-            return batch, table
-        axes = self._axes
-        offsets = images.rope_offsets
-
-        def gather() -> tuple[Tensor, Tensor]:
-            positions = batch.positions[:, None] + offsets[:, axes]
-            rows = torch.arange(len(positions), device=table.device).int()
-            return rows, table.gather(0, positions.long()[:, None].expand(-1, 2, -1))
-
-        rows, cos_sin = ctx.once((Attention, id(table)), gather)
-        return dataclasses.replace(batch, positions=rows), cos_sin
 
 
 def _scale_qk_norm(weights: Tensor, k_scale: float) -> Tensor:

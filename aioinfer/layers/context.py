@@ -1,7 +1,7 @@
 """What every layer is given in a forward pass, beside its input."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from torch import Tensor
@@ -24,8 +24,6 @@ class ForwardContext:
     adapt: Callable[[KernelShape], Adapt] | None
     """Gives the LoRA kernel for a projection's `LoRAShape`. None in a step with no adapters."""
     _plans: dict[Hashable, Any]
-    shared: dict[str, Tensor] = field(default_factory=dict)
-    """Tensors that a layer leaves for later layers, such as the keys that an indexer selected."""
 
     def once(self, key: Hashable, make: Callable[[], Plan]) -> Plan:
         """A value that depends only on the step's batch, made by the first layer that asks."""

@@ -206,13 +206,7 @@ class DecoderModel(ResidualDecoder[*tuple[()]]):
         return embeddings, None
 
     def send(self, stream: tuple[Tensor, Tensor | None], ctx: ForwardContext) -> Tensor:
-        return self.to_stream(self.hidden_state(*stream), ctx)
+        return self.hidden_state(*stream)
 
     def receive(self, sent: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor | None]:
-        return self.from_stream(sent, ctx), None
-
-    def to_stream(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        return x
-
-    def from_stream(self, stream: Tensor, ctx: ForwardContext) -> Tensor:
-        return stream
+        return sent, None

@@ -4,7 +4,7 @@ in the others.
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 import torch
 from msgspec import Meta
@@ -18,6 +18,7 @@ from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.gated_delta import GatedDeltaNet
 from aioinfer.layers.linear import ColumnParallelLinear, RowParallelLinear
+from aioinfer.layers.pooled_indexer import PooledIndexer, PooledIndexerSpec
 from aioinfer.layers.recurrent import RecurrentSpec
 from aioinfer.models.decoder import DecoderLayer, Layer
 from aioinfer.models.draft_head import MtpNames, MultiTokenPredictor
@@ -26,7 +27,6 @@ from aioinfer.models.llama import Llama, LlamaSpec, Switch
 from aioinfer.models.network import ModelSpec, Network
 from aioinfer.models.qwen_vl import with_mrope
 
-_Kind = Literal["linear_attention", "full_attention"]
 _MTP_NAMES = MtpNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
 
 
@@ -38,7 +38,10 @@ class Qwen3_5Spec(LlamaSpec, frozen=True, kw_only=True):
 class GatedAttention:
     """`q_proj` gives each head its query, and then a gate for its output."""
 
-    def __init__(self, b: Builder, spec: LlamaSpec, index: int) -> None:
+    def __init__(
+        self, b: Builder, spec: LlamaSpec, index: int, indexer: PooledIndexerSpec | None = None
+    ) -> None:
+        """With an `indexer`, attention is sparse."""
         hidden = spec.hidden_size
         head_dim = spec.head_dim
         heads = b.split_heads(spec.heads, spec.kv_heads)
@@ -47,7 +50,13 @@ class GatedAttention:
         outputs = ("q_proj", queries.times(2)), ("k_proj", kv), ("v_proj", kv)
         qk_norm = QKNorm.read(b, head_dim, spec.norm_eps, spec.norm_offset)
         self._qkv_proj = ColumnParallelLinear(b, hidden, *outputs, bias=spec.qkv_bias)
-        self._attn = Attention(b, heads, head_dim, spec.layers[index], spec.rope_of(index), qk_norm)
+        rope = spec.ropes[0]
+        self._attn = Attention(
+            b, heads, head_dim, spec.layers[index], rope, qk_norm, indexer=indexer
+        )
+        self._indexer = indexer and PooledIndexer(
+            b / "indexer", hidden, indexer, rope, spec.norm_eps
+        )
         self._o_proj = RowParallelLinear(b, "o_proj", queries, hidden, spec.output_bias)
         self._head_dim = head_dim
         self._paired = 2 * len(heads.queries.own)
@@ -57,7 +66,11 @@ class GatedAttention:
         paired = self._paired
         qkv = torch.cat([heads[:, :paired:2], heads[:, paired:]], 1)
         gates = heads[:, 1:paired:2].sigmoid().flatten(1)
-        return self._o_proj(gates.mul_(self._attn(qkv, ctx)), ctx)
+        if self._indexer is None:
+            output = self._attn(qkv, ctx)
+        else:
+            output = self._attn.attend_to(self._indexer(x, ctx), qkv, ctx)
+        return self._o_proj(gates.mul_(output), ctx)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +82,8 @@ class Qwen3_5(Llama):
     ignored: tuple[str, ...] = ("mtp.*", "visual.*")
 
     Spec: ClassVar[type[ModelSpec]] = Qwen3_5Spec
+    ATTENTION_LAYER: ClassVar[str] = "full_attention"
+    """The name in `layer_types` of the layers that are not Gated DeltaNet."""
 
     def layer(self, spec: LlamaSpec, b: Builder, index: int) -> Layer:
         assert isinstance(spec, Qwen3_5Spec)
@@ -101,14 +116,14 @@ class Qwen3_5(Llama):
         return parse(text, f"{self.model_type}_text" if self.multimodal else self.model_type)
 
     def describe(self, config: Any) -> Qwen3_5Spec:
-        # transformers would ignore these two, and compute another model.
+        # transformers would ignore this setting, and compute another model.
         if not getattr(config, "attn_output_gate", True):
             raise UnsupportedError("attn_output_gate is off, and only gated attention is served")
-        if getattr(config, "output_gate_type", None) is not None:
-            activation(config, "output_gate_type", "silu")
         depth = config.num_hidden_layers
-        one_each = Annotated[list[_Kind], Meta(min_length=depth, max_length=depth)]
+        one_each = Annotated[list[str], Meta(min_length=depth, max_length=depth)]
         kinds = setting(config, "layer_types", one_each)
+        if unknown := {*kinds} - {"linear_attention", self.ATTENTION_LAYER}:
+            raise UnsupportedError(f"layer_types has {min(unknown)!r}, which is not served")
         linear = RecurrentSpec(
             heads=setting(config, "linear_num_value_heads", Count),
             key_heads=setting(config, "linear_num_key_heads", Count),
@@ -116,6 +131,7 @@ class Qwen3_5(Llama):
             value_dim=setting(config, "linear_value_head_dim", Count),
             conv_width=setting(config, "linear_conv_kernel_dim", Count),
             norm_eps=config.rms_norm_eps,
+            sigmoid_gate=self._has_sigmoid_gate(config),
         )
         linear.check()
         spec = replace(super().describe(config), norm_offset=1.0, encoder=False)
@@ -128,6 +144,12 @@ class Qwen3_5(Llama):
             linear=linear,
             linear_layers=frozenset(n for n in range(depth) if kinds[n] == "linear_attention"),
         )
+
+    def _has_sigmoid_gate(self, config: Any) -> bool:
+        """transformers computes a SiLU for Qwen3.5 whatever is stated, so no other is accepted."""
+        if getattr(config, "output_gate_type", None) is not None:
+            activation(config, "output_gate_type", "silu")
+        return False
 
     def _windows(self, config: Any) -> list[int | None]:
         return [None for _ in range(config.num_hidden_layers)]
