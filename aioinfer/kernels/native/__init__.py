@@ -37,6 +37,8 @@ class Native:
     gated_rms_norm = staticmethod(reference.gated_rms_norm)
     hyper_connect = staticmethod(reference.hyper_connect)
     compress_and_cache = staticmethod(reference.compress_and_cache)
+    rope_heads = staticmethod(reference.rope_heads)
+    compressed_attention = staticmethod(as_one_call(reference.compressed_attention))
 
     def __init__(self, rounds_inputs: bool = False) -> None:
         """With `rounds_inputs`, the processor's dot products are used where it has them. They take
@@ -169,7 +171,7 @@ class Native:
         )  # fmt: skip
 
     def plan_indexer(self, batch: Batch) -> Select:
-        return as_one_call(lambda *args: reference.plan_indexer(batch)(*args))
+        return as_one_call(lambda *args, **kwargs: reference.plan_indexer(batch)(*args, **kwargs))
 
     def plan_causal_conv1d(self, batch: Batch) -> Convolve:
         sequences = _sequences(batch)

@@ -24,11 +24,11 @@ _VIEWS = {"__getitem__", "contiguous", "flatten", "float", "split", "to", "unfla
 def as_one_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Have a tape replay the whole function, which may then read values on the host."""
 
-    def run(*args: object) -> Tensor:
+    def run(*args: object, **kwargs: object) -> Tensor:
         result: Tensor = (
-            handle_torch_function(function, (), *args)
+            handle_torch_function(function, (), *args, **kwargs)
             if has_torch_function((None,))
-            else function(*args)
+            else function(*args, **kwargs)
         )
         return result
 
