@@ -10,6 +10,7 @@ from typing import Any
 
 from aioinfer.app.validation import RUNTIME_LORA_VARIABLE, check_together
 from aioinfer.cli import values, vllm_flags
+from aioinfer.cli.data_parallel import adopt_data_parallel_hosts
 from aioinfer.cli.options import KEY_FLAG, Option, Setting, Vocabulary
 from aioinfer.cli.torchrun import adopt_torchrun
 from aioinfer.cli.vllm_flags import Arity, ForeignFlag
@@ -38,6 +39,10 @@ _OWN_FLAGS: dict[str, Arity] = {
     "output-file": "one",
     "time-limit": "one",
     "version": "switch",
+}
+_OFF = ("", "none", "{}", "[]", "false", "no", "off")
+_FLAGS_WITH_KEYS = {
+    key.partition(".")[0] for key in (*vllm_flags.KEY_ALIASES, *vllm_flags.IGNORED_KEYS)
 }
 _KEY_VARIABLES = ("AIOINFER_API_KEY", "VLLM_API_KEY")
 
@@ -136,10 +141,11 @@ class _ConfigBuilder:
         self._foreign = vocabulary.foreign
         self._problems = [*problems]
         self._latest: dict[str, Setting] = {}
+        self._ignored_keys: list[str] = []
 
     def apply(self, setting: Setting) -> None:
         try:
-            for part in _split_attention_config(_unalias(setting)):
+            for part in self._split_keys(_unalias(setting)):
                 self._apply(part)
         except ValueError as error:
             self._problems.append(f"{setting.place}--{setting.name} {error}.")
@@ -163,6 +169,8 @@ class _ConfigBuilder:
     def finish(self) -> Config:
         """Raise every problem at once, so that a long command line takes one round to mend."""
         self._judge_foreign_flags()
+        with self.noting_errors():
+            adopt_data_parallel_hosts(self.fields, self._latest)
         for name in filter(self.fields.__contains__, JSON_FLAGS):
             with self.noting_errors():  # a bad flag is left out, so that the rest can be checked
                 self.fields[name] = parse_json_flag(name, self.fields.pop(name))
@@ -180,12 +188,6 @@ class _ConfigBuilder:
                 f"Mistral's own files are not read ({', '.join(mistral)}), so this starts from "
                 "the config.json, tokenizer and weights that are published for transformers"
             )
-        mode = self._latest.get("tokenizer-mode")
-        if mode and _text(mode) in vllm_flags.RENDERING_MODES:
-            self.notices.append(
-                f"--tokenizer-mode {_text(mode)} uses the checkpoint's tokenizer. Chats are "
-                "rendered by its chat template, or by --chat-template"
-            )
         if notice := backend_notice(config.attention_backend):
             self.notices.append(notice)
         if "model" not in self.fields:
@@ -194,14 +196,14 @@ class _ConfigBuilder:
 
     def _judge_foreign_flags(self) -> None:
         """Check vLLM's other flags, at the end so that the command line can override a file."""
-        ignored = []
+        ignored = [f"--{key}" for key in self._ignored_keys]
         for name, setting in self._latest.items():
             if name in self._options:
                 continue
             flag = self._foreign[name]
             if flag.verdict == "ignored":
                 ignored.append(f"--{name}")
-            elif _is_harmless(setting, flag):
+            elif flag.verdict == "adopted" or _is_harmless(setting, flag):
                 continue
             elif flag.verdict == "missing":
                 self.warnings.append(
@@ -214,6 +216,25 @@ class _ConfigBuilder:
                 )
         if ignored:
             self.notices.append(f"These flags of vLLM have no effect here: {', '.join(ignored)}")
+
+    def _split_keys(self, setting: Setting) -> list[Setting]:
+        """Take out the keys of a foreign JSON flag that stand for a flag, or have no effect."""
+        if setting.name not in _FLAGS_WITH_KEYS:
+            return [setting]
+        value = setting.value
+        if not setting.keys:
+            value = values.json_object(value if _text(setting) not in _OFF else None) or {}
+        stated = _flattened(".".join((setting.name, *setting.keys)), value)
+        parts = []
+        is_left = not stated
+        for key, each in stated.items():
+            if alias := vllm_flags.KEY_ALIASES.get(key):
+                parts.append(Setting(alias.name, each, alias.keys, setting.place))
+            elif key in vllm_flags.IGNORED_KEYS:
+                self._ignored_keys.append(key)
+            elif each != "":
+                is_left = True
+        return [*parts, setting] if is_left else parts
 
     def _apply(self, setting: Setting) -> None:
         if setting.name in _OWN_FLAGS:
@@ -263,26 +284,18 @@ def _unalias(setting: Setting) -> Setting:
     return replace(setting, name=alias.name, value=value, keys=alias.keys + setting.keys)
 
 
-def _split_attention_config(setting: Setting) -> list[Setting]:
-    """The key `backend` is --attention-backend. The other keys have no effect."""
-    if setting.name != "attention-config":
-        return [setting]
-    if setting.keys:
-        stated = {".".join(setting.keys): setting.value}
-    else:
-        stated = values.json_object(setting.value) or {}
-    if "backend" not in stated:
-        return [setting]
-    backend = Setting("attention-backend", stated["backend"], place=setting.place)
-    return [backend] if len(stated) == 1 else [backend, setting]
+def _flattened(name: str, value: Any) -> dict[str, Any]:
+    """The values in nested objects, under dotted names."""
+    if not isinstance(value, dict):
+        return {name: value}
+    inner = (_flattened(f"{name}.{key}", each) for key, each in value.items())
+    return {key: each for stated in inner for key, each in stated.items()}
 
 
 def _is_harmless(setting: Setting, flag: ForeignFlag) -> bool:
     text = _text(setting)
-    off = ["", "none", "{}", "[]", "false", "no", "off"]
-    if flag.arity == "switch":
-        off.append("0")
-    return not setting.keys and (text in off or text.removesuffix(".0") in flag.harmless)
+    is_off = text in _OFF or (text == "0" and flag.arity == "switch")
+    return not setting.keys and (is_off or text.removesuffix(".0") in flag.harmless)
 
 
 def _text(setting: Setting) -> str:

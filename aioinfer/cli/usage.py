@@ -116,7 +116,7 @@ def markdown() -> str:
             f"`--{name}`",
             f"`--{'no-' if alias.inverted else ''}{'.'.join((alias.name, *alias.keys))}`",
         )
-        for name, alias in vllm_flags.ALIASES.items()
+        for name, alias in (vllm_flags.ALIASES | vllm_flags.KEY_ALIASES).items()
     ]
     aliases += [
         (f"`--task {task}`", f"`--{flag} {value}`")
@@ -124,6 +124,7 @@ def markdown() -> str:
     ]
     lines += _table("## vLLM's other names", ("Flag", "The same as"), aliases)
     for verdict, heading, columns in (
+        ("adopted", "set ours", ("Here", "Flags")),
         ("ignored", "have no effect", ("About", "Flags")),
         ("missing", "ask for a missing feature, and get a warning", ("Here", "Flags")),
         ("refused", "are refused", ("Why", "Flags, and the values that are accepted")),
@@ -132,6 +133,9 @@ def markdown() -> str:
         rows = [
             (reason, _listed(run)) for reason, run in itertools.groupby(flags, lambda f: f.reason)
         ]
+        if verdict == "ignored":
+            keys = ", ".join(f"`--{key}`" for key in vllm_flags.IGNORED_KEYS)
+            rows.append(("keys that choose kernels", keys))
         lines += _table(f"## vLLM's flags that {heading}", columns, rows)
     return "\n".join(lines)
 

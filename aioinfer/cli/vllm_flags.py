@@ -33,6 +33,22 @@ ALIASES = {
     "uvicorn-log-level": Alias("log-level"),
 }
 
+KEY_ALIASES = {
+    "attention-config.backend": Alias("attention-backend"),
+    "reasoning-config.reasoning_parser": Alias("structured-outputs-config", ("reasoning_parser",)),
+}
+"""The keys of vLLM's JSON flags that stand for one of our flags."""
+
+IGNORED_KEYS = (
+    "additional-config.decode_backend",
+    "additional-config.gdn_prefill_backend",
+    "additional-config.kda_prefill_backend",
+    "additional-config.kda_prefill_conv",
+    "quantization-config.linear.activation",
+    "quantization-config.moe.activation",
+)
+"""These keys of flags that are otherwise refused only choose among vLLM's kernels."""
+
 TASKS = {
     "auto": ("runner", "auto"),
     "generate": ("runner", "generate"),
@@ -46,12 +62,14 @@ TASKS = {
 
 SYNONYMS = {
     "convert": {"none": "auto", "reward": "classify"},
+    "kv-cache-dtype": {"fp8_ds_mla": "fp8"},
     "max-model-len": {"auto": "None", "-1": "None"},
     "max-logprobs": {"-1": "1M"},
     "load-format": dict.fromkeys(
         ("hf", "fastsafetensors", "instanttensor", "mistral", "runai_streamer"), "safetensors"
     ),
     "log-level": {"trace": "debug", "warn": "warning", "critical": "error"},
+    "quantization": dict.fromkeys(("fp8_per_block", "fp8_per_channel", "fp8_per_tensor"), "fp8"),
     "reasoning-parser": {"": "auto", "none": "auto"},
     "tool-call-parser": {"": "auto", "none": "auto"},
 }
@@ -92,8 +110,12 @@ OTHER_COMMANDS = {
 MISTRAL_FLAGS = ("config-format", "load-format", "tokenizer-mode")
 """Set to `mistral`, these flags ask for Mistral's own files. We read transformers' instead."""
 
-RENDERING_MODES = ("cohere", "deepseek_v32", "qwen4")
-"""Tokenizer modes that keep transformers' tokenizer, and render chats by vLLM's own code."""
+ADOPTED = {
+    "--nnodes, --node-rank, --master-addr and --master-port follow from these": """
+        data-parallel-address= data-parallel-rpc-port= data-parallel-size-local=
+        data-parallel-start-rank=""",
+}
+"""`cli/data_parallel.py` turns these flags into ours."""
 
 IGNORED = {
     "what is always on": """
@@ -158,9 +180,9 @@ IGNORED = {
         video-pruning-method= video-pruning-rate=""",
     "details of a feature that is missing or refused": """
         cohere-format= cohere-is-reasoning-model collect-detailed-traces=...
-        cp-kv-cache-interleave-size= cpu-offload-params=... data-parallel-address=
+        cp-kv-cache-interleave-size= cpu-offload-params=...
         data-parallel-backend= data-parallel-coordinator-startup-timeout-seconds=
-        data-parallel-rpc-port= data-parallel-supervisor-port= dcp-comm-backend=
+        data-parallel-supervisor-port= dcp-comm-backend=
         dcp-kv-cache-interleave-size= dcp-q-replicate disable-nccl-for-dp-synchronization
         dp-supervisor-probe-failure-threshold= dp-supervisor-probe-interval-s=
         dp-supervisor-probe-timeout-s= dp-sync-interval= elastic-ep-max-dp-size= enable-log-deltas
@@ -211,6 +233,9 @@ MISSING = {
     "/metrics has a fixed set of metrics and buckets": """
         cudagraph-metrics custom-histogram-buckets= enable-mfu-metrics kv-cache-metrics""",
     "replies and steps are never logged": "enable-log-outputs enable-logging-iteration-details",
+    "calls and thoughts are read in the format that the chat template writes": """
+        reasoning-parser-plugin= tool-parser-plugin=""",
+    "a model's window is always kept": "disable-sliding-window",
     "--log-level and --log-format set up the log": "log-config-file= logging-config=",
 }
 """These flags ask for a missing feature, without which replies are still right. Each warns."""
@@ -228,20 +253,17 @@ REFUSED = {
     "no cache is sent to or taken from another server, so prefill cannot be disaggregated": """
         ec-transfer-config= kv-transfer-config=""",
     "cache events are not published": "ec-events-config= kv-events-config=",
-    "-dp starts all replicas on one host, behind one port. Past that, use a router": """
+    "-dp serves all replicas behind one port. Past that, use a router": """
         data-parallel-external-lb data-parallel-hybrid-lb data-parallel-multi-port-external-lb
-        data-parallel-rank=0 data-parallel-size-local=1 data-parallel-start-rank=0""",
+        data-parallel-rank=0""",
     "context parallelism is not supported": """
         decode-context-parallel-size=1 prefill-context-parallel-size=1""",
     "CUDA_VISIBLE_DEVICES chooses the GPUs": "device-ids=...",
     "every user can read a command line. Set HF_TOKEN": "hf-token=",
-    "only transformers' formats are read": f"""
-        config-format=auto|hf|mistral
-        tokenizer-mode=auto|hf|slow|mistral|glm5_next|{"|".join(RENDERING_MODES)}""",
+    "only transformers' formats are read": "config-format=auto|hf|mistral",
     "the checkpoint's config.json is read. Change it by --hf-overrides": "hf-config-path=",
     "a tokenizer's code comes from its own revision": "code-revision=main",
     "the tokenizer is always loaded": "skip-tokenizer-init tokens-only",
-    "a model's window is always kept": "disable-sliding-window",
     "prompts are text or token ids": "enable-prompt-embeds mm-encoder-only",
     "diffusion models are not supported": "diffusion-config=",
     "a request rules tokens out, by `logit_bias` or `allowed_token_ids`": "masked-token-ids=...",
@@ -253,15 +275,16 @@ REFUSED = {
     "a running server cannot be saved and restored": "checkpoint-prepare-on-startup",
     "code written for vLLM cannot be loaded": """
         additional-config= io-processor-plugin= logits-processor-pattern= logits-processors=...
-        middleware= model-class-overrides= reasoning-parser-plugin= scheduler-cls=auto
-        tool-parser-plugin= worker-cls=auto worker-extension-cls=""",
+        middleware= model-class-overrides= scheduler-cls=auto
+        worker-cls=auto worker-extension-cls=""",
 }
 """Ignoring these flags would give other results, or another service, than was asked for."""
 
 Arity = Literal["switch", "one", "many"]
-Verdict = Literal["ignored", "missing", "refused"]
+Verdict = Literal["adopted", "ignored", "missing", "refused"]
 
 _TABLES: dict[Verdict, dict[str, str]] = {
+    "adopted": ADOPTED,
     "ignored": IGNORED,
     "missing": MISSING,
     "refused": REFUSED,

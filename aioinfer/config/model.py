@@ -9,13 +9,23 @@ from aioinfer.config.adapters import LoraModule
 from aioinfer.config.fields import Count, Seconds, between, flag
 from aioinfer.config.images import MultimodalLimits
 from aioinfer.config.json_flags import JSON_FLAGS, parse_json_flag
-from aioinfer.config.parsers import ReasoningParser, StructuredOutputsConfig, ToolParser
+from aioinfer.config.parsers import (
+    ReasoningParser,
+    StructuredOutputsConfig,
+    TokenizerMode,
+    ToolParser,
+)
 from aioinfer.config.pooler import PoolerConfig
 from aioinfer.config.speculation import SpeculativeConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 DType = Literal["float32", "float16", "bfloat16"]
+Quantization = Literal[
+    "fp8", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16",
+    "compressed-tensors", "modelopt", "modelopt_fp4", "modelopt_mixed", "modelopt_mxfp8", "mxfp4",
+    "gpt_oss_mxfp4", "mxfp8", "fbgemm_fp8", "deepseek_v4_fp8", "auto-round", "inc",
+]  # fmt: skip
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -51,10 +61,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         ),
     ] = "auto"
     quantization: Annotated[
-        Literal[
-            "fp8", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors"
-        ]
-        | None,
+        Quantization | None,
         flag(
             "model",
             "`fp8` quantizes a 16-bit checkpoint as it loads. A quantized one needs no flag.",
@@ -74,6 +81,14 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     tokenizer_revision: Annotated[
         str | None, flag("model", "The tokenizer's Hub branch, tag or commit.")
     ] = None
+    tokenizer_mode: Annotated[
+        TokenizerMode,
+        flag(
+            "model",
+            "vLLM's name for a model's own encoder. Chats are always rendered by a template. "
+            "`deepseek_v32` and `deepseek_v4` choose a built-in one if the checkpoint has none.",
+        ),
+    ] = "auto"
     chat_template: Annotated[
         str | None, flag("model", "A Jinja file, or the template itself, to use for chat.")
     ] = None

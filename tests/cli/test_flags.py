@@ -79,7 +79,33 @@ def test_a_command_line_of_vllm():
         ("--disable-log-stats --enable-log-stats --enable-lora --disable-lora", {}),
         ("--disable-uvicorn-access-log --enable-uvicorn-access-log", {}),
         ("--disable-sleep-mode --enable-sliding-window --disable-chunked-prefill", {}),
-        ("--tokenizer-mode deepseek_v32 --release-weight-page-cache --enable-prefill-hold", {}),
+        ("--release-weight-page-cache --enable-prefill-hold", {}),
+        ("--tokenizer-mode deepseek_v4", {"tokenizer_mode": "deepseek_v4"}),
+        (
+            "-q modelopt_fp4 --kv-cache-dtype fp8_ds_mla",
+            {"quantization": "modelopt_fp4", "kv_cache_dtype": "fp8"},
+        ),
+        ("-q fp8_per_channel", {"quantization": "fp8"}),
+        ("--quantization-config.moe.activation mxfp8 --additional-config.decode_backend x", {}),
+        (
+            """--reasoning-config '{"reasoning_parser": "qwen3", "reasoning_end_str": ""}'""",
+            {"structured_outputs_config": {"reasoning_parser": "qwen3"}},
+        ),
+        ("-dp 4 -dpl 4 -dpa 10.0.0.1", {"data_parallel_size": 4}),
+        (
+            "-dp 4 -dpl 2 -dpa 10.0.0.1",
+            {"data_parallel_size": 4, "nnodes": 2, "master_addr": "10.0.0.1"},
+        ),
+        (
+            "-dp 6 -dpl 2 -dpr 4 -dpa head -dpp 13345",
+            {
+                "data_parallel_size": 6,
+                "nnodes": 3,
+                "node_rank": 2,
+                "master_addr": "head",
+                "master_port": 13345,
+            },
+        ),
         ("--attention-backend TRITON_ATTN", {"attention_backend": "TRITON_ATTN"}),
         ("-ac.backend TORCH_SDPA -ac.other 1", {"attention_backend": "TORCH_SDPA"}),
         ("""-ac '{"backend": "TORCH_SDPA", "other": 1}'""", {"attention_backend": "TORCH_SDPA"}),
@@ -186,7 +212,17 @@ def test_the_default_model_is_announced():
         ("--time-limit 5", "aioinfer tune"),
         ("tune --time-limit 0", "positive number"),
         ("--disable-prefix-cahcing", "Did you mean --disable-prefix-caching?"),
-        ("--tokenizer-mode kimi_audio", "only transformers' formats"),
+        ("--tokenizer-mode kimi_audio", "--tokenizer-mode must be one of"),
+        ("-dp 4 -dpl 3 -dpa head", "must divide --data-parallel-size"),
+        ("-dp 4 -dpl 0 -dpa head", "must divide --data-parallel-size"),
+        ("-dp 4 -dpl 2", "needs --data-parallel-address"),
+        ("-dp 4 -dpl 2 -dpa head --nnodes 4", "--nnodes is 4"),
+        ("--reasoning-config.reasoning_end_str x", "--reasoning-config cannot be used"),
+        ("--quantization-config.moe mxfp4", "--quantization-config cannot be used"),
+        (
+            """--additional-config '{"decode_backend": "auto", "other": 1}'""",
+            "written for vLLM",
+        ),
         ("--lora-modules /a", "needs a name and a path"),
         ("--lora-modules a=", "needs a name and a path"),
         ("""--lora-modules '{"name": "a"}'""", "missing required field `path`"),
@@ -207,9 +243,9 @@ def test_the_default_model_is_announced():
         ("--pooler-config.normalize 1", "true or false"),
         ("--pooler-config.dimensions 256", "each request gives its own"),
         ("--speculative-config.method eagle", "speculative"),
-        ("--tool-call-parser jamba", "must be one of auto, deepseek_v3, "),
-        ("--reasoning-parser nonesuch", "must be one of auto, deepseek_r1"),
-        ("--tool-parser-plugin a.py", "written for vLLM"),
+        ("--tool-call-parser jamba", "--tool-call-parser must be one of"),
+        ("--reasoning-parser nonesuch", "--reasoning-parser must be one of"),
+        ("--logits-processors a.B", "written for vLLM"),
         ("--structured-outputs-config.reasoning_parser nonesuch", "deepseek_r1"),
         ("--structured-outputs-config.enable_in_reasoning true", "after the think block"),
         ("--structured-outputs-config.backed xgrammar", "no key 'backed'"),
@@ -272,9 +308,10 @@ def test_every_enable_has_a_disable_on_the_command_line_and_in_a_file(tmp_path):
             assert outcome(f"--config {file}") == meant
 
 
-def test_a_tokenizer_mode_or_a_backend_that_differs_here_gets_a_notice():
-    [mode, backend] = parse("a/b --tokenizer-mode deepseek_v32 -ac.backend FLASHINFER").notices
-    assert "--chat-template" in mode and "FLASHINFER has no effect" in backend
+def test_a_backend_or_a_key_that_has_no_effect_gets_a_notice():
+    line = "a/b -ac.backend FLASHINFER --additional-config.decode_backend x"
+    [key, backend] = parse(line).notices
+    assert "--additional-config.decode_backend" in key and "FLASHINFER has no effect" in backend
 
 
 def test_tune_takes_a_time_limit():
@@ -284,7 +321,9 @@ def test_tune_takes_a_time_limit():
 
 def test_mistrals_flags_start_from_the_usual_files():
     invocation = parse("a/b --load-format mistral --config_format mistral --tokenizer-mode mistral")
-    assert invocation.config == Config(model="a/b", load_format="safetensors")
+    assert invocation.config == Config(
+        model="a/b", load_format="safetensors", tokenizer_mode="mistral"
+    )
     [notice] = invocation.notices
     assert "--load-format, --config-format, --tokenizer-mode" in notice
 

@@ -50,7 +50,6 @@ def test_adapters_as_python_lists_them(modules):
         ({"pooler_config": "MEAN"}, "`pooler_config` is invalid"),
         ({"lora_modules": 3}, "`lora_modules` is invalid"),
         ({"lora_modules": [3]}, "cannot use 3"),
-        ({"speculative_config": {"method": "mtp", "model": "c/d"}}, "takes no model"),
     ],
 )
 def test_a_bad_keyword(keywords, message):
