@@ -49,6 +49,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     drafter: DraftSpec | None = None
 
     @property
+    def has_host_tables(self) -> bool:
+        """Whether some weights stay in host memory."""
+        return False
+
+    @property
     def via_transformers(self) -> bool:
         """Whether the layers are transformers', which load themselves and cannot be captured."""
         return self.model_type == TRANSFORMERS

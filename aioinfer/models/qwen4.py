@@ -16,7 +16,7 @@ from aioinfer.config.fields import Count
 from aioinfer.errors import UnsupportedError
 from aioinfer.kernels.gated_residual import Injection
 from aioinfer.kernels.ngrams import TableFormat
-from aioinfer.kernels.recurrence import SHORT
+from aioinfer.kernels.recurrence import MAX_CONV_WIDTH
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.gated_delta import GatedDeltaNet
@@ -43,6 +43,10 @@ class Qwen4Spec(Qwen3_5Spec, frozen=True, kw_only=True):
     streams: StreamsSpec
     indexer: PooledIndexerSpec
     ngrams: NgramSpec | None
+
+    @property
+    def has_host_tables(self) -> bool:
+        return self.ngrams is not None
 
 
 class Layer:
@@ -219,8 +223,9 @@ def _ngrams(config: Any) -> NgramSpec:
         conv_width=stated.ple_conv_kernel_size,
         eos_token_id=eos[0] if isinstance(eos, list) else eos,
     )
-    if spec.conv_span > SHORT:
+    if spec.conv_span > MAX_CONV_WIDTH:
         raise UnsupportedError(
-            f"its n-grams' convolution spans {spec.conv_span} tokens, and at most {SHORT} is served"
+            f"its n-grams' convolution spans {spec.conv_span} tokens, and at most "
+            f"{MAX_CONV_WIDTH} is served"
         )
     return spec
