@@ -40,6 +40,11 @@ def gelu(x):
     return x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
 
 
+def clamped_silu(gate, up):
+    gate, up = torch.where(gate > 4, 4, gate), torch.where(up.abs() > 4, 4 * up.sign(), up)
+    return gate * gate.sigmoid() * up
+
+
 def swiglu_oai(gate, up):
     gate, up = torch.where(gate > 4, 4, gate), torch.where(up.abs() > 4, 4 * up.sign(), up)
     return gate / (1 + torch.exp(-1.5 * gate)) * (up + 1)
@@ -50,11 +55,12 @@ def swiglu_oai(gate, up):
     ("activation", "formula"),
     [
         (Activation("silu"), lambda gate, up: gate * gate.sigmoid() * up),
+        (Activation("clamped_silu", limit=4), clamped_silu),
         (Activation("gelu_tanh"), lambda gate, up: gelu(gate) * up),
         (Activation("swiglu_oai", alpha=1.5, limit=4), swiglu_oai),
         (Activation("relu2"), lambda up: (up > 0) * up * up),
     ],
-    ids=["silu", "gelu_tanh", "swiglu_oai", "relu2"],
+    ids=["silu", "clamped_silu", "gelu_tanh", "swiglu_oai", "relu2"],
 )
 def test_activate(kernels, cases, activation, formula, tokens, size):
     parts = 2 if activation.gated else 1

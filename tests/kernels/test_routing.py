@@ -91,3 +91,21 @@ def test_broken_logits_still_give_distinct_experts_that_exist(kernels, dtype, ro
     logits[0], logits[1], logits[2, 1], logits[3, 4] = torch.nan, -torch.inf, torch.inf, torch.nan
     ids, _ = kernels.route(logits, routing, torch.zeros(9, device=DEVICE))
     assert all(len(set(line) & set(range(9))) == 3 for line in ids.tolist())
+
+
+@on("reference", "sm_90-float32")
+@pytest.mark.parametrize("assigned", [None, [[7, 0, 3], [2, 2, 8], [5, 5, 5]]])
+def test_sqrtsoftplus_and_hash_routing(kernels, assigned):
+    """Very negative logits still have a ratio. A pruned model's table may repeat an expert."""
+    logits = torch.linspace(-4, 4, 9).roll(2) + torch.tensor([[0], [-20], [25]])
+    scores = logits.double().exp().log1p().sqrt()
+    ids = scores.topk(3).indices if assigned is None else torch.tensor(assigned)
+    expected = torch.zeros_like(scores).scatter_add(1, ids, scores.gather(1, ids))
+    expected *= 1.5 / expected.sum(1, keepdim=True)
+
+    routing = Routing(top_k=3, scoring="sqrtsoftplus", scale=1.5)
+    table = None if assigned is None else ids.to(DEVICE, torch.int32)
+    found_ids, weights = kernels.route(logits.to(DEVICE), routing, None, None, table)
+    assert all(len(set(line)) == 3 for line in found_ids.tolist())
+    found = torch.zeros(3, 9).scatter(1, found_ids.cpu().long(), weights.cpu())
+    torch.testing.assert_close(found, expected.float())

@@ -75,7 +75,7 @@ def compressed_attention(
     )  # fmt: skip
     launch(
         _finish, (tokens, heads), parts, part_lse, weights.sinks, batch.positions,
-        weights.cos_sin_cache, output, pieces, **sizes, PAIRS=pairs,
+        batch.slot_mapping, weights.cos_sin_cache, output, pieces, **sizes, PAIRS=pairs,
         PIECES=1 if pieces == 1 else _MAX_PIECES, num_warps=1 if pieces == 1 else 8,
     )  # fmt: skip
     return output
@@ -192,11 +192,13 @@ def _add_keys(
 
 @triton.jit(do_not_specialize=["pieces"])
 def _finish(
-    parts, part_lse, sinks, positions, cos_sin_cache, output, pieces,
+    parts, part_lse, sinks, positions, slots, cos_sin_cache, output, pieces,
     HEADS: tl.constexpr, SIZE: tl.constexpr, DIMS: tl.constexpr, PAIRS: tl.constexpr,
     PIECES: tl.constexpr,
 ):  # fmt: skip
     """Average a head's pieces, weighted by their denominators, which are kept as base-2 logs."""
+    if tl.load(slots + tl.program_id(0)) < 0:
+        return
     index = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1)
     piece = tl.arange(0, PIECES)
     dim = tl.arange(0, DIMS)
