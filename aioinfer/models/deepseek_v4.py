@@ -65,9 +65,10 @@ _RENAMES = [
         r"\.gate_proj\b": ".w1",
         r"\.up_proj\b": ".w3",
         r"(\.shared_experts|\d)\.down_proj\b": r"\1.w2",
-        r"\.(weight_scale_inv|scale)$": ".weight_scale",
     }.items()
 ]
+_SCALE = re.compile(r"\.(weight_scale_inv|scale)$")
+_PUBLISHED_EXPERT = re.compile(r"\.ffn\.experts\.\d+\.w\d\.")
 
 
 class _Sizes(Struct):
@@ -210,7 +211,9 @@ class DeepseekV4(Family[DeepseekV4Spec]):
         return _MultiTokenPredictor(b / "mtp.0", spec)
 
     def tensor_name(self, key: str) -> str:
-        name = without_prefix(key)
+        name = _SCALE.sub(".weight_scale", without_prefix(key))
+        if _PUBLISHED_EXPERT.search(name):  # nearly all of 69,000 names, which need no more
+            return name
         for pattern, replacement in _RENAMES:
             name = pattern.sub(replacement, name)
         return name

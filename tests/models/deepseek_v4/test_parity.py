@@ -63,7 +63,7 @@ def test_a_prefix_comes_back_from_host_memory(v4):
         rig.run([prompt], 2)
     assert not rig.runner.cache.isnan().all()
     rig.runner.cache.fill_(torch.nan)  # so that only the host can have the prefix
-    outputs = rig.run([first + [1, 2, 3]], 5)
+    outputs = rig.run([[*first, 1, 2, 3]], 5)
     assert_equal(outputs, v4.model)
     assert next(iter(outputs)).cached_tokens == 40
 
