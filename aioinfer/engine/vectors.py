@@ -51,6 +51,7 @@ class Vectors:
         prompter: Prompter,
         engine: EngineClient,
         answers: Dense | None = None,
+        chats: object = None,
     ) -> None:
         self.answers = answers
         """Maps a causal reranker's last hidden state to its score for a pair."""

@@ -1,7 +1,7 @@
 """The engine's view of an image: crops for the vision encoder, and their places in a prompt."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
@@ -36,6 +36,10 @@ class ImageSpan(Struct, frozen=True, gc=False):
     crop: Crop
     first: int
     """The index, among the crop's embeddings, of the one for the token at `start`."""
+
+
+def distinct_crops(spans: Iterable[ImageSpan]) -> Iterable[Crop]:
+    return {span.crop.digest: span.crop for span in spans}.values()
 
 
 def spans_within(spans: Sequence[ImageSpan], start: int, end: int) -> Sequence[ImageSpan]:

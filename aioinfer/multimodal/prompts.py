@@ -1,6 +1,10 @@
 """Turns a conversation, with or without images, into prompt tokens and the spans of its images."""
 
-from collections.abc import Iterator, Sequence
+import asyncio
+import re
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +19,8 @@ from aioinfer.multimodal.processing import ProcessedImage, ProcessorCache, Recip
 from aioinfer.multimodal.sources import ImageError, Sources
 from aioinfer.multimodal.threads import MAX_MEDIUM_COST, ImageThreads
 from aioinfer.specs.messages import Limits
-from aioinfer.text.chat import Conversation
+from aioinfer.text.chat import Conversation, Image, Message
+from aioinfer.text.framing import Frame
 from aioinfer.text.prompts import Prompter, Truncation
 from aioinfer.text.tokenizer import Tokenizer
 
@@ -28,6 +33,13 @@ MAX_COUNTED_TOKENS = 1 << 21
 class Prompt(NamedTuple):
     tokens: list[int]
     images: tuple[ImageSpan, ...] = ()
+
+    def within(self, frame: Frame) -> "Prompt":
+        """Add those of a frame's special tokens that the prompt lacks."""
+        present, text = frame.found_in(self.tokens)
+        shift = len(frame.parts[0]) - len(present.parts[0])
+        images = (replace(x, start=x.start + shift, end=x.end + shift) for x in self.images)
+        return Prompt(frame.around([text]), tuple(images))
 
 
 class ChatPrompter:
@@ -68,12 +80,50 @@ class ChatPrompter:
             return Prompt(await encode(conversation, add_special_tokens, truncation))
         recipe = self._recipe_for(image_settings)
         with self.pixels.reserve() as reservation:
-            images = await self._process(conversation, recipe, reservation, keep=True)
+            images = await self._process(conversation.images, recipe, reservation, {})
             text, runs = await self._expand(conversation, images)
             [tokens] = await self._prompter.from_prompts([text], add_special_tokens, None)
         if truncation and len(tokens) > truncation.tokens:
             raise RequestError("A prompt with images cannot be truncated.", "messages")
         return Prompt(tokens, tuple(self._spans(tokens, runs)))
+
+    async def prompts_of(
+        self,
+        texts: Sequence[Message],
+        groups: Sequence[Sequence[int]],
+        render: Callable[..., str],
+        reservation: Reservation,
+        image_settings: dict[str, Any] | None,
+    ) -> AsyncIterator[Prompt]:
+        """Yield what `render` makes of each group of texts, with no special tokens added.
+
+        A group has indices into `texts`. A text in many groups, as a query is, is fetched once.
+        """
+        recipe = self._recipe_for(image_settings)
+        vision = recipe.vision
+        before, _, after = vision.mark.partition(vision.placeholder)
+        # Each image passes through the template as a nonce and its index.
+        nonce = secrets.token_hex(16)
+        numbers = count()
+        images: list[ProcessedImage] = []
+        crops: dict[bytes, Crop] = {}
+        marked: dict[int, str] = {}
+        for group in groups:
+            self._check_count(num_images := sum(len(texts[index].images) for index in group))
+            for index in group:
+                if index not in marked:
+                    images += await self._process(texts[index].images, recipe, reservation, crops)
+                    text = texts[index].with_images_as(lambda _: f"{nonce}{next(numbers)};")
+                    marked[index] = text.content
+            rendered = await asyncio.to_thread(render, *map(marked.get, group))
+            pieces = re.split(rf"{nonce}(\d+);", rendered)
+            shown = [images[int(number)] for number in pieces[1::2]]
+            if len(shown) != num_images:
+                raise RequestError("The chat template does not show each image once.", "messages")
+            wrapped = [each._replace(text=before + each.text + after) for each in shown]
+            joined, runs = self._join(pieces[::2], wrapped)
+            [tokens] = await self._prompter.from_prompts([joined], False, None)
+            yield Prompt(tokens, tuple(self._spans(tokens, runs)))
 
     async def encode_for_counting(
         self,
@@ -89,7 +139,7 @@ class ChatPrompter:
             return await self._prompter.encode_for_counting(conversation, add_special_tokens)
         recipe = self._recipe_for(image_settings)
         with self.pixels.reserve() as reservation:
-            images = await self._process(conversation, recipe, reservation, keep=False)
+            images = await self._process(conversation.images, recipe, reservation, None)
         text, _ = await self._expand(conversation, images)
         return await self._prompter.encode_for_counting(text, add_special_tokens)
 
@@ -124,22 +174,33 @@ class ChatPrompter:
         except ValueError as error:
             raise RequestError(f"`{_FIELD}` {error}.", _FIELD) from None
 
+    def _check_count(self, num_images: int) -> None:
+        if num_images > (limit := self._config.max_images):
+            raise RequestError(
+                f"The request has {num_images} images, and --limit-mm-per-prompt allows {limit}.",
+                "messages",
+            )
+
     async def _process(
-        self, conversation: Conversation, recipe: Recipe, reservation: Reservation, keep: bool
+        self,
+        sources: Sequence[Image],
+        recipe: Recipe,
+        reservation: Reservation,
+        distinct: dict[bytes, Crop] | None,
     ) -> list[ProcessedImage]:
         """Process the images one at a time, so that an overlong request is refused early.
 
-        Without `keep`, the prompt is only counted, and the results hold no crops.
+        `distinct` gathers the request's crops, each of which is charged once. Without it, the
+        prompt is only counted, and the results hold no crops.
         """
-        if (count := len(conversation.images)) > (limit := self._config.max_images):
-            message = f"The request has {count} images, and --limit-mm-per-prompt allows {limit}."
-            raise RequestError(message, "messages")
+        self._check_count(len(sources))
+        keep = distinct is not None
+        distinct = {} if distinct is None else distinct
         images: list[ProcessedImage] = []
-        distinct: dict[bytes, Crop] = {}
         num_tokens = 0
         processed_bytes = 0
         limits = self._limits
-        for number, image in enumerate(conversation.images, 1):
+        for number, image in enumerate(sources, 1):
             # Once a request's images add up to a large one, it leaves the small lane to others.
             min_cost = min(processed_bytes // 3, MAX_MEDIUM_COST)  # a pixel has three bytes
             try:
@@ -177,21 +238,26 @@ class ChatPrompter:
     async def _expand(
         self, conversation: Conversation, images: list[ProcessedImage]
     ) -> tuple[str, list[Crop | int]]:
-        """Render the prompt, with each image's tokens in place of its placeholder.
-
-        Also return where the prompt's image tokens come from, in order: a crop, or a number of
-        tokens that the conversation's own text holds and that stand for no image.
-        """
+        """Render the prompt, with each image's tokens in place of its placeholder."""
         assert self._recipe is not None
         vision = self._recipe.vision
         texts, order = await self._prompter.around_images(
             conversation, vision.placeholder, vision.mark
         )
+        return self._join(texts, [images[index] for index in order])
+
+    def _join(self, texts: list[str], images: list[ProcessedImage]) -> tuple[str, list[Crop | int]]:
+        """Put an image's tokens between each two texts.
+
+        Also return where the prompt's image tokens come from, in order: a crop, or a number of
+        tokens that the texts hold and that stand for no image.
+        """
+        assert self._recipe is not None
         parts: list[str] = []
         runs: list[Crop | int] = []
-        for text, index in zip(texts, order, strict=False):
-            parts += text, images[index].text
-            runs += text.count(vision.image_token), *images[index].crops
+        for text, image in zip(texts, images, strict=False):
+            parts += text, image.text
+            runs += text.count(self._recipe.vision.image_token), *image.crops
         return "".join([*parts, texts[-1]]), runs
 
     def _spans(self, tokens: list[int], runs: Sequence[Crop | int]) -> Iterator[ImageSpan]:
@@ -199,13 +265,13 @@ class ChatPrompter:
         assert self._recipe is not None
         positions = np.flatnonzero(np.array(tokens) == self._recipe.vision.config.image_token_id)
         for run in runs:
-            count = run if isinstance(run, int) else run.tokens
-            run_positions, positions = np.split(positions, [count])
-            if len(run_positions) < count:
+            size = run if isinstance(run, int) else run.tokens
+            run_positions, positions = np.split(positions, [size])
+            if len(run_positions) < size:
                 raise RequestError("The tokenizer lacks this model's image token.", "messages")
             if isinstance(run, Crop):
                 firsts = [0, *(np.flatnonzero(np.diff(run_positions) > 1) + 1).tolist()]
-                for first, end in zip(firsts, [*firsts[1:], count], strict=True):
+                for first, end in zip(firsts, [*firsts[1:], size], strict=True):
                     yield ImageSpan(
                         int(run_positions[first]), int(run_positions[end - 1]) + 1, run, first
                     )

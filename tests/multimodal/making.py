@@ -139,10 +139,10 @@ def template(mark):
 
 
 class SeeingModel:
-    def __init__(self, folder, name):
+    def __init__(self, folder, name, **text):
         self.folder, self._how = folder, (how := SEEING[name])
         config = getattr(transformers, f"{how.kind}Config")(
-            text_config=TEXT | how.text, vision_config=dict(how.vision_encoder), **how.whole
+            text_config=TEXT | how.text | text, vision_config=dict(how.vision_encoder), **how.whole
         )
         model = self.model = getattr(transformers, f"{how.kind}ForConditionalGeneration")(config)
         generator = torch.Generator().manual_seed(0)
