@@ -37,7 +37,7 @@ _ASSISTANT = _Kind("a Gemma 4 assistant", ("mtp", "draft_model"), "gemma4_assist
 
 
 def read_drafter_spec(
-    flag: SpeculativeConfig, settings: dict[str, Any], source: str, target: Any = None
+    flag: SpeculativeConfig, settings: dict[str, Any], source: str, target: ModelSpec
 ) -> ModelSpec:
     """`settings` is the content of the drafter's config.json, which `source` names."""
     kind = _kind_of(settings)
@@ -52,9 +52,7 @@ def read_drafter_spec(
         family = FAMILIES[kind.model_type]
         with _as_config_error(f"{source} cannot be served"):
             # A drafter with neither an embedding nor a head may leave its vocabulary unstated.
-            spec = family.describe(
-                family.parse({"vocab_size": target and target.vocab_size} | settings)
-            )
+            spec = family.describe(family.parse({"vocab_size": target.vocab_size} | settings))
     return with_quantization(spec, settings, flag.quantization, source)
 
 

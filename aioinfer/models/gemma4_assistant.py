@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import msgspec
@@ -14,7 +15,8 @@ from torch import Tensor
 from aioinfer.config.fields import Count
 from aioinfer.errors import ConfigError, UnsupportedError
 from aioinfer.kernels.batch import Batch, LayerCache
-from aioinfer.layers.attention import Attention
+from aioinfer.kernels.shapes.attention import AttentionShape, RopeAndCacheShape
+from aioinfer.layers.attention import QKNorm
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
 from aioinfer.layers.embedding import ParallelLMHead
@@ -54,9 +56,18 @@ class SharedKVAttention:
         self._q_proj = ColumnParallelLinear(
             b, spec.hidden_size, ("q_proj", queries), bias=spec.bias
         )
-        self._q_norm = RMSNorm(b / "q_norm", kind.head_dim, spec.norm_eps)
         self._o_proj = RowParallelLinear(b, "o_proj", queries, spec.hidden_size, spec.bias)
-        self._kv_size = 2 * len(heads.kv.own) * kind.head_dim
+        self._norm_weights = b.hold(QKNorm.read(b, kind.head_dim, 0, k_norm=b / "q_norm").weights)
+        self._eps = spec.norm_eps
+        self._cos_sin_cache = b.rope(kind.rope)
+        self._rope_shape = RopeAndCacheShape(
+            heads=len(heads.queries.own),
+            kv_heads=1,
+            head_dim=kind.head_dim,
+            rotary_dim=kind.head_dim,
+            qk_norm=True,
+        )
+        b.uses(self._rope_shape)
 
     def borrow(self, target: Gemma4Spec, b: Builder) -> None:
         """`b` is the target's builder, which knows the scales of its caches."""
@@ -77,15 +88,38 @@ class SharedKVAttention:
                 f"the last pipeline stage has no {self._layer_type} layer for the assistant to "
                 "read. Lower -pp"
             )
-        self._attn = Attention(
-            b, self._heads, kind.head_dim, theirs.attention, kind.rope, cache=caches[-1]
+        self._cache = caches[-1]
+        self._shape = AttentionShape(
+            heads=len(self._heads.queries.own),
+            kv_heads=len(self._heads.kv.own),
+            head_dim=kind.head_dim,
+            spec=theirs.attention,
         )
+        b.uses(self._shape)
+        tensor = partial(torch.tensor, dtype=b.dtype, device=b.device)
+        scales = b.kv_scales(self._cache, kind.kv_heads)
+        self._kv_scales = b.derived(lambda *each: tensor(each), *scales) if scales else None
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        queries, _ = self._q_norm(self._q_proj(x, ctx).view(-1, self._kind.head_dim), None, ctx)
-        # The batch has no slots, so the zeros that stand for keys and values are not stored.
-        qkv = F.pad(queries.view(len(x), -1), (0, self._kv_size))
-        return self._o_proj(self._attn(qkv, ctx), ctx)
+        shared = ctx.caches[self._cache]
+        [cache] = shared.tensors
+        queries = self._rotated(self._q_proj(x, ctx), cache.dtype, ctx)
+        if self._kv_scales is not None:
+            queries = queries * self._kv_scales[:1]
+        attend = ctx.attend(self._shape, shared.group)
+        output = attend(queries, cache, self._shape.spec, None).flatten(1)
+        if self._kv_scales is not None:
+            output.mul_(self._kv_scales[1:])
+        return self._o_proj(output, ctx)
+
+    def _rotated(self, queries: Tensor, cache_dtype: torch.dtype, ctx: ForwardContext) -> Tensor:
+        """Apply the norm and RoPE. Their kernel gets zeros for K and V, and a scratch cache."""
+        head_dim = self._kind.head_dim
+        qkv = F.pad(queries, (0, 2 * head_dim)).view(len(queries), -1, head_dim)
+        scratch = queries.new_empty((len(queries), 2, 1, head_dim), dtype=cache_dtype)
+        return ctx.kernels[self._rope_shape].rope_and_cache(
+            qkv, ctx.batches[0], self._cos_sin_cache, scratch, self._norm_weights, self._eps
+        )
 
 
 class ClusteredHead:

@@ -47,7 +47,10 @@ class _DraftRows:
     def batches(
         self, tokens: Tensor, positions: Tensor, seq_lens: Tensor, stores: bool
     ) -> list[Batch]:
-        """`tokens` and `positions` are [sequences, width]. Without `stores`, there are no slots."""
+        """`tokens` and `positions` are [sequences, width].
+
+        Without `stores`, the width is 1 and the slots are those of a scratch cache.
+        """
         size, width = tokens.shape
         kv_cache = self._kv_cache
         rows = self.rows[:size]
@@ -56,7 +59,7 @@ class _DraftRows:
         if stores:
             slots = [each.flatten() for each in kv_cache.paged_slots(rows[:, None], positions)]
         else:
-            slots = [rows.new_full((size * width,), -1)] * len(kv_cache.block_tables)
+            slots = [starts[:-1]] * len(kv_cache.block_tables)
         return [
             Batch(
                 tokens=tokens.flatten(),

@@ -49,13 +49,13 @@ class Driver:
         if limits.speculation:
             limits = replace(limits, speculation=replace(limits.speculation, token_cost=0))
         self.scheduler = Scheduler(limits, KVCacheManager(limits), self._store, self.stats)
-        self.steps, self.drafts, self._logits = [], [], []
+        self.steps, self.proposed, self.drafts, self._logits = [], [], [], []
 
-    def generate(self, prompts, new_tokens=24, sampling=HOT):
+    def generate(self, prompts, new_tokens=24, sampling=HOT, spread=5):
         sequences = [
             Sequence(
                 tokens=array("i", prompt),
-                max_length=len(prompt) + new_tokens + 5 * index,
+                max_length=len(prompt) + new_tokens + spread * index,
                 order=(0, index),
                 sampling=sampling,
                 noise_key=2**63 + index,
@@ -78,9 +78,10 @@ class Driver:
     def _confirm(self, step, pending, logits):
         sequences, result = self.scheduler.in_flight[0], pending.wait()
         self.scheduler.confirm(result)
+        self.proposed.append(result.drafts)
         for line, index in enumerate(step.draft_plan.sequences if logits else ()):
             if (sequence := sequences[index]).finish_reason is None:
-                own = torch.stack([each[line] for each in logits])
+                own = torch.stack([each[line] for each in logits[: step.draft_plan.tokens]])
                 self.drafts.append(Draft(list(sequence.tokens), result.drafts[index], own))
 
     def _store(self, tokens):
@@ -91,11 +92,16 @@ class Driver:
 class Recording(Driver):
     """It keeps the drafter's logits, which a tape would compute out of its sight."""
 
-    def __init__(self, folder, speculation):
-        super().__init__(folder, speculation, enforce_eager=True)
-        drafter = self.runner.model.drafter
-        head = drafter.head
-        drafter.head = lambda hidden: self._logits.append(head(hidden)) or self._logits[-1]
+    def __init__(self, folder, speculation, **settings):
+        super().__init__(folder, speculation, enforce_eager=True, **settings)
+        drafter = self.runner._drafter
+        sample = drafter._sample_drafts
+
+        def record(logits, rows, *args):
+            self._logits += logits.clone().view(len(rows.unique()), -1, logits.shape[1]).unbind(1)
+            return sample(logits, rows, *args)
+
+        drafter._sample_drafts = record
 
 
 def prompts_of(*lengths):

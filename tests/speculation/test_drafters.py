@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
 
+from tests.checkpoint.folders import edit_json
 from tests.kernels.driving import GREEDY
 from tests.kernels.replaying import ReplayDevice
 from tests.speculation.driving import Driver, Recording, prompts_of
@@ -11,11 +13,13 @@ from tests.speculation.making import (
     EAGLES,
     MTP_FAMILIES,
     MtpReference,
+    NemotronMtp,
     make_eagle_target,
     make_mtp,
     write_eagle,
 )
 from tests.tiny import make_checkpoint
+from tests.weights.checkpoints import read, write
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
 PROMPTS = prompts_of(21, 3, 9, 1)
@@ -32,6 +36,15 @@ def test_mtp_gives_transformers_logits_and_changes_no_token(tmp_path, name):
         torch.testing.assert_close(each.logits, expected, atol=2e-3, rtol=0)
 
 
+def test_nemotrons_mtp_gives_the_logits_of_transformers_blocks(tmp_path):
+    reference, driver = NemotronMtp(tmp_path), Recording(tmp_path, MTP)
+    assert driver.generate(PROMPTS) == Driver(tmp_path).generate(PROMPTS)
+    assert 10 < driver.stats.accepted_tokens < driver.stats.drafted_tokens
+    for each in driver.drafts[::5]:
+        expected = reference.logits(each.tokens, each.drafts)
+        torch.testing.assert_close(each.logits, expected, atol=2e-3, rtol=0)
+
+
 @pytest.mark.parametrize("name", EAGLES)
 def test_eagle3_gives_the_logits_of_the_speculators_library(tmp_path, name):
     make_eagle_target(target := tmp_path / "target")
@@ -41,6 +54,44 @@ def test_eagle3_gives_the_logits_of_the_speculators_library(tmp_path, name):
     torch.testing.assert_close(driver.drafts[0].logits, expected, atol=2e-3, rtol=0)
     assert driver.generate(PROMPTS) == Driver(target).generate(PROMPTS)
     assert driver.stats.accepted_tokens > 5
+
+
+def first_logits(target, drafter):
+    driver = Recording(target, {"model": str(drafter), "num_speculative_tokens": 3})
+    driver.generate([EAGLE_PROMPT], 8, GREEDY)
+    return driver.drafts[0].logits
+
+
+def test_eagle3s_nested_layer_ids_name_the_layers_outputs(tmp_path):
+    make_eagle_target(target := tmp_path / "target")
+    expected = write_eagle(tmp_path, "original")  # which reads the inputs of layers 2, 4 and 5
+    nested = {"eagle_aux_hidden_state_layer_ids": [1, 3, 4]}
+    edit_json(tmp_path / "config.json", eagle_config=nested)
+    torch.testing.assert_close(first_logits(target, tmp_path), expected, atol=2e-3, rtol=0)
+
+
+def test_eagle3_reads_the_last_layers_output(tmp_path):
+    """The drafter reads layer 7's input, which is the last output once that layer is cut off."""
+    make_eagle_target(target := tmp_path / "target")
+    expected = write_eagle(tmp_path, "qwen3")
+    first_token = Driver(target).generate([EAGLE_PROMPT], 1, GREEDY)[0][-1]
+    write(target, {key: x for key, x in read(target).items() if ".layers.7." not in key})
+    edit_json(target / "config.json", num_hidden_layers=7)
+    driver = Recording(target, {"model": str(tmp_path), "num_speculative_tokens": 3})
+    driver.generate([EAGLE_PROMPT], 8, replace(GREEDY, biases={first_token: 100}))
+    torch.testing.assert_close(driver.drafts[0].logits, expected, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_eagle3_without_a_head_uses_its_tokens_rows_of_the_targets(tmp_path, name):
+    head = make_eagle_target(target := tmp_path / "target").lm_head.weight.detach()
+    write_eagle(tmp_path, name)
+    tensors = read(tmp_path)
+    rows = head[tensors["t2d"]] if "t2d" in tensors else head
+    write(tmp_path, tensors | {"lm_head.weight": rows})
+    expected = first_logits(target, tmp_path)
+    write(tmp_path, {key: x for key, x in tensors.items() if key != "lm_head.weight"})
+    torch.testing.assert_close(first_logits(target, tmp_path), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,10 @@ import json
 import pytest
 
 from tests.lifecycle.test_restarts import LONG, TEXT, assert_same, await_recovery, replies
+from tests.models.hybrid.making import make_hybrid
 from tests.models.test_parity import random_prompts
 from tests.servers import Server
-from tests.speculation.making import make_eagle_target, make_mtp, write_eagle
+from tests.speculation.making import WindowedBlocks, make_eagle_target, make_mtp, write_eagle
 from tests.speculation.test_serving import drafts_of
 
 pytestmark = pytest.mark.slow
@@ -16,11 +17,16 @@ FLAGS = "--dtype float32 --kv-offloading-size 0.05 --max-restarts 1 --max-model-
 HOT = {"temperature": 20, "max_tokens": 20, "ignore_eos": True}  # so that drafts are often right
 
 
-@pytest.mark.parametrize(("method", "ranks"), [("mtp", "-pp 2"), ("eagle3", "-tp 2")])
+@pytest.mark.parametrize(
+    ("method", "ranks"), [("mtp", "-pp 2"), ("eagle3", "-tp 2"), ("dflash", "-tp 2")]
+)
 def test_drafts_go_on_from_offloaded_blocks_and_after_a_restart(tmp_path, method, ranks):
     target, how = tmp_path / "target", {"method": method}
     if method == "mtp":
         make_mtp(target, "qwen3.5")
+    elif method == "dflash":
+        WindowedBlocks(tmp_path, make_hybrid(target, "qwen3.5"))
+        how["model"] = str(tmp_path)
     else:
         make_eagle_target(target)
         write_eagle(tmp_path, "qwen3")

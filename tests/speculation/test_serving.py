@@ -6,7 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.servers import Server
-from tests.speculation.making import make_eagle_target, make_mtp, write_eagle
+from tests.speculation.making import (
+    Assistant,
+    make_eagle_target,
+    make_gemma,
+    make_mtp,
+    write_block,
+    write_eagle,
+)
 from tests.tiny import make_checkpoint
 
 FEW = {"allowed_token_ids": [65, 66, 67]}  # so that a random model repeats itself
@@ -78,17 +85,26 @@ def test_prompt_lookup_changes_no_reply(tiny, ranks):
         pytest.param("draft_model", "-tp 2 -pp 2", marks=pytest.mark.slow),
         pytest.param("qwen3_next_mtp", "-tp 2 -pp 2", marks=pytest.mark.slow),
         pytest.param("eagle3", "-tp 2", marks=pytest.mark.slow),
+        ("dflash", ""),
+        pytest.param("dspark", "-tp 2", marks=pytest.mark.slow),
+        pytest.param("gemma4_mtp", "-tp 2 -pp 2", marks=pytest.mark.slow),
     ],
 )
 def test_a_learned_drafter_changes_no_reply(tmp_path, method, ranks):
     target, how = tmp_path / "target", {"method": method, "model": str(tmp_path)}
-    if method.endswith("mtp"):
+    if method == "gemma4_mtp":
+        Assistant(tmp_path, make_gemma(target, "gemma4-small"))
+    elif method.endswith("mtp"):
         make_mtp(target, "qwen3.5")
         del how["model"]
     else:
         make_eagle_target(target)
     if method == "eagle3":
         write_eagle(tmp_path, "qwen3")  # which can draft every token
+    if method == "dflash":
+        write_block(tmp_path, "dspark-gated")  # either method takes any block drafter
+    if method == "dspark":
+        write_block(tmp_path, "dspark", as_authors=True)
     if method == "draft_model":
         make_checkpoint(tmp_path, num_hidden_layers=1, hidden_size=8, intermediate_size=8)
     check(target, ranks, how)
