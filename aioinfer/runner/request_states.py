@@ -211,7 +211,8 @@ class InputBuffers:
             slots.append((final, initial))
         self._num_computed_tokens.index_add_(0, rows, fields.counts[:num_seqs])
 
-        tokens = self._states.tokens[:, self._shift :][token_rows, positions]
+        token_table = self._states.tokens[:, self._shift :]
+        tokens = token_table[token_rows, positions]
         seq_lens = self._num_computed_tokens[rows]
         adapters = self._states.adapter_slots[token_rows] if has_adapters else None
         return [
@@ -227,6 +228,7 @@ class InputBuffers:
                 adapters=adapters,
                 initial_slots=initial_slots,
                 images=images,
+                token_table=token_table,
                 tokens_per_entry=tokens_per_entry,
             )
             for table, tokens_per_entry, (slot_mapping, initial_slots) in zip(
