@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from aioinfer.checkpoint.identity import FileIdentity
 from aioinfer.errors import ConfigError
 from aioinfer.specs.messages import Pooling
 
@@ -20,6 +21,8 @@ class Dense:
     weight: Floats  # [outputs, inputs]
     bias: Floats | None = None
     tanh: bool = False
+    files: dict[str, FileIdentity] = field(default_factory=dict)
+    """The module's own file of weights, as it was just before it was read."""
 
     def __post_init__(self) -> None:
         if not all(np.isfinite(x).all() for x in (self.weight, self.bias) if x is not None):
@@ -66,3 +69,8 @@ class Pooler:
     """A reranker's tokens for "no", if any, and "yes". A pair's score is yes's logit minus no's."""
     qwen3_prompt: bool = False
     """Without a `pair_template`, the model is asked about a pair in Qwen3-Reranker's words."""
+
+    @property
+    def weight_files(self) -> dict[str, FileIdentity]:
+        """The Dense modules' files, which are part of the weights' identity."""
+        return {path: each for layer in self.dense for path, each in layer.files.items()}

@@ -16,6 +16,7 @@ from aioinfer.checkpoint.files import (
     read_json,
     read_json_value,
 )
+from aioinfer.checkpoint.identity import identify
 from aioinfer.checkpoint.pooling import Dense, PairTemplateSettings
 from aioinfer.checkpoint.tensors import SINGLE_FILE
 from aioinfer.config.fields import Count
@@ -152,13 +153,18 @@ def read_sentence_files(folder: Path, method: Pooling | None) -> SentenceFiles |
         method = _method(folder / _config_of(modules[1])) if pools else None
     return SentenceFiles(
         method=method if pools else None,
-        dense=tuple(_dense(folder / each.path) for each in modules if each.kind == "Dense"),
+        dense=read_dense_modules(folder),
         normalize=modules[-1].kind == "Normalize",
         lowercase=bool(backbone.do_lower_case),
         max_length=backbone.max_seq_length or _tokenizer_limit(folder),
         pair_template=pair_template,
         activation=model.activation_fn,
     )
+
+
+def read_dense_modules(folder: Path) -> tuple[Dense, ...]:
+    modules = _modules(folder) if exists(folder / MODULES) else []
+    return tuple(_dense(folder / each.path) for each in modules if each.kind == "Dense")
 
 
 def _answers(path: Path) -> tuple[int, ...]:
@@ -266,6 +272,7 @@ def _dense(folder: Path) -> Dense:
         feature = "a residual" if stated.use_residual else stated.activation_function
         raise ConfigError(f"{path} cannot be served: it has {feature}, and only Tanh is applied.")
     try:
+        files = {str(file): identify(file)}
         with safe_open(file, framework="pt") as stored:  # numpy has no bfloat16
             weight, *bias = (
                 stored.get_tensor(f"linear.{name}").float().numpy().copy()
@@ -279,7 +286,8 @@ def _dense(folder: Path) -> Dense:
     shape = stated.out_features, stated.in_features
     if weight.shape != shape or any(each.shape != shape[:1] for each in bias):
         raise ConfigError(f"{file} holds a matrix of {weight.shape}, and {path} calls for {shape}.")
-    return Dense(weight, next(iter(bias), None), stated.activation_function.endswith("Tanh"))
+    is_tanh = stated.activation_function.endswith("Tanh")
+    return Dense(weight, next(iter(bias), None), is_tanh, files)
 
 
 def _tokenizer_limit(folder: Path) -> int | None:

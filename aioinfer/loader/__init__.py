@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from aioinfer.checkpoint.adapter.spec import Projections
 from aioinfer.checkpoint.pooling import Pooler
 
 if TYPE_CHECKING:  # importing these at run time would import torch
@@ -18,8 +19,7 @@ class Checkpoint:
     tokenizer_folder: Path
     """The same as `folder`, unless --tokenizer names another."""
     spec: "ModelSpec"
-    projections: dict[str, tuple[int, int]]
-    """The outputs and inputs of each matrix that an adapter may change."""
+    projections: Projections
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, float]
     """The defaults that generation_config.json or a flag states, under that file's names."""

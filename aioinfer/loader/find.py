@@ -11,6 +11,7 @@ import msgspec
 
 from aioinfer.base.progress import Progress
 from aioinfer.checkpoint import generation_config
+from aioinfer.checkpoint.adapter.spec import Projections
 from aioinfer.checkpoint.files import (
     CONFIG_FILE,
     QUANT_CONFIG_FILE,
@@ -38,7 +39,7 @@ def find_checkpoint(config: ModelConfig, progress: Progress) -> Checkpoint:
     from aioinfer.loader.model_config import with_overrides, with_quantization
     from aioinfer.loader.model_impl import choose_spec
     from aioinfer.loader.purpose import settle_purpose
-    from aioinfer.models.registry import manifest_of
+    from aioinfer.models.registry import FAMILIES, manifest_of
     from aioinfer.quantization import modelopt, stated_in
 
     other = _other_tokenizer(config)
@@ -71,7 +72,7 @@ def find_checkpoint(config: ModelConfig, progress: Progress) -> Checkpoint:
     checkpoint = Checkpoint(
         folder=folder,
         spec=spec,
-        projections=manifest_of(spec).adaptable,
+        projections=Projections(manifest_of(spec).adaptable, FAMILIES[spec.model_type].tensor_name),
         pooler=pooler,
         eos_token_ids=generation_config.eos_token_ids(settings, source, spec.vocab_size)
         | generation_config.eos_token_ids(generation, path, spec.vocab_size),
@@ -80,7 +81,9 @@ def find_checkpoint(config: ModelConfig, progress: Progress) -> Checkpoint:
         drafter=drafter,
     )
     repo = None if local else HubRepo(config, progress, commit=folder.name)
-    return with_vision(config, checkpoint, settings, repo)
+    checkpoint = with_vision(config, checkpoint, settings, repo)
+    checkpoint.projections.has_vision = checkpoint.spec.vision is not None
+    return checkpoint
 
 
 def pinned(config: AnyConfig, checkpoint: Checkpoint) -> AnyConfig:

@@ -2,12 +2,14 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from aioinfer.base.units import GIB, ITEM_BYTES, gib
 from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
 from aioinfer.kernels.mla import MAX_EXPANDED_BYTES
+from aioinfer.kernels.native.binding import bind
 from aioinfer.kernels.quantized import SCRATCH_BYTES
 from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.shapes.mla import LatentAttentionShape
@@ -69,6 +71,9 @@ class Fit:
         self._memory = memory
         self._on_gpu = on_gpu
         self._precision = Precision.choose(config, spec, on_gpu)
+        self._lacks_compiler = self._precision.packed and not _has_c_kernels()
+        if self._lacks_compiler:
+            self._precision = replace(self._precision, packed=False)
         self._limits = wanted_limits(config, spec, on_gpu)
 
     def check(self) -> str:
@@ -93,6 +98,8 @@ class Fit:
             remedies.append(f"--max-model-len {1 << ((tokens * 3 // 4).bit_length() - 1)}")
         if self._on_gpu and (size := self._smallest_tensor_size(needed)):
             remedies.append(f"-tp {size}")
+        if self._lacks_compiler:
+            remedies.append("a working C compiler, with which weights are kept in 16 bits")
         if adapters:
             remedies.append("a lower --max-loras or --max-lora-rank")
         if self._on_gpu and config.gpu_memory_utilization < 0.9:
@@ -146,6 +153,15 @@ class Fit:
             caches=manifest.caches,
             limits=limits,
         )
+
+
+def _has_c_kernels() -> bool:
+    """Only the C kernels multiply packed weights. The ranks find this build in the cache."""
+    try:
+        bind()
+    except OSError:
+        return False
+    return True
 
 
 def _tightness(budget: _Budget) -> tuple[int, int]:

@@ -14,6 +14,8 @@ from pathlib import Path
 from torch import Tensor
 
 from aioinfer.checkpoint.leftovers import CALIBRATION, HARMLESS_IF_ZERO, LEFTOVERS
+from aioinfer.checkpoint.pooling import Dense, Pooler
+from aioinfer.checkpoint.sentence_files import read_dense_modules
 from aioinfer.checkpoint.tensors import (
     DRAFTER,
     TensorIndex,
@@ -88,6 +90,26 @@ def load_stream(
 
     with _loading(model, device, on_read) as weights:
         model.parameters.load_stream(weights, admitted())
+
+
+def load_pooler(pooler: Pooler, folder: Path) -> None:
+    """Load a checkpoint's Dense modules in place. Rank 0 keeps them on the host, in no layer."""
+    layers = read_dense_modules(folder)
+    if [*map(_form_of, layers)] != [*map(_form_of, pooler.dense)]:
+        raise ConfigError(
+            f"The new weights cannot be loaded. {folder} has other Dense modules than the model. "
+            "The model's own are unchanged."
+        )
+    for held, new in zip(pooler.dense, layers, strict=True):
+        held.weight[...] = new.weight
+        if held.bias is not None:
+            held.bias[...] = new.bias
+        held.files.clear()
+        held.files.update(new.files)
+
+
+def _form_of(layer: Dense) -> object:
+    return layer.weight.shape, layer.bias is None, layer.tanh
 
 
 @contextmanager

@@ -161,7 +161,7 @@ def test_a_bad_config(folder, projections, changes, words):
     ("changes", "words"),
     [
         ({UP: None}, "lacks its other half"),
-        ({DOWN: torch.zeros(4, 4096)}, "trained on another model"),
+        ({DOWN: torch.zeros(4, 4096)}, "Serve the model that it was trained on"),
         ({DOWN: torch.zeros(0)}, "without gathering"),
         ({DOWN: torch.zeros(4, 4, dtype=torch.int8)}, "must be a float"),
         ({DOWN.replace(".0.", ".31."): torch.zeros(1)}, "no such projection"),

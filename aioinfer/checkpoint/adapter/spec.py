@@ -1,6 +1,7 @@
 """A PEFT folder's two files, and an adapter once it has been checked against the model."""
 
 import hashlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from msgspec import Struct, msgpack
@@ -8,6 +9,24 @@ from msgspec import Struct, msgpack
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 """The files that may hold the weights, in PEFT's order of preference."""
+
+
+class Projections(dict[str, tuple[int, int]]):
+    """The outputs and inputs of each matrix that an adapter may change, by the layers' names."""
+
+    has_vision = False
+    """Whether a vision encoder is served, so that an adapter of it would matter."""
+
+    def __init__(
+        self, shapes: Mapping[str, tuple[int, int]], tensor_name: Callable[[str], str]
+    ) -> None:
+        super().__init__(shapes)
+        self.tensor_name = tensor_name
+        """The family's map from a checkpoint's names to its layers' names."""
+
+    def name_of(self, module: str) -> str:
+        """The layers' name for a module, as PEFT names it."""
+        return self.tensor_name(f"{module}.weight").removesuffix(".weight")
 
 
 class LowRankPair(Struct, frozen=True, array_like=True):

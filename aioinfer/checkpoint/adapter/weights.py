@@ -1,12 +1,13 @@
-"""Lists the tensors in an adapter's file, without reading their values."""
+"""Lists the tensors in an adapter's file, and tells which of them are all zeros."""
 
 import os
 import zipfile
+from collections.abc import Collection
 from pathlib import Path
 
 from aioinfer.checkpoint.adapter.spec import WEIGHT_FILES
 from aioinfer.checkpoint.files import one_line, read_start
-from aioinfer.checkpoint.tensors import Entry, read_header
+from aioinfer.checkpoint.tensors import Entry, read_header, tensor_spans
 from aioinfer.errors import ConfigError
 
 _MAX_HEADER_BYTES = 4 << 20  # thirty times a 70B model's. Parsing one holds the GIL.
@@ -29,6 +30,24 @@ def list_tensors(path: Path) -> list[Entry]:
     if _MAX_HEADER_BYTES < size < path.stat().st_size:
         raise ConfigError(f"{path} has a header of {size:,} bytes, which is no adapter's.")
     return read_header(path)
+
+
+def all_zeros(path: Path, keys: Collection[str]) -> set[str]:
+    """The `keys` whose tensors have values, and only zeros. `list_tensors` has checked the file."""
+    if not keys:
+        return set()
+    if path.suffix == ".bin":
+        import torch
+
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        return {key for key in keys if tensors[key].numel() and not tensors[key].any()}
+    with path.open("rb") as file:
+        spans = tensor_spans(file)
+
+        def is_zero(start: int, end: int) -> bool:
+            return 0 < end - start == os.pread(file.fileno(), end - start, start).count(0)
+
+        return {key for key in keys if is_zero(*spans[key])}
 
 
 def _list_pickled(path: Path) -> list[Entry]:
