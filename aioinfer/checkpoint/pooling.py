@@ -40,7 +40,7 @@ class Dense:
 
 @dataclass(frozen=True, kw_only=True)
 class PairTemplateSettings:
-    """How a query and a document are given to the chat template."""
+    """How a query and a document, or an embedder's text, are given to the chat template."""
 
     options: dict[str, Any] = field(default_factory=dict)
     """Keywords of `apply_chat_template`."""
@@ -65,6 +65,8 @@ class Pooler:
     padding: int | None = None
     """The pad token. As in transformers, a decoder classifies at the last token that is no pad."""
     pair_template: PairTemplateSettings | None = None
+    text_template: PairTemplateSettings | None = None
+    """For an embedder whose files put each text into the chat template, as the user's turn."""
     answers: tuple[str | int, ...] = ()
     """A reranker's tokens for "no", if any, and "yes". A pair's score is yes's logit minus no's."""
     qwen3_prompt: bool = False

@@ -51,6 +51,7 @@ class SentenceFiles:
     answers: tuple[int, ...] = ()
     """The ids of "no", if any, and "yes", for a language model that is asked about each pair."""
     pair_template: PairTemplateSettings | None
+    text_template: PairTemplateSettings | None = None
     activation: str | None
     """The name of the torch class that turns logits into scores."""
 
@@ -146,10 +147,12 @@ def read_sentence_files(folder: Path, method: Pooling | None) -> SentenceFiles |
             f"{folder / MODULES} cannot be served: it has no Pooling module, and is not a "
             "classifier. Use a checkpoint that gives one vector for a text."
         )
-    _check_arguments(settings, {"chat_template"} if pair_template else set(), path)
+    text_template = _pair_template(backbone, model) if pools and method is None else None
+    has_template = "message" in backbone.modality_config
+    _check_arguments(settings, {"chat_template"} if has_template else set(), path)
     if method is None and not pair_template:
         _check_text(backbone, path)
-        _check_model(model, folder / _MODEL)
+        _check_model(model, has_template, folder / _MODEL)
         method = _method(folder / _config_of(modules[1])) if pools else None
     return SentenceFiles(
         method=method if pools else None,
@@ -158,6 +161,7 @@ def read_sentence_files(folder: Path, method: Pooling | None) -> SentenceFiles |
         lowercase=bool(backbone.do_lower_case),
         max_length=backbone.max_seq_length or _tokenizer_limit(folder),
         pair_template=pair_template,
+        text_template=text_template,
         activation=model.activation_fn,
     )
 
@@ -219,17 +223,13 @@ def _check_arguments(settings: dict[str, Any], applied: set[str], path: Path) ->
 
 def _check_text(backbone: _Backbone, path: Path) -> None:
     text = backbone.modality_config.get("text", _Modality())
-    if "message" in backbone.modality_config:
-        reason = "it puts each text into a chat template, which here is for the client to do"
-    elif text.method_output_name not in (None, "last_hidden_state", "logits"):
+    if text.method_output_name not in (None, "last_hidden_state", "logits"):
         reason = f"it pools {text.method_output_name}, not last_hidden_state"
-    else:
-        return
-    raise ConfigError(f"{path} cannot be served: {reason}. {_OVERRIDE}")
+        raise ConfigError(f"{path} cannot be served: {reason}. {_OVERRIDE}")
 
 
-def _check_model(model: _Model, path: Path) -> None:
-    if prompt := model.default_prompt:
+def _check_model(model: _Model, has_template: bool, path: Path) -> None:
+    if (prompt := model.default_prompt) and not has_template:
         reason = f"it puts {prompt!r} before each text, which here is for the client to do"
     elif model.truncate_dim:
         reason = "it has a truncate_dim, which here is for the client to send as `dimensions`"

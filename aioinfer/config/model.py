@@ -48,8 +48,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         Literal["auto", "float32", "float16", "bfloat16", "float", "half"],
         flag(
             "model",
-            "Precision. `auto` is 16-bit on a GPU, and packed 16-bit weights with float32 "
-            "activations on a CPU.",
+            "Precision. `auto` is 16-bit. On a CPU, only `float32` is exact, and the others keep "
+            "16-bit weights and sum in float32.",
         ),
     ] = "auto"
     model_impl: Annotated[

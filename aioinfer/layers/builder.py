@@ -29,6 +29,7 @@ from aioinfer.layers.matrices import Matrix, dense
 from aioinfer.layers.parameters import Parameter, Parameters, Recipe, Slot, derive
 from aioinfer.layers.rope import RopeSpec, cos_sin_cache
 from aioinfer.layers.weights import Weights
+from aioinfer.machine.host_memory import HostMemory
 from aioinfer.quantization import QuantConfig
 from aioinfer.quantization.format import HEAD, Cut, Format, StoredMatrix
 from aioinfer.specs.cache import CacheSpec
@@ -62,6 +63,7 @@ class Builder:
     packer: Packer | None = None
     """On a CPU, keeps unquantized matrices in 16 bits."""
     adapters: AdapterTable | None = None
+    host_memory: HostMemory = field(default_factory=HostMemory)
     manifest: Manifest = field(default_factory=Manifest)
     parameters: Parameters = field(default_factory=Parameters)
     prefix: str = ""

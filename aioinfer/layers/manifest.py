@@ -46,6 +46,8 @@ class Manifest:
     """The number of parameters on this rank. The sizes below are also per rank."""
     quantized_parameters: int = 0
     quantized_bytes: int = 0
+    host_bytes: int = 0
+    """The size of the tables that stay in host memory, which `parameters` does not count."""
     widest: int = 0
     """The most outputs that one token has in any layer."""
     active_bytes: int = 0

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import psutil
+
 from aioinfer.base.units import GIB, ITEM_BYTES, gib
 from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
@@ -71,14 +73,21 @@ class Fit:
         self._memory = memory
         self._on_gpu = on_gpu
         self._precision = Precision.choose(config, spec, on_gpu)
-        self._lacks_compiler = self._precision.packed and not _has_c_kernels()
+        self._lacks_compiler = self._precision.packed is not None and not _has_c_kernels()
         if self._lacks_compiler:
-            self._precision = replace(self._precision, packed=False)
+            self._precision = replace(self._precision, packed=None)
         self._limits = wanted_limits(config, spec, on_gpu)
+        self._host_bytes = self._host_table_bytes()
 
     def check(self) -> str:
         """Describe the tightest rank's memory, or raise a ConfigError that says what would fit."""
         config = self._config
+        # Another replica may already hold the tables, so the available memory is no limit.
+        if self._host_bytes > (total := psutil.virtual_memory().total):
+            raise ConfigError(
+                f"The model does not fit: its n-gram tables take {gib(self._host_bytes)} of host "
+                f"memory, and this host has {gib(total)}. Try a checkpoint with quantized tables."
+            )
         budget = self._tightest(config.tensor_parallel_size, self._memory)
         tokens = budget.tokens
         needed = config.max_model_len or min(self._spec.max_length, 256)
@@ -88,6 +97,8 @@ class Fit:
         )
         if adapters := budget.adapters:
             numbers += f", beside {gib(adapters)} of adapter slots"
+        if self._host_bytes:
+            numbers += f", with {gib(self._host_bytes)} of n-gram tables in host memory"
         if tokens >= needed and self._spec.encoder:
             return numbers
         if tokens >= needed:
@@ -108,6 +119,20 @@ class Fit:
         raise ConfigError(
             f"The model does not fit: {numbers}, and {needed} tokens of KV cache take "
             f"{gib(cache)}. Try {', or '.join(remedies or ['a smaller model'])}."
+        )
+
+    def _host_table_bytes(self) -> int:
+        """The tables that stay in this host's memory. All replicas on the host share them."""
+        if not self._spec.has_host_tables:
+            return 0
+        config = self._config
+        sizes = config.tensor_parallel_size, config.pipeline_parallel_size
+        ranks = range(min(config.world_size, config.devices_per_host))
+        return sum(
+            manifest_of(
+                self._spec, ParallelState(rank, *sizes), self._precision.activations
+            ).host_bytes
+            for rank in ranks
         )
 
     def _tightest(self, tp_size: int, memory: Sequence[int]) -> _Budget:
@@ -134,7 +159,8 @@ class Fit:
         limits = self._limits
         precision = self._precision
         manifest = manifest_of(spec, parallel, precision.activations, precision.cache)
-        own = memory[parallel.rank] if self._on_gpu else min(memory) // config.devices_per_host
+        share_of_host = (min(memory) - self._host_bytes) // config.devices_per_host
+        own = memory[parallel.rank] if self._on_gpu else share_of_host
         step = step_bytes(limits, spec, manifest, parallel.is_last_stage and spec.head == "tokens")
         if parallel.is_first_stage:
             step += precision.image_bytes(spec, limits)

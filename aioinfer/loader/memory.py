@@ -25,32 +25,40 @@ _FLOAT8 = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "flo
 @dataclass(frozen=True)
 class Precision:
     activations: DType
-    packed: bool = False
-    """Matrices are packed in 16 bits for the C kernels."""
+    packed: str | None = None
+    """If the C kernels pack the matrices in 16 bits, the type that those are read in."""
     stated_cache: str | None = None
-    """torch's name for the KV cache's type, if a flag sets it."""
+    """torch's name for the KV cache's type, if it is not the activations'."""
 
     @classmethod
     def choose(cls, config: ModelConfig, spec: "ModelSpec", on_gpu: bool) -> "Precision":
         stated = config.kv_cache_dtype
         cache = None if spec.encoder or stated == "auto" else _FLOAT8.get(stated, stated)
-        return replace(cls._of_dtype(config, spec, on_gpu), stated_cache=cache)
+        precision = cls._of_dtype(config, spec, on_gpu)
+        if precision.packed == "bfloat16" and not spec.encoder:
+            cache = cache or "bfloat16"
+        return replace(precision, stated_cache=cache)
 
     @classmethod
     def _of_dtype(cls, config: ModelConfig, spec: "ModelSpec", on_gpu: bool) -> "Precision":
+        packs = not on_gpu and config.kernels == "auto" and not spec.via_transformers
         match config.dtype:
             case "half" | "float16" if spec.overflows_float16:
                 raise ConfigError(
                     f"--dtype {config.dtype} cannot be used: this family's activations overflow "
                     "float16. Use bfloat16, or leave the flag out."
                 )
+            case "bfloat16" if packs:
+                return cls("float32", packed="bfloat16")
+            case "auto" | "half" | "float16" if packs:
+                return cls("float32", packed=spec.dtype)
             case "float" | "half":
                 return cls(_ALIASES[config.dtype])
             case "auto" if on_gpu:
                 is_half = spec.dtype == "float16" and not spec.overflows_float16
                 return cls("float16" if is_half else "bfloat16")
             case "auto":
-                return cls("float32", packed=config.kernels == "auto" and not spec.via_transformers)
+                return cls("float32")
             case exact:
                 return cls(exact)
 

@@ -65,6 +65,7 @@ def settle_purpose(
         method=flag.method or FAMILIES[spec.model_type].pooling(spec),
         lowercase=bool(files and files.lowercase),
         pair_template=_pair_template(config, files, head),
+        text_template=files.text_template if files and head is None else None,
     )
     if head == "tokens":
         # Nothing in Qwen3-Reranker's first files sets it apart from a chat model of its family.

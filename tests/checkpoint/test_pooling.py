@@ -226,7 +226,6 @@ PROMPT = {"prompts": {"query": "q: "}, "default_prompt_name": "query"}
         ("1_Pooling/config.json", {"include_prompt": False}, "include_prompt"),
         ("config_sentence_transformers.json", PROMPT, "'q: ' before each text"),
         ("config_sentence_transformers.json", {"truncate_dim": 8}, "truncate_dim"),
-        ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "chat template"),
     ],
 )
 def test_other_pooling_is_refused_unless_the_flag_replaces_it(tmp_path, file, changes, words):
