@@ -139,15 +139,16 @@ class App:
 
         remotes = self._supervisor.replicas[1:]
         prompter = RoutedPrompter(config, tokenizer, limits.max_length, remotes)
+        chats = ChatPrompter(config, checkpoint, tokenizer, prompter, limits, engine.pixels)
         self.model = Model(
             config,
             checkpoint,
             tokenizer,
             prompter,
-            ChatPrompter(config, checkpoint, tokenizer, prompter, limits, engine.pixels),
+            chats,
             engine,
             loaded.structured_outputs,
-            Vectors(checkpoint, tokenizer, prompter, engine, loaded.answers),
+            Vectors(checkpoint, tokenizer, prompter, engine, loaded.answers, chats),
             changes,
         )
         return self.model

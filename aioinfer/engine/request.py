@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from aioinfer.base.fairness import CLIENT, Client
 from aioinfer.engine.sequence import FinishReason
 from aioinfer.errors import ContextLengthError, RequestError
-from aioinfer.multimodal.crops import ImageSpan
+from aioinfer.multimodal.crops import ImageSpan, distinct_crops
 from aioinfer.specs.messages import Logprob, SamplingParams
 from aioinfer.text.chat import Tool
 from aioinfer.text.events import Event, Text, merged
@@ -105,7 +105,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
     @property
     def pixel_bytes(self) -> int:
-        return sum({span.crop.digest: len(span.crop.inputs) for span in self.images}.values())
+        return sum(len(crop.inputs) for crop in distinct_crops(self.images))
 
     def portable(self) -> Self:
         """A copy without the fields that cannot be sent to another process as JSON."""
@@ -161,6 +161,8 @@ class Request(Struct, frozen=True, kw_only=True):
 
 class PoolingRequest(Struct, frozen=True, kw_only=True):
     prompts: list[list[int]]
+    images: Sequence[tuple[ImageSpan, ...]] = ()
+    """Each prompt's images, in order. May be empty if no prompt has any."""
     second_segments: Sequence[int] = ()
     """For a cross-encoder: the position at which each prompt's second text starts."""
     adapter: str | None = None
@@ -179,7 +181,8 @@ class PoolingRequest(Struct, frozen=True, kw_only=True):
 
     @property
     def pixel_bytes(self) -> int:
-        return 0
+        crops = distinct_crops(span for spans in self.images for span in spans)
+        return sum(len(crop.inputs) for crop in crops)
 
     def check(self, vocab_size: int, max_length: int) -> None:
         field = self.prompt_field

@@ -59,7 +59,8 @@ class ReplicaActor:
                 self._start(work.id, partial(self._generate, work, self._crops))
                 self._crops = {}
             case protocol.Embed():
-                self._start(work.id, partial(self._embed, work))
+                self._start(work.id, partial(self._embed, work, self._crops))
+                self._crops = {}
             case protocol.Abort() if work.id in self._jobs:
                 self._jobs[work.id].cancel()
             case protocol.Call():
@@ -105,14 +106,15 @@ class ReplicaActor:
         self._jobs[id].add_done_callback(lambda _: self._jobs.pop(id))
 
     async def _generate(self, work: protocol.Generate, crops: dict[bytes, Crop]) -> None:
-        images = tuple(ImageSpan(start, end, crops[key], at) for start, end, key, at in work.spans)
+        images = _with_crops(work.spans, crops)
         request = replace(msgspec.json.decode(work.request, type=Request), images=images)
         request = await self._structured_outputs.restore(request)
         with self.engine.generate(request, work.handover) as generation:
             await generation.relay(partial(self._post, work.id, generation))
 
-    async def _embed(self, work: protocol.Embed) -> None:
-        request = msgspec.json.decode(work.request, type=PoolingRequest)
+    async def _embed(self, work: protocol.Embed, crops: dict[bytes, Crop]) -> None:
+        images = [_with_crops(spans, crops) for spans in work.spans]
+        request = replace(msgspec.json.decode(work.request, type=PoolingRequest), images=images)
         vectors = await self.engine.embed(request, work.handover)
         self._send(protocol.Vectors(work.id, vectors.tobytes()))
 
@@ -140,3 +142,7 @@ class ReplicaActor:
         self._is_sending = bool(updates)
         if updates:
             self._send(protocol.Updates(updates))
+
+
+def _with_crops(spans: protocol.Spans, crops: dict[bytes, Crop]) -> tuple[ImageSpan, ...]:
+    return tuple(ImageSpan(start, end, crops[key], at) for start, end, key, at in spans)

@@ -33,9 +33,13 @@ class Load(Message, frozen=True):
 
 
 class Pixels(Message, frozen=True):
-    """A crop for the `Generate` that follows. A crop is sent once, however many spans use it."""
+    """A crop for the request that follows. A crop is sent once, however many spans use it."""
 
     crop: Crop
+
+
+Spans = list[tuple[int, int, bytes, int]]
+"""The fields of each `ImageSpan`, with a digest in place of the crop."""
 
 
 class Generate(Message, frozen=True):
@@ -44,14 +48,15 @@ class Generate(Message, frozen=True):
     request: bytes
     """JSON, which holds integers of any size. An error in decoding it fails only this request."""
     handover: Handover
-    spans: list[tuple[int, int, bytes, int]]
-    """The fields of each `ImageSpan`, with a digest in place of the crop."""
+    spans: Spans
 
 
 class Embed(Message, frozen=True):
     id: int
     request: bytes
     handover: Handover
+    spans: list[Spans]
+    """The images of each prompt."""
 
 
 class Abort(Message, frozen=True):
