@@ -73,6 +73,7 @@ class Lifecycle:
     async def load(self, checkpoint: Checkpoint, tensors: TensorIndex | None) -> Limits:
         leader = self._leader
         self.weight_files = await leader.in_thread(lambda: identify_weights(tensors))
+        self.weight_files |= checkpoint.pooler.weight_files
         if self._config.nnodes > 1:
             self.fingerprint = await leader.in_thread(lambda: weights_fingerprint(tensors))
         longest = self._config.max_model_len or checkpoint.spec.max_length
