@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from aioinfer.checkpoint.spec import AttentionSpec
-from aioinfer.kernels import Adapt, Attend, Convolve, Scan, reference
+from aioinfer.kernels import Adapt, Attend, AttendSelected, Convolve, Scan, reference
 from aioinfer.kernels.batch import Batch, LowRank
 from aioinfer.kernels.mla import Select
 from aioinfer.kernels.native import stacked
@@ -17,6 +17,7 @@ from aioinfer.kernels.native.packed import Packer
 from aioinfer.kernels.native.tape import as_one_call
 from aioinfer.kernels.quantized import ExpertWeights, Weight
 from aioinfer.kernels.recurrence import L2_EPS, ScanInputs
+from aioinfer.kernels.reference.mla import sequence_per_token
 from aioinfer.specs.mlp import Activation
 
 _CACHE_DTYPES = torch.float32, torch.bfloat16
@@ -35,6 +36,10 @@ class Native:
     rope_and_cache_latent = staticmethod(reference.rope_and_cache_latent)
     plan_latent_attention = staticmethod(reference.plan_latent_attention)
     gated_rms_norm = staticmethod(reference.gated_rms_norm)
+    inject_and_norm = staticmethod(reference.inject_and_norm)
+    mix_streams = staticmethod(reference.mix_streams)
+    embed_ngrams = staticmethod(reference.embed_ngrams)
+    norm_and_rotate = staticmethod(reference.norm_and_rotate)
     hyper_connect = staticmethod(reference.hyper_connect)
     compress_and_cache = staticmethod(reference.compress_and_cache)
     rope_heads = staticmethod(reference.rope_heads)
@@ -172,6 +177,14 @@ class Native:
 
     def plan_indexer(self, batch: Batch) -> Select:
         return as_one_call(lambda *args, **kwargs: reference.plan_indexer(batch)(*args, **kwargs))
+
+    def plan_sparse_attention(self, batch: Batch) -> AttendSelected:
+        def attend(queries: Tensor, cache: Tensor, spec: AttentionSpec, selected: Tensor) -> Tensor:
+            selects_all = int(batch.seq_lens.max()) <= selected.shape[1]
+            sequences = batch if selects_all else sequence_per_token(batch, selected)
+            return self.plan_attention(sequences)(queries, cache, spec)
+
+        return as_one_call(attend)
 
     def plan_causal_conv1d(self, batch: Batch) -> Convolve:
         sequences = _sequences(batch)

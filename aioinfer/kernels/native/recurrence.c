@@ -2,7 +2,7 @@
 
 #include "common.h"
 
-#define MAX_HISTORY 7
+#define MAX_HISTORY 9
 #define CHANNELS 256 /* channels in one thread's job */
 
 struct sequences {
