@@ -18,6 +18,7 @@ from aioinfer.machine.device import Device
 log = logging.getLogger(__name__)
 
 KERNELS = tuple(name for name in vars(Kernels) if not name.startswith("_"))
+_ROUNDING_KERNELS = "multiply", "fused_moe", "plan_attention"
 
 TOLERANCE = {
     torch.float32: 1e-4,
@@ -47,10 +48,10 @@ def load_triton(device: Device, dtype: torch.dtype) -> Kernels:
     return triton
 
 
-def load_native() -> Native:
-    kernels = Native()
+def load_native(rounds_inputs: bool = False) -> Native:
+    kernels = Native(rounds_inputs)
     cases = Cases(torch.device("cpu"), torch.float32)
-    x = cases.normal(11, 50)
+    x = cases.normal(11, 50).bfloat16().float()
     for dtype in torch.bfloat16, torch.float16:
         weight = cases.normal(45, 50).to(dtype)
         if not torch.allclose(kernels.matrix(weight, None)(x), x @ weight.float().T, atol=1e-4):
@@ -64,6 +65,8 @@ class KernelCheck:
     dtype: torch.dtype
     cache_dtype: torch.dtype | None = None
     on_progress: Callable[[], None] = lambda: None
+    rounds_inputs: bool = False
+    """Whether the C kernels may round float32 inputs to bfloat16 for a dot product."""
 
     def fault(self, kernels: Kernels, shape: KernelShape, seed: int = 0) -> str | None:
         """Check a kernel against the reference at one shape. Return what is wrong, if anything.
@@ -110,6 +113,8 @@ class KernelCheck:
                 continue
             # A float32 result of 16-bit inputs is only as exact as those.
             tolerance = max(TOLERANCE[expected.dtype], TOLERANCE[self.dtype])
+            if self.rounds_inputs and shape.kernel in _ROUNDING_KERNELS:
+                tolerance = max(tolerance, TOLERANCE[torch.bfloat16])
             if self.dtype != torch.float32:
                 tolerance = max(tolerance, shape.min_tolerance)
             if (error := float(row_errors(actual, expected).max())) > tolerance:

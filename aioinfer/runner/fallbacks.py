@@ -58,7 +58,8 @@ class Fallbacks:
         if self._config.kernels == "torch" or (on_cpu and dtype != torch.float32):
             return UniformTable(reference)
         self._progress.enter("checking kernels")
-        check = KernelCheck(self._device, dtype, cache_dtype, self._progress.tick)
+        rounds_inputs = on_cpu and self._config.dtype not in ("float32", "float")
+        check = KernelCheck(self._device, dtype, cache_dtype, self._progress.tick, rounds_inputs)
         if on_cpu:
             return self._choose_native(check, shapes)
         if (triton := self._load_triton(dtype)) is None:
@@ -154,7 +155,7 @@ class Fallbacks:
         """Use all of the C kernels or none, since a compiler that broke one cannot be trusted."""
         dense = {shape for shape in shapes if isinstance(shape, DenseProductShape)}
         try:
-            native = selection.load_native()
+            native = selection.load_native(check.rounds_inputs)
         except Exception as error:  # from the compiler, the dynamic loader or a first matmul
             problem = describe(error)
         else:
