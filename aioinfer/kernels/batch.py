@@ -53,6 +53,7 @@ class Batch:
     if that state is not kept.
     """
     images: ImageBatch | None = None
+    token_table: Tensor | None = None  # [all rows, positions] every row's tokens so far
     tokens_per_entry: int = 1
     """Above 1, the cache is compressed, and its slots hold entries.
 
