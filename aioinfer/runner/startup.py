@@ -142,7 +142,7 @@ class Startup:
         packer = None
         matrix_dtype = self._dtype
         if self._precision.packed and self.fallbacks.native is not None:
-            matrix_dtype = getattr(torch, self.spec.dtype)
+            matrix_dtype = getattr(torch, self._precision.packed)
             packer = self.fallbacks.native.packer(matrix_dtype)
         with Bar(
             desc="Loading weights",
