@@ -23,6 +23,7 @@ from aioinfer.layers.manifest import Manifest
 from aioinfer.layers.weights import Weights
 from aioinfer.loader.memory import Precision, step_bytes, wanted_limits
 from aioinfer.machine.device import Device
+from aioinfer.machine.host_memory import HostMemory
 from aioinfer.models.network import ModelSpec, Network
 from aioinfer.models.registry import build, manifest_of
 from aioinfer.runner.adapter_store import AdapterStore
@@ -48,6 +49,8 @@ class Startup:
     device: Device
     collectives: Collectives
     progress: Progress = field(default_factory=Progress)
+    host_memory_fd: int | None = None
+    """The file in which the host's replicas share the tables that stay in host memory."""
 
     def __post_init__(self) -> None:
         spec = self.spec
@@ -168,6 +171,7 @@ class Startup:
                     stored=index,
                     weights=weights,
                     packer=packer,
+                    host_memory=HostMemory(self.host_memory_fd, self.parallel.rank),
                     adapters=self._adapter_table(manifest),
                 )
                 return build(b, self.spec)
