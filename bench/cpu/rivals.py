@@ -25,11 +25,11 @@ _VLLM_ENVIRONMENT = {
 def vllm(
     program: str, model: Path, *flags: str, all_cores: bool = True
 ) -> AbstractContextManager[Server]:
-    """By itself it keeps a core for its HTTP process, which pays only when the model is tiny."""
+    """By default vLLM keeps a core for its HTTP process, which pays only when the model is tiny."""
     environment = {**os.environ, **_VLLM_ENVIRONMENT}
     if all_cores:
         environment["VLLM_CPU_NUM_OF_RESERVED_CPU"] = "0"
-    return _listening([program, "serve", str(model), "--dtype=float32", *flags], environment)
+    return _listening([program, "serve", str(model), *flags], environment)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import pytest
 
 from bench import ROOT
 from bench.cpu import accuracy, peers, plot
+from bench.cpu.turns import Turns
 from tests.tiny import make_checkpoint
 
 
@@ -35,17 +36,37 @@ def test_a_peer_is_started_and_compared(model, tmp_path):
     program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m aioinfer "$@" --device=cpu\n')
     program.chmod(0o755)
     rows = run_toy("bench.peers", model, tmp_path, f"--vllm={program}", "--workload=batch")
-    assert list(rows) == ["batch", "aioinfer", "vllm"]
-    batch = rows["batch"]
-    assert batch["ratio"] == batch["aioinfer_tokens_per_s"] / batch["vllm_tokens_per_s"]
+    assert list(rows) == ["batch, vllm", "batch, vllm float32", "aioinfer", "vllm", "vllm float32"]
+    batch = rows["batch, vllm"]
+    assert batch["ratio"] == batch["ours_tokens_per_s"] / batch["theirs_tokens_per_s"]
     assert rows["vllm"]["peak_resident_gb"] > 0.1  # torch alone is more
 
 
-def test_speed_is_held_against_the_better_peer():
-    rates = {"aioinfer": 120, "vllm": 100, "llama.cpp": 110}
-    assert "1.09 times llama.cpp's" in peers.speed_row("batch", rates, 1.15).problem
-    assert peers.speed_row("batch", rates | {"aioinfer": 127}, 1.15).problem is None
-    assert "ratio" not in peers.speed_row("batch", {"aioinfer": 120}, 1.15).figures
+def test_quantized_weights_are_compared_with_the_default(tmp_path):
+    make_checkpoint(tmp_path, intermediate_size=128)
+    rows = run_toy("bench.peers", tmp_path, tmp_path, "--workload=quantized")
+    assert list(rows) == [f"quantized, {name} against 16 bits" for name in ("-q fp8", "4-bit")]
+
+
+def problems(workload, ours, **rates):
+    matches = {name: peers.Match(Turns(ours), Turns([rate])) for name, rate in rates.items()}
+    return [row.problem for row in peers.speed_rows(workload, matches) if row.problem]
+
+
+def test_speed_is_held_against_the_best_peer():
+    [problem] = problems("batch", [120], vllm=90, llama=110)
+    assert "1.09 times llama's" in problem
+    assert not problems("batch", [133], vllm=90, llama=110)
+
+
+def test_one_slow_turn_of_a_single_stream_is_a_problem():
+    assert "one turn had 0.80" in problems("single", [130, 80, 130], llama=100)[0]
+    assert not problems("single", [130, 95, 130], llama=100)
+
+
+def test_streams_are_judged_by_cpu_time():
+    [row] = peers.speed_rows("streams", {"vllm": peers.Match(Turns([2], [10]), Turns([1], [45]))})
+    assert row.figures["cpu_time_ratio"] == 4.5 and row.problem is None
 
 
 def test_a_start_is_held_against_vllm_and_the_imports():
@@ -58,7 +79,6 @@ def test_a_start_is_held_against_vllm_and_the_imports():
 @pytest.mark.parametrize(
     ("flag", "problem"),
     [
-        ("--server=vllm", "needs --vllm"),
         ("--vllm=./no-such-program", "not a program"),
         (f"--llama-server={sys.executable}", "needs --gguf"),
     ],
