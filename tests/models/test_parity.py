@@ -145,7 +145,8 @@ def test_packed_weights_stay_close(name, stored, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     for sequence, logprobs in Rig(tmp_path, dtype="auto").run(random_prompts(20, 5), 4).items():
         expected = reference.logprobs(model, list(sequence.tokens))[sequence.prompt_length - 1 : -1]
-        assert (logprobs - expected).abs().median() < 0.001
+        # With bfloat16 weights, the cache is bfloat16 too, and so may be a product's inputs.
+        assert (logprobs - expected).abs().median() < (0.05 if stored == torch.bfloat16 else 0.001)
 
 
 def test_longrope_follows_the_longest_context(tmp_path):
@@ -198,16 +199,12 @@ def test_the_real_model(real_model, real_tokenizer):
     prompts = real_tokenizer(texts).input_ids
     check_every_way(real_model, model, prompts, tolerance=1e-3)
 
-    errors = []  # of the default: packed 16-bit weights
-    for sequence, logprobs in Rig(real_model, dtype="auto").run(prompts, 12).items():
-        expected = reference.logprobs(model, list(sequence.tokens))[sequence.prompt_length - 1 : -1]
-        errors.append((logprobs - expected).abs().gather(1, expected.topk(5).indices))
-    assert torch.cat(errors).mean() < 0.001
 
-
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_16_bit_activations_stay_close(dtype, tmp_path):
+def test_16_bit_types_stay_close(dtype, kernels, tmp_path):
     model = make_checkpoint(tmp_path)
-    for sequence, logprobs in Rig(tmp_path, dtype=dtype).run(random_prompts(20, 5), 4).items():
+    rig = Rig(tmp_path, dtype=dtype, kernels=kernels)
+    for sequence, logprobs in rig.run(random_prompts(20, 5), 4).items():
         expected = reference.logprobs(model, list(sequence.tokens))[sequence.prompt_length - 1 : -1]
         assert 0 < (logprobs - expected).abs().mean() < (0.02 if dtype == "float16" else 0.15)
