@@ -66,6 +66,7 @@ class _Families(Mapping[str, Family[Any]]):
 
 
 _QWEN3_5_EXPERTS = Experts(renormalize=True, shared_size="shared_expert_intermediate_size")
+_QWEN4_EXPERTS = Experts(shared_size="shared_expert_intermediate_size")
 FAMILIES: Mapping[str, Family[Any]] = _Families(
     _Row("llama:Llama", "Llama", "llama", attention_bias="attention_bias", mlp_bias="mlp_bias"),
     _Row("llama:Llama", "Mistral", "mistral", sliding_window=True),
@@ -161,6 +162,31 @@ FAMILIES: Mapping[str, Family[Any]] = _Families(
         "qwen3_next",
         grouped_by_key_head=True,
         experts=Experts(shared_size="shared_expert_intermediate_size", has_dense_layers=True),
+    ),
+    *(
+        row
+        for name, model_type, experts in (
+            ("Qwen4", "qwen4", None),
+            ("Qwen4Moe", "qwen4_moe", _QWEN4_EXPERTS),
+            ("Qwen4Exp", "qwen4_exp", _QWEN4_EXPERTS),
+        )
+        for row in (
+            _Row(
+                "qwen4:Qwen4",
+                name,
+                model_type,
+                multimodal=True,
+                vision="qwen_vl:QwenVision",
+                experts=experts,
+            ),
+            _Row(
+                "qwen4:Qwen4",
+                f"{name}Text",
+                f"{model_type}_text",
+                generator=f"{name}ForCausalLM",
+                experts=experts,
+            ),
+        )
     ),
     _Row("gemma4:Gemma4", "Gemma4", "gemma4", multimodal=True, vision="gemma4:Gemma4Vision"),
     _Row("gemma4:Gemma4", "Gemma4Text", "gemma4_text", generator="Gemma4ForCausalLM"),
