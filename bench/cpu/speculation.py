@@ -12,17 +12,12 @@ import json
 import statistics
 import sys
 import textwrap
-import time
-import urllib.request
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from prometheus_client.parser import text_string_to_metric_families
-
 from aioinfer.config.model import DEFAULT_MODEL
 from bench import flags
+from bench.drafts import draft_counts, tokens_per_second
 from bench.prose import passages
 from bench.report import Row, table
 from bench.server import serve
@@ -48,20 +43,22 @@ def _workloads() -> dict[str, tuple[float, list[dict[str, Any]]]]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m bench.speculation", description=__doc__)
+    parser = argparse.ArgumentParser("python -m bench.cpu.speculation", description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--drafter", help="a draft model or an EAGLE-3 drafter")
+    parser.add_argument("--drafter", help="a drafter with a checkpoint of its own")
     parser.add_argument("--repeats", type=flags.count, default=3)
     args = parser.parse_args(argv)
     common, rows = (args.model, "--no-enable-prefix-caching"), []
     how = json.dumps({"model": args.drafter} if args.drafter else {"method": "ngram"})
     with serve(*common) as plain, serve(*common, "-sc", how) as drafting:
         for name, (least, bodies) in _workloads().items():
-            earlier = _counts(drafting.target.url)
-            rates = [_rate(x.target.url, bodies) for x in [plain, drafting] * args.repeats]
+            earlier = draft_counts(drafting.target.url)
+            rates = [
+                tokens_per_second(x.target.url, bodies) for x in [plain, drafting] * args.repeats
+            ]
             before, after = statistics.median(rates[::2]), statistics.median(rates[1::2])
             figures = {"plain_tokens_per_s": before, "tokens_per_s": after, "ratio": after / before}
-            tokens, tried, right = _counts(drafting.target.url) - earlier
+            tokens, tried, right = draft_counts(drafting.target.url) - earlier
             figures["tokens_per_pass"] = tokens / (tokens - right)
             figures |= {"accepted_percent": 100 * right / tried} if right else {}
             is_missed = after < least * before and not args.drafter
@@ -69,24 +66,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             rows.append(Row(name, figures, problem))
     print(table(rows))
     return int(any(row.problem for row in rows))
-
-
-def _counts(url: str) -> NDArray[np.float64]:
-    """The tokens generated so far, the drafts tried, and those that were right."""
-    with urllib.request.urlopen(f"{url}/metrics", timeout=60) as reply:
-        families = text_string_to_metric_families(reply.read().decode())
-    values = {sample.name: sample.value for family in families for sample in family.samples}
-    names = "generation", "spec_decode_num_draft", "spec_decode_num_accepted"
-    return np.array([values[f"vllm:{name}_tokens_total"] for name in names])
-
-
-def _rate(url: str, bodies: list[dict[str, Any]]) -> float:
-    began, tokens = time.perf_counter(), 0
-    for body in bodies:
-        data = json.dumps({"temperature": 0} | body).encode()
-        with urllib.request.urlopen(f"{url}/v1/completions", data, timeout=600) as reply:
-            tokens += json.load(reply)["usage"]["completion_tokens"]
-    return tokens / (time.perf_counter() - began)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,13 @@ from aioinfer.config.model import DEFAULT_MODEL
 from bench import flags
 from bench.client import ServerError
 from bench.host import crowd
-from bench.host.simulated_gpu import STEP_SECONDS, Simulation
+from bench.host.simulated_gpu import (
+    BLOCK_DRAFTER,
+    DRAFT_MODEL,
+    STEP_SECONDS,
+    SimulatedDrafter,
+    Simulation,
+)
 from bench.models import folder_of
 from bench.prose import passages
 from bench.report import Row, table, write_json
@@ -46,7 +52,7 @@ class Scenario(Struct, frozen=True, kw_only=True):
     launches: int = 0
     step_tokens: int = 2048
     routed: bool = False
-    drafts: bool = False
+    drafter: SimulatedDrafter | None = None
     least: dict[str, float] = {}
     most: dict[str, float] = {}
 
@@ -89,9 +95,13 @@ SCENARIOS = {
         least={"busy_percent": 95},
         most={"gap_p99_ms": 150},
     ),
-    "drafts": Scenario(about="`steady` with a draft model", drafts=True),
+    "drafts": Scenario(about="`steady` with a draft model", drafter=DRAFT_MODEL),
     "one": Scenario(about="one stream", running=1),
-    "one-drafts": Scenario(about="one stream with a draft model", running=1, drafts=True),
+    "one-drafts": Scenario(about="one stream with a draft model", running=1, drafter=DRAFT_MODEL),
+    "blocks": Scenario(about="`steady` with a block drafter", drafter=BLOCK_DRAFTER),
+    "one-blocks": Scenario(
+        about="one stream with a block drafter", running=1, drafter=BLOCK_DRAFTER
+    ),
     "routed": Scenario(about="`steady` on another replica, with rank 0's CPU time", routed=True),
     "routed-many": Scenario(about="likewise `many`", running=1024, step_tokens=4096, routed=True),
     "queued": Scenario(about="256 streams, and 2,000 requests waiting", waiting=2000),
@@ -99,7 +109,12 @@ SCENARIOS = {
     "long": replace(_DECODING, about="256 streams decode long contexts", prompt_words=(2400, 2400)),
 }
 COMPARISONS = [("long", "short"), ("queued", "steady"), ("routed", "steady")]
-MIN_GAINS = {("one-drafts", "one"): 1.8, ("drafts", "steady"): 0.97}
+MIN_GAINS = {
+    ("one-drafts", "one"): 1.8,
+    ("drafts", "steady"): 0.97,
+    ("one-blocks", "one"): 3.3,
+    ("blocks", "steady"): 0.97,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -151,9 +166,10 @@ def _measure(
             cache_tokens=running * longest,
             launches=scenario.launches,
             routed=scenario.routed,
+            drafter=scenario.drafter or DRAFT_MODEL,
         )
         options = "--load-format=dummy", *sizes, f"-dp={1 + scenario.routed}"
-        drafts = ["--spec-method=ngram"] if scenario.drafts else []  # the drafter is simulated
+        drafts = ["--spec-method=ngram"] if scenario.drafter else []  # the drafter is simulated
         with serve(str(model), *options, *drafts, program=gpu.prepare(text)) as server:
             print(f"{name}: {scenario.about}. The server's pid is {server.process.pid}", flush=True)
             streams, settle = running + scenario.waiting, min(_SETTLE_SECONDS, seconds / 2)

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from aioinfer.loader.memory import wanted_limits
-from aioinfer.specs.messages import DraftSpec, Limits, Step, StepResult
+from aioinfer.specs.messages import DraftPlan, DraftSpec, Limits, Step, StepResult
 from bench import ROOT
 
 if TYPE_CHECKING:
@@ -31,8 +31,9 @@ if TYPE_CHECKING:
 STEP_SECONDS = 0.015
 LAUNCH_SECONDS = 15e-6
 """The host's work for one eager launch: half of it holds the GIL, and half does not."""
-DRAFT_COST, ACCEPTANCE = 0.1, 0.7
-"""The simulated draft model: a pass's share of a step, and how often a draft is right."""
+_CONTEXT_SHARE = 1 / 16
+"""The part of a block drafter's cost that stores the context, which every step pays. These
+projections are that share of the weights that a five-layer drafter for a 27B model reads."""
 
 # `end` is on `time.monotonic`, which processes share. `cpu` is the server's total so far.
 _RECORD = np.dtype([(name, np.float64) for name in ("end", "cpu", "drawn", "context", "busy")])
@@ -43,6 +44,19 @@ _Outcome = tuple[list[int], list[int], list[list[int]]]
 """In a step that drafts: each row's right drafts, its wrong ones, and its new ones."""
 
 
+class SimulatedDrafter(msgspec.Struct, frozen=True):
+    spec: DraftSpec
+    acceptance: float
+    """How often a draft is right, if the drafts before it were."""
+
+
+DRAFT_MODEL = SimulatedDrafter(DraftSpec(method="draft_model", max_length=1 << 30, cost=0.1), 0.7)
+BLOCK_DRAFTER = SimulatedDrafter(
+    DraftSpec(method="dflash", max_length=1 << 30, cost=0.2, block_size=8, block_drafts=7),
+    0.8467,  # with 7 drafts, a step then gives 4.8 tokens
+)
+
+
 class Simulation(msgspec.Struct, frozen=True, kw_only=True):
     folder: str
     """The folder for the files through which the benchmark and the server talk."""
@@ -51,6 +65,8 @@ class Simulation(msgspec.Struct, frozen=True, kw_only=True):
     """The eager launches in each step. With none, a step is one graph, launched at no cost."""
     routed: bool = False
     """All requests go to a second replica, and the CPU time that is recorded is rank 0's."""
+    drafter: SimulatedDrafter = DRAFT_MODEL
+    """The drafter that runs if the server is told to speculate."""
 
     def prepare(self, text: list[int]) -> list[str]:
         """Return Python's arguments for a server that draws runs of `text`, and takes flags."""
@@ -90,6 +106,7 @@ class SimulatedRunner:
     def __init__(self, limits: Limits, simulation: Simulation) -> None:
         self.limits = limits
         self._launches = simulation.launches
+        self._drafter = simulation.drafter
         self._text, self._records = simulation.text(), simulation.steps()
         self._starts = np.zeros(limits.max_num_seqs, np.int64)  # positions in the text
         self._lengths = np.zeros(limits.max_num_seqs, np.int64)
@@ -120,18 +137,26 @@ class SimulatedRunner:
         if step.drafting and step.sampled:
             tried = np.frombuffer(step.counts, np.int32)[: step.sampled] - 1
             tried[step.decodes :] = 0
-            right = np.minimum(self._random.geometric(1 - ACCEPTANCE, len(rows)) - 1, tried)
+            run_lengths = self._random.geometric(1 - self._drafter.acceptance, len(rows)) - 1
+            right = np.minimum(run_lengths, tried)
             self._lengths[rows] -= tried - right
             places, drawn = places - tried, drawn + right.sum()
             outcome = right.tolist(), (tried - right).tolist(), [[] for _ in rows]
-        if (plan := step.draft_plan) and plan.reads:
-            self._queue(DRAFT_COST * STEP_SECONDS * (plan.tokens if plan.sequences else 1))
+        if self.limits.speculation and (passes := self._draft_passes(step.draft_plan)):
+            self._queue(passes * self._drafter.spec.cost * STEP_SECONDS)
         cpu = sum(self._rank_0.cpu_times()[:2]) if self._rank_0 else time.process_time()
         record = self._free_at, cpu, drawn, self._lengths[rows].sum(), self._busy
         self._records[self._steps] = record
         self._steps += 1
         places = places[:, None] + np.arange(1 + max(outcome[0]) if outcome else 1)
         return _Pending(self._text[places % len(self._text)], self._free_at, outcome)
+
+    def _draft_passes(self, plan: DraftPlan | None) -> float:
+        if self._drafter.spec.block_size:
+            return 1 if plan and plan.sequences else _CONTEXT_SHARE
+        if plan and plan.reads:
+            return plan.tokens if plan.sequences else 1
+        return 0
 
     def _queue(self, seconds: float) -> None:
         """Work starts once it has been launched and the work before it has ended."""
@@ -170,8 +195,8 @@ def main() -> None:
             return int((80 << 30) * fraction)
 
     def run(startup: "Startup", *_: object) -> SimulatedRunner:
-        drafter = DraftSpec(method="draft_model", max_length=1 << 30, cost=DRAFT_COST)
-        wanted = wanted_limits(startup.config, replace(startup.spec, drafter=drafter), on_gpu=True)
+        spec = replace(startup.spec, drafter=simulation.drafter.spec)
+        wanted = wanted_limits(startup.config, spec, on_gpu=True)
         blocks = max(simulation.cache_tokens, wanted.max_length) // wanted.block_size + 1
         return SimulatedRunner(replace(wanted, blocks=blocks), simulation)
 
