@@ -1,5 +1,6 @@
 """DeepSeek V4 in the publisher's layout, against transformers in float32."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +16,14 @@ from tests.models.test_parity import Rig, assert_equal, random_prompts
 from tests.routing_ties import acceptable_logprobs
 from tests.servers import Server
 from tests.speculation.driving import Driver, Recording, prompts_of
-from tests.weights.checkpoints import assert_reloads, read, write
+from tests.weights.checkpoints import (
+    assert_reloads,
+    from_a_stream,
+    from_files,
+    from_memory,
+    read,
+    write,
+)
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
 ROOMY = {"kv_cache_memory_bytes": 1 << 22}
@@ -104,7 +112,8 @@ def test_checkpoints_that_transformers_saved(v4, tmp_path):
 
 def test_reloading(tmp_path):
     make(tmp_path / "model", "fp4")
-    assert_reloads(tmp_path / "model", speculative_config=MTP, **ROOMY)
+    sources = partial(from_files, speculative_config=MTP), from_memory, from_a_stream
+    assert_reloads(tmp_path / "model", sources=sources, speculative_config=MTP, **ROOMY)
 
 
 def test_an_8_bit_cache_stays_close(v4):
