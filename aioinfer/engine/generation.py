@@ -115,6 +115,7 @@ class Generation(ABC):
             return await outcome
         finally:
             self._reader = None
+            del outcome  # the future's error refers to this frame, which would make a cycle
 
     def _wake(self) -> None:
         if self._reader is None:
@@ -129,6 +130,7 @@ class Generation(ABC):
                 taken = take(self._read())
             except Exception as error:
                 outcome.set_exception(error)
+                del outcome  # the error refers to this frame, which would make a cycle
             else:
                 if taken is not None or not self._unfinished:
                     outcome.set_result(taken)

@@ -136,6 +136,7 @@ class Server:
                 exchange.trace_id = self._tracer.record(exchange, status)
             quiet = public or self._config.disable_access_log
             exchange.log(logging.DEBUG if quiet else logging.INFO, status)
+            del request[EXCHANGE]  # they refer to each other, and would wait for a full collection
 
     def _error_response(self, exchange: Exchange, error: Exception) -> web.Response:
         """The path picks the format, since a bad key or method is refused before routing."""

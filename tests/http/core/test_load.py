@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import re
 import socket
 
 import aiohttp
 import psutil
 import pytest
 
+from tests.lifecycle.faults import inject
 from tests.servers import Server, wait_for
 
 ENDLESS = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True}
@@ -143,3 +145,30 @@ async def test_memory_and_descriptors_level_off(tiny):
             wait_for(lambda: len(process.net_connections()) <= 2)  # the listener, twice
             levels.append((process.memory_info().rss, process.num_fds()))
     assert levels[1][0] < levels[0][0] * 1.01 and levels[1][1] == levels[0][1]
+
+
+COUNT_WITHOUT_COLLECTIONS = """
+    import gc
+    from aioinfer.engine.engine import Engine
+    gc.enable = lambda: None
+    @before(Engine, "reset_prefix_cache")
+    def count(_):
+        kinds = "Exchange", "LocalGeneration"
+        say(f"alive: {sum(type(each).__name__ in kinds for each in gc.get_objects())}")
+"""
+
+
+async def test_a_request_is_freed_without_the_garbage_collector(tiny, tmp_path):
+    """Cycles would pile up until a full collection, and look like a leak for hours."""
+    from bench.chaos.soak import soak
+
+    env = inject(tmp_path, COUNT_WITHOUT_COLLECTIONS)
+    with Server(tiny.folder, "--allow-reset-prefix-cache", env=env) as server:
+        assert set(await soak(server.ready().url, 300, seed=0)) == {"finished", "aborted"}
+
+        def count_alive():
+            server.open("/reset_prefix_cache", b"").close()
+            return int(re.findall(r"alive: (\d+)", server.log)[-1])
+
+        server.await_idle()
+        wait_for(lambda: count_alive() == 1, what="only the counting request to be left")
