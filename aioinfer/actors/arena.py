@@ -37,6 +37,11 @@ def create_shared_memory() -> int:
     return fd
 
 
+def create_host_memory() -> int:
+    """An empty file, in which a host's replicas share the tables that stay in host memory."""
+    return os.memfd_create("tables")
+
+
 class ArenaWriter:
     """A ring buffer. Prompts are released in the order that they came, one step's at a time."""
 

@@ -34,7 +34,13 @@ _PEER_DEATH_WAIT = 1.0  # seconds for a death to show, after a peer has complain
 class Leader:
     """Implements `Ranks`. Every wait for the ranks is under the watchdog's deadline."""
 
-    def __init__(self, config: Config, guest: bool = False, replica: int = 0) -> None:
+    def __init__(
+        self,
+        config: Config,
+        guest: bool = False,
+        replica: int = 0,
+        host_memory_fd: int | None = None,
+    ) -> None:
         self._config = config
         self.fault: asyncio.Future[AioinferError] = asyncio.Future()
         """Is set by a fault that new workers cannot cure. All ranks have been ended by then."""
@@ -44,7 +50,9 @@ class Leader:
         self.is_running = asyncio.Event()
         """Is clear from an interruption until `resume`."""
         self.is_running.set()
-        self.local = WorkerGroup(config, self._on_report, self._on_exit, guest, replica)
+        self.local = WorkerGroup(
+            config, self._on_report, self._on_exit, guest, replica, host_memory_fd
+        )
         self.cluster = Cluster(config, self.fail)
         self.cluster.departure.add_done_callback(self._on_departure)
         self.remote = RemoteRanks(config, replica, self.cluster, self._on_report, self._on_exit)

@@ -19,6 +19,8 @@ class Open(Message, frozen=True):
     parallel: ParallelState
     guest: bool = False
     """Whether the process is an application's, whose settings the rank must leave alone."""
+    host_memory_fd: int | None = None
+    """The inherited file for tables that stay in host memory, which the host's replicas share."""
 
 
 class Reopen(Message, frozen=True):

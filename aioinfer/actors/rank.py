@@ -204,6 +204,7 @@ class Rank:
         self._config = work.config
         self._parallel = work.parallel
         self._is_guest = work.guest
+        self._host_memory_fd = work.host_memory_fd
         self._device = device = open_device(work.config, work.parallel, work.guest)
         self._collectives = Collectives(work.parallel, device, self._progress)
         self._opened = True
@@ -252,7 +253,13 @@ class Rank:
         spec = decode_spec(work.spec)
         config = for_capability(self._config, work.capability, spec.overflows_float16)
         startup = Startup(
-            config, spec, self._parallel, self._device, self._collectives, self._progress
+            config,
+            spec,
+            self._parallel,
+            self._device,
+            self._collectives,
+            self._progress,
+            self._host_memory_fd,
         )
         with unchanged(work.files if self._model is None else {}):  # kept weights are not read
             self._runner = startup.run(work.tensors, work.limits, self._model)

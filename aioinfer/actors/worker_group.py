@@ -34,6 +34,7 @@ class WorkerGroup:
         on_exit: Callable[[int, str], None],
         guest: bool = False,
         replica: int = 0,
+        host_memory_fd: int | None = None,
     ) -> None:
         """`on_exit` is told how a rank ended, in words such as "was killed by SIGKILL".
 
@@ -41,6 +42,7 @@ class WorkerGroup:
         """
         self._guest = guest
         self._replica = replica
+        self.host_memory_fd = host_memory_fd
         self._cpus = os.sched_getaffinity(0)  # before the first rank keeps to those near its GPU
         self._variables: dict[str, str] = {}
         self._config = config
@@ -69,7 +71,9 @@ class WorkerGroup:
             self._variables = rank_environment(os.environ, self.logs[first], interface)
             os.environ.update(self._variables)
         self._own = Rank(progress, partial(self._on_report, first), on_launch)
-        self._own.send(protocol.Open(config, self.place_of(first), self._guest))
+        self._own.send(
+            protocol.Open(config, self.place_of(first), self._guest, self.host_memory_fd)
+        )
         await self._open_workers()
 
     def interrupt(self) -> None:
@@ -127,6 +131,8 @@ class WorkerGroup:
         self.forget_old_stores()
         for fd in (self.arena_fd, self.store_fd, *(each.fd for each in self.logs.values())):
             os.close(fd)
+        if self.host_memory_fd is not None:
+            os.close(self.host_memory_fd)
 
     def place_of(self, rank: int) -> ParallelState:
         sizes = self._config.tensor_parallel_size, self._config.pipeline_parallel_size
@@ -137,7 +143,9 @@ class WorkerGroup:
         drop_log_settings(inherited)
         for rank in self.ranks[1:]:
             environment = inherited | rank_environment(inherited, self.logs[rank], self._interface)
-            fds = (self.arena_fd, self.store_fd, self.logs[rank].fd)
+            fds = [self.arena_fd, self.store_fd, self.logs[rank].fd]
+            if self.host_memory_fd is not None:
+                fds.append(self.host_memory_fd)
             number = self.place_of(rank).global_rank
             self.workers[rank] = WorkerProcess(number, self._config, fds, environment, self._cpus)
 
@@ -150,7 +158,8 @@ class WorkerGroup:
             )
             self._channels[rank] = channel
             await channel.open(worker.socket)
-            channel.send(frame(protocol.Open(self._config, self.place_of(rank))))
+            place = self.place_of(rank)
+            channel.send(frame(protocol.Open(self._config, place, False, self.host_memory_fd)))
 
     def _kill_workers(self) -> None:
         """A worker has nothing to save, and an orderly exit can hang in NCCL."""

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
+from aioinfer.actors.arena import create_host_memory
 from aioinfer.actors.commands import IdentifyRank, RankCommand
 from aioinfer.base.bar import avoid_resource_tracker
 from aioinfer.base.progress import Progress, log_phase
@@ -73,7 +74,8 @@ class App:
         self.config = config
         self.model: Model | None = None
         self._closing = threading.Event()
-        self._core = EngineCore(config, Progress(on_phase_end=log_phase), guest)
+        memory_fd = create_host_memory() if config.data_parallel_size > 1 else None
+        self._core = EngineCore(config, Progress(on_phase_end=log_phase), guest, 0, memory_fd)
         self._supervisor = Supervisor(config, self._core)
         self.leader = self._core.leader
         """The leader of rank 0's own replica, whose `fault` is the whole server's."""

@@ -51,10 +51,15 @@ class EngineCore:
     """Call `lifecycle.open`, then `load`, and `close` whatever happens."""
 
     def __init__(
-        self, config: Config, progress: Progress, guest: bool = False, index: int = 0
+        self,
+        config: Config,
+        progress: Progress,
+        guest: bool = False,
+        index: int = 0,
+        host_memory_fd: int | None = None,
     ) -> None:
         self.config = config
-        self.leader = Leader(config, guest, index)
+        self.leader = Leader(config, guest, index, host_memory_fd)
         self.lifecycle = Lifecycle(config, self.leader, progress)
         self._loaded: Loaded | None = None
         self._progress = progress

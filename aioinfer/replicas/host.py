@@ -11,6 +11,7 @@ from typing import cast
 
 from msgspec.structs import replace
 
+from aioinfer.actors.arena import create_host_memory
 from aioinfer.actors.channel import frame
 from aioinfer.actors.hosts import protocol, rendezvous
 from aioinfer.actors.hosts.member import Member
@@ -48,10 +49,12 @@ class ReplicaHost(Member):
     def __init__(self, config: Config, progress: Progress) -> None:
         super().__init__(config, progress)
         self._first, *others = replicas_on(config, config.node_rank)
-        self._processes = {each: ReplicaProcess(config, each) for each in others}
+        memory_fd = create_host_memory()
+        self._processes = {each: ReplicaProcess(config, each, memory_fd) for each in others}
         self._replica_tasks = {each: Tasks(self._fail) for each in (self._first, *others)}
         self._relays: dict[int, _Relay] = {}
         self._server = ReplicaServer(progress, self.ready.set, self._on_departure)
+        self._server.host_memory_fd = memory_fd
 
     async def _start(self, parent: socket.socket) -> None:
         """This host is to its followers what host 0 is to the others, so it has the same flags."""

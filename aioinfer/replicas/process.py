@@ -7,8 +7,10 @@ from contextlib import suppress
 
 import psutil
 
+from aioinfer.actors.channel import frame
 from aioinfer.actors.process import WorkerProcess
 from aioinfer.config.server import Config
+from aioinfer.replicas.protocol import HostMemory
 from aioinfer.replicas.settings import for_replica
 
 _DEATH_WAIT = 0.5  # seconds from a closed connection until the process can say how it ended
@@ -19,7 +21,8 @@ class ReplicaProcess:
     """Each `start` replaces the process. Make this before the parent's own rank has started,
     because that rank changes the environment and the CPU affinity."""
 
-    def __init__(self, config: Config, index: int) -> None:
+    def __init__(self, config: Config, index: int, host_memory_fd: int) -> None:
+        self._host_memory_fd = host_memory_fd
         self._config = for_replica(config)
         self._rank = index * config.world_size
         self._environment = dict(os.environ)
@@ -31,11 +34,17 @@ class ReplicaProcess:
         """Start a process that talks to `connection`, and return its pid."""
         await self.end(old_worker_pids, within=_RELEASE_WAIT)
         process = WorkerProcess(
-            self._rank, self._config, (), self._environment, self._cpus, "replica"
+            self._rank,
+            self._config,
+            [self._host_memory_fd],
+            self._environment,
+            self._cpus,
+            "replica",
         )
         self._process = process
         loop = asyncio.get_running_loop()
         self._transport, _ = await loop.connect_accepted_socket(lambda: connection, process.socket)
+        self._transport.write(frame(HostMemory(self._host_memory_fd)))
         return process.pid
 
     async def ending(self) -> str | None:

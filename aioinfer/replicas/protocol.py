@@ -15,6 +15,12 @@ MAX_FRAME = (1 << 32) - 1
 """Both sides are ours, and the limits on requests bound what they send."""
 
 
+class HostMemory(Message, frozen=True):
+    """From a replica's parent: the inherited file for tables that stay in host memory."""
+
+    fd: int
+
+
 class HostSettings(Message, frozen=True):
     """On any host but host 0, the first message: the settings that the host was started with."""
 
@@ -139,7 +145,7 @@ class Failed(Message, frozen=True):
 
 
 Work = Pixels | Generate | Embed | Abort | Delivered | Call | Cancel
-ToReplica = Work | HostSettings | Open | Load | Ping
+ToReplica = HostMemory | Work | HostSettings | Open | Load | Ping
 Result = Updates | Vectors | Refused
 ActorReport = Result | Answer | Interrupted
 Report = ActorReport | Ready | ReplicaState | Failed

@@ -156,6 +156,7 @@ class RemoteReplica(Replica):
         config: Config,
         host: RemoteHost | None = None,
         first_on_host: "RemoteReplica | None" = None,
+        host_memory_fd: int | None = None,
     ) -> None:
         """`host` is None on host 0. `first_on_host` lives in the process that relays for us."""
         super().__init__(index)
@@ -164,7 +165,8 @@ class RemoteReplica(Replica):
         self._config = config
         self._process: ReplicaProcess | RemoteProcess
         if host is None:
-            self._process = ReplicaProcess(config, index)
+            assert host_memory_fd is not None
+            self._process = ReplicaProcess(config, index, host_memory_fd)
         else:
             self._process = host.processes[index]
             self._process.on_host_lost = self._on_host_lost

@@ -27,6 +27,8 @@ class ReplicaServer:
         """`on_departure` is given the name of a follower that was told to stop."""
         self.listener: socket.socket | None = None
         """Where the followers will join, if the replica spans several hosts."""
+        self.host_memory_fd: int | None = None
+        """The file for tables that stay in host memory, which the host's replicas share."""
         self._progress = progress
         self._on_ready = on_ready
         self._on_departure = on_departure
@@ -58,6 +60,8 @@ class ReplicaServer:
         match message:
             case protocol.HostSettings():
                 self._host_settings = message.config
+            case protocol.HostMemory():
+                self.host_memory_fd = message.fd
             case protocol.Open():
                 self._open(self._localize(message.config), message.index)
             case protocol.Load():
@@ -76,7 +80,9 @@ class ReplicaServer:
             error = fault.result()
             self._send(protocol.Failed(type(error).__name__, str(error), core.state()))
 
-        core = self._core = EngineCore(config, self._progress, index=index)
+        core = self._core = EngineCore(
+            config, self._progress, index=index, host_memory_fd=self.host_memory_fd
+        )
         core.leader.fault.add_done_callback(on_fault)
         core.leader.cluster.departure.add_done_callback(lambda x: self._on_departure(x.result()))
         self._tasks.spawn(self._start(core, config.watch_interval))

@@ -107,7 +107,8 @@ class Supervisor:
         for index in range(1, config.data_parallel_size):
             number = hosts_of(config, index)[0]
             if number == 0:
-                remotes.append(RemoteReplica(index, config))
+                memory_fd = self._leader.local.host_memory_fd
+                remotes.append(RemoteReplica(index, config, host_memory_fd=memory_fd))
             elif first := first_on.get(number):
                 remotes.append(RemoteReplica(index, config, first.host, first))
             else:
