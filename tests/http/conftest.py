@@ -5,8 +5,9 @@ from tests.servers import Server
 
 @pytest.fixture(scope="package")
 def real(real_model):
-    """The default model, with default flags."""
-    with Server() as server:
+    """The default model. Tests rely on its greedy replies, so it runs in float32: bfloat16's
+    rounding differs between processors by enough to change a close choice."""
+    with Server("--dtype", "float32") as server:
         yield server.ready()
 
 
