@@ -49,6 +49,7 @@ PARTS = (
     Part("attention", "bench.gpu.attention:run", 90, "paged attention against SDPA"),
     Part("formats", "bench.gpu.formats:run", 240, "one stream in FP8, in 4 bits and from experts"),
     Part("families", "bench.gpu.families:run", 300, "one stream from Qwen3.5, 3.6 and gpt-oss"),
+    Part("drafters", "bench.gpu.drafters:run", 180, "one stream with DFlash, DFlash2 and DSpark"),
     Part("matrices", "bench.gpu.matrices:run", 120, "quantized and expert products against torch"),
     Part("kernels", "bench.gpu.kernels:run", 60, "norm, RoPE, SiLU and sampling against torch"),
     Part("recurrence", "bench.gpu.recurrence:run", 90, "DeltaNet and Mamba-2 against torch"),

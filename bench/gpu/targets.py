@@ -57,6 +57,7 @@ _TARGETS = (
         for name, us in RIVALS_US.items()
         for card in [" on a B200" if name == "NVFP4" else ""]
     ),
+    _Target("drafters", "DFlash", "speedup_at_4.8", "one stream, speed at 4.8 tokens a step", 3.3),
     _Target("formats", "FP8", "speedup", "one stream, speed over bfloat16's", 1.5),
     _Target("formats", "4-bit", "speedup", "one stream, speed over bfloat16's", 2),
     _Target("formats", "experts", "per_token_p50_ms", "Qwen3-30B-A3B, ms a token", 5.5, True),
