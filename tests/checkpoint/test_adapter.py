@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, BertConfig, BertForSequenceClassi
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.errors import ConfigError
 from tests.checkpoint.folders import edit_json, load
+from tests.multimodal.making import SeeingModel
 
 CONFIG, WEIGHTS, PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -233,3 +234,20 @@ def test_a_config_saved_on_windows_in_a_folder_of_links(folder, projections, tmp
     (folder / CONFIG).write_text(text, encoding="utf-16", newline="\r\n")
     links = shutil.copytree(folder, tmp_path / "links", copy_function=os.symlink)
     assert read_adapter(links, projections, 4).pairs == expected
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3.5"])
+def test_all_linear_on_a_model_that_sees(name, tmp_path):
+    model = SeeingModel(tmp_path, name).model
+    seeing, blind = (load(tmp_path, language_model_only=x)[0].projections for x in (False, True))
+    adapted = train(model, tmp_path / "images", target_modules="all-linear")
+    assert "cannot change the vision encoder" in refusal(tmp_path / "images", seeing)
+    expected = read_adapter(tmp_path / "images", blind, 4).pairs
+    assert expected.keys() == blind.keys()
+
+    for key, weight in adapted.named_parameters():  # Text sends no gradient to the encoder.
+        if "lora_B" in key and "text_model" not in key and "language_model" not in key:
+            weight.data.zero_()
+    for pickled in False, True:
+        adapted.save_pretrained(tmp_path / str(pickled), safe_serialization=not pickled)
+        assert read_adapter(tmp_path / str(pickled), seeing, 4).pairs == expected

@@ -84,3 +84,10 @@ def test_a_cpus_ranks_share_its_memory_so_more_are_no_cure():
     assert refusal(SMALL[0], 20, tp=2, on_gpu=False) is None
     assert refusal(SMALL[0], 12, tp=2, on_gpu=False).endswith("Try a smaller model.")
     assert refusal(SMALL[0], 20, on_gpu=False, dtype="float32").endswith("Try a smaller model.")
+
+
+def test_without_a_compiler_weights_are_counted_in_32_bits(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CC", str(tmp_path / "none"))
+    problem = refusal(SMALL[0], 24, on_gpu=False)
+    assert f"weights take {4 * SMALL[1] / GIB:.2f} GiB" in problem and "C compiler" in problem

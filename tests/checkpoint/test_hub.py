@@ -27,7 +27,9 @@ from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, UnavailableError
 from tests.checkpoint.folders import edit_json, load, write_sentence_files
 from tests.checkpoint.mock_hub import NAME, MockHub
+from tests.checkpoint.published import move_out
 from tests.servers import wait_for
+from tests.weights.checkpoints import read, write
 
 SMALL = [
     "chat_template.jinja",
@@ -550,3 +552,20 @@ def test_an_adapter_that_is_not_there(hub, single, monkeypatch, source, words):
     with pytest.raises(ConfigError, match=f"no adapter at {single / source}.*{words}"):
         find_adapter(source, Config(), Progress())
     assert hub.downloads() == []
+
+
+def test_a_file_beside_the_single_one_is_fetched_as_the_index_says(hub, single):
+    move_out(single, "lm_head", "model_head.safetensors", indexed=True)
+    hub.publish(single)
+    assert load(NAME)[1]["lm_head.weight"].file.endswith("/model_head.safetensors")
+
+
+def test_a_cache_that_lacks_only_the_index_starts_offline(hub, single, monkeypatch):
+    write(single, read(single) | {"mtp.fc.weight": torch.ones(1)})
+    move_out(single, "mtp", "model_mtp.safetensors", indexed=True)
+    hub.publish(single)
+    checkpoint, index = load(NAME)
+    assert weight_files(checkpoint.folder) == ["model.safetensors", "model.safetensors.index.json"]
+    (checkpoint.folder / "model.safetensors.index.json").unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert load(NAME)[1] == index
