@@ -16,7 +16,7 @@ def w4a16(group=16):
 
 
 def pack_int4(weight, group=16):
-    """Return compressed-tensors' symmetric tensors by suffix, and the weight that they stand for."""
+    """Return compressed-tensors' symmetric tensors by suffix, and the rounded weight."""
     groups = weight.unflatten(-1, (-1, group))
     scales = (groups.abs().amax(-1, keepdim=True) / 7).bfloat16()
     codes = (groups / scales).round().clamp(-8, 7)

@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import save_file
 
 from aioinfer.base.progress import Progress
-from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import ConfigError
 from aioinfer.machine.device import Device
 from aioinfer.models.registry import manifest_of
