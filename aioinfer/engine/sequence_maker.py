@@ -118,6 +118,7 @@ class SequenceMaker:
                 reads_cache=self._pooler.method == "last" and not self._is_encoder,
                 may_be_reused=self._config.enable_prefix_caching,
                 may_be_chunked=not self._is_encoder,
+                images=request.images[index] if request.images else (),
                 adapter=adapter.id if adapter else None,
                 pooling=self._pooler.method,
             )

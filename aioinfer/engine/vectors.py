@@ -1,26 +1,36 @@
 """Embedding, classification and scoring: from texts to pooling requests, and on to results."""
 
 import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from aioinfer.checkpoint.pooling import Dense, Floats
 from aioinfer.engine.client import EngineClient
 from aioinfer.engine.request import MAX_PROMPT_TOKENS, PoolingRequest, check_choices, check_size
 from aioinfer.errors import RequestError
 from aioinfer.loader import Checkpoint
+from aioinfer.multimodal.prompts import ChatPrompter, Prompt
+from aioinfer.text.chat import Conversation, Image, Message
+from aioinfer.text.embedding import TextTemplate
 from aioinfer.text.framing import Frame
 from aioinfer.text.prompts import Prompter, Truncation
 from aioinfer.text.reranking import (
     PairTemplate,
+    RenderPair,
     RerankPrompt,
     is_written_out,
     no_place_for_instruction,
 )
 from aioinfer.text.tokenizer import Tokenizer
+
+Text = str | Message
+"""One side of a pair. A side is a `Message` only if it has images."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +49,15 @@ class PoolingParams:
     """Whether to normalise a vector, or turn logits into scores. None is the model's default."""
     priority: int = 0
     cache_salt: str = ""
+    image_settings: dict[str, Any] | None = None
+    """The request's `mm_processor_kwargs`."""
 
 
 class Vectors:
-    """Inputs are all strings, or all lists of token ids. Each method also returns a token count."""
+    """Inputs are all strings, all lists of token ids, or one conversation.
+
+    Each method also returns a token count.
+    """
 
     def __init__(
         self,
@@ -50,8 +65,8 @@ class Vectors:
         tokenizer: Tokenizer,
         prompter: Prompter,
         engine: EngineClient,
-        answers: Dense | None = None,
-        chats: object = None,
+        answers: Dense | None,
+        chats: ChatPrompter,
     ) -> None:
         self.answers = answers
         """Maps a causal reranker's last hidden state to its score for a pair."""
@@ -59,9 +74,12 @@ class Vectors:
         self._pooler = checkpoint.pooler
         self._tokenizer = tokenizer
         self._prompter = prompter
+        self._chats = chats
         self._engine = engine
         settings = self._pooler.pair_template
         self._template = PairTemplate.of(tokenizer, settings) if settings else None
+        settings = self._pooler.text_template
+        self._text_template = TextTemplate(tokenizer, settings) if settings else None
 
     async def embed(
         self, inputs: list[Any], params: PoolingParams, dimensions: int | None = None
@@ -79,20 +97,37 @@ class Vectors:
         return self._activated(logits, params), tokens
 
     async def score(
-        self, queries: list[str], texts: list[str], params: PoolingParams
+        self, queries: Sequence[Text], texts: Sequence[Text], params: PoolingParams
     ) -> tuple[Floats, int]:
         """Score texts against one query, or one query each. An embedding model gives cosines."""
         check_choices(len(texts), params.field)
-        is_preformatted = self._pooler.qwen3_prompt and is_written_out(queries, texts)
+        plain = [[x for x in side if isinstance(x, str)] for side in (queries, texts)]
+        has_images = sum(map(len, plain)) < len(queries) + len(texts)
+        if self._spec.head is None and (has_images or self._text_template):
+            if params.instruction:
+                raise no_place_for_instruction()
+            prompts = await self._singles(await self._sides(queries, texts, params), params)
+            return await self._cosines(prompts, len(queries), params)
+        is_preformatted = self._pooler.qwen3_prompt and not has_images and is_written_out(*plain)
         if self._template and not is_preformatted:
             prompts = await self._templated(self._template, queries, texts, params)
             return await self._scores(prompts, [], params)
+        if has_images:
+            self._check_vision(params)
+            raise RequestError(
+                "A pair with an image needs a template for the roles `query` and `document`. "
+                "Start the server with --chat-template.",
+                params.field,
+            )
+        return await self._score_framed(plain[0], plain[1], params, is_preformatted)
+
+    async def _score_framed(
+        self, queries: list[str], texts: list[str], params: PoolingParams, is_preformatted: bool
+    ) -> tuple[Floats, int]:
         frame, encoded = await self._encode_pairs(queries, texts, params, is_preformatted)
         if self._spec.head is None:
             prompts = [_framed(frame, text, params.truncation) for text in encoded]
-            vectors, tokens = await self._pool(prompts, [], params)
-            left, right = np.split(_normalized(vectors), [len(queries)])
-            return (left * right).sum(1), tokens
+            return await self._cosines(prompts, len(queries), params)
         pairs = []
         size = 0
         for index, text in enumerate(encoded[len(queries) :]):
@@ -102,38 +137,98 @@ class Vectors:
             check_size(size, MAX_PROMPT_TOKENS, "tokens or more", params.field)
         has_segment_ids = frame.marks_second is not None and self._spec.segments > 1
         segments = [frame.second_segment(query) for query, _ in pairs if has_segment_ids]
-        return await self._scores([frame.around(pair) for pair in pairs], segments, params)
+        return await self._scores([Prompt(frame.around(x)) for x in pairs], segments, params)
 
     async def _scores(
-        self, prompts: list[list[int]], segments: list[int], params: PoolingParams
+        self, prompts: list[Prompt], segments: list[int], params: PoolingParams
     ) -> tuple[Floats, int]:
         logits, tokens = await self._pool(prompts, segments, params)
         logits = logits if self.answers is None else self.answers(logits)
         return self._activated(logits, params)[:, 0], tokens
 
+    async def _cosines(
+        self, prompts: list[Prompt], num_queries: int, params: PoolingParams
+    ) -> tuple[Floats, int]:
+        vectors, tokens = await self._pool(prompts, [], params)
+        left, right = np.split(_normalized(vectors), [num_queries])
+        return (left * right).sum(1), tokens
+
     async def _templated(
-        self, template: PairTemplate, queries: list[str], texts: list[str], params: PoolingParams
-    ) -> list[list[int]]:
+        self,
+        template: PairTemplate,
+        queries: Sequence[Text],
+        texts: Sequence[Text],
+        params: PoolingParams,
+    ) -> list[Prompt]:
         render = template.renderer(params.instruction)
         # vLLM's templates rely on an added BOS, and sentence-transformers adds nothing.
         frame = self._frame(1, params) if template.is_from_flag else Frame(([], []))
-        queries = [await self._shortened(params.max_query_tokens, x, params) for x in queries]
-        prompts: list[list[int]] = []
+        pairs = [(index % len(queries), len(queries) + index) for index in range(len(texts))]
+        sides = await self._sides(queries, texts, params)
+        return await self._rendered(sides, pairs, render, frame, params)
+
+    async def _singles(self, texts: Sequence[Text], params: PoolingParams) -> list[Prompt]:
+        """An embedder's prompts. Each text is rendered as the document of a pair with no query."""
+        render = self._text_template or str
+        pairs = [(0, 1 + index) for index in range(len(texts))]
+        frame = self._frame(1, params)
+        return await self._rendered(["", *texts], pairs, lambda _, x: render(x), frame, params)
+
+    async def _rendered(
+        self,
+        sides: Sequence[Text],
+        pairs: list[tuple[int, int]],
+        render: RenderPair,
+        frame: Frame,
+        params: PoolingParams,
+    ) -> list[Prompt]:
+        """Render and tokenize pairs, which are indices into `sides`."""
+        messages = [Message("user", x) if isinstance(x, str) else x for x in sides]
+        with_images = [pair for pair in pairs if any(messages[index].images for index in pair)]
+        prompts: list[Prompt] = []
         size = 0
-        for index, text in enumerate(texts):
-            document = await self._shortened(params.max_document_tokens, text, params)
-            pair = queries[index % len(queries)], document
-            prompts.append(
-                await self._prompter.from_pair(render, pair, frame, params.truncation, params.field)
+        with self._chats.pixels.reserve() as reservation:
+            illustrated = self._chats.prompts_of(
+                messages, with_images, render, reservation, params.image_settings
             )
-            size += len(prompts[-1])
-            check_size(size, MAX_PROMPT_TOKENS, "tokens or more", params.field)
+            for first, second in pairs:
+                query = sides[first]
+                document = sides[second]
+                if isinstance(query, str) and isinstance(document, str):
+                    tokens = await self._prompter.from_pair(
+                        render, (query, document), frame, params.truncation, params.field
+                    )
+                    prompts.append(Prompt(tokens))
+                else:
+                    self._check_vision(params)
+                    with _blaming(params.field):
+                        prompts.append(_uncut(await anext(illustrated), frame, params))
+                size += len(prompts[-1].tokens)
+                check_size(size, MAX_PROMPT_TOKENS, "tokens or more", params.field)
         return prompts
 
-    async def _shortened(self, max_tokens: int | None, text: str, params: PoolingParams) -> str:
+    def _check_vision(self, params: PoolingParams) -> None:
+        if not self._chats.has_vision:
+            message = "The request has an image, and this model is served for text alone."
+            raise RequestError(message, params.field)
+
+    async def _sides(
+        self, queries: Sequence[Text], texts: Sequence[Text], params: PoolingParams
+    ) -> list[Text]:
+        """The queries and then the texts, each cut to its own limit."""
+        limits = (queries, params.max_query_tokens), (texts, params.max_document_tokens)
+        return [await self._shortened(limit, x, params) for side, limit in limits for x in side]
+
+    async def _shortened(self, max_tokens: int | None, text: Text, params: PoolingParams) -> Text:
+        """As in vLLM, images all stay, and their tokens are not counted."""
         if not max_tokens:
             return text
-        return await self._prompter.shortened(text, Truncation(max_tokens, "right"), params.field)
+        cut = Truncation(max_tokens, "right")
+        if isinstance(text, str):
+            return await self._prompter.shortened(text, cut, params.field)
+        content = await self._prompter.shortened(text.content, cut, params.field)
+        images = [Image(image.url, min(image.at, len(content))) for image in text.images]
+        return replace(text, content=content, images=images)
 
     async def _encode_pairs(
         self, queries: list[str], texts: list[str], params: PoolingParams, is_preformatted: bool
@@ -155,10 +250,18 @@ class Vectors:
         encoded = await self._encode(queries, params, max_tokens[0])
         return frame, encoded + await self._encode(texts, params, max_tokens[1])
 
-    async def _prompts(self, inputs: list[Any], params: PoolingParams) -> list[list[int]]:
+    async def _prompts(self, inputs: list[Any], params: PoolingParams) -> list[Prompt]:
         """Token ids get no special tokens, but truncation keeps any that are at their ends."""
         check_choices(len(inputs), params.field)
         frame = self._frame(1, params)
+        if isinstance(conversation := inputs[0], Conversation):
+            if conversation.images:
+                self._check_vision(params)
+                prompt = await self._chats.prompt(conversation, False, None, params.image_settings)
+                return [_uncut(prompt, frame, params)]
+            inputs = [await self._prompter.to_text(conversation)]
+        elif isinstance(inputs[0], str) and self._text_template:
+            return await self._singles(inputs, params)
         if isinstance(inputs[0], str):
             framed = [(frame, text) for text in await self._encode(inputs, params)]
         else:
@@ -190,10 +293,11 @@ class Vectors:
         return [Frame.of(self._tokenizer, texts) for texts in (1, 2)]
 
     async def _pool(
-        self, prompts: list[list[int]], segments: list[int], params: PoolingParams
+        self, prompts: list[Prompt], segments: list[int], params: PoolingParams
     ) -> tuple[Floats, int]:
         request = PoolingRequest(
-            prompts=prompts,
+            prompts=[prompt.tokens for prompt in prompts],
+            images=[prompt.images for prompt in prompts],
             second_segments=segments,
             adapter=params.adapter,
             priority=params.priority,
@@ -216,8 +320,27 @@ class Vectors:
         return scores
 
 
-def _framed(frame: Frame, text: list[int], truncation: Truncation | None) -> list[int]:
-    return frame.around(truncation.inside(frame, [text]) if truncation else [text])
+def _framed(frame: Frame, text: list[int], truncation: Truncation | None) -> Prompt:
+    return Prompt(frame.around(truncation.inside(frame, [text]) if truncation else [text]))
+
+
+def _uncut(prompt: Prompt, frame: Frame, params: PoolingParams) -> Prompt:
+    """Frame a prompt that has images, and so must fit whole."""
+    prompt = prompt.within(frame)
+    if params.truncation and len(prompt.tokens) > params.truncation.tokens:
+        raise RequestError("A prompt with images cannot be truncated.", params.field)
+    return prompt
+
+
+@contextmanager
+def _blaming(field: str) -> Iterator[None]:
+    """An image's errors name chat's field, `messages`, which a pair's request does not have."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param == "messages":
+            error.param = field
+        raise
 
 
 def _normalized(vectors: Floats) -> Floats:

@@ -34,7 +34,7 @@ def with_vision(
     from aioinfer.models.registry import FAMILIES
 
     spec = checkpoint.spec
-    if not (FAMILIES[spec.model_type].vision and spec.head == "tokens" and config.max_images):
+    if not (FAMILIES[spec.model_type].vision and not spec.encoder and config.max_images):
         return checkpoint
     try:
         if repo and not any(map(repo.has, _FILES)):

@@ -143,11 +143,6 @@ def test_a_trusted_requests_settings_hold_in_each_api_and_for_it_alone(model):
         ask(server, model, [WIDE, TALL])
 
 
-def test_an_image_cannot_be_embedded(server):
-    status, reply = server.call("/v1/embeddings", {"messages": [user(WIDE)]})
-    assert status == 400 and "image" in reply["error"]["message"]
-
-
 async def test_the_python_api_and_batch_files(model, server, tmp_path):
     body = {"messages": [user("What?", WIDE)]} | SHORT
     right = server.call(CHAT, body)[1]["choices"][0]["message"]["content"]
