@@ -42,6 +42,7 @@ class PoolingOptions(Scheduling, kw_only=True):
     use_activation: bool | None = None
     activation: bool | None = None
     normalize: bool | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     padding: Refused = None
     media_io_kwargs: Refused = None
 
@@ -59,6 +60,7 @@ class PoolingOptions(Scheduling, kw_only=True):
             activate=or_default(self.use_activation, or_default(self.activation, self.normalize)),
             priority=self.priority or 0,
             cache_salt=self.scoped_salt(),
+            image_settings=self.mm_processor_kwargs,
         )
 
 
@@ -81,7 +83,7 @@ class InputsRequest(PoolingOptions, kw_only=True):
         # False by default, since no reply follows.
         self.add_generation_prompt = bool(self.add_generation_prompt)
         conversation = to_conversation(self.messages, self, omit_files=model.config.omit_images)
-        return [await model.prompter.to_text(conversation)], self.params(model, "messages")
+        return [conversation], self.params(model, "messages")
 
 
 class PoolingUsage(Struct):

@@ -1,23 +1,52 @@
 """POST /v1/score and /v1/rerank, which score pairs of texts with a pooling model."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from aiohttp import web
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from aioinfer.app.assembly import Model
-from aioinfer.engine.vectors import PoolingParams
+from aioinfer.engine.vectors import PoolingParams, Text
 from aioinfer.errors import RequestError
+from aioinfer.http.core.chat_messages import ContentPart
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.core.options import (
     Count,
 )
 from aioinfer.http.core.unsupported import Refused
 from aioinfer.http.pooling import PoolingOptions, PoolingUsage, listing
+from aioinfer.text.chat import Message
 
-Texts = str | Annotated[list[str], Meta(min_length=1)]
+
+class Document(Struct):
+    """One side of a pair: Cohere's `text`, or vLLM's `content`, which may hold images."""
+
+    text: str | None = None
+    content: list[ContentPart] | None = None
+
+
+Texts = str | Document | Annotated[list[str | Document], Meta(min_length=1)]
+
+
+def _sides(texts: Texts, field: str) -> list[Text]:
+    return [_side(each, field) for each in (texts if isinstance(texts, list) else [texts])]
+
+
+def _side(document: str | Document, field: str) -> Text:
+    if isinstance(document, str):
+        return document
+    if (document.text is None) == (document.content is None):
+        raise RequestError(f"An object in `{field}` needs either `text` or `content`.", field)
+    if document.content is None:
+        return document.text or ""
+    try:
+        message = Message.of("user", (part.to_part(omit_files=False) for part in document.content))
+    except RequestError as error:
+        raise RequestError(str(error).replace("`messages`", f"`{field}`"), field) from None
+    return message if message.images else message.content
 
 
 class PairOptions(PoolingOptions, kw_only=True):
@@ -46,13 +75,12 @@ class ScoreRequest(PairOptions, kw_only=True):
     data_1: Texts | None = None
     data_2: Texts | None = None
 
-    def one_of(self, *names: str) -> tuple[str, list[str]]:
+    def one_of(self, *names: str) -> tuple[str, list[Text]]:
         """Return which of these synonymous fields was sent, and its texts."""
         sent = [name for name in names if getattr(self, name) is not None]
         if len(sent) != 1:
             raise RequestError(f"Send one of `{'`, `'.join(names)}`.", names[0])
-        texts = getattr(self, sent[0])
-        return sent[0], [texts] if isinstance(texts, str) else texts
+        return sent[0], _sides(getattr(self, sent[0]), sent[0])
 
 
 class PairScore(Struct):
@@ -61,20 +89,31 @@ class PairScore(Struct):
     score: float
 
 
-class Document(Struct):
-    text: str
-
-
 class RerankRequest(PairOptions, kw_only=True):
-    query: str
-    documents: str | Annotated[list[str | Document], Meta(min_length=1)]
+    query: str | Document
+    documents: Texts
     top_n: Count | None = None
     return_documents: bool | None = None
 
 
+class RankedDocument(Struct, omit_defaults=True):
+    text: str | None = None
+    multi_modal: list[dict[str, Any]] | None = None
+
+    @classmethod
+    def of(cls, document: str | Document) -> "RankedDocument":
+        if isinstance(document, str):
+            return cls(document)
+        parts = [
+            {name: value for name, value in asdict(part).items() if value is not None}
+            for part in document.content or ()
+        ]
+        return cls(document.text, parts or None)
+
+
 class Ranked(Struct):
     index: int
-    document: Document | None
+    document: RankedDocument | None
     relevance_score: float
 
 
@@ -98,12 +137,12 @@ async def score(exchange: Exchange, model: Model, body: ScoreRequest) -> web.Res
 
 async def rerank(exchange: Exchange, model: Model, body: RerankRequest) -> web.Response:
     params = body.params(model, "documents")
-    documents = [body.documents] if isinstance(body.documents, str) else body.documents
-    texts = [each if isinstance(each, str) else each.text for each in documents]
-    scores, tokens = await model.vectors.score([body.query], texts, params)
+    documents = body.documents if isinstance(body.documents, list) else [body.documents]
+    queries = _sides(body.query, "query")
+    scores, tokens = await model.vectors.score(queries, _sides(documents, "documents"), params)
     echoes = body.return_documents is not False
     results = [
-        Ranked(index, Document(texts[index]) if echoes else None, float(scores[index]))
+        Ranked(index, RankedDocument.of(documents[index]) if echoes else None, float(scores[index]))
         for index in np.argsort(-scores, kind="stable")[: body.top_n or None].tolist()
     ]
     name = model.name_of(params.adapter)

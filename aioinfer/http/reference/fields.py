@@ -25,7 +25,7 @@ _FIELDS = {
     "tokens": Field("The token ids."),
     "query": Field("What the documents are judged against."),
     "queries": Field("One text for all documents, or one for each."),
-    "documents": Field("The texts to score."),
+    "documents": Field('The texts to score. For images, send `{"content": [parts]}`.'),
     "text_1 data_1": Field("Another name for `queries`."),
     "text_2 data_2 items": Field("Another name for `documents`."),
     "lora_name": Field("The name that requests give as their `model`."),
