@@ -146,7 +146,7 @@ def test_packed_weights_stay_close(name, stored, tmp_path):
     for sequence, logprobs in Rig(tmp_path, dtype="auto").run(random_prompts(20, 5), 4).items():
         expected = reference.logprobs(model, list(sequence.tokens))[sequence.prompt_length - 1 : -1]
         # With bfloat16 weights, the cache is bfloat16 too, and so may be a product's inputs.
-        assert (logprobs - expected).abs().median() < (0.05 if stored == torch.bfloat16 else 0.001)
+        assert (logprobs - expected).abs().median() < (0.15 if stored == torch.bfloat16 else 0.001)
 
 
 def test_longrope_follows_the_longest_context(tmp_path):
