@@ -22,7 +22,7 @@ from torch import Tensor
 
 CONV_WIDTH = 4
 """The width of the convolution before the scan. A narrower one is padded with zeros in front."""
-MAX_CONV_WIDTH = 8
+MAX_CONV_WIDTH = 10
 """The widest convolution that the kernels take."""
 SHORT = 16
 """A sequence of up to this many tokens is scanned token by token, and can keep every state."""
