@@ -145,7 +145,9 @@ class _Mtp(torch.nn.Module):
         size = config.hidden_size
         for name in "enorm", "hnorm", "input_layernorm", "post_attention_layernorm":
             setattr(self, name, torch.nn.RMSNorm(size, config.rms_norm_eps))
-        self.shared_head = torch.nn.ModuleDict({"norm": torch.nn.RMSNorm(size, config.rms_norm_eps)})
+        self.shared_head = torch.nn.ModuleDict(
+            {"norm": torch.nn.RMSNorm(size, config.rms_norm_eps)}
+        )
         self.eh_proj = torch.nn.Linear(2 * size, size, bias=False)
         self.self_attn = modeling.Glm5NextTextAttention(config, 1)
         self.mlp = modeling.Glm5NextTextMoE(config)

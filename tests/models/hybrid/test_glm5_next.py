@@ -16,16 +16,17 @@ from tests.models.hybrid.test_serving import Checked
 from tests.models.lora.making import make_adapter
 from tests.models.test_deepseek import to_float8_blocks
 from tests.models.test_parity import Rig, assert_equal, random_prompts
-from tests.multimodal.test_families import OTHER, TALL, WIDE, ask
+from tests.multimodal.making import picture
+from tests.multimodal.test_families import TALL, WIDE, ask
 from tests.servers import Server
 from tests.speculation.driving import Driver, Recording, prompts_of
-from tests.weights.checkpoints import assert_reloads
+from tests.weights.checkpoints import assert_reloads, from_a_stream, from_files
 
 pytestmark = needs_glm5_next
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
-CHUNKED = {"block_size": 4, "max_num_batched_tokens": 21}  # chunks that end inside a pool
 TEXT_ONLY = {"language_model_only": True}
+CHUNKED = TEXT_ONLY | {"block_size": 4, "max_num_batched_tokens": 21}  # chunks end inside a pool
 
 
 @pytest.fixture(scope="module")
@@ -40,15 +41,13 @@ def test_transformers_reads_the_publishers_names_alike(glm):
 
 def test_alone_batched_cached_chunked_and_preempted(glm):
     *prompts, long = random_prompts(1, 17, 16, 33, 3, 90)
-    rig = Rig(glm.folder)
+    rig = Rig(glm.folder, **TEXT_ONLY)
     assert_equal(rig.run([long], 9), glm.model)
     assert_equal(outputs := rig.run([*prompts, long], 9), glm.model)
     assert list(outputs)[-1].cached_tokens == 80
 
-    assert_equal(Rig(glm.folder, **CHUNKED).run([prompts[3], long], 4), glm.model)
-
-    rig = Rig(glm.folder, cache_tokens=60, **CHUNKED)
-    assert_equal(rig.run(prompts[:3], 40), glm.model)
+    rig = Rig(glm.folder, cache_tokens=48, **CHUNKED)
+    assert_equal(rig.run(random_prompts(*range(24, 30)), 20), glm.model)
     assert rig.stats.preemptions
 
 
@@ -81,7 +80,9 @@ def test_images_and_offloading_as_served(glm):
     flags = "--dtype", "float32", "--max-num-batched-tokens", 29, "--max-model-len", 128
     with Server(glm.folder, *flags, *sizes) as server:
         assert ask(server.ready(), glm, [WIDE, TALL])[0] == 0
-        assert ask(server, glm, [OTHER, TALL])[0] < 32  # the same tokens, of another image
+        assert (
+            ask(server, glm, [picture(56, 30, 3), TALL])[0] < 32
+        )  # the same tokens, of another image
         for prompt in random_prompts(*[100] * 8):
             server.complete(prompt, max_tokens=1)
         cached, length = ask(server, glm, [WIDE, TALL])
@@ -90,7 +91,7 @@ def test_images_and_offloading_as_served(glm):
 
 
 def test_other_weights_load_in_place(tmp_path):
-    assert_reloads(TinyGlm(tmp_path / "model").folder, speculative_config=MTP)
+    assert_reloads(TinyGlm(tmp_path / "model").folder, sources=[from_files, from_a_stream])
 
 
 def test_fp8_in_blocks_as_z_ai_publishes_it(tmp_path):
