@@ -1,9 +1,11 @@
 """Latent attention and its sparse indexer, at one rank's share of DeepSeek V3.2 with -tp 8.
 
+The pooled indexer keeps one key for four tokens, as GLM-5.3-Flash's, DeepSeek V4's and Qwen4's do.
 torch has the easier job, since its keys are contiguous.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -35,14 +37,15 @@ def run(options: Options) -> Iterator[Row]:
         flops = 2 * group.pairs * _HEADS * (2 * _LATENT + _ROPE)
         cases.append(Case(f"attention {name}", partial(_attention, options, group), size, flops))
         cases.append(indexer_case(options, f"indexer {name}", group))
+        cases.append(indexer_case(options, f"pooled indexer {name}", group, pool=4))
     return compare(options, cases)
 
 
-def indexer_case(options: Options, name: str, group: Group) -> Case:
+def indexer_case(options: Options, name: str, group: Group, pool: int = 1) -> Case:
     size = _key_bytes(options, group, _INDEX_DIM)
-    size += size * group.queries * _INDEX_HEADS // group.context
-    flops = 2 * group.pairs * _INDEX_HEADS * _INDEX_DIM
-    return Case(name, partial(_indexer, options, group), size, flops)
+    size = size // pool + size * group.queries * _INDEX_HEADS // group.context
+    flops = 2 * group.pairs * _INDEX_HEADS * _INDEX_DIM // pool
+    return Case(name, partial(_indexer, options, group, pool), size, flops)
 
 
 def prefill_case(options: Options, name: str, prompt: Group) -> Case:
@@ -100,7 +103,7 @@ def _attention(options: Options, group: Group) -> tuple[Call, Call]:
     return lambda: [attend(queries.flatten(0, 1), cache, width**-0.5, _LATENT)], in_torch
 
 
-def _indexer(options: Options, group: Group) -> tuple[Call, Call]:
+def _indexer(options: Options, group: Group, pool: int) -> tuple[Call, Call]:
     """Inputs are -1, 0 and 1, so that scores are exact in 16 bits and the choice is not open."""
     batch, [slots] = paged_batch(options, [group])
     queries, weights, cache = (
@@ -108,12 +111,16 @@ def _indexer(options: Options, group: Group) -> tuple[Call, Call]:
         for shape in (
             (group.sequences, group.queries, _INDEX_HEADS, _INDEX_DIM),
             (group.sequences, group.queries, _INDEX_HEADS),
-            (slots.numel(), _INDEX_DIM),
+            (slots.numel() // pool, _INDEX_DIM),
         )
     )
-    select, keys, unseen = triton.plan_indexer(batch), cache[slots], _unseen(group, cache)
-    weights, top_k = weights.float(), min(_TOP_K, group.context // 2)
-    later_first = torch.arange(group.context, device=cache.device).double() / group.context
+    select = triton.plan_indexer(replace(batch, tokens_per_entry=pool))
+    keys = cache[slots[:, ::pool] // pool]
+    unseen = _unseen(group, cache)[:, pool - 1 :: pool]
+    weights = weights.float()
+    top_k = min(_TOP_K, group.context // 2) // pool
+    entries = group.context // pool
+    later_first = torch.arange(entries, device=cache.device).double() / entries
 
     def best_for(tokens: slice) -> Tensor:
         products = torch.einsum("sqhd,skd->sqhk", queries[:, tokens], keys).relu()

@@ -1,4 +1,4 @@
-"""The convolution, scan and gated norm of Gated DeltaNet and Mamba-2, against torch's.
+"""The convolution, scan and gated norm of Gated DeltaNet, KDA and Mamba-2, against torch's.
 
 Planning is left out, since all of a step's layers share it.
 """
@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from aioinfer.kernels import Kernels, reference, triton
@@ -40,9 +41,15 @@ class Step(NamedTuple):
 LAYERS = {
     "Qwen3.5-27B": ScanShape(heads=48, key_heads=16, key_dim=128, value_dim=128, delta_rule=True),
     "Nemotron Nano": ScanShape(heads=64, key_heads=8, key_dim=128, value_dim=64, delta_rule=False),
+    "GLM-5.3-Flash": ScanShape(  # at -tp 4
+        heads=16, key_heads=16, key_dim=128, value_dim=128, delta_rule=True, min_log_decay=-5.0
+    ),
 }
 STEPS = [Step(1, 1), Step(128, 1), Step(16, 4), Step(1, 2048), Step(8, 256)]
-TOY_LAYERS = {"toy": ScanShape(heads=2, key_heads=1, key_dim=16, value_dim=8, delta_rule=True)}
+TOY_LAYERS = {
+    "toy": ScanShape(heads=2, key_heads=1, key_dim=16, value_dim=8, delta_rule=True),
+    "toy KDA": replace(LAYERS["GLM-5.3-Flash"], heads=1, key_heads=1, key_dim=16, value_dim=8),
+}
 TOY_STEPS = [Step(2, 1), Step(1, 20)]
 
 
@@ -91,7 +98,9 @@ def _scan(options: Options, cases: Cases, name: str, shape: ScanShape, step: Ste
 
         return side(triton, state.clone()), side(reference, state)
 
-    token = 2 * (shape.key_heads * shape.key_dim + values) * _width(options)
+    keys = shape.key_heads * shape.key_dim
+    decays = 0 if shape.min_log_decay is None else keys
+    token = (2 * (keys + values) + decays) * _width(options)
     size = step.tokens * token + 4 * step.states * values * shape.key_dim
     flops = (6 if shape.delta_rule else 4) * step.tokens * values * shape.key_dim
     return Case(f"{name} scan, {step}", make, size, flops)
@@ -104,9 +113,10 @@ def _norm(options: Options, cases: Cases, name: str, shape: ScanShape, step: Ste
     def make() -> tuple[Call, Call]:
         x, gate = random(options, 2, step.tokens, width)
         weight = random(options, groups, width // groups).float()
+        is_kda = shape.min_log_decay is not None
 
         def call(kernels: Kernels) -> list[Tensor]:
-            return [kernels.gated_rms_norm(x, gate, weight, 1e-6, not shape.delta_rule)]
+            return [kernels.gated_rms_norm(x, gate, weight, 1e-6, not shape.delta_rule, is_kda)]
 
         return partial(call, triton), partial(call, reference)
 

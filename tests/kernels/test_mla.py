@@ -275,6 +275,8 @@ def test_the_start_up_check_passes(device, dtype, cache_dtype):
         RopeAndCacheLatentShape(
             heads=2, nope_dim=16, latent_dim=16, rope_dim=16, interleaved=False, indexer=True
         ),
+        shape_of(SMALL._replace(rope=0), 23),
+        RopeAndCacheLatentShape(heads=2, nope_dim=16, latent_dim=32, rope_dim=0, interleaved=False),
         IndexerShape(heads=20, head_dim=24, top_k=12),
         IndexerShape(heads=20, head_dim=24, top_k=5, tokens_per_entry=4, expand=True),
     }
@@ -351,3 +353,23 @@ def test_the_indexer_compiles(capability, heads):
     ptx = {x.name: assert_fits(x).ptx for shape in shapes for x in launches_of(shape, capability)}
     assert "cp.async.cg" in ptx["_score_keys"] and "ld.global.v4" in ptx["_pick_top_keys"]
     assert "_list_selected_slots" in ptx
+
+
+@pytest.mark.offline
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "cache_dtype"), [(80, None), (100, E4M3), (120, None)])
+def test_pooled_keys_and_latents_without_rope_compile(capability, cache_dtype):
+    """GLM-5.3-Flash at -tp 4. `test_families.py` compiles the whole model for sm_90."""
+    shapes = (
+        IndexerShape(heads=32, head_dim=128, top_k=512, tokens_per_entry=4, expand=True),
+        RopeAndCacheLatentShape(
+            heads=16, nope_dim=256, latent_dim=512, rope_dim=0, interleaved=False
+        ),
+        shape_of(HeadSizes(heads=16, latent=512, nope=256, rope=0, value=256), top_k=2051),
+    )
+    launches = [
+        x for each in shapes for x in launches_of(each, capability, cache_dtype=cache_dtype)
+    ]
+    assert {"_score_keys", "_cache_latent", "_paged_attention"} <= {x.name for x in launches}
+    for launch in launches:
+        assert_fits(launch)
