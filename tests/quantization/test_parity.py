@@ -51,7 +51,8 @@ def test_chunked_cached_and_preempted(tmp_path):
 @pytest.mark.parametrize("format", ["awq", "fp8-block"])
 def test_other_precisions_stay_close(format, dtype, tmp_path):
     model = make_quantized(tmp_path, format, "mixtral" if dtype == "auto" else "llama")
-    for sequence, logprobs in Rig(tmp_path, dtype=dtype).run(random_prompts(20), 4).items():
+    rig = Rig(tmp_path, dtype=dtype, kernels="auto" if dtype == "auto" else "torch")
+    for sequence, logprobs in rig.run(random_prompts(20), 4).items():
         expected = reference.logprobs(model, list(sequence.tokens))[sequence.prompt_length - 1 : -1]
         assert (logprobs - expected).abs().mean() < (0.02 if dtype == "float16" else 0.15)
 
