@@ -1,5 +1,6 @@
 """What a checkpoint's safetensors files hold, from little but their headers."""
 
+import re
 from collections.abc import Collection
 from fnmatch import fnmatch
 from pathlib import Path
@@ -32,6 +33,7 @@ BACKBONE_PREFIXES = (
 )
 """The prefixes of the backbone's tensor names, in a model with a head or a vision encoder."""
 
+_STACK_AS_MODULE = re.compile(r"(\.experts\.(?:gate_up|up|down)_proj)\.(.+)")
 _OTHER_FORMATS = {
     "pytorch_model*.bin": "pickled .bin files, which can run code",
     "consolidated*": "Mistral's or Meta's own format",
@@ -69,6 +71,16 @@ DRAFTER = "drafter/"
 
 def without_prefix(key: str) -> str:
     return key.removeprefix(next(filter(key.startswith, BACKBONE_PREFIXES), ""))
+
+
+def usual_name(key: str) -> str:
+    """A key without the backbone's prefix, and with stacked experts spelled as transformers does.
+
+    Some quantizers store `experts.down_proj_packed` as `experts.down_proj.weight_packed`.
+    """
+    return _STACK_AS_MODULE.sub(
+        lambda found: found[1] + f"_{found[2]}".removeprefix("_weight"), without_prefix(key)
+    )
 
 
 def entry_files(model: str, names: Collection[str]) -> list[str]:

@@ -166,13 +166,15 @@ class Builder:
         return self._ropes[spec]
 
     def bias(self, projection: Projection) -> Tensor:
-        """The bias of a projection's rows: [rows], or [experts, rows] for stacked experts."""
-        root = replace(self, prefix="")
-        biases = [
-            root.read(matrix.key("bias"), *_leading(matrix), Split(matrix.outputs, rows))
-            for matrix, rows in projection.parts
-        ]
-        return self.derived(lambda *parts: torch.cat(parts, -1), *biases)
+        """The bias of a projection's rows."""
+        return self.hold(self._bias_recipe(projection))
+
+    def experts_bias(self, projection_of: Callable[[int], Projection], count: int) -> Tensor:
+        """The biases of one product of a layer's experts, as [experts, rows]."""
+        if (first := projection_of(0)).parts[0].matrix.experts:
+            return self.bias(first)
+        biases = (self._bias_recipe(projection_of(expert)) for expert in range(count))
+        return self.derived(lambda *each: torch.stack(each), *biases)
 
     def dense(
         self, weight: Recipe[Any], outputs: int, inputs: int, bias: Tensor | None = None
@@ -308,6 +310,14 @@ class Builder:
             parts.append(Part(matrix, rows))
             offsets[suffix] += size
         return Projection(tuple(parts), inputs.own)
+
+    def _bias_recipe(self, projection: Projection) -> Recipe[Tensor]:
+        root = replace(self, prefix="")
+        biases = [
+            root.read(matrix.key("bias"), *_leading(matrix), Split(matrix.outputs, rows))
+            for matrix, rows in projection.parts
+        ]
+        return derive(lambda *parts: torch.cat(parts, -1), *biases)
 
     def _kv_scale(self, part: str, kv_heads: int) -> Recipe[float]:
         """The stored scale, rounded up to a power of two, or else 1.

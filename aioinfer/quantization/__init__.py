@@ -113,10 +113,10 @@ class QuantConfig(Struct, frozen=True):
     def _stated_format(self, matrix: StoredMatrix) -> Format:
         if matrix.name == HEAD:
             return self.head or self.format
-        names = {as_first_expert(matrix.name)}
-        if matrix.experts:  # The lists were read before the experts were known to be stacked.
-            module, _, stack = matrix.name.rpartition(".")
-            names.add(f"{module}.0.{stack.removeprefix('gate_')}")
+        # The lists were read before the experts were known to be stacked, or their gates fused.
+        module, _, own = (name := as_first_expert(matrix.name)).rpartition(".")
+        apart = f"{module}.0" if matrix.experts else module
+        names = {name, f"{apart}.{own.replace('gate_up_', 'up_')}"}
         return next((other for other, own in self.others if names & own), self.format)
 
 
