@@ -33,8 +33,8 @@ class NgramSpec(Struct, frozen=True, kw_only=True):
     heads: int
     """The number of hashes of a token, over all lengths of n-gram."""
     head_dim: int
-    table_rows: dict[int, int]
-    """The size of the table of each layer that has one, by the layer's index."""
+    table_rows: tuple[int, ...]
+    """The size of each layer's table, or 0 if the layer has none."""
     shards: int
     """The number of tensors that a checkpoint cuts a table into."""
     format: TableFormat

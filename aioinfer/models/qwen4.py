@@ -53,7 +53,7 @@ class Layer:
     def __init__(self, family: Qwen3_5, spec: Qwen4Spec, b: Builder, index: int) -> None:
         hidden = spec.hidden_size
         self._ple = None
-        if spec.ngrams is not None and index in spec.ngrams.table_rows:
+        if spec.ngrams is not None and spec.ngrams.table_rows[index]:
             self._ple = PerLayerEmbedding(b / "ple", spec.streams, spec.ngrams, index)
         self._attention: Module
         if index in spec.linear_layers:
@@ -211,12 +211,13 @@ def _ngrams(config: Any) -> NgramSpec:
     sizes = table_sizes(
         stated.ngram_vocab_size_base, heads, stated.make_ngram_vocab_size_divisible_by
     )
+    layer_ids = range(1, config.num_hidden_layers + 1)
     eos = stated.eos_token_id
     spec = NgramSpec(
         longest=stated.ngram_size,
         heads=heads,
         head_dim=stated.ple_embed_dim // heads,
-        table_rows={number - 1: next(sizes) for number in stated.ple_layer_ids},
+        table_rows=tuple(next(sizes) if n in stated.ple_layer_ids else 0 for n in layer_ids),
         shards=stated.split_ngram_parts,
         format=_TABLE_FORMATS.get(stated.ple_embedding_dtype, "dense"),
         dtype=dtype(config),

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from aioinfer.checkpoint.spec import AttentionSpec
@@ -52,14 +53,14 @@ class SparseAttentionShape(KernelShape, frozen=True, kw_only=True):
             batch, cache = cases.batch(sequences, self.kv_heads, self.head_dim, padding=2)
             queries = cases.normal(len(batch.tokens), self.heads, self.head_dim)
             spec = AttentionSpec(scale=self.head_dim**-0.5)
-            selected = cases.ints([*self.selections(sequences), range(width), range(width)])
+            selected = cases.ints([*self.selections(sequences), *[np.arange(width)] * 2])
             yield kernels.plan_sparse_attention(batch)(queries, cache, spec, selected)[:-2]
 
-    def selections(self, sequences: Sequence[tuple[int, int]]) -> Iterator[Sequence[int]]:
+    def selections(self, sequences: Sequence[tuple[int, int]]) -> Iterator[NDArray[np.integer]]:
         """For each new token, positions like an indexer's: runs that are spread evenly."""
         ratio = self.tokens_per_entry
         for count, length in sequences:
             for seen in range(length - count + 1, length + 1):
                 finished = max(seen // ratio, self.top_k)
                 runs = np.arange(self.top_k + 1) * finished // self.top_k
-                yield (runs[:, None] * ratio + np.arange(ratio)).ravel()[:-1].tolist()
+                yield (runs[:, None] * ratio + np.arange(ratio)).ravel()[:-1]
