@@ -113,7 +113,11 @@ def test_checkpoints_that_transformers_saved(v4, tmp_path):
 def test_reloading(tmp_path):
     make(tmp_path / "model", "fp4")
     sources = partial(from_files, speculative_config=MTP), from_memory, from_a_stream
-    assert_reloads(tmp_path / "model", sources=sources, speculative_config=MTP, **ROOMY)
+
+    def first_logits(rig):  # later steps have drafts or not, by how earlier drafts fared
+        return torch.cat([*rig.run(random_prompts(19, 3), 1).values()])
+
+    assert_reloads(tmp_path / "model", first_logits, sources, speculative_config=MTP, **ROOMY)
 
 
 def test_an_8_bit_cache_stays_close(v4):
