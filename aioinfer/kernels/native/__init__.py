@@ -10,11 +10,11 @@ from torch import Tensor
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import Adapt, Attend, AttendSelected, Convolve, Scan, reference
 from aioinfer.kernels.batch import Batch, LowRank
-from aioinfer.kernels.mla import Select
+from aioinfer.kernels.hyper_connection import HyperConnectionSpec, HyperConnectionWeights, Streams
 from aioinfer.kernels.native import stacked
 from aioinfer.kernels.native.binding import CStruct, address, bind
 from aioinfer.kernels.native.packed import Packer
-from aioinfer.kernels.native.tape import as_one_call
+from aioinfer.kernels.native.tape import as_one_call, planned_in_each_call
 from aioinfer.kernels.quantized import ExpertWeights, Weight
 from aioinfer.kernels.recurrence import L2_EPS, ScanInputs
 from aioinfer.kernels.reference.mla import sequence_per_token
@@ -33,14 +33,14 @@ class Native:
     sample = staticmethod(reference.sample)
     look_up = staticmethod(reference.look_up)
     route = staticmethod(reference.route)
-    rope_and_cache_latent = staticmethod(reference.rope_and_cache_latent)
-    plan_latent_attention = staticmethod(reference.plan_latent_attention)
+    rope_and_cache_latent = staticmethod(as_one_call(reference.rope_and_cache_latent))
+    plan_latent_attention = staticmethod(planned_in_each_call(reference.plan_latent_attention))
+    plan_indexer = staticmethod(planned_in_each_call(reference.plan_indexer))
     gated_rms_norm = staticmethod(reference.gated_rms_norm)
     inject_and_norm = staticmethod(reference.inject_and_norm)
     mix_streams = staticmethod(reference.mix_streams)
     embed_ngrams = staticmethod(reference.embed_ngrams)
     norm_and_rotate = staticmethod(reference.norm_and_rotate)
-    hyper_connect = staticmethod(reference.hyper_connect)
     compress_and_cache = staticmethod(reference.compress_and_cache)
     rope_heads = staticmethod(reference.rope_heads)
     compressed_attention = staticmethod(as_one_call(reference.compressed_attention))
@@ -103,6 +103,25 @@ class Native:
             normed.data_ptr(), total.data_ptr(), addend, weight.data_ptr(), *x.shape, eps
         )
         return normed, total
+
+    def hyper_connect(
+        self,
+        x: Tensor,
+        residual: Streams | None,
+        weights: HyperConnectionWeights,
+        spec: HyperConnectionSpec,
+    ) -> tuple[Tensor, Streams]:
+        x = x.contiguous()
+        tokens = x.shape[0]
+        width = x.shape[-1]
+        values = x if residual is None else torch.empty_like(residual.values)
+        update = (None, None, None) if residual is None else (x, *residual)
+        normed = x.new_empty((tokens, width))
+        gates = x.new_empty((tokens, 1 + spec.streams, spec.streams))
+        sizes = spec.streams, width, spec.sinkhorn_iterations
+        plan = CStruct("hyper_weights", *weights, *sizes, spec.eps, spec.norm_eps)
+        self._c.hyper_connect(plan, *map(address, (normed, values, gates, *update)), tokens)
+        return normed, Streams(values, gates)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         if activation.kind not in _GATES:
@@ -175,9 +194,6 @@ class Native:
             cache_dtype.itemsize, is_rounded, spec.scale, spec.soft_cap or 0,
         )  # fmt: skip
 
-    def plan_indexer(self, batch: Batch) -> Select:
-        return as_one_call(lambda *args, **kwargs: reference.plan_indexer(batch)(*args, **kwargs))
-
     def plan_sparse_attention(self, batch: Batch) -> AttendSelected:
         def attend(queries: Tensor, cache: Tensor, spec: AttentionSpec, selected: Tensor) -> Tensor:
             selects_all = int(batch.seq_lens.max()) <= selected.shape[1]
@@ -211,7 +227,7 @@ class Native:
             plan = CStruct(
                 "scan", queries, keys, values, dt, inputs.dt_bias, inputs.A, inputs.D, beta,
                 *strides, state.stride(0), values.shape[1], *keys.shape[1:], values.shape[2],
-                L2_EPS,
+                L2_EPS, inputs.min_log_decay or 0,
             )  # fmt: skip
             output = values.new_empty(values.shape)
             self._c.scan(sequences, plan, output.data_ptr(), state.data_ptr())

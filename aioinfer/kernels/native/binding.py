@@ -15,6 +15,7 @@ from aioinfer.kernels.native.library import load_library
 # The numbers of pointers and integers, and then of floats, in each signature and struct.
 _KERNELS = {
     "add_rms_norm": (6, 1),
+    "hyper_connect": (8, 0),
     "gated": (4, 2),
     "rope_and_cache": (13, 1),
     "attend": (5, 0),
@@ -30,11 +31,12 @@ _KERNELS = {
 }
 _STRUCTS = {
     "attention": Struct("14q2f"),
+    "hyper_weights": Struct("7q2f"),
     "adapters": Struct("4q"),
     "matrix": Struct("4q"),
     "stack": Struct("13q"),
     "sequences": Struct("4q"),
-    "scan": Struct("18qf4x"),
+    "scan": Struct("18q2f"),
 }
 _FEATURES = "lanes", "has_bfloat16", "has_vnni", "has_amx"
 # The room in team.c's `struct call`.

@@ -45,17 +45,32 @@ struct scan {
     const float *queries, *keys, *values, *dt, *dt_bias, *A, *D, *beta;
     size query_stride, key_stride, value_stride, dt_stride, beta_stride, state_stride;
     size heads, key_heads, key_dim, value_dim;
-    float l2_eps;
+    float l2_eps, min_log_decay; /* only KDA has a min_log_decay, which is negative */
 };
+
+static void decay_channels(const struct scan *a, float *state, const float *dt, size head) {
+    size dims = a->key_dim;
+    float decay[dims];
+    for (size d = 0; d < dims; d++)
+        decay[d] = expf(a->min_log_decay / (1 + expf(a->A[head] * (dt[d] + a->dt_bias[head * dims + d]))));
+    for (size v = 0; v < a->value_dim; v++, state += dims)
+        for (size d = 0; d < dims; d++) state[d] *= decay[d];
+}
 
 static void scan_token(const struct scan *a, float *output, float *state, size token, size head) {
     size dims = a->key_dim, shared = head / (a->heads / a->key_heads) * dims;
     const float *query = a->queries + token * a->query_stride + shared;
     const float *key = a->keys + token * a->key_stride + shared;
     const float *value = a->values + token * a->value_stride + head * a->value_dim;
-    float dt = a->dt[token * a->dt_stride + head] + a->dt_bias[head], query_scale = 1, key_scale = 1;
-    dt = dt > 20 ? dt : log1pf(expf(dt));
-    float decay = expf(a->A[head] * dt), gain = dt;
+    const float *dt = a->dt + token * a->dt_stride;
+    float query_scale = 1, key_scale = 1, decay = 1, gain = 0;
+    if (a->min_log_decay) {
+        decay_channels(a, state, dt + head * dims, head);
+    } else {
+        gain = dt[head] + a->dt_bias[head];
+        gain = gain > 20 ? gain : log1pf(expf(gain));
+        decay = expf(a->A[head] * gain);
+    }
     if (a->beta) {
         gain = 1 / (1 + expf(-a->beta[token * a->beta_stride + head]));
         query_scale = 1 / sqrtf((dot(query, query, dims) + a->l2_eps) * dims);

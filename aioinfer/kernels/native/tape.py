@@ -7,7 +7,7 @@ stay awake and the GIL is free. As in a graph, its inputs and outputs must outli
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ _VIEWS = {"__getitem__", "contiguous", "flatten", "float", "split", "to", "unfla
 def as_one_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Have a tape replay the whole function, which may then read values on the host."""
 
+    @wraps(function)
     def run(*args: object, **kwargs: object) -> Tensor:
         result: Tensor = (
             handle_torch_function(function, (), *args, **kwargs)
@@ -33,6 +34,16 @@ def as_one_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return result
 
     return run
+
+
+def planned_in_each_call(plan: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Let a tape hold a kernel whose `plan_` method reads the batch on the host."""
+
+    @wraps(plan)
+    def defer(batch: object) -> Callable[..., Tensor]:
+        return as_one_call(lambda *args, **kwargs: plan(batch)(*args, **kwargs))
+
+    return defer
 
 
 class Recorder:
