@@ -82,6 +82,14 @@ def _processor_settings(folder: Path) -> dict[str, Any]:
     return nested if isinstance(nested, dict) else read_json(older)
 
 
+def _processor_class(vision: "Vision") -> Any:
+    if not isinstance(vision.PROCESSOR, tuple):
+        return vision.PROCESSOR
+    # Import the processor's module, since transformers 5.17's top level demands torchvision.
+    model, kind = vision.PROCESSOR
+    return getattr(import_module(f"transformers.models.{model}.image_processing_pil_{model}"), kind)
+
+
 def _describe(
     spec: "ModelSpec", settings: dict[str, Any], stated: dict[str, Any]
 ) -> tuple["ModelSpec", "Vision", Any]:
@@ -96,10 +104,7 @@ def _describe(
     try:
         vision = family.vision(config := config_of(encoded))
         stored = without_weights(config, torch.float32).state_dict()
-        # Import the processor's module, since transformers 5.17's top level demands torchvision.
-        model, kind = vision.PROCESSOR
-        module = import_module(f"transformers.models.{model}.image_processing_pil_{model}")
-        processor = getattr(module, kind).from_dict(stated)
+        processor = _processor_class(vision).from_dict(stated)
         tokens, patches = vision.largest
         hidden, intermediate = vision.widths
     except Exception as error:  # transformers' checks raise all kinds

@@ -102,13 +102,16 @@ class Bert(Encoder[BertSpec]):
                 RowParallelLinear(b, names.output, values, hidden, bias=True),
             ),
             LayerNorm(b / names.attention_norm, hidden, spec.norm_eps),
-            PlainMLP(b, hidden, spec.mlp_size, spec.activation, names.mlp),
+            self.mlp(spec, b),
             LayerNorm(b / names.mlp_norm, hidden, spec.norm_eps),
         )
 
     def attention(self, spec: BertSpec, b: Builder, heads: Heads) -> Module:
         scale = spec.head_dim**-0.5
         return Attention(b, heads, spec.head_dim, AttentionSpec(scale=scale, causal=False))
+
+    def mlp(self, spec: BertSpec, b: Builder) -> Module:
+        return PlainMLP(b, spec.hidden_size, spec.mlp_size, spec.activation, self.NAMES.mlp)
 
     def classifier(self, spec: BertSpec, b: Builder, activate: Matrix = torch.tanh_) -> Matrix:
         inner = replicated(b / self.NAMES.pooler, spec.hidden_size, spec.hidden_size, bias=True)

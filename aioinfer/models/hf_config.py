@@ -83,6 +83,13 @@ def setting(config: Any, name: str, kind: Any) -> Any:
         raise UnsupportedError(f"{name} makes no sense: {one_line(error)}") from error
 
 
+def require(settings: dict[str, Any], served: dict[str, Any]) -> None:
+    """Refuse a config that sets one of these switches to another value."""
+    for name, value in served.items():
+        if settings.get(name) not in (None, value):
+            raise UnsupportedError(f"{name} is {settings[name]!r}, and only {value!r} is served")
+
+
 def per_layer(config: Any, name: str, kind: Any) -> list[Any]:
     """A setting that lists one value for each layer."""
     depth = config.num_hidden_layers

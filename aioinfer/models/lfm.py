@@ -97,6 +97,9 @@ class Lfm2(Llama):
             FusedMoE(b / "experts", *sizes, spec.activation, ExpertStorage(names=_MLP_NAMES)),
         )
 
+    def tensor_name(self, key: str) -> str:
+        return super().tensor_name(key).replace("vision_tower.vision_model.", "vision_tower.")
+
     def parse(self, settings: dict[str, Any]) -> Any:
         text = text_settings(settings) if self.multimodal else settings
         if "block_ff_dim" in text:
@@ -159,8 +162,12 @@ class Lfm3(Lfm2):
         return self.self_attention(spec, b, index, spec.hidden_size)
 
     def tensor_name(self, key: str) -> str:
-        """The layers use Liquid's name for the gate, which transformers calls `g_proj`."""
-        return super().tensor_name(key).replace("self_attn.g_proj", "self_attn.gate_proj")
+        """The layers use Liquid's names, to which this method maps transformers' own."""
+        name = super().tensor_name(key)
+        if not name.startswith("vision_tower."):
+            return name.replace("self_attn.g_proj", "self_attn.gate_proj")
+        name = name.replace("patch_embed", "patchifier")
+        return name.replace("q_norm", "q_layernorm").replace("k_norm", "k_layernorm")
 
     def describe(self, config: Any) -> LfmSpec:
         return replace(

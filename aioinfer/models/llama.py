@@ -152,14 +152,17 @@ class Llama(Family[LlamaSpec]):
         head_dim = spec.head_dim
         heads = b.split_heads(spec.heads, spec.kv_heads)
         names = ["qkv_proj"] * 3 if self.fused else ["q_proj", "k_proj", "v_proj"]
-        qk_norm = (
-            QKNorm.read(b, head_dim, spec.norm_eps, spec.norm_offset) if spec.qk_norm else None
-        )
+        qk_norm = self.query_key_norm(spec, b)
         return SelfAttention(
             QKVParallelLinear(b, inputs, heads, head_dim, spec.qkv_bias, names),
             Attention(b, heads, head_dim, spec.layers[index], spec.rope_of(index), qk_norm),
             RowParallelLinear(b, "o_proj", heads.queries.times(head_dim), hidden, spec.output_bias),
         )
+
+    def query_key_norm(self, spec: LlamaSpec, b: Builder) -> QKNorm | None:
+        if not spec.qk_norm:
+            return None
+        return QKNorm.read(b, spec.head_dim, spec.norm_eps, spec.norm_offset)
 
     def gated_attention(
         self,

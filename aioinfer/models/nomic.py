@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 from msgspec.structs import asdict
 
 from aioinfer.checkpoint.spec import AttentionSpec
-from aioinfer.errors import UnsupportedError
 from aioinfer.layers.attention import Attention, SelfAttention
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import Module
@@ -16,7 +15,7 @@ from aioinfer.layers.norm import LayerNorm
 from aioinfer.layers.rope import RopeSpec
 from aioinfer.models.bert import Bert, BertSpec, Embeddings
 from aioinfer.models.encoder import Embed, PostNormLayer
-from aioinfer.models.hf_config import activation, read_rope
+from aioinfer.models.hf_config import activation, read_rope, require
 from aioinfer.models.network import ModelSpec
 from aioinfer.specs.mlp import Activation
 
@@ -71,11 +70,7 @@ class NomicBert(Bert):
         )
 
     def parse(self, settings: dict[str, Any]) -> Any:
-        for name, value in _FIXED.items():
-            if settings.get(name) not in (None, value):
-                raise UnsupportedError(
-                    f"{name} is {settings[name]!r}, and only {value!r} is served"
-                )
+        require(settings, _FIXED)
         renamed = {new: settings[old] for old, new in _OLDER_NAMES.items() if settings.get(old)}
         return super().parse(renamed | settings)
 

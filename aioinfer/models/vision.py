@@ -33,8 +33,9 @@ class Cut(NamedTuple):
 class Vision(ABC):
     MODULES: ClassVar[tuple[str, ...]]
     """The submodules of transformers' model that `get_image_features` runs."""
-    PROCESSOR: ClassVar[tuple[str, str]]
-    """The model name and the class name of transformers' Pillow-based image processor."""
+    PROCESSOR: ClassVar[tuple[str, str] | type]
+    """The model name and the class name of transformers' Pillow-based image processor, or a
+    `PillowProcessor` where transformers has none."""
     MROPE: ClassVar[bool] = False
     ALIASES: ClassVar[dict[str, str]] = {}
     """Other names for some of `settings`."""

@@ -3,6 +3,7 @@
 import ast
 import base64
 import io
+import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,9 +12,12 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from torch.nn.utils.rnn import pad_sequence
 
+from aioinfer.models.lfm_vl import Lfm2Processor
+from aioinfer.models.muse_glimmer import MuseProcessor
 from tests.families import GEMMA3, GEMMA4, GEMMA4_UNIFIED, SPARSE, rope
-from tests.models.hybrid.making import QWEN3_5
+from tests.models.hybrid.making import LFM2, LFM3, QWEN3_5
 from tests.tiny import BOS, EOS, byte_tokenizer
 
 IMAGE, START, END = 259, 260, 261
@@ -43,7 +47,7 @@ class Seeing:
     kind: str
     text: dict
     vision_encoder: dict
-    processor: str
+    processor: str | type
     pixels: dict
     mark: str = "<image>"
     whole: dict = field(default_factory=dict)
@@ -127,7 +131,34 @@ SEEING = {
         whole={"image_token_index": IMAGE},
         call={"patch_size": 8},
     ),
+    "lfm2-vl": Seeing(
+        "Lfm2Vl",
+        LFM2 | {"model_type": "lfm2", "block_auto_adjust_ff_dim": False},
+        TOWER | LAYERS | {"num_patches": 16, "vision_use_head": False},
+        Lfm2Processor,
+        {"encoder_patch_size": 4, "tile_size": 16, "max_tiles": 4}
+        | {"min_image_tokens": 2, "max_image_tokens": 8, "image_mean": [0.2, 0.5, 0.7]},
+        whole={"image_token_id": IMAGE, "projector_hidden_size": 48},
+    ),
+    "lfm3-vl": Seeing(
+        "Lfm3Vl",
+        LFM3 | {"model_type": "lfm3"},
+        TOWER | LAYERS | {"num_key_value_heads": 1, "layer_types": ["conv", "full_attention"]},
+        "Qwen2VL",
+        QWEN_PIXELS,
+        "<start><image><end>",
+        QWEN_IDS | {"projector_hidden_size": 48},
+    ),
+    "muse-glimmer": Seeing(
+        "MuseGlimmer",
+        {"sliding_window": 8},
+        TOWER | LAYERS | {"pos_emb_height": 4, "pos_emb_width": 4},
+        MuseProcessor,
+        {"patch_size": 4, "max_image_tokens": 20, "image_mean": [0.2, 0.5, 0.7]},
+        whole={"image_token_id": IMAGE, "out_hidden_size": 128, "projector_hidden_size": 48},
+    ),
 }
+SEEING = {name: how for name, how in SEEING.items() if hasattr(transformers, f"{how.kind}Config")}
 
 
 def template(mark):
@@ -152,14 +183,24 @@ class SeeingModel:
                 noise = torch.randn(weight.shape, generator=generator)
                 weight.copy_(1 + 0.3 * noise if is_scale else 0.2 * noise)
         model.save_pretrained(folder)
-        self.processor = getattr(transformers, f"{how.processor}ImageProcessorPil")(**how.pixels)
-        self.processor.save_pretrained(folder)
+        if isinstance(how.processor, str):
+            self.processor = getattr(transformers, f"{how.processor}ImageProcessorPil")(
+                **how.pixels
+            )
+            self.processor.save_pretrained(folder)
+        else:
+            self.processor = how.processor(**how.pixels)
+            (folder / "preprocessor_config.json").write_text(json.dumps(how.pixels))
         self.tokenizer = byte_tokenizer()
         self.tokenizer.add_tokens(TOKENS, special_tokens=True)
         self.tokenizer.chat_template = template(how.mark)
         self.tokenizer.save_pretrained(folder)
 
     def inputs(self, images):
+        if self._how.kind == "Lfm2Vl":
+            return lfm2_inputs(self.processor, images)
+        if self._how.kind == "MuseGlimmer":
+            return muse_inputs(self.processor, images)
         inputs = dict(self.processor(images, return_tensors="pt", **self._how.call))
         for unused in "num_crops", "num_soft_tokens_per_image":
             inputs.pop(unused, None)
@@ -172,7 +213,7 @@ class SeeingModel:
         """[tokens, vocabulary]. transformers checks that the images fill their tokens."""
         inputs = self.inputs(images)
         ids = torch.tensor([tokens])
-        if self._how.kind not in ("Idefics3", "Mistral3"):
+        if self._how.kind not in ("Idefics3", "Mistral3", "Lfm2Vl", "Lfm3Vl", "MuseGlimmer"):
             types = "token_type_ids" if self._how.kind == "Gemma3" else "mm_token_type_ids"
             inputs[types] = (ids == IMAGE).int()
         if self._how.kind == "Gemma4Unified":
@@ -186,6 +227,34 @@ class SeeingModel:
                 mm_token_type_ids=inputs[types],
             )
         return self.model(ids, **inputs).logits[0].log_softmax(-1)
+
+
+def normalized(processor, pixels):
+    """For pixels whose last axis is the channel."""
+    return (torch.tensor(pixels) / 255 - torch.tensor(processor.image_mean)) / processor.image_std
+
+
+def lfm2_inputs(processor, images):
+    """Our processor's crops, padded as transformers pads. test_pillow_processors.py checks them."""
+    crops = []
+    for tiles, whole in map(processor.cut, images):
+        crops += *(tile for row in tiles for tile in row), whole
+    pixels = [normalized(processor, crop).flatten(2).flatten(0, 1) for crop in crops]
+    return {
+        "pixel_values": pad_sequence(pixels, batch_first=True),
+        "pixel_attention_mask": pad_sequence([torch.ones(len(x)) for x in pixels], True).int(),
+        "spatial_shapes": torch.tensor([crop.shape[:2] for crop in crops]),
+    }
+
+
+def muse_inputs(processor, images):
+    cuts = [processor.cut(image).inputs for image in images]
+    pixels = np.concatenate([cut["pixel_values"] for cut in cuts])
+    channels_last = pixels.reshape(len(pixels), 2, 3, -1).swapaxes(2, 3)
+    return {
+        "pixel_values": normalized(processor, channels_last).mT.flatten(1),
+        "image_grid_thw": torch.tensor(np.concatenate([cut["image_grid_thw"] for cut in cuts])),
+    }
 
 
 def merged_patches(pixel_values, image_position_ids):

@@ -44,7 +44,8 @@ def test_two_images_chunked_cached_and_told_apart(name, tmp_path):
         assert ask(server.ready(), model, [WIDE, TALL], n=2)[0] == 0
         cached, length = ask(server, model, [WIDE, TALL])
         assert cached == (length - 1) // 4 * 4
-        assert ask(server, model, [OTHER, TALL])[0] < 40  # the same tokens, of another image
+        # The same tokens, of another image. This tokenizer spells LFM2's labels in 34 bytes.
+        assert ask(server, model, [OTHER, TALL])[0] < (50 if name == "lfm2-vl" else 40)
         with ThreadPoolExecutor(3) as clients:
             pairs = [TALL, WIDE], [WIDE, OTHER], [OTHER, OTHER]
             list(clients.map(lambda images: ask(server, model, images, count=8), pairs))

@@ -146,7 +146,7 @@ def test_each_tower_is_the_same_in_slices_and_costs_no_more_than_estimated(
     call.advance(counter.get_total_flops() / 200)
     assert len(pieces) < 5
     torch.testing.assert_close(call.finish(), right, atol=1e-3, rtol=1e-3)
-    assert len(pieces) > 100
+    assert len(pieces) > (50 if name == "gemma4-unified" else 100)  # which has no layers
 
 
 @pytest.mark.parametrize(
