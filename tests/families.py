@@ -43,6 +43,7 @@ DEEPSEEK_MOE = {
     "routed_scaling_factor": 2.5,
 }
 LATENT = DEEPSEEK_MOE | {
+    "rms_norm_eps": 1e-6,  # which transformers gives the latents' norms whatever the config says
     "num_key_value_heads": 4,
     "head_dim": 8,
     "q_lora_rank": 48,

@@ -211,8 +211,17 @@ FAMILIES: Mapping[str, Family[Any]] = _Families(
     ),
     _Row("glm4_moe:Glm4Moe", "Glm4Moe", "glm4_moe"),
     _Row("glm4_moe:Glm4Moe", "Glm4vMoe", "glm4v_moe", multimodal=True, ignored=("visual.*",)),
-    _Row("deepseek:Deepseek", "Glm4MoeLite", "glm4_moe_lite"),
-    _Row("deepseek:Deepseek", "GlmMoeDsa", "glm_moe_dsa", indexer="interleaved"),
+    _Row("deepseek:Deepseek", "Glm4MoeLite", "glm4_moe_lite", latent_norm_eps=None),
+    _Row(
+        "deepseek:Deepseek", "GlmMoeDsa", "glm_moe_dsa", indexer="interleaved", latent_norm_eps=None
+    ),
+    _Row(
+        "glm5_next:Glm5Next",
+        "Glm5Next",
+        "glm5_next",
+        multimodal=True,
+        vision="glm5_next:Glm5NextVision",
+    ),
     _Row("idefics3:Idefics3", "Idefics3", "idefics3"),
     _Row("idefics3:Idefics3", "SmolVLM", "smolvlm"),
     _Row(
