@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Generic, NoReturn, TypeVar
 
-from aioinfer.checkpoint.tensors import without_prefix
+from aioinfer.checkpoint.tensors import usual_name
 from aioinfer.errors import UnsupportedError
 from aioinfer.layers.builder import Builder
 from aioinfer.models import hf_config
@@ -63,7 +63,7 @@ class Family(ABC, Generic[S]):
 
     def tensor_name(self, key: str) -> str:
         """The name that the layers use for a checkpoint's key."""
-        return without_prefix(key)
+        return usual_name(key)
 
     def mtp(self, b: Builder, spec: S) -> Network:
         """Build the multi-token prediction (MTP) module that the family's checkpoints hold."""

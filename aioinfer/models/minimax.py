@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 from torch import Tensor
 
 from aioinfer.layers.attention import Attention, SelfAttention
@@ -13,7 +13,9 @@ from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.linear import QKVParallelLinear, RowParallelLinear
 from aioinfer.layers.moe import ExpertStorage, FusedMoE, Router, SparseMLP
+from aioinfer.models.hf_config import Layers, setting
 from aioinfer.models.llama import Experts, Llama, LlamaSpec
+from aioinfer.models.network import ModelSpec
 from aioinfer.specs.parallel import Heads, ParallelState
 
 _EXPERTS = Experts("num_local_experts", size="intermediate_size", renormalize=True)
@@ -47,11 +49,29 @@ class NormedQKV:
         return qkv
 
 
+class MiniMaxSpec(LlamaSpec, frozen=True, kw_only=True):
+    mtp_layers: int
+    """The number of MTP layers, which a checkpoint may hold after the model's own."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class MiniMaxM2(Llama):
     partial_rope: bool = True
     experts: Experts | None = _EXPERTS
     ignored: tuple[str, ...] = ("mtp.*",)
+
+    Spec: ClassVar[type[ModelSpec]] = MiniMaxSpec
+
+    def unread(self, spec: LlamaSpec) -> tuple[str, ...]:
+        assert isinstance(spec, MiniMaxSpec)
+        return self.ignored + tuple(
+            f"layers.{len(spec.layers) + n}.*" for n in range(spec.mtp_layers)
+        )
+
+    def describe(self, config: Any) -> MiniMaxSpec:
+        has_mtp = getattr(config, "num_mtp_modules", None)
+        mtp_layers = setting(config, "num_mtp_modules", Layers) if has_mtp else 0
+        return MiniMaxSpec(**asdict(super().describe(config)), mtp_layers=mtp_layers)
 
     def attention(self, spec: LlamaSpec, b: Builder, index: int) -> Module:
         heads = b.split_heads(spec.heads, spec.kv_heads)
