@@ -65,8 +65,8 @@ class ExpertStorage:
 
     names: Sequence[str] = MLP_NAMES
     stacked: bool = False
-    """The family always stacks them, as `gate_up_proj` and `down_proj`. The switches below describe
-    that form."""
+    """The family's own checkpoints stack them, as `gate_up_proj` and `down_proj`. The switches
+    below describe that form."""
     transposed: bool = False
     alternating_gate_up: bool = False
     """Gate rows are the even rows of `gate_up_proj`, and not its first half."""
@@ -76,10 +76,10 @@ class ExpertStorage:
         self, b: Builder, count: int, hidden: Split, units: Split
     ) -> tuple[Callable[[int], Projection], Callable[[int], Projection]]:
         """Two functions, which give an expert's gate-up projection and its down projection."""
-        is_renamed = len(self.names) == 3 and b.has_matrix("0.gate_proj")  # as in some Mixtrals
-        *ups, down = MLP_NAMES if is_renamed else self.names
+        *ups, down = self._stored_names(b)
         stack = "gate_up_proj" if len(ups) == 2 else "up_proj"
-        if not (self.stacked or b.has_matrix(stack, stacked=True)):
+        is_apart = b.has_matrix(f"0.{self.names[0]}")
+        if is_apart or not (self.stacked or b.has_matrix(stack, stacked=True)):
             return (
                 lambda expert: b.projection([(f"{expert}.{up}", units) for up in ups], hidden),
                 lambda expert: b.projection([(f"{expert}.{down}", hidden)], units),
@@ -91,6 +91,14 @@ class ExpertStorage:
             first = first._replace(parts=(Part(matrix, own[::2]), Part(matrix, own[1::2])))
         second = b.projection([("down_proj", hidden)], units, self.transposed, count)
         return lambda _: first, lambda _: second
+
+    def _stored_names(self, b: Builder) -> Sequence[str]:
+        """Quantizers may give an expert's matrices the usual names, or fuse its gate and up."""
+        if len(self.names) == 3:
+            for names in MLP_NAMES, ("gate_up_proj", "gate_up_proj", "down_proj"):
+                if b.has_matrix(f"0.{names[0]}"):
+                    return names
+        return self.names
 
 
 class FusedMoE:
@@ -111,8 +119,10 @@ class FusedMoE:
         first, second = storage.projections(b, count, Split.whole(hidden_size), units)
         first_recipe, first_format = b.experts(first, count, top_k)
         second_recipe, second_format = b.experts(second, count, 1)
-        first_bias = b.bias(first(0)) if storage.bias else None
-        second_bias = b.bias(second(0)) if storage.bias and b.parallel.tp_rank == 0 else None
+        first_bias = b.experts_bias(first, count) if storage.bias else None
+        second_bias = (
+            b.experts_bias(second, count) if storage.bias and b.parallel.tp_rank == 0 else None
+        )
         self._shape = FusedMoEShape(
             experts=count,
             top_k=top_k,
