@@ -6,6 +6,8 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+from transformers import CONFIG_MAPPING
+
 from aioinfer.loader.model_config import read_spec, with_quantization
 from aioinfer.models.network import ModelSpec
 from aioinfer.models.registry import manifest_of
@@ -35,6 +37,17 @@ CONFIGS: dict[str, dict[str, Any]] = {
     | {"num_attention_heads": 16, "num_key_value_heads": 2, "linear_num_value_heads": 32}
     | {"num_experts": 256, "num_experts_per_tok": 8}
     | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+    # With 64 of its 512 experts and a small table of n-grams, so that it fits one card. A token
+    # reads as many bytes as in the whole model.
+    "Qwen3.8-Flash-Next": _QWEN
+    | {"model_type": "qwen4_exp_text", "num_hidden_layers": 48, "hidden_size": 2560}
+    | {"num_attention_heads": 24, "num_key_value_heads": 2, "linear_num_value_heads": 48}
+    | {"num_experts": 64, "num_experts_per_tok": 10, "output_gate_type": "sigmoid"}
+    | {"moe_intermediate_size": 640, "shared_expert_intermediate_size": 640}
+    | {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128}
+    | {"indexer_budget": 2048, "indexer_compress_ratio": 4}
+    | {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.25}}
+    | {"ple_layer_ids": [2], "ngram_vocab_size_base": 100_000, "eos_token_id": 0},
     "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "hidden_size": 2880}
     | {"vocab_size": 201_088, "dtype": "bfloat16", "sliding_window": 128}
     | {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64}
@@ -56,7 +69,7 @@ _TOY_SIZES: dict[str, Any] = {
 
 def run(options: Options) -> Iterator[Row]:
     rows = {}
-    for name, config in CONFIGS.items():
+    for name, config in known_configs().items():
         config = config | _TOY_SIZES if options.toy else config
         with tempfile.TemporaryDirectory() as folder:
             save_checkpoint(Path(folder), config)
@@ -70,18 +83,23 @@ def run(options: Options) -> Iterator[Row]:
         yield row
 
 
+def known_configs() -> dict[str, dict[str, Any]]:
+    """`CONFIGS`, without the families that the installed transformers lacks."""
+    return {name: each for name, each in CONFIGS.items() if each["model_type"] in CONFIG_MAPPING}
+
+
 def spec_of(config: dict[str, Any]) -> ModelSpec:
     return with_quantization(read_spec(config, "The config"), config, None, "The config")
 
 
 def bytes_for_a_token(config: dict[str, Any]) -> int:
-    """Of the weights: all but the embedding, and the experts that the token does not choose."""
+    """The weights' bytes, without the embeddings and the experts that the token does not choose."""
     total, chosen = 0.0, config.get("num_experts_per_tok", 0)
     for name, tensor in manifest_of(spec_of(config)).tensors.items():
         shape = tensor.shapes[0]
         size = prod(shape) * (1 if tensor.dtypes[0] == "U8" else 2)
         if ".experts." in name:  # expert 0 stands for each, unless they are stacked
             total += size * chosen / (1 if ".experts.0." in name else shape[0])
-        elif "embed_tokens" not in name:
+        elif "embed_tokens" not in name and "ngram_embedding" not in name:
             total += size
     return round(total)

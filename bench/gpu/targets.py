@@ -65,6 +65,7 @@ _TARGETS = (
         _Target("families", name, "ceiling_percent", "% of the bandwidth's limit", share)
         for name, share in {"Qwen3.5-27B": 80, "Qwen3.6-35B-A3B": 60, "gpt-oss-20b": 60}.items()
     ),
+    _Target("families", "Qwen3.8-Flash-Next", "ceiling_percent", "% of the bandwidth's limit", 60),
     _Target("matrices", "resident*", "excess_percent", "% over the checkpoint", 5, at_most=True),
 )
 

@@ -25,7 +25,9 @@ from aioinfer.specs.parallel import ParallelState
 from tests.kernels.driving import Tiny, generate, requests_of
 from tests.kernels.replaying import PretendGpu, ReplayDevice
 from tests.lifecycle.faults import inject
+from tests.models.deepseek_v4 import making as deepseek_v4
 from tests.models.hybrid.making import make_hybrid
+from tests.models.qwen4.making import make_qwen4
 from tests.quantization.models import make_quantized
 from tests.reference import greedy
 from tests.servers import Server
@@ -41,6 +43,8 @@ MODELS = {
     "sparse": lambda folder: Tiny.of_family(folder, "mixtral"),
     "latent": lambda folder: Tiny.of_family(folder, "deepseek-v3.2"),
     "recurrent": lambda folder: Tiny.saved(folder, make_hybrid(folder, "qwen3.5")),
+    "qwen4": lambda folder: Tiny.saved(folder, make_qwen4(folder)),
+    "deepseek-v4": lambda folder: Tiny.saved(folder, deepseek_v4.make(folder)),
 }
 USED_BY = {
     **dict.fromkeys(("add_rms_norm", "rope_and_cache", "plan_attention", "activate"), "llama"),
@@ -49,11 +53,14 @@ USED_BY = {
     **dict.fromkeys(("route", "fused_moe"), "sparse"),
     **dict.fromkeys(("rope_and_cache_latent", "plan_latent_attention", "plan_indexer"), "latent"),
     **dict.fromkeys(("plan_causal_conv1d", "plan_scan", "gated_rms_norm"), "recurrent"),
+    **dict.fromkeys(("inject_and_norm", "mix_streams", "embed_ngrams"), "qwen4"),
+    **dict.fromkeys(("norm_and_rotate", "plan_sparse_attention", "compress_and_cache"), "qwen4"),
+    **dict.fromkeys(("hyper_connect", "rope_heads", "compressed_attention"), "deepseek-v4"),
 }
 # No other kernel that a graph can hold does these operations' work.
 COSTS_GRAPHS = {
     "fused_moe", "plan_adapters", "plan_causal_conv1d", "plan_indexer", "plan_scan",
-    "rope_and_cache_latent",
+    "rope_and_cache_latent", "plan_sparse_attention", "compressed_attention",
 }  # fmt: skip
 FLAGS = {
     "plan_adapters": {"enable_lora": True},
@@ -69,8 +76,8 @@ def spoiled(kernel, factor):
 
     def run(*args, **options):
         result = kernel(*args, **options)
-        if result is None:  # it works in place
-            args[0].mul_(factor)
+        if result is None:  # LoRA works in place on its first argument, the compressor on its last
+            args[-1 if isinstance(args[-1], torch.Tensor) else 0].mul_(factor)
         if callable(result):
             return spoiled(result, factor)
         return tree_map_only(torch.Tensor, spoil, result)

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoConfig
 
 from aioinfer.specs.parallel import ParallelState
-from bench.gpu.families import CONFIGS, spec_of
+from bench.gpu.families import known_configs, spec_of
 from tests.kernels.compiling import assert_fits
 from tests.kernels.dry_run import recording, start
 from tests.kernels.test_dry_run import assert_warm_up_covers_serving
@@ -31,7 +31,7 @@ NEMOTRON_NANO = {
     "moe_shared_expert_intermediate_size": 3712,
 }
 WIDTHS = {
-    **{name: (config | SHALLOW, 1) for name, config in CONFIGS.items()},
+    **{name: (config | SHALLOW, 1) for name, config in known_configs().items()},
     "DeepSeek-V3.2": (default("deepseek_v32", num_hidden_layers=4), 8),
     "Gemma-4": (default("gemma4_text", num_hidden_layers=6), 1),
     "Nemotron-H": (default("nemotron_h", **NEMOTRON_NANO), 1),
