@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from inspect import unwrap
 
 import torch
 from torch import Tensor
@@ -75,7 +76,7 @@ class KernelCheck:
         unwritten could otherwise find the right answer in memory that the last check freed.
         """
         name = shape.kernel
-        if getattr(kernels, name) is getattr(reference, name):
+        if unwrap(getattr(kernels, name)) is getattr(reference, name):
             return None
         try:
             fault = self._difference(kernels, shape, seed)

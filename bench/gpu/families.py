@@ -48,6 +48,10 @@ CONFIGS: dict[str, dict[str, Any]] = {
     | {"indexer_budget": 2048, "indexer_compress_ratio": 4}
     | {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.25}}
     | {"ple_layer_ids": [2], "ngram_vocab_size_base": 100_000, "eos_token_id": 0},
+    # transformers' defaults are the published sizes. Fewer layers and experts fit one card.
+    "GLM-5.3-Flash": {"model_type": "glm5_next", "num_hidden_layers": 20, "hidden_size": 4096}
+    | {"vocab_size": 154_880, "dtype": "bfloat16", "num_attention_heads": 64, "index_kpool": 4}
+    | {"n_routed_experts": 16, "num_experts_per_tok": 8, "intermediate_size": 12_288},
     "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "hidden_size": 2880}
     | {"vocab_size": 201_088, "dtype": "bfloat16", "sliding_window": 128}
     | {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64}
@@ -61,6 +65,9 @@ _TOY_SIZES: dict[str, Any] = {
     "head_dim": 16,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
+    "linear_head_dim": 8,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
     "intermediate_size": 64,
     "moe_intermediate_size": 32,
     "dtype": "float32",

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from aioinfer.kernels import Kernels, reference, triton
 from aioinfer.kernels.batch import Batch, SamplingMetadata
+from aioinfer.kernels.cases import Cases
+from aioinfer.kernels.hyper_connection import HyperConnectionSpec
+from aioinfer.kernels.shapes.hyper_connection import HyperConnectionShape
 from aioinfer.specs.mlp import Activation
 from bench.gpu.attention import Group, paged_batch
 from bench.gpu.ceilings import random
@@ -25,7 +28,7 @@ _SAMPLING = {"greedy": (0, 0, 1, 0), "random": (0.8, 0, 1, 0), "top-p": (0.8, 0,
 
 def run(options: Options) -> Iterator[Row]:
     token_counts, line_counts = ([4], [2]) if options.toy else ([1, 256, 2048], [1, 256])
-    cases = [case(options, n) for case in (_norm, _rope) for n in token_counts]
+    cases = [case(options, n) for case in (_norm, _hyper_connection, _rope) for n in token_counts]
     cases += [_gated(options, n, *each) for each in _GATES.items() for n in token_counts]
     cases += [_sample(options, kind, lines) for kind in _SAMPLING for lines in line_counts]
     return compare(options, cases)
@@ -47,6 +50,26 @@ def _norm(options: Options, tokens: int) -> Case:
         )
 
     return Case(f"add + RMSNorm x {tokens}", make, _bytes(options, (4 * tokens + 1) * width))
+
+
+def _hyper_connection(options: Options, tokens: int) -> Case:
+    width = options.model.hidden_size
+    spec = HyperConnectionSpec(streams=4, sinkhorn_iterations=20, eps=1e-6, norm_eps=_EPS)
+
+    def make() -> tuple[Call, Call]:
+        x = random(options, tokens, width)
+        weights = HyperConnectionShape(size=width, spec=spec).weights(Cases(x.device, x.dtype))
+        streams = random(options, tokens, spec.streams, width)
+        _, residual = reference.hyper_connect(streams, None, weights, spec)
+
+        def call(kernels: Kernels) -> list[Tensor]:
+            normed, updated = kernels.hyper_connect(x, residual, weights, spec)
+            return [normed, updated.values]
+
+        return partial(call, triton), partial(call, reference)
+
+    size = _bytes(options, 2 * tokens * (1 + spec.streams) * width)
+    return Case(f"hyper-connection x {tokens}", make, size + 4 * spec.gates * spec.streams * width)
 
 
 def _rope(options: Options, tokens: int) -> Case:

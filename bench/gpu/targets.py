@@ -40,6 +40,14 @@ RIVALS_US = {
 }
 """Other servers' kernels, for 8,192 new tokens, from the same source. NVFP4's is on a B200."""
 
+_BANDWIDTH_PERCENT = {
+    "Qwen3.5-27B": 80,
+    "Qwen3.6-35B-A3B": 60,
+    "Qwen3.8-Flash-Next": 60,
+    "GLM-5.3-Flash": 60,
+    "gpt-oss-20b": 60,
+}
+
 _TARGETS = (
     _Target("serve", "one stream", "per_token_p50_ms", "ms a token", 5.9, at_most=True),
     _Target("serve", "200 in, 200 out, 512 streams", "tokens_per_s", "output tokens/s", 17_000),
@@ -63,9 +71,8 @@ _TARGETS = (
     _Target("formats", "experts", "per_token_p50_ms", "Qwen3-30B-A3B, ms a token", 5.5, True),
     *(
         _Target("families", name, "ceiling_percent", "% of the bandwidth's limit", share)
-        for name, share in {"Qwen3.5-27B": 80, "Qwen3.6-35B-A3B": 60, "gpt-oss-20b": 60}.items()
+        for name, share in _BANDWIDTH_PERCENT.items()
     ),
-    _Target("families", "Qwen3.8-Flash-Next", "ceiling_percent", "% of the bandwidth's limit", 60),
     _Target("matrices", "resident*", "excess_percent", "% over the checkpoint", 5, at_most=True),
 )
 

@@ -26,6 +26,7 @@ from tests.kernels.driving import Tiny, generate, requests_of
 from tests.kernels.replaying import PretendGpu, ReplayDevice
 from tests.lifecycle.faults import inject
 from tests.models.deepseek_v4 import making as deepseek_v4
+from tests.models.hybrid.glm5_next import TinyGlm
 from tests.models.hybrid.making import make_hybrid
 from tests.models.qwen4.making import make_qwen4
 from tests.quantization.models import make_quantized
@@ -45,8 +46,10 @@ MODELS = {
     "recurrent": lambda folder: Tiny.saved(folder, make_hybrid(folder, "qwen3.5")),
     "qwen4": lambda folder: Tiny.saved(folder, make_qwen4(folder)),
     "deepseek-v4": lambda folder: Tiny.saved(folder, deepseek_v4.make(folder)),
+    "hyper": lambda folder: Tiny.saved(folder, TinyGlm(folder).model),
 }
 USED_BY = {
+    **dict.fromkeys(("hyper_connect", "compress_and_cache"), "hyper"),
     **dict.fromkeys(("add_rms_norm", "rope_and_cache", "plan_attention", "activate"), "llama"),
     **dict.fromkeys(("plan_adapters", "sample", "look_up"), "llama"),
     "multiply": "awq",
@@ -54,8 +57,8 @@ USED_BY = {
     **dict.fromkeys(("rope_and_cache_latent", "plan_latent_attention", "plan_indexer"), "latent"),
     **dict.fromkeys(("plan_causal_conv1d", "plan_scan", "gated_rms_norm"), "recurrent"),
     **dict.fromkeys(("inject_and_norm", "mix_streams", "embed_ngrams"), "qwen4"),
-    **dict.fromkeys(("norm_and_rotate", "plan_sparse_attention", "compress_and_cache"), "qwen4"),
-    **dict.fromkeys(("hyper_connect", "rope_heads", "compressed_attention"), "deepseek-v4"),
+    **dict.fromkeys(("norm_and_rotate", "plan_sparse_attention"), "qwen4"),
+    **dict.fromkeys(("rope_heads", "compressed_attention"), "deepseek-v4"),
 }
 # No other kernel that a graph can hold does these operations' work.
 COSTS_GRAPHS = {
