@@ -19,7 +19,7 @@ from aioinfer.machine.device import Device
 log = logging.getLogger(__name__)
 
 KERNELS = tuple(name for name in vars(Kernels) if not name.startswith("_"))
-_ROUNDING_KERNELS = "multiply", "fused_moe", "plan_attention"
+_ROUNDING_KERNELS = "multiply", "fused_moe", "plan_attention", "plan_sparse_attention"
 
 TOLERANCE = {
     torch.float32: 1e-4,

@@ -19,6 +19,7 @@ from bench.gpu import command, nccl, targets, wheels
 from bench.gpu.attention import STEPS
 from bench.gpu.checkpoint import write_weights
 from bench.gpu.comparison import Case, compare
+from bench.gpu.families import CONFIGS, known_configs
 from bench.gpu.isolation import Outcome
 from bench.gpu.parity import Reply, judge
 from bench.gpu.parts import PARTS, Options, Part
@@ -49,7 +50,7 @@ def test_every_part_runs_at_toy_size(tmp_path):
     parts = {p["name"]: {row["name"]: row["figures"] for row in p["rows"]} for p in report["parts"]}
     assert list(parts) == [part.name for part in PARTS]
     assert parts["ceilings"]["copy"]["gb_per_s"] > 0
-    assert [len(parts[name]) for name in ("attention", "kernels", "adapters")] == [4, 7, 1]
+    assert [len(parts[name]) for name in ("attention", "kernels", "adapters")] == [4, 8, 1]
     for name, figures in (parts["attention"] | parts["kernels"] | parts["adapters"]).items():
         assert figures["speedup"] == pytest.approx(figures["torch_us"] / figures["triton_us"])
         assert figures["error"] < 1e-4 and figures["ceiling_percent"] > 0
@@ -66,7 +67,8 @@ def test_every_part_runs_at_toy_size(tmp_path):
     assert parts["serve"]["turn of 128 on a cached 32k"]["first_token_p50_ms"] > 0
     assert len(parts["parity"]) == 3 and all(x["error"] < 1e-4 for x in parts["parity"].values())
     unmeasured = {each["name"].split()[0] for each in report["targets"] if not each["measured"]}
-    assert unmeasured == {"decode", "prefill", "turn"}  # attention's toy steps are others
+    unknown = {f"{name}:" for name in CONFIGS.keys() - known_configs().keys()}
+    assert unmeasured == {"decode", "prefill", "turn"} | unknown  # attention's toy steps are others
     assert "one H100, toy size on a CPU" in done.stdout
 
 
