@@ -206,7 +206,14 @@ class Deepseek(Family[DeepseekSpec]):
         return hf_config.parse(text | {"model_type": model_type}, model_type)
 
     def unread(self, spec: DeepseekSpec) -> tuple[str, ...]:
-        return self.ignored + spec.mtp_tensors
+        """A checkpoint may hold indexers for the layers that reuse another layer's selection."""
+        indexer = spec.attention.indexer
+        sharing = [n for n in range(spec.depth) if indexer and n not in indexer.layers]
+        return (
+            *self.ignored,
+            *spec.mtp_tensors,
+            *(f"layers.{n}.self_attn.indexer.*" for n in sharing),
+        )
 
     def describe(self, config: Any) -> DeepseekSpec:
         activation(config, "hidden_act", "silu")
