@@ -34,7 +34,8 @@ def decayed_products(q, k, since_start):
     later = tl.arange(0, CHUNK)[:, None]
     earlier = tl.arange(0, CHUNK)[None, :]
     apart = tl.where(later > earlier, later ^ earlier, 0)
-    query_key = tl.where(later == earlier, tl.dot(q, tl.trans(k), input_precision="ieee"), 0.0)
+    own = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)
+    query_key = tl.where(later == earlier, own[:, None], 0.0)
     key_key = tl.zeros([CHUNK, CHUNK], tl.float32)
     block = 1
     while block < CHUNK:

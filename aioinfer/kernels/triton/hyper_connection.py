@@ -15,8 +15,8 @@ from aioinfer.kernels.hyper_connection import HyperConnectionSpec, HyperConnecti
 from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
 from aioinfer.kernels.triton.tiling import gpu_of, padded
 
-_TOKENS = 16
-_MAX_SPLITS = 64
+_COLUMNS = 32
+_MAX_SPLITS = 128
 _PROGRAMS = 4  # programs of the first launch for each SM
 
 
@@ -34,17 +34,19 @@ def hyper_connect(
         values = torch.empty_like(residual.values)
         update = x, *residual
 
-    columns = 32 if x.dtype == torch.float32 else 64
-    token_tiles = blocks_of(tokens, _TOKENS)
+    # With fewer than 16 tokens for each warp, the warps would repeat the update, and spill.
+    tile_tokens = 16 if x.dtype == torch.float32 else 64
+    token_tiles = blocks_of(tokens, tile_tokens)
     wanted_splits = blocks_of(_PROGRAMS * gpu_of(x.device).processors, token_tiles)
-    splits = min(wanted_splits, blocks_of(size, columns), _MAX_SPLITS)
+    splits = min(wanted_splits, count * blocks_of(size, _COLUMNS), _MAX_SPLITS)
     width = padded(spec.gates + 1)  # a token's projections, and then its sum of squares
     partials = x.new_empty((tokens, splits, width), dtype=torch.float32)
     launch(
         _update_and_project, (token_tiles, splits),
         values, *update, weights.projection, partials, tokens,
-        SIZE=size, STREAMS=count, WIDTH=width, TOKENS=_TOKENS, COLUMNS=columns,
+        SIZE=size, STREAMS=count, WIDTH=width, TOKENS=tile_tokens, COLUMNS=_COLUMNS,
         num_warps=4, num_stages=1,
+        maxnreg=255,  # left to itself, ptxas spills a few registers to fit more programs
     )  # fmt: skip
 
     normed = x.new_empty((tokens, size))
@@ -76,35 +78,35 @@ def _update_and_project(
     splits = tl.num_programs(1)
 
     projected = tl.zeros([TOKENS, WIDTH], tl.float32)
-    squares = tl.zeros([TOKENS, COLUMNS], tl.float32)
-    for tile in range(split, tl.cdiv(SIZE, COLUMNS), splits):
-        column = tile * COLUMNS + tl.arange(0, COLUMNS)
+    squares = tl.zeros([TOKENS], tl.float32)
+    # Consecutive pieces are the same columns of each stream, so their terms come from the cache.
+    PIECES: tl.constexpr = (SIZE + COLUMNS - 1) // COLUMNS * STREAMS
+    first = split * PIECES // splits
+    for piece in tl.range(first, (split + 1) * PIECES // splits, disable_licm=True):
+        stream = piece % STREAMS
+        column = piece // STREAMS * COLUMNS + tl.arange(0, COLUMNS)
+        weights = projection + gate * (STREAMS * SIZE) + stream * SIZE + column[:, None]
+        weight = tl.load(weights, (gate < GATES) & (column[:, None] < SIZE), other=0.0)
         live = real & (column[None, :] < SIZE)
         at = token * (STREAMS * SIZE) + column[None, :]
-        if output is not None:
-            terms = (tl.load(output + token * SIZE + column[None, :], live, other=0.0),)
-            for stream in tl.static_range(STREAMS):
-                terms += (tl.load(earlier + at + stream * SIZE, live, other=0.0),)
-        for stream in tl.static_range(STREAMS):
-            if output is None:
-                x = tl.load(values + at + stream * SIZE, live, other=0.0)
-            else:
-                factors = gates + token * ((1 + STREAMS) * STREAMS) + stream
-                total = tl.zeros([TOKENS, COLUMNS], tl.float32)
-                for term in tl.static_range(1 + STREAMS):
-                    total += tl.load(factors + term * STREAMS, real, other=0.0) * terms[term]
-                x = total.to(TYPE)
-                tl.store(values + at + stream * SIZE, x, live)
-            squares += x.to(tl.float32) * x.to(tl.float32)
+        if output is None:
+            x = tl.load(values + at + stream * SIZE, live, other=0.0)
+        else:
+            factors = gates + token * ((1 + STREAMS) * STREAMS) + stream
+            term = tl.load(output + token * SIZE + column[None, :], live, other=0.0)
+            total = tl.load(factors, real, other=0.0) * term
+            for source in tl.static_range(STREAMS):
+                term = tl.load(earlier + at + source * SIZE, live, other=0.0)
+                total += tl.load(factors + (1 + source) * STREAMS, real, other=0.0) * term
+            x = total.to(TYPE)
+            tl.store(values + at + stream * SIZE, x, live)
+        squares += tl.sum(x.to(tl.float32) * x.to(tl.float32), 1)
+        rounded = weight.to(TYPE)
+        projected = tl.dot(x, rounded, projected, input_precision="ieee")
+        if x.dtype != tl.float32:  # a second product adds the bits that rounding lost
+            projected = tl.dot(x, (weight - rounded).to(TYPE), projected)
 
-            weights = projection + gate * (STREAMS * SIZE) + stream * SIZE + column[:, None]
-            weight = tl.load(weights, (gate < GATES) & (column[:, None] < SIZE), other=0.0)
-            rounded = weight.to(TYPE)
-            projected = tl.dot(x, rounded, projected, input_precision="ieee")
-            if x.dtype != tl.float32:  # a second product adds the bits that rounding lost
-                projected = tl.dot(x, (weight - rounded).to(TYPE), projected)
-
-    projected = tl.where(gate == GATES, tl.sum(squares, 1)[:, None], projected)
+    projected = tl.where(gate == GATES, squares[:, None], projected)
     tl.store(partials + (token * splits + split) * WIDTH + gate, projected, real)
 
 
