@@ -123,6 +123,17 @@ def test_kimi_k2_and_the_language_model_of_k2_5(tmp_path):
     assert_equal(Rig(tmp_path).run(random_prompts(20), 4), model)
 
 
+@pytest.mark.parametrize(
+    ("name", "eps"), [("deepseek-v3", 1e-6), ("glm5", 0.5), ("glm4.7-flash", 0.5)]
+)
+def test_the_latents_norms_take_the_publishers_epsilon(name, eps, tmp_path):
+    model = make(tmp_path, name, rms_norm_eps=0.5)
+    for key, module in model.named_modules():
+        if key.endswith("_a_layernorm"):
+            module.variance_epsilon = eps
+    assert_equal(Rig(tmp_path).run(random_prompts(7), 2), model)
+
+
 def test_an_8_bit_cache_and_packed_weights_stay_close(tmp_path):
     model = make(tmp_path, "deepseek-v3")
     rig = Rig(tmp_path, dtype="auto", kv_cache_dtype="fp8")
