@@ -1,5 +1,6 @@
 """How the C kernels are built, kept and replayed. Their numerics are tested with the others'."""
 
+import os
 import platform
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from aioinfer.kernels import reference
+from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.native import Native
 from aioinfer.kernels.native.binding import bind
 from aioinfer.kernels.native.library import load_library
@@ -108,6 +110,8 @@ def test_every_instruction_set_and_compiler(cache, tmp_path, monkeypatch, compil
         shapes.add(QuantizedProductShape(layout=layout, bias=True))
         shapes.add(FusedMoEShape(experts=4, top_k=2, activation=Activation(), layout=layout))
     assert KernelCheck(Device(), torch.float32).faults(load_native(), shapes) == {}
+    rounding = KernelCheck(Device(), torch.float32, torch.bfloat16, rounds_inputs=True)
+    assert rounding.faults(load_native(rounds_inputs=True), shapes) == {}
     test_products_with_packed_weights(33, 1536)
     test_experts_in_bfloat16()
 
@@ -127,6 +131,35 @@ def test_a_tape_makes_the_calls_again_without_the_python():
     normed = torch.nn.functional.rms_norm(x * 2, [16], weight, 1e-6) + 1
     torch.testing.assert_close(output, reference.activate(normed, Activation()))
     assert len(runs) == 1
+
+
+def test_more_threads_than_cores_replay_a_tape_exactly():
+    """Most of them come late to each kernel, or lose their core in the midst of it."""
+    kernels = Native(rounds_inputs=True)
+    cases = Cases(torch.device("cpu"), torch.float32)
+    product = kernels.matrix(cases.weight(None, 512, 256).bfloat16(), None)
+    x = cases.normal(9, 256)
+    norm = cases.normal(256)
+    output = torch.empty_like(x)
+
+    def work():
+        hidden = x
+        for _ in range(30):
+            normed, _ = kernels.add_rms_norm(hidden, None, norm, 1e-6)
+            hidden = kernels.activate(product(normed), Activation())
+        output.copy_(hidden)
+
+    replay = Recorder()(work)
+    assert len(replay.args[0]) == 2  # the calls into C as one, and the copy
+    expected = output.clone()
+    torch.set_num_threads(min(16, 3 * os.cpu_count()))
+    try:
+        for _ in range(10):
+            output.zero_()
+            replay()
+            assert torch.equal(output, expected)
+    finally:
+        torch.set_num_threads(1)
 
 
 @pytest.mark.parametrize("read", [int, torch.Tensor.tolist, torch.Tensor.numpy, bool])

@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,7 +22,6 @@ _FLAGS = (
     "-ffp-contract=fast",
     "-fopenmp",
     "-fPIC",
-    "-shared",
 )
 _COMPILE_TIMEOUT = 60
 
@@ -58,17 +58,25 @@ def _own_flags() -> list[str]:
 
 
 def _compile(target: Path, flags: list[str]) -> Path:
-    command = [
-        os.environ.get("CC") or "cc",
-        *flags,
-        *(str(path) for path in _FILES if path.suffix == ".c"),
-        "-o",
-        str(target),
-        "-lm",
-    ]
+    """Compile the files side by side, in the target's folder, and link them."""
+
+    def compile_file(source: Path) -> str:
+        compiled = str(target.with_name(f"{source.stem}.o"))
+        _run_compiler(*flags, "-c", str(source), "-o", compiled)
+        return compiled
+
+    sources = [path for path in _FILES if path.suffix == ".c"]
+    sources.sort(key=lambda path: path.stat().st_size, reverse=True)  # the slowest start first
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        objects = list(threads.map(compile_file, sources))
+    _run_compiler(*flags, "-shared", *objects, "-o", str(target), "-lm")
+    return target
+
+
+def _run_compiler(*arguments: str) -> None:
+    command = [os.environ.get("CC") or "cc", *arguments]
     try:
         subprocess.run(command, capture_output=True, check=True, timeout=_COMPILE_TIMEOUT)
     except subprocess.SubprocessError as error:
         stderr = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
         raise OSError(f"{command[0]} failed: {stderr[:300] or error}") from None
-    return target
