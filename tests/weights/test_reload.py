@@ -195,6 +195,7 @@ def test_these_tests_cover_every_kind_of_family():
     tested = [each[0] for each in (FAMILIES | HYBRIDS).values()] + [*ENCODERS]
     tested += ["idefics3", "qwen3_vl", "eagle3", "transformers"]
     tested += ["dflash", "gemma4_assistant"]  # in tests/speculation/test_block_drafters.py
+    tested += ["deepseek_v4"]  # in tests/models/deepseek_v4
     assert {type(REGISTRY[each]) for each in tested} == {*map(type, REGISTRY.values())}
 
 
