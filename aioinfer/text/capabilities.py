@@ -65,6 +65,8 @@ class TemplateCapabilities:
     """The form of call ids: nine letters and digits for Mistral, `functions.name:0` for Kimi."""
     shows_ids: bool = False
     """The prompt has a call's id beside the call and beside its result."""
+    parses_results: bool = False
+    """The template takes a result that is JSON as a value, under the key `content_json`."""
     misspells_null: bool = False
     """The template prints an argument of null as `None`."""
     results_inside_turn: bool = False

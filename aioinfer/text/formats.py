@@ -1,11 +1,13 @@
-"""How each family of models marks its thoughts and its tool calls.
+"""A checkpoint's formats, and the written descriptions that the parsers' names stand for.
 
-Each entry is written in the terms of `syntax`. The parser, the grammars and the prompts all read
-these entries, so a new family needs only one more.
+A new family needs no entry here, since `derivation` finds its formats in its chat template. An
+entry serves `--tool-call-parser` or `--reasoning-parser`, and a template that writes no calls. It
+also lists what no template shows: the other syntaxes that the family's models fall into.
 """
 
 # ruff: noqa: RUF001  (DeepSeek's marks have full-width bars)
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +15,7 @@ from typing import Literal
 
 from aioinfer.text.syntax import (
     PYTHON,
+    Blocks,
     Literals,
     ReasoningFormat,
     Tags,
@@ -21,6 +24,11 @@ from aioinfer.text.syntax import (
 
 Thinking = Literal["may", "inside", "never"]
 """The state at the prompt's end: a thought may open, is already open, or cannot come."""
+
+OWN_FORMAT = "its own"
+"""The name of a format that has no written description."""
+
+_WHOLE_MARK = re.compile(r"[<\[｜].*[>\]｜]|\]<.*>\[", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,9 @@ class Formats:
     """The marks that are single tokens. Spelled in ordinary tokens, such a mark is text."""
     thinks: bool = True
     """False if only a flag names `reasoning`, and neither template nor vocabulary has its marks."""
+    blocks: Blocks | None = None
+    refusal: str = ""
+    """Why requests with tools are refused, if the model writes calls that cannot be read."""
 
     @property
     def has_channels(self) -> bool:
@@ -52,14 +63,23 @@ class Formats:
 
         A token that is only a fragment of a mark is left out, since the mark has other spellings.
         """
-        whole = (x for x in added_tokens if x.startswith(("<", "[", "｜")) and x[-1] in ">]｜")
+        whole = filter(_WHOLE_MARK.fullmatch, added_tokens)
         return replace(self, tokens=frozenset(filter(self.has_mark, whole)))
+
+    def after(self, prompt_tail: str) -> "Formats":
+        """Return the formats with the kind of thought that the prompt has opened last."""
+        if not (self.reasoning and self.reasoning.variants):
+            return self
+        kinds = (self.reasoning, *self.reasoning.variants)
+        return replace(self, reasoning=max(kinds, key=lambda x: prompt_tail.rfind(x.opener)))
 
     @cached_property
     def _all_marks(self) -> str:
         texts = [*(text for form in self.tools.forms for text in form.texts), *(self.answer or ())]
-        if self.reasoning:
-            texts += (self.reasoning.opener, self.reasoning.closer)
+        for each in (self.reasoning, *self.reasoning.variants) if self.reasoning else ():
+            texts += (each.opener, each.closer)
+        if self.blocks:
+            texts += (self.blocks.opener, self.blocks.closer, self.blocks.ending)
         if self.has_channels:
             texts += (START, END, RETURN)
         return "\0".join(texts)
@@ -251,7 +271,7 @@ TOOL_FORMATS = (
     *(FUNCTIONARY, GRANITE, PHI_4_MINI, LFM, DEEPSEEK_V41, FUNCTION_GEMMA, OLMO_3, HUNYUAN),
     *(LONGCAT, GIGACHAT_3, LLAMA, PYTHONIC, XLAM),
 )
-"""The formats that detection tries. If two fit a template equally well, the earlier one wins."""
+"""The written formats. If two fit a template equally well, the earlier one wins."""
 
 THINK = ReasoningFormat("<think>", "</think>")
 MAGISTRAL = ReasoningFormat("[THINK]", "[/THINK]")
@@ -261,4 +281,4 @@ GRANITE_THOUGHT = ReasoningFormat("Here is my thought process:", "Here is my res
 ANALYSIS = ReasoningFormat(f"{CHANNEL}analysis{MESSAGE}", END)
 
 REASONING_FORMATS = (THINK, MAGISTRAL, SEED_THINK, GEMMA_THOUGHT, GRANITE_THOUGHT)
-"""The formats that detection looks for in a template's source. HARMONY implies ANALYSIS."""
+"""The formats to look for in the source of a template that writes no thought."""

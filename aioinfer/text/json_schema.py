@@ -31,3 +31,10 @@ def resolve(root: Any, reference: object) -> Any:
         except (LookupError, TypeError, ValueError):
             return None
     return node
+
+
+def items_of(node: Schema) -> tuple[list[Any], Any]:
+    """Return the schemas of an array's first items, and the schema of the remaining ones."""
+    if isinstance(node.get("items"), list):
+        return node["items"], node.get("additionalItems", True)
+    return node.get("prefixItems", []), node.get("items", True)

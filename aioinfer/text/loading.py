@@ -28,6 +28,8 @@ from aioinfer.checkpoint.files import (
 from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
 from aioinfer.text.detection import detect
+from aioinfer.text.tekken import ROLES, TEKKEN_FILE, VERSIONS, Tekken
+from aioinfer.text.templates import DEEPSEEK_ENCODERS, deepseek_template, mistral_template
 from aioinfer.text.tokenizer import Tokenizer
 from aioinfer.text.vocabularies import (
     KIMI_CLASS,
@@ -53,8 +55,10 @@ _CONVERTERS = {
 def load_tokenizer(config: ModelConfig, folder: Path, vocab_size: int) -> Tokenizer:
     template = None if config.chat_template is None else _given_template(config.chat_template)
     settings = _optional_json(folder / "tokenizer_config.json")
+    is_tekken = os.path.lexists(folder / TEKKEN_FILE) and not exists(folder / _TOKENIZER_FILE)
+    tekken = Tekken.read(folder / TEKKEN_FILE) if is_tekken else None
     if any(os.path.lexists(folder / name) for name in VOCABULARIES):
-        pretrained = _read_pretrained(folder, settings, config.trust_remote_code)
+        pretrained = _read_pretrained(folder, settings, tekken, config.trust_remote_code)
         _check_size(pretrained.backend_tokenizer, folder, vocab_size)
     elif config.load_format == "dummy" and config.tokenizer is None:
         pretrained = _stand_in(vocab_size)
@@ -70,6 +74,8 @@ def load_tokenizer(config: ModelConfig, folder: Path, vocab_size: int) -> Tokeni
         for name, text in (own if isinstance(own, dict) else {"default": own}).items():
             source = f"The {name} chat template in {folder}"
             _compile(text, source, "Fix it, or give another with --chat-template.")
+    else:
+        pretrained.chat_template = _built_in_template(config, folder, tekken)
     adds_eos = settings.get("add_eos_token") is True
     return Tokenizer(pretrained, adds_eos, *detect(pretrained, config))
 
@@ -85,13 +91,34 @@ def _own_template(folder: Path, loaded: Any) -> Any:
     return loaded or _optional_json(folder / _OLD_TEMPLATE_FILE).get("chat_template")
 
 
+def _built_in_template(config: ModelConfig, folder: Path, tekken: Tekken | None) -> str | None:
+    """Return our template for a checkpoint whose publisher renders chats with Python code."""
+    model_type = _optional_json(folder / "config.json").get("model_type")
+    for name in (config.tokenizer_mode, model_type):
+        if name in DEEPSEEK_ENCODERS:
+            log.info("The checkpoint has no chat template, so the built-in %s is used.", name)
+            return deepseek_template(name)
+    if not os.path.lexists(folder / TEKKEN_FILE):
+        return None
+    tekken = tekken or Tekken.read(folder / TEKKEN_FILE)
+    if tekken.version not in VERSIONS:
+        log.warning("No chat template is built in for version %d of Mistral's.", tekken.version)
+        return None
+    log.info("The checkpoint has no chat template, so Mistral's v%d is used.", tekken.version)
+    return mistral_template(tekken)
+
+
 def _optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if os.path.lexists(path) else {}
 
 
-def _read_pretrained(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> Any:
+def _read_pretrained(
+    folder: Path, settings: dict[str, Any], tekken: Tekken | None, trust_remote_code: bool
+) -> Any:
     model_settings = _optional_json(folder / "config.json")
     try:
+        if tekken:
+            return _from_tekken(folder, settings, tekken)
         pretrained = _from_pretrained(folder, settings, model_settings, trust_remote_code)
     except ConfigError:
         raise
@@ -104,6 +131,16 @@ def _read_pretrained(folder: Path, settings: dict[str, Any], trust_remote_code: 
         )
     restore_pattern(pretrained.backend_tokenizer, str(model_settings.get("model_type")))
     return pretrained
+
+
+def _from_tekken(folder: Path, settings: dict[str, Any], tekken: Tekken) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    special = set(tekken.special_texts)
+    roles = {role: text for role, text in ROLES.items() if text in special and role not in settings}
+    return PreTrainedTokenizerFast.from_pretrained(
+        folder, local_files_only=True, tokenizer_object=tekken.backend(), vocab_file="", **roles
+    )
 
 
 def _from_pretrained(

@@ -1,10 +1,18 @@
 """Maps vLLM's names for tool-call and reasoning parsers to our formats."""
 
+import logging
 from typing import get_args
 
+from aioinfer.config.model import ModelConfig
 from aioinfer.config.parsers import DerivedReasoningParser, DerivedToolParser
+from aioinfer.errors import ConfigError
 from aioinfer.text import formats
 from aioinfer.text.syntax import ReasoningFormat, ToolFormat
+
+log = logging.getLogger(__name__)
+
+_PLAIN_MODES = ("auto", "hf", "slow", "mistral")
+"""The tokenizer modes that stand for no code of vLLM's, or that the command line explains."""
 
 # Where a name stands for several formats, the chat template decides, or else the first is taken.
 TOOL_PARSERS: dict[str, tuple[ToolFormat, ...]] = {
@@ -71,3 +79,26 @@ REASONING_PARSERS: dict[str, tuple[ReasoningFormat, ...]] = {
     **dict.fromkeys(_THINK_PARSERS, (formats.THINK,)),
     **dict.fromkeys(get_args(DerivedReasoningParser), ()),
 }
+
+
+def check_derived_names(
+    config: ModelConfig, has_template: bool, has_calls: bool, has_thoughts: bool, refusal: str
+) -> None:
+    """Accept a flag that names vLLM's code for a model, if the template's own format is read."""
+    problems = {}
+    if config.tokenizer_mode not in _PLAIN_MODES:
+        problem = refusal if has_template else "The checkpoint has no chat template that works."
+        problems[f"--tokenizer-mode {config.tokenizer_mode}"] = problem
+    if config.tool_call_parser in get_args(DerivedToolParser):
+        problem = "" if has_calls else refusal or "The chat template writes no tool calls."
+        problems[f"--tool-call-parser {config.tool_call_parser}"] = problem
+    if config.chosen_reasoning_parser in get_args(DerivedReasoningParser):
+        problem = "" if has_thoughts else "The chat template marks no thoughts."
+        problems[f"--reasoning-parser {config.chosen_reasoning_parser}"] = problem
+    for flag, problem in problems.items():
+        if problem:
+            raise ConfigError(
+                f"{flag} names code of vLLM's, and only a chat template can stand in for that. "
+                f"{problem} To serve the model as it is, leave the flag out."
+            )
+        log.warning("%s names code of vLLM's. The chat template's own format is used.", flag)

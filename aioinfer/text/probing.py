@@ -65,7 +65,7 @@ class ProbedTemplate:
         turns = [as_template_takes(turn, self.capabilities) for turn in turns]
         tools = tools or ([] if self.capabilities.needs_tool_list else None)
         options = {"tools": tools, "tokenize": False, "add_generation_prompt": True}
-        options = self._variables | variables | options
+        options = self._variables | options | variables
         try:
             return str(self._pretrained.apply_chat_template(turns, **options))
         except Exception:  # a template is a program, and may raise anything
@@ -142,7 +142,7 @@ def probe_tools(template: ProbedTemplate, form: ToolFormat, arguments_as_text: b
         several_calls=shows([SHORT_ID, "probe0002"]),
         text_beside_calls=shows([SHORT_ID], content="probe-answer"),
         arguments_as_text=arguments_as_text,
-        ids="indexed" if "{index}" in form.call else "short" if is_short else "any",
+        ids="indexed" if "{name}:{index}" in form.call else "short" if is_short else "any",
     )
     _probe_calls(template, form, arguments_as_text)
     with_thought = tool_loop([SHORT_ID], arguments_as_text, thinking="probe-thought")
@@ -172,6 +172,7 @@ def _probe_calls(template: ProbedTemplate, form: ToolFormat, arguments_as_text: 
     template.record(
         tools_in_first_user=not template.shows("probe-value", [*turns[1:], USER], TOOLS),
         shows_ids=prompt.count(id) >= 2,
+        parses_results="content_json" in template.source,
         results_inside_turn="probe-answer" in prompt.partition("probe-result")[2]
         and f"{form.head}probe_tool" in prompt,
     )

@@ -53,21 +53,22 @@ class Quoting:
             return quoted + self.shield
         return quoted
 
-    def quote_json(self, value: Any, parent_key: str = "") -> Any:
+    def quote_json(self, value: Any, parent_key: str = "", keys_are_tags: bool = False) -> Any:
         """Shield the marks in every string and key of a JSON value.
 
         The keys of an object whose `parent_key` is "properties" are names, and not a schema's
-        keywords.
+        keywords. `keys_are_tags` says that the template makes a tag of every key.
         """
         if isinstance(value, str):
             return self.quote(value)
         if isinstance(value, list):
-            return [self.quote_json(item) for item in value]
+            return [self.quote_json(item, "", keys_are_tags) for item in value]
         if not isinstance(value, dict):
             return value
         # Qwen3-Coder's template writes a schema's unknown keywords as tags: `think` as `<think>`.
-        quote_key = self.quote if parent_key == "properties" else self._quote_keyword
-        return {quote_key(key): self.quote_json(item, key) for key, item in value.items()}
+        are_names = parent_key == "properties" and not keys_are_tags
+        quote_key = self.quote if are_names else self._quote_keyword
+        return {quote_key(key): self.quote_json(x, key, keys_are_tags) for key, x in value.items()}
 
     def unquote(self, text: str) -> str:
         return text.replace(self.shield, "")

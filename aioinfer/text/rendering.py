@@ -156,6 +156,8 @@ def _quoted_tool(tool: Tool, quoting: Quoting) -> Tool:
 
 
 def _turns(conversation: Conversation, tokenizer: Tokenizer) -> tuple[list[Turn], list[Any] | None]:
+    if conversation.tools and tokenizer.formats.refusal:
+        raise RequestError(tokenizer.formats.refusal, "tools")
     with refusing():
         return for_template(
             conversation.messages,

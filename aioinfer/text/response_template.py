@@ -1,4 +1,4 @@
-"""Turns the `response_template` of a tokenizer's config into our own formats.
+"""Finds our own formats for the `response_template` of a tokenizer's config.
 
 transformers' parser returns a call only once it has closed, and has no grammar for one, so it
 cannot serve replies. It only checks our guess: a format is accepted if transformers parses a call
@@ -7,11 +7,11 @@ written in it.
 
 import re
 from dataclasses import replace
-from re import _constants, _parser  # type: ignore[attr-defined]
 from typing import Any, Self
 
+from aioinfer.text.formats import OWN_FORMAT, TOOL_FORMATS
 from aioinfer.text.probing import ARGUMENTS
-from aioinfer.text.syntax import JSON, PYTHON, Literals, ReasoningFormat, Tags, ToolFormat
+from aioinfer.text.syntax import PYTHON, ReasoningFormat, ToolFormat
 
 _PROBE_CALL = ("probe_tool", ARGUMENTS)
 _THOUGHT_FIELDS = ("thinking", "reasoning_content", "reasoning")
@@ -44,12 +44,14 @@ class ResponseTemplate:
         return False
 
     def tool_format(self) -> ToolFormat | None:
+        """Return a format made of the field's literal marks, or else a written one that fits."""
         try:
             field = self._fields["tool_calls"]
             forms = _candidates(field, *self._marks(field))
         except _MALFORMED:
-            return None
-        return next(filter(self.reads, forms), None)
+            forms = []
+        plain = {replace(form, variants=()): form for form in (*forms, *TOOL_FORMATS)}
+        return next((form for main, form in plain.items() if self.reads(main)), None)
 
     def reasoning_format(self) -> ReasoningFormat | None:
         for name in _THOUGHT_FIELDS:
@@ -78,73 +80,26 @@ class ResponseTemplate:
 
 
 def _candidates(field: dict[str, Any], opener: str, closer: str) -> list[ToolFormat]:
-    """Return the formats that the `tool_calls` field may describe."""
-    kind = field.get("content")
-    options = field.get("content_args", {})
+    """Return the formats that a `tool_calls` field with literal marks may describe."""
     transform = field.get("transform") or {}
     function = transform.get("function", transform)
     sources = function if isinstance(function, dict) else {}
-    name, arguments = (str(sources.get(key, key)).strip("{}") for key in ("name", "arguments"))
+    name, arguments = (
+        str(sources.get(key, key)).strip("{}").removeprefix("content.")
+        for key in ("name", "arguments")
+    )
     listed = f"{opener}[{{calls}}]{closer}"
-    if kind == "python-call-list":
-        forms = [ToolFormat("", "{name}{arguments}", listed, ", ", PYTHON)]
-    elif f"{{{name}}}" in opener:
-        call = opener.replace(f"{{{name}}}", "{name}") + "{arguments}" + closer
-        forms = [ToolFormat("", call, arguments=_syntax(kind, options))]
-    else:
-        keys = (name.removeprefix("content."), arguments.removeprefix("content."))
-        forms = [
-            ToolFormat("", opener + "{object}" + closer, object_keys=keys),
-            ToolFormat("", "{object}", listed, ", ", object_keys=keys),
-        ]
-    is_bare = not opener.strip() or opener.startswith("{name}")
-    return [replace(x, name="its own", bare=is_bare, known_names=is_bare) for x in forms]
-
-
-def _syntax(kind: str | None, options: dict[str, Any]) -> Literals | Tags:
-    """Return the syntax of arguments for one of transformers' content parsers."""
-    if kind == "xml-inline":
-        tags = Tags(_shortest_match(options["tag_pattern"]))
-    elif kind == "kv-lines":
-        between = options.get("kv_sep", ":")
-        after = options.get("line_sep", "\n")
-        tags = Tags(f"{{key}}{between} {{value}}{after}")
-    else:
-        [(quote, _)] = options.get("string_delims") or [("", "")]
-        return replace(
-            JSON, raw_quote=quote, bare_keys="always" if options.get("unquoted_keys") else "never"
-        )
-    if not (tags.closer and tags.key_closer):
-        raise ValueError("nothing ends a value")
-    return tags
+    forms = [
+        ToolFormat("", opener + "{object}" + closer, object_keys=(name, arguments)),
+        ToolFormat("", "{object}", listed, ", ", object_keys=(name, arguments)),
+        ToolFormat("", "{name}{arguments}", listed, ", ", PYTHON),
+    ]
+    is_bare = not opener.strip()
+    return [replace(x, name=OWN_FORMAT, bare=is_bare, known_names=is_bare) for x in forms]
 
 
 def _mark(field: dict[str, Any], side: str) -> str:
-    if (pattern := field.get(f"{side}_pattern")) is not None:
-        return _shortest_match(pattern).lstrip() if side == "open" else _shortest_match(pattern)
+    if field.get(f"{side}_pattern") is not None:
+        raise ValueError("a regular expression does not say what the model writes")
     literal = field.get(side, "")
     return str(literal[0] if isinstance(literal, list) else literal)
-
-
-def _shortest_match(pattern: str) -> str:
-    """Return a short text that `pattern` matches, with `{name}` in place of each named group."""
-    tree = _parser.parse(pattern)
-    names = {number: name for name, number in tree.state.groupdict.items()}
-
-    def text_of(items: Any) -> str:
-        text = ""
-        for kind, value in items:
-            match kind:
-                case _constants.LITERAL:
-                    text += chr(value)
-                case _constants.SUBPATTERN:
-                    text += f"{{{names[value[0]]}}}" if value[0] in names else text_of(value[3])
-                case _constants.BRANCH:
-                    text += next(filter(None, map(text_of, value[1])), "")
-                case _constants.MAX_REPEAT | _constants.MIN_REPEAT:
-                    text += text_of(value[2]) * value[0]
-                case _constants.IN:
-                    text += text_of(value[:1]) or " "
-        return text
-
-    return text_of(tree)

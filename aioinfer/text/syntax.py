@@ -1,6 +1,7 @@
-"""The terms in which a syntax for tool calls or reasoning is described. `formats` has the entries.
+"""The terms in which a syntax for tool calls or reasoning is described.
 
-A pattern is text as the model writes it, with fields such as `{name}` in braces.
+`derivation` finds such a description in a chat template, and `formats` has the written ones. A
+pattern is text as the model writes it, with fields such as `{name}` in braces.
 """
 
 # ruff: noqa: RUF001  (DeepSeek's marks have full-width bars)
@@ -12,12 +13,17 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, Literal
 
+from aioinfer.text.json_schema import JSON_TYPES
+
 CDATA = ("<![CDATA[", "]]>")
 
 MENTION = r"[ \t\n(]`"
 """Two characters that open inline code. A mark right after them is only mentioned, and is text."""
 
-_FIELD = re.compile(r"\{(calls|object|name|arguments|id|index|key|value|is_string)\}")
+_FIELD = re.compile(r"\{(calls|object|name|arguments|id|index|key|value|is_string|type)\}")
+
+COMPOUND_MARK = r"<\|\w+\|>\w+<\|\w+\|>|\]<\]\w+\[>\[<[^\s<>]*>?"
+"""One mark in several tokens: Kimi K3's `<|open|>think<|sep|>`, or a tag after MiniMax's prefix."""
 
 
 @cache
@@ -30,7 +36,7 @@ def split_fields(pattern: str) -> tuple[str, ...]:
 def words_of(text: str) -> tuple[str, ...]:
     """Split a pattern's literal text into words, between which models vary the whitespace."""
     letter = r"(?:｜ |[^\s<>\]])"  # DeepSeek V4.1 has a space inside its tags' names
-    return tuple(re.findall(rf"<?{letter}*[>\]]+|<?{letter}+|<", text))
+    return tuple(re.findall(rf"{COMPOUND_MARK}|<?{letter}*[>\]]+|<?{letter}+|<", text))
 
 
 def fill(pattern: str, **fields: object) -> str:
@@ -55,6 +61,12 @@ class Literals:
     bare_keys: Literal["never", "outermost", "always"] = "never"
     """Which keys are written without quotes."""
     sorts_keys: bool = False
+
+    @property
+    def is_json(self) -> bool:
+        """Whether this is JSON, with or without spaces and sorted keys."""
+        spaced = replace(self, assign=self.assign.strip() + " ", colon=": ", comma=", ")
+        return replace(spaced, sorts_keys=False) == JSON
 
     def spell(self, value: Any, outermost: bool = True) -> str:
         """Write a value in this syntax. `outermost` says that it is a call's arguments."""
@@ -84,9 +96,25 @@ class Tags:
     """A syntax for arguments as bare text between tags. The tool's schema gives their types."""
 
     argument: str
-    """The pattern of one argument, with `{key}`, `{value}` and perhaps `{is_string}`."""
+    """The pattern of one argument, with `{key}`, `{value}` and perhaps a label.
+
+    The label comes between the two, and is `{is_string}` or the value's JSON `{type}`.
+    """
     cdata: bool = False
     """Whether a string with special characters is wrapped in CDATA."""
+    quotes_strings: bool = False
+    """Whether strings are JSON too, and so no value is bare text."""
+    integer_type: str = "integer"
+    """The `{type}` of an integer."""
+
+    @property
+    def is_labelled(self) -> bool:
+        return len(split_fields(self.argument)) > 5
+
+    def labelled(self, pattern: str, json_type: str) -> str:
+        """Fill in the label, in a part of `argument`, for a value of `json_type`."""
+        name = self.integer_type if json_type == "integer" else json_type
+        return fill(pattern, is_string=JSON.spell(json_type == "string"), type=name)
 
     @cached_property
     def opener(self) -> str:
@@ -116,10 +144,49 @@ class Tags:
         return "".join(self._spell_one(key, value) for key, value in arguments.items())
 
     def _spell_one(self, key: str, value: Any) -> str:
-        text = value if isinstance(value, str) else JSON.spell(value)
+        text = value if isinstance(value, str) and not self.quotes_strings else JSON.spell(value)
         if self.cdata and isinstance(value, str) and re.search("[<&\n]", value):
             text = value.join(CDATA)
-        return fill(self.argument, key=key, value=text, is_string=JSON.spell(type(value) is str))
+        return fill(self.labelled(self.argument, JSON_TYPES[type(value)]), key=key, value=text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Elements:
+    """A syntax for arguments as elements that are named by their keys: `<city>Oslo</city>`.
+
+    The tool's schema gives the values' types.
+    """
+
+    opener: str
+    """The start of an opening tag, up to the key."""
+    closer: str
+    """The start of a closing tag, up to the key."""
+    key_closer: str
+    """The end of either tag."""
+    separator: str = ""
+    """The whitespace after an argument."""
+    item: str = ""
+    """The key of an array's items. Without one, arrays and objects are JSON, and not elements."""
+
+    def opening_tag(self, key: str) -> str:
+        return self.opener + key + self.key_closer
+
+    def closing_tag(self, key: str) -> str:
+        return self.closer + key + self.key_closer
+
+    def spell(self, arguments: Mapping[str, Any]) -> str:
+        return "".join(self.element(key, arguments[key]) + self.separator for key in arguments)
+
+    def element(self, key: str, value: Any) -> str:
+        return self.opening_tag(key) + self.content(value) + self.closing_tag(key)
+
+    def content(self, value: Any) -> str:
+        """Write what stands between a value's tags."""
+        if self.item and isinstance(value, dict):
+            return "".join(self.element(key, value[key]) for key in value)
+        if self.item and isinstance(value, list):
+            return "".join(self.element(self.item, item) for item in value)
+        return value if isinstance(value, str) else JSON.spell(value)
 
 
 JSON = Literals()
@@ -139,12 +206,15 @@ class ToolFormat:
     name: str
     """The name of vLLM's parser for this format, where vLLM has one."""
     call: str
-    """The pattern of one call, with `{name}` and `{arguments}`, or a JSON `{object}` of both."""
+    """The pattern of one call, with `{name}` and `{arguments}`, or a JSON `{object}` of both.
+
+    An `{id}`, an `{index}` or the name again may stand before the arguments or the object.
+    """
     section: str = "{calls}"
     """The pattern around all of a reply's calls."""
     separator: str = ""
     """The text between two calls."""
-    arguments: Literals | Tags = JSON
+    arguments: Literals | Tags | Elements = JSON
     object_keys: tuple[str, str] = ("name", "arguments")
     """The keys of the name and the arguments in `{object}`."""
     bare: bool = False
@@ -182,7 +252,10 @@ class ToolFormat:
     @cached_property
     def opener(self) -> str:
         """The mark by which calls are found in text."""
-        return "" if self.bare else re.split(r"(?<=[>\]])|\n", self.head)[0]
+        if self.bare:
+            return ""
+        compound = re.match(COMPOUND_MARK, self.head)
+        return compound[0] if compound else re.split(r"(?<=[>\]])|\n", self.head)[0]
 
     @property
     def has_section(self) -> bool:
@@ -203,6 +276,8 @@ class ToolFormat:
                 patterns.append(argument)
             case Literals(raw_quote=quote):
                 patterns.append(quote)
+            case Elements() as elements:
+                patterns += elements.opener, elements.closer
         return tuple(text for each in patterns for text in split_fields(each)[::2] if text)
 
     def spell(self, calls: Iterable[tuple[str, dict[str, Any]]]) -> str:
@@ -210,7 +285,9 @@ class ToolFormat:
         texts = [
             fill(
                 self.call,
-                object=JSON.spell(dict(zip(self.object_keys, (name, arguments), strict=True))),
+                object=self.arguments.spell(
+                    dict(zip(self.object_keys, (name, arguments), strict=True))
+                ),
                 name=name,
                 arguments=self.arguments.spell(arguments),
                 id=f"call{index:05}",
@@ -225,6 +302,22 @@ class ToolFormat:
 class ReasoningFormat:
     opener: str
     closer: str
+    variants: tuple["ReasoningFormat", ...] = ()
+    """The marks of the thoughts that the prompt opens at other levels of effort."""
+    closes_unopened: bool = False
+    """A reply without a thought starts with the closer alone."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The marks of a reply whose text is a block of its own, beside its thought and its calls."""
+
+    opener: str
+    closer: str
+    header: str = ""
+    """What every block starts with. The prompt may end with the first block's header."""
+    ending: str = ""
+    """What follows the last block, before the token that ends the reply."""
 
 
 @cache

@@ -5,6 +5,7 @@ import json
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -13,7 +14,7 @@ from aioinfer.text.chat import Message, Tool
 from aioinfer.text.quoting import Quoting
 from aioinfer.text.results import with_results_in_place
 from aioinfer.text.stand_ins import StandIns
-from aioinfer.text.syntax import JSON, ToolFormat
+from aioinfer.text.syntax import JSON, Elements, ToolFormat
 
 Turn = dict[str, Any]
 
@@ -52,7 +53,7 @@ def for_template(
     result to earlier calls.
     """
     ordered = with_results_in_place(messages, capabilities.shows_ids)
-    turns = list(_as_turns(ordered, capabilities, quoting))
+    turns = list(_as_turns(ordered, form, capabilities, quoting))
     template_tools = [_tool_for_template(tool, capabilities, quoting.shield) for tool in tools]
     if template_tools and capabilities.tools_as == "text":
         turns = _with_instructions(turns, template_tools, form, capabilities.writes_results)
@@ -73,6 +74,8 @@ def for_template(
     if template_tools and capabilities.tools_as == "system_key":
         turns = _with_system(turns)
         turns[0]["tools"] = JSON.spell([tool["function"] for tool in template_tools])
+    if capabilities.parses_results:
+        turns = [_with_parsed_result(turn, quoting) for turn in turns]
     turns = [as_template_takes(turn, capabilities) for turn in turns]
     if template_tools and capabilities.tools_as == "argument":
         return turns, template_tools
@@ -117,7 +120,10 @@ def _tool_for_template(
 
 
 def _as_turns(
-    messages: Iterable[Message], capabilities: TemplateCapabilities, quoting: Quoting
+    messages: Iterable[Message],
+    form: ToolFormat,
+    capabilities: TemplateCapabilities,
+    quoting: Quoting,
 ) -> Iterator[Turn]:
     """Turn messages into dicts, and give each result its call's id and name.
 
@@ -137,7 +143,7 @@ def _as_turns(
         for call in message.tool_calls:
             id = _id_for_template(call.id, call.name, next(numbers), capabilities.ids)
             calls[call.id] = id, call.name
-            arguments = _arguments(call.arguments, capabilities, quoting)
+            arguments = _arguments(call.arguments, form, capabilities, quoting)
             function = {"name": call.name, "arguments": arguments}
             turn["tool_calls"].append({"id": id, "type": "function", "function": function})
         if message.role == "tool":
@@ -159,7 +165,9 @@ def _id_for_template(id: str, name: str, number: int, kind: str) -> str:
     return id
 
 
-def _arguments(text: str, capabilities: TemplateCapabilities, quoting: Quoting) -> Any:
+def _arguments(
+    text: str, form: ToolFormat, capabilities: TemplateCapabilities, quoting: Quoting
+) -> Any:
     """Return a past call's arguments as the template takes them, with their marks shielded.
 
     The parser read any mark in a value as text, and a model often copies values from a tool's
@@ -167,7 +175,9 @@ def _arguments(text: str, capabilities: TemplateCapabilities, quoting: Quoting) 
     """
     if capabilities.arguments_as_text:
         return quoting.quote(_as_text(text))
-    arguments = quoting.quote_json(_as_object(text), "properties")
+    arguments = quoting.quote_json(
+        _as_object(text), "properties", keys_are_tags=isinstance(form.arguments, Elements)
+    )
     return (
         capabilities.stand_ins.with_nulls(arguments) if capabilities.misspells_null else arguments
     )
@@ -196,6 +206,15 @@ def _as_text(arguments: str) -> str:
     """Return the arguments as a JSON object's text, unchanged if they already are one."""
     value = _as_object(arguments)
     return arguments if value and arguments.lstrip().startswith("{") else JSON.spell(value)
+
+
+def _with_parsed_result(turn: Turn, quoting: Quoting) -> Turn:
+    """Parse a result that is JSON. Its escapes may have hidden a mark, so it is shielded again."""
+    if turn["role"] == "tool":
+        with suppress(ValueError, RecursionError):
+            value = _parse_leniently(quoting.unquote(turn["content"]))
+            return turn | {"content_json": quoting.quote_json(value)}
+    return turn
 
 
 def _with_system(turns: list[Turn]) -> list[Turn]:

@@ -84,7 +84,12 @@ def restore_pattern(backend: Backend, model_type: str) -> None:
         pattern = _KIMI_PATTERN
     else:
         return
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
+    backend.pre_tokenizer = byte_level_splitter(pattern)
+
+
+def byte_level_splitter(pattern: str) -> pre_tokenizers.PreTokenizer:
+    """Return the pre-tokenizer of a vocabulary in tiktoken's format, with its split pattern."""
+    return pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(Regex(pattern), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),

@@ -26,7 +26,7 @@ CODER = (
     "{% for t in tools or [] %}<about>{{ t.function.description }}</about>{% endfor %}"
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% for c in m.tool_calls %}"
     "<tool_call><function={{ c.function.name }}>{% for k, v in c.function.arguments | items %}"
-    "<parameter={{ k }}>{{ v }}</parameter>{% endfor %}</function></tool_call>{% endfor %}"
+    "<parameter={{ k }}>\n{{ v }}\n</parameter>{% endfor %}</function></tool_call>{% endfor %}"
     "<|end|>{% endfor %}"
 )
 LLAMA = (

@@ -66,7 +66,9 @@ CALLS = {
     "lfm2": f"<|tool_call_start|>[{NAME}("
     + each_argument(f"{KEY}={{{{ v | tojson }}}}", ", ")
     + ")]<|tool_call_end|>",
-    "pythonic": f"[{NAME}(" + each_argument(f"{KEY}={{{{ v | tojson }}}}", ", ") + ")]",
+    "pythonic": f"{{{{ '[' if loop.first else ', ' }}}}{NAME}("
+    + each_argument(f"{KEY}={{{{ v | tojson }}}}", ", ")
+    + "){{ ']' if loop.last }}",
 }
 
 
@@ -96,11 +98,6 @@ def test_what_a_template_writes_is_detected_and_read_back(name):
     reply = text.partition("@assistant@")[2]
     for pieces in [reply], reply:
         assert parsed(pieces, tokenizer.formats) == ("", "", [("weather", ARGUMENTS)])
-
-
-def test_a_form_that_cannot_be_read_is_a_warning(caplog):
-    tokenizer_for(template_that_writes(f"CALL {NAME} WITH " + each_argument(VALUE, " AND ")))
-    assert "in a form that cannot be read" in caplog.text
 
 
 @pytest.mark.parametrize(

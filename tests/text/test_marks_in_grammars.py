@@ -90,6 +90,15 @@ async def test_an_enforced_value_may_quote_each_mark(form, has_tokens):
     assert not chat.admits(written(form, [("find", {"most": 5})]))
 
 
+@every_format
+async def test_a_string_of_an_enum_is_enforced(form):
+    tool = Tool(name="find", parameters=record(words={"enum": ["air", "sea"]}), strict=True)
+    chat = await Chat.of(form).ask(tools=[tool], tool_choice="required")
+    call = "find", {"words": "sea"}
+    assert chat.read(written(form, [call])) == ("", "", [call])
+    assert not chat.admits(written(form, [("find", {"words": "land"})]))
+
+
 async def test_lines_of_keys_and_values_are_enforced():
     lines = Tags("{key}: {value}\n")
     form = ToolFormat("its own", "<call>{name}\n{arguments}</call>", arguments=lines)

@@ -146,7 +146,7 @@ def test_gemma_4_keeps_the_turn_open_after_text_a_call_and_its_result():
 def test_a_past_null_is_not_pythons_none():
     loop = [HI, calling("a", arguments='{"most": null, "word": "None"}'), result("a")]
     prompt = prompt_of(tokenizer_named("CODER"), loop)
-    assert "<parameter=most>null</parameter><parameter=word>None</parameter>" in prompt
+    assert "<parameter=most>\nnull\n</parameter><parameter=word>\nNone\n</parameter>" in prompt
 
 
 def test_marks_that_a_template_refuses_in_an_answer_become_text():

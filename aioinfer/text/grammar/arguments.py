@@ -5,14 +5,14 @@ the same as in JSON, such as numbers, are left to llguidance's own JSON Schema c
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import orjson
 
 from aioinfer.text.grammar.lark import Lark, one_of
 from aioinfer.text.grammar.refusals import SchemaError, Strictness, schema_problem
-from aioinfer.text.json_schema import JSON_TYPES, Schema
+from aioinfer.text.json_schema import JSON_TYPES, Schema, items_of
 from aioinfer.text.syntax import JSON
 
 Case = list[Schema]
@@ -24,6 +24,11 @@ OPTIONAL_SPACES = {"whitespace_flexible": False, "item_separator": ", ?", "key_s
 ALL_TYPES = frozenset(JSON_TYPES.values())
 JSON_ONLY_KEYWORDS = ("patternProperties", "minProperties", "maxProperties")
 """Keywords of objects that only llguidance's own JSON compiler can enforce."""
+MAX_CONTAINERS = 200
+"""Past this many arrays and objects in one tool, the rest are enforced as JSON.
+
+llguidance follows rules on the native stack, which too many would overflow.
+"""
 _KEY = r"/[A-Za-z_][-A-Za-z0-9_.]*/"
 
 
@@ -32,6 +37,7 @@ class ArgumentWriter(ABC):
         self._lark = lark
         self._definitions = definitions
         self._strictness = strictness
+        self._num_containers = 0
 
     def write(self, schema: Schema) -> str:
         """Write the rule for a tool's arguments, and return its name."""
@@ -124,9 +130,52 @@ class ArgumentWriter(ABC):
         is_open = not properties or any("additionalProperties" in node for node in case)
         return properties, required, others if is_open else None
 
+    def _needs_json(self, case: Case, kind: str) -> bool:
+        """Count an array or an object, and tell whether it can only be enforced as JSON."""
+        self._num_containers += 1
+        return self._num_containers > MAX_CONTAINERS or (
+            kind == "object" and any(node.keys() & JSON_ONLY_KEYWORDS for node in case)
+        )
+
+    def _items(
+        self, case: Case, rule_for: Callable[[list[Any]], str | None], comma: str
+    ) -> str | None:
+        """Return the rule for an array's items, or None if no array fits the case."""
+        min_items = max((int(node.get("minItems", 0)) for node in case), default=0)
+        max_items = min(
+            (int(node["maxItems"]) for node in case if "maxItems" in node), default=None
+        )
+        shapes = [items_of(node) for node in case]
+        leading = max((len(first) for first, _ in shapes), default=0)
+        items: list[str] = []
+        for at in range(leading + 1):
+            item = rule_for([first[at] if at < len(first) else rest for first, rest in shapes])
+            if item is None:
+                max_items = at if max_items is None else min(max_items, at)
+                break
+            items.append(item)
+        if max_items is not None and min_items > max_items:
+            return None
+        if max_items == 0:
+            return ""
+        items = items[:max_items]
+        # The last of `items` stands for itself and all that follow it.
+        more = "" if max_items is None else max_items - len(items)
+        rule = items[-1]
+        if more != 0:
+            rule += f" ({comma} {items[-1]}){{{max(0, min_items - len(items))},{more}}}"
+        for at in reversed(range(len(items) - 1)):
+            tail = group(f"{comma} {self._lark.rule(rule)}", optional=min_items <= at + 1)
+            rule = f"{items[at]} {tail}"
+        return group(rule, optional=min_items == 0)
+
     def _other_keys(self, properties: Sequence[str]) -> str:
         """Return a terminal for any bare key that is not one of `properties`."""
         return self._lark.terminal(f"{_KEY} & ~{one_of(properties)}" if properties else _KEY)
+
+
+def group(rule: str, optional: bool) -> str:
+    return f"({rule})?" if optional else f"({rule})"
 
 
 def case_types(case: Case) -> set[str]:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from aioinfer.text.formats import ANALYSIS, CHANNEL, END, MESSAGE, START, Formats, Thinking
+from aioinfer.text.formats import ANALYSIS, CHANNEL, END, MESSAGE, START
+from aioinfer.text.parser import ReplyFormat
 from aioinfer.text.syntax import MENTION, any_of
 from aioinfer.text.tokenizer import Tokenizer
 
@@ -22,29 +23,30 @@ class ThinkingBudget:
     """The mark's token that the opener starts with, or b"" if the opener is ordinary text."""
     closer: bytes
     is_closer_token: bool
+    """Whether the closer starts with a mark's token, and so is text where it is spelled."""
     endings: Sequence[Sequence[int]]
     """The token sequences that end the thought, one of which is forced."""
     token_bytes: Callable[[int], bytes]
 
     @classmethod
-    def of(
-        cls, tokens: int, tokenizer: Tokenizer, formats: Formats, thinking: Thinking, calls: bool
-    ) -> Self | None:
+    def of(cls, tokens: int, tokenizer: Tokenizer, reply: ReplyFormat) -> Self | None:
         """Build a request's budget. Returns None if its replies cannot have a thought."""
+        formats = reply.formats
         reasoning = ANALYSIS if formats.has_channels else formats.reasoning
-        if reasoning is None or thinking == "never":
+        if reasoning is None or reply.thinking == "never":
             return None
         endings = [reasoning.closer]
         if formats.has_channels:  # force the next header too, or it could open another thought
-            channels = [f"final{MESSAGE}", *(["commentary"] if calls else ())]
+            channels = [f"final{MESSAGE}", *(["commentary"] if reply.tools else ())]
             endings = [END + START + CHANNEL + channel for channel in channels]
-        opener_token = any_of(formats.tokens).match(reasoning.opener)
+        opener = reasoning.opener.removeprefix(reply.lead)
+        opener_token = any_of(formats.tokens).match(opener)
         return cls(
             tokens,
-            reasoning.opener.encode() if thinking == "may" else b"",
+            opener.encode() if reply.thinking == "may" else b"",
             opener_token[0].encode() if opener_token else b"",
             reasoning.closer.encode(),
-            reasoning.closer in formats.tokens,
+            any_of(formats.tokens).match(reasoning.closer) is not None,
             tokenizer.encode_all(endings, add_special_tokens=False),
             tokenizer.token_bytes,
         )
@@ -75,13 +77,14 @@ class ThinkingCounter:
         if self.is_over:
             return
         budget = self._budget
+        endings = [ending[1:] for ending in self._endings or budget.endings if ending[0] == token]
         if token in self.forced_tokens():
-            self._endings = [
-                ending[1:] for ending in self._endings or budget.endings if ending[0] == token
-            ]
-            self.is_over = not all(self._endings)
+            self._endings = endings
+            self.is_over = not all(endings)
             return
-        self._endings = ()
+        # A closer of several tokens that the model has begun must go on where it is.
+        is_mark = self._is_open and budget.is_closer_token and not _MENTION.search(self._tail)
+        self._endings = endings if is_mark else ()
         text = self._tail + budget.token_bytes(token)
         if self._is_open:
             self._num_tokens_left -= 1
@@ -91,7 +94,8 @@ class ThinkingCounter:
             self._is_open = text.startswith(budget.opener)
             self.is_over = is_spelled or not (self._is_open or budget.opener.startswith(text))
         if self._is_open:
-            overlap = 0 if budget.is_closer_token else len(budget.closer) - 1
+            is_whole_token = budget.is_closer_token and not self._endings
+            overlap = 0 if is_whole_token else len(budget.closer) - 1
             index = text.find(budget.closer, max(0, len(self._tail) - overlap))
             self.is_over = index >= 0 and not _MENTION.search(text, 0, index)
             text = text[-len(budget.closer) - 2 :]

@@ -3,18 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
+import orjson
+
 from aioinfer.errors import RequestError
 from aioinfer.text.chat import Tool
 from aioinfer.text.formats import CALL
 from aioinfer.text.grammar.arguments import OPTIONAL_SPACES
 from aioinfer.text.grammar.constraints import Constraint
+from aioinfer.text.grammar.element_arguments import ElementWriter
 from aioinfer.text.grammar.lark import Lark
 from aioinfer.text.grammar.literal_arguments import LiteralWriter
 from aioinfer.text.grammar.refusals import SchemaError, Strictness, schema_problem
 from aioinfer.text.grammar.schemas import Discriminators, enforceable
 from aioinfer.text.grammar.tag_arguments import TagWriter
 from aioinfer.text.json_schema import Schema
-from aioinfer.text.syntax import JSON, Tags, ToolFormat, split_fields
+from aioinfer.text.syntax import Elements, Literals, Tags, ToolFormat, split_fields
 
 ANY_OBJECT = {"type": "object"}
 FIXED_SPACES = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -40,7 +43,10 @@ class CallWriter:
         block = f"{self._lark.literal(form.opener)} {self.after_opener(form)}"
         if self._constraint.single_call or form.has_section:
             return block
-        return f"{block} ({self._lark.literal(form.separator)} {block})*"
+        separator = self._lark.literal(form.separator)
+        if form.separator == "\n":  # models that share a written format differ in this
+            separator = f"({separator} {separator}?)?"
+        return f"{block} ({separator} {block})*"
 
     def after_opener(self, form: ToolFormat) -> str:
         """Return the rule for what follows the opener: one call, or a section of calls."""
@@ -107,7 +113,13 @@ class CallWriter:
         return rule
 
     def _write(self, form: ToolFormat, tool: Tool, field: str, schema: Schema, strict: bool) -> str:
+        syntax = form.arguments
+        if isinstance(syntax, Literals) and syntax.is_json and syntax.sorts_keys:
+            schema = orjson.loads(orjson.dumps(schema, option=orjson.OPT_SORT_KEYS))
         if field == "object":
+            assert isinstance(syntax, Literals)
+            spaces = {"item_separator": syntax.comma, "key_separator": syntax.colon}
+            style = FIXED_SPACES | spaces if self._style is FIXED_SPACES else self._style
             arguments = {"allOf": schema["allOf"]}
             properties = dict(zip(form.object_keys, ({"const": tool.name}, arguments), strict=True))
             call = {
@@ -115,18 +127,18 @@ class CallWriter:
                 "required": list(properties),
                 "$defs": schema["$defs"],
             }
-            return self._lark.part(
-                "json_schema", _NO_ARGUMENTS | call | {"x-guidance": self._style}
-            )
-        if form.arguments == JSON:
+            return self._lark.part("json_schema", _NO_ARGUMENTS | call | {"x-guidance": style})
+        if isinstance(syntax, Literals) and syntax.is_json:
             return self._lark.part("json_schema", schema | {"x-guidance": OPTIONAL_SPACES})
         definitions = schema["$defs"]
         strictness = Strictness(strict)
-        if isinstance(form.arguments, Tags):
+        if isinstance(syntax, Elements):
+            return ElementWriter(self._lark, definitions, strictness, syntax).write(schema)
+        if isinstance(syntax, Tags):
             return TagWriter(self._lark, definitions, strictness, form, tool.parameters).write(
                 schema
             )
-        return LiteralWriter(self._lark, definitions, strictness, form.arguments).write(schema)
+        return LiteralWriter(self._lark, definitions, strictness, syntax).write(schema)
 
 
 def checked_schema(

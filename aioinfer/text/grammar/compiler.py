@@ -152,6 +152,8 @@ class Grammars:
         # Each optional property of an object takes four items in a row of the Earley parser.
         limits = LLParserLimits(max_items_in_row=5 * MAX_PROPERTIES, verbose_errors=False)
         initial = LLMatcher(vocabulary.native, text, log_level=0, limits=limits)
+        if constraint.lead:
+            initial.consume_tokens(vocabulary(constraint.lead))
         if constraint.prefill:
             _consume_prefill(initial, constraint, vocabulary)
         # Some grammars fail only at the first mask, which is also the slowest.

@@ -9,6 +9,7 @@ from aioinfer.errors import RequestError
 from aioinfer.text.chat import Tool
 from aioinfer.text.formats import Thinking
 from aioinfer.text.json_schema import Schema
+from aioinfer.text.syntax import ReasoningFormat
 
 
 class JsonObject(Struct, frozen=True, tag=True):
@@ -50,6 +51,10 @@ class Constraint(Struct, frozen=True, kw_only=True):
     """The reply continues a plain prompt, and so has none of the chat format's marks."""
     prefill: str = ""
     """The start of the answer, which the prompt already has."""
+    lead: str = ""
+    """The start of the reply's first mark, or all of it, which the prompt has before `prefill`."""
+    reasoning: ReasoningFormat | None = None
+    """The marks of this reply's thought, if they are not the model's usual ones."""
     field: str = "response_format"
     """The request's field that errors name. An error in one tool's schema names `tools`."""
 

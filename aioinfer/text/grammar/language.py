@@ -20,7 +20,7 @@ from aioinfer.text.grammar.constraints import (
 from aioinfer.text.grammar.lark import MAX_SCHEMA_BYTES, Lark, one_of, quoted
 from aioinfer.text.grammar.refusals import SchemaError, short_error
 from aioinfer.text.grammar.scalars import MAX_PATTERN_CHARACTERS
-from aioinfer.text.syntax import MENTION, ToolFormat
+from aioinfer.text.syntax import MENTION, Blocks, ToolFormat
 
 MAX_GRAMMAR_CHARACTERS = 64 * 1024
 MAX_RULES_AND_GROUPS = 2000
@@ -44,7 +44,8 @@ class _Writer:
     def __init__(self, constraint: Constraint, formats: Formats, ids: Mapping[str, int]) -> None:
         self._constraint = constraint
         self._formats = formats
-        self._reasoning = None if constraint.thinking == "never" else formats.reasoning
+        reasoning = constraint.reasoning or formats.reasoning
+        self._reasoning = None if constraint.thinking == "never" else reasoning
         self._lark = Lark(ids, formats.tokens)
         self._is_forced = bool(constraint.tools) and constraint.tool_choice == "required"
         # Two grammars can both start with "{" only if they skip the same whitespace.
@@ -59,16 +60,48 @@ class _Writer:
         constraint = self._constraint
         if self._formats.has_channels and not constraint.is_continuation:
             return self._lark.write(self._messages())
-        if constraint.output is None and not self._is_forced:
+        if self._formats.blocks and not constraint.is_continuation:
+            replies = self._block_replies(self._formats.blocks)
+        elif constraint.output is None and not self._is_forced:
             return self._lark.write(self._free_reply())
-        replies = [] if constraint.output is None or self._is_forced else [self._answer()]
-        if constraint.tools:
-            replies.append(self._calls.whole(self._formats.tools))
-        thought = ""
-        if self._reasoning:
-            thought = rf"{self._thought_opener('')} {self._rest_of_thought()} /\n{{1,2}}/?"
-            thought = f"({thought})?" if constraint.thinking == "may" else thought
-        return self._lark.write(f"{thought} ({' | '.join(replies)})")
+        else:
+            replies = [] if self._is_forced else [self._answer()]
+            if constraint.tools:
+                replies.append(self._calls.whole(self._formats.tools))
+        return self._lark.write(f"{self._thought()} ({' | '.join(replies)})")
+
+    def _thought(self) -> str:
+        """Return the rule for the thought before an output, forced calls or blocks."""
+        if self._reasoning is None:
+            return ""
+        thought = rf"{self._thought_opener('')} {self._rest_of_thought()} /\n{{1,2}}/?"
+        if self._constraint.thinking == "inside":
+            return thought
+        if self._reasoning.closes_unopened:
+            thought += f" | {self._lark.literal(self._reasoning.closer)}"
+        return f"({thought})?"
+
+    def _block_replies(self, blocks: Blocks) -> list[str]:
+        """Return the alternatives for what follows the thought: a block of text, calls, or both."""
+        lark = self._lark
+        constraint = self._constraint
+        opener = lark.literal(blocks.opener)
+        closer = lark.literal(blocks.closer)
+        ending = _optional(lark.literal(blocks.ending))
+        calls = self._calls.whole(self._formats.tools) if constraint.tools else ""
+        replies = [f"{calls} {ending}"] if calls else []
+        if constraint.output is None and not self._is_forced:
+            replies.append(f"{opener} ANY")
+            if closer:
+                text = lark.up_to(f"ANY & {_NO_MENTION}", blocks.closer)
+                replies.append(f"{opener} {text} {_optional(calls)} {ending}")
+            return replies
+        if calls and closer:  # a model may write an empty block, and the prompt may have opened it
+            replies.append(f"{opener} {closer} {calls} {ending}")
+        if constraint.output is not None and not self._is_forced:
+            closed = _optional(closer and f"{closer} {ending}")
+            replies.append(f"{opener} {self._output(constraint.output)} {closed}")
+        return replies
 
     def _thought_opener(self, indent: str) -> str:
         """Return the rule for the thought's opener, or "" if the prompt already has it."""
@@ -183,6 +216,10 @@ class _Writer:
                 return self._lark.part(
                     "lark_grammar", _as_lark(_bounded(text, MAX_GRAMMAR_CHARACTERS))
                 )
+
+
+def _optional(rule: str) -> str:
+    return rule and f"({rule})?"
 
 
 def _bounded(text: str, limit: int) -> str:

@@ -58,6 +58,11 @@ class Lark:
     def has_token(self, mark: str) -> bool:
         return bool(self._tokens.search(mark))
 
+    def split_after_tokens(self, mark: str) -> tuple[str, str]:
+        """Split `mark` after the last of its tokens, or at its start if it has none."""
+        end = max((token.end() for token in self._tokens.finditer(mark)), default=0)
+        return mark[:end], mark[end:]
+
     def up_to(self, text: str, mark: str) -> str:
         """Return a rule for the terminal `text`, if any, and then `mark` at its first occurrence.
 

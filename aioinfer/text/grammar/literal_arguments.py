@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from aioinfer.text.grammar.arguments import (
-    JSON_ONLY_KEYWORDS,
     ArgumentWriter,
     Case,
     case_constants,
     case_types,
+    group,
     json_type,
 )
 from aioinfer.text.grammar.lark import Lark, one_of, quoted
@@ -16,12 +16,6 @@ from aioinfer.text.grammar.raw_strings import string_terminals
 from aioinfer.text.grammar.refusals import SchemaError, Strictness
 from aioinfer.text.json_schema import Schema
 from aioinfer.text.syntax import JSON, Literals
-
-MAX_CONTAINERS = 200
-"""Past this many arrays and objects in one tool, the rest are enforced as JSON.
-
-llguidance follows rules on the native stack, which too many would overflow.
-"""
 
 
 class _Member(NamedTuple):
@@ -39,7 +33,6 @@ class LiteralWriter(ArgumentWriter):
         self._syntax = syntax
         self._comma = lark.literal(syntax.comma)
         self._values: dict[frozenset[int], str | None] = {}
-        self._num_containers = 0
 
     def _constant_arguments(self, arguments: dict[str, Any]) -> str:
         return self._lark.literal(self._syntax.spell(arguments))
@@ -76,10 +69,7 @@ class LiteralWriter(ArgumentWriter):
         if "string" in types:
             yield self._string(case)
         for kind in sorted(types & {"array", "object"}):
-            self._num_containers += 1
-            if self._num_containers > MAX_CONTAINERS or (
-                kind == "object" and any(node.keys() & JSON_ONLY_KEYWORDS for node in case)
-            ):
+            if self._needs_json(case, kind):
                 yield self._json([*case, {"type": kind}])  # the parser accepts JSON here too
             else:
                 yield self._array(case) if kind == "array" else self._object(case, False)
@@ -107,33 +97,8 @@ class LiteralWriter(ArgumentWriter):
         return self._raw_string(" & ".join([*terminals, unquoted]) if terminals else "ANY")
 
     def _array(self, case: Case) -> str | None:
-        min_items = max((int(node.get("minItems", 0)) for node in case), default=0)
-        max_items = min(
-            (int(node["maxItems"]) for node in case if "maxItems" in node), default=None
-        )
-        shapes = [_items(node) for node in case]
-        leading = max((len(first) for first, _ in shapes), default=0)
-        items: list[str] = []
-        for at in range(leading + 1):
-            item = self._value([first[at] if at < len(first) else rest for first, rest in shapes])
-            if item is None:
-                max_items = at if max_items is None else min(max_items, at)
-                break
-            items.append(item)
-        if max_items is not None and min_items > max_items:
-            return None
-        if max_items == 0:
-            return '"[" "]"'
-        items = items[:max_items]
-        # The last of `items` stands for itself and all that follow it.
-        more = "" if max_items is None else max_items - len(items)
-        rule = items[-1]
-        if more != 0:
-            rule += f" ({self._comma} {items[-1]}){{{max(0, min_items - len(items))},{more}}}"
-        for at in reversed(range(len(items) - 1)):
-            tail = _group(f"{self._comma} {self._lark.rule(rule)}", optional=min_items <= at + 1)
-            rule = f"{items[at]} {tail}"
-        return f'"[" {_group(rule, optional=min_items == 0)} "]"'
+        items = self._items(case, self._value, self._comma)
+        return None if items is None else f'"[" {items} "]"'
 
     def _object(self, case: Case, outermost: bool) -> str | None:
         lark = self._lark
@@ -150,7 +115,7 @@ class LiteralWriter(ArgumentWriter):
             other = lark.rule(f"{self._other_key(list(properties), outermost)} {value}")
             members.append(_Member(f"{other} ({self._comma} {other})*", False))
         opener, closer = map(quoted, syntax.brackets if outermost else "{}")
-        inside = _group(self._member_sequence(members), optional=not required) if members else ""
+        inside = group(self._member_sequence(members), optional=not required) if members else ""
         return f"{opener} {inside} {closer}"
 
     def _other_key(self, named: list[str], outermost: bool) -> str:
@@ -174,16 +139,5 @@ class LiteralWriter(ArgumentWriter):
         halves = members[: len(members) // 2], members[len(members) // 2 :]
         first, second = (self._lark.rule(self._member_sequence(half)) for half in halves)
         needs_first, needs_second = (any(x.is_required for x in half) for half in halves)
-        rule = f"{first} " + _group(f"{self._comma} {second}", optional=not needs_second)
+        rule = f"{first} " + group(f"{self._comma} {second}", optional=not needs_second)
         return rule if needs_first else f"{rule} | {second}"
-
-
-def _items(node: Schema) -> tuple[list[Any], Any]:
-    """Return the schemas of an array's first items, and the schema of the remaining ones."""
-    if isinstance(node.get("items"), list):
-        return node["items"], node.get("additionalItems", True)
-    return node.get("prefixItems", []), node.get("items", True)
-
-
-def _group(rule: str, optional: bool) -> str:
-    return f"({rule})?" if optional else f"({rule})"

@@ -2,30 +2,16 @@
 
 from typing import Any
 
-import orjson
-
-from aioinfer.text.grammar.arguments import (
-    ALL_TYPES,
-    ArgumentWriter,
-    Case,
-    case_constants,
-    case_types,
-    json_type,
-)
+from aioinfer.text.grammar.arguments import ALL_TYPES, Case, case_types
+from aioinfer.text.grammar.bare_text import BareTextWriter
 from aioinfer.text.grammar.lark import Lark, one_of, quoted
-from aioinfer.text.grammar.raw_strings import string_terminals
 from aioinfer.text.grammar.refusals import Strictness
-from aioinfer.text.grammar.scalars import NUMBER_KEYWORDS
 from aioinfer.text.json_schema import Schema
-from aioinfer.text.parser.literals import CONSTANTS
-from aioinfer.text.parser.parameters import as_json, types_of
-from aioinfer.text.syntax import CDATA, Tags, ToolFormat, fill, split_fields
-
-_FIRST_CHARACTER = {"array": '"["', "object": '"{"', "integer": "/[-0-9]/", "number": "/[-0-9]/"}
-_ANY_NUMBER = {"integer": "/-?(0|[1-9][0-9]{0,15})/", "number": r"/-?(0|[1-9][0-9]*)\.[0-9]+/"}
+from aioinfer.text.parser.parameters import types_of
+from aioinfer.text.syntax import Tags, ToolFormat, split_fields
 
 
-class TagWriter(ArgumentWriter):
+class TagWriter(BareTextWriter):
     """Strings are written as bare text, and other values as JSON."""
 
     def __init__(
@@ -41,6 +27,7 @@ class TagWriter(ArgumentWriter):
         self._tags = form.arguments
         self._followers = [x.split()[0] for x in (self._tags.opener, *form.closers[:1]) if x]
         self._original = original
+        self._has_cdata = self._tags.cdata
 
     def _constant_arguments(self, arguments: dict[str, Any]) -> str:
         return self._lark.literal(self._tags.spell(arguments)) or '""'
@@ -70,25 +57,28 @@ class TagWriter(ArgumentWriter):
         opener, _, rest = tags.argument.partition("{key}")
         before = rest.partition("{value}")[0]
         after = split_fields(rest)[-1]
-        if is_labelled := "{is_string}" in before:
-            read_as = set()
-        read_as = set(read_as or ALL_TYPES)
+        if tags.quotes_strings:
+            value = self._json(nodes)
+            parts = (lark.literal(opener), key, lark.literal(before), value, lark.literal(after))
+            return value and lark.rule(" ".join(filter(None, parts)))
+        read_as = set(ALL_TYPES if tags.is_labelled or not read_as else read_as)
         if "number" in read_as:
             read_as.add("integer")
         rules = []
-        texts = self._text_terminals(cases, {"string"} if is_labelled else read_as)
-        if texts:
-            rules.append(
-                f"{lark.literal(fill(before, is_string='true'))} {self._with_closer(texts)}"
-            )
-        kinds = {kind for case in cases for kind in case_types(case)} & read_as - {"string"}
-        if not is_labelled:  # the text terminals already cover these types
-            kinds -= {"null", "boolean"} | (
-                _unbounded_numbers(cases) if _has_strings(cases) else set()
-            )
-        if kinds and (value := self._json([*nodes, {"type": sorted(kinds)}])):
-            lead = lark.literal(fill(before, is_string="false"))
-            rules.append(f"{lead} {value} {lark.literal(after)}")
+        text_types = {"string"} if tags.is_labelled else read_as
+        if texts := self._text_terminals(cases, text_types, tags.bare_closer):
+            lead = lark.literal(tags.labelled(before, "string"))
+            rules.append(f"{lead} {self._with_closer(texts)}")
+        if tags.is_labelled:
+            kinds = {kind for case in cases for kind in case_types(case)} - {"string"}
+        else:
+            kinds = self._kinds_beside_text(cases, read_as)
+        kinds_by_lead: dict[str, list[str]] = {}
+        for kind in sorted(kinds):
+            kinds_by_lead.setdefault(tags.labelled(before, kind), []).append(kind)
+        for lead, types in kinds_by_lead.items():
+            if value := self._json([*nodes, {"type": types}]):
+                rules.append(f"{lark.literal(lead)} {value} {lark.literal(after)}")
         return lark.rule(f"{lark.literal(opener)} {key} ({' | '.join(rules)})") if rules else None
 
     def _with_closer(self, texts: list[str]) -> str:
@@ -110,62 +100,3 @@ class TagWriter(ArgumentWriter):
         later = f"{first} & ~(SPACE {followers} ANY)"
         rest = lark.lazy(f"(({later}) {quoted(closer)}) & ~({starts} ANY)")
         return f"{lark.up_to(first, closer)} {rest}*"
-
-    def _text_terminals(self, cases: list[Case], read_as: set[str]) -> list[str]:
-        """Return the alternatives of one terminal for strings, constants and unbounded numbers.
-
-        They must share a terminal, since the lexer would never leave a string's for another. A
-        string that the parser would take for another type is left out, unless that value fits too.
-        """
-        words = {word: orjson.loads(json) for word, json in CONSTANTS.items()}
-        words = {word: value for word, value in words.items() if json_type(value) in read_as}
-        allowed = [word for word in words if any(self._admits(x, words[word]) for x in cases)]
-        texts = [one_of(allowed)] if allowed else []
-        if "string" not in read_as or not _has_strings(cases):
-            return texts
-        unbounded = _unbounded_numbers(cases) & read_as
-        texts += [_ANY_NUMBER[kind] for kind in sorted(unbounded)]
-        misread = [f"ANY {quoted(self._tags.bare_closer)} ANY"]
-        if wrong := [word for word in words if word not in allowed]:
-            misread.append(f"SPACE {one_of(wrong)} SPACE")
-        starts = {
-            _FIRST_CHARACTER[kind] for kind in (read_as & _FIRST_CHARACTER.keys()) - unbounded
-        }
-        if not any(case for case in cases):  # the schema admits any value
-            starts = set()
-        misread += [f"SPACE {start} ANY" for start in sorted(starts)]
-        if self._tags.cdata:
-            misread.append(f"{quoted(CDATA[0])} ANY")
-        for case in cases:
-            if (values := case_constants(case)) is not None:
-                if strings := [
-                    text
-                    for text in self._admitted(case, values, {"string"})
-                    if as_json(text, read_as)[0] == '"' and self._tags.bare_closer not in text
-                ]:
-                    texts.append(one_of(strings))
-            elif "string" in case_types(case) and self._json([*case, {"type": "string"}]):
-                fits = " & ".join(string_terminals(case, self._strictness) or ["ANY"])
-                is_free = fits == "ANY" and len(misread) == 1
-                texts.append("ANY" if is_free else f"({fits} & ~({' | '.join(misread)}))")
-                if self._tags.cdata:
-                    opener, closer = map(quoted, CDATA)
-                    texts.append(f"({opener} ({fits} & ~(ANY {closer} ANY)) {closer})")
-        return texts
-
-    def _admits(self, case: Case, word: bool | None) -> bool:
-        values = case_constants(case)
-        return json_type(word) in case_types(case) and (
-            values is None or any(x is word for x in values)
-        )
-
-
-def _has_strings(cases: list[Case]) -> bool:
-    return any("string" in case_types(case) and case_constants(case) is None for case in cases)
-
-
-def _unbounded_numbers(cases: list[Case]) -> set[str]:
-    """Return the numeric types of which some case admits every value."""
-    keywords = {"const", "enum", *NUMBER_KEYWORDS}
-    unbounded = (case for case in cases if not any(node.keys() & keywords for node in case))
-    return {kind for case in unbounded for kind in case_types(case) & {"integer", "number"}}

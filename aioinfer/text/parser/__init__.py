@@ -3,13 +3,14 @@
 from aioinfer.text.events import Event, Text
 from aioinfer.text.formats import Formats, Thinking
 from aioinfer.text.parser.answer import AnswerReader
+from aioinfer.text.parser.blocks import BlockReader
 from aioinfer.text.parser.channels import read_channels, thinking_in
 from aioinfer.text.parser.output import DamagedCallError, EventWriter
 from aioinfer.text.parser.reader import Reader
 from aioinfer.text.parser.reply import ReplyFormat
 from aioinfer.text.stops import StopFinder
 
-__all__ = ["Parser", "ReplyFormat", "thinking_at"]
+__all__ = ["Parser", "ReplyFormat", "lead_at", "thinking_at"]
 
 
 class Parser:
@@ -23,8 +24,11 @@ class Parser:
         self._out = out = EventWriter(
             reply.single_call, shows_thoughts and reply.thinking == "inside"
         )
+        reader.add(reply.lead)
         if reply.formats.has_channels:
             self._reading = read_channels(reader, out, reply, stops)
+        elif reply.formats.blocks:
+            self._reading = BlockReader(reader, out, reply).read(stops)
         else:
             self._reading = AnswerReader(reader, out, reply).read(stops)
         self._is_plain = False  # the rest of the reply can only be text, and needs no parsing
@@ -97,10 +101,18 @@ def thinking_at(prompt_tail: str, formats: Formats) -> Thinking:
         return thinking_in(prompt_tail)
     if (reasoning := formats.reasoning) is None:
         return "never"
-    if prompt_tail.rstrip().endswith(reasoning.closer):
+    closes_any_message = formats.turn_end.startswith(reasoning.closer) and formats.blocks
+    if prompt_tail.rstrip().endswith(reasoning.closer) and not closes_any_message:
         return "never"
     _, opener, thought = prompt_tail.rpartition(reasoning.opener)
     if not opener or reasoning.closer in thought:
         return "may"
     in_earlier_turn = formats.turn_end in thought if formats.turn_end else bool(thought.strip())
     return "may" if in_earlier_turn else "inside"
+
+
+def lead_at(prompt_tail: str, formats: Formats) -> str:
+    """Return what the prompt has written of the opener of the reply's first block."""
+    if (blocks := formats.blocks) is None:
+        return ""
+    return next(filter(prompt_tail.rstrip().endswith, (blocks.opener, blocks.header)), "")

@@ -12,7 +12,7 @@ from aioinfer.text.parser.reply import ReplyFormat
 from aioinfer.text.stops import StopFinder
 from aioinfer.text.syntax import ReasoningFormat, ToolFormat
 
-_LINE_BREAKS = re.compile(r"[\r\n]*")
+LINE_BREAKS = re.compile(r"[\r\n]*")
 
 
 class AnswerReader:
@@ -91,9 +91,11 @@ class AnswerReader:
         out = self._out
         reply = self._reply
         if out.is_thinking:  # a space may continue a thought that the prompt began
-            yield from reader.take_while(_LINE_BREAKS)
+            yield from reader.take_while(LINE_BREAKS)
         if (yield from self._take_after_spaces(reasoning.opener)):
             out.set_thinking(True)
+        elif reasoning.closes_unopened and not out.is_thinking:
+            yield from self._take_after_spaces(reasoning.closer)
         # The grammar of a structured output enforces no call in a thought.
         has_calls = reply.calls_in_thought and not (reply.has_output or reply.only_calls)
         marks = (reasoning.closer, *(reply.openers if has_calls else ()))
@@ -146,7 +148,8 @@ class AnswerReader:
         out.in_marks = True
         # A call in Markdown code is only shown, unless the model forgot to close the code.
         if self._code.is_in_code:
-            found = yield from self._try_last_calls("")
+            blocks = self._reply.formats.blocks
+            found = yield from self._try_last_calls(blocks.ending if blocks else "")
         elif forms[0].origin:
             found = yield from self._try_unopened_calls(forms)
         elif text := (yield from self._call_reader(out).read_any(forms)):

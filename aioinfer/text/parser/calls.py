@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 import orjson
 
 from aioinfer.text.chat import Tool
+from aioinfer.text.parser.elements import ElementReader
 from aioinfer.text.parser.literals import copy_key, copy_string, copy_value
 from aioinfer.text.parser.output import DamagedCallError, EventWriter
 from aioinfer.text.parser.parameters import names_of
@@ -58,13 +59,14 @@ class CallReader:
         """
         reader = self._reader
         out = self._out
-        if isinstance(form.arguments, Tags):
+        if not isinstance(form.arguments, Literals):
             if not (yield from arguments_are_next(reader, form)):
                 return False
             out.start_call(name)
             tool = self._tools.get(name)
             parameters = tool.parameters if tool else None
-            yield from TagReader(reader, out, form, parameters, self._has_grammar).read()
+            kind = TagReader if isinstance(form.arguments, Tags) else ElementReader
+            yield from kind(reader, out, form, parameters, self._has_grammar).read()
             out.end_call()
             return True
         if (first := (yield from reader.peek())) == form.arguments.brackets[0]:
@@ -88,16 +90,16 @@ class CallReader:
             return False
         while found and form.has_section:
             yield from reader.take_while(_AFTER_CALL)
+            yield from reader.attempt(reader.take_words(form.separator))
             found = yield from reader.attempt(self._read_call(form))
         yield from self._skip_closers(form, tail)
+        if not form.has_section:
+            yield from reader.attempt(reader.take_words(form.separator))
         return True
 
     def _read_call(self, form: ToolFormat) -> Reading[bool]:
         if "{object}" in form.call:
-            head = split_fields(form.call)[0]
-            found = (yield from self._reader.take_words(head)) and (
-                yield from self._read_objects(form)
-            )
+            found = (yield from self._skip_head(form)) and (yield from self._read_objects(form))
         elif name := (yield from self._read_head(form)):
             found = yield from self.read_arguments(form, name)
         else:
@@ -105,6 +107,18 @@ class CallReader:
         if found:
             yield from self._skip_closers(form, split_fields(form.call)[-1])
         return found
+
+    def _skip_head(self, form: ToolFormat) -> Reading[bool]:
+        """Read a call up to its object. A field there may be empty, since the object decides."""
+        pieces = split_fields(form.call)[:-2]
+        for index, piece in enumerate(pieces):
+            if piece == "name" and index % 2:
+                yield from self._read_name(form, pieces[index + 1])
+            elif index % 2:
+                yield from self._reader.take_while(NAME)
+            elif not (yield from self._reader.take_words(piece)):
+                return False
+        return True
 
     def _read_head(self, form: ToolFormat) -> Reading[str]:
         """Read a call up to its arguments, and return the tool's name or "".

@@ -15,7 +15,7 @@ from aioinfer.text.syntax import ToolFormat
 _HEADER_STARTS = (START, CHANNEL, MESSAGE, "to=")
 # START and CHANNEL end a body only if the model forgot to end it.
 _BODY_ENDS = (END, CALL, RETURN, START, CHANNEL)
-_CALL_BODY = ToolFormat(HARMONY.name, "{name}{arguments}" + "".join(_BODY_ENDS))
+_CALL_BODY = ToolFormat(HARMONY.name, "{name}{arguments}" + " ".join(_BODY_ENDS))
 MAX_CHANNEL_MARKS = 3
 """The limit for one header, in which models sometimes repeat the mark."""
 _ANYTHING = re.compile(".*", re.DOTALL)

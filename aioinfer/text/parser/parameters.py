@@ -1,12 +1,13 @@
 """Finds the type of an argument that is written as bare text, from the tool's schema."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 import orjson
 
-from aioinfer.text.json_schema import JSON_TYPES, resolve
+from aioinfer.text.json_schema import JSON_TYPES, items_of, resolve
 from aioinfer.text.parser.literals import CONSTANTS, copy_value, escaped
 from aioinfer.text.parser.reader import SPACES, Reader, Reading, read_whole
 from aioinfer.text.syntax import PYTHON
@@ -42,33 +43,76 @@ def _python_literal(reader: Reader) -> Reading[str | None]:
     return "".join(pieces) if is_whole and not (yield from reader.peek()) else None
 
 
+class ValueSchema:
+    """The schemas that describe one value in a tool's arguments.
+
+    The tool's schema, `root`, is a client's, and may be invalid.
+    """
+
+    def __init__(self, schemas: list[Any], root: Any) -> None:
+        self._root = root
+        self._branches = list(_branches(schemas, root))
+        self.is_described = any(schema is not None for schema in schemas)
+
+    @classmethod
+    def of(cls, parameters: Any) -> "ValueSchema":
+        return cls([parameters], parameters)
+
+    @property
+    def names(self) -> set[str]:
+        """The names of the properties that are declared."""
+        return {name for each in self._branches for name in _properties(each)}
+
+    @property
+    def types(self) -> set[str]:
+        """The value's JSON types, or none if any type will do."""
+        types: set[str] = set()
+        for schema in self._branches:
+            types.update(each for each in _as_list(schema.get("type")) if isinstance(each, str))
+            values = [schema["const"]] if "const" in schema else _as_list(schema.get("enum"))
+            types.update(JSON_TYPES[type(value)] for value in values)
+        return types
+
+    def member(self, key: str | None) -> "ValueSchema":
+        """Return the schemas of a property. A `key` of None stands for an undeclared one."""
+        schemas = [_properties(each).get(key) for each in self._branches]
+        if all(schema is None for schema in schemas):
+            others = (each.get("additionalProperties") for each in self._branches)
+            schemas = [schema for schema in others if isinstance(schema, dict)]
+        return ValueSchema(schemas + self._parts_of_constants(dict, key), self._root)
+
+    def item(self, index: int) -> "ValueSchema":
+        """Return the schemas of an array's item."""
+        schemas = []
+        for first, rest in map(items_of, self._branches):
+            schemas.append(first[index] if isinstance(first, list) and first[index:] else rest)
+        return ValueSchema(schemas + self._parts_of_constants(list, index), self._root)
+
+    def _parts_of_constants(self, kind: type, at: Any) -> list[Any]:
+        """Return a schema for the part `at` of each object or array in a `const` or an `enum`."""
+        parts = []
+        for schema in self._branches:
+            for value in (schema.get("const"), *_as_list(schema.get("enum"))):
+                with suppress(LookupError):
+                    if type(value) is kind:
+                        parts.append({"const": value[at]})
+        return parts
+
+
 def names_of(parameters: Any) -> set[str]:
     """Return the names of the parameters that a tool's schema declares."""
-    return {name for each in _branches([parameters], parameters) for name in _properties(each)}
+    return ValueSchema.of(parameters).names
 
 
 def types_of(key: str | None, parameters: Any) -> set[str]:
-    """Return the JSON types of the parameter `key`, or none if any type will do.
-
-    A `key` of None stands for an undeclared parameter. The schema is a client's, and may be
-    invalid.
-    """
-    objects = list(_branches([parameters], parameters))
-    schemas = [_properties(each).get(key) for each in objects]
-    if all(schema is None for schema in schemas):
-        schemas = [x for each in objects if isinstance(x := each.get("additionalProperties"), dict)]
-        if not schemas:
-            return {"string"}
-    types: set[str] = set()
-    for schema in _branches(schemas, parameters):
-        types.update(each for each in _as_list(schema.get("type")) if isinstance(each, str))
-        values = [schema["const"]] if "const" in schema else _as_list(schema.get("enum"))
-        types.update(JSON_TYPES[type(value)] for value in values)
-    return types
+    """Return the JSON types of the parameter `key`, which is a string if no schema describes it."""
+    schema = ValueSchema.of(parameters).member(key)
+    return schema.types if schema.is_described else {"string"}
 
 
 def _branches(schemas: list[Any], root: Any) -> Iterator[dict[str, Any]]:
     """Yield the schemas, and those that they include through unions and references."""
+    schemas = schemas.copy()
     for schema in islice(schemas, MAX_SUBSCHEMAS):  # the loop appends to `schemas`
         if isinstance(schema, dict):
             yield schema

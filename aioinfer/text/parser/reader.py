@@ -69,6 +69,10 @@ class Reader:
         """Whether the cursor is right after the backtick that opens inline code."""
         return bool(_MENTION.match(self._text, max(0, self._cursor - _LOOK_BEHIND), self._cursor))
 
+    def has_token(self, mark: str) -> bool:
+        """Whether `mark` has a token of its own, by which it can be told from a quotation."""
+        return bool(self._tokens.search(mark))
+
     def add(self, text: str) -> None:
         """Append the text of one token."""
         if len(text) >= self._min_token_length and self._tokens.search(text):
@@ -204,7 +208,7 @@ class Reader:
             stop = match.start() if match else len(self._text)
             write(self._text[self._cursor : stop])
             self._cursor = stop
-            if match and match[0] in marks:
+            if match and match[0] in marks and not self._may_grow(match, marks):
                 return match[0]
             if self.ended:
                 self._cursor = len(self._text)
@@ -224,6 +228,12 @@ class Reader:
         if self.ended and found not in marks and (not self.is_cut or found[0].isalnum()):
             return False
         return any(x.startswith(found) and not self._is_spelled(x, match.start()) for x in marks)
+
+    def _may_grow(self, match: re.Match[str], marks: tuple[str, ...]) -> bool:
+        """Whether a mark at the end of the text may still prove to be the start of a longer one."""
+        if match.end() < len(self._text) or (self.ended and not self.is_cut):
+            return False
+        return any(x != match[0] and x.startswith(match[0]) for x in marks)
 
     def _is_spelled(self, mark: str, at: int) -> bool:
         """Whether the text at `at` has ordinary tokens where `mark` has a token of its own."""

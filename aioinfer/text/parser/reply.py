@@ -27,13 +27,15 @@ class ReplyFormat:
     """
     has_output: bool = False
     """The answer is either calls or a structured output, in which all marks are text."""
+    lead: str = ""
+    """The start of the reply's first mark, or all of it, which the prompt already has."""
 
     @property
     def is_plain(self) -> bool:
         """Whether replies can only be text, and so need no parser."""
         formats = self.formats
         return self.thinking == "never" and not (
-            self.tools or formats.answer or formats.has_channels
+            self.tools or formats.answer or formats.blocks or formats.has_channels
         )
 
     @cached_property

@@ -8,13 +8,14 @@ import re
 from typing import Any, NamedTuple
 
 from aioinfer.text.json_schema import JSON_TYPES
-from aioinfer.text.parser.literals import escaped
+from aioinfer.text.parser.literals import copy_value, escaped
 from aioinfer.text.parser.output import DamagedCallError, EventWriter
 from aioinfer.text.parser.parameters import as_json, names_of, types_of
 from aioinfer.text.parser.reader import NAME, SPACE, Reader, Reading, Write
-from aioinfer.text.syntax import CDATA, Tags, ToolFormat, fill, split_fields, words_of
+from aioinfer.text.syntax import CDATA, Literals, Tags, ToolFormat, fill, split_fields, words_of
 
 _XML_ELEMENT = re.compile(f"<{NAME.pattern}")
+_ALL_TYPES = " ".join(JSON_TYPES.values())
 
 
 class _ArgumentHead(NamedTuple):
@@ -76,9 +77,10 @@ class TagReader:
             return None
         before_value = after_key
         is_string = None
-        if field == "is_string":
+        if field != "value":
             before_value = rest[0]
-            is_string = (yield from reader.take_while(NAME)) == "true"
+            label, _ = yield from reader.take_until((*words_of(before_value)[:1], *ends))
+            is_string = label == tags.labelled(f"{{{field}}}", "string")
             if not (yield from reader.take_words(before_value)):
                 return None
         spaces = before_value[len(before_value.rstrip()) :]
@@ -87,6 +89,9 @@ class TagReader:
     def _read_value(self, head: _ArgumentHead) -> Reading[None]:
         """Stream a string as it arrives. Read any other value whole, to find its type."""
         out = self._out
+        if self._tags.quotes_strings:
+            yield from self._copy_json_value()
+            return
         if head.is_string is None:
             types = types_of(head.key, self._parameters)
         else:
@@ -104,6 +109,13 @@ class TagReader:
             pieces: list[str] = []
             yield from self._copy_value(pieces.append, is_cdata=False)
             out.arguments(as_json("".join(pieces), types))
+
+    def _copy_json_value(self) -> Reading[None]:
+        reader = self._reader
+        yield from reader.take_while(SPACE)
+        is_whole = yield from copy_value(reader, self._out.arguments)
+        if not (is_whole and (yield from reader.take_words(self._tags.closer))):
+            raise DamagedCallError
 
     def _null_is_next(self) -> Reading[bool]:
         for word in ("null", "None"):
@@ -149,6 +161,8 @@ class TagReader:
         reader = self._reader
         tags = self._tags
         name_tag = words_of(self._name_tag)[0] if self._name_tag else tags.opener
+        if tags.opener.startswith(name_tag):  # the word alone would hide an argument's opener
+            name_tag = self._name_tag or tags.opener
         followers = (tags.opener, self._call_closers[0])
         marks = (
             *(tags.closer, tags.bare_closer, name_tag, *followers),
@@ -209,7 +223,7 @@ class TagReader:
         """Whether the value plainly ends before `follower`, although its closing tag is missing."""
         tags = self._tags
         ending = "".join(pieces)[-2 * len(tags.closer) :]
-        has_part_of_closer = re.findall(r"[a-z_]+|$", tags.closer)[0] in ending
+        has_part_of_closer = any(word in ending for word in re.findall(r"\w+", tags.closer) or [""])
         is_apart = follower.startswith(tags.separator) and not ending.endswith("\n")
         return is_apart and not has_part_of_closer
 
@@ -236,7 +250,7 @@ class TagReader:
         )
         head = tags.argument.partition("{value}")[0]
         return any(
-            _is_subsequence(text, fill(head, key=key, is_string="true false"))
+            _is_subsequence(text, fill(head, key=key, is_string="true false", type=_ALL_TYPES))
             for key in keys
             if key and key in text
         )
@@ -270,18 +284,19 @@ class TagReader:
     def _read_call_head(self, head: str) -> Reading[bool]:
         """Read `head` and a tool's name, and check that an argument or the call's end follows."""
         reader = self._reader
-        if not (
-            (yield from reader.take_words(head))
-            and (yield from reader.take_while(NAME))
-            and (yield from reader.take_words(split_fields(self._form.call)[2]))
-        ):
+        if not (yield from reader.take_words(head)):
             return False
+        for after_field in split_fields(self._form.call)[2:-2:2]:
+            if not (
+                (yield from reader.take_while(NAME)) and (yield from reader.take_words(after_field))
+            ):
+                return False
         return (yield from arguments_are_next(reader, self._form))
 
 
 def arguments_are_next(reader: Reader, form: ToolFormat) -> Reading[bool]:
     """Whether a call's first argument comes next, or the end of a call that has none."""
-    assert isinstance(form.arguments, Tags)
+    assert not isinstance(form.arguments, Literals)
     for mark in (form.arguments.opener, *form.closers):
         if (yield from reader.lookahead(reader.take_words(mark))):
             return True
