@@ -136,7 +136,7 @@ class Builder:
         value = recipe.make(self.weights, None)
         if self.weights is not None:
             parameter = Parameter(value, lambda: [Slot(value, recipe)])
-            self.parameters.add(name or next(iter(recipe.sources)), parameter)
+            self.parameters.add(name or next(iter(recipe.sources), self.prefix), parameter)
         return value
 
     def param(self, suffix: str, *shape: int | Split, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,6 +1,7 @@
 """Small checkpoints in their publishers' layouts, with real values, against transformers."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -110,6 +111,59 @@ def mixtral_with_the_usual_names(folder):
     return model
 
 
+def stacks_as_modules(folder):
+    model = packed_stacks(folder)
+    pattern = r"(experts\.\w+_proj)_"
+    write(folder, {re.sub(pattern, r"\1.weight_", key): x for key, x in read(folder).items()})
+    assert "model.layers.0.experts.down_proj.weight_packed" in read(folder)
+    return model
+
+
+def each_experts_gate_and_up_fused(folder):
+    model = make_checkpoint(folder, "qwen3_moe", **SPARSE)
+    tensors = read(folder)
+    for key in [key for key in tensors if re.search(r"experts\..*gate_proj", key)]:
+        halves = tensors.pop(key), tensors.pop(key.replace("gate_proj", "up_proj"))
+        tensors[key.replace("gate_proj", "gate_up_proj")] = torch.cat(halves)
+    write(folder, tensors)
+    return model
+
+
+def gpt_oss_with_its_experts_apart(folder):
+    """llm-compressor makes a Linear of each matrix, so that it can quantize them."""
+    model = family(folder, "gpt-oss")
+    tensors = read(folder)
+    for key in [key for key in tensors if ".experts." in key]:
+        module, _, stack = key.rpartition(".")
+        role = "bias" if stack.endswith("_bias") else "weight"
+        for expert, whole in enumerate(tensors.pop(key)):
+            rows = whole.t()
+            parts = {"down": rows} if "down" in stack else {"gate": rows[::2], "up": rows[1::2]}
+            for name, part in parts.items():
+                tensors[f"{module}.{expert}.{name}_proj.{role}"] = part.contiguous().clone()
+    write(folder, tensors)
+    return model
+
+
+def minimax_with_mtp_layers(folder):
+    model = family(folder, "minimax")
+    depth = model.config.num_hidden_layers
+    edit_json(folder / "config.json", num_mtp_modules=3)
+    write(folder, read(folder) | {f"model.layers.{depth + 2}.enorm.weight": torch.ones(64)})
+    return model
+
+
+def indexers_that_no_layer_uses(folder):
+    model = family(folder, "glm5")
+    tensors = read(folder)
+    shared = model.config.indexer_types.index("shared")
+    own = {key: each for key, each in tensors.items() if ".0.self_attn.indexer" in key}
+    write(
+        folder, tensors | {key.replace(".0.", f".{shared}."): x.clone() for key, x in own.items()}
+    )
+    return model
+
+
 def only_the_cache_quantized(folder):
     model = make_checkpoint(folder)
     attention = {"input_activations": {"num_bits": 8, "type": "float"}}
@@ -141,6 +195,11 @@ def bare_infinity(folder):
 DEQUANTIZED = [packed_layer_inputs, packed_routers_and_embedding, three_formats_in_one_product]
 QUANTIZED = [*DEQUANTIZED, parents_in_ignore, packed_stacks, fp4_experts_under_fp8, fbgemm]
 OTHERS = [
+    stacks_as_modules,
+    each_experts_gate_and_up_fused,
+    gpt_oss_with_its_experts_apart,
+    minimax_with_mtp_layers,
+    indexers_that_no_layer_uses,
     mixtral_with_the_usual_names,
     only_the_cache_quantized,
     text_model_under_the_whole_models_class,
@@ -159,7 +218,9 @@ def test_it_equals_transformers_and_the_estimate_is_exact(make, tmp_path):
     assert estimate.quantized_bytes == truth.quantized_bytes
 
 
-@pytest.mark.parametrize("make", [*DEQUANTIZED, packed_stacks, fp4_experts_under_fp8])
+@pytest.mark.parametrize(
+    "make", [*DEQUANTIZED, packed_stacks, fp4_experts_under_fp8, gpt_oss_with_its_experts_apart]
+)
 def test_the_second_of_two_ranks_reloads(make, tmp_path):
     make(folder := tmp_path / "model")
     rank = ParallelState(1, tp_size=2), Mirrored(ParallelState(), Device(), Progress())

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import CONFIG_MAPPING, AutoModelForSequenceClassification
 
 from aioinfer.kernels.batch import Batch
 from aioinfer.loader.reload import load_files, load_tensors
@@ -50,6 +50,7 @@ ENCODERS = {
     "mpnet": {"pad_token_id": 1},
     "nomic_bert": {"num_key_value_heads": 4},
     "modernbert": {"local_attention": 16},
+    **({"gte": {}} if "gte" in CONFIG_MAPPING else {}),
 }
 
 
@@ -196,6 +197,9 @@ def test_these_tests_cover_every_kind_of_family():
     tested += ["idefics3", "qwen3_vl", "eagle3", "transformers"]
     tested += ["dflash", "gemma4_assistant"]  # in tests/speculation/test_block_drafters.py
     tested += ["deepseek_v4"]  # in tests/models/deepseek_v4
+    tested += ["gemma4_unified", "muse_glimmer", "lfm3_vl"]  # in test_vision_encoders
+    tested += ["kimi_k3"]  # refused by name
+    tested += ["qwen4", "glm5_next"]  # in tests/models/qwen4 and tests/models/hybrid
     assert {type(REGISTRY[each]) for each in tested} == {*map(type, REGISTRY.values())}
 
 
