@@ -85,8 +85,7 @@ def test_prompt_lookup_changes_no_reply(tiny, ranks):
         pytest.param("draft_model", "-tp 2 -pp 2", marks=pytest.mark.slow),
         pytest.param("qwen3_next_mtp", "-tp 2 -pp 2", marks=pytest.mark.slow),
         pytest.param("eagle3", "-tp 2", marks=pytest.mark.slow),
-        ("dflash", ""),
-        pytest.param("dspark", "-tp 2", marks=pytest.mark.slow),
+        ("dspark", ""),
         pytest.param("gemma4_mtp", "-tp 2 -pp 2", marks=pytest.mark.slow),
     ],
 )
@@ -101,8 +100,6 @@ def test_a_learned_drafter_changes_no_reply(tmp_path, method, ranks):
         make_eagle_target(target)
     if method == "eagle3":
         write_eagle(tmp_path, "qwen3")  # which can draft every token
-    if method == "dflash":
-        write_block(tmp_path, "dspark-gated")  # either method takes any block drafter
     if method == "dspark":
         write_block(tmp_path, "dspark", as_authors=True)
     if method == "draft_model":
