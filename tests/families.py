@@ -70,6 +70,7 @@ LAGUNA = (
             "full_attention": {"rope_type": "yarn", "rope_theta": 5000.0, "factor": 16.0}
             | {"attention_factor": 1.3, "partial_rotary_factor": 0.5, **SHORT},
             "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            **SHORT,
         }
     }
 )

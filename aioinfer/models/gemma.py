@@ -57,6 +57,7 @@ class Gemma3Vision(Vision):
 class Gemma(Llama):
     attention_bias: Switch = "attention_bias"
     sliding_window: bool = True
+    rope_by_layer_type: bool = True
     soft_cap: str | None = None
     """The name of the setting that soft-caps attention's logits."""
     ignored: tuple[str, ...] = ("vision_tower.*", "multi_modal_projector.*")
@@ -100,6 +101,3 @@ class Gemma(Llama):
     def _activation(self, config: Any) -> Activation:
         activation(config, "hidden_activation", "gelu_tanh")
         return Activation("gelu_tanh")
-
-    def _max_length(self, config: Any) -> int:
-        return int(config.max_position_embeddings)  # RoPE's scaling is already included

@@ -300,7 +300,7 @@ class _Settings(Struct):
 
 
 class Gemma4Vision(Vision):
-    MODULES = ("vision_tower", "embed_vision")
+    MODULES: ClassVar[tuple[str, ...]] = ("vision_tower", "embed_vision")
     PROCESSOR = "gemma4", "Gemma4ImageProcessorPil"
 
     def __init__(self, config: Any, token: Callable[[int], str] = str) -> None:

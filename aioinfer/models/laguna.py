@@ -31,6 +31,7 @@ class Laguna(Llama):
     qk_norm: bool = True
     sliding_window: bool = True
     partial_rope: bool = True
+    rope_by_layer_type: bool = True
     experts: Experts | None = _EXPERTS
 
     Spec: ClassVar[type[ModelSpec]] = LagunaSpec

@@ -154,6 +154,7 @@ def _with_routing(experts: MoESpec, config: Any) -> MoESpec:
 class Lfm3(Lfm2):
     attention_bias: Switch = "attention_bias"
     qk_norm: bool = True
+    rope_by_layer_type: bool = True
 
     def attention(self, spec: LlamaSpec, b: Builder, index: int) -> Module:
         assert isinstance(spec, LfmSpec)

@@ -54,7 +54,7 @@ class Lfm2Processor(PillowProcessor, kw_only=True):
             return Tiling([], tiles[0][0])
         return Tiling(tiles, whole if self.use_thumbnail else None)
 
-    def _whole_size(self, width: int, height: int) -> list[int]:
+    def _whole_size(self, width: int, height: int) -> tuple[int, int]:
         """The nearest size in whole tokens, scaled to lie within the two bounds on tokens."""
         side = self._token_side
         tokens = [max(1, round(edge / side)) for edge in (width, height)]
@@ -64,7 +64,7 @@ class Lfm2Processor(PillowProcessor, kw_only=True):
         elif math.prod(tokens) < self.min_image_tokens:
             growth = math.sqrt(self.min_image_tokens * side**2 / (width * height))
             tokens = [math.ceil(edge * growth / side) for edge in (width, height)]
-        return [count * side for count in tokens]
+        return tokens[0] * side, tokens[1] * side
 
     def _is_split(self, width: int, height: int) -> bool:
         side = self._token_side

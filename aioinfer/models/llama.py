@@ -118,6 +118,9 @@ class Llama(Family[LlamaSpec]):
     sliding_window: bool = False
     """Whether `sliding_window` means anything. Configs of other families carry stray ones."""
     partial_rope: bool = False
+    rope_by_layer_type: bool = False
+    """Whether `rope_parameters` may have a RoPE for each of `layer_types`. These families' configs
+    state their context length with any scaling already included."""
     rope_layers: str | None = None
     """The setting that says for each layer whether it has RoPE. Without one, all have."""
     experts: Experts | None = None
@@ -255,7 +258,7 @@ class Llama(Family[LlamaSpec]):
         return Activation("silu")
 
     def _max_length(self, config: Any) -> int:
-        if config.rope_parameters.keys() & KINDS:  # These families state the scaled length.
+        if self.rope_by_layer_type:
             return int(config.max_position_embeddings)
         rope = msgspec.convert(config.rope_parameters, Rope)
         return rope.max_length(config.max_position_embeddings)
@@ -264,16 +267,24 @@ class Llama(Family[LlamaSpec]):
         """The model's distinct RoPEs, and for each layer the index of its own, or None."""
         layers = config.num_hidden_layers
         stated = config.rope_parameters
-        if kinds := [kind for kind in KINDS if kind in stated]:
-            if missing := {*config.layer_types} & {*KINDS} - {*kinds}:
-                raise UnsupportedError(f"rope_parameters has nothing for {min(missing)} layers")
-            ropes = (read_layer_rope(config, stated[x], head_dim, self.partial_rope) for x in kinds)
-            return (*ropes,), [kinds.index(x) if x in kinds else None for x in config.layer_types]
+        if self.rope_by_layer_type and stated.keys() & KINDS:
+            return self._layer_ropes(config, head_dim)
         rope = read_rope(config, stated, head_dim, self.partial_rope)
         if self.rope_layers is None:
             return (rope,), [0] * layers
         has_rope = setting(config, self.rope_layers, Annotated[list[int], Meta(min_length=layers)])
         return (rope,), [0 if has else None for has in has_rope[:layers]]
+
+    def _layer_ropes(
+        self, config: Any, head_dim: int
+    ) -> tuple[tuple[RopeSpec, ...], list[int | None]]:
+        stated = config.rope_parameters
+        kinds = [kind for kind in KINDS if kind in stated or kind in config.layer_types]
+        # Laguna XS repeats this one setting of its global layers' RoPE beside them.
+        if stated.keys() - {"original_max_position_embeddings"} != {*kinds}:
+            raise UnsupportedError(f"rope_parameters must hold only {' and '.join(kinds)}")
+        ropes = (read_layer_rope(config, stated[x], head_dim, self.partial_rope) for x in kinds)
+        return (*ropes,), [kinds.index(x) if x in kinds else None for x in config.layer_types]
 
     def _windows(self, config: Any) -> list[int | None]:
         layers = config.num_hidden_layers

@@ -28,7 +28,7 @@ _Sections = Annotated[list[Annotated[int, Meta(ge=0, le=4096)]], Meta(min_length
 
 
 class QwenVision(Vision):
-    MODULES = ("visual",)
+    MODULES: ClassVar[tuple[str, ...]] = ("visual",)
     PROCESSOR = "qwen2_vl", "Qwen2VLImageProcessorPil"
     MROPE = True
     ALIASES: ClassVar = {

@@ -10,7 +10,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from aioinfer.errors import ConfigError
-from aioinfer.loader.model_config import read_spec
+from aioinfer.loader.model_config import read_spec, with_overrides
 from tests.checkpoint.folders import edit_json
 from tests.families import FAMILIES
 from tests.models.hybrid.making import HYBRIDS, make_hybrid
@@ -104,6 +104,14 @@ def test_transformers_own_names_are_read_too(name, tmp_path):
 def test_lagunas_gate_for_each_value(tmp_path):
     settings = FAMILIES["laguna"][1] | {"gating": "per-element"}
     check(tmp_path, make_checkpoint(tmp_path, "laguna", **settings))
+
+
+@pytest.mark.parametrize("name", ["gemma3", "laguna"])
+def test_one_rope_over_one_for_each_type_of_layer_is_refused(name, tmp_path):
+    family, settings = FAMILIES[name]
+    config = make_checkpoint(tmp_path, family, **settings).config.to_dict()
+    with pytest.raises(ConfigError, match="rope"):
+        read_spec(with_overrides(config, {"rope_theta": 9.0}), "config.json")
 
 
 def test_lfm2s_first_config(tmp_path):

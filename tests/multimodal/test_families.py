@@ -52,9 +52,18 @@ def test_two_images_chunked_cached_and_told_apart(name, tmp_path):
         server.await_idle()
 
 
+# These launch no kernel that another family here, or their own text model's test, does not.
+SAME_KERNELS = {"qwen2-vl", "qwen3-vl-moe", "gemma4-unified", "lfm2-vl", "lfm3-vl"}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["-tp 2", "-pp 2", "--kernels triton"])
-@pytest.mark.parametrize("name", SEEING)
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        *((name, flags) for name in SEEING for flags in ("-tp 2", "-pp 2")),
+        *((name, "--kernels triton") for name in SEEING if name not in SAME_KERNELS),
+    ],
+)
 def test_on_two_ranks_and_through_triton(name, flags, tmp_path):
     model = SeeingModel(tmp_path, name)
     gpu = 90 if "triton" in flags else None
