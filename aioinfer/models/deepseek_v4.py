@@ -67,7 +67,7 @@ _RENAMES = [
         r"(\.shared_experts|\d)\.down_proj\b": r"\1.w2",
     }.items()
 ]
-_SCALE = re.compile(r"\.(weight_scale_inv|scale)$")
+_SCALE = re.compile(r"(?<!_hc)\.(weight_scale_inv|scale)$")  # a hyper-connection has a scale too
 _PUBLISHED_EXPERT = re.compile(r"\.ffn\.experts\.\d+\.w\d\.")
 
 
