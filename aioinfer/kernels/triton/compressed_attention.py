@@ -72,7 +72,7 @@ def compressed_attention(
         TOP_K=0 if selected is None else selected.shape[1], ROWS=_HEADS, KEYS=keys,
         FLOAT8=mantissa, CONVERTS=gpu.capability >= FIRST_TO_CONVERT,
         num_warps=8, num_stages=2 if is_float32 else 5,
-        maxnreg=255 if gpu.capability >= 100 else None,  # or else ptxas spills a few there
+        maxnreg=255,  # left to itself, ptxas spills a few registers to fit more programs
     )  # fmt: skip
     launch(
         _finish, (tokens, heads), parts, part_lse, weights.sinks, batch.positions,
