@@ -21,7 +21,6 @@ from aioinfer.models.draft_vocabulary import DraftVocabulary
 from aioinfer.models.llama import Llama, LlamaSpec, Switch
 from aioinfer.models.network import Head, ModelSpec, Network
 
-EAGLE3 = "eagle3"
 _NUM_AUX_LAYERS = 3
 
 
