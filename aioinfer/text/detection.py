@@ -76,7 +76,7 @@ def detect(pretrained: Any, config: ModelConfig) -> tuple[Formats, TemplateCapab
     thinks = True
     if from_flag := REASONING_PARSERS[config.chosen_reasoning_parser]:
         named = _first_in(template.source, from_flag) or from_flag[0]
-        if not (reasoning and reasoning.opener == named.opener):
+        if named is ANALYSIS or not (reasoning and reasoning.opener == named.opener):
             reasoning = named
             thinks = _first_in(template.source, [named]) is not None
     tools = found.form if found else HERMES
@@ -193,8 +193,8 @@ def _derived_format(
         twins = [form for form in TOOL_FORMATS if derived.is_written_as(form, exactly=False)]
         twins.sort(key=lambda form: not derived.is_written_as(form, exactly=True))
         if form := next(filter(derived.is_read_by, [*twins, derived.form]), None):
-            as_text = derived.arguments_as_text
-            return _DetectedFormat(form, _FROM_TEMPLATE, as_text, derived.are_inside_text)
+            are_inside_text = blocks is not None and derived.blocks is None
+            return _DetectedFormat(form, _FROM_TEMPLATE, derived.arguments_as_text, are_inside_text)
     return None
 
 

@@ -38,6 +38,16 @@ MESSAGES = (
     "{{ '<|assistant|>' if add_generation_prompt }}"
 )
 MESSAGES_WITHOUT_HEADER = MESSAGES.replace("{{ '<|assistant|>' if add_generation_prompt }}", "")
+# Each message names its recipient, and the last one ends with the turn.
+RECIPIENTS = (
+    "{{ tools | tojson if tools }}{% for m in messages %}{% set from = '<|from|>' ~ m.role %}"
+    "{{ from ~ ' to=self<|go|>' ~ m.reasoning_content ~ '<|over|>' if m.reasoning_content }}"
+    "{{ from ~ ' to=user<|go|>' ~ m.content if m.content or not m.tool_calls }}"
+    "{% for c in m.tool_calls %}{{ '<|over|>' if m.content or not loop.first }}"
+    "{{ from }} to={{ c.function.name }}<|go|><act {{ c.function.name }}>"
+    "{{ c.function.arguments | tojson }}</act>{% endfor %}</s>{% endfor %}"
+    "{{ '<|from|>assistant' if add_generation_prompt }}"
+)
 
 
 def chat_ml(calls, thought="", prompt="", text="{{ m.content }}"):
@@ -81,6 +91,7 @@ TEMPLATES = {
     "nested tokens": NESTED_TOKENS,
     "messages": MESSAGES,
     "messages without header": MESSAGES_WITHOUT_HEADER,
+    "recipients": RECIPIENTS,
     "elements": ELEMENTS,
     "levels": LEVELS,
     "plain elements": chat_ml(

@@ -8,6 +8,8 @@ from dataclasses import replace
 import jsonschema
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, RequestError
@@ -17,6 +19,7 @@ from aioinfer.text.events import Arguments, by_kind
 from aioinfer.text.grammar import JsonSchema, fill_masks
 from aioinfer.text.rendering import render
 from aioinfer.text.syntax import Elements, Literals, split_fields
+from tests.fuzz import fuzz
 from tests.text import novel, templates
 from tests.text.novel import VALUE, arguments, chat_ml, exchange, tokenizer_of
 from tests.text.replies import STRING
@@ -32,7 +35,7 @@ WORDS = ' a "b" \\n <c>\n\t&lt; {d}, 12\n'
 FIND = ("find", {"exact": True, "most": 5, "near": [{"label": "7", "x": 1}] * 2, "words": WORDS})
 CALLS = [FIND, ("ping", {}), ("find", FIND[1] | {"near": [], "words": ""})]
 THINKERS = [name for name, text in novel.TEMPLATES.items() if "reasoning_content" in text]
-BLOCKS = ["nested tokens", "messages", "messages without header", "numbered objects"]
+BLOCKS = ["nested tokens", "messages", "messages without header", "recipients", "numbered objects"]
 # A schema with references has to be the root, and so an object.
 TITLES = [k for k, x in SCHEMAS.items() if "$ref" not in json.dumps(x) or x.get("type") == "object"]
 every_template = pytest.mark.parametrize("name", novel.TEMPLATES)
@@ -141,7 +144,8 @@ async def test_what_the_template_writes_is_read_back_and_admitted(name, has_toke
             assert read(free, pieces) == right
             if not has_tokens:
                 assert read(free, ["".join(pieces)]) == right
-            if name == "arguments first":  # the grammar wants the name first, and no indent
+            # A grammar wants the name first, and tells headers apart only if they have a token.
+            if name == "arguments first" or (name == "recipients" and not has_tokens):
                 continue
             assert read(strict, pieces) == right
             if not text and name != "fenced":  # whose calls follow a line break
@@ -316,6 +320,22 @@ async def test_a_call_without_one_of_its_marks_is_right_or_cannot_be_run(name):
             assert all(x in calls for x in read(chat, pieces[:at])[2]), at
 
 
+async def test_a_tools_name_may_start_as_another_recipient_does():
+    tokenizer = tokenizer_of("recipients")
+    tools = [Tool(name="search", strict=True)]
+    prompt, pieces = exchange(tokenizer, tools, calls=[("search", {})])
+    assert (await asked(tokenizer, prompt, tools=tools)).read(pieces) == ("", "", [("search", {})])
+
+
+async def test_calls_may_stand_inside_the_marks_of_the_answer():
+    calls = "<act>{{ f.name }}{{ f.arguments | tojson }}</act>"
+    thought = "<muse>{{ m.reasoning_content }}</muse><say>"
+    template = chat_ml(calls, thought).replace("{% else %}", "</say>{% else %}")
+    tokenizer = tokenizer_for(template)
+    prompt, pieces = exchange(tokenizer, TOOLS, "Hm.", "Looking.", CALLS)
+    assert read(await asked(tokenizer, prompt, tools=TOOLS), pieces) == ("Hm.", "Looking.", CALLS)
+
+
 def test_elements_are_recognized_with_and_without_nesting():
     prefixed = {"opener": novel.PREFIX + "<", "closer": novel.PREFIX + "</", "item": "item"}
     plain = {"opener": "<", "closer": "</", "separator": "\n"}
@@ -342,6 +362,65 @@ def test_tools_are_refused_where_calls_cannot_be_read_back(calls, caplog):
     assert "Hi" in render(Conversation(messages=hi), tokenizer)
     named = tokenizer_for(chat_ml(calls), tool_call_parser="hermes")
     assert "find" in render(Conversation(messages=hi, tools=TOOLS), named)
+
+
+def test_a_calls_turn_may_have_other_whitespace_before_its_header():
+    template = templates.LLAMA.replace("<|start_h", "{{ '\n' if m.tool_calls }}<|start_h")
+    assert tokenizer_for(template).formats.tools is formats.LLAMA
+
+
+PIECES = [
+    "",
+    "",
+    "\n",
+    " ",
+    ", ",
+    ":",
+    "=",
+    '"',
+    "(",
+    ")",
+    "[",
+    "]",
+    "{ ",
+    "}",
+    "<a>",
+    "</a>",
+    "<b ",
+]
+PIECES += [
+    ">",
+    "<|c|>",
+    "<|d|>",
+    "[E]",
+    "word",
+    "1",
+    "{{ loop.index }}",
+    "{{ f.name }}",
+    "{{ c.id }}",
+]
+
+
+@fuzz(60)
+@given(
+    marks=st.lists(
+        st.lists(st.sampled_from(PIECES), max_size=2).map("".join), min_size=9, max_size=9
+    ),
+    value=st.sampled_from([VALUE, "{{ v | tojson }}", None]),
+)
+async def test_any_template_is_refused_or_gives_a_format_whose_forced_calls_are_read(marks, value):
+    first, head, named, opener, middle, closer, tail, last, thought = marks
+    each = arguments(f"{opener}{{{{ k }}}}{middle}{value}{closer}")
+    call = f"{head}{{{{ f.name }}}}{named}{each if value else '{{ f.arguments | tojson }}'}{tail}"
+    call = f"{{% if loop.first %}}{first}{{% endif %}}{call}{{% if loop.last %}}{last}{{% endif %}}"
+    thought = thought.partition("{{")[0]
+    tokenizer = tokenizer_for(chat_ml(call, f"{thought}{{{{ m.reasoning_content }}}}{thought}"))
+    if tokenizer.formats.tools.name == formats.OWN_FORMAT:
+        spelled = tokenizer.formats.tools.spell([FIND, ("ping", {})])
+        chat = await asked(
+            tokenizer, "?", tools=TOOLS, tool_choice="required", enable_thinking=False
+        )
+        assert chat.read(spelled) == ("", "", [FIND, ("ping", {})])
 
 
 def test_known_marks_without_their_line_breaks_keep_the_line_breaks_of_a_value():

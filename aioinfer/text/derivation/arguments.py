@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from aioinfer.text.derivation.marks import shared_end, shared_start
+from aioinfer.text.derivation.marks import MARK, shared_end, shared_start
 from aioinfer.text.derivation.replies import PLAIN_ARGUMENTS
 from aioinfer.text.syntax import CDATA, JSON, PYTHON, Elements, Literals, Tags
 
@@ -101,7 +101,8 @@ def _tags(gaps: _Gaps, render: Render, quotes_strings: bool = False) -> Found | 
         if (field := {"true": "{is_string}", "string": "{type}"}.get(label)) is None:
             return None
         middle = start + field + end
-    if not (middle.strip() and closer and gaps.after.startswith(closer.rstrip())):
+    # Punctuation alone cannot end bare text, since too many values hold it.
+    if not (middle.strip() and MARK.search(closer) and gaps.after.startswith(closer.rstrip())):
         return None
     has_cdata = CDATA[0] in render({_KEY_A: "<&\n"})
     tags = Tags(f"{opener}{{key}}{middle}{{value}}{closer}", has_cdata, quotes_strings)

@@ -8,7 +8,13 @@ import orjson
 
 from aioinfer.text.chat import Tool
 from aioinfer.text.derivation.arguments import derive_arguments
-from aioinfer.text.derivation.marks import first_mark, from_last_mark, shared_end, shared_start
+from aioinfer.text.derivation.marks import (
+    first_mark,
+    from_last_mark,
+    shared_end,
+    shared_start,
+    without_shared_start,
+)
 from aioinfer.text.derivation.replies import (
     AWKWARD_ARGUMENTS,
     CALL_STYLES,
@@ -43,8 +49,8 @@ class DerivedCalls:
 
     form: ToolFormat
     arguments_as_text: bool
-    are_inside_text: bool
-    """Whether calls stand between the marks of the reply's text, and not beside them."""
+    blocks: Blocks | None
+    """The reply's blocks, or None if calls stand inside the marks of its text."""
     awkward_replies: Sequence[tuple[str, list[Call]]]
 
     def is_written_as(self, form: ToolFormat, exactly: bool) -> bool:
@@ -54,7 +60,7 @@ class DerivedCalls:
 
     def is_read_by(self, form: ToolFormat) -> bool:
         """Whether the parser gets every awkward value back, and no stray text, with `form`."""
-        formats = Formats(replace(form, variants=()), None)
+        formats = Formats(replace(form, variants=()), None, blocks=self.blocks)
         for reply, calls in self.awkward_replies:
             parser = Parser(ReplyFormat(formats, _TOOLS, "never"))
             text, _, pieces = by_kind(parser.feed(reply) + parser.finish(), 0)
@@ -117,7 +123,8 @@ class _CallDeriver:
         calls: list[Call] = [(NAME, AWKWARD_ARGUMENTS), (OTHER_NAME, {})]
         groups = [calls] if has_two else [[call] for call in calls]
         awkward = [(self._write(group).removesuffix(end), group) for group in groups]
-        return DerivedCalls(form, self._style.arguments_as_text, self._are_inside_text, awkward)
+        blocks = None if self._are_inside_text else self._blocks
+        return DerivedCalls(form, self._style.arguments_as_text, blocks, awkward)
 
     def _write(self, calls: Sequence[Call]) -> str:
         """Render a reply from its first call on, without an empty thought or text before that."""
@@ -126,7 +133,7 @@ class _CallDeriver:
         if blocks:
             start = start.rstrip().removesuffix(blocks.opener)
         text = self._replies.write(calls=calls, style=self._style)
-        text = without_empty_thought(text.removeprefix(shared_start(text, start)), self._reasoning)
+        text = without_empty_thought(without_shared_start(text, start), self._reasoning)
         if blocks and text.startswith(blocks.opener):
             text = text.removeprefix(blocks.opener).lstrip()
             self._are_inside_text = not (blocks.closer and text.startswith(blocks.closer))

@@ -21,6 +21,14 @@ def shared_end(first: str, second: str) -> str:
     return "".join(_shared(_ATOM.findall(first)[::-1], _ATOM.findall(second)[::-1])[::-1])
 
 
+def without_shared_start(text: str, other: str) -> str:
+    """Remove the start that `text` shares with `other`, whatever whitespace either has in it."""
+    while shared := shared_start(text.lstrip(), other.lstrip()):
+        text = text.lstrip().removeprefix(shared)
+        other = other.lstrip().removeprefix(shared)
+    return text
+
+
 def _shared(first: list[str], second: list[str]) -> list[str]:
     pairs = zip(first, second, strict=False)
     return [atom for atom, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]

@@ -77,6 +77,8 @@ def derive_blocks(
             opened = replies.with_thought.removeprefix(start).partition(THOUGHT)[0].strip()
             reasoning = replace(reasoning, opener=opened or reasoning.opener)
         header = header or shared_start(opener, reasoning.opener)
+        if header and not closer:  # a message that another follows ends as a thought does
+            closer = reasoning.closer
     return Blocks(opener, closer, header.rstrip(), ending.strip()), reasoning
 
 

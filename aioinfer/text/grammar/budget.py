@@ -39,7 +39,7 @@ class ThinkingBudget:
         if formats.has_channels:  # force the next header too, or it could open another thought
             channels = [f"final{MESSAGE}", *(["commentary"] if reply.tools else ())]
             endings = [END + START + CHANNEL + channel for channel in channels]
-        opener = reasoning.opener.removeprefix(reply.lead)
+        opener = reasoning.opener.removeprefix(reply.lead).lstrip()
         opener_token = any_of(formats.tokens).match(opener)
         return cls(
             tokens,

@@ -1,5 +1,6 @@
 """Writes rules for the calls of a request's tools, in the model's own format."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +26,7 @@ FIXED_SPACES = {"whitespace_flexible": False, "item_separator": ", ", "key_separ
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _ANY_ARGUMENTS = {"allOf": [ANY_OBJECT], "$defs": {}}
+_ATTRIBUTE = re.compile(r"(?<= )\w+=\Z")
 _FIELDS = {"id": "/[A-Za-z0-9]{9}/", "index": "/[0-9]{1,4}/"}
 
 
@@ -52,8 +54,12 @@ class CallWriter:
         """Return the rule for what follows the opener: one call, or a section of calls."""
         literal = self._lark.literal
         call_head, *_, call_tail = split_fields(form.call)
-        call = self._call(form)
         head = form.head.removeprefix(form.opener)
+        # `to=` goes with the name, or the lexer would take `to=search` for the start of `to=self`.
+        stem = "".join(_ATTRIBUTE.findall(head)) if call_head else ""
+        head = head.removesuffix(stem)
+        call_head = call_head.removesuffix(stem)
+        call = self._call(form, stem)
         body = f'" "? {literal(head[1:])}' if head.startswith(" ") else literal(head)
         body += f" {call} {literal(call_tail)}"
         if form.has_section and not self._constraint.single_call:
@@ -66,14 +72,14 @@ class CallWriter:
         literal = self._lark.literal
         return f"{literal(head)} {self._call(form)} {literal(tail.removesuffix(CALL))}"
 
-    def _call(self, form: ToolFormat) -> str:
-        """Return the rule for a call of any tool, from its first field to its last."""
+    def _call(self, form: ToolFormat, stem: str = "") -> str:
+        """Return the rule for `stem` and a call of any tool, from its first field to its last."""
         head, *_, tail = split_fields(form.call)
         middle = form.call[len(head) : len(form.call) - len(tail)]
         rules = []
         for tool in self._tools:
             parts: list[str] = []
-            text = ""  # the name is one literal with the text around it
+            text = stem  # the name is one literal with the text around it
             for index, piece in enumerate(split_fields(middle)):
                 if index % 2 == 0:
                     text += piece

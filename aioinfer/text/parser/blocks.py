@@ -60,8 +60,9 @@ class BlockReader(AnswerReader):
                 return True
             if blocks.header and (yield from reader.attempt(self._take_last(blocks.header))):
                 return True
-        if mark in self._reply.openers:
-            return (yield from self._read_calls(mark))
+        # The blocks' header may be longer than the opener of calls.
+        if opener := max(filter(mark.startswith, self._reply.openers), key=len, default=""):
+            return (yield from self._read_calls(opener))
         return not self._is_open and (yield from reader.take(blocks.header))
 
     def _open_text(self) -> Reading[bool]:
