@@ -1,7 +1,7 @@
 """Decides each matrix's format, from a quantization_config or from `-q fp8`."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, cast
@@ -113,6 +113,8 @@ class QuantConfig(Struct, frozen=True):
     def _stated_format(self, matrix: StoredMatrix) -> Format:
         if matrix.name == HEAD:
             return self.head or self.format
+        if not self.others:
+            return self.format
         # The lists were read before the experts were known to be stacked, or their gates fused.
         module, _, own = (name := as_first_expert(matrix.name)).rpartition(".")
         apart = f"{module}.0" if matrix.experts else module
@@ -171,6 +173,9 @@ def read_quant_config(
     for format, entries in reversed(named):  # so that the first to name a module decides
         formats |= dict.fromkeys(find(wanted, entries), format)
     head = formats.pop(HEAD, None)
+    if only == [] and formats:  # The config has no default, and its keys' order must not matter.
+        counts = Counter(formats.values())
+        usual = max(counts, key=lambda format: (counts[format], repr(format)))
     for matrix in matrices:
         if matrix.name in formats:
             formats[matrix.name].check(matrix)

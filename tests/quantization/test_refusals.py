@@ -178,3 +178,14 @@ def test_the_biases_of_zeros_that_auto_gptq_adds(tmp_path):
     path.with_name("new").replace(path)
     with pytest.raises(ConfigError, match="a model without that bias"):
         load(tmp_path)
+
+
+def test_the_order_of_a_configs_groups_does_not_matter():
+    groups = {
+        "a": {"targets": ["re:.*mlp"], "weights": INT4},
+        "b": {"targets": ["re:.*"], "weights": FLOAT8, "format": "float-quantized"},
+    }
+    backwards = dict(reversed(groups.items()))
+    assert read(compressed(config_groups=groups)) == read(compressed(config_groups=backwards))
+    groups["b"]["targets"] = ["re:.*o_proj"]
+    assert read(compressed(config_groups=groups)) == read(compressed(config_groups=backwards))
