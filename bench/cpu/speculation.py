@@ -43,7 +43,7 @@ def _workloads() -> dict[str, tuple[float, list[dict[str, Any]]]]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m bench.cpu.speculation", description=__doc__)
+    parser = argparse.ArgumentParser("python -m bench.speculation", description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--drafter", help="a drafter with a checkpoint of its own")
     parser.add_argument("--repeats", type=flags.count, default=3)
