@@ -43,7 +43,8 @@ def in_blocks(weight):
 def test_qwen3_vl_experts_either_way_round(size, fp8, transposed, tmp_path):
     """With a hidden size of 64, the sizes 32 and 64 each make one of the two stacks square."""
     folder = tmp_path / "model"
-    model = SeeingModel(folder, "qwen3-vl-moe", moe_intermediate_size=size).model
+    sizes = {"moe_intermediate_size": size, "num_experts_per_tok": 2}
+    model = SeeingModel(folder, "qwen3-vl-moe", **sizes).model
     tensors = read(folder)
     for key, weight in model.state_dict().items():
         if ".experts." in key:

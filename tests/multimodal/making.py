@@ -98,7 +98,10 @@ SEEING = {
     ),
     "qwen3-vl-moe": qwen(
         "Qwen3VLMoe",
-        SPARSE | rope("default", mrope_section=[4, 2, 2], mrope_interleaved=True),
+        # Every expert is chosen, so that no near tie between two can decide a test.
+        SPARSE
+        | {"num_experts_per_tok": SPARSE["num_experts"]}
+        | rope("default", mrope_section=[4, 2, 2], mrope_interleaved=True),
         {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16},
     ),
     "qwen3.5": qwen("Qwen3_5", QWEN3_5, {"num_position_embeddings": 16}),

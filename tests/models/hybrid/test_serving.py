@@ -44,7 +44,8 @@ def serving(model, *flags, **options):
 
 
 def saved(folder, name):
-    model = make_hybrid(folder, name)
+    # With all four experts chosen, no near tie between two can decide a test.
+    model = make_hybrid(folder, name, **({"num_experts_per_tok": 4} if name == "lfm2-moe" else {}))
     model.folder = folder
     return model
 
