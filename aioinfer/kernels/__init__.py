@@ -149,7 +149,7 @@ class Kernels(Protocol):
         queries: Parts,
         keys: Parts,
         batch: Batch,
-        cos_sin_cache: Tensor,
+        cos_sin_cache: Tensor | None,
         cache: Tensor,
         norm: Tensor | None,
         eps: float,

@@ -108,13 +108,15 @@ class Attention:
             float32_norm=self._qk_norm_weights is not None
             and self._qk_norm_weights.dtype != b.dtype,
         )
-        self._sparse_shape = indexer and SparseAttentionShape(
-            heads=queries,
-            kv_heads=kv,
-            head_dim=head_dim,
-            top_k=indexer.top_k,
-            tokens_per_entry=indexer.tokens_per_entry,
-        )
+        self._sparse_shape = None
+        if indexer is not None:
+            self._sparse_shape = SparseAttentionShape(
+                heads=queries,
+                kv_heads=kv,
+                head_dim=head_dim,
+                top_k=indexer.top_k,
+                tokens_per_entry=indexer.tokens_per_entry,
+            )
         b.uses(self._sparse_shape or self._attention_shape, self._rope_shape)
 
     def store(self, qkv: Tensor, ctx: ForwardContext) -> tuple[Tensor, LayerCache]:

@@ -1,5 +1,7 @@
 """Qwen4's gated residual, which connects each block to several residual streams."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from msgspec import Struct
@@ -51,16 +53,13 @@ class GatedResidual:
         if injects:
             parts.append(b.table("block_inject_weight.weight", spec.count, width))
         outputs = spec.rank + spec.count * injects
-        padding = -outputs % _ROW_MULTIPLE
-        weight = derive(lambda *parts: F.pad(torch.cat(parts), (0, 0, 0, padding)), *parts)
-        self._down = b.dense(weight, outputs + padding, width)
-        dtype = b.dtype
-        up = b.table("input_mix_weight_up.weight", width, spec.rank)
-        self._up = b.derived(lambda x: x.to(dtype), up)
+        stride = outputs + -outputs % _ROW_MULTIPLE
+        self._down = b.dense(derive(partial(_stacked, stride), *parts), stride, width)
+        self._up = b.param("input_mix_weight_up.weight", width, spec.rank)
         self._rank = spec.rank
         self._outputs = outputs
         self._shape = MixStreamsShape(
-            streams=spec.count, size=spec.size, rank=spec.rank, stride=outputs + padding
+            streams=spec.count, size=spec.size, rank=spec.rank, stride=stride
         )
         b.uses(self._shape)
 
@@ -73,3 +72,11 @@ class GatedResidual:
         low_rank = projected[:, : self._rank]
         mixed = ctx.kernels[self._shape].mix_streams(normed, low_rank, self._up)
         return mixed, streams, projected[:, self._rank : self._outputs]
+
+
+def _stacked(rows: int, *parts: Tensor) -> Tensor:
+    """The parts' rows, and then zeros."""
+    if parts[0].is_meta:  # arithmetic on `meta` would import torch's compiler
+        return torch.empty((rows, parts[0].shape[1]), dtype=parts[0].dtype, device="meta")
+    joined = torch.cat(parts)
+    return F.pad(joined, (0, 0, 0, rows - len(joined)))

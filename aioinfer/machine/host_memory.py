@@ -52,6 +52,7 @@ def mapped(host: Tensor, device: torch.device) -> Tensor:
     if device.type != "cuda":
         return host
     on_gpu = torch.as_tensor(_Registered(host), device=device)
+    assert on_gpu.data_ptr() == host.data_ptr(), "torch copied the table to the GPU"
     return on_gpu.view(host.dtype).view(host.shape)
 
 
@@ -59,7 +60,7 @@ class _Registered:
     """Pinned host memory. With unified addressing, a GPU reads it at the host's own address."""
 
     def __init__(self, host: Tensor) -> None:
-        runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        runtime: Any = torch.cuda.cudart()
         address = host.data_ptr()
         if error := int(runtime.cudaHostRegister(address, host.nbytes, _PORTABLE_AND_MAPPED)):
             raise ConfigError(

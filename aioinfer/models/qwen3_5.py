@@ -54,9 +54,9 @@ class GatedAttention:
         self._attn = Attention(
             b, heads, head_dim, spec.layers[index], rope, qk_norm, indexer=indexer
         )
-        self._indexer = indexer and PooledIndexer(
-            b / "indexer", hidden, indexer, rope, spec.norm_eps
-        )
+        self._indexer = None
+        if indexer is not None:
+            self._indexer = PooledIndexer(b / "indexer", hidden, indexer, rope, spec.norm_eps)
         self._o_proj = RowParallelLinear(b, "o_proj", queries, hidden, spec.output_bias)
         self._head_dim = head_dim
         self._paired = 2 * len(heads.queries.own)

@@ -34,7 +34,7 @@ def _dequantized(table: NgramTable, rows: Tensor) -> Tensor:
     # With its exponent and mantissa moved into an e4m3, an e2m1 code means 1/64 of its value.
     values = ((codes & 8) << 4 | (codes & 7) << 2).view(torch.float8_e4m3fn).float() * 64
     scales = _float8_rows(table.group_scales, rows) * table.scale
-    return (values.unflatten(-1, (-1, NVFP4_GROUP)) * scales[..., None]).flatten(-2)
+    return values * scales.repeat_interleave(NVFP4_GROUP, -1)
 
 
 def _float8_rows(values: Tensor, rows: Tensor) -> Tensor:
