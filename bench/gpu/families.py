@@ -57,6 +57,13 @@ CONFIGS: dict[str, dict[str, Any]] = {
     | {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64}
     | {"num_local_experts": 32, "num_experts_per_tok": 4, "intermediate_size": 2880}
     | {"quantization_config": {"quant_method": "mxfp4"}},
+    # The first 8 of its 43 layers, which fit one card.
+    "DeepSeek-V4-Flash": {"model_type": "deepseek_v4", "num_hidden_layers": 8, "hidden_size": 4096}
+    | {"vocab_size": 129_280, "dtype": "bfloat16", "compress_ratios": [0, 0, *[4, 128] * 3]}
+    | {"num_attention_heads": 64, "head_dim": 512, "sliding_window": 128}
+    | {"q_lora_rank": 1024, "o_groups": 8, "o_lora_rank": 1024}
+    | {"n_routed_experts": 256, "num_experts_per_tok": 6, "moe_intermediate_size": 2048}
+    | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
 }
 _TOY_SIZES: dict[str, Any] = {
     "vocab_size": TOY.vocab_size,
@@ -70,6 +77,8 @@ _TOY_SIZES: dict[str, Any] = {
     "kv_lora_rank": 16,
     "intermediate_size": 64,
     "moe_intermediate_size": 32,
+    "n_routed_experts": 16,
+    "o_lora_rank": 16,
     "dtype": "float32",
 }
 
@@ -104,9 +113,9 @@ def bytes_for_a_token(config: dict[str, Any]) -> int:
     total, chosen = 0.0, config.get("num_experts_per_tok", 0)
     for name, tensor in manifest_of(spec_of(config)).tensors.items():
         shape = tensor.shapes[0]
-        size = prod(shape) * (1 if tensor.dtypes[0] == "U8" else 2)
+        size = prod(shape) * (1 if tensor.dtypes[0] in ("U8", "F8_E4M3") else 2)
         if ".experts." in name:  # expert 0 stands for each, unless they are stacked
             total += size * chosen / (1 if ".experts.0." in name else shape[0])
-        elif "embed_tokens" not in name and "ngram_embedding" not in name:
+        elif not any(table in name for table in ("embed_tokens", "ngram_embedding", "tid2eid")):
             total += size
     return round(total)

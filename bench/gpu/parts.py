@@ -55,6 +55,7 @@ PARTS = (
     Part("recurrence", "bench.gpu.recurrence:run", 90, "DeltaNet and Mamba-2 against torch"),
     Part("latent", "bench.gpu.latent:run", 90, "latent attention and its indexer against torch"),
     Part("qwen4", "bench.gpu.qwen4:run", 120, "Qwen4's streams, sparse attention and n-grams"),
+    Part("compressed", "bench.gpu.compressed:run", 90, "DeepSeek V4's attention against torch"),
     Part("rivals", "bench.gpu.rivals:run", 150, "five kernels at the shapes of published times"),
     Part("adapters", "bench.gpu.adapters:run", 60, "LoRA's shrink and expand against torch"),
 )

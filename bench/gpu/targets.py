@@ -46,6 +46,7 @@ _BANDWIDTH_PERCENT = {
     "Qwen3.8-Flash-Next": 60,
     "GLM-5.3-Flash": 60,
     "gpt-oss-20b": 60,
+    "DeepSeek-V4-Flash": 60,
 }
 
 _TARGETS = (
