@@ -203,7 +203,7 @@ def _written_format(template: ProbedTemplate) -> _DetectedFormat | None:
     if rendered := list(_rendered_calls(template)):
         return _format_that_parses(TOOL_FORMATS, rendered, _FROM_TEMPLATE)
     form = _mentioned_in(template.source)
-    return form and _DetectedFormat(form, "as the chat template mentions them")
+    return _DetectedFormat(form, "as the chat template mentions them") if form else None
 
 
 def _rendered_calls(template: ProbedTemplate) -> Iterator[tuple[str, bool]]:

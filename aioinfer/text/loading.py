@@ -137,7 +137,9 @@ def _from_tekken(folder: Path, settings: dict[str, Any], tekken: Tekken) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     special = set(tekken.special_texts)
-    roles = {role: text for role, text in ROLES.items() if text in special and role not in settings}
+    roles: dict[str, Any] = {
+        role: text for role, text in ROLES.items() if text in special and role not in settings
+    }
     return PreTrainedTokenizerFast.from_pretrained(
         folder, local_files_only=True, tokenizer_object=tekken.backend(), vocab_file="", **roles
     )

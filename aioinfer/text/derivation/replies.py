@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from aioinfer.text.json_schema import JSON_TYPES
 from aioinfer.text.probing import USER, ProbedTemplate
 from aioinfer.text.syntax import JSON
 
@@ -33,7 +34,7 @@ def _schema_of(value: Any) -> dict[str, Any]:
         return {"type": "object", "properties": {key: _schema_of(value[key]) for key in value}}
     if isinstance(value, list):
         return {"type": "array", "items": _schema_of(value[0] if value else "")}
-    return {"type": {str: "string", bool: "boolean", int: "integer"}.get(type(value), "number")}
+    return {"type": JSON_TYPES[type(value)]}
 
 
 PARAMETERS = {NAME: _schema_of(PLAIN_ARGUMENTS | AWKWARD_ARGUMENTS), OTHER_NAME: _schema_of({})}

@@ -39,14 +39,16 @@ def _variants(replies: Replies, opener: str, closer: str) -> tuple[ReasoningForm
     """Find the other thoughts that the prompt opens, by level of effort, as K2 Horizon's does."""
     effort = replies.template.capabilities.effort
     name = opener.strip("<>[]")
-    if name not in closer:
+    if not name or name not in closer:
         return ()
     prompts = (replies.prompt_with(**{effort.level_name: level}) for level in effort.levels)
     openers = {from_last_mark(prompt).strip() for prompt in prompts}
+    # Such an opener has a longer name in the same brackets.
+    pattern = re.escape(opener).replace(re.escape(name), re.escape(name) + r"\w+")
     return tuple(
         ReasoningFormat(other, closer.replace(name, other.strip("<>[]")))
         for other in sorted(openers - {opener})
-        if re.fullmatch(re.escape(opener).replace(re.escape(name), re.escape(name) + r"\w+"), other)
+        if re.fullmatch(pattern, other)
     )
 
 
@@ -71,7 +73,7 @@ def derive_blocks(
     ending = after.partition(closer)[2].removesuffix(from_last_mark(after)) if closer else ""
     # The prompt may reach into the first block's opener.
     start = before.rstrip().removesuffix(opener)
-    header = prompt.removeprefix(start) if before.startswith(prompt) and prompt > start else ""
+    header = prompt[len(start) :] if before.startswith(prompt) else ""
     if reasoning:
         if header:
             opened = replies.with_thought.removeprefix(start).partition(THOUGHT)[0].strip()

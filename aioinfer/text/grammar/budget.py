@@ -84,7 +84,8 @@ class ThinkingCounter:
             return
         # A closer of several tokens that the model has begun must go on where it is.
         is_mark = self._is_open and budget.is_closer_token and not _MENTION.search(self._tail)
-        self._endings = endings if is_mark else ()
+        is_in_closer = is_mark and bool(endings)
+        self._endings = endings if is_in_closer and all(endings) else ()
         text = self._tail + budget.token_bytes(token)
         if self._is_open:
             self._num_tokens_left -= 1
@@ -94,8 +95,7 @@ class ThinkingCounter:
             self._is_open = text.startswith(budget.opener)
             self.is_over = is_spelled or not (self._is_open or budget.opener.startswith(text))
         if self._is_open:
-            is_whole_token = budget.is_closer_token and not self._endings
-            overlap = 0 if is_whole_token else len(budget.closer) - 1
+            overlap = 0 if budget.is_closer_token and not is_in_closer else len(budget.closer) - 1
             index = text.find(budget.closer, max(0, len(self._tail) - overlap))
             self.is_over = index >= 0 and not _MENTION.search(text, 0, index)
             text = text[-len(budget.closer) - 2 :]

@@ -88,13 +88,13 @@ class ValueSchema:
             schemas.append(first[index] if isinstance(first, list) and first[index:] else rest)
         return ValueSchema(schemas + self._parts_of_constants(list, index), self._root)
 
-    def _parts_of_constants(self, kind: type, at: Any) -> list[Any]:
+    def _parts_of_constants(self, kind: type[Any], at: Any) -> list[Any]:
         """Return a schema for the part `at` of each object or array in a `const` or an `enum`."""
         parts = []
         for schema in self._branches:
             for value in (schema.get("const"), *_as_list(schema.get("enum"))):
                 with suppress(LookupError):
-                    if type(value) is kind:
+                    if isinstance(value, kind):
                         parts.append({"const": value[at]})
         return parts
 
