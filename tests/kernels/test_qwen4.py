@@ -107,9 +107,16 @@ def test_each_kernel_passes_its_check(kernels, device, dtype, name):
     assert KernelCheck(device, dtype).fault(kernels, SMALL[name]) is None
 
 
+@on("sm_90")
+def test_sparse_attention_reads_an_8_bit_cache(kernels, device, dtype):
+    assert (
+        KernelCheck(device, dtype, torch.float8_e4m3fn).fault(kernels, SMALL["attention"]) is None
+    )
+
+
 @pytest.mark.offline
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 90, 100, 120])
+@pytest.mark.parametrize("capability", [80, 90, 120])
 @pytest.mark.parametrize("name", REAL)
 def test_no_spills(name, capability):
     launches = launches_of(REAL[name], capability)

@@ -48,6 +48,8 @@ QWEN4 = {
         | {"norm_topk_prob": False, "tie_word_embeddings": True, "attention_bias": True},
     ),
 }
+NO_ROUTING = {"num_experts_per_tok": 4}
+"""For comparisons that cannot allow for a near tie between two experts: a token takes all four."""
 TABLE = "model.layers.1.ple.ple_embedding.ngram_embedding"
 
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.checkpoint.folders import edit_json
 from tests.kernels.replaying import ReplayDevice
-from tests.models.qwen4.making import TABLE, Mtp, make_qwen4, quantize_table
+from tests.models.qwen4.making import NO_ROUTING, TABLE, Mtp, make_qwen4, quantize_table
 from tests.models.test_parity import Rig, assert_equal, random_prompts
 from tests.speculation.driving import Driver, Recording, prompts_of
 from tests.tiny import EOS
@@ -122,7 +122,7 @@ def test_other_weights_load_in_place(format, tmp_path):
 
 
 def test_mtp_gives_the_references_logits_and_changes_no_token(tmp_path):
-    model = make_qwen4(tmp_path)
+    model = make_qwen4(tmp_path, **NO_ROUTING)
     mtp = Mtp(model)
     mtp.save(tmp_path)
     prompts, driver = prompts_of(21, 3), Recording(tmp_path, MTP)

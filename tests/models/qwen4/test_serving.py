@@ -7,7 +7,14 @@ import pytest
 
 from tests.models.hybrid.test_serving import NGRAM, Checked, check_crowd, serving
 from tests.models.lora.making import make_adapter
-from tests.models.qwen4.making import FLASH_NEXT, Mtp, condition, make_qwen4, require_qwen4
+from tests.models.qwen4.making import (
+    FLASH_NEXT,
+    NO_ROUTING,
+    Mtp,
+    condition,
+    make_qwen4,
+    require_qwen4,
+)
 from tests.models.test_parity import random_prompts
 from tests.multimodal.making import SEEING, SeeingModel, qwen
 from tests.multimodal.test_families import FLAGS, OTHER, TALL, WIDE, ask
@@ -22,7 +29,7 @@ ADAPTED = ["q_proj", "o_proj", "in_proj_z", "key_proj", "value_proj"]
 
 def test_four_ranks_with_rewound_drafts_and_an_adapter(tmp_path):
     """Each stage has a table of n-grams and a sparse layer."""
-    model = make_qwen4(tmp_path / "base", "odd")
+    model = make_qwen4(tmp_path / "base", "odd", **NO_ROUTING)
     adapted = make_adapter(model, tmp_path / "a", target_modules=ADAPTED)
     flags = ["-tp", 2, "-pp", 2, *CHUNKED, *NGRAM, "--lora-modules", f"a={tmp_path / 'a'}"]
     with serving(model, *flags) as checked:
@@ -33,7 +40,7 @@ def test_four_ranks_with_rewound_drafts_and_an_adapter(tmp_path):
 
 
 def test_mtp_on_the_second_stage(tmp_path):
-    model = make_qwen4(tmp_path)
+    model = make_qwen4(tmp_path, **NO_ROUTING)
     Mtp(model).save(tmp_path)
     with serving(model, "-pp", 2, *CHUNKED, *MTP) as checked:
         checked.complete(*random_prompts(30), 20)
@@ -43,7 +50,7 @@ def test_mtp_on_the_second_stage(tmp_path):
 def test_images_chunked_cached_and_told_apart(tmp_path, monkeypatch):
     """Runs of keys straddle the images' edges, and turn as their first token does."""
     require_qwen4()
-    how = qwen("Qwen4Exp", FLASH_NEXT, {"num_position_embeddings": 16})
+    how = qwen("Qwen4Exp", FLASH_NEXT | NO_ROUTING, {"num_position_embeddings": 16})
     monkeypatch.setitem(SEEING, "qwen4", how)
     seeing = SeeingModel(tmp_path, "qwen4")
     embedding = seeing.model.model.language_model.layers[1].ple.ple_embedding
@@ -58,7 +65,7 @@ def test_images_chunked_cached_and_told_apart(tmp_path, monkeypatch):
 
 
 def test_replicas_share_one_table(tmp_path):
-    model = make_qwen4(tmp_path)
+    model = make_qwen4(tmp_path, **NO_ROUTING)
     with serving(model, "-dp", 2, "-tp", 2) as checked:
         checked.complete(*random_prompts(20), n=2)
         pids = [checked.server.pid, *(checked.server.worker(rank).pid for rank in (1, 2, 3))]
