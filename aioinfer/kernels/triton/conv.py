@@ -83,7 +83,7 @@ def _causal_conv1d(
 def _rows(rows, COUNT: tl.constexpr, STRIDE: tl.constexpr, live):
     loaded = ()
     for row in tl.static_range(COUNT):
-        loaded += (tl.load(rows + row * STRIDE, live, other=0.0),)
+        loaded += (tl.load(rows + row * STRIDE, live, other=0.0),)  # type: ignore[assignment]
     return loaded
 
 

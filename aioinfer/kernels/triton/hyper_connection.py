@@ -27,12 +27,8 @@ def hyper_connect(
     tokens = len(x)
     size = x.shape[-1]
     count = spec.streams
-    if residual is None:
-        values = x
-        update = None, None, None
-    else:
-        values = torch.empty_like(residual.values)
-        update = x, *residual
+    values = x if residual is None else torch.empty_like(residual.values)
+    update = (None, None, None) if residual is None else (x, *residual)
 
     # With fewer than 16 tokens for each warp, the warps would repeat the update, and spill.
     tile_tokens = 16 if x.dtype == torch.float32 else 64
