@@ -159,7 +159,7 @@ class Kernels(Protocol):
 
         `norm` is the weight of an RMSNorm over `keys.nope`. With `interleaved`, neighbouring values
         form a pair (GPT-J style). Either way, the result has all of the pairs' first values, and
-        then all of their second values.
+        then all of their second values. With no `cos_sin_cache`, the `rope` parts are empty.
         """
 
     def plan_latent_attention(self, batch: Batch) -> AttendLatent:
