@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.models import test_bfloat16
 from tests.models.hybrid.test_serving import NGRAM, Checked, check_crowd, serving
 from tests.models.lora.making import make_adapter
 from tests.models.qwen4.making import (
@@ -62,6 +63,15 @@ def test_images_chunked_cached_and_told_apart(tmp_path, monkeypatch):
         cached, length = ask(server, seeing, [WIDE, TALL])
         assert cached == (length - 1) // 4 * 4
         assert ask(server, seeing, [OTHER, TALL])[0] < 40
+
+
+def test_bfloat16_through_the_kernels_of_a_gpu(tmp_path, record_property, monkeypatch):
+    """Every key and every expert is chosen, so that rounding changes no choice."""
+    layers = {"num_hidden_layers": 2, "full_attention_interval": 2, "ple_layer_ids": [1]}
+    make_qwen4(tmp_path, indexer_budget=64, **NO_ROUTING, **layers)
+    monkeypatch.setattr(test_bfloat16, "EVERY_MODELS_KERNELS", set())  # Qwen4 has no plain norm
+    kernels = {"_inject_and_norm", "_embed_ngrams", "_norm_and_rotate"}
+    test_bfloat16.check_accuracy(record_property, tmp_path, random_prompts(40, 5), kernels)
 
 
 def test_replicas_share_one_table(tmp_path):
