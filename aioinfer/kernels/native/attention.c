@@ -199,7 +199,7 @@ void attend(struct worker *worker, const struct attention *a, float *output, con
     for (size n = 0; n < a->sequences; n++)
         first_jobs[n + 1] = first_jobs[n] + count_of((a->starts[n + 1] - a->starts[n]) * a->group, each) * a->kv_heads;
     if (a->is_rounded) configure_tiles(BLOCK_ROWS);
-    EACH_JOB(worker, job, first_jobs[a->sequences]) {
+    EACH_UNEVEN_JOB(worker, job, first_jobs[a->sequences]) {
         while (job >= first_jobs[sequence + 1]) sequence++;
         size count = (a->starts[sequence + 1] - a->starts[sequence]) * a->group, parts = count_of(count, each);
         /* The last queries see the most keys, so they go first. */

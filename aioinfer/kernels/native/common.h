@@ -31,11 +31,15 @@ struct matrix {
  * and does the jobs that it claims in `EACH_JOB`. A thread may enter long after the others have left,
  * so outside of a job it writes nothing shared, and reads nothing that a later kernel overwrites. */
 struct worker;
-size first_job(struct worker *worker, size count);
+size first_job(struct worker *worker, size count, int are_even);
 size next_job(struct worker *worker);
+/* Whether this thread has claimed the job after its current one, and so may prefetch for it. */
+int has_following_job(const struct worker *worker);
 /* Wait until all jobs of the earlier loops are done. The end of a kernel does this too. */
 void finish_jobs(struct worker *worker);
-#define EACH_JOB(worker, job, count) for (size job = first_job(worker, count); job >= 0; job = next_job(worker))
+#define EACH_JOB(worker, job, count) for (size job = first_job(worker, count, 1); job >= 0; job = next_job(worker))
+#define EACH_UNEVEN_JOB(worker, job, count) \
+    for (size job = first_job(worker, count, 0); job >= 0; job = next_job(worker))
 
 INLINE size min(size a, size b) { return a < b ? a : b; }
 INLINE size max(size a, size b) { return a > b ? a : b; }

@@ -23,7 +23,7 @@ _FLAGS = (
     "-fopenmp",
     "-fPIC",
 )
-_COMPILE_TIMEOUT = 60
+_COMPILE_TIMEOUT = 600  # seconds for one file, which takes 3 on an idle core
 
 
 def load_library(defines: Sequence[str] = ()) -> ctypes.CDLL:

@@ -14,7 +14,7 @@ void convolve(struct worker *worker, const struct sequences *s, float *y, const 
               const float *bias, float *state, size channels, size history, size x_stride,
               size state_stride, size silu) {
     size parts = count_of(channels, CHANNELS);
-    EACH_JOB(worker, job, s->count * parts) {
+    EACH_UNEVEN_JOB(worker, job, s->count * parts) {
         size sequence = job / parts, first = job % parts * CHANNELS;
         size count = min(CHANNELS, channels - first), initial = s->initial[sequence];
         float seen[MAX_HISTORY][CHANNELS] = {0};
@@ -86,7 +86,7 @@ static void scan_token(const struct scan *a, float *output, float *state, size t
 
 void scan(struct worker *worker, const struct sequences *s, const struct scan *a, float *output, float *states) {
     size values = a->value_dim * a->key_dim;
-    EACH_JOB(worker, job, s->count * a->heads) {
+    EACH_UNEVEN_JOB(worker, job, s->count * a->heads) {
         size sequence = job / a->heads, head = job % a->heads;
         float state[values], *own = states + head * values;
         if (s->initial[sequence] < 0) memset(state, 0, sizeof state);

@@ -184,7 +184,8 @@ INLINE void add_scaled(int kind, floats sums[VECTORS], const floats partial[VECT
 /* Multiply up to TOKENS tokens by one expert's COLUMNS rows from row `first` on. A token's chunks
  * lie `stride` apart. */
 INLINE void multiply_panel(int kind, const struct stack *m, floats (*sums)[VECTORS], const struct chunk *x,
-                           size stride, size tokens, size expert, size first, struct float8_table table) {
+                           size stride, size tokens, size expert, size first, struct float8_table table,
+                           int has_next_panel) {
     size columns = m->columns, row_bytes = m->row_bytes, left = m->outputs - first;
     size group_size = columns / m->groups, step = group_of(m), bytes = 2 * CHUNK / pairs_in_word(kind);
     const char *rows[COLUMNS], *weights = (const char *)m->weights + (expert * m->outputs + first) * row_bytes;
@@ -196,7 +197,7 @@ INLINE void multiply_panel(int kind, const struct stack *m, floats (*sums)[VECTO
 
     for (size column = 0, groups_read = 0; column < columns; column += CHUNK, x += stride) {
         size start = column / CHUNK * bytes, pairs = min(CHUNK, count_of(columns - column, 32) * 32) / 2;
-        const char *ahead = weights + COLUMNS * (row_bytes + start); /* in the next panel */
+        const char *ahead = weights + COLUMNS * (has_next_panel * row_bytes + start);
         transpose_rows(raw, rows, start, bytes, row_bytes, ahead);
         ahead += COLUMNS / 2 * min(bytes, row_bytes - start);
         for (size pair = 0; !is_alone && pair < pairs; pair += 8) {
@@ -257,7 +258,7 @@ void multiply_staged(struct worker *worker, const struct stack *m, float *y, con
                 floats sums[TOKENS][VECTORS] __attribute__((aligned(64)));
                 for (size line = 0; line < tokens * VECTORS; line++)
                     __builtin_prefetch(y + sorted[start + line / VECTORS] * outputs + first + line % VECTORS * LANES, 1, 2);
-#define AS(kind) multiply_panel(kind, m, sums, chunks + start, lines, tokens, expert, first, table)
+#define AS(kind) multiply_panel(kind, m, sums, chunks + start, lines, tokens, expert, first, table, has_following_job(worker))
                 if (m->kind == BFLOAT16) AS(BFLOAT16); /* so that each kind has loops of its own */
                 else if (m->kind == FLOAT8) AS(FLOAT8);
                 else if (has_zeros(m->kind)) AS(INT4);

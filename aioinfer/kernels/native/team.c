@@ -23,6 +23,7 @@ struct worker {
     struct team *team;
     size threads;
     size loop_start, loop_end; /* the jobs of the latest loop */
+    size share;                /* the jobs in each of the loop's first claims, or 0 */
     size next, end;            /* the jobs that this thread has claimed and not begun */
     size unreported;           /* jobs that it has claimed and not yet added to `finished` */
 };
@@ -38,19 +39,22 @@ struct call {
 
 const size lanes = LANES, has_bfloat16 = HAS_BFLOAT16, has_vnni = HAS_VNNI, has_amx = HAS_AMX;
 
-size first_job(struct worker *worker, size count) {
+size first_job(struct worker *worker, size count, int are_even) {
+    worker->share = are_even ? count * 15 / 16 / worker->threads : 0;
     worker->loop_start = worker->loop_end;
     worker->loop_end += count;
     return next_job(worker);
 }
 
-/* Claims shrink as the loop nears its end, so that the threads finish together. */
+/* Even jobs are mostly claimed as one long run for each thread, through which it can prefetch. Other
+ * claims shrink as the loop nears its end, so that the threads finish together. */
 size next_job(struct worker *worker) {
     if (worker->next == worker->end) {
         size first = atomic_load(&worker->team->claimed), count;
         do {
             if (first >= worker->loop_end) return -1;
-            count = count_of(worker->loop_end - first, 2 * worker->threads - 1);
+            int is_first_round = first - worker->loop_start < worker->share * worker->threads;
+            count = is_first_round ? worker->share : count_of(worker->loop_end - first, 2 * worker->threads - 1);
         } while (!atomic_compare_exchange_weak(&worker->team->claimed, &first, first + count));
         worker->next = first;
         worker->end = first + count;
@@ -58,6 +62,8 @@ size next_job(struct worker *worker) {
     }
     return worker->next++ - worker->loop_start;
 }
+
+int has_following_job(const struct worker *worker) { return worker->next < worker->end; }
 
 void finish_jobs(struct worker *worker) {
     if (worker->unreported) atomic_fetch_add(&worker->team->finished, worker->unreported);

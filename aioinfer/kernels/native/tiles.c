@@ -114,7 +114,7 @@ void multiply_tiles(struct worker *worker, const struct matrix *m, float *y, con
         EACH_JOB(worker, job, count_of(outputs, PANEL)) {
             const tile *panel = (const tile *)m->packed + job * steps * 2;
             /* Several passes fetch the next panel between them, and one its own later tiles. */
-            const char *ahead = (const char *)(panel + (passes > 1 ? 2 * steps : LEAD));
+            const char *ahead = (const char *)(panel + (passes > 1 && has_following_job(worker) ? 2 * steps : LEAD));
             for (size t = start; t < end; t += PASS, ahead += steps * lines * 64) {
                 floats sums[PASS][2] __attribute__((aligned(64)));
                 float *to = y + t * outputs + job * PANEL;
