@@ -1,8 +1,10 @@
 """Host memory for tables that are too large for a GPU, whose kernels read them over the bus.
 
 The replicas on one host keep their tables in one anonymous file, which they inherit. A rank has the
-same place in it as its counterparts in the other replicas. Each of them writes the same values
-there, so none has to wait for another, and the kernel frees the file with the last process.
+same place in it as its counterparts in the other replicas. At the start each of them writes the
+same values there, so none has to wait for another. A rank that is restarted writes nothing: the
+checkpoint may have changed, and the other replicas are serving from that memory. The kernel frees
+the file with the last process.
 """
 
 import mmap
@@ -19,6 +21,7 @@ from aioinfer.base.units import gib
 from aioinfer.errors import ConfigError
 
 _RANK_SPAN = 1 << 44  # bytes. The file is sparse, so the gaps between ranks cost nothing
+_FILLED = b"\1"  # the first byte of a rank's span, once its tables are complete
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
 
 
@@ -26,10 +29,13 @@ class HostMemory:
     def __init__(self, shared_fd: int | None = None, rank: int = 0) -> None:
         """`rank` counts within its replica. With no file, the memory is private."""
         self._shared_fd = shared_fd
-        self._offset = rank * _RANK_SPAN
+        self._start = rank * _RANK_SPAN
+        self._offset = self._start + mmap.ALLOCATIONGRANULARITY
+        self.is_filled = shared_fd is not None and os.pread(shared_fd, 1, self._start) == _FILLED
+        """Whether an earlier process has written all of this rank's tables."""
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """A tensor on the host. It holds zeros unless another replica has already filled it."""
+        """A tensor on the host, which holds zeros unless another replica has written to it."""
         nbytes = prod(shape) * dtype.itemsize
         fd = self._shared_fd
         available = psutil.virtual_memory().available
@@ -45,6 +51,10 @@ class HostMemory:
             memory = mmap.mmap(fd, nbytes, offset=self._offset)
             self._offset += nbytes + -nbytes % mmap.ALLOCATIONGRANULARITY
         return torch.frombuffer(memory, dtype=torch.uint8).view(dtype).view(shape)
+
+    def mark_filled(self) -> None:
+        if self._shared_fd is not None:
+            os.pwrite(self._shared_fd, _FILLED, self._start)
 
 
 def mapped(host: Tensor, device: torch.device) -> Tensor:
