@@ -39,8 +39,9 @@ def host_table(
 
     host = b.host_memory.zeros(shape, dtype)
     slots = [Slot(host[place], recipe) for place, recipe in parts]
-    for slot in slots:
-        slot.fill(b.weights)
+    if not b.host_memory.is_filled:
+        for slot in slots:
+            slot.fill(b.weights)
     table = mapped(host, b.device)
     b.parameters.add(b.name(shards[0][0]), Parameter(table, lambda: slots))
     return table

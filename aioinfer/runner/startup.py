@@ -174,7 +174,10 @@ class Startup:
                     host_memory=HostMemory(self.host_memory_fd, self.parallel.rank),
                     adapters=self._adapter_table(manifest),
                 )
-                return build(b, self.spec)
+                model = build(b, self.spec)
+        if manifest.host_bytes:
+            b.host_memory.mark_filled()
+        return model
 
     def _adapter_table(self, manifest: Manifest) -> AdapterTable | None:
         slots = self.config.adapter_slots
