@@ -10,7 +10,7 @@ import psutil
 
 from aioinfer.base.fairness import CLIENT, Shares
 from aioinfer.config.model import ModelConfig
-from aioinfer.errors import OverloadedError
+from aioinfer.errors import OverloadedError, RequestError
 
 MAX_DEFAULT_BYTES = 4 << 30
 
@@ -35,6 +35,18 @@ class PixelBudget(Shares):
         if size and not is_only_holder and not self.has_room(client, size + headroom):
             raise OverloadedError(
                 "The queue is full of images (--max-queued-image-bytes). Try again in a moment."
+            )
+
+    def check_batch(self, size: int) -> None:
+        """Refuse a request whose several prompts have more pixels than the whole budget.
+
+        The only holder passes `check`, and the model's length bounds the pixels of just one prompt.
+        """
+        if size > self._limit:
+            raise RequestError(
+                f"The request's images take more than {self._limit:,} bytes of pixels "
+                "(--max-queued-image-bytes). Split it.",
+                "messages",
             )
 
     @contextmanager

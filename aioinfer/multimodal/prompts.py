@@ -108,13 +108,15 @@ class ChatPrompter:
         images: list[ProcessedImage] = []
         crops: dict[bytes, Crop] = {}
         marked: dict[int, str] = {}
-        for group in groups:
+        for num_earlier, group in enumerate(groups):
             self._check_count(num_images := sum(len(texts[index].images) for index in group))
             for index in group:
                 if index not in marked:
                     images += await self._process(texts[index].images, recipe, reservation, crops)
                     text = texts[index].with_images_as(lambda _: f"{nonce}{next(numbers)};")
                     marked[index] = text.content
+            if num_earlier:
+                self.pixels.check_batch(reservation.size)
             rendered = await asyncio.to_thread(render, *map(marked.get, group))
             pieces = re.split(rf"{nonce}(\d+);", rendered)
             shown = [images[int(number)] for number in pieces[1::2]]
