@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,7 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import psutil
@@ -17,6 +19,16 @@ import psutil
 from tests.forking import FRESH
 
 ROOT = Path(__file__).parent.parent
+# Each pytest worker has its own run of ports, below those that the kernel gives out for port 0.
+_PORTS = count(10_000 + os.getpid() % 190 * 100)
+
+
+def free_port():
+    """A port that no other test can take before its server has bound it."""
+    while True:
+        port = next(_PORTS)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def wait_for(condition, within=60, what="the condition"):

@@ -16,6 +16,7 @@ from aioinfer.cli.batch.results import Results
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, FaultError, OverloadedError, UnavailableError
 from tests import reference
+from tests.lifecycle.faults import inject
 from tests.servers import Server, wait_for
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
@@ -25,9 +26,9 @@ def request(name, url="/v1/completions", **body):
     return json.dumps({"custom_id": name, "method": "POST", "url": url, "body": body})
 
 
-def batch(tiny, folder, *flags):
+def batch(tiny, folder, *flags, env=None):
     files = ["-i", folder / "in.jsonl", "-o", folder / "out.jsonl"]
-    return Server("batch", tiny.folder, *files, "--dtype", "float32", *flags)
+    return Server("batch", tiny.folder, *files, "--dtype", "float32", *flags, env=env)
 
 
 def results_in(folder):
@@ -71,13 +72,20 @@ def test_bad_lines_are_numbered_and_a_second_run_does_only_what_was_mended(tiny,
         assert run.wait() == 0 and "Importing torch" not in run.log
 
 
+SLOW_STEPS = """
+    from aioinfer.runner.model_runner import ModelRunner
+    before(ModelRunner, "forward")(lambda *_: time.sleep(0.02))
+"""
+"""Otherwise all lines are done within a second, which may be before the signal comes."""
+
+
 def test_it_resumes_after_a_signal_and_after_a_kill(tiny, tmp_path):
     lines = [request(f"r{n}", prompt=[n % 7], max_tokens=40, **GREEDY) for n in range(60)]
     (tmp_path / "in.jsonl").write_text("\n".join(lines))
     (out := tmp_path / "out.jsonl").touch()
     for stop, code in ("terminate", 75), ("kill", -9):
         enough = out.read_text().count("\n") + 2
-        with batch(tiny, tmp_path, "--max-num-seqs", 2) as run:
+        with batch(tiny, tmp_path, "--max-num-seqs", 2, env=inject(tmp_path, SLOW_STEPS)) as run:
             wait_for(lambda enough=enough: out.read_text().count("\n") >= enough)
             getattr(run.process, stop)()
             assert run.wait() == code and "Traceback" not in run.log

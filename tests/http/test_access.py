@@ -1,6 +1,7 @@
 """Keys, CORS, TLS and the flags that change what requests mean."""
 
 import json
+import re
 import socket
 import ssl
 import subprocess
@@ -127,13 +128,11 @@ def test_flags_that_change_requests(guarded):
 
 @pytest.mark.parametrize("in_header", [False, True])
 def test_a_lower_priority_value_runs_first(guarded, in_header):
-    done = []
-
     def ask(priority):
         body = {"prompt": "a", "max_tokens": 100, "ignore_eos": True, "priority": priority}
         header = {"X-Vllm-Priority": str(body.pop("priority"))} if in_header else {}
+        header["X-Request-Id"] = f"{in_header}_{priority}"
         guarded.call("/v1/completions", body, headers=KEY | header)
-        done.append(priority)
 
     blocker = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True, "stream": True}
     blocker["priority"] = -2  # or a request would preempt it, and might end before it is counted
@@ -142,7 +141,13 @@ def test_a_lower_priority_value_runs_first(guarded, in_header):
         for count, priority in enumerate([5, -1, 2], 1):
             pool.submit(ask, priority)
             wait_for(lambda count=count: guarded.metric("vllm:num_requests_waiting") == count)
-    assert done == [-1, 2, 5]
+
+    def answered():
+        """In the log's order, since the clients' threads may wake in another."""
+        return re.findall(rf" 200 in .*request_id={in_header}_(\S+)", guarded.log)
+
+    wait_for(lambda: len(answered()) == 3)
+    assert answered() == ["-1", "2", "5"]
     headers = KEY | {"X-Vllm-Priority": "high"}
     assert guarded.open("/v1/completions", {"prompt": "a"}, headers).status == 400
 

@@ -14,6 +14,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from transformers import AutoModel, AutoModelForCausalLM
 
+from tests.lifecycle.faults import StartGate
 from tests.models.lora.making import make_adapter
 from tests.multimodal.making import SeeingModel, data_url, picture
 from tests.servers import Server
@@ -338,9 +339,10 @@ def test_a_full_conversation_offers_a_way_on_beside_the_servers_figures(page, tm
 
 
 @pytest.mark.slow
-def test_the_plots_cover_all_replicas_and_only_the_rank_at_fault_is_red(page, tiny):
+def test_the_plots_cover_all_replicas_and_only_the_rank_at_fault_is_red(page, tiny, tmp_path):
     page.foreseen.append("503")
-    with Server(tiny.folder, "-dp", 2, "-pp", 2, "--max-restarts", 3) as server:
+    gate = StartGate(tmp_path)
+    with Server(tiny.folder, "-dp", 2, "-pp", 2, "--max-restarts", 3, env=gate.env) as server:
         page.goto(server.ready().url)
         streams = [server.stream(prompt="a", max_tokens=30_000, ignore_eos=True) for _ in range(2)]
         assert all(map(next, streams))
@@ -348,17 +350,19 @@ def test_the_plots_cover_all_replicas_and_only_the_rank_at_fault_is_red(page, ti
         for stream in streams:
             stream.close()
 
-        server.worker(3).kill()
         dots = page.locator("#ranks .dot")
-        expect(dots).to_have_class(["dot ready", "dot ready", "dot recovering", "dot failing"])
-        expect(page.locator("#problem")).to_contain_text("Rank 3")
-        expect(page.get_by_role("status")).to_have_text("Ready")
+        with gate.closed():
+            server.worker(3).kill()
+            expect(dots).to_have_class(["dot ready", "dot ready", "dot recovering", "dot failing"])
+            expect(page.locator("#problem")).to_contain_text("Rank 3")
+            expect(page.get_by_role("status")).to_have_text("Ready")
         expect(dots).to_have_class(["dot ready"] * 4)
         expect(page.locator("#facts")).to_contain_text("Replicas ready2 of 2Restarts1")
 
-        server.worker(1).kill()
-        server.worker(2).kill()
-        expect(page.get_by_role("status")).to_have_text("Recovering")
+        with gate.closed():
+            server.worker(1).kill()
+            server.worker(2).kill()
+            expect(page.get_by_role("status")).to_have_text("Recovering")
         expect(page.get_by_role("status")).to_have_text("Ready")
         page.close()
 

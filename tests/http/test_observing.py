@@ -10,7 +10,7 @@ from jsonschema import Draft202012Validator
 from prometheus_client.parser import text_string_to_metric_families
 
 import aioinfer
-from tests.servers import ROOT, wait_for
+from tests.servers import ROOT, Server, wait_for
 
 
 def test_metrics_count_what_was_served(server):
@@ -38,14 +38,15 @@ def test_metrics_count_what_was_served(server):
     wait_for(lambda: server.metric("aioinfer:event_loop_lag_seconds_count") > 0)
 
 
-def test_gauges_and_load_while_a_request_runs(server):
-    stream = server.stream(prompt="a", max_tokens=2000, ignore_eos=True)
-    next(stream)
-    assert server.call("/load")[1] == {"server_load": 1}
-    assert server.metric("vllm:num_requests_running") == 1
-    assert 0 < server.metric("vllm:kv_cache_usage_perc") <= 1
-    stream.close()
-    wait_for(lambda: server.call("/load")[1] == {"server_load": 0})
+def test_gauges_and_load_while_a_request_runs(tiny):
+    with Server(tiny.folder) as server:  # the shared server's longest reply may take under a second
+        stream = server.ready().stream(prompt="a", max_tokens=30_000, ignore_eos=True)
+        next(stream)
+        assert server.call("/load")[1] == {"server_load": 1}
+        assert server.metric("vllm:num_requests_running") == 1
+        assert 0 < server.metric("vllm:kv_cache_usage_perc") <= 1
+        stream.close()
+        wait_for(lambda: server.call("/load")[1] == {"server_load": 0})
 
 
 def test_the_dashboard_asks_only_for_what_there_is(server):

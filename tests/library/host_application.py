@@ -87,7 +87,10 @@ async def main(model):
     with suppress(TimeoutError):
         await asyncio.wait_for(serve(model, 2, ask), 0.5)
     seen["served"] = await serve(model, 4, ask)
-    await asyncio.sleep(0.2)
+    for _ in range(100):  # threads that were told to end may take a moment
+        await asyncio.sleep(0.2)
+        if belongings() == seen["before"]:
+            break
     print(json.dumps(seen | {"after": belongings()}))
 
 

@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.servers import wait_for
+
 
 @pytest.fixture(autouse=True)
 def nothing_left_in_shared_memory():
@@ -10,4 +12,5 @@ def nothing_left_in_shared_memory():
 
     before = ours()
     yield
-    assert ours() <= before
+    # Another test's server may have made a name that it has yet to unlink.
+    wait_for(lambda: ours() <= before, 10, "/dev/shm to be as it was")

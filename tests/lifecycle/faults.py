@@ -45,14 +45,13 @@ def inject(folder, code):
     return {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", ".")])}
 
 
-class StartGate:
-    """Holds new workers back at their start, so that a test can look at a server that recovers."""
+class _Gate:
+    """`code` makes the ranks call `wait` at some point, which returns once the gate is open."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, code):
         self._file = folder / "gate"
-        self.env = inject(
-            folder, f"while RANK and os.path.exists({str(self._file)!r}): time.sleep(0.01)"
-        )
+        wait = f"def wait(*_):\n    while os.path.exists({str(self._file)!r}): time.sleep(0.01)\n"
+        self.env = inject(folder, wait + dedent(code))
 
     @contextmanager
     def closed(self):
@@ -61,3 +60,21 @@ class StartGate:
             yield
         finally:
             self._file.unlink()
+
+
+class StartGate(_Gate):
+    """Holds new workers back at their start, so that a test can look at a server that recovers."""
+
+    def __init__(self, folder):
+        super().__init__(folder, "if RANK: wait()")
+
+
+class StepGate(_Gate):
+    """Holds steps back, so that no request ends while a test looks."""
+
+    def __init__(self, folder):
+        code = """
+            from aioinfer.runner.model_runner import ModelRunner
+            before(ModelRunner, "forward")(wait)
+        """
+        super().__init__(folder, code)

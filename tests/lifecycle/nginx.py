@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.servers import ROOT, is_gone, wait_for
+from tests.servers import ROOT, free_port, is_gone, wait_for
 
 CONFIG = (ROOT / "deploy/nginx.conf").read_text()
 PROGRAM = shutil.which("nginx") or shutil.which("/usr/sbin/nginx")
@@ -37,11 +36,6 @@ http {
     include aioinfer.conf;
 }
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Nginx:

@@ -97,7 +97,7 @@ def test_eight_ranks_have_no_tracker_and_leave_nothing_after_sigkill(awkward):
         assert server.ready().tokens(PROMPTS[1], max_tokens=4) == [greedy[1][:4]]
         workers = server.descendants()
         assert len(workers) == 7
-        assert not list(Path("/dev/shm").glob("aioinfer*"))
+        wait_for(lambda: not list(Path("/dev/shm").glob("aioinfer*")), 10, "no name in /dev/shm")
         server.process.kill()
         wait_for(lambda: all(map(is_gone, workers)), what="every rank to go")
         assert "Traceback" not in server.log and "tracker" not in server.log

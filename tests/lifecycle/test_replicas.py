@@ -16,9 +16,9 @@ import pytest
 
 from aioinfer.config.server import Config
 from tests import reference
-from tests.lifecycle.nginx import CONFIG, PROGRAM, Nginx, free_port
+from tests.lifecycle.nginx import CONFIG, PROGRAM, Nginx
 from tests.lifecycle.test_systemd import PROMPT, complete, settings
-from tests.servers import Server, wait_for
+from tests.servers import Server, free_port, wait_for
 
 pytestmark = pytest.mark.skipif(PROGRAM is None, reason="nginx is not installed")
 

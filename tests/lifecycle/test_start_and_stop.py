@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.lifecycle.faults import inject
+from tests.lifecycle.faults import StartGate, inject
 from tests.servers import ROOT, Server, is_gone
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounts and other users need root")
@@ -29,13 +29,18 @@ def test_a_busy_port_names_its_holder_before_anything_heavy_is_imported():
             )
 
 
-def test_servers_start_together_and_a_loading_one_holds_its_port(tiny):
+def test_servers_start_together_and_a_loading_one_holds_its_port(tiny, tmp_path):
+    gate = StartGate(tmp_path)
     with ExitStack() as stack:
-        servers = [stack.enter_context(Server(tiny.folder, "-tp", 2, fresh=True)) for _ in range(2)]
-        with Server(tiny.folder, port=servers[0].port) as second:
-            assert second.wait() == 75
-            assert f"pid {servers[0].pid} " in second.log
-        assert "Ready" not in servers[0].log
+        with gate.closed():
+            servers = [
+                stack.enter_context(Server(tiny.folder, "-tp", 2, env=gate.env, fresh=True))
+                for _ in range(2)
+            ]
+            with Server(tiny.folder, port=servers[0].port) as second:
+                assert second.wait() == 75
+                assert f"pid {servers[0].pid} " in second.log
+            assert "Ready" not in servers[0].log
         assert servers[0].ready().tokens("a") == servers[1].ready().tokens("a")
 
 

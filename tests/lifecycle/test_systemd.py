@@ -18,7 +18,7 @@ import pytest
 
 from aioinfer.config.server import Config
 from tests import reference
-from tests.servers import ROOT, Server, wait_for
+from tests.servers import ROOT, Server, free_port, wait_for
 
 DEPLOY = ROOT / "deploy"
 PROMPT = [1, 2, 3]
@@ -160,8 +160,7 @@ def test_the_journal_gets_priorities_and_no_times(tmp_path, connected):
 
 def test_activation_holds_requests_until_ready_and_leaves_a_unix_sockets_path(tiny, tmp_path):
     path = tmp_path / "s"
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     launcher = [tool("systemd-socket-activate"), "-l", path, "-l", f"127.0.0.1:{port}"]
     launcher += ["-E", "CUDA_VISIBLE_DEVICES="]
     with Server(tiny.folder, "--dtype", "float32", launcher=launcher) as server:
@@ -176,7 +175,7 @@ def test_activation_holds_requests_until_ready_and_leaves_a_unix_sockets_path(ti
             over_tcp.request("GET", "/health")  # which is never held
             assert json.load(over_tcp.getresponse())["status"] == "starting"
             assert complete(over_tcp, 8) == early.result() == reference.greedy(tiny, PROMPT, 8)
-        assert f"Ready at unix:{path} " in server.log
+        server.await_log(re.escape(f"Ready at unix:{path} "))
         server.process.terminate()
         assert server.wait() == 0 and "Traceback" not in server.log
     assert path.is_socket()

@@ -14,9 +14,8 @@ from pathlib import Path
 import pytest
 
 from tests import reference
-from tests.lifecycle.nginx import free_port
 from tests.lifecycle.test_replicas import Replica
-from tests.servers import ROOT, wait_for
+from tests.servers import ROOT, free_port, wait_for
 
 PROGRAM = Path(sys.executable).with_name("vllm-router")
 

@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import aioinfer
-from tests.actors.hosts.network import SECRET, free_port
+from tests.actors.hosts.network import SECRET
 from tests.conftest import downloaded
 from tests.lifecycle.faults import inject
 from tests.multimodal.making import IMAGE, SeeingModel, data_url, picture, user
 from tests.multimodal.test_families import TALL, WIDE, ask
-from tests.servers import Server
+from tests.servers import Server, free_port
 
 CHAT = "/v1/chat/completions"
 SHORT = {"max_tokens": 3, "temperature": 0}

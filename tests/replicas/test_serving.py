@@ -77,13 +77,17 @@ def by_engine(server, name):
     return [server.metric(f"vllm:{name}_total", engine=engine) for engine in "01"]
 
 
-def test_every_api_gives_one_servers_answers_and_unseeded_requests_too(single, double):
-    for path, body in REQUESTS:
-        for salt in "ab":  # which sends it to each replica
-            right, found = (x.call(path, body | {"cache_salt": salt}) for x in (single, double))
-            assert found[0] == right[0]
-            assert steady(found[1]) == steady(right[1], partial(pytest.approx, abs=1e-4))
-    assert min(by_engine(double, "generation_tokens")) >= 100
+def test_every_api_gives_one_servers_answers_and_unseeded_requests_too(tiny):
+    """The servers are its own, since an unseeded reply depends on the requests before it."""
+    with Server(tiny.folder, *FLAGS) as single, Server(tiny.folder, *FLAGS, "-dp", 2) as double:
+        single.ready()
+        double.ready()
+        for path, body in REQUESTS:
+            for salt in "ab":  # which sends it to each replica
+                right, found = (x.call(path, body | {"cache_salt": salt}) for x in (single, double))
+                assert found[0] == right[0]
+                assert steady(found[1]) == steady(right[1], partial(pytest.approx, abs=1e-4))
+        assert min(by_engine(double, "generation_tokens")) >= 100
 
 
 def test_it_is_one_server(double, tiny):

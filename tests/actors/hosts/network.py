@@ -4,7 +4,6 @@ import ctypes
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -24,11 +23,6 @@ _ENTER = """
 
 def address_of(host):
     return f"10.77.0.{host + 1}"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def ip(*arguments):

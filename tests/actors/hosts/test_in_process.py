@@ -18,8 +18,9 @@ from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, FaultError, TransportError, UnavailableError
 from aioinfer.loader.find import find_checkpoint
-from tests.actors.hosts.network import SECRET, free_port
+from tests.actors.hosts.network import SECRET
 from tests.models.lora.making import make_adapter
+from tests.servers import free_port
 
 
 def unforeseen(*_):

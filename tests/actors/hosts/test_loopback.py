@@ -13,13 +13,13 @@ import psutil
 import pytest
 
 from tests import reference
-from tests.actors.hosts.network import SECRET, free_port
+from tests.actors.hosts.network import SECRET
 from tests.checkpoint.folders import edit_json
 from tests.lifecycle.faults import inject
 from tests.lifecycle.test_faults import NO_DEADLINE
 from tests.lifecycle.test_restarts import await_recovery
 from tests.models.lora.making import make_adapter
-from tests.servers import Server, is_gone, wait_for
+from tests.servers import Server, free_port, is_gone, wait_for
 from tests.tiny import make_checkpoint
 
 PROMPTS = [[n, *range(n * 19)] for n in range(3)]

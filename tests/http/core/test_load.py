@@ -9,17 +9,22 @@ import aiohttp
 import psutil
 import pytest
 
-from tests.lifecycle.faults import inject
+from tests.lifecycle.faults import StepGate, inject
 from tests.servers import Server, wait_for
 
 ENDLESS = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def small(tiny):
+def gate(tmp_path_factory):
+    return StepGate(tmp_path_factory.mktemp("gate"))
+
+
+@pytest.fixture(scope="module")
+def small(tiny, gate):
     flags = """--max-num-seqs 4 --max-queued-requests 4 --max-queued-tokens 40K --client-timeout 5
         --max-body-bytes 1M --max-num-batched-tokens 16 --max-logprobs 259"""
-    with Server(tiny.folder, *flags.split()) as server:
+    with Server(tiny.folder, *flags.split(), env=gate.env) as server:
         yield server.ready()
         server.await_idle()
         assert "Traceback" not in server.log
@@ -63,7 +68,7 @@ def test_a_disconnect_stops_generation_wherever_it_is(small, stream):
     assert small.metric("vllm:request_success_total", finished_reason="abort") == aborted + 5
 
 
-async def test_ten_times_capacity_gets_429_and_the_accepted_finish(small):
+async def test_ten_times_capacity_gets_429_and_the_accepted_finish(small, gate):
     body = {"prompt": "a", "max_tokens": 600, "ignore_eos": True, "temperature": 0}
 
     async def ask(session):
@@ -76,7 +81,10 @@ async def test_ten_times_capacity_gets_429_and_the_accepted_finish(small):
             return response.status
 
     async with aiohttp.ClientSession() as session:
-        order = [await each for each in asyncio.as_completed([ask(session) for _ in range(80)])]
+        with gate.closed():
+            answers = asyncio.as_completed([ask(session) for _ in range(80)])
+            order = [await next(answers) for _ in range(72)]
+        order += [await each for each in answers]
     assert order == [429] * 72 + [200] * 8
 
 
@@ -111,7 +119,7 @@ def test_a_whole_reply_that_is_not_taken_is_dropped(small):
             return any(c.raddr == address for c in psutil.Process(small.pid).net_connections())
 
         wait_for(is_connected)
-        wait_for(lambda: not is_connected(), 20)
+        wait_for(lambda: not is_connected(), 45)
 
 
 def test_slow_senders_are_cut_off(small):

@@ -12,10 +12,12 @@ from tests.lifecycle.faults import inject
 from tests.servers import Server
 
 TOKENS = 30
-# After the first round, no other comes, so only what is not held back can arrive.
+# No round ever comes, so only what is not held back can arrive.
 ENDLESS_INTERVAL = """
-    from aioinfer.engine import delivery
-    delivery.merge_interval = lambda streams: 1000
+    from aioinfer.engine.delivery import Delivery
+    @before(Delivery, "hold")
+    def postpone(delivery, _):
+        delivery._next_round_at = time.monotonic() + 1000
 """
 
 
@@ -37,8 +39,7 @@ async def test_the_first_and_last_tokens_are_not_held_back(tiny, tmp_path, repli
     prompts = [[1, n] for n in range(2, 10)]
     flags = "--dtype", "float32", "-dp", replicas
     with Server(tiny.folder, *flags, env=inject(tmp_path, ENDLESS_INTERVAL)) as server:
-        server.ready().tokens("the first round")
-        first = next(server.stream(prompt="a", max_tokens=30_000, ignore_eos=True))
+        first = next(server.ready().stream(prompt="a", max_tokens=30_000, ignore_eos=True))
         assert first["choices"][0]["finish_reason"] is None
         async with aiohttp.ClientSession() as session:
             streams = await asyncio.gather(*(read(session, prompt) for prompt in prompts))

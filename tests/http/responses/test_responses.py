@@ -379,15 +379,16 @@ def test_events_are_named_and_openapi_describes_them(scripted):
     assert not [name for name in document["components"]["schemas"] if "aioinfer" in name]
 
 
-def test_a_client_that_leaves_ends_the_reply_and_nothing_is_stored(server):
+def test_a_client_that_leaves_ends_the_reply_and_nothing_is_stored(tiny):
     fields = {"model": "", "input": "a", "extra_body": {"ignore_eos": True}}
-    before = server.metric("vllm:generation_tokens_total")
-    with sdk(server).stream(max_output_tokens=2000, **fields) as stream:
-        id = next(stream).response.id
-        next(event for event in stream if event.type.endswith(".delta"))
-    server.await_idle()
-    assert server.metric("vllm:generation_tokens_total") - before < 2000
-    assert server.call(f"{PATH}/{id}")[0] == 404
+    with Server(tiny.folder) as server:  # the shared server's longest reply may take under a second
+        with sdk(server.ready()).stream(max_output_tokens=30_000, **fields) as stream:
+            id = next(stream).response.id
+            next(event for event in stream if event.type.endswith(".delta"))
+        server.await_idle()
+        assert server.metric("vllm:request_success_total", finished_reason="abort") == 1
+        assert server.metric("vllm:generation_tokens_total") < 30_000
+        assert server.call(f"{PATH}/{id}")[0] == 404
 
 
 def test_an_error_in_a_stream_is_raised_by_the_sdk(tiny):
