@@ -27,12 +27,16 @@ def collector():
         yield collector
 
 
-@pytest.fixture(scope="module")
-def traced(tiny, collector):
+def server_for(tiny, collector):
     flags = ["--otlp-traces-endpoint", collector.url, "--served-model-name=tiny"]
     env = {"OTEL_BSP_SCHEDULE_DELAY": "20", "OTEL_BSP_MAX_QUEUE_SIZE": "16"}
     env |= {"OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "8", "OTEL_EXPORTER_OTLP_TIMEOUT": "600"}
-    with Server(tiny.folder, *flags, env=env) as server:
+    return Server(tiny.folder, *flags, env=env)
+
+
+@pytest.fixture(scope="module")
+def traced(tiny, collector):
+    with server_for(tiny, collector) as server:
         yield server.ready()
 
 
@@ -83,16 +87,16 @@ def test_other_requests_have_spans_and_none_has_the_users_text(traced, collector
     assert attributes(collector.exports[0].resource_spans[0].resource)["service.name"] == "aioinfer"
 
 
-def test_a_collector_that_hangs_holds_up_no_request_and_no_exit(traced, collector):
-    collector.answering.clear()
-    before = len(collector.exports)
-    send(traced, "first")
-    wait_for(lambda: len(collector.exports) > before)
-    assert {send(traced, str(n), "/version") for n in range(40)} == {200}
-    assert len(collector.exports) == before + 1  # all were answered while that export hung
-    traced.await_log("Queue full")
-    traced.process.terminate()
-    assert traced.wait(25) == 0  # the SDK would wait for 30 s
+def test_a_collector_that_hangs_holds_up_no_request_and_no_exit(tiny):
+    with Collector("http") as collector, server_for(tiny, collector) as traced:
+        collector.answering.clear()
+        send(traced.ready(), "first")
+        wait_for(lambda: collector.exports)
+        assert {send(traced, str(n), "/version") for n in range(40)} == {200}
+        assert len(collector.exports) == 1  # all were answered while that export hung
+        traced.await_log("Queue full")
+        traced.process.terminate()
+        assert traced.wait(25) == 0  # the SDK would wait for 30 s
 
 
 @pytest.mark.slow
