@@ -155,7 +155,7 @@ class _GatedCompressor:
 
 
 class _Indexer:
-    """Scores small compressed keys of its own. It is replicated, so all ranks choose alike."""
+    """Scores small compressed keys of its own. Every rank of a stage makes the same choice."""
 
     def __init__(
         self, b: Builder, hidden: int, attention: CompressedAttentionSpec, spec: EntryIndexerSpec

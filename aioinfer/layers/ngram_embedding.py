@@ -45,12 +45,12 @@ class NgramSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def conv_span(self) -> int:
-        """The tokens that the convolution spans. Its dilation is the longest n-gram's length."""
+        """The tokens that the convolution spans, dilated by the longest n-gram's length."""
         return (self.conv_width - 1) * self.longest + 1
 
 
 def table_sizes(min_rows: int, heads: int, multiple: int) -> Iterator[int]:
-    """Yield each table's rows. Its heads have the next primes from `min_rows` on as their sizes."""
+    """Yield each table's rows. The heads' sizes are the successive primes from `min_rows` on."""
     primes = (n for n in count(max(min_rows, 2)) if all(n % d for d in range(2, isqrt(n) + 1)))
     while True:
         rows = sum(islice(primes, heads))

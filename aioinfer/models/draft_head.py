@@ -63,8 +63,8 @@ class BlockDraftModel(AttachedDrafter):
 class SharedKVModel(AttachedDrafter):
     """A drafter that attends to its target's KV cache, and has none of its own.
 
-    `forward` takes one token for each sequence. Its `stream` is the target's last hidden state,
-    which it overwrites with a guess at the next one. The batches' slots count from 0, and are for
+    `forward` takes one token for each sequence. `stream` is the target's last hidden state, which
+    `forward` overwrites with a guess at the next one. The batches' slots count from 0, and are for
     a scratch cache.
     """
 

@@ -13,8 +13,6 @@ from aioinfer.layers.embedding import ParallelLMHead
 from aioinfer.layers.parameters import derive
 from aioinfer.models.network import ModelSpec
 
-_HEAD_WEIGHTS = "lm_head.weight", "lm_head.weight_packed", "lm_head.qweight"
-
 
 class DraftVocabulary:
     """A drafter whose checkpoint has no `lm_head` uses its tokens' rows of the target's head."""
@@ -23,7 +21,7 @@ class DraftVocabulary:
         self.size = size = size or spec.vocab_size
         self._vocab_size = spec.vocab_size
         is_reduced = size < spec.vocab_size
-        self._has_own_head = is_reduced if b.stored is None else any(map(b.has, _HEAD_WEIGHTS))
+        self._has_own_head = is_reduced if b.stored is None else b.has_matrix("lm_head")
         if self._has_own_head:
             weight = b.head(b.parallel.split_vocabulary(size), spec.hidden_size)
             self._lm_head = ParallelLMHead(b, weight, size, spec.hidden_size, None)

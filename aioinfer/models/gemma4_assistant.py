@@ -113,7 +113,7 @@ class SharedKVAttention:
         return self._o_proj(output, ctx)
 
     def _rotated(self, queries: Tensor, cache_dtype: torch.dtype, ctx: ForwardContext) -> Tensor:
-        """Apply the norm and RoPE. Their kernel gets zeros for K and V, and a scratch cache."""
+        """Apply the norm and RoPE. The kernel gets zeros for K and V, and a scratch cache."""
         head_dim = self._kind.head_dim
         qkv = F.pad(queries, (0, 2 * head_dim)).view(len(queries), -1, head_dim)
         scratch = queries.new_empty((len(queries), 2, 1, head_dim), dtype=cache_dtype)

@@ -24,7 +24,7 @@ from aioinfer.layers.recurrent import RecurrentSpec
 from aioinfer.models import hf_config
 from aioinfer.models.deepseek import DeepseekMoESpec, DeepseekSpec, build_mtp, mtp_tensors
 from aioinfer.models.family import Family
-from aioinfer.models.hf_config import Positive, activation, dtype, setting
+from aioinfer.models.hf_config import Positive, activation, dtype, per_layer, setting
 from aioinfer.models.hyper_decoder import HyperDecoder, HyperLayer, HyperStream
 from aioinfer.models.network import ModelSpec, Network
 from aioinfer.models.qwen_vl import QwenVision
@@ -122,8 +122,7 @@ class Glm5Next(Family[Glm5NextSpec]):
         msgspec.convert(config, _Fixed, from_attributes=True)
         activation(config, "hidden_act", "silu")
         depth = config.num_hidden_layers
-        one_each = Meta(min_length=depth, max_length=depth)
-        kinds = setting(config, "layer_types", Annotated[list[_Kind], one_each])
+        kinds = per_layer(config, "layer_types", _Kind)
         linear_layers = frozenset(n for n in range(depth) if kinds[n] == "linear_attention")
         indexers = setting(config, "indexer_types", Annotated[list[str], Meta(min_length=depth)])
         if any(indexers[n] != "full" for n in range(depth) if n not in linear_layers):

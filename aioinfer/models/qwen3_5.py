@@ -4,10 +4,9 @@ in the others.
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
-from msgspec import Meta
 from msgspec.structs import asdict, replace
 from torch import Tensor
 
@@ -22,7 +21,7 @@ from aioinfer.layers.pooled_indexer import PooledIndexer, PooledIndexerSpec
 from aioinfer.layers.recurrent import RecurrentSpec
 from aioinfer.models.decoder import DecoderLayer, Layer
 from aioinfer.models.draft_head import MtpNames, MultiTokenPredictor
-from aioinfer.models.hf_config import activation, parse, setting, text_settings
+from aioinfer.models.hf_config import activation, parse, per_layer, setting, text_settings
 from aioinfer.models.llama import Llama, LlamaSpec, Switch
 from aioinfer.models.network import ModelSpec, Network
 from aioinfer.models.qwen_vl import with_mrope
@@ -120,8 +119,7 @@ class Qwen3_5(Llama):
         if not getattr(config, "attn_output_gate", True):
             raise UnsupportedError("attn_output_gate is off, and only gated attention is served")
         depth = config.num_hidden_layers
-        one_each = Annotated[list[str], Meta(min_length=depth, max_length=depth)]
-        kinds = setting(config, "layer_types", one_each)
+        kinds = per_layer(config, "layer_types", str)
         if unknown := {*kinds} - {"linear_attention", self.ATTENTION_LAYER}:
             raise UnsupportedError(f"layer_types has {min(unknown)!r}, which is not served")
         linear = RecurrentSpec(

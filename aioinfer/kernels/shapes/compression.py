@@ -31,7 +31,7 @@ def compressed_batch(
 
 
 def with_rows_of(other: Batch, batch: Batch) -> Batch:
-    """Give a batch the rows of another cache group's batch. It keeps its own blocks."""
+    """Give a batch the rows of another cache group's batch, but leave it its own blocks."""
     table = batch.block_table.clone()
     table[other.rows] = batch.block_table[batch.rows]
     return replace(batch, rows=other.rows, block_table=table)

@@ -2,7 +2,7 @@
 
 The first launch adds the last block's output to the streams, and projects them. A small step splits
 the hidden size among many programs, so that the whole card reads the projection's weight. The
-second launch takes one token in each program. It sums the partial projections, turns them into
+second launch takes one token in each program, and sums the partial projections, turns them into
 gates, and makes the next block's normalised input.
 """
 

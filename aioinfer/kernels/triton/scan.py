@@ -12,7 +12,7 @@ Norms, gains and decays are folded into those matrices and vectors, so queries a
 tensor cores as they are stored, with no further rounding. Each program holds only a few rows of one
 head's state, so that a single sequence fills the GPU.
 
-KDA's decays do not fit into those vectors. Its first launch writes decayed copies of the queries
+KDA's decays do not fit into those vectors. KDA's first launch writes decayed copies of the queries
 and keys instead, as `channel_decay.py` explains.
 """
 
