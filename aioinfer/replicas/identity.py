@@ -47,12 +47,13 @@ def _parts(
     checkpoint: Checkpoint, tokenizer: Tokenizer, folder: str, tokenizer_folder: str
 ) -> dict[str, object]:
     generation = checkpoint.eos_token_ids | tokenizer.eos_ids, checkpoint.sampling_defaults
+    named_tokens = tokenizer.pretrained.special_tokens_map  # a template writes `bos_token`
     return {
         f"The config of {folder}, or its drafter's,": checkpoint.encoded_spec,
         f"The generation config of {folder}": generation,
         f"The pooling config of {folder}": (checkpoint.pooler.method, checkpoint.pooler.padding),
-        f"The tokenizer in {tokenizer_folder}": tokenizer.backend.to_str(),
-        "The chat template": tokenizer.pretrained.chat_template,  # it decides the reply's parser
+        f"The tokenizer in {tokenizer_folder}": (tokenizer.backend.to_str(), named_tokens),
+        "The chat template": tokenizer.pretrained.chat_template,
     }
 
 
