@@ -250,6 +250,7 @@ void multiply_staged(struct worker *worker, const struct stack *m, float *y, con
         }
     finish_jobs(worker);
 
+    int is_fetched = 0; /* by the job before */
     for (size expert = 0; expert < m->experts; expert++)
         for (size start = starts[expert], end = starts[expert + 1]; start < end; start += TOKENS)
             EACH_JOB(worker, panel, count_of(outputs, COLUMNS)) {
@@ -258,7 +259,11 @@ void multiply_staged(struct worker *worker, const struct stack *m, float *y, con
                 floats sums[TOKENS][VECTORS] __attribute__((aligned(64)));
                 for (size line = 0; line < tokens * VECTORS; line++)
                     __builtin_prefetch(y + sorted[start + line / VECTORS] * outputs + first + line % VECTORS * LANES, 1, 2);
-#define AS(kind) multiply_panel(kind, m, sums, chunks + start, lines, tokens, expert, first, table, has_following_job(worker))
+                /* Memory gives a panel several times as fast in order as by its columns. */
+                for (size at = 0; !is_fetched && at < min(COLUMNS, left) * m->row_bytes; at += 64)
+                    __builtin_prefetch(m->weights + own * m->row_bytes + at, 0, 2);
+                is_fetched = has_following_job(worker);
+#define AS(kind) multiply_panel(kind, m, sums, chunks + start, lines, tokens, expert, first, table, is_fetched)
                 if (m->kind == BFLOAT16) AS(BFLOAT16); /* so that each kind has loops of its own */
                 else if (m->kind == FLOAT8) AS(FLOAT8);
                 else if (has_zeros(m->kind)) AS(INT4);
