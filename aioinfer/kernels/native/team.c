@@ -5,7 +5,9 @@
  * it had claimed a job. A long wait gives the core to whichever thread wants it.
  */
 
+#define _GNU_SOURCE
 #include <omp.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 
@@ -76,11 +78,29 @@ void finish_jobs(struct worker *worker) {
     }
 }
 
+/* Keep this thread off the CPU of the team's leader. Linux often wakes a thread on its waker's CPU,
+ * and then leaves both there for whole steps, while another CPU idles. */
+static void part_from(pthread_t leader, int leader_cpu) {
+    static _Thread_local int avoided_cpu = -1;
+    if (avoided_cpu == leader_cpu) return;
+    avoided_cpu = leader_cpu;
+    cpu_set_t cpus;
+    if (omp_get_thread_num() == 0) {
+        sched_yield(); /* to any thread that has woken here, so that it can leave */
+    } else if (omp_get_proc_bind() == omp_proc_bind_false && !pthread_getaffinity_np(leader, sizeof cpus, &cpus)) {
+        if (CPU_COUNT(&cpus) > 1) CPU_CLR(leader_cpu, &cpus);
+        sched_setaffinity(0, sizeof cpus, &cpus);
+    }
+}
+
 void run(const struct call *calls, size count) {
     struct team team = {0};
+    pthread_t leader = pthread_self();
+    int leader_cpu = sched_getcpu();
 #pragma omp parallel
     {
         struct worker worker = {&team, omp_get_num_threads()};
+        if (worker.threads > 1) part_from(leader, leader_cpu);
         for (const struct call *call = calls; call < calls + count; call++) {
             const size *n = call->integers;
             call->kernel(&worker, n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9], n[10], n[11], n[12],
