@@ -51,7 +51,7 @@ async def hold(chats, stack, *images):
     conversation = chat.Conversation(messages=[chat.Message.of("user", parts)])
     with ExitStack() as own:
         held = own.enter_context(chats.pixels.reserve())
-        made = await chats._process(conversation, chats._recipe, held, keep=True)
+        made = await chats._process(conversation.images, chats._recipe, held, {})
         stack.enter_context(own.pop_all())
     return [crop for each in made for crop in each.crops]
 
@@ -104,7 +104,7 @@ async def test_a_small_image_does_not_wait_behind_large_ones(chats, monkeypatch,
     with ExitStack() as stack:
         stack.callback(go.set)
         large = asyncio.gather(*(hold(chats, stack, claiming(side, side)) for _ in range(4)))
-        await asyncio.to_thread(started.wait)
+        assert await asyncio.to_thread(started.wait, 60)
         await asyncio.wait_for(hold(chats, stack, picture(30, 20)), 60)
         go.set()
         await large
