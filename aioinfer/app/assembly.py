@@ -19,6 +19,7 @@ from aioinfer.engine.vectors import Vectors
 from aioinfer.errors import typed
 from aioinfer.loader import Checkpoint
 from aioinfer.machine.capability import old_gpu_notice
+from aioinfer.multimodal.loading import recipe_for_checkpoint
 from aioinfer.multimodal.prompts import ChatPrompter
 from aioinfer.replicas.core import EngineCore
 from aioinfer.replicas.health import Health, Status, health_of
@@ -141,7 +142,8 @@ class App:
 
         remotes = self._supervisor.replicas[1:]
         prompter = RoutedPrompter(config, tokenizer, limits.max_length, remotes)
-        chats = ChatPrompter(config, checkpoint, tokenizer, prompter, limits, engine.pixels)
+        recipe = recipe_for_checkpoint(checkpoint, tokenizer)
+        chats = ChatPrompter(config, recipe, tokenizer, prompter, limits, engine.pixels)
         self.model = Model(
             config,
             checkpoint,

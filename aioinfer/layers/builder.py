@@ -23,13 +23,13 @@ from aioinfer.kernels.native.packed import Packer
 from aioinfer.kernels.quantized import Weight, empty_stack
 from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.shapes.products import QuantizedProductShape
+from aioinfer.layers.host_memory import HostMemory
 from aioinfer.layers.lora import AdapterTable
 from aioinfer.layers.manifest import Manifest, Part, Projection
 from aioinfer.layers.matrices import Matrix, dense
 from aioinfer.layers.parameters import Parameter, Parameters, Recipe, Slot, derive
 from aioinfer.layers.rope import RopeSpec, cos_sin_cache
 from aioinfer.layers.weights import Weights
-from aioinfer.machine.host_memory import HostMemory
 from aioinfer.quantization import QuantConfig
 from aioinfer.quantization.format import HEAD, Cut, Format, StoredMatrix
 from aioinfer.specs.cache import CacheSpec

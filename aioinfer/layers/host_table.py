@@ -8,9 +8,9 @@ from torch import Tensor
 
 from aioinfer.checkpoint.tensors import FLOATS, TensorSpec
 from aioinfer.layers.builder import Builder
+from aioinfer.layers.host_memory import mapped
 from aioinfer.layers.parameters import Parameter, Recipe, Slot
 from aioinfer.layers.weights import Weights, dtype_name
-from aioinfer.machine.host_memory import mapped
 
 _PIECE_BYTES = 256 << 20  # copied between two signs of progress
 

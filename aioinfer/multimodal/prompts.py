@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ContextLengthError, RequestError
-from aioinfer.loader import Checkpoint
 from aioinfer.multimodal.budget import PixelBudget, Reservation
 from aioinfer.multimodal.crops import Crop, ImageSpan
 from aioinfer.multimodal.processing import ProcessedImage, ProcessorCache, Recipe
@@ -48,7 +47,7 @@ class ChatPrompter:
     def __init__(
         self,
         config: ModelConfig,
-        checkpoint: Checkpoint,
+        recipe: Recipe | None,
         tokenizer: Tokenizer,
         prompter: Prompter,
         limits: Limits,
@@ -61,7 +60,7 @@ class ChatPrompter:
         self._threads = ImageThreads()
         self._sources = Sources(config, self._threads)
         self._cache = ProcessorCache(self._threads)
-        self._recipe = recipe_for_checkpoint(checkpoint, tokenizer)
+        self._recipe = recipe
 
     @property
     def has_vision(self) -> bool:
@@ -277,18 +276,3 @@ class ChatPrompter:
                     yield ImageSpan(
                         int(run_positions[first]), int(run_positions[end - 1]) + 1, run, first
                     )
-
-
-def recipe_for_checkpoint(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Recipe | None:
-    """Return the checkpoint's image processor, or None if it has no vision encoder."""
-    if (spec := checkpoint.spec).vision is None:
-        return None
-    from aioinfer.layers.vision_encoder import config_of
-    from aioinfer.models.registry import FAMILIES
-
-    vision_class = FAMILIES[spec.model_type].vision
-    assert vision_class is not None
-    vision = vision_class(
-        config_of(spec.vision.settings), lambda id: tokenizer.backend.id_to_token(id) or f"<{id}>"
-    )
-    return Recipe(vision, spec.vision, checkpoint.image_processor)

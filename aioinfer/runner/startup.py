@@ -18,12 +18,12 @@ from aioinfer.kernels.shapes.products import QuantizedProductShape
 from aioinfer.kernels.shapes.sampling import PromptLookupShape, SamplingShape
 from aioinfer.kernels.table import KernelTable
 from aioinfer.layers.builder import Builder
+from aioinfer.layers.host_memory import HostMemory
 from aioinfer.layers.lora import AdapterTable, lora_shapes
 from aioinfer.layers.manifest import Manifest
 from aioinfer.layers.weights import Weights
 from aioinfer.loader.memory import Precision, step_bytes, wanted_limits
 from aioinfer.machine.device import Device
-from aioinfer.machine.host_memory import HostMemory
 from aioinfer.models.network import ModelSpec, Network
 from aioinfer.models.registry import build, manifest_of
 from aioinfer.runner.adapter_store import AdapterStore

@@ -14,7 +14,7 @@ from aioinfer.kernels.ngrams import NgramTable
 from aioinfer.kernels.shapes.compression import rotations
 from aioinfer.kernels.shapes.ngrams import NgramShape
 from aioinfer.kernels.shapes.sparse_attention import SparseAttentionShape
-from aioinfer.machine.host_memory import HostMemory, mapped
+from aioinfer.layers.host_memory import HostMemory, mapped
 from bench.gpu.attention import Group, paged_batch
 from bench.gpu.ceilings import random
 from bench.gpu.comparison import Call, Case, compare

@@ -34,7 +34,7 @@ def test_only_auto_avoids_bfloat16(asked, capability, overflows, settled):
 
 def test_one_old_card_is_named_and_settles_every_ranks_type(tiny, tmp_path):
     env = inject(tmp_path, ONE_IS_OLD) | {"OLD_RANK": "1"}
-    with Server(tiny.folder, "-tp", 2, env=env) as server:
+    with Server(tiny.folder, "-tp", 2, "--kernels", "torch", env=env) as server:
         assert len(server.ready().tokens([1, 2, 3], max_tokens=2)[0]) == 2
         assert server.log.count("compute capability 7.5") == 1
         assert "0 has torch.float16" in server.log and "1 has torch.float16" in server.log

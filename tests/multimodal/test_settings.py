@@ -8,7 +8,7 @@ from aioinfer.base.progress import Progress
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 from aioinfer.loader.find import find_checkpoint
-from aioinfer.multimodal.prompts import recipe_for_checkpoint
+from aioinfer.multimodal.loading import recipe_for_checkpoint
 from aioinfer.multimodal.sources import ImageError
 from tests.checkpoint.folders import edit_json
 from tests.multimodal.making import IMAGE, SEEING, SeeingModel, picture, saved

@@ -15,6 +15,7 @@ from aioinfer.errors import OverloadedError
 from aioinfer.loader.find import find_checkpoint
 from aioinfer.multimodal import processing
 from aioinfer.multimodal.budget import PixelBudget
+from aioinfer.multimodal.loading import recipe_for_checkpoint
 from aioinfer.multimodal.prompts import ChatPrompter
 from aioinfer.text import chat
 from tests.multimodal.making import IMAGE, SeeingModel, data_url, picture, saved
@@ -40,7 +41,8 @@ def chats(folder):
     config = Config(model=str(folder), max_queued_image_bytes=200_000)
     checkpoint, limits = find_checkpoint(config, Progress()), Mock(max_length=1024)
     tokenizer = Mock(**{"backend.id_to_token": lambda id: "x" if id == IMAGE else ""})
-    chats = ChatPrompter(config, checkpoint, tokenizer, Mock(), limits, PixelBudget(config))
+    recipe = recipe_for_checkpoint(checkpoint, tokenizer)
+    chats = ChatPrompter(config, recipe, tokenizer, Mock(), limits, PixelBudget(config))
     yield chats
     chats.close()
 

@@ -13,10 +13,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel
 
 import aioinfer
+from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.adapter import read_adapter
+from aioinfer.config.server import Config
 from aioinfer.engine.sequence import Sequence
 from aioinfer.errors import NonFiniteError
-from aioinfer.models.registry import manifest_of
+from aioinfer.loader.find import find_checkpoint
 from aioinfer.specs.messages import SamplingParams
 from tests.checkpoint.folders import edit_json
 from tests.families import FAMILIES
@@ -149,7 +151,7 @@ def test_nor_from_one_adapter_to_another(tiny, tmp_path, kernels):
     sound = make_adapter(tiny, tmp_path / "1")
     make_overflowing_adapter(tiny, tmp_path / "2")
     driver = Driver(tiny.folder, kernels=kernels, enable_lora=True)
-    projections = manifest_of(driver.runner.model.spec).adaptable
+    projections = find_checkpoint(Config(model=str(tiny.folder)), Progress()).projections
     for id in 1, 2:
         driver.runner.adapters.read(id, read_adapter(tmp_path / str(id), projections, 8))
     overflowing, plain, adapted = (

@@ -10,8 +10,8 @@ import torch
 from aioinfer.base.units import GIB
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
+from aioinfer.layers.host_memory import HostMemory
 from aioinfer.loader.fit import Fit
-from aioinfer.machine.host_memory import HostMemory
 from bench.gpu.families import CONFIGS, spec_of
 from tests.models.qwen4.making import require_qwen4
 
