@@ -14,8 +14,8 @@ _MIN_BATCH = 32  # readers woken per iteration of the event loop, which releases
 _MAX_SECONDS = 0.08  # on a busy loop, batches grow so that all readers are woken within this time
 
 _UNMERGED_STREAMS = 256
-_INTERVAL_PER_STREAM = 0.00015  # seconds, for each further stream
-_MAX_INTERVAL = 0.12
+_INTERVAL_PER_STREAM = 0.0002  # seconds, for each further stream
+_MAX_INTERVAL = 0.16
 _TIMER_RESOLUTION = 0.001
 
 

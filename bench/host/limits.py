@@ -44,6 +44,7 @@ T = TypeVar("T")
 
 MAX_HEALTH_MS = 100
 MAX_GROWTH = 15
+_MAX_COUNTED_CHARACTERS = 1_500_000  # /tokenize refuses more than 524,288 tokens
 _NOISE_MB = 1  # less added memory than this is the allocator's noise
 _WINDOWED = {
     "model_type": "mistral",
@@ -128,7 +129,7 @@ def _large_prompts(server: Server, sizes: Sizes) -> list[Row]:
         "token ids": ("/v1/completions", {"prompt": [123] * (sizes.large_bytes // 4)}, 400),
         "chat": ("/v1/chat/completions", {"messages": [{"role": "user", "content": text}]}, 400),
         "truncated": ("/v1/completions", truncated, 200),
-        "tokenize": ("/tokenize", {"prompt": text}, 200),
+        "tokenize": ("/tokenize", {"prompt": text[:_MAX_COUNTED_CHARACTERS]}, 200),
     }
     rows = []
     for name, (path, fields, status) in cases.items():

@@ -23,8 +23,8 @@ ENDLESS_INTERVAL = """
 
 def test_the_interval_is_what_the_manual_states():
     assert merge_interval(1) == merge_interval(256) == 0
-    assert merge_interval(512) == pytest.approx(0.038, abs=0.001)
-    assert merge_interval(1056) == merge_interval(10**6) == pytest.approx(0.12)
+    assert merge_interval(512) == pytest.approx(0.051, abs=0.001)
+    assert merge_interval(1056) == merge_interval(10**6) == pytest.approx(0.16)
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
