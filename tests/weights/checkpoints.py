@@ -91,18 +91,18 @@ def through_one_buffer(tensors):
 
 def reachable_tensors(root):
     """Through attributes, containers and closures, but not through modules or classes."""
-    seen, todo = set(), [root]
-    while todo:
-        each = todo.pop()
+    seen, unvisited = set(), [root]
+    while unvisited:
+        each = unvisited.pop()
         if id(each) in seen or isinstance(each, type | ModuleType | AdapterTable | ModelRunner):
             continue
         seen.add(id(each))
         if isinstance(each, torch.Tensor):
             yield each
         elif isinstance(each, FunctionType):
-            todo += [*(each.__closure__ or ()), *(each.__defaults__ or ())]
+            unvisited += [*(each.__closure__ or ()), *(each.__defaults__ or ())]
         else:
-            todo += gc.get_referents(each)
+            unvisited += gc.get_referents(each)
 
 
 def unlisted_tensors(model):
