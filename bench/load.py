@@ -10,13 +10,13 @@ between two reads that held text. The exit status is 1 if any request failed or 
 """
 
 import argparse
-import resource
 import sys
 from collections.abc import Sequence
-from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
+from aioinfer.cli.bench import base_url
+from aioinfer.cli.process import raise_file_limit
 from bench import flags
 from bench.client import ServerError, Target
 from bench.report import Row, table, write_json
@@ -28,8 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     target = Target(args.url, args.model, args.api_key, not args.no_keep_alive, args.timeout)
     given = {key: value for key in Workload.__struct_fields__ if (value := getattr(args, key))}
-    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # a socket for each stream
+    raise_file_limit()
 
     summaries: dict[str, Summary] = {}
     for name in args.workload:
@@ -63,13 +62,6 @@ def _tables(name: str, summary: Summary) -> str:
     return f"{table([Row(name, figures, summary.problem)])}\n{table(latencies)}".rstrip()
 
 
-def _base_url(text: str) -> str:
-    parts = urlsplit(text)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a URL like http://127.0.0.1:8000")
-    return text.rstrip("/").removesuffix("/v1")
-
-
 def _parser() -> argparse.ArgumentParser:
     named = "".join(f"\n  {name:8} {workload}" for name, workload in WORKLOADS.items())
     parser = argparse.ArgumentParser(
@@ -79,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("url", type=_base_url, help="the server, with or without /v1")
+    add("url", type=base_url, help="the server, with or without /v1")
     add("--model", help="default: the first in /v1/models")
     add("--api-key", help="sent as a bearer token")
     add("--no-keep-alive", action="store_true", help="open a connection for each request")

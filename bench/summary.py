@@ -66,13 +66,10 @@ def _figures(run: Run) -> dict[str, float]:
         "reads_with_text": sum(len(reply.arrivals) for reply in run.replies),
         "client_cpu_percent": 100 * run.client_cpu_seconds / run.seconds,
     }
-    decoded = [r for r in run.replies if len(r.arrivals) > 1 and r.usage.completion_tokens > 1]
+    decoded = [r for r in run.replies if r.time_per_token is not None]
     latencies = {
         "first_token": [reply.arrivals[0] for reply in run.replies],
-        "per_token": [
-            (reply.arrivals[-1] - reply.arrivals[0]) / (reply.usage.completion_tokens - 1)
-            for reply in decoded
-        ],
+        "per_token": [reply.time_per_token or 0 for reply in decoded],
         "chunk_gap": [gap for reply in decoded for gap in np.diff(reply.arrivals).tolist()],
     }
     for name, seconds in latencies.items():

@@ -44,7 +44,7 @@ _OFF = ("", "none", "{}", "[]", "false", "no", "off")
 _FLAGS_WITH_KEYS = {
     key.partition(".")[0] for key in (*vllm_flags.KEY_ALIASES, *vllm_flags.IGNORED_KEYS)
 }
-_KEY_VARIABLES = ("AIOINFER_API_KEY", "VLLM_API_KEY")
+KEY_VARIABLES = ("AIOINFER_API_KEY", "VLLM_API_KEY")
 
 
 @dataclass(frozen=True)
@@ -125,8 +125,8 @@ def _refuse_other_command(arguments: Sequence[str]) -> None:
     word = arguments[0].strip() if arguments else ""
     if (advice := vllm_flags.OTHER_COMMANDS.get(word)) and not Path(word, "config.json").exists():
         raise ConfigError(
-            f"There is no `aioinfer {word}`: the commands are serve, doctor, batch and tune. "
-            f"{advice}."
+            f"There is no `aioinfer {word}`: the commands are serve, doctor, batch, bench and "
+            f"tune. {advice}."
         )
 
 
@@ -341,7 +341,7 @@ def _swallowed_model(open_lists: list[Setting]) -> str:
 
 
 def _keys_from(environment: Mapping[str, str]) -> tuple[str, ...]:
-    stated = [name for name in _KEY_VARIABLES if name in environment]
+    stated = [name for name in KEY_VARIABLES if name in environment]
     if not stated:
         return ()
     name = next((name for name in stated if environment[name]), stated[0])

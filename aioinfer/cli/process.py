@@ -34,7 +34,11 @@ def tune_for_start() -> None:
     # By default OpenMP spins for milliseconds, which is ruinous once another program wants a core.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    # Each stream is a descriptor, and the usual soft limit is 1,024.
+    raise_file_limit()
+
+
+def raise_file_limit() -> None:
+    """Each stream is a descriptor, and the usual soft limit is 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

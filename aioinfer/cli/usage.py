@@ -16,6 +16,7 @@ REGENERATE = "python -m aioinfer.cli.usage > docs/flags.md"
 _USAGE = "aioinfer [serve | doctor | batch | tune] [MODEL] [flags]"
 _GENERAL = (
     ("MODEL", "The same as --model."),
+    ("bench URL", "Find how many users a server carries. See `aioinfer bench --help`."),
     ("--config FILE", "A YAML file of flags, as in `port: 8000`. The command line wins."),
     ("--json", "With `doctor`: print the findings as JSON."),
     ("--input-file, -i FILE", "With `batch`: requests in OpenAI's batch format."),

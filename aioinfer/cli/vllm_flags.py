@@ -96,7 +96,6 @@ SHORTS = {
 }
 
 OTHER_COMMANDS = {
-    "bench": "vLLM's `vllm bench serve` can measure this server. Ours are in the source's bench/",
     "chat": "The server has a chat page at /, and `vllm chat` can talk to it",
     "collect-env": "`aioinfer doctor --json` describes the machine",
     "complete": "Send a request to /v1/completions, as `vllm complete` does",
