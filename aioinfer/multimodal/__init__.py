@@ -1,1 +1,1 @@
-"""Image inputs: fetches and preprocesses a request's images, and places them in its prompt."""
+"""Fetches and preprocesses a request's images, video and audio, and places them in its prompt."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from aioinfer.multimodal.sources import ImageError
+from aioinfer.multimodal.errors import MediaError
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535
@@ -31,11 +31,11 @@ _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels"
 
 
 def decoding_cost(data: bytes) -> int:
-    """Estimate the work of decoding, in pixels. Raises ImageError for an image past a limit."""
+    """Estimate the work of decoding, in pixels. Raises MediaError for an image past a limit."""
     with _opened(data) as image:
         scans = data.count(_START_OF_SCAN) if image.format in ("JPEG", "MPO") else 1
         if scans > MAX_SCANS:
-            raise ImageError(f"is a JPEG of more than {MAX_SCANS:,} scans")
+            raise MediaError(f"is a JPEG of more than {MAX_SCANS:,} scans")
         return max(len(data), image.width * image.height * (1 + scans // _USUAL_SCANS))
 
 
@@ -57,17 +57,17 @@ def decode(data: bytes) -> Image.Image:
 
 @contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
-    """Open an image by reading only its header. Pillow's errors in the block become ImageError."""
+    """Open an image by reading only its header. Pillow's errors in the block become MediaError."""
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
-            raise ImageError(_TOO_LARGE)
+            raise MediaError(_TOO_LARGE)
         if max(image.size) > MAX_SIDE:
-            raise ImageError(f"has a side of more than {MAX_SIDE:,} pixels")
+            raise MediaError(f"has a side of more than {MAX_SIDE:,} pixels")
         yield image
     except UnidentifiedImageError:
-        raise ImageError("is not a PNG, JPEG, WebP or GIF file") from None
+        raise MediaError("is not a PNG, JPEG, WebP or GIF file") from None
     except Image.DecompressionBombError:
-        raise ImageError(_TOO_LARGE) from None
+        raise MediaError(_TOO_LARGE) from None
     except _PILLOW_ERRORS as error:
-        raise ImageError(f"is damaged ({str(error)[:100]})") from None
+        raise MediaError(f"is damaged ({str(error)[:100]})") from None

@@ -12,8 +12,8 @@ from aioinfer.base.fairness import CLIENT
 from aioinfer.loader.image_settings import with_settings
 from aioinfer.multimodal.crops import Crop
 from aioinfer.multimodal.decoding import decode, decoding_cost
-from aioinfer.multimodal.sources import ImageError
-from aioinfer.multimodal.threads import ImageThreads
+from aioinfer.multimodal.errors import MediaError
+from aioinfer.multimodal.threads import MediaThreads
 from aioinfer.specs.messages import ENCODER_CACHE_TOKENS
 
 if TYPE_CHECKING:
@@ -66,14 +66,14 @@ class Recipe:
         try:
             text, cuts = self.vision.expand(process)
         except ValueError as error:  # for example, an extreme aspect ratio
-            raise ImageError(f"does not suit this model ({str(error)[:200]})") from None
+            raise MediaError(f"does not suit this model ({str(error)[:200]})") from None
         distinct: dict[bytes, Crop] = {}
         crops = (self._crop(cut, scope) for cut in cuts)
         return ProcessedImage(text, [distinct.setdefault(crop.digest, crop) for crop in crops])
 
     def _crop(self, cut: "Cut", scope: str) -> Crop:
         if not 0 < cut.rows * cut.columns <= ENCODER_CACHE_TOKENS:
-            raise ImageError(f"would take no tokens, or more than {ENCODER_CACHE_TOKENS:,}")
+            raise MediaError(f"would take no tokens, or more than {ENCODER_CACHE_TOKENS:,}")
         arrays = {name: np.ascontiguousarray(value) for name, value in cut.inputs.items()}
         pixels = arrays["pixel_values"] = arrays["pixel_values"].astype(np.uint8)
         arrays["scale"] = self.vision.by_channel(self._scale, pixels)
@@ -93,7 +93,7 @@ class Recipe:
 class ProcessorCache:
     """An LRU cache of processed images, since an agent resends all its screenshots every turn."""
 
-    def __init__(self, threads: ImageThreads) -> None:
+    def __init__(self, threads: MediaThreads) -> None:
         self._threads = threads
         self._cache: OrderedDict[tuple[str, bytes, bytes], ProcessedImage] = OrderedDict()
         self._cached_bytes = 0

@@ -14,9 +14,10 @@ from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ContextLengthError, RequestError
 from aioinfer.multimodal.budget import PixelBudget, Reservation
 from aioinfer.multimodal.crops import Crop, ImageSpan
+from aioinfer.multimodal.errors import MediaError
 from aioinfer.multimodal.processing import ProcessedImage, ProcessorCache, Recipe
-from aioinfer.multimodal.sources import ImageError, Sources
-from aioinfer.multimodal.threads import MAX_MEDIUM_COST, ImageThreads
+from aioinfer.multimodal.sources import Sources
+from aioinfer.multimodal.threads import MAX_MEDIUM_COST, MediaThreads
 from aioinfer.specs.messages import Limits
 from aioinfer.text.chat import Conversation, Image, Message
 from aioinfer.text.framing import Frame
@@ -57,9 +58,9 @@ class ChatPrompter:
         self._prompter = prompter
         self._limits = limits
         self.pixels = pixels
-        self._threads = ImageThreads()
-        self._sources = Sources(config, self._threads)
-        self._cache = ProcessorCache(self._threads)
+        self.threads = MediaThreads()
+        self._sources = Sources(config, self.threads)
+        self._cache = ProcessorCache(self.threads)
         self._recipe = recipe
 
     @property
@@ -145,7 +146,7 @@ class ChatPrompter:
         return await self._prompter.encode_for_counting(text, add_special_tokens)
 
     def close(self) -> None:
-        self._threads.close()
+        self.threads.close()
 
     def _with_usable_images(self, conversation: Conversation) -> Conversation:
         """For a text-only model, replace each image by a note, or else refuse the request."""
@@ -206,7 +207,7 @@ class ChatPrompter:
             min_cost = min(processed_bytes // 3, MAX_MEDIUM_COST)  # a pixel has three bytes
             try:
                 processed = await self._load(image.url, recipe, reservation, min_cost)
-            except ImageError as error:
+            except MediaError as error:
                 raise RequestError(f"Image {number} {error}.", "messages") from None
             processed_bytes += processed.nbytes
             num_tokens += sum(crop.tokens for crop in processed.crops)

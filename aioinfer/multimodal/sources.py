@@ -14,7 +14,8 @@ from yarl import URL
 
 from aioinfer.checkpoint.files import expand
 from aioinfer.config.model import ModelConfig
-from aioinfer.multimodal.threads import ImageThreads
+from aioinfer.multimodal.errors import MediaError
+from aioinfer.multimodal.threads import MediaThreads
 
 B = TypeVar("B", bytes, bytearray)
 
@@ -24,14 +25,10 @@ MAX_REDIRECTS = 5
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
-class ImageError(Exception):
-    """The message completes a sentence that starts with "Image 3", and may quote client text."""
-
-
 class Sources:
     """Reads `data:`, `file:`, `http:` and `https:` URLs."""
 
-    def __init__(self, config: ModelConfig, threads: ImageThreads) -> None:
+    def __init__(self, config: ModelConfig, threads: MediaThreads) -> None:
         self._threads = threads
         self._hosts = {host.lower() for host in config.allowed_media_domains}
         folder = config.allowed_local_media_path
@@ -50,7 +47,7 @@ class Sources:
             case "http" | "https":
                 return await self._from_host(url, reserve)
             case _:
-                raise ImageError("must be a `data:`, `http:`, `https:` or `file:` URL")
+                raise MediaError("must be a `data:`, `http:`, `https:` or `file:` URL")
         reserve(len(data))
         return data
 
@@ -59,24 +56,24 @@ class Sources:
         try:
             path = Path(os.path.realpath(unquote(URL(url).raw_path)))
             if self._folder is None or not path.is_relative_to(self._folder):
-                raise ImageError(refusal)
+                raise MediaError(refusal)
             if not stat.S_ISREG(path.stat().st_mode):
-                raise ImageError("is not a regular file")
+                raise MediaError("is not a regular file")
             with path.open("rb") as file:
                 return _bounded(file.read(MAX_BYTES + 1))
         except ValueError:
-            raise ImageError(refusal) from None
+            raise MediaError(refusal) from None
         except OSError as error:
-            raise ImageError(f"cannot be read ({error.strerror})") from None
+            raise MediaError(f"cannot be read ({error.strerror})") from None
 
     async def _from_host(self, url: str, reserve: Callable[[int], None]) -> bytes:
         try:
             async with asyncio.timeout(FETCH_SECONDS), aiohttp.ClientSession() as session:
                 return await self._follow(session, URL(url), reserve)
         except TimeoutError:
-            raise ImageError(f"was not fetched within {FETCH_SECONDS} s") from None
+            raise MediaError(f"was not fetched within {FETCH_SECONDS} s") from None
         except (aiohttp.ClientError, ValueError) as error:
-            raise ImageError(f"cannot be fetched ({type(error).__name__})") from None
+            raise MediaError(f"cannot be fetched ({type(error).__name__})") from None
 
     async def _follow(
         self, session: aiohttp.ClientSession, url: URL, reserve: Callable[[int], None]
@@ -84,7 +81,7 @@ class Sources:
         """Follow redirects by hand, so that every host on the way is checked."""
         for _ in range(MAX_REDIRECTS + 1):
             if (url.host or "").lower() not in self._hosts:
-                raise ImageError(
+                raise MediaError(
                     f"is on {(url.host or '')[:100]!r}, which is not in --allowed-media-domains. "
                     "Send it as a `data:` URL"
                 )
@@ -93,14 +90,14 @@ class Sources:
                     url = url.join(URL(reply.headers["Location"]))
                     continue
                 if reply.status != 200:
-                    raise ImageError(f"cannot be fetched (status {reply.status})")
+                    raise MediaError(f"cannot be fetched (status {reply.status})")
                 data = bytearray()
                 async for chunk in reply.content.iter_any():
                     data += chunk
                     _bounded(data)
                     reserve(len(chunk))
                 return bytes(data)
-        raise ImageError(f"is behind more than {MAX_REDIRECTS} redirects")
+        raise MediaError(f"is behind more than {MAX_REDIRECTS} redirects")
 
 
 def _from_data(url: str) -> bytes:
@@ -111,11 +108,11 @@ def _from_data(url: str) -> bytes:
         try:
             data = binascii.a2b_base64(data.translate(_URL_SAFE) + b"==")
         except binascii.Error:
-            raise ImageError("is not valid base64") from None
+            raise MediaError("is not valid base64") from None
     return _bounded(data)
 
 
 def _bounded(data: B) -> B:
     if len(data) > MAX_BYTES:
-        raise ImageError(f"is larger than {MAX_BYTES >> 20} MiB")
+        raise MediaError(f"is larger than {MAX_BYTES >> 20} MiB")
     return data

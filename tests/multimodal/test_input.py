@@ -17,8 +17,9 @@ from aioinfer.errors import OverloadedError
 from aioinfer.multimodal import sources
 from aioinfer.multimodal.budget import PixelBudget
 from aioinfer.multimodal.decoding import decode, decoding_cost
-from aioinfer.multimodal.sources import ImageError, Sources
-from aioinfer.multimodal.threads import ImageThreads
+from aioinfer.multimodal.errors import MediaError
+from aioinfer.multimodal.sources import Sources
+from aioinfer.multimodal.threads import MediaThreads
 from tests.multimodal.making import picture, saved
 
 RED, WHITE, GREY = (255, 0, 0), (255, 255, 255), (128, 128, 128)
@@ -26,7 +27,7 @@ PNG = saved(picture(5, 4))
 
 
 def reader_of(reserve=lambda size: None, **flags):
-    return partial(Sources(Config(**flags), ImageThreads()).read, reserve=reserve)
+    return partial(Sources(Config(**flags), MediaThreads()).read, reserve=reserve)
 
 
 def flat(mode, colour):
@@ -79,7 +80,7 @@ def claiming(width, height):
     ids=["empty", "tiff", "cut", "large", "huge", "thin"],
 )
 def test_what_cannot_be_decoded_says_why(data, words):
-    with pytest.raises(ImageError, match=words):
+    with pytest.raises(MediaError, match=words):
         decode(data)
 
 
@@ -88,7 +89,7 @@ def test_a_jpeg_costs_by_its_scans():
     body, last_scan = photo[:-2], photo[photo.rindex(b"\xff\xda") : -2]
     assert decoding_cost(photo) == 2_000_000
     assert decoding_cost(body + last_scan * 500) > 30_000_000
-    with pytest.raises(ImageError, match="more than 1,000 scans"):
+    with pytest.raises(MediaError, match="more than 1,000 scans"):
         decoding_cost(body + last_scan * 5000)
 
 
@@ -101,7 +102,7 @@ def test_damage_anywhere_is_an_image_or_a_refusal():
             assert (
                 decode(bytes(data[: random.integers(len(data) // 2, 2 * len(data))])).mode == "RGB"
             )
-        except ImageError:
+        except MediaError:
             refused += 1
     assert 0 < refused < 400
 
@@ -128,9 +129,9 @@ async def test_files_are_read_only_under_the_allowed_folder(tmp_path):
     read = reader_of(allowed_local_media_path=str(allowed))
     assert await read((allowed / "a b.png").as_uri()) == PNG
     for outside in "link.png", "../a b.png", "%2e%2e/a b.png", "%00":
-        with pytest.raises(ImageError, match="--allowed-local-media-path"):
+        with pytest.raises(MediaError, match="--allowed-local-media-path"):
             await read(f"{allowed.as_uri()}/{outside}")
-    with pytest.raises(ImageError, match="--allowed-local-media-path"):
+    with pytest.raises(MediaError, match="--allowed-local-media-path"):
         await reader_of()((allowed / "a b.png").as_uri())
 
 
@@ -158,11 +159,11 @@ async def host():
 
 async def test_only_allowed_hosts_are_asked(host):
     read, url = reader_of(allowed_media_domains=("127.0.0.1",)), str(host.make_url("/"))
-    with pytest.raises(ImageError, match="--allowed-media-domains"):
+    with pytest.raises(MediaError, match="--allowed-media-domains"):
         await reader_of()(f"{url}a.png")
     assert host.paths == []
     assert await read(f"{url}old?to=/a.png") == PNG
-    with pytest.raises(ImageError, match=r"'localhost'.*--allowed-media-domains"):
+    with pytest.raises(MediaError, match=r"'localhost'.*--allowed-media-domains"):
         await read(f"{url}old?to=http://localhost:{host.port}/secret")
     assert "/secret" not in host.paths
 
@@ -174,7 +175,7 @@ async def test_only_allowed_hosts_are_asked(host):
 async def test_a_fetch_is_bounded(host, monkeypatch, path, words):
     monkeypatch.setattr(sources, "MAX_BYTES", 1 << 20)
     monkeypatch.setattr(sources, "FETCH_SECONDS", 1 if path == "slow" else 60)
-    with pytest.raises(ImageError, match=words):
+    with pytest.raises(MediaError, match=words):
         await reader_of(allowed_media_domains=("127.0.0.1",))(str(host.make_url(path)))
 
 

@@ -8,8 +8,8 @@ from aioinfer.base.progress import Progress
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 from aioinfer.loader.find import find_checkpoint
+from aioinfer.multimodal.errors import MediaError
 from aioinfer.multimodal.loading import recipe_for_checkpoint
-from aioinfer.multimodal.sources import ImageError
 from tests.checkpoint.folders import edit_json
 from tests.multimodal.making import IMAGE, SEEING, SeeingModel, picture, saved
 
@@ -89,7 +89,7 @@ def test_the_thinnest_images_are_refused_or_fit_the_tower(models, name, size):
     recipe = recipe_of(models[name].folder)
     try:
         crops = recipe.apply(saved(picture(*size)), "").crops
-    except ImageError as error:
+    except MediaError as error:
         assert size != (1, 1) and "does not suit this model" in str(error)
     else:
         assert all(0 < crop.tokens <= recipe.vision.largest[0] for crop in crops)
