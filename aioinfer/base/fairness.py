@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from fnmatch import fnmatchcase
 from functools import partial
 from threading import Lock
 from typing import Any, TypeVar
@@ -18,11 +19,25 @@ class Client(Struct, frozen=True):
     name: str = ""
     """The name that shares are counted under: the API key if there are several, or the address."""
     key: str = ""
-    """A label for the client's API key, which is not the secret itself."""
+    """The id of the client's API key, which is not the secret itself. Keys share the engine."""
     cache_scope: str = ""
     """Added to every cache key, because a cache hit would reveal what another client has sent."""
     data_parallel_rank: int | None = None
     """The replica that the client asked for."""
+    weight: float = 1
+    """The key's share of a busy engine, relative to the other keys'."""
+    is_flex: bool = False
+    """The request has `service_tier: "flex"`, and runs only on spare capacity."""
+    is_admin: bool | None = None
+    """Whether the keys file makes the key an administrator, or None without a keys file."""
+    models: tuple[str, ...] | None = None
+    """Patterns of the models and adapters that the key may use, or None for all."""
+
+    def may_use(self, *names: str) -> bool:
+        """Whether the key may use the model or adapter that is served under these names."""
+        if self.models is None:
+            return True
+        return any(fnmatchcase(name, pattern) for pattern in self.models for name in names)
 
 
 CLIENT: ContextVar[Client] = ContextVar("client", default=Client())  # noqa: B039 - it is frozen

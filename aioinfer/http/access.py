@@ -6,7 +6,7 @@ import ssl
 
 from aiohttp import hdrs, web
 
-from aioinfer.base.fairness import Client
+from aioinfer.base.fairness import CLIENT, Client
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, RequestError
 
@@ -63,6 +63,24 @@ def unauthorized() -> web.HTTPUnauthorized:
         text="Send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`.",
         headers={hdrs.WWW_AUTHENTICATE: "Bearer"},
     )
+
+
+def require_admin(
+    has_flag: bool, flag: str, refusal: type[web.HTTPClientError] = web.HTTPNotFound
+) -> None:
+    """Guard an administrative route. Its handler calls this before it does anything else.
+
+    With a keys file, the route is open to administrators and to nobody else. Without one, the route
+    is open to every client if the server has `flag`, and otherwise raises `refusal`.
+    """
+    is_admin = CLIENT.get().is_admin
+    if is_admin is False:
+        raise web.HTTPForbidden(text="This route needs a key with `admin: true` in the keys file.")
+    if is_admin is None and not has_flag:
+        raise refusal(
+            text=f"This route is off. Start the server with {flag}, or with a --keys-file that has "
+            "an administrator."
+        )
 
 
 def _digest(key: str) -> bytes:
