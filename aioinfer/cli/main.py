@@ -21,6 +21,10 @@ def main() -> NoReturn:
     environment = dict(os.environ)
     configure_logging("info", "text")
     try:
+        if sys.argv[1:2] == ["bench"]:  # a client, which has none of the server's flags
+            from aioinfer.cli.bench import run_bench
+
+            process.exit_now(run_bench(sys.argv[2:]))
         invocation = flags.parse(sys.argv[1:])
         if invocation.command in ("help", "version"):
             text = usage.help_text() if invocation.command == "help" else f"aioinfer {__version__}"
