@@ -11,7 +11,8 @@ import orjson
 import psutil
 
 from aioinfer.actors.hosts.cluster import departure_error
-from aioinfer.app.assembly import App, Model
+from aioinfer.app.assembly import Model
+from aioinfer.app.catalog import SingleModel
 from aioinfer.cli import process, systemd
 from aioinfer.cli.listeners import Listeners
 from aioinfer.cli.systemd import Notifier
@@ -32,8 +33,9 @@ class _Run:
         self._config = config
         self._listeners = listeners
         self._notifier = notifier
-        self._app = App(config)
-        self._server = Server(self._app, seamless=listeners.activated)
+        self._catalog = SingleModel(config)
+        self._app = self._catalog.app
+        self._server = Server(self._catalog, seamless=listeners.activated)
         self._signals = process.StopSignals()
 
     async def run(self) -> None:

@@ -8,12 +8,15 @@ import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
+from msgspec import Raw
 
-from aioinfer.app.assembly import App
+from aioinfer.app.assembly import Model
+from aioinfer.app.catalog import Catalog
 from aioinfer.base.fairness import CLIENT
 from aioinfer.http.access import Clients, tls_context, unauthorized
 from aioinfer.http.console import Console
@@ -38,14 +41,15 @@ _CLIENT_GONE = 499
 
 
 class Server:
-    def __init__(self, app: App, seamless: bool) -> None:
-        self.gate = Gate(app, seamless)
-        self._config = config = app.config
+    def __init__(self, catalog: Catalog, seamless: bool) -> None:
+        self.gate = Gate(catalog, seamless)
+        self._catalog = catalog
+        self._config = config = catalog.config
         self._tls = tls_context(config)
         self._clients = Clients(config)
         self._origins = Origins(config)
         self._uploads = Uploads(config)
-        self._metrics = Metrics(app)
+        self._metrics = Metrics(catalog)
         self._feed = HealthFeed(self.gate, config.keep_alive)
         self._tracer = None
         if config.otlp_traces_endpoint:
@@ -60,7 +64,7 @@ class Server:
         site.on_response_prepare.append(self._add_headers)
         root = f"/{config.root_path.strip('/')}".rstrip("/") if config.root_path else ""
         routes = self._routes = all_routes(config, Status(self.gate, self._metrics))
-        routes += Reference(routes, root, app).routes + Console(root, self._feed).routes
+        routes += Reference(routes, root, catalog).routes + Console(root, self._feed).routes
         # A proxy may or may not strip the root path.
         added = [
             (prefix + path, route)
@@ -164,20 +168,29 @@ class Server:
         exchange = request[EXCHANGE]
         if route.needs in ("nothing", "key"):
             return await route.handler(exchange)
-        model = await self.gate.enter()
+        await self.gate.enter()
         if route.body is None:
-            return await route.handler(exchange, model)
-        if route.task is not None:  # refuse early, before the body is read
-            route.check_task(model, self._routes)
-            model.engine.check_room()
-        with self.gate.track(model):
+            async with self._catalog.find(request.query.get("model")).use() as model:
+                return await route.handler(exchange, model)
+        if only_model := self._catalog.only_model:  # refuse early, before the body is read
+            self._check(route, only_model)
+        with self.gate.track(only_model):
             async with self._uploads.receive(request) as body:
                 if self._config.enable_log_requests:
                     exchange.body = body[: self._config.max_log_len].decode(errors="replace")
-                with self.gate.hold_place(model):
-                    decoded = await decode(body, route.body)
-                    exchange.merge_scheduling(decoded)
-                    return await route.handler(exchange, model, decoded)
+                decoded = await _decode(request, body, route.body)
+                exchange.merge_scheduling(decoded)
+                name = await _model_name(decoded) or request.query.get("model")
+                async with self._catalog.find(name, route.task).use() as model:
+                    if model is not only_model:
+                        self._check(route, model)
+                    with self.gate.hold_place(model):
+                        return await route.handler(exchange, model, decoded)
+
+    def _check(self, route: Route, model: Model) -> None:
+        if route.task is not None:
+            route.check_task(model, self._routes)
+            model.engine.check_room()
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         if exchange := request.get(EXCHANGE):
@@ -190,6 +203,21 @@ class Server:
         if self.gate.draining:
             response.force_close()
             response.headers["Connection"] = "close"
+
+
+async def _decode(request: web.Request, body: bytearray, kind: Any) -> Any:
+    """A body is JSON, unless its type has a `from_upload` of its own, as a multipart form does."""
+    if from_upload := getattr(kind, "from_upload", None):
+        return await from_upload(request, body)
+    return await decode(body, kind)
+
+
+async def _model_name(body: object) -> str | None:
+    if not isinstance(body, dict):
+        return getattr(body, "model", None)
+    name = body.get("model")  # a route that passes its body on leaves the values undecoded
+    name = await decode(bytes(name), object) if isinstance(name, Raw) else name
+    return name if isinstance(name, str) else None
 
 
 async def _until(condition: Callable[[], bool]) -> None:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from aiohttp import web
 
-from aioinfer.app.assembly import App
+from aioinfer.app.catalog import Catalog
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.reference.openapi import Schema, document_of
 from aioinfer.http.reference.page import page_of
@@ -13,10 +13,10 @@ from aioinfer.http.routes import Route
 
 
 class Reference:
-    def __init__(self, routes: Sequence[Route], root_path: str, app: App) -> None:
+    def __init__(self, routes: Sequence[Route], root_path: str, catalog: Catalog) -> None:
         self._described = routes
         self._root_path = root_path
-        self._app = app
+        self._catalog = catalog
         self._pages: dict[bool, str] = {}  # by whether the model has loaded
         self.routes = [
             Route("GET", "/openapi.json", "", self._json, "nothing", "application/json"),
@@ -27,9 +27,9 @@ class Reference:
         return json_response(self._document)
 
     async def _page(self, _: Exchange) -> web.Response:
-        app = self._app
-        if (is_loaded := app.model is not None) not in self._pages:
-            self._pages[is_loaded] = page_of(self._document, app.config, app.model)
+        model = self._catalog.only_model
+        if (is_loaded := model is not None) not in self._pages:
+            self._pages[is_loaded] = page_of(self._document, self._catalog.config, model)
         headers = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
         return web.Response(text=self._pages[is_loaded], content_type="text/html", headers=headers)
 
