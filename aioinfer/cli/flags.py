@@ -65,7 +65,13 @@ class Invocation:
 def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ) -> Invocation:
     _refuse_other_command(arguments)
     vocabulary = Vocabulary(_OWN_FLAGS)
-    line = read_command_line(arguments, vocabulary)
+    return interpret(read_command_line(arguments, vocabulary), vocabulary, environment)
+
+
+def interpret(
+    line: CommandLine, vocabulary: Vocabulary, environment: Mapping[str, str]
+) -> Invocation:
+    """Give settings their meaning. The library's keywords come here too."""
     named = line.positionals and line.positionals[0].strip() in _COMMANDS
     command = _COMMANDS[line.positionals.pop(0).strip()] if named else "serve"
     given = {setting.name for setting in line.settings}
