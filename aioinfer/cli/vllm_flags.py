@@ -216,7 +216,7 @@ MISSING = {
     "disabled thinking turns off the template's switch, or asks for its lowest effort": """
         anthropic-disabled-thinking-effort=auto""",
     "replies have no such field": """
-        aux-output-config= enable-per-request-metrics enable-return-routed-experts
+        aux-output-config= enable-return-routed-experts
         fingerprint-mode=none fingerprint-value= per-request-spec-decode-metrics=none
         return-sampling-mask""",
     "every start reads the weights from the checkpoint's files": "model-share-config=",

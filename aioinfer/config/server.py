@@ -27,6 +27,9 @@ class Config(ModelConfig, frozen=True, kw_only=True):
     enable_force_include_usage: Annotated[
         bool, flag("server", "Put usage in every chunk of a completion's stream, asked or not.")
     ] = False
+    enable_per_request_metrics: Annotated[
+        bool, flag("server", "Put each request's queue time and token timings in its reply.")
+    ] = False
     allow_reset_prefix_cache: Annotated[
         bool,
         flag("server", "Let clients POST /reset_prefix_cache. So does VLLM_SERVER_DEV_MODE=1."),
@@ -36,6 +39,10 @@ class Config(ModelConfig, frozen=True, kw_only=True):
         tuple[str, ...],
         flag("access", "Keys that clients must send. Default: AIOINFER_API_KEY or VLLM_API_KEY."),
     ] = ()
+    keys_file: Annotated[
+        str | None,
+        flag("access", "A YAML file of named keys, with their limits. It is read again on change."),
+    ] = None
     share_prefix_cache: Annotated[
         bool,
         flag("access", "Let all keys use one prefix cache, whose hits show what others sent."),
@@ -108,6 +115,11 @@ class Config(ModelConfig, frozen=True, kw_only=True):
         str | None, flag("logs", "An OpenTelemetry collector, to get a span for each request.")
     ] = None
     max_log_len: Annotated[Count, flag("logs", "Bytes of a request's body to log.")] = 1000
+
+    @property
+    def has_keys(self) -> bool:
+        """Whether clients need an API key."""
+        return bool(self.api_key or self.keys_file)
 
     @property
     def keep_alive(self) -> float:
