@@ -80,7 +80,6 @@ SHORTS = {
     "asc": "api-server-count",
     "cc": "compilation-config",
     "dc": "diffusion-config",
-    "dcp": "decode-context-parallel-size",
     "dpa": "data-parallel-address",
     "dpb": "data-parallel-backend",
     "dpe": "data-parallel-external-lb",
@@ -255,8 +254,7 @@ REFUSED = {
     "-dp serves all replicas behind one port. Past that, use a router": """
         data-parallel-external-lb data-parallel-hybrid-lb data-parallel-multi-port-external-lb
         data-parallel-rank=0""",
-    "context parallelism is not supported": """
-        decode-context-parallel-size=1 prefill-context-parallel-size=1""",
+    "prefill context parallelism is not supported": "prefill-context-parallel-size=1",
     "CUDA_VISIBLE_DEVICES chooses the GPUs": "device-ids=...",
     "every user can read a command line. Set HF_TOKEN": "hf-token=",
     "only transformers' formats are read": "config-format=auto|hf|mistral",

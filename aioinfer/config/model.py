@@ -335,6 +335,15 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     tensor_parallel_size: Annotated[
         int, between(1, 256), flag("devices", "Ranks that share each layer.", short="-tp")
     ] = 1
+    decode_context_parallel_size: Annotated[
+        Literal[1, 2, 4, 8, 16, 32, 64],
+        flag(
+            "devices",
+            "Ranks of a -tp group that share out a sequence's KV cache, which they would otherwise "
+            "each hold: for latent attention, or where -tp exceeds the KV heads.",
+            short="-dcp",
+        ),
+    ] = 1
     pipeline_parallel_size: Annotated[
         int, between(1, 256), flag("devices", "Stages that share the layers.", short="-pp")
     ] = 1
