@@ -105,6 +105,7 @@ def interpret(
         builder.fields.setdefault("allow_runtime_lora", allowed)
     if environment.get("VLLM_SERVER_DEV_MODE", "").strip() == "1":
         builder.fields.setdefault("allow_reset_prefix_cache", True)
+        builder.fields.setdefault("server_dev_mode", True)
     with builder.noting_errors():
         builder.check_traces(environment)
     adopt_torchrun(builder.fields, environment)

@@ -189,6 +189,7 @@ IGNORED = {
         offload-num-in-group= offload-params=... offload-prefetch-step= sleep-mode-backend=
         sleep-mode-offload-cudagraph sleep-preserve-parameter-names=...
         endpoint-plugin-stop-timeout= url=""",
+    "sleep mode, which is always available": "enable-sleep-mode",
     "HTTP and logs": """
         aggregate-engine-logging disable-access-log-for-endpoints= h11-max-header-count=
         h11-max-incomplete-event-size= log-error-stack show-hidden-metrics-for-version=""",
@@ -196,7 +197,6 @@ IGNORED = {
 """These flags tune what is not here, or ask for what happens anyway. One notice names them."""
 
 MISSING = {
-    "there is no /sleep or /wake_up, and the GPU's memory stays taken": "enable-sleep-mode",
     "all weights stay on the device, and must fit there": "cpu-offload-gb=0 offload-group-size=0",
     "--kv-cache-memory-bytes sizes the KV cache": "num-gpu-blocks-override=",
     "an FP8 KV cache's scales are not calibrated": "calculate-kv-scales",
@@ -206,7 +206,8 @@ MISSING = {
         enable-elastic-ep enable-eplb enable-expert-parallel""",
     "--max-restarts is what replaces a failed rank": """
         enable-fault-tolerance fault-tolerance-config=""",
-    "weights cannot be replaced while the server runs": "weight-transfer-config=",
+    "vLLM's NCCL transfer pickles values and needs vllm in the trainer, so /update_weights takes a "
+    "folder instead": "weight-transfer-config=",
     "an image is sent as its file, and the vision encoder takes no adapter": """
         default-mm-loras= enable-mm-embeds enable-tower-connector-lora mm-tensor-refs-config=""",
     "an adapter of embeddings, of the head or of experts is refused": """

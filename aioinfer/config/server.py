@@ -30,6 +30,17 @@ class Config(ModelConfig, frozen=True, kw_only=True):
     enable_per_request_metrics: Annotated[
         bool, flag("server", "Put each request's queue time and token timings in its reply.")
     ] = False
+    server_dev_mode: Annotated[
+        bool,
+        flag(
+            "server",
+            "Serve the routes that RL trainers use, such as /pause, /sleep and /update_weights. "
+            "VLLM_SERVER_DEV_MODE=1 does so too.",
+        ),
+    ] = False
+    weights_root: Annotated[
+        str | None, flag("server", "The folder under which /update_weights may read.")
+    ] = None
     allow_reset_prefix_cache: Annotated[
         bool,
         flag("server", "Let clients POST /reset_prefix_cache. So does VLLM_SERVER_DEV_MODE=1."),
