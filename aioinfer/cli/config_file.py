@@ -13,7 +13,7 @@ import yaml
 
 from aioinfer.checkpoint.files import read_text
 from aioinfer.cli import values
-from aioinfer.cli.options import ADAPTERS_FLAG, Setting, Vocabulary
+from aioinfer.cli.options import ADAPTERS_FLAG, MODELS_KEY, Setting, Vocabulary
 from aioinfer.cli.words import plain_name
 from aioinfer.errors import ConfigError
 
@@ -53,7 +53,7 @@ class _File:
         self._path = path
         self._vocabulary = vocabulary
 
-    def settings(self, root: yaml.Node | None) -> list[Setting]:
+    def settings(self, root: yaml.Node | None, is_model: bool = False) -> list[Setting]:
         if root is None or root.tag == f"{_TAG}null":
             return []
         if not isinstance(root, yaml.MappingNode):
@@ -61,13 +61,30 @@ class _File:
         settings: dict[object, Setting] = {}
         for key, node in root.value:
             spelt, *keys = values.tidy(self._text(key)).split(".")
-            if (name := self._vocabulary.find(plain_name(spelt))) is None:
+            is_list = plain_name(spelt) == MODELS_KEY and not (keys or is_model)
+            name = MODELS_KEY if is_list else self._vocabulary.find(plain_name(spelt))
+            if name is None:
                 raise self._error(key, self._vocabulary.unknown(plain_name(spelt)))
             if (identity := (name.removeprefix("no-"), *keys)) in settings:
                 raise self._error(key, f"{name} is set for the second time. Remove one of the two.")
-            value = self._adapters(node) if name == ADAPTERS_FLAG else self._value(node)
-            settings[identity] = Setting(name, value, tuple(keys), self._place(key))
+            read = {ADAPTERS_FLAG: self._adapters, MODELS_KEY: self._models}.get(name, self._value)
+            settings[identity] = Setting(name, read(node), tuple(keys), self._place(key))
         return list(settings.values())
+
+    def _models(self, node: yaml.Node) -> Any:
+        """Read each model's settings. A model that needs no flags may be given by name alone."""
+        if not (isinstance(node, yaml.SequenceNode) and node.value):
+            raise self._error(node, "`models` takes a list, with a line `- model: NAME` for each.")
+        models = []
+        for item in node.value:
+            if isinstance(item, yaml.ScalarNode):
+                settings = [Setting("model", self._value(item), place=self._place(item))]
+            else:
+                settings = self.settings(item, is_model=True)
+            if not any(each.name == "model" and each.value for each in settings):
+                raise self._error(item, "this entry of `models` has no `model`.")
+            models.append(settings)
+        return models
 
     def _value(self, node: yaml.Node) -> Any:
         if isinstance(node, yaml.ScalarNode):

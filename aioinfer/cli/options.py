@@ -16,6 +16,9 @@ from aioinfer.config.server import Config
 
 KEY_FLAG = "api-key"
 ADAPTERS_FLAG = "lora-modules"
+MODELS_KEY = "models"
+"""In a config file only. Its value is a list of settings for each model."""
+_DEVICES_FLAG = "devices"
 _MIN_ABBREVIATION = 4
 
 
@@ -52,7 +55,8 @@ class Option:
     def arity(self) -> Arity:
         if isinstance(self.kind, inspect.BoolType):
             return "switch"
-        return "many" if isinstance(self.kind, inspect.VarTupleType) else "one"
+        is_list = isinstance(self.kind, inspect.VarTupleType) and self.name != _DEVICES_FLAG
+        return "many" if is_list else "one"
 
     @property
     def takes_json(self) -> bool:
@@ -79,6 +83,8 @@ class Option:
             return values.keys(given)
         if self.name == ADAPTERS_FLAG:
             return values.adapters(given)
+        if self.name == _DEVICES_FLAG:
+            return _device_numbers(given)
         if self.name == "limit-mm-per-prompt":
             return values.counts(given)
         if self.arity == "many":
@@ -165,6 +171,15 @@ class Vocabulary:
 
     def _arity_of(self, alias: vllm_flags.Alias) -> Arity:
         return self.options[alias.name].arity
+
+
+def _device_numbers(given: Any) -> tuple[int, ...]:
+    """Read `0,1`, `[0, 1]` or a file's list."""
+    text = ",".join(map(values.single, given if isinstance(given, list) else [given]))
+    words = re.findall(r"[^\s,\[\]]+", values.tidy(text))
+    if not (words and all(re.fullmatch("[0-9]{1,3}", word) for word in words)):
+        raise ValueError(f"takes the numbers of GPUs, such as 0,1, and is {text[:200]!r}")
+    return tuple(map(int, words))
 
 
 def _opposite(name: str) -> str:

@@ -26,6 +26,8 @@ _FLAG = re.compile(
 class CommandLine:
     settings: list[Setting] = field(default_factory=list)
     positionals: list[str] = field(default_factory=list)
+    last_run: list[str] = field(default_factory=list)
+    """The last positional arguments that stand side by side, with no flag between them."""
     open_lists: list[Setting] = field(default_factory=list)
     """The list flags whose last value may have been meant as a positional argument."""
     unknown: list[str] = field(default_factory=list)
@@ -47,15 +49,19 @@ class _Reader:
         self._line = CommandLine()
 
     def read(self) -> CommandLine:
+        runs: list[list[str]] = [[]]
         while self._words:
             word = self._words.popleft()
             if word == "--":
-                self._line.positionals += self._words
+                runs[-1] += self._words
                 break
             if flag := _FLAG.fullmatch(word):
                 self._read_flag(flag)
+                runs.append([])
             elif not _is_debris(word):
-                self._line.positionals.append(word)
+                runs[-1].append(word)
+        self._line.positionals = [word for run in runs for word in run]
+        self._line.last_run = next(filter(None, reversed(runs)), [])
         return self._line
 
     def _read_flag(self, flag: re.Match[str]) -> None:
