@@ -8,16 +8,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import asdict
+
+from aioinfer.app.model_list import check_defaults, check_models, shares_devices
 from aioinfer.app.validation import RUNTIME_LORA_VARIABLE, check_together
 from aioinfer.cli import values, vllm_flags
 from aioinfer.cli.data_parallel import adopt_data_parallel_hosts
-from aioinfer.cli.options import KEY_FLAG, Option, Setting, Vocabulary
+from aioinfer.cli.options import KEY_FLAG, MODELS_KEY, Option, Setting, Vocabulary
 from aioinfer.cli.torchrun import adopt_torchrun
 from aioinfer.cli.vllm_flags import Arity, ForeignFlag
 from aioinfer.cli.words import CommandLine, read_command_line
 from aioinfer.config.attention import backend_notice
 from aioinfer.config.json_flags import JSON_FLAGS, parse_json_flag
-from aioinfer.config.model import DEFAULT_MODEL
+from aioinfer.config.model import DEFAULT_MODEL, ModelConfig
 from aioinfer.config.server import Config
 from aioinfer.config.traces import read_collector
 from aioinfer.errors import ConfigError
@@ -60,6 +63,8 @@ class Invocation:
     """A warning for each flag that asks for a feature that is missing."""
     time_limit: float = DEFAULT_TIME_LIMIT
     """The seconds that `tune` may take."""
+    models: tuple[Config, ...] = ()
+    """The settings of each model, if the models share their GPUs' processes."""
 
 
 def parse(arguments: Sequence[str], environment: Mapping[str, str] = os.environ) -> Invocation:
@@ -89,11 +94,21 @@ def interpret(
     time_limit = _time_limit(line, command)
 
     builder = _ConfigBuilder(vocabulary, line.unknown)
+    listed: list[list[Setting]] = []
     for setting in _from_files(line, vocabulary):
-        builder.apply(setting)
+        if setting.name == MODELS_KEY:
+            listed = setting.value
+        else:
+            builder.apply(setting)
     model: list[Setting] = []
     with builder.noting_errors():
-        model = _positional_model(line, needed="model" not in {*builder.fields, *given})
+        model = _positional_models(line, not listed and "model" not in {*builder.fields, *given})
+    if listed and (model or "model" in {*builder.fields, *given}):
+        raise ConfigError("A model is named beside the list `models`. Add it to the list.")
+    if len(model) > 1:
+        listed = [[each] for each in model]
+    if listed:
+        model = [each for each in listed[0] if each.name == "model"]
     for setting in (*line.settings, *model):
         if setting.name not in _OWN_FLAGS:
             builder.apply(setting)
@@ -111,9 +126,44 @@ def interpret(
     adopt_torchrun(builder.fields, environment)
     config = builder.finish()
     paths = tuple(files[name] for name in sorted(files))
-    return Invocation(
+    invocation = Invocation(
         command, config, builder.notices, "json" in given, paths, builder.warnings, time_limit
     )
+    return _with_models(invocation, listed)
+
+
+def model_config(defaults: Config, settings: Sequence[Setting], invocation: Invocation) -> Config:
+    """Apply one model's settings to the server's. Notices and warnings go to `invocation`."""
+    builder = _ConfigBuilder(Vocabulary(_OWN_FLAGS), ())
+    for setting in settings:
+        builder.apply(setting)
+    own_fields = {*ModelConfig.__struct_fields__} - {"device", "nnodes"}
+    if shared := sorted(builder.fields.keys() - own_fields):
+        raise ConfigError(
+            f"{settings[0].place}--{shared[0].replace('_', '-')} is the whole server's, and cannot "
+            "be set for one model. Move it out of `models`."
+        )
+    config = builder.finish(defaults)
+    invocation.notices.extend(each for each in builder.notices if each not in invocation.notices)
+    invocation.warnings.extend(builder.warnings)
+    return config
+
+
+def _with_models(invocation: Invocation, listed: list[list[Setting]]) -> Invocation:
+    config = invocation.config
+    if len(listed) > 1:
+        check_defaults(config)
+    models = [model_config(config, settings, invocation) for settings in listed]
+    if not models and shares_devices(config):
+        models = [config]
+    if models and invocation.command not in ("serve", "doctor"):
+        raise ConfigError(
+            f"`aioinfer {invocation.command}` takes one model, without --devices or --on-demand."
+        )
+    if config.sleep_idle_seconds and not any(each.on_demand for each in models):
+        raise ConfigError("--sleep-idle-seconds is for models that are --on-demand.")
+    check_models(models)
+    return replace(invocation, models=tuple(models))
 
 
 def _time_limit(line: CommandLine, command: str) -> float:
@@ -173,7 +223,7 @@ class _ConfigBuilder:
                 "exporter is missing. Install the extra aioinfer[otel]."
             )
 
-    def finish(self) -> Config:
+    def finish(self, defaults: Config | None = None) -> Config:
         """Raise every problem at once, so that a long command line takes one round to mend."""
         self._judge_foreign_flags()
         with self.noting_errors():
@@ -182,7 +232,7 @@ class _ConfigBuilder:
             with self.noting_errors():  # a bad flag is left out, so that the rest can be checked
                 self.fields[name] = parse_json_flag(name, self.fields.pop(name))
         with self.noting_errors():
-            config = Config(**self.fields)
+            config = Config(**(asdict(defaults) if defaults else {}) | self.fields)
             check_together(config)
         if self._problems:
             raise ConfigError(" ".join(self._problems))
@@ -319,18 +369,27 @@ def _from_files(line: CommandLine, vocabulary: Vocabulary) -> list[Setting]:
     return [setting for path in paths for setting in read_config_file(path, vocabulary)]
 
 
-def _positional_model(line: CommandLine, needed: bool) -> list[Setting]:
+def _positional_models(line: CommandLine, needed: bool) -> list[Setting]:
     if needed and not line.positionals and line.open_lists:
         line.positionals.append(_swallowed_model(line.open_lists))
     flagged = [each.value for each in line.settings if each.name == "model"][-1:]
     models = list(dict.fromkeys(map(values.tidy, line.positionals + flagged)))
     if len(models) > 1:
         has_keys = any(each.name == KEY_FLAG for each in line.settings)
+        is_list = not flagged and line.last_run[-len(line.positionals) :] == line.positionals
+        if is_list and (not has_keys or all(map(_looks_like_model, models))):
+            return [Setting("model", model) for model in models]
         which = "" if has_keys else f": {models[0]!r} and {models[1]!r}"
         raise ConfigError(
-            f"Two models are named{which}. Every word that follows no flag is taken for a model."
+            f"Two models are named{which}. Every word that follows no flag is taken for a model. "
+            "To serve several, name them side by side: `aioinfer serve A B`."
         )
-    return [Setting("model", model) for model in line.positionals]
+    return [Setting("model", model) for model in line.positionals[-1:]]
+
+
+def _looks_like_model(word: str) -> bool:
+    is_name_or_path = re.fullmatch(r"[-\w.]+/[-\w.]+|[~.]*/.+", word)
+    return bool(is_name_or_path) or os.path.isdir(word)  # noqa: PTH112 (Path's raises on a long name)
 
 
 def _swallowed_model(open_lists: list[Setting]) -> str:
@@ -338,8 +397,7 @@ def _swallowed_model(open_lists: list[Setting]) -> str:
     for setting in reversed(open_lists):
         word = values.tidy(setting.value[-1])
         # A key can look like a Hub name, and must not be sent to the Hub as one.
-        plausible = setting.name != KEY_FLAG and re.fullmatch(r"[-\w.]+/[-\w.]+|[~.]*/.+", word)
-        if plausible or os.path.isdir(word):  # noqa: PTH112 (Path's raises on a long name)
+        if os.path.isdir(word) if setting.name == KEY_FLAG else _looks_like_model(word):  # noqa: PTH112
             return str(setting.value.pop())
     raise ConfigError(
         f"No model is named, unless it is the last word after --{open_lists[-1].name}, which "

@@ -13,9 +13,9 @@ from aioinfer.cli.options import Option, all_options
 
 REGENERATE = "python -m aioinfer.cli.usage > docs/flags.md"
 
-_USAGE = "aioinfer [serve | doctor | batch | tune] [MODEL] [flags]"
+_USAGE = "aioinfer [serve | doctor | batch | tune] [MODEL...] [flags]"
 _GENERAL = (
-    ("MODEL", "The same as --model."),
+    ("MODEL...", "One is the same as --model. Several are served side by side, on one port."),
     ("bench URL", "Find how many users a server carries. See `aioinfer bench --help`."),
     ("--config FILE", "A YAML file of flags, as in `port: 8000`. The command line wins."),
     ("--json", "With `doctor`: print the findings as JSON."),

@@ -256,7 +256,7 @@ REFUSED = {
         data-parallel-external-lb data-parallel-hybrid-lb data-parallel-multi-port-external-lb
         data-parallel-rank=0""",
     "prefill context parallelism is not supported": "prefill-context-parallel-size=1",
-    "CUDA_VISIBLE_DEVICES chooses the GPUs": "device-ids=...",
+    "CUDA_VISIBLE_DEVICES or --devices chooses the GPUs": "device-ids=...",
     "every user can read a command line. Set HF_TOKEN": "hf-token=",
     "only transformers' formats are read": "config-format=auto|hf|mistral",
     "the checkpoint's config.json is read. Change it by --hf-overrides": "hf-config-path=",

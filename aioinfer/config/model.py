@@ -353,6 +353,23 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         flag("devices", "Replicas behind one port, each with -tp x -pp ranks.", short="-dp"),
     ] = 1
 
+    devices: Annotated[
+        tuple[int, ...],
+        flag("models", "The GPUs that the model may be placed on, as in `0,1`. Default: any."),
+    ] = ()
+    on_demand: Annotated[
+        bool,
+        flag("models", "Load the model at its first request, and let it make way for others."),
+    ] = False
+    sleep_idle_seconds: Annotated[
+        Seconds | None,
+        flag("models", "Seconds without a request after which an on-demand model sleeps."),
+    ] = None
+    on_demand_timeout: Annotated[
+        Seconds,
+        flag("models", "Seconds that a request waits for its model to load or wake. Then a 503."),
+    ] = 300
+
     nnodes: Annotated[
         int, between(1, 256), flag("hosts", "Hosts that share the ranks equally.", short="-n")
     ] = 1

@@ -94,6 +94,10 @@ class Config(ModelConfig, frozen=True, kw_only=True):
         ),
     ] = 75
 
+    allow_runtime_models: Annotated[
+        bool, flag("models", "Let clients add, replace and remove models while the server runs.")
+    ] = False
+
     node_rank: Annotated[
         int, between(0, 255), flag("hosts", "This host's number. Host 0 serves HTTP.", short="-r")
     ] = 0
