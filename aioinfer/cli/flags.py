@@ -121,6 +121,8 @@ def interpret(
     if environment.get("VLLM_SERVER_DEV_MODE", "").strip() == "1":
         builder.fields.setdefault("allow_reset_prefix_cache", True)
         builder.fields.setdefault("server_dev_mode", True)
+    if environment.get("VLLM_BATCH_INVARIANT", "").strip().lower() in ("1", "true"):
+        builder.fields.setdefault("batch_invariant", True)
     with builder.noting_errors():
         builder.check_traces(environment)
     adopt_torchrun(builder.fields, environment)

@@ -324,6 +324,14 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     enforce_eager: Annotated[
         bool, flag("devices", "Do not use CUDA graphs, or tapes on a CPU.")
     ] = False
+    batch_invariant: Annotated[
+        bool,
+        flag(
+            "devices",
+            "Make a reply the same, bit for bit, in any batch, at some cost in speed. "
+            "VLLM_BATCH_INVARIANT=1 does so too.",
+        ),
+    ] = False
     enable_torch_symm_mem: Annotated[
         bool,
         flag(
