@@ -14,12 +14,17 @@ _MIN_SHARE = 16  # a sixteenth of a full step is still compute-bound, so it wast
 
 class PrefillPace:
     def __init__(
-        self, max_num_batched_tokens: int, clock: Callable[[], float] = time.monotonic
+        self,
+        max_num_batched_tokens: int,
+        clock: Callable[[], float] = time.monotonic,
+        step_seconds: float = STEP_SECONDS,
+        min_share: int = _MIN_SHARE,
     ) -> None:
-        self.tokens = self._min_tokens = -(-max_num_batched_tokens // _MIN_SHARE)
+        self.tokens = self._min_tokens = -(-max_num_batched_tokens // min_share)
         """Tokens that long prompts may compute in a step that also has decodes."""
         self._max_tokens = max_num_batched_tokens
         self._clock = clock
+        self._step_seconds = step_seconds
         self._steps: deque[int] = deque()  # the prompt tokens of each step in flight
         self._step_started_at = 0.0
 
@@ -33,8 +38,8 @@ class PrefillPace:
         seconds = max(now - self._step_started_at, 1e-6)
         self._step_started_at = now
         if prompt_tokens := self._steps.popleft():
-            fitting = int(prompt_tokens * STEP_SECONDS / seconds)
-            if seconds < STEP_SECONDS:  # a quick step gives only a lower bound
+            fitting = int(prompt_tokens * self._step_seconds / seconds)
+            if seconds < self._step_seconds:  # a quick step gives only a lower bound
                 fitting = max(fitting, self.tokens)
             self.tokens = min(max(fitting, self._min_tokens), self._max_tokens)
 

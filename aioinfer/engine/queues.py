@@ -2,6 +2,7 @@
 
 The same order decides admission and preemption. The first waiting sequence is admitted next, and
 the last running sequence is preempted next. A preempted sequence keeps its place in the order.
+With several API keys, that holds within each key, and `fair_share.py` chooses among the keys.
 """
 
 from bisect import bisect_left, insort
@@ -9,6 +10,8 @@ from operator import attrgetter
 
 from aioinfer.engine.sequence import Sequence
 
+FLEX_PRIORITY = 1 << 64
+"""Added to a flex request's priority, which puts it behind any 64-bit priority."""
 _ORDER = attrgetter("order")
 
 

@@ -48,6 +48,8 @@ def _histogram(*bounds: float) -> Any:
 
 class Stats(Struct, array_like=True):
     prompt_tokens: int = 0
+    prefill_tokens: int = 0
+    """Prompt tokens computed, counted chunk by chunk. `prompt_tokens` counts whole prompts."""
     generated_tokens: int = 0
     cache_queries: int = 0
     cache_hits: int = 0
