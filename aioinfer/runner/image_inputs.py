@@ -6,6 +6,7 @@ A step's image features are copied into persistent buffers, which CUDA graphs ca
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -167,21 +168,25 @@ class ImageInputs:
         )
 
 
-def rope_offsets(grids: Sequence[tuple[int, int, int]]) -> NDArray[np.int32]:
+def rope_offsets(grids: Sequence[tuple[Any, ...]]) -> NDArray[np.int32]:
     """Return M-RoPE's offsets from each token's plain position, as [positions, 3].
 
-    The result ends with the token after the last image, whose offset all later tokens share. An
-    image's tokens count their row and column from the image's start, and the text after it resumes
-    from the larger of its height and width.
+    The result ends with the token after the last crop, whose offset all later tokens share. A
+    crop's tokens count their time, row and column from the start of their image or video. The text
+    after it resumes from the largest of those positions.
     """
-    start, rows, columns = grids[-1]
+    grids = [(*grid, None)[:4] for grid in grids]
+    start, rows, columns, _ = grids[-1]
     offsets = np.zeros((start + rows * columns + 1, 3), np.int32)
     shift = 0
-    ends = [*(start for start, _, _ in grids[1:]), len(offsets)]
-    for (start, rows, columns), end in zip(grids, ends, strict=True):
+    origin = 0
+    ends = [*(start for start, *_ in grids[1:]), len(offsets)]
+    for (start, rows, columns, time), end in zip(grids, ends, strict=True):
+        if time is None:
+            origin = start + shift
         tokens = np.arange(rows * columns)
-        coordinates = np.stack([np.zeros_like(tokens), *divmod(tokens, columns)], 1)
-        offsets[start : start + len(tokens)] = shift + coordinates - tokens[:, None]
-        shift += max(rows, columns) - len(tokens)
+        coordinates = np.stack([np.full_like(tokens, time or 0), *divmod(tokens, columns)], 1)
+        offsets[start : start + len(tokens)] = origin + coordinates - (start + tokens)[:, None]
+        shift = origin + coordinates.max() + 1 - (start + len(tokens))
         offsets[start + len(tokens) : end] = shift
     return offsets
