@@ -169,7 +169,7 @@ IGNORED = {
         use-replayssm""",
     "images, audio and video": """
         disable-chunked-mm-input disable-mm-preprocessor-cache ec-manager-config=
-        encoder-cache-size= interleave-mm-strings media-io-kwargs= mm-device-do-normalize
+        encoder-cache-size= interleave-mm-strings mm-device-do-normalize
         mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path=
         mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-path= mm-encoder-tp-mode=
         mm-hasher-algorithm= mm-ipc-gpu-memory-gb= mm-processor-cache-gb= mm-processor-cache-type=

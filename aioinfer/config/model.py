@@ -17,6 +17,7 @@ from aioinfer.config.parsers import (
 )
 from aioinfer.config.pooler import PoolerConfig
 from aioinfer.config.speculation import SpeculativeConfig
+from aioinfer.specs.media import Modality
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -162,37 +163,46 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     ] = None
 
     language_model_only: Annotated[
-        bool, flag("images", "Leave out a model's vision encoder, and serve text alone.")
+        bool, flag("images", "Leave out a model's vision and audio encoders, and serve text alone.")
     ] = False
     omit_images: Annotated[
         bool,
         flag(
             "images",
-            "Replace a file, or an image that the model cannot see, with a note. Default: a 400.",
+            "Replace a file, or media that the model cannot take, with a note. Default: a 400.",
         ),
     ] = False
     limit_mm_per_prompt: Annotated[
         MultimodalLimits | None,
-        flag("images", 'The most images in a request, as in `{"image": 4}`. Default: 999.'),
+        flag(
+            "images",
+            "The most images, videos and audio clips in a request, as in "
+            '`{"image": 4, "video": 1, "audio": 0}`. Default: 999 each.',
+        ),
     ] = None
     mm_processor_kwargs: Annotated[
         dict[str, Any] | None,
-        flag("images", "A JSON object of the image processor's settings, such as `max_pixels`."),
+        flag("images", "A JSON object of the processors' settings, such as `max_pixels`."),
+    ] = None
+    media_io_kwargs: Annotated[
+        dict[str, Any] | None,
+        flag("images", 'How media is decoded, as in `{"video": {"num_frames": 16}}`.'),
     ] = None
     trust_request_mm_kwargs: Annotated[
         bool,
-        flag("images", "Let a request's `mm_processor_kwargs` change the processor's settings."),
+        flag("images", "Let a request send `mm_processor_kwargs` and `media_io_kwargs`."),
     ] = False
     max_queued_image_bytes: Annotated[
         Annotated[int, between(1, 2**50)] | None,
         flag(
             "images",
-            "Memory for the images of requests under way. More get a 429. Default: a sixteenth "
+            "Memory for the media of requests under way. More get a 429. Default: a sixteenth "
             "of the host's, and at most 4 GiB.",
         ),
     ] = None
     allowed_media_domains: Annotated[
-        tuple[str, ...], flag("images", "The hosts that images may be fetched from.")
+        tuple[str, ...],
+        flag("images", "The hosts that images, video and audio may be fetched from."),
     ] = ()
     allowed_local_media_path: Annotated[
         str | None, flag("images", "The folder that `file:` URLs may read from.")
@@ -434,12 +444,15 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
 
-    @property
-    def max_images(self) -> int:
-        """The most images in one request. If it is 0, the vision encoder is not loaded."""
+    def max_items(self, modality: Modality) -> int:
+        """The most images, videos or clips in a request. An encoder for none is not loaded."""
         if self.language_model_only:
             return 0
-        return (self.limit_mm_per_prompt or MultimodalLimits()).image
+        return int(getattr(self.limit_mm_per_prompt or MultimodalLimits(), modality))
+
+    @property
+    def max_images(self) -> int:
+        return self.max_items("image")
 
     @property
     def adapter_sources(self) -> dict[str, str]:
