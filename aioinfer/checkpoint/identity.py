@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import xxhash
 from msgspec import Struct
@@ -30,6 +30,13 @@ class FileIdentity(Struct, frozen=True, array_like=True):
     changed_ns: int
     """`st_ctime_ns`, which a program that restores the modification time cannot set back."""
     samples: str
+
+
+class WeightFiles(NamedTuple):
+    index: TensorIndex | None
+    """None for random weights."""
+    identities: dict[str, FileIdentity]
+    """The files of `index`, as they must be whenever they are read."""
 
 
 def identify(path: str | Path) -> FileIdentity:

@@ -37,6 +37,10 @@ class Delivery:
         self._last_batch_at = 0.0
         """When a batch last left readers waiting, or 0."""
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self._due or self._held)
+
     def add(self, wake: Callable[[], None]) -> None:
         """Wake a reader at the next `start`."""
         self._due.append(wake)

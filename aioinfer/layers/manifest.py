@@ -1,5 +1,6 @@
 """What one rank's layers ask for as they are built. Nothing else describes a model's tensors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ class Manifest:
     """The stored matrices that may be quantized. Expert 0 may stand for all here too."""
     linears: list[Projection] = field(default_factory=list)
     """The projections that every token goes through. Only these can have LoRA adapters."""
+    experts: list[tuple[Callable[[int], Projection], int]] = field(default_factory=list)
+    """For each product of routed experts, the projection of an expert, and their number."""
     caches: list[CacheSpec] = field(default_factory=list)
     kernels: set[KernelShape] = field(default_factory=set)
     quantized_head: KernelShape | None = None
@@ -54,6 +57,10 @@ class Manifest:
     """The bytes of the matrices that a token goes through before the head, 2 per dense value."""
     drafter: "Manifest | None" = None
     """The drafter's own manifest. This manifest includes its caches, kernels and parameters."""
+
+    @property
+    def all_experts(self) -> list[tuple[Callable[[int], Projection], int]]:
+        return self.experts + (self.drafter.experts if self.drafter else [])
 
     @property
     def adaptable(self) -> dict[str, tuple[int, int]]:

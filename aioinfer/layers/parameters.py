@@ -6,7 +6,6 @@ recipes again and copies the results into the same memory, so CUDA graphs and CP
 addresses, stay valid. Only one recipe's result exists beside the model at a time.
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -90,8 +89,6 @@ class Parameters(Mapping[str, Parameter]):
     """All parameters that a rank made from one checkpoint, by name, in the order of loading."""
 
     def __init__(self) -> None:
-        self.is_mixed = False
-        """Whether a load has begun and not ended, so that the values are of two checkpoints."""
         self._by_name: dict[str, Parameter] = {}
         self._value_ids: set[int] = set()
 
@@ -132,51 +129,8 @@ class Parameters(Mapping[str, Parameter]):
 
     @torch.inference_mode()
     def load(self, weights: Weights) -> None:
-        self.is_mixed = True
         for slot in self._slots():
             slot.fill(weights)
-        self.is_mixed = False
-
-    @torch.inference_mode()
-    def load_stream(self, weights: Weights, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Run each recipe as soon as its last source has arrived.
-
-        A tensor that has to wait for others is copied to the host, since the sender may reuse its
-        buffer, and is dropped when its last recipe has run.
-        """
-        slots = [*self._slots()]
-        readers: dict[str, list[Slot]] = defaultdict(list)
-        for slot in slots:
-            for name in slot.recipe.sources:
-                readers[name].append(slot)
-        num_reads_left = Counter({name: len(each) for name, each in readers.items()})
-        arrived: dict[str, Tensor] = {}
-        weights = weights.over(arrived)
-
-        for name, tensor in tensors:
-            if name not in readers:  # another rank's
-                continue
-            arrived[name] = tensor
-            for slot in readers.pop(name):
-                if all(source in arrived for source in slot.recipe.sources):
-                    self._fill_and_release(slot, weights, arrived, num_reads_left)
-            if name in arrived:
-                arrived[name] = tensor.to("cpu", copy=True)
-        for slot in slots:
-            if not slot.recipe.sources:
-                slot.fill(weights)
-        assert not readers, "the caller refuses a stream that ends early"
-        self.is_mixed = False
-
-    def _fill_and_release(
-        self, slot: Slot, weights: Weights, arrived: dict[str, Tensor], num_reads_left: Counter[str]
-    ) -> None:
-        self.is_mixed = True
-        slot.fill(weights)
-        for source in slot.recipe.sources:
-            num_reads_left[source] -= 1
-            if not num_reads_left[source]:
-                del arrived[source]
 
     def _slots(self) -> Iterator[Slot]:
         for parameter in self._by_name.values():

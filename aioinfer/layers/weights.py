@@ -65,6 +65,8 @@ class Weights:
         self.device = device.id
         self.matrix_dtype = matrix_dtype
         self.on_read = on_read
+        self.moved_experts: Mapping[tuple[Projection, int], Projection] = {}
+        """Where the source has an expert's projection, if its layout is not the model's."""
         self._files = _Files()
         self._staging = _Staging(device) if device.is_gpu else None
 
@@ -118,6 +120,8 @@ class Weights:
         out: Tensor | None = None,
     ) -> Weight:
         """A projection's weight. Only an unquantized one is read into `out`."""
+        if self.moved_experts and expert is not None:
+            projection = self.moved_experts.get((projection, expert), projection)
         cut = Cut(projection.columns, projection.inputs, fixed_width=expert is not None)
         weight: Weight
         if format is None:

@@ -1,4 +1,4 @@
-"""Loads other weights into a rank's model in place: from files, from memory or from a stream.
+"""Loads other weights into a rank's model in place, from files or from memory.
 
 The source is a whole checkpoint for the same config, and each rank takes its own slices. Every rank
 holds the source against the whole model, so all refuse a missing or misshapen tensor alike. The
@@ -6,26 +6,18 @@ caller keeps steps away meanwhile, and afterwards drops what the old weights lef
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from torch import Tensor
 
 from aioinfer.checkpoint.leftovers import CALIBRATION, HARMLESS_IF_ZERO, LEFTOVERS
-from aioinfer.checkpoint.pooling import Dense, Pooler
-from aioinfer.checkpoint.sentence_files import read_dense_modules
-from aioinfer.checkpoint.tensors import (
-    DRAFTER,
-    TensorIndex,
-    TensorSpec,
-    read_header,
-    without_prefix,
-)
+from aioinfer.checkpoint.tensors import DRAFTER, TensorSpec, without_prefix
 from aioinfer.errors import ConfigError
 from aioinfer.layers.builder import SCALED_CACHE_DTYPE
-from aioinfer.layers.weights import Weights, dtype_name
+from aioinfer.layers.weights import Source, Weights, dtype_name
+from aioinfer.loader.expert_layouts import expert_layout
 from aioinfer.machine.device import Device
 from aioinfer.models.network import Network
 from aioinfer.models.registry import FAMILIES, manifest_of
@@ -39,111 +31,65 @@ _KV_SCALE = re.compile(r".*\.(k|v|kv)_scale")
 _TIED_SAMPLES = 1 << 16
 
 
-def load_files(
-    model: Network, index: TensorIndex, device: Device, on_read: OnRead = lambda _: None
+def check_weights(
+    model: Network, source: Source, device: Device, on_read: OnRead = lambda _: None
 ) -> None:
-    """Load the files that `find_weights` has indexed, and a separate drafter's if it lists them."""
-    with _loading(model, device, on_read) as weights:
-        for file in {stored.file for stored in index.values()}:
-            read_header(Path(file))  # names a file that is missing or truncated
-        own = {name: stored for name, stored in index.items() if not name.startswith(DRAFTER)}
-        loads = [(model, weights.over(own))]
-        if model.drafter is not None and len(own) < len(index):
-            loads.append((model.drafter, weights.over(index).within(DRAFTER)))
-        checked = [(network, _checked(network, reader)) for network, reader in loads]
-        for network, reader in checked:
+    """Raise unless `load_weights` will take the source. The model is not changed."""
+    with _readers(model, source, device, on_read) as readers:
+        for network, reader in readers:
+            network.parameters.check(reader)
+
+
+def load_weights(
+    model: Network, source: Source | None, device: Device, on_read: OnRead = lambda _: None
+) -> None:
+    """Load a source that has passed `check_weights`, or else random weights.
+
+    A drafter with a checkpoint of its own is left as it is, unless the source has its tensors.
+    """
+    with _readers(model, source, device, on_read) as readers:
+        for network, reader in readers:
             network.parameters.load(reader)
 
 
-def load_tensors(
-    model: Network, tensors: Mapping[str, Tensor], device: Device, on_read: OnRead = lambda _: None
-) -> None:
-    """Load tensors from host or device memory, under the keys that the checkpoint's files have.
-
-    A drafter with a checkpoint of its own is left as it is. To load one, pass `model.drafter`.
-    """
-    tensor_name = FAMILIES[model.spec.model_type].tensor_name
-    with _loading(model, device, on_read) as weights:
-        named = weights.over({tensor_name(key): tensor for key, tensor in tensors.items()})
-        model.parameters.load(_checked(model, named))
-
-
-def load_stream(
-    model: Network,
-    tensors: Iterable[tuple[str, Tensor]],
-    device: Device,
-    on_read: OnRead = lambda _: None,
-) -> None:
-    """Like `load_tensors`, for tensors that arrive one by one, perhaps in one reused buffer.
-
-    A tensor is kept only until those that are stacked or packed with it have come. A fault shows
-    when it arrives, or at the end, so `model.parameters.is_mixed` may then be set.
-    """
-    tensor_name = FAMILIES[model.spec.model_type].tensor_name
-    check = _SourceCheck(model)
-
-    def admitted() -> Iterator[tuple[str, Tensor]]:
-        for key, tensor in tensors:
-            if name := check.admit(tensor_name(key), tensor):
-                yield name, tensor
-        check.finish()
-
-    with _loading(model, device, on_read) as weights:
-        model.parameters.load_stream(weights, admitted())
-
-
-def load_pooler(pooler: Pooler, folder: Path) -> None:
-    """Load a checkpoint's Dense modules in place. Rank 0 keeps them on the host, in no layer."""
-    layers = read_dense_modules(folder)
-    if [*map(_form_of, layers)] != [*map(_form_of, pooler.dense)]:
-        raise ConfigError(
-            f"The new weights cannot be loaded. {folder} has other Dense modules than the model. "
-            "The model's own are unchanged."
-        )
-    for held, new in zip(pooler.dense, layers, strict=True):
-        held.weight[...] = new.weight
-        if held.bias is not None:
-            held.bias[...] = new.bias
-        held.files.clear()
-        held.files.update(new.files)
-
-
-def _form_of(layer: Dense) -> object:
-    return layer.weight.shape, layer.bias is None, layer.tanh
-
-
 @contextmanager
-def _loading(model: Network, device: Device, on_read: OnRead) -> Iterator[Weights]:
+def _readers(
+    model: Network, source: Source | None, device: Device, on_read: OnRead
+) -> Iterator[list[tuple[Network, Weights]]]:
+    device.synchronize()  # a trainer may still be writing its tensors, on a stream of its own
     try:
-        with closing(Weights({}, device, model.matrix_dtype, on_read)) as weights:
-            yield weights
-    except ConfigError as error:
-        state = "The model's weights are unchanged."
-        if model.parameters.is_mixed:
-            state = "The model's weights are partly overwritten: load a whole checkpoint."
-        raise ConfigError(f"The new weights cannot be loaded. {error} {state}") from error
+        with closing(Weights(source, device, model.matrix_dtype, on_read)) as weights:
+            if source is None:
+                yield [(network, weights) for network in (model, model.drafter) if network]
+                return
+            own = {name: each for name, each in source.items() if not name.startswith(DRAFTER)}
+            readers = [(model, weights.over(own))]
+            if model.drafter is not None and len(own) < len(source):
+                readers.append((model.drafter, weights.within(DRAFTER)))
+            yield [(network, _admitted(network, reader)) for network, reader in readers]
     finally:
         device.synchronize()
 
 
-def _checked(model: Network, weights: Weights) -> Weights:
+def _admitted(model: Network, weights: Weights) -> Weights:
     """Refuse a source that does not fit, or return a reader of the tensors that the model reads."""
     assert weights.source is not None
-    check = _SourceCheck(model)
+    check = _SourceCheck(model, weights.source)
     source = {}
     for stored_name, stored in weights.source.items():
         if name := check.admit(stored_name, weights.peek(stored_name)):
             source[name] = stored
+        weights.on_read(0)
     check.finish()
     weights = weights.over(source)
-    model.parameters.check(weights)
+    weights.moved_experts = check.moved_experts
     return weights
 
 
 class _SourceCheck:
     """Holds a source's tensors, one at a time, against those that the model was built from."""
 
-    def __init__(self, model: Network) -> None:
+    def __init__(self, model: Network, stored: Collection[str]) -> None:
         self._model = model
         spec = model.spec
         self._expected = model.parameters.sources
@@ -155,6 +101,7 @@ class _SourceCheck:
         else:
             self._tied_names = model.tied_names
             self._expected |= self._read_by_a_start(model.stored_names)
+        self._expected, self.moved_experts = expert_layout(model, self._expected, stored)
         self._admitted: set[str] = set()
         self._skipped: set[str] = set()
         self._tied_samples: dict[str, Tensor] = {}
@@ -172,11 +119,8 @@ class _SourceCheck:
                 f"{stored_name} has the shape {list(tensor.shape)}, and the model's has "
                 f"{list(expected.shapes[0])}."
             )
-        if name in self._tied_names.values():
-            if self._is_tied_copy(name, tensor):
-                return None
-        elif name in self._admitted:
-            raise ConfigError(f"{name} comes twice.")
+        if name in self._tied_names.values() and self._is_tied_copy(name, tensor):
+            return None
         self._admitted.add(name)
         return name
 
@@ -184,13 +128,14 @@ class _SourceCheck:
         """Refuse missing tensors, and skipped ones that a fresh start would have read."""
         if missing := [name for name in self._expected if name not in self._admitted]:
             more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
-            raise ConfigError(f"They lack {', '.join(missing[:3])}{more}.")
+            raise ConfigError(f"The new weights lack {', '.join(missing[:3])}{more}.")
         if self._model.spec.via_transformers or not self._skipped:
             return
         stored = self._admitted | self._skipped
         if wanted := sorted(self._skipped & self._read_by_a_start(stored).keys()):
             raise ConfigError(
-                f"They hold {wanted[0]}, and the model was started from a checkpoint without it."
+                f"The new weights hold {wanted[0]}, and the model was started from a checkpoint "
+                "without it."
             )
 
     def _spec_of(self, name: str) -> TensorSpec | None:
@@ -205,7 +150,7 @@ class _SourceCheck:
         was_left_unread = name in (model.stored_names or ())
         may_be_zero = model.spec.quantization and name.endswith(HARMLESS_IF_ZERO)
         if not (is_leftover or was_left_unread or (may_be_zero and not tensor.any())):
-            raise ConfigError(f"They hold {name!r}, which no layer of this model reads.")
+            raise ConfigError(f"The new weights hold {name!r}, which no layer of this model reads.")
         self._skipped.add(name)
 
     def _is_tied_copy(self, name: str, tensor: Tensor) -> bool:
@@ -213,7 +158,7 @@ class _SourceCheck:
         sample = tensor.flatten()[:: tensor.numel() // _TIED_SAMPLES | 1].float().cpu().clone()
         first = self._tied_samples.setdefault(name, sample)
         if first is not sample and not first.equal(sample):
-            raise ConfigError(f"Their head differs from {name}, to which the model's head is tied.")
+            raise ConfigError(f"The new head differs from {name}, to which the model's is tied.")
         return first is not sample
 
     def _read_by_a_start(self, stored: Iterable[str] | None) -> dict[str, TensorSpec]:

@@ -8,11 +8,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from aioinfer.base.progress import Progress
+from aioinfer.checkpoint.update import Update
 from aioinfer.config.server import Config
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.layers.lora import AdapterTable
 from aioinfer.loader.find import find_checkpoint, find_weights
-from aioinfer.loader.reload import load_files, load_stream, load_tensors
+from aioinfer.loader.reload import check_weights, load_weights
+from aioinfer.loader.staging import StagedTensors
+from aioinfer.loader.update import find_tensors
 from aioinfer.machine.device import Device
 from aioinfer.runner.model_runner import ModelRunner
 from aioinfer.runner.startup import Startup
@@ -65,6 +68,20 @@ class Idle:
         alone = Collectives(ParallelState(), Device(), Progress())
         startup = Startup(config, spec, parallel or ParallelState(), Device(), alone)
         self.runner = startup.run(index_of(folder, **flags))
+
+
+def load_files(model, index, device):
+    check_weights(model, index, device)
+    load_weights(model, index, device)
+
+
+def load_tensors(model, tensors, device):
+    load_files(model, find_tensors(model.spec, Update(tensors=tensors)), device)
+
+
+def load_stream(model, tensors, device):
+    staged = StagedTensors(tensors)
+    load_files(model, find_tensors(model.spec, Update(staged_files=(*staged.files,))), device)
 
 
 def from_files(model, folder, **flags):

@@ -7,8 +7,9 @@ import torch
 from safetensors.torch import save_file
 
 from aioinfer.checkpoint.identity import unchanged
+from aioinfer.checkpoint.update import Update
 from aioinfer.errors import CheckpointChangedError, ConfigError
-from aioinfer.loader.reload import load_pooler
+from aioinfer.loader.heads import read_heads
 from tests.checkpoint.folders import load, write_sentence_files
 from tests.tiny import make_checkpoint
 
@@ -27,16 +28,18 @@ def test_a_new_file_is_noticed_and_can_be_loaded_in_place(tmp_path):
     make_checkpoint(tmp_path)
     write_sentence_files(tmp_path, {}, after=("Dense",))
     write_dense(tmp_path, 8, seed=0)
-    pooler = load(tmp_path)[0].pooler
+    checkpoint = load(tmp_path)[0]
+    pooler = checkpoint.pooler
     [layer] = pooler.dense
 
     expected = write_dense(tmp_path, 8, seed=1)
     with pytest.raises(CheckpointChangedError, match="2_Dense"), unchanged(pooler.weight_files):
         pass
-    load_pooler(pooler, tmp_path)
-    with unchanged(pooler.weight_files):
-        assert layer(torch.ones(64).numpy()) == pytest.approx(expected.numpy(), abs=1e-5)
+    put_in_place = read_heads(checkpoint, None, None, Update(str(tmp_path)))
+    assert layer(torch.ones(64).numpy()) != pytest.approx(expected.numpy(), abs=1e-5)
+    put_in_place()
+    assert layer(torch.ones(64).numpy()) == pytest.approx(expected.numpy(), abs=1e-5)
 
     write_dense(tmp_path, 4, seed=2)
     with pytest.raises(ConfigError, match="other Dense modules"):
-        load_pooler(pooler, tmp_path)
+        read_heads(checkpoint, None, None, Update(str(tmp_path)))

@@ -7,7 +7,6 @@ from aioinfer.base.progress import Progress
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import ConfigError
 from aioinfer.kernels.quantized import tensors_of
-from aioinfer.loader.reload import load_tensors
 from aioinfer.machine.device import Device
 from aioinfer.quantization.format import Cut, Piece
 from aioinfer.quantization.gptq import Gptq
@@ -17,7 +16,7 @@ from tests.models.hybrid.making import make_hybrid
 from tests.quantization.exported import make_exported
 from tests.quantization.models import make_quantized
 from tests.tiny import make_checkpoint
-from tests.weights.checkpoints import FLAGS, Idle, assert_reloads, read
+from tests.weights.checkpoints import FLAGS, Idle, assert_reloads, load_tensors, read
 
 pytestmark = pytest.mark.offline
 

@@ -7,14 +7,25 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from aioinfer.checkpoint.update import Update
 from aioinfer.errors import ConfigError
-from aioinfer.loader.reload import load_files, load_stream, load_tensors
+from aioinfer.loader.update import find_tensors
 from aioinfer.machine.device import Device
 from tests.models.test_parity import Rig
 from tests.quantization.exported import make_exported
 from tests.quantization.models import make_quantized
 from tests.tiny import make_checkpoint
-from tests.weights.checkpoints import FLAGS, contents, index_of, read, retrained, write
+from tests.weights.checkpoints import (
+    FLAGS,
+    contents,
+    index_of,
+    load_files,
+    load_stream,
+    load_tensors,
+    read,
+    retrained,
+    write,
+)
 
 pytestmark = pytest.mark.offline
 
@@ -57,9 +68,9 @@ def damaged(folder, changes):
 
 def assert_refused(model, cause, load, source):
     before = contents(model)
-    with pytest.raises(ConfigError, match=f"{cause}.*weights are unchanged"):
+    with pytest.raises(ConfigError, match=cause):
         load(model, source, Device())
-    assert contents(model) == before and not model.parameters.is_mixed
+    assert contents(model) == before
 
 
 @pytest.mark.parametrize("cause", FAULTS)
@@ -68,13 +79,8 @@ def test_nothing_is_overwritten(model, other, cause):
 
 
 @pytest.mark.parametrize("cause", FAULTS)
-def test_a_stream_says_what_it_has_left_and_a_whole_one_mends_it(model, folder, other, cause):
-    before = contents(model)
-    with pytest.raises(ConfigError, match=f"{cause}.*partly overwritten"):
-        load_stream(model, damaged(other, FAULTS[cause]).items(), Device())
-    assert model.parameters.is_mixed
-    load_stream(model, read(folder).items(), Device())
-    assert contents(model) == before and not model.parameters.is_mixed
+def test_a_stream_overwrites_nothing_either(model, other, cause):
+    assert_refused(model, cause, load_stream, damaged(other, FAULTS[cause]).items())
 
 
 def test_a_stream_may_not_repeat_a_tensor(model, other):
@@ -85,10 +91,11 @@ def test_a_stream_may_not_repeat_a_tensor(model, other):
 
 def test_another_models_files_and_truncated_ones(model, tmp_path):
     make_checkpoint(tmp_path, tie_word_embeddings=True, intermediate_size=80)
-    assert_refused(model, "has the shape", load_files, index := index_of(tmp_path))
+    assert_refused(model, "has the shape", load_files, index_of(tmp_path))
     path = tmp_path / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-9])
-    assert_refused(model, "truncated", load_files, index)
+    with pytest.raises(ConfigError, match="truncated"):
+        find_tensors(model.spec, Update(str(tmp_path)))
 
 
 def test_a_tied_head_may_come_under_either_name_or_both(model, folder, other):
@@ -143,7 +150,6 @@ def test_a_load_needs_no_second_copy_of_the_model(tmp_path):
     sources = {
         load_files: index_of(tmp_path),
         load_tensors: tensors,
-        load_stream: ((key, tensors[key].clone()) for key in sorted(tensors)),
     }
     for load, source in sources.items():
         with PeakMemory() as memory:

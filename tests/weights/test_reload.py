@@ -7,7 +7,6 @@ import torch
 from transformers import CONFIG_MAPPING, AutoModelForSequenceClassification
 
 from aioinfer.kernels.batch import Batch
-from aioinfer.loader.reload import load_files, load_tensors
 from aioinfer.machine.device import Device
 from aioinfer.models.registry import FAMILIES as REGISTRY
 from tests.families import FAMILIES, UNPADDED
@@ -31,6 +30,8 @@ from tests.weights.checkpoints import (
     from_a_stream,
     from_files,
     index_of,
+    load_files,
+    load_tensors,
     logits,
     read,
     retrained,
