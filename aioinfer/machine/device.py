@@ -1,7 +1,9 @@
 """All that differs between a CPU and a CUDA device."""
 
+import ctypes
 import gc
 import math
+import mmap
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,7 +14,7 @@ from weakref import WeakSet
 import psutil
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError, UnavailableError
@@ -103,6 +105,21 @@ class Device:
     def release(self) -> None:
         """Give back the memory of tensors that nothing refers to any more."""
         gc.collect()  # a runner is a reference cycle
+        self.release_unused()
+
+    def release_unused(self) -> None:
+        """Give back the freed memory that torch keeps for later tensors."""
+
+    def free(self, storage: UntypedStorage) -> None:
+        """Drop a storage's content. A CPU keeps the addresses, which the C kernels have noted."""
+        start = storage.data_ptr()
+        gap = -start % mmap.PAGESIZE
+        if (num_pages := (storage.nbytes() - gap) // mmap.PAGESIZE) > 0:
+            size = ctypes.c_size_t(num_pages * mmap.PAGESIZE)
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start + gap), size, mmap.MADV_DONTNEED)
+
+    def reallocate(self, storage: UntypedStorage, nbytes: int) -> None:
+        """Undo `free`. On a GPU the address changes, so no graph may have outlived `free`."""
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Record `work` without running it, and return a function that replays it."""
@@ -174,10 +191,15 @@ class CudaDevice(Device):
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
-    def release(self) -> None:
-        super().release()
+    def release_unused(self) -> None:
         torch.cuda.empty_cache()
         torch._C._host_emptyCache()  # torch caches pinned memory too, such as an offloaded cache's
+
+    def free(self, storage: UntypedStorage) -> None:
+        storage.resize_(0)
+
+    def reallocate(self, storage: UntypedStorage, nbytes: int) -> None:
+        storage.resize_(nbytes)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Capture a CUDA graph, without the `torch.cuda.graph` context manager.

@@ -82,6 +82,29 @@ class Startup:
                 check.of_graphs(runner, self.fallbacks)
             return runner
 
+    def new_runner(
+        self, model: Network, limits: Limits, adapters: AdapterStore | None = None
+    ) -> ModelRunner:
+        """Allocate a KV cache and a step's buffers. No other rank takes part."""
+        return ModelRunner(
+            model, limits, self.device, self.collectives, self.progress.tick, adapters
+        )
+
+    def warm_up(self, runner: ModelRunner, sizes: list[int] | None = None) -> None:
+        """Compile what a step needs, and capture graphs of those sizes, or else of every size."""
+        if not self.device.is_gpu:
+            is_eager = self.config.enforce_eager or self.spec.via_transformers
+            if self.fallbacks.native is not None and self.parallel.tp_size == 1 and not is_eager:
+                runner.graphs.use_tapes()
+            return
+        max_tokens = runner.limits.max_num_batched_tokens
+        sizes = sizes or buckets(max_tokens)
+        for size in warm_up_sizes(sizes, max_tokens):
+            runner.dummy_run(size)
+        runner.dummy_sampler_run()
+        self.fallbacks.capture(runner.graphs, sizes)
+        self.device.synchronize()
+
     def _check_logits(self, model: Network, manifest: Manifest) -> LogitsCheck | None:
         """Check the kernels' logits. transformers' layers have their own check, and no graphs."""
         if self.spec.via_transformers:
@@ -99,9 +122,7 @@ class Startup:
             model, self.collectives, manifest.kernels, self._cache_dtype, large_steps
         )
         limits = self._sizing(model, self._wanted).holding(check.length)
-        check.of_kernels(
-            ModelRunner(model, limits, self.device, self.collectives, self.progress.tick), choice
-        )
+        check.of_kernels(self.new_runner(model, limits), choice)
         self.device.release()
         return check
 
@@ -198,19 +219,7 @@ class Startup:
 
     def _warm_runner(self, model: Network, limits: Limits, sizes: list[int]) -> ModelRunner:
         table = model.adapters
-        max_cpu_loras = self.config.max_cpu_loras
-        store = AdapterStore(table, self.device, max_cpu_loras) if table else None
-        runner = ModelRunner(
-            model, limits, self.device, self.collectives, self.progress.tick, store
-        )
-        if not self.device.is_gpu:
-            is_eager = self.config.enforce_eager or self.spec.via_transformers
-            if self.fallbacks.native is not None and self.parallel.tp_size == 1 and not is_eager:
-                runner.graphs.use_tapes()
-            return runner
-        for size in warm_up_sizes(sizes, limits.max_num_batched_tokens):
-            runner.dummy_run(size)
-        runner.dummy_sampler_run()
-        self.fallbacks.capture(runner.graphs, sizes)
-        self.device.synchronize()
+        store = AdapterStore(table, self.device, self.config.max_cpu_loras) if table else None
+        runner = self.new_runner(model, limits, store)
+        self.warm_up(runner, sizes)
         return runner
