@@ -127,7 +127,10 @@ class Generation(ABC):
             outcome.set_exception(self._error)
         elif self._unread:
             try:
-                taken = take(self._read())
+                deltas = self._read()
+                if (meter := self.request.meter) is not None:
+                    meter.on_deltas(deltas)
+                taken = take(deltas)
             except Exception as error:
                 outcome.set_exception(error)
                 del outcome  # the error refers to this frame, which would make a cycle

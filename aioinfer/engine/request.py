@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from aioinfer.base.fairness import CLIENT, Client
+from aioinfer.engine.meter import METER, Meter
 from aioinfer.engine.sequence import FinishReason
 from aioinfer.errors import ContextLengthError, RequestError
 from aioinfer.multimodal.crops import ImageSpan, distinct_crops
@@ -92,6 +93,7 @@ class Request(Struct, frozen=True, kw_only=True):
     priority: int = 0
     cache_salt: str = ""
     client: Client = field(default_factory=CLIENT.get)
+    meter: Meter | None = field(default_factory=METER.get)
     prompt_field: str = "prompt"
     """The name of the API's field that holds the prompts, for error messages."""
 
@@ -109,7 +111,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
     def portable(self) -> Self:
         """A copy without the fields that cannot be sent to another process as JSON."""
-        return replace(self, images=(), grammar=None, thinking_budget=None, parser=None)
+        return replace(self, images=(), grammar=None, thinking_budget=None, parser=None, meter=None)
 
     def new_matcher(self) -> Matcher | None:
         is_limited = self.grammar or self.thinking_budget
