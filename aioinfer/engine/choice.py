@@ -93,7 +93,7 @@ class Choice:
             self._add_text(delta, self._detokenizer.flush(), is_last=True)
         if parser:
             assert delta.events is not None
-            is_cut = delta.finish_reason == "length" or (stops and stops.found)
+            is_cut = delta.finish_reason != "stop" or (stops and stops.found)
             delta.events += parser.break_off() if is_cut else parser.finish()
             if parser.in_call and not is_cut:
                 log.warning("The model wrote a damaged tool call, which was left unfinished.")

@@ -7,10 +7,13 @@ from typing import Any, Self, TypeVar
 
 from msgspec import Struct
 
-from aioinfer.engine.request import Delta, Request, Usage
-from aioinfer.errors import AioinferError
+from aioinfer.engine.request import Delta, Request, Usage, WeightVersionSpan
+from aioinfer.errors import AioinferError, UnavailableError
 
 T = TypeVar("T")
+
+DEFAULT_VERSION = "default"
+"""The label of the weights that a model starts with, as in vLLM."""
 
 _MAX_PARTS = 64  # deltas that `whole` keeps for a choice before it merges them
 
@@ -42,6 +45,9 @@ class Generation(ABC):
 
     def __init__(self, request: Request) -> None:
         self.request = request
+        self.weight_version = DEFAULT_VERSION
+        self._earlier_versions: tuple[tuple[str, list[int]], ...] = ()
+        """Each with the number of tokens that every choice had when that version was replaced."""
         self._reader: tuple[Callable[[list[Delta]], Any], asyncio.Future[Any]] | None = None
         self._error: AioinferError | None = None
 
@@ -63,6 +69,36 @@ class Generation(ABC):
 
     @abstractmethod
     def _abort(self) -> None: ...
+
+    def _num_generated(self) -> list[int]:
+        """The output tokens of each choice so far, whether they have been read or not."""
+        raise NotImplementedError
+
+    def _finish_as_aborted(self) -> None:
+        """Give every unfinished choice a last delta."""
+        raise NotImplementedError
+
+    def abort(self) -> None:
+        """End the choices where they are. A prompt's logprobs cannot be sent in part."""
+        if self.request.sampling.prompt_logprobs is None or all(self._num_generated()):
+            self._finish_as_aborted()
+        else:
+            self.fail(aborted())
+
+    def set_weight_version(self, version: str) -> None:
+        if version != self.weight_version:
+            self._earlier_versions += ((self.weight_version, self._num_generated()),)
+            self.weight_version = version
+
+    def _version_spans(self, choice: int, num_tokens: int) -> list[WeightVersionSpan]:
+        ends = [(version, counts[choice]) for version, counts in self._earlier_versions]
+        spans = []
+        start = 0
+        for version, end in (*ends, (self.weight_version, num_tokens)):
+            if (end := min(end, num_tokens)) > start:
+                spans.append(WeightVersionSpan(version, start, end))
+                start = end
+        return spans
 
     def fail(self, error: AioinferError) -> None:
         if self._unfinished:
@@ -137,3 +173,8 @@ class Generation(ABC):
             else:
                 if taken is not None or not self._unfinished:
                     outcome.set_result(taken)
+
+
+def aborted() -> UnavailableError:
+    """The error of a request that is aborted before it has anything to return."""
+    return UnavailableError("The request was aborted, by /abort_requests or by a pause.")

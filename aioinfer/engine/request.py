@@ -1,6 +1,7 @@
 """The requests that the engine takes, and the outputs that it returns."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Literal, Self
@@ -24,6 +25,9 @@ from aioinfer.text.stops import StopFinder
 MAX_CHOICES = 2048
 MAX_PROMPT_TOKENS = 1 << 22
 MAX_LOGPROBS = 1 << 23
+
+REQUEST_ID = ContextVar("request_id", default="")
+"""The server sets this in each request's task, so that /abort_requests can name the request."""
 
 _TIKTOKEN_HINT = (
     " LangChain's OpenAIEmbeddings sends tiktoken's ids, unless it is given "
@@ -94,6 +98,7 @@ class Request(Struct, frozen=True, kw_only=True):
     cache_salt: str = ""
     client: Client = field(default_factory=CLIENT.get)
     meter: Meter | None = field(default_factory=METER.get)
+    id: str = field(default_factory=REQUEST_ID.get)
     prompt_field: str = "prompt"
     """The name of the API's field that holds the prompts, for error messages."""
 
@@ -171,6 +176,7 @@ class PoolingRequest(Struct, frozen=True, kw_only=True):
     priority: int = 0
     cache_salt: str = ""
     client: Client = field(default_factory=CLIENT.get)
+    id: str = field(default_factory=REQUEST_ID.get)
     prompt_field: str = "input"
 
     @property
@@ -234,6 +240,14 @@ def check_token_ids(tokens: Collection[int], vocab_size: int, field: str, hint: 
             )
 
 
+class WeightVersionSpan(Struct, frozen=True, gc=False):
+    """A choice's output tokens from `start` up to `end` came from the weights with this label."""
+
+    version: str
+    start: int
+    end: int
+
+
 class Delta(Struct, array_like=True, gc=False):
     """What one choice has produced since its last delta."""
 
@@ -257,6 +271,8 @@ class Delta(Struct, array_like=True, gc=False):
     """The choice finished by itself with complete tool calls, so its reason is `tool_calls`."""
     thought: int = 0
     """How many of all the choice's tokens so far were reasoning."""
+    weight_versions: Sequence[WeightVersionSpan] = ()
+    """In the last delta, the versions of the weights that made all of the choice's tokens."""
 
     @property
     def parts(self) -> list[Event]:

@@ -127,8 +127,8 @@ class Builder:
         elif isinstance(delta.stop_reason, str):
             self._ending = output.MessageEnding("stop_sequence", delta.stop_reason)
         else:
-            is_long = delta.finish_reason == "length"
-            self._ending = output.MessageEnding(self._length_reason if is_long else "end_turn")
+            is_whole = delta.finish_reason == "stop"
+            self._ending = output.MessageEnding("end_turn" if is_whole else self._length_reason)
         change = output.MessageDelta(self._ending, output.MessageUsage.of(self._generation.usage))
         return last + framed(change) + framed(output.MessageStop())
 
