@@ -113,6 +113,8 @@ class Sampler:
 
     def dummy_run(self, hidden: Tensor) -> None:
         """Compile each variant on padding rows, and take as much memory as any step can."""
+        for tile_rows in 16, 64:  # a head that Triton multiplies has a variant for each tile
+            self._head(hidden[:tile_rows])
         logits = self._head(hidden[: self._max_logits_rows])
         processed = logits.clone()
         self._logits_processor.dummy_run(processed)
