@@ -1,14 +1,14 @@
 """Who may call, and who is calling: API keys and TLS."""
 
-import hashlib
-import hmac
 import ssl
 
 from aiohttp import hdrs, web
+from msgspec.structs import replace
 
 from aioinfer.base.fairness import CLIENT, Client
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, RequestError
+from aioinfer.http.core.keys import Key, KeyEntry, Keyring, digest_of
 
 _RANK_HEADER = "X-data-parallel-rank"
 
@@ -17,32 +17,29 @@ class Clients:
     """Checks a request's API key, and works out which client the request belongs to."""
 
     def __init__(self, config: Config) -> None:
-        self._digests = [*dict.fromkeys(map(_digest, config.api_key))]
+        """With `--keys-file`, nobody is admitted until the file's keys are put in `keyring`."""
+        digests = dict.fromkeys(map(digest_of, config.api_key))
+        self.keyring = Keyring()
+        self.keyring.replace(KeyEntry(f"key-{n}", digest) for n, digest in enumerate(digests, 1))
+        self._has_keys = config.has_keys
+        self._has_keys_file = config.keys_file is not None
+        self._keys_are_clients = self._has_keys_file or len(digests) > 1
         self._shares_cache = config.share_prefix_cache
         self._ranks = {str(rank): rank for rank in range(config.data_parallel_size)}
 
-    def key_of(self, request: web.Request) -> str:
-        """Return a label for the request's API key, or "" if it has no valid key.
+    def key_of(self, request: web.Request) -> Key | None:
+        """Return the request's API key, if it has a valid one."""
+        if not self._has_keys:
+            return None
+        scheme, _, bearer = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+        secrets = bearer if scheme.lower() == "bearer" else None, request.headers.get("X-Api-Key")
+        keys = (self.keyring.find(secret.strip()) for secret in secrets if secret is not None)
+        return next(filter(None, keys), None)
 
-        The check takes constant time: digests hide a key's length, and every digest is compared.
-        """
-        if not self._digests:
-            return ""
-        scheme, _, key = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
-        keys = (key if scheme.lower() == "bearer" else None, request.headers.get("X-Api-Key"))
-        offered = [_digest(each.strip()) for each in keys if each is not None]
-        matches = [
-            number
-            for offered_digest in offered
-            for number, digest in enumerate(self._digests, 1)
-            if hmac.compare_digest(offered_digest, digest)
-        ]
-        return f"key {matches[0]}" if matches else ""
+    def is_authorized(self, key: Key | None) -> bool:
+        return key is not None or not self._has_keys
 
-    def is_authorized(self, key: str) -> bool:
-        return bool(key) or not self._digests
-
-    def identify(self, request: web.Request, key: str) -> Client:
+    def identify(self, request: web.Request, key: Key | None) -> Client:
         rank = request.headers.get(_RANK_HEADER)
         if rank is not None and rank not in self._ranks:
             raise RequestError(
@@ -50,11 +47,20 @@ class Clients:
                 f"--data-parallel-size is {len(self._ranks)}.",
                 _RANK_HEADER,
             )
-        return Client(
-            name=key if key and len(self._digests) > 1 else request.remote or "",
-            key=key,
-            cache_scope="" if self._shares_cache else key,
+        client = Client(
+            name=request.remote or "",
             data_parallel_rank=None if rank is None else self._ranks[rank],
+            is_admin=bool(key and key.entry.admin) if self._has_keys_file else None,
+        )
+        if key is None:
+            return client
+        return replace(
+            client,
+            name=key.id if self._keys_are_clients else client.name,
+            key=key.id,
+            cache_scope="" if self._shares_cache else key.id,
+            weight=key.entry.weight,
+            models=key.entry.models,
         )
 
 
@@ -81,10 +87,6 @@ def require_admin(
             text=f"This route is off. Start the server with {flag}, or with a --keys-file that has "
             "an administrator."
         )
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
 
 
 def tls_context(config: Config) -> ssl.SSLContext | None:

@@ -1,22 +1,24 @@
-"""GET /metrics, under vLLM's names, and the periodic line in the log."""
+"""GET /metrics, under vLLM's names."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, product
 
 from prometheus_client import ProcessCollector, generate_latest
-from prometheus_client.core import Metric
+from prometheus_client.core import GaugeMetricFamily, Metric, Sample
 from prometheus_client.utils import floatToGoString
 
-from aioinfer.app.assembly import App
-from aioinfer.engine.lora import Adapters
+from aioinfer.app.assembly import App, Model
+from aioinfer.app.catalog import Catalog
+from aioinfer.base.fairness import CLIENT
+from aioinfer.config.server import Config
 from aioinfer.engine.stats import EngineState, Histogram
+from aioinfer.http.core.keys import Keyring
+from aioinfer.http.request_metrics import RequestMetrics, key_metrics
+from aioinfer.http.throughput import ThroughputLog
 from aioinfer.replicas.state import ReplicaState
-
-log = logging.getLogger(__name__)
 
 _LAG_INTERVAL = 0.1
 _LOG_INTERVAL = 10
@@ -67,51 +69,71 @@ class _Snapshot:
 
 
 class Metrics:
-    """Renders the metrics on each scrape, from counters that the engine and the ranks keep."""
+    """Renders the metrics on each scrape, from counters that the engines and the ranks keep."""
 
-    def __init__(self, app: App) -> None:
-        self._app = app
+    def __init__(self, catalog: Catalog, keyring: Keyring | None = None) -> None:
+        self.requests = RequestMetrics()
+        self._catalog = catalog
+        self._keyring = keyring or Keyring()
         self._lag = Histogram((0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1))
         self._process = ProcessCollector(registry=None)
 
     async def render(self, shows_adapter_names: bool) -> bytes:
-        """Adapters are often named for customers, so showing their names needs the API key."""
-        await self._app.refresh()
-        hidden = () if shows_adapter_names else _ADAPTER_LABELS
-        return generate_latest(_Snapshot([*self._collect(hidden), *self._process.collect()]))
+        """Adapters are often named for customers, so only a key that may use all sees the names."""
+        await asyncio.gather(*(app.refresh() for app in self._catalog.apps))
+        reader = CLIENT.get()
+        sees_all = shows_adapter_names and (reader.is_admin or reader.models is None)
+        metrics = [
+            *self._model_metrics(() if sees_all else _ADAPTER_LABELS),
+            *self._server_metrics(),
+            *self.requests.collect(),
+            *key_metrics(self._keyring, reader),
+            *self._process.collect(),
+        ]
+        return generate_latest(_Snapshot(metrics))
 
     async def observe(self) -> None:
         """Measure the event loop's lag, and log throughput while there is any."""
+        throughput = ThroughputLog(self._catalog)
         since = time.monotonic()
-        totals: dict[int, tuple[int, int]] = {}
         while True:
             due = time.monotonic() + _LAG_INTERVAL
             await asyncio.sleep(_LAG_INTERVAL)
             now = time.monotonic()
-            if self._app.model is None:
+            if not self._catalog.is_ready:
                 since = now
                 continue
             self._lag.observe(max(0, now - due))
-            if now - since >= _LOG_INTERVAL and not self._app.config.disable_log_stats:
-                _log_throughput(self._app.states(), totals, now - since)
+            if now - since >= _LOG_INTERVAL and not self._catalog.config.disable_log_stats:
+                throughput.write(now - since)
                 since = now
 
-    def _collect(self, hidden_labels: tuple[str, ...]) -> Iterator[Metric]:
-        """Yield each metric family once, with every replica's samples under its `engine` label."""
+    def _server_metrics(self) -> Iterator[Metric]:
+        lag = _histogram("aioinfer:event_loop_lag_seconds", "On rank 0.", self._lag)
+        if len(models := self._catalog.models) == 1:
+            lag.samples = _labelled(lag, models[0].config, 0)
+        yield lag
+        if self._catalog.config.keys_file is not None:
+            yield GaugeMetricFamily(
+                "aioinfer:keys_file_stale",
+                "1 while the keys file cannot be used, and its last good version is in force.",
+                int(self._keyring.is_stale),
+            )
+
+    def _model_metrics(self, hidden_labels: tuple[str, ...]) -> Iterator[Metric]:
+        """Yield each metric family once, with the samples of every model's every replica."""
         families: dict[str, Metric] = {}
-        for index, state in enumerate(self._app.states()):
-            labels = {"model_name": self._app.config.model_names[0], "engine": str(index)}
-            for metric in self._replica_metrics(index, state):
-                samples = [each._replace(labels=labels | each.labels) for each in metric.samples]
-                for sample, label in product(samples, hidden_labels):
-                    sample.labels.pop(label, None)
-                metric.samples = []
-                families.setdefault(metric.name, metric).samples += samples
+        for app in self._catalog.apps:
+            for index, state in enumerate(app.states()):
+                for metric in self._replica_metrics(app, index, state):
+                    samples = _labelled(metric, app.config, index)
+                    for sample, label in product(samples, hidden_labels):
+                        sample.labels.pop(label, None)
+                    metric.samples = []
+                    families.setdefault(metric.name, metric).samples += samples
         yield from families.values()
 
-    def _replica_metrics(self, index: int, state: ReplicaState) -> Iterator[Metric]:
-        if index == 0:
-            yield _histogram("aioinfer:event_loop_lag_seconds", "On rank 0.", self._lag)
+    def _replica_metrics(self, app: App, index: int, state: ReplicaState) -> Iterator[Metric]:
         steps = Metric("aioinfer:rank_step_seconds", "Time that a rank spent on steps.", "summary")
         for rank, heartbeat in enumerate(state.heartbeats, index * len(state.heartbeats)):
             steps.add_sample(f"{steps.name}_count", {"rank": str(rank)}, heartbeat.steps)
@@ -124,11 +146,12 @@ class Metrics:
         yield _counter(
             "aioinfer:restarts", "Times that failed ranks were replaced.", state.restarts
         )
-        if self._app.model is not None and state.engine is not None:
-            yield from self._engine_metrics(state.engine, self._app.model.engine.adapters)
+        if app.model is not None and state.engine is not None:
+            yield from self._engine_metrics(state.engine, app.model)
 
-    def _engine_metrics(self, engine: EngineState, adapters: Adapters) -> Iterator[Metric]:
-        config = self._app.config
+    def _engine_metrics(self, engine: EngineState, model: Model) -> Iterator[Metric]:
+        config = model.config
+        adapters = model.engine.adapters
         limits = engine.limits
         stats = engine.stats
 
@@ -159,6 +182,7 @@ class Metrics:
                 running_lora_adapters=names(engine.running_adapters),
                 waiting_lora_adapters=names(engine.waiting_adapters),
             )
+        yield _counter("aioinfer:prefill_tokens", "Prompt tokens computed.", stats.prefill_tokens)
         yield _counter(
             "aioinfer:non_finite_sequences",
             "Sequences that failed because the model computed NaN or infinity.",
@@ -184,6 +208,11 @@ class Metrics:
                 yield _histogram(f"vllm:{name}", help_text, getattr(stats, field))
 
 
+def _labelled(metric: Metric, config: Config, replica: int) -> list[Sample]:
+    labels = {"model_name": config.model_names[0], "engine": str(replica)}
+    return [sample._replace(labels=labels | sample.labels) for sample in metric.samples]
+
+
 def _counter(name: str, help_text: str, value: float) -> Metric:
     counter = Metric(name, help_text, "counter")
     counter.add_sample(f"{name}_total", {}, value)
@@ -204,27 +233,3 @@ def _histogram(name: str, help_text: str, histogram: Histogram) -> Metric:
     metric.add_sample(f"{name}_count", {}, sum(histogram.counts))
     metric.add_sample(f"{name}_sum", {}, histogram.sum)
     return metric
-
-
-def _log_throughput(
-    states: list[ReplicaState], totals: dict[int, tuple[int, int]], seconds: float
-) -> None:
-    """Log each active replica's throughput, and update `totals`. A restarted one counts from 0."""
-    for index, state in enumerate(states):
-        if (engine := state.engine) is None:
-            continue
-        stats = engine.stats
-        before = totals.get(index, (0, 0))
-        now = totals[index] = stats.prompt_tokens, stats.generated_tokens
-        if now != before or engine.running:
-            log.info(
-                "%s%.0f prompt and %.0f generated tokens/s, %d running, %d waiting, KV cache "
-                "%.0f%% used, %.0f%% of prompt tokens cached",
-                f"Replica {index}: " if len(states) > 1 else "",
-                max(0, now[0] - before[0]) / seconds,
-                max(0, now[1] - before[1]) / seconds,
-                engine.running,
-                engine.waiting,
-                100 * engine.kv_cache_usage,
-                100 * stats.cache_hits / max(1, stats.cache_queries),
-            )

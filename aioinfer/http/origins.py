@@ -20,13 +20,16 @@ _ORIGIN = re.compile(
 )
 _APP_SCHEMES = ("app", "capacitor", "tauri", "vscode-file", "vscode-webview")
 """Origin schemes of desktop applications that embed a browser. No web page can send them."""
-_EXPOSED = "X-Request-Id, Request-Id, Retry-After"
+_EXPOSED = (
+    "X-Request-Id, Request-Id, Retry-After, X-RateLimit-Limit-Tokens, "
+    "X-RateLimit-Remaining-Tokens, X-RateLimit-Reset-Tokens"
+)
 
 
 class Origins:
     def __init__(self, config: Config) -> None:
         self._origins = config.allowed_origins
-        self._has_keys = bool(config.api_key)
+        self._has_keys = config.has_keys
         self._host = config.host
         self._methods = [method.upper() for method in config.allowed_methods]
         self._headers = [name.lower() for name in (*config.allowed_headers, "content-type")]

@@ -4,16 +4,21 @@ import logging
 import re
 import secrets
 import time
+from collections.abc import Iterator
+from typing import Literal
 
 from aiohttp import web
-from msgspec import ValidationError, convert
+from msgspec import UNSET, UnsetType, ValidationError, convert
 from msgspec.json import encode
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
+from aioinfer.base.fairness import CLIENT
 from aioinfer.engine.generation import Generation, Summary
 from aioinfer.engine.request import Usage
 from aioinfer.errors import AioinferError, RequestError
+from aioinfer.http.core.metering import RequestMeter
 from aioinfer.http.core.scheduling import Int64, Scheduling
+from aioinfer.http.core.timings import PerRequestMetrics, per_request_metrics
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +37,10 @@ class Exchange:
         self.id = offered if self._has_id_header else secrets.token_hex(16)
         self.is_authorized = True
         """False if the server has API keys and the request has none, which public routes allow."""
+        self.meter = RequestMeter()
+        self.service_tier: Literal["default", "flex"] | UnsetType = UNSET
+        """The tier that serves the request, for its reply. It is unset unless one was asked for."""
+        self.response_bytes = 0
         self.usage: Usage | None = None
         self.summary: Summary | None = None
         self.error_type: str | None = None
@@ -47,10 +56,26 @@ class Exchange:
             raise RequestError("`stream` must be false, since there is no connection.", "stream")
         return self._http
 
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.start
+
+    @property
+    def is_still_authorized(self) -> bool:
+        """As `is_authorized`, for a long request whose key may have been revoked since."""
+        return self.is_authorized and not (self.meter.key and self.meter.key.is_revoked)
+
     def merge_scheduling(self, body: object) -> None:
-        """Merge the body's `request_id` and `priority` with the headers, which win as in vLLM."""
+        """Apply the body's scheduling fields. The headers win over them, as in vLLM."""
         if not isinstance(body, Scheduling):
             return
+        if body.service_tier == "flex":
+            self.service_tier = "flex"
+            # Flex requests are a client of their own, so they cannot fill their key's queue.
+            client = CLIENT.get()
+            CLIENT.set(replace(client, name=f"{client.name} flex", is_flex=True))
+        elif body.service_tier is not None:
+            self.service_tier = "default"
         if body.request_id and not self._has_id_header and _PLAIN_ID.fullmatch(body.request_id):
             self.id = body.request_id
         if (priority := self.http.headers.get(_PRIORITY_HEADER)) is not None:
@@ -63,6 +88,19 @@ class Exchange:
     def record_generation(self, generation: Generation) -> None:
         """Keep a generation's usage and timings for the log and the trace, but not its tokens."""
         self.usage, self.summary = generation.usage, generation.summary
+        self.meter.on_cached(self.usage.cached_tokens)
+
+    def reply_metrics(
+        self, generation: Generation, is_enabled: bool
+    ) -> PerRequestMetrics | UnsetType | None:
+        """The `metrics` field of a finished generation's reply."""
+        return per_request_metrics(generation, self.meter.first_content_at) if is_enabled else UNSET
+
+    def mark(self, response: web.StreamResponse) -> None:
+        """Add the request's own headers to its response."""
+        response.headers["X-Request-Id"] = self.id
+        response.headers.update(self.meter.headers())
+        self.response_bytes = response.content_length or 0
 
     def record_error(self, error: Exception) -> None:
         """Keep an error's reason for the log, without the user's text.
@@ -84,20 +122,41 @@ class Exchange:
         if not log.isEnabledFor(level):
             return
         http = self.http
-        seconds = time.monotonic() - self.start
+        seconds = self.seconds
         path = _RESPONSE_ID.sub("resp_...", http.rel_url.raw_path[:200])
         line = f"{http.method} {path} {status} in {seconds:.3f} s"
         fields = {"method": http.method, "path": path, "status": status, "seconds": seconds}
         details: dict[str, object] = {"client": http.remote or "local", "request_id": self.id}
         if self.trace_id is not None:
             details["trace_id"] = self.trace_id
-        if self.usage is not None:
-            details |= asdict(self.usage)
+        details.update(self._work_fields())
         details |= self._error_fields
         if self.body is not None:
             details["body"] = self.body
         line += "".join(f" {name}={value}" for name, value in details.items())
         log.log(level, "%s", line, extra={"fields": fields | details})
+
+    def _work_fields(self) -> Iterator[tuple[str, object]]:
+        """The log's fields about who asked which model, and how the engine served the request."""
+        meter = self.meter
+        if meter.key is not None:
+            yield "key", meter.key.entry.name
+        if meter.model_name is not None:
+            yield "model", meter.model_name
+        if self.service_tier == "flex":
+            yield "service_tier", "flex"
+        if self.usage is not None:
+            yield from asdict(self.usage).items()
+        if (summary := self.summary) is None:
+            return
+        admitted_at = summary.admitted_at or time.monotonic()  # or it left while it was waiting
+        yield "queue_seconds", round(admitted_at - summary.arrived_at, 3)
+        if summary.first_token_at:
+            yield "first_token_seconds", round(summary.first_token_at - self.start, 3)
+        reasons = sorted(meter.finish_reasons)
+        if meter.finish_reasons.total() < summary.n:
+            reasons.append("abort")
+        yield "finish_reason", ",".join(reasons)
 
 
 EXCHANGE = web.RequestKey("exchange", Exchange)

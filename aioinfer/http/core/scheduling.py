@@ -12,6 +12,7 @@ ShortStr = Annotated[str, Meta(max_length=1024)]
 
 class Scheduling(Struct, kw_only=True):
     priority: Int64 | None = None
+    service_tier: ShortStr | None = None
     cache_salt: ShortStr | None = None
     request_id: ShortStr | None = None
 
