@@ -24,6 +24,18 @@ ENCODER_CACHE_TOKENS = 16384
 Pooling = Literal["last", "mean", "cls"]
 
 
+class WhisperRules(Struct, frozen=True, kw_only=True):
+    """Which tokens Whisper may sample where. See `runner/whisper_rules.py`."""
+
+    header: tuple[tuple[int, int], ...]
+    """For each of the output's first tokens, the range of ids that it is sampled from."""
+    has_timestamps: bool
+    blank: int
+    eos: int
+    first_timestamp: int
+    """The ids of a lone space, of the end of the text, and of the time 0.00."""
+
+
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a sequence's tokens are sampled. The defaults leave the distribution unchanged."""
 
@@ -43,6 +55,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     logprobs: int | None = None
     """If set, return each sampled token's logprob, and this many top alternatives."""
     prompt_logprobs: int | None = None
+    whisper: WhisperRules | None = None
 
     @property
     def has_penalties(self) -> bool:
@@ -92,6 +105,8 @@ class CacheGroup(Struct, frozen=True, kw_only=True):
     window: int | None = None
     recurrent: bool = False
     """If true, a block holds one recurrent state in place of `block_size` tokens' entries."""
+    encoder_tokens: int = 0
+    """If set, the group is for cross-attention, and holds this many tokens of every sequence."""
     blocks_per_page: int = 1
 
 
@@ -120,7 +135,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     @property
     def first_state_column(self) -> int:
         """In a block table, a recurrent group's working states follow the columns of tokens."""
-        return -(-self.max_length // (4 * self.block_size)) * 4  # tables stay 16-byte aligned
+        tokens = max(self.max_length, *(group.encoder_tokens for group in self.groups))
+        return -(-tokens // (4 * self.block_size)) * 4  # tables stay 16-byte aligned
 
     @property
     def has_states(self) -> bool:
@@ -145,6 +161,8 @@ class Limits(Struct, frozen=True, kw_only=True):
         if self.groups[group].recurrent:
             return 3  # the working state, a snapshot being read, and one being written
         size = self.block_size
+        if encoder_tokens := self.groups[group].encoder_tokens:
+            return -(-encoder_tokens // size)
         window = self.window_blocks(group)
         chunk = -(-(size - 1 + self.max_num_batched_tokens) // size)
         return min(-(-tokens // size) - max(0, cached - window), window + chunk)

@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from xxhash import xxh3_128_intdigest
 
+from aioinfer.engine.kv_cache.cross_attention import CrossAttentionTable
 from aioinfer.engine.kv_cache.groups import BlockTable, RecurrentTable, SlidingWindowTable
 from aioinfer.engine.kv_cache.pool import Block, BlockPool
 from aioinfer.engine.sequence import Sequence
@@ -225,4 +226,6 @@ class KVCacheManager:
 def _table_type(group: CacheGroup) -> type[BlockTable]:
     if group.recurrent:
         return RecurrentTable
+    if group.encoder_tokens:
+        return CrossAttentionTable
     return BlockTable if group.window is None else SlidingWindowTable
