@@ -12,6 +12,8 @@ from msgspec import Struct
 
 MAX_BIASES = 1536
 """The limit on one sequence's `logit_bias` entries and `min_tokens` stop tokens together."""
+MAX_BAD_WORD_TOKENS = 2048
+"""The limit on the tokens of one sequence's `bad_words` together."""
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON lacks."""
 SECOND_SEGMENT = 1 << 30
@@ -52,8 +54,12 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_tokens: int = 0
     stop_tokens: tuple[int, ...] = ()
     """Tokens that are banned until the output has `min_tokens` tokens."""
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    """Runs of tokens. A run's last token is banned wherever the output ends with the others."""
     logprobs: int | None = None
     """If set, return each sampled token's logprob, and this many top alternatives."""
+    logprob_token_ids: tuple[int, ...] = ()
+    """If not empty, a sampled token's alternatives are these, and `logprobs` is their number."""
     prompt_logprobs: int | None = None
     whisper: WhisperRules | None = None
 
