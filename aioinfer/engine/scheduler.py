@@ -1,9 +1,10 @@
 """Continuous batching: decides what each step computes, and applies each step's result.
 
-The scheduler never waits, and knows nothing of devices or clients. It runs ahead of the ranks, so
+The scheduler never waits, and knows nothing of devices or of HTTP. It runs ahead of the ranks, so
 it plans a step before the results of the steps in flight are known. Each policy has its own file:
 
     queues.py        the order of admission and preemption
+    fair_share.py    which API key is admitted or preempted next
     token_budget.py  how a step's tokens are shared between decodes, long and short prompts
     readiness.py     how many tokens of a prompt have their image features and offloaded blocks
     drafts.py        how many speculative tokens a decode verifies
@@ -14,15 +15,15 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import chain
+from itertools import chain, islice
 
 from aioinfer.engine.drafts import draft_policy
 from aioinfer.engine.encoder_cache import EncoderCache
+from aioinfer.engine.fair_share import FairShare
 from aioinfer.engine.kv_cache.manager import KVCacheManager, PrefixHit
 from aioinfer.engine.lora import AdapterSlots
 from aioinfer.engine.pace import PrefillPace
 from aioinfer.engine.quarantine import Quarantine, find_contaminated
-from aioinfer.engine.queues import SequenceQueue, WaitingQueue
 from aioinfer.engine.readiness import BlockLoads, PrefillInput
 from aioinfer.engine.sequence import FinishReason, Sequence
 from aioinfer.engine.stats import Stats
@@ -43,6 +44,7 @@ class Scheduler:
         store: Callable[["array[int]"], int | None],
         stats: Stats,
         pace: PrefillPace | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`store` is `Ranks.store`, which puts a prompt where the ranks can read it."""
         self._limits = limits
@@ -50,8 +52,9 @@ class Scheduler:
         self._store = store
         self._stats = stats
         self._pace = pace
-        self.waiting = WaitingQueue()
-        self.running = SequenceQueue()
+        self.fair_share = FairShare(limits, clock)
+        self.waiting = self.fair_share.waiting
+        self.running = self.fair_share.running
         self.in_flight: deque[list[Sequence]] = deque()
         """The sequences of each step that has no result yet, oldest step first."""
         self._quarantine = Quarantine(self.running)
@@ -71,7 +74,7 @@ class Scheduler:
     # Sequences come and go.
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.add(sequence)
+        self.fair_share.enqueue(sequence)
         self._quarantine.on_queued(sequence)
 
     def finish(self, sequence: Sequence, reason: FinishReason) -> None:
@@ -97,6 +100,7 @@ class Scheduler:
         self.in_flight.clear()
         self._kv_cache.clear()
         self._reset_device_state()
+        self.fair_share.on_restart()
         if self._pace:
             self._pace.on_restart()
         return culprits
@@ -121,22 +125,23 @@ class Scheduler:
         built = step.build(*self._kv_cache.end_step(), self._encoder_cache.end_step())
         self.in_flight.append(step.sequences)
         self._stats.count_submission(built, sum(step.num_scheduled_tokens))
+        prompt_tokens = sum(step.num_scheduled_tokens[step.num_decodes :])
+        self._stats.prefill_tokens += prompt_tokens
+        self.fair_share.on_step(prompt_tokens)
         if self._pace:
-            self._pace.on_step(sum(step.num_scheduled_tokens[step.num_decodes :]))
+            self._pace.on_step(prompt_tokens)
         return built
 
     def _preempt_for_waiting(self) -> None:
-        """Empty the batch for a suspect, or make room for a sequence of a more urgent priority."""
+        """Empty the batch for a suspect, or make room for a more urgent priority or a lighter key."""
         if self._quarantine.has_trial:
             return
         while self.running and self._quarantine.waiting_suspects:
-            self._preempt_last()
-        while self.running and self.waiting.outranks(self.running[-1]):
-            if self._free_rows and self._kv_cache.has_room(
-                self._kv_cache.find_hit(self.waiting[0])
-            ):
+            self._preempt()
+        while self.running and (challenger := self.fair_share.challenger()):
+            if self._free_rows and self._kv_cache.has_room(self._kv_cache.find_hit(challenger)):
                 return
-            self._preempt_last()
+            self._preempt()
 
     def _schedule_decodes(self, step: StepBuilder) -> None:
         """This loop runs for every generated token, so its usual path calls none of our code."""
@@ -144,7 +149,7 @@ class Scheduler:
         batch_size = -(-len(self.running) // self._limits.stages)  # a batch for every stage
         drafts = self._drafts
         max_drafts = drafts.max_drafts(batch_size) if drafts else 0
-        for sequence in self.running:  # preemption only ever shortens this list from its end
+        for sequence in self.running:  # preemption removes none before the present one
             position = sequence.num_computed_tokens
             if not sequence.is_decoding or position + 1 >= sequence.max_length:
                 continue
@@ -171,12 +176,12 @@ class Scheduler:
     def _allocate_or_preempt(self, sequence: Sequence) -> bool:
         """Find room for one more token. Return False if the sequence itself was preempted."""
         while not self._kv_cache.allocate(sequence, 1):
-            if self._preempt_last() is sequence:
+            if self._preempt(sequence) is sequence:
                 return False
         return True
 
     def _schedule_prompts(self, step: StepBuilder, num_preemptions: int) -> None:
-        """Running prefills go before waiting sequences, unless those are of a more urgent priority.
+        """Running prefills go before waiting sequences, unless those outrank them.
 
         A step that has preempted since the count was `num_preemptions` is short of memory, and
         admits nothing.
@@ -184,8 +189,9 @@ class Scheduler:
         prefills = [sequence for sequence in self.running if not sequence.is_decoding]
         if self._pace and len(prefills) < len(self.running):
             step.budget.num_long_tokens = self._pace.tokens
-        outranked = [sequence for sequence in prefills if self.waiting.outranks(sequence)]
-        ahead = prefills[: len(prefills) - len(outranked)]
+        ahead, outranked = self.fair_share.split_prefills(prefills)
+        if not self._quarantine.waiting_suspects:
+            self.fair_share.shorten_step(step.budget, ahead, outranked)
         if self._schedule_prefills(step, ahead) and self._stats.preemptions == num_preemptions:
             self._schedule_waiting(step)
             self._schedule_prefills(step, outranked)
@@ -210,7 +216,7 @@ class Scheduler:
             if num_uncomputed > budget.num_tokens and not sequence.has_unsplittable_images:
                 budget.reserve_for_short_prompts(self._prompt_lengths(prefills[index + 1 :]))
             while not self._schedule_chunk(step, sequence):
-                if self.in_flight or not step.is_empty or self._preempt_last() is sequence:
+                if self.in_flight or not step.is_empty or self._preempt(sequence) is sequence:
                     return False
             budget.release_reserve()
         return True
@@ -231,7 +237,8 @@ class Scheduler:
         """The uncomputed tokens of these prefills, and of the next prompts that can be admitted."""
         for sequence in prefills:
             yield sequence.num_uncomputed_tokens
-        for sequence in self.waiting[: min(_MAX_SHORT_CANDIDATES, len(self._free_rows))]:
+        num_candidates = min(_MAX_SHORT_CANDIDATES, len(self._free_rows))
+        for sequence in islice(self.fair_share.in_turn(), num_candidates):
             if sequence.awaits_parent:
                 continue
             if self._kv_cache.has_room(hit := self._kv_cache.find_hit(sequence)):
@@ -243,26 +250,23 @@ class Scheduler:
         Once a sequence has been skipped for want of an adapter slot, the adapter that has held its
         slot longest gets no more sequences. That slot then drains, so no adapter starves.
         """
-        queue = self._quarantine.waiting_suspects or self.waiting
         slots = self._adapter_slots
         lacks_slot = False
         lookups_left = _MAX_FRUITLESS_LOOKUPS
-        index = 0  # an admission removes the sequence from the queue, and a skip moves past it
-        while step.budget.num_tokens and lookups_left and index < len(queue):
-            sequence = queue[index]
+        for sequence in list(self._quarantine.waiting_suspects) or self.fair_share.in_turn():
+            if not (step.budget.num_tokens and lookups_left):
+                break
             if (adapter := sequence.adapter) is not None and (
                 not slots.has_room_for(adapter)
                 or (lacks_slot and adapter == slots.longest_resident)
             ):
                 lacks_slot = True
-                index += 1
             elif sequence.awaits_parent or self._encoder_cache.is_busy_for(sequence):
-                index += 1
+                continue
             elif not self._may_admit(step, sequence):
                 break
             elif not self._may_start(step, hit := self._kv_cache.find_hit(sequence)):
                 lookups_left -= 1
-                index += 1
             elif not self._admit(step, hit):
                 break
 
@@ -296,7 +300,7 @@ class Scheduler:
             return False
 
         self._dequeue(sequence)
-        self.running.add(sequence)
+        self.fair_share.start(sequence, hit.num_uncached_tokens)
         self._kv_cache.admit(hit)
         row = self._free_rows.pop()
         sequence.start_prefill(row, hit.num_tokens, self._kv_cache.pool.step)
@@ -369,6 +373,7 @@ class Scheduler:
         if self._drafts:
             self._drafts.on_result(sequences, result)
         self._stats.count_step(sequences, result.tokens)
+        self.fair_share.on_result(sequences, result.tokens)
         self._append_tokens(sequences, result.tokens)
         if result.pooled:
             self._finish_pooled([sequences[index] for index in result.pooled], result.vectors)
@@ -430,9 +435,9 @@ class Scheduler:
 
     # Moving a sequence between the queues.
 
-    def _preempt_last(self) -> Sequence:
-        """Preempt the youngest sequence of the least urgent priority, to be recomputed later."""
-        sequence = self.running[-1]
+    def _preempt(self, needy: Sequence | None = None) -> Sequence:
+        """Preempt a sequence, to be recomputed later. `needy` is a running one that lacks room."""
+        sequence = self.fair_share.victim(needy)
         self._requeue(sequence)
         self._stats.preemptions += 1
         return sequence
@@ -442,13 +447,13 @@ class Scheduler:
         self.add(sequence)
 
     def _dequeue(self, sequence: Sequence) -> None:
-        self.waiting.remove(sequence)
+        self.fair_share.dequeue(sequence)
         self._quarantine.on_dequeued(sequence)
 
     def _free(self, sequence: Sequence) -> None:
         """Take a running sequence's row, blocks and adapter slot."""
         assert sequence.row is not None
-        self.running.remove(sequence)
+        self.fair_share.stop(sequence)
         self._kv_cache.release(sequence)
         if sequence.adapter is not None:
             self._adapter_slots.release(sequence.adapter)

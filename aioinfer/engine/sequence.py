@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from aioinfer.base.fairness import Client
 from aioinfer.errors import AioinferError
 from aioinfer.multimodal.crops import ImageSpan
 from aioinfer.specs.messages import Logprob, Pooling, SamplingParams
@@ -27,6 +28,7 @@ class Sequence:
     """The limit on the prompt and the output together."""
     order: tuple[int, int]
     """Priority, then arrival. The lowest runs first, and the highest is preempted first."""
+    client: Client = field(default_factory=Client)
     sampling: SamplingParams = field(default_factory=SamplingParams)
     noise_key: int = 0
     """The seed of the sampler's noise."""
