@@ -321,7 +321,9 @@ class Scheduler:
                 num_output_tokens=len(sequence.tokens) - sequence.prompt_length,
                 adapter_slot=slot,
                 pooling=sequence.pooling,
-                grids=[(x.start, *x.crop.grid) for x in sequence.images if not x.first],
+                grids=[
+                    (x.start, *x.crop.grid, x.crop.time) for x in sequence.images if not x.first
+                ],
             )
         )
         has_room = self._schedule_chunk(step, sequence)

@@ -119,8 +119,8 @@ class Sequence:
 
     @property
     def has_unsplittable_images(self) -> bool:
-        """Whether each image must be in one chunk, because its tokens attend to each other."""
-        return bool(self.images) and self.images[0].crop.is_whole
+        """Whether an image must be in one chunk, because its tokens attend to each other."""
+        return bool(self.images) and any(span.crop.is_whole for span in self.images)
 
     @property
     def awaits_parent(self) -> bool:

@@ -191,8 +191,8 @@ class Admission(Struct, frozen=True, array_like=True):
     adapter_slot: int = -1
     pooling: Pooling | None = None
     """If set, the sequence yields a vector by this method, and samples no token."""
-    grids: list[tuple[int, int, int]] = []
-    """For M-RoPE: where each image starts, and its rows and columns of tokens."""
+    grids: list[tuple[int, int, int, int | None]] = []
+    """For M-RoPE: where each crop starts, its rows and columns of tokens, and its `time`."""
 
     @property
     def prompt_length(self) -> int:
@@ -229,6 +229,8 @@ class Placement(Struct, frozen=True, array_like=True):
     crop: int
     first: int
     """The index of the run's first feature among the crop's features."""
+    is_whole: bool = False
+    """Whether the run's tokens attend to each other. Gemma's images do, and its audio does not."""
 
 
 class ImageWork(Struct, frozen=True, array_like=True):
