@@ -91,6 +91,9 @@ class Scheduler:
         while self.running:
             self._requeue(self.running[-1])
 
+    def reset_encoder_cache(self) -> None:
+        self._encoder_cache.clear()
+
     def restart(self) -> list[Sequence]:
         """The ranks have failed, and lost all steps and caches. Return the culprits, if any."""
         culprits = self._quarantine.blame_running()
