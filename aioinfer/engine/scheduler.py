@@ -136,7 +136,7 @@ class Scheduler:
         return built
 
     def _preempt_for_waiting(self) -> None:
-        """Empty the batch for a suspect, or make room for a more urgent priority or a lighter key."""
+        """Empty the batch for a suspect, or make room for an urgent priority or a lighter key."""
         if self._quarantine.has_trial:
             return
         while self.running and self._quarantine.waiting_suspects:
