@@ -22,6 +22,7 @@ from aioinfer.kernels.shapes.products import DenseProductShape
 from aioinfer.kernels.table import TORCH, Candidate, KernelTable, UniformTable
 from aioinfer.machine.device import Device
 from aioinfer.runner.graphs import Graphs
+from aioinfer.runner.invariance import refusal
 from aioinfer.runner.kernel_choice import KernelChoice, Rejection
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,12 @@ class Fallbacks:
         config = self._config
         is_eager = config.enforce_eager or config.kernels == "torch" or GRAPHS in self.causes
         return self._device.has_graphs and not is_eager
+
+    @property
+    def wants_triton(self) -> bool:
+        return self._config.kernels == "triton" or (
+            self._config.kernels == "auto" and self._device.is_gpu
+        )
 
     def choose_kernels(
         self, shapes: Collection[KernelShape], dtype: torch.dtype, cache_dtype: torch.dtype
@@ -104,7 +111,7 @@ class Fallbacks:
             own_problem = describe(error)
         if not (problem := max(self._collectives.all_gather_values(own_problem, str))):
             return triton
-        self._refuse_if_triton_was_asked_for(f"Triton cannot be used: {problem}")
+        self._refuse_if_torch_will_not_do(f"Triton cannot be used: {problem}")
         self.causes = dict.fromkeys(KERNELS, problem)
         log.warning("SLOWER: using torch's kernels, since Triton cannot be used: %s", problem)
         self.drop_graphs("torch's attention plans its work on the host")
@@ -119,11 +126,14 @@ class Fallbacks:
     ) -> dict[KernelShape, list[Candidate]]:
         from aioinfer.kernels.candidates import candidates_for
         from aioinfer.kernels.candidates.base import Target
+        from aioinfer.kernels.candidates.invariant import InvariantCandidates
         from aioinfer.kernels.triton.tiling import gpu_of
         from aioinfer.kernels.tuning.results import Results
 
         backend = attention_backend(self._config.attention_backend)
         target = Target(triton, gpu_of(self._device.id), dtype, cache_dtype, backend)
+        if self._config.batch_invariant:
+            return {shape: InvariantCandidates(shape, target).defaults() for shape in shapes}
         results = Results(self._device.name)
         ranked = {}
         num_tuned = 0
@@ -140,14 +150,16 @@ class Fallbacks:
     def _report(self, rejection: Rejection) -> None:
         operation, shape, rejected, successor, cause = rejection
         if successor == TORCH:
-            self._refuse_if_triton_was_asked_for(f"No Triton kernel passes for {shape}: {cause}")
+            self._refuse_if_torch_will_not_do(f"No Triton kernel passes for {shape}: {cause}")
         self.causes[operation] = cause
         log.warning(
             "SLOWER: %s runs as %s, since %s failed: %s. That is only for %s.",
             *(operation, successor, rejected, cause, shape),
         )
 
-    def _refuse_if_triton_was_asked_for(self, problem: str) -> None:
+    def _refuse_if_torch_will_not_do(self, problem: str) -> None:
+        if self._config.batch_invariant:
+            raise refusal(problem)
         if self._config.kernels == "triton":
             raise ConfigError(f"{problem}. Try --kernels auto, which falls back to torch's.")
 
@@ -162,6 +174,7 @@ class Fallbacks:
             faults = check.faults(native, {*shapes} - dense)
             problem = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
         if problem:
+            self._refuse_if_torch_will_not_do(f"the C kernels cannot be used: {problem}")
             self.causes = dict.fromkeys(KERNELS, problem)
             log.warning("SLOWER: using torch's kernels. Ours need gcc (or $CC): %s", problem)
             return UniformTable(reference)

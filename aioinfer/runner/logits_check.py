@@ -30,6 +30,7 @@ from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.table import KernelTable
 from aioinfer.models.network import Network
 from aioinfer.runner.fallbacks import Fallbacks
+from aioinfer.runner.invariance import refusal
 from aioinfer.runner.kernel_choice import KernelChoice
 from aioinfer.runner.model_runner import ModelRunner
 from aioinfer.specs.cache_layout import lone_blocks, pages_needed
@@ -51,6 +52,7 @@ _PREFILL = _Part(70, 70)  # enough for FP8 products to round their inputs
 _LARGE_PREFILL = _Part(560, 560, 8)  # enough for cuBLAS's quantized products and flash-attn
 _PADDED_CHUNK = _Part(5, 5)
 _DECODES = _Part(5, 1)
+_INVARIANCE_STEPS = (1, 5, 20, 1, 40, 1, 100, 1)  # the last step takes the rest
 
 _FLOAT8_TOLERANCE = 0.25
 _NOISE_MARGIN = 3
@@ -115,6 +117,17 @@ class LogitsCheck:
             raise FaultError(
                 f"With the KV cache at its full size, {_differs(error)}. Start with --kernels "
                 "torch or a lower --kv-cache-memory-bytes, and report this with `aioinfer doctor`."
+            )
+
+    def of_invariance(self, runner: ModelRunner) -> None:
+        """Steps of every size of tile must give the logits of one step, bit for bit."""
+        whole = [_Part(self.length, self.length)]
+        growing = [_Part(size, size) for size in (*_INVARIANCE_STEPS, self.length)]
+        one, several = (self._logits(runner, parts) for parts in (whole, growing))
+        if self._max_over_ranks(one is not None and several is not None and not one.equal(several)):
+            raise refusal(
+                f"on {runner.device.name}, a request's logits depend on the size of its steps. "
+                "Please report this with `aioinfer doctor`"
             )
 
     def _compute_expected(self, runner: ModelRunner, reference: KernelTable) -> None:

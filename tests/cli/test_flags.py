@@ -275,16 +275,16 @@ def test_every_problem_is_told_at_once_with_its_own_reason():
 
 
 def test_vllms_other_commands_are_not_taken_for_models():
-    assert "no `aioinfer bench`" in refusal("bench serve --dataset-name random")
-    assert parse("serve bench").config.model == "bench"
+    assert "no `aioinfer chat`" in refusal("chat --quick hello")
+    assert parse("serve chat").config.model == "chat"
 
 
 def test_a_missing_feature_is_a_warning_unless_it_is_off():
-    line = "a/b --enable-sleep-mode --cpu-offload-gb 8 --profiler-config.profiler torch"
+    line = "a/b --calculate-kv-scales --cpu-offload-gb 8 --profiler-config.profiler torch"
     invocation = parse(line)
     assert [each.split()[0] for each in invocation.warnings] == re.findall(r"--[-a-z]+", line)
     assert invocation.notices == []
-    line += """ --no-enable-sleep-mode --cpu-offload-gb 0.0 """
+    line += """ --no-calculate-kv-scales --cpu-offload-gb 0.0 """
     assert [each.split()[0] for each in parse(line).warnings] == ["--profiler-config"]
 
 

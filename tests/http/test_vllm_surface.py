@@ -35,7 +35,8 @@ OPENAI_ONLY = {
 @pytest.fixture(scope="module")
 def flagged(tiny):
     flags = """--enable-force-include-usage --sse-keep-alive-interval 0.05 --max-num-seqs 1
-        --responses-store-bytes 0 --enable-sleep-mode --dtype float32 --kv-cache-memory-bytes 8M"""
+        --responses-store-bytes 0 --calculate-kv-scales --dtype float32
+        --kv-cache-memory-bytes 8M"""
     with Server(tiny.folder, *flags.split()) as server:
         yield server.ready()
 
@@ -103,7 +104,7 @@ def test_the_store_can_be_turned_off(flagged):
 
 
 def test_a_missing_feature_is_a_warning(flagged):
-    flagged.await_log("WARNING --enable-sleep-mode is not supported")
+    flagged.await_log("WARNING --calculate-kv-scales is not supported")
 
 
 def test_tokenizer_info_has_no_paths(server, tiny):

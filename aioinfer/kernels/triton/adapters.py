@@ -20,16 +20,17 @@ from aioinfer.kernels.triton.launch import blocks_of, launch
 from aioinfer.kernels.triton.tiling import gpu_of
 
 _MAX_SPLITS = 32  # every program of expand sums all splits
+_FIXED_SPLITS = 8  # for batch invariance, whatever the number of tokens
 _MIN_STEPS = 2  # the fewest tiles of inputs in a split
 # Programs along the rank. They loop over the rest, so a high --max-lora-rank starts few idle ones.
 _MAX_RANK_PROGRAMS = 4
 
 
-def plan_adapters(slots: Tensor, ranks: Tensor) -> Adapt:
-    return partial(_adapt, group_tokens(slots, ranks))
+def plan_adapters(slots: Tensor, ranks: Tensor, batch_invariant: bool = False) -> Adapt:
+    return partial(_adapt, group_tokens(slots, ranks), batch_invariant)
 
 
-def _adapt(jobs: Tensor, y: Tensor, x: Tensor, weights: LowRank) -> None:
+def _adapt(jobs: Tensor, batch_invariant: bool, y: Tensor, x: Tensor, weights: LowRank) -> None:
     down, up = weights.down, weights.up
     tokens = len(x)
     _, max_rank, parts, inputs = down.shape
@@ -42,6 +43,8 @@ def _adapt(jobs: Tensor, y: Tensor, x: Tensor, weights: LowRank) -> None:
 
     # Enough splits to fill the GPU even if all tokens share one adapter of a low rank.
     wanted = blocks_of(2 * gpu_of(x.device).processors, blocks_of(tokens, TOKENS.value) * parts)
+    if batch_invariant:
+        wanted = _FIXED_SPLITS
     steps = max(_MIN_STEPS, blocks_of(inputs, depth * min(wanted, _MAX_SPLITS)))
     splits = blocks_of(inputs, depth * steps)
     shrunk = x.new_empty((tokens, parts, splits, rank_tiles * rank_tile), dtype=torch.float32)

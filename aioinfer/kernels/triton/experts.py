@@ -1,5 +1,7 @@
 """A mixture of experts: two grouped products, and a weighted sum in a fixed order."""
 
+from functools import partial
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,10 +22,12 @@ def fused_moe(
     slots: Tensor,
     experts: ExpertWeights,
     activation: Activation,
+    batch_invariant: bool = False,
 ) -> Tensor:
     pairs = sort_pairs(ids.contiguous(), slots, len(experts.down))
-    inner = multiply_routed(x, experts.gate_up, experts.gate_up_bias, pairs)
-    outputs = multiply_routed(inner, experts.down, experts.down_bias, pairs, activation)
+    multiply = partial(multiply_routed, pairs=pairs, batch_invariant=batch_invariant)
+    inner = multiply(x, experts.gate_up, experts.gate_up_bias)
+    outputs = multiply(inner, experts.down, experts.down_bias, activation=activation)
     mixed = x.new_empty(x.shape)
     tokens, hidden = x.shape
     launch(

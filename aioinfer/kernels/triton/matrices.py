@@ -47,7 +47,7 @@ class _Inputs(NamedTuple):
 
     values: Tensor
     dtype: torch.dtype
-    """The activations' dtype before any quantization, which the result has too."""
+    """The result's dtype, which is usually the activations' before any quantization."""
     row_scales: Tensor | None = None
     group_scales: Tensor | None = None
 
@@ -63,12 +63,24 @@ def multiply_without_cublas(x: Tensor, weight: Weight, bias: Tensor | None) -> T
     return _multiply(_prepared(x, weight, None, len(x)), weight, bias, None, len(x))
 
 
+def multiply_invariant(
+    x: Tensor, weight: Weight, bias: Tensor | None, dtype: torch.dtype | None = None
+) -> Tensor:
+    """A row's result does not depend on the other rows. `dtype` is the result's, if not x's.
+
+    One program sums all of a row's inputs in order, and the inputs are never rounded to FP8.
+    """
+    inputs = _Inputs(_in_order(x, weight, None), dtype or x.dtype)
+    return _multiply(inputs, weight, bias, None, len(x), max_splits=1)
+
+
 def multiply_routed(
     x: Tensor,
     stack: Weight,
     bias: Tensor | None,
     pairs: Pairs,
     activation: Activation | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Multiply by each (token, expert) pair's matrix. Return a row for each pair.
 
@@ -76,6 +88,10 @@ def multiply_routed(
     """
     # Experts are not equally popular, so tiles are chosen for one that has twice its share.
     rows_each = min(len(pairs.ids), 2 * pairs.ids.numel() // len(pairs.counts))
+    if batch_invariant:
+        activated = x if activation is None else activate(x, activation)
+        inputs = _Inputs(_in_order(activated, stack, pairs.ids), x.dtype)
+        return _multiply(inputs, stack, bias, pairs, rows_each, max_splits=1)
     if activation is None:
         inputs = _prepared(x, stack, pairs.ids, rows_each)
     elif _is_worth_rounding(x, stack, rows_each) and operands_of(stack).group % FLOAT8_GROUP == 0:
@@ -108,7 +124,7 @@ def _in_order(x: Tensor, weight: Weight, ids: Tensor | None) -> Tensor:
 
 
 def _tile_for(gpu: Gpu, rows: int, weight: Operands, x: _Inputs, routed: bool) -> Tile:
-    if x.dtype == torch.float32:  # float32 has no tensor cores, and is short of registers
+    if x.values.dtype == torch.float32:  # float32 has no tensor cores, and is short of registers
         return Tile(16 if rows <= 16 else 64, 64, 32, 8, 2)
     if rows <= 16:
         return Tile(16, 64, 256 if weight.kind != "float" and gpu.has_async_mma else 128, 4, 4)
@@ -121,7 +137,12 @@ def _tile_for(gpu: Gpu, rows: int, weight: Operands, x: _Inputs, routed: bool) -
 
 
 def _multiply(
-    prepared: _Inputs, weight: Weight, bias: Tensor | None, pairs: Pairs | None, rows_each: int
+    prepared: _Inputs,
+    weight: Weight,
+    bias: Tensor | None,
+    pairs: Pairs | None,
+    rows_each: int,
+    max_splits: int = _MAX_SPLITS,
 ) -> Tensor:
     x, dtype, x_row_scales, x_scales = prepared
     gpu = gpu_of(x.device)
@@ -138,7 +159,7 @@ def _multiply(
     if group and isinstance(weight, Float8):  # no step crosses into another group
         steps = inputs // group * blocks_of(group, tile.depth)
     resident = gpu.processors * (3 if tile.rows == 16 else 2 if tile.rows == 64 else 1)
-    wanted = max(1, min(resident // (jobs * tiles), _MAX_SPLITS, inputs // _MIN_INPUTS))
+    wanted = max(1, min(resident // (jobs * tiles), max_splits, inputs // _MIN_INPUTS))
     splits = blocks_of(steps, blocks_of(steps, wanted))
 
     y = x.new_empty((rows, outputs), dtype=dtype)

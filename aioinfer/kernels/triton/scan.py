@@ -45,8 +45,11 @@ _GATES = ["dt", "dt_bias", "A", "D", "beta"]
 _GATE_STRIDES = ["dt_stride", "beta_stride"]
 
 
-def plan_scan(batch: Batch) -> Scan:
-    short, long = list_jobs(batch, longest=SHORT), list_jobs(batch, shortest=SHORT + 1)
+def plan_scan(batch: Batch, batch_invariant: bool = False) -> Scan:
+    """A chunk rounds unlike a decode, so a batch-invariant scan always goes token by token."""
+    max_short = len(batch.tokens) if batch_invariant else SHORT
+    short = list_jobs(batch, longest=max_short)
+    long = list_jobs(batch, shortest=max_short + 1)
 
     @cache
     def chunks_of(size: int) -> Jobs:
