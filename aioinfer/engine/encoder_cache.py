@@ -81,6 +81,11 @@ class EncoderCache:
             for digest in [key for key, x in self._unfinished.items() if x.finish_reason]:
                 self._free(digest)
 
+    def clear(self) -> None:
+        """Have the next step free every crop. A prefill that still needs one encodes it again."""
+        for digest in list(self._entries):
+            self._free(digest)
+
     def is_busy_for(self, sequence: Sequence) -> bool:
         """Whether a waiting sequence must stay behind a prefill that is waiting for the encoder.
 
