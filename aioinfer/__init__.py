@@ -16,20 +16,72 @@ from aioinfer.version import __version__ as __version__
 __all__ = [
     "LLM",
     "AioinferError",
+    "AsyncLLM",
     "Choice",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
+    "CompletionOutput",
     "ConfigError",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "EngineArgs",
     "FaultError",
+    "FlexibleArgumentParser",
+    "LoRARequest",
+    "Logprob",
     "OverloadedError",
+    "PoolingParams",
+    "PoolingRequestOutput",
+    "PromptError",
+    "PromptType",
     "Reply",
     "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "Stream",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "ToolCall",
     "UnavailableError",
     "open",
 ]
 
+# vLLM's scripts import some names from submodules, as in `from vllm.lora.request import ...`.
+__path__.append(f"{__path__[0]}/library/vllm_paths")
+
 if TYPE_CHECKING:
-    from aioinfer.library import LLM, Choice, Reply, Stream, ToolCall, open
+    from aioinfer.library import (
+        LLM,
+        AsyncLLM,
+        Choice,
+        ClassificationOutput,
+        ClassificationRequestOutput,
+        CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        EngineArgs,
+        FlexibleArgumentParser,
+        Logprob,
+        LoRARequest,
+        PoolingParams,
+        PoolingRequestOutput,
+        PromptError,
+        PromptType,
+        Reply,
+        RequestOutput,
+        SamplingParams,
+        ScoringOutput,
+        ScoringRequestOutput,
+        Stream,
+        StructuredOutputsParams,
+        TextPrompt,
+        TokensPrompt,
+        ToolCall,
+        open,
+    )
 else:
 
     def __getattr__(name: str) -> object:

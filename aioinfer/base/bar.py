@@ -1,4 +1,4 @@
-"""A progress bar that starts no process and no thread. It shows only on a terminal."""
+"""A progress bar that starts no process and no thread. By default only a terminal shows it."""
 
 import threading
 from typing import Any
@@ -11,7 +11,7 @@ class Bar(tqdm):  # type: ignore[type-arg]
     _lock = threading.RLock()  # tqdm's own lock would start multiprocessing's resource tracker
 
     def __init__(self, hidden: bool = False, **options: Any) -> None:
-        options["disable"] = hidden or None
+        options.setdefault("disable", hidden or None)
         super().__init__(**options)
 
 

@@ -14,7 +14,7 @@ from aioinfer.engine.meter import METER, Meter
 from aioinfer.engine.sequence import FinishReason
 from aioinfer.errors import ContextLengthError, RequestError
 from aioinfer.multimodal.crops import ImageSpan, distinct_crops
-from aioinfer.specs.messages import Logprob, SamplingParams
+from aioinfer.specs.messages import MAX_BAD_WORD_TOKENS, Logprob, SamplingParams
 from aioinfer.text.chat import Tool
 from aioinfer.text.events import Event, Text, merged
 from aioinfer.text.grammar import Grammar, Matcher, Output, ThinkingBudget
@@ -154,6 +154,18 @@ class Request(Struct, frozen=True, kw_only=True):
         check_token_ids(self.stop_token_ids, vocab_size, "stop_token_ids")
         check_token_ids(params.biases, vocab_size, "logit_bias")
         check_token_ids(self.allowed_token_ids, vocab_size, "allowed_token_ids")
+        check_token_ids(params.logprob_token_ids, vocab_size, "logprob_token_ids")
+        if params.bad_words:
+            self._check_bad_words(vocab_size)
+
+    def _check_bad_words(self, vocab_size: int) -> None:
+        words = self.sampling.bad_words
+        tokens = list(chain.from_iterable(words))
+        check_size(len(tokens), MAX_BAD_WORD_TOKENS, "banned tokens", "bad_words")
+        check_token_ids(tokens, vocab_size, "bad_words")
+        always_banned = {word[0] for word in words if len(word) == 1}
+        if self.allowed_token_ids and always_banned.issuperset(self.allowed_token_ids):
+            raise RequestError("`bad_words` bans every one of `allowed_token_ids`.", "bad_words")
 
     def _max_num_logprobs(self, max_length: int) -> int:
         params = self.sampling

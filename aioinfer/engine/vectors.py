@@ -53,11 +53,20 @@ class PoolingParams:
     """The request's `mm_processor_kwargs`."""
 
 
-class Vectors:
-    """Inputs are all strings, all lists of token ids, or one conversation.
+@dataclass(frozen=True)
+class PoolingResult:
+    values: Floats
+    """A vector, the scores of all labels, or one score, for each input."""
+    prompts: list[list[int]]
+    """The token ids that were computed. A cosine has two prompts, and the queries come first."""
 
-    Each method also returns a token count.
-    """
+    @property
+    def num_tokens(self) -> int:
+        return sum(map(len, self.prompts))
+
+
+class Vectors:
+    """Inputs are all strings, all lists of token ids, or one conversation."""
 
     def __init__(
         self,
@@ -83,22 +92,22 @@ class Vectors:
 
     async def embed(
         self, inputs: list[Any], params: PoolingParams, dimensions: int | None = None
-    ) -> tuple[Floats, int]:
+    ) -> PoolingResult:
         dense = self._pooler.dense
         if (dimensions or 0) > (size := len(dense[-1].weight) if dense else self._spec.hidden_size):
             raise RequestError(f"`dimensions` is over this model's {size}.", "dimensions")
         vectors, tokens = await self._pool(await self._prompts(inputs, params), [], params)
         vectors = np.ascontiguousarray(vectors[:, :dimensions])
         normalize = self._pooler.normalize if params.activate is None else params.activate
-        return _normalized(vectors) if normalize else vectors, tokens
+        return PoolingResult(_normalized(vectors) if normalize else vectors, tokens)
 
-    async def classify(self, inputs: list[Any], params: PoolingParams) -> tuple[Floats, int]:
+    async def classify(self, inputs: list[Any], params: PoolingParams) -> PoolingResult:
         logits, tokens = await self._pool(await self._prompts(inputs, params), [], params)
-        return self._activated(logits, params), tokens
+        return PoolingResult(self._activated(logits, params), tokens)
 
     async def score(
         self, queries: Sequence[Text], texts: Sequence[Text], params: PoolingParams
-    ) -> tuple[Floats, int]:
+    ) -> PoolingResult:
         """Score texts against one query, or one query each. An embedding model gives cosines."""
         check_choices(len(texts), params.field)
         plain = [[x for x in side if isinstance(x, str)] for side in (queries, texts)]
@@ -123,7 +132,7 @@ class Vectors:
 
     async def _score_framed(
         self, queries: list[str], texts: list[str], params: PoolingParams, is_preformatted: bool
-    ) -> tuple[Floats, int]:
+    ) -> PoolingResult:
         frame, encoded = await self._encode_pairs(queries, texts, params, is_preformatted)
         if self._spec.head is None:
             prompts = [_framed(frame, text, params.truncation) for text in encoded]
@@ -141,17 +150,17 @@ class Vectors:
 
     async def _scores(
         self, prompts: list[Prompt], segments: list[int], params: PoolingParams
-    ) -> tuple[Floats, int]:
+    ) -> PoolingResult:
         logits, tokens = await self._pool(prompts, segments, params)
         logits = logits if self.answers is None else self.answers(logits)
-        return self._activated(logits, params)[:, 0], tokens
+        return PoolingResult(self._activated(logits, params)[:, 0], tokens)
 
     async def _cosines(
         self, prompts: list[Prompt], num_queries: int, params: PoolingParams
-    ) -> tuple[Floats, int]:
+    ) -> PoolingResult:
         vectors, tokens = await self._pool(prompts, [], params)
         left, right = np.split(_normalized(vectors), [num_queries])
-        return (left * right).sum(1), tokens
+        return PoolingResult((left * right).sum(1), tokens)
 
     async def _templated(
         self,
@@ -294,7 +303,7 @@ class Vectors:
 
     async def _pool(
         self, prompts: list[Prompt], segments: list[int], params: PoolingParams
-    ) -> tuple[Floats, int]:
+    ) -> tuple[Floats, list[list[int]]]:
         request = PoolingRequest(
             prompts=[prompt.tokens for prompt in prompts],
             images=[prompt.images for prompt in prompts],
@@ -307,7 +316,7 @@ class Vectors:
         vectors = await self._engine.embed(request)
         for layer in self._pooler.dense:
             vectors = await asyncio.to_thread(layer, vectors)
-        return vectors, request.prompt_tokens
+        return vectors, request.prompts
 
     def _activated(self, logits: Floats, params: PoolingParams) -> Floats:
         if params.activate is False or self._pooler.activation == "identity":

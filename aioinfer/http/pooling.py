@@ -13,7 +13,7 @@ from msgspec import Meta, Raw, Struct
 from aioinfer.app.assembly import Model
 from aioinfer.checkpoint.pooling import Floats
 from aioinfer.engine.request import Usage
-from aioinfer.engine.vectors import PoolingParams
+from aioinfer.engine.vectors import PoolingParams, PoolingResult
 from aioinfer.errors import RequestError
 from aioinfer.http.core.chat_messages import Messages, to_conversation
 from aioinfer.http.core.exchange import Exchange, json_response
@@ -23,6 +23,7 @@ from aioinfer.http.core.options import (
     adapter_name,
     or_default,
     prompt_list,
+    served_name,
 )
 from aioinfer.http.core.scheduling import Scheduling
 from aioinfer.http.core.tools import Tools
@@ -75,7 +76,10 @@ class InputsRequest(PoolingOptions, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    async def inputs(self, model: Model) -> tuple[list[Any], PoolingParams]:
+    async def classify(self, model: Model) -> PoolingResult:
+        return await model.vectors.classify(*self._inputs(model))
+
+    def _inputs(self, model: Model) -> tuple[list[Any], PoolingParams]:
         if self.input is not None and self.messages is None:
             return prompt_list(self.input, "input"), self.params(model, "input")
         if self.input is not None or self.messages is None:
@@ -107,10 +111,9 @@ class Listing(Struct, Generic[T]):
 
 
 def listing(
-    prefix: str, exchange: Exchange, model: Model, params: PoolingParams, data: list[T], tokens: int
+    prefix: str, exchange: Exchange, name: str, data: list[T], pooled: PoolingResult
 ) -> Listing[T]:
-    name = model.name_of(params.adapter)
-    usage = PoolingUsage.of(exchange, tokens)
+    usage = PoolingUsage.of(exchange, pooled.num_tokens)
     return Listing(f"{prefix}-{exchange.id}", "list", int(time.time()), name, data, usage)
 
 
@@ -119,6 +122,9 @@ class EmbeddingRequest(InputsRequest, kw_only=True):
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     embed_dtype: Literal["float32"] | None = None
     endianness: Literal["native", "little"] | None = None
+
+    async def embed(self, model: Model) -> PoolingResult:
+        return await model.vectors.embed(*self._inputs(model), self.dimensions)
 
 
 class Embedding(Struct, gc=False):
@@ -139,10 +145,10 @@ class Pooled(Struct, gc=False):
 
 
 async def embed(exchange: Exchange, model: Model, body: EmbeddingRequest) -> web.Response:
-    inputs, params = await body.inputs(model)
-    vectors, tokens = await model.vectors.embed(inputs, params, body.dimensions)
-    reply: Listing[Embedding] = listing("embd", exchange, model, params, [], tokens)
-    return await _with_vectors(reply, Embedding, "embedding", vectors, body)
+    name = served_name(model, body.model)
+    pooled = await body.embed(model)
+    reply: Listing[Embedding] = listing("embd", exchange, name, [], pooled)
+    return await _with_vectors(reply, Embedding, "embedding", pooled.values, body)
 
 
 async def pool(exchange: Exchange, model: Model, body: PoolingRequest) -> web.Response:
@@ -151,15 +157,12 @@ async def pool(exchange: Exchange, model: Model, body: PoolingRequest) -> web.Re
     if body.task not in (None, task):
         raise RequestError(f"This model cannot {body.task}. Its `task` is {task}.", "task")
     model.engine.check_room()
-    inputs, params = await body.inputs(model)
-    if task == "embed":
-        vectors, tokens = await model.vectors.embed(inputs, params, body.dimensions)
-    elif body.dimensions:
+    name = served_name(model, body.model)
+    if task == "classify" and body.dimensions:
         raise RequestError("`dimensions` cannot shorten a classifier's scores.", "dimensions")
-    else:
-        vectors, tokens = await model.vectors.classify(inputs, params)
-    reply: Listing[Pooled] = listing("pool", exchange, model, params, [], tokens)
-    return await _with_vectors(reply, Pooled, "pooling", vectors, body)
+    pooled = await (body.embed(model) if task == "embed" else body.classify(model))
+    reply: Listing[Pooled] = listing("pool", exchange, name, [], pooled)
+    return await _with_vectors(reply, Pooled, "pooling", pooled.values, body)
 
 
 async def _with_vectors(
@@ -195,11 +198,11 @@ class Classification(Struct):
 
 
 async def classify(exchange: Exchange, model: Model, body: InputsRequest) -> web.Response:
-    inputs, params = await body.inputs(model)
-    scores, tokens = await model.vectors.classify(inputs, params)
+    name = served_name(model, body.model)
+    pooled = await body.classify(model)
     labels = model.checkpoint.pooler.labels
     data = [
         Classification(index, labels[probs.argmax()], probs.tolist(), len(labels))
-        for index, probs in enumerate(scores)
+        for index, probs in enumerate(pooled.values)
     ]
-    return json_response(listing("classify", exchange, model, params, data, tokens))
+    return json_response(listing("classify", exchange, name, data, pooled))

@@ -9,13 +9,11 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 from aioinfer.app.assembly import Model
-from aioinfer.engine.vectors import PoolingParams, Text
+from aioinfer.engine.vectors import PoolingParams, PoolingResult, Text
 from aioinfer.errors import RequestError
 from aioinfer.http.core.chat_messages import ContentPart
 from aioinfer.http.core.exchange import Exchange, json_response
-from aioinfer.http.core.options import (
-    Count,
-)
+from aioinfer.http.core.options import Count, served_name
 from aioinfer.http.core.unsupported import Refused
 from aioinfer.http.pooling import PoolingOptions, PoolingUsage, listing
 from aioinfer.text.chat import Message
@@ -75,7 +73,14 @@ class ScoreRequest(PairOptions, kw_only=True):
     data_1: Texts | None = None
     data_2: Texts | None = None
 
-    def one_of(self, *names: str) -> tuple[str, list[Text]]:
+    async def score(self, model: Model) -> PoolingResult:
+        first, queries = self._one_of("text_1", "queries", "data_1")
+        second, texts = self._one_of("text_2", "documents", "items", "data_2")
+        if len(queries) not in (1, len(texts)):
+            raise RequestError(f"`{first}` must be one text, or as many as `{second}`.", first)
+        return await model.vectors.score(queries, texts, self.params(model, second))
+
+    def _one_of(self, *names: str) -> tuple[str, list[Text]]:
         """Return which of these synonymous fields was sent, and its texts."""
         sent = [name for name in names if getattr(self, name) is not None]
         if len(sent) != 1:
@@ -125,26 +130,23 @@ class Ranking(Struct):
 
 
 async def score(exchange: Exchange, model: Model, body: ScoreRequest) -> web.Response:
-    first, queries = body.one_of("text_1", "queries", "data_1")
-    second, texts = body.one_of("text_2", "documents", "items", "data_2")
-    if len(queries) not in (1, len(texts)):
-        raise RequestError(f"`{first}` must be one text, or as many as `{second}`.", first)
-    params = body.params(model, second)
-    scores, tokens = await model.vectors.score(queries, texts, params)
-    data = [PairScore(index, "score", value) for index, value in enumerate(scores.tolist())]
-    return json_response(listing("score", exchange, model, params, data, tokens))
+    name = served_name(model, body.model)
+    pooled = await body.score(model)
+    data = [PairScore(index, "score", value) for index, value in enumerate(pooled.values.tolist())]
+    return json_response(listing("score", exchange, name, data, pooled))
 
 
 async def rerank(exchange: Exchange, model: Model, body: RerankRequest) -> web.Response:
     params = body.params(model, "documents")
     documents = body.documents if isinstance(body.documents, list) else [body.documents]
     queries = _sides(body.query, "query")
-    scores, tokens = await model.vectors.score(queries, _sides(documents, "documents"), params)
+    pooled = await model.vectors.score(queries, _sides(documents, "documents"), params)
+    scores = pooled.values
     echoes = body.return_documents is not False
     results = [
         Ranked(index, RankedDocument.of(documents[index]) if echoes else None, float(scores[index]))
         for index in np.argsort(-scores, kind="stable")[: body.top_n or None].tolist()
     ]
     name = model.name_of(params.adapter)
-    usage = PoolingUsage.of(exchange, tokens)
+    usage = PoolingUsage.of(exchange, pooled.num_tokens)
     return json_response(Ranking(f"rerank-{exchange.id}", name, usage, results))

@@ -1,72 +1,87 @@
 """Converts the library's keyword arguments to the flags and request fields of the same names."""
 
 import difflib
+import logging
 import os
-import re
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 
-from aioinfer.app.validation import check_together
-from aioinfer.config.json_flags import parse_json_flag
+from aioinfer.cli.flags import interpret
+from aioinfer.cli.options import Setting, Vocabulary
+from aioinfer.cli.words import CommandLine
+from aioinfer.config.adapters import parse_lora_modules
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, RequestError
-from aioinfer.http.core.body import decode
+from aioinfer.http.core.fields import from_python
+
+log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=msgspec.Struct)
 
 _HTTP_ONLY_FIELDS = {"stream", "stream_options", "echo", "return_token_ids", "encoding_format"}
 
 
-def to_config(flags: Mapping[str, Any]) -> Config:
-    defaults = msgspec.structs.asdict(Config())
-    if problem := _describe_unknown(flags, defaults):
-        raise ConfigError(problem)
-    plain = {}
-    for name, value in flags.items():
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        is_single_item = isinstance(value, str) and isinstance(defaults[name], tuple)
-        plain[name] = parse_json_flag(name, [value] if is_single_item else value)
-    try:
-        config = msgspec.convert(plain, Config)
-    except msgspec.ValidationError as error:
-        raise ConfigError(
-            re.sub(r"(.*) - at `\$\.(.*)`", r"`\2` is invalid: \1.", str(error))
-        ) from None
-    check_together(config)
-    if config.node_rank:
+def to_config(keywords: Mapping[str, Any]) -> Config:
+    """Treat each keyword as the flag of its name, whether that is ours or vLLM's."""
+    vocabulary = Vocabulary({})
+    settings = []
+    for keyword, value in keywords.items():
+        name = keyword.replace("_", "-")
+        if vocabulary.find(name) != name:  # unlike a flag, a keyword cannot be abbreviated
+            known = [each.replace("-", "_") for each in (*vocabulary.options, *vocabulary.foreign)]
+            raise ConfigError(_describe_unknown(keyword, known))
+        if value is None or (isinstance(value, list | tuple) and not value):
+            continue
+        if keyword == "lora_modules" and not isinstance(value, str):
+            value = parse_lora_modules(value)
+        settings.append(Setting(name, _as_written(keyword, value)))
+    # The other variables are for a server: its keys, and the place that torchrun gave it.
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith("VLLM_") and name != "VLLM_API_KEY"
+    }
+    invocation = interpret(CommandLine(settings), vocabulary, environment)
+    for notice in invocation.notices:
+        log.info("%s", notice)
+    for warning in invocation.warnings:
+        log.warning("%s", warning)
+    if invocation.config.node_rank:
         raise ConfigError("Only host 0 can be embedded. On the others, run `aioinfer serve`.")
-    return config
+    return invocation.config
 
 
-async def to_options(kind: type[S], options: Mapping[str, Any]) -> S:
+def to_options(kind: type[S], options: Mapping[str, Any]) -> S:
     """Build a request's body from keywords. Unlike over HTTP, an unknown name is an error."""
-    if problem := _describe_unknown(options, set(kind.__struct_fields__) - _HTTP_ONLY_FIELDS):
-        raise RequestError(problem)
-    return await to_body(kind, options)
+    check_keywords(options, set(kind.__struct_fields__) - _HTTP_ONLY_FIELDS)
+    return from_python(kind, options)
 
 
-async def to_body(kind: type[S], fields: Mapping[str, Any]) -> S:
-    """Build a request's body through JSON, so that it gets the server's checks and messages."""
-    try:
-        encoded = msgspec.json.encode(fields, enc_hook=_as_list)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"The request cannot be written as JSON: {error}.") from None
-    return await decode(bytearray(encoded), kind)
-
-
-def _as_list(value: Any) -> Any:
-    if not hasattr(value, "tolist"):  # arrays and tensors of token ids have it
-        raise TypeError(f"it holds a {type(value).__name__}")
-    return value.tolist()
-
-
-def _describe_unknown(names: Collection[str], known: Collection[str]) -> str | None:
+def check_keywords(names: Collection[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
-            close = difflib.get_close_matches(name, known, 1)
-            hint = f" Did you mean `{close[0]}`?" if close else ""
-            return f"There is no keyword `{name}`.{hint}"
-    return None
+            raise RequestError(_describe_unknown(str(name), known), str(name))
+
+
+def _as_written(keyword: str, value: Any) -> Any:
+    """Return a value as a config file gives it: as text, a list of values, or a JSON object."""
+    if isinstance(value, list | tuple | set):
+        return [_as_written(keyword, each) for each in value]
+    if isinstance(value, dict | msgspec.Struct):
+        try:
+            return msgspec.to_builtins(value, enc_hook=os.fspath, str_keys=True)
+        except TypeError:
+            raise ConfigError(f"`{keyword}` holds a value that JSON cannot express.") from None
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if callable(value):
+        raise ConfigError(f"`{keyword}` cannot be code, since every rank needs its value.")
+    return str(value).removeprefix("torch.") if keyword.endswith("dtype") else str(value)
+
+
+def _describe_unknown(name: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(name, known, 1)
+    hint = f" Did you mean `{close[0]}`?" if close else ""
+    return f"There is no keyword `{name}`.{hint}"

@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Seque
 from dataclasses import dataclass
 from typing import Any
 
-from aioinfer.engine.client import EngineClient
 from aioinfer.engine.request import Delta, Request, Usage
+from aioinfer.http.core.waiting_room import WaitingRoom
 from aioinfer.text.events import by_kind
 
 
@@ -55,16 +55,15 @@ class Stream:
     Leaving the loop, or cancelling the wait, aborts the request.
     """
 
-    def __init__(self, engine: EngineClient, prepare: Callable[[], Awaitable[Request]]) -> None:
-        self._engine = engine
+    def __init__(self, room: WaitingRoom, prepare: Callable[[], Awaitable[Request]]) -> None:
+        self._room = room
         self._prepare = prepare
         self.usage: Usage | None = None
         """The token counts, once the request has ended."""
 
     async def __aiter__(self) -> AsyncIterator[Choice]:
-        request = await self._prepare()
-        calls = [0] * request.choices
-        with self._engine.generate(request) as generation:
+        async with self._room.generate(self._prepare) as generation:
+            calls = [0] * generation.request.choices
             async for deltas in generation:
                 for delta in deltas:
                     choice = _choice(delta, calls[delta.index])
@@ -77,7 +76,7 @@ class Stream:
         return self._whole().__await__()
 
     async def _whole(self) -> Reply:
-        with self._engine.generate(await self._prepare()) as generation:
+        async with self._room.generate(self._prepare) as generation:
             choices = [_choice(delta, 0) for delta in await generation.whole()]
             self.usage = generation.usage
         return Reply(choices, self.usage)

@@ -1,4 +1,4 @@
-"""Logits processors: grammar masks, `allowed_token_ids`, `logit_bias`, `min_tokens`, penalties.
+"""Logits processors: grammars, allowed tokens, biases, `min_tokens`, penalties and `bad_words`.
 
 A sequence's parameters are uploaded once, at admission. Each processor then works on only those
 rows of logits that need it, in one batch.
@@ -14,7 +14,13 @@ from torch import Tensor
 
 from aioinfer.machine.device import Device
 from aioinfer.runner.request_states import RequestStates, any_at
-from aioinfer.specs.messages import MAX_BIASES, Admission, Masks, SamplingParams
+from aioinfer.specs.messages import (
+    MAX_BAD_WORD_TOKENS,
+    MAX_BIASES,
+    Admission,
+    Masks,
+    SamplingParams,
+)
 
 _CHUNK_SIZE = 64  # rows of logits at a time, which bounds the scratch memory
 _NEVER_EXPIRES = 2**31 - 1
@@ -31,10 +37,13 @@ class LogitsProcessor:
         self._bias_values = states.table(MAX_BIASES, dtype=torch.float32)
         self._bias_ends = states.table(MAX_BIASES)  # the position at which each bias expires
         self._penalties = states.table(3, dtype=torch.float32)  # repetition, frequency, presence
+        self._bad_tokens = states.table(MAX_BAD_WORD_TOKENS)  # the words, one after another
+        self._bad_distances = states.table(MAX_BAD_WORD_TOKENS, dtype=torch.int16)
+        """How far each of `_bad_tokens` is from its word's last token, or -1 after all words."""
         self._prompt_lengths = states.table()
         bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little")
         self._byte_biases = device.upload(np.where(bits, 0, -np.inf).astype(np.float32))
-        self._processors = (self._restrict, self._bias, self._penalize)
+        self._processors = (self._restrict, self._bias, self._penalize, self._ban_words)
         self._uses = np.zeros((states.padding_row + 1, len(self._processors)), np.bool_)
         """[rows, processors]: whether the row needs the processor."""
         self._uses_any = np.zeros(states.padding_row + 1, np.bool_)
@@ -43,7 +52,12 @@ class LogitsProcessor:
         for each in admitted:
             params = each.sampling
             has_biases = bool(params.biases or params.min_tokens)
-            uses = bool(params.allowed_bits), has_biases, params.has_penalties
+            uses = (
+                bool(params.allowed_bits),
+                has_biases,
+                params.has_penalties,
+                bool(params.bad_words),
+            )
             self._uses[each.row] = uses
             self._uses_any[each.row] = any(uses)
             if params.allowed_bits:
@@ -52,6 +66,8 @@ class LogitsProcessor:
                 self._store_biases(each)
             if params.has_penalties:
                 self._store_penalties(each)
+            if params.bad_words:
+                self._store_bad_words(each)
 
     def is_needed(self, rows: NDArray[np.int32]) -> bool:
         return any_at(self._uses_any, rows)
@@ -79,11 +95,14 @@ class LogitsProcessor:
     def dummy_run(self, logits: Tensor) -> None:
         """Take as much memory as any step can."""
         row = self._states.padding_row
-        everything = SamplingParams(allowed_bits=b"\1", biases={0: 1}, presence_penalty=1)
+        everything = SamplingParams(
+            allowed_bits=b"\1", biases={0: 1}, presence_penalty=1, bad_words=((0,),)
+        )
         self.admit([Admission(row, 0, 0, 0, 0, everything)])
         rows = self._device.upload(np.full(min(_CHUNK_SIZE, len(logits)), row))
+        lengths = torch.zeros_like(rows)[:, None]
         for process in self._processors:
-            process(logits[:_CHUNK_SIZE].clone(), rows, rows[:, None], self._states.tokens.shape[1])
+            process(logits[:_CHUNK_SIZE].clone(), rows, lengths, self._states.tokens.shape[1])
 
     def _store_allowed(self, row: int, bits: bytes) -> None:
         padded = bits.ljust(self._allowed.shape[1], b"\0")
@@ -108,6 +127,17 @@ class LogitsProcessor:
         penalties = [repetition, params.frequency_penalty, params.presence_penalty]
         self._device.write(self._penalties[row], np.array(penalties, np.float32))
         self._prompt_lengths[row].fill_(admission.prompt_length)
+
+    def _store_bad_words(self, admission: Admission) -> None:
+        words = admission.sampling.bad_words
+        size = sum(map(len, words))
+        tokens = np.zeros(MAX_BAD_WORD_TOKENS, np.int32)
+        tokens[:size] = [token for word in words for token in word]
+        distances = np.full(MAX_BAD_WORD_TOKENS, -1, np.int16)
+        distances[:size] = [distance for word in words for distance in reversed(range(len(word)))]
+        self._device.write(self._bad_tokens[admission.row], tokens)
+        self._device.write(self._bad_distances[admission.row], distances)
+        self._prompt_lengths[admission.row].fill_(admission.prompt_length)
 
     # Each processor takes the logits, their rows, those rows' lengths, and a bound on the lengths.
 
@@ -136,3 +166,21 @@ class LogitsProcessor:
         penalized = torch.where(logits > 0, logits / repetition, logits * repetition)
         logits = torch.where(seen, penalized, logits).addcmul_(counts, frequency, value=-1)
         return logits.addcmul_(counts.clamp_(max=1), presence, value=-1)
+
+    def _ban_words(self, logits: Tensor, rows: Tensor, lengths: Tensor, _: int) -> Tensor:
+        """Ban the last token of each word whose other tokens end the output.
+
+        A ban gives way where it would leave no token at all, as when a grammar forces the word.
+        """
+        tokens = self._bad_tokens[rows]
+        distances = self._bad_distances[rows].long()
+        is_prefix = distances > 0
+        back = distances.clamp(min=0)
+        positions = lengths - back
+        written = self._states.tokens[rows[:, None], positions.clamp(min=0)]
+        differs = (written != tokens) | (positions < self._prompt_lengths[rows, None])
+        word_ends = torch.arange(tokens.shape[1], device=logits.device) + back
+        misses = torch.zeros_like(tokens).scatter_add_(1, word_ends, (differs & is_prefix).int())
+        bans = torch.where((distances == 0) & (misses == 0), -torch.inf, 0).to(logits.dtype)
+        banned = logits.scatter_add(1, tokens.long(), bans)
+        return torch.where(banned.amax(1, keepdim=True) > -torch.inf, banned, logits)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from aioinfer.runner.request_states import RequestStates, any_at
 from aioinfer.specs.messages import LOWEST_LOGPROB, Admission, Logprob
 
 CHUNK_TOKENS = 64  # computed at a time, so that no prompt needs a [tokens, vocabulary] buffer
+MAX_CHUNKED_ALTERNATIVES = 1024
+"""A token with more alternatives is computed alone, since sorting them takes much memory."""
 
 Ints = NDArray[np.integer]
 
@@ -46,12 +49,15 @@ class LogprobsComputer:
         self._num_top_logprobs = np.zeros(num_rows, np.int64)
         self._num_top_prompt_logprobs = np.zeros(num_rows, np.int64)
         self._prompt_lengths = np.zeros(num_rows, np.int64)  # 0 without `prompt_logprobs`
+        self._listed_tokens: list[Sequence[int]] = [()] * num_rows
+        """Each row's `logprob_token_ids`."""
 
     def admit(self, admitted: Sequence[Admission]) -> None:
         for each in admitted:
             params = each.sampling
             self._wants_logprobs[each.row] = params.logprobs is not None
             self._num_top_logprobs[each.row] = params.logprobs or 0
+            self._listed_tokens[each.row] = params.logprob_token_ids
             self._num_top_prompt_logprobs[each.row] = params.prompt_logprobs or 0
             wants_prompt = params.prompt_logprobs is not None
             self._prompt_lengths[each.row] = each.prompt_length if wants_prompt else 0
@@ -72,6 +78,7 @@ class LogprobsComputer:
             distances[indices],
             rows,
             self._num_top_logprobs,
+            self._listed_tokens,
         )
 
     def for_prompts(
@@ -103,22 +110,51 @@ class LogprobsComputer:
         distances: Ints,
         step_rows: Ints,
         num_top_by_row: Ints,
+        listed_by_row: Sequence[Sequence[int]] = (),
     ) -> Iterator[PendingLogprobs]:
         columns = np.stack([indices, step_rows[sequences], distances])
-        for start in range(0, len(indices), CHUNK_TOKENS):
-            chunk = slice(start, start + CHUNK_TOKENS)
+        for chunk in _chunks(num_top_by_row[columns[1]]):
             chunk_indices, rows, chunk_distances = self._device.upload(columns[:, chunk])
             positions = self._states.num_computed_tokens[rows] - chunk_distances
             tokens = self._states.tokens[rows, positions]
             num_top = num_top_by_row[columns[1, chunk]]
-            outputs = compute_logprobs(logits_at(chunk_indices), tokens, int(num_top.max()))
+            width = int(num_top.max())
+            listed = [listed_by_row[row] for row in columns[1, chunk]] if listed_by_row else []
+            padded = self._device.upload(_padded(listed, width)) if any(listed) else None
+            outputs = compute_logprobs(logits_at(chunk_indices), tokens, width, padded)
             download = self._device.download([positions, *outputs])
             yield PendingLogprobs(sequences[chunk].tolist(), num_top.tolist(), download)
 
 
-def compute_logprobs(logits: Tensor, tokens: Tensor, num_top: int) -> list[Tensor]:
-    """Return each token's logprob and rank, and then the top tokens and their logprobs."""
-    logprobs = logits.log_softmax(-1).nan_to_num_(LOWEST_LOGPROB, neginf=LOWEST_LOGPROB)
+def _chunks(num_top: Ints) -> Iterator[Ints]:
+    is_wide = num_top > MAX_CHUNKED_ALTERNATIVES
+    narrow = np.flatnonzero(~is_wide)
+    for start in range(0, len(narrow), CHUNK_TOKENS):
+        yield narrow[start : start + CHUNK_TOKENS]
+    yield from np.flatnonzero(is_wide)[:, None]
+
+
+def _padded(lists: Sequence[Sequence[int]], width: int) -> Ints:
+    return np.array([[*tokens, *[-1] * (width - len(tokens))] for tokens in lists], np.int64)
+
+
+def compute_logprobs(
+    logits: Tensor, tokens: Tensor, num_top: int, listed: Tensor | None = None
+) -> list[Tensor]:
+    """Return each token's logprob and rank, and then the alternatives and their logprobs.
+
+    The alternatives are the likeliest tokens, except where `listed` has an id other than -1.
+    """
+    vocab_size = logits.shape[1]
+    if padding := -vocab_size % 8:  # the order in which CUDA sums a row depends on its alignment
+        logits = F.pad(logits, (0, padding), value=-torch.inf)
+    logprobs = logits.log_softmax(-1)[:, :vocab_size].nan_to_num_(
+        LOWEST_LOGPROB, neginf=LOWEST_LOGPROB
+    )
     selected = logprobs.gather(1, tokens[:, None].long())
-    top = torch.topk(logprobs, min(num_top, logits.shape[1]))
-    return [selected[:, 0], (logprobs > selected).sum(-1) + 1, top.indices, top.values]
+    values, alternatives = torch.topk(logprobs, min(num_top, vocab_size))
+    if listed is not None:
+        listed = listed[:, : alternatives.shape[1]]
+        alternatives = torch.where(listed < 0, alternatives, listed)
+        values = logprobs.gather(1, alternatives)
+    return [selected[:, 0], (logprobs > selected).sum(-1) + 1, alternatives, values]

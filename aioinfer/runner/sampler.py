@@ -148,9 +148,9 @@ class Sampler:
         if masks or self._logits_processor.is_needed(host_rows):
             if self._logprobs.is_wanted(host_rows):
                 logits = logits.clone()  # the processors work in place
+            if masks:  # first, since `bad_words` must see what the grammar leaves
+                self._logits_processor.mask(logits, masked, masks)
             self._logits_processor.apply(logits, host_rows, positions)
-        if masks:
-            self._logits_processor.mask(logits, masked, masks)
         metadata = self._states.sampling_metadata(
             rows, positions, self._states.sampling_mode(host_rows)
         )

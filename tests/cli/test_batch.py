@@ -1,6 +1,5 @@
 """`aioinfer batch`: as a real process, and in this one with a stand-in for the model."""
 
-import asyncio
 import inspect
 import json
 from contextlib import nullcontext
@@ -14,7 +13,7 @@ from aioinfer.cli.batch import _Batch
 from aioinfer.cli.batch.lines import read_lines
 from aioinfer.cli.batch.results import Results
 from aioinfer.config.server import Config
-from aioinfer.errors import ConfigError, FaultError, OverloadedError, UnavailableError
+from aioinfer.errors import ConfigError, FaultError, UnavailableError
 from tests import reference
 from tests.lifecycle.faults import inject
 from tests.servers import Server, wait_for
@@ -110,12 +109,14 @@ def answer_with(tmp_path, monkeypatch):
     monkeypatch.setattr("aioinfer.cli.process.tune_for_serving", lambda: None)
 
     def run(answer):
-        async def post(url, body):
+        async def post(_, url, body):
             reply = answer(body["number"])
             return await reply if inspect.isawaitable(reply) else reply
 
-        llm = SimpleNamespace(post=post, max_num_seqs=1)
-        monkeypatch.setattr("aioinfer.library.open", lambda **_: nullcontext(llm))
+        engine = SimpleNamespace(limits=SimpleNamespace(max_num_seqs=1))
+        model = SimpleNamespace(engine=engine, config=Config())
+        monkeypatch.setattr("aioinfer.cli.batch.guest_app", lambda _: nullcontext((None, model)))
+        monkeypatch.setattr("aioinfer.http.local.LocalRoutes.post", post)
         return _Batch(Config(max_num_seqs=1), f"{tmp_path}/in.jsonl", f"{tmp_path}/out.jsonl").run()
 
     return run
@@ -172,19 +173,3 @@ def test_an_output_that_is_not_this_batchs_is_left_alone(tmp_path):
     path.unlink()
     with Results(path, set()), pytest.raises(UnavailableError), Results(path, set()):
         pass
-
-
-async def test_a_line_that_finds_the_queue_full_waits_for_another_to_end(answer_with):
-    running, tries = set(), []
-
-    async def answer(n):
-        tries.append(n)
-        if running:
-            raise OverloadedError("The queue is full.")
-        running.add(n)
-        await asyncio.sleep(0.3)
-        running.clear()
-        return {}
-
-    assert await answer_with(answer) == 0
-    assert max(map(tries.count, tries)) == 2

@@ -35,7 +35,6 @@ def test_every_way_in_gives_the_same_structs():
     assert config.speculative_config == SpeculativeConfig("mtp", num_speculative_tokens=2)
     assert (config.max_images, config.chosen_reasoning_parser) == (4, "qwen3")
     assert to_config(KEYWORDS) == config
-    assert to_config(msgspec.structs.asdict(config)) == config  # as `batch` opens the library
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(config), type=Config) == config
 
 
@@ -47,7 +46,7 @@ def test_adapters_as_python_lists_them(modules):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"pooler_config": "MEAN"}, "`pooler_config` is invalid"),
+        ({"pooler_config": "MEAN"}, "--pooler-config is not valid JSON"),
         ({"lora_modules": 3}, "`lora_modules` is invalid"),
         ({"lora_modules": [3]}, "cannot use 3"),
     ],

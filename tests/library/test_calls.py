@@ -80,7 +80,7 @@ async def test_leaving_a_stream_frees_its_row(llm):
         (lambda llm: llm.generate("a", max_token=1), "Did you mean `max_tokens`"),
         (lambda llm: llm.generate("a", temperature=-1), "`temperature` is invalid"),
         (lambda llm: llm.generate("a", stop=object()), "holds a object"),
-        (lambda llm: llm.generate("\ud800"), "cannot be written as JSON"),
+        (lambda llm: llm.generate("\ud800"), "half of a surrogate pair"),
         (lambda llm: llm.chat("a", model="b"), "'b' is not served"),
         (lambda llm: llm.embed([999]), "token id 999"),
         (lambda llm: llm.post("/nowhere", {}), "There is no route"),
@@ -97,7 +97,7 @@ async def test_a_bad_request_is_a_typed_error(llm, call, words):
     ("flags", "words"),
     [
         ({"tensor_parallel": 2}, "Did you mean `tensor_parallel_size`"),
-        ({"block_size": 3}, "`block_size` is invalid"),
+        ({"block_size": 3}, "--block-size must be"),
         ({"lora_root": "a"}, "allow-runtime-lora"),
         ({"max_model_len": 10**6}, "more than the 32768"),
     ],

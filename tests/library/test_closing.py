@@ -15,7 +15,7 @@ from aioinfer.base.progress import Progress
 async def test_no_number_of_cancellations_leaves_the_block_before_it_has_closed(monkeypatch):
     may_close = asyncio.Event()
     app = SimpleNamespace(start=asyncio.Event().wait, close=may_close.wait)
-    monkeypatch.setattr("aioinfer.library.opening.App", lambda *_, **__: app)
+    monkeypatch.setattr("aioinfer.app.guest.App", lambda *_, **__: app)
     opening = asyncio.create_task(aioinfer.open().__aenter__())
     for _ in range(4):
         await asyncio.sleep(0.01)

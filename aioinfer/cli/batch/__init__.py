@@ -1,23 +1,22 @@
-"""`aioinfer batch`: runs a file in OpenAI's batch format through the library, and can resume."""
+"""`aioinfer batch`: runs a file in OpenAI's batch format with no server, and can resume."""
 
 import asyncio
 import logging
 import os
 import sys
-from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
-from msgspec.structs import asdict
-
-from aioinfer import library
+from aioinfer.app.guest import guest_app
 from aioinfer.base.bar import Bar
 from aioinfer.checkpoint.files import expand
 from aioinfer.cli import process
 from aioinfer.cli.batch.lines import Line, read_lines
 from aioinfer.cli.batch.results import Results
 from aioinfer.config.server import Config
-from aioinfer.errors import ConfigError, FaultError, OverloadedError, RequestError, UnavailableError
+from aioinfer.errors import ConfigError, FaultError, RequestError, UnavailableError
+from aioinfer.http.core.waiting_room import WaitingRoom
+from aioinfer.http.local import LocalRoutes
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +40,6 @@ class _Batch:
         self._requests = expand(requests)
         self._results = expand(results)
         self._failures = 0
-        self._waiting_for_room: deque[asyncio.Event] = deque()
         self._ids: list[str] = []
         """The id of every input line, in order."""
 
@@ -52,9 +50,10 @@ class _Batch:
             if done := len(results.done):
                 log.info("Resuming: %s already has %d of %d results", self._results, done, total)
             if valid_ids - results.done:
-                async with library.open(**asdict(self._config)) as llm:
+                async with guest_app(self._config) as (_, model):
                     process.tune_for_serving()
-                    await self._answer_all(llm, results)
+                    routes = LocalRoutes(model, WaitingRoom(model))
+                    await self._answer_all(routes, results, model.engine.limits.max_num_seqs)
             else:
                 for line in self._read_again():
                     if line.problem:
@@ -81,19 +80,19 @@ class _Batch:
                 )
             yield line
 
-    async def _answer_all(self, llm: library.LLM, results: Results) -> None:
+    async def _answer_all(self, routes: LocalRoutes, results: Results, max_num_seqs: int) -> None:
         async def work(lines: Iterable[Line]) -> None:
             for line in lines:
                 await asyncio.sleep(0)  # or a long stretch of done lines would hold up the loop
                 if line.problem or line.id not in results.done:
-                    await self._settle(llm, results, line)
+                    await self._settle(routes, results, line)
                     bar.update()
 
         shared = self._read_again()
         total = len(self._ids)
         bar = Bar(total=total, initial=len(results.done), unit="req", smoothing=0.05)
         # Twice max_num_seqs requests are in flight, so that the batch never waits for tokenizing.
-        workers = [asyncio.create_task(work(shared)) for _ in range(2 * llm.max_num_seqs)]
+        workers = [asyncio.create_task(work(shared)) for _ in range(2 * max_num_seqs)]
         try:
             with bar:
                 await asyncio.gather(*workers)
@@ -101,9 +100,11 @@ class _Batch:
             for worker in workers:
                 worker.cancel()
 
-    async def _settle(self, llm: library.LLM, results: Results, line: Line) -> None:
+    async def _settle(self, routes: LocalRoutes, results: Results, line: Line) -> None:
         try:
-            body = await self._answer(llm, line)
+            if line.problem:
+                raise RequestError(line.problem)
+            body = await routes.post(line.url, line.body)
         except (FaultError, UnavailableError):  # the model has ended
             raise
         except Exception as error:  # even an unforeseen one, or no run would get past this line
@@ -119,19 +120,3 @@ class _Batch:
                 log.warning("%s, line %d: %s", self._requests, line.number, error)
             elif self._failures == _MAX_LOGGED + 1:
                 log.warning("More lines have failed. %s lists them all.", self._results)
-
-    async def _answer(self, llm: library.LLM, line: Line) -> object:
-        """Run one line. If the queue is full, another line is running, so wait for its end."""
-        if line.problem:
-            raise RequestError(line.problem)
-        while True:
-            is_refused = False
-            try:
-                return await llm.post(line.url, line.body)
-            except OverloadedError:
-                is_refused = True
-            finally:
-                if not is_refused and self._waiting_for_room:
-                    self._waiting_for_room.popleft().set()
-            self._waiting_for_room.append(room := asyncio.Event())
-            await room.wait()

@@ -15,7 +15,7 @@ from aioinfer.http.core.chat_messages import Messages, to_conversation
 from aioinfer.http.core.conversation import chat_request, effort_variables
 from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.logprobs import ChatLogprobs, LogprobWriter
-from aioinfer.http.core.options import Count, Options, or_default
+from aioinfer.http.core.options import Count, CountOrAll, Options, or_default
 from aioinfer.http.core.scheduling import ShortStr
 from aioinfer.http.core.tools import Call, ToolChoice, Tools
 from aioinfer.http.core.unsupported import Refused
@@ -27,7 +27,7 @@ class ChatRequest(Options, kw_only=True):
     messages: Messages
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
-    top_logprobs: Count | None = None
+    top_logprobs: CountOrAll | None = None
     tools: Tools | None = None
     tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None

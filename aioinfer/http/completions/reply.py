@@ -22,7 +22,9 @@ from aioinfer.http.core.sse import EventStream
 
 C = TypeVar("C")
 
-_MAX_LOGPROBS_ON_LOOP = 128  # more take milliseconds to encode, so a thread does it
+# More positions or alternatives take milliseconds to encode, so a thread does it.
+_MAX_LOGPROBS_ON_LOOP = 128
+_MAX_ALTERNATIVES_ON_LOOP = 4096
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -158,8 +160,8 @@ class _Stream:
         has_logprobs = sampling.logprobs is not None or sampling.prompt_logprobs is not None
 
         async def send_from_thread(deltas: list[Delta]) -> None:
-            if pause := events.pace(await asyncio.to_thread(self._chunks, deltas)):
-                await pause
+            events.send(await asyncio.to_thread(self._chunks, deltas))
+            await events.drain()
 
         def send(deltas: list[Delta]) -> Awaitable[None] | None:
             if has_logprobs and _is_heavy(deltas):
@@ -209,5 +211,8 @@ class _Stream:
 
 
 def _is_heavy(deltas: list[Delta]) -> bool:
-    num_logprobs = sum(len(delta.logprobs) + len(delta.prompt_logprobs) for delta in deltas)
-    return num_logprobs + len(deltas) > _MAX_LOGPROBS_ON_LOOP
+    runs = [run for delta in deltas for run in (delta.logprobs, delta.prompt_logprobs) if run]
+    return (
+        sum(map(len, runs)) + len(deltas) > _MAX_LOGPROBS_ON_LOOP
+        or sum(len(run) * len(run[0].top_tokens) for run in runs) > _MAX_ALTERNATIVES_ON_LOOP
+    )

@@ -11,13 +11,13 @@ from aioinfer.http.completions.offsets import DecodedOffsets, echo_offsets, enco
 from aioinfer.http.completions.reply import Reply, send_reply
 from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
-from aioinfer.http.core.options import Count, Options, Prompts, or_default, prompt_list
+from aioinfer.http.core.options import Count, CountOrAll, Options, Prompts, or_default, prompt_list
 
 
 class CompletionRequest(Options, kw_only=True):
     prompt: Prompts
     max_tokens: Count | None = 16
-    logprobs: Count | bool | None = None
+    logprobs: CountOrAll | bool | None = None
 
     def is_whole_text(self) -> bool:
         """Whether the prompt is untruncated text, which `echo` can then return as it was sent."""
@@ -125,8 +125,10 @@ async def prepare(model: Model, body: CompletionRequest) -> Request:
     prompts = await model.prompter.from_prompts(
         sent_prompts, or_default(body.add_special_tokens, True), truncation
     )
-    counts = [body.prompt_logprobs, logprobs if body.echo else None]
-    prompt_logprobs = max((count for count in counts if count is not None), default=None)
+    counts = {body.prompt_logprobs, logprobs if body.echo else None}
+    prompt_logprobs = (
+        -1 if -1 in counts else max((x for x in counts if x is not None), default=None)
+    )
     request = body.to_request(model, prompts, "prompt", logprobs, prompt_logprobs)
     output, field = body.output()
     return await model.structured_outputs.for_text(

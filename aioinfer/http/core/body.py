@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 
 from aioinfer.errors import RequestError
+from aioinfer.http.core.fields import MAX_DEPTH, invalid_field
 from aioinfer.http.core.unsupported import refuse_unsupported
 
 T = TypeVar("T")
 
-MAX_DEPTH = 64
 MAX_CONTAINERS = 1 << 18
 MAX_VALUES = 1 << 22
 _LARGE = 1 << 18  # bytes
@@ -55,18 +55,6 @@ def _malformed(body: bytes | bytearray, message: str) -> RequestError:
         return outline.error(lone.start(1), "has half of a surrogate pair")
     at = re.search(r"\(byte (\d+)\)", message)
     return outline.error(int(at[1]) if at else len(body), f"is not valid JSON: {message}")
-
-
-def invalid_field(message: str) -> RequestError:
-    """Turn msgspec's validation message into an error that names the field."""
-    reason, _, path = message.partition(" - at ")
-    missing = re.fullmatch(r"Object missing required field `(\w+)`", reason)
-    parts = [path.rpartition("$")[2].strip("`."), missing[1] if missing else ""]
-    field = ".".join(filter(None, parts))
-    if not field:
-        return RequestError(f"The body must be a JSON object. {reason[:200]}.")
-    problem = "is required" if missing else f"is invalid: {reason[:200]}"
-    return RequestError(f"`{field}` {problem}.", re.split(r"[.\[]", field)[0])
 
 
 def _lone_surrogate(body: bytes | bytearray) -> re.Match[bytes] | None:

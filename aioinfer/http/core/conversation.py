@@ -37,12 +37,11 @@ async def chat_request(
         raise
     request = options.to_request(model, [prompt.tokens], field, logprobs, options.prompt_logprobs)
     request = replace(request, images=prompt.images)
-    budget = None if options.thinking_token_budget == -1 else options.thinking_token_budget
     variables = (model.config.default_chat_template_kwargs or {}) | conversation.variables
     switch = variables.get("enable_thinking", variables.get("thinking"))
     spec = dataclasses.replace(
         spec,
-        thinking_token_budget=budget,
+        thinking_token_budget=options.thinking_budget(),
         enable_thinking=switch if isinstance(switch, bool) else None,
         prefill=conversation.prefill,
     )

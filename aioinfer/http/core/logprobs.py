@@ -43,6 +43,7 @@ PromptLogprobs = list[dict[int, RankedLogprob] | None]
 class LogprobWriter:
     def __init__(self, model: Model, options: Options) -> None:
         self._tokenizer = model.tokenizer
+        self._lists_sampled_token = bool(options.logprob_token_ids)
         self._as_ids = or_default(
             options.return_tokens_as_token_ids, model.config.return_tokens_as_token_ids
         )
@@ -57,7 +58,7 @@ class LogprobWriter:
                     list(token_bytes(token)),
                     [
                         Alternative(self._name(other), logprob, list(token_bytes(other)))
-                        for other, logprob in zip(entry.top_tokens, entry.top_logprobs, strict=True)
+                        for other, logprob in self._chat_alternatives(token, entry)
                     ],
                 )
                 for token, entry in zip(tokens, logprobs, strict=True)
@@ -78,8 +79,7 @@ class LogprobWriter:
             top: dict[str, float] | None = None
             if entry is not None:
                 top = {}
-                listed = zip(entry.top_tokens[:count], entry.top_logprobs, strict=False)
-                for other, logprob in (*listed, (token, entry.logprob)):
+                for other, logprob in (*_alternatives(entry, count), (token, entry.logprob)):
                     top.setdefault(self._name(other), logprob)
             into.tokens.append(self._name(token))
             into.token_logprobs.append(None if entry is None else entry.logprob)
@@ -91,11 +91,16 @@ class LogprobWriter:
         entries: PromptLogprobs = [None]  # nothing predicts the first token
         for token, entry in zip(tokens[1:], logprobs, strict=True):
             ranked = {token: RankedLogprob(entry.logprob, entry.rank, self._name(token))}
-            listed = zip(entry.top_tokens[:count], entry.top_logprobs, strict=False)
-            for rank, (other, logprob) in enumerate(listed, 1):
+            for rank, (other, logprob) in enumerate(_alternatives(entry, count), 1):
                 ranked.setdefault(other, RankedLogprob(logprob, rank, self._name(other)))
             entries.append(ranked)
         return entries
+
+    def _chat_alternatives(self, token: int, entry: Logprob) -> Iterable[tuple[int, float]]:
+        """As in vLLM, the sampled token comes before the tokens of `logprob_token_ids`."""
+        if self._lists_sampled_token:
+            return ({token: entry.logprob} | dict(_alternatives(entry))).items()
+        return _alternatives(entry)
 
     def _name(self, token: int) -> str:
         """A token's text.
@@ -110,3 +115,9 @@ class LogprobWriter:
             return token_bytes.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
+
+
+def _alternatives(entry: Logprob, count: int = -1) -> Iterable[tuple[int, float]]:
+    """The first `count` alternatives with their logprobs, or all of them for -1."""
+    tokens = entry.top_tokens if count == -1 else entry.top_tokens[:count]
+    return zip(tokens, entry.top_logprobs, strict=False)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import Meta, Struct
 
 from aioinfer.app.assembly import Model
-from aioinfer.engine.request import Request
+from aioinfer.engine.request import Request, check_size
 from aioinfer.errors import NotFoundError, RequestError
 from aioinfer.http.core.scheduling import Int64, ShortStr
 from aioinfer.http.core.structured_outputs import StructuredOutputFields
@@ -26,6 +26,7 @@ StopStrings = Annotated[list[ShortStr], Meta(max_length=64)]
 
 # Below this temperature, float32 logits overflow, and sampling is as good as greedy anyway.
 _MIN_TEMPERATURE = 1e-5
+_MAX_BAD_WORD_CHARACTERS = 8192  # they are tokenized on the event loop
 
 
 class StreamOptions(Struct):
@@ -54,6 +55,7 @@ class Options(StructuredOutputFields, kw_only=True):
     repetition_penalty: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=1024)] | None = None
     allowed_token_ids: Annotated[list[int], Meta(min_length=1, max_length=1 << 18)] | None = None
+    bad_words: Annotated[list[ShortStr], Meta(max_length=1024)] | None = None
 
     thinking_token_budget: CountOrAll | None = None
 
@@ -68,7 +70,8 @@ class Options(StructuredOutputFields, kw_only=True):
     truncation_side: Literal["left", "right"] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
     echo: bool | None = None
-    prompt_logprobs: Count | None = None
+    prompt_logprobs: CountOrAll | None = None
+    logprob_token_ids: Annotated[list[int], Meta(max_length=256)] | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
 
@@ -81,9 +84,7 @@ class Options(StructuredOutputFields, kw_only=True):
     suffix: Refused = None
     prompt_embeds: Refused = None
     use_beam_search: Refused = None
-    bad_words: Refused = None
     logits_processors: Refused = None
-    logprob_token_ids: Refused = None
     repetition_detection: Refused = None
     return_weight_versions: Refused = None
 
@@ -98,8 +99,12 @@ class Options(StructuredOutputFields, kw_only=True):
         if self.truncate_prompt_tokens == 0:
             raise RequestError("`truncate_prompt_tokens` cannot be 0.", "truncate_prompt_tokens")
         for name, count in (logprob_counts | {"prompt_logprobs": self.prompt_logprobs}).items():
-            if (count or 0) > (limit := model.config.max_logprobs):
-                raise RequestError(f"`{name}` is over {limit} (--max-logprobs).", name)
+            if (_num_alternatives(model, count) or 0) > (limit := model.config.max_logprobs):
+                hint = " For -1, which lists every token, set that to -1." if count == -1 else ""
+                raise RequestError(f"`{name}` is over {limit} (--max-logprobs).{hint}", name)
+
+    def thinking_budget(self) -> int | None:
+        return None if self.thinking_token_budget == -1 else self.thinking_token_budget
 
     def truncation(self, model: Model) -> Truncation | None:
         if (keep := self.truncate_prompt_tokens) is None:
@@ -123,6 +128,9 @@ class Options(StructuredOutputFields, kw_only=True):
         temperature = or_default(self.temperature, default("temperature", 1))
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         biases = (self.logit_bias or {}).items()
+        listed = tuple(dict.fromkeys(self.logprob_token_ids or ()))
+        if listed and logprobs is None:
+            raise RequestError("`logprob_token_ids` needs `logprobs`.", "logprob_token_ids")
         return Request(
             prompts=prompts,
             prompt_field=prompt_field,
@@ -140,8 +148,10 @@ class Options(StructuredOutputFields, kw_only=True):
                 presence_penalty=self.presence_penalty or 0,
                 biases={token: max(-100, min(bias, 100)) for token, bias in biases},
                 min_tokens=self.min_tokens or 0,
-                logprobs=logprobs,
-                prompt_logprobs=prompt_logprobs,
+                bad_words=_bad_word_tokens(model, self.bad_words) if self.bad_words else (),
+                logprobs=len(listed) or _num_alternatives(model, logprobs),
+                logprob_token_ids=listed,
+                prompt_logprobs=_num_alternatives(model, prompt_logprobs),
             ),
             allowed_token_ids=self.allowed_token_ids or (),
             seed=self.seed,
@@ -154,6 +164,20 @@ class Options(StructuredOutputFields, kw_only=True):
             priority=self.priority or 0,
             cache_salt=self.scoped_salt(),
         )
+
+
+def _num_alternatives(model: Model, count: int | None) -> int | None:
+    return model.checkpoint.spec.vocab_size if count == -1 else count
+
+
+def _bad_word_tokens(model: Model, words: list[str]) -> tuple[tuple[int, ...], ...]:
+    """Tokenize each word as it starts a line, and as it follows a space."""
+    bare = [word.lstrip(" ") or word for word in words]
+    check_size(sum(map(len, bare)), _MAX_BAD_WORD_CHARACTERS, "banned characters", "bad_words")
+    encoded = model.tokenizer.encode_all([*bare, *(f" {word}" for word in bare)], False)
+    if not all(encoded[: len(bare)]):
+        raise RequestError("`bad_words` has a word with no tokens.", "bad_words")
+    return tuple(dict.fromkeys(map(tuple, filter(None, encoded))))
 
 
 def or_default(value: T | None, default: T) -> T:

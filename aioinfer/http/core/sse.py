@@ -1,6 +1,7 @@
 """Server-sent events, written straight to the transport so that no slow client is waited for."""
 
 import asyncio
+import math
 import socket
 import struct
 from collections.abc import Awaitable, Callable
@@ -12,6 +13,7 @@ from aiohttp import HttpVersion11, web
 MAX_UNREAD = 1 << 20  # bytes, beyond what the kernel buffers
 # Seconds to let tokens pile up for a lagging client, so that they share one event.
 _LAG_PAUSE = 0.05
+_MAX_STALL_SECONDS = 10
 
 
 def drop(transport: asyncio.Transport) -> None:
@@ -98,6 +100,21 @@ class EventStream:
         self._unsent += events
         self._writes.add(self._write)
         return asyncio.sleep(_LAG_PAUSE) if unread else None
+
+    async def drain(self) -> None:
+        """Wait while a client reads an event that is over MAX_UNREAD by itself.
+
+        A client that stops reading is dropped by the next write.
+        """
+        least_unread = math.inf
+        deadline = 0.0
+        while (unread := self._transport.get_write_buffer_size()) > MAX_UNREAD:
+            if unread < least_unread:
+                least_unread = unread
+                deadline = self._loop.time() + _MAX_STALL_SECONDS
+            elif self._loop.time() > deadline:
+                return
+            await asyncio.sleep(_LAG_PAUSE)
 
     def _check_backlog(self) -> int:
         """Return the bytes that wait for the client.

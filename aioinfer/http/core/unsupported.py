@@ -35,7 +35,6 @@ _HINTS = {
     "functions": "Use `tools`.",
     "instruction": "Write it into the query.",
     "kv_transfer_params": "Prefill and decode are not disaggregated.",
-    "logprob_token_ids": "Ask for the likeliest alternatives instead.",
     "mcp_servers": "No tool runs on the server.",
     "multi_agent": "No agent runs on the server.",
     "previous_input_messages": "Send them as `input`.",

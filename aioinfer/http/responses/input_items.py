@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, ValidationError, convert
 from msgspec.json import decode
 
 from aioinfer.errors import NotFoundError
-from aioinfer.http.core.body import invalid_field
+from aioinfer.http.core.fields import invalid_field
 
 Json = dict[str, Any]
 

@@ -68,6 +68,7 @@ class ResponseRequest(Options, kw_only=True):
             "return_token_ids": self.return_token_ids,
             "echo": self.echo,
             "prompt_logprobs": self.prompt_logprobs is not None,
+            "logprob_token_ids": self.logprob_token_ids,
             "n": self.n not in (None, 1),
         }
         for name, is_asked in only_in_chat.items():

@@ -1,0 +1,129 @@
+"""`AsyncLLM`: a model on an application's own event loop. Options are the HTTP API's fields."""
+
+import copy
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from aioinfer.app.assembly import App, Model, Task
+from aioinfer.app.guest import guest_app
+from aioinfer.checkpoint.pooling import Floats
+from aioinfer.config.model import DEFAULT_MODEL
+from aioinfer.engine.request import Request
+from aioinfer.errors import OverloadedError, RequestError
+from aioinfer.http.completions import chat, text
+from aioinfer.http.core.waiting_room import WaitingRoom
+from aioinfer.http.local import LocalRoutes
+from aioinfer.http.pooling import EmbeddingRequest, InputsRequest
+from aioinfer.http.scoring import ScoreRequest
+from aioinfer.library.keywords import to_config, to_options
+from aioinfer.library.stream import Stream
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+Texts = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
+"""One text or several, each as a string or as token ids."""
+
+
+class AsyncLLM:
+    """A model from `aioinfer.open`, for use on the same event loop.
+
+    Concurrent calls are batched. A call that finds the queue full waits for room.
+    """
+
+    def __init__(self, app: App, model: Model) -> None:
+        self._app = app
+        self._model = model
+        self._room = WaitingRoom(model)
+        self._routes = LocalRoutes(model, self._room)
+
+    @cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerFast":
+        """transformers' tokenizer. It is a copy, since a call that pads or truncates changes it."""
+        return copy.deepcopy(self._model.tokenizer.pretrained)
+
+    @property
+    def max_length(self) -> int:
+        """The maximum number of tokens in a prompt and its reply."""
+        return self._model.engine.limits.max_length
+
+    @property
+    def max_num_seqs(self) -> int:
+        """The maximum number of sequences that run at once. Further ones wait in the queue."""
+        return self._model.engine.limits.max_num_seqs
+
+    @property
+    def problem(self) -> str | None:
+        """Why the ranks are unhealthy, or None if they are healthy.
+
+        For the application's health check.
+        """
+        health = self._app.health()
+        if health.status == "recovering":
+            return f"Recovering: {health.problem}"
+        return health.problem if health.status == "failing" else None
+
+    def generate(self, prompt: Texts, **options: Any) -> Stream:
+        """Continue a text, with the fields of /v1/completions."""
+
+        async def prepare() -> Request:
+            self._require("generate")
+            body = to_options(text.CompletionRequest, {"prompt": prompt, **options})
+            return await text.prepare(self._model, body)
+
+        return Stream(self._room, prepare)
+
+    def chat(self, messages: str | Sequence[Mapping[str, Any]], **options: Any) -> Stream:
+        """Reply to a user's text or a conversation, with the fields of /v1/chat/completions."""
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+
+        async def prepare() -> Request:
+            self._require("generate")
+            body = to_options(chat.ChatRequest, {"messages": turns, **options})
+            return await chat.prepare(self._model, body)
+
+        return Stream(self._room, prepare)
+
+    async def embed(self, input: Texts, **options: Any) -> Floats:
+        """Return float32 embeddings [texts, size]. Options are the fields of /v1/embeddings."""
+        self._require("embed")
+        body = to_options(EmbeddingRequest, {"input": input, **options})
+        return (await self._room.call(lambda: body.embed(self._model))).values
+
+    async def classify(self, input: Texts, **options: Any) -> Floats:
+        """Return float32 scores [texts, labels]. Options are the fields of /classify."""
+        self._require("classify")
+        body = to_options(InputsRequest, {"input": input, **options})
+        return (await self._room.call(lambda: body.classify(self._model))).values
+
+    async def score(self, queries: Any, documents: Any, **options: Any) -> Floats:
+        """Return a float32 score for each document. Options are the fields of /v1/score."""
+        self._require("score")
+        body = to_options(ScoreRequest, {"queries": queries, "documents": documents, **options})
+        return (await self._room.call(lambda: body.score(self._model))).values
+
+    async def post(self, path: str, body: Mapping[str, Any]) -> Any:
+        """Call one of the server's POST routes, such as /v1/rerank, and return its whole reply."""
+        return await self._routes.post(path, body)
+
+    def _require(self, task: Task) -> None:
+        with suppress(OverloadedError):
+            self._model.engine.check_room()  # raises the fault that ended the model, if any
+        if task not in self._model.tasks:
+            able = " and ".join(self._model.tasks)
+            raise RequestError(f"This model cannot {task}. It can {able}.", "model")
+
+
+@asynccontextmanager
+async def open(
+    model: str | os.PathLike[str] = DEFAULT_MODEL, **flags: Any
+) -> AsyncIterator[AsyncLLM]:
+    """Load a model, and yield it once it is ready. `flags` are those of `aioinfer serve`.
+
+    Leaving the block ends the running requests and the other ranks, and frees the device.
+    """
+    async with guest_app(to_config({"model": model, **flags})) as (app, ready):
+        yield AsyncLLM(app, ready)

@@ -1,0 +1,5 @@
+"""The names of `vllm.inputs`."""
+
+from aioinfer.library.prompts import PromptType, TextPrompt, TokensPrompt
+
+__all__ = ["PromptType", "TextPrompt", "TokensPrompt"]

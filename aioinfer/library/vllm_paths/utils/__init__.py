@@ -1,0 +1,1 @@
+"""vLLM's paths to the helpers that its examples use."""
