@@ -6,7 +6,7 @@ To add one, write a subclass of `RankCommand` in this file, and change nothing e
 
 import os
 import socket
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar, Union
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, Union
 
 import msgspec
 from msgspec import Struct
@@ -14,12 +14,14 @@ from msgspec import Struct
 from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.adapter.spec import AdapterSpec
 from aioinfer.checkpoint.files import one_line
+from aioinfer.checkpoint.update import Update, UpdateCheck
+from aioinfer.errors import UnavailableError
 from aioinfer.specs.parallel import ParallelState
 
 if TYPE_CHECKING:
     from aioinfer.distributed.collectives import Collectives
     from aioinfer.machine.device import Device
-    from aioinfer.runner.model_runner import ModelRunner
+    from aioinfer.runner.rank_model import RankModel
 
 T = TypeVar("T")
 
@@ -31,8 +33,8 @@ class RankContext(NamedTuple):
     device: "Device"
     collectives: "Collectives"
     progress: Progress
-    runner: "ModelRunner | None"
-    """None until the model is loaded, and during a restart."""
+    model: "RankModel | None"
+    """None until the model is loaded."""
 
 
 class Command(Struct, Generic[T], frozen=True, array_like=True, tag=True):
@@ -93,8 +95,8 @@ class ReadAdapter(RankCommand[str | None], frozen=True):
 
     def run(self, rank: RankContext) -> str | None:
         try:
-            assert rank.runner is not None and rank.runner.adapters is not None
-            rank.runner.adapters.read(self.id, self.adapter)
+            assert rank.model is not None and rank.model.adapters is not None
+            rank.model.adapters.read(self.id, self.adapter)
         except Exception as error:  # a bad file or a lack of memory must not end the server
             return one_line(error)
         return None
@@ -104,8 +106,60 @@ class DropAdapter(RankCommand[None], frozen=True):
     id: int
 
     def run(self, rank: RankContext) -> None:
-        if rank.runner is not None and rank.runner.adapters is not None:
-            rank.runner.adapters.drop(self.id)
+        if rank.model is not None and rank.model.adapters is not None:
+            rank.model.adapters.drop(self.id)
+
+
+WeightsPlace = Literal["device", "host", "nowhere"]
+
+
+class SetMemory(RankCommand[str | None], frozen=True):
+    """Puts a rank to sleep, or wakes it. The answer says where room was lacking, if it was."""
+
+    weights: WeightsPlace
+    has_runner: bool
+    """Whether the rank has its KV cache and graphs, which need the weights on the device."""
+
+    def run(self, rank: RankContext) -> str | None:
+        assert rank.model is not None
+        try:
+            if self.has_runner:
+                rank.model.wake()
+                return None
+            rank.model.drop_runner()
+            if self.weights == "device":
+                rank.model.restore_weights()
+            else:
+                rank.model.free_weights(keeps_values=self.weights == "host")
+        except UnavailableError as error:
+            return str(error)
+        return None
+
+
+class CheckUpdate(RankCommand[UpdateCheck], frozen=True):
+    update: Update
+
+    def run(self, rank: RankContext) -> UpdateCheck:
+        assert rank.model is not None
+        try:
+            return rank.model.check_update(self.update)
+        except Exception as error:  # a bad file must not end the server
+            return UpdateCheck(problem=f"{one_line(error)}.")
+
+
+class LoadUpdate(RankCommand[str | None], frozen=True):
+    """The answer is the problem, if there is one. The weights are then in no state to serve."""
+
+    update: Update | None
+    """None for the start's checkpoint."""
+
+    def run(self, rank: RankContext) -> str | None:
+        assert rank.model is not None
+        try:
+            rank.model.load(self.update)
+        except Exception as error:  # the weights before the update may still be loadable
+            return f"{one_line(error)}."
+        return None
 
 
 if TYPE_CHECKING:

@@ -1,20 +1,33 @@
 """The interface through which the APIs use one engine, or several replicas behind a router."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aioinfer.base.fairness import CLIENT, Shares
 from aioinfer.config.model import ModelConfig
-from aioinfer.engine.generation import Generation
+from aioinfer.engine.generation import DEFAULT_VERSION, Generation
 from aioinfer.engine.lora import Adapter, Adapters
+from aioinfer.engine.meter import METER
 from aioinfer.engine.request import Handover, PoolingRequest, Request
 from aioinfer.engine.sequence_maker import SequenceMaker
-from aioinfer.errors import AioinferError, OverloadedError, RequestError
+from aioinfer.errors import AioinferError, OverloadedError, RequestError, UnavailableError
 from aioinfer.multimodal.budget import PixelBudget
 from aioinfer.specs.messages import Limits
+
+_FINISH_POLL = 0.02  # seconds
+
+
+class Abortable(Protocol):
+    @property
+    def request(self) -> Request | PoolingRequest: ...
+
+    def abort(self) -> None:
+        """End the request now. A generation keeps its tokens, and finishes as `abort`."""
 
 
 class Backlog(NamedTuple):
@@ -32,6 +45,9 @@ class EngineClient(ABC):
         self.limits = limits
         self.adapters = adapters
         self.pixels = PixelBudget(config)
+        self.weight_version = DEFAULT_VERSION
+        self.is_refusing = False
+        """Whether new requests get a 503, as during most kinds of pause."""
         self._config = config
         self._sequences = sequences
         self._error: AioinferError | None = None
@@ -56,10 +72,41 @@ class EngineClient(ABC):
     @abstractmethod
     def _backlog(self) -> Backlog: ...
 
-    def check_room(self, sequences: int = 1, tokens: int = 1) -> None:
-        """Raise if the queue is full. An idle server takes any request, so a retry can succeed."""
+    def _unfinished_jobs(self) -> list[Abortable]:
+        raise NotImplementedError
+
+    def abort(self, request_ids: Collection[str] | None = None) -> int:
+        """End the requests that have these ids, or else all, and return how many there were."""
+        jobs = self._unfinished_jobs()
+        if request_ids is not None:
+            jobs = [job for job in jobs if job.request.id in request_ids]
+        for job in jobs:
+            job.abort()
+        return len(jobs)
+
+    async def finish_requests(self, unless: Callable[[], bool]) -> None:
+        """Wait for the requests that are there now, or until `unless` holds."""
+        jobs = {*self._unfinished_jobs()}
+        while jobs and not unless():
+            await asyncio.sleep(_FINISH_POLL)
+            jobs.intersection_update(self._unfinished_jobs())
+
+    def set_weight_version(self, version: str) -> None:
+        """Label the tokens from now on. No step may be in flight."""
+        self.weight_version = version
+        for job in self._unfinished_jobs():
+            if isinstance(job, Generation):
+                job.set_weight_version(version)
+
+    def check_alive(self) -> None:
         if self._error:
             raise self._error
+
+    def check_room(self, sequences: int = 1, tokens: int = 1) -> None:
+        """Raise if the queue is full. An idle server takes any request, so a retry can succeed."""
+        self.check_alive()
+        if self.is_refusing:
+            raise UnavailableError("Generation is paused. Try again once it has been resumed.")
         running, waiting, waiting_tokens = self._backlog()
         client = CLIENT.get().name
         if running + waiting and (
@@ -76,6 +123,9 @@ class EngineClient(ABC):
         handover = self._sequences.begin(request)
         self.check_room(request.choices, request.prompt_tokens)
         self.pixels.check(request.client.name, request.pixel_bytes)
+        if (meter := METER.get()) is not None:
+            name = request.adapter or self._config.model_names[0]
+            meter.on_prompts(name, sum(map(len, request.prompts)))
         return handover
 
     def _adapter_of(self, request: Request | PoolingRequest) -> Adapter | None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from aioinfer.config.model import ModelConfig
 from aioinfer.engine.choice import Choice
-from aioinfer.engine.client import Backlog, EngineClient, rank_failure
+from aioinfer.engine.client import Abortable, Backlog, EngineClient, rank_failure
 from aioinfer.engine.delivery import Delivery
 from aioinfer.engine.kv_cache.manager import KVCacheManager
 from aioinfer.engine.local_generation import LocalGeneration
@@ -65,7 +65,11 @@ class Engine(EngineClient):
         self.delivery = Delivery()
         self._masker = Masker(checkpoint.spec.vocab_size, limits.stages, ranks.submit_masks)
         self._jobs: dict[LocalGeneration | PoolingJob, Adapter | None] = {}
-        self._is_paused = False
+        self._is_restarting = False
+        self._is_held = False
+        self._drained = asyncio.Event()
+        """Is set when the last step in flight of an engine that is held has ended."""
+        self._has_updated_weights = False
 
     def generate(self, request: Request, handover: Handover | None = None) -> LocalGeneration:
         """A request that comes with a `handover` has already been admitted by the router."""
@@ -85,6 +89,7 @@ class Engine(EngineClient):
         generation = LocalGeneration(
             request, choices, self._scheduler, self.delivery, self._stats, self._close
         )
+        generation.weight_version = self.weight_version
         self._open(generation, adapter)
         return generation
 
@@ -120,6 +125,38 @@ class Engine(EngineClient):
     def reset_prefix_cache(self) -> None:
         self._kv_cache.reset_prefix_cache()
 
+    def reset_encoder_cache(self) -> None:
+        self._scheduler.reset_encoder_cache()
+
+    def preempt_all(self) -> None:
+        """Have every running sequence computed again. No request is blamed."""
+        self._scheduler.preempt_all()
+
+    async def hold(self) -> None:
+        """Submit no more steps until `release`, and wait for those in flight."""
+        self._is_held = True
+        if self._scheduler.in_flight:
+            self._drained.clear()
+            await self._drained.wait()
+
+    def release(self) -> None:
+        self._is_held = False
+        self._submit_steps()
+
+    def on_sleep(self) -> None:
+        """The ranks of an engine that is held are about to lose their rows and caches."""
+        self._scheduler.preempt_all()
+        self._scheduler.restart()  # which finds nothing running to blame
+
+    def on_new_weights(self) -> None:
+        """Forget all that an engine that is held has computed with the weights so far."""
+        self._has_updated_weights = True
+        self._scheduler.preempt_all()
+        for sequence in self._scheduler.waiting:
+            sequence.block_hashes = []
+        self._kv_cache.reset_prefix_cache()
+        self._scheduler.reset_encoder_cache()
+
     def fail(self, error: AioinferError) -> None:
         self._error = error
         for job in self._jobs:
@@ -141,7 +178,8 @@ class Engine(EngineClient):
 
     def on_restart(self) -> None:
         """Sampling is stateless, so each sequence goes on as it would after a preemption."""
-        self._is_paused = True
+        self._is_restarting = True
+        self._is_held |= self._has_updated_weights  # new ranks have the start's weights at first
         self._masker.reset()
         self.delivery.start()
         for culprit in self._scheduler.restart():
@@ -154,7 +192,7 @@ class Engine(EngineClient):
         for adapter in [each for each in self.adapters if each.id in lost_adapters]:
             log.error("The adapter %r is lost: %s", adapter.name, lost_adapters[adapter.id])
             self.adapters.withdraw(adapter.name)
-        self._is_paused = False
+        self._is_restarting = False
         self._submit_steps()
 
     def _fail_non_finite(self, sequences: list[Sequence]) -> None:
@@ -168,6 +206,9 @@ class Engine(EngineClient):
         )
         for sequence in sequences:
             sequence.on_failure(NonFiniteError.create())
+
+    def _unfinished_jobs(self) -> list[Abortable]:
+        return [job for job in self._jobs if job.is_unfinished]
 
     def _backlog(self) -> Backlog:
         scheduler = self._scheduler
@@ -190,11 +231,14 @@ class Engine(EngineClient):
 
     def _submit_steps(self, after_result: bool = False) -> bool:
         """Submit as many steps as may be in flight, and return whether there were any."""
-        if self._is_paused:
+        if self._is_restarting:
             return False
         in_flight = self._scheduler.in_flight
+        if self._is_held and not in_flight:
+            self._drained.set()
+        max_in_flight = 0 if self._is_held else self._max_steps_in_flight
         submitted = False
-        while len(in_flight) < self._max_steps_in_flight and (step := self._scheduler.schedule()):
+        while len(in_flight) < max_in_flight and (step := self._scheduler.schedule()):
             self._ranks.submit(step)
             self._masker.on_step(step, in_flight[-1])
             submitted = True

@@ -65,6 +65,10 @@ class LocalGeneration(Generation):
             max(choice.sequence.last_token_at for choice in self._choices),
         )
 
+    @property
+    def is_unfinished(self) -> bool:
+        return any(sequence.finish_reason is None for sequence in self._unfinished)
+
     def __exit__(self, *_: object) -> None:
         self._abort()
         if longest := max(choice.num_delivered for choice in self._choices):
@@ -93,8 +97,21 @@ class LocalGeneration(Generation):
             sequence.has_unread_tokens = False
             deltas.append(delta := self._unfinished[sequence].read())
             if delta.finish_reason:
+                num_tokens = self._unfinished[sequence].num_delivered
+                delta.weight_versions = self._version_spans(delta.index, num_tokens)
                 self._finish(sequence, delta.finish_reason)
         return deltas
+
+    def _num_generated(self) -> list[int]:
+        sequences = (choice.sequence for choice in self._choices)
+        return [len(each.tokens) - each.prompt_length for each in sequences]
+
+    def _finish_as_aborted(self) -> None:
+        for sequence in self._unfinished:
+            if sequence.finish_reason is None:
+                self._scheduler.finish(sequence, "abort")
+                self._on_tokens(sequence)
+        self._delivery.start()
 
     def _abort(self) -> None:
         for sequence in list(self._unfinished):

@@ -5,6 +5,7 @@ import asyncio
 import numpy as np
 from numpy.typing import NDArray
 
+from aioinfer.engine.generation import aborted
 from aioinfer.engine.request import PoolingRequest
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
@@ -35,6 +36,13 @@ class PoolingJob:
             return np.frombuffer(joined, np.float32).reshape(len(self._sequences), -1)
         finally:
             self._abort()
+
+    @property
+    def is_unfinished(self) -> bool:
+        return not self._done.done()
+
+    def abort(self) -> None:
+        self.fail(aborted())
 
     def fail(self, error: AioinferError) -> None:
         if not self._done.done():

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, Union
 import msgspec
 
 from aioinfer.actors.calls import CallInterruptedError
-from aioinfer.actors.commands import AnyRankCommand, Command
+from aioinfer.actors.commands import AnyRankCommand, Command, LoadUpdate, RankCommand, SetMemory
 from aioinfer.base.fairness import CLIENT, Client
 from aioinfer.checkpoint.adapter.spec import AdapterSpec
+from aioinfer.checkpoint.update import Update
 from aioinfer.errors import AioinferError, RequestError, typed
 from aioinfer.replicas.state import ReplicaState
 from aioinfer.text.chat import Conversation
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from aioinfer.replicas.actor import ReplicaActor
 
 T = TypeVar("T")
+
+_DELIVERY_POLL = 0.002  # seconds
 
 
 class ReplicaCommand(Command[T], frozen=True):
@@ -37,10 +40,7 @@ class CallRanks(ReplicaCommand[list[bytes]], frozen=True):
     command: AnyRankCommand
 
     async def run(self, replica: "ReplicaActor") -> list[bytes]:
-        leader = replica.core.leader
-        if not leader.is_running.is_set():
-            raise CallInterruptedError
-        return [msgspec.msgpack.encode(each) for each in await leader.call(self.command)]
+        return [msgspec.msgpack.encode(each) for each in await _call_ranks(replica, self.command)]
 
 
 class Recover(ReplicaCommand[None], frozen=True):
@@ -61,6 +61,55 @@ class ReportState(ReplicaCommand[ReplicaState], frozen=True):
 class ResetPrefixCache(ReplicaCommand[None], frozen=True):
     async def run(self, replica: "ReplicaActor") -> None:
         replica.engine.reset_prefix_cache()
+
+
+class ResetCaches(ReplicaCommand[None], frozen=True):
+    running: bool
+    """Whether running sequences give up their blocks, and are computed again."""
+    encoder: bool
+
+    async def run(self, replica: "ReplicaActor") -> None:
+        if self.running:
+            replica.engine.preempt_all()
+        if self.encoder:
+            replica.engine.reset_encoder_cache()
+
+
+class Hold(ReplicaCommand[None], frozen=True):
+    """Stops the steps. The answer comes after the last of their tokens."""
+
+    async def run(self, replica: "ReplicaActor") -> None:
+        await replica.engine.hold()
+        while replica.has_unsent_tokens:  # noqa: ASYNC110 - an event would cost every step
+            await asyncio.sleep(_DELIVERY_POLL)
+
+
+class Release(ReplicaCommand[None], frozen=True):
+    async def run(self, replica: "ReplicaActor") -> None:
+        if replica.core.leader.is_running.is_set():  # else the replica must first catch up
+            replica.engine.release()
+
+
+class MoveMemory(ReplicaCommand[str | None], frozen=True):
+    """Puts a replica that is held to sleep, or wakes it. The answer is any problem."""
+
+    command: SetMemory
+
+    async def run(self, replica: "ReplicaActor") -> str | None:
+        if not self.command.has_runner:
+            replica.engine.on_sleep()
+        return next(filter(None, await _call_ranks(replica, self.command)), None)
+
+
+class LoadWeights(ReplicaCommand[str | None], frozen=True):
+    """Loads weights on a replica that is held. The answer is any problem."""
+
+    update: Update | None
+    """None for the start's checkpoint."""
+
+    async def run(self, replica: "ReplicaActor") -> str | None:
+        replica.engine.on_new_weights()
+        return next(filter(None, await _call_ranks(replica, LoadUpdate(self.update))), None)
 
 
 class TokenizeChat(ReplicaCommand[list[int] | None], frozen=True):
@@ -114,6 +163,13 @@ class UnloadAdapter(ReplicaCommand[None], frozen=True):
         if load := replica.adapter_loads.get(self.id):
             load.cancel()
         replica.engine.adapters.withdraw(str(self.id))
+
+
+async def _call_ranks(replica: "ReplicaActor", command: RankCommand[T]) -> list[T]:
+    leader = replica.core.leader
+    if not leader.is_running.is_set():
+        raise CallInterruptedError
+    return await leader.call(command)
 
 
 if TYPE_CHECKING:
