@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from aioinfer.api.fields import from_python
+from aioinfer.api.waiting_room import WaitingRoom
 from aioinfer.app.assembly import Model
 from aioinfer.errors import NotFoundError, RequestError
 from aioinfer.http.core.exchange import Exchange
-from aioinfer.http.core.fields import from_python
-from aioinfer.http.core.waiting_room import WaitingRoom
 from aioinfer.http.routes import model_routes
 
 

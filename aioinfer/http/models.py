@@ -5,9 +5,9 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from aioinfer.api.options import served_name
 from aioinfer.app.assembly import Model
 from aioinfer.http.core.exchange import Exchange, json_response
-from aioinfer.http.core.options import served_name
 
 _PRINTABLE = r"^[^\x00-\x1f\x7f]*$(?!\n)"
 

@@ -4,90 +4,26 @@ import asyncio
 import time
 from base64 import b64encode
 from collections.abc import Callable
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 import orjson
 from aiohttp import web
-from msgspec import Meta, Raw, Struct
+from msgspec import Raw, Struct
 
+from aioinfer.api.options import (
+    served_name,
+)
+from aioinfer.api.pooling import EmbeddingRequest, InputsRequest, PoolingRequest
 from aioinfer.app.assembly import Model
 from aioinfer.checkpoint.pooling import Floats
 from aioinfer.engine.request import Usage
-from aioinfer.engine.vectors import PoolingParams, PoolingResult
+from aioinfer.engine.vectors import PoolingResult
 from aioinfer.errors import RequestError
-from aioinfer.http.core.chat_messages import Messages, to_conversation
 from aioinfer.http.core.exchange import Exchange, json_response
-from aioinfer.http.core.options import (
-    CountOrAll,
-    Prompts,
-    adapter_name,
-    or_default,
-    prompt_list,
-    served_name,
-)
-from aioinfer.http.core.scheduling import Scheduling
-from aioinfer.http.core.tools import Tools
-from aioinfer.http.core.unsupported import Refused
-from aioinfer.text.prompts import Truncation
 
 T = TypeVar("T")
 
 _MAX_VALUES_ON_LOOP = 1 << 15  # more take over a millisecond to encode, so a thread does it
-
-
-class PoolingOptions(Scheduling, kw_only=True):
-    model: str | None = None
-    truncate_prompt_tokens: CountOrAll | None = None
-    truncation_side: Literal["left", "right"] | None = None
-    add_special_tokens: bool | None = None
-    use_activation: bool | None = None
-    activation: bool | None = None
-    normalize: bool | None = None
-    mm_processor_kwargs: dict[str, Any] | None = None
-    padding: Refused = None
-    media_io_kwargs: Refused = None
-
-    def params(self, model: Model, field: str) -> PoolingParams:
-        truncation = None
-        longest = model.engine.limits.max_length
-        if (keep := self.truncate_prompt_tokens) is not None:
-            keep = longest if keep == -1 else min(keep, longest)
-            truncation = Truncation(keep, self.truncation_side or "right")
-        return PoolingParams(
-            field=field,
-            adapter=adapter_name(model, self.model),
-            truncation=truncation,
-            add_special_tokens=or_default(self.add_special_tokens, field != "messages"),
-            activate=or_default(self.use_activation, or_default(self.activation, self.normalize)),
-            priority=self.priority or 0,
-            cache_salt=self.scoped_salt(),
-            image_settings=self.mm_processor_kwargs,
-        )
-
-
-class InputsRequest(PoolingOptions, kw_only=True):
-    """Either `input` or `messages`."""
-
-    input: Prompts | None = None
-    messages: Messages | None = None
-    tools: Tools | None = None
-    chat_template: Refused = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-
-    async def classify(self, model: Model) -> PoolingResult:
-        return await model.vectors.classify(*self._inputs(model))
-
-    def _inputs(self, model: Model) -> tuple[list[Any], PoolingParams]:
-        if self.input is not None and self.messages is None:
-            return prompt_list(self.input, "input"), self.params(model, "input")
-        if self.input is not None or self.messages is None:
-            raise RequestError("Send either `input` or `messages`.", "input")
-        # False by default, since no reply follows.
-        self.add_generation_prompt = bool(self.add_generation_prompt)
-        conversation = to_conversation(self.messages, self, omit_files=model.config.omit_images)
-        return [conversation], self.params(model, "messages")
 
 
 class PoolingUsage(Struct):
@@ -117,25 +53,10 @@ def listing(
     return Listing(f"{prefix}-{exchange.id}", "list", int(time.time()), name, data, usage)
 
 
-class EmbeddingRequest(InputsRequest, kw_only=True):
-    encoding_format: Literal["float", "base64"] | None = None
-    dimensions: Annotated[int, Meta(ge=1)] | None = None
-    embed_dtype: Literal["float32"] | None = None
-    endianness: Literal["native", "little"] | None = None
-
-    async def embed(self, model: Model) -> PoolingResult:
-        return await model.vectors.embed(*self._inputs(model), self.dimensions)
-
-
 class Embedding(Struct, gc=False):
     index: int
     object: str
     embedding: list[float] | str
-
-
-class PoolingRequest(EmbeddingRequest, kw_only=True):
-    task: Literal["embed", "classify"] | None = None
-    """vLLM's `token_embed` and `token_classify` are refused: there is no output for each token."""
 
 
 class Pooled(Struct, gc=False):

@@ -9,6 +9,10 @@ from aiohttp import web
 from msgspec import Raw
 from msgspec.json import encode
 
+from aioinfer.api.chat import ChatRequest
+from aioinfer.api.completions import CompletionRequest
+from aioinfer.api.pooling import EmbeddingRequest, InputsRequest, PoolingRequest
+from aioinfer.api.scoring import RerankRequest, ScoreRequest
 from aioinfer.app.assembly import Model, Task
 from aioinfer.config.server import Config
 from aioinfer.errors import RequestError
@@ -20,7 +24,7 @@ from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.messages import handlers as messages
 from aioinfer.http.messages.output import MessageEvent, MessageReply, MessagesError, TokenCount
 from aioinfer.http.messages.request import MessagesPrompt, MessagesRequest
-from aioinfer.http.pooling import InputsRequest, Listing
+from aioinfer.http.pooling import Listing
 from aioinfer.http.responses import handlers as responses
 from aioinfer.http.responses.input_items import ResponseItemList
 from aioinfer.http.responses.output import (
@@ -81,7 +85,7 @@ def model_routes(config: Config) -> list[Route]:
             "/v1/chat/completions",
             "Reply to a conversation.",
             chat.create,
-            chat.ChatRequest,
+            ChatRequest,
             Reply[chat.ChatChoice],
             chunk=Reply[chat.ChatChunkChoice],
             task="generate",
@@ -90,7 +94,7 @@ def model_routes(config: Config) -> list[Route]:
             "/v1/completions",
             "Continue text or token ids, one prompt or several.",
             text.create,
-            text.CompletionRequest,
+            CompletionRequest,
             Reply[text.TextChoice],
             chunk=Reply[text.TextChoice],
             task="generate",
@@ -150,7 +154,7 @@ def model_routes(config: Config) -> list[Route]:
             "/v1/embeddings",
             "Make a vector of each text.",
             pooling.embed,
-            pooling.EmbeddingRequest,
+            EmbeddingRequest,
             Listing[pooling.Embedding],
             task="embed",
         ),
@@ -167,14 +171,14 @@ def model_routes(config: Config) -> list[Route]:
             "/pooling",
             "Make each text's vector or scores, whichever the model gives.",
             pooling.pool,
-            pooling.PoolingRequest,
+            PoolingRequest,
             Listing[pooling.Pooled],
         ),
         _post(
             "/v1/score",
             "Score pairs of texts.",
             scoring.score,
-            scoring.ScoreRequest,
+            ScoreRequest,
             Listing[scoring.PairScore],
             task="score",
             aliases=("/score",),
@@ -183,7 +187,7 @@ def model_routes(config: Config) -> list[Route]:
             "/v1/rerank",
             "Order documents by how well they answer a query.",
             scoring.rerank,
-            scoring.RerankRequest,
+            RerankRequest,
             scoring.Ranking,
             task="score",
             aliases=("/rerank", "/v2/rerank"),

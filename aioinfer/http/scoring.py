@@ -1,104 +1,23 @@
 """POST /v1/score and /v1/rerank, which score pairs of texts with a pooling model."""
 
-from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 from aiohttp import web
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.structs import asdict
 
+from aioinfer.api.options import served_name
+from aioinfer.api.scoring import Document, RerankRequest, ScoreRequest
 from aioinfer.app.assembly import Model
-from aioinfer.engine.vectors import PoolingParams, PoolingResult, Text
-from aioinfer.errors import RequestError
-from aioinfer.http.core.chat_messages import ContentPart
 from aioinfer.http.core.exchange import Exchange, json_response
-from aioinfer.http.core.options import Count, served_name
-from aioinfer.http.core.unsupported import Refused
-from aioinfer.http.pooling import PoolingOptions, PoolingUsage, listing
-from aioinfer.text.chat import Message
-
-
-class Document(Struct):
-    """One side of a pair: Cohere's `text`, or vLLM's `content`, which may hold images."""
-
-    text: str | None = None
-    content: list[ContentPart] | None = None
-
-
-Texts = str | Document | Annotated[list[str | Document], Meta(min_length=1)]
-
-
-def _sides(texts: Texts, field: str) -> list[Text]:
-    return [_side(each, field) for each in (texts if isinstance(texts, list) else [texts])]
-
-
-def _side(document: str | Document, field: str) -> Text:
-    if isinstance(document, str):
-        return document
-    if (document.text is None) == (document.content is None):
-        raise RequestError(f"An object in `{field}` needs either `text` or `content`.", field)
-    if document.content is None:
-        return document.text or ""
-    try:
-        message = Message.of("user", (part.to_part(omit_files=False) for part in document.content))
-    except RequestError as error:
-        raise RequestError(str(error).replace("`messages`", f"`{field}`"), field) from None
-    return message if message.images else message.content
-
-
-class PairOptions(PoolingOptions, kw_only=True):
-    max_tokens_per_query: Count | None = None
-    max_tokens_per_doc: Count | None = None
-    instruction: str | None = None
-    chat_template_kwargs: Refused = None
-
-    def params(self, model: Model, field: str) -> PoolingParams:
-        return replace(
-            super().params(model, field),
-            max_query_tokens=self.max_tokens_per_query,
-            max_document_tokens=self.max_tokens_per_doc,
-            instruction=self.instruction,
-        )
-
-
-class ScoreRequest(PairOptions, kw_only=True):
-    """vLLM has several names for each side of the pairs."""
-
-    queries: Texts | None = None
-    documents: Texts | None = None
-    items: Texts | None = None
-    text_1: Texts | None = None
-    text_2: Texts | None = None
-    data_1: Texts | None = None
-    data_2: Texts | None = None
-
-    async def score(self, model: Model) -> PoolingResult:
-        first, queries = self._one_of("text_1", "queries", "data_1")
-        second, texts = self._one_of("text_2", "documents", "items", "data_2")
-        if len(queries) not in (1, len(texts)):
-            raise RequestError(f"`{first}` must be one text, or as many as `{second}`.", first)
-        return await model.vectors.score(queries, texts, self.params(model, second))
-
-    def _one_of(self, *names: str) -> tuple[str, list[Text]]:
-        """Return which of these synonymous fields was sent, and its texts."""
-        sent = [name for name in names if getattr(self, name) is not None]
-        if len(sent) != 1:
-            raise RequestError(f"Send one of `{'`, `'.join(names)}`.", names[0])
-        return sent[0], _sides(getattr(self, sent[0]), sent[0])
+from aioinfer.http.pooling import PoolingUsage, listing
 
 
 class PairScore(Struct):
     index: int
     object: str
     score: float
-
-
-class RerankRequest(PairOptions, kw_only=True):
-    query: str | Document
-    documents: Texts
-    top_n: Count | None = None
-    return_documents: bool | None = None
 
 
 class RankedDocument(Struct, omit_defaults=True):
@@ -137,16 +56,14 @@ async def score(exchange: Exchange, model: Model, body: ScoreRequest) -> web.Res
 
 
 async def rerank(exchange: Exchange, model: Model, body: RerankRequest) -> web.Response:
-    params = body.params(model, "documents")
+    name = served_name(model, body.model)
     documents = body.documents if isinstance(body.documents, list) else [body.documents]
-    queries = _sides(body.query, "query")
-    pooled = await model.vectors.score(queries, _sides(documents, "documents"), params)
+    pooled = await body.score(model)
     scores = pooled.values
     echoes = body.return_documents is not False
     results = [
         Ranked(index, RankedDocument.of(documents[index]) if echoes else None, float(scores[index]))
         for index in np.argsort(-scores, kind="stable")[: body.top_n or None].tolist()
     ]
-    name = model.name_of(params.adapter)
     usage = PoolingUsage.of(exchange, pooled.num_tokens)
     return json_response(Ranking(f"rerank-{exchange.id}", name, usage, results))

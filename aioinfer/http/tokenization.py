@@ -6,16 +6,16 @@ from typing import Any
 from aiohttp import web
 from msgspec import Struct, to_builtins
 
+from aioinfer.api.chat_messages import Messages, to_conversation
+from aioinfer.api.conversation import effort_variables
+from aioinfer.api.options import or_default, served_name
+from aioinfer.api.scheduling import ShortStr
+from aioinfer.api.tools import Tools
+from aioinfer.api.unsupported import Refused
 from aioinfer.app.assembly import Model
 from aioinfer.engine.request import check_token_ids
 from aioinfer.errors import RequestError
-from aioinfer.http.core.chat_messages import Messages, to_conversation
-from aioinfer.http.core.conversation import effort_variables
 from aioinfer.http.core.exchange import Exchange, json_response
-from aioinfer.http.core.options import or_default, served_name
-from aioinfer.http.core.scheduling import ShortStr
-from aioinfer.http.core.tools import Tools
-from aioinfer.http.core.unsupported import Refused
 
 _NOT_SETTINGS = ("token", "vocab", "merges")  # the Hub's credential, and two huge tables
 

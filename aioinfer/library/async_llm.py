@@ -7,17 +7,17 @@ from contextlib import asynccontextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from aioinfer.api import chat, completions
+from aioinfer.api.pooling import EmbeddingRequest, InputsRequest
+from aioinfer.api.scoring import ScoreRequest
+from aioinfer.api.waiting_room import WaitingRoom
 from aioinfer.app.assembly import App, Model, Task
 from aioinfer.app.guest import guest_app
 from aioinfer.checkpoint.pooling import Floats
 from aioinfer.config.model import DEFAULT_MODEL
 from aioinfer.engine.request import Request
 from aioinfer.errors import OverloadedError, RequestError
-from aioinfer.http.completions import chat, text
-from aioinfer.http.core.waiting_room import WaitingRoom
 from aioinfer.http.local import LocalRoutes
-from aioinfer.http.pooling import EmbeddingRequest, InputsRequest
-from aioinfer.http.scoring import ScoreRequest
 from aioinfer.library.keywords import to_config, to_options
 from aioinfer.library.stream import Stream
 
@@ -71,8 +71,8 @@ class AsyncLLM:
 
         async def prepare() -> Request:
             self._require("generate")
-            body = to_options(text.CompletionRequest, {"prompt": prompt, **options})
-            return await text.prepare(self._model, body)
+            body = to_options(completions.CompletionRequest, {"prompt": prompt, **options})
+            return await completions.prepare(self._model, body)
 
         return Stream(self._room, prepare)
 

@@ -15,12 +15,12 @@ from typing import Annotated, Any
 from msgspec import Meta
 from msgspec.structs import replace
 
+from aioinfer.api.fields import from_python
+from aioinfer.api.options import CountOrAll, Options
+from aioinfer.api.waiting_room import WaitingRoom
 from aioinfer.app.assembly import Model
 from aioinfer.engine.request import MAX_CHOICES, Delta, OutputSpec, Request
 from aioinfer.errors import RequestError
-from aioinfer.http.core.fields import from_python
-from aioinfer.http.core.options import CountOrAll, Options
-from aioinfer.http.core.waiting_room import WaitingRoom
 from aioinfer.library.adapters import RequestedAdapters
 from aioinfer.library.batching import Batch, run_together
 from aioinfer.library.outputs import CompletionOutput, Logprob, RequestOutput

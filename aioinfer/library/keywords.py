@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from aioinfer.api.fields import from_python
 from aioinfer.cli.flags import interpret
 from aioinfer.cli.options import Setting, Vocabulary
 from aioinfer.cli.words import CommandLine
 from aioinfer.config.adapters import parse_lora_modules
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, RequestError
-from aioinfer.http.core.fields import from_python
 
 log = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
+from aioinfer.api.chat import ChatRequest
+from aioinfer.api.chat_messages import to_conversation
+from aioinfer.api.fields import from_python
 from aioinfer.app.guest import guest_app
 from aioinfer.base.bar import Bar
 from aioinfer.config.model import DEFAULT_MODEL
 from aioinfer.config.server import Config
 from aioinfer.errors import RequestError
-from aioinfer.http.completions.chat import ChatRequest
-from aioinfer.http.core.chat_messages import to_conversation
-from aioinfer.http.core.fields import from_python
 from aioinfer.library.adapters import RequestedAdapters
 from aioinfer.library.async_llm import AsyncLLM
 from aioinfer.library.batching import Batch

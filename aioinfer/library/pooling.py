@@ -10,13 +10,13 @@ from functools import partial
 from itertools import groupby, islice
 from typing import Any, Literal
 
+from aioinfer.api.fields import from_python
+from aioinfer.api.pooling import EmbeddingRequest
+from aioinfer.api.scoring import ScoreRequest
+from aioinfer.api.waiting_room import WaitingRoom
 from aioinfer.app.assembly import Model
 from aioinfer.engine.vectors import PoolingResult
 from aioinfer.errors import RequestError
-from aioinfer.http.core.fields import from_python
-from aioinfer.http.core.waiting_room import WaitingRoom
-from aioinfer.http.pooling import EmbeddingRequest
-from aioinfer.http.scoring import ScoreRequest
 from aioinfer.library.adapters import RequestedAdapters
 from aioinfer.library.batching import Batch, run_together
 from aioinfer.library.outputs import (

@@ -7,11 +7,11 @@ from typing import Any, NotRequired, TypedDict
 
 from msgspec import Struct
 
+from aioinfer.api.fields import check_text, from_python
+from aioinfer.api.options import Options, or_default
+from aioinfer.api.scheduling import ShortStr
 from aioinfer.app.assembly import Model
 from aioinfer.errors import RequestError
-from aioinfer.http.core.fields import check_text, from_python
-from aioinfer.http.core.options import Options, or_default
-from aioinfer.http.core.scheduling import ShortStr
 from aioinfer.library.keywords import check_keywords
 from aioinfer.multimodal.prompts import ChatPrompter, Prompt
 from aioinfer.text.chat import Conversation

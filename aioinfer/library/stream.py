@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Seque
 from dataclasses import dataclass
 from typing import Any
 
+from aioinfer.api.waiting_room import WaitingRoom
 from aioinfer.engine.request import Delta, Request, Usage
-from aioinfer.http.core.waiting_room import WaitingRoom
 from aioinfer.text.events import by_kind
 
 

@@ -16,8 +16,8 @@ from msgspec import inspect
 from openai.types.responses.input_token_count_params import InputTokenCountParams
 from typing_extensions import get_type_hints, is_typeddict
 
+from aioinfer.api.pooling import PoolingOptions
 from aioinfer.config.server import Config
-from aioinfer.http.pooling import PoolingOptions
 from aioinfer.http.routes import model_routes
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"

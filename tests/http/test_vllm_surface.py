@@ -25,7 +25,6 @@ EVERYWHERE = {
     "watermarking": True,
 }
 OPENAI_ONLY = {
-    "logprob_token_ids": [5],
     "repetition_detection": {"max_pattern_size": 4, "min_count": 2},
     "return_weight_versions": True,
     "structured_outputs": {"json_object": True, "disable_any_whitespace": True},

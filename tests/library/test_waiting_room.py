@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import aioinfer
+from aioinfer.api import waiting_room
 from aioinfer.config.server import Config
-from aioinfer.http.core import waiting_room
 from tests import reference
 
 

@@ -4,8 +4,8 @@ from functools import cache
 
 import pytest
 
+from aioinfer.api.conversation import effort_variables
 from aioinfer.errors import RequestError
-from aioinfer.http.core.conversation import effort_variables
 from aioinfer.text.chat import Conversation, Message
 from aioinfer.text.effort import LEVELS
 from aioinfer.text.rendering import render

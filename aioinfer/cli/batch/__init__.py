@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
+from aioinfer.api.waiting_room import WaitingRoom
 from aioinfer.app.guest import guest_app
 from aioinfer.base.bar import Bar
 from aioinfer.checkpoint.files import expand
@@ -15,7 +16,6 @@ from aioinfer.cli.batch.lines import Line, read_lines
 from aioinfer.cli.batch.results import Results
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, FaultError, RequestError, UnavailableError
-from aioinfer.http.core.waiting_room import WaitingRoom
 from aioinfer.http.local import LocalRoutes
 
 log = logging.getLogger(__name__)

@@ -1,60 +1,19 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from aiohttp import web
 from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.structs import astuple
 
+from aioinfer.api.chat import ChatRequest, prepare
+from aioinfer.api.tools import Call
 from aioinfer.app.assembly import Model
-from aioinfer.engine.request import Delta, OutputSpec, Request
-from aioinfer.errors import RequestError
+from aioinfer.engine.request import Delta
 from aioinfer.http.completions.reply import Reply, send_reply
-from aioinfer.http.core.chat_messages import Messages, to_conversation
-from aioinfer.http.core.conversation import chat_request, effort_variables
 from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.logprobs import ChatLogprobs, LogprobWriter
-from aioinfer.http.core.options import Count, CountOrAll, Options, or_default
-from aioinfer.http.core.scheduling import ShortStr
-from aioinfer.http.core.tools import Call, ToolChoice, Tools
-from aioinfer.http.core.unsupported import Refused
-from aioinfer.text.chat import Tool
 from aioinfer.text.events import by_kind
-
-
-class ChatRequest(Options, kw_only=True):
-    messages: Messages
-    max_completion_tokens: Count | None = None
-    logprobs: bool | None = None
-    top_logprobs: CountOrAll | None = None
-    tools: Tools | None = None
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
-    include_reasoning: bool | None = None
-    chat_template: Refused = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    reasoning_effort: ShortStr | None = None
-    verbosity: ShortStr | None = None
-    documents: list[dict[str, str]] | None = None
-    return_prompt_text: bool | None = None
-
-    def __post_init__(self) -> None:
-        self.max_tokens = or_default(self.max_completion_tokens, self.max_tokens)
-
-    def output_spec(self, tools: Sequence[Tool]) -> OutputSpec:
-        output, field = self.output()
-        choice = self.tool_choice or "auto"
-        output_spec = OutputSpec(
-            output=output,
-            output_field=field,
-            tools=tools,
-            tool_choice=choice if isinstance(choice, str) else "auto",
-            parallel_calls=or_default(self.parallel_tool_calls, True),
-        )
-        return output_spec if isinstance(choice, str) else choice.narrow(output_spec)
 
 
 class OutputMessage(Struct, gc=False):
@@ -147,23 +106,6 @@ class _ChatFormat:
         reply.prompt_logprobs = None
         if (count := self._body.prompt_logprobs) is not None:
             reply.prompt_logprobs = self._writer.prompt(self._prompt, first.prompt_logprobs, count)
-
-
-async def prepare(model: Model, body: ChatRequest) -> Request:
-    body.check(model, top_logprobs=body.top_logprobs)
-    if body.top_logprobs and not body.logprobs:
-        raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-    conversation = to_conversation(
-        body.messages,
-        body,
-        omit_files=model.config.omit_images,
-        documents=body.documents,
-        verbosity=body.verbosity,
-        **effort_variables(body.reasoning_effort),
-    )
-    logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    output_spec = body.output_spec(conversation.tools)
-    return await chat_request(model, conversation, output_spec, body, logprobs=logprobs)
 
 
 async def create(exchange: Exchange, model: Model, body: ChatRequest) -> web.StreamResponse:

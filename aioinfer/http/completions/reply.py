@@ -10,6 +10,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.json import encode
 from msgspec.structs import replace
 
+from aioinfer.api.options import Options, StreamOptions
 from aioinfer.app.assembly import Model
 from aioinfer.engine import request
 from aioinfer.engine.generation import Generation
@@ -17,7 +18,6 @@ from aioinfer.engine.request import Delta
 from aioinfer.http.core.errors import describe
 from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.logprobs import PromptLogprobs
-from aioinfer.http.core.options import Options, StreamOptions
 from aioinfer.http.core.sse import EventStream
 
 C = TypeVar("C")

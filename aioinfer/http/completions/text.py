@@ -5,30 +5,14 @@ from collections.abc import Iterator
 from aiohttp import web
 from msgspec import UNSET, Raw, Struct, UnsetType
 
+from aioinfer.api.completions import CompletionRequest, prepare
+from aioinfer.api.options import prompt_list
 from aioinfer.app.assembly import Model
-from aioinfer.engine.request import Delta, OutputSpec, Request, check_choices
+from aioinfer.engine.request import Delta, Request
 from aioinfer.http.completions.offsets import DecodedOffsets, echo_offsets, encoded_offsets
 from aioinfer.http.completions.reply import Reply, send_reply
 from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.logprobs import LogprobWriter, PromptLogprobs, TextLogprobs
-from aioinfer.http.core.options import Count, CountOrAll, Options, Prompts, or_default, prompt_list
-
-
-class CompletionRequest(Options, kw_only=True):
-    prompt: Prompts
-    max_tokens: Count | None = 16
-    logprobs: CountOrAll | bool | None = None
-
-    def is_whole_text(self) -> bool:
-        """Whether the prompt is untruncated text, which `echo` can then return as it was sent."""
-        return self._is_text() and self.truncate_prompt_tokens is None
-
-    def is_framed(self) -> bool:
-        """Whether the tokenizer adds special tokens, such as a BOS, to the prompt."""
-        return self._is_text() and or_default(self.add_special_tokens, True)
-
-    def _is_text(self) -> bool:
-        return isinstance(self.prompt, str) or isinstance(self.prompt[0], str)
 
 
 class TextChoice(Struct, gc=False):
@@ -114,26 +98,6 @@ class _TextFormat:
         if self._echoes_sent_text:
             return encoded_offsets(self._tokenizer, echo, self._body.is_framed())
         return echo_offsets(self._tokenizer, prompt, self._body.is_framed())
-
-
-async def prepare(model: Model, body: CompletionRequest) -> Request:
-    logprobs = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
-    body.check(model, logprobs=logprobs)
-    sent_prompts = prompt_list(body.prompt, "prompt")
-    check_choices(len(sent_prompts) * (body.n or 1), "prompt")
-    truncation = body.truncation(model)
-    prompts = await model.prompter.from_prompts(
-        sent_prompts, or_default(body.add_special_tokens, True), truncation
-    )
-    counts = {body.prompt_logprobs, logprobs if body.echo else None}
-    prompt_logprobs = (
-        -1 if -1 in counts else max((x for x in counts if x is not None), default=None)
-    )
-    request = body.to_request(model, prompts, "prompt", logprobs, prompt_logprobs)
-    output, field = body.output()
-    return await model.structured_outputs.for_text(
-        request, OutputSpec(output=output, output_field=field)
-    )
 
 
 async def create(exchange: Exchange, model: Model, body: CompletionRequest) -> web.StreamResponse:

@@ -1,1 +1,1 @@
-"""What the APIs share: bodies, options, conversations, errors and event streams."""
+"""What the HTTP APIs share: bodies, errors, logprobs and event streams."""

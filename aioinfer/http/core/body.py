@@ -8,9 +8,9 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
+from aioinfer.api.fields import MAX_DEPTH, invalid_field
+from aioinfer.api.unsupported import refuse_unsupported
 from aioinfer.errors import RequestError
-from aioinfer.http.core.fields import MAX_DEPTH, invalid_field
-from aioinfer.http.core.unsupported import refuse_unsupported
 
 T = TypeVar("T")
 

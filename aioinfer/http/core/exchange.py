@@ -12,12 +12,12 @@ from msgspec import UNSET, UnsetType, ValidationError, convert
 from msgspec.json import encode
 from msgspec.structs import asdict, replace
 
+from aioinfer.api.scheduling import Int64, Scheduling
 from aioinfer.base.fairness import CLIENT
 from aioinfer.engine.generation import Generation, Summary
 from aioinfer.engine.request import Usage
 from aioinfer.errors import AioinferError, RequestError
 from aioinfer.http.core.metering import RequestMeter
-from aioinfer.http.core.scheduling import Int64, Scheduling
 from aioinfer.http.core.timings import PerRequestMetrics, per_request_metrics
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
+from aioinfer.api.options import Options, or_default
 from aioinfer.app.assembly import Model
-from aioinfer.http.core.options import Options, or_default
 from aioinfer.specs.messages import Logprob
 
 

@@ -4,9 +4,9 @@ import msgspec
 from msgspec import Raw
 from msgspec.json import encode
 
+from aioinfer.api.tools import new_call_id
 from aioinfer.engine.generation import Generation
 from aioinfer.engine.request import Delta
-from aioinfer.http.core.tools import new_call_id
 from aioinfer.http.messages import output
 from aioinfer.http.messages.output import framed
 from aioinfer.http.messages.turns import signature_of

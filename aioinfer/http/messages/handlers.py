@@ -2,11 +2,11 @@
 
 from aiohttp import web
 
+from aioinfer.api.conversation import chat_request, count_tokens
+from aioinfer.api.options import served_name
 from aioinfer.app.assembly import Model
 from aioinfer.engine.generation import Generation
-from aioinfer.http.core.conversation import chat_request, count_tokens
 from aioinfer.http.core.exchange import Exchange, json_response
-from aioinfer.http.core.options import served_name
 from aioinfer.http.core.sse import EventStream
 from aioinfer.http.messages.builder import Builder
 from aioinfer.http.messages.output import StopReason, TokenCount, describe, framed

@@ -4,10 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, json
 
-from aioinfer.engine.request import OutputSpec
-from aioinfer.errors import RequestError
-from aioinfer.http.core.conversation import drop_old_reasoning
-from aioinfer.http.core.options import (
+from aioinfer.api.conversation import drop_old_reasoning
+from aioinfer.api.options import (
     Count,
     CountOrAll,
     Fraction,
@@ -15,9 +13,11 @@ from aioinfer.http.core.options import (
     StopStrings,
     Temperature,
 )
-from aioinfer.http.core.scheduling import Int64, ShortStr
-from aioinfer.http.core.tools import MAX_TOOLS, ToolName
-from aioinfer.http.core.unsupported import Extensions, Refused, unsupported
+from aioinfer.api.scheduling import Int64, ShortStr
+from aioinfer.api.tools import MAX_TOOLS, ToolName
+from aioinfer.api.unsupported import Extensions, Refused, unsupported
+from aioinfer.engine.request import OutputSpec
+from aioinfer.errors import RequestError
 from aioinfer.http.messages.turns import Content, MessagesTurn, to_messages
 from aioinfer.text.chat import Conversation, Message, Tool
 from aioinfer.text.grammar import JsonSchema

@@ -8,10 +8,10 @@ from typing import Any, Literal
 from msgspec import Struct, json
 from msgspec.structs import replace
 
+from aioinfer.api.notes import FILE_HINT, FILE_NOTE, hosted_note
+from aioinfer.api.scheduling import ShortStr
+from aioinfer.api.tools import announcement
 from aioinfer.errors import RequestError
-from aioinfer.http.core.notes import FILE_HINT, FILE_NOTE, hosted_note
-from aioinfer.http.core.scheduling import ShortStr
-from aioinfer.http.core.tools import announcement
 from aioinfer.text.chat import Image, Message, Tool, ToolCall
 
 # Claude Code's first system block starts with this. It differs in every request, so it is dropped

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from aioinfer.api.structured_outputs import UNSUPPORTED_KEYS
 from aioinfer.app.assembly import Model
 from aioinfer.config.server import Config
-from aioinfer.http.core.structured_outputs import UNSUPPORTED_KEYS
 
 
 class Field(NamedTuple):
@@ -75,6 +75,7 @@ _FIELDS = {
     ),
     "logit_bias": Field("From token ids to what is added to their logits, up to 100 either way."),
     "allowed_token_ids": Field("The only tokens that may be sampled.", "all"),
+    "bad_words": Field("Words that the reply may not have, with or without a space before them."),
     "stop_token_ids": Field("Tokens that end the reply."),
     "include_stop_str_in_output": Field("Keep the string or token that ended the reply.", "false"),
     "ignore_eos": Field("Go on past the model's end-of-sequence tokens.", "false"),
@@ -83,6 +84,7 @@ _FIELDS = {
         "Return each token's log-probability, with this many alternatives."
     ),
     "top_logprobs": Field("The alternatives to list for each token.", "0"),
+    "logprob_token_ids": Field("The alternatives to list, in place of the likeliest."),
     "prompt_logprobs": Field("Score the prompt's tokens too, with this many alternatives."),
     "include": Field("With `message.output_text.logprobs`, return log-probabilities."),
     "echo": Field(
@@ -135,6 +137,7 @@ _LENGTHS = "max_tokens", "max_completion_tokens", "max_output_tokens", "min_toke
 _REFUSED_BY_VALUE = {
     "best_of",
     *(f"ResponseRequest.{x}" for x in ("n", "echo", "prompt_logprobs", "return_token_ids")),
+    "ResponseRequest.logprob_token_ids",
     *(f"StructuredOutputs.{x}" for x in UNSUPPORTED_KEYS),
     *("InputMessage.function_call", "InputMessage.audio", "MessagesOutputConfig.task_budget"),
     *("prompt_cache_options", "resumption", "ResponseReasoningSettings.experimental"),

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from html import escape
 
+from aioinfer.api.unsupported import REFUSAL
 from aioinfer.app.assembly import Model
 from aioinfer.config.server import Config
-from aioinfer.http.core.unsupported import REFUSAL
 from aioinfer.http.reference.fields import FIELDS, defaults_of, is_refused, key_of, maxima_of
 from aioinfer.http.reference.openapi import Schema
 from aioinfer.version import __version__

@@ -6,10 +6,10 @@ from typing import Any
 from msgspec import UNSET, DecodeError
 from msgspec.json import decode, encode
 
+from aioinfer.api.tools import new_call_id
 from aioinfer.engine.request import Delta, Usage
 from aioinfer.http.core.errors import describe
 from aioinfer.http.core.logprobs import LogprobWriter, TokenLogprob
-from aioinfer.http.core.tools import new_call_id
 from aioinfer.http.responses.output import (
     Item,
     ItemStatus,

@@ -6,15 +6,15 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from msgspec.json import decode, encode
 
+from aioinfer.api.conversation import chat_request, count_tokens
+from aioinfer.api.options import or_default
 from aioinfer.app.assembly import Model
 from aioinfer.config.server import Config
 from aioinfer.engine.generation import Generation
 from aioinfer.engine.request import Delta, Request
 from aioinfer.errors import RequestError
-from aioinfer.http.core.conversation import chat_request, count_tokens
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.core.logprobs import LogprobWriter
-from aioinfer.http.core.options import or_default
 from aioinfer.http.core.sse import EventStream
 from aioinfer.http.responses.builder import Builder
 from aioinfer.http.responses.input_items import page_of

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, ValidationError, convert
 from msgspec.json import decode
 
+from aioinfer.api.fields import invalid_field
 from aioinfer.errors import NotFoundError
-from aioinfer.http.core.fields import invalid_field
 
 Json = dict[str, Any]
 

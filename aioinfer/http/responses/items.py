@@ -6,8 +6,8 @@ from typing import Any, Literal
 from msgspec import Struct, json
 from msgspec.structs import replace
 
+from aioinfer.api.notes import FILE_HINT, FILE_NOTE, hosted_note
 from aioinfer.errors import RequestError
-from aioinfer.http.core.notes import FILE_HINT, FILE_NOTE, hosted_note
 from aioinfer.http.responses.tools import (
     TOOL_SEARCH,
     ResponseTools,

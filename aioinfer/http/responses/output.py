@@ -4,11 +4,11 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from aioinfer.api.scheduling import ShortStr
+from aioinfer.api.unsupported import unsupported
 from aioinfer.engine.request import Usage
 from aioinfer.http.core.errors import ErrorDetail
 from aioinfer.http.core.logprobs import TokenLogprob
-from aioinfer.http.core.scheduling import ShortStr
-from aioinfer.http.core.unsupported import unsupported
 from aioinfer.http.responses.tools import ResponseTool, ResponseToolChoice
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]

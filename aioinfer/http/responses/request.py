@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from aioinfer.api.conversation import drop_old_reasoning, effort_variables
+from aioinfer.api.options import Count, Options, or_default
+from aioinfer.api.scheduling import ShortStr
+from aioinfer.api.structured_outputs import ResponseFormat
+from aioinfer.api.unsupported import Refused, unsupported
 from aioinfer.app.assembly import Model
 from aioinfer.engine.request import OutputSpec
 from aioinfer.errors import RequestError
-from aioinfer.http.core.conversation import drop_old_reasoning, effort_variables
-from aioinfer.http.core.options import Count, Options, or_default
-from aioinfer.http.core.scheduling import ShortStr
-from aioinfer.http.core.structured_outputs import ResponseFormat
-from aioinfer.http.core.unsupported import Refused, unsupported
 from aioinfer.http.responses.items import MAX_ITEMS, ResponseInputItem, to_messages
 from aioinfer.http.responses.output import ResponseReasoningSettings, ResponseTextSettings
 from aioinfer.http.responses.tools import ResponseToolChoice, ResponseTools, Toolset

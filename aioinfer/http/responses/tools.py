@@ -14,9 +14,9 @@ from typing import Annotated, Any, Literal
 import orjson
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from aioinfer.api.tools import MAX_TOOLS, ToolName, announcement
 from aioinfer.engine.request import OutputSpec
 from aioinfer.errors import RequestError
-from aioinfer.http.core.tools import MAX_TOOLS, ToolName, announcement
 from aioinfer.text.chat import Tool
 
 TOOL_SEARCH = "tool_search"

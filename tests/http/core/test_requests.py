@@ -8,10 +8,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from aioinfer.http.completions.chat import ChatRequest
-from aioinfer.http.completions.text import CompletionRequest
+from aioinfer.api.chat import ChatRequest
+from aioinfer.api.completions import CompletionRequest
+from aioinfer.api.pooling import EmbeddingRequest
 from aioinfer.http.messages.request import MessagesRequest
-from aioinfer.http.pooling import EmbeddingRequest
 from aioinfer.http.responses.request import ResponseRequest
 from aioinfer.http.tokenization import DetokenizeRequest, TokenizeRequest
 from tests.fuzz import fuzz

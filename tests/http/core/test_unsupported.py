@@ -2,8 +2,8 @@
 
 import pytest
 
+from aioinfer.api.chat import ChatRequest
 from aioinfer.errors import RequestError
-from aioinfer.http.completions.chat import ChatRequest
 from aioinfer.http.core.body import decode
 
 BODY = b'{"messages": [{"role": "user", "content": "Hi"}], %b}'

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from aioinfer.api.unsupported import refuse_unsupported
 from aioinfer.errors import RequestError
-from aioinfer.http.core.unsupported import refuse_unsupported
 
 S = TypeVar("S", bound=msgspec.Struct)
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.structs import fields
 
+from aioinfer.api.scheduling import Scheduling
 from aioinfer.errors import RequestError
-from aioinfer.http.core.scheduling import Scheduling
 
 REFUSAL = "Not supported: refused unless it asks for nothing."
 Refused = Annotated[Any, Meta(description=REFUSAL)]

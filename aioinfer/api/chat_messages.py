@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Protocol
 
 from msgspec import UNSET, Meta, Struct, UnsetType, json
 
+from aioinfer.api.notes import FILE_HINT, FILE_NOTE
+from aioinfer.api.options import or_default
+from aioinfer.api.tools import Tools
 from aioinfer.errors import RequestError
-from aioinfer.http.core.notes import FILE_HINT, FILE_NOTE
-from aioinfer.http.core.options import or_default
-from aioinfer.http.core.tools import Tools
 from aioinfer.text.chat import Conversation, Image, Message, ToolCall
 
 _FILE_PARTS = ("file", "input_file", "input_audio", "audio_url", "video_url")

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 import orjson
 from msgspec import Meta, Struct, field
 
+from aioinfer.api.unsupported import Extensions, Refused, unsupported
 from aioinfer.errors import RequestError
-from aioinfer.http.core.unsupported import Extensions, Refused, unsupported
 from aioinfer.text.grammar import Choice, ContextFree, JsonObject, JsonSchema, Output, Regex
 
 Schema = dict[str, Any] | bool

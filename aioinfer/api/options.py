@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
+from aioinfer.api.scheduling import Int64, ShortStr
+from aioinfer.api.structured_outputs import StructuredOutputFields
+from aioinfer.api.unsupported import Refused
 from aioinfer.app.assembly import Model
 from aioinfer.engine.request import Request, check_size
 from aioinfer.errors import NotFoundError, RequestError
-from aioinfer.http.core.scheduling import Int64, ShortStr
-from aioinfer.http.core.structured_outputs import StructuredOutputFields
-from aioinfer.http.core.unsupported import Refused
 from aioinfer.specs.messages import SamplingParams
 from aioinfer.text.prompts import Truncation
 

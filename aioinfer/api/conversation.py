@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from aioinfer.api.options import Options
 from aioinfer.app.assembly import Model
 from aioinfer.engine.request import OutputSpec, Request
 from aioinfer.errors import RequestError
-from aioinfer.http.core.options import Options
 from aioinfer.text.chat import Conversation, Message
 
 

@@ -1,0 +1,1 @@
+"""What HTTP and the library share: request fields, their limits, and their way to the engine."""
