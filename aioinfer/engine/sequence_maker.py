@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from aioinfer.config.model import ModelConfig
 from aioinfer.engine.lora import Adapter
+from aioinfer.engine.queues import FLEX_PRIORITY
 from aioinfer.engine.request import Handover, PoolingRequest, Request
 from aioinfer.engine.sequence import Sequence
 from aioinfer.errors import RequestError
@@ -80,7 +81,8 @@ class SequenceMaker:
                 Sequence(
                     tokens=tokens[:],
                     max_length=self.max_length(request, prompt, handover),
-                    order=self._order(request.priority),
+                    order=self._order(request),
+                    client=request.client,
                     sampling=sampling if choice == first else without_prompt_logprobs,
                     noise_key=self._noise_key(seed, choice),
                     stop_tokens=stop_tokens,
@@ -108,12 +110,13 @@ class SequenceMaker:
             np.frombuffer(tokens, np.int32)[start:] += SECOND_SEGMENT
         # Queue by length, so that a step has texts of similar length and a CPU pads them less.
         by_length = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        orders = {index: self._order(request.priority) for index in by_length}
+        orders = {index: self._order(request) for index in by_length}
         return [
             Sequence(
                 tokens=tokens,
                 max_length=len(tokens),
                 order=orders[index],
+                client=request.client,
                 cache_key=self._cache_key(request.cache_salt, adapter),
                 reads_cache=self._pooler.method == "last" and not self._is_encoder,
                 may_be_reused=self._config.enable_prefix_caching,
@@ -130,9 +133,11 @@ class SequenceMaker:
         ignores_eos = request.ignore_eos and request.grammar is None
         return request.stop_token_ids | (frozenset() if ignores_eos else self.eos)
 
-    def _order(self, priority: int) -> tuple[int, int]:
-        uses_priority = self._config.scheduling_policy == "priority"
-        return (priority if uses_priority else 0), next(self._arrivals)
+    def _order(self, request: Request | PoolingRequest) -> tuple[int, int]:
+        priority = request.priority if self._config.scheduling_policy == "priority" else 0
+        if request.client.is_flex:
+            priority += FLEX_PRIORITY
+        return priority, next(self._arrivals)
 
     def _cache_key(self, salt: str, adapter: Adapter | None) -> bytes:
         if not self._config.enable_prefix_caching:  # only one prompt's choices share this key
