@@ -38,7 +38,7 @@ class Seat:
 
 
 class Turns:
-    """A process has one of these for all of its engines. A lone engine is never refused."""
+    """The turns of the engines whose models are on one device. A lone engine is never refused."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
