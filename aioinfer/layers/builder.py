@@ -62,6 +62,8 @@ class Builder:
     weights: Weights | None = None
     packer: Packer | None = None
     """On a CPU, keeps unquantized matrices in 16 bits."""
+    invariant_products: bool = False
+    """Whether unquantized matrices use our batch-invariant Triton product, and not cuBLAS."""
     adapters: AdapterTable | None = None
     host_memory: HostMemory = field(default_factory=HostMemory)
     manifest: Manifest = field(default_factory=Manifest)
@@ -181,7 +183,7 @@ class Builder:
     ) -> Matrix:
         """The product with an unquantized matrix, which is packed if there is a packer."""
         if (packer := self.packer) is None:
-            return dense(self.hold(weight), bias)
+            return dense(self.hold(weight), bias, self.invariant_products)
 
         def pack(weights: Weights | None, packed: Tensor | None) -> Tensor:
             return packer.pack(weight.make(weights, None), packed)
