@@ -268,6 +268,7 @@ class Builder:
                 "are multiplied as one"
             )
         self._count(first, format, count, top_k)
+        self.manifest.experts.append((projection_of, count))
         return lambda expert: self._matrix_recipe(projection_of(expert), format, expert), format
 
     def head(self, vocabulary: Split, inputs: int) -> Recipe[Weight]:

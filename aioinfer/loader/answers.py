@@ -1,18 +1,26 @@
 """The classifier of a language model that reranks: the rows of its head for "yes" and "no"."""
 
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
 from safetensors import safe_open
 from tokenizers import Tokenizer
 
 from aioinfer.checkpoint.pooling import Dense
-from aioinfer.checkpoint.tensors import TensorIndex
+from aioinfer.checkpoint.tensors import StoredTensor
 from aioinfer.errors import ConfigError
 from aioinfer.loader import Checkpoint
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _HEAD = "lm_head.weight"
 
 
 def read_answers(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, tensors: TensorIndex | None
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    tensors: "Mapping[str, StoredTensor | Tensor] | None",
 ) -> Dense | None:
     """Return None if the model does not rerank, or if its head is random or quantized."""
     from aioinfer.models.registry import FAMILIES
@@ -32,9 +40,12 @@ def read_answers(
     name = FAMILIES[spec.model_type].EMBEDDING if spec.tied_head and _HEAD not in tensors else _HEAD
     if name not in tensors:
         return None
-    with safe_open(tensors[name].file, framework="pt") as file:
-        head = file.get_tensor(tensors[name].key)
-    if head.itemsize < 2:
+    if isinstance(stored := tensors[name], StoredTensor):
+        with safe_open(stored.file, framework="pt") as file:
+            head = file.get_tensor(stored.key)
+    else:
+        head = stored.detach()
+    if head.itemsize < 2 or head.shape[:1] != (spec.vocab_size,):
         return None
-    *no, yes = head[ids].float().numpy()
+    *no, yes = head[ids].float().cpu().numpy()
     return Dense((yes - sum(no))[None])
