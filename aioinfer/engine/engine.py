@@ -23,6 +23,7 @@ from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.sequence_maker import SequenceMaker
 from aioinfer.engine.stats import EngineState, Stats
+from aioinfer.engine.turns import Seat, Turns
 from aioinfer.errors import (
     AioinferError,
     NonFiniteError,
@@ -48,7 +49,9 @@ class Engine(EngineClient):
         adapters: Adapters,
         limits: Limits,
         on_gpu: bool,
+        turns: Turns | None = None,
     ) -> None:
+        """Engines whose models share a device must share their `turns`."""
         sequences = SequenceMaker(config, checkpoint, tokenizer.eos_ids, limits.max_length)
         super().__init__(config, limits, sequences, adapters)
         self.eos_ids = sequences.eos
@@ -56,6 +59,9 @@ class Engine(EngineClient):
         self._kv_cache = KVCacheManager(limits, secrets.randbits(64))
         pace = None if config.max_num_batched_tokens else PrefillPace(limits.max_num_batched_tokens)
         self._scheduler = Scheduler(limits, self._kv_cache, ranks.store, self._stats, pace)
+        self._turns = turns or Turns()
+        self._seat = Seat(self._scheduler.fair_share, self._scheduler.in_flight, self._submit_steps)
+        self._turns.join(self._seat)
         self._tokenizer = tokenizer
         self._ranks = ranks
         self._launch_wait = _MAX_LAUNCH_WAIT if on_gpu else 0
@@ -159,6 +165,7 @@ class Engine(EngineClient):
 
     def fail(self, error: AioinferError) -> None:
         self._error = error
+        self._turns.leave(self._seat)
         for job in self._jobs:
             job.fail(error)
 
@@ -173,7 +180,9 @@ class Engine(EngineClient):
         if failed := self._scheduler.confirm(result):
             self._fail_non_finite(failed)
         self._masker.on_result()
+        self._turns.charge(self._seat)
         submitted = self._submit_steps(after_result=True)
+        self._turns.wake_waiting()
         self.delivery.start(within=self._launch_wait if submitted else 0)
 
     def on_restart(self) -> None:
@@ -184,6 +193,7 @@ class Engine(EngineClient):
         self.delivery.start()
         for culprit in self._scheduler.restart():
             culprit.on_failure(rank_failure())
+        self._turns.wake_waiting()
 
     def on_resume(self, lost_adapters: Mapping[int, str]) -> None:
         for job, adapter in list(self._jobs.items()):
@@ -238,7 +248,11 @@ class Engine(EngineClient):
             self._drained.set()
         max_in_flight = 0 if self._is_held else self._max_steps_in_flight
         submitted = False
-        while len(in_flight) < max_in_flight and (step := self._scheduler.schedule()):
+        while (
+            len(in_flight) < max_in_flight
+            and self._turns.may_submit(self._seat)
+            and (step := self._scheduler.schedule())
+        ):
             self._ranks.submit(step)
             self._masker.on_step(step, in_flight[-1])
             submitted = True
