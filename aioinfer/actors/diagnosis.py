@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from aioinfer.actors.hosts.cluster import Cluster
 from aioinfer.actors.protocol import Failed
+from aioinfer.actors.rank_group import RankGroup
 from aioinfer.actors.transport import likely_cause, quote_warnings
 from aioinfer.actors.watchdog import UNREACHABLE, Stall, Symptom, Watchdog
-from aioinfer.actors.worker_group import WorkerGroup
 from aioinfer.config.server import Config
 from aioinfer.errors import (
     AioinferError,
@@ -19,7 +19,7 @@ from aioinfer.errors import (
 
 class Diagnosis:
     def __init__(
-        self, config: Config, group: WorkerGroup, cluster: Cluster, watchdog: Watchdog
+        self, config: Config, group: RankGroup, cluster: Cluster, watchdog: Watchdog
     ) -> None:
         self._config = config
         self._group = group
@@ -90,10 +90,8 @@ class Diagnosis:
         return f"ranks {', '.join(str(self._number(rank)) for rank in ranks)}{self._where(ranks)}"
 
     def _one(self, rank: int) -> str:
-        worker = self._group.workers.get(rank)
-        return (
-            f"{self._number(rank)}{f' (pid {worker.pid})' if worker else ''}{self._where([rank])}"
-        )
+        pid = self._group.pids.get(rank)
+        return f"{self._number(rank)}{f' (pid {pid})' if pid else ''}{self._where([rank])}"
 
     def _number(self, rank: int) -> int:
         return self._group.place_of(rank).global_rank

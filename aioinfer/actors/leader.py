@@ -16,6 +16,9 @@ from aioinfer.actors.commands import RankCommand
 from aioinfer.actors.diagnosis import Diagnosis
 from aioinfer.actors.hosts.cluster import Cluster, departure_error
 from aioinfer.actors.hosts.remote_ranks import RemoteRanks
+from aioinfer.actors.rank_group import RankGroup
+from aioinfer.actors.shared.devices import SharedDevices
+from aioinfer.actors.shared.group import SharedGroup
 from aioinfer.actors.tasks import Tasks
 from aioinfer.actors.threads import in_daemon
 from aioinfer.actors.watchdog import Symptom, Watchdog
@@ -40,7 +43,9 @@ class Leader:
         guest: bool = False,
         replica: int = 0,
         host_memory_fd: int | None = None,
+        devices: SharedDevices | None = None,
     ) -> None:
+        """Without shared `devices`, the first rank is in this process and starts the others."""
         self._config = config
         self.fault: asyncio.Future[AioinferError] = asyncio.Future()
         """Is set by a fault that new workers cannot cure. All ranks have been ended by then."""
@@ -50,8 +55,11 @@ class Leader:
         self.is_running = asyncio.Event()
         """Is clear from an interruption until `resume`."""
         self.is_running.set()
-        self.local = WorkerGroup(
-            config, self._on_report, self._on_exit, guest, replica, host_memory_fd
+        callbacks = self._on_report, self._on_exit
+        self.local: RankGroup = (
+            WorkerGroup(config, *callbacks, guest, replica, host_memory_fd)
+            if devices is None
+            else SharedGroup(config, *callbacks, replica, host_memory_fd, devices)
         )
         self.cluster = Cluster(config, self.fail)
         self.cluster.departure.add_done_callback(self._on_departure)
@@ -204,8 +212,7 @@ class Leader:
         if self.fault.done():
             return
         self._blamed = blamed
-        # The first rank on each host starts the others there, so only the others can be replaced.
-        is_curable = all(rank % self._config.ranks_per_host for rank in blamed)
+        is_curable = all(map(self.local.can_replace, blamed))
         if self.on_interrupt and is_curable and not isinstance(error, CheckpointChangedError):
             self._interrupt(error)
         else:

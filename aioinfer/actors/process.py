@@ -16,6 +16,8 @@ import aioinfer
 from aioinfer.config.server import Config
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+FD_SOCKET_VARIABLE = "AIOINFER_FD_SOCKET"
+"""Names the socket over which a shared device's process gets its ranks' descriptors."""
 
 
 class WorkerProcess:
@@ -28,7 +30,7 @@ class WorkerProcess:
         shared_fds: Sequence[int],
         environment: Mapping[str, str],
         cpus: set[int],
-        role: Literal["rank", "replica"] = "rank",
+        role: Literal["rank", "replica", "device"] = "rank",
     ) -> None:
         self.socket, theirs = socket.socketpair()
         lifeline, our_end = os.pipe()

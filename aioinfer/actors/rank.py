@@ -26,6 +26,7 @@ from aioinfer.machine.capability import for_capability
 from aioinfer.specs.messages import Masks, Step
 
 if TYPE_CHECKING:
+    from aioinfer.machine.device import Device
     from aioinfer.models.network import Network
     from aioinfer.runner.pending import PendingResult
 
@@ -69,8 +70,7 @@ class Rank:
         elif isinstance(work, Masks):
             self._masks.put(work)
         else:
-            self._sent += 1
-            self._inbox.put(work)
+            self._enqueue(work)
 
     def reopen(self) -> None:
         """Drop all work and get ready for new peers, because the old ones have been killed."""
@@ -101,6 +101,10 @@ class Rank:
         return protocol.Heartbeat(
             progress.phase, ticks, busy, progress.waiting, self._steps, self._step_seconds
         )
+
+    def _enqueue(self, work: protocol.Work) -> None:
+        self._sent += 1
+        self._inbox.put(work)
 
     def _start_abort(self) -> None:
         """Only NCCL's abort ends kernels that wait for dead peers, and so frees the device thread.
@@ -198,17 +202,21 @@ class Rank:
 
     def _open(self, work: protocol.Open) -> protocol.Opened:
         from aioinfer.distributed.collectives import Collectives
-        from aioinfer.machine.device import open_device
 
         self._progress.enter("opening the device")
         self._config = work.config
         self._parallel = work.parallel
         self._is_guest = work.guest
         self._host_memory_fd = work.host_memory_fd
-        self._device = device = open_device(work.config, work.parallel, work.guest)
+        self._device = device = self._open_device(work)
         self._collectives = Collectives(work.parallel, device, self._progress)
         self._opened = True
         return self._describe_device()
+
+    def _open_device(self, work: protocol.Open) -> "Device":
+        from aioinfer.machine.device import open_device
+
+        return open_device(work.config, work.parallel, work.guest)
 
     def _reopen(self) -> protocol.Opened:
         self._progress.waiting = False

@@ -7,16 +7,14 @@ from collections.abc import Callable
 from functools import partial
 
 from aioinfer.actors import protocol
-from aioinfer.actors.arena import create_shared_memory
 from aioinfer.actors.channel import Channel, frame
 from aioinfer.actors.process import WorkerProcess
 from aioinfer.actors.rank import Rank
+from aioinfer.actors.rank_group import RankGroup
 from aioinfer.actors.threads import in_daemon
 from aioinfer.actors.transport import NcclLog, drop_log_settings, rank_environment
 from aioinfer.base.progress import Progress
 from aioinfer.config.server import Config
-from aioinfer.specs.messages import Masks
-from aioinfer.specs.parallel import ParallelState
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +22,7 @@ _RELEASE_WAIT = 20  # seconds; importing torch cannot be interrupted
 _DEATH_WAIT = 0.5  # seconds from a closed connection until the process can say how it ended
 
 
-class WorkerGroup:
+class WorkerGroup(RankGroup):
     """The first rank gets the same messages as the others, in process."""
 
     def __init__(
@@ -36,33 +34,30 @@ class WorkerGroup:
         replica: int = 0,
         host_memory_fd: int | None = None,
     ) -> None:
-        """`on_exit` is told how a rank ended, in words such as "was killed by SIGKILL".
-
-        A `guest` lives in an application's process, whose exit will not clean up after it.
-        """
+        """A `guest` lives in an application's process, whose exit will not clean up after it."""
+        super().__init__(config, on_report, on_exit, replica, host_memory_fd)
         self._guest = guest
-        self._replica = replica
-        self.host_memory_fd = host_memory_fd
         self._cpus = os.sched_getaffinity(0)  # before the first rank keeps to those near its GPU
         self._variables: dict[str, str] = {}
-        self._config = config
-        self._on_report = on_report
-        self._on_exit = on_exit
         self._own: Rank | None = None
         self._channels: dict[int, Channel[protocol.Report]] = {}
         self._reapers: list[asyncio.Task[None]] = []
         self._interface = ""
         self._old_stores: list[int] = []
-        self.ranks = config.ranks_of(config.node_rank)
         self.workers: dict[int, WorkerProcess] = {}
-        self.arena_fd = create_shared_memory()
-        self.store_fd = os.memfd_create("rendezvous")  # a file that no SIGKILL can leave behind
         self.logs = {rank: NcclLog() for rank in self.ranks}
+
+    @property
+    def pids(self) -> dict[int, int]:
+        return {rank: worker.pid for rank, worker in self.workers.items()}
+
+    def can_replace(self, rank: int) -> bool:
+        """The first rank on each host starts the others there, so it cannot be replaced."""
+        return bool(rank % self._config.ranks_per_host)
 
     async def start(
         self, progress: Progress, interface: str, on_launch: Callable[[], None] | None = None
     ) -> None:
-        """Start the ranks, each of which reports `Opened`. Tensors will pass over `interface`."""
         config = self._config
         first = self.ranks[0]
         self._interface = interface
@@ -77,13 +72,11 @@ class WorkerGroup:
         await self._open_workers()
 
     def interrupt(self) -> None:
-        """Kill the workers, and drop their reports and the first rank's work so far."""
         assert self._own is not None
         self._kill_workers()
         self._own.reopen()
 
     async def replace_workers(self) -> None:
-        """Start new workers after `interrupt`. Every rank then reports `Opened` again."""
         await self._reap_workers(within=_RELEASE_WAIT)  # until then they hold their GPUs' memory
         self._old_stores.append(self.store_fd)
         self.store_fd = os.memfd_create("rendezvous")
@@ -91,15 +84,12 @@ class WorkerGroup:
         await self._open_workers()
 
     def forget_old_stores(self) -> None:
-        """Call this once the first rank has left its old groups, whose store uses its file."""
         while self._old_stores:
             os.close(self._old_stores.pop())
 
     def broadcast(self, message: protocol.ToRank) -> None:
         """The workers get the message first, because the first rank will wait for them."""
-        config = self._config
-        first_sampler = config.world_size - config.tensor_parallel_size
-        lowest = first_sampler if isinstance(message, Masks) else 0
+        lowest = self._lowest_receiver(message)
         if self.ranks[-1] >= lowest and self._channels:
             framed = frame(message)
             for rank, channel in self._channels.items():
@@ -129,14 +119,9 @@ class WorkerGroup:
                 log.warning("The device's thread is stuck, and keeps what it holds until exit.")
                 return
         self.forget_old_stores()
-        for fd in (self.arena_fd, self.store_fd, *(each.fd for each in self.logs.values())):
-            os.close(fd)
-        if self.host_memory_fd is not None:
-            os.close(self.host_memory_fd)
-
-    def place_of(self, rank: int) -> ParallelState:
-        sizes = self._config.tensor_parallel_size, self._config.pipeline_parallel_size
-        return ParallelState(rank, *sizes, self._replica)
+        self._close_files()
+        for each in self.logs.values():
+            os.close(each.fd)
 
     def _spawn_workers(self) -> None:
         inherited = {name: os.environ[name] for name in os.environ.keys() - self._variables}

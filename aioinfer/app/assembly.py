@@ -8,6 +8,7 @@ from typing import Literal, TypeVar
 
 from aioinfer.actors.arena import create_host_memory
 from aioinfer.actors.commands import IdentifyRank, RankCommand
+from aioinfer.actors.shared.devices import SharedDevices
 from aioinfer.base.bar import avoid_resource_tracker
 from aioinfer.base.progress import Progress, log_phase
 from aioinfer.checkpoint.read_ahead import read_ahead
@@ -16,7 +17,7 @@ from aioinfer.engine.client import EngineClient
 from aioinfer.engine.lora import AdapterChanges
 from aioinfer.engine.structured_outputs import StructuredOutputs
 from aioinfer.engine.vectors import Vectors
-from aioinfer.errors import typed
+from aioinfer.errors import ConfigError, typed
 from aioinfer.loader import Checkpoint
 from aioinfer.machine.capability import old_gpu_notice
 from aioinfer.multimodal.loading import recipe_for_checkpoint
@@ -69,14 +70,22 @@ class Model:
 class App:
     """Make an app on a running loop, then call `start`, and `close` whatever happens."""
 
-    def __init__(self, config: Config, guest: bool = False) -> None:
-        """A `guest` is embedded in an application, so closing gives back all that it took."""
+    def __init__(
+        self, config: Config, guest: bool = False, devices: SharedDevices | None = None
+    ) -> None:
+        """A `guest` is embedded in an application, so closing gives back all that it took.
+
+        With `devices`, the model's ranks live there, beside those of other models.
+        """
+        if devices is None and (config.devices or config.on_demand):
+            raise ConfigError("`devices` and `on_demand` are for `aioinfer serve`.")
         avoid_resource_tracker()
         self.config = config
         self.model: Model | None = None
         self._closing = threading.Event()
         memory_fd = create_host_memory() if config.data_parallel_size > 1 else None
-        self._core = EngineCore(config, Progress(on_phase_end=log_phase), guest, 0, memory_fd)
+        progress = Progress(on_phase_end=None if devices else log_phase)
+        self._core = EngineCore(config, progress, guest, 0, memory_fd, devices)
         self._supervisor = Supervisor(config, self._core)
         self.leader = self._core.leader
         """The leader of rank 0's own replica, whose `fault` is the whole server's."""

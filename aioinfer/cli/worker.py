@@ -9,7 +9,7 @@ from typing import NoReturn
 import uvloop
 
 from aioinfer.actors import worker
-from aioinfer.actors.process import STOP_SIGNALS
+from aioinfer.actors.process import FD_SOCKET_VARIABLE, STOP_SIGNALS
 from aioinfer.base.progress import Progress
 from aioinfer.cli import process
 from aioinfer.cli.logs import configure_logging
@@ -29,6 +29,13 @@ def main(rank: str, parent: str, fd: str, log_level: str, log_format: str, role:
         from aioinfer.replicas.server import ReplicaServer  # imports the engine, unlike a worker
 
         life = ReplicaServer(Progress(), process.tune_for_serving).serve(connection)
+    elif role == "device":
+        import aioinfer.runner.startup  # noqa: F401 - now, since two ranks must not import at once
+        from aioinfer.actors.shared.tenants import serve_device
+
+        process.tune_for_serving()  # before any model exists, so that each can be freed
+        fd_socket = socket.socket(fileno=int(os.environ.pop(FD_SOCKET_VARIABLE)))
+        life = serve_device(int(rank), connection, fd_socket)
     else:
         life = worker.work(connection, process.tune_for_serving)
     uvloop.new_event_loop().run_until_complete(life)

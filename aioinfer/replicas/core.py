@@ -8,6 +8,7 @@ from pathlib import Path
 
 from aioinfer.actors.leader import Leader
 from aioinfer.actors.lifecycle import Lifecycle
+from aioinfer.actors.shared.devices import SharedDevices
 from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.sources import find_adapter
@@ -57,9 +58,11 @@ class EngineCore:
         guest: bool = False,
         index: int = 0,
         host_memory_fd: int | None = None,
+        devices: SharedDevices | None = None,
     ) -> None:
         self.config = config
-        self.leader = Leader(config, guest, index, host_memory_fd)
+        self.devices = devices
+        self.leader = Leader(config, guest, index, host_memory_fd, devices)
         self.lifecycle = Lifecycle(config, self.leader, progress)
         self._loaded: Loaded | None = None
         self._progress = progress
@@ -112,7 +115,7 @@ class EngineCore:
         leader = self.leader
         return ReplicaState(
             heartbeats=list(leader.heartbeats),
-            worker_pids=[worker.pid for worker in leader.local.workers.values()],
+            worker_pids=list(leader.local.pids.values()),
             fallbacks=self.lifecycle.fallbacks,
             problem=leader.problem,
             blamed=list(leader.blamed),

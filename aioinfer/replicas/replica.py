@@ -19,6 +19,7 @@ from aioinfer.replicas import protocol
 from aioinfer.replicas.actor import ReplicaActor
 from aioinfer.replicas.commands import ReplicaCommand, ReportState
 from aioinfer.replicas.core import EngineCore, Loaded
+from aioinfer.replicas.in_process import InProcessReplica
 from aioinfer.replicas.process import ReplicaProcess
 from aioinfer.replicas.remote_host import RemoteHost, RemoteProcess
 from aioinfer.replicas.settings import for_replica
@@ -156,17 +157,17 @@ class RemoteReplica(Replica):
         config: Config,
         host: RemoteHost | None = None,
         first_on_host: "RemoteReplica | None" = None,
-        host_memory_fd: int | None = None,
+        process: ReplicaProcess | InProcessReplica | None = None,
     ) -> None:
-        """`host` is None on host 0. `first_on_host` lives in the process that relays for us."""
+        """Give a `process` on host 0, else a `host`. `first_on_host` relays for this replica."""
         super().__init__(index)
         self.host = host
         self._first_on_host = first_on_host
         self._config = config
-        self._process: ReplicaProcess | RemoteProcess
+        self._process: ReplicaProcess | InProcessReplica | RemoteProcess
         if host is None:
-            assert host_memory_fd is not None
-            self._process = ReplicaProcess(config, index, host_memory_fd)
+            assert process is not None
+            self._process = process
         else:
             self._process = host.processes[index]
             self._process.on_host_lost = self._on_host_lost

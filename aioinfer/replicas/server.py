@@ -1,11 +1,13 @@
 """The first rank of every replica but rank 0's own: loads the replica, and serves rank 0."""
 
 import asyncio
+import os
 import socket
 from collections.abc import Callable
 
 from aioinfer.actors.channel import Channel, frame
 from aioinfer.actors.protocol import Ping
+from aioinfer.actors.shared.devices import SharedDevices
 from aioinfer.actors.tasks import Tasks
 from aioinfer.base.bar import avoid_resource_tracker
 from aioinfer.base.progress import Progress
@@ -23,6 +25,7 @@ class ReplicaServer:
         progress: Progress,
         on_ready: Callable[[], None],
         on_departure: Callable[[str], None] = lambda _: None,
+        devices: SharedDevices | None = None,
     ) -> None:
         """`on_departure` is given the name of a follower that was told to stop."""
         self.listener: socket.socket | None = None
@@ -30,6 +33,7 @@ class ReplicaServer:
         self.host_memory_fd: int | None = None
         """The file for tables that stay in host memory, which the host's replicas share."""
         self._progress = progress
+        self._devices = devices
         self._on_ready = on_ready
         self._on_departure = on_departure
         self._host_settings: Config | None = None
@@ -55,6 +59,8 @@ class ReplicaServer:
         self._tasks.cancel()
         if self._core is not None:
             await self._core.close()
+        elif self.host_memory_fd is not None:
+            os.close(self.host_memory_fd)
 
     def _on_message(self, message: protocol.ToReplica) -> None:
         match message:
@@ -81,7 +87,7 @@ class ReplicaServer:
             self._send(protocol.Failed(type(error).__name__, str(error), core.state()))
 
         core = self._core = EngineCore(
-            config, self._progress, index=index, host_memory_fd=self.host_memory_fd
+            config, self._progress, False, index, self.host_memory_fd, self._devices
         )
         core.leader.fault.add_done_callback(on_fault)
         core.leader.cluster.departure.add_done_callback(lambda x: self._on_departure(x.result()))

@@ -29,6 +29,8 @@ from aioinfer.loader.find import pinned
 from aioinfer.replicas.commands import CallRanks, Recover
 from aioinfer.replicas.core import EngineCore, Loaded
 from aioinfer.replicas.identity import check_same, check_same_copy
+from aioinfer.replicas.in_process import InProcessReplica
+from aioinfer.replicas.process import ReplicaProcess
 from aioinfer.replicas.remote_host import RemoteHost
 from aioinfer.replicas.replica import LocalReplica, Loss, RemoteReplica, Replica
 from aioinfer.replicas.restarts import Restarts
@@ -107,8 +109,7 @@ class Supervisor:
         for index in range(1, config.data_parallel_size):
             number = hosts_of(config, index)[0]
             if number == 0:
-                memory_fd = self._leader.local.host_memory_fd
-                remotes.append(RemoteReplica(index, config, host_memory_fd=memory_fd))
+                remotes.append(RemoteReplica(index, config, process=self._process_for(index)))
             elif first := first_on.get(number):
                 remotes.append(RemoteReplica(index, config, first.host, first))
             else:
@@ -116,6 +117,13 @@ class Supervisor:
                 remotes.append(first_on[number])
         cluster.readmits = bool(first_on and config.max_restarts)
         return remotes
+
+    def _process_for(self, index: int) -> ReplicaProcess | InProcessReplica:
+        memory_fd = self._leader.local.host_memory_fd
+        assert memory_fd is not None
+        if self._core.devices is not None:
+            return InProcessReplica(self._core.devices, memory_fd)
+        return ReplicaProcess(self._config, index, memory_fd)
 
     def _on_found(self, checkpoint: Checkpoint) -> None:
         if self._remotes:
