@@ -9,13 +9,32 @@ from aioinfer.api.notes import FILE_HINT, FILE_NOTE
 from aioinfer.api.options import or_default
 from aioinfer.api.tools import Tools
 from aioinfer.errors import RequestError
+from aioinfer.specs.media import Modality
 from aioinfer.text.chat import Conversation, Image, Message, ToolCall
 
-_FILE_PARTS = ("file", "input_file", "input_audio", "audio_url", "video_url")
+_FILE_PARTS = ("file", "input_file")
+_MEDIA_PARTS: dict[str, tuple[Modality, str]] = {
+    "image_url": ("image", "image_url"),
+    "input_image": ("image", "image_url"),
+    "video_url": ("video", "video_url"),
+    "audio_url": ("audio", "audio_url"),
+    "input_audio": ("audio", "input_audio"),
+}
+"""For each type of content part, its kind of media and the field that has the file."""
 
 
 class ImageUrl(Struct):
     url: str
+
+
+class InputAudio(Struct):
+    data: str
+    format: str | None = None
+    """Has no effect: a format is found from the content."""
+
+    @property
+    def url(self) -> str:
+        return self.data if self.data.startswith("data:") else f"data:;base64,{self.data}"
 
 
 class ContentPart(Struct):
@@ -25,6 +44,9 @@ class ContentPart(Struct):
     thinking: "str | list[ContentPart] | None" = None
     """Anthropic's clients send a string, and Mistral's a list of text parts."""
     image_url: ImageUrl | str | None = None
+    video_url: ImageUrl | str | None = None
+    audio_url: ImageUrl | str | None = None
+    input_audio: InputAudio | None = None
 
     @property
     def is_thinking(self) -> bool:
@@ -33,17 +55,22 @@ class ContentPart(Struct):
     def to_part(self, omit_files: bool) -> str | Image:
         if omit_files and self.type in _FILE_PARTS:
             return FILE_NOTE
-        if self.type not in ("image_url", "input_image") and (self.type or not self.image_url):
+        # As in vLLM, a part may leave its type out.
+        kind = self.type or next((x for _, x in _MEDIA_PARTS.values() if getattr(self, x)), None)
+        if kind not in _MEDIA_PARTS:
             return self.to_text()
-        if not (url := self.image_url):
-            raise RequestError("`messages` has an image part with no `image_url`.", "messages")
-        return Image(url if isinstance(url, str) else url.url)
+        modality, field = _MEDIA_PARTS[kind]
+        if not (source := getattr(self, field)):
+            article = "a" if modality == "video" else "an"
+            message = f"`messages` has {article} {modality} part with no `{field}`."
+            raise RequestError(message, "messages")
+        return Image(source if isinstance(source, str) else source.url, modality=modality)
 
     def to_text(self) -> str:
         if self.type not in (None, "text", "input_text", "output_text", "refusal"):
             raise RequestError(
-                f"`messages` has a part of type {str(self.type)[:40]!r}. Only text and images are "
-                f"supported, and no video, audio or files. {FILE_HINT}.",
+                f"`messages` has a part of type {str(self.type)[:40]!r}. Only text, images, "
+                f"video and audio are supported, and no files. {FILE_HINT}.",
                 "messages",
             )
         if self.text is None and self.refusal is None:

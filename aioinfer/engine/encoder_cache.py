@@ -1,8 +1,9 @@
-"""The scheduler's view of the vision encoder: which crops the ranks hold features for.
+"""The scheduler's view of the media encoders: which crops the ranks hold features for.
 
-A crop is the unit that the encoder takes: a whole image, or one tile of it. A GPU encodes whole
-crops, up to a budget of tokens in each step. A CPU may need minutes for one crop, so there each
-step carries a slice of the encoder's FLOPs, and running sequences decode between the slices.
+A crop is the unit that an encoder takes: an image or one tile of it, one or two frames of a video,
+or an audio clip. A GPU encodes whole crops, up to a budget of tokens in each step. A CPU may need
+minutes for one crop, so there each step carries a slice of the encoder's FLOPs, and running
+sequences decode between the slices.
 """
 
 from array import array
@@ -125,7 +126,9 @@ class EncoderCache:
             crop = self._entries[span.crop.digest].id
             feature = span.first + first - span.start
             self._work.placements.append(
-                Placement(sequence.row, first - start, end - first, crop, feature)
+                Placement(
+                    sequence.row, first - start, end - first, crop, feature, span.crop.is_whole
+                )
             )
 
     def end_step(self) -> ImageWork | None:

@@ -4,6 +4,8 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+from aioinfer.specs.media import MAX_POSITION_LEAD
+
 
 class RopeSpec(Struct, frozen=True, kw_only=True):
     frequencies: tuple[float, ...]
@@ -20,6 +22,7 @@ def cos_sin_cache(rope: RopeSpec, length: int, device: torch.device) -> Tensor:
     """The cosines and sines of every position, as float32 [length, 2, pairs]."""
     is_long = rope.long_frequencies and length > rope.long_after
     chosen = rope.long_frequencies if is_long else rope.frequencies
+    length += MAX_POSITION_LEAD if rope.axes else 0
     frequencies = torch.tensor(chosen, dtype=torch.float32).to(device)
     angles = torch.outer(torch.arange(length, dtype=torch.float32, device=device), frequencies)
     return torch.stack([angles.cos(), angles.sin()], 1) * rope.amplitude

@@ -1,4 +1,4 @@
-"""A vision encoder, which runs transformers' own modules on weights from the builder."""
+"""The encoders of media, which run transformers' own modules on weights from the builder."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,6 +9,7 @@ import msgspec
 import torch
 import torch.nn.functional as F
 from msgspec import Struct
+from msgspec.structs import replace
 from torch import Tensor
 
 from aioinfer.checkpoint.quiet import silence
@@ -19,7 +20,9 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
     settings: bytes
     """The whole content of config.json."""
     modules: tuple[str, ...]
-    """The submodules of transformers' model that `get_image_features` runs."""
+    """The submodules of transformers' model that `get_image_features` runs, if it is served."""
+    audio_modules: tuple[str, ...] = ()
+    """The submodules that `get_audio_features` runs, if it is served."""
     tensors: dict[str, tuple[str, tuple[int, ...]]]
     """Each tensor's stored name and shape, by its name in transformers' model."""
     depth: int
@@ -35,8 +38,19 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
 
     def flops(self, patches: int) -> int:
         """A high estimate of one crop's FLOPs, as if every patch met every weight."""
-        weights = sum(prod(shape) for _, shape in self.tensors.values())
-        return patches * (2 * weights + 4 * patches * self.attention_width)
+        return patches * (2 * self._num_weights(self.modules) + 4 * patches * self.attention_width)
+
+    def audio_flops(self, tokens: int) -> int:
+        return 2 * tokens * self._num_weights(self.audio_modules)
+
+    def without_audio(self) -> "VisionSpec":
+        return replace(self, audio_modules=(), tensors=self._tensors_of(self.modules))
+
+    def _tensors_of(self, modules: tuple[str, ...]) -> dict[str, tuple[str, tuple[int, ...]]]:
+        return {key: x for key, x in self.tensors.items() if key.partition(".")[0] in modules}
+
+    def _num_weights(self, modules: tuple[str, ...]) -> int:
+        return sum(prod(shape) for _, shape in self._tensors_of(modules).values())
 
 
 def config_of(settings: bytes) -> Any:
@@ -69,7 +83,14 @@ class VisionEncoder:
     def __call__(self, inputs: Mapping[str, Tensor], on_block: Callable[[], None]) -> Tensor:
         """Encode a `Crop`'s inputs, which are on the device, into [tokens, depth * hidden]."""
         self._on_block = on_block
-        inputs = dict(inputs)
+        if "pixel_values" in inputs:
+            return self._encode_pixels(dict(inputs))
+        features = inputs["input_features"].to(self._dtype)
+        output = self._model.get_audio_features(features, inputs["input_features_mask"])
+        unpadded: Tensor = output.pooler_output[output.attention_mask]
+        return unpadded
+
+    def _encode_pixels(self, inputs: dict[str, Tensor]) -> Tensor:
         pixels = torch.addcmul(inputs.pop("shift"), inputs["pixel_values"], inputs.pop("scale"))
         output = self._model.get_image_features(**inputs | {"pixel_values": pixels.to(self._dtype)})
         depths = output.pooler_output, *(getattr(output, "deepstack_features", None) or ())
@@ -78,7 +99,8 @@ class VisionEncoder:
 
     def _load(self, b: Builder, spec: VisionSpec, weights: dict[str, Tensor]) -> Any:
         model = without_weights(config_of(spec.settings), self._dtype)
-        for part in (each for name in spec.modules for each in getattr(model, name).modules()):
+        names = *spec.modules, *spec.audio_modules
+        for part in (each for name in names for each in getattr(model, name).modules()):
             for name, buffer in part.named_buffers(recurse=False):
                 setattr(part, name, torch.empty_like(buffer, device=b.device))
             part._is_hf_initialized = False

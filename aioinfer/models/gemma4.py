@@ -1,16 +1,13 @@
 """Gemma 4: heads sized by layer, K as V, experts beside the MLP, shared KV and per-layer inputs."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 import msgspec
-import numpy as np
 import torch
 import torch.nn.functional as F
 from msgspec import Meta, Struct
-from numpy.typing import NDArray
 from torch import Tensor
 
 from aioinfer.checkpoint.spec import AttentionSpec
@@ -29,10 +26,10 @@ from aioinfer.layers.rope import RopeSpec
 from aioinfer.models.decoder import ResidualDecoder
 from aioinfer.models.family import Family
 from aioinfer.models.gemma import Normed
+from aioinfer.models.gemma4_media import Gemma4Vision as Gemma4Vision
 from aioinfer.models.hf_config import KINDS, Positive, activation, dtype, read_layer_rope, setting
 from aioinfer.models.llama import MoESpec
 from aioinfer.models.network import ModelSpec, Network
-from aioinfer.models.vision import Cut, Process, Vision
 from aioinfer.specs.mlp import Activation, Routing
 from aioinfer.specs.parallel import Split
 
@@ -64,7 +61,7 @@ class Gemma4Spec(ModelSpec, frozen=True, kw_only=True):
     layer_input_size: int
     """The size of each layer's own input embedding, or 0 if there are none."""
     pad_token: int
-    """The token whose per-layer embeddings an image's tokens use."""
+    """The token whose per-layer embeddings the tokens of images, video and audio use."""
 
     def kv_owner(self, index: int) -> int:
         if index < self.first_kv_shared_layer:
@@ -297,36 +294,6 @@ class _Settings(Struct):
     # The unified models' config has neither of these.
     hidden_size_per_layer_input: Annotated[int, Meta(ge=0)] | None = None
     enable_moe_block: bool | None = None
-
-
-class Gemma4Vision(Vision):
-    MODULES: ClassVar[tuple[str, ...]] = ("vision_tower", "embed_vision")
-    PROCESSOR = "gemma4", "Gemma4ImageProcessorPil"
-
-    def __init__(self, config: Any, token: Callable[[int], str] = str) -> None:
-        super().__init__(config, token)
-        self.whole_images = config.text_config.use_bidirectional_attention == "vision"
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return super().settings | {"max_soft_tokens": Literal[70, 140, 280, 560, 1120]}
-
-    @property
-    def largest(self) -> tuple[int, int]:
-        return 1120, self.config.vision_config.pooling_kernel_size**2
-
-    def expand(self, process: Process) -> tuple[str, list[Cut]]:
-        inputs = dict(process())
-        [tokens] = inputs.pop("num_soft_tokens_per_image")
-        ends = map(self.token, (self.config.boi_token_id, self.config.eoi_token_id))
-        return (self.image_token * tokens).join(ends), [Cut(inputs, 1, tokens)]
-
-    def patches(self, cut: Cut) -> int:
-        """The vision encoder computes the padding patches too."""
-        return int(cut.inputs["pixel_values"].shape[1])
-
-    def by_channel(self, values: NDArray[np.float32], pixels: NDArray[Any]) -> NDArray[np.float32]:
-        return np.tile(values, pixels.shape[-1] // 3)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,30 @@
-"""Gemma 4 12B: Gemma 4's decoder, which embeds an image's patches directly, with no encoder."""
+"""Gemma 4 12B: Gemma 4's decoder, which embeds patches and samples directly, with no encoder."""
 
 import re
 from dataclasses import dataclass
 from functools import partial
 
-from aioinfer.models.gemma4 import Gemma4, Gemma4Vision
+from aioinfer.models.gemma4 import Gemma4
+from aioinfer.models.gemma4_media import Gemma4Hearing, Gemma4Video, Gemma4Vision
 from aioinfer.models.vision import Cut, Process, Vision
+
+
+class Gemma4UnifiedVideo(Gemma4Video):
+    @property
+    def patch_size(self) -> int:
+        return self.token_side
+
+
+class Gemma4UnifiedHearing(Gemma4Hearing):
+    MODULES = ("embed_audio",)
+    EXTRACTOR = "Gemma4UnifiedAudioFeatureExtractor"
+    FRAMES_PER_TOKEN = 1
 
 
 class Gemma4UnifiedVision(Gemma4Vision):
     MODULES = ("embed_vision",)
+    VIDEO = Gemma4UnifiedVideo
+    HEARING = Gemma4UnifiedHearing
 
     @property
     def global_layers(self) -> int:

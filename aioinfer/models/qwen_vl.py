@@ -20,6 +20,7 @@ from aioinfer.models.decoder import Layer, ResidualDecoder
 from aioinfer.models.hf_config import parse, text_settings
 from aioinfer.models.llama import Llama, LlamaSpec
 from aioinfer.models.network import Head, Network
+from aioinfer.models.qwen_video import Qwen2Video, Qwen3Video
 from aioinfer.models.vision import Cut, Process, Vision, up_to
 from aioinfer.specs.messages import ENCODER_CACHE_TOKENS
 
@@ -42,6 +43,10 @@ class QwenVision(Vision):
         super().__init__(config, token)
         self.depth = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
         self._merge: int = config.vision_config.spatial_merge_size
+        if config.model_type.startswith("qwen2"):
+            self.video = Qwen2Video(config, token)
+        elif config.model_type.startswith("qwen"):  # other families share only Qwen's images
+            self.video = Qwen3Video(config, token)
 
     @property
     def mark(self) -> str:

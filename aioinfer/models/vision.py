@@ -2,11 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
+
+from aioinfer.specs.media import Marks
+
+if TYPE_CHECKING:
+    from aioinfer.models.hearing import Hearing
+    from aioinfer.models.video import Video
 
 Process = Callable[..., Any]
 """transformers' image processor, bound to one image. It resizes and cuts, and does not scale."""
@@ -14,6 +20,9 @@ Process = Callable[..., Any]
 _Mean = Annotated[float, Meta(ge=-1e3, le=1e3)]
 _Factor = Annotated[float, Meta(ge=1e-3, le=1e3)]
 _RGB = Meta(min_length=3, max_length=3)
+Means = _Mean | Annotated[list[_Mean], _RGB]
+Factors = _Factor | Annotated[list[_Factor], _RGB]
+Resample = Annotated[int, Meta(ge=0, le=5)]
 
 
 def up_to(max_value: int) -> Any:
@@ -22,10 +31,10 @@ def up_to(max_value: int) -> Any:
 
 
 class Cut(NamedTuple):
-    """A part of an image that the vision encoder encodes by itself."""
+    """A part of an image, a video or a recording that an encoder encodes by itself."""
 
     inputs: dict[str, Any]
-    """The arguments of `get_image_features`."""
+    """The arguments of `get_image_features` or `get_audio_features`."""
     rows: int
     columns: int
 
@@ -44,6 +53,8 @@ class Vision(ABC):
     """The features per image token: its embedding, and one for each DeepStack layer."""
     whole_images = False
     """Some layers attend both ways within an image, so no chunk may end inside one."""
+    video: "Video | None" = None
+    hearing: "Hearing | None" = None
 
     def __init__(self, config: Any, token: Callable[[int], str] = str) -> None:
         """`config` is transformers' whole one, and `token` gives an id's text."""
@@ -66,15 +77,19 @@ class Vision(ABC):
         return self.placeholder
 
     @property
+    def marks(self) -> Marks:
+        return Marks(self.config.image_token_id, self.image_token, self.placeholder, self.mark)
+
+    @property
     def settings(self) -> dict[str, Any]:
         """The processor's settings that may change, each with a type that the encoder can take."""
         return {
-            "resample": Annotated[int, Meta(ge=0, le=5)],
+            "resample": Resample,
             "do_rescale": bool,
             "rescale_factor": _Factor,
             "do_normalize": bool,
-            "image_mean": _Mean | Annotated[list[_Mean], _RGB],
-            "image_std": _Factor | Annotated[list[_Factor], _RGB],
+            "image_mean": Means,
+            "image_std": Factors,
         }
 
     @property

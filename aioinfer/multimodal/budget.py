@@ -1,4 +1,4 @@
-"""Bounds the memory that requests hold for images, from the first byte fetched to the reply's end.
+"""Bounds the memory that requests hold for media, from the first byte fetched to the reply's end.
 
 A request keeps its pixels while it runs, because it needs them again if it is preempted.
 """
@@ -16,7 +16,7 @@ MAX_DEFAULT_BYTES = 4 << 30
 
 
 class PixelBudget(Shares):
-    """The bytes of image files and pixels that each client's requests hold."""
+    """The bytes of files, pixels and samples that each client's requests hold."""
 
     def __init__(self, config: ModelConfig) -> None:
         default = min(psutil.virtual_memory().total // 16, MAX_DEFAULT_BYTES)
@@ -72,6 +72,15 @@ class Reservation:
         self._budget.check(self._client, size, self.size)
         self._budget.add(self._client, size)
         self.size += size
+
+    @contextmanager
+    def temporarily(self) -> Iterator[None]:
+        """Release whatever the block reserves, when it ends."""
+        size = self.size
+        try:
+            yield
+        finally:
+            self.shrink(self.size - size)
 
     def shrink(self, size: int) -> None:
         self._budget.add(self._client, -size)

@@ -10,8 +10,6 @@ from aioinfer.multimodal.errors import MediaError
 if TYPE_CHECKING:
     from av.container import InputContainer
 
-MAX_FRAME_PIXELS = 8192 * 4352
-"""8K, which is the largest frame of H.264, HEVC and AV1 at any level."""
 MAX_STREAMS = 32
 
 _FORMATS = {

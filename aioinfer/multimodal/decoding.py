@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from aioinfer.loader.media_settings import WHITE, Color
 from aioinfer.multimodal.errors import MediaError
 
 MAX_PIXELS = 64_000_000
@@ -39,19 +40,21 @@ def decoding_cost(data: bytes) -> int:
         return max(len(data), image.width * image.height * (1 + scans // _USUAL_SCANS))
 
 
-def decode(data: bytes) -> Image.Image:
-    """Return the first frame in RGB, rotated by its EXIF data and with transparency as white."""
+def decode(data: bytes, background: Color = WHITE) -> Image.Image:
+    """Return the first frame in RGB, rotated by its EXIF data and laid over `background`."""
     with _opened(data) as image:
         image.load()
         with suppress(*_PILLOW_ERRORS):  # damaged EXIF data does not spoil the pixels
             ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
             values = np.asarray(image)
-            grey = np.where(values == image.info.get("transparency", -1), 255, values >> 8)
-            image = Image.fromarray(grey.astype(np.uint8))
+            clear = image.info.get("transparency")
+            image = Image.fromarray((values >> 8).astype(np.uint8))
+            if clear is not None:
+                image.putalpha(Image.fromarray(values != clear))
         if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
+            behind = Image.new("RGBA", image.size, background)
+            image = Image.alpha_composite(behind, image.convert("RGBA"))
         return image.convert("RGB")
 
 

@@ -1,12 +1,12 @@
-"""Makes a checkpoint's image processor. torch is imported only for a checkpoint that has one."""
+"""Makes a checkpoint's recipes for media. torch is imported only for a checkpoint that has any."""
 
 from aioinfer.loader import Checkpoint
-from aioinfer.multimodal.processing import Recipe
+from aioinfer.multimodal.recipes import Recipes
 from aioinfer.text.tokenizer import Tokenizer
 
 
-def recipe_for_checkpoint(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Recipe | None:
-    """Return the checkpoint's image processor, or None if it has no vision encoder."""
+def recipe_for_checkpoint(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Recipes | None:
+    """Return the checkpoint's recipes, or None if it has no encoder for media."""
     if (spec := checkpoint.spec).vision is None:
         return None
     from aioinfer.layers.vision_encoder import config_of
@@ -17,4 +17,4 @@ def recipe_for_checkpoint(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Recip
     vision = vision_class(
         config_of(spec.vision.settings), lambda id: tokenizer.backend.id_to_token(id) or f"<{id}>"
     )
-    return Recipe(vision, spec.vision, checkpoint.image_processor)
+    return Recipes(vision, spec.vision, checkpoint.image_processor)

@@ -1,33 +1,55 @@
-"""Turns a conversation, with or without images, into prompt tokens and the spans of its images."""
+"""Turns a conversation, with or without media, into prompt tokens and the spans of its crops."""
 
 import asyncio
 import re
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
 
+from aioinfer.base.fairness import CLIENT
 from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ContextLengthError, RequestError
+from aioinfer.loader.media_settings import NO_SETTINGS, MediaSettings, SettingsError
+from aioinfer.loader.vision import has_decoder
 from aioinfer.multimodal.budget import PixelBudget, Reservation
 from aioinfer.multimodal.crops import Crop, ImageSpan
-from aioinfer.multimodal.errors import MediaError
-from aioinfer.multimodal.processing import ProcessedImage, ProcessorCache, Recipe
+from aioinfer.multimodal.errors import MediaError, TooManyTokensError
+from aioinfer.multimodal.layout import Layout
+from aioinfer.multimodal.processing import ProcessorCache
+from aioinfer.multimodal.recipes import Job, Processed, Recipes
 from aioinfer.multimodal.sources import Sources
 from aioinfer.multimodal.threads import MAX_MEDIUM_COST, MediaThreads
+from aioinfer.specs.media import Marks, Modality
 from aioinfer.specs.messages import Limits
 from aioinfer.text.chat import Conversation, Image, Message
 from aioinfer.text.framing import Frame
 from aioinfer.text.prompts import Prompter, Truncation
 from aioinfer.text.tokenizer import Tokenizer
 
-_OMITTED_IMAGE = "[An image is left out here, since this model reads only text.]"
-_FIELD = "mm_processor_kwargs"
 MAX_COUNTED_TOKENS = 1 << 21
-"""The limit on image tokens in a prompt that is only counted, and never run."""
+"""The limit on media tokens in a prompt that is only counted, and never run."""
+_OMIT_HINT = " To put a note in its place, start the server with --omit-images."
+
+
+class _Words(NamedTuple):
+    one: str
+    many: str
+    note: str
+    """Stands in the prompt for an item that the model cannot take, with --omit-images."""
+
+
+_FILE_NOTE = "[A file is left out here, since this model cannot read it.]"
+_WORDS: dict[Modality, _Words] = {
+    "image": _Words(
+        "an image", "images", "[An image is left out here, since this model reads only text.]"
+    ),
+    "video": _Words("a video", "videos", _FILE_NOTE),
+    "audio": _Words("audio", "audio clips", _FILE_NOTE),
+}
 
 
 class Prompt(NamedTuple):
@@ -43,12 +65,12 @@ class Prompt(NamedTuple):
 
 
 class ChatPrompter:
-    """Builds the prompts of the chat APIs. `Prompter` does the text, and this class adds images."""
+    """Builds the prompts of the chat APIs. `Prompter` does the text, and this class adds media."""
 
     def __init__(
         self,
         config: ModelConfig,
-        recipe: Recipe | None,
+        recipes: Recipes | None,
         tokenizer: Tokenizer,
         prompter: Prompter,
         limits: Limits,
@@ -60,32 +82,35 @@ class ChatPrompter:
         self.pixels = pixels
         self.threads = MediaThreads()
         self._sources = Sources(config, self.threads)
-        self._cache = ProcessorCache(self.threads)
-        self._recipe = recipe
+        self._cache = ProcessorCache()
+        self._recipes = recipes
+        self.modalities = frozenset(recipes or ())
 
     @property
     def has_vision(self) -> bool:
-        return self._recipe is not None
+        return "image" in self.modalities
 
     async def prompt(
         self,
         conversation: Conversation,
         add_special_tokens: bool,
         truncation: Truncation | None,
-        image_settings: dict[str, Any] | None = None,
+        settings: Any = NO_SETTINGS,
     ) -> Prompt:
-        """Build a prompt to run. `image_settings` is the request's `mm_processor_kwargs`."""
-        if not (conversation := self._with_usable_images(conversation)).images:
+        """Build a prompt to run."""
+        if not (conversation := self._with_usable_media(conversation, settings)).images:
             encode = self._prompter.from_conversation
             return Prompt(await encode(conversation, add_special_tokens, truncation))
-        recipe = self._recipe_for(image_settings)
+        recipes = self._recipes_for(settings)
         with self.pixels.reserve() as reservation:
-            images = await self._process(conversation.images, recipe, reservation, {})
-            text, runs = await self._expand(conversation, images)
-            [tokens] = await self._prompter.from_prompts([text], add_special_tokens, None)
+            items = await self._process(conversation.images, recipes, reservation, {})
+            layout = await self._lay_out(conversation, items, recipes)
+            [tokens] = await self._prompter.from_prompts([layout.text], add_special_tokens, None)
         if truncation and len(tokens) > truncation.tokens:
-            raise RequestError("A prompt with images cannot be truncated.", "messages")
-        return Prompt(tokens, tuple(self._spans(tokens, runs)))
+            raise RequestError(
+                "A prompt with images or other media cannot be truncated.", "messages"
+            )
+        return Prompt(tokens, layout.spans(tokens))
 
     async def prompts_of(
         self,
@@ -93,131 +118,163 @@ class ChatPrompter:
         groups: Sequence[Sequence[int]],
         render: Callable[..., str],
         reservation: Reservation,
-        image_settings: dict[str, Any] | None,
+        settings: Any,
     ) -> AsyncIterator[Prompt]:
         """Yield what `render` makes of each group of texts, with no special tokens added.
 
         A group has indices into `texts`. A text in many groups, as a query is, is fetched once.
         """
-        recipe = self._recipe_for(image_settings)
-        vision = recipe.vision
-        before, _, after = vision.mark.partition(vision.placeholder)
-        # Each image passes through the template as a nonce and its index.
+        recipes = self._recipes_for(settings)
+        # Each item passes through the template as a nonce and its index.
         nonce = secrets.token_hex(16)
         numbers = count()
-        images: list[ProcessedImage] = []
+        items: list[Processed] = []
         crops: dict[bytes, Crop] = {}
         marked: dict[int, str] = {}
         for num_earlier, group in enumerate(groups):
-            self._check_count(num_images := sum(len(texts[index].images) for index in group))
+            sources = [source for index in group for source in texts[index].images]
+            self._check_served(sources)
+            self._check_counts(sources)
             for index in group:
                 if index not in marked:
-                    images += await self._process(texts[index].images, recipe, reservation, crops)
+                    own = texts[index].images
+                    processed = await self._process(own, recipes, reservation, crops)
+                    items += map(_with_mark, processed, (recipes[x.modality].marks for x in own))
                     text = texts[index].with_images_as(lambda _: f"{nonce}{next(numbers)};")
                     marked[index] = text.content
             if num_earlier:
                 self.pixels.check_batch(reservation.size)
             rendered = await asyncio.to_thread(render, *map(marked.get, group))
             pieces = re.split(rf"{nonce}(\d+);", rendered)
-            shown = [images[int(number)] for number in pieces[1::2]]
-            if len(shown) != num_images:
+            shown = [items[int(number)] for number in pieces[1::2]]
+            if len(shown) != len(sources):
                 raise RequestError("The chat template does not show each image once.", "messages")
-            wrapped = [each._replace(text=before + each.text + after) for each in shown]
-            joined, runs = self._join(pieces[::2], wrapped)
-            [tokens] = await self._prompter.from_prompts([joined], False, None)
-            yield Prompt(tokens, tuple(self._spans(tokens, runs)))
+            layout = Layout(pieces[::2], shown, _marks_of(sources, recipes).values())
+            [tokens] = await self._prompter.from_prompts([layout.text], False, None)
+            yield Prompt(tokens, layout.spans(tokens))
 
     async def encode_for_counting(
         self,
         conversation: Conversation,
         add_special_tokens: bool,
-        image_settings: dict[str, Any] | None = None,
+        settings: Any = NO_SETTINGS,
     ) -> list[int]:
         """Tokenize a conversation for a route that counts tokens.
 
-        The model's length is no limit.
+        The model's length is no limit, except to each single video.
         """
-        if not (conversation := self._with_usable_images(conversation)).images:
+        if not (conversation := self._with_usable_media(conversation, settings)).images:
             return await self._prompter.encode_for_counting(conversation, add_special_tokens)
-        recipe = self._recipe_for(image_settings)
+        recipes = self._recipes_for(settings)
         with self.pixels.reserve() as reservation:
-            images = await self._process(conversation.images, recipe, reservation, None)
-        text, _ = await self._expand(conversation, images)
-        return await self._prompter.encode_for_counting(text, add_special_tokens)
+            items = await self._process(conversation.images, recipes, reservation, None)
+        layout = await self._lay_out(conversation, items, recipes)
+        return await self._prompter.encode_for_counting(layout.text, add_special_tokens)
 
     def close(self) -> None:
         self.threads.close()
 
-    def _with_usable_images(self, conversation: Conversation) -> Conversation:
-        """For a text-only model, replace each image by a note, or else refuse the request."""
-        if self.has_vision or not conversation.images:
+    def _with_usable_media(
+        self, conversation: Conversation, settings: MediaSettings
+    ) -> Conversation:
+        """Replace each item that the model cannot take by a note, or else refuse the request."""
+        settings = settings if isinstance(settings, tuple) else MediaSettings(settings)
+        if settings.media_io_kwargs:
+            self._check_trust("media_io_kwargs")
+        if not (sources := conversation.images):
             return conversation
         if not self._config.omit_images:
-            raise RequestError(
-                "The request has an image, and this model is served for text alone. To put a note "
-                "in each image's place, start the server with --omit-images.",
-                "messages",
-            )
-        messages = [each.with_images_as(lambda _: _OMITTED_IMAGE) for each in conversation.messages]
-        return replace(conversation, messages=messages)
+            self._check_served(sources, _OMIT_HINT)
+            return conversation
+        return replace(conversation, messages=[*map(self._with_notes, conversation.messages)])
 
-    def _recipe_for(self, settings: dict[str, Any] | None) -> Recipe:
-        assert self._recipe is not None
-        if not settings:
-            return self._recipe
+    def _with_notes(self, message: Message) -> Message:
+        content = ""
+        kept = []
+        start = 0
+        for item in message.images:
+            content += message.content[start : item.at]
+            start = item.at
+            if item.modality in self.modalities:
+                kept.append(replace(item, at=len(content)))
+            else:
+                content += _WORDS[item.modality].note
+        return replace(message, content=content + message.content[start:], images=kept)
+
+    def _check_served(self, sources: Iterable[Image], hint: str = "") -> None:
+        if (item := next((x for x in sources if x.modality not in self.modalities), None)) is None:
+            return
+        words = _WORDS[item.modality]
+        served = f"without {words.many}" if self.modalities else "for text alone"
+        if self.modalities and item.modality != "image" and not has_decoder():
+            hint = f" A model that takes {words.many} needs `aioinfer[media]` installed.{hint}"
+        message = f"The request has {words.one}, and this model is served {served}.{hint}"
+        raise RequestError(message, "messages")
+
+    def _check_trust(self, field: str) -> None:
         if not self._config.trust_request_mm_kwargs:
             raise RequestError(
-                f"`{_FIELD}` changes what an image costs, so a request may send it only if the "
-                "server was started with --trust-request-mm-kwargs.",
-                _FIELD,
+                f"`{field}` changes what an image or a video costs, so a request may send it only "
+                "if the server was started with --trust-request-mm-kwargs.",
+                field,
             )
-        try:
-            return self._recipe.with_settings(settings)
-        except ValueError as error:
-            raise RequestError(f"`{_FIELD}` {error}.", _FIELD) from None
 
-    def _check_count(self, num_images: int) -> None:
-        if num_images > (limit := self._config.max_images):
-            raise RequestError(
-                f"The request has {num_images} images, and --limit-mm-per-prompt allows {limit}.",
-                "messages",
-            )
+    def _recipes_for(self, settings: MediaSettings) -> Recipes:
+        assert self._recipes is not None
+        settings = settings if isinstance(settings, tuple) else MediaSettings(settings)
+        if not any(settings):
+            return self._recipes
+        self._check_trust("media_io_kwargs" if settings.media_io_kwargs else "mm_processor_kwargs")
+        try:
+            return self._recipes.with_settings(settings)
+        except SettingsError as error:
+            raise RequestError(f"`{error.field}` {error}.", error.field) from None
+
+    def _check_counts(self, sources: Iterable[Image]) -> None:
+        for modality, number in Counter(source.modality for source in sources).items():
+            if number > (limit := self._config.max_items(modality)):
+                raise RequestError(
+                    f"The request has {number} {_WORDS[modality].many}, and --limit-mm-per-prompt "
+                    f"allows {limit}.",
+                    "messages",
+                )
 
     async def _process(
         self,
         sources: Sequence[Image],
-        recipe: Recipe,
+        recipes: Recipes,
         reservation: Reservation,
         distinct: dict[bytes, Crop] | None,
-    ) -> list[ProcessedImage]:
-        """Process the images one at a time, so that an overlong request is refused early.
+    ) -> list[Processed]:
+        """Process the items one at a time, so that an overlong request is refused early.
 
         `distinct` gathers the request's crops, each of which is charged once. Without it, the
         prompt is only counted, and the results hold no crops.
         """
-        self._check_count(len(sources))
+        self._check_counts(sources)
         keep = distinct is not None
         distinct = {} if distinct is None else distinct
-        images: list[ProcessedImage] = []
+        items: list[Processed] = []
+        numbers: Counter[Modality] = Counter()
         num_tokens = 0
         processed_bytes = 0
         limits = self._limits
-        for number, image in enumerate(sources, 1):
+        for source in sources:
+            numbers[source.modality] += 1
+            name = f"{source.modality.capitalize()} {numbers[source.modality]}"
             # Once a request's images add up to a large one, it leaves the small lane to others.
             min_cost = min(processed_bytes // 3, MAX_MEDIUM_COST)  # a pixel has three bytes
-            try:
-                processed = await self._load(image.url, recipe, reservation, min_cost)
-            except MediaError as error:
-                raise RequestError(f"Image {number} {error}.", "messages") from None
+            processed = await self._load(source, name, recipes, reservation, min_cost)
             processed_bytes += processed.nbytes
             num_tokens += sum(crop.tokens for crop in processed.crops)
             if num_tokens > (limits.max_length if keep else MAX_COUNTED_TOKENS):
-                excess = f"the first {number} image(s) alone take {num_tokens}"
+                kinds = " and ".join(f"{number} {kind}(s)" for kind, number in numbers.items())
+                excess = f"the first {kinds} alone take {num_tokens}"
                 raise ContextLengthError(limits.max_length, excess, "messages")
             crops = processed.crops if keep else []
             if any(crop.is_whole and crop.tokens > limits.max_num_batched_tokens for crop in crops):
                 raise RequestError(
-                    f"Image {number} must be computed in one step, and has more tokens than "
+                    f"{name} must be computed in one step, and has more tokens than "
                     f"--max-num-batched-tokens {limits.max_num_batched_tokens}.",
                     "messages",
                 )
@@ -225,55 +282,38 @@ class ChatPrompter:
                 if crop.digest not in distinct:
                     reservation.grow(len(crop.inputs))
                     distinct[crop.digest] = crop
-            images.append(ProcessedImage(processed.text, [distinct[crop.digest] for crop in crops]))
-        return images
+            items.append(Processed(processed.text, [distinct[crop.digest] for crop in crops]))
+        return items
 
     async def _load(
-        self, url: str, recipe: Recipe, reservation: Reservation, min_cost: int
-    ) -> ProcessedImage:
-        """Fetch and process one image. The file's bytes count against the budget meanwhile."""
-        data = await self._sources.read(url, reservation.grow)
-        processed = await self._cache.process(data, recipe, min_cost)
-        reservation.shrink(len(data))
-        return processed
+        self, source: Image, name: str, recipes: Recipes, reservation: Reservation, min_cost: int
+    ) -> Processed:
+        """Fetch and process one item. Its file and decoder count against the budget meanwhile."""
+        max_length = self._limits.max_length
+        job = Job(self.threads, reservation, CLIENT.get().cache_scope, max_length, min_cost)
+        try:
+            with reservation.temporarily():
+                data = await self._sources.read(source.url, source.modality, reservation.grow)
+                return await self._cache.process(data, recipes[source.modality], job)
+        except MediaError as error:
+            raise RequestError(f"{name} {error}.", "messages") from None
+        except TooManyTokensError as error:
+            excess = f"{name.lower()} alone takes {error.num_tokens}"
+            cure = "Send a shorter or smaller video, or take fewer frames with --media-io-kwargs"
+            raise ContextLengthError(max_length, excess, "messages", cure) from None
 
-    async def _expand(
-        self, conversation: Conversation, images: list[ProcessedImage]
-    ) -> tuple[str, list[Crop | int]]:
-        """Render the prompt, with each image's tokens in place of its placeholder."""
-        assert self._recipe is not None
-        vision = self._recipe.vision
-        texts, order = await self._prompter.around_images(
-            conversation, vision.placeholder, vision.mark
-        )
-        return self._join(texts, [images[index] for index in order])
+    async def _lay_out(
+        self, conversation: Conversation, items: list[Processed], recipes: Recipes
+    ) -> Layout:
+        marks = _marks_of(conversation.images, recipes)
+        texts, order = await self._prompter.around_media(conversation, marks)
+        return Layout(texts, [items[index] for index in order], marks.values())
 
-    def _join(self, texts: list[str], images: list[ProcessedImage]) -> tuple[str, list[Crop | int]]:
-        """Put an image's tokens between each two texts.
 
-        Also return where the prompt's image tokens come from, in order: a crop, or a number of
-        tokens that the texts hold and that stand for no image.
-        """
-        assert self._recipe is not None
-        parts: list[str] = []
-        runs: list[Crop | int] = []
-        for text, image in zip(texts, images, strict=False):
-            parts += text, image.text
-            runs += text.count(self._recipe.vision.image_token), *image.crops
-        return "".join([*parts, texts[-1]]), runs
+def _marks_of(sources: Iterable[Image], recipes: Recipes) -> dict[Modality, Marks]:
+    return {source.modality: recipes[source.modality].marks for source in sources}
 
-    def _spans(self, tokens: list[int], runs: Sequence[Crop | int]) -> Iterator[ImageSpan]:
-        """Match the prompt's image tokens to `runs`, and yield a span for each unbroken stretch."""
-        assert self._recipe is not None
-        positions = np.flatnonzero(np.array(tokens) == self._recipe.vision.config.image_token_id)
-        for run in runs:
-            size = run if isinstance(run, int) else run.tokens
-            run_positions, positions = np.split(positions, [size])
-            if len(run_positions) < size:
-                raise RequestError("The tokenizer lacks this model's image token.", "messages")
-            if isinstance(run, Crop):
-                firsts = [0, *(np.flatnonzero(np.diff(run_positions) > 1) + 1).tolist()]
-                for first, end in zip(firsts, [*firsts[1:], size], strict=True):
-                    yield ImageSpan(
-                        int(run_positions[first]), int(run_positions[end - 1]) + 1, run, first
-                    )
+
+def _with_mark(item: Processed, marks: Marks) -> Processed:
+    """Add what a chat template would write around the item's placeholder."""
+    return item._replace(text=marks.mark.replace(marks.placeholder, item.text))

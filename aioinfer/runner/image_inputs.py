@@ -1,26 +1,25 @@
-"""Images on one rank: receives pixels, runs the vision encoder, and caches the features.
+"""Media on one rank: puts the encoded crops, and their positions, into each step.
 
-A step's image features are copied into persistent buffers, which CUDA graphs can read.
+A step's features are copied into persistent buffers, which CUDA graphs can read.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors.numpy import load
 from torch import Tensor
 
 from aioinfer.kernels.batch import ImageBatch, Spans
 from aioinfer.layers.vision_encoder import VisionSpec
 from aioinfer.machine.device import Device
 from aioinfer.models.network import Network
+from aioinfer.runner.encoder_outputs import EncoderOutputs
 from aioinfer.runner.request_states import ReadPrompt, rows_and_counts
 from aioinfer.runner.sliced_call import SlicedCall
-from aioinfer.specs.messages import EncoderSlice, ImageWork, Limits, Pixels, Placement, Step
+from aioinfer.specs.messages import Limits, Placement, Step
 
 
 class ImageInputs:
@@ -39,10 +38,13 @@ class ImageInputs:
                 (limits.max_num_batched_tokens, columns), dtype=dtype, device=device.id
             )
 
-        self._vision_encoder = model.vision_encoder
+        def begin(inputs: dict[str, Tensor]) -> SlicedCall:
+            assert model.vision_encoder is not None
+            return SlicedCall(partial(model.vision_encoder, inputs, on_progress), on_progress)
+
         self._vision = vision
         self._device = device
-        self._on_progress = on_progress
+        self._outputs = EncoderOutputs(begin, device)
         width = vision.depth * model.spec.hidden_size
         self._buffers = ImageBatch(
             is_image=zeros(1, torch.bool),
@@ -50,9 +52,6 @@ class ImageInputs:
             rope_offsets=zeros(3, torch.int32) if vision.mrope else None,
         )
         self._written: list[Tensor] = []
-        self._arriving = bytearray()
-        self._unfinished: dict[int, SlicedCall | Callable[[], Tensor]] = {}  # by crop
-        self._features: dict[int, Tensor] = {}  # by crop
         self._rope_offsets: dict[int, NDArray[np.int32]] = {}  # by row
         self.spans: Spans | None = None
         """The step's images with bidirectional attention. If there are any, it runs eagerly."""
@@ -74,10 +73,11 @@ class ImageInputs:
         if self._rope_offsets.keys() & query_starts.keys():
             self._write_rope_offsets(rows, counts, query_starts, start_positions)
         if step.images:
-            self._encode(step.images, read)
+            if self._buffers.features is not None:
+                self._outputs.update(step.images, read)
             self._place(step.images.placements, query_starts)
-            if self._vision.whole_images and step.images.placements:
-                self.spans = self._spans(step.images.placements, query_starts, start_positions)
+            if whole := [each for each in step.images.placements if each.is_whole]:
+                self.spans = self._spans(whole, query_starts, start_positions)
 
     def batch(self, size: int) -> ImageBatch:
         whole = self._buffers
@@ -89,41 +89,6 @@ class ImageInputs:
             spans=self.spans,
         )
 
-    def _encode(self, work: ImageWork, read: ReadPrompt) -> None:
-        if self._vision_encoder is None:
-            return
-        for crop in work.freed:
-            del (self._features if crop in self._features else self._unfinished)[crop]
-        for piece in work.pixels:
-            if inputs := self._receive(piece, read):
-                self._unfinished[piece.crop] = partial(
-                    self._vision_encoder, inputs, self._on_progress
-                )
-        for each in work.slices:
-            self._run_slice(each)
-
-    def _run_slice(self, work: EncoderSlice) -> None:
-        """A crop that takes only one slice, as every crop does on a GPU, needs no `SlicedCall`."""
-        call = self._unfinished.pop(work.crop)
-        if work.flops is None:
-            self._features[work.crop] = call.finish() if isinstance(call, SlicedCall) else call()
-            return
-        if not isinstance(call, SlicedCall):
-            call = SlicedCall(call, self._on_progress)
-        call.advance(work.flops)
-        self._unfinished[work.crop] = call
-
-    def _receive(self, piece: Pixels, read: ReadPrompt) -> dict[str, Tensor] | None:
-        if piece.is_first:  # this also drops an upload that was abandoned
-            self._arriving.clear()
-        self._arriving += read(piece.prompt, piece.length).data
-        if not piece.is_last:
-            return None
-        arrays = load(bytes(self._arriving))
-        self._arriving = bytearray()
-        arrays.pop("padding")
-        return {name: self._device.upload(array) for name, array in arrays.items()}
-
     def _place(self, placements: Sequence[Placement], query_starts: dict[int, int]) -> None:
         is_image = self._buffers.is_image
         features = self._buffers.features
@@ -131,7 +96,7 @@ class ImageInputs:
             first = query_starts[each.row] + each.offset
             self._written.append(is_image[first : first + each.count].fill_(True))
             if features is not None:
-                source = self._features[each.crop][each.first : each.first + each.count]
+                source = self._outputs[each.crop][each.first : each.first + each.count]
                 self._written.append(features[first : first + each.count].copy_(source))
 
     def _write_rope_offsets(
@@ -168,14 +133,13 @@ class ImageInputs:
         )
 
 
-def rope_offsets(grids: Sequence[tuple[Any, ...]]) -> NDArray[np.int32]:
+def rope_offsets(grids: Sequence[tuple[int, int, int, int | None]]) -> NDArray[np.int32]:
     """Return M-RoPE's offsets from each token's plain position, as [positions, 3].
 
     The result ends with the token after the last crop, whose offset all later tokens share. A
     crop's tokens count their time, row and column from the start of their image or video. The text
     after it resumes from the largest of those positions.
     """
-    grids = [(*grid, None)[:4] for grid in grids]
     start, rows, columns, _ = grids[-1]
     offsets = np.zeros((start + rows * columns + 1, 3), np.int32)
     shift = 0

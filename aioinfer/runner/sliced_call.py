@@ -24,13 +24,17 @@ class SlicedCall:
     """Dropping the object ends the call, and frees its thread and its activations."""
 
     def __init__(self, work: Callable[[], Tensor], on_progress: Callable[[], None]) -> None:
-        self._slicer = slicer = _Slicer(on_progress)
+        self._unstarted: Callable[[], Tensor] | None = work
+        self._slicer = _Slicer(on_progress)
         self._result: Tensor | None = None
-        threading.Thread(target=slicer.run, args=[work], name="encoder", daemon=True).start()
-        weakref.finalize(self, slicer.grants.put, None).atexit = False
 
     def advance(self, flops: float) -> None:
         """Run about `flops` more of the function, unless it has finished."""
+        if (work := self._unstarted) is not None:
+            self._unstarted = None
+            slicer = self._slicer
+            threading.Thread(target=slicer.run, args=[work], name="encoder", daemon=True).start()
+            weakref.finalize(self, slicer.grants.put, None).atexit = False
         if self._result is None:
             self._slicer.grants.put(flops)
             if isinstance(report := self._slicer.reports.get(), BaseException):
@@ -38,6 +42,9 @@ class SlicedCall:
             self._result = report
 
     def finish(self) -> Tensor:
+        """A call that takes only one slice, as every call does on a GPU, needs no thread."""
+        if self._unstarted is not None:
+            return self._unstarted()
         self.advance(inf)
         assert self._result is not None
         return self._result

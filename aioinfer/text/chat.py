@@ -7,6 +7,8 @@ from typing import Any, Self
 from msgspec import Struct, json
 from msgspec.structs import replace
 
+from aioinfer.specs.media import Modality
+
 
 class Tool(Struct, frozen=True, kw_only=True):
     name: str
@@ -24,9 +26,12 @@ class ToolCall(Struct, frozen=True):
 
 
 class Image(Struct, frozen=True):
+    """An image, a video or an audio clip in a message."""
+
     url: str
     at: int = 0
-    """The image's offset in its message's `content`."""
+    """The item's offset in its message's `content`."""
+    modality: Modality = "image"
 
 
 class Message(Struct, frozen=True):
@@ -49,7 +54,7 @@ class Message(Struct, frozen=True):
                 texts.append("\n".join(map(str, run)))
                 size += len(texts[-1])
             else:
-                images += (Image(each.url, size) for each in run if isinstance(each, Image))
+                images += (replace(each, at=size) for each in run if isinstance(each, Image))
         return cls(role, "".join(texts), images=tuple(images), **fields)
 
     def with_images_as(self, text_of: Callable[[Image], str]) -> Self:

@@ -1,16 +1,17 @@
 """Tokenizes texts and conversations, and decodes tokens, off the event loop."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
 from aioinfer.base.fairness import FairExecutor
 from aioinfer.errors import ContextLengthError, RequestError
+from aioinfer.specs.media import Marks, Modality
 from aioinfer.text.chat import Conversation
 from aioinfer.text.framing import Frame, lengths_within
-from aioinfer.text.rendering import render, render_around_images
+from aioinfer.text.rendering import render, render_around_media
 from aioinfer.text.reranking import RenderPair
 from aioinfer.text.tokenizer import Tokenizer
 
@@ -180,13 +181,11 @@ class Prompter:
     async def to_text(self, conversation: Conversation) -> str:
         return await self._run(conversation.size, lambda: self._render(conversation))
 
-    async def around_images(
-        self, conversation: Conversation, placeholder: str, mark: str
+    async def around_media(
+        self, conversation: Conversation, marks: Mapping[Modality, Marks]
     ) -> tuple[list[str], list[int]]:
-        """Run `render_around_images` on a thread."""
-        work = partial(
-            render_around_images, conversation, self._tokenizer, self._variables, placeholder, mark
-        )
+        """Run `render_around_media` on a thread."""
+        work = partial(render_around_media, conversation, self._tokenizer, self._variables, marks)
         return await self._run(conversation.size, work)
 
     async def to_texts(self, prompts: list[list[int]], skip_special_tokens: bool) -> list[str]:

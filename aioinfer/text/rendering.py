@@ -2,7 +2,8 @@
 
 import re
 import secrets
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -11,6 +12,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from aioinfer.errors import RequestError
+from aioinfer.specs.media import Marks, Modality
 from aioinfer.text.chat import Conversation, Message, Tool
 from aioinfer.text.quoting import Quoting
 from aioinfer.text.tokenizer import Tokenizer
@@ -31,7 +33,7 @@ def render(
     `defaults` are the server's template variables, which the conversation's own override.
     """
     if conversation.images:
-        raise RequestError("An image can only be part of a request for a reply.", "messages")
+        raise RequestError("Media can only be part of a request for a reply.", "messages")
     conversation = _prepared(conversation, tokenizer, defaults or {})
     try:
         return _apply(conversation, tokenizer, *_turns(conversation, tokenizer))
@@ -44,32 +46,33 @@ def render(
     return _apply(conversation, tokenizer, *_turns(conversation, tokenizer))
 
 
-def render_around_images(
+def render_around_media(
     conversation: Conversation,
     tokenizer: Tokenizer,
     defaults: dict[str, Any],
-    placeholder: str,
-    mark: str,
+    marks: Mapping[Modality, Marks],
 ) -> tuple[list[str], list[int]]:
-    """Render a prompt, and split it at the images. Return the texts and each image's index.
+    """Render a prompt, and split it at the media. Return the texts and each item's index.
 
-    A user's image goes to the template as a content part, if the template takes those. Any other
-    image is written into its turn's text as `mark`, which contains `placeholder`. A placeholder
-    that is already in an assistant's text stands for no image.
+    A user's item goes to the template as a content part, if the template takes those. Any other
+    item is written into its turn's text as its `mark`, which contains its `placeholder`. A
+    placeholder that is already in an assistant's text stands for no item.
     """
-    # Each image passes through the rewriting of the turns as a nonce and its index.
+    modalities = [item.modality for item in conversation.images]
+    # Each item passes through the rewriting of the turns as a nonce and its index.
     nonce = secrets.token_hex(16)
     numbers = count()
     messages = [
         each.with_images_as(lambda _: f"{nonce}{next(numbers)};") for each in conversation.messages
     ]
     conversation = _prepared(replace(conversation, messages=messages), tokenizer, defaults)
-    typed_placeholder = f"{nonce}typed"
     encoded = json.encode([*_turns(conversation, tokenizer), conversation.variables]).decode()
-    turns, tools, variables = json.decode(encoded.replace(placeholder, typed_placeholder))
+    for modality, each in marks.items():
+        encoded = encoded.replace(each.placeholder, nonce + modality)
+    turns, tools, variables = json.decode(encoded)
     conversation = replace(conversation, variables=variables)
-    takes_parts = _takes_images(tokenizer, placeholder)
-    order: list[int] = []
+    as_parts = {name for name, each in marks.items() if _takes(tokenizer, name, each.placeholder)}
+    unplaced: dict[str, deque[int]] = {each.placeholder: deque() for each in marks.values()}
     for turn in turns:
         content = turn["content"]
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -77,29 +80,38 @@ def render_around_images(
             continue
         *before, last = parts
         pieces = re.split(rf"{nonce}(\d+);", last["text"])
-        order += map(int, pieces[1::2])
-        if takes_parts and turn["role"] == "user" and len(pieces) > 1:
-            turn["content"] = [*before, *_with_images_between(pieces[::2])]
+        shown = [modalities[int(number)] for number in pieces[1::2]]
+        for number, modality in zip(pieces[1::2], shown, strict=True):
+            unplaced[marks[modality].placeholder].append(int(number))
+        if shown and turn["role"] == "user" and as_parts.issuperset(shown):
+            turn["content"] = [*before, *_with_media_between(pieces[::2], shown)]
         else:
-            last["text"] = mark.join(pieces[::2])
+            pieces[1::2] = [marks[modality].mark for modality in shown]
+            last["text"] = "".join(pieces)
             turn["content"] = last["text"] if isinstance(content, str) else parts
-    texts = _apply(conversation, tokenizer, turns, tools).split(placeholder)
-    if len(texts) != len(order) + 1:
-        raise RequestError("The chat template does not show each image once.", "messages")
-    return [text.replace(typed_placeholder, placeholder) for text in texts], order
+    rendered = _apply(conversation, tokenizer, turns, tools)
+    pieces = re.split(f"({'|'.join(map(re.escape, unplaced))})", rendered)
+    found = Counter(pieces[1::2])
+    for modality, each in marks.items():
+        if found[each.placeholder] != len(unplaced[each.placeholder]):
+            raise RequestError(f"The chat template does not show each {modality} once.", "messages")
+    texts = pieces[::2]
+    for modality, each in marks.items():
+        texts = [text.replace(nonce + modality, each.placeholder) for text in texts]
+    return texts, [unplaced[placeholder].popleft() for placeholder in pieces[1::2]]
 
 
-def _with_images_between(texts: list[str]) -> Iterator[dict[str, str]]:
+def _with_media_between(texts: list[str], modalities: list[Modality]) -> Iterator[dict[str, str]]:
     for index, text in enumerate(texts):
         if index:
-            yield {"type": "image"}
+            yield {"type": modalities[index - 1]}
         if text:
             yield {"type": "text", "text": text}
 
 
-def _takes_images(tokenizer: Tokenizer, placeholder: str) -> bool:
-    """Whether the template renders an image part as `placeholder`."""
-    turn = {"role": "user", "content": [*_with_images_between(["", "probe"])]}
+def _takes(tokenizer: Tokenizer, modality: Modality, placeholder: str) -> bool:
+    """Whether the template renders a content part of this kind as `placeholder`."""
+    turn = {"role": "user", "content": [*_with_media_between(["", "probe"], [modality])]}
     try:
         return placeholder in _apply(Conversation(messages=[]), tokenizer, [turn], None)
     except RequestError:

@@ -52,6 +52,8 @@ class Seeing:
     mark: str = "<image>"
     whole: dict = field(default_factory=dict)
     call: dict = field(default_factory=dict)
+    more_tokens: tuple = ()
+    other_marks: dict = field(default_factory=dict)
 
 
 def qwen(kind, text, vision_encoder):
@@ -164,17 +166,18 @@ SEEING = {
 SEEING = {name: how for name, how in SEEING.items() if hasattr(transformers, f"{how.kind}Config")}
 
 
-def template(mark):
+def template(mark, **others):
+    marks = {"image": mark} | others
     return (
         "{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}{% else %}"
-        f"{{% for p in m.content %}}{{{{ p.text if p.type == 'text' else '{mark}' }}}}"
+        f"{{% for p in m.content %}}{{{{ p.text if p.type == 'text' else {marks}[p.type] }}}}"
         "{% endfor %}{% endif %}{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
     )
 
 
 class SeeingModel:
     def __init__(self, folder, name, **text):
-        self.folder, self._how = folder, (how := SEEING[name])
+        self.folder, self._how = folder, (how := SEEING[name] if isinstance(name, str) else name)
         config = getattr(transformers, f"{how.kind}Config")(
             text_config=TEXT | how.text | text, vision_config=dict(how.vision_encoder), **how.whole
         )
@@ -185,6 +188,8 @@ class SeeingModel:
                 is_scale = "norm" in key or key.endswith(("scalar", "std_scale"))
                 noise = torch.randn(weight.shape, generator=generator)
                 weight.copy_(1 + 0.3 * noise if is_scale else 0.2 * noise)
+                if key.endswith(("put_min", "put_max")):  # the bounds of Gemma's clipped layers
+                    weight.add_(2 if key.endswith("max") else -2)
         model.save_pretrained(folder)
         if isinstance(how.processor, str):
             self.processor = getattr(transformers, f"{how.processor}ImageProcessorPil")(
@@ -195,8 +200,8 @@ class SeeingModel:
             self.processor = how.processor(**how.pixels)
             (folder / "preprocessor_config.json").write_text(json.dumps(how.pixels))
         self.tokenizer = byte_tokenizer()
-        self.tokenizer.add_tokens(TOKENS, special_tokens=True)
-        self.tokenizer.chat_template = template(how.mark)
+        self.tokenizer.add_tokens([*TOKENS, *how.more_tokens], special_tokens=True)
+        self.tokenizer.chat_template = template(how.mark, **how.other_marks)
         self.tokenizer.save_pretrained(folder)
 
     def inputs(self, images):
@@ -211,6 +216,9 @@ class SeeingModel:
             return merged_patches(**inputs)
         return inputs
 
+    def token_types(self, ids):
+        return (ids == IMAGE).int()
+
     @torch.inference_mode()
     def logprobs(self, tokens, images):
         """[tokens, vocabulary]. transformers checks that the images fill their tokens."""
@@ -218,7 +226,7 @@ class SeeingModel:
         ids = torch.tensor([tokens])
         if self._how.kind not in ("Idefics3", "Mistral3", "Lfm2Vl", "Lfm3Vl", "MuseGlimmer"):
             types = "token_type_ids" if self._how.kind == "Gemma3" else "mm_token_type_ids"
-            inputs[types] = (ids == IMAGE).int()
+            inputs[types] = self.token_types(ids)
         if self._how.kind == "Gemma4Unified":
             # Its `forward` alone would let global layers look ahead too, which `generate` does not.
             inputs["attention_mask"] = self.model.create_masks_for_generate(

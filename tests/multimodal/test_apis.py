@@ -107,8 +107,8 @@ def test_a_placeholder_that_is_typed_takes_no_image(server, role, typed_tokens):
         (user(WIDE, b"nonsense"), "Image 2 is not a PNG"),
         (user(WIDE, WIDE, WIDE, b""), "--limit-mm-per-prompt allows 3"),
         (user(picture(900, 2)), "Image 1 does not suit this model"),
-        ({"role": "user", "content": [{"type": "video_url"}]}, "no video, audio"),
-        ({"role": "user", "content": [{"type": "input_audio"}]}, "no video, audio"),
+        ({"role": "user", "content": [{"type": "video_url"}]}, "no `video_url`"),
+        ({"role": "user", "content": [{"type": "input_audio"}]}, "no `input_audio`"),
     ],
 )
 def test_a_refusal_names_its_cause_and_harms_nothing(server, model, message, words):

@@ -27,7 +27,7 @@ PNG = saved(picture(5, 4))
 
 
 def reader_of(reserve=lambda size: None, **flags):
-    return partial(Sources(Config(**flags), MediaThreads()).read, reserve=reserve)
+    return partial(Sources(Config(**flags), MediaThreads()).read, modality="image", reserve=reserve)
 
 
 def flat(mode, colour):
@@ -173,8 +173,8 @@ async def test_only_allowed_hosts_are_asked(host):
     [("gone", "status 404"), ("loop", "redirects"), ("large", "1 MiB"), ("slow", "within 1 s")],
 )
 async def test_a_fetch_is_bounded(host, monkeypatch, path, words):
-    monkeypatch.setattr(sources, "MAX_BYTES", 1 << 20)
-    monkeypatch.setattr(sources, "FETCH_SECONDS", 1 if path == "slow" else 60)
+    limits = sources.FetchLimits(1 << 20, 1 if path == "slow" else 60)
+    monkeypatch.setitem(sources.LIMITS, "image", limits)
     with pytest.raises(MediaError, match=words):
         await reader_of(allowed_media_domains=("127.0.0.1",))(str(host.make_url(path)))
 

@@ -135,7 +135,7 @@ def test_the_reranker_with_vllms_flags(tmp_path):
             ({"documents": content(b"not a picture")}, "Image 1"),
             ({"documents": content(WIDE), "truncate_prompt_tokens": 9}, "cannot be truncated"),
             ({"query": content(WIDE), "documents": content(TALL, TALL)}, "has 3 images"),
-            ({"documents": {"content": [{"type": "video_url"}]}}, "`documents` has a part"),
+            ({"documents": {"content": [{"type": "file"}]}}, "`documents` has a part"),
             ({"documents": {}}, "either `text` or `content`"),
         ]:
             status, reply = server.call("/rerank", {"query": "a"} | fields)

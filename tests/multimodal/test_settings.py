@@ -8,6 +8,7 @@ from aioinfer.base.progress import Progress
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 from aioinfer.loader.find import find_checkpoint
+from aioinfer.loader.media_settings import MediaSettings
 from aioinfer.multimodal.errors import MediaError
 from aioinfer.multimodal.loading import recipe_for_checkpoint
 from tests.checkpoint.folders import edit_json
@@ -16,9 +17,13 @@ from tests.multimodal.making import IMAGE, SEEING, SeeingModel, picture, saved
 PHOTO = picture(120, 80)
 
 
-def recipe_of(folder, **flags):
+def recipes_of(folder, **flags):
     checkpoint = find_checkpoint(Config(model=str(folder), **flags), Progress())
     return recipe_for_checkpoint(checkpoint, Mock(**{"backend.id_to_token": "<{}>".format}))
+
+
+def recipe_of(folder, **flags):
+    return recipes_of(folder, **flags)["image"]
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +55,7 @@ def tokens(recipe):
 def test_what_is_honoured(models, name, settings, count):
     folder = models[name].folder
     assert tokens(recipe_of(folder, mm_processor_kwargs=settings)) == count
-    assert tokens(recipe_of(folder).with_settings(settings)) == count
+    assert tokens(recipes_of(folder).with_settings(MediaSettings(settings))["image"]) == count
 
 
 def test_a_size_overrules_the_checkpoints_max_pixels(tmp_path):

@@ -13,7 +13,7 @@ from aioinfer.base.progress import Progress
 from aioinfer.config.server import Config
 from aioinfer.errors import OverloadedError
 from aioinfer.loader.find import find_checkpoint
-from aioinfer.multimodal import processing
+from aioinfer.multimodal import recipes
 from aioinfer.multimodal.budget import PixelBudget
 from aioinfer.multimodal.loading import recipe_for_checkpoint
 from aioinfer.multimodal.prompts import ChatPrompter
@@ -53,7 +53,7 @@ async def hold(chats, stack, *images):
     conversation = chat.Conversation(messages=[chat.Message.of("user", parts)])
     with ExitStack() as own:
         held = own.enter_context(chats.pixels.reserve())
-        made = await chats._process(conversation.images, chats._recipe, held, {})
+        made = await chats._process(conversation.images, chats._recipes, held, {})
         stack.enter_context(own.pop_all())
     return [crop for each in made for crop in each.crops]
 
@@ -93,16 +93,16 @@ async def test_a_lone_request_may_pass_the_budget(chats):
 
 @pytest.mark.parametrize("side", [8000, 4000])
 async def test_a_small_image_does_not_wait_behind_large_ones(chats, monkeypatch, side):
-    decode, started, go = processing.decode, threading.Event(), threading.Event()
+    decode, started, go = recipes.decode, threading.Event(), threading.Event()
 
-    def slowly(data):
+    def slowly(data, background):
         if data != claiming(side, side):
             return decode(data)
         started.set()
         go.wait()
         return Image.new("RGB", (1, 1))
 
-    monkeypatch.setattr(processing, "decode", slowly)
+    monkeypatch.setattr(recipes, "decode", slowly)
     with ExitStack() as stack:
         stack.callback(go.set)
         large = asyncio.gather(*(hold(chats, stack, claiming(side, side)) for _ in range(4)))

@@ -11,11 +11,12 @@ from tokenizers import Tokenizer as Backend
 from transformers import PreTrainedTokenizerFast
 
 from aioinfer.config.server import Config
+from aioinfer.specs.media import Marks
 from aioinfer.text.chat import Conversation, Image, Message, Tool, ToolCall
 from aioinfer.text.detection import detect
 from aioinfer.text.loading import load_tokenizer
 from aioinfer.text.prompts import Prompter, Truncation
-from aioinfer.text.rendering import render, render_around_images
+from aioinfer.text.rendering import render, render_around_media
 from aioinfer.text.tokenizer import Tokenizer
 from tests.fuzz import fuzz
 from tests.text import templates
@@ -171,7 +172,9 @@ def test_a_typed_placeholder_beside_an_image_is_text():
     tokenizer = tokenizer_named("PLAIN")
     message = Message.of("user", ["<|image|>", Image("url"), "<|end|>"])
     conversation = Conversation(messages=[message], add_generation_prompt=False)
-    texts, _ = render_around_images(conversation, tokenizer, {}, "<|image|>", "<|image|>")
+    texts, _ = render_around_media(
+        conversation, tokenizer, {}, {"image": Marks(0, *["<|image|>"] * 3)}
+    )
     user, image, end = map(tokenizer.backend.token_to_id, ("<|user|>", "<|image|>", "<|end|>"))
     expected = [user, *b"<|image|>", image, *b"<|end|>", end, *b"\n"]
     assert tokenizer.encode("<|image|>".join(texts), False) == expected

@@ -102,7 +102,8 @@ def _idle_keys(file: Path, entries: list[Entry], projections: Projections) -> se
     for key in filter(None, (_KEY.fullmatch(entry.key) for entry in entries)):
         if projections.name_of(key["module"]) in projections:
             continue
-        if _AUDIO.search(key[0]) or (_VISION.search(key[0]) and not projections.has_vision):
+        is_unserved_audio = _AUDIO.search(key[0]) and not projections.has_audio
+        if is_unserved_audio or (_VISION.search(key[0]) and not projections.has_vision):
             idle.add(key[0])
         elif key["half"] == "B":
             downs_by_up[key[0]] = key[0].removesuffix("B.weight") + "A.weight"
@@ -127,6 +128,11 @@ def _by_module(
 
 def _unusable(entry: Entry, is_half: bool, config: AdapterConfig) -> ConfigError:
     start = f"{entry.path} holds {entry.key!r:.200}"
+    if is_half and _AUDIO.search(entry.key):
+        return ConfigError(
+            f"{start}, and an adapter cannot change the audio encoder. {MERGE}, or serve no audio "
+            "with --limit-mm-per-prompt '{\"audio\": 0}'."
+        )
     if is_half and _VISION.search(entry.key):
         return ConfigError(
             f"{start}, and an adapter cannot change the vision encoder. {MERGE}, or serve text "

@@ -16,6 +16,7 @@ class Projections(dict[str, tuple[int, int]]):
 
     has_vision = False
     """Whether a vision encoder is served, so that an adapter of it would matter."""
+    has_audio = False
 
     def __init__(
         self, shapes: Mapping[str, tuple[int, int]], tensor_name: Callable[[str], str]
