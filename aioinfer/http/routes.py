@@ -66,6 +66,8 @@ class Route:
     task: Task | None = None
     """The task that the route queues for the engine, if any."""
     aliases: tuple[str, ...] = ()
+    is_queued: bool = True
+    """False for a route that must work while the queue is full, as it may be during a pause."""
 
     def check_task(self, model: Model, routes: "Sequence[Route]") -> None:
         if self.task not in model.tasks:

@@ -124,6 +124,14 @@ _FIELDS = {
     "return_tokens_as_token_ids": Field(
         "In log-probabilities, write tokens as `token_id:N`.", "false"
     ),
+    "return_weight_versions": Field("Also say which weights made which tokens.", "false"),
+    "token_ids": Field("The prompt."),
+    "sampling_params": Field("The fields of /v1/completions, but for `prompt`."),
+    "output_mode": Field("With `text`, the reply has text beside its token ids.", "tokens"),
+    "request_ids": Field("Each is a request's X-Request-Id, or its reply's `id`.", "all"),
+    "weight_dir": Field("A checkpoint's folder, as a whole path or within --weights-root."),
+    "weight_version new_version": Field("The label that replies give to the weights."),
+    "update_info": Field("vLLM's NCCL transfer, which is refused."),
     "return_token_strs": Field("Also return each token's spelling.", "false"),
     "return_prompt_text": Field("Also return the prompt as the template rendered it.", "false"),
     "priority": Field("Lower runs first, under --scheduling-policy priority.", "0"),
