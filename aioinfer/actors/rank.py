@@ -1,15 +1,13 @@
 """A rank's device thread. All of torch runs here, so no event loop waits on a device or a peer."""
 
 import asyncio
-import ctypes
-import gc
 import logging
 import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,15 +18,15 @@ from aioinfer.actors.arena import ArenaReader
 from aioinfer.actors.calls import NO_ANSWER
 from aioinfer.actors.commands import RankContext
 from aioinfer.base.progress import Progress
-from aioinfer.checkpoint.identity import unchanged
+from aioinfer.checkpoint.identity import WeightFiles
 from aioinfer.errors import AioinferError
 from aioinfer.machine.capability import for_capability
 from aioinfer.specs.messages import Masks, Step
 
 if TYPE_CHECKING:
     from aioinfer.machine.device import Device
-    from aioinfer.models.network import Network
     from aioinfer.runner.pending import PendingResult
+    from aioinfer.runner.rank_model import RankModel
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +57,7 @@ class Rank:
         """Counts the restarts."""
         self._working_epoch = 0
         """The epoch that the device thread has reached. Older work and reports are dropped."""
-        self._model: Network | None = None
+        self._model: RankModel | None = None
         self._abort: threading.Thread | None = None
         self._thread = threading.Thread(target=self._run, name="device", daemon=True)
         self._thread.start()
@@ -91,8 +89,7 @@ class Rank:
         self._start_abort()
         self._thread.join()
         if self._opened:
-            self._model = None
-            self._disconnect()
+            self._free()
 
     def heartbeat(self) -> protocol.Heartbeat:
         progress = self._progress
@@ -115,10 +112,16 @@ class Rank:
             self._abort = threading.Thread(target=self._collectives.disconnect, daemon=True)
             self._abort.start()
 
+    def _free(self) -> None:
+        self._disconnect()
+        self._model = None
+        self._device.release()
+
     def _disconnect(self) -> None:
         self._pending = None
-        for held in "_runner", "_arena":
-            vars(self).pop(held, None)
+        vars(self).pop("_arena", None)
+        if self._model is not None:
+            self._model.drop_runner()
         self._device.release()
         if self._abort is not None:
             self._abort.join()
@@ -182,12 +185,14 @@ class Rank:
 
     def _step(self, step: Step) -> None:
         """Launch this step first, so that the device works while the engine reads the last one."""
-        self._runner.forward(step, self._arena.read)
+        runner = self._model and self._model.runner
+        assert runner is not None
+        runner.forward(step, self._arena.read)
         if self._device.is_gpu and self._on_launch is not None:
             self._loop.call_soon_threadsafe(self._on_launch)
         self._report_pending()
         masks = self._masks.get() if step.masked and self._parallel.is_last_stage else None
-        self._pending = self._runner.sample(step, masks)
+        self._pending = runner.sample(step, masks)
         if self._pending.is_ready:
             self._report_pending()
 
@@ -222,8 +227,7 @@ class Rank:
         self._progress.waiting = False
         self._progress.enter("leaving the old group")
         self._masks = queue.SimpleQueue()
-        with nullcontext() if self._is_guest else _thawed():
-            self._disconnect()
+        self._disconnect()
         self._device.synchronize()  # raises if this device is the one that failed
         self._progress.enter("waiting for the new ranks")
         return self._describe_device()
@@ -256,6 +260,7 @@ class Rank:
     def _load(self, work: protocol.Load) -> protocol.Loaded:
         self._progress.enter("checking kernels")
         from aioinfer.models.registry import decode_spec
+        from aioinfer.runner.rank_model import RankModel
         from aioinfer.runner.startup import Startup
 
         spec = decode_spec(work.spec)
@@ -269,17 +274,17 @@ class Rank:
             self._progress,
             self._host_memory_fd,
         )
-        with unchanged(work.files if self._model is None else {}):  # kept weights are not read
-            self._runner = startup.run(work.tensors, work.limits, self._model)
-        self._model = self._runner.model
+        if self._model is None:
+            self._model = RankModel(startup, WeightFiles(work.tensors, work.files), work.limits)
+        else:
+            self._model.restart(startup)
         self._arena = ArenaReader(work.arena_fd)
-        ctypes.CDLL(None).malloc_trim(0)  # or the heap keeps the probe's and the checks' buffers
         self._progress.enter("serving")
-        return protocol.Loaded(self._runner.limits, list(startup.fallbacks.causes))
+        return protocol.Loaded(self._model.limits, list(startup.fallbacks.causes))
 
     def _call(self, call: protocol.Call) -> None:
-        runner = getattr(self, "_runner", None)
-        rank = RankContext(self._parallel, self._device, self._collectives, self._progress, runner)
+        model = self._model
+        rank = RankContext(self._parallel, self._device, self._collectives, self._progress, model)
         answer = call.command.run(rank)
         if call.id != NO_ANSWER:
             self._report(protocol.Answer(call.id, msgspec.msgpack.encode(answer)))
@@ -298,13 +303,3 @@ class Rank:
     def _deliver(self, report: protocol.Report, epoch: int) -> None:
         if epoch == self._epoch:
             self._on_report(report)
-
-
-@contextmanager
-def _thawed() -> Iterator[None]:
-    """Let the collector free the old runner and its KV cache, which the start-up had frozen."""
-    gc.unfreeze()
-    try:
-        yield
-    finally:
-        gc.freeze()

@@ -8,7 +8,6 @@ from typing import Literal, TypeVar
 
 from aioinfer.actors.arena import create_host_memory
 from aioinfer.actors.commands import IdentifyRank, RankCommand
-from aioinfer.actors.shared.devices import SharedDevices
 from aioinfer.base.bar import avoid_resource_tracker
 from aioinfer.base.progress import Progress, log_phase
 from aioinfer.checkpoint.read_ahead import read_ahead
@@ -22,9 +21,11 @@ from aioinfer.loader import Checkpoint
 from aioinfer.machine.capability import old_gpu_notice
 from aioinfer.multimodal.loading import recipe_for_checkpoint
 from aioinfer.multimodal.prompts import ChatPrompter
+from aioinfer.replicas.control import Control
 from aioinfer.replicas.core import EngineCore
 from aioinfer.replicas.health import Health, Status, health_of
 from aioinfer.replicas.prompter import RoutedPrompter
+from aioinfer.replicas.sharing import Sharing
 from aioinfer.replicas.state import ReplicaState
 from aioinfer.replicas.supervisor import Supervisor
 from aioinfer.specs.messages import Limits
@@ -51,6 +52,7 @@ class Model:
     structured_outputs: StructuredOutputs
     vectors: Vectors
     adapter_changes: AdapterChanges
+    control: Control
     ready_since: int = field(default_factory=lambda: int(time.time()))
 
     def name_of(self, adapter: str | None) -> str:
@@ -70,22 +72,20 @@ class Model:
 class App:
     """Make an app on a running loop, then call `start`, and `close` whatever happens."""
 
-    def __init__(
-        self, config: Config, guest: bool = False, devices: SharedDevices | None = None
-    ) -> None:
+    def __init__(self, config: Config, guest: bool = False, sharing: Sharing | None = None) -> None:
         """A `guest` is embedded in an application, so closing gives back all that it took.
 
-        With `devices`, the model's ranks live there, beside those of other models.
+        With `sharing`, the model's ranks live in its processes, beside those of other models.
         """
-        if devices is None and (config.devices or config.on_demand):
+        if sharing is None and (config.devices or config.on_demand):
             raise ConfigError("`devices` and `on_demand` are for `aioinfer serve`.")
         avoid_resource_tracker()
         self.config = config
         self.model: Model | None = None
         self._closing = threading.Event()
         memory_fd = create_host_memory() if config.data_parallel_size > 1 else None
-        progress = Progress(on_phase_end=None if devices else log_phase)
-        self._core = EngineCore(config, progress, guest, 0, memory_fd, devices)
+        progress = Progress(on_phase_end=None if sharing else log_phase)
+        self._core = EngineCore(config, progress, guest, 0, memory_fd, sharing)
         self._supervisor = Supervisor(config, self._core)
         self.leader = self._core.leader
         """The leader of rank 0's own replica, whose `fault` is the whole server's."""
@@ -100,6 +100,10 @@ class App:
     async def call_ranks(self, command: RankCommand[T]) -> list[T]:
         """Run a command on every rank of every replica, and return the answers by global rank."""
         return await self._supervisor.call_ranks(command)
+
+    def allow_restarts(self, is_allowed: bool) -> None:
+        """A restart loads the model, so it must not happen while other models have its memory."""
+        self._supervisor.may_restart = is_allowed
 
     def states(self) -> list[ReplicaState]:
         """The states of replicas in other processes may be a second old, until `refresh`."""
@@ -163,6 +167,7 @@ class App:
             loaded.structured_outputs,
             Vectors(checkpoint, tokenizer, prompter, engine, loaded.answers, chats),
             changes,
+            self._supervisor.control,
         )
         return self.model
 
@@ -180,3 +185,13 @@ def _log_sizes(config: Config, checkpoint: Checkpoint, limits: Limits, device: s
         cut = limits.max_length < (full := spec.default_length or spec.max_length)
         why = f"the longest that fits, of the model's {full}" if cut else "the model's"
         log.info("Maximum length: %d tokens, %s", limits.max_length, why)
+    if tokens:
+        pages = sum(
+            limits.peak_blocks(index, limits.max_length) / group.blocks_per_page
+            for index, group in enumerate(limits.groups)
+        )
+        log.info(
+            "Maximum concurrency for %s tokens per request: %.2fx",
+            f"{limits.max_length:,}",
+            config.data_parallel_size * limits.blocks / pages,
+        )

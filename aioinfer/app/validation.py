@@ -9,6 +9,11 @@ RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 def check_together(config: Config) -> None:
     """Refuse flags that contradict each other, before anything is downloaded."""
     _check_hosts(config)
+    if config.api_key and config.keys_file:
+        raise ConfigError(
+            "--keys-file cannot be used with --api-key, AIOINFER_API_KEY or VLLM_API_KEY, since "
+            "the file could not revoke those keys. Move them into the file."
+        )
     for name in config.adapter_sources:
         if name in config.model_names:
             raise ConfigError(
@@ -21,7 +26,7 @@ def check_together(config: Config) -> None:
             "one) contradict each other. Remove one: a chat model embeds without either."
         )
     for flag, value in (("--lora-root", config.lora_root), ("--lora-state", config.lora_state)):
-        if value is not None and not config.allow_runtime_lora:
+        if value is not None and not (config.allow_runtime_lora or config.keys_file):
             raise ConfigError(
                 f"{flag} is about adapters that clients load, which is not allowed. Add "
                 f"--allow-runtime-lora, or --enable-lora with {RUNTIME_LORA_VARIABLE}=1."

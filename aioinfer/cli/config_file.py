@@ -22,11 +22,21 @@ _PASTED_SPACES = re.compile(r"(?m)^[ \xa0]+|(?<=[:-])\xa0+")
 
 
 def read_config_file(path: str, vocabulary: Vocabulary) -> list[Setting]:
-    text = _PASTED_SPACES.sub(lambda found: " " * len(found[0]), read_text(path, "--config"))
+    text = read_text(path, "--config")
     if not text.strip():  # after a failed copy, the server would start without its API keys
         raise ConfigError(f"--config {path} is empty.")
     try:
-        return _File(path, vocabulary).settings(yaml.compose(text, yaml.SafeLoader))
+        return _File(path, vocabulary).settings(compose_yaml(text, path))
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply.") from None
+
+
+def compose_yaml(text: str, path: str) -> yaml.Node | None:
+    """Return a file's root node, or None if it has none."""
+    text = _PASTED_SPACES.sub(lambda found: " " * len(found[0]), text)
+    try:
+        root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
+        return root
     except yaml.MarkedYAMLError as error:
         raise ConfigError(f"{path}, {_explain(error)}.") from None
     except yaml.reader.ReaderError as error:

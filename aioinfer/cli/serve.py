@@ -14,6 +14,7 @@ from aioinfer.actors.hosts.cluster import departure_error
 from aioinfer.app.assembly import Model
 from aioinfer.app.catalog import SingleModel
 from aioinfer.cli import process, systemd
+from aioinfer.cli.keys_file import KeysFile
 from aioinfer.cli.listeners import Listeners
 from aioinfer.cli.systemd import Notifier
 from aioinfer.config.server import Config
@@ -41,6 +42,9 @@ class _Run:
     async def run(self) -> None:
         app = self._app
         server = self._server
+        if self._config.keys_file is not None:
+            keys_file = KeysFile(self._config.keys_file, server.keyring)
+            self._keys_watch = asyncio.create_task(keys_file.watch())
         await server.start(self._listeners.sockets)
         beat = systemd.heartbeat(self._config, self._liveness, self._notifier)
         self._heartbeat = asyncio.create_task(beat)
@@ -100,7 +104,7 @@ class _Run:
         target = [url + route]
         if url.startswith("unix:"):
             target = ["--unix-socket", url.removeprefix("unix:"), f"http://localhost{route}"]
-        if self._config.api_key:
+        if self._config.has_keys:
             target += ["-H", "Authorization: Bearer YOUR_KEY"]
         return shlex.join(["curl", *target, "-d", orjson.dumps(body).decode()])
 

@@ -18,6 +18,7 @@ from msgspec import Raw
 from aioinfer.app.assembly import Model
 from aioinfer.app.catalog import Catalog
 from aioinfer.base.fairness import CLIENT
+from aioinfer.engine.request import REQUEST_ID
 from aioinfer.http.access import Clients, tls_context, unauthorized
 from aioinfer.http.console import Console
 from aioinfer.http.console.feed import HealthFeed
@@ -47,9 +48,10 @@ class Server:
         self._config = config = catalog.config
         self._tls = tls_context(config)
         self._clients = Clients(config)
+        self.keyring = self._clients.keyring
         self._origins = Origins(config)
         self._uploads = Uploads(config)
-        self._metrics = Metrics(catalog)
+        self._metrics = Metrics(catalog, self.keyring)
         self._feed = HealthFeed(self.gate, config.keep_alive)
         self._tracer = None
         if config.otlp_traces_endpoint:
@@ -136,6 +138,8 @@ class Server:
             return response
         finally:
             self._active -= 1
+            if not public:
+                self._metrics.requests.record(exchange, status)
             if self._tracer and not public:
                 exchange.trace_id = self._tracer.record(exchange, status)
             quiet = public or self._config.disable_access_log
@@ -155,7 +159,7 @@ class Server:
         """Check the API key and the origin, set the current client, and call the handler."""
         if (preflight := self._origins.preflight(request)) is not None:
             return preflight
-        key = self._clients.key_of(request)
+        key = request[EXCHANGE].meter.key = self._clients.key_of(request)
         is_authorized = request[EXCHANGE].is_authorized = self._clients.is_authorized(key)
         if not (public or is_authorized):
             raise unauthorized()
@@ -174,12 +178,13 @@ class Server:
                 return await route.handler(exchange, model)
         if only_model := self._catalog.only_model:  # refuse early, before the body is read
             self._check(route, only_model)
-        with self.gate.track(only_model):
+        with self.gate.track(only_model), exchange.meter.measure():
             async with self._uploads.receive(request) as body:
                 if self._config.enable_log_requests:
                     exchange.body = body[: self._config.max_log_len].decode(errors="replace")
                 decoded = await _decode(request, body, route.body)
                 exchange.merge_scheduling(decoded)
+                REQUEST_ID.set(exchange.id)
                 name = await _model_name(decoded) or request.query.get("model")
                 async with self._catalog.find(name, route.task).use() as model:
                     if model is not only_model:
@@ -194,7 +199,7 @@ class Server:
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         if exchange := request.get(EXCHANGE):
-            response.headers["X-Request-Id"] = exchange.id
+            exchange.mark(response)
             if request.path.startswith(self._anthropic_paths):
                 response.headers["Request-Id"] = exchange.id
         self._origins.mark(request, response)

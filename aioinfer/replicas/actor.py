@@ -48,6 +48,10 @@ class ReplicaActor:
         if core.config.max_restarts:
             core.leader.on_interrupt = self._on_interrupt
 
+    @property
+    def has_unsent_tokens(self) -> bool:
+        return bool(self._outbox) or not self.engine.delivery.is_idle
+
     def on_work(self, work: protocol.Work) -> None:
         match work:
             case protocol.Delivered():

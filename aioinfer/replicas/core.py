@@ -8,7 +8,6 @@ from pathlib import Path
 
 from aioinfer.actors.leader import Leader
 from aioinfer.actors.lifecycle import Lifecycle
-from aioinfer.actors.shared.devices import SharedDevices
 from aioinfer.base.progress import Progress
 from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.checkpoint.adapter.sources import find_adapter
@@ -26,6 +25,7 @@ from aioinfer.loader.find import check_fit, find_checkpoint, find_weights
 from aioinfer.loader.vision import with_vision_fallback
 from aioinfer.machine.capability import for_capability
 from aioinfer.replicas.identity import ReplicaIdentity, identify_copy, identify_replica
+from aioinfer.replicas.sharing import Sharing
 from aioinfer.replicas.state import ReplicaState
 from aioinfer.specs.messages import Limits
 from aioinfer.text.grammar import Grammars
@@ -58,10 +58,13 @@ class EngineCore:
         guest: bool = False,
         index: int = 0,
         host_memory_fd: int | None = None,
-        devices: SharedDevices | None = None,
+        sharing: Sharing | None = None,
     ) -> None:
         self.config = config
-        self.devices = devices
+        self.sharing = sharing
+        devices = sharing.devices if sharing else None
+        first_rank = index * config.world_size
+        self._turns = sharing.turns[config.devices[first_rank]] if sharing else None
         self.leader = Leader(config, guest, index, host_memory_fd, devices)
         self.lifecycle = Lifecycle(config, self.leader, progress)
         self._loaded: Loaded | None = None
@@ -103,7 +106,9 @@ class EngineCore:
             read_adapter, projections=checkpoint.projections, max_rank=config.max_lora_rank
         )
         adapters = Adapters(config, lifecycle.adapters, check_folder)
-        engine = Engine(config, checkpoint, tokenizer, leader, adapters, limits, device.is_gpu)
+        engine = Engine(
+            config, checkpoint, tokenizer, leader, adapters, limits, device.is_gpu, self._turns
+        )
         leader.listener = engine
         leader.fault.add_done_callback(lambda fault: engine.fail(fault.result()))
         grammars = Grammars(tokenizer, tokenizer.formats, spec.vocab_size, engine.eos_ids)

@@ -5,16 +5,16 @@ import os
 import socket
 from collections.abc import Sequence
 
-from aioinfer.actors.shared.devices import SharedDevices
 from aioinfer.base.progress import Progress
 from aioinfer.replicas.server import ReplicaServer
+from aioinfer.replicas.sharing import Sharing
 
 
 class InProcessReplica:
     """Stands in for `ReplicaProcess`. Each `start` replaces the replica."""
 
-    def __init__(self, devices: SharedDevices, host_memory_fd: int) -> None:
-        self._devices = devices
+    def __init__(self, sharing: Sharing, host_memory_fd: int) -> None:
+        self._sharing = sharing
         self._host_memory_fd = host_memory_fd
         self._transport: asyncio.Transport | None = None
         self._life: asyncio.Task[None] | None = None
@@ -42,7 +42,7 @@ class InProcessReplica:
             await asyncio.wait([self._life])
 
     async def _live(self, connected: socket.socket) -> None:
-        server = ReplicaServer(Progress(), lambda: None, devices=self._devices)
+        server = ReplicaServer(Progress(), lambda: None, sharing=self._sharing)
         server.host_memory_fd = os.dup(self._host_memory_fd)
         try:
             await server.serve(connected)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from aioinfer.engine.delivery import Delivery
-from aioinfer.engine.generation import Generation, Summary
+from aioinfer.engine.generation import Generation, Summary, aborted
 from aioinfer.engine.lora import Adapter
 from aioinfer.engine.request import Delta, Handover, PoolingRequest, Request, Usage
 from aioinfer.engine.sequence import TRIAL_TOKENS
@@ -58,6 +58,9 @@ class Job(ABC):
         """Yield the messages that hand the job to a replica, with its reply so far."""
 
     @abstractmethod
+    def abort(self) -> None: ...
+
+    @abstractmethod
     def fail(self, error: AioinferError) -> None: ...
 
 
@@ -96,6 +99,9 @@ class RoutedPooling(Job):
             self.vectors.set_result(
                 np.frombuffer(float32, np.float32).reshape(self.request.choices, -1)
             )
+
+    def abort(self) -> None:
+        self.fail(aborted())
 
     def fail(self, error: AioinferError) -> None:
         self._on_end(self)
@@ -214,7 +220,22 @@ class RoutedGeneration(Generation, Job):
             self._reasoning_tokens[delta.index] = delta.thought
             if delta.finish_reason:
                 self._unfinished.remove(delta.index)
+                num_tokens = len(self._replies[delta.index])
+                delta.weight_versions = self._version_spans(delta.index, num_tokens)
         return deltas if len(deltas) == 1 else Delta.join_by_choice(deltas)
+
+    def _num_generated(self) -> list[int]:
+        return [*map(len, self._replies)]
+
+    def _finish_as_aborted(self) -> None:
+        self._on_end(self)
+        deltas = [
+            Delta(index, "", [], not self._replies[index], "abort", thought=thought)
+            for index, thought in enumerate(self._reasoning_tokens)
+            if index in self._running
+        ]
+        self.receive(protocol.Update(self.id, deltas), time.monotonic())
+        self._delivery.start()
 
     def _abort(self) -> None:
         self._unfinished.clear()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from aioinfer.config.server import Config
 from aioinfer.engine.blame import blame
-from aioinfer.engine.client import Backlog, EngineClient, rank_failure
+from aioinfer.engine.client import Abortable, Backlog, EngineClient, rank_failure
 from aioinfer.engine.delivery import Delivery
 from aioinfer.engine.lora import Adapters
 from aioinfer.engine.request import PoolingRequest, Request
@@ -62,6 +62,7 @@ class Router(EngineClient):
         job = RoutedGeneration(
             request, adapter, handover, max_tokens, self._delivery, self._end, self._close
         )
+        job.weight_version = self.weight_version
         self._open(job)
         return job
 
@@ -107,6 +108,9 @@ class Router(EngineClient):
         replica.is_admitted = True
         for job in [job for job, holder in self._jobs.items() if holder is None]:
             self._dispatch(job)
+
+    def _unfinished_jobs(self) -> list[Abortable]:
+        return [*self._jobs]
 
     def _backlog(self) -> Backlog:
         running = min(self._sequence_count, self.limits.max_num_seqs)

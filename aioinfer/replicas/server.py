@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from aioinfer.actors.channel import Channel, frame
 from aioinfer.actors.protocol import Ping
-from aioinfer.actors.shared.devices import SharedDevices
 from aioinfer.actors.tasks import Tasks
 from aioinfer.base.bar import avoid_resource_tracker
 from aioinfer.base.progress import Progress
@@ -17,6 +16,7 @@ from aioinfer.replicas import protocol
 from aioinfer.replicas.actor import ReplicaActor
 from aioinfer.replicas.core import EngineCore
 from aioinfer.replicas.settings import on_host
+from aioinfer.replicas.sharing import Sharing
 
 
 class ReplicaServer:
@@ -25,7 +25,7 @@ class ReplicaServer:
         progress: Progress,
         on_ready: Callable[[], None],
         on_departure: Callable[[str], None] = lambda _: None,
-        devices: SharedDevices | None = None,
+        sharing: Sharing | None = None,
     ) -> None:
         """`on_departure` is given the name of a follower that was told to stop."""
         self.listener: socket.socket | None = None
@@ -33,7 +33,7 @@ class ReplicaServer:
         self.host_memory_fd: int | None = None
         """The file for tables that stay in host memory, which the host's replicas share."""
         self._progress = progress
-        self._devices = devices
+        self._sharing = sharing
         self._on_ready = on_ready
         self._on_departure = on_departure
         self._host_settings: Config | None = None
@@ -87,7 +87,7 @@ class ReplicaServer:
             self._send(protocol.Failed(type(error).__name__, str(error), core.state()))
 
         core = self._core = EngineCore(
-            config, self._progress, False, index, self.host_memory_fd, self._devices
+            config, self._progress, False, index, self.host_memory_fd, self._sharing
         )
         core.leader.fault.add_done_callback(on_fault)
         core.leader.cluster.departure.add_done_callback(lambda x: self._on_departure(x.result()))

@@ -27,6 +27,7 @@ from aioinfer.errors import (
 from aioinfer.loader import Checkpoint
 from aioinfer.loader.find import pinned
 from aioinfer.replicas.commands import CallRanks, Recover
+from aioinfer.replicas.control import Control
 from aioinfer.replicas.core import EngineCore, Loaded
 from aioinfer.replicas.identity import check_same, check_same_copy
 from aioinfer.replicas.in_process import InProcessReplica
@@ -57,6 +58,8 @@ class Supervisor:
         self._router: Router | None = None
         """None with one replica, whose engine takes the requests itself."""
         self._is_serving = False
+        self.may_restart = True
+        """If false, every fault is final."""
         self._tasks = {replica: Tasks(self._leader.fail) for replica in self.replicas}
         """What is starting or restarting each replica."""
         for replica in self.replicas:
@@ -75,6 +78,7 @@ class Supervisor:
         engine: EngineClient = loaded.engine
         if self._remotes:
             engine = self._router = await self._join_replicas(loaded)
+        self.control = Control(self._config, loaded, engine, self.replicas, self._leader.fail)
         for replica in self.replicas:
             replica.is_admitted = True
         self._is_serving = True
@@ -121,8 +125,8 @@ class Supervisor:
     def _process_for(self, index: int) -> ReplicaProcess | InProcessReplica:
         memory_fd = self._leader.local.host_memory_fd
         assert memory_fd is not None
-        if self._core.devices is not None:
-            return InProcessReplica(self._core.devices, memory_fd)
+        if self._core.sharing is not None:
+            return InProcessReplica(self._core.sharing, memory_fd)
         return ReplicaProcess(self._config, index, memory_fd)
 
     def _on_found(self, checkpoint: Checkpoint) -> None:
@@ -166,7 +170,8 @@ class Supervisor:
         if self._leader.fault.done():
             return
         is_on_host_0 = hosts_of(self._config, replica.index)[0] == 0
-        if not self._is_serving or (is_on_host_0 and isinstance(error, CheckpointChangedError)):
+        has_changed = is_on_host_0 and isinstance(error, CheckpointChangedError)
+        if has_changed or not (self._is_serving and self.may_restart):
             self._leader.fail(error)
         elif loss is not Loss.WITH_HOST and not self._restarts.take():
             self._leader.fail(FaultError(self._restarts.explain(error)))
@@ -202,10 +207,11 @@ class Supervisor:
                 replica.refuse_host(error)  # one host that is wrong must not end the others
                 return
             await replica.refresh()
-        if self._router is None:
-            replica.is_admitted = True
-        else:
-            await self._router.readmit(replica)
+        async with self.control.caught_up(replica):
+            if self._router is None:
+                replica.is_admitted = True
+            else:
+                await self._router.readmit(replica)
         replica.recovering_from = None
         which = f": replica {replica.index}" if self._remotes else ""
         log.info("Recovered in %.1f s%s", time.monotonic() - began, which)

@@ -149,14 +149,14 @@ class SharedRank(Rank):
         self._shared.opened[self] = device
         return device
 
-    def _disconnect(self) -> None:
+    def _free(self) -> None:
         """Free the memory in a turn, since that would ruin another model's capture of a graph."""
         cleaner = Worker(is_loaded=True)
         self._queue.add(cleaner)
         self._queue.wait_for_turn(cleaner)
         try:
             del self._shared.opened[self]
-            super()._disconnect()
+            super()._free()
             self._device.synchronize()  # raises if this rank has broken the device
         finally:
             self._queue.end_turn(cleaner)

@@ -79,6 +79,8 @@ class _Examination:
         config = self._config
         on_gpu = config.device == "cuda" or (config.device == "auto" and nvidia.has_gpu())
         self._check("port", partial(host.port, config))
+        if config.keys_file is not None:
+            self._check("keys file", partial(host.keys_file, config.keys_file))
         if on_gpu:
             gpus = GpuChecks(config, Smi(min(_SMI_SECONDS, config.startup_timeout / 3)))
             self._check("driver", gpus.driver, "warning")

@@ -6,7 +6,9 @@ import shutil
 from pathlib import Path
 
 from aioinfer.actors.arena import TOKEN_BYTES, arena_tokens, create_shared_memory
+from aioinfer.checkpoint.files import read_text
 from aioinfer.cli.doctor.findings import Finding
+from aioinfer.cli.keys_file import parse_keys
 from aioinfer.cli.listeners import bind
 from aioinfer.config.server import Config
 from aioinfer.machine import toolchain
@@ -23,6 +25,12 @@ def port(config: Config) -> Finding:
             return Finding("ok", f"Port {address[1]} on {config.host} is free.")
         Path(address).unlink()  # while we still listen, so that it is no server's socket
         return Finding("ok", f"The socket {address} is free.")
+
+
+def keys_file(path: str) -> Finding:
+    keys = parse_keys(read_text(path, "--keys-file"), path)
+    admins = sum(key.admin for key in keys)
+    return Finding("ok", f"{path} has {len(keys)} key(s), and {admins} may administer.")
 
 
 def shared_memory(config: Config, on_gpu: bool) -> Finding:
