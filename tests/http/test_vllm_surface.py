@@ -26,7 +26,6 @@ EVERYWHERE = {
 }
 OPENAI_ONLY = {
     "repetition_detection": {"max_pattern_size": 4, "min_count": 2},
-    "return_weight_versions": True,
     "structured_outputs": {"json_object": True, "disable_any_whitespace": True},
 }
 
