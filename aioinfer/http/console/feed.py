@@ -35,7 +35,7 @@ class HealthFeed:
             async with EventStream(exchange.http, self._keep_alive) as events:
                 last_sent = None
                 while True:
-                    health = self._gate.health_for(exchange.is_authorized)
+                    health = self._gate.health_for(exchange.is_still_authorized)
                     if health != last_sent:
                         events.send(b"data: %b\n\n" % encode(health))
                         last_sent = health

@@ -135,6 +135,7 @@ _FIELDS = {
     "return_token_strs": Field("Also return each token's spelling.", "false"),
     "return_prompt_text": Field("Also return the prompt as the template rendered it.", "false"),
     "priority": Field("Lower runs first, under --scheduling-policy priority.", "0"),
+    "service_tier": Field("`flex` runs only on spare capacity. Other values change nothing."),
     "cache_salt": Field("Only requests with the same salt share cached prefixes."),
     "request_id": Field("Names the request in its reply and in the log.", "random"),
 }

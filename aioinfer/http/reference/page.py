@@ -50,7 +50,7 @@ class _Page:
         self._model = model
         self._defaults = defaults_of(config, model)
         self._maxima = maxima_of(config, model)
-        if config.api_key:  # the model's name needs a key in /v1/models, and this page is public
+        if config.has_keys:  # the model's name needs a key in /v1/models, and this page is public
             self._defaults["model"] = "the first served name"
         self._linked: list[str] = []
 
@@ -86,7 +86,7 @@ class _Page:
     def _introduction(self) -> Iterator[str]:
         config = self._config
         model = self._model
-        if config.api_key:
+        if config.has_keys:
             yield "This server needs a key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
         else:
             yield "This server needs no key. Start it with `--api-key` to require one."
@@ -106,9 +106,9 @@ class _Page:
         )
 
     def _route(self, method: str, path: str, operation: Schema) -> Iterator[str]:
-        needs_key = bool(self._config.api_key and "security" in operation)
+        needs_key = bool(self._config.has_keys and "security" in operation)
         yield f"<p>{escape(operation['summary'])}"
-        if self._config.api_key and not needs_key:
+        if self._config.has_keys and not needs_key:
             yield "It needs no key."
         body = operation.get("requestBody", {}).get("content", {}).get("application/json")
         command = ["curl", f'"$URL{path.replace("{id}", "$ID")}"']
