@@ -9,6 +9,7 @@ from torch import Tensor
 from aioinfer.kernels.quantized import Weight
 from aioinfer.kernels.table import KernelTable
 from aioinfer.layers.builder import Builder
+from aioinfer.layers.matrices import invariant
 from aioinfer.layers.parameters import Recipe
 from aioinfer.specs.parallel import Split
 
@@ -51,6 +52,8 @@ class ParallelLMHead:
             self._quantized = b.hold(weight)
             self._shape = b.manifest.quantized_head
             self._missing_rows = rows - len(self._quantized)
+        elif b.invariant_products:
+            self._matrix = invariant(cast(Tensor, b.hold(weight)), None, torch.float32)
         elif b.device.type == "cpu" or b.dtype == torch.float32:
             self._matrix = b.dense(weight, rows, hidden_size)
         else:  # cuBLAS sums in float32 anyway, so this saves a rounding and a pass over the logits

@@ -110,4 +110,5 @@ def replicated(
 ) -> Matrix:
     """A small matrix, such as a router's: whole on every rank, kept dense and never adapted."""
     weight = b.param("weight", outputs, inputs, dtype=dtype)
-    return dense(weight, b.param("bias", outputs, dtype=dtype) if bias else None)
+    offsets = b.param("bias", outputs, dtype=dtype) if bias else None
+    return dense(weight, offsets, b.invariant_products)

@@ -12,6 +12,7 @@ from aioinfer.layers.attention import Attention, SelfAttention
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
 from aioinfer.layers.linear import QKVParallelLinear, RowParallelLinear
+from aioinfer.layers.matrices import dense
 from aioinfer.layers.moe import ExpertStorage, FusedMoE, Router, SparseMLP
 from aioinfer.models.hf_config import Layers, setting
 from aioinfer.models.llama import Experts, Llama, LlamaSpec
@@ -35,16 +36,19 @@ class NormedQKV:
         ranks = (ParallelState(rank, b.parallel.tp_size) for rank in range(b.parallel.tp_size))
         copies = sum(rank.split_heads(spec.heads, spec.kv_heads).kv == heads.kv for rank in ranks)
         # A product with this matrix gives the rank's parts of the two mean squares.
-        means = [[1 / queries.size, 0.0]] * len(queries.own)
-        means += [[0.0, 1 / (keys.size * copies)]] * len(keys.own)
-        self._means = b.constant("qk_means", partial(torch.tensor, means, device=b.device))
+        means = [
+            [1 / queries.size] * len(queries.own) + [0.0] * len(keys.own),
+            [0.0] * len(queries.own) + [1 / (keys.size * copies)] * len(keys.own),
+        ]
+        matrix = b.constant("qk_means", partial(torch.tensor, means, device=b.device))
+        self._means = dense(matrix, None, b.invariant_products)
         self._collectives = b.collectives
         self._eps = spec.norm_eps
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         qkv = self._qkv_proj(x, ctx)
-        normed = qkv[:, : len(self._means)]
-        squares = self._collectives.all_reduce(normed.float().square() @ self._means)
+        normed = qkv[:, : self._weights.shape[1]]
+        squares = self._collectives.all_reduce(self._means(normed.float().square()))
         normed.mul_(squares.add_(self._eps).rsqrt_() @ self._weights)
         return qkv
 
