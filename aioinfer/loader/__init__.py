@@ -13,6 +13,13 @@ if TYPE_CHECKING:  # importing these at run time would import torch
     from aioinfer.models.network import ModelSpec
 
 
+class WhisperSettings(msgspec.Struct, frozen=True):
+    """The keys of Whisper's generation_config.json that are used."""
+
+    is_multilingual: bool
+    suppress_tokens: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
@@ -26,6 +33,7 @@ class Checkpoint:
     pooler: Pooler = field(default_factory=Pooler)
     image_processor: Any = None
     """transformers' image processor, if the spec has a vision encoder."""
+    whisper: WhisperSettings | None = None
     drafter: "tuple[Path, ModelSpec] | None" = None
     """The drafter's folder and spec, if the drafter is a checkpoint of its own."""
 

@@ -27,6 +27,7 @@ from aioinfer.config.model import AnyConfig, ModelConfig
 from aioinfer.config.speculation import SpeculativeConfig
 from aioinfer.errors import ConfigError
 from aioinfer.loader import Checkpoint
+from aioinfer.loader.speech import check_encoder_decoder_flags, with_whisper_settings
 from aioinfer.loader.vision import with_vision
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ def find_checkpoint(config: ModelConfig, progress: Progress) -> Checkpoint:
     settings = with_overrides(read_json(folder / CONFIG_FILE), config.hf_overrides or {})
     source = f"{folder / CONFIG_FILE}{' with --hf-overrides' if config.hf_overrides else ''}"
     spec = choose_spec(config, settings, source)
+    if spec.encoder_tokens:
+        check_encoder_decoder_flags(config)
     spec, pooler = settle_purpose(config, spec, settings, folder, source)
     flag = config.speculative_config
     drafter = _find_drafter(config, flag, spec, progress) if flag and flag.model else None
@@ -80,6 +83,8 @@ def find_checkpoint(config: ModelConfig, progress: Progress) -> Checkpoint:
         tokenizer_folder=folder if other is None else _find_tokenizer(other, progress),
         drafter=drafter,
     )
+    if spec.encoder_tokens:
+        checkpoint = with_whisper_settings(checkpoint, generation or settings)
     repo = None if local else HubRepo(config, progress, commit=folder.name)
     checkpoint = with_vision(config, checkpoint, settings, repo)
     checkpoint.projections.has_vision = checkpoint.spec.vision is not None

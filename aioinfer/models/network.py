@@ -42,6 +42,10 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     labels: int = 0
     encoder: bool = False
     """Whether attention is bidirectional, so that a text is computed whole and is not cached."""
+    encoder_tokens: int = 0
+    """If set, the model is an encoder-decoder, whose encoder makes this many tokens of a clip."""
+    encoder_flops: int = 0
+    """An encoder-decoder's work to encode one clip."""
     segments: int = 0
     """The number of BERT's token types."""
     quantization: QuantConfig | None = None
@@ -51,6 +55,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def has_host_tables(self) -> bool:
         """Whether some weights stay in host memory."""
+        return False
+
+    @property
+    def transcribes(self) -> bool:
+        """Whether the model serves the routes for speech to text."""
         return False
 
     @property

@@ -258,6 +258,7 @@ FAMILIES: Mapping[str, Family[Any]] = _Families(
     _Row("lfm:Lfm3", "Lfm3Vl", "lfm3_vl", multimodal=True, vision="lfm_vl:Lfm3Vision"),
     _Row("muse_glimmer:MuseGlimmer", "MuseGlimmer", "muse_glimmer"),
     _Row("nemotron_h:NemotronH", "NemotronH", "nemotron_h"),
+    _Row("whisper:Whisper", "Whisper", "whisper"),
     _Row("bert:DistilBert", "DistilBert", "distilbert"),
     _Row("modernbert:ModernBert", "ModernBert", "modernbert"),
     _Row("mpnet:MPNet", "MPNet", "mpnet"),
