@@ -68,6 +68,8 @@ class Transcription:
         self.segments: list[Segment] = []
         self.usage = Usage(0, 0, 0)
         """The sum over all clips and attempts. The prompts include the encoder's tokens."""
+        self.encoder_tokens = 0
+        """The part of `usage` that the encoder took in beside the prompts."""
         self.summary: Summary | None = None
         self._recognizer = recognizer
         self._engine = engine
@@ -213,6 +215,7 @@ class Transcription:
         own = generation.usage
         [span] = generation.request.images
         beyond_prompt = span.crop.tokens - (span.end - span.start)
+        self.encoder_tokens += beyond_prompt
         self.usage = Usage(
             self.usage.prompt_tokens + own.prompt_tokens + beyond_prompt,
             self.usage.cached_tokens + own.cached_tokens,
