@@ -106,8 +106,9 @@ _FIELDS = {
     "skip_special_tokens": Field("Leave special tokens out of the reply's text.", "true"),
     "truncate_prompt_tokens": Field("Keep this many of the prompt's tokens. -1 keeps what fits."),
     "truncation_side": Field("The side that truncation cuts.", "left, but right for pooling"),
+    "media_io_kwargs": Field("How a video's frames are sampled. Needs --trust-request-mm-kwargs."),
     "mm_processor_kwargs": Field(
-        "The image processor's settings. Needs --trust-request-mm-kwargs."
+        "The image and video processors' settings. Needs --trust-request-mm-kwargs."
     ),
     "max_tokens_per_query max_tokens_per_doc": Field("Cut each such text to this many tokens."),
     "instruction": Field("The task, for a reranker that takes one."),
