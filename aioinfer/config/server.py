@@ -82,6 +82,12 @@ class Config(ModelConfig, frozen=True, kw_only=True):
     max_body_bytes: Annotated[
         Count, flag("limits", "The largest request body, after decompression.")
     ] = 16 << 20
+    max_audio_bytes: Annotated[
+        Count, flag("limits", "The largest upload to /v1/audio/, in place of --max-body-bytes.")
+    ] = 64 << 20
+    max_audio_seconds: Annotated[
+        Count, flag("limits", "The longest recording that /v1/audio/ transcribes.")
+    ] = 3 * 3600
     responses_store_bytes: Annotated[
         int,
         between(0, 2**50),

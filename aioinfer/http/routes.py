@@ -17,6 +17,13 @@ from aioinfer.app.assembly import Model, Task
 from aioinfer.config.server import Config
 from aioinfer.errors import RequestError
 from aioinfer.http import models, pooling, scoring, tokenization
+from aioinfer.http.audio import handlers as audio
+from aioinfer.http.audio.replies import (
+    Transcript,
+    TranscriptDelta,
+    TranscriptDone,
+)
+from aioinfer.http.audio.request import AudioRequest
 from aioinfer.http.completions import chat, text
 from aioinfer.http.completions.reply import Reply
 from aioinfer.http.core.body import decode
@@ -151,6 +158,24 @@ def model_routes(config: Config) -> list[Route]:
             messages.count,
             MessagesPrompt,
             TokenCount,
+        ),
+        _post(
+            "/v1/audio/transcriptions",
+            "Write down the speech in a recording.",
+            audio.create,
+            AudioRequest,
+            Transcript,
+            chunk=TranscriptDelta | TranscriptDone,
+            task="transcribe",
+        ),
+        _post(
+            "/v1/audio/translations",
+            "Translate the speech in a recording into English.",
+            partial(audio.create, translates=True),
+            AudioRequest,
+            Transcript,
+            chunk=TranscriptDelta | TranscriptDone,
+            task="transcribe",
         ),
         _post(
             "/v1/embeddings",

@@ -11,6 +11,8 @@ EXAMPLES: dict[str, object] = {
     "/v1/messages": _CHAT | {"max_tokens": 32},
     "/v1/messages/count_tokens": _CHAT,
     "/v1/embeddings": {"input": ["Hello", "Goodbye"]},
+    "/v1/audio/transcriptions": {"file": "@speech.mp3"},
+    "/v1/audio/translations": {"file": "@speech.mp3"},
     "/classify": _TEXT,
     "/pooling": _TEXT,
     "/v1/score": {"queries": "Who wrote Emma?", "documents": ["Jane Austen", "Paris"]},

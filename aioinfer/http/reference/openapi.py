@@ -14,6 +14,8 @@ from aioinfer.version import __version__
 
 Schema = dict[str, Any]
 
+FORM = "multipart/form-data"
+
 
 def document_of(routes: Sequence[Route], root_path: str) -> Schema:
     named = (kind for r in routes for kind in (r.body, r.reply, r.chunk, _error(r)))
@@ -56,8 +58,9 @@ def _operation(route: Route, references: dict[Any, Schema]) -> Schema:
         "responses": {"200": {"description": "Reply", "content": content(route.reply) | streamed}},
     }
     if route.body:
-        operation["requestBody"] = {"required": True, "content": content(route.body)}
-        operation["requestBody"]["content"]["application/json"]["example"] = EXAMPLES[route.path]
+        media = FORM if hasattr(route.body, "from_upload") else "application/json"
+        operation["requestBody"] = {"required": True, "content": content(route.body, media)}
+        operation["requestBody"]["content"][media]["example"] = EXAMPLES[route.path]
     if route.needs != "nothing":
         operation["security"] = [{"key": []}, {"x-api-key": []}, {}]
         error = content(_error(route))

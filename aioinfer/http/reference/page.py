@@ -9,7 +9,7 @@ from aioinfer.api.unsupported import REFUSAL
 from aioinfer.app.assembly import Model
 from aioinfer.config.server import Config
 from aioinfer.http.reference.fields import FIELDS, defaults_of, is_refused, key_of, maxima_of
-from aioinfer.http.reference.openapi import Schema
+from aioinfer.http.reference.openapi import FORM, Schema
 from aioinfer.version import __version__
 
 _STYLE = """
@@ -110,13 +110,16 @@ class _Page:
         yield f"<p>{escape(operation['summary'])}"
         if self._config.has_keys and not needs_key:
             yield "It needs no key."
-        body = operation.get("requestBody", {}).get("content", {}).get("application/json")
+        bodies = operation.get("requestBody", {}).get("content", {})
+        body = bodies.get("application/json") or bodies.get(FORM)
         command = ["curl", f'"$URL{path.replace("{id}", "$ID")}"']
         if method != "GET" and not body:
             command += ["-X", method]
         if needs_key:
             command += ["-H", '"Authorization: Bearer $KEY"']
-        if body:
+        if FORM in bodies:
+            command += (f"-F {name}={value}" for name, value in body["example"].items())
+        elif body:
             command += ["-d", f"'{json.dumps(body['example'])}'"]
         yield f"<pre>{escape(' '.join(command))}</pre><table>"
         if body and "$ref" in body["schema"]:
