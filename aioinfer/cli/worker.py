@@ -35,7 +35,7 @@ def main(rank: str, parent: str, fd: str, log_level: str, log_format: str, role:
 
         process.tune_for_serving()  # before any model exists, so that each can be freed
         fd_socket = socket.socket(fileno=int(os.environ.pop(FD_SOCKET_VARIABLE)))
-        life = serve_device(int(rank), connection, fd_socket)
+        life = serve_device(connection, fd_socket)
     else:
         life = worker.work(connection, process.tune_for_serving)
     uvloop.new_event_loop().run_until_complete(life)

@@ -110,7 +110,7 @@ class _OwnDevice(_Link):
         self.pid = os.getpid()
         self._device = device
         self._on_fault = on_fault
-        self._ranks = Tenants(device, self._on_message, lambda fds: [*map(os.dup, fds)])
+        self._ranks = Tenants(self._on_message, lambda fds: [*map(os.dup, fds)])
         os.environ.update(rank_environment(os.environ, self.log))
 
     def send(self, message: protocol.ToDevice) -> None:

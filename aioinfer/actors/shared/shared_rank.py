@@ -31,7 +31,6 @@ _MIN_SLICE = 0.02  # seconds that long work runs before it lets waiting steps go
 class SharedDevice:
     """What the ranks on one device have in common."""
 
-    index: int
     queue: DeviceQueue = field(default_factory=DeviceQueue)
     opened: "dict[Rank, Device]" = field(default_factory=dict)
     last_with_peers: "tuple[Rank, Fence] | None" = None
@@ -141,10 +140,8 @@ class SharedRank(Rank):
             self._slice_end = self._progressed_at + max(_MIN_SLICE, self._progressed_at - now)
 
     def _open_device(self, work: protocol.Open) -> "Device":
-        from aioinfer.machine.device import open_device
-
         MODEL_NAME.set(work.config.model_names[0])
-        device = open_device(work.config, work.parallel, work.guest, self._shared.index)
+        device = super()._open_device(work)
         device.use_own_stream(self._shared.opened.values())
         self._shared.opened[self] = device
         return device

@@ -29,12 +29,11 @@ class _Tenant:
 class Tenants:
     def __init__(
         self,
-        device: int,
         send: Callable[[protocol.FromDevice], None],
         take_fds: Callable[[list[int]], list[int]],
     ) -> None:
         """`take_fds` returns this process's copies of the descriptors that an `Admit` names."""
-        self._device = SharedDevice(device)
+        self._device = SharedDevice()
         self._send = send
         self._take_fds = take_fds
         self._tenants: dict[int, _Tenant] = {}
@@ -99,11 +98,10 @@ class Tenants:
         self._send(protocol.Left(id))
 
 
-async def serve_device(device: int, connected: socket.socket, fd_socket: socket.socket) -> None:
+async def serve_device(connected: socket.socket, fd_socket: socket.socket) -> None:
     """The life of every device's process but rank 0. Return when rank 0 hangs up."""
     hung_up = asyncio.Event()
     tenants = Tenants(
-        device,
         lambda message: channel.send(frame(message)),
         lambda fds: socket.recv_fds(fd_socket, 1, len(fds), socket.MSG_CMSG_CLOEXEC)[1],
     )
