@@ -29,6 +29,8 @@ from aioinfer.replicas.sharing import Sharing
 from aioinfer.replicas.state import ReplicaState
 from aioinfer.replicas.supervisor import Supervisor
 from aioinfer.specs.messages import Limits
+from aioinfer.speech.loading import recognizer_for
+from aioinfer.speech.recognizer import Recognizer
 from aioinfer.text.prompts import Prompter
 from aioinfer.text.tokenizer import Tokenizer
 
@@ -36,7 +38,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-Task = Literal["generate", "embed", "classify", "score"]
+Task = Literal["generate", "embed", "classify", "score", "transcribe"]
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,11 @@ class Model:
     structured_outputs: StructuredOutputs
     vectors: Vectors
     adapter_changes: AdapterChanges
+<<<<<<< Updated upstream
     control: Control
+=======
+    recognizer: Recognizer | None = None
+>>>>>>> Stashed changes
     ready_since: int = field(default_factory=lambda: int(time.time()))
 
     def name_of(self, adapter: str | None) -> str:
@@ -62,6 +68,8 @@ class Model:
     @property
     def tasks(self) -> tuple[Task, ...]:
         spec = self.checkpoint.spec
+        if spec.transcribes:
+            return ("transcribe",) if spec.encoder_tokens else ("generate", "embed", "transcribe")
         if spec.head == "labels":
             return ("classify", "score") if spec.labels == 1 else ("classify",)
         if spec.head is None:
@@ -167,7 +175,11 @@ class App:
             loaded.structured_outputs,
             Vectors(checkpoint, tokenizer, prompter, engine, loaded.answers, chats),
             changes,
+<<<<<<< Updated upstream
             self._supervisor.control,
+=======
+            recognizer_for(checkpoint, tokenizer, chats, limits.max_length),
+>>>>>>> Stashed changes
         )
         return self.model
 

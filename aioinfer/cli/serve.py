@@ -101,12 +101,13 @@ class _Run:
     def _example(self, url: str) -> str:
         assert self._app.model is not None
         route, body = _first_request(self._app.model)
+        data = ["-F", "file=@speech.mp3"] if body is None else ["-d", orjson.dumps(body).decode()]
         target = [url + route]
         if url.startswith("unix:"):
             target = ["--unix-socket", url.removeprefix("unix:"), f"http://localhost{route}"]
         if self._config.has_keys:
             target += ["-H", "Authorization: Bearer YOUR_KEY"]
-        return shlex.join(["curl", *target, "-d", orjson.dumps(body).decode()])
+        return shlex.join(["curl", *target, *data])
 
     async def _drain(self, signals: int) -> None:
         """Wait until the requests end, the time is up, or so many more `signals` have come."""
@@ -120,7 +121,9 @@ class _Run:
         log.warning("Ending the requests that are still running")
 
 
-def _first_request(model: Model) -> tuple[str, dict[str, object]]:
+def _first_request(model: Model) -> tuple[str, dict[str, object] | None]:
+    if "transcribe" in model.tasks:
+        return "/v1/audio/transcriptions", None
     if "generate" not in model.tasks:
         return "/v1/embeddings" if "embed" in model.tasks else "/classify", {"input": "Hello"}
     if not model.tokenizer.pretrained.chat_template:

@@ -18,7 +18,7 @@ from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
 from aioinfer.loader import Checkpoint
 from aioinfer.loader.find import find_checkpoint, find_weights
-from aioinfer.loader.vision import with_vision_fallback, without_vision
+from aioinfer.loader.vision import with_fewer_encoders, with_vision_fallback
 
 
 class LocalFiles:
@@ -35,9 +35,8 @@ class LocalFiles:
         find = partial(find_weights, config, progress=progress)
         checkpoint, tensors = with_vision_fallback(checkpoint, find)
         self._loads = [_load_of(checkpoint, tensors)]
-        if checkpoint.spec.vision is not None:  # the leader may have left the encoder out
-            text_only = without_vision(checkpoint)
-            self._loads.append(_load_of(text_only, find(text_only)))
+        for reduced in with_fewer_encoders(checkpoint):  # the leader may have left encoders out
+            self._loads.append(_load_of(reduced, find(reduced)))
 
     def model(self, leaders: protocol.Load, arena_fd: int) -> protocol.Load:
         own = next((each for each in self._loads if each.spec == leaders.spec), self._loads[0])
