@@ -17,7 +17,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iter
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Union, get_args
 
 from msgspec.structs import replace
 
@@ -56,7 +56,7 @@ T = TypeVar("T")
 
 PauseMode = Literal["abort", "wait", "keep"]
 """What becomes of running requests: they end now, are waited for, or go on after the pause."""
-NamedTensors = Mapping[str, "Tensor"] | Iterable[tuple[str, "Tensor"]]
+NamedTensors = Union[Mapping[str, "Tensor"], Iterable[tuple[str, "Tensor"]], "StagedTensors"]
 
 WEIGHTS = "weights"
 KV_CACHE = "kv_cache"
@@ -353,7 +353,8 @@ class Control:
                 check_tensor(name, tensor)
             update = Update(tensors=weights)
         else:
-            staged = StagedTensors(weights.items() if isinstance(weights, Mapping) else weights)
+            pairs = weights.items() if isinstance(weights, Mapping) else weights
+            staged = pairs if isinstance(pairs, StagedTensors) else StagedTensors(pairs)
             update = Update(staged_files=tuple(staged.files))
         heads = read_heads(loaded.checkpoint, loaded.tokenizer.backend, loaded.answers, update)
         return _Weights(update, staged), heads
