@@ -30,6 +30,7 @@ from aioinfer.runner.adapter_store import AdapterStore
 from aioinfer.runner.cache_sizing import CacheSizing
 from aioinfer.runner.fallbacks import Fallbacks
 from aioinfer.runner.graphs import buckets, warm_up_sizes
+from aioinfer.runner.invariance import require_invariance
 from aioinfer.runner.logits_check import LogitsCheck
 from aioinfer.runner.model_runner import ModelRunner
 from aioinfer.specs.messages import Limits
@@ -60,6 +61,7 @@ class Startup:
         self._cache_dtype: torch.dtype = getattr(torch, self._precision.cache)
         self._wanted = wanted_limits(self.config, spec, on_gpu)
         self.fallbacks = Fallbacks(self.config, self.device, self.collectives, self.progress)
+        self.collectives.batch_invariant = self.config.batch_invariant
 
     def run(
         self, index: TensorIndex | None, limits: Limits | None = None, model: Network | None = None
@@ -80,6 +82,8 @@ class Startup:
             runner = self._warm_runner(model, limits, buckets(limits.max_num_batched_tokens))
             if check is not None:
                 check.of_graphs(runner, self.fallbacks)
+                if self.config.batch_invariant:
+                    check.of_invariance(runner)
             return runner
 
     def new_runner(
@@ -159,6 +163,9 @@ class Startup:
             shapes.add(SamplingShape(vocab_size=self.spec.vocab_size))
             if self._wanted.speculation is not None and self.spec.drafter is None:
                 shapes.add(PromptLookupShape(speculation=self._wanted.speculation))
+        if self.config.batch_invariant:
+            in_triton = self.fallbacks.wants_triton
+            require_invariance(self.config, self.spec, self._precision, shapes, in_triton)
         return self.fallbacks.choose_kernels(shapes, self._dtype, self._cache_dtype)
 
     def _load_model(self, manifest: Manifest, index: TensorIndex | None) -> Network:
@@ -192,6 +199,7 @@ class Startup:
                     stored=index,
                     weights=weights,
                     packer=packer,
+                    invariant_products=self.config.batch_invariant and self.fallbacks.wants_triton,
                     host_memory=HostMemory(self.host_memory_fd, self.parallel.rank),
                     adapters=self._adapter_table(manifest),
                 )
