@@ -11,9 +11,11 @@ import torch
 from aioinfer.distributed.collectives import Collectives
 from aioinfer.machine.device import Device
 from aioinfer.models.draft_head import BlockDraftModel, DraftHead, SharedKVModel
+from aioinfer.models.encoder_decoder import EncoderDecoder
 from aioinfer.models.network import Network
 from aioinfer.runner.adapter_store import AdapterStore
 from aioinfer.runner.block_drafter import BlockDrafter, SharedKVDrafter
+from aioinfer.runner.clip_inputs import ClipInputs
 from aioinfer.runner.drafter import AutoregressiveDrafter, LearnedDrafter, TargetState
 from aioinfer.runner.finite_check import FiniteCheck
 from aioinfer.runner.graphs import Graphs
@@ -54,6 +56,9 @@ class ModelRunner:
         self._inputs = InputBuffers(limits, self._states, self._kv_cache, device)
         vision = model.spec.vision
         self._images = vision and ImageInputs(model, vision, limits, device, on_layer)
+        self._clips = None
+        if isinstance(model, EncoderDecoder):
+            self._clips = ClipInputs(model, self._kv_cache, limits, device, on_layer)
         self._pooler = Pooler(model, self._states, device) if self._parallel.is_last_stage else None
 
         # The tensors that pass between pipeline stages, side by side.
@@ -99,6 +104,8 @@ class ModelRunner:
         self._inputs.stage(rows, counts, step.decodes, size)
         if self._images:
             self._images.stage(step, self._states.max_computed_tokens, read_prompt)
+        elif self._clips and step.images:
+            self._clips.stage(step.images, read_prompt)
         if not self._parallel.is_first_stage:
             self._collectives.receive_from_previous_stage(self._stream[:tokens])
         run = self._compute if self._images and self._images.spans else self.graphs.run
@@ -123,6 +130,13 @@ class ModelRunner:
             download, rows, self._host_cache, logprobs, vectors, check, drafter_check
         )
 
+    def make_up_clips(self, step: Step) -> None:
+        """Give an encoder-decoder's new rows something to attend to, in a step with no clips."""
+        if self._clips and step.admitted:
+            self._kv_cache.update(step)
+            for admission in step.admitted:
+                self._clips.fill_with_noise(admission.row)
+
     def dummy_run(self, size: int) -> None:
         """Run a batch of only padding, which compiles kernels and allocates but changes no row."""
         no_rows = np.empty(0, np.int32)
@@ -132,11 +146,13 @@ class ModelRunner:
             self._drafter.dummy_run(size)
 
     def dummy_sampler_run(self) -> None:
-        """Warm up every variant of the sampler and the pooler, as `dummy_run` does the model."""
+        """Warm up what no graph holds: the sampler, the pooler and the encoder of clips."""
         if self._sampler is not None:
             self._sampler.dummy_run(self.hidden)
         if self._pooler is not None:
             self._pooler.dummy_run(self.hidden)
+        if self._clips is not None:
+            self._clips.dummy_run()
 
     def _compute(self, size: int, has_adapters: bool) -> None:
         """The work that a CUDA graph captures. It reads and writes only persistent tensors."""
