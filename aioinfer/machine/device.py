@@ -5,7 +5,7 @@ import gc
 import math
 import mmap
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -75,6 +75,13 @@ class Device:
     def is_gpu(self) -> bool:
         return self.id.type != "cpu"
 
+    @property
+    def is_capturing(self) -> bool:
+        return False
+
+    def use_own_stream(self, others: "Iterable[Device]") -> None:
+        """Work on a stream that none of the other models on this GPU has."""
+
     def upload(self, array: NDArray[Any]) -> Tensor:
         """Queue a copy of `array`, which may change as soon as this returns."""
         return torch.from_numpy(array.copy())
@@ -139,9 +146,9 @@ class CudaDevice(Device):
 
     # What the driver holds is outside torch's count. The card's own count would include whatever
     # a neighbour allocates meanwhile, so these are allowances.
-    _CONTEXT_BYTES = 768 << 20  # with library code
-    _NCCL_BYTES = 768 << 20
-    _LATER_BYTES = 512 << 20  # every bucket's executable graph, and fragments in torch's cache
+    CONTEXT_BYTES = 768 << 20  # with library code
+    NCCL_BYTES = 768 << 20
+    LATER_BYTES = 512 << 20  # every bucket's executable graph, and fragments in torch's cache
 
     def __init__(self, index: int, *, uses_nccl: bool = False) -> None:
         self.id = torch.device("cuda", index)
@@ -153,13 +160,26 @@ class CudaDevice(Device):
         major, minor = torch.cuda.get_device_capability(self.id)
         self.capability = 10 * major + minor
         self.is_large = major >= 9 and torch.cuda.mem_get_info()[1] >= 70 << 30
-        self._untracked = self._CONTEXT_BYTES + (self._NCCL_BYTES if uses_nccl else 0)
+        self._untracked = self.CONTEXT_BYTES + (self.NCCL_BYTES if uses_nccl else 0)
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._failed_graphs: list[torch.cuda.CUDAGraph] = []
         # The default stream cannot be captured. With one stream for everything, dummy runs make
         # the cuBLAS workspace that graphs then use, and it does not end up in their pool.
-        torch.cuda.set_stream(torch.cuda.Stream())
+        self._stream = torch.cuda.Stream()
+        torch.cuda.set_stream(self._stream)
         self._side = torch.cuda.Stream()
+
+    @property
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def use_own_stream(self, others: Iterable[Device]) -> None:
+        """torch hands out its few streams in rotation, so a new one may be in use already."""
+        taken = [each._stream for each in others if isinstance(each, CudaDevice)]
+        for _ in taken:
+            if self._stream in taken:
+                self._stream = torch.cuda.Stream()
+        torch.cuda.set_stream(self._stream)
 
     # torch's pinned allocator does not reuse a buffer until the copy that reads it has run.
     def upload(self, array: NDArray[Any]) -> Tensor:
@@ -189,7 +209,7 @@ class CudaDevice(Device):
         return _CudaFence(self._side.record_event())
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(self.id)
 
     def release_unused(self) -> None:
         torch.cuda.empty_cache()
@@ -244,7 +264,7 @@ class CudaDevice(Device):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         kept = dummy_run()
-        spare = self.memory_share(fraction) - torch.cuda.max_memory_reserved() - self._LATER_BYTES
+        spare = self.memory_share(fraction) - torch.cuda.max_memory_reserved() - self.LATER_BYTES
         del kept
         self.release()  # now: a graph freed in the midst of a capture would ruin it
         return spare
@@ -260,7 +280,7 @@ def _pinned(array: NDArray[Any]) -> Tensor:
 def open_device(config: ModelConfig, parallel: ParallelState, guest: bool = False) -> Device:
     """Call this on the thread that will do the work: torch's settings are per thread."""
     neighbours = config.devices_per_host
-    index = parallel.global_rank % neighbours
+    index = (config.devices or range(neighbours))[parallel.global_rank % neighbours]
     if config.device == "cpu" or (config.device == "auto" and not nvidia.has_gpu()):
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, cpus.usable_cores() // neighbours))
