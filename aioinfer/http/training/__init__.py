@@ -1,0 +1,1 @@
+"""The routes that RL trainers use, in vLLM's shapes."""
