@@ -73,6 +73,7 @@ class Options(StructuredOutputFields, kw_only=True):
     prompt_logprobs: CountOrAll | None = None
     logprob_token_ids: Annotated[list[int], Meta(max_length=256)] | None = None
     return_token_ids: bool | None = None
+    return_weight_versions: bool | None = None
     return_tokens_as_token_ids: bool | None = None
 
     functions: Refused = None
@@ -86,7 +87,6 @@ class Options(StructuredOutputFields, kw_only=True):
     use_beam_search: Refused = None
     logits_processors: Refused = None
     repetition_detection: Refused = None
-    return_weight_versions: Refused = None
 
     def check(self, model: Model, **logprob_counts: int | None) -> None:
         """Refuse what can be refused before tokenizing.

@@ -1,5 +1,6 @@
 """POST /v1/chat/completions."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from aiohttp import web
@@ -9,7 +10,7 @@ from msgspec.structs import astuple
 from aioinfer.api.chat import ChatRequest, prepare
 from aioinfer.api.tools import Call
 from aioinfer.app.assembly import Model
-from aioinfer.engine.request import Delta
+from aioinfer.engine.request import Delta, WeightVersionSpan
 from aioinfer.http.completions.reply import Reply, send_reply
 from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.logprobs import ChatLogprobs, LogprobWriter
@@ -33,6 +34,7 @@ class ChatChoice(Struct):
     finish_reason: str | None
     stop_reason: str | int | None
     token_ids: list[int] | None = None
+    weight_versions: Sequence[WeightVersionSpan] | UnsetType = UNSET
 
 
 class ChatChunkChoice(Struct, gc=False):
@@ -42,6 +44,7 @@ class ChatChunkChoice(Struct, gc=False):
     finish_reason: str | None
     stop_reason: str | int | None
     token_ids: list[int] | UnsetType = UNSET
+    weight_versions: Sequence[WeightVersionSpan] | UnsetType = UNSET
 
 
 class _ChatFormat:
@@ -76,6 +79,7 @@ class _ChatFormat:
             "tool_calls" if delta.called else delta.finish_reason,
             delta.stop_reason,
             delta.tokens if body.return_token_ids else UNSET,
+            delta.weight_versions if body.return_weight_versions and delta.finish_reason else UNSET,
         )
 
     def whole_choice(self, delta: Delta) -> ChatChoice:

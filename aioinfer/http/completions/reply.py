@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from aiohttp import web
 from msgspec import UNSET, Raw, Struct, UnsetType
@@ -91,10 +91,12 @@ async def send_reply(
     generation: Generation,
     reply_format: ReplyFormat,
     model: Model,
+    envelope: Reply[Any] | None = None,
 ) -> web.StreamResponse:
+    """`envelope` is a reply with no choices, for an API whose replies have further fields."""
     kind = reply_format.chunk_object if options.stream else reply_format.whole_object
     name = model.name_of(generation.request.adapter)
-    reply: Reply[Raw] = Reply(
+    reply: Reply[Raw] = envelope or Reply(
         f"{reply_format.id_prefix}-{exchange.id}", kind, int(time.time()), name, []
     )
     try:
@@ -151,9 +153,9 @@ class _Stream:
         self._sent_tokens = 0
         self._sent_reasoning_tokens: dict[int, int] = {}
         # Everything before and after the contents of `choices` is encoded once.
-        empty = encode(reply)
-        self._head = b"data: " + empty[:-2]
-        self._tail = empty[-2:] + b"\n\n"
+        before, opening, after = encode(reply).partition(b'"choices":[')
+        self._head = b"data: " + before + opening
+        self._tail = after + b"\n\n"
 
     async def send_to(self, events: EventStream) -> None:
         sampling = self._generation.request.sampling

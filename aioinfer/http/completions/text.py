@@ -1,6 +1,6 @@
 """POST /v1/completions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from aiohttp import web
 from msgspec import UNSET, Raw, Struct, UnsetType
@@ -8,7 +8,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from aioinfer.api.completions import CompletionRequest, prepare
 from aioinfer.api.options import prompt_list
 from aioinfer.app.assembly import Model
-from aioinfer.engine.request import Delta, Request
+from aioinfer.engine.request import Delta, Request, WeightVersionSpan
 from aioinfer.http.completions.offsets import DecodedOffsets, echo_offsets, encoded_offsets
 from aioinfer.http.completions.reply import Reply, send_reply
 from aioinfer.http.core.exchange import Exchange
@@ -24,6 +24,7 @@ class TextChoice(Struct, gc=False):
     token_ids: list[int] | UnsetType | None = UNSET
     prompt_token_ids: list[int] | UnsetType | None = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
+    weight_versions: Sequence[WeightVersionSpan] | UnsetType = UNSET
 
 
 class _TextFormat:
@@ -60,6 +61,8 @@ class _TextFormat:
             )
         if self._body.return_token_ids:
             choice.token_ids = delta.tokens
+        if delta.finish_reason and self._body.return_weight_versions:
+            choice.weight_versions = delta.weight_versions
         return choice
 
     def whole_choice(self, delta: Delta) -> TextChoice:
