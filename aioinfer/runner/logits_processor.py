@@ -14,6 +14,7 @@ from torch import Tensor
 
 from aioinfer.machine.device import Device
 from aioinfer.runner.request_states import RequestStates, any_at
+from aioinfer.runner.whisper_rules import WhisperRulesProcessor
 from aioinfer.specs.messages import (
     MAX_BAD_WORD_TOKENS,
     MAX_BIASES,
@@ -43,7 +44,14 @@ class LogitsProcessor:
         self._prompt_lengths = states.table()
         bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little")
         self._byte_biases = device.upload(np.where(bits, 0, -np.inf).astype(np.float32))
-        self._processors = (self._restrict, self._bias, self._penalize, self._ban_words)
+        self._whisper_rules = WhisperRulesProcessor(states, device)
+        self._processors = (
+            self._restrict,
+            self._bias,
+            self._penalize,
+            self._ban_words,
+            self._whisper_rules,
+        )
         self._uses = np.zeros((states.padding_row + 1, len(self._processors)), np.bool_)
         """[rows, processors]: whether the row needs the processor."""
         self._uses_any = np.zeros(states.padding_row + 1, np.bool_)
@@ -57,6 +65,7 @@ class LogitsProcessor:
                 has_biases,
                 params.has_penalties,
                 bool(params.bad_words),
+                params.whisper is not None,
             )
             self._uses[each.row] = uses
             self._uses_any[each.row] = any(uses)
@@ -68,6 +77,8 @@ class LogitsProcessor:
                 self._store_penalties(each)
             if params.bad_words:
                 self._store_bad_words(each)
+            if params.whisper:
+                self._whisper_rules.admit(each, params.whisper)
 
     def is_needed(self, rows: NDArray[np.int32]) -> bool:
         return any_at(self._uses_any, rows)
