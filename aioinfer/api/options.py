@@ -8,6 +8,7 @@ from aioinfer.api.scheduling import Int64, ShortStr
 from aioinfer.api.structured_outputs import StructuredOutputFields
 from aioinfer.api.unsupported import Refused
 from aioinfer.app.assembly import Model
+from aioinfer.base.fairness import CLIENT
 from aioinfer.engine.request import Request, check_size
 from aioinfer.errors import NotFoundError, RequestError
 from aioinfer.specs.messages import SamplingParams
@@ -193,18 +194,18 @@ def adapter_name(model: Model, asked: str | None) -> str | None:
     """Return the adapter that a request's `model` names, or None for the base model."""
     names = model.config.model_names
     adapters = model.engine.adapters
-    if not asked or asked in names:
+    client = CLIENT.get()
+    may_use_base = client.may_use(*names)
+    if may_use_base and (not asked or asked in names):
         return None
-    if asked in adapters:
+    if asked and asked in adapters and client.may_use(asked):
         return asked
-    known = " or ".join(map(repr, names))
-    if any(adapters):
+    # What the API key may not use looks like what is not served.
+    known = " or ".join(map(repr, names)) if may_use_base else "a name from /v1/models"
+    if may_use_base and any(client.may_use(adapter.name) for adapter in adapters):
         known += " or an adapter of /v1/models"
-    raise NotFoundError(
-        f"The model {asked[:200]!r} is not served here. Use {known}.",
-        "model",
-        "model_not_found",
-    )
+    problem = f"The model {asked[:200]!r} is not served here" if asked else "`model` is missing"
+    raise NotFoundError(f"{problem}. Use {known}.", "model", "model_not_found")
 
 
 def prompt_list(prompts: str | list[Any], field: str) -> list[Any]:
