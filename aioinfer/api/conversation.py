@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,6 +9,7 @@ from aioinfer.api.options import Options
 from aioinfer.app.assembly import Model
 from aioinfer.engine.request import OutputSpec, Request
 from aioinfer.errors import RequestError
+from aioinfer.loader.media_settings import NO_SETTINGS, MediaSettings
 from aioinfer.text.chat import Conversation, Message
 
 
@@ -30,7 +30,7 @@ async def chat_request(
             _without_excluded_tools(model, conversation, spec),
             bool(options.add_special_tokens),  # a template writes its own BOS
             options.truncation(model),
-            options.mm_processor_kwargs,
+            options.media_settings,
         )
     except RequestError as error:
         error.param = field if error.param == "messages" else error.param
@@ -74,8 +74,8 @@ async def count_tokens(
     model: Model,
     conversation: Conversation,
     spec: OutputSpec,
-    image_settings: dict[str, Any] | None = None,
+    media_settings: MediaSettings = NO_SETTINGS,
 ) -> int:
     """Count a conversation's prompt tokens, even if they are more than `max_model_len`."""
     shown = _without_excluded_tools(model, conversation, spec)
-    return len(await model.chats.encode_for_counting(shown, False, image_settings))
+    return len(await model.chats.encode_for_counting(shown, False, media_settings))

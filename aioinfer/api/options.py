@@ -11,6 +11,7 @@ from aioinfer.app.assembly import Model
 from aioinfer.base.fairness import CLIENT
 from aioinfer.engine.request import Request, check_size
 from aioinfer.errors import NotFoundError, RequestError
+from aioinfer.loader.media_settings import MediaSettings
 from aioinfer.specs.messages import SamplingParams
 from aioinfer.text.prompts import Truncation
 
@@ -70,6 +71,7 @@ class Options(StructuredOutputFields, kw_only=True):
     truncate_prompt_tokens: CountOrAll | None = None
     truncation_side: Literal["left", "right"] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, Any] | None = None
     echo: bool | None = None
     prompt_logprobs: CountOrAll | None = None
     logprob_token_ids: Annotated[list[int], Meta(max_length=256)] | None = None
@@ -88,6 +90,10 @@ class Options(StructuredOutputFields, kw_only=True):
     use_beam_search: Refused = None
     logits_processors: Refused = None
     repetition_detection: Refused = None
+
+    @property
+    def media_settings(self) -> MediaSettings:
+        return MediaSettings(self.mm_processor_kwargs, self.media_io_kwargs)
 
     def check(self, model: Model, **logprob_counts: int | None) -> None:
         """Refuse what can be refused before tokenizing.

@@ -18,6 +18,7 @@ from aioinfer.api.unsupported import Refused
 from aioinfer.app.assembly import Model
 from aioinfer.engine.vectors import PoolingParams, PoolingResult
 from aioinfer.errors import RequestError
+from aioinfer.loader.media_settings import MediaSettings
 from aioinfer.text.prompts import Truncation
 
 
@@ -31,7 +32,7 @@ class PoolingOptions(Scheduling, kw_only=True):
     normalize: bool | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
     padding: Refused = None
-    media_io_kwargs: Refused = None
+    media_io_kwargs: dict[str, Any] | None = None
 
     def params(self, model: Model, field: str) -> PoolingParams:
         truncation = None
@@ -47,7 +48,7 @@ class PoolingOptions(Scheduling, kw_only=True):
             activate=or_default(self.use_activation, or_default(self.activation, self.normalize)),
             priority=self.priority or 0,
             cache_salt=self.scoped_salt(),
-            image_settings=self.mm_processor_kwargs,
+            media_settings=MediaSettings(self.mm_processor_kwargs, self.media_io_kwargs),
         )
 
 

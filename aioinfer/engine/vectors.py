@@ -15,8 +15,9 @@ from aioinfer.engine.client import EngineClient
 from aioinfer.engine.request import MAX_PROMPT_TOKENS, PoolingRequest, check_choices, check_size
 from aioinfer.errors import RequestError
 from aioinfer.loader import Checkpoint
+from aioinfer.loader.media_settings import NO_SETTINGS, MediaSettings
 from aioinfer.multimodal.prompts import ChatPrompter, Prompt
-from aioinfer.text.chat import Conversation, Image, Message
+from aioinfer.text.chat import Conversation, Message
 from aioinfer.text.embedding import TextTemplate
 from aioinfer.text.framing import Frame
 from aioinfer.text.prompts import Prompter, Truncation
@@ -49,8 +50,7 @@ class PoolingParams:
     """Whether to normalise a vector, or turn logits into scores. None is the model's default."""
     priority: int = 0
     cache_salt: str = ""
-    image_settings: dict[str, Any] | None = None
-    """The request's `mm_processor_kwargs`."""
+    media_settings: MediaSettings = NO_SETTINGS
 
 
 @dataclass(frozen=True)
@@ -198,7 +198,7 @@ class Vectors:
         size = 0
         with self._chats.pixels.reserve() as reservation:
             illustrated = self._chats.prompts_of(
-                messages, with_images, render, reservation, params.image_settings
+                messages, with_images, render, reservation, params.media_settings
             )
             for first, second in pairs:
                 query = sides[first]
@@ -217,8 +217,10 @@ class Vectors:
         return prompts
 
     def _check_vision(self, params: PoolingParams) -> None:
-        if not self._chats.has_vision:
-            message = "The request has an image, and this model is served for text alone."
+        if not self._chats.modalities:
+            message = (
+                "The request has an image or other media, and this model is served for text alone."
+            )
             raise RequestError(message, params.field)
 
     async def _sides(
@@ -236,7 +238,7 @@ class Vectors:
         if isinstance(text, str):
             return await self._prompter.shortened(text, cut, params.field)
         content = await self._prompter.shortened(text.content, cut, params.field)
-        images = [Image(image.url, min(image.at, len(content))) for image in text.images]
+        images = [replace(image, at=min(image.at, len(content))) for image in text.images]
         return replace(text, content=content, images=images)
 
     async def _encode_pairs(
@@ -266,7 +268,7 @@ class Vectors:
         if isinstance(conversation := inputs[0], Conversation):
             if conversation.images:
                 self._check_vision(params)
-                prompt = await self._chats.prompt(conversation, False, None, params.image_settings)
+                prompt = await self._chats.prompt(conversation, False, None, params.media_settings)
                 return [_uncut(prompt, frame, params)]
             inputs = [await self._prompter.to_text(conversation)]
         elif isinstance(inputs[0], str) and self._text_template:

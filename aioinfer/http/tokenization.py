@@ -16,6 +16,7 @@ from aioinfer.app.assembly import Model
 from aioinfer.engine.request import check_token_ids
 from aioinfer.errors import RequestError
 from aioinfer.http.core.exchange import Exchange, json_response
+from aioinfer.loader.media_settings import MediaSettings
 
 _NOT_SETTINGS = ("token", "vocab", "merges")  # the Hub's credential, and two huge tables
 
@@ -32,7 +33,7 @@ class TokenizeRequest(Struct, kw_only=True):
     reasoning_effort: ShortStr | None = None
     documents: list[dict[str, str]] | None = None
     chat_template: Refused = None
-    media_io_kwargs: Refused = None
+    media_io_kwargs: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
@@ -70,7 +71,9 @@ async def tokenize(exchange: Exchange, model: Model, body: TokenizeRequest) -> w
             **variables,
         )
         tokens = await model.chats.encode_for_counting(
-            conversation, bool(body.add_special_tokens), body.mm_processor_kwargs
+            conversation,
+            bool(body.add_special_tokens),
+            MediaSettings(body.mm_processor_kwargs, body.media_io_kwargs),
         )
     else:
         raise RequestError("Send either `prompt` or `messages`.", "prompt")

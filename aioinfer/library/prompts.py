@@ -106,7 +106,7 @@ class ChatPrompt:
             self.conversation,
             bool(options.add_special_tokens),  # a template writes its own BOS
             options.truncation(model),
-            options.mm_processor_kwargs,
+            options.media_settings,
         )
         [self.text] = await model.prompter.to_texts([prompt.tokens], skip_special_tokens=False)
         return prompt

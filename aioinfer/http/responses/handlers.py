@@ -90,7 +90,7 @@ async def count(
 ) -> web.Response:
     body.check(model)
     conversation, spec, _ = body.translate(_items(_turn(store, body, model.config)))
-    tokens = await count_tokens(model, conversation, spec, body.mm_processor_kwargs)
+    tokens = await count_tokens(model, conversation, spec, body.media_settings)
     return json_response(ResponseInputTokens(tokens))
 
 
