@@ -5,7 +5,7 @@ manifests of the two layouts pair each expert's old projection with its new one,
 not know.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from aioinfer.checkpoint.tensors import FLOATS, TensorSpec
@@ -18,8 +18,10 @@ from aioinfer.specs.parallel import ParallelState
 class ExpertLayout(NamedTuple):
     expected: dict[str, TensorSpec]
     """The tensors that the source must have, with the source's own names for the experts."""
-    moved: dict[tuple[Projection, int], Projection]
+    moved: Mapping[tuple[Projection, int], Projection] = {}
     """For each of the rank's projections and its expert, the projection in the source."""
+    renamed: Mapping[str, str] = {}
+    """The model's names for other tensors that the layout names anew, such as Mixtral's router."""
 
 
 def expert_layout(
@@ -30,20 +32,26 @@ def expert_layout(
     Only experts that are stored as plain floats can change their layout.
     """
     if model.spec.via_transformers or all(name in stored for name in expected):
-        return ExpertLayout(expected, {})
-    tensors = manifest_of(model.spec, stored=stored).tensors
+        return ExpertLayout(expected)
     old_names: set[str] = set()
     new_names: set[str] = set()
     for old, new, _ in _differences(model, ParallelState(), stored):
         old_names.update(part.matrix.key("weight") for part in old.parts)
         new_names.update(part.matrix.key("weight") for part in new.parts)
-    specs = [*map(expected.get, old_names & expected.keys()), *map(tensors.get, new_names)]
+    old_tensors = manifest_of(model.spec, stored=model.stored_names).tensors
+    new_tensors = manifest_of(model.spec, stored=stored).tensors
+    specs = [*map(expected.get, old_names & expected.keys()), *map(new_tensors.get, new_names)]
     if old_names.isdisjoint(expected) or any(x is None or x.dtypes != FLOATS for x in specs):
-        return ExpertLayout(expected, {})
+        return ExpertLayout(expected)
+
     others = {name: spec for name, spec in expected.items() if name not in old_names}
+    gone = [name for name in old_tensors if name in others and name not in new_tensors]
+    known = {*new_names, *old_tensors, *model.tied_names}
+    come = [name for name in new_tensors if name not in known]
     return ExpertLayout(
-        others | {name: tensors[name] for name in sorted(new_names)},
+        others | {name: new_tensors[name] for name in sorted(new_names)},
         {(old, expert): new for old, new, expert in _differences(model, model.parallel, stored)},
+        dict(zip(come, gone, strict=True)) if len(come) == len(gone) else {},
     )
 
 

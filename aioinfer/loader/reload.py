@@ -101,14 +101,15 @@ class _SourceCheck:
         else:
             self._tied_names = model.tied_names
             self._expected |= self._read_by_a_start(model.stored_names)
-        self._expected, self.moved_experts = expert_layout(model, self._expected, stored)
+        layout = expert_layout(model, self._expected, stored)
+        self._expected, self.moved_experts, self._renamed = layout
         self._admitted: set[str] = set()
         self._skipped: set[str] = set()
         self._tied_samples: dict[str, Tensor] = {}
 
     def admit(self, stored_name: str, tensor: Tensor) -> str | None:
         """Return the name that the model reads a tensor under, or None if it has no use for it."""
-        name = self._tied_names.get(stored_name, stored_name)
+        name = self._tied_names.get(stored_name) or self._renamed.get(stored_name, stored_name)
         if (expected := self._spec_of(name)) is None:
             self._skip(name, tensor)
             return None
