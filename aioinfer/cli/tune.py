@@ -92,7 +92,8 @@ def _tunable(config: Config, device: "Device") -> "list[Candidates]":
     precision = Precision.choose(config, spec, device.is_gpu)
     shapes = set()
     for rank in range(config.world_size):
-        parallel = ParallelState(rank, config.tensor_parallel_size, config.pipeline_parallel_size)
+        sizes = config.tensor_parallel_size, config.pipeline_parallel_size
+        parallel = ParallelState(rank, *sizes, dcp_size=config.decode_context_parallel_size)
         shapes |= manifest_of(
             spec, parallel, precision.activations, precision.cache, stored=index
         ).kernels

@@ -26,10 +26,10 @@ _all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_ten
 class Collectives:
     """One rank's transfers to its peers. With a single rank, no method does any work.
 
-    A CUDA graph may hold `all_reduce` and `all_gather`: torch launches them on the current stream,
-    and keeps captured work from its watchdog. Both must have run once before, since torch makes a
-    communicator at its first use. Transfers between stages use a stream of their own, outside
-    any graph.
+    A CUDA graph may hold the collectives within a stage: torch launches them on the current stream,
+    and keeps captured work from its watchdog. Each must have run once before, since torch makes a
+    communicator at its first use, and NCCL its connections. Transfers between stages use a stream
+    of their own, outside any graph.
     """
 
     def __init__(self, parallel: ParallelState, device: Device, progress: Progress) -> None:
@@ -39,6 +39,7 @@ class Collectives:
         self._groups: ProcessGroups | None = None
         self._world: ProcessGroup | None = None
         self._stage: ProcessGroup | None = None
+        self._dcp: ProcessGroup | None = None
         self._from_previous: ProcessGroup | None = None
         self._to_next: ProcessGroup | None = None
         self.symm_mem: SymmMemAllReduce | None = None
@@ -52,6 +53,9 @@ class Collectives:
         self._world = self._stage = self._call(join, range(parallel.world_size), "world")
         if parallel.pp_size > 1 and tp_size > 1:
             self._stage = self._call(join, parallel.stage_ranks, "tp")
+        self._dcp = self._stage
+        if 1 < parallel.dcp_size < tp_size:
+            self._dcp = self._call(join, parallel.dcp_ranks, "dcp")
         # In the world's group, torch would give each pair a communicator, and abort them in turn.
         if not parallel.is_first_stage:
             self._from_previous = self._call(join, [rank - tp_size, rank], "pp")
@@ -64,7 +68,7 @@ class Collectives:
         self._groups = None
         if groups is not None:
             groups.leave()
-            self._world = self._stage = self._from_previous = self._to_next = None
+            self._world = self._stage = self._dcp = self._from_previous = self._to_next = None
             self.symm_mem = None
 
     def file_store(self, path: str) -> Store:
@@ -103,6 +107,18 @@ class Collectives:
         parts = x.new_empty((ranks, *x.shape))
         self._call(_all_gather_single, parts.flatten(0, 1), x.contiguous(), _joined(self._stage))
         return parts.transpose(0, 1).flatten(1)
+
+    def dcp_all_gather(self, x: Tensor) -> Tensor:
+        """Stack the tensors of the ranks that share out a cache: [ranks, *x.shape]."""
+        parts = x.new_empty((self._parallel.dcp_size, *x.shape))
+        self._call(_all_gather_single, parts.flatten(0, 1), x.contiguous(), _joined(self._dcp))
+        return parts
+
+    def dcp_all_to_all(self, parts: Tensor) -> Tensor:
+        """Send `parts[n]` to the nth rank that shares out a cache, and stack what each has sent."""
+        received = torch.empty_like(parts)
+        self._call(dist.all_to_all_single, received, parts, group=_joined(self._dcp))
+        return received
 
     def send_to_next_stage(self, x: Tensor) -> None:
         self._call(dist.send, x, group=_joined(self._to_next), group_dst=_RECEIVER)

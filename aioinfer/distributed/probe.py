@@ -42,6 +42,11 @@ def probe(
         own = pattern(parallel.rank, size).to(device.id)
         check(collectives.all_reduce(own.clone()), everyone.sum(0, keepdim=True))
         check(collectives.all_gather(own), everyone.view(1, -1))
+        if parallel.dcp_size > 1:
+            group = torch.cat([pattern(rank, size) for rank in parallel.dcp_ranks])
+            check(collectives.dcp_all_gather(own[0]), group)
+            addressed = group.to(device.id) * 1000 + own
+            check(collectives.dcp_all_to_all(addressed), group + 1000 * own.cpu())
         if not parallel.is_first_stage:
             received = torch.zeros_like(own)
             collectives.receive_from_previous_stage(received)

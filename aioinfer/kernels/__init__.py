@@ -29,19 +29,33 @@ from aioinfer.specs.mlp import Activation, Routing
 
 class Attend(Protocol):
     def __call__(
-        self, queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        sinks: Tensor | None = None,
+        lse: Tensor | None = None,
     ) -> Tensor:
         """Attend, from queries [tokens, heads, head_dim] to a result of the same shape.
 
         The cache already holds the keys and values of the batch's own tokens.
 
         `sinks` is float32 [heads]: an unscaled logit that joins each softmax but has no value.
+
+        A sharded batch attends only to the rank's own keys, and has `lse` in place of `sinks`:
+        float32 [tokens, heads], filled with -inf, which gets the base-2 logarithm of each softmax's
+        denominator. For a token that sees no key, `lse` stays -inf and the result is undefined.
         """
 
 
 class AttendSelected(Protocol):
     def __call__(
-        self, queries: Tensor, cache: Tensor, spec: AttentionSpec, selected: Tensor
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        selected: Tensor,
+        lse: Tensor | None = None,
     ) -> Tensor:
         """Like `Attend`, but a token attends only to its positions in the result of a `Select`."""
 
@@ -167,6 +181,19 @@ class Kernels(Protocol):
 
     def plan_indexer(self, batch: Batch) -> Select:
         """Plan the sparse indexer for the batch of the indexer keys' cache group."""
+
+    def merge_attention(self, outputs: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor:
+        """Merge the results of an `Attend` on each shard of a cache, into [tokens, heads, size].
+
+        `outputs` is [shards, tokens, heads, size] and `lse` is [shards, tokens, heads]. In each,
+        all heads lie at one stride, as in a contiguous tensor with a longer last dimension.
+        """
+
+    def merge_candidates(self, candidates: Tensor) -> Tensor:
+        """Return the best entries among the shards' candidates (see `Select`), in their order.
+
+        `candidates` is int64 [shards, tokens, top_k], and the result is int32 [tokens, top_k].
+        """
 
     def compress_and_cache(
         self,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from aioinfer.specs.cache import entries_per_block
+from aioinfer.specs.parallel import UNSHARDED, Shard
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,11 +62,25 @@ class Batch:
     (p + 1) // tokens_per_entry entries. `slot_mapping` has the slot of the entry that a token
     belongs to, which only that entry's last token writes.
     """
+    shard: Shard = UNSHARDED
+    """The entries that this rank holds, under decode context parallelism.
+
+    Positions, lengths and `block_size` still count all tokens. `slot_mapping` is negative for a
+    token whose entry another rank holds.
+    """
+
+    @property
+    def held_block_bits(self) -> int:
+        """The base-2 logarithm of the tokens of a block that this rank holds."""
+        return (self.block_size // self.shard.size).bit_length() - 1
 
     def entry_slots(self, rows: Tensor | int, entries: Tensor) -> Tensor:
-        """Where the given entries of the given rows lie in the cache. The arguments broadcast."""
-        per_block = entries_per_block(self.block_size, self.tokens_per_entry)
-        last_tokens = (entries + 1) * self.tokens_per_entry - 1
+        """Where the given entries of the given rows lie in the cache. The arguments broadcast.
+
+        `entries` are counted among those that this rank holds.
+        """
+        per_block = entries_per_block(self.block_size, self.tokens_per_entry, self.shard)
+        last_tokens = (self.shard.entry(entries) + 1) * self.tokens_per_entry - 1
         blocks = self.block_table[rows, last_tokens // self.block_size]
         return blocks * per_block + entries % per_block
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from aioinfer.kernels.batch import Batch, LowRank, SamplingMetadata
 from aioinfer.kernels.quantized import Float8, Layout, Quantized, Weight, pack_float4, pack_int4
 from aioinfer.specs.messages import SamplingParams
+from aioinfer.specs.parallel import UNSHARDED, Shard
 
 _PERIOD = 1_000_003  # a prime, so that no two rows of a larger tensor are alike
 
@@ -104,11 +105,14 @@ class Cases:
         block_size: int = 16,
         padding: int = 0,
         copies: int = 1,
+        shard: Shard = UNSHARDED,
     ) -> tuple[Batch, Tensor]:
         """Return a batch of (new tokens, length) pairs in scattered blocks, and its KV cache.
 
-        Each sequence occurs `copies` times, and the copies share their blocks.
+        Each sequence occurs `copies` times, and the copies share their blocks. `block_size` counts
+        the tokens of a block that the `shard` holds.
         """
+        block_size *= shard.size
         counts, lengths = np.array(sequences).T
         needed = -(-lengths // block_size)
         blocks = np.split(1 + self._random.permutation(needed.sum()), needed.cumsum()[:-1])
@@ -132,19 +136,20 @@ class Cases:
             return self.ints(np.concatenate([*parts, np.full(padding, value)]))
 
         positions = [np.arange(length - count, length) for count, length in sequences]
+        slots = np.concatenate([own[new] for own, new in zip(contexts, positions, strict=True)])
+        held_slots = np.where(slots % shard.size == shard.rank, slots // shard.size, -1)
         batch = Batch(
             tokens=padded([np.zeros(counts.sum())], 0),
             positions=padded(positions, 0),
-            slot_mapping=padded(
-                [slots[new] for slots, new in zip(contexts, positions, strict=True)], -1
-            ),
+            slot_mapping=padded([held_slots], -1),
             rows=padded([rows] * copies, len(rows)),
             query_start_loc=padded([[0], counts.cumsum()], counts.sum()),
             seq_lens=padded([lengths], 0),
             block_table=self.ints(table),
             block_size=block_size,
+            shard=shard,
         )
-        return batch, cache.to(self._cache_dtype)
+        return batch, cache[shard.rank :: shard.size].contiguous().to(self._cache_dtype)
 
     def low_rank(
         self, ranks: Sequence[int], max_rank: int, inputs: int, parts: tuple[int, ...]

@@ -32,10 +32,14 @@ _MAX_PAGE_SIZE = 16
 
 
 def supports(shape: AttentionShape, gpu: Gpu, dtype: torch.dtype, cache_dtype: torch.dtype) -> bool:
-    """A sliding window is refused: FlashAttention would read the freed blocks before it."""
+    """A sliding window is refused: FlashAttention would read the freed blocks before it.
+
+    So is a shard of a cache, whose keys' positions FlashAttention's causal mask would misjudge.
+    """
     max_head_dim = {9: 256, 10: 128}.get(gpu.capability // 10, 0)
     return (
         shape.spec.causal
+        and shape.shards == 1
         and shape.spec.window is None
         and dtype == cache_dtype != torch.float32
         and shape.head_dim % 8 == 0
@@ -57,8 +61,14 @@ class _Plan:
         self._page_size = min(batch.block_size, _MAX_PAGE_SIZE)
 
     def __call__(
-        self, queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        sinks: Tensor | None = None,
+        lse: Tensor | None = None,
     ) -> Tensor:
+        assert lse is None
         kv_heads, head_dim = cache.shape[2:]
         if len(queries) < MIN_NEW_TOKENS or not spec.causal or spec.window is not None:
             return self._triton_for_all.run(queries, cache, spec, sinks, kv_heads, head_dim)

@@ -8,7 +8,10 @@ An indexer's cache may be compressed, with one key for each `Batch.tokens_per_en
 
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
+
+from aioinfer.kernels.batch import Batch
 
 MAX_EXPANDED_BYTES = 256 << 20
 """The limit on the scratch memory for the expanded keys and values of long prompts."""
@@ -55,6 +58,7 @@ class AttendLatent(Protocol):
         latent_dim: int,
         selected: Tensor | None = None,
         kv_b_proj: Tensor | None = None,
+        lse: Tensor | None = None,
     ) -> Tensor:
         """Attend causally: [tokens, heads, latent_dim + rope_dim] to [tokens, heads, latent_dim].
 
@@ -63,6 +67,8 @@ class AttendLatent(Protocol):
         `kv_b_proj` is contiguous [heads, nope_dim + value_dim, latent_dim], and projects a latent
         to each head's key and value. If it is given, the queries are the unabsorbed [tokens, heads,
         nope_dim + rope_dim], and the result is [tokens, heads, value_dim].
+
+        `lse` is for a sharded batch, as in `Attend`.
         """
 
 
@@ -79,9 +85,23 @@ class Select(Protocol):
 
         With `expand`, the result lists the chosen entries' tokens instead, and then those of the
         unfinished entry: [tokens, `selection_size(top_k, tokens_per_entry)`].
+
+        A sharded batch takes no `expand`. Its result is the best entries of the rank's shard, as
+        int64 candidates that sort like (score, entry): the entry is the low half, and the high half
+        is an integer that sorts like the score. The top k of all shards' candidates are the entries
+        that an unsharded batch selects. Attention to a shard takes them in any order.
         """
 
 
 def selection_size(top_k: int, tokens_per_entry: int) -> int:
     """The most tokens in `top_k` entries and an unfinished one."""
     return (top_k + 1) * tokens_per_entry - 1
+
+
+def expand_entries(selected: Tensor, batch: Batch) -> Tensor:
+    """From a `Select`'s result without `expand` to its result with it."""
+    ratio = batch.tokens_per_entry
+    unfinished = ((batch.positions[:, None] + 1) // ratio).clamp(min=selected.shape[1])
+    offsets = torch.arange(ratio, dtype=torch.int32, device=selected.device)
+    positions = torch.cat([selected, unfinished], 1)[..., None] * ratio + offsets
+    return positions.flatten(1)[:, :-1].contiguous()

@@ -14,13 +14,14 @@ from aioinfer.kernels.shapes.attention import AttentionShape, RopeAndCacheShape
 from aioinfer.kernels.shapes.sparse_attention import SparseAttentionShape
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext, Module
+from aioinfer.layers.context_parallel import ShardedAttention
 from aioinfer.layers.norm import norm_weight
 from aioinfer.layers.parameters import Recipe, derive
 from aioinfer.layers.pooled_indexer import PooledIndexerSpec
 from aioinfer.layers.rope import RopeSpec
 from aioinfer.layers.rotations import Rotations
 from aioinfer.specs.cache import PagedSpec
-from aioinfer.specs.parallel import Heads
+from aioinfer.specs.parallel import UNSHARDED, Heads
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,12 +68,16 @@ class Attention:
         queries = len(heads.queries.own)
         kv = len(heads.kv.own)
         self._entry = 2, kv, head_dim
+        shard = UNSHARDED
+        if cache is not None or spec.causal:
+            shard = b.parallel.cache_shard(heads.queries.size, heads.kv.size)
         if cache is None and spec.causal:
-            cache = b.cache(PagedSpec(self._entry, b.cache_dtype, spec.window))
+            cache = b.cache(PagedSpec(self._entry, b.cache_dtype, spec.window, shard=shard))
         self.cache = cache
+        self.shard = shard
         self._spec = spec
         self._head_dim = head_dim
-        self._sinks = sinks
+        self._sharded = sharded = ShardedAttention(b, shard, queries, head_dim, sinks)
         self._rotations = None if rope is None else Rotations(b, rope)
 
         # A scaled cache holds keys and values divided by their scales. Queries and outputs are
@@ -97,7 +102,12 @@ class Attention:
             self._qkv_factors = b.derived(qkv_factors, *scales)
             self._v_scale = b.derived(lambda _, v_scale: tensor([v_scale]), *scales)
         self._attention_shape = AttentionShape(
-            heads=queries, kv_heads=kv, head_dim=head_dim, spec=spec, sinks=sinks is not None
+            heads=sharded.heads,
+            kv_heads=kv,
+            head_dim=head_dim,
+            spec=spec,
+            sinks=sharded.kernel_sinks is not None,
+            shards=shard.size,
         )
         self._rope_shape = RopeAndCacheShape(
             heads=queries,
@@ -111,11 +121,12 @@ class Attention:
         self._sparse_shape = None
         if indexer is not None:
             self._sparse_shape = SparseAttentionShape(
-                heads=queries,
+                heads=sharded.heads,
                 kv_heads=kv,
                 head_dim=head_dim,
                 top_k=indexer.top_k,
                 tokens_per_entry=indexer.tokens_per_entry,
+                shards=shard.size,
             )
         b.uses(self._sparse_shape or self._attention_shape, self._rope_shape)
 
@@ -144,11 +155,13 @@ class Attention:
         [cache] = own.tensors
         batch = ctx.batches[own.group]
         attend = ctx.attend(self._attention_shape, own.group)
-        output = attend(queries, cache, self._spec, self._sinks)
+        sinks = self._sharded.kernel_sinks
+        output = self._sharded(ctx, attend, queries, cache, self._spec, sinks)
         if self._spec.whole_images and batch.images and (spans := batch.images.spans):
             both_ways = replace(self._spec, causal=False)
             attend = ctx.attend_within_images(self._attention_shape, own.group)
-            output[spans.tokens] = attend(queries[spans.tokens], cache, both_ways, self._sinks)
+            queries = queries[spans.tokens]
+            output[spans.tokens] = self._sharded(ctx, attend, queries, cache, both_ways, sinks)
         return self._unscaled(output)
 
     def attend_to(self, selected: Tensor, qkv: Tensor, ctx: ForwardContext) -> Tensor:
@@ -156,7 +169,8 @@ class Attention:
         assert self._sparse_shape is not None
         queries, own = self.store(qkv, ctx)
         attend = ctx.plan(ctx.kernels[self._sparse_shape].plan_sparse_attention, own.group)
-        return self._unscaled(attend(queries, own.tensors[0], self._spec, selected))
+        output = self._sharded(ctx, attend, queries, own.tensors[0], self._spec, selected)
+        return self._unscaled(output)
 
     def _unscaled(self, output: Tensor) -> Tensor:
         output = output.flatten(1)

@@ -18,11 +18,12 @@ from aioinfer.kernels.shapes.mla import IndexerShape, LatentAttentionShape, Rope
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.compressor import Compressor
 from aioinfer.layers.context import ForwardContext
+from aioinfer.layers.context_parallel import ShardedAttention, ShardedTopK
 from aioinfer.layers.linear import ColumnParallelLinear, RowParallelLinear
 from aioinfer.layers.norm import LayerNorm, RMSNorm
 from aioinfer.layers.rope import RopeSpec
 from aioinfer.specs.cache import PagedSpec
-from aioinfer.specs.parallel import Split
+from aioinfer.specs.parallel import Shard, Split
 
 _INDEXER_EPS = 1e-6
 
@@ -68,7 +69,12 @@ class MLASpec(Struct, frozen=True, kw_only=True):
 
 
 class LatentAttention:
-    """Heads are cut among a stage's ranks. Each rank computes and caches the whole latent."""
+    """Heads are cut among a stage's ranks. Each rank computes every token's whole latent.
+
+    Under decode context parallelism, a rank holds `kv_b_proj` for all heads of its DCP group. Ranks
+    then exchange queries and values, which are a third and a quarter of their absorbed forms at
+    DeepSeek's sizes, and each can still expand its own latents for a long prompt.
+    """
 
     def __init__(self, b: Builder, hidden: int, spec: MLASpec, index: int) -> None:
         heads = b.split_heads(spec.heads, 1).queries
@@ -84,17 +90,22 @@ class LatentAttention:
             self._down = ColumnParallelLinear(b, hidden, latents, bias=spec.bias)
             self._q_proj = ColumnParallelLinear(b, hidden, ("q_proj", queries))
         self._latent_norm = b.param("kv_a_layernorm.weight", spec.latent_dim)
-        self._kv_b_proj = _UpProjection(b, spec, heads)
+        shard = b.parallel.cache_shard(spec.heads, 1)
+        self._sharded = sharded = ShardedAttention(b, shard, len(heads.own), spec.value_dim)
+        first_head = heads.own.start - shard.rank * len(heads.own)
+        group_heads = Split(spec.heads, range(first_head, first_head + sharded.heads))
+        self._kv_b_proj = _UpProjection(b, spec, group_heads)
         self._o_proj = RowParallelLinear(
             b, "o_proj", heads.times(spec.value_dim), hidden, spec.bias
         )
 
         self._spec = spec
         self._cos_sin_cache = b.rope(spec.rope) if spec.rope else None
-        self._cache = b.cache(PagedSpec((spec.latent_dim + spec.rope_dim,), b.cache_dtype))
+        entry = (spec.latent_dim + spec.rope_dim,)
+        self._cache = b.cache(PagedSpec(entry, b.cache_dtype, shard=shard))
         self._indexer = None
         if spec.indexer is not None and index in spec.indexer.layers:
-            self._indexer = Indexer(b / "indexer", hidden, spec, spec.indexer)
+            self._indexer = Indexer(b / "indexer", hidden, spec, spec.indexer, shard)
         self._rope_shape = RopeAndCacheLatentShape(
             heads=len(heads.own),
             nope_dim=spec.nope_dim,
@@ -103,12 +114,13 @@ class LatentAttention:
             interleaved=spec.rope_interleaved,
         )
         self._shape = LatentAttentionShape(
-            heads=len(heads.own),
+            heads=sharded.heads,
             latent_dim=spec.latent_dim,
             nope_dim=spec.nope_dim,
             rope_dim=spec.rope_dim,
             value_dim=spec.value_dim,
             top_k=spec.indexer.selection_size if spec.indexer else None,
+            shards=shard.size,
         )
         b.uses(self._rope_shape, self._shape)
 
@@ -134,16 +146,26 @@ class LatentAttention:
             Parts(*queries.split(parts, -1)), Parts(latent, k_rope), ctx.batches[own.group],
             self._cos_sin_cache, cache, self._latent_norm, spec.norm_eps, spec.rope_interleaved,
         )  # fmt: skip
+        values = self._sharded(ctx, self._attend, queries, selected, ctx)
+        return self._o_proj(values.flatten(1), ctx), selected
+
+    def _attend(
+        self,
+        queries: Tensor,
+        selected: Tensor | None,
+        ctx: ForwardContext,
+        lse: Tensor | None = None,
+    ) -> Tensor:
+        spec = self._spec
+        own = ctx.caches[self._cache]
         attend = ctx.plan(ctx.kernels[self._shape].plan_latent_attention, own.group)
+        operands = own.tensors[0], spec.scale, spec.latent_dim, selected
         up = self._kv_b_proj
         if ctx.adapt is None:
-            values = attend(queries, cache, spec.scale, spec.latent_dim, selected, up.weight)
-        else:
-            q_nope, q_rope = queries.split(parts, -1)
-            absorbed = torch.cat([up.absorb_keys(q_nope, ctx), q_rope], -1)
-            latents = attend(absorbed, cache, spec.scale, spec.latent_dim, selected)
-            values = up.to_values(latents, ctx)
-        return self._o_proj(values.flatten(1), ctx), selected
+            return attend(queries, *operands, up.weight, lse)
+        q_nope, q_rope = queries.split([spec.nope_dim, spec.rope_dim], -1)
+        absorbed = torch.cat([up.absorb_keys(q_nope, ctx), q_rope], -1)
+        return up.to_values(attend(absorbed, *operands, None, lse), ctx)
 
 
 class _UpProjection:
@@ -199,10 +221,12 @@ class _UpProjection:
 class Indexer:
     """Scores a token's context with a few small heads, and picks the keys that it attends to.
 
-    The indexer is replicated, so every rank makes the same choice.
+    The indexer's weights are replicated, and every rank comes to the same choice.
     """
 
-    def __init__(self, b: Builder, hidden: int, mla: MLASpec, spec: IndexerSpec) -> None:
+    def __init__(
+        self, b: Builder, hidden: int, mla: MLASpec, spec: IndexerSpec, shard: Shard
+    ) -> None:
         heads = spec.heads
         head_dim = spec.head_dim
         self._wq_b = ColumnParallelLinear(b, mla.query_rank or hidden, ("wq_b", heads * head_dim))
@@ -211,17 +235,18 @@ class Indexer:
         self._weights_proj = ColumnParallelLinear(b, hidden, ("weights_proj", heads))
         self._cache_keys: _RotaryKeys | _PooledKeys
         if spec.tokens_per_entry is None:
-            self._cache_keys = _RotaryKeys(b, mla, spec)
+            self._cache_keys = _RotaryKeys(b, mla, spec, shard)
         else:
-            self._cache_keys = _PooledKeys(b, hidden, head_dim, spec.tokens_per_entry)
+            self._cache_keys = _PooledKeys(b, hidden, head_dim, spec.tokens_per_entry, shard)
         self._shape = IndexerShape(
             heads=heads,
             head_dim=head_dim,
             top_k=spec.top_k,
             tokens_per_entry=spec.tokens_per_entry or 1,
             expand=spec.tokens_per_entry is not None,
+            shards=shard.size,
         )
-        b.uses(self._shape)
+        self._select = ShardedTopK(b, self._shape)
 
     def __call__(self, x: Tensor, q_latent: Tensor, ctx: ForwardContext) -> Tensor:
         """Scores are left unscaled, since a positive factor changes no choice."""
@@ -229,18 +254,16 @@ class Indexer:
         queries = self._wq_b(q_latent, ctx).view(len(x), shape.heads, shape.head_dim)
         keys, _ = self._k_norm(self._wk(x, ctx), None, ctx)
         queries, own = self._cache_keys(x, queries, keys, ctx)
-        select = ctx.plan(ctx.kernels[shape].plan_indexer, own.group)
-        weights = self._weights_proj(x, ctx).float()
-        return select(queries, weights, own.tensors[0], shape.top_k, expand=shape.expand)
+        return self._select(queries, self._weights_proj(x, ctx).float(), own, ctx)
 
 
 class _RotaryKeys:
     """DeepSeek V3.2's indexer rotates the start of its queries and keys, and caches every key."""
 
-    def __init__(self, b: Builder, mla: MLASpec, spec: IndexerSpec) -> None:
+    def __init__(self, b: Builder, mla: MLASpec, spec: IndexerSpec, shard: Shard) -> None:
         assert mla.rope is not None
         self._cos_sin_cache = b.rope(mla.rope)
-        self._cache = b.cache(PagedSpec((spec.head_dim,), b.dtype_name))
+        self._cache = b.cache(PagedSpec((spec.head_dim,), b.dtype_name, shard=shard))
         self._shape = RopeAndCacheLatentShape(
             heads=spec.heads,
             nope_dim=spec.head_dim - mla.rope_dim,
@@ -269,12 +292,16 @@ class _RotaryKeys:
 class _PooledKeys:
     """GLM-5.3-Flash's indexer caches a gated average of each few keys, and has no RoPE."""
 
-    def __init__(self, b: Builder, hidden: int, head_dim: int, tokens_per_entry: int) -> None:
+    def __init__(
+        self, b: Builder, hidden: int, head_dim: int, tokens_per_entry: int, shard: Shard
+    ) -> None:
         gate = b.table("index_kpool_compress_gate", head_dim, hidden)
         self._gate = b.dense(gate, head_dim, hidden)
         bias = b.param("index_kpool_compress_ape", tokens_per_entry, head_dim, dtype=torch.float32)
         pooling = Pooling(size=head_dim, tokens_per_entry=tokens_per_entry, gated=True)
-        self._compressor = Compressor(b, pooling, CompressorWeights(bias), indexer=True)
+        self._compressor = Compressor(
+            b, pooling, CompressorWeights(bias), indexer=True, shard=shard
+        )
 
     def __call__(
         self, x: Tensor, queries: Tensor, keys: Tensor, ctx: ForwardContext

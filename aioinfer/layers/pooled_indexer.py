@@ -10,10 +10,12 @@ from aioinfer.kernels.shapes.sparse_attention import NormAndRotateShape
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.compressor import Compressor
 from aioinfer.layers.context import ForwardContext
+from aioinfer.layers.context_parallel import ShardedTopK
 from aioinfer.layers.linear import ColumnParallelLinear
 from aioinfer.layers.norm import norm_weight
 from aioinfer.layers.rope import RopeSpec
 from aioinfer.layers.rotations import Rotations
+from aioinfer.specs.parallel import Shard
 
 
 class PooledIndexerSpec(Struct, frozen=True, kw_only=True):
@@ -28,7 +30,13 @@ class PooledIndexer:
     """Picks the keys that each token attends to. Every rank of a stage makes the same choice."""
 
     def __init__(
-        self, b: Builder, hidden: int, spec: PooledIndexerSpec, rope: RopeSpec, eps: float
+        self,
+        b: Builder,
+        hidden: int,
+        spec: PooledIndexerSpec,
+        rope: RopeSpec,
+        eps: float,
+        shard: Shard,
     ) -> None:
         head_dim = spec.head_dim
         rotary_dim = 2 * len(rope.frequencies)
@@ -48,20 +56,22 @@ class PooledIndexer:
             norm=b.hold(norm_weight(b / "k_layernorm", head_dim, offset=1.0)),
             cos_sin_cache=None if self._carries_rotation else b.rope(rope),
         )
-        self._compressor = Compressor(b, pooling, weights, indexer=True)
+        self._compressor = Compressor(b, pooling, weights, indexer=True, shard=shard)
         self._spec = spec
         self._eps = eps
         self._query_shape = NormAndRotateShape(
             heads=spec.heads, head_dim=head_dim, rotary_dim=rotary_dim
         )
-        self._shape = IndexerShape(
+        shape = IndexerShape(
             heads=spec.heads,
             head_dim=head_dim,
             top_k=spec.top_k,
             tokens_per_entry=spec.tokens_per_entry,
             expand=True,
+            shards=shard.size,
         )
-        b.uses(self._query_shape, self._shape)
+        self._select = ShardedTopK(b, shape)
+        b.uses(self._query_shape)
 
     def __call__(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         """Return each token's positions to attend to. Scores need no scale to be compared."""
@@ -79,5 +89,4 @@ class PooledIndexer:
         weights = ctx.once(
             (PooledIndexer, "weights"), lambda: x.new_ones(queries.shape[:2], dtype=torch.float32)
         )
-        select = ctx.plan(ctx.kernels[self._shape].plan_indexer, own.group)
-        return select(queries, weights, own.tensors[0], spec.top_k, expand=True)
+        return self._select(queries, weights, own, ctx)

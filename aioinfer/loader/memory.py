@@ -107,7 +107,8 @@ def wanted_limits(
         max_length=max_length,
         max_num_seqs=min(max_num_seqs, step_tokens),
         max_num_batched_tokens=step_tokens,
-        block_size=config.block_size,
+        # Under decode context parallelism, each rank holds --block-size tokens of a block.
+        block_size=config.block_size * config.decode_context_parallel_size,
         blocks=0 if spec.encoder else 1,
         stages=config.pipeline_parallel_size,
         adapter_slots=config.adapter_slots,

@@ -46,7 +46,8 @@ class SelfAttention:
         bias = spec.qkv_bias
         self._q_proj = ColumnParallelLinear(b, hidden, ("q_proj", queries), bias=bias)
         self._kv_proj = ColumnParallelLinear(b, hidden, ("k_proj", kv), ("v_proj", kv), bias=bias)
-        cache = b.cache(PagedSpec((2, len(heads.kv.own), head_dim), b.cache_dtype))
+        shard = b.parallel.cache_shard(spec.heads, spec.kv_heads)
+        cache = b.cache(PagedSpec((2, len(heads.kv.own), head_dim), b.cache_dtype, shard=shard))
         qk_norm = QKNorm.read(b, head_dim, spec.norm_eps)
         self._attn = Attention(
             b, heads, head_dim, spec.layers[index], spec.rope_of(index), qk_norm, cache=cache

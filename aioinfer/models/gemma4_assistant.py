@@ -19,6 +19,7 @@ from aioinfer.kernels.shapes.attention import AttentionShape, RopeAndCacheShape
 from aioinfer.layers.attention import QKNorm
 from aioinfer.layers.builder import Builder
 from aioinfer.layers.context import ForwardContext
+from aioinfer.layers.context_parallel import ShardedAttention
 from aioinfer.layers.embedding import ParallelLMHead
 from aioinfer.layers.linear import ColumnParallelLinear, RowParallelLinear
 from aioinfer.layers.mlp import MLP
@@ -89,11 +90,19 @@ class SharedKVAttention:
                 "read. Lower -pp"
             )
         self._cache = caches[-1]
+        shard = b.parallel.cache_shard(self._heads.queries.size, kind.kv_heads)
+        if shard != b.parallel.cache_shard(target.heads, kind.kv_heads):
+            raise UnsupportedError(
+                f"with -dcp, -tp must divide both the model's {target.heads} attention heads and "
+                f"the assistant's {self._heads.queries.size}, which read the same cache"
+            )
+        self._sharded = ShardedAttention(b, shard, len(self._heads.queries.own), kind.head_dim)
         self._shape = AttentionShape(
-            heads=len(self._heads.queries.own),
+            heads=self._sharded.heads,
             kv_heads=len(self._heads.kv.own),
             head_dim=kind.head_dim,
             spec=theirs.attention,
+            shards=shard.size,
         )
         b.uses(self._shape)
         tensor = partial(torch.tensor, dtype=b.dtype, device=b.device)
@@ -107,7 +116,7 @@ class SharedKVAttention:
         if self._kv_scales is not None:
             queries = queries * self._kv_scales[:1]
         attend = ctx.attend(self._shape, shared.group)
-        output = attend(queries, cache, self._shape.spec, None).flatten(1)
+        output = self._sharded(ctx, attend, queries, cache, self._shape.spec).flatten(1)
         if self._kv_scales is not None:
             output.mul_(self._kv_scales[1:])
         return self._o_proj(output, ctx)

@@ -55,7 +55,9 @@ class GatedAttention:
         )
         self._indexer = None
         if indexer is not None:
-            self._indexer = PooledIndexer(b / "indexer", hidden, indexer, rope, spec.norm_eps)
+            self._indexer = PooledIndexer(
+                b / "indexer", hidden, indexer, rope, spec.norm_eps, self._attn.shard
+            )
         self._o_proj = RowParallelLinear(b, "o_proj", queries, hidden, spec.output_bias)
         self._head_dim = head_dim
         self._paired = 2 * len(heads.queries.own)

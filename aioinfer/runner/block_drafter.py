@@ -70,8 +70,11 @@ class _DraftRows:
                 seq_lens=seq_lens,
                 block_table=table,
                 block_size=self._block_size,
+                shard=shard,
             )
-            for table, slot_mapping in zip(kv_cache.block_tables, slots, strict=False)
+            for table, shard, slot_mapping in zip(
+                kv_cache.block_tables, kv_cache.shards, slots, strict=False
+            )
         ]
 
 

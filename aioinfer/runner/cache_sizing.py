@@ -1,5 +1,6 @@
 """Sizes the KV cache, and so the longest possible sequence. All ranks reach the same result."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 
@@ -44,7 +45,7 @@ class CacheSizing:
             if first == parallel
             else manifest_of(spec, first, precision.activations, precision.cache).caches
             for rank in range(0, parallel.world_size, parallel.tp_size)
-            for first in [ParallelState(rank, parallel.tp_size, parallel.pp_size)]
+            for first in [dataclasses.replace(parallel, rank=rank)]
         ]
         self._wanted = group_caches(self._stages, wanted)
 

@@ -16,6 +16,7 @@ from aioinfer.machine.device import Device
 from aioinfer.specs.cache import CacheSpec, PagedSpec, StateSpec, entries_per_block
 from aioinfer.specs.cache_layout import CacheLayout, Lane, aligned
 from aioinfer.specs.messages import MAX_STATES, Limits, Step
+from aioinfer.specs.parallel import UNSHARDED, Shard
 
 _Blocks = TypeVar("_Blocks", int, NDArray[np.int32])
 
@@ -25,8 +26,8 @@ COPY_BYTES = 32 << 20  # copied at a time, which bounds the scratch memory
 class KVCache:
     """There is a block table for each `Lane`, and so for each `Batch`.
 
-    The first table is always paged, because its negative slots mark a batch's padding. A rank with
-    no paged layer has a dummy first table.
+    The first table is always paged and unsharded, because its negative slots mark a batch's
+    padding. A rank whose first lane is not has a dummy first table.
     """
 
     def __init__(self, specs: Sequence[CacheSpec], limits: Limits, device: Device) -> None:
@@ -40,7 +41,7 @@ class KVCache:
         self._bytes = torch.empty(layout.nbytes, dtype=torch.uint8, device=device.id)
         self.memory = self._bytes.view(getattr(torch, paged[0].dtype if paged else "float32"))
 
-        num_dummy_tables = 0 if paged else 1
+        num_dummy_tables = 0 if paged and layout.lanes[0].shard == UNSHARDED else 1
         self._lanes = dict(enumerate(layout.lanes, start=num_dummy_tables))
         rows = limits.max_num_seqs + 1
         num_tables = num_dummy_tables + len(self._lanes)
@@ -48,11 +49,12 @@ class KVCache:
             (rows, num_tables * limits.table_columns), dtype=torch.int32
         )
         self.block_tables = list(self._tables.split(limits.table_columns, 1))
-        if not paged:
+        if num_dummy_tables:
             self.block_tables[0].zero_()
         self._tables[-1].fill_(-1)
         self.tokens_per_entry = [1] * num_dummy_tables + [x.tokens_per_entry for x in layout.lanes]
-        """One for each of `block_tables`."""
+        self.shards = [UNSHARDED] * num_dummy_tables + [x.shard for x in layout.lanes]
+        """Like `tokens_per_entry`, this list has an item for each of `block_tables`."""
         self.has_states = len(paged) < len(specs)
         """Whether the rank has recurrent layers. Their block table is then the last."""
         self._first_state_ends = self._tables.new_zeros(rows)
@@ -74,7 +76,8 @@ class KVCache:
             self.block_tables[-1].index_fill_(0, rows, -1)
         if step.new_blocks and self._lanes:
             entries = np.frombuffer(step.new_blocks, np.int32).reshape(-1, 3).T.copy()
-            entries = entries if self._layout.is_flat else self._for_lanes(entries)
+            if not self._layout.is_flat or len(self.block_tables) > 1:
+                entries = self._for_lanes(entries)
             rows, columns, blocks = self._device.upload(entries)
             self._tables[rows, columns] = blocks
 
@@ -87,7 +90,7 @@ class KVCache:
         pages = self._limits.blocks
         for lane in lanes:  # a lane's layers are sorted by size
             for nbytes, run in groupby(lane.offsets, lambda index: self._specs[index].nbytes):
-                size = nbytes * self._limits.block_size
+                size = nbytes * self._limits.block_size // lane.shard.size
                 layers = list(run)
                 shape = (pages, 1, len(layers), size)
                 strides = (size, size, aligned(size * pages), 1)
@@ -97,19 +100,27 @@ class KVCache:
         return views
 
     def paged_slots(self, token_rows: Tensor, positions: Tensor) -> list[Tensor]:
-        """For each paged block table, the slot of the entry that each token belongs to."""
+        """For each paged block table, the slot of the entry that each token belongs to.
+
+        The slot is -1 where another rank's shard holds that entry.
+        """
         size = self._limits.block_size
         columns = positions // size
         offsets = positions % size
         tables = self.block_tables[: -1 if self.has_states else None]
-        return [
-            torch.add(
-                offsets if ratio == 1 else offsets // ratio,
+
+        def slots_in(table: Tensor, ratio: int, shard: Shard) -> Tensor:
+            spacing = ratio * shard.size
+            slots = torch.add(
+                offsets if spacing == 1 else offsets // spacing,
                 table[token_rows, columns],
-                alpha=entries_per_block(size, ratio),
+                alpha=entries_per_block(size, ratio, shard),
             )
-            for table, ratio in zip(tables, self.tokens_per_entry, strict=False)
-        ]
+            if shard.size > 1:
+                slots.masked_fill_(positions // ratio % shard.size != shard.rank, -1)
+            return slots
+
+        return [*map(slots_in, tables, self.tokens_per_entry, self.shards)]
 
     def initial_slots(self, rows: Tensor, computed: Tensor) -> Tensor:
         """The slots that the rows' states are read from. After drafts, only the device knows."""
@@ -156,7 +167,7 @@ class KVCache:
 
     def _renumber(self, lane: Lane, blocks: _Blocks) -> _Blocks:
         """Convert the scheduler's block ids to indexes into the lane's tensors."""
-        if self._limits.groups[lane.group].recurrent:
+        if self._layout.is_flat or self._limits.groups[lane.group].recurrent:
             return blocks
         per_page = self._per_page(lane)
         return (

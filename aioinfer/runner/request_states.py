@@ -230,9 +230,14 @@ class InputBuffers:
                 images=images,
                 token_table=token_table,
                 tokens_per_entry=tokens_per_entry,
+                shard=shard,
             )
-            for table, tokens_per_entry, (slot_mapping, initial_slots) in zip(
-                kv_cache.block_tables, kv_cache.tokens_per_entry, slots, strict=False
+            for table, tokens_per_entry, shard, (slot_mapping, initial_slots) in zip(
+                kv_cache.block_tables,
+                kv_cache.tokens_per_entry,
+                kv_cache.shards,
+                slots,
+                strict=False,
             )
         ]
 

@@ -5,6 +5,7 @@ from math import prod
 from msgspec import Struct
 
 from aioinfer.base.units import ITEM_BYTES
+from aioinfer.specs.parallel import UNSHARDED, Shard
 
 
 class PagedSpec(Struct, frozen=True, tag="paged"):
@@ -20,6 +21,8 @@ class PagedSpec(Struct, frozen=True, tag="paged"):
     An entry lies in the block of its last token, and exists once that token has been computed.
     `layers/compressor.py` keeps the tokens of the unfinished entry.
     """
+    shard: Shard = UNSHARDED
+    """The entries of each block that this rank holds, under decode context parallelism."""
 
     @property
     def nbytes(self) -> int:
@@ -27,7 +30,7 @@ class PagedSpec(Struct, frozen=True, tag="paged"):
         return prod(self.shape) * ITEM_BYTES[self.dtype]
 
     def block_bytes(self, block_size: int) -> int:
-        return self.nbytes * entries_per_block(block_size, self.tokens_per_entry)
+        return self.nbytes * entries_per_block(block_size, self.tokens_per_entry, self.shard)
 
 
 class StateSpec(Struct, frozen=True, tag="state"):
@@ -45,6 +48,6 @@ class StateSpec(Struct, frozen=True, tag="state"):
 CacheSpec = PagedSpec | StateSpec
 
 
-def entries_per_block(block_size: int, tokens_per_entry: int) -> int:
+def entries_per_block(block_size: int, tokens_per_entry: int, shard: Shard = UNSHARDED) -> int:
     """Where an entry spans several blocks, each has room for it, and only the last one holds it."""
-    return max(1, block_size // tokens_per_entry)
+    return max(1, block_size // (tokens_per_entry * shard.size))

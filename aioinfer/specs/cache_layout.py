@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from aioinfer.base.units import ITEM_BYTES
 from aioinfer.specs.cache import CacheSpec, PagedSpec, entries_per_block
 from aioinfer.specs.messages import CacheGroup, Limits
+from aioinfer.specs.parallel import UNSHARDED, Shard
 
 _ALIGNMENT = 16  # bytes: kernels are compiled for tensors that start at multiples of it
 _MAX_PADDING = 0.05  # the share of a page that any group may leave unused
@@ -80,6 +81,7 @@ class Lane:
     block_bytes: int
     """The size of one layer's block, or of all layers' recurrent states together."""
     tokens_per_entry: int = 1
+    shard: Shard = UNSHARDED
     offsets: dict[int, int] = field(default_factory=dict)
     """Each layer's byte offset in a page or in a state, by the index of the layer's spec."""
 
@@ -87,8 +89,8 @@ class Lane:
 class CacheLayout:
     """Where each layer's cache lies in one rank's memory.
 
-    With a single paged group and no compressed cache, the layout is flat: there is one lane, and
-    each layer is contiguous.
+    With a single paged group and no compressed cache, the layout is flat: each layer is contiguous,
+    and there is one lane for the sharded layers and one for the others.
     """
 
     def __init__(self, specs: Sequence[CacheSpec], limits: Limits) -> None:
@@ -96,17 +98,19 @@ class CacheLayout:
         recurrent = _recurrent_group(groups)
         is_compressed = any(_tokens_per_entry(spec) > 1 for spec in specs)
         self.is_flat = len(groups) == 1 and recurrent is None and not is_compressed
-        lanes: dict[tuple[int, int, int], Lane] = {}
+        lanes: dict[tuple[int, int, Shard, int], Lane] = {}
         used = [0] * len(groups)
         # Sorted, so that a lane's layers are evenly spaced.
         for index, spec in sorted(
-            enumerate(specs), key=lambda each: (_tokens_per_entry(each[1]), each[1].nbytes)
+            enumerate(specs),
+            key=lambda each: (_tokens_per_entry(each[1]), _shard(each[1]), each[1].nbytes),
         ):
             group = _group_of(spec, groups)
             size = _block_bytes(spec, limits)
             is_paged = isinstance(spec, PagedSpec)
-            key = (group, _tokens_per_entry(spec), size if is_paged and not self.is_flat else 0)
-            lane = lanes.setdefault(key, Lane(group, size, _tokens_per_entry(spec)))
+            entries = _tokens_per_entry(spec), _shard(spec)
+            key = (group, *entries, size if is_paged and not self.is_flat else 0)
+            lane = lanes.setdefault(key, Lane(group, size, *entries))
             lane.offsets[index] = used[group]
             if not is_paged:
                 lane.block_bytes = used[group] = used[group] + size
@@ -131,7 +135,7 @@ class CacheLayout:
         self.nbytes = self.page_bytes * limits.blocks
         slots_per_page = [
             (self.page_bytes // lane.block_bytes)
-            * entries_per_block(limits.block_size, lane.tokens_per_entry)
+            * entries_per_block(limits.block_size, lane.tokens_per_entry, lane.shard)
             for lane in paged
         ]
         self.max_pages = _MAX_SLOTS // max(slots_per_page, default=limits.block_size)
@@ -166,6 +170,10 @@ def _recurrent_group(groups: Sequence[CacheGroup]) -> int | None:
 
 def _tokens_per_entry(spec: CacheSpec) -> int:
     return spec.tokens_per_entry if isinstance(spec, PagedSpec) else 1
+
+
+def _shard(spec: CacheSpec) -> Shard:
+    return spec.shard if isinstance(spec, PagedSpec) else UNSHARDED
 
 
 def _block_bytes(spec: CacheSpec, limits: Limits) -> int:

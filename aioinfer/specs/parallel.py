@@ -1,7 +1,7 @@
 """Which part of a model each rank holds. No size has to divide evenly among the ranks."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aioinfer.errors import ConfigError
 
@@ -26,6 +26,25 @@ class Heads(NamedTuple):
     kv: Split
 
 
+class Shard(NamedTuple):
+    """A rank's part of a cache that `size` ranks share out: a sequence's entries `rank`, `rank +
+    size` and so on. The methods take integers, arrays or tensors."""
+
+    rank: int = 0
+    size: int = 1
+
+    def held_below(self, end: Any) -> Any:
+        """How many of a sequence's first `end` entries the rank holds."""
+        return (end + (self.size - 1 - self.rank)) // self.size
+
+    def entry(self, held: Any) -> Any:
+        """From an index among the entries that the rank holds, to one among all entries."""
+        return held if self.size == 1 else held * self.size + self.rank
+
+
+UNSHARDED = Shard()
+
+
 @dataclass(frozen=True)
 class ParallelState:
     """A rank's place in its replica. The ranks of one pipeline stage have consecutive numbers."""
@@ -35,6 +54,8 @@ class ParallelState:
     pp_size: int = 1
     dp_rank: int = 0
     """The index of the rank's replica. `rank` counts from 0 within each replica."""
+    dcp_size: int = 1
+    """The consecutive ranks of a stage that share out a cache (decode context parallelism)."""
 
     @property
     def world_size(self) -> int:
@@ -56,6 +77,16 @@ class ParallelState:
     def stage_ranks(self) -> range:
         """The ranks that share this rank's layers."""
         return range(self.pp_rank * self.tp_size, (self.pp_rank + 1) * self.tp_size)
+
+    @property
+    def dcp_rank(self) -> int:
+        return self.rank % self.dcp_size
+
+    @property
+    def dcp_ranks(self) -> range:
+        """The ranks that share out a cache with this rank."""
+        first = self.rank - self.dcp_rank
+        return range(first, first + self.dcp_size)
 
     @property
     def is_first_stage(self) -> bool:
@@ -95,6 +126,16 @@ class ParallelState:
             ]
         queries, kv = shares[self.tp_rank]
         return Heads(Split(heads, queries), Split(kv_heads, kv))
+
+    def cache_shard(self, heads: int, kv_heads: int) -> Shard:
+        """The rank's part of an attention layer's cache.
+
+        The cache is sharded if the ranks of each DCP group have the same KV head, and equally many
+        query heads. Otherwise each rank keeps every token of its own KV heads.
+        """
+        if self.tp_size % (kv_heads * self.dcp_size) or heads % self.tp_size:
+            return UNSHARDED
+        return Shard(self.dcp_rank, self.dcp_size)
 
     def split_units(self, size: int, group: int | None = None) -> Split:
         """Split an MLP's units, at multiples of 64 if possible, since tensor cores want those.

@@ -36,6 +36,8 @@ class Native:
     rope_and_cache_latent = staticmethod(as_one_call(reference.rope_and_cache_latent))
     plan_latent_attention = staticmethod(planned_in_each_call(reference.plan_latent_attention))
     plan_indexer = staticmethod(planned_in_each_call(reference.plan_indexer))
+    merge_attention = staticmethod(reference.merge_attention)
+    merge_candidates = staticmethod(reference.merge_candidates)
     gated_rms_norm = staticmethod(reference.gated_rms_norm)
     inject_and_norm = staticmethod(reference.inject_and_norm)
     mix_streams = staticmethod(reference.mix_streams)
@@ -162,17 +164,21 @@ class Native:
         fallback = reference.plan_attention(batch)
 
         def attend(
-            queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
+            queries: Tensor,
+            cache: Tensor,
+            spec: AttentionSpec,
+            sinks: Tensor | None = None,
+            lse: Tensor | None = None,
         ) -> Tensor:
             _, heads, dims = queries.shape
             if cache.dtype not in _CACHE_DTYPES:
-                return fallback(queries, cache, spec, sinks)
+                return fallback(queries, cache, spec, sinks, lse)
             layer = spec, heads, cache.shape[2], dims, cache.dtype
             if (plan := plans.get(layer)) is None:
                 plan = plans[layer] = self._attention(batch, *layer)
             queries = queries.contiguous()
             output = torch.empty_like(queries)
-            self._c.attend(plan, *map(address, (output, queries, cache, sinks)))
+            self._c.attend(plan, *map(address, (output, lse, queries, cache, sinks)))
             return output
 
         return attend
@@ -189,16 +195,22 @@ class Native:
         is_rounded = self._rounds_inputs and self._c.has_bfloat16 and cache_dtype == torch.bfloat16
         return CStruct(
             "attention", batch.rows, batch.query_start_loc, batch.seq_lens, batch.block_table,
-            len(batch.rows), batch.block_table.stride(0), batch.block_size.bit_length() - 1,
-            kv_heads, heads // kv_heads, dims, spec.behind, spec.ahead,
+            len(batch.rows), batch.block_table.stride(0), batch.held_block_bits,
+            kv_heads, heads // kv_heads, dims, spec.behind, spec.ahead, *batch.shard,
             cache_dtype.itemsize, is_rounded, spec.scale, spec.soft_cap or 0,
         )  # fmt: skip
 
     def plan_sparse_attention(self, batch: Batch) -> AttendSelected:
-        def attend(queries: Tensor, cache: Tensor, spec: AttentionSpec, selected: Tensor) -> Tensor:
+        def attend(
+            queries: Tensor,
+            cache: Tensor,
+            spec: AttentionSpec,
+            selected: Tensor,
+            lse: Tensor | None = None,
+        ) -> Tensor:
             selects_all = int(batch.seq_lens.max()) <= selected.shape[1]
             sequences = batch if selects_all else sequence_per_token(batch, selected)
-            return self.plan_attention(sequences)(queries, cache, spec)
+            return self.plan_attention(sequences)(queries, cache, spec, None, lse)
 
         return as_one_call(attend)
 

@@ -16,6 +16,7 @@ struct attention {
     const int32_t *rows, *starts, *lengths, *table;
     size sequences, table_stride, block_bits, kv_heads, group, dims;
     size behind, ahead; /* how far a query sees */
+    size shard, shards; /* the cache holds the tokens shard, shard + shards and so on */
     size item_bytes;    /* of the cache: 4 for float32 and 2 for bfloat16 */
     size is_rounded;    /* whether queries and softmax weights are rounded to bfloat16 too */
     float scale, soft_cap;
@@ -26,6 +27,9 @@ struct softmax {
     floats peak, total;
     size first_seen, last_seen;
 };
+
+/* How many of a sequence's first `end` tokens the cache holds. Keys are counted among those. */
+INLINE size held_below(const struct attention *a, size end) { return (end + a->shards - 1 - a->shard) / a->shards; }
 
 /* The words of a query or a key as `multiply_block` takes it, in whole vectors of the cache. */
 INLINE size depth_of(const struct attention *a) {
@@ -125,7 +129,7 @@ INLINE floats weigh(const struct attention *a, struct softmax *softmax, words *w
 }
 
 /* Attend from `count` of a sequence's queries for one KV head, starting at its query `first`. */
-static void attend_job(const struct attention *a, float *output, const float *queries, const char *cache,
+static void attend_job(const struct attention *a, float *output, float *lse, const float *queries, const char *cache,
                        const float *sinks, size sequence, size kv_head, size first, size count) {
     size dims = a->dims, depth = depth_of(a), panels = count_of(dims, COLUMNS), offsets[count];
     size start = a->starts[sequence], length = a->lengths[sequence];
@@ -146,8 +150,8 @@ static void attend_job(const struct attention *a, float *output, const float *qu
         softmax[q] = (struct softmax){
             .peak = larger(splat(NO_PEAK), splat(sink)),
             .total = {sink > NO_PEAK},
-            .first_seen = max(cached + token - a->behind, 0),
-            .last_seen = min(cached + token + a->ahead, length - 1),
+            .first_seen = held_below(a, max(cached + token - a->behind, 0)),
+            .last_seen = held_below(a, min(cached + token + a->ahead + 1, length)) - 1,
         };
         const float *query = queries + offsets[q];
         for (size v = 0; v < depth / LANES; v++)
@@ -158,6 +162,7 @@ static void attend_job(const struct attention *a, float *output, const float *qu
     const int32_t *blocks = a->table + a->rows[sequence] * a->table_stride;
     const char *head = cache + kv_head * dims * a->item_bytes, *keys[KEYS];
     size first_key = softmax[0].first_seen, last_key = softmax[count - 1].last_seen;
+    if (first_key > last_key) return;
     locate_keys(a, keys, head, blocks, first_key / KEYS * KEYS, first_key, last_key);
     for (size base = first_key / KEYS * KEYS; base <= last_key; base += KEYS) {
         stage_keys(a, staged_keys, keys);
@@ -187,11 +192,12 @@ static void attend_job(const struct attention *a, float *output, const float *qu
     for (size q = 0; q < count; q++) {
         float share = 1 / total(softmax[q].total), *result = (float *)results[q];
         for (size d = 0; d < dims; d++) output[offsets[q] + d] = result[d] * share;
+        if (lse) lse[offsets[q] / dims] = softmax[q].peak[0] * to_bits(a) - log2f(share);
     }
 }
 
-/* `sinks` may be null. */
-void attend(struct worker *worker, const struct attention *a, float *output, const float *queries,
+/* `lse` and `sinks` may be null. */
+void attend(struct worker *worker, const struct attention *a, float *output, float *lse, const float *queries,
             const char *cache, const float *sinks) {
     size each = min(QUERIES, count_of(MAX_QUERY_VALUES, a->dims * BLOCK_ROWS) * BLOCK_ROWS);
     size first_jobs[a->sequences + 1], sequence = 0;
@@ -204,6 +210,6 @@ void attend(struct worker *worker, const struct attention *a, float *output, con
         size count = (a->starts[sequence + 1] - a->starts[sequence]) * a->group, parts = count_of(count, each);
         /* The last queries see the most keys, so they go first. */
         size own = job - first_jobs[sequence], first = (parts - 1 - own % parts) * each;
-        attend_job(a, output, queries, cache, sinks, sequence, own / parts, first, min(each, count - first));
+        attend_job(a, output, lse, queries, cache, sinks, sequence, own / parts, first, min(each, count - first));
     }
 }

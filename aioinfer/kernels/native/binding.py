@@ -18,7 +18,7 @@ _KERNELS = {
     "hyper_connect": (8, 0),
     "gated": (4, 2),
     "rope_and_cache": (13, 1),
-    "attend": (5, 0),
+    "attend": (6, 0),
     "adapt": (10, 0),
     "pack": (2, 0),
     "multiply": (4, 0),
@@ -30,7 +30,7 @@ _KERNELS = {
     "scan": (4, 0),
 }
 _STRUCTS = {
-    "attention": Struct("14q2f"),
+    "attention": Struct("16q2f"),
     "hyper_weights": Struct("7q2f"),
     "adapters": Struct("4q"),
     "matrix": Struct("4q"),

@@ -42,7 +42,6 @@ void rope_and_cache(struct worker *worker, float *queries, float *qkv, char *cac
                     size kv_heads, size dims, size pairs, size item_bytes, float eps) {
     size entry_size = 2 * kv_heads * dims;
     EACH_JOB(worker, token, tokens) {
-        if (slots[token] < 0) continue;
         size cosines = positions[token] * 2 * pairs, sines = cosines + pairs;
         float *x = qkv + token * (heads * dims + entry_size), *entry = x + heads * dims;
         for (size head = 0; head < heads + kv_heads; head++, x += dims) {
@@ -57,6 +56,7 @@ void rope_and_cache(struct worker *worker, float *queries, float *qkv, char *cac
             }
             for (size i = 2 * pairs; i < dims; i++) to[i] = x[i];
         }
+        if (slots[token] < 0) continue;
         void *slot = cache + slots[token] * entry_size * item_bytes;
         if (item_bytes == sizeof(float)) memcpy(slot, entry, entry_size * sizeof(float));
         else for (size i = 0; i < entry_size; i++) ((uint16_t *)slot)[i] = to_bfloat16(entry[i]);

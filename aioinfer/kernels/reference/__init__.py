@@ -7,6 +7,7 @@ from aioinfer.kernels.reference.adapters import plan_adapters
 from aioinfer.kernels.reference.attention import plan_attention
 from aioinfer.kernels.reference.compressed_attention import compressed_attention, rope_heads
 from aioinfer.kernels.reference.compression import compress_and_cache
+from aioinfer.kernels.reference.context_parallel import merge_attention, merge_candidates
 from aioinfer.kernels.reference.experts import fused_moe, route
 from aioinfer.kernels.reference.gated_residual import inject_and_norm, mix_streams
 from aioinfer.kernels.reference.hyper_connection import hyper_connect
@@ -38,6 +39,8 @@ __all__ = [
     "hyper_connect",
     "inject_and_norm",
     "look_up",
+    "merge_attention",
+    "merge_candidates",
     "mix_streams",
     "multiply",
     "norm_and_rotate",

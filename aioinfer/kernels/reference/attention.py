@@ -1,5 +1,6 @@
 """Paged attention by gathering. Sequences of similar size are padded to share one SDPA call."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -32,9 +33,13 @@ def plan_attention(batch: Batch) -> Attend:
     attention = PagedAttention(batch)
 
     def attend(
-        queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
+        queries: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        sinks: Tensor | None = None,
+        lse: Tensor | None = None,
     ) -> Tensor:
-        return attention.run(queries, cache, spec, sinks, queries.shape[2])
+        return attention.run(queries, cache, spec, sinks, queries.shape[2], lse)
 
     return attend
 
@@ -47,7 +52,13 @@ class PagedAttention:
         self._groups: dict[AttentionSpec, list[_Group]] = {}
 
     def run(
-        self, queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None, size: int
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        sinks: Tensor | None,
+        size: int,
+        lse: Tensor | None = None,
     ) -> Tensor:
         """`size` is a value's size. A cache of two dimensions holds MLA's latents."""
         if spec not in self._groups:
@@ -60,8 +71,13 @@ class PagedAttention:
                 keys, values = entries[:, None], entries[:, None, :, :size]
             else:
                 keys, values = entries.permute(2, 0, 3, 1, 4)
-            group_queries = queries[group.tokens]
-            output[group.tokens] = _attend(group_queries, keys, values, group.mask, spec, sinks)
+            operands = queries[group.tokens], keys, values, group.mask, spec, sinks
+            if lse is None:
+                output[group.tokens] = _attend(*operands)
+            else:
+                group_lse = lse[group.tokens]
+                output[group.tokens] = _attend_eagerly(*operands, group_lse)
+                lse[group.tokens] = group_lse
         return output
 
 
@@ -100,6 +116,7 @@ def _attend_eagerly(
     mask: Tensor | None,
     spec: AttentionSpec,
     sinks: Tensor | None,
+    lse: Tensor | None = None,
 ) -> Tensor:
     """Attention that SDPA cannot express. Scores are materialized, so it goes head by head."""
     heads, kv_heads = queries.shape[2], keys.shape[1]
@@ -112,6 +129,8 @@ def _attend_eagerly(
         if mask is not None:
             scores += mask[:, 0]
         weights = scores.softmax(-1)
+        if lse is not None:
+            lse[:, :, head] = scores.logsumexp(-1) / math.log(2)
         if sinks is not None:
             weights *= torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks[head])
         output[:, :, head] = weights.to(values.dtype) @ values[:, kv_head]
@@ -122,22 +141,27 @@ def _groups(batch: Batch, spec: AttentionSpec, dtype: torch.dtype) -> Iterator[_
     fields = batch.query_start_loc, batch.seq_lens, batch.rows
     starts, lengths, rows = (x.cpu().numpy().astype(np.int64) for x in fields)
     counts = np.diff(starts)
-    first_keys = np.maximum(lengths - counts + 1 - (spec.window or lengths), 0)
+    shard = batch.shard
+    # Keys are counted among those that the rank holds.
+    first_keys = shard.held_below(np.maximum(lengths - counts + 1 - (spec.window or lengths), 0))
+    end_keys = shard.held_below(lengths)
+    per_block = batch.block_size // shard.size
 
     def on_device(array: NDArray[np.generic]) -> Tensor:
         return torch.from_numpy(array).to(batch.tokens.device)
 
-    for members in _similar_sizes(counts, lengths - first_keys):
-        count, length, first_key = (x[members, None] for x in (counts, lengths, first_keys))
+    for members in _similar_sizes(counts, end_keys - first_keys):
+        count, length = counts[members, None], lengths[members, None]
+        first_key, end_key = first_keys[members, None], end_keys[members, None]
         offsets = np.minimum(np.arange(count.max()), count - 1)
-        key_positions = first_key + np.arange((length - first_key).max())
-        visible = _visible(length - count + offsets, key_positions, length, spec)
+        keys = first_key + np.arange((end_key - first_key).max())
+        visible = _visible(length - count + offsets, shard.entry(keys), length, spec)
 
-        index, offset = np.divmod(np.minimum(key_positions, length - 1), batch.block_size)
+        index, offset = np.divmod(np.minimum(keys, end_key - 1), per_block)
         blocks = batch.block_table[on_device(rows[members, None]), on_device(index)]
         yield _Group(
             tokens=on_device(starts[members, None] + offsets),
-            slots=blocks * batch.block_size + on_device(offset),
+            slots=blocks * per_block + on_device(offset),
             mask=None if visible.all() else torch.where(on_device(visible), 0, -np.inf).to(dtype),
         )
 
@@ -146,7 +170,7 @@ def _similar_sizes(counts: Ints, contexts: Ints) -> Iterator[Ints]:
     """Yield groups of sequences whose query and key counts are within a factor of two."""
     query_class = np.frexp(counts - 1)[1]
     key_class = np.frexp(np.maximum(contexts, _SHORT_CONTEXT) - 1)[1]
-    classes = np.where(counts > 0, query_class * 64 + key_class, -1)
+    classes = np.where((counts > 0) & (contexts > 0), query_class * 64 + key_class, -1)
     for size_class in np.unique(classes[classes >= 0]):
         members = np.flatnonzero(classes == size_class)
         max_members = max(1, _MAX_GROUP_KEYS // int(contexts[members].max()))

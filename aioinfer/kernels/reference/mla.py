@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels.batch import Batch
-from aioinfer.kernels.mla import AttendLatent, Parts, Select, selection_size
+from aioinfer.kernels.mla import AttendLatent, Parts, Select, expand_entries, selection_size
 from aioinfer.kernels.reference.attention import PagedAttention
 
 _MAX_SCORES = 1 << 25  # the most scores that the indexer holds at once, over all its heads
@@ -34,10 +34,10 @@ def rope_and_cache_latent(
     latent = keys.nope.float()
     if norm is not None:
         latent = F.rms_norm(latent, norm.shape, norm.float(), eps)
-    real = int(batch.query_start_loc[-1])
-    entries = torch.cat([latent, rotated(keys.rope[:, None])[:, 0]], -1)[:real]
+    entries = torch.cat([latent, rotated(keys.rope[:, None])[:, 0]], -1)
     largest = torch.finfo(cache.dtype).max  # torch's own cast may overflow to NaN or infinity
-    cache[batch.slot_mapping[:real]] = entries.clamp_(-largest, largest).to(cache.dtype)
+    is_held = batch.slot_mapping >= 0
+    cache[batch.slot_mapping[is_held]] = entries[is_held].clamp_(-largest, largest).to(cache.dtype)
     return torch.cat([queries.nope, rotated(queries.rope).to(queries.rope.dtype)], -1)
 
 
@@ -51,6 +51,7 @@ def plan_latent_attention(batch: Batch) -> AttendLatent:
         latent_dim: int,
         selected: Tensor | None = None,
         kv_b_proj: Tensor | None = None,
+        lse: Tensor | None = None,
     ) -> Tensor:
         # If no token has more keys than `top_k`, the selection is every key.
         if selected is None or int(batch.seq_lens.max()) <= selected.shape[1]:
@@ -59,11 +60,11 @@ def plan_latent_attention(batch: Batch) -> AttendLatent:
             attention = PagedAttention(sequence_per_token(batch, selected))
         spec = AttentionSpec(scale=scale)
         if kv_b_proj is None:
-            return attention.run(queries, cache, spec, None, latent_dim)
+            return attention.run(queries, cache, spec, None, latent_dim, lse)
         nope_dim = queries.shape[2] - (cache.shape[1] - latent_dim)
         absorbed = queries[..., :nope_dim].transpose(0, 1) @ kv_b_proj[:, :nope_dim]
         queries = torch.cat([absorbed.transpose(0, 1), queries[..., nope_dim:]], -1)
-        latents = attention.run(queries, cache, spec, None, latent_dim)
+        latents = attention.run(queries, cache, spec, None, latent_dim, lse)
         return (latents.transpose(0, 1) @ kv_b_proj[:, nope_dim:].mT).transpose(0, 1)
 
     return attend
@@ -73,10 +74,16 @@ def sequence_per_token(batch: Batch, selected: Tensor) -> Batch:
     """Express sparse attention as dense: each token is a sequence of its selected keys."""
     real = int(batch.query_start_loc[-1])
     rows = batch.rows.repeat_interleave(batch.query_start_loc.diff())
-    positions = torch.minimum(selected[:real], batch.positions[:real, None])
-    slots = batch.entry_slots(rows[:, None], positions)
+    shard = batch.shard
+    selected = selected[:real]
+    is_seen = selected <= batch.positions[:real, None]
+    if shard.size > 1:
+        is_seen &= selected % shard.size == shard.rank
+        is_seen, order = is_seen.sort(descending=True, stable=True)
+        selected = selected.gather(1, order) // shard.size
+    slots = batch.entry_slots(rows[:, None], selected * is_seen)
     starts = torch.arange(real + 1, dtype=torch.int32, device=slots.device)
-    lengths = (positions == selected[:real]).sum(1, dtype=torch.int32)
+    lengths = is_seen.sum(1, dtype=torch.int32)
     return Batch(
         batch.tokens, batch.positions, batch.slot_mapping, starts[:-1], starts, lengths, slots, 1
     )
@@ -87,32 +94,41 @@ def plan_indexer(batch: Batch) -> Select:
     sequences = list(zip(spans, batch.rows.tolist(), batch.seq_lens.tolist(), strict=True))
     device = batch.tokens.device
     tokens_per_entry = batch.tokens_per_entry
+    shard = batch.shard
 
     def select(
         queries: Tensor, weights: Tensor, cache: Tensor, top_k: int, *, expand: bool = False
     ) -> Tensor:
         tokens, heads, _ = queries.shape
         seen = (batch.positions[:, None] + 1) // tokens_per_entry
-        selected = torch.arange(top_k, dtype=torch.int32, device=device).repeat(tokens, 1)
+        # A token that sees at most top_k entries has no scores, and prefers the earliest entries.
+        entries = shard.entry(torch.arange(top_k, device=device))
+        candidates = ((-entries << 32) + entries).repeat(tokens, 1)
         for (start, end), row, length in sequences:
-            # The first token that sees over top_k entries.
             first = max(start, end - length + selection_size(top_k, tokens_per_entry))
             if first >= end:
                 continue
-            entries = length // tokens_per_entry
-            latest_first = torch.arange(entries - 1, -1, -1, device=device)
-            keys = cache.index_select(0, batch.entry_slots(row, latest_first)).float()
-            step = max(1, _MAX_SCORES // (heads * entries))
+            num_held = shard.held_below(length // tokens_per_entry)
+            held = torch.arange(max(num_held, top_k), device=device)
+            entries = shard.entry(held)
+            keys = cache.index_select(0, batch.entry_slots(row, held[:num_held])).float()
+            step = max(1, _MAX_SCORES // (heads * len(held)))
             for chunk in (slice(at, min(at + step, end)) for at in range(first, end, step)):
                 scores = (weights[chunk, None] @ (queries[chunk].float() @ keys.T).relu_())[:, 0]
-                scores.masked_fill_(latest_first >= seen[chunk], -torch.inf)
-                best = scores.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
-                selected[chunk] = latest_first[best].sort().values
-        if not expand:
-            return selected
-        with_unfinished = torch.cat([selected, seen.clamp(min=top_k)], 1)
-        offsets = torch.arange(tokens_per_entry, dtype=torch.int32, device=device)
-        positions = with_unfinished[..., None] * tokens_per_entry + offsets
-        return positions.flatten(1)[:, :-1].contiguous()
+                ordered = F.pad(_ordered(scores), (0, len(held) - num_held))
+                ranked = (ordered.masked_fill_(entries >= seen[chunk], -(2**31)) << 32) + entries
+                # Of the entries that a token does not see, the earliest fill up its candidates.
+                is_spare = (entries >= seen[chunk]) & (held >= top_k)
+                best = ranked.masked_fill(is_spare, -(2**63)).topk(top_k, sorted=False).indices
+                candidates[chunk] = ranked.gather(1, best.sort().values)
+        if shard.size > 1:
+            return candidates
+        return expand_entries(candidates.int(), batch) if expand else candidates.int()
 
     return select
+
+
+def _ordered(scores: Tensor) -> Tensor:
+    """Integers of 32 bits, as int64, that sort like the float32 scores."""
+    bits = scores.view(torch.int32).long()
+    return torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)

@@ -22,9 +22,15 @@ def norm_and_rotate(
 def plan_sparse_attention(batch: Batch) -> AttendSelected:
     dense = PagedAttention(batch)
 
-    def attend(queries: Tensor, cache: Tensor, spec: AttentionSpec, selected: Tensor) -> Tensor:
+    def attend(
+        queries: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        selected: Tensor,
+        lse: Tensor | None = None,
+    ) -> Tensor:
         selects_all = int(batch.seq_lens.max()) <= selected.shape[1]
         attention = dense if selects_all else PagedAttention(sequence_per_token(batch, selected))
-        return attention.run(queries, cache, spec, None, queries.shape[2])
+        return attention.run(queries, cache, spec, None, queries.shape[2], lse)
 
     return attend

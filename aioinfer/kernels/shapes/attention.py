@@ -1,6 +1,7 @@
 """Paged attention, and the kernel that fills its cache."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from aioinfer.checkpoint.spec import AttentionSpec
 from aioinfer.kernels import Kernels
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.shapes import KernelShape
+from aioinfer.kernels.shapes.context_parallel import attention_results, last_shard, lengthened
 
 # (new tokens, length): a decode that is split, one that is not, a short chunk and a long one.
 RAGGED = [(1, 300), (1, 5), (3, 40), (37, 150)]
@@ -27,16 +29,20 @@ class AttentionShape(KernelShape, frozen=True, kw_only=True):
     head_dim: int
     spec: AttentionSpec
     sinks: bool = False
+    shards: int = 1
+    """The ranks that share out the cache. `heads` counts the query heads of them all."""
 
     kernel = "plan_attention"
 
     def results(self, kernels: Kernels, cases: Cases) -> Iterator[Tensor]:
         window = self.spec.window and min(self.spec.window, _WINDOW)
-        yield self._attend(kernels, cases, RAGGED, 1, window)
+        yield from self._attend(kernels, cases, RAGGED, 1, window)
         if cases.pipelined:
-            yield self._attend(kernels, cases, DEEP, DEEP_COPIES, None)
-            yield self._attend(kernels, cases, SHORT_TURN, 1, None)
-            yield self._attend(kernels, cases, LARGE_STEP, 1, None)
+            yield from self._attend(
+                kernels, cases, lengthened(DEEP, self.shards), DEEP_COPIES, None
+            )
+            yield from self._attend(kernels, cases, lengthened(SHORT_TURN, self.shards), 1, None)
+            yield from self._attend(kernels, cases, LARGE_STEP, 1, None)
 
     def _attend(
         self,
@@ -45,14 +51,16 @@ class AttentionShape(KernelShape, frozen=True, kw_only=True):
         sequences: list[tuple[int, int]],
         copies: int,
         window: int | None,
-    ) -> Tensor:
+    ) -> Iterator[Tensor]:
+        shard = last_shard(self.shards)
         batch, cache = cases.batch(
-            sequences, self.kv_heads, self.head_dim, padding=2, copies=copies
+            sequences, self.kv_heads, self.head_dim, padding=2, copies=copies, shard=shard
         )
         queries = cases.normal(len(batch.tokens), self.heads, self.head_dim)
         sinks = cases.normal(self.heads, dtype=torch.float32, scale=3) if self.sinks else None
-        attend = kernels.plan_attention(batch)
-        return attend(queries, cache, replace(self.spec, window=window), sinks)[:-2]
+        spec = replace(self.spec, window=window)
+        attend = partial(kernels.plan_attention(batch), queries, cache, spec, sinks)
+        return attention_results(attend, queries, self.shards)
 
 
 class RopeAndCacheShape(KernelShape, frozen=True, kw_only=True):

@@ -1,6 +1,7 @@
 """Sparse attention over ordinary keys and values, and the queries of its indexer."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.mla import selection_size
 from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.shapes.compression import rotations
+from aioinfer.kernels.shapes.context_parallel import attention_results, last_shard
 
 
 class NormAndRotateShape(KernelShape, frozen=True, kw_only=True):
@@ -36,6 +38,7 @@ class SparseAttentionShape(KernelShape, frozen=True, kw_only=True):
     top_k: int
     tokens_per_entry: int
     """The indexer selects `top_k` runs of this many tokens, and the unfinished run."""
+    shards: int = 1
 
     kernel = "plan_sparse_attention"
 
@@ -50,11 +53,14 @@ class SparseAttentionShape(KernelShape, frozen=True, kw_only=True):
         # A large step attends densely to the first of these prompts, and to the second's start.
         large = [(100, min(width, 300) + 100), (width + 30, width + 30), *small]
         for sequences in [small, large] if cases.pipelined else [small]:
-            batch, cache = cases.batch(sequences, self.kv_heads, self.head_dim, padding=2)
+            batch, cache = cases.batch(
+                sequences, self.kv_heads, self.head_dim, padding=2, shard=last_shard(self.shards)
+            )
             queries = cases.normal(len(batch.tokens), self.heads, self.head_dim)
             spec = AttentionSpec(scale=self.head_dim**-0.5)
             selected = cases.ints([*self.selections(sequences), *[np.arange(width)] * 2])
-            yield kernels.plan_sparse_attention(batch)(queries, cache, spec, selected)[:-2]
+            attend = partial(kernels.plan_sparse_attention(batch), queries, cache, spec, selected)
+            yield from attention_results(attend, queries, self.shards)
 
     def selections(self, sequences: Sequence[tuple[int, int]]) -> Iterator[NDArray[np.integer]]:
         """For each new token, positions like an indexer's: runs that are spread evenly."""

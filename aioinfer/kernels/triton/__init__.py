@@ -4,6 +4,7 @@ from aioinfer.kernels.triton.adapters import plan_adapters
 from aioinfer.kernels.triton.attention import plan_attention
 from aioinfer.kernels.triton.compressed_attention import compressed_attention, rope_heads
 from aioinfer.kernels.triton.compression import compress_and_cache
+from aioinfer.kernels.triton.context_parallel import merge_attention, merge_candidates
 from aioinfer.kernels.triton.conv import plan_causal_conv1d
 from aioinfer.kernels.triton.experts import fused_moe
 from aioinfer.kernels.triton.gated_residual import inject_and_norm, mix_streams
@@ -34,6 +35,8 @@ __all__ = [
     "hyper_connect",
     "inject_and_norm",
     "look_up",
+    "merge_attention",
+    "merge_candidates",
     "mix_streams",
     "multiply",
     "norm_and_rotate",

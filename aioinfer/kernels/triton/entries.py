@@ -16,8 +16,11 @@ def row_of(token, rows, starts, sequences):
 
 
 @triton.jit
-def entry_slots_of(blocks, entries, block_bits, RATIO: tl.constexpr):
+def entry_slots_of(
+    blocks, entries, block_bits, RATIO: tl.constexpr, shard=0, SHARDS: tl.constexpr = 1
+):
     """`Batch.entry_slots`, given a sequence's row of the block table and `tokens_per_entry`."""
-    per_block = tl.maximum((1 << block_bits) // RATIO, 1)
-    block = tl.load(blocks + ((entries * RATIO + (RATIO - 1)) >> block_bits))
+    per_block = tl.maximum((1 << block_bits) // (RATIO * SHARDS), 1)
+    among_all = entries * SHARDS + shard if SHARDS > 1 else entries
+    block = tl.load(blocks + ((among_all * RATIO + (RATIO - 1)) >> block_bits))
     return (block * per_block + (entries & (per_block - 1))).to(tl.int64)

@@ -161,6 +161,7 @@ class _LatentAttention:
         latent_dim: int,
         selected: Tensor | None = None,
         kv_b_proj: Tensor | None = None,
+        lse: Tensor | None = None,
     ) -> Tensor:
         if selected is not self._selected:
             batch = self._batch if selected is None else sequence_per_token(self._batch, selected)
@@ -168,7 +169,7 @@ class _LatentAttention:
             self._attention = PagedAttention(batch, self._trial)
         spec = AttentionSpec(scale=scale)
         if kv_b_proj is None:
-            return self._attention.run(queries, cache, spec, None, 1, latent_dim)
+            return self._attention.run(queries, cache, spec, None, 1, latent_dim, lse=lse)
 
         queries = queries.contiguous()
         heads, key_and_value, _ = kv_b_proj.shape
@@ -179,10 +180,10 @@ class _LatentAttention:
         is_absorbed = None if prompts is None else prompts.is_absorbed
 
         absorbed = multiply_heads(queries, kv_b_proj[:, :nope_dim].mT, is_absorbed)
-        latents = attention.run(absorbed, cache, spec, None, 1, latent_dim)
+        latents = attention.run(absorbed, cache, spec, None, 1, latent_dim, lse=lse)
         values = multiply_heads(latents, kv_b_proj[:, nope_dim:], is_absorbed)
         if prompts is not None:
-            prompts.attend(queries, cache, kv_b_proj, scale, values)
+            prompts.attend(queries, cache, kv_b_proj, scale, values, lse)
         return values
 
     def _split_off_long_prompts(
@@ -208,22 +209,29 @@ def sequence_per_token(batch: Batch, selected: Tensor) -> Batch:
         _list_selected_slots, (tokens,),
         selected, batch.positions, batch.rows, batch.query_start_loc, batch.block_table,
         slots, rows, starts, lengths,
-        len(batch.rows), batch.block_table.stride(0), batch.block_size.bit_length() - 1,
-        TOP_K=top_k, BLOCK=power_of_two(top_k),
+        len(batch.rows), batch.block_table.stride(0), batch.held_block_bits, batch.shard.rank,
+        TOP_K=top_k, SHARDS=batch.shard.size, BLOCK=power_of_two(top_k),
     )  # fmt: skip
     return Batch(batch.tokens, batch.positions, batch.slot_mapping, rows, starts, lengths, slots, 1)
 
 
-@triton.jit(do_not_specialize=["sequences", "table_stride", "block_bits"])
+@triton.jit(do_not_specialize=["sequences", "table_stride", "block_bits", "shard"])
 def _list_selected_slots(
     selected, positions, rows, starts, table, slots, new_rows, new_starts, new_lengths,
-    sequences, table_stride, block_bits, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+    sequences, table_stride, block_bits, shard,
+    TOP_K: tl.constexpr, SHARDS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token, real = tl.program_id(0), tl.load(starts + sequences)
     choice = tl.arange(0, BLOCK)
     at = token.to(tl.int64) * TOP_K + choice
     chosen = tl.load(selected + at, choice < TOP_K, other=0)
     seen = (choice < TOP_K) & (chosen <= tl.load(positions + token))
+    listed = choice < TOP_K
+    if SHARDS > 1:  # list only the keys that the rank holds, with no gaps
+        seen &= chosen % SHARDS == shard
+        chosen //= SHARDS
+        at = token.to(tl.int64) * TOP_K + tl.cumsum(seen.to(tl.int32), 0) - 1
+        listed = seen
     tl.store(new_rows + token, token)
     tl.store(new_lengths + token, tl.sum(seen.to(tl.int32), 0))
     tl.store(new_starts + token + 1, tl.minimum(token + 1, real))
@@ -232,4 +240,4 @@ def _list_selected_slots(
     if token < real:
         blocks = table + row_of(token, rows, starts, sequences) * table_stride
         chosen = tl.where(seen, chosen, 0)
-        tl.store(slots + at, slots_of(blocks, chosen, block_bits), choice < TOP_K)
+        tl.store(slots + at, slots_of(blocks, chosen, block_bits), listed)

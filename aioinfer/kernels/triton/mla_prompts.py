@@ -7,6 +7,8 @@ A graph cannot know how long the contexts will be. So the prompts' contexts are 
 the device, and processed in a fixed number of passes. Each pass expands as many keys as the scratch
 holds, and attends to them. A pass with no keys ends at once. A prompt that does not fit in the
 passes keeps the absorbed form.
+
+With a sharded cache, only the rank's own keys are expanded, and keys are counted among those.
 """
 
 from dataclasses import replace
@@ -29,6 +31,7 @@ from aioinfer.kernels.triton.attention import (
 )
 from aioinfer.kernels.triton.float8 import FIRST_TO_CONVERT, as_stored
 from aioinfer.kernels.triton.launch import blocks_of, launch
+from aioinfer.kernels.triton.shards import held_below, last_held
 from aioinfer.kernels.triton.tiling import Gpu, Tile, gpu_of, padded
 
 MAX_PASSES = 16  # each pass costs two launches per layer, even when it has no keys
@@ -63,7 +66,7 @@ class LongPrompts:
         self._gpu = gpu_of(batch.tokens.device)
 
         longest = max(tokens, batch.block_table.shape[1] * batch.block_size)
-        needed = blocks_of(longest, _TILE.value)
+        needed = blocks_of(longest, _TILE.value * batch.shard.size)
         room = MAX_EXPANDED_BYTES // (_TILE.value * sizes.expanded * itemsize)
         self._pass_tiles = max(1, min(needed, room))
         self._passes = min(MAX_PASSES, 1 + blocks_of(needed, self._pass_tiles))
@@ -84,19 +87,26 @@ class LongPrompts:
             batch.rows, batch.query_start_loc, batch.seq_lens,
             self._jobs, self._key_tiles, self.is_absorbed, self.others.seq_lens,
             sequences, sizes.min_expanded_tokens, busy_tokens, self._passes * self._pass_tiles,
-            BLOCK=512,
+            batch.shard.rank, SHARDS=batch.shard.size, BLOCK=512,
         )  # fmt: skip
 
     def attend(
-        self, queries: Tensor, cache: Tensor, kv_b_proj: Tensor, scale: float, output: Tensor
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        kv_b_proj: Tensor,
+        scale: float,
+        output: Tensor,
+        lse: Tensor | None = None,
     ) -> None:
-        """Write the long prompts' rows of `output`."""
+        """Write the long prompts' rows of `output`, and of `lse` if it is given."""
         batch, sizes, tile, gpu = self._batch, self._sizes, self._tile, self._gpu
         keys = self._pass_tiles * _TILE.value
         width = sizes.heads * (sizes.nope + sizes.value)
         expanded = queries.new_empty((keys, width))
         rope_keys = queries.new_empty((keys, sizes.rope))
-        lse = queries.new_empty(queries.shape[:2], dtype=torch.float32)
+        if lse is None:
+            lse = queries.new_empty(queries.shape[:2], dtype=torch.float32)
         stored, mantissa = as_stored(cache)
         programs = min((len(self._jobs) - 1) * sizes.heads, _WAVES * gpu.processors)
         for pass_index in range(self._passes):
@@ -105,7 +115,7 @@ class LongPrompts:
                 _expand_latents, (2 * gpu.processors,),
                 self._key_tiles, batch.block_table, stored, kv_b_proj, expanded, rope_keys,
                 first_tile, self._pass_tiles,
-                batch.block_table.stride(0), batch.block_size.bit_length() - 1,
+                batch.block_table.stride(0), batch.held_block_bits,
                 LATENT_DIM=sizes.latent, ROPE_DIM=sizes.rope, ROPE_DIMS=padded(sizes.rope),
                 WIDTH=width, OUTPUTS=128, DEPTH=gcd(sizes.latent, 64),
                 FLOAT8=mantissa, CONVERTS=gpu.capability >= FIRST_TO_CONVERT,
@@ -114,7 +124,7 @@ class LongPrompts:
             launch(
                 _attend_expanded, (programs,),
                 self._jobs, queries, expanded, rope_keys, output, lse,
-                first_tile, self._pass_tiles, scale,
+                first_tile, self._pass_tiles, scale, batch.shard.rank, SHARDS=batch.shard.size,
                 HEADS=sizes.heads, BAND=gcd(sizes.heads, _BAND),
                 NOPE_DIM=sizes.nope, NOPE_DIMS=padded(sizes.nope),
                 ROPE_DIM=sizes.rope, ROPE_DIMS=padded(sizes.rope),
@@ -124,18 +134,20 @@ class LongPrompts:
 
 
 @triton.jit
-def _tiles_if_long(starts, lengths, index, live, min_tokens, busy_tokens):
+def _tiles_if_long(
+    starts, lengths, index, live, min_tokens, busy_tokens, shard, SHARDS: tl.constexpr
+):
     """Return each sequence's tiles of new tokens and of keys. Only a long prompt has any."""
     count = tl.load(starts + index + 1, live, other=0) - tl.load(starts + index, live, other=0)
-    length = tl.load(lengths + index, live, other=0)
+    length = held_below(tl.load(lengths + index, live, other=0), shard, SHARDS)
     is_long = (count >= min_tokens) & ((count >= busy_tokens) | (length <= _SHORT_CONTEXT))
     return tl.where(is_long, tl.cdiv(count, _TILE), 0), tl.where(is_long, tl.cdiv(length, _TILE), 0)
 
 
-@triton.jit(do_not_specialize=["sequences", "min_tokens", "busy_tokens", "room"])
+@triton.jit(do_not_specialize=["sequences", "min_tokens", "busy_tokens", "room", "shard"])
 def _choose_prompts(
     rows, starts, lengths, jobs, key_tiles, is_absorbed, absorbed_lengths,
-    sequences, min_tokens, busy_tokens, room, BLOCK: tl.constexpr,
+    sequences, min_tokens, busy_tokens, room, shard, SHARDS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each program lists one sequence's jobs and key tiles, after the earlier sequences'."""
     seq, lane = tl.program_id(0), tl.arange(0, BLOCK)
@@ -143,14 +155,14 @@ def _choose_prompts(
     for base in range(0, seq, BLOCK):
         earlier = base + lane
         jobs_each, tiles_each = _tiles_if_long(
-            starts, lengths, earlier, earlier < seq, min_tokens, busy_tokens
+            starts, lengths, earlier, earlier < seq, min_tokens, busy_tokens, shard, SHARDS
         )
         fits = wanted + tl.cumsum(tiles_each, 0) <= room
         wanted += tl.sum(tiles_each, 0)
         first_job += tl.sum(tl.where(fits, jobs_each, 0), 0)
         first_tile += tl.sum(tl.where(fits, tiles_each, 0), 0)
     seq_jobs, seq_tiles = _tiles_if_long(
-        starts, lengths, seq, seq < sequences, min_tokens, busy_tokens
+        starts, lengths, seq, seq < sequences, min_tokens, busy_tokens, shard, SHARDS
     )
     seq_jobs = tl.where(wanted + seq_tiles <= room, seq_jobs, 0)
     seq_tiles = tl.where(seq_jobs > 0, seq_tiles, 0)
@@ -175,7 +187,7 @@ def _choose_prompts(
         tile, live = key_tiles + (1 + first_tile + base + lane) * _FIELDS, base + lane < seq_tiles
         tl.store(tile, row, live)
         tl.store(tile + 1, (base + lane) * _TILE, live)
-        tl.store(tile + 2, length, live)
+        tl.store(tile + 2, held_below(length, shard, SHARDS), live)
 
 
 @triton.jit(do_not_specialize=["first_tile", "pass_tiles", "table_stride", "block_bits"])
@@ -212,10 +224,11 @@ def _expand_latents(
         tl.store(expanded + index * WIDTH + output[None, :], total, output[None, :] < WIDTH)
 
 
-@triton.jit(do_not_specialize=["first_tile", "pass_tiles"])
+@triton.jit(do_not_specialize=["first_tile", "pass_tiles", "shard"])
 def _attend_expanded(
-    jobs, queries, expanded, rope_keys, output, lse, first_tile, pass_tiles, scale,
-    HEADS: tl.constexpr, BAND: tl.constexpr, NOPE_DIM: tl.constexpr, NOPE_DIMS: tl.constexpr,
+    jobs, queries, expanded, rope_keys, output, lse, first_tile, pass_tiles, scale, shard,
+    SHARDS: tl.constexpr, HEADS: tl.constexpr, BAND: tl.constexpr,
+    NOPE_DIM: tl.constexpr, NOPE_DIMS: tl.constexpr,
     ROPE_DIM: tl.constexpr, ROPE_DIMS: tl.constexpr,
     VALUE_DIM: tl.constexpr, VALUE_DIMS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -233,7 +246,9 @@ def _attend_expanded(
         token, count, position = tl.load(job), tl.load(job + 1), tl.load(job + 2)
         origin = (first_tile - tl.load(job + 3)) * _TILE  # the position of the scratch's first key
         first_key = tl.maximum(origin, 0)
-        end_key = tl.minimum(position + count, origin + pass_tiles * _TILE)
+        end_key = tl.minimum(
+            held_below(position + count, shard, SHARDS), origin + pass_tiles * _TILE
+        )
         if first_key < end_key:
             offset = tl.arange(0, ROWS)
             index = (tl.minimum(token + offset, token + count - 1) * HEADS + head).to(tl.int64)
@@ -252,8 +267,8 @@ def _attend_expanded(
                 k_rope = load_entries(rope_key, TYPE, ROPE_DIM, ROPE_DIMS, None, False)
                 v = load_entries(entry + NOPE_DIM, TYPE, VALUE_DIM, VALUE_DIMS, None, False)
                 scores = tl.dot(q, tl.trans(k), tl.dot(q_rope, tl.trans(k_rope)))
-                if start + KEYS - 1 > position:
-                    seen = key[None, :] <= position + offset[:, None]
+                if start + KEYS - 1 > last_held(position, shard, SHARDS):
+                    seen = key[None, :] <= last_held(position + offset[:, None], shard, SHARDS)
                     scores = tl.where(seen, scores, -float("inf"))
                 row_max, row_sum, acc = softmax_step(
                     scores, v, row_max, row_sum, acc, LOG2_E * scale

@@ -16,15 +16,21 @@ from aioinfer.kernels import Attend
 from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.triton.float8 import FIRST_TO_CONVERT, as_stored, widen
 from aioinfer.kernels.triton.launch import launch, power_of_two
+from aioinfer.kernels.triton.shards import held_below
 from aioinfer.kernels.triton.tiling import gpu_of
 
 _TILE_VALUES = 4096  # keys in a tile, times their size
 _LOWEST = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def plan_attention(batch: Batch) -> Attend:
     def attend(
-        queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
+        queries: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        sinks: Tensor | None = None,
+        lse: Tensor | None = None,
     ) -> Tensor:
         tokens, heads, head_dim = queries.shape
         output = queries.new_empty(queries.shape)
@@ -32,10 +38,11 @@ def plan_attention(batch: Batch) -> Attend:
         dims = power_of_two(head_dim)
         launch(
             _simple_attention, (tokens * heads,),
-            queries.contiguous(), stored, sinks, output,
+            queries.contiguous(), stored, sinks, output, lse,
             batch.rows, batch.query_start_loc, batch.seq_lens, batch.block_table,
-            len(batch.rows), batch.block_table.stride(0), int(math.log2(batch.block_size)),
-            spec.behind, spec.ahead, spec.scale, spec.soft_cap,
+            len(batch.rows), batch.block_table.stride(0), batch.held_block_bits,
+            batch.shard.rank, spec.behind, spec.ahead, spec.scale, spec.soft_cap,
+            SHARDS=batch.shard.size,
             HEADS=heads, KV_HEADS=cache.shape[2], SLOT=cache.stride(0), HEAD_DIM=head_dim,
             DIMS=dims, KEYS=min(64, _TILE_VALUES // dims), FLOAT8=mantissa,
             CONVERTS=gpu_of(queries.device).capability >= FIRST_TO_CONVERT, num_stages=1,
@@ -45,10 +52,13 @@ def plan_attention(batch: Batch) -> Attend:
     return attend
 
 
-@triton.jit(do_not_specialize=["sequences", "table_stride", "block_bits", "behind", "ahead"])
+@triton.jit(
+    do_not_specialize=["sequences", "table_stride", "block_bits", "shard", "behind", "ahead"]
+)
 def _simple_attention(
-    queries, cache, sinks, output, rows, starts, lengths, table,
-    sequences, table_stride, block_bits, behind, ahead, scale, soft_cap,
+    queries, cache, sinks, output, lse, rows, starts, lengths, table,
+    sequences, table_stride, block_bits, shard, behind, ahead, scale, soft_cap,
+    SHARDS: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SLOT: tl.constexpr, HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr, KEYS: tl.constexpr, FLOAT8: tl.constexpr, CONVERTS: tl.constexpr,
 ):  # fmt: skip
@@ -58,8 +68,8 @@ def _simple_attention(
     sequence = _sequence_of(token, starts, sequences)
     length = tl.load(lengths + sequence)
     position = length - tl.load(starts + sequence + 1) + token
-    first_key = tl.maximum(position - behind, 0)
-    end_key = tl.minimum(position + ahead + 1, length)
+    first_key = held_below(tl.maximum(position - behind, 0), shard, SHARDS)
+    end_key = held_below(tl.minimum(position + ahead + 1, length), shard, SHARDS)
     blocks = table + tl.load(rows + sequence).to(tl.int64) * table_stride
     cache += head // (HEADS // KV_HEADS) * HEAD_DIM
 
@@ -92,6 +102,8 @@ def _simple_attention(
     if sinks is not None:
         row_sum += tl.exp(tl.load(sinks + head) - row_max)
     tl.store(output + offs, acc / row_sum, dim < HEAD_DIM)
+    if lse is not None:
+        tl.store(lse + tl.program_id(0), row_max * _LOG2_E + tl.log2(row_sum))
 
 
 @triton.jit

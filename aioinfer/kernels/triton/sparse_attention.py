@@ -77,14 +77,22 @@ def plan_sparse_attention(batch: Batch) -> AttendSelected:
         is_dense = batch.positions < lengths[sequences.clamp_(max=len(lengths) - 1)]
         return PagedAttention(replace(batch, seq_lens=lengths)), is_dense
 
-    def attend(queries: Tensor, cache: Tensor, spec: AttentionSpec, selected: Tensor) -> Tensor:
+    def attend(
+        queries: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        selected: Tensor,
+        lse: Tensor | None = None,
+    ) -> Tensor:
         kv_heads, head_dim = cache.shape[2:]
         by_token = sequence_per_token(batch, selected)
         output = None
         if len(queries) >= MIN_DENSE_TOKENS:
             dense, is_dense = plan_dense(selected.shape[1])
-            output = dense.run(queries, cache, spec, None, kv_heads, head_dim)
+            output = dense.run(queries, cache, spec, None, kv_heads, head_dim, lse=lse)
             by_token.seq_lens.masked_fill_(is_dense, 0)
-        return PagedAttention(by_token).run(queries, cache, spec, None, kv_heads, head_dim, output)
+        return PagedAttention(by_token).run(
+            queries, cache, spec, None, kv_heads, head_dim, output, lse
+        )
 
     return attend

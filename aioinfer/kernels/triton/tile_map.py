@@ -4,6 +4,8 @@ A job is the work of one program: some consecutive tokens of one sequence agains
 keys. A sequence with few new tokens makes short jobs, and any other makes long jobs, which have a
 taller tile. If a sequence holds more than a fair share of its kind's work, its keys are split into
 pieces (flash decoding). Each piece writes a partial result, and merge jobs combine those.
+
+With a sharded cache, a job's range still counts all keys, but work counts one shard's.
 """
 
 from dataclasses import dataclass
@@ -74,7 +76,8 @@ def map_tiles(batch: Batch, cut: Cut) -> TileMap:
         _map_tiles, (1,),
         batch.rows, batch.query_start_loc, batch.seq_lens, *lists,
         sequences, cut.behind, cut.ahead, cut.short_shares, cut.long_shares,
-        SHORT=cut.short_tokens, LONG=cut.long_tokens, BLOCK=256, num_warps=8,
+        SHORT=cut.short_tokens, LONG=cut.long_tokens, SHARDS=batch.shard.size,
+        BLOCK=256, num_warps=8,
     )  # fmt: skip
     return TileMap(lists[0], lists[1], lists[2], partial_tokens)
 
@@ -105,7 +108,7 @@ def _write(jobs, index, live, fields):
 
 
 @triton.jit
-def _read_sequences(starts, lengths, index, sequences, behind):
+def _read_sequences(starts, lengths, index, sequences, behind, SHARDS: tl.constexpr):
     """Return the sequences' first tokens, numbers of tokens, lengths, and numbers of seen keys.
 
     A sequence of length 0 is left to another kernel, and gets no jobs.
@@ -114,7 +117,7 @@ def _read_sequences(starts, lengths, index, sequences, behind):
     count = tl.load(starts + index + 1, index < sequences, other=0) - start
     length = tl.load(lengths + index, count > 0, other=0)
     count = tl.minimum(count, length)
-    return start, count, length, length - tl.maximum(length - count - behind, 0)
+    return start, count, length, tl.cdiv(length - tl.maximum(length - count - behind, 0), SHARDS)
 
 
 @triton.jit
@@ -131,12 +134,14 @@ def _fair_share(work, shares, min_share):
 @triton.jit(do_not_specialize=["sequences", "behind", "ahead", "short_shares", "long_shares"])
 def _map_tiles(
     rows, starts, lengths, short, long, merges, sequences, behind, ahead, short_shares, long_shares,
-    SHORT: tl.constexpr, LONG: tl.constexpr, BLOCK: tl.constexpr,
+    SHORT: tl.constexpr, LONG: tl.constexpr, SHARDS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     short_work, long_work = tl.zeros([BLOCK], tl.int64), tl.zeros([BLOCK], tl.int64)
     for base in range(0, sequences, BLOCK):
         index = base + tl.arange(0, BLOCK)
-        start, count, length, keys = _read_sequences(starts, lengths, index, sequences, behind)
+        start, count, length, keys = _read_sequences(
+            starts, lengths, index, sequences, behind, SHARDS
+        )
         short_work += tl.where(count <= _FEW_TOKENS, tl.cdiv(count, SHORT), 0).to(tl.int64) * keys
         long_work += tl.where(count > _FEW_TOKENS, tl.cdiv(count, LONG), 0).to(tl.int64) * keys
     short_share = _fair_share(short_work, short_shares, _MIN_SHORT_PIECE)
@@ -145,7 +150,9 @@ def _map_tiles(
     shorts, longs, merged, parts = 0, 0, 0, 0
     for base in range(0, sequences, BLOCK):
         index = base + tl.arange(0, BLOCK)
-        start, count, length, keys = _read_sequences(starts, lengths, index, sequences, behind)
+        start, count, length, keys = _read_sequences(
+            starts, lengths, index, sequences, behind, SHARDS
+        )
         row = tl.load(rows + index, count > 0, other=0)
         is_short = count <= _FEW_TOKENS
         # An SM holds one long job at a time, so one piece too many would cost a whole wave.
@@ -156,9 +163,11 @@ def _map_tiles(
 
         few, many = tl.where(is_short, count, 0), tl.where(is_short, 0, count)
         shorts = _add_jobs(
-            short, shorts, row, start, few, length, pieces, part, behind, ahead, SHORT
+            short, shorts, row, start, few, length, pieces, part, behind, ahead, SHORT, SHARDS
         )
-        longs = _add_jobs(long, longs, row, start, many, length, pieces, part, behind, ahead, LONG)
+        longs = _add_jobs(
+            long, longs, row, start, many, length, pieces, part, behind, ahead, LONG, SHARDS
+        )
 
         tiles = tl.cdiv(split_tokens, SHORT)
         first, merged = _places(tiles, merged)
@@ -174,8 +183,9 @@ def _map_tiles(
 
 @triton.jit
 def _add_jobs(
-    jobs, used, row, start, count, length, pieces, part, behind, ahead, TOKENS: tl.constexpr
-):
+    jobs, used, row, start, count, length, pieces, part, behind, ahead,
+    TOKENS: tl.constexpr, SHARDS: tl.constexpr,
+):  # fmt: skip
     """Write a job for each tile and piece of each sequence. Return the list's new length."""
     tiles = tl.cdiv(count, TOKENS)
     first, used = _places(tiles * pieces, used)
@@ -187,7 +197,9 @@ def _add_jobs(
         held, position = tl.minimum(count - done, TOKENS), length - count + done
         first_key = tl.maximum(position - behind, 0)
         end_key = tl.minimum(position + held + ahead, length)
-        size = tl.cdiv(end_key - first_key, pieces * 64) * 64  # whole tiles of keys
+        size = tl.cdiv(end_key - first_key, pieces * (64 * SHARDS)) * (
+            64 * SHARDS
+        )  # whole tiles of keys
         first_key += piece * size
         fields = (
             row, start + done, held, position, first_key, tl.minimum(first_key + size, end_key),
