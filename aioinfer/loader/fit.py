@@ -1,10 +1,13 @@
 """Refuses a model that cannot fit before any of it is read, and says what would."""
 
+import logging
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
+import msgspec
 import psutil
 
 from aioinfer.base.units import GIB, ITEM_BYTES, gib
@@ -14,15 +17,22 @@ from aioinfer.kernels.mla import MAX_EXPANDED_BYTES
 from aioinfer.kernels.native.binding import bind
 from aioinfer.kernels.quantized import SCRATCH_BYTES
 from aioinfer.kernels.shapes import KernelShape
+from aioinfer.kernels.shapes.attention import AttentionShape
 from aioinfer.kernels.shapes.mla import LatentAttentionShape
 from aioinfer.kernels.shapes.products import QuantizedProductShape
+from aioinfer.kernels.shapes.sparse_attention import SparseAttentionShape
 from aioinfer.layers.lora import columns_for
+from aioinfer.loader.context_parallel import ShardableCaches
 from aioinfer.loader.memory import Precision, step_bytes, wanted_limits
 from aioinfer.models.network import ModelSpec
 from aioinfer.models.registry import manifest_of
 from aioinfer.specs.cache import CacheSpec, PagedSpec
 from aioinfer.specs.messages import Limits
 from aioinfer.specs.parallel import ParallelState
+
+log = logging.getLogger(__name__)
+
+_MIN_DCP_GAIN = 1.25  # times the tokens, for -dcp to be worth its transfers
 
 
 class _Budget(NamedTuple):
@@ -88,7 +98,11 @@ class Fit:
                 f"The model does not fit: its n-gram tables take {gib(self._host_bytes)} of host "
                 f"memory, and this host has {gib(total)}. Try a checkpoint with quantized tables."
             )
-        budget = self._tightest(config.tensor_parallel_size, self._memory)
+        tp_size = config.tensor_parallel_size
+        dcp_size = config.decode_context_parallel_size
+        if dcp_size > 1:
+            self._shardable.require(tp_size, dcp_size)
+        budget = self._tightest(tp_size, dcp_size, self._memory)
         tokens = budget.tokens
         needed = config.max_model_len or min(self._spec.max_length, 256)
         numbers = (
@@ -101,14 +115,23 @@ class Fit:
             numbers += f", with {gib(self._host_bytes)} of n-gram tables in host memory"
         if tokens >= needed and self._spec.encoder:
             return numbers
+        larger_dcp_size, sharded_tokens = self._with_largest_dcp(budget)
         if tokens >= needed:
-            return f"{numbers}, which leaves room for up to {tokens:,} tokens of KV cache"
+            numbers += f", which leaves room for up to {tokens:,} tokens of KV cache"
+            if sharded_tokens < _MIN_DCP_GAIN * tokens:
+                return numbers
+            advice = (
+                f"Several ranks hold the same KV cache. With -dcp {larger_dcp_size} they share it "
+                f"out, and it has room for {sharded_tokens / tokens:.1f} times the tokens"
+            )
+            log.info("%s.", advice)
+            return f"{numbers}. {advice}"
 
-        remedies = []
+        remedies = [f"-dcp {larger_dcp_size}"] if sharded_tokens >= needed else []
         if tokens >= 512:  # rounded well down, since this is only an estimate
             remedies.append(f"--max-model-len {1 << ((tokens * 3 // 4).bit_length() - 1)}")
-        if self._on_gpu and (size := self._smallest_tensor_size(needed)):
-            remedies.append(f"-tp {size}")
+        if self._on_gpu and (flags := self._smallest_layout(needed)):
+            remedies.append(flags)
         if self._lacks_compiler:
             remedies.append("a working C compiler, with which weights are kept in 16 bits")
         if adapters:
@@ -120,6 +143,23 @@ class Fit:
             f"The model does not fit: {numbers}, and {needed} tokens of KV cache take "
             f"{gib(cache)}. Try {', or '.join(remedies or ['a smaller model'])}."
         )
+
+    @cached_property
+    def _shardable(self) -> ShardableCaches:
+        return ShardableCaches(self._spec)
+
+    def _with_largest_dcp(self, tightest: _Budget) -> tuple[int, int]:
+        """The largest -dcp that the model can use, and the tokens that the rank then holds."""
+        config = self._config
+        tp_size = config.tensor_parallel_size
+        dcp_size = self._shardable.largest_dcp_size(tp_size) if tp_size > 1 else 1
+        if dcp_size == config.decode_context_parallel_size:
+            return dcp_size, tightest.tokens
+        stages = config.pipeline_parallel_size
+        # With stages, another one may then be the tightest.
+        ranks = range(tightest.rank % tp_size, config.world_size, tp_size)
+        places = (ParallelState(rank, tp_size, stages, dcp_size=dcp_size) for rank in ranks)
+        return dcp_size, min(self._budget(each, self._memory).tokens for each in places)
 
     def _host_table_bytes(self) -> int:
         """The tables that stay in this host's memory. All replicas on the host share them."""
@@ -135,20 +175,26 @@ class Fit:
             for rank in ranks
         )
 
-    def _tightest(self, tp_size: int, memory: Sequence[int]) -> _Budget:
+    def _tightest(self, tp_size: int, dcp_size: int, memory: Sequence[int]) -> _Budget:
         stages = self._config.pipeline_parallel_size
-        ranks = (ParallelState(rank, tp_size, stages) for rank in range(tp_size * stages))
+        ranks = (
+            ParallelState(rank, tp_size, stages, dcp_size=dcp_size)
+            for rank in range(tp_size * stages)
+        )
         return min((self._budget(each, memory) for each in ranks), key=_tightness)
 
-    def _smallest_tensor_size(self, needed: int) -> int | None:
+    def _smallest_layout(self, needed: int) -> str | None:
+        """The flags for the smallest larger -tp that fits, with -dcp only if it needs that."""
         stages = self._config.pipeline_parallel_size
         for size in (2, 4, 8, 16, 32, 64):
+            if size <= self._config.tensor_parallel_size:
+                continue
             memory = [max(self._memory) - GIB] * (size * stages)  # less NCCL's buffers
             try:
-                if size > self._config.tensor_parallel_size and (
-                    self._tightest(size, memory).tokens >= needed
-                ):
-                    return size
+                for dcp_size in sorted({1, self._shardable.largest_dcp_size(size)}):
+                    if self._tightest(size, dcp_size, memory).tokens >= needed:
+                        is_unchanged = dcp_size == self._config.decode_context_parallel_size == 1
+                        return f"-tp {size}" if is_unchanged else f"-tp {size} -dcp {dcp_size}"
             except ConfigError:  # the model cannot be sharded over so many ranks
                 break
         return None
@@ -156,7 +202,8 @@ class Fit:
     def _budget(self, parallel: ParallelState, memory: Sequence[int]) -> _Budget:
         config = self._config
         spec = self._spec
-        limits = self._limits
+        block_size = config.block_size * parallel.dcp_size
+        limits = msgspec.structs.replace(self._limits, block_size=block_size)
         precision = self._precision
         manifest = manifest_of(spec, parallel, precision.activations, precision.cache)
         share_of_host = (min(memory) - self._host_bytes) // config.devices_per_host
@@ -167,6 +214,7 @@ class Fit:
         if self._on_gpu:
             widest = manifest.widest * spec.hidden_size
             step += max((_scratch_bytes(x, widest, limits) for x in manifest.kernels), default=0)
+            step += max((_gathered_bytes(x, limits) for x in manifest.kernels), default=0)
         bytes_per_lora_rank = (
             sum(map(columns_for, manifest.linears)) * ITEM_BYTES[precision.activations]
         )
@@ -199,5 +247,17 @@ def _scratch_bytes(shape: KernelShape, widest: int, limits: Limits) -> int:
     if isinstance(shape, QuantizedProductShape) and shape.layout.kind != "float8":
         return min(SCRATCH_BYTES, 2 * widest)  # the weight, made dense for cuBLAS
     if isinstance(shape, LatentAttentionShape) and shape.top_k is None:
-        return min(MAX_EXPANDED_BYTES, 2 * shape.sizes.expanded * limits.max_length)
+        return min(MAX_EXPANDED_BYTES, 2 * shape.sizes.expanded * limits.max_length // shape.shards)
     return 0
+
+
+def _gathered_bytes(shape: KernelShape, limits: Limits) -> int:
+    """Under -dcp, a large step's queries and partial results for all heads of the group."""
+    if isinstance(shape, LatentAttentionShape) and shape.shards > 1:
+        absorbed = 2 * shape.latent_dim + shape.rope_dim
+        per_head = shape.nope_dim + shape.rope_dim + absorbed + shape.value_dim
+    elif isinstance(shape, AttentionShape | SparseAttentionShape) and shape.shards > 1:
+        per_head = 4 * shape.head_dim  # the queries, the results, and those as sent and received
+    else:
+        return 0
+    return 2 * limits.max_num_batched_tokens * shape.heads * per_head

@@ -6,9 +6,9 @@ import triton.language as tl
 
 @triton.jit
 def held_below(end, rank, SHARDS: tl.constexpr):
-    """`Shard.held_below`. With one shard, `end` is returned as it is, even if it is negative."""
+    """`Shard.held_below`. For a negative `end`, the result is at most 0."""
     if SHARDS > 1:
-        end = (tl.maximum(end, 0) + (SHARDS - 1 - rank)) // SHARDS
+        end = (end + (SHARDS - 1 - rank)) // SHARDS
     return end
 
 
