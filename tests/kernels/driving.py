@@ -147,6 +147,8 @@ class Tiny:
             return self.model(torch.tensor([request.prompt + reply[:-1]])).logits[0, -len(reply) :]
 
 
-def start(spec, index, device, **settings):
-    collectives = Collectives(ParallelState(), device, Progress())
-    return Startup(Config(**settings), spec, ParallelState(), device, collectives).run(index)
+def start(spec, index, device, rank=None, **settings):
+    """`rank` is the place and the collectives of one of several ranks that do the same."""
+    alone = ParallelState()
+    parallel, collectives = rank or (alone, Collectives(alone, device, Progress()))
+    return Startup(Config(**settings), spec, parallel, device, collectives).run(index)

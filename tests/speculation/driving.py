@@ -35,7 +35,7 @@ class Draft:
 class Driver:
     """Drafts cost nothing here, so that every step has as many as it may."""
 
-    def __init__(self, folder, speculation=None, device=None, **settings):
+    def __init__(self, folder, speculation=None, device=None, rank=None, **settings):
         settings = SMALL | {"dtype": "float32", "kv_cache_memory_bytes": 1 << 19} | settings
         config = Config(model=str(folder), speculative_config=speculation, **settings)
         checkpoint = at_once(find_checkpoint)(config, Progress())
@@ -43,7 +43,7 @@ class Driver:
         if spec.drafter:
             spec = replace(spec, drafter=replace(spec.drafter, cost=0))
         self.runner = start(
-            spec, index, device or Device(), speculative_config=speculation, **settings
+            spec, index, device or Device(), rank, speculative_config=speculation, **settings
         )
         limits, self.stats, self._prompts = self.runner.limits, Stats(), []
         if limits.speculation:
