@@ -100,6 +100,7 @@ def wanted_limits(
     max_length = config.max_model_len or spec.default_length or spec.max_length
     if spec.encoder:  # an encoder's prompts cannot be chunked
         step_tokens = max(step_tokens, max_length)
+    has_encoder = spec.vision is not None or spec.encoder_tokens
     speculation = None
     if config.speculative_config:
         speculation = speculation_limits(config.speculative_config, on_gpu, spec.drafter)
@@ -113,15 +114,14 @@ def wanted_limits(
         stages=config.pipeline_parallel_size,
         adapter_slots=config.adapter_slots,
         speculation=speculation,
-        processed_logprobs=config.logprobs_mode == "processed_logprobs",
-        encoder_step_flops=0
-        if on_gpu or spec.vision is None
-        else _encoder_step_flops(config, spec),
+        # Whisper's rules ban the token whose raw probability shows that a clip has no speech.
+        processed_logprobs=config.logprobs_mode == "processed_logprobs" and not spec.encoder_tokens,
+        encoder_step_flops=_encoder_step_flops(config, spec) if has_encoder and not on_gpu else 0,
     )
 
 
 def _encoder_step_flops(config: ModelConfig, spec: "ModelSpec") -> int:
-    """The vision encoder's work between two steps on a CPU.
+    """An image or audio encoder's work between two steps on a CPU.
 
     The amount is at least a decode step's, or those steps would take most of the time.
     """

@@ -23,6 +23,8 @@ class PagedSpec(Struct, frozen=True, tag="paged"):
     """
     shard: Shard = UNSHARDED
     """The entries of each block that this rank holds, under decode context parallelism."""
+    encoder_tokens: int = 0
+    """If set, the cache is for cross-attention, and holds this many of an encoder's tokens."""
 
     @property
     def nbytes(self) -> int:

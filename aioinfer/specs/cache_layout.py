@@ -24,7 +24,7 @@ _MAX_SLOTS = 2**31 - 1
 def group_caches(ranks: Sequence[Sequence[CacheSpec]], limits: Limits) -> Limits:
     """Make the groups from every rank's specs: full attention, each window size, and recurrent."""
     kinds = {_kind(spec, limits.max_length) for specs in ranks for spec in specs}
-    order = sorted(kinds, key=lambda kind: (kind.recurrent, kind.window or 0))
+    order = sorted(kinds, key=lambda kind: (kind.recurrent, kind.encoder_tokens, kind.window or 0))
     return _with_groups(ranks, limits, order) if kinds else limits
 
 
@@ -62,7 +62,7 @@ def lone_blocks(limits: Limits, tokens: int) -> Iterator[tuple[int, int, int]]:
     for index, group in enumerate(limits.groups):
         first = page * group.blocks_per_page
         count = limits.peak_blocks(index, tokens)
-        columns = range(-(-tokens // limits.block_size))
+        columns = range(-(-(group.encoder_tokens or tokens) // limits.block_size))
         for column in [limits.first_state_column] if group.recurrent else columns:
             yield 0, index * limits.table_columns + column, first + column % count
         page += -(-count // group.blocks_per_page)
@@ -152,7 +152,8 @@ def aligned(nbytes: int, unit: int = _ALIGNMENT) -> int:
 def _kind(spec: CacheSpec, max_length: int) -> CacheGroup:
     if not isinstance(spec, PagedSpec):
         return CacheGroup(recurrent=True)
-    return CacheGroup(window=spec.window if (spec.window or max_length) < max_length else None)
+    window = spec.window if (spec.window or max_length) < max_length else None
+    return CacheGroup(window=window, encoder_tokens=spec.encoder_tokens)
 
 
 def _group_of(spec: CacheSpec, groups: Sequence[CacheGroup]) -> int:
@@ -160,7 +161,7 @@ def _group_of(spec: CacheSpec, groups: Sequence[CacheGroup]) -> int:
     kinds = [replace(group, blocks_per_page=1) for group in groups]
     if not isinstance(spec, PagedSpec):
         return kinds.index(CacheGroup(recurrent=True))
-    own = CacheGroup(window=spec.window)
+    own = CacheGroup(window=spec.window, encoder_tokens=spec.encoder_tokens)
     return kinds.index(own if own in kinds else CacheGroup())
 
 
