@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,6 +13,7 @@ from torch.distributed import FileStore, ProcessGroup, Store, TCPStore  # type: 
 
 from aioinfer.base.progress import Progress
 from aioinfer.distributed.groups import NO_TIMEOUT, ProcessGroups
+from aioinfer.distributed.ordered import all_reduce_in_order
 from aioinfer.distributed.symm_mem import SymmMemAllReduce
 from aioinfer.machine.device import Device
 from aioinfer.specs.parallel import ParallelState
@@ -43,6 +45,8 @@ class Collectives:
         self._from_previous: ProcessGroup | None = None
         self._to_next: ProcessGroup | None = None
         self.symm_mem: SymmMemAllReduce | None = None
+        self.batch_invariant = False
+        """Whether `all_reduce` must add up the ranks' parts in a fixed order."""
 
     def connect(self, store: Store) -> None:
         parallel = self._parallel
@@ -93,9 +97,15 @@ class Collectives:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Add up `x` over the stage's ranks, in place."""
-        if self.symm_mem and (in_symmetric_memory := self.symm_mem.bind(x)):
+        ranks = self._parallel.tp_size
+        if self.batch_invariant and ranks > 2:  # two parts have the same sum in either order
+            group = _joined(self._stage)
+            gather = partial(self._call, _all_gather_single, group=group)
+            scatter = partial(self._call, dist.all_to_all_single, group=group)
+            all_reduce_in_order(x, ranks, gather, scatter)
+        elif self.symm_mem and (in_symmetric_memory := self.symm_mem.bind(x)):
             self._call(in_symmetric_memory)
-        elif self._parallel.tp_size > 1:
+        elif ranks > 1:
             self._call(dist.all_reduce, x, dist.ReduceOp.SUM, _joined(self._stage))
         return x
 
