@@ -23,6 +23,7 @@ from aioinfer.kernels.shapes.products import QuantizedProductShape
 from aioinfer.kernels.shapes.sparse_attention import SparseAttentionShape
 from aioinfer.layers.lora import columns_for
 from aioinfer.loader.context_parallel import ShardableCaches
+from aioinfer.loader.footprint import Footprint
 from aioinfer.loader.memory import Precision, step_bytes, wanted_limits
 from aioinfer.models.network import ModelSpec
 from aioinfer.models.registry import manifest_of
@@ -161,6 +162,18 @@ class Fit:
         places = (ParallelState(rank, tp_size, stages, dcp_size=dcp_size) for rank in ranks)
         return dcp_size, min(self._budget(each, self._memory).tokens for each in places)
 
+    def footprint(self) -> Footprint:
+        config = self._config
+        sizes = config.tensor_parallel_size, config.decode_context_parallel_size
+        budgets = self._budgets(*sizes, self._memory)
+        return Footprint(
+            weights=max(each.weights + each.adapters for each in budgets),
+            step=max(each.step for each in budgets),
+            cache_bytes=lambda tokens: max(each.cache_bytes(tokens) for each in budgets),
+            max_length=self._limits.max_length,
+            host_tables=self._host_bytes,
+        )
+
     def _host_table_bytes(self) -> int:
         """The tables that stay in this host's memory. All replicas on the host share them."""
         if not self._spec.has_host_tables:
@@ -176,12 +189,15 @@ class Fit:
         )
 
     def _tightest(self, tp_size: int, dcp_size: int, memory: Sequence[int]) -> _Budget:
+        return min(self._budgets(tp_size, dcp_size, memory), key=_tightness)
+
+    def _budgets(self, tp_size: int, dcp_size: int, memory: Sequence[int]) -> list[_Budget]:
         stages = self._config.pipeline_parallel_size
         ranks = (
             ParallelState(rank, tp_size, stages, dcp_size=dcp_size)
             for rank in range(tp_size * stages)
         )
-        return min((self._budget(each, memory) for each in ranks), key=_tightness)
+        return [self._budget(each, memory) for each in ranks]
 
     def _smallest_layout(self, needed: int) -> str | None:
         """The flags for the smallest larger -tp that fits, with -dcp only if it needs that."""
