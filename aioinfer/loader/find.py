@@ -50,6 +50,8 @@ def find_checkpoint(config: ModelConfig, progress: Progress) -> Checkpoint:
     if CONFIG_FILE not in names:
         raise no_config(str(folder), names)
     settings = with_overrides(read_json(folder / CONFIG_FILE), config.hf_overrides or {})
+    if family := FAMILIES.get(str(settings.get("model_type"))):
+        settings = family.in_transformers_layout(settings)
     source = f"{folder / CONFIG_FILE}{' with --hf-overrides' if config.hf_overrides else ''}"
     spec = choose_spec(config, settings, source)
     if spec.encoder_tokens:

@@ -46,6 +46,10 @@ class Family(ABC, Generic[S]):
             f"{self.name}ForSequenceClassification": "labels",
         }
 
+    def in_transformers_layout(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """The content of config.json, rearranged if its publisher's layout is not transformers'."""
+        return settings
+
     def parse(self, settings: dict[str, Any]) -> Any:
         """The content of config.json, as transformers' config of the language model."""
         if not self.multimodal:

@@ -259,6 +259,9 @@ FAMILIES: Mapping[str, Family[Any]] = _Families(
     _Row("muse_glimmer:MuseGlimmer", "MuseGlimmer", "muse_glimmer"),
     _Row("nemotron_h:NemotronH", "NemotronH", "nemotron_h"),
     _Row("whisper:Whisper", "Whisper", "whisper"),
+    _Row(
+        "qwen3_asr:Qwen3Asr", "Qwen3ASR", "qwen3_asr", attention_bias="attention_bias", qk_norm=True
+    ),
     _Row("bert:DistilBert", "DistilBert", "distilbert"),
     _Row("modernbert:ModernBert", "ModernBert", "modernbert"),
     _Row("mpnet:MPNet", "MPNet", "mpnet"),

@@ -11,6 +11,10 @@ from aioinfer.specs.audio import SAMPLE_RATE
 _FRAME_SAMPLES = SAMPLE_RATE // 50
 _PAUSE_FRAMES = 15  # 0.3 s: longer than the stop in a consonant, and as long as a short breath
 _SILENCE_POWER = 1e-7  # -70 dB from full scale, which is ten steps of a 16-bit sample
+_SYLLABLE_FRAMES = 10
+_MIN_STEADY_SYLLABLES = 5
+_BAND_EDGES = np.arange(2, 83, 10)  # in a frame's bins of 50 Hz: eight bands from 100 to 4100 Hz
+_SPEECH_RISE = 2.5  # 4 dB. Chance makes a band of steady noise rise by about 2 dB
 
 
 class Clip(NamedTuple):
@@ -18,11 +22,11 @@ class Clip(NamedTuple):
     """The index in the recording of the clip's first sample."""
     samples: Samples
     is_silent: bool
-    """Whether no frame is loud enough to be speech. Models make up words for such a clip."""
+    """Whether the clip is only silence or steady noise, for which models make up words."""
 
     @classmethod
     def of(cls, start: int, samples: Samples) -> "Clip":
-        return cls(start, samples, bool(_frame_powers(samples).max(initial=0) < _SILENCE_POWER))
+        return cls(start, samples, not _may_hold_speech(samples))
 
     @property
     def end(self) -> int:
@@ -55,15 +59,30 @@ def cut_into_clips(blocks: Iterable[Samples | None], max_samples: int) -> Iterat
 def _quietest_point(window: Samples) -> int:
     """The middle of the quietest pause in the window's last third, and the last of equal ones."""
     start = len(window) * 2 // 3
-    pauses = np.convolve(_frame_powers(window[start:]), np.ones(_PAUSE_FRAMES), "same")
+    pauses = np.convolve(_frames(window[start:]).var(1), np.ones(_PAUSE_FRAMES), "same")
     # The sums at both ends cover fewer frames, and would pass for pauses.
     margin = min(_PAUSE_FRAMES, len(pauses) - 1) // 2
     backwards = pauses[margin : len(pauses) - margin][::-1]
     return start + (len(pauses) - margin - int(backwards.argmin())) * _FRAME_SAMPLES
 
 
-def _frame_powers(samples: Samples) -> Samples:
-    """Each whole frame's variance, which a microphone's constant offset does not change."""
+def _may_hold_speech(samples: Samples) -> bool:
+    """Whether some band, for as long as a syllable, rises above both silence and its usual level.
+
+    Hiss, hum and tones never do. Speech does, also in noise that is louder than it.
+    """
+    if not len(frames := _frames(samples)):
+        return False
+    spectra = np.fft.rfft(frames * np.hanning(_FRAME_SAMPLES).astype(np.float32))
+    # The factor undoes the window's loss, so that a frame's bins add up to its mean square.
+    powers = np.abs(spectra[:, : _BAND_EDGES[-1]]) ** 2 * (16 / 3 / _FRAME_SAMPLES**2)
+    bands = np.add.reduceat(powers, _BAND_EDGES[:-1], 1)
+    syllables = np.add.reduceat(bands, np.arange(0, len(bands), _SYLLABLE_FRAMES))
+    syllables /= _SYLLABLE_FRAMES
+    usual = np.median(syllables, 0) if len(syllables) >= _MIN_STEADY_SYLLABLES else 0
+    return bool((syllables > _SPEECH_RISE * usual + _SILENCE_POWER).any())
+
+
+def _frames(samples: Samples) -> Samples:
     whole = len(samples) // _FRAME_SAMPLES * _FRAME_SAMPLES
-    powers: Samples = samples[:whole].reshape(-1, _FRAME_SAMPLES).var(1)
-    return powers
+    return samples[:whole].reshape(-1, _FRAME_SAMPLES)

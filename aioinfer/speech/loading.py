@@ -2,6 +2,7 @@
 
 from aioinfer.loader import Checkpoint
 from aioinfer.multimodal.prompts import ChatPrompter
+from aioinfer.speech.qwen3_asr import Qwen3AsrRecognizer
 from aioinfer.speech.recognizer import Recognizer
 from aioinfer.speech.whisper import WhisperRecognizer
 from aioinfer.text.tokenizer import Tokenizer
@@ -13,4 +14,6 @@ def recognizer_for(
     """Return None unless the model transcribes."""
     if checkpoint.whisper is not None:
         return WhisperRecognizer(checkpoint, tokenizer, max_length)
+    if checkpoint.spec.transcribes:
+        return Qwen3AsrRecognizer(tokenizer, (chats.recipes or {}).get("audio"))
     return None

@@ -13,6 +13,8 @@ from aioinfer.errors import RequestError
 from aioinfer.multimodal.audio import Samples
 from aioinfer.text.tokenizer import Tokenizer
 
+_MAX_COMPRESSION_RATIO = 2.4  # OpenAI's threshold
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -79,6 +81,10 @@ class Reading(ABC):
     @property
     def avg_logprob(self) -> float:
         return sum(self.logprobs) / max(1, len(self.logprobs))
+
+    @property
+    def is_repetitive(self) -> bool:
+        return self.compression_ratio > _MAX_COMPRESSION_RATIO
 
     @property
     def compression_ratio(self) -> float:

@@ -22,7 +22,6 @@ MAX_CLIPS_AT_ONCE = 16
 """The clips of one recording in the engine. This bounds its memory, and its share of the queue."""
 
 _FALLBACK_TEMPERATURES = 0.2, 0.4, 0.6, 0.8, 1.0
-_LOOP_COMPRESSION_RATIO = 2.4
 _OVERLOAD_PAUSE = 0.2  # seconds
 
 
@@ -154,7 +153,8 @@ class Transcription:
         """
         options = self._options
         reading = await self._read(clip, job, options)
-        if reading.finish_reason != "length" or self._is_streamed or options.request.max_tokens:
+        is_cut = reading.finish_reason == "length" and not reading.is_silent
+        if not is_cut or self._is_streamed or options.request.max_tokens:
             return reading
         if self._recognizer.has_timestamps and not options.has_timestamps:
             options = dataclasses.replace(options, has_timestamps=True)
@@ -230,5 +230,4 @@ def _has_room(jobs: deque[_Job]) -> bool:
 
 
 def _loops(reading: Reading) -> bool:
-    is_cut = reading.finish_reason == "length"
-    return is_cut and not reading.is_silent and reading.compression_ratio > _LOOP_COMPRESSION_RATIO
+    return reading.finish_reason == "length" and reading.is_repetitive and not reading.is_silent

@@ -23,7 +23,7 @@ from aioinfer.text.tokenizer import Tokenizer
 
 _CONTROL_TOKENS = "endoftext startoftranscript translate transcribe startofprev notimestamps"
 _TIMESTAMP = re.compile(r"<\|\d+\.\d\d\|>")
-# A clip is silent if the model leans towards no speech, and is also unsure of its words.
+# A clip is silent if the model leans towards no speech, and is unsure of its words or loops.
 _NO_SPEECH_THRESHOLD = 0.6
 _LOGPROB_THRESHOLD = -1.0
 _MIN_RESUMED_SAMPLES = SAMPLE_RATE  # both the part that is done, and the rest that is decoded again
@@ -170,7 +170,7 @@ class _WhisperReading(Reading):
 
     @property
     def is_silent(self) -> bool:
-        return self.may_be_silent and self.avg_logprob < _LOGPROB_THRESHOLD
+        return self.may_be_silent and (self.avg_logprob < _LOGPROB_THRESHOLD or self.is_repetitive)
 
     def spans(self) -> tuple[list[Span], int]:
         """Each span lies between two timestamps.
