@@ -1,5 +1,6 @@
 """Opens an audio or video file with PyAV, so that FFmpeg can read nothing but the file's bytes."""
 
+import ctypes
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,9 @@ from aioinfer.multimodal.errors import MediaError
 if TYPE_CHECKING:
     from av.container import InputContainer
 
-MAX_STREAMS = 32
+MAX_TRACKS = 16
+MAX_ALLOCATION = 64 << 20
+"""FFmpeg indexes an MP4 as it opens it, and a header of 5 kB can claim gigabytes of entries."""
 
 _FORMATS = {
     "audio": ("wav,mp3,flac,ogg,mov,matroska,aac,aiff", "a WAV, MP3, FLAC, Ogg, M4A or WebM file"),
@@ -34,16 +37,20 @@ def open_track(
         raise MediaError(
             "cannot be decoded, because the server lacks PyAV. Install `aioinfer[media]` there"
         ) from None
+    # PyAV has no binding for this limit, which is one for the whole process.
+    ctypes.CDLL(av._core.__file__).av_max_alloc(ctypes.c_size_t(MAX_ALLOCATION))
     demuxers, words = _FORMATS[modality]
     options = {
         "format_whitelist": demuxers,
         "protocol_whitelist": "none",
-        "max_streams": str(MAX_STREAMS),
+        "max_streams": str(MAX_TRACKS),
         # Opening a file decodes the first frames of every track, unless its decoder is barred.
         "codec_whitelist": "none",
     }
     try:
         container = av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore")
+    except MemoryError:
+        raise MediaError(f"has more than {MAX_TRACKS} tracks, or a damaged header") from None
     except av.FFmpegError:
         raise MediaError(f"is not {words}, or is damaged") from None
     with container:

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 MAX_SECONDS = 7200
 MAX_FRAMES = 500_000
-MAX_FRAME_PIXELS = 8192 * 4352
-"""8K, which is the largest frame of H.264, HEVC and AV1 at any level."""
+MAX_FRAME_PIXELS = 4096 * 4096
+"""Twice 4K. A frame of this size in RGB is within `MAX_ALLOCATION`."""
 MAX_DECODED_PIXELS = 1 << 37
 """The limit on all frames that are decoded on the way to the chosen ones: 66,000 in full HD."""
 MAX_DRIFT_SECONDS = 0.5

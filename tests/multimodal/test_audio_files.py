@@ -6,11 +6,13 @@ import socket
 import struct
 import sys
 import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 from aioinfer.multimodal.audio import decode_audio, read_audio
+from aioinfer.multimodal.containers import open_track
 from aioinfer.multimodal.errors import MediaError
 from aioinfer.multimodal.threads import MediaThreads
 from tests.multimodal.files import audio_file, footage, tone, video_file
@@ -117,6 +119,17 @@ def with_hole(data):
 def test_bad_files_are_named(make, words):
     with pytest.raises(MediaError, match=words):
         decoded(make())
+
+
+def test_a_header_cannot_claim_gigabytes_of_index():
+    data = bytearray(stereo("m4a", 0.3))
+    for table, offset in (b"stsz", 12), (b"stsc", 16), (b"stts", 12):
+        struct.pack_into(">I", data, data.rindex(table) + offset, 50_000_000)
+    struct.pack_into(">I", data, data.rindex(b"stsz") + 8, 1)  # every sample has one byte
+    with suppress(MediaError), open_track(bytes(data), "audio") as (_, track):
+        assert len(track.index_entries) == 0
+    with pytest.raises(MediaError, match="damaged"):
+        decoded(bytes(data))
 
 
 def test_a_stated_duration_is_refused_before_decoding():

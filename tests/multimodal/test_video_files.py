@@ -103,7 +103,7 @@ def claiming(width, height):
         (lambda: video_file(FRAMES[:2], format="matroska", codec="ffv1"), "codec that is not"),
         (lambda: video_file(FRAMES[:2], 1, ticks=[0, 7300], bf="0"), "longer than 7,200 seconds"),
         (lambda: video_file(FRAMES[:2], 1, "webm", "libvpx", ticks=[0, 7300], live=True), "7,200"),
-        (lambda: claiming(16000, 16000), "frames of more than 35,651,584 pixels"),
+        (lambda: claiming(7680, 4320), "frames of more than 16,777,216 pixels"),
     ],
 )
 def test_bad_files_are_named(make, words):

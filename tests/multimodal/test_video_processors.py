@@ -31,6 +31,7 @@ FAMILIES = {
     "Gemma4Unified": (Gemma4UnifiedVision, "Gemma4Unified"),
 }
 FAMILIES = {name: x for name, x in FAMILIES.items() if hasattr(transformers, f"{name}Config")}
+CAPPED = {"cap_pixels_per_frame": True}
 QWEN3_SIZE = {"size": {"shortest_edge": 4096, "longest_edge": 25165824}}  # as published
 
 
@@ -57,7 +58,7 @@ def plan(name, num_frames, fps, width, height, stated=None, **fields):
 RECORDED = [
     ("Qwen2_5_VL", (301, 30, 1920, 1080), {}, (20, 15, 285, 1008, 560)),
     ("Qwen2_5_VL", (25, 25, 100, 180), {}, (4, 6, 18, 252, 448)),
-    ("Qwen2_5_VL", (90000, 30, 640, 480), {"cap_pixels_per_frame": True}, (768, 117, 89882, 560, 420)),
+    ("Qwen2_5_VL", (90000, 30, 640, 480), CAPPED, (768, 117, 89882, 560, 420)),
     ("Qwen3VL", (301, 30, 1920, 1080), QWEN3_SIZE, (20, 16, 300, 1472, 832)),
     ("Qwen3VL", (76, 30, 20, 50), QWEN3_SIZE, (5, 19, 75, 32, 64)),
     ("Qwen3VL", (90000, 30, 1080, 1920), QWEN3_SIZE, (768, 117, 89999, 128, 224)),
