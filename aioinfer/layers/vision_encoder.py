@@ -87,7 +87,8 @@ class VisionEncoder:
             return self._encode_pixels(dict(inputs))
         features = inputs["input_features"].to(self._dtype)
         output = self._model.get_audio_features(features, inputs["input_features_mask"])
-        unpadded: Tensor = output.pooler_output[output.attention_mask]
+        # Qwen3-ASR's encoder has no mask, since it leaves the padding out by itself.
+        unpadded: Tensor = output.pooler_output[output.get("attention_mask", slice(None))]
         return unpadded
 
     def _encode_pixels(self, inputs: dict[str, Tensor]) -> Tensor:

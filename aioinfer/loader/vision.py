@@ -131,7 +131,7 @@ def _processors(
 ) -> Processors:
     """Faulty settings for video or audio lose only that kind."""
     image = video = audio = None
-    if "image" in allowed:
+    if "image" in allowed and vision.MODULES:
         stated = _stated(folder, "image_processor") or read_json(folder / _IMAGE_FILE)
         with _rejecting():
             image = _image_processor_class(vision).from_dict(stated)

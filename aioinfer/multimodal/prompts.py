@@ -83,7 +83,7 @@ class ChatPrompter:
         self.threads = MediaThreads()
         self._sources = Sources(config, self.threads)
         self._cache = ProcessorCache()
-        self._recipes = recipes
+        self.recipes = recipes
         self.modalities = frozenset(recipes or ())
 
     @property
@@ -220,13 +220,13 @@ class ChatPrompter:
             )
 
     def _recipes_for(self, settings: MediaSettings) -> Recipes:
-        assert self._recipes is not None
+        assert self.recipes is not None
         settings = settings if isinstance(settings, tuple) else MediaSettings(settings)
         if not any(settings):
-            return self._recipes
+            return self.recipes
         self._check_trust("media_io_kwargs" if settings.media_io_kwargs else "mm_processor_kwargs")
         try:
-            return self._recipes.with_settings(settings)
+            return self.recipes.with_settings(settings)
         except SettingsError as error:
             raise RequestError(f"`{error.field}` {error}.", error.field) from None
 

@@ -208,9 +208,9 @@ class AudioRecipe(Recipe):
         max_seconds = self._hearing.MAX_SECONDS
         samples = await read_audio(data, rate, max_seconds, job.threads, job.reservation.grow)
         cost = max(len(samples), job.min_cost)
-        return await job.threads.run(cost, self._from_samples, samples, job.scope)
+        return await job.threads.run(cost, self.from_samples, samples, job.scope)
 
-    def _from_samples(self, samples: Samples, scope: str) -> Processed:
+    def from_samples(self, samples: Samples, scope: str) -> Processed:
         if len(samples) < _MIN_AUDIO_SECONDS * self._extractor.sampling_rate:
             raise MediaError(f"is shorter than {_MIN_AUDIO_SECONDS} seconds")
         text, cut = self._hearing.expand(self._extractor, samples)
