@@ -119,7 +119,6 @@ def interpret(
         allowed = environment.get(RUNTIME_LORA_VARIABLE, "").strip().lower() in ("1", "true")
         builder.fields.setdefault("allow_runtime_lora", allowed)
     if environment.get("VLLM_SERVER_DEV_MODE", "").strip() == "1":
-        builder.fields.setdefault("allow_reset_prefix_cache", True)
         builder.fields.setdefault("server_dev_mode", True)
     if environment.get("VLLM_BATCH_INVARIANT", "").strip().lower() in ("1", "true"):
         builder.fields.setdefault("batch_invariant", True)
