@@ -42,7 +42,8 @@ from aioinfer.http.responses.output import (
 )
 from aioinfer.http.responses.request import ResponseRequest
 from aioinfer.http.responses.store import Store
-from aioinfer.http.status import Load, Reset, Status, Version, reset_prefix_cache
+from aioinfer.http.status import Load, Status, Version
+from aioinfer.http.training.control import Reset, reset_prefix_cache
 from aioinfer.replicas.health import Health
 
 _INVOCATIONS = {
