@@ -5,13 +5,16 @@ import time
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from aioinfer.base.fairness import Client
 from aioinfer.errors import AioinferError
 from aioinfer.multimodal.crops import ImageSpan
 from aioinfer.specs.messages import Logprob, Pooling, SamplingParams
 from aioinfer.text.grammar import Matcher
+
+if TYPE_CHECKING:
+    from aioinfer.engine.kv_cache.conversations import Turn
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -71,6 +74,9 @@ class Sequence:
     is_decoding: bool = False
     """The last chunk of the prefill has been scheduled."""
     block_hashes: list[int] = field(default_factory=list)
+    turn: "Turn | None" = None
+    is_returning: bool = False
+    """The prompt continues an earlier one, so the sequence's blocks are protected from scans."""
     capacity: int = 0
     """The length up to which the sequence can decode without calling the KV cache manager."""
     prefill_start: int = 0

@@ -127,6 +127,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     """The number of pages in the KV cache. With one group, a page is a block. An encoder has 0."""
     host_pages: int = 0
     """The number of pages in host memory, for offloaded blocks."""
+    has_disk: bool = False
+    """Whether offloaded blocks go on from host memory to files."""
     groups: tuple[CacheGroup, ...] = (CacheGroup(),)
     """The full-attention group comes first, and the recurrent group last."""
     stages: int = 1

@@ -5,8 +5,10 @@ and prefixes are in blocks. `start`, `end`, `position` and `tokens` are in token
 """
 
 from collections.abc import Callable, Collection
+from typing import ClassVar
 
-from aioinfer.engine.kv_cache.pool import ON_HOST, Block, BlockPool
+from aioinfer.engine.kv_cache.offload import BlockKey
+from aioinfer.engine.kv_cache.pool import ON_DISK, ON_HOST, Block, BlockPool
 from aioinfer.specs.messages import Limits
 
 BlockHash = Callable[[int], int]
@@ -16,9 +18,16 @@ BlockHash = Callable[[int], int]
 class BlockTable:
     """The table for full attention. It keeps every block, and reserves a whole prompt's at once."""
 
+    needs_whole_prefix: ClassVar[bool] = True
+    """Whether a hit needs every block of its prefix, and not only blocks near its end."""
+
     def __init__(self, pool: BlockPool, limits: Limits, group: int, hash_of: BlockHash) -> None:
         self.blocks: dict[int, Block] = {}
         """Blocks by column. Until `admit`, these are the latest hit's blocks, and are not held."""
+        self.on_disk: Collection[BlockKey] = ()
+        """Blocks that `longest_hit` counts although no memory holds them, to plan a read."""
+        self.is_protected = False
+        """Whether the table's new blocks are protected from scans."""
         self._pool = pool
         self._limits = limits
         self._block_size = limits.block_size
@@ -95,10 +104,15 @@ class BlockTable:
             self._pool.offload(block)
 
     def _cached(self, column: int) -> Block | None:
-        return self._pool.cached(self._group, column, self._hash_of(column))
+        hash = self._hash_of(column)
+        block = self._pool.cached(self._group, column, hash)
+        if block is None and (self._group, hash) in self.on_disk:
+            return Block(self._group, ON_DISK, column, step=0, ref_count=0, hash=hash)
+        return block
 
     def _allocate(self, column: int) -> Block:
         block = self.blocks[column] = self._pool.allocate(self._group, column)
+        block.is_protected = self.is_protected
         return block
 
 
@@ -108,6 +122,8 @@ class SlidingWindowTable(BlockTable):
     A hit needs only one window of blocks before its end. The window before each reuse point stays
     cached as long as the sequence's other blocks. All other freed blocks are evicted first.
     """
+
+    needs_whole_prefix = False
 
     def __init__(self, pool: BlockPool, limits: Limits, group: int, hash_of: BlockHash) -> None:
         super().__init__(pool, limits, group, hash_of)
@@ -164,6 +180,8 @@ class RecurrentTable(BlockTable):
     reuse points stay cached as long as the sequence's other blocks. So does the latest one, from
     which a chat's next turn resumes. All others are evicted first.
     """
+
+    needs_whole_prefix = False
 
     def __init__(self, pool: BlockPool, limits: Limits, group: int, hash_of: BlockHash) -> None:
         super().__init__(pool, limits, group, hash_of)

@@ -1,23 +1,30 @@
-"""Paged allocation and prefix caching for all KV cache groups, behind one interface."""
+"""Paged allocation and prefix caching for all KV cache groups, behind one interface.
+
+A block's hash is a BLAKE2 digest of all that comes before the block's end, so no client can prepare
+a collision, and every process computes the same digest. Above the digest's bits, a hash has the
+epoch in which its sequence began. A new epoch hides all that the older ones have cached.
+"""
 
 from array import array
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
+from hashlib import blake2b
 from itertools import cycle, takewhile
 from operator import attrgetter
 
-from xxhash import xxh3_128_intdigest
-
+from aioinfer.engine.kv_cache.conversations import UNSTABLE_TOKENS, Conversations
 from aioinfer.engine.kv_cache.cross_attention import CrossAttentionTable
 from aioinfer.engine.kv_cache.groups import BlockTable, RecurrentTable, SlidingWindowTable
+from aioinfer.engine.kv_cache.offload import BlockKey
 from aioinfer.engine.kv_cache.pool import Block, BlockPool
 from aioinfer.engine.sequence import Sequence
 from aioinfer.multimodal.crops import spans_within
+from aioinfer.specs.disk import DIGEST_BYTES
 from aioinfer.specs.messages import CacheGroup, Limits, Transfers
 
-# A chat template may end a prompt with a few tokens, such as an opened think block, that the next
-# turn's prompt leaves out.
-_UNSTABLE_TOKENS = 8
+_DIGEST_BITS = 8 * DIGEST_BYTES
+_DIGEST_MASK = (1 << _DIGEST_BITS) - 1
 
 
 @dataclass(slots=True)
@@ -44,36 +51,43 @@ class PrefixHit:
 
 
 class KVCacheManager:
-    def __init__(self, limits: Limits, secret: int = 0) -> None:
+    def __init__(self, limits: Limits, epoch: int = 0) -> None:
         groups = limits.groups if limits.blocks else ()
-        self.pool = BlockPool(limits.blocks, [x.blocks_per_page for x in groups], limits.host_pages)
+        blocks_per_page = [group.blocks_per_page for group in groups]
+        self.pool = BlockPool(limits.blocks, blocks_per_page, limits.host_pages, limits.has_disk)
         self._limits = limits
         self._block_size = limits.block_size
         self._table_columns = limits.table_columns
         self._table_types = [_table_type(group) for group in groups]
-        self._secret = secret  # with a known seed, xxh3 collisions can be prepared
+        self._epoch = epoch
+        self._conversations = Conversations(limits, self.pool)
         self._tables: dict[Sequence, list[BlockTable]] = {}
         self._new_blocks: list[tuple[Sequence, list[Block]]] = []
 
-    def find_hit(self, sequence: Sequence) -> PrefixHit:
-        hash_of = partial(self._hash, sequence)
+    def find_hit(self, sequence: Sequence, on_disk: Collection[BlockKey] = ()) -> PrefixHit:
+        """With blocks `on_disk`, the hit is only a plan of what to read, and cannot be admitted."""
+        hash_of = partial(self.block_hash, sequence)
         tables = [
             table_type(self.pool, self._limits, group, hash_of)
             for group, table_type in enumerate(self._table_types)
         ]
         if not (tables and sequence.reads_cache):
             return PrefixHit(sequence, tables)
-        # The last token is always computed, for its logits.
-        max_blocks = (len(sequence.tokens) - 1) // self._block_size
+        for table in tables:
+            table.on_disk = on_disk
         # A group may shorten the hit to a length that another lacks, so ask until all agree.
         turns = cycle(tables)
-        num_blocks = branch_point = next(turns).longest_hit(max_blocks)
+        num_blocks = branch_point = next(turns).longest_hit(self.max_hit_blocks(sequence))
         num_agreed = 1
         while num_agreed < len(tables):
             found = next(turns).longest_hit(num_blocks)
             num_agreed = num_agreed + 1 if found == num_blocks else 1
             num_blocks = found
         return PrefixHit(sequence, tables, num_blocks, num_blocks * self._block_size, branch_point)
+
+    def max_hit_blocks(self, sequence: Sequence) -> int:
+        """The last token is always computed, for its logits."""
+        return (len(sequence.tokens) - 1) // self._block_size
 
     def has_room(self, hit: PrefixHit) -> bool:
         """Whether the whole prompt fits. By `Limits.max_length`, it always fits an empty cache."""
@@ -86,7 +100,7 @@ class KVCacheManager:
         tokens = len(sequence.tokens)
         reuse_points: set[int] = set()
         if sequence.may_be_reused:
-            ends = tokens - 1, sequence.prompt_length - _UNSTABLE_TOKENS
+            ends = tokens - 1, sequence.prompt_length - UNSTABLE_TOKENS
             reuse_points = {
                 hit.num_blocks,
                 hit.branch_point,
@@ -101,9 +115,25 @@ class KVCacheManager:
                 sequence.pending_transfer_id = max([sequence.pending_transfer_id, *loads])
             self._new_blocks.append((sequence, list(table.blocks.values())))
         self._tables[sequence] = hit.tables
+        if sequence.may_be_reused and hit.tables:
+            self._protect(hit)
         if self._limits.speculation and hit.tables:
             blocks = takewhile(attrgetter("has_draft_kv"), hit.tables[0].blocks.values())
             sequence.num_draft_computed_tokens = self._block_size * sum(1 for _ in blocks)
+
+    def _protect(self, hit: PrefixHit) -> None:
+        """Protect a new request's hit from scans, and all blocks of a conversation that returns."""
+        sequence = hit.sequence
+        is_new = sequence.cached_tokens is None
+        if is_new and not sequence.pooling:
+            if num_blocks := sequence.prompt_length // self._block_size:
+                self.block_hash(sequence, num_blocks - 1)
+            self._conversations.begin_turn(sequence, hit.tables, hit.num_blocks, hit.branch_point)
+        for table in hit.tables:
+            table.is_protected = sequence.is_returning
+            if sequence.is_returning or (is_new and sequence.parent is None):
+                for block in table.blocks.values():
+                    block.is_protected = True
 
     def chunk_size(self, sequence: Sequence, max_tokens: int) -> int:
         """Shorten the next prefill chunk, so that it ends where a snapshot is wanted."""
@@ -174,10 +204,12 @@ class KVCacheManager:
         # Release full attention's blocks last, so that they still mark where prompts diverge.
         for table in reversed(self._tables.pop(sequence)):
             table.release()
+        if sequence.finish_reason is not None:
+            self._conversations.end_turn(sequence)
 
     def reset_prefix_cache(self) -> None:
         """Hide from later requests all that is cached now, or that running sequences will cache."""
-        self._secret = xxh3_128_intdigest(b"", self._secret) >> 64
+        self._epoch += 1
         self.pool.evict_all()
 
     def clear(self) -> None:
@@ -209,18 +241,36 @@ class KVCacheManager:
         self._new_blocks = []
         return new_blocks.tobytes(), copies.tobytes(), self.pool.end_step()
 
-    def _hash(self, sequence: Sequence, column: int) -> int:
-        """The hash of the cache key, and of the tokens and images up to the end of that block."""
+    def block_hash(self, sequence: Sequence, column: int) -> int:
+        """The hash of the cache key, and of the tokens and media up to the end of that block."""
         hashes = sequence.block_hashes
+        if column < len(hashes):
+            return hashes[column]
+        epoch = hashes[-1] >> _DIGEST_BITS if hashes else self._epoch
+        digest = digest_of(hashes[-1]) if hashes else _digest(sequence.cache_key, b"cache key")
         size = self._block_size
-        while (known := len(hashes)) <= column:
-            parent = hashes[-1] if hashes else xxh3_128_intdigest(sequence.cache_key, self._secret)
-            content = sequence.tokens[known * size : (known + 1) * size].tobytes()
+        for start in range(len(hashes) * size, (column + 1) * size, size):
+            content = sequence.tokens[start : start + size].tobytes()
             if sequence.images:  # all images have the same placeholder token ids
-                spans = spans_within(sequence.images, known * size, (known + 1) * size)
+                spans = spans_within(sequence.images, start, start + size)
                 content += b"".join(b"%d %b" % (span.start, span.crop.digest) for span in spans)
-            hashes.append(xxh3_128_intdigest(parent.to_bytes(16) + content, self._secret))
+            digest = _digest(digest + content)
+            hashes.append(epoch << _DIGEST_BITS | int.from_bytes(digest))
         return hashes[column]
+
+    def is_current(self, hash: int) -> bool:
+        """Whether the hash is from after the latest reset."""
+        return hash >> _DIGEST_BITS == self._epoch
+
+
+def digest_of(hash: int) -> bytes:
+    """The part of a block's hash that is the same in every process."""
+    return (hash & _DIGEST_MASK).to_bytes(DIGEST_BYTES)
+
+
+def _digest(content: bytes, kind: bytes = b"") -> bytes:
+    """`kind` keeps a salt that a client has chosen from passing for a block's content."""
+    return blake2b(content, digest_size=DIGEST_BYTES, person=kind).digest()
 
 
 def _table_type(group: CacheGroup) -> type[BlockTable]:

@@ -1,86 +1,164 @@
 """The prefix cache's second tier: which offloaded blocks host memory holds, and under which ids.
 
 As on the device, a page belongs to one group at a time. Blocks are never moved here. A group that
-needs another group's page takes the page of the least recently used block, and evicts all of it.
+needs another group's page takes the page of the next block to be evicted, and evicts all of it.
+
+Host memory is also the way to and from the disk. A block is pinned while a step or the disk uses
+its memory, and keeps its id until then, even if it has been discarded.
 """
 
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
+from math import lcm
 
-_Key = tuple[int, int]
+from msgspec import Struct
+
+from aioinfer.engine.kv_cache.eviction import EvictionOrder, Protection
+
+BlockKey = tuple[int, int]
 """A group, and a block's hash."""
+
+_MAX_BACKLOG = 1 << 16  # blocks, beyond which the disk never hears of the oldest
+
+
+class HostBlock(Struct, eq=False, gc=False):
+    group: int
+    id: int
+    hash: int | None
+    """None once the block has been evicted or discarded."""
+    is_protected: bool
+    used_at: int = 0
+    transfer_id: int = 0
+    """The latest transfer that uses the block's memory, also for an earlier block with its id."""
+    num_pins: int = 0
 
 
 class HostPool:
-    def __init__(self, pages: int, blocks_per_page: Sequence[int]) -> None:
+    def __init__(
+        self, pages: int, blocks_per_page: Sequence[int], protection: Protection, has_disk: bool
+    ) -> None:
+        self.has_disk = has_disk
+        self.unsaved: dict[HostBlock, None] = {}
+        """The blocks whose latest use the disk has yet to hear of, the most recent last."""
+        self.overflow: deque[BlockKey] = deque(maxlen=_MAX_BACKLOG)
+        """Blocks that found no room here, or lost it, before they had been saved."""
+        self.demoted: deque[BlockKey] = deque(maxlen=_MAX_BACKLOG)
+        """Blocks that the disk should evict first, if it has them."""
         self._pages = pages
         self._blocks_per_page = blocks_per_page
-        self.clear()
+        self._sizes = block_sizes(blocks_per_page)
+        self._used_pages = 0
+        self._order: EvictionOrder[HostBlock] = EvictionOrder(protection)
+        self._by_key: dict[BlockKey, HostBlock] = {}
+        self._by_id: list[dict[int, HostBlock]] = [{} for _ in blocks_per_page]
+        # Ids that hold nothing, each with the latest transfer that uses its memory.
+        self._blank: list[dict[int, int]] = [{} for _ in blocks_per_page]
+
+    def get(self, group: int, hash: int) -> HostBlock | None:
+        return self._by_key.get((group, hash))
+
+    def share_of(self, group: int) -> float:
+        """The share of the host's memory that one block of the group takes."""
+        return 1 / (self._pages * self._blocks_per_page[group])
+
+    def allocate(self, group: int, hash: int, is_protected: bool) -> HostBlock | None:
+        """Return a pinned block, which lookups find after `publish`, or None for want of room."""
+        if not self._make_room(group):
+            return None
+        id, transfer_id = self._blank[group].popitem()
+        block = HostBlock(group, id, hash, is_protected, transfer_id=transfer_id, num_pins=1)
+        self._by_id[group][id] = block
+        self._order.append(block, self._sizes[group])
+        return block
+
+    def publish(self, block: HostBlock) -> None:
+        """Let lookups find a new block, unless it has been discarded or another has its hash."""
+        if block.hash is None or self._by_key.setdefault((block.group, block.hash), block) != block:
+            self.discard(block)
+
+    def touch(self, block: HostBlock, is_protected: bool) -> None:
+        block.is_protected |= is_protected
+        self._order.remove(block)
+        self._order.append(block, self._sizes[block.group])
+
+    def mark_unsaved(self, block: HostBlock) -> None:
+        if self.has_disk:
+            self.unsaved.pop(block, None)
+            self.unsaved[block] = None
+
+    def pin(self, block: HostBlock) -> None:
+        block.num_pins += 1
+
+    def unpin(self, blocks: Iterable[HostBlock]) -> None:
+        """`blocks` come in the order of their use, the most recent first."""
+        for block in blocks:
+            block.num_pins -= 1
+            if not block.num_pins and block not in self._order:  # eviction has passed over it
+                self._order.prepend(block, self._sizes[block.group])
+
+    def demote(self, group: int, hash: int) -> None:
+        if (block := self.get(group, hash)) is not None:
+            self._order.demote(block)
+        if self.has_disk:
+            self.demoted.append((group, hash))
+
+    def discard(self, block: HostBlock) -> None:
+        """Hide the block from lookups, and make its id the next to be reused."""
+        if block.hash is not None and self.get(block.group, block.hash) is block:
+            del self._by_key[block.group, block.hash]
+        block.hash = None
+        self.unsaved.pop(block, None)
+        self._order.demote(block)
 
     def clear(self) -> None:
-        self._used_pages = 0
-        self._ids: OrderedDict[_Key, int] = OrderedDict()  # in order of eviction
-        self._hashes: list[dict[int, int]] = [{} for _ in self._blocks_per_page]  # by id
-        self._blank: list[list[int]] = [[] for _ in self._blocks_per_page]
-        self._pinned: set[tuple[int, int]] = set()  # groups and ids that this step copies
-
-    def has(self, group: int, hash: int) -> bool:
-        return (group, hash) in self._ids
-
-    def touch(self, group: int, hash: int) -> bool:
-        """Mark the block as recently used, and return whether the host has it."""
-        if is_here := (group, hash) in self._ids:
-            self._ids.move_to_end((group, hash))
-        return is_here
-
-    def read(self, group: int, hash: int) -> int:
-        """Pin the block for a load in this step, and return its id on the host."""
-        self._ids.move_to_end((group, hash))
-        self._pinned.add((group, id := self._ids[group, hash]))
-        return id
-
-    def write(self, group: int, hash: int) -> int | None:
-        """Return the id to store the block under, or None if it is here or there is no room."""
-        if self.has(group, hash) or not (self._blank[group] or self._make_room(group)):
-            return None
-        id = self._ids[group, hash] = self._blank[group].pop()
-        self._hashes[group][id] = hash
-        self._pinned.add((group, id))
-        return id
-
-    def discard(self, group: int, hash: int) -> None:
-        """Hide the block from lookups, and make its id the next to be reused."""
-        if (id := self._ids.pop((group, hash), None)) is not None:
-            unused_hash = self._hashes[group][id] = -1 - id
-            self._ids[group, unused_hash] = id
-            self._ids.move_to_end((group, unused_hash), last=False)
-
-    def end_step(self) -> None:
-        self._pinned.clear()
+        for blocks in self._by_id:
+            for block in blocks.values():
+                self.discard(block)
+        self.overflow.clear()
+        self.demoted.clear()
 
     def _make_room(self, group: int) -> bool:
-        if self._used_pages < self._pages:
-            page = self._used_pages
-            self._used_pages += 1
-        else:
-            (owner, _), id = next(iter(self._ids.items()))
-            page = id // self._blocks_per_page[owner]
-            victims = range(id, id + 1) if owner == group else self._ids_in_page(owner, page)
-            if any((owner, each) in self._pinned for each in victims):
+        while not self._blank[group]:
+            if self._used_pages < self._pages:
+                self._give_page(group, self._used_pages, transfer_id=0)
+                self._used_pages += 1
+            elif (victim := self._order.first()) is None:
                 return False
-            for each in victims:
-                self._forget(owner, each)
-            if owner == group:
-                self._blank[group].append(id)
-                return True
-            self._blank[owner] = [id for id in self._blank[owner] if id not in victims]
-        self._blank[group] += reversed(self._ids_in_page(group, page))
+            elif victim.num_pins:
+                self._order.remove(victim)
+            else:
+                self._evict(victim)
+                if victim.group != group:
+                    self._take_page(group, victim)
         return True
+
+    def _take_page(self, group: int, victim: HostBlock) -> None:
+        """Give the group the page that `victim` was in, unless a block in that page is pinned."""
+        owner = victim.group
+        page = victim.id // self._blocks_per_page[owner]
+        ids = self._ids_in_page(owner, page)
+        neighbours = [self._by_id[owner][id] for id in ids if id in self._by_id[owner]]
+        if not any(block.num_pins for block in neighbours):
+            for block in neighbours:
+                self._evict(block)
+            self._give_page(group, page, max(map(self._blank[owner].pop, ids)))
+
+    def _give_page(self, group: int, page: int, transfer_id: int) -> None:
+        self._blank[group] |= dict.fromkeys(reversed(self._ids_in_page(group, page)), transfer_id)
 
     def _ids_in_page(self, group: int, page: int) -> range:
         size = self._blocks_per_page[group]
         return range(page * size, (page + 1) * size)
 
-    def _forget(self, group: int, id: int) -> None:
-        if (hash := self._hashes[group].pop(id, None)) is not None:
-            del self._ids[group, hash]
+    def _evict(self, block: HostBlock) -> None:
+        if block in self.unsaved and block.hash is not None:
+            self.overflow.append((block.group, block.hash))
+        self._order.remove(block)
+        self.discard(block)
+        del self._by_id[block.group][block.id]
+        self._blank[block.group][block.id] = block.transfer_id
+
+
+def block_sizes(blocks_per_page: Sequence[int]) -> list[int]:
+    """The size of each group's block, in a unit that makes all of them whole numbers."""
+    return [lcm(*blocks_per_page) // count for count in blocks_per_page]

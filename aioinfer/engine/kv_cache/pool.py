@@ -13,17 +13,21 @@ not when it is evicted. The copy has then nearly always ended before a step need
 """
 
 from array import array
-from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import product
 
 from msgspec import Struct
 
-from aioinfer.engine.kv_cache.offload import HostPool
+from aioinfer.engine.kv_cache.eviction import EvictionOrder, Protection
+from aioinfer.engine.kv_cache.offload import HostBlock, HostPool, block_sizes
 from aioinfer.specs.messages import Transfers
 
 ON_HOST = -1
 """The id of an offloaded block, until `restore` allocates a block on the device for it."""
+ON_DISK = -2
+"""The id of a block that a hit could have, once it has been read from the disk."""
+
+_SHARED_REFRESH_NS = 10 * 10**9  # how often the disk hears that a block is still held
 
 
 class Block(Struct, eq=False, gc=False):
@@ -43,6 +47,8 @@ class Block(Struct, eq=False, gc=False):
     """The id of the transfer that stored the block on the host, or 0."""
     has_draft_kv: bool = False
     """The block also holds a draft model's keys and values."""
+    is_protected: bool = False
+    used_at: int = 0
 
 
 class _GroupBlocks:
@@ -58,7 +64,9 @@ class _GroupBlocks:
 
 
 class BlockPool:
-    def __init__(self, pages: int, blocks_per_page: Sequence[int], host_pages: int = 0) -> None:
+    def __init__(
+        self, pages: int, blocks_per_page: Sequence[int], host_pages: int, has_disk: bool
+    ) -> None:
         self.step = 1
         """The number of the step being planned. Its stores and loads are the transfers with the
         ids `2 * step` and `2 * step + 1`."""
@@ -69,10 +77,15 @@ class BlockPool:
         self._pages = pages
         self._blank_pages = list(reversed(range(pages)))
         self._shares = [_GroupBlocks(count) for count in blocks_per_page]
-        self._evictable: OrderedDict[Block, None] = OrderedDict()  # in order of eviction
-        self._host = HostPool(host_pages, blocks_per_page) if host_pages else None
-        self._stores: list[Block] = []
-        self._loads: list[tuple[Block, int]] = []  # with their ids on the host
+        self._sizes = block_sizes(blocks_per_page)
+        self.protection = Protection()
+        self._evictable: EvictionOrder[Block] = EvictionOrder(self.protection)
+        self.host = None
+        if host_pages:
+            self.host = HostPool(host_pages, blocks_per_page, self.protection, has_disk)
+        self.stores: list[Block] = []
+        """The blocks that the next step copies to the host."""
+        self._loads: list[tuple[Block, HostBlock]] = []
 
     @property
     def usage(self) -> float:
@@ -103,26 +116,41 @@ class BlockPool:
         """Allocate a block for an offloaded one, and queue its load from the host."""
         group = offloaded.group
         hash = offloaded.hash
-        assert self._host is not None and hash is not None
+        assert self.host is not None and hash is not None
+        source = self.host.get(group, hash)
+        assert source is not None
+        self.host.pin(source)
+        self.host.touch(source, is_protected=False)
         block = self.allocate(group, offloaded.column)
         self.cache(block, hash)
         block.loaded_by = 2 * self.step + 1
-        self._loads.append((block, self._host.read(group, hash)))
+        block.is_protected = source.is_protected
+        self._loads.append((block, source))
         return block
 
     def offload(self, block: Block) -> None:
-        """Queue a copy to the host, if no sequence holds the block and a step has filled it."""
-        if self._host is None or block not in self._evictable or block.step == self.step:
+        """Queue a copy to the host, if the block is in the prefix cache and a step has filled it.
+
+        Only the disk wants a block that other sequences still hold. A system prompt may never be
+        released by all, and without its blocks no conversation on the disk could be used.
+        """
+        host = self.host
+        if host is None or block.hash is None or block.step == self.step:
             return
-        assert block.hash is not None
-        if not self._host.touch(block.group, block.hash):
+        is_cached = self._shares[block.group].by_hash.get(block.hash) is block
+        if not is_cached or (block.ref_count and not host.has_disk):
+            return
+        if (copy := host.get(block.group, block.hash)) is None:
             block.stored_by = 2 * self.step
-            self._stores.append(block)
+            self.stores.append(block)
+        elif not block.ref_count or copy.used_at < self.protection.now - _SHARED_REFRESH_NS:
+            host.touch(copy, block.is_protected)
+            host.mark_unsaved(copy)
 
     def acquire(self, block: Block) -> None:
         """Hold a block that the prefix cache has."""
         if not block.ref_count:
-            del self._evictable[block]
+            self._evictable.remove(block)
             self._shares[block.group].num_held += 1
         block.ref_count += 1
 
@@ -134,11 +162,11 @@ class BlockPool:
             if block.hash is None:
                 share.blank[block.id] = None
             else:
-                self._evictable[block] = None
+                self._evictable.append(block, self._sizes[block.group])
 
     def cached(self, group: int, column: int, hash: int) -> Block | None:
         block = self._shares[group].by_hash.get(hash)
-        if block is None and self._host is not None and self._host.has(group, hash):
+        if block is None and self.host is not None and self.host.get(group, hash):
             return Block(group, ON_HOST, column, step=0, ref_count=0, hash=hash)
         return block
 
@@ -152,42 +180,50 @@ class BlockPool:
         if (duplicate := by_hash.get(hash)) is not None:
             if duplicate.ref_count:
                 return
+            block.is_protected |= duplicate.is_protected
             self._evict(duplicate)
         by_hash[hash] = block
         block.hash = hash
 
     def evict_first(self, block: Block) -> None:
-        if block in self._evictable:
-            self._evictable.move_to_end(block, last=False)
+        self._evictable.demote(block)
 
     def evict_last(self, block: Block) -> None:
-        if block in self._evictable:
-            self._evictable.move_to_end(block)
+        self._evictable.touch(block)
+
+    def demote(self, group: int, hash: int) -> None:
+        """Make the block with this hash the next that every tier evicts, unless it is held."""
+        if (block := self._shares[group].by_hash.get(hash)) is not None:
+            if block.ref_count:
+                return
+            self._evictable.demote(block)
+        if self.host is not None:
+            self.host.demote(group, hash)
 
     def discard(self, hashes: set[int]) -> None:
         """Drop the idle blocks with these hashes, in every group and on the host too."""
-        self._stores = [block for block in self._stores if block.hash not in hashes]
+        self.stores = [block for block in self.stores if block.hash not in hashes]
         for (group, share), hash in product(enumerate(self._shares), hashes):
             if (block := share.by_hash.get(hash)) is not None and not block.ref_count:
                 self._evict(block)
-            if self._host is not None:
-                self._host.discard(group, hash)
+            if self.host is not None and (copy := self.host.get(group, hash)):
+                self.host.discard(copy)
 
     def evict_all(self) -> None:
         for block in list(self._evictable):
             self._evict(block)
-        if self._host is not None:
-            self._host.clear()
-            self._stores.clear()
+        if self.host is not None:
+            self.host.clear()
+            self.stores.clear()
 
     def wait_for_transfer(self, transfer_id: int) -> None:
         """Make the step being planned wait for that transfer, and so for all before it."""
         self.pending_transfer_id = max(self.pending_transfer_id, transfer_id)
 
     def end_step(self) -> Transfers | None:
-        transfers = self._transfers(self._host) if self._host else None
+        transfers = self._transfers(self.host) if self.host else None
         self.moves = []
-        self._stores = []
+        self.stores = []
         self._loads = []
         self.pending_transfer_id = 0
         self.step += 1
@@ -197,19 +233,34 @@ class BlockPool:
         stores = array("i")
         loads = array("i")
         origins = {block: source for block, source, _ in reversed(self.moves)}
-        for block in self._stores:
-            assert block.hash is not None
-            if (host_id := host.write(block.group, block.hash)) is not None:
-                stores.extend((block.group, origins.get(block, block.id), host_id))
+        pinned = [copy for _, copy in self._loads]
+        for block in self.stores:
+            if (copy := self._copy_on_host(host, block)) is not None:
+                pinned.append(copy)
+                stores.extend((block.group, origins.get(block, block.id), copy.id))
                 if block in origins:  # the store reads the place that the block moved from
                     self._await_transfers_of(block)
-        for block, host_id in self._loads:
+        for block, copy in self._loads:
             if block.ref_count or block in self._evictable:  # else it was evicted again
-                loads.extend((block.group, block.id, host_id))
-        host.end_step()
+                copy.transfer_id = 2 * self.step + 1
+                loads.extend((block.group, block.id, copy.id))
+        host.unpin(reversed(pinned))
         if not (stores or loads or self.pending_transfer_id):
             return None
         return Transfers(stores.tobytes(), loads.tobytes(), 2 * self.step, self.pending_transfer_id)
+
+    def _copy_on_host(self, host: HostPool, block: Block) -> HostBlock | None:
+        """Return a pinned block for a store, or None if the host has a copy or has no room."""
+        assert block.hash is not None
+        if host.get(block.group, block.hash):
+            return None
+        if (copy := host.allocate(block.group, block.hash, block.is_protected)) is not None:
+            copy.transfer_id = 2 * self.step
+            host.publish(copy)
+            host.mark_unsaved(copy)
+        elif host.has_disk:
+            host.overflow.append((block.group, block.hash))
+        return copy
 
     def _await_transfers_of(self, block: Block) -> None:
         """Make the step wait for the block's transfers, since it may overwrite that memory."""
@@ -217,10 +268,11 @@ class BlockPool:
 
     def _evict(self, block: Block) -> None:
         assert block.hash is not None
-        if self._host is not None:
+        if self.host is not None:
             self._await_transfers_of(block)
         share = self._shares[block.group]
-        del self._evictable[block], share.by_hash[block.hash]
+        self._evictable.remove(block)
+        del share.by_hash[block.hash]
         share.blank[block.id] = None
 
     def _find_blank(self, share: _GroupBlocks) -> None:
@@ -231,7 +283,9 @@ class BlockPool:
                     self._vacate_page(other)
                     break
             else:
-                self._evict(next(iter(self._evictable)))
+                victim = self._evictable.first()
+                assert victim is not None
+                self._evict(victim)
         if not share.blank:
             first = self._blank_pages.pop() * share.blocks_per_page
             for id in reversed(range(first, first + share.blocks_per_page)):
