@@ -23,6 +23,7 @@ from aioinfer.kernels.shapes.mla import LatentAttentionShape
 from aioinfer.kernels.table import Candidate
 from aioinfer.kernels.triton import attention, mla, simple_attention
 from aioinfer.kernels.triton.tiling import Tile, Tiling, group_size, reasoned_tiling
+from aioinfer.specs.parallel import Shard
 
 
 class _Step(NamedTuple):
@@ -114,7 +115,8 @@ class AttentionCandidates(Candidates):
         if not cases.pipelined:
             sizes = _Step(*(-(-size // _INTERPRETED_SCALE) for size in sizes))
         sequences = [(sizes.new_tokens, sizes.length)] * sizes.sequences
-        batch, cache = cases.batch(sequences, shape.kv_heads, shape.head_dim)
+        shard = Shard(0, shape.shards)
+        batch, cache = cases.batch(sequences, shape.kv_heads, shape.head_dim, shard=shard)
         queries = cases.normal(len(batch.tokens), shape.heads, shape.head_dim)
         attend = function(batch)
         copies = input_sets(cases, cache.nbytes)

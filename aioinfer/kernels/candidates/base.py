@@ -25,6 +25,8 @@ CAPTURABLE_IN_TORCH = frozenset(
         "hyper_connect",
         "inject_and_norm",
         "look_up",
+        "merge_attention",
+        "merge_candidates",
         "mix_streams",
         "multiply",
         "norm_and_rotate",
