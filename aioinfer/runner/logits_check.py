@@ -219,6 +219,7 @@ class LogitsCheck:
         ends = [length] if model.spec.encoder else _step_ends(parts, length, limits)
         states = []
         for step, count in _steps(ends, limits, adapter_slot, samples=model.spec.head == "tokens"):
+            runner.make_up_clips(step)
             runner.forward(step, lambda *_: prompt)
             states.append(runner.hidden[:count].clone())
             runner.sample(step).wait()
