@@ -204,7 +204,7 @@ def test_the_audio_encoder_reloads_and_is_the_same_in_slices(model):
     @torch.inference_mode()
     def features(rig):
         whole = rig.runner.model.vision_encoder(inputs, lambda: None)
-        call = SlicedCall(lambda: rig.runner.model.vision_encoder(inputs, Mock()), Mock())
+        call = SlicedCall(lambda: rig.runner.model.vision_encoder(inputs, lambda: None), Mock())
         call.advance(10_000)
         torch.testing.assert_close(call.finish(), whole, atol=1e-3, rtol=1e-3, equal_nan=True)
         return whole

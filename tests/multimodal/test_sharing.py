@@ -53,7 +53,7 @@ async def hold(chats, stack, *images):
     conversation = chat.Conversation(messages=[chat.Message.of("user", parts)])
     with ExitStack() as own:
         held = own.enter_context(chats.pixels.reserve())
-        made = await chats._process(conversation.images, chats._recipes, held, {})
+        made = await chats._process(conversation.images, chats.recipes, held, {})
         stack.enter_context(own.pop_all())
     return [crop for each in made for crop in each.crops]
 
