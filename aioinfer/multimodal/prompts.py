@@ -6,7 +6,7 @@ import secrets
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -95,7 +95,7 @@ class ChatPrompter:
         conversation: Conversation,
         add_special_tokens: bool,
         truncation: Truncation | None,
-        settings: Any = NO_SETTINGS,
+        settings: MediaSettings = NO_SETTINGS,
     ) -> Prompt:
         """Build a prompt to run."""
         if not (conversation := self._with_usable_media(conversation, settings)).images:
@@ -118,7 +118,7 @@ class ChatPrompter:
         groups: Sequence[Sequence[int]],
         render: Callable[..., str],
         reservation: Reservation,
-        settings: Any,
+        settings: MediaSettings,
     ) -> AsyncIterator[Prompt]:
         """Yield what `render` makes of each group of texts, with no special tokens added.
 
@@ -157,7 +157,7 @@ class ChatPrompter:
         self,
         conversation: Conversation,
         add_special_tokens: bool,
-        settings: Any = NO_SETTINGS,
+        settings: MediaSettings = NO_SETTINGS,
     ) -> list[int]:
         """Tokenize a conversation for a route that counts tokens.
 
@@ -178,7 +178,6 @@ class ChatPrompter:
         self, conversation: Conversation, settings: MediaSettings
     ) -> Conversation:
         """Replace each item that the model cannot take by a note, or else refuse the request."""
-        settings = settings if isinstance(settings, tuple) else MediaSettings(settings)
         if settings.media_io_kwargs:
             self._check_trust("media_io_kwargs")
         if not (sources := conversation.images):
@@ -221,7 +220,6 @@ class ChatPrompter:
 
     def _recipes_for(self, settings: MediaSettings) -> Recipes:
         assert self.recipes is not None
-        settings = settings if isinstance(settings, tuple) else MediaSettings(settings)
         if not any(settings):
             return self.recipes
         self._check_trust("media_io_kwargs" if settings.media_io_kwargs else "mm_processor_kwargs")

@@ -19,6 +19,7 @@ from aioinfer.checkpoint.adapter import read_adapter
 from aioinfer.errors import ConfigError
 from tests.checkpoint.folders import edit_json, load
 from tests.multimodal.making import SeeingModel
+from tests.multimodal.watching import WatchingModel
 
 CONFIG, WEIGHTS, PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -251,3 +252,13 @@ def test_all_linear_on_a_model_that_sees(name, tmp_path):
     for pickled in False, True:
         adapted.save_pretrained(tmp_path / str(pickled), safe_serialization=not pickled)
         assert read_adapter(tmp_path / str(pickled), seeing, 4).pairs == expected
+
+
+def test_an_adapter_of_the_audio_encoder_needs_audio_off(tmp_path):
+    model = WatchingModel(tmp_path, "gemma4-small").model
+    hearing, deaf = (
+        load(tmp_path, limit_mm_per_prompt={"audio": count})[0].projections for count in (1, 0)
+    )
+    train(model, tmp_path / "audio", target_modules=".*(language_model.*q_proj|output_proj)")
+    assert "cannot change the audio encoder" in refusal(tmp_path / "audio", hearing)
+    assert read_adapter(tmp_path / "audio", deaf, 4).pairs
