@@ -312,7 +312,7 @@ def _build_drafter(b: Builder, target: Network, draft_spec: DraftSpec) -> Networ
     for index, cache in enumerate(manifest.caches[first_cache:], first_cache):
         if not isinstance(cache, PagedSpec):
             raise UnsupportedError("a draft model cannot have recurrent layers")
-        manifest.caches[index] = PagedSpec(cache.shape, cache.dtype, None, cache.tokens_per_entry)
+        manifest.caches[index] = msgspec.structs.replace(cache, window=None)
     return drafter
 
 
