@@ -54,11 +54,8 @@ class Model:
     structured_outputs: StructuredOutputs
     vectors: Vectors
     adapter_changes: AdapterChanges
-<<<<<<< Updated upstream
     control: Control
-=======
     recognizer: Recognizer | None = None
->>>>>>> Stashed changes
     ready_since: int = field(default_factory=lambda: int(time.time()))
 
     def name_of(self, adapter: str | None) -> str:
@@ -175,11 +172,8 @@ class App:
             loaded.structured_outputs,
             Vectors(checkpoint, tokenizer, prompter, engine, loaded.answers, chats),
             changes,
-<<<<<<< Updated upstream
             self._supervisor.control,
-=======
             recognizer_for(checkpoint, tokenizer, chats, limits.max_length),
->>>>>>> Stashed changes
         )
         return self.model
 
