@@ -88,6 +88,8 @@ def _with_processor_kwargs(
     if (video := processors.video) is None:
         return processors
     known = _video_keys(type(video))
+    if processors.image is None:  # otherwise the image processor has checked these keys
+        _check_keys(settings.keys() - _NO_EFFECT - _VIDEO_ONLY - {"images_kwargs"}, known)
     scoped = _object("videos_kwargs", settings.get("videos_kwargs"))
     _check_keys(scoped.keys() - _NO_EFFECT, known, " in `videos_kwargs`")
     stated = {key: x for key, x in (settings | scoped).items() if key in known}

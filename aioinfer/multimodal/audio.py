@@ -28,6 +28,7 @@ MAX_CHANNELS = 64
 MAX_FORMAT_CHANGES = 1000
 """Files that were joined may change their sample rate, and each change builds a new filter."""
 _MAX_AMPLITUDE = 2.0**31  # some programs store integer samples as floats
+_MIN_RIFF_PLACEHOLDER = 0x7F000000  # a program that writes to a pipe states 2 or 4 GiB
 
 
 async def read_audio(
@@ -50,6 +51,7 @@ async def read_audio(
 
 def decode_audio(data: bytes, sample_rate: int, max_seconds: float) -> Iterator[Samples | None]:
     """Yield blocks of samples, each the mean of the channels, and None for a step that has none."""
+    _check_riff_size(data)
     seconds = 0.0
     last_time = 0.0  # later than `seconds` if a recorder left out the pauses
     with open_track(data, "audio") as (container, track):
@@ -89,6 +91,13 @@ def _frames(container: "InputContainer", track: Any) -> Iterator["AudioFrame | N
         if damage and packet.size and frames:
             raise damage
         yield from frames
+
+
+def _check_riff_size(data: bytes) -> None:
+    """FFmpeg takes a WAV file that has lost its end for a shorter one."""
+    stated = int.from_bytes(data[4:8], "little") if data.startswith(b"RIFF") else 0
+    if len(data) < 0.98 * stated and stated < _MIN_RIFF_PLACEHOLDER:
+        raise MediaError(f"is damaged (it ends after {len(data):,} of its {stated + 8:,} bytes)")
 
 
 def _check_format(frame: "AudioFrame") -> None:

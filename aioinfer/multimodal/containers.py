@@ -84,9 +84,12 @@ def _main_track(container: "InputContainer", modality: Literal["audio", "video"]
 
 def stated_seconds(container: "InputContainer", track: Any) -> float:
     """The track's duration by the file's header, or 0 if that has none that can be relied on."""
+    seconds = float((track.duration or 0) * track.time_base)
     match container.format.name.partition(",")[0]:
-        case "mov" | "flac" if track.duration:
-            return float(track.duration * track.time_base)
+        case "mov" | "flac":
+            return seconds
+        case "mp3" if seconds * (track.bit_rate or 0) / 8 > 1.1 * (container.size or 0):
+            return seconds  # more than the file holds, and so not an estimate from its size
         case "matroska" if container.duration and len(container.streams) == 1:
             return (container.duration - (container.start_time or 0)) / 1e6
         case _:  # FFmpeg may have estimated a duration from the bit rate

@@ -42,13 +42,13 @@ class _Words(NamedTuple):
     """Stands in the prompt for an item that the model cannot take, with --omit-images."""
 
 
-_FILE_NOTE = "[A file is left out here, since this model cannot read it.]"
+FILE_NOTE = "[A file is left out here, since this model cannot read it.]"
 _WORDS: dict[Modality, _Words] = {
     "image": _Words(
         "an image", "images", "[An image is left out here, since this model reads only text.]"
     ),
-    "video": _Words("a video", "videos", _FILE_NOTE),
-    "audio": _Words("audio", "audio clips", _FILE_NOTE),
+    "video": _Words("a video", "videos", FILE_NOTE),
+    "audio": _Words("audio", "audio clips", FILE_NOTE),
 }
 
 

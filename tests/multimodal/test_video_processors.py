@@ -112,6 +112,7 @@ def test_a_key_is_for_video_unless_it_is_scoped_to_images():
         ("media_io_kwargs", {"image": {"rgba_background_color": [0, 0]}}, "rgba_background"),
         ("mm_processor_kwargs", {"videos_kwargs": {"patch_size": 8}}, "no key 'patch_size'"),
         ("mm_processor_kwargs", {"videos_kwargs": {"size": {"height": 8}}}, "no key 'height'"),
+        ("mm_processor_kwargs", {"fsp": 2}, "no key 'fsp'"),
         ("mm_processor_kwargs", {"fps": 0}, "fps"),
     ],
 )
