@@ -47,6 +47,8 @@ class Choice:
         if delta.is_first and self._request.sampling.prompt_logprobs is not None:
             logprobs = (sequence.parent or sequence).logprobs
             delta.prompt_logprobs = [logprobs[n] for n in range(1, sequence.prompt_length)]
+        if delta.finish_reason:
+            delta.cached_tokens = sequence.cached_tokens or 0
         self.num_delivered += len(delta.tokens)
         return delta
 

@@ -15,7 +15,7 @@ T = TypeVar("T")
 DEFAULT_VERSION = "default"
 """The label of the weights that a model starts with, as in vLLM."""
 
-_MAX_PARTS = 64  # deltas that `whole` keeps for a choice before it merges them
+_MAX_PARTS = 64  # deltas that `relay_whole` keeps for a choice before it merges them
 
 
 class Summary(Struct, frozen=True, gc=False):
@@ -50,6 +50,7 @@ class Generation(ABC):
         """Each with the number of tokens that every choice had when that version was replaced."""
         self._reader: tuple[Callable[[list[Delta]], Any], asyncio.Future[Any]] | None = None
         self._error: AioinferError | None = None
+        self._reads_only_ends = False
 
     @property
     @abstractmethod
@@ -116,18 +117,33 @@ class Generation(ABC):
 
     async def whole(self) -> list[Delta]:
         """Wait for the end, and return one delta for each choice, in order."""
+        finished: list[Delta] = []
+        await self.relay_whole(finished.append)
+        return sorted(finished, key=lambda delta: delta.index)
+
+    async def relay_whole(
+        self, take: Callable[[Delta], None], skips_progress: bool = False
+    ) -> None:
+        """Call `take` with each choice's whole output, as soon as that choice has ended.
+
+        With `skips_progress`, tokens are read only then, unless their text can end the choice. That
+        saves the loop all work for each token, and `usage` then leaves out unfinished choices.
+        """
+        self._reads_only_ends = skips_progress and not (self.request.stop or self.request.parser)
         parts: list[list[Delta]] = [[] for _ in range(self.request.choices)]
 
         def keep(deltas: list[Delta]) -> None:
             for delta in deltas:
                 kept = parts[delta.index]
                 kept.append(delta)
+                if delta.finish_reason:
+                    parts[delta.index] = []
+                    take(Delta.join(kept) if len(kept) > 1 else delta)
                 # The limit varies, so that the choices are not all merged in the same step.
-                if len(kept) > _MAX_PARTS + delta.index % _MAX_PARTS:
+                elif len(kept) > _MAX_PARTS + delta.index % _MAX_PARTS:
                     kept[:] = [Delta.join(kept)]
 
         await self.relay(keep)
-        return [Delta.join(each) for each in parts]
 
     def __enter__(self) -> Self:
         return self

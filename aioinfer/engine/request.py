@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import accumulate, chain
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -25,6 +25,7 @@ from aioinfer.text.stops import StopFinder
 MAX_CHOICES = 2048
 MAX_PROMPT_TOKENS = 1 << 22
 MAX_LOGPROBS = 1 << 23
+_MAX_NARROW_LOGPROBS = 1024  # alternatives for a token
 
 REQUEST_ID = ContextVar("request_id", default="")
 """The server sets this in each request's task, so that /abort_requests can name the request."""
@@ -82,6 +83,8 @@ class Request(Struct, frozen=True, kw_only=True):
     sampling: SamplingParams = SamplingParams()
     allowed_token_ids: Collection[int] = ()
     seed: int | None = None
+    seeds: Sequence[int] = ()
+    """A seed for each prompt, in place of those that the engine draws if `seed` is None."""
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
@@ -113,6 +116,13 @@ class Request(Struct, frozen=True, kw_only=True):
     @property
     def pixel_bytes(self) -> int:
         return sum(len(crop.inputs) for crop in distinct_crops(self.images))
+
+    @property
+    def num_wide_logprobs(self) -> int:
+        """The most logprobs in the reply, if it lists much of the vocabulary, and otherwise 0."""
+        params = self.sampling
+        is_wide = max(params.logprobs or 0, params.prompt_logprobs or 0) > _MAX_NARROW_LOGPROBS
+        return min(self._max_num_logprobs(MAX_LOGPROBS), MAX_LOGPROBS) if is_wide else 0
 
     def portable(self) -> Self:
         """A copy without the fields that cannot be sent to another process as JSON."""
@@ -190,6 +200,7 @@ class PoolingRequest(Struct, frozen=True, kw_only=True):
     client: Client = field(default_factory=CLIENT.get)
     id: str = field(default_factory=REQUEST_ID.get)
     prompt_field: str = "input"
+    num_wide_logprobs: ClassVar[int] = 0
 
     @property
     def choices(self) -> int:
@@ -285,6 +296,8 @@ class Delta(Struct, array_like=True, gc=False):
     """How many of all the choice's tokens so far were reasoning."""
     weight_versions: Sequence[WeightVersionSpan] = ()
     """In the last delta, the versions of the weights that made all of the choice's tokens."""
+    cached_tokens: int = 0
+    """In the last delta, the prompt's tokens that the prefix cache held."""
 
     @property
     def parts(self) -> list[Event]:

@@ -51,7 +51,8 @@ class SequenceMaker:
             return Handover(self._max_length)
         _check_stop_tokens(request, self._stop_tokens(request))
         unseeded = request.prompts if request.seed is None else ()
-        return Handover(self._max_length, [self._seeds.getrandbits(63) for _ in unseeded])
+        seeds = request.seeds or [self._seeds.getrandbits(63) for _ in unseeded]
+        return Handover(self._max_length, seeds)
 
     def _noise_key(self, seed: int, choice: int) -> int:
         """Derive a choice's noise key, whose high 32 bits are never a token id.

@@ -66,7 +66,7 @@ class PoolingResult:
 
 
 class Vectors:
-    """Inputs are all strings, all lists of token ids, or one conversation."""
+    """Inputs are all strings, all lists of token ids, one conversation, or one `Prompt`."""
 
     def __init__(
         self,
@@ -265,6 +265,8 @@ class Vectors:
         """Token ids get no special tokens, but truncation keeps any that are at their ends."""
         check_choices(len(inputs), params.field)
         frame = self._frame(1, params)
+        if isinstance(inputs[0], Prompt):
+            return [_uncut(inputs[0], frame, params)]
         if isinstance(conversation := inputs[0], Conversation):
             if conversation.images:
                 self._check_vision(params)
