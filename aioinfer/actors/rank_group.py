@@ -70,7 +70,7 @@ class RankGroup(ABC):
 
     def place_of(self, rank: int) -> ParallelState:
         sizes = self._config.tensor_parallel_size, self._config.pipeline_parallel_size
-        return ParallelState(rank, *sizes, self._replica)
+        return ParallelState(rank, *sizes, self._replica, self._config.decode_context_parallel_size)
 
     def _lowest_receiver(self, message: protocol.ToRank) -> int:
         """Only the last stage samples, and so needs masks."""

@@ -14,6 +14,12 @@ def check_together(config: Config) -> None:
             "--keys-file cannot be used with --api-key, AIOINFER_API_KEY or VLLM_API_KEY, since "
             "the file could not revoke those keys. Move them into the file."
         )
+    if config.tensor_parallel_size % (dcp_size := config.decode_context_parallel_size):
+        raise ConfigError(
+            f"-dcp {dcp_size} needs a -tp that is a multiple of it, and -tp is "
+            f"{config.tensor_parallel_size}. Decode context parallelism adds no ranks: it shares "
+            "out the KV cache among those of -tp."
+        )
     for name in config.adapter_sources:
         if name in config.model_names:
             raise ConfigError(

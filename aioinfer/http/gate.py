@@ -67,9 +67,10 @@ class Gate:
         return model
 
     @contextmanager
-    def track(self, model: Model) -> Iterator[None]:
-        """Count a request in `load`. If the queue is full, refuse it before its body is read."""
-        self._require_place(model)
+    def track(self, model: Model | None) -> Iterator[None]:
+        """Count a request in `load`. If the model's queue is full, refuse it before it is read."""
+        if model is not None:
+            self._require_place(model)
         self.load += 1
         try:
             yield

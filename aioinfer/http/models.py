@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 
 from aioinfer.api.options import served_name
 from aioinfer.app.assembly import Model
+from aioinfer.errors import RequestError
+from aioinfer.http.access import require_admin
 from aioinfer.http.core.exchange import Exchange, json_response
 
 _PRINTABLE = r"^[^\x00-\x1f\x7f]*$(?!\n)"
@@ -71,8 +73,9 @@ async def unload_adapter(exchange: Exchange, model: Model, body: UnloadRequest) 
 
 
 def _require_permission(model: Model) -> None:
-    if not model.config.allow_runtime_lora:
-        raise web.HTTPForbidden(text="Adapters can be changed only with --allow-runtime-lora.")
+    require_admin(model.config.allow_runtime_lora, "--allow-runtime-lora", web.HTTPForbidden)
+    if not model.config.adapter_slots:
+        raise RequestError("This model takes no adapters. Start it with --enable-lora.")
 
 
 def _success(body: UnloadRequest, verb: str) -> web.Response:

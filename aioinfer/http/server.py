@@ -6,7 +6,7 @@ import os
 import resource
 import socket
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -34,6 +34,7 @@ from aioinfer.http.origins import Origins
 from aioinfer.http.reference import Reference
 from aioinfer.http.routes import Route, all_routes
 from aioinfer.http.status import Status
+from aioinfer.http.training.routes import training_routes
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,10 @@ class Server:
         site.on_response_prepare.append(self._add_headers)
         root = f"/{config.root_path.strip('/')}".rstrip("/") if config.root_path else ""
         routes = self._routes = all_routes(config, Status(self.gate, self._metrics))
-        routes += Reference(routes, root, catalog).routes + Console(root, self._feed).routes
+        training = training_routes(config)
+        documented = routes + training if config.server_dev_mode else routes
+        routes = routes + training + Reference(documented, root, catalog).routes
+        routes += Console(root, self._feed).routes
         # A proxy may or may not strip the root path.
         added = [
             (prefix + path, route)
@@ -178,7 +182,7 @@ class Server:
                 return await route.handler(exchange, model)
         if only_model := self._catalog.only_model:  # refuse early, before the body is read
             self._check(route, only_model)
-        with self.gate.track(only_model), exchange.meter.measure():
+        with self.gate.track(only_model if route.is_queued else None), exchange.meter.measure():
             async with self._uploads.receive(request) as body:
                 if self._config.enable_log_requests:
                     exchange.body = body[: self._config.max_log_len].decode(errors="replace")
@@ -189,7 +193,7 @@ class Server:
                 async with self._catalog.find(name, route.task).use() as model:
                     if model is not only_model:
                         self._check(route, model)
-                    with self.gate.hold_place(model):
+                    with self.gate.hold_place(model) if route.is_queued else nullcontext():
                         return await route.handler(exchange, model, decoded)
 
     def _check(self, route: Route, model: Model) -> None:

@@ -12,6 +12,7 @@ from aioinfer.version import __version__
 
 _FLAGS = """
     nnodes tensor_parallel_size pipeline_parallel_size data_parallel_size
+    decode_context_parallel_size
     load_format dtype quantization max_model_len
     hf_overrides runner convert max_lora_rank max_num_seqs max_num_batched_tokens block_size
     kv_cache_dtype speculative_config device kernels enforce_eager startup_timeout step_timeout

@@ -113,4 +113,5 @@ def _this_host_alone(config: Config) -> Config:
     if config.nnodes == config.data_parallel_size == 1:
         return config
     sizes = {"tensor_parallel_size": config.devices_per_host, "pipeline_parallel_size": 1}
-    return replace(config, nnodes=1, node_rank=0, data_parallel_size=1, **sizes)
+    sizes |= {"data_parallel_size": 1, "decode_context_parallel_size": 1}
+    return replace(config, nnodes=1, node_rank=0, **sizes)

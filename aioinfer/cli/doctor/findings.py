@@ -27,6 +27,7 @@ _FLAGS = (
     "device",
     "kernels",
     "tensor_parallel_size",
+    "decode_context_parallel_size",
     "pipeline_parallel_size",
 )
 
