@@ -1,7 +1,5 @@
 import pytest
 
-from tests.kernels.conftest import backend, dtype, kernels  # noqa: F401
-
 
 @pytest.fixture(autouse=True)
 def loopback(monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from aioinfer.kernels.selection import KernelCheck
+from aioinfer.runner import cache_sizing
 from aioinfer.runner.startup import Startup
 from tests.context_parallel.ranks import TakingTurns, on_ranks
 from tests.families import FAMILIES
@@ -172,9 +173,10 @@ class ReplayForEachThread(threading.local, ReplayDevice):
 
 
 @pytest.mark.slow
-def test_graphs_hold_the_transfers_and_the_merges(tmp_path):
+def test_graphs_hold_the_transfers_and_the_merges(tmp_path, monkeypatch):
     """The device replays recorded work, and raises if a step reads a value on the host."""
     make(tmp_path, "deepseek-v3.2", num_hidden_layers=1, index_topk=4)
+    monkeypatch.setattr(cache_sizing, "manifest_of", at_once(cache_sizing.manifest_of))
     device = ReplayForEachThread()
     sizes = {"max_num_batched_tokens": 4, "max_num_seqs": 2}
 

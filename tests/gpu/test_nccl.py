@@ -14,8 +14,10 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from tests.families import FAMILIES
 from tests.lifecycle.faults import inject
 from tests.servers import ROOT, Server
+from tests.tiny import make_checkpoint
 
 pytestmark = pytest.mark.gpu
 
@@ -82,8 +84,8 @@ def findings(machine, tiny):
 def tokens_of(machine, findings, tiny):
     assert findings["collective"]["status"] == "ok", findings["collective"]["detail"]
 
-    def run(*flags):
-        with Server(tiny.folder, *FLAGS, *flags, env=machine.env) as server:
+    def run(*flags, folder=tiny.folder):
+        with Server(folder, *FLAGS, *flags, env=machine.env) as server:
             server.ready()
             greedy = server.tokens(PROMPTS, max_tokens=16)
             drawn = server.tokens(PROMPTS, max_tokens=16, temperature=1.2, top_p=0.9, seed=3)
@@ -114,6 +116,12 @@ def test_the_probe_passes_and_collectives_are_timed(machine, findings, record_pr
 def test_two_ranks_give_one_ranks_tokens(tokens_of, one_ranks_tokens, flags):
     """On one GPU, torch refuses symmetric memory, and the ranks must go on without it."""
     assert tokens_of(*flags.split()) == one_ranks_tokens
+
+
+def test_ranks_that_share_out_a_latent_cache_give_one_ranks_tokens(tokens_of, tmp_path):
+    family, settings = FAMILIES["deepseek-v3.2"]
+    make_checkpoint(tmp_path, family, **settings | {"first_k_dense_replace": 2})
+    assert tokens_of("-tp=2", "-dcp=2", folder=tmp_path) == tokens_of(folder=tmp_path)
 
 
 @pytest.mark.parametrize("harm", ["kill", "suspend"])

@@ -109,7 +109,7 @@ def chosen(fallbacks, kind):
     return {shape: name for shape, name in fallbacks.choice.names().items() if type(shape) is kind}
 
 
-# The merges run only on several ranks. See tests/context_parallel.
+# The merges run only on several ranks. test_context_parallel.py has their checks.
 @pytest.mark.parametrize("name", [name for name in KERNELS if not name.startswith("merge_")])
 def test_a_kernel_that_is_1_percent_off_falls_back_alone(name, monkeypatch, tmp_path):
     plant(monkeypatch, name, spoiled(getattr(triton, name), 1.01))

@@ -1,17 +1,27 @@
 """Each shard's results, merged, against the slow and obvious computation on the whole cache."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from aioinfer.checkpoint.spec import AttentionSpec
+from aioinfer.kernels import reference, triton
 from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.mla import expand_entries
+from aioinfer.kernels.selection import KernelCheck
+from aioinfer.kernels.shapes.attention import AttentionShape
+from aioinfer.kernels.shapes.context_parallel import MergeAttentionShape, MergeCandidatesShape
+from aioinfer.kernels.shapes.mla import IndexerShape, LatentAttentionShape
+from aioinfer.kernels.shapes.sparse_attention import SparseAttentionShape
 from aioinfer.kernels.triton import mla_prompts, simple_attention
 from aioinfer.specs.parallel import Shard
 from tests.kernels import naive
 from tests.kernels.backends import DEVICE, backend_fixture, on
+from tests.kernels.compiling import assert_fits
+from tests.kernels.dry_run import recording
+from tests.kernels.test_fallbacks import spoiled
 
 backend = backend_fixture("reference", "native", "triton", "sm_90")
 
@@ -171,3 +181,64 @@ def test_the_top_k_of_all_shards(kernels, dtype, pool):
         best = sorted(range(len(seen)), key=lambda entry: (scores[entry], entry))[-top_k:]
         wanted = [at for at in range(length) if at // pool in (*best, length // pool)]
         assert sorted(at for at in positions[token].tolist() if at < length) == wanted
+
+
+LATENT = {"heads": 2, "latent_dim": 32, "nope_dim": 16, "rope_dim": 16, "value_dim": 16}
+SMALL = {"heads": 4, "kv_heads": 1, "head_dim": 16}
+CHECKED = {
+    "attention": AttentionShape(**SMALL, spec=SPECS["causal"], shards=4),
+    "sparse": SparseAttentionShape(**SMALL, top_k=3, tokens_per_entry=4, shards=4),
+    "latent": LatentAttentionShape(**LATENT, shards=4),
+    "sparse latent": LatentAttentionShape(**LATENT, top_k=6, shards=4),
+    "indexer": IndexerShape(heads=2, head_dim=16, top_k=6, shards=4),
+    "pools": IndexerShape(heads=2, head_dim=16, top_k=6, tokens_per_entry=8, expand=True, shards=4),
+    "merge": MergeAttentionShape(shards=4, heads=4, value_dim=16, sinks=True),
+    "top k": MergeCandidatesShape(shards=4, top_k=6),
+}
+
+
+@on("sm_90")
+@pytest.mark.parametrize("name", CHECKED)
+def test_the_start_up_check_passes_a_kernel_and_not_its_spoiled_copy(kernels, dtype, device, name):
+    shape, check = CHECKED[name], KernelCheck(device, dtype)
+    assert check.fault(kernels, shape) is None
+    wrong = SimpleNamespace(**{shape.kernel: spoiled(getattr(reference, shape.kernel), 1.1)})
+    assert "differs" in check.fault(wrong, shape)
+
+
+def test_the_start_up_check_sees_a_wrong_log_sum_exp(device):
+    def plan_attention(batch):
+        def attend(*operands, lse):
+            output = reference.plan_attention(batch)(*operands, lse=lse)
+            lse += 0.01
+            return output
+
+        return attend
+
+    wrong = SimpleNamespace(plan_attention=plan_attention)
+    assert "differs" in KernelCheck(device, torch.float32).fault(wrong, CHECKED["attention"])
+
+
+@pytest.mark.offline
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [90, 100])
+def test_published_sizes_fit_the_card(capability):
+    """DeepSeek V3's and V3.2's at -tp 8 -dcp 8, and Qwen3.5-397B's at -tp 8 -dcp 4."""
+    latent = {"heads": 128, "latent_dim": 512, "nope_dim": 128, "rope_dim": 64, "value_dim": 128}
+    shapes = [
+        LatentAttentionShape(**latent, shards=8),
+        LatentAttentionShape(**latent, top_k=2048, shards=8),
+        IndexerShape(heads=64, head_dim=128, top_k=2048, shards=8),
+        MergeAttentionShape(shards=8, heads=16, value_dim=128),
+        MergeCandidatesShape(shards=8, top_k=2048),
+        AttentionShape(heads=16, kv_heads=1, head_dim=256, spec=SPECS["causal"], shards=4),
+    ]
+    cases = Cases(torch.device("meta"), torch.bfloat16)
+    cases.pipelined = False  # longer inputs launch the same variants
+    with recording(capability) as recorder:
+        for shape in shapes:
+            list(shape.results(triton, cases))
+    launches = {launch.variant: launch for launch in recorder.launches}.values()
+    assert {"_attend_expanded", "_merge_candidates"} <= {launch.name for launch in launches}
+    for launch in launches:
+        assert_fits(launch)
