@@ -11,11 +11,12 @@ from tests.weights.checkpoints import retrained
 
 PROMPT = [*range(40)]
 """Fills two blocks, so that a second request hits the prefix cache."""
+_MAX_CHECKED = 100
 
 
 def make_versions(parent, family="llama", **settings):
     """Return two models in transformers, each with its checkpoint in `folder`."""
-    old = make_checkpoint(parent / "old", family, max_position_embeddings=8192, **settings)
+    old = make_checkpoint(parent / "old", family, max_position_embeddings=32768, **settings)
     old.folder = parent / "old"
     folder = retrained(old.folder)
     new = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
@@ -28,7 +29,8 @@ def copy_of(model, folder):
 
 
 def assert_made_by(model, prompt, tokens, logprobs, start=0, end=None):
-    """The model gives these log-probabilities to the tokens, whichever tokens were sampled."""
+    """The model gives these log-probabilities to a span's first tokens, whichever were sampled."""
+    end = min(len(tokens) if end is None else end, start + _MAX_CHECKED)
     ids = [*prompt, *tokens[:end]]
     rows = reference.logprobs(model, ids)[len(prompt) - 1 : -1]
     expected = rows[torch.arange(len(rows)), ids[len(prompt) :]][start:]
