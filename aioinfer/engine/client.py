@@ -13,7 +13,7 @@ from aioinfer.config.model import ModelConfig
 from aioinfer.engine.generation import DEFAULT_VERSION, Generation
 from aioinfer.engine.lora import Adapter, Adapters
 from aioinfer.engine.meter import METER
-from aioinfer.engine.request import Handover, PoolingRequest, Request
+from aioinfer.engine.request import MAX_LOGPROBS, Handover, PoolingRequest, Request
 from aioinfer.engine.sequence_maker import SequenceMaker
 from aioinfer.errors import AioinferError, OverloadedError, RequestError, UnavailableError
 from aioinfer.multimodal.budget import PixelBudget
@@ -53,6 +53,7 @@ class EngineClient(ABC):
         self._error: AioinferError | None = None
         self._sequence_shares = Shares(limits.max_num_seqs + config.max_queued_requests)
         self._token_shares = Shares(config.max_queued_tokens)
+        self._num_wide_logprobs = 0
 
     @abstractmethod
     def generate(self, request: Request) -> Generation:
@@ -123,6 +124,9 @@ class EngineClient(ABC):
         handover = self._sequences.begin(request)
         self.check_room(request.choices, request.prompt_tokens)
         self.pixels.check(request.client.name, request.pixel_bytes)
+        # All of these could be in one step's result, which must fit a frame between two ranks.
+        if self._num_wide_logprobs + request.num_wide_logprobs > 2 * MAX_LOGPROBS:
+            raise OverloadedError("The queue is full of log-probabilities. Try again in a moment.")
         if (meter := METER.get()) is not None:
             name = request.adapter or self._config.model_names[0]
             meter.on_prompts(name, sum(map(len, request.prompts)))
@@ -134,6 +138,7 @@ class EngineClient(ABC):
     def _hold(self, request: Request | PoolingRequest, adapter: Adapter | None) -> None:
         """Charge the request to its client's share and keep its adapter, until `_let_go`."""
         self.pixels.add(request.client.name, request.pixel_bytes)
+        self._num_wide_logprobs += request.num_wide_logprobs
         self._sequence_shares.add(request.client.name, request.choices)
         self._token_shares.add(request.client.name, request.prompt_tokens)
         if adapter is not None:
@@ -141,6 +146,7 @@ class EngineClient(ABC):
 
     def _let_go(self, request: Request | PoolingRequest, adapter: Adapter | None) -> None:
         self.pixels.add(request.client.name, -request.pixel_bytes)
+        self._num_wide_logprobs -= request.num_wide_logprobs
         self._sequence_shares.add(request.client.name, -request.choices)
         self._token_shares.add(request.client.name, -request.prompt_tokens)
         self.adapters.release(adapter)

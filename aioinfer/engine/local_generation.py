@@ -81,6 +81,9 @@ class LocalGeneration(Generation):
 
     def _on_tokens(self, sequence: Sequence) -> None:
         """A choice's first token and its last are not held back to be merged with others."""
+        if self._reads_only_ends and not sequence.finish_reason:
+            sequence.has_unread_tokens = True
+            return
         if not self._unread and len(sequence.tokens) <= sequence.prompt_length + 1:
             asyncio.get_running_loop().call_soon(self._wake)
         elif sequence.finish_reason:
