@@ -127,7 +127,7 @@ def _updated(video: "VideoSettings", settings: Mapping[str, Any]) -> "VideoSetti
         _check_keys(bounds.keys(), current["size"].keys(), " in `size`")
         stated["size"] = current["size"] | bounds
     try:
-        return msgspec.convert(current | stated, type(video))
+        return msgspec.convert(current | stated, type(video), strict=False)  # 4096.0 is 4096
     except msgspec.ValidationError as error:
         raise ValueError(f"has a wrong setting for video: {error}") from None
 

@@ -75,7 +75,7 @@ def test_frames_and_sizes_are_those_of_transformers(name, video, stated, expecte
 @pytest.mark.parametrize(
     ("name", "io", "processor", "count"),
     [
-        ("Qwen3VL", {"num_frames": 7}, None, 7),
+        ("Qwen3VL", {"num_frames": 7.0}, None, 7),
         ("Qwen3VL", {"num_frames": -1, "video_backend": "opencv"}, None, 20),
         ("Qwen3VL", {"num_frames": -1}, {"fps": 4, "do_sample_frames": True}, 40),
         ("Qwen3VL", {"fps": 1}, {"videos_kwargs": {"num_frames": 50}}, 10),
@@ -108,7 +108,7 @@ def test_a_key_is_for_video_unless_it_is_scoped_to_images():
         ("media_io_kwargs", {"video": {"frames": 8}}, "no key 'frames' in `video`.*num_frames"),
         ("media_io_kwargs", {"video": {"num_frames": 0}}, ">= 1.*num_frames"),
         ("media_io_kwargs", {"video": {"num_frames": 10**6}}, "<= 4096"),
-        ("media_io_kwargs", {"video": {"fps": "2"}}, "fps"),
+        ("media_io_kwargs", {"video": {"fps": "two"}}, "fps"),
         ("media_io_kwargs", {"image": {"rgba_background_color": [0, 0]}}, "rgba_background"),
         ("mm_processor_kwargs", {"videos_kwargs": {"patch_size": 8}}, "no key 'patch_size'"),
         ("mm_processor_kwargs", {"videos_kwargs": {"size": {"height": 8}}}, "no key 'height'"),
