@@ -1,12 +1,13 @@
 """Turns a conversation, with or without media, into prompt tokens and the spans of its crops."""
 
 import asyncio
+import copy
 import re
 import secrets
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from itertools import count
-from typing import NamedTuple
+from itertools import chain, count, zip_longest
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,10 +20,12 @@ from aioinfer.multimodal.budget import PixelBudget, Reservation
 from aioinfer.multimodal.crops import Crop, ImageSpan
 from aioinfer.multimodal.errors import MediaError, TooManyTokensError
 from aioinfer.multimodal.layout import Layout
+from aioinfer.multimodal.placeholders import split_at_placeholders
 from aioinfer.multimodal.processing import ProcessorCache
-from aioinfer.multimodal.recipes import Job, Processed, Recipes
+from aioinfer.multimodal.recipes import Job, Processed, Recipes, VideoRecipe
 from aioinfer.multimodal.sources import Sources
 from aioinfer.multimodal.threads import MAX_MEDIUM_COST, MediaThreads
+from aioinfer.multimodal.video import Frames
 from aioinfer.specs.media import Marks, Modality
 from aioinfer.specs.messages import Limits
 from aioinfer.text.chat import Conversation, Image, Message
@@ -62,6 +65,14 @@ class Prompt(NamedTuple):
         shift = len(frame.parts[0]) - len(present.parts[0])
         images = (replace(x, start=x.start + shift, end=x.end + shift) for x in self.images)
         return Prompt(frame.around([text]), tuple(images))
+
+    def uncut(self, truncation: Truncation | None) -> "Prompt":
+        """Return a prompt with media, which must fit whole."""
+        if truncation and len(self.tokens) > truncation.tokens:
+            raise RequestError(
+                "A prompt with images or other media cannot be truncated.", "messages"
+            )
+        return self
 
 
 class ChatPrompter:
@@ -106,11 +117,43 @@ class ChatPrompter:
             items = await self._process(conversation.images, recipes, reservation, {})
             layout = await self._lay_out(conversation, items, recipes)
             [tokens] = await self._prompter.from_prompts([layout.text], add_special_tokens, None)
-        if truncation and len(tokens) > truncation.tokens:
-            raise RequestError(
-                "A prompt with images or other media cannot be truncated.", "messages"
-            )
+        return Prompt(tokens, layout.spans(tokens)).uncut(truncation)
+
+    async def raw_prompt(
+        self,
+        prompt: str | list[int],
+        sources: Sequence[Image],
+        add_special_tokens: bool,
+        settings: MediaSettings,
+    ) -> Prompt:
+        """Build a prompt from text or token ids that hold a placeholder for each of `sources`.
+
+        The token ids around the placeholders stay as they are.
+        """
+        self._check_served(sources)
+        recipes = self._recipes_for(settings)
+        marks = _marks_of(sources, recipes)
+        encode = self._prompter.from_prompts
+        placeholders: list[Any] = [each.placeholder for each in marks.values()]
+        if not isinstance(prompt, str):
+            placeholders = await encode(placeholders, False, None)
+        pieces, ordered = split_at_placeholders(prompt, sources, marks, placeholders)
+        with self.pixels.reserve() as reservation:
+            items = await self._process(ordered, recipes, reservation, {})
+            if isinstance(prompt, str):
+                layout = Layout(pieces, items, marks.values())
+                [tokens] = await encode([layout.text], add_special_tokens, None)
+            else:
+                layout = Layout([""] * len(pieces), items, marks.values())
+                runs = await encode([item.text for item in items], False, None)
+                tokens = [*chain(*chain(*zip_longest(pieces, runs, fillvalue=[])))]
         return Prompt(tokens, layout.spans(tokens))
+
+    def with_prompter(self, prompter: Prompter) -> "ChatPrompter":
+        """Return a copy that renders by another template, and shares the threads and caches."""
+        other = copy.copy(self)
+        other._prompter = prompter
+        return other
 
     async def prompts_of(
         self,
@@ -291,8 +334,12 @@ class ChatPrompter:
         job = Job(self.threads, reservation, CLIENT.get().cache_scope, max_length, min_cost)
         try:
             with reservation.temporarily():
-                data = await self._sources.read(source.url, source.modality, reservation.grow)
-                return await self._cache.process(data, recipes[source.modality], job)
+                recipe = recipes[source.modality]
+                if (data := source.data) is None:
+                    data = await self._sources.read(source.url, source.modality, reservation.grow)
+                elif isinstance(data, Frames) and isinstance(recipe, VideoRecipe):
+                    return await recipe.from_frames(data, job)
+                return await self._cache.process(data, recipe, job)
         except MediaError as error:
             raise RequestError(f"{name} {error}.", "messages") from None
         except TooManyTokensError as error:

@@ -18,7 +18,7 @@ from aioinfer.multimodal.crops import Crop, make_crop
 from aioinfer.multimodal.decoding import decode, decoding_cost
 from aioinfer.multimodal.errors import MediaError, TooManyTokensError
 from aioinfer.multimodal.threads import MediaThreads
-from aioinfer.multimodal.video import VideoFile
+from aioinfer.multimodal.video import Frames, VideoFile
 from aioinfer.specs.media import Marks, Modality, Timeline
 from aioinfer.specs.messages import ENCODER_CACHE_TOKENS
 
@@ -150,8 +150,14 @@ class VideoRecipe(_PixelRecipe):
         file = VideoFile(data)
         async for _ in job.threads.stream("video", file.scan()):
             pass
+        return await self.from_frames(file, job)
+
+    async def from_frames(self, file: VideoFile | Frames, job: Job) -> Processed:
         timeline = Timeline(file.num_frames, file.fps)
-        sampled = self._video.sample(self._settings, timeline)
+        if isinstance(file, Frames) and file.is_sampled:
+            sampled = [*file.pictures]
+        else:
+            sampled = self._video.sample(self._settings, timeline)
         # The last frame is repeated to fill the last cut.
         indices = sampled + sampled[-1:] * (-len(sampled) % self._video.frames_per_cut)
         num_cuts = len(indices) // self._video.frames_per_cut
@@ -168,7 +174,12 @@ class VideoRecipe(_PixelRecipe):
         return Processed.of(self._video.text(timeline, indices, crops[0].tokens), crops)
 
     def _crops(
-        self, file: VideoFile, timeline: Timeline, indices: list[int], num_sampled: int, scope: str
+        self,
+        file: VideoFile | Frames,
+        timeline: Timeline,
+        indices: list[int],
+        num_sampled: int,
+        scope: str,
     ) -> Iterator[Crop | None]:
         """The first frame sets the size for all, since a browser's recording may change its own."""
         video = self._video

@@ -6,6 +6,7 @@ WebM, say nothing. A second pass decodes only from a keyframe up to each chosen 
 
 from array import array
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,6 +34,22 @@ MAX_DECODED_PIXELS = 1 << 37
 MAX_DRIFT_SECONDS = 0.5
 MAX_DECODER_THREADS = 4
 _DECODER_BYTES_PER_PIXEL = 32  # about twenty reference frames
+
+
+@dataclass(frozen=True)
+class Frames:
+    """A video that a caller in this process has decoded already."""
+
+    pictures: dict[int, Image.Image]
+    """In RGB, by their ascending indices among the video's `num_frames`."""
+    num_frames: int
+    fps: float
+    is_sampled: bool
+    """If true, the model gets exactly these pictures."""
+    decoder_bytes: int = 0
+
+    def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
+        return map(self.pictures.__getitem__, indices)
 
 
 class VideoFile:

@@ -32,6 +32,8 @@ class Image(Struct, frozen=True):
     at: int = 0
     """The item's offset in its message's `content`."""
     modality: Modality = "image"
+    data: Any = None
+    """From the library, in place of `url`: a file's bytes, or a video's `Frames`."""
 
 
 class Message(Struct, frozen=True):
