@@ -6,6 +6,7 @@ vision encoder would fail on. Only the settings that a family lists may therefor
 
 from collections.abc import Collection, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import msgspec
@@ -61,6 +62,11 @@ class Processors:
     """transformers' feature extractor."""
     background: Color = WHITE
     """The color behind a transparent image."""
+
+
+def has_decoder() -> bool:
+    """Whether PyAV is installed, without which no video or audio is served."""
+    return find_spec("av") is not None
 
 
 def with_settings(vision: "Vision", processors: Processors, settings: MediaSettings) -> Processors:

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,6 +19,7 @@ from aioinfer.loader.media_settings import (
     MediaSettings,
     Processors,
     SettingsError,
+    has_decoder,
     video_settings,
     with_settings,
 )
@@ -38,11 +38,6 @@ _IMAGE_FILE = "preprocessor_config.json"
 _VIDEO_FILE = "video_preprocessor_config.json"
 _TEXT_ALONE = "Serving text alone, as --language-model-only would. With images: %s"
 _NO_AUDIO = "Serving no audio. With audio: %s"
-
-
-def has_decoder() -> bool:
-    """Whether PyAV is installed, without which no video or audio is served."""
-    return find_spec("av") is not None
 
 
 def with_vision(

@@ -139,7 +139,7 @@ class _Resampler:
             yield from map(_mono, self._resampler.resample(None))
 
 
-def _mono(frame: "AudioFrame") -> Samples:
+def _mono(frame: Any) -> Samples:
     channels = frame.layout.nb_channels
     interleaved = np.frombuffer(frame.planes[0], np.float32, frame.samples * channels)
     if not np.abs(interleaved).max(initial=0) <= _MAX_AMPLITUDE:

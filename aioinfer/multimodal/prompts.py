@@ -14,8 +14,7 @@ from msgspec.structs import replace
 from aioinfer.base.fairness import CLIENT
 from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ContextLengthError, RequestError
-from aioinfer.loader.media_settings import NO_SETTINGS, MediaSettings, SettingsError
-from aioinfer.loader.vision import has_decoder
+from aioinfer.loader.media_settings import NO_SETTINGS, MediaSettings, SettingsError, has_decoder
 from aioinfer.multimodal.budget import PixelBudget, Reservation
 from aioinfer.multimodal.crops import Crop, ImageSpan
 from aioinfer.multimodal.errors import MediaError, TooManyTokensError

@@ -105,7 +105,7 @@ class _PixelRecipe(Recipe):
     def _crop(self, cut: "Cut", scope: str, time: int | None = None) -> Crop:
         _check_tokens(cut.rows * cut.columns)
         pixels = np.asarray(cut.inputs["pixel_values"]).astype(np.uint8)
-        arrays = cut.inputs | {
+        arrays: dict[str, Any] = cut.inputs | {
             "pixel_values": pixels,
             "scale": self.vision.by_channel(self._scale, pixels),
             "shift": self.vision.by_channel(self._shift, pixels),

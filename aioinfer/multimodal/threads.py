@@ -4,6 +4,7 @@ import asyncio
 import time
 from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from aioinfer.base.fairness import FairExecutor
@@ -41,9 +42,10 @@ class MediaThreads:
         """
         lane = self._by_modality[modality]
         loop = asyncio.get_running_loop()
+        take_turn: Callable[[], tuple[list[T], bool]] = partial(_take_turn, steps)
         is_finished = False
         while not is_finished:
-            items, is_finished = await loop.run_in_executor(lane, _take_turn, steps)
+            items, is_finished = await loop.run_in_executor(lane, take_turn)
             for item in items:
                 yield item
 

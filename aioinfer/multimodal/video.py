@@ -139,7 +139,7 @@ class VideoFile:
         nominal = np.array(indices) / self.fps
         on_display = seconds.searchsorted(nominal, "right") - 1
         is_on_time = abs(seconds[indices] - nominal) <= MAX_DRIFT_SECONDS
-        return self._shown[np.sort(np.where(is_on_time, indices, on_display))]
+        return self._shown.take(np.sort(np.where(is_on_time, indices, on_display)))
 
     def _needed_packets(self, chosen: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Mark the packets from each chosen one's keyframe to the next frame that is shown.

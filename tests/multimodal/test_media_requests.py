@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from aioinfer.base.progress import Progress
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, OverloadedError, RequestError
-from aioinfer.loader import vision
+from aioinfer.loader import media_settings, vision
 from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.multimodal import prompts
 from aioinfer.multimodal.budget import PixelBudget
@@ -156,7 +156,7 @@ def test_only_what_the_model_cannot_take_becomes_a_note(model):
 
 
 async def test_without_pyav_images_are_served_and_the_extra_is_named(model, monkeypatch):
-    monkeypatch.setattr(vision, "find_spec", lambda _: None)
+    monkeypatch.setattr(media_settings, "find_spec", lambda _: None)
     chats = prompter_of(model)
     assert chats.modalities == {"image"}
     with pytest.raises(RequestError, match=r"has a video.*aioinfer\[media\].*--omit-images"):
