@@ -9,6 +9,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from aioinfer.app.assembly import Model, Task
+from aioinfer.base.fairness import CLIENT
 from aioinfer.http.console.feed import HealthFeed
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.routes import Route
@@ -59,7 +60,7 @@ class Console:
 async def _offer(_: Exchange, model: Model) -> web.Response:
     offer = Offer(
         models=list(model.config.model_names),
-        adapters=[adapter.name for adapter in model.engine.adapters],
+        adapters=[each.name for each in model.engine.adapters if CLIENT.get().may_use(each.name)],
         tasks=sorted(model.tasks),
         has_chat_template=bool(model.tokenizer.pretrained.chat_template),
         max_length=model.engine.limits.max_length,
