@@ -30,7 +30,9 @@ class LocalRoutes:
             route.check_task(self._model, self._routes)
 
         async def attempt() -> web.StreamResponse:
-            self._model.engine.check_room()  # also raises the fault that ended the model, if any
+            self._model.engine.check_alive()
+            if route.task is not None:
+                self._model.engine.check_room()
             return await route.handler(Exchange(), self._model, from_python(route.body, body))
 
         try:

@@ -1,10 +1,12 @@
 """`AsyncLLM`: a model on an application's own event loop. Options are the HTTP API's fields."""
 
+import asyncio
 import copy
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aioinfer.api import chat, completions
@@ -13,13 +15,15 @@ from aioinfer.api.scoring import ScoreRequest
 from aioinfer.api.waiting_room import WaitingRoom
 from aioinfer.app.assembly import App, Model, Task
 from aioinfer.app.guest import guest_app
+from aioinfer.checkpoint.files import expand
 from aioinfer.checkpoint.pooling import Floats
 from aioinfer.config.model import DEFAULT_MODEL
 from aioinfer.engine.request import Request
-from aioinfer.errors import OverloadedError, RequestError
+from aioinfer.errors import RequestError
 from aioinfer.http.local import LocalRoutes
 from aioinfer.library.keywords import to_config, to_options
 from aioinfer.library.stream import Stream
+from aioinfer.replicas.control import NamedTensors, PauseMode
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -109,9 +113,50 @@ class AsyncLLM:
         """Call one of the server's POST routes, such as /v1/rerank, and return its whole reply."""
         return await self._routes.post(path, body)
 
+    async def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        """Free the device. Level 1 keeps the weights in host memory, and level 2 drops them."""
+        await self._model.control.sleep(level, mode)
+
+    async def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Take back the memory for `weights`, for `kv_cache`, or by default for both."""
+        await self._model.control.wake_up(tags)
+
+    async def is_sleeping(self) -> bool:
+        """As in vLLM, this is true from a sleep of any level or a pause, until the model serves."""
+        return self._model.control.is_paused
+
+    async def pause_generation(
+        self, *, mode: PauseMode = "abort", clear_cache: bool = True
+    ) -> None:
+        """Return once no step runs. `mode` aborts running calls, waits for them, or keeps them."""
+        await self._model.control.pause(mode, clear_cache)
+
+    async def resume_generation(self) -> None:
+        await self._model.control.resume()
+
+    async def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """Forget every cached prefix. The result is vLLM's sign of success, and always true."""
+        await self._model.control.reset_caches(prefix=True, running=reset_running_requests)
+        return True
+
+    async def update_weights(
+        self, weights: str | os.PathLike[str] | NamedTensors, weight_version: str | None = None
+    ) -> str:
+        """Load a checkpoint's folder or named tensors in place, and return their version.
+
+        If this raises RequestError, the old weights serve on.
+        """
+        control = self._model.control
+        if isinstance(weights, str | os.PathLike):
+            folder = await asyncio.to_thread(os.path.realpath, expand(os.fspath(weights)))
+            return await control.update_weights(Path(folder), weight_version)
+        return await control.update_weights(weights, weight_version)
+
+    async def get_weight_version(self) -> str:
+        return self._model.control.weight_version
+
     def _require(self, task: Task) -> None:
-        with suppress(OverloadedError):
-            self._model.engine.check_room()  # raises the fault that ended the model, if any
+        self._model.engine.check_alive()
         if task not in self._model.tasks:
             able = " and ".join(self._model.tasks)
             raise RequestError(f"This model cannot {task}. It can {able}.", "model")

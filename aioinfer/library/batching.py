@@ -1,13 +1,23 @@
 """What `LLM`'s calls share: one value for each prompt, outputs in order, and the first error."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Sequence,
+)
+from contextlib import asynccontextmanager, contextmanager
 from itertools import repeat
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from aioinfer.errors import RequestError
 
+J = TypeVar("J")
 T = TypeVar("T")
 
 
@@ -45,6 +55,27 @@ class Batch(Generic[T]):
             raise RequestError(f"`{name}` has {len(given)} items for {self.size} prompts.", name)
         return given
 
+    async def settle(
+        self,
+        jobs: list[J],
+        work: Callable[[list[J]], Awaitable[None]],
+        index_of: Callable[[J], int] = attrgetter("index"),
+    ) -> None:
+        """Do `work` on all jobs at once, or if that is refused, on each half of them.
+
+        The halves get small enough for a request's limits, or else leave one prompt to blame.
+        """
+        if len(jobs) == 1:
+            with self.blaming(index_of(jobs[0])):
+                await work(jobs)
+            return
+        try:
+            await work(jobs)
+            return
+        except RequestError:
+            halves = jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :]
+        await run_together(self.settle(half, work, index_of) for half in halves)
+
     @contextmanager
     def blaming(self, index: int) -> Iterator[None]:
         try:
@@ -56,12 +87,18 @@ class Batch(Generic[T]):
             raise blame from None
 
 
-async def run_together(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
-    """Run all to their ends. At the first error, cancel the others, and then raise that error."""
+async def run_together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    async with task_group() as group:
+        tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    return [task.result() for task in tasks]
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """A `TaskGroup` that raises its first error as it is."""
     try:
         async with asyncio.TaskGroup() as group:
-            for coroutine in coroutines:
-                group.create_task(coroutine)
+            yield group
     except ExceptionGroup as errors:
         first = errors.exceptions[0]
         raise first from first.__cause__

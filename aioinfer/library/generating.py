@@ -1,16 +1,18 @@
 """Runs the prompts of one call to `LLM.generate` or `LLM.chat`.
 
-Prompts are tokenized and checked well ahead of the engine, so a bad one ends the call in its first
-seconds. What is kept of each until its turn is the token ids that its output will hold. Requests,
-grammars and pixels exist only for the prompts that are running or about to.
+Prompts are tokenized and checked well ahead of the engine, so a bad one ends the call early. What
+is kept of each until its turn is the token ids that its output will hold. Requests, grammars and
+pixels exist only for the prompts that are running or about to.
+
+Neighbours with equal settings form a group, which is tokenized at once and is one request.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields
 from functools import partial
-from itertools import islice
-from typing import Annotated, Any
+from itertools import groupby, islice
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
 from msgspec.structs import replace
@@ -22,14 +24,15 @@ from aioinfer.app.assembly import Model
 from aioinfer.engine.request import MAX_CHOICES, Delta, OutputSpec, Request
 from aioinfer.errors import RequestError
 from aioinfer.library.adapters import RequestedAdapters
-from aioinfer.library.batching import Batch, run_together
-from aioinfer.library.outputs import CompletionOutput, Logprob, RequestOutput
+from aioinfer.library.batching import Batch, run_together, task_group
+from aioinfer.library.completions import OutputWriter
+from aioinfer.library.outputs import RequestOutput
 from aioinfer.library.params import LoRARequest, SamplingParams
-from aioinfer.library.prompts import ChatPrompt, RawPrompt
+from aioinfer.library.prompts import Source, tokenize_all
 from aioinfer.multimodal.prompts import Prompt
-from aioinfer.specs import messages
 
 _CHECKED_AT_ONCE = 256
+_GROUP_CHOICES = 64
 _PARAM_NAMES = [field.name for field in fields(SamplingParams)]
 
 
@@ -50,182 +53,179 @@ class Job:
     lora: LoRARequest | None
     priority: int | None
     seed: int
-    """The seed to use if `params` has none."""
+    """Drawn for the prompt, and replaced by the seed of `params` if that has one."""
     text: str | None = None
     tokens: list[int] | None = None
     """None for a prompt with media, which is tokenized only when its turn comes."""
-    cache_salt: str | None = None
+    cache_salt: str = ""
 
 
-@dataclass
+class _Read(NamedTuple):
+    job: Job
+    source: Source
+    options: _Options
+    """Without the seed, so that prompts that differ in nothing else share a group."""
+
+
 class GenerationRun:
-    model: Model
-    room: WaitingRoom
-    adapters: RequestedAdapters
-    batch: Batch[RequestOutput]
-    read: Callable[[Any], RawPrompt | ChatPrompt]
-    keywords: dict[str, Any]
-    """The request fields that the call gives to all of its prompts."""
-
-    def __post_init__(self) -> None:
-        self._checked: asyncio.Queue[Job | None] = asyncio.Queue()
-        self._latest: tuple[SamplingParams, int | None, _Options, Request] | None = None
+    def __init__(
+        self,
+        model: Model,
+        room: WaitingRoom,
+        adapters: RequestedAdapters,
+        batch: Batch[RequestOutput],
+        read: Callable[[Any], Source],
+        keywords: dict[str, Any],
+    ) -> None:
+        """`keywords` are the request fields that the call gives to all of its prompts."""
+        self._model = model
+        self._room = room
+        self._adapters = adapters
+        self._batch = batch
+        self._read_source = read
+        self._keywords = keywords
+        self._checked: asyncio.Queue[list[Job] | None] = asyncio.Queue()
+        # With as many prompts waiting as running, a row that comes free is filled at once.
+        self._places = asyncio.Semaphore(2 * model.engine.limits.max_num_seqs)
+        self._latest: tuple[Job, _Options] | None = None
 
     async def run(self, jobs: Iterable[Job]) -> None:
-        # With as many prompts waiting as running, a row that comes free is filled at once.
-        num_workers = min(self.batch.size, 2 * self.model.engine.limits.max_num_seqs)
-        workers = (self._work() for _ in range(num_workers))
-        await run_together([self._check_all(jobs, num_workers), *workers])
+        async with task_group() as tasks:
+            tasks.create_task(self._check_all(iter(jobs)))
+            while group := await self._checked.get():
+                for _ in group:
+                    await self._places.acquire()
+                tasks.create_task(self._batch.settle(group, self._generate))
 
-    async def _check_all(self, jobs: Iterable[Job], num_workers: int) -> None:
-        remaining = iter(jobs)
-        while chunk := list(islice(remaining, _CHECKED_AT_ONCE)):
-            await run_together(map(self._check, chunk))
-            for job in chunk:
-                self._checked.put_nowait(job)
-        for _ in range(num_workers):
-            self._checked.put_nowait(None)
+    async def _check_all(self, jobs: Iterator[Job]) -> None:
+        while wave := [*map(self._read, islice(jobs, _CHECKED_AT_ONCE))]:
+            groups = [*self._groups(wave)]
+            await run_together(
+                self._batch.settle(group, self._check, lambda each: each.job.index)
+                for group in groups
+            )
+            for group in groups:
+                self._checked.put_nowait([each.job for each in group])
+            await asyncio.sleep(0)  # prompts of token ids would hold the loop until the last
+        self._checked.put_nowait(None)
 
-    async def _check(self, job: Job) -> None:
-        model = self.model
-        with self.batch.blaming(job.index):
-            options, template = self._settings(job)
-            prompt = self.read(job.given)
-            job.cache_salt = prompt.cache_salt
-            if not prompt.has_media:
-                job.tokens = (await prompt.tokenize(model, options)).tokens
-                job.text = prompt.text
-                request = replace(template, prompts=[job.tokens])
-                request.check(model.checkpoint.spec.vocab_size, model.engine.limits.max_length)
+    def _read(self, job: Job) -> _Read:
+        with self._batch.blaming(job.index):
+            options = self._options_of(job)
+            source = self._read_source(job.given)
+        job.cache_salt = source.cache_salt or ""
+        if options.seed is not None:
+            job.seed = options.seed
+            options = replace(options, seed=None)
+        return _Read(job, source, options)
 
-    async def _work(self) -> None:
-        while job := await self._checked.get():
-            with self.batch.blaming(job.index):
-                self.batch.add(job.index, await self._generate(job))
+    def _groups(self, wave: list[_Read]) -> Iterator[list[_Read]]:
+        def settings(each: _Read) -> tuple[Any, ...]:
+            is_alone = each.source.has_media or self._follows_thought(each.options)
+            alone = each.job.index if is_alone else None
+            return each.options, each.job.lora, each.job.cache_salt, alone
 
-    async def _generate(self, job: Job) -> RequestOutput:
-        options, template = self._settings(job)
-        async with self.adapters.holding(job.lora) as adapter:
-            prepare = partial(self._request, job, options, replace(template, adapter=adapter))
-            async with self.room.generate(prepare) as generation:
-                deltas = await generation.whole()
-                usage = generation.usage
-        self.batch.num_generated_tokens += usage.completion_tokens
-        request = generation.request
-        [tokens] = request.prompts
-        prompt_logprobs: list[dict[int, Logprob] | None] | None = None
-        if request.sampling.prompt_logprobs is not None:
-            scored = self._logprobs(tokens[1:], deltas[0].prompt_logprobs, options, is_top=True)
-            prompt_logprobs = [None, *scored]
-        return RequestOutput(
-            request_id=self.batch.request_id(job.index),
-            prompt=job.text,
-            prompt_token_ids=tokens,
-            prompt_logprobs=prompt_logprobs,
-            outputs=[self._completion(delta, request, options, job) for delta in deltas],
-            lora_request=job.lora,
-            num_cached_tokens=usage.cached_tokens,
-        )
+        max_num_seqs = self._model.engine.limits.max_num_seqs
+        for (options, *_), alike in groupby(wave, settings):
+            size = max(1, min(_GROUP_CHOICES, max_num_seqs) // (options.n or 1))
+            while group := list(islice(alike, size)):
+                yield group
 
-    def _settings(self, job: Job) -> tuple[_Options, Request]:
-        """Return a job's checked options, and its request without a prompt.
+    async def _check(self, group: list[_Read]) -> None:
+        model = self._model
+        options = group[0].options
+        prompts = []
+        if not group[0].source.has_media:
+            prompts = await tokenize_all([each.source for each in group], model, options)
+        request = self._bare_request(options, prompts)
+        request.check(model.checkpoint.spec.vocab_size, model.engine.limits.max_length)
+        for each, tokens in zip(group, prompts, strict=False):
+            each.job.tokens = tokens
+            each.job.text = each.source.text
 
-        Most calls have one `SamplingParams` for all prompts, which is then converted only once.
-        """
+    async def _generate(self, group: list[Job]) -> None:
+        batch = self._batch
+        if not (jobs := [job for job in group if batch.outputs[job.index] is None]):
+            return  # these prompts finished before another of their group failed
+        options = self._options_of(jobs[0])
+        finished: dict[int, list[Delta]] = {}
+
+        def take(delta: Delta) -> None:
+            place = delta.index // request.n
+            choices = finished.setdefault(place, [])
+            choices.append(delta)
+            batch.num_generated_tokens += len(delta.tokens)
+            if len(choices) == request.n:
+                job = jobs[place]
+                id = batch.request_id(job.index)
+                batch.add(job.index, writer.output(id, job.text, finished.pop(place)))
+                self._places.release()
+
+        async with (
+            self._adapters.holding(jobs[0].lora) as adapter,
+            self._room.generate(partial(self._request, jobs, options, adapter)) as generation,
+        ):
+            request = generation.request
+            writer = OutputWriter(request, self._model.tokenizer, jobs[0].lora, options.detokenize)
+            await generation.relay_whole(take, skips_progress=True)
+
+    def _options_of(self, job: Job) -> _Options:
+        """Most calls have one `SamplingParams` for all prompts, which is converted only once."""
         params = job.params
-        if (latest := self._latest) and latest[0] is params and latest[1] == job.priority:
-            return latest[2:]
+        if self._latest:
+            earlier, options = self._latest
+            if earlier.params is params and earlier.priority == job.priority:
+                return options
         if not isinstance(params, SamplingParams):
             message = f"`sampling_params` has a {type(params).__name__}, and needs SamplingParams."
             raise RequestError(message, "sampling_params")
         stated = {name: x for name in _PARAM_NAMES if (x := getattr(params, name)) is not None}
-        options = from_python(_Options, stated | self.keywords | {"priority": job.priority})
+        options = from_python(_Options, stated | self._keywords | {"priority": job.priority})
         if options.stop and not options.detokenize:
             raise RequestError("`stop` needs the text, and `detokenize` is false.", "stop")
-        count = None if options.logprobs is None or options.logprobs is False else +options.logprobs
-        count = 0 if options.logprob_token_ids else count
-        options.check(self.model, logprobs=count)
+        if options.logprob_token_ids:
+            options.logprobs = 0
+        elif isinstance(options.logprobs, bool):
+            options.logprobs = 1 if options.logprobs else None
+        options.check(self._model, logprobs=options.logprobs)
         options.output()
-        template = options.to_request(self.model, [], "prompt", count, options.prompt_logprobs)
-        self._latest = params, job.priority, options, template
-        return options, template
+        self._latest = job, options
+        return options
 
-    async def _request(self, job: Job, options: _Options, template: Request) -> Request:
-        model = self.model
-        if job.tokens is None:
-            source = self.read(job.given)
-            prompt = await source.tokenize(model, options)
+    def _bare_request(self, options: _Options, prompts: list[list[int]]) -> Request:
+        logprobs = options.logprobs, options.prompt_logprobs
+        return options.to_request(self._model, prompts, "prompt", *logprobs)
+
+    async def _request(self, jobs: list[Job], options: _Options, adapter: str | None) -> Request:
+        model = self._model
+        prompts = [Prompt(job.tokens) for job in jobs if job.tokens is not None]
+        if not prompts:
+            [job] = jobs
+            source = self._read_source(job.given)
+            prompts = [await source.tokenize(model, options)]
             job.text = source.text
-        else:
-            prompt = Prompt(job.tokens)
+        request = self._bare_request(options, [prompt.tokens for prompt in prompts])
         request = replace(
-            template,
-            prompts=[prompt.tokens],
-            images=prompt.images,
-            seed=job.seed if template.seed is None else template.seed,
-            cache_salt=template.cache_salt + (job.cache_salt or ""),
+            request,
+            images=prompts[0].images,
+            seed=None,
+            seeds=[job.seed for job in jobs],
+            adapter=adapter,
+            cache_salt=request.cache_salt + jobs[0].cache_salt,
         )
         output, field = options.output()
-        budget = options.thinking_budget()
-        if output is None and budget is None:
-            return request
-        spec = OutputSpec(output=output, output_field=field, thinking_token_budget=budget)
-        # As in vLLM, a grammar lets the model think first only if a reasoning parser was named.
-        if budget is None and model.config.chosen_reasoning_parser == "auto":
-            return await model.structured_outputs.for_text(request, spec)
-        return await model.structured_outputs.for_chat(request, spec)
-
-    def _completion(
-        self, delta: Delta, request: Request, options: _Options, job: Job
-    ) -> CompletionOutput:
-        total = logprobs = None
-        if request.sampling.logprobs is not None:
-            total = sum(entry.logprob for entry in delta.logprobs)
-            is_top = not request.sampling.logprob_token_ids
-            logprobs = self._logprobs(delta.tokens, delta.logprobs, options, is_top)
-        return CompletionOutput(
-            index=delta.index,
-            text=self._text(delta, request) if options.detokenize else "",
-            token_ids=delta.tokens,
-            cumulative_logprob=total,
-            logprobs=logprobs,
-            finish_reason=delta.finish_reason,
-            stop_reason=delta.stop_reason,
-            lora_request=job.lora,
+        spec = OutputSpec(
+            output=output, output_field=field, thinking_token_budget=options.thinking_budget()
         )
+        if self._follows_thought(options):
+            return await model.structured_outputs.for_chat(request, spec)
+        return await model.structured_outputs.for_text(request, spec)
 
-    def _text(self, delta: Delta, request: Request) -> str:
-        """Return the text as it was written, even if a parser has split it into its parts."""
-        if delta.events is None:
-            return delta.text
-        stop = delta.stop_reason
-        has_stop_token = isinstance(stop, int) and not request.include_stop
-        tokens = delta.tokens[:-1] if has_stop_token else delta.tokens
-        text = self.model.tokenizer.decode(tokens, request.skip_special_tokens)
-        if isinstance(stop, str):
-            return text.rpartition(stop)[0] + (stop if request.include_stop else "")
-        return text
+    def _follows_thought(self, options: _Options) -> bool:
+        """Whether the request must know where the model's reasoning ends.
 
-    def _logprobs(
-        self,
-        tokens: Sequence[int],
-        entries: Sequence[messages.Logprob],
-        options: _Options,
-        is_top: bool,
-    ) -> list[dict[int, Logprob]]:
-        """`is_top` says that each entry's alternatives are the likeliest tokens, in order."""
-        token_bytes = self.model.tokenizer.token_bytes
-
-        def logprob(token: int, value: float, rank: int | None) -> Logprob:
-            text = token_bytes(token).decode(errors="replace") if options.detokenize else None
-            return Logprob(value, rank, text)
-
-        positions = []
-        for token, entry in zip(tokens, entries, strict=True):
-            position = {token: logprob(token, entry.logprob, entry.rank)}
-            listed = zip(entry.top_tokens, entry.top_logprobs, strict=True)
-            for rank, (other, value) in enumerate(listed, 1):
-                if other != token:
-                    position[other] = logprob(other, value, rank if is_top else None)
-            positions.append(position)
-        return positions
+        As in vLLM, a grammar lets the model think first only if a reasoning parser was named.
+        """
+        has_parser = self._model.config.chosen_reasoning_parser != "auto"
+        has_budget = options.thinking_budget() is not None
+        return has_budget or (has_parser and options.structured_outputs is not None)

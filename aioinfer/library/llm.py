@@ -1,25 +1,29 @@
 """`LLM`: a model for scripts and notebooks, with the blocking calls of vLLM's `LLM`."""
 
+import gc
 import os
 import random
 import sys
 import threading
-import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import (
+    Callable,
+    Collection,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
-from aioinfer.api.chat import ChatRequest
-from aioinfer.api.chat_messages import to_conversation
-from aioinfer.api.fields import from_python
+from aioinfer.app.assembly import Task
 from aioinfer.app.guest import guest_app
-from aioinfer.base.bar import Bar
 from aioinfer.config.model import DEFAULT_MODEL
-from aioinfer.config.server import Config
-from aioinfer.errors import RequestError
+from aioinfer.errors import ConfigError, RequestError, UnavailableError
 from aioinfer.library.adapters import RequestedAdapters
 from aioinfer.library.async_llm import AsyncLLM
 from aioinfer.library.batching import Batch
@@ -35,26 +39,31 @@ from aioinfer.library.outputs import (
 )
 from aioinfer.library.params import LoRARequest, PoolingParams, SamplingParams
 from aioinfer.library.pooling import PoolingJob, PoolingRun
+from aioinfer.library.progress import UseTqdm, progress_bar
 from aioinfer.library.prompts import (
     ChatPrompt,
     PromptType,
     RawPrompt,
+    Source,
     as_conversations,
     as_prompts,
     tokenization_fields,
 )
+from aioinfer.library.templates import OtherTemplates
+from aioinfer.replicas.control import NamedTensors, PauseMode
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 T = TypeVar("T")
 
-UseTqdm = bool | Callable[..., Any]
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Conversation = Sequence[Mapping[str, Any]]
 
 # vLLM's `LLM` has this seed. A script is its own only client, so its settings are trusted.
 _DEFAULT_KEYWORDS = {"seed": 0, "trust_request_mm_kwargs": True}
+_SWITCH_INTERVAL = 1e-4
+_GC_THRESHOLD = 10_000
 
 
 class LLM:
@@ -66,10 +75,12 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **keywords: Any) -> None:
         config = to_config(_DEFAULT_KEYWORDS | {"model": model} | keywords)
-        self._thread = LoopThread(_opened(config))
+        self._thread = LoopThread(guest_app(config))
         self._finalizer = weakref.finalize(self, self._thread.close)
-        self._llm, self._adapters = self._thread.resource
-        self._model = self._llm._model
+        app, self._model = self._thread.resource
+        self._llm = AsyncLLM(app, self._model)
+        self._adapters = RequestedAdapters(self._model)
+        self._templates = OtherTemplates(self._model)
         self._seeds = random.Random(config.seed)
         self._num_requests = 0
         self._numbering = threading.Lock()
@@ -119,15 +130,8 @@ class LLM:
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
         }
-        model = self._model
-        if chat_template is not None:
-            raise RequestError("Give `chat_template` to `LLM`.", "chat_template")
-
-        def read(turns: Conversation) -> ChatPrompt:
-            body = from_python(ChatRequest, template_fields | {"messages": turns})
-            conversation = to_conversation(body.messages, body, omit_files=model.config.omit_images)
-            return ChatPrompt(conversation, model.chats)
-
+        chats = self._model.chats if chat_template is None else self._templates[chat_template]
+        read = partial(ChatPrompt.of, self._model, chats, template_fields)
         keywords = _keywords(tokenization_kwargs, mm_processor_kwargs)
         given = as_conversations(messages)
         return self._generate(
@@ -197,6 +201,34 @@ class LLM:
         """The maximum number of tokens in a prompt and its reply."""
         return self._llm.max_length
 
+    def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        """Free the device. Level 1 keeps the weights in host memory, and level 2 drops them."""
+        self._thread.run(self._llm.sleep(level, mode))
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Take back the memory for `weights`, for `kv_cache`, or by default for both."""
+        self._thread.run(self._llm.wake_up(tags))
+
+    def is_sleeping(self) -> bool:
+        return self._thread.run(self._llm.is_sleeping())
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        return self._thread.run(self._llm.reset_prefix_cache(reset_running_requests))
+
+    def update_weights(
+        self, weights: str | os.PathLike[str] | NamedTensors, weight_version: str | None = None
+    ) -> str:
+        """Load a checkpoint's folder or named tensors in place, and return their version.
+
+        An iterator is read on the caller's thread, so it may gather shards over a process group.
+        """
+        if not isinstance(weights, str | os.PathLike | Mapping):
+            weights = _staged(weights)
+        return self._thread.run(self._llm.update_weights(weights, weight_version))
+
+    def get_weight_version(self) -> str:
+        return self._thread.run(self._llm.get_weight_version())
+
     def shutdown(self) -> None:
         """End the other ranks and free the devices now. Later calls raise UnavailableError."""
         self._finalizer()
@@ -210,7 +242,7 @@ class LLM:
     def _generate(
         self,
         prompts: Sequence[Any],
-        read: Callable[[Any], RawPrompt | ChatPrompt],
+        read: Callable[[Any], Source],
         params: SamplingParams | Sequence[SamplingParams] | None,
         loras: Adapters,
         priority: int | Sequence[int] | None,
@@ -233,8 +265,7 @@ class LLM:
         )
 
         async def work() -> None:
-            self._llm._require("generate")
-            self._adapters.expire(loras)
+            self._begin("generate", loras)
             run = GenerationRun(self._model, self._llm._room, self._adapters, batch, read, keywords)
             await run.run(jobs)
 
@@ -261,12 +292,18 @@ class LLM:
         )
 
         async def work() -> None:
-            self._llm._require(task)
-            self._adapters.expire(loras)
+            self._begin(task, loras)
             run = PoolingRun(self._model, self._llm._room, self._adapters, batch, task, keywords)
             await run.run(jobs)
 
         return self._finish(batch, work(), use_tqdm)
+
+    def _begin(self, task: Task, loras: Adapters) -> None:
+        is_whisper = self._model.tasks == ("transcribe",)
+        self._llm._require("transcribe" if task == "generate" and is_whisper else task)
+        if self._model.control.is_paused:  # the call would wait for ever
+            raise UnavailableError("The model is asleep. Call `wake_up()` first.")
+        self._adapters.expire(loras)
 
     def _new_batch(self, size: int) -> Batch[T]:
         with self._numbering:
@@ -276,35 +313,39 @@ class LLM:
     def _finish(
         self, batch: Batch[T], work: Coroutine[Any, Any, None], use_tqdm: UseTqdm
     ) -> list[T]:
-        """The caller's thread draws the bar, since a notebook shows only that thread's output."""
-        make_bar = use_tqdm if callable(use_tqdm) else partial(Bar, disable=not use_tqdm)
-        start = time.monotonic()
-        num_shown = 0
-
-        def show() -> None:
-            nonlocal num_shown
-            if tokens := batch.num_generated_tokens:
-                speed = tokens / (time.monotonic() - start)
-                bar.set_postfix_str(f"{speed:,.0f} output tokens/s", refresh=False)
-            finished = batch.num_finished
-            bar.update(finished - num_shown)
-            num_shown = finished
-
-        with make_bar(total=batch.size, desc="Processed prompts", dynamic_ncols=True) as bar:
-            self._thread.run(work, show)
-            show()
+        with _tuned_interpreter(), progress_bar(batch, use_tqdm) as show_progress:
+            self._thread.run(work, show_progress)
         return cast(list[T], batch.outputs)
 
 
-@asynccontextmanager
-async def _opened(config: Config) -> AsyncIterator[tuple[AsyncLLM, RequestedAdapters]]:
-    usual_interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-4)
+@contextmanager
+def _tuned_interpreter() -> Iterator[None]:
+    """Tune Python as `aioinfer serve` does, for as long as the caller only waits.
+
+    The device's thread retakes the GIL after every torch call, and a full garbage collection walks
+    over all of torch's objects.
+    """
+    interval = sys.getswitchinterval()
+    thresholds = gc.get_threshold()
+    if thresholds[0] == _GC_THRESHOLD:  # another thread's call will restore both
+        yield
+        return
+    sys.setswitchinterval(_SWITCH_INTERVAL)
+    gc.set_threshold(_GC_THRESHOLD)
     try:
-        async with guest_app(config) as (app, model):
-            yield AsyncLLM(app, model), RequestedAdapters(model)
+        yield
     finally:
-        sys.setswitchinterval(usual_interval)
+        sys.setswitchinterval(interval)
+        gc.set_threshold(*thresholds)
+
+
+def _staged(tensors: Any) -> NamedTensors:
+    from aioinfer.loader.staging import StagedTensors  # imports torch
+
+    try:
+        return StagedTensors(tensors)
+    except ConfigError as error:
+        raise RequestError(f"The weights were not updated. {error}") from None
 
 
 def _keywords(

@@ -1,8 +1,10 @@
 """The results of `LLM`'s calls, in vLLM's shapes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from aioinfer.engine.request import WeightVersionSpan
 from aioinfer.library.params import LoRARequest
 
 T = TypeVar("T")
@@ -26,10 +28,12 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     """For each token: itself, and then its alternatives. None unless they were asked for."""
     finish_reason: str | None = None
-    """`stop` or `length`."""
+    """`stop`, `length`, or `abort` if another thread put the model to sleep."""
     stop_reason: int | str | None = None
     """The stop string or the one of `stop_token_ids` that ended the reply."""
     lora_request: LoRARequest | None = None
+    weight_versions: Sequence[WeightVersionSpan] = ()
+    """Which version of the weights made which of the tokens."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -65,7 +65,7 @@ class PoolingRun:
 
         async def work() -> None:
             for chunk in chunks:
-                await self._settle(chunk)
+                await self.batch.settle(chunk, self._pool)
 
         num_workers = 2 + self.model.engine.limits.max_num_seqs // _CHUNK_PROMPTS
         await run_together(work() for _ in range(num_workers))
@@ -84,19 +84,7 @@ class PoolingRun:
                 return job.params, job.lora
             prompt = RawPrompt.of(job.given)
         alone = job.index if prompt.has_media else None
-        return job.params, job.lora, prompt.tokens is None, prompt.cache_salt, alone
-
-    async def _settle(self, chunk: list[PoolingJob]) -> None:
-        """A refused chunk is halved, until it is small enough or one prompt is left to blame."""
-        if len(chunk) == 1:
-            with self.batch.blaming(chunk[0].index):
-                return await self._pool(chunk)
-        try:
-            return await self._pool(chunk)
-        except RequestError:
-            middle = len(chunk) // 2
-        await self._settle(chunk[:middle])
-        return await self._settle(chunk[middle:])
+        return job.params, job.lora, isinstance(prompt.content, str), prompt.cache_salt, alone
 
     async def _pool(self, chunk: list[PoolingJob]) -> None:
         params = chunk[0].params or PoolingParams()
@@ -123,7 +111,9 @@ class PoolingRun:
         salt = prompts[0].cache_salt or fields.get("cache_salt")
         body = from_python(EmbeddingRequest, fields | {"cache_salt": salt})
         params = body.params(self.model, "prompt")
-        inputs = [each.text if each.tokens is None else each.tokens for each in prompts]
+        inputs: list[Any] = [each.content for each in prompts]
+        if prompts[0].has_media:
+            inputs = [await prompts[0].with_media(self.model, False, params.media_settings)]
         if self.task == "classify":
             return await self.model.vectors.classify(inputs, params)
         return await self.model.vectors.embed(inputs, params, body.dimensions)

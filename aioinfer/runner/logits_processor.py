@@ -4,7 +4,7 @@ A sequence's parameters are uploaded once, at admission. Each processor then wor
 rows of logits that need it, in one batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -45,7 +45,7 @@ class LogitsProcessor:
         bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little")
         self._byte_biases = device.upload(np.where(bits, 0, -np.inf).astype(np.float32))
         self._whisper_rules = WhisperRulesProcessor(states, device)
-        self._processors = (
+        self._processors: tuple[Callable[[Tensor, Tensor, Tensor, int], Tensor], ...] = (
             self._restrict,
             self._bias,
             self._penalize,

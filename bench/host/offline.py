@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -70,7 +71,7 @@ def measure_server(model: str, is_dummy: bool, prompts: list[str], max_tokens: i
 
 async def _post_all(url: str, prompts: list[str], per_request: int, max_tokens: int) -> None:
     """Keep as many prompts under way as the library does, and keep the replies as a script must."""
-    replies = []
+    replies: list[Any] = []
 
     async def work(starts: Iterator[int]) -> None:
         for start in starts:
