@@ -55,6 +55,9 @@ PARTS = (
     Part("kernels", "bench.gpu.kernels:run", 60, "norm, RoPE, SiLU and sampling against torch"),
     Part("recurrence", "bench.gpu.recurrence:run", 90, "DeltaNet and Mamba-2 against torch"),
     Part("latent", "bench.gpu.latent:run", 90, "latent attention and its indexer against torch"),
+    Part(
+        "dcp", "bench.gpu.context_parallel:run", 420, "a shard of a latent cache, and -dcp served"
+    ),
     Part("qwen4", "bench.gpu.qwen4:run", 120, "Qwen4's streams, sparse attention and n-grams"),
     Part("compressed", "bench.gpu.compressed:run", 90, "DeepSeek V4's attention against torch"),
     Part("rivals", "bench.gpu.rivals:run", 150, "five kernels at the shapes of published times"),
