@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any, Generic, Protocol, TypeVar
 
 from aiohttp import web
@@ -19,6 +19,7 @@ from aioinfer.http.core.errors import describe
 from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.logprobs import PromptLogprobs
 from aioinfer.http.core.sse import EventStream
+from aioinfer.http.core.timings import PerRequestMetrics
 
 C = TypeVar("C")
 
@@ -62,6 +63,8 @@ class Reply(Struct, Generic[C]):
     model: str
     choices: list[C]
     usage: Usage | UnsetType = UNSET
+    service_tier: str | UnsetType = UNSET
+    metrics: PerRequestMetrics | UnsetType | None = UNSET
     prompt_token_ids: list[int] | UnsetType | None = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
     prompt_text: str | UnsetType | None = UNSET
@@ -99,15 +102,23 @@ async def send_reply(
     reply: Reply[Raw] = envelope or Reply(
         f"{reply_format.id_prefix}-{exchange.id}", kind, int(time.time()), name, []
     )
+    reply.service_tier = exchange.service_tier
+
+    def final_reply() -> Reply[Raw]:
+        """The reply with the fields that are known only once the generation has ended."""
+        metrics = exchange.reply_metrics(generation, model.config.enable_per_request_metrics)
+        return replace(reply, usage=Usage.of(generation.usage), metrics=metrics)
+
     try:
         if not options.stream:
-            return await _whole(reply, generation, reply_format)
+            deltas = await generation.whole()
+            return await _whole(final_reply(), deltas, reply_format)
         usage = options.stream_options or StreamOptions()
         if model.config.enable_force_include_usage:
             usage = StreamOptions(include_usage=True, continuous_usage_stats=True)
         async with EventStream(exchange.http, model.config.keep_alive) as events:
             try:
-                await _Stream(reply, generation, reply_format, usage).send_to(events)
+                await _Stream(reply, generation, reply_format, usage).send_to(events, final_reply)
             except ConnectionError:
                 raise
             except Exception as error:
@@ -118,12 +129,7 @@ async def send_reply(
         exchange.record_generation(generation)
 
 
-async def _whole(
-    reply: Reply[Raw], generation: Generation, reply_format: ReplyFormat
-) -> web.Response:
-    deltas = await generation.whole()
-    reply.usage = Usage.of(generation.usage)
-
+async def _whole(reply: Reply[Raw], deltas: list[Delta], reply_format: ReplyFormat) -> web.Response:
     def write() -> bytes:
         reply_format.add_prompt_fields(reply, deltas[0])
         reply.choices = [Raw(encode(reply_format.whole_choice(delta))) for delta in deltas]
@@ -157,7 +163,7 @@ class _Stream:
         self._head = b"data: " + before + opening
         self._tail = after + b"\n\n"
 
-    async def send_to(self, events: EventStream) -> None:
+    async def send_to(self, events: EventStream, final_reply: Callable[[], Reply[Raw]]) -> None:
         sampling = self._generation.request.sampling
         has_logprobs = sampling.logprobs is not None or sampling.prompt_logprobs is not None
 
@@ -171,7 +177,7 @@ class _Stream:
             return events.pace(self._chunks(deltas))
 
         await self._generation.relay(send)
-        last = replace(self._reply, usage=Usage.of(self._generation.usage))
+        last = final_reply()
         events.send(
             (b"data: %b\n\n" % encode(last) if self._options.include_usage else b"") + _DONE
         )

@@ -37,10 +37,15 @@ async def create(
     input_turn = _turn(store, body, model.config)
     conversation, spec, toolset = body.translate(_items(input_turn))
     request = await chat_request(model, conversation, spec, body, "input", body.logprobs())
-    builder = Builder(_response(model, body, request), body, toolset, LogprobWriter(model, body))
+    response = _response(model, body, request)
+    response.service_tier = exchange.service_tier
+    builder = Builder(response, body, toolset, LogprobWriter(model, body))
 
-    def store_response() -> None:
-        if (response := builder.response).store:
+    def finish() -> None:
+        is_timed = model.config.enable_per_request_metrics
+        response.metrics = exchange.reply_metrics(generation, is_timed)
+        builder.finish(generation.usage)
+        if response.store:
             # The output is kept in the form of input items, which drops its logprobs.
             items = decode(encode(response.output), type=list[ResponseInputItem])
             turn = Turn(input_turn.previous, [*input_turn.items, *map(encode, items)])
@@ -49,11 +54,10 @@ async def create(
     with model.engine.generate(request) as generation:
         try:
             if body.stream:
-                return await _stream(exchange, model, generation, builder, store_response)
+                return await _stream(exchange, model, generation, builder, finish)
             await generation.relay(builder.add)
-            builder.finish(generation.usage)
-            store_response()
-            return json_response(builder.response)
+            finish()
+            return json_response(response)
         finally:
             exchange.record_generation(generation)
 
@@ -63,7 +67,7 @@ async def _stream(
     model: Model,
     generation: Generation,
     builder: Builder,
-    store_response: Callable[[], None],
+    finish: Callable[[], None],
 ) -> web.StreamResponse:
     def send(deltas: list[Delta]) -> Awaitable[None] | None:
         builder.add(deltas)
@@ -79,8 +83,7 @@ async def _stream(
             exchange.record_error(error)
             builder.fail(error, generation.usage)
         else:
-            builder.finish(generation.usage)
-            store_response()
+            finish()
         events.send(builder.take_events())
     return events.response
 

@@ -9,6 +9,7 @@ from aioinfer.api.unsupported import unsupported
 from aioinfer.engine.request import Usage
 from aioinfer.http.core.errors import ErrorDetail
 from aioinfer.http.core.logprobs import TokenLogprob
+from aioinfer.http.core.timings import PerRequestMetrics
 from aioinfer.http.responses.tools import ResponseTool, ResponseToolChoice
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
@@ -160,6 +161,8 @@ class Response(Struct, kw_only=True):
     model: str
     output: list[Item] = []
     usage: ResponseUsage | UnsetType | None = UNSET
+    service_tier: str | UnsetType = UNSET
+    metrics: PerRequestMetrics | UnsetType | None = UNSET
 
     instructions: str | None
     previous_response_id: str | None
