@@ -4,7 +4,8 @@ A client sends its whole history in every turn, so refusing one old part would e
 for good.
 """
 
-FILE_NOTE = "[A file is left out here, since this model cannot read it.]"
+from aioinfer.multimodal.prompts import FILE_NOTE as FILE_NOTE
+
 FILE_HINT = "To put a note in a file's place, start the server with --omit-images"
 
 
