@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import copy_context
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -19,5 +20,5 @@ def in_daemon(work: Callable[[], T]) -> asyncio.Future[T]:
         except BaseException as error:
             result.set_exception(error)
 
-    threading.Thread(target=run, name="loader", daemon=True).start()
+    threading.Thread(target=copy_context().run, args=[run], name="loader", daemon=True).start()
     return asyncio.wrap_future(result)

@@ -64,14 +64,19 @@ class Model:
 
     @property
     def tasks(self) -> tuple[Task, ...]:
-        spec = self.checkpoint.spec
-        if spec.transcribes:
-            return ("transcribe",) if spec.encoder_tokens else ("generate", "embed", "transcribe")
-        if spec.head == "labels":
-            return ("classify", "score") if spec.labels == 1 else ("classify",)
-        if spec.head is None:
-            return "embed", "score"
-        return ("generate", "embed", "score") if self.vectors.answers else ("generate", "embed")
+        return tasks_of(self.checkpoint, self.vectors.answers is not None)
+
+
+def tasks_of(checkpoint: Checkpoint, has_answers: bool) -> tuple[Task, ...]:
+    """List what a model can do. The earlier a task comes, the more the model was made for it."""
+    spec = checkpoint.spec
+    if spec.transcribes:
+        return ("transcribe",) if spec.encoder_tokens else ("transcribe", "generate", "embed")
+    if spec.head == "labels":
+        return ("score", "classify") if spec.labels == 1 else ("classify",)
+    if spec.head is None:
+        return "embed", "score"
+    return ("score", "generate", "embed") if has_answers else ("generate", "embed")
 
 
 class App:
@@ -93,7 +98,7 @@ class App:
         self._core = EngineCore(config, progress, guest, 0, memory_fd, sharing)
         self._supervisor = Supervisor(config, self._core)
         self.leader = self._core.leader
-        """The leader of rank 0's own replica, whose `fault` is the whole server's."""
+        """The leader of rank 0's own replica, whose `fault` is the whole model's."""
 
     async def start(self) -> Model:
         try:

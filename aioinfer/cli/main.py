@@ -36,7 +36,7 @@ def main() -> NoReturn:
         if invocation.command == "doctor":
             from aioinfer.cli.doctor import run_doctor
 
-            process.exit_now(run_doctor(config, invocation.warnings, as_json=invocation.json))
+            process.exit_now(run_doctor(invocation))
         if invocation.command == "tune":
             from aioinfer.cli.tune import run_tune
 
@@ -65,7 +65,7 @@ def _serve(invocation: flags.Invocation, environment: dict[str, str]) -> None:
     if listeners:
         from aioinfer.cli.serve import serve
 
-        process.run(partial(serve, config, listeners), environment, listeners)
+        process.run(partial(serve, config, invocation.models, listeners), environment, listeners)
     else:
         from aioinfer.cli.headless import run_headless
 

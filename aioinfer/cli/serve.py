@@ -4,18 +4,19 @@ import asyncio
 import logging
 import shlex
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 
 import orjson
 import psutil
 
 from aioinfer.actors.hosts.cluster import departure_error
-from aioinfer.app.assembly import Model
-from aioinfer.app.catalog import SingleModel
+from aioinfer.app.catalog import Catalog, ServedModel, SingleModel
+from aioinfer.app.multi_model.catalog import MultiModel
 from aioinfer.cli import process, systemd
 from aioinfer.cli.keys_file import KeysFile
 from aioinfer.cli.listeners import Listeners
+from aioinfer.cli.runtime_flags import read_runtime_flags
 from aioinfer.cli.systemd import Notifier
 from aioinfer.config.server import Config
 from aioinfer.http.server import Server
@@ -25,22 +26,28 @@ log = logging.getLogger(__name__)
 _FINAL_DRAIN = 1  # seconds for clients to be told why their requests end
 
 
-async def serve(config: Config, listeners: Listeners, notifier: Notifier) -> None:
-    await _Run(config, listeners, notifier).run()
+async def serve(
+    config: Config, models: Sequence[Config], listeners: Listeners, notifier: Notifier
+) -> None:
+    """`models` is empty if the one model of `config` has the server to itself."""
+    catalog: Catalog
+    if models:
+        catalog = MultiModel(config, models, read_runtime_flags, process.tune_for_serving)
+    else:
+        catalog = SingleModel(config, process.tune_for_serving)
+    await _Run(catalog, listeners, notifier).run()
 
 
 class _Run:
-    def __init__(self, config: Config, listeners: Listeners, notifier: Notifier) -> None:
-        self._config = config
+    def __init__(self, catalog: Catalog, listeners: Listeners, notifier: Notifier) -> None:
+        self._config = catalog.config
         self._listeners = listeners
         self._notifier = notifier
-        self._catalog = SingleModel(config)
-        self._app = self._catalog.app
+        self._catalog = catalog
         self._server = Server(self._catalog, seamless=listeners.activated)
         self._signals = process.StopSignals()
 
     async def run(self) -> None:
-        app = self._app
         server = self._server
         if self._config.keys_file is not None:
             keys_file = KeysFile(self._config.keys_file, server.keyring)
@@ -49,38 +56,36 @@ class _Run:
         beat = systemd.heartbeat(self._config, self._liveness, self._notifier)
         self._heartbeat = asyncio.create_task(beat)
         try:
-            if await self._unless_stopped(app.start()):
+            if await self._unless_stopped(self._catalog.start()):
                 self._announce()
                 await self._until_stopped()
         finally:
-            await app.close()
+            await self._catalog.close()
             with suppress(TimeoutError):
                 await asyncio.wait_for(server.drain(), _FINAL_DRAIN)
             await server.close()
         log.info("Stopped")
 
     async def _until_stopped(self) -> None:
-        leader = self._app.leader
-        departure = leader.cluster.departure
+        departure = self._catalog.departure
         host_left = await self._unless_stopped(asyncio.shield(departure))
         # If all hosts are being stopped, this host's own first signal may still be on its way.
         await self._drain(signals=2 if host_left else 1)
         if not self._signals.came:  # only the other host was stopped, so this one is to restart
             error = departure_error(departure.result())
-            leader.fail(error)
+            self._catalog.fail(error)
             raise error
 
     def _liveness(self) -> systemd.Liveness:
-        app = self._app
+        catalog = self._catalog
         health = self._server.gate.health()
-        ticks = sum(beat.ticks for state in app.states() for beat in state.heartbeats)
         failing = health.status == "failing"
-        return systemd.Liveness(app.model is not None, ticks, health.summary(), failing)
+        return systemd.Liveness(catalog.is_ready, catalog.ticks, health.summary(), failing)
 
     async def _unless_stopped(self, work: Awaitable[object], within: float | None = None) -> bool:
         """Return whether `work` ended before a signal or the time limit. A fault is raised."""
         task = asyncio.ensure_future(work)
-        fault = self._app.leader.fault
+        fault = self._catalog.fault
         await self._signals.wait(task, fault, within=within)
         if not task.cancel():
             task.result()
@@ -90,7 +95,6 @@ class _Run:
         return False
 
     def _announce(self) -> None:
-        process.tune_for_serving()
         self._server.gate.settle()
         self._notifier.notify(READY=1, STATUS="ready")
         url = self._listeners.urls[0]
@@ -99,9 +103,14 @@ class _Run:
         log.info("Ready at %s in %.1f s.%s Try: %s", url, seconds, console, self._example(url))
 
     def _example(self, url: str) -> str:
-        assert self._app.model is not None
-        route, body = _first_request(self._app.model)
-        data = ["-F", "file=@speech.mp3"] if body is None else ["-d", orjson.dumps(body).decode()]
+        models = self._catalog.models
+        route, body = _first_request(models[0])
+        named = {"model": models[0].config.model_names[0]} if len(models) > 1 else {}
+        if body is None:
+            fields = ["file=@speech.mp3", *map("=".join, named.items())]
+            data = [word for field in fields for word in ("-F", field)]
+        else:
+            data = ["-d", orjson.dumps({**named, **body}).decode()]
         target = [url + route]
         if url.startswith("unix:"):
             target = ["--unix-socket", url.removeprefix("unix:"), f"http://localhost{route}"]
@@ -121,12 +130,13 @@ class _Run:
         log.warning("Ending the requests that are still running")
 
 
-def _first_request(model: Model) -> tuple[str, dict[str, object] | None]:
+def _first_request(model: ServedModel) -> tuple[str, dict[str, object] | None]:
     if "transcribe" in model.tasks:
         return "/v1/audio/transcriptions", None
     if "generate" not in model.tasks:
         return "/v1/embeddings" if "embed" in model.tasks else "/classify", {"input": "Hello"}
-    if not model.tokenizer.pretrained.chat_template:
+    loaded = model.app and model.app.model
+    if not (loaded and loaded.tokenizer.pretrained.chat_template):
         return "/v1/completions", {"prompt": "Hello", "max_tokens": 32}
     hello = {"role": "user", "content": "Hello"}
     return "/v1/chat/completions", {"messages": [hello], "max_tokens": 32}

@@ -3,11 +3,14 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from aioinfer.app.assembly import App, Model
+from aioinfer.app.assembly import Model
+from aioinfer.app.catalog import Catalog
 from aioinfer.base.fairness import CLIENT, Shares
+from aioinfer.engine.client import EngineClient
 from aioinfer.errors import OverloadedError, UnavailableError
 from aioinfer.replicas.health import Health
 
@@ -17,20 +20,20 @@ _WITHHELD_PROBLEM = "The server has a problem. The diagnosis is in its log, or n
 
 
 class Gate:
-    """Decides whether a request may reach the model now.
+    """Decides whether a request may reach a model now.
 
     `seamless` is set if the listening socket outlives the server, so that a restart must lose no
-    request. Requests then wait for the model to load, and those already accepted are served while
+    request. Requests then wait for the start to end, and those already accepted are served while
     the server drains.
     """
 
-    def __init__(self, app: App, seamless: bool) -> None:
-        self._app = app
+    def __init__(self, catalog: Catalog, seamless: bool) -> None:
+        self.catalog = catalog
         self.seamless = seamless
         self.draining = False
         self._start_ended = asyncio.Event()
         self._held = Shares(MAX_HELD)
-        self._places: Shares | None = None  # made once the model's limits are known
+        self._places: WeakKeyDictionary[EngineClient, Shares] = WeakKeyDictionary()
         self.load = 0
         """Requests with a body that are being read, prepared or answered."""
 
@@ -39,32 +42,35 @@ class Gate:
         self._start_ended.set()
 
     def health(self) -> Health:
-        return self._app.health(self.draining)
+        return self.catalog.health(self.draining)
 
     def health_for(self, is_authorized: bool) -> Health:
-        """A diagnosis can name paths, hosts and adapters, so only callers with a key get it."""
+        """A diagnosis can name paths, hosts and models, so it needs a key that may use them."""
         health = self.health()
-        if is_authorized or health.problem is None:
-            return health
-        return replace(health, problem=_WITHHELD_PROBLEM)
+        visible = [
+            report
+            for report, model in zip(health.models, self.catalog.models, strict=False)
+            if is_authorized and CLIENT.get().may_use(*model.config.model_names)
+        ]
+        sees_all = is_authorized and len(visible) == len(health.models)
+        problem = health.problem if sees_all or health.problem is None else _WITHHELD_PROBLEM
+        return replace(health, problem=problem, models=visible)
 
-    async def enter(self) -> Model:
-        """Return the loaded model, or raise the error that becomes a 503."""
+    async def enter(self) -> None:
+        """Return if the server takes requests, or raise the error that becomes a 503."""
         if (
             self.seamless
             and not self._start_ended.is_set()
             and self._held.has_room(CLIENT.get().name)
         ):
             with self._held.hold(CLIENT.get().name), suppress(TimeoutError):
-                await asyncio.wait_for(self._start_ended.wait(), self._app.config.startup_timeout)
-        model = self._app.model
-        if self.draining and not (self.seamless and model):
+                timeout = self.catalog.config.startup_timeout
+                await asyncio.wait_for(self._start_ended.wait(), timeout)
+        is_ready = self.catalog.is_ready
+        if self.draining and not (self.seamless and is_ready):
             raise UnavailableError("The server is shutting down.")
-        if model is None:
-            raise UnavailableError(
-                f"The server is starting: {self._app.leader.heartbeats[0].phase}."
-            )
-        return model
+        if not is_ready:
+            raise UnavailableError(f"The server is starting: {self.health().ranks[0].phase}.")
 
     @contextmanager
     def track(self, model: Model | None) -> Iterator[None]:
@@ -87,12 +93,9 @@ class Gate:
         return self._require_place(model).hold(CLIENT.get().name)
 
     def _require_place(self, model: Model) -> Shares:
-        if self._places is None:
-            self._places = Shares(
-                model.engine.limits.max_num_seqs + model.config.max_queued_requests
-            )
-        if not self._places.has_room(CLIENT.get().name):
-            raise OverloadedError(
-                f"{self._places.total} requests are under way. Try again in a moment."
-            )
-        return self._places
+        if (places := self._places.get(model.engine)) is None:
+            limit = model.engine.limits.max_num_seqs + model.config.max_queued_requests
+            places = self._places[model.engine] = Shares(limit)
+        if not places.has_room(CLIENT.get().name):
+            raise OverloadedError(f"{places.total} requests are under way. Try again in a moment.")
+        return places

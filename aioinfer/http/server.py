@@ -5,15 +5,14 @@ import logging
 import os
 import resource
 import socket
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
-from msgspec import Raw
 
 from aioinfer.app.assembly import Model
 from aioinfer.app.catalog import Catalog
@@ -30,6 +29,8 @@ from aioinfer.http.core.uploads import Uploads
 from aioinfer.http.gate import Gate
 from aioinfer.http.messages import output as messages
 from aioinfer.http.metrics import Metrics
+from aioinfer.http.model_choice import choose_model
+from aioinfer.http.models import list_models, retrieve_model
 from aioinfer.http.origins import Origins
 from aioinfer.http.reference import Reference
 from aioinfer.http.routes import Route, all_routes
@@ -177,24 +178,39 @@ class Server:
         if route.needs in ("nothing", "key"):
             return await route.handler(exchange)
         await self.gate.enter()
+        catalog = self._catalog
+        if route.needs == "catalog" or route.handler in (list_models, retrieve_model):
+            if route.body is None:
+                return await route.handler(exchange, catalog)
+            async with self._receive(exchange, route) as body:
+                return await route.handler(exchange, catalog, body)
         if route.body is None:
-            async with self._catalog.find(request.query.get("model")).use() as model:
+            async with catalog.find(request.query.get("model")).use() as model:
                 return await route.handler(exchange, model)
-        if only_model := self._catalog.only_model:  # refuse early, before the body is read
+        if only_model := catalog.only_model:  # refuse early, before the body is read
             self._check(route, only_model)
         with self.gate.track(only_model if route.is_queued else None), exchange.meter.measure():
-            async with self._uploads.receive(request) as body:
-                if self._config.enable_log_requests:
-                    exchange.body = body[: self._config.max_log_len].decode(errors="replace")
-                decoded = await _decode(request, body, route.body)
-                exchange.merge_scheduling(decoded)
-                REQUEST_ID.set(exchange.id)
-                name = await _model_name(decoded) or request.query.get("model")
-                async with self._catalog.find(name, route.task).use() as model:
+            async with self._receive(exchange, route) as body:
+                served = await choose_model(catalog, request, body, route.task)
+                if route.task and served.tasks and not only_model:
+                    route.check_task(served, self._routes)  # before the model is woken in vain
+                async with served.use() as model:
                     if model is not only_model:
                         self._check(route, model)
                     with self.gate.hold_place(model) if route.is_queued else nullcontext():
-                        return await route.handler(exchange, model, decoded)
+                        return await route.handler(exchange, model, body)
+
+    @asynccontextmanager
+    async def _receive(self, exchange: Exchange, route: Route) -> AsyncIterator[Any]:
+        """A body is JSON, unless its type has a `from_upload`, as that of a multipart form does."""
+        async with self._uploads.receive(exchange.http) as body:
+            if self._config.enable_log_requests:
+                exchange.body = body[: self._config.max_log_len].decode(errors="replace")
+            from_upload = getattr(route.body, "from_upload", None)
+            reading = from_upload(exchange.http, body) if from_upload else decode(body, route.body)
+            exchange.merge_scheduling(decoded := await reading)
+            REQUEST_ID.set(exchange.id)
+            yield decoded
 
     def _check(self, route: Route, model: Model) -> None:
         if route.task is not None:
@@ -212,21 +228,6 @@ class Server:
         if self.gate.draining:
             response.force_close()
             response.headers["Connection"] = "close"
-
-
-async def _decode(request: web.Request, body: bytearray, kind: Any) -> Any:
-    """A body is JSON, unless its type has a `from_upload` of its own, as a multipart form does."""
-    if from_upload := getattr(kind, "from_upload", None):
-        return await from_upload(request, body)
-    return await decode(body, kind)
-
-
-async def _model_name(body: object) -> str | None:
-    if not isinstance(body, dict):
-        return getattr(body, "model", None)
-    name = body.get("model")  # a route that passes its body on leaves the values undecoded
-    name = await decode(bytes(name), object) if isinstance(name, Raw) else name
-    return name if isinstance(name, str) else None
 
 
 async def _until(condition: Callable[[], bool]) -> None:

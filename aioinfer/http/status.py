@@ -4,8 +4,7 @@ from aiohttp import web
 from msgspec import Struct
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
-from aioinfer.app.assembly import Model
-from aioinfer.errors import NotFoundError
+from aioinfer.http.access import unauthorized
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.gate import Gate
 from aioinfer.http.metrics import Metrics
@@ -20,26 +19,24 @@ class Load(Struct):
     server_load: int
 
 
-class Reset(Struct):
-    success: bool = True
-
-
-async def reset_prefix_cache(_: Exchange, model: Model) -> web.Response:
-    """This route is off by default, since any client could use it to slow all the others."""
-    if not model.config.allow_reset_prefix_cache:
-        raise NotFoundError("This route is off. Start the server with --allow-reset-prefix-cache.")
-    model.engine.reset_prefix_cache()
-    return json_response(Reset())
-
-
 class Status:
     def __init__(self, gate: Gate, metrics: Metrics) -> None:
         self._gate = gate
         self._metrics = metrics
 
     async def health(self, exchange: Exchange) -> web.Response:
+        """With `?model=`, a server with several models answers for that one."""
         health = self._gate.health_for(exchange.is_authorized)
-        return json_response(health, 200 if health.status == "ready" else 503)
+        is_ready = health.status == "ready"
+        name = exchange.http.query.get("model")
+        if not (name and self._gate.health().models):
+            return json_response(health, 200 if is_ready else 503)
+        if not exchange.is_authorized:
+            raise unauthorized()
+        report = self._gate.catalog.find(name).report()
+        assert report is not None
+        is_well = report.status not in ("recovering", "failing", "failed")
+        return json_response(report, 200 if is_ready and is_well else 503)
 
     async def live(self, exchange: Exchange) -> web.Response:
         """Always 200, for a supervisor that kills on a failed probe: our deadlines end a hang."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -86,8 +87,7 @@ class EngineCore:
         memory = [each.memory for each in lifecycle.devices]
         fits = partial(check_fit, settled, memory=memory, on_gpu=device.is_gpu)
         checkpoint, _ = await leader.in_thread(lambda: with_vision_fallback(checkpoint, fits))
-        folder = checkpoint.tokenizer_folder
-        reading = leader.in_thread(lambda: load_tokenizer(config, folder, spec.vocab_size))
+        reading = leader.in_thread(partial(self._load_tokenizer, config, checkpoint))
         loading = asyncio.create_task(self._load_ranks(config, checkpoint, on_found))
         try:
             tokenizer, (checkpoint, folders, tensors, limits) = await asyncio.gather(
@@ -145,6 +145,10 @@ class EngineCore:
         served, tensors = await leader.in_thread(lambda: with_vision_fallback(checkpoint, find))
         on_found(served)
         return served, folders, tensors, await self.lifecycle.load(served, tensors)
+
+    def _load_tokenizer(self, config: Config, checkpoint: Checkpoint) -> Tokenizer:
+        with self.sharing.tokenizer_lock if self.sharing else nullcontext():
+            return load_tokenizer(config, checkpoint.tokenizer_folder, checkpoint.spec.vocab_size)
 
     def _identify(
         self, checkpoint: Checkpoint, tokenizer: Tokenizer

@@ -8,6 +8,9 @@ from msgspec import Struct
 from aioinfer.replicas.state import ReplicaState
 
 Status = Literal["starting", "ready", "recovering", "draining", "failing"]
+ModelStatus = Literal[
+    "unloaded", "loading", "ready", "sleeping", "waking", "recovering", "failing", "failed"
+]
 
 
 class RankHealth(Struct):
@@ -22,6 +25,22 @@ class ReplicaHealth(Struct):
     restarts: int
 
 
+class ModelHealth(Struct):
+    """One model of a server that has several. The counts are since the server's start."""
+
+    name: str
+    status: ModelStatus
+    devices: list[int]
+    problem: str | None
+    held_requests: int
+    """The requests that wait for the model to load or wake."""
+    loads: int = 0
+    wakes: int = 0
+    sleeps: int = 0
+    failures: int = 0
+    restarts: int = 0
+
+
 class Health(Struct, omit_defaults=True):
     status: Status
     ranks: list[RankHealth]
@@ -33,6 +52,8 @@ class Health(Struct, omit_defaults=True):
     restarts: int = 0
     replicas: list[ReplicaHealth] = []
     """Empty if there is only one replica."""
+    models: list[ModelHealth] = []
+    """Empty if one model has the server to itself."""
 
     def summary(self) -> str:
         if self.status == "starting":

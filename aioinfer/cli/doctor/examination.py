@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import msgspec
 import psutil
+from msgspec.structs import replace
 
 from aioinfer.actors.process import STOP_SIGNALS
 from aioinfer.actors.transport import Fallback, next_fallback
@@ -21,7 +22,8 @@ from aioinfer.cli.doctor.dry_run import DryRun
 from aioinfer.cli.doctor.findings import Finding, Report, Status
 from aioinfer.cli.doctor.gpus import GpuChecks
 from aioinfer.cli.doctor.patience import run_check
-from aioinfer.config.server import Config
+from aioinfer.cli.doctor.plan import PlanChecks
+from aioinfer.cli.flags import Invocation
 from aioinfer.errors import TransportError
 from aioinfer.machine import nvidia
 from aioinfer.machine.smi import Smi
@@ -31,13 +33,13 @@ _SMI_SECONDS = 30
 _STDOUT, _STDERR = 1, 2
 
 
-def run_doctor(config: Config, flag_warnings: Sequence[str], *, as_json: bool) -> int:
+def run_doctor(invocation: Invocation) -> int:
     """Return the exit status: 1 if anything would stop the server."""
     for number in STOP_SIGNALS:
         signal.signal(number, _interrupt)
     process.release_stop_signals()
     avoid_resource_tracker()
-    return int(not _Examination(config, as_json).run(flag_warnings).ok)
+    return int(not _Examination(invocation).run(invocation.warnings).ok)
 
 
 def _interrupt(number: int, _: object) -> NoReturn:
@@ -50,9 +52,13 @@ def _interrupt(number: int, _: object) -> NoReturn:
 
 
 class _Examination:
-    def __init__(self, config: Config, as_json: bool) -> None:
-        self._config = config
-        self._as_json = as_json
+    def __init__(self, invocation: Invocation) -> None:
+        self._config = config = invocation.config
+        self._models = invocation.models
+        self._as_json = invocation.json
+        if self._models:  # the machine's checks are for the model with the most ranks
+            self._config = replace(max(self._models, key=lambda x: x.devices_per_host), devices=())
+        self._server_config = config
         self._progress = Progress()
         kept = os.environ.pop(_REPORT_VARIABLE, None)
         self._environment = dict(os.environ)  # before the ranks add to it
@@ -106,7 +112,16 @@ class _Examination:
         if self._config.enable_torch_symm_mem:
             self._add("symm-mem", dry_run.symm_mem())
         # The model comes last: transformers imports torch, which two threads must not do at once.
-        self._check("model", partial(dry_run.model, self._progress))
+        if not self._models:
+            self._check("model", partial(dry_run.model, self._progress))
+            return
+        checks = PlanChecks(self._server_config, self._progress)
+        for number, config in enumerate(self._models, 1):
+            on_error: Status = "warning" if config.on_demand else "failed"
+            self._check(f"model {number}", partial(checks.model, config), on_error)
+        self._check("plan", checks.plan)
+        for number, finding in enumerate(checks.places(), 1):
+            self._add(f"place {number}", finding)
 
     def _start_over(self, failure: Finding, fallback: Fallback) -> NoReturn:
         """Exec again with a fallback, as the server would, since NCCL reads its settings once."""

@@ -1,0 +1,365 @@
+"""One model among several: loads, sleeps, wakes and unloads it, and holds its requests meanwhile.
+
+A model never decides for itself. It calls `on_change`, and the arbiter then tells it what to do.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from contextvars import Context
+from typing import Literal
+
+from aioinfer.app.assembly import App, Model, Task
+from aioinfer.app.catalog import AdapterCard, ServedModel, adapter_cards
+from aioinfer.app.multi_model.placement import Memory, Placement
+from aioinfer.base.fairness import CLIENT, Shares
+from aioinfer.base.log_context import MODEL_NAME
+from aioinfer.checkpoint.files import expand
+from aioinfer.config.server import Config
+from aioinfer.engine.lora import read_state
+from aioinfer.errors import AioinferError, ConfigError, OverloadedError, UnavailableError, typed
+from aioinfer.replicas.health import ModelHealth, ModelStatus
+from aioinfer.replicas.sharing import Sharing
+
+log = logging.getLogger(__name__)
+
+State = Literal["unloaded", "asleep", "awake"]
+Move = Literal["planning", "loading", "waking", "sleeping", "unloading"]
+
+MAX_HELD_REQUESTS = 1024
+MAX_RETRY_DELAY = 60.0
+"""Seconds. A model that has been well for as long has its earlier failures forgiven."""
+
+
+class ManagedModel(ServedModel):
+    def __init__(
+        self,
+        config: Config,
+        placement: Placement | None,
+        sharing: Sharing,
+        plan: Callable[[Config], Awaitable[Placement]],
+        on_change: Callable[[], None],
+    ) -> None:
+        """Without a `placement`, the model calls `plan` when it is first needed."""
+        self.config = config
+        self.app: App | None = None
+        self.created = int(time.time())
+        self.placement = placement
+        self.state: State = "unloaded"
+        self.move: Move | None = None
+        """What is under way. `state` changes when that has ended."""
+        self.is_open = False
+        """Whether a new request goes straight to the engine."""
+        self.is_resident = False
+        """Whether the model is to be awake even if no request waits."""
+        self.is_retired = False
+        """Whether the model has been removed or replaced, and only finishes its requests."""
+        self.successor: ManagedModel | None = None
+        """The model that is loading in order to replace this one."""
+        self.num_requests = 0
+        self.last_used_at = 0.0
+        self.awake_since = 0.0
+        self.wake_seconds = 0.0
+        """How long the last load or wake took."""
+        self.error: AioinferError | None = None
+        self.retry_at = 0.0
+        self.counts: Counter[str] = Counter()
+        self._sharing = sharing
+        self._plan = plan
+        self._on_change = on_change
+        self._waiters: dict[asyncio.Future[ManagedModel], float] = {}
+        """The held requests, with their times of arrival."""
+        self._held = Shares(MAX_HELD_REQUESTS)
+        self._failures_in_a_row = 0
+        self._task: asyncio.Task[None] | None = None
+        self._max_length = 0
+        self._adapters = {name: AdapterCard(at, self.created) for name, at in _stored(config)}
+
+    @property
+    def name(self) -> str:
+        return self.config.model_names[0]
+
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        return self.placement.demand.tasks if self.placement else ()
+
+    @property
+    def max_length(self) -> int:
+        """Until the model has been loaded once, its cache may prove too small for this length."""
+        return self._max_length or (self.placement.demand.max_length if self.placement else 0)
+
+    @property
+    def adapters(self) -> dict[str, AdapterCard]:
+        return adapter_cards(self._model) if self._model else self._adapters
+
+    @property
+    def memory(self) -> Memory:
+        """The memory that the model has, or is moving into."""
+        if self.placement is None:
+            return Counter()
+        if self.move in ("waking", "sleeping"):
+            return self.placement.awake | self.placement.asleep
+        if self.move == "loading" or self.state == "awake":
+            return self.placement.awake
+        return self.placement.asleep if self.state == "asleep" else Counter()
+
+    @property
+    def wanted_since(self) -> float:
+        """When the oldest held request came, or infinity if none is held."""
+        return next((at for waiter, at in self._waiters.items() if not waiter.done()), math.inf)
+
+    @property
+    def has_held_requests(self) -> bool:
+        return self.wanted_since < math.inf
+
+    @property
+    def has_faulted(self) -> bool:
+        return self.app is not None and self.app.leader.fault.done()
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether an administrator has paused the model, or put it to sleep."""
+        return self.state == "awake" and self._model is not None and self._model.control.is_paused
+
+    @property
+    def can_unload(self) -> bool:
+        """False if loading again would lose updated weights, or adapters that clients loaded."""
+        if self._model is None or self.is_retired:
+            return True
+        sources = {name: card.source for name, card in self.adapters.items()}
+        has_same_adapters = bool(self.config.lora_state) or sources == self.config.adapter_sources
+        return has_same_adapters and not self._model.control.is_updated
+
+    @asynccontextmanager
+    async def use(self, is_patient: bool = False) -> AsyncIterator[Model]:
+        """A patient caller waits beyond --on-demand-timeout, and gets a failure's own error."""
+        server = self._admit() if self.is_open else await self._wait(is_patient)
+        try:
+            if server._model is None:  # a fault came just after the request had been let in
+                raise server._refusal()
+            yield server._model
+        finally:
+            server._release()
+
+    def report(self) -> ModelHealth:
+        health = self.app.health() if self.app else None
+        status: ModelStatus = "failed" if self.error else "unloaded"
+        if self.move in ("planning", "loading"):
+            status = "loading"
+        elif self.move == "waking":
+            status = "waking"
+        elif self.move == "unloading" or health is None:
+            pass
+        elif health.status in ("recovering", "failing"):
+            status = "recovering" if health.status == "recovering" else "failing"
+        else:
+            is_asleep = self.move == "sleeping" or self.state == "asleep" or self.is_paused
+            status = "sleeping" if is_asleep else "ready"
+        return ModelHealth(
+            self.name,
+            status,
+            list(self.placement.devices if self.placement else ()),
+            (health and health.problem) or (str(self.error) if self.error else None),
+            sum(not waiter.done() for waiter in self._waiters),
+            **(self.counts + Counter(restarts=health.restarts if health else 0)),
+        )
+
+    # The arbiter's and the catalog's orders.
+
+    def set_open(self, is_open: bool) -> None:
+        """Opening lets all held requests in at once, so that a wake always serves them."""
+        self.is_open = is_open
+        if is_open:
+            for waiter in self._take_waiters():
+                waiter.set_result(self._admit())
+
+    def refuse_held_requests(self, error: AioinferError) -> None:
+        for waiter in self._take_waiters():
+            waiter.set_exception(error)
+
+    def hand_over_to(self, successor: "ManagedModel") -> None:
+        successor._waiters |= self._waiters
+        self._waiters = {}
+        successor.counts += self.counts
+
+    def rouse(self) -> None:
+        """Take the next step towards being awake."""
+        if self.placement is None:
+            self._begin("planning", self._find_place)
+        elif self.state == "asleep":
+            self._begin("waking", self._wake)
+        else:
+            self._begin("loading", self._load)
+
+    def sleep(self) -> None:
+        self._begin("sleeping", self._sleep)
+
+    def unload(self) -> None:
+        self._begin("unloading", self._unload)
+
+    async def close(self) -> None:
+        self.is_open = False
+        self.refuse_held_requests(UnavailableError("The server is shutting down."))
+        if self._task is not None:
+            self._task.cancel()
+        await self._close_app()
+
+    # Requests.
+
+    @property
+    def _model(self) -> Model | None:
+        return self.app.model if self.app else None
+
+    def _admit(self) -> "ManagedModel":
+        self.num_requests += 1
+        return self
+
+    def _release(self) -> None:
+        self.num_requests -= 1
+        self.last_used_at = time.monotonic()
+        if not self.num_requests:
+            self._on_change()
+
+    async def _wait(self, is_patient: bool) -> "ManagedModel":
+        """Return the model that has let the request in: this one, or its successor."""
+        client = CLIENT.get().name
+        if self.error and time.monotonic() < self.retry_at and self.successor is None:
+            raise self._refusal()
+        if not self._held.has_room(client):
+            raise OverloadedError(f"{self._held.total} requests wait for this model already.")
+        waiter: asyncio.Future[ManagedModel] = asyncio.Future()
+        self._waiters[waiter] = time.monotonic()
+        timeout = None if is_patient else self.config.on_demand_timeout
+        try:
+            with self._held.hold(client):
+                self._on_change()
+                await asyncio.wait([waiter], timeout=timeout)
+        except asyncio.CancelledError:
+            if waiter.done() and waiter.exception() is None:
+                waiter.result()._release()
+            raise
+        finally:
+            self._waiters.pop(waiter, None)
+            if waiter.cancel():
+                self._on_change()
+        if waiter.cancelled():
+            raise UnavailableError(
+                f"The model {self.name!r} was not ready within {timeout:g} s "
+                f"(--on-demand-timeout). Its status is `{self.report().status}`. Try again."
+            )
+        if isinstance(error := waiter.exception(), AioinferError) and not is_patient:
+            raise self._refusal(error)
+        return waiter.result()
+
+    def _take_waiters(self) -> list[asyncio.Future["ManagedModel"]]:
+        waiters = [waiter for waiter in self._waiters if not waiter.done()]
+        self._waiters = {}
+        return waiters
+
+    def _refusal(self, error: AioinferError | None = None) -> UnavailableError:
+        return UnavailableError(f"The model {self.name!r} is not available. {error or self.error}")
+
+    # Moves.
+
+    def _begin(self, move: Move, work: Callable[[], Awaitable[None]]) -> None:
+        async def run() -> None:
+            MODEL_NAME.set(self.name)
+            try:
+                await work()
+            except Exception as error:
+                if not isinstance(error, AioinferError):
+                    log.exception("Unforeseen error while %s", move)
+                await self._after_failure(typed(error))
+            self.move = None
+            self._on_change()
+
+        self.move = move
+        self.is_open = False
+        # A new context, or the model's tasks would carry the identity of its first client.
+        self._task = asyncio.create_task(run(), context=Context())
+
+    async def _find_place(self) -> None:
+        self.placement = await self._plan(self.config)
+
+    async def _load(self) -> None:
+        assert self.placement is not None
+        began = time.monotonic()
+        self.app = App(self.placement.config, sharing=self._sharing)
+        self.app.leader.fault.add_done_callback(lambda _: self._on_change())
+        model = await self.app.start()
+        self._max_length = model.engine.limits.max_length
+        self._note_awake(began, "loads")
+        log.info("Loaded in %.1f s", self.wake_seconds)
+
+    async def _wake(self) -> None:
+        assert self.app is not None and self._model is not None
+        began = time.monotonic()
+        self.app.allow_restarts(True)
+        await self._model.control.wake_up()
+        self._note_awake(began, "wakes")
+        log.info("Woke in %.2f s", self.wake_seconds)
+
+    async def _sleep(self) -> None:
+        assert self.app is not None and self._model is not None
+        await self._model.control.sleep(1, "keep")
+        self.app.allow_restarts(not self.can_unload)
+        self.state = "asleep"
+        self.counts["sleeps"] += 1
+        log.info("Asleep, with the weights in host memory")
+
+    async def _unload(self) -> None:
+        assert self.app is not None
+        if self.has_faulted:
+            raise self.app.leader.fault.result()
+        await self._close_app()
+        log.info("Unloaded")
+
+    async def _close_app(self) -> None:
+        self._adapters = self.adapters
+        app = self.app
+        self.app = None
+        if app is not None:
+            self.counts["restarts"] += app.health().restarts
+            await app.close()
+        self.state = "unloaded"
+
+    def _note_awake(self, began: float, counter: str) -> None:
+        self.state = "awake"
+        self.error = None
+        self.counts[counter] += 1
+        self.awake_since = self.last_used_at = time.monotonic()
+        self.wake_seconds = self.awake_since - began
+
+    async def _after_failure(self, error: AioinferError) -> None:
+        """Requests that were held for a load fail with it. Others wait for the next load."""
+        log.error("%s", error)
+        now = time.monotonic()
+        if self.error is None and now - self.awake_since > MAX_RETRY_DELAY:
+            self._failures_in_a_row = 0
+        self.error = error
+        self.counts["failures"] += 1
+        keeps_app = not (self.can_unload or self.has_faulted)
+        has_tried = keeps_app or self.move in ("planning", "loading")
+        if not keeps_app:
+            await self._close_app()
+        elif self._model and self.state == "awake":  # a sleep has failed, and left it paused
+            with suppress(AioinferError):
+                await self._model.control.wake_up()
+        delay = 2 ** min(self._failures_in_a_row, 8) - (0 if has_tried else 1)
+        self._failures_in_a_row += 1
+        self.retry_at = time.monotonic() + min(MAX_RETRY_DELAY, delay)
+        if has_tried:
+            self.refuse_held_requests(error)
+
+
+def _stored(config: Config) -> list[tuple[str, str]]:
+    """The adapters that a load will bring. A bad state file is reported by that load."""
+    sources = config.adapter_sources
+    if config.lora_state:
+        with suppress(ConfigError):
+            sources |= read_state(expand(config.lora_state))
+    return [*sources.items()]
