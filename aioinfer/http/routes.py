@@ -14,6 +14,7 @@ from aioinfer.api.completions import CompletionRequest
 from aioinfer.api.pooling import EmbeddingRequest, InputsRequest, PoolingRequest
 from aioinfer.api.scoring import RerankRequest, ScoreRequest
 from aioinfer.app.assembly import Model, Task
+from aioinfer.app.catalog import ServedModel
 from aioinfer.config.server import Config
 from aioinfer.errors import RequestError
 from aioinfer.http import models, pooling, scoring, tokenization
@@ -63,9 +64,9 @@ class Route:
     path: str
     summary: str
     handler: Callable[..., Awaitable[web.StreamResponse]]
-    """Takes the exchange, then the model if the route `needs` it, then the body if there is one."""
-    needs: Literal["nothing", "key", "model"]
-    """"key" needs the API key, and "model" needs both the key and the loaded model."""
+    """Takes the exchange, then the catalog or model that the route `needs`, then any body."""
+    needs: Literal["nothing", "key", "catalog", "model"]
+    """"key" needs the API key. "catalog" and "model" need a server that has started as well."""
     reply: Any
     """The reply's struct, or its media type if it has no struct."""
     body: Any = None
@@ -77,7 +78,7 @@ class Route:
     is_queued: bool = True
     """False for a route that must work while the queue is full, as it may be during a pause."""
 
-    def check_task(self, model: Model, routes: "Sequence[Route]") -> None:
+    def check_task(self, model: Model | ServedModel, routes: "Sequence[Route]") -> None:
         if self.task not in model.tasks:
             paths = ", ".join(route.path for route in routes if route.task in model.tasks)
             raise RequestError(f"This model cannot serve {self.path}. It serves {paths}.", "model")
@@ -256,24 +257,40 @@ def model_routes(config: Config) -> list[Route]:
             "model",
             "application/json",
         ),
-        Route(
-            "GET", "/v1/models", "The names served.", models.list_models, "model", models.ModelList
-        ),
-        Route(
-            "GET",
-            "/v1/models/{id:.+}",
-            "One served name.",
-            models.retrieve_model,
-            "model",
-            models.ModelCard,
-        ),
     ]
 
 
 def all_routes(config: Config, status: Status) -> list[Route]:
     routes = model_routes(config)
+    named = "/v1/models/{id:.+}"
     return [
         *routes,
+        Route(
+            "GET",
+            "/v1/models",
+            "The names served.",
+            models.list_models,
+            "catalog",
+            models.ModelList,
+        ),
+        Route("GET", named, "One served name.", models.retrieve_model, "catalog", models.ModelCard),
+        Route(
+            "PUT",
+            named,
+            "Add a model under this name, or replace the one that has it. The body holds flags.",
+            models.put_model,
+            "catalog",
+            models.ModelCard,
+            dict[str, Any],
+        ),
+        Route(
+            "DELETE",
+            named,
+            "Remove a model. Its running requests finish.",
+            models.delete_model,
+            "catalog",
+            models.ModelDeleted,
+        ),
         _post(
             "/invocations",
             "For SageMaker: whichever route the body's fields are meant for.",

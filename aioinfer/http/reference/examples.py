@@ -19,6 +19,7 @@ EXAMPLES: dict[str, object] = {
     "/v1/rerank": {"query": "Who wrote Emma?", "documents": ["Paris", "Jane Austen"]},
     "/v1/load_lora_adapter": {"lora_name": "sql", "lora_path": "/path/to/adapter"},
     "/v1/unload_lora_adapter": {"lora_name": "sql"},
+    "/v1/models/{id:.+}": {"model": "HuggingFaceTB/SmolLM2-360M-Instruct", "on-demand": True},
     "/abort_requests": {"request_ids": ["rollout-7"]},
     "/update_weights": {"weight_dir": "step-100", "weight_version": "100"},
     "/update_weight_version": {"new_version": "100"},
