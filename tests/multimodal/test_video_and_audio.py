@@ -20,7 +20,7 @@ HEARING = [name for name, how in WATCHING.items() if "audio_config" in how.whole
 
 
 def clip(name, seed=0, fps=4):
-    indices = [0, 6, 13, 19] if name.startswith("qwen3") else [0, 5, 10, 15]
+    indices = [0, 6, 13, 19] if name.startswith(("qwen3", "qwen4")) else [0, 5, 10, 15]
     return Clip(video_file(footage(20, 40, 22, seed), fps), indices, 20 / fps)
 
 

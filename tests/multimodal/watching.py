@@ -89,7 +89,7 @@ class WatchingModel(SeeingModel):
         super().__init__(folder, WATCHING[name])
         self.name = name
         settings = self.processor.to_dict()
-        if name.startswith("qwen3"):  # its bounds are for all frames together
+        if name.startswith(("qwen3", "qwen4")):  # its bounds are for all frames together
             settings["size"] = {"shortest_edge": 256, "longest_edge": 10**6}
         (folder / "video_preprocessor_config.json").write_text(json.dumps(settings, default=dict))
 
