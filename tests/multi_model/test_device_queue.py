@@ -1,0 +1,34 @@
+import threading
+
+from aioinfer.actors.shared.device_queue import DeviceQueue, Worker
+from tests.servers import wait_for
+
+
+def order_after_stepping_aside(loader, others):
+    """The names in the order in which they work, when `loader` pauses in the middle of its turn."""
+    queue = DeviceQueue()
+    waiting = {"loader": loader, **others}
+    for worker in waiting.values():
+        queue.add(worker)
+    pause = threading.Thread(target=queue.step_aside, args=[loader])
+    pause.start()
+    wait_for(lambda: queue.is_behind_others(loader))
+    order = []
+    while waiting:
+        (name,) = (name for name, each in waiting.items() if not queue.is_behind_others(each))
+        order.append(name)
+        queue.end_turn(waiting.pop(name))
+    pause.join()
+    return order
+
+
+def test_a_load_of_one_rank_lets_every_loaded_model_go_first():
+    others = {"wide": Worker(True, True), "loading": Worker(), "narrow": Worker(False, True)}
+    assert order_after_stepping_aside(Worker(), others) == ["wide", "narrow", "loader", "loading"]
+
+
+def test_work_with_peers_never_passes_other_work_with_peers():
+    others = {"wide": Worker(True, True), "narrow": Worker(False, True)}
+    assert order_after_stepping_aside(Worker(True), others) == ["narrow", "loader", "wide"]
+    others = {"loading": Worker(True), **others}
+    assert order_after_stepping_aside(Worker(), others) == ["narrow", "loader", "loading", "wide"]
