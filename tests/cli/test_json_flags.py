@@ -21,7 +21,7 @@ LINE = """a/b --lora-modules sql=/x --limit-mm-per-prompt image=4,video=0
 KEYWORDS = {
     "model": "a/b",
     "lora_modules": {"sql": Path("/x")},
-    "limit_mm_per_prompt": {"image": {"count": 4}},
+    "limit_mm_per_prompt": {"image": {"count": 4}, "video": 0},
     "pooler_config": {"seq_pooling_type": "MEAN", "normalize": False, "dimensions": None},
     "speculative_config": {"method": "mtp", "num_speculative_tokens": 2},
     "structured_outputs_config": {"backend": "auto", "reasoning_parser": "qwen3"},
