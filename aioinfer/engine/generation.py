@@ -71,13 +71,13 @@ class Generation(ABC):
     @abstractmethod
     def _abort(self) -> None: ...
 
+    @abstractmethod
     def _num_generated(self) -> list[int]:
         """The output tokens of each choice so far, whether they have been read or not."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _finish_as_aborted(self) -> None:
         """Give every unfinished choice a last delta."""
-        raise NotImplementedError
 
     def abort(self) -> None:
         """End the choices where they are. A prompt's logprobs cannot be sent in part."""
