@@ -73,8 +73,8 @@ class EngineClient(ABC):
     @abstractmethod
     def _backlog(self) -> Backlog: ...
 
-    def _unfinished_jobs(self) -> list[Abortable]:
-        raise NotImplementedError
+    @abstractmethod
+    def _unfinished_jobs(self) -> list[Abortable]: ...
 
     def abort(self, request_ids: Collection[str] | None = None) -> int:
         """End the requests that have these ids, or else all, and return how many there were."""

@@ -119,11 +119,12 @@ class Control:
     async def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
         """Return once no step is running. Unless the mode is `keep`, new requests are refused."""
         _check_mode(mode)
+        was_refusing = self._engine.is_refusing
         self._engine.is_refusing = mode != "keep"
         try:
             await self._settle_requests(mode)
         except asyncio.CancelledError:
-            self._engine.is_refusing = False
+            self._engine.is_refusing = was_refusing and self.is_paused
             raise
 
         async def change() -> None:

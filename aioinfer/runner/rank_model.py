@@ -50,7 +50,7 @@ class RankModel:
         runner = weakref.ref(self.runner)
         self.runner = None
         self._device.release()
-        if runner() is not None:  # a server's start has hidden it from the collector
+        if runner() is not None and gc.get_freeze_count():  # as after a server's start
             gc.unfreeze()
             self._device.release()
             gc.freeze()

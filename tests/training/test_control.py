@@ -11,6 +11,7 @@ import torch
 
 from aioinfer.app.assembly import App
 from aioinfer.config.server import Config
+from aioinfer.config.speculation import SpeculativeConfig
 from aioinfer.engine.request import Request, WeightVersionSpan
 from aioinfer.errors import CheckpointChangedError, RequestError, UnavailableError
 from aioinfer.runner.rank_model import RankModel
@@ -256,6 +257,7 @@ async def test_pauses_and_sleeps_make_no_suspect_and_change_no_token(model, vers
         await model.control.pause("keep")
         [sequence] = model.engine._scheduler.waiting
         assert (sequence.faults, sequence.is_suspect) == (0, False)
+        assert not model.engine._ranks._expects_progress()  # so the watchdog's clock stands still
         await model.control.resume()
         [delta] = await generation.whole()
     assert len(delta.tokens) == 200
@@ -304,3 +306,27 @@ async def test_a_rerankers_head_is_updated_too(tmp_path):
         head = new.lm_head.weight.detach()
         expected = (head[ord("y")] - head[ord("n")]).numpy()
         assert model.vectors.answers.weight[0] == pytest.approx(expected)
+
+
+async def test_real_weights_can_follow_random_ones(versions):
+    async with started(versions[0].folder, load_format="dummy") as model:
+        await model.control.sleep(2)
+        await model.control.wake_up()
+        assert await model.control.update_weights(versions[1].folder) == "1"
+        await serves(model, versions[1])
+
+
+async def test_a_draft_model_and_offloaded_blocks_follow_along(versions):
+    old, new = versions
+    flags = {"speculative_config": SpeculativeConfig(model=str(old.folder))}
+    flags |= {"kv_offloading_size": 0.01, "kv_cache_memory_bytes": 1 << 20, "max_model_len": 256}
+    async with started(old.folder, **flags) as model:
+        await serves(model, old)
+        await model.control.update_weights(new.state_dict())
+        assert await serves(model, new) == 0
+        await model.control.update_weights(old.folder)
+        with model.engine.generate(request(200)) as generation:
+            await under_way(generation)
+            await model.control.sleep(2, "keep")
+            await model.control.wake_up()
+            check(old, (await generation.whole())[0])

@@ -11,19 +11,10 @@ import psutil
 import pytest
 import torch
 
-from aioinfer.base.progress import Progress
-from aioinfer.checkpoint.identity import WeightFiles, identify_weights
-from aioinfer.config.server import Config
-from aioinfer.distributed.collectives import Collectives
 from aioinfer.errors import UnavailableError
-from aioinfer.loader.find import find_checkpoint
 from aioinfer.machine.device import CudaDevice, Device
 from aioinfer.runner import weight_memory
-from aioinfer.runner.rank_model import RankModel
-from aioinfer.runner.startup import Startup
-from aioinfer.specs.parallel import ParallelState
 from tests.families import UNPADDED
-from tests.kernels import driving
 from tests.kernels.driving import requests_of
 from tests.kernels.replaying import PretendGpu
 from tests.models.hybrid.making import make_hybrid
@@ -31,9 +22,8 @@ from tests.models.qwen4.making import make_qwen4
 from tests.quantization.models import make_quantized
 from tests.speculation.making import make_mtp
 from tests.tiny import make_checkpoint
-from tests.weights.checkpoints import index_of
+from tests.training.sleeping import generate, sleep, start, wake
 
-SMALL = {"max_num_seqs": 3, "max_num_batched_tokens": 40, "kv_cache_memory_bytes": 1 << 22}
 REQUESTS = requests_of(5, 21, wanted=3)
 
 
@@ -49,33 +39,6 @@ class MovingGpu(PretendGpu):
             raise torch.OutOfMemoryError("out of memory")
         CudaDevice.reallocate(self, storage, nbytes)
         storage.fill_(255)
-
-
-generate = torch.inference_mode()(driving.generate)
-
-
-def start(folder, device, **flags):
-    config = Config(model=str(folder), **{"max_model_len": 64} | SMALL | flags)
-    spec = find_checkpoint(config, Progress()).spec
-    alone = Collectives(ParallelState(), device, Progress())
-    index = index_of(folder, **flags)
-    startup = Startup(config, spec, ParallelState(), device, alone)
-    with torch.inference_mode():
-        return RankModel(startup, WeightFiles(index, identify_weights(index)), None)
-
-
-@torch.inference_mode()
-def sleep(model, level):
-    model.drop_runner()
-    model.free_weights(keeps_values=level == 1)
-
-
-@torch.inference_mode()
-def wake(model, level):
-    if level == 2:
-        model.restore_weights()
-        model.load(None)
-    model.wake()
 
 
 def contents(network):
