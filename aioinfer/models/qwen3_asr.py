@@ -40,8 +40,13 @@ class Qwen3AsrHearing(Hearing):
         return Marks(self.config.audio_token_id, token, token, mark)
 
     def expand(self, extractor: Any, samples: NDArray[np.float32]) -> tuple[str, Cut]:
-        rate = extractor.sampling_rate
-        output = extractor(samples, sampling_rate=rate, padding=True, return_tensors="np")
+        output = extractor(
+            samples,
+            sampling_rate=extractor.sampling_rate,
+            padding=True,
+            return_attention_mask=True,
+            return_tensors="np",
+        )
         mask = output["attention_mask"]
         chunks, rest = divmod(int(mask.sum()), _CHUNK_FRAMES)
         tokens = chunks * _CHUNK_TOKENS - (-rest // _FRAMES_PER_TOKEN)

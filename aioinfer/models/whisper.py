@@ -168,10 +168,11 @@ class _Encoder:
     def _log_mel(self, samples: Tensor) -> Tensor:
         """The spectrogram, [mel bins, frames], of the clip padded with silence to full length."""
         samples = F.pad(samples, (0, len(self._positions) * WHISPER_TOKEN_SAMPLES - len(samples)))
-        window = torch.hann_window(_FFT_SAMPLES, device=samples.device)
-        spectra = torch.stft(samples, _FFT_SAMPLES, HOP_SAMPLES, window=window, return_complex=True)
-        power = spectra.real.square().addcmul_(spectra.imag, spectra.imag)[:, :-1]
-        logs = (self._mel_filters @ power).clamp_(min=1e-10).log10_()
+        centered = F.pad(samples[None], [_FFT_SAMPLES // 2] * 2, "reflect")[0]
+        frames = centered.unfold(0, _FFT_SAMPLES, HOP_SAMPLES)[:-1]
+        spectra = torch.fft.rfft(frames * torch.hann_window(_FFT_SAMPLES, device=samples.device))
+        power = spectra.real.square().addcmul_(spectra.imag, spectra.imag)
+        logs = (self._mel_filters @ power.T).clamp_(min=1e-10).log10_()
         return (logs.clamp_(min=logs.max() - _DYNAMIC_RANGE) + 4) / 4
 
 

@@ -19,7 +19,8 @@ def poison(tensor):
     """What memory holds before it is written. No index survives this integer."""
     if tensor.dtype == torch.uint8:  # the KV cache, in which these bytes are NaN
         return tensor.fill_(255)
-    return tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).min)
+    has_nan = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.fill_(torch.nan if has_nan else torch.iinfo(tensor.dtype).min)
 
 
 def at_once(function):

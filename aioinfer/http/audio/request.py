@@ -54,6 +54,7 @@ class AudioRequest(Scheduling, kw_only=True):
     repetition_penalty: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1, le=2**30)] | None = None
     ignore_eos: bool = False
+    n: Annotated[int, Meta(ge=1, le=1)] = 1
 
     use_beam_search: Refused = None
     known_speaker_names: Refused = None

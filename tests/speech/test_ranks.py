@@ -1,0 +1,73 @@
+"""A tiny Whisper on several ranks and replicas, and through a rank's failure."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.multimodal.files import audio_file
+from tests.servers import Server, wait_for
+from tests.speech.making import (
+    FIRST_TIMESTAMP,
+    FRENCH,
+    NO_TIMESTAMPS,
+    START,
+    TRANSCRIBE,
+    babble,
+    make_whisper,
+    post_form,
+    shortfall,
+)
+
+pytestmark = [pytest.mark.slow, pytest.mark.offline]
+
+CLIPS = [babble(1.9, seed) for seed in range(4)]
+FLAGS = "--dtype", "float32", "--kv-cache-memory-bytes", 1 << 21
+
+
+@pytest.fixture(scope="module")
+def whisper(tmp_path_factory):
+    return make_whisper(tmp_path_factory.mktemp("whisper"))
+
+
+def assert_transcribes(server, whisper, meanwhile=lambda: None):
+    def transcribe(clip):
+        fields = {"language": "fr", "include[]": "logprobs", "max_completion_tokens": 40}
+        status, reply = post_form(server, audio_file(clip), **fields)
+        assert status == 200, reply
+        return json.loads(reply)["logprobs"]
+
+    with ThreadPoolExecutor(len(CLIPS)) as clients:
+        replies = clients.map(transcribe, CLIPS)
+        meanwhile()
+        for clip, logprobs in zip(CLIPS, replies, strict=True):
+            header = [START, FRENCH, TRANSCRIBE, NO_TIMESTAMPS]
+            tokens = [token_of(each["token"]) for each in logprobs]
+            assert tokens and shortfall(whisper, clip, header + tokens, len(header)) < 1e-3
+
+
+def token_of(text):
+    return ord(text) if len(text) == 1 else FIRST_TIMESTAMP + round(50 * float(text.strip("<|>")))
+
+
+@pytest.mark.parametrize("ranks", ["-pp 2", "-dp 2"])
+def test_stages_and_replicas(whisper, ranks):
+    with Server(whisper.folder, *FLAGS, *ranks.split()) as server:
+        assert_transcribes(server.ready(), whisper)
+
+
+def test_two_ranks_also_after_one_is_killed_with_clips_under_way(whisper):
+    with Server(whisper.folder, *FLAGS, "-tp", 2, "--max-restarts", 1) as server:
+        assert_transcribes(server.ready(), whisper)
+        (worker := server.worker(1)).suspend()
+
+        def kill():
+            gauges = "vllm:num_requests_running", "vllm:num_requests_waiting"
+            wait_for(lambda: sum(map(server.metric, gauges)) == len(CLIPS) or "Recov" in server.log)
+            with suppress(psutil.NoSuchProcess):  # the watchdog may have been first
+                worker.kill()
+
+        assert_transcribes(server, whisper, kill)
+        server.await_log("Recovered in")
