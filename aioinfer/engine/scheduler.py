@@ -7,6 +7,7 @@ it plans a step before the results of the steps in flight are known. Each policy
     fair_share.py    which API key is admitted or preempted next
     token_budget.py  how a step's tokens are shared between decodes, long and short prompts
     readiness.py     how many tokens of a prompt have their image features and offloaded blocks
+    kv_cache/disk/   which waiting prompts first get blocks back from the disk
     drafts.py        how many speculative tokens a decode verifies
     quarantine.py    which request is to blame for a rank's failure, or for NaN
 """
@@ -20,6 +21,7 @@ from itertools import chain, islice
 from aioinfer.engine.drafts import draft_policy
 from aioinfer.engine.encoder_cache import EncoderCache
 from aioinfer.engine.fair_share import FairShare
+from aioinfer.engine.kv_cache.disk import DiskTier
 from aioinfer.engine.kv_cache.manager import KVCacheManager, PrefixHit
 from aioinfer.engine.lora import AdapterSlots
 from aioinfer.engine.pace import PrefillPace
@@ -34,6 +36,7 @@ from aioinfer.specs.messages import Admission, Limits, Step, StepResult
 _MAX_ADMISSIONS = 2048  # per step, which bounds the size of the step's message
 _MAX_FRUITLESS_LOOKUPS = 64  # prefix lookups per step for sequences that are then skipped
 _MAX_SHORT_CANDIDATES = 8  # waiting prompts that a long prefill considers reserving tokens for
+_DISK_LOOKAHEAD = 8  # sequences that may wait for the disk, beyond one for each free row
 
 
 class Scheduler:
@@ -57,6 +60,7 @@ class Scheduler:
         self.running = self.fair_share.running
         self.in_flight: deque[list[Sequence]] = deque()
         """The sequences of each step that has no result yet, oldest step first."""
+        self.disk: DiskTier | None = None
         self._quarantine = Quarantine(self.running)
         self._drafts = draft_policy(limits, kv_cache, stats)
         self._block_loads = BlockLoads(kv_cache.pool)
@@ -76,6 +80,10 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.fair_share.enqueue(sequence)
         self._quarantine.on_queued(sequence)
+        # The next step is planned only after a result, and the lookup can end before that.
+        is_due = self.in_flight and len(self.waiting) <= len(self._free_rows)
+        if self.disk and is_due and sequence.cached_tokens is None:
+            self.disk.reader.look_up(sequence)
 
     def finish(self, sequence: Sequence, reason: FinishReason) -> None:
         """End a waiting or running sequence. Its tokens that are still in flight are dropped."""
@@ -91,6 +99,21 @@ class Scheduler:
         while self.running:
             self._requeue(self.running[-1])
 
+    def reset_prefix_cache(self) -> None:
+        self._kv_cache.reset_prefix_cache()
+        if self.disk:
+            self.disk.on_reset()
+
+    def on_new_weights(self) -> None:
+        """Forget all that the weights so far have computed. No step may be in flight."""
+        self.preempt_all()
+        for sequence in self.waiting:
+            sequence.block_hashes = []
+        self._kv_cache.reset_prefix_cache()
+        self._encoder_cache.clear()
+        if self.disk:
+            self.disk.on_new_weights()
+
     def reset_encoder_cache(self) -> None:
         self._encoder_cache.clear()
 
@@ -102,6 +125,8 @@ class Scheduler:
             sequence.num_steps_in_flight = 0
         self.in_flight.clear()
         self._kv_cache.clear()
+        if self.disk:
+            self.disk.on_restart()
         self._reset_device_state()
         self.fair_share.on_restart()
         if self._pace:
@@ -143,6 +168,8 @@ class Scheduler:
             self._preempt()
         while self.running and (challenger := self.fair_share.challenger()):
             if self._free_rows and self._kv_cache.has_room(self._kv_cache.find_hit(challenger)):
+                return
+            if self._awaits_disk(challenger):  # the victim would only be admitted again
                 return
             self._preempt()
 
@@ -256,8 +283,9 @@ class Scheduler:
         slots = self._adapter_slots
         lacks_slot = False
         lookups_left = _MAX_FRUITLESS_LOOKUPS
+        disk_waits_left = len(self._free_rows) + _DISK_LOOKAHEAD
         for sequence in list(self._quarantine.waiting_suspects) or self.fair_share.in_turn():
-            if not (step.budget.num_tokens and lookups_left):
+            if not (step.budget.num_tokens and lookups_left and disk_waits_left):
                 break
             if (adapter := sequence.adapter) is not None and (
                 not slots.has_room_for(adapter)
@@ -268,6 +296,8 @@ class Scheduler:
                 continue
             elif not self._may_admit(step, sequence):
                 break
+            elif self._awaits_disk(sequence):
+                disk_waits_left -= 1
             elif not self._may_start(step, hit := self._kv_cache.find_hit(sequence)):
                 lookups_left -= 1
             elif not self._admit(step, hit):
@@ -287,8 +317,13 @@ class Scheduler:
         was_refused = sequence.order == self._refused_order
         return not was_refused or self._kv_cache.pool.usage < self._refused_usage
 
+    def _awaits_disk(self, sequence: Sequence) -> bool:
+        return self.disk is not None and self.disk.reader.is_pending(sequence)
+
     def _may_start(self, step: StepBuilder, hit: PrefixHit) -> bool:
         """Whether this step can read the cached prefix, and has budget for a chunk after it."""
+        if self.disk and self.disk.reader.looks_again(hit):
+            return False
         is_long = self._is_long(hit.sequence, hit.num_tokens)
         return hit.is_ready and step.budget.allows(hit.num_uncached_tokens, is_long)
 
@@ -454,12 +489,16 @@ class Scheduler:
     def _dequeue(self, sequence: Sequence) -> None:
         self.fair_share.dequeue(sequence)
         self._quarantine.on_dequeued(sequence)
+        if self.disk:
+            self.disk.reader.on_dequeued(sequence)
 
     def _free(self, sequence: Sequence) -> None:
         """Take a running sequence's row, blocks and adapter slot."""
         assert sequence.row is not None
         self.fair_share.stop(sequence)
         self._kv_cache.release(sequence)
+        if self.disk:
+            self.disk.writer.wake()
         if sequence.adapter is not None:
             self._adapter_slots.release(sequence.adapter)
         self._free_rows.append(sequence.row)

@@ -33,6 +33,8 @@ class HostCache:
         self._device = device
         self._groups = limits.groups
         self._views = [cache.blocks_of(group) for group in range(len(limits.groups))]
+        self.block_bytes = [sum(map(_block_bytes, views)) for views in self._views]
+        """The size of each group's block on this rank."""
         self._page_bytes = cache.page_bytes
         self._slab_pages = max(1, SLAB_BYTES // max(1, cache.page_bytes))
         self._slabs = []
@@ -40,8 +42,30 @@ class HostCache:
             nbytes = min(self._slab_pages, limits.host_pages - first) * cache.page_bytes
             self._slabs.append(device.host_zeros((nbytes,), torch.uint8))
             on_progress()
+        self._slab_views = [slab.numpy().data for slab in self._slabs]
         self._fences: deque[tuple[int, Fence]] = deque()
         self._latest_id = 0
+
+    @property
+    def layout(self) -> object:
+        """What a block of each group holds, and in which pieces."""
+        return [
+            (group.window, group.recurrent, [tuple(view.shape[2:]) for view in views])
+            for group, views in zip(self._groups, self._views, strict=True)
+        ]
+
+    def memory_of(self, group: int, host_id: int) -> memoryview:
+        """A block's bytes, for any thread to use while no transfer does."""
+        size = self.block_bytes[group]
+        page, place = divmod(host_id, self._groups[group].blocks_per_page)
+        slab, page = divmod(page, self._slab_pages)
+        start = page * self._page_bytes + place * size
+        return self._slab_views[slab][start : start + size]
+
+    def start(self, transfers: Transfers) -> None:
+        """Start transfers that belong to no step."""
+        with self.around_copies(transfers):
+            pass
 
     @contextmanager
     def around_copies(self, transfers: Transfers) -> Iterator[None]:
@@ -82,7 +106,7 @@ class HostCache:
                 continue
             group_entries = entries[entries[:, 0] == group]
             per_page = self._groups[group].blocks_per_page
-            size = sum(map(_block_bytes, views))
+            size = self.block_bytes[group]
             batch_size = max(1, COPY_BYTES // size)
             for start in range(0, len(group_entries), batch_size):
                 _, blocks, host_ids = group_entries[start : start + batch_size].T

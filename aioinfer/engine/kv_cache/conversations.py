@@ -60,11 +60,8 @@ class Conversations:
     def __init__(self, limits: Limits, pool: BlockPool) -> None:
         self._block_size = limits.block_size
         self._pool = pool
-        groups = limits.groups
-        self._num_cache_blocks = (limits.blocks + limits.host_pages) * groups[0].blocks_per_page
-        # The columns before a prompt's end in which a snapshot or a window can lie.
-        windows = [limits.window_blocks(index) for index, x in enumerate(groups) if x.window]
-        self._reach = max([1, *windows])
+        num_pages = limits.blocks + limits.host_pages
+        self._num_cache_blocks = num_pages * limits.groups[0].blocks_per_page
         self._turns: dict[int, dict[bytes, Turn]] = {}  # by `last_hash` and `tail`
         self._order: EvictionOrder[Turn] = EvictionOrder(pool.protection)
 
@@ -96,7 +93,7 @@ class Conversations:
             tail=tail.tobytes(),
             prompt_length=sequence.prompt_length,
             num_shared_blocks=num_shared_blocks,
-            first_column=max(num_shared_blocks, own_from - self._reach),
+            first_column=max(num_shared_blocks, own_from - max(table.reach for table in tables)),
             is_protected=sequence.is_returning,
         )
         if previous is not None:

@@ -26,6 +26,8 @@ class BlockTable:
         """Blocks by column. Until `admit`, these are the latest hit's blocks, and are not held."""
         self.on_disk: Collection[BlockKey] = ()
         """Blocks that `longest_hit` counts although no memory holds them, to plan a read."""
+        self.reach = 1
+        """Unless the table `needs_whole_prefix`, the blocks that a hit needs before its end."""
         self.is_protected = False
         """Whether the table's new blocks are protected from scans."""
         self._pool = pool
@@ -127,7 +129,7 @@ class SlidingWindowTable(BlockTable):
 
     def __init__(self, pool: BlockPool, limits: Limits, group: int, hash_of: BlockHash) -> None:
         super().__init__(pool, limits, group, hash_of)
-        self._window_blocks = limits.window_blocks(group)
+        self.reach = self._window_blocks = limits.window_blocks(group)
         self._reusable: list[Block] = []
 
     @property

@@ -1,0 +1,128 @@
+"""Moves one rank's blocks between its host memory and their files, on threads beside the steps."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from hashlib import blake2b
+from itertools import takewhile
+
+from aioinfer.base.units import GIB
+from aioinfer.checkpoint.files import one_line
+from aioinfer.config.model import ModelConfig
+from aioinfer.runner.disk.folder import CHECKSUM_BYTES, Folder, open_folder
+from aioinfer.runner.disk.identity import identify_rank
+from aioinfer.runner.disk.index import Entry, open_index
+from aioinfer.runner.host_cache import HostCache
+from aioinfer.runner.model_runner import ModelRunner
+from aioinfer.specs.cache_layout import aligned
+from aioinfer.specs.disk import (
+    DIGEST_BYTES,
+    BlockRun,
+    DiskResult,
+    DiskScope,
+    DiskWork,
+    EraseBlocks,
+    FindBlocks,
+    ReadBlocks,
+    Record,
+    SaveBlocks,
+)
+
+_FILE_UNIT = 4096  # bytes in which file systems allocate
+_ROW_BYTES = 256  # an allowance for a record's part of the index and of its subfolder
+
+
+class DiskCache:
+    """No file stays open between two calls, so the folder may vanish or be replaced at any time."""
+
+    def __init__(self, config: ModelConfig, rank: int) -> None:
+        self._config = config
+        self._rank = rank
+        # A sleep frees the host's memory, so only a running call may keep it.
+        self._hosts: weakref.WeakValueDictionary[int, HostCache] = weakref.WeakValueDictionary()
+
+    def open(self, runner: ModelRunner, generation: int, on_progress: Callable[[], None]) -> bytes:
+        """Begin a generation, and return the rank's digest. This runs on the device's thread."""
+        assert runner.host_cache is not None
+        self._hosts = weakref.WeakValueDictionary({generation: runner.host_cache})
+        return identify_rank(runner.model, runner.device, runner.host_cache.layout, on_progress)
+
+    def run(self, scope: DiskScope, work: DiskWork) -> DiskResult:
+        config = self._config
+        assert config.kv_offloading_dir is not None
+        if (host := self._hosts.get(scope.generation)) is None:
+            return DiskResult(is_stale=True)
+        records = _Records(host, scope.namespace, self._rank, config.kv_offloading_dir_size)
+        try:
+            with open_folder(config.kv_offloading_dir) as folder:
+                return DiskResult(records.run(folder, work))
+        except Exception as error:  # nothing that the folder holds or does may end the server
+            cause = error.strerror if isinstance(error, OSError) else None
+            return DiskResult(problem=cause or one_line(error))
+
+
+class _Records:
+    """One rank's records of one namespace.
+
+    A pipeline stage may have no layer of a group. The group's blocks are then empty, and count as
+    found and read.
+    """
+
+    def __init__(self, host: HostCache, namespace: bytes, rank: int, max_gib: float) -> None:
+        self._host = host
+        self._namespace = namespace
+        self._prefix = namespace + rank.to_bytes(4)
+        self._max_bytes = int(max_gib * GIB)
+
+    def run(self, folder: Folder, work: DiskWork) -> bytes:
+        match work:
+            case FindBlocks():
+                return b"".join(self._find(folder, run) for run in work.runs)
+            case ReadBlocks():
+                return bytes(self._read(folder, record) for record in work.records)
+            case SaveBlocks():
+                return self._save(folder, work)
+            case EraseBlocks():
+                with open_index(folder) as index:
+                    index.erase(self._namespace)
+                return bytes([True])
+
+    def _find(self, folder: Folder, run: BlockRun) -> bytes:
+        nbytes = self._host.block_bytes[run.group]
+        found = (not nbytes or folder.has(name, nbytes) for name in self._names(run))
+        flags = bytes(takewhile(bool, found) if run.stops_at_miss else found)
+        return flags.ljust(len(run.digests) // DIGEST_BYTES, b"\0")
+
+    def _read(self, folder: Folder, record: Record) -> bool:
+        memory = self._host.memory_of(record.group, record.host_id)
+        return not memory or folder.read(self._name(record.group, record.digest), memory)
+
+    def _save(self, folder: Folder, work: SaveBlocks) -> bytes:
+        sizes = self._host.block_bytes
+        records = {self._name(each.group, each.digest): each for each in work.records}
+        entries = [
+            Entry(name, _room_for(sizes[each.group]), each.used_at, each.is_protected)
+            for name, each in records.items()
+            if sizes[each.group]
+        ]
+        demoted = [name for run in work.demoted for name in self._names(run)]
+        written: set[str] = set()
+        with open_index(folder) as index:
+            listed = index.add(self._namespace, entries, demoted, self._max_bytes)
+            for name, record in records.items():
+                if name in listed and not folder.has(name, sizes[record.group]):
+                    folder.write(name, self._host.memory_of(record.group, record.host_id))
+                    written.add(name)
+            index.delete_unlisted(written)
+        return bytes(name in written for name in records)
+
+    def _names(self, run: BlockRun) -> Iterator[str]:
+        for start in range(0, len(run.digests), DIGEST_BYTES):
+            yield self._name(run.group, run.digests[start : start + DIGEST_BYTES])
+
+    def _name(self, group: int, digest: bytes) -> str:
+        content = self._prefix + group.to_bytes(4) + digest
+        return blake2b(content, digest_size=DIGEST_BYTES).hexdigest()
+
+
+def _room_for(block_bytes: int) -> int:
+    return aligned(CHECKSUM_BYTES + block_bytes, _FILE_UNIT) + _ROW_BYTES
