@@ -250,7 +250,7 @@ REFUSED = {
     "--reasoning-parser chooses the marks of a think block": "reasoning-config=",
     "a request's effort becomes the nearest level that the template has": "reasoning-effort-map=",
     "no cache is sent to or taken from another server, so prefill cannot be disaggregated": """
-        ec-transfer-config= kv-transfer-config=""",
+        ec-transfer-config=""",
     "cache events are not published": "ec-events-config= kv-events-config=",
     "-dp serves all replicas behind one port. Past that, use a router": """
         data-parallel-external-lb data-parallel-hybrid-lb data-parallel-multi-port-external-lb

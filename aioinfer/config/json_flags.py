@@ -11,12 +11,14 @@ from msgspec import Struct
 
 from aioinfer.config.adapters import parse_lora_modules
 from aioinfer.config.images import parse_limit_mm_per_prompt
+from aioinfer.config.kv_transfer import parse_kv_transfer_config
 from aioinfer.config.parsers import parse_structured_outputs_config
 from aioinfer.config.pooler import parse_pooler_config
 from aioinfer.config.speculation import parse_speculative_config
 from aioinfer.errors import ConfigError
 
 _OBJECT_PARSERS: dict[str, Callable[[dict[str, Any]], Struct]] = {
+    "kv_transfer_config": parse_kv_transfer_config,
     "limit_mm_per_prompt": parse_limit_mm_per_prompt,
     "pooler_config": parse_pooler_config,
     "speculative_config": parse_speculative_config,

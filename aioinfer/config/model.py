@@ -9,6 +9,7 @@ from aioinfer.config.adapters import LoraModule
 from aioinfer.config.fields import Count, Seconds, between, flag
 from aioinfer.config.images import MultimodalLimits
 from aioinfer.config.json_flags import JSON_FLAGS, parse_json_flag
+from aioinfer.config.kv_transfer import KVTransferConfig
 from aioinfer.config.parsers import (
     ReasoningParser,
     StructuredOutputsConfig,
@@ -298,6 +299,25 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         between(0, 2**20),
         flag("batching", "GiB of host memory for prefixes that leave a replica's KV cache."),
     ] = 0
+    kv_offloading_dir: Annotated[
+        str | None,
+        flag("batching", "A folder that keeps prefixes beyond host memory, and over a restart."),
+    ] = None
+    kv_offloading_dir_size: Annotated[
+        float,
+        Meta(gt=0, le=2**30),
+        flag("batching", "GiB that --kv-offloading-dir may hold, for all servers that share it."),
+    ] = 64
+    kv_offloading_timeout: Annotated[
+        Seconds,
+        flag(
+            "batching", "Seconds to wait for one read from that folder, before computing instead."
+        ),
+    ] = 2
+    kv_transfer_config: Annotated[
+        KVTransferConfig | None,
+        flag("batching", "vLLM's JSON for OffloadingConnector, with host memory or an `fs` tier."),
+    ] = None
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16"],
         flag("batching", "`fp8` halves the KV cache. `auto` is the model's precision."),
@@ -410,6 +430,9 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     def __post_init__(self) -> None:
         for name in JSON_FLAGS:
             force_setattr(self, name, parse_json_flag(name, getattr(self, name)))
+        if transfer := self.kv_transfer_config:
+            force_setattr(self, "kv_offloading_size", self.kv_offloading_size or transfer.host_gib)
+            force_setattr(self, "kv_offloading_dir", self.kv_offloading_dir or transfer.folder)
         speculative = self.speculative_config
         if speculative and speculative.method == "mtp" and speculative.model == self.model:
             # vLLM's examples name the served model itself as the drafter.
@@ -468,7 +491,9 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
     @property
     def offloads(self) -> bool:
-        return bool(self.kv_offloading_size) and self.enable_prefix_caching
+        return (
+            bool(self.kv_offloading_size or self.kv_offloading_dir) and self.enable_prefix_caching
+        )
 
     @property
     def adapter_slots(self) -> int:
