@@ -61,6 +61,8 @@ def test_every_example_works_as_it_is_shown(documented, tmp_path):
     stored = None
     with Server(tmp_path) as scorer:
         for command in commands:
+            if "/v1/audio/" in command:  # tests/speech runs these, on a model that transcribes
+                continue
             url = scorer.ready().url if any(x in command for x in SCORING) else server.url
             id = server.call("/v1/models", headers={"x-api-key": "key"})[1]["data"][0]["id"]
             values = {"URL": url, "KEY": "key", "ID": stored if "responses" in command else id}
