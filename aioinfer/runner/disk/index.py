@@ -98,8 +98,10 @@ class Index:
 
     def delete_unlisted(self, names: Collection[str]) -> None:
         """Delete those of the files that have no row, as after another writer has evicted it."""
-        for name in set(names) - self._listed(names):
-            self._folder.delete(name)
+        if names:
+            with self._transaction():  # an eviction that is under way must end first
+                for name in set(names) - self._listed(names):
+                    self._folder.delete(name)
 
     def sweep(self, buckets: Iterable[str]) -> None:
         for bucket in buckets:
