@@ -12,6 +12,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import eq
 
 from aioinfer.engine.kv_cache.eviction import EvictionOrder
 from aioinfer.engine.kv_cache.groups import BlockTable
@@ -47,6 +48,12 @@ class Turn:
     is_forked: bool = False
     """Several branches were alive at once, as in sampling or with subagents. None is abandoned."""
     used_at: int = 0
+
+    def num_blocks_shared_with(self, sequence: Sequence) -> int:
+        """How far a sequence that has the turn's `first_column` blocks follows the turn."""
+        return self.first_column + sum(
+            map(eq, self.hashes, sequence.block_hashes[self.first_column :])
+        )
 
     def branch(self) -> Iterator["Turn"]:
         """This turn and the later ones, up to a fork."""
@@ -84,7 +91,9 @@ class Conversations:
         if previous is not None and sequence.is_returning:
             num_shared_blocks = previous.num_shared_blocks
             own_from = self._stable_blocks(previous.prompt_length)
-            if (num_lost := own_from - num_hit_blocks) > 0 and sequence.reads_cache:
+            shared = previous.num_blocks_shared_with(sequence)
+            num_lost = max(shared - branch_point, own_from - num_hit_blocks)
+            if num_lost > 0 and sequence.reads_cache:
                 lost_share = num_lost / self._num_cache_blocks
                 self._pool.protection.on_miss(previous.is_protected, lost_share)
         tail = sequence.tokens[column * self._block_size : sequence.prompt_length - UNSTABLE_TOKENS]
@@ -144,11 +153,9 @@ class Conversations:
 
     def _demote_abandoned(self, turn: Turn, sequence: Sequence, tables: list[BlockTable]) -> None:
         """Demote the turn's blocks that the sequence's prompt does not contain."""
-        own = sequence.block_hashes
-        for column, hash in enumerate(turn.hashes, turn.first_column):
-            if column >= len(own) or own[column] != hash:
-                for group in range(len(tables)):
-                    self._pool.demote(group, hash)
+        for hash in turn.hashes[turn.num_blocks_shared_with(sequence) - turn.first_column :]:
+            for group in range(len(tables)):
+                self._pool.demote(group, hash)
 
     def _demote_superseded(self, turn: Turn, tables: list[BlockTable]) -> None:
         """Demote the turn's snapshots and windows, except for those that the next turn holds."""
