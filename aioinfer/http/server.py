@@ -69,9 +69,10 @@ class Server:
         root = f"/{config.root_path.strip('/')}".rstrip("/") if config.root_path else ""
         routes = self._routes = all_routes(config, Status(self.gate, self._metrics))
         training = training_routes(config)
-        documented = routes + training if config.server_dev_mode else routes
-        routes = routes + training + Reference(documented, root, catalog).routes
-        routes += Console(root, self._feed).routes
+        documented = routes + (training if config.server_dev_mode else [])
+        pages = Reference(documented, root, catalog).routes + Console(root, self._feed).routes
+        documented += pages  # the reference lists itself too
+        routes = routes + training + pages
         # A proxy may or may not strip the root path.
         added = [
             (prefix + path, route)

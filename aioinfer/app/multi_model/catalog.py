@@ -93,6 +93,7 @@ class MultiModel(Catalog):
                     raise
                 log.warning("%s Its first request will try again.", error)
                 model.error = error
+                model.is_refusing = True
         placements = place(demands, self._machine, cache_share=cache_share(self.config))
         by_name = {each.demand.name: each for each in placements}
         for model in self._listed:

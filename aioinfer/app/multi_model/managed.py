@@ -21,8 +21,15 @@ from aioinfer.base.log_context import MODEL_NAME
 from aioinfer.checkpoint.files import expand
 from aioinfer.config.server import Config
 from aioinfer.engine.lora import read_state
-from aioinfer.errors import AioinferError, ConfigError, OverloadedError, UnavailableError, typed
-from aioinfer.replicas.health import ModelHealth, ModelStatus
+from aioinfer.errors import (
+    AioinferError,
+    ConfigError,
+    FaultError,
+    OverloadedError,
+    UnavailableError,
+    typed,
+)
+from aioinfer.replicas.health import Health, ModelHealth, ModelStatus
 from aioinfer.replicas.sharing import Sharing
 
 log = logging.getLogger(__name__)
@@ -33,6 +40,7 @@ Move = Literal["planning", "loading", "waking", "sleeping", "unloading"]
 MAX_HELD_REQUESTS = 1024
 MAX_RETRY_DELAY = 60.0
 """Seconds. A model that has been well for as long has its earlier failures forgiven."""
+_MAX_REPEATED_LOADS = 3  # after a rank has failed during a load, and within --max-restarts
 
 
 class ManagedModel(ServedModel):
@@ -66,6 +74,8 @@ class ManagedModel(ServedModel):
         self.wake_seconds = 0.0
         """How long the last load or wake took."""
         self.error: AioinferError | None = None
+        self.is_refusing = False
+        """Whether requests fail with `error` until `retry_at`, and are not held."""
         self.retry_at = 0.0
         self.counts: Counter[str] = Counter()
         self._sharing = sharing
@@ -147,26 +157,28 @@ class ManagedModel(ServedModel):
 
     def report(self) -> ModelHealth:
         health = self.app.health() if self.app else None
-        status: ModelStatus = "failed" if self.error else "unloaded"
-        if self.move in ("planning", "loading"):
-            status = "loading"
-        elif self.move == "waking":
-            status = "waking"
-        elif self.move == "unloading" or health is None:
-            pass
-        elif health.status in ("recovering", "failing"):
-            status = "recovering" if health.status == "recovering" else "failing"
-        else:
-            is_asleep = self.move == "sleeping" or self.state == "asleep" or self.is_paused
-            status = "sleeping" if is_asleep else "ready"
         return ModelHealth(
             self.name,
-            status,
+            self._status(health),
             list(self.placement.devices if self.placement else ()),
             (health and health.problem) or (str(self.error) if self.error else None),
             sum(not waiter.done() for waiter in self._waiters),
             **(self.counts + Counter(restarts=health.restarts if health else 0)),
         )
+
+    def _status(self, health: Health | None) -> ModelStatus:
+        if self.move in ("planning", "loading"):
+            return "loading"
+        if self.move == "waking":
+            return "waking"
+        if self.is_refusing:
+            return "failed"
+        if health is None or self.move == "unloading":
+            return "recovering" if self.is_resident and self.error else "unloaded"
+        if health.status == "recovering" or health.status == "failing":
+            return health.status
+        is_asleep = self.move == "sleeping" or self.state == "asleep" or self.is_paused
+        return "sleeping" if is_asleep else "ready"
 
     # The arbiter's and the catalog's orders.
 
@@ -227,7 +239,7 @@ class ManagedModel(ServedModel):
     async def _wait(self, is_patient: bool) -> "ManagedModel":
         """Return the model that has let the request in: this one, or its successor."""
         client = CLIENT.get().name
-        if self.error and time.monotonic() < self.retry_at and self.successor is None:
+        if self.is_refusing and time.monotonic() < self.retry_at and self.successor is None:
             raise self._refusal()
         if not self._held.has_room(client):
             raise OverloadedError(f"{self._held.total} requests wait for this model already.")
@@ -330,29 +342,32 @@ class ManagedModel(ServedModel):
     def _note_awake(self, began: float, counter: str) -> None:
         self.state = "awake"
         self.error = None
+        self.is_refusing = False
         self.counts[counter] += 1
         self.awake_since = self.last_used_at = time.monotonic()
         self.wake_seconds = self.awake_since - began
 
     async def _after_failure(self, error: AioinferError) -> None:
-        """Requests that were held for a load fail with it. Others wait for the next load."""
+        """Held requests fail with a load that is not worth repeating. Otherwise they wait on."""
         log.error("%s", error)
-        now = time.monotonic()
-        if self.error is None and now - self.awake_since > MAX_RETRY_DELAY:
+        if self.error is None and time.monotonic() - self.awake_since > MAX_RETRY_DELAY:
             self._failures_in_a_row = 0
+        repeats = min(self.config.max_restarts, _MAX_REPEATED_LOADS)
+        may_pass = type(error) is FaultError and self._failures_in_a_row < repeats
+        keeps_app = not (self.can_unload or self.has_faulted)
+        is_refusing = keeps_app or (self.move in ("planning", "loading") and not may_pass)
         self.error = error
         self.counts["failures"] += 1
-        keeps_app = not (self.can_unload or self.has_faulted)
-        has_tried = keeps_app or self.move in ("planning", "loading")
         if not keeps_app:
             await self._close_app()
         elif self._model and self.state == "awake":  # a sleep has failed, and left it paused
             with suppress(AioinferError):
                 await self._model.control.wake_up()
-        delay = 2 ** min(self._failures_in_a_row, 8) - (0 if has_tried else 1)
+        delay = max(2 ** min(self._failures_in_a_row, 8) - 1, 1 if is_refusing else 0)
         self._failures_in_a_row += 1
-        self.retry_at = time.monotonic() + min(MAX_RETRY_DELAY, delay)
-        if has_tried:
+        self.retry_at = time.monotonic() + min(delay, MAX_RETRY_DELAY)
+        self.is_refusing = is_refusing and self.state != "awake"
+        if self.is_refusing:
             self.refuse_held_requests(error)
 
 
