@@ -1,6 +1,6 @@
 """Decodes an audio file, or a video's sound, into mono samples at a model's sample rate."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -49,7 +49,9 @@ async def read_audio(
     return np.frombuffer(samples, np.float32)
 
 
-def decode_audio(data: bytes, sample_rate: int, max_seconds: float) -> Iterator[Samples | None]:
+def decode_audio(
+    data: bytes, sample_rate: int, max_seconds: float
+) -> Generator[Samples | None, None, None]:
     """Yield blocks of samples, each the mean of the channels, and None for a step that has none."""
     _check_riff_size(data)
     seconds = 0.0

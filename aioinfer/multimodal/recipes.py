@@ -1,7 +1,7 @@
 """A recipe turns one kind of media file into crops, and into the text that holds their tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -180,7 +180,7 @@ class VideoRecipe(_PixelRecipe):
         indices: list[int],
         num_sampled: int,
         scope: str,
-    ) -> Iterator[Crop | None]:
+    ) -> Generator[Crop | None, None, None]:
         """The first frame sets the size for all, since a browser's recording may change its own."""
         video = self._video
         size = None

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from bisect import bisect_left
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from functools import partial
 from typing import Any, Literal, TypeVar
 
@@ -33,21 +33,26 @@ class MediaThreads:
         return await asyncio.get_running_loop().run_in_executor(lane, work, *args)
 
     async def stream(
-        self, modality: Literal["audio", "video"], steps: Iterator[T | None]
+        self, modality: Literal["audio", "video"], steps: Generator[T | None, None, None]
     ) -> AsyncIterator[T]:
-        """Run an iterator in short turns, and yield its items. A None only offers to end a turn.
+        """Run a generator in short turns, and yield its items. A None only offers to end a turn.
 
         A compressed file's size and headers do not bound its cost, so no lane can be chosen for it.
         With turns, a long recording delays a short one little, and work stops when a client leaves.
         """
         lane = self._by_modality[modality]
-        loop = asyncio.get_running_loop()
         take_turn: Callable[[], tuple[list[T], bool]] = partial(_take_turn, steps)
-        is_finished = False
-        while not is_finished:
-            items, is_finished = await loop.run_in_executor(lane, take_turn)
-            for item in items:
-                yield item
+        turn = lane.submit(take_turn)
+        try:
+            while True:
+                items, is_finished = await asyncio.wrap_future(turn)
+                for item in items:
+                    yield item
+                if is_finished:
+                    return
+                turn = lane.submit(take_turn)
+        finally:  # frees the decoder, as soon as no thread is in it
+            turn.add_done_callback(lambda _: steps.close())
 
     def close(self) -> None:
         for lane in (*self._by_cost, *self._by_modality.values()):

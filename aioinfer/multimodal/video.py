@@ -5,7 +5,7 @@ WebM, say nothing. A second pass decodes only from a keyframe up to each chosen 
 """
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -72,7 +72,7 @@ class VideoFile:
         """An estimate of the decoder's memory, for the largest frame that is known so far."""
         return self._frame_pixels * _DECODER_BYTES_PER_PIXEL
 
-    def scan(self) -> Iterator[None]:
+    def scan(self) -> Generator[None, None, None]:
         """List the frames, and find their rate."""
         times = array("q")
         is_key = array("b")

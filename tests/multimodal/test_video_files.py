@@ -77,8 +77,8 @@ def test_a_screen_recordings_frames_are_true_to_their_times():
     np.testing.assert_array_equal(frames_of(data, [0, 5, 10]), all_frames(data)[[0, 9, 10]])
 
 
-def with_noise(data):
-    """Overwrite the second half of the first frame."""
+def with_erasure(data):
+    """Erase the end of the first frame."""
     with av.open(io.BytesIO(data)) as container:
         packet = next(container.demux(video=0))
     end, count = packet.pos + packet.size, 200
@@ -97,8 +97,8 @@ def claiming(width, height):
         (lambda: b"", "is not an MP4"),
         (lambda: b"ffconcat version 1.0\nfile private.mp4\n", "is not an MP4"),
         (lambda: video_file(FRAMES)[:2000], "or is damaged"),
-        (lambda: video_file(FRAMES, format="matroska", g="4")[:6000], "is damaged"),
-        (lambda: with_noise(video_file(FRAMES)), "is damaged"),
+        (lambda: (x := video_file(FRAMES, format="matroska", g="4"))[: len(x) // 2], "is damaged"),
+        (lambda: with_erasure(video_file(FRAMES)), "is damaged"),
         (lambda: audio_file(tone(1), format="ipod", codec="aac"), "has no video track"),
         (lambda: video_file(FRAMES[:2], format="matroska", codec="ffv1"), "codec that is not"),
         (lambda: video_file(FRAMES[:2], 1, ticks=[0, 7300], bf="0"), "longer than 7,200 seconds"),
