@@ -14,6 +14,7 @@ from aioinfer.config.server import Config
 from aioinfer.errors import OverloadedError, RequestError
 
 _MAX_FULL_BODIES = 16  # the memory limit has room for this many bodies of the largest size
+_AUDIO_PATHS = "/v1/audio/transcriptions", "/v1/audio/translations"
 _SMALL_BODY = 1 << 20
 _SMALL_RESERVE = 64 << 20  # bytes beyond the limit, which only small bodies may use
 _PROGRESS_BYTES = 64 << 10
@@ -25,6 +26,7 @@ _STALL_SECONDS = 1
 class _Upload:
     client: str
     declared_size: int
+    is_audio: bool
     deadline: asyncio.Timeout
     body: bytearray = field(default_factory=bytearray)
     progressed_at: float = field(default_factory=time.monotonic)
@@ -43,15 +45,19 @@ class Uploads:
 
     def __init__(self, config: Config) -> None:
         self._max_body_bytes = config.max_body_bytes
+        self._max_audio_bytes = config.max_audio_bytes
         self._timeout = config.client_timeout
-        self._memory = Shares(max(256 << 20, _MAX_FULL_BODIES * config.max_body_bytes))
+        largest_bodies = _MAX_FULL_BODIES * config.max_body_bytes, 4 * config.max_audio_bytes
+        self._memory = Shares(max(256 << 20, *largest_bodies))
         self._unfinished: set[_Upload] = set()
 
     @asynccontextmanager
     async def receive(self, request: web.Request) -> AsyncIterator[bytearray]:
         """Yield the request's body, which counts against the memory limit until the block ends."""
-        self._check_size(declared_size := request.content_length or 0)
-        upload = _Upload(CLIENT.get().name, declared_size, asyncio.timeout(self._timeout))
+        declared_size = request.content_length or 0
+        is_audio = request.path.endswith(_AUDIO_PATHS)
+        self._check_size(declared_size, is_audio)
+        upload = _Upload(CLIENT.get().name, declared_size, is_audio, asyncio.timeout(self._timeout))
         try:
             await self._read(request, upload)
             yield upload.body
@@ -93,7 +99,7 @@ class Uploads:
             raise _overloaded()
 
     def _append(self, upload: _Upload, chunk: bytes) -> None:
-        self._check_size(size := len(upload.body) + len(chunk))
+        self._check_size(size := len(upload.body) + len(chunk), upload.is_audio)
         final_size = max(size, upload.declared_size)
         needed = len(chunk) - (_SMALL_RESERVE if final_size <= _SMALL_BODY else 0)
         if not self._memory.has_room(upload.client, needed):
@@ -130,9 +136,10 @@ class Uploads:
         if not upload.deadline.expired():
             upload.deadline.reschedule(0)  # wakes the task that reads the upload
 
-    def _check_size(self, size: int) -> None:
-        if size > (limit := self._max_body_bytes):
-            message = f"The body is over the limit of {limit:,} bytes (--max-body-bytes)."
+    def _check_size(self, size: int, is_audio: bool) -> None:
+        if size > (limit := self._max_audio_bytes if is_audio else self._max_body_bytes):
+            flag = "--max-audio-bytes" if is_audio else "--max-body-bytes"
+            message = f"The body is over the limit of {limit:,} bytes ({flag})."
             raise web.HTTPRequestEntityTooLarge(limit, size, text=message)
 
 
