@@ -4,7 +4,7 @@ import sys
 import pytest
 
 COMMANDS = """adapters agents chaos cpu embeddings host images latency limits load neighbours
-    peers ranks soak speculation structured updates"""
+    peers ranks soak speculation speech structured updates"""
 
 
 @pytest.mark.parametrize("name", COMMANDS.split())

@@ -199,6 +199,7 @@ def test_these_tests_cover_every_kind_of_family():
     tested += ["dflash", "gemma4_assistant"]  # in tests/speculation/test_block_drafters.py
     tested += ["deepseek_v4"]  # in tests/models/deepseek_v4
     tested += ["gemma4_unified", "muse_glimmer", "lfm3_vl"]  # in test_vision_encoders
+    tested += ["whisper", "qwen3_asr"]  # in tests/speech
     tested += ["kimi_k3"]  # refused by name
     tested += ["qwen4", "glm5_next"]  # in tests/models/qwen4 and tests/models/hybrid
     assert {type(REGISTRY[each]) for each in tested} == {*map(type, REGISTRY.values())}
