@@ -16,6 +16,8 @@ from aioinfer.checkpoint.adapter.spec import AdapterSpec
 from aioinfer.checkpoint.files import one_line
 from aioinfer.checkpoint.update import Update, UpdateCheck
 from aioinfer.errors import UnavailableError
+from aioinfer.specs.disk import DiskResult, DiskScope, DiskWork
+from aioinfer.specs.messages import Transfers
 from aioinfer.specs.parallel import ParallelState
 
 if TYPE_CHECKING:
@@ -160,6 +162,40 @@ class LoadUpdate(RankCommand[str | None], frozen=True):
         except Exception as error:  # the weights before the update may still be loadable
             return f"{one_line(error)}."
         return None
+
+
+class OpenDisk(RankCommand[bytes | None], frozen=True):
+    """See `DiskRanks` for this command and the next two."""
+
+    generation: int
+
+    def run(self, rank: RankContext) -> bytes | None:
+        if rank.model is None or rank.model.runner is None:
+            return None
+        return rank.model.disk.open(rank.model.runner, self.generation, rank.progress.tick)
+
+
+class RunTransfers(RankCommand[int], frozen=True):
+    transfers: Transfers | None
+
+    def run(self, rank: RankContext) -> int:
+        runner = rank.model and rank.model.runner
+        if runner is None or runner.host_cache is None:
+            return 0
+        if self.transfers is not None:
+            runner.host_cache.start(self.transfers)
+        return runner.host_cache.transferred()
+
+
+class UseDisk(RankCommand[DiskResult], frozen=True):
+    runs_beside_steps: ClassVar[bool] = True
+
+    scope: DiskScope
+    work: DiskWork
+
+    def run(self, rank: RankContext) -> DiskResult:
+        assert rank.model is not None
+        return rank.model.disk.run(self.scope, self.work)
 
 
 if TYPE_CHECKING:

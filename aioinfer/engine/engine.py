@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,6 +11,7 @@ from aioinfer.config.model import ModelConfig
 from aioinfer.engine.choice import Choice
 from aioinfer.engine.client import Abortable, Backlog, EngineClient, rank_failure
 from aioinfer.engine.delivery import Delivery
+from aioinfer.engine.kv_cache.disk import DiskTier
 from aioinfer.engine.kv_cache.manager import KVCacheManager
 from aioinfer.engine.local_generation import LocalGeneration
 from aioinfer.engine.lora import Adapter, Adapters
@@ -30,6 +30,7 @@ from aioinfer.errors import (
     UnavailableError,
 )
 from aioinfer.loader import Checkpoint
+from aioinfer.specs.disk import DiskRanks
 from aioinfer.specs.messages import Limits, Ranks, StepResult
 from aioinfer.text.tokenizer import Tokenizer
 
@@ -56,7 +57,7 @@ class Engine(EngineClient):
         super().__init__(config, limits, sequences, adapters)
         self.eos_ids = sequences.eos
         self._stats = Stats()
-        self._kv_cache = KVCacheManager(limits, secrets.randbits(64))
+        self._kv_cache = KVCacheManager(limits)
         pace = None if config.max_num_batched_tokens else PrefillPace(limits.max_num_batched_tokens)
         self._scheduler = Scheduler(limits, self._kv_cache, ranks.store, self._stats, pace)
         self._turns = turns or Turns()
@@ -128,8 +129,25 @@ class Engine(EngineClient):
             self._adapter_names(waiting),
         )
 
+    def add_disk(self, config: ModelConfig, checkpoint: Checkpoint, ranks: DiskRanks) -> None:
+        """Give the prefix cache its tier on disk, before the first request."""
+        self._scheduler.disk = DiskTier(
+            config,
+            checkpoint.encoded_spec,
+            ranks,
+            self._kv_cache,
+            self._stats,
+            self._scheduler.in_flight,
+            on_ready=self._submit_steps,
+        )
+
+    async def save_kv_cache(self, seconds: float) -> None:
+        """Wait for at most so long, until the disk has the blocks of all finished requests."""
+        if (disk := self._scheduler.disk) and not await disk.writer.flush(seconds):
+            log.warning("Part of the KV cache was not saved within %.1f s", seconds)
+
     def reset_prefix_cache(self) -> None:
-        self._kv_cache.reset_prefix_cache()
+        self._scheduler.reset_prefix_cache()
 
     def reset_encoder_cache(self) -> None:
         self._scheduler.reset_encoder_cache()
@@ -157,11 +175,7 @@ class Engine(EngineClient):
     def on_new_weights(self) -> None:
         """Forget all that an engine that is held has computed with the weights so far."""
         self._has_updated_weights = True
-        self._scheduler.preempt_all()
-        for sequence in self._scheduler.waiting:
-            sequence.block_hashes = []
-        self._kv_cache.reset_prefix_cache()
-        self._scheduler.reset_encoder_cache()
+        self._scheduler.on_new_weights()
 
     def fail(self, error: AioinferError) -> None:
         self._error = error
@@ -172,6 +186,8 @@ class Engine(EngineClient):
     def close(self) -> None:
         self.fail(UnavailableError("The server is shutting down."))
         self._masker.close()
+        if self._scheduler.disk:
+            self._scheduler.disk.close()
 
     def on_launch(self) -> None:
         self.delivery.start()

@@ -63,6 +63,13 @@ class ResetPrefixCache(ReplicaCommand[None], frozen=True):
         replica.engine.reset_prefix_cache()
 
 
+class SaveKVCache(ReplicaCommand[None], frozen=True):
+    seconds: float
+
+    async def run(self, replica: "ReplicaActor") -> None:
+        await replica.engine.save_kv_cache(self.seconds)
+
+
 class ResetCaches(ReplicaCommand[None], frozen=True):
     running: bool
     """Whether running sequences give up their blocks, and are computed again."""

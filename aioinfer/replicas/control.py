@@ -41,6 +41,7 @@ from aioinfer.replicas.commands import (
     Release,
     ReplicaCommand,
     ResetCaches,
+    SaveKVCache,
 )
 from aioinfer.replicas.core import Loaded
 from aioinfer.replicas.replica import Replica
@@ -205,6 +206,11 @@ class Control:
         if prefix:
             self._engine.reset_prefix_cache()
 
+    async def save_kv_cache(self, seconds: float) -> None:
+        """Before the KV cache is lost, give the disk so long to catch up, if there is a disk."""
+        if self._engine.limits.has_disk:
+            await self._call_ready(SaveKVCache(seconds))
+
     async def set_weight_version(self, version: str) -> None:
         """Give the present weights another label, which the tokens from now on carry."""
 
@@ -321,6 +327,8 @@ class Control:
         before = self._sleeping_tags
         if not (before or sleeping_tags):
             return
+        if not before:
+            await self.save_kv_cache(self._config.kv_offloading_timeout)
         self._sleeping_tags = sleeping_tags
         if problem := _first(await self._call_ready(self._memory_command())):
             self._sleeping_tags = before

@@ -50,9 +50,9 @@ class ModelRunner:
         self._states = RequestStates(limits, device)
         self._kv_cache = KVCache(model.cache_specs, limits, device)
         self.cache = self._kv_cache.memory
-        self._host_cache = None
+        self.host_cache = None
         if limits.host_pages:
-            self._host_cache = HostCache(self._kv_cache, limits, device, on_layer)
+            self.host_cache = HostCache(self._kv_cache, limits, device, on_layer)
         self._inputs = InputBuffers(limits, self._states, self._kv_cache, device)
         vision = model.spec.vision
         self._images = vision and ImageInputs(model, vision, limits, device, on_layer)
@@ -96,8 +96,8 @@ class ModelRunner:
         self._states.update(step, read_prompt)
         if self._drafter:
             self._drafter.begin_step()
-        if self._host_cache and step.transfers:
-            with self._host_cache.around_copies(step.transfers):
+        if self.host_cache and step.transfers:
+            with self.host_cache.around_copies(step.transfers):
                 self._kv_cache.update(step)
         else:
             self._kv_cache.update(step)
@@ -117,7 +117,7 @@ class ModelRunner:
         """Finish the step that `forward` began."""
         rows, counts = rows_and_counts(step)
         if self._pooler is None:  # only the last pipeline stage has results
-            return PendingResult(self.device.download([]), rows, self._host_cache)
+            return PendingResult(self.device.download([]), rows, self.host_cache)
         sampler = self._sampler
         hidden = self.hidden[: self._num_tokens]
         check = FiniteCheck(hidden, rows, counts)
@@ -127,7 +127,7 @@ class ModelRunner:
         norms = [check.norms, drafter_check.norms] if drafter_check else [check.norms]
         download = self.device.download(norms + tokens)
         return PendingResult(
-            download, rows, self._host_cache, logprobs, vectors, check, drafter_check
+            download, rows, self.host_cache, logprobs, vectors, check, drafter_check
         )
 
     def make_up_clips(self, step: Step) -> None:

@@ -15,6 +15,7 @@ from aioinfer.checkpoint.identity import WeightFiles, unchanged
 from aioinfer.checkpoint.update import Update, UpdateCheck
 from aioinfer.errors import UnavailableError
 from aioinfer.loader.update import check_update, load_update
+from aioinfer.runner.disk.cache import DiskCache
 from aioinfer.runner.model_runner import ModelRunner
 from aioinfer.runner.startup import Startup
 from aioinfer.runner.weight_memory import WeightMemory
@@ -33,6 +34,7 @@ class RankModel:
         self._adopt(startup, runner)
         self._network = runner.model
         self._memory = WeightMemory(runner.model, self._device, self._on_progress)
+        self.disk = DiskCache(startup.config, startup.parallel.rank)
         self._has_values = True
         """False from a sleep that discards the weights until the next load."""
 
