@@ -7,6 +7,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from tests.multi_model.conftest import report, serve
+from tests.multi_model.test_taking_turns import room_for_one
 from tests.multimodal.files import audio_file
 from tests.servers import Server, wait_for
 from tests.speech.making import (
@@ -52,10 +54,20 @@ def token_of(text):
     return ord(text) if len(text) == 1 else FIRST_TIMESTAMP + round(50 * float(text.strip("<|>")))
 
 
-@pytest.mark.parametrize("ranks", ["-pp 2", "-dp 2"])
+@pytest.mark.parametrize("ranks", ["-pp 2", "-dp 2 --kv-offloading-size 0.01"])
 def test_stages_and_replicas(whisper, ranks):
     with Server(whisper.folder, *FLAGS, *ranks.split()) as server:
         assert_transcribes(server.ready(), whisper)
+
+
+def test_it_takes_turns_in_memory_with_a_chat_model(whisper, tiny, tmp_path):
+    """The form names no model, so the one that transcribes is woken."""
+    flags = {"on-demand": True, "on-demand-timeout": 3600, **room_for_one()}
+    with serve(tmp_path, {"chat": tiny.folder, "whisper": whisper.folder}, **flags) as server:
+        for _ in range(2):
+            assert_transcribes(server.ready(), whisper)
+            server.tokens([1, 2], model="chat", max_tokens=1)
+            assert report(server, "whisper")["status"] in ("sleeping", "unloaded")
 
 
 def test_two_ranks_also_after_one_is_killed_with_clips_under_way(whisper):

@@ -18,6 +18,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from bench.cpu.speech import speak
 from tests.conftest import downloaded
+from tests.multi_model.conftest import serve
 from tests.multimodal.files import audio_file
 from tests.servers import Server
 from tests.speech.making import RATE, post_form, shortfall, whisper_logits
@@ -59,11 +60,15 @@ def transcribe(server, samples, model=TINY, **fields):
     return server.client().audio.transcriptions.create(model=model, file=file, **fields)
 
 
-def assert_greedy_tokens(server, name):
-    """The tokens may differ from transformers' only from a near tie on."""
+def reference(name):
     folder = downloaded(name)
     model = WhisperForConditionalGeneration.from_pretrained(folder, dtype="float32")
-    processor = WhisperProcessor.from_pretrained(folder)
+    return model, WhisperProcessor.from_pretrained(folder)
+
+
+def assert_greedy_tokens(server, name):
+    """The tokens may differ from transformers' only from a near tie on."""
+    model, processor = reference(name)
     tokenizer = processor.tokenizer
     clips = [*map(spoken, SAID)]
 
@@ -87,25 +92,36 @@ def assert_greedy_tokens(server, name):
         best, second = expected.scores[at][index].topk(2).values
         assert best - second < 1e-3, (text, tokenizer.decode(right))
 
-    for clip, language in (clips[0], "english"), (clips[1], "german"):
-        reply = transcribe(server, clip, name, response_format="verbose_json")
-        assert reply.language == language
-        code = tokenizer.convert_tokens_to_ids(f"<|{'de' if clip is clips[1] else 'en'}|>")
-        header = [50258, code, 50359]
-        first_pass = [x for segment in reply.segments if not segment.seek for x in segment.tokens]
-        assert shortfall(model, clip, header + first_pass, 3) < 1e-3
-    no_speech = float(whisper_logits(model, clip, [50258])[0].softmax(0)[50362])
-    assert reply.segments[0].no_speech_prob == pytest.approx(no_speech, rel=0.01)
+
+def test_timestamps_the_language_and_a_prompt_follow_transformers(server):
+    model, processor = reference(TINY)
+    clip, prompt = spoken("de"), "Ein Gespräch am Morgen."
+    reply = transcribe(server, clip, response_format="verbose_json", prompt=prompt)
+    assert reply.language == "german"
+    names = ["<|startoftranscript|>", "<|de|>", "<|transcribe|>", "<|nocaptions|>"]
+    *header, no_speech = processor.tokenizer.convert_tokens_to_ids(names)
+    header = [*processor.get_prompt_ids(prompt).tolist(), *header]
+    first_pass = [x for segment in reply.segments if not segment.seek for x in segment.tokens]
+    assert first_pass and shortfall(model, clip, header + first_pass, len(header)) < 1e-3
+    expected = float(whisper_logits(model, clip, header[:-2])[-1].softmax(0)[no_speech])
+    assert reply.segments[0].no_speech_prob == pytest.approx(expected, rel=0.01)
 
 
 def test_tiny_gives_transformers_greedy_tokens_alone_and_in_a_batch(server):
     assert_greedy_tokens(server, TINY)
 
 
-def test_base_gives_them_too():
-    downloaded(BASE)
-    with Server(BASE, "--dtype", "float32", env=ONE_THREAD) as server:
-        assert_greedy_tokens(server.ready(), BASE)
+def test_base_gives_them_too_beside_a_chat_model_on_one_port(tiny, tmp_path):
+    cache = {"kv-cache-memory-bytes": 1 << 27}
+    models = {"chat": tiny.folder, BASE: (downloaded(BASE), cache)}
+    hello = [{"role": "user", "content": "Hello"}]
+    with serve(tmp_path, models, ONE_THREAD) as server, ThreadPoolExecutor(1) as other:
+        chats = server.ready().client().chat.completions
+        chat = other.submit(chats.create, model="chat", messages=hello, max_tokens=200, seed=0)
+        assert_greedy_tokens(server, BASE)
+        assert chat.result().usage.completion_tokens
+        assert post_form(server, audio_file(spoken()), model="chat")[0] == 400
+        assert server.call("/v1/chat/completions", {"model": BASE, "messages": hello})[0] == 400
 
 
 def test_every_format_and_the_stream_tell_the_same_text(server):
@@ -130,12 +146,10 @@ def test_every_format_and_the_stream_tell_the_same_text(server):
         assert found == [(x.start, x.text.strip()) for x in verbose.segments]
 
 
-def test_translation_prompt_and_temperature(server):
+def test_translation_and_temperature(server):
     translations = server.client().audio.translations
     english = translations.create(model=TINY, file=audio_file(spoken("de"))).text
     assert "time" in english.lower()
-    shouted = transcribe(server, spoken(), prompt="THIS IS HOW WE WRITE. ALL IN CAPITAL LETTERS.")
-    assert shouted.text != transcribe(server, spoken()).text
     hot = {"temperature": 3, "language": "en"}
     bodies = [{"seed": seed, "max_completion_tokens": 8} for seed in (1, 1, 2)]
     first, same, other = (transcribe(server, spoken(), extra_body=x, **hot).text for x in bodies)

@@ -148,10 +148,11 @@ def test_a_slow_encoder_lets_others_decode_between_its_layers(whisper):
 
 
 @pytest.mark.parametrize(
-    ("flags", "tolerance"), [({"dtype": "bfloat16"}, 0.5), ({"kv_cache_dtype": "fp8"}, 2)]
+    ("flags", "tolerance"),
+    [({"dtype": "bfloat16"}, 0.2), ({"kv_cache_dtype": "fp8"}, 1), ({"quantization": "fp8"}, 2)],
 )
 def test_narrow_types_stay_close(whisper, flags, tolerance):
-    """Another clip's logprobs differ by ten and more."""
+    """The logprobs for another clip are off by more than 3."""
     sequences = ClipRig(whisper.folder, **SMALL | flags).transcribe(CLIPS[:2], options(8))
     assert_logprobs(whisper, CLIPS[:2], sequences, tolerance)
 
