@@ -47,8 +47,9 @@ CLIENT: ContextVar[Client] = ContextVar("client", default=Client())  # noqa: B03
 class Shares:
     """How much of a limited resource each client holds.
 
-    A lone client may use the whole limit. What it holds beyond half does not count against other
-    clients, so they always find room, and the total stays within 1.5 times the limit.
+    A lone client may use the whole limit. Others then draw on a reserve of half as much again. The
+    reserve is open to all while one client holds over half of the limit, and always to a client
+    that holds less than an equal share. A client leaves about a third of it for those who follow.
     """
 
     def __init__(self, limit: int) -> None:
@@ -81,10 +82,15 @@ class Shares:
     def has_room(self, client: str, amount: int = 1, used: int | None = None) -> bool:
         """`used` is the part of the total that counts towards the limit, if not all of it does."""
         used = self.total if used is None else used
-        if used + amount <= self._limit:
+        if (excess := used + amount - self._limit) <= 0:
             return True
-        largest = max((held for name, held in self._held.items() if name != client), default=0)
-        return used + amount - max(0, min(largest, used) - self._limit // 2) <= self._limit
+        others = [held for name, held in self._held.items() if name != client]
+        reserve = min(max(others, default=0), used) - self._limit // 2
+        held = self._held[client]
+        if others and held + amount <= self._limit // (len(others) + 1):
+            reserve = max(reserve, self._limit // 2)
+        counted = max(0, held - (self.total - used))
+        return excess + counted / 2 <= reserve
 
 
 class FairExecutor(Executor):

@@ -37,7 +37,7 @@ SDKS = [
 # A field is named with its parent's name before it, or with `*` for any parent.
 NO_EFFECT = {
     "accounts, billing and the provider's own records": """
-        .user .safety_identifier .metadata .store .service_tier .speed .inference_geo .betas
+        .user .safety_identifier .metadata .store .speed .inference_geo .betas
         .access_programs .storage_routing .billing_policy .user_profile_id .workspace_id
         .diagnostics .server_timeout_minutes .session_id .lora_int_id""",
     "the prefix cache needs no hints": """

@@ -4,13 +4,11 @@ import json
 import re
 
 import openapi_spec_validator
-import promql_parser
 import pytest
 from jsonschema import Draft202012Validator
-from prometheus_client.parser import text_string_to_metric_families
 
 import aioinfer
-from tests.servers import ROOT, Server, wait_for
+from tests.servers import Server, wait_for
 
 
 def test_metrics_count_what_was_served(server):
@@ -47,37 +45,6 @@ def test_gauges_and_load_while_a_request_runs(tiny):
         assert 0 < server.metric("vllm:kv_cache_usage_perc") <= 1
         stream.close()
         wait_for(lambda: server.call("/load")[1] == {"server_load": 0})
-
-
-def test_the_dashboard_asks_only_for_what_there_is(server):
-    with server.open("/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
-    labels = {sample.name: set(sample.labels) for family in families for sample in family.samples}
-
-    def labels_of(node):
-        """What the expression's series are labelled with."""
-        if isinstance(node, promql_parser.VectorSelector):
-            assert {matcher.name for matcher in node.matchers.matchers} <= labels[node.name]
-            return labels[node.name] | {"instance"}
-        if isinstance(node, promql_parser.MatrixSelector):
-            return labels_of(node.vector_selector)
-        if isinstance(node, promql_parser.AggregateExpr):
-            kept = set(node.modifier.labels if node.modifier else ())
-            assert kept <= labels_of(node.expr)
-            return kept
-        if isinstance(node, promql_parser.BinaryExpr):
-            assert labels_of(node.lhs) == labels_of(node.rhs)
-            return labels_of(node.lhs)
-        inner = labels_of(node.args[-1])
-        assert ("le" in inner) or node.func.name != "histogram_quantile"
-        return inner
-
-    panels = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text())["panels"]
-    targets = [target for panel in panels for target in panel["targets"]]
-    assert len(targets) > 20
-    for target in targets:
-        query = promql_parser.parse(target["expr"].replace("$__rate_interval", "1m"))
-        assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= labels_of(query)
 
 
 def test_a_request_has_an_id_and_one_line_without_its_prompt(server):

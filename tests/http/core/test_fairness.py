@@ -29,6 +29,18 @@ def test_one_client_can_use_the_limit_and_still_leaves_room():
     assert shares.has_room("b", 50) and not shares.has_room("b", 51)
 
 
+@pytest.mark.parametrize("floods", ["a", "ab", "abc"])
+def test_several_floods_leave_room_too(floods):
+    shares = Shares(100)
+    for _ in range(200):  # whenever a request ends, every flood takes all that it can
+        for client in floods:
+            while shares.has_room(client):
+                shares.add(client, 1)
+        assert shares.has_room("light")
+        shares.add(max(floods, key=shares.held_by), -1)
+    assert min(map(shares.held_by, floods)) >= 100 // len(floods) - 2
+
+
 @fuzz()
 @given(st.lists(st.tuples(st.sampled_from("abcd"), st.integers(-100, 100))))
 def test_the_total_is_bounded(requests):
