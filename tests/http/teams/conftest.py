@@ -78,7 +78,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="package")
 def teams(folder):
     flags = f"""alias --max-num-seqs 2 --max-queued-requests 62 --enable-per-request-metrics
-        --lora-modules acme-1={folder / "adapter"} --max-loras 2 --dtype float32"""
+        --lora-modules acme-1={folder / "adapter"} --max-loras 2 --dtype float32
+        --server-dev-mode"""
     with TeamServer(folder, folder / "keys.yaml", *flags.split()) as server:
         yield server.ready()
         assert "Traceback" not in server.log and "sk-secret" not in server.log

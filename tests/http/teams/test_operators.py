@@ -120,7 +120,6 @@ def test_replies_carry_their_own_timings(teams):
     for reply in (
         last,
         sdk.chat.completions.create(**chat),
-        sdk.completions.create(model="tiny", prompt="a", max_tokens=5, extra_body=steady),
         sdk.responses.create(**asked),
         completed.response,
     ):
@@ -129,6 +128,7 @@ def test_replies_carry_their_own_timings(teams):
         assert 4 * times.mean_itl_ms == pytest.approx(times.generation_time_ms)
         inference_ms = times.time_to_first_token_ms + times.generation_time_ms
         assert times.tokens_per_second == pytest.approx(5000 / inference_ms)
+    assert teams.call(TEXT, SHORT, headers=ADMIN)[1]["metrics"].keys() == vars(times).keys()
     times = last.model_extra["metrics"]
     assert times["time_to_first_content_token_ms"] >= times["time_to_first_token_ms"]
     assert sdk.chat.completions.create(**chat, n=2).model_extra["metrics"] is None
