@@ -10,7 +10,7 @@ import json
 import random
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -88,7 +88,15 @@ class Team:
                     task.cancel()
 
 
-async def measure(target: Target, load: Load) -> dict[str, float]:
+async def measure(target: Target, load: Load, clock: Callable[[], float]) -> dict[str, float]:
+    """`clock` times the throughput. Times to first token are always by the wall clock."""
+
+    async def tokens_per_second(during: Awaitable[object]) -> float:
+        before = await _count_tokens(target)
+        start = clock()
+        await during
+        return (await _count_tokens(target) - before) / (clock() - start)
+
     async with AsyncExitStack() as stack:
         teams = []
         for name in WEIGHTS:
@@ -99,18 +107,18 @@ async def measure(target: Target, load: Load) -> dict[str, float]:
         # The floods come first: for a while after a light key's request, their steps are short.
         async with large.flooding(2 * load.concurrency):
             await asyncio.sleep(load.seconds / 4)
-            one_key = await _tokens_per_second(target, asyncio.sleep(load.seconds))
+            one_key = await tokens_per_second(asyncio.sleep(load.seconds))
         async with large.flooding(load.concurrency), small.flooding(load.concurrency):
             await asyncio.sleep(load.seconds / 2)
             large.num_tokens = small.num_tokens = 0
-            two_keys = await _tokens_per_second(target, asyncio.sleep(load.seconds))
+            two_keys = await tokens_per_second(asyncio.sleep(load.seconds))
             ratio = large.num_tokens / max(1, small.num_tokens)
         await light.ask(reply_tokens=1)  # this waits out the floods' last steps
         alone = await light.first_token_p99()
         async with small.flooding(load.concurrency):
             await asyncio.sleep(load.seconds / 4)
             light_run = asyncio.create_task(light.first_token_p99())
-            with_light = await _tokens_per_second(target, light_run)
+            with_light = await tokens_per_second(light_run)
             beside_flood = light_run.result()
     return {
         "light_p99_alone_seconds": alone,
@@ -120,13 +128,6 @@ async def measure(target: Target, load: Load) -> dict[str, float]:
         "two_keys_tokens_per_second": two_keys,
         "flood_and_light_tokens_per_second": with_light,
     }
-
-
-async def _tokens_per_second(target: Target, during: Awaitable[object]) -> float:
-    before = await _count_tokens(target)
-    start = perf_counter()
-    await during
-    return (await _count_tokens(target) - before) / (perf_counter() - start)
 
 
 async def _count_tokens(target: Target) -> float:
@@ -173,6 +174,11 @@ def main() -> int:
     parser.add_argument("--concurrency", type=flags.count, default=64, help="of each flood")
     parser.add_argument("--seconds", type=flags.positive, default=20, help="of each flood's run")
     parser.add_argument("--light-requests", type=flags.count, default=40)
+    parser.add_argument(
+        "--cpu-time",
+        action="store_true",
+        help="divide tokens by the server's CPU time, for a CPU that other programs use too",
+    )
     arguments = sys.argv[1:]
     split = arguments.index("--") if "--" in arguments else len(arguments)
     args = parser.parse_args(arguments[:split])
@@ -185,7 +191,8 @@ def main() -> int:
         keys_file.write_text(json.dumps({"keys": keys}))
         own = f"--keys-file={keys_file}", f"--max-num-seqs={args.max_num_seqs}"
         with serve(args.model, *own, "--disable-access-log", *arguments[split + 1 :]) as server:
-            results = verdicts(asyncio.run(measure(server.target, load)))
+            clock = server.cpu_seconds if args.cpu_time else perf_counter
+            results = verdicts(asyncio.run(measure(server.target, load, clock)))
     for is_met, text in results:
         print(f"{'met   ' if is_met else 'MISSED'} {text}.")
     return int(not all(is_met for is_met, _ in results))
