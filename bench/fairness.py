@@ -106,7 +106,7 @@ async def measure(target: Target, load: Load, clock: Callable[[], float]) -> dic
 
         # The floods come first: for a while after a light key's request, their steps are short.
         async with large.flooding(2 * load.concurrency):
-            await asyncio.sleep(load.seconds / 4)
+            await asyncio.sleep(load.seconds / 2)
             one_key = await tokens_per_second(asyncio.sleep(load.seconds))
         async with large.flooding(load.concurrency), small.flooding(load.concurrency):
             await asyncio.sleep(load.seconds / 2)

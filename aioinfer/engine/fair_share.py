@@ -30,7 +30,6 @@ MAX_LIGHT_SEQUENCES = 8
 REMEMBERED_SECONDS = 30
 """For this long, an idle key keeps its counter and is expected to return."""
 _SHORT_STEP_SECONDS = 0.02  # nobody notices a step this short, and a shorter one wastes a GPU
-_SHORT_STEP_DIVISOR = 8  # a short step has at least an eighth of the tokens of a full one
 _EXPECTED_TOKENS = 64
 """Output that a running sequence is expected to add. If only past tokens counted, the key that is
 behind would take every free row, and then be far ahead."""
@@ -89,9 +88,7 @@ class FairShare:
         self._accounts: dict[tuple[str, bool], Account] = {}
         self.device_accounts: Collection[Account] = self._accounts.values()
         """The accounts of all models on the device, which `Turns` keeps up to date."""
-        self._short_steps = PrefillPace(
-            limits.max_num_batched_tokens, clock, _SHORT_STEP_SECONDS, _SHORT_STEP_DIVISOR
-        )
+        self._short_steps = PrefillPace(limits.max_num_batched_tokens, clock, _SHORT_STEP_SECONDS)
 
     # Sequences come and go.
 

@@ -18,9 +18,8 @@ class PrefillPace:
         max_num_batched_tokens: int,
         clock: Callable[[], float] = time.monotonic,
         step_seconds: float = STEP_SECONDS,
-        min_share: int = _MIN_SHARE,
     ) -> None:
-        self.tokens = self._min_tokens = -(-max_num_batched_tokens // min_share)
+        self.tokens = self._min_tokens = -(-max_num_batched_tokens // _MIN_SHARE)
         """Tokens that long prompts may compute in a step that also has decodes."""
         self._max_tokens = max_num_batched_tokens
         self._clock = clock
