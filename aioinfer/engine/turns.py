@@ -84,8 +84,9 @@ class Turns:
     def wake_waiting(self) -> None:
         """Call this whenever an engine's steps in flight have become fewer."""
         waiting = [each for each in self._seats if each.is_waiting]
-        for seat in sorted(waiting, key=lambda each: each.place):
+        for seat in waiting:  # or one might wait for another that turns out to have no step
             seat.is_waiting = False
+        for seat in sorted(waiting, key=lambda each: each.place):
             seat.submit_steps()
 
     def _update_claims(self) -> None:

@@ -159,12 +159,12 @@ def verdicts(figures: dict[str, float]) -> list[tuple[bool, str]]:
         (
             two_keys >= (1 - MAX_THROUGHPUT_LOSS) * one_key,
             f"Together they get {two_keys:.0f} tokens/s, and one key alone {one_key:.0f}: "
-            f"{two_keys / one_key - 1:+.1%}",
+            f"{two_keys / max(1, one_key) - 1:+.1%}",
         ),
     ]
 
 
-def main() -> int:
+def main(arguments: list[str]) -> int:
     """Return 1 if a target is missed."""
     parser = argparse.ArgumentParser(prog="python -m bench.fairness", description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -179,7 +179,6 @@ def main() -> int:
         action="store_true",
         help="divide tokens by the server's CPU time, for a CPU that other programs use too",
     )
-    arguments = sys.argv[1:]
     split = arguments.index("--") if "--" in arguments else len(arguments)
     args = parser.parse_args(arguments[:split])
     load = Load(
@@ -199,4 +198,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))
