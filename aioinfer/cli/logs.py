@@ -9,6 +9,8 @@ from datetime import UTC, datetime
 
 import orjson
 
+from aioinfer.base.log_context import MODEL_NAME
+
 _MAX_UNWRITTEN = 1 << 20  # bytes
 _WARNING_WAIT = 0.05  # seconds
 _EXIT_WAIT = 1.0
@@ -26,12 +28,14 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         trace = self.formatException(record.exc_info) if record.exc_info else ""
+        model = MODEL_NAME.get()
         if self._output == "json":
             fields = {
                 "time": datetime.fromtimestamp(record.created, UTC),
                 "level": record.levelname.lower(),
                 "rank": self._rank,
                 "message": record.getMessage().encode(errors="backslashreplace").decode(),
+                **({"model": model} if model else {}),
                 **getattr(record, "fields", {}),
             }
             line = orjson.dumps(fields | ({"traceback": trace} if trace else {})).decode()
@@ -44,6 +48,8 @@ class _Formatter(logging.Formatter):
             prefix = f"{self.formatTime(record, '%m-%d %H:%M:%S')} {level}"
         if self._rank:
             prefix += f"[rank {self._rank}] "
+        if model:
+            prefix += f"[{model.translate(_ESCAPES)}] "
         lines = [record.getMessage(), *trace.splitlines()]
         return "\n".join(prefix + line.translate(_ESCAPES) for line in lines)
 

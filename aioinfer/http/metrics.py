@@ -16,6 +16,7 @@ from aioinfer.base.fairness import CLIENT
 from aioinfer.config.server import Config
 from aioinfer.engine.stats import EngineState, Histogram
 from aioinfer.http.core.keys import Keyring
+from aioinfer.http.model_metrics import model_metrics
 from aioinfer.http.request_metrics import RequestMetrics, key_metrics
 from aioinfer.http.throughput import ThroughputLog
 from aioinfer.replicas.state import ReplicaState
@@ -86,6 +87,7 @@ class Metrics:
         metrics = [
             *self._model_metrics(() if sees_all else _ADAPTER_LABELS),
             *self._server_metrics(),
+            *model_metrics(self._catalog.models),
             *self.requests.collect(),
             *key_metrics(self._keyring, reader),
             *self._process.collect(),
