@@ -7,7 +7,7 @@ from typing import Any, get_args
 from msgspec import Struct, field
 
 from aioinfer.engine.sequence import FinishReason, Sequence
-from aioinfer.specs.messages import Limits, Step
+from aioinfer.specs.messages import Limits, Step, Transfers
 
 # These are vLLM's buckets, so that quantiles are comparable and recording rules find their `le`.
 _FIRST_TOKEN_SECONDS = (
@@ -59,6 +59,9 @@ class Stats(Struct, array_like=True):
     accepted_tokens: int = 0
     stored_blocks: int = 0
     loaded_blocks: int = 0
+    disk_written_blocks: int = 0
+    disk_read_blocks: int = 0
+    disk_errors: int = 0
     non_finite_sequences: int = 0
     non_finite_drafter_sequences: int = 0
     ends: dict[FinishReason, int] = field(
@@ -90,9 +93,12 @@ class Stats(Struct, array_like=True):
 
     def count_submission(self, step: Step, tokens: int) -> None:
         self.step_sizes.observe(tokens)
-        if step.transfers:
-            self.stored_blocks += len(step.transfers.stores) // _TRANSFER_ENTRY_BYTES
-            self.loaded_blocks += len(step.transfers.loads) // _TRANSFER_ENTRY_BYTES
+        self.count_transfers(step.transfers)
+
+    def count_transfers(self, transfers: Transfers | None) -> None:
+        if transfers:
+            self.stored_blocks += len(transfers.stores) // _TRANSFER_ENTRY_BYTES
+            self.loaded_blocks += len(transfers.loads) // _TRANSFER_ENTRY_BYTES
 
     def count_step(self, sequences: list[Sequence], sampled: list[list[int]]) -> None:
         """`sampled` has the new tokens of the first `len(sampled)` sequences."""

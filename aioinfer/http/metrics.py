@@ -198,6 +198,16 @@ class Metrics:
         if limits.host_pages:
             yield _counter("aioinfer:kv_blocks_stored", "Blocks offloaded.", stats.stored_blocks)
             yield _counter("aioinfer:kv_blocks_loaded", "Blocks loaded back.", stats.loaded_blocks)
+        if limits.has_disk:
+            yield _counter(
+                "aioinfer:kv_disk_blocks_written", "Blocks saved.", stats.disk_written_blocks
+            )
+            yield _counter(
+                "aioinfer:kv_disk_blocks_read", "Blocks read back.", stats.disk_read_blocks
+            )
+            yield _counter(
+                "aioinfer:kv_disk_errors", "Disk calls failed or late.", stats.disk_errors
+            )
         ends = Metric("vllm:request_success", "Sequences ended.", "counter")
         for reason, count in stats.ends.items():
             ends.add_sample(f"{ends.name}_total", {"finished_reason": reason}, count)
