@@ -138,6 +138,8 @@ class Exchange:
 
     def _work_fields(self) -> Iterator[tuple[str, object]]:
         """The log's fields about who asked which model, and how the engine served the request."""
+        if self.usage is not None:
+            yield from asdict(self.usage).items()
         meter = self.meter
         if meter.key is not None:
             yield "key", meter.key.entry.name
@@ -145,8 +147,6 @@ class Exchange:
             yield "model", meter.model_name
         if self.service_tier == "flex":
             yield "service_tier", "flex"
-        if self.usage is not None:
-            yield from asdict(self.usage).items()
         if (summary := self.summary) is None:
             return
         admitted_at = summary.admitted_at or time.monotonic()  # or it left while it was waiting
