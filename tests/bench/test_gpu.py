@@ -61,7 +61,8 @@ def test_every_part_runs_at_toy_size(tmp_path):
     assert parts["serve"]["second start"]["ready_s"] > 0
     assert parts["serve"]["200 in, 200 out, 512 streams"]["tokens_per_s"] > 0
     assert parts["tests"]["pytest"]["passed"] > 0
-    assert parts["nccl"]["pytest"] == {"passed": 6, "failed": 0, "skipped": 0}
+    assert parts["nccl"]["pytest"] == {"passed": 7, "failed": 0, "skipped": 0}
+    assert parts["dcp"]["served at -tp 2 -dcp 2"]["capacity"] == 2
     assert next(x for name, x in parts["nccl"].items() if "timed" in name)["all_reduce_us"] > 0
     assert done.stdout.splitlines()[-1].startswith("NCCL not run")
     assert parts["serve"]["turn of 128 on a cached 32k"]["first_token_p50_ms"] > 0
