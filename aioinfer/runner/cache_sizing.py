@@ -87,11 +87,18 @@ class CacheSizing:
         return limits
 
     def with_host_pages(self, limits: Limits, collectives: Collectives) -> Limits:
-        """The ranks share --kv-offloading-size equally."""
+        """The ranks share --kv-offloading-size equally.
+
+        Blocks pass through host memory on their way to and from a disk. If only the disk is asked
+        for, the host gets room for two of the longest sequences, or as much as the device has.
+        """
         config = self._config
         if not (config.offloads and limits.blocks):
             return limits
         asked = int(config.kv_offloading_size * GIB) // config.world_size
+        if not config.kv_offloading_size:
+            pages = min(limits.blocks, 2 * pages_needed(limits, limits.max_length))
+            asked = pages * CacheLayout(self._specs, limits).page_bytes
         available = (
             int(_MAX_HOST_SHARE * psutil.virtual_memory().available) // config.devices_per_host
         )
@@ -102,7 +109,10 @@ class CacheSizing:
                 gib(available),
             )
         pages = CacheLayout(self._specs, limits).pages_in(min(asked, available))
-        return replace(limits, host_pages=collectives.all_reduce_min(pages))
+        pages = collectives.all_reduce_min(pages)
+        can_hit = not any(group.encoder_tokens for group in limits.groups)
+        has_disk = bool(config.kv_offloading_dir and pages and can_hit)
+        return replace(limits, host_pages=pages, has_disk=has_disk)
 
     def bytes_of(self, limits: Limits) -> int:
         return limits.blocks * CacheLayout(self._specs, limits).page_bytes
