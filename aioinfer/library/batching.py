@@ -80,6 +80,8 @@ class Batch(Generic[T]):
     def blaming(self, index: int) -> Iterator[None]:
         try:
             yield
+        except PromptError:
+            raise
         except RequestError as error:
             blame = PromptError(f"Prompt {index}: {error}", error.param, error.code)
             blame.index = index

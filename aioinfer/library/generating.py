@@ -95,7 +95,7 @@ class GenerationRun:
             while group := await self._checked.get():
                 for _ in group:
                     await self._places.acquire()
-                tasks.create_task(self._batch.settle(group, self._generate))
+                tasks.create_task(self._run_group(group))
 
     async def _check_all(self, jobs: Iterator[Job]) -> None:
         while wave := [*map(self._read, islice(jobs, _CHECKED_AT_ONCE))]:
@@ -143,7 +143,12 @@ class GenerationRun:
             each.job.tokens = tokens
             each.job.text = each.source.text
 
-    async def _generate(self, group: list[Job]) -> None:
+    async def _run_group(self, group: list[Job]) -> None:
+        with self._batch.blaming(group[0].index):
+            async with self._adapters.holding(group[0].lora) as adapter:
+                await self._batch.settle(group, partial(self._generate, adapter))
+
+    async def _generate(self, adapter: str | None, group: list[Job]) -> None:
         batch = self._batch
         if not (jobs := [job for job in group if batch.outputs[job.index] is None]):
             return  # these prompts finished before another of their group failed
@@ -161,10 +166,8 @@ class GenerationRun:
                 batch.add(job.index, writer.output(id, job.text, finished.pop(place)))
                 self._places.release()
 
-        async with (
-            self._adapters.holding(jobs[0].lora) as adapter,
-            self._room.generate(partial(self._request, jobs, options, adapter)) as generation,
-        ):
+        prepare = partial(self._request, jobs, options, adapter)
+        async with self._room.generate(prepare) as generation:
             request = generation.request
             writer = OutputWriter(request, self._model.tokenizer, jobs[0].lora, options.detokenize)
             await generation.relay_whole(take, skips_progress=True)

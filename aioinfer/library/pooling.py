@@ -5,7 +5,7 @@ padding, and a prompt that is too long ends the call at its start.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import groupby, islice
 from typing import Any, Literal
@@ -65,7 +65,9 @@ class PoolingRun:
 
         async def work() -> None:
             for chunk in chunks:
-                await self.batch.settle(chunk, self._pool)
+                with self.batch.blaming(chunk[0].index):
+                    async with self.adapters.holding(chunk[0].lora) as adapter:
+                        await self.batch.settle(chunk, partial(self._pool, adapter))
 
         num_workers = 2 + self.model.engine.limits.max_num_seqs // _CHUNK_PROMPTS
         await run_together(work() for _ in range(num_workers))
@@ -86,15 +88,13 @@ class PoolingRun:
         alone = job.index if prompt.has_media else None
         return job.params, job.lora, isinstance(prompt.content, str), prompt.cache_salt, alone
 
-    async def _pool(self, chunk: list[PoolingJob]) -> None:
+    async def _pool(self, adapter: str | None, chunk: list[PoolingJob]) -> None:
         params = chunk[0].params or PoolingParams()
         if params.dimensions is not None and self.task != "embed":
             raise RequestError("`dimensions` can shorten only an embedding.", "dimensions")
-        fields = self.keywords | {"use_activation": params.use_activation}
+        fields = self.keywords | asdict(params) | {"model": adapter}
         compute = self._pairs if self.task == "score" else self._singles
-        async with self.adapters.holding(chunk[0].lora) as adapter:
-            fields |= {"model": adapter, "dimensions": params.dimensions}
-            pooled = await self.room.call(partial(compute, chunk, fields))
+        pooled = await self.room.call(partial(compute, chunk, fields))
         for job, value, tokens in zip(chunk, pooled.values.tolist(), pooled.prompts, strict=True):
             id = self.batch.request_id(job.index)
             output: object

@@ -59,13 +59,14 @@ def measure_server(model: str, is_dummy: bool, prompts: list[str], max_tokens: i
     with serve(model, *options) as server:
         url = f"{server.target.url}/v1/completions"
         uvloop.run(_post_all(url, prompts[: 8 * MAX_NUM_SEQS], 1, max_tokens))
-        for per_request in (1, MAX_NUM_SEQS // 2):
+        # Single prompts are slow, and a fifth of them is enough to find their rate.
+        for per_request, sent in ((1, prompts[::5]), (MAX_NUM_SEQS // 2, prompts)):
             began = time.perf_counter()
             cpu_began = time.process_time() + server.cpu_seconds()
-            uvloop.run(_post_all(url, prompts, per_request, max_tokens))
+            uvloop.run(_post_all(url, sent, per_request, max_tokens))
             cpu = time.process_time() + server.cpu_seconds() - cpu_began
-            figures = _speed(len(prompts), time.perf_counter() - began, cpu)
-            rows.append(Row(f"HTTP, {per_request} in each request", figures))
+            figures = _speed(len(sent), time.perf_counter() - began, cpu)
+            rows.append(Row(f"HTTP, {len(sent):,} prompts, {per_request} a request", figures))
     return rows
 
 
@@ -103,7 +104,7 @@ def _bytes_of(thing: object) -> int:
     return -(-sys.getsizeof(thing) // 16) * 16 + sum(map(_bytes_of, gc.get_referents(thing)))
 
 
-def _verdict(few: Row, many: Row, http: Row, prompts: int) -> Row:
+def verdict(few: Row, many: Row, http: Row, prompts: int) -> Row:
     growth = (many.figures["peak beyond MiB"] - few.figures["peak beyond MiB"]) * 2**20
     if many.figures["prompts/s"] < http.figures["prompts/s"]:
         return Row("targets", problem="the library is slower than one request for each prompt")
@@ -125,7 +126,7 @@ def main() -> int:
         workload = args.model or folder, args.model is None, prompts, args.max_tokens
         served = measure_server(*workload)
         few, many = measure_library(*workload)
-    rows = [*served, few, many, _verdict(few, many, served[0], len(prompts))]
+    rows = [*served, few, many, verdict(few, many, served[0], len(prompts))]
     print(table(rows))
     if args.json:
         write_json(args.json, rows)

@@ -258,6 +258,61 @@ def test_keywords_are_treated_as_flags(caplog):
         LLM(worker_extension_cls="a.B")
 
 
+def test_a_prompts_seed_gives_its_reply_in_any_group(llm):
+    params = [SamplingParams(seed=n % 3, n=2, max_tokens=8, ignore_eos=True) for n in range(6)]
+    outputs = llm.generate([PROMPT] * 6, params)
+    body = {"max_tokens": 8, "ignore_eos": True, "n": 2, "return_token_ids": True}
+    for seed, output in enumerate(outputs):
+        posted = llm._llm.post("/v1/completions", body | {"prompt": PROMPT, "seed": seed % 3})
+        expected = [choice["token_ids"] for choice in llm._thread.run(posted)["choices"]]
+        assert [(x.index, x.token_ids) for x in output.outputs] == [*enumerate(expected)]
+
+
+def test_a_prompt_that_fails_as_it_runs_is_named(tmp_path):
+    model = make_checkpoint(tmp_path)
+    model.model.embed_tokens.weight.data[77] = torch.nan
+    model.save_pretrained(tmp_path)
+    with LLM(tmp_path, dtype="float32") as llm, pytest.raises(aioinfer.PromptError) as caught:
+        llm.generate([[n] for n in range(100)], greedy(1))
+    assert (caught.value.index, caught.value.code) == (77, "non_finite_values")
+
+
+def test_requests_for_all_logprobs_take_turns(llm, monkeypatch):
+    """With these limits, a group's request is split into single prompts, of which two may run."""
+    engine = llm._model.engine
+    for module in ("request", "client"):
+        monkeypatch.setattr(f"aioinfer.engine.{module}.MAX_LOGPROBS", 600)
+    monkeypatch.setattr("aioinfer.engine.request._MAX_NARROW_LOGPROBS", 100)
+    generate = engine.generate
+    under_way = []
+
+    def counting(request):
+        generation = generate(request)
+        under_way.append(sum(engine._backlog()[:2]))
+        return generation
+
+    monkeypatch.setattr(engine, "generate", counting)
+    outputs = llm.generate(["a"] * 8, greedy(2, logprobs=-1))
+    assert [len(output.outputs[0].logprobs) for output in outputs] == [2] * 8
+    assert len(under_way) == 8 and max(under_way) <= 2
+
+
+@pytest.mark.slow
+def test_over_replicas_and_stages(llm, tiny):
+    params = [
+        greedy(logprobs=-1, bad_words=["a"], logit_bias={97: 100, 98: 50}),
+        SamplingParams(seed=1, logprob_token_ids=[5], max_tokens=4, ignore_eos=True),
+    ]
+    prompts = [PROMPT] * 8
+    ranks = {"data_parallel_size": 2, "pipeline_parallel_size": 2}
+    with LLM(tiny.folder, dtype="float32", max_logprobs=-1, **ranks) as spread:
+        outputs = spread.generate(prompts, params * 4)
+        again = [spread.generate(PROMPT, greedy())[0] for _ in range(2)]
+    assert any(output.num_cached_tokens for output in again)  # whichever replicas they went to
+    assert ids(outputs) == ids(llm.generate(prompts, params * 4)) and ids(outputs)[0] == [98] * 4
+    assert [len(x.outputs[0].logprobs[0]) for x in outputs[:2]] == [tiny.config.vocab_size, 2]
+
+
 def test_a_thought_stays_in_the_text(tmp_path):
     make_scripted(tmp_path, ["<think>", "Hmm.", "</think>", "Yes.", "END"], template=QWEN)
     with LLM(tmp_path) as llm:

@@ -8,6 +8,7 @@ from aioinfer import LLM, RequestError, SamplingParams
 from tests.multimodal.files import all_frames, footage, video_file
 from tests.multimodal.making import IMAGE, picture, saved
 from tests.multimodal.watching import AUDIO, VIDEO, Clip, Sound, WatchingModel, user
+from tests.speech.making import START, babble, make_whisper, whisper_logits
 
 PHOTO = picture(20, 44, 1)
 OTHER = picture(30, 30, 2)
@@ -113,3 +114,20 @@ def test_an_image_is_embedded_as_in_a_chat(llm):
 def test_bad_media(llm, prompt, data, words):
     with pytest.raises(RequestError, match=words):
         llm.generate({"prompt": prompt, "multi_modal_data": data})
+
+
+def test_whisper_takes_a_clip_beside_its_decoders_prompt(tmp_path):
+    model = make_whisper(tmp_path)
+    clips = [babble(1, seed) for seed in range(2)]
+    prompts = [
+        {"prompt": text, "multi_modal_data": {"audio": (clip, 16000)}}
+        for text, clip in zip(["<|startoftranscript|>", ""], clips, strict=True)
+    ]
+    with LLM(tmp_path, dtype="float32") as llm:
+        outputs = llm.generate(prompts, PARAMS)
+        with pytest.raises(RequestError, match="longer than 2 seconds"):
+            llm.generate({"prompt": "", "multi_modal_data": {"audio": babble(3)}})
+    for output, clip in zip(outputs, clips, strict=True):
+        truth = whisper_logits(model, clip, [START, 5]).log_softmax(-1)[:, 1:4].detach()
+        positions = output.outputs[0].logprobs
+        assert np.allclose([[x[n].logprob for n in (1, 2, 3)] for x in positions], truth, atol=1e-3)
