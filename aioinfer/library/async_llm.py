@@ -74,7 +74,7 @@ class AsyncLLM:
         """Continue a text, with the fields of /v1/completions."""
 
         async def prepare() -> Request:
-            self._require("generate")
+            require(self._model, "generate")
             body = to_options(completions.CompletionRequest, {"prompt": prompt, **options})
             return await completions.prepare(self._model, body)
 
@@ -85,7 +85,7 @@ class AsyncLLM:
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
 
         async def prepare() -> Request:
-            self._require("generate")
+            require(self._model, "generate")
             body = to_options(chat.ChatRequest, {"messages": turns, **options})
             return await chat.prepare(self._model, body)
 
@@ -93,19 +93,19 @@ class AsyncLLM:
 
     async def embed(self, input: Texts, **options: Any) -> Floats:
         """Return float32 embeddings [texts, size]. Options are the fields of /v1/embeddings."""
-        self._require("embed")
+        require(self._model, "embed")
         body = to_options(EmbeddingRequest, {"input": input, **options})
         return (await self._room.call(lambda: body.embed(self._model))).values
 
     async def classify(self, input: Texts, **options: Any) -> Floats:
         """Return float32 scores [texts, labels]. Options are the fields of /classify."""
-        self._require("classify")
+        require(self._model, "classify")
         body = to_options(InputsRequest, {"input": input, **options})
         return (await self._room.call(lambda: body.classify(self._model))).values
 
     async def score(self, queries: Any, documents: Any, **options: Any) -> Floats:
         """Return a float32 score for each document. Options are the fields of /v1/score."""
-        self._require("score")
+        require(self._model, "score")
         body = to_options(ScoreRequest, {"queries": queries, "documents": documents, **options})
         return (await self._room.call(lambda: body.score(self._model))).values
 
@@ -155,11 +155,13 @@ class AsyncLLM:
     async def get_weight_version(self) -> str:
         return self._model.control.weight_version
 
-    def _require(self, task: Task) -> None:
-        self._model.engine.check_alive()
-        if task not in self._model.tasks:
-            able = " and ".join(self._model.tasks)
-            raise RequestError(f"This model cannot {task}. It can {able}.", "model")
+
+def require(model: Model, task: Task) -> None:
+    """Raise the fault that has ended the model, or an error if it cannot do the task."""
+    model.engine.check_alive()
+    if task not in model.tasks:
+        able = " and ".join(model.tasks)
+        raise RequestError(f"This model cannot {task}. It can {able}.", "model")
 
 
 @asynccontextmanager

@@ -20,12 +20,13 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
+from aioinfer.api.waiting_room import WaitingRoom
 from aioinfer.app.assembly import Task
 from aioinfer.app.guest import guest_app
 from aioinfer.config.model import DEFAULT_MODEL
 from aioinfer.errors import ConfigError, RequestError, UnavailableError
 from aioinfer.library.adapters import RequestedAdapters
-from aioinfer.library.async_llm import AsyncLLM
+from aioinfer.library.async_llm import AsyncLLM, require
 from aioinfer.library.batching import Batch
 from aioinfer.library.engine_args import EngineArgs
 from aioinfer.library.generating import GenerationRun, Job
@@ -79,6 +80,7 @@ class LLM:
         self._finalizer = weakref.finalize(self, self._thread.close)
         app, self._model = self._thread.resource
         self._llm = AsyncLLM(app, self._model)
+        self._room = WaitingRoom(self._model)
         self._adapters = RequestedAdapters(self._model)
         self._templates = OtherTemplates(self._model)
         self._seeds = random.Random(config.seed)
@@ -266,7 +268,7 @@ class LLM:
 
         async def work() -> None:
             self._begin("generate", loras)
-            run = GenerationRun(self._model, self._llm._room, self._adapters, batch, read, keywords)
+            run = GenerationRun(self._model, self._room, self._adapters, batch, read, keywords)
             await run.run(jobs)
 
         return self._finish(batch, work(), use_tqdm)
@@ -293,14 +295,14 @@ class LLM:
 
         async def work() -> None:
             self._begin(task, loras)
-            run = PoolingRun(self._model, self._llm._room, self._adapters, batch, task, keywords)
+            run = PoolingRun(self._model, self._room, self._adapters, batch, task, keywords)
             await run.run(jobs)
 
         return self._finish(batch, work(), use_tqdm)
 
     def _begin(self, task: Task, loras: Adapters) -> None:
         is_whisper = self._model.tasks == ("transcribe",)
-        self._llm._require("transcribe" if task == "generate" and is_whisper else task)
+        require(self._model, "transcribe" if task == "generate" and is_whisper else task)
         if self._model.control.is_paused:  # the call would wait for ever
             raise UnavailableError("The model is asleep. Call `wake_up()` first.")
         self._adapters.expire(loras)

@@ -44,7 +44,7 @@ def measure_library(model: str, is_dummy: bool, prompts: list[str], max_tokens: 
             outputs = llm.generate(prompts[:size], params, use_tqdm=False)
             figures = _speed(size, time.perf_counter() - began, time.process_time() - cpu_began)
             peak = _memory("VmHWM") - before
-            held = sum(map(_bytes_of, outputs))
+            held = _bytes_of(outputs, prompts)
             assert sum(len(each.outputs[0].token_ids) for each in outputs) == size * max_tokens
             del outputs
             figures |= {"outputs MiB": held / 2**20, "peak beyond MiB": (peak - held) / 2**20}
@@ -97,11 +97,17 @@ def _memory(name: str) -> int:
     return 1024 * int(kibibytes)
 
 
-def _bytes_of(thing: object) -> int:
-    """An output's own memory, without the objects that Python keeps only once."""
-    if isinstance(thing, type | None) or (isinstance(thing, int) and thing <= 256):
-        return 0
-    return -(-sys.getsizeof(thing) // 16) * 16 + sum(map(_bytes_of, gc.get_referents(thing)))
+def _bytes_of(outputs: object, prompts: list[str]) -> int:
+    """The memory that the outputs hold. An object counts once, and a prompt not at all."""
+    seen = {*map(id, prompts)}
+    unvisited = [outputs]
+    total = 0
+    while unvisited:
+        if id(thing := unvisited.pop()) not in seen and not isinstance(thing, type):
+            seen.add(id(thing))
+            total += -(-sys.getsizeof(thing) // 16) * 16
+            unvisited += gc.get_referents(thing)
+    return total
 
 
 def verdict(few: Row, many: Row, http: Row, prompts: int) -> Row:
