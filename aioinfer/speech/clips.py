@@ -1,6 +1,6 @@
 """Cuts a recording into clips that a model can take, each ending at a quiet point."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +36,9 @@ class Clip(NamedTuple):
         return Clip.of(self.start + samples, self.samples[samples:])
 
 
-def cut_into_clips(blocks: Iterable[Samples | None], max_samples: int) -> Iterator[Clip | None]:
+def cut_into_clips(
+    blocks: Iterable[Samples | None], max_samples: int
+) -> Generator[Clip | None, None, None]:
     """Yield clips that together are the recording, and None for a block that completes no clip.
 
     At most one clip and one block are held at a time, however long the recording is.
