@@ -74,6 +74,12 @@ groups:
         annotations:
           summary: "Ranks of {{ $labels.model_name }} on {{ $labels.instance }} failed and were replaced."
 
+      - alert: AioinferModelFailed
+        expr: increase(aioinfer:model_failures_total[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model_name }} on {{ $labels.instance }} failed, or could not be loaded."
+
       - alert: AioinferNonFiniteValues
         expr: increase(aioinfer:non_finite_sequences_total[15m]) > 0
         labels: {severity: warning}

@@ -159,6 +159,7 @@ def labels_of(teams):
     labels = {sample.name: set(sample.labels) for sample in teams.samples()}
     # Prometheus makes the first series, and a sound server has none of the second.
     labels |= {"up": {"job"}, "aioinfer:fallback": {"model_name", "engine", "operation"}}
+    labels["aioinfer:model_failures_total"] = {"model_name"}  # only with several models
 
     def labels_of(node):
         if isinstance(node, promql_parser.VectorSelector):

@@ -1,6 +1,7 @@
 """What a keys file does to a running server: identity, limits, models, administrators and tiers."""
 
 import json
+from functools import partial
 
 import anthropic
 import openai
@@ -223,3 +224,33 @@ def test_a_server_does_not_start_with_doubtful_keys(folder, tmp_path, content, f
     (tmp_path / "keys.yaml").write_text(content)
     with Server(folder, "--keys-file", tmp_path / "keys.yaml", *flags) as server:
         assert server.wait() == 78 and message in server.log
+
+
+def test_keys_span_the_models_of_one_device(folder, tmp_path):
+    keys = {"ann": {}, "bob": {"models": ["second"]}, "ops": {"admin": True}}
+    entries = [{"name": name, "key": name} | entry for name, entry in keys.items()]
+    models = [{"model": str(folder), "served-model-name": name} for name in ("first", "second")]
+    (tmp_path / "keys.yaml").write_text(json.dumps({"keys": entries}))
+    (tmp_path / "models.yaml").write_text(json.dumps({"models": models}))
+    flags = "--max-num-seqs 2 --max-model-len 32K --kv-cache-memory-bytes 64M"
+    files = "--config", tmp_path / "models.yaml", "--keys-file", tmp_path / "keys.yaml"
+    ann, bob = bearer("ann"), bearer("bob")
+    with Server(*files, *flags.split()) as server:
+        assert server.ready().call(TEXT, SHORT, headers=bob)[1]["model"] == "second"
+        status, reply = server.call(TEXT, SHORT | {"model": "absent"}, headers=bob)
+        assert status == 404 and "first" not in reply["error"]["message"]
+        assert server.open(TEXT, SHORT | {"model": "first"}, bob).status == 404
+        with (
+            server.open(TEXT, ENDLESS | {"model": "first"}, ann),
+            server.open(TEXT, ENDLESS | {"model": "second"}, ann),
+        ):
+            assert server.call(TEXT, SHORT, headers=bob)[0] == 200
+        server.await_idle()
+        with server.open(TEXT, ENDLESS | {"model": "first", "service_tier": "flex"}, ann):
+            assert server.call(TEXT, SHORT, headers=bob)[0] == 200
+            progress = partial(server.metric, "vllm:generation_tokens_total", model_name="first")
+            so_far = progress()
+            wait_for(lambda: progress() > so_far)
+        metrics = server.open("/metrics", None, bearer("ops")).read().decode()
+        assert 'key_requests_total{key="bob",model_name="second"} 3.0' in metrics
+        assert 'key_requests_total{key="ann",model_name="first"} 2.0' in metrics
