@@ -33,10 +33,10 @@ class FileIdentity(Struct, frozen=True, array_like=True):
 
 
 class WeightFiles(NamedTuple):
-    index: TensorIndex | None
+    tensors: TensorIndex | None
     """None for random weights."""
     identities: dict[str, FileIdentity]
-    """The files of `index`, as they must be whenever they are read."""
+    """The files of `tensors`, as they must be whenever they are read."""
 
 
 def identify(path: str | Path) -> FileIdentity:

@@ -9,13 +9,14 @@ import logging
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol, TypeVar
 
 import msgspec
 
+from aioinfer.base.exclusive import ExclusiveChanges
 from aioinfer.checkpoint.adapter.spec import CONFIG_FILE, WEIGHT_FILES, AdapterSpec
 from aioinfer.checkpoint.files import exists, expand, read_text
 from aioinfer.config.model import ModelConfig
@@ -165,8 +166,7 @@ class AdapterChanges:
         self._adapters = adapters
         self._state = expand(config.lora_state) if config.lora_state else None
         self._folders: dict[str, str] = {}  # what the state file holds
-        self._lock = asyncio.Lock()
-        self._task: asyncio.Task[None] | None = None  # the loop holds its tasks only weakly
+        self._changes = ExclusiveChanges()
 
     async def restore(self) -> None:
         """Load the saved adapters. One that fails stays in the file, and the server starts."""
@@ -197,7 +197,7 @@ class AdapterChanges:
             self._adapters.publish(adapter)
             log.info("Loaded the adapter %r from %r", name, str(folder))
 
-        await self._run_exclusively(change)
+        await self._changes.run(change)
 
     async def unload(self, name: str) -> None:
         async def change() -> None:
@@ -207,14 +207,7 @@ class AdapterChanges:
             self._adapters.withdraw(name)
             log.info("Unloaded the adapter %r", name)
 
-        await self._run_exclusively(change)
-
-    async def _run_exclusively(self, change: Callable[[], Coroutine[None, None, None]]) -> None:
-        """Run one change at a time. A change that has begun finishes even if its client leaves."""
-        await self._lock.acquire()
-        self._task = asyncio.create_task(change())
-        self._task.add_done_callback(lambda _: self._lock.release())
-        await asyncio.shield(self._task)
+        await self._changes.run(change)
 
     def _check_name(self, name: str, replace: bool) -> None:
         if name in self._config.model_names:

@@ -78,7 +78,7 @@ def check_update(
     found = _find(model.spec, update, started_from)
     with unchanged(found.files.identities):
         check_weights(model, found.source, device, lambda _: on_progress())
-        fingerprint = weights_fingerprint(found.files.index) if update.needs_fingerprint else ""
+        fingerprint = weights_fingerprint(found.files.tensors) if update.needs_fingerprint else ""
     return UpdateCheck(found.stamp, fingerprint)
 
 
@@ -90,7 +90,7 @@ def load_update(
     on_progress: Callable[[], None],
 ) -> None:
     """With no update, load what the start did, which may be random weights."""
-    source: Source | None = started_from.index
+    source: Source | None = started_from.tensors
     files = started_from
     if update is not None:
         source, files, stamp = _find(model.spec, update, started_from)
@@ -126,7 +126,7 @@ def _find(spec: ModelSpec, update: Update, started_from: WeightFiles) -> _Found:
     index = {name: each for name, each in source.items() if isinstance(each, StoredTensor)}
     identities = identify_weights(index)
     stamp = xxh3_128_hexdigest(msgspec.msgpack.encode(identities))
-    first = started_from.index or {}
+    first = started_from.tensors or {}
     kept = {name for name in first if name.startswith(DRAFTER)}
     if spec.drafter is not None and spec.drafter.method == "mtp":
         kept = _mtp_names(spec, first) & first.keys()

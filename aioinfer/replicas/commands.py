@@ -1,6 +1,7 @@
 """Commands that a replica's first rank runs and answers. To add one, write a subclass here."""
 
 import asyncio
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, Union
 
@@ -11,13 +12,14 @@ from aioinfer.actors.commands import AnyRankCommand, Command, LoadUpdate, RankCo
 from aioinfer.base.fairness import CLIENT, Client
 from aioinfer.checkpoint.adapter.spec import AdapterSpec
 from aioinfer.checkpoint.update import Update
-from aioinfer.errors import AioinferError, RequestError, typed
+from aioinfer.errors import AioinferError, RequestError, UnavailableError, typed
 from aioinfer.replicas.state import ReplicaState
 from aioinfer.text.chat import Conversation
 from aioinfer.text.prompts import Truncation
 
 if TYPE_CHECKING:
     from aioinfer.replicas.actor import ReplicaActor
+    from aioinfer.replicas.replica import Replica
 
 T = TypeVar("T")
 
@@ -170,6 +172,17 @@ class UnloadAdapter(ReplicaCommand[None], frozen=True):
         if load := replica.adapter_loads.get(self.id):
             load.cancel()
         replica.engine.adapters.withdraw(str(self.id))
+
+
+async def call_every_rank(replicas: "Collection[Replica]", command: RankCommand[T]) -> list[T]:
+    """Run a command on every rank of these replicas. The answers are in the ranks' order.
+
+    Raises `UnavailableError` if a replica is restarting, or fails before it has answered.
+    """
+    if down := [replica.index for replica in replicas if not replica.is_ready]:
+        raise UnavailableError(f"Replica {down[0]} is not ready.")
+    answers = await asyncio.gather(*(each.call(CallRanks(command)) for each in replicas))
+    return [command.decode_answer(answer) for of_replica in answers for answer in of_replica]
 
 
 async def _call_ranks(replica: "ReplicaActor", command: RankCommand[T]) -> list[T]:

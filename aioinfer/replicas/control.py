@@ -13,16 +13,14 @@ are loaded again, and if that fails too, the model ends.
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, Union, get_args
-
-from msgspec.structs import replace
+from typing import Literal, TypeVar, get_args
 
 from aioinfer.actors.calls import CallInterruptedError
-from aioinfer.actors.commands import CheckUpdate, SetMemory, WeightsPlace
+from aioinfer.actors.commands import SetMemory, WeightsPlace
+from aioinfer.base.exclusive import ExclusiveChanges
 from aioinfer.checkpoint.update import Update
 from aioinfer.config.server import Config
 from aioinfer.engine.client import EngineClient
@@ -34,7 +32,6 @@ from aioinfer.errors import (
     UnavailableError,
 )
 from aioinfer.replicas.commands import (
-    CallRanks,
     Hold,
     LoadWeights,
     MoveMemory,
@@ -45,11 +42,7 @@ from aioinfer.replicas.commands import (
 )
 from aioinfer.replicas.core import Loaded
 from aioinfer.replicas.replica import Replica
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from aioinfer.loader.staging import StagedTensors
+from aioinfer.replicas.updates import NamedTensors, NewWeights, check_everywhere
 
 log = logging.getLogger(__name__)
 
@@ -57,23 +50,10 @@ T = TypeVar("T")
 
 PauseMode = Literal["abort", "wait", "keep"]
 """What becomes of running requests: they end now, are waited for, or go on after the pause."""
-NamedTensors = Union[Mapping[str, "Tensor"], Iterable[tuple[str, "Tensor"]], "StagedTensors"]
 
 WEIGHTS = "weights"
 KV_CACHE = "kv_cache"
 _SCHEDULING = "scheduling"
-
-
-@dataclass(frozen=True)
-class _Weights:
-    """Weights that the ranks have, or are about to get."""
-
-    update: Update | None = None
-    """None for the start's checkpoint."""
-    staged: "StagedTensors | None" = field(default=None, repr=False)
-    """Keeps `update.staged_files` open."""
-    can_reload: bool = True
-    """False once a trainer's own tensors have been given back to it."""
 
 
 class Control:
@@ -93,14 +73,18 @@ class Control:
         self._engine = engine
         self._replicas = replicas
         self._fail = fail
-        self._lock = asyncio.Lock()
-        self._task: asyncio.Task[Any] | None = None  # the loop holds its tasks only weakly
+        self._changes = ExclusiveChanges()
         self.is_paused = False
         """Whether no step runs: after `pause`, and while any part of the model sleeps."""
         self._sleeping_tags: set[str] = set()
         self._is_discarded = False
         """Whether a sleep of level 2 has dropped the weights, and none were loaded since."""
-        self._weights = _Weights()
+        self._latest: NewWeights | None = None
+        """The update that the ranks have, if it can be loaded again."""
+        self._is_borrowed = False
+        """Whether the weights came straight from a trainer's tensors."""
+        self._may_differ_from_start = False
+        """Whether any rank has begun to load an update, even one that failed."""
         self._num_updates = 0
 
     @property
@@ -134,7 +118,7 @@ class Control:
             if clear_cache:
                 await self.reset_caches(prefix=True, running=True, encoder=True)
 
-        await self._exclusively(change)
+        await self._changes.run(change)
 
     async def resume(self) -> None:
         async def change() -> None:
@@ -142,7 +126,7 @@ class Control:
                 raise RequestError("The model is asleep. Wake it up, which also resumes it.")
             await self._resume()
 
-        await self._exclusively(change)
+        await self._changes.run(change)
 
     async def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
         """Level 0 only pauses. Levels 1 and 2 free the device, and 1 keeps the weights on the host.
@@ -160,7 +144,7 @@ class Control:
                 self._is_discarded |= level == 2
                 await self._move_memory({WEIGHTS, KV_CACHE})
 
-        await self._exclusively(change)
+        await self._changes.run(change)
 
     async def release_kv_cache(self) -> None:
         """Free all but the weights. Requests that were kept are computed again after `wake_up`."""
@@ -170,7 +154,7 @@ class Control:
                 raise RequestError("Pause the model before its KV cache is released.")
             await self._move_memory(self._sleeping_tags | {KV_CACHE})
 
-        await self._exclusively(change)
+        await self._changes.run(change)
 
     async def wake_up(self, tags: Collection[str] | None = None) -> bool:
         """Wake the parts that `tags` names, or all. Return whether the model now serves again.
@@ -185,7 +169,7 @@ class Control:
             asleep = self._sleeping_tags - tags
             if self._is_discarded and not asleep:
                 await self._move_memory({KV_CACHE})
-                if problem := await self._load(self._weights):
+                if problem := await self._load_again():
                     raise RequestError(
                         f"The weights were discarded, and cannot be read again. {problem} Update "
                         "the weights, and then wake the model."
@@ -195,7 +179,7 @@ class Control:
                 await self._resume()
             return not asleep
 
-        return await self._exclusively(change)
+        return await self._changes.run(change)
 
     async def reset_caches(
         self, prefix: bool = False, running: bool = False, encoder: bool = False
@@ -218,7 +202,7 @@ class Control:
             async with self._held():
                 self._engine.set_weight_version(version)
 
-        await self._exclusively(change)
+        await self._changes.run(change)
 
     async def update_weights(self, weights: Path | NamedTensors, version: str | None = None) -> str:
         """Load a folder or named tensors on every rank, or raise and keep the old weights.
@@ -232,29 +216,27 @@ class Control:
             if WEIGHTS in self._sleeping_tags:
                 raise RequestError("The model is asleep. Wake it up first, with the tag `weights`.")
             try:
-                new, update_heads = await asyncio.to_thread(self._prepare, weights)
-                new = await self._checked(new)
+                new = await check_everywhere(self._config, self._loaded, self._replicas, weights)
             except ConfigError as error:
                 raise RequestError(f"The weights were not updated. {error}") from None
             async with self._held():
                 await self._load_or_go_back(new)
-                update_heads()
                 self._num_updates += 1
                 self._engine.set_weight_version(version or str(self._num_updates))
             seconds = time.monotonic() - began
             log.info("Updated the weights to version %r in %.2f s", self.weight_version, seconds)
             return self.weight_version
 
-        return await self._exclusively(change)
+        return await self._changes.run(change)
 
     @asynccontextmanager
     async def caught_up(self, replica: Replica) -> AsyncIterator[None]:
         """Bring a restarted replica to the model's state, which then holds during the block."""
-        async with self._lock:
-            if self.is_updated and not self._is_discarded:
+        async with self._changes.lock:
+            if self._may_differ_from_start and not self._is_discarded:
                 shares_memory = self._loaded.checkpoint.spec.has_host_tables
                 async with self._held([replica, *(self._replicas if shares_memory else ())]):
-                    if problem := await replica.call(LoadWeights(self._weights.update)):
+                    if problem := await replica.call(LoadWeights(self._latest_update)):
                         raise CheckpointChangedError(
                             f"A restarted rank cannot load version {self.weight_version!r} of the "
                             f"weights, and serving on would mix two models. {problem}"
@@ -263,17 +245,6 @@ class Control:
             if self.is_sleeping:
                 await replica.call(self._memory_command())
             yield
-
-    async def _exclusively(self, change: Callable[[], Coroutine[None, None, T]]) -> T:
-        def on_done(task: asyncio.Task[T]) -> None:
-            self._lock.release()
-            if not task.cancelled():
-                task.exception()  # asyncio would log an error if the caller has gone
-
-        await self._lock.acquire()
-        task = self._task = asyncio.create_task(change())
-        task.add_done_callback(on_done)
-        return await asyncio.shield(task)
 
     async def _call_ready(self, command: ReplicaCommand[T]) -> list[T]:
         """Return the answers of the replicas that stay well. The others will catch up."""
@@ -343,53 +314,15 @@ class Control:
 
     # Updating.
 
-    def _prepare(self, weights: Path | NamedTensors) -> tuple[_Weights, Callable[[], None]]:
-        """Return the new weights, and a function that updates the heads that rank 0 keeps."""
-        from aioinfer.loader.heads import read_heads
-        from aioinfer.loader.staging import StagedTensors, check_tensor
-        from aioinfer.loader.update import check_config
-
-        config = self._config
-        loaded = self._loaded
-        staged = None
-        if isinstance(weights, Path):
-            check_config(config, loaded.checkpoint.spec, weights)
-            update = Update(str(weights), needs_fingerprint=config.nnodes > 1)
-        elif config.nnodes > 1:
-            raise ConfigError("Tensors reach only this host. Save them to a folder that all have.")
-        elif isinstance(weights, Mapping) and config.world_size * config.data_parallel_size == 1:
-            for name, tensor in weights.items():
-                check_tensor(name, tensor)
-            update = Update(tensors=weights)
-        else:
-            pairs = weights.items() if isinstance(weights, Mapping) else weights
-            staged = pairs if isinstance(pairs, StagedTensors) else StagedTensors(pairs)
-            update = Update(staged_files=tuple(staged.files))
-        heads = read_heads(loaded.checkpoint, loaded.tokenizer.backend, loaded.answers, update)
-        return _Weights(update, staged), heads
-
-    async def _checked(self, weights: _Weights) -> _Weights:
-        """Have every rank check the update, and return it with the stamps that they have found."""
-        assert weights.update is not None
-        if down := [replica.index for replica in self._replicas if not replica.is_ready]:
-            raise UnavailableError(f"The weights were not updated: replica {down[0]} is not ready.")
-        command = CheckUpdate(weights.update)
-        answers = await asyncio.gather(*(each.call(CallRanks(command)) for each in self._replicas))
-        checks = [command.decode_answer(each) for of_replica in answers for each in of_replica]
-        if problem := _first(check.problem for check in checks):
-            raise ConfigError(problem)
-        if len({check.fingerprint for check in checks}) > 1:
-            raise ConfigError(f"{weights.update.folder} is not the same on every host.")
-        update = replace(weights.update, stamps=frozenset(check.stamp for check in checks))
-        return _Weights(update, weights.staged)
-
-    async def _load_or_go_back(self, new: _Weights) -> None:
+    async def _load_or_go_back(self, new: NewWeights) -> None:
         was_discarded = self._is_discarded
-        if (problem := await self._load(new)) is None:
-            is_borrowed = new.update is not None and new.update.tensors is not None
-            self._weights = _Weights(Update(), can_reload=False) if is_borrowed else new
+        self._may_differ_from_start = True
+        if (problem := await self._load(new.update)) is None:
+            new.update_heads()
+            self._is_borrowed = new.update.tensors is not None
+            self._latest = None if self._is_borrowed else new
             return
-        if not was_discarded and (second := await self._load(self._weights)):
+        if not was_discarded and (second := await self._load_again()):
             error = CheckpointChangedError(
                 f"An update failed while it was loading. {problem} The weights before it cannot "
                 f"be loaded again either. {second}"
@@ -398,13 +331,21 @@ class Control:
             raise error
         raise RequestError(f"The weights were not updated. {problem}")
 
-    async def _load(self, weights: _Weights) -> str | None:
-        """Load weights on every replica that is well, and return what went wrong, if anything."""
-        if not weights.can_reload:
+    async def _load_again(self) -> str | None:
+        if self._is_borrowed:
             return "They came from a trainer's tensors, of which no copy is kept."
-        problem = _first(await self._call_ready(LoadWeights(weights.update)))
-        self._is_discarded &= problem is not None
+        return await self._load(self._latest_update)
+
+    async def _load(self, update: Update | None) -> str | None:
+        """Load weights on every replica that is well, and return what went wrong, if anything."""
+        problem = _first(await self._call_ready(LoadWeights(update)))
+        if problem is None:
+            self._is_discarded = False
         return problem
+
+    @property
+    def _latest_update(self) -> Update | None:
+        return None if self._latest is None else self._latest.update
 
 
 def _check_mode(mode: str) -> None:

@@ -25,12 +25,15 @@ from aioinfer.specs.messages import Limits
 class RankModel:
     """The caller keeps steps away from every method but `check_update`."""
 
+    runner: ModelRunner | None
+    """None while the model sleeps, and during a restart."""
+
     def __init__(self, startup: Startup, started_from: WeightFiles, limits: Limits | None) -> None:
         self._started_from = started_from
         self._device = startup.device
         self._on_progress = startup.progress.tick
         with unchanged(started_from.identities):
-            runner = startup.run(started_from.index, limits)
+            runner = startup.run(started_from.tensors, limits)
         self._adopt(startup, runner)
         self._network = runner.model
         self._memory = WeightMemory(runner.model, self._device, self._on_progress)
@@ -43,7 +46,7 @@ class RankModel:
         self._memory.restore()
         if not self._has_values:
             self.load(None)
-        self._adopt(startup, startup.run(self._started_from.index, self.limits, self._network))
+        self._adopt(startup, startup.run(self._started_from.tensors, self.limits, self._network))
 
     def drop_runner(self) -> None:
         """Free the KV cache, the graphs and the step's buffers."""
@@ -111,8 +114,7 @@ class RankModel:
 
     def _adopt(self, startup: Startup, runner: ModelRunner) -> None:
         self._startup = startup
-        self.runner: ModelRunner | None = runner
-        """None while the model sleeps, and during a restart."""
+        self.runner = runner
         self.limits = runner.limits
         self.adapters = runner.adapters
         _trim_heap()  # or the heap keeps the probe's and the checks' buffers

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.actors.hosts.network import SECRET
-from tests.lifecycle.faults import StepGate
+from tests.lifecycle.faults import StepGate, inject
 from tests.models.qwen4.making import make_qwen4
 from tests.servers import Server, free_port, wait_for
 from tests.training.making import PROMPT, assert_made_by, copy_of, make_versions
@@ -258,6 +258,23 @@ def test_a_request_outlasts_a_restart_and_then_the_weights_are_gone(versions, tm
         server.worker(1).kill()
         assert server.wait(360) == 70
         assert "cannot load version 'new' of the weights" in server.log
+
+
+def test_a_rank_that_dies_in_the_load_comes_back_with_the_new_weights(versions, tmp_path):
+    old, new = versions
+    dying = f"""
+        from aioinfer.runner.rank_model import RankModel
+        @before(RankModel, "load")
+        def die_once(*_):
+            if RANK and not os.path.exists(mark := {str(tmp_path / "died")!r}):
+                open(mark, "w").close()
+                os._exit(1)
+    """
+    flags = "-tp", 2, "--max-restarts", 1, "--weights-root", old.folder.parent
+    with Server(old.folder, *FLAGS, *flags, env=inject(tmp_path, dying)) as server:
+        update(server.ready(), new.folder, "new")
+        serves(server, new, "new", "0")
+        await_restarts(server, 1)
 
 
 @pytest.mark.parametrize("ranks", ["-tp", "-dp"])
