@@ -37,6 +37,8 @@ class RankModel:
         self._adopt(startup, runner)
         self._network = runner.model
         self._memory = WeightMemory(runner.model, self._device, self._on_progress)
+        self.sizes = self._memory.count_bytes(), runner.cache.nbytes
+        """The bytes of the weights and of the KV cache, while the model is awake."""
         self.disk = DiskCache(startup.config, startup.parallel.rank)
         self._has_values = True
         """False from a sleep that discards the weights until the next load."""

@@ -58,6 +58,10 @@ class WeightMemory:
         self._constants: _HostCopy | None = None
         self._values: _HostCopy | None = None
 
+    def count_bytes(self) -> int:
+        """The bytes that the weights take while they are on the device."""
+        return sum(_sizes(tensor for _, tensor in self._model.named_tensors()).values())
+
     def free(self, keeps_values: bool) -> None:
         """The values are kept in host memory, where a CPU's already are, or else they are lost.
 
