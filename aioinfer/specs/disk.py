@@ -68,6 +68,8 @@ class DiskResult(Struct, frozen=True, array_like=True):
     problem: str | None = None
     is_stale: bool = False
     """The work was for an older generation, and was not done."""
+    folder_bytes: int | None = None
+    """The size of all records in the folder, if the work has changed it."""
 
 
 class DiskRanks(Protocol):

@@ -44,6 +44,8 @@ class HostPool:
         """Blocks that found no room here, or lost it, before they had been saved."""
         self.demoted: deque[BlockKey] = deque(maxlen=_MAX_BACKLOG)
         """Blocks that the disk should evict first, if it has them."""
+        self.usage = 0.0
+        """The share of the host's memory that holds blocks which a lookup can find."""
         self._pages = pages
         self._blocks_per_page = blocks_per_page
         self._sizes = block_sizes(blocks_per_page)
@@ -75,6 +77,8 @@ class HostPool:
         """Let lookups find a new block, unless it has been discarded or another has its hash."""
         if block.hash is None or self._by_key.setdefault((block.group, block.hash), block) != block:
             self.discard(block)
+        else:
+            self.usage += self.share_of(block.group)
 
     def touch(self, block: HostBlock, is_protected: bool) -> None:
         block.is_protected |= is_protected
@@ -106,6 +110,7 @@ class HostPool:
         """Hide the block from lookups, and make its id the next to be reused."""
         if block.hash is not None and self.get(block.group, block.hash) is block:
             del self._by_key[block.group, block.hash]
+            self.usage = max(0, self.usage - self.share_of(block.group))
         block.hash = None
         self.unsaved.pop(block, None)
         self._order.demote(block)

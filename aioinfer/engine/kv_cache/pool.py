@@ -15,6 +15,7 @@ not when it is evicted. The copy has then nearly always ended before a step need
 from array import array
 from collections.abc import Sequence
 from itertools import product
+from math import lcm
 
 from msgspec import Struct
 
@@ -91,6 +92,12 @@ class BlockPool:
     def usage(self) -> float:
         """The share of the memory that running sequences hold."""
         return sum(share.num_held / share.blocks_per_page / self._pages for share in self._shares)
+
+    @property
+    def idle_share(self) -> float:
+        """The share of the memory that holds cached blocks which no sequence uses."""
+        units_per_page = lcm(*(share.blocks_per_page for share in self._shares))
+        return self._evictable.size / units_per_page / max(self._pages, 1)
 
     def has_room(self, num_new_blocks: list[int]) -> bool:
         """Whether all groups together fit, if each holds that many more blocks."""

@@ -54,7 +54,7 @@ class DiskCache:
         records = _Records(host, scope.namespace, self._rank, config.kv_offloading_dir_size)
         try:
             with open_folder(config.kv_offloading_dir) as folder:
-                return DiskResult(records.run(folder, work))
+                return DiskResult(records.run(folder, work), folder_bytes=records.folder_bytes)
         except Exception as error:  # nothing that the folder holds or does may end the server
             cause = error.strerror if isinstance(error, OSError) else None
             return DiskResult(problem=cause or one_line(error))
@@ -72,6 +72,7 @@ class _Records:
         self._namespace = namespace
         self._prefix = namespace + rank.to_bytes(4)
         self._max_bytes = int(max_gib * GIB)
+        self.folder_bytes: int | None = None
 
     def run(self, folder: Folder, work: DiskWork) -> bytes:
         match work:
@@ -84,6 +85,7 @@ class _Records:
             case EraseBlocks():
                 with open_index(folder) as index:
                     index.erase(self._namespace)
+                    self.folder_bytes = index.nbytes
                 return bytes([True])
 
     def _find(self, folder: Folder, run: BlockRun) -> bytes:
@@ -113,6 +115,7 @@ class _Records:
                     folder.write(name, self._host.memory_of(record.group, record.host_id))
                     written.add(name)
             index.delete_unlisted(written)
+            self.folder_bytes = index.nbytes
         return bytes(name in written for name in records)
 
     def _names(self, run: BlockRun) -> Iterator[str]:

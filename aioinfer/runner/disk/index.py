@@ -74,6 +74,10 @@ class Index:
         self._connection = connection
         self._folder = folder
 
+    @property
+    def nbytes(self) -> int:
+        return self._totals()[0]
+
     def add(
         self, namespace: bytes, entries: list[Entry], demoted: Iterable[str], max_bytes: int
     ) -> set[str]:
