@@ -23,7 +23,8 @@ from aioinfer.errors import RequestError
 from aioinfer.http.local import LocalRoutes
 from aioinfer.library.keywords import to_config, to_options
 from aioinfer.library.stream import Stream
-from aioinfer.replicas.control import NamedTensors, PauseMode
+from aioinfer.replicas.control import PauseMode
+from aioinfer.replicas.updates import NamedTensors
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

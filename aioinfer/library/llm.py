@@ -51,7 +51,8 @@ from aioinfer.library.prompts import (
     tokenization_fields,
 )
 from aioinfer.library.templates import OtherTemplates
-from aioinfer.replicas.control import NamedTensors, PauseMode
+from aioinfer.replicas.control import PauseMode
+from aioinfer.replicas.updates import NamedTensors
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
