@@ -128,6 +128,8 @@ def test_the_library_keeps_its_names_and_signatures():
 def lost_routes(document):
     schemas = Schemas(released("schemas"), document["components"]["schemas"])
     for path, operations in released("routes").items():
+        if path == "/console.json":  # the release's docs call it the page's own, and not stable
+            continue
         for method, old in operations.items():
             if new := document["paths"].get(path, {}).get(method):
                 yield from schemas.lost_in_operation(old, new, f"{method} {path}")
