@@ -51,6 +51,7 @@ PARTS = (
     Part("families", "bench.gpu.families:run", 540, "one stream from each of the newer families"),
     Part("drafters", "bench.gpu.drafters:run", 180, "one stream with DFlash, DFlash2 and DSpark"),
     Part("invariance", "bench.gpu.invariance:run", 240, "--batch-invariant: its bits and its cost"),
+    Part("disk", "bench.gpu.disk:run", 180, "a context of 32k from the disk, after a restart"),
     Part("matrices", "bench.gpu.matrices:run", 120, "quantized and expert products against torch"),
     Part("kernels", "bench.gpu.kernels:run", 60, "norm, RoPE, SiLU and sampling against torch"),
     Part("recurrence", "bench.gpu.recurrence:run", 90, "DeltaNet and Mamba-2 against torch"),

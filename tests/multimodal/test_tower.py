@@ -42,7 +42,7 @@ class Steps:
             "block_size": 4,
         }
         limits = Limits(**sizes, blocks=4096, encoder_step_flops=SLICE)
-        self.scheduler = Scheduler(limits, KVCacheManager(limits, 0), lambda _: 0, Stats(), pace)
+        self.scheduler = Scheduler(limits, KVCacheManager(limits), lambda _: 0, Stats(), pace)
         self._arrivals = count()
 
     def add(self, flops=0, reply=1, is_whole=False, length=20):
