@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-COMMANDS = """adapters agents chaos cpu embeddings host images latency limits load neighbours
+COMMANDS = """adapters agents chaos cpu disk embeddings host images latency limits load neighbours
     peers ranks soak speculation speech structured updates"""
 
 
