@@ -179,7 +179,7 @@ class RunTransfers(RankCommand[int], frozen=True):
     transfers: Transfers | None
 
     def run(self, rank: RankContext) -> int:
-        runner = rank.model and rank.model.runner
+        runner = rank.model.runner if rank.model else None
         if runner is None or runner.host_cache is None:
             return 0
         if self.transfers is not None:
