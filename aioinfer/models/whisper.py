@@ -172,7 +172,7 @@ class _Encoder:
         frames = centered.unfold(0, _FFT_SAMPLES, HOP_SAMPLES)[:-1]
         spectra = torch.fft.rfft(frames * torch.hann_window(_FFT_SAMPLES, device=samples.device))
         power = spectra.real.square().addcmul_(spectra.imag, spectra.imag)
-        logs = (self._mel_filters @ power.T).clamp_(min=1e-10).log10_()
+        logs: Tensor = (self._mel_filters @ power.T).clamp_(min=1e-10).log10_()
         return (logs.clamp_(min=logs.max() - _DYNAMIC_RANGE) + 4) / 4
 
 

@@ -62,9 +62,8 @@ class ClipInputs:
         cached = torch.zeros(
             (ENCODER_CACHE_TOKENS, spec.hidden_size), dtype=self._model.dtype, device=device
         )
-        cached[: spec.encoder_tokens] = encoded = self._begin(
-            torch.zeros(1, device=device)
-        ).finish()
+        encoded = self._begin(torch.zeros(1, device=device)).finish()
+        cached[: len(encoded)] = encoded
         self._store(encoded, torch.zeros(len(encoded), dtype=torch.int64, device=device))
 
     def _begin(self, samples: Tensor) -> "_PausableEncoding":
@@ -82,7 +81,7 @@ class ClipInputs:
         table = kv_cache.block_tables[kv_cache.layers[self._model.cross_attentions[0].cache].group]
         positions = torch.arange(self._model.spec.encoder_tokens, device=self._device.id)
         size = self._block_size
-        return positions % size + table[row, positions // size] * size
+        return (table[row, positions // size] * size).add(positions % size).long()
 
 
 class _PausableEncoding:

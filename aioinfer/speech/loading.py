@@ -15,5 +15,5 @@ def recognizer_for(
     if checkpoint.whisper is not None:
         return WhisperRecognizer(checkpoint, tokenizer, max_length)
     if checkpoint.spec.transcribes:
-        return Qwen3AsrRecognizer(tokenizer, (chats.recipes or {}).get("audio"))
+        return Qwen3AsrRecognizer(tokenizer, chats.recipes.get("audio") if chats.recipes else None)
     return None

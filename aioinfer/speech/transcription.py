@@ -126,7 +126,7 @@ class Transcription:
         return job
 
     async def _transcribe(self, clip: Clip, job: _Job) -> list[Segment]:
-        segments = []
+        segments: list[Segment] = []
         while not clip.is_silent:
             reading = await self._best_reading(clip, job)
             if reading.is_silent:

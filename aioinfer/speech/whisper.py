@@ -59,6 +59,10 @@ class _Vocabulary:
         return self.no_timestamps + 1
 
 
+def _language_code(tokenizer: Tokenizer, token: int) -> str:
+    return tokenizer.decode([token]).strip("<|>")
+
+
 class WhisperRecognizer(Recognizer):
     has_timestamps = True
     keeps_language = True
@@ -74,8 +78,7 @@ class WhisperRecognizer(Recognizer):
         self._suppressed = dict.fromkeys(checkpoint.whisper.suppress_tokens, LOWEST_LOGPROB)
         self._max_context = max_length // 2 - 1
         self._language_ids = {
-            tokenizer.backend.id_to_token(id).strip("<|>"): id
-            for id in range(ids.start + 1, ids.translate)
+            _language_code(tokenizer, id): id for id in range(ids.start + 1, ids.translate)
         }
         self._is_multilingual = self.can_translate = checkpoint.whisper.is_multilingual
         codes = self._language_ids if self._is_multilingual else ["en"]
@@ -155,9 +158,9 @@ class _WhisperReading(Reading):
         ids = self._ids
         if delta.is_first:
             self.no_speech_prob = math.exp(delta.logprobs[0].top_logprobs[0])
-            is_language = ids.start < delta.tokens[0] < ids.translate
-            spelled = self._tokenizer.backend.id_to_token(delta.tokens[0]) if is_language else "en"
-            self.language = spelled.strip("<|>")
+            first = delta.tokens[0]
+            is_language = ids.start < first < ids.translate
+            self.language = _language_code(self._tokenizer, first) if is_language else "en"
         self.tokens += delta.tokens[self._header_left :]
         self.logprobs += (each.logprob for each in delta.logprobs[self._header_left :])
         self._header_left = max(0, self._header_left - len(delta.tokens))

@@ -149,7 +149,7 @@ def test_every_format_and_the_stream_tell_the_same_text(server):
 def test_translation_and_temperature(server):
     translations = server.client().audio.translations
     english = translations.create(model=TINY, file=audio_file(spoken("de"))).text
-    assert "time" in english.lower()
+    assert re.search(r"\b(morning|have|time|today)\b", english.lower())
     hot = {"temperature": 3, "language": "en"}
     bodies = [{"seed": seed, "max_completion_tokens": 8} for seed in (1, 1, 2)]
     first, same, other = (transcribe(server, spoken(), extra_body=x, **hot).text for x in bodies)

@@ -7,6 +7,7 @@ import msgspec
 from aiohttp import hdrs, web
 from msgspec import Meta
 
+from aioinfer.api.fields import invalid_field
 from aioinfer.api.options import (
     CountOrAll,
     Fraction,
@@ -20,7 +21,6 @@ from aioinfer.app.assembly import Model
 from aioinfer.engine.request import Request
 from aioinfer.errors import RequestError
 from aioinfer.http.audio.form import form_parts
-from aioinfer.http.core.body import invalid_field
 from aioinfer.speech.recognizer import Options, Recognizer
 
 _MAX_FIELD_BYTES = 64 << 10
