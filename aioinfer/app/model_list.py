@@ -1,11 +1,12 @@
 """The rules for a server with several models. Flag parsing imports this, so it stays light."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from msgspec.structs import replace
 
 from aioinfer.config.server import Config
-from aioinfer.errors import ConfigError
+from aioinfer.errors import AioinferError, ConfigError
 
 _OWN_FIELDS = """
     served_model_name revision tokenizer tokenizer_revision chat_template hf_overrides
@@ -26,6 +27,16 @@ def defaults_for_new_models(config: Config) -> Config:
     blank = Config()
     own = {name: getattr(blank, name) for name in _OWN_FIELDS.split()}
     return replace(config, trust_remote_code=False, **own)
+
+
+@contextmanager
+def naming(config: Config) -> Iterator[None]:
+    """Say which model an error is about. The error keeps its kind, and so its exit status."""
+    try:
+        yield
+    except AioinferError as error:
+        error.args = (f"{config.model_names[0]}: {error}",)
+        raise
 
 
 def check_defaults(config: Config) -> None:

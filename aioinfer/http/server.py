@@ -30,7 +30,6 @@ from aioinfer.http.gate import Gate
 from aioinfer.http.messages import output as messages
 from aioinfer.http.metrics import Metrics
 from aioinfer.http.model_choice import choose_model
-from aioinfer.http.models import list_models, retrieve_model
 from aioinfer.http.origins import Origins
 from aioinfer.http.reference import Reference
 from aioinfer.http.routes import Route, all_routes
@@ -180,7 +179,7 @@ class Server:
             return await route.handler(exchange)
         await self.gate.enter()
         catalog = self._catalog
-        if route.needs == "catalog" or route.handler in (list_models, retrieve_model):
+        if route.needs == "catalog":
             if route.body is None:
                 return await route.handler(exchange, catalog)
             async with self._receive(exchange, route) as body:

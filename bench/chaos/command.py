@@ -6,6 +6,10 @@ broken. The seed fixes each round's layout, faults and requests, but not the mac
 
 With --restarts N, servers run with --max-restarts instead, one for each kind of model and layout.
 Their workers are killed or frozen N times in all, and no request may be lost or changed.
+
+With --models N, a server holds several models, at -tp 1 and at -tp 2. It meets N events: models
+are replaced, added and removed, loads fail, and a device's process is killed or frozen. Meanwhile
+two on-demand models take turns. Again no request may be lost or changed.
 """
 
 import argparse
@@ -22,6 +26,7 @@ from pathlib import Path
 import uvloop
 
 from bench import flags
+from bench.chaos import many_models
 from bench.chaos.faults import Fault, draw_plan
 from bench.chaos.models import KINDS
 from bench.chaos.questions import prepare
@@ -38,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with tempfile.TemporaryDirectory() as folder:
             play = _play_restarts if args.restarts else _play_rounds
+            play = _play_models if args.models else play
             tables = uvloop.run(play(args, Path(folder)))
     except ServerError as error:
         print(error, file=sys.stderr)
@@ -66,6 +72,17 @@ async def _play_restarts(args: argparse.Namespace, folder: Path) -> dict[str, li
         return row
 
     return {"restarts": await asyncio.gather(*map(play, lives))}
+
+
+async def _play_models(args: argparse.Namespace, folder: Path) -> dict[str, list[Row]]:
+    deadlines = Deadlines(args.step_timeout, args.slack)
+    questions = await many_models.prepare_two(folder)
+    events = math.ceil(args.models / 2)
+    lives = [
+        many_models.Life(folder, questions, tp_size, deadlines, events, args.seed)
+        for tp_size in (1, 2)
+    ]
+    return {"models": [await life.play() for life in lives]}
 
 
 async def _play_rounds(args: argparse.Namespace, folder: Path) -> dict[str, list[Row]]:
@@ -162,6 +179,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="recover from N faults instead",
     )
+    add("--models", type=flags.count, metavar="N", help="N events among several models instead")
     add("--kinds", nargs="+", choices=KINDS, default=[*KINDS], help="for --restarts; default: all")
     add("--jobs", type=flags.count, default=1, help=f"rounds that run at once; {default}")
     add("--step-timeout", type=flags.positive, default=10, help=f"a start gets twice; {default}")

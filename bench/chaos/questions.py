@@ -33,7 +33,7 @@ from bench.models import TOY
 from bench.server import serve
 
 _NEWLINE = "198"
-_TEMPLATE = (
+TEMPLATE = (
     "{% for message in messages %}{% if message.content is string %}{{ message.content }}{% else %}"
     "{% for part in message.content %}{{ part.text if part.type == 'text' else '"
     + "".join(IMAGE_MARKS)
@@ -101,7 +101,7 @@ def flags_for(folder: Path) -> list[str]:
     """What the undisturbed server and the disturbed ones have in common."""
     return [
         *("--device=cpu", "--dtype=float32", "--max-model-len=124", f"--served-model-name={BASE}"),
-        *(f"--chat-template={_TEMPLATE}", "--lora-modules"),
+        *(f"--chat-template={TEMPLATE}", "--lora-modules"),
         *(f"{name}={folder / name}" for name in ADAPTERS),
     ]
 

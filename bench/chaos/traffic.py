@@ -80,7 +80,8 @@ class Traffic:
                 await self._send("bad body", "/v1/completions", body, _has_status(400))
             else:
                 name = draw.choice([BASE, BASE, *ADAPTERS, _CHANGING])
-                await self._ask(draw, name, ADAPTERS if name == _CHANGING else [name])
+                is_changing = name == _CHANGING
+                await self._ask(draw, name, ADAPTERS if is_changing else [name], is_changing)
 
     async def _change_adapters(self, draw: random.Random) -> None:
         """Only this client knows which weights the name stands for, so only it can insist."""
@@ -94,14 +95,16 @@ class Traffic:
                     unload = orjson.dumps(name)
                     await self._send("unload", "/v1/unload_lora_adapter", unload, _has_status(200))
 
-    async def _ask(self, draw: random.Random, name: str, weights: Sequence[str]) -> None:
+    async def _ask(
+        self, draw: random.Random, name: str, weights: Sequence[str], may_be_absent: bool = False
+    ) -> None:
         question = draw.choice(self._questions)
         streams = question.kind not in ("embedding", "not finite") and draw.random() < 0.6
         body = question.body | {"model": name} | ({"stream": True} if streams else {})
 
         def judge(status: int, reply: bytes) -> bool:
             if status != question.status:
-                return status == 404 and len(weights) > 1  # the adapter is unloaded just now
+                return status == 404 and may_be_absent  # the adapter is unloaded just now
             answer = Answer()
             for event in _events(reply):
                 answer.add(event)

@@ -43,6 +43,15 @@ def test_a_short_run_with_restarts(tmp_path):
     assert all(each["answered"] >= 60 for each in lives)
 
 
+def test_a_short_run_with_several_models(tmp_path):
+    flags = f"--models 10 --step-timeout 60 --output {tmp_path}/out.json".split()
+    subprocess.run([sys.executable, "-m", "bench.chaos", *flags], cwd=ROOT, check=True)
+    lives = json.loads((tmp_path / "out.json").read_text())["models"]
+    assert [life["name"] for life in lives] == ["-tp 1", "-tp 2"]
+    for figures in (life["figures"] for life in lives):
+        assert (figures["swaps"], figures["kills"], figures["failed_loads"]) == (2, 2, 1)
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chaos")

@@ -9,14 +9,37 @@ import openai
 import psutil
 import pytest
 
+from tests.lifecycle.faults import _Gate
 from tests.models.lora.making import make_adapter
 from tests.multi_model.conftest import LENGTH, delete, put, report, serve
 from tests.reference import greedy
 from tests.servers import Server, wait_for
 
 
+class LoadGate(_Gate):
+    """Keeps a load making progress without ever ending."""
+
+    def __init__(self, folder):
+        code = f"""
+            from aioinfer.runner.startup import Startup
+            @before(Startup, "_load_model")
+            def _(startup, *_):
+                if os.path.exists(file := {str(folder / "gate")!r}):
+                    say("held in its load")
+                while os.path.exists(file):
+                    startup.progress.tick()
+                    time.sleep(0.01)
+        """
+        super().__init__(folder, code)
+
+
 @pytest.fixture(scope="module")
-def server(known, truncated, tmp_path_factory):
+def gate(tmp_path_factory):
+    return LoadGate(tmp_path_factory.mktemp("gate"))
+
+
+@pytest.fixture(scope="module")
+def server(known, truncated, gate, tmp_path_factory):
     models = {
         "a": known[0].folder,
         "b": (known[1].folder, {"allow-runtime-lora": True}),
@@ -27,7 +50,7 @@ def server(known, truncated, tmp_path_factory):
         "missing": ("/no/such/folder", {"on-demand": True}),
     }
     folder = tmp_path_factory.mktemp("config")
-    with serve(folder, models, **{"allow-runtime-models": True}) as server:
+    with serve(folder, models, gate.env, **{"allow-runtime-models": True}) as server:
         yield server.ready()
 
 
@@ -41,6 +64,25 @@ def test_each_model_answers_for_itself_from_one_process(server, known):
     assert server.descendants() == []
     assert server.metric("vllm:generation_tokens_total", model_name="b") >= 8 * LENGTH
     assert "[b] Loaded in" in server.log
+
+
+def test_a_flooded_model_does_not_starve_its_neighbour(server, known):
+    flood = {"model": "a", "prompt": "x", "n": 64, "max_tokens": 4000, "ignore_eos": True}
+    with server.open("/v1/completions", flood | {"stream": True}) as response:
+        response.readline()
+        known[1].check(server, "b")
+        assert server.metric("vllm:num_requests_running", model_name="a")
+
+
+def test_a_model_answers_while_another_is_loading_on_its_device(server, known, gate):
+    with ThreadPoolExecutor(1) as pool:
+        with gate.closed():
+            adding = pool.submit(put, server, "slow", {"model": str(known[1].folder)})
+            server.await_log("held in its load")
+            known[0].check(server, "a")
+            assert not adding.done()
+        assert adding.result()[0] == 200
+    assert delete(server, "slow")[0] == 200
 
 
 def test_a_request_without_a_model_goes_to_the_one_made_for_its_task(server):

@@ -5,8 +5,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,7 +14,7 @@ from msgspec.structs import replace
 from aioinfer.actors.shared.devices import SharedDevices
 from aioinfer.actors.threads import in_daemon
 from aioinfer.app.catalog import Catalog, ServedModel
-from aioinfer.app.model_list import check_models, defaults_for_new_models
+from aioinfer.app.model_list import check_models, defaults_for_new_models, naming
 from aioinfer.app.multi_model.arbiter import arbitrate
 from aioinfer.app.multi_model.managed import ManagedModel
 from aioinfer.app.multi_model.placement import Demand, Machine, Placement, place
@@ -86,7 +85,7 @@ class MultiModel(Catalog):
             model = self._new_model(config, None)
             self._listed.append(model)
             try:
-                with _naming(config):
+                with naming(config):
                     demands.append(await self._survey(config))
             except AioinferError as error:
                 if not config.on_demand:
@@ -174,7 +173,7 @@ class MultiModel(Catalog):
 
     async def _load_at_start(self, model: ManagedModel) -> None:
         if not model.config.on_demand:
-            with _naming(model.config):
+            with naming(model.config):
                 async with model.use(is_patient=True):
                     model.is_resident = True
 
@@ -229,6 +228,8 @@ class MultiModel(Catalog):
         if old is None or config.model != before.model:
             defaults = replace(defaults_for_new_models(before), served_model_name=names)
             config = self._read_flags(defaults, flags)
+        if config.revision != before.revision:  # anyone can propose a revision on the Hub
+            config = replace(config, trust_remote_code=False)
         if name not in config.model_names:
             raise ConfigError(f"`served-model-name` must include {name!r}, which the path names.")
         self._check_names(config, old)
@@ -282,15 +283,6 @@ class MultiModel(Catalog):
         task = self._change = asyncio.create_task(run())
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return await asyncio.shield(task)
-
-
-@contextmanager
-def _naming(config: Config) -> Iterator[None]:
-    """Say which model an error is about. The error's kind decides the exit status, and stays."""
-    try:
-        yield
-    except AioinferError as error:
-        raise type(error)(f"{config.model_names[0]}: {error}") from None
 
 
 def _is_gone(model: ManagedModel) -> bool:

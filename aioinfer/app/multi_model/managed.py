@@ -15,8 +15,8 @@ from typing import Literal
 
 from aioinfer.app.assembly import App, Model, Task
 from aioinfer.app.catalog import AdapterCard, ServedModel, adapter_cards
+from aioinfer.app.multi_model.held_requests import HeldRequests
 from aioinfer.app.multi_model.placement import Memory, Placement
-from aioinfer.base.fairness import CLIENT, Shares
 from aioinfer.base.log_context import MODEL_NAME
 from aioinfer.checkpoint.files import expand
 from aioinfer.config.server import Config
@@ -37,7 +37,6 @@ log = logging.getLogger(__name__)
 State = Literal["unloaded", "asleep", "awake"]
 Move = Literal["planning", "loading", "waking", "sleeping", "unloading"]
 
-MAX_HELD_REQUESTS = 1024
 MAX_RETRY_DELAY = 60.0
 """Seconds. A model that has been well for as long has its earlier failures forgiven."""
 _MAX_REPEATED_LOADS = 3  # after a rank has failed during a load, and within --max-restarts
@@ -81,13 +80,13 @@ class ManagedModel(ServedModel):
         self._sharing = sharing
         self._plan = plan
         self._on_change = on_change
-        self._waiters: dict[asyncio.Future[ManagedModel], float] = {}
-        """The held requests, with their times of arrival."""
-        self._held = Shares(MAX_HELD_REQUESTS)
+        self._held = HeldRequests(on_change, ManagedModel._release)
         self._failures_in_a_row = 0
         self._task: asyncio.Task[None] | None = None
         self._max_length = 0
-        self._adapters = {name: AdapterCard(at, self.created) for name, at in _stored(config)}
+        self._adapters = {
+            name: AdapterCard(source, self.created) for name, source in _stored(config).items()
+        }
 
     @property
     def name(self) -> str:
@@ -120,7 +119,7 @@ class ManagedModel(ServedModel):
     @property
     def wanted_since(self) -> float:
         """When the oldest held request came, or infinity if none is held."""
-        return next((at for waiter, at in self._waiters.items() if not waiter.done()), math.inf)
+        return self._held.since
 
     @property
     def has_held_requests(self) -> bool:
@@ -162,7 +161,7 @@ class ManagedModel(ServedModel):
             self._status(health),
             list(self.placement.devices if self.placement else ()),
             (health and health.problem) or (str(self.error) if self.error else None),
-            sum(not waiter.done() for waiter in self._waiters),
+            len(self._held),
             **(self.counts + Counter(restarts=health.restarts if health else 0)),
         )
 
@@ -186,16 +185,13 @@ class ManagedModel(ServedModel):
         """Opening lets all held requests in at once, so that a wake always serves them."""
         self.is_open = is_open
         if is_open:
-            for waiter in self._take_waiters():
-                waiter.set_result(self._admit())
+            self._held.admit_all(self._admit)
 
     def refuse_held_requests(self, error: AioinferError) -> None:
-        for waiter in self._take_waiters():
-            waiter.set_exception(error)
+        self._held.refuse_all(error)
 
     def hand_over_to(self, successor: "ManagedModel") -> None:
-        successor._waiters |= self._waiters
-        self._waiters = {}
+        self._held.move_to(successor._held)
         successor.counts += self.counts
 
     def rouse(self) -> None:
@@ -238,39 +234,21 @@ class ManagedModel(ServedModel):
 
     async def _wait(self, is_patient: bool) -> "ManagedModel":
         """Return the model that has let the request in: this one, or its successor."""
-        client = CLIENT.get().name
         if self.is_refusing and time.monotonic() < self.retry_at and self.successor is None:
             raise self._refusal()
-        if not self._held.has_room(client):
-            raise OverloadedError(f"{self._held.total} requests wait for this model already.")
-        waiter: asyncio.Future[ManagedModel] = asyncio.Future()
-        self._waiters[waiter] = time.monotonic()
         timeout = None if is_patient else self.config.on_demand_timeout
         try:
-            with self._held.hold(client):
-                self._on_change()
-                await asyncio.wait([waiter], timeout=timeout)
-        except asyncio.CancelledError:
-            if waiter.done() and waiter.exception() is None:
-                waiter.result()._release()
-            raise
-        finally:
-            self._waiters.pop(waiter, None)
-            if waiter.cancel():
-                self._on_change()
-        if waiter.cancelled():
+            server = await self._held.wait(timeout)
+        except AioinferError as error:
+            if is_patient or isinstance(error, OverloadedError):
+                raise
+            raise self._refusal(error) from None
+        if server is None:
             raise UnavailableError(
                 f"The model {self.name!r} was not ready within {timeout:g} s "
                 f"(--on-demand-timeout). Its status is `{self.report().status}`. Try again."
             )
-        if isinstance(error := waiter.exception(), AioinferError) and not is_patient:
-            raise self._refusal(error)
-        return waiter.result()
-
-    def _take_waiters(self) -> list[asyncio.Future["ManagedModel"]]:
-        waiters = [waiter for waiter in self._waiters if not waiter.done()]
-        self._waiters = {}
-        return waiters
+        return server
 
     def _refusal(self, error: AioinferError | None = None) -> UnavailableError:
         return UnavailableError(f"The model {self.name!r} is not available. {error or self.error}")
@@ -371,10 +349,10 @@ class ManagedModel(ServedModel):
             self.refuse_held_requests(error)
 
 
-def _stored(config: Config) -> list[tuple[str, str]]:
+def _stored(config: Config) -> dict[str, str]:
     """The adapters that a load will bring. A bad state file is reported by that load."""
     sources = config.adapter_sources
     if config.lora_state:
         with suppress(ConfigError):
             sources |= read_state(expand(config.lora_state))
-    return [*sources.items()]
+    return sources

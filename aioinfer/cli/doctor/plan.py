@@ -2,6 +2,7 @@
 
 from functools import cached_property, partial
 
+from aioinfer.app.model_list import naming
 from aioinfer.app.multi_model.placement import Demand, Machine, Placement, place, pool_name, total
 from aioinfer.app.multi_model.survey import cache_share, survey_machine, survey_model
 from aioinfer.base.progress import Progress
@@ -9,7 +10,6 @@ from aioinfer.base.units import gib
 from aioinfer.checkpoint.files import expand
 from aioinfer.cli.doctor.findings import Finding
 from aioinfer.config.server import Config
-from aioinfer.errors import AioinferError
 from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.loader.vision import with_vision_fallback
 from aioinfer.text.loading import load_tokenizer
@@ -29,18 +29,15 @@ class PlanChecks:
         return survey_machine(self._config)
 
     def model(self, config: Config) -> Finding:
-        name = config.model_names[0]
-        try:
+        with naming(config):
             demand = survey_model(config, self._config, self._machine, self._progress)
             checkpoint = find_checkpoint(config, self._progress)
             load_tokenizer(config, checkpoint.tokenizer_folder, checkpoint.spec.vocab_size)
             if expand(config.model).is_dir():  # for a folder, this only reads headers
                 find = partial(find_weights, config, progress=self._progress)
                 with_vision_fallback(checkpoint, find)
-        except AioinferError as error:
-            raise type(error)(f"{name}: {error}") from None
         self._demands.append(demand)
-        return Finding("ok", f"{name} is readable, and can {', '.join(demand.tasks)}.")
+        return Finding("ok", f"{demand.name} is readable, and can {', '.join(demand.tasks)}.")
 
     def plan(self) -> Finding:
         if not self._demands:
