@@ -45,6 +45,7 @@ PARTS = (
     Part(
         "serve", "bench.gpu.serve:run", 270, "Llama-3.1-8B's shape over HTTP, with random weights"
     ),
+    Part("waking", "bench.gpu.waking:run", 360, "a wake against a cold start, and swaps' memory"),
     Part("ceilings", "bench.gpu.ceilings:run", 40, "copy bandwidth and matmul rate"),
     Part("attention", "bench.gpu.attention:run", 90, "paged attention against SDPA"),
     Part("formats", "bench.gpu.formats:run", 240, "one stream in FP8, in 4 bits and from experts"),

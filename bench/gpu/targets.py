@@ -74,6 +74,7 @@ _TARGETS = (
         _Target("families", name, "ceiling_percent", "% of the bandwidth's limit", share)
         for name, share in _BANDWIDTH_PERCENT.items()
     ),
+    _Target("waking", "wake", "share_of_cold_start", "share of a cold start", 0.2, at_most=True),
     _Target("invariance", "speed*", "cost_percent", "% more time", 25, at_most=True),
     _Target("matrices", "resident*", "excess_percent", "% over the checkpoint", 5, at_most=True),
 )
