@@ -100,6 +100,8 @@ class Heartbeat(Message, frozen=True):
     """Whether that work is blocked on other ranks."""
     steps: int = 0
     step_seconds: float = 0
+    sizes: tuple[int, int] = (0, 0)
+    """The bytes of the rank's weights and of its KV cache, while the model is awake."""
 
 
 class Failed(Message, frozen=True):

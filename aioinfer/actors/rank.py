@@ -91,12 +91,19 @@ class Rank:
         if self._opened:
             self._free()
 
+    def release_at_exit(self, within: float) -> None:
+        """Like `release`, but start no thread. A stuck device thread keeps what it holds."""
+        self._thread.join(within)
+        if self._opened and not self._thread.is_alive():
+            self._free()
+
     def heartbeat(self) -> protocol.Heartbeat:
         progress = self._progress
         ticks = progress.ticks + len(sys.modules)  # a slow import is progress too
         busy = self._sent > self._done
+        sizes = getattr(self._model, "sizes", (0, 0))  # one read, as the device thread may drop it
         return protocol.Heartbeat(
-            progress.phase, ticks, busy, progress.waiting, self._steps, self._step_seconds
+            progress.phase, ticks, busy, progress.waiting, self._steps, self._step_seconds, sizes
         )
 
     def _enqueue(self, work: protocol.Work) -> None:
@@ -185,7 +192,7 @@ class Rank:
 
     def _step(self, step: Step) -> None:
         """Launch this step first, so that the device works while the engine reads the last one."""
-        runner = self._model and self._model.runner
+        runner = self._model.runner if self._model else None
         assert runner is not None
         runner.forward(step, self._arena.read)
         if self._device.is_gpu and self._on_launch is not None:

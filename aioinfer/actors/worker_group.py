@@ -114,7 +114,12 @@ class WorkerGroup(RankGroup):
             os.environ.pop(name, None)
         if self._guest and self._own is not None:
             try:
-                await asyncio.wait_for(in_daemon(self._own.release), _RELEASE_WAIT)
+                releasing = in_daemon(self._own.release)
+            except RuntimeError:  # an `LLM` closes at exit, when Python 3.12 starts no thread
+                self._own.release_at_exit(_RELEASE_WAIT)
+                return
+            try:
+                await asyncio.wait_for(releasing, _RELEASE_WAIT)
             except TimeoutError:
                 log.warning("The device's thread is stuck, and keeps what it holds until exit.")
                 return

@@ -1,8 +1,10 @@
 """Puts a checkpoint, its ranks and the engine together. A fault is raised, and never exits."""
 
+import asyncio
 import logging
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
@@ -16,7 +18,7 @@ from aioinfer.engine.client import EngineClient
 from aioinfer.engine.lora import AdapterChanges
 from aioinfer.engine.structured_outputs import StructuredOutputs
 from aioinfer.engine.vectors import Vectors
-from aioinfer.errors import ConfigError, typed
+from aioinfer.errors import AioinferError, ConfigError, typed
 from aioinfer.loader import Checkpoint
 from aioinfer.machine.capability import old_gpu_notice
 from aioinfer.multimodal.loading import recipe_for_checkpoint
@@ -28,6 +30,7 @@ from aioinfer.replicas.prompter import RoutedPrompter
 from aioinfer.replicas.sharing import Sharing
 from aioinfer.replicas.state import ReplicaState
 from aioinfer.replicas.supervisor import Supervisor
+from aioinfer.runner.disk.folder import check_folder
 from aioinfer.specs.messages import Limits
 from aioinfer.speech.loading import recognizer_for
 from aioinfer.speech.recognizer import Recognizer
@@ -127,6 +130,12 @@ class App:
         well: Status = "draining" if draining else "ready" if self.model else "starting"
         return health_of(self.states(), well, can_heal)
 
+    async def save_kv_cache(self, seconds: float) -> None:
+        """Call this before a clean stop. It takes at most so long, and never fails."""
+        if self.model is not None:
+            with suppress(AioinferError, TimeoutError):
+                await asyncio.wait_for(self.model.control.save_kv_cache(seconds), seconds)
+
     async def close(self) -> None:
         self._closing.set()
         if self.model is not None:
@@ -139,6 +148,8 @@ class App:
         config = self.config
         threading.Thread(target=read_ahead, args=[config, self._closing], daemon=True).start()
         await self._supervisor.open()
+        if (folder := config.kv_offloading_dir) and config.offloads:
+            await self.leader.in_thread(lambda: check_folder(folder))
         lifecycle = self._core.lifecycle
         if notice := old_gpu_notice(lifecycle.capability):
             log.warning(notice)
@@ -190,6 +201,8 @@ def _log_sizes(config: Config, checkpoint: Checkpoint, limits: Limits, device: s
     cache = f"a KV cache of {tokens:,} tokens{kind}" if tokens else "no KV cache"
     if limits.host_pages:
         cache += f", and {tokens * limits.host_pages // limits.blocks:,} in host memory"
+    if limits.has_disk:
+        cache += f", with {config.kv_offloading_dir_size:g} GiB in {config.kv_offloading_dir}"
     replicas = f"{config.data_parallel_size} replicas of " if config.data_parallel_size > 1 else ""
     log.info("%s%d x %s, with %s", replicas, config.world_size, device, cache)
     if config.max_model_len is None:

@@ -11,6 +11,7 @@ from aioinfer.base.fairness import CLIENT
 from aioinfer.config.server import Config
 from aioinfer.errors import AioinferError, NotFoundError, RequestError
 from aioinfer.replicas.health import Health, ModelHealth
+from aioinfer.specs.media import Modality
 
 
 class AdapterCard(NamedTuple):
@@ -38,6 +39,11 @@ class ServedModel(ABC):
     @property
     @abstractmethod
     def max_length(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def modalities(self) -> frozenset[Modality]:
+        """The kinds of media that a chat may hold."""
 
     @property
     @abstractmethod
@@ -172,6 +178,10 @@ class SingleModel(Catalog, ServedModel):
     @property
     def max_length(self) -> int:
         return self._model.engine.limits.max_length
+
+    @property
+    def modalities(self) -> frozenset[Modality]:
+        return self._model.chats.modalities
 
     @property
     def adapters(self) -> Mapping[str, AdapterCard]:

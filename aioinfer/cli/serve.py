@@ -126,6 +126,9 @@ class _Run:
         deadline = time.monotonic() + timeout
         for _ in range(signals):
             if await self._unless_stopped(self._server.drain(), deadline - time.monotonic()):
+                seconds = deadline - time.monotonic()
+                saves = [app.save_kv_cache(seconds) for app in self._catalog.apps]
+                await self._unless_stopped(asyncio.gather(*saves))
                 return
         log.warning("Ending the requests that are still running")
 

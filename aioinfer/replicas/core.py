@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from aioinfer.actors.disk import RankDisks
 from aioinfer.actors.leader import Leader
 from aioinfer.actors.lifecycle import Lifecycle
 from aioinfer.base.progress import Progress
@@ -109,6 +110,8 @@ class EngineCore:
         engine = Engine(
             config, checkpoint, tokenizer, leader, adapters, limits, device.is_gpu, self._turns
         )
+        if limits.has_disk:
+            engine.add_disk(config, checkpoint, RankDisks(leader))
         leader.listener = engine
         leader.fault.add_done_callback(lambda fault: engine.fail(fault.result()))
         grammars = Grammars(tokenizer, tokenizer.formats, spec.vocab_size, engine.eos_ids)

@@ -7,7 +7,8 @@ from aioinfer.config.server import Config
 
 _HOSTS_OWN = """
     model download_dir tokenizer chat_template generation_config lora_modules
-    gpu_memory_utilization kv_cache_memory_bytes kv_offloading_size max_cpu_loras"""
+    gpu_memory_utilization kv_cache_memory_bytes kv_offloading_size max_cpu_loras
+    kv_offloading_dir kv_offloading_dir_size kv_transfer_config"""
 """Folders and amounts of memory, which may differ from host to host."""
 
 

@@ -26,7 +26,7 @@ from aioinfer.errors import (
 )
 from aioinfer.loader import Checkpoint
 from aioinfer.loader.find import pinned
-from aioinfer.replicas.commands import CallRanks, Recover
+from aioinfer.replicas.commands import Recover, call_every_rank
 from aioinfer.replicas.control import Control
 from aioinfer.replicas.core import EngineCore, Loaded
 from aioinfer.replicas.identity import check_same, check_same_copy
@@ -86,14 +86,7 @@ class Supervisor:
         return loaded, engine
 
     async def call_ranks(self, command: RankCommand[T]) -> list[T]:
-        """Run a command on every rank of every replica. The answers are in the ranks' order.
-
-        Raises `UnavailableError` if a replica is restarting, or fails before it has answered.
-        """
-        if down := [replica.index for replica in self.replicas if not replica.is_ready]:
-            raise UnavailableError(f"Replica {down[0]} is not ready.")
-        answers = await asyncio.gather(*(each.call(CallRanks(command)) for each in self.replicas))
-        return [command.decode_answer(answer) for of_replica in answers for answer in of_replica]
+        return await call_every_rank(self.replicas, command)
 
     async def refresh(self) -> None:
         """Bring the other replicas' states up to date."""

@@ -24,6 +24,7 @@ def facts_of(config: Config) -> dict[str, str]:
     values = {f"--{name.replace('_', '-')}": getattr(config, name) for name in _FLAGS.split()}
     values["the number of adapter slots"] = config.adapter_slots
     values["whether the KV cache is offloaded"] = config.offloads
+    values["whether --kv-offloading-dir is set"] = bool(config.kv_offloading_dir)
     values["whether --kv-cache-memory-bytes is set"] = config.kv_cache_memory_bytes is not None
     versions = {"aioinfer's version": __version__, "torch's version": version("torch")}
     return versions | {name: _text(value) for name, value in values.items()}

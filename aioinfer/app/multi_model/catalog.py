@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from aioinfer.app.multi_model.managed import ManagedModel
 from aioinfer.app.multi_model.placement import Demand, Machine, Placement, place
 from aioinfer.app.multi_model.survey import cache_share, survey_machine, survey_model
 from aioinfer.base.bar import avoid_resource_tracker
+from aioinfer.base.exclusive import ExclusiveChanges
 from aioinfer.base.progress import Progress
 from aioinfer.config.server import Config
 from aioinfer.errors import AioinferError, ConfigError, NotFoundError, UnavailableError
@@ -60,8 +61,7 @@ class MultiModel(Catalog):
         self._is_ready = False
         self._is_closed = False
         self._timer: asyncio.TimerHandle | None = None
-        self._changes = asyncio.Lock()
-        self._change: asyncio.Task[Any] | None = None
+        self._changes = ExclusiveChanges()
 
     @property
     def models(self) -> Sequence[ServedModel]:
@@ -106,7 +106,7 @@ class MultiModel(Catalog):
         self._is_ready = True
 
     async def put(self, name: str, flags: Mapping[str, Any]) -> ServedModel:
-        return await self._exclusively(partial(self._put, name, flags))
+        return await self._changes.run(partial(self._put, name, flags))
 
     async def remove(self, name: str) -> None:
         async def change() -> None:
@@ -118,7 +118,7 @@ class MultiModel(Catalog):
             self._retire(model)
             log.info("Removed the model %r", model.name)
 
-        await self._exclusively(change)
+        await self._changes.run(change)
 
     def health(self, draining: bool = False) -> Health:
         """The server is ready while any resident model is, so that one cannot take out the rest."""
@@ -269,20 +269,6 @@ class MultiModel(Catalog):
         finally:
             result.cancel()
         return result.result()
-
-    async def _exclusively(self, change: Callable[[], Awaitable[T]]) -> T:
-        """Run one change at a time. A change that has begun finishes even if its client leaves."""
-
-        async def run() -> T:
-            try:
-                return await change()
-            finally:
-                self._changes.release()
-
-        await self._changes.acquire()
-        task = self._change = asyncio.create_task(run())
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return await asyncio.shield(task)
 
 
 def _is_gone(model: ManagedModel) -> bool:

@@ -31,6 +31,7 @@ from aioinfer.errors import (
 )
 from aioinfer.replicas.health import Health, ModelHealth, ModelStatus
 from aioinfer.replicas.sharing import Sharing
+from aioinfer.specs.media import Modality
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +101,12 @@ class ManagedModel(ServedModel):
     def max_length(self) -> int:
         """Until the model has been loaded once, its cache may prove too small for this length."""
         return self._max_length or (self.placement.demand.max_length if self.placement else 0)
+
+    @property
+    def modalities(self) -> frozenset[Modality]:
+        if self._model is not None:
+            return self._model.chats.modalities
+        return self.placement.demand.modalities if self.placement else frozenset()
 
     @property
     def adapters(self) -> dict[str, AdapterCard]:
@@ -305,6 +312,8 @@ class ManagedModel(ServedModel):
         assert self.app is not None
         if self.has_faulted:
             raise self.app.leader.fault.result()
+        if self.state == "awake":
+            await self.app.save_kv_cache(self.config.shutdown_timeout)
         await self._close_app()
         log.info("Unloaded")
 

@@ -15,6 +15,7 @@ from aioinfer.app.assembly import Task
 from aioinfer.base.units import gib
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError
+from aioinfer.specs.media import Modality
 
 HOST = -1
 """The pool of host memory. Every other pool has its GPU's number."""
@@ -52,6 +53,7 @@ class Demand:
     """The tables and the offloaded KV cache of all ranks."""
     tasks: tuple[Task, ...] = ()
     max_length: int = 0
+    modalities: frozenset[Modality] = frozenset()
 
     @property
     def name(self) -> str:

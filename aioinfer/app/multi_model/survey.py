@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from typing import get_args
 
 import psutil
 
@@ -14,6 +15,7 @@ from aioinfer.loader.find import find_checkpoint, pinned
 from aioinfer.loader.memory import CPU_CACHE_BYTES
 from aioinfer.machine import nvidia
 from aioinfer.machine.capability import for_capability
+from aioinfer.specs.media import Modality
 
 _SLEEPERS_SHARE = 0.5  # of the host's available memory, for the weights of sleeping GPU models
 _MIN_LENGTH = 4096  # tokens of KV cache that a model without --max-model-len is sure to get
@@ -76,6 +78,7 @@ def survey_model(config: Config, server: Config, machine: Machine, progress: Pro
         min_cache = max_cache = max(min_cache, own - footprint.weights - working)
 
     offloaded = int(config.kv_offloading_size * GIB) * config.data_parallel_size
+    processors = checkpoint.image_processor if spec.vision else None
     return Demand(
         pinned(config, checkpoint),
         footprint.weights,
@@ -86,4 +89,5 @@ def survey_model(config: Config, server: Config, machine: Machine, progress: Pro
         footprint.host_tables + offloaded,
         tasks_of(checkpoint, bool(checkpoint.pooler.answers)),
         footprint.max_length,
+        frozenset(x for x in get_args(Modality) if getattr(processors, x, None) is not None),
     )
