@@ -62,6 +62,8 @@ class Stats(Struct, array_like=True):
     disk_written_blocks: int = 0
     disk_read_blocks: int = 0
     disk_errors: int = 0
+    disk_bytes: int | None = None
+    """The size of the disk tier's folder after the latest write, or None before the first."""
     non_finite_sequences: int = 0
     non_finite_drafter_sequences: int = 0
     ends: dict[FinishReason, int] = field(
@@ -154,3 +156,6 @@ class EngineState(Struct, array_like=True):
     kv_cache_usage: float
     running_adapters: list[str]
     waiting_adapters: list[str]
+    kv_cache_idle: float = 0
+    """The share of the KV cache that holds cached prefixes which no sequence uses."""
+    host_cache_usage: float = 0

@@ -141,6 +141,11 @@ class Metrics:
             steps.add_sample(f"{steps.name}_count", {"rank": str(rank)}, heartbeat.steps)
             steps.add_sample(f"{steps.name}_sum", {"rank": str(rank)}, heartbeat.step_seconds)
         yield steps
+        busy = Metric("aioinfer:rank_busy", "1 while a rank has unfinished work.", "gauge")
+        for rank, heartbeat in enumerate(state.heartbeats, index * len(state.heartbeats)):
+            device = app.config.devices[rank] if app.config.devices else rank
+            busy.add_sample(busy.name, {"rank": str(rank), "device": str(device)}, heartbeat.busy)
+        yield busy
         fallbacks = Metric("aioinfer:fallback", "1 for what failed its check at start.", "gauge")
         for name in state.fallbacks:
             fallbacks.add_sample(fallbacks.name, {"operation": name}, 1)
