@@ -27,7 +27,7 @@ from aioinfer.specs.messages import Limits
 
 MAX_LIGHT_SEQUENCES = 8
 """A key with more sequences than this is flooding."""
-REMEMBERED_SECONDS = 30
+REMEMBERED_SECONDS = 300
 """For this long, an idle key keeps its counter and is expected to return."""
 _SHORT_STEP_SECONDS = 0.02  # nobody notices a step this short, and a shorter one wastes a GPU
 _EXPECTED_TOKENS = 64

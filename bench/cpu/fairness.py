@@ -104,7 +104,7 @@ async def measure(target: Target, load: Load, clock: Callable[[], float]) -> dic
             teams.append(Team(await stack.enter_async_context(aclosing(client)), name, load))
         large, small, light = teams
 
-        # The floods come first: for a while after a light key's request, their steps are short.
+        # The floods come first: for minutes after a light key's request, their steps are short.
         async with large.flooding(2 * load.concurrency):
             await asyncio.sleep(load.seconds / 2)
             one_key = await tokens_per_second(asyncio.sleep(load.seconds))

@@ -179,7 +179,7 @@ def test_an_idle_key_saves_nothing_up(device):
     model = Model(device)
     model.add(BOB)
     model.flood(ANN)
-    device.run(REMEMBERED_SECONDS / 2)
+    device.run(30)
     model.flood(BOB)
     device.tokens.clear()
     device.run(15)
@@ -323,7 +323,7 @@ GROUPS = (
 def test_sharing_changes_no_reply(requests, groups, stages, restarts):
     blocks = 12 + 10 * (len(groups) - 1)
     simulation = Simulation(blocks=blocks, groups=groups, stages=stages, max_length=36)
-    seconds = itertools.count(step=0.25)  # steps are short, and idle keys are soon forgotten
+    seconds = itertools.count(step=2.5)  # steps are short, and idle keys are soon forgotten
     parts = simulation.limits, simulation.kv_cache, simulation._store, simulation.stats
     simulation.scheduler = Scheduler(*parts, clock=seconds.__next__)
     expected = {}
