@@ -12,7 +12,7 @@ from tests import reference
 from tests.servers import ROOT, is_gone, wait_for
 
 SCRIPT = """
-import sys
+import atexit, sys, threading
 import aioinfer
 assert not {"aiohttp", "msgspec", "numpy", "torch"} & {*sys.modules}
 
@@ -20,6 +20,11 @@ from aioinfer import LLM, SamplingParams
 assert "torch" not in sys.modules
 
 llm = LLM(sys.argv[1], dtype="float32", tensor_parallel_size=2)
+
+def refuse(_):
+    raise RuntimeError("can't create new thread at interpreter shutdown")
+
+atexit.register(setattr, threading.Thread, "start", refuse)  # as Python 3.12 does
 params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 print(llm.generate([1, 2, 3], params, use_tqdm=False)[0].outputs[0].token_ids, flush=True)
 params.max_tokens = 30_000
