@@ -24,7 +24,12 @@ async def guest_app(config: Config) -> AsyncIterator[tuple[App, Model]]:
             raise
         yield app, model
     finally:
-        await _despite_cancellation(asyncio.create_task(app.close()))
+        await _despite_cancellation(asyncio.create_task(_close(app)))
+
+
+async def _close(app: App) -> None:
+    await app.save_kv_cache(app.config.shutdown_timeout)
+    await app.close()
 
 
 async def _despite_cancellation(closing: asyncio.Task[None]) -> None:
