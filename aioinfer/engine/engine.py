@@ -119,14 +119,17 @@ class Engine(EngineClient):
     def state(self) -> EngineState:
         running = self._scheduler.running
         waiting = self._scheduler.waiting
+        pool = self._kv_cache.pool
         return EngineState(
             self.limits,
             self._stats,
             len(running),
             len(waiting),
-            self._kv_cache.pool.usage,
+            pool.usage,
             self._adapter_names(running),
             self._adapter_names(waiting),
+            pool.idle_share,
+            pool.host.usage if pool.host else 0,
         )
 
     def add_disk(self, config: ModelConfig, checkpoint: Checkpoint, ranks: DiskRanks) -> None:
