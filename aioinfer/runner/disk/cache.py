@@ -49,12 +49,20 @@ class DiskCache:
     def run(self, scope: DiskScope, work: DiskWork) -> DiskResult:
         config = self._config
         assert config.kv_offloading_dir is not None
-        if (host := self._hosts.get(scope.generation)) is None:
-            return DiskResult(is_stale=True)
-        records = _Records(host, scope.namespace, self._rank, config.kv_offloading_dir_size)
         try:
             with open_folder(config.kv_offloading_dir) as folder:
-                return DiskResult(records.run(folder, work), folder_bytes=records.folder_bytes)
+                if isinstance(work, EraseBlocks):
+                    return _erase(folder, scope.namespace)
+                if (host := self._hosts.get(scope.generation)) is None:
+                    return DiskResult(is_stale=True)
+                records = _Records(folder, host, scope.namespace, self._rank)
+                match work:
+                    case FindBlocks():
+                        return DiskResult(b"".join(map(records.find, work.runs)))
+                    case ReadBlocks():
+                        return DiskResult(bytes(map(records.read, work.records)))
+                    case SaveBlocks():
+                        return records.save(work, int(config.kv_offloading_dir_size * GIB))
         except Exception as error:  # nothing that the folder holds or does may end the server
             cause = error.strerror if isinstance(error, OSError) else None
             return DiskResult(problem=cause or one_line(error))
@@ -67,38 +75,24 @@ class _Records:
     found and read.
     """
 
-    def __init__(self, host: HostCache, namespace: bytes, rank: int, max_gib: float) -> None:
+    def __init__(self, folder: Folder, host: HostCache, namespace: bytes, rank: int) -> None:
+        self._folder = folder
         self._host = host
         self._namespace = namespace
         self._prefix = namespace + rank.to_bytes(4)
-        self._max_bytes = int(max_gib * GIB)
-        self.folder_bytes: int | None = None
 
-    def run(self, folder: Folder, work: DiskWork) -> bytes:
-        match work:
-            case FindBlocks():
-                return b"".join(self._find(folder, run) for run in work.runs)
-            case ReadBlocks():
-                return bytes(self._read(folder, record) for record in work.records)
-            case SaveBlocks():
-                return self._save(folder, work)
-            case EraseBlocks():
-                with open_index(folder) as index:
-                    index.erase(self._namespace)
-                    self.folder_bytes = index.nbytes
-                return bytes([True])
-
-    def _find(self, folder: Folder, run: BlockRun) -> bytes:
+    def find(self, run: BlockRun) -> bytes:
         nbytes = self._host.block_bytes[run.group]
-        found = (not nbytes or folder.has(name, nbytes) for name in self._names(run))
+        found = (not nbytes or self._folder.has(name, nbytes) for name in self._names(run))
         flags = bytes(takewhile(bool, found) if run.stops_at_miss else found)
         return flags.ljust(len(run.digests) // DIGEST_BYTES, b"\0")
 
-    def _read(self, folder: Folder, record: Record) -> bool:
+    def read(self, record: Record) -> bool:
         memory = self._host.memory_of(record.group, record.host_id)
-        return not memory or folder.read(self._name(record.group, record.digest), memory)
+        return not memory or self._folder.read(self._name(record.group, record.digest), memory)
 
-    def _save(self, folder: Folder, work: SaveBlocks) -> bytes:
+    def save(self, work: SaveBlocks, max_bytes: int) -> DiskResult:
+        folder = self._folder
         sizes = self._host.block_bytes
         records = {self._name(each.group, each.digest): each for each in work.records}
         entries = [
@@ -109,14 +103,13 @@ class _Records:
         demoted = [name for run in work.demoted for name in self._names(run)]
         written: set[str] = set()
         with open_index(folder) as index:
-            listed = index.add(self._namespace, entries, demoted, self._max_bytes)
+            listed = index.add(self._namespace, entries, demoted, max_bytes)
             for name, record in records.items():
                 if name in listed and not folder.has(name, sizes[record.group]):
                     folder.write(name, self._host.memory_of(record.group, record.host_id))
                     written.add(name)
             index.delete_unlisted(written)
-            self.folder_bytes = index.nbytes
-        return bytes(name in written for name in records)
+            return DiskResult(bytes(x in written for x in records), folder_bytes=index.nbytes)
 
     def _names(self, run: BlockRun) -> Iterator[str]:
         for start in range(0, len(run.digests), DIGEST_BYTES):
@@ -125,6 +118,12 @@ class _Records:
     def _name(self, group: int, digest: bytes) -> str:
         content = self._prefix + group.to_bytes(4) + digest
         return blake2b(content, digest_size=DIGEST_BYTES).hexdigest()
+
+
+def _erase(folder: Folder, namespace: bytes) -> DiskResult:
+    with open_index(folder) as index:
+        index.erase(namespace)
+        return DiskResult(bytes([True]), folder_bytes=index.nbytes)
 
 
 def _room_for(block_bytes: int) -> int:

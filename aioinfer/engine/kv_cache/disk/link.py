@@ -13,7 +13,7 @@ from aioinfer.engine.kv_cache.manager import digest_of
 from aioinfer.engine.kv_cache.offload import HostBlock
 from aioinfer.engine.stats import Stats
 from aioinfer.errors import AioinferError, UnavailableError
-from aioinfer.specs.disk import DIGEST_BYTES, DiskRanks, DiskScope, DiskWork, Record
+from aioinfer.specs.disk import DIGEST_BYTES, DiskRanks, DiskScope, DiskWork, EraseBlocks, Record
 from aioinfer.specs.messages import Transfers
 from aioinfer.version import __version__
 
@@ -44,28 +44,38 @@ class DiskLink:
         self._ranks = ranks
         self._stats = stats
         self._generation = 0
-        self._scope: DiskScope | None = None
+        self._latest_scope: DiskScope | None = None
         self._opening = asyncio.Lock()
         self._problems: set[str] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._is_closed = False
 
     async def scope(self) -> DiskScope:
         """Return the present scope. The first call of a generation has the weights hashed."""
+        generation = self._generation
         async with self._opening:
-            while self._scope is None:
-                generation = self._generation
-                digests = await self._ranks.open(generation)
-                if None in digests:
+            if self._scope is None and generation == self._generation:
+                if None in (digests := await self._ranks.open(generation)):
                     raise UnavailableError("The model is asleep.")
-                if generation == self._generation:
-                    content = msgspec.msgpack.encode([self._model, digests])
-                    namespace = blake2b(content, digest_size=DIGEST_BYTES).digest()
-                    self._scope = DiskScope(namespace, generation)
-            return self._scope
+                content = msgspec.msgpack.encode([self._model, digests])
+                namespace = blake2b(content, digest_size=DIGEST_BYTES).digest()
+                self._latest_scope = DiskScope(namespace, generation)
+        if (scope := self._scope) is None:  # hashing again now could see half of an update
+            raise UnavailableError("The weights or the ranks have changed.")
+        return scope
+
+    @property
+    def _scope(self) -> DiskScope | None:
+        scope = self._latest_scope
+        return scope if scope and scope.generation == self._generation else None
 
     def end_generation(self) -> None:
         self._generation += 1
-        self._scope = None
+
+    async def erase(self) -> None:
+        """Delete the records of the weights that served last. The ranks may be asleep."""
+        flags = await self.run(self._latest_scope or await self.scope(), EraseBlocks())
+        self.must_erase = not all(flags)
 
     async def run(self, scope: DiskScope, work: DiskWork) -> list[bytes]:
         """Return each rank's flags, which are empty if its disk has failed."""
@@ -98,9 +108,12 @@ class DiskLink:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._on_done)
+        if self._is_closed:  # requests that the shutdown ends still release their blocks
+            task.cancel()
         return task
 
     def close(self) -> None:
+        self._is_closed = True
         for task in self._tasks:
             task.cancel()
 

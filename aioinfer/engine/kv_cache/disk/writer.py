@@ -7,13 +7,15 @@ merely misses the blocks that leave both memories before their turn.
 import asyncio
 from collections import defaultdict
 from collections.abc import Sized
+from contextlib import suppress
 
 from aioinfer.engine.kv_cache.disk.link import POLL_SECONDS, DiskLink, record_of
 from aioinfer.engine.kv_cache.manager import KVCacheManager, digest_of
 from aioinfer.engine.kv_cache.offload import HostBlock
 from aioinfer.engine.kv_cache.pool import ON_HOST
 from aioinfer.engine.stats import Stats
-from aioinfer.specs.disk import BlockRun, EraseBlocks, SaveBlocks
+from aioinfer.errors import UnavailableError
+from aioinfer.specs.disk import BlockRun, SaveBlocks
 
 _DELAY = 0.1  # seconds in which blocks gather, since each batch costs a transaction
 _MAX_BATCH_BLOCKS = 256
@@ -59,21 +61,21 @@ class DiskWriter:
     async def _run(self) -> None:
         while self._has_work:
             await asyncio.sleep(POLL_SECONDS if self._num_flushes else _DELAY)
-            if self._link.must_erase:
-                await self._erase()
-            await self._save_all()
-            if not self._host.unsaved:
-                self._retry_overflow()
-            # An idle engine has no step that would carry the last sequence's blocks to the host.
-            if self._pool.stores and not (self._steps_in_flight or self._pool.moves):
-                transfers = self._pool.end_step()
-                self._stats.count_transfers(transfers)
-                await self._link.transfer(transfers)
-                await self._save_all()
+            with suppress(UnavailableError):  # the blocks are lost, and later ones may follow
+                await self._catch_up()
 
-    async def _erase(self) -> None:
-        flags = await self._link.run(await self._link.scope(), EraseBlocks())
-        self._link.must_erase = not all(flags)
+    async def _catch_up(self) -> None:
+        if self._link.must_erase:
+            await self._link.erase()
+        await self._save_all()
+        if not self._host.unsaved:
+            self._retry_overflow()
+        # An idle engine has no step that would carry the last sequence's blocks to the host.
+        if self._pool.stores and not (self._steps_in_flight or self._pool.moves):
+            transfers = self._pool.end_step()
+            self._stats.count_transfers(transfers)
+            await self._link.transfer(transfers)
+            await self._save_all()
 
     async def _save_all(self) -> None:
         """Save the most recent blocks first. A sequence's are then saved from its start on."""

@@ -1,0 +1,159 @@
+"""Random traffic through all three tiers, with a simulated disk that is slow and often fails.
+
+The simulated device checks every entry that it reads, so a block that was saved too soon, or read
+into memory that a transfer still used, fails an assertion.
+"""
+
+import asyncio
+import random
+
+import pytest
+
+from aioinfer.config.model import ModelConfig
+from aioinfer.engine.kv_cache.disk import DiskTier
+from aioinfer.errors import UnavailableError
+from aioinfer.specs.cache_layout import pages_needed
+from aioinfer.specs.disk import (
+    DIGEST_BYTES,
+    DiskResult,
+    EraseBlocks,
+    FindBlocks,
+    ReadBlocks,
+    SaveBlocks,
+)
+from aioinfer.specs.messages import Limits
+from tests.engine.simulation import NAN, POISON, VOCABULARY, Simulation, unscheduled
+from tests.engine.test_scheduler import KINDS, SPECULATION, random_groups
+
+
+class SimulatedDisk:
+    """Implements `DiskRanks`. Time passes in turns of the event loop."""
+
+    def __init__(self, device, rng):
+        self.files = {}
+        self._device, self._random = device, rng
+
+    async def open(self, generation):
+        self._opened = generation, self._device._host
+        return [b"weights"]
+
+    async def transfer(self, transfers):
+        device = self._device
+        if transfers:
+            assert not device.steps
+            device._side_stream.append((transfers.number, transfers.stores))
+            device._side_stream.append((transfers.number + 1, transfers.loads))
+            device._transfer(transfers.pending_transfer_id)
+        device._transfer(0)
+        finished = device._transferred
+        await self._delay()
+        return [finished]
+
+    async def run(self, scope, work):
+        generation, host = self._opened
+        if generation != scope.generation and not isinstance(work, EraseBlocks):
+            return [DiskResult(is_stale=True)]
+        await self._delay()
+        if host is not self._device._host and not isinstance(work, EraseBlocks):
+            raise UnavailableError("restarted")
+        if self._random.random() < 0.03:
+            return [DiskResult(problem="Input/output error")]
+        match work:
+            case FindBlocks():
+                flags = [
+                    (run.group, run.digests[start : start + DIGEST_BYTES]) in self.files
+                    for run in work.runs
+                    for start in range(0, len(run.digests), DIGEST_BYTES)
+                ]
+            case ReadBlocks():
+                flags = [self._read(host, record) for record in work.records]
+            case SaveBlocks():
+                flags = [self._save(host, record) for record in work.records]
+            case _:
+                self.files.clear()
+                flags = [True]
+        return [DiskResult(bytes(flags))]
+
+    def _read(self, host, record):
+        memory = host.block(record.group, record.host_id)
+        memory.clear()
+        if self._random.random() < 0.02:  # damaged
+            self.files.pop((record.group, record.digest), None)
+        memory.update(self.files.get((record.group, record.digest), {0: "garbage"}))
+        return (record.group, record.digest) in self.files
+
+    def _save(self, host, record):
+        content = dict(host.block(record.group, record.host_id))
+        assert content and NAN not in content.values()
+        assert self.files.setdefault((record.group, record.digest), content) == content
+        return True
+
+    async def _delay(self):
+        for _ in range(self._random.choice([1, 1, 3, 30])):
+            await asyncio.sleep(0)
+
+
+async def play(kinds, seed):
+    rng = random.Random(seed)
+    sizes = {
+        "max_length": 40,
+        "block_size": rng.choice([1, 2, 4]),
+        "groups": random_groups(kinds, rng),
+        "max_num_seqs": 3,
+        "max_num_batched_tokens": rng.randint(6, 12),
+    }
+    pages = pages_needed(Limits(**sizes, blocks=0), 40)
+    device = Simulation(
+        **sizes,
+        blocks=pages + rng.choice([0, 4]),
+        host_pages=rng.choice([3, pages, 2 * pages]),
+        has_disk=True,
+        stages=rng.choice([1, 1, 2]),
+        speculation=rng.choice([None, SPECULATION]),
+    )
+    scheduler = device.scheduler
+    config = ModelConfig(kv_offloading_timeout=10**6)
+    disk = SimulatedDisk(device, rng)
+    tier = scheduler.disk = DiskTier(
+        config, b"", disk, device.kv_cache, device.stats, scheduler.in_flight, device.submit
+    )
+    stems = [rng.choices(range(VOCABULARY), k=24) for _ in range(5)]
+    sequences = []
+    for turn in range(20_000):
+        action = rng.random() if turn < 500 else 1
+        if action < 0.06:
+            prompt = rng.choice(stems)[: rng.choice([24, 24, 9])] + rng.choices(range(3), k=3)
+            prompt[-1] = POISON if rng.random() < 0.1 else prompt[-1]
+            sequences.append(device.add(prompt, rng.randint(1, 9), priority=rng.choice([0, 0, -1])))
+        elif action < 0.07 and sequences:
+            scheduler.finish(rng.choice(sequences[-3:]), "abort")
+        elif action < 0.074:
+            rng.choice([device.restart, scheduler.reset_prefix_cache])()
+        elif turn >= 500 and not (scheduler.waiting or scheduler.running or device.steps):
+            break
+        elif rng.random() < 0.6:
+            device.advance()
+        await asyncio.sleep(0)
+    assert await tier.writer.flush(10**6)
+    while tier._link._tasks:  # noqa: ASYNC110
+        await asyncio.sleep(0)
+
+    assert not scheduler.waiting and not device.pool.usage, seed
+    assert not any(x.num_pins for group in device.pool.host._by_id for x in group.values()), seed
+    for each in sequences:
+        prompt = list(each.tokens[: each.prompt_length])
+        if POISON not in prompt:
+            assert each not in device.failed, seed
+            length = len(each.tokens) if each.finish_reason == "abort" else each.max_length
+            assert list(each.tokens) == unscheduled(prompt, 0, length, ()), seed
+    return device.stats.disk_read_blocks
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("kinds", [*KINDS, "state"])
+async def test_no_hit_is_wrong_and_nothing_stays_pinned(kinds, monkeypatch, caplog):
+    for name in "link.POLL_SECONDS", "writer.POLL_SECONDS", "writer._DELAY", "reader.POLL_SECONDS":
+        monkeypatch.setattr(f"aioinfer.engine.kv_cache.disk.{name}", 0)
+    monkeypatch.setattr("aioinfer.engine.kv_cache.disk.reader._BLOCKS_PER_READ", 2)
+    assert sum([await play(kinds, seed) for seed in range(12)]) > 25
+    assert "Unforeseen" not in caplog.text and "Exception in callback" not in caplog.text
