@@ -84,6 +84,8 @@ class DiskLink:
             raise UnavailableError("The ranks have replaced their host memory.")
         if problem := next((result.problem for result in results if result.problem), None):
             self.report(problem)
+        if sizes := [each.folder_bytes for each in results if each.folder_bytes is not None]:
+            self._stats.disk_bytes = max(sizes)
         return [result.flags for result in results]
 
     async def transfer(self, transfers: Transfers | None) -> None:
