@@ -38,9 +38,10 @@ class KeysFile:
         """Raise a ConfigError if the file cannot be used, since there is no good version yet."""
         self._path = path
         self._keyring = keyring
-        self._seen: str | None = read_text(path, _FLAG)
-        self._applied = self._seen
-        keyring.replace(parse_keys(self._seen, path))
+        text = read_text(path, _FLAG)
+        keyring.replace(parse_keys(text, path))
+        self._seen: str | None = text
+        self._applied: str | None = text
 
     async def watch(self) -> None:
         while True:

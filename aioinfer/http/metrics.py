@@ -72,10 +72,10 @@ class _Snapshot:
 class Metrics:
     """Renders the metrics on each scrape, from counters that the engines and the ranks keep."""
 
-    def __init__(self, catalog: Catalog, keyring: Keyring | None = None) -> None:
+    def __init__(self, catalog: Catalog, keyring: Keyring) -> None:
         self.requests = RequestMetrics()
         self._catalog = catalog
-        self._keyring = keyring or Keyring()
+        self._keyring = keyring
         self._lag = Histogram((0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1))
         self._process = ProcessCollector(registry=None)
 
@@ -85,7 +85,7 @@ class Metrics:
         reader = CLIENT.get()
         sees_all = shows_adapter_names and (reader.is_admin or reader.models is None)
         metrics = [
-            *self._model_metrics(() if sees_all else _ADAPTER_LABELS),
+            *self._all_replicas_metrics(() if sees_all else _ADAPTER_LABELS),
             *self._server_metrics(),
             *model_metrics(self._catalog.models),
             *self.requests.collect(),
@@ -122,7 +122,7 @@ class Metrics:
                 int(self._keyring.is_stale),
             )
 
-    def _model_metrics(self, hidden_labels: tuple[str, ...]) -> Iterator[Metric]:
+    def _all_replicas_metrics(self, hidden_labels: tuple[str, ...]) -> Iterator[Metric]:
         """Yield each metric family once, with the samples of every model's every replica."""
         families: dict[str, Metric] = {}
         for app in self._catalog.apps:

@@ -41,7 +41,6 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("aioinfer", __version__)
         self._propagator = TraceContextTextMapPropagator()
-        self._model = config.model_names[0]
         # This logger would warn of every client's malformed `tracestate`, and quote it.
         logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
 
@@ -49,7 +48,7 @@ class Tracer:
         """Record a finished request's span, and return its trace's id."""
         http = exchange.http
         end = time.time_ns()
-        seconds = time.monotonic() - exchange.start
+        seconds = exchange.seconds
         name = http.method
         attributes: Attributes = {
             "http.request.method": http.method,
@@ -67,6 +66,8 @@ class Tracer:
                 "gen_ai.usage.completion_tokens": usage.completion_tokens,
                 "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
             }
+        if model_name := exchange.meter.model_name:
+            attributes["gen_ai.response.model"] = model_name
         if exchange.summary:
             attributes |= self._generation_attributes(exchange.summary, exchange.start)
         if exchange.error_type:
@@ -94,7 +95,6 @@ class Tracer:
         admitted = summary.admitted_at
         first, last = summary.first_token_at, summary.last_token_at
         attributes: Attributes = {
-            "gen_ai.response.model": summary.adapter or self._model,
             "gen_ai.request.n": summary.n,
             "gen_ai.request.max_tokens": summary.max_tokens,
             "gen_ai.request.temperature": float(summary.temperature),

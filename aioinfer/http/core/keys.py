@@ -101,7 +101,7 @@ class Keyring:
         previous = self._keys
         self._keys = {}
         for entry in entries:
-            key = self._keys[entry.digest] = previous.pop(entry.digest, None) or Key(entry)
+            key = self._keys[entry.digest] = previous.pop(entry.digest, Key(entry))
             key.entry = entry
             if entry.tokens_per_minute is None:
                 key.bucket = None
