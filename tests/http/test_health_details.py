@@ -20,8 +20,10 @@ PROBLEM = "Rank 1 failed: /srv/adapters/acme cannot be read."
 )
 async def test_the_diagnosis_needs_a_key(keys, offered, is_shown):
     failing = Health("failing", [], PROBLEM, at_fault=[1])
-    app = SimpleNamespace(config=Config(api_key=keys), model=None, health=lambda _: failing)
-    server = Server(app, seamless=False)
+    catalog = SimpleNamespace(
+        config=Config(api_key=keys), models=[], is_ready=False, health=lambda _: failing
+    )
+    server = Server(catalog, seamless=False)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         await server.start([listener])
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -34,5 +36,10 @@ async def test_the_diagnosis_needs_a_key(keys, offered, is_shown):
             health = decode(body, type=Health)
             assert (health.status, health.at_fault) == ("failing", [1])
             assert health.problem and (b"acme" in body) == is_shown
+        if keys and is_shown:  # a console that is open loses the diagnosis with its key
+            async with http.get("/console.events") as response:
+                assert b"acme" in await response.content.readuntil(b"\n\n")
+                server.keyring.replace([])
+                assert b"needs an API key" in await response.content.readuntil(b"\n\n")
     await server.close()
     await server._runner.cleanup()
