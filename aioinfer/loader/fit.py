@@ -149,12 +149,17 @@ class Fit:
     def _shardable(self) -> ShardableCaches:
         return ShardableCaches(self._spec)
 
+    def _largest_dcp_size(self, tp_size: int) -> int:
+        if tp_size == 1 or self._config.batch_invariant:  # that mode refuses -dcp
+            return 1
+        return self._shardable.largest_dcp_size(tp_size)
+
     def _with_largest_dcp(self, tightest: _Budget) -> tuple[int, int]:
         """The largest -dcp that the model can use, and the tokens that the rank then holds."""
         config = self._config
         tp_size = config.tensor_parallel_size
-        dcp_size = self._shardable.largest_dcp_size(tp_size) if tp_size > 1 else 1
-        if dcp_size == config.decode_context_parallel_size:
+        dcp_size = self._largest_dcp_size(tp_size)
+        if dcp_size <= config.decode_context_parallel_size:
             return dcp_size, tightest.tokens
         stages = config.pipeline_parallel_size
         # With stages, another one may then be the tightest.
@@ -207,7 +212,7 @@ class Fit:
                 continue
             memory = [max(self._memory) - GIB] * (size * stages)  # less NCCL's buffers
             try:
-                for dcp_size in sorted({1, self._shardable.largest_dcp_size(size)}):
+                for dcp_size in sorted({1, self._largest_dcp_size(size)}):
                     if self._tightest(size, dcp_size, memory).tokens >= needed:
                         is_unchanged = dcp_size == self._config.decode_context_parallel_size == 1
                         return f"-tp {size}" if is_unchanged else f"-tp {size} -dcp {dcp_size}"

@@ -41,6 +41,8 @@ def test_a_repeated_cache_is_pointed_out_with_its_gain(deepseek, caplog):
     advice = f"With -dcp 4 they share it out, and it has room for {gain:.1f} times the tokens"
     assert advice in repeated and advice in caplog.text
     assert "-dcp" not in sharded + estimate(LLAMA, 70, 8)
+    assert "-dcp" not in estimate(LLAMA, 70, 16, batch_invariant=True)
+    assert "-dcp 2" in estimate(LLAMA, 70, 16)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ from tests.tiny import make_checkpoint
 pytestmark = pytest.mark.slow
 
 TWO = "--dtype", "float32", "-tp", 2, "-dcp", 2
+# For long prompts, which would have near ties: no experts, and only the worst few keys are dropped.
+WIDE_MARGINS = {"first_k_dense_replace": 2, "index_topk": 144}
 
 
 def complete(server, model, prompt, /, **fields):
@@ -53,7 +55,7 @@ def test_stages_adapters_and_a_restart(tmp_path):
 
 
 def test_shards_and_a_drafters_whole_cache_come_back_from_the_host(tmp_path):
-    model = make(tmp_path / "target", "deepseek-v3.2")
+    model = make(tmp_path / "target", "deepseek-v3.2", **WIDE_MARGINS)
     make_checkpoint(tmp_path / "drafter")
     speculation = json.dumps({"model": str(tmp_path / "drafter"), "num_speculative_tokens": 2})
     sizes = "--kv-cache-memory-bytes", 200_000, "--kv-offloading-size", 0.02
@@ -62,6 +64,22 @@ def test_shards_and_a_drafters_whole_cache_come_back_from_the_host(tmp_path):
         server.ready()
         assert [complete(server, model, each) for each in prompts * 2] == [0] * 4 + [128] * 4
         assert server.metric("aioinfer:kv_blocks_loaded_total") >= 8
+
+
+def test_shards_come_back_from_disk_only_into_the_same_layout(tmp_path):
+    """The second server's blocks have as many tokens as the others', and are not shared out."""
+    model = make(tmp_path / "model", "deepseek-v3.2", **WIDE_MARGINS)
+    [prompt] = random_prompts(150)
+
+    def cached_tokens(*flags):
+        with Server(tmp_path / "model", *flags, "--kv-offloading-dir", tmp_path / "kv") as server:
+            cached = complete(server.ready(), model, prompt)
+            server.process.terminate()
+            assert server.wait() == 0
+        return cached
+
+    whole = "--dtype", "float32", "-tp", 2, "--block-size", 32
+    assert [cached_tokens(*flags) for flags in (TWO, whole, TWO)] == [0, 0, 128]
 
 
 def test_an_image_whose_tokens_attend_to_each_other(tmp_path):

@@ -103,7 +103,7 @@ def plan_indexer(batch: Batch) -> Select:
         seen = (batch.positions[:, None] + 1) // tokens_per_entry
         # A token that sees at most top_k entries has no scores, and prefers the earliest entries.
         entries = shard.entry(torch.arange(top_k, device=device))
-        candidates = ((-entries << 32) + entries).repeat(tokens, 1)
+        candidates: Tensor = ((-entries << 32) + entries).repeat(tokens, 1)
         for (start, end), row, length in sequences:
             first = max(start, end - length + selection_size(top_k, tokens_per_entry))
             if first >= end:
