@@ -64,8 +64,8 @@ class Allocator(TorchDispatchMode):
 class Card(MetaDevice):
     """Budgets its memory with a real GPU's code."""
 
-    _untracked = CudaDevice._CONTEXT_BYTES + CudaDevice._NCCL_BYTES
-    _LATER_BYTES = CudaDevice._LATER_BYTES
+    _untracked = CudaDevice.CONTEXT_BYTES + CudaDevice.NCCL_BYTES
+    LATER_BYTES = CudaDevice.LATER_BYTES
     memory_share, spare_memory = CudaDevice.memory_share, CudaDevice.spare_memory
 
 
