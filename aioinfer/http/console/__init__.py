@@ -1,4 +1,4 @@
-"""GET /: a page to chat with the model and watch the server, assembled from this folder's files."""
+"""GET /: a page to try the models and watch the server, assembled from this folder's files."""
 
 import base64
 import hashlib
@@ -6,31 +6,23 @@ from importlib.resources import files
 from string import Template
 
 from aiohttp import web
-from msgspec import Struct
 
-from aioinfer.app.assembly import Model, Task
-from aioinfer.base.fairness import CLIENT
+from aioinfer.http.access import unauthorized
 from aioinfer.http.console.feed import HealthFeed
+from aioinfer.http.console.offer import Offer, offer_of
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.http.routes import Route
 
 # The scripts are concatenated in this order, so each may use what the earlier ones define.
-_SCRIPTS = ("dom", "api", "reply", "images", "chat", "metrics", "plots", "health", "main")
-
-
-class Offer(Struct):
-    """What the page needs to know about the model, beyond what /v1/models says."""
-
-    models: list[str]
-    adapters: list[str]
-    tasks: list[Task]
-    has_chat_template: bool
-    max_length: int
-    max_images: int
+_SCRIPTS = (
+    *("dom", "api", "panel", "reply", "attachments", "room", "chat", "pooling", "speech"),
+    *("models", "admin", "workbench", "metrics", "keys", "plots", "health", "main"),
+)
 
 
 class Console:
     def __init__(self, root_path: str, feed: HealthFeed) -> None:
+        self._gate = feed.gate
         style = _read("style.css")
         script = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
         self._html = Template(_read("page.html")).substitute(style=style, script=script)
@@ -40,6 +32,7 @@ class Console:
             f"style-src {_hash(style)}",
             "connect-src 'self'",
             "img-src data:",  # the icon, and attached images
+            "media-src blob:",  # recordings
             "base-uri 'none'",
             "form-action 'none'",
             "frame-ancestors 'none'",
@@ -49,24 +42,19 @@ class Console:
         without_slash = ("",) if root_path else ()
         self.routes = [
             Route("GET", "/", "", self._page, "nothing", "text/html", aliases=without_slash),
-            Route("GET", "/console.json", "", _offer, "model", Offer),
+            Route("GET", "/console.json", "", self._offer, "nothing", Offer),
             Route("GET", "/console.events", "", feed.listen, "nothing", "text/event-stream"),
         ]
 
     async def _page(self, _: Exchange) -> web.Response:
         return web.Response(text=self._html, content_type="text/html", headers=self._headers)
 
-
-async def _offer(_: Exchange, model: Model) -> web.Response:
-    offer = Offer(
-        models=list(model.config.model_names),
-        adapters=[each.name for each in model.engine.adapters if CLIENT.get().may_use(each.name)],
-        tasks=sorted(model.tasks),
-        has_chat_template=bool(model.tokenizer.pretrained.chat_template),
-        max_length=model.engine.limits.max_length,
-        max_images=model.config.max_images if model.chats.has_vision else 0,
-    )
-    return json_response(offer)
+    async def _offer(self, exchange: Exchange) -> web.Response:
+        """The key is checked here, since the polls of a public route stay out of the access log."""
+        if not exchange.is_authorized:
+            raise unauthorized()
+        await self._gate.enter()
+        return json_response(offer_of(self._gate.catalog))
 
 
 def _read(name: str) -> str:

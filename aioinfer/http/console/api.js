@@ -7,6 +7,7 @@ const RECONNECT_MS = 3000;
 
 class KeyRefused extends Error {}
 class TooLong extends Error {}
+class TooLarge extends Error {}
 
 /** The key survives a reload, but not the tab. A browser that blocks storage throws on any use. */
 const apiKey = {
@@ -28,7 +29,8 @@ const apiKey = {
 function fetchWithKey(path, options = { signal: AbortSignal.timeout(TIMEOUT_MS) }) {
   // A header holds bytes. X-Api-Key leaves Authorization free for a proxy with its own login.
   const key = String.fromCharCode(...new TextEncoder().encode(apiKey.value));
-  const headers = { "Content-Type": "application/json", ...(key && { "X-Api-Key": key }) };
+  const headers = key ? { "X-Api-Key": key } : {};
+  if (typeof options.body === "string") headers["Content-Type"] = "application/json";
   return fetch(BASE + path, { cache: "no-store", headers, ...options });
 }
 
@@ -37,10 +39,22 @@ async function call(path, options) {
   const response = await fetchWithKey(path, options);
   if (response.ok) return response;
   if (response.status === 401) throw new KeyRefused("The server needs a valid API key.");
+  if (response.status === 413) {
+    throw new TooLarge("The request is larger than the server, or a proxy before it, accepts.");
+  }
   const body = await response.json().catch(() => null); // a proxy's errors are not JSON
   const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
   throw body?.error?.code === "context_length_exceeded" ? new TooLong(message) : new Error(message);
 }
+
+/** Posts JSON or a form, and returns the reply's JSON. */
+async function post(path, fields, signal) {
+  const body = fields instanceof FormData ? fields : JSON.stringify(fields);
+  return (await call(path, { method: "POST", body, signal })).json();
+}
+
+/** The text to show for a failed request. `fetch` throws a TypeError if it gets no response. */
+const explain = (error) => (error instanceof TypeError ? "The connection failed." : error.message);
 
 /** Yields the data of each server-sent event in a response. */
 async function* readEvents(response) {

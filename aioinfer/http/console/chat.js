@@ -1,222 +1,147 @@
-// The left side: the key prompt, the settings and the conversation.
+// A conversation with a model that generates, or plain completion if it has no chat template.
 
 const COMPLETION_TOKENS = 256; // a base model seldom stops by itself
-const POOLING_REQUESTS = {
-  embed: ["makes embeddings", "v1/embeddings", { input: "Hello" }],
-  score: ["scores pairs of texts", "v1/rerank", { query: "Hello", documents: ["Hi", "Bye"] }],
-  classify: ["classifies texts", "classify", { input: "Hello" }],
-};
 
-class Chat {
-  /** The server's capabilities. Null until the server is ready and has accepted the key. */
-  offer = null;
-  /** Stops the reply that is under way, if there is one. */
-  running = null;
-  #ready = false;
+class Chat extends Panel {
   /** The turns on the page, which are those that the next request holds. */
   #history = [];
   /** The notice about a message that got no answer, and was put back in the input box. */
   #unanswered = null;
   #attachments = new Attachments();
 
-  constructor() {
-    const onSubmit = (id, action) =>
-      byId(id).addEventListener("submit", (event) => {
-        event.preventDefault();
-        action();
-      });
-    onSubmit("settings", () => byId("prompt").focus());
-    onSubmit("composer", () => (this.running ? this.running.abort() : this.#send()));
-    // Ignore a double click's second click: the first turned Send into Stop.
-    byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
-    onSubmit("unlock", () => {
-      apiKey.keep(byId("key").value.trim());
-      byId("key").value = "";
-      this.#refresh();
-    });
+  constructor(bench) {
+    super(bench, "chat");
     byId("prompt").addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
-      this.#send();
+      this.send();
     });
-    byId("clear").addEventListener("click", () => {
-      this.running?.abort();
-      this.#history = [];
-      byId("turns").replaceChildren();
-      byId("prompt").focus();
+    byId("prompt").addEventListener("paste", (event) => bench.onTransfer(event));
+    byId("attach").addEventListener("click", () => {
+      const kinds = Object.keys(this.target?.model.max_media ?? {});
+      bench.pickFiles(kinds.map((kind) => MEDIA[kind].types).join(), true);
     });
-    followEnd(byId("scroller"), byId("turns"));
-    addEventListener("keydown", (event) => event.key === "Escape" && this.running?.abort());
-    // Adapters come and go. They are not polled for, since each call is a line in the log.
-    addEventListener("focus", () => this.offer && this.#refresh());
-    byId("model").addEventListener("focus", () => this.#refresh());
   }
 
-  async follow({ status, ranks }) {
-    this.#ready = status === "ready";
-    if (!this.#ready) {
-      this.offer = null; // the server may come back with another model
-      const phases = [...new Set(ranks.map((rank) => rank.phase))].join(", ");
-      if (status === "starting") this.#welcome("The model is loading", `Now ${phases}.`);
-      else this.#welcome("The server takes no requests", "This page resumes once it is ready.");
-      byId("unlock").hidden = true;
-    } else if (!this.offer && byId("unlock").hidden) await this.#refresh();
-    this.#showButton();
+  /** A model that is not loaded yet is assumed to have a chat template. */
+  get #chats() {
+    return this.target.model.has_chat_template !== false;
   }
 
-  async #refresh() {
-    if (!this.#ready) return;
-    try {
-      const offer = await (await call("console.json")).json();
-      if (JSON.stringify(offer) !== JSON.stringify(this.offer)) this.#open(offer);
-    } catch (error) {
-      if (error instanceof KeyRefused) this.#lock();
-      else if (!this.offer) this.#welcome("The model cannot be reached", error.message);
-    }
-  }
-
-  #lock() {
-    this.offer = null;
-    this.#welcome("This server needs an API key", "It stays in this tab, and goes only to this server.");
-    setText(byId("key-problem"), apiKey.value && "The server refused that key.");
-    byId("settings").hidden = byId("composer").hidden = true;
-    byId("unlock").hidden = false;
-    byId("key").focus();
-  }
-
-  #open(offer) {
-    this.offer = offer;
-    const generates = offer.tasks.includes("generate");
-    const wasHidden = byId("composer").hidden;
-    byId("unlock").hidden = true;
-    byId("settings").hidden = byId("composer").hidden = !generates;
-    document.title = `${offer.models[0]} · aioinfer`;
-    if (!generates) return this.#explainPooling(offer);
-
-    const chosen = byId("model").value;
-    const option = (label, name) => new Option(label, name, false, name === chosen);
-    byId("model").replaceChildren(
-      ...offer.models.map((name) => option(name, name)),
-      ...offer.adapters.map((name) => option(`${name} (adapter)`, name)),
-    );
-    const chats = offer.has_chat_template;
+  /** Fits the form to the target, and returns the title and the text of the greeting. */
+  open() {
+    const { max_length: maxLength, max_media: maxMedia } = this.target.model;
+    const chats = this.#chats;
     byId("system-label").hidden = !chats;
-    byId("max-tokens").placeholder = chats ? "default" : COMPLETION_TOKENS;
+    byId("attach").hidden = !chats || !Object.keys(maxMedia).length;
+    byId("max-tokens").placeholder = chats ? "default" : Math.min(COMPLETION_TOKENS, maxLength);
     byId("prompt").placeholder = chats ? "Message" : "Text to continue";
     const keys = "Enter sends, Shift+Enter starts a line, and Esc stops a reply.";
     const base = "This model has no chat template, so it continues what you write.";
-    this.#welcome(chats ? "Say hello" : "Start a text", chats ? keys : `${base} ${keys}`);
-    byId("welcome").className = "greeting";
-    this.#attachments.allow(chats ? offer.max_images : 0);
-    this.#showButton();
-    if (wasHidden) byId("prompt").focus();
+    return chats ? ["Say hello", keys] : ["Start a text", `${base} ${keys}`];
   }
 
-  #explainPooling({ models, tasks }) {
-    const task = Object.keys(POOLING_REQUESTS).find((each) => tasks.includes(each));
-    const [purpose, path, body] = POOLING_REQUESTS[task];
-    const url = `'${(BASE + path).replaceAll("'", "%27")}'`;
-    const key = apiKey.value && " -H 'Authorization: Bearer YOUR_KEY'";
-    const example = `curl ${url}${key} \\\n  -d '${JSON.stringify(body)}'`;
-    byId("turns").replaceChildren();
+  receive(files) {
+    this.#attachments.add(files, this.target);
+  }
+
+  clear() {
+    super.clear();
     this.#history = [];
-    this.#welcome(`${models[0]} ${purpose}`, "It writes no text, so it has no chat. Try:", example);
+    this.#attachments.clear();
   }
 
-  #welcome(title, text, example = "") {
-    byId("welcome").className = "";
-    setText(byId("welcome-title"), title);
-    setText(byId("welcome-text"), text);
-    setText(byId("example"), example);
-    byId("example").hidden = !example;
-  }
-
-  #showButton() {
-    setText(byId("send"), this.running ? "Stop" : "Send");
-    byId("send").disabled = !this.running && !this.offer;
-  }
-
-  #request(prompt, images) {
-    const number = (id) => (byId(id).value === "" ? undefined : byId(id).valueAsNumber);
-    const fields = { model: byId("model").value, temperature: number("temperature") };
-    const limit = number("max-tokens");
-    if (!this.offer.has_chat_template) {
-      return ["v1/completions", { ...fields, prompt, max_tokens: limit ?? COMPLETION_TOKENS }];
-    }
-    const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
-    const content = images.length ? [...parts, { type: "text", text: prompt }] : prompt;
-    const messages = [...this.#history.flatMap((turn) => turn.messages), { role: "user", content }];
-    const system = byId("system").value;
-    if (system.trim()) messages.unshift({ role: "system", content: system });
-    return ["v1/chat/completions", { ...fields, messages, max_tokens: limit }];
-  }
-
-  async #send() {
-    const [prompt, images] = [byId("prompt").value, this.#attachments.urls];
-    if (this.running || !this.offer || !(prompt.trim() || images.length)) return;
+  /** `kept` replaces the history, but only once the server has accepted the request. */
+  async send(kept = this.#history) {
+    const turn = { prompt: byId("prompt").value, files: this.#attachments.files };
+    if (this.running || !this.target || !(turn.prompt.trim() || turn.files.length)) return;
     if (!byId("settings").reportValidity()) return;
-    const [path, fields] = this.#request(prompt, images);
-    const asked = element("p", "asked", ...images.map(thumbnail), prompt);
-    const reply = new Reply(fields.model, this.offer.max_length);
+    const { target } = this;
+    const chats = this.#chats;
+    const draft = new Draft(target, readSettings(), chats ? kept : [], turn);
+    const asked = element("p", "asked", ...turn.files.map(preview), turn.prompt);
+    const reply = new Reply(target);
     const history = this.#history; // Clear replaces it, and this turn must not enter the new one
     byId("prompt").value = "";
-    byId("prompt").focus();
+    this.focus();
     this.#attachments.show([]);
     this.#unanswered?.remove();
-    byId("turns").append(asked, reply.node);
-    byId("scroller").scrollTop = byId("scroller").scrollHeight;
-    this.running = new AbortController();
-    this.#showButton();
-    let failure = null;
-    try {
-      for await (const chunk of stream(path, fields, this.running.signal)) reply.add(chunk);
-    } catch (error) {
-      failure = error;
-      if (error instanceof TooLong && history.length) this.#offerRoom(reply);
-      else reply.fail(error);
-      if (error instanceof KeyRefused) this.#lock();
-    }
-    if (failure && !reply.text) {
-      if (history === this.#history) this.#takeBack(prompt, images);
-      asked.remove();
-      this.#unanswered = reply.node;
-    } else if (fields.messages) {
-      const messages = [fields.messages.at(-1), { role: "assistant", content: reply.text }];
-      history.push({ messages, nodes: [asked, reply.node] });
+    this.append(asked, reply.node);
+
+    let room = null;
+    const failure = await this.run(async (signal) => {
+      try {
+        let isAccepted = false;
+        for await (const chunk of chats ? converse(draft, signal) : complete(draft, signal)) {
+          if (chats && !isAccepted) shorten(history, kept);
+          isAccepted = true;
+          reply.add(chunk);
+        }
+      } catch (error) {
+        if (chats && isMisfit(error)) room = await findRoom(draft, error, signal);
+        if (target.model.has_chat_template === null) await this.bench.refresh();
+        throw room ? new Error(room.cause) : nameFile(error, draft.files);
+      }
+    });
+
+    if (failure) reply.fail(failure);
+    if (room?.ways.length) {
+      const ways = room.ways.map(([label, kept]) => button("", () => this.send(kept), label));
+      reply.show(element("div", "ways", ...ways));
     }
     reply.end();
-    this.running = null;
-    this.#showButton();
-  }
-
-  #takeBack(prompt, images) {
-    byId("prompt").value = [prompt, byId("prompt").value].filter(Boolean).join("\n");
-    this.#attachments.show([...images, ...this.#attachments.urls]);
-  }
-
-  #offerRoom(reply) {
-    const forgetting = (label, count) => {
-      const button = element("button", "", label);
-      button.addEventListener("click", () => {
-        for (const turn of this.#history.splice(0, count)) turn.nodes.forEach((node) => node.remove());
-        this.#send();
-      });
-      return button;
-    };
-    const turns = this.#history.length;
-    const ways = [forgetting("Send in a new conversation", turns)];
-    if (turns > 1) ways.unshift(forgetting("Forget the older half and send", Math.ceil(turns / 2)));
-    const limit = formatNumber(this.offer?.max_length ?? NaN);
-    reply.fail(new Error(`The conversation is full: the model's context is ${limit} tokens.`));
-    reply.node.append(element("div", "ways", ...ways));
+    if (!failure || reply.text) {
+      if (chats) history.push({ ...turn, answer: reply.text, asked, replied: reply.node });
+      return;
+    }
+    asked.remove();
+    this.#unanswered = reply.node;
+    if (history !== this.#history) return;
+    byId("prompt").value = [turn.prompt, byId("prompt").value].filter(Boolean).join("\n");
+    this.#attachments.show([...turn.files, ...this.#attachments.files]);
+    // The request has loaded the model, which turns out to have no chat template.
+    const isBaseModel = chats && this.target?.name === target.name && !this.#chats;
+    if (isBaseModel && failure.name !== "AbortError") this.send();
   }
 }
 
-/** Keeps the end in view as the content grows, except while the reader has scrolled up from it. */
-function followEnd(scroller, content) {
-  let end = 0;
-  new ResizeObserver(() => {
-    if (scroller.scrollTop >= end - 8) scroller.scrollTop = scroller.scrollHeight;
-    end = scroller.scrollHeight - scroller.clientHeight;
-  }).observe(content);
+function readSettings() {
+  const number = (id) => (byId(id).value === "" ? undefined : byId(id).valueAsNumber);
+  const system = byId("system").value;
+  return { system, temperature: number("temperature"), max_tokens: number("max-tokens") };
+}
+
+function converse(draft, signal) {
+  draft.check();
+  return stream("v1/chat/completions", draft.fields, signal);
+}
+
+/** The server ends a reply at the end of the context, whatever `max_tokens` is. */
+function complete({ target, settings, turn }, signal) {
+  if (turn.files.length) throw new Error("A model without a chat template takes no files.");
+  const { temperature, max_tokens = COMPLETION_TOKENS } = settings;
+  const fields = { model: target.name, prompt: turn.prompt, temperature, max_tokens };
+  return stream("v1/completions", fields, signal);
+}
+
+/** Makes the history, and the page, hold only the turns and files that `kept` has. */
+function shorten(history, kept) {
+  for (const { asked, replied, prompt, files } of history) {
+    const turn = kept.find((each) => each.asked === asked);
+    if (!turn) {
+      asked.remove();
+      replied.remove();
+    } else if (turn.files.length < files.length) {
+      const names = files.map((file) => file.name).join(", ");
+      asked.replaceChildren(element("span", "file", `Forgotten: ${names}`), prompt);
+    }
+  }
+  history.splice(0, Infinity, ...kept);
+}
+
+/** The server numbers a request's files, as in "Image 2". The reader knows them by name. */
+function nameFile(error, files) {
+  const [numbered, kind, number] = /^(Image|Video|Audio) (\d+)\b/.exec(error.message) ?? [];
+  const file = files.filter((each) => each.kind === kind?.toLowerCase())[number - 1];
+  return file ? new Error(file.name + error.message.slice(numbered.length)) : error;
 }

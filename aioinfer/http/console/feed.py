@@ -18,7 +18,7 @@ _INTERVAL = 0.25  # seconds
 
 class HealthFeed:
     def __init__(self, gate: Gate, keep_alive: float) -> None:
-        self._gate = gate
+        self.gate = gate
         self._keep_alive = keep_alive
         self._closed = asyncio.Event()
         self._listeners = Shares(MAX_LISTENERS)
@@ -35,7 +35,7 @@ class HealthFeed:
             async with EventStream(exchange.http, self._keep_alive) as events:
                 last_sent = None
                 while True:
-                    health = self._gate.health_for(exchange.is_still_authorized)
+                    health = self.gate.health_for(exchange.is_still_authorized)
                     if health != last_sent:
                         events.send(b"data: %b\n\n" % encode(health))
                         last_sent = health

@@ -22,7 +22,14 @@ async function readHealth(lastKnown) {
   return { ...last, status: "gone", since, ending: last.ending ?? ENDINGS[last.status] };
 }
 
-function showHealth(health, { stepRates = [], hitRate, acceptance } = {}) {
+/** A step counts only once it has ended, so a rank in a long one has a rate of 0 but is busy. */
+function describeWork({ stepRate, isBusy } = {}) {
+  if (stepRate > 0) return `${formatNumber(stepRate)} steps/s`;
+  if (isBusy) return "working";
+  return stepRate === 0 ? "idle" : "";
+}
+
+function showHealth(health, { activity, hitRate, acceptance } = {}) {
   const { status, ranks, problem, since, at_fault: atFault = [], replicas = [] } = health;
   byId("status").className = `dot ${status}`;
   setText(byId("status"), health.ending ?? STATUSES[status]);
@@ -31,7 +38,7 @@ function showHealth(health, { stepRates = [], hitRate, acceptance } = {}) {
   document.title = (problem ? "⚠ " : "") + document.title.replace("⚠ ", "");
 
   const ready = replicas.filter((each) => each.status === "ready").length;
-  const percent = (share) => Number.isFinite(share) && `${formatNumber(share * 100)}%`;
+  const percent = (share) => Number.isFinite(share) && formatShare(share);
   const facts = {
     "Replicas ready": !since && replicas.length && `${ready} of ${replicas.length}`,
     Restarts: health.restarts && formatNumber(health.restarts),
@@ -50,14 +57,12 @@ function showHealth(health, { stepRates = [], hitRate, acceptance } = {}) {
     if (atFault.includes(rank)) state = "failing";
     else if (state === "failing") state = ""; // this rank only waits for the rank at fault
     const place = replica ? `replica ${replica.replica}, ` : "";
-    const rate = stepRates[rank];
-    const work = rate > 0 ? `${formatNumber(rate)} steps/s` : rate === 0 ? "idle" : "";
     return element(
       "li",
       "",
       element("span", `dot ${state}`, `Rank ${rank}`),
       element("span", "phase", place + (since ? `last seen ${phase}` : phase)),
-      element("span", "detail", state === "ready" ? work : ""),
+      element("span", "detail", state === "ready" ? describeWork(activity?.get(rank)) : ""),
     );
   };
   byId("ranks").replaceChildren(...ranks.map(row));

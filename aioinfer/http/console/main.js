@@ -1,4 +1,4 @@
-// Polls the server's health and metrics, and updates the rest of the page with them.
+// Polls the server's health, metrics and models, and updates the rest of the page with them.
 
 // Rank 0 renders the metrics on its event loop. So they are read every other tick, unless somebody
 // here is waiting for the model to load or for a reply, and never for a tab that nobody sees.
@@ -13,19 +13,19 @@ async function readMetrics() {
   }
 }
 
-async function watch(chat, plots) {
+async function watch(bench, plots) {
   let health = { ranks: [] };
   let pushed = null; // the last pushed health, until a poll that began later replaces it
   let before = null;
   const followKey = listenForHealth((news) => {
     showHealth((health = pushed = news), before ?? {});
-    if (news.status !== "ready") chat.follow(news);
+    if (news.status !== "ready") bench.follow(news);
   });
   for (let tick = 0; ; tick++) {
     if (document.hidden) {
       if (before) plots.add({ time: performance.now() });
       before = null;
-    } else if (tick % 2 === 0 || !before || chat.running || health.status === "starting") {
+    } else if (tick % 2 === 0 || !before || bench.isBusy || health.status === "starting") {
       followKey();
       pushed = null;
       const read = await readHealth(() => health);
@@ -34,8 +34,10 @@ async function watch(chat, plots) {
       const point = now ? compareMetrics(before, now) : { time: performance.now() };
       before = now && point;
       showHealth(health, point);
-      plots.add({ ...point, pools: chat.offer && !chat.offer.tasks.includes("generate") });
-      await chat.follow(health);
+      showKeys(point.keys ?? []);
+      const pools = bench.offer?.models.every(({ tasks }) => tasks[0] in POOLING_TASKS);
+      plots.add({ ...point, pools });
+      await bench.follow(health);
     }
     await new Promise((resolve) => setTimeout(resolve, TICK_MS));
   }
@@ -44,4 +46,4 @@ async function watch(chat, plots) {
 byId("docs-link").href = `${BASE}docs`;
 byId("metrics-link").href = `${BASE}metrics`;
 apiKey.recall();
-watch(new Chat(), new Plots());
+watch(new Workbench(), new Plots());

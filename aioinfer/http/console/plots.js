@@ -9,14 +9,14 @@ const PLOTS = {
     title: "Tokens/s",
     first: (point) => (point.pools ? point.promptRate : point.generatedRate),
     detail: ({ pools, promptRate }) =>
-      pools ? "of input" : `generated${promptRate ? `, and ${shown(promptRate)} of prompts` : ""}`,
+      pools ? "of input" : `generated${promptRate ? `, ${shown(promptRate)} read` : ""}`,
     format: formatNumber,
     least: 10,
   },
   "first-token": {
-    title: "Time to first token",
+    title: "First token",
     first: (point) => point.firstToken,
-    detail: () => "mean of the latest requests",
+    detail: () => "mean wait",
     format: formatSeconds,
     least: 0.01,
     dots: true, // there is a value only when a request has begun
@@ -25,15 +25,15 @@ const PLOTS = {
     title: "Queue",
     first: (point) => point.running,
     second: (point) => point.waiting,
-    detail: ({ waiting }) => `running, and ${waiting ? `${shown(waiting)} ` : ""}waiting (dashed)`,
+    detail: ({ waiting }) => `running${waiting ? `, ${shown(waiting)} waiting (dashed)` : ""}`,
     format: formatNumber,
     least: 2,
   },
   cache: {
     title: "KV cache",
     first: (point) => point.cache,
-    detail: () => "in use",
-    format: (share) => (share > 0 && share < 0.001 ? "<0.1%" : `${formatNumber(share * 100)}%`),
+    detail: ({ caches }) => (caches > 1 ? "in use, of the fullest" : "in use"),
+    format: formatShare,
     least: 0.01,
   },
 };

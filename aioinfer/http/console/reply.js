@@ -29,9 +29,10 @@ class Reply {
   text = "";
   node = element("article", "reply", this.#reasoning, this.#answer);
 
-  constructor(model, maxLength) {
-    this.maxLength = maxLength;
-    this.model = model;
+  constructor({ name, model }) {
+    this.maxLength = model.max_length;
+    this.model = name;
+    if (model.status !== "ready") this.#answer.dataset.note = "Waiting for the model to be ready ";
     this.#reasoning.hidden = true;
     this.node.setAttribute("aria-busy", "true");
   }
@@ -54,19 +55,24 @@ class Reply {
     if (this.#ending && usage?.total_tokens >= this.maxLength) this.#ending = "filled the context";
   }
 
-  fail(error) {
-    if (error.name === "AbortError") this.#ending = "stopped";
-    else {
-      const text = error instanceof TypeError ? "The connection failed." : error.message;
-      this.node.append(element("p", "problem", text));
-    }
+  /** Shows a result that is not streamed text. */
+  show(...nodes) {
+    this.node.append(...nodes);
   }
 
-  end() {
+  fail(error) {
+    if (error.name === "AbortError") this.#ending = "stopped";
+    else this.node.append(element("p", "problem", explain(error)));
+  }
+
+  /** `notes` join the facts below the reply. */
+  end(...notes) {
     const seconds = (performance.now() - this.#asked) / 1000;
     const facts = [
       this.model,
-      this.#tokens && `${formatNumber(this.#tokens)} tokens in ${formatSeconds(seconds)}`,
+      ...notes,
+      this.#tokens && `${counted(this.#tokens, "token")} in ${formatSeconds(seconds)}`,
+      notes.length && formatSeconds(seconds),
       this.#first && `first after ${formatSeconds((this.#first - this.#asked) / 1000)}`,
       this.#ending,
     ];

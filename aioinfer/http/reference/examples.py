@@ -1,9 +1,14 @@
 """A working example body for each route that takes one."""
 
+from typing import Any
+
+from aioinfer.app.assembly import Task
+from aioinfer.specs.media import Modality
+
 _CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
 _TEXT = {"input": "Hello"}
 
-EXAMPLES: dict[str, object] = {
+EXAMPLES: dict[str, dict[str, Any]] = {
     "/v1/chat/completions": _CHAT | {"max_tokens": 32},
     "/v1/completions": {"prompt": "The capital of France is", "max_tokens": 8},
     "/v1/responses": _TEXT | {"max_output_tokens": 32},
@@ -28,3 +33,27 @@ EXAMPLES: dict[str, object] = {
     "/detokenize": {"tokens": [72, 105]},
     "/invocations": _CHAT | {"max_tokens": 32},
 }
+
+INVOCATIONS: dict[Task, str] = {
+    "generate": "/v1/completions",
+    "embed": "/v1/embeddings",
+    "classify": "/classify",
+    "score": "/v1/rerank",
+}
+"""The route whose example /invocations takes, for a model that cannot chat."""
+
+
+def _about(modality: Modality, media_type: str, file: str, question: str) -> dict[str, Any]:
+    """The shell fills in the file. curl's -d drops the line breaks that `base64` writes."""
+    kind = f"{modality}_url"
+    url = f"data:{media_type};base64,$(base64 < {file})"
+    content = [{"type": kind, kind: {"url": url}}, {"type": "text", "text": question}]
+    return {"messages": [{"role": "user", "content": content}], "max_tokens": 32}
+
+
+MEDIA_EXAMPLES: dict[Modality, tuple[str, dict[str, Any]]] = {
+    "image": ("With an image:", _about("image", "image/jpeg", "photo.jpg", "What is this?")),
+    "video": ("With a video:", _about("video", "video/mp4", "clip.mp4", "What happens?")),
+    "audio": ("With audio:", _about("audio", "audio/mpeg", "speech.mp3", "What is said?")),
+}
+"""A caption and a chat's body for each kind of media."""

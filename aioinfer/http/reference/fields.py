@@ -180,8 +180,11 @@ def defaults_of(config: Config, model: Model | None) -> dict[str, object]:
         name: f"{stated.get(name, usual):g}" if model else "the model's"
         for name, usual in _SAMPLING.items()
     }
-    reply = int(stated.get("max_new_tokens", 0)) or "all that fit"
-    return defaults | {"model": config.model_names[0], "max_tokens": reply}
+    reply = (int(stated.get("max_new_tokens", 0)) or "all that fit") if model else "the model's"
+    # A model's name needs a key in /v1/models, and /docs is public.
+    is_named = model is not None and not config.has_keys
+    name = config.model_names[0] if is_named else "the first model that was made for the route"
+    return defaults | {"model": name, "max_tokens": reply}
 
 
 def maxima_of(config: Config, model: Model | None) -> dict[str, int]:

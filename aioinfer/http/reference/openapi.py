@@ -14,7 +14,14 @@ from aioinfer.version import __version__
 
 Schema = dict[str, Any]
 
-FORM = "multipart/form-data"
+
+def is_form(route: Route) -> bool:
+    return hasattr(route.body, "from_upload")
+
+
+def path_of(route: Route) -> str:
+    """The route's path without the patterns of its variables."""
+    return re.sub(r":[^}]*", "", route.path)
 
 
 def document_of(routes: Sequence[Route], root_path: str) -> Schema:
@@ -25,7 +32,7 @@ def document_of(routes: Sequence[Route], root_path: str) -> Schema:
     )
     paths: Schema = {}
     for route in routes:
-        operations = paths.setdefault(re.sub(r":[^}]*", "", route.path), {})
+        operations = paths.setdefault(path_of(route), {})
         operations[route.method.lower()] = _operation(
             route, dict(zip(kinds, references, strict=True))
         )
@@ -58,7 +65,7 @@ def _operation(route: Route, references: dict[Any, Schema]) -> Schema:
         "responses": {"200": {"description": "Reply", "content": content(route.reply) | streamed}},
     }
     if route.body:
-        media = FORM if hasattr(route.body, "from_upload") else "application/json"
+        media = "multipart/form-data" if is_form(route) else "application/json"
         operation["requestBody"] = {"required": True, "content": content(route.body, media)}
         operation["requestBody"]["content"][media]["example"] = EXAMPLES[route.path]
     if route.needs != "nothing":

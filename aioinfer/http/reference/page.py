@@ -1,27 +1,33 @@
 """The OpenAPI document as a page, with the running server's defaults and limits."""
 
-import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from html import escape
 
 from aioinfer.api.unsupported import REFUSAL
-from aioinfer.app.assembly import Model
-from aioinfer.config.server import Config
+from aioinfer.app.catalog import Catalog, ServedModel
+from aioinfer.http.reference.availability import is_available
+from aioinfer.http.reference.commands import commands_for
 from aioinfer.http.reference.fields import FIELDS, defaults_of, is_refused, key_of, maxima_of
-from aioinfer.http.reference.openapi import FORM, Schema
+from aioinfer.http.reference.openapi import Schema, path_of
+from aioinfer.http.routes import Route
+from aioinfer.specs.media import Modality
 from aioinfer.version import __version__
 
 _STYLE = """
 :root { color-scheme: light dark }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
-table { border-collapse: collapse; width: 100% }
-td { border-top: 1px solid #8884; padding: .25rem 1rem .25rem 0; vertical-align: top }
-td:first-child, h3 { font-family: ui-monospace, monospace }
-td:first-child { width: 32% }
-body { overflow-wrap: anywhere }
-h3 { margin: 2.5rem 0 .5rem; font-size: 1.05rem }
-pre { padding: .6rem .75rem; border-radius: .5rem; background: #8882; white-space: pre-wrap }
+body { overflow-wrap: break-word }
+tr { display: grid; grid-template-columns: minmax(0, 23rem) minmax(0, 1fr); column-gap: 1rem }
+tr { border-top: 1px solid #8884; padding: .3rem 0 }
+table, tbody { display: block }
+td { padding: 0 }
+td:first-child, h3 { font-family: ui-monospace, monospace; font-size: .9rem }
+@media (max-width: 48rem) { tr { grid-template-columns: minmax(0, 1fr) } }
+h3 { margin: 2.5rem 0 .5rem }
+code { display: inline-block; max-width: 100% }
+pre { padding: .6rem .75rem; border-radius: .5rem; background: #8882 }
+pre { white-space: pre-wrap; overflow-wrap: normal; overflow-x: auto }
 small { display: block; opacity: .75 }
 a { color: light-dark(#3558d6, #8ba5ff); text-decoration: none }
 a:hover { text-decoration: underline }
@@ -36,22 +42,23 @@ _BOUNDS = {
     "maxProperties": "up to {} entries",
 }
 _UNBOUNDED = 2**31 - 1  # a bound this large is only that of an integer type, and is not shown
+_MEDIA_NOUNS: dict[Modality, str] = {"image": "images", "video": "videos", "audio": "audio clips"}
 
 
-def page_of(document: Schema, config: Config, model: Model | None) -> str:
-    return "\n".join(_Page(document, config, model).lines())
+def page_of(document: Schema, routes: Sequence[Route], catalog: Catalog) -> str:
+    return "\n".join(_Page(document, routes, catalog).lines())
 
 
 class _Page:
-    def __init__(self, document: Schema, config: Config, model: Model | None) -> None:
+    def __init__(self, document: Schema, routes: Sequence[Route], catalog: Catalog) -> None:
         self._paths = document["paths"]
         self._schemas = document["components"]["schemas"]
-        self._config = config
-        self._model = model
-        self._defaults = defaults_of(config, model)
-        self._maxima = maxima_of(config, model)
-        if config.has_keys:  # the model's name needs a key in /v1/models, and this page is public
-            self._defaults["model"] = "the first served name"
+        # The routes of this page and of the console have no summary.
+        self._routes = [each for each in routes if each.summary and is_available(each, catalog)]
+        self._catalog = catalog
+        self._config = config = catalog.config
+        self._defaults = defaults_of(config, catalog.only_model)
+        self._maxima = maxima_of(config, catalog.only_model)
         self._linked: list[str] = []
 
     def lines(self) -> Iterator[str]:
@@ -60,20 +67,18 @@ class _Page:
         yield f"<h1>aioinfer {__version__}</h1><p>Also as <a href=openapi.json>OpenAPI</a>."
         yield "Try the model in the <a href=./>console</a>."
         yield from (f"<p>{_marked(text)}" for text in self._introduction())
-        routes = [
-            (escape(method + path), method.upper(), path, operation)
-            for path, operations in self._paths.items()
-            for method, operation in operations.items()
-            if operation["summary"]  # the routes of this page and the console have no summary
-        ]
-        yield "<table>"
-        for anchor, method, path, operation in routes:
-            link = f"<a href='#{anchor}'>{method} {escape(path)}</a>"
-            yield f"<tr><td>{link}<td>{escape(operation['summary'])}"
-        yield "</table><h2>Routes</h2>"
-        for anchor, method, path, operation in routes:
-            yield f"<h3 id='{anchor}'>{method} {escape(path)}</h3>"
-            yield from self._route(method, path, operation)
+        if self._catalog.is_ready:
+            yield "<h2>Models</h2><table>"
+            yield from map(self._model_row, self._catalog.models)
+            yield "</table>"
+        yield "<h2>Routes</h2><table>"
+        for route in self._routes:
+            link = f"<a href='#{_anchor(route)}'>{_title(route)}</a>"
+            yield f"<tr><td>{link}<td>{_marked(route.summary)}"
+        yield "</table>"
+        for route in self._routes:
+            yield f"<h3 id='{_anchor(route)}'>{_title(route)}</h3>"
+            yield from self._route(route)
         yield "<h2>Types</h2>"
         for name in self._linked:  # `_describe` appends the types that these refer to
             schema = self._schemas[name]
@@ -85,45 +90,49 @@ class _Page:
 
     def _introduction(self) -> Iterator[str]:
         config = self._config
-        model = self._model
         if config.has_keys:
             yield "This server needs a key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
         else:
             yield "This server needs no key. Start it with `--api-key` to require one."
-        limits = [f"A body may have {config.max_body_bytes:,} bytes."]
-        if model is None:
-            limits.append("The model's own limits are shown once it has loaded.")
+        if self._catalog.is_ready:
+            yield "Only the routes that this server can serve are listed."
         else:
-            limits.append(
-                f"A prompt and its reply may have {model.engine.limits.max_length:,} tokens."
-            )
-            if model.chats.has_vision:
-                limits.append(f"A request may have {config.max_images} images.")
-        yield " ".join(limits)
+            yield "The server is starting, so its models' routes and limits are not known yet."
         yield (
-            "An optional field may be null. A field that is not listed is ignored, unless it would "
-            "change the result: then it gets a 400. In the examples, `$URL` is this server."
+            f"A JSON body may have {config.max_body_bytes:,} bytes. An optional field may be null. "
+            "A field that is not listed is ignored, unless it would change the result: then it "
+            "gets a 400. In the examples, `$URL` is this server"
+            + (", and `$MODEL` is a name from `/v1/models`." if config.has_keys else ".")
         )
 
-    def _route(self, method: str, path: str, operation: Schema) -> Iterator[str]:
-        needs_key = bool(self._config.has_keys and "security" in operation)
-        yield f"<p>{escape(operation['summary'])}"
-        if self._config.has_keys and not needs_key:
+    def _model_row(self, model: ServedModel) -> str:
+        name = "<i>named in /v1/models</i>"
+        if not self._config.has_keys:
+            name = escape(model.config.model_names[0])
+        if not model.tasks:
+            return f"<tr><td>{name}<td>The model's files could not be read."
+        limits = [f"{model.max_length:,} tokens"]
+        limits += (
+            f"{model.config.max_items(modality)} {noun}"
+            for modality, noun in _MEDIA_NOUNS.items()
+            if modality in model.modalities
+        )
+        note = f"<small>A request may have {', '.join(limits)}.</small>"
+        return f"<tr><td>{name}<td>Tasks: {', '.join(model.tasks)}.{note}"
+
+    def _route(self, route: Route) -> Iterator[str]:
+        operation = self._paths[path_of(route)][route.method.lower()]
+        yield f"<p>{_marked(route.summary)}"
+        if self._config.has_keys and route.needs == "nothing":
             yield "It needs no key."
-        bodies = operation.get("requestBody", {}).get("content", {})
-        body = bodies.get("application/json") or bodies.get(FORM)
-        command = ["curl", f'"$URL{path.replace("{id}", "$ID")}"']
-        if method != "GET" and not body:
-            command += ["-X", method]
-        if needs_key:
-            command += ["-H", '"Authorization: Bearer $KEY"']
-        if FORM in bodies:
-            command += (f"-F {name}={value}" for name, value in body["example"].items())
-        elif body:
-            command += ["-d", f"'{json.dumps(body['example'])}'"]
-        yield f"<pre>{escape(' '.join(command))}</pre><table>"
-        if body and "$ref" in body["schema"]:
-            yield from self._request(self._schemas[body["schema"]["$ref"].rpartition("/")[2]])
+        for caption, command in commands_for(route, self._catalog):
+            if caption:
+                yield f"<p>{caption}"
+            yield f"<pre>{escape(command)}</pre>"
+        yield "<table>"
+        for body in operation.get("requestBody", {}).get("content", {}).values():
+            if reference := body["schema"].get("$ref"):
+                yield from self._request(self._schemas[reference.rpartition("/")[2]])
         for part in operation["responses"].values():
             for media, content in part["content"].items():
                 kind = self._describe(content.get("schema", {"type": "text"}))
@@ -164,6 +173,14 @@ class _Page:
             if abs(schema.get(key, _UNBOUNDED)) < _UNBOUNDED
         ]
         return f"{text} ({' '.join(bounds)})" if bounds else text
+
+
+def _anchor(route: Route) -> str:
+    return escape(route.method.lower() + path_of(route))
+
+
+def _title(route: Route) -> str:
+    return f"{route.method} {escape(path_of(route))}"
 
 
 def _fields(schema: Schema) -> Schema:

@@ -1,30 +1,18 @@
-"""The console and /docs, in headless Chromium.
-
-Every test also fails on a request to another origin, a key in a URL, or an error in the browser.
-"""
+"""The console of a server with one model: its chat, its ranks and its plots."""
 
 import json
-import os
 import re
-import shutil
-import time
-from urllib.parse import urlsplit
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from transformers import AutoModel, AutoModelForCausalLM
+from playwright.sync_api import expect
+from transformers import AutoModelForCausalLM
 
-from tests.lifecycle.faults import StartGate
+from tests.http.console.using import KEY, ask, broken_words, fits_a_phone, send, unlock, visit
+from tests.lifecycle.faults import StartGate, StepGate
 from tests.models.lora.making import make_adapter
-from tests.multimodal.making import SeeingModel, data_url, picture
 from tests.servers import Server
 from tests.tiny import CHAT_TEMPLATE, make_checkpoint, make_scripted
 
-OFFLINE = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-]
-KEY = "s3cret-key"
 NAME = "<i>scripted</i>"
 THOUGHT = "<u>Hm</u>"
 PROSE = ["<img src=x onerror=alert(1)>", "<script>alert(2)</script> &amp; é"]
@@ -32,34 +20,6 @@ CODE = "<b>x</b>"
 SCRIPT = ["<think>", THOUGHT, "</think>", *PROSE, "\n```html\n", CODE, "\n```"]
 ANSWER = "".join(SCRIPT[3:])
 SOMETHING = re.compile(r"[1-9]")
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if (path := shutil.which("chromium")) is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
-
-
-@pytest.fixture
-def page(browser):
-    urls, errors = [], []
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.set_default_timeout(60_000)
-        page.foreseen = []  # Chromium logs each failed request, also one that the page handles
-        page.on("request", lambda request: urls.append(request.url))
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        page.on("dialog", lambda dialog: (errors.append(dialog.message), dialog.dismiss()))
-        page.on("console", lambda line: line.type == "error" and errors.append(line.text))
-        yield page
-    assert len({urlsplit(url).netloc for url in urls if not url.startswith("data:")}) == 1
-    assert not [url for url in urls if KEY in url]
-    foreseen = [f"Failed to load resource: .*{cause}" for cause in page.foreseen]
-    assert not [error for error in errors if not any(re.match(each, error) for each in foreseen)]
 
 
 @pytest.fixture(scope="module")
@@ -72,34 +32,6 @@ def scripted(browser, tmp_path_factory):
     flags = "--served-model-name", NAME, "--api-key", KEY, "--root-path", "/llm"
     with Server(folder, *flags, "--lora-modules", f"tuned={adapter}") as server:
         yield server.ready()
-
-
-def unlock(page, url):
-    page.foreseen.append("401")
-    page.goto(url)
-    page.get_by_label("API key").fill(KEY)
-    page.keyboard.press("Enter")
-    page.get_by_label("Temperature").fill("0")
-
-
-def send(page, text):
-    """Return the request's body, and the reply on the page."""
-    count = page.locator(".reply").count()
-    page.get_by_label("Message").fill(text)
-    with page.expect_request("**/completions") as sent:
-        page.keyboard.press("Enter")
-    return sent.value.post_data_json, page.locator(".reply").nth(count)
-
-
-def ask(page, text):
-    body, reply = send(page, text)
-    expect(reply).to_have_attribute("aria-busy", "false")
-    return body, reply
-
-
-def fits_a_phone(page):
-    page.set_viewport_size({"width": 360, "height": 640})
-    return page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
 def test_the_key_is_asked_for_and_a_keyboard_is_enough(page, scripted):
@@ -138,13 +70,15 @@ def test_a_conversation_stays_text(page, scripted):
     ]
 
     page.foreseen.append("404")
-    page.locator("option").first.evaluate("option => option.value = '<b>gone</b>'")
+    gone = {"model": "<b>gone</b>", "messages": body["messages"]}
+    page.route("**/completions", lambda route: route.continue_(post_data=gone))
     _, reply = ask(page, "Again")
     expect(reply.locator(".problem")).to_contain_text("<b>gone</b>")
     expect(page.get_by_label("Message")).to_have_value("Again")
-    expect(page.locator("#chat").locator("img, script, b, i, u, h1")).to_have_count(0)
+    expect(page.locator("#bench, #models").locator("img, script, b, i, u, h1")).to_have_count(0)
     assert fits_a_phone(page)
 
+    page.unroute("**/completions")
     page.get_by_role("button", name="Clear").click()
     expect(page.get_by_text("Say hello")).to_be_visible()
     assert len(ask(page, "Anew")[0]["messages"]) == 2
@@ -158,7 +92,7 @@ def test_an_adapter_answers_behind_a_proxy_that_strips_its_prefix(page, scripted
         lambda route: route.continue_(url=route.request.url.replace("/some/proxy", "")),
     )
     unlock(page, prefix)
-    page.get_by_label("Model").select_option(label="tuned (adapter)")
+    page.locator("#model").select_option(label="tuned (adapter)")
     page.get_by_label("Max tokens").fill("12")
     body, reply = ask(page, "Hello")
 
@@ -193,20 +127,35 @@ def test_a_reply_streams_and_moves_the_plots_until_it_is_stopped(page, scripted)
     expect(page.locator("#plot-queue .value")).to_have_text("0")
 
 
+HIDE = """() => {
+    const counts = Object.assign(document.body.dataset, {looks: 0, fetches: 0});
+    const { fetch } = window;
+    window.fetch = (...operands) => (+counts.looks && counts.fetches++, fetch(...operands));
+    const get = () => ++counts.looks > 0;
+    Object.defineProperty(document, "hidden", {get, configurable: true});
+}"""
+
+
 def test_a_hidden_tab_asks_for_nothing(page, scripted):
-    page.clock.install()
     unlock(page, scripted.url)
-    with page.expect_request_finished(lambda request: request.url.endswith("/metrics")):
-        pass
-    page.evaluate("Object.defineProperty(document, 'hidden', {value: true, configurable: true})")
-    asked = []
-    page.on("request", lambda request: asked.append(request.url))
-    for _ in range(10):
-        page.clock.run_for(1000)
-        time.sleep(0.02)
-    assert not asked
+    page.evaluate(HIDE)
+    expect(page.locator("body")).to_have_attribute("data-looks", re.compile(r"[3-9]|\d\d"))
+    expect(page.locator("body")).to_have_attribute("data-fetches", "0")
     with page.expect_request("**/health"):
         page.evaluate("delete document.hidden")
+
+
+def test_a_rank_in_a_long_step_is_not_idle(page, tiny, tmp_path):
+    gate = StepGate(tmp_path)
+    with Server(tiny.folder, env=gate.env) as server:
+        visit(page, server)
+        page.get_by_label("Max tokens").fill("1")
+        expect(page.locator("#ranks")).to_contain_text("idle")
+        with gate.closed():
+            send(page, "Hello")
+            expect(page.locator("#ranks")).to_contain_text("working")
+        expect(page.locator("#ranks")).to_contain_text("idle")
+        page.close()
 
 
 def test_from_loading_through_a_base_model_to_the_end(page, tmp_path):
@@ -316,25 +265,26 @@ def test_a_conversation_outlives_the_links_and_hides_no_request_for_a_key(page, 
     expect(page.locator(".asked")).to_have_text(["Hello"])
 
 
-def test_a_full_conversation_offers_a_way_on_beside_the_servers_figures(page, tmp_path):
-    make_scripted(tmp_path, ["Yes", "!"])
-    page.foreseen.append("400")
-    flags = "--max-model-len", 128, "--spec-method", "ngram"
-    with Server(tmp_path, *flags, env={"CC": "false", "XDG_CACHE_HOME": str(tmp_path)}) as server:
-        page.goto(server.ready().url)
-        page.get_by_label("Temperature").fill("0")
-        for turn in range(4):
-            _, reply = ask(page, f"Message number {turn}")
-        expect(reply).to_contain_text("The conversation is full: the model's context is 128")
-        page.get_by_role("button", name="Forget the older half and send").click()
-        expect(page.locator(".asked")).to_have_text(["Message number 2", "Message number 3"])
-        expect(page.locator(".answer")).to_have_text(["Yes!"] * 2)
-
-        page.get_by_role("button", name="Clear").click()
-        expect(ask(page, "a" * 200)[1]).to_contain_text("Shorten the prompt")
-        server.complete("ab" * 9, max_tokens=30, logit_bias={97: 100})
+def test_the_servers_figures_and_the_caches_tiers(page, tmp_path):
+    model = make_checkpoint(tmp_path / "model")
+    flags = "--dtype=float32", "--spec-method=ngram", "--kv-cache-memory-bytes=1M"
+    flags += "--kv-offloading-size=0.001", "--kv-offloading-dir", tmp_path / "kv"
+    flags += "--kv-offloading-dir-size=0.01", "--kv-offloading-timeout=600"
+    env = {"CC": "false", "XDG_CACHE_HOME": str(tmp_path)}
+    with Server(tmp_path / "model", *flags, env=env) as server:
+        visit(page, server)
+        tiers = page.locator("#tiers li")
+        expect(tiers).to_contain_text(["device", "host", "disk10 MiB"])
+        server.complete("ab" * 99, max_tokens=30, logit_bias={97: 100})
+        expect(tiers).to_contain_text([re.compile(r"[1-9][\d.]*% cached")] * 3)
         facts = r"Prefix cache hits[\d.]+%Drafts accepted[\d.]+%Fell back.*plan_attention"
         expect(page.locator("#facts")).to_have_text(re.compile(facts))
+
+        expect(page.locator("#models")).to_contain_text("KiB weights")
+        (shown,) = server.call("/console.json")[1]["models"]
+        assert 1 <= shown["weight_bytes"] / (4 * model.num_parameters()) < 1.5
+        assert 0.9e6 < shown["cache_bytes"] <= 1 << 20
+        expect(page.get_by_text("Load a model").first).to_be_hidden()
         page.close()
 
 
@@ -367,48 +317,6 @@ def test_the_plots_cover_all_replicas_and_only_the_rank_at_fault_is_red(page, ti
         page.close()
 
 
-PASTE = """async url => {
-    const bytes = Uint8Array.from(atob(url.split(",")[1]), (letter) => letter.charCodeAt());
-    const clipboardData = new DataTransfer();
-    clipboardData.items.add(new File([bytes], "a.png", {type: "image/png"}));
-    document.getElementById("prompt").dispatchEvent(new ClipboardEvent("paste", {clipboardData}));
-}"""
-
-
-def test_images_are_attached_pasted_and_removed(page, tmp_path):
-    first, second = picture(40, 24), picture(24, 40)
-    first.save(tmp_path / "a.png")
-    with Server(SeeingModel(tmp_path, "qwen2.5-vl").folder) as server:
-        page.goto(server.ready().url)
-        page.get_by_label("Max tokens").fill("2")
-        with page.expect_file_chooser() as chooser:
-            page.get_by_role("button", name="Image").click()
-        chooser.value.set_files([tmp_path / "a.png", tmp_path / "a.png", tmp_path / "config.json"])
-        expect(page.get_by_text("config.json is no PNG")).to_be_visible()
-        page.get_by_label("Remove this image").first.click()
-        page.evaluate(PASTE, data_url(second))
-        expect(page.locator("#attached img")).to_have_count(2)
-        body, reply = ask(page, "Compare")
-        *images, text = body["messages"][0]["content"]
-        assert [x["image_url"]["url"] for x in images] == [data_url(first), data_url(second)]
-        assert text["text"] == "Compare"
-        expect(reply.locator("footer")).to_contain_text("tokens in")
-        expect(page.locator(".asked img")).to_have_count(2)
-        assert fits_a_phone(page)
-        page.close()
-
-
-def test_an_embedder_gets_a_request_that_works(page, tmp_path):
-    make_checkpoint(tmp_path, "mistral", AutoModel)
-    with Server(tmp_path, "--served-model-name", "e5") as server:
-        page.goto(server.ready().url)
-        expect(page.get_by_text("e5 makes embeddings")).to_be_visible()
-        expect(page.get_by_label("Message")).to_be_hidden()
-        url, body = re.findall("'(.*?)'", page.locator("#example").text_content())
-        assert server.call(url.removeprefix(server.url), body.encode())[1]["data"][0]["embedding"]
-        page.close()
-
-
 def test_the_page_comes_with_a_strict_policy(page, scripted):
     page.foreseen.append("401")
     policy = page.goto(scripted.url).headers["content-security-policy"]
@@ -417,13 +325,15 @@ def test_the_page_comes_with_a_strict_policy(page, scripted):
 
 
 def test_docs_lead_from_a_route_to_its_fields_and_to_the_console(page, scripted):
-    page.goto(f"{scripted.url}/llm/docs")
+    page.goto(f"{scripted.url}/llm/docs/")
+    expect(page).to_have_url(f"{scripted.url}/llm/docs")
     page.get_by_role("link", name="POST /v1/chat/completions").click()
     expect(page.locator(":target ~ table").first).to_contain_text("repetition_penalty")
     page.locator(":target ~ table").first.get_by_role("link", name="InputMessage").click()
     expect(page.locator(":target")).to_be_in_viewport()
     expect(page.locator(":target + table")).to_contain_text("tool_call_id")
     assert fits_a_phone(page)
+    assert broken_words(page) == []
 
     page.foreseen.append("401")
     page.get_by_role("link", name="console", exact=True).click()
