@@ -154,6 +154,7 @@ _FIELDS = {
 FIELDS = {name: field for names, field in _FIELDS.items() for name in names.split()}
 
 _SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+_LOGPROBS = "logprobs", "top_logprobs", "prompt_logprobs"
 _LENGTHS = "max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens"
 _REFUSED_BY_VALUE = {
     "best_of",
@@ -187,7 +188,11 @@ def defaults_of(config: Config, model: Model | None) -> dict[str, object]:
     return defaults | {"model": name, "max_tokens": reply}
 
 
-def maxima_of(config: Config, model: Model | None) -> dict[str, int]:
-    """The upper limits of the fields for which the server allows less than their types do."""
-    maxima = dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs"), config.max_logprobs)
-    return maxima | (dict.fromkeys(_LENGTHS, model.engine.limits.max_length) if model else {})
+def bounds_of(config: Config, model: Model | None) -> dict[str, dict[str, int]]:
+    """The limits of the integer fields for which the server allows less than their types do."""
+    bounds = {}
+    if config.max_logprobs >= 0:  # otherwise any number is allowed, and -1 for all tokens
+        bounds |= {name: {"minimum": 0, "maximum": config.max_logprobs} for name in _LOGPROBS}
+    if model is not None:
+        bounds |= {name: {"maximum": model.engine.limits.max_length} for name in _LENGTHS}
+    return bounds

@@ -8,7 +8,7 @@ from aioinfer.api.unsupported import REFUSAL
 from aioinfer.app.catalog import Catalog, ServedModel
 from aioinfer.http.reference.availability import is_available
 from aioinfer.http.reference.commands import commands_for
-from aioinfer.http.reference.fields import FIELDS, defaults_of, is_refused, key_of, maxima_of
+from aioinfer.http.reference.fields import FIELDS, bounds_of, defaults_of, is_refused, key_of
 from aioinfer.http.reference.openapi import Schema, path_of
 from aioinfer.http.routes import Route
 from aioinfer.specs.media import Modality
@@ -58,7 +58,7 @@ class _Page:
         self._catalog = catalog
         self._config = config = catalog.config
         self._defaults = defaults_of(config, catalog.only_model)
-        self._maxima = maxima_of(config, catalog.only_model)
+        self._bounds = bounds_of(config, catalog.only_model)
         self._linked: list[str] = []
 
     def lines(self) -> Iterator[str]:
@@ -145,26 +145,26 @@ class _Page:
         keys = {name: key_of(schema["title"], name) for name in fields}
         for name in sorted(keys, key=lambda x: (x not in schema["required"], order.index(keys[x]))):
             meaning, default = FIELDS[keys[name]]
-            facts = [self._describe(fields[name], self._maxima.get(name))]
+            facts = [self._describe(fields[name], self._bounds.get(name))]
             if name in schema["required"]:
                 facts.append("<b>required</b>")
             if default:
                 facts.append(f"default: {_marked(default.format_map(self._defaults))}")
             yield f"<tr><td>{name}<td>{_marked(meaning)}<small>{' · '.join(facts)}</small>"
 
-    def _describe(self, schema: Schema, maximum: int | None = None) -> str:
+    def _describe(self, schema: Schema, own_bounds: Schema | None = None) -> str:
         if "$ref" in schema:
             if (name := schema["$ref"].rpartition("/")[2]) not in self._linked:
                 self._linked.append(name)
             return f"<a href='#{escape(name)}'>{escape(self._schemas[name]['title'])}</a>"
         if "anyOf" in schema:
             kinds = (each for each in schema["anyOf"] if each.get("type") != "null")
-            return " or ".join(self._describe(each, maximum) for each in kinds)
+            return " or ".join(self._describe(each, own_bounds) for each in kinds)
         if "enum" in schema:
             return " or ".join(f"<code>{escape(str(value))}</code>" for value in schema["enum"])
         text = str(schema.get("type", "anything"))
-        if maximum is not None and text == "integer":
-            schema = schema | {"maximum": maximum}
+        if own_bounds and text == "integer":
+            schema = schema | own_bounds
         if inner := schema.get("items") or schema.get("additionalProperties"):
             text += f" of [{self._describe(inner)}]"
         bounds = [

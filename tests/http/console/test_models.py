@@ -161,7 +161,7 @@ def test_a_file_is_transcribed(page, server):
 
 WATCH_MICROPHONE = """() => {
     const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
-    navigator.mediaDevices.getUserMedia = async (wanted) => (window.microphone = await open(wanted));
+    navigator.mediaDevices.getUserMedia = async (kind) => (window.microphone = await open(kind));
 }"""
 
 
