@@ -4,13 +4,15 @@ import json
 
 import pytest
 
+from tests.actors.hosts.network import SECRET
 from tests.context_parallel.test_parity import make
 from tests.lifecycle.test_restarts import await_recovery
 from tests.models.hybrid.making import make_hybrid
 from tests.models.test_parity import random_prompts
 from tests.multimodal.making import SeeingModel, picture, user
-from tests.servers import Server, wait_for
-from tests.training.making import assert_made_by
+from tests.servers import Server, free_port, wait_for
+from tests.tiny import make_checkpoint
+from tests.training.making import assert_made_by, make_versions
 
 PATIENT = "--dtype=float32", "--kv-offloading-timeout=600", "--shutdown-timeout=600"
 SMALL = "--kv-cache-memory-bytes=4M", "--kv-offloading-dir-size=0.1"
@@ -25,11 +27,11 @@ def stop(server):
     assert server.wait(600) == 0
 
 
-def complete(server, model, prompt, headers=None):
+def complete(server, model, prompt, headers=None, name=None):
     """Check a reply against transformers. Return its tokens, and how many were cached."""
     body = {"prompt": prompt, "temperature": 0, "max_tokens": 20, "ignore_eos": True, "logprobs": 0}
     status, reply = server.call(
-        "/v1/completions", body | {"return_token_ids": True}, headers=headers
+        "/v1/completions", body | {"return_token_ids": True, "model": name}, headers=headers
     )
     assert status == 200, reply
     [choice] = reply["choices"]
@@ -127,3 +129,39 @@ def test_replicas_share_the_folder(tmp_path, tiny):
         stop(server)
     with start(tmp_path) as server:
         assert complete(server.ready(), tiny, prompts[1])[1] == 96
+
+
+@pytest.mark.slow
+def test_two_models_of_one_shape_share_a_process_and_a_folder(tmp_path):
+    models = dict(zip(("old", "new"), make_versions(tmp_path), strict=True))
+    entries = [{"model": str(x.folder), "served-model-name": name} for name, x in models.items()]
+    entries[1]["on-demand"] = True
+    (tmp_path / "models.yaml").write_text(json.dumps({"models": entries}))
+    [prompt] = random_prompts(100)
+    flags = "--max-model-len=256", "--kv-offloading-dir", tmp_path / "kv"
+    for cached in 0, 96:
+        with Server("--config", tmp_path / "models.yaml", *PATIENT, *SMALL, *flags) as server:
+            server.ready()
+            for name, model in models.items():
+                assert complete(server, model, prompt, name=name)[1] == cached
+            stop(server)
+
+
+@pytest.mark.slow
+def test_each_host_has_its_own_folder_also_with_a_draft_model(tmp_path):
+    model = make_checkpoint(tmp_path / "model")
+    make_checkpoint(tmp_path / "drafter", num_hidden_layers=1)
+    speculation = json.dumps({"model": str(tmp_path / "drafter"), "num_speculative_tokens": 2})
+    [prompt] = random_prompts(100)
+
+    def host(number):
+        flags = "-tp=2", "--nnodes=2", f"--master-port={port}", f"--node-rank={number}"
+        flags += "--kv-offloading-dir", tmp_path / f"kv{number}", "-sc", speculation
+        return Server(tmp_path / "model", *PATIENT, *SMALL, *flags, env=SECRET)
+
+    for cached in 0, 96:
+        port = free_port()
+        with host(0) as first, host(1):
+            assert complete(first.ready(), model, prompt)[1] == cached
+            stop(first)
+    assert [len(list(tmp_path.glob(f"kv{number}/*/??/*"))) for number in range(2)] == [7, 7]

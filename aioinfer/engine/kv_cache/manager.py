@@ -51,7 +51,7 @@ class PrefixHit:
 
 
 class KVCacheManager:
-    def __init__(self, limits: Limits, epoch: int = 0) -> None:
+    def __init__(self, limits: Limits) -> None:
         groups = limits.groups if limits.blocks else ()
         blocks_per_page = [group.blocks_per_page for group in groups]
         self.pool = BlockPool(limits.blocks, blocks_per_page, limits.host_pages, limits.has_disk)
@@ -59,7 +59,7 @@ class KVCacheManager:
         self._block_size = limits.block_size
         self._table_columns = limits.table_columns
         self._table_types = [_table_type(group) for group in groups]
-        self._epoch = epoch
+        self._epoch = 0
         self._conversations = Conversations(limits, self.pool)
         self._tables: dict[Sequence, list[BlockTable]] = {}
         self._new_blocks: list[tuple[Sequence, list[Block]]] = []
