@@ -32,7 +32,7 @@ def all_reduce_in_order(x: Tensor, ranks: int, all_gather: Exchange, all_to_all:
 
 def _sum(parts: Tensor, ranks: int) -> Tensor:
     first, second, *others = parts.view(ranks, -1)
-    total = first.float() + second
+    total: Tensor = first.float() + second
     for part in others:
         total += part
     return total

@@ -81,7 +81,8 @@ class ClipInputs:
         table = kv_cache.block_tables[kv_cache.layers[self._model.cross_attentions[0].cache].group]
         positions = torch.arange(self._model.spec.encoder_tokens, device=self._device.id)
         size = self._block_size
-        return (table[row, positions // size] * size).add(positions % size).long()
+        blocks: Tensor = table[row, positions // size]
+        return (blocks * size + positions % size).long()
 
 
 class _PausableEncoding:

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-COMMANDS = """adapters agents chaos cpu disk embeddings host images latency limits load neighbours
-    peers ranks soak speculation speech structured updates"""
+COMMANDS = """adapters agents chaos cpu disk embeddings fairness host images latency limits load
+    many_models neighbours offline peers ranks soak speculation speech structured updates"""
 
 
 @pytest.mark.parametrize("name", COMMANDS.split())

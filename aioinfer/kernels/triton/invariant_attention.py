@@ -19,10 +19,10 @@ from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.triton.attention import (
     LOG2_E,
     LOWEST,
-    _load_queries,
-    _rows_from,
     load_entries,
     load_keys,
+    load_queries,
+    rows_from,
     slots_of,
     softmax_step,
 )
@@ -40,8 +40,13 @@ def plan_attention(batch: Batch) -> Attend:
     maps: dict[Cut, TileMap] = {}
 
     def attend(
-        queries: Tensor, cache: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
+        queries: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        sinks: Tensor | None = None,
+        lse: Tensor | None = None,
     ) -> Tensor:
+        assert lse is None, "-dcp is refused in this mode"
         queries = queries.contiguous()
         tokens, heads, head_dim = queries.shape
         kv_heads = cache.shape[2]
@@ -110,9 +115,9 @@ def _attend_lanes(
     qk_scale = LOG2_E * (scale if soft_cap is None else soft_cap)
     row, token, count, position, first_key, end_key, _ = read_job(jobs, job)
     blocks = table + row.to(tl.int64) * table_stride
-    offset, head, index = _rows_from(token, first_head, HEADS, GROUP, ROWS)
+    offset, head, index = rows_from(token, first_head, HEADS, GROUP, ROWS)
     live = offset < count
-    q = _load_queries(queries + index.to(tl.int64) * HEAD_DIM, live, HEAD_DIM, DIMS, FLOAT8)
+    q = load_queries(queries + index.to(tl.int64) * HEAD_DIM, live, HEAD_DIM, DIMS, FLOAT8)
     first_seen = position + offset - behind
     last_seen = tl.minimum(position + offset + ahead, end_key - 1)
 
