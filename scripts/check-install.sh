@@ -1,8 +1,8 @@
 #!/bin/sh
 # Installs a wheel, or any other requirement, into a new venv outside the checkout, and has it serve
 # the default model on two ranks: sh scripts/check-install.sh dist/aioinfer-*.whl
-# It then asks a model that sees about an image. With LOWEST=1, the dependencies have the lowest
-# versions that we admit, and not the tested ones.
+# It then serves a model that sees beside an embedder, on one port, and runs an offline script.
+# With LOWEST=1, the dependencies have the lowest versions that we admit, and not the tested ones.
 set -eu
 
 project=$(cd "$(dirname "$0")/.." && pwd)
@@ -54,14 +54,33 @@ ask "$url/metrics" | grep -q '^vllm:generation_tokens_total' || fail "the metric
 ask "$url/" | grep -q '</html>' || fail "the console is missing"
 stop
 
-start HuggingFaceTB/SmolVLM-256M-Instruct --allowed-local-media-path "$place" \
-    --mm-processor-kwargs '{"do_image_splitting": false}'
+cat >models.yaml <<END
+models:
+  - model: HuggingFaceTB/SmolVLM-256M-Instruct
+    allowed-local-media-path: $place
+    mm-processor-kwargs: {do_image_splitting: false}
+  - model: sentence-transformers/all-MiniLM-L6-v2
+    served-model-name: embedder
+END
+start --config models.yaml
+ask "$url/v1/embeddings" -d '{"model": "embedder", "input": "Hello"}' |
+    grep -q '"embedding":\[' || fail "the second model did not answer"
 venv/bin/python -c 'from PIL import Image; Image.new("RGB", (64, 64), "red").save("a.png")'
 ask "$url/v1/chat/completions" -d '{"temperature": 0, "max_tokens": 16, "messages": [{"role":
     "user", "content": [{"type": "image_url", "image_url": {"url": "file://'"$place"'/a.png"}},
     {"type": "text", "text": "Which colour is this?"}]}]}' |
     grep -qi '"content":"[^"]*red' || fail "the image was not seen"
 stop
+
+cat >offline.py <<END
+from aioinfer import LLM, SamplingParams
+
+llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
+[output] = llm.generate("The capital of France is", SamplingParams(temperature=0, max_tokens=1))
+assert output.outputs[0].text == " Paris"
+END
+venv/bin/python offline.py >log 2>&1 || fail "the offline script failed"
+venv/bin/python -c 'import matplotlib.figure, aioinfer.cli.bench' || fail "aioinfer bench is broken"
 
 ls venv/lib/python*/site-packages/aioinfer/py.typed >/dev/null || fail "py.typed is missing"
 echo "$(venv/bin/aioinfer --version) serves from $*"
