@@ -30,6 +30,8 @@ async def guest_app(config: Config) -> AsyncIterator[tuple[App, Model]]:
 async def _close(app: App) -> None:
     await app.save_kv_cache(app.config.shutdown_timeout)
     await app.close()
+    if app.model is not None:
+        app.model.control.close()
 
 
 async def _despite_cancellation(closing: asyncio.Task[None]) -> None:

@@ -42,7 +42,7 @@ from aioinfer.replicas.commands import (
 )
 from aioinfer.replicas.core import Loaded
 from aioinfer.replicas.replica import Replica
-from aioinfer.replicas.updates import NamedTensors, NewWeights, check_everywhere
+from aioinfer.replicas.updates import LastUpdate, NamedTensors, NewWeights, check_everywhere
 
 log = logging.getLogger(__name__)
 
@@ -101,16 +101,18 @@ class Control:
     def weight_version(self) -> str:
         return self._engine.weight_version
 
+    @property
+    def last_update(self) -> LastUpdate | None:
+        """What `restore` needs, or None unless the latest update was a folder."""
+        if (update := self._latest_update) is None or update.folder is None:
+            return None
+        return LastUpdate(
+            Path(update.folder), update.stamps, self.weight_version, self._num_updates
+        )
+
     async def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
         """Return once no step is running. Unless the mode is `keep`, new requests are refused."""
         _check_mode(mode)
-        was_refusing = self._engine.is_refusing
-        self._engine.is_refusing = mode != "keep"
-        try:
-            await self._settle_requests(mode)
-        except asyncio.CancelledError:
-            self._engine.is_refusing = was_refusing and self.is_paused
-            raise
 
         async def change() -> None:
             self._engine.is_refusing = mode != "keep"
@@ -118,7 +120,13 @@ class Control:
             if clear_cache:
                 await self.reset_caches(prefix=True, running=True, encoder=True)
 
-        await self._changes.run(change)
+        self._engine.is_refusing = mode != "keep"
+        try:
+            await self._settle_requests(mode)
+            await self._changes.run(change)
+        except asyncio.CancelledError:
+            self._engine.is_refusing &= self.is_paused  # the pause may never have begun
+            raise
 
     async def resume(self) -> None:
         async def change() -> None:
@@ -215,19 +223,33 @@ class Control:
             began = time.monotonic()
             if WEIGHTS in self._sleeping_tags:
                 raise RequestError("The model is asleep. Wake it up first, with the tag `weights`.")
-            try:
-                new = await check_everywhere(self._config, self._loaded, self._replicas, weights)
-            except ConfigError as error:
-                raise RequestError(f"The weights were not updated. {error}") from None
-            async with self._held():
-                await self._load_or_go_back(new)
-                self._num_updates += 1
-                self._engine.set_weight_version(version or str(self._num_updates))
+            number = self._num_updates + 1
+            await self._apply(await self._check(weights), version or str(number), number)
             seconds = time.monotonic() - began
             log.info("Updated the weights to version %r in %.2f s", self.weight_version, seconds)
             return self.weight_version
 
         return await self._changes.run(change)
+
+    async def restore(self, last: LastUpdate) -> None:
+        """Give a model that was loaded afresh after a fault the weights that it had, or raise."""
+
+        async def change() -> None:
+            try:
+                new = await self._check(last.folder)
+                if new.update.stamps != last.stamps:
+                    raise RequestError(f"The files in {last.folder} have changed.")
+                await self._apply(new, last.version, last.num_updates)
+            except RequestError as error:
+                raise CheckpointChangedError(
+                    f"Version {last.version!r} of the weights cannot be loaded again. {error}"
+                ) from None
+
+        await self._changes.run(change)
+
+    def close(self) -> None:
+        """Free the host's copy of a trainer's tensors, even if this object is still referred to."""
+        self._latest = None
 
     @asynccontextmanager
     async def caught_up(self, replica: Replica) -> AsyncIterator[None]:
@@ -313,6 +335,18 @@ class Control:
         return MoveMemory(SetMemory(weights, has_runner=not self._sleeping_tags))
 
     # Updating.
+
+    async def _check(self, weights: Path | NamedTensors) -> NewWeights:
+        try:
+            return await check_everywhere(self._config, self._loaded, self._replicas, weights)
+        except ConfigError as error:
+            raise RequestError(f"The weights were not updated. {error}") from None
+
+    async def _apply(self, new: NewWeights, version: str, num_updates: int) -> None:
+        async with self._held():
+            await self._load_or_go_back(new)
+            self._num_updates = num_updates
+            self._engine.set_weight_version(version)
 
     async def _load_or_go_back(self, new: NewWeights) -> None:
         was_discarded = self._is_discarded

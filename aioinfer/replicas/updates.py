@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Union
+from typing import TYPE_CHECKING, NamedTuple, Union
 
 from msgspec.structs import replace
 
@@ -31,6 +31,15 @@ class NewWeights:
     """Keeps `update.staged_files` open."""
     update_heads: Callable[[], None]
     """Overwrites the small heads that rank 0 keeps outside the ranks."""
+
+
+class LastUpdate(NamedTuple):
+    """The folder that a model was last updated from. This record outlives the model's ranks."""
+
+    folder: Path
+    stamps: frozenset[str]
+    version: str
+    num_updates: int
 
 
 async def check_everywhere(

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
-import os
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
 import pytest
 import pytest_asyncio
 import torch
 
+import aioinfer
 from aioinfer.app.assembly import App
 from aioinfer.config.server import Config
 from aioinfer.config.speculation import SpeculativeConfig
@@ -69,6 +70,16 @@ async def serves(model, truth, **fields):
         [delta] = await generation.whole()
         check(truth, delta)
         return generation.usage.cached_tokens
+
+
+def staged_files():
+    """The inodes of all staged tensors in this process. Earlier tests may have left some."""
+    inodes = set()
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if "memfd:weights" in str(link.readlink()):
+                inodes.add(link.stat().st_ino)
+    return inodes
 
 
 async def under_way(generation):
@@ -200,15 +211,30 @@ async def test_a_load_that_cannot_be_undone_ends_the_model(versions, failing_loa
 
 
 async def test_staged_tensors_are_dropped_with_their_version(model, versions):
-    def num_staged():
-        links = (f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd"))  # noqa: PTH208
-        return sum("memfd:weights" in os.path.realpath(link) for link in links)
-
+    others = staged_files()
     for _ in range(3):
         await model.control.update_weights(versions[1].named_parameters())
-        assert num_staged() == 1
+        assert len(staged_files() - others) == 1
     await model.control.update_weights(versions[0].folder)
-    assert num_staged() == 0
+    assert staged_files() <= others
+
+
+async def test_staged_tensors_are_dropped_with_a_model_that_is_still_referred_to(versions):
+    others = staged_files()
+    async with aioinfer.open(versions[0].folder, dtype="float32") as llm:
+        await llm.update_weights(versions[1].named_parameters())
+        assert staged_files() - others
+    assert staged_files() <= others
+
+
+async def test_a_pause_whose_caller_leaves_before_it_begins_refuses_nobody(model, versions):
+    updating = asyncio.create_task(model.control.update_weights(versions[1].folder))
+    pausing = asyncio.create_task(model.control.pause())
+    await asyncio.sleep(0)
+    pausing.cancel()
+    await updating
+    assert not model.control.is_paused
+    await serves(model, versions[1])
 
 
 async def test_abort_keeps_the_tokens_and_refuses_new_requests(model, versions):
