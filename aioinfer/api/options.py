@@ -21,6 +21,7 @@ Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 CountOrAll = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Meta(gt=0, le=1e6)]
 Bias = Annotated[float, Meta(ge=-1e300, le=1e300, description="Clamped to between -100 and 100.")]
 Prompts = str | list[str | int | list[int]]
 Temperature = Annotated[float, Meta(ge=0, le=1e6)]
@@ -54,7 +55,7 @@ class Options(StructuredOutputFields, kw_only=True):
     seed: Int64 | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    repetition_penalty: RepetitionPenalty | None = None
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=1024)] | None = None
     allowed_token_ids: Annotated[list[int], Meta(min_length=1, max_length=1 << 18)] | None = None
     bad_words: Annotated[list[ShortStr], Meta(max_length=1024)] | None = None

@@ -84,7 +84,8 @@ def await_restarts(server, count):
 
 def test_the_routes_are_off_without_the_flag(versions):
     with Server(versions[0].folder) as server:
-        for path, body in ("/server_info", None), ("/sleep", {}), (GENERATE, ENDLESS):
+        calls = {"/server_info": None, "/sleep": {}, GENERATE: ENDLESS, "/update_weights": b"["}
+        for path, body in calls.items():
             status, reply = server.ready().call(path, body)
             assert status == 404 and "--server-dev-mode" in reply["error"]["message"]
         assert "/sleep" not in server.call("/openapi.json")[1]["paths"]
@@ -165,6 +166,9 @@ def test_bad_calls_name_their_cause_and_harm_nothing(server, versions, tmp_path)
     outside = copy_of(new, tmp_path / "outside")
     (linked := old.folder.with_name("linked")).mkdir()
     (linked / "model.safetensors").symlink_to(outside / "model.safetensors")
+    (indirect := old.folder.with_name("indirect")).mkdir()
+    (indirect / "shards").symlink_to(linked)
+    (indirect / "cycle").symlink_to(indirect)
     short = copy_of(new, old.folder.with_name("short"))
     write(short, dict([*read(short).items()][1:]))
     serves(server, old, "old")
@@ -172,6 +176,7 @@ def test_bad_calls_name_their_cause_and_harm_nothing(server, versions, tmp_path)
         ("/update_weights", {"weight_dir": str(outside)}, "leads out of"),
         ("/update_weights", {"weight_dir": f"../{tmp_path.name}/outside"}, "leads out of"),
         ("/update_weights", {"weight_dir": "linked"}, "leads out of"),
+        ("/update_weights", {"weight_dir": "indirect"}, "leads out of"),
         ("/update_weights", {"weight_dir": "a\0"}, "not printable"),
         ("/update_weights", {"weight_dir": "missing"}, "cannot be read"),
         ("/update_weights", {"weight_dir": "short"}, "lacks"),

@@ -8,7 +8,9 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from aioinfer.api.fields import invalid_field
+from aioinfer.api.options import served_name
 from aioinfer.app.assembly import Model
+from aioinfer.app.catalog import Catalog
 from aioinfer.http.access import require_admin
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.replicas.control import PauseMode
@@ -34,6 +36,7 @@ class ResetQuery(Struct):
 
 class AbortRequest(Struct):
     request_ids: Annotated[list[str], Meta(max_length=1 << 16)] | None = None
+    model: str | None = None
 
 
 class Outcome(Struct):
@@ -88,6 +91,7 @@ async def is_paused(_: Exchange, model: Model) -> web.Response:
 
 async def abort_requests(_: Exchange, model: Model, body: AbortRequest) -> web.Response:
     """A request is named by its X-Request-Id, or by the `id` of its reply."""
+    served_name(model, body.model)
     ids = None
     if body.request_ids:
         matches = filter(None, map(_REPLY_ID.fullmatch, body.request_ids))
@@ -112,9 +116,10 @@ async def wake_up(exchange: Exchange, model: Model) -> web.Response:
     return json_response(Awake("awake" if is_awake else "sleeping", tags))
 
 
-async def is_sleeping(_: Exchange, model: Model) -> web.Response:
-    """As in vLLM, a model that is only paused counts as sleeping."""
-    return json_response(IsSleeping(model.control.is_paused))
+async def is_sleeping(exchange: Exchange, catalog: Catalog) -> web.Response:
+    """As in vLLM, a model that is only paused counts as sleeping. Asking wakes no model."""
+    app = catalog.find(exchange.http.query.get("model")).app
+    return json_response(IsSleeping(not (app and app.model) or app.model.control.is_paused))
 
 
 async def reset_prefix_cache(exchange: Exchange, model: Model) -> web.Response:

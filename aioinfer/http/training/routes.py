@@ -3,12 +3,13 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from aiohttp import web
 
 from aioinfer.config.server import Config
 from aioinfer.http.access import require_admin
+from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.routes import Route
 from aioinfer.http.training import control, server_info, tokens, weights
 
@@ -41,7 +42,14 @@ def training_routes(config: Config) -> list[Route]:
             "/sleep", "Free the device. Takes `level` and `mode`.", control.sleep, control.Asleep
         ),
         _post("/release_kv_cache_memory", "Free all but the weights.", control.release_kv_cache),
-        _get("/is_sleeping", "As /is_paused.", control.is_sleeping, control.IsSleeping),
+        Route(
+            "GET",
+            "/is_sleeping",
+            "Whether the model is asleep or paused.",
+            control.is_sleeping,
+            "catalog",
+            control.IsSleeping,
+        ),
         _post("/wake_up", "Wake the model. Takes `tags`.", control.wake_up, control.Awake),
         replace(
             _post(
@@ -88,7 +96,9 @@ def training_routes(config: Config) -> list[Route]:
             task="generate",
         ),
     ]
-    return [replace(route, handler=partial(_guarded, config, route.handler)) for route in routes]
+    if not config.server_dev_mode:  # a route that is off reads no body, and wakes no model
+        return [replace(route, handler=_refuse, needs="key") for route in routes]
+    return [replace(route, handler=partial(_for_admins, route.handler)) for route in routes]
 
 
 def _get(path: str, summary: str, handler: Any, reply: Any) -> Route:
@@ -101,14 +111,16 @@ def _post(
     return Route("POST", path, summary, handler, "model", reply, body, is_queued=False)
 
 
-async def _guarded(
-    config: Config, handler: Callable[..., Awaitable[web.StreamResponse]], *operands: object
-) -> web.StreamResponse:
+async def _refuse(_: Exchange) -> NoReturn:
     """Even an administrator needs the flag, since one call can stop every client's requests."""
-    if not config.server_dev_mode:
-        raise web.HTTPNotFound(
-            text="This route is off. Start the server with --server-dev-mode, or with "
-            "VLLM_SERVER_DEV_MODE=1."
-        )
+    raise web.HTTPNotFound(
+        text="This route is off. Start the server with --server-dev-mode, or with "
+        "VLLM_SERVER_DEV_MODE=1."
+    )
+
+
+async def _for_admins(
+    handler: Callable[..., Awaitable[web.StreamResponse]], *operands: object
+) -> web.StreamResponse:
     require_admin(has_flag=True, flag="--server-dev-mode")
     return await handler(*operands)

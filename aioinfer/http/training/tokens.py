@@ -9,7 +9,15 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 from msgspec.structs import replace
 
 from aioinfer.api.completions import CompletionRequest, prepare
-from aioinfer.api.options import Count, Prompts, StreamOptions
+from aioinfer.api.options import (
+    Count,
+    CountOrAll,
+    Fraction,
+    Prompts,
+    RepetitionPenalty,
+    StreamOptions,
+    Temperature,
+)
 from aioinfer.api.unsupported import Extensions, Refused, refuse_unsupported
 from aioinfer.app.assembly import Model
 from aioinfer.engine.request import Delta, WeightVersionSpan
@@ -26,6 +34,14 @@ class TokenSampling(CompletionRequest, kw_only=True):
 
     prompt: Prompts = ""
     max_tokens: Count | None = None
+    # vLLM's clients leave out a field that has its default. generation_config.json must not fill
+    # it in, or rollouts would come from another distribution than the trainer assumes.
+    temperature: Temperature | None = 1.0
+    top_p: Fraction | None = 1.0
+    top_k: CountOrAll | None = 0
+    min_p: Fraction | None = 0.0
+    repetition_penalty: RepetitionPenalty | None = 1.0
+
     extra_args: Refused = None
     prompt_logprob_token_ids: Refused = None
     trace_decode_token_ids: Refused = None

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NoReturn
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from aioinfer.api.options import served_name
 from aioinfer.app.assembly import Model
 from aioinfer.checkpoint.files import expand
 from aioinfer.errors import RequestError
@@ -17,6 +18,7 @@ Version = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
 class UpdateRequest(Struct, kw_only=True):
+    model: str | None = None
     weight_dir: Annotated[str, Meta(min_length=1, max_length=4096)] | None = None
     weight_version: Version | None = None
     update_info: Any = None
@@ -24,6 +26,7 @@ class UpdateRequest(Struct, kw_only=True):
 
 class VersionRequest(Struct):
     new_version: Version
+    model: str | None = None
 
 
 class Updated(Struct, kw_only=True):
@@ -41,6 +44,7 @@ class WeightInfo(Struct):
 
 
 async def update_weights(exchange: Exchange, model: Model, body: UpdateRequest) -> web.Response:
+    served_name(model, body.model)
     if body.update_info is not None:
         await refuse_transfer(exchange, model)
     if body.weight_dir is None:
@@ -62,6 +66,7 @@ async def refuse_transfer(_: Exchange, model: Model) -> NoReturn:
 
 
 async def set_version(_: Exchange, model: Model, body: VersionRequest) -> web.Response:
+    served_name(model, body.model)
     await model.control.set_weight_version(body.new_version)
     return json_response(VersionSet(new_version=body.new_version))
 
@@ -82,7 +87,11 @@ def _locate(weights_root: str, weight_dir: str) -> Path:
         return real
 
     folder = resolved(root / weight_dir)
-    for parent, folders, files in os.walk(folder):
-        for name in (*folders, *files):
+    seen = {folder}
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        for name in files:
             resolved(Path(parent, name))
+        unseen = {real: x for x in folders if (real := resolved(Path(parent, x))) not in seen}
+        seen.update(unseen)
+        folders[:] = unseen.values()  # links may form a cycle
     return folder
