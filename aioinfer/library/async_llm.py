@@ -118,9 +118,9 @@ class AsyncLLM:
         """Free the device. Level 1 keeps the weights in host memory, and level 2 drops them."""
         await self._model.control.sleep(level, mode)
 
-    async def wake_up(self, tags: Collection[str] | None = None) -> None:
-        """Take back the memory for `weights`, for `kv_cache`, or by default for both."""
-        await self._model.control.wake_up(tags)
+    async def wake_up(self, tags: Collection[str] | None = None) -> bool:
+        """Take back the memory for `weights`, `kv_cache` or both. Return whether all is awake."""
+        return await self._model.control.wake_up(tags)
 
     async def is_sleeping(self) -> bool:
         """As in vLLM, this is true from a sleep of any level or a pause, until the model serves."""

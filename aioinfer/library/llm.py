@@ -208,9 +208,9 @@ class LLM:
         """Free the device. Level 1 keeps the weights in host memory, and level 2 drops them."""
         self._thread.run(self._llm.sleep(level, mode))
 
-    def wake_up(self, tags: Collection[str] | None = None) -> None:
-        """Take back the memory for `weights`, for `kv_cache`, or by default for both."""
-        self._thread.run(self._llm.wake_up(tags))
+    def wake_up(self, tags: Collection[str] | None = None) -> bool:
+        """Take back the memory for `weights`, `kv_cache` or both. Return whether all is awake."""
+        return self._thread.run(self._llm.wake_up(tags))
 
     def is_sleeping(self) -> bool:
         return self._thread.run(self._llm.is_sleeping())
@@ -272,7 +272,7 @@ class LLM:
             run = GenerationRun(self._model, self._room, self._adapters, batch, read, keywords)
             await run.run(jobs)
 
-        return self._finish(batch, work(), use_tqdm)
+        return self._finish(batch, work, use_tqdm)
 
     def _pool(
         self,
@@ -299,7 +299,7 @@ class LLM:
             run = PoolingRun(self._model, self._room, self._adapters, batch, task, keywords)
             await run.run(jobs)
 
-        return self._finish(batch, work(), use_tqdm)
+        return self._finish(batch, work, use_tqdm)
 
     def _begin(self, task: Task, loras: Adapters) -> None:
         is_whisper = self._model.tasks == ("transcribe",)
@@ -314,10 +314,10 @@ class LLM:
             return Batch(size, self._num_requests - size)
 
     def _finish(
-        self, batch: Batch[T], work: Coroutine[Any, Any, None], use_tqdm: UseTqdm
+        self, batch: Batch[T], work: Callable[[], Coroutine[Any, Any, None]], use_tqdm: UseTqdm
     ) -> list[T]:
         with _tuned_interpreter(), progress_bar(batch, use_tqdm) as show_progress:
-            self._thread.run(work, show_progress)
+            self._thread.run(work(), show_progress)
         return cast(list[T], batch.outputs)
 
 

@@ -12,7 +12,7 @@ from tests import reference
 from tests.servers import ROOT, is_gone, wait_for
 
 SCRIPT = """
-import atexit, sys, threading
+import atexit, sys, threading, time
 import aioinfer
 assert not {"aiohttp", "msgspec", "numpy", "torch"} & {*sys.modules}
 
@@ -28,7 +28,15 @@ atexit.register(setattr, threading.Thread, "start", refuse)  # as Python 3.12 do
 params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 print(llm.generate([1, 2, 3], params, use_tqdm=False)[0].outputs[0].token_ids, flush=True)
 params.max_tokens = 30_000
-llm.generate(["a"] * 100_000, params)
+
+class Waiting(aioinfer.base.bar.Bar):  # so that Ctrl-C always comes at the same place
+    def update(self, _):
+        if llm._model.engine._backlog().running:
+            print("running", flush=True)
+            while True:
+                time.sleep(0.01)
+
+llm.generate(["a"] * 100_000, params, use_tqdm=Waiting)
 """
 
 
@@ -46,7 +54,7 @@ def test_ctrl_c_leaves_nothing_behind(tiny):
         try:
             assert json.loads(script.stdout.readline()) == reference.greedy(tiny, [1, 2, 3], 8)
             [worker] = psutil.Process(script.pid).children(recursive=True)
-            assert script.stderr.read(1)  # the progress bar of the second call
+            assert script.stdout.readline() == b"running\n"
             os.killpg(script.pid, signal.SIGINT)  # as a terminal does
             log = script.communicate(timeout=120)[1].decode()
         finally:

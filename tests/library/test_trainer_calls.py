@@ -40,10 +40,10 @@ def test_blocking(models):
         llm.sleep(level=2)
         with pytest.raises(aioinfer.UnavailableError, match="wake_up"):
             llm.generate(PROMPT)
-        llm.wake_up(tags=["weights"])
+        assert llm.wake_up(tags=["weights"]) is False
         assert llm.update_weights(gathered(new), "step 1") == "step 1"
         assert llm.is_sleeping()
-        llm.wake_up(tags=["kv_cache"])
+        assert llm.wake_up(tags=["kv_cache"])
         [output] = llm.generate(PROMPT, greedy())
         assert ids([output]) == [reference.greedy(new, PROMPT, 4)]
         assert [span.version for span in output.outputs[0].weight_versions] == ["step 1"]
