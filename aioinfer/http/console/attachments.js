@@ -17,7 +17,7 @@ function preview({ kind, name, url }) {
 function describeLimit({ name, model }, kind) {
   const limit = model.max_media[kind];
   const { noun } = MEDIA[kind];
-  return `${name} takes ${limit ? `at most ${counted(limit, noun)} in a request` : `no ${noun}s`}`;
+  return `${name} takes ${limit ? `at most ${counted(limit, noun)} at once` : `no ${noun}s`}`;
 }
 
 function readAsUrl(file) {

@@ -37,12 +37,14 @@ function parseMetrics(text, time) {
 /** Maps each rank's number in /health to its work, which may be that of several models. */
 function readDevices(samples) {
   const steps = samples("aioinfer:rank_step_seconds_count");
+  // A rank reports only once a second, so its engine knows sooner that a request has begun.
+  const running = samples("vllm:num_requests_running").filter((each) => each.value);
   const devices = new Map();
-  for (const { model_name: model, rank, device, value } of samples("aioinfer:rank_busy")) {
+  for (const { model_name: model, engine, rank, device, value } of samples("aioinfer:rank_busy")) {
     const work = devices.get(+device) ?? { steps: 0, isBusy: false };
     const own = steps.filter((each) => each.model_name === model && each.rank === rank);
     work.steps += sum(own.map((each) => each.value));
-    work.isBusy ||= value > 0;
+    work.isBusy ||= value > 0 || running.some((each) => each.model_name === model && each.engine === engine);
     devices.set(+device, work);
   }
   return devices;

@@ -1,6 +1,6 @@
 // The cards with each model's state and memory, and with the tiers of the chosen model's KV cache.
 
-const TASK_NAMES = { generate: "Text", embed: "Embed", score: "Rerank", classify: "Classify", transcribe: "Speech" };
+const TASK_NAMES = { generate: "Generate", embed: "Embed", score: "Rerank", classify: "Classify", transcribe: "Speech" };
 
 const firstName = (model) => model.names[0] ?? model.adapters[0];
 

@@ -32,7 +32,7 @@ const PLOTS = {
   cache: {
     title: "KV cache",
     first: (point) => point.cache,
-    detail: ({ caches }) => (caches > 1 ? "in use, of the fullest" : "in use"),
+    detail: ({ caches }) => (caches > 1 ? "in use, in the fullest" : "in use"),
     format: formatShare,
     least: 0.01,
   },

@@ -1,8 +1,5 @@
 // Embedding, reranking and classifying a few texts, one on each line.
 
-const SAMPLE_QUERY = "Who wrote Emma?";
-const SAMPLE_TEXTS = ["Jane Austen published Emma in 1815.", "Paris is lovely in spring."];
-
 /** `rows` turns a reply into a text, a score and a note for each row of the result. */
 const POOLING_TASKS = {
   embed: {
@@ -43,8 +40,6 @@ const shellQuote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 class Pooling extends Panel {
   constructor(bench) {
     super(bench, "pooling");
-    byId("query").value = SAMPLE_QUERY;
-    byId("texts").value = SAMPLE_TEXTS.join("\n");
     byId("texts").addEventListener("keydown", (event) => {
       if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) this.form.requestSubmit();
     });
@@ -56,9 +51,10 @@ class Pooling extends Panel {
     const { greeting, path, body } = POOLING_TASKS[task];
     byId("query").hidden = task !== "score";
     byId("query").disabled = task !== "score";
-    const key = apiKey.value && " -H 'Authorization: Bearer YOUR_KEY'";
-    const json = JSON.stringify({ model: name, ...body(SAMPLE_TEXTS, SAMPLE_QUERY) });
-    return [...greeting, `curl ${shellQuote(BASE + path)}${key} \\\n  -d ${shellQuote(json)}`];
+    const key = apiKey.value && "-H 'Authorization: Bearer YOUR_KEY'";
+    const json = JSON.stringify({ model: name, ...body(["Hi", "Bye"], "Hello") });
+    const lines = [`curl ${shellQuote(BASE + path)}`, key, `-d ${shellQuote(json)}`];
+    return [...greeting, lines.filter(Boolean).join(" \\\n  ")];
   }
 
   send() {

@@ -30,7 +30,7 @@ class Draft {
     for (const [kind, { noun }] of Object.entries(MEDIA)) {
       const count = this.files.filter((file) => file.kind === kind).length;
       if (count > (this.target.model.max_media[kind] ?? 0)) {
-        const has = `this one has ${counted(count, noun)}`;
+        const has = `this request has ${counted(count, noun)}`;
         throw new TooMany(`${describeLimit(this.target, kind)}, and ${has}.`);
       }
     }
@@ -81,6 +81,7 @@ async function findRoom(draft, error, signal) {
   const context = counted(target.model.max_length, "token");
   const full = `The conversation is full: the model's context is ${context}.`;
   const earlier = hasFiles ? "Earlier images and other files" : "Earlier messages";
-  const cause = `${error instanceof TooLong ? full : error.message} ${earlier} count, since each request sends them again.`;
+  const limit = error instanceof TooLong ? full : error.message;
+  const cause = `${limit} ${earlier} count, since each request sends them again.`;
   return { cause, ways: [...ways, ["Send in a new conversation", []]] };
 }

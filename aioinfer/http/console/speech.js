@@ -25,7 +25,7 @@ class Speech extends Panel {
   }
 
   open() {
-    return ["Transcribe speech", "Record from the microphone, or choose or drop an audio or video file."];
+    return ["Transcribe speech", "Record from the microphone, or upload or drop an audio or video file."];
   }
 
   setTarget(target) {
@@ -65,7 +65,7 @@ class Speech extends Panel {
 
   async #record(signal) {
     if (!navigator.mediaDevices) {
-      throw new Error("A browser records only over HTTPS or from localhost. Choose a file instead.");
+      throw new Error("A browser records only over HTTPS or from localhost. Upload a file instead.");
     }
     const microphone = await navigator.mediaDevices.getUserMedia({ audio: true });
     try {
@@ -97,7 +97,8 @@ class Speech extends Panel {
     const player = Object.assign(element("audio", ""), { src: URL.createObjectURL(file), controls: true });
     player.addEventListener("error", () => (player.hidden = true));
     setText(byId("speech-problem"), "");
-    return this.ask(element("p", "asked", element("span", "file", file.name), player), async (reply, signal) => {
+    const asked = element("p", "asked", element("span", "file", file.name), player);
+    return this.ask(asked, async (reply, signal) => {
       if (file.size > offer.max_audio_bytes) {
         const limit = formatBytes(offer.max_audio_bytes);
         throw new Error(`The file has ${formatBytes(file.size)}, and the server takes ${limit}.`);

@@ -8,6 +8,7 @@ class Workbench {
   #epoch = 0;
   #panels = { generate: new Chat(this), transcribe: new Speech(this), pooling: new Pooling(this) };
   #panel = null;
+  #name = null;
 
   constructor() {
     onSubmit("settings", () => this.#panel?.focus());
@@ -17,8 +18,7 @@ class Workbench {
       this.#epoch++;
       this.refresh();
     });
-    byId("model").addEventListener("change", () => this.choose(byId("model").value));
-    byId("task").addEventListener("change", () => this.#show());
+    for (const id of ["model", "task"]) byId(id).addEventListener("change", () => this.#show());
     byId("picker").addEventListener("change", ({ target: picker }) => {
       if (this.#panel?.target) this.#panel.receive([...picker.files]);
       picker.value = "";
@@ -76,7 +76,6 @@ class Workbench {
   /** Choosing a model only changes the page. The model wakes when a request is sent to it. */
   choose(name) {
     byId("model").value = name;
-    byId("task").replaceChildren();
     this.#show();
   }
 
@@ -108,6 +107,8 @@ class Workbench {
     }
     // The tasks are unknown if the model's files could not be read. A request reads them again.
     const tasks = model.tasks.length ? model.tasks : ["generate"];
+    if (name !== this.#name) byId("task").replaceChildren(); // a model starts with its own task
+    this.#name = name;
     setOptions(byId("task"), tasks.map((task) => new Option(TASK_NAMES[task], task)));
     const task = byId("task").value;
     this.#panel = this.#panels[task] ?? this.#panels.pooling;

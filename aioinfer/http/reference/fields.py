@@ -155,6 +155,7 @@ FIELDS = {name: field for names, field in _FIELDS.items() for name in names.spli
 
 _SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 _LOGPROBS = "logprobs", "top_logprobs", "prompt_logprobs"
+_ALL_LOGPROBS = 1 << 20  # what `--max-logprobs -1` stands for; a request may then send -1 too
 _LENGTHS = "max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens"
 _REFUSED_BY_VALUE = {
     "best_of",
@@ -190,8 +191,8 @@ def defaults_of(config: Config, model: Model | None) -> dict[str, object]:
 
 def bounds_of(config: Config, model: Model | None) -> dict[str, dict[str, int]]:
     """The limits of the integer fields for which the server allows less than their types do."""
-    bounds = {}
-    if config.max_logprobs >= 0:  # otherwise any number is allowed, and -1 for all tokens
+    bounds: dict[str, dict[str, int]] = {}
+    if config.max_logprobs < _ALL_LOGPROBS:
         bounds |= {name: {"minimum": 0, "maximum": config.max_logprobs} for name in _LOGPROBS}
     if model is not None:
         bounds |= {name: {"maximum": model.engine.limits.max_length} for name in _LENGTHS}

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from html import escape
+from itertools import count
 
 from aioinfer.api.unsupported import REFUSAL
 from aioinfer.app.catalog import Catalog, ServedModel
@@ -23,11 +24,11 @@ tr { border-top: 1px solid #8884; padding: .3rem 0 }
 table, tbody { display: block }
 td { padding: 0 }
 td:first-child, h3 { font-family: ui-monospace, monospace; font-size: .9rem }
-@media (max-width: 48rem) { tr { grid-template-columns: minmax(0, 1fr) } }
 h3 { margin: 2.5rem 0 .5rem }
 code { display: inline-block; max-width: 100% }
 pre { padding: .6rem .75rem; border-radius: .5rem; background: #8882 }
 pre { white-space: pre-wrap; overflow-wrap: normal; overflow-x: auto }
+@media (max-width: 48rem) { tr { grid-template-columns: minmax(0, 1fr) } pre { white-space: pre } }
 small { display: block; opacity: .75 }
 a { color: light-dark(#3558d6, #8ba5ff); text-decoration: none }
 a:hover { text-decoration: underline }
@@ -65,11 +66,11 @@ class _Page:
         yield "<!doctype html><html lang=en><meta charset=utf-8><title>aioinfer API</title>"
         yield f"<meta name=viewport content='width=device-width'><style>{_STYLE}</style>"
         yield f"<h1>aioinfer {__version__}</h1><p>Also as <a href=openapi.json>OpenAPI</a>."
-        yield "Try the model in the <a href=./>console</a>."
+        yield "Try the models in the <a href=./>console</a>."
         yield from (f"<p>{_marked(text)}" for text in self._introduction())
         if self._catalog.is_ready:
             yield "<h2>Models</h2><table>"
-            yield from map(self._model_row, self._catalog.models)
+            yield from map(self._model_row, count(1), self._catalog.models)
             yield "</table>"
         yield "<h2>Routes</h2><table>"
         for route in self._routes:
@@ -105,10 +106,8 @@ class _Page:
             + (", and `$MODEL` is a name from `/v1/models`." if config.has_keys else ".")
         )
 
-    def _model_row(self, model: ServedModel) -> str:
-        name = "<i>named in /v1/models</i>"
-        if not self._config.has_keys:
-            name = escape(model.config.model_names[0])
+    def _model_row(self, number: int, model: ServedModel) -> str:
+        name = f"Model {number}" if self._config.has_keys else escape(model.config.model_names[0])
         if not model.tasks:
             return f"<tr><td>{name}<td>The model's files could not be read."
         limits = [f"{model.max_length:,} tokens"]

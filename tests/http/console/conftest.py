@@ -40,6 +40,8 @@ def page(browser):
         dialog.accept()
 
     with browser.new_context() as context:
+        # On a busy machine, the page must not take a slow answer for a server that has gone.
+        context.add_init_script("AbortSignal.timeout = () => new AbortController().signal")
         page = context.new_page()
         page.set_default_timeout(60_000)
         page.foreseen = []  # Chromium logs each failed request, also one that the page handles

@@ -126,7 +126,7 @@ def test_images_are_attached_pasted_and_removed(seeing):
     )
     expect(page.get_by_text("c.txt was not attached: it is no image")).to_be_visible()
     page.evaluate(PASTE, data_url(second))
-    expect(page.get_by_text("eye takes at most 2 images in a request")).to_be_visible()
+    expect(page.get_by_text("eye takes at most 2 images at once")).to_be_visible()
     page.get_by_label("Remove a.png").click()
     page.evaluate(PASTE, data_url(second))
     expect(page.locator("#attached img")).to_have_count(2)
@@ -151,7 +151,7 @@ def test_video_and_audio_are_attached(seeing):
     ("earlier", "new", "cause"),
     [
         ([LARGE], LARGE, "and the server takes 256 KiB"),
-        ([SMALL, SMALL], SMALL, "eye takes at most 2 images in a request, and this one has 3"),
+        ([SMALL, SMALL], SMALL, "eye takes at most 2 images at once, and this request has 3"),
     ],
     ids=["bytes", "count"],
 )

@@ -147,14 +147,14 @@ def test_a_file_is_transcribed(page, server):
     choose(page, "whisper")
     page.get_by_label("Language").fill("en")
     with page.expect_response("**/transcriptions") as answered:
-        pick(page, "Choose a file", {"<b>.wav": ("audio/wav", audio_file(babble(1.5)))})
+        pick(page, "Upload", {"<b>.wav": ("audio/wav", audio_file(babble(1.5)))})
     expect(last_reply(page).locator("footer")).to_contain_text("1.5 s of audio")
     texts = last_reply(page).locator(".segments span").all_text_contents()
     assert texts and len(texts) == len(answered.value.json()["segments"])
     expect(page.locator("#speech-log .asked")).to_have_text("<b>.wav")
 
     with page.expect_response("**/transcriptions") as answered:
-        pick(page, "Choose a file", {"a.mp3": ("audio/mpeg", b"no sound")})
+        pick(page, "Upload", {"a.mp3": ("audio/mpeg", b"no sound")})
     expect(last_reply(page)).to_contain_text(answered.value.json()["error"]["message"])
     assert fits_a_phone(page)
 
