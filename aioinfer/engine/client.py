@@ -129,7 +129,7 @@ class EngineClient(ABC):
             raise OverloadedError("The queue is full of log-probabilities. Try again in a moment.")
         if (meter := METER.get()) is not None:
             name = request.adapter or self._config.model_names[0]
-            meter.on_prompts(name, sum(map(len, request.prompts)))
+            meter.on_prompts(name, sum(map(len, request.prompts)) + self._sequences.encoder_tokens)
         return handover
 
     def _adapter_of(self, request: Request | PoolingRequest) -> Adapter | None:

@@ -36,13 +36,14 @@ class SequenceMaker:
         self.eos = frozenset(token for token in eos if token < checkpoint.spec.vocab_size)
         self._pooler = checkpoint.pooler
         self._is_encoder = checkpoint.spec.encoder
-        self._needs_clip = checkpoint.spec.encoder_tokens > 0
+        self.encoder_tokens = checkpoint.spec.encoder_tokens
+        """The tokens that a request's clip takes beside its prompt, or 0 if it needs no clip."""
         self._arrivals = itertools.count()
         self._seeds = random.Random(config.seed)
 
     def begin(self, request: Request | PoolingRequest) -> Handover:
         """Validate the request, and pick the seeds that it does not give."""
-        if self._needs_clip and not (isinstance(request, Request) and request.images):
+        if self.encoder_tokens and not (isinstance(request, Request) and request.images):
             raise RequestError(
                 "This model only transcribes. Use /v1/audio/transcriptions.", "model"
             )

@@ -7,6 +7,7 @@ from aioinfer.checkpoint.files import convert
 from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
 from aioinfer.loader import Checkpoint, WhisperSettings
+from aioinfer.loader.media_settings import has_decoder
 from aioinfer.specs.messages import MAX_BIASES
 
 _ENGLISH_ONLY_VOCAB_SIZE = 51864
@@ -15,6 +16,8 @@ _MAX_LANGUAGES = 256  # a request's candidate languages take biases too
 
 def check_encoder_decoder_flags(config: ModelConfig) -> None:
     speculation = config.speculative_config
+    if not has_decoder():
+        raise ConfigError("Whisper needs PyAV to decode audio. Install `aioinfer[media]`.")
     if config.adapter_slots:
         raise ConfigError(
             "Whisper takes no LoRA adapters. Merge the adapter into the model, with PEFT's "

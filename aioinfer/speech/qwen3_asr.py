@@ -54,9 +54,9 @@ class Qwen3AsrRecognizer(Recognizer):
             max_tokens=options.request.max_tokens or _MAX_CLIP_TOKENS,
         )
 
-    def reading(self, options: Options, num_samples: int) -> Reading:
+    def reading(self, samples: Samples, options: Options) -> Reading:
         codes = {f"language {name}": code for code, name in self.languages.items()}
-        return _Qwen3AsrReading(options, num_samples, self._tokenizer, codes)
+        return _Qwen3AsrReading(options, len(samples), self._tokenizer, codes)
 
 
 class _Qwen3AsrReading(Reading):

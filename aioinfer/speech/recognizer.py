@@ -97,10 +97,13 @@ class Recognizer(ABC):
     """The length of the longest clip."""
     languages: Mapping[str, str]
     """The English name of each language that the model knows, in lower case, by its code."""
+    encoder_tokens = 0
+    """The tokens that a clip takes beside its prompt, in a model with cross-attention."""
     can_translate = False
     has_timestamps = False
-    keeps_language = False
-    """Whether a recording's later clips are told the language of its first clip with speech."""
+    language_tokens: frozenset[int] = frozenset()
+    """The tokens that state a reply's language, if a model must keep to one for a recording. Later
+    clips are then told the language of the first clip with speech."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -110,7 +113,8 @@ class Recognizer(ABC):
         """Make the request for one clip. This blocks."""
 
     @abstractmethod
-    def reading(self, options: Options, num_samples: int) -> Reading: ...
+    def reading(self, samples: Samples, options: Options) -> Reading:
+        """Make the reader of the reply to that request. This blocks."""
 
     def encode_context(self, text: str) -> list[int]:
         """Tokenize a client's text, in which any control token stays text. This blocks."""

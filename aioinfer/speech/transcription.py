@@ -67,8 +67,6 @@ class Transcription:
         self.segments: list[Segment] = []
         self.usage = Usage(0, 0, 0)
         """The sum over all clips and attempts. The prompts include the encoder's tokens."""
-        self.encoder_tokens = 0
-        """The part of `usage` that the encoder took in beside the prompts."""
         self.summary: Summary | None = None
         self._recognizer = recognizer
         self._engine = engine
@@ -135,15 +133,13 @@ class Transcription:
             segments += (Segment.of(clip, reading, span) for span in spans if span.text.strip())
             if reading.finish_reason == "length" and self._options.request.max_tokens:
                 break
-            clip = clip.after(done)
+            clip = await self._threads.run(len(clip.samples), clip.after, done)
         return segments
 
     @property
     def _seeks_language(self) -> bool:
-        recognizer = self._recognizer
-        return (
-            recognizer.keeps_language and len(self._options.languages or recognizer.languages) > 1
-        )
+        candidates = self._options.languages or self._recognizer.languages
+        return bool(self._recognizer.language_tokens) and len(candidates) > 1
 
     async def _best_reading(self, clip: Clip, job: _Job) -> Reading:
         """Decode the clip, and try again if the text ran into the model's limit on tokens.
@@ -152,10 +148,13 @@ class Transcription:
         only repeats itself is sampled at rising temperatures. Streamed text cannot be taken back.
         """
         options = self._options
+        if self._seeks_language and (options.context or options.request.sampling.temperature):
+            options = _in_language_of(await self._detect_language(clip), options)
         reading = await self._read(clip, job, options)
         is_cut = reading.finish_reason == "length" and not reading.is_silent
         if not is_cut or self._is_streamed or options.request.max_tokens:
             return reading
+        options = _in_language_of(reading, options)
         if self._recognizer.has_timestamps and not options.has_timestamps:
             options = dataclasses.replace(options, has_timestamps=True)
             reading = await self._read(clip, job, options)
@@ -169,12 +168,24 @@ class Transcription:
                 return warmer
         return reading
 
+    async def _detect_language(self, clip: Clip) -> Reading:
+        """Decode only the language's token, greedily and with no prompt.
+
+        A prompt would bring in its own language, and a temperature would draw one by chance. The
+        encoder's cache keeps the clip for the request that follows.
+        """
+        request = self._options.request
+        greedy = replace(request.sampling, temperature=0)
+        request = replace(request, sampling=greedy, stop_token_ids=self._recognizer.language_tokens)
+        options = dataclasses.replace(self._options, request=request, context=())
+        return await self._read(clip, _Job(), options)
+
     async def _read(self, clip: Clip, job: _Job, options: Options) -> Reading:
         recognizer = self._recognizer
         samples = clip.samples
         scope = CLIENT.get().cache_scope
         request = await self._threads.run(len(samples), recognizer.request, samples, options, scope)
-        reading = recognizer.reading(options, len(samples))
+        reading = await self._threads.run(len(samples), recognizer.reading, samples, options)
         with await self._generate(request) as generation:
             job.lets_next_start |= not self._seeks_language
             self._has_news.set()
@@ -208,16 +219,13 @@ class Transcription:
                 return generation
 
     def _settle_language(self, reading: Reading) -> None:
-        if self._seeks_language and reading.language and not reading.may_be_silent:
-            self._options = dataclasses.replace(self._options, languages=(reading.language,))
+        if self._seeks_language and not reading.may_be_silent:
+            self._options = _in_language_of(reading, self._options)
 
     def _count(self, generation: Generation) -> None:
         own = generation.usage
-        [span] = generation.request.images
-        beyond_prompt = span.crop.tokens - (span.end - span.start)
-        self.encoder_tokens += beyond_prompt
         self.usage = Usage(
-            self.usage.prompt_tokens + own.prompt_tokens + beyond_prompt,
+            self.usage.prompt_tokens + own.prompt_tokens + self._recognizer.encoder_tokens,
             self.usage.cached_tokens + own.cached_tokens,
             self.usage.completion_tokens + own.completion_tokens,
         )
@@ -227,6 +235,12 @@ class Transcription:
 
 def _has_room(jobs: deque[_Job]) -> bool:
     return not jobs or (len(jobs) < MAX_CLIPS_AT_ONCE and jobs[-1].lets_next_start)
+
+
+def _in_language_of(reading: Reading, options: Options) -> Options:
+    if reading.language is None:
+        return options
+    return dataclasses.replace(options, languages=(reading.language,))
 
 
 def _loops(reading: Reading) -> bool:

@@ -18,14 +18,15 @@ from aioinfer.multimodal.audio import Samples
 from aioinfer.multimodal.crops import ImageSpan, make_crop
 from aioinfer.specs.audio import SAMPLE_RATE, WHISPER_TOKEN_SAMPLES
 from aioinfer.specs.messages import LOWEST_LOGPROB, WhisperRules
+from aioinfer.speech.clips import has_pitch
 from aioinfer.speech.recognizer import Options, Reading, Recognizer, Span
 from aioinfer.text.tokenizer import Tokenizer
 
 _CONTROL_TOKENS = "endoftext startoftranscript translate transcribe startofprev notimestamps"
 _TIMESTAMP = re.compile(r"<\|\d+\.\d\d\|>")
-# A clip is silent if the model leans towards no speech, and is unsure of its words or loops.
-_NO_SPEECH_THRESHOLD = 0.6
+_NO_SPEECH_THRESHOLD = 0.6  # OpenAI's, as is the next
 _LOGPROB_THRESHOLD = -1.0
+_PITCHLESS_NO_SPEECH_THRESHOLD = 0.4  # whisper-tiny gives whispers under 0.3, and breaths over 0.5
 _MIN_RESUMED_SAMPLES = SAMPLE_RATE  # both the part that is done, and the rest that is decoded again
 
 
@@ -65,14 +66,14 @@ def _language_code(tokenizer: Tokenizer, token: int) -> str:
 
 class WhisperRecognizer(Recognizer):
     has_timestamps = True
-    keeps_language = True
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, max_length: int) -> None:
         from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
         super().__init__(tokenizer)
         assert checkpoint.whisper is not None
-        self._spec = checkpoint.spec
+        self._encoder_flops = checkpoint.spec.encoder_flops
+        self.encoder_tokens = checkpoint.spec.encoder_tokens
         self._ids = ids = _Vocabulary.of(tokenizer)
         self._blank = tokenizer.encode(" ", False)[0]
         self._suppressed = dict.fromkeys(checkpoint.whisper.suppress_tokens, LOWEST_LOGPROB)
@@ -80,10 +81,11 @@ class WhisperRecognizer(Recognizer):
         self._language_ids = {
             _language_code(tokenizer, id): id for id in range(ids.start + 1, ids.translate)
         }
+        self.language_tokens = frozenset(self._language_ids.values())
         self._is_multilingual = self.can_translate = checkpoint.whisper.is_multilingual
         codes = self._language_ids if self._is_multilingual else ["en"]
         self.languages = {code: LANGUAGES.get(code, code) for code in codes}
-        self.clip_samples = self._spec.encoder_tokens * WHISPER_TOKEN_SAMPLES
+        self.clip_samples = self.encoder_tokens * WHISPER_TOKEN_SAMPLES
 
     def encode_context(self, text: str) -> list[int]:
         """As in OpenAI's API, only the end of a long prompt counts."""
@@ -92,7 +94,6 @@ class WhisperRecognizer(Recognizer):
 
     def request(self, samples: Samples, options: Options, cache_scope: str) -> Request:
         ids = self._ids
-        spec = self._spec
         request = options.request
         header = self._header(options)
         rules = WhisperRules(
@@ -109,8 +110,8 @@ class WhisperRecognizer(Recognizer):
             )
             biases = biases | dict.fromkeys(others, LOWEST_LOGPROB)
         previous = [ids.start_of_previous, *options.context] if options.context else []
-        grid = 1, spec.encoder_tokens
-        clip = make_crop({"samples": samples}, cache_scope, grid, spec.encoder_flops)
+        grid = 1, self.encoder_tokens
+        clip = make_crop({"samples": samples}, cache_scope, grid, self._encoder_flops)
         return replace(
             request,
             prompts=[[*previous, ids.start]],
@@ -125,9 +126,9 @@ class WhisperRecognizer(Recognizer):
             ),
         )
 
-    def reading(self, options: Options, num_samples: int) -> Reading:
+    def reading(self, samples: Samples, options: Options) -> Reading:
         header_tokens = len(self._header(options))
-        return _WhisperReading(options, num_samples, self._tokenizer, self._ids, header_tokens)
+        return _WhisperReading(options, samples, self._tokenizer, self._ids, header_tokens)
 
     def _header(self, options: Options) -> tuple[tuple[int, int], ...]:
         ids = self._ids
@@ -144,12 +145,13 @@ class _WhisperReading(Reading):
     def __init__(
         self,
         options: Options,
-        num_samples: int,
+        samples: Samples,
         tokenizer: Tokenizer,
         ids: _Vocabulary,
         header_tokens: int,
     ) -> None:
-        super().__init__(options, num_samples)
+        super().__init__(options, len(samples))
+        self._has_pitch = has_pitch(samples)
         self._tokenizer = tokenizer
         self._ids = ids
         self._header_left = header_tokens
@@ -169,11 +171,15 @@ class _WhisperReading(Reading):
 
     @property
     def may_be_silent(self) -> bool:
-        return self.no_speech_prob > _NO_SPEECH_THRESHOLD
+        return self.no_speech_prob > _NO_SPEECH_THRESHOLD or not self._has_pitch
 
     @property
     def is_silent(self) -> bool:
-        return self.may_be_silent and (self.avg_logprob < _LOGPROB_THRESHOLD or self.is_repetitive)
+        """OpenAI's rule needs two signs. A sound with no pitch needs only one."""
+        is_unsure = self.avg_logprob < _LOGPROB_THRESHOLD or self.is_repetitive
+        if self._has_pitch:
+            return is_unsure and self.no_speech_prob > _NO_SPEECH_THRESHOLD
+        return is_unsure or self.no_speech_prob > _PITCHLESS_NO_SPEECH_THRESHOLD
 
     def spans(self) -> tuple[list[Span], int]:
         """Each span lies between two timestamps.

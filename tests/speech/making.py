@@ -60,11 +60,12 @@ def babble(seconds, seed=0):
     return samples[: round(seconds * RATE)].astype(np.float32)
 
 
-def post_form(server, file, route="transcriptions", **fields):
+def post_form(server, file, route="transcriptions", headers=None, **fields):
     """Upload with the `requests` library, as Open WebUI does. Return the status and the text."""
     files = {"file": ("recording.wav", file)}
     with requests.Session() as session:
         session.trust_env = False
+        session.headers.update(headers or {})
         reply = session.post(f"{server.url}/v1/audio/{route}", fields, files=files, timeout=600)
     return reply.status_code, reply.text
 
@@ -154,9 +155,10 @@ def shortfall(model, samples, tokens, text_start):
     return worst
 
 
-def options(max_tokens=None, **settings):
-    greedy = Request(prompts=[], sampling=SamplingParams(temperature=0), max_tokens=max_tokens)
-    return Options(request=greedy, **settings)
+def options(max_tokens=None, temperature=0, **settings):
+    sampling = SamplingParams(temperature=temperature)
+    request = Request(prompts=[], sampling=sampling, max_tokens=max_tokens)
+    return Options(request=request, **settings)
 
 
 class ClipRig:

@@ -7,6 +7,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from tests.http.teams.conftest import ADMIN, TeamServer
 from tests.multi_model.conftest import report, serve
 from tests.multi_model.test_taking_turns import room_for_one
 from tests.multimodal.files import audio_file
@@ -34,10 +35,10 @@ def whisper(tmp_path_factory):
     return make_whisper(tmp_path_factory.mktemp("whisper"))
 
 
-def assert_transcribes(server, whisper, meanwhile=lambda: None):
+def assert_transcribes(server, whisper, meanwhile=lambda: None, headers=None):
     def transcribe(clip):
         fields = {"language": "fr", "include[]": "logprobs", "max_completion_tokens": 40}
-        status, reply = post_form(server, audio_file(clip), **fields)
+        status, reply = post_form(server, audio_file(clip), headers=headers, **fields)
         assert status == 200, reply
         return json.loads(reply)["logprobs"]
 
@@ -55,9 +56,13 @@ def token_of(text):
 
 
 @pytest.mark.parametrize("ranks", ["-pp 2", "-dp 2 --kv-offloading-size 0.01"])
-def test_stages_and_replicas(whisper, ranks):
-    with Server(whisper.folder, *FLAGS, *ranks.split()) as server:
-        assert_transcribes(server.ready(), whisper)
+def test_stages_and_replicas_and_a_keys_limit_on_tokens(whisper, ranks, tmp_path):
+    """A clip's 100 tokens count as it is queued. At the reply's end, hours would go unchecked."""
+    with TeamServer(whisper.folder, tmp_path / "keys.yaml", *FLAGS, *ranks.split()) as server:
+        assert_transcribes(server.ready(), whisper, headers=ADMIN)
+        [key] = server.new_keys(limited={"tokens-per-minute": 1})
+        first, second = (post_form(server, audio_file(x), headers=key) for x in CLIPS[:2])
+        assert (first[0], second[0]) == (200, 429) and "the prompt has 101" in second[1]
 
 
 def test_it_takes_turns_in_memory_with_a_chat_model(whisper, tiny, tmp_path):

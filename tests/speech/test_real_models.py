@@ -95,7 +95,7 @@ def assert_greedy_tokens(server, name):
 
 def test_timestamps_the_language_and_a_prompt_follow_transformers(server):
     model, processor = reference(TINY)
-    clip, prompt = spoken("de"), "Ein Gespräch am Morgen."
+    clip, prompt = spoken("de"), "Kubernetes, OpenAI, Anna"  # after which the model says English
     reply = transcribe(server, clip, response_format="verbose_json", prompt=prompt)
     assert reply.language == "german"
     names = ["<|startoftranscript|>", "<|de|>", "<|transcribe|>", "<|nocaptions|>"]
@@ -134,7 +134,7 @@ def test_every_format_and_the_stream_tell_the_same_text(server):
     assert {each.type for each in deltas} == {"transcript.text.delta"}
     assert "".join(each.delta for each in deltas) == done.text == text
     assert "".join(each.choices[0]["delta"]["content"] for each in deltas) == text  # vLLM's form
-    assert (done.type, done.usage.input_tokens) == ("transcript.text.done", 1500)
+    assert (done.type, done.usage.input_tokens) == ("transcript.text.done", 1501)
 
     timed = {"response_format": "verbose_json", "timestamp_granularities": ["segment"]}
     verbose = transcribe(server, spoken(), **timed)
@@ -167,13 +167,15 @@ def test_a_long_recording_keeps_its_order_and_times_and_its_silence_is_empty(ser
     other = "The weather will be cold and wet in the north, with a little sunshine later."
     hiss = np.random.default_rng(0).normal(0, 0.003, 100 * RATE).astype(np.float32)
     samples = hiss.copy()
+    samples[24 * RATE :][: RATE // 2] /= 2  # the quietest point, however espeak-ng pauses
     for second, words in (26, spoken()), (90, speak(other)):  # the first lies across 30 s
         samples[second * RATE :][: len(words)] += words
     reply = transcribe(server, samples, response_format="verbose_json")
     assert similarity(reply.text, f"{SAID['en-us']} {other}") > 0.75 and reply.duration == 100
     assert all(a.start <= a.end <= b.start for a, b in pairwise(reply.segments))
     assert reply.segments[0].start > 20 and reply.segments[-1].end > 90
-    for silence in hiss[: 40 * RATE], hiss[:RATE] * 0, hiss[:1]:
+    rising = hiss[: 6 * RATE] * np.geomspace(0.3, 4, 6 * RATE)  # a microphone's automatic gain
+    for silence in hiss[: 40 * RATE], hiss[:RATE] * 0, hiss[:1], rising:
         assert transcribe(server, silence).text == ""
     assert [x.type for x in transcribe(server, hiss[:RATE], stream=True)] == [
         "transcript.text.done"

@@ -17,7 +17,7 @@ from aioinfer.errors import OverloadedError, UnavailableError
 from aioinfer.http.audio.replies import as_srt, as_vtt
 from aioinfer.loader.find import find_checkpoint
 from aioinfer.specs.messages import Logprob
-from aioinfer.speech.clips import Clip, cut_into_clips
+from aioinfer.speech.clips import Clip, cut_into_clips, has_pitch
 from aioinfer.speech.qwen3_asr import Qwen3AsrRecognizer
 from aioinfer.speech.transcription import MAX_CLIPS_AT_ONCE, Segment, Transcription
 from aioinfer.speech.whisper import WhisperRecognizer
@@ -36,6 +36,8 @@ from tests.speech.making import (
 )
 
 pytestmark = pytest.mark.offline
+
+BABBLE = babble(2)
 
 
 def noise(seconds, level):
@@ -75,6 +77,29 @@ def test_silence_and_steady_noise_hold_no_speech():
     word = np.concatenate([time * 0, babble(0.2)])
     faint = [babble(5) / 300, babble(0.3), word, babble(20) / 30 + hum, babble(9) + noise(9, 0.3)]
     assert not any(Clip.of(0, samples).is_silent for samples in faint)
+
+
+def test_clicks_hold_no_speech():
+    for floor in noise(5, 0.003), noise(5, 0):
+        for start in 0, 2 * RATE + 100, 5 * RATE - 400:
+            floor[start:][:400] += noise(400 / RATE, 0.5)
+        assert Clip.of(0, floor).is_silent
+
+
+def breath():
+    samples = noise(2, 0.003)
+    samples[RATE // 2 :][:RATE] *= 1 + 9 * np.hanning(RATE).astype(np.float32)
+    return samples
+
+
+def test_a_voice_has_a_pitch_and_a_breath_has_none_even_over_hum():
+    time = np.arange(2 * RATE) / RATE
+    hum = sum(0.01 * np.sin(200 * np.pi * n * time) for n in range(1, 5)).astype(np.float32)
+    assert not any(map(has_pitch, (breath(), breath() + hum, noise(2, 0), noise(0, 0))))
+    for hertz in 70, 120, 400:
+        vowel = breath()
+        vowel[: RATE // 5] += 0.1 * (hertz * time[: RATE // 5] % 1 - 0.5)
+        assert has_pitch(vowel)
 
 
 class Script:
@@ -136,14 +161,14 @@ def whisper(tmp_path_factory):
     return WhisperRecognizer(checkpoint, tokenizer, 96), tokenizer
 
 
-def run(whisper, answer, count=1, is_streamed=False, texts_wanted=None, **settings):
+def run(whisper, answer, count=1, is_streamed=False, texts_wanted=None, sound=BABBLE, **settings):
     """Transcribe `count` clips of two seconds. The last sample of each is its number / 1000."""
     script = Script(whisper[1], lambda x, request: answer(round(x[-1] * 1000), len(x), request))
     work = Transcription(whisper[0], script, OnTheLoop(), options(**settings), is_streamed)
 
     async def clips():
         for number in range(count):
-            yield Clip.of(2 * RATE * number, np.append(babble(2)[:-1], np.float32(number / 1000)))
+            yield Clip.of(2 * RATE * number, np.append(sound[:-1], np.float32(number / 1000)))
 
     async def read():
         found = []
@@ -188,6 +213,27 @@ def test_noise_gives_no_text_and_the_first_speech_decides_the_language(whisper, 
     assert [end - start for start, end in ranges] == [3, 3, 1, 1] and ranges[2][0] == GERMAN
 
 
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize(
+    ("doubt", "text"), [({"logprob": -2}, ""), ({"no_speech": -0.7}, ""), ({}, " psst")]
+)
+def test_a_sound_with_no_pitch_gives_only_text_that_is_sure(whisper, is_streamed, doubt, text):
+    reply = {"text": " psst"} | doubt
+    assert "".join(run(whisper, lambda *_: reply, 1, is_streamed, sound=breath())[2]) == text
+
+
+@pytest.mark.parametrize("settings", [{"context": [*b" Bonjour"]}, {"temperature": 1}])
+def test_neither_a_prompt_nor_chance_decides_the_language(whisper, settings):
+    def answer(number, _, request):
+        is_swayed = len(request.prompts[0]) > 1 or request.sampling.temperature
+        return {"text": f" {number}", "language": FRENCH if is_swayed else GERMAN}
+
+    work, script, texts = run(whisper, answer, 3, is_streamed=True, **settings)
+    assert ("".join(texts), work.language) == (" 0 1 2", "de")
+    _, *told = script.requests
+    assert [x.sampling.whisper.header[0] for x in told] == [(GERMAN, GERMAN + 1)] * 3
+
+
 @pytest.mark.parametrize("ending", ["<|1.00|>", "<|1.00|> tw"])
 def test_speech_that_the_model_left_open_is_decoded_from_where_it_starts(whisper, ending):
     def answer(_, length, __):
@@ -215,6 +261,7 @@ def test_text_that_does_not_fit_is_resumed_and_a_loop_is_sampled_again(whisper):
     work, script, _ = run(whisper, looping)
     assert work.text == "once"
     assert [request.sampling.temperature for request in script.requests] == [0, 0, 0.2, 0.4]
+    assert {x.sampling.whisper.header[0] for x in script.requests[1:]} == {(GERMAN, GERMAN + 1)}
     assert len(run(whisper, looping, max_tokens=90)[1].requests) == 1
 
 
@@ -256,7 +303,7 @@ def test_a_prompt_stays_text_and_keeps_its_end(whisper):
 def test_qwens_header_never_reaches_the_text(reply, text, language):
     pytest.importorskip("transformers.models.qwen3_asr")
     tokenizer = Tokenizer(tokenizer_with(QWEN_SPECIAL, ["<asr_text>"]))
-    reading = Qwen3AsrRecognizer(tokenizer, None).reading(options(), RATE)
+    reading = Qwen3AsrRecognizer(tokenizer, None).reading(babble(1), options())
     for token in tokenizer.encode(reply, False):
         reading.add(Delta(0, tokenizer.decode([token]), [token], False))
         assert text.startswith(reading.text)

@@ -187,6 +187,14 @@ def test_at_large_v3s_widths_every_kernel_is_compiled_at_start_and_fits():
         assert_fits(launch)
 
 
+def test_the_start_names_a_missing_pyav(whisper):
+    with (
+        patch("aioinfer.loader.media_settings.find_spec", return_value=None),
+        pytest.raises(ConfigError, match=r"aioinfer\[media\]"),
+    ):
+        ClipRig(whisper.folder)
+
+
 def test_weights_load_in_place(tmp_path):
     make_whisper(tmp_path / "model")
 

@@ -58,8 +58,6 @@ async def create(
     finally:
         exchange.usage, exchange.summary = transcription.usage, transcription.summary
         exchange.meter.on_cached(transcription.usage.cached_tokens)
-        if name := exchange.meter.model_name:
-            exchange.meter.on_prompts(name, transcription.encoder_tokens)
     return await asyncio.to_thread(reply.whole, recording.seconds)
 
 
