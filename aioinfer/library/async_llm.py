@@ -147,6 +147,8 @@ class AsyncLLM:
 
         If this raises RequestError, the old weights serve on.
         """
+        if not isinstance(weight_version, str | None):
+            raise RequestError("`weight_version` must be a string.", "weight_version")
         control = self._model.control
         if isinstance(weights, str | os.PathLike):
             folder = await asyncio.to_thread(os.path.realpath, expand(os.fspath(weights)))

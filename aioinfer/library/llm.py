@@ -119,6 +119,7 @@ class LLM:
         priority: int | Sequence[int] | None = None,
         *,
         chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -133,7 +134,7 @@ class LLM:
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
         }
-        chats = self._model.chats if chat_template is None else self._templates[chat_template]
+        chats = self._templates.prompter(chat_template, chat_template_content_format)
         read = partial(ChatPrompt.of, self._model, chats, template_fields)
         keywords = _keywords(tokenization_kwargs, mm_processor_kwargs)
         given = as_conversations(messages)

@@ -15,6 +15,12 @@ class StructuredOutputsParams:
     grammar: str | None = None
     json_object: bool | None = None
 
+    # As over HTTP, a call refuses these unless they ask for nothing.
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+    structural_tag: str | None = None
+
 
 @dataclass(slots=True, kw_only=True)
 class SamplingParams:

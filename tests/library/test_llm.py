@@ -24,6 +24,7 @@ from tests.tiny import make_checkpoint, make_scripted
 
 PROMPT = [*range(40)]
 HI = [{"role": "user", "content": "Hi"}]
+COMPACT = StructuredOutputsParams(json_object=True, disable_any_whitespace=True)
 
 
 def greedy(max_tokens=4, **more):
@@ -111,6 +112,16 @@ def test_chat_renders_as_transformers_does(llm, tiny):
     assert ids(outputs) == [reference.greedy(tiny, prompt, 4)] * 3
 
 
+def test_a_call_chooses_how_its_template_gets_the_content(llm):
+    template = (
+        "{% for m in messages %}{% if m.content is string %}text {{ m.content }}"
+        "{% else %}parts {{ m.content[0].text }}{% endif %}{% endfor %}"
+    )
+    for form, text in ("string", "text Hi"), ("openai", "parts Hi"):
+        [output] = llm.chat(HI, greedy(), chat_template=template, chat_template_content_format=form)
+        assert output.prompt == text
+
+
 def test_structured_outputs_differ_by_prompt(llm):
     schema = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"]}
     formats = [{"choice": ["yes", "no"]}, {"regex": "[0-9]{3}"}]
@@ -182,6 +193,9 @@ def test_classify_and_score(tmp_path):
         (lambda llm: llm.generate("a", lora_request="a"), "must be a LoRARequest"),
         (lambda llm: llm.chat([{"role": "user"}]), "no `content`"),
         (lambda llm: llm.chat("Hi"), "list of messages"),
+        (lambda llm: llm.chat(HI, chat_template_content_format="text"), "must be `auto`"),
+        (lambda llm: llm.generate("a", greedy(structured_outputs=COMPACT)), "not supported"),
+        (lambda llm: llm.update_weights({}, 0), "must be a string"),
     ],
 )
 def test_a_bad_call_is_a_typed_error(llm, call, words):
