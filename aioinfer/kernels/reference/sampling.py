@@ -6,6 +6,8 @@ from torch import Tensor
 
 from aioinfer.kernels.batch import SamplingMetadata
 
+_TOP_WEIGHT = 2.0**40  # of a row's likeliest token, so that any vocabulary's sum fits in int64
+
 
 def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     if not metadata.random:
@@ -53,6 +55,9 @@ def _cutoff(scaled: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tens
     vocabulary = scaled.shape[1]
     kth = torch.where(top_k > 0, top_k, vocabulary).clamp(max=vocabulary).long() - 1
     floor = torch.maximum(ordered.gather(1, kth), ordered[:, :1] + min_p.log())
-    mass = ordered.masked_fill(ordered < floor, -torch.inf).softmax(-1).cumsum(-1)
-    last = (mass < top_p).sum(-1, keepdim=True).clamp(max=vocabulary - 1)
+    # A sum of integers is the same in any order, and a GPU's order depends on the batch.
+    weights = (ordered - ordered[:, :1]).exp_().masked_fill_(ordered < floor, 0)
+    mass = weights.mul_(_TOP_WEIGHT).long().cumsum_(-1)
+    wanted = (top_p.double() * mass[:, -1:]).long()
+    last = torch.searchsorted(mass, wanted).clamp_(max=vocabulary - 1)
     return torch.where(top_p < 1, torch.maximum(ordered.gather(1, last), floor), floor)
