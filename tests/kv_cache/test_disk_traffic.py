@@ -93,6 +93,20 @@ class SimulatedDisk:
             await asyncio.sleep(0)
 
 
+@pytest.fixture(autouse=True)
+def no_delays(monkeypatch):
+    for name in "link.POLL_SECONDS", "writer.POLL_SECONDS", "writer._DELAY", "reader.POLL_SECONDS":
+        monkeypatch.setattr(f"aioinfer.engine.kv_cache.disk.{name}", 0)
+
+
+def add_disk(device, rng):
+    config, disk = ModelConfig(kv_offloading_timeout=10**6), SimulatedDisk(device, rng)
+    in_flight = device.scheduler.in_flight
+    tier = DiskTier(config, b"", disk, device.kv_cache, device.stats, in_flight, device.submit)
+    device.scheduler.disk = tier
+    return tier, disk
+
+
 async def play(kinds, seed):
     rng = random.Random(seed)
     sizes = {
@@ -112,11 +126,7 @@ async def play(kinds, seed):
         speculation=rng.choice([None, SPECULATION]),
     )
     scheduler = device.scheduler
-    config = ModelConfig(kv_offloading_timeout=10**6)
-    disk = SimulatedDisk(device, rng)
-    tier = scheduler.disk = DiskTier(
-        config, b"", disk, device.kv_cache, device.stats, scheduler.in_flight, device.submit
-    )
+    tier, _ = add_disk(device, rng)
     stems = [rng.choices(range(VOCABULARY), k=24) for _ in range(5)]
     sequences = []
     for turn in range(20_000):
@@ -152,8 +162,27 @@ async def play(kinds, seed):
 @pytest.mark.asyncio
 @pytest.mark.parametrize("kinds", [*KINDS, "state"])
 async def test_no_hit_is_wrong_and_nothing_stays_pinned(kinds, monkeypatch, caplog):
-    for name in "link.POLL_SECONDS", "writer.POLL_SECONDS", "writer._DELAY", "reader.POLL_SECONDS":
-        monkeypatch.setattr(f"aioinfer.engine.kv_cache.disk.{name}", 0)
     monkeypatch.setattr("aioinfer.engine.kv_cache.disk.reader._BLOCKS_PER_READ", 2)
     assert sum([await play(kinds, seed) for seed in range(12)]) > 25
     assert "Unforeseen" not in caplog.text and "Exception in callback" not in caplog.text
+
+
+@pytest.mark.asyncio
+async def test_a_block_is_not_saved_before_its_step_is_known_to_be_finite(caplog):
+    device = Simulation(host_pages=16, has_disk=True)
+    tier, disk = add_disk(device, random.Random(0))
+    poisoned = device.add([1] * 8 + [POISON], 1, reads_cache=False)
+    steps = [device.scheduler.schedule()]
+    device.scheduler.finish(poisoned, "abort")
+    device.add([2], 1)
+    steps.append(device.scheduler.schedule())
+    assert steps[1].transfers.stores
+
+    results = [device._run(step) for step in steps]
+    device._transfer(steps[1].transfers.number + 1)
+    for _ in range(200):  # the copies have ended, and the results are still on their way
+        await asyncio.sleep(0)
+    for result in results:
+        device.scheduler.confirm(result)
+    assert await tier.writer.flush(10**6)
+    assert not disk.files and "Unforeseen" not in caplog.text
