@@ -406,6 +406,8 @@ class Scheduler:
         culprits = self._contain_non_finite(result.non_finite) if result.non_finite else []
         sequences = self.in_flight.popleft()
         self._block_loads.finished_transfer_id = result.transferred
+        if self.disk:
+            self.disk.on_result(result.transferred)
         if self._pace:
             self._pace.on_result()
         for logprob in result.logprobs:

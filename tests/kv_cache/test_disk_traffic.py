@@ -6,6 +6,7 @@ into memory that a transfer still used, fails an assertion.
 
 import asyncio
 import random
+from unittest.mock import Mock
 
 import pytest
 
@@ -100,10 +101,13 @@ def no_delays(monkeypatch):
 
 
 def add_disk(device, rng):
-    config, disk = ModelConfig(kv_offloading_timeout=10**6), SimulatedDisk(device, rng)
+    config = ModelConfig(kv_offloading_timeout=10**6, tensor_parallel_size=rng.choice([1, 2]))
+    disk = SimulatedDisk(device, rng)
     in_flight = device.scheduler.in_flight
     tier = DiskTier(config, b"", disk, device.kv_cache, device.stats, in_flight, device.submit)
     device.scheduler.disk = tier
+    if config.world_size == 1:  # the simulation's own results come from a rank that others lag
+        tier.on_result = lambda _: DiskTier.on_result(tier, device._transferred)
     return tier, disk
 
 
@@ -186,3 +190,21 @@ async def test_a_block_is_not_saved_before_its_step_is_known_to_be_finite(caplog
         device.scheduler.confirm(result)
     assert await tier.writer.flush(10**6)
     assert not disk.files and "Unforeseen" not in caplog.text
+
+
+@pytest.mark.asyncio
+async def test_blocks_that_the_disk_lacks_outlast_those_that_it_has():
+    device = Simulation(blocks=12, host_pages=20, has_disk=True)
+    tier, disk = add_disk(device, Mock(choice=lambda choices: choices[0], random=lambda: 1))
+
+    def send(token, length):
+        device.add([token] * length, 1, reads_cache=False)
+        device.finish()
+
+    for length in 30, 45:  # a conversation that returns, and so is protected
+        send(0, length)
+    assert await tier.writer.flush(10**6)
+    for token, length in (1, 29), (2, 29), (3, 45):  # the writer gets no turn meanwhile
+        send(token, length)
+    assert await tier.writer.flush(10**6)
+    assert len(disk.files) == 11 + 7 + 7 + 11

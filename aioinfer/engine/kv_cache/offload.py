@@ -4,10 +4,11 @@ As on the device, a page belongs to one group at a time. Blocks are never moved 
 needs another group's page takes the page of the next block to be evicted, and evicts all of it.
 
 Host memory is also the way to and from the disk. A block is pinned while a step or the disk uses
-its memory, and keeps its id until then, even if it has been discarded.
+its memory, and keeps its id until then, even if it has been discarded. A block that the disk
+has yet to get is evicted last.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from math import lcm
 
@@ -19,6 +20,7 @@ BlockKey = tuple[int, int]
 """A group, and a block's hash."""
 
 _MAX_BACKLOG = 1 << 16  # blocks, beyond which the disk never hears of the oldest
+_MAX_SPARED_SHARE = 0.75  # so that a disk that lags leaves some memory to the other blocks
 
 
 class HostBlock(Struct, eq=False, gc=False):
@@ -30,6 +32,8 @@ class HostBlock(Struct, eq=False, gc=False):
     used_at: int = 0
     transfer_id: int = 0
     """The latest transfer that uses the block's memory, also for an earlier block with its id."""
+    stored_by: int = 0
+    """The transfer that brought the block from the device, until the disk has been given it."""
     num_pins: int = 0
 
 
@@ -46,11 +50,15 @@ class HostPool:
         """Blocks that the disk should evict first, if it has them."""
         self.usage = 0.0
         """The share of the host's memory that holds blocks which a lookup can find."""
-        self._pages = pages
+        self.pages = pages
         self._blocks_per_page = blocks_per_page
         self._sizes = block_sizes(blocks_per_page)
         self._used_pages = 0
         self._order: EvictionOrder[HostBlock] = EvictionOrder(protection)
+        # Blocks that would have been evicted, but that only this memory has. The oldest is first.
+        self._spared: OrderedDict[HostBlock, int] = OrderedDict()
+        self._spared_size = 0
+        self._max_spared_size = _MAX_SPARED_SHARE * pages * lcm(*blocks_per_page)
         self._by_key: dict[BlockKey, HostBlock] = {}
         self._by_id: list[dict[int, HostBlock]] = [{} for _ in blocks_per_page]
         # Ids that hold nothing, each with the latest transfer that uses its memory.
@@ -61,7 +69,7 @@ class HostPool:
 
     def share_of(self, group: int) -> float:
         """The share of the host's memory that one block of the group takes."""
-        return 1 / (self._pages * self._blocks_per_page[group])
+        return 1 / (self.pages * self._blocks_per_page[group])
 
     def allocate(self, group: int, hash: int, is_protected: bool) -> HostBlock | None:
         """Return a pinned block, which lookups find after `publish`, or None for want of room."""
@@ -82,6 +90,7 @@ class HostPool:
 
     def touch(self, block: HostBlock, is_protected: bool) -> None:
         block.is_protected |= is_protected
+        self._stop_sparing(block)
         self._order.remove(block)
         self._order.append(block, self._sizes[block.group])
 
@@ -89,6 +98,11 @@ class HostPool:
         if self.has_disk:
             self.unsaved.pop(block, None)
             self.unsaved[block] = None
+
+    def mark_saved(self, block: HostBlock) -> None:
+        self.unsaved.pop(block, None)
+        block.stored_by = 0
+        self._stop_sparing(block)
 
     def pin(self, block: HostBlock) -> None:
         block.num_pins += 1
@@ -112,7 +126,7 @@ class HostPool:
             del self._by_key[block.group, block.hash]
             self.usage = max(0, self.usage - self.share_of(block.group))
         block.hash = None
-        self.unsaved.pop(block, None)
+        self.mark_saved(block)
         self._order.demote(block)
 
     def clear(self) -> None:
@@ -124,18 +138,33 @@ class HostPool:
 
     def _make_room(self, group: int) -> bool:
         while not self._blank[group]:
-            if self._used_pages < self._pages:
+            if self._used_pages < self.pages:
                 self._give_page(group, self._used_pages, transfer_id=0)
                 self._used_pages += 1
-            elif (victim := self._order.first()) is None:
+            elif (victim := self._next_victim()) is None:
                 return False
-            elif victim.num_pins:
-                self._order.remove(victim)
             else:
                 self._evict(victim)
                 if victim.group != group:
                     self._take_page(group, victim)
         return True
+
+    def _next_victim(self) -> HostBlock | None:
+        """Pass over pinned blocks, and if possible over those that the disk has yet to get."""
+        while self._spared_size <= self._max_spared_size and (block := self._order.first()):
+            if block.num_pins:
+                self._order.remove(block)
+            elif block.stored_by and block in self.unsaved:
+                self._spared[block] = size = self._order.remove(block)
+                self._spared_size += size
+            else:
+                return block
+        return next(iter(self._spared), None)
+
+    def _stop_sparing(self, block: HostBlock) -> None:
+        if size := self._spared.pop(block, 0):
+            self._spared_size -= size
+            self._order.prepend(block, size)
 
     def _take_page(self, group: int, victim: HostBlock) -> None:
         """Give the group the page that `victim` was in, unless a block in that page is pinned."""
@@ -158,8 +187,8 @@ class HostPool:
     def _evict(self, block: HostBlock) -> None:
         if block in self.unsaved and block.hash is not None:
             self.overflow.append((block.group, block.hash))
-        self._order.remove(block)
         self.discard(block)
+        self._order.remove(block)
         del self._by_id[block.group][block.id]
         self._blank[block.group][block.id] = block.transfer_id
 

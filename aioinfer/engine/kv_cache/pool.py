@@ -262,7 +262,7 @@ class BlockPool:
         if host.get(block.group, block.hash):
             return None
         if (copy := host.allocate(block.group, block.hash, block.is_protected)) is not None:
-            copy.transfer_id = 2 * self.step
+            copy.transfer_id = copy.stored_by = 2 * self.step
             host.publish(copy)
             host.mark_unsaved(copy)
         elif host.has_disk:

@@ -38,6 +38,10 @@ class DiskTier:
         self.reader = DiskReader(link, kv_cache, stats, config.kv_offloading_timeout, on_ready)
         link.spawn(link.scope())  # the ranks hash their weights while the start goes on
 
+    def on_result(self, finished_transfer_id: int) -> None:
+        self._link.on_result(finished_transfer_id)
+        self.writer.wake()
+
     def on_reset(self) -> None:
         """A user has reset the prefix cache, so the model's records are deleted."""
         self._link.must_erase = True

@@ -37,6 +37,7 @@ class DiskLink:
     ) -> None:
         self.finished_transfer_id = 0
         """All transfers up to this id have finished on every rank."""
+        self.has_one_rank = config.world_size == 1
         self.must_erase = False
         """The model's records are to be deleted, and may not be read meanwhile."""
         settings = [getattr(config, name) for name in _NUMERIC_SETTINGS.split()]
@@ -91,6 +92,11 @@ class DiskLink:
     async def transfer(self, transfers: Transfers | None) -> None:
         finished = await self._ranks.transfer(transfers)
         self.finished_transfer_id = max(self.finished_transfer_id, min(finished))
+
+    def on_result(self, finished_transfer_id: int) -> None:
+        """A step's result speaks only for the rank that reports it."""
+        if self.has_one_rank:
+            self.finished_transfer_id = max(self.finished_transfer_id, finished_transfer_id)
 
     async def wait_for_transfer(self, transfer_id: int) -> None:
         """Wait until no rank's device still copies to or from the memory of that transfer."""

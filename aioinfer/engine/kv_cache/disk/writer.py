@@ -18,6 +18,7 @@ from aioinfer.errors import UnavailableError
 from aioinfer.specs.disk import BlockRun, SaveBlocks
 
 _DELAY = 0.1  # seconds in which blocks gather, since each batch costs a transaction
+_URGENT_SHARE = 0.125  # of host memory. So many blocks wait for no others
 _MAX_BATCH_BLOCKS = 256
 _MAX_BATCH_SHARE = 0.25  # of host memory
 
@@ -35,9 +36,13 @@ class DiskWriter:
         self._steps_in_flight = steps_in_flight
         self._task: asyncio.Task[None] | None = None
         self._num_flushes = 0
+        self._is_urgent = asyncio.Event()
+        self._num_urgent_blocks = _URGENT_SHARE * self._host.pages
 
     def wake(self) -> None:
         """Start to write, if there is anything to write."""
+        if len(self._pool.stores) + len(self._host.unsaved) >= self._num_urgent_blocks:
+            self._is_urgent.set()
         if self._has_work and (self._task is None or self._task.done()):
             self._task = self._link.spawn(self._run())
 
@@ -47,6 +52,7 @@ class DiskWriter:
         if self._task is None:
             return True
         self._num_flushes += 1
+        self._is_urgent.set()
         try:
             await asyncio.wait([self._task], timeout=seconds)
         finally:
@@ -60,30 +66,35 @@ class DiskWriter:
 
     async def _run(self) -> None:
         while self._has_work:
-            await asyncio.sleep(POLL_SECONDS if self._num_flushes else _DELAY)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS if self._num_flushes else _DELAY):
+                    await self._is_urgent.wait()
+            self._is_urgent.clear()
             with suppress(UnavailableError):  # the blocks are lost, and later ones may follow
                 await self._catch_up()
 
     async def _catch_up(self) -> None:
         if self._link.must_erase:
             await self._link.erase()
-        await self._save_all()
+        await self._save_ready()
         if not self._host.unsaved:
             self._retry_overflow()
         # An idle engine has no step that would carry the last sequence's blocks to the host.
+        transfers = None
         if self._pool.stores and not (self._steps_in_flight or self._pool.moves):
             transfers = self._pool.end_step()
             self._stats.count_transfers(transfers)
+        is_told_by_results = self._steps_in_flight and self._link.has_one_rank
+        if transfers or (self._host.unsaved and not is_told_by_results):
             await self._link.transfer(transfers)
-            await self._save_all()
+            await self._save_ready()
 
-    async def _save_all(self) -> None:
+    async def _save_ready(self) -> None:
         """Save the most recent blocks first. A sequence's are then saved from its start on."""
-        blocks = list(self._host.unsaved)
-        last_transfer_id = max((block.transfer_id for block in blocks), default=0)
-        while self._may_be_undone(last_transfer_id):  # noqa: ASYNC110 - an event would cost every step
-            await asyncio.sleep(POLL_SECONDS)
-        await self._link.wait_for_transfer(last_transfer_id)
+        # A step in flight may yet turn out to have put NaN into the blocks that it stores.
+        oldest_step = self._pool.step - len(self._steps_in_flight)
+        last_id = min(self._link.finished_transfer_id, 2 * oldest_step - 1)
+        blocks = [block for block in self._host.unsaved if block.stored_by <= last_id]
         while blocks and not self._link.must_erase:
             scope = await self._link.scope()
             batch = self._take_batch(blocks)
@@ -94,18 +105,13 @@ class DiskWriter:
             finally:
                 self._host.unpin(batch)
 
-    def _may_be_undone(self, transfer_id: int) -> bool:
-        """Whether a step up to the transfer's may yet turn out to have put NaN into its blocks."""
-        oldest_step = self._pool.step - len(self._steps_in_flight)
-        return transfer_id >= 2 * oldest_step
-
     def _take_batch(self, blocks: list[HostBlock]) -> list[HostBlock]:
         host = self._host
         batch: list[HostBlock] = []
         share = 0.0
         while blocks and len(batch) < _MAX_BATCH_BLOCKS and share < _MAX_BATCH_SHARE:
             block = blocks.pop()
-            host.unsaved.pop(block, None)
+            host.mark_saved(block)
             if block.hash is not None and self._kv_cache.is_current(block.hash):
                 host.pin(block)
                 batch.append(block)
