@@ -137,6 +137,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     speculation: Speculation | None = None
     processed_logprobs: bool = False
     """Whether logprobs are those after penalties, temperature and filters, or the raw ones."""
+    batch_invariant: bool = False
     encoder_step_flops: int = 0
     """A CPU's budget for the vision encoder in one step. If 0, each crop is encoded in one step."""
 
