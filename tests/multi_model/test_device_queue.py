@@ -1,6 +1,9 @@
+import asyncio
 import threading
 
+from aioinfer.actors.protocol import Flush
 from aioinfer.actors.shared.device_queue import DeviceQueue, Worker
+from aioinfer.actors.shared.shared_rank import SharedDevice, SharedRank
 from tests.servers import wait_for
 
 
@@ -32,3 +35,22 @@ def test_work_with_peers_never_passes_other_work_with_peers():
     assert order_after_stepping_aside(Worker(True), others) == ["narrow", "loader", "wide"]
     others = {"loading": Worker(True), **others}
     assert order_after_stepping_aside(Worker(), others) == ["narrow", "loader", "loading", "wide"]
+
+
+def test_a_rank_that_is_dismissed_between_two_pieces_of_work_leaves_the_queue():
+    class DismissedInItsTurn(SharedRank):
+        def _report_pending(self):
+            self.stop()
+
+    async def run():
+        device, before, after = SharedDevice(), Worker(), Worker()
+        device.queue.add(before)
+        rank = DismissedInItsTurn(device, lambda _: None)
+        rank.send(Flush())
+        rank.send(Flush())
+        device.queue.add(after)
+        device.queue.end_turn(before)
+        await asyncio.to_thread(rank.release)
+        assert not device.queue.is_behind_others(after)
+
+    asyncio.run(run())

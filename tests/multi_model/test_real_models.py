@@ -54,9 +54,9 @@ def test_four_real_models_answer_rightly_while_one_is_replaced(real_model, tmp_p
         "embedder": embedder,
         "reranker": reranker,
     }
-    flags = {"allow-runtime-models": True, "kv-cache-memory-bytes": "64M", "step-timeout": 600}
+    flags = {"allow-runtime-models": True, "kv-cache-memory-bytes": "64M", "step-timeout": 240}
     with serve(tmp_path, models, **flags) as server:
-        client = server.ready().client(timeout=600)
+        client = server.ready().client(timeout=240)
 
         def reply_to(model, content):
             messages = [{"role": "user", "content": content}]

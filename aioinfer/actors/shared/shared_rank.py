@@ -52,7 +52,7 @@ class SharedRank(Rank):
         self._shared = shared
         self._queue = shared.queue
         self._worker = Worker()
-        self._has_failed = False
+        self._has_ended = False
         self._has_device = False
         self._slice_end: float | None = None
         """When the work under way is to let others go first. None in a step, which never does."""
@@ -80,7 +80,7 @@ class SharedRank(Rank):
         return replace(beat, ticks=ticks, waiting=beat.waiting or is_queued)
 
     def give_up_turns(self) -> None:
-        self._has_failed = True
+        self._has_ended = True
         self._has_device = False
         self._queue.remove_all(self._worker)
 
@@ -94,26 +94,29 @@ class SharedRank(Rank):
         if isinstance(work, protocol.Open):
             self._config = work.config
             self._worker.has_peers = work.parallel.world_size > 1
-        if not self._has_failed:
+        if not self._has_ended:
             self._queue.add(self._worker)
             super()._enqueue(work)
-        if self._has_failed:  # also if the rank's thread has failed just now
+        if self._has_ended:  # also if the rank's thread has ended just now
             self._queue.remove_all(self._worker)
 
-    def _do(self, work: protocol.Work) -> None:
+    def _attempt(self) -> bool:
+        """However the rank ends, the work that it leaves undone must not keep others waiting."""
         try:
-            self._queue.wait_for_turn(self._worker)
-            is_short = isinstance(work, Step | protocol.Flush)
-            self._slice_end = None if is_short else time.monotonic() + _MIN_SLICE
-            self._progress.tick()  # raises if the rank was dismissed while it waited
-            self._has_device = True
-            if self._worker.has_peers and self._opened and self._device.is_gpu:
-                self._do_after_other_collectives(work)
-            else:
-                super()._do(work)
-        except BaseException:
+            return super()._attempt()
+        finally:
             self.give_up_turns()
-            raise
+
+    def _do(self, work: protocol.Work) -> None:
+        self._queue.wait_for_turn(self._worker)
+        is_short = isinstance(work, Step | protocol.Flush)
+        self._slice_end = None if is_short else time.monotonic() + _MIN_SLICE
+        self._progress.tick()  # raises if the rank was dismissed while it waited
+        self._has_device = True
+        if self._worker.has_peers and self._opened and self._device.is_gpu:
+            self._do_after_other_collectives(work)
+        else:
+            super()._do(work)
         self._has_device = False
         self._slice_end = None
         self._worker.is_loaded |= isinstance(work, protocol.Load)
