@@ -10,6 +10,8 @@ Their workers are killed or frozen N times in all, and no request may be lost or
 With --models N, a server holds several models, at -tp 1 and at -tp 2. It meets N events: models
 are replaced, added and removed, loads fail, and a device's process is killed or frozen. Meanwhile
 two on-demand models take turns. Again no request may be lost or changed.
+
+With --disk N, servers share a --kv-offloading-dir, and N of them are killed while they write to it.
 """
 
 import argparse
@@ -32,6 +34,7 @@ from bench.chaos.models import KINDS
 from bench.chaos.questions import prepare
 from bench.chaos.recovery import LAYOUTS, Life
 from bench.chaos.round import Deadlines, Result, Round, lacking
+from bench.chaos.shared_folder import play_disk
 from bench.client import ServerError
 from bench.report import Row, table, write_json
 
@@ -44,6 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with tempfile.TemporaryDirectory() as folder:
             play = _play_restarts if args.restarts else _play_rounds
             play = _play_models if args.models else play
+            play = play_disk if args.disk else play
             tables = uvloop.run(play(args, Path(folder)))
     except ServerError as error:
         print(error, file=sys.stderr)
@@ -180,7 +184,8 @@ def _parser() -> argparse.ArgumentParser:
         help="recover from N faults instead",
     )
     add("--models", type=flags.count, metavar="N", help="N events among several models instead")
-    add("--kinds", nargs="+", choices=KINDS, default=[*KINDS], help="for --restarts; default: all")
+    add("--disk", type=flags.count, metavar="N", help="kill N writers of a shared folder instead")
+    add("--kinds", nargs="+", choices=KINDS, default=[*KINDS], help="for --restarts and --disk")
     add("--jobs", type=flags.count, default=1, help=f"rounds that run at once; {default}")
     add("--step-timeout", type=flags.positive, default=10, help=f"a start gets twice; {default}")
     add("--slack", type=flags.positive, default=15, help=f"seconds past a deadline; {default}")

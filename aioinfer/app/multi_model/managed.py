@@ -31,6 +31,7 @@ from aioinfer.errors import (
 )
 from aioinfer.replicas.health import Health, ModelHealth, ModelStatus
 from aioinfer.replicas.sharing import Sharing
+from aioinfer.replicas.updates import LastUpdate
 from aioinfer.specs.media import Modality
 
 log = logging.getLogger(__name__)
@@ -85,6 +86,7 @@ class ManagedModel(ServedModel):
         self._failures_in_a_row = 0
         self._task: asyncio.Task[None] | None = None
         self._max_length = 0
+        self._last_update: LastUpdate | None = None
         self._adapters = {
             name: AdapterCard(source, self.created) for name, source in _stored(config).items()
         }
@@ -288,6 +290,8 @@ class ManagedModel(ServedModel):
         self.app = App(self.placement.config, sharing=self._sharing)
         self.app.leader.fault.add_done_callback(lambda _: self._on_change())
         model = await self.app.start()
+        if self._last_update is not None:
+            await model.control.restore(self._last_update)
         self._max_length = model.engine.limits.max_length
         self._note_awake(began, "loads")
         log.info("Loaded in %.1f s", self.wake_seconds)
@@ -319,6 +323,8 @@ class ManagedModel(ServedModel):
 
     async def _close_app(self) -> None:
         self._adapters = self.adapters
+        if self._model is not None and self._model.control.is_updated:
+            self._last_update = self._model.control.last_update
         app = self.app
         self.app = None
         if app is not None:

@@ -87,6 +87,8 @@ class _Examination:
         self._check("port", partial(host.port, config))
         if config.keys_file is not None:
             self._check("keys file", partial(host.keys_file, config.keys_file))
+        if folder := config.kv_offloading_dir:
+            self._check("KV folder", partial(host.kv_folder, folder, config.kv_offloading_dir_size))
         if on_gpu:
             gpus = GpuChecks(config, Smi(min(_SMI_SECONDS, config.startup_timeout / 3)))
             self._check("driver", gpus.driver, "warning")

@@ -6,12 +6,14 @@ import shutil
 from pathlib import Path
 
 from aioinfer.actors.arena import TOKEN_BYTES, arena_tokens, create_shared_memory
-from aioinfer.checkpoint.files import read_text
+from aioinfer.base.units import gib
+from aioinfer.checkpoint.files import expand, read_text
 from aioinfer.cli.doctor.findings import Finding
 from aioinfer.cli.keys_file import parse_keys
 from aioinfer.cli.listeners import bind
 from aioinfer.config.server import Config
 from aioinfer.machine import toolchain
+from aioinfer.runner.disk.folder import check_folder
 
 _MIB = 1 << 20
 # Without peer-to-peer, NCCL takes about 10 MiB for each neighbour, channel and group.
@@ -31,6 +33,14 @@ def keys_file(path: str) -> Finding:
     keys = parse_keys(read_text(path, "--keys-file"), path)
     admins = sum(key.admin for key in keys)
     return Finding("ok", f"{path} has {len(keys)} key(s), and {admins} may administer.")
+
+
+def kv_folder(parent: str, max_gib: float) -> Finding:
+    check_folder(parent)
+    free = shutil.disk_usage(expand(parent)).free
+    return Finding(
+        "ok", f"{parent} can be written, has {gib(free)} free, and may take {max_gib:g} GiB."
+    )
 
 
 def shared_memory(config: Config, on_gpu: bool) -> Finding:
