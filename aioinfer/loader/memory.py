@@ -116,6 +116,7 @@ def wanted_limits(
         speculation=speculation,
         # Whisper's rules ban the token whose raw probability shows that a clip has no speech.
         processed_logprobs=config.logprobs_mode == "processed_logprobs" and not spec.encoder_tokens,
+        batch_invariant=config.batch_invariant,
         encoder_step_flops=_encoder_step_flops(config, spec) if has_encoder and not on_gpu else 0,
     )
 

@@ -41,8 +41,9 @@ class LogprobsComputer:
     rows, and `distances` how many places before that sequence's newest token its own token is.
     """
 
-    def __init__(self, states: RequestStates, device: Device) -> None:
+    def __init__(self, states: RequestStates, device: Device, batch_invariant: bool) -> None:
         self._states = states
+        self._batch_invariant = batch_invariant
         self._device = device
         num_rows = states.padding_row + 1
         self._wants_logprobs = np.zeros(num_rows, np.bool_)
@@ -121,7 +122,9 @@ class LogprobsComputer:
             width = int(num_top.max())
             listed = [listed_by_row[row] for row in columns[1, chunk]] if listed_by_row else []
             padded = self._device.upload(_padded(listed, width)) if any(listed) else None
-            outputs = compute_logprobs(logits_at(chunk_indices), tokens, width, padded)
+            outputs = compute_logprobs(
+                logits_at(chunk_indices), tokens, width, padded, self._batch_invariant
+            )
             download = self._device.download([positions, *outputs])
             yield PendingLogprobs(sequences[chunk].tolist(), num_top.tolist(), download)
 
@@ -139,7 +142,11 @@ def _padded(lists: Sequence[Sequence[int]], width: int) -> Ints:
 
 
 def compute_logprobs(
-    logits: Tensor, tokens: Tensor, num_top: int, listed: Tensor | None = None
+    logits: Tensor,
+    tokens: Tensor,
+    num_top: int,
+    listed: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> list[Tensor]:
     """Return each token's logprob and rank, and then the alternatives and their logprobs.
 
@@ -152,9 +159,19 @@ def compute_logprobs(
         LOWEST_LOGPROB, neginf=LOWEST_LOGPROB
     )
     selected = logprobs.gather(1, tokens[:, None].long())
-    values, alternatives = torch.topk(logprobs, min(num_top, vocab_size))
+    top = _top_with_ties_by_id if batch_invariant and num_top else torch.topk
+    values, alternatives = top(logprobs, min(num_top, vocab_size))
     if listed is not None:
         listed = listed[:, : alternatives.shape[1]]
         alternatives = torch.where(listed < 0, alternatives, listed)
         values = logprobs.gather(1, alternatives)
     return [selected[:, 0], (logprobs > selected).sum(-1) + 1, alternatives, values]
+
+
+def _top_with_ties_by_id(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` orders equal values differently for each `count`, which is the batch's largest."""
+    vocab_size = logprobs.shape[1]
+    keys = logprobs.abs().view(torch.int32).long()  # floats of one sign are ordered as their bits
+    keys.mul_(vocab_size).add_(torch.arange(vocab_size, device=keys.device))
+    tokens = keys.topk(count, largest=False).indices
+    return logprobs.gather(1, tokens), tokens

@@ -43,7 +43,8 @@ class Sampler:
         self._inputs = inputs
         self._device = device
         self._logits_processor = LogitsProcessor(states, model.spec.vocab_size, device)
-        self._logprobs = LogprobsComputer(states, device)
+        self._logprobs = LogprobsComputer(states, device, limits.batch_invariant)
+        self._batch_invariant = limits.batch_invariant
         self._has_processed_logprobs = limits.processed_logprobs
         speculation = limits.speculation
         if speculation and not drafter:
@@ -127,7 +128,8 @@ class Sampler:
             tokens = self._kernels.sample(processed, metadata)
         if self._has_processed_logprobs:
             tempered(processed, metadata)
-        compute_logprobs(logits[:1].repeat(CHUNK_TOKENS, 1), tokens[:1].repeat(CHUNK_TOKENS), 20)
+        chunk = logits[:1].repeat(CHUNK_TOKENS, 1), tokens[:1].repeat(CHUNK_TOKENS)
+        compute_logprobs(*chunk, 20, batch_invariant=self._batch_invariant)
         if self._drafter is not None:
             self._drafter.propose(Step([], b"", b"", b"", b"", 0), rows[:1], metadata.positions[:1])
 

@@ -14,6 +14,7 @@ from aioinfer.kernels.cases import Cases
 from aioinfer.kernels.quantized import ExpertWeights, Layout, dequantize, stack_experts
 from aioinfer.kernels.selection import KernelCheck
 from aioinfer.kernels.shapes.attention import AttentionShape
+from aioinfer.runner.logprobs import compute_logprobs
 from aioinfer.specs.mlp import Activation
 from tests.kernels import naive
 from tests.kernels.backends import DEVICE, backend_fixture, on
@@ -105,6 +106,16 @@ def test_an_adapter_alone_and_beside_others(cases):
     few = torch.zeros_like(whole[:30])
     INVARIANT.plan_adapters(slots[:30], ranks)(few, x[:30], weights)
     assert few.equal(whole[:30]) and few[1].any()
+
+
+def test_tied_alternatives_come_in_one_order_however_many_a_neighbour_wants():
+    logits = (torch.arange(2 * 999, device=DEVICE).view(2, 999) * 7 % 5).float()
+    tokens = torch.zeros(2, dtype=torch.int32, device=DEVICE)
+    wanted = logits.log_softmax(-1).sort(descending=True, stable=True)
+    for count in 1, 3, 20, 999:
+        *_, alternatives, values = compute_logprobs(logits, tokens, count, batch_invariant=True)
+        assert alternatives.equal(wanted.indices[:, :count])
+        torch.testing.assert_close(values, wanted.values[:, :count])
 
 
 @pytest.mark.offline
