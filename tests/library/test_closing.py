@@ -14,7 +14,13 @@ from aioinfer.base.progress import Progress
 
 async def test_no_number_of_cancellations_leaves_the_block_before_it_has_closed(monkeypatch):
     may_close = asyncio.Event()
-    app = SimpleNamespace(start=asyncio.Event().wait, close=may_close.wait)
+    app = SimpleNamespace(
+        config=SimpleNamespace(shutdown_timeout=0),
+        model=None,
+        start=asyncio.Event().wait,
+        save_kv_cache=asyncio.sleep,
+        close=may_close.wait,
+    )
     monkeypatch.setattr("aioinfer.app.guest.App", lambda *_, **__: app)
     opening = asyncio.create_task(aioinfer.open().__aenter__())
     for _ in range(4):

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from aioinfer import LLM, SamplingParams
 from tests.multimodal.making import SeeingModel, picture
 from tests.servers import ROOT
+from tests.speech.making import babble, make_whisper
 from tests.tiny import make_checkpoint
 from tests.training.making import PROMPT, assert_made_by, make_versions
 from tests.weights.checkpoints import retrained
@@ -41,6 +42,48 @@ def test_an_image_is_encoded_again_with_the_new_weights(tmp_path):
         llm.sleep(level=2)
         llm.wake_up()
         assert score(llm) == expected
+
+
+def test_whisper_hears_a_clip_again_with_the_new_weights(tmp_path):
+    make_whisper(folder := tmp_path / "model")
+    other = retrained(folder)
+    prompt = {"prompt": "", "multi_modal_data": {"audio": babble(1)}}
+    params = SamplingParams(max_tokens=2, allowed_token_ids=[5], logprobs=0)
+
+    def score(llm):
+        return llm.generate(prompt, params, use_tqdm=False)[0].outputs[0].cumulative_logprob
+
+    with LLM(other, dtype="float32") as fresh:
+        expected = pytest.approx(score(fresh), abs=1e-4)
+    with LLM(folder, dtype="float32") as llm:
+        assert score(llm) != expected
+        llm.update_weights(other)
+        assert score(llm) == expected
+        llm.sleep(level=2)
+        llm.wake_up()
+        assert score(llm) == expected
+
+
+def test_a_batch_invariant_rollout_after_an_update_has_a_fresh_models_bits(tmp_path):
+    old, new = make_versions(tmp_path)
+    keywords = {"batch_invariant": True, "dtype": "bfloat16", "max_model_len": 256}
+    keywords |= {"logprobs_mode": "processed_logprobs"}
+    # The tokens that the filters drop are all tied, and some of them are listed.
+    params = SamplingParams(max_tokens=8, seed=1, top_k=3, top_p=0.7, logprobs=5, ignore_eos=True)
+
+    def bits(output):
+        return [[*position.items()] for position in output.outputs[0].logprobs]
+
+    with LLM(new.folder, **keywords) as fresh:
+        expected = bits(fresh.generate(PROMPT, params, use_tqdm=False)[0])
+    with LLM(old.folder, **keywords) as llm:
+        llm.sleep(level=2)
+        llm.wake_up(tags=["weights"])
+        llm.update_weights(new.state_dict())
+        llm.wake_up()
+        neighbour = SamplingParams(logprobs=20, ignore_eos=True)
+        outputs = llm.generate([[4] * 77, PROMPT], [neighbour, params], use_tqdm=False)
+    assert bits(outputs[1]) == expected
 
 
 @pytest.mark.slow
