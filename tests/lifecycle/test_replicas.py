@@ -124,7 +124,8 @@ def total(replicas, name, **labels):
 
 def test_the_configuration_agrees_with_the_server_and_the_template():
     values = dict(re.findall(r"^ *(\w+) (\S+);", CONFIG, re.MULTILINE))
-    assert values["client_max_body_size"] == f"{Config().max_body_bytes >> 20}m"
+    sizes = Config().max_body_bytes, Config().max_audio_bytes
+    assert re.findall(r"client_max_body_size (\d+)m;", CONFIG) == [str(x >> 20) for x in sizes]
     for name in ("client_header", "client_body", "send", "keepalive"):
         assert values[f"{name}_timeout"] == f"{Config().client_timeout:g}s"
     address = dict(settings("aioinfer@.socket"))["ListenStream"]
@@ -162,10 +163,14 @@ def test_an_unready_replica_leaves_health_and_a_closed_one_is_passed_over(front,
     assert {send(front, "/", headers={"X-Session-Id": n}).status for n in range(MANY)} == {200}
 
 
-def test_the_largest_body_passes_and_no_larger(front, stand_ins):
-    body = b"x" * Config().max_body_bytes
-    assert send(front, "/v1/completions", body).status == 200
-    response = send(front, "/v1/completions", body + b"x")
+@pytest.mark.parametrize(
+    ("path", "limit"),
+    [("/v1/completions", "max_body_bytes"), ("/v1/audio/transcriptions", "max_audio_bytes")],
+)
+def test_the_largest_body_passes_and_no_larger(front, stand_ins, path, limit):
+    body = b"x" * getattr(Config(), limit)
+    assert send(front, path, body).status == 200
+    response = send(front, path, body + b"x")
     assert response.status == 413 and "larger" in json.loads(response.body)["error"]["message"]
     assert stand_ins[0].bodies == [body]
 
