@@ -1,4 +1,4 @@
-# Two replicas of one GPU each. docs/kubernetes.md says what to change, and why each setting is here.
+# Two replicas of one GPU each. docs/deployment.md#kubernetes says what to change.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

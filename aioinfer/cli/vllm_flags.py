@@ -223,7 +223,7 @@ MISSING = {
     "`batch` opens no port, so it has no /metrics": "enable-metrics",
     "a chat's prompt is always rendered from its messages": "enable-prompt-token-ids",
     "requests cannot force a reply's tokens": "enable-trace-replay",
-    "there is no /render, /derender or /inference/v1/generate": "enable-scale-out",
+    "there is no /render or /derender": "enable-scale-out",
     "only HTTP is served": "grpc-port=",
     "--max-body-bytes is the limit on /tokenize": "max-tokenize-tokens=",
     "/docs and /openapi.json are always served": "disable-fastapi-docs",

@@ -28,7 +28,7 @@ def fleet(tiny):
         replicas = [Replica(stack, tiny, activated=False) for _ in range(2)]
         urls = [replica.server.ready().url for replica in replicas]
         recipe = re.search(
-            r"^vllm-router (.*?)\n```", (ROOT / "docs/scaling.md").read_text(), re.M | re.S
+            r"^vllm-router (.*?)\n```", (ROOT / "docs/deployment.md").read_text(), re.M | re.S
         )
         flags = shlex.split(
             re.sub(
