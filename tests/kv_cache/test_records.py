@@ -5,6 +5,8 @@ import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ import torch
 from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
 from aioinfer.runner.disk.folder import BUCKETS, Folder, check_folder, open_folder
-from aioinfer.runner.disk.identity import checksums, random_factors
+from aioinfer.runner.disk.identity import checksums, identify_rank, random_factors
 from aioinfer.runner.disk.index import Entry, open_index
 
 SIZE = 100
@@ -168,3 +170,26 @@ def test_vllms_offloading_connector_sets_our_flags(extra, size, path):
 def test_what_the_connector_cannot_do_is_refused(extra, message):
     with pytest.raises(ConfigError, match=message):
         ModelConfig(kv_transfer_config=offloading(**extra))
+
+
+@pytest.mark.parametrize("is_gpu", [False, True])
+def test_a_ranks_digest_covers_every_tensor_of_the_model_and_its_drafter(is_gpu):
+    """A GPU's way runs on CPU tensors too."""
+    tensors = [
+        torch.zeros(3, 5, dtype=torch.bfloat16).T,
+        torch.zeros(7, dtype=torch.float8_e4m3fn)[1:],
+        torch.zeros(4, 4)[:, 0],
+        torch.zeros(()),
+    ]
+
+    def network(own, drafter=None):
+        named = [(str(index), tensor) for index, tensor in enumerate([*own, torch.zeros(0, 2)])]
+        return Mock(cache_specs=[], drafter=drafter, **{"parameters.named_tensors": lambda: named})
+
+    model = network(tensors[:3], network(tensors[3:]))
+    device = SimpleNamespace(name="card", id=torch.device("cpu"), is_gpu=is_gpu)
+    digests = [identify_rank(model, device, (), lambda: None) for _ in range(2)]
+    for tensor in tensors:
+        tensor[(-1,) * tensor.ndim] = 1
+        digests.append(identify_rank(model, device, (), lambda: None))
+    assert digests[0] == digests[1] and len(set(digests)) == 5
