@@ -17,7 +17,6 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -37,16 +36,18 @@ MAX_MEMORY_SHARE = 0.5
 MAX_GROWTH = 0.02
 MAX_SLOWDOWN = 0.05  # about the noise of a median of three runs
 
-SMALL_MODELS = (
-    DEFAULT_MODEL,
-    "sentence-transformers/all-MiniLM-L6-v2",
-    "cross-encoder/ms-marco-MiniLM-L6-v2",
-)
-_REQUESTS: tuple[tuple[str, dict[str, Any]], ...] = (
-    ("/v1/completions", {"prompt": "The capital of France is", "max_tokens": 16}),
-    ("/v1/embeddings", {"input": "The capital of France is Paris."}),
-    ("/v1/rerank", {"query": "The capital of France?", "documents": ["Paris", "A cheese"]}),
-)
+_COMPLETION = "/v1/completions", {"prompt": "The capital of France is", "max_tokens": 16}
+_EMBEDDING = "/v1/embeddings", {"input": "The capital of France is Paris."}
+_RANKING = "/v1/rerank", {"query": "The capital of France?", "documents": ["Paris", "A cheese"]}
+_ENCODERS = {
+    "sentence-transformers/all-MiniLM-L6-v2": _EMBEDDING,
+    "cross-encoder/ms-marco-MiniLM-L6-v2": _RANKING,
+}
+# What is saved is two processes' libraries, so the share grows with the weights.
+TRIOS: dict[str, dict[str, tuple[str, Any]]] = {
+    "three MiniLMs": _ENCODERS | {"sentence-transformers/all-MiniLM-L12-v2": _EMBEDDING},
+    "two MiniLMs and SmolLM2": {**_ENCODERS, DEFAULT_MODEL: _COMPLETION},
+}
 _NAME = "model"
 _SLEEPY = (f"--served-model-name={_NAME}", "--on-demand", "--sleep-idle-seconds=0.02")
 _MIB = 1 << 20
@@ -104,9 +105,8 @@ def count_leaks(
     return Row("swaps", figures, "something has leaked" if has_leaked else None)
 
 
-def proportional_bytes(server: Server) -> int:
-    """PSS, which counts the libraries that separate servers share only once."""
-    return int(server.process.memory_full_info().pss)
+def resident_bytes(server: Server) -> int:
+    return int(server.process.memory_info().rss)
 
 
 def _first_token_seconds(server: Server) -> float:
@@ -131,26 +131,26 @@ def _wake(args: argparse.Namespace, toy: str) -> Iterator[Row]:
 
 def _swaps(args: argparse.Namespace, toy: str) -> Iterator[Row]:
     options = ["--load-format=dummy", "--kv-cache-memory-bytes=8M"]
-    yield count_leaks(toy, options, args.swaps, lambda server: server.process.memory_info().rss)
+    yield count_leaks(toy, options, args.swaps, resident_bytes)
 
 
 def _memory(args: argparse.Namespace, toy: str) -> Iterator[Row]:
-    folders = [str(folder_of(model)) for model in SMALL_MODELS]
+    for name, trio in TRIOS.items():
+        requests = {str(folder_of(model)): request for model, request in trio.items()}
+        apart = sum(_resident_bytes({folder: request}) for folder, request in requests.items())
+        one = _resident_bytes(requests)
+        figures = {"three_servers_mib": apart / _MIB, "one_mib": one / _MIB, "share": one / apart}
+        is_large = one >= MAX_MEMORY_SHARE * apart
+        yield Row(name, figures, "one server takes over half" if is_large else None)
 
-    def used(servers: Sequence[Server]) -> tuple[int, int]:
-        for index, (route, body) in enumerate(_REQUESTS):
-            call(servers[index % len(servers)], route, body | {"model": folders[index]})
-        resident = sum(server.process.memory_info().rss for server in servers)
-        return resident, sum(map(proportional_bytes, servers))
 
-    with ExitStack() as stack:
-        apart = used([stack.enter_context(serve(folder)) for folder in folders])
-    with serve(folders[0], program=("-m", "aioinfer", *folders[1:])) as server:
-        together = used([server])
-    for name, three, one in zip(("resident", "proportional"), apart, together, strict=True):
-        figures = {"three_servers_mib": three / _MIB, "one_mib": one / _MIB, "share": one / three}
-        is_large = name == "resident" and one > MAX_MEMORY_SHARE * three
-        yield Row(f"{name} memory", figures, "one server takes over half" if is_large else None)
+def _resident_bytes(requests: dict[str, tuple[str, Any]]) -> int:
+    """The memory of one server for these folders, once each has answered its request."""
+    *others, last = requests
+    with serve(last, program=("-m", "aioinfer", *others)) as server:
+        for folder, (route, body) in requests.items():
+            call(server, route, body | {"model": folder})
+        return resident_bytes(server)
 
 
 def _alone(args: argparse.Namespace, toy: str) -> Iterator[Row]:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from bench.gpu.checkpoint import write_weights
 from bench.gpu.parts import Options
-from bench.many_models import count_leaks, proportional_bytes, time_waking
+from bench.many_models import count_leaks, resident_bytes, time_waking
 from bench.report import Row
 from bench.server import Server
 
@@ -37,7 +37,7 @@ def run(options: Options) -> Iterator[Row]:
         flags += ["--load-format=dummy", "--max-model-len=256", "--max-num-batched-tokens=256"]
         flags += [f"--kv-cache-memory-bytes={'8M' if options.toy else '1G'}"]
         if options.toy:
-            yield count_leaks(folder, flags, 1, proportional_bytes)
+            yield count_leaks(folder, flags, 1, resident_bytes)
         else:
             yield count_leaks(folder, flags, _SWAPS, _gpu_bytes)
 

@@ -176,14 +176,15 @@ class _DeviceProcess(_Link):
             watching.cancel()
         ending = await self._process.end(within=_DEATH_WAIT) or reason
         log.error("The process of device %d (pid %d) %s.", self._device, self.pid, ending)
+        loss = f"lost its process, which {ending},"
         self._process.kill()
         self._channel.close()
         for tenant in [*self.tenants.values()]:
-            tenant.on_exit(ending)
+            tenant.on_exit(loss)
         await self._process.end(within=_RELEASE_WAIT)
         self.is_lost = True
         for tenant in [*self.tenants.values()]:  # also those that were admitted meanwhile
-            tenant.on_exit(ending)
+            tenant.on_exit(loss)
         self._forget_tenants()
         self._fd_socket.close()
 

@@ -90,7 +90,7 @@ class Tenants:
                 return
             was_waiting = rank.waits_for_peers
             if rank.is_stuck and not was_waiting:
-                self._send(protocol.Broken("is stuck in the work of a model that has been stopped"))
+                self._send(protocol.Broken("held a stuck rank that could not be stopped"))
                 return
         releasing.result()
         for fd in tenant.fds.values():
