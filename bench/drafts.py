@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.client import ServerError
+from aioinfer.capacity.client import ServerError
 
 
 def draft_counts(url: str) -> NDArray[np.float64]:

@@ -6,7 +6,7 @@ import re
 import aiohttp
 import psutil
 
-from bench.client import ServerError
+from aioinfer.capacity.client import ServerError
 
 _BUSY = re.compile(r"^(vllm:(?:num_requests_\w+|kv_cache_usage_perc))\S* (?!0\.0$)(.*)", re.M)
 

@@ -15,10 +15,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from aioinfer.capacity.client import ServerError, Target
 from aioinfer.cli.bench import base_url
 from aioinfer.cli.process import raise_file_limit
 from bench import flags
-from bench.client import ServerError, Target
 from bench.report import Row, table, write_json
 from bench.summary import PERCENTILES, Summary, measure, warm_up
 from bench.workloads import WORKLOADS, Workload

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from bench.client import ServerError, Target
+from aioinfer.capacity.client import ServerError, Target
 
 _READY = re.compile(r"Ready at (http://[\d.]+:\d+)")
 _STOP_SECONDS = 20

@@ -8,7 +8,8 @@ import numpy as np
 import uvloop
 from msgspec import Struct
 
-from bench.client import Run, Target, send
+from aioinfer.capacity.client import Target
+from bench.client import Run, send
 from bench.workloads import Workload
 
 PERCENTILES = (50, 90, 99)

@@ -22,12 +22,12 @@ import aiohttp
 import psutil
 
 from aioinfer.base.units import GIB
+from aioinfer.capacity.client import ServerError
 from bench.chaos.faults import Layout
 from bench.chaos.processes import Ranks, until
 from bench.chaos.questions import Question, prepare
 from bench.chaos.round import LARGE_POOL, Deadlines, arguments
 from bench.chaos.traffic import Outcome, Traffic
-from bench.client import ServerError
 from bench.report import Row
 
 LAYOUTS = (Layout(), Layout(tensor=2))

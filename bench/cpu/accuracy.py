@@ -12,7 +12,7 @@ import msgspec
 import torch
 import transformers
 
-from bench.client import ServerError
+from aioinfer.capacity.client import ServerError
 from bench.prose import passages
 from bench.report import Row
 

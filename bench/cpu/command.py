@@ -22,10 +22,10 @@ from pathlib import Path
 import torch
 import transformers
 
+from aioinfer.capacity.client import ServerError
 from aioinfer.config.model import DEFAULT_MODEL
 from aioinfer.machine.cpus import usable_cores
 from bench import flags
-from bench.client import ServerError
 from bench.models import ONE_LAYER
 from bench.report import Row, table, write_json
 from bench.server import serve

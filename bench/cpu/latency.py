@@ -17,10 +17,10 @@ import torch
 from msgspec.structs import replace
 from safetensors import safe_open
 
+from aioinfer.capacity.client import ServerError, Target
 from aioinfer.config.model import DEFAULT_MODEL
 from aioinfer.machine.cpus import usable_cores
 from bench import ROOT, flags
-from bench.client import ServerError, Target
 from bench.cpu import accuracy, plot
 from bench.models import folder_of
 from bench.report import Row, table, write_json

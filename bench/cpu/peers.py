@@ -29,9 +29,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from aioinfer.capacity.client import ServerError
 from aioinfer.config.model import DEFAULT_MODEL
 from bench import flags
-from bench.client import ServerError
 from bench.cpu import rivals
 from bench.cpu.turns import Turns, take_turns
 from bench.models import ONE_LAYER, folder_of

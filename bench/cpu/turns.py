@@ -4,7 +4,7 @@ import statistics
 import time
 from dataclasses import dataclass, field
 
-from bench.client import ServerError
+from aioinfer.capacity.client import ServerError
 from bench.server import Server
 from bench.summary import measure, warm_up
 from bench.workloads import Workload

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from bench.client import ServerError
+from aioinfer.capacity.client import ServerError
 from bench.gpu.parts import Options
 from bench.gpu.serve import fell_back
 from bench.report import Row

@@ -12,7 +12,8 @@ from pathlib import Path
 import uvloop
 from msgspec.structs import replace
 
-from bench.client import Target, send
+from aioinfer.capacity.client import Target
+from bench.client import send
 from bench.gpu.checkpoint import write_weights
 from bench.gpu.parts import Options
 from bench.report import Row

@@ -22,10 +22,10 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from aioinfer.capacity.client import ServerError
 from aioinfer.cli.process import tune_for_start
 from aioinfer.config.model import DEFAULT_MODEL
 from bench import flags
-from bench.client import ServerError
 from bench.host import crowd
 from bench.host.simulated_gpu import (
     BLOCK_DRAFTER,

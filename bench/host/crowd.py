@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.client import ServerError
+from aioinfer.capacity.client import ServerError
 
 _END_OF_EVENT = b"\n\n\r\n"
 _END_OF_REPLY = b"\r\n0\r\n\r\n"

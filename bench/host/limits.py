@@ -31,9 +31,10 @@ import msgspec
 import numpy as np
 import uvloop
 
+from aioinfer.capacity.client import ServerError
 from aioinfer.config.model import DEFAULT_MODEL
 from bench import flags
-from bench.client import ServerError, send
+from bench.client import send
 from bench.models import ONE_LAYER
 from bench.report import Row, table, write_json
 from bench.server import Server, serve

@@ -7,8 +7,8 @@ import sys
 import psutil
 import pytest
 
+from aioinfer.capacity.client import ServerError, Target
 from bench import ROOT
-from bench.client import ServerError, Target
 from bench.cpu.command import process_row, speed_row
 from bench.server import Server, serve
 from tests.tiny import make_checkpoint

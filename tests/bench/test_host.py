@@ -10,9 +10,9 @@ from itertools import repeat
 
 import pytest
 
+from aioinfer.capacity.client import ServerError
 from aioinfer.specs.messages import Admission, Limits, SamplingParams, Step
 from bench import ROOT
-from bench.client import ServerError
 from bench.host import crowd, simulated_gpu
 from bench.host.command import SCENARIOS, judge
 from bench.host.simulated_gpu import STEP_SECONDS, SimulatedRunner, Simulation

@@ -8,8 +8,9 @@ import threading
 import pytest
 from aiohttp import web
 
+from aioinfer.capacity.client import Reply, Usage
 from bench import load
-from bench.client import Reply, Run, Usage
+from bench.client import Run
 from bench.summary import summarize
 from bench.workloads import WORKLOADS
 
