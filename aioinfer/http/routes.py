@@ -18,6 +18,7 @@ from aioinfer.app.catalog import ServedModel
 from aioinfer.config.server import Config
 from aioinfer.errors import RequestError
 from aioinfer.http import models, pooling, scoring, tokenization
+from aioinfer.http.access import require_admin
 from aioinfer.http.audio import handlers as audio
 from aioinfer.http.audio.replies import (
     Transcript,
@@ -77,6 +78,8 @@ class Route:
     aliases: tuple[str, ...] = ()
     is_queued: bool = True
     """False for a route that must work while the queue is full, as it may be during a pause."""
+    guard: Callable[[], None] | None = None
+    """Raises if the client may not call the route, before any model is loaded or woken for it."""
 
     def check_task(self, model: Model | ServedModel, routes: "Sequence[Route]") -> None:
         if self.task not in model.tasks:
@@ -263,6 +266,7 @@ def model_routes(config: Config) -> list[Route]:
 def all_routes(config: Config, status: Status) -> list[Route]:
     routes = model_routes(config)
     named = "/v1/models/{id:.+}"
+    may_reset_cache = config.allow_reset_prefix_cache or config.server_dev_mode
     return [
         *routes,
         Route(
@@ -304,6 +308,7 @@ def all_routes(config: Config, status: Status) -> list[Route]:
             reset_prefix_cache,
             None,
             Reset,
+            guard=partial(require_admin, may_reset_cache, "--allow-reset-prefix-cache"),
         ),
         Route("GET", "/version", "The server's version.", status.version, "key", Version),
         Route("GET", "/load", "How many requests are being served.", status.load, "key", Load),
