@@ -86,8 +86,13 @@ def test_a_cpus_ranks_share_its_memory_so_more_are_no_cure():
     assert refusal(SMALL[0], 20, on_gpu=False, dtype="float32").endswith("Try a smaller model.")
 
 
-def test_without_a_compiler_weights_are_counted_in_32_bits(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("variable", "value"), [("CC", "/no/such/cc"), ("AIOINFER_CFLAGS", "-march='native")]
+)
+def test_without_the_c_kernels_weights_are_counted_in_32_bits(
+    tmp_path, monkeypatch, variable, value
+):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("CC", str(tmp_path / "none"))
+    monkeypatch.setenv(variable, value)
     problem = refusal(SMALL[0], 24, on_gpu=False)
     assert f"weights take {4 * SMALL[1] / GIB:.2f} GiB" in problem and "C compiler" in problem

@@ -116,6 +116,12 @@ def test_every_instruction_set_and_compiler(cache, tmp_path, monkeypatch, compil
     test_experts_in_bfloat16()
 
 
+def test_compiler_flags_with_an_open_quote_are_named(monkeypatch):
+    monkeypatch.setenv("AIOINFER_CFLAGS", "-march='native")
+    with pytest.raises(OSError, match="AIOINFER_CFLAGS cannot be split"):
+        Native()
+
+
 def test_a_tape_makes_the_calls_again_without_the_python():
     kernels, x, weight = Native(), torch.randn(2, 16), torch.randn(16)
     output, runs = torch.empty(2, 8), []

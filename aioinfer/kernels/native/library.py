@@ -54,7 +54,10 @@ def _is_whole(path: Path) -> bool:
 def _own_flags() -> list[str]:
     """The compiler flags for this processor, unless `AIOINFER_CFLAGS` sets others."""
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    return shlex.split(os.environ.get("AIOINFER_CFLAGS", native))
+    try:
+        return shlex.split(os.environ.get("AIOINFER_CFLAGS", native))
+    except ValueError as error:
+        raise OSError(f"AIOINFER_CFLAGS cannot be split into flags: {error}") from None
 
 
 def _compile(target: Path, flags: list[str]) -> Path:
