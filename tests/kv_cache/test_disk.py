@@ -6,6 +6,7 @@ import os
 import shutil
 import threading
 from contextlib import asynccontextmanager
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from aioinfer.config.server import Config
 from aioinfer.engine.kv_cache.disk import link
 from aioinfer.engine.request import Request
 from aioinfer.errors import ConfigError
+from aioinfer.runner.disk import cache
 from aioinfer.runner.disk.folder import Folder
 from aioinfer.specs.messages import SamplingParams
 from tests.families import GEMMA3
@@ -115,9 +117,22 @@ async def test_any_change_to_what_a_block_depends_on_is_a_miss(
     for change in changes:
         async with serving(**change) as changed:
             assert await changed.cached(cache_salt="a") == 0, change
-    monkeypatch.setattr(link, "NUMERICS_VERSION", link.NUMERICS_VERSION + 1)
-    async with serving() as changed:
-        assert await changed.cached(cache_salt="a") == 0
+    upgrades = {
+        "NUMERICS_VERSION": link.NUMERICS_VERSION + 1,
+        "version": lambda library: "99" if library == "transformers" else version(library),
+    }
+    for name, value in upgrades.items():
+        with monkeypatch.context() as patch:
+            patch.setattr(link, name, value)
+            async with serving() as changed:
+                assert await changed.cached(cache_salt="a") == 0, name
+
+
+async def test_transformers_own_layers_are_known_by_their_weights_too(serving, versions):
+    old, new = versions
+    for truth, cached in (old, 0), (new, 0), (old, HIT):
+        async with serving(truth, model_impl="transformers") as served:
+            assert await served.cached() == cached
 
 
 async def test_an_adapter_is_known_by_its_content(serving, versions, tmp_path):
@@ -131,7 +146,7 @@ async def test_an_adapter_is_known_by_its_content(serving, versions, tmp_path):
 
 
 async def test_a_sleep_keeps_the_records_and_each_version_of_the_weights_has_its_own(
-    serving, versions
+    serving, versions, disk
 ):
     old, new = versions
     async with serving() as served:
@@ -145,6 +160,11 @@ async def test_a_sleep_keeps_the_records_and_each_version_of_the_weights_has_its
         assert await served.cached() == HIT
     async with serving(new) as served:
         assert await served.cached() == HIT
+        await served.save()
+        await served.control.update_weights(old.folder)
+        served.engine.reset_prefix_cache()  # before any request has met the updated weights
+        await served.save()
+        assert not records(disk)
 
 
 async def test_two_models_share_a_folder_and_a_reset_erases_only_its_own(serving, versions, disk):
@@ -230,8 +250,12 @@ async def test_a_disk_that_is_full_or_gone_fails_no_request(serving, disk, monke
         disk.touch()  # so that the folder cannot be made again
         assert await served.cached() == 0
         await served.lose_memory()
+        served.engine.reset_prefix_cache()
+        await served.save()  # as at a stop, which does not wait for the folder to return
+        assert "was not saved" not in caplog.text
 
         disk.unlink()
+        await served.save()
         assert await served.cached() == 0
         await served.lose_memory()
         assert await served.cached() == HIT
@@ -297,6 +321,22 @@ async def test_the_folder_is_private_and_bounded(serving, disk):
     assert not any(path.stat().st_mode & 0o077 for path in [own, *own.rglob("*")])
     assert limit / 2 < sum(path.stat().st_size for path in own.rglob("*") if path.is_file()) < limit
     assert (disk / "notes.txt").exists() and disk.stat().st_mode & 0o700 == 0o700
+
+
+async def test_a_file_without_a_row_is_swept_but_not_by_every_save(serving, disk, monkeypatch):
+    monkeypatch.setattr(cache, "BUCKETS", ["00"])
+    monkeypatch.setattr(cache, "_SWEEP_SECONDS", 10**6)
+    async with serving() as served:
+        await served.turn()
+    [own] = disk.glob("aioinfer-*")
+    orphan = own / "00" / ("0" * 32)
+    orphan.parent.mkdir(exist_ok=True)
+    async with serving() as served:
+        for salt, is_swept in ("a", True), ("b", False):
+            orphan.touch()
+            await served.turn(cache_salt=salt)
+            await served.save()
+            assert orphan.exists() != is_swept
 
 
 async def test_a_folder_that_cannot_be_used_is_refused_at_the_start(serving, disk):

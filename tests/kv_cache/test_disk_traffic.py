@@ -11,7 +11,7 @@ from unittest.mock import Mock
 import pytest
 
 from aioinfer.config.model import ModelConfig
-from aioinfer.engine.kv_cache.disk import DiskTier
+from aioinfer.engine.kv_cache.disk import DiskTier, reader
 from aioinfer.errors import UnavailableError
 from aioinfer.specs.cache_layout import pages_needed
 from aioinfer.specs.disk import (
@@ -32,6 +32,7 @@ class SimulatedDisk:
 
     def __init__(self, device, rng):
         self.files = {}
+        self.calls = []
         self._device, self._random = device, rng
 
     async def open(self, generation):
@@ -51,6 +52,7 @@ class SimulatedDisk:
         return [finished]
 
     async def run(self, scope, work):
+        self.calls.append(work)
         generation, host = self._opened
         if generation != scope.generation and not isinstance(work, EraseBlocks):
             return [DiskResult(is_stale=True)]
@@ -166,7 +168,8 @@ async def play(kinds, seed):
 @pytest.mark.asyncio
 @pytest.mark.parametrize("kinds", [*KINDS, "state"])
 async def test_no_hit_is_wrong_and_nothing_stays_pinned(kinds, monkeypatch, caplog):
-    monkeypatch.setattr("aioinfer.engine.kv_cache.disk.reader._BLOCKS_PER_READ", 2)
+    monkeypatch.setattr(reader, "_TOKENS_PER_READ", 4)
+    monkeypatch.setattr(reader, "_BLOCKS_PER_FIND", 16)
     assert sum([await play(kinds, seed) for seed in range(12)]) > 25
     assert "Unforeseen" not in caplog.text and "Exception in callback" not in caplog.text
 
@@ -208,3 +211,28 @@ async def test_blocks_that_the_disk_lacks_outlast_those_that_it_has():
         send(token, length)
     assert await tier.writer.flush(10**6)
     assert len(disk.files) == 11 + 7 + 7 + 11
+
+
+@pytest.mark.asyncio
+async def test_many_long_prompts_make_no_call_large_enough_to_be_late(monkeypatch):
+    monkeypatch.setattr(reader, "_TOKENS_PER_READ", 8)
+    monkeypatch.setattr(reader, "_BLOCKS_PER_FIND", 4)
+    device = Simulation(block_size=4, blocks=64, host_pages=128, has_disk=True)
+    tier, disk = add_disk(device, Mock(choice=lambda choices: choices[0], random=lambda: 1))
+
+    async def send(*prompts):
+        sequences = [device.add(prompt, 1) for prompt in prompts]
+        while not all(each.finish_reason for each in sequences):
+            device.advance()
+            await asyncio.sleep(0)
+        assert await tier.writer.flush(10**6)
+        return [each.cached_tokens for each in sequences]
+
+    prompts = [[token] * 45 for token in range(3)]
+    assert await send(*prompts) == [0, 0, 0]
+    assert sum(isinstance(work, FindBlocks) for work in disk.calls) == 3  # each ends at its miss
+    device.restart()
+    assert await send(*prompts[:2], prompts[2][:26] + [3] * 19) == [44, 44, 24]
+    finds = [work.runs for work in disk.calls if isinstance(work, FindBlocks)]
+    assert max(sum(len(run.digests) for run in runs) for runs in finds) == 4 * DIGEST_BYTES
+    assert max(len(work.records) for work in disk.calls if isinstance(work, ReadBlocks)) == 2

@@ -5,6 +5,7 @@ import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -13,6 +14,7 @@ import torch
 
 from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
+from aioinfer.models.network import Network
 from aioinfer.runner.disk.folder import BUCKETS, Folder, check_folder, open_folder
 from aioinfer.runner.disk.identity import checksums, identify_rank, random_factors
 from aioinfer.runner.disk.index import Entry, open_index
@@ -184,7 +186,9 @@ def test_a_ranks_digest_covers_every_tensor_of_the_model_and_its_drafter(is_gpu)
 
     def network(own, drafter=None):
         named = [(str(index), tensor) for index, tensor in enumerate([*own, torch.zeros(0, 2)])]
-        return Mock(cache_specs=[], drafter=drafter, **{"parameters.named_tensors": lambda: named})
+        model = Mock(cache_specs=[], drafter=drafter, **{"parameters.named_tensors": lambda: named})
+        model.named_tensors = partial(Network.named_tensors, model)
+        return model
 
     model = network(tensors[:3], network(tensors[3:]))
     device = SimpleNamespace(name="card", id=torch.device("cpu"), is_gpu=is_gpu)
@@ -193,3 +197,9 @@ def test_a_ranks_digest_covers_every_tensor_of_the_model_and_its_drafter(is_gpu)
         tensor[(-1,) * tensor.ndim] = 1
         digests.append(identify_rank(model, device, (), lambda: None))
     assert digests[0] == digests[1] and len(set(digests)) == 5
+
+    # An MTP module shares its target's parameters, which are hashed once.
+    model.drafter = None
+    alone = identify_rank(model, device, (), lambda: None)
+    model.drafter = Mock(parameters=model.parameters)
+    assert identify_rank(model, device, (), lambda: None) == alone

@@ -56,7 +56,7 @@ class KVCacheManager:
         blocks_per_page = [group.blocks_per_page for group in groups]
         self.pool = BlockPool(limits.blocks, blocks_per_page, limits.host_pages, limits.has_disk)
         self._limits = limits
-        self._block_size = limits.block_size
+        self.block_size = limits.block_size
         self._table_columns = limits.table_columns
         self._table_types = [_table_type(group) for group in groups]
         self._epoch = 0
@@ -83,11 +83,11 @@ class KVCacheManager:
             found = next(turns).longest_hit(num_blocks)
             num_agreed = num_agreed + 1 if found == num_blocks else 1
             num_blocks = found
-        return PrefixHit(sequence, tables, num_blocks, num_blocks * self._block_size, branch_point)
+        return PrefixHit(sequence, tables, num_blocks, num_blocks * self.block_size, branch_point)
 
     def max_hit_blocks(self, sequence: Sequence) -> int:
         """The last token is always computed, for its logits."""
-        return (len(sequence.tokens) - 1) // self._block_size
+        return (len(sequence.tokens) - 1) // self.block_size
 
     def has_room(self, hit: PrefixHit) -> bool:
         """Whether the whole prompt fits. By `Limits.max_length`, it always fits an empty cache."""
@@ -104,7 +104,7 @@ class KVCacheManager:
             reuse_points = {
                 hit.num_blocks,
                 hit.branch_point,
-                *(n // self._block_size for n in ends),
+                *(n // self.block_size for n in ends),
             }
         for table in hit.tables:
             table.admit(hit.num_blocks, tokens, reuse_points)
@@ -119,14 +119,14 @@ class KVCacheManager:
             self._protect(hit)
         if self._limits.speculation and hit.tables:
             blocks = takewhile(attrgetter("has_draft_kv"), hit.tables[0].blocks.values())
-            sequence.num_draft_computed_tokens = self._block_size * sum(1 for _ in blocks)
+            sequence.num_draft_computed_tokens = self.block_size * sum(1 for _ in blocks)
 
     def _protect(self, hit: PrefixHit) -> None:
         """Protect a new request's hit from scans, and all blocks of a conversation that returns."""
         sequence = hit.sequence
         is_new = sequence.cached_tokens is None
         if is_new and not sequence.pooling:
-            if num_blocks := sequence.prompt_length // self._block_size:
+            if num_blocks := sequence.prompt_length // self.block_size:
                 self.block_hash(sequence, num_blocks - 1)
             self._conversations.begin_turn(sequence, hit.tables, hit.num_blocks, hit.branch_point)
         for table in hit.tables:
@@ -150,7 +150,7 @@ class KVCacheManager:
         start = sequence.num_computed_tokens
         end = start + num_tokens
         num_confirmed = len(sequence.tokens)
-        full = min(start, num_confirmed) // self._block_size
+        full = min(start, num_confirmed) // self.block_size
         # The position that the sequence goes back to if every draft in flight is rejected.
         earliest = min(start, num_confirmed - 1 + sequence.num_steps_in_flight)
         missing = []
@@ -182,7 +182,7 @@ class KVCacheManager:
     def mark_draft_kv(self, sequence: Sequence, end: int) -> None:
         """Note that the draft model has computed up to `end`, which a later hit need not repeat."""
         blocks = self._tables[sequence][0].blocks
-        size = self._block_size
+        size = self.block_size
         for column in range(sequence.num_draft_computed_tokens // size, end // size):
             blocks[column].has_draft_kv = True
         sequence.num_draft_computed_tokens = max(sequence.num_draft_computed_tokens, end)
@@ -195,7 +195,7 @@ class KVCacheManager:
 
     def cache_full_blocks(self, sequence: Sequence) -> None:
         """Offer the prefix cache each block whose tokens are all confirmed and scheduled."""
-        full = min(sequence.num_computed_tokens, len(sequence.tokens)) // self._block_size
+        full = min(sequence.num_computed_tokens, len(sequence.tokens)) // self.block_size
         for table in self._tables[sequence]:
             table.cache_full_blocks(full)
 
@@ -248,7 +248,7 @@ class KVCacheManager:
             return hashes[column]
         epoch = hashes[-1] >> _DIGEST_BITS if hashes else self._epoch
         digest = digest_of(hashes[-1]) if hashes else _digest(sequence.cache_key, b"cache key")
-        size = self._block_size
+        size = self.block_size
         for start in range(len(hashes) * size, (column + 1) * size, size):
             content = sequence.tokens[start : start + size].tobytes()
             if sequence.images:  # all images have the same placeholder token ids

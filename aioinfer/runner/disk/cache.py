@@ -1,5 +1,7 @@
 """Moves one rank's blocks between its host memory and their files, on threads beside the steps."""
 
+import random
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from hashlib import blake2b
@@ -8,7 +10,7 @@ from itertools import takewhile
 from aioinfer.base.units import GIB
 from aioinfer.checkpoint.files import one_line
 from aioinfer.config.model import ModelConfig
-from aioinfer.runner.disk.folder import CHECKSUM_BYTES, Folder, open_folder
+from aioinfer.runner.disk.folder import BUCKETS, CHECKSUM_BYTES, Folder, open_folder
 from aioinfer.runner.disk.identity import identify_rank
 from aioinfer.runner.disk.index import Entry, open_index
 from aioinfer.runner.host_cache import HostCache
@@ -29,6 +31,7 @@ from aioinfer.specs.disk import (
 
 _FILE_UNIT = 4096  # bytes in which file systems allocate
 _ROW_BYTES = 256  # an allowance for a record's part of the index and of its subfolder
+_SWEEP_SECONDS = 10  # a sweep's cost grows with the folder, so not every save has one
 
 
 class DiskCache:
@@ -39,6 +42,7 @@ class DiskCache:
         self._rank = rank
         # A sleep frees the host's memory, so only a running call may keep it.
         self._hosts: weakref.WeakValueDictionary[int, HostCache] = weakref.WeakValueDictionary()
+        self._next_sweep = 0.0
 
     def open(self, runner: ModelRunner, generation: int, on_progress: Callable[[], None]) -> bytes:
         """Begin a generation, and return the rank's digest. This runs on the device's thread."""
@@ -62,10 +66,17 @@ class DiskCache:
                     case ReadBlocks():
                         return DiskResult(bytes(map(records.read, work.records)))
                     case SaveBlocks():
+                        self._sweep_if_due(folder)
                         return records.save(work, int(config.kv_offloading_dir_size * GIB))
         except Exception as error:  # nothing that the folder holds or does may end the server
             cause = error.strerror if isinstance(error, OSError) else None
             return DiskResult(problem=cause or one_line(error))
+
+    def _sweep_if_due(self, folder: Folder) -> None:
+        if (now := time.monotonic()) >= self._next_sweep:
+            self._next_sweep = now + _SWEEP_SECONDS
+            with open_index(folder) as index:
+                index.sweep([random.choice(BUCKETS)])
 
 
 class _Records:

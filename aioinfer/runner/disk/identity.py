@@ -24,15 +24,14 @@ def identify_rank(
     """`layout` says how the rank's blocks are arranged."""
     digest = xxh3_128(repr((device.name, model.cache_specs, layout)).encode())
     factors = random_factors(device.id) if device.is_gpu else None
-    for network in filter(None, (model, model.drafter)):
-        for name, tensor in network.parameters.named_tensors():
-            digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-            pieces = _bytes_of(tensor).split(_PIECE_BYTES)
-            if factors is not None:
-                pieces = (torch.cat([checksums(piece, factors) for piece in pieces]).cpu(),)
-            for piece in pieces:
-                digest.update(piece.numpy().data)
-                on_progress()
+    for name, tensor in model.named_tensors():
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        pieces = _bytes_of(tensor).split(_PIECE_BYTES)
+        if factors is not None:
+            pieces = (torch.cat([checksums(piece, factors) for piece in pieces]).cpu(),)
+        for piece in pieces:
+            digest.update(piece.numpy().data)
+            on_progress()
     return digest.digest()
 
 

@@ -1,11 +1,10 @@
 """The SQLite index that bounds a folder's size, for all the processes that write to it.
 
 Only writers use the index, since a lookup just tries the file. A row is committed before its file
-is written, and a file is deleted before its row, so a killed writer leaves no uncounted file. Each
-save also clears one subfolder of files that have no row, which a power cut can leave.
+is written, and a file is deleted before its row, so a killed writer leaves no uncounted file. A
+power cut can leave files that have no row, so writers sweep a subfolder now and then.
 """
 
-import random
 import sqlite3
 import time
 from collections.abc import Collection, Iterable, Iterator
@@ -186,9 +185,9 @@ def open_index(folder: Folder) -> Iterator[Index]:
         with closing(sqlite3.connect(path, _LOCK_SECONDS, isolation_level=None)) as connection:
             connection.execute("PRAGMA synchronous = OFF")  # a cache needs no durability
             index = Index(connection, folder)
-            if is_new := index.create():
+            if index.create():
                 path.chmod(0o600)
-            index.sweep(BUCKETS if is_new else [random.choice(BUCKETS)])
+                index.sweep(BUCKETS)
             yield index
     except sqlite3.DatabaseError as error:
         # SQLite's own subclasses are for a lock, a full disk and the like.

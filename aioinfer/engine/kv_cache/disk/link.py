@@ -3,7 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Coroutine
+from contextlib import suppress
 from hashlib import blake2b
+from importlib.metadata import version
 from typing import Any
 
 import msgspec
@@ -27,6 +29,7 @@ POLL_SECONDS = 0.005
 _NUMERIC_SETTINGS = """
     dtype kv_cache_dtype quantization model_impl kernels attention_backend batch_invariant
     block_size tensor_parallel_size pipeline_parallel_size decode_context_parallel_size"""
+_NUMERIC_LIBRARIES = ("torch", "transformers")  # transformers' own layers run the media encoders
 
 
 class DiskLink:
@@ -41,7 +44,8 @@ class DiskLink:
         self.must_erase = False
         """The model's records are to be deleted, and may not be read meanwhile."""
         settings = [getattr(config, name) for name in _NUMERIC_SETTINGS.split()]
-        self._model = NUMERICS_VERSION, __version__, encoded_spec, settings
+        versions = [NUMERICS_VERSION, __version__, *map(version, _NUMERIC_LIBRARIES)]
+        self._model = versions, encoded_spec, settings
         self._ranks = ranks
         self._stats = stats
         self._generation = 0
@@ -74,9 +78,16 @@ class DiskLink:
         self._generation += 1
 
     async def erase(self) -> None:
-        """Delete the records of the weights that served last. The ranks may be asleep."""
-        flags = await self.run(self._latest_scope or await self.scope(), EraseBlocks())
-        self.must_erase = not all(flags)
+        """Delete the records of the weights that served last, and of an update's since then."""
+        scope = self._latest_scope or await self.scope()
+        if not all(await self.run(scope, EraseBlocks())):
+            return
+        with suppress(UnavailableError):  # the ranks are asleep
+            scope_now = await self.scope()
+            is_updated = scope_now.namespace != scope.namespace
+            if is_updated and not all(await self.run(scope_now, EraseBlocks())):
+                return
+        self.must_erase = False
 
     async def run(self, scope: DiskScope, work: DiskWork) -> list[bytes]:
         """Return each rank's flags, which are empty if its disk has failed."""

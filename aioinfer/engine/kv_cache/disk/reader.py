@@ -3,11 +3,12 @@
 A lookup first asks the ranks which of the missing blocks they have files for. The blocks are read
 only when the scheduler would otherwise admit the sequence, so that a long queue cannot flush host
 memory. Meanwhile the scheduler skips the sequence. A call that the disk does not answer in time
-ends every wait, and the disk is then left alone until that call has returned.
+ends every wait, and the disk is then left alone until that call has returned. Each call's work is
+therefore bounded, however long or many the prompts are.
 """
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
@@ -22,9 +23,9 @@ from aioinfer.errors import UnavailableError
 from aioinfer.specs.disk import BlockRun, DiskScope, FindBlocks, ReadBlocks
 
 _MAX_ATTEMPTS = 3  # for a sequence whose blocks leave memory again before it is admitted
-_MAX_FIND_SEQUENCES = 32
+_BLOCKS_PER_FIND = 2048
 _MAX_READ_SHARE = 0.5  # of host memory, which a round of reads exceeds only for its first sequence
-_BLOCKS_PER_READ = 64
+_TOKENS_PER_READ = 1024
 _PARALLEL_READS = 4
 
 
@@ -45,8 +46,12 @@ class _Lookup:
     """The length of the hit that memory and the disk together had."""
 
 
-_Query = tuple[_Lookup, int, list[int]]
-"""A lookup, a group, and the hashes to ask for."""
+@dataclass(slots=True)
+class _Query:
+    lookup: _Lookup
+    group: int
+    hashes: list[int]
+    """The blocks that the disk has yet to be asked for."""
 
 
 class DiskReader:
@@ -65,6 +70,7 @@ class DiskReader:
         self._stats = stats
         self._timeout = timeout
         self._on_ready = on_ready
+        self._blocks_per_read = max(1, _TOKENS_PER_READ // kv_cache.block_size)
         self._lookups: dict[Sequence, _Lookup] = {}
         self._stages_with_task: set[_Stage] = set()
         self._num_overdue_calls = 0
@@ -160,7 +166,13 @@ class DiskReader:
 
     async def _find(self, scope: DiskScope, lookups: list[_Lookup]) -> None:
         """Full attention's blocks come first, since no other block helps beyond their end."""
-        hits = {x: self._kv_cache.find_hit(x.sequence) for x in lookups[:_MAX_FIND_SEQUENCES]}
+        hits: dict[_Lookup, PrefixHit] = {}
+        num_blocks = 0
+        for lookup in lookups:
+            num_blocks += self._kv_cache.max_hit_blocks(lookup.sequence)
+            if hits and num_blocks > _BLOCKS_PER_FIND:
+                break
+            hits[lookup] = self._kv_cache.find_hit(lookup.sequence)
         await self._ask(scope, [self._prefix_query(*each) for each in hits.items()], True)
         queries = [query for each in hits.items() for query in self._end_queries(*each)]
         await self._ask(scope, queries, False)
@@ -192,18 +204,22 @@ class DiskReader:
             self._kv_cache.block_hash(lookup.sequence, columns[-1])
         hashes = lookup.sequence.block_hashes[columns.start : columns.stop]
         in_memory = partial(self._kv_cache.pool.cached, group, 0)
-        return lookup, group, [hash for hash in hashes if not in_memory(hash)]
+        return _Query(lookup, group, [hash for hash in hashes if not in_memory(hash)])
 
     async def _ask(self, scope: DiskScope, queries: list[_Query], stops_at_miss: bool) -> None:
-        runs = [
-            BlockRun(group, b"".join(map(digest_of, hashes)), stops_at_miss)
-            for _, group, hashes in queries
-            if hashes
-        ]
-        found = iter(await self._run(scope, FindBlocks(runs)) if runs else ())
-        for lookup, group, hashes in queries:
-            flags = list(islice(found, len(hashes)))
-            lookup.on_disk.update((group, hash) for hash in compress(hashes, flags))
+        """A long query takes several calls."""
+        while queries := [x for x in queries if x.hashes and x.lookup.stage is _Stage.FINDING]:
+            parts = [query.hashes[:_BLOCKS_PER_FIND] for query in queries]
+            runs = [
+                BlockRun(query.group, b"".join(map(digest_of, part)), stops_at_miss)
+                for query, part in zip(queries, parts, strict=True)
+            ]
+            flags = iter(await self._run(scope, FindBlocks(runs)))
+            for query, part in zip(queries, parts, strict=True):
+                found = list(compress(part, list(islice(flags, len(part)))))
+                query.lookup.on_disk.update((query.group, hash) for hash in found)
+                has_ended = stops_at_miss and len(found) < len(part)
+                query.hashes = [] if has_ended else query.hashes[len(part) :]
 
     def _plan(self, lookup: _Lookup) -> PrefixHit:
         return self._kv_cache.find_hit(lookup.sequence, lookup.on_disk)
@@ -261,7 +277,8 @@ class DiskReader:
         self, scope: DiskScope, blocks: list[HostBlock], lookups: list[_Lookup]
     ) -> None:
         """Each batch is a call, and so has a thread on every rank."""
-        batches = _batches(blocks)
+        size = self._blocks_per_read
+        batches = (blocks[start : start + size] for start in range(0, len(blocks), size))
         while (wave := list(islice(batches, _PARALLEL_READS))) and any(
             each.stage is _Stage.READING and self._lookups.get(each.sequence) is each
             for each in lookups
@@ -277,8 +294,3 @@ class DiskReader:
         for block in compress(batch, flags):
             self._host.publish(block)
             self._stats.disk_read_blocks += 1
-
-
-def _batches(blocks: list[HostBlock]) -> Iterator[list[HostBlock]]:
-    for start in range(0, len(blocks), _BLOCKS_PER_READ):
-        yield blocks[start : start + _BLOCKS_PER_READ]

@@ -71,11 +71,13 @@ class DiskWriter:
                     await self._is_urgent.wait()
             self._is_urgent.clear()
             with suppress(UnavailableError):  # the blocks are lost, and later ones may follow
+                if self._link.must_erase:
+                    await self._link.erase()
+                    if self._link.must_erase and self._num_flushes:
+                        return  # a disk that has failed must not hold up a stop
                 await self._catch_up()
 
     async def _catch_up(self) -> None:
-        if self._link.must_erase:
-            await self._link.erase()
         await self._save_ready()
         if not self._host.unsaved:
             self._retry_overflow()
