@@ -24,6 +24,8 @@ from tests.tiny import make_checkpoint
 ONE_KV_HEAD = {"num_key_value_heads": 1}
 CHUNKED = {"block_size": 2, "max_num_batched_tokens": 21}
 SMALL = CHUNKED | {"kv_cache_memory_bytes": 1 << 20}
+# For long prompts, which would have near ties: no experts, and only the worst few keys are dropped.
+WIDE_MARGINS = {"first_k_dense_replace": 2, "index_topk": 144}
 
 
 def make(folder, name, **changes):

@@ -7,7 +7,7 @@ import pytest
 
 from tests import reference
 from tests.cli.test_doctor import doctor
-from tests.context_parallel.test_parity import make
+from tests.context_parallel.test_parity import WIDE_MARGINS, make
 from tests.lifecycle.test_restarts import await_recovery
 from tests.models.lora.making import make_adapter
 from tests.models.test_parity import random_prompts
@@ -19,13 +19,14 @@ from tests.tiny import make_checkpoint
 pytestmark = pytest.mark.slow
 
 TWO = "--dtype", "float32", "-tp", 2, "-dcp", 2
-# For long prompts, which would have near ties: no experts, and only the worst few keys are dropped.
-WIDE_MARGINS = {"first_k_dense_replace": 2, "index_topk": 144}
 
 
-def complete(server, model, prompt, /, **fields):
+def complete(server, model, prompt, headers=None, /, **fields):
     """Check a reply against transformers, and return how many tokens were cached."""
-    reply = server.complete(prompt, max_tokens=5, ignore_eos=True, logprobs=0, **fields)
+    body = {"prompt": prompt, "temperature": 0, "max_tokens": 5, "ignore_eos": True, "logprobs": 0}
+    body |= {"return_token_ids": True, **fields}
+    status, reply = server.call("/v1/completions", body, headers=headers)
+    assert status == 200, reply
     [choice] = reply["choices"]
     best = reference.logprobs(model, prompt + choice["token_ids"][:-1])[-5:].max(1)
     assert choice["token_ids"] == best.indices.tolist()
@@ -66,20 +67,17 @@ def test_shards_and_a_drafters_whole_cache_come_back_from_the_host(tmp_path):
         assert server.metric("aioinfer:kv_blocks_loaded_total") >= 8
 
 
-def test_shards_come_back_from_disk_only_into_the_same_layout(tmp_path):
-    """The second server's blocks have as many tokens as the others', and are not shared out."""
-    model = make(tmp_path / "model", "deepseek-v3.2", **WIDE_MARGINS)
+def test_each_replica_shares_out_its_own_cache(tmp_path):
+    model = make(tmp_path, "deepseek-v3.2", **WIDE_MARGINS)
     [prompt] = random_prompts(150)
 
-    def cached_tokens(*flags):
-        with Server(tmp_path / "model", *flags, "--kv-offloading-dir", tmp_path / "kv") as server:
-            cached = complete(server.ready(), model, prompt)
-            server.process.terminate()
-            assert server.wait() == 0
-        return cached
+    def check(replica):
+        return complete(server, model, prompt, {"X-data-parallel-rank": replica})
 
-    whole = "--dtype", "float32", "-tp", 2, "--block-size", 32
-    assert [cached_tokens(*flags) for flags in (TWO, whole, TWO)] == [0, 0, 128]
+    with Server(tmp_path, *TWO, "-dp", 2, "--kv-cache-memory-bytes=4M") as server:
+        server.ready()
+        with ThreadPoolExecutor() as pool:
+            assert [list(pool.map(check, "01")) for _ in range(2)] == [[0, 0], [128, 128]]
 
 
 def test_an_image_whose_tokens_attend_to_each_other(tmp_path):

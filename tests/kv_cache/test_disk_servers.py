@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.actors.hosts.network import SECRET
-from tests.context_parallel.test_parity import make
+from tests.context_parallel.test_parity import WIDE_MARGINS, make
 from tests.lifecycle.test_restarts import await_recovery
 from tests.models.hybrid.making import make_hybrid
 from tests.models.test_parity import random_prompts
@@ -96,13 +96,17 @@ def test_an_image_prompt_hits_after_a_kill_and_another_image_does_not(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layout", "other_layout"),
-    [("deepseek-v3.2", ["-tp=2", "-dcp=2"], ["-tp=2"]), ("hybrid", ["-pp=2"], [])],
+    [
+        ("deepseek-v3.2", ["-tp=2", "-dcp=2"], ["-tp=2", "--block-size=32"]),  # equally long blocks
+        ("hybrid", ["-pp=2"], []),
+    ],
 )
 def test_each_rank_has_its_records_and_they_outlive_a_worker(
     tmp_path, family, layout, other_layout
 ):
     folder = tmp_path / "model"
-    model = make_hybrid(folder, "qwen3.5") if family == "hybrid" else make(folder, family)
+    is_hybrid = family == "hybrid"
+    model = make_hybrid(folder, "qwen3.5") if is_hybrid else make(folder, family, **WIDE_MARGINS)
     [prompt] = random_prompts(140)
     with start(tmp_path, *layout, "--max-restarts=1") as server:
         reply, _ = complete(server.ready(), model, prompt)
