@@ -474,10 +474,6 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         return int(getattr(self.limit_mm_per_prompt or MultimodalLimits(), modality))
 
     @property
-    def max_images(self) -> int:
-        return self.max_items("image")
-
-    @property
     def adapter_sources(self) -> dict[str, str]:
         """From the name of each adapter in --lora-modules to its folder or Hub name."""
         return {module.name: module.path for module in self.lora_modules}

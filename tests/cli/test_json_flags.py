@@ -33,7 +33,7 @@ def test_every_way_in_gives_the_same_structs():
     assert config.lora_modules == (LoraModule("sql", "/x"),)
     assert config.pooler_config == PoolerConfig("mean", normalize=False)
     assert config.speculative_config == SpeculativeConfig("mtp", num_speculative_tokens=2)
-    assert (config.max_images, config.chosen_reasoning_parser) == (4, "qwen3")
+    assert (config.max_items("image"), config.chosen_reasoning_parser) == (4, "qwen3")
     assert to_config(KEYWORDS) == config
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(config), type=Config) == config
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from aioinfer.kernels.compressed_attention import Entries, SharedKVWeights, Window
 from aioinfer.kernels.triton.attention import LOG2_E, LOWEST, load_keys, softmax_step
-from aioinfer.kernels.triton.compression import rotate, store_entry
+from aioinfer.kernels.triton.compression import rotate
 from aioinfer.kernels.triton.entries import entry_slots_of, row_of
-from aioinfer.kernels.triton.float8 import FIRST_TO_CONVERT, as_stored
+from aioinfer.kernels.triton.float8 import FIRST_TO_CONVERT, as_stored, store_entry
 from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
 from aioinfer.kernels.triton.tiling import gpu_of, padded
 

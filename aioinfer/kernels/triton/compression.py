@@ -13,7 +13,7 @@ from aioinfer.kernels.batch import Batch
 from aioinfer.kernels.compression import CompressorWeights, Pooling
 from aioinfer.kernels.triton.attention import LOWEST, slots_of
 from aioinfer.kernels.triton.entries import row_of
-from aioinfer.kernels.triton.float8 import as_stored, narrow
+from aioinfer.kernels.triton.float8 import as_stored, store_entry
 from aioinfer.kernels.triton.launch import launch, power_of_two
 
 _TILE = 4096  # the values that a program pools at a time
@@ -129,10 +129,3 @@ def _cos_sin(rotation, pair, turns, direction, PAIRS: tl.constexpr):
     cos = tl.load(rotation + pair, turns, other=1.0).to(tl.float32)
     sin = tl.load(rotation + PAIRS + pair, turns, other=0.0).to(tl.float32)
     return cos, sin * direction
-
-
-@triton.jit
-def store_entry(to, values, live, FLOAT8: tl.constexpr):
-    if FLOAT8 is not None:
-        values = narrow(values, FLOAT8)
-    tl.store(to, values, live)

@@ -21,6 +21,14 @@ def as_stored(cache: Tensor) -> tuple[Tensor, int | None]:
 
 
 @triton.jit
+def store_entry(to, values, live, FLOAT8: tl.constexpr):
+    """Store float32 values in a cache of any type. `FLOAT8` is from `as_stored`."""
+    if FLOAT8 is not None:
+        values = narrow(values, FLOAT8)
+    tl.store(to, values, live)
+
+
+@triton.jit
 def narrow(x, MANTISSA: tl.constexpr):
     """Convert float32 to the byte of the nearest finite FP8 value. Ties round to even.
 

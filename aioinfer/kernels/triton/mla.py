@@ -17,7 +17,7 @@ from aioinfer.kernels.mla import AttendLatent, HeadSizes, Parts
 from aioinfer.kernels.triton.attention import PagedAttention, slots_of
 from aioinfer.kernels.triton.entries import row_of
 from aioinfer.kernels.triton.finite import nan_unless_finite, zero_unless_finite
-from aioinfer.kernels.triton.float8 import as_stored, narrow
+from aioinfer.kernels.triton.float8 import as_stored, store_entry
 from aioinfer.kernels.triton.heads import multiply_heads
 from aioinfer.kernels.triton.launch import blocks_of, launch, power_of_two
 from aioinfer.kernels.triton.mla_prompts import LongPrompts, prompt_tile
@@ -94,9 +94,9 @@ def _rope_and_cache_latent(
         entry = cache + slot * (LATENT_DIM + 2 * PAIRS)
         # The latent is also the value, so a NaN or infinity in it moves to the rotary key.
         one += tl.sum(nan_unless_finite(latent))
-        _store(entry + at, zero_unless_finite(latent), at < LATENT_DIM, FLOAT8)
-        _store(entry + LATENT_DIM + pair, one, pair < PAIRS, FLOAT8)
-        _store(entry + LATENT_DIM + PAIRS + pair, other, pair < PAIRS, FLOAT8)
+        store_entry(entry + at, zero_unless_finite(latent), at < LATENT_DIM, FLOAT8)
+        store_entry(entry + LATENT_DIM + pair, one, pair < PAIRS, FLOAT8)
+        store_entry(entry + LATENT_DIM + PAIRS + pair, other, pair < PAIRS, FLOAT8)
 
 
 @triton.jit
@@ -109,7 +109,7 @@ def _cache_latent(
     slot = tl.load(slots + token).to(tl.int64)
     at = tl.arange(0, LATENT_DIMS)[None, :]
     latent = _normalised(latents + token * stride, at, norm, eps, LATENT_DIM)
-    _store(cache + slot * LATENT_DIM + at, latent, (at < LATENT_DIM) & (slot >= 0), FLOAT8)
+    store_entry(cache + slot * LATENT_DIM + at, latent, (at < LATENT_DIM) & (slot >= 0), FLOAT8)
 
 
 @triton.jit
@@ -127,13 +127,6 @@ def _rotated(source, pair, live, cos, sin, PAIRS: tl.constexpr, INTERLEAVED: tl.
     first = tl.load(at, live).to(tl.float32)
     second = tl.load(at + (1 if INTERLEAVED else PAIRS), live).to(tl.float32)
     return first * cos - second * sin, second * cos + first * sin
-
-
-@triton.jit
-def _store(to, values, live, FLOAT8: tl.constexpr):
-    if FLOAT8 is not None:
-        values = narrow(values, FLOAT8)
-    tl.store(to, values, live)
 
 
 def plan_latent_attention(
