@@ -34,7 +34,7 @@ class Server:
         return 1024 * sum(map(int, re.findall(r"VmHWM:\s+(\d+) kB", statuses)))
 
     def fallbacks(self) -> list[str]:
-        """Its warnings that it is not on the fast path."""
+        """The server's warnings that it is not on the fast path."""
         return [line for line in _read(self.log).splitlines() if "SLOWER" in line]
 
     def _ranks(self) -> list[psutil.Process]:

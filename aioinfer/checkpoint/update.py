@@ -11,16 +11,16 @@ class Update(Struct, frozen=True, array_like=True):
     folder: str | None = None
     """A checkpoint's folder, which has the same path on every host."""
     staged_files: tuple[str, ...] = ()
-    """Safetensors files in the memory of rank 0's process, which a trainer's tensors went to."""
+    """Safetensors files in the memory of rank 0's process, which hold a trainer's tensors."""
     tensors: Any = None
     """A trainer's own tensors by name. Only a rank in the trainer's process can be given them."""
     stamps: frozenset[str] = frozenset()
-    """The `UpdateCheck.stamp` of each host. Files that no longer have one are never loaded."""
+    """The `UpdateCheck.stamp` of each host. Files whose stamp has changed are never loaded."""
     needs_fingerprint: bool = False
 
 
 class UpdateCheck(Struct, frozen=True, array_like=True):
-    """What one rank has found of an update's files."""
+    """The result of one rank's check of an update's files."""
 
     stamp: str = ""
     """A hash of the files' identities, which any write to them changes."""

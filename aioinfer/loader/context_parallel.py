@@ -1,4 +1,4 @@
-"""Which sizes of decode context parallelism (-dcp) a model can use, and why it can use no other."""
+"""Finds the sizes of decode context parallelism (-dcp) that a model can use."""
 
 from msgspec.structs import replace
 

@@ -1,4 +1,4 @@
-"""Lets a model that was built from stacked experts read experts that are stored apart, and back.
+"""Lets new weights store their experts stacked or one by one, whichever the model started from.
 
 transformers keeps a layer's experts stacked in memory, and saves them in either layout. The
 manifests of the two layouts pair each expert's old projection with its new one, so the recipes need
@@ -45,13 +45,13 @@ def expert_layout(
         return ExpertLayout(expected)
 
     others = {name: spec for name, spec in expected.items() if name not in old_names}
-    gone = [name for name in old_tensors if name in others and name not in new_tensors]
+    dropped = [name for name in old_tensors if name in others and name not in new_tensors]
     known = {*new_names, *old_tensors, *model.tied_names}
-    come = [name for name in new_tensors if name not in known]
+    added = [name for name in new_tensors if name not in known]
     return ExpertLayout(
         others | {name: new_tensors[name] for name in sorted(new_names)},
         {(old, expert): new for old, new, expert in _differences(model, model.parallel, stored)},
-        dict(zip(come, gone, strict=True)) if len(come) == len(gone) else {},
+        dict(zip(added, dropped, strict=True)) if len(added) == len(dropped) else {},
     )
 
 

@@ -64,7 +64,7 @@ class Processors:
     """The color behind a transparent image."""
 
 
-def has_decoder() -> bool:
+def has_pyav() -> bool:
     """Whether PyAV is installed, without which no video or audio is served."""
     return find_spec("av") is not None
 

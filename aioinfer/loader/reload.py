@@ -1,7 +1,7 @@
 """Loads other weights into a rank's model in place, from files or from memory.
 
 The source is a whole checkpoint for the same config, and each rank takes its own slices. Every rank
-holds the source against the whole model, so all refuse a missing or misshapen tensor alike. The
+checks the source against the whole model, so all refuse a missing or misshapen tensor alike. The
 caller keeps steps away meanwhile, and afterwards drops what the old weights left in the KV cache.
 """
 
@@ -25,7 +25,7 @@ from aioinfer.models.transformers_backend import TransformersModel
 from aioinfer.quantization import UNUSED_TENSORS, as_first_expert
 
 OnRead = Callable[[int], object]
-"""Told the number of values after each read, so that a long load shows progress."""
+"""A callback that gets the number of values after each read, so that a long load shows progress."""
 
 _KV_SCALE = re.compile(r".*\.(k|v|kv)_scale")
 _TIED_SAMPLES = 1 << 16
@@ -87,7 +87,7 @@ def _admitted(model: Network, weights: Weights) -> Weights:
 
 
 class _SourceCheck:
-    """Holds a source's tensors, one at a time, against those that the model was built from."""
+    """Checks a source's tensors, one at a time, against those that the model was built from."""
 
     def __init__(self, model: Network, stored: Collection[str]) -> None:
         self._model = model

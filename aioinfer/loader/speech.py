@@ -1,4 +1,4 @@
-"""What a speech model's checkpoint says about transcribing, and the flags that it cannot follow."""
+"""Reads Whisper's generation settings, and refuses the flags that Whisper does not support."""
 
 import dataclasses
 from typing import Any
@@ -7,7 +7,7 @@ from aioinfer.checkpoint.files import convert
 from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ConfigError
 from aioinfer.loader import Checkpoint, WhisperSettings
-from aioinfer.loader.media_settings import has_decoder
+from aioinfer.loader.media_settings import has_pyav
 from aioinfer.specs.messages import MAX_BIASES
 
 _ENGLISH_ONLY_VOCAB_SIZE = 51864
@@ -16,7 +16,7 @@ _MAX_LANGUAGES = 256  # a request's candidate languages take biases too
 
 def check_encoder_decoder_flags(config: ModelConfig) -> None:
     speculation = config.speculative_config
-    if not has_decoder():
+    if not has_pyav():
         raise ConfigError("Whisper needs PyAV to decode audio. Install `aioinfer[media]`.")
     if config.adapter_slots:
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Finds the weights of an `Update`, holds them against a running model, and loads them.
+"""Finds the weights of an `Update`, checks them against a running model, and loads them.
 
 Every rank does this by itself, from its own host's disk, and keeps nothing between the check and
 the load. A restarted rank can thus be told to load an update that it has never seen.

@@ -19,7 +19,7 @@ from aioinfer.loader.media_settings import (
     MediaSettings,
     Processors,
     SettingsError,
-    has_decoder,
+    has_pyav,
     video_settings,
     with_settings,
 )
@@ -49,7 +49,7 @@ def with_vision(
 
     spec = checkpoint.spec
     family = FAMILIES[spec.model_type]
-    allowed = {x for x in MODALITIES if config.max_items(x) and (x == "image" or has_decoder())}
+    allowed = {x for x in MODALITIES if config.max_items(x) and (x == "image" or has_pyav())}
     if not (family.vision and not spec.encoder and allowed):
         return checkpoint
     encoded = msgspec.json.encode(settings)

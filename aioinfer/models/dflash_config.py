@@ -48,7 +48,7 @@ class DFlashSettings(Struct, frozen=True, kw_only=True):
 
 
 class BlockAttention(Struct):
-    """How the layers attend. A setting with one allowed value has others in drafters not served."""
+    """The layers' attention settings. Some are read only to refuse values that are not served."""
 
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     sliding_window: Count | None = None

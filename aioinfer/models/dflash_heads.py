@@ -1,4 +1,4 @@
-"""The ways from a block's logits to its drafts.
+"""The heads that turn a block's logits into draft tokens.
 
 A block's positions are computed at once, so none knows which token the one before it will take.
 DSpark's Markov head and DFlash2's selector correct each position's logits for that token, at a

@@ -1,4 +1,4 @@
-"""How LFM2-VL and LFM3-VL see. LFM2-VL tiles a large image, and LFM3-VL takes Qwen's patches."""
+"""Liquid's vision encoders. LFM2-VL tiles a large image, and LFM3-VL takes Qwen's patches."""
 
 import math
 from typing import Annotated, Any, NamedTuple

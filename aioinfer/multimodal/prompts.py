@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from aioinfer.base.fairness import CLIENT
 from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ContextLengthError, RequestError
-from aioinfer.loader.media_settings import NO_SETTINGS, MediaSettings, SettingsError, has_decoder
+from aioinfer.loader.media_settings import NO_SETTINGS, MediaSettings, SettingsError, has_pyav
 from aioinfer.multimodal.budget import PixelBudget, Reservation
 from aioinfer.multimodal.crops import Crop, ImageSpan
 from aioinfer.multimodal.errors import MediaError, TooManyTokensError
@@ -247,7 +247,7 @@ class ChatPrompter:
             return
         words = _WORDS[item.modality]
         served = f"without {words.many}" if self.modalities else "for text alone"
-        if self.modalities and item.modality != "image" and not has_decoder():
+        if self.modalities and item.modality != "image" and not has_pyav():
             hint = f" A model that takes {words.many} needs `aioinfer[media]` installed.{hint}"
         message = f"The request has {words.one}, and this model is served {served}.{hint}"
         raise RequestError(message, "messages")

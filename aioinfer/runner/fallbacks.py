@@ -22,7 +22,7 @@ from aioinfer.kernels.shapes.products import DenseProductShape
 from aioinfer.kernels.table import TORCH, Candidate, KernelTable, UniformTable
 from aioinfer.machine.device import Device
 from aioinfer.runner.graphs import Graphs
-from aioinfer.runner.invariance import refusal
+from aioinfer.runner.invariance import invariance_error
 from aioinfer.runner.kernel_choice import KernelChoice, Rejection
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ class Fallbacks:
             own_problem = describe(error)
         if not (problem := max(self._collectives.all_gather_values(own_problem, str))):
             return triton
-        self._refuse_if_torch_will_not_do(f"Triton cannot be used: {problem}")
+        self._require_torch_allowed(f"Triton cannot be used: {problem}")
         self.causes = dict.fromkeys(KERNELS, problem)
         log.warning("SLOWER: using torch's kernels, since Triton cannot be used: %s", problem)
         self.drop_graphs("torch's attention plans its work on the host")
@@ -150,16 +150,17 @@ class Fallbacks:
     def _report(self, rejection: Rejection) -> None:
         operation, shape, rejected, successor, cause = rejection
         if successor == TORCH:
-            self._refuse_if_torch_will_not_do(f"No Triton kernel passes for {shape}: {cause}")
+            self._require_torch_allowed(f"No Triton kernel passes for {shape}: {cause}")
         self.causes[operation] = cause
         log.warning(
             "SLOWER: %s runs as %s, since %s failed: %s. That is only for %s.",
             *(operation, successor, rejected, cause, shape),
         )
 
-    def _refuse_if_torch_will_not_do(self, problem: str) -> None:
+    def _require_torch_allowed(self, problem: str) -> None:
+        """Raise if the flags forbid falling back to torch's kernels."""
         if self._config.batch_invariant:
-            raise refusal(problem)
+            raise invariance_error(problem)
         if self._config.kernels == "triton":
             raise ConfigError(f"{problem}. Try --kernels auto, which falls back to torch's.")
 
@@ -174,7 +175,7 @@ class Fallbacks:
             faults = check.faults(native, {*shapes} - dense)
             problem = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
         if problem:
-            self._refuse_if_torch_will_not_do(f"the C kernels cannot be used: {problem}")
+            self._require_torch_allowed(f"the C kernels cannot be used: {problem}")
             self.causes = dict.fromkeys(KERNELS, problem)
             log.warning("SLOWER: using torch's kernels. Ours need gcc (or $CC): %s", problem)
             return UniformTable(reference)

@@ -1,4 +1,4 @@
-"""Decides whether a model can keep `--batch-invariant`, before its weights are loaded."""
+"""Decides whether a model supports `--batch-invariant`, before its weights are loaded."""
 
 from collections.abc import Collection
 
@@ -26,7 +26,7 @@ _INVARIANT_IN_C = frozenset(
 )
 
 
-def refusal(cause: str) -> ConfigError:
+def invariance_error(cause: str) -> ConfigError:
     return ConfigError(f"--batch-invariant (or VLLM_BATCH_INVARIANT=1) cannot be kept: {cause}.")
 
 
@@ -38,15 +38,17 @@ def require_invariance(
     in_triton: bool,
 ) -> None:
     if spec.head != "tokens":
-        raise refusal("it covers generated tokens, and this model only pools")
+        raise invariance_error("it covers generated tokens, and this model only pools")
     if config.decode_context_parallel_size > 1:
-        raise refusal("-dcp's attention splits the keys by the size of the step")
+        raise invariance_error("-dcp's attention splits the keys by the size of the step")
     if spec.via_transformers:
-        raise refusal("this model runs on transformers' layers")
+        raise invariance_error("this model runs on transformers' layers")
     if config.kernels == "torch" or attention_backend(config.attention_backend) == "torch":
-        raise refusal("torch's kernels choose their order of summing by the size of the step")
+        raise invariance_error(
+            "torch's kernels choose their order of summing by the size of the step"
+        )
     if config.dtype in ("float32", "float") or (in_triton and precision.activations == "float32"):
-        raise refusal("it needs --dtype bfloat16 or float16")
+        raise invariance_error("it needs --dtype bfloat16 or float16")
 
     if in_triton:
         from aioinfer.kernels.candidates.invariant import INVARIANT_KERNELS
@@ -55,9 +57,11 @@ def require_invariance(
     else:
         invariant = _INVARIANT_IN_C
         if any(isinstance(shape, QuantizedProductShape) for shape in shapes):
-            raise refusal("on a CPU, it needs weights that are not quantized")
+            raise invariance_error("on a CPU, it needs weights that are not quantized")
         if config.kv_cache_dtype not in ("auto", "bfloat16"):
-            raise refusal("on a CPU, it needs --kv-cache-dtype auto")
+            raise invariance_error("on a CPU, it needs --kv-cache-dtype auto")
     if missing := sorted({shape.kernel for shape in shapes}.difference(invariant)):
         place = "" if in_triton else " on a CPU"
-        raise refusal(f"there is no batch-invariant kernel{place} for {', '.join(missing)}")
+        raise invariance_error(
+            f"there is no batch-invariant kernel{place} for {', '.join(missing)}"
+        )

@@ -30,7 +30,7 @@ from aioinfer.kernels.shapes import KernelShape
 from aioinfer.kernels.table import KernelTable
 from aioinfer.models.network import Network
 from aioinfer.runner.fallbacks import Fallbacks
-from aioinfer.runner.invariance import refusal
+from aioinfer.runner.invariance import invariance_error
 from aioinfer.runner.kernel_choice import KernelChoice
 from aioinfer.runner.model_runner import ModelRunner
 from aioinfer.specs.cache_layout import lone_blocks, pages_needed
@@ -63,7 +63,7 @@ _MAX_TOLERANCE = 0.4
 
 
 class LogitsCheck:
-    """Call `of_kernels` before the KV cache is sized, and `of_graphs` after graphs are captured."""
+    """Call `verify_kernels` before sizing the KV cache, and `verify_graphs` after the capture."""
 
     def __init__(
         self,
@@ -86,10 +86,10 @@ class LogitsCheck:
         self.length = sum(part.tokens for part in self._parts)
         self._expected: Tensor | None = None
 
-    def of_kernels(self, runner: ModelRunner, choice: KernelChoice) -> None:
+    def verify_kernels(self, runner: ModelRunner, choice: KernelChoice) -> None:
         """Reject the candidates that change the logits. `runner` has no graphs, and is not kept.
 
-        This comes before the KV cache is sized, since torch's kernels take more memory than ours.
+        This check runs before the KV cache is sized, since torch's kernels take more memory.
         """
         reference = choice.table(only=())
         self._compute_expected(runner, reference)
@@ -105,7 +105,7 @@ class LogitsCheck:
         )
         self._model.kernels = choice.table()
 
-    def of_graphs(self, runner: ModelRunner, fallbacks: Fallbacks) -> None:
+    def verify_graphs(self, runner: ModelRunner, fallbacks: Fallbacks) -> None:
         """Check the runner that will serve. This also loads the code that requests need."""
         # An empty LoRA slot leaves the logits unchanged, but runs the graphs that adapters use.
         error = max(self._error(runner, 0 if adapted else -1) for adapted in runner.graphs.variants)
@@ -119,13 +119,13 @@ class LogitsCheck:
                 "torch or a lower --kv-cache-memory-bytes, and report this with `aioinfer doctor`."
             )
 
-    def of_invariance(self, runner: ModelRunner) -> None:
-        """Steps of every size of tile must give the logits of one step, bit for bit."""
+    def verify_invariance(self, runner: ModelRunner) -> None:
+        """Check that steps of many sizes give the same logits as one step, bit for bit."""
         whole = [_Part(self.length, self.length)]
         growing = [_Part(size, size) for size in (*_INVARIANCE_STEPS, self.length)]
         one, several = (self._logits(runner, parts) for parts in (whole, growing))
         if self._max_over_ranks(one is not None and several is not None and not one.equal(several)):
-            raise refusal(
+            raise invariance_error(
                 f"on {runner.device.name}, a request's logits depend on the size of its steps. "
                 "Please report this with `aioinfer doctor`"
             )

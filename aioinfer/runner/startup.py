@@ -81,9 +81,9 @@ class Startup:
             self.progress.enter("warming up")
             runner = self._warm_runner(model, limits, buckets(limits.max_num_batched_tokens))
             if check is not None:
-                check.of_graphs(runner, self.fallbacks)
+                check.verify_graphs(runner, self.fallbacks)
                 if self.config.batch_invariant:
-                    check.of_invariance(runner)
+                    check.verify_invariance(runner)
             return runner
 
     def new_runner(
@@ -126,7 +126,7 @@ class Startup:
             model, self.collectives, manifest.kernels, self._cache_dtype, large_steps
         )
         limits = self._sizing(model, self._wanted).holding(check.length)
-        check.of_kernels(self.new_runner(model, limits), choice)
+        check.verify_kernels(self.new_runner(model, limits), choice)
         self.device.release()
         return check
 

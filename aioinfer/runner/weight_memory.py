@@ -75,7 +75,7 @@ class WeightMemory:
         self._constants = _HostCopy(constants, self._device, self._on_progress)
         if keeps_values:
             self._values = _HostCopy(stored, self._device, self._on_progress)
-        table = self._model.adapters  # whose adapters are all in a store on the host
+        table = self._model.adapters  # needs no copy, since a store on the host has every adapter
         self._freed = stored | constants | _sizes([] if table is None else [table.values])
         self._free_storages()
 

@@ -33,9 +33,10 @@ class WhisperRules(Struct, frozen=True, kw_only=True):
     """For each of the output's first tokens, the range of ids that it is sampled from."""
     has_timestamps: bool
     blank: int
+    """The id of a lone space."""
     eos: int
     first_timestamp: int
-    """The ids of a lone space, of the end of the text, and of the time 0.00."""
+    """The id of the timestamp 0.00."""
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -97,7 +97,7 @@ def _earlier_outcomes(file: Path, report: Report) -> list[Outcome]:
 
 
 def _to_run(parts: Sequence[Part], named: Sequence[str] | None, report: Report) -> list[Part]:
-    """Those that failed come last, or one that always hangs would keep the others waiting."""
+    """Parts that failed come last, or one that always hangs would keep the others waiting."""
     if named:
         return [part for part in parts if part.name in named]
     finished = {each.name: each.ok for each in report.parts if each.finished}

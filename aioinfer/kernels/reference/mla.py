@@ -117,7 +117,7 @@ def plan_indexer(batch: Batch) -> Select:
                 scores = (weights[chunk, None] @ (queries[chunk].float() @ keys.T).relu_())[:, 0]
                 ordered = F.pad(_ordered(scores), (0, len(held) - num_held))
                 ranked = (ordered.masked_fill_(entries >= seen[chunk], -(2**31)) << 32) + entries
-                # Of the entries that a token does not see, the earliest fill up its candidates.
+                # A token that sees too few entries is padded with the earliest unseen ones.
                 is_spare = (entries >= seen[chunk]) & (held >= top_k)
                 best = ranked.masked_fill(is_spare, -(2**63)).topk(top_k, sorted=False).indices
                 candidates[chunk] = ranked.gather(1, best.sort().values)

@@ -1,4 +1,4 @@
-"""The merges of decode context parallelism, and what checks of attention to a shard share."""
+"""Shapes of the merges in decode context parallelism, and inputs for checking sharded attention."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -24,7 +24,7 @@ def lengthened(sequences: Sequence[tuple[int, int]], shards: int) -> list[tuple[
 def attention_results(
     attend: Callable[..., Tensor], queries: Tensor, shards: int
 ) -> Iterator[Tensor]:
-    """Yield what `attend(lse=...)` defines, less the two tokens of padding."""
+    """Yield the well-defined parts of `attend`'s results, without the two tokens of padding."""
     if shards == 1:
         yield attend()[:-2]
         return
