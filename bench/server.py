@@ -1,14 +1,17 @@
 """Starts a server on a free loopback port, waits until it is ready, and stops it again."""
 
+import json
 import re
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -16,6 +19,7 @@ from aioinfer.capacity.client import ServerError, Target
 
 _READY = re.compile(r"Ready at (http://[\d.]+:\d+)")
 _STOP_SECONDS = 20
+_REPLY_SECONDS = 900
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +81,14 @@ def launch(
             _stop(process)
         if must_end_cleanly and process.returncode:
             raise _with_log(f"The server ended with status {process.returncode}", log)
+
+
+def post(url: str, body: object) -> Any:
+    """Send JSON, and return the reply's JSON."""
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+    with urllib.request.urlopen(request, timeout=_REPLY_SECONDS) as reply:
+        return json.load(reply)
 
 
 def _announced_url(log: Path) -> str | None:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from aioinfer.config.model import DEFAULT_MODEL
 from bench.server import Server, serve
 
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
@@ -70,7 +71,7 @@ def _measure(model: str, flags: list[str], repeats: int) -> dict[str, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.updates", description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("flags", nargs="*", help="the server's own, after --")
     arguments = parser.parse_args()

@@ -10,7 +10,6 @@ import argparse
 import json
 import secrets
 import sys
-import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -21,7 +20,7 @@ from aioinfer.config.model import DEFAULT_MODEL
 from aioinfer.config.server import Config
 from bench import flags
 from bench.report import Row, table
-from bench.server import serve
+from bench.server import post, serve
 
 Json = dict[str, Any]
 
@@ -74,7 +73,8 @@ class Agent:
         raise NotImplementedError
 
     def _post(self, path: str, **body: Any) -> Json:
-        return _post(self._url + path, self._common | body)
+        reply: Json = post(self._url + path, self._common | body)
+        return reply
 
 
 class ChatAgent(Agent):
@@ -192,7 +192,7 @@ def measure(name: str, agent: Agent, url: str, turns: int) -> Row:
     for number in range(1, turns + 1):
         result = "".join(f"{line}: value_{number} = compute({line})\n" for line in range(1, 9))
         turn = agent.take_turn(result)
-        tokens = _post(f"{url}/tokenize", {"messages": messages, "tools": _CHAT_TOOLS})["tokens"]
+        tokens = post(f"{url}/tokenize", {"messages": messages, "tools": _CHAT_TOOLS})["tokens"]
         shared = sum(takewhile(bool, map(eq, before, tokens))) // block * block
         if turn.prompt_tokens != len(tokens):
             problem = problem or f"turn {number} has {turn.prompt_tokens} tokens, not {len(tokens)}"
@@ -210,12 +210,6 @@ def _only(calls: list[Json]) -> Json:
     if not calls:
         raise RuntimeError("A reply ended before its call. Raise --max-tokens.")
     return calls[0]
-
-
-def _post(url: str, body: Json) -> Json:
-    with urllib.request.urlopen(url, json.dumps(body).encode(), timeout=600) as reply:
-        answer: Json = json.load(reply)
-        return answer
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ import statistics
 import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,7 +20,7 @@ import numpy as np
 from bench import flags
 from bench.prose import passages
 from bench.report import Row, table
-from bench.server import serve
+from bench.server import post, serve
 
 _PEER = """
 import json, sys, time
@@ -69,9 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _embed(url: str, texts: list[str]) -> "np.typing.NDArray[np.float32]":
     def ask(start: int) -> bytes:
         body = {"input": texts[start : start + 100], "encoding_format": "base64"}
-        data = json.dumps(body | {"truncate_prompt_tokens": -1}).encode()
-        with urllib.request.urlopen(f"{url}/v1/embeddings", data, timeout=600) as reply:
-            return b"".join(base64.b64decode(x["embedding"]) for x in json.load(reply)["data"])
+        reply = post(f"{url}/v1/embeddings", body | {"truncate_prompt_tokens": -1})
+        return b"".join(base64.b64decode(x["embedding"]) for x in reply["data"])
 
     with ThreadPoolExecutor(2) as clients:
         joined = b"".join(clients.map(ask, range(0, len(texts), 100)))

@@ -21,6 +21,7 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from aioinfer.capacity.client import Client, Reply, Target
+from aioinfer.config.model import DEFAULT_MODEL
 from bench import flags
 from bench.server import serve
 
@@ -167,7 +168,7 @@ def verdicts(figures: dict[str, float]) -> list[tuple[bool, str]]:
 def main(arguments: list[str]) -> int:
     """Return 1 if a target is missed."""
     parser = argparse.ArgumentParser(prog="python -m bench.fairness", description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
     parser.add_argument("--prompt-tokens", type=flags.count, default=128)
     parser.add_argument("--reply-tokens", type=flags.count, default=16)
     parser.add_argument("--max-num-seqs", type=flags.count, default=16)

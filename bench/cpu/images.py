@@ -13,7 +13,6 @@ import statistics
 import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
@@ -23,7 +22,7 @@ from PIL import Image
 
 from bench import flags
 from bench.report import Row, table
-from bench.server import Server, serve
+from bench.server import Server, post, serve
 
 _PEER = """
 import base64, io, json, sys, time, torch
@@ -54,8 +53,8 @@ def _first_token(server: Server, images: Sequence[str], question: str = "What is
     urls = ({"url": f"data:image/jpeg;base64,{each}"} for each in images)
     parts = [{"type": "image_url", "image_url": url} for url in urls]
     turn = {"role": "user", "content": [*parts, {"type": "text", "text": question}]}
-    body, began = json.dumps({"messages": [turn], "max_tokens": 1}).encode(), time.perf_counter()
-    urllib.request.urlopen(f"{server.target.url}/v1/chat/completions", body, timeout=900).close()
+    began = time.perf_counter()
+    post(f"{server.target.url}/v1/chat/completions", {"messages": [turn], "max_tokens": 1})
     return time.perf_counter() - began
 
 

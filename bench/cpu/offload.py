@@ -6,19 +6,17 @@ next turn. Then both servers take turns at prompts that never come again.
 """
 
 import argparse
-import json
 import random
 import re
 import statistics
 import sys
 import time
-import urllib.request
 from collections.abc import Sequence
 
 from aioinfer.config.model import DEFAULT_MODEL
 from bench import flags
 from bench.report import Row, table
-from bench.server import Server, serve
+from bench.server import Server, post, serve
 from bench.summary import measure, warm_up
 from bench.workloads import Workload
 
@@ -55,9 +53,8 @@ def _later_turns(url: str, length: int) -> list[float]:
     rng, seconds = random.Random(0), []
     histories = [rng.choices(range(256), k=length) for _ in range(_CONVERSATIONS)]
     for history in histories * 3:
-        body = json.dumps({"prompt": history, "max_tokens": 1}).encode()
         began = time.perf_counter()
-        urllib.request.urlopen(f"{url}/v1/completions", body, timeout=600).close()
+        post(f"{url}/v1/completions", {"prompt": history, "max_tokens": 1})
         seconds.append(time.perf_counter() - began)
         history += rng.choices(range(256), k=_MESSAGE_TOKENS)
     return seconds[_CONVERSATIONS:]

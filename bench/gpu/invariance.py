@@ -1,10 +1,8 @@
 """`--batch-invariant`: whether a reply is the same in any batch, and what that costs."""
 
 import dataclasses
-import json
 import random
 import tempfile
-import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ from msgspec.structs import replace
 from bench.gpu.parts import Options
 from bench.gpu.serve import load
 from bench.report import Row
-from bench.server import Server, serve
+from bench.server import Server, post, serve
 from bench.workloads import Workload
 
 _WORKLOADS = {
@@ -72,10 +70,4 @@ def _same_reply(options: Options, server: Server) -> Row:
 def _last_choice(server: Server, prompts: list[list[int]], salt: str) -> Any:
     body = {"prompt": prompts, "max_tokens": 32, "temperature": 1, "seed": 0, "logprobs": 5}
     body |= {"ignore_eos": True, "cache_salt": salt, "return_tokens_as_token_ids": True}
-    request = urllib.request.Request(
-        f"{server.target.url}/v1/completions",
-        json.dumps(body).encode(),
-        {"Content-Type": "application/json"},
-    )
-    with urllib.request.urlopen(request) as response:
-        return json.load(response)["choices"][-1]["logprobs"]
+    return post(f"{server.target.url}/v1/completions", body)["choices"][-1]["logprobs"]
