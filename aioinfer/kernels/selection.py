@@ -103,10 +103,8 @@ class KernelCheck:
         )
         for actual, expected in zip(found, wanted, strict=True):
             self.on_progress()
-            if (actual.shape, actual.dtype) != (
-                expected.shape,
-                expected.dtype,
-            ) or not expected.numel():
+            is_alike = actual.shape == expected.shape and actual.dtype == expected.dtype
+            if not (is_alike and expected.numel()):
                 return f"it made {actual.dtype} {[*actual.shape]}, and torch {[*expected.shape]}"
             if not expected.is_floating_point():
                 if not torch.equal(actual, expected):

@@ -33,9 +33,9 @@ _DTYPE_NAMES = {
     torch.int32: "I32",
     torch.int64: "I64",
 }
-_DEQUANTIZED_ROWS = 4096  # at a time, since an embedding's table is gigabytes in float32
+_DEQUANTIZED_ROWS = 4096  # rows at a time, since an embedding is gigabytes in float32
 _THREADS = 4
-_MIN_PIECE_BYTES = 256 << 10  # that one thread reads at a time
+_MIN_PIECE_BYTES = 256 << 10  # a piece is what one thread reads at a time
 _MAX_PIECE_BYTES = 16 << 20
 
 

@@ -147,7 +147,7 @@ class Native:
         if cache.dtype not in _CACHE_DTYPES:
             return reference.rope_and_cache(qkv, batch, cos_sin_cache, cache, qk_norm, eps)
         qkv = qkv.contiguous()
-        (tokens, all_heads, dims) = qkv.shape
+        tokens, all_heads, dims = qkv.shape
         kv_heads = cache.shape[2]
         heads = all_heads - 2 * kv_heads
         queries = qkv.new_empty((tokens, heads, dims))
@@ -264,8 +264,8 @@ class Native:
                     slot_stride, rank_stride, x.shape[1], outputs, y.shape[1],
                 )  # fmt: skip
                 down += part_stride * _FLOAT_BYTES
-                to = to + outputs * _FLOAT_BYTES
-                up = up + outputs * _FLOAT_BYTES
+                to += outputs * _FLOAT_BYTES
+                up += outputs * _FLOAT_BYTES
 
         return adapt
 

@@ -15,7 +15,7 @@ _DENSE = {torch.float32: _Kind.FLOAT32, torch.bfloat16: _Kind.BFLOAT16}
 _SCALE_TYPES = [torch.float32, torch.bfloat16, torch.float16]
 _CHUNK = 128  # inputs that staged.c decodes at a time
 _CHUNK_FLOATS = 80  # the size of its `struct chunk`
-_SPARE_ROWS = 16  # that AMX reads past the last token
+_SPARE_ROWS = 16  # AMX reads this many rows past the last token
 
 
 class _Stack(NamedTuple):

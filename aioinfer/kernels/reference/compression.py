@@ -23,8 +23,8 @@ def compress_and_cache(
     ratio = pooling.tokens_per_entry
     completes = (batch.slot_mapping >= 0) & (batch.positions % ratio == ratio - 1)
     # Pool as many entries as a step of this shape can complete, the real ones first.
-    most = batch.tokens.shape[0] // ratio + batch.rows.shape[0]
-    tokens = completes.argsort(descending=True, stable=True)[:most]
+    max_entries = batch.tokens.shape[0] // ratio + batch.rows.shape[0]
+    tokens = completes.argsort(descending=True, stable=True)[:max_entries]
     is_real = completes[tokens]
     first = batch.positions[tokens] // ratio * ratio
 
