@@ -22,9 +22,9 @@ from typing import Any
 
 import orjson
 
+from aioinfer.capacity.client import ServerError
 from aioinfer.config.model import DEFAULT_MODEL
 from bench import flags
-from bench.client import ServerError
 from bench.models import TOY, folder_of
 from bench.report import Row, table, write_json
 from bench.server import Server, serve

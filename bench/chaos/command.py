@@ -27,6 +27,7 @@ from pathlib import Path
 
 import uvloop
 
+from aioinfer.capacity.client import ServerError
 from bench import flags
 from bench.chaos import many_models
 from bench.chaos.faults import Fault, draw_plan
@@ -35,7 +36,6 @@ from bench.chaos.questions import prepare
 from bench.chaos.recovery import LAYOUTS, Life
 from bench.chaos.round import Deadlines, Result, Round, lacking
 from bench.chaos.shared_folder import play_disk
-from bench.client import ServerError
 from bench.report import Row, table, write_json
 
 

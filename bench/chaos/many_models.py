@@ -16,13 +16,13 @@ from typing import Any
 import aiohttp
 import psutil
 
+from aioinfer.capacity.client import ServerError
 from bench.chaos.faults import Layout
 from bench.chaos.models import ADAPTERS, BASE
 from bench.chaos.processes import Ranks, until
 from bench.chaos.questions import TEMPLATE, Question, prepare
 from bench.chaos.round import Deadlines
 from bench.chaos.traffic import Traffic
-from bench.client import ServerError
 from bench.idle import until_idle
 from bench.report import Row, write_json
 

@@ -29,8 +29,8 @@ import psutil
 import uvloop
 from PIL import Image
 
+from aioinfer.capacity.client import ServerError
 from bench import flags
-from bench.client import ServerError
 from bench.prose import passages
 from bench.report import Row, table, write_json
 from bench.server import Server, serve

@@ -17,8 +17,8 @@ from typing import IO, TypeVar
 
 import psutil
 
+from aioinfer.capacity.client import ServerError
 from bench.chaos.faults import Fault, Layout
-from bench.client import ServerError
 
 T = TypeVar("T")
 

@@ -19,6 +19,7 @@ import numpy as np
 import orjson
 from PIL import Image
 
+from aioinfer.capacity.client import ServerError
 from bench.chaos.models import (
     ADAPTERS,
     BASE,
@@ -28,7 +29,6 @@ from bench.chaos.models import (
     save_models,
     train_drafter,
 )
-from bench.client import ServerError
 from bench.models import TOY
 from bench.server import serve
 

@@ -13,12 +13,12 @@ from signal import SIGABRT, SIGKILL, SIGSEGV, SIGSTOP
 import aiohttp
 import psutil
 
+from aioinfer.capacity.client import ServerError
 from bench.chaos.faults import Fault, Layout
 from bench.chaos.processes import Ranks, until
 from bench.chaos.questions import Question
 from bench.chaos.round import LARGE_POOL, Deadlines, arguments, lacking, pressure
 from bench.chaos.traffic import Traffic
-from bench.client import ServerError
 from bench.idle import until_idle
 from bench.report import Row
 

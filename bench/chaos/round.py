@@ -12,13 +12,13 @@ import aiohttp
 import orjson
 import psutil
 
+from aioinfer.capacity.client import ServerError
 from bench.chaos.checks import check_exit, check_requests
 from bench.chaos.faults import BUSY, STARTING, Blow, Fault, Layout, Plan
 from bench.chaos.models import DRAFTER
 from bench.chaos.processes import Ranks, until
 from bench.chaos.questions import Question, flags_for
 from bench.chaos.traffic import Outcome, Traffic
-from bench.client import ServerError
 from bench.idle import until_idle
 from bench.models import TOY
 

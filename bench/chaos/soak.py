@@ -22,8 +22,8 @@ from typing import Any
 import aiohttp
 import uvloop
 
+from aioinfer.capacity.client import ServerError
 from bench import flags
-from bench.client import ServerError
 from bench.idle import until_idle
 from bench.models import TOY
 from bench.report import Row, table, write_json
