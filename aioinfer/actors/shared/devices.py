@@ -18,7 +18,7 @@ from aioinfer.actors.shared.tenants import Tenants
 from aioinfer.actors.transport import NcclLog, rank_environment
 from aioinfer.actors.watchdog import Watchdog
 from aioinfer.config.server import Config
-from aioinfer.errors import AioinferError, FaultError
+from aioinfer.errors import AioinferError, FaultError, UnavailableError
 
 log = logging.getLogger(__name__)
 
@@ -218,6 +218,7 @@ class SharedDevices:
         self._cpus = os.sched_getaffinity(0)
         self._links: dict[int, _Link] = {}
         self._ids = itertools.count(1)
+        self._is_closed = False
 
     def admit(
         self,
@@ -227,6 +228,8 @@ class SharedDevices:
         on_exit: Callable[[str], None],
     ) -> Tenant:
         """Start a rank that may use the descriptors `fds`."""
+        if self._is_closed:  # nothing would ever report that the rank has left
+            raise UnavailableError("The server is shutting down.")
         link = self._link_to(device)
         id = next(self._ids)
         tenant = link.tenants[id] = Tenant(id, link, on_report, on_exit)
@@ -239,6 +242,7 @@ class SharedDevices:
             self._link_to(device)
 
     async def close(self) -> None:
+        self._is_closed = True
         await asyncio.gather(*(link.close() for link in self._links.values()))
 
     def _link_to(self, device: int) -> _Link:
