@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from types import SimpleNamespace
 
 from aioinfer.app.multi_model.arbiter import arbitrate
 from aioinfer.app.multi_model.managed import ManagedModel
@@ -16,7 +17,9 @@ class Simulated(ManagedModel):
     """Every move takes a second, and every request one tick."""
 
     can_unload = True
-    is_paused = False
+    is_recovering = False
+    holds_only_flex = False
+    has_admins_pause = False
 
     def __init__(self, name, size=10, **flags):
         config = Config(model=name, on_demand=True, **flags)
@@ -28,6 +31,11 @@ class Simulated(ManagedModel):
         self.moves = Counter()
         self.ticks_left = 0
         self.now = 0
+
+    @property
+    def _model(self):
+        is_paused = self.has_admins_pause or self.move == "sleeping"
+        return SimpleNamespace(control=SimpleNamespace(is_paused=is_paused))
 
     @property
     def wanted_since(self):
@@ -130,6 +138,13 @@ def test_a_model_is_unloaded_if_the_host_has_no_room_for_it():
     assert a.state == "unloaded"
 
 
+def test_a_model_whose_ranks_are_restarting_is_unloaded_since_they_would_take_the_memory_back():
+    a, b = map(Simulated, "ab")
+    a.is_recovering = True
+    World([a, b], gpu=10).ask(a, b)
+    assert (a.state, b.state) == ("unloaded", "awake")
+
+
 def test_a_model_with_updated_weights_sleeps_and_is_never_unloaded():
     a, b = map(Simulated, "ab")
     a.can_unload = False
@@ -141,9 +156,32 @@ def test_requests_are_refused_at_once_if_no_model_can_make_way():
     a, b = map(Simulated, "ab")
     world = World([a, b], gpu=10)
     world.ask(a)
-    a.is_paused = True
+    a.has_admins_pause = True
     world.run(TICK, [b])
     assert a.state == "awake" and "no model can make way" in b.refusals[0]
+
+
+def test_a_successor_is_refused_if_the_model_that_it_replaces_cannot_make_way():
+    old, new = map(Simulated, ("old", "new"))
+    world = World([old, new], gpu=10)
+    world.ask(old)
+    old.has_admins_pause = True
+    old.successor = new
+    world.run(TICK, [new])
+    assert "no model can make way" in new.refusals[0]
+
+
+def test_flex_requests_wait_until_a_model_is_idle_and_keep_no_other_waiting():
+    busy, flex, other = map(Simulated, ("busy", "flex", "other"))
+    flex.holds_only_flex = True
+    world = World([busy, flex, other], gpu=10)
+    world.run(3, [busy])
+    world.run(60, [busy, flex])
+    assert not (busy.moves["sleeping"] or flex.refusals)
+    world.run(3, [other])
+    assert other.waits and not flex.waits
+    world.run(10)
+    assert flex.waits
 
 
 def test_an_idle_model_sleeps_after_its_time():

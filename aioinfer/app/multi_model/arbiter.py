@@ -8,6 +8,8 @@ wanted in turn from thrashing, and a busy one from starving the others:
   is likely to come soon.
 - A busy model keeps its place for a turn several times that long. Its new requests are then held,
   while those that run come to their end.
+
+A model that only flex requests want takes an idle model's place, and never a busy one's.
 """
 
 import math
@@ -43,7 +45,7 @@ class _Round:
             if model.move is None and model.state != "unloaded":
                 self._tidy(model)
         awaited_pools: set[int] = set()
-        for model in sorted(filter(_is_wanted, self._models), key=lambda each: each.wanted_since):
+        for model in sorted(filter(_is_wanted, self._models), key=_place_in_line):
             if not self._is_due(model.retry_at):
                 continue
             needed = model.placement.awake - model.memory if model.placement else Counter()
@@ -73,6 +75,8 @@ class _Round:
         is_idle = not (model.num_requests or model.has_held_requests)
         if model.has_faulted or (model.is_retired and is_idle):
             model.unload()
+        elif model.is_retired and model.is_paused:  # no route reaches it, so none could resume it
+            model.rouse()
         elif is_idle and model.state == "awake" and config.on_demand and not model.is_paused:
             sleeps_at = model.last_used_at + (config.sleep_idle_seconds or math.inf)
             if self._is_due(max(sleeps_at, model.retry_at)):
@@ -82,7 +86,9 @@ class _Round:
         """Have other models make way. Return False if waiting is of no use."""
         victims = self._choose_victims(model, shortage)
         if victims is None:
-            if any(each.move or each.successor or each.is_retired for each in self._models):
+            if model.holds_only_flex:  # its requests wait, but keep no other model waiting
+                return False
+            if any(each.move or each.successor not in (None, model) for each in self._models):
                 return True
             model.refuse_held_requests(
                 UnavailableError(
@@ -129,7 +135,8 @@ class _Round:
         """A model sleeps if the host has room for its weights, and is unloaded if it sleeps."""
         assert model.placement is not None
         has_room = HOST not in self._shortage(model.placement.asleep - model.memory)
-        if model.state == "awake" and not model.is_retired and (has_room or not model.can_unload):
+        may_sleep = (has_room and not model.is_recovering) or not model.can_unload
+        if model.state == "awake" and not model.is_retired and may_sleep:
             model.sleep()
         else:
             model.unload()
@@ -142,11 +149,17 @@ def _is_wanted(model: ManagedModel) -> bool:
     return model.is_resident or model.has_held_requests
 
 
+def _place_in_line(model: ManagedModel) -> tuple[bool, float]:
+    return model.holds_only_flex, model.wanted_since
+
+
 def _may_make_way(other: ManagedModel, model: ManagedModel) -> bool:
     if other is model or not _releasable(other):
         return False
     if other.is_retired:
         return True
+    if model.holds_only_flex and other.num_requests:
+        return False
     return (other.config.on_demand or other.successor is model) and not other.is_paused
 
 
@@ -164,4 +177,5 @@ def _makes_way_at(victim: ManagedModel, model: ManagedModel) -> float:
     if victim.num_requests or victim.has_held_requests:
         return max(at, victim.retry_at)
     grace = min(max(MIN_GRACE, victim.wake_seconds), MAX_GRACE)
-    return max(min(at, victim.last_used_at + grace), victim.retry_at)
+    idle_at = victim.last_used_at + grace
+    return max(idle_at if model.holds_only_flex else min(at, idle_at), victim.retry_at)

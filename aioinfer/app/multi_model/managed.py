@@ -135,13 +135,24 @@ class ManagedModel(ServedModel):
         return self.wanted_since < math.inf
 
     @property
+    def holds_only_flex(self) -> bool:
+        """Whether the model is wanted, but only for spare capacity."""
+        return self._held.are_all_flex and not self.is_resident
+
+    @property
     def has_faulted(self) -> bool:
         return self.app is not None and self.app.leader.fault.done()
 
     @property
+    def is_recovering(self) -> bool:
+        """Whether failed ranks are being replaced. The new ones load even if the model sleeps."""
+        return self.app is not None and any(each.recovering_from for each in self.app.states())
+
+    @property
     def is_paused(self) -> bool:
         """Whether an administrator has paused the model, or put it to sleep."""
-        return self.state == "awake" and self._model is not None and self._model.control.is_paused
+        is_at_rest = self.state == "awake" and self.move is None  # the arbiter's sleep pauses too
+        return is_at_rest and self._model is not None and self._model.control.is_paused
 
     @property
     def can_unload(self) -> bool:
@@ -204,10 +215,10 @@ class ManagedModel(ServedModel):
         successor.counts += self.counts
 
     def rouse(self) -> None:
-        """Take the next step towards being awake."""
+        """Take the next step towards being awake, and not paused."""
         if self.placement is None:
             self._begin("planning", self._find_place)
-        elif self.state == "asleep":
+        elif self.state == "asleep" or self.is_paused:
             self._begin("waking", self._wake)
         else:
             self._begin("loading", self._load)
