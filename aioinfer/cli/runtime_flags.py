@@ -42,6 +42,10 @@ def read_runtime_flags(defaults: Config, flags: Mapping[str, Any]) -> Config:
         flag = name.removeprefix("no-")
         if flag not in RUNTIME_FLAGS:
             raise ConfigError(f"--{flag} can be set only when the server starts.")
+        if flag == "lora-modules" and defaults.lora_root is not None:
+            raise ConfigError(
+                "--lora-root confines this model's adapters. Load them with /v1/load_lora_adapter."
+            )
         if flag in settings:
             raise ConfigError(f"--{flag} is set twice. Remove one of the two.")
         settings[flag] = Setting(name, _as_flag_value(value))

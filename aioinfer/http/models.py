@@ -7,6 +7,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from aioinfer.app.assembly import Model
 from aioinfer.app.catalog import Catalog, ServedModel
+from aioinfer.base.fairness import CLIENT
 from aioinfer.config.server import Config
 from aioinfer.errors import ConfigError, RequestError
 from aioinfer.http.access import require_admin
@@ -71,7 +72,17 @@ def _name_to_change(exchange: Exchange, catalog: Catalog) -> str:
     name = exchange.http.match_info["id"]
     if not (name.isprintable() and len(name) <= MAX_NAME_LENGTH):
         raise RequestError(f"A model's name has up to {MAX_NAME_LENGTH} printable characters.")
+    served = (each.config.model_names for each in catalog.models)
+    _require_access(*next((names for names in served if name in names), (name,)))
     return name
+
+
+def _require_access(*names: str) -> None:
+    """An administrator changes only what it may use, so a key for metrics can change nothing."""
+    if not CLIENT.get().may_use(*names):
+        raise web.HTTPForbidden(
+            text="This key's `models` in the keys file do not cover that model."
+        )
 
 
 def _card(model: ServedModel, name: str) -> ModelCard:
@@ -97,6 +108,7 @@ class UnloadRequest(Struct, kw_only=True):
         takers = owners or [each for each in catalog.models if each.config.adapter_slots]
         model = catalog.find(self.model) if self.model or not takers else takers[0]
         _require_permission(model.config)
+        _require_access(*model.config.model_names)
         if not self.model and len(takers) > 1:
             raise RequestError("Several models take adapters. Name one as `model`.", "model")
         for other in catalog.models:

@@ -178,6 +178,8 @@ class Server:
         if route.needs in ("nothing", "key"):
             return await route.handler(exchange)
         await self.gate.enter()
+        if route.guard is not None:
+            route.guard()
         catalog = self._catalog
         if route.needs == "catalog":
             if route.body is None:
@@ -209,6 +211,10 @@ class Server:
             from_upload = getattr(route.body, "from_upload", None)
             reading = from_upload(exchange.http, body) if from_upload else decode(body, route.body)
             exchange.merge_scheduling(decoded := await reading)
+            if (
+                not exchange.is_still_authorized
+            ):  # the key was revoked while the body was on its way
+                raise unauthorized()
             REQUEST_ID.set(exchange.id)
             yield decoded
 

@@ -186,7 +186,7 @@ def test_the_default_model_is_announced():
     ("line", "message"),
     [
         ("--served-model-name x y", "last word after --served-model-name"),
-        ("a/b c/d", "'a/b' and 'c/d'"),
+        ("a/b --port 1 c/d", "'a/b' and 'c/d'"),
         ("a/b --model c/d", "Two models"),
         ("serve ''", "--model is empty"),
         ("--prot 1", "Did you mean --port?"),

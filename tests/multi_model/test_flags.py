@@ -90,6 +90,12 @@ def test_an_administrators_json_is_read_as_flags_are():
     assert all(Vocabulary({}).find(name) == name for name in RUNTIME_FLAGS)
 
 
+def test_an_administrators_json_cannot_go_around_lora_root():
+    defaults = Config(model="a/b", allow_runtime_lora=True, lora_root="/adapters")
+    with pytest.raises(ConfigError, match="--lora-root confines"):
+        read_runtime_flags(defaults, {"lora-modules": ["x=/elsewhere"]})
+
+
 @pytest.mark.parametrize("cache", [8 << 20, 1 << 49])
 def test_doctor_shows_the_plan_or_why_there_is_none(known, tmp_path, cache):
     models = {"a": known[0].folder, "b": (known[1].folder, {"on-demand": True})}

@@ -11,7 +11,6 @@ from aioinfer.api.fields import invalid_field
 from aioinfer.api.options import served_name
 from aioinfer.app.assembly import Model
 from aioinfer.app.catalog import Catalog
-from aioinfer.http.access import require_admin
 from aioinfer.http.core.exchange import Exchange, json_response
 from aioinfer.replicas.control import PauseMode
 
@@ -124,9 +123,6 @@ async def is_sleeping(exchange: Exchange, catalog: Catalog) -> web.Response:
 
 async def reset_prefix_cache(exchange: Exchange, model: Model) -> web.Response:
     """This route has a flag of its own, for benchmarks that need none of the others."""
-    config = model.config
-    is_allowed = config.allow_reset_prefix_cache or config.server_dev_mode
-    require_admin(is_allowed, "--allow-reset-prefix-cache")
     running = query_of(exchange, ResetQuery).reset_running_requests
     await model.control.reset_caches(prefix=True, running=running)
     return json_response(Reset())

@@ -1,6 +1,5 @@
 """The table of the routes that --server-dev-mode turns on."""
 
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -98,7 +97,8 @@ def training_routes(config: Config) -> list[Route]:
     ]
     if not config.server_dev_mode:  # a route that is off reads no body, and wakes no model
         return [replace(route, handler=_refuse, needs="key") for route in routes]
-    return [replace(route, handler=partial(_for_admins, route.handler)) for route in routes]
+    guard = partial(require_admin, has_flag=True, flag="--server-dev-mode")
+    return [replace(route, guard=guard) for route in routes]
 
 
 def _get(path: str, summary: str, handler: Any, reply: Any) -> Route:
@@ -117,10 +117,3 @@ async def _refuse(_: Exchange) -> NoReturn:
         text="This route is off. Start the server with --server-dev-mode, or with "
         "VLLM_SERVER_DEV_MODE=1."
     )
-
-
-async def _for_admins(
-    handler: Callable[..., Awaitable[web.StreamResponse]], *operands: object
-) -> web.StreamResponse:
-    require_admin(has_flag=True, flag="--server-dev-mode")
-    return await handler(*operands)

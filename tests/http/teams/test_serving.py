@@ -1,7 +1,9 @@
 """What a keys file does to a running server: identity, limits, models, administrators and tiers."""
 
 import json
+from contextlib import closing
 from functools import partial
+from http.client import HTTPConnection
 
 import anthropic
 import openai
@@ -86,6 +88,18 @@ def test_a_key_sees_and_uses_only_its_models(teams):
         assert b"acme" not in teams.open(path, None, base).read()
     assert teams.open("/v1/models/acme-1", None, base).status == 404
     assert teams.open("/tokenizer_info", None, bearer("nobody")).status == 401
+
+
+def test_a_request_whose_body_comes_after_its_key_was_revoked_is_refused(teams):
+    (staller,) = teams.new_keys(staller={})
+    body = json.dumps(SHORT).encode()
+    with closing(HTTPConnection(teams.url.removeprefix("http://"))) as connection:
+        connection.request("POST", TEXT, headers=staller | {"Content-Length": str(len(body))})
+        wait_for(lambda: teams.total("aioinfer:key_concurrent_requests", key="staller"))
+        del teams.keys["staller"]
+        teams.save_keys()
+        connection.send(body)
+        assert connection.getresponse().status == 401
 
 
 def test_only_an_administrator_changes_the_server(teams):
