@@ -16,7 +16,8 @@ from aioinfer.api.scheduling import Scheduling
 from aioinfer.api.tools import Tools
 from aioinfer.api.unsupported import Refused
 from aioinfer.app.assembly import Model
-from aioinfer.engine.vectors import PoolingParams, PoolingResult
+from aioinfer.engine.pooling_prompts import PoolingParams
+from aioinfer.engine.vectors import PoolingResult
 from aioinfer.errors import RequestError
 from aioinfer.loader.media_settings import MediaSettings
 from aioinfer.text.prompts import Truncation

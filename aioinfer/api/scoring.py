@@ -10,7 +10,8 @@ from aioinfer.api.options import Count
 from aioinfer.api.pooling import PoolingOptions
 from aioinfer.api.unsupported import Refused
 from aioinfer.app.assembly import Model
-from aioinfer.engine.vectors import PoolingParams, PoolingResult, Text
+from aioinfer.engine.pooling_prompts import PoolingParams, Text
+from aioinfer.engine.vectors import PoolingResult
 from aioinfer.errors import RequestError
 from aioinfer.text.chat import Message
 

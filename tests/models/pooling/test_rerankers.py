@@ -90,6 +90,19 @@ def test_a_language_models_own_files_decide_its_prompt_and_its_score(tmp_path, f
         np.testing.assert_allclose(found, expected("</s>Pets"), atol=2e-4)
 
 
+def test_a_reranker_that_is_served_as_an_embedder_scores_by_cosine(tmp_path):
+    make_checkpoint(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(PAIR)
+    write_logit_score(tmp_path, true_token_id=YES, false_token_id=NO)
+    with Server(tmp_path, "--dtype", "float32", "--convert", "embed") as server:
+        server.ready()
+        status, reply = server.call("/v1/embeddings", {"input": ["cats?", "dogs"]})
+        assert status == 200, reply
+        query, document = (each["embedding"] for each in reply["data"])
+        cosine = np.dot(query, document) / np.linalg.norm(query) / np.linalg.norm(document)
+        np.testing.assert_allclose(scores(server, ["cats?", "dogs"]), [1, cosine], atol=2e-4)
+
+
 def template_of(folder, **flags):
     settings = load(folder, **flags)[0].pooler.pair_template
     tokenizer = load_tokenizer(Config(**flags), folder, VOCAB_SIZE)
