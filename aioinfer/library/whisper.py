@@ -11,7 +11,7 @@ from aioinfer.multimodal.audio import read_audio
 from aioinfer.multimodal.errors import MediaError
 from aioinfer.multimodal.prompts import Prompt
 from aioinfer.specs.audio import SAMPLE_RATE
-from aioinfer.speech.recognizer import Options
+from aioinfer.speech.recognizer import SpeechOptions
 from aioinfer.text.chat import Image
 
 _FIELD = "multi_modal_data"
@@ -31,7 +31,7 @@ async def whisper_prompt(model: Model, content: str | list[int], items: Sequence
     clip = await asyncio.to_thread(
         recognizer.request,
         samples[: recognizer.clip_samples],
-        Options(request=Request(prompts=[])),
+        SpeechOptions(request=Request(prompts=[])),
         CLIENT.get().cache_scope,
     )
     [tokens] = await model.prompter.from_prompts([content], False, None)

@@ -9,7 +9,7 @@ from aioinfer.multimodal.audio import Samples
 from aioinfer.multimodal.layout import Layout
 from aioinfer.multimodal.recipes import AudioRecipe, Recipe
 from aioinfer.specs.audio import SAMPLE_RATE
-from aioinfer.speech.recognizer import Options, Reading, Recognizer
+from aioinfer.speech.recognizer import Reading, Recognizer, SpeechOptions
 from aioinfer.text.tokenizer import Tokenizer
 
 _TEXT_MARK = "<asr_text>"
@@ -31,7 +31,7 @@ class Qwen3AsrRecognizer(Recognizer):
         if tokenizer.backend.token_to_id(_TEXT_MARK) is None:
             raise ConfigError(f"The tokenizer lacks {_TEXT_MARK}. Use Qwen3-ASR's own.")
 
-    def request(self, samples: Samples, options: Options, cache_scope: str) -> Request:
+    def request(self, samples: Samples, options: SpeechOptions, cache_scope: str) -> Request:
         """The prompt is the publisher's chat, with the client's `prompt` as its system message."""
         if not isinstance(recipe := self._recipe, AudioRecipe):
             raise RequestError("This model is served without its audio encoder.", "model")
@@ -54,14 +54,14 @@ class Qwen3AsrRecognizer(Recognizer):
             max_tokens=options.request.max_tokens or _MAX_CLIP_TOKENS,
         )
 
-    def reading(self, samples: Samples, options: Options) -> Reading:
+    def reading(self, samples: Samples, options: SpeechOptions) -> Reading:
         codes = {f"language {name}": code for code, name in self.languages.items()}
         return _Qwen3AsrReading(options, len(samples), self._tokenizer, codes)
 
 
 class _Qwen3AsrReading(Reading):
     def __init__(
-        self, options: Options, num_samples: int, tokenizer: Tokenizer, codes: dict[str, str]
+        self, options: SpeechOptions, num_samples: int, tokenizer: Tokenizer, codes: dict[str, str]
     ) -> None:
         """`codes` has each language's code, by its header in lower case."""
         super().__init__(options, num_samples)

@@ -17,7 +17,7 @@ _MAX_COMPRESSION_RATIO = 2.4  # OpenAI's threshold
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class SpeechOptions:
     """What a client asks of every clip of its recording."""
 
     request: Request
@@ -44,7 +44,7 @@ class Span(NamedTuple):
 class Reading(ABC):
     """One sequence's output for one clip, as far as it has arrived."""
 
-    def __init__(self, options: Options, num_samples: int) -> None:
+    def __init__(self, options: SpeechOptions, num_samples: int) -> None:
         self.options = options
         self.num_samples = num_samples
         self.text = ""
@@ -102,18 +102,18 @@ class Recognizer(ABC):
     can_translate = False
     has_timestamps = False
     language_tokens: frozenset[int] = frozenset()
-    """The tokens that state a reply's language, if a model must keep to one for a recording. Later
-    clips are then told the language of the first clip with speech."""
+    """The tokens that state a reply's language, in a model that must keep to one for a recording.
+    Later clips are told the language of the first clip with speech."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
     @abstractmethod
-    def request(self, samples: Samples, options: Options, cache_scope: str) -> Request:
+    def request(self, samples: Samples, options: SpeechOptions, cache_scope: str) -> Request:
         """Make the request for one clip. This blocks."""
 
     @abstractmethod
-    def reading(self, samples: Samples, options: Options) -> Reading:
+    def reading(self, samples: Samples, options: SpeechOptions) -> Reading:
         """Make the reader of the reply to that request. This blocks."""
 
     def encode_context(self, text: str) -> list[int]:

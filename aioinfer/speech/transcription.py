@@ -16,7 +16,7 @@ from aioinfer.errors import OverloadedError, UnavailableError
 from aioinfer.multimodal.threads import MediaThreads
 from aioinfer.specs.audio import SAMPLE_RATE
 from aioinfer.speech.clips import Clip
-from aioinfer.speech.recognizer import Options, Reading, Recognizer, Span
+from aioinfer.speech.recognizer import Reading, Recognizer, Span, SpeechOptions
 
 MAX_CLIPS_AT_ONCE = 16
 """The clips of one recording in the engine. This bounds its memory, and its share of the queue."""
@@ -61,7 +61,7 @@ class Transcription:
         recognizer: Recognizer,
         engine: EngineClient,
         threads: MediaThreads,
-        options: Options,
+        options: SpeechOptions,
         is_streamed: bool = False,
     ) -> None:
         self.segments: list[Segment] = []
@@ -180,7 +180,7 @@ class Transcription:
         options = dataclasses.replace(self._options, request=request, context=())
         return await self._read(clip, _Job(), options)
 
-    async def _read(self, clip: Clip, job: _Job, options: Options) -> Reading:
+    async def _read(self, clip: Clip, job: _Job, options: SpeechOptions) -> Reading:
         recognizer = self._recognizer
         samples = clip.samples
         scope = CLIENT.get().cache_scope
@@ -237,7 +237,7 @@ def _has_room(jobs: deque[_Job]) -> bool:
     return not jobs or (len(jobs) < MAX_CLIPS_AT_ONCE and jobs[-1].lets_next_start)
 
 
-def _in_language_of(reading: Reading, options: Options) -> Options:
+def _in_language_of(reading: Reading, options: SpeechOptions) -> SpeechOptions:
     if reading.language is None:
         return options
     return dataclasses.replace(options, languages=(reading.language,))

@@ -19,13 +19,13 @@ from aioinfer.multimodal.crops import ImageSpan, make_crop
 from aioinfer.specs.audio import SAMPLE_RATE, WHISPER_TOKEN_SAMPLES
 from aioinfer.specs.messages import LOWEST_LOGPROB, WhisperRules
 from aioinfer.speech.clips import has_pitch
-from aioinfer.speech.recognizer import Options, Reading, Recognizer, Span
+from aioinfer.speech.recognizer import Reading, Recognizer, Span, SpeechOptions
 from aioinfer.text.tokenizer import Tokenizer
 
 _CONTROL_TOKENS = "endoftext startoftranscript translate transcribe startofprev notimestamps"
 _TIMESTAMP = re.compile(r"<\|\d+\.\d\d\|>")
-_NO_SPEECH_THRESHOLD = 0.6  # OpenAI's, as is the next
-_LOGPROB_THRESHOLD = -1.0
+_NO_SPEECH_THRESHOLD = 0.6  # OpenAI's threshold
+_LOGPROB_THRESHOLD = -1.0  # OpenAI's threshold
 _PITCHLESS_NO_SPEECH_THRESHOLD = 0.4  # whisper-tiny gives whispers under 0.3, and breaths over 0.5
 _MIN_RESUMED_SAMPLES = SAMPLE_RATE  # both the part that is done, and the rest that is decoded again
 
@@ -92,7 +92,7 @@ class WhisperRecognizer(Recognizer):
         tokens = super().encode_context(f" {text}")
         return tokens[max(0, len(tokens) - self._max_context) :]
 
-    def request(self, samples: Samples, options: Options, cache_scope: str) -> Request:
+    def request(self, samples: Samples, options: SpeechOptions, cache_scope: str) -> Request:
         ids = self._ids
         request = options.request
         header = self._header(options)
@@ -126,11 +126,11 @@ class WhisperRecognizer(Recognizer):
             ),
         )
 
-    def reading(self, samples: Samples, options: Options) -> Reading:
+    def reading(self, samples: Samples, options: SpeechOptions) -> Reading:
         header_tokens = len(self._header(options))
         return _WhisperReading(options, samples, self._tokenizer, self._ids, header_tokens)
 
-    def _header(self, options: Options) -> tuple[tuple[int, int], ...]:
+    def _header(self, options: SpeechOptions) -> tuple[tuple[int, int], ...]:
         ids = self._ids
         forced = [] if options.has_timestamps else [ids.no_timestamps]
         if self._is_multilingual:
@@ -144,7 +144,7 @@ class WhisperRecognizer(Recognizer):
 class _WhisperReading(Reading):
     def __init__(
         self,
-        options: Options,
+        options: SpeechOptions,
         samples: Samples,
         tokenizer: Tokenizer,
         ids: _Vocabulary,
@@ -190,7 +190,7 @@ class _WhisperReading(Reading):
         if not self.options.has_timestamps:
             return super().spans()
         spans = []
-        first = 0  # of the open span's tokens
+        first = 0  # the index of the open span's first token
         for index, token in enumerate(self.tokens):
             if token >= self._ids.first_timestamp and index > first:
                 spans.append(self._span(slice(first, index + 1), self._place(token)))

@@ -35,7 +35,7 @@ from aioinfer.machine.device import Device
 from aioinfer.runner.startup import Startup
 from aioinfer.specs.messages import SamplingParams
 from aioinfer.specs.parallel import ParallelState
-from aioinfer.speech.recognizer import Options
+from aioinfer.speech.recognizer import SpeechOptions
 from aioinfer.speech.whisper import WhisperRecognizer
 from aioinfer.text.loading import load_tokenizer
 from tests.tiny import byte_tokenizer
@@ -158,7 +158,7 @@ def shortfall(model, samples, tokens, text_start):
 def options(max_tokens=None, temperature=0, **settings):
     sampling = SamplingParams(temperature=temperature)
     request = Request(prompts=[], sampling=sampling, max_tokens=max_tokens)
-    return Options(request=request, **settings)
+    return SpeechOptions(request=request, **settings)
 
 
 class ClipRig:

@@ -11,17 +11,18 @@ from aioinfer.api.fields import invalid_field
 from aioinfer.api.options import (
     CountOrAll,
     Fraction,
+    Options,
     Penalty,
+    RepetitionPenalty,
     Temperature,
 )
-from aioinfer.api.options import Options as GenerationOptions
 from aioinfer.api.scheduling import Int64, Scheduling, ShortStr
 from aioinfer.api.unsupported import Refused, refuse_unsupported, unsupported
 from aioinfer.app.assembly import Model
 from aioinfer.engine.request import Request
 from aioinfer.errors import RequestError
 from aioinfer.http.audio.form import form_parts
-from aioinfer.speech.recognizer import Options, Recognizer
+from aioinfer.speech.recognizer import Recognizer, SpeechOptions
 
 _MAX_FIELD_BYTES = 64 << 10
 _LISTS = "timestamp_granularities", "include", "languages", "keywords"
@@ -51,7 +52,7 @@ class AudioRequest(Scheduling, kw_only=True):
     seed: Int64 | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    repetition_penalty: RepetitionPenalty | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1, le=2**30)] | None = None
     ignore_eos: bool = False
     n: Annotated[int, Meta(ge=1, le=1)] = 1
@@ -74,13 +75,15 @@ class AudioRequest(Scheduling, kw_only=True):
         refuse_unsupported(decoded)
         return decoded
 
-    async def options(self, model: Model, recognizer: Recognizer, translates: bool) -> Options:
+    async def options(
+        self, model: Model, recognizer: Recognizer, translates: bool
+    ) -> SpeechOptions:
         self._check(recognizer, translates)
         field = "language" if self.language else "languages"
         asked = [self.language] if self.language else self.languages
         hints = self.prompt.strip(), self.hotwords, ", ".join(self.keywords)
         context = " ".join(filter(None, hints))
-        return Options(
+        return SpeechOptions(
             request=self._request(model),
             translates=translates,
             languages=tuple(dict.fromkeys(recognizer.language_code(x, field) for x in asked)),
@@ -107,9 +110,9 @@ class AudioRequest(Scheduling, kw_only=True):
 
     def _request(self, model: Model) -> Request:
         """The sampling fields mean what they mean in a completion, and have the same defaults."""
-        shared = set(self.__struct_fields__) & set(GenerationOptions.__struct_fields__)
+        shared = set(self.__struct_fields__) & set(Options.__struct_fields__)
         fields: dict[str, Any] = {name: getattr(self, name) for name in shared}
-        options = GenerationOptions(**fields, max_tokens=self.max_completion_tokens)
+        options = Options(**fields, max_tokens=self.max_completion_tokens)
         return options.to_request(model, [], "prompt", logprobs=0, prompt_logprobs=None)
 
 
