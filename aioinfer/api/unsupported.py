@@ -33,7 +33,6 @@ _HINTS = {
     "conversation": "Use `previous_response_id`.",
     "function_call": "Use `tool_choice`.",
     "functions": "Use `tools`.",
-    "instruction": "Write it into the query.",
     "kv_transfer_params": "Prefill and decode are not disaggregated.",
     "mcp_servers": "No tool runs on the server.",
     "multi_agent": "No agent runs on the server.",

@@ -25,12 +25,14 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+SWITCH_INTERVAL = 1e-4  # the device's thread retakes the GIL after every torch call
+GC_THRESHOLD = 10_000  # above what a large step holds at once, so that it causes no collection
 _REPEAT_SECONDS = 0.1  # a parent such as make forwards a signal that the whole group got
 
 
 def tune_for_start() -> None:
     gc.disable()  # imports make no garbage, and collections would add a tenth to their time
-    sys.setswitchinterval(1e-4)  # the device's thread retakes the GIL after every torch call
+    sys.setswitchinterval(SWITCH_INTERVAL)
     # By default OpenMP spins for milliseconds, which is ruinous once another program wants a core.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
@@ -46,7 +48,7 @@ def raise_file_limit() -> None:
 
 def tune_for_serving() -> None:
     gc.freeze()  # torch's million objects would make each full collection a visible pause
-    gc.set_threshold(10_000)  # above what a large step holds at once, so that it causes none
+    gc.set_threshold(GC_THRESHOLD)
     gc.enable()
 
 

@@ -10,9 +10,7 @@ import orjson
 from aiohttp import web
 from msgspec import Raw, Struct
 
-from aioinfer.api.options import (
-    served_name,
-)
+from aioinfer.api.options import served_name
 from aioinfer.api.pooling import EmbeddingRequest, InputsRequest, PoolingRequest
 from aioinfer.app.assembly import Model
 from aioinfer.checkpoint.pooling import Floats

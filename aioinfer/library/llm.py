@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 from aioinfer.api.waiting_room import WaitingRoom
 from aioinfer.app.assembly import Task
 from aioinfer.app.guest import guest_app
+from aioinfer.cli.process import GC_THRESHOLD, SWITCH_INTERVAL
 from aioinfer.config.model import DEFAULT_MODEL
 from aioinfer.errors import ConfigError, RequestError, UnavailableError
 from aioinfer.library.adapters import RequestedAdapters
@@ -64,8 +65,6 @@ Conversation = Sequence[Mapping[str, Any]]
 
 # vLLM's `LLM` has this seed. A script is its own only client, so its settings are trusted.
 _DEFAULT_KEYWORDS = {"seed": 0, "trust_request_mm_kwargs": True}
-_SWITCH_INTERVAL = 1e-4
-_GC_THRESHOLD = 10_000
 
 
 class LLM:
@@ -331,11 +330,11 @@ def _tuned_interpreter() -> Iterator[None]:
     """
     interval = sys.getswitchinterval()
     thresholds = gc.get_threshold()
-    if thresholds[0] == _GC_THRESHOLD:  # another thread's call will restore both
+    if thresholds[0] == GC_THRESHOLD:  # another thread's call will restore both
         yield
         return
-    sys.setswitchinterval(_SWITCH_INTERVAL)
-    gc.set_threshold(_GC_THRESHOLD)
+    sys.setswitchinterval(SWITCH_INTERVAL)
+    gc.set_threshold(GC_THRESHOLD)
     try:
         yield
     finally:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
-from msgspec.json import encode
 
 from aioinfer.app.assembly import Model
 from aioinfer.http.audio.replies import (
@@ -28,11 +27,9 @@ from aioinfer.http.audio.replies import (
 from aioinfer.http.audio.request import AudioRequest
 from aioinfer.http.core.errors import describe
 from aioinfer.http.core.exchange import Exchange, json_response
-from aioinfer.http.core.sse import EventStream
+from aioinfer.http.core.sse import DONE, EventStream, data_event
 from aioinfer.speech.recording import Recording
 from aioinfer.speech.transcription import Transcription
-
-_DONE = b"data: [DONE]\n\n"
 
 
 async def create(
@@ -105,14 +102,14 @@ class _Reply:
                     if text := text if has_begun else text.lstrip():
                         has_begun = True
                         choice = TranscriptChoice(TranscriptContent(text))
-                        events.send(_event(TranscriptDelta(text, choices=[choice], **shared)))
+                        events.send(data_event(TranscriptDelta(text, choices=[choice], **shared)))
                     text = await anext(texts, None)
-                events.send(_event(await asyncio.to_thread(self._done, shared)) + _DONE)
+                events.send(data_event(await asyncio.to_thread(self._done, shared)) + DONE)
             except ConnectionError:
                 raise
             except Exception as error:
                 self.exchange.record_error(error)
-                events.send(_event(describe(error)[1]) + _DONE)
+                events.send(data_event(describe(error)[1]) + DONE)
         return events.response
 
     def _shared_fields(self) -> dict[str, Any]:
@@ -144,7 +141,3 @@ class _Reply:
             for token, logprob in zip(segment.tokens, segment.logprobs, strict=True)
         )
         return [TranscriptLogprob(x.decode(errors="replace"), p, list(x)) for x, p in spelled]
-
-
-def _event(body: object) -> bytes:
-    return b"data: %b\n\n" % encode(body)

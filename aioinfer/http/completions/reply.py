@@ -18,7 +18,7 @@ from aioinfer.engine.request import Delta
 from aioinfer.http.core.errors import describe
 from aioinfer.http.core.exchange import Exchange
 from aioinfer.http.core.logprobs import PromptLogprobs
-from aioinfer.http.core.sse import EventStream
+from aioinfer.http.core.sse import DONE, EventStream, data_event
 from aioinfer.http.core.timings import PerRequestMetrics
 
 C = TypeVar("C")
@@ -26,7 +26,6 @@ C = TypeVar("C")
 # More positions or alternatives take milliseconds to encode, so a thread does it.
 _MAX_LOGPROBS_ON_LOOP = 128
 _MAX_ALTERNATIVES_ON_LOOP = 4096
-_DONE = b"data: [DONE]\n\n"
 
 
 class PromptDetails(Struct):
@@ -123,7 +122,7 @@ async def send_reply(
                 raise
             except Exception as error:
                 exchange.record_error(error)
-                events.send(b"data: %b\n\n%b" % (encode(describe(error)[1]), _DONE))
+                events.send(data_event(describe(error)[1]) + DONE)
         return events.response
     finally:
         exchange.record_generation(generation)
@@ -178,9 +177,7 @@ class _Stream:
 
         await self._generation.relay(send)
         last = final_reply()
-        events.send(
-            (b"data: %b\n\n" % encode(last) if self._options.include_usage else b"") + _DONE
-        )
+        events.send((data_event(last) if self._options.include_usage else b"") + DONE)
 
     def _chunks(self, deltas: list[Delta]) -> bytes:
         reply_format = self._format
@@ -215,7 +212,7 @@ class _Stream:
         if not self._has_sent_prompt_fields:
             self._format.add_prompt_fields(chunk, delta)
             self._has_sent_prompt_fields = True
-        return b"data: %b\n\n" % encode(chunk)
+        return data_event(chunk)
 
 
 def _is_heavy(deltas: list[Delta]) -> bool:

@@ -9,11 +9,19 @@ from contextlib import suppress
 from typing import Self
 
 from aiohttp import HttpVersion11, web
+from msgspec.json import encode
 
+DONE = b"data: [DONE]\n\n"
+"""The last event of a stream of completions or of a transcript."""
 MAX_UNREAD = 1 << 20  # bytes, beyond what the kernel buffers
 # Seconds to let tokens pile up for a lagging client, so that they share one event.
 _LAG_PAUSE = 0.05
 _MAX_STALL_SECONDS = 10
+
+
+def data_event(body: object) -> bytes:
+    """An event with no name, whose data is `body` as JSON."""
+    return b"data: %b\n\n" % encode(body)
 
 
 def drop(transport: asyncio.Transport) -> None:

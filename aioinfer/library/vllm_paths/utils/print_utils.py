@@ -7,5 +7,7 @@ _SHOWN_VALUES = 4
 
 def print_embeddings(embeds: Sequence[float], prefix: str = "Embeddings") -> None:
     """Print a vector's first values and its size."""
-    shown = [*map(str, embeds[:_SHOWN_VALUES]), *["..."] * (len(embeds) > _SHOWN_VALUES)]
+    shown = [str(value) for value in embeds[:_SHOWN_VALUES]]
+    if len(embeds) > _SHOWN_VALUES:
+        shown.append("...")
     print(f"{prefix}: [{', '.join(shown)}] (size={len(embeds)})")
