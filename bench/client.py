@@ -9,10 +9,8 @@ from time import perf_counter, process_time
 
 import msgspec
 
-from aioinfer.capacity.client import Client, Reply, ServerError, Target, Usage
+from aioinfer.capacity.client import Client, Reply, ServerError, Target
 from bench.workloads import Workload
-
-__all__ = ["Reply", "Run", "ServerError", "Target", "Usage", "send"]
 
 
 @dataclass(slots=True)

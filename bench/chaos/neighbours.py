@@ -30,6 +30,7 @@ import uvloop
 from PIL import Image
 
 from aioinfer.capacity.client import ServerError
+from aioinfer.config.model import DEFAULT_MODEL
 from bench import flags
 from bench.prose import passages
 from bench.report import Row, table, write_json
@@ -193,7 +194,7 @@ def verdict(ordinary: Row, heavy: Row) -> Row:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m bench.neighbours", description=__doc__)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--model", default=DEFAULT_MODEL)
     add("--seconds", type=flags.positive, default=30, help="beside the ordinary client")
     add("--words", type=flags.count, default=4000, help="in the long prompt")
     add("--output", type=flags.output_file, help="write the figures here, as JSON")
