@@ -176,20 +176,22 @@ IGNORED = {
         mm-encoder-fp8-scale-save-every-wrap mm-processor-device= mm-shm-cache-buffer-name=
         mm-shm-cache-max-object-size-mb= mm-tensor-ipc= skip-mm-profiling
         video-pruning-method= video-pruning-rate=""",
+    "decode context parallelism": """
+        cp-kv-cache-interleave-size= dcp-comm-backend= dcp-kv-cache-interleave-size=
+        dcp-q-replicate""",
+    "KV cache offloading": """
+        kv-offloading-backend= max-async-kv-loads-per-step= max-num-inflight-kv-loads=""",
     "details of a feature that is missing or refused": """
-        cohere-format= cohere-is-reasoning-model collect-detailed-traces=...
-        cp-kv-cache-interleave-size= cpu-offload-params=...
+        cohere-format= cohere-is-reasoning-model collect-detailed-traces=... cpu-offload-params=...
         data-parallel-backend= data-parallel-coordinator-startup-timeout-seconds=
-        data-parallel-supervisor-port= dcp-comm-backend=
-        dcp-kv-cache-interleave-size= dcp-q-replicate disable-nccl-for-dp-synchronization
+        data-parallel-supervisor-port= disable-nccl-for-dp-synchronization
         dp-supervisor-probe-failure-threshold= dp-supervisor-probe-interval-s=
         dp-supervisor-probe-timeout-s= dp-sync-interval= elastic-ep-max-dp-size= enable-log-deltas
-        enable-nccl-comm-suspend kv-cache-metrics-sample= kv-offloading-backend=
-        max-async-kv-loads-per-step= max-num-inflight-kv-loads= offload-backend=
-        offload-num-in-group= offload-params=... offload-prefetch-step= sleep-mode-backend=
-        sleep-mode-offload-cudagraph sleep-preserve-parameter-names=...
-        endpoint-plugin-stop-timeout= url=""",
-    "sleep mode, which is always available": "enable-sleep-mode",
+        kv-cache-metrics-sample= offload-backend= offload-num-in-group= offload-params=...
+        offload-prefetch-step= endpoint-plugin-stop-timeout= url=""",
+    "sleep mode, which is always available": """
+        enable-nccl-comm-suspend enable-sleep-mode sleep-mode-backend= sleep-mode-offload-cudagraph
+        sleep-preserve-parameter-names=...""",
     "HTTP and logs": """
         aggregate-engine-logging disable-access-log-for-endpoints= h11-max-header-count=
         h11-max-incomplete-event-size= log-error-stack show-hidden-metrics-for-version=""",
@@ -245,12 +247,11 @@ REFUSED = {
     "a checkpoint's config says how it is quantized, and `-q fp8` has no settings": """
         quantization-config= quantization-param-path=""",
     "every layer's KV cache has the same type": "kv-cache-dtype-skip-layers=...",
-    "a drafter is cut as its target is": "speculative-draft-tensor-parallel-size=1",
+    "a draft model has its target's -tp": "speculative-draft-tensor-parallel-size=1",
     "clients run their own tools": "tool-server=",
     "--reasoning-parser chooses the marks of a think block": "reasoning-config=",
     "a request's effort becomes the nearest level that the template has": "reasoning-effort-map=",
-    "no cache is sent to or taken from another server, so prefill cannot be disaggregated": """
-        ec-transfer-config=""",
+    "encoders run in the server that uses their output": "ec-transfer-config=",
     "cache events are not published": "ec-events-config= kv-events-config=",
     "-dp serves all replicas behind one port. Past that, use a router": """
         data-parallel-external-lb data-parallel-hybrid-lb data-parallel-multi-port-external-lb

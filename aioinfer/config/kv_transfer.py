@@ -41,9 +41,8 @@ class _Connector(Struct):
 def parse_kv_transfer_config(stated: dict[str, Any]) -> KVTransferConfig:
     if stated.get("kv_connector") != "OffloadingConnector":
         raise ConfigError(
-            "--kv-transfer-config cannot be used: no cache is sent to or taken from another "
-            "server, so prefill cannot be disaggregated. The only kv_connector is "
-            "OffloadingConnector."
+            "--kv-transfer-config cannot be used: no cache is sent straight to another server, so "
+            "prefill cannot be disaggregated. The only kv_connector is OffloadingConnector."
         )
     try:
         extra = msgspec.convert(stated, _Connector, strict=False).kv_connector_extra_config
