@@ -10,7 +10,7 @@ from aioinfer.api.options import or_default
 from aioinfer.api.tools import Tools
 from aioinfer.errors import RequestError
 from aioinfer.specs.media import Modality
-from aioinfer.text.chat import Conversation, Image, Message, ToolCall
+from aioinfer.text.chat import Conversation, MediaItem, Message, ToolCall
 
 _FILE_PARTS = ("file", "input_file")
 _MEDIA_PARTS: dict[str, tuple[Modality, str]] = {
@@ -52,7 +52,7 @@ class ContentPart(Struct):
     def is_thinking(self) -> bool:
         return self.type in ("thinking", "redacted_thinking")
 
-    def to_part(self, omit_files: bool) -> str | Image:
+    def to_part(self, omit_files: bool) -> str | MediaItem:
         if omit_files and self.type in _FILE_PARTS:
             return FILE_NOTE
         # As in vLLM, a part may leave its type out.
@@ -64,7 +64,7 @@ class ContentPart(Struct):
             article = "a" if modality == "video" else "an"
             message = f"`messages` has {article} {modality} part with no `{field}`."
             raise RequestError(message, "messages")
-        return Image(source if isinstance(source, str) else source.url, modality=modality)
+        return MediaItem(source if isinstance(source, str) else source.url, modality=modality)
 
     def to_text(self) -> str:
         if self.type not in (None, "text", "input_text", "output_text", "refusal"):

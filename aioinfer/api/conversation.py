@@ -36,7 +36,7 @@ async def chat_request(
         error.param = field if error.param == "messages" else error.param
         raise
     request = options.to_request(model, [prompt.tokens], field, logprobs, options.prompt_logprobs)
-    request = replace(request, images=prompt.images)
+    request = replace(request, media=prompt.media)
     variables = (model.config.default_chat_template_kwargs or {}) | conversation.variables
     switch = variables.get("enable_thinking", variables.get("thinking"))
     spec = dataclasses.replace(
@@ -46,7 +46,7 @@ async def chat_request(
         prefill=conversation.prefill,
     )
     # The images count against the pixel budget while the grammar waits to be compiled.
-    with model.chats.pixels.reserve(request.pixel_bytes):
+    with model.chats.pixels.reserve(request.media_bytes):
         return await model.structured_outputs.for_chat(request, spec)
 
 

@@ -41,7 +41,7 @@ def _side(document: str | Document, field: str) -> Text:
         message = Message.of("user", (part.to_part(omit_files=False) for part in document.content))
     except RequestError as error:
         raise RequestError(str(error).replace("`messages`", f"`{field}`"), field) from None
-    return message if message.images else message.content
+    return message if message.media else message.content
 
 
 class PairOptions(PoolingOptions, kw_only=True):

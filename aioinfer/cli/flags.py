@@ -243,7 +243,7 @@ class _ConfigBuilder:
             if name in vllm_flags.MISTRAL_FLAGS and _text(setting) == "mistral"
         ]:
             self.notices.append(
-                f"Mistral's own files are not read ({', '.join(mistral)}), so this starts from "
+                f"Mistral's own format is not read ({', '.join(mistral)}), so this starts from "
                 "the config.json, tokenizer and weights that are published for transformers"
             )
         if notice := backend_notice(config.attention_backend):

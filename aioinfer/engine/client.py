@@ -16,7 +16,7 @@ from aioinfer.engine.meter import METER
 from aioinfer.engine.request import MAX_LOGPROBS, Handover, PoolingRequest, Request
 from aioinfer.engine.sequence_maker import SequenceMaker
 from aioinfer.errors import AioinferError, OverloadedError, RequestError, UnavailableError
-from aioinfer.multimodal.budget import PixelBudget
+from aioinfer.multimodal.budget import MediaBudget
 from aioinfer.specs.messages import Limits
 
 _FINISH_POLL = 0.02  # seconds
@@ -44,7 +44,7 @@ class EngineClient(ABC):
     ) -> None:
         self.limits = limits
         self.adapters = adapters
-        self.pixels = PixelBudget(config)
+        self.pixels = MediaBudget(config)
         self.weight_version = DEFAULT_VERSION
         self.is_refusing = False
         """Whether new requests get a 503, as during most kinds of pause."""
@@ -123,7 +123,7 @@ class EngineClient(ABC):
         """Validate the request, check that the queue has room, and fix its seeds."""
         handover = self._sequences.begin(request)
         self.check_room(request.choices, request.prompt_tokens)
-        self.pixels.check(request.client.name, request.pixel_bytes)
+        self.pixels.check(request.client.name, request.media_bytes)
         # All of these could be in one step's result, which must fit a frame between two ranks.
         if self._num_wide_logprobs + request.num_wide_logprobs > 2 * MAX_LOGPROBS:
             raise OverloadedError("The queue is full of log-probabilities. Try again in a moment.")
@@ -137,7 +137,7 @@ class EngineClient(ABC):
 
     def _hold(self, request: Request | PoolingRequest, adapter: Adapter | None) -> None:
         """Charge the request to its client's share and keep its adapter, until `_let_go`."""
-        self.pixels.add(request.client.name, request.pixel_bytes)
+        self.pixels.add(request.client.name, request.media_bytes)
         self._num_wide_logprobs += request.num_wide_logprobs
         self._sequence_shares.add(request.client.name, request.choices)
         self._token_shares.add(request.client.name, request.prompt_tokens)
@@ -145,7 +145,7 @@ class EngineClient(ABC):
             adapter.ref_count += 1
 
     def _let_go(self, request: Request | PoolingRequest, adapter: Adapter | None) -> None:
-        self.pixels.add(request.client.name, -request.pixel_bytes)
+        self.pixels.add(request.client.name, -request.media_bytes)
         self._num_wide_logprobs -= request.num_wide_logprobs
         self._sequence_shares.add(request.client.name, -request.choices)
         self._token_shares.add(request.client.name, -request.prompt_tokens)

@@ -18,7 +18,7 @@ from aioinfer.multimodal.crops import Crop, spans_within
 from aioinfer.specs.messages import (
     ENCODER_CACHE_TOKENS,
     EncoderSlice,
-    ImageWork,
+    EncoderWork,
     Limits,
     Pixels,
     Placement,
@@ -61,7 +61,7 @@ class EncoderCache:
         self._step = 0
         self._ids = count()
         self._upload: _Upload | None = None
-        self._work = ImageWork()
+        self._work = EncoderWork()
         self.begin_step()
 
     @property
@@ -92,7 +92,7 @@ class EncoderCache:
 
         A sequence that needs far less of the encoder overtakes, and gets a slice of its own.
         """
-        if not (sequence.images and self._has_stalled_prefill):
+        if not (sequence.media and self._has_stalled_prefill):
             return False
         if self._is_blocked or not (self._flops_ahead and self._overtaking_checks_left):
             return True
@@ -101,10 +101,10 @@ class EncoderCache:
 
     def num_ready_tokens(self, step: StepBuilder, sequence: Sequence, num_tokens: int) -> int:
         """Schedule the encoder work that the chunk needs, and stop at the first missing crop."""
-        if not sequence.images:
+        if not sequence.media:
             return num_tokens
         start = sequence.num_computed_tokens
-        for span in spans_within(sequence.images, start, start + num_tokens):
+        for span in spans_within(sequence.media, start, start + num_tokens):
             needs_larger_chunk = span.crop.is_whole and span.end > start + num_tokens
             if needs_larger_chunk or not self._encode(sequence, span.crop):
                 self._has_stalled_prefill = True
@@ -116,11 +116,11 @@ class EncoderCache:
 
     def on_scheduled(self, sequence: Sequence, num_tokens: int) -> None:
         """Tell the ranks which of the chunk's tokens take which crop's features."""
-        if not sequence.images:
+        if not sequence.media:
             return
         assert sequence.row is not None
         start = sequence.num_computed_tokens
-        for span in spans_within(sequence.images, start, start + num_tokens):
+        for span in spans_within(sequence.media, start, start + num_tokens):
             first = max(start, span.start)
             end = min(start + num_tokens, span.end)
             crop = self._entries[span.crop.digest].id
@@ -131,11 +131,11 @@ class EncoderCache:
                 )
             )
 
-    def end_step(self) -> ImageWork | None:
+    def end_step(self) -> EncoderWork | None:
         work = self._work
         if not (work.pixels or work.placements or work.freed or work.slices):
             return None
-        self._work = ImageWork()
+        self._work = EncoderWork()
         return work
 
     def _encode(self, sequence: Sequence, crop: Crop) -> bool:
@@ -178,7 +178,7 @@ class EncoderCache:
         return self._flops_left(sequence) * _OVERTAKING_RATIO < self._flops_ahead
 
     def _flops_left(self, sequence: Sequence) -> int:
-        spans = spans_within(sequence.images, sequence.num_computed_tokens, len(sequence.tokens))
+        spans = spans_within(sequence.media, sequence.num_computed_tokens, len(sequence.tokens))
         crops = {span.crop.digest: span.crop.flops for span in spans}
         return sum(
             entry.flops_left if (entry := self._entries.get(digest)) else flops

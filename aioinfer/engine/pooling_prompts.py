@@ -82,7 +82,7 @@ class PoolingPrompter:
         if isinstance(inputs[0], Prompt):
             return [_uncut(inputs[0], frame, params)]
         if isinstance(conversation := inputs[0], Conversation):
-            if conversation.images:
+            if conversation.media:
                 self._check_takes_media(params)
                 prompt = await self._chats.prompt(conversation, False, None, params.media_settings)
                 return [_uncut(prompt, frame, params)]
@@ -170,7 +170,7 @@ class PoolingPrompter:
     ) -> list[Prompt]:
         """Render and tokenize pairs, which are indices into `sides`."""
         messages = [Message("user", x) if isinstance(x, str) else x for x in sides]
-        pairs_with_media = [pair for pair in pairs if any(messages[index].images for index in pair)]
+        pairs_with_media = [pair for pair in pairs if any(messages[index].media for index in pair)]
         prompts: list[Prompt] = []
         size = 0
         with self._chats.pixels.reserve() as reservation:
@@ -215,8 +215,8 @@ class PoolingPrompter:
         if isinstance(text, str):
             return await self._prompter.shortened(text, cut, params.field)
         content = await self._prompter.shortened(text.content, cut, params.field)
-        images = [replace(image, at=min(image.at, len(content))) for image in text.images]
-        return replace(text, content=content, images=images)
+        media = [replace(image, at=min(image.at, len(content))) for image in text.media]
+        return replace(text, content=content, media=media)
 
     async def _encode_pairs(
         self, queries: list[str], texts: list[str], params: PoolingParams, is_preformatted: bool

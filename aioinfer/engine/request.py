@@ -13,7 +13,7 @@ from aioinfer.base.fairness import CLIENT, Client
 from aioinfer.engine.meter import METER, Meter
 from aioinfer.engine.sequence import FinishReason
 from aioinfer.errors import ContextLengthError, RequestError
-from aioinfer.multimodal.crops import ImageSpan, distinct_crops
+from aioinfer.multimodal.crops import MediaSpan, distinct_crops
 from aioinfer.specs.messages import MAX_BAD_WORD_TOKENS, Logprob, SamplingParams
 from aioinfer.text.chat import Tool
 from aioinfer.text.events import Event, Text, merged
@@ -74,7 +74,7 @@ class OutputSpec:
 
 class Request(Struct, frozen=True, kw_only=True):
     prompts: list[list[int]]
-    images: tuple[ImageSpan, ...] = ()
+    media: tuple[MediaSpan, ...] = ()
     """The prompt's images, in order. A request with images has only one prompt."""
     n: int = 1
     """Choices for each prompt."""
@@ -114,8 +114,8 @@ class Request(Struct, frozen=True, kw_only=True):
         return sum(map(len, self.prompts)) * self.n
 
     @property
-    def pixel_bytes(self) -> int:
-        return sum(len(crop.inputs) for crop in distinct_crops(self.images))
+    def media_bytes(self) -> int:
+        return sum(len(crop.inputs) for crop in distinct_crops(self.media))
 
     @property
     def num_wide_logprobs(self) -> int:
@@ -126,7 +126,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
     def portable(self) -> Self:
         """A copy without the fields that cannot be sent to another process as JSON."""
-        return replace(self, images=(), grammar=None, thinking_budget=None, parser=None, meter=None)
+        return replace(self, media=(), grammar=None, thinking_budget=None, parser=None, meter=None)
 
     def new_matcher(self) -> Matcher | None:
         is_limited = self.grammar or self.thinking_budget
@@ -190,7 +190,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
 class PoolingRequest(Struct, frozen=True, kw_only=True):
     prompts: list[list[int]]
-    images: Sequence[tuple[ImageSpan, ...]] = ()
+    media: Sequence[tuple[MediaSpan, ...]] = ()
     """Each prompt's images, in order. May be empty if no prompt has any."""
     second_segments: Sequence[int] = ()
     """For a cross-encoder: the position at which each prompt's second text starts."""
@@ -211,8 +211,8 @@ class PoolingRequest(Struct, frozen=True, kw_only=True):
         return sum(map(len, self.prompts))
 
     @property
-    def pixel_bytes(self) -> int:
-        crops = distinct_crops(span for spans in self.images for span in spans)
+    def media_bytes(self) -> int:
+        crops = distinct_crops(span for spans in self.media for span in spans)
         return sum(len(crop.inputs) for crop in crops)
 
     def check(self, vocab_size: int, max_length: int) -> None:

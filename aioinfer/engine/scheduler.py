@@ -258,7 +258,7 @@ class Scheduler:
         sliced: the encoder's time would then be taken for the chunk's.
         """
         limits = self._limits
-        if sequence.images and (sequence.has_unsplittable_images or not limits.encoder_step_flops):
+        if sequence.media and (sequence.has_unsplittable_images or not limits.encoder_step_flops):
             return False
         is_long = len(sequence.tokens) - num_cached_tokens > limits.max_num_batched_tokens // 2
         return is_long and sequence.may_be_chunked
@@ -359,9 +359,7 @@ class Scheduler:
                 num_output_tokens=len(sequence.tokens) - sequence.prompt_length,
                 adapter_slot=slot,
                 pooling=sequence.pooling,
-                grids=[
-                    (x.start, *x.crop.grid, x.crop.time) for x in sequence.images if not x.first
-                ],
+                grids=[(x.start, *x.crop.grid, x.crop.time) for x in sequence.media if not x.first],
             )
         )
         has_room = self._schedule_chunk(step, sequence)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from aioinfer.base.fairness import Client
 from aioinfer.errors import AioinferError
-from aioinfer.multimodal.crops import ImageSpan
+from aioinfer.multimodal.crops import MediaSpan
 from aioinfer.specs.messages import Logprob, Pooling, SamplingParams
 from aioinfer.text.grammar import Matcher
 
@@ -45,7 +45,7 @@ class Sequence:
     adapter: int | None = None
     parent: "Sequence | None" = None
     """With `n` > 1, the first choice, which computes the prompt and its logprobs for the others."""
-    images: tuple[ImageSpan, ...] = ()
+    media: tuple[MediaSpan, ...] = ()
     pooling: Pooling | None = None
     """If set, the sequence yields `vector` and samples no token."""
     matcher: Matcher | None = None
@@ -126,7 +126,7 @@ class Sequence:
     @property
     def has_unsplittable_images(self) -> bool:
         """Whether an image must be in one chunk, because its tokens attend to each other."""
-        return bool(self.images) and any(span.crop.is_whole for span in self.images)
+        return bool(self.media) and any(span.crop.is_whole for span in self.media)
 
     @property
     def awaits_parent(self) -> bool:

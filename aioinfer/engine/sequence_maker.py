@@ -43,7 +43,7 @@ class SequenceMaker:
 
     def begin(self, request: Request | PoolingRequest) -> Handover:
         """Validate the request, and pick the seeds that it does not give."""
-        if self.encoder_tokens and not (isinstance(request, Request) and request.images):
+        if self.encoder_tokens and not (isinstance(request, Request) and request.media):
             raise RequestError(
                 "This model only transcribes. Use /v1/audio/transcriptions.", "model"
             )
@@ -97,7 +97,7 @@ class SequenceMaker:
                     reads_cache=choice != first or sampling.prompt_logprobs is None,
                     may_be_reused=self._config.enable_prefix_caching or request.n > 1,
                     matcher=request.new_matcher(),
-                    images=request.images,
+                    media=request.media,
                     adapter=adapter.id if adapter else None,
                     finish_reason="stop" if choice in ended else None,
                 )
@@ -128,7 +128,7 @@ class SequenceMaker:
                 reads_cache=self._pooler.method == "last" and not self._is_encoder,
                 may_be_reused=self._config.enable_prefix_caching,
                 may_be_chunked=not self._is_encoder,
-                images=request.images[index] if request.images else (),
+                media=request.media[index] if request.media else (),
                 adapter=adapter.id if adapter else None,
                 pooling=self._pooler.method,
             )

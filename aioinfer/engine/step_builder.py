@@ -4,7 +4,7 @@ from array import array
 
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.token_budget import TokenBudget
-from aioinfer.specs.messages import Admission, DraftPlan, ImageWork, Step, Transfers
+from aioinfer.specs.messages import Admission, DraftPlan, EncoderWork, Step, Transfers
 
 
 class StepBuilder:
@@ -51,7 +51,7 @@ class StepBuilder:
         new_blocks: bytes,
         copies: bytes,
         transfers: Transfers | None,
-        images: ImageWork | None,
+        media: EncoderWork | None,
     ) -> Step:
         num_sampled = len(self.rows)
         masked = [index for index, each in enumerate(self.sequences) if each.matcher is not None]
@@ -70,7 +70,7 @@ class StepBuilder:
             rewinds=_pack(self.rewinds) if self.rewinds else b"",
             masked=masked,
             copies=copies,
-            images=images,
+            media=media,
             transfers=transfers,
             draft_plan=self.draft_plan,
         )

@@ -81,7 +81,7 @@ class Vectors:
     ) -> tuple[Floats, list[list[int]]]:
         request = PoolingRequest(
             prompts=[prompt.tokens for prompt in prompts],
-            images=[prompt.images for prompt in prompts],
+            media=[prompt.media for prompt in prompts],
             second_segments=segments,
             adapter=params.adapter,
             priority=params.priority,

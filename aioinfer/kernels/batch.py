@@ -11,10 +11,10 @@ from aioinfer.specs.parallel import UNSHARDED, Shard
 
 
 @dataclass(frozen=True, slots=True)
-class ImageBatch:
+class MediaBatch:
     """What a step's images add to its batch. All values are zero for text tokens."""
 
-    is_image: Tensor  # bool [tokens, 1]
+    is_media: Tensor  # bool [tokens, 1]
     features: Tensor | None  # [tokens, a hidden state per layer that takes one] on stage 0
     rope_offsets: Tensor | None  # [tokens, 3] M-RoPE time, height and width, minus the position
     spans: "Spans | None" = None
@@ -53,7 +53,7 @@ class Batch:
     In a recurrent group, `slot_mapping` has the slot that stores the state after each token, or -1
     if that state is not kept.
     """
-    images: ImageBatch | None = None
+    media: MediaBatch | None = None
     token_table: Tensor | None = None  # [all rows, positions] every row's tokens so far
     tokens_per_entry: int = 1
     """Above 1, the cache is compressed, and its slots hold entries.

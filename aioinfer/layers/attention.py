@@ -157,7 +157,7 @@ class Attention:
         attend = ctx.attend(self._attention_shape, own.group)
         sinks = self._sharded.kernel_sinks
         output = self._sharded(ctx, attend, queries, cache, self._spec, sinks)
-        if self._spec.whole_images and batch.images and (spans := batch.images.spans):
+        if self._spec.whole_images and batch.media and (spans := batch.media.spans):
             both_ways = replace(self._spec, causal=False)
             attend = ctx.attend_within_images(self._attention_shape, own.group)
             queries = queries[spans.tokens]

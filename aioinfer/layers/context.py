@@ -43,7 +43,7 @@ class ForwardContext:
     def attend_within_images(self, shape: KernelShape, group: int) -> Attend:
         batch = self.batches[group]
         backend = self.kernels[shape].plan_attention
-        spans = batch.images and batch.images.spans
+        spans = batch.media and batch.media.spans
         assert spans
         return self.once((backend, group, "images"), lambda: backend(batch.of_spans(spans)))
 

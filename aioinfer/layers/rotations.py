@@ -24,9 +24,9 @@ class Rotations:
         """
         table = self._cos_sin_cache
         batch = ctx.batches[0]
-        if self._axes is None or batch.images is None or batch.images.rope_offsets is None:
+        if self._axes is None or batch.media is None or batch.media.rope_offsets is None:
             return batch.positions, table
-        offsets = batch.images.rope_offsets
+        offsets = batch.media.rope_offsets
 
         def gather() -> tuple[Tensor, Tensor]:
             positions = batch.positions[:, None] + offsets[:, self._axes]

@@ -210,7 +210,7 @@ class GenerationRun:
         request = self._bare_request(options, [prompt.tokens for prompt in prompts])
         request = replace(
             request,
-            images=prompts[0].images,
+            media=prompts[0].media,
             seed=None,
             seeds=[job.seed for job in jobs],
             adapter=adapter,

@@ -23,7 +23,7 @@ from aioinfer.library.keywords import check_keywords
 from aioinfer.multimodal.video import Frames
 from aioinfer.specs.audio import SAMPLE_RATE
 from aioinfer.specs.media import MODALITIES, Modality
-from aioinfer.text.chat import Conversation, Image
+from aioinfer.text.chat import Conversation, MediaItem
 
 _FIELD = "multi_modal_data"
 _OBJECT_PARTS: dict[str, Modality] = {"image_pil": "image", **{x: x for x in MODALITIES}}
@@ -33,7 +33,7 @@ _USUAL_FPS = 2.0
 _READING = threading.Lock()  # Pillow reads a file when it is first used, and prompts share images
 
 
-def items_of(data: object) -> list[Image]:
+def items_of(data: object) -> list[MediaItem]:
     """List a prompt's `multi_modal_data`. Each kind has one item or a list of them."""
     if not isinstance(data, Mapping):
         raise RequestError(f'`{_FIELD}` must be a dict, such as {{"image": ...}}.', _FIELD)
@@ -46,7 +46,7 @@ def items_of(data: object) -> list[Image]:
     ]
 
 
-def lift_objects(messages: Any, held: dict[str, Image]) -> Any:
+def lift_objects(messages: Any, held: dict[str, MediaItem]) -> Any:
     """Return messages in which each part with an object has a URL, which `held` maps to it."""
 
     def lifted(part: Any) -> Any:
@@ -65,24 +65,24 @@ def lift_objects(messages: Any, held: dict[str, Image]) -> Any:
     return [{**x, "content": [*map(lifted, x["content"])]} if has_parts(x) else x for x in messages]
 
 
-async def with_objects(conversation: Conversation, held: Mapping[str, Image]) -> Conversation:
+async def with_objects(conversation: Conversation, held: Mapping[str, MediaItem]) -> Conversation:
     """Put what `lift_objects` took out into the conversation, ready to be processed."""
     messages = []
     for message in conversation.messages:
-        items = (replace(held.get(item.url, item), at=item.at) for item in message.images)
-        messages.append(replace(message, images=await converted(items)))
+        items = (replace(held.get(item.url, item), at=item.at) for item in message.media)
+        messages.append(replace(message, media=await converted(items)))
     return replace(conversation, messages=messages)
 
 
-async def converted(items: Iterable[Image]) -> list[Image]:
+async def converted(items: Iterable[MediaItem]) -> list[MediaItem]:
     """Turn each item's object into a file's bytes, or into a video's `Frames`."""
     return [x if x.data is None else await asyncio.to_thread(_convert, x) for x in items]
 
 
-def _item(modality: Modality, given: Any) -> Image:
+def _item(modality: Modality, given: Any) -> MediaItem:
     if isinstance(given, str):
-        return Image(given, modality=modality)
-    return Image("", modality=modality, data=given)
+        return MediaItem(given, modality=modality)
+    return MediaItem("", modality=modality, data=given)
 
 
 def _is_several(modality: Modality, given: Any) -> bool:
@@ -97,7 +97,7 @@ def _is_several(modality: Modality, given: Any) -> bool:
     return modality == "image" or not isinstance(first, Real)
 
 
-def _convert(item: Image) -> Image:
+def _convert(item: MediaItem) -> MediaItem:
     given = item.data
     try:
         if isinstance(given, bytes | os.PathLike):

@@ -20,7 +20,7 @@ from aioinfer.library.media import converted, items_of, lift_objects, with_objec
 from aioinfer.library.whisper import whisper_prompt
 from aioinfer.loader.media_settings import NO_SETTINGS, MediaSettings
 from aioinfer.multimodal.prompts import ChatPrompter, Prompt
-from aioinfer.text.chat import Conversation, Image
+from aioinfer.text.chat import Conversation, MediaItem
 
 
 class _PromptExtras(TypedDict, total=False):
@@ -60,7 +60,7 @@ class RawPrompt:
 
     content: str | list[int]
     text: str | None = None
-    media: Sequence[Image] = ()
+    media: Sequence[MediaItem] = ()
     media_settings: MediaSettings = NO_SETTINGS
     cache_salt: str | None = None
 
@@ -105,7 +105,7 @@ class RawPrompt:
 @dataclass(slots=True)
 class ChatPrompt:
     conversation: Conversation
-    objects: dict[str, Image]
+    objects: dict[str, MediaItem]
     """The conversation's media that are Python objects, by the URLs that stand for them."""
     chats: ChatPrompter
     text: str | None = None
@@ -117,14 +117,14 @@ class ChatPrompt:
         cls, model: Model, chats: ChatPrompter, fields: Mapping[str, Any], messages: Any
     ) -> "ChatPrompt":
         """`fields` are those of a chat completion that the template reads."""
-        objects: dict[str, Image] = {}
+        objects: dict[str, MediaItem] = {}
         body = from_python(ChatRequest, {**fields, "messages": lift_objects(messages, objects)})
         conversation = to_conversation(body.messages, body, omit_files=model.config.omit_images)
         return cls(conversation, objects, chats)
 
     @property
     def has_media(self) -> bool:
-        return bool(self.conversation.images)
+        return bool(self.conversation.media)
 
     async def tokenize(self, model: Model, options: Options) -> Prompt:
         conversation = self.conversation

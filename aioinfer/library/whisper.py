@@ -12,12 +12,14 @@ from aioinfer.multimodal.errors import MediaError
 from aioinfer.multimodal.prompts import Prompt
 from aioinfer.specs.audio import SAMPLE_RATE
 from aioinfer.speech.recognizer import SpeechOptions
-from aioinfer.text.chat import Image
+from aioinfer.text.chat import MediaItem
 
 _FIELD = "multi_modal_data"
 
 
-async def whisper_prompt(model: Model, content: str | list[int], items: Sequence[Image]) -> Prompt:
+async def whisper_prompt(
+    model: Model, content: str | list[int], items: Sequence[MediaItem]
+) -> Prompt:
     """`content` is the decoder's prompt. An empty one stands for <|startoftranscript|>."""
     recognizer = model.recognizer
     assert recognizer is not None
@@ -35,4 +37,4 @@ async def whisper_prompt(model: Model, content: str | list[int], items: Sequence
         CLIENT.get().cache_scope,
     )
     [tokens] = await model.prompter.from_prompts([content], False, None)
-    return Prompt(tokens or clip.prompts[0], clip.images)
+    return Prompt(tokens or clip.prompts[0], clip.media)

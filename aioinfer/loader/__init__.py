@@ -31,8 +31,8 @@ class Checkpoint:
     sampling_defaults: dict[str, float]
     """The defaults that generation_config.json or a flag states, under that file's names."""
     pooler: Pooler = field(default_factory=Pooler)
-    image_processor: Any = None
-    """transformers' image processor, if the spec has a vision encoder."""
+    processors: Any = None
+    """The `Processors` of the media that is served, if the spec has an encoder for any."""
     whisper: WhisperSettings | None = None
     drafter: "tuple[Path, ModelSpec] | None" = None
     """The drafter's folder and spec, if the drafter is a checkpoint of its own."""

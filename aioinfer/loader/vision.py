@@ -86,7 +86,7 @@ def with_fewer_encoders(checkpoint: Checkpoint) -> list[Checkpoint]:
         return []
     fewer = [without_vision(checkpoint)]
     if spec.modules and spec.audio_modules:
-        processors = dataclasses.replace(checkpoint.image_processor, audio=None)
+        processors = dataclasses.replace(checkpoint.processors, audio=None)
         fewer.insert(0, _with_encoders(checkpoint, spec.without_audio(), processors))
     return fewer
 
@@ -110,7 +110,7 @@ def _with_encoders(
     checkpoint: Checkpoint, encoders: "VisionSpec | None", processors: Processors | None
 ) -> Checkpoint:
     spec = msgspec.structs.replace(checkpoint.spec, vision=encoders)
-    return dataclasses.replace(checkpoint, spec=spec, image_processor=processors)
+    return dataclasses.replace(checkpoint, spec=spec, processors=processors)
 
 
 @contextmanager

@@ -135,11 +135,11 @@ class Decoder(Network, Generic[*Stream]):
     def from_tokens(self, ctx: ForwardContext) -> Tensor:
         assert self._embed_tokens is not None
         embeddings = self._embed_tokens(ctx.batches[0].tokens)
-        images = ctx.batches[0].images
+        media = ctx.batches[0].media
         embeddings = embeddings if self._scale == 1 else embeddings.mul_(self._scale)
-        if images is None or images.features is None:
+        if media is None or media.features is None:
             return embeddings
-        return torch.where(images.is_image, images.features[:, : embeddings.shape[1]], embeddings)
+        return torch.where(media.is_media, media.features[:, : embeddings.shape[1]], embeddings)
 
     def embed_tokens(self, b: Builder) -> VocabParallelEmbedding:
         """The token embedding, for a drafter. A stage after the first loads a copy."""

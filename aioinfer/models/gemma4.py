@@ -230,9 +230,9 @@ class LayerInputs:
         projected = self._project(embeddings).mul_(self._hidden_size**-0.5)
         inputs, _ = self._norm(projected.view(-1, self._size), None, ctx)
         tokens = ctx.batches[0].tokens
-        images = ctx.batches[0].images
-        if images is not None:
-            tokens = tokens.masked_fill(images.is_image[:, 0], self._pad_token)
+        media = ctx.batches[0].media
+        if media is not None:
+            tokens = tokens.masked_fill(media.is_media[:, 0], self._pad_token)
         own = self._embed_tokens(tokens).view_as(inputs)
         inputs = inputs.add_(own, alpha=self._size**0.5).mul_(0.5**0.5)
         by_layer = inputs.view(len(embeddings), -1, self._size).unbind(1)

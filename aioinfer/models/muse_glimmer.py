@@ -49,8 +49,8 @@ class MuseModel(DecoderModel):
         """Token embeddings go through a norm with no weights. Image features have had theirs."""
         x = super().from_tokens(ctx)
         normed = F.rms_norm(x, x.shape[1:], eps=self._eps)
-        images = ctx.batches[0].images
-        return normed if images is None else torch.where(images.is_image, x, normed)
+        images = ctx.batches[0].media
+        return normed if images is None else torch.where(images.is_media, x, normed)
 
 
 class MuseProcessor(PillowProcessor, kw_only=True):

@@ -130,9 +130,9 @@ class DeepstackModel(ResidualDecoder[Tensor]):
             self.stream_size *= 1 + layers
 
     def start(self, embeddings: Tensor, ctx: ForwardContext) -> _Stream:
-        images = ctx.batches[0].images
-        assert images is not None and images.features is not None
-        return embeddings, None, images.features[:, self.spec.hidden_size :]
+        media = ctx.batches[0].media
+        assert media is not None and media.features is not None
+        return embeddings, None, media.features[:, self.spec.hidden_size :]
 
     def send(self, stream: _Stream, ctx: ForwardContext) -> Tensor:
         x, residual, features = stream

@@ -15,7 +15,7 @@ from aioinfer.errors import OverloadedError, RequestError
 MAX_DEFAULT_BYTES = 4 << 30
 
 
-class PixelBudget(Shares):
+class MediaBudget(Shares):
     """The bytes of files, pixels and samples that each client's requests hold."""
 
     def __init__(self, config: ModelConfig) -> None:
@@ -63,7 +63,7 @@ class PixelBudget(Shares):
 class Reservation:
     """The bytes of the budget that one request holds."""
 
-    def __init__(self, budget: PixelBudget, client: str) -> None:
+    def __init__(self, budget: MediaBudget, client: str) -> None:
         self.size = 0
         self._budget = budget
         self._client = client

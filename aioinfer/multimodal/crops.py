@@ -53,7 +53,7 @@ def make_crop(
     return Crop(inputs, digest, grid, is_whole, flops, time)
 
 
-class ImageSpan(Struct, frozen=True, gc=False):
+class MediaSpan(Struct, frozen=True, gc=False):
     """Consecutive placeholder tokens of a prompt, whose embeddings come from one crop.
 
     A crop has several spans if the model puts other tokens between its rows.
@@ -66,11 +66,11 @@ class ImageSpan(Struct, frozen=True, gc=False):
     """The index, among the crop's embeddings, of the one for the token at `start`."""
 
 
-def distinct_crops(spans: Iterable[ImageSpan]) -> Iterable[Crop]:
+def distinct_crops(spans: Iterable[MediaSpan]) -> Iterable[Crop]:
     return {span.crop.digest: span.crop for span in spans}.values()
 
 
-def spans_within(spans: Sequence[ImageSpan], start: int, end: int) -> Sequence[ImageSpan]:
+def spans_within(spans: Sequence[MediaSpan], start: int, end: int) -> Sequence[MediaSpan]:
     """Return the spans that overlap the token range from `start` to `end`."""
     first = bisect_right(spans, start, key=lambda span: span.end)
     return spans[first : bisect_left(spans, end, key=lambda span: span.start)]

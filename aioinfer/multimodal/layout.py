@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aioinfer.errors import RequestError
-from aioinfer.multimodal.crops import Crop, ImageSpan
+from aioinfer.multimodal.crops import Crop, MediaSpan
 from aioinfer.multimodal.recipes import Processed
 from aioinfer.specs.media import MAX_POSITION_LEAD, Marks
 
@@ -32,10 +32,10 @@ class Layout:
             self._runs += sum(text.count(each.token) for each in marks), *item.crops
         self.text = "".join([*parts, texts[-1]])
 
-    def spans(self, tokens: list[int]) -> tuple[ImageSpan, ...]:
+    def spans(self, tokens: list[int]) -> tuple[MediaSpan, ...]:
         """Match the media tokens of the tokenized text to their crops."""
         positions = np.flatnonzero(np.isin(tokens, self._token_ids))
-        spans: list[ImageSpan] = []
+        spans: list[MediaSpan] = []
         for run in self._runs:
             size = run if isinstance(run, int) else run.tokens
             run_positions, positions = np.split(positions, [size])
@@ -49,7 +49,7 @@ class Layout:
         return tuple(spans)
 
 
-def _unbroken_stretches(crop: Crop, positions: NDArray[np.intp]) -> Iterator[ImageSpan]:
+def _unbroken_stretches(crop: Crop, positions: NDArray[np.intp]) -> Iterator[MediaSpan]:
     firsts = [0, *(np.flatnonzero(np.diff(positions) > 1) + 1).tolist()]
     for first, end in zip(firsts, [*firsts[1:], len(positions)], strict=True):
-        yield ImageSpan(int(positions[first]), int(positions[end - 1]) + 1, crop, first)
+        yield MediaSpan(int(positions[first]), int(positions[end - 1]) + 1, crop, first)

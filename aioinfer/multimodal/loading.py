@@ -17,4 +17,4 @@ def recipe_for_checkpoint(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Recip
     vision = vision_class(
         config_of(spec.vision.settings), lambda id: tokenizer.backend.id_to_token(id) or f"<{id}>"
     )
-    return Recipes(vision, spec.vision, checkpoint.image_processor)
+    return Recipes(vision, spec.vision, checkpoint.processors)

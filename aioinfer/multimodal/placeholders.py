@@ -7,15 +7,15 @@ from typing import Any
 
 from aioinfer.errors import RequestError
 from aioinfer.specs.media import Marks, Modality
-from aioinfer.text.chat import Image
+from aioinfer.text.chat import MediaItem
 
 
 def split_at_placeholders(
     prompt: str | list[int],
-    sources: Sequence[Image],
+    sources: Sequence[MediaItem],
     marks: Mapping[Modality, Marks],
     placeholders: Sequence[str | list[int]],
-) -> tuple[list[Any], list[Image]]:
+) -> tuple[list[Any], list[MediaItem]]:
     """Return the pieces around the placeholders, and `sources` in the order of their places.
 
     `placeholders` has one for each of `marks`, as text or as token ids, whichever `prompt` is.

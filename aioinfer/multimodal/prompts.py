@@ -15,8 +15,8 @@ from aioinfer.base.fairness import CLIENT
 from aioinfer.config.model import ModelConfig
 from aioinfer.errors import ContextLengthError, RequestError
 from aioinfer.loader.media_settings import NO_SETTINGS, MediaSettings, SettingsError, has_pyav
-from aioinfer.multimodal.budget import PixelBudget, Reservation
-from aioinfer.multimodal.crops import Crop, ImageSpan
+from aioinfer.multimodal.budget import MediaBudget, Reservation
+from aioinfer.multimodal.crops import Crop, MediaSpan
 from aioinfer.multimodal.errors import MediaError, TooManyTokensError
 from aioinfer.multimodal.layout import Layout
 from aioinfer.multimodal.placeholders import split_at_placeholders
@@ -27,7 +27,7 @@ from aioinfer.multimodal.threads import MAX_MEDIUM_COST, MediaThreads
 from aioinfer.multimodal.video import Frames
 from aioinfer.specs.media import Marks, Modality
 from aioinfer.specs.messages import Limits
-from aioinfer.text.chat import Conversation, Image, Message
+from aioinfer.text.chat import Conversation, MediaItem, Message
 from aioinfer.text.framing import Frame
 from aioinfer.text.prompts import Prompter, Truncation
 from aioinfer.text.tokenizer import Tokenizer
@@ -56,14 +56,14 @@ _WORDS: dict[Modality, _Words] = {
 
 class Prompt(NamedTuple):
     tokens: list[int]
-    images: tuple[ImageSpan, ...] = ()
+    media: tuple[MediaSpan, ...] = ()
 
     def within(self, frame: Frame) -> "Prompt":
         """Add those of a frame's special tokens that the prompt lacks."""
         present, text = frame.found_in(self.tokens)
         shift = len(frame.parts[0]) - len(present.parts[0])
-        images = (replace(x, start=x.start + shift, end=x.end + shift) for x in self.images)
-        return Prompt(frame.around([text]), tuple(images))
+        media = (replace(x, start=x.start + shift, end=x.end + shift) for x in self.media)
+        return Prompt(frame.around([text]), tuple(media))
 
     def uncut(self, truncation: Truncation | None) -> "Prompt":
         """Return a prompt with media, which must fit whole."""
@@ -84,7 +84,7 @@ class ChatPrompter:
         tokenizer: Tokenizer,
         prompter: Prompter,
         limits: Limits,
-        pixels: PixelBudget,
+        pixels: MediaBudget,
     ) -> None:
         self._config = config
         self._prompter = prompter
@@ -108,12 +108,12 @@ class ChatPrompter:
         settings: MediaSettings = NO_SETTINGS,
     ) -> Prompt:
         """Build a prompt to run."""
-        if not (conversation := self._with_usable_media(conversation, settings)).images:
+        if not (conversation := self._with_usable_media(conversation, settings)).media:
             encode = self._prompter.from_conversation
             return Prompt(await encode(conversation, add_special_tokens, truncation))
         recipes = self._recipes_for(settings)
         with self.pixels.reserve() as reservation:
-            items = await self._process(conversation.images, recipes, reservation, {})
+            items = await self._process(conversation.media, recipes, reservation, {})
             layout = await self._lay_out(conversation, items, recipes)
             [tokens] = await self._prompter.from_prompts([layout.text], add_special_tokens, None)
         return Prompt(tokens, layout.spans(tokens)).uncut(truncation)
@@ -121,7 +121,7 @@ class ChatPrompter:
     async def raw_prompt(
         self,
         prompt: str | list[int],
-        sources: Sequence[Image],
+        sources: Sequence[MediaItem],
         add_special_tokens: bool,
         settings: MediaSettings,
     ) -> Prompt:
@@ -174,15 +174,15 @@ class ChatPrompter:
         crops: dict[bytes, Crop] = {}
         marked: dict[int, str] = {}
         for num_earlier, group in enumerate(groups):
-            sources = [source for index in group for source in texts[index].images]
+            sources = [source for index in group for source in texts[index].media]
             self._check_served(sources)
             self._check_counts(sources)
             for index in group:
                 if index not in marked:
-                    own = texts[index].images
+                    own = texts[index].media
                     processed = await self._process(own, recipes, reservation, crops)
                     items += map(_with_mark, processed, (recipes[x.modality].marks for x in own))
-                    text = texts[index].with_images_as(lambda _: f"{nonce}{next(numbers)};")
+                    text = texts[index].with_media_as(lambda _: f"{nonce}{next(numbers)};")
                     marked[index] = text.content
             if num_earlier:
                 self.pixels.check_batch(reservation.size)
@@ -205,11 +205,11 @@ class ChatPrompter:
 
         The model's length is no limit, except to each single video.
         """
-        if not (conversation := self._with_usable_media(conversation, settings)).images:
+        if not (conversation := self._with_usable_media(conversation, settings)).media:
             return await self._prompter.encode_for_counting(conversation, add_special_tokens)
         recipes = self._recipes_for(settings)
         with self.pixels.reserve() as reservation:
-            items = await self._process(conversation.images, recipes, reservation, None)
+            items = await self._process(conversation.media, recipes, reservation, None)
         layout = await self._lay_out(conversation, items, recipes)
         return await self._prompter.encode_for_counting(layout.text, add_special_tokens)
 
@@ -222,7 +222,7 @@ class ChatPrompter:
         """Replace each item that the model cannot take by a note, or else refuse the request."""
         if settings.media_io_kwargs:
             self._check_trust("media_io_kwargs")
-        if not (sources := conversation.images):
+        if not (sources := conversation.media):
             return conversation
         if not self._config.omit_images:
             self._check_served(sources, _OMIT_HINT)
@@ -233,16 +233,16 @@ class ChatPrompter:
         content = ""
         kept = []
         start = 0
-        for item in message.images:
+        for item in message.media:
             content += message.content[start : item.at]
             start = item.at
             if item.modality in self.modalities:
                 kept.append(replace(item, at=len(content)))
             else:
                 content += _WORDS[item.modality].note
-        return replace(message, content=content + message.content[start:], images=kept)
+        return replace(message, content=content + message.content[start:], media=kept)
 
-    def _check_served(self, sources: Iterable[Image], hint: str = "") -> None:
+    def _check_served(self, sources: Iterable[MediaItem], hint: str = "") -> None:
         if (item := next((x for x in sources if x.modality not in self.modalities), None)) is None:
             return
         words = _WORDS[item.modality]
@@ -270,7 +270,7 @@ class ChatPrompter:
         except SettingsError as error:
             raise RequestError(f"`{error.field}` {error}.", error.field) from None
 
-    def _check_counts(self, sources: Iterable[Image]) -> None:
+    def _check_counts(self, sources: Iterable[MediaItem]) -> None:
         for modality, number in Counter(source.modality for source in sources).items():
             if number > (limit := self._config.max_items(modality)):
                 raise RequestError(
@@ -281,7 +281,7 @@ class ChatPrompter:
 
     async def _process(
         self,
-        sources: Sequence[Image],
+        sources: Sequence[MediaItem],
         recipes: Recipes,
         reservation: Reservation,
         distinct: dict[bytes, Crop] | None,
@@ -326,7 +326,12 @@ class ChatPrompter:
         return items
 
     async def _load(
-        self, source: Image, name: str, recipes: Recipes, reservation: Reservation, min_cost: int
+        self,
+        source: MediaItem,
+        name: str,
+        recipes: Recipes,
+        reservation: Reservation,
+        min_cost: int,
     ) -> Processed:
         """Fetch and process one item. Its file and decoder count against the budget meanwhile."""
         max_length = self._limits.max_length
@@ -349,12 +354,12 @@ class ChatPrompter:
     async def _lay_out(
         self, conversation: Conversation, items: list[Processed], recipes: Recipes
     ) -> Layout:
-        marks = _marks_of(conversation.images, recipes)
+        marks = _marks_of(conversation.media, recipes)
         texts, order = await self._prompter.around_media(conversation, marks)
         return Layout(texts, [items[index] for index in order], marks.values())
 
 
-def _marks_of(sources: Iterable[Image], recipes: Recipes) -> dict[Modality, Marks]:
+def _marks_of(sources: Iterable[MediaItem], recipes: Recipes) -> dict[Modality, Marks]:
     return {source.modality: recipes[source.modality].marks for source in sources}
 
 

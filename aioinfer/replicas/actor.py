@@ -14,7 +14,7 @@ from aioinfer.actors.calls import NO_ANSWER
 from aioinfer.engine.generation import Generation
 from aioinfer.engine.request import Delta, PoolingRequest, Request
 from aioinfer.errors import AioinferError, RequestError, typed
-from aioinfer.multimodal.crops import Crop, ImageSpan
+from aioinfer.multimodal.crops import Crop, MediaSpan
 from aioinfer.replicas import protocol
 from aioinfer.replicas.core import EngineCore, Loaded
 from aioinfer.text.prompts import Prompter
@@ -110,15 +110,15 @@ class ReplicaActor:
         self._jobs[id].add_done_callback(lambda _: self._jobs.pop(id))
 
     async def _generate(self, work: protocol.Generate, crops: dict[bytes, Crop]) -> None:
-        images = _with_crops(work.spans, crops)
-        request = replace(msgspec.json.decode(work.request, type=Request), images=images)
+        media = _with_crops(work.spans, crops)
+        request = replace(msgspec.json.decode(work.request, type=Request), media=media)
         request = await self._structured_outputs.restore(request)
         with self.engine.generate(request, work.handover) as generation:
             await generation.relay(partial(self._post, work.id, generation))
 
     async def _embed(self, work: protocol.Embed, crops: dict[bytes, Crop]) -> None:
-        images = [_with_crops(spans, crops) for spans in work.spans]
-        request = replace(msgspec.json.decode(work.request, type=PoolingRequest), images=images)
+        media = [_with_crops(spans, crops) for spans in work.spans]
+        request = replace(msgspec.json.decode(work.request, type=PoolingRequest), media=media)
         vectors = await self.engine.embed(request, work.handover)
         self._send(protocol.Vectors(work.id, vectors.tobytes()))
 
@@ -148,5 +148,5 @@ class ReplicaActor:
             self._send(protocol.Updates(updates))
 
 
-def _with_crops(spans: protocol.Spans, crops: dict[bytes, Crop]) -> tuple[ImageSpan, ...]:
-    return tuple(ImageSpan(start, end, crops[key], at) for start, end, key, at in spans)
+def _with_crops(spans: protocol.Spans, crops: dict[bytes, Crop]) -> tuple[MediaSpan, ...]:
+    return tuple(MediaSpan(start, end, crops[key], at) for start, end, key, at in spans)

@@ -16,7 +16,7 @@ from aioinfer.engine.lora import Adapter
 from aioinfer.engine.request import Delta, Handover, PoolingRequest, Request, Usage
 from aioinfer.engine.sequence import TRIAL_TOKENS
 from aioinfer.errors import AioinferError, RequestError
-from aioinfer.multimodal.crops import ImageSpan, distinct_crops
+from aioinfer.multimodal.crops import MediaSpan, distinct_crops
 from aioinfer.replicas import protocol
 
 
@@ -74,7 +74,7 @@ class RoutedPooling(Job):
         handover: Handover,
         on_end: Callable[[Job], None],
     ) -> None:
-        super().__init__(replace(request, images=()), adapter, handover, on_end)
+        super().__init__(replace(request, media=()), adapter, handover, on_end)
         self.request = request
         self.vectors: asyncio.Future[NDArray[np.float32]] = asyncio.Future()
         self._is_suspect = False
@@ -88,9 +88,9 @@ class RoutedPooling(Job):
 
     def messages(self) -> Iterator[protocol.Work]:
         handover = replace(self._handover, is_suspect=self.is_suspect)
-        images = self.request.images
-        yield from map(protocol.Pixels, distinct_crops(span for each in images for span in each))
-        yield protocol.Embed(self.id, self._encoded, handover, [*map(_portable, images)])
+        media = self.request.media
+        yield from map(protocol.Pixels, distinct_crops(span for each in media for span in each))
+        yield protocol.Embed(self.id, self._encoded, handover, [*map(_portable, media)])
 
     def receive(self, float32: bytes) -> None:
         self.is_complete = True
@@ -174,14 +174,14 @@ class RoutedGeneration(Generation, Job):
 
     def messages(self) -> Iterator[protocol.Work]:
         self._attempts += 1
-        images = self.request.images
-        yield from map(protocol.Pixels, distinct_crops(images))
+        media = self.request.media
+        yield from map(protocol.Pixels, distinct_crops(media))
         replies = [
             reply.copy() if index in self._running else None
             for index, reply in enumerate(self._replies)
         ]
         handover = replace(self._handover, replies=replies, is_suspect=self.is_suspect)
-        yield protocol.Generate(self.id, self._encoded, handover, _portable(images))
+        yield protocol.Generate(self.id, self._encoded, handover, _portable(media))
 
     def suspect(self) -> None:
         self._alone_until = [len(reply) + TRIAL_TOKENS for reply in self._replies]
@@ -242,5 +242,5 @@ class RoutedGeneration(Generation, Job):
         self._on_end(self)
 
 
-def _portable(images: tuple[ImageSpan, ...]) -> protocol.Spans:
-    return [(span.start, span.end, span.crop.digest, span.first) for span in images]
+def _portable(media: tuple[MediaSpan, ...]) -> protocol.Spans:
+    return [(span.start, span.end, span.crop.digest, span.first) for span in media]

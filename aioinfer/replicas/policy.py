@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
-from aioinfer.multimodal.crops import ImageSpan
+from aioinfer.multimodal.crops import MediaSpan
 from aioinfer.specs.messages import Limits
 
 _AS_IDLE = 1.25
@@ -33,13 +33,13 @@ class CacheAwarePolicy:
         prompts whose longest match ended at that block."""
         self._routed = [0] * replicas
 
-    def hashes(self, key: object, prompt: list[int], images: Sequence[ImageSpan]) -> list[int]:
+    def hashes(self, key: object, prompt: list[int], media: Sequence[MediaSpan]) -> list[int]:
         """Return a hash for each full block, which covers the whole prefix up to its end."""
         size = self._block_size
         tokens = array("i", prompt)
         hashes = []
         digests: dict[int, tuple[bytes, ...]] = {}
-        for span in images:
+        for span in media:
             digests[span.start // size] = *digests.get(span.start // size, ()), span.crop.digest
         parent = hash(key)
         for block in range(min(len(prompt) // size, self._capacity)):

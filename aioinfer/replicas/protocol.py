@@ -45,7 +45,7 @@ class Pixels(Message, frozen=True):
 
 
 Spans = list[tuple[int, int, bytes, int]]
-"""The fields of each `ImageSpan`, with a digest in place of the crop."""
+"""The fields of each `MediaSpan`, with a digest in place of the crop."""
 
 
 class Generate(Message, frozen=True):

@@ -133,8 +133,8 @@ class Router(EngineClient):
         # The replica that the client named is passed over only while it cannot serve.
         usable = [x for x in usable if x.index == request.client.data_parallel_rank] or usable
         key = job.adapter.identity if job.adapter else "", request.cache_salt
-        images = request.images if isinstance(request, Request) else [*request.images, ()][0]
-        hashes = self._policy.hashes(key, request.prompts[0], images)
+        media = request.media if isinstance(request, Request) else [*request.media, ()][0]
+        hashes = self._policy.hashes(key, request.prompts[0], media)
         index = self._policy.choose(hashes, {x.index: self._loads[x.index] for x in usable})
         replica = self._jobs[job] = self._replicas[index]
         self._loads[index] += request.choices

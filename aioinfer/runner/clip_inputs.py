@@ -17,7 +17,7 @@ from aioinfer.models.encoder_decoder import EncoderDecoder, Encoding
 from aioinfer.runner.encoder_outputs import EncoderOutputs
 from aioinfer.runner.kv_cache import KVCache
 from aioinfer.runner.request_states import ReadPrompt
-from aioinfer.specs.messages import ENCODER_CACHE_TOKENS, ImageWork, Limits
+from aioinfer.specs.messages import ENCODER_CACHE_TOKENS, EncoderWork, Limits
 
 
 class ClipInputs:
@@ -36,7 +36,7 @@ class ClipInputs:
         self._on_layer = on_layer
         self._outputs = EncoderOutputs(lambda inputs: self._begin(inputs["samples"]), device)
 
-    def stage(self, work: ImageWork, read: ReadPrompt) -> None:
+    def stage(self, work: EncoderWork, read: ReadPrompt) -> None:
         self._outputs.update(work, read)
         for placement in work.placements:
             self._store(self._outputs[placement.crop], self._slots(placement.row))

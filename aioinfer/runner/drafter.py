@@ -192,7 +192,7 @@ class AutoregressiveDrafter(LearnedDrafter):
         """With `after_target`, a head reads the target's hidden states, and else its own."""
         model = self._model
         hidden = self._hidden[:size]
-        batches = self._inputs.advance(size, has_adapters=False, images=None)
+        batches = self._inputs.advance(size, has_adapters=False, media=None)
         self._clamp_to_drafter(batches[0].tokens)
         inputs = hidden
         if after_target and isinstance(model, DraftHead):

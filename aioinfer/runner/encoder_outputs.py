@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aioinfer.machine.device import Device
 from aioinfer.runner.request_states import ReadPrompt
-from aioinfer.specs.messages import ImageWork, Pixels
+from aioinfer.specs.messages import EncoderWork, Pixels
 
 
 class EncoderCall(Protocol):
@@ -31,7 +31,7 @@ class EncoderOutputs:
     def __getitem__(self, crop: int) -> Tensor:
         return self._features[crop]
 
-    def update(self, work: ImageWork, read: ReadPrompt) -> None:
+    def update(self, work: EncoderWork, read: ReadPrompt) -> None:
         for crop in work.freed:
             del (self._features if crop in self._features else self._unfinished)[crop]
         for piece in work.pixels:

@@ -58,6 +58,8 @@ def require_invariance(
         invariant = _INVARIANT_IN_C
         if any(isinstance(shape, QuantizedProductShape) for shape in shapes):
             raise invariance_error("on a CPU, it needs weights that are not quantized")
+        if config.adapter_slots:
+            raise invariance_error("on a CPU, it cannot be used with LoRA")
         if config.kv_cache_dtype not in ("auto", "bfloat16"):
             raise invariance_error("on a CPU, it needs --kv-cache-dtype auto")
     if missing := sorted({shape.kernel for shape in shapes}.difference(invariant)):

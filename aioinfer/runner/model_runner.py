@@ -20,8 +20,8 @@ from aioinfer.runner.drafter import AutoregressiveDrafter, LearnedDrafter, Targe
 from aioinfer.runner.finite_check import FiniteCheck
 from aioinfer.runner.graphs import Graphs
 from aioinfer.runner.host_cache import HostCache
-from aioinfer.runner.image_inputs import ImageInputs
 from aioinfer.runner.kv_cache import KVCache
+from aioinfer.runner.media_inputs import MediaInputs
 from aioinfer.runner.pending import PendingResult
 from aioinfer.runner.pooler import Pooler
 from aioinfer.runner.request_states import InputBuffers, ReadPrompt, RequestStates, rows_and_counts
@@ -55,7 +55,7 @@ class ModelRunner:
             self.host_cache = HostCache(self._kv_cache, limits, device, on_layer)
         self._inputs = InputBuffers(limits, self._states, self._kv_cache, device)
         vision = model.spec.vision
-        self._images = vision and ImageInputs(model, vision, limits, device, on_layer)
+        self._images = vision and MediaInputs(model, vision, limits, device, on_layer)
         self._clips = None
         if isinstance(model, EncoderDecoder):
             self._clips = ClipInputs(model, self._kv_cache, limits, device, on_layer)
@@ -104,8 +104,8 @@ class ModelRunner:
         self._inputs.stage(rows, counts, step.decodes, size)
         if self._images:
             self._images.stage(step, self._states.max_computed_tokens, read_prompt)
-        elif self._clips and step.images:
-            self._clips.stage(step.images, read_prompt)
+        elif self._clips and step.media:
+            self._clips.stage(step.media, read_prompt)
         if not self._parallel.is_first_stage:
             self._collectives.receive_from_previous_stage(self._stream[:tokens])
         run = self._compute if self._images and self._images.spans else self.graphs.run
@@ -157,8 +157,8 @@ class ModelRunner:
     def _compute(self, size: int, has_adapters: bool) -> None:
         """The work that a CUDA graph captures. It reads and writes only persistent tensors."""
         stream = self._stream[:size]
-        images = self._images.batch(size) if self._images else None
-        batches = self._inputs.advance(size, has_adapters, images)
+        media = self._images.batch(size) if self._images else None
+        batches = self._inputs.advance(size, has_adapters, media)
         output = self.model.forward(batches, stream, self._kv_cache.layers, self._on_layer)
         if self._drafter:
             self._drafter.after_target(output, batches)

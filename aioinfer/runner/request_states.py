@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.kernels.batch import Batch, ImageBatch, SamplingMetadata
+from aioinfer.kernels.batch import Batch, MediaBatch, SamplingMetadata
 from aioinfer.machine.device import Device
 from aioinfer.runner.kv_cache import KVCache
 from aioinfer.specs.messages import Admission, Limits, Step
@@ -193,7 +193,7 @@ class InputBuffers:
             host.token_states[starts[num_decodes] : tokens] -= (chunks - 1).repeat(chunks)
         self._device.write(self._buffer, self._staged)
 
-    def advance(self, size: int, has_adapters: bool, images: ImageBatch | None) -> list[Batch]:
+    def advance(self, size: int, has_adapters: bool, media: MediaBatch | None) -> list[Batch]:
         """Advance the staged rows past this step's tokens. Return a `Batch` per block table."""
         fields = self._fields
         kv_cache = self._kv_cache
@@ -227,7 +227,7 @@ class InputBuffers:
                 block_size=block_size,
                 adapters=adapters,
                 initial_slots=initial_slots,
-                images=images,
+                media=media,
                 token_table=token_table,
                 tokens_per_entry=tokens_per_entry,
                 shard=shard,

@@ -237,7 +237,7 @@ class Placement(Struct, frozen=True, array_like=True):
     """Whether the run's tokens attend to each other. Gemma's images do, and its audio does not."""
 
 
-class ImageWork(Struct, frozen=True, array_like=True):
+class EncoderWork(Struct, frozen=True, array_like=True):
     freed: list[int] = []
     """Crops to evict, before any other work."""
     pixels: list[Pixels] = []
@@ -300,7 +300,7 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
     """Indexes into `rows`, of sequences under a grammar. If any, `Masks` follows the step."""
     copies: bytes = b""
     """[n, 3]: group, source block, target block. Copies run in order, before the forward pass."""
-    images: ImageWork | None = None
+    media: EncoderWork | None = None
     """A step that only brings pixels has no rows."""
     transfers: Transfers | None = None
     draft_plan: DraftPlan | None = None

@@ -50,7 +50,7 @@ class Qwen3AsrRecognizer(Recognizer):
         return replace(
             options.request,
             prompts=[tokens],
-            images=layout.spans(tokens),
+            media=layout.spans(tokens),
             max_tokens=options.request.max_tokens or _MAX_CLIP_TOKENS,
         )
 

@@ -15,7 +15,7 @@ from aioinfer.engine.request import Delta, Request
 from aioinfer.errors import ConfigError
 from aioinfer.loader import Checkpoint
 from aioinfer.multimodal.audio import Samples
-from aioinfer.multimodal.crops import ImageSpan, make_crop
+from aioinfer.multimodal.crops import MediaSpan, make_crop
 from aioinfer.specs.audio import SAMPLE_RATE, WHISPER_TOKEN_SAMPLES
 from aioinfer.specs.messages import LOWEST_LOGPROB, WhisperRules
 from aioinfer.speech.clips import has_pitch
@@ -115,7 +115,7 @@ class WhisperRecognizer(Recognizer):
         return replace(
             request,
             prompts=[[*previous, ids.start]],
-            images=(ImageSpan(0, 1, clip, 0),),
+            media=(MediaSpan(0, 1, clip, 0),),
             max_tokens=request.max_tokens and request.max_tokens + len(header),
             sampling=replace(
                 request.sampling,

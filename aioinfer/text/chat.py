@@ -25,7 +25,7 @@ class ToolCall(Struct, frozen=True):
     """The arguments as the client sent them back, which may not be valid JSON."""
 
 
-class Image(Struct, frozen=True):
+class MediaItem(Struct, frozen=True):
     """An image, a video or an audio clip in a message."""
 
     url: str
@@ -43,30 +43,30 @@ class Message(Struct, frozen=True):
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str | None = None
-    images: Sequence[Image] = ()
+    media: Sequence[MediaItem] = ()
 
     @classmethod
-    def of(cls, role: str, parts: Iterable[str | Image], **fields: Any) -> Self:
+    def of(cls, role: str, parts: Iterable[str | MediaItem], **fields: Any) -> Self:
         """Build a message from content parts. Adjacent texts are joined by line breaks."""
         texts: list[str] = []
-        images: list[Image] = []
+        media: list[MediaItem] = []
         size = 0
         for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
             if is_text:
                 texts.append("\n".join(map(str, run)))
                 size += len(texts[-1])
             else:
-                images += (replace(each, at=size) for each in run if isinstance(each, Image))
-        return cls(role, "".join(texts), images=tuple(images), **fields)
+                media += (replace(each, at=size) for each in run if isinstance(each, MediaItem))
+        return cls(role, "".join(texts), media=tuple(media), **fields)
 
-    def with_images_as(self, text_of: Callable[[Image], str]) -> Self:
+    def with_media_as(self, text_of: Callable[[MediaItem], str]) -> Self:
         """Return a copy in which each image is replaced by the text that `text_of` gives."""
         parts: list[str] = []
         start = 0
-        for image in self.images:
+        for image in self.media:
             parts += self.content[start : image.at], text_of(image)
             start = image.at
-        return replace(self, content="".join([*parts, self.content[start:]]), images=())
+        return replace(self, content="".join([*parts, self.content[start:]]), media=())
 
 
 class Conversation(Struct, frozen=True, kw_only=True):
@@ -78,8 +78,8 @@ class Conversation(Struct, frozen=True, kw_only=True):
     """The request's `chat_template_kwargs`, and its reasoning effort."""
 
     @property
-    def images(self) -> list[Image]:
-        return [image for message in self.messages for image in message.images]
+    def media(self) -> list[MediaItem]:
+        return [image for message in self.messages for image in message.media]
 
     @property
     def prefill(self) -> str:

@@ -32,7 +32,7 @@ def render(
 
     `defaults` are the server's template variables, which the conversation's own override.
     """
-    if conversation.images:
+    if conversation.media:
         raise RequestError("Media can only be part of a request for a reply.", "messages")
     conversation = _prepared(conversation, tokenizer, defaults or {})
     try:
@@ -58,12 +58,12 @@ def render_around_media(
     item is written into its turn's text as its `mark`, which contains its `placeholder`. A
     placeholder that is already in an assistant's text stands for no item.
     """
-    modalities = [item.modality for item in conversation.images]
+    modalities = [item.modality for item in conversation.media]
     # Each item passes through the rewriting of the turns as a nonce and its index.
     nonce = secrets.token_hex(16)
     numbers = count()
     messages = [
-        each.with_images_as(lambda _: f"{nonce}{next(numbers)};") for each in conversation.messages
+        each.with_media_as(lambda _: f"{nonce}{next(numbers)};") for each in conversation.messages
     ]
     conversation = _prepared(replace(conversation, messages=messages), tokenizer, defaults)
     encoded = json.encode([*_turns(conversation, tokenizer), conversation.variables]).decode()

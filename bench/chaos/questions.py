@@ -180,9 +180,9 @@ def _confirm(questions: Sequence[Question], models: dict[str, Any], folder: Path
         reply = answer.choices[0].tokens if answer.choices else []
         if question.picture:  # transformers checks that the picture fills its tokens
             prompt = answer.prompt
-            is_image = torch.tensor([prompt + reply]) == model.config.image_token_id
+            is_media = torch.tensor([prompt + reply]) == model.config.image_token_id
             pixels = dict(image_processor()(question.picture, return_tensors="pt"))
-            pixels["mm_token_type_ids"] = is_image.int()
+            pixels["mm_token_type_ids"] = is_media.int()
         else:
             text = body.get("input") or body.get("prompt") or body["messages"][0]["content"]
             prompt = tokenizer.encode(text).ids

@@ -1,6 +1,6 @@
 """Images for the simulation. A feature is a number that names its crop and its place there."""
 
-from aioinfer.multimodal.crops import Crop, ImageSpan
+from aioinfer.multimodal.crops import Crop, MediaSpan
 
 MAX_CROP_TOKENS = 4
 _FIRST_FEATURE = 16  # above every token
@@ -23,7 +23,7 @@ def add_images(prompt, rng, limits):
             pixels, flops = bytes([number]) * 4 * (number + 1), 100 * 3**number
             crop = Crop(pixels, b"%d" % number, (1, size), is_whole, flops)
             prompt[start : start + size] = [0] * size  # as text can be too
-            spans.append(ImageSpan(start, start + size, crop, 0))
+            spans.append(MediaSpan(start, start + size, crop, 0))
     return tuple(spans)
 
 

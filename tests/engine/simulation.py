@@ -9,7 +9,7 @@ from aioinfer.engine.kv_cache.manager import KVCacheManager
 from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.stats import Stats
-from aioinfer.specs.messages import MAX_STATES, ImageWork, Limits, StepResult
+from aioinfer.specs.messages import MAX_STATES, EncoderWork, Limits, StepResult
 from tests.engine.simulated_images import NAN_FEATURE, SimulatedTower, features_of
 
 VOCABULARY = 3  # so that prefixes coincide all the time
@@ -27,7 +27,7 @@ def vector_of(tokens):
 
 def inputs_of(sequence):
     """Its tokens as the model reads them, with features in the place of its images' tokens."""
-    features = features_of(sequence.images)
+    features = features_of(sequence.media)
     return [features.get(position, token) for position, token in enumerate(sequence.tokens)]
 
 
@@ -159,7 +159,7 @@ class Simulation:
         rows = [self._rows[number] for number in numbers]
         chunks = [row.chunk(count) for row, count in zip(rows, counts, strict=True)]
         by_row = dict(zip(numbers, chunks, strict=True))
-        self._vision_encoder.run(step.images or ImageWork(), self._prompts, by_row)
+        self._vision_encoder.run(step.media or EncoderWork(), self._prompts, by_row)
         for row, chunk in zip(rows, chunks, strict=True):
             row.is_nan = is_poisoned(chunk)
         sources = [row.is_nan for row in rows]

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from aioinfer.engine.pace import STEP_SECONDS, PrefillPace
-from aioinfer.multimodal.crops import Crop, ImageSpan
+from aioinfer.multimodal.crops import Crop, MediaSpan
 from aioinfer.specs.cache_layout import pages_needed
 from aioinfer.specs.messages import CacheGroup, DraftSpec, Limits, Speculation
 from tests.engine.simulated_images import add_images
@@ -95,7 +95,7 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
                         prompt,
                         0 if pooling else rng.randint(0, capacity - len(prompt)),
                         pooling=pooling,
-                        images=spans,
+                        media=spans,
                         adapter=rng.choice([None, 1, 2, 3]) if seed % 2 else None,
                         key=rng.randrange(4),
                         priority=rng.choice([0, 0, -1]),
@@ -132,7 +132,7 @@ def test_random_traffic_on_a_tiny_pool_leaks_nothing_and_shares_nothing_wrongly(
             elif each.pooling:
                 assert each.vector == vector_of(list(prompt)), seed
             assert inputs_of(each) == expected, seed
-            images += bool(each.images)
+            images += bool(each.media)
             hits += bool(each.cached_tokens)
         preemptions += device.stats.preemptions
         accepted += device.stats.accepted_tokens
@@ -200,7 +200,7 @@ def test_decodes_do_not_wait_for_another_sequences_blocks():
 def test_a_prompt_that_waits_for_its_first_image_keeps_its_blocks():
     device = Simulation(blocks=16, encoder_step_flops=100)
     crop = Crop(bytes([1]) * 8, b"1", (1, 2), False, flops=300)
-    first = device.add([0] * 40, 1, images=(ImageSpan(0, 2, crop, 0),))
+    first = device.add([0] * 40, 1, media=(MediaSpan(0, 2, crop, 0),))
     second = device.add([1] * 40, 20)
     device.finish()
     assert first.first_token_at < second.first_token_at and not device.stats.preemptions

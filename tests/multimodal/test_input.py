@@ -15,7 +15,7 @@ from PIL import Image
 from aioinfer.config.server import Config
 from aioinfer.errors import OverloadedError
 from aioinfer.multimodal import sources
-from aioinfer.multimodal.budget import PixelBudget
+from aioinfer.multimodal.budget import MediaBudget
 from aioinfer.multimodal.decoding import decode, decoding_cost
 from aioinfer.multimodal.errors import MediaError
 from aioinfer.multimodal.sources import Sources
@@ -180,7 +180,7 @@ async def test_a_fetch_is_bounded(host, monkeypatch, path, words):
 
 
 async def test_a_fetch_ends_when_the_budget_is_full(host):
-    budget = PixelBudget(Config(max_queued_image_bytes=1 << 20))
+    budget = MediaBudget(Config(max_queued_image_bytes=1 << 20))
     with budget.reserve(1), budget.reserve() as held:
         read = reader_of(held.grow, allowed_media_domains=("127.0.0.1",))
         with pytest.raises(OverloadedError, match="--max-queued-image-bytes"):

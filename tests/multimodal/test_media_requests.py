@@ -15,7 +15,7 @@ from aioinfer.errors import ConfigError, OverloadedError, RequestError
 from aioinfer.loader import media_settings, vision
 from aioinfer.loader.find import find_checkpoint, find_weights
 from aioinfer.multimodal import prompts
-from aioinfer.multimodal.budget import PixelBudget
+from aioinfer.multimodal.budget import MediaBudget
 from aioinfer.multimodal.prompts import ChatPrompter
 from aioinfer.runner.sliced_call import SlicedCall
 from aioinfer.text import chat
@@ -121,7 +121,7 @@ def test_refusals(server, message, fields, words):
 def prompter_of(model, **flags):
     config = Config(model=str(model.folder), **flags)
     recipes, limits = recipes_of(model.folder, **flags), Mock(max_length=10**5)
-    return ChatPrompter(config, recipes, Mock(), Mock(), limits, PixelBudget(config))
+    return ChatPrompter(config, recipes, Mock(), Mock(), limits, MediaBudget(config))
 
 
 def conversation_of(*parts):
@@ -147,11 +147,11 @@ def test_a_limit_of_zero_leaves_an_encoder_out(model, limits, served):
 
 def test_only_what_the_model_cannot_take_becomes_a_note(model):
     chats = prompter_of(model, limit_mm_per_prompt={"video": 0}, omit_images=True)
-    video, audio = chat.Image("v", modality="video"), chat.Image("a", modality="audio")
+    video, audio = chat.MediaItem("v", modality="video"), chat.MediaItem("a", modality="audio")
     usable = chats._with_usable_media(
         conversation_of("a", video, "b", audio, "c"), prompts.NO_SETTINGS
     )
-    text = usable.messages[0].with_images_as(lambda item: f"<{item.modality}>").content
+    text = usable.messages[0].with_media_as(lambda item: f"<{item.modality}>").content
     assert text == "a[A file is left out here, since this model cannot read it.]b<audio>c"
 
 
@@ -160,13 +160,15 @@ async def test_without_pyav_images_are_served_and_the_extra_is_named(model, monk
     chats = prompter_of(model)
     assert chats.modalities == {"image"}
     with pytest.raises(RequestError, match=r"has a video.*aioinfer\[media\].*--omit-images"):
-        await chats.prompt(conversation_of(chat.Image("v", modality="video")), False, None)
+        await chats.prompt(conversation_of(chat.MediaItem("v", modality="video")), False, None)
 
 
 async def test_a_decoders_memory_counts_against_the_budget(model):
     chats = prompter_of(model, max_queued_image_bytes=1 << 20)
     data = video_file(footage(1, 320, 240))
-    conversation = conversation_of(chat.Image(f"data:;base64,{encoded(data)}", modality="video"))
+    conversation = conversation_of(
+        chat.MediaItem(f"data:;base64,{encoded(data)}", modality="video")
+    )
     with chats.pixels.reserve(1), pytest.raises(OverloadedError):
         await chats.prompt(conversation, False, None)
     assert chats.pixels.total == 0
@@ -194,7 +196,7 @@ def test_a_checkpoint_without_its_audio_weights_keeps_its_images(tmp_path, caplo
         served, _ = vision.with_vision_fallback(
             find_checkpoint(config, Progress()), lambda x: find_weights(config, x, Progress())
         )
-    assert (served.spec.vision.audio_modules, served.image_processor.audio) == ((), None)
+    assert (served.spec.vision.audio_modules, served.processors.audio) == ((), None)
     assert served.spec.vision.modules and "Serving no audio" in caplog.text
 
 

@@ -14,7 +14,7 @@ from aioinfer.config.server import Config
 from aioinfer.errors import OverloadedError
 from aioinfer.loader.find import find_checkpoint
 from aioinfer.multimodal import recipes
-from aioinfer.multimodal.budget import PixelBudget
+from aioinfer.multimodal.budget import MediaBudget
 from aioinfer.multimodal.loading import recipe_for_checkpoint
 from aioinfer.multimodal.prompts import ChatPrompter
 from aioinfer.text import chat
@@ -42,18 +42,18 @@ def chats(folder):
     checkpoint, limits = find_checkpoint(config, Progress()), Mock(max_length=1024)
     tokenizer = Mock(**{"backend.id_to_token": lambda id: "x" if id == IMAGE else ""})
     recipe = recipe_for_checkpoint(checkpoint, tokenizer)
-    chats = ChatPrompter(config, recipe, tokenizer, Mock(), limits, PixelBudget(config))
+    chats = ChatPrompter(config, recipe, tokenizer, Mock(), limits, MediaBudget(config))
     yield chats
     chats.close()
 
 
 async def hold(chats, stack, *images):
     """Process a request's images, and keep its reservation until the stack is closed."""
-    parts = [chat.Image(data_url(image)) for image in images]
+    parts = [chat.MediaItem(data_url(image)) for image in images]
     conversation = chat.Conversation(messages=[chat.Message.of("user", parts)])
     with ExitStack() as own:
         held = own.enter_context(chats.pixels.reserve())
-        made = await chats._process(conversation.images, chats.recipes, held, {})
+        made = await chats._process(conversation.media, chats.recipes, held, {})
         stack.enter_context(own.pop_all())
     return [crop for each in made for crop in each.crops]
 

@@ -18,7 +18,7 @@ from aioinfer.engine.scheduler import Scheduler
 from aioinfer.engine.sequence import Sequence
 from aioinfer.engine.stats import Stats
 from aioinfer.machine.device import CudaDevice
-from aioinfer.multimodal.crops import Crop, ImageSpan
+from aioinfer.multimodal.crops import Crop, MediaSpan
 from aioinfer.runner import sliced_call
 from aioinfer.runner.sliced_call import SlicedCall
 from aioinfer.specs.messages import Limits, StepResult
@@ -52,7 +52,7 @@ class Steps:
             tokens=array("i", [number] * length),
             max_length=length + reply,
             order=(0, number),
-            images=(ImageSpan(2, 18, crop, 0),) if flops else (),
+            media=(MediaSpan(2, 18, crop, 0),) if flops else (),
         )
         self.scheduler.add(sequence)
         return sequence
@@ -74,7 +74,7 @@ def test_streams_texts_and_small_images_are_served_during_a_large_one(is_whole):
     text, small = steps.add(), steps.add(3 * SLICE, is_whole=is_whole)
     taken = steps.run(10)
     assert text.finish_reason and small.finish_reason and len(stream.tokens) == 20 + 15
-    assert all(sum(x.flops or 0 for x in step.images.slices) <= 2 * SLICE for step in taken)
+    assert all(sum(x.flops or 0 for x in step.media.slices) <= 2 * SLICE for step in taken)
     steps.run(90)  # an image of its own size has not slowed the first
     assert large.finish_reason and not second.finish_reason
     steps.run(100)
@@ -94,10 +94,10 @@ def test_a_long_prompt_with_an_image_is_paced_beside_a_stream():
 def test_the_work_on_an_image_ends_with_its_request():
     steps = Steps()
     sequence = steps.add(100 * SLICE)
-    [work] = steps.run(3)[-1].images.slices
+    [work] = steps.run(3)[-1].media.slices
     steps.scheduler.finish(sequence, "abort")
     [last] = steps.run(100)
-    assert (last.images.freed, last.images.slices) == ([work.crop], [])
+    assert (last.media.freed, last.media.slices) == ([work.crop], [])
 
 
 def layer(x, weight, mask):

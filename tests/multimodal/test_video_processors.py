@@ -18,7 +18,7 @@ from aioinfer.loader.media_settings import (
 from aioinfer.models.gemma4_media import Gemma4Vision
 from aioinfer.models.gemma4_unified import Gemma4UnifiedVision
 from aioinfer.models.qwen_vl import QwenVision
-from aioinfer.multimodal.budget import PixelBudget
+from aioinfer.multimodal.budget import MediaBudget
 from aioinfer.multimodal.recipes import Job, VideoRecipe
 from aioinfer.multimodal.threads import MediaThreads
 from aioinfer.specs.media import Timeline
@@ -125,7 +125,7 @@ def test_bad_settings_are_named(field, settings, words):
 async def processed(vision, settings, data):
     recipe = VideoRecipe(vision, SimpleNamespace(flops=int), Processors(video=settings))
     threads = MediaThreads()
-    with PixelBudget(SimpleNamespace(max_queued_image_bytes=1)).reserve() as reservation:
+    with MediaBudget(SimpleNamespace(max_queued_image_bytes=1)).reserve() as reservation:
         made = await recipe.process(data, Job(threads, reservation, "", 10**6, 0))
     threads.close()
     return made

@@ -1,7 +1,7 @@
 import random
 from collections import Counter
 
-from aioinfer.multimodal.crops import Crop, ImageSpan
+from aioinfer.multimodal.crops import Crop, MediaSpan
 from aioinfer.replicas.policy import CacheAwarePolicy
 from aioinfer.specs.messages import Limits
 
@@ -14,8 +14,8 @@ def policy_of(replicas=2, blocks=10_000, has_prefix_cache=True):
     )
     policy = CacheAwarePolicy(replicas, limits, has_prefix_cache)
 
-    def choose(prompt, loads=(0,) * replicas, key=0, images=()):
-        return policy.choose(policy.hashes(key, prompt, images), dict(enumerate(loads)))
+    def choose(prompt, loads=(0,) * replicas, key=0, media=()):
+        return policy.choose(policy.hashes(key, prompt, media), dict(enumerate(loads)))
 
     return choose
 
@@ -53,11 +53,11 @@ def test_a_few_questions_about_one_document_share_its_prefill():
 
 def test_another_key_or_image_is_another_prefix():
     def image(digest):
-        return [ImageSpan(2, 6, Crop(b"", digest, (2, 2), False), 0)]
+        return [MediaSpan(2, 6, Crop(b"", digest, (2, 2), False), 0)]
 
     choose = policy_of(3)
-    assert [choose(SYSTEM, images=image(each)) for each in (b"a", b"b", b"a")] == [0, 1, 0]
-    assert choose(SYSTEM, key=1, images=image(b"a")) == 2
+    assert [choose(SYSTEM, media=image(each)) for each in (b"a", b"b", b"a")] == [0, 1, 0]
+    assert choose(SYSTEM, key=1, media=image(b"a")) == 2
 
 
 def test_what_a_cache_cannot_hold_is_forgotten():

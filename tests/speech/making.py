@@ -202,7 +202,7 @@ class ClipRig:
                     max_length=length,
                     order=(0, number),
                     sampling=request.sampling,
-                    images=request.images,
+                    media=request.media,
                     stop_tokens=self._eos,
                 )
             )

@@ -111,7 +111,7 @@ class Script:
         self.running = self.most_running = 0
 
     def generate(self, request):
-        samples = load(request.images[0].crop.inputs)["samples"]
+        samples = load(request.media[0].crop.inputs)["samples"]
         reply = self._answer(samples, request)
         self.requests.append(request)
         return ScriptedGeneration(self, request, **reply)

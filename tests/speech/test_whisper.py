@@ -126,7 +126,7 @@ def test_a_preempted_sequence_gets_its_cross_attention_back(whisper):
     sequences = rig.transcribe(CLIPS, options(60, has_timestamps=True), options(60))
     assert rig.stats.preemptions
     assert_greedy(whisper, CLIPS, sequences)
-    assert sum(len(step.images.pixels) for step in rig.steps if step.images) == len(CLIPS)
+    assert sum(len(step.media.pixels) for step in rig.steps if step.media) == len(CLIPS)
 
 
 def test_clips_with_one_prompt_share_no_block_and_a_repeated_clip_is_encoded_once(whisper):
@@ -136,14 +136,14 @@ def test_clips_with_one_prompt_share_no_block_and_a_repeated_clip_is_encoded_onc
     assert_logprobs(whisper, clips, sequences)
     assert len(first.block_hashes) > 2 and not {*first.block_hashes} & {*other.block_hashes}
     assert again.block_hashes == first.block_hashes
-    assert sum(len(step.images.pixels) for step in rig.steps if step.images) == 2
+    assert sum(len(step.media.pixels) for step in rig.steps if step.media) == 2
 
 
 def test_a_slow_encoder_lets_others_decode_between_its_layers(whisper):
     with patch("aioinfer.loader.memory._encoder_step_flops", return_value=1 << 20):
         rig = ClipRig(whisper.folder, **SMALL)
     assert_greedy(whisper, CLIPS[:3], rig.transcribe(CLIPS[:3], options(30)))
-    paused = [x for x in rig.steps if x.images and any(each.flops for each in x.images.slices)]
+    paused = [x for x in rig.steps if x.media and any(each.flops for each in x.media.slices)]
     assert any(step.decodes for step in paused)
 
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from aioinfer.config.server import Config
 from aioinfer.specs.media import Marks
-from aioinfer.text.chat import Conversation, Image, Message, Tool, ToolCall
+from aioinfer.text.chat import Conversation, MediaItem, Message, Tool, ToolCall
 from aioinfer.text.detection import detect
 from aioinfer.text.loading import load_tokenizer
 from aioinfer.text.prompts import Prompter, Truncation
@@ -170,7 +170,7 @@ def test_a_unigram_model_or_a_normalizer_does_not_make_a_mark_again():
 
 def test_a_typed_placeholder_beside_an_image_is_text():
     tokenizer = tokenizer_named("PLAIN")
-    message = Message.of("user", ["<|image|>", Image("url"), "<|end|>"])
+    message = Message.of("user", ["<|image|>", MediaItem("url"), "<|end|>"])
     conversation = Conversation(messages=[message], add_generation_prompt=False)
     texts, _ = render_around_media(
         conversation, tokenizer, {}, {"image": Marks(0, *["<|image|>"] * 3)}

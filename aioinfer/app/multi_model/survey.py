@@ -78,7 +78,7 @@ def survey_model(config: Config, server: Config, machine: Machine, progress: Pro
         min_cache = max_cache = max(min_cache, own - footprint.weights - working)
 
     offloaded = int(config.kv_offloading_size * GIB) * config.data_parallel_size
-    processors = checkpoint.image_processor if spec.vision else None
+    processors = checkpoint.processors if spec.vision else None
     return Demand(
         pinned(config, checkpoint),
         footprint.weights,

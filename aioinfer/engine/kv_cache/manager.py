@@ -251,8 +251,8 @@ class KVCacheManager:
         size = self.block_size
         for start in range(len(hashes) * size, (column + 1) * size, size):
             content = sequence.tokens[start : start + size].tobytes()
-            if sequence.images:  # all images have the same placeholder token ids
-                spans = spans_within(sequence.images, start, start + size)
+            if sequence.media:  # all images have the same placeholder token ids
+                spans = spans_within(sequence.media, start, start + size)
                 content += b"".join(b"%d %b" % (span.start, span.crop.digest) for span in spans)
             digest = _digest(digest + content)
             hashes.append(epoch << _DIGEST_BITS | int.from_bytes(digest))

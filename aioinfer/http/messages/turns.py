@@ -12,7 +12,7 @@ from aioinfer.api.notes import FILE_HINT, FILE_NOTE, hosted_note
 from aioinfer.api.scheduling import ShortStr
 from aioinfer.api.tools import announcement
 from aioinfer.errors import RequestError
-from aioinfer.text.chat import Image, Message, Tool, ToolCall
+from aioinfer.text.chat import MediaItem, Message, Tool, ToolCall
 
 # Claude Code's first system block starts with this. It differs in every request, so it is dropped
 # to keep the prefix cache useful.
@@ -185,19 +185,19 @@ def _user(blocks: list[TurnBlock], undescribed: dict[str, Tool]) -> Iterator[Mes
         yield Message.of("user", parts)
 
 
-def _parts(blocks: Iterable[TurnBlock]) -> list[str | Image]:
+def _parts(blocks: Iterable[TurnBlock]) -> list[str | MediaItem]:
     return [*filter(None, (_image(b) if b.type == "image" else _text([b]) for b in blocks))]
 
 
-def _image(block: TurnBlock) -> Image:
+def _image(block: TurnBlock) -> MediaItem:
     if block.transformations and block.transformations.oversized_image == "error":
         message = "An image's `oversized_image` cannot be `error`: large ones are scaled down."
         raise RequestError(message, "messages")
     match block.source:
         case DocumentSource(type="base64", data=str(data)):
-            return Image(f"data:;base64,{data}")
+            return MediaItem(f"data:;base64,{data}")
         case DocumentSource(type="url", url=str(url)):
-            return Image(url)
+            return MediaItem(url)
     raise RequestError("An image's `source` must be `base64` with `data`, or a `url`.", "messages")
 
 

@@ -15,7 +15,7 @@ from aioinfer.http.responses.tools import (
     custom_arguments,
     function_name,
 )
-from aioinfer.text.chat import Image, Message, ToolCall
+from aioinfer.text.chat import MediaItem, Message, ToolCall
 
 MAX_ITEMS = 8192
 
@@ -50,12 +50,12 @@ class ResponseInputPart(Struct, omit_defaults=True):
     image_url: str | None = None
     encrypted_content: str | None = None
 
-    def to_part(self) -> str | Image:
+    def to_part(self) -> str | MediaItem:
         if self.type != "input_image":
             return self.to_text()
         if not self.image_url:
             raise _refusal("an image with no `image_url`. No files are stored for a `file_id`")
-        return Image(self.image_url)
+        return MediaItem(self.image_url)
 
     def to_text(self) -> str:
         if self.type not in _TEXTS:
@@ -208,7 +208,7 @@ def _text(content: Content) -> str:
     return "\n".join(part if isinstance(part, str) else part.to_text() for part in parts)
 
 
-def _parts(content: Content) -> list[str | Image]:
+def _parts(content: Content) -> list[str | MediaItem]:
     parts = content if isinstance(content, list) else [content or ""]
     return [part if isinstance(part, str) else part.to_part() for part in parts]
 

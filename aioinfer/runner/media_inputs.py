@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aioinfer.kernels.batch import ImageBatch, Spans
+from aioinfer.kernels.batch import MediaBatch, Spans
 from aioinfer.layers.vision_encoder import VisionSpec
 from aioinfer.machine.device import Device
 from aioinfer.models.network import Network
@@ -22,7 +22,7 @@ from aioinfer.runner.sliced_call import SlicedCall
 from aioinfer.specs.messages import Limits, Placement, Step
 
 
-class ImageInputs:
+class MediaInputs:
     """The buffers hold zeros unless a step has images, so a text-only step needs no work here."""
 
     def __init__(
@@ -46,8 +46,8 @@ class ImageInputs:
         self._device = device
         self._outputs = EncoderOutputs(begin, device)
         width = vision.depth * model.spec.hidden_size
-        self._buffers = ImageBatch(
-            is_image=zeros(1, torch.bool),
+        self._buffers = MediaBatch(
+            is_media=zeros(1, torch.bool),
             features=zeros(width, model.dtype) if model.vision_encoder else None,
             rope_offsets=zeros(3, torch.int32) if vision.mrope else None,
         )
@@ -65,36 +65,36 @@ class ImageInputs:
             self._rope_offsets.pop(each.row, None)
             if each.grids and self._vision.mrope:
                 self._rope_offsets[each.row] = rope_offsets(each.grids)
-        if not (step.images or self._rope_offsets):
+        if not (step.media or self._rope_offsets):
             return
         rows, counts = rows_and_counts(step)
         query_starts = dict(zip(rows.tolist(), (counts.cumsum() - counts).tolist(), strict=True))
         start_positions = dict(zip(rows.tolist(), (ends[rows] - counts).tolist(), strict=True))
         if self._rope_offsets.keys() & query_starts.keys():
             self._write_rope_offsets(rows, counts, query_starts, start_positions)
-        if step.images:
+        if step.media:
             if self._buffers.features is not None:
-                self._outputs.update(step.images, read)
-            self._place(step.images.placements, query_starts)
-            if whole := [each for each in step.images.placements if each.is_whole]:
+                self._outputs.update(step.media, read)
+            self._place(step.media.placements, query_starts)
+            if whole := [each for each in step.media.placements if each.is_whole]:
                 self.spans = self._spans(whole, query_starts, start_positions)
 
-    def batch(self, size: int) -> ImageBatch:
+    def batch(self, size: int) -> MediaBatch:
         whole = self._buffers
         return replace(
             whole,
-            is_image=whole.is_image[:size],
+            is_media=whole.is_media[:size],
             features=None if whole.features is None else whole.features[:size],
             rope_offsets=None if whole.rope_offsets is None else whole.rope_offsets[:size],
             spans=self.spans,
         )
 
     def _place(self, placements: Sequence[Placement], query_starts: dict[int, int]) -> None:
-        is_image = self._buffers.is_image
+        is_media = self._buffers.is_media
         features = self._buffers.features
         for each in placements:
             first = query_starts[each.row] + each.offset
-            self._written.append(is_image[first : first + each.count].fill_(True))
+            self._written.append(is_media[first : first + each.count].fill_(True))
             if features is not None:
                 source = self._outputs[each.crop][each.first : each.first + each.count]
                 self._written.append(features[first : first + each.count].copy_(source))
