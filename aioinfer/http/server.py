@@ -194,8 +194,9 @@ class Server:
         with self.gate.track(only_model if route.is_queued else None), exchange.meter.measure():
             async with self._receive(exchange, route) as body:
                 served = await choose_model(catalog, request, body, route.task)
-                if route.task and served.tasks and not only_model:
-                    route.check_task(served, self._routes)  # before the model is woken in vain
+                if route.task and served.tasks and not only_model:  # or it is woken in vain
+                    route.check_task(served, self._routes)
+                    exchange.meter.require_tokens()
                 async with served.use() as model:
                     if model is not only_model:
                         self._check(route, model)
@@ -211,9 +212,7 @@ class Server:
             from_upload = getattr(route.body, "from_upload", None)
             reading = from_upload(exchange.http, body) if from_upload else decode(body, route.body)
             exchange.merge_scheduling(decoded := await reading)
-            if (
-                not exchange.is_still_authorized
-            ):  # the key was revoked while the body was on its way
+            if not exchange.is_still_authorized:  # revoked while the body was on its way
                 raise unauthorized()
             REQUEST_ID.set(exchange.id)
             yield decoded

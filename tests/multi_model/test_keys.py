@@ -10,7 +10,7 @@ from tests.servers import wait_for
 
 ADMIN = {"headers": {"Authorization": "Bearer admin-secret-0123456789"}}
 TEAM = {"headers": {"Authorization": "Bearer team-secret-0123456789"}}
-
+POOR = {"headers": {"Authorization": "Bearer poor-secret-0123456789"}}
 METRICS = {"headers": {"Authorization": "Bearer metrics-secret-0123456789"}}
 
 
@@ -21,6 +21,7 @@ def server(known, tmp_path_factory):
         {"name": "admin", "key": "admin-secret-0123456789", "admin": True},
         {"name": "team", "key": "team-secret-0123456789", "models": ["open", "team-*"]},
         {"name": "metrics", "key": "metrics-secret-0123456789", "admin": True, "models": []},
+        {"name": "poor", "key": "poor-secret-0123456789", "tokens-per-minute": 1},
     ]
     (folder / "keys.yaml").write_text(yaml.safe_dump({"keys": keys}))
     models = {"hidden": (known[0].folder, {"on-demand": True}), "open": known[1].folder}
@@ -64,6 +65,14 @@ def test_a_refused_administrative_call_loads_no_model(server, known):
         assert server.call(f"{path}?model=team-a", b"", **TEAM)[0] == 403
     assert report(server, "team-a", **ADMIN)["status"] == "unloaded"
     assert delete(server, "team-a", **ADMIN)[0] == 200
+
+
+def test_a_key_that_has_no_tokens_left_loads_no_model(server):
+    body = {"prompt": [1] * 100, "max_tokens": 1}
+    assert server.call("/v1/completions", body | {"model": "open"}, **POOR)[0] == 200
+    status, reply = server.call("/v1/completions", body | {"model": "hidden"}, **POOR)
+    assert status == 429 and "It has 0 left." in reply["error"]["message"]
+    assert report(server, "hidden", **ADMIN)["loads"] == 0
 
 
 def test_a_model_that_is_removed_while_it_sleeps_finishes_its_requests(server, known):

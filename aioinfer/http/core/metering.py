@@ -47,22 +47,29 @@ class RequestMeter:
         finally:
             key.num_requests -= 1
 
+    def require_tokens(self, num_tokens: int | None = None) -> None:
+        """Refuse a prompt of that size, or one of any size if the key has no token left."""
+        if self.key is None or (bucket := self.key.bucket) is None:
+            return
+        if seconds := bucket.seconds_until(num_tokens or 1):
+            self.exceeded_limit = "tokens-per-minute"
+            self._retry_after = math.ceil(seconds)
+            prompt = f", and the prompt has {num_tokens:,}" if num_tokens else ""
+            raise OverloadedError(
+                f"This API key may use {bucket.capacity:,} tokens a minute. It has "
+                f"{bucket.remaining:,} left{prompt}. Try again in {self._retry_after} s."
+            )
+
     def on_prompts(self, model_name: str, num_tokens: int) -> None:
         """A request that queues prompts several times, as long audio does, is checked only once."""
         is_first = self.model_name is None
         self.model_name = model_name
         if (key := self.key) is None:
             return
-        if (bucket := key.bucket) is not None:
-            if is_first and (seconds := bucket.seconds_until(num_tokens)):
-                self.exceeded_limit = "tokens-per-minute"
-                self._retry_after = math.ceil(seconds)
-                raise OverloadedError(
-                    f"This API key may use {bucket.capacity:,} tokens a minute. It has "
-                    f"{bucket.remaining:,} left, and the prompt has {num_tokens:,}. Try again in "
-                    f"{self._retry_after} s."
-                )
-            bucket.spend(num_tokens)
+        if is_first:
+            self.require_tokens(num_tokens)
+        if key.bucket is not None:
+            key.bucket.spend(num_tokens)
         self._usage = key.usage[model_name]
         self._usage.requests += is_first
         self._usage.prompt_tokens += num_tokens
