@@ -75,7 +75,8 @@ def request_of(size, is_whole=True):
     chunks = asyncio.Queue()
     for chunk in [bytes(size), b""][: 1 + is_whole]:
         chunks.put_nowait(chunk)
-    return SimpleNamespace(content_length=size, content=SimpleNamespace(readany=chunks.get))
+    content = SimpleNamespace(readany=chunks.get)
+    return SimpleNamespace(path="/v1/completions", content_length=size, content=content)
 
 
 async def test_whole_bodies_leave_room_for_small_ones_and_for_other_clients():
