@@ -144,8 +144,9 @@ class TestOneAttentionShape:
     def test_a_fault_in_every_tile_leaves_the_other_shape_and_the_graphs(
         self, gemma, monkeypatch, caplog
     ):
-        def run(self, queries, cache, spec, *rest, right=attention.PagedAttention.run):
-            return right(self, queries, cache, spec, *rest) * (1.01 if spec.window else 1)
+        def run(self, queries, cache, spec, *rest, right=attention.PagedAttention.run, **options):
+            result = right(self, queries, cache, spec, *rest, **options)
+            return result * (1.01 if spec.window else 1)
 
         plant(monkeypatch, "plan_attention", triton.plan_attention)
         monkeypatch.setattr(attention.PagedAttention, "run", run)
