@@ -144,6 +144,9 @@ class Life:
             self._freeze,
         ]
         async with traffic.flowing():
+            # A model that makes way during a recovery is unloaded, so one sleep comes before any.
+            for name in _ON_DEMAND:
+                await self._await_reply(name)
             for number in range(self._events):
                 await self._until_answered()
                 await asyncio.sleep(self._draw.uniform(0, 1))
@@ -179,6 +182,11 @@ class Life:
             if reply.status != status:
                 raise ServerError(f"{method} {path} got {reply.status}: {await reply.text()}")
             return await reply.json()
+
+    async def _await_reply(self, name: str) -> None:
+        """Ask for one token, since a longer reply could draw the token whose embedding is NaN."""
+        body = {"model": name, "prompt": "a", "max_tokens": 1, "temperature": 0}
+        await self._call("POST", "/v1/completions", 200, body)
 
     async def _put(self, name: str, checkpoint: str, status: int = 200) -> None:
         flags = {"model": str(self._folder / checkpoint)}
@@ -225,5 +233,5 @@ class Life:
         if not await until(lambda: not victim.is_running(), patience):
             raise ServerError("A frozen process was not ended")
         goal = len(self._traffic.outcomes)
-        await self._call("POST", "/v1/completions", 200, {"model": _SWAPPED, "prompt": "a"})
+        await self._await_reply(_SWAPPED)
         await until(lambda: len(self._traffic.outcomes) >= goal + 2 * _ANSWERS, patience)
