@@ -198,7 +198,9 @@ async def test_conversations_far_larger_than_memory_come_back(serving, tmp_path,
             prompt += [*(await served.turn(prompt))[0], 1, 2]
             await served.save()
         assert served.stats.disk_read_blocks == 0
-        assert min([await served.cached(prompt) for prompt in prompts]) >= 144
+        for prompt in prompts:
+            assert await served.cached(prompt) >= 144
+            await served.save()  # a save under way would pin host memory that the next read needs
         assert served.stats.disk_read_blocks >= 45
 
 
