@@ -127,7 +127,7 @@ def test_structured_outputs_differ_by_prompt(llm):
     formats = [{"choice": ["yes", "no"]}, {"regex": "[0-9]{3}"}]
     formats.append({"json": schema | {"additionalProperties": False}})
     params = [
-        SamplingParams(max_tokens=200, structured_outputs=StructuredOutputsParams(**each))
+        SamplingParams(seed=0, max_tokens=200, structured_outputs=StructuredOutputsParams(**each))
         for each in formats
     ]
     choice, number, data = (x.outputs[0].text for x in llm.chat([HI] * 3, params))

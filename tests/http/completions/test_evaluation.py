@@ -90,7 +90,7 @@ def test_minus_one_lists_every_token(wide, model):
 
 
 def test_minus_one_in_a_stream(wide):
-    fields = {"logprobs": True, "top_logprobs": -1, "max_tokens": 8, "ignore_eos": True}
+    fields = {"logprobs": True, "top_logprobs": -1, "max_tokens": 8, "ignore_eos": True, "seed": 0}
     choices = [chunk["choices"][0] for chunk in wide.stream(CHAT, messages=HI, **fields)]
     entries = [x for choice in choices[1:] for x in choice["logprobs"]["content"]]
     assert [len(entry["top_logprobs"]) for entry in entries] == [VOCABULARY] * 8

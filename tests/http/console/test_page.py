@@ -108,6 +108,11 @@ def test_a_reply_streams_and_moves_the_plots_until_it_is_stopped(page, scripted)
     def endless(route):
         route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
 
+    def aborts():
+        scripted.await_idle()
+        return scripted.metric("vllm:request_success_total", finished_reason="abort")
+
+    earlier = aborts()  # other tests close their pages in the middle of a reply
     page.route("**/completions", endless)
     unlock(page, f"{scripted.url}/llm/")
     expect(page.locator("#plot-tokens .value")).to_have_text("0")
@@ -122,8 +127,7 @@ def test_a_reply_streams_and_moves_the_plots_until_it_is_stopped(page, scripted)
 
     page.get_by_role("button", name="Stop").click()
     expect(reply.locator("footer")).to_contain_text("stopped")
-    scripted.await_idle()
-    assert scripted.metric("vllm:request_success_total", finished_reason="abort") == 1
+    assert aborts() == earlier + 1
     expect(page.locator("#plot-queue .value")).to_have_text("0")
 
 
