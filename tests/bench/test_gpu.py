@@ -109,7 +109,7 @@ def test_a_skip_says_that_nccl_was_not_run(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     *_, skip, counts = nccl.run(Options())
     assert skip.note.startswith("NCCL not run")
-    assert (counts.figures["skipped"], counts.problem) == (6, None)
+    assert (counts.figures["skipped"], counts.problem) == (7, None)
 
 
 def faulty(**limits):

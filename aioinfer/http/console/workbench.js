@@ -6,6 +6,8 @@ class Workbench {
   #isReady = false;
   /** Counts what makes a reading of /console.json that is under way outdated. */
   #epoch = 0;
+  /** When the shown offer was asked for. The reply to an earlier request may arrive later. */
+  #offerAskedAt = 0;
   #panels = { generate: new Chat(this), transcribe: new Speech(this), pooling: new Pooling(this) };
   #panel = null;
   #name = null;
@@ -55,9 +57,12 @@ class Workbench {
   async refresh() {
     if (!this.#isReady) return;
     const epoch = this.#epoch;
+    const askedAt = performance.now();
     try {
       const offer = await (await call("console.json")).json();
-      if (epoch === this.#epoch) this.#open(offer);
+      if (epoch !== this.#epoch || askedAt < this.#offerAskedAt) return;
+      this.#offerAskedAt = askedAt;
+      this.#open(offer);
     } catch (error) {
       if (epoch !== this.#epoch) return;
       if (error instanceof KeyRefused) this.lock();
