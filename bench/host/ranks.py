@@ -31,6 +31,7 @@ from aioinfer.loader.find import find_checkpoint
 from aioinfer.specs.messages import Limits, Step, StepResult
 from aioinfer.specs.parallel import ParallelState
 from bench import ROOT, flags
+from bench.host.weightless import WeightlessRunner
 from bench.models import TOY
 from bench.report import Row, table, write_json
 
@@ -42,13 +43,12 @@ _PATIENCE = 120
 _PAUSES = {"back to back": 0, "5 ms apart": 0.005}
 
 
-class _IdleRunner:
+class _IdleRunner(WeightlessRunner):
     """A runner that computes nothing, and serves as its own pending result."""
 
     limits = Limits(
         max_length=2, max_num_seqs=ROWS, max_num_batched_tokens=ROWS, block_size=1, blocks=1
     )
-    model = None
     is_ready = True
     _result = StepResult([[100_000 + row] for row in range(ROWS)])
 

@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from aioinfer.loader.memory import wanted_limits
 from aioinfer.specs.messages import DraftPlan, DraftSpec, Limits, Step, StepResult
 from bench import ROOT
+from bench.host.weightless import WeightlessRunner
 
 if TYPE_CHECKING:
     from aioinfer.runner.startup import Startup
@@ -100,9 +101,7 @@ class _Pending:
         return StepResult(tokens, rejected=wrong, drafts=drafts)
 
 
-class SimulatedRunner:
-    model = None
-
+class SimulatedRunner(WeightlessRunner):
     def __init__(self, limits: Limits, simulation: Simulation) -> None:
         self.limits = limits
         self._launches = simulation.launches
