@@ -17,6 +17,8 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +36,7 @@ from bench.workloads import Workload
 MAX_WAKE_SHARE = 0.2
 MAX_MEMORY_SHARE = 0.5
 MAX_GROWTH = 0.02
-MAX_SLOWDOWN = 0.05  # about the noise of a median of three runs
+MAX_SLOWDOWN = 0.05  # about the noise of a median of turns
 
 _COMPLETION = "/v1/completions", {"prompt": "The capital of France is", "max_tokens": 16}
 _EMBEDDING = "/v1/embeddings", {"input": "The capital of France is Paris."}
@@ -50,6 +52,7 @@ TRIOS: dict[str, dict[str, tuple[str, Any]]] = {
 }
 _NAME = "model"
 _SLEEPY = (f"--served-model-name={_NAME}", "--on-demand", "--sleep-idle-seconds=0.02")
+_TURNS = 9
 _MIB = 1 << 20
 _PATIENCE = 600  # seconds
 
@@ -159,24 +162,31 @@ def _alone(args: argparse.Namespace, toy: str) -> Iterator[Row]:
         requests=256, concurrency=16, input_tokens=32, output_tokens=64, vocab_size=TOY.vocab_size
     )
 
-    def speed(*options: str, checkout: Path | None = None) -> float:
-        env = os.environ | ({"PYTHONPATH": str(checkout)} if checkout else {})
-        program = ("-P", "-m", "aioinfer") if checkout else ("-m", "aioinfer")
-        with serve(toy, "--load-format=dummy", *options, env=env, program=program) as server:
-            warm_up(server.target, workload)
-            summary = measure(server.target, workload, 3)
-        if summary.problem:
-            raise ServerError(summary.problem)
-        return summary.throughput
-
-    alone = speed()
-    is_slower = False
+    start = partial(serve, toy, "--load-format=dummy")
+    starts = {"alone": start, "in a shared process": partial(start, "--devices=0")}
     if args.baseline:
-        before = speed(checkout=args.baseline)
-        is_slower = alone < (1 - MAX_SLOWDOWN) * before
-        yield Row("baseline", {"tokens_per_s": before})
-    yield Row("alone", {"tokens_per_s": alone}, "slower than the baseline" if is_slower else None)
-    yield Row("in a shared process", {"tokens_per_s": speed("--devices=0")})
+        env = os.environ | {"PYTHONPATH": str(args.baseline)}
+        starts["baseline"] = partial(start, env=env, program=("-P", "-m", "aioinfer"))
+
+    # The servers take turns, since a machine's speed drifts by more than they differ.
+    speeds: dict[str, list[float]] = {name: [] for name in starts}
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(each()) for name, each in starts.items()}
+        for server in servers.values():
+            warm_up(server.target, workload)
+        for _ in range(_TURNS):
+            for name, server in servers.items():
+                summary = measure(server.target, workload, 1)
+                if summary.problem:
+                    raise ServerError(summary.problem)
+                speeds[name].append(summary.throughput)
+
+    medians = {name: statistics.median(turns) for name, turns in speeds.items()}
+    for name, turns in speeds.items():
+        figures = {"tokens_per_s": medians[name], "least": min(turns), "most": max(turns)}
+        is_slower = medians[name] < (1 - MAX_SLOWDOWN) * medians.get("baseline", 0)
+        problem = "slower than the baseline" if is_slower and name == "alone" else None
+        yield Row(name, figures, problem)
 
 
 _PARTS = {"wake": _wake, "swaps": _swaps, "memory": _memory, "alone": _alone}
