@@ -121,6 +121,7 @@ def _(*_):
         assert (tmp_path / "used").exists()
 
 
+@pytest.mark.slow
 def test_doctor_starts_over_without_it_after_a_hang_and_keeps_peer_to_peer(tiny, tmp_path):
     env = os.environ | inject(tmp_path, f"{STAND_INS}kernels.spoil = lambda out: hang()")
     flags = [tiny.folder, *FLAGS, "--json", "--port=0", "--startup-timeout=25"]

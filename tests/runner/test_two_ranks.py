@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from transformers import AutoModelForCausalLM
 
 from aioinfer.base.progress import Progress
@@ -25,6 +26,7 @@ QUANTIZED = {
 NAMES = [*FAMILIES, *QUANTIZED]
 
 
+@pytest.mark.slow
 def test_every_family_and_format_equals_transformers(tmp_path):
     for name, (family, settings) in FAMILIES.items():
         make_checkpoint(tmp_path / name, family, **settings)

@@ -17,6 +17,7 @@ EVERY_KEY_AND_VALUE = 3000 * 6 * 2 * 2 * 16 * 4  # tokens, layers, K and V, head
     [(1, []), (2, ["-sc", '{"method": "ngram", "prompt_lookup_min": 1}'])],
     ids=["plain", "stages-and-drafts"],
 )
+@pytest.mark.slow
 def test_3000_tokens_in_half_of_their_bytes_and_then_from_the_cache(tmp_path, stages, flags):
     settings = GEMMA3 | LAYERS | {"sliding_window": 64, "max_position_embeddings": 4096}
     model, [prompt] = make_checkpoint(tmp_path, "gemma3_text", **settings), random_prompts(3000)

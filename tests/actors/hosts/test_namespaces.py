@@ -79,6 +79,7 @@ def stop(servers):
     assert not any("Traceback" in server.log for server in servers)
 
 
+@pytest.mark.slow
 def test_another_hosts_worker_is_replaced_and_a_partition_ends_both(hosts):
     first, second = hosts.start_all(2, "-tp 2 -pp 2 --max-restarts 5 --step-timeout 8")
     hosts.check_replicas(first)
@@ -102,6 +103,7 @@ def test_another_hosts_worker_is_replaced_and_a_partition_ends_both(hosts):
     assert len(workers) == 2 and all(map(is_gone, workers))
 
 
+@pytest.mark.slow
 def test_replicas_on_two_hosts_outlive_a_process_and_a_host(hosts, tiny, tmp_path):
     flags = "-dp 4 --max-restarts 3 --step-timeout 8 --log-level debug"
     first, second = hosts.start_all(2, flags)
@@ -131,6 +133,7 @@ def test_replicas_on_two_hosts_outlive_a_process_and_a_host(hosts, tiny, tmp_pat
     stop([first, second])
 
 
+@pytest.mark.slow
 def test_a_replica_that_spans_other_hosts_recovers_and_joins_again(hosts, tiny, tmp_path):
     servers = hosts.start_all(4, "-dp 2 -tp 2 -pp 2 --max-restarts 3")
     first = servers[0]
