@@ -16,6 +16,19 @@ from tests.training.making import PROMPT, assert_made_by, make_versions
 from tests.weights.checkpoints import retrained
 
 
+def check_update_and_sleep(folder, other, score):
+    """After an update to `other`, and again after a deep sleep, `score` is a fresh model's."""
+    with LLM(other, dtype="float32") as fresh:
+        expected = pytest.approx(score(fresh), abs=1e-4)
+    with LLM(folder, dtype="float32") as llm:
+        assert score(llm) != expected
+        llm.update_weights(other)
+        assert score(llm) == expected
+        llm.sleep(level=2)
+        llm.wake_up()
+        assert score(llm) == expected
+
+
 def test_the_examples_reward_rises(tmp_path):
     make_checkpoint(tmp_path)
     train = runpy.run_path(ROOT / "examples/train_in_process.py")["train"]
@@ -33,15 +46,7 @@ def test_an_image_is_encoded_again_with_the_new_weights(tmp_path):
         [output] = llm.chat([{"role": "user", "content": content}], params, use_tqdm=False)
         return output.outputs[0].cumulative_logprob
 
-    with LLM(other, dtype="float32") as fresh:
-        expected = pytest.approx(score(fresh), abs=1e-4)
-    with LLM(folder, dtype="float32") as llm:
-        assert score(llm) != expected
-        llm.update_weights(other)
-        assert score(llm) == expected
-        llm.sleep(level=2)
-        llm.wake_up()
-        assert score(llm) == expected
+    check_update_and_sleep(folder, other, score)
 
 
 def test_whisper_hears_a_clip_again_with_the_new_weights(tmp_path):
@@ -53,15 +58,7 @@ def test_whisper_hears_a_clip_again_with_the_new_weights(tmp_path):
     def score(llm):
         return llm.generate(prompt, params, use_tqdm=False)[0].outputs[0].cumulative_logprob
 
-    with LLM(other, dtype="float32") as fresh:
-        expected = pytest.approx(score(fresh), abs=1e-4)
-    with LLM(folder, dtype="float32") as llm:
-        assert score(llm) != expected
-        llm.update_weights(other)
-        assert score(llm) == expected
-        llm.sleep(level=2)
-        llm.wake_up()
-        assert score(llm) == expected
+    check_update_and_sleep(folder, other, score)
 
 
 def test_a_batch_invariant_rollout_after_an_update_has_a_fresh_models_bits(tmp_path):
